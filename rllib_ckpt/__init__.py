@@ -1,0 +1,33 @@
+"""Exact, proven and portable checkpoints for Ray RLlib and Tune.
+
+The names below and `rllib_ckpt.testing` are public. Each is imported on first use, so that
+importing the package loads neither ray nor torch.
+"""
+
+import importlib
+from typing import Any
+
+from rllib_ckpt.errors import CheckpointError as CheckpointError
+
+_HOMES = {
+    "to_torch": "state.convert",
+    "to_device": "state.devices",
+    "load": "reading.load",
+    "PolicyMixin": "rllib.policy",
+    "LearnerMixin": "rllib.learner",
+    "AlgorithmMixin": "rllib.algorithm",
+    "load_policy": "serving.policy",
+    "load_algorithm": "api.load_algorithm",
+    "diff": "api.diff",
+}
+__all__ = ["CheckpointError", *_HOMES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

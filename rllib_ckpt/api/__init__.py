@@ -1,0 +1,1 @@
+"""The public entry points that tie the lower layers together."""

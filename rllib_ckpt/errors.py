@@ -1,0 +1,14 @@
+"""The package's errors, and the one way to print text that came from a file."""
+
+
+class CheckpointError(Exception):
+    """The base of every error that the package raises."""
+
+
+class UsageError(CheckpointError):
+    """The request is wrong, not the checkpoint. The command line exits with 2."""
+
+
+def printable(text: object) -> str:
+    """`text` with control characters escaped, so that a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -1,0 +1,1 @@
+"""Opening checkpoint files without running their code. Needs no ray."""

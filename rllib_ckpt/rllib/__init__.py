@@ -1,0 +1,1 @@
+"""The mixins that save and restore RLlib's objects."""

@@ -1,0 +1,1 @@
+"""From a checkpoint to actions, with no cluster and no env."""

@@ -1,0 +1,1 @@
+"""Nested state: walking, converting, comparing and moving it. Needs no ray."""

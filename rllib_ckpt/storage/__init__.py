@@ -1,0 +1,1 @@
+"""Checkpoint folders: finding, writing, sealing and checking them. Needs no ray."""

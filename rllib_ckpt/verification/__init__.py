@@ -1,0 +1,1 @@
+"""Proof that a checkpoint restores what was saved."""
