@@ -1,0 +1,220 @@
+"""numpy arrays and torch tensors from their pickled parts.
+
+numpy's own `__setstate__` methods believe what they are given, and crash the interpreter on a
+damaged file, so nothing reaches them unchecked. torch is imported only when a file holds a tensor.
+"""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from rllib_ckpt.reading.records import Record
+
+_TYPE_CODE = re.compile(r"[<>|=]?([?biufcSUVOMm]\d*|[a-z]+\d*)")
+_STORAGES = {
+    "Double": "float64",
+    "Float": "float32",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "Untyped": "uint8",
+    "QUInt8": "uint8",
+    "QInt8": "int8",
+    "QInt32": "int32",
+}
+TORCH_DTYPE = re.compile(r"torch\.(bool|(u?int|b?float|complex)\d+(_e\d\w+)?)")
+
+
+class RawBytes(np.ndarray):
+    """A large bytearray on its way into an array. numpy allocates it in huge pages, unzeroed."""
+
+
+def count(shape: Any) -> int:
+    """The number of elements that `shape` declares."""
+    sizes = shape if isinstance(shape, tuple | list) else (shape,)
+    if len(sizes) > 64 or not all(isinstance(n, int | np.integer) and n >= 0 for n in sizes):
+        raise ValueError("an array has an impossible shape")
+    return math.prod(map(int, sizes))
+
+
+def dtype(code: Any, state: tuple) -> np.dtype | None:
+    """None for a type that is not numpy's own."""
+    if not isinstance(code, str):
+        return None
+    if not _TYPE_CODE.fullmatch(code):
+        raise ValueError("an array has an unknown type")
+    order, subarray, names, fields, size = state[1:6]
+    if any(isinstance(part[0], Record) for part in [subarray, *(fields or {}).values()] if part):
+        return None
+    if subarray is not None:
+        return np.dtype((_real(subarray[0]), subarray[1]))
+    if names is not None:
+        formats = [_real(fields[name][0]) for name in names]
+        offsets = [fields[name][1] for name in names]
+        return np.dtype({"names": names, "formats": formats, "offsets": offsets, "itemsize": size})
+    if code[0] in "Mm":
+        unit, number = state[8][1][:2]
+        unit = unit.decode() if isinstance(unit, bytes) else unit
+        code += f"[{number:d}{unit:s}]" if unit != "generic" else ""
+    return np.dtype(code).newbyteorder(order)
+
+
+def _real(kind: Any) -> np.dtype:
+    if not isinstance(kind, np.dtype):
+        raise ValueError("an array has no type")
+    return kind
+
+
+def _raw(data: Any) -> Any:
+    if isinstance(data, str):  # Python 2 wrote it
+        return data.encode("latin1")
+    if not isinstance(data, bytes | bytearray | memoryview | RawBytes):
+        raise ValueError("an array has no data")
+    return data
+
+
+def array(shape: tuple, kind: np.dtype, fortran: bool, data: Any) -> np.ndarray:
+    """The array of pickle protocols 0 to 4, which is writable."""
+    if kind.hasobject:
+        if not isinstance(data, list) or len(data) != count(shape):
+            raise ValueError("an array declares another size than it has")
+        result = np.empty(len(data), kind)
+        for index, item in enumerate(data):
+            result[index] = item
+        return result.reshape(shape)
+    data = bytes(_raw(data))
+    _check_size(shape, kind, data)
+    result = np.empty(0)
+    result.__setstate__((1, tuple(shape), kind, bool(fortran), data))  # adopts `data`, no copy
+    return result
+
+
+def _check_size(shape: Any, kind: np.dtype, data: Any) -> None:
+    declared = count(shape) * kind.itemsize
+    if declared != len(data):
+        raise ValueError(f"an array declares a size of {declared:,} bytes and has {len(data):,}")
+
+
+def from_buffer(data: Any, kind: Any, shape: tuple, order: Any, axes: Any = None) -> np.ndarray:
+    """The array of pickle protocol 5, on the memory of `data`."""
+    _check_size(shape, _real(kind), _raw(data))
+    flat = np.frombuffer(data, kind)
+    if order == "K" and axes is not None:
+        return flat.reshape(shape).transpose(axes)
+    return flat.reshape(shape, order=order)
+
+
+def scalar(kind: Any, data: Any) -> Any:
+    if _real(kind).hasobject:
+        return data
+    return from_buffer(_raw(data), kind, (1,), "C")[0] if kind.itemsize else kind.type()
+
+
+def empty_storage(kind: str, size: int) -> Any:
+    """A flat tensor of `size` bytes for torch's storage class `kind`, and a buffer to fill it."""
+    import torch
+
+    raw = np.empty(size, np.uint8)
+    element = storage_dtype(kind)
+    return torch.from_numpy(raw).view(element) if size else torch.empty(0, dtype=element), raw
+
+
+def storage_dtype(kind: str) -> Any:
+    import torch
+
+    return getattr(torch, _STORAGES[kind.removesuffix("Storage")])
+
+
+def torch_dtype(name: str) -> Any:
+    import torch
+
+    # Not getattr, with which torch imports submodules on demand.
+    found = vars(torch).get(name.removeprefix("torch."))
+    return found if isinstance(found, torch.dtype) else Record(name)
+
+
+def _tensor(value: Any) -> Any:
+    import torch
+
+    if not isinstance(value, torch.Tensor):
+        raise ValueError("a tensor has no data")
+    return value
+
+
+def tensor(
+    storage: Any,
+    offset: int,
+    shape: tuple,
+    stride: tuple,
+    requires_grad: bool = False,
+    hooks: Any = None,
+    metadata: Any = None,
+) -> Any:
+    last = count(offset) + sum(
+        (count(n) - 1) * count(s) for n, s in zip(shape, stride, strict=True)
+    )
+    if count(shape) and last >= _tensor(storage).numel():
+        raise ValueError(f"a tensor declares a size of {count(shape):,} beyond its storage")
+    result = _tensor(storage).as_strided(shape, stride, offset).detach()
+    if metadata and metadata.get("conj"):
+        result = result.conj()
+    if metadata and metadata.get("neg"):
+        result = result._neg_view()
+    return result.requires_grad_(bool(requires_grad))
+
+
+def typed_tensor(storage: Any, *args: Any) -> Any:
+    """A tensor of a dtype that has no storage class."""
+    offset, shape, stride, requires_grad, hooks, kind, *metadata = args
+    typed = _tensor(storage).view(kind) if storage.numel() else storage.to(kind)
+    return tensor(typed, offset, shape, stride, requires_grad, hooks, *metadata)
+
+
+def parameter(data: Any, requires_grad: bool = True, hooks: Any = None, state: Any = None) -> Any:
+    import torch
+
+    if isinstance(data, Record):  # sparse or quantized
+        return data
+    return set_attributes(torch.nn.Parameter(_tensor(data), bool(requires_grad)), state)
+
+
+def device_tensor(data: Any, kind: Any, device: Any, requires_grad: bool) -> Any:
+    """A tensor from a device without storages, such as XLA or an early MPS, on the CPU."""
+    import torch
+
+    result = torch.from_numpy(data) if isinstance(data, np.ndarray) else _tensor(data)
+    if not isinstance(kind, torch.dtype):
+        raise ValueError("a tensor has no type")
+    return result.detach().to(kind).requires_grad_(bool(requires_grad))
+
+
+def device(*args: Any) -> Any:
+    import torch
+
+    try:
+        return torch.device(*args)
+    except RuntimeError:  # the backend of a plugin
+        return Record("torch.device", args)
+
+
+def size(sizes: tuple) -> Any:
+    import torch
+
+    return torch.Size(tuple(sizes))
+
+
+def set_attributes(obj: Any, state: Any) -> Any:
+    """Give a tensor or an OrderedDict the attributes in `state` that hide none of its own."""
+    for name, value in state.items() if isinstance(state, dict) else ():
+        if isinstance(name, str) and not name.startswith("__") and not hasattr(type(obj), name):
+            vars(obj)[name] = value
+    return obj

@@ -1,0 +1,225 @@
+"""Telling a file's format by its content, and taking its containers apart."""
+
+import base64
+import bz2
+import io
+import json
+import lzma
+import re
+import zipfile
+import zlib
+from typing import IO, Any
+
+import numpy as np
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.reading import arrays, torch_files
+from rllib_ckpt.reading.limits import MAX_LAYERS, Budget, OverLimit, Source
+from rllib_ckpt.reading.records import Findings, Record
+from rllib_ckpt.reading.settle import TOO_DEEP, settle
+from rllib_ckpt.reading.trusted import TrustedUnpickler
+from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
+
+# The first pattern that matches the start of a file gives its format.
+_SIGNATURES = {
+    "safetensors": rb'....\0\0\0\0\{"',
+    "pickle": rb"\x80[\x02-\x05]",
+    "zip": rb"PK\x03\x04",
+    "npy": rb"\x93NUMPY",
+    "joblib zlib": rb"ZF0x",
+    "gzip": rb"\x1f\x8b",
+    "zlib": rb"\x78[\x01\x5e\x9c\xda]",
+    "bz2": rb"BZh\d1AY",
+    "xz": rb"\xfd7zXZ|\x5d\0\0",
+    "lz4": rb"\x04\x22\x4d\x18",
+    "json": rb'\s*(\{\s*["}]|\[\s*[-\d"\[\]{tfn])',
+    "msgpack": rb"[\x81-\x8f][\xa1-\xbf\xd9]|\xde..[\xa1-\xbf\xd9]|\x80\Z",
+}
+
+
+def sniff(head: bytes) -> str | None:
+    """The format of a file that starts with `head`. Pickles of protocol 0 and 1 have no mark."""
+    return next((name for name, mark in _SIGNATURES.items() if re.match(mark, head, re.S)), None)
+
+
+def read(
+    file: IO[bytes], name: str, findings: Findings | None = None, trusted: bool = False
+) -> Any:
+    """The contents of an open file, with tensors on the CPU. `name` is for error messages.
+
+    Untrusted, nothing that the file names is imported or run. Trusted, real objects are rebuilt,
+    and one that cannot be is left as a `Record` and noted in `findings.missing`.
+    """
+    source = Source(file)
+    reader = Reader(findings or Findings(), Budget(source.size, unlimited=trusted), trusted)
+    try:
+        return settle(reader.read(source), reader.nested)
+    except (OverLimit, RecursionError) as error:
+        reason = str(error) if isinstance(error, OverLimit) else TOO_DEEP
+        hint = " If you trust it, `load(path, trusted=True)` lifts this." * ("size of" in reason)
+        raise CheckpointError(f"{printable(name)} is refused: {reason}.{hint}") from None
+    except Exception as error:  # damage can surface as any error at all
+        reason = printable(f"{type(error).__name__}: {error}"[:300])
+        if isinstance(error, _Unknown):
+            reason = str(error)
+        raise CheckpointError(
+            f"{printable(name)} is damaged or is no checkpoint file ({reason}). "
+            "Check the path, or fetch the file again."
+        ) from error
+
+
+class _Unknown(Exception):
+    pass
+
+
+class Reader:
+    """Reads one file and the files within it, on one budget."""
+
+    def __init__(self, findings: Findings, budget: Budget, trusted: bool) -> None:
+        self.findings, self.budget, self.trusted = findings, budget, trusted
+        self._layers = 0
+
+    def parse(self, data: bytes) -> Any:
+        return self.read(Source(io.BytesIO(data)))
+
+    def nested(self, data: bytes) -> Any:
+        """The contents of `data` if it is a pickle or a torch file, and else `data`."""
+        kind = sniff(data[:32])
+        if kind == "pickle" or (kind == "zip" and b"/data.pkl" in data[:300]):
+            try:
+                return self.parse(data)
+            except (OverLimit, RecursionError):
+                raise
+            except Exception:  # any bytes may happen to start like a pickle
+                pass
+        return data
+
+    def read(self, source: Source) -> Any:
+        head = source.file.read(64)
+        source.file.seek(0)
+        self._layers += 1
+        try:
+            if self._layers > MAX_LAYERS:
+                raise OverLimit(f"its nesting is over the limit of {MAX_LAYERS} files within files")
+            return self._read_as(sniff(head), head, source)
+        finally:
+            self._layers -= 1
+
+    def _read_as(self, kind: str | None, head: bytes, source: Source) -> Any:
+        if head.startswith(b"version https://git-lfs"):
+            raise _Unknown("it is a Git LFS pointer: run `git lfs pull`")
+        if kind is None and (not head or head[:1] not in b"(cdlt]})"):
+            raise _Unknown("its format is unknown" if head else "it is empty")
+        if kind in ("pickle", None):
+            return self._pickle(source)
+        if kind == "zip":
+            return self._zip(zipfile.ZipFile(source.file))
+        self.note(kind)
+        if kind == "json":
+            return self._with_pickles(json.load(source.file))
+        if kind == "npy":
+            return self._npy(source)
+        if kind == "safetensors":
+            return torch_files.read_safetensors(source, self)
+        if kind == "msgpack":
+            import msgpack
+
+            return msgpack.unpack(source.file, object_hook=_msgpack_array, strict_map_key=False)
+        return self.parse(self._decompress(kind, source.file.read()))
+
+    def note(self, kind: str) -> None:
+        if kind not in self.findings.formats:
+            self.findings.formats.append(kind)
+
+    def unpickle(self, source: Source, storage: Any = None) -> Any:
+        return (TrustedUnpickler if self.trusted else Unpickler)(source, self, storage).load()
+
+    def _pickle(self, source: Source) -> Any:
+        formats = self.findings.formats
+        position = len(formats)  # ahead of the files within it
+        data, kind = self.unpickle(source), "pickle"
+        if type(data) is int and data == torch_files.LEGACY_MAGIC:
+            data, kind = torch_files.read_legacy(source, self), "torch legacy"
+        elif any(name.endswith(JOBLIB_ARRAY) for name in self.findings.imports):
+            kind = "joblib"
+        if kind not in formats:
+            formats.insert(position, kind)
+        return data
+
+    def _zip(self, archive: zipfile.ZipFile) -> Any:
+        members = [member for member in archive.infolist() if not member.is_dir()]
+        self.budget.spend(sum(member.file_size for member in members), "its unpacked contents")
+        names = [member.filename for member in members]
+        if any(member.compress_type not in (0, zipfile.ZIP_DEFLATED) for member in members):
+            raise _Unknown("it is a zip that is neither stored nor deflated")  # no bound on those
+        root = names[0].partition("/")[0]
+        if f"{root}/data.pkl" in names:
+            self.note("torch zip")
+            return torch_files.read_zip(archive, root, self)
+        self.note("stable-baselines3 zip" if {"data", "policy.pth"} <= set(names) else "zip")
+        contents = {}
+        for member in members:
+            with archive.open(member) as stream:
+                data = stream.read(member.file_size)
+            known = sniff(data[:64]) or member.filename.endswith((".pth", ".pkl"))
+            contents[member.filename] = self.parse(data) if known else _text(data)
+        if all(name.endswith(".npy") for name in names):
+            return {name.removesuffix(".npy"): value for name, value in contents.items()}
+        return contents
+
+    def _with_pickles(self, data: Any) -> Any:
+        """Stable-Baselines3 keeps in base64 what JSON cannot hold."""
+        for key, value in data.items() if isinstance(data, dict) else ():
+            if isinstance(value, dict) and ":serialized:" in value:
+                data[key] = self.parse(base64.b64decode(value[":serialized:"]))
+        return data
+
+    def _npy(self, source: Source) -> Any:
+        header = np.lib.format
+        old = header.read_magic(source) == (1, 0)
+        read_header = header.read_array_header_1_0 if old else header.read_array_header_2_0
+        shape, fortran, kind = read_header(source)
+        if kind.hasobject:
+            return self.unpickle(source)
+        data = bytearray(source.read(arrays.count(shape) * kind.itemsize))
+        return arrays.from_buffer(data, kind, shape, "F" if fortran else "C")
+
+    def _decompress(self, kind: str, data: bytes) -> bytes:
+        unpacker: Any
+        if kind == "joblib zlib":  # its mark, then the length in hex, padded with spaces
+            data = re.sub(rb"\AZF0x[0-9a-fL]+ +", b"", data)
+        if kind == "lz4":
+            import lz4.frame
+
+            unpacker = lz4.frame.LZ4FrameDecompressor()
+        elif kind == "xz":
+            unpacker = lzma.LZMADecompressor(memlimit=2**28)
+        else:
+            unpacker = bz2.BZ2Decompressor() if kind == "bz2" else zlib.decompressobj(32 + 15)
+        parts = []
+        while not unpacker.eof:
+            parts.append(unpacker.decompress(data, 2**24))
+            self.budget.spend(len(parts[-1]), "its unpacked contents")
+            data = getattr(unpacker, "unconsumed_tail", b"")
+            if not parts[-1] and not unpacker.eof:
+                raise EOFError("it ends too early")
+        return b"".join(parts)
+
+
+def _text(data: bytes) -> str | bytes:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return data
+
+
+def _msgpack_array(entry: dict) -> Any:
+    """An array or scalar as msgpack-numpy writes it, which RLlib's msgpack mode uses."""
+    if b"nd" not in entry:
+        return entry
+    if entry.get(b"kind"):  # structured, or objects in a pickle
+        return Record("numpy.ndarray", (), entry)
+    kind = np.dtype(f"{entry[b'type']:s}")
+    if not entry[b"nd"]:
+        return arrays.scalar(kind, entry[b"data"])
+    return arrays.from_buffer(bytearray(entry[b"data"][:]), kind, entry[b"shape"], "C")

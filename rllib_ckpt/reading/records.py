@@ -1,0 +1,107 @@
+"""What stands in for an object whose class is not imported, and what a file was seen to need."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from rllib_ckpt.errors import printable
+
+
+class Record:
+    """An inert stand-in for an object, class or function that a file names.
+
+    Attributes:
+        name: Its `module.qualname`. For an object, that of its class, or of the function that
+            the file would have called to make it.
+        args: The arguments of that call. None if this is a class or function itself.
+        fields: Its attributes. State that is not a dict is under `"__state__"`, keyword arguments
+            under `"__kwargs__"`, and a class that the file embeds under `"__class__"`.
+        items: Its contents, if it is a kind of list or dict, and else None.
+        embedded: Whether this is a class or function whose code lies in the file. A class then
+            has its `"__bases__"` among the fields.
+
+    `record["x"]` is the item or field `x`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        args: tuple | None = None,
+        fields: dict[Any, Any] | None = None,
+        embedded: bool = False,
+    ) -> None:
+        self.name = name
+        self.args = args
+        self.fields = fields or {}
+        self.items: Any = None
+        self.embedded = embedded
+
+    @property
+    def is_reference(self) -> bool:
+        """Whether this is only the name of something to import."""
+        return self.args is None and not self.embedded
+
+    def __getitem__(self, key: Any) -> Any:
+        if isinstance(self.items, dict) and key in self.items:
+            return self.items[key]
+        return self.fields[key]
+
+    __iter__ = None  # else `in` and `for` would try `self[0]`
+
+    def __eq__(self, other: object) -> bool:
+        both_names = isinstance(other, Record) and self.is_reference and other.is_reference
+        return self is other or (both_names and self.name == other.name)  # type: ignore[attr-defined]
+
+    def __hash__(self) -> int:
+        return hash(self.name) if self.is_reference else id(self)
+
+    def __repr__(self) -> str:
+        if self.args is None:
+            return printable(f"<{'embedded ' * self.embedded}{self.name}>")
+        names = [key for key in self.fields if isinstance(key, str)]
+        shown = ", ".join(names[:6] + ["..."] * (len(names) > 6))
+        return printable(f"<{self.name}({shown})>")
+
+
+@dataclass
+class Findings:
+    """What reading came across, nested files included."""
+
+    formats: list[str] = field(default_factory=list)  # in order of first sight
+    imports: set[str] = field(default_factory=set)  # `module.qualname` of every name asked for
+    code: list[Record] = field(default_factory=list)  # classes and functions pickled by value
+    devices: set[str] = field(default_factory=set)  # where the tensors were when saved
+    missing: dict[str, str] = field(default_factory=dict)  # trusted only: name -> why it failed
+
+
+def name_of(obj: Any) -> str:
+    """The `module.qualname` of a class or function, or of an object's class; real or a record."""
+    if isinstance(obj, Record):
+        return obj.name
+    named = obj if hasattr(obj, "__qualname__") else type(obj)
+    return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
+
+
+def short_name(obj: Any) -> str:
+    """The last part of `name_of`, which stays the same when a class moves to another module."""
+    return name_of(obj).rpartition(".")[2]
+
+
+def fields_of(obj: Any) -> dict[Any, Any]:
+    """The entries of a dict, or the attributes of an object, real or a record. Else empty."""
+    if isinstance(obj, Record):
+        return obj.fields
+    return obj if isinstance(obj, dict) else dict(getattr(obj, "__dict__", {}))
+
+
+def lineage(cls: Any) -> list[str]:
+    """The names of a class and of those ancestors that can be known, nearest first."""
+    names: list[str] = []
+    queue, seen = [cls], set()
+    for each in queue:
+        if id(each) in seen or not isinstance(each, Record | type):
+            continue
+        seen.add(id(each))
+        names.append(name_of(each))
+        bases = each.__bases__ if isinstance(each, type) else each.fields.get("__bases__")
+        queue.extend(bases if isinstance(bases, tuple) else ())
+    return names

@@ -1,0 +1,111 @@
+"""The containers of `torch.save`, old and new, and safetensors."""
+
+import io
+import json
+import struct
+import zipfile
+from typing import TYPE_CHECKING, Any
+
+from rllib_ckpt.reading import arrays
+from rllib_ckpt.reading.limits import Source
+from rllib_ckpt.reading.records import Record, short_name
+
+if TYPE_CHECKING:
+    from rllib_ckpt.reading.formats import Reader
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_CHUNK = 2**20
+_SAFETENSORS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "BOOL": "bool"}
+
+
+class _Storages:
+    """Each storage of one file as a flat CPU tensor, made when the pickle first names it."""
+
+    def __init__(self, reader: "Reader", available: int) -> None:
+        self.reader, self.available = reader, available
+        self.made: dict[str, Any] = {}  # key -> (tensor, its bytes)
+
+    def __call__(self, cls: Any, key: Any, location: str, count: int, view: Any = None) -> Any:
+        self.reader.findings.devices.add(f"{location:s}")
+        if key not in self.made:
+            size = arrays.count(count) * arrays.storage_dtype(short_name(cls)).itemsize
+            self.available -= size
+            if self.available < 0:
+                raise EOFError(f"a storage declares a size of {size:,} bytes that it does not have")
+            self.made[key] = arrays.empty_storage(short_name(cls), size)
+            self.fill(key)
+        flat = self.made[key][0]
+        if view is not None:
+            flat = flat[view[1] : view[1] + view[2]].as_strided((view[2],), (1,))
+        return _as_storage(flat, cls) if self.reader.trusted else flat
+
+    def fill(self, key: Any) -> None:
+        """A legacy file's data follows its pickle."""
+
+
+def _as_storage(flat: Any, cls: Any) -> Any:
+    """What torch's own rebuilding functions take."""
+    import torch
+
+    start = flat.storage_offset() * flat.element_size()
+    raw = flat.untyped_storage()[start:] if start else flat.untyped_storage()
+    kind = getattr(cls, "_dtype", flat.dtype)
+    return torch.storage.TypedStorage(wrap_storage=raw, dtype=kind, _internal=True)
+
+
+def read_legacy(source: Source, reader: "Reader") -> Any:
+    """The rest of a file whose first pickle was the magic number."""
+    reader.unpickle(source)  # the format's version
+    if not reader.unpickle(source)["little_endian"]:
+        raise ValueError("a big-endian machine wrote it")
+    storages = _Storages(reader, source.size)
+    data = reader.unpickle(source, storages)
+    for key in reader.unpickle(source):
+        flat, raw = storages.made.pop(key)
+        if struct.unpack("<q", source.read(8)) != (flat.numel(),):
+            raise ValueError("a storage has another size than it declares")
+        source.readinto(raw)
+    if storages.made:
+        raise EOFError("the data of a storage is missing")
+    return data
+
+
+def read_zip(archive: zipfile.ZipFile, root: str, reader: "Reader") -> Any:
+    def small(name: str) -> bytes:
+        with archive.open(f"{root}/{name}") as stream:
+            return stream.read(archive.getinfo(f"{root}/{name}").file_size)
+
+    class Storages(_Storages):
+        def fill(self, key: Any) -> None:
+            raw = self.made[key][1]
+            with archive.open(f"{root}/data/{key}") as stream:
+                for start in range(0, len(raw), _CHUNK):
+                    memoryview(raw)[start : start + _CHUNK] = stream.read(_CHUNK)
+                if stream.read(1):
+                    raise ValueError("a storage has another size than it declares")
+
+    names = archive.namelist()
+    if not any(member.CRC for member in archive.infolist()):  # torch can be told to write none
+        for member in archive.infolist():
+            del member.CRC
+    if f"{root}/byteorder" in names and small("byteorder") != b"little":
+        raise ValueError("a big-endian machine wrote it")
+    if any(name.startswith(f"{root}/code/") for name in names):
+        reader.findings.code.append(Record("TorchScript", embedded=True))
+    storages = Storages(reader, sum(member.file_size for member in archive.infolist()))
+    return reader.unpickle(Source(io.BytesIO(small("data.pkl"))), storages)
+
+
+def read_safetensors(source: Source, reader: "Reader") -> dict[str, Any]:
+    header = json.loads(source.read(*struct.unpack("<Q", source.read(8))))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        start, end = entry["data_offsets"]
+        flat, raw = arrays.empty_storage("Byte", source.require(end - start))
+        source.readinto(raw)
+        family = entry["dtype"].rstrip("0123456789")
+        kind = arrays.torch_dtype(_SAFETENSORS[family] + entry["dtype"].removeprefix(family))
+        tensors[name] = (flat.view(kind) if end > start else flat.to(kind)).reshape(entry["shape"])
+    reader.findings.devices.add("cpu")
+    return tensors
