@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
+import torch._lazy
 from torch.optim.optimizer import _get_capturable_supported_devices
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
@@ -51,6 +52,8 @@ def to_device(obj: T, device: Device) -> T:
     tensors = _instances(objects, torch.Tensor)
     tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
     on_host = {id(t) for held in objects for t in _host_tensors(held, device)}
+    if any(t.device.type == "lazy" for t in tensors):
+        torch._lazy.mark_step()  # or each copy would see other random numbers
 
     # Copy first, since that can fail; what follows only rebinds.
     with torch.inference_mode(False), torch.no_grad():
