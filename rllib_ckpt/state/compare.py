@@ -1,0 +1,189 @@
+"""The one comparison: where two nested states differ, and by how much."""
+
+import dataclasses
+import enum
+import functools
+import math
+import random
+import reprlib
+import types
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from rllib_ckpt.errors import printable
+from rllib_ckpt.state.tree import Path, attributes, children, path_text
+
+_CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
+_VALUES = (type(None), bool, int, str, bytes, enum.Enum, set, frozenset, torch.dtype)
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 80
+
+
+@dataclasses.dataclass(frozen=True)
+class Difference:
+    """One place where two states differ.
+
+    `expected` and `found` are numbers or short descriptions; for arrays, the elements that
+    differ most. `size` is the largest absolute difference, where there is one.
+    """
+
+    path: str
+    expected: Any
+    found: Any
+    size: float | None = None
+    detail: str = ""
+
+    def __str__(self) -> str:
+        extras = [f"off by {self.size:.3g}"] if self.size is not None else []
+        extras += [self.detail] if self.detail else []
+        tail = f" ({'; '.join(extras)})" if extras else ""
+        return printable(f"{self.path}: expected {self.expected}, found {self.found}{tail}")
+
+    def to_dict(self) -> dict[str, Any]:
+        """A form that is strict JSON, which has no NaN or infinity."""
+        return {
+            name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
+            for name, value in vars(self).items()
+        }
+
+
+def compare(a: Any, b: Any, path: Path = (), tolerance: float = 0.0) -> list[Difference]:
+    """The differences in type, dtype, shape or bits. Objects compare by their attributes.
+
+    With a `tolerance`, floats may differ by that share of their array's largest magnitude.
+    """
+    return list(_Comparison(tolerance).walk(a, b, path))
+
+
+def brief(value: Any) -> Any:
+    """A value as a report shows it."""
+    if isinstance(value, np.ndarray | torch.Tensor):
+        kind = "array" if isinstance(value, np.ndarray) else "tensor"
+        return f"{str(value.dtype).removeprefix('torch.')} {kind} {list(value.shape)}"
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, bool | int | float):
+        return value
+    if isinstance(value, dict | list | tuple | deque) and len(value) > 4:
+        return f"{type(value).__name__} of {len(value)}"
+    return _SHORT.repr(value)
+
+
+class _Comparison:
+    def __init__(self, tolerance: float) -> None:
+        self.tolerance = tolerance
+        self.open: set[tuple[int, int]] = set()  # ends cycles
+
+    def walk(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
+        pair = id(a), id(b)
+        if a is b or pair in self.open:
+            return
+        self.open.add(pair)
+        yield from self._differences(a, b, path)
+        self.open.remove(pair)
+
+    def _differences(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
+        # By name, since a class that was pickled by value comes back as another object.
+        if type(a).__name__ != type(b).__name__:
+            detail = f"{type(a).__name__} became {type(b).__name__}"
+            yield Difference(path_text(path), brief(a), brief(b), _gap(a, b), detail)
+        elif isinstance(a, np.ndarray | torch.Tensor | np.generic | float | complex):
+            yield from self._arrays(a, b, path)
+        elif isinstance(a, _CODE):
+            names = [getattr(x, "__qualname__", x.__name__) for x in (a, b)]
+            if names[0] != names[1]:
+                yield Difference(path_text(path), *names)
+        elif (parts := _parts(a)) is not None:
+            yield from self._items(parts, _parts(b) or {}, path)
+        elif type(a).__eq__ is not object.__eq__ and a != b:
+            yield Difference(path_text(path), brief(a), brief(b), _gap(a, b))
+
+    def _items(self, a: dict[Any, Any], b: dict[Any, Any], path: Path) -> Iterator[Difference]:
+        for key, value in a.items():
+            if key in b:
+                yield from self.walk(value, b[key], (*path, key))
+            else:
+                yield Difference(path_text((*path, key)), brief(value), "nothing")
+        for key, value in b.items():
+            if key not in a:
+                yield Difference(path_text((*path, key)), "nothing", brief(value))
+
+    def _arrays(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
+        where = path_text(path)
+        if hasattr(a, "dtype") and (a.dtype != b.dtype or a.shape != b.shape):
+            if isinstance(a, np.generic):  # strings of two lengths
+                yield Difference(where, brief(a), brief(b))
+            else:
+                yield Difference(where, brief(a), brief(b), detail="another dtype or shape")
+            return
+        x, y = _numpy(a), _numpy(b)
+        if x.dtype.kind not in "biufc":
+            yield from self.walk(x.tolist(), y.tolist(), path)
+            return
+        bits = [np.ascontiguousarray(z).reshape(-1).view(np.uint8) for z in (x, y)]
+        if np.array_equal(*bits):
+            return
+        wrong = (bits[0] != bits[1]).reshape(x.size, -1).any(axis=1)
+        wide = np.result_type(x.dtype, np.float64)
+        u, v = x.reshape(-1).astype(wide), y.reshape(-1).astype(wide)
+        with np.errstate(all="ignore"):
+            gaps = np.where(u == v, 0.0, np.nan_to_num(np.abs(u - v), nan=np.inf, posinf=np.inf))
+        wrong &= ~(np.isnan(u) & np.isnan(v))
+        if self.tolerance and x.dtype.kind in "fc":
+            # Masked logits are near the dtype's limit, and would drown the real ones.
+            wrong &= gaps > self.tolerance * np.abs(u[np.abs(u) < 1e30]).max(initial=1e-3)
+        if wrong.any():
+            worst = int(np.where(wrong, gaps, -1.0).argmax())
+            index = [int(i) for i in np.unravel_index(worst, x.shape)]
+            detail = f"{wrong.sum()} of {x.size} differ, most at {index}" if x.size > 1 else ""
+            yield Difference(where, _shown(x, worst), _shown(y, worst), float(gaps[worst]), detail)
+
+
+def _parts(node: Any) -> dict[Any, Any] | None:
+    """What a container or an object is made of, or None for a value."""
+    if isinstance(node, _VALUES):
+        return None
+    if (items := children(node)) is not None:
+        limit = [("maxlen", node.maxlen)] if isinstance(node, deque) else []
+        return dict(items + limit)
+    if isinstance(node, np.random.Generator):
+        return dict(node.bit_generator.state)
+    if isinstance(node, np.random.RandomState):
+        return dict(node.get_state(legacy=False))
+    if isinstance(node, random.Random):
+        return {"state": np.array(node.getstate()[1])}
+    if isinstance(node, torch.Generator):
+        return {"state": node.get_state()}
+    if isinstance(node, functools.partial):
+        return {"function": node.func, "args": node.args, "keywords": node.keywords}
+    if isinstance(node, torch.optim.Optimizer):  # its own dicts are keyed by tensors
+        return node.state_dict()
+    return attributes(node) or None
+
+
+def _numpy(value: Any) -> np.ndarray:
+    if not isinstance(value, torch.Tensor):
+        return np.asarray(value)
+    tensor = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    try:
+        return tensor.numpy()
+    except TypeError:  # bfloat16 and smaller widen exactly
+        return (tensor.dequantize() if tensor.is_quantized else tensor.float()).numpy()
+
+
+def _shown(array: np.ndarray, index: int) -> Any:
+    value = array.reshape(-1)[index]
+    # Through its shortest text, so that float32 0.2 does not show as 0.20000000298.
+    return float(str(value)) if array.dtype.kind == "f" else brief(value)
+
+
+def _gap(a: Any, b: Any) -> float | None:
+    try:
+        numbers = not isinstance(a, str | bytes) and not isinstance(b, str | bytes)
+        return abs(float(a) - float(b)) if numbers else None
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None

@@ -1,0 +1,48 @@
+"""The random generators of this process."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def get_rngs() -> dict[str, Any]:
+    """Every global generator's state, as plain data."""
+    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return {
+        "python": random.getstate(),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state().numpy().tobytes(),
+        "cuda": [state.numpy().tobytes() for state in cuda],
+    }
+
+
+def set_rngs(state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(_bytes(state["torch"]))
+    for device, data in enumerate(state["cuda"][: torch.cuda.device_count()]):
+        torch.cuda.set_rng_state(_bytes(data), device)
+
+
+@contextlib.contextmanager
+def rngs_preserved(seed: int | None = None) -> Iterator[None]:
+    """Whatever the block draws, from `seed` if given, the run's own sequence goes on after it."""
+    before = get_rngs()
+    if seed is not None:
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if before["cuda"]:
+            torch.cuda.manual_seed_all(seed)
+    try:
+        yield
+    finally:
+        set_rngs(before)
+
+
+def _bytes(data: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

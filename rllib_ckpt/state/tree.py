@@ -1,0 +1,67 @@
+"""The one traversal of nested state.
+
+dm-tree cannot serve: it sorts dict keys, so it fails on the mixed int and str keys of real
+optimizers, and it drops a deque's `maxlen`.
+"""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Path = tuple[Any, ...]
+
+
+def path_text(path: Path) -> str:
+    return "/".join(map(str, path))
+
+
+def children(node: Any) -> list[tuple[Any, Any]] | None:
+    """A container's keys and values, or None for a leaf."""
+    if isinstance(node, dict):
+        return list(node.items())
+    if isinstance(node, list | tuple | deque):
+        return list(enumerate(node))
+    return None
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    items = children(node)
+    if items is None:
+        yield path, node
+    for key, value in items or ():
+        yield from leaves(value, (*path, key))
+
+
+def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+    """`node` with `function(path, leaf)` for each leaf, in new containers of the same types."""
+    items = children(node)
+    if items is None:
+        return function(path, node)
+    mapped = [(key, map_leaves(function, value, (*path, key))) for key, value in items]
+    if isinstance(node, tuple):
+        values = [value for _, value in mapped]
+        return node._make(values) if hasattr(node, "_make") else type(node)(values)
+    # A shallow copy keeps the subclass, a default factory and a maxlen.
+    rebuilt = copy.copy(node)
+    for key, value in mapped:
+        rebuilt[key] = value
+    return rebuilt
+
+
+def attributes(obj: Any) -> dict[str, Any]:
+    """An object's own attributes, slots included."""
+    found = dict(getattr(obj, "__dict__", {}))
+    for name in slot_names(type(obj)):
+        if hasattr(obj, name):
+            found[name] = getattr(obj, name)
+    return found
+
+
+def slot_names(cls: type) -> list[str]:
+    names: list[str] = []
+    for base in cls.__mro__:
+        slots = vars(base).get("__slots__", ())
+        names += [slots] if isinstance(slots, str) else slots
+    # A class may list as a slot a name that it then defines as a property.
+    return [n for n in names if type(getattr(cls, n, None)).__name__ == "member_descriptor"]

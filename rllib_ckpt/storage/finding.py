@@ -1,0 +1,126 @@
+"""From whatever path a user has to the checkpoint that they mean."""
+
+import logging
+import re
+from typing import Any
+
+import pyarrow.fs
+
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.storage import manifest
+from rllib_ckpt.storage.location import Location, locate
+
+logger = logging.getLogger("rllib_ckpt")
+
+# A whole checkpoint that a killed save had not yet finished moving into the folder around it.
+PENDING = ".rllib_ckpt.next"
+# Where a failed check leaves its evidence, which is never one to resume from.
+FAILED_CHECK = "failed_check"
+
+_ALGORITHM = re.compile(
+    r"rllib_ckpt\.json|\.rllib_ckpt\.next|algorithm_state\.\w+|\.is_checkpoint|checkpoint-\d+"
+)
+_COMPONENT = re.compile(r"rllib_checkpoint\.json|policy_state\.\w+|class_and_ctor_args\.pkl")
+_NUMBERED = re.compile(r"checkpoint[_-](\d+)")
+_SEARCH_DEPTH = 4  # a results folder, an experiment, a trial, a checkpoint
+
+
+def find(path: Any, filesystem: pyarrow.fs.FileSystem | None = None) -> Location:
+    """The checkpoint at or around `path`, or the newest good one below it.
+
+    A file that is no part of an RLlib checkpoint is returned as it is.
+    """
+    place = locate(path, filesystem)
+    found = checkpoints(place)
+    if len(trials := sorted({str(c.parent) for c in found})) > 1:
+        listing = "".join(f"\n  {printable(trial)}" for trial in trials)
+        raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:{listing}")
+    if not found[0].path.startswith(place.path.rstrip("/") + "/"):
+        return whole(found[0])
+    reasons = []
+    for candidate in found:
+        try:
+            require_good(whole(candidate))
+        except CheckpointError as error:
+            reasons.append(printable(error))
+            continue
+        if reasons:
+            logger.warning("Falling back to %s. %s", printable(candidate), " ".join(reasons))
+        return whole(candidate)
+    raise CheckpointError("\n  ".join([f"No checkpoint in {place} is good:", *reasons]))
+
+
+def checkpoints(place: Location) -> list[Location]:
+    """The checkpoint that `place` is or lies in, or all below it, newest first."""
+    if not place.exists():
+        raise UsageError(f"{place} does not exist.")
+    if not place.is_dir():
+        return [_around(place) or place]
+    found = _below(place, _SEARCH_DEPTH)
+    if not found and (outer := _around(place)):
+        return [outer]
+    if not found:
+        raise UsageError(f"{place} holds no checkpoint.")
+    return sorted(found, key=_age, reverse=True)
+
+
+def whole(folder: Location) -> Location:
+    """Where the files of the checkpoint `folder` are to be read."""
+    return folder / PENDING if folder.is_dir() and (folder / PENDING).exists() else folder
+
+
+def require_good(folder: Location) -> None:
+    """Raise unless the files are intact and the weights finite, as far as a manifest tells."""
+    stated = manifest.check(folder)
+    if stated is None and not _holds(folder, _ALGORITHM, _COMPONENT):
+        raise manifest.DamageError(folder, manifest.STATE_FILE, "a file", "no such file")
+    if stated is None and (folder / "learner_group").exists() and not _holds(folder, _ALGORITHM):
+        raise manifest.DamageError(folder, manifest.STATE_FILE, "a file", "no such file")
+    if stated and stated["non_finite"]:
+        raise CheckpointError(f"{folder} has NaN or Inf in {stated['non_finite'][0]}.")
+
+
+def _holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
+    return any(p.fullmatch(entry.base_name) for entry in folder.entries() for p in patterns)
+
+
+def _below(folder: Location, depth: int) -> list[Location]:
+    if _holds(folder, _ALGORITHM, _COMPONENT):
+        return [folder]
+    found = []
+    for entry in folder.entries() if depth else []:
+        hidden = entry.base_name.startswith((".", FAILED_CHECK))
+        if entry.type == pyarrow.fs.FileType.Directory and not hidden:
+            child = folder / entry.base_name
+            # A numbered folder counts even when a kill left it without its telling files.
+            inner = [] if _NUMBERED.fullmatch(child.name) else _below(child, depth - 1)
+            found += [child] if _NUMBERED.fullmatch(child.name) else inner
+    return found
+
+
+def _around(place: Location) -> Location | None:
+    """The checkpoint that a file belongs to: the algorithm's, or else the outermost component."""
+    if not place.is_dir() and not _is_rllib_file(place.name):
+        return None
+    found, folder = None, place.parent
+    while folder.path != folder.parent.path:
+        if _holds(folder, _ALGORITHM):
+            return folder
+        if _holds(folder, _COMPONENT):
+            found = folder
+        elif folder.name != "policies":
+            break
+        folder = folder.parent
+    return found
+
+
+def _is_rllib_file(name: str) -> bool:
+    others = r"(module_)?state\.(pkl|pt|msgpack)|metadata\.json|.*\.tune_metadata|.*buffer\.pkl"
+    return any(re.fullmatch(pattern, name) for pattern in (_ALGORITHM, _COMPONENT, others))
+
+
+def _age(folder: Location) -> tuple[int, int]:
+    """Tune's own numbering where there is one: under PBT the iteration can go backwards."""
+    number = _NUMBERED.fullmatch(folder.name)
+    times = [entry.mtime_ns or 0 for entry in folder.entries()]
+    return int(number[1]) if number else -1, max(times, default=0)

@@ -1,0 +1,119 @@
+"""Paths as people give them."""
+
+import contextlib
+import dataclasses
+import os
+import posixpath
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import pyarrow
+import pyarrow.fs
+
+from rllib_ckpt.errors import CheckpointError, UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Location:
+    """A file or folder on a pyarrow filesystem."""
+
+    fs: pyarrow.fs.FileSystem
+    path: str
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(self.fs, posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else f"{self.fs.type_name}://{self.path}"
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, pyarrow.fs.LocalFileSystem)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.fs, posixpath.dirname(self.path))
+
+    def info(self) -> pyarrow.fs.FileInfo:
+        with io_errors(f"reach {self}"):
+            return self.fs.get_file_info(self.path)
+
+    def exists(self) -> bool:
+        return self.info().type != pyarrow.fs.FileType.NotFound
+
+    def is_dir(self) -> bool:
+        return self.info().type == pyarrow.fs.FileType.Directory
+
+    def entries(self, recursive: bool = False) -> list[pyarrow.fs.FileInfo]:
+        selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        with io_errors(f"list {self}"):
+            return self.fs.get_file_info(selector)
+
+    def files(self) -> list[str]:
+        """The relative name of every file below."""
+        found = self.entries(recursive=True)
+        return sorted(posixpath.relpath(e.path, self.path or ".") for e in found if e.is_file)
+
+    def open(self) -> Any:
+        return self.fs.open_input_stream(self.path, compression=None)
+
+    def read(self) -> bytes:
+        with io_errors(f"read {self}"), self.open() as stream:
+            return stream.read()
+
+    @contextlib.contextmanager
+    def local_copy(self) -> Iterator[str]:
+        """This folder itself, or a temporary download of it."""
+        if self.is_local:
+            yield self.path
+            return
+        with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+            for name in self.files():
+                copy_file(self / name, locate(folder) / name)
+            yield folder
+
+
+def locate(path: Any, filesystem: pyarrow.fs.FileSystem | None = None) -> Location:
+    """From a str, a Path, a URI, a Tune Checkpoint, or what `Algorithm.save` returned."""
+    if isinstance(path, Location):
+        return path
+    path = getattr(path, "checkpoint", None) or path
+    if hasattr(path, "filesystem") and hasattr(path, "path"):
+        path, filesystem = path.path, path.filesystem
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise UsageError(f"Expected the path or URI of a checkpoint, found {path!r}.")
+    text = os.fsdecode(path)
+    if text.startswith("file://"):
+        text = unquote(text.removeprefix("file://").removeprefix("localhost"))
+    elif "://" in text and filesystem is not None:
+        text = urlsplit(text).netloc + urlsplit(text).path
+    elif "://" in text:
+        try:
+            filesystem, text = pyarrow.fs.FileSystem.from_uri(text.replace(" ", "%20"))
+        except (pyarrow.ArrowException, OSError) as error:
+            raise UsageError(f"Cannot open {text}: {error}") from error
+    if filesystem is None or isinstance(filesystem, pyarrow.fs.LocalFileSystem):
+        return Location(pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+    return Location(filesystem, text.rstrip("/"))
+
+
+def copy_file(source: Location, target: Location) -> None:
+    with io_errors(f"copy {source} to {target}"):
+        if target.fs.type_name not in ("s3", "gcs"):  # which have no folders to make
+            target.fs.create_dir(target.parent.path)
+        with source.open() as old, target.fs.open_output_stream(target.path, None) as new:
+            new.upload(old)
+
+
+@contextlib.contextmanager
+def io_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pyarrow.ArrowException) as error:
+        raise CheckpointError(f"Cannot {action}: {error}") from error
