@@ -93,9 +93,9 @@ def array(shape: tuple, kind: np.dtype, fortran: bool, data: Any) -> np.ndarray:
         return result.reshape(shape)
     data = bytes(_raw(data))
     _check_size(shape, kind, data)
-    result = np.empty(0)
-    result.__setstate__((1, tuple(shape), kind, bool(fortran), data))  # adopts `data`, no copy
-    return result
+    empty: Any = np.empty(0)
+    empty.__setstate__((1, tuple(shape), kind, bool(fortran), data))  # adopts `data`, no copy
+    return empty
 
 
 def _check_size(shape: Any, kind: np.dtype, data: Any) -> None:

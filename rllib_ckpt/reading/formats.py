@@ -175,7 +175,7 @@ class Reader:
         return data
 
     def _npy(self, source: Source) -> Any:
-        header = np.lib.format
+        header: Any = np.lib.format
         old = header.read_magic(source) == (1, 0)
         read_header = header.read_array_header_1_0 if old else header.read_array_header_2_0
         shape, fortran, kind = read_header(source)

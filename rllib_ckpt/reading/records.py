@@ -89,7 +89,7 @@ def short_name(obj: Any) -> str:
 def fields_of(obj: Any) -> dict[Any, Any]:
     """The entries of a dict, or the attributes of an object, real or a record. Else empty."""
     if isinstance(obj, Record):
-        return obj.fields
+        return obj.items if isinstance(obj.items, dict) else obj.fields
     return obj if isinstance(obj, dict) else dict(getattr(obj, "__dict__", {}))
 
 

@@ -10,6 +10,7 @@ from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
 
 # Ours even here: they would put a tensor on the device that it was saved from.
 _OURS = {"torch.storage._load_from_bytes", *allowed.DEVICE_TENSORS}
+_POLICY_SPEC = "ray.rllib.policy.policy.PolicySpec"
 OTHER_PYTHON = "it was pickled as the bytecode of another Python version"
 
 
@@ -48,7 +49,8 @@ class TrustedUnpickler(Unpickler):
             return self._failed(args[0] if job == "subimport" else name, args, error)
 
     def new(self, cls: Any, args: tuple, kwargs: dict) -> Any:
-        if isinstance(cls, Record):
+        # Ray 1.x's PolicySpec was a named tuple, whose fields today's class would drop.
+        if isinstance(cls, Record) or (args and name_of(cls) == _POLICY_SPEC):
             return super().new(cls, args, kwargs)
         try:
             made = cls.__new__(cls, *args, **kwargs)

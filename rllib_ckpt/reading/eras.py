@@ -1,0 +1,188 @@
+"""Any RLlib checkpoint from Ray 1.10 on, as one `view.Checkpoint`. Imports no ray."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.reading import inference, new_stack, old_stack, settings
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.records import fields_of, lineage
+from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.storage import manifest
+
+
+class Era(NamedTuple):
+    name: str
+    telling_file: Callable[[Folder], str | None]
+    read: Callable[[Folder], Checkpoint]
+
+
+def _has(pattern: str) -> Callable[[Folder], str | None]:
+    return lambda folder: folder.first(pattern)
+
+
+# The first row that matches applies.
+ERAS = [
+    Era("component tree", _has(r"(learner_group|env_runner)/.*"), new_stack.read_tree),
+    Era("first Learner", _has(r"learner/module_state/.*"), new_stack.read_first_learner),
+    Era("policy folders", _has(r"algorithm_state\.\w+|policies/.*"), old_stack.read_folder),
+    Era("one policy", _has(r"policy_state\.\w+"), old_stack.read_policy),
+    Era("one module", _has(r"module_state\.\w+"), new_stack.read_module),
+    Era("single file", old_stack.single_file, old_stack.read_single_file),
+]
+# RLlib's name for an algorithm, and how its classes have been named. Subclasses come first.
+_ALGORITHMS = {
+    "APPO": "APPO|AsyncPPO",
+    "PPO": "PPO",
+    "IMPALA": "IMPALA|Impala|VTrace",
+    **{name: name for name in ("CQL", "TQC", "IQL", "SAC", "R2D2", "DQN", "SimpleQ", "BC")},
+    **{name: name for name in ("MARWIL", "DreamerV3", "A2C", "A3C", "TD3", "DDPG", "PG")},
+}
+
+
+def read_checkpoint(
+    path: Any,
+    *,
+    trusted: bool = False,
+    config: dict[str, Any] | None = None,
+    optimizers: bool = True,
+) -> Checkpoint:
+    """The torch checkpoint at, around or below `path`, checked against its manifest if it has one.
+
+    Args:
+        trusted: Whether to import the classes and run the code in the files. What cannot be
+            rebuilt is still a `Record`, and `.folder.findings.missing` says why.
+        config: Settings that take the place of the saved ones, by old or new names. They are no
+            longer among `.assumed`.
+        optimizers: False skips the file with the new stack's optimizer state.
+    """
+    folder = Folder.find(path, trusted)
+    if not folder.is_one_file:
+        manifest.check(folder.place)
+    checkpoint = describe(folder, config, optimizers)
+    where = printable(folder.location)
+    if checkpoint is None:
+        raise UsageError(f"{where} is no RLlib checkpoint. `rllib_ckpt.load` opens other files.")
+    if checkpoint.framework != "torch":
+        raise CheckpointError(
+            f"{where} is a TensorFlow checkpoint (framework {printable(checkpoint.framework)}), "
+            "and only torch is supported. `rllib_ckpt.load` gives its weights as arrays."
+        )
+    return checkpoint
+
+
+def describe(
+    folder: Folder, config: dict[str, Any] | None = None, optimizers: bool = True
+) -> Checkpoint | None:
+    """The view of `folder`, whatever its framework, or None if it is not RLlib's."""
+    era = next((era for era in ERAS if era.telling_file(folder)), None)
+    if era is None:
+        return None
+    try:
+        checkpoint = era.read(folder)
+        checkpoint.era = era.name
+        if optimizers and checkpoint.stack == "new":
+            new_stack.add_optimizers(checkpoint)
+        _identify(checkpoint)
+        _configure(checkpoint, settings.modernise(config))
+    except CheckpointError:
+        raise
+    except Exception as error:  # the files can hold anything in any place
+        raise CheckpointError(
+            f"{printable(folder.location)} is laid out like an RLlib checkpoint ({era.name}), but "
+            f"its contents are not those of one ({printable(repr(error)[:300])}). It may be "
+            "damaged; `rllib_ckpt.load` shows what it holds."
+        ) from error
+    return checkpoint
+
+
+def _names(cls: Any) -> list[str]:
+    return [cls] if isinstance(cls, str) else lineage(cls)
+
+
+def _algorithm(names: list[str], suffix: str) -> str | None:
+    """RLlib's own classes tell first, then the names that the user gave."""
+    for name in sorted(names, key=lambda name: not name.startswith("ray.")):
+        for algorithm, spellings in _ALGORITHMS.items():
+            if re.search(f"({spellings}){suffix}$", name.rpartition(".")[2]):
+                return algorithm
+    return None
+
+
+def _identify(checkpoint: Checkpoint) -> None:
+    folder, config = checkpoint.folder, checkpoint.config
+    stated = folder.get(r"rllib_checkpoint\.json", r"metadata\.json")
+    checkpoint.ray_version = stated.get("ray_version", checkpoint.ray_version)
+    modules = [name for module in checkpoint.modules.values() for name in _names(module.cls)]
+    saved = fields_of(checkpoint.state.get("config"))
+    configs = _names(config.get("class")) + _names(saved.get("algo_class"))
+    checkpoint.algorithm = (
+        _algorithm([n for n in _names(checkpoint.algorithm_class) if n.startswith("ray.")], "")
+        or _algorithm([name for name in configs if name.startswith("ray.")], "(Config)?")
+        or _algorithm(modules, r"(Rainbow)?(Torch|TF\d?|Tf)\w*(Policy|RLModule)\w*")
+        or _algorithm(_names(checkpoint.algorithm_class), "")
+    )
+    checkpoint.framework = config.get("framework_str") or "torch"
+    weights = [key for module in checkpoint.modules.values() for key in module.weights]
+    if checkpoint.framework == "torch" and (
+        any(re.search(r"(TF\d?|Tf)(Policy|RLModule)", name) for name in modules)
+        or any(key.endswith(("/kernel", "/kernel:0")) or key == "0" for key in weights)
+    ):
+        checkpoint.framework = "tf"
+
+
+def _configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    """Complete the config of the algorithm and of each policy."""
+    if checkpoint.stack == "old" and not checkpoint.config and checkpoint.framework == "torch":
+        _infer(checkpoint, given)
+    checkpoint.config = settings.merge(checkpoint.config, given)
+    for module in checkpoint.modules.values() if checkpoint.stack == "old" else ():
+        module.config = settings.merge(settings.merge(checkpoint.config, module.config), given)
+        if module.observation_space is None:  # before Ray 1.5
+            module.observation_space = module.config.get("observation_space")
+            module.action_space = module.config.get("action_space")
+
+
+def _infer(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    """Ray 1.10 saves no config, and only under Tune is there a params.json."""
+    inferred: dict[str, Any] = {}
+    unknown: dict[str, str] = {}
+    for key, module in checkpoint.modules.items():
+        stats = learner_stats(checkpoint, key)
+        checkpoint.algorithm = checkpoint.algorithm or inference.algorithm(module, stats)
+        shown = inference.infer(checkpoint.algorithm, module)
+        inferred = inferred or shown
+        module.config = settings.merge(shown, module.config)  # a policy's own settings are saved
+        unknown |= _not_in(module, inference.unknown(checkpoint.algorithm, module))
+    checkpoint.config = {"framework_str": "torch", **inferred}
+    supplied = _flat(given)
+    found = [f"{key}={value}" for key, value in _flat(inferred).items() if key not in supplied]
+    assumed = [f"{key}={value}" for key, value in unknown.items() if key not in supplied]
+    if found:
+        checkpoint.assumed.append(
+            "it holds no config and there is no params.json beside it, so these were inferred "
+            f"from its weights and optimizers: {', '.join(found)}"
+        )
+    if assumed:
+        checkpoint.assumed.append(
+            f"these cannot be inferred and were assumed: {', '.join(assumed)}"
+        )
+
+
+def learner_stats(checkpoint: Checkpoint, policy_id: str) -> dict[str, Any]:
+    """The last training statistics, which only Ray 1.x kept in its state."""
+    info = checkpoint.state.get("train_exec_impl", {}).get("info") or {}
+    return fields_of(fields_of(info.get("learner")).get(policy_id)).get("learner_stats", {})
+
+
+def _not_in(module: Module, entries: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in entries.items() if key not in _flat(module.config)}
+
+
+def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in config.items():
+        nested = isinstance(value, dict) and not prefix
+        flat |= _flat(value, f"{key}.") if nested else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,170 @@
+"""The checkpoints of the Policy stack: one file up to Ray 2.0, a folder from 2.1 on."""
+
+import re
+from typing import Any
+
+import tree
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import settings
+from rllib_ckpt.reading.folders import Folder, read_file
+from rllib_ckpt.reading.records import Record, fields_of, short_name
+from rllib_ckpt.reading.spaces import to_space
+from rllib_ckpt.reading.view import DEFAULT_ID, Checkpoint, Filter, Module, Stats
+
+_COUNTERS = {
+    "num_steps_sampled": "num_env_steps_sampled",
+    "num_steps_trained": "num_env_steps_trained",
+}
+_SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
+
+
+def single_file(folder: Folder) -> str | None:
+    """The name of the file that holds a checkpoint of Ray 2.0 or earlier."""
+    numbered = [name for name in folder.sizes if re.fullmatch(r"checkpoint(-\d+)?", name)]
+    numbered.sort(key=lambda name: (name == _stem(folder.chosen), len(name), name))
+    name = next(iter(folder.sizes)) if folder.is_one_file else numbered[-1] if numbered else None
+    holds_worker = name and isinstance(folder[name], dict) and "worker" in folder[name]
+    return name if holds_worker else None
+
+
+def _stem(name: str | None) -> str:
+    return (name or "").removesuffix(".tune_metadata")
+
+
+def read_single_file(folder: Folder) -> Checkpoint:
+    name = single_file(folder) or ""
+    state, worker = folder[name], folder[name]["worker"]
+    metadata = _beside(folder, f"{name}.tune_metadata", ".tune_metadata", above=False) or {}
+    result = metadata.get("last_result") or {}
+    config = worker.get("policy_config") or result.get("config") or _params(folder)
+    specs = worker.get("policy_specs", {})
+    number = re.search(r"-(\d+)$", name)
+    checkpoint = Checkpoint(
+        folder,
+        "old",
+        {
+            key: _policy(saved, specs.get(key), worker["filters"].get(key))
+            for key, saved in worker["state"].items()
+        },
+        ray_version=metadata.get("ray_version"),
+        config=settings.modernise(config),
+        iteration=metadata.get("iteration", number and int(number[1])),
+        state=state,
+    )
+    # Tune's own `timesteps_total` counts trained steps in these releases.
+    counters = state.get("train_exec_impl", {}).get("counters") or result.get("counters")
+    sampled = max(module.state.get("global_timestep", 0) for module in checkpoint.modules.values())
+    counters = counters or result.get("info") or {"num_steps_sampled": sampled}
+    checkpoint.counters = _counters(counters)
+    return checkpoint
+
+
+def read_folder(folder: Folder) -> Checkpoint:
+    state = folder.need("algorithm_state")
+    worker = fields_of(state.get("worker"))
+    config = settings.modernise(state["config"])
+    ids = folder.subfolders("policies")
+    if not config.get("checkpoint_trainable_policies_only"):
+        ids = list(worker.get("policy_ids", ids))
+    modules = {
+        key: _policy(folder.need("policy_state", f"policies/{key}"), None, _saved(worker, key))
+        for key in ids
+    }
+    metadata = folder.get(r"\.tune_metadata")
+    return Checkpoint(
+        folder,
+        "old",
+        modules,
+        ray_version=metadata.get("ray_version"),
+        algorithm_class=state.get("algorithm_class"),
+        config=config,
+        iteration=state.get("training_iteration", metadata.get("iteration")),
+        counters=_counters(state.get("counters", {})),
+        state=state,
+    )
+
+
+def read_policy(folder: Folder) -> Checkpoint:
+    """What `Policy.export_checkpoint` writes."""
+    module = _policy(folder.need("policy_state"), None, None)
+    return Checkpoint(folder, "old", {DEFAULT_ID: module}, config=module.config)
+
+
+def _saved(worker: dict, key: str) -> Any:
+    return fields_of(worker.get("filters")).get(key)
+
+
+def _counters(saved: dict) -> dict[str, int]:
+    numbers = {k: v for k, v in saved.items() if hasattr(v, "__index__")}
+    return {_COUNTERS.get(key, key): int(value) for key, value in numbers.items()}
+
+
+def _beside(folder: Folder, *names: str, above: bool) -> Any:
+    """The contents of the first of `names` in the checkpoint's folder, or in the one above."""
+    for place in [folder.place, folder.place.parent][: 1 + above]:
+        for name in names:
+            if place == folder.place and name in folder.sizes:
+                return folder[name]
+            if (place / name).exists():
+                return read_file(place / name, folder.findings, folder.trusted)
+    return None
+
+
+def _params(folder: Folder) -> Any:
+    """The config that Tune leaves in the trial's folder."""
+    text = _beside(folder, "params.json", above=True)
+    try:
+        pickled = _beside(folder, "params.pkl", above=True)
+    except CheckpointError:
+        if text is None:
+            raise
+        pickled = None
+    return pickled if text is None else settings.from_json(text, pickled)
+
+
+def spec_fields(spec: Any) -> dict[str, Any]:
+    """A `PolicySpec`: a named tuple in Ray 1.x, an object or its dict or tuple since."""
+    values = spec.args if isinstance(spec, Record) and spec.args else spec
+    if isinstance(values, tuple | list):
+        return dict(zip(_SPEC_FIELDS, values, strict=False))
+    return fields_of(spec)
+
+
+def _policy(state: dict, spec: Any, worker_filter: Any) -> Module:
+    if not isinstance(state, dict) or "weights" not in state:  # before Ray 1.5, and TensorFlow
+        state = {"weights": state}
+    spec = spec_fields(state.get("policy_spec", spec))
+    optimizers = state.get("_optimizer_variables")
+    module = Module(
+        spec.get("policy_class"),
+        to_space(spec.get("observation_space")),
+        to_space(spec.get("action_space")),
+        state["weights"],
+        {str(i): saved for i, saved in enumerate(optimizers)} if type(optimizers) is list else {},
+        settings.modernise(spec.get("config")),
+        state=state,
+    )
+    if not isinstance(module.weights, dict):  # eager TensorFlow's are a list
+        module.weights = {str(i): value for i, value in enumerate(module.weights)}
+    pipelines = fields_of(state.get("connector_configs")).values()
+    connectors = [connector for pipeline in pipelines for connector in pipeline[1]]
+    module.connectors = [name for name, _ in connectors]
+    # The connector is the one that acts. The worker's filter can be a stale copy of it.
+    filters = [fields for name, fields in connectors if "MeanStd" in name and fields]
+    if not filters and worker_filter is not None and short_name(worker_filter) != "NoFilter":
+        if not short_name(worker_filter).endswith("MeanStdFilter"):
+            module.config["observation_filter"] = worker_filter  # the user's own
+            return module
+        filters = [fields_of(worker_filter)]
+    if filters:
+        module.filter = _filter(filters[0])
+        module.config["observation_filter"] = "MeanStdFilter"
+    return module
+
+
+def _filter(fields: dict) -> Filter:
+    saved: Any = fields.get("running_stats", fields.get("rs"))
+    states = isinstance(saved, list) and all(isinstance(each, dict) for each in saved)
+    stats = [Stats.read(each) for each in (saved if states else tree.flatten(saved))]
+    return Filter(fields["demean"], fields["destd"], fields["clip"], stats)
