@@ -53,7 +53,7 @@ def read(
     source = Source(file)
     reader = Reader(findings or Findings(), Budget(source.size, unlimited=trusted), trusted)
     try:
-        return settle(reader.read(source), reader.nested)
+        return settle(reader.read(source), reader.nested, reader.budget)
     except (OverLimit, RecursionError) as error:
         reason = str(error) if isinstance(error, OverLimit) else TOO_DEEP
         hint = " If you trust it, `load(path, trusted=True)` lifts this." * ("size of" in reason)

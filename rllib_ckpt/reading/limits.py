@@ -9,8 +9,8 @@ MAX_KEY_PARTS = 1000  # of a tuple used as a key, since hashing it is recursive
 # A file may unpack to, and its arrays may declare, the greater of these two.
 MIN_BYTES = 256 * 2**20
 BYTES_PER_BYTE = 100
-# Values, counting a shared one each time it is met, as printing or comparing them would.
-MIN_VALUES = 10**8
+# What a value counts for. A shared one counts each time it is met, as it does when printed.
+BYTES_PER_VALUE = 16
 
 
 class OverLimit(Exception):

@@ -24,8 +24,9 @@ def single_file(folder: Folder) -> str | None:
     numbered = [name for name in folder.sizes if re.fullmatch(r"checkpoint(-\d+)?", name)]
     numbered.sort(key=lambda name: (name == _stem(folder.chosen), len(name), name))
     name = next(iter(folder.sizes)) if folder.is_one_file else numbered[-1] if numbered else None
-    holds_worker = name and isinstance(folder[name], dict) and "worker" in folder[name]
-    return name if holds_worker else None
+    worker = fields_of(folder[name]).get("worker") if name else None
+    # Bytes are a nested pickle that is too damaged to open.
+    return name if isinstance(worker, bytes) or "filters" in fields_of(worker) else None
 
 
 def _stem(name: str | None) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from rllib_ckpt.reading.arrays import RawBytes
-from rllib_ckpt.reading.limits import MAX_DEPTH, MIN_VALUES, OverLimit
+from rllib_ckpt.reading.limits import BYTES_PER_VALUE, MAX_DEPTH, Budget, OverLimit
 from rllib_ckpt.reading.records import Record
 
 _ATOMS = {str, int, float, bool, type(None)}
@@ -15,7 +15,7 @@ _DICTS = {dict, collections.OrderedDict, collections.defaultdict}
 TOO_DEEP = f"its nesting is over the limit of {MAX_DEPTH} levels"
 
 
-def settle(data: Any, open_nested: Callable[[bytes], Any]) -> Any:
+def settle(data: Any, open_nested: Callable[[bytes], Any], budget: Budget) -> Any:
     """`data`, with each byte string in it replaced by what `open_nested` makes of it."""
     # By id: the value (so that its id is not reused), its replacement, its height and its size.
     done: dict[int, tuple[Any, Any, int, int]] = {}
@@ -38,8 +38,6 @@ def settle(data: Any, open_nested: Callable[[bytes], Any]) -> Any:
                     changed[key] = new
         if height > MAX_DEPTH:
             raise OverLimit(TOO_DEEP)
-        if size > MIN_VALUES:
-            raise OverLimit(f"it unpacks to more than the limit of {MIN_VALUES:,} values")
         if type(result) is tuple and changed:
             result = tuple(changed.get(index, item) for index, item in enumerate(result))
         else:
@@ -48,7 +46,9 @@ def settle(data: Any, open_nested: Callable[[bytes], Any]) -> Any:
         done[id(value)] = (value, result, height, size)
         return done[id(value)]
 
-    return visit(data, 0)[1]
+    _, result, _, size = visit(data, 0)
+    budget.spend(size * BYTES_PER_VALUE, "its values")
+    return result
 
 
 def _slots(value: Any) -> Any:

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rllib_ckpt.reading import allowed, arrays, embedded
-from rllib_ckpt.reading.limits import Source, check_key
+from rllib_ckpt.reading.limits import BYTES_PER_VALUE, Source, check_key
 from rllib_ckpt.reading.records import Record, fields_of, name_of
 
 if TYPE_CHECKING:
@@ -255,4 +255,5 @@ def _has_record(args: tuple) -> bool:
 def _cost(arg: Any) -> int:
     if isinstance(arg, str | bytes | bytearray | arrays.RawBytes):
         return len(arg)
-    return 16 * len(arg) if isinstance(arg, list | tuple | dict | set | frozenset) else 0
+    is_container = isinstance(arg, list | tuple | dict | set | frozenset)
+    return BYTES_PER_VALUE * len(arg) if is_container else 0

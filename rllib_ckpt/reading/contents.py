@@ -1,0 +1,167 @@
+"""What is in a checkpoint, as a plain tree that two checkpoints can be compared by."""
+
+import collections
+import posixpath
+import re
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.reading import eras
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.load import nest
+from rllib_ckpt.reading.records import Record, fields_of
+from rllib_ckpt.reading.view import Checkpoint, unpack_array
+
+MAX_REPEATS = 10**6  # a comparison visits a shared value each time it is met
+# These repeat the config, or hold the time and the path of the save.
+_NOT_STATE = re.compile(
+    r"(.*/)?(class_and_ctor_args\.pkl|\w*metadata\.json|rllib_(checkpoint|ckpt)\.json|.*tune_metadata)"
+)
+_STATE = re.compile(r"((algorithm|policy|module)_)?state\.\w+|checkpoint(-\d+)?")
+_CLOCK = re.compile(r"(?<!life)time(?!step)|throughput|duration")
+
+
+def contents(folder: Folder) -> Any:
+    """An RLlib checkpoint's config and state, in the shape of `get_state()`. Else the files."""
+    files = folder.everything()
+    try:
+        checkpoint = eras.describe(folder, optimizers=False)
+    except CheckpointError:  # an incomplete one can still be compared file by file
+        checkpoint = None
+    if checkpoint is None:
+        data = next(iter(files.values())) if folder.is_one_file else nest(files)
+    else:
+        data = _rllib(checkpoint, files)
+    try:
+        return _Plain().make(data)
+    except (OverflowError, RecursionError):
+        raise CheckpointError(
+            f"{printable(folder.location)} is too tangled to compare: it nests too deeply or "
+            f"repeats shared values more than {MAX_REPEATS:,} times."
+        ) from None
+
+
+def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {"config": checkpoint.config, "iteration": checkpoint.iteration}
+    for name, data in files.items():
+        if _NOT_STATE.fullmatch(name):
+            continue
+        level = tree
+        for part in posixpath.dirname(name).split("/") if "/" in name else ():
+            # A copy, since it may be a part of a file's contents.
+            level[part] = dict(fields_of(level.get(part)))
+            level = level[part]
+        file = posixpath.basename(name)
+        is_state = _STATE.fullmatch(file) or name == checkpoint.folder.chosen
+        state = data if is_state and isinstance(data, dict) else {file: data}
+        level.update(_without_config(state, checkpoint))
+    if checkpoint.stack == "new":
+        tree["modules"] = {
+            key: {"class": m.cls, "spaces": [m.observation_space, m.action_space], **m.kwargs}
+            for key, m in checkpoint.modules.items()
+        }
+        tree["algorithm_class"] = checkpoint.algorithm_class
+    return tree
+
+
+def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
+    """A policy's copy of the config is cut down to what is its own."""
+    state = {k: v for k, v in state.items() if k not in ("config", "training_iteration")}
+    if isinstance(state.get("worker"), dict):
+        state["worker"] = {k: v for k, v in state["worker"].items() if k != "policy_config"}
+    for module in checkpoint.modules.values():
+        if "policy_spec" in state and state["policy_spec"] is module.state.get("policy_spec"):
+            shared = checkpoint.config
+            own = {k: v for k, v in module.config.items() if repr(v) != repr(shared.get(k))}
+            state["policy_spec"] = {**state["policy_spec"], "config": own}
+    return state
+
+
+def is_packed_array(key: Any, value: Any) -> bool:
+    """Whether `value` is a filter's statistic or a bound in RLlib's text form."""
+    named = isinstance(key, str) and (key.endswith("_array") or key in ("low", "high"))
+    return named and isinstance(value, str) and value.startswith("eJ")
+
+
+class _Plain:
+    """Turns records into dicts and cuts cycles."""
+
+    def __init__(self) -> None:
+        self.open: set[int] = set()
+        self.seen: dict[int, Any] = {}
+        self.repeats = 0
+
+    def make(self, node: Any, in_metrics: bool = False) -> Any:
+        if isinstance(node, set | frozenset):
+            return {_key(item) for item in node}
+        if isinstance(node, Record) and node.args is None:
+            return _code(node)
+        if isinstance(node, np.ndarray) and node.dtype == object:
+            return self.make(node.tolist())
+        is_space = type(node).__module__.startswith("gymnasium.spaces")
+        if not is_space and not isinstance(node, Record | dict | list | tuple | collections.deque):
+            return node
+        if id(node) in self.open:
+            return "<cycle>"
+        parts = _parts(node) if is_space or isinstance(node, Record) else node
+        self.repeats += len(parts) * (id(node) in self.seen)
+        if self.repeats > MAX_REPEATS:
+            raise OverflowError
+        self.seen[id(node)] = node
+        self.open.add(id(node))
+        result: Any = {}
+        for key, value in parts.items() if isinstance(parts, dict) else enumerate(parts):
+            if not (in_metrics and _CLOCK.search(str(key))):
+                value = unpack_array(value) if is_packed_array(key, value) else value
+                name = _key(key) if _key(key) not in result else (_key(key), len(result))
+                result[name] = self.make(value, in_metrics or name == "metrics_logger")
+        self.open.remove(id(node))
+        if isinstance(parts, dict):
+            return result
+        return tuple(result.values()) if isinstance(node, tuple) else list(result.values())
+
+
+def _parts(obj: Any) -> dict[Any, Any]:
+    if not isinstance(obj, Record):
+        obj = Record(type(obj).__name__, (), dict(vars(obj)))
+    parts = {"<type>": obj.name, "<args>": obj.args, "<items>": obj.items, **obj.fields}
+    # A space's own generator is seeded from the system, and is no part of the state.
+    return {
+        key: value
+        for key, value in parts.items()
+        if key != "_np_random" and not (key in ("<args>", "<items>") and not value)
+    }
+
+
+def _key(key: Any) -> Any:
+    """An object as a key, such as an optimizer's parameter, equals no other. Its kind does."""
+    if isinstance(key, Record):
+        return repr(key)
+    return "tensor" if type(key).__module__.startswith("torch") else key
+
+
+def _code(record: Record) -> str:
+    """The name, and for embedded code a digest of its instructions and simple constants."""
+    if not record.embedded:
+        return record.name
+    digest, queue, seen = xxhash.xxh3_64(), [record], set()
+    for node in queue:
+        if isinstance(node, bytes | str | int | float):
+            digest.update(node if isinstance(node, bytes) else ascii(node).encode())
+        elif id(node) not in seen and isinstance(node, Record | tuple):
+            seen.add(id(node))
+            queue.extend(node if isinstance(node, tuple) else _code_parts(node))
+    return f"{record.name} (code {digest.hexdigest()[:8]})"
+
+
+def _code_parts(record: Record) -> list[Any]:
+    if isinstance(args := record.fields.get("code"), tuple):
+        # The instructions, constants and names. The rest tells where in which file it stood.
+        start = next((i for i, arg in enumerate(args) if isinstance(arg, bytes)), 0)
+        return list(args[start : start + 3])
+    inner = sorted(record.fields.items(), key=lambda item: str(item[0])) if record.embedded else []
+    kept = [value for _, value in inner if isinstance(value, Record | tuple)]
+    return [record.name, *kept, *(record.args or ())]

@@ -1,0 +1,235 @@
+"""The facts that `rllib-ckpt inspect` shows, as plain data."""
+
+import collections
+import math
+import re
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import eras
+from rllib_ckpt.reading.contents import is_packed_array
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
+from rllib_ckpt.reading.spaces import is_space, to_space
+from rllib_ckpt.reading.view import Checkpoint, unpack_array
+from rllib_ckpt.state.tree import Path, children, path_text
+from rllib_ckpt.storage import manifest
+
+_LIBRARIES = {
+    "stable_baselines3": "stable-baselines3",
+    "rlkit": "rlkit",
+    "tianshou": "tianshou",
+    "ray": "rllib",
+    "joblib": "joblib",
+    "torch": "torch",
+    "numpy": "numpy",
+}
+# Statistics of nothing are NaN, and bounds are infinite, in a healthy checkpoint.
+_MAY_BE_NON_FINITE = {"metrics_logger", "last_result", "train_exec_impl", "config", "low", "high"}
+_MAY_BE_NON_FINITE |= {"ctor_args_and_kwargs", "result.json"}
+_BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
+
+
+def summarise(path: Any) -> dict[str, Any]:
+    folder = Folder.find(path)
+    stated, damage = check_files(folder)
+    files = folder.everything()
+    problems = [str(error) for error in damage]
+    try:
+        checkpoint = eras.describe(folder)
+    except CheckpointError as error:  # what the files import and embed still matters
+        checkpoint = None
+        problems.append(str(error))
+    try:
+        root = next(iter(files.values())) if folder.is_one_file else files
+        facts = _rllib(checkpoint) if checkpoint else _other(root, folder)
+        non_finite = dict(_non_finite(root))
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise CheckpointError(
+            f"{folder.location} opens, but holds impossible values ({error!r}). It may be damaged."
+        ) from error
+    findings = folder.findings
+    return {
+        "path": str(folder.location),
+        **facts,
+        "written_with": stated.get("versions", {}),
+        "formats": findings.formats,
+        "devices": sorted(findings.devices) or ["cpu"],
+        "size": sum(folder.sizes.values()),
+        "files": folder.sizes,
+        "damage": problems,
+        "non_finite": non_finite,
+        "embedded_code": sorted({record.name for record in findings.code}),
+        "imports": sorted(findings.imports),
+    }
+
+
+def check_files(folder: Folder) -> tuple[manifest.Manifest, list[manifest.DamageError]]:
+    """The manifest, if there is one, and each file that does not match it."""
+    try:
+        stated = None if folder.is_one_file else manifest.read(folder.place)
+    except manifest.DamageError as error:
+        return {}, [error]
+    return stated or {}, manifest.damage(folder.place, stated["files"]) if stated else []
+
+
+def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
+    spaces = {
+        str(key): {"observation": _space(m.observation_space), "action": _space(m.action_space)}
+        for key, m in checkpoint.modules.items()
+    }
+    return {
+        "library": "rllib",
+        "version": _scalar(checkpoint.ray_version),
+        "stack": checkpoint.stack,
+        "framework": _scalar(checkpoint.framework),
+        "algorithm": checkpoint.algorithm or _scalar(checkpoint.algorithm_class),
+        "env": _scalar(checkpoint.config.get("env")),
+        "iteration": _scalar(checkpoint.iteration),
+        "steps": checkpoint.counters.get("num_env_steps_sampled"),
+        "counters": {str(name): count for name, count in checkpoint.counters.items()},
+        "spaces": spaces,
+        "modules": {
+            str(key): _module(module.cls, module.weights)
+            for key, module in checkpoint.modules.items()
+        },
+        "optimizers": {
+            name if checkpoint.stack == "new" else f"{key}/{name}": _optimizer(None, state)
+            for key, module in checkpoint.modules.items()
+            for name, state in module.optimizers.items()
+        },
+    }
+
+
+def _other(root: Any, folder: Folder) -> dict[str, Any]:
+    packages = {name.partition(".")[0] for name in folder.findings.imports}
+    library = next((name for package, name in _LIBRARIES.items() if package in packages), None)
+    first: dict[Any, Any] = {}  # by key, the first single value under it
+    spaces: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    modules: dict[Path, Any] = {}
+    optimizers = {}
+    for path, node in _walk(root):
+        fields, key = fields_of(node), path[-1] if path else None
+        if isinstance(node, str | int) or (isinstance(node, Record) and node.args is None):
+            first.setdefault(key, node)
+        elif is_space(node) and (role := re.fullmatch(r"_?(\w+)_space", str(key))):
+            spaces[path_text(path[:-1]) or "."][role[1]] = _space(to_space(node))
+        elif isinstance(fields.get("param_groups"), list) and isinstance(fields.get("state"), dict):
+            optimizers[path_text(path) or "."] = _optimizer(_class(node), fields)
+        elif not any(path[:n] in modules for n in range(len(path))) and not _in_optimizer(path):
+            weights = _weights(node)
+            if weights:
+                modules[path] = _module(_class(node), weights)
+    algorithm = first.get("algorithm", first.get("policy_class"))
+    if library == "tianshou" and isinstance(root, Record):
+        algorithm = short_name(root).removesuffix("Policy")
+    return {
+        "library": library,
+        "version": str(first.get("_stable_baselines3_version", "")).strip() or None,
+        "algorithm": _scalar(algorithm),
+        "iteration": _scalar(first.get("epoch", first.get("_n_updates"))),
+        "steps": _scalar(first.get("num_timesteps", first.get("env_step"))),
+        "spaces": dict(spaces),
+        "modules": {path_text(path) or ".": facts for path, facts in modules.items()},
+        "optimizers": optimizers,
+    }
+
+
+def _in_optimizer(path: Path) -> bool:
+    return len(path) > 1 and path[-2] == "state" and not isinstance(path[-1], str)
+
+
+def _weights(node: Any) -> dict[str, Any]:
+    """The parameters of a pickled `nn.Module`, or the entries of a state dict."""
+    if isinstance(node, Record) and "_parameters" in node.fields:
+        found = _walk(node, skip={"param_groups", "state"})
+        return {path_text(p): v for p, v in found if p[-2:-1] == ("_parameters",) and _is_array(v)}
+    arrays = {k: v for k, v in node.items() if _is_array(v)} if isinstance(node, dict) else {}
+    return arrays if arrays and 2 * len(arrays) > len(node) else {}
+
+
+def _module(cls: Any, weights: dict[Any, Any]) -> dict[str, Any]:
+    arrays = {str(key): value for key, value in weights.items() if _is_array(value)}
+    sizes = {key: math.prod(value.shape) for key, value in arrays.items()}
+    return {
+        "class": _scalar(cls),
+        "parameters": sum(size for key, size in sizes.items() if not _BUFFER.fullmatch(key)),
+        "values": sum(sizes.values()),  # with buffers
+        "tensors": len(arrays),
+        "dtypes": sorted({str(value.dtype).removeprefix("torch.") for value in arrays.values()}),
+        "bytes": sum(sizes[key] * value.dtype.itemsize for key, value in arrays.items()),
+    }
+
+
+def _optimizer(cls: Any, saved: dict) -> dict[str, Any]:
+    groups = [fields_of(group) for group in saved["param_groups"]]
+    states = [state for state in saved["state"].values() if isinstance(state, dict)]
+    steps = [_scalar(holder["step"]) for holder in states + groups if "step" in holder]
+    return {
+        "class": _scalar(cls),
+        "lr": [_scalar(group.get("lr")) for group in groups],
+        "step": max((int(step) for step in steps if isinstance(step, int | float)), default=None),
+        "parameters": sum(len(group.get("params", ())) for group in groups),
+        "parameters_with_state": len(states),
+        "state": sorted({str(key) for state in states for key in state}),
+    }
+
+
+def _non_finite(root: Any) -> Iterator[tuple[str, int]]:
+    for path, node in _walk(root, skip=_MAY_BE_NON_FINITE):
+        value = unpack_array(node) if path and is_packed_array(path[-1], node) else node
+        count = 0
+        if isinstance(value, np.ndarray) and value.dtype.kind in "fc":
+            count = value.size - np.count_nonzero(np.isfinite(value))
+        elif isinstance(value, float | np.floating):
+            count = math.isnan(value)  # an infinite number is more likely a bound
+        elif _is_array(value) and not isinstance(value, np.ndarray):
+            wide = value.detach().float() if value.dtype.itemsize == 1 else value.detach()
+            count = wide.numel() - wide.isfinite().count_nonzero()
+        if count:
+            yield path_text(path) or ".", int(count)
+
+
+def _walk(root: Any, skip: Any = ()) -> Iterator[tuple[Path, Any]]:
+    """Every value, a shared one only once, parents first. Code is not looked into."""
+    seen, stack = set(), [((), root)]
+    while stack:
+        path, node = stack.pop()
+        items = children(node)
+        if isinstance(node, Record) and node.args is not None:
+            items = [*node.fields.items(), *(children(node.items) or ()), *enumerate(node.args)]
+        if items is not None or _is_array(node):
+            if id(node) in seen:
+                continue
+            seen.add(id(node))
+        yield path, node
+        for key, child in reversed(items or []):
+            if not (isinstance(key, str) and key in skip):
+                step = key if isinstance(key, str | int | tuple) else type(key).__name__
+                stack.append(((*path, step), child))  # type: ignore[arg-type]
+
+
+def _is_array(value: Any) -> bool:
+    torch = sys.modules.get("torch")  # imported if a file held a tensor
+    return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
+
+
+def _class(node: Any) -> Record | None:
+    return node if isinstance(node, Record) else None
+
+
+def _space(space: Any) -> str | None:
+    return None if space is None else " ".join(str(space).split())
+
+
+def _scalar(value: Any) -> Any:
+    """A number or a short text that JSON can hold."""
+    if isinstance(value, np.generic) or (_is_array(value) and math.prod(value.shape) == 1):
+        value = value.item()
+    if isinstance(value, str | None) or (isinstance(value, int | float) and abs(value) < 1e300):
+        return value
+    return str(value) if isinstance(value, float) else name_of(value)
