@@ -1,0 +1,113 @@
+"""From the names in a checkpoint to RLlib's own classes, and a refusal of all others."""
+
+import importlib
+import re
+from typing import Any
+
+import torch
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.reading.records import Record, short_name
+from rllib_ckpt.reading.spaces import is_space, to_space
+from rllib_ckpt.reading.view import Checkpoint
+
+# Where each class is today, below `ray.rllib`. They have moved and been renamed between releases.
+_CONNECTORS = {
+    "common": """AddObservationsFromEpisodesToBatch AddStatesFromEpisodesToBatch
+        AddTimeDimToBatchAndZeroPad AgentToModuleMapping BatchIndividualItems FlattenObservations
+        FrameStacking ModuleToAgentUnmapping NumpyToTensor TensorToNumpy""",
+    "env_to_module": "MeanStdFilter WriteObservationsToEpisodes",
+    "module_to_env": """GetActions ListifyDataForVectorEnv NormalizeAndClipActions
+        RemoveSingleTsTimeRankFromBatch""",
+}
+_HOMES = {
+    name: f"connectors.{folder}.{re.sub('(?<=.)(?=[A-Z])', '_', name).lower()}"
+    for folder, names in _CONNECTORS.items()
+    for name in names.split()
+}
+_HOMES |= {
+    "PrevActionsPrevRewards": "connectors.env_to_module.prev_actions_prev_rewards",
+    "UnBatchToIndividualItems": "connectors.module_to_env.unbatch_to_individual_items",
+    "AddIsFirstsToBatch": "algorithms.dreamerv3.utils.add_is_firsts_to_batch",
+    "DreamerV3TorchRLModule": "algorithms.dreamerv3.torch.dreamerv3_torch_rl_module",
+    "MultiRLModule": "core.rl_module.multi_rl_module",
+    "Catalog": "core.models.catalog",
+}
+_RENAMED = {
+    "_FrameStacking": "FrameStacking",
+    "MultiAgentRLModule": "MultiRLModule",
+    "DQNRainbowTorchRLModule": "DefaultDQNTorchRLModule",
+    "DQNRainbowCatalog": "DQNCatalog",
+    "MARWILTorchRLModule": "DefaultPPOTorchRLModule",
+    "MARWILCatalog": "PPOCatalog",
+}
+for _name in ("PPO", "APPO", "DQN", "SAC", "CQL", "IQL", "TQC", "BC"):
+    _RENAMED[f"{_name}TorchRLModule"] = f"Default{_name}TorchRLModule"
+    _HOMES[f"Default{_name}TorchRLModule"] = (
+        f"algorithms.{_name}.torch.default_{_name}_torch_rl_module".lower()
+    )
+for _name in ("PPO", "DQN", "SAC", "TQC", "BC", "DreamerV3"):
+    _HOMES[f"{_name}Catalog"] = f"algorithms.{_name}.{_name}_catalog".lower()
+
+_TORCH = re.compile(r"torch\.nn\.(modules\.activation\.[A-Z]\w+|init\.[a-z_]+_)")
+
+
+class NeedsTrust(CheckpointError):
+    """The policy cannot be rebuilt without the user's own code."""
+
+
+def builtin(name: str) -> Any:
+    """RLlib's class of that name, from whichever release, or None."""
+    name = _RENAMED.get(name, name)
+    if name not in _HOMES:
+        return None
+    return getattr(importlib.import_module(f"ray.rllib.{_HOMES[name]}"), name)
+
+
+def is_rllibs(name: str) -> bool:
+    """RLlib's examples are scripts, and count as the user's."""
+    return name.startswith("ray.rllib.") and not name.startswith("ray.rllib.examples.")
+
+
+def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
+    """`value` with RLlib's classes, torch's activations and spaces in place of their records."""
+    if type(value) is dict:
+        return {key: real(item, f"{role}.{key}", checkpoint) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(real(item, role, checkpoint) for item in value)
+    value = to_space(value) if is_space(value) else value
+    if not isinstance(value, Record):
+        return value
+    found = None
+    if value.is_reference and is_rllibs(value.name):
+        found = builtin(short_name(value))
+    elif value.is_reference and _TORCH.fullmatch(value.name):
+        found = getattr(
+            torch.nn.init if ".init." in value.name else torch.nn, short_name(value), None
+        )
+    elif value.name.startswith("ray.") and short_name(value) == "DefaultModelConfig":
+        found = real(value.fields, role, checkpoint)
+    if found is None:
+        raise refusal(value.name, role, checkpoint)
+    return found
+
+
+def refusal(name: str, role: str, checkpoint: Checkpoint, advice: str = "") -> CheckpointError:
+    """Why the code called `name` is not at hand, and what to do."""
+    folder = checkpoint.folder
+    if not folder.trusted:
+        return NeedsTrust(
+            printable(
+                f"{folder.location} uses {name} as its {role}, which is not built into RLlib. If "
+                "you trust the checkpoint, pass trusted=True (--trusted on the command line), "
+                "which imports and runs the code that it names."
+            )
+        )
+    missing = folder.findings.missing
+    why = missing.get(name) or "; ".join(list(dict.fromkeys(missing.values()))[:3]) or "not found"
+    return CheckpointError(
+        printable(
+            f"{folder.location} uses {name} as its {role}, which cannot be rebuilt here ({why}). "
+            f"Make it importable under that name{advice}."
+        )
+    )

@@ -1,0 +1,129 @@
+"""Writing a checkpoint's policy in a format that other programs run."""
+
+import importlib.util
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import tree
+
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.reading.eras import read_checkpoint
+from rllib_ckpt.serving.networks import choose
+from rllib_ckpt.serving.ops import NotExportable
+from rllib_ckpt.serving.policy import load_actor
+from rllib_ckpt.serving.program import Program, Runner, quiet
+from rllib_ckpt.state.compare import compare
+from rllib_ckpt.storage.location import io_errors
+
+_PACKAGES = {"onnx": ["onnx", "onnxscript", "onnxruntime"], "safetensors": ["safetensors"]}
+
+
+def export(path: Any, out: Path, format: str, **options: Any) -> list[str]:
+    """Write `out` once it is checked, and say what it holds. `options` are `load_policy`'s."""
+    missing = [name for name in _PACKAGES.get(format, []) if not importlib.util.find_spec(name)]
+    if missing:
+        raise UsageError(
+            f"The {format} format needs {', '.join(missing)}. Install with: "
+            f"pip install {' '.join(missing)}"
+        )
+    if out.is_dir():
+        raise UsageError(f"{out} is a folder. Give the name of the file to write.")
+    with io_errors(f"write {out}"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
+            draft = Path(scratch, f"policy.{format}")
+            if format == "safetensors":
+                notes = _write_weights(path, draft, **options)
+            else:
+                writer = _write_onnx if format == "onnx" else _write_pt2
+                notes = _write_program(Program(load_actor(path, **options)), draft, writer)
+            os.replace(draft, out)
+    return notes
+
+
+def _write_program(
+    program: Program, file: Path, write: Callable[[Program, Path], Runner]
+) -> list[str]:
+    run = write(program, file)
+    try:
+        difference = program.prove(run)
+    except CheckpointError:
+        raise
+    except Exception as error:  # each runtime has errors of its own
+        raise CheckpointError(
+            f"The export does not run, so it was not written: {printable(str(error)[:300])}"
+        ) from error
+    inputs = [x.numpy() for x in tree.flatten(program.example)]
+    described = [
+        f"{name} {x.dtype}[{', '.join(['batch', *map(str, x.shape[1:])])}]"
+        for name, x in zip(program.input_names, inputs, strict=True)
+    ]
+    return [
+        f"inputs: {', '.join(described)}",
+        f"outputs: {', '.join(program.output_names)}",
+        *["Start each episode with zero state; feed state_out_N back as state_in_N."]
+        * bool(program.state),
+        f"Compared with load_policy: largest difference {difference:.1e}.",
+    ]
+
+
+def _write_pt2(program: Program, file: Path) -> Runner:
+    exported = program.export()
+    with quiet():
+        torch.export.save(exported, file)
+        module = torch.export.load(file).module()
+
+    def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
+        with torch.no_grad():
+            outputs = module(*tree.unflatten_as(program.example, list(map(torch.tensor, inputs))))
+        return [output.numpy() for output in tree.flatten(outputs)]
+
+    return run
+
+
+def _write_onnx(program: Program, file: Path) -> Runner:
+    import onnxruntime
+
+    exported = program.export()
+    try:
+        with quiet():
+            converted: Any = torch.onnx.export(
+                exported,
+                input_names=program.input_names,
+                output_names=program.output_names,
+                verbose=False,
+            )
+        for value in [*converted.model.graph.inputs, *converted.model.graph.outputs]:
+            value.shape = type(value.shape)(["batch", *value.shape[1:]])
+        converted.save(file, external_data=False)
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 3
+        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    except OSError:
+        raise
+    except Exception as error:  # an operation that ONNX or its runtime lacks
+        reason = str(error.__cause__ or error).strip().split("\n")[0][:200]
+        raise NotExportable(f"The network {type(program.network).__name__} ({reason})") from error
+    return lambda inputs: session.run(None, dict(zip(program.input_names, inputs, strict=True)))
+
+
+def _write_weights(path: Any, file: Path, policy_id: Any = None, **_: Any) -> list[str]:
+    """As they were saved. No network is built, so this works for the user's own models too."""
+    import safetensors.torch
+
+    checkpoint = read_checkpoint(path, optimizers=False)
+    weights = {}
+    for name, value in checkpoint.modules[choose(checkpoint, policy_id)].weights.items():
+        if not torch.is_tensor(value) and np.asarray(value).dtype.kind not in "biuf":
+            raise CheckpointError(f"safetensors holds only tensors, and {printable(name)} is none.")
+        tensor = value if torch.is_tensor(value) else torch.tensor(np.asarray(value))
+        weights[name] = tensor.clone(memory_format=torch.contiguous_format)  # none may be shared
+    file.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
+    if differences := compare(weights, safetensors.torch.load_file(file)):
+        raise CheckpointError(f"The weights changed on their way to the file: {differences[0]}")
+    return [f"{len(weights)} tensors: the weights alone, without filters or action scaling."]

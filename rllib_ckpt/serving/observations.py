@@ -1,0 +1,75 @@
+"""Checking what the caller passes against the env's observation space."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+
+from rllib_ckpt.errors import UsageError, printable
+
+_ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+def conform(obs: Any, space: Space, where: str = "obs") -> Any:
+    """A copy of `obs` with the types that a vector env would give it, or a `UsageError`."""
+    if isinstance(space, _ARRAYS):
+        return _array(obs, space, where)
+    if isinstance(space, spaces.Dict):
+        if not isinstance(obs, Mapping) or obs.keys() != space.spaces.keys():
+            found = f"has the keys {list(obs)}" if isinstance(obs, Mapping) else _kind(obs)
+            raise _wrong(where, found, f"a dict with the keys {list(space.spaces)}")
+        # The old stack flattens an OrderedDict in its own order, and any other dict sorted.
+        kind = OrderedDict if type(obs) is OrderedDict and [*obs] == [*space.spaces] else dict
+        return kind((k, conform(obs[k], sub, f"{where}[{k!r}]")) for k, sub in space.items())
+    if isinstance(space, spaces.Tuple):
+        if not isinstance(obs, tuple | list) or len(obs) != len(space):
+            found = f"has {len(obs)} items" if isinstance(obs, tuple | list) else _kind(obs)
+            raise _wrong(where, found, f"a tuple of {len(space)}")
+        return tuple(conform(obs[i], sub, f"{where}[{i}]") for i, sub in enumerate(space))
+    return obs
+
+
+def split(batch: Any) -> list[Any]:
+    """The single observations in a list of them, or in what a vector env returns."""
+    if isinstance(batch, Mapping | tuple):
+        columns = [
+            split(column) for column in (batch.values() if isinstance(batch, Mapping) else batch)
+        ]
+        if len(sizes := {len(column) for column in columns}) != 1:
+            raise _wrong("obs", f"has parts with {sorted(sizes)} rows", "one row per episode")
+        rows = zip(*columns, strict=True)
+        if isinstance(batch, tuple):
+            return list(rows)
+        return [dict(zip(batch, row, strict=True)) for row in rows]
+    if not (isinstance(batch, list) or np.ndim(batch)) or not len(batch):
+        raise _wrong("obs", "has no rows", "one row per episode")
+    return list(batch)
+
+
+def _array(obs: Any, space: Space, where: str) -> Any:
+    try:
+        array = np.asarray(obs.detach().cpu() if isinstance(obs, torch.Tensor) else obs)
+    except ValueError:  # rows of unequal length
+        array = np.array(None)
+    if array.dtype.kind not in "biuf":
+        raise _wrong(where, _kind(obs), f"numbers of shape {space.shape}")
+    if array.shape != space.shape:
+        hint = " For a batch, use act_batch." if array.shape[1:] == space.shape else ""
+        raise _wrong(where, f"has shape {array.shape}", f"shape {space.shape}", hint)
+    result = array.astype(space.dtype)
+    # A value outside a Box is only unusual, but one-hot encoding would wrap around.
+    if not isinstance(space, spaces.Box) and not (space.contains(result) and (result == obs).all()):
+        raise _wrong(where, f"is {array}", f"a value of {space}")
+    return result[()]
+
+
+def _kind(obs: Any) -> str:
+    is_reset = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
+    return f"is a {type(obs).__name__}" + " (all that env.reset() returned?)" * is_reset
+
+
+def _wrong(where: str, found: str, expected: str, hint: str = "") -> UsageError:
+    return UsageError(printable(f"{where} {found}, but the policy takes {expected}.{hint}"))

@@ -1,0 +1,166 @@
+"""Acting with a Policy and its agent and action connectors, as a RolloutWorker does."""
+
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+import tree
+from gymnasium import spaces
+from ray.rllib.connectors.agent.mean_std_filter import MeanStdObservationFilterAgentConnector
+from ray.rllib.connectors.connector import ConnectorContext
+from ray.rllib.connectors.registry import get_connector
+from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
+from ray.rllib.utils.spaces.space_utils import batch, unbatch
+from ray.rllib.utils.typing import ActionConnectorDataType, AgentConnectorDataType
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.records import fields_of, name_of
+from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.serving.classes import refusal
+from rllib_ckpt.serving.filters import frozen_filter
+from rllib_ckpt.serving.networks import is_preprocessed, rebuild_network, rebuilding
+from rllib_ckpt.state.devices import to_device
+
+_AGENT = "agent"
+_HISTORY = ("StateBufferConnector", "ViewRequirementAgentConnector")
+# RLlib's own that need nothing from the file. Its StateBufferConnector would unpickle its state.
+_PLAIN = (
+    *_HISTORY,
+    *("ObsPreprocessorConnector", "NormalizeActionsConnector", "ClipActionsConnector"),
+)
+# Actions are numpy already, and the caller may change them.
+_NEEDLESS = ("ConvertToNumpyConnector", "ImmutableActionsConnector")
+
+
+class OldStackActor:
+    def __init__(self, checkpoint: Checkpoint, policy_id: str, device: Any) -> None:
+        saved = checkpoint.modules[policy_id]
+        self.policy = policy = to_device(rebuild_network(checkpoint, policy_id), device)
+        self.network = policy.model
+        self.observation_space, self.action_space = saved.observation_space, saved.action_space
+        self._timestep = policy.global_timestep
+        self._rows: set[int] = set()
+
+        views = {k: v for k, v in policy.view_requirements.items() if v.used_for_compute_actions}
+        self.views, self.initial_state = views, policy.get_initial_state()
+        self.takes_reward = any((v.data_col or k) == "rewards" for k, v in views.items())
+        self._uses_history = list(views) != ["obs"] or list(views["obs"].shift_arr) != [0]
+        self.remembers = self._uses_history
+        self.keys_sorted = _sorting_fits(self.observation_space)
+        with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
+            listed = _listed(saved, policy.config)
+            self.agent_connectors, self.action_connectors = (
+                self._connectors(checkpoint, saved, listed[side]) for side in ("agent", "action")
+            )
+
+    def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
+        rows = range(len(observations))
+        self._rows.update(rows)
+        if not self.keys_sorted:
+            observations = [_ordered(obs) for obs in observations]
+        items = [
+            AgentConnectorDataType(row, _AGENT, {"new_obs": obs, "rewards": reward})
+            for row, obs, reward in zip(rows, observations, rewards, strict=True)
+        ]
+        for connector in self.agent_connectors:
+            items = connector(items)
+        if self._uses_history:
+            inputs = concat_samples([item.data.sample_batch for item in items])
+        else:
+            inputs = SampleBatch(obs=batch([item.data["new_obs"] for item in items]))
+        actions, state, extra = self.policy.compute_actions_from_input_dict(
+            inputs, explore=explore, timestep=self._timestep
+        )
+
+        sent = []
+        for row, action in enumerate(unbatch(actions)):
+            extras = tree.map_structure(lambda x, i=row: x[i], extra) if self.remembers else {}
+            raw = items[row].data.raw_dict if self._uses_history else items[row].data
+            output = action, [piece[row] for piece in state], extras
+            item = ActionConnectorDataType(row, _AGENT, raw, output)
+            for connector in self.agent_connectors:
+                connector.on_policy_output(item)
+            for connector in self.action_connectors:
+                item = connector(item)
+            sent.append(item.output[0])
+        return sent
+
+    def reset(self, row: int | None = None) -> None:
+        for each in self._rows if row is None else [row]:
+            for connector in self.agent_connectors:
+                connector.reset(each)
+
+    def _connectors(self, checkpoint: Checkpoint, saved: Module, listed: list) -> list[Any]:
+        context = ConnectorContext.from_policy(self.policy)
+        connectors = []
+        for name, params in listed:
+            if name in _NEEDLESS or (name in _HISTORY and not self._uses_history):
+                continue
+            if name.endswith("MeanStdObservationFilterAgentConnector"):
+                connector = MeanStdObservationFilterAgentConnector(
+                    ConnectorContext(observation_space=spaces.Box(0, 1))
+                )
+                connector.filter = frozen_filter(saved.filter, self.policy.observation_space)
+            elif name in _PLAIN or name == "ClipRewardAgentConnector":
+                connector = get_connector(name, context, None if name in _PLAIN else params)
+            elif checkpoint.folder.trusted:
+                connector, self.remembers = get_connector(name, context, params), True
+            else:
+                raise refusal(name, "connector", checkpoint)
+            connector.in_eval()
+            connectors.append(connector)
+        return connectors
+
+
+def _listed(saved: Module, config: dict[str, Any]) -> dict[str, list]:
+    """The saved connectors, or the ones that do what the worker did before there were any."""
+    pipelines = fields_of(saved.state.get("connector_configs"))
+    agent = list(pipelines["agent"][1]) if "agent" in pipelines else _default(saved, config)
+    # These two follow the config, which the caller can change.
+    scaling = {"NormalizeActionsConnector": "normalize", "ClipActionsConnector": "clip"}
+    wanted = [name for name, key in scaling.items() if config[f"{key}_actions"]]
+    if "action" not in pipelines:
+        return {"agent": agent, "action": [(name, None) for name in wanted[:1]]}
+    action = [c for c in pipelines["action"][1] if c[0] not in scaling or c[0] in wanted]
+    added = [(name, None) for name in wanted if name not in saved.connectors]
+    return {"agent": agent, "action": action + added}
+
+
+def _default(saved: Module, config: dict[str, Any]) -> list[tuple[str, Any]]:
+    listed: list[tuple[str, Any]] = []
+    if limit := config["clip_rewards"]:
+        params = {"sign": True} if limit is True else {"limit": abs(limit)}
+        listed.append(("ClipRewardAgentConnector", params))
+    if is_preprocessed(saved):
+        listed.append(("ObsPreprocessorConnector", None))
+    if saved.filter:
+        listed.append(("MeanStdObservationFilterAgentConnector", None))
+    elif (kind := config["observation_filter"]) != "NoFilter":
+        name = kind if isinstance(kind, str) else name_of(kind)
+        raise CheckpointError(f"It was trained with the filter {name!r}, which cannot be restored.")
+    return listed + [(name, None) for name in _HISTORY]
+
+
+def _sorting_fits(space: Any) -> bool:
+    """RLlib sorts a plain dict's values and pairs them with the subspaces, which it does not sort.
+
+    Where those then do not fit, the env must have given an OrderedDict, which is left unsorted.
+    """
+    if isinstance(space, spaces.Tuple):
+        return all(map(_sorting_fits, space))
+    if not isinstance(space, spaces.Dict):
+        return True
+    pairs = zip(space.values(), (space[key] for key in sorted(space.spaces)), strict=True)
+    return all(_fits(part, other) and _sorting_fits(part) for part, other in pairs)
+
+
+def _fits(slot: Any, given: Any) -> bool:
+    if isinstance(slot, spaces.Box) and given.shape is not None:
+        return np.prod(slot.shape) == np.prod(given.shape)
+    return slot == given
+
+
+def _ordered(obs: Any) -> Any:
+    if isinstance(obs, dict):
+        return OrderedDict((key, _ordered(value)) for key, value in obs.items())
+    return tuple(map(_ordered, obs)) if isinstance(obs, tuple) else obs

@@ -1,0 +1,123 @@
+"""What RLlib's connectors do in numpy, as torch operations on a batch, so that they export."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import tree
+from gymnasium import Space, spaces
+from ray.rllib.utils.numpy import SMALL_NUMBER
+from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
+
+from rllib_ckpt.errors import CheckpointError, printable
+
+
+class NotExportable(CheckpointError):
+    def __init__(self, what: str) -> None:
+        super().__init__(
+            f"{printable(what)} cannot be expressed in an exported graph, and without it the "
+            "actions would be wrong. Serve this policy with load_policy, or export its weights "
+            "as safetensors."
+        )
+
+
+class Memory:
+    """What a graph carries from one step to the next, in order of first use.
+
+    Each piece is float32, has the batch as its first axis, and is zero when an episode starts.
+    """
+
+    def __init__(self, size: int, given: Sequence[torch.Tensor] | None = None) -> None:
+        """Without `given`, it is the start of an episode, and the inputs are noted."""
+        self.size = size
+        self.inputs: dict[str, torch.Tensor] = {}
+        self.outputs: dict[str, torch.Tensor] = {}
+        self.reward_input: torch.Tensor | None = None
+        self._given = None if given is None else list(given)
+
+    def read(self, key: str, shape: Sequence[int]) -> torch.Tensor:
+        if key not in self.inputs:
+            zeros = self._given is None
+            self.inputs[key] = torch.zeros(self.size, *shape) if zeros else self._given.pop(0)  # type: ignore[union-attr]
+        return self.inputs[key]
+
+    def write(self, key: str, value: torch.Tensor) -> None:
+        self.outputs[key] = value.float()
+
+    def push(self, key: str, value: torch.Tensor) -> None:
+        """Shift `value` into a history, if one was read under `key`."""
+        if key in self.inputs:
+            self.write(key, torch.cat([self.inputs[key][:, 1:], value[:, None].float()], 1))
+
+    def window(self, key: str, length: int, newest: torch.Tensor) -> torch.Tensor:
+        """The last `length` values along axis 1, ending with `newest`. Follow with `push`."""
+        if length == 1:
+            return newest[:, None]
+        past = self.read(key, (length - 1, *newest.shape[1:]))
+        return torch.cat([past.to(newest.dtype), newest[:, None]], 1)
+
+    def reward(self) -> torch.Tensor:
+        """The reward that came with the observation. It is the last input."""
+        if self.reward_input is None:
+            self.reward_input = torch.zeros(self.size) if self._given is None else self._given[-1]
+        return self.reward_input
+
+
+def leaves(space: Space) -> Any:
+    return get_base_struct_from_space(space)
+
+
+def one_hot(x: torch.Tensor, space: spaces.Discrete | spaces.MultiDiscrete) -> torch.Tensor:
+    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    columns = x.reshape(x.shape[0], len(sizes))
+    parts = [columns[:, i, None] == torch.arange(int(n)) for i, n in enumerate(sizes)]
+    return torch.cat([part.float() for part in parts], 1)
+
+
+def flat(x: torch.Tensor, space: Space | None = None) -> torch.Tensor:
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        return one_hot(x, space)
+    return x.reshape(x.shape[0], int(np.prod(x.shape[1:]))).float()
+
+
+def normalize(obs: Any, filter: Any) -> Any:
+    """A frozen `ray.rllib.utils.filter.MeanStdFilter`."""
+
+    # In float64, like RLlib: a feature that never varied is divided by nearly zero.
+    def one(x: torch.Tensor, stats: Any, shape: Any) -> torch.Tensor:
+        if shape is None:
+            return x
+        y = x.double()
+        y = y - torch.tensor(stats.mean) if filter.demean else y
+        y = y / torch.tensor(stats.std + SMALL_NUMBER).double() if filter.destd else y
+        return (y.clamp(-filter.clip, filter.clip) if filter.clip else y).to(x.dtype)
+
+    return tree.map_structure_up_to(obs, one, obs, filter.running_stats, filter.shape)
+
+
+def unsquash(actions: Any, space: Space) -> Any:
+    def one(a: torch.Tensor, s: Space) -> torch.Tensor:
+        if not (isinstance(s, spaces.Box) and s.is_bounded()):
+            return a
+        low, high = torch.tensor(s.low), torch.tensor(s.high)
+        if s.dtype in (np.float32, np.float64):
+            return _clip(low + (a + 1.0) * (high - low) / 2.0, s)
+        return low + a if np.issubdtype(s.dtype, np.integer) else a
+
+    return tree.map_structure(one, actions, leaves(space))
+
+
+def clip(actions: Any, space: Space) -> Any:
+    return tree.map_structure(_clip, actions, leaves(space))
+
+
+def _clip(a: torch.Tensor, space: Space) -> torch.Tensor:
+    if not isinstance(space, spaces.Box):
+        return a
+    return torch.minimum(torch.maximum(a, torch.tensor(space.low)), torch.tensor(space.high))
+
+
+def as_input(x: torch.Tensor) -> torch.Tensor:
+    """RLlib hands its networks float32 in place of float64."""
+    return x.float() if x.dtype == torch.float64 else x

@@ -1,0 +1,155 @@
+"""A checkpoint's ConnectorV2 pipelines, rebuilt with their filters frozen."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+from ray.rllib.connectors.env_to_module import EnvToModulePipeline, MeanStdFilter
+from ray.rllib.connectors.module_to_env import ModuleToEnvPipeline
+from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
+from ray.rllib.utils import force_list
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.records import Record, name_of, short_name
+from rllib_ckpt.reading.view import Checkpoint, Connector, Pipeline
+from rllib_ckpt.serving.classes import builtin, is_rllibs, real
+from rllib_ckpt.serving.filters import connector_filter, frozen_filter
+
+_TO_MODULE, _TO_ENV = "env_to_module_connector", "module_to_env_connector"
+_DEFAULTS = {
+    _TO_MODULE: """AddObservationsFromEpisodesToBatch AddStatesFromEpisodesToBatch
+        BatchIndividualItems NumpyToTensor""",
+    _TO_ENV: """GetActions TensorToNumpy UnBatchToIndividualItems RemoveSingleTsTimeRankFromBatch
+        NormalizeAndClipActions ListifyDataForVectorEnv""",
+}
+_SCALING = {"normalize_actions": True, "clip_actions": False}
+
+
+def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
+    """Both pipelines. Offline algorithms and lone modules save none."""
+    module, config = checkpoint.modules[policy_id], checkpoint.config
+    pipelines = []
+    for name, saved in [
+        (_TO_MODULE, checkpoint.env_to_module),
+        (_TO_ENV, checkpoint.module_to_env),
+    ]:
+        if saved is None or saved.observation_space is None:
+            observations = config.get("observation_space") or module.observation_space
+            connectors = saved.connectors if saved else []
+            pipeline = Pipeline(observations, module.action_space, connectors, name)
+            if saved is None:
+                pipeline.connectors = _default_connectors(checkpoint, pipeline)
+            saved = pipeline
+        pipelines.append(saved)
+    if checkpoint.era == "one module" and not config:
+        checkpoint.assumed.append(
+            "it is a module without its connectors, so these were assumed: no "
+            "env_to_module_connector, normalize_actions=True"
+        )
+    if module.filter:  # the first releases of this stack still had the old filter
+        filtered = Connector(MeanStdFilter, (), {}, module.filter)
+        pipelines[0].connectors.insert(0, filtered)
+    return pipelines
+
+
+def build(checkpoint: Checkpoint, saved: Pipeline, policy_id: str, device: Any) -> Any:
+    inputs = real((saved.observation_space, saved.action_space), "space", checkpoint)
+    listed = _with_time_axis(saved.connectors)
+    classes = [c.cls if _is_made(c) else real(c.cls, "connector", checkpoint) for c in listed]
+    from_config = []
+    if not all(is_rllibs(name_of(cls)) or not isinstance(cls, type) for cls in classes):
+        from_config = _try_config(checkpoint, saved, device)
+
+    # What the checkpoint has for these is code, a device that may be absent, or stale.
+    changes = {
+        "AgentToModuleMapping": {
+            "rl_module_specs": set(getattr(inputs[0], "spaces", ())),  # it then maps no spaces
+            "agent_to_module_mapping_fn": None,
+        },
+        "NumpyToTensor": {"device": device, "pin_memory": False},
+        "NormalizeAndClipActions": {
+            key: checkpoint.config.get(key, default) for key, default in _SCALING.items()
+        },
+    }
+    connectors = []
+    for each, cls in zip(listed, classes, strict=True):
+        made = [c for c in from_config if name_of(c) == name_of(cls)]
+        if _is_made(each):
+            connectors.append(each.cls)
+        elif made:
+            connectors.append(from_config.pop(from_config.index(made[0])))
+        elif is_rllibs(name_of(cls)):
+            known = inspect.signature(cls).parameters
+            kwargs = each.kwargs | changes.get(cls.__name__, {})
+            kwargs = {key: value for key, value in kwargs.items() if key in known}
+            connectors.append(cls(**real(kwargs, f"{cls.__name__}'s setting", checkpoint)))
+        else:
+            connectors.append(cls(*each.args, **real(each.kwargs, "setting", checkpoint)))
+
+    kind = EnvToModulePipeline if saved.folder.endswith(_TO_MODULE) else ModuleToEnvPipeline
+    pipeline = kind(*inputs, connectors=connectors)
+    for each, connector in zip(listed, connectors, strict=True):
+        twins = [other for other in listed if short_name(other.cls) == short_name(each.cls)]
+        if each.state and any(other is not each and other.state is each.state for other in twins):
+            raise CheckpointError(f"RLlib saved one state for two {short_name(each.cls)}s.")
+        _set_state(connector, each.state)
+    return pipeline
+
+
+def _is_made(connector: Connector) -> bool:
+    return not isinstance(connector.cls, type | Record)
+
+
+def _set_state(connector: Any, state: Any) -> None:
+    if not isinstance(connector, MeanStdFilter):
+        if state:
+            connector.set_state(state)
+        return
+    connector._update_stats = False
+    space = connector.input_observation_space
+    if dataclasses.is_dataclass(state):
+        connector._filters = {None: frozen_filter(state, space)}  # type: ignore[arg-type]
+        return
+    if not state:
+        raise ValueError("the statistics of its MeanStdFilter are not in the checkpoint")
+    connector._filters = {
+        agent: frozen_filter(connector_filter(saved), space if agent is None else space[agent])
+        for agent, saved in state.items()
+    }
+
+
+def _with_time_axis(connectors: list[Connector]) -> list[Connector]:
+    """Up to Ray 2.40, the connector that adds the states added the time axis too."""
+    names = [short_name(connector.cls) for connector in connectors]
+    if "AddTimeDimToBatchAndZeroPad" in names or "AddStatesFromEpisodesToBatch" not in names:
+        return connectors
+    at = names.index("AddStatesFromEpisodesToBatch")
+    added = Connector(builtin("AddTimeDimToBatchAndZeroPad"), (), {}, {})
+    return [*connectors[:at], added, *connectors[at:]]
+
+
+def _default_connectors(checkpoint: Checkpoint, pipeline: Pipeline) -> list[Connector]:
+    defaults = [Connector(builtin(n), (), {}, {}) for n in _DEFAULTS[pipeline.folder].split()]
+    custom = [Connector(made, (), {}, {}) for made in _from_config(checkpoint, pipeline, "cpu")]
+    at = 0 if pipeline.folder == _TO_MODULE else -2
+    return [*defaults[:at], *custom, *defaults[at:]]
+
+
+def _from_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Any) -> list[Any]:
+    """What the config's function for this pipeline makes when there is no env."""
+    name = _TO_MODULE if pipeline.folder.endswith(_TO_MODULE) else _TO_ENV
+    function = real(checkpoint.config.get(f"_{name}"), name, checkpoint)
+    if function is None:
+        return []
+    both = pipeline.observation_space, pipeline.action_space
+    args = None, {INPUT_ENV_SPACES: both, INPUT_ENV_SINGLE_SPACES: both}, device
+    return force_list(function(*args[: len(inspect.signature(function).parameters)]))
+
+
+def _try_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Any) -> list[Any]:
+    """The user's connectors. RLlib records their arguments only if they pass them to its base."""
+    try:
+        made = _from_config(checkpoint, pipeline, device)
+    except Exception:  # it needs the env, or is code of another Python
+        return []
+    return [connector for connector in made if not is_rllibs(name_of(connector))]

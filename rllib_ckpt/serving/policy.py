@@ -1,0 +1,151 @@
+"""`load_policy`: from a checkpoint to the actions that the env was sent."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from ray.rllib.utils.spaces.space_utils import batch
+
+from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.reading import settings
+from rllib_ckpt.reading.eras import read_checkpoint
+from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.serving.networks import choose
+from rllib_ckpt.serving.new_stack import NewStackActor
+from rllib_ckpt.serving.observations import conform, split
+from rllib_ckpt.serving.old_stack import OldStackActor
+from rllib_ckpt.state.devices import check_device
+
+
+class Policy:
+    """A trained policy with all that lies between it and the env. `load_policy` makes one.
+
+    Attributes:
+        observation_space: The env's, before any filter or flattening.
+        action_space: The env's.
+    """
+
+    def __init__(self, actor: Actor) -> None:
+        self.observation_space: Space = actor.observation_space
+        self.action_space: Space = actor.action_space
+        self._actor = actor
+        self._under_way: list[bool] = []  # by row
+
+    def act(self, obs: Any, explore: bool = False, *, reward: float | None = None) -> Any:
+        """The action to send to the env, for an observation just as the env gave it.
+
+        Args:
+            explore: Whether to sample as in training. By default the action is deterministic.
+            reward: The reward that came with `obs`. Only a policy that looks at previous rewards
+                needs it, and not for the first observation of an episode.
+        """
+        return self._step([obs], None if reward is None else [reward], explore)[0]
+
+    def act_batch(self, obs: Any, explore: bool = False, *, reward: Any = None) -> Any:
+        """`act` for many episodes at once, one per row, with the actions that a vector env takes.
+
+        Args:
+            obs: What a vector env returns, or a list of single observations.
+            reward: One per row.
+        """
+        return batch(self._step(split(obs), reward, explore))
+
+    def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
+        """Start a new episode: in every row, or in those given by index or by a mask."""
+        if rows is None:
+            self._actor.reset()
+            self._under_way = []
+            return
+        index = np.asarray(list(rows) if isinstance(rows, Iterable) else [rows])
+        if not self._under_way or not index.size:
+            return
+        try:
+            chosen = np.arange(len(self._under_way))[index]
+        except IndexError as error:
+            raise UsageError(f"The batch has {len(self._under_way)} rows ({error}).") from None
+        for row in chosen.tolist():
+            self._actor.reset(row)
+            self._under_way[row] = False
+
+    def _step(self, observations: list[Any], reward: Any, explore: bool) -> list[Any]:
+        size, actor = len(observations), self._actor
+        if not isinstance(explore, bool | np.bool_):
+            raise UsageError(f"explore is {explore!r}, not a bool. Pass a reward as reward=...")
+        observations = [conform(obs, self.observation_space) for obs in observations]
+        if actor.remembers and any(self._under_way) and size != len(self._under_way):
+            raise UsageError(
+                f"{len(self._under_way)} episodes are under way, and {size} observations were "
+                "given. This policy remembers each row's past: call reset() to change their number."
+            )
+        if reward is None:
+            if actor.takes_reward and any(self._under_way):
+                raise UsageError(
+                    "This policy looks at the previous reward. Pass the one that came with the "
+                    "observation as reward=..., or call reset() if an episode begins."
+                )
+            rewards = [0.0] * size
+        elif np.size(reward) == size and np.asarray(reward).dtype.kind in "biuf":
+            rewards = np.asarray(reward, float).ravel().tolist()
+        else:
+            raise UsageError(f"reward is {reward!r}, not one number for each observation.")
+        self._under_way = [True] * size
+        return actor.step(observations, rewards, bool(explore))
+
+
+def load_policy(
+    path: Any,
+    policy_id: str | None = None,
+    device: Any = "cpu",
+    trusted: bool = False,
+    *,
+    agent_id: Any = None,
+    config: Any = None,
+) -> Policy:
+    """A checkpoint's policy, ready to act. It needs no Ray cluster and no env.
+
+    Args:
+        path: A checkpoint of Ray 1.10 or later, a file in one, or a run, trial or experiment
+            folder for its newest good checkpoint.
+        policy_id: Which policy or module, if there are several.
+        device: Where the network runs. Observations and actions are numpy on any.
+        trusted: Whether to import and run the code that the checkpoint names. RLlib's own models
+            and connectors do not need it.
+        agent_id: Whose filter and spaces to use, in a multi-agent run of the new API stack where
+            the checkpoint does not tell.
+        config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones.
+            What had to be inferred or assumed for want of them is said in a warning.
+    """
+    return Policy(load_actor(path, policy_id, device, trusted, agent_id, config))
+
+
+def load_actor(
+    path: Any,
+    policy_id: str | None = None,
+    device: Any = "cpu",
+    trusted: bool = False,
+    agent_id: Any = None,
+    config: Any = None,
+) -> Actor:
+    device = check_device(device)
+    checkpoint = read_checkpoint(path, trusted=trusted, config=config, optimizers=False)
+    policy_id = choose(checkpoint, policy_id)
+    actor: Actor
+    if checkpoint.stack == "old":
+        actor = OldStackActor(checkpoint, policy_id, device)
+    else:
+        kwargs = checkpoint.modules[policy_id].kwargs
+        if given := settings.modernise(config).get("_model_config"):
+            kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(given)
+        actor = NewStackActor(checkpoint, policy_id, agent_id, device)
+    if checkpoint.assumed:
+        warnings.warn(
+            printable(
+                f"{checkpoint.folder.location}: {'; '.join(checkpoint.assumed)}. If that is wrong, "
+                "so are the actions: load_policy takes config={...} and agent_id."
+            ),
+            stacklevel=3,
+        )
+    return actor
