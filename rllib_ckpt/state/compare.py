@@ -51,12 +51,15 @@ class Difference:
         }
 
 
-def compare(a: Any, b: Any, path: Path = (), tolerance: float = 0.0) -> list[Difference]:
+def compare(
+    a: Any, b: Any, path: Path = (), tolerance: float = 0.0, ignored: tuple[type, ...] = ()
+) -> list[Difference]:
     """The differences in type, dtype, shape or bits. Objects compare by their attributes.
 
     With a `tolerance`, floats may differ by that share of their array's largest magnitude.
+    Values of the `ignored` types count as equal.
     """
-    return list(_Comparison(tolerance).walk(a, b, path))
+    return list(_Comparison(tolerance, ignored).walk(a, b, path))
 
 
 def brief(value: Any) -> Any:
@@ -74,13 +77,13 @@ def brief(value: Any) -> Any:
 
 
 class _Comparison:
-    def __init__(self, tolerance: float) -> None:
-        self.tolerance = tolerance
+    def __init__(self, tolerance: float, ignored: tuple[type, ...]) -> None:
+        self.tolerance, self.ignored = tolerance, ignored
         self.open: set[tuple[int, int]] = set()  # ends cycles
 
     def walk(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
         pair = id(a), id(b)
-        if a is b or pair in self.open:
+        if a is b or pair in self.open or any(isinstance(x, self.ignored) for x in (a, b)):
             return
         self.open.add(pair)
         yield from self._differences(a, b, path)

@@ -32,6 +32,10 @@ def sharing_memory(share: bool = True) -> Iterator[None]:
         _copying.reset(token)
 
 
+def is_sharing() -> bool:
+    return not _copying.get()
+
+
 def to_torch(state: Any, device: str | torch.device = "cpu") -> Any:
     """A copy of `state` whose numeric arrays and tensors are tensors on `device`.
 
@@ -98,6 +102,14 @@ def unpack(state: Any, kinds: Kinds, device: str | torch.device = "cpu") -> Any:
     return map_leaves(convert, state)
 
 
+def copy_of(state: Any) -> Any:
+    """A copy that shares no memory, even inside `sharing_memory`."""
+    with sharing_memory(False):
+        packed = pack(state)
+    with sharing_memory():
+        return unpack(*packed)
+
+
 def to_array(tensor: torch.Tensor, copied: bool = False) -> Any:
     """An array, or a CPU tensor where numpy lacks the dtype or layout (bfloat16, sparse)."""
     tensor = tensor.detach().to("cpu", copy=copied)
@@ -113,12 +125,14 @@ def _tensor(leaf: Any, device: str | torch.device, copied: bool) -> torch.Tensor
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
         return None
     usable = leaf.flags.writeable and leaf.dtype.isnative and min(leaf.strides, default=0) >= 0
-    if copied or not usable:
+    if not usable:
         leaf = np.array(leaf, dtype=leaf.dtype.newbyteorder("="))
     try:
-        return torch.from_numpy(leaf).to(device)
+        tensor = torch.from_numpy(leaf)
     except TypeError:  # long double
         return None
+    # torch aligns its memory to 64 bytes, and BLAS may round differently on any other.
+    return tensor.to(device, copy=copied or tensor.data_ptr() % 64 != 0)
 
 
 def _other(leaf: Any, memo: dict[int, Any]) -> Any:

@@ -12,9 +12,10 @@ import torch
 def get_rngs() -> dict[str, Any]:
     """Every global generator's state, as plain data."""
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    name, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
-        "numpy": np.random.get_state(),
+        "numpy": (name, np.asarray(keys).tobytes(), *rest),
         "torch": torch.get_rng_state().numpy().tobytes(),
         "cuda": [state.numpy().tobytes() for state in cuda],
     }
@@ -22,7 +23,8 @@ def get_rngs() -> dict[str, Any]:
 
 def set_rngs(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
+    name, keys, *rest = state["numpy"]
+    np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
     torch.set_rng_state(_bytes(state["torch"]))
     for device, data in enumerate(state["cuda"][: torch.cuda.device_count()]):
         torch.cuda.set_rng_state(_bytes(data), device)

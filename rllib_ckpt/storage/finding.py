@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow.fs
 
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
-from rllib_ckpt.storage import manifest
+from rllib_ckpt.storage import background, manifest
 from rllib_ckpt.storage.location import Location, locate
 
 logger = logging.getLogger("rllib_ckpt")
@@ -52,12 +52,13 @@ def find(path: Any, filesystem: pyarrow.fs.FileSystem | None = None) -> Location
 
 def checkpoints(place: Location) -> list[Location]:
     """The checkpoint that `place` is or lies in, or all below it, newest first."""
+    background.join_all()
     if not place.exists():
         raise UsageError(f"{place} does not exist.")
     if not place.is_dir():
-        return [_around(place) or place]
+        return [around(place) or place]
     found = _below(place, _SEARCH_DEPTH)
-    if not found and (outer := _around(place)):
+    if not found and (outer := around(place)):
         return [outer]
     if not found:
         raise UsageError(f"{place} holds no checkpoint.")
@@ -98,9 +99,9 @@ def _below(folder: Location, depth: int) -> list[Location]:
     return found
 
 
-def _around(place: Location) -> Location | None:
+def around(place: Location) -> Location | None:
     """The checkpoint that a file belongs to: the algorithm's, or else the outermost component."""
-    if not place.is_dir() and not _is_rllib_file(place.name):
+    if _holds(place, _ALGORITHM) if place.is_dir() else not _is_rllib_file(place.name):
         return None
     found, folder = None, place.parent
     while folder.path != folder.parent.path:

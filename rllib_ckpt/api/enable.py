@@ -1,0 +1,57 @@
+"""The one line that a user adds."""
+
+import dataclasses
+from typing import Any
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.tune.registry import get_trainable_cls
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib.options import fit, options_of
+from rllib_ckpt.verification.callback import VerifyCallback
+
+
+def enable(
+    config: Any,
+    verify_every: int | None = None,
+    on_mismatch: str | None = None,
+    exact_resume: bool | None = None,
+    background: bool | None = None,
+    *,
+    accept_changed_outputs: bool | None = None,
+) -> Any:
+    """Fit a torch `AlgorithmConfig` with the mixins and the check, and return it.
+
+    The config's own algorithm, policy, Learner and callback classes stay in use. An option that is
+    not given keeps its value from an earlier call, or else its default.
+
+    Args:
+        verify_every: Check after the first iteration and then every so many; 0 for never.
+            Default 10.
+        on_mismatch: What a failed check does: "raise" (the default) or "warn".
+        exact_resume: Also save what makes a resumed run bit-identical to an uninterrupted one.
+        background: Write checkpoints in a thread, except under Tune.
+        accept_changed_outputs: Only warn if restored networks give other outputs than when saved.
+    """
+    if not isinstance(config, AlgorithmConfig):
+        raise UsageError(f"enable takes an AlgorithmConfig, not {type(config).__name__}.")
+    if config.algo_class is None:
+        raise UsageError("The config has no algo_class. Start from one such as PPOConfig().")
+    given = {
+        "verify_every": verify_every,
+        "on_mismatch": on_mismatch,
+        "exact_resume": exact_resume,
+        "background": background,
+        "accept_changed_outputs": accept_changed_outputs,
+    }
+    given = {name: value for name, value in given.items() if value is not None}
+    options = dataclasses.replace(options_of(config), callback=VerifyCallback, **given)
+    if config._is_frozen:  # that of a built Algorithm, which must not change under it
+        config = config.copy(copy_frozen=False)
+    config[KEY] = dict(vars(options))
+    fit(config)
+    named = isinstance(config.algo_class, str)
+    config.algo_class = fitted(get_trainable_cls(config.algo_class) if named else config.algo_class)
+    return config

@@ -1,0 +1,95 @@
+"""The checks of all trials, in one place."""
+
+import json
+import logging
+from typing import Any
+
+from ray.tune import Callback
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.rllib.saving import SAVED_CHECK
+from rllib_ckpt.storage.location import locate
+from rllib_ckpt.verification.callback import RESULT_KEY, summary
+from rllib_ckpt.verification.report import CheckFailed
+
+logger = logging.getLogger("rllib_ckpt")
+
+SUMMARY_FILE = "checkpoint_checks.json"
+
+
+class TuneCallback(Callback):
+    """Gathers each trial's checks into the experiment's `checkpoint_checks.json`, and a table.
+
+    The checks themselves run in the trials. This only listens, and never raises, since Tune loses
+    a checkpoint whose `on_checkpoint` does.
+    """
+
+    def __init__(self) -> None:
+        self._checks: dict[str, list[dict[str, Any]]] = {}
+
+    def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        self._record(trial, "periodic", lambda: result.get(RESULT_KEY))
+
+    def on_checkpoint(self, *, trial: Any, checkpoint: Any, **info: Any) -> None:
+        def check() -> dict[str, Any] | None:
+            saved = trial.run_metadata.checkpoint_manager.latest_checkpoint_result
+            found = saved.metrics.get(SAVED_CHECK)
+            return found and {**found, "checkpoint": locate(checkpoint).name}
+
+        self._record(trial, "saved", check)
+
+    def on_trial_error(self, *, trial: Any, **info: Any) -> None:
+        def check() -> dict[str, Any] | None:
+            error = trial.get_pickled_error()
+            error = getattr(error, "cause", error)
+            if isinstance(error, CheckFailed):
+                return summary(error.report, None)
+            failed = {"ok": False, "differences": 1, "first_difference": str(error)}
+            return failed if isinstance(error, CheckpointError) else None
+
+        self._record(trial, "error", check)
+
+    on_trial_recover = on_trial_error
+
+    def on_experiment_end(self, *, trials: list[Any], **info: Any) -> None:
+        for trial in trials:
+            self._checks.setdefault(trial.trial_id, [])
+        if trials:
+            self._record(trials[0], "end", lambda: None, always=True)
+        table = Table("trial", "checks", "failed", "first failure", title="Checkpoint checks")
+        for name, row in self._summary()["trials"].items():
+            failures = [check["first_difference"] for check in row["checks"] if not check["ok"]]
+            cells = name, len(row["checks"]), row["failed"], failures[0] if failures else ""
+            table.add_row(*(Text(printable(cell)) for cell in cells))
+        Console().print(table)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"checks": self._checks}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._checks = state["checks"]
+
+    def _record(self, trial: Any, kind: str, find: Any, always: bool = False) -> None:
+        try:
+            if check := find():
+                self._checks.setdefault(trial.trial_id, []).append({"kind": kind, **check})
+            if check or always:
+                storage = trial.storage
+                folder = locate(storage.experiment_fs_path, storage.storage_filesystem)
+                with folder.fs.open_output_stream((folder / SUMMARY_FILE).path) as stream:
+                    stream.write(json.dumps(self._summary(), indent=2).encode())
+        except Exception as error:
+            logger.warning("TuneCallback could not record a check: %r", error)
+
+    def _summary(self) -> dict[str, Any]:
+        failed = {name: sum(not c["ok"] for c in checks) for name, checks in self._checks.items()}
+        return {
+            "ok": not any(failed.values()),
+            "trials": {
+                name: {"ok": not failed[name], "failed": failed[name], "checks": checks}
+                for name, checks in self._checks.items()
+            },
+        }

@@ -1,0 +1,238 @@
+"""The mixin that gives RLlib's own save and restore calls our guarantees."""
+
+import difflib
+import tempfile
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils import force_list
+from ray.rllib.utils.from_config import from_config
+from ray.rllib.utils.replay_buffers import ReplayBuffer
+from ray.tune import Checkpoint
+from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
+
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.rllib import (
+    compat,
+    layout,
+    remote,
+    restoring,
+    saving,
+    settings,
+    snapshot,
+)
+from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib.options import fit, options_of
+from rllib_ckpt.rllib.preparing import prepare
+from rllib_ckpt.state.convert import copy_of, pack
+from rllib_ckpt.storage import commit
+from rllib_ckpt.storage.files import NO_MSGPACK
+from rllib_ckpt.storage.location import locate
+
+# The mixin does these itself, and does not call `super()`.
+_REPLACED = ("save_checkpoint", "load_checkpoint", "save_to_path", "restore_from_path")
+_SEAMS = ("_report_class_trainable_checkpoint", "_create_local_replay_buffer_if_necessary")
+
+
+class AlgorithmMixin:
+    """Complete, atomic and checked saves and restores for a torch `Algorithm`, on both stacks.
+
+    Put it before RLlib's class: `class MySAC(AlgorithmMixin, SAC)`. It fits the Learner or the
+    policies with their mixins. To save attributes of your own, list their names in
+    `checkpoint_attributes`.
+    """
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        later = cls.__mro__[cls.__mro__.index(AlgorithmMixin) + 1 :]
+        for base in (base for base in later if not compat.is_stock(base)):
+            for name in (name for name in _REPLACED if name in vars(base)):
+                raise UsageError(
+                    f"AlgorithmMixin would hide {base.__name__}.{name}. Put {base.__name__} before "
+                    "the mixin, or use `enable(config)`, which does."
+                )
+
+    def __init__(self: Any, config: Any = None, *args: Any, **kwargs: Any) -> None:
+        compat.require(Algorithm, *_SEAMS)
+        # Stock validates the config right away, so it is fitted first, as a shallow copy.
+        default = self.get_default_config()
+        if isinstance(config, AlgorithmConfig) and not isinstance(config, type(default)):
+            config = config.to_dict()
+        config = config.get_state() if isinstance(config, AlgorithmConfig) else dict(config or {})
+        config = (
+            default.from_state(config) if "class" in config else default.update_from_dict(config)
+        )
+        fit(config)
+        super().__init__(config, *args, **kwargs)
+        prepare(self)
+
+    def setup(self: Any, config: Any) -> None:
+        self.config["algo_class"] = type(self)
+        self._ckpt = snapshot.Keeper(settings.of_config(self.config))
+        super().setup(config)
+
+    def save(self: Any, checkpoint_dir: Any = None) -> Any:
+        if self._storage is not None:
+            return saving.save_under_tune(self, checkpoint_dir)
+        target = locate(checkpoint_dir or tempfile.mkdtemp())
+        own = type(self).save_checkpoint, type(self).save_to_path
+        if own == (AlgorithmMixin.save_checkpoint, AlgorithmMixin.save_to_path):
+            self.save_to_path(target)
+        else:
+            saving.save_with_overrides(self, target)
+        result = self._report_class_trainable_checkpoint(target.path, None)
+        result.checkpoint = Checkpoint(target.path, target.fs)
+        return result
+
+    def save_checkpoint(self: Any, checkpoint_dir: Any) -> None:
+        self.save_to_path(checkpoint_dir)
+
+    def save_to_path(
+        self: Any,
+        path: Any = None,
+        *,
+        state: dict[str, Any] | None = None,
+        filesystem: Any = None,
+        use_msgpack: bool = False,
+    ) -> str:
+        if use_msgpack:
+            raise UsageError(f"use_msgpack: {NO_MSGPACK}")
+        target = locate(path or tempfile.mkdtemp(), filesystem)
+        background = options_of(self.config).background and self._storage is None
+        saving.save(self, target, state, background)
+        return path if isinstance(path, str) and "://" in path else target.path
+
+    def restore(self: Any, checkpoint_path: Any) -> None:
+        with restoring.transaction(self), commit.opened(locate(checkpoint_path)) as folder:
+            checkpoint = Checkpoint.from_directory(folder)
+            if hasattr(checkpoint_path, "metrics"):  # what `save` returned, or Tune's own
+                checkpoint = compat.training_result(checkpoint, checkpoint_path.metrics or {})
+            super().restore(checkpoint)
+
+    def load_checkpoint(self: Any, checkpoint_dir: Any) -> None:
+        self.restore_from_path(checkpoint_dir)
+
+    def restore_from_path(
+        self: Any, path: Any, *, component: str | None = None, filesystem: Any = None
+    ) -> None:
+        restoring.from_path(self, path, filesystem, component)
+
+    @classmethod
+    def from_checkpoint(cls: Any, path: Any, filesystem: Any = None, **kwargs: Any) -> Any:
+        """Takes `config=`, and the old stack's `policy_ids`, `policy_mapping_fn` and
+        `policies_to_train`."""
+        given = kwargs.pop("config", None)
+        with layout.reading(path, filesystem) as (source, _):
+            saved, config = layout.read_constructor(source)
+            if not (issubclass(cls, saved) or issubclass(saved := fitted(saved), cls)):
+                raise UsageError(f"{path} holds a {saved.__name__}, which is no {cls.__name__}.")
+            if kwargs.get("policy_ids") is not None:
+                policies = config["policies"].items()
+                config["policies"] = {i: p for i, p in policies if i in kwargs["policy_ids"]}
+            algorithm = (cls if issubclass(cls, saved) else saved)(config=given or config)
+            try:
+                if layout.is_new_stack(source):
+                    algorithm.restore_from_path(source.folder)
+                else:
+                    restoring.selected(algorithm, source, kwargs, own_config=given is None)
+            except BaseException:
+                algorithm.stop()
+                raise
+        return algorithm
+
+    def get_state(
+        self: Any, components: Any = None, *, not_components: Any = None, **kwargs: Any
+    ) -> dict[str, Any]:
+        if not compat.is_new_stack(self.config):
+            return self.__getstate__()
+        for name in [*force_list(components), *force_list(not_components)]:
+            _check_component_name(self, name.split("/")[0], always=True)
+        if components is not None:
+            return super().get_state(components, not_components=not_components, **kwargs)
+        remote.drain(self)
+        state = super().get_state(not_components=not_components, **kwargs)
+        state["metrics_logger"] = pack(state["metrics_logger"])[0]  # it may hold CUDA tensors
+        return {**state, KEY: snapshot.take(self)}
+
+    def set_state(self: Any, state: dict[str, Any]) -> None:
+        if not compat.is_new_stack(self.config):
+            return self.__setstate__(state)
+        for name in state:
+            _check_component_name(self, name, always=len(state) == 1)
+        with restoring.transaction(self):
+            self._set_state(state)
+
+    def __getstate__(self: Any) -> dict[str, Any]:
+        remote.drain(self)
+        state = super().__getstate__()
+        state.pop("local_replay_buffer", None)
+        return {**state, "counters": copy_of(state["counters"]), KEY: snapshot.take(self)}
+
+    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+        call = compat.calling_from_checkpoint()
+        if call is not None and self._ckpt.finishing is None:
+            with layout.reading(call["checkpoint_info"]["checkpoint_dir"], None) as (source, _):
+                return restoring.selected(self, source, call, own_config=True)
+        with restoring.transaction(self):
+            self._set_state(state)
+
+    def reset_config(self: Any, new_config: dict[str, Any]) -> bool:
+        """For `reuse_actors`. The process is reused, and the Algorithm in it is built anew."""
+        info, storage = self._trial_info, self._storage
+        files = self._stdout_file, self._stderr_file
+        self.stop()
+        vars(self).clear()
+        extras = zip((TRIAL_INFO, STDOUT_FILE, STDERR_FILE), (info, *files), strict=True)
+        self.__init__(config={**new_config, **dict(extras)}, storage=storage)
+        return True
+
+    def cleanup(self: Any) -> None:
+        try:
+            if hasattr(self, "_ckpt"):
+                self._ckpt.writer.wait()
+        finally:
+            if thread := getattr(self, "_learner_thread", None):
+                thread.stopped = True  # the old stack's, which stock leaves running
+            super().cleanup()
+
+    def _create_local_replay_buffer_if_necessary(self: Any, config: Any) -> Any:
+        spec = config.get("replay_buffer_config") or {}
+        if isinstance(spec.get("type"), type) and not spec.get("no_local_replay_buffer"):
+            return from_config(ReplayBuffer, spec)  # stock applies `in` to the class, and fails
+        return super()._create_local_replay_buffer_if_necessary(config)
+
+    def _state_but_learned(self: Any) -> dict[str, Any]:
+        if compat.is_new_stack(self.config):
+            return AlgorithmMixin.get_state(self, not_components="learner_group")
+        own = snapshot.take(self)
+        return {"counters": copy_of(self._counters), "training_iteration": self.iteration, KEY: own}
+
+    def _set_state(self: Any, state: dict[str, Any]) -> None:
+        """Stock gets the keys that it restores well, and those of a subclass."""
+        ours = (*snapshot.stack_of(self).COMPONENTS, "local_replay_buffer", KEY)
+        rest = {key: value for key, value in state.items() if key not in ours}
+        for key in rest.keys() & {"metrics_logger", "counters"}:
+            rest[key] = copy_of(rest[key])
+        if compat.is_new_stack(self.config):
+            super().set_state(rest)
+        else:
+            buffer, self.local_replay_buffer = self.local_replay_buffer, None
+            try:
+                super().__setstate__(rest)
+            finally:
+                self.local_replay_buffer = buffer
+        restoring.apply(self, state)
+
+
+def _check_component_name(algorithm: Any, name: str, always: bool) -> None:
+    """A subclass may have names of its own, so among others only a near miss is an error."""
+    known = [*snapshot.stack_of(algorithm).COMPONENTS, "metrics_logger", "training_iteration", KEY]
+    known += [component for component, _ in algorithm.get_checkpointable_components()]
+    if name in known:
+        return
+    near = difflib.get_close_matches(str(name), known, 1, 0.85)
+    if near or (always and type(algorithm).set_state is AlgorithmMixin.set_state):
+        hint = f"Did you mean {near[0]!r}?" if near else f"It has: {', '.join(sorted(set(known)))}."
+        raise CheckpointError(printable(f"The Algorithm has no component {name!r}. {hint}"))

@@ -1,0 +1,131 @@
+"""Replay buffers, whole: the data, its priorities and the sampler's generator.
+
+Their attributes are taken directly. Stock's `get_state` is slow, and leaves out the generator.
+"""
+
+import functools
+import logging
+import re
+from collections import defaultdict
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.state import columns
+from rllib_ckpt.state.tree import attributes
+
+logger = logging.getLogger("rllib_ckpt")
+
+SETTING = "store_buffer_in_checkpoints"
+# Where an Algorithm holds its buffer. The second is DreamerV3's.
+NAMES = ("local_replay_buffer", "replay_buffer")
+
+_FROM_CONFIG = re.compile(
+    r"capacity|batch_(size_B|length_T)|_alpha|storage_unit|_?metrics.*|.*_timer|underlying_.*"
+    r"|prioritized_replay_.*|replay_(?!buffers).*"
+)
+_BY_FIELD = re.compile(r".*Episode|InfiniteLookbackBuffer|(Sample|MultiAgent)Batch|.*SegmentTree")
+
+
+def of(algorithm: Any) -> dict[str, Any]:
+    """The buffers in use, by attribute. Offline algorithms inherit one that stays empty."""
+    if compat.is_new_stack(algorithm.config) and algorithm.config.is_offline:
+        return {}
+    found = {name: getattr(algorithm, name, None) for name in NAMES}
+    return {name: b for name, b in found.items() if compat.is_a(b, "ReplayBufferInterface")}
+
+
+def are_stored(config: Any) -> bool:
+    return bool(getattr(config, SETTING, False)) or options_of(config).exact_resume
+
+
+def seed(algorithm: Any) -> None:
+    """Stock leaves this generator unseeded, so that no two runs with one seed agree."""
+    for buffer in of(algorithm).values():
+        if algorithm.config.seed is not None and hasattr(buffer, "rng"):
+            buffer.rng = np.random.default_rng(algorithm.config.seed)
+
+
+def encode(buffer: Any) -> dict[str, Any]:
+    data = columns.encode(contents(buffer), _treatment)
+    return {"class": type(buffer).__name__, "capacity": buffer.capacity, "columns": data}
+
+
+def decode(saved: dict[str, Any], like: Any) -> dict[str, Any]:
+    fields = columns.decode(saved["columns"])
+    if ("episodes" in fields) != hasattr(like, "episodes"):
+        raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(like).__name__}.")
+    return {**saved, "columns": fields}
+
+
+def install(algorithm: Any, name: str, saved: dict[str, Any]) -> None:
+    """Put a decoded buffer in place."""
+    buffer = getattr(algorithm, name)
+    if (saved["class"], saved["capacity"]) == (type(buffer).__name__, buffer.capacity):
+        _fill(buffer, saved["columns"])
+        return
+    logger.warning(
+        "The replay buffer's class or capacity has changed. Its data is added anew, without "
+        "priorities."
+    )
+    setattr(algorithm, name, buffer := empty_like(algorithm, name))
+    _add_again(buffer, saved["columns"])
+
+
+def empty_like(algorithm: Any, name: str) -> Any:
+    if name == "local_replay_buffer":
+        return algorithm._create_local_replay_buffer_if_necessary(algorithm.config)
+    like = getattr(algorithm, name)
+    shape = {"batch_size_B": like.batch_size_B, "batch_length_T": like.batch_length_T}
+    return type(like)(capacity=like.capacity, **shape)
+
+
+def contents(buffer: Any) -> dict[str, Any]:
+    fields = {}
+    for name, value in attributes(buffer).items():
+        if name == "replay_buffers":
+            fields[name] = {policy_id: contents(each) for policy_id, each in value.items()}
+        elif not _FROM_CONFIG.fullmatch(name) and not callable(value):
+            fields[name] = dict(value) if isinstance(value, defaultdict) else value
+    return fields
+
+
+def comparable(fields: dict[str, Any]) -> dict[str, Any]:
+    """By column, where a million values compare at once."""
+    return {name: columns.encode(value, _treatment) for name, value in fields.items()}
+
+
+def _fill(buffer: Any, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        live = getattr(buffer, name, None)
+        if not isinstance(live, defaultdict):
+            setattr(buffer, name, value)
+            continue
+        live.clear()
+        if name == "replay_buffers":
+            for policy_id, each in value.items():
+                _fill(live[policy_id], each)
+        else:
+            live.update(value)
+
+
+def _add_again(buffer: Any, fields: dict[str, Any]) -> None:
+    for episode in fields.get("episodes", ()):
+        buffer.add(episode)
+    items, oldest = fields.get("_storage", []), fields.get("_next_idx", 0)
+    for item in items[oldest:] + items[:oldest]:
+        buffer._add_single_batch(item)
+    for policy_id, each in fields.get("replay_buffers", {}).items():
+        _add_again(buffer.replay_buffers[policy_id], each)
+        buffer._num_added = fields["_num_added"]
+
+
+@functools.cache
+def _treatment(kind: type) -> str | None:
+    if issubclass(kind, gym.Space):  # every episode holds deep copies of the same spaces
+        return "shared"
+    return "fields" if compat.is_stock(kind) and _BY_FIELD.fullmatch(kind.__name__) else None

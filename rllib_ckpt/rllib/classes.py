@@ -1,0 +1,67 @@
+"""The one factory that fits a class with a mixin.
+
+A fitted class keeps its base's name. Those of stock classes can be imported from this module by
+that name, so that checkpoints refer to them and embed no code.
+"""
+
+import importlib
+import re
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.registry import get_policy_class
+
+_MIXINS = {
+    "Algorithm": ("algorithm", "AlgorithmMixin"),
+    "Learner": ("learner", "LearnerMixin"),
+    "TorchPolicy": ("policy", "PolicyMixin"),
+    "TorchPolicyV2": ("policy", "PolicyMixin"),
+    "RolloutWorker": ("worker", "WorkerMixin"),
+}
+_made: dict[tuple[type, ...], type] = {}
+
+
+def fitted(base: type) -> Any:
+    """`base` with the mixin for its kind. Any other class, such as a scripted Policy, as it is."""
+    stock = [cls for cls in base.__mro__ if cls.__module__.startswith("ray.")]
+    kind = next((_MIXINS[cls.__name__] for cls in stock if cls.__name__ in _MIXINS), None)
+    if kind is None:
+        return base
+    mixin = getattr(importlib.import_module(f"{__package__}.{kind[0]}"), kind[1])
+    if issubclass(base, mixin):
+        return base
+    if issubclass(base, Algorithm) and base is not (parent := _nearest(stock)):
+        # The user's `save_checkpoint` comes first, and its `super()` is ours.
+        return combined(base.__name__, base, fitted(parent))
+    return combined(base.__name__, mixin, base)
+
+
+def combined(name: str, *bases: type) -> Any:
+    if bases not in _made:
+        _made[bases] = type(name, bases, {"__module__": __name__, "__doc__": bases[-1].__doc__})
+    return _made[bases]
+
+
+def _nearest(stock: list[type]) -> type:
+    return next(cls for cls in stock if issubclass(cls, Algorithm))
+
+
+def __getattr__(name: str) -> Any:
+    if name.endswith("TorchPolicy"):
+        base = get_policy_class(name)
+    elif name == "RolloutWorker":
+        base = _stock("evaluation.rollout_worker", name)
+    elif match := re.fullmatch(r"(\w+)TorchLearner", name):
+        base = _stock("algorithms.{0}.torch.{0}_torch_learner".format(match[1].lower()), name)
+    else:
+        base = _stock("algorithms.{0}.{0}".format(name.lower()), name) if name.isalnum() else None
+    if base is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return fitted(base)
+
+
+def _stock(module: str, name: str) -> type | None:
+    try:
+        return getattr(importlib.import_module(f"ray.rllib.{module}"), name, None)
+    except ModuleNotFoundError:
+        return None

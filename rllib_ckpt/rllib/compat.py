@@ -1,0 +1,113 @@
+"""What depends on Ray's private names. `require` turns a missing one into a clear error."""
+
+import sys
+import threading
+import time
+from typing import Any
+
+import ray
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+from ray.train._internal.session import _TrainingResult
+
+from rllib_ckpt.errors import CheckpointError
+
+_DRAIN_SECONDS = 30
+
+
+def require(obj: Any, *names: str) -> None:
+    for name in names:
+        if not hasattr(obj, name):
+            owner = obj if isinstance(obj, type) else type(obj)
+            raise CheckpointError(
+                f"rllib_ckpt needs `{owner.__name__}.{name}`, which it does not find in Ray "
+                f"{ray.__version__}. Install a Ray release that this rllib_ckpt declares."
+            )
+
+
+def is_a(obj: Any, name: str) -> bool:
+    """`isinstance` by RLlib's class name, which spares importing every algorithm."""
+    return any(cls.__name__ == name and is_stock(cls) for cls in type(obj).__mro__)
+
+
+def is_stock(code: Any) -> bool:
+    """Whether a class, function or method is Ray's own."""
+    return (getattr(code, "__module__", None) or "").startswith("ray.")
+
+
+def is_new_stack(config: Any) -> bool:
+    return bool(config.enable_rl_module_and_learner)
+
+
+def is_asynchronous(algorithm: Any) -> bool:
+    return is_a(algorithm, "IMPALA")
+
+
+def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
+    return _TrainingResult(checkpoint, metrics)
+
+
+class OrderedActorManager(FaultTolerantActorManager):
+    """Takes timing out of a synchronous run.
+
+    Stock returns results as they arrive, and drops a runner's state update when the one before
+    is still under way.
+    """
+
+    def _fetch_result(self, **kwargs: Any) -> Any:
+        ready, results = super()._fetch_result(**kwargs)
+        pairs = sorted(zip(ready, results, strict=True), key=lambda pair: pair[1].actor_id)
+        results.result_or_errors = [result for _, result in pairs]
+        return [ref for ref, _ in pairs], results
+
+    def foreach_actor_async_fetch_ready(self, func: Any, tag: Any = None, **kwargs: Any) -> Any:
+        if tag == "set_state":
+            kwargs["timeout_seconds"] = None
+        return super().foreach_actor_async_fetch_ready(func, tag, **kwargs)
+
+
+def drain(owner: Any) -> None:
+    """Wait until the learner thread of IMPALA or APPO has used up its queued batches.
+
+    Only the caller feeds it, so the weights then stand still. `owner` is a Learner, or the
+    Algorithm on the old stack.
+    """
+    thread = getattr(owner, "_learner_thread", None)
+    if thread is None:
+        return
+    threads = [thread, *getattr(owner, "_gpu_loader_threads", [])]
+    threads += [thread.loader_thread] if hasattr(thread, "loader_thread") else []
+    places = [(thread, "_in_queue"), (thread, "inqueue"), (thread, "ready_tower_stacks")]
+    places += [(owner, "_gpu_loader_in_queue")]
+    queues = [getattr(holder, name) for holder, name in places if hasattr(holder, name)]
+    deadline, calm = time.monotonic() + _DRAIN_SECONDS, 0
+    while calm < 2 and time.monotonic() < deadline:
+        idle = not any(queue.qsize() for queue in queues) and all(map(_is_waiting, threads))
+        calm = calm + 1 if idle else 0
+        time.sleep(0.002)
+
+
+def _is_waiting(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    if frame is None:
+        return True
+    while frame.f_back and frame.f_code.co_filename == threading.__file__:
+        frame = frame.f_back
+    return frame.f_code.co_name in ("get", "sample") and "self" in frame.f_locals
+
+
+def calling_from_checkpoint() -> dict[str, Any] | None:
+    """The arguments of a running stock `Algorithm.from_checkpoint`.
+
+    On the old stack it reads the files itself and hands the new Algorithm only their content.
+    Its frame is the one place to learn the folder, which holds the manifest and the buffer.
+    """
+    frame: Any = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == "from_checkpoint" and frame.f_globals is _ALGORITHM_GLOBALS:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return None
+
+
+_ALGORITHM_GLOBALS = vars(sys.modules[Algorithm.__module__])

@@ -1,0 +1,91 @@
+"""A runner's envs, on both stacks."""
+
+import contextlib
+from typing import Any
+
+import gymnasium as gym
+import tree
+from gymnasium.utils import EzPickle
+from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
+
+from rllib_ckpt.rllib import compat, pickling
+from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.rng import rngs_preserved
+
+_PICKLE_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
+
+
+def vector_of(runner: Any) -> Any:
+    """The object that steps all of the runner's envs, or None if it has none."""
+    if not compat.is_new_stack(runner.config):
+        return runner.async_env
+    return getattr(getattr(runner, "env", None), "unwrapped", None)
+
+
+def sub_envs(runner: Any) -> list[Any]:
+    vector = vector_of(runner)
+    if hasattr(vector, "get_sub_environments"):
+        return list(vector.get_sub_environments())
+    return [] if vector is None else list(getattr(vector, "envs", [vector]))
+
+
+def layers(env: Any) -> list[Any]:
+    """An env's wrappers from the outside in, and the env."""
+    inner = getattr(env, "__dict__", {}).get("env")
+    return [env, *(layers(inner) if inner is not None and inner is not env else [])]
+
+
+def sampled_spaces(runner: Any) -> list[gym.Space]:
+    """The spaces from which RLlib draws random actions, each with a generator of its own."""
+    if compat.is_new_stack(runner.config):
+        holders = [getattr(runner, "env", None), *(layers(e)[-1] for e in sub_envs(runner))]
+    else:
+        policies = [runner.policy_map[i] for i in sorted(runner.policy_map.keys())]
+        holders = [getattr(policy, "exploration", None) for policy in policies]
+    spaces = [getattr(h, name, None) for h in holders for name in ("action_space", "action_spaces")]
+    structs = [get_base_struct_from_space(s) if isinstance(s, gym.Space) else s for s in spaces]
+    return [space for space in tree.flatten(structs) if isinstance(space, gym.Space)]
+
+
+def seed_spaces(runner: Any, seed: int) -> None:
+    for position, space in enumerate(sampled_spaces(runner)):
+        space.seed(seed + 1000 * (runner.worker_index or 0) + position)
+
+
+def why_not_saveable(runner: Any, outside: dict[str, Any]) -> str | None:
+    """Why pickling the runner's envs would not keep their state, if it would not."""
+    vector, found = vector_of(runner), sub_envs(runner)
+    if isinstance(vector, gym.vector.AsyncVectorEnv) or compat.is_a(vector, "RemoteBaseEnv"):
+        return "the envs run in processes of their own"
+    if not found:
+        return None
+    name = type(layers(found[0])[-1]).__name__
+    arguments_only = f"the env {name} pickles only its arguments, or a part of its state"
+    custom = [layer for layer in layers(found[0]) if _has_pickle_hook(type(layer))]
+    if any(type(layer).__getstate__ is EzPickle.__getstate__ for layer in custom):
+        return arguments_only
+    try:
+        pickling.dumps(found[0], outside)
+        with rngs_preserved():  # loading may run the env's constructor
+            copies = [pickling.loads(pickling.dumps(layer, outside), outside) for layer in custom]
+    except Exception as error:
+        return f"the env {name} does not pickle ({error})"
+    lost = [compare(_plain(a), _plain(b)) for a, b in zip(custom, copies, strict=True)]
+    close(copies)
+    return arguments_only if any(lost) else None
+
+
+def close(envs: list[Any]) -> None:
+    for env in envs:
+        with contextlib.suppress(Exception):  # it is being thrown away
+            env.close()
+
+
+def _has_pickle_hook(cls: type) -> bool:
+    return any(getattr(cls, hook) is not getattr(object, hook) for hook in _PICKLE_HOOKS)
+
+
+def _plain(env: Any) -> dict[str, Any]:
+    """The attributes that are data. An env may well drop a window or a socket when pickled."""
+    data = ("builtins", "numpy", "collections", "random")
+    return {k: v for k, v in vars(env).items() if type(v).__module__.split(".")[0] in data}

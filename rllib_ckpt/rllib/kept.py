@@ -1,0 +1,88 @@
+"""The one table of what each algorithm learns outside RLlib's own state."""
+
+from typing import Any, NamedTuple
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib import compat
+from rllib_ckpt.state import attributes
+from rllib_ckpt.storage.manifest import FORMAT_VERSION
+
+# Our one key in each of RLlib's state dicts, and in the config.
+KEY = "rllib_ckpt"
+
+
+class Kept(NamedTuple):
+    name: str
+    # If the user changed one of these, the value is not taken from the checkpoint.
+    settings: tuple[str, ...] = ()
+    # Exists only under some configs.
+    optional: bool = False
+    # Shows in metrics, and changes no behaviour.
+    cosmetic: bool = False
+
+
+_KL = Kept("curr_kl_coeffs_per_module", ("kl_coeff",))
+_ADVANTAGE_START = ("moving_average_sqd_adv_norm_start",)
+
+# By the name of the RLlib class that owns them. Subclasses inherit rows. On the new stack, each
+# value is a dict by module id.
+TABLE = {
+    "TorchLearner": [
+        Kept("_lr_schedulers", ("_torch_lr_scheduler_classes",)),
+        Kept("_grad_scalers", ("_torch_grad_scaler_class",)),
+    ],
+    "PPOLearner": [_KL],
+    "APPOLearner": [_KL, Kept("_last_update_ts_by_mid")],
+    "DQNLearner": [Kept("last_update_ts_by_mid")],
+    "SACLearner": [Kept("curr_log_alpha", ("initial_alpha",))],
+    "MARWILLearner": [Kept("moving_avg_sqd_adv_norms_per_module", _ADVANTAGE_START)],
+    "Policy": [Kept("num_grad_updates", cosmetic=True), Kept("target_model", optional=True)],
+    "KLCoeffMixin": [Kept("kl_coeff", ("kl_coeff",), optional=True)],
+    "LearningRateSchedule": [
+        Kept("cur_lr", ("lr", "lr_schedule"), optional=True, cosmetic=True),
+        Kept("cur_lr2", ("_lr_vf", "lr_schedule"), optional=True, cosmetic=True),
+    ],
+    "EntropyCoeffSchedule": [
+        Kept("entropy_coeff", ("entropy_coeff", "entropy_coeff_schedule"), optional=True)
+    ],
+    "MARWILTorchPolicy": [Kept("_moving_average_sqd_adv_norm", _ADVANTAGE_START, optional=True)],
+    "CQLTorchPolicy": [Kept("cur_iter")],
+    "Curiosity": [Kept("_optimizer", optional=True)],
+    "ParameterNoise": [
+        Kept(name) for name in ("stddev_val", "noise", "weights_are_currently_noisy")
+    ],
+}
+
+
+def rows(obj: Any) -> list[Kept]:
+    stock = [cls.__name__ for cls in type(obj).__mro__ if compat.is_stock(cls)]
+    found = [row for name in stock for row in TABLE.get(name, [])]
+    found = [row for row in found if not row.optional or hasattr(obj, row.name)]
+    compat.require(obj, *(row.name for row in found))
+    return found
+
+
+def take(obj: Any) -> dict[str, Any]:
+    """The table's attributes of `obj`, and those that its own class declares."""
+    return attributes.take(obj, [*(row.name for row in rows(obj)), *attributes.declared(obj)])
+
+
+def settings_read(obj: Any) -> set[str]:
+    return {setting for row in rows(obj) for setting in row.settings}
+
+
+def outdated(obj: Any, then: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """The attributes that stem from a setting which has changed."""
+    changed = {key for key, value in now.items() if then.get(key, value) != value}
+    return [row.name for row in rows(obj) if changed.intersection(row.settings)]
+
+
+def own_part(state: dict[str, Any]) -> dict[str, Any] | None:
+    """Our key of a state, or None for a state that stock RLlib wrote."""
+    own = state.get(KEY)
+    if own and own.get("format_version", 0) > FORMAT_VERSION:
+        raise CheckpointError(
+            f"The state has format version {own['format_version']}, newer than the "
+            f"{FORMAT_VERSION} that this release reads. Upgrade rllib_ckpt."
+        )
+    return own

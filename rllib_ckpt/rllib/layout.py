@@ -1,0 +1,148 @@
+"""RLlib's own folder layouts, written from and read into its state dicts."""
+
+import contextlib
+import json
+import posixpath
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+from ray.rllib.utils import checkpoints
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib import pickling
+from rllib_ckpt.storage import commit, finding, manifest
+from rllib_ckpt.storage.files import Sink, Source
+from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.storage.manifest import STATE_FILE, DamageError
+
+CONSTRUCTOR = "class_and_ctor_args.pkl"
+_INFO = "rllib_checkpoint.json"
+_STATE_FILES = (STATE_FILE, "state.pkl", "module_state.pkl", "policy_state.pkl")
+_COMPONENT_FILES = (*_STATE_FILES, CONSTRUCTOR, "metadata.json")
+
+
+def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -> None:
+    """New stack: a folder for each `Checkpointable` in `state`, as `save_to_path` lays it out."""
+    state = dict(state)
+    for name, part in component.get_checkpointable_components():
+        if name in state:
+            write_tree(sink, f"{prefix}{name}/", part, state.pop(name))
+    version = str(checkpoints.CHECKPOINT_VERSION_LEARNER_AND_ENV_RUNNER)
+    metadata = {"checkpoint_version": version, **(_unwrapped(component).get_metadata() or {})}
+    component = _unwrapped(component)
+    _write_json(sink, prefix + component.METADATA_FILE_NAME, metadata)
+    made_by = {
+        "class": type(component),
+        "ctor_args_and_kwargs": component.get_ctor_args_and_kwargs(),
+    }
+    pickling.write(sink, prefix + CONSTRUCTOR, made_by)
+    pickling.write(sink, f"{prefix}{component.STATE_FILE_NAME}.pkl", state)
+
+
+def write_policies(sink: Sink, state: dict[str, Any]) -> None:
+    """Old stack: the Algorithm's state, and a folder for each policy."""
+    version = checkpoints.CHECKPOINT_VERSION
+    info = {
+        "checkpoint_version": str(version),
+        "format": "cloudpickle",
+        "ray_version": ray.__version__,
+        "ray_commit": ray.__commit__,
+    }
+    worker = dict(state["worker"])
+    policies = worker.pop("policy_states")
+    for policy_id, policy in policies.items():
+        folder, name = f"policies/{policy_id}/", "policy_state.pkl"
+        pickling.write(sink, folder + name, {**policy, "checkpoint_version": version})
+        _write_json(sink, folder + _INFO, {"type": "Policy", "state_file": name, **info})
+    pickling.write(sink, STATE_FILE, {**state, "worker": worker, "checkpoint_version": version})
+    own = {"type": "Algorithm", "state_file": STATE_FILE, "policy_ids": list(policies)}
+    _write_json(sink, _INFO, {**own, **info})
+
+
+@contextlib.contextmanager
+def reading(
+    path: Any, filesystem: Any, component: str | None = None, is_part: bool = False
+) -> Iterator[tuple[Source, str]]:
+    """The checkpoint's files, and the prefix of those that `path` and `component` mean."""
+    place = locate(path, filesystem)
+    prefix = ""
+    if (component or is_part) and place.is_dir() and (outer := finding.around(place)):
+        # A component's own folder, which is what RLlib's `component=` expects.
+        place, prefix = outer, posixpath.relpath(place.path, outer.path) + "/"
+    with commit.opened(place) as folder:
+        source = _source(locate(folder))
+        if component and any(name.startswith(f"{prefix}{component}/") for name in source.names):
+            prefix += f"{component}/"
+        elif component and not prefix and STATE_FILE in source.names:
+            raise UsageError(f"{place} has no component {component!r}. {_components(source)}")
+        yield source, prefix
+
+
+def read_tree(source: Source, prefix: str = "", skip: str | None = None) -> dict[str, Any]:
+    """The state of the component at `prefix`, with its sub-components' but for `skip`."""
+    names = [name.removeprefix(prefix) for name in source.names if name.startswith(prefix)]
+    own = next((name for name in _STATE_FILES if name in names), None)
+    if own is None:
+        expected = STATE_FILE if _INFO in names and not prefix else "state.pkl"
+        raise DamageError(source.folder, prefix + expected, "a file", "no such file")
+    state = pickling.read(source, prefix + own)
+    inner = [name.split("/") for name in names if name.count("/") == 1]
+    for folder in dict.fromkeys(parts[0] for parts in inner if parts[1] in _COMPONENT_FILES):
+        if prefix + folder + "/" != skip and f"{folder}/{STATE_FILE}" not in names:
+            state[folder] = read_tree(source, f"{prefix}{folder}/", skip)
+    return state
+
+
+def read_policies(source: Source, policy_ids: Any = None) -> dict[str, Any]:
+    state = pickling.read(source, STATE_FILE)
+    worker = state["worker"]
+    for unknown in set(policy_ids or ()) - set(worker["policy_ids"]):
+        raise UsageError(f"The checkpoint has no policy {unknown!r}, only {worker['policy_ids']}.")
+    worker["policy_ids"] = list(worker["policy_ids"] if policy_ids is None else policy_ids)
+    files = {i: f"policies/{i}/policy_state.pkl" for i in worker["policy_ids"]}
+    if state["config"].get("checkpoint_trainable_policies_only"):
+        files = {i: name for i, name in files.items() if name in source.names}
+    worker["policy_states"] = {i: pickling.read(source, name) for i, name in files.items()}
+    return state
+
+
+def is_new_stack(source: Source) -> bool:
+    return any(name == CONSTRUCTOR or name.startswith("learner_group/") for name in source.names)
+
+
+def read_constructor(source: Source) -> tuple[type, dict[str, Any]]:
+    """The Algorithm's class and its config's state."""
+    if is_new_stack(source):
+        saved = pickling.read(source, CONSTRUCTOR)
+        return saved["class"], saved["ctor_args_and_kwargs"][0][0]
+    saved = pickling.read(source, STATE_FILE)
+    return saved["algorithm_class"], saved["config"]
+
+
+def nested(component: str | None, state: dict[str, Any]) -> dict[str, Any]:
+    for name in reversed(component.split("/") if component else []):
+        state = {name: state}
+    return state
+
+
+def _source(folder: Location) -> Source:
+    stated = manifest.read(folder)
+    names = list(stated["files"]) if stated else commit.files_below(folder.path)
+    source = Source(folder.path, names, stated["files"] if stated else None)
+    source.refuse_msgpack()
+    return source
+
+
+def _components(source: Source) -> str:
+    folders = {posixpath.dirname(n) for n in source.names if n.endswith(_STATE_FILES)} - {""}
+    return f"It has: {', '.join(sorted(folders))}."
+
+
+def _unwrapped(component: Any) -> Any:
+    return component.unwrapped() if hasattr(component, "unwrapped") else component
+
+
+def _write_json(sink: Sink, name: str, value: Any) -> None:
+    with sink.open(name) as stream:
+        stream.write(json.dumps(value).encode())

@@ -1,0 +1,115 @@
+"""An RLModule's state, without stock's narrowing of dtypes and lenient loading."""
+
+import copy
+from typing import Any
+
+import torch
+from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.rllib import compat
+from rllib_ckpt.state.convert import pack
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.state.weights import check_weights, damaged_by_stock, load_weights
+
+
+def get_all(multi: Any, wanted: Any, unwanted: Any, inference_only: bool) -> dict[str, Any]:
+    """`MultiRLModule.get_state`, for the chosen modules."""
+    if not compat.is_stock(multi.get_state):
+        return multi.get_state(wanted, not_components=unwanted, inference_only=inference_only)
+    return {
+        module_id: _get(module, inference_only)
+        for module_id, module in by_id(multi).items()
+        if multi._check_component(module_id, wanted, unwanted)
+    }
+
+
+def require_all(multi: Any, weights: dict[str, Any]) -> None:
+    if missing := [module_id for module_id in by_id(multi) if module_id not in weights]:
+        raise CheckpointError(
+            f"The checkpoint has no rl_module/{missing[0]}. To load only some modules, use "
+            "`restore_from_path(path, component=...)`."
+        )
+
+
+def check_all(multi: Any, weights: dict[str, Any]) -> None:
+    known = by_id(multi)
+    for module_id, state in weights.items():
+        if module_id in known:
+            _check(known[module_id], state, module_id)
+        elif compat.is_stock(multi.get_state):
+            message = f"There is no module {module_id!r}. The modules are: {', '.join(known)}."
+            raise CheckpointError(printable(message))
+
+
+def set_all(module: Any, weights: dict[str, Any]) -> None:
+    if hasattr(module, "_rl_modules") and not compat.is_stock(module.set_state):
+        module.set_state(copy.deepcopy(weights))
+        return
+    for module_id, each in by_id(module).items():
+        if module_id in weights:
+            _set(each, weights[module_id])
+
+
+def _get(module: Any, inference_only: bool) -> dict[str, Any]:
+    if not isinstance(module, torch.nn.Module):
+        return module.get_state(inference_only=inference_only)
+    weights = dict(module.state_dict())
+    if not compat.is_stock(module.get_state):  # the user's own, which builds on stock's
+        state = copy.deepcopy(module.get_state(inference_only=inference_only))
+        exact = {key: value for key, value in damaged_by_stock(weights).items() if key in state}
+        return {**state, **pack(exact)[0]}
+    if inference_only and (dropped := training_only(module)):
+        weights = {key: v for key, v in weights.items() if not f"{key}.".startswith(dropped)}
+    return pack(weights)[0]
+
+
+def _check(module: Any, state: dict[str, Any], module_id: str) -> None:
+    if not isinstance(module, torch.nn.Module):
+        return
+    expected = module.state_dict()
+    if not compat.is_stock(module.get_state):  # it may add, drop or rename keys
+        expected = {key: expected.get(key) for key in module.get_state()}
+    check_weights(expected, state, f"module {module_id}")
+
+
+def _set(module: Any, state: dict[str, Any]) -> None:
+    if isinstance(module, torch.nn.Module) and compat.is_stock(module.set_state):
+        # `check_all` is the strict part: a runner's module lacks the value head, on purpose.
+        load_weights(module, state, strict=False)
+        return
+    module.set_state(copy.deepcopy(state))
+    if isinstance(module, torch.nn.Module):
+        load_weights(module, damaged_by_stock(state), strict=False)
+
+
+def training_only(module: Any) -> tuple[str, ...]:
+    """The prefixes of the weights that runners are not sent."""
+    if not isinstance(module, InferenceOnlyAPI) or module.inference_only:
+        return ()
+    return tuple(f"{name}." for name in module.get_non_inference_attributes())
+
+
+def unsent(module: Any) -> dict[str, Any]:
+    """The weights of a runner's module that no sync fills, such as a recurrent critic's.
+
+    They stay as they were drawn, yet the critic's states reach the train batch.
+    """
+    prefixes = training_only(module)
+    weights = module.state_dict() if prefixes else {}
+    return {key: value for key, value in weights.items() if f"{key}.".startswith(prefixes)}
+
+
+def warm_up(module: Any) -> None:
+    """DreamerV3 draws random numbers in its first `is_stateful()`, which is then cached."""
+    with rngs_preserved():
+        for each in by_id(module).values():
+            each.is_stateful()
+
+
+def by_id(module: Any) -> dict[str, Any]:
+    """The RLModules of a runner or Learner, which may hold one or a MultiRLModule."""
+    if module is None:
+        return {}
+    found = dict(module.items()) if hasattr(module, "_rl_modules") else {"default_policy": module}
+    return {module_id: each.unwrapped() for module_id, each in found.items()}

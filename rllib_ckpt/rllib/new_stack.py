@@ -1,0 +1,223 @@
+"""An Algorithm's Learners and runners on the new API stack: collecting and restoring them."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import ray
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.rllib import (
+    compat,
+    connectors,
+    in_learner,
+    layout,
+    pickling,
+    remote,
+    runners,
+)
+from rllib_ckpt.rllib.in_learner import LEARNER_FOLDER
+from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.convert import sharing_memory
+from rllib_ckpt.storage.files import FolderSink, Sink, Source
+
+COMPONENTS = ("learner_group", "env_runner", "eval_env_runner", *runners.PIPELINES)
+
+
+@dataclasses.dataclass
+class InLearner:
+    """In a state's place for the Learner's: `job(rank)` gives what fetches it there."""
+
+    job: remote.Job
+
+
+def collect(algorithm: Any, digest: bool | None, exactly: bool) -> dict[str, Any]:
+    """The Learners' share of our key. `digest` None records no probe."""
+    group, config = algorithm.learner_group, algorithm.config
+    first = functools.partial(in_learner.survey, digest=digest, with_specs=config.is_multi_agent)
+    own = remote.on_first_learner(group, first)
+    if config.is_multi_agent:
+        own["mapping"] = runners.get_mapping(config.policy_mapping_fn)
+    if len(group) > 1 or (exactly and group.is_remote):
+        # A rank of an asynchronous group may be waiting for the others inside an update.
+        job = functools.partial(in_learner.get_rank, exactly=exactly)
+        asynchronous = compat.is_asynchronous(algorithm)
+        own["ranks"] = [] if asynchronous else remote.on_learners(group, lambda _: job)
+    return own
+
+
+def write(algorithm: Any, sink: Sink, state: dict[str, Any]) -> None:
+    """The Learner writes its own files where it can, so that its state makes no detour."""
+    group = algorithm.learner_group
+    if "learner_group" in state:  # `save_to_path(state=...)`
+        job = functools.partial(in_learner.hand_over, state=state["learner_group"]["learner"])
+        sink.add(remote.on_first_learner(group, job).value)
+    elif group.is_local:
+        in_learner.write_learner(group._learner, sink)
+    elif isinstance(sink, FolderSink) and _nodes(group)[0] == in_learner.node(None):
+        folder = sink.folder
+        sink.entries |= remote.on_first_learner(
+            group, lambda it: in_learner.write_there(it, folder)
+        )
+    else:
+        sink.add(remote.on_first_learner(group, in_learner.hand_over).value)
+    layout.write_tree(sink, "", algorithm, {**state, "learner_group": {}})
+
+
+def read(algorithm: Any, source: Source, selection: dict[str, Any]) -> dict[str, Any]:
+    state = layout.read_tree(source, skip=LEARNER_FOLDER)
+    group = algorithm.learner_group
+    if not any(name.startswith(LEARNER_FOLDER) for name in source.names):
+        source.read(LEARNER_FOLDER + "state.pkl")
+    if group.is_local:
+        learner: Any = in_learner.read_learner(None, source)
+    else:
+        far = [node != in_learner.node(None) for node in _nodes(group)]
+        carried = ray.put(source.carried(LEARNER_FOLDER)) if any(far) else None
+        sources = [carried if is_far else source for is_far in far]
+        learner = InLearner(
+            lambda rank: functools.partial(in_learner.read_learner, source=sources[rank])
+        )
+    state["learner_group"]["learner"] = learner
+    return state
+
+
+def hold(algorithm: Any) -> dict[str, Any]:
+    """Have each Learner keep what undoes a restore."""
+    remote.on_learners(algorithm.learner_group, lambda _: in_learner.hold)
+    return {"learner_group": {"learner": InLearner(lambda _: in_learner.held)}}
+
+
+def release(algorithm: Any) -> None:
+    remote.on_learners(algorithm.learner_group, lambda _: in_learner.release)
+
+
+def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: set[str]) -> None:
+    """`own` is empty for a part of a state, such as one module's weights."""
+    group = algorithm.learner_group
+    learner = state.get("learner_group", {}).get("learner")
+    for unknown in state.get("learner_group", {}).keys() - {"learner"}:
+        raise CheckpointError(printable(f"learner_group has no component {unknown!r}."))
+    weights = None
+    if learner is not None:
+        if "module_ids" in own:
+            _match_modules(algorithm, own, changed)
+        ranks = own.get("ranks", []) if len(own.get("ranks", [])) == len(group) else []
+        if not isinstance(learner, InLearner):
+            shared = learner if group.is_local else ray.put(learner)
+            learner = InLearner(lambda _: functools.partial(in_learner.given, state=shared))
+        # A stock state does not say at which step its schedules stood.
+        timestep = _steps_sampled(algorithm) if "metrics_logger" in state else None
+        trainable = remote.on_learners(
+            group,
+            lambda rank: functools.partial(
+                in_learner.set_learner,
+                fetch=learner.job(rank),
+                own=ranks[rank] if rank and ranks else None,
+                whole="module_ids" in own,
+                keep_trainable="policies_to_train" in changed,
+                timestep=timestep,
+            ),
+        )[0]
+        algorithm.config["policies_to_train"] = group.config["policies_to_train"] = trainable
+        with sharing_memory():
+            weights = group.get_state("learner/rl_module", inference_only=True)["learner"]
+    _set_runners(algorithm, state, own, changed, weights)
+
+
+def replay(algorithm: Any, probes: dict[str, Any]) -> list[Difference]:
+    job = functools.partial(in_learner.replay, probes=probes)
+    return remote.on_first_learner(algorithm.learner_group, job)
+
+
+def land(algorithm: Any, own: dict[str, Any]) -> list[str]:
+    """The remote Learners' generators. Returns why the result is not exact."""
+    group, ranks = algorithm.learner_group, own.get("ranks", [])
+    if len(ranks) != len(group):
+        return [] if compat.is_asynchronous(algorithm) else ["num_learners has changed"]
+    if ranks:
+        remote.on_learners(group, lambda rank: functools.partial(in_learner.land, own=ranks[rank]))
+    return []
+
+
+def _set_runners(
+    algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: set[str], weights: Any
+) -> None:
+    central = {**state, **state.get("env_runner", {})}
+    central = {name: central[name] for name in runners.PIPELINES if name in central}
+    strict = "stock" in own
+    if strict and algorithm.config.is_online and len(central) < len(runners.PIPELINES):
+        raise CheckpointError("The checkpoint has no env_runner with its two connector folders.")
+    for name, saved in central.items():
+        if (pipeline := getattr(algorithm, name, None)) is not None:
+            connectors.set_by_name(pipeline, saved, name, strict)
+    if "mapping" in own and "policy_mapping_fn" not in changed:
+        runners.set_mapping(algorithm, own["mapping"])
+        for group in runners.groups(algorithm).values() if strict else ():
+            remote.on_runners(
+                group, lambda _: functools.partial(runners.set_mapping, saved=own["mapping"])
+            )
+    steps = state.get("env_runner", {}).get(NUM_ENV_STEPS_SAMPLED_LIFETIME)
+    steps = _steps_sampled(algorithm) if own else steps
+    for name, group in runners.groups(algorithm).items():
+        saved = own.get("runners", {}).get(name, {})
+        count = group.num_remote_env_runners()
+        slot = state.get("eval_env_runner", {}) if name == "eval" else {}
+        common = {
+            "pipelines": {**central, **{k: slot[k] for k in runners.PIPELINES if k in slot}},
+            "strict": strict and name == "train",
+            "steps": steps,
+            "changed": changed,
+        }
+        ref = ray.put(weights) if weights and count else None
+
+        def job(index: int, s: Any = saved, n: int = count, c: Any = common, r: Any = ref) -> Any:
+            share = runners.share_of(s, index, n)
+            share = share and {"state": share["state"]}
+            return functools.partial(_set_runner, weights=r if index else weights, own=share, **c)
+
+        remote.on_runners(group, job)
+
+
+def _set_runner(
+    runner: Any, weights: Any, own: Any, pipelines: Any, strict: bool, steps: Any, changed: set[str]
+) -> None:
+    if weights is not None and getattr(runner, "module", None) is not None:
+        weights = in_learner.given(None, weights)
+        runner._weights_seq_no = 0  # or it would ignore weights that are older than its own
+        runner.set_state({key: weights[key] for key in ("rl_module", "weights_seq_no")})
+    if steps is not None:
+        runner.set_state({NUM_ENV_STEPS_SAMPLED_LIFETIME: steps})
+    for name, saved in pipelines.items() if own is None else ():
+        connectors.set_by_name(getattr(runner, runners.PIPELINES[name]), saved, name, strict)
+    runners.set_own(runner, own, changed)
+
+
+def _match_modules(algorithm: Any, own: dict[str, Any], changed: set[str]) -> None:
+    """Add and remove modules, as the saved run had done by then."""
+    group = algorithm.learner_group
+    live = remote.on_first_learner(group, in_learner.module_ids)
+    online = algorithm.env_runner_group is not None
+    for module_id in (m for m in own["module_ids"] if m not in live):
+        if module_id not in own.get("specs", {}) or not algorithm.config.is_multi_agent:
+            raise CheckpointError(
+                printable(f"The config has no module {module_id!r}, only {live}.")
+            )
+        spec, overrides = pickling.loads(own["specs"][module_id])
+        algorithm.add_module(module_id, spec, config_overrides=overrides, add_to_env_runners=online)
+    for module_id in (m for m in live if m not in own["module_ids"]):
+        if "policies" in changed and module_id in algorithm._ckpt.given["policies"]:
+            continue  # which the strict load reports
+        if "runners" in own and algorithm.config.is_multi_agent:
+            algorithm.remove_module(module_id, remove_from_env_runners=online)
+
+
+def _steps_sampled(algorithm: Any) -> int:
+    offline = algorithm.metrics.peek(NUM_ENV_STEPS_SAMPLED_LIFETIME, default=0)
+    key = ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+    return int(algorithm.metrics.peek(key, default=offline))
+
+
+def _nodes(group: Any) -> list[str]:
+    return remote.on_learners(group, lambda _: in_learner.node)

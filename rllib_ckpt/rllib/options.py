@@ -1,0 +1,87 @@
+"""The options of `enable`, and fitting a config with our classes."""
+
+import dataclasses
+from typing import Any
+
+from ray.rllib.algorithms.callbacks import make_multi_callbacks
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.evaluation.rollout_worker import RolloutWorker
+from ray.rllib.utils import force_list
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.classes import combined, fitted
+from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.storage.files import NO_MSGPACK
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    verify_every: int = 10
+    on_mismatch: str = "raise"
+    exact_resume: bool = False
+    background: bool = False
+    accept_changed_outputs: bool = False
+    # The check's callback class. It is here so that a later `config.callbacks()` cannot drop it.
+    callback: type | None = None
+
+    def __post_init__(self) -> None:
+        every = self.verify_every
+        if isinstance(every, bool) or not hasattr(every, "__index__") or every < 0:
+            raise UsageError(f"verify_every must be a whole number, 0 for never, not {every!r}.")
+        if self.on_mismatch not in ("raise", "warn"):
+            raise UsageError(f"on_mismatch must be 'raise' or 'warn', not {self.on_mismatch!r}.")
+        for name in ("exact_resume", "background", "accept_changed_outputs"):
+            if getattr(self, name) not in (True, False):
+                raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+
+
+def options_of(config: Any) -> Options:
+    """They travel as a plain dict in the config, which Tune copies and checkpoints hold."""
+    return Options(**getattr(config, KEY, {}))
+
+
+def fit(config: Any) -> None:
+    """Runs in `enable`, and again when the Algorithm is built, as the config may have changed."""
+    if config.framework_str != "torch":
+        raise UsageError(
+            f"rllib_ckpt supports torch only, and this config's framework is "
+            f"{config.framework_str!r}. TensorFlow is not supported: use config.framework('torch')."
+        )
+    if config._use_msgpack_checkpoints:
+        raise UsageError(f"_use_msgpack_checkpoints: {NO_MSGPACK}")
+    _fit_callbacks(config)
+    if compat.is_new_stack(config):
+        config["_learner_class"] = fitted(config.learner_class)
+        if config.env_runner_cls is fitted(RolloutWorker):  # the stack was switched since
+            config["env_runner_cls"] = None
+        return
+    config["env_runner_cls"] = fitted(config.env_runner_cls or RolloutWorker)
+    buffer = getattr(config, "replay_buffer_config", None) or {}
+    if "Episode" in (name := str(buffer.get("type"))):
+        # The default buffer is the new stack's, which stock refuses here.
+        kind = "MultiAgent" + "Prioritized" * ("Prioritized" in name) + "ReplayBuffer"
+        config["replay_buffer_config"] = {**_old_buffer(buffer), "type": kind}
+
+
+def _old_buffer(buffer: dict[str, Any]) -> dict[str, Any]:
+    renamed = {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta"}
+    return {renamed.get(key, key): value for key, value in buffer.items()}
+
+
+def _fit_callbacks(config: Any) -> None:
+    ours, theirs = options_of(config).callback, force_list(config.callbacks_class)
+    if ours is None:
+        return
+    # `partial(VerifyCallback, ...)` counts too.
+    classes = [getattr(each, "func", each) for each in theirs]
+    if not any(isinstance(cls, type) and issubclass(cls, ours) for cls in classes):
+        theirs = [ours, *(each for each in theirs if each is not RLlibCallback)]
+    if len(theirs) == 1 or compat.is_new_stack(config):
+        config["callbacks_class"] = theirs if len(theirs) > 1 else theirs[0]
+        return
+    # The old stack takes one class. Ours goes first, and calls `super()`.
+    others = [each for each in theirs if each is not ours]
+    single = len(others) == 1 and isinstance(others[0], type)
+    rest = others[0] if single else make_multi_callbacks(others)
+    config["callbacks_class"] = combined(rest.__name__, ours, rest) if ours in theirs else rest

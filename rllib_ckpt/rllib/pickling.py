@@ -1,0 +1,83 @@
+"""Pickle as RLlib does it, less two of its side effects."""
+
+import io
+import pickle
+from typing import Any
+
+import torch
+from ray import cloudpickle
+from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.storage.files import Sink, Source
+
+
+class Pickler(cloudpickle.Pickler):
+    """Writes no tensor that is bound to a device, however deep in an object it lies."""
+
+    def __init__(self, file: Any) -> None:
+        super().__init__(file, protocol=5)
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor) and (obj.device.type != "cpu" or not obj.is_leaf):
+            data = obj.detach().cpu()
+            if isinstance(obj, torch.nn.Parameter):
+                data = torch.nn.Parameter(data, obj.requires_grad)
+            return data.__reduce_ex__(5)
+        return super().reducer_override(obj)
+
+
+class Unpickler(pickle.Unpickler):
+    """Leaves this process's classes alone.
+
+    Loading a class that was pickled by value, in the process that defined it, would replace its
+    methods by copies that are cut off from the script's variables.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate":
+            return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
+        return found
+
+    def load(self) -> Any:
+        self._known = {id(cls): cls for cls in _DYNAMIC_CLASS_TRACKER_BY_ID.values()}
+        return super().load()
+
+
+def dumps(obj: Any, outside: dict[str, Any] | None = None) -> bytes:
+    """Objects in `outside` are stored by name, and `loads` is given their counterparts."""
+    names = {id(value): name for name, value in (outside or {}).items() if value is not None}
+
+    class Naming(Pickler):
+        def persistent_id(self, obj: Any) -> str | None:
+            return names.get(id(obj))
+
+    (Naming if names else Pickler)(file := io.BytesIO()).dump(obj)
+    return file.getvalue()
+
+
+def loads(data: bytes, outside: dict[str, Any] | None = None) -> Any:
+    class Resolving(Unpickler):
+        def persistent_load(self, name: Any) -> Any:
+            return (outside or {})[name]
+
+    return Resolving(io.BytesIO(data)).load()
+
+
+def write(sink: Sink, name: str, obj: Any) -> None:
+    with sink.open(name) as stream:
+        try:
+            Pickler(stream).dump(obj)
+        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+            raise CheckpointError(f"Cannot write {name}: {error}") from error
+
+
+def read(source: Source, name: str) -> Any:
+    stream, buffers = source.read(name)
+    try:
+        return Unpickler(stream, buffers=buffers).load()
+    except Exception as error:
+        hint = " Make it importable." if isinstance(error, ImportError | AttributeError) else ""
+        message = f"Cannot read {name} in {source.folder}: {error!r}.{hint}"
+        raise CheckpointError(printable(message)) from error

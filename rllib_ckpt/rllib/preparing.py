@@ -1,0 +1,35 @@
+"""What a newly built Algorithm needs so that its run can be repeated."""
+
+from typing import Any
+
+from rllib_ckpt.rllib import buffers, compat, envs, exact, modules, remote, runners, settings
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.snapshot import Keeper
+
+
+def prepare(algorithm: Any) -> None:
+    """Seed what stock leaves unseeded, and for an exact resume take timing out of the run."""
+    config, groups = algorithm.config, list(runners.groups(algorithm).values())
+    if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
+        algorithm._ckpt = Keeper(settings.of_config(config))
+    for holder in (algorithm, *runners.callbacks_of(algorithm)):
+        empty = {k: type(v)() for k, v in vars(holder).items() if type(v) in (list, dict) and not v}
+        algorithm._ckpt.first.append({**settings.scalars(holder), **empty})
+    buffers.seed(algorithm)
+    limits = [x for g in groups for x in remote.on_runners(g, lambda _: _prepare_runner).values()]
+    if not options_of(config).exact_resume:
+        return
+    for reason in filter(None, exact.limits_of_config(algorithm) + limits):
+        exact.warn(reason, algorithm._ckpt.said)
+    for group in [] if compat.is_asynchronous(algorithm) else [*groups, algorithm.learner_group]:
+        if manager := getattr(group, "_worker_manager", None):
+            compat.require(manager, "_fetch_result")
+            manager.__class__ = compat.OrderedActorManager
+
+
+def _prepare_runner(runner: Any) -> str | None:
+    """Returns why the runner cannot resume exactly, if it is to and cannot."""
+    modules.warm_up(getattr(runner, "module", None))
+    if runner.config.seed is not None:
+        envs.seed_spaces(runner, runner.config.seed)
+    return exact.limit_of_runner(runner) if options_of(runner.config).exact_resume else None

@@ -1,0 +1,218 @@
+"""A few inputs of each network and the outputs they gave, replayed after every restore.
+
+Checksums prove that the weights came back. Only this proves that they mean the same: that no
+activation, layer order or line of model code has changed.
+"""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import tree
+import xxhash
+from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.utils.spaces.space_utils import batch as stacked
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.convert import to_array, to_torch
+from rllib_ckpt.state.rng import get_rngs, rngs_preserved
+from rllib_ckpt.state.tree import leaves, path_text
+
+Probe = dict[str, Any]
+
+_ROWS = 4
+# As a share of an output's largest value. Even one CPU sums in another order with other threads,
+# and CUDA multiplies float32 with a 10-bit mantissa by default.
+_TOLERANCE = {"float64": 1e-9, "float32": 1e-4}
+_COARSE_TOLERANCE = 5e-2
+_ACCELERATOR_TOLERANCE = 1e-2
+
+
+def record(network: Any, batch: Any, digest: bool = False) -> Probe | None:
+    """For an RLModule or a ModelV2, from rows of its last train batch.
+
+    A network that has not trained gets seeded samples of its observation space. `digest` is for
+    a state in memory, whose weights the user may edit on purpose.
+    """
+    if not isinstance(network, torch.nn.Module):
+        return None
+    for real in (True, False) if batch else (False,):
+        try:
+            inputs = _real_inputs(network, batch) if real else _sampled_inputs(network)
+            found = outputs(network, inputs)
+        except Exception:  # such as a module that needs inputs which only a connector makes
+            continue
+        probe = {"inputs": inputs, "outputs": found, "real": real, "device": _device(network).type}
+        return {**probe, "digest": _digest(network)} if digest else probe
+    return None
+
+
+def replay(network: Any, probe: Probe, name: str) -> list[Difference]:
+    if "digest" in probe and probe["digest"] != _digest(network):
+        return []
+    try:
+        found = outputs(network, probe["inputs"])
+    except Exception as error:
+        return [Difference(f"probe/{name}", "outputs", f"{type(error).__name__}: {error}")]
+    dtypes = {str(p.dtype).removeprefix("torch.") for p in network.parameters()} or {"float32"}
+    tolerance = max(_TOLERANCE.get(dtype, _COARSE_TOLERANCE) for dtype in dtypes)
+    if {probe["device"], _device(network).type} != {"cpu"}:
+        tolerance = max(tolerance, _ACCELERATOR_TOLERANCE)
+    found = {key: found[key] for key in probe["outputs"] if key in found}
+    return compare(probe["outputs"], found, ("probe", name), tolerance)
+
+
+class ProbeError(CheckpointError):
+    def __init__(self, differences: list[Difference]) -> None:
+        super().__init__(differences)
+
+    def __str__(self) -> str:
+        return (
+            f"The restored weights give other outputs than when they were saved: {self.args[0][0]}."
+            " The model's settings or code have changed, or it has state that is not saved. If the "
+            "change is intended, use `enable(config, accept_changed_outputs=True)`."
+        )
+
+
+def outputs(network: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The float outputs of every head that runs on `inputs`, by name.
+
+    Sampled ones are left out, since no other device or release draws the same numbers.
+    """
+    found, drew = _run(network, inputs, seed=0)
+    again = _run(network, inputs, seed=1)[0] if drew else found
+    return {key: value for key, value in found.items() if not compare(value, again[key])}
+
+
+def _run(network: Any, inputs: dict[str, Any], seed: int) -> tuple[dict[str, Any], bool]:
+    found = {}
+    with _untouched(network), rngs_preserved(seed), torch.no_grad():
+        network.eval()
+        before = get_rngs()
+        tensors = to_torch(inputs, _device(network))
+        for position, (name, head) in enumerate(_heads(network).items()):
+            try:
+                found[name] = head(dict(tensors))
+            except Exception:
+                if position == 0:  # the others need columns or layers that may not be there
+                    raise
+        drew = get_rngs() != before
+    arrays = {
+        path_text(path): to_array(value.float() if value.itemsize < 4 else value, copied=True)
+        for path, value in leaves(found)
+        if torch.is_tensor(value) and value.is_floating_point()
+    }
+    return arrays, drew
+
+
+def _heads(network: Any) -> dict[str, Callable[[Any], Any]]:
+    if hasattr(network, "forward_inference"):
+        names = ("forward_inference", "compute_values", "compute_q_values")
+        return {name: getattr(network, name) for name in names if hasattr(network, name)}
+
+    last: dict[str, Any] = {}
+
+    def forward(inputs: dict[str, Any]) -> Any:
+        states = [inputs[key] for key in inputs if key.startswith("state_in_")]
+        lengths = torch.ones(len(states[0]), dtype=torch.long) if states else None
+        last["out"], state = network(SampleBatch(inputs), states, lengths)
+        return {"model_out": last["out"], "state_out": state}
+
+    return {
+        "forward": forward,
+        "value_function": lambda _: network.value_function(),
+        "q_values": lambda _: network.get_q_value_distributions(last["out"]),
+        "state_value": lambda _: network.get_state_value(last["out"]),
+        "action_model": lambda _: network.get_action_model_outputs(last["out"]),
+        "critic": lambda inputs: network.get_q_values(last["out"], inputs["actions"]),
+    }
+
+
+def _real_inputs(network: Any, batch: Any) -> dict[str, Any]:
+    columns = {}
+    for key, column in dict.items(batch):
+        arrays = tree.flatten(column) if key != "infos" else []
+        if arrays and all(_is_numeric(array) for array in arrays):
+            columns[key] = tree.map_structure(lambda a: _rows(a[:_ROWS]), column)
+    if hasattr(network, "forward_inference"):
+        if network.is_stateful() and "state_in" not in columns:
+            step = tree.map_structure(lambda a: a[:, :1].copy(), columns)
+            return _with_initial_state(network, step)
+        return columns
+    # The old stack's batch has a state for each sequence, and all else for each step.
+    wanted = {"obs", "actions", *network.view_requirements}
+    columns = {key: column for key, column in columns.items() if key in wanted}
+    rows = min(len(array) for array in tree.flatten(columns))
+    return tree.map_structure(lambda a: _rows(a[:rows], narrow=True), columns)
+
+
+def _sampled_inputs(network: Any) -> dict[str, Any]:
+    def samples(space: Any) -> Any:
+        space = copy.deepcopy(space)
+        space.seed(0)
+        return stacked([space.sample() for _ in range(_ROWS)])
+
+    if not hasattr(network, "forward_inference"):
+        views = network.view_requirements.items()
+        inputs = {key: samples(view.space) for key, view in views if view.space is not None}
+        return tree.map_structure(lambda a: _rows(a, narrow=True), inputs)
+    inputs = tree.map_structure(
+        lambda a: _rows(a, narrow=True), {"obs": samples(network.observation_space)}
+    )
+    if network.is_stateful():
+        return _with_initial_state(network, tree.map_structure(lambda a: a[:, None].copy(), inputs))
+    return inputs
+
+
+def _with_initial_state(module: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+    rows = len(tree.flatten(inputs["obs"])[0])
+    state = tree.map_structure(lambda s: np.stack([_rows(s)] * rows), module.get_initial_state())
+    return {**inputs, "state_in": state, "is_first": np.ones(rows, np.float32)}
+
+
+def _is_numeric(value: Any) -> bool:
+    array = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+    return (array or torch.is_tensor(value)) and value.ndim > 0
+
+
+def _rows(value: Any, narrow: bool = False) -> Any:
+    """A copy. RLlib gives networks float32 for float64, which `narrow` repeats."""
+    value = to_array(value, copied=True) if torch.is_tensor(value) else np.array(value)
+    return value.astype(np.float32) if narrow and value.dtype == np.float64 else value
+
+
+def _device(network: torch.nn.Module) -> torch.device:
+    return next((p.device for p in network.parameters()), torch.device("cpu"))
+
+
+def _digest(network: torch.nn.Module) -> str:
+    digest = xxhash.xxh3_128()
+    for value in filter(torch.is_tensor, network.state_dict().values()):
+        digest.update(value.detach().cpu().to_dense().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def _untouched(network: torch.nn.Module) -> Iterator[None]:
+    """Undo what a forward pass leaves behind: modes, caches, counters, running statistics."""
+    fields = [(module, dict(vars(module)), dict(module._buffers)) for module in network.modules()]
+    tensors = [
+        (value, value.detach().clone())
+        for _, own, buffers in fields
+        for value in (*own.values(), *buffers.values())
+        if torch.is_tensor(value) and value.is_leaf and not value.is_inference()
+    ]
+    try:
+        yield
+    finally:
+        for module, own, buffers in fields:
+            vars(module).clear()
+            vars(module).update(own)
+            module._buffers.update(buffers)
+        for value, before in tensors:
+            if not torch.equal(value, before):
+                value.data.copy_(before)

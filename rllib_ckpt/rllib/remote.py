@@ -1,0 +1,97 @@
+"""Running a function on every runner or Learner, and hearing of every failure.
+
+RLlib's own `foreach` calls drop errors, and end a runner in which a function raises.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib import compat, pickling
+
+logger = logging.getLogger("rllib_ckpt")
+
+# Gives, for a runner's index or a Learner's rank, the function to run on it.
+Job = Callable[[int], Callable[[Any], Any]]
+
+
+def on_runners(group: Any, job: Job, only: int | None = None) -> dict[int, Any]:
+    """The results by worker index. A dead runner is left out: RLlib restores it from the rest."""
+    results: dict[int, Any] = {}
+    if group is not None and group.local_env_runner is not None and not only:
+        results[0] = job(0)(group.local_env_runner)
+    if group is None or only == 0:
+        return results
+    manager = group._worker_manager
+    ids = [i for i in manager.healthy_actor_ids() if only in (None, i)]
+    for result in _call(manager, ids, job):
+        if result.ok:
+            results[result.actor_id] = _unwrap(result.get(), f"EnvRunner {result.actor_id}")
+        else:
+            logger.warning("EnvRunner %d is down, and is left out.", result.actor_id)
+    return dict(sorted(results.items()))
+
+
+def on_learners(group: Any, job: Job, only: int | None = None) -> list[Any]:
+    """The results in order of rank."""
+    if group.is_local:
+        return [job(0)(group._learner)]
+    manager = group._worker_manager
+    ranks = [rank for rank in manager.actor_ids() if only in (None, rank)]
+    results = {result.actor_id: result for result in _call(manager, ranks, job)}
+    for rank in ranks:
+        if not results[rank].ok:
+            raise CheckpointError(f"Learner {rank} does not answer: {results[rank].get()}")
+    return [_unwrap(results[rank].get(), f"Learner {rank}") for rank in ranks]
+
+
+def on_first_learner(group: Any, function: Callable[[Any], Any]) -> Any:
+    return on_learners(group, lambda _: function, only=0)[0]
+
+
+def drain(algorithm: Any) -> None:
+    if compat.is_asynchronous(algorithm) and algorithm.learner_group is not None:
+        on_learners(algorithm.learner_group, lambda _: compat.drain)
+    else:
+        compat.drain(algorithm)
+
+
+@contextlib.contextmanager
+def as_checkpoint_error(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise CheckpointError(f"{doing} failed: {type(error).__name__}: {error}") from error
+
+
+class Bulk:
+    """A result of plain arrays, which Ray carries without a copy."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _call(manager: Any, ids: list[int], job: Job) -> Any:
+    functions = [functools.partial(_guarded, job(i)) for i in ids]
+    return manager.foreach_actor(functions, remote_actor_ids=ids, healthy_only=False) if ids else []
+
+
+def _guarded(function: Callable[[Any], Any], actor: Any) -> tuple[bool, Any]:
+    try:
+        result = function(actor)
+        return True, result if isinstance(result, Bulk) else pickling.dumps(result)
+    except Exception as error:
+        ours = isinstance(error, CheckpointError)
+        return False, str(error) if ours else f"{type(error).__name__}: {error}"
+
+
+def _unwrap(outcome: tuple[bool, Any], who: str) -> Any:
+    ok, result = outcome
+    if not ok:
+        raise CheckpointError(f"{who}: {result}")
+    return result if isinstance(result, Bulk) else pickling.loads(result)

@@ -1,0 +1,93 @@
+"""Which settings the user changed between a save and its restore."""
+
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from rllib_ckpt.rllib.kept import KEY
+
+Settings = dict[str, Any]
+
+# What a run rewrites when it adds or removes a module.
+MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train")
+_NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
+_SCALARS = (type(None), bool, int, float, str)
+
+
+def of_config(config: Any) -> Settings:
+    values = config if isinstance(config, Mapping) else vars(config)
+    return {key: describe(value) for key, value in values.items() if key not in _NOT_SETTINGS}
+
+
+def describe(value: Any, depth: int = 6) -> Any:
+    """A setting as plain data that is the same in every process."""
+    if type(value) in _SCALARS:
+        return value
+    inner = functools.partial(describe, depth=depth - 1)
+    if isinstance(value, np.generic | np.ndarray) and value.size <= 64:
+        return value.tolist()
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, enum.Enum):
+        return str(value)
+    if depth and isinstance(value, Mapping):
+        return {str(key): inner(item) for key, item in value.items()}
+    if depth and isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if depth and isinstance(value, set | frozenset):
+        return sorted(map(inner, value), key=str)
+    if depth and isinstance(value, functools.partial):
+        return inner([value.func, value.args, value.keywords])
+    if depth and isinstance(value, types.FunctionType):
+        return _function(value, depth)
+    if depth and dataclasses.is_dataclass(value):
+        return inner(vars(value))
+    return type(value).__name__
+
+
+def _function(function: types.FunctionType, depth: int) -> str:
+    code = function.__code__
+    cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
+    inputs = [code.co_consts, code.co_names, function.__defaults__, function.__kwdefaults__, cells]
+    digest = xxhash.xxh3_64_hexdigest(code.co_code + repr(describe(inputs, depth - 1)).encode())
+    return f"{function.__name__} #{digest[:8]}"
+
+
+def record(given: Settings, config: Any) -> dict[str, Settings]:
+    """What the user gave, and those of the settings that the run has rewritten since."""
+    now = of_config(config)
+    return {"given": dict(given), "now": {k: v for k, v in now.items() if given.get(k, v) != v}}
+
+
+def changed(saved: dict[str, Settings], given: Settings) -> dict[str, tuple[Any, Any]]:
+    """Each changed setting's old and new value."""
+    return {
+        key: (old, given[key])
+        for key, old in saved["given"].items()
+        if key in given and given[key] not in (old, saved["now"].get(key, old)) and old == old
+    }
+
+
+def scalars(config: Any) -> Settings:
+    values = config if isinstance(config, Mapping) else vars(config)
+    return {k: v for k, v in values.items() if type(v) in _SCALARS and k not in _NOT_SETTINGS}
+
+
+def edits(start: Settings, config: Any) -> dict[str, tuple[Any, Any]]:
+    """What the run itself, such as a curriculum, wrote into a Learner's or Policy's config."""
+    now = scalars(config)
+    return {k: (v, now[k]) for k, v in start.items() if k in now and now[k] != v and v == v}
+
+
+def apply_edits(start: Settings, config: Any, saved: dict[str, tuple[Any, Any]]) -> None:
+    for key in edits(start, config):
+        config[key] = start[key]
+    for key, (old, new) in saved.items():
+        if key in start and start[key] == old:
+            config[key] = new

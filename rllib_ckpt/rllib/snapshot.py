@@ -1,0 +1,82 @@
+"""Our key in an Algorithm's state, and the bookkeeping behind it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from rllib_ckpt.rllib import (
+    buffers,
+    compat,
+    exact,
+    new_stack,
+    old_stack,
+    pickling,
+    runners,
+    settings,
+)
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.state import attributes
+from rllib_ckpt.state.convert import pack
+from rllib_ckpt.state.rng import get_rngs
+from rllib_ckpt.storage.background import BackgroundWriter
+from rllib_ckpt.storage.commit import Draft
+from rllib_ckpt.storage.manifest import FORMAT_VERSION
+
+# Tune's own counts, which stock's `restore` sets to zero when it is given a path.
+PROGRESS = ("_time_total", "_timesteps_total", "_episodes_total")
+
+
+@dataclasses.dataclass
+class Keeper:
+    """The mixin's own fields, as one attribute of the Algorithm."""
+
+    given: settings.Settings
+    writer: BackgroundWriter = dataclasses.field(default_factory=BackgroundWriter)
+    # What the state that is being taken is for: "memory", "disk" or "undo".
+    purpose: str = "memory"
+    # Open while the user's own `save_checkpoint` adds files.
+    draft: Draft | None = None
+    # A list while a restore is under way: the steps that follow once nothing can fail.
+    finishing: list[Callable[[], None]] | None = None
+    from_path: bool = False
+    said: set[str] = dataclasses.field(default_factory=set)
+    # The simple attributes of the Algorithm and of each callback when new, for the check's twin.
+    first: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    spaces: dict[str, Any] | None = None
+    # Set while a check saves, which it does whatever the weights hold.
+    checking: bool = False
+    # The twin of a check, which fires no callbacks and prints nothing.
+    is_twin: bool = False
+
+
+def stack_of(algorithm: Any) -> Any:
+    """The module for the Algorithm's API stack. Both have the same functions."""
+    return new_stack if compat.is_new_stack(algorithm.config) else old_stack
+
+
+def take(algorithm: Any) -> dict[str, Any]:
+    keeper, config = algorithm._ckpt, algorithm.config
+    exactly = options_of(config).exact_resume and keeper.purpose != "undo"
+    digest = {"memory": True, "disk": False, "undo": None}[keeper.purpose]
+    declared = {
+        "algorithm": attributes.take(algorithm),
+        "callbacks": runners.take_callbacks(runners.callbacks_of(algorithm)),
+    }
+    own = {
+        "format_version": FORMAT_VERSION,
+        "rngs": get_rngs() if exactly else None,
+        "settings": settings.record(keeper.given, config),
+        "declared": pack(declared),
+        "progress": {name: getattr(algorithm, name) for name in PROGRESS},
+        "counters": dict(algorithm._counters),
+        "runners": runners.get_all(algorithm, exactly),
+        "buffer_sizes": {name: len(buffer) for name, buffer in buffers.of(algorithm).items()},
+        **stack_of(algorithm).collect(algorithm, digest, exactly),
+    }
+    if keeper.purpose == "memory" and buffers.are_stored(config):
+        found = buffers.of(algorithm).items()
+        own["buffers"] = {name: pickling.dumps(buffers.encode(buffer)) for name, buffer in found}
+    for state in (s for group in own["runners"].values() for s in group.values() if exactly):
+        if state["exact"]["limit"]:
+            exact.warn(state["exact"]["limit"], keeper.said)
+    return own

@@ -1,0 +1,42 @@
+"""The old stack's RolloutWorker, through which every Policy comes to be."""
+
+from typing import Any
+
+from ray.rllib.evaluation.rollout_worker import RolloutWorker
+
+from rllib_ckpt.rllib import compat, exact, policy
+from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.options import options_of
+
+compat.require(RolloutWorker, "_build_policy_map")
+
+
+class WorkerMixin:
+    _ckpt_saving = False
+
+    def __init__(self: Any, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        if self.sampler is not None and options_of(self.config).exact_resume:
+            compat.require(self.sampler, "_env_runner", "_env_runner_obj")
+            self.sampler._env_runner = exact.SamplerOutputs(self.sampler._env_runner_obj)
+
+    def _build_policy_map(self: Any, *, policy_dict: dict[str, Any], **kwargs: Any) -> None:
+        """The default class, a PolicySpec's own and `add_policy` all pass here."""
+        for spec in policy_dict.values():
+            spec.policy_class = fitted(spec.policy_class)
+        built = kwargs.get("policy")
+        if built is not None and fitted(type(built)) is not type(built):
+            built.__class__ = fitted(type(built))
+            policy.start(built)
+        super()._build_policy_map(policy_dict=policy_dict, **kwargs)
+
+    def get_state(self: Any) -> dict[str, Any]:
+        self._ckpt_saving = True
+        try:
+            return super().get_state()
+        finally:
+            self._ckpt_saving = False
+
+    def get_filters(self: Any, flush_after: bool = False) -> dict[str, Any]:
+        """Stock flushes them in `get_state`, so that saving changes the run."""
+        return super().get_filters(flush_after and not self._ckpt_saving)

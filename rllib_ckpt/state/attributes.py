@@ -1,0 +1,86 @@
+"""Named attributes of an object, taken into a state and put back."""
+
+import operator
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.state.optimizers import load_optimizer
+from rllib_ckpt.state.weights import check_weights
+
+DECLARATION = "checkpoint_attributes"
+
+
+def declared(obj: Any) -> list[str]:
+    """The names that the object and its classes list in `checkpoint_attributes`."""
+    names: list[str] = []
+    for holder in (*reversed(type(obj).__mro__), obj):
+        listed = getattr(holder, "__dict__", {}).get(DECLARATION, ())
+        names += [listed] if isinstance(listed, str) else listed
+    return list(dict.fromkeys(names))
+
+
+def take(obj: Any, names: Iterable[str] | None = None) -> dict[str, Any]:
+    """The values of `names`, by default the declared ones. They still alias `obj`."""
+    taken = {}
+    for name in declared(obj) if names is None else names:
+        try:
+            taken[name] = state_of(operator.attrgetter(name)(obj))
+        except AttributeError as error:
+            raise CheckpointError(
+                f"{type(obj).__name__} is to save `{name}`, but has no such attribute. "
+                f"Give it a first value when the object is built, or correct `{DECLARATION}`."
+            ) from error
+    return taken
+
+
+def put(obj: Any, values: dict[str, Any]) -> None:
+    for name, saved in values.items():
+        path, _, last = name.rpartition(".")
+        holder = operator.attrgetter(path)(obj) if path else obj
+        live = getattr(holder, last, None)
+        if (value := _merged(live, saved, name)) is not live or not hasattr(holder, last):
+            setattr(holder, last, value)
+
+
+def state_of(value: Any) -> Any:
+    if _has_state_dict(value):
+        return value.state_dict()
+    if type(value) is dict or isinstance(value, defaultdict):  # a factory is code, not state
+        return {key: state_of(item) for key, item in value.items()}
+    if type(value) is list:
+        return [state_of(item) for item in value]
+    return value
+
+
+def _merged(live: Any, saved: Any, name: str) -> Any:
+    """`saved`, inside `live` wherever something else may refer to that."""
+    if isinstance(live, torch.optim.Optimizer):
+        load_optimizer(live, saved, name)
+    elif _has_state_dict(live):
+        if isinstance(live, torch.nn.Module):
+            check_weights(live.state_dict(), saved, name)
+        live.load_state_dict(saved)
+    elif isinstance(live, dict) and type(saved) is dict:
+        for key in [key for key in live if key not in saved]:
+            del live[key]
+        for key, item in saved.items():
+            known = key in live or getattr(live, "default_factory", None)
+            live[key] = _merged(live[key] if known else None, item, f"{name}/{key}")
+    elif type(live) is list and type(saved) is list:
+        padded = live + [None] * (len(saved) - len(live))
+        live[:] = [_merged(old, new, name) for old, new in zip(padded, saved, strict=False)]
+    elif torch.is_tensor(live) and torch.is_tensor(saved) and live.is_leaf and live.requires_grad:
+        check_weights({name: live}, {name: saved}, name)
+        live.data = saved.detach().to(live.device)  # an optimizer holds this very tensor
+    else:
+        return saved
+    return live
+
+
+def _has_state_dict(value: Any) -> bool:
+    methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return methods and not isinstance(value, type)

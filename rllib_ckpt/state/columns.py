@@ -1,0 +1,204 @@
+"""Many like objects as a few large arrays, which is how replay buffers are stored.
+
+Pickle visits each of a buffer's million small objects. Here all values that play one role form a
+column, and a column is handled by one call that runs in C. A column is a tuple that starts with
+its kind. Objects shared between rows come back as equal, separate ones.
+"""
+
+import contextlib
+import gc
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, chain, pairwise, repeat
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import numpy as np
+
+from rllib_ckpt.state.tree import slot_names
+
+Column = tuple[Any, ...]
+# What to do with a class: "fields" splits its objects by attribute, "shared" stores one object
+# for all of the column that are alike, and None leaves them to pickle.
+Treatment = Callable[[type], str | None]
+
+_PICKLED = {type(None), bool, int, float, str}  # pickle is already quick with these
+
+
+def encode(value: Any, treatment: Treatment) -> Column:
+    with _no_collection():
+        return _Encoder(treatment).column([value])
+
+
+def decode(column: Column) -> Any:
+    with _no_collection():
+        return _values(column)[0]
+
+
+class _Encoder:
+    def __init__(self, treatment: Treatment) -> None:
+        self.treatment = treatment
+
+    def column(self, values: Sequence[Any]) -> Column:
+        kinds = set(map(type, values))
+        if kinds <= _PICKLED:
+            return ("values", values if type(values) is list else list(values))
+        if len(kinds) > 1:
+            return self._split(values, list(map(type, values)), self.column)
+        (kind,) = kinds
+        if kind is np.ndarray:
+            return self._arrays(values)
+        if issubclass(kind, np.number | np.bool_):
+            return ("scalars", np.fromiter(values, kind, len(values)))
+        if kind is set:  # mostly a few, over and over
+            frozen = list(map(frozenset, values))
+            return (
+                "sets",
+                self._split(frozen, frozen, lambda part: ("repeat", part[0], len(part))),
+            )
+        if kind in (list, tuple):
+            return self._sequences(values, kind)
+        if kind is deque:
+            return ("deques", self._sequences(values, list), [v.maxlen for v in values])
+        if kind is dict:
+            return self._dicts(values)
+        if (treatment := self.treatment(kind)) == "fields":
+            return self._objects(values, kind)
+        if treatment == "shared":
+            alike = [getattr(v, "n", None) for v in values], map(attrgetter("shape"), values)
+            keys = list(zip(*alike, strict=True))
+            return self._split(values, keys, lambda part: ("repeat", part[0], len(part)))
+        return ("values", list(values))
+
+    def _split(self, values: Sequence[Any], keys: list[Any], each: Callable[..., Column]) -> Column:
+        """One column for each distinct key."""
+        distinct = {key: code for code, key in enumerate(dict.fromkeys(keys))}
+        if len(distinct) == 1:
+            return each(values)
+        codes = np.fromiter(map(distinct.__getitem__, keys), np.int32, len(keys))
+        rows = np.fromiter(values, object, len(values))
+        return ("mixed", codes, [each(rows[codes == code].tolist()) for code in distinct.values()])
+
+    def _arrays(self, values: Sequence[np.ndarray]) -> Column:
+        def joined(part: Sequence[np.ndarray]) -> Column:
+            if part[0].ndim == 0:
+                return ("values", list(part))
+            return ("arrays", np.concatenate(part), _lengths(part))
+
+        layouts = list(map(attrgetter("dtype", "shape"), values))
+        if layouts.count(layouts[0]) == len(layouts):
+            return joined(values)
+        return self._split(values, [(d, s[1:], len(s)) for d, s in layouts], joined)
+
+    def _sequences(self, values: Sequence[Any], kind: type) -> Column:
+        lengths = _lengths(values)
+        if kind is tuple and isinstance(lengths, tuple) and 0 < lengths[0] <= 8:
+            parts = (list(map(itemgetter(i), values)) for i in range(lengths[0]))
+            return ("tuples", [self.column(part) for part in parts])
+        flat = values[0] if len(values) == 1 and kind is list else list(chain.from_iterable(values))
+        return ("sequences", kind.__name__, self.column(flat), lengths)
+
+    def _dicts(self, values: Sequence[dict[Any, Any]]) -> Column:
+        """Also for subclasses, whose own item access it avoids."""
+
+        def by_key(part: Sequence[dict[Any, Any]]) -> Column:
+            keys = list(part[0])
+            flat = list(chain.from_iterable(map(dict.values, part)))
+            columns = [self.column(flat[i :: len(keys)]) for i in range(len(keys))]
+            return ("dicts", keys, columns, len(part))
+
+        longest = max(map(dict.__len__, values))
+        if longest == 0:
+            return ("dicts", [], [], len(values))
+        if longest > 64:  # a table, not a record
+            keys, items = [list(v) for v in values], [list(dict.values(v)) for v in values]
+            return ("tables", self._sequences(keys, list), self._sequences(items, list))
+        return self._split(values, list(map(tuple, values)), by_key)
+
+    def _objects(self, values: Sequence[Any], kind: type) -> Column:
+        slots = {}
+        for name in slot_names(kind):
+            try:
+                column = list(map(attrgetter(name), values))
+            except AttributeError:
+                if any(map(hasattr, values, repeat(name))):
+                    return ("values", list(values))
+                continue  # a slot that the class never fills
+            slots[name] = self.column(column)
+        fields = self._dicts(list(map(vars, values))) if hasattr(values[0], "__dict__") else None
+        items = self._dicts(values) if issubclass(kind, dict) else None
+        return ("objects", kind, len(values), slots, fields, items)
+
+
+def _lengths(values: Sequence[Any]) -> tuple[int, int] | list[int]:
+    """Each length, or the one length and the count."""
+    lengths = list(map(len, values))
+    return (lengths[0], len(lengths)) if lengths.count(lengths[0]) == len(lengths) else lengths
+
+
+def _cut(flat: Any, lengths: tuple[int, int] | list[int]) -> list[Any]:
+    if isinstance(lengths, tuple):
+        if isinstance(flat, np.ndarray):
+            return list(flat.reshape(lengths[1], lengths[0], *flat.shape[1:]))
+        lengths = [lengths[0]] * lengths[1]
+    return [flat[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+
+
+def _values(column: Column) -> list[Any]:
+    match column:
+        case ("values", values):
+            return values
+        case ("repeat", value, count):
+            return [value] * count
+        case ("scalars", array):
+            return list(array)
+        case ("arrays", array, lengths):
+            return _cut(array, lengths)
+        case ("mixed", codes, parts):
+            rows = np.empty(len(codes), object)
+            for code, part in enumerate(map(_values, parts)):
+                rows[codes == code] = np.fromiter(part, object, len(part))
+            return rows.tolist()
+        case ("tuples", parts):
+            return list(zip(*map(_values, parts), strict=True))
+        case ("sequences", kind, flat, lengths):
+            lists = _cut(_values(flat), lengths)
+            return lists if kind == "list" else list(map(tuple, lists))
+        case ("sets", frozen):
+            return list(map(set, _values(frozen)))
+        case ("deques", lists, limits):
+            return list(map(deque, _values(lists), limits))
+        case ("dicts", keys, parts, count):
+            # Filling copies of one dict is quicker than growing each.
+            dicts = list(map(dict.copy, repeat(dict.fromkeys(keys), count)))
+            for key, part in zip(keys, parts, strict=True):
+                _each(dict.__setitem__, dicts, repeat(key), _values(part))
+            return dicts
+        case ("tables", keys, items):
+            return list(map(dict, map(zip, _values(keys), _values(items))))
+        case ("objects", kind, count, slots, fields, items):
+            objects = list(map(kind.__new__, repeat(kind, count)))
+            for name, part in slots.items():
+                _each(setattr, objects, repeat(name), _values(part))
+            if fields:
+                _each(setattr, objects, repeat("__dict__"), _values(fields))
+            if items:
+                _each(dict.update, objects, _values(items))
+            return objects
+    raise ValueError(f"unknown kind of column: {column[0]!r}")
+
+
+def _each(function: Callable[..., Any], *arguments: Any) -> None:
+    deque(map(function, *arguments), maxlen=0)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector would scan the growing heap again and again, and find nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

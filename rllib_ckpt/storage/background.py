@@ -1,0 +1,62 @@
+"""Writing a checkpoint while training goes on."""
+
+import atexit
+import logging
+import threading
+from collections.abc import Callable
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.storage.files import MemorySink
+
+logger = logging.getLogger("rllib_ckpt")
+
+_writing: set["BackgroundWriter"] = set()
+
+
+class BackgroundWriter:
+    """One write at a time, from one reused buffer."""
+
+    def __init__(self) -> None:
+        self.sink = MemorySink()
+        self._thread: threading.Thread | None = None
+        self._error: Exception | None = None
+
+    def start(self, write: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                write()
+                _writing.discard(self)
+            except Exception as error:
+                self._error = error
+
+        # Not a daemon, so that the interpreter waits for it at exit.
+        self._thread = threading.Thread(target=run, name="rllib_ckpt writer", daemon=False)
+        _writing.add(self)
+        self._thread.start()
+
+    def join(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def wait(self) -> None:
+        """Wait for a write under way, and raise its error, once."""
+        self.join()
+        _writing.discard(self)
+        error, self._error = self._error, None
+        if error:
+            raise CheckpointError(f"The last background save failed: {error}") from error
+
+
+def join_all() -> None:
+    """Let every write of this process finish, before something reads what it writes."""
+    for writer in list(_writing):
+        writer.join()
+
+
+@atexit.register
+def _report_unseen_failures() -> None:
+    for writer in list(_writing):
+        try:
+            writer.wait()
+        except CheckpointError as error:
+            logger.error("%s", error)

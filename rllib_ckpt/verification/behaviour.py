@@ -1,0 +1,191 @@
+"""What one side does: its outputs, its actions, and one round of training."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.policy.sample_batch import MultiAgentBatch
+from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
+
+from rllib_ckpt.rllib import buffers, compat, kept, modules, probe
+from rllib_ckpt.state import attributes
+from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.verification import playback
+from rllib_ckpt.verification.copies import freeze, thaw
+from rllib_ckpt.verification.sides import Live, Side
+
+
+@dataclasses.dataclass
+class Failure:
+    """In place of a result."""
+
+    error: str
+
+
+class Trial:
+    """Gives every side the same inputs, which it takes from the first side that it runs."""
+
+    def __init__(self, live: Live) -> None:
+        self.live = live
+        self.inputs: dict[str, Any] | None = None
+        self.batches: bytes | None = None
+        self.samples: bytes | None = None
+
+    def run(self, side: Side) -> dict[str, Any]:
+        """The result of each stage, by name. This uses the side up."""
+        if self.batches is None:
+            self.batches = freeze(_last_batches(side))
+        for owner in (side.learner, side.runner):
+            modules.warm_up(getattr(owner, "module", None))
+        stages: dict[str, Callable[[Side], Any]] = {}
+        if side.runner is not None:
+            stages["forward/exploring"] = lambda side: self._act(side, explore=True)
+            stages["forward/greedy"] = lambda side: self._act(side, explore=False)
+        stages["forward/networks"] = self._forward
+        if side.runner is not None:
+            stages["update/played episode"] = self._learn_from_samples
+        stages["update"] = self._learn_from_batches
+        results = {}
+        for name, stage in stages.items():
+            try:
+                with rngs_preserved(seed=0):
+                    results[name] = stage(side)
+            except Exception as error:
+                first_line = str(error).strip().partition("\n")[0]
+                results[name] = Failure(f"{type(error).__name__}: {first_line}"[:300])
+        return results
+
+    def _act(self, side: Side, explore: bool) -> dict[str, Any]:
+        seen, samples = playback.play(
+            side.runner, self.live.spaces, self.live.observations, explore
+        )
+        if explore and self.samples is None:
+            self.samples = freeze(samples)
+        return seen
+
+    def _forward(self, side: Side) -> dict[str, Any]:
+        """Every network, also one that no agent maps to just now, with its values and Q-values."""
+        networks = side.networks()
+        if self.inputs is None:
+            batches = {**self._played_inputs(side), **thaw(self.batches or b"")}
+            probes = {name: probe.record(net, batches.get(name)) for name, net in networks.items()}
+            self.inputs = {name: each["inputs"] for name, each in probes.items() if each}
+        return {name: probe.outputs(networks[name], each) for name, each in self.inputs.items()}
+
+    def _played_inputs(self, side: Side) -> dict[str, Any]:
+        if side.learner is None:
+            return thaw(self.samples) if self.samples else {}
+        last = getattr(side.runner, "_cached_to_module", None) or {}
+        return last if side.learner.config.is_multi_agent else {"default_policy": last}
+
+    def _learn_from_samples(self, side: Side) -> dict[str, Any]:
+        """The way in that runs the Learner's connectors, and all that a stock Algorithm has."""
+        if self.samples is None:
+            raise RuntimeError("no episode could be played")
+        samples = thaw(self.samples)
+        if side.learner is None:
+            return _learn_policies(side, samples, playback.STEPS)
+        if buffers.of(self.live.algorithm):
+            samples = _as_replayed(samples, side.learner.config)
+        with _fragment_length(vars(side.learner.config), playback.STEPS):
+            return _learn(side, self.live.algorithm, episodes=samples)
+
+    def _learn_from_batches(self, side: Side) -> dict[str, Any]:
+        """After the weights have moved, since a KL term has no gradient before."""
+        batches = thaw(self.batches or b"")
+        if not batches:
+            return self._learn_from_samples(side)
+        if side.learner is None:
+            return _learn_policies(side, batches, None)
+        steps = max(map(len, batches.values()))
+        return _learn(side, self.live.algorithm, batch=MultiAgentBatch(batches, steps))
+
+
+def _last_batches(side: Side) -> dict[str, Any]:
+    if side.learner is not None:
+        return getattr(side.learner, "_ckpt_batch", {})
+    found = {i: getattr(policy, "_ckpt_batch", None) for i, policy in side.policies().items()}
+    return {policy_id: batch for policy_id, batch in found.items() if batch is not None}
+
+
+def _as_replayed(episodes: list[Any], config: Any) -> list[Any]:
+    buffer = (MultiAgentEpisodeReplayBuffer if config.is_multi_agent else EpisodeReplayBuffer)()
+    buffer.rng = np.random.default_rng(0)
+    buffer.add(episodes)
+    return buffer.sample(
+        num_items=playback.STEPS,
+        n_step=1,
+        batch_length_T=0,
+        gamma=config.gamma,
+        sample_episodes=True,
+    )
+
+
+def _learn(side: Side, algorithm: Any, **data: Any) -> dict[str, Any]:
+    learner, losses = side.learner, {}
+    compute = learner.compute_losses
+
+    def recorded(**kwargs: Any) -> Any:
+        losses.update(found := compute(**kwargs))
+        return found
+
+    learner.compute_losses = recorded
+    peek = algorithm.metrics.peek
+    sampled, trained = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime"
+    timesteps = {
+        sampled: peek(("env_runners", sampled), default=peek(sampled, default=0)),
+        trained: peek(("learners", "__all_modules__", trained), default=0),
+    }
+    # IMPALA's own `update` only queues the batch for a thread.
+    update = Learner.update if compat.is_a(learner, "IMPALALearner") else type(learner).update
+    try:
+        update(learner, timesteps=timesteps, **data)
+    finally:
+        del learner.compute_losses
+    loss = {name: torch.as_tensor(value).detach() for name, value in losses.items()}
+    return {"loss": loss, "weights": _weights(side.networks()), **_coefficients(learner)}
+
+
+def _learn_policies(side: Side, batches: dict[str, Any], length: int | None) -> dict[str, Any]:
+    results = {}
+    for policy_id, batch in batches.items():
+        policy, trains = side.policies()[policy_id], side.runner.is_policy_to_train
+        if hasattr(policy, "_optimizers") and (trains is None or trains(policy_id, batch)):
+            policy.callbacks = playback.Quiet()
+            with _fragment_length(policy.config, length):
+                stats = policy.learn_on_batch(batch).get("learner_stats", {})
+            loss = {key: value for key, value in stats.items() if "loss" in key}
+            weights = _weights({policy_id: policy.model})[policy_id]
+            results[policy_id] = {"loss": loss, "weights": weights, **_coefficients(policy)}
+    return results
+
+
+@contextlib.contextmanager
+def _fragment_length(config: dict[str, Any], length: int | None) -> Any:
+    """V-trace cuts a batch by this setting."""
+    before = config["rollout_fragment_length"]
+    config["rollout_fragment_length"] = length or before
+    try:
+        yield
+    finally:
+        config["rollout_fragment_length"] = before
+
+
+def _weights(networks: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: {key: value.detach().clone() for key, value in network.named_parameters()}
+        for name, network in networks.items()
+        if isinstance(network, torch.nn.Module)
+    }
+
+
+def _coefficients(owner: Any) -> dict[str, Any]:
+    names = [
+        row.name for row in kept.rows(owner) if not row.cosmetic and row.name != "target_model"
+    ]
+    return copy_of(attributes.take(owner, names))

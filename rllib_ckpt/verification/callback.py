@@ -1,0 +1,94 @@
+"""The check, during training."""
+
+import dataclasses
+import logging
+import sys
+from typing import Any
+
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
+from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib.options import Options
+from rllib_ckpt.verification import playback
+from rllib_ckpt.verification.check import check
+from rllib_ckpt.verification.report import CheckFailed, Report
+
+logger = logging.getLogger("rllib_ckpt")
+
+RESULT_KEY = "checkpoint_check"
+_OPTIONS = ("verify_every", "on_mismatch")
+
+
+class VerifyCallback(RLlibCallback):
+    """Checks save, restore and forward after the first iteration, and then every `verify_every`.
+
+    `enable` adds it. It also works on a stock Algorithm, with `config.callbacks(VerifyCallback)`.
+    The options come from its arguments (`functools.partial(VerifyCallback, on_mismatch="warn")`),
+    or else from a subclass's attributes of those names, or else from `enable`.
+    """
+
+    _ckpt_has_checked = False
+    _ckpt_steps_wanted = playback.STEPS
+
+    def __init__(self, verify_every: int | None = None, on_mismatch: str | None = None) -> None:
+        super().__init__()
+        given = zip(_OPTIONS, (verify_every, on_mismatch), strict=True)
+        self._ckpt_given = {name: value for name, value in given if value is not None}
+        Options(**self._ckpt_given)
+
+    def on_episode_step(self, *, env_runner: Any = None, **kwargs: Any) -> None:
+        super().on_episode_step(**kwargs, **({"env_runner": env_runner} if env_runner else {}))
+        if env_runner and self._ckpt_steps_wanted and compat.is_new_stack(env_runner.config):
+            self._ckpt_steps_wanted -= 1
+            playback.remember(env_runner)
+
+    def on_sample_end(self, **kwargs: Any) -> None:
+        super().on_sample_end(**kwargs)
+        self._ckpt_steps_wanted = playback.STEPS
+        if worker := kwargs.get("worker"):  # the old stack has raw observations only between steps
+            playback.remember(worker)
+
+    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
+        every = self._options(algorithm).verify_every
+        if every and (not self._ckpt_has_checked or algorithm.iteration % every == 0):
+            self._ckpt_has_checked = True
+            result[RESULT_KEY] = self._judge(algorithm, check(algorithm, with_buffers=False))
+        super().on_train_result(algorithm=algorithm, result=result, **kwargs)
+
+    def _check_saved(self, algorithm: Any, folder: str) -> dict[str, Any] | None:
+        """Called with each checkpoint that a trial is about to hand to Tune."""
+        if not self._options(algorithm).verify_every:
+            return None
+        return self._judge(algorithm, check(algorithm, with_buffers=False, saved=folder))
+
+    def _judge(self, algorithm: Any, report: Report) -> dict[str, Any]:
+        if not report.ok and self._options(algorithm).on_mismatch == "raise":
+            raise CheckFailed(report)
+        # A green check speaks only when it has something new to say.
+        news = {note.path for note in report.notes} | set(report.skipped)
+        said = vars(self).setdefault("_ckpt_said", set())
+        if not report.ok or news - said:
+            logger.warning("Checkpoint check of %s", report)
+        said |= news
+        return summary(report, algorithm.iteration)
+
+    def _options(self, algorithm: Any) -> Options:
+        declared = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
+        options = Options(**getattr(algorithm.config, KEY, {}))
+        return dataclasses.replace(options, **{**declared, **getattr(self, "_ckpt_given", {})})
+
+
+def summary(report: Report, iteration: int | None) -> dict[str, Any]:
+    """Flat, for Tune's tables and for TensorBoard, which shows the numbers."""
+    sizes = [difference.size or 0.0 for difference in report.differences]
+    return {
+        "ok": report.ok,
+        "iteration": iteration,
+        "differences": len(report.differences),
+        "max_difference": min(max(sizes, default=0.0), sys.float_info.max),  # JSON has no Inf
+        "notes": len(report.notes),
+        "skipped": len(report.skipped),
+        "seconds": report.seconds,
+        "first_difference": str(report.differences[0]) if report.differences else "",
+    }

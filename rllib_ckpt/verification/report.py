@@ -1,0 +1,80 @@
+"""What a check found."""
+
+import dataclasses
+import json
+from typing import Any
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.state.compare import Difference
+
+_SHOWN = 10
+_HOW_TO_SAVE = (
+    "To save an attribute of your own, list its name in its class: "
+    '`checkpoint_attributes = ("name",)`.'
+)
+UNSAVED = "not saved"
+
+
+@dataclasses.dataclass
+class Report:
+    """The result of `verify`.
+
+    In a check of an Algorithm, a difference's `expected` is the live value and `found` the
+    restored one. `notes` are unsaved attributes that changed no behaviour, and `skipped` says
+    what could not be checked, and why.
+    """
+
+    subject: str
+    differences: list[Difference] = dataclasses.field(default_factory=list)
+    notes: list[Difference] = dataclasses.field(default_factory=list)
+    skipped: list[str] = dataclasses.field(default_factory=list)
+    checked: list[str] = dataclasses.field(default_factory=list)
+    seconds: float = 0.0
+    # Where a failed check left its checkpoint and this report.
+    kept: str | None = None
+    # For a folder of checkpoints: a report on each, newest first, and each trial's newest good one.
+    checkpoints: list["Report"] = dataclasses.field(default_factory=list)
+    newest_good: list[str] = dataclasses.field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not self.differences
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def to_dict(self) -> dict[str, Any]:
+        lists = {
+            name: [item.to_dict() for item in getattr(self, name)]
+            for name in ("differences", "notes", "checkpoints")
+        }
+        return {"ok": self.ok, **vars(self), **lists}
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+    def __str__(self) -> str:
+        if self.checkpoints:
+            best = [f"Newest good checkpoint: {printable(path)}" for path in self.newest_good]
+            return "\n".join([*map(str, self.checkpoints), *(best or ["No checkpoint is good."])])
+        count = len(self.differences)
+        verdict = "ok" if self.ok else f"FAILED, {count} difference{'s' * (count > 1)}"
+        checked = f" ({', '.join(self.checked)})" if self.checked else ""
+        lines = [f"{self.subject}: {verdict}{checked}"]
+        for label, items in (("", self.differences), ("note: ", self.notes)):
+            lines += [f"  {label}{item}" for item in items[:_SHOWN]]
+            lines += [f"  and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
+        lines += [f"  skipped: {reason}" for reason in self.skipped]
+        if any(UNSAVED in item.detail for item in self.differences + self.notes):
+            lines.append(f"  {_HOW_TO_SAVE}")
+        if self.kept:
+            lines.append(f"  The checkpoint and this report are in {self.kept}")
+        return "\n".join(map(printable, lines))
+
+
+class CheckFailed(CheckpointError):
+    """A restore would not give back the Algorithm that is training."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__(report)
+        self.report = report

@@ -1,0 +1,237 @@
+"""The state of one side, read from its objects' attributes and never from `get_state()`."""
+
+import dataclasses
+import enum
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import gymnasium as gym
+import torch
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.core.models.catalog import Catalog
+from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.models.modelv2 import ModelV2
+from ray.rllib.policy.policy import Policy
+from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
+from ray.util.metrics import Metric
+
+from rllib_ckpt.rllib import compat, connectors, kept, modules, runners, settings
+from rllib_ckpt.state import attributes
+from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.tree import Path, leaves
+from rllib_ckpt.verification.copies import Absent
+from rllib_ckpt.verification.sides import Side, own_attributes
+
+# Not state, or surveyed in their own right.
+_IGNORED = (
+    *(Absent, gym.Space, AlgorithmConfig, Catalog, RLModuleSpec, MetricsLogger, Metric),
+    *(Learner, RLModule, Policy, ModelV2, EnvRunner),
+)
+# RLlib's and torch's wiring, caches of the last pass, and the episodes under way.
+_WIRING = re.compile(
+    r"_ckpt.*|config|(policy|model)_config|training|_(parameters|buffers|modules)|_.*_hooks?(_.*)?"
+    r"|_ctor_kwargs|_is_stateful|_flat_weight.*|.*_struct|_catalog_ctor_error|_device|devices?"
+    # Learners
+    r"|_module(_spec|_obj|_optimizers)?|_params|_(named_)?optimizers?(_parameters|_lr_schedules)?"
+    r"|_optimizer_name_to_module|_learner_.*|_weights_seq_no|_placement_group|_node|_rank|iterator"
+    r"|_temp_losses|_gpu_loader.*|_agg_event|_(submitted|num)_updates(_lock)?|_model_io_lock|_update_kwargs"
+    r"|_compiled_update_initialized|entropy_coeff_schedulers_per_module|epsilon_schedule"
+    # Policies
+    r"|(unwrapped_|target_)?models?|model_gpu_towers|(agent|action)_connectors|exploration"
+    r"|callbacks|view_requirements|_view_requirements|_loaded_batches|_dummy_batch|tower_stats"
+    r"|_features|_last_(flat_in|output)|_value_out|q_func_vars|target_q_func_vars|_state_inputs"
+    r"|(actor|alpha|alpha_prime)_optim|critic_optims|_is_ratio|[vp]_loss|total_loss"
+    r"|explained_variance|td_error|last_timestep|_states|agent_collectors|timers|_is_training"
+)
+_OPTIMIZER_WIRING = ("state", "param_groups", "defaults", "step", "_opt_called")
+
+
+class Kind(enum.Enum):
+    LEARNED = "any difference is a failure"
+    UNSAVED = "a failure if it changes behaviour"
+
+
+@dataclasses.dataclass
+class Slot:
+    """A value, and where it lies, so that an experiment can replace it."""
+
+    value: Any
+    kind: Kind = Kind.LEARNED
+    holder: Any = None
+    name: str = ""
+
+
+Survey = dict[Path, Slot]
+
+
+def survey(side: Side) -> Survey:
+    parts = [_algorithm(side.algorithm)]
+    if side.learner is not None:
+        parts.append(_learner(side.learner))
+    if side.runner is not None:
+        parts.append(_runner(side) if side.learner is not None else _worker(side))
+    return {path: slot for part in parts for path, slot in part}
+
+
+def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
+    found = {}
+    for path in dict.fromkeys([*live, *twin]):
+        pair = [{path[-1]: side[path].value} if path in side else {} for side in (live, twin)]
+        values = [value for side in pair for value in side.values()]
+        # RLlib makes per-module values at first use, so a missing one is its start value.
+        for lazy in (v for v in values if isinstance(v, defaultdict) and v.default_factory):
+            for key in [key for other in values if isinstance(other, dict) for key in other]:
+                lazy[key]
+        states = map(attributes.state_of, pair)
+        if each := compare(*states, path[:-1], ignored=_IGNORED):
+            found[path] = each
+    return found
+
+
+def _algorithm(algorithm: Any) -> Iterator[tuple[Path, Slot]]:
+    yield ("algorithm", "training_iteration"), Slot(algorithm.iteration)
+    counts = {key: value for key, value in algorithm._counters.items() if value}
+    saved = hasattr(algorithm, "_ckpt") or not compat.is_new_stack(algorithm.config)
+    yield ("algorithm", "counters"), Slot(counts if saved else {})
+    for path, stats in leaves(algorithm.metrics.stats):
+        if "lifetime" in "".join(path):
+            yield ("algorithm", "metrics", *path), Slot(float(stats.peek()))
+    if hasattr(algorithm, "_ckpt"):  # or nothing tells what a new one would hold
+        yield from _fields(algorithm, ("algorithm",), own_attributes(algorithm))
+        yield from _callbacks(algorithm, ("algorithm",))
+
+
+def _callbacks(holder: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+    for callback in runners.callbacks_of(holder):
+        yield from _fields(callback, (*path, "callbacks", type(callback).__name__))
+
+
+def _learner(learner: Any) -> Iterator[tuple[Path, Slot]]:
+    path = ("learner",)
+    yield from _fields(learner, path)
+    yield from _config(learner.config, path)
+    trains = {m: learner.should_module_be_updated(m) for m in _ids_if_static(learner)}
+    yield (*path, "should_module_be_updated"), Slot(trains)
+    for module_id, module in modules.by_id(learner.module).items():
+        yield from _network(module, (*path, "rl_module", module_id))
+        if hasattr(learner, "entropy_coeff_schedulers_per_module"):
+            schedule = learner.entropy_coeff_schedulers_per_module[module_id]
+            name = (*path, "entropy_coeff_schedulers_per_module", module_id)
+            yield name, Slot(schedule._curr_value, Kind.UNSAVED, schedule, "_curr_value")
+    for name, optimizer in learner._named_optimizers.items():
+        yield from _optimizer(optimizer, (*path, "optimizer", name))
+    yield from _pipeline(learner._learner_connector, (*path, "learner_connector"))
+
+
+def _ids_if_static(learner: Any) -> list[str]:
+    """A function that decides may need a batch."""
+    return [] if callable(learner.config.policies_to_train) else list(learner.module.keys())
+
+
+def _runner(side: Side) -> Iterator[tuple[Path, Slot]]:
+    path, runner = ("env_runner",), side.runner
+    yield from _callbacks(runner, path)
+    for module_id, module in modules.by_id(getattr(runner, "module", None)).items():
+        unsent = side.unsent(module_id)
+        found = _network(module, (*path, "rl_module", module_id))
+        yield from (
+            (where, slot) for where, slot in found if not f"{where[-1]}.".startswith(unsent)
+        )
+    for name, field in runners.PIPELINES.items():
+        yield from _pipeline(getattr(runner, field, None), (*path, name))
+
+
+def _worker(side: Side) -> Iterator[tuple[Path, Slot]]:
+    yield from _callbacks(side.runner, ("worker",))
+    for policy_id, policy in side.policies().items():
+        path = ("policies", policy_id)
+        yield from _fields(policy, path)
+        yield from _config(policy.config, path)
+        yield from _network(getattr(policy, "model", None), (*path, "weights"))
+        target = next(iter(getattr(policy, "target_models", {}).values()), None)
+        yield from _network(target, (*path, "target_model"), fields=False)
+        yield from _fields(getattr(policy, "exploration", None), (*path, "exploration"))
+        for position, optimizer in enumerate(getattr(policy, "_optimizers", [])):
+            yield from _optimizer(optimizer, (*path, "optimizer", position))
+        for name in ("agent_connectors", "action_connectors"):
+            yield from _pipeline(getattr(policy, name), (*path, name))
+
+
+def _config(config: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+    """A curriculum may have written into it."""
+    values = config if isinstance(config, dict) else vars(config)
+    for name, value in settings.scalars(config).items():
+        if not re.search("gpu|num_learners|input|output|worker_index|env_runners", name):
+            yield (*path, "config", name), Slot(value, Kind.UNSAVED, values, name)
+
+
+def _network(network: Any, path: Path, fields: bool = True) -> Iterator[tuple[Path, Slot]]:
+    if not isinstance(network, torch.nn.Module):
+        return
+    for prefix, layer in network.named_modules():
+        prefix += "." if prefix else ""
+        for name, value in (*layer._parameters.items(), *layer._buffers.items()):
+            unsaved = name in layer._non_persistent_buffers_set
+            kind = (
+                Kind.UNSAVED if unsaved and name not in attributes.declared(layer) else Kind.LEARNED
+            )
+            yield (*path, prefix + name), Slot(value, kind, layer._buffers, name)
+        for (name,), slot in _fields(layer, ()) if fields else ():
+            yield (*path, prefix + name), slot
+
+
+def _optimizer(optimizer: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    index = {id(parameter): position for position, parameter in enumerate(parameters)}
+    state = {
+        index.get(id(key), key): value for key, value in optimizer.state.items() if value != {}
+    }
+    groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
+    yield (*path, "state"), Slot(state)
+    yield (*path, "param_groups"), Slot(groups)
+    names = [name for name in vars(optimizer) if name not in _OPTIMIZER_WIRING]
+    plain = [name for name in names if not isinstance(vars(optimizer)[name], dict)]
+    yield from _fields(optimizer, path, plain)
+
+
+def _pipeline(pipeline: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+    seen: dict[str, int] = defaultdict(int)
+    for connector in connectors.flat(pipeline):
+        name = type(connector).__name__
+        seen[name] += 1
+        here = (*path, name if seen[name] == 1 else f"{name}#{seen[name]}")
+        if compat.is_a(connector, "MeanStdFilter"):
+            if connector._filters is None:
+                connector._init_new_filters()
+            stats = {agent: each.running_stats for agent, each in connector._filters.items()}
+            yield (*here, "running_stats"), Slot(stats.get(None, stats))
+        elif compat.is_a(connector, "SyncedFilterAgentConnector"):
+            yield (*here, "running_stats"), Slot(getattr(connector.filter, "running_stats", None))
+        if not compat.is_stock(type(connector)):
+            yield from _fields(connector, here, own_attributes(connector))
+
+
+def _fields(obj: Any, path: Path, names: list[str] | None = None) -> Iterator[tuple[Path, Slot]]:
+    if not hasattr(obj, "__dict__") or isinstance(obj, Absent):
+        return
+    rows = {row.name: row for row in kept.rows(obj)}
+    declared = [name for name in attributes.declared(obj) if name in vars(obj)]
+    for name in dict.fromkeys([*(vars(obj) if names is None else names), *declared]):
+        learned = name in declared or (name in rows and not rows[name].cosmetic)
+        value = vars(obj)[name]
+        is_code = callable(value) and not isinstance(value, torch.nn.Module | Absent)
+        if name != "target_model" and (learned or not (is_code or _WIRING.fullmatch(name))):
+            yield (*path, name), Slot(value, Kind.LEARNED if learned else Kind.UNSAVED, obj, name)
+
+
+def replace(slot: Slot, path: Path, values: dict[Path, Any]) -> None:
+    """Give the slot the other side's value, or remove it if that side has none."""
+    fields = slot.holder if isinstance(slot.holder, dict) else vars(slot.holder)
+    if path in values:
+        fields[slot.name] = values[path]
+    else:
+        del fields[slot.name]

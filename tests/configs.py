@@ -1,0 +1,222 @@
+"""Tiny configs of real algorithms, and the envs that they need."""
+
+import importlib
+import os
+
+import gymnasium as gym
+import numpy as np
+import pyarrow.parquet
+import torch
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.offline import JsonWriter
+from ray.rllib.policy.sample_batch import SampleBatch
+
+OFFLINE = ("BC", "MARWIL", "CQL", "IQL")
+STACKS = ["new", "old"]
+
+
+class DictCartPole(gym.ObservationWrapper):
+    def __init__(self, config=None):
+        super().__init__(gym.make("CartPole-v1"))
+        half = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+        self.observation_space = gym.spaces.Dict(pole=half, cart=half, side=gym.spaces.Discrete(2))
+
+    def observation(self, obs):
+        return {"cart": obs[:2], "pole": obs[2:], "side": int(obs[0] > 0)}
+
+
+class TwoCartPoles(MultiAgentEnv):
+    def __init__(self, config=None):
+        super().__init__()
+        self.agents = self.possible_agents = ["left", "right"]
+        self.games = {agent: gym.make("CartPole-v1") for agent in self.agents}
+        self.observation_spaces = {a: game.observation_space for a, game in self.games.items()}
+        self.action_spaces = {a: game.action_space for a, game in self.games.items()}
+
+    def reset(self, *, seed=None, options=None):
+        seeds = [None, None] if seed is None else [seed, seed + 1]
+        games = zip(self.games.items(), seeds, strict=True)
+        return {agent: game.reset(seed=s)[0] for (agent, game), s in games}, {}
+
+    def step(self, actions):
+        steps = {agent: game.step(actions[agent]) for agent, game in self.games.items()}
+        obs, rewards = ({agent: step[i] for agent, step in steps.items()} for i in (0, 1))
+        ended = any(step[2] or step[3] for step in steps.values())
+        return obs, rewards, {"__all__": ended}, {"__all__": False}, {}
+
+
+def by_agent(agent, *args, **kwargs):
+    return {"left": "p0", "right": "p1"}[agent]
+
+
+def stock_class(name):
+    return getattr(
+        importlib.import_module(f"ray.rllib.algorithms.{name.lower()}.{name.lower()}"), name
+    )
+
+
+def tiny(name="PPO", stack="new", *features, **settings):
+    """Features: filter, lstm, dict, multi, schedules, eval, box."""
+    new = stack == "new"
+    continuous = name in ("SAC", "TQC", "CQL", "IQL") or "box" in features
+    config = (
+        stock_class(name)
+        .get_default_config()
+        .api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
+    )
+    config.environment("Pendulum-v1" if continuous else "CartPole-v1").debugging(seed=1)
+    config.env_runners(num_env_runners=0).learners(num_learners=0).resources(num_gpus=0)
+    config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=0)
+    config.update_from_dict(_BY_ALGORITHM[name](new))
+    model = {"fcnet_hiddens": [8]}
+    if "lstm" in features:
+        model |= {"use_lstm": True, "lstm_cell_size": 4, "max_seq_len": 4}
+    if name == "DreamerV3":
+        pass
+    elif new:
+        config.rl_module(model_config={**model, "head_fcnet_hiddens": [8]})
+    else:
+        config.training(model=model)
+    many = "multi" in features
+    if many:
+        config.environment(TwoCartPoles, disable_env_checking=True)
+        config.multi_agent(policies=["p0", "p1"], policy_mapping_fn=by_agent)
+        if new and name in ("DQN", "SAC"):
+            config.replay_buffer_config["type"] = "MultiAgentPrioritizedEpisodeReplayBuffer"
+    if "dict" in features:
+        config.environment(DictCartPole)
+        if new:
+            config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())
+    if "filter" in features and new:
+        config.env_runners(env_to_module_connector=lambda *_: MeanStdFilter(multi_agent=many))
+    elif "filter" in features:
+        config.env_runners(observation_filter="MeanStdFilter")
+    if "schedules" in features:
+        lr, entropy = [[0, 1e-2], [1000, 1e-4]], [[0, 0.1], [1000, 0.0]]
+        old = {"lr_schedule": lr, "entropy_coeff_schedule": entropy}
+        config.update_from_dict({"lr": lr, "entropy_coeff": entropy} if new else old)
+    if "eval" in features:
+        config.evaluation(evaluation_interval=2, evaluation_duration=1)
+    return config.update_from_dict(settings)
+
+
+def with_data(config, folder):
+    """Random play in the config's env, in the format of its stack, for an offline algorithm."""
+    env, rows = gym.make(config.env), []
+    env.action_space.seed(0)
+    for episode in range(8):
+        obs, _ = env.reset(seed=episode)
+        for t in range(8):
+            action = env.action_space.sample()
+            after, reward, *_ = env.step(action)
+            step = {"obs": obs, "actions": action, "rewards": reward, "new_obs": after}
+            rows.append({**step, "terminateds": t == 7, "truncateds": False, "eps_id": episode})
+            obs = after
+    os.makedirs(folder, exist_ok=True)
+    columns = {key: np.array([row[key] for row in rows]) for key in rows[0]}
+    if not config.enable_rl_module_and_learner:
+        JsonWriter(str(folder)).write(SampleBatch(columns, action_prob=np.ones(len(rows))))
+        return config.offline_data(input_=str(folder))
+    table = pyarrow.table({key: column.tolist() for key, column in columns.items()})
+    pyarrow.parquet.write_table(table, os.path.join(folder, "steps.parquet"))
+    config.environment(observation_space=env.observation_space, action_space=env.action_space)
+    return config.offline_data(input_=[str(folder)], map_batches_kwargs={"concurrency": 1})
+
+
+def _on_policy(new):
+    return {"train_batch_size": 64, "minibatch_size": 32, "num_epochs": 2, "lr": 3e-3}
+
+
+def _off_policy(new):
+    config = {
+        "train_batch_size": 16,
+        "_train_batch_size_per_learner": 16,
+        "rollout_fragment_length": 8,
+        "min_sample_timesteps_per_iteration": 24,
+        "num_steps_sampled_before_learning_starts": 8,
+        "replay_buffer_config": {"capacity": 512},
+    }
+    return config
+
+
+def _dqn(new):
+    return {**_off_policy(new), "target_network_update_freq": 40, "hiddens": [8]}
+
+
+def _sac(new):
+    heads = {"fcnet_hiddens": [8], "fcnet_activation": "relu"}
+    return {
+        **_off_policy(new),
+        **({} if new else {"q_model_config": heads, "policy_model_config": heads}),
+    }
+
+
+def _asynchronous(new):
+    sizes = {"train_batch_size": 32, "_train_batch_size_per_learner": 32}
+    return {**sizes, "rollout_fragment_length": 16, "min_sample_timesteps_per_iteration": 96}
+
+
+def _offline(new):
+    sizes = {"train_batch_size": 16, "_train_batch_size_per_learner": 16}
+    return {**sizes, "dataset_num_iters_per_learner": 1, "min_train_timesteps_per_iteration": 0}
+
+
+def _dreamer(new):
+    sizes = {"batch_size_B": 2, "batch_length_T": 4, "horizon_H": 2, "training_ratio": 8}
+    return {**sizes, "model_size": "nano", "replay_buffer_config": {"capacity": 512}}
+
+
+_BY_ALGORITHM = {
+    "PPO": _on_policy,
+    "DQN": _dqn,
+    "SAC": _sac,
+    "TQC": _off_policy,
+    "APPO": _asynchronous,
+    "IMPALA": _asynchronous,
+    "BC": _offline,
+    "MARWIL": _offline,
+    "CQL": lambda new: {**_sac(new), **_offline(new), "min_sample_timesteps_per_iteration": 0},
+    "IQL": _offline,
+    "DreamerV3": _dreamer,
+}
+
+
+def learner_of(algorithm):
+    """The Learner, or the default policy."""
+    group = algorithm.learner_group
+    return algorithm.get_policy() if group is None else group._learner
+
+
+def optimizer_of(algorithm):
+    owner = learner_of(algorithm)
+    return owner._optimizers[0] if algorithm.learner_group is None else owner.get_optimizer()
+
+
+def _weights(networks):
+    return {
+        f"{name}/{key}": value.detach().clone()
+        for name, network in networks.items()
+        for key, value in network.state_dict().items()
+    }
+
+
+def weights_of(algorithm):
+    """Read from the live networks, and not through anything under test."""
+    if algorithm.learner_group is None:
+        return runner_weights(algorithm.env_runner)
+    found = algorithm.learner_group.foreach_learner(
+        lambda learner: _weights({i: module.unwrapped() for i, module in learner.module.items()})
+    )
+    return next(iter(found)).get()
+
+
+def runner_weights(runner):
+    if hasattr(runner, "policy_map"):
+        return _weights({name: policy.model for name, policy in runner.policy_map.items()})
+    many = runner.config.is_multi_agent
+    return _weights(dict(runner.module.items()) if many else {"default_policy": runner.module})
+
+
+def same(a, b):
+    return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)
