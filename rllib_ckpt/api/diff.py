@@ -9,6 +9,7 @@ from rllib_ckpt.reading.contents import contents
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.summary import check_files
 from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.storage.location import locate
 
 
 def diff(a: Any, b: Any) -> list[Difference]:
@@ -38,7 +39,7 @@ def _tree(source: Any, whole: bool, damage: list[Difference]) -> Any:
     if _is_algorithm(source) and whole:
         # Through the files, so that an algorithm and its checkpoint have the same paths.
         with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as scratch:
-            source.save_checkpoint(scratch)
+            _save(source, scratch)
             return contents(Folder.find(scratch))
     if _is_algorithm(source) and not source.config.enable_rl_module_and_learner:
         return source.__getstate__()
@@ -46,6 +47,17 @@ def _tree(source: Any, whole: bool, damage: list[Difference]) -> Any:
         if callable(getattr(source, getter, None)):
             return getattr(source, getter)()
     return source
+
+
+def _save(algorithm: Any, folder: str) -> None:
+    # Not at the top: comparing files needs no ray.
+    from rllib_ckpt.rllib.algorithm import AlgorithmMixin
+    from rllib_ckpt.rllib.saving import save_with_overrides
+
+    if isinstance(algorithm, AlgorithmMixin):  # never in the background
+        save_with_overrides(algorithm, locate(folder), durable=False)
+    else:
+        algorithm.save_checkpoint(folder)
 
 
 def _is_path(value: Any) -> bool:

@@ -70,13 +70,15 @@ def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
 def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
     """A policy's copy of the config is cut down to what is its own."""
     state = {k: v for k, v in state.items() if k not in ("config", "training_iteration")}
+    if isinstance(own := state.get("rllib_ckpt"), dict):  # these two are derived from the rest
+        state["rllib_ckpt"] = {k: v for k, v in own.items() if k not in ("probes", "settings")}
     if isinstance(state.get("worker"), dict):
         state["worker"] = {k: v for k, v in state["worker"].items() if k != "policy_config"}
     for module in checkpoint.modules.values():
         if "policy_spec" in state and state["policy_spec"] is module.state.get("policy_spec"):
             shared = checkpoint.config
             own = {k: v for k, v in module.config.items() if repr(v) != repr(shared.get(k))}
-            state["policy_spec"] = {**state["policy_spec"], "config": own}
+            state["policy_spec"] = fields_of(state["policy_spec"]) | {"config": own}
     return state
 
 

@@ -25,6 +25,9 @@ def call(job: str, args: tuple, findings: Findings) -> Any:
     """What stands for the result of a helper, or None if it is no part of embedding code."""
     if job in ("_builtin_type", "_load_type"):
         return Record(f"types.{args[0]:s}")
+    if job in ("subimport", "_import_module"):  # a module that embedded code uses
+        findings.imports.add(f"{args[0]:s}")
+        return Record(args[0])
     if job == "_create_code":
         texts = [arg for arg in args if isinstance(arg, str)]  # file, name, perhaps qualname
         return Record(texts[-1] if texts else "code", fields={"code": args}, embedded=True)

@@ -58,6 +58,8 @@ def read_checkpoint(
         optimizers: False skips the file with the new stack's optimizer state.
     """
     folder = Folder.find(path, trusted)
+    # Since Ray 2.1, a pickle within a state is bytes that its owner expects back as such.
+    folder.nested = not folder.first(r"algorithm_state\.\w+")
     if not folder.is_one_file:
         manifest.check(folder.place)
     checkpoint = describe(folder, config, optimizers)
@@ -134,6 +136,7 @@ def _identify(checkpoint: Checkpoint) -> None:
 
 def _configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
     """Complete the config of the algorithm and of each policy."""
+    checkpoint.saved_config = checkpoint.config
     if checkpoint.stack == "old" and not checkpoint.config and checkpoint.framework == "torch":
         _infer(checkpoint, given)
     checkpoint.config = settings.merge(checkpoint.config, given)

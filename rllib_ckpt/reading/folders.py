@@ -18,10 +18,12 @@ _DATA_NAME = re.compile(
 )
 
 
-def read_file(file: Location, findings: Findings | None = None, trusted: bool = False) -> Any:
+def read_file(
+    file: Location, findings: Findings | None = None, trusted: bool = False, nested: bool = True
+) -> Any:
     """The contents of one file. See `formats.read`."""
     with io_errors(f"read {printable(file)}"), _open(file) as stream:
-        return formats.read(stream, str(file), findings, trusted)
+        return formats.read(stream, str(file), findings, trusted, nested)
 
 
 def _open(file: Location) -> IO[bytes]:
@@ -37,10 +39,12 @@ class Folder:
         sizes: The size of every file.
         chosen: The file that the user named, if it was one.
         findings: What the files read so far import and embed.
+        nested: Whether to open the byte strings that are pickles themselves.
     """
 
     def __init__(self, place: Location, trusted: bool = False, chosen: str | None = None) -> None:
         self.trusted, self.chosen, self.findings = trusted, chosen, Findings()
+        self.nested = True
         self.is_one_file = not place.is_dir()
         self.location = place
         self.place = place.parent if self.is_one_file else place
@@ -65,7 +69,9 @@ class Folder:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._contents:
-            self._contents[name] = read_file(self.place / name, self.findings, self.trusted)
+            self._contents[name] = read_file(
+                self.place / name, self.findings, self.trusted, self.nested
+            )
         return self._contents[name]
 
     def first(self, *patterns: str, under: str = "") -> str | None:

@@ -43,17 +43,22 @@ def sniff(head: bytes) -> str | None:
 
 
 def read(
-    file: IO[bytes], name: str, findings: Findings | None = None, trusted: bool = False
+    file: IO[bytes],
+    name: str,
+    findings: Findings | None = None,
+    trusted: bool = False,
+    nested: bool = True,
 ) -> Any:
     """The contents of an open file, with tensors on the CPU. `name` is for error messages.
 
     Untrusted, nothing that the file names is imported or run. Trusted, real objects are rebuilt,
-    and one that cannot be is left as a `Record` and noted in `findings.missing`.
+    and one that cannot be is left as a `Record` and noted in `findings.missing`. With `nested`,
+    a byte string that is itself a pickle or a torch file is opened too.
     """
     source = Source(file)
     reader = Reader(findings or Findings(), Budget(source.size, unlimited=trusted), trusted)
     try:
-        return settle(reader.read(source), reader.nested, reader.budget)
+        return settle(reader.read(source), reader.nested if nested else bytes, reader.budget)
     except (OverLimit, RecursionError) as error:
         reason = str(error) if isinstance(error, OverLimit) else TOO_DEEP
         hint = " If you trust it, `load(path, trusted=True)` lifts this." * ("size of" in reason)

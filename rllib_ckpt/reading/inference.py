@@ -22,6 +22,11 @@ def algorithm(module: Module, learner_stats: dict[str, Any]) -> str | None:
 
 def infer(name: str | None, module: Module) -> dict[str, Any]:
     """The config entries that `module`, a policy of the algorithm `name`, must have had."""
+    filtered = {"observation_filter": "MeanStdFilter"} if module.filter else {}
+    return _networks(name, module) | filtered
+
+
+def _networks(name: str | None, module: Module) -> dict[str, Any]:
     weights = module.weights
     rates = [saved["param_groups"][0]["lr"] for saved in module.optimizers.values()]
     if name in ("SAC", "CQL"):

@@ -21,11 +21,11 @@ _COUNTERS = {
     "num_env_steps_trained": ["", "learners/__all_modules__/"],
 }
 # RLlib's default connectors in their order, for releases that did not record a pipeline's.
-_DEFAULT_CONNECTORS = """
-    AddObservationsFromEpisodesToBatch AddStatesFromEpisodesToBatch AgentToModuleMapping
-    BatchIndividualItems NumpyToTensor GetActions TensorToNumpy UnBatchToIndividualItems
-    ModuleToAgentUnmapping RemoveSingleTsTimeRankFromBatch NormalizeAndClipActions
-    ListifyDataForVectorEnv
+DEFAULT_CONNECTORS = """
+    AddObservationsFromEpisodesToBatch AddTimeDimToBatchAndZeroPad AddStatesFromEpisodesToBatch
+    AgentToModuleMapping BatchIndividualItems NumpyToTensor GetActions TensorToNumpy
+    UnBatchToIndividualItems ModuleToAgentUnmapping RemoveSingleTsTimeRankFromBatch
+    NormalizeAndClipActions ListifyDataForVectorEnv
 """.split()  # noqa: SIM905
 
 
@@ -131,10 +131,10 @@ def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
     listed = kwargs.get("connectors")
     if listed is None:
         names = folder.subfolders(under)
-        custom = [each for each in names if each not in _DEFAULT_CONNECTORS]
+        custom = [each for each in names if each not in DEFAULT_CONNECTORS]
         if len(custom) > 1:
             checkpoint.assumed.append(f"the order of {name} is not recorded: assumed {custom}")
-        names = custom + [each for each in _DEFAULT_CONNECTORS if each in names]
+        names = custom + [each for each in DEFAULT_CONNECTORS if each in names]
         listed = [_ctor(folder, f"{under}/{each}") for each in names]
     own = folder.need("state", under)
     connectors = []

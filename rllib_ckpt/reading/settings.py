@@ -59,6 +59,8 @@ _BUFFER = {
     "prioritized_replay_alpha": "prioritized_replay_alpha",
     "prioritized_replay_beta": "prioritized_replay_beta",
     "prioritized_replay_eps": "prioritized_replay_eps",
+    "worker_side_prioritization": "worker_side_prioritization",
+    "replay_sequence_length": "replay_sequence_length",
 }
 _OLD_BUFFER_KEYS = ("learning_starts", "replay_batch_size", "prioritized_replay")
 
@@ -75,6 +77,8 @@ def modernise(saved: Any) -> dict[str, Any]:
     for key, value in config.items():
         if is_space(value):
             config[key] = to_space(value)
+    if config.get("minibatch_size") == "auto":  # IMPALA's word for the whole batch
+        config["minibatch_size"] = None
     _modernise_buffer(config)
     if config.get("evaluation_config"):
         # Ray 1.x and 2.0 keep a whole config here. What overrides nothing is dropped.
@@ -89,7 +93,7 @@ def modernise(saved: Any) -> dict[str, Any]:
 def _modernise_buffer(config: dict[str, Any]) -> None:
     buffer = dict(fields_of(config.get("replay_buffer_config")))
     for old, new in _BUFFER.items():
-        if not is_deprecated(config.get(old, DEPRECATED)):
+        if config.get(old) is not None and not is_deprecated(config[old]):
             buffer.setdefault(new, config.pop(old))
     if isinstance(prioritized := config.get("prioritized_replay"), bool):
         buffer["type"] = f"MultiAgent{'Prioritized' * prioritized}ReplayBuffer"
@@ -110,6 +114,10 @@ def _overrides(key: str, value: Any, config: dict[str, Any]) -> bool:
 
 def is_deprecated(value: Any) -> bool:
     return type(value) is int and value == DEPRECATED
+
+
+def without_deprecated(saved: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in saved.items() if not is_deprecated(defaults.get(key))}
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

@@ -182,7 +182,7 @@ def _optimizer(cls: Any, saved: dict) -> dict[str, Any]:
 def _non_finite(root: Any) -> Iterator[tuple[str, int]]:
     for path, node in _walk(root, skip=_MAY_BE_NON_FINITE):
         value = unpack_array(node) if path and is_packed_array(path[-1], node) else node
-        count = 0
+        count: Any = 0
         if isinstance(value, np.ndarray) and value.dtype.kind in "fc":
             count = value.size - np.count_nonzero(np.isfinite(value))
         elif isinstance(value, float | np.floating):

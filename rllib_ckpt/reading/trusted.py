@@ -17,6 +17,10 @@ OTHER_PYTHON = "it was pickled as the bytecode of another Python version"
 class TrustedUnpickler(Unpickler):
     """Runs the file's code. What fails is noted in `findings.missing`, with the reason."""
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._known: list[type] = []  # classes pickled by value that this process already has
+
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module}.{name}"
         self.findings.imports.add(full)
@@ -43,6 +47,12 @@ class TrustedUnpickler(Unpickler):
             return super().call(function, args)
         if function is types.FunctionType and _needs_record(args):
             return super().call(Record("types.FunctionType"), args)
+        # cloudpickle would replace a live class's methods by copies, cut off from its script.
+        if job == "_make_skeleton_class":
+            tracker = function.__globals__.get("_DYNAMIC_CLASS_TRACKER_BY_ID", {})
+            self._known += [tracker[args[4]]] if args[4] in tracker else []
+        if job == "_class_setstate" and any(args[0] is cls for cls in self._known):
+            return args[0]
         try:
             return function(*args)
         except Exception as error:

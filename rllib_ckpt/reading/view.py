@@ -120,6 +120,7 @@ class Checkpoint:
     algorithm_class: Any = None
     # By today's attribute names of `AlgorithmConfig`. What is absent has today's default.
     config: dict[str, Any] = field(default_factory=dict)
+    saved_config: dict[str, Any] = field(default_factory=dict)  # with nothing inferred or given
     iteration: int | None = None
     # By the old stack's names: "num_env_steps_sampled", "num_env_steps_trained" and so on.
     counters: dict[str, int] = field(default_factory=dict)

@@ -1,0 +1,223 @@
+"""Today's `AlgorithmConfig` from the config in a checkpoint of any release."""
+
+import dataclasses
+import difflib
+import functools
+from typing import Any
+
+import gymnasium
+import ray
+from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.tune.registry import ENV_CREATOR, _global_registry
+
+from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
+from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog, has_joint_critic
+from rllib_ckpt.api.resuming.policies import policy_specs
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.reading import eras, settings
+from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
+from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
+from rllib_ckpt.reading.view import DEFAULT_ID, Module
+
+_STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
+_DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
+# Gone from RLlib, with nothing in their place.
+_DROPPED = ("horizon", "soft_horizon", "no_done_at_end", "env_task_fn", "sample_async")
+# Where an old release named a class of its own, today's default is the successor.
+_CLASSES = ("env_runner_cls", "_learner_class", "sample_collector", "callbacks_class")
+
+
+def build_config(job: Job) -> Any:
+    saved = dict(job.checkpoint.config)
+    algorithm = _algorithm_class(job)
+    config = _default_config(job, algorithm)
+    _check_overrides(job, config)
+    if not job.is_current:
+        _upgrade(job, saved, config)
+    _refresh(saved)
+    modules = job.checkpoint.modules.values()
+    is_outdated = not job.is_current or any(map(_needs_joint_critic, modules))
+    if job.checkpoint.stack == "new" and is_outdated and "_rl_module_spec" not in job.overrides:
+        saved["_rl_module_spec"] = _module_spec(job, saved.get("_rl_module_spec"))
+    _remake_connectors(job, saved)
+    saved["policies"] = policy_specs(job, saved, config)
+    for key, value in saved.items():
+        default = vars(config).get(key)
+        # `simple_optimizer` looks deprecated, and is worked out anew unless it was forced.
+        is_forced = key in job.overrides or (key == "simple_optimizer" and value is True)
+        if settings.is_deprecated(default) and not is_forced:
+            continue
+        if key in _DERIVED or hasattr(type(config), key):
+            continue
+        if not (records := records_in(value)):
+            config[key] = settings.merge({key: default}, {key: value})[key]
+        elif not (isinstance(value, Record) and is_rllibs(value)):
+            job.missing[key] = records
+    job.refuse_missing()
+    _check_env(job, config)
+    return config
+
+
+def _algorithm_class(job: Job) -> Any:
+    cls = job.overrides.get("algo_class", job.checkpoint.algorithm_class)
+    if isinstance(cls, type) and not records_in(cls):
+        return cls
+    if cls is not None and not isinstance(cls, str) and not is_rllibs(cls):
+        job.missing["algo_class"] = records_in(cls)
+        if job.checkpoint.algorithm not in ALGORITHMS:  # else go on, to name all that is missing
+            job.refuse_missing()
+    name = cls if "algo_class" in job.overrides else job.checkpoint.algorithm
+    if name not in ALGORITHMS:
+        problem = f"is of {name}, which Ray {ray.__version__} does not have"
+        raise CheckpointError(
+            f"The checkpoint {problem if name else 'does not tell its algorithm'}. To train it "
+            "with a class of your choice, pass `algo_class=...`."
+        )
+    return ALGORITHMS[name]()[0]
+
+
+def _default_config(job: Job, algorithm: Any) -> Any:
+    config, cls = algorithm.get_default_config(), job.checkpoint.config.get("class")
+    if isinstance(cls, type) and issubclass(cls, type(config)) and not records_in(cls):
+        config = cls()
+    config.algo_class = algorithm
+    is_new = job.checkpoint.stack == "new"
+    return config.api_stack(is_new, is_new)
+
+
+def _check_overrides(job: Job, config: Any) -> None:
+    for key in _STACK:
+        if job.overrides.get(key, config[key]) != config[key]:
+            raise UsageError(f"{key}: a checkpoint cannot move to the other API stack.")
+    known = {*vars(config), *job.checkpoint.saved_config, *_DROPPED}
+    for key in job.overrides.keys() - known:
+        names = [*(name for name in known if not name.startswith("_")), *settings.RENAMED]
+        close = difflib.get_close_matches(key, names, n=1)
+        hint = f" Did you mean {close[0]}?" if close else ""
+        raise UsageError(f"{key} is no setting of {type(config).__name__}.{hint}")
+
+
+def _upgrade(job: Job, saved: dict[str, Any], config: Any) -> None:
+    """What renaming, which the reader does, leaves to be done."""
+    for key in _DROPPED:
+        if (value := saved.pop(key, None)) and not settings.is_deprecated(value):
+            job.notes.append(f"{key}={value} no longer has any effect in RLlib")
+    for key in [key for key in saved if key not in job.overrides]:
+        is_stale = key in _CLASSES and is_rllibs(saved[key])
+        is_unset = saved[key] is None and key.startswith(("min_", "policy_mapping_fn"))
+        if is_stale or is_unset or (key not in vars(config) and records_in(saved[key])):
+            del saved[key]
+    for key in ("replay_buffer_config", "exploration_config"):
+        if is_rllibs(kind := fields_of(saved.get(key)).get("type")):
+            name = kind if isinstance(kind, str) else name_of(kind)
+            saved[key] = {**saved[key], "type": name.rpartition(".")[2]}
+    if "replay_buffer_config" in saved and getattr(config, "replay_buffer_config", None):
+        capacity = {"capacity": config.replay_buffer_config["capacity"]}
+        saved["replay_buffer_config"] = capacity | saved["replay_buffer_config"]
+    # Today's SAC has a default for it, which would hide the saved `train_batch_size`.
+    saved.setdefault("_train_batch_size_per_learner", None)
+    model = fields_of(saved.pop("model", None))
+    if job.checkpoint.stack == "old":
+        saved["model"] = settings.without_deprecated(model, config.model)
+        _take_last_batch_size(job, saved)
+    else:
+        saved["exploration_config"] = {}
+
+
+def _refresh(saved: dict[str, Any]) -> None:
+    """What has changed even between recent releases."""
+    if isinstance(mode := saved.get("gym_env_vectorize_mode"), str):
+        saved["gym_env_vectorize_mode"] = mode.lower()
+    # An unpickled dataclass lacks the fields that were added since.
+    queue = [saved.get("_model_config"), saved.get("_rl_module_spec")]
+    for value in queue:
+        if dataclasses.is_dataclass(value):
+            for field in dataclasses.fields(value):
+                if field.default_factory is not dataclasses.MISSING:
+                    vars(value).setdefault(field.name, field.default_factory())
+            queue += [getattr(value, "model_config", None), getattr(value, "rl_module_specs", None)]
+        elif isinstance(value, dict):
+            queue += [each for each in value.values() if dataclasses.is_dataclass(each)]
+
+
+def _take_last_batch_size(job: Job, saved: dict[str, Any]) -> None:
+    checkpoint = job.checkpoint
+    if checkpoint.saved_config:
+        return
+    size = checkpoint.counters.get("num_steps_trained_this_iter")
+    is_plain = checkpoint.algorithm == "PPO" and eras.learner_stats(checkpoint, DEFAULT_ID)
+    if size and is_plain and "train_batch_size" not in saved:
+        saved["train_batch_size"] = size
+        saved.setdefault("minibatch_size", min(size, 128))
+        job.notes.append(f"train_batch_size={size} is the size of its last batch")
+    job.notes.append("every other setting that you did not pass has today's default")
+
+
+def _needs_joint_critic(module: Module) -> bool:
+    catalog = module.kwargs.get("catalog_class")
+    return has_joint_critic(module) and (catalog is None or is_rllibs(catalog))
+
+
+def _module_spec(job: Job, saved: Any) -> Any:
+    """From the modules as they were built, since a model config's defaults change over time."""
+    specs = {}
+    is_single = list(job.checkpoint.modules) == [DEFAULT_ID]
+    for key, module in job.checkpoint.modules.items():
+        if module.filter is not None:
+            raise CheckpointError(
+                "The checkpoint joins an RLModule with the old stack's observation filter, which "
+                "today's RLlib cannot do. `rllib_ckpt.load` gives its weights and statistics."
+            )
+        model = fields_of(module.kwargs.get("model_config"))
+        catalog = module.kwargs.get("catalog_class")
+        catalog = None if catalog is None or is_rllibs(catalog) else catalog
+        specs[key] = RLModuleSpec(
+            None if is_rllibs(module.cls) else module.cls,
+            observation_space=None if is_single else module.observation_space,
+            action_space=None if is_single else module.action_space,
+            learner_only=bool(module.kwargs.get("learner_only")),
+            model_config={**model, **fields_of(job.overrides.get("_model_config"))},
+            catalog_class=JointCriticCatalog if _needs_joint_critic(module) else catalog,
+        )
+    if is_single:
+        return specs[DEFAULT_ID]
+    container = fields_of(saved).get("multi_rl_module_class", MultiRLModule)
+    container = MultiRLModule if is_rllibs(container) else container
+    return MultiRLModuleSpec(multi_rl_module_class=container, rl_module_specs=specs)
+
+
+def _remake_connectors(job: Job, saved: dict[str, Any]) -> None:
+    """A function from another Python cannot run, but the connectors that it made are recorded."""
+    for name in ("env_to_module", "module_to_env"):
+        pipeline, key = getattr(job.checkpoint, name), f"_{name}_connector"
+        if pipeline and records_in(saved.get(key)):
+            adds_defaults = saved.get(f"add_default_connectors_to_{name}_pipeline", True)
+            recipes = [
+                (each.cls, each.args, each.kwargs)
+                for each in pipeline.connectors
+                if not (adds_defaults and short_name(each.cls) in DEFAULT_CONNECTORS)
+            ]
+            saved[key] = functools.partial(make_connectors, recipes)
+
+
+def make_connectors(recipes: list[tuple], *unused: Any, **also_unused: Any) -> list[Any]:
+    """Checkpoints refer to this function by name."""
+    return [cls(*args, **kwargs) for cls, args, kwargs in recipes]
+
+
+def _check_env(job: Job, config: Any) -> None:
+    env = config.env
+    if env is None and config.input_ == "sampler" and config.observation_space is None:
+        raise UsageError("The checkpoint does not name its environment. Pass `env=...`.")
+    if not isinstance(env, str) or "." in env or ":" in env:  # these name their own module
+        return
+    try:
+        if not _global_registry.contains(ENV_CREATOR, env):
+            gymnasium.spec(env)
+    except gymnasium.error.Error as error:
+        raise CheckpointError(
+            printable(f"The environment {env!r} is not registered here: {error} ")
+            + "Call `ray.tune.register_env` first, or pass `env=...`."
+        ) from None

@@ -1,0 +1,75 @@
+"""What the steps of one `load_algorithm` share."""
+
+import dataclasses
+import io
+from typing import Any
+
+from ray import cloudpickle
+
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.reading.records import Record, name_of
+from rllib_ckpt.reading.view import Checkpoint
+
+# From this release on, RLlib's own classes and states are those of the installed one.
+_FIRST_CURRENT = (2, 49)
+_OVERRIDES = {"callbacks_class": "callbacks=...", "policies": "policies={id: PolicySpec(MyPolicy)}"}
+
+
+@dataclasses.dataclass
+class Job:
+    checkpoint: Checkpoint  # read as trusted, with the overrides merged into its config
+    overrides: dict[str, Any]  # by today's names
+    notes: list[str] = dataclasses.field(default_factory=list)  # for the warning
+    missing: dict[str, list[Record]] = dataclasses.field(default_factory=dict)  # by setting
+
+    @property
+    def is_current(self) -> bool:
+        parts = str(self.checkpoint.ray_version).split(".")[:2]
+        release = tuple(int(part) for part in parts if part.isdigit())
+        is_whole = self.checkpoint.era in ("component tree", "policy folders")
+        return is_whole and release >= _FIRST_CURRENT
+
+    def refuse_missing(self) -> None:
+        """Name each class that a setting needs, with the override that replaces it."""
+        lines = []
+        for key, records in self.missing.items():
+            override = _OVERRIDES.get(key, f"{key.strip('_')}=...")
+            lines.append(printable(f"{self._cause(records)}: pass `{override}` to replace it."))
+        if lines:
+            heading = "The checkpoint needs what cannot be imported or run here:"
+            raise CheckpointError("\n  ".join([heading, *lines]))
+
+    def _cause(self, records: list[Record]) -> str:
+        reasons = self.checkpoint.folder.findings.missing
+        for record in records:
+            if record.name in reasons:
+                return f"{record.name} ({reasons[record.name]})"
+            if isinstance(code := record.fields.get("__code__"), Record):
+                return f"{record.name} ({reasons.get(code.name)})"
+            for base in record.fields.get("__bases__", ()):
+                if isinstance(base, Record):
+                    return f"{record.name}, a subclass of {self._cause([base])}"
+        return records[0].name
+
+
+def records_in(value: Any) -> list[Record]:
+    """What could not be rebuilt within `value`, even in a closure or a class's methods."""
+    found = []
+
+    class Search(cloudpickle.Pickler):
+        def persistent_id(self, obj: Any) -> str | None:
+            if type(obj) is Record:
+                found.append(obj)
+            is_array = hasattr(type(obj), "__array__")
+            return "skipped" if type(obj) is Record or is_array else None
+
+    try:
+        Search(io.BytesIO()).dump(value)
+    except Exception:  # an override need not pickle; what came from a file does
+        return found
+    return found
+
+
+def is_rllibs(value: Any) -> bool:
+    """Whether a class or function, or the name of one, is RLlib's own."""
+    return (value if isinstance(value, str) else name_of(value)).startswith("ray.")

@@ -1,0 +1,167 @@
+"""The `policies` of the config, with the optimizers that an old checkpoint was trained with."""
+
+import contextlib
+import copy
+import importlib
+import inspect
+import io
+from typing import Any
+
+import torch
+from ray.rllib.policy.policy import PolicySpec
+
+from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.reading import settings
+from rllib_ckpt.reading.old_stack import spec_fields
+from rllib_ckpt.reading.records import name_of, short_name
+from rllib_ckpt.reading.view import DEFAULT_ID, Module
+from rllib_ckpt.state.compare import compare
+
+_NOT_PER_POLICY = ("policies", "policy_mapping_fn", "policies_to_train", "evaluation_config")
+# State that tells an optimizer from outside torch, should the file not name it.
+_TELLING = {"exp_avg_var": "adabelief_pytorch.AdaBelief"}
+
+
+def policy_specs(job: Job, saved: dict[str, Any], config: Any) -> dict[str, PolicySpec]:
+    checkpoint = job.checkpoint
+    given = saved.get("policies") or dict.fromkeys(checkpoint.modules)
+    given = given if isinstance(given, dict) else dict.fromkeys(given)
+    specs = {key: dict(spec_fields(spec)) for key, spec in given.items()}
+    is_theirs = "policies" in job.overrides
+    if not job.is_current and not is_theirs:
+        specs = {key: {"config": settings.modernise(s.get("config"))} for key, s in specs.items()}
+    for key, module in checkpoint.modules.items() if checkpoint.stack == "old" else ():
+        is_replaced = "algo_class" in job.overrides or (is_theirs and key in specs)
+        if not is_replaced and not is_rllibs(module.cls) and (records := records_in(module.cls)):
+            job.missing["policies"] = records
+        elif not job.is_current:
+            old = _old_spec(job, module, config) if not is_replaced else {}
+            if list(checkpoint.modules) != [DEFAULT_ID]:
+                old |= _own_settings(job, module, config)
+            old |= _lstm_action_space(module)
+            specs[key] = old | {k: v for k, v in specs.get(key, {}).items() if v and is_theirs}
+    if list(specs) != [DEFAULT_ID] and not saved.get("policy_mapping_fn"):
+        raise UsageError(
+            printable(f"The checkpoint has the policies {list(specs)}, ")
+            + "and does not tell which agent uses which. Pass `policy_mapping_fn=...`."
+        )
+    names = vars(PolicySpec())
+    return {key: PolicySpec(**{n: spec.get(n) for n in names}) for key, spec in specs.items()}
+
+
+def _own_settings(job: Job, module: Module, config: Any) -> dict[str, Any]:
+    """The spaces of one among several policies, and where its config differs from the rest."""
+    shared = job.checkpoint.config
+    own = {
+        key: value
+        for key, value in settings.without_deprecated(module.config, vars(config)).items()
+        if key in vars(config) and key not in _NOT_PER_POLICY and not records_in(value)
+        if compare(shared.get(key), value)
+    }
+    if "model" in own:
+        own["model"] = settings.without_deprecated(own["model"], config.model)
+    spaces = {"observation_space": module.observation_space, "action_space": module.action_space}
+    return {"config": own, **{key: s for key, s in spaces.items() if not records_in(s)}}
+
+
+def _lstm_action_space(module: Module) -> dict[str, Any]:
+    """RLlib passes gymnasium's `n`, a numpy integer, to an LSTM, which torch now refuses."""
+    space = copy.copy(module.action_space)
+    if not module.config.get("model", {}).get("lstm_use_prev_action") or not hasattr(space, "n"):
+        return {}
+    space.n = int(space.n)
+    return {"action_space": space}
+
+
+def _old_spec(job: Job, module: Module, config: Any) -> dict[str, Any]:
+    """The user's class, or RLlib's with the optimizer that the saved state belongs to."""
+    if isinstance(module.cls, type) and not is_rllibs(module.cls):
+        return {"policy_class": module.cls}
+    if not is_rllibs(config.algo_class):
+        return {}
+    base = config.algo_class.get_default_policy_class(config)
+    name = module.cls if isinstance(module.cls, str) else short_name(module.cls)
+    if "policy_template" in name_of(module.cls) and name != base.__name__:
+        job.notes.append(f"the code of {name} cannot run here, so {base.__name__} takes its place")
+    states = list(module.optimizers.values())
+    # RLlib's own policies all use Adam, but for IMPALA's, which go by the config.
+    names_one = any(_is_optimizer(_locate(name)) for name in _named(job))
+    is_adam = all(_fits(torch.optim.Adam, each) for each in states)
+    if not states or hasattr(config, "opt_type") or (is_adam and not names_one):
+        return {}
+    cls = _optimizer_class(job, states)
+    job.notes.append(
+        f"its optimizer is {name_of(cls)}; arguments that are not in its state have their defaults"
+    )
+    return {"policy_class": with_optimizer(base, cls, _arguments(cls, states[0]))}
+
+
+def with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
+    def optimizer(self: Any) -> Any:
+        return cls(self.model.parameters(), **{**arguments, "lr": self.config["lr"]})
+
+    return type(f"{cls.__name__}{base.__name__}", (base,), {"optimizer": optimizer})
+
+
+def _optimizer_class(job: Job, states: list[dict]) -> Any:
+    """The first that keeps such state, among those that the file names and torch's own."""
+    slots = _slots(states[0])
+    telling = [name for slot, name in _TELLING.items() if slot in slots]
+    stock = [torch.optim.Adam, *vars(torch.optim).values()]
+    for cls in [*map(_locate, _named(job) + telling), *stock] if len(states) == 1 else ():
+        if _is_optimizer(cls) and _fits(cls, states[0]):
+            return cls
+    findings = job.checkpoint.folder.findings
+    absent = sorted(findings.imports & findings.missing.keys())
+    absent = [name for name in telling + absent if not name.startswith(("ray.", "gym."))]
+    raise CheckpointError(
+        printable(f"No optimizer that imports here keeps the saved state {sorted(slots)}. ")
+        + printable(f"Install {absent[0]}, or pass " if absent else "Pass ")
+        + "`policies={id: PolicySpec(MyPolicy)}` with a policy class that makes the optimizer."
+    )
+
+
+def _named(job: Job) -> list[str]:
+    """What the files have imported."""
+    findings = job.checkpoint.folder.findings
+    return sorted(findings.imports - findings.missing.keys())
+
+
+def _is_optimizer(cls: Any) -> bool:
+    return isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
+
+
+def _locate(name: str) -> Any:
+    module, _, attribute = name.rpartition(".")
+    try:
+        return getattr(importlib.import_module(module), attribute, None)
+    except ImportError:
+        return None
+
+
+def _slots(saved: dict) -> set[str]:
+    return {slot for state in saved["state"].values() for slot in state}
+
+
+def _arguments(cls: type, saved: dict) -> dict[str, Any]:
+    accepted = inspect.signature(cls).parameters
+    arguments = {k: v for k, v in saved["param_groups"][0].items() if k in accepted}
+    del arguments["params"]
+    quiet = {"print_change_log": False} if "print_change_log" in accepted else {}
+    return {k: v for k, v in arguments.items() if k not in ("fused", "capturable")} | quiet
+
+
+def _fits(cls: type, saved: dict) -> bool:
+    """Whether `cls` has the saved hyperparameters, and after a step the saved kinds of state."""
+    parameter = torch.nn.Parameter(torch.ones(2, 2))
+    parameter.grad = torch.ones(2, 2)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            optimizer = cls([parameter], **_arguments(cls, saved))
+        optimizer.step()
+    except Exception:  # it is not this one
+        return False
+    found = optimizer.state_dict()
+    has_settings = saved["param_groups"][0].keys() <= {"initial_lr", *found["param_groups"][0]}
+    return has_settings and _slots(saved) in (set(), _slots(found))

@@ -1,0 +1,277 @@
+"""The state that today's `set_state` takes, from a checkpoint that `restore` cannot read."""
+
+import posixpath
+import re
+from typing import Any
+
+import numpy as np
+import tree
+from ray.rllib.utils.filter import RunningStat
+from ray.rllib.utils.metrics import metrics_logger
+
+from rllib_ckpt.api.resuming.job import Job, records_in
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.reading import eras, new_stack
+from rllib_ckpt.reading.records import fields_of, short_name
+from rllib_ckpt.reading.view import Module
+from rllib_ckpt.rllib import buffers
+from rllib_ckpt.rllib.kept import KEY
+
+_STATE_FILE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck)")
+# Keys of a state that hold a setting, and that setting.
+_SETTINGS = {
+    "policy_mapping_fn": "policy_mapping_fn",
+    "eval_policy_mapping_fn": "policy_mapping_fn",
+    "agent_to_module_mapping_fn": "policy_mapping_fn",
+    "is_policy_to_train": "policies_to_train",
+    "should_module_be_updated": "policies_to_train",
+    "current_kl_coeff": "kl_coeff",
+}
+_RATE = re.compile(r"(\w+_)?lr(_schedule)?|optimization")
+
+
+def can_restore(job: Job) -> bool:
+    """Whether plain pickle reads every state here, and no override is lost to one of them."""
+    folder = job.checkpoint.folder
+    states = [folder[name] for name in folder.sizes if _STATE_FILE.fullmatch(name)]
+    is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
+    is_plain = is_plain and not _has_old_metrics(job)
+    is_ours = KEY in job.checkpoint.state  # ours know which settings have changed
+    clashes = any(_RATE.fullmatch(key) or key in _SETTINGS.values() for key in job.overrides)
+    return job.is_current and is_plain and (is_ours or not clashes) and not records_in(states)
+
+
+def _has_old_metrics(job: Job) -> bool:
+    """RLlib's own conversion of them fails on some, such as DQN's."""
+    saved = new_stack.metrics(job.checkpoint.state).values()
+    return hasattr(metrics_logger, "stats_from_legacy_state") and any("reduce" in m for m in saved)
+
+
+def _without_settings(job: Job, state: dict[str, Any]) -> dict[str, Any]:
+    """Less those settings that the config now has a better value for."""
+    return {
+        key: value
+        for key, value in state.items()
+        if key not in _SETTINGS
+        or not (value is None or _SETTINGS[key] in job.overrides or records_in(value))
+    }
+
+
+def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> dict:
+    """With the hyperparameters that torch has gained since, once the state is known to fit."""
+    counts = [[len(group["params"]) for group in each["param_groups"]] for each in (saved, live)]
+    indices = [index for group in saved["param_groups"] for index in group["params"]]
+    misfits = [
+        index
+        for index, shape in zip(indices, shapes, strict=False)
+        for value in saved["state"].get(index, {}).values()
+        if np.ndim(value) == len(shape) > 0 and 1 not in value.shape and value.shape != shape
+    ]
+    if counts[0] != counts[1] or misfits:
+        raise CheckpointError(
+            printable(f"The saved optimizer {name} is for other parameters than the model has: ")
+            + f"{counts[0]} tensors against {counts[1]}, {len(misfits)} of another shape. "
+            "Pass the model settings that it was trained with."
+        )
+    has_new_rate = any(_RATE.fullmatch(key) for key in job.overrides)
+    groups = [
+        new | old | ({"lr": new["lr"]} if has_new_rate else {})
+        for old, new in zip(saved["param_groups"], live["param_groups"], strict=True)
+    ]
+    return {**saved, "param_groups": groups}
+
+
+def _shapes(optimizer: Any) -> list[tuple]:
+    return [tuple(p.shape) for group in optimizer.param_groups for p in group["params"]]
+
+
+def todays_state(job: Job, algorithm: Any) -> dict[str, Any]:
+    folder = job.checkpoint.folder
+    state = (_new_stack_state if job.checkpoint.stack == "new" else _old_stack_state)(
+        job, algorithm
+    )
+    if KEY in job.checkpoint.state:  # we keep replay buffers in files of their own
+        files = {name: f"{name}.pkl" for name in buffers.of(algorithm)}
+        stored = {name: folder[file] for name, file in files.items() if file in folder.sizes}
+        state[KEY] = {**state[KEY], "buffers": stored}
+    return state
+
+
+def _old_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
+    checkpoint, runner = job.checkpoint, algorithm.env_runner
+    saved = checkpoint.state if job.is_current else {}
+    worker = fields_of(checkpoint.state.get("worker"))
+    policies = {}
+    for key, module in checkpoint.modules.items():
+        if key not in runner.policy_map and not job.is_current:
+            raise CheckpointError(printable(f"`policies` lacks the saved policy {key!r}."))
+        policies[key] = _policy_state(job, key, module, runner.policy_map.get(key))
+    mapping = _without_settings(job, {k: v for k, v in worker.items() if k in _SETTINGS})
+    counters = algorithm._counters.copy()
+    counters.update(checkpoint.counters)
+    return {
+        **_without_settings(job, saved),
+        "algorithm_class": type(algorithm),
+        "config": algorithm.config.get_state(),
+        "worker": {
+            "policy_mapping_fn": runner.policy_mapping_fn,
+            "is_policy_to_train": runner.is_policy_to_train,
+            **mapping,
+            "policy_ids": list(dict.fromkeys([*runner.policy_map, *policies])),
+            "policy_states": policies,
+            "filters": worker["filters"] if job.is_current else runner.get_filters(),
+        },
+        "counters": counters,
+        "training_iteration": checkpoint.iteration or 0,
+    }
+
+
+def _policy_state(job: Job, key: str, module: Module, policy: Any) -> dict[str, Any]:
+    state = _without_settings(job, module.state)
+    if job.is_current:
+        if policy is not None:
+            old = state["policy_spec"]["config"]
+            kept = {name: value for name, value in old.items() if not records_in(value)}
+            state["policy_spec"] = state["policy_spec"] | {
+                "policy_class": type(policy),
+                "config": {**policy.config, **kept},
+            }
+        if KEY in state or policy is None:
+            return state
+    else:
+        state.pop("policy_spec", None)
+        state["connector_configs"] = _connectors(job, key, module, policy)
+        state.setdefault("global_timestep", job.checkpoint.counters.get("num_env_steps_sampled", 0))
+        last_used = eras.learner_stats(job.checkpoint, key).get("cur_kl_coeff")
+        if last_used is not None and "kl_coeff" not in job.overrides:
+            state.setdefault("current_kl_coeff", float(last_used))
+    if len(module.optimizers) == len(policy._optimizers):
+        state["_optimizer_variables"] = [
+            _optimizer(job, saved, live.state_dict(), _shapes(live), f"{key}/{name}")
+            for (name, saved), live in zip(
+                module.optimizers.items(), policy._optimizers, strict=True
+            )
+        ]
+    return state
+
+
+def _connectors(job: Job, key: str, module: Module, policy: Any) -> dict[str, Any]:
+    """Today's connectors for the config, with the saved filter in them."""
+    agent, action = policy.agent_connectors, policy.action_connectors
+    names = {type(each).__name__ for each in agent.connectors + action.connectors}
+    if others := [name for name in module.connectors if name not in names]:
+        job.notes.append(f"policy {key} is without its connectors {', '.join(others)}")
+    filters = [each.filter for each in agent.connectors if hasattr(each, "filter")]
+    if bool(filters) != (module.filter is not None):
+        has, lacks = ("config", "checkpoint") if filters else ("checkpoint", "config")
+        raise CheckpointError(
+            printable(f"Policy {key}: the {has} has an observation filter and the {lacks} none. ")
+            + "The weights were trained on what the saved one gave, so leave it as it was."
+        )
+    if saved := module.filter:
+        stats = [RunningStat.from_state(each.to_state()) for each in saved.stats]
+        filters[0].running_stats = tree.unflatten_as(filters[0].running_stats, stats)
+        filters[0].demean, filters[0].destd, filters[0].clip = saved.demean, saved.destd, saved.clip
+    return {"agent": agent.to_state(), "action": action.to_state()}
+
+
+def _new_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
+    checkpoint = job.checkpoint
+    state = _saved_tree(job) if job.is_current else _upgraded_tree(job, algorithm)
+    learner = state["learner_group"]["learner"]
+    if not job.is_current or _has_old_metrics(job):
+        state["metrics_logger"] = {"stats": _lifetime_metrics(job)}
+        learner.pop("metrics_logger", None)
+    if KEY not in learner:
+        live = _ask_learner(algorithm, _optimizers_of)
+        learner["optimizer"] = {}
+        for key, module in checkpoint.modules.items():
+            for name, saved in module.optimizers.items():
+                if name in live:  # else the restore names it
+                    saved = _optimizer(job, saved, live[name][0], live[name][1], name)
+                learner["optimizer"][name] = {"module_id": key, "state": saved}
+    return state
+
+
+def _optimizers_of(learner: Any) -> dict[str, tuple[dict, list]]:
+    return {
+        name: ({"param_groups": each.state_dict()["param_groups"]}, _shapes(each))
+        for name, each in learner._named_optimizers.items()
+    }
+
+
+def _ask_learner(algorithm: Any, question: Any) -> Any:
+    return next(iter(algorithm.learner_group.foreach_learner(question))).get()
+
+
+def _saved_tree(job: Job) -> dict[str, Any]:
+    """The files as the one dict that `get_state` gave."""
+    folder = job.checkpoint.folder
+    state: dict[str, Any] = {}
+    for name in filter(_STATE_FILE.fullmatch, folder.sizes):
+        level = state
+        for part in filter(None, posixpath.dirname(name).split("/")):
+            level = level.setdefault(part, {})
+        level.update(_without_settings(job, folder[name]))
+    return state
+
+
+def _upgraded_tree(job: Job, algorithm: Any) -> dict[str, Any]:
+    checkpoint = job.checkpoint
+    live = algorithm.learner_group.get_weights()
+    # RLlib has added constants to its modules over time. They come from the config.
+    weights = {
+        key: {n: v for n, v in live.get(key, {}).items() if n.endswith("_const")} | module.weights
+        for key, module in checkpoint.modules.items()
+    }
+    steps = checkpoint.counters.get("num_env_steps_sampled", 0)
+    runner: dict[str, Any] = {"num_env_steps_sampled_lifetime": steps}
+    for name in ("env_to_module", "module_to_env"):
+        if pipeline := getattr(checkpoint, name):
+            states = {short_name(c.cls): c.state for c in pipeline.connectors if c.state}
+            runner[f"{name}_connector"] = states
+    return {
+        # This makes the restore strict about connectors, where the release saved them.
+        **({KEY: {"stock": True}} if checkpoint.env_to_module else {}),
+        "learner_group": {"learner": {"rl_module": weights}},
+        **({"env_runner": runner} if algorithm.config.is_online else {}),
+        "training_iteration": checkpoint.iteration or 0,
+    }
+
+
+def _lifetime_metrics(job: Job) -> dict[str, Any]:
+    """The counters, in the form that RLlib still converts. Other metrics start afresh."""
+    sums = {
+        key: new_stack.lifetime_sum(metric)
+        for key, metric in new_stack.metrics(job.checkpoint.state).items()
+        if key[0] in ("env_runners", "learners") and metric.get("reduce") == "sum"
+        if any(str(part).endswith("_lifetime") for part in key)
+    }
+    if steps := job.checkpoint.counters.get("num_env_steps_sampled"):
+        sums["env_runners", "num_env_steps_sampled_lifetime"] = steps
+    return {
+        "--".join(map(str, key)): {"reduce": "sum", "clear_on_reduce": False, "values": [total]}
+        for key, total in sums.items()
+    }
+
+
+def not_held(job: Job, algorithm: Any) -> list[str]:
+    """What stock RLlib did not save, or saved in a form that is not read."""
+    checkpoint, modules = job.checkpoint, job.checkpoint.modules.values()
+    if KEY in checkpoint.state:
+        return []
+    lost = ["optimizer state"] * (not any(module.optimizers for module in modules))
+    has_buffer = job.is_current and "local_replay_buffer" in checkpoint.state
+    if algorithm.local_replay_buffer is not None and not has_buffer:
+        lost.append("replay buffer (it starts empty)")
+    if checkpoint.stack == "old":
+        policy = algorithm.get_policy(next(iter(checkpoint.modules)))
+        if hasattr(policy, "target_model"):
+            lost.append("target networks (they start as copies of the online ones)")
+        if hasattr(policy, "kl_coeff") and not all("current_kl_coeff" in m.state for m in modules):
+            lost.append("KL coefficient (it is the last one reported, or else the config's)")
+    elif checkpoint.algorithm in ("PPO", "APPO") and algorithm.config.use_kl_loss:
+        lost.append("KL coefficient (it is the config's)")
+    elif checkpoint.algorithm in ("SAC", "CQL", "TQC"):
+        lost.append("temperature (it is the config's)")
+    return [*lost, "random number generators and episodes under way"]
