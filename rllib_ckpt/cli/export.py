@@ -1,5 +1,7 @@
 """`rllib-ckpt export`."""
 
+import tempfile
+import warnings
 from pathlib import Path
 
 import click
@@ -31,16 +33,42 @@ def command(
             f"Cannot tell the format from the ending of {out}. "
             f"Use .onnx, .pt2 or .safetensors, or give --format {'|'.join(_FORMATS)}."
         )
-    if format == "rllib":
-        if policy or agent:
-            raise UsageError("The rllib format holds every policy. Leave out --policy and --agent.")
-        from rllib_ckpt.serving.plain import export_plain
+    if format == "rllib" and (policy or agent):
+        raise UsageError("The rllib format holds every policy. Leave out --policy and --agent.")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", category=UserWarning, module="rllib_ckpt")
+        if format == "rllib":
+            notes = _export_checkpoint(path, out.expanduser(), trusted)
+        else:
+            from rllib_ckpt.serving.export import export
 
-        notes = export_plain(path, out.expanduser(), trusted)
-    else:
-        from rllib_ckpt.serving.export import export
-
-        options = {"policy_id": policy, "agent_id": agent, "trusted": trusted}
-        notes = export(path, out.expanduser(), format, **options)
+            options = {"policy_id": policy, "agent_id": agent, "trusted": trusted}
+            notes = export(path, out.expanduser(), format, **options)
+    for line in (line for warning in caught for line in f"warning: {warning.message}".split("\n")):
+        click.echo(printable(line), err=True)
     for line in [f"Wrote {out}", *notes]:
         click.echo(printable(line))
+
+
+def _export_checkpoint(path: str, out: Path, trusted: bool) -> list[str]:
+    from rllib_ckpt.api.load_algorithm import load_algorithm
+    from rllib_ckpt.api.resuming.job import Job
+    from rllib_ckpt.reading.eras import read_checkpoint
+    from rllib_ckpt.serving.plain import export_plain
+
+    checkpoint = read_checkpoint(path, trusted=trusted, optimizers=False)
+    if Job(checkpoint, {}).is_current:
+        return export_plain(checkpoint, out)
+    if not trusted:
+        raise UsageError(
+            f"{path} is not a whole checkpoint of a recent Ray. To convert it, its algorithm has "
+            "to be built, which runs its code: pass --trusted if you trust it."
+        )
+    algorithm = load_algorithm(path)
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        try:
+            algorithm.save(folder)
+        finally:
+            algorithm.stop()
+        return export_plain(read_checkpoint(folder, trusted=True, optimizers=False), out)

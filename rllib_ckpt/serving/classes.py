@@ -5,6 +5,9 @@ import re
 from typing import Any
 
 import torch
+from gymnasium import spaces
+from ray.rllib.utils.spaces.repeated import Repeated
+from ray.rllib.utils.spaces.simplex import Simplex
 
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.reading.records import Record, short_name
@@ -85,11 +88,27 @@ def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
         found = getattr(
             torch.nn.init if ".init." in value.name else torch.nn, short_name(value), None
         )
-    elif value.name.startswith("ray.") and short_name(value) == "DefaultModelConfig":
-        found = real(value.fields, role, checkpoint)
+    elif value.args is not None and value.name.startswith(("ray.rllib.", "gymnasium.spaces.")):
+        found = _instance(value, role, checkpoint)
     if found is None:
         raise refusal(value.name, role, checkpoint)
     return found
+
+
+def _instance(record: Record, role: str, checkpoint: Checkpoint) -> Any:
+    """RLlib's model config as a dict, and its own spaces, which the reader does not know."""
+    kind, fields = short_name(record), record.fields
+    if kind == "DefaultModelConfig":
+        return real(fields, role, checkpoint)
+    if kind == "Simplex":
+        return Simplex(tuple(fields.get("shape") or fields["_shape"]), dtype=fields["dtype"])
+    if kind == "Repeated":
+        return Repeated(real(to_space(fields["child_space"]), role, checkpoint), fields["max_len"])
+    if kind == "Tuple":
+        return spaces.Tuple(real(fields["spaces"], role, checkpoint))
+    if kind == "Dict":
+        return spaces.Dict(real(list(fields["spaces"].items()), role, checkpoint))
+    return None
 
 
 def refusal(name: str, role: str, checkpoint: Checkpoint, advice: str = "") -> CheckpointError:

@@ -116,7 +116,7 @@ def _run_module(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
             tree.map_structure(ops.as_input, initial),
         )
     outputs = actor.own_outputs(actor.forward(actor.module_inputs(inputs), explore=False))
-    actions = actor.best_actions(outputs)
+    actions = actor.actions_of(outputs, explore=False)
     if not initial:
         return actions
     tree.map_structure_with_path(

@@ -10,15 +10,16 @@ import numpy as np
 import torch
 from gymnasium import spaces
 from ray.rllib.algorithms.registry import get_policy_class
-from ray.rllib.core.rl_module.apis import TargetNetworkAPI
+from ray.rllib.core.rl_module.apis import InferenceOnlyAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils import exploration
 
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.reading import eras, inference, settings
-from rllib_ckpt.reading.records import Record, name_of, short_name
+from rllib_ckpt.reading.records import Record, lineage, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import is_rllibs, real, refusal
 from rllib_ckpt.state.rng import rngs_preserved
 
@@ -39,11 +40,15 @@ _NO_GPUS = {"num_gpus": 0, "num_gpus_per_env_runner": 0, "_fake_gpus": False}
 _ADDED_SINCE = "log_std_clip_param_const"
 
 
-def rebuild_network(checkpoint: Any, policy_id: Any = None, trusted: bool = False) -> Any:
+def rebuild_network(
+    checkpoint: Any, policy_id: Any = None, trusted: bool = False, to_act: bool = False
+) -> Any:
     """The RLModule (new stack) or Policy (old) in a checkpoint, on the CPU, with its weights.
 
     Args:
         checkpoint: A path, or what `read_checkpoint` returned, whose `trusted` then applies.
+        to_act: Leave out what only training needs: the critic of RLlib's own modules, and the
+            optimizers of its policies.
 
     Raises:
         NeedsTrust: It is made of the user's own code, and `trusted` is False.
@@ -51,9 +56,10 @@ def rebuild_network(checkpoint: Any, policy_id: Any = None, trusted: bool = Fals
     if not isinstance(checkpoint, Checkpoint):
         checkpoint = eras.read_checkpoint(checkpoint, trusted=trusted, optimizers=False)
     policy_id = choose(checkpoint, policy_id)
-    build = _build_module if checkpoint.stack == "new" else _build_policy
     with rebuilding(checkpoint, f"the network of {policy_id!r}"):
-        return build(checkpoint, checkpoint.modules[policy_id])
+        if checkpoint.stack == "old":
+            return _build_policy(checkpoint, policy_id, to_act)
+        return _build_module(checkpoint, policy_id, to_act)
 
 
 def choose(checkpoint: Checkpoint, policy_id: Any) -> str:
@@ -86,30 +92,42 @@ def rebuilding(checkpoint: Checkpoint, what: str) -> Iterator[None]:
         ) from error
 
 
-def _build_module(checkpoint: Checkpoint, saved: Module) -> Any:
+def _build_module(checkpoint: Checkpoint, module_id: str, to_act: bool) -> Any:
+    saved = checkpoint.modules[module_id]
     cls = real(saved.cls, "RLModule class", checkpoint)
     kwargs = real(saved.kwargs, "RLModule's setting", checkpoint)
-    observations, actions = _spaces(checkpoint, saved)
+    observations, actions = spaces_of(checkpoint, saved)
+    if to_act and is_rllibs(name_of(cls)) and issubclass(cls, InferenceOnlyAPI):
+        kwargs["inference_only"] = True
     module = cls(observation_space=observations, action_space=actions, **kwargs)
-    load_module_weights(checkpoint, module, saved.weights)
+    restore_module(checkpoint, module_id, module)
     return module
 
 
-def load_module_weights(checkpoint: Checkpoint, module: Any, weights: dict[str, Any]) -> None:
+def restore_module(checkpoint: Checkpoint, module_id: str, module: Any) -> None:
+    weights = checkpoint.modules[module_id].weights
+    if module.inference_only and isinstance(module, InferenceOnlyAPI):
+        unused, built = tuple(module.get_non_inference_attributes()), module.state_dict()
+        weights = {k: v for k, v in weights.items() if k in built or not k.startswith(unused)}
     if isinstance(module, TargetNetworkAPI) and weights.keys() - module.state_dict().keys():
         module.make_target_networks()  # the Learner's job
     if type(module).set_state is TorchRLModule.set_state:
         _load_weights(checkpoint, module, weights)
     else:
         module.set_state(weights)
+    extras.restore_module(checkpoint, module_id, module)
     if isinstance(module, torch.nn.Module):
         module.eval()
 
 
-def _build_policy(checkpoint: Checkpoint, saved: Module) -> Any:
-    observations, actions = _spaces(checkpoint, saved)
+def _build_policy(checkpoint: Checkpoint, policy_id: str, to_act: bool) -> Any:
+    saved = checkpoint.modules[policy_id]
+    observations, actions = spaces_of(checkpoint, saved)
     cls = _policy_class(checkpoint, saved)
-    config = _policy_config(checkpoint, saved, everything=cls is not _stock_policy(checkpoint))
+    is_stock = cls is _stock_policy(checkpoint)
+    config = _policy_config(checkpoint, saved, everything=not is_stock)
+    if to_act and is_stock:  # the first optimizer of a process takes seconds to import its parts
+        cls = type(cls.__name__, (cls,), {"optimizer": lambda self: []})
     if is_preprocessed(saved):
         flatten = get_preprocessor(observations, include_multi_binary=_has_plain_net(saved))
         observations = flatten(observations, config["model"]).observation_space
@@ -118,10 +136,11 @@ def _build_policy(checkpoint: Checkpoint, saved: Module) -> Any:
     policy = cls(observations, actions, config)
     # Compiling a model puts a prefix on its names.
     weights = {key.removeprefix("_orig_mod."): value for key, value in saved.weights.items()}
-    if is_rllibs(name_of(type(policy).set_weights)):
+    if name_of(type(policy).set_weights).startswith(("ray.", "rllib_ckpt.")):
         _load_weights(checkpoint, policy.model, weights)
     else:
         policy.set_weights(weights)
+    extras.restore_policy(saved, policy)
     policy.global_timestep = int(saved.state.get("global_timestep", 0))
     return policy
 
@@ -150,7 +169,7 @@ def _with_python_sizes(space: Any) -> Any:
     return space
 
 
-def _spaces(checkpoint: Checkpoint, saved: Module) -> tuple[Any, Any]:
+def spaces_of(checkpoint: Checkpoint, saved: Module) -> tuple[Any, Any]:
     if saved.observation_space is None or saved.action_space is None:
         raise UsageError(
             f"{printable(checkpoint.folder.location)} does not hold the env's spaces. Pass "
@@ -170,8 +189,11 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
         return cls
     advice = ", or pass a class that acts like it: config={'policy_class': ...}"
     # A class of Ray 1.x cannot be rebuilt on any terms, since its bases are gone.
-    if isinstance(cls, Record) and not is_rllibs(cls.name) and checkpoint.era != "single file":
-        raise refusal(cls.name, "policy class", checkpoint, advice)
+    if isinstance(cls, Record) and checkpoint.era != "single file":
+        # Ours that add only a mixin to a stock class are saved by name, and all others by value.
+        theirs = [name for name in lineage(cls) if not name.startswith("rllib_ckpt.")]
+        if theirs and not is_rllibs(theirs[0]):
+            raise refusal(theirs[0], "policy class", checkpoint, advice)
     name = cls if isinstance(cls, str) or cls is None else short_name(cls)
     if (stock := _stock_policy(checkpoint)) is None:
         raise CheckpointError(

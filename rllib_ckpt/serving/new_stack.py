@@ -2,33 +2,29 @@
 
 from typing import Any
 
+import numpy as np
 import torch
-from gymnasium import spaces
-from ray.rllib.connectors.module_to_env import GetActions
+import tree
+from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
-from ray.rllib.utils.spaces.space_utils import unbatch
+from ray.rllib.utils.numpy import convert_to_numpy
+from ray.rllib.utils.spaces.space_utils import clip_action, unbatch, unsquash_action
 
 from rllib_ckpt.reading.new_stack import LEARNER
-from rllib_ckpt.reading.records import short_name
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.serving import pipelines
 from rllib_ckpt.serving.agents import choose_agent
 from rllib_ckpt.serving.classes import is_rllibs, real
-from rllib_ckpt.serving.networks import load_module_weights, rebuild_network, rebuilding
+from rllib_ckpt.serving.networks import rebuild_network, rebuilding, restore_module
 from rllib_ckpt.state.devices import to_device
 
 # An episode is cut down to its last steps now and then, so that one without end takes no memory.
 _CUT_EVERY = 1000
 _LEAST_LOOKBACK = 100
-_FOR_STATE = {
-    "AddTimeDimToBatchAndZeroPad",
-    "AddStatesFromEpisodesToBatch",
-    "RemoveSingleTsTimeRankFromBatch",
-}
 
 
 class NewStackActor:
@@ -39,7 +35,7 @@ class NewStackActor:
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             saved = pipelines.saved_or_default(checkpoint, policy_id)
             self.env_to_module, self.module_to_env = (
-                pipelines.build(checkpoint, each, policy_id, device) for each in saved
+                pipelines.build(checkpoint, each, device) for each in saved
             )
             self.agent_id = choose_agent(checkpoint, policy_id, agent_id, self.env_to_module)
             self.network = to_device(self._network(checkpoint), device)
@@ -62,8 +58,8 @@ class NewStackActor:
         self._episodes: dict[int, Any] = {}
         self._last: dict[int, tuple[Any, dict]] = {}  # each row's action and other outputs
         self._shared: dict[str, Any] = {}
-        if not self._has_custom:
-            self._drop_idle_connectors()
+        scaling = self.module_to_env[NormalizeAndClipActions]
+        self._scaling = [each for each in scaling if each.normalize_actions or each.clip_actions]
 
     def own(self, by_agent: Any) -> Any:
         """The part of a space or of the env's data that is this agent's."""
@@ -84,12 +80,14 @@ class NewStackActor:
                 return self.network._forward_inference(inputs)
             return self.network.forward_inference(inputs)
 
-    def best_actions(self, outputs: dict[str, Any]) -> Any:
+    def actions_of(self, outputs: dict[str, Any], explore: bool) -> Any:
         """`GetActions` without the log-probabilities, which fail on a batch of mixed actions."""
         if Columns.ACTIONS in outputs:
             return outputs[Columns.ACTIONS]
-        distribution = self.module.get_inference_action_dist_cls()
-        distribution = distribution.from_logits(outputs[Columns.ACTION_DIST_INPUTS])
+        logits = outputs[Columns.ACTION_DIST_INPUTS]
+        if explore:
+            return self.module.get_exploration_action_dist_cls().from_logits(logits).sample()
+        distribution = self.module.get_inference_action_dist_cls().from_logits(logits)
         return distribution.to_deterministic().sample()
 
     def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
@@ -97,19 +95,32 @@ class NewStackActor:
         context = {"rl_module": self.network, "episodes": episodes, "explore": explore}
         inputs = self.env_to_module(batch={}, shared_data=self._shared, **context)
         outputs = self.forward(inputs, explore)
-        if not explore and type(self.module_to_env.connectors[0]) is GetActions:
-            own = self.own_outputs(outputs)
-            own[Columns.ACTIONS] = self.best_actions(own)
-            if not self._has_custom:
-                own.pop(Columns.ACTION_DIST_INPUTS, None)
-        outputs = self.module_to_env(batch=outputs, shared_data=self._shared, **context)
+        if not self._has_custom:
+            return self._to_env(self.own_outputs(outputs), explore)
 
+        outputs = self.module_to_env(batch=outputs, shared_data=self._shared, **context)
         rows = unbatch if self.agent_id is None else list
         actions = rows(outputs.pop(Columns.ACTIONS))
         for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, None)
-        for row, action in enumerate(actions) if self.remembers else ():
-            self._last[row] = action, {key: self.own(each[row]) for key, each in outputs.items()}
+        for row, action in enumerate(actions):
+            extra = {key: self.own(column[row]) for key, column in outputs.items()}
+            self._last[row] = self.own(action), extra
         return list(map(self.own, actions if for_env is None else rows(for_env)))
+
+    def _to_env(self, outputs: dict[str, Any], explore: bool) -> list[Any]:
+        """What RLlib's own module-to-env connectors do row by row, on the whole batch."""
+        actions = convert_to_numpy(self.actions_of(outputs, explore))
+        if self.module.is_stateful():
+            actions = tree.map_structure(lambda a: a[:, 0], actions)
+        if self.remembers:
+            state = outputs.get(Columns.STATE_OUT)
+            states = unbatch(convert_to_numpy(state)) if state else None
+            for row, action in enumerate(unbatch(tree.map_structure(np.copy, actions))):
+                self._last[row] = action, {Columns.STATE_OUT: states[row]} if states else {}
+        for connector in self._scaling:
+            fit = unsquash_action if connector.normalize_actions else clip_action
+            actions = fit(actions, self.own(connector._action_space_struct))
+        return list(actions) if isinstance(actions, np.ndarray) else unbatch(actions)
 
     def reset(self, row: int | None = None) -> None:
         for each in list(self._last) if row is None else [row]:
@@ -118,8 +129,13 @@ class NewStackActor:
     def _advance(self, row: int, obs: Any, reward: float) -> Any:
         """The row's episode with `obs` as its newest observation."""
         agent = self.agent_id
+        if not self.remembers and row in self._episodes:  # making one costs a tenth of a step
+            episode = self._episodes[row]
+            own = episode if agent is None else episode.agent_episodes[agent]
+            own.set_observations(new_data=obs, at_indices=-1)
+            return episode
         if row not in self._last:
-            self._episodes[row] = episode = self._new_episode(row)
+            self._episodes[row] = episode = self._new_episode()
             if agent is None:
                 episode.add_env_reset(obs)
             else:
@@ -128,45 +144,37 @@ class NewStackActor:
         episode, (action, extra) = self._episodes[row], self._last[row]
         if len(episode) >= _CUT_EVERY:
             episode = self._episodes[row] = episode.cut(len_lookback_buffer=self._lookback)
+        step = [obs, action, reward, extra]
         if agent is not None:
-            obs, reward, extra = {agent: obs}, {agent: reward}, {agent: extra}  # type: ignore[assignment]
-        episode.add_env_step(obs, action, reward, extra_model_outputs=extra)
+            step = [{agent: part} for part in step]
+        episode.add_env_step(*step[:3], extra_model_outputs=step[3])
         return episode
 
-    def _new_episode(self, row: int) -> Any:
-        # Connectors of the user's may keep state by the episode's id.
-        common: dict[str, Any] = {"id_": None if self._has_custom else f"row{row}"}
+    def _new_episode(self) -> Any:
         if self.agent_id is None:
             return SingleAgentEpisode(
-                observation_space=self.observation_space, action_space=self.action_space, **common
+                observation_space=self.observation_space, action_space=self.action_space
             )
         return MultiAgentEpisode(
             observation_space={self.agent_id: self.observation_space},
             action_space={self.agent_id: self.action_space},
             agent_to_module_mapping_fn=lambda *_: self.policy_id,
-            **common,
         )
 
     def _network(self, checkpoint: Checkpoint) -> Any:
         if self.agent_id is None:
-            return rebuild_network(checkpoint, self.policy_id)
+            return rebuild_network(checkpoint, self.policy_id, to_act=True)
         saved = checkpoint.folder.need("class_and_ctor_args", f"{LEARNER}/rl_module")
         cls = real(saved["class"], "MultiRLModule class", checkpoint)
         if cls is MultiRLModule:
             network = MultiRLModule()
-            network.add_module(self.policy_id, rebuild_network(checkpoint, self.policy_id))
+            network.add_module(
+                self.policy_id, rebuild_network(checkpoint, self.policy_id, to_act=True)
+            )
             return network
         # The user's own may pass one module's output to another, as with a shared encoder.
         args, kwargs = real(saved["ctor_args_and_kwargs"], "MultiRLModule's setting", checkpoint)
         network = cls(*args, **kwargs)
-        for key, module in checkpoint.modules.items():
-            load_module_weights(checkpoint, network[key], module.weights)
+        for key in checkpoint.modules:
+            restore_module(checkpoint, key, network[key])
         return network
-
-    def _drop_idle_connectors(self) -> None:
-        """Those that would change nothing still cost a good part of a step."""
-        idle = set() if self.module.is_stateful() else set(_FOR_STATE)
-        if isinstance(self.action_space, spaces.Discrete | spaces.MultiDiscrete):
-            idle.add("NormalizeAndClipActions")
-        for pipeline in (self.env_to_module, self.module_to_env):
-            pipeline.connectors = [c for c in pipeline.connectors if short_name(c) not in idle]

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space, spaces
+from ray.rllib.utils.spaces.repeated import Repeated
 
 from rllib_ckpt.errors import UsageError, printable
 
@@ -29,6 +30,10 @@ def conform(obs: Any, space: Space, where: str = "obs") -> Any:
             found = f"has {len(obs)} items" if isinstance(obs, tuple | list) else _kind(obs)
             raise _wrong(where, found, f"a tuple of {len(space)}")
         return tuple(conform(obs[i], sub, f"{where}[{i}]") for i, sub in enumerate(space))
+    if isinstance(space, Repeated):
+        if not isinstance(obs, list | np.ndarray) or len(obs) > space.max_len:
+            raise _wrong(where, f"is {obs!r:.60}", f"a list of at most {space.max_len}")
+        return [conform(item, space.child_space, f"{where}[{i}]") for i, item in enumerate(obs)]
     return obs
 
 

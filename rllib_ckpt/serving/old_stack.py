@@ -1,6 +1,8 @@
 """Acting with a Policy and its agent and action connectors, as a RolloutWorker does."""
 
+import copy
 from collections import OrderedDict
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,7 @@ from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.filters import frozen_filter
-from rllib_ckpt.serving.networks import is_preprocessed, rebuild_network, rebuilding
+from rllib_ckpt.serving.networks import is_preprocessed, rebuild_network, rebuilding, spaces_of
 from rllib_ckpt.state.devices import to_device
 
 _AGENT = "agent"
@@ -35,23 +37,26 @@ _NEEDLESS = ("ConvertToNumpyConnector", "ImmutableActionsConnector")
 class OldStackActor:
     def __init__(self, checkpoint: Checkpoint, policy_id: str, device: Any) -> None:
         saved = checkpoint.modules[policy_id]
-        self.policy = policy = to_device(rebuild_network(checkpoint, policy_id), device)
+        policy = rebuild_network(checkpoint, policy_id, to_act=True)
+        self.policy = to_device(policy, device)
         self.network = policy.model
-        self.observation_space, self.action_space = saved.observation_space, saved.action_space
+        self.observation_space, self.action_space = spaces_of(checkpoint, saved)
         self._timestep = policy.global_timestep
         self._rows: set[int] = set()
 
         views = {k: v for k, v in policy.view_requirements.items() if v.used_for_compute_actions}
         self.views, self.initial_state = views, policy.get_initial_state()
-        self.takes_reward = any((v.data_col or k) == "rewards" for k, v in views.items())
+        self._columns = {view.data_col or name for name, view in views.items()}
+        self.takes_reward = "rewards" in self._columns
         self._uses_history = list(views) != ["obs"] or list(views["obs"].shift_arr) != [0]
-        self.remembers = self._uses_history
+        self._has_custom = False
         self.keys_sorted = _sorting_fits(self.observation_space)
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             listed = _listed(saved, policy.config)
             self.agent_connectors, self.action_connectors = (
                 self._connectors(checkpoint, saved, listed[side]) for side in ("agent", "action")
             )
+        self.remembers = self._uses_history or self._has_custom
 
     def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
         rows = range(len(observations))
@@ -65,16 +70,19 @@ class OldStackActor:
         for connector in self.agent_connectors:
             items = connector(items)
         if self._uses_history:
-            inputs = concat_samples([item.data.sample_batch for item in items])
+            batches = [item.data.sample_batch for item in items]
+            inputs = concat_samples(batches) if len(batches) > 1 else batches[0]
         else:
             inputs = SampleBatch(obs=batch([item.data["new_obs"] for item in items]))
         actions, state, extra = self.policy.compute_actions_from_input_dict(
             inputs, explore=explore, timestep=self._timestep
         )
 
+        if not self._has_custom:
+            extra = {key: value for key, value in extra.items() if key in self._columns}
         sent = []
         for row, action in enumerate(unbatch(actions)):
-            extras = tree.map_structure(lambda x, i=row: x[i], extra) if self.remembers else {}
+            extras = {k: tree.map_structure(itemgetter(row), v) for k, v in extra.items()}
             raw = items[row].data.raw_dict if self._uses_history else items[row].data
             output = action, [piece[row] for piece in state], extras
             item = ActionConnectorDataType(row, _AGENT, raw, output)
@@ -83,7 +91,7 @@ class OldStackActor:
             for connector in self.action_connectors:
                 item = connector(item)
             sent.append(item.output[0])
-        return sent
+        return copy.deepcopy(sent) if self.remembers else sent  # the caller may change them
 
     def reset(self, row: int | None = None) -> None:
         for each in self._rows if row is None else [row]:
@@ -104,9 +112,11 @@ class OldStackActor:
             elif name in _PLAIN or name == "ClipRewardAgentConnector":
                 connector = get_connector(name, context, None if name in _PLAIN else params)
             elif checkpoint.folder.trusted:
-                connector, self.remembers = get_connector(name, context, params), True
+                connector, self._has_custom = get_connector(name, context, params), True
             else:
                 raise refusal(name, "connector", checkpoint)
+            if name == "ObsPreprocessorConnector":
+                _accept_any_value(connector._preprocessor)
             connector.in_eval()
             connectors.append(connector)
         return connectors
@@ -139,6 +149,13 @@ def _default(saved: Module, config: dict[str, Any]) -> list[tuple[str, Any]]:
         name = kind if isinstance(kind, str) else name_of(kind)
         raise CheckpointError(f"It was trained with the filter {name!r}, which cannot be restored.")
     return listed + [(name, None) for name in _HISTORY]
+
+
+def _accept_any_value(preprocessor: Any) -> None:
+    """RLlib raises on a value outside the Box, but looks at only every hundredth observation."""
+    preprocessor.check_shape = lambda obs: None
+    for part in getattr(preprocessor, "preprocessors", ()):
+        _accept_any_value(part)
 
 
 def _sorting_fits(space: Any) -> bool:

@@ -9,11 +9,12 @@ from ray.rllib.connectors.module_to_env import ModuleToEnvPipeline
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.utils import force_list
 
-from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Connector, Pipeline
+from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import builtin, is_rllibs, real
 from rllib_ckpt.serving.filters import connector_filter, frozen_filter
+from rllib_ckpt.state import attributes
 
 _TO_MODULE, _TO_ENV = "env_to_module_connector", "module_to_env_connector"
 _DEFAULTS = {
@@ -52,7 +53,7 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
     return pipelines
 
 
-def build(checkpoint: Checkpoint, saved: Pipeline, policy_id: str, device: Any) -> Any:
+def build(checkpoint: Checkpoint, saved: Pipeline, device: Any) -> Any:
     inputs = real((saved.observation_space, saved.action_space), "space", checkpoint)
     listed = _with_time_axis(saved.connectors)
     classes = [c.cls if _is_made(c) else real(c.cls, "connector", checkpoint) for c in listed]
@@ -86,14 +87,29 @@ def build(checkpoint: Checkpoint, saved: Pipeline, policy_id: str, device: Any) 
         else:
             connectors.append(cls(*each.args, **real(each.kwargs, "setting", checkpoint)))
 
-    kind = EnvToModulePipeline if saved.folder.endswith(_TO_MODULE) else ModuleToEnvPipeline
+    kind = EnvToModulePipeline if _name(saved) == _TO_MODULE else ModuleToEnvPipeline
     pipeline = kind(*inputs, connectors=connectors)
-    for each, connector in zip(listed, connectors, strict=True):
-        twins = [other for other in listed if short_name(other.cls) == short_name(each.cls)]
-        if each.state and any(other is not each and other.state is each.state for other in twins):
-            raise CheckpointError(f"RLlib saved one state for two {short_name(each.cls)}s.")
-        _set_state(connector, each.state)
+    for name in dict.fromkeys(map(short_name, connectors)):
+        pairs = [(c, e) for c, e in zip(connectors, listed, strict=True) if short_name(c) == name]
+        _restore(checkpoint, _name(saved), pairs)
     return pipeline
+
+
+def _name(pipeline: Pipeline) -> str:
+    return pipeline.folder.rpartition("/")[2]
+
+
+def _restore(checkpoint: Checkpoint, pipeline: str, pairs: list[tuple[Any, Connector]]) -> None:
+    """The connectors of one class, for which RLlib itself has only one slot."""
+    first, saved = pairs[0]
+    are_twins, entries = len(pairs) > 1 and bool(saved.state), []
+    if are_twins or attributes.declared(first):
+        entries = extras.connector_entries(checkpoint, pipeline, short_name(first))
+    if are_twins and len(entries) != len(pairs):
+        raise ValueError(f"RLlib saved one state for its {len(pairs)} {short_name(first)}s")
+    for i, (connector, saved) in enumerate(pairs):
+        _set_state(connector, entries[i]["state"] if are_twins else saved.state)
+        attributes.put(connector, entries[i]["kept"] if entries else {})
 
 
 def _is_made(connector: Connector) -> bool:
@@ -137,7 +153,7 @@ def _default_connectors(checkpoint: Checkpoint, pipeline: Pipeline) -> list[Conn
 
 def _from_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Any) -> list[Any]:
     """What the config's function for this pipeline makes when there is no env."""
-    name = _TO_MODULE if pipeline.folder.endswith(_TO_MODULE) else _TO_ENV
+    name = _name(pipeline)
     function = real(checkpoint.config.get(f"_{name}"), name, checkpoint)
     if function is None:
         return []

@@ -38,7 +38,9 @@ class Program(torch.nn.Module):
             if space.shape is None or space.dtype is None:
                 raise ops.NotExportable(f"The space {type(space).__name__}")
 
-        obs = tree.map_structure(torch.tensor, self.sample(_EXAMPLE_ROWS, np.random.default_rng(0)))
+        obs = tree.map_structure(
+            torch.tensor, self._observations(_EXAMPLE_ROWS, np.random.default_rng(0))
+        )
         memory = ops.Memory(_EXAMPLE_ROWS)
         with torch.no_grad():
             step(actor, obs, memory)
@@ -73,9 +75,8 @@ class Program(torch.nn.Module):
             name = type(self.network).__name__
             raise ops.NotExportable(f"The network {name} ({reason})") from error
 
-    def sample(self, rows: int, rng: np.random.Generator) -> Any:
-        """A batch of observations."""
-        return tree.map_structure(lambda space: _sample(space, rows, rng), self.obs_space)
+    def _observations(self, rows: int, rng: np.random.Generator) -> Any:
+        return tree.map_structure(lambda space: sample(space, rows, rng), self.obs_space)
 
     def prove(self, run: Runner) -> float:
         """Play episodes on `run` and on RLlib's own connectors; give the largest difference."""
@@ -86,7 +87,7 @@ class Program(torch.nn.Module):
             # Long enough for the deepest history to fill, and then to shift.
             depth = max((piece.shape[1] for piece in state if piece.ndim > 2), default=0)
             for t in range(_CHECKED_STEPS + min(depth, 100)):
-                obs = self.sample(rows, rng)
+                obs = self._observations(rows, rng)
                 reward = rng.normal(0, 2.0 * bool(t), rows).astype(np.float32)
                 singles = [tree.map_structure(lambda x, i=i: x[i].copy(), obs) for i in range(rows)]
                 expected = tree.flatten(batch(self.actor.step(singles, list(reward), False)))
@@ -112,7 +113,7 @@ def _difference(where: str, expected: np.ndarray, found: np.ndarray) -> float:
     )
 
 
-def _sample(space: Space, rows: int, rng: np.random.Generator) -> np.ndarray:
+def sample(space: Space, rows: int, rng: np.random.Generator) -> np.ndarray:
     shape = (rows, *(space.shape or ()))
     if isinstance(space, spaces.Box):
         # Envs write "unbounded" as the largest float too, where no network is of any use.

@@ -1,12 +1,15 @@
 """Small real training runs, and what their evaluation runners sent to the env."""
 
 import copy
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import pytest
 import torch
+import tree
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from ray.rllib.algorithms.appo import APPOConfig
 from ray.rllib.algorithms.bc import BCConfig
@@ -27,6 +30,8 @@ from ray.rllib.core.rl_module import RLModuleSpec
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from ray.rllib.policy.view_requirement import ViewRequirement
+
+import rllib_ckpt as rc
 
 LENGTH = 6
 VECTOR = Box(-1.0, 5.0, (3,))
@@ -49,8 +54,9 @@ class Noise(gym.Env):
 
     def __init__(self, config, agent=None):
         self.observation_space, self.action_space = copy.deepcopy(config["spaces"])
-        self.observation_space.seed(0)
-        self.rng, self.agent = np.random.default_rng(0), agent
+        seed = sum(str(agent).encode())
+        self.observation_space.seed(seed)
+        self.rng, self.agent = np.random.default_rng(seed), agent
 
     def reset(self, *, seed=None, options=None):
         self.steps, self.last = [], (self.observation_space.sample(), None)
@@ -196,6 +202,7 @@ CONFIGS = {
     "new-own-module": lambda: new((VECTOR, TORQUE)).rl_module(
         rl_module_spec=RLModuleSpec(module_class=Doubled)
     ),
+    "new-two-filters": lambda: new((VECTOR, TORQUE), lambda: [Filter(clip_by_value=1.0), Filter()]),
     "new-own-connector": lambda: new((VECTOR, TORQUE), lambda: Shifted(by=3.0)),
     "new-dqn": lambda: new((VECTOR, CHOICE), config=DQNConfig),
     "new-rainbow": lambda: new((VECTOR, CHOICE), config=DQNConfig).training(num_atoms=3),
@@ -237,6 +244,48 @@ class Run:
     path: Path
     sent: dict
 
+    @property
+    def episodes(self):
+        """Those of the only agent, or of the first."""
+        return next(iter(self.sent.values()))
+
+
+@functools.cache
+def _recorded(name, ours, root):
+    config = CONFIGS[name]()
+    config = rc.enable(config, verify_every=0) if ours else config
+    return record(config, root / f"{name}-{'ours' if ours else 'stock'}")
+
+
+@pytest.fixture
+def run(cluster, tmp_path_factory):
+    """By name, a run of stock RLlib or one through `enable`. Each is made once."""
+    return lambda name, ours=False: _recorded(name, ours, tmp_path_factory.getbasetemp())
+
+
+def cases(quick, among=CONFIGS):
+    """Test parameters, of which all but `quick` are slow."""
+    slow = [pytest.param(name, marks=pytest.mark.slow) for name in among if name not in quick]
+    return [*quick, *slow]
+
+
+def policy_for(name, agent):
+    return ROLES[agent] if name.endswith("team") else None
+
+
+def play(policy, episodes):
+    actions = []
+    for episode in episodes:
+        policy.reset()
+        actions.append([policy.act(obs, reward=reward) for obs, reward, _ in episode])
+    return actions
+
+
+def assert_sent(actions, episodes):
+    sent = [[action for _, _, action in episode] for episode in episodes]
+    assert len(sent) >= 2
+    tree.map_structure(functools.partial(np.testing.assert_allclose, atol=1e-5), actions, sent)
+
 
 def record(config, path):
     """Train a little, save, and evaluate with the filters frozen."""
@@ -251,7 +300,7 @@ def record(config, path):
         freeze_filters(algo)
         SENT.clear()
         algo.evaluate()
-        return Run(path, dict(SENT))
+        return Run(path, copy.deepcopy(SENT))
     finally:
         algo.stop()
 
@@ -260,8 +309,8 @@ def freeze_filters(algo):
     """RLlib sends the training filters only to remote evaluation runners, and lets them drift."""
     runner = algo.eval_env_runner
     if algo.config.enable_rl_module_and_learner:
-        for connector in runner._env_to_module[Filter]:
-            connector.set_state(algo.env_runner._env_to_module[Filter][0].get_state())
+        for i, connector in enumerate(runner._env_to_module[Filter]):
+            connector.set_state(algo.env_runner._env_to_module[Filter][i].get_state())
             connector._update_stats = False
     elif algo.config.observation_filter != "NoFilter":
         runner.sync_filters(algo.env_runner.get_filters())

@@ -1,0 +1,39 @@
+"""What our checkpoints hold beyond RLlib's slots, as far as it bears on actions.
+
+That is the `checkpoint_attributes` of the user's classes, and each connector's state by position.
+"""
+
+from typing import Any
+
+from rllib_ckpt.reading.new_stack import LEARNER
+from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.state import attributes
+from rllib_ckpt.state.convert import unpack
+
+
+def restore_module(checkpoint: Checkpoint, module_id: str, module: Any) -> None:
+    # The Learner's file is large, so it is read only if there is something to find.
+    if attributes.declared(module) and KEY in checkpoint.state:
+        own = _own(checkpoint.folder.need("state", LEARNER))
+        attributes.put(module, own["modules"].get(module_id, {}))
+
+
+def restore_policy(saved: Module, policy: Any) -> None:
+    if KEY in saved.state and (attributes.declared(policy) or attributes.declared(policy.model)):
+        own = _own(saved.state)
+        attributes.put(policy, {name: own["kept"][name] for name in attributes.declared(policy)})
+        attributes.put(policy.model, own["parts"]["model"])
+
+
+def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[dict[str, Any]]:
+    """The "state" and the "kept" attributes of each connector called `name`, in order."""
+    runners = checkpoint.state.get(KEY, {}).get("runners", {}).get("train")
+    if not runners:
+        return []
+    state = unpack(*runners[max(runners)]["state"])  # one that samples
+    return [entry for entry in state[pipeline] if entry["class"] == name]
+
+
+def _own(state: dict[str, Any]) -> dict[str, Any]:
+    return unpack({KEY: state[KEY]}, state[KEY]["kinds"])[KEY]

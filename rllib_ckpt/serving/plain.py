@@ -1,0 +1,177 @@
+"""A copy of a checkpoint that stock RLlib opens where this package is not installed."""
+
+import os
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tree
+from ray import cloudpickle
+from ray.rllib.utils.spaces.space_utils import unbatch
+
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.reading.eras import read_checkpoint
+from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib import buffers, classes
+from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.serving import ops, verbatim
+from rllib_ckpt.serving.policy import load_actor
+from rllib_ckpt.serving.program import quiet, sample
+from rllib_ckpt.serving.verbatim import Call, Name
+from rllib_ckpt.state.compare import compare
+from rllib_ckpt.storage import manifest
+from rllib_ckpt.storage.location import copy_file, io_errors, locate
+
+_RLLIBS_PICKLES = re.compile(r"(.*/)?(class_and_ctor_args|(algorithm_|module_|policy_)?state)\.pkl")
+_BUFFERS = {f"{name}.pkl" for name in buffers.NAMES}
+_CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
+_LEFT_OUT = (
+    "Left out, as stock RLlib has no place for them: checksums, a replay buffer, and state that "
+    "stock does not save, such as KL coefficients."
+)
+
+
+def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
+    """Write `checkpoint`, which has today's layout, to the new folder `out`."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
+    folder = checkpoint.folder
+    is_ours = manifest.NAME in folder.sizes
+    with io_errors(f"write {out}"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
+            draft = Path(scratch, "checkpoint")
+            for name in folder.sizes.keys() - {manifest.NAME, *_BUFFERS}:
+                copy_file(folder.place / name, locate(draft / name))
+                if _RLLIBS_PICKLES.fullmatch(name):
+                    _rewrite(draft / name, name, checkpoint)
+            note = _check(checkpoint, draft)
+            os.replace(draft, out)
+    return [*[_LEFT_OUT] * is_ours, note]
+
+
+def _rewrite(file: Path, name: str, checkpoint: Checkpoint) -> None:
+    if KEY.encode() not in (data := file.read_bytes()):
+        return
+    try:
+        parsed = verbatim.parse(data)
+    except Exception as error:  # damage can surface as any error at all
+        raise CheckpointError(printable(f"{name} is damaged ({error!r}).")) from error
+    if name == manifest.STATE_FILE and checkpoint.stack == "old" and checkpoint.algorithm == "DQN":
+        parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
+    file.write_bytes(verbatim.unparse(parsed, lambda part: _without_us(part, name)))
+
+
+def _without_us(part: Any, file: str) -> Any:
+    """Our key is dropped, and our classes give way to the ones that they were made from."""
+    if type(part) is dict:
+        part.pop(KEY, None)
+        for key, value in part.items():
+            if key in ("callbacks_class", "callbacks") and type(value) is list and value:
+                part[key] = [each for each in value if not _is_ours(each)] or value[0]
+        if _is_ours((spec := fields_of(part.get("policy_spec"))).get("policy_class")):
+            spec["policy_class"] = spec["policy_class"].name  # as stock saves its own
+        return part
+    bases = _bases(part)
+    if bases and any(map(_is_ours, bases)):
+        args = part.operands[1]
+        stock = [_stock(base, file) if _is_ours(base) else base for base in bases]
+        # A mixin has no stock class, and the callback's is already below the user's.
+        others = [base for base in stock if base is not None]
+        others = [b for b in others if not _is_plain_callback(b)] or others
+        if args[3].get("__module__") == classes.__name__:  # the factory's, around the user's
+            return _without_us(others[0], file)
+        part.operands = part.operands[0], (*args[:2], tuple(others), *args[3:])
+    elif _is_ours(part):
+        return _stock(part, file) or _refuse(part, file)
+    elif isinstance(part, Call) and _imports_us(part):
+        _refuse(Name(KEY, ""), file)
+    return part
+
+
+def _bases(part: Any) -> tuple:
+    """Those of a class that was pickled by value."""
+    match part:
+        case Call(operands=(Name(name="_make_skeleton_class"), (_, _, tuple() as bases, *_))):
+            return bases
+    return ()
+
+
+def _imports_us(call: Call) -> bool:
+    match call:
+        case Call(operands=(Name(name="subimport"), (str() as module,))):
+            return module.partition(".")[0] == KEY
+    return False
+
+
+def _is_ours(part: Any) -> bool:
+    return isinstance(part, Name) and part.module.partition(".")[0] == KEY
+
+
+def _is_plain_callback(part: Any) -> bool:
+    return isinstance(part, Name) and (part.module, part.name) == _CALLBACK
+
+
+def _stock(ours: Name, file: str) -> Any:
+    if ours.name == "VerifyCallback":
+        return Name(*_CALLBACK)
+    if ours.name.endswith("Mixin"):
+        return None
+    fitted = getattr(classes, ours.name, None)
+    found = [cls for cls in getattr(fitted, "__mro__", ()) if cls.__module__.startswith("ray.")]
+    # RLlib makes some policy classes in a function, so they can be pickled only by value.
+    return verbatim.parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
+
+
+def _refuse(ours: Name, file: str) -> Any:
+    name = f"{ours.module}.{ours.name}".rstrip(".")
+    raise CheckpointError(
+        printable(f"Code in {file} uses {name}, so it cannot be opened without this package.")
+    )
+
+
+def _buildable(algorithm_class: Any) -> Any:
+    """Stock RLlib fails to build old-stack DQN's replay buffer. This subclass travels by value."""
+    from ray.rllib.utils.from_config import from_config
+    from ray.rllib.utils.replay_buffers import ReplayBuffer
+
+    def create(self: Any, config: Any) -> Any:
+        return from_config(ReplayBuffer, config["replay_buffer_config"])
+
+    create.__module__ = "__main__"
+    members = {"__module__": "__main__", "_create_local_replay_buffer_if_necessary": create}
+    made = verbatim.parse(cloudpickle.dumps(type("DQN", (), members)))
+    maker, args = made.operands
+    made.operands = maker, (*args[:2], (algorithm_class,), *args[3:])
+    return made
+
+
+def _check(original: Checkpoint, draft: Path) -> str:
+    copy = read_checkpoint(draft)
+    for key, module in original.modules.items():
+        if differences := compare(module.weights, copy.modules[key].weights):
+            raise CheckpointError(f"The copy's weights differ: {differences[0]}")
+    compared = []
+    for key in original.modules:
+        try:
+            with quiet():
+                expected = _actions(original.folder.place, key, original.folder.trusted)
+        except (CheckpointError, AttributeError):  # it needs trust or an agent, or has odd spaces
+            continue
+        with quiet():
+            found = _actions(draft, key, original.folder.trusted)
+        if differences := compare(expected, found):
+            raise CheckpointError(f"The copy acts differently: {differences[0]}")
+        compared.append(key)
+    acts = f", and the same actions from {', '.join(compared)}" * bool(compared)
+    return f"Compared with the original: the same weights{acts}."
+
+
+def _actions(path: Any, policy_id: str, trusted: bool) -> list[Any]:
+    actor, rng = load_actor(path, policy_id, trusted=trusted), np.random.default_rng(0)
+    leaves = ops.leaves(actor.observation_space)
+    episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
+    return [actor.step([obs], [1.0], False) for obs in episode]

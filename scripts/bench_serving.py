@@ -1,0 +1,145 @@
+"""`load_policy` against `Algorithm.from_checkpoint`, and `.act` against the same steps by hand.
+
+    python scripts/bench_serving.py [--rounds 3]
+
+Each pair is timed in turns, in one process with Ray already started. The figures are medians of
+wall time.
+"""
+
+import argparse
+import logging
+import statistics
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from loopback import confine
+
+Act = Callable[[Any], Any]
+
+
+def in_turns(rounds: int, *jobs: Callable[[], Any], after: Act = lambda _: None) -> list[float]:
+    times: list[list[float]] = [[] for _ in jobs]
+    for _ in range(rounds):
+        for job, taken in zip(jobs, times, strict=True):
+            start = time.perf_counter()
+            result = job()
+            taken.append(time.perf_counter() - start)
+            after(result)
+    return [statistics.median(taken) for taken in times]
+
+
+def make_config(stack: str, kind: str) -> Any:
+    """Default PPO on Pendulum, with its default two runners."""
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.connectors.env_to_module import MeanStdFilter
+
+    config = PPOConfig().environment("Pendulum-v1").training(train_batch_size=256, num_epochs=1)
+    model, filtered = {"use_lstm": kind == "LSTM", "max_seq_len": 20}, kind == "filter"
+    if stack == "new":
+        connector = (lambda env, spaces, device: MeanStdFilter()) if filtered else None
+        return config.rl_module(model_config=model).env_runners(env_to_module_connector=connector)
+    config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
+    config.env_runners(observation_filter="MeanStdFilter" if filtered else "NoFilter")
+    return config.training(model=model)
+
+
+def by_hand_new(algo: Any) -> tuple[Act, Callable[[], None]]:
+    from ray.rllib.connectors.env_to_module import MeanStdFilter
+    from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+
+    runner, now = algo.env_runner, {}
+    module = runner.module.eval()
+    for connector in runner._env_to_module[MeanStdFilter]:
+        connector._update_stats = False
+
+    def act(obs: Any) -> Any:
+        if now:
+            out = now["out"]
+            extra = {key: value[0] for key, value in out.items() if key == "state_out"}
+            now["episode"].add_env_step(obs, out["actions"][0], 0.0, extra_model_outputs=extra)
+        else:
+            now["episode"] = SingleAgentEpisode(observations=[obs], len_lookback_buffer=0)
+        shared = {"rl_module": module, "episodes": [now["episode"]], "explore": False}
+        shared["shared_data"] = {}
+        outputs = module.forward_inference(runner._env_to_module(**shared))
+        now["out"] = runner._module_to_env(batch=outputs, **shared)
+        return now["out"]["actions_for_env"][0]
+
+    return act, now.clear
+
+
+def by_hand_old(algo: Any) -> tuple[Act, Callable[[], None]]:
+    from ray.rllib.utils.policy import local_policy_inference
+
+    policy = algo.get_policy()
+
+    def act(obs: Any) -> Any:
+        return local_policy_inference(policy, "env", "agent", obs, explore=False)[0][0]
+
+    return act, lambda: policy.agent_connectors.reset("env")
+
+
+def measure(stack: str, kind: str, path: str, rounds: int) -> None:
+    import numpy as np
+    from ray.rllib.algorithms.algorithm import Algorithm
+
+    import rllib_ckpt as rc
+
+    algo = make_config(stack, kind).build_algo()
+    algo.train()
+    algo.save(path)
+    algo.stop()  # its local runner stays usable
+
+    observations = np.random.default_rng(0).uniform(-1, 1, (200, 3)).astype(np.float32)
+
+    def episode(act: Act, reset: Callable[[], None]) -> list[Any]:
+        reset()
+        return [act(obs) for obs in observations]
+
+    policy = rc.load_policy(path)
+    stock = (by_hand_new if stack == "new" else by_hand_old)(algo)
+    np.testing.assert_allclose(episode(policy.act, policy.reset), episode(*stock), atol=1e-5)
+    times = in_turns(5 * rounds, lambda: episode(policy.act, policy.reset), lambda: episode(*stock))
+    report(f"act, {stack} stack, {kind}", *(t / len(observations) for t in times), target=1.0)
+
+    if kind == "filter":
+        loads = (lambda: rc.load_policy(path)), (lambda: Algorithm.from_checkpoint(path))
+        times = in_turns(rounds, *loads, after=lambda x: isinstance(x, Algorithm) and x.stop())
+        report(f"load_policy, {stack} stack", *times, target=0.1)
+
+
+def report(name: str, ours: float, stock: float, target: float) -> None:
+    verdict = "met" if ours / stock <= target else "MISSED"
+    print(
+        f"{name:28} ours {ours * 1e3:8.3f} ms   stock {stock * 1e3:10.3f} ms   "
+        f"ratio {ours / stock:.3f}   target {target}: {verdict}",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    confine()
+    import ray
+    import torch
+
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
+    try:
+        for stack in ["new", "old"]:
+            for kind in ["plain", "filter", "LSTM"]:
+                with tempfile.TemporaryDirectory() as path:
+                    measure(stack, kind, path, rounds)
+    finally:
+        ray.shutdown()
+
+
+if __name__ == "__main__":
+    main()
