@@ -1,6 +1,7 @@
 """The allow-list: for each name that a file may call, a function of ours that does the same."""
 
 import collections
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,7 @@ _RENAMED = {
 _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (int, float, list, dict, set, str)}
 
 
+@functools.lru_cache(maxsize=1024)
 def canonical(name: str) -> str:
     """One spelling for a name that Python 2 or numpy 1 spelt otherwise."""
     for old, new in _RENAMED.items():

@@ -33,7 +33,7 @@ _SIGNATURES = {
     "xz": rb"\xfd7zXZ|\x5d\0\0",
     "lz4": rb"\x04\x22\x4d\x18",
     "json": rb'\s*(\{\s*["}]|\[\s*[-\d"\[\]{tfn])',
-    "msgpack": rb"[\x81-\x8f][\xa1-\xbf\xd9]|\xde..[\xa1-\xbf\xd9]|\x80\Z",
+    "msgpack": rb"([\x81-\x8f]|\xde..)[\0-\x1f\xa1-\xc0\xd9]|\x80\Z",
 }
 
 

@@ -54,7 +54,7 @@ class Source:
         return count
 
     def read(self, count: int) -> bytes:
-        data = self.file.read(count if 0 <= count < 4096 else self.require(count))
+        data = self.file.read(self.require(count))
         if len(data) != count:
             raise EOFError("it ends too early")
         return data

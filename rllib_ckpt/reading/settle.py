@@ -47,6 +47,7 @@ def settle(data: Any, open_nested: Callable[[bytes], Any], budget: Budget) -> An
         return done[id(value)]
 
     _, result, _, size = visit(data, 0)
+    done.clear()  # `visit` refers to itself, and would keep the data until the next collection
     budget.spend(size * BYTES_PER_VALUE, "its values")
     return result
 

@@ -8,7 +8,6 @@ checkpoint that is mostly weights.
 
 import collections
 import pickle
-import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -23,12 +22,20 @@ if TYPE_CHECKING:
 
 _RECONSTRUCT = "numpy._core.multiarray._reconstruct"
 JOBLIB_ARRAY = ".numpy_pickle.NumpyArrayWrapper"
-_LARGE = 2**20
+_LARGE = 2**16
 
 
 class _Dispatch(dict):
     def __missing__(self, code: int) -> Any:
         raise pickle.UnpicklingError(f"byte {code:#04x} is no pickle instruction")
+
+
+def _sized(width: int, convert: Callable[[bytes], Any]) -> Callable[["Unpickler"], None]:
+    return lambda self: self.stack.append(convert(self.source.read(self._length(width))))
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-8", "surrogatepass")
 
 
 class Unpickler(pickle._Unpickler):
@@ -38,13 +45,24 @@ class Unpickler(pickle._Unpickler):
     memo: dict[int, Any]
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
-    _unframer: Any
 
     def __init__(self, source: Source, reader: "Reader", storage: Callable | None = None) -> None:
         super().__init__(source, encoding="latin1")  # as numpy needs for Python 2's files
         self.source, self.reader, self.storage = source, reader, storage
         self.findings, self.budget = reader.findings, reader.budget
         self._memo_size_at: dict[int, int] = {}
+
+    def load(self) -> Any:
+        """Python's own loop, less its buffering of frames, which the file does faster."""
+        self.read, self.readline = self.source.file.read, self.source.readline
+        self.stack, self.metastack, self.proto = [], [], 0  # type: ignore[var-annotated]
+        self.append = self.stack.append
+        read, dispatch = self.read, self.dispatch
+        while (code := read(1)) != pickle.STOP:
+            if not code:
+                raise EOFError("it ends too early")
+            dispatch[code[0]](self)
+        return self.stack.pop()
 
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module:s}.{name:s}"
@@ -214,12 +232,14 @@ class Unpickler(pickle._Unpickler):
         items = self.pop_mark()
         self.stack.append(allowed.CALLS["builtins.frozenset"](items))
 
+    def _length(self, width: int) -> int:
+        return self.source.require(int.from_bytes(self.source.read(width), "little"))
+
     def _bytearray8(self) -> None:
-        (size,) = struct.unpack("<Q", self.read(8))
-        frame = self._unframer.current_frame
-        framed = frame is not None and frame.tell() < len(frame.getbuffer())
-        if size < _LARGE or framed or self.reader.trusted:
-            self.stack.append(bytearray(self.read(size)))
+        size = self._length(8)
+        if size < _LARGE or self.reader.trusted:
+            self.stack.append(data := bytearray(size))
+            self.source.readinto(data)
         else:
             self.stack.append(self._read_raw(size))
 
@@ -237,7 +257,15 @@ class Unpickler(pickle._Unpickler):
             pickle.DICT[0]: _dict,
             pickle.ADDITEMS[0]: _additems,
             pickle.FROZENSET[0]: _frozenset,
+            # And those that would allocate whatever length the file declares.
             pickle.BYTEARRAY8[0]: _bytearray8,
+            pickle.FRAME[0]: lambda self: self._length(8),
+            pickle.BINBYTES[0]: _sized(4, bytes),
+            pickle.BINBYTES8[0]: _sized(8, bytes),
+            pickle.BINUNICODE[0]: _sized(4, _text),
+            pickle.BINUNICODE8[0]: _sized(8, _text),
+            pickle.BINSTRING[0]: _sized(4, lambda data: data.decode("latin1")),
+            pickle.LONG4[0]: _sized(4, lambda data: int.from_bytes(data, "little", signed=True)),
         }
     )
 

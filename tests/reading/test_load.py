@@ -102,6 +102,14 @@ def test_safetensors_and_npz(tmp_path):
     assert compare({"w": weights["w"].numpy().T}, rc.load(tmp_path / "b.npz")) == []
 
 
+def test_rllibs_msgpack_mode(load):
+    import msgpack
+
+    array = {b"nd": True, b"type": "<f4", b"kind": b"", b"shape": [1], b"data": b"\0\0\x80?"}
+    loaded = load(msgpack.packb({None: {"weight": array}, 0: 1}))
+    assert compare({None: {"weight": np.ones(1, "float32")}, 0: 1}, loaded) == []
+
+
 def test_an_object_becomes_a_record(load):
     agent = Agent()
     record = load(pickle.dumps(agent))
