@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import re
 from typing import Any
 
 import gymnasium
@@ -25,8 +26,10 @@ _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
 _DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
 # Gone from RLlib, with nothing in their place.
 _DROPPED = ("horizon", "soft_horizon", "no_done_at_end", "env_task_fn", "sample_async")
-# Where an old release named a class of its own, today's default is the successor.
-_CLASSES = ("env_runner_cls", "_learner_class", "sample_collector", "callbacks_class")
+# Classes that RLlib has moved, and that today's default succeeds.
+_SUCCEEDED = re.compile(
+    r"DefaultCallbacks|SimpleListCollector|WhatToCompile|Learner$|\.AlgorithmConfig\."
+)
 
 
 def build_config(job: Job) -> Any:
@@ -55,6 +58,8 @@ def build_config(job: Job) -> Any:
             config[key] = settings.merge({key: default}, {key: value})[key]
         elif not (isinstance(value, Record) and is_rllibs(value)):
             job.missing[key] = records
+        elif not _SUCCEEDED.search(value.name):
+            job.notes.append(f"{key} has its default, since RLlib no longer has {value.name}")
     job.refuse_missing()
     _check_env(job, config)
     return config
@@ -105,7 +110,7 @@ def _upgrade(job: Job, saved: dict[str, Any], config: Any) -> None:
         if (value := saved.pop(key, None)) and not settings.is_deprecated(value):
             job.notes.append(f"{key}={value} no longer has any effect in RLlib")
     for key in [key for key in saved if key not in job.overrides]:
-        is_stale = key in _CLASSES and is_rllibs(saved[key])
+        is_stale = key == "env_runner_cls" and is_rllibs(saved[key])
         is_unset = saved[key] is None and key.startswith(("min_", "policy_mapping_fn"))
         if is_stale or is_unset or (key not in vars(config) and records_in(saved[key])):
             del saved[key]

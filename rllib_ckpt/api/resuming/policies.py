@@ -41,7 +41,9 @@ def policy_specs(job: Job, saved: dict[str, Any], config: Any) -> dict[str, Poli
                 old |= _own_settings(job, module, config)
             old |= _lstm_action_space(module)
             specs[key] = old | {k: v for k, v in specs.get(key, {}).items() if v and is_theirs}
-    if list(specs) != [DEFAULT_ID] and not saved.get("policy_mapping_fn"):
+    mapping = saved.get("policy_mapping_fn")
+    is_unknown = mapping is None or (is_rllibs(mapping) and records_in(mapping))
+    if list(specs) != [DEFAULT_ID] and is_unknown:
         raise UsageError(
             printable(f"The checkpoint has the policies {list(specs)}, ")
             + "and does not tell which agent uses which. Pass `policy_mapping_fn=...`."
