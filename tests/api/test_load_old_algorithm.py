@@ -77,6 +77,19 @@ def test_a_real_checkpoint_trains_on(samples, tmp_path, name):
         assert old[0, "step"] < new[0, "step"] <= old[0, "step"] + 20
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in RELEASES if "meanstd" in name])
+def test_remote_runners_add_to_the_saved_filter_once(samples, tmp_path, name):
+    folder = samples / "releases" / name
+    with loaded(folder, num_env_runners=2) as (algorithm, _):
+        for _ in range(2):
+            algorithm.train()
+        (found,) = filters(state_of(algorithm, tmp_path))
+    count = getattr(found, "stats", [found])[0].count
+    saved = json.loads((folder / "about.json").read_text())["filter"]["n"]
+    assert 256 <= count - saved < 600  # the last iteration's may not be merged yet
+
+
 def test_adabelief_keeps_its_none_entries(samples, tmp_path):
     folder = samples / "releases" / RELEASES[0]
     expected = json.loads((folder / "about.json").read_text())["param_group"]["buffer"]

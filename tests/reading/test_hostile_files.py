@@ -66,6 +66,14 @@ def test_no_code_in_a_file_runs(tmp_path, name):
     assert rc.diff(path, path) == []
     shown = CliRunner().invoke(main, ["inspect", str(path)], catch_exceptions=False)
     assert "mkdir" in shown.output or "<lambda>" in shown.output
+    # And in the place of an RLlib checkpoint's own files.
+    for part in ("algorithm_state.pkl", "class_and_ctor_args.pkl", "learner_group/state.pkl"):
+        (file := tmp_path / "checkpoint" / part).parent.mkdir(exist_ok=True)
+        file.write_bytes(path.read_bytes())
+    folder = str(tmp_path / "checkpoint")
+    rc.load(folder)
+    for command in (["inspect", folder], ["diff", folder, folder], ["verify", folder]):
+        CliRunner().invoke(main, command, catch_exceptions=False)
     assert not marker.exists()
 
 
