@@ -6,6 +6,7 @@ As a program it runs a command that way: `python scripts/loopback.py COMMAND...`
 import atexit
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,4 +40,6 @@ def confine() -> None:
 
 if __name__ == "__main__":
     confine()
-    sys.exit(subprocess.call(sys.argv[1:]))
+    command = subprocess.Popen(sys.argv[1:])
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the command to handle
+    sys.exit(command.wait())

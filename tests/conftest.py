@@ -35,3 +35,31 @@ def cluster():
     ray.init(num_cpus=8, include_dashboard=False, log_to_driver=False)
     yield
     ray.shutdown()
+
+
+@pytest.fixture
+def build(cluster):
+    """`build(config, iterations, **options)` gives an enabled Algorithm, stopped after the test.
+
+    The periodic check is off unless asked for, and `stock=True` leaves the config as it is.
+    """
+    import rllib_ckpt as rc
+
+    built = []
+
+    def build(config, iterations=0, stock=False, **options):
+        config = config if stock else rc.enable(config, **{"verify_every": 0, **options})
+        built.append(config.build_algo())
+        for _ in range(iterations):
+            built[-1].train()
+        return built[-1]
+
+    yield build
+    for algorithm in built:
+        algorithm.stop()
+
+
+@pytest.fixture
+def said(caplog):
+    """The package's warnings so far."""
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "rllib_ckpt"]

@@ -9,6 +9,9 @@ import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import ray
+from ray.exceptions import RayError
+
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import compat, pickling
 
@@ -26,13 +29,14 @@ def on_runners(group: Any, job: Job, only: int | None = None) -> dict[int, Any]:
     if group is None or only == 0:
         return results
     manager = group._worker_manager
-    ids = [i for i in manager.healthy_actor_ids() if only in (None, i)]
-    for result in _call(manager, ids, job):
-        if result.ok:
-            results[result.actor_id] = _unwrap(result.get(), f"EnvRunner {result.actor_id}")
+    ids = [i for i in sorted(manager.healthy_actor_ids()) if only in (None, i)]
+    for index, outcome in _call(manager, ids, job).items():
+        if isinstance(outcome, RayError):
+            logger.warning("EnvRunner %d is down, and is left out.", index)
+            manager.set_actor_state(index, healthy=False)
         else:
-            logger.warning("EnvRunner %d is down, and is left out.", result.actor_id)
-    return dict(sorted(results.items()))
+            results[index] = _unwrap(outcome, f"EnvRunner {index}")
+    return results
 
 
 def on_learners(group: Any, job: Job, only: int | None = None) -> list[Any]:
@@ -41,11 +45,7 @@ def on_learners(group: Any, job: Job, only: int | None = None) -> list[Any]:
         return [job(0)(group._learner)]
     manager = group._worker_manager
     ranks = [rank for rank in manager.actor_ids() if only in (None, rank)]
-    results = {result.actor_id: result for result in _call(manager, ranks, job)}
-    for rank in ranks:
-        if not results[rank].ok:
-            raise CheckpointError(f"Learner {rank} does not answer: {results[rank].get()}")
-    return [_unwrap(results[rank].get(), f"Learner {rank}") for rank in ranks]
+    return [_unwrap(each, f"Learner {rank}") for rank, each in _call(manager, ranks, job).items()]
 
 
 def on_first_learner(group: Any, function: Callable[[Any], Any]) -> Any:
@@ -76,9 +76,15 @@ class Bulk:
         self.value = value
 
 
-def _call(manager: Any, ids: list[int], job: Job) -> Any:
-    functions = [functools.partial(_guarded, job(i)) for i in ids]
-    return manager.foreach_actor(functions, remote_actor_ids=ids, healthy_only=False) if ids else []
+def _call(manager: Any, ids: list[int], job: Job) -> dict[int, Any]:
+    """Waits for all, so that none is still at work when the caller hears of one's failure."""
+    actors, outcomes = manager.actors(), {}
+    for i, ref in [(i, actors[i].apply.remote(functools.partial(_guarded, job(i)))) for i in ids]:
+        try:
+            outcomes[i] = ray.get(ref)
+        except RayError as error:
+            outcomes[i] = error
+    return outcomes
 
 
 def _guarded(function: Callable[[Any], Any], actor: Any) -> tuple[bool, Any]:
@@ -90,7 +96,9 @@ def _guarded(function: Callable[[Any], Any], actor: Any) -> tuple[bool, Any]:
         return False, str(error) if ours else f"{type(error).__name__}: {error}"
 
 
-def _unwrap(outcome: tuple[bool, Any], who: str) -> Any:
+def _unwrap(outcome: tuple[bool, Any] | RayError, who: str) -> Any:
+    if isinstance(outcome, RayError):
+        raise CheckpointError(f"{who} does not answer: {outcome}") from outcome
     ok, result = outcome
     if not ok:
         raise CheckpointError(f"{who}: {result}")

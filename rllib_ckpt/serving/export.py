@@ -41,7 +41,8 @@ def export(path: Any, out: Path, format: str, **options: Any) -> list[str]:
                 notes = _write_weights(path, draft, **options)
             else:
                 writer = _write_onnx if format == "onnx" else _write_pt2
-                notes = _write_program(Program(load_actor(path, **options)), draft, writer)
+                program = Program(load_actor(path, **options), by_name=format == "onnx")
+                notes = _write_program(program, draft, writer)
             os.replace(draft, out)
     return notes
 

@@ -35,7 +35,7 @@ _ACTING = """
 """.split()  # noqa: SIM905
 # Text under these names makes RLlib import or look up code.
 _CODE_BY_NAME = ("custom_model", "custom_action_dist", "custom_preprocessor")
-_NO_GPUS = {"num_gpus": 0, "num_gpus_per_env_runner": 0, "_fake_gpus": False}
+_ALONE = {"num_gpus": 0, "_fake_gpus": False, "num_env_runners": 0, "worker_index": 0}
 # A constant that later releases keep among the weights.
 _ADDED_SINCE = "log_std_clip_param_const"
 
@@ -126,7 +126,8 @@ def _build_policy(checkpoint: Checkpoint, policy_id: str, to_act: bool) -> Any:
     cls = _policy_class(checkpoint, saved)
     is_stock = cls is _stock_policy(checkpoint)
     config = _policy_config(checkpoint, saved, everything=not is_stock)
-    if to_act and is_stock:  # the first optimizer of a process takes seconds to import its parts
+    # A process's first optimizer takes seconds to import its parts. Curiosity's adds to the model.
+    if to_act and is_stock and config["exploration_config"].get("type") != "Curiosity":
         cls = type(cls.__name__, (cls,), {"optimizer": lambda self: []})
     if is_preprocessed(saved):
         flatten = get_preprocessor(observations, include_multi_binary=_has_plain_net(saved))
@@ -230,7 +231,7 @@ def _policy_config(checkpoint: Checkpoint, saved: Module, everything: bool) -> d
     config = settings.merge(config, copy.deepcopy(real(acting, "setting", checkpoint)))
     for key in ("_disable_preprocessor_api", "_disable_action_flattening"):
         config["model"][key] = config[key]
-    return config | _NO_GPUS | {"in_evaluation": True, "worker_index": 0, "callbacks": None}
+    return config | _ALONE | {"in_evaluation": True, "callbacks": None}
 
 
 def _exploration(checkpoint: Checkpoint, config: Any) -> Any:

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from ray.rllib.connectors.agent.mean_std_filter import MeanStdObservationFilterAgentConnector
 from ray.rllib.connectors.connector import ConnectorContext
 from ray.rllib.connectors.registry import get_connector
+from ray.rllib.models.torch.modules.noisy_layer import NoisyLayer
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 from ray.rllib.utils.spaces.space_utils import batch, unbatch
 from ray.rllib.utils.typing import ActionConnectorDataType, AgentConnectorDataType
@@ -43,6 +44,9 @@ class OldStackActor:
         self.observation_space, self.action_space = spaces_of(checkpoint, saved)
         self._timestep = policy.global_timestep
         self._rows: set[int] = set()
+        noisy = [layer for layer in policy.model.modules() if isinstance(layer, NoisyLayer)]
+        self._noise = [(p, p.detach().clone()) for n in noisy for p in (n.sigma_w, n.sigma_b)]
+        self._set_noise(False)
 
         views = {k: v for k, v in policy.view_requirements.items() if v.used_for_compute_actions}
         self.views, self.initial_state = views, policy.get_initial_state()
@@ -61,6 +65,8 @@ class OldStackActor:
     def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
         rows = range(len(observations))
         self._rows.update(rows)
+        if explore != self._is_noisy:
+            self._set_noise(explore)
         if not self.keys_sorted:
             observations = [_ordered(obs) for obs in observations]
         items = [
@@ -97,6 +103,12 @@ class OldStackActor:
         for each in self._rows if row is None else [row]:
             for connector in self.agent_connectors:
                 connector.reset(each)
+
+    def _set_noise(self, on: bool) -> None:
+        """RLlib's noisy layers draw noise even when they are not exploring."""
+        self._is_noisy = on
+        for scale, trained in self._noise:
+            scale.data.copy_(trained * on)
 
     def _connectors(self, checkpoint: Checkpoint, saved: Module, listed: list) -> list[Any]:
         context = ConnectorContext.from_policy(self.policy)

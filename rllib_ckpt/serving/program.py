@@ -29,10 +29,12 @@ Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 class Program(torch.nn.Module):
     """`obs, *state, reward` to `actions, *state`. State and reward only where they are used."""
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: Actor, by_name: bool) -> None:
+        """`by_name`: the leaves of a Dict become inputs of their own, in the order of names."""
         super().__init__()
         self.actor, self.network = actor, actor.network
-        self.obs_space = _sorted(ops.leaves(actor.observation_space))
+        leaves = ops.leaves(actor.observation_space)
+        self.obs_space = _sorted(leaves) if by_name else leaves
         self.action_space = ops.leaves(actor.action_space)
         for space in tree.flatten([self.obs_space, self.action_space]):
             if space.shape is None or space.dtype is None:

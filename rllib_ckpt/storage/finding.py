@@ -35,7 +35,7 @@ def find(path: Any, filesystem: pyarrow.fs.FileSystem | None = None) -> Location
     if len(trials := sorted({str(c.parent) for c in found})) > 1:
         listing = "".join(f"\n  {printable(trial)}" for trial in trials)
         raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:{listing}")
-    if not found[0].path.startswith(place.path.rstrip("/") + "/"):
+    if not lies_below(found[0], place):
         return whole(found[0])
     reasons = []
     for candidate in found:
@@ -63,6 +63,10 @@ def checkpoints(place: Location) -> list[Location]:
     if not found:
         raise UsageError(f"{place} holds no checkpoint.")
     return sorted(found, key=_age, reverse=True)
+
+
+def lies_below(inner: Location, outer: Location) -> bool:
+    return inner.path.startswith(outer.path.rstrip("/") + "/")
 
 
 def whole(folder: Location) -> Location:

@@ -17,7 +17,7 @@ from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.copies import freeze, thaw
-from rllib_ckpt.verification.sides import Live, Side
+from rllib_ckpt.verification.sides import Side
 
 
 @dataclasses.dataclass
@@ -30,8 +30,9 @@ class Failure:
 class Trial:
     """Gives every side the same inputs, which it takes from the first side that it runs."""
 
-    def __init__(self, live: Live) -> None:
-        self.live = live
+    def __init__(self, another_copy: Callable[[], Side], live: Any = None) -> None:
+        """`live` is the `Live` of an Algorithm, or None for a part that is checked alone."""
+        self.another_copy, self.live = another_copy, live
         self.inputs: dict[str, Any] | None = None
         self.batches: bytes | None = None
         self.samples: bytes | None = None
@@ -49,7 +50,8 @@ class Trial:
         stages["forward/networks"] = self._forward
         if side.runner is not None:
             stages["update/played episode"] = self._learn_from_samples
-        stages["update"] = self._learn_from_batches
+        if side.learner is not None or side.policies():
+            stages["update"] = self._learn_from_batches
         results = {}
         for name, stage in stages.items():
             try:
@@ -86,14 +88,14 @@ class Trial:
     def _learn_from_samples(self, side: Side) -> dict[str, Any]:
         """The way in that runs the Learner's connectors, and all that a stock Algorithm has."""
         if self.samples is None:
-            raise RuntimeError("no episode could be played")
+            raise RuntimeError("there is no batch to train on")
         samples = thaw(self.samples)
         if side.learner is None:
             return _learn_policies(side, samples, playback.STEPS)
         if buffers.of(self.live.algorithm):
             samples = _as_replayed(samples, side.learner.config)
         with _fragment_length(vars(side.learner.config), playback.STEPS):
-            return _learn(side, self.live.algorithm, episodes=samples)
+            return _learn(side, episodes=samples)
 
     def _learn_from_batches(self, side: Side) -> dict[str, Any]:
         """After the weights have moved, since a KL term has no gradient before."""
@@ -103,7 +105,7 @@ class Trial:
         if side.learner is None:
             return _learn_policies(side, batches, None)
         steps = max(map(len, batches.values()))
-        return _learn(side, self.live.algorithm, batch=MultiAgentBatch(batches, steps))
+        return _learn(side, batch=MultiAgentBatch(batches, steps))
 
 
 def _last_batches(side: Side) -> dict[str, Any]:
@@ -126,7 +128,7 @@ def _as_replayed(episodes: list[Any], config: Any) -> list[Any]:
     )
 
 
-def _learn(side: Side, algorithm: Any, **data: Any) -> dict[str, Any]:
+def _learn(side: Side, **data: Any) -> dict[str, Any]:
     learner, losses = side.learner, {}
     compute = learner.compute_losses
 
@@ -135,7 +137,7 @@ def _learn(side: Side, algorithm: Any, **data: Any) -> dict[str, Any]:
         return found
 
     learner.compute_losses = recorded
-    peek = algorithm.metrics.peek
+    peek = (side.algorithm or learner).metrics.peek
     sampled, trained = "num_env_steps_sampled_lifetime", "num_env_steps_trained_lifetime"
     timesteps = {
         sampled: peek(("env_runners", sampled), default=peek(sampled, default=0)),
@@ -154,7 +156,10 @@ def _learn(side: Side, algorithm: Any, **data: Any) -> dict[str, Any]:
 def _learn_policies(side: Side, batches: dict[str, Any], length: int | None) -> dict[str, Any]:
     results = {}
     for policy_id, batch in batches.items():
-        policy, trains = side.policies()[policy_id], side.runner.is_policy_to_train
+        policy, trains = (
+            side.policies()[policy_id],
+            getattr(side.runner, "is_policy_to_train", None),
+        )
         if hasattr(policy, "_optimizers") and (trains is None or trains(policy_id, batch)):
             policy.callbacks = playback.Quiet()
             with _fragment_length(policy.config, length):

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.evaluation import rollout_worker
+from ray.rllib.policy.policy import Policy
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -29,14 +31,17 @@ _EPISODES = ("_ongoing_episodes", "_done_episodes_for_metrics", "_ongoing_episod
 class Side:
     """`learner` is None on the old stack, where the runner learns. Offline, `runner` may be."""
 
-    algorithm: Any
-    learner: Any
-    runner: Any
+    algorithm: Any = None
+    learner: Any = None
+    runner: Any = None
+    alone: Any = None  # a Policy or an RLModule that is checked by itself
 
     def networks(self) -> dict[str, Any]:
         """The networks that learn, by module or policy id."""
         if self.learner is not None:
             return modules.by_id(self.learner.module)
+        if isinstance(self.alone, RLModule):
+            return modules.by_id(self.alone)
         return {i: getattr(policy, "model", None) for i, policy in self.policies().items()}
 
     def unsent(self, module_id: str) -> tuple[str, ...]:
@@ -44,8 +49,10 @@ class Side:
         return modules.training_only(self.networks().get(module_id))
 
     def policies(self) -> dict[str, Any]:
-        ids = [] if self.learner is not None else sorted(self.runner.policy_map.keys())
-        return {i: self.runner.policy_map[i] for i in ids}
+        if isinstance(self.alone, Policy):
+            return {"default_policy": self.alone}
+        found = getattr(self.runner, "policy_map", {})
+        return {i: found[i] for i in sorted(found.keys())}
 
 
 class Live:
@@ -116,7 +123,7 @@ def twin_of(live: Live, like: Side, with_buffers: bool) -> Iterator[Side]:
             )
             prefix = "" if live.group_name == "train" else "eval_"
             setattr(twin, f"{prefix}env_runner_group", group)
-        _scramble(side, like)
+        scramble(side, like)
         yield side
     finally:
         if twin.learner_group is not None:
@@ -187,7 +194,7 @@ def _new_worker(live: Live, like: Any, config: Any) -> Any:
         rollout_worker._global_worker = current
 
 
-def _scramble(twin: Side, like: Side) -> None:
+def scramble(twin: Side, like: Side) -> None:
     """Weights that a restore skips must not pass for right because a seed made them so."""
     acting = modules.by_id(getattr(twin.runner, "module", None))
     targets = [getattr(policy, "target_model", None) for policy in twin.policies().values()]

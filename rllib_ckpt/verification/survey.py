@@ -69,11 +69,13 @@ Survey = dict[Path, Slot]
 
 
 def survey(side: Side) -> Survey:
-    parts = [_algorithm(side.algorithm)]
+    parts = [_policies(side)]
+    if side.algorithm is not None:
+        parts.append(_algorithm(side.algorithm))
     if side.learner is not None:
-        parts.append(_learner(side.learner))
-    if side.runner is not None:
-        parts.append(_runner(side) if side.learner is not None else _worker(side))
+        parts += [_learner(side.learner), _runner(side)]
+    elif isinstance(side.alone, RLModule):
+        parts += [_network(module, (name,)) for name, module in side.networks().items()]
     return {path: slot for part in parts for path, slot in part}
 
 
@@ -145,8 +147,9 @@ def _runner(side: Side) -> Iterator[tuple[Path, Slot]]:
         yield from _pipeline(getattr(runner, field, None), (*path, name))
 
 
-def _worker(side: Side) -> Iterator[tuple[Path, Slot]]:
-    yield from _callbacks(side.runner, ("worker",))
+def _policies(side: Side) -> Iterator[tuple[Path, Slot]]:
+    if side.learner is None:
+        yield from _callbacks(side.runner, ("worker",))
     for policy_id, policy in side.policies().items():
         path = ("policies", policy_id)
         yield from _fields(policy, path)

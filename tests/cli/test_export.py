@@ -17,7 +17,6 @@ from rllib_ckpt.serving import ops
 from tests.serving import runs
 
 run = runs.run
-EXPORTABLE = [name for name in runs.CONFIGS if name != "new-own-connector"]
 ONLY_OURS = ["old-dqn", "new-two-filters"]
 
 # Plays the episodes in a pickle on an exported file, where ray and this package cannot be imported.
@@ -97,14 +96,17 @@ def test_onnx_acts_as_the_evaluation_did_without_ray(run, tmp_path):
 
 @pytest.mark.slow
 def test_onnx_holds_every_kind_of_step(run, tmp_path):
-    names = ["new-dict", "new-frames", "new-previous", "new-clipped", "new-team", "new-sac"]
-    names += ["old-dict", "old-pixels", "old-dqn", "old-sac", "old-own-model"]
+    names = ["new-dict", "new-frames", "new-previous", "new-team"]
+    names += ["old-dict", "old-pixels", "old-dqn", "old-sac"]
     in_child(PLAY, [exported(run, name, tmp_path / f"{name}.onnx") for name in names])
 
 
 @pytest.mark.slow
-def test_pt2_of_every_run_acts_as_the_evaluation_did_without_ray(run, tmp_path):
-    in_child(PLAY, [exported(run, name, tmp_path / f"{name}.pt2") for name in EXPORTABLE])
+def test_pt2_acts_as_the_evaluation_did_without_ray(run, tmp_path):
+    names = ["new-dict", "new-pixels", "new-clipped", "new-shared", "new-rainbow", "new-sac"]
+    names += ["new-own-module", "new-two-filters", "old-unflattened", "old-index", "old-clipped"]
+    names += ["old-attention", "old-team", "old-own-model"]
+    in_child(PLAY, [exported(run, name, tmp_path / f"{name}.pt2") for name in names])
 
 
 def test_pt2_takes_obs_and_any_batch_size(run, tmp_path):

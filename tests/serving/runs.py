@@ -145,7 +145,7 @@ def base(config, spaces, env=Noise):
 def new(spaces, connectors=None, config=PPOConfig, env=Noise, **model):
     config = base(config(), spaces, env)
     sizes = {"fcnet_hiddens": [8], "lstm_cell_size": 8, "max_seq_len": 3}
-    config.rl_module(model_config=sizes | model)
+    config.rl_module(model_config=sizes | model).learners(num_learners=0)
     if connectors:
         config.env_runners(env_to_module_connector=lambda env, spaces, device: connectors())
     return config

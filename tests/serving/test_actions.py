@@ -27,6 +27,7 @@ QUICK = [
 ]
 # Stock cannot build the first, and loses a filter of the second.
 ONLY_OURS = ["old-dqn", "new-two-filters"]
+OURS = ["new-team", "new-sac", "new-appo", "new-lstm", "old-team", "old-sac", "old-own-model"]
 RELEASES = [
     "ray-1.10.0-dqn-cartpole-adabelief",
     "ray-1.10.0-ppo-cartpole",
@@ -50,7 +51,7 @@ def test_a_stock_checkpoint_repeats_the_evaluation(run, name):
     assert_repeats(name, run(name))
 
 
-@pytest.mark.parametrize("name", runs.cases(["new-filter", "old-filter", *ONLY_OURS]))
+@pytest.mark.parametrize("name", runs.cases(["new-filter", "old-filter", *ONLY_OURS], OURS))
 def test_our_checkpoint_repeats_the_evaluation(run, name):
     assert_repeats(name, run(name, ours=True))
 
@@ -84,6 +85,7 @@ def test_an_offline_algorithm_repeats_the_evaluation(cluster, tmp_path, kind):
     (tmp_path / "data.json").write_text(json.dumps(row))
     config = runs.new((runs.VECTOR, runs.TORQUE), config=kind)
     config.environment(observation_space=runs.VECTOR, action_space=runs.TORQUE)
+    config.lr = None if kind is CQLConfig else config.lr  # it refuses its own default
     config.offline_data(input_=[str(tmp_path / "data.json")], input_read_method="read_json")
     algo = config.offline_data(dataset_num_iters_per_learner=1).build_algo()
     try:

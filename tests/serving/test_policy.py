@@ -77,6 +77,15 @@ def test_exploring_samples_within_the_action_space(run, name):
     assert all(action in policy.action_space for action in actions)
 
 
+def test_noisy_layers_are_quiet_unless_exploring(cluster, tmp_path):
+    config = runs.CONFIGS["old-dqn"]().training(noisy=True, sigma0=50.0)
+    greedy = {"type": "EpsilonGreedy", "initial_epsilon": 0.0, "final_epsilon": 0.0}
+    runs.record(rc.enable(config.env_runners(exploration_config=greedy), verify_every=0), tmp_path)
+    policy = rc.load_policy(tmp_path)
+    assert len({policy.act(OBS, explore=True) for _ in range(30)}) > 1
+    assert len({policy.act(OBS) for _ in range(30)}) == 1
+
+
 def test_loading_and_acting_leave_the_random_generators_alone(run):
     path, before = run("new-dict").path, torch.get_rng_state()
     rc.load_policy(path).act(run("new-dict").episodes[0][0][0])

@@ -1,0 +1,27 @@
+# AdaBelief keeps `None` in its param_groups. It needs `pip install adabelief-pytorch`.
+algorithm: DQN
+env: CartPole-v1
+api_stack: old
+iterations: 20
+checkpoint_every: 5
+optimizer:
+  class: adabelief_pytorch.AdaBelief
+  eps: 1e-16
+  rectify: true
+enable:
+  verify_every: 5
+config:
+  seed: 0
+  lr: 1e-3
+  train_batch_size: 64
+  rollout_fragment_length: 8
+  n_step: 3
+  min_sample_timesteps_per_iteration: 500
+  num_steps_sampled_before_learning_starts: 250
+  target_network_update_freq: 250
+  store_buffer_in_checkpoints: true
+  hiddens: [64]
+  exploration_config:
+    epsilon_timesteps: 4000
+  model:
+    fcnet_hiddens: [64]

@@ -1,0 +1,46 @@
+"""`verify`: of a live Algorithm, or of checkpoints on disk."""
+
+import dataclasses
+import time
+from typing import Any
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.storage import finding
+from rllib_ckpt.storage.location import locate
+from rllib_ckpt.verification.files import check_files
+from rllib_ckpt.verification.report import Report
+
+
+def verify(algorithm_or_path: Any, *, trusted: bool = False) -> Report:
+    """Check that a checkpoint restores what was saved. It changes nothing.
+
+    A live Algorithm, ours or stock, is saved, restored into a twin, and compared with that.
+
+    A path has its files checked and its probe replayed, with no Ray cluster. For a run, trial or
+    experiment folder that is done for each checkpoint. No code from the files is run, so networks
+    of the user's own classes are skipped unless `trusted` is true.
+    """
+    if hasattr(algorithm_or_path, "save_checkpoint"):
+        from rllib_ckpt.verification.check import check  # not at the top: files need no ray
+
+        return check(algorithm_or_path, with_buffers=True)
+    if hasattr(algorithm_or_path, "build_algo"):
+        raise UsageError("verify takes an Algorithm or a path. Build the config first.")
+    started, place = time.perf_counter(), locate(algorithm_or_path)
+    found = finding.checkpoints(place)
+    reports = [check_files(checkpoint, trusted) for checkpoint in found]
+    if not finding.lies_below(found[0], place):
+        return reports[0]
+    newest: dict[str, str] = {}
+    whole = Report(str(place), checkpoints=reports)
+    for checkpoint, report in zip(found, reports, strict=True):
+        name = checkpoint.path.removeprefix(place.path + "/")
+        whole.skipped += [f"{name}: {reason}" for reason in report.skipped]
+        for difference in report.differences:
+            whole.differences.append(
+                dataclasses.replace(difference, path=f"{name}/{difference.path}")
+            )
+        if report.ok:
+            newest.setdefault(checkpoint.parent.path, str(checkpoint))
+    whole.newest_good, whole.seconds = sorted(newest.values()), time.perf_counter() - started
+    return whole

@@ -1,0 +1,148 @@
+"""From a run's file to an enabled AlgorithmConfig."""
+
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import io
+import pkgutil
+from typing import Any
+
+import gymnasium as gym
+import torch
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
+from ray.rllib.models.catalog import MODEL_DEFAULTS
+from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.utils import force_list
+
+from rllib_ckpt.api.enable import enable
+from rllib_ckpt.cli.runfile import BadSetting, checked, nearest
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib import classes, compat
+
+_ALIASES = {"lambda_": "lambda", "input_": "input", "framework_str": "framework"}
+_ALIASES |= {f"_{name}": name for name in ("model_config", "train_batch_size_per_learner")}
+_DEPRECATED = -1
+_ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
+
+
+def build(run: dict[str, Any], path: str) -> Any:
+    new = run["api_stack"] == "new"
+    config = getattr(classes, run["algorithm"]).get_default_config()
+    config.api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
+    config.environment(_env(run["env"], f"{path}: env"))
+    settings = _settings(run["config"], config, f"{path}: config.")
+    for key, values in run.get("pbt", {}).get("mutations", {}).items():
+        where = f"{path}: pbt.mutations."
+        if not isinstance(values, list) or not values:
+            raise BadSetting(where + str(key), f"expected a list of values, found {values!r}.")
+        values[:] = [_settings({key: value}, config, where)[key] for value in values]
+    if "pbt" in run and not run["pbt"]["mutations"]:
+        raise BadSetting(f"{path}: pbt", "`mutations` is missing.")
+    try:
+        config.rl_module(model_config=settings.pop("model_config", {}))
+        config.update_from_dict(settings)
+        if "optimizer" in run:
+            _use_optimizer(config, run, f"{path}: optimizer")
+        enable(config, **run["enable"]).copy().validate()
+    except BadSetting:
+        raise
+    except (CheckpointError, ValueError, TypeError, AssertionError, NotImplementedError) as error:
+        raise BadSetting(path, str(error).split("To suppress all validation")[0]) from error
+    return config
+
+
+def _settings(given: dict[str, Any], config: Any, prefix: str) -> dict[str, Any]:
+    defaults = {_ALIASES.get(key, key): value for key, value in vars(config).items()}
+    defaults = {key: value for key, value in defaults.items() if value != _DEPRECATED}
+    defaults = {k: v for k, v in defaults.items() if not k.startswith("_") or k in given}
+    defaults |= {"lambda_": defaults["lambda"]} if "lambda" in defaults else {}
+    settings = checked(given, defaults, prefix)
+    new = compat.is_new_stack(config)
+    right, wrong = ("model_config", "model") if new else ("model", "model_config")
+    if wrong in settings:
+        raise BadSetting(prefix + wrong, f"this API stack ignores it. Did you mean {right!r}?")
+    if new and settings.get("observation_filter", "NoFilter") != "NoFilter":
+        raise BadSetting(prefix + "observation_filter", "only the old API stack reads it.")
+    if right in settings:
+        known = dataclasses.asdict(DefaultModelConfig()) if new else MODEL_DEFAULTS
+        settings[right] = checked(settings[right], known, f"{prefix}{right}.")
+    if isinstance(settings.get("evaluation_config"), dict):
+        where = f"{prefix}evaluation_config."
+        settings["evaluation_config"] = _settings(settings["evaluation_config"], config, where)
+    if buffer := settings.get("replay_buffer_config"):
+        known = dict.fromkeys(_BUFFER_KEYS) | {"capacity": 1} | config.replay_buffer_config
+        where = f"{prefix}replay_buffer_config."
+        settings["replay_buffer_config"] = checked(buffer, {**known, "type": None}, where)
+    return settings
+
+
+_BUFFER_KEYS = """
+    prioritized_replay_alpha prioritized_replay_beta prioritized_replay_eps storage_unit
+    replay_mode replay_sequence_length replay_burn_in worker_side_prioritization
+""".split()  # noqa: SIM905
+
+
+def _env(name: str, where: str) -> Any:
+    """A Gymnasium id, or the import path of a class."""
+    if name in gym.registry or ":" in name:
+        return name
+    with contextlib.suppress(ImportError, AttributeError, ValueError):
+        if isinstance(found := pkgutil.resolve_name(name), type):
+            return found
+    raise BadSetting(where, f"there is no env {name!r}. {nearest(name, gym.registry)}")
+
+
+def _use_optimizer(config: Any, run: dict[str, Any], where: str) -> None:
+    if run["algorithm"] not in _ONE_OPTIMIZER:
+        raise BadSetting(where, f"only {', '.join(_ONE_OPTIMIZER)} take one.")
+    options = dict(run["optimizer"])
+    module, _, name = str(options.pop("class", "")).rpartition(".")
+    try:
+        library = importlib.import_module(module or "torch.optim")
+    except ImportError as error:
+        install = f"pip install {module.partition('.')[0].replace('_', '-')}"
+        raise BadSetting(f"{where}.class", f"{error}. Try `{install}`.") from error
+    found = {key: value for key, value in vars(library).items() if isinstance(value, type)}
+    found = {key: cls for key, cls in found.items() if issubclass(cls, torch.optim.Optimizer)}
+    if name not in found:
+        raise BadSetting(f"{where}.class", f"there is no {name!r}. {nearest(name, found or [''])}")
+    parameters = inspect.signature(found[name]).parameters
+    if "lr" in options:
+        raise BadSetting(f"{where}.lr", "give it as config.lr.")
+    if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
+        checked(options, dict.fromkeys(parameters), f"{where}.")
+    config.optimizer = {"class": f"{library.__name__}:{name}", **options}
+    if compat.is_new_stack(config):
+        base = classes.fitted(config.learner_class)
+        config["_learner_class"] = classes.combined(base.__name__, LearnerWithOptimizer, base)
+    else:
+        base = classes.fitted(config.algo_class.get_default_policy_class(config))
+        policy = classes.combined(base.__name__, PolicyWithOptimizer, base)
+        config.multi_agent(policies={name: PolicySpec(policy) for name in config.policies})
+
+
+# Checkpoints refer to the next two classes by name.
+
+
+class LearnerWithOptimizer:
+    def configure_optimizers_for_module(self: Any, module_id: str, config: Any = None) -> None:
+        parameters = self.get_parameters(self.module[module_id])
+        self.register_optimizer(
+            module_id=module_id,
+            optimizer=_optimizer(config, parameters),
+            params=parameters,
+            lr_or_lr_schedule=config.lr,
+        )
+
+
+class PolicyWithOptimizer:
+    def optimizer(self: Any) -> list[Any]:
+        return [_optimizer(self.config, list(self.model.parameters()))]
+
+
+def _optimizer(config: Any, parameters: list[Any]) -> Any:
+    options = {k: tuple(v) if isinstance(v, list) else v for k, v in config["optimizer"].items()}
+    lr = force_list(force_list(config["lr"])[0])[-1]  # a schedule's first value
+    with contextlib.redirect_stdout(io.StringIO()):  # AdaBelief prints its change log
+        return pkgutil.resolve_name(options.pop("class"))(parameters, lr=lr, **options)

@@ -1,0 +1,85 @@
+"""Population based training for `rllib-ckpt train`."""
+
+import signal
+import threading
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import PopulationBasedTraining
+
+from rllib_ckpt.api.tune import TuneCallback
+from rllib_ckpt.cli.loop import console, line, say
+from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.storage.location import Location
+
+_RETURN = "env_runners/episode_return_mean"
+
+
+class _Progress(tune.Callback):
+    def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        console.print(line(result, f"{trial.trial_id}  "))
+
+
+def starting_point(folder: Location, resume: bool) -> Location | None:
+    started = tune.Tuner.can_restore(folder.path, folder.fs)
+    if started and not resume:
+        raise UsageError(f"{folder} already holds a run. Add --resume, or give another --output.")
+    if resume and not started:
+        raise UsageError(f"{folder} holds no PBT run to resume.")
+    return folder if resume else None
+
+
+def train(
+    config: Any,
+    run: dict[str, Any],
+    folder: Location,
+    start: Location | None,
+    stop: threading.Event,
+) -> None:
+    if stop.is_set():
+        return
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Tune saves its state on Ctrl-C
+    results = _tuner(config, run, folder, start).fit()
+    for error in results.errors:
+        raise CheckpointError(f"A trial failed: {getattr(error, 'cause', error)}")
+    say(f"The trials are in {folder}")
+
+
+def _tuner(config: Any, run: dict[str, Any], folder: Location, start: Location | None) -> Any:
+    pbt = run["pbt"]
+    if start is not None:
+        return tune.Tuner.restore(
+            folder.path, config.algo_class, resume_errored=True, storage_filesystem=folder.fs
+        )
+    space = config.to_dict()
+    space.update({key: tune.choice(values) for key, values in pbt["mutations"].items()})
+    scheduler = PopulationBasedTraining(
+        time_attr="training_iteration",
+        perturbation_interval=pbt["perturbation_interval"],
+        hyperparam_mutations=pbt["mutations"],
+        quantile_fraction=0.5,
+        require_attrs=False,  # there is no return until an episode has ended
+        synch=True,
+    )
+    return tune.Tuner(
+        config.algo_class,
+        param_space=space,
+        tune_config=tune.TuneConfig(
+            metric=_RETURN,
+            mode="max",
+            scheduler=scheduler,
+            num_samples=pbt["trials"],
+            reuse_actors=True,
+        ),
+        run_config=tune.RunConfig(
+            name=folder.name,
+            storage_path=folder.parent.path,
+            storage_filesystem=folder.fs,
+            stop={"training_iteration": run["iterations"]},
+            checkpoint_config=tune.CheckpointConfig(
+                checkpoint_frequency=run["checkpoint_every"], checkpoint_at_end=True
+            ),
+            callbacks=[_Progress(), TuneCallback()],
+            verbose=0,
+        ),
+    )

@@ -1,0 +1,158 @@
+"""Reading a run's YAML file, with one-line errors. What needs RLlib is in `configuring`."""
+
+import difflib
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+import yaml
+
+from rllib_ckpt.errors import UsageError, printable
+
+ALGORITHMS = (
+    "PPO",
+    "DQN",
+    "SAC",
+    "TQC",
+    "APPO",
+    "IMPALA",
+    "BC",
+    "MARWIL",
+    "CQL",
+    "IQL",
+    "DreamerV3",
+)
+
+# Each key with its default, or with an example of its type where the key is optional.
+_DEFAULTS = {
+    "api_stack": "new",
+    "iterations": 10,
+    "checkpoint_every": 5,
+    "enable": {},
+    "config": {},
+}
+_OPTIONAL = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
+_ENABLE = {"verify_every": 10, "on_mismatch": "raise"}
+_ENABLE |= dict.fromkeys(("exact_resume", "background", "accept_changed_outputs"), False)
+_PBT = {"trials": 4, "perturbation_interval": 2, "mutations": {}}
+_ACTIVATIONS = ("relu", "tanh", "elu", "silu", "swish", "linear", "sigmoid", "gelu")
+CHOICES: dict[str, tuple[str, ...]] = {
+    "algorithm": ALGORITHMS,
+    "api_stack": ("new", "old"),
+    "on_mismatch": ("raise", "warn"),
+    "framework": ("torch", "tf", "tf2"),
+    "batch_mode": ("truncate_episodes", "complete_episodes"),
+    "count_steps_by": ("env_steps", "agent_steps"),
+    "evaluation_duration_unit": ("episodes", "timesteps"),
+    "grad_clip_by": ("value", "norm", "global_norm"),
+    "observation_filter": ("NoFilter", "MeanStdFilter"),
+    "td_error_loss_fn": ("huber", "mse"),
+    **{
+        f"{part}_activation": _ACTIVATIONS for part in ("fcnet", "conv", "head_fcnet", "post_fcnet")
+    },
+}
+_POSITIVE = re.compile(r"iterations|checkpoint_every|trials|perturbation_interval|.*batch_size.*")
+_SIGNED = re.compile(r"seed|v_m(in|ax)|target_entropy|.*bias.*")
+
+
+class BadSetting(UsageError):
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(printable(f"{where}: {' '.join(problem.split())}"))
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for position, (key, _) in enumerate(node.value):
+            if key.value in names[:position]:
+                problem = f"{key.value} is given twice"
+                raise yaml.constructor.ConstructorError(None, None, problem, key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 takes 1e-4 for a string.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
+)
+
+
+def read(path: str) -> dict[str, Any]:
+    run = _parse(path)
+    if not isinstance(run, dict):
+        raise BadSetting(path, "expected keys such as `algorithm: PPO` and `env: CartPole-v1`.")
+    run = {**_DEFAULTS, **checked(run, {**_DEFAULTS, **_OPTIONAL}, f"{path}: ")}
+    for key in (key for key in ("algorithm", "env") if not run.get(key)):
+        raise BadSetting(path, f"`{key}` is missing.")
+    run["enable"] = checked(run["enable"], _ENABLE, f"{path}: enable.")
+    if "pbt" in run:
+        run["pbt"] = {**_PBT, **checked(run["pbt"], _PBT, f"{path}: pbt.")}
+    return run
+
+
+def checked(given: dict[Any, Any], defaults: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """`given`, if each key is one of `defaults` and each value is of its default's kind."""
+    for key in (key for key in given if key not in defaults):
+        raise BadSetting(f"{prefix}{key}", f"unknown key. {nearest(key, defaults)}")
+    return {key: _value(key, value, defaults[key], prefix + key) for key, value in given.items()}
+
+
+def nearest(word: Any, valid: Iterable[str]) -> str:
+    by_lower = {name.lower(): name for name in valid}
+    best = difflib.get_close_matches(str(word).lower(), by_lower, 1, 0)
+    return f"Did you mean {by_lower[best[0]]!r}?"
+
+
+def _value(key: str, value: Any, default: Any, where: str) -> Any:
+    if isinstance(default, dict) and value is None:
+        return {}
+    if key in CHOICES and value not in CHOICES[key] and (value, default) != (None, None):
+        raise BadSetting(where, f"{value!r} is not valid. {nearest(value, CHOICES[key])}")
+    numeric = type(default) in (int, float) or default == "auto"
+    if isinstance(value, str) and value != "auto" and (numeric or default is None):
+        value = _number(value)
+    counts = _POSITIVE.fullmatch(key) or key.startswith("num_") or key == "verify_every"
+    if type(value) is float and value.is_integer() and (type(default) is not float or counts):
+        value = int(value)  # as in 1e5
+    kinds: tuple[type, ...] = () if default is None else (type(default),)
+    expected = {bool: "true or false", dict: "keys and values", list: "a list"}.get(type(default))
+    if key in ("lr", "seed") or numeric:
+        # A schedule is a list, and many numbers have a None or an "auto".
+        kinds, expected = (int, float, list, type(None)), "a number"
+        if key in {**_DEFAULTS, **_ENABLE, **_PBT}:
+            kinds, expected = (int,), "a whole number"
+        elif counts and "gpus" not in key and "cpus" not in key:
+            kinds, expected = (int, type(None)), "a whole number"
+    if isinstance(default, list | tuple):
+        kinds, expected = (list, type(None), int if key == "n_step" else list), "a list"
+    if type(default) is str and key not in {**_DEFAULTS, **_OPTIONAL} and not numeric:
+        kinds = ()
+    if kinds and type(value) not in kinds and (value != "auto" or key in _DEFAULTS):
+        raise BadSetting(where, f"expected {expected or 'text'}, found {value!r}.")
+    least = 1 if _POSITIVE.fullmatch(key) else 0
+    if type(value) in (int, float) and not value >= least and not _SIGNED.fullmatch(key):
+        raise BadSetting(where, f"expected {least} or more, found {value!r}.")
+    return value
+
+
+def _number(text: str) -> Any:
+    """A number in quotes."""
+    for kind in (int, float):
+        try:
+            return kind(text)
+        except ValueError:
+            continue
+    return text
+
+
+def _parse(path: str) -> Any:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            return yaml.load(file.read(), _Loader)  # from bytes, it follows a BOM
+    except OSError as error:
+        raise BadSetting(path, f"{error.strerror}.") from error
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else "?"
+        raise BadSetting(f"{path}, line {line}", f"{error.problem}.") from error
+    except yaml.YAMLError as error:
+        raise BadSetting(path, f"not UTF-8 text ({error}).") from error

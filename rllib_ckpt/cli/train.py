@@ -1,0 +1,94 @@
+"""`rllib-ckpt train`."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from rllib_ckpt.errors import UsageError
+
+
+@click.command("train")
+@click.argument("config_file", metavar="CONFIG.yaml")
+@click.option("--iterations", type=click.IntRange(min=1), help="Train up to this iteration.")
+@click.option("--output", metavar="DIR", help="The run's folder.  [default: runs/CONFIG]")
+@click.option("--resume", is_flag=True, help="Go on from the folder's newest good checkpoint.")
+@click.option("--verbose", is_flag=True, help="Show Ray's own log.")
+def command(
+    config_file: str, iterations: int | None, output: str | None, resume: bool, verbose: bool
+) -> None:
+    """Train from a YAML file, with checked checkpoints."""
+    from rllib_ckpt.cli import noise, runfile
+    from rllib_ckpt.storage.location import locate
+
+    if not verbose:
+        noise.silence_ray()
+    with (
+        _stop_requests() as stop,
+        contextlib.nullcontext() if verbose else noise.native_log_hidden(),
+    ):
+        run = runfile.read(config_file)
+        run["iterations"] = iterations or run["iterations"]
+        folder = locate(output or os.path.join("runs", Path(config_file).stem))
+        if folder.exists() and not folder.is_dir():
+            raise UsageError(f"--output {folder} is a file, not a folder.")
+
+        from rllib_ckpt.cli import configuring, loop, pbt
+
+        config = configuring.build(run, config_file)
+        runner: Any = pbt if "pbt" in run else loop
+        start = runner.starting_point(folder, resume)
+        with _ray(config, run, verbose):
+            runner.train(config, run, folder, start, stop)
+
+
+@contextlib.contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """The first Ctrl-C lets the iteration end, so that what is saved is whole."""
+    stop = threading.Event()
+
+    def request(*_: Any) -> None:
+        stop.set()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.write(1, b"\nStopping after this iteration. Ctrl-C again quits without saving.\n")
+
+    before = signal.signal(signal.SIGINT, request)
+    try:
+        yield stop
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+@contextlib.contextmanager
+def _ray(config: Any, run: dict[str, Any], verbose: bool) -> Iterator[None]:
+    """A local Ray with a logical CPU for every actor, so that no config waits for ever."""
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    options: dict[str, Any] = {"log_to_driver": verbose}
+    if "RAY_ADDRESS" not in os.environ:
+        wanted = config.algo_class.default_resource_request(config.to_dict()).required_resources
+        if wanted.get("GPU", 0) > (gpus := _gpus()):
+            raise UsageError(f"The config asks for {wanted['GPU']:g} GPUs, and there are {gpus}.")
+        cpus = int(wanted["CPU"] + 0.999) * run.get("pbt", {}).get("trials", 1)
+        cpus = max(cpus + 4 * config.is_offline, os.cpu_count() or 1)
+        options |= {"address": "local", "num_cpus": cpus, "include_dashboard": False}
+    ray.init(**options)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()

@@ -1,0 +1,164 @@
+"""Assertions for regression tests of torch policies. A config is tested as it is given."""
+
+import contextlib
+import copy
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tree
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.policy.policy import Policy
+
+from rllib_ckpt.api.verify import verify
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.serving.policy import load_policy
+from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.verification import survey
+from rllib_ckpt.verification.alone import check_alone
+from rllib_ckpt.verification.copies import freeze, thaw
+from rllib_ckpt.verification.report import UNSAVED, Report
+from rllib_ckpt.verification.sides import Live
+
+__all__ = ["assert_pinned_actions", "assert_resumes_exactly", "assert_round_trip"]
+
+_PINNED_STEPS = 32
+
+
+def assert_round_trip(x: Any) -> None:
+    """Fail unless saving `x` and restoring it gives the same state, outputs and update.
+
+    `x` is an Algorithm, a Policy, a Learner or an RLModule, and is left as it was. A config is
+    built and trained for one iteration first.
+    """
+    __tracebackhide__ = True
+    if isinstance(x, AlgorithmConfig):
+        with _built(x) as algorithm:
+            algorithm.train()
+            report = verify(algorithm)
+    elif isinstance(x, Algorithm):
+        report = verify(x)
+    elif isinstance(x, Policy | Learner | RLModule):
+        report = check_alone(x)
+    else:
+        kinds = "a config, an Algorithm, a Policy, a Learner or an RLModule"
+        raise UsageError(f"assert_round_trip takes {kinds}, not {type(x).__name__}.")
+    if not report.ok:
+        raise AssertionError(
+            f"The restored state (found) is not the live one (expected).\n{report}"
+        )
+
+
+def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> None:
+    """Fail unless a run that is saved after `before` iterations and restored into a new
+    Algorithm has the uninterrupted run's bits for `after` more."""
+    __tracebackhide__ = True
+    if not isinstance(config, AlgorithmConfig) or before < 0 or after < 1:
+        raise UsageError("assert_resumes_exactly takes a config, before >= 0 and after >= 1.")
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        with _built(config) as algorithm:
+            for _ in range(before):
+                algorithm.train()
+            algorithm.save(folder)
+            expected = list(_states(algorithm, after))
+        with _built(config) as algorithm:
+            algorithm.restore(folder)
+            report = _first_parting(expected, _states(algorithm, after), before)
+    if report is not None:
+        hint = "" if options_of(config).exact_resume else "\nUse enable(config, exact_resume=True)."
+        raise AssertionError(
+            f"The resumed run (found) parts from the uninterrupted one (expected).\n{report}{hint}"
+        )
+
+
+def assert_pinned_actions(
+    checkpoint: Any,
+    pin: str | os.PathLike[str],
+    *,
+    policy_id: str | None = None,
+    observations: Iterable[Any] | None = None,
+    trusted: bool = False,
+) -> None:
+    """Fail unless the checkpoint still gives the actions in the JSON file `pin`.
+
+    If that file does not exist, it is written and the test fails once: commit it. The actions are
+    those of one episode over `observations`, by default seeded samples of the observation space.
+    The checkpoint's files and probe are verified too, which catches a change too small to flip a
+    discrete action.
+    """
+    __tracebackhide__ = True
+    policy, file = load_policy(checkpoint, policy_id, trusted=trusted), Path(pin)
+    space = copy.deepcopy(policy.observation_space)
+    space.seed(0)
+    if file.exists():
+        pinned = json.loads(file.read_text())
+        steps = [_unflattened(space.sample(), step) for step in pinned["observations"]]
+    else:
+        samples = (space.sample() for _ in range(_PINNED_STEPS))
+        steps = list(samples if observations is None else observations)
+    actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]
+    if not file.exists():
+        pinned = {"observations": list(map(_flattened, steps)), "actions": actions}
+        file.write_text(json.dumps(pinned) + "\n")
+        raise AssertionError(f"Recorded {len(actions)} actions in {file}. Commit it and run again.")
+    report = verify(checkpoint, trusted=trusted)
+    arrays = ([list(map(np.array, step)) for step in side] for side in (pinned["actions"], actions))
+    report.differences += compare(*arrays, ("actions",), tolerance=1e-4)  # type: ignore[call-arg]
+    if not report.ok:
+        raise AssertionError(f"The checkpoint no longer acts as pinned in {file}.\n{report}")
+
+
+@contextlib.contextmanager
+def _built(config: Any) -> Iterator[Any]:
+    config = config.copy(copy_frozen=False)
+    if "rllib_ckpt" in vars(config):  # the assertion speaks, and not the periodic check
+        config["rllib_ckpt"] = {**config.rllib_ckpt, "verify_every": 0}
+    algorithm = config.build_algo()
+    try:
+        yield algorithm
+    finally:
+        algorithm.stop()
+
+
+def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:
+    """Now, and after each further iteration."""
+    for done in range(iterations + 1):
+        if done:
+            algorithm.train()
+        with rngs_preserved():
+            found = survey.survey(Live(algorithm).copy())
+            values = thaw(freeze({path: slot.value for path, slot in found.items()}))
+        yield {path: survey.Slot(values[path], slot.kind) for path, slot in found.items()}
+
+
+def _first_parting(expected: Any, found: Any, start: int) -> Report | None:
+    unsaved: list[Difference] = []
+    for step, (a, b) in enumerate(zip(expected, found, strict=True)):
+        when = f"After iteration {start + step}" if step else "Right after the restore"
+        report = Report(when, notes=unsaved)
+        for path, each in survey.differences(a, b).items():
+            if (a.get(path) or b[path]).kind is survey.Kind.LEARNED:
+                report.differences += each
+            elif not step:  # a likely cause of what parts later
+                unsaved.append(Difference(**{**vars(each[0]), "detail": UNSAVED}))
+        if not report.ok:
+            return report
+    return None
+
+
+def _flattened(value: Any) -> list[Any]:
+    return [np.asarray(leaf).tolist() for leaf in tree.flatten(value)]
+
+
+def _unflattened(like: Any, leaves: list[Any]) -> Any:
+    pairs = zip(leaves, tree.flatten(like), strict=True)
+    return tree.unflatten_as(like, [np.asarray(v, np.asarray(each).dtype)[()] for v, each in pairs])

@@ -1,0 +1,128 @@
+"""Comparing a live side with a restored one, and telling faults from harmless leftovers."""
+
+import contextlib
+import dataclasses
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.tree import Path
+from rllib_ckpt.state.weights import non_finite
+from rllib_ckpt.verification import survey
+from rllib_ckpt.verification.behaviour import Failure, Trial
+from rllib_ckpt.verification.copies import freeze, thaw
+from rllib_ckpt.verification.report import UNSAVED, Report
+from rllib_ckpt.verification.sides import Side
+from rllib_ckpt.verification.survey import Kind
+
+_PER_STAGE = 3  # one cause changes every output, so a few stand for all
+_EXPERIMENTS = 24
+
+
+def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
+    """Adds to `report`, and uses both sides up."""
+    for name, network in original.networks().items():
+        for key in non_finite(network):
+            report.differences.append(Difference(f"{name}/{key}", "finite weights", "NaN or Inf"))
+    after = survey.survey(twin)
+    suspects = _compare_state(survey.survey(original), after, report)
+    values = freeze({path: after[path].value for path in suspects if path in after})
+    expected = trial.run(original)
+    changes = _compare_behaviour(expected, trial.run(twin), trial, report)
+    culprits = _culprits(thaw(values), suspects, expected, trial) if changes else []
+    for path, (first, *_) in suspects.items():
+        verdict = f"{UNSAVED}, and it changes behaviour" if path in culprits else UNSAVED
+        first = dataclasses.replace(first, detail="; ".join(filter(None, [first.detail, verdict])))
+        (report.differences if path in culprits else report.notes).append(first)
+    report.differences += [difference for found in changes.values() for difference in found]
+
+
+def succeeds(report: Report, name: str, action: Callable[[], Any]) -> bool:
+    """A save or a restore that raises is a finding."""
+    try:
+        action()
+    except Exception as error:
+        report.differences.append(Difference(name, "no error", f"{type(error).__name__}: {error}"))
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """Building a twin repeats RLlib's start-up warnings, and would compile models again."""
+    loggers = [logging.getLogger(name) for name in ("ray.rllib", "ray.tune", "ray._common")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.CRITICAL)
+    try:
+        with (
+            warnings.catch_warnings(),
+            torch.compiler.set_stance("force_eager"),
+            torch.enable_grad(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)
+
+
+def _compare_state(
+    live: survey.Survey, twin: survey.Survey, report: Report
+) -> dict[Path, list[Difference]]:
+    """Reports what was learned and differs. Returns the other differences."""
+    suspects = {}
+    for path, found in survey.differences(live, twin).items():
+        if (live.get(path) or twin[path]).kind is Kind.LEARNED:
+            report.differences += found
+        else:
+            suspects[path] = found
+    report.checked.append("state")
+    return suspects
+
+
+def _compare_behaviour(
+    expected: dict[str, Any], found: dict[str, Any], trial: Trial, report: Report
+) -> dict[str, list[Difference]]:
+    changes = _changes(expected, found)
+    if changes:  # a second copy of the live side tells noise from a fault
+        for stage in _changes(expected, trial.run(trial.another_copy())):
+            expected[stage] = Failure("two runs of the live Algorithm's copy disagree")
+            changes.pop(stage, None)
+    for name in ("forward", "update"):
+        stages = {stage: result for stage, result in expected.items() if stage.startswith(name)}
+        failed = {stage: r.error for stage, r in stages.items() if isinstance(r, Failure)}
+        if len(failed) < len(stages):
+            report.checked.append(name)
+        # The played episode does not suit every Learner, and the last real batch stands in.
+        if name == "forward" or "update" in failed:
+            report.skipped += [f"{stage}: {error}" for stage, error in failed.items()]
+    return changes
+
+
+def _changes(expected: dict[str, Any], found: dict[str, Any]) -> dict[str, list[Difference]]:
+    changes = {}
+    for stage, result in expected.items():
+        if isinstance(result, Failure):
+            continue
+        if isinstance(found[stage], Failure):
+            changes[stage] = [Difference(stage, "a result", found[stage].error)]
+        elif each := compare(result, found[stage], (stage,)):
+            changes[stage] = each[:_PER_STAGE]
+    return changes
+
+
+def _culprits(values: dict[Path, Any], suspects: Any, expected: Any, trial: Trial) -> list[Path]:
+    """The unsaved attributes whose restored value alone changes what the live side does."""
+    found = []
+    for path in [path for path in suspects if path[0] != "algorithm"][:_EXPERIMENTS]:
+        side = trial.another_copy()
+        if (slot := survey.survey(side).get(path)) is not None:
+            survey.replace(slot, path, values)
+            if _changes(expected, trial.run(side)):
+                found.append(path)
+    return found

@@ -1,0 +1,59 @@
+import pickle
+from collections import deque
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+
+from rllib_ckpt.state import columns
+from rllib_ckpt.state.compare import compare
+
+
+class Step:
+    __slots__ = ("never_set", "value")
+
+    def __init__(self, value):
+        self.value = value
+
+
+class Batch(dict):
+    def __init__(self, items, extra):
+        super().__init__(items)
+        self.extra = extra
+
+
+LEAVES = st.one_of(
+    *(st.none(), st.integers(), st.floats(), st.text(max_size=2), st.sets(st.integers(0, 2))),
+    st.sampled_from([np.float32(1.5), np.int64(2), np.bool_(True)]),
+    arrays.arrays(st.sampled_from(["f4", "i8"]), arrays.array_shapes(min_dims=0, min_side=0)),
+)
+VALUES = st.recursive(
+    LEAVES,
+    lambda inner: st.one_of(
+        st.lists(inner, max_size=4),
+        st.tuples(inner, inner),
+        st.builds(Step, inner),
+        st.builds(deque, st.lists(inner, max_size=2), st.just(3)),
+        st.dictionaries(st.sampled_from(["a", "b", 0]), inner),
+        st.builds(Batch, st.dictionaries(st.just("a"), inner), st.integers()),
+    ),
+    max_leaves=12,
+)
+
+
+def encode(value):
+    return columns.encode(value, lambda kind: "fields" if kind in (Step, Batch) else None)
+
+
+@given(st.lists(VALUES, max_size=5))
+def test_any_rows_come_back(rows):
+    rows.append({key: -key for key in range(70)})
+    assert compare(rows, columns.decode(pickle.loads(pickle.dumps(encode(rows))))) == []
+
+
+def test_like_rows_become_one_array():
+    rows = [Batch({"obs": np.full((1, 4), i, np.float32)}, i) for i in range(100)]
+    data = pickle.dumps(encode(rows))
+    assert len(data) < 100 * 16 + 900
+    assert [row.extra for row in columns.decode(pickle.loads(data))] == list(range(100))
