@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import random
 
 import gymnasium as gym
 import numpy as np
@@ -46,8 +47,32 @@ class TwoCartPoles(MultiAgentEnv):
         return obs, rewards, {"__all__": ended}, {"__all__": False}, {}
 
 
+class Latecomers(TwoCartPoles):
+    """A host plays the first step alone, and then the two others join at once."""
+
+    def __init__(self, config=None):
+        super().__init__()
+        self.agents = self.possible_agents = [*self.agents, "host"]
+        for spaces in (self.observation_spaces, self.action_spaces):
+            spaces["host"] = spaces["left"]
+
+    def reset(self, **kwargs):
+        self.first, _ = super().reset(**kwargs)
+        return {"host": self.first["left"]}, {}
+
+    def step(self, actions):
+        going = {"__all__": False}
+        first = self.first, {}, going, going, {}
+        obs, rewards, *rest = super().step(actions) if "left" in actions else first
+        return {**obs, "host": obs["right"]}, {**rewards, "host": 1.0}, *rest
+
+
 def by_agent(agent, *args, **kwargs):
     return {"left": "p0", "right": "p1"}[agent]
+
+
+def by_lot(*args, **kwargs):
+    return random.choice(["p0", "p1"])
 
 
 def stock_class(name):
@@ -57,7 +82,7 @@ def stock_class(name):
 
 
 def tiny(name="PPO", stack="new", *features, **settings):
-    """Features: filter, lstm, dict, multi, schedules, eval, box."""
+    """Features: filter, lstm, dict, multi, shared, schedules, eval, box."""
     new = stack == "new"
     continuous = name in ("SAC", "TQC", "CQL", "IQL") or "box" in features
     config = (
@@ -65,7 +90,8 @@ def tiny(name="PPO", stack="new", *features, **settings):
         .get_default_config()
         .api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
     )
-    config.environment("Pendulum-v1" if continuous else "CartPole-v1").debugging(seed=1)
+    config.environment("Pendulum-v1" if continuous else "CartPole-v1")
+    config.debugging(seed=1, log_sys_usage=False)  # whose thread takes a second to stop
     config.env_runners(num_env_runners=0).learners(num_learners=0).resources(num_gpus=0)
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=0)
     config.update_from_dict(_BY_ALGORITHM[name](new))
@@ -82,6 +108,8 @@ def tiny(name="PPO", stack="new", *features, **settings):
     if many:
         config.environment(TwoCartPoles, disable_env_checking=True)
         config.multi_agent(policies=["p0", "p1"], policy_mapping_fn=by_agent)
+        if "shared" in features:
+            config.environment(Latecomers).multi_agent(policy_mapping_fn=by_lot)
         if new and name in ("DQN", "SAC"):
             config.replay_buffer_config["type"] = "MultiAgentPrioritizedEpisodeReplayBuffer"
     if "dict" in features:

@@ -24,7 +24,7 @@ def first_lr(algorithm):
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("stock", [False, True])
 def test_a_new_lr_and_clip_win(build, stack, stock, tmp_path, said):
-    build(tiny("PPO", stack), 2, stock=stock).save(str(tmp_path))
+    (saved := build(tiny("PPO", stack), 2, stock=stock)).save(str(tmp_path))
     algorithm = build(
         tiny("PPO", stack, lr=0.125, clip_param=0.05, entropy_coeff=0.5, kl_coeff=3.0)
     )
@@ -37,7 +37,8 @@ def test_a_new_lr_and_clip_win(build, stack, stock, tmp_path, said):
         entropy = owner.entropy_coeff_schedulers_per_module["default_policy"].get_current_value()
         assert (entropy, owner.curr_kl_coeffs_per_module["default_policy"]) == (0.5, 3.0)
     assert owner.config["clip_param"] == 0.05
-    assert next(iter(optimizer_of(algorithm).state.values()))["step"] == 8
+    steps = [next(iter(optimizer_of(a).state.values()))["step"] for a in (saved, algorithm)]
+    assert steps[0] == steps[1] >= 8
     assert first_lr(algorithm) == 0.125
     (message,) = [each for each in said() if "differ" in each]
     assert "lr (0.003 -> 0.125)" in message and message.count("->") == 4

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import pickle
+from pathlib import Path
 from typing import Any
 
 from ray.tune import Callback
@@ -23,8 +25,8 @@ SUMMARY_FILE = "checkpoint_checks.json"
 class TuneCallback(Callback):
     """Gathers each trial's checks into the experiment's `checkpoint_checks.json`, and a table.
 
-    The checks themselves run in the trials. This only listens, and never raises, since Tune loses
-    a checkpoint whose `on_checkpoint` does.
+    The checks themselves run in the trials. This only listens, and never raises, which would
+    end the experiment.
     """
 
     def __init__(self) -> None:
@@ -33,17 +35,20 @@ class TuneCallback(Callback):
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
         self._record(trial, "periodic", lambda: result.get(RESULT_KEY))
 
-    def on_checkpoint(self, *, trial: Any, checkpoint: Any, **info: Any) -> None:
+    def on_trial_save(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
             saved = trial.run_metadata.checkpoint_manager.latest_checkpoint_result
             found = saved.metrics.get(SAVED_CHECK)
-            return found and {**found, "checkpoint": locate(checkpoint).name}
+            return found and {**found, "checkpoint": locate(saved).name}
 
         self._record(trial, "saved", check)
 
     def on_trial_error(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
-            error = trial.get_pickled_error()
+            if not trial.pickled_error_file:
+                return None
+            # Tune's `get_pickled_error` looks in the storage, where it has not arrived yet.
+            error = pickle.loads(Path(trial.pickled_error_file).read_bytes())
             error = getattr(error, "cause", error)
             if isinstance(error, CheckFailed):
                 return summary(error.report, None)

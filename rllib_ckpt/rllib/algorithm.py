@@ -1,6 +1,5 @@
 """The mixin that gives RLlib's own save and restore calls our guarantees."""
 
-import difflib
 import tempfile
 from typing import Any
 
@@ -12,7 +11,7 @@ from ray.rllib.utils.replay_buffers import ReplayBuffer
 from ray.tune import Checkpoint
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import (
     compat,
     layout,
@@ -23,7 +22,7 @@ from rllib_ckpt.rllib import (
     snapshot,
 )
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib.kept import KEY, check_component
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.preparing import prepare
 from rllib_ckpt.state.convert import copy_of, pack
@@ -227,12 +226,7 @@ class AlgorithmMixin:
 
 
 def _check_component_name(algorithm: Any, name: str, always: bool) -> None:
-    """A subclass may have names of its own, so among others only a near miss is an error."""
     known = [*snapshot.stack_of(algorithm).COMPONENTS, "metrics_logger", "training_iteration", KEY]
     known += [component for component, _ in algorithm.get_checkpointable_components()]
-    if name in known:
-        return
-    near = difflib.get_close_matches(str(name), known, 1, 0.85)
-    if near or (always and type(algorithm).set_state is AlgorithmMixin.set_state):
-        hint = f"Did you mean {near[0]!r}?" if near else f"It has: {', '.join(sorted(set(known)))}."
-        raise CheckpointError(printable(f"The Algorithm has no component {name!r}. {hint}"))
+    closed = always and type(algorithm).set_state is AlgorithmMixin.set_state
+    check_component("Algorithm", name, known, closed)

@@ -15,6 +15,7 @@ import numpy as np
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import compat
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.ordering import OrderedEpisode
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.tree import attributes
 
@@ -128,4 +129,5 @@ def _add_again(buffer: Any, fields: dict[str, Any]) -> None:
 def _treatment(kind: type) -> str | None:
     if issubclass(kind, gym.Space):  # every episode holds deep copies of the same spaces
         return "shared"
-    return "fields" if compat.is_stock(kind) and _BY_FIELD.fullmatch(kind.__name__) else None
+    known = compat.is_stock(kind) and _BY_FIELD.fullmatch(kind.__name__)
+    return "fields" if known or kind is OrderedEpisode else None

@@ -7,7 +7,6 @@ from typing import Any
 
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.train._internal.session import _TrainingResult
 
 from rllib_ckpt.errors import CheckpointError
@@ -45,25 +44,6 @@ def is_asynchronous(algorithm: Any) -> bool:
 
 def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
     return _TrainingResult(checkpoint, metrics)
-
-
-class OrderedActorManager(FaultTolerantActorManager):
-    """Takes timing out of a synchronous run.
-
-    Stock returns results as they arrive, and drops a runner's state update when the one before
-    is still under way.
-    """
-
-    def _fetch_result(self, **kwargs: Any) -> Any:
-        ready, results = super()._fetch_result(**kwargs)
-        pairs = sorted(zip(ready, results, strict=True), key=lambda pair: pair[1].actor_id)
-        results.result_or_errors = [result for _, result in pairs]
-        return [ref for ref, _ in pairs], results
-
-    def foreach_actor_async_fetch_ready(self, func: Any, tag: Any = None, **kwargs: Any) -> Any:
-        if tag == "set_state":
-            kwargs["timeout_seconds"] = None
-        return super().foreach_actor_async_fetch_ready(func, tag, **kwargs)
 
 
 def drain(owner: Any) -> None:

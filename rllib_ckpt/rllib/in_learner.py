@@ -82,7 +82,7 @@ def given(_: Any, state: Any) -> Any:
 
 
 def hold(learner: Any) -> None:
-    """A restore replaces the optimizers' tensors and overwrites the rest, so only that is copied."""
+    """A restore replaces the optimizers' tensors, so they need no copy. It overwrites the rest."""
     with sharing_memory():
         state = learner.get_state()
     shared = {"optimizer": state.pop("optimizer")} if "optimizer" in state else {}

@@ -1,8 +1,9 @@
 """The one table of what each algorithm learns outside RLlib's own state."""
 
+import difflib
 from typing import Any, NamedTuple
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib import compat
 from rllib_ckpt.state import attributes
 from rllib_ckpt.storage.manifest import FORMAT_VERSION
@@ -75,6 +76,16 @@ def outdated(obj: Any, then: dict[str, Any], now: dict[str, Any]) -> list[str]:
     """The attributes that stem from a setting which has changed."""
     changed = {key for key, value in now.items() if then.get(key, value) != value}
     return [row.name for row in rows(obj) if changed.intersection(row.settings)]
+
+
+def check_component(owner: str, name: Any, known: list[str], closed: bool = False) -> None:
+    """A subclass may have names of its own, so unless `closed` only a near miss is an error."""
+    if name in known:
+        return
+    near = difflib.get_close_matches(str(name), known, 1, 0.85)
+    if near or closed:
+        hint = f"Did you mean {near[0]!r}?" if near else f"It has: {', '.join(sorted(set(known)))}."
+        raise CheckpointError(printable(f"The {owner} has no component {name!r}. {hint}"))
 
 
 def own_part(state: dict[str, Any]) -> dict[str, Any] | None:

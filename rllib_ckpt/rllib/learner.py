@@ -16,6 +16,8 @@ from rllib_ckpt.state.convert import copy_of, pack, sharing_memory, to_torch, un
 from rllib_ckpt.storage.manifest import FORMAT_VERSION
 
 _SEAMS = ("_get_optimizer_state", "_set_optimizer_state", "_update", "_check_component")
+_COMPONENTS = [COMPONENT_RL_MODULE, COMPONENT_OPTIMIZER, "metrics_logger", "weights_seq_no"]
+_COMPONENTS += ["should_module_be_updated"]
 
 
 class LearnerMixin:
@@ -88,6 +90,10 @@ class LearnerMixin:
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
         state = dict(state)
+        # With `set_state` as it is here, nothing would read a lone unknown key.
+        if len(state) == 1 and type(self).set_state is LearnerMixin.set_state:
+            closed = compat.is_stock(super().set_state)
+            kept.check_component("Learner", next(iter(state)), _COMPONENTS, closed)
         weights = state.pop(COMPONENT_RL_MODULE, {})
         modules.check_all(self.module, weights)
         own = kept.own_part(state)

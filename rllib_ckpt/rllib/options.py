@@ -12,6 +12,7 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import compat
 from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib.ordering import sorted_dict
 from rllib_ckpt.storage.files import NO_MSGPACK
 
 
@@ -51,6 +52,8 @@ def fit(config: Any) -> None:
     if config._use_msgpack_checkpoints:
         raise UsageError(f"_use_msgpack_checkpoints: {NO_MSGPACK}")
     _fit_callbacks(config)
+    if options_of(config).exact_resume and isinstance(config.policies, dict):
+        config["policies"] = sorted_dict(config.policies)  # they may have been given as a set
     if compat.is_new_stack(config):
         config["_learner_class"] = fitted(config.learner_class)
         if config.env_runner_cls is fitted(RolloutWorker):  # the stack was switched since

@@ -2,13 +2,24 @@
 
 from typing import Any
 
-from rllib_ckpt.rllib import buffers, compat, envs, exact, modules, remote, runners, settings
+from rllib_ckpt.rllib import (
+    buffers,
+    compat,
+    envs,
+    exact,
+    modules,
+    ordering,
+    remote,
+    runners,
+    settings,
+)
+from rllib_ckpt.rllib.classes import combined
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.snapshot import Keeper
 
 
 def prepare(algorithm: Any) -> None:
-    """Seed what stock leaves unseeded, and for an exact resume take timing out of the run."""
+    """Seed what stock leaves unseeded, and for an exact resume fix the order of things."""
     config, groups = algorithm.config, list(runners.groups(algorithm).values())
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
         algorithm._ckpt = Keeper(settings.of_config(config))
@@ -21,10 +32,13 @@ def prepare(algorithm: Any) -> None:
         return
     for reason in filter(None, exact.limits_of_config(algorithm) + limits):
         exact.warn(reason, algorithm._ckpt.said)
+    for buffer in buffers.of(algorithm).values():
+        if compat.is_a(buffer, "MultiAgentEpisodeReplayBuffer"):
+            buffer.__class__ = combined(type(buffer).__name__, ordering.OrderedReplay, type(buffer))
     for group in [] if compat.is_asynchronous(algorithm) else [*groups, algorithm.learner_group]:
         if manager := getattr(group, "_worker_manager", None):
             compat.require(manager, "_fetch_result")
-            manager.__class__ = compat.OrderedActorManager
+            manager.__class__ = ordering.OrderedActorManager
 
 
 def _prepare_runner(runner: Any) -> str | None:
@@ -32,4 +46,8 @@ def _prepare_runner(runner: Any) -> str | None:
     modules.warm_up(getattr(runner, "module", None))
     if runner.config.seed is not None:
         envs.seed_spaces(runner, runner.config.seed)
-    return exact.limit_of_runner(runner) if options_of(runner.config).exact_resume else None
+    if not options_of(runner.config).exact_resume:
+        return None
+    if compat.is_a(runner, "MultiAgentEnvRunner"):
+        runner._callbacks.append(ordering.OrderedEpisodes())
+    return exact.limit_of_runner(runner)

@@ -15,7 +15,7 @@ from rllib_ckpt.rllib.kept import KEY
 Settings = dict[str, Any]
 
 # What a run rewrites when it adds or removes a module.
-MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train")
+MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train", "_rl_module_spec")
 _NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
 _SCALARS = (type(None), bool, int, float, str)
 
@@ -46,6 +46,8 @@ def describe(value: Any, depth: int = 6) -> Any:
         return inner([value.func, value.args, value.keywords])
     if depth and isinstance(value, types.FunctionType):
         return _function(value, depth)
+    if depth and type(value).__name__ == "PolicySpec":  # a config's state holds it as a tuple
+        return describe(list(vars(value).values()), depth)
     if depth and dataclasses.is_dataclass(value):
         return inner(vars(value))
     return type(value).__name__

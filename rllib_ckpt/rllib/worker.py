@@ -7,6 +7,7 @@ from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from rllib_ckpt.rllib import compat, exact, policy
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.ordering import SortedSet
 
 compat.require(RolloutWorker, "_build_policy_map")
 
@@ -16,7 +17,10 @@ class WorkerMixin:
 
     def __init__(self: Any, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        if self.sampler is not None and options_of(self.config).exact_resume:
+        if not options_of(self.config).exact_resume:
+            return
+        self.policy_map._valid_keys = SortedSet(self.policy_map._valid_keys)
+        if self.sampler is not None:
             compat.require(self.sampler, "_env_runner", "_env_runner_obj")
             self.sampler._env_runner = exact.SamplerOutputs(self.sampler._env_runner_obj)
 
@@ -29,6 +33,9 @@ class WorkerMixin:
             built.__class__ = fitted(type(built))
             policy.start(built)
         super()._build_policy_map(policy_dict=policy_dict, **kwargs)
+
+    def get_policies_to_train(self: Any, batch: Any = None) -> set[str]:
+        return SortedSet(super().get_policies_to_train(batch))
 
     def get_state(self: Any) -> dict[str, Any]:
         self._ckpt_saving = True

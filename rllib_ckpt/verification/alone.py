@@ -7,7 +7,7 @@ from typing import Any
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.policy.policy import Policy
 
-from rllib_ckpt.rllib import compat, pickling
+from rllib_ckpt.rllib import compat, modules, pickling
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.copies import freeze, thaw
@@ -40,7 +40,12 @@ def _built_like(part: Any) -> Any:
         return type(part)(part.observation_space, part.action_space, config)
     args, kwargs = part.get_ctor_args_and_kwargs()
     if not isinstance(part, Learner):
-        return type(part)(*args, **copy.deepcopy(kwargs))
+        twin = type(part)(*args, **copy.deepcopy(kwargs))
+        for name, module in modules.by_id(twin).items():  # a Learner may have added targets
+            live = modules.by_id(part)[name]
+            if hasattr(live, "make_target_networks") and live._modules.keys() - module._modules:
+                module.make_target_networks()
+        return twin
     config = part.config.copy(copy_frozen=False)
     vars(config).update(getattr(part, "_ckpt_start", {}), num_gpus_per_learner=0)
     twin = type(part)(config=config, module_spec=kwargs["module_spec"])

@@ -22,7 +22,7 @@ from ray.util.metrics import Metric
 from rllib_ckpt.rllib import pickling
 from rllib_ckpt.state.convert import to_array
 
-_LOCKS = (type(threading.Lock()), type(threading.RLock()))
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _RESOURCES = (
     *(threading.Thread, threading.Event, threading.Semaphore, queue.Queue, io.IOBase),
     *(ray.actor.ActorHandle, ray.ObjectRef, ray.data.DataIterator, Algorithm, Metric),
@@ -78,7 +78,7 @@ class _Copier(pickling.Pickler):
                 )
         if isinstance(obj, torch.device):
             return torch.device, ("cpu",)
-        if isinstance(obj, _LOCKS):
+        if isinstance(obj, LOCKS):
             return threading.RLock, ()
         if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
             return _same, (obj.module,)

@@ -23,13 +23,13 @@ from rllib_ckpt.rllib import compat, connectors, kept, modules, runners, setting
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, leaves
-from rllib_ckpt.verification.copies import Absent
+from rllib_ckpt.verification.copies import LOCKS, Absent
 from rllib_ckpt.verification.sides import Side, own_attributes
 
 # Not state, or surveyed in their own right.
 _IGNORED = (
     *(Absent, gym.Space, AlgorithmConfig, Catalog, RLModuleSpec, MetricsLogger, Metric),
-    *(Learner, RLModule, Policy, ModelV2, EnvRunner),
+    *(Learner, RLModule, Policy, ModelV2, EnvRunner, *LOCKS),
 )
 # RLlib's and torch's wiring, caches of the last pass, and the episodes under way.
 _WIRING = re.compile(

@@ -51,7 +51,7 @@ def weights_in(state):
 def test_every_kind_of_leaf_comes_back(stack):
     (a, net_a, opt_a), (b, net_b, opt_b) = make(stack), make(stack)
     buffers = {
-        "double": torch.tensor([1 + 1e-12], dtype=torch.float64),
+        "wide": torch.tensor([1 + 1e-12], dtype=torch.float64),
         "brain": torch.tensor([1.5], dtype=torch.bfloat16),
         "count": torch.tensor(2**40 + 1),
     }

@@ -1,0 +1,91 @@
+"""For `exact_resume`: a fixed order wherever RLlib's depends on timing or on string hashes.
+
+RLlib walks sets of agent and module ids, whose order is another in each process. That order
+decides which agent gets which random numbers, and the rows of a train batch.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+
+
+class SortedSet(set[Any]):
+    def __iter__(self) -> Iterator[Any]:
+        return iter(sorted(super().__iter__(), key=str))
+
+
+def sorted_dict(by_id: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: by_id[key] for key in SortedSet(by_id)}
+
+
+class OrderedActorManager(FaultTolerantActorManager):
+    """Stock returns results as they arrive, and drops a runner's state update when the one
+    before is still under way."""
+
+    def _fetch_result(self, **kwargs: Any) -> Any:
+        ready, results = super()._fetch_result(**kwargs)
+        pairs = sorted(zip(ready, results, strict=True), key=lambda pair: pair[1].actor_id)
+        results.result_or_errors = [result for _, result in pairs]
+        return [ref for ref, _ in pairs], results
+
+    def foreach_actor_async_fetch_ready(self, func: Any, tag: Any = None, **kwargs: Any) -> Any:
+        if tag == "set_state":
+            kwargs["timeout_seconds"] = None
+        return super().foreach_actor_async_fetch_ready(func, tag, **kwargs)
+
+
+class OrderedEpisode(MultiAgentEpisode):
+    """Replay buffers in checkpoints refer to this class by name."""
+
+    __slots__ = ()
+
+    @property
+    def agent_ids(self) -> SortedSet:
+        return SortedSet(self.agent_episodes)
+
+    def get_agents_to_act(self) -> SortedSet:
+        return SortedSet(super().get_agents_to_act())
+
+    def get_agents_that_stepped(self) -> SortedSet:
+        return SortedSet(super().get_agents_that_stepped())
+
+    def add_env_step(self, observations: dict[Any, Any], *args: Any, **kwargs: Any) -> None:
+        joining = SortedSet(observations.keys() - self.agent_episodes.keys())
+        for agent_id in joining:
+            self.module_for(agent_id)  # the mapping function may draw random numbers
+        super().add_env_step(observations, *args, **kwargs)
+        if joining:
+            _ordered(self)
+
+    def concat_episode(self, other: Any) -> None:
+        super().concat_episode(other)
+        _ordered(self)
+
+    def cut(self, *args: Any, **kwargs: Any) -> Any:
+        return _ordered(super().cut(*args, **kwargs))
+
+    def slice(self, *args: Any, **kwargs: Any) -> Any:
+        return _ordered(super().slice(*args, **kwargs))
+
+
+class OrderedEpisodes(RLlibCallback):
+    def on_episode_created(self, *, episode: Any, **kwargs: Any) -> None:
+        if type(episode) is MultiAgentEpisode:
+            _ordered(episode)
+
+
+class OrderedReplay:
+    """Goes before the class of a multi-agent episode buffer."""
+
+    def sample(self: Any, *args: Any, modules_to_sample: Any = None, **kwargs: Any) -> Any:
+        modules = modules_to_sample or sorted(self.get_module_ids())
+        return super().sample(*args, modules_to_sample=modules, **kwargs)
+
+
+def _ordered(episode: Any) -> Any:
+    episode.__class__ = OrderedEpisode
+    episode.agent_episodes = sorted_dict(episode.agent_episodes)
+    return episode

@@ -1,0 +1,115 @@
+"""`rllib-ckpt train` and `verify`."""
+
+import json
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import rllib_ckpt as rc
+from rllib_ckpt.cli import configuring, main, runfile
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+TINY = """\
+algorithm: PPO
+env: CartPole-v1
+checkpoint_every: 1
+enable: {exact_resume: true}
+config:
+  seed: 0
+  lr: 1e-4
+  num_env_runners: 0
+  train_batch_size_per_learner: 64
+  minibatch_size: 32
+  num_epochs: 1
+  model_config: {fcnet_hiddens: [8]}
+"""
+
+
+def run(*args):
+    result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False)
+    return result.exit_code, result.output
+
+
+def train(folder, text, *args):
+    (file := folder / "run.yaml").write_bytes(text.encode())
+    return run("train", file, "--verbose", *args)
+
+
+def test_train_verify_and_resume_past_damage(cluster, tmp_path):
+    straight, resumed = tmp_path / "straight", tmp_path / "resumed"
+    windows = "\ufeff" + TINY.replace("\n", "\r\n")
+    code, text = train(tmp_path, windows, "--iterations", 3, "--output", straight)
+    assert code == 0 and "check ok" in text and "Done at iteration 3" in text
+    assert run("verify", straight)[0] == 0
+    code, text = train(tmp_path, TINY, "--output", straight)
+    assert code == 2 and "--resume" in text
+
+    shutil.copytree(straight, resumed)
+    (resumed / "checkpoint_000003" / "learner_group" / "learner" / "state.pkl").write_bytes(b"")
+    code, text = run("verify", resumed, "--json")
+    report = json.loads(text)
+    assert code == 1 and report["newest_good"] == [str(resumed / "checkpoint_000002")]
+    assert report["differences"][0]["path"] == "checkpoint_000003/learner_group/learner/state.pkl"
+
+    code, text = train(tmp_path, TINY, "--iterations", 3, "--output", resumed, "--resume")
+    assert code == 0 and "Falling back to" in text and "at iteration 2" in text
+    assert [d for d in rc.diff(straight, resumed) if "rl_module" in d.path] == []
+    assert run("verify", tmp_path / "nowhere")[0] == 2
+
+
+@pytest.mark.parametrize(
+    "old, new, message",
+    [
+        ("algorithm: PPO", "algorithm: PP0", "'PP0' is not valid. Did you mean 'PPO'?"),
+        ("algorithm: PPO\n", "", "`algorithm` is missing"),
+        ("CartPole-v1", "Cartpole-v1", "Did you mean 'CartPole-v1'?"),
+        ("checkpoint_every", "checkpoint_evry", "Did you mean 'checkpoint_every'?"),
+        ("every: 1", "every: 0", "checkpoint_every: expected 1 or more"),
+        ("exact_resume: true", "on_mismatch: rise", "Did you mean 'raise'?"),
+        ("num_epochs", "num_epoch", "config.num_epoch: unknown key. Did you mean 'num_epochs'?"),
+        ("1e-4", "fast", "config.lr: expected a number, found 'fast'"),
+        ("fcnet_hiddens", "fcnet_hidden", "Did you mean 'fcnet_hiddens'?"),
+        ("model_config", "model", "Did you mean 'model_config'?"),
+        ("seed: 0", "lr: 1", "lr is given twice"),
+        ("seed: 0", "framework: tf2", "TensorFlow"),
+        ("minibatch_size: 32", "minibatch_size: 128", "minibatch_size"),
+        ("[8]}", "[8}", "line 12"),
+        ("config:\n", "optimizer: {class: Adan}\nconfig:\n", "Did you mean 'Adam'?"),
+    ],
+)
+def test_a_wrong_file_gets_one_line(tmp_path, old, new, message):
+    code, text = train(tmp_path, TINY.replace(old, new, 1), "--output", tmp_path / "out")
+    assert code == 2 and message in text and text.count("\n") == 1
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
+def test_a_shipped_config_is_valid(file):
+    config = configuring.build(runfile.read(str(file)), file.name)
+    assert issubclass(config.algo_class, rc.AlgorithmMixin)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
+def test_a_shipped_config_trains(cluster, file, tmp_path):
+    iterations = 3 if "pbt" in yaml.safe_load(file.read_text()) else 1
+    code, text = run("train", file, "--verbose", "--iterations", iterations, "--output", tmp_path)
+    assert code == 0 and "check ok" in text, text
+    assert run("verify", tmp_path)[0] == 0
+
+
+def test_ctrl_c_saves_and_nothing_else_is_printed(tmp_path):
+    (tmp_path / "run.yaml").write_text(TINY.replace("every: 1", "every: 1000"))
+    command = ["rllib-ckpt", "train", "run.yaml", "--iterations", "1000"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
+        first = process.stdout.readline()
+        process.send_signal(signal.SIGINT)
+        rest = process.stdout.read()
+    assert process.returncode == 0 and first.startswith("iteration   1"), first + rest
+    assert "Stopped at iteration" in rest and rc.verify(tmp_path / "runs" / "run").ok

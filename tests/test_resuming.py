@@ -1,0 +1,178 @@
+"""Every algorithm checks green, and the synchronous ones resume bit for bit in a new process."""
+
+import os
+import subprocess
+import sys
+import threading
+
+import gymnasium as gym
+import pytest
+import ray
+import torch
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import rllib_ckpt as rc
+from tests.configs import OFFLINE, STACKS, learner_of, same, tiny, weights_of, with_data
+
+ASYNCHRONOUS = ("APPO", "IMPALA")
+NEW_STACK_ONLY = ("TQC", "IQL", "DreamerV3")
+TWO_RUNNERS = {"num_env_runners": 2, "num_envs_per_env_runner": 2}
+
+
+def case(kind, stack, slow=False, **settings):
+    name = "-".join([*kind.split(), stack, *(f"{key}={v}" for key, v in settings.items())])
+    return pytest.param(kind, stack, settings, id=name, marks=[pytest.mark.slow] * slow)
+
+
+CASES = [
+    case(name, stack, slow=name == "DreamerV3" or (name in OFFLINE and stack == "new"))
+    for name in ("PPO", "DQN", "SAC", *ASYNCHRONOUS, "BC", "MARWIL", "CQL", *NEW_STACK_ONLY)
+    for stack in STACKS
+    if stack == "new" or name not in NEW_STACK_ONLY
+]
+for stack in STACKS:
+    CASES += [
+        case("PPO lstm filter schedules eval", stack, num_envs_per_env_runner=3),
+        case("PPO multi filter", stack),
+        case("DQN multi", stack, n_step=3),
+        case("PPO multi shared", stack),
+        case("DQN multi shared", stack),
+        case("PPO filter", stack, slow=True, **TWO_RUNNERS),
+        case("DQN", stack, slow=True, **TWO_RUNNERS),
+    ]
+CASES += [case(name, "new", slow=True, num_learners=2) for name in ("PPO", "SAC")]
+
+
+@ray.remote(num_cpus=0)
+class Elsewhere:
+    def resume(self, config, path, iterations):
+        algorithm = config.build_algo()
+        try:
+            algorithm.restore(path)
+            for _ in range(iterations):
+                algorithm.train()
+            return os.getpid(), weights_of(algorithm)
+        finally:
+            algorithm.stop()
+
+
+@pytest.fixture(scope="module")
+def elsewhere(cluster):
+    """One other process for all cases, since importing RLlib takes longer than any of them."""
+    code = "print(list({'left', 'right'}), list({'p0', 'p1'}))"
+    wanted = f"{list({'left', 'right'})[::-1]} {list({'p0', 'p1'})[::-1]}\n"
+    for seed in map(str, range(100)):  # it walks sets of ids the other way round
+        variables = {"PYTHONHASHSEED": seed}
+        if (
+            subprocess.check_output([sys.executable, "-Sc", code], env=variables, text=True)
+            == wanted
+        ):
+            break
+    yield (actor := Elsewhere.options(runtime_env={"env_vars": variables}).remote())
+    ray.kill(actor)
+
+
+@pytest.mark.parametrize("kind, stack, settings", CASES)
+def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said):
+    name, *features = kind.split()
+    config = tiny(name, stack, *features, **settings)
+    if name in OFFLINE:
+        config = with_data(config, tmp_path / "data")
+    algorithm = build(config, 1 if name in OFFLINE else 2, exact_resume=True)
+    report = rc.verify(algorithm)
+    assert report.ok and {"state", "forward", "update"} <= set(report.checked), report
+    algorithm.save(path := tmp_path / "checkpoint")
+    saved = weights_of(algorithm)
+    if name in OFFLINE + ASYNCHRONOUS:
+        assert any("will not be bit-identical" in message for message in said())
+        algorithm.train()
+        algorithm.restore(path)
+        assert same(weights_of(algorithm), saved)
+        return
+    for _ in range(2):
+        algorithm.train()
+    expected = weights_of(algorithm)
+    algorithm.stop()
+    pid, found = ray.get(elsewhere.resume.remote(config, path, 2))
+    assert pid != os.getpid() and said() == []
+    assert same(expected, found) and not same(saved, found)
+
+
+class Locked(CartPoleEnv):
+    def __init__(self, config=None):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class ArgumentsOnly(CartPoleEnv, gym.utils.EzPickle):
+    def __init__(self, config=None):
+        super().__init__()
+        gym.utils.EzPickle.__init__(self, config)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("env, why", [(Locked, "does not pickle"), (ArgumentsOnly, "arguments")])
+def test_an_env_that_cannot_be_kept_is_named_at_once(build, stack, env, why, tmp_path, said):
+    config = tiny("DQN", stack).environment(env)
+    saved = build(config, exact_resume=True)
+    (message,) = said()
+    assert env.__name__ in message and why in message
+    saved.train()
+    saved.save(tmp_path)
+    (restored := build(config)).restore(tmp_path)
+    assert same(weights_of(restored), weights_of(saved))
+    assert len(restored.local_replay_buffer) == len(saved.local_replay_buffer) > 0
+    assert restored.train()["training_iteration"] == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", STACKS)
+def test_another_number_of_runners_is_said_and_the_rest_restored(build, stack, tmp_path, said):
+    saved = build(tiny("PPO", stack, "filter", num_env_runners=1), 1, exact_resume=True)
+    saved.save(tmp_path)
+    (restored := build(tiny("PPO", stack, "filter"), exact_resume=True)).restore(tmp_path)
+    assert any("bit-identical, because num_env_runners has changed" in each for each in said())
+    assert same(weights_of(restored), weights_of(saved))
+    assert restored.train()["training_iteration"] == 2
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_snapshot_waits_for_the_learner_thread(build, stack):
+    """The thread is held in the middle of an update."""
+    algorithm = build(tiny("APPO", stack), 1)
+    owner = learner_of(algorithm)
+    optimizer = owner._optimizers[0] if stack == "old" else owner.get_optimizer()
+    rc.verify(algorithm)  # leaves the thread idle
+    inside, go_on, states = threading.Event(), threading.Event(), []
+
+    def hold(*_):
+        inside.set()
+        go_on.wait(30)
+
+    hook = optimizer.register_step_pre_hook(hold)
+    feeder = threading.Thread(target=algorithm.train)
+    feeder.start()
+    assert inside.wait(30)
+    saver = threading.Thread(target=lambda: states.append(owner.get_state()))
+    saver.start()
+    saver.join(0.3)
+    torn = bool(states)
+    go_on.set()
+    for thread in (saver, feeder):
+        thread.join()
+    hook.remove()
+    assert not torn and states
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_sacs_temperature_goes_on_learning(build, stack, tmp_path):
+    def log_alpha(algorithm):
+        owner = learner_of(algorithm)
+        found = owner.model.log_alpha if stack == "old" else owner.curr_log_alpha["default_policy"]
+        return found.detach().clone()
+
+    (saved := build(tiny("SAC", stack), 2)).save(tmp_path)
+    (restored := build(tiny("SAC", stack))).restore(tmp_path)
+    assert torch.equal(log_alpha(restored), log_alpha(saved)) and log_alpha(saved) != 0
+    restored.train()
+    assert not torch.equal(log_alpha(restored), log_alpha(saved))

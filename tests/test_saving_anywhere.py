@@ -1,0 +1,148 @@
+"""Paths as people give them, object stores, and saves in the background."""
+
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pyarrow.fs
+import pytest
+from moto.server import ThreadedMotoServer
+from ray.rllib.algorithms.algorithm import Algorithm
+
+import rllib_ckpt as rc
+from rllib_ckpt.storage import commit
+from rllib_ckpt.storage.location import locate
+from tests.configs import STACKS, runner_weights, same, tiny, weights_of
+
+
+@pytest.fixture(scope="module", params=STACKS)
+def algorithm(cluster, request):
+    yield (built := rc.enable(tiny("PPO", request.param), verify_every=0).build_algo())
+    built.stop()
+
+
+@pytest.fixture(scope="module")
+def s3():
+    """A filesystem with one bucket, and the query that makes a URI reach the same server."""
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    options = {
+        "scheme": "http",
+        "region": "us-east-1",
+        "endpoint_override": f"127.0.0.1:{server.get_host_and_port()[1]}",
+    }
+    fs = pyarrow.fs.S3FileSystem(
+        access_key="test", secret_key="test", allow_bucket_creation=True, **options
+    )
+    fs.create_dir("bucket")
+    query = "&".join(f"{key}={value}" for key, value in options.items())
+    yield fs, lambda key: f"s3://test:test@bucket/{key}?{query}"
+    server.stop()
+
+
+def assert_rolls_back(algorithm, save, restore):
+    saved, weights, acting = save(), weights_of(algorithm), runner_weights(algorithm.env_runner)
+    algorithm.train()
+    restore(saved)
+    assert same(weights_of(algorithm), weights)
+    assert same(runner_weights(algorithm.env_runner), acting)
+
+
+@pytest.mark.parametrize(
+    "path", ["a/b", Path("a/b"), "./a/b/", "~/a/b", "é t é/100% [new]", ".", "file://{}/a%20b"]
+)
+def test_local_paths(algorithm, path, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = path.format(tmp_path) if isinstance(path, str) else path
+    assert_rolls_back(algorithm, lambda: algorithm.save(path), lambda _: algorithm.restore(path))
+    assert_rolls_back(algorithm, lambda: algorithm.save_to_path(path), algorithm.restore_from_path)
+    assert len(list(tmp_path.rglob("rllib_ckpt.json"))) == 1 and not (tmp_path / "~").exists()
+
+
+def test_a_moved_folder_a_file_in_it_and_what_save_returns(algorithm, tmp_path):
+    def restore_moved(_):
+        algorithm.restore((tmp_path / "a").rename(tmp_path / "b") / "algorithm_state.pkl")
+
+    assert_rolls_back(algorithm, lambda: algorithm.save(tmp_path / "a"), algorithm.restore)
+    assert_rolls_back(algorithm, lambda: algorithm.save(tmp_path / "a"), restore_moved)
+    with pytest.raises(rc.CheckpointError, match="does not exist"):
+        algorithm.restore(tmp_path / "a")
+
+
+def test_s3(algorithm, s3):
+    fs, uri = s3
+    assert_rolls_back(algorithm, lambda: algorithm.save(uri("one")), algorithm.restore)
+    assert_rolls_back(
+        algorithm, lambda: algorithm.save_to_path(uri("one")), algorithm.restore_from_path
+    )
+    assert_rolls_back(
+        algorithm,
+        lambda: algorithm.save_to_path("bucket/two", filesystem=fs),
+        lambda path: algorithm.restore_from_path(path, filesystem=fs),
+    )
+    for cls in (rc.PPO, Algorithm) if algorithm.learner_group else (rc.PPO,):
+        rebuilt = cls.from_checkpoint(uri("two"))
+        assert same(weights_of(rebuilt), weights_of(algorithm))
+        rebuilt.stop()
+    assert rc.verify(uri("two")).ok and rc.load_policy(uri("two")).act([0.0] * 4) in (0, 1)
+
+
+@pytest.mark.parametrize("uploads", [1, 2, 3])
+def test_a_partial_upload_is_recognised(algorithm, s3, uploads, monkeypatch):
+    path, done = s3[1](f"partial{uploads}"), []
+    algorithm.save(path)
+    algorithm.train()
+
+    def copy_some(source, target, copy=commit.copy_file):
+        if len(done) == uploads:
+            raise KeyboardInterrupt
+        done.append(copy(source, target))
+
+    monkeypatch.setattr(commit, "copy_file", copy_some)
+    with pytest.raises(KeyboardInterrupt):
+        algorithm.save(path)
+    with pytest.raises(rc.CheckpointError, match="damaged or incomplete"):
+        algorithm.restore(path)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_background_save_holds_the_moment_of_the_call(build, stack, tmp_path):
+    algorithm = build(tiny("DQN", stack, store_buffer_in_checkpoints=True), 1, background=True)
+    weights = weights_of(algorithm)
+    with commit.locked(locate(tmp_path)):  # a reader, for whom the writer has to wait
+        algorithm.save(tmp_path)
+        algorithm.train()
+        assert not list(tmp_path.iterdir())
+    algorithm.restore(tmp_path)
+    assert same(weights_of(algorithm), weights) and len(algorithm.local_replay_buffer) == 24
+
+
+@pytest.mark.parametrize("call", ["save", "restore", "stop"])
+def test_a_failed_background_save_is_raised_once(build, call, tmp_path):
+    algorithm = build(tiny(), 1, background=True)
+    algorithm.save(good := tmp_path / "good")
+    (tmp_path / "bad" / "algorithm_state.pkl" / "in the way").mkdir(parents=True)
+    algorithm.save(tmp_path / "bad")
+    with pytest.raises(rc.CheckpointError, match="background save failed"):
+        algorithm.stop() if call == "stop" else getattr(algorithm, call)(good)
+    assert not any(thread.name.startswith("rllib_ckpt") for thread in threading.enumerate())
+    algorithm.stop()
+
+
+@pytest.mark.slow
+def test_exit_waits_for_a_background_save(tmp_path):
+    code = f"""
+import threading, rllib_ckpt as rc
+from rllib_ckpt.storage import commit, location
+from tests.configs import tiny
+algorithm = rc.enable(tiny(), background=True).build_algo()
+(reader := commit.locked(location.locate({str(tmp_path)!r}))).__enter__()
+algorithm.save({str(tmp_path)!r})
+timer = threading.Timer(2, reader.__exit__, (None, None, None))
+timer.daemon = True
+timer.start()
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert rc.verify(tmp_path).ok

@@ -1,0 +1,76 @@
+"""The helpers for users' own regression tests."""
+
+import json
+
+import pytest
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+import rllib_ckpt as rc
+from rllib_ckpt.testing import assert_pinned_actions, assert_resumes_exactly, assert_round_trip
+from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.verification import faults
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("kind", ["PPO lstm filter", "DQN", "SAC"])
+def test_every_kind_of_subject_round_trips(build, stack, kind):
+    name, *features = kind.split()
+    algorithm = build(config := tiny(name, stack, *features), 2)
+    before, owner = weights_of(algorithm), learner_of(algorithm)
+    modules = [owner.module, owner.module["default_policy"]] if stack == "new" else []
+    for subject in (config, algorithm, owner, *modules):
+        assert_round_trip(subject)
+    assert same(weights_of(algorithm), before)
+
+
+def test_each_kind_of_subject_can_fail(build):
+    config = tiny().learners(learner_class=faults.PenaltyLearner)
+    algorithm = build(config.rl_module(rl_module_spec=RLModuleSpec(faults.VolatileBufferModule)), 1)
+    old = tiny("PPO", "old").multi_agent(
+        policies={"default_policy": (faults.PenaltyPolicy, None, None, {})}
+    )
+    subjects = [
+        (tiny(), "curr_kl_coeffs_per_module"),
+        (algorithm, r"learner/penalty: expected 0\.5, found 1"),
+        (learner_of(algorithm), "learner/penalty"),
+        (algorithm.get_module(), "centre"),
+        (build(old, 1).get_policy(), "penalty"),
+    ]
+    for subject, message in subjects:
+        with pytest.raises(AssertionError, match=message):
+            assert_round_trip(subject)
+    with pytest.raises(rc.CheckpointError, match="not str"):
+        assert_round_trip("checkpoint")
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("kind", ["PPO dict", "SAC"])
+def test_an_exact_resume_passes(cluster, stack, kind):
+    name, *features = kind.split()
+    assert_resumes_exactly(rc.enable(tiny(name, stack, *features), exact_resume=True))
+
+
+def test_the_first_state_that_parts_is_named(cluster):
+    with pytest.raises(AssertionError, match=r"Right after the restore.*\n.*curr_kl_coeffs"):
+        assert_resumes_exactly(tiny())
+    with pytest.raises(AssertionError, match=r"(?s)After iteration 3.*exact_resume=True"):
+        assert_resumes_exactly(rc.enable(tiny()))
+    config = rc.enable(tiny().learners(learner_class=faults.PenaltyLearner), exact_resume=True)
+    with pytest.raises(AssertionError, match=r"(?s)After iteration 2.*note: learner/penalty"):
+        assert_resumes_exactly(config, before=1, after=1)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("features", ["box lstm", "dict"])
+def test_pinned_actions(build, stack, features, tmp_path):
+    checkpoint, pin = tmp_path / "checkpoint", tmp_path / "actions.json"
+    build(tiny("PPO", stack, *features.split()), 1).save(checkpoint)
+    with pytest.raises(AssertionError, match="Commit it"):
+        assert_pinned_actions(checkpoint, pin)
+    assert_pinned_actions(checkpoint, pin)
+    pinned = json.loads(pin.read_text())
+    action = pinned["actions"][5][0]
+    pinned["actions"][5][0] = [action[0] + 0.01] if "box" in features else 1 - action
+    pin.write_text(json.dumps(pinned))
+    with pytest.raises(AssertionError, match="actions/5"):
+        assert_pinned_actions(checkpoint, pin)
