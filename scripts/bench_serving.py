@@ -7,28 +7,13 @@ wall time.
 """
 
 import argparse
-import logging
-import statistics
 import tempfile
-import time
-import warnings
 from collections.abc import Callable
 from typing import Any
 
-from loopback import confine
+from timing import local_ray, on_stack, race, report
 
 Act = Callable[[Any], Any]
-
-
-def in_turns(rounds: int, *jobs: Callable[[], Any], after: Act = lambda _: None) -> list[float]:
-    times: list[list[float]] = [[] for _ in jobs]
-    for _ in range(rounds):
-        for job, taken in zip(jobs, times, strict=True):
-            start = time.perf_counter()
-            result = job()
-            taken.append(time.perf_counter() - start)
-            after(result)
-    return [statistics.median(taken) for taken in times]
 
 
 def make_config(stack: str, kind: str) -> Any:
@@ -36,12 +21,12 @@ def make_config(stack: str, kind: str) -> Any:
     from ray.rllib.algorithms.ppo import PPOConfig
     from ray.rllib.connectors.env_to_module import MeanStdFilter
 
-    config = PPOConfig().environment("Pendulum-v1").training(train_batch_size=256, num_epochs=1)
+    config = on_stack(PPOConfig(), stack).environment("Pendulum-v1")
+    config.training(train_batch_size=256, num_epochs=1)
     model, filtered = {"use_lstm": kind == "LSTM", "max_seq_len": 20}, kind == "filter"
     if stack == "new":
         connector = (lambda env, spaces, device: MeanStdFilter()) if filtered else None
         return config.rl_module(model_config=model).env_runners(env_to_module_connector=connector)
-    config.api_stack(enable_rl_module_and_learner=False, enable_env_runner_and_connector_v2=False)
     config.env_runners(observation_filter="MeanStdFilter" if filtered else "NoFilter")
     return config.training(model=model)
 
@@ -102,43 +87,24 @@ def measure(stack: str, kind: str, path: str, rounds: int) -> None:
     policy = rc.load_policy(path)
     stock = (by_hand_new if stack == "new" else by_hand_old)(algo)
     np.testing.assert_allclose(episode(policy.act, policy.reset), episode(*stock), atol=1e-5)
-    times = in_turns(5 * rounds, lambda: episode(policy.act, policy.reset), lambda: episode(*stock))
-    report(f"act, {stack} stack, {kind}", *(t / len(observations) for t in times), target=1.0)
+    times = race(5 * rounds, lambda: episode(policy.act, policy.reset), lambda: episode(*stock))
+    report(f"act, {stack} stack, {kind}", *(t.wall / len(observations) for t in times), target=1.0)
 
     if kind == "filter":
         loads = (lambda: rc.load_policy(path)), (lambda: Algorithm.from_checkpoint(path))
-        times = in_turns(rounds, *loads, after=lambda x: isinstance(x, Algorithm) and x.stop())
-        report(f"load_policy, {stack} stack", *times, target=0.1)
-
-
-def report(name: str, ours: float, stock: float, target: float) -> None:
-    verdict = "met" if ours / stock <= target else "MISSED"
-    print(
-        f"{name:28} ours {ours * 1e3:8.3f} ms   stock {stock * 1e3:10.3f} ms   "
-        f"ratio {ours / stock:.3f}   target {target}: {verdict}",
-        flush=True,
-    )
+        times = race(rounds, *loads, after=lambda x: isinstance(x, Algorithm) and x.stop())
+        report(f"load_policy, {stack} stack", *(t.wall for t in times), target=0.1)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     rounds = parser.parse_args().rounds
-    confine()
-    import ray
-    import torch
-
-    warnings.simplefilter("ignore")
-    logging.disable(logging.WARNING)
-    torch.set_num_threads(1)
-    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
-    try:
+    with local_ray():
         for stack in ["new", "old"]:
             for kind in ["plain", "filter", "LSTM"]:
                 with tempfile.TemporaryDirectory() as path:
                     measure(stack, kind, path, rounds)
-    finally:
-        ray.shutdown()
 
 
 if __name__ == "__main__":

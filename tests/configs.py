@@ -190,6 +190,11 @@ def _offline(new):
     return {**sizes, "dataset_num_iters_per_learner": 1, "min_train_timesteps_per_iteration": 0}
 
 
+def _cql(new):
+    sizes = {**_sac(new), **_offline(new), "min_sample_timesteps_per_iteration": 0}
+    return {**sizes, "lr": None} if new else sizes  # stock refuses its own default
+
+
 def _dreamer(new):
     sizes = {"batch_size_B": 2, "batch_length_T": 4, "horizon_H": 2, "training_ratio": 8}
     return {**sizes, "model_size": "nano", "replay_buffer_config": {"capacity": 512}}
@@ -204,7 +209,7 @@ _BY_ALGORITHM = {
     "IMPALA": _asynchronous,
     "BC": _offline,
     "MARWIL": _offline,
-    "CQL": lambda new: {**_sac(new), **_offline(new), "min_sample_timesteps_per_iteration": 0},
+    "CQL": _cql,
     "IQL": _offline,
     "DreamerV3": _dreamer,
 }
@@ -225,6 +230,7 @@ def _weights(networks):
     return {
         f"{name}/{key}": value.detach().clone()
         for name, network in networks.items()
+        if isinstance(network, torch.nn.Module)
         for key, value in network.state_dict().items()
     }
 
@@ -241,7 +247,7 @@ def weights_of(algorithm):
 
 def runner_weights(runner):
     if hasattr(runner, "policy_map"):
-        return _weights({name: policy.model for name, policy in runner.policy_map.items()})
+        return _weights({name: getattr(p, "model", None) for name, p in runner.policy_map.items()})
     many = runner.config.is_multi_agent
     return _weights(dict(runner.module.items()) if many else {"default_policy": runner.module})
 

@@ -82,7 +82,7 @@ def test_s3(algorithm, s3):
         lambda: algorithm.save_to_path("bucket/two", filesystem=fs),
         lambda path: algorithm.restore_from_path(path, filesystem=fs),
     )
-    for cls in (rc.PPO, Algorithm) if algorithm.learner_group else (rc.PPO,):
+    for cls in (rc.PPO, Algorithm) if algorithm.learner_group is not None else (rc.PPO,):
         rebuilt = cls.from_checkpoint(uri("two"))
         assert same(weights_of(rebuilt), weights_of(algorithm))
         rebuilt.stop()

@@ -150,7 +150,8 @@ def test_pbt_exploits_the_weights_and_explores_the_lr(cluster, stack, reuse, tmp
     assert len(loaded["acting"]) == 2
     assert all(torch.equal(v, donor["weights"][k]) for w in loaded["acting"] for k, v in w.items())
     assert loaded["lrs"][0] == exploiter["lr"] == 0.125
-    assert (exploiter["pid"] in (donor["pid"], own["pid"])) == reuse
+    later = {exploiter["pid"], torch.load(tmp_path / "0-3.pt")["pid"]}
+    assert bool(later & {donor["pid"], own["pid"]}) == reuse
 
 
 class LateLoss(faults.PenaltyLearner):

@@ -165,9 +165,10 @@ class AlgorithmMixin:
 
     def __getstate__(self: Any) -> dict[str, Any]:
         remote.drain(self)
-        state = super().__getstate__()
+        with compat.all_policies_loaded(self.env_runner):
+            state, own = super().__getstate__(), snapshot.take(self)
         state.pop("local_replay_buffer", None)
-        return {**state, "counters": copy_of(state["counters"]), KEY: snapshot.take(self)}
+        return {**state, "counters": copy_of(state["counters"]), KEY: own}
 
     def __setstate__(self: Any, state: dict[str, Any]) -> None:
         call = compat.calling_from_checkpoint()

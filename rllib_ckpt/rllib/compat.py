@@ -1,8 +1,10 @@
 """What depends on Ray's private names. `require` turns a missing one into a clear error."""
 
+import contextlib
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import ray
@@ -10,6 +12,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.train._internal.session import _TrainingResult
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.state.rng import rngs_preserved
 
 _DRAIN_SECONDS = 30
 
@@ -44,6 +47,27 @@ def is_asynchronous(algorithm: Any) -> bool:
 
 def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
     return _TrainingResult(checkpoint, metrics)
+
+
+@contextlib.contextmanager
+def all_policies_loaded(worker: Any) -> Iterator[None]:
+    """With more policies than `policy_map_capacity`, a look at each would evict those in use,
+    and with them the episodes under way."""
+    policies = getattr(worker, "policy_map", None)
+    if policies is None or len(policies) <= policies.capacity:
+        yield
+        return
+    capacity, in_use, policies.capacity = policies.capacity, list(policies._deque), sys.maxsize
+    try:
+        with rngs_preserved():
+            list(policies.values())
+        yield
+    finally:
+        for policy_id in (i for i in in_use if i in policies):
+            policies[policy_id]  # which makes it the most recent
+        policies.capacity = capacity
+        while len(policies._deque) > capacity:
+            policies._stash_least_used_policy()
 
 
 def drain(owner: Any) -> None:

@@ -8,9 +8,10 @@ import tree
 from gymnasium.utils import EzPickle
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
-from rllib_ckpt.rllib import compat, pickling
+from rllib_ckpt.rllib import compat, modules, pickling, settings
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.state.tree import map_leaves
 
 _PICKLE_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
@@ -36,15 +37,25 @@ def layers(env: Any) -> list[Any]:
 
 
 def sampled_spaces(runner: Any) -> list[gym.Space]:
-    """The spaces from which RLlib draws random actions, each with a generator of its own."""
+    """The spaces from which random actions are drawn, each with a generator of its own."""
     if compat.is_new_stack(runner.config):
         holders = [getattr(runner, "env", None), *(layers(e)[-1] for e in sub_envs(runner))]
     else:
-        policies = [runner.policy_map[i] for i in sorted(runner.policy_map.keys())]
-        holders = [getattr(policy, "exploration", None) for policy in policies]
+        holders = [getattr(policy, "exploration", None) for policy in _acting(runner)]
     spaces = [getattr(h, name, None) for h in holders for name in ("action_space", "action_spaces")]
+    spaces += [getattr(holder, name) for holder, name in own_spaces(runner)]
     structs = [get_base_struct_from_space(s) if isinstance(s, gym.Space) else s for s in spaces]
     return [space for space in tree.flatten(structs) if isinstance(space, gym.Space)]
+
+
+def own_spaces(runner: Any) -> list[tuple[Any, str]]:
+    """Where modules and policies hold an action space, from which a random opponent draws."""
+    return [
+        (holder, name)
+        for holder in _acting(runner)
+        for name, value in vars(holder).items()
+        if "action_space" in name and isinstance(value, gym.Space)
+    ]
 
 
 def seed_spaces(runner: Any, seed: int) -> None:
@@ -75,10 +86,31 @@ def why_not_saveable(runner: Any, outside: dict[str, Any]) -> str | None:
     return arguments_only if any(lost) else None
 
 
+def get_config(runner: Any) -> bytes | None:
+    """The runner's `env_config`, if the run has rewritten it, as RLlib's curricula do."""
+    now = runner.config.env_config
+    first = vars(runner).setdefault("_ckpt_env_config", map_leaves(lambda _, leaf: leaf, now))
+    return pickling.dumps(now) if settings.describe(now) != settings.describe(first) else None
+
+
+def set_config(runner: Any, saved: bytes | None) -> None:
+    get_config(runner)
+    wanted = pickling.loads(saved) if saved else runner._ckpt_env_config
+    if settings.describe(wanted) != settings.describe(runner.config.env_config):
+        runner.config["env_config"] = map_leaves(lambda _, leaf: leaf, wanted)
+        if vector_of(runner) is not None:
+            runner.make_env()
+
+
 def close(envs: list[Any]) -> None:
     for env in envs:
         with contextlib.suppress(Exception):  # it is being thrown away
             env.close()
+
+
+def _acting(runner: Any) -> list[Any]:
+    found = getattr(runner, "policy_map", None) or modules.by_id(getattr(runner, "module", None))
+    return [found[name] for name in sorted(found.keys())]
 
 
 def _has_pickle_hook(cls: type) -> bool:

@@ -24,6 +24,7 @@ _RUNNER_FIELDS = (
 )
 _LOOP_FIELDS = ("_active_episodes", "_batch_builders")
 _CONNECTOR_FIELDS = ("_states", "agent_collectors")
+_WHOLE = "complete_update"
 _REBUILT = ("env_fns", "spec", "metadata")
 
 
@@ -57,6 +58,9 @@ def limits_of_config(algorithm: Any) -> list[str]:
     causes = {
         "sampling and learning are asynchronous": compat.is_asynchronous(algorithm),
         "the position in the offline data is not saved": config.input_ != "sampler",
+        "RLlib compiles the whole update only after the first, and that rounds otherwise": (
+            config.torch_compile_learner and config.torch_compile_learner_what_to_compile == _WHOLE
+        ),
         "min_time_s_per_iteration lets the clock end an iteration (set it to 0)": bool(
             config.min_time_s_per_iteration
         ),

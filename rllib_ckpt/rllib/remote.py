@@ -25,7 +25,8 @@ def on_runners(group: Any, job: Job, only: int | None = None) -> dict[int, Any]:
     """The results by worker index. A dead runner is left out: RLlib restores it from the rest."""
     results: dict[int, Any] = {}
     if group is not None and group.local_env_runner is not None and not only:
-        results[0] = job(0)(group.local_env_runner)
+        with compat.all_policies_loaded(group.local_env_runner):
+            results[0] = job(0)(group.local_env_runner)
     if group is None or only == 0:
         return results
     manager = group._worker_manager
@@ -89,7 +90,8 @@ def _call(manager: Any, ids: list[int], job: Job) -> dict[int, Any]:
 
 def _guarded(function: Callable[[Any], Any], actor: Any) -> tuple[bool, Any]:
     try:
-        result = function(actor)
+        with compat.all_policies_loaded(actor):
+            result = function(actor)
         return True, result if isinstance(result, Bulk) else pickling.dumps(result)
     except Exception as error:
         ours = isinstance(error, CheckpointError)

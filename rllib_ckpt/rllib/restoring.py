@@ -51,7 +51,7 @@ def transaction(algorithm: Any) -> Iterator[None]:
         yield
         return
     keeper.writer.wait()
-    with remote.as_checkpoint_error("Restoring"):
+    with remote.as_checkpoint_error("Restoring"), compat.all_policies_loaded(algorithm.env_runner):
         remote.drain(algorithm)
         undo = None if keeper.is_twin else _hold(algorithm)
         keeper.finishing, keeper.from_path = [], False

@@ -48,6 +48,8 @@ def set_own(runner: Any, saved: dict[str, Any] | None, changed: set[str]) -> Non
         return
     state = unpack(*saved["state"])
     put_callbacks(callbacks_of(runner), state["callbacks"])
+    if "env_config" in state and "env_config" not in changed:
+        envs.set_config(runner, state["env_config"])
     for position, env in enumerate(envs.sub_envs(runner) if state["envs"] else []):
         values = state["envs"][position % len(state["envs"])]
         for layer in envs.layers(env):
@@ -134,6 +136,7 @@ def _get(runner: Any, exactly: bool) -> dict[str, Any]:
     if compat.is_new_stack(runner.config):
         networks = modules.by_id(getattr(runner, "module", None))
         state["modules"] = {module_id: attributes.take(m) for module_id, m in networks.items()}
+        state["env_config"] = envs.get_config(runner)
         state["steps"] = getattr(runner, "num_env_steps_sampled_lifetime", 0)
         state.update({name: connectors.get_pipeline(p) for name, p in _pipelines(runner).items()})
     else:

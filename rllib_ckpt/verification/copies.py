@@ -8,14 +8,12 @@ import io
 import queue
 import threading
 import types
-from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
 import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.policy.policy import Policy
 from ray.rllib.policy.policy_map import PolicyMap
 from ray.util.metrics import Metric
 
@@ -89,7 +87,8 @@ class _Copier(pickling.Pickler):
             fields = {name: value for name, value in vars(obj).items() if name != "step"}
             return object.__new__, (type(obj),), fields, None, None, _set_fields
         if isinstance(obj, PolicyMap):
-            return PolicyMap, (), _all_in_memory(obj), None, None, _set_fields
+            fields = {**vars(obj), "_policy_state_refs": {}, "capacity": 10**9}  # all are loaded
+            return PolicyMap, (), fields, None, None, _set_fields
         reduced = super().reducer_override(obj)
         code = isinstance(obj, type | types.FunctionType)
         if reduced is not NotImplemented or code or type(obj) in self.dispatch_table:
@@ -109,16 +108,6 @@ def _tensor(data: Any, stride: Any, is_parameter: bool, trains: bool, dtype: Any
     else:
         tensor = torch.empty_strided(source.shape, stride, dtype=source.dtype).copy_(source)
     return torch.nn.Parameter(tensor, trains) if is_parameter else tensor.requires_grad_(trains)
-
-
-def _all_in_memory(policies: Any) -> dict[str, Any]:
-    """A PolicyMap's fields, with the policies that it has moved to the object store."""
-    cache = {
-        name: policies.cache.get(name)
-        or Policy.from_state(ray.get(policies._policy_state_refs[name]))
-        for name in sorted(policies.keys())
-    }
-    return {"cache": cache, "_valid_keys": set(cache), "_deque": deque(cache), "capacity": 10**9}
 
 
 def _same(obj: Any) -> Any:

@@ -38,7 +38,8 @@ _WIRING = re.compile(
     # Learners
     r"|_module(_spec|_obj|_optimizers)?|_params|_(named_)?optimizers?(_parameters|_lr_schedules)?"
     r"|_optimizer_name_to_module|_learner_.*|_weights_seq_no|_placement_group|_node|_rank|iterator"
-    r"|_temp_losses|_gpu_loader.*|_agg_event|_(submitted|num)_updates(_lock)?|_model_io_lock|_update_kwargs"
+    r"|_temp_losses|_gpu_loader.*|_agg_event|_(submitted|num)_updates(_lock)?|_model_io_lock"
+    r"|_update_kwargs|_torchdynamo.*|inference_only"
     r"|_compiled_update_initialized|entropy_coeff_schedulers_per_module|epsilon_schedule"
     # Policies
     r"|(unwrapped_|target_)?models?|model_gpu_towers|(agent|action)_connectors|exploration"

@@ -1,0 +1,132 @@
+"""Saves and restores: ours, with checksums and probe, against stock and the raw limit.
+
+    python scripts/bench_save.py [--parameters 25000000] [--rounds 7]
+
+Every save goes to a new folder. The raw limit writes or reads as many bytes, with their checksum.
+"""
+
+import argparse
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import numpy as np
+import xxhash
+from timing import extra_memory, local_ray, race, report, wide_ppo
+
+CHUNK = 1 << 19
+
+
+def into_new_folder(save: Callable[[str], Any], fsync: bool = False) -> Callable[[], str]:
+    def job() -> str:
+        save(folder := tempfile.mkdtemp())
+        for path in [*Path(folder).rglob("*"), folder] if fsync else ():
+            os.fsync(descriptor := os.open(path, os.O_RDONLY))
+            os.close(descriptor)
+        return folder
+
+    return job
+
+
+def without_fsync(save: Callable[[str], Any]) -> Callable[[str], None]:
+    def unflushed(folder: str) -> None:
+        with mock.patch("rllib_ckpt.storage.commit._flush", new=lambda paths: None):
+            save(folder)
+
+    return unflushed
+
+
+def raw_write(data: np.ndarray, folder: str) -> None:
+    digest = xxhash.xxh3_128()
+    with open(Path(folder, "raw"), "wb") as file:
+        for start in range(0, len(data), CHUNK):
+            digest.update(chunk := data[start : start + CHUNK].data)
+            file.write(chunk)
+
+
+def raw_read(size: int, folder: str) -> np.ndarray:
+    digest, data = xxhash.xxh3_128(), np.empty(size, np.uint8)
+    with open(Path(folder, "raw"), "rb") as file:
+        for start in range(0, size, CHUNK):
+            file.readinto(chunk := data[start : start + CHUNK].data)
+            digest.update(chunk)
+    return data
+
+
+def measure(stack: str, parameters: int | None, rounds: int, full: bool) -> list[float]:
+    """Returns our CPU time and extra memory, for a save and for a restore."""
+    import rllib_ckpt as rc
+
+    stock = wide_ppo(parameters, stack).build_algo()
+    ours = rc.enable(wide_ppo(parameters, stack), verify_every=0).build_algo()
+    for algorithm in (stock, ours):
+        algorithm.train()
+    saves = [stock.save_to_path if stack == "new" else stock.save, ours.save]
+    folders = [into_new_folder(save)() for save in saves]
+    size = sum(file.stat().st_size for file in Path(folders[0]).rglob("*.pkl"))
+    data = np.ones(size, np.uint8)
+    saves.append(lambda folder: raw_write(data, folder))
+    folders.append(into_new_folder(saves[2])())
+    name = f"{stack}, {size / 1e6:.0f} MB:"
+    target = 0.6 if full else None if parameters else 1.5
+
+    jobs = [*map(into_new_folder, saves), into_new_folder(without_fsync(ours.save))]
+    jobs.append(into_new_folder(saves[0], fsync=True))
+    plain, save, raw, unflushed, flushed = race(rounds, *jobs, after=shutil.rmtree)
+    report(f"{name} save, CPU", save.cpu, plain.cpu, target)
+    report(f"{name} save, CPU, neither with fsync", unflushed.cpu, plain.cpu)
+    report(f"{name} save, wall, neither with fsync", unflushed.wall, plain.wall)
+    report(f"{name} save, wall, both with fsync", save.wall, flushed.wall)
+    report(f"{name} raw write, CPU", raw.cpu, plain.cpu)
+
+    jobs = [lambda: stock.restore(folders[0]), lambda: ours.restore(folders[1])]
+    theirs, restore, raw = race(rounds, *jobs, lambda: raw_read(size, folders[2]))
+    report(f"{name} restore, CPU", restore.cpu, theirs.cpu, target)
+    report(f"{name} raw read, CPU", raw.cpu, theirs.cpu)
+
+    memory = [extra_memory(lambda save=save: save(tempfile.mkdtemp())) for save in saves[:2]]
+    memory += map(extra_memory, jobs)
+    if full:
+        report(f"{name} save, extra memory / state", memory[1], size, 0.25, "MB")
+        report(f"{name} stock's", memory[0], size, unit="MB")
+        report(f"{name} restore, extra memory / stock's", memory[3], memory[2], unit="MB")
+        later = rc.enable(ours.config, background=True).build_algo()
+        later.train()
+
+        def wait(folder: str) -> None:
+            later._ckpt.writer.wait()
+            shutil.rmtree(folder)
+
+        stall, plain = race(rounds, *map(into_new_folder, (later.save, saves[0])), after=wait)
+        report(f"{name} background save, stall", stall.wall, plain.wall, 0.25)
+        later.stop()
+    for algorithm in (stock, ours):
+        algorithm.stop()
+    return [save.cpu, restore.cpu, memory[1], memory[3]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--parameters", type=int, default=25_000_000)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--stacks", nargs="+", default=["new", "old"])
+    options = parser.parse_args()
+    with local_ray():
+        for stack in options.stacks:
+            large = measure(stack, options.parameters, options.rounds, full=True)
+            with contextlib.redirect_stdout(None):
+                small = measure(stack, options.parameters // 10, options.rounds, full=False)
+            names = "save, CPU", "restore, CPU", "save, memory", "restore, memory"
+            for name, a, b in zip(names, large, small, strict=True):
+                unit = "ms" if "CPU" in name else "MB"
+                report(f"{stack}: ten times the parameters, {name}", a, max(b, 1e-9), 10, unit)
+            measure(stack, None, 5 * options.rounds, full=False)
+
+
+if __name__ == "__main__":
+    main()

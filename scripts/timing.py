@@ -1,0 +1,108 @@
+"""What the benchmarks share: interleaved timing, peak memory, and a quiet local Ray."""
+
+import contextlib
+import ctypes
+import dataclasses
+import gc
+import logging
+import re
+import resource
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from loopback import confine
+
+Job = Callable[[], Any]
+
+
+@dataclasses.dataclass
+class Cost:
+    """Seconds. `cpu` includes the children that have ended."""
+
+    cpu: float
+    wall: float
+
+
+def race(rounds: int, *jobs: Job, after: Callable[[Any], Any] = lambda _: None) -> list[Cost]:
+    """Each job's median. They take turns, in rotating order, after one round to warm up.
+
+    `after` gets each result, untimed.
+    """
+    costs: list[list[tuple[float, float]]] = [[] for _ in jobs]
+    for turn in range(rounds + 1):
+        for index in ((turn + offset) % len(jobs) for offset in range(len(jobs))):
+            gc.collect()
+            cpu, wall = _cpu_seconds(), time.perf_counter()
+            result = jobs[index]()
+            costs[index].append((_cpu_seconds() - cpu, time.perf_counter() - wall))
+            after(result)
+            del result
+    return [Cost(*map(statistics.median, zip(*each[1:], strict=True))) for each in costs]
+
+
+def extra_memory(job: Job) -> int:
+    """By how many bytes the job raises this process's resident memory, at its peak. Linux only."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse freed pages unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _peak()
+    job()
+    return _peak() - before
+
+
+def report(
+    name: str, ours: float, stock: float, target: float | None = None, unit: str = "ms"
+) -> None:
+    scale = {"ms": 1e3, "MB": 1e-6}[unit]
+    verdict = f"target {target}: {'met' if ours <= target * stock else 'MISSED'}" if target else ""
+    figures = f"{ours * scale:10.2f} / {stock * scale:10.2f} {unit} = {ours / stock:6.3f}"
+    print(f"{name:<52}{figures}  {verdict}", flush=True)
+
+
+@contextlib.contextmanager
+def local_ray() -> Iterator[None]:
+    confine()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    import ray
+    import torch
+
+    torch.set_num_threads(1)
+    ray.init(num_cpus=4, include_dashboard=False, log_to_driver=False)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def wide_ppo(parameters: int | None, stack: str = "new") -> Any:
+    """PPO with that many parameters, or RLlib's default net. With Adam, each takes 12 bytes."""
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    # The actor and the critic have one square layer each.
+    width = int((parameters / 2) ** 0.5) if parameters else 256
+    model = {"fcnet_hiddens": [width, width], "vf_share_layers": False}
+    config = on_stack(PPOConfig(), stack).environment("CartPole-v1").env_runners(num_env_runners=0)
+    config.training(train_batch_size=8, minibatch_size=8, num_epochs=1)
+    return config.rl_module(model_config=model) if stack == "new" else config.training(model=model)
+
+
+def on_stack(config: Any, stack: str) -> Any:
+    new = stack == "new"
+    config.debugging(log_sys_usage=False)
+    return config.api_stack(
+        enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new
+    )
+
+
+def _cpu_seconds() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def _peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
