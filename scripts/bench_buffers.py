@@ -7,6 +7,7 @@ The buffer is DQN's default on each stack, filled with copies of real samples. F
 
 import argparse
 import copy
+import gc
 import pickle
 import tempfile
 from pathlib import Path
@@ -58,9 +59,10 @@ def measure(stack: str, steps: int, rounds: int, with_stock: bool) -> list[float
 
     def empty(_: Any = None) -> None:
         algorithm.local_replay_buffer = buffers.empty_like(algorithm, name)
+        gc.collect()
 
     empty()
-    saves = race(rounds, save, *[stock_save] * with_stock)
+    saves = race(rounds, save, *[stock_save] * with_stock, after=empty)
     loads = race(rounds, load, *[stock_load] * with_stock, after=empty)
     memory = extra_memory(save), extra_memory(load)
     assert len(algorithm.local_replay_buffer) == len(buffer) > 0.99 * steps

@@ -13,7 +13,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import xxhash
@@ -33,12 +32,12 @@ def into_new_folder(save: Callable[[str], Any], fsync: bool = False) -> Callable
     return job
 
 
-def without_fsync(save: Callable[[str], Any]) -> Callable[[str], None]:
-    def unflushed(folder: str) -> None:
-        with mock.patch("rllib_ckpt.storage.commit._flush", new=lambda paths: None):
-            save(folder)
+def without_fsync(algorithm: Any) -> Callable[[str], None]:
+    """As we save under Tune, which then copies the files."""
+    from rllib_ckpt.rllib import saving
+    from rllib_ckpt.storage.location import locate
 
-    return unflushed
+    return lambda folder: saving.save_with_overrides(algorithm, locate(folder), durable=False)
 
 
 def raw_write(data: np.ndarray, folder: str) -> None:
@@ -50,7 +49,8 @@ def raw_write(data: np.ndarray, folder: str) -> None:
 
 
 def raw_read(size: int, folder: str) -> np.ndarray:
-    digest, data = xxhash.xxh3_128(), np.empty(size, np.uint8)
+    digest, data = xxhash.xxh3_128(), np.empty(size + 64, np.uint8)
+    data = data[-data.ctypes.data % 64 :]  # the kernel can be slow at copying to other addresses
     with open(Path(folder, "raw"), "rb") as file:
         for start in range(0, size, CHUNK):
             file.readinto(chunk := data[start : start + CHUNK].data)
@@ -75,7 +75,7 @@ def measure(stack: str, parameters: int | None, rounds: int, full: bool) -> list
     name = f"{stack}, {size / 1e6:.0f} MB:"
     target = 0.6 if full else None if parameters else 1.5
 
-    jobs = [*map(into_new_folder, saves), into_new_folder(without_fsync(ours.save))]
+    jobs = [*map(into_new_folder, saves), into_new_folder(without_fsync(ours))]
     jobs.append(into_new_folder(saves[0], fsync=True))
     plain, save, raw, unflushed, flushed = race(rounds, *jobs, after=shutil.rmtree)
     report(f"{name} save, CPU", save.cpu, plain.cpu, target)
@@ -87,7 +87,19 @@ def measure(stack: str, parameters: int | None, rounds: int, full: bool) -> list
     jobs = [lambda: stock.restore(folders[0]), lambda: ours.restore(folders[1])]
     theirs, restore, raw = race(rounds, *jobs, lambda: raw_read(size, folders[2]))
     report(f"{name} restore, CPU", restore.cpu, theirs.cpu, target)
+    report(f"{name} restore, wall", restore.wall, theirs.wall)
     report(f"{name} raw read, CPU", raw.cpu, theirs.cpu)
+
+    def uncached(_: Any) -> None:
+        for file in (file for folder in folders for file in Path(folder).rglob("*.pkl")):
+            os.fsync(descriptor := os.open(file, os.O_RDONLY))
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            os.close(descriptor)
+
+    if full:
+        theirs, cold = race(rounds, *jobs, after=uncached)
+        report(f"{name} restore, files not cached, CPU", cold.cpu, theirs.cpu)
+        report(f"{name} restore, files not cached, wall", cold.wall, theirs.wall)
 
     memory = [extra_memory(lambda save=save: save(tempfile.mkdtemp())) for save in saves[:2]]
     memory += map(extra_memory, jobs)

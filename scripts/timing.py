@@ -35,7 +35,6 @@ def race(rounds: int, *jobs: Job, after: Callable[[Any], Any] = lambda _: None) 
     costs: list[list[tuple[float, float]]] = [[] for _ in jobs]
     for turn in range(rounds + 1):
         for index in ((turn + offset) % len(jobs) for offset in range(len(jobs))):
-            gc.collect()
             cpu, wall = _cpu_seconds(), time.perf_counter()
             result = jobs[index]()
             costs[index].append((_cpu_seconds() - cpu, time.perf_counter() - wall))

@@ -25,7 +25,7 @@ from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.kept import KEY, check_component
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.preparing import prepare
-from rllib_ckpt.state.convert import copy_of, pack
+from rllib_ckpt.state.convert import copy_of, is_sharing, pack
 from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.location import locate
@@ -152,7 +152,8 @@ class AlgorithmMixin:
             return super().get_state(components, not_components=not_components, **kwargs)
         remote.drain(self)
         state = super().get_state(not_components=not_components, **kwargs)
-        state["metrics_logger"] = pack(state["metrics_logger"])[0]  # it may hold CUDA tensors
+        if self._ckpt.purpose == "memory":  # they may hold CUDA tensors, which our pickler moves
+            state["metrics_logger"] = pack(state["metrics_logger"])[0]
         return {**state, KEY: snapshot.take(self)}
 
     def set_state(self: Any, state: dict[str, Any]) -> None:
@@ -213,7 +214,7 @@ class AlgorithmMixin:
         """Stock gets the keys that it restores well, and those of a subclass."""
         ours = (*snapshot.stack_of(self).COMPONENTS, "local_replay_buffer", KEY)
         rest = {key: value for key, value in state.items() if key not in ours}
-        for key in rest.keys() & {"metrics_logger", "counters"}:
+        for key in () if is_sharing() else rest.keys() & {"metrics_logger", "counters"}:
             rest[key] = copy_of(rest[key])
         if compat.is_new_stack(self.config):
             super().set_state(rest)

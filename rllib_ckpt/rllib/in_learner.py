@@ -58,8 +58,8 @@ def write_learner(learner: Any, sink: Sink, state: Any = None) -> None:
         layout.write_tree(sink, LEARNER_FOLDER, learner, state or learner.get_state())
 
 
-def write_there(learner: Any, folder: str) -> dict[str, Any]:
-    write_learner(learner, sink := FolderSink(folder))
+def write_there(learner: Any, folder: str, durable: bool) -> dict[str, Any]:
+    write_learner(learner, sink := FolderSink(folder, durable))
     return sink.entries
 
 
@@ -82,10 +82,10 @@ def given(_: Any, state: Any) -> Any:
 
 
 def hold(learner: Any) -> None:
-    """A restore replaces the optimizers' tensors, so they need no copy. It overwrites the rest."""
+    """A restore replaces optimizer state and metrics, so only the rest needs a copy."""
     with sharing_memory():
         state = learner.get_state()
-    shared = {"optimizer": state.pop("optimizer")} if "optimizer" in state else {}
+    shared = {key: state.pop(key) for key in ("optimizer", "metrics_logger") if key in state}
     learner._ckpt_held = {**copy_of(state), **shared}
 
 

@@ -11,23 +11,27 @@ import numpy as np
 import xxhash
 
 from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.state.tree import PLAIN
 
 Settings = dict[str, Any]
 
 # What a run rewrites when it adds or removes a module.
 MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train", "_rl_module_spec")
 _NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
-_SCALARS = (type(None), bool, int, float, str)
 
 
 def of_config(config: Any) -> Settings:
     values = config if isinstance(config, Mapping) else vars(config)
-    return {key: describe(value) for key, value in values.items() if key not in _NOT_SETTINGS}
+    return {
+        key: value if type(value) in PLAIN else describe(value)
+        for key, value in values.items()
+        if key not in _NOT_SETTINGS
+    }
 
 
 def describe(value: Any, depth: int = 6) -> Any:
     """A setting as plain data that is the same in every process."""
-    if type(value) in _SCALARS:
+    if type(value) in PLAIN:
         return value
     inner = functools.partial(describe, depth=depth - 1)
     if isinstance(value, np.generic | np.ndarray) and value.size <= 64:
@@ -78,7 +82,7 @@ def changed(saved: dict[str, Settings], given: Settings) -> dict[str, tuple[Any,
 
 def scalars(config: Any) -> Settings:
     values = config if isinstance(config, Mapping) else vars(config)
-    return {k: v for k, v in values.items() if type(v) in _SCALARS and k not in _NOT_SETTINGS}
+    return {k: v for k, v in values.items() if type(v) in PLAIN and k not in _NOT_SETTINGS}
 
 
 def edits(start: Settings, config: Any) -> dict[str, tuple[Any, Any]]:

@@ -10,19 +10,17 @@ import gc
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise, repeat
-from operator import attrgetter, itemgetter
+from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
 import numpy as np
 
-from rllib_ckpt.state.tree import slot_names
+from rllib_ckpt.state.tree import PLAIN, slot_names
 
 Column = tuple[Any, ...]
 # What to do with a class: "fields" splits its objects by attribute, "shared" stores one object
 # for all of the column that are alike, and None leaves them to pickle.
 Treatment = Callable[[type], str | None]
-
-_PICKLED = {type(None), bool, int, float, str}  # pickle is already quick with these
 
 
 def encode(value: Any, treatment: Treatment) -> Column:
@@ -41,7 +39,7 @@ class _Encoder:
 
     def column(self, values: Sequence[Any]) -> Column:
         kinds = set(map(type, values))
-        if kinds <= _PICKLED:
+        if kinds <= PLAIN:  # pickle is already quick with these
             return ("values", values if type(values) is list else list(values))
         if len(kinds) > 1:
             return self._split(values, list(map(type, values)), self.column)
@@ -72,9 +70,9 @@ class _Encoder:
 
     def _split(self, values: Sequence[Any], keys: list[Any], each: Callable[..., Column]) -> Column:
         """One column for each distinct key."""
-        distinct = {key: code for code, key in enumerate(dict.fromkeys(keys))}
-        if len(distinct) == 1:
+        if _all_equal(keys):
             return each(values)
+        distinct = {key: code for code, key in enumerate(dict.fromkeys(keys))}
         codes = np.fromiter(map(distinct.__getitem__, keys), np.int32, len(keys))
         rows = np.fromiter(values, object, len(values))
         return ("mixed", codes, [each(rows[codes == code].tolist()) for code in distinct.values()])
@@ -85,10 +83,15 @@ class _Encoder:
                 return ("values", list(part))
             return ("arrays", np.concatenate(part), _lengths(part))
 
-        layouts = list(map(attrgetter("dtype", "shape"), values))
-        if layouts.count(layouts[0]) == len(layouts):
+        first, dtypes = values[0], list(map(attrgetter("dtype"), values))
+        shapes = map(attrgetter("shape"), values)
+        if _all_equal(dtypes) and countOf(shapes, first.shape) == len(values):
+            if first.ndim and 0 < first.nbytes <= 256 and first.dtype.kind in "biuf":
+                data = bytearray().join(map(np.ndarray.tobytes, values))  # quicker for tiny ones
+                flat = np.frombuffer(data, first.dtype).reshape(-1, *first.shape[1:])
+                return ("arrays", flat, (len(first), len(values)))
             return joined(values)
-        return self._split(values, [(d, s[1:], len(s)) for d, s in layouts], joined)
+        return self._split(values, [(v.dtype, v.shape[1:], v.ndim) for v in values], joined)
 
     def _sequences(self, values: Sequence[Any], kind: type) -> Column:
         lengths = _lengths(values)
@@ -113,7 +116,7 @@ class _Encoder:
         if longest > 64:  # a table, not a record
             keys, items = [list(v) for v in values], [list(dict.values(v)) for v in values]
             return ("tables", self._sequences(keys, list), self._sequences(items, list))
-        return self._split(values, list(map(tuple, values)), by_key)
+        return self._split(values, list(map(tuple, map(dict.keys, values))), by_key)
 
     def _objects(self, values: Sequence[Any], kind: type) -> Column:
         slots = {}
@@ -133,7 +136,11 @@ class _Encoder:
 def _lengths(values: Sequence[Any]) -> tuple[int, int] | list[int]:
     """Each length, or the one length and the count."""
     lengths = list(map(len, values))
-    return (lengths[0], len(lengths)) if lengths.count(lengths[0]) == len(lengths) else lengths
+    return (lengths[0], len(lengths)) if _all_equal(lengths) else lengths
+
+
+def _all_equal(values: list[Any]) -> bool:
+    return values.count(values[0]) == len(values)
 
 
 def _cut(flat: Any, lengths: tuple[int, int] | list[int]) -> list[Any]:

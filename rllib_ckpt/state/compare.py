@@ -83,7 +83,9 @@ class _Comparison:
 
     def walk(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
         pair = id(a), id(b)
-        if a is b or pair in self.open or any(isinstance(x, self.ignored) for x in (a, b)):
+        if a is b or (type(a) is type(b) and type(a) in (int, str) and a == b):
+            return
+        if pair in self.open or isinstance(a, self.ignored) or isinstance(b, self.ignored):
             return
         self.open.add(pair)
         yield from self._differences(a, b, path)
@@ -152,7 +154,7 @@ def _parts(node: Any) -> dict[Any, Any] | None:
         return None
     if (items := children(node)) is not None:
         limit = [("maxlen", node.maxlen)] if isinstance(node, deque) else []
-        return dict(items + limit)
+        return dict([*items, *limit])
     if isinstance(node, np.random.Generator):
         return dict(node.bit_generator.state)
     if isinstance(node, np.random.RandomState):

@@ -6,22 +6,25 @@ optimizers, and it drops a deque's `maxlen`.
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Path = tuple[Any, ...]
+
+PLAIN = frozenset({type(None), bool, int, float, str})
+_SEQUENCES = (list, tuple, deque)
 
 
 def path_text(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def children(node: Any) -> list[tuple[Any, Any]] | None:
+def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """A container's keys and values, or None for a leaf."""
     if isinstance(node, dict):
-        return list(node.items())
-    if isinstance(node, list | tuple | deque):
-        return list(enumerate(node))
+        return node.items()
+    if isinstance(node, _SEQUENCES):
+        return enumerate(node)
     return None
 
 
@@ -34,18 +37,20 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
-    """`node` with `function(path, leaf)` for each leaf, in new containers of the same types."""
+    """`node` with `function(path, leaf)` for each leaf, in new containers of the same types.
+
+    `PLAIN` values inside a container, which are most of a state, stay without a call.
+    """
     items = children(node)
     if items is None:
         return function(path, node)
-    mapped = [(key, map_leaves(function, value, (*path, key))) for key, value in items]
-    if isinstance(node, tuple):
-        values = [value for _, value in mapped]
-        return node._make(values) if hasattr(node, "_make") else type(node)(values)
     # A shallow copy keeps the subclass, a default factory and a maxlen.
-    rebuilt = copy.copy(node)
-    for key, value in mapped:
-        rebuilt[key] = value
+    rebuilt = list(node) if isinstance(node, tuple) else copy.copy(node)
+    for key, value in items:
+        if type(value) not in PLAIN:
+            rebuilt[key] = map_leaves(function, value, (*path, key))
+    if isinstance(node, tuple):
+        return node._make(rebuilt) if hasattr(node, "_make") else type(node)(rebuilt)
     return rebuilt
 
 

@@ -12,6 +12,7 @@ never matches it.
 """
 
 import contextlib
+import fcntl
 import os
 import shutil
 import tempfile
@@ -30,8 +31,8 @@ _DRAFT = ".rllib_ckpt.draft"
 class Draft(FolderSink):
     """A checkpoint being written. Files that others put in its folder become part of it."""
 
-    def __init__(self, folder: str) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: str, durable: bool = False) -> None:
+        super().__init__(folder, durable)
         self.facts: dict[str, Any] = {}
 
     def seal(self) -> list[str]:
@@ -67,7 +68,7 @@ def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
                 shutil.rmtree(os.path.join(target.path, stale), ignore_errors=True)
             os.mkdir(folder := os.path.join(target.path, f"{_DRAFT}-{os.urandom(4).hex()}"))
         try:
-            yield (draft := Draft(folder))
+            yield (draft := Draft(folder, durable))
             _refuse_non_finite(draft, target)
             with io_errors(action):
                 names = draft.seal()
@@ -98,10 +99,8 @@ def locked(folder: Location, exclusive: bool = False) -> Iterator[None]:
     """Writers to one folder take turns, and readers wait for them. A killed holder lets go."""
     with contextlib.ExitStack() as stack:
         # Where there are no such locks (NFS, object stores), checksums still expose a mix.
-        with contextlib.suppress(OSError, ImportError):
+        with contextlib.suppress(OSError):
             if folder.is_local:
-                import fcntl
-
                 descriptor = os.open(folder.path, os.O_RDONLY)
                 stack.callback(os.close, descriptor)
                 fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)

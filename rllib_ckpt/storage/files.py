@@ -6,17 +6,18 @@ import io
 import os
 import pickle
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.storage import manifest
+from rllib_ckpt.storage import manifest, writing
 from rllib_ckpt.storage.location import io_errors
 from rllib_ckpt.storage.manifest import DamageError, Entry
 
-_CHUNK = 1 << 19  # hashed and copied while it is in the cache
+_SHARE = 1 << 24  # copied by one thread
 _ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
 
 
@@ -40,8 +41,8 @@ class _Stream:
 class FolderSink:
     """Writes files below a local folder, and collects their manifest entries."""
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
+    def __init__(self, folder: str, durable: bool = False) -> None:
+        self.folder, self.durable = folder, durable
         self.entries: dict[str, Entry] = {}
 
     @contextlib.contextmanager
@@ -49,14 +50,12 @@ class FolderSink:
         path, digest = os.path.join(self.folder, name), xxhash.xxh3_128()
 
         def write(view: memoryview) -> None:
-            for start in range(0, len(view), _CHUNK):
-                digest.update(view[start : start + _CHUNK])
-                file.write(view[start : start + _CHUNK])
+            writing.write(file.fileno(), stream.size, view, digest, self.durable)
 
         with io_errors(f"write {name}"):
             if not os.path.isdir(os.path.dirname(path)):
                 os.makedirs(os.path.dirname(path))
-            with open(path, "wb") as file:
+            with open(path, "wb", buffering=0) as file:
                 yield (stream := _Stream(write))
         self.entries[name] = {"size": stream.size, "xxh3": digest.hexdigest()}
         if stream.arrays:
@@ -91,7 +90,7 @@ class MemorySink:
         if len(self._buffers.get(name, ())) < stream.size:
             self._buffers[name] = np.empty(stream.size + stream.size // 32, np.uint8)
         data = self._buffers[name][: stream.size]
-        np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces], out=data)
+        _gather(pieces, data)
         self.files[name] = Held(data, stream.arrays)
 
     def add(self, files: dict[str, Held]) -> None:
@@ -136,8 +135,8 @@ class Source:
                 digest.update(piece := file.read(start - file.tell()))
                 pieces += [piece[:-_ARRAY_HEADER], pickle.NEXT_BUFFER]
                 buffers.append(_aligned(length))
-                for offset in range(0, length, _CHUNK):
-                    file.readinto(chunk := buffers[-1].data[offset : offset + _CHUNK])
+                for offset in range(0, length, writing.CHUNK):
+                    file.readinto(chunk := buffers[-1].data[offset : offset + writing.CHUNK])
                     digest.update(chunk)
             digest.update(piece := file.read())
         self._seen.add(name)
@@ -165,6 +164,18 @@ class Source:
     def refuse_msgpack(self) -> None:
         if found := [name for name in self.names if name.endswith((".msgpack", ".msgpck"))]:
             raise CheckpointError(f"{found[0]} in {self.folder}: {NO_MSGPACK}")
+
+
+def _gather(pieces: list[memoryview], target: np.ndarray) -> None:
+    """Training waits for this copy, and one thread cannot use all of the memory's bandwidth."""
+    parts = [
+        np.frombuffer(piece[start : start + _SHARE], np.uint8)
+        for piece in pieces
+        for start in range(0, len(piece), _SHARE)
+    ]
+    places = np.split(target, np.cumsum([len(part) for part in parts])[:-1])
+    with ThreadPoolExecutor(4) as pool:
+        list((pool.map if len(target) > _SHARE else map)(np.copyto, places, parts))
 
 
 def _aligned(length: int) -> np.ndarray:

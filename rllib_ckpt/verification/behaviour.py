@@ -11,7 +11,7 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
-from rllib_ckpt.rllib import buffers, compat, kept, modules, probe
+from rllib_ckpt.rllib import buffers, compat, connectors, kept, modules, probe
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
@@ -36,11 +36,15 @@ class Trial:
         self.inputs: dict[str, Any] | None = None
         self.batches: bytes | None = None
         self.samples: bytes | None = None
+        self.needs_episode = True
 
     def run(self, side: Side) -> dict[str, Any]:
         """The result of each stage, by name. This uses the side up."""
         if self.batches is None:
-            self.batches = freeze(_last_batches(side))
+            self.batches = freeze(batches := _last_batches(side))
+            # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
+            pipeline = connectors.flat(getattr(side.learner, "_learner_connector", None))
+            self.needs_episode = not (batches and all(map(compat.is_stock, map(type, pipeline))))
         for owner in (side.learner, side.runner):
             modules.warm_up(getattr(owner, "module", None))
         stages: dict[str, Callable[[Side], Any]] = {}
@@ -48,7 +52,7 @@ class Trial:
             stages["forward/exploring"] = lambda side: self._act(side, explore=True)
             stages["forward/greedy"] = lambda side: self._act(side, explore=False)
         stages["forward/networks"] = self._forward
-        if side.runner is not None:
+        if side.runner is not None and self.needs_episode:
             stages["update/played episode"] = self._learn_from_samples
         if side.learner is not None or side.policies():
             stages["update"] = self._learn_from_batches
@@ -91,14 +95,14 @@ class Trial:
             raise RuntimeError("there is no batch to train on")
         samples = thaw(self.samples)
         if side.learner is None:
-            return _learn_policies(side, samples, playback.STEPS)
+            return _learn_policies(side, samples, playback.EXPLORED)
         if buffers.of(self.live.algorithm):
             samples = _as_replayed(samples, side.learner.config)
-        with _fragment_length(vars(side.learner.config), playback.STEPS):
+        with _fragment_length(vars(side.learner.config), playback.EXPLORED):
             return _learn(side, episodes=samples)
 
     def _learn_from_batches(self, side: Side) -> dict[str, Any]:
-        """After the weights have moved, since a KL term has no gradient before."""
+        """A KL term has no gradient in a first update on an episode that was just played."""
         batches = thaw(self.batches or b"")
         if not batches:
             return self._learn_from_samples(side)
@@ -120,7 +124,7 @@ def _as_replayed(episodes: list[Any], config: Any) -> list[Any]:
     buffer.rng = np.random.default_rng(0)
     buffer.add(episodes)
     return buffer.sample(
-        num_items=playback.STEPS,
+        num_items=playback.EXPLORED,
         n_step=1,
         batch_length_T=0,
         gamma=config.gamma,

@@ -8,6 +8,7 @@ import io
 import queue
 import threading
 import types
+from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
@@ -60,6 +61,8 @@ class _Copier(pickling.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.left_out or isinstance(obj, _RESOURCES):
             return Absent, ()
+        if type(obj) is OrderedDict:  # each torch layer has a dozen
+            return NotImplemented
         if type(obj) in (torch.Tensor, torch.nn.Parameter) and obj.layout == torch.strided:
             data = to_array(obj)
             trains = obj.requires_grad and obj.is_leaf

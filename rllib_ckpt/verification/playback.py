@@ -22,6 +22,8 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 from rllib_ckpt.rllib import compat, envs
 
 STEPS = 8
+# Of those, the first are played exploring and then trained on, and the rest greedily.
+EXPLORED = 5
 _NOT_OUTPUTS = ("eps_id", "unroll_id", "infos", "weights_seq_no")
 
 
@@ -55,10 +57,13 @@ def _current(runner: Any) -> list[Any]:
 
 
 class _Playback(gym.Env):
-    def __init__(self, spaces: tuple[Any, Any], steps: list[Any]) -> None:
+    def __init__(self, spaces: tuple[Any, Any], steps: list[Any], explore: bool) -> None:
         self.observation_space, self.action_space = copy.deepcopy(spaces)
         self.observation_space.seed(0)
         self.steps = steps or [(self.observation_space.sample(), {}) for _ in range(STEPS)]
+        self.length = EXPLORED if explore else STEPS - EXPLORED
+        if not explore:
+            self.steps = self.steps[EXPLORED:] + self.steps[:EXPLORED]
         self.metadata, self.actions, self.t = {}, list[Any](), 0
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -69,12 +74,13 @@ class _Playback(gym.Env):
         self.actions.append(copy.deepcopy(action))
         self.t += 1
         obs, info = self.steps[self.t % len(self.steps)]
-        return copy.deepcopy(obs), float(np.sin(self.t)), False, self.t >= STEPS, copy.copy(info)
+        ended = self.t >= self.length
+        return copy.deepcopy(obs), float(np.sin(self.t)), False, ended, copy.copy(info)
 
 
 class _MultiAgentPlayback(_Playback, MultiAgentEnv):
-    def __init__(self, spaces: tuple[Any, Any], steps: list[Any]) -> None:
-        _Playback.__init__(self, spaces, steps)
+    def __init__(self, spaces: tuple[Any, Any], steps: list[Any], explore: bool) -> None:
+        _Playback.__init__(self, spaces, steps, explore)
         self.observation_spaces = dict(self.observation_space.items())
         self.action_spaces = dict(self.action_space.items())
         self.agents = self.possible_agents = list(self.observation_spaces)
@@ -108,7 +114,7 @@ def play(runner: Any, spaces: Any, steps: list[Any], explore: bool) -> tuple[dic
 
 def _play_runner(runner: Any, spaces: Any, steps: list[Any], explore: bool) -> Any:
     many = runner.config.is_multi_agent
-    env = (_MultiAgentPlayback if many else _Playback)(spaces["__env_single__"], steps)
+    env = (_MultiAgentPlayback if many else _Playback)(spaces["__env_single__"], steps, explore)
     vector = (SyncVectorMultiAgentEnv if many else gym.vector.SyncVectorEnv)([lambda: env])
     runner.env, runner.num_envs = vector if many else DictInfoToList(vector), 1
     runner._callbacks, runner._env_runner_state_server = [Quiet()], None
@@ -132,7 +138,7 @@ def _play_runner(runner: Any, spaces: Any, steps: list[Any], explore: bool) -> A
 
 def _play_worker(worker: Any, spaces: Any, steps: list[Any], explore: bool) -> Any:
     many = spaces.get("multi_agent", False)
-    env = (_MultiAgentPlayback if many else _Playback)(spaces["__env_single__"], steps)
+    env = (_MultiAgentPlayback if many else _Playback)(spaces["__env_single__"], steps, explore)
     worker.callbacks = Quiet()
     for policy in worker.policy_map.values():
         policy.callbacks = worker.callbacks

@@ -68,12 +68,13 @@ class Live:
         if self.group is None:
             return
         sampler = next(iter(self.group.healthy_worker_ids()), 0)
-        seen = remote.on_runners(self.group, lambda _: _look_around, only=sampler)
-        self.observations, self.spaces = seen.get(sampler, ([], algorithm.spaces))
-        index = sampler if new and seen else 0
-        self._runner = remote.on_runners(self.group, lambda _: _freeze_runner, only=index).get(
-            index
+        job = functools.partial(_look_around, frozen=new or not sampler)
+        seen = remote.on_runners(self.group, lambda _: job, only=sampler)
+        self.observations, self.spaces, self._runner = seen.get(
+            sampler, ([], algorithm.spaces, None)
         )
+        if self._runner is None:  # on the old stack, the local worker is the one that learns
+            self._runner = remote.on_runners(self.group, lambda _: _freeze_runner, only=0).get(0)
 
     def copy(self) -> Side:
         learner, runner = (frozen and thaw(frozen) for frozen in (self._learner, self._runner))
@@ -212,8 +213,9 @@ def scramble(twin: Side, like: Side) -> None:
                 new.requires_grad_(old.requires_grad)
 
 
-def _look_around(runner: Any) -> tuple[list[Any], dict[str, Any]]:
-    return thaw(freeze((playback.recent(runner), playback.env_spaces(runner))))
+def _look_around(runner: Any, frozen: bool) -> tuple[Any, ...]:
+    seen = thaw(freeze((playback.recent(runner), playback.env_spaces(runner))))
+    return *seen, _freeze_runner(runner) if frozen else None
 
 
 def _freeze_learner(learner: Any) -> bytes:

@@ -85,6 +85,8 @@ def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
     for path in dict.fromkeys([*live, *twin]):
         pair = [{path[-1]: side[path].value} if path in side else {} for side in (live, twin)]
         values = [value for side in pair for value in side.values()]
+        if len(values) == 2 and values[0] is values[1]:  # most are None, flags and small numbers
+            continue
         # RLlib makes per-module values at first use, so a missing one is its start value.
         for lazy in (v for v in values if isinstance(v, defaultdict) and v.default_factory):
             for key in [key for other in values if isinstance(other, dict) for key in other]:
