@@ -10,7 +10,7 @@ ROOT = Path(__file__).parent.parent
 
 confine()
 # Ray's workers and the tests' child processes import the tests' own classes.
-os.environ["PYTHONPATH"] = str(ROOT)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

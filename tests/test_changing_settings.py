@@ -62,7 +62,7 @@ class Unscheduled(PPOTorchLearner):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_an_adapted_lr_and_a_curriculum_come_from_the_checkpoint(build, stack, tmp_path):
-    config = tiny("PPO", stack).learners(learner_class=Unscheduled)
+    config = tiny("PPO", stack).training(learner_class=Unscheduled)
     saved = build(config, 1)
     optimizer_of(saved).param_groups[0]["lr"] = 0.25
     learner_of(saved).config["clip_param"] = 0.01

@@ -50,7 +50,7 @@ def test_the_users_classes_stay(build, stack, tmp_path):
         def on_checkpoint_loaded(self, **kwargs):
             loads.append(True)
 
-    config = tiny("PPO", stack).learners(learner_class=MyLearner).callbacks(Mine)
+    config = tiny("PPO", stack).training(learner_class=MyLearner).callbacks(Mine)
     config.algo_class = MyPPO
     algorithm = build(config, 3, verify_every=3)
     assert results == [True, False, True] and loads == []
@@ -80,7 +80,7 @@ def test_a_second_call_only_updates_the_options():
 @pytest.mark.parametrize("stack", STACKS)
 def test_later_changes_to_the_config_do_not_drop_the_check(build, stack):
     config = rc.enable(tiny("PPO", stack)).callbacks(functools.partial(RLlibCallback))
-    config.learners(learner_class=MyLearner)
+    config.training(learner_class=MyLearner)
     config.multi_agent(policies={"default_policy": PolicySpec(MyPolicy)})
     algorithm = build(config, stock=True)
     assert algorithm.train()["checkpoint_check"]["ok"]

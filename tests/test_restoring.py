@@ -102,6 +102,12 @@ def test_each_call_reaches_every_runner(build, stack, remote, tmp_path):
     assert rc.verify(algorithm).ok
 
 
+def target_update(learner):
+    if hasattr(learner, "last_update_ts_by_mid"):
+        return learner.last_update_ts_by_mid["default_policy"]
+    return learner.metrics.peek(("default_policy", "last_target_update_ts"))  # before Ray 2.53
+
+
 @pytest.mark.parametrize("stack", STACKS)
 def test_from_checkpoint_keeps_targets_and_the_buffer(build, stack, tmp_path, said):
     saved = build(tiny("DQN", stack, store_buffer_in_checkpoints=True), 3)
@@ -112,7 +118,7 @@ def test_from_checkpoint_keeps_targets_and_the_buffer(build, stack, tmp_path, sa
         assert not same(a.target_model.state_dict(), a.model.state_dict())
         assert same(a.target_model.state_dict(), b.target_model.state_dict())
     else:
-        assert b.last_update_ts_by_mid == a.last_update_ts_by_mid == {"default_policy": 40}
+        assert target_update(b) == target_update(a) == 40
     assert same(weights_of(saved), weights_of(restored))
     assert len(restored.local_replay_buffer) == len(saved.local_replay_buffer) == 72
     assert (tmp_path / "local_replay_buffer.pkl").exists() and said() == []

@@ -75,6 +75,7 @@ def elsewhere(cluster):
 @pytest.mark.parametrize("kind, stack, settings", CASES)
 def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said):
     name, *features = kind.split()
+    pytest.importorskip(f"ray.rllib.algorithms.{name.lower()}")
     config = tiny(name, stack, *features, **settings)
     if name in OFFLINE:
         config = with_data(config, tmp_path / "data")

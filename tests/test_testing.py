@@ -24,7 +24,7 @@ def test_every_kind_of_subject_round_trips(build, stack, kind):
 
 
 def test_each_kind_of_subject_can_fail(build):
-    config = tiny().learners(learner_class=faults.PenaltyLearner)
+    config = tiny().training(learner_class=faults.PenaltyLearner)
     algorithm = build(config.rl_module(rl_module_spec=RLModuleSpec(faults.VolatileBufferModule)), 1)
     old = tiny("PPO", "old").multi_agent(
         policies={"default_policy": (faults.PenaltyPolicy, None, None, {})}
@@ -55,7 +55,7 @@ def test_the_first_state_that_parts_is_named(cluster):
         assert_resumes_exactly(tiny())
     with pytest.raises(AssertionError, match=r"(?s)After iteration 3.*exact_resume=True"):
         assert_resumes_exactly(rc.enable(tiny()))
-    config = rc.enable(tiny().learners(learner_class=faults.PenaltyLearner), exact_resume=True)
+    config = rc.enable(tiny().training(learner_class=faults.PenaltyLearner), exact_resume=True)
     with pytest.raises(AssertionError, match=r"(?s)After iteration 2.*note: learner/penalty"):
         assert_resumes_exactly(config, before=1, after=1)
 

@@ -51,7 +51,7 @@ def test_two_learners_on_another_node(two_nodes, tmp_path):
         return [result.get() for result in algorithm.learner_group.foreach_learner(function)]
 
     path = tmp_path / "only_on_the_head"
-    config = tiny("PPO", "new", "filter", num_env_runners=2).learners(learner_class=FarLearner)
+    config = tiny("PPO", "new", "filter", num_env_runners=2).training(learner_class=FarLearner)
     algorithm = rc.enable(config.learners(num_learners=2), verify_every=1).build_algo()
     try:
         assert all(on_learners(lambda _: os.environ.get("RLLIB_CKPT_UNSEEN")))

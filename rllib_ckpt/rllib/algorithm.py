@@ -216,6 +216,8 @@ class AlgorithmMixin:
         rest = {key: value for key, value in state.items() if key not in ours}
         for key in () if is_sharing() else rest.keys() & {"metrics_logger", "counters"}:
             rest[key] = copy_of(rest[key])
+        if "metrics_logger" in rest:
+            rest["metrics_logger"] = compat.readable_metrics(rest["metrics_logger"])
         if compat.is_new_stack(self.config):
             super().set_state(rest)
         else:

@@ -17,7 +17,7 @@ from rllib_ckpt.rllib import compat
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
 from rllib_ckpt.state import columns
-from rllib_ckpt.state.tree import attributes
+from rllib_ckpt.state.tree import attributes, leaves
 
 logger = logging.getLogger("rllib_ckpt")
 
@@ -53,13 +53,18 @@ def seed(algorithm: Any) -> None:
 
 def encode(buffer: Any) -> dict[str, Any]:
     data = columns.encode(contents(buffer), _treatment)
-    return {"class": type(buffer).__name__, "capacity": buffer.capacity, "columns": data}
+    saved = {"class": type(buffer).__name__, "capacity": buffer.capacity, "ray": compat.RAY}
+    if compat.RAY < (2, 53) and hasattr(buffer, "metrics"):  # which then hold the lifetime counts
+        saved["metrics"] = buffer.metrics.get_state()
+    return {**saved, "columns": data}
 
 
 def decode(saved: dict[str, Any], like: Any) -> dict[str, Any]:
     fields = columns.decode(saved["columns"])
     if ("episodes" in fields) != hasattr(like, "episodes"):
         raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(like).__name__}.")
+    for episode in fields.get("episodes", ()) if saved["ray"] != compat.RAY else ():
+        _renew(episode)
     return {**saved, "columns": fields}
 
 
@@ -68,6 +73,8 @@ def install(algorithm: Any, name: str, saved: dict[str, Any]) -> None:
     buffer = getattr(algorithm, name)
     if (saved["class"], saved["capacity"]) == (type(buffer).__name__, buffer.capacity):
         _fill(buffer, saved["columns"])
+        if "metrics" in saved and compat.RAY < (2, 53):
+            buffer.metrics.set_state(saved["metrics"])
         return
     logger.warning(
         "The replay buffer's class or capacity has changed. Its data is added anew, without "
@@ -98,6 +105,15 @@ def contents(buffer: Any) -> dict[str, Any]:
 def comparable(fields: dict[str, Any]) -> dict[str, Any]:
     """By column, where a million values compare at once."""
     return {name: columns.encode(value, _treatment) for name, value in fields.items()}
+
+
+def _renew(episode: Any) -> None:
+    """What a lookback buffer derives from its space has had several names."""
+    singles = getattr(episode, "agent_episodes", {None: episode}).values()
+    for _, value in leaves([attributes(each) for each in (episode, *singles)]):
+        if compat.is_a(value, "InfiniteLookbackBuffer"):
+            vars(value).pop("space_struct", None)
+            value.space = value.space
 
 
 def _fill(buffer: Any, fields: dict[str, Any]) -> None:

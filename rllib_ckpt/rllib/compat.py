@@ -9,10 +9,15 @@ from typing import Any
 
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.train._internal.session import _TrainingResult
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.state.rng import rngs_preserved
+
+RAY = tuple(map(int, ray.__version__.split(".")[:2]))
+# Where a new-stack runner holds its episodes under way.
+EPISODES = "_ongoing_episodes" if RAY >= (2, 54) else "_episodes"
 
 _DRAIN_SECONDS = 30
 
@@ -47,6 +52,29 @@ def is_asynchronous(algorithm: Any) -> bool:
 
 def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
     return _TrainingResult(checkpoint, metrics)
+
+
+def steps_sampled(runner: Any) -> int:
+    """An attribute from Ray 2.53 on, and a metric before."""
+    name = "num_env_steps_sampled_lifetime"
+    return getattr(runner, name, 0) if RAY >= (2, 53) else runner.metrics.peek(name, default=0)
+
+
+def readable_metrics(state: dict[str, Any]) -> dict[str, Any]:
+    """Ray 2.53 changed how metrics are stored, and its own conversion fails on some, such as
+    DQN's. Of earlier ones the counters stay, and the rest start afresh."""
+    stats = state["stats"]
+    if RAY < (2, 53) or all("stats_cls_identifier" in each for each in stats.values()):
+        return state
+    sums = {key: each for key, each in stats.items() if each["reduce"] == "sum"}
+    lifetime = {key: each for key, each in sums.items() if "_lifetime" in key}
+    return {"stats": {key: {**each, "clear_on_reduce": False} for key, each in lifetime.items()}}
+
+
+def target_updates(learner: Any) -> dict[str, Any]:
+    """The step of each module's last target update, from a Ray that has it only as a metric."""
+    key = "last_target_update_ts"
+    return {name: learner.metrics.peek((name, key), default=0) for name in learner.module.keys()}  # noqa: SIM118
 
 
 @contextlib.contextmanager
@@ -86,7 +114,8 @@ def drain(owner: Any) -> None:
     queues = [getattr(holder, name) for holder, name in places if hasattr(holder, name)]
     deadline, calm = time.monotonic() + _DRAIN_SECONDS, 0
     while calm < 2 and time.monotonic() < deadline:
-        idle = not any(queue.qsize() for queue in queues) and all(map(_is_waiting, threads))
+        sizes = (queue.qsize() if hasattr(queue, "qsize") else len(queue) for queue in queues)
+        idle = not any(sizes) and all(map(_is_waiting, threads))
         calm = calm + 1 if idle else 0
         time.sleep(0.002)
 
@@ -97,7 +126,20 @@ def _is_waiting(thread: threading.Thread) -> bool:
         return True
     while frame.f_back and frame.f_code.co_filename == threading.__file__:
         frame = frame.f_back
-    return frame.f_code.co_name in ("get", "sample") and "self" in frame.f_locals
+    polling = ("step", "__len__") if RAY < (2, 56) else ()
+    return frame.f_code.co_name in ("get", "sample", *polling) and "self" in frame.f_locals
+
+
+def shut_down(learner: Any) -> None:
+    """Before Ray 2.56 nothing ends the learner thread, and it polls for ever."""
+    if hasattr(learner, "shutdown"):
+        learner.shutdown()
+    elif thread := getattr(learner, "_learner_thread", None):
+        thread.stopped, queue = True, thread._in_queue
+        wake = next(
+            getattr(queue, name) for name in ("add", "append", "put") if hasattr(queue, name)
+        )
+        wake(MultiAgentBatch({}, 0))
 
 
 def calling_from_checkpoint() -> dict[str, Any] | None:

@@ -15,7 +15,7 @@ from rllib_ckpt.state.rng import get_rngs, set_rngs
 logger = logging.getLogger("rllib_ckpt")
 
 _RUNNER_FIELDS = (
-    "_ongoing_episodes",
+    compat.EPISODES,
     "_cached_to_module",
     "_needs_initial_reset",
     "_shared_data",
@@ -24,6 +24,7 @@ _RUNNER_FIELDS = (
 )
 _LOOP_FIELDS = ("_active_episodes", "_batch_builders")
 _CONNECTOR_FIELDS = ("_states", "agent_collectors")
+_VERSIONS = (*sys.version_info[:2], *compat.RAY)
 _WHOLE = "complete_update"
 _REBUILT = ("env_fns", "spec", "metadata")
 
@@ -69,16 +70,18 @@ def limits_of_config(algorithm: Any) -> list[str]:
 
 
 def limit_of_runner(runner: Any) -> str | None:
-    if compat.is_new_stack(runner.config) and not hasattr(runner, "_ongoing_episodes"):
+    if compat.is_new_stack(runner.config) and not hasattr(runner, "_shared_data"):
         return f"{type(runner).__name__} does not keep its episodes where RLlib's runners do"
     return envs.why_not_saveable(runner, _outside(runner))
 
 
 def get_runner(runner: Any) -> dict[str, Any]:
-    state: dict[str, Any] = {"rngs": get_rngs(), "python": sys.version_info[:2]}
+    state: dict[str, Any] = {"rngs": get_rngs(), "versions": _VERSIONS}
     state["limit"] = limit_of_runner(runner)
     if state["limit"] is None and (vector := envs.vector_of(runner)) is not None:
         holders = _holders(runner)
+        if compat.is_new_stack(runner.config) and runner._shared_data is None:
+            vars(runner).setdefault(compat.EPISODES, [])  # some releases set it at the first reset
         for holder, names in holders:
             compat.require(holder, *names)
         # One pickle, since episodes, connectors and envs refer to each other.
@@ -101,8 +104,8 @@ def get_runner(runner: Any) -> dict[str, Any]:
 def set_runner(runner: Any, state: dict[str, Any]) -> str | None:
     """Returns why the result is not exact, if it is not."""
     limit = state["limit"]
-    if "flight" in state and tuple(state["python"]) != sys.version_info[:2]:
-        limit = "the envs were pickled by another version of Python"
+    if "flight" in state and state["versions"] != _VERSIONS:
+        limit = "the envs and episodes were pickled by another version of Python or Ray"
     elif "flight" in state:
         try:
             flight = pickling.loads(state["flight"], _outside(runner))

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from rllib_ckpt.rllib import layout, modules, pickling, probe, remote
+from rllib_ckpt.rllib import compat, layout, modules, pickling, probe, remote
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.state.compare import Difference
@@ -141,7 +141,7 @@ def _set_rank(learner: Any, saved: dict[str, Any]) -> None:
     state = unpack(*saved["state"], learner._device)
     learning.set_optimizers(learner, state["optimizers"], state["own"])
     learning.set_own_state(learner, state["own"])
-    learner.metrics.set_state(state["metrics"])
+    learner.metrics.set_state(compat.readable_metrics(state["metrics"]))
 
 
 def land(_: Any, own: dict[str, Any]) -> None:

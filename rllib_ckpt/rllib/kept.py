@@ -1,6 +1,7 @@
 """The one table of what each algorithm learns outside RLlib's own state."""
 
 import difflib
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from rllib_ckpt.errors import CheckpointError, printable
@@ -20,9 +21,12 @@ class Kept(NamedTuple):
     optional: bool = False
     # Shows in metrics, and changes no behaviour.
     cosmetic: bool = False
+    # For a Ray that has no such attribute: how to learn its value there.
+    before: tuple[tuple[int, int], Callable[[Any], Any]] | None = None
 
 
 _KL = Kept("curr_kl_coeffs_per_module", ("kl_coeff",))
+_IN_METRICS = (2, 53), compat.target_updates
 _ADVANTAGE_START = ("moving_average_sqd_adv_norm_start",)
 
 # By the name of the RLlib class that owns them. Subclasses inherit rows. On the new stack, each
@@ -33,8 +37,8 @@ TABLE = {
         Kept("_grad_scalers", ("_torch_grad_scaler_class",)),
     ],
     "PPOLearner": [_KL],
-    "APPOLearner": [_KL, Kept("_last_update_ts_by_mid")],
-    "DQNLearner": [Kept("last_update_ts_by_mid")],
+    "APPOLearner": [_KL, Kept("_last_update_ts_by_mid", before=_IN_METRICS)],
+    "DQNLearner": [Kept("last_update_ts_by_mid", before=_IN_METRICS)],
     "SACLearner": [Kept("curr_log_alpha", ("initial_alpha",))],
     "MARWILLearner": [Kept("moving_avg_sqd_adv_norms_per_module", _ADVANTAGE_START)],
     "Policy": [Kept("num_grad_updates", cosmetic=True), Kept("target_model", optional=True)],
@@ -56,16 +60,22 @@ TABLE = {
 
 
 def rows(obj: Any) -> list[Kept]:
-    stock = [cls.__name__ for cls in type(obj).__mro__ if compat.is_stock(cls)]
-    found = [row for name in stock for row in TABLE.get(name, [])]
-    found = [row for row in found if not row.optional or hasattr(obj, row.name)]
+    found = [row for row in _rows_of(type(obj)) if not row.optional or hasattr(obj, row.name)]
+    found = [row for row in found if row.name not in elsewhere(obj)]
     compat.require(obj, *(row.name for row in found))
     return found
 
 
+def elsewhere(obj: Any) -> dict[str, Callable[[Any], Any]]:
+    """The rows that this Ray keeps, and restores, in another way. A later one needs them saved."""
+    older = [row for row in _rows_of(type(obj)) if row.before and row.before[0] > compat.RAY]
+    return {row.name: row.before[1] for row in older if row.before}
+
+
 def take(obj: Any) -> dict[str, Any]:
     """The table's attributes of `obj`, and those that its own class declares."""
-    return attributes.take(obj, [*(row.name for row in rows(obj)), *attributes.declared(obj)])
+    taken = attributes.take(obj, [*(row.name for row in rows(obj)), *attributes.declared(obj)])
+    return {**taken, **{name: find(obj) for name, find in elsewhere(obj).items()}}
 
 
 def settings_read(obj: Any) -> set[str]:
@@ -97,3 +107,8 @@ def own_part(state: dict[str, Any]) -> dict[str, Any] | None:
             f"{FORMAT_VERSION} that this release reads. Upgrade rllib_ckpt."
         )
     return own
+
+
+def _rows_of(cls: type) -> list[Kept]:
+    stock = [base.__name__ for base in cls.__mro__ if compat.is_stock(base)]
+    return [row for name in stock for row in TABLE.get(name, [])]

@@ -1,6 +1,7 @@
 """The new API stack's mixin."""
 
 import contextlib
+from threading import RLock
 from typing import Any
 
 from ray.rllib.core import COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
@@ -42,7 +43,7 @@ class LearnerMixin:
         modules.warm_up(self.module)
         if thread := getattr(self, "_learner_thread", None):
             compat.require(thread, "_update_method")
-            update, lock = thread._update_method, self._model_io_lock
+            update, lock = thread._update_method, vars(self).setdefault("_model_io_lock", RLock())
 
             def update_unseen(**kwargs: Any) -> Any:
                 with lock:
@@ -103,6 +104,8 @@ class LearnerMixin:
         saved = state.pop(COMPONENT_OPTIMIZER, None)
         if not own:
             state = copy_of(state)
+        if "metrics_logger" in state:
+            state["metrics_logger"] = compat.readable_metrics(state["metrics_logger"])
         with between_updates(self):
             if own:
                 _make_lr_schedulers(self, own["kept"]["_lr_schedulers"])
@@ -149,7 +152,7 @@ def own_state(learner: Any) -> dict[str, Any]:
 
 
 def set_own_state(learner: Any, own: dict[str, Any]) -> None:
-    values = own["kept"]
+    values = {k: v for k, v in own["kept"].items() if k not in kept.elsewhere(learner)}
     for module_id, now in _settings(learner).items():
         for name in kept.outdated(learner, own["settings"].get(module_id, {}), now):
             live = getattr(learner, name)

@@ -57,7 +57,7 @@ def set_own(runner: Any, saved: dict[str, Any] | None, changed: set[str]) -> Non
     if "mapping" in state and "policy_mapping_fn" not in changed:
         set_mapping(runner, state["mapping"])
     if compat.is_new_stack(runner.config):
-        runner.num_env_steps_sampled_lifetime = state["steps"]
+        runner.set_state({"num_env_steps_sampled_lifetime": state["steps"]})
         for name, pipeline in _pipelines(runner).items():
             connectors.set_pipeline(pipeline, state[name], name)
         for module_id, module in modules.by_id(getattr(runner, "module", None)).items():
@@ -137,7 +137,7 @@ def _get(runner: Any, exactly: bool) -> dict[str, Any]:
         networks = modules.by_id(getattr(runner, "module", None))
         state["modules"] = {module_id: attributes.take(m) for module_id, m in networks.items()}
         state["env_config"] = envs.get_config(runner)
-        state["steps"] = getattr(runner, "num_env_steps_sampled_lifetime", 0)
+        state["steps"] = compat.steps_sampled(runner)
         state.update({name: connectors.get_pipeline(p) for name, p in _pipelines(runner).items()})
     else:
         state["timestep"] = runner.global_vars["timestep"]

@@ -17,7 +17,7 @@ from rllib_ckpt.reading.view import Checkpoint
 # Where each class is today, below `ray.rllib`. They have moved and been renamed between releases.
 _CONNECTORS = {
     "common": """AddObservationsFromEpisodesToBatch AddStatesFromEpisodesToBatch
-        AddTimeDimToBatchAndZeroPad AgentToModuleMapping BatchIndividualItems FlattenObservations
+        AddTimeDimToBatchAndZeroPad AgentToModuleMapping BatchIndividualItems
         FrameStacking ModuleToAgentUnmapping NumpyToTensor TensorToNumpy""",
     "env_to_module": "MeanStdFilter WriteObservationsToEpisodes",
     "module_to_env": """GetActions ListifyDataForVectorEnv NormalizeAndClipActions
@@ -29,6 +29,7 @@ _HOMES = {
     for name in names.split()
 }
 _HOMES |= {
+    "FlattenObservations": "connectors.env_to_module",
     "PrevActionsPrevRewards": "connectors.env_to_module.prev_actions_prev_rewards",
     "UnBatchToIndividualItems": "connectors.module_to_env.unbatch_to_individual_items",
     "AddIsFirstsToBatch": "algorithms.dreamerv3.utils.add_is_firsts_to_batch",

@@ -30,7 +30,7 @@ def check_alone(part: Any) -> Report:
                 judge(*sides, Trial(lambda: Side(**{role: thaw(frozen)})), report)
         finally:
             if isinstance(twin, Learner):
-                twin.shutdown()
+                compat.shut_down(twin)
     return report
 
 

@@ -50,7 +50,7 @@ def _current(runner: Any) -> list[Any]:
         found = list(zip(vector._observations, vector._infos, strict=True))
     else:
         batch = getattr(vector, "_observations", getattr(vector, "observations", None))
-        infos = [e.get_infos(-1) if len(e.infos) else {} for e in runner._ongoing_episodes]
+        infos = [e.get_infos(-1) if len(e.infos) else {} for e in getattr(runner, compat.EPISODES)]
         found = [] if batch is None else list(zip(unbatch(batch), infos, strict=False))
     usable = [(o, i) for o, i in found if o is not None and not (isinstance(o, dict) and not o)]
     return [(copy.deepcopy(obs), copy.copy(info)) for obs, info in usable]

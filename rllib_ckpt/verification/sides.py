@@ -24,7 +24,7 @@ from rllib_ckpt.verification.copies import freeze, thaw
 
 # What a runner has for sampling and not for acting.
 _SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io_context")
-_EPISODES = ("_ongoing_episodes", "_done_episodes_for_metrics", "_ongoing_episodes_for_metrics")
+_EPISODES = (compat.EPISODES, "_done_episodes_for_metrics", "_ongoing_episodes_for_metrics")
 
 
 @dataclasses.dataclass
@@ -128,6 +128,7 @@ def twin_of(live: Live, like: Side, with_buffers: bool) -> Iterator[Side]:
         yield side
     finally:
         if twin.learner_group is not None:
+            compat.shut_down(twin.learner_group._learner)
             twin.learner_group.shutdown()
 
 

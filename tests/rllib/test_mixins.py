@@ -32,7 +32,7 @@ class MyLearner(rc.LearnerMixin, PPOTorchLearner):
 def make(stack):
     """The owner, its network and its optimizer, after one step."""
     if stack == "new":
-        owner = tiny().learners(learner_class=MyLearner).build_learner(env=ENV)
+        owner = tiny().training(learner_class=MyLearner).build_learner(env=ENV)
         network, optimizer = owner.module["default_policy"], owner.get_optimizer()
     else:
         owner = MyPolicy(ENV.observation_space, ENV.action_space, tiny("PPO", "old").to_dict())

@@ -36,7 +36,7 @@ class Holder:
 
     def __init__(self, kind, base):
         if kind == "learner":
-            config = tiny().learners(learner_class=base)
+            config = tiny().training(learner_class=base)
             self.owner = config.build_learner(env=ENV)
             self.network = self.owner.module["default_policy"]
         else:

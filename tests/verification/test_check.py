@@ -24,7 +24,7 @@ def with_module(cls):
 
 
 def with_learner(cls):
-    return tiny().learners(learner_class=cls)
+    return tiny().training(learner_class=cls)
 
 
 def with_policy(cls, *features):
@@ -46,7 +46,7 @@ FAULTS = {
     f"learner/{MODULE}/temperature": lambda: with_module(faults.AnnealedModule),
     f"env_runner/{MODULE}/centre": lambda: with_module(faults.VolatileBufferModule),
     "env_runner/env_to_module_connector/Centre/mean": lambda: with_connector(faults.Centre),
-    "learner/learner_connector/RewardScale/scale": lambda: tiny().learners(
+    "learner/learner_connector/RewardScale/scale": lambda: tiny().training(
         learner_connector=lambda *_: faults.RewardScale()
     ),
     "learner/penalty": lambda: with_learner(faults.PenaltyLearner),
@@ -87,7 +87,7 @@ def test_declaring_the_attribute_mends_it(build):
         return type(cls.__name__, (cls,), {"checkpoint_attributes": (name,)})
 
     config = with_module(declaring(faults.AnnealedModule, "temperature"))
-    config.learners(learner_class=declaring(faults.PenaltyLearner, "penalty"))
+    config.training(learner_class=declaring(faults.PenaltyLearner, "penalty"))
     config.env_runners(env_to_module_connector=lambda *_: declaring(faults.Centre, "mean")())
     report = rc.verify(build(config, 2))
     assert report.ok and {note.path.split("/")[-1] for note in report.notes} == {"calls", "updates"}

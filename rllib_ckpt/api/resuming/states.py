@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import tree
 from ray.rllib.utils.filter import RunningStat
-from ray.rllib.utils.metrics import metrics_logger
 
 from rllib_ckpt.api.resuming.job import Job, records_in
 from rllib_ckpt.errors import CheckpointError, printable
@@ -35,16 +34,9 @@ def can_restore(job: Job) -> bool:
     folder = job.checkpoint.folder
     states = [folder[name] for name in folder.sizes if _STATE_FILE.fullmatch(name)]
     is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
-    is_plain = is_plain and not _has_old_metrics(job)
     is_ours = KEY in job.checkpoint.state  # ours know which settings have changed
     clashes = any(_RATE.fullmatch(key) or key in _SETTINGS.values() for key in job.overrides)
     return job.is_current and is_plain and (is_ours or not clashes) and not records_in(states)
-
-
-def _has_old_metrics(job: Job) -> bool:
-    """RLlib's own conversion of them fails on some, such as DQN's."""
-    saved = new_stack.metrics(job.checkpoint.state).values()
-    return hasattr(metrics_logger, "stats_from_legacy_state") and any("reduce" in m for m in saved)
 
 
 def _without_settings(job: Job, state: dict[str, Any]) -> dict[str, Any]:
@@ -179,7 +171,7 @@ def _new_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
     checkpoint = job.checkpoint
     state = _saved_tree(job) if job.is_current else _upgraded_tree(job, algorithm)
     learner = state["learner_group"]["learner"]
-    if not job.is_current or _has_old_metrics(job):
+    if not job.is_current:
         state["metrics_logger"] = {"stats": _lifetime_metrics(job)}
         learner.pop("metrics_logger", None)
     if KEY not in learner:

@@ -1,0 +1,69 @@
+"""Writes the checkpoints that test_formats.py reads: `python -m tests.formats NAME` (.tar.xz).
+
+Each format version has a set in tests/checkpoints, which is never written again. The functions
+that its configs name, such as `filtered`, have to stay importable.
+"""
+
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from ray.rllib.connectors.env_to_module import MeanStdFilter
+
+import rllib_ckpt as rc
+from tests.configs import learner_of, optimizer_of, tiny, weights_of
+
+KINDS = ["PPO-new", "PPO-old", "DQN-new", "DQN-old"]
+OBSERVATIONS = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
+
+
+def filtered(*_):
+    return MeanStdFilter()
+
+
+def config_of(kind):
+    name, stack = kind.split("-")
+    config = tiny(name, stack, "filter", *["schedules"] * (name == "PPO"))
+    if name == "DQN":
+        config.replay_buffer_config["capacity"] = 64
+    if stack == "new":
+        config.env_runners(env_to_module_connector=filtered)
+    return rc.enable(config, exact_resume=True)
+
+
+def facts_of(algorithm):
+    """Read from the live objects."""
+    owner, buffer = learner_of(algorithm), algorithm.local_replay_buffer
+    kl = getattr(
+        owner, "curr_kl_coeffs_per_module", {"default_policy": getattr(owner, "kl_coeff", 0)}
+    )
+    moments = [each["exp_avg_sq"].flatten() for each in optimizer_of(algorithm).state.values()]
+    return {
+        **weights_of(algorithm),
+        "moments": np.sort(np.concatenate(moments)),
+        "lr": optimizer_of(algorithm).param_groups[0]["lr"],
+        "kl": kl["default_policy"],
+        "buffer": 0 if buffer is None else len(buffer),
+        "iteration": algorithm.iteration,
+    }
+
+
+def write(folder):
+    for kind in KINDS:
+        algorithm = config_of(kind).build_algo()
+        algorithm.train()
+        steps = algorithm.train()["num_env_steps_sampled_lifetime"]
+        algorithm.save(folder / kind)
+        actions = rc.load_policy(folder / kind, trusted=True).act_batch(OBSERVATIONS)
+        np.savez_compressed(folder / kind, **facts_of(algorithm), actions=actions, steps=steps)
+        algorithm.stop()
+
+
+if __name__ == "__main__":
+    from tests.formats import write as by_name  # or the checkpoints would embed `filtered`
+
+    with tempfile.TemporaryDirectory() as scratch:
+        by_name(Path(scratch))
+        shutil.make_archive(sys.argv[1], "xztar", scratch)

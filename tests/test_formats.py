@@ -1,0 +1,70 @@
+"""Checkpoints of earlier releases, of ours and of Ray, open whole. Ours open without us."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+import torch
+
+import rllib_ckpt as rc
+from tests.configs import learner_of, tiny, weights_of
+from tests.formats import KINDS, OBSERVATIONS, config_of, facts_of
+
+SETS = sorted((Path(__file__).parent / "checkpoints").iterdir())
+# .ci/run has the oldest supported Ray write one more.
+SETS += [Path(path) for path in [os.environ.get("RLLIB_CKPT_WRITTEN_BY_OLD_RAY")] if path]
+
+
+@pytest.fixture(scope="module", params=SETS, ids=lambda archive: archive.name)
+def folder(request, tmp_path_factory):
+    shutil.unpack_archive(request.param, folder := tmp_path_factory.mktemp("set"), filter="data")
+    return folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_opens_whole_and_trains_on(build, folder, kind):
+    path, expected = folder / kind, dict(np.load(folder / f"{kind}.npz"))
+    report = rc.verify(path)
+    assert report.ok and report.skipped == [], report
+    assert np.array_equal(rc.load_policy(path).act_batch(OBSERVATIONS), expected.pop("actions"))
+    steps = expected.pop("steps")
+    (restored := build(config_of(kind), verify_every=1)).restore(path)
+    for algorithm in (restored, loaded := rc.load_algorithm(path)):
+        np.testing.assert_equal({k: np.array(v) for k, v in facts_of(algorithm).items()}, expected)
+        if kind == "DQN-new":
+            assert learner_of(algorithm).last_update_ts_by_mid == {"default_policy": 40}
+        result = algorithm.train()
+        assert result["num_env_steps_sampled_lifetime"] == 1.5 * steps
+        assert result["checkpoint_check"]["ok"]
+    loaded.stop()
+
+
+WITHOUT_US = """
+import sys
+sys.modules["rllib_ckpt"] = None
+import ray, torch
+from ray.rllib.core.rl_module.rl_module import RLModule
+from tests.configs import tiny, weights_of
+ray.init(sys.argv[1])
+algorithm = tiny("PPO", "new", "filter").build_algo()
+algorithm.restore(sys.argv[2])
+module = RLModule.from_checkpoint(sys.argv[2] + "/learner_group/learner/rl_module/default_policy")
+found = weights_of(algorithm), module.state_dict()
+torch.save((*found, algorithm.train()["training_iteration"]), "out")
+"""
+
+
+def test_stock_rllib_restores_ours_without_this_package(build, tmp_path):
+    (saved := build(tiny("PPO", "new", "filter"), 1, exact_resume=True)).save(tmp_path / "saved")
+    address = ray.get_runtime_context().gcs_address
+    command = [sys.executable, "-c", WITHOUT_US, address, tmp_path / "saved"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    weights, module, iteration = torch.load(tmp_path / "out")
+    for key, value in weights_of(saved).items():
+        assert value.equal(weights[key]) and value.equal(module[key.partition("/")[2]])
+    assert iteration == 2
