@@ -111,8 +111,8 @@ def assert_pinned_actions(
         file.write_text(json.dumps(pinned) + "\n")
         raise AssertionError(f"Recorded {len(actions)} actions in {file}. Commit it and run again.")
     report = verify(checkpoint, trusted=trusted)
-    arrays = ([list(map(np.array, step)) for step in side] for side in (pinned["actions"], actions))
-    report.differences += compare(*arrays, ("actions",), tolerance=1e-4)  # type: ignore[call-arg]
+    then, now = ([list(map(np.array, step)) for step in a] for a in (pinned["actions"], actions))
+    report.differences += compare(then, now, ("actions",), tolerance=1e-4)
     if not report.ok:
         raise AssertionError(f"The checkpoint no longer acts as pinned in {file}.\n{report}")
 

@@ -22,7 +22,7 @@ from tests.configs import same, tiny, weights_of
 
 
 def action_masking():
-    spaces = {"action_space": gym.spaces.Discrete(6), "observation_space": gym.spaces.Box(0, 1)}
+    spaces = {"action_space": gym.spaces.Discrete(40), "observation_space": gym.spaces.Box(0, 1)}
     config = tiny().environment(ActionMaskEnv, env_config=spaces)
     return config.rl_module(rl_module_spec=RLModuleSpec(ActionMaskingTorchRLModule))
 

@@ -39,7 +39,7 @@ def enable(
         raise UsageError(f"enable takes an AlgorithmConfig, not {type(config).__name__}.")
     if config.algo_class is None:
         raise UsageError("The config has no algo_class. Start from one such as PPOConfig().")
-    given = {
+    given: dict[str, Any] = {
         "verify_every": verify_every,
         "on_mismatch": on_mismatch,
         "exact_resume": exact_resume,

@@ -125,8 +125,8 @@ def _use_optimizer(config: Any, run: dict[str, Any], where: str) -> None:
 # Checkpoints refer to the next two classes by name.
 
 
-class LearnerWithOptimizer:
-    def configure_optimizers_for_module(self: Any, module_id: str, config: Any = None) -> None:
+class LearnerWithOptimizer(compat.Mixin):
+    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
         parameters = self.get_parameters(self.module[module_id])
         self.register_optimizer(
             module_id=module_id,
@@ -136,13 +136,14 @@ class LearnerWithOptimizer:
         )
 
 
-class PolicyWithOptimizer:
-    def optimizer(self: Any) -> list[Any]:
+class PolicyWithOptimizer(compat.Mixin):
+    def optimizer(self) -> list[Any]:
         return [_optimizer(self.config, list(self.model.parameters()))]
 
 
 def _optimizer(config: Any, parameters: list[Any]) -> Any:
-    options = {k: tuple(v) if isinstance(v, list) else v for k, v in config["optimizer"].items()}
+    given = config["optimizer"].items()
+    options: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in given}
     lr = force_list(force_list(config["lr"])[0])[-1]  # a schedule's first value
     with contextlib.redirect_stdout(io.StringIO()):  # AdaBelief prints its change log
         return pkgutil.resolve_name(options.pop("class"))(parameters, lr=lr, **options)

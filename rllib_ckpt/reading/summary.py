@@ -207,7 +207,7 @@ def _walk(root: Any, skip: Any = ()) -> Iterator[tuple[Path, Any]]:
                 continue
             seen.add(id(node))
         yield path, node
-        for key, child in reversed(items or []):
+        for key, child in reversed(list(items or [])):
             if not (isinstance(key, str) and key in skip):
                 step = key if isinstance(key, str | int | tuple) else type(key).__name__
                 stack.append(((*path, step), child))  # type: ignore[arg-type]

@@ -35,13 +35,15 @@ _REPLACED = ("save_checkpoint", "load_checkpoint", "save_to_path", "restore_from
 _SEAMS = ("_report_class_trainable_checkpoint", "_create_local_replay_buffer_if_necessary")
 
 
-class AlgorithmMixin:
+class AlgorithmMixin(compat.Mixin):
     """Complete, atomic and checked saves and restores for a torch `Algorithm`, on both stacks.
 
     Put it before RLlib's class: `class MySAC(AlgorithmMixin, SAC)`. It fits the Learner or the
     policies with their mixins. To save attributes of your own, list their names in
     `checkpoint_attributes`.
     """
+
+    local_replay_buffer: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -53,7 +55,7 @@ class AlgorithmMixin:
                     "the mixin, or use `enable(config)`, which does."
                 )
 
-    def __init__(self: Any, config: Any = None, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, config: Any = None, *args: Any, **kwargs: Any) -> None:
         compat.require(Algorithm, *_SEAMS)
         # Stock validates the config right away, so it is fitted first, as a shallow copy.
         default = self.get_default_config()
@@ -67,12 +69,12 @@ class AlgorithmMixin:
         super().__init__(config, *args, **kwargs)
         prepare(self)
 
-    def setup(self: Any, config: Any) -> None:
+    def setup(self, config: Any) -> None:
         self.config["algo_class"] = type(self)
         self._ckpt = snapshot.Keeper(settings.of_config(self.config))
         super().setup(config)
 
-    def save(self: Any, checkpoint_dir: Any = None) -> Any:
+    def save(self, checkpoint_dir: Any = None) -> Any:
         if self._storage is not None:
             return saving.save_under_tune(self, checkpoint_dir)
         target = locate(checkpoint_dir or tempfile.mkdtemp())
@@ -85,11 +87,11 @@ class AlgorithmMixin:
         result.checkpoint = Checkpoint(target.path, target.fs)
         return result
 
-    def save_checkpoint(self: Any, checkpoint_dir: Any) -> None:
+    def save_checkpoint(self, checkpoint_dir: Any) -> None:
         self.save_to_path(checkpoint_dir)
 
     def save_to_path(
-        self: Any,
+        self,
         path: Any = None,
         *,
         state: dict[str, Any] | None = None,
@@ -103,23 +105,23 @@ class AlgorithmMixin:
         saving.save(self, target, state, background)
         return path if isinstance(path, str) and "://" in path else target.path
 
-    def restore(self: Any, checkpoint_path: Any) -> None:
+    def restore(self, checkpoint_path: Any) -> None:
         with restoring.transaction(self), commit.opened(locate(checkpoint_path)) as folder:
             checkpoint = Checkpoint.from_directory(folder)
             if hasattr(checkpoint_path, "metrics"):  # what `save` returned, or Tune's own
                 checkpoint = compat.training_result(checkpoint, checkpoint_path.metrics or {})
             super().restore(checkpoint)
 
-    def load_checkpoint(self: Any, checkpoint_dir: Any) -> None:
+    def load_checkpoint(self, checkpoint_dir: Any) -> None:
         self.restore_from_path(checkpoint_dir)
 
     def restore_from_path(
-        self: Any, path: Any, *, component: str | None = None, filesystem: Any = None
+        self, path: Any, *, component: str | None = None, filesystem: Any = None
     ) -> None:
         restoring.from_path(self, path, filesystem, component)
 
     @classmethod
-    def from_checkpoint(cls: Any, path: Any, filesystem: Any = None, **kwargs: Any) -> Any:
+    def from_checkpoint(cls, path: Any, filesystem: Any = None, **kwargs: Any) -> Any:
         """Takes `config=`, and the old stack's `policy_ids`, `policy_mapping_fn` and
         `policies_to_train`."""
         given = kwargs.pop("config", None)
@@ -142,7 +144,7 @@ class AlgorithmMixin:
         return algorithm
 
     def get_state(
-        self: Any, components: Any = None, *, not_components: Any = None, **kwargs: Any
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         if not compat.is_new_stack(self.config):
             return self.__getstate__()
@@ -156,7 +158,7 @@ class AlgorithmMixin:
             state["metrics_logger"] = pack(state["metrics_logger"])[0]
         return {**state, KEY: snapshot.take(self)}
 
-    def set_state(self: Any, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         if not compat.is_new_stack(self.config):
             return self.__setstate__(state)
         for name in state:
@@ -164,14 +166,14 @@ class AlgorithmMixin:
         with restoring.transaction(self):
             self._set_state(state)
 
-    def __getstate__(self: Any) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Any]:
         remote.drain(self)
         with compat.all_policies_loaded(self.env_runner):
             state, own = super().__getstate__(), snapshot.take(self)
         state.pop("local_replay_buffer", None)
         return {**state, "counters": copy_of(state["counters"]), KEY: own}
 
-    def __setstate__(self: Any, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         call = compat.calling_from_checkpoint()
         if call is not None and self._ckpt.finishing is None:
             with layout.reading(call["checkpoint_info"]["checkpoint_dir"], None) as (source, _):
@@ -179,17 +181,17 @@ class AlgorithmMixin:
         with restoring.transaction(self):
             self._set_state(state)
 
-    def reset_config(self: Any, new_config: dict[str, Any]) -> bool:
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
         """For `reuse_actors`. The process is reused, and the Algorithm in it is built anew."""
         info, storage = self._trial_info, self._storage
         files = self._stdout_file, self._stderr_file
         self.stop()
-        vars(self).clear()
+        self.__dict__.clear()
         extras = zip((TRIAL_INFO, STDOUT_FILE, STDERR_FILE), (info, *files), strict=True)
-        self.__init__(config={**new_config, **dict(extras)}, storage=storage)
+        type(self).__init__(self, config={**new_config, **dict(extras)}, storage=storage)
         return True
 
-    def cleanup(self: Any) -> None:
+    def cleanup(self) -> None:
         try:
             if hasattr(self, "_ckpt"):
                 self._ckpt.writer.wait()
@@ -198,19 +200,19 @@ class AlgorithmMixin:
                 thread.stopped = True  # the old stack's, which stock leaves running
             super().cleanup()
 
-    def _create_local_replay_buffer_if_necessary(self: Any, config: Any) -> Any:
+    def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
         spec = config.get("replay_buffer_config") or {}
         if isinstance(spec.get("type"), type) and not spec.get("no_local_replay_buffer"):
             return from_config(ReplayBuffer, spec)  # stock applies `in` to the class, and fails
         return super()._create_local_replay_buffer_if_necessary(config)
 
-    def _state_but_learned(self: Any) -> dict[str, Any]:
+    def _state_but_learned(self) -> dict[str, Any]:
         if compat.is_new_stack(self.config):
             return AlgorithmMixin.get_state(self, not_components="learner_group")
         own = snapshot.take(self)
         return {"counters": copy_of(self._counters), "training_iteration": self.iteration, KEY: own}
 
-    def _set_state(self: Any, state: dict[str, Any]) -> None:
+    def _set_state(self, state: dict[str, Any]) -> None:
         """Stock gets the keys that it restores well, and those of a subclass."""
         ours = (*snapshot.stack_of(self).COMPONENTS, "local_replay_buffer", KEY)
         rest = {key: value for key, value in state.items() if key not in ours}

@@ -102,9 +102,9 @@ def contents(buffer: Any) -> dict[str, Any]:
     return fields
 
 
-def comparable(fields: dict[str, Any]) -> dict[str, Any]:
+def comparable(buffer: Any) -> dict[str, Any]:
     """By column, where a million values compare at once."""
-    return {name: columns.encode(value, _treatment) for name, value in fields.items()}
+    return {name: columns.encode(value, _treatment) for name, value in contents(buffer).items()}
 
 
 def _renew(episode: Any) -> None:

@@ -19,6 +19,9 @@ RAY = tuple(map(int, ray.__version__.split(".")[:2]))
 # Where a new-stack runner holds its episodes under way.
 EPISODES = "_ongoing_episodes" if RAY >= (2, 54) else "_episodes"
 
+# The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
+Mixin: Any = object
+
 _DRAIN_SECONDS = 30
 
 

@@ -138,7 +138,8 @@ def get_rank(learner: Any, exactly: bool) -> dict[str, Any]:
 
 
 def _set_rank(learner: Any, saved: dict[str, Any]) -> None:
-    state = unpack(*saved["state"], learner._device)
+    packed, kinds = saved["state"]
+    state = unpack(packed, kinds, learner._device)
     learning.set_optimizers(learner, state["optimizers"], state["own"])
     learning.set_own_state(learner, state["own"])
     learner.metrics.set_state(compat.readable_metrics(state["metrics"]))

@@ -21,29 +21,33 @@ _COMPONENTS = [COMPONENT_RL_MODULE, COMPONENT_OPTIMIZER, "metrics_logger", "weig
 _COMPONENTS += ["should_module_be_updated"]
 
 
-class LearnerMixin:
+class LearnerMixin(compat.Mixin):
     """Lossless, complete and strict `get_state` and `set_state` for a `TorchLearner`.
 
     Put it first: `class MyLearner(LearnerMixin, PPOTorchLearner)`. To save attributes of your
     own, list their names in `checkpoint_attributes`.
     """
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    _weights_seq_no: int
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         compat.require(TorchLearner, *_SEAMS)
 
-    def build(self: Any) -> None:
+    def build(self) -> None:
         if self._is_built:
             return
         self._ckpt_start = settings.scalars(self.config)
-        self._ckpt_optimizers = {}
+        self._ckpt_optimizers: dict[str, Any] = {}
         self._ckpt_timestep = 0
-        self._ckpt_batch = {}  # the last train batch: real inputs for the probe and the check
+        # The last train batch: real inputs for the probe and the check.
+        self._ckpt_batch: dict[str, Any] = {}
         super().build()
         modules.warm_up(self.module)
         if thread := getattr(self, "_learner_thread", None):
             compat.require(thread, "_update_method")
-            update, lock = thread._update_method, vars(self).setdefault("_model_io_lock", RLock())
+            self._model_io_lock = getattr(self, "_model_io_lock", RLock())  # from Ray 2.54 on
+            update, lock = thread._update_method, self._model_io_lock
 
             def update_unseen(**kwargs: Any) -> Any:
                 with lock:
@@ -51,27 +55,27 @@ class LearnerMixin:
 
             thread._update_method = update_unseen
 
-    def register_optimizer(self: Any, *, optimizer: Any, **kwargs: Any) -> None:
+    def register_optimizer(self, *, optimizer: Any, **kwargs: Any) -> None:
         super().register_optimizer(optimizer=optimizer, **kwargs)
         name = next(n for n, known in self._named_optimizers.items() if known is optimizer)
         schedule = settings.describe(kwargs.get("lr_or_lr_schedule"))
         self._ckpt_optimizers[name] = {**optimizers.start_of(optimizer), "schedule": schedule}
 
-    def update(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def update(self, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "_learner_thread"):
             self._ckpt_batch = {}  # its views would keep the last batch in memory beside the next
         return super().update(*args, **kwargs)
 
-    def _update(self: Any, batch: Any, **kwargs: Any) -> Any:
+    def _update(self, batch: Any, **kwargs: Any) -> Any:
         self._ckpt_batch = dict(batch)
         return super()._update(batch, **kwargs)
 
-    def after_gradient_based_update(self: Any, *, timesteps: dict[str, Any]) -> None:
+    def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
         super().after_gradient_based_update(timesteps=timesteps)
         self._ckpt_timestep = timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0)
 
     def get_state(
-        self: Any, components: Any = None, *, not_components: Any = None, **kwargs: Any
+        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
     ) -> dict[str, Any]:
         with between_updates(self):
             others = [*force_list(not_components), COMPONENT_RL_MODULE]
@@ -89,7 +93,7 @@ class LearnerMixin:
                 )
             return state
 
-    def set_state(self: Any, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         state = dict(state)
         # With `set_state` as it is here, nothing would read a lone unknown key.
         if len(state) == 1 and type(self).set_state is LearnerMixin.set_state:
@@ -118,7 +122,7 @@ class LearnerMixin:
             self._weights_seq_no = state.get("weights_seq_no", self._weights_seq_no)
 
     def restore_from_path(
-        self: Any, path: Any, *, component: str | None = None, filesystem: Any = None
+        self, path: Any, *, component: str | None = None, filesystem: Any = None
     ) -> None:
         """Stock would load the modules by themselves first, and not strictly."""
         reading = layout.reading(path, filesystem, component, is_part=True)
@@ -128,7 +132,7 @@ class LearnerMixin:
                 modules.require_all(self.module, state.get(COMPONENT_RL_MODULE, {}))
             self.set_state(state)
 
-    def _get_optimizer_state(self: Any) -> dict[str, Any]:
+    def _get_optimizer_state(self) -> dict[str, Any]:
         return {
             name: {"module_id": self._optimizer_name_to_module[name], "state": each.state_dict()}
             for name, each in self._named_optimizers.items()

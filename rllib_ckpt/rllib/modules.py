@@ -52,7 +52,7 @@ def set_all(module: Any, weights: dict[str, Any]) -> None:
 
 
 def _get(module: Any, inference_only: bool) -> dict[str, Any]:
-    if not isinstance(module, torch.nn.Module):
+    if not _is_torch(module):
         return module.get_state(inference_only=inference_only)
     weights = dict(module.state_dict())
     if not compat.is_stock(module.get_state):  # the user's own, which builds on stock's
@@ -65,7 +65,7 @@ def _get(module: Any, inference_only: bool) -> dict[str, Any]:
 
 
 def _check(module: Any, state: dict[str, Any], module_id: str) -> None:
-    if not isinstance(module, torch.nn.Module):
+    if not _is_torch(module):
         return
     expected = module.state_dict()
     if not compat.is_stock(module.get_state):  # it may add, drop or rename keys
@@ -74,12 +74,12 @@ def _check(module: Any, state: dict[str, Any], module_id: str) -> None:
 
 
 def _set(module: Any, state: dict[str, Any]) -> None:
-    if isinstance(module, torch.nn.Module) and compat.is_stock(module.set_state):
+    if _is_torch(module) and compat.is_stock(module.set_state):
         # `check_all` is the strict part: a runner's module lacks the value head, on purpose.
         load_weights(module, state, strict=False)
         return
     module.set_state(copy.deepcopy(state))
-    if isinstance(module, torch.nn.Module):
+    if _is_torch(module):
         load_weights(module, damaged_by_stock(state), strict=False)
 
 
@@ -113,3 +113,7 @@ def by_id(module: Any) -> dict[str, Any]:
         return {}
     found = dict(module.items()) if hasattr(module, "_rl_modules") else {"default_policy": module}
     return {module_id: each.unwrapped() for module_id, each in found.items()}
+
+
+def _is_torch(module: Any) -> bool:
+    return isinstance(module, torch.nn.Module)

@@ -56,8 +56,8 @@ def write(algorithm: Any, sink: Sink, state: dict[str, Any]) -> None:
     elif group.is_local:
         in_learner.write_learner(group._learner, sink)
     elif isinstance(sink, FolderSink) and _nodes(group)[0] == in_learner.node(None):
-        job = functools.partial(in_learner.write_there, folder=sink.folder, durable=sink.durable)
-        sink.entries |= remote.on_first_learner(group, job)
+        there = functools.partial(in_learner.write_there, folder=sink.folder, durable=sink.durable)
+        sink.entries |= remote.on_first_learner(group, there)
     else:
         sink.add(remote.on_first_learner(group, in_learner.hand_over).value)
     layout.write_tree(sink, "", algorithm, {**state, "learner_group": {}})

@@ -73,7 +73,7 @@ def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: s
         acting[policy_id] = {**runners.acting_part(policy), **{key: policy[key] for key in keys}}
     for name, group in runners.groups(algorithm).items():
         states, count = own.get("runners", {}).get(name, {}), group.num_remote_env_runners()
-        common = {"extra": extra, "changed": changed}
+        common: dict[str, Any] = {"extra": extra, "changed": changed}
         if own and "policies_to_train" not in changed:
             common["trainable"] = [saved.get("is_policy_to_train")]
         if own and "policy_mapping_fn" not in changed and (name not in own.get("runners", {})):

@@ -11,6 +11,8 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 
+from rllib_ckpt.rllib import compat
+
 
 class SortedSet(set[Any]):
     def __iter__(self) -> Iterator[Any]:
@@ -77,10 +79,10 @@ class OrderedEpisodes(RLlibCallback):
             _ordered(episode)
 
 
-class OrderedReplay:
+class OrderedReplay(compat.Mixin):
     """Goes before the class of a multi-agent episode buffer."""
 
-    def sample(self: Any, *args: Any, modules_to_sample: Any = None, **kwargs: Any) -> Any:
+    def sample(self, *args: Any, modules_to_sample: Any = None, **kwargs: Any) -> Any:
         modules = modules_to_sample or sorted(self.get_module_ids())
         return super().sample(*args, modules_to_sample=modules, **kwargs)
 

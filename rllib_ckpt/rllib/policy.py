@@ -17,7 +17,7 @@ OPTIMIZERS = "_optimizer_variables"
 _AS_THEY_ARE = ("weights", "policy_spec", "connector_configs")
 
 
-class PolicyMixin:
+class PolicyMixin(compat.Mixin):
     """Lossless, complete and strict `get_state` and `set_state` for a torch `Policy`.
 
     Put it first: `class MyPolicy(PolicyMixin, PPOTorchPolicy)`. It serves `TorchPolicy` and
@@ -27,27 +27,27 @@ class PolicyMixin:
     _ckpt_start: dict[str, Any] | None = None
     _ckpt_batch: Any = None  # the last train batch: real inputs for the probe and the check
 
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         start(self)
 
-    def learn_on_batch(self: Any, batch: Any) -> Any:
+    def learn_on_batch(self, batch: Any) -> Any:
         with self._lock:
             self._ckpt_batch = batch
             return super().learn_on_batch(batch)
 
-    def learn_on_loaded_batch(self: Any, offset: int = 0, buffer_index: int = 0) -> Any:
+    def learn_on_loaded_batch(self, offset: int = 0, buffer_index: int = 0) -> Any:
         with self._lock:  # stock takes it on a CPU only
             self._ckpt_batch = next(iter(self._loaded_batches[buffer_index]), None)
             return super().learn_on_loaded_batch(offset, buffer_index)
 
-    def get_weights(self: Any) -> dict[str, Any]:
+    def get_weights(self) -> dict[str, Any]:
         exact = dict(self.model.state_dict())
         if compat.is_stock(super().get_weights):
             return pack(exact)[0]
         return super().get_weights()
 
-    def set_weights(self: Any, weights: dict[str, Any]) -> None:
+    def set_weights(self, weights: dict[str, Any]) -> None:
         if not compat.is_stock(super().set_weights):
             return super().set_weights(weights)
         _check_weights(self, weights)
@@ -55,7 +55,7 @@ class PolicyMixin:
         if narrowed := damaged_by_stock(weights):
             load_weights(self.model, narrowed, strict=False)
 
-    def get_state(self: Any) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Any]:
         with self._lock:
             with _optimizers_hidden(self):
                 state = super().get_state()
@@ -68,7 +68,7 @@ class PolicyMixin:
             spec.update(policy_class=type(self), config=dict(self.config))
         return {**plain, **state}
 
-    def set_state(self: Any, state: dict[str, Any]) -> None:
+    def set_state(self, state: dict[str, Any]) -> None:
         if "weights" not in state:
             raise CheckpointError("The policy state has no `weights`.")
         if compat.is_stock(super().set_weights):
@@ -104,7 +104,7 @@ class PolicyMixin:
             if not own or any(then.get(k, v) != v for k, v in now.items()):
                 self.on_global_var_update({"timestep": self.global_timestep})  # the schedules
 
-    def restore_connectors(self: Any, state: dict[str, Any]) -> None:
+    def restore_connectors(self, state: dict[str, Any]) -> None:
         connectors.restore_in_place(self, state)
 
 
@@ -123,7 +123,7 @@ def start(policy: Any) -> None:
 def _start(policy: Any) -> dict[str, Any]:
     if policy._ckpt_start is None:  # a subclass's `__init__` went around the mixin's
         start(policy)
-        policy._ckpt_start["optimizers"] = []
+        policy._ckpt_start = {**(policy._ckpt_start or {}), "optimizers": []}
     return policy._ckpt_start
 
 

@@ -214,7 +214,7 @@ def _tell(algorithm: Any, own: dict[str, Any], changed: dict[str, Any], has_buff
     """Each of these is said once in an Algorithm's life."""
     messages = []
     if changed:
-        found = [d for key, pair in changed.items() for d in compare(*pair, (key,))]
+        found = [d for key, (old, new) in changed.items() for d in compare(old, new, (key,))]
         listing = ", ".join(f"{d.path} ({d.expected} -> {d.found})" for d in found)
         messages.append(f"These settings differ from the checkpoint's, and win: {listing}.")
     sizes = own.get("buffer_sizes")

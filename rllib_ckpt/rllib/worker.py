@@ -12,10 +12,10 @@ from rllib_ckpt.rllib.ordering import SortedSet
 compat.require(RolloutWorker, "_build_policy_map")
 
 
-class WorkerMixin:
+class WorkerMixin(compat.Mixin):
     _ckpt_saving = False
 
-    def __init__(self: Any, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if not options_of(self.config).exact_resume:
             return
@@ -24,7 +24,7 @@ class WorkerMixin:
             compat.require(self.sampler, "_env_runner", "_env_runner_obj")
             self.sampler._env_runner = exact.SamplerOutputs(self.sampler._env_runner_obj)
 
-    def _build_policy_map(self: Any, *, policy_dict: dict[str, Any], **kwargs: Any) -> None:
+    def _build_policy_map(self, *, policy_dict: dict[str, Any], **kwargs: Any) -> None:
         """The default class, a PolicySpec's own and `add_policy` all pass here."""
         for spec in policy_dict.values():
             spec.policy_class = fitted(spec.policy_class)
@@ -34,16 +34,16 @@ class WorkerMixin:
             policy.start(built)
         super()._build_policy_map(policy_dict=policy_dict, **kwargs)
 
-    def get_policies_to_train(self: Any, batch: Any = None) -> set[str]:
+    def get_policies_to_train(self, batch: Any = None) -> set[str]:
         return SortedSet(super().get_policies_to_train(batch))
 
-    def get_state(self: Any) -> dict[str, Any]:
+    def get_state(self) -> dict[str, Any]:
         self._ckpt_saving = True
         try:
             return super().get_state()
         finally:
             self._ckpt_saving = False
 
-    def get_filters(self: Any, flush_after: bool = False) -> dict[str, Any]:
+    def get_filters(self, flush_after: bool = False) -> dict[str, Any]:
         """Stock flushes them in `get_state`, so that saving changes the run."""
         return super().get_filters(flush_after and not self._ckpt_saving)

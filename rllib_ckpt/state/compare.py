@@ -101,7 +101,7 @@ class _Comparison:
         elif isinstance(a, _CODE):
             names = [getattr(x, "__qualname__", x.__name__) for x in (a, b)]
             if names[0] != names[1]:
-                yield Difference(path_text(path), *names)
+                yield Difference(path_text(path), names[0], names[1])
         elif (parts := _parts(a)) is not None:
             yield from self._items(parts, _parts(b) or {}, path)
         elif type(a).__eq__ is not object.__eq__ and a != b:
@@ -130,7 +130,7 @@ class _Comparison:
             yield from self.walk(x.tolist(), y.tolist(), path)
             return
         bits = [np.ascontiguousarray(z).reshape(-1).view(np.uint8) for z in (x, y)]
-        if np.array_equal(*bits):
+        if np.array_equal(bits[0], bits[1]):
             return
         wrong = (bits[0] != bits[1]).reshape(x.size, -1).any(axis=1)
         wide = np.result_type(x.dtype, np.float64)

@@ -23,8 +23,8 @@ def get_rngs() -> dict[str, Any]:
 
 def set_rngs(state: dict[str, Any]) -> None:
     random.setstate(state["python"])
-    name, keys, *rest = state["numpy"]
-    np.random.set_state((name, np.frombuffer(keys, np.uint32), *rest))
+    name, keys, position, has_gauss, gauss = state["numpy"]
+    np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
     torch.set_rng_state(_bytes(state["torch"]))
     for device, data in enumerate(state["cuda"][: torch.cuda.device_count()]):
         torch.cuda.set_rng_state(_bytes(data), device)

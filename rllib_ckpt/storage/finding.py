@@ -92,7 +92,7 @@ def _holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
 def _below(folder: Location, depth: int) -> list[Location]:
     if _holds(folder, _ALGORITHM, _COMPONENT):
         return [folder]
-    found = []
+    found: list[Location] = []
     for entry in folder.entries() if depth else []:
         hidden = entry.base_name.startswith((".", FAILED_CHECK))
         if entry.type == pyarrow.fs.FileType.Directory and not hidden:

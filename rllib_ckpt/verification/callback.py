@@ -29,12 +29,15 @@ class VerifyCallback(RLlibCallback):
     """
 
     _ckpt_has_checked = False
+    _ckpt_said: frozenset[str] = frozenset()
     _ckpt_steps_wanted = playback.STEPS
 
     def __init__(self, verify_every: int | None = None, on_mismatch: str | None = None) -> None:
         super().__init__()
         given = zip(_OPTIONS, (verify_every, on_mismatch), strict=True)
-        self._ckpt_given = {name: value for name, value in given if value is not None}
+        self._ckpt_given: dict[str, Any] = {
+            name: value for name, value in given if value is not None
+        }
         Options(**self._ckpt_given)
 
     def on_episode_step(self, *, env_runner: Any = None, **kwargs: Any) -> None:
@@ -67,10 +70,9 @@ class VerifyCallback(RLlibCallback):
             raise CheckFailed(report)
         # A green check speaks only when it has something new to say.
         news = {note.path for note in report.notes} | set(report.skipped)
-        said = vars(self).setdefault("_ckpt_said", set())
-        if not report.ok or news - said:
+        if not report.ok or news - self._ckpt_said:
             logger.warning("Checkpoint check of %s", report)
-        said |= news
+        self._ckpt_said |= news
         return summary(report, algorithm.iteration)
 
     def _options(self, algorithm: Any) -> Options:

@@ -75,10 +75,9 @@ def _compare(algorithm: Any, folder: str, with_buffers: bool, report: Report) ->
 
 
 def _compare_buffers(name: str, live: Any, twin: Any) -> list[Difference]:
-    encoded = [buffers.contents(buffer) for buffer in (live, twin)]
     if len(live) != len(twin) or not len(live):
         return compare(len(live), len(twin), (name, "length"))
-    return compare(*map(buffers.comparable, encoded), (name,))[:3]
+    return compare(buffers.comparable(live), buffers.comparable(twin), (name,))[:3]
 
 
 def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:

@@ -50,13 +50,17 @@ def _current(runner: Any) -> list[Any]:
         found = list(zip(vector._observations, vector._infos, strict=True))
     else:
         batch = getattr(vector, "_observations", getattr(vector, "observations", None))
-        infos = [e.get_infos(-1) if len(e.infos) else {} for e in getattr(runner, compat.EPISODES)]
+        episodes: list[Any] = getattr(runner, compat.EPISODES)
+        infos: list[Any] = [e.get_infos(-1) if len(e.infos) else {} for e in episodes]
         found = [] if batch is None else list(zip(unbatch(batch), infos, strict=False))
     usable = [(o, i) for o, i in found if o is not None and not (isinstance(o, dict) and not o)]
     return [(copy.deepcopy(obs), copy.copy(info)) for obs, info in usable]
 
 
 class _Playback(gym.Env):
+    observation_space: Any
+    action_space: Any
+
     def __init__(self, spaces: tuple[Any, Any], steps: list[Any], explore: bool) -> None:
         self.observation_space, self.action_space = copy.deepcopy(spaces)
         self.observation_space.seed(0)

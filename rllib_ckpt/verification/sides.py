@@ -60,7 +60,9 @@ class Live:
 
     def __init__(self, algorithm: Any) -> None:
         self.algorithm = algorithm
-        self.group_name, self.group = next(iter(runners.groups(algorithm).items()), (None, None))
+        groups = runners.groups(algorithm)
+        self.group_name = next(iter(groups), "")
+        self.group: Any = groups.get(self.group_name)
         self._learner = self._runner = None
         self.observations: list[Any] = []
         if new := compat.is_new_stack(algorithm.config):
@@ -134,7 +136,8 @@ def twin_of(live: Live, like: Side, with_buffers: bool) -> Iterator[Side]:
 
 def own_attributes(obj: Any) -> list[str]:
     """The attributes that no code of RLlib's or ours mentions, and so are the user's."""
-    known = _names_in_stock_code(type(obj))
+    cls: type = type(obj)
+    known = _names_in_stock_code(cls)
     return [name for name in vars(obj) if name not in known and not name.startswith("_ckpt")]
 
 

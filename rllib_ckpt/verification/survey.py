@@ -91,8 +91,8 @@ def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
         for lazy in (v for v in values if isinstance(v, defaultdict) and v.default_factory):
             for key in [key for other in values if isinstance(other, dict) for key in other]:
                 lazy[key]
-        states = map(attributes.state_of, pair)
-        if each := compare(*states, path[:-1], ignored=_IGNORED):
+        expected, restored = map(attributes.state_of, pair)
+        if each := compare(expected, restored, path[:-1], ignored=_IGNORED):
             found[path] = each
     return found
 
