@@ -12,6 +12,7 @@ import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import rllib_ckpt as rc
+from rllib_ckpt.rllib import compat
 from tests.configs import OFFLINE, STACKS, learner_of, same, tiny, weights_of, with_data
 
 ASYNCHRONOUS = ("APPO", "IMPALA")
@@ -76,6 +77,8 @@ def elsewhere(cluster):
 def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said):
     name, *features = kind.split()
     pytest.importorskip(f"ray.rllib.algorithms.{name.lower()}")
+    if (kind, stack) == ("DQN multi shared", "new") and compat.RAY < (2, 54):
+        pytest.skip("this Ray's buffer fails on agents that join late")
     config = tiny(name, stack, *features, **settings)
     if name in OFFLINE:
         config = with_data(config, tmp_path / "data")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import ray
+import tree
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.train._internal.session import _TrainingResult
@@ -74,6 +75,19 @@ def readable_metrics(state: dict[str, Any]) -> dict[str, Any]:
     return {"stats": {key: {**each, "clear_on_reduce": False} for key, each in lifetime.items()}}
 
 
+def lifetime_sums(owner: Any) -> dict[str, Any]:
+    """Ray 2.50 to 2.52: the running totals that `owner` reports, by their metric's id."""
+    found = tree.flatten(owner.metrics.stats) if hasattr(owner, "metrics") else []
+    return {s.id_: s.peek() for s in found if s._reduce_method == "sum" and not s._clear_on_reduce}
+
+
+def count_from(algorithm: Any, sums: list[dict[str, Any]]) -> None:
+    """Those releases add what a total grew by since they last saw it, and do not save that."""
+    for stats in tree.flatten(algorithm.metrics.stats):
+        for each in sums:
+            stats._prev_merge_values.update(each)
+
+
 def target_updates(learner: Any) -> dict[str, Any]:
     """The step of each module's last target update, from a Ray that has it only as a metric."""
     key = "last_target_update_ts"
@@ -129,20 +143,20 @@ def _is_waiting(thread: threading.Thread) -> bool:
         return True
     while frame.f_back and frame.f_code.co_filename == threading.__file__:
         frame = frame.f_back
-    polling = ("step", "__len__") if RAY < (2, 56) else ()
+    polling = ("step", "__len__") if RAY < (2, 54) else ()
     return frame.f_code.co_name in ("get", "sample", *polling) and "self" in frame.f_locals
 
 
 def shut_down(learner: Any) -> None:
     """Before Ray 2.56 nothing ends the learner thread, and it polls for ever."""
+    thread = getattr(learner, "_learner_thread", None)
     if hasattr(learner, "shutdown"):
         learner.shutdown()
-    elif thread := getattr(learner, "_learner_thread", None):
+    elif thread and hasattr(thread, "request_stop"):
+        thread.request_stop()
+    elif thread:
         thread.stopped, queue = True, thread._in_queue
-        wake = next(
-            getattr(queue, name) for name in ("add", "append", "put") if hasattr(queue, name)
-        )
-        wake(MultiAgentBatch({}, 0))
+        (queue.add if hasattr(queue, "add") else queue.append)(MultiAgentBatch({}, 0))  # wakes it
 
 
 def calling_from_checkpoint() -> dict[str, Any] | None:

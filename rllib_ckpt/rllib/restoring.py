@@ -61,6 +61,7 @@ def transaction(algorithm: Any) -> Iterator[None]:
         except BaseException:
             if undo:
                 undo()
+                _recount(algorithm)
             raise
         finally:
             keeper.finishing = None
@@ -68,6 +69,7 @@ def transaction(algorithm: Any) -> Iterator[None]:
                 snapshot.stack_of(algorithm).release(algorithm)
         for step in steps:
             step()
+        _recount(algorithm)
     if keeper.from_path and not keeper.is_twin:
         functions = algorithm.config.callbacks_on_checkpoint_loaded
         kwargs = {"algorithm": algorithm}
@@ -173,6 +175,16 @@ def _hold(algorithm: Any) -> Any:
             set_rngs(rngs)
 
     return undo
+
+
+def _recount(algorithm: Any) -> None:
+    if (2, 50) <= compat.RAY < (2, 53) and compat.is_new_stack(algorithm.config):
+        sums = remote.on_learners(algorithm.learner_group, lambda _: compat.lifetime_sums)
+        for group in runners.groups(algorithm).values():
+            sums += remote.on_runners(group, lambda _: compat.lifetime_sums).values()
+        compat.count_from(
+            algorithm, [*sums, *map(compat.lifetime_sums, buffers.of(algorithm).values())]
+        )
 
 
 def _decode_buffers(algorithm: Any, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
