@@ -7,7 +7,7 @@ included, so that a few parts can be swapped. Only pickle's Python implementatio
 import io
 import pickle
 from collections.abc import Callable
-from typing import Any, ClassVar, ClassVar
+from typing import Any, ClassVar
 
 
 class Name:
