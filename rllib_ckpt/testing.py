@@ -19,6 +19,7 @@ from ray.rllib.policy.policy import Policy
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
@@ -120,8 +121,8 @@ def assert_pinned_actions(
 @contextlib.contextmanager
 def _built(config: Any) -> Iterator[Any]:
     config = config.copy(copy_frozen=False)
-    if "rllib_ckpt" in vars(config):  # the assertion speaks, and not the periodic check
-        config["rllib_ckpt"] = {**config.rllib_ckpt, "verify_every": 0}
+    if KEY in vars(config):  # the assertion speaks, and not the periodic check
+        config[KEY] = {**config[KEY], "verify_every": 0}
     algorithm = config.build_algo()
     try:
         yield algorithm

@@ -47,7 +47,7 @@ def measure(stack: str, steps: int, rounds: int, with_stock: bool) -> list[float
 
     def load() -> Any:
         saved = pickling.read(Source(sink.folder, [name], sink.entries), name)
-        buffers.install(algorithm, name, buffers.decode(saved, algorithm.local_replay_buffer))
+        buffers.install(algorithm.local_replay_buffer, buffers.decode(algorithm, name, saved))
 
     def stock_save() -> None:
         with file.open("wb") as stream:

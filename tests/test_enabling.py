@@ -1,4 +1,6 @@
 import functools
+import os
+from pathlib import Path
 
 import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -32,6 +34,9 @@ class MyPPO(PPO):
         super().save_checkpoint(checkpoint_dir)
         with open(f"{checkpoint_dir}/note.txt", "w") as file:
             file.write(self.note)
+        os.mkdir(f"{checkpoint_dir}/export")
+        for name in ("metadata.json", "table.msgpack"):  # named like RLlib's own
+            Path(checkpoint_dir, "export", name).write_text("{}")
 
     def load_checkpoint(self, checkpoint_dir):
         super().load_checkpoint(checkpoint_dir)

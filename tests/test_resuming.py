@@ -77,7 +77,7 @@ def elsewhere(cluster):
 def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said):
     name, *features = kind.split()
     pytest.importorskip(f"ray.rllib.algorithms.{name.lower()}")
-    if (kind, stack) == ("DQN multi shared", "new") and compat.RAY < (2, 54):
+    if (kind, stack) == ("DQN multi shared", "new") and compat.RAY < (2, 55):
         pytest.skip("this Ray's buffer fails on agents that join late")
     config = tiny(name, stack, *features, **settings)
     if name in OFFLINE:
@@ -180,3 +180,19 @@ def test_sacs_temperature_goes_on_learning(build, stack, tmp_path):
     assert torch.equal(log_alpha(restored), log_alpha(saved)) and log_alpha(saved) != 0
     restored.train()
     assert not torch.equal(log_alpha(restored), log_alpha(saved))
+
+
+@pytest.mark.slow
+def test_a_rollback_reaches_offline_evaluation(build, tmp_path):
+    config = with_data(tiny("BC"), tmp_path / "data").evaluation(
+        offline_evaluation_interval=1,
+        offline_evaluation_type="eval_loss",
+        offline_eval_batch_size_per_runner=16,
+        num_offline_eval_runners=0,
+    )
+    (algorithm := build(config, 1)).save(tmp_path / "checkpoint")
+    algorithm.train()
+    algorithm.restore(tmp_path / "checkpoint")
+    found = algorithm.offline_eval_runner_group.local_runner.module["default_policy"].state_dict()
+    expected = weights_of(algorithm)
+    assert found and all(v.equal(expected[f"default_policy/{k}"]) for k, v in found.items())

@@ -13,15 +13,15 @@ def league(agent, *args, **kwargs):
     return {"left": "p0", "right": "rival"}[agent]
 
 
-def add_rival(algorithm):
+def add_rival(algorithm, mapping=league):
     if algorithm.learner_group is None:
         cls = type(algorithm.get_policy("p0"))
-        algorithm.add_policy("rival", cls, policy_mapping_fn=league, policies_to_train=["p0"])
+        algorithm.add_policy("rival", cls, policy_mapping_fn=mapping, policies_to_train=["p0"])
     else:
         algorithm.add_module(
             "rival",
             RLModuleSpec.from_module(algorithm.get_module("p0")),
-            new_agent_to_module_mapping_fn=league,
+            new_agent_to_module_mapping_fn=mapping,
             new_should_module_be_updated=["p0"],
         )
 
@@ -127,3 +127,30 @@ def test_from_checkpoint_picks_policies_on_the_old_stack(build, tmp_path):
         assert same(weights_of(only), {k: v for k, v in weights_of(saved).items() if k[1] == "1"})
         assert trained_in_one_iteration(only) == {"p1"}
         only.stop()
+
+
+class Rivals:
+    def __init__(self, name):
+        self.name = name
+
+    def __call__(self, agent, *args, **kwargs):
+        return "p0" if agent == "left" else self.name
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_mapping_object_comes_back_with_its_attributes(build, stack, tmp_path):
+    def config():
+        return tiny("PPO", stack, "multi").multi_agent(policy_mapping_fn=Rivals("p1"))
+
+    add_rival(saved := build(config()), Rivals("rival"))
+    saved.save(tmp_path)
+    (restored := build(config())).restore(tmp_path)
+    assert mapping_of(restored)("right") == "rival"
+
+
+def test_only_the_trainable_policies(build, tmp_path):
+    config = tiny("PPO", "old", "multi", checkpoint_trainable_policies_only=True)
+    (saved := build(config.multi_agent(policies_to_train=["p0"]), 1, verify_every=1)).save(tmp_path)
+    (restored := build(config.debugging(seed=2))).restore(tmp_path)
+    then, now = weights_of(saved), weights_of(restored)
+    assert {key[:2] for key in now if not torch.equal(now[key], then[key])} == {"p1"}

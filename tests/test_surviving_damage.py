@@ -15,6 +15,9 @@ import torch
 
 import rllib_ckpt as rc
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.storage import commit, manifest
+from rllib_ckpt.storage.files import MemorySink
+from rllib_ckpt.storage.location import locate
 from tests.configs import STACKS, learner_of, optimizer_of, same, tiny, weights_of
 
 
@@ -93,10 +96,10 @@ def test_each_deleted_folder(run, tmp_path):
 
 
 def test_a_newer_format_is_refused(run, tmp_path):
-    manifest = shutil.copytree(run.newer, tmp_path / "next") / "rllib_ckpt.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "format_version": 99}))
+    file = shutil.copytree(run.newer, tmp_path / "next") / "rllib_ckpt.json"
+    file.write_text(json.dumps({**json.loads(file.read_text()), "format_version": 99}))
     run.algorithm.restore(run.older)
-    assert_refused(run, manifest.parent, "format version 99.*Upgrade")
+    assert_refused(run, file.parent, "format version 99.*Upgrade")
 
 
 CHANGES = ("open", "os.mkdir", "os.rename", "os.link", "os.remove", "os.rmdir")
@@ -230,3 +233,43 @@ def test_the_probe_catches_edited_model_code(build, tmp_path):
 def test_msgpack_is_refused(build, tmp_path):
     with pytest.raises(rc.CheckpointError, match="msgpack"):
         build(tiny()).save_to_path(tmp_path, use_msgpack=True)
+
+
+def test_an_empty_folder_is_not_the_checkpoint_around_it(run, tmp_path):
+    (best := shutil.copytree(run.newer, tmp_path / "out") / "best").mkdir()
+    with pytest.raises(rc.CheckpointError, match="holds no checkpoint"):
+        run.algorithm.restore(best)
+
+
+@pytest.mark.parametrize("size", [None, 100])
+def test_a_copy_that_stopped_before_the_manifest_is_passed_over(run, size, tmp_path):
+    shutil.copytree(run.older, tmp_path / "checkpoint_000000")
+    partial = shutil.copytree(run.newer, tmp_path / "checkpoint_000001")
+    (partial / "rllib_ckpt.json").unlink()
+    state = partial / "algorithm_state.pkl"
+    os.truncate(state, size) if size else state.unlink()
+    run.algorithm.restore(tmp_path)
+    assert run.holds(run.older)
+
+
+def test_a_draft_that_loses_a_file_is_not_committed(tmp_path):
+    with (
+        pytest.raises(rc.CheckpointError, match="vanished"),
+        commit.replacing(locate(tmp_path)) as draft,
+    ):
+        with draft.open("state.pkl") as stream:
+            stream.write(b"half")
+        os.unlink(f"{draft.folder}/state.pkl")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("head", [0, 777])
+def test_large_arrays_arrive_whole(head, tmp_path):
+    data = random.Random(0).randbytes(9_000_001)
+    with commit.replacing(locate(tmp_path)) as draft, draft.open("large") as stream:
+        for part in (data[:head], data[head:-5], data[-5:]):
+            stream.write(part)
+    assert (tmp_path / "large").read_bytes() == data and manifest.check(locate(tmp_path))
+    with (sink := MemorySink()).open("large") as stream:
+        stream.write(data * 2)
+    assert sink.files["large"].data.tobytes() == data * 2

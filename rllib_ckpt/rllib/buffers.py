@@ -59,29 +59,27 @@ def encode(buffer: Any) -> dict[str, Any]:
     return {**saved, "columns": data}
 
 
-def decode(saved: dict[str, Any], like: Any) -> dict[str, Any]:
-    fields = columns.decode(saved["columns"])
-    if ("episodes" in fields) != hasattr(like, "episodes"):
-        raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(like).__name__}.")
+def decode(algorithm: Any, name: str, saved: dict[str, Any]) -> dict[str, Any]:
+    """Does all that can fail, and changes nothing."""
+    fields, live = columns.decode(saved["columns"]), getattr(algorithm, name)
+    if ("episodes" in fields) != hasattr(live, "episodes"):
+        raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(live).__name__}.")
     for episode in fields.get("episodes", ()) if saved["ray"] != compat.RAY else ():
         _renew(episode)
+    if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
+        logger.warning(
+            "The replay buffer's class or capacity has changed. Its data is added anew, without "
+            "priorities."
+        )
+        _add_again(other := empty_like(algorithm, name), fields)
+        fields = {key: value for key, value in contents(other).items() if key != "rng"}
     return {**saved, "columns": fields}
 
 
-def install(algorithm: Any, name: str, saved: dict[str, Any]) -> None:
-    """Put a decoded buffer in place."""
-    buffer = getattr(algorithm, name)
-    if (saved["class"], saved["capacity"]) == (type(buffer).__name__, buffer.capacity):
-        _fill(buffer, saved["columns"])
-        if "metrics" in saved and compat.RAY < (2, 53):
-            buffer.metrics.set_state(saved["metrics"])
-        return
-    logger.warning(
-        "The replay buffer's class or capacity has changed. Its data is added anew, without "
-        "priorities."
-    )
-    setattr(algorithm, name, buffer := empty_like(algorithm, name))
-    _add_again(buffer, saved["columns"])
+def install(buffer: Any, decoded: dict[str, Any]) -> None:
+    _fill(buffer, decoded["columns"])
+    if "metrics" in decoded and compat.RAY < (2, 53):
+        buffer.metrics.set_state(decoded["metrics"])
 
 
 def empty_like(algorithm: Any, name: str) -> Any:

@@ -8,7 +8,9 @@ import tree
 from gymnasium.utils import EzPickle
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import compat, modules, pickling, settings
+from rllib_ckpt.state.attributes import DECLARATION
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import map_leaves
@@ -84,6 +86,17 @@ def why_not_saveable(runner: Any, outside: dict[str, Any]) -> str | None:
     lost = [compare(_plain(a), _plain(b)) for a, b in zip(custom, copies, strict=True)]
     close(copies)
     return arguments_only if any(lost) else None
+
+
+def refuse_unreachable_state(runner: Any) -> None:
+    vector = vector_of(runner)
+    if isinstance(vector, gym.vector.AsyncVectorEnv) and any(
+        vector.call("has_wrapper_attr", DECLARATION)
+    ):
+        raise UsageError(
+            f"The env has `{DECLARATION}`, which cannot be saved from another process. "
+            "Use gym_env_vectorize_mode='sync'."
+        )
 
 
 def get_config(runner: Any) -> bytes | None:

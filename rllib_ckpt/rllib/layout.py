@@ -19,7 +19,7 @@ from rllib_ckpt.storage.manifest import STATE_FILE, DamageError
 CONSTRUCTOR = "class_and_ctor_args.pkl"
 _INFO = "rllib_checkpoint.json"
 _STATE_FILES = (STATE_FILE, "state.pkl", "module_state.pkl", "policy_state.pkl")
-_COMPONENT_FILES = (*_STATE_FILES, CONSTRUCTOR, "metadata.json")
+_COMPONENT_FILES = (*_STATE_FILES, CONSTRUCTOR)
 
 
 def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -> None:

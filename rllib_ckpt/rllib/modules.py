@@ -76,11 +76,11 @@ def _check(module: Any, state: dict[str, Any], module_id: str) -> None:
 def _set(module: Any, state: dict[str, Any]) -> None:
     if _is_torch(module) and compat.is_stock(module.set_state):
         # `check_all` is the strict part: a runner's module lacks the value head, on purpose.
-        load_weights(module, state, strict=False)
+        load_weights(module, state)
         return
     module.set_state(copy.deepcopy(state))
     if _is_torch(module):
-        load_weights(module, damaged_by_stock(state), strict=False)
+        load_weights(module, damaged_by_stock(state))
 
 
 def training_only(module: Any) -> tuple[str, ...]:

@@ -121,6 +121,7 @@ def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: s
         algorithm.config["policies_to_train"] = group.config["policies_to_train"] = trainable
         with sharing_memory():
             weights = group.get_state("learner/rl_module", inference_only=True)["learner"]
+        _sync_offline_evaluation(algorithm)
     _set_runners(algorithm, state, own, changed, weights)
 
 
@@ -190,6 +191,15 @@ def _set_runner(
     for name, saved in pipelines.items() if own is None else ():
         connectors.set_by_name(getattr(runner, runners.PIPELINES[name]), saved, name, strict)
     runners.set_own(runner, own, changed)
+
+
+def _sync_offline_evaluation(algorithm: Any) -> None:
+    if (group := getattr(algorithm, "offline_eval_runner_group", None)) is not None:
+        group.foreach_runner(lambda runner: setattr(runner, "_weights_seq_no", 0))
+        group.sync_weights(
+            from_worker_or_learner_group=algorithm.learner_group,
+            inference_only=algorithm.config.offline_eval_rl_module_inference_only,
+        )
 
 
 def _match_modules(algorithm: Any, own: dict[str, Any], changed: set[str]) -> None:

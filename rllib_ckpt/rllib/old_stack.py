@@ -21,11 +21,20 @@ def collect(algorithm: Any, digest: bool | None, exactly: bool) -> dict[str, Any
     """The policies' share of our key. `digest` None records no probe."""
     found: dict[str, Any] = {"probes": {}, "non_finite": []}
     for policy_id, policy in algorithm.env_runner.policy_map.items() if digest is not None else ():
+        if is_left_out(algorithm.env_runner, policy_id):
+            continue
         model = getattr(policy, "model", None)
         if recorded := probe.record(model, getattr(policy, "_ckpt_batch", None), bool(digest)):
             found["probes"][policy_id] = recorded
         found["non_finite"] += [f"{policy_id}/{name}" for name in non_finite(model)]
     return found
+
+
+def is_left_out(worker: Any, policy_id: str) -> bool:
+    trains = worker.is_policy_to_train
+    return bool(
+        worker.config.checkpoint_trainable_policies_only and trains and not trains(policy_id)
+    )
 
 
 def write(algorithm: Any, sink: Sink, state: dict[str, Any]) -> None:

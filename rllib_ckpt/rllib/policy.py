@@ -53,7 +53,7 @@ class PolicyMixin(compat.Mixin):
         _check_weights(self, weights)
         super().set_weights(weights)
         if narrowed := damaged_by_stock(weights):
-            load_weights(self.model, narrowed, strict=False)
+            load_weights(self.model, narrowed)
 
     def get_state(self) -> dict[str, Any]:
         with self._lock:

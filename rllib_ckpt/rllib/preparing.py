@@ -44,6 +44,7 @@ def prepare(algorithm: Any) -> None:
 def _prepare_runner(runner: Any) -> str | None:
     """Returns why the runner cannot resume exactly, if it is to and cannot."""
     modules.warm_up(getattr(runner, "module", None))
+    envs.refuse_unreachable_state(runner)
     envs.get_config(runner)  # which notes the first
     if runner.config.seed is not None:
         envs.seed_spaces(runner, runner.config.seed)

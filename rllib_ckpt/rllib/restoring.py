@@ -132,11 +132,12 @@ def apply(algorithm: Any, state: dict[str, Any]) -> None:
     if not own and state.get("worker", {}).get("policy_ids"):
         own = {"stock": True}  # a whole state of the old stack
     changed = settings.changed(own["settings"], keeper.given) if "settings" in own else {}
-    stack.apply(algorithm, state, own, set(changed))
-    if "declared" in own:
-        declared = unpack(*own["declared"])
-        attributes.put(algorithm, declared["algorithm"])
+    declared = unpack(*own["declared"]) if "declared" in own else None
+    if declared:  # first, since the mapping function may be a callback's method
         runners.put_callbacks(runners.callbacks_of(algorithm), declared["callbacks"])
+    stack.apply(algorithm, state, own, set(changed))
+    if declared:
+        attributes.put(algorithm, declared["algorithm"])
         vars(algorithm).update(own["progress"])
         algorithm._counters.clear()
         algorithm._counters.update(own["counters"])
@@ -189,20 +190,20 @@ def _recount(algorithm: Any) -> None:
 
 def _decode_buffers(algorithm: Any, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     found = {}
-    for name, live in buffers.of(algorithm).items() if buffers.are_stored(algorithm.config) else ():
+    for name in buffers.of(algorithm) if buffers.are_stored(algorithm.config) else ():
         if (saved := own.get("buffers", {}).get(name)) is not None:
             saved = pickling.loads(saved) if isinstance(saved, bytes) else saved
-            found[name] = buffers.decode(saved, live)
+            found[name] = buffers.decode(algorithm, name, saved)
         elif name in state:  # stock's own slot, on the old stack
             (filled := buffers.empty_like(algorithm, name)).set_state(copy_of(state[name]))
-            found[name] = buffers.decode(buffers.encode(filled), live)
+            found[name] = buffers.decode(algorithm, name, buffers.encode(filled))
     return found
 
 
 def _finish(algorithm: Any, own: dict[str, Any], changed: dict[str, Any], decoded: Any) -> None:
     keeper = algorithm._ckpt
     for name, buffer in decoded.items():
-        buffers.install(algorithm, name, buffer)
+        buffers.install(getattr(algorithm, name), buffer)
     if keeper.is_twin:
         return
     _tell(algorithm, own, changed, bool(decoded))

@@ -1,15 +1,19 @@
 """What each runner has of its own, besides the weights: stock saves the local runner's only."""
 
 import functools
+import logging
 from typing import Any
 
 from ray.rllib.utils import force_list
 
+from rllib_ckpt.errors import printable
 from rllib_ckpt.rllib import compat, connectors, envs, exact, modules, pickling, remote, settings
 from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.rllib.policy import OPTIMIZERS
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of, pack, unpack
+
+logger = logging.getLogger("rllib_ckpt")
 
 States = dict[int, dict[str, Any]]  # by worker index
 
@@ -54,6 +58,10 @@ def set_own(runner: Any, saved: dict[str, Any] | None, changed: set[str]) -> Non
         values = state["envs"][position % len(state["envs"])]
         for layer in envs.layers(env):
             attributes.put(layer, values.get(type(layer).__name__, {}))
+        for name in (
+            () if position else values.keys() - {type(x).__name__ for x in envs.layers(env)}
+        ):
+            _warn_unclaimed("env", name)
     if "mapping" in state and "policy_mapping_fn" not in changed:
         set_mapping(runner, state["mapping"])
     if compat.is_new_stack(runner.config):
@@ -101,21 +109,32 @@ def put_callbacks(callbacks: list[Any], saved: list[tuple[str, dict[str, Any]]])
         if match := next((c for c in waiting if type(c).__name__ == name), None):
             waiting = [c for c in waiting if c is not match]
             attributes.put(match, values)
+        else:
+            _warn_unclaimed("callback", name)
 
 
 def get_mapping(function: Any) -> dict[str, Any]:
     """In a pickle of its own, so that the state around it loads without the user's code."""
-    return {"described": settings.describe(function), "pickled": pickling.dumps(function)}
+    return {
+        "described": settings.describe(function, objects=True),
+        "pickled": pickling.dumps(function),
+    }
 
 
 def set_mapping(holder: Any, saved: dict[str, Any]) -> None:
     """An equal function stays, since a copy would be cut off from the variables it reads."""
-    if settings.describe(_mapping(holder)) == saved["described"]:
+    if settings.describe(_mapping(holder), objects=True) == saved["described"]:
         return
     if hasattr(holder, "set_policy_mapping_fn"):
         holder.set_policy_mapping_fn(pickling.loads(saved["pickled"]))
     else:
         holder.config["policy_mapping_fn"] = pickling.loads(saved["pickled"])
+
+
+def _warn_unclaimed(kind: str, name: str) -> None:
+    logger.warning(
+        "The saved attributes of the %s %s have no such class to go to.", kind, printable(name)
+    )
 
 
 def _mapping(holder: Any) -> Any:

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import functools
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -29,12 +29,15 @@ def of_config(config: Any) -> Settings:
     }
 
 
-def describe(value: Any, depth: int = 6) -> Any:
-    """A setting as plain data that is the same in every process."""
+def describe(value: Any, depth: int = 6, objects: bool = False) -> Any:
+    """A setting as plain data that is the same in every process.
+
+    Other objects count by their class alone, unless `objects` asks for their attributes too.
+    """
     if type(value) in PLAIN:
         return value
-    inner = functools.partial(describe, depth=depth - 1)
-    if isinstance(value, np.generic | np.ndarray) and value.size <= 64:
+    inner = functools.partial(describe, depth=depth - 1, objects=objects)
+    if isinstance(value, np.generic | np.ndarray) and (objects or value.size <= 64):
         return value.tolist()
     if isinstance(value, type):
         return value.__name__
@@ -49,19 +52,27 @@ def describe(value: Any, depth: int = 6) -> Any:
     if depth and isinstance(value, functools.partial):
         return inner([value.func, value.args, value.keywords])
     if depth and isinstance(value, types.FunctionType):
-        return _function(value, depth)
+        return _function(value, inner)
     if depth and type(value).__name__ == "PolicySpec":  # a config's state holds it as a tuple
-        return describe(list(vars(value).values()), depth)
+        return describe(list(vars(value).values()), depth, objects)
     if depth and dataclasses.is_dataclass(value):
         return inner(vars(value))
+    if depth and objects and isinstance(value, types.MethodType):
+        return inner([value.__func__, value.__self__])
+    if depth and objects and hasattr(value, "__dict__") and not _is_library(value):
+        return inner([type(value), vars(value)])
     return type(value).__name__
 
 
-def _function(function: types.FunctionType, depth: int) -> str:
+def _is_library(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) or type(value).__module__.startswith("ray.")
+
+
+def _function(function: types.FunctionType, inner: Callable[[Any], Any]) -> str:
     code = function.__code__
     cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
     inputs = [code.co_consts, code.co_names, function.__defaults__, function.__kwdefaults__, cells]
-    digest = xxhash.xxh3_64_hexdigest(code.co_code + repr(describe(inputs, depth - 1)).encode())
+    digest = xxhash.xxh3_64_hexdigest(code.co_code + repr(inner(inputs)).encode())
     return f"{function.__name__} #{digest[:8]}"
 
 

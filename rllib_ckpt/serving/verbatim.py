@@ -51,7 +51,7 @@ def unparse(parsed: Any, swap: Callable[[Any], Any]) -> bytes:
 
 
 class _Unpickler(pickle._Unpickler):
-    dispatch: ClassVar = dict(pickle._Unpickler.dispatch)  # type: ignore[misc]
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
     stack: list[Any]
 
     def find_class(self, module: str, name: str) -> Name:

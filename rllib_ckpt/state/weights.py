@@ -28,14 +28,15 @@ def check_weights(expected: dict[str, Any], found: dict[str, Any], owner: str) -
         )
 
 
-def load_weights(module: torch.nn.Module, weights: dict[str, Any], strict: bool = True) -> None:
+def load_weights(module: torch.nn.Module, weights: dict[str, Any]) -> None:
+    """Whichever of the module's are given. `check_weights` is the strict part."""
     with sharing_memory():  # loading copies
         tensors = unpack(weights, {})
     live = module.state_dict()
     for key, value in tensors.items():
         if torch.is_tensor(live.get(key)) and not torch.is_tensor(value):
             tensors[key] = torch.tensor(value, dtype=live[key].dtype)  # stock's 0-d tensors
-    module.load_state_dict(tensors, strict=strict)
+    module.load_state_dict(tensors, strict=False)
 
 
 def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Draft(FolderSink):
 
     def seal(self) -> list[str]:
         names = files_below(self.folder)
+        for name in self.entries.keys() - set(names):
+            raise CheckpointError(f"{name} vanished during the save. Is another one under way?")
         here = locate(self.folder)
         entries = {}
         for name in names:

@@ -162,7 +162,9 @@ class Source:
         return open(os.path.join(self.folder, name), "rb")
 
     def refuse_msgpack(self) -> None:
-        if found := [name for name in self.names if name.endswith((".msgpack", ".msgpck"))]:
+        if found := [
+            name for name in self.names if name.endswith(("state.msgpack", "state.msgpck"))
+        ]:
             raise CheckpointError(f"{found[0]} in {self.folder}: {NO_MSGPACK}")
 
 

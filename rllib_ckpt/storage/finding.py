@@ -1,6 +1,7 @@
 """From whatever path a user has to the checkpoint that they mean."""
 
 import logging
+import pickle
 import re
 from typing import Any
 
@@ -21,6 +22,7 @@ _ALGORITHM = re.compile(
     r"rllib_ckpt\.json|\.rllib_ckpt\.next|algorithm_state\.\w+|\.is_checkpoint|checkpoint-\d+"
 )
 _COMPONENT = re.compile(r"rllib_checkpoint\.json|policy_state\.\w+|class_and_ctor_args\.pkl")
+_EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
 _NUMBERED = re.compile(r"checkpoint[_-](\d+)")
 _SEARCH_DEPTH = 4  # a results folder, an experiment, a trial, a checkpoint
 
@@ -58,8 +60,6 @@ def checkpoints(place: Location) -> list[Location]:
     if not place.is_dir():
         return [around(place) or place]
     found = _below(place, _SEARCH_DEPTH)
-    if not found and (outer := around(place)):
-        return [outer]
     if not found:
         raise UsageError(f"{place} holds no checkpoint.")
     return sorted(found, key=_age, reverse=True)
@@ -77,10 +77,14 @@ def whole(folder: Location) -> Location:
 def require_good(folder: Location) -> None:
     """Raise unless the files are intact and the weights finite, as far as a manifest tells."""
     stated = manifest.check(folder)
-    if stated is None and not _holds(folder, _ALGORITHM, _COMPONENT):
-        raise manifest.DamageError(folder, manifest.STATE_FILE, "a file", "no such file")
-    if stated is None and (folder / "learner_group").exists() and not _holds(folder, _ALGORITHM):
-        raise manifest.DamageError(folder, manifest.STATE_FILE, "a file", "no such file")
+    if stated is None:  # stock's, or a copy that stopped before the manifest
+        state = folder / manifest.STATE_FILE
+        is_part = _holds(folder, _COMPONENT) and not _NUMBERED.fullmatch(folder.name)
+        is_part = is_part and not (folder / "learner_group").exists()
+        if not is_part and not _holds(folder, _ALGORITHM, _EARLY):
+            raise manifest.DamageError(folder, state.name, "a file", "no such file")
+        if state.exists() and not state.read().endswith(pickle.STOP):
+            raise manifest.DamageError(folder, state.name, "a whole pickle", "a part of one")
     if stated and stated["non_finite"]:
         raise CheckpointError(f"{folder} has NaN or Inf in {stated['non_finite'][0]}.")
 

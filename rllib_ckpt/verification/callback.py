@@ -8,8 +8,7 @@ from typing import Any
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_ckpt.rllib import compat
-from rllib_ckpt.rllib.kept import KEY
-from rllib_ckpt.rllib.options import Options
+from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.check import check
 from rllib_ckpt.verification.report import CheckFailed, Report
@@ -77,7 +76,7 @@ class VerifyCallback(RLlibCallback):
 
     def _options(self, algorithm: Any) -> Options:
         declared = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
-        options = Options(**getattr(algorithm.config, KEY, {}))
+        options = options_of(algorithm.config)
         return dataclasses.replace(options, **{**declared, **getattr(self, "_ckpt_given", {})})
 
 

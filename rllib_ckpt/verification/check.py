@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import buffers, remote, saving
+from rllib_ckpt.rllib import buffers, old_stack, remote, saving
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.finding import FAILED_CHECK
@@ -36,8 +36,7 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
         folder = saved or os.path.join(scratch, "checkpoint")
         remote.drain(algorithm)
         if saved or succeeds(report, "save", lambda: _save(algorithm, folder, with_buffers)):
-            with remote.as_checkpoint_error("Copying the Algorithm for a check"):
-                _compare(algorithm, folder, with_buffers, report)
+            succeeds(report, "check", lambda: _compare(algorithm, folder, with_buffers, report))
         report.seconds = time.perf_counter() - started
         if not report.ok:
             _keep(algorithm, folder, report)
@@ -81,12 +80,10 @@ def _compare_buffers(name: str, live: Any, twin: Any) -> list[Difference]:
 
 
 def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:
-    trains = getattr(live.runner, "is_policy_to_train", None)
-    if trains and live.runner.config.checkpoint_trainable_policies_only:
-        for policy_id, policy in live.policies().items():
-            if not trains(policy_id):
-                twin.runner.policy_map[policy_id] = thaw(freeze(policy))
-                report.skipped.append(f"{policy_id}, as checkpoint_trainable_policies_only is on")
+    for policy_id, policy in live.policies().items():
+        if old_stack.is_left_out(live.runner, policy_id):
+            twin.runner.policy_map[policy_id] = thaw(freeze(policy))
+            report.skipped.append(f"{policy_id}, as checkpoint_trainable_policies_only is on")
 
 
 def _keep(algorithm: Any, folder: str, report: Report) -> None:

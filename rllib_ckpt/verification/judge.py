@@ -42,7 +42,7 @@ def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
 
 
 def succeeds(report: Report, name: str, action: Callable[[], Any]) -> bool:
-    """A save or a restore that raises is a finding."""
+    """A step that raises is a finding."""
     try:
         action()
     except Exception as error:

@@ -158,6 +158,7 @@ def _shell(algorithm: Any, config: Any) -> Any:
     twin.metrics = MetricsLogger(root=True)
     twin.metrics.stats_cls_lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
     twin.learner_group = twin.env_runner_group = twin.eval_env_runner_group = None
+    twin.offline_eval_runner_group = None
     twin.env_to_module_connector = twin.module_to_env_connector = twin._learner_thread = None
     twin.callbacks = RLlibCallback()  # stock's restore would fire the user's
     config["callbacks_on_checkpoint_loaded"] = None

@@ -5,6 +5,7 @@ import enum
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from numbers import Real
 from typing import Any
 
 import gymnasium as gym
@@ -103,7 +104,7 @@ def _algorithm(algorithm: Any) -> Iterator[tuple[Path, Slot]]:
     saved = hasattr(algorithm, "_ckpt") or not compat.is_new_stack(algorithm.config)
     yield ("algorithm", "counters"), Slot(counts if saved else {})
     for path, stats in leaves(algorithm.metrics.stats):
-        if "lifetime" in "".join(path):
+        if any(str(key).endswith("_lifetime") for key in path) and isinstance(stats.peek(), Real):
             yield ("algorithm", "metrics", *path), Slot(float(stats.peek()))
     if hasattr(algorithm, "_ckpt"):  # or nothing tells what a new one would hold
         yield from _fields(algorithm, ("algorithm",), own_attributes(algorithm))

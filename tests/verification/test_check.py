@@ -254,3 +254,13 @@ def test_a_declared_attribute_must_exist(build):
     cls = type("Typo", (PPOTorchLearner,), {"checkpoint_attributes": ("penalti",)})
     with pytest.raises(rc.CheckpointError, match="penalti"):
         build(with_learner(cls)).get_state()
+
+
+def test_declared_state_that_cannot_be_kept_is_loud(build, tmp_path, said):
+    build(tiny().environment(Levels).callbacks(Curriculum)).save(tmp_path)
+    build(tiny()).restore(tmp_path)
+    assert all(
+        any(what in each for each in said()) for what in ("env Levels", "callback Curriculum")
+    )
+    with pytest.raises(rc.CheckpointError, match="another process"):
+        build(tiny(gym_env_vectorize_mode=gym.VectorizeMode.ASYNC).environment(Levels))
