@@ -15,6 +15,16 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 OFFLINE = ("BC", "MARWIL", "CQL", "IQL")
 STACKS = ["new", "old"]
+# The real checkpoints that RLlib wrote.
+RELEASES = [
+    "ray-1.10.0-dqn-cartpole-adabelief",
+    "ray-1.10.0-ppo-cartpole",
+    "ray-1.13.0-sac-pendulum",
+    "ray-2.2.0-ppo-cartpole-lstm",
+    "ray-2.9.3-dqn-cartpole",
+    "ray-2.9.3-ppo-pendulum-meanstd",
+    "ray-2.40.0-ppo-cartpole-meanstd",
+]
 
 
 class DictCartPole(gym.ObservationWrapper):

@@ -26,8 +26,12 @@ def starting_point(folder: Location, resume: bool) -> Location | None:
         with _log_on_console():
             return finding.find(folder)
     if any(entry.base_name.startswith("checkpoint_") for entry in folder.entries()):
-        raise UsageError(f"{folder} already holds a run. Add --resume, or give another --output.")
+        raise taken(folder)
     return None
+
+
+def taken(folder: Location) -> UsageError:
+    return UsageError(f"{folder} already holds a run. Add --resume, or give another --output.")
 
 
 def train(

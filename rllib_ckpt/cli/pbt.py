@@ -8,7 +8,7 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
 from rllib_ckpt.api.tune import TuneCallback
-from rllib_ckpt.cli.loop import console, line, say
+from rllib_ckpt.cli.loop import console, line, say, taken
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.storage.location import Location
 
@@ -23,7 +23,7 @@ class _Progress(tune.Callback):
 def starting_point(folder: Location, resume: bool) -> Location | None:
     started = tune.Tuner.can_restore(folder.path, folder.fs)
     if started and not resume:
-        raise UsageError(f"{folder} already holds a run. Add --resume, or give another --output.")
+        raise taken(folder)
     if resume and not started:
         raise UsageError(f"{folder} holds no PBT run to resume.")
     return folder if resume else None

@@ -16,19 +16,11 @@ from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.reading.view import Stats
 from rllib_ckpt.state.compare import compare
 from tests.api.test_load_algorithm import learned, loaded, rewrite, save
+from tests.configs import RELEASES
 from tests.reading import ray1
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUICK = {"num_env_runners": 0, "num_epochs": 1}
-RELEASES = [
-    "ray-1.10.0-dqn-cartpole-adabelief",
-    "ray-1.10.0-ppo-cartpole",
-    "ray-1.13.0-sac-pendulum",
-    "ray-2.2.0-ppo-cartpole-lstm",
-    "ray-2.9.3-dqn-cartpole",
-    "ray-2.9.3-ppo-pendulum-meanstd",
-    "ray-2.40.0-ppo-cartpole-meanstd",
-]
 
 
 def state_of(algorithm, folder):

@@ -17,6 +17,7 @@ from ray.rllib.algorithms.ppo import PPOTorchPolicy
 from ray.rllib.models import MODEL_DEFAULTS
 
 import rllib_ckpt as rc
+from tests.configs import RELEASES
 from tests.serving import runs
 
 run = runs.run
@@ -28,15 +29,6 @@ QUICK = [
 # Stock cannot build the first, and loses a filter of the second.
 ONLY_OURS = ["old-dqn", "new-two-filters"]
 OURS = ["new-team", "new-sac", "new-appo", "new-lstm", "old-team", "old-sac", "old-own-model"]
-RELEASES = [
-    "ray-1.10.0-dqn-cartpole-adabelief",
-    "ray-1.10.0-ppo-cartpole",
-    "ray-1.13.0-sac-pendulum",
-    "ray-2.2.0-ppo-cartpole-lstm",
-    "ray-2.9.3-dqn-cartpole",
-    "ray-2.9.3-ppo-pendulum-meanstd",
-    "ray-2.40.0-ppo-cartpole-meanstd",
-]
 
 
 def assert_repeats(name, recorded):
