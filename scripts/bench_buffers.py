@@ -1,8 +1,9 @@
 """A replay buffer of CartPole steps to a file and back, against pickling its `get_state()`.
 
-    python scripts/bench_buffers.py [--steps 100000] [--rounds 3]
+    python scripts/bench_buffers.py new|old [--scaling] [--steps 100000] [--rounds 3]
 
 The buffer is DQN's default on each stack, filled with copies of real samples. Figures are CPU time.
+Scaling is a run of its own, since the heap that stock leaves behind would hide our memory.
 """
 
 import argparse
@@ -62,10 +63,10 @@ def measure(stack: str, steps: int, rounds: int, with_stock: bool) -> list[float
         gc.collect()
 
     empty()
-    saves = race(rounds, save, *[stock_save] * with_stock, after=empty)
-    loads = race(rounds, load, *[stock_load] * with_stock, after=empty)
     memory = extra_memory(save), extra_memory(load)
     assert len(algorithm.local_replay_buffer) == len(buffer) > 0.99 * steps
+    saves = race(rounds, save, *[stock_save] * with_stock, after=empty)
+    loads = race(rounds, load, *[stock_load] * with_stock, after=empty)
     if with_stock:
         title = f"{stack}, {steps:,} steps:"
         report(f"{title} save", saves[0].cpu, saves[1].cpu, 0.1)
@@ -78,21 +79,21 @@ def measure(stack: str, steps: int, rounds: int, with_stock: bool) -> list[float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("stack", choices=["new", "old"])
+    parser.add_argument(
+        "--scaling", action="store_true", help="Ours alone, at ten times the steps."
+    )
     parser.add_argument("--steps", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--stacks", nargs="+", default=["new", "old"])
-    parser.add_argument("--no-scaling", action="store_true", help="Skip the tenfold buffer.")
     options = parser.parse_args()
     with local_ray():
-        for stack in options.stacks:
-            small = measure(stack, options.steps, options.rounds, with_stock=True)
-            if options.no_scaling:
-                continue
-            large = measure(stack, 10 * options.steps, options.rounds, with_stock=False)
+        small = measure(options.stack, options.steps, options.rounds, not options.scaling)
+        if options.scaling:
+            large = measure(options.stack, 10 * options.steps, options.rounds, with_stock=False)
             names = "save, CPU", "load, CPU", "save, memory", "load, memory"
             for name, a, b in zip(names, large, small, strict=True):
                 unit = "ms" if "CPU" in name else "MB"
-                report(f"{stack}: ten times the steps, {name}", a, b, 10, unit)
+                report(f"{options.stack}: ten times the steps, {name}", a, b, 10, unit)
 
 
 if __name__ == "__main__":
