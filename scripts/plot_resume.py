@@ -1,6 +1,6 @@
 """Return against steps for DQN on CartPole: uninterrupted, resumed by stock, and resumed by us.
 
-    python scripts/plot_resume.py [--seeds 4] [--output docs/resume.png]
+    python scripts/plot_resume.py [--seeds 3] [--output docs/resume.png]
 
 The stock run never uses this package. All have `store_buffer_in_checkpoints=True`.
 """
@@ -21,18 +21,22 @@ def config_for(seed: int) -> Any:
     from ray.rllib.algorithms.dqn import DQNConfig
 
     config = on_stack(DQNConfig(), "new").environment("CartPole-v1").debugging(seed=seed)
-    config.env_runners(rollout_fragment_length=10).rl_module(model_config={"fcnet_hiddens": [64]})
+    model = {"fcnet_hiddens": [64], "fcnet_activation": "relu", "head_fcnet_hiddens": [64]}
+    config.env_runners(rollout_fragment_length=10).rl_module(model_config=model)
     config.reporting(
         min_time_s_per_iteration=0,
         min_sample_timesteps_per_iteration=STEPS,
         metrics_num_episodes_for_smoothing=10,
     )
     return config.training(
-        lr=2e-3,
-        n_step=3,
+        lr=3e-3,
+        gamma=0.95,
+        n_step=5,
+        dueling=False,
+        replay_buffer_config={"type": "EpisodeReplayBuffer"},
         train_batch_size_per_learner=64,
-        epsilon=[[0, 1.0], [3000, 0.02]],
-        target_network_update_freq=200,
+        epsilon=[[0, 1.0], [1500, 0.05]],
+        target_network_update_freq=100,
         num_steps_sampled_before_learning_starts=500,
         store_buffer_in_checkpoints=True,
     )
@@ -70,7 +74,7 @@ def curves(seed: int) -> list[list[float]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=4)
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--output", default="docs/resume.png")
     options = parser.parse_args()
     with local_ray():

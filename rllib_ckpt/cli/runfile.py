@@ -111,6 +111,8 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
     numeric = type(default) in (int, float) or default == "auto"
     if isinstance(value, str) and value != "auto" and (numeric or default is None):
         value = _number(value)
+    if isinstance(value, list) and key.endswith("hiddens"):
+        value = [_number(size) if isinstance(size, str) else size for size in value]
     counts = _POSITIVE.fullmatch(key) or key.startswith("num_") or key == "verify_every"
     if type(value) is float and value.is_integer() and (type(default) is not float or counts):
         value = int(value)  # as in 1e5
