@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import ray
 import torch
+from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
 from tests.configs import learner_of, tiny, weights_of
@@ -34,14 +35,15 @@ def test_it_opens_whole_and_trains_on(build, folder, kind):
     assert np.array_equal(rc.load_policy(path).act_batch(OBSERVATIONS), expected.pop("actions"))
     steps = expected.pop("steps")
     (restored := build(config_of(kind), verify_every=1)).restore(path)
-    for algorithm in (restored, loaded := rc.load_algorithm(path)):
+    rebuilt = [rc.load_algorithm(path), Algorithm.from_checkpoint(str(path))]
+    for algorithm in (restored, *rebuilt):
         np.testing.assert_equal({k: np.array(v) for k, v in facts_of(algorithm).items()}, expected)
         if kind == "DQN-new":
             assert learner_of(algorithm).last_update_ts_by_mid == {"default_policy": 40}
         result = algorithm.train()
         assert result["num_env_steps_sampled_lifetime"] == 1.5 * steps
         assert result["checkpoint_check"]["ok"]
-    loaded.stop()
+        algorithm.stop()
 
 
 WITHOUT_US = """

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 import tree
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.train._internal.session import _TrainingResult
 
@@ -23,6 +24,7 @@ EPISODES = "_ongoing_episodes" if RAY >= (2, 54) else "_episodes"
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
 Mixin: Any = object
 
+_DEFAULT_MODE = str(AlgorithmConfig().gym_env_vectorize_mode)
 _DRAIN_SECONDS = 30
 
 
@@ -56,6 +58,11 @@ def is_asynchronous(algorithm: Any) -> bool:
 
 def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
     return _TrainingResult(checkpoint, metrics)
+
+
+def vectorize_mode(mode: str) -> str:
+    """Earlier releases take it only in capitals, and later ones only in lower case."""
+    return mode.upper() if _DEFAULT_MODE.isupper() else mode.lower()
 
 
 def steps_sampled(runner: Any) -> int:

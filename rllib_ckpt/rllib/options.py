@@ -51,6 +51,8 @@ def fit(config: Any) -> None:
         )
     if config._use_msgpack_checkpoints:
         raise UsageError(f"_use_msgpack_checkpoints: {NO_MSGPACK}")
+    if isinstance(mode := config.gym_env_vectorize_mode, str):
+        config["gym_env_vectorize_mode"] = compat.vectorize_mode(mode)
     _fit_callbacks(config)
     if options_of(config).exact_resume and isinstance(config.policies, dict):
         config["policies"] = sorted_dict(config.policies)  # they may have been given as a set

@@ -133,8 +133,6 @@ def _upgrade(job: Job, saved: dict[str, Any], config: Any) -> None:
 
 def _refresh(saved: dict[str, Any]) -> None:
     """What has changed even between recent releases."""
-    if isinstance(mode := saved.get("gym_env_vectorize_mode"), str):
-        saved["gym_env_vectorize_mode"] = mode.lower()
     # An unpickled dataclass lacks the fields that were added since.
     queue = [saved.get("_model_config"), saved.get("_rl_module_spec")]
     for value in queue:
