@@ -17,7 +17,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import rllib_ckpt as rc
-from tests.configs import STACKS, runner_weights, same, tiny, weights_of
+from tests.configs import STACKS, optimizer_of, runner_weights, same, tiny, weights_of
 from tests.verification import faults
 
 slow = pytest.mark.slow
@@ -116,7 +116,7 @@ class Witness(RLlibCallback):
 
     def on_train_result(self, *, algorithm, result, **kwargs):
         result["score"] = -algorithm.config.gamma  # which is not mutated, so the donor is known
-        seen = {"weights": weights_of(algorithm), "lr": algorithm.config.lr, "pid": os.getpid()}
+        seen = {"weights": weights_of(algorithm), "lr": algorithm.config.lr}
         if loaded := vars(self).pop("loaded", None):
             self.hook.remove()
         name = f"{algorithm._storage.trial_dir_name}-{algorithm.iteration}.pt"
@@ -150,8 +150,16 @@ def test_pbt_exploits_the_weights_and_explores_the_lr(cluster, stack, reuse, tmp
     assert len(loaded["acting"]) == 2
     assert all(torch.equal(v, donor["weights"][k]) for w in loaded["acting"] for k, v in w.items())
     assert loaded["lrs"][0] == exploiter["lr"] == 0.125
-    later = {exploiter["pid"], torch.load(tmp_path / "0-3.pt")["pid"]}
-    assert bool(later & {donor["pid"], own["pid"]}) == reuse
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_reused_actor_is_a_new_algorithm(build, stack):
+    """Whether Tune finds an actor to reuse depends on timing, so this makes its call."""
+    algorithm, config = build(tiny("PPO", stack), 1), rc.enable(tiny("PPO", stack, lr=0.125))
+    assert algorithm.reset(config.to_dict()) and algorithm.iteration == 0
+    assert same(weights_of(algorithm), weights_of(build(config)))
+    assert algorithm.train()["checkpoint_check"]["ok"]
+    assert optimizer_of(algorithm).param_groups[0]["lr"] == 0.125
 
 
 class LateLoss(faults.PenaltyLearner):
