@@ -202,7 +202,8 @@ def _offline(new):
 
 def _cql(new):
     sizes = {**_sac(new), **_offline(new), "min_sample_timesteps_per_iteration": 0}
-    return {**sizes, "lr": None} if new else sizes  # stock refuses its own default
+    # Stock refuses its own default lr, and fails with one batch in an iteration.
+    return {**sizes, "lr": None, "dataset_num_iters_per_learner": 2} if new else sizes
 
 
 def _dreamer(new):

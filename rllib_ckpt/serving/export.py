@@ -28,8 +28,8 @@ def export(path: Any, out: Path, format: str, **options: Any) -> list[str]:
     missing = [name for name in _PACKAGES.get(format, []) if not importlib.util.find_spec(name)]
     if missing:
         raise UsageError(
-            f"The {format} format needs {', '.join(missing)}. Install with: "
-            f"pip install {' '.join(missing)}"
+            f"The {format} format needs {', '.join(missing)}. They are in the `export` extra: "
+            f"pip install '.[export]' in a clone, or pip install {' '.join(missing)}"
         )
     if out.is_dir():
         raise UsageError(f"{out} is a folder. Give the name of the file to write.")
