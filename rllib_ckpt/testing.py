@@ -19,11 +19,11 @@ from ray.rllib.policy.policy import Policy
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification import survey
 from rllib_ckpt.verification.alone import check_alone
 from rllib_ckpt.verification.copies import freeze, thaw

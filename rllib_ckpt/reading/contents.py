@@ -14,13 +14,13 @@ from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.load import nest
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
+from rllib_ckpt.storage.names import KEY, is_state_file
 
 MAX_REPEATS = 10**6  # a comparison visits a shared value each time it is met
 # These repeat the config, or hold the time and the path of the save.
 _NOT_STATE = re.compile(
     r"(.*/)?(class_and_ctor_args\.pkl|\w*metadata\.json|rllib_(checkpoint|ckpt)\.json|.*tune_metadata)"
 )
-_STATE = re.compile(r"((algorithm|policy|module)_)?state\.\w+|checkpoint(-\d+)?")
 _CLOCK = re.compile(r"(?<!life)time(?!step)|throughput|duration")
 
 
@@ -55,7 +55,8 @@ def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
             level[part] = dict(fields_of(level.get(part)))
             level = level[part]
         file = posixpath.basename(name)
-        is_state = _STATE.fullmatch(file) or name == checkpoint.folder.chosen
+        is_state = is_state_file(file) or bool(re.fullmatch(r"checkpoint(-\d+)?", file))
+        is_state = is_state or name == checkpoint.folder.chosen
         state = data if is_state and isinstance(data, dict) else {file: data}
         level.update(_without_config(state, checkpoint))
     if checkpoint.stack == "new":
@@ -70,8 +71,8 @@ def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
 def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
     """A policy's copy of the config is cut down to what is its own."""
     state = {k: v for k, v in state.items() if k not in ("config", "training_iteration")}
-    if isinstance(own := state.get("rllib_ckpt"), dict):  # these two are derived from the rest
-        state["rllib_ckpt"] = {k: v for k, v in own.items() if k not in ("probes", "settings")}
+    if isinstance(own := state.get(KEY), dict):  # these two are derived from the rest
+        state[KEY] = {k: v for k, v in own.items() if k not in ("probes", "settings")}
     if isinstance(state.get("worker"), dict):
         state["worker"] = {k: v for k, v in state["worker"].items() if k != "policy_config"}
     for module in checkpoint.modules.values():

@@ -85,8 +85,9 @@ class Folder:
         name = self.first(*patterns, under=under)
         return {} if name is None else self[name]
 
-    def need(self, stem: str, under: str = "") -> Any:
-        """The contents of a state file, whose ending depends on the release."""
+    def need(self, file: str, under: str = "") -> Any:
+        """The contents of `file`, under whichever ending its release gave it."""
+        stem = file.removesuffix(".pkl")
         name = self.first(re.escape(stem) + r"\.(pkl|pt|msgpa?ck)", under=under)
         if name is None:
             missing = printable(f"{under}/{stem}.pkl".lstrip("/"))

@@ -9,10 +9,9 @@ from rllib_ckpt.reading import old_stack, settings
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, short_name
 from rllib_ckpt.reading.spaces import to_space
-from rllib_ckpt.reading.view import DEFAULT_ID, Checkpoint, Connector, Module, Pipeline, Stats
+from rllib_ckpt.reading.view import Checkpoint, Connector, Module, Pipeline, Stats
+from rllib_ckpt.storage.names import CONSTRUCTOR, DEFAULT_ID, LEARNER
 
-LEARNER = "learner_group/learner"
-_CTOR = "class_and_ctor_args"
 # Where each counter has been among the metrics. The first one found is the true one.
 _COUNTERS = {
     "num_env_steps_sampled": ["", "env_runners/"],
@@ -90,7 +89,7 @@ def read_first_learner(folder: Folder) -> Checkpoint:
 
 
 def _ctor(folder: Folder, under: str) -> tuple[Any, tuple, dict[str, Any]]:
-    saved = folder.need(_CTOR, under)
+    saved = folder.need(CONSTRUCTOR, under)
     args, kwargs = saved["ctor_args_and_kwargs"]
     return saved["class"], tuple(args), dict(kwargs)
 
@@ -99,7 +98,7 @@ def _modules(folder: Folder, under: str) -> dict[str, Module]:
     cls, args, kwargs = _ctor(folder, under)
     kwargs = dict(fields_of(args[0])) if args and _is_config(args[0]) else kwargs
     specs = kwargs.get("rl_module_specs", kwargs.get("modules"))
-    if specs is None and folder.first(rf"[^/]+/{_CTOR}\.pkl", under=under):
+    if specs is None and folder.first(f"[^/]+/{CONSTRUCTOR}", under=under):
         specs = folder.subfolders(under)  # a MultiRLModule with arguments of its own
     if specs is None:
         return {DEFAULT_ID: _module(cls, kwargs, folder.need("module_state", under))}
@@ -123,7 +122,7 @@ def _module(cls: Any, kwargs: dict[str, Any], weights: dict[str, Any]) -> Module
 def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
     folder = checkpoint.folder
     # Without a local EnvRunner, the algorithm itself holds the pipelines.
-    places = [p for p in (f"env_runner/{name}", name) if f"{p}/{_CTOR}.pkl" in folder.sizes]
+    places = [p for p in (f"env_runner/{name}", name) if f"{p}/{CONSTRUCTOR}" in folder.sizes]
     if not places:
         return None
     under = places[0]

@@ -10,7 +10,8 @@ from rllib_ckpt.reading import settings
 from rllib_ckpt.reading.folders import Folder, read_file
 from rllib_ckpt.reading.records import Record, fields_of, short_name
 from rllib_ckpt.reading.spaces import to_space
-from rllib_ckpt.reading.view import DEFAULT_ID, Checkpoint, Filter, Module, Stats
+from rllib_ckpt.reading.view import Checkpoint, Filter, Module, Stats
+from rllib_ckpt.storage.names import DEFAULT_ID
 
 _COUNTERS = {
     "num_steps_sampled": "num_env_steps_sampled",

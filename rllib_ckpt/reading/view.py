@@ -16,8 +16,6 @@ from rllib_ckpt.reading import formats
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of
 
-DEFAULT_ID = "default_policy"
-
 
 @dataclass
 class Stats:
@@ -128,6 +126,11 @@ class Checkpoint:
     env_to_module: Pipeline | None = None  # None: not saved
     module_to_env: Pipeline | None = None
     assumed: list[str] = field(default_factory=list)  # for a warning: what the files did not say
+
+
+def with_later_constants(weights: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
+    """Later releases keep a setting among the weights. It comes from the `built` network's."""
+    return {k: v for k, v in built.items() if k.endswith("log_std_clip_param_const")} | weights
 
 
 def unpack_array(value: Any) -> np.ndarray:

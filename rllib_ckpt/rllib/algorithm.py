@@ -22,13 +22,15 @@ from rllib_ckpt.rllib import (
     snapshot,
 )
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.kept import KEY, check_component
+from rllib_ckpt.rllib.kept import check_component
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.preparing import prepare
+from rllib_ckpt.rllib.undo import transaction
 from rllib_ckpt.state.convert import copy_of, is_sharing, pack
 from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.names import KEY
 
 # The mixin does these itself, and does not call `super()`.
 _REPLACED = ("save_checkpoint", "load_checkpoint", "save_to_path", "restore_from_path")
@@ -106,7 +108,7 @@ class AlgorithmMixin(compat.Mixin):
         return path if isinstance(path, str) and "://" in path else target.path
 
     def restore(self, checkpoint_path: Any) -> None:
-        with restoring.transaction(self), commit.opened(locate(checkpoint_path)) as folder:
+        with transaction(self), commit.opened(locate(checkpoint_path)) as folder:
             checkpoint = Checkpoint.from_directory(folder)
             if hasattr(checkpoint_path, "metrics"):  # what `save` returned, or Tune's own
                 checkpoint = compat.training_result(checkpoint, checkpoint_path.metrics or {})
@@ -163,7 +165,7 @@ class AlgorithmMixin(compat.Mixin):
             return self.__setstate__(state)
         for name in state:
             _check_component_name(self, name, always=len(state) == 1)
-        with restoring.transaction(self):
+        with transaction(self):
             self._set_state(state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -178,7 +180,7 @@ class AlgorithmMixin(compat.Mixin):
         if call is not None and self._ckpt.finishing is None:
             with layout.reading(call["checkpoint_info"]["checkpoint_dir"], None) as (source, _):
                 return restoring.selected(self, source, call, own_config=True)
-        with restoring.transaction(self):
+        with transaction(self):
             self._set_state(state)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:

@@ -54,7 +54,7 @@ def seed(algorithm: Any) -> None:
 def encode(buffer: Any) -> dict[str, Any]:
     data = columns.encode(contents(buffer), _treatment)
     saved = {"class": type(buffer).__name__, "capacity": buffer.capacity, "ray": compat.RAY}
-    if compat.RAY < (2, 53) and hasattr(buffer, "metrics"):  # which then hold the lifetime counts
+    if compat.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
         saved["metrics"] = buffer.metrics.get_state()
     return {**saved, "columns": data}
 
@@ -78,7 +78,7 @@ def decode(algorithm: Any, name: str, saved: dict[str, Any]) -> dict[str, Any]:
 
 def install(buffer: Any, decoded: dict[str, Any]) -> None:
     _fill(buffer, decoded["columns"])
-    if "metrics" in decoded and compat.RAY < (2, 53):
+    if "metrics" in decoded and compat.COUNTS_ARE_METRICS:
         buffer.metrics.set_state(decoded["metrics"])
 
 

@@ -11,6 +11,8 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.registry import get_policy_class
 
+from rllib_ckpt.rllib import compat
+
 _MIXINS = {
     "Algorithm": ("algorithm", "AlgorithmMixin"),
     "Learner": ("learner", "LearnerMixin"),
@@ -23,7 +25,7 @@ _made: dict[tuple[type, ...], type] = {}
 
 def fitted(base: type) -> Any:
     """`base` with the mixin for its kind. Any other class, such as a scripted Policy, as it is."""
-    stock = [cls for cls in base.__mro__ if cls.__module__.startswith("ray.")]
+    stock = [cls for cls in base.__mro__ if compat.is_stock(cls)]
     kind = next((_MIXINS[cls.__name__] for cls in stock if cls.__name__ in _MIXINS), None)
     if kind is None:
         return base

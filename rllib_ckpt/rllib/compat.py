@@ -21,10 +21,14 @@ RAY = tuple(map(int, ray.__version__.split(".")[:2]))
 # Where a new-stack runner holds its episodes under way.
 EPISODES = "_ongoing_episodes" if RAY >= (2, 54) else "_episodes"
 
+# Runners, Learners and buffers hold their step counts as metrics, and not as attributes.
+COUNTS_ARE_METRICS = RAY < (2, 53)
+# An Algorithm adds what a total grew by since it last saw it, and does not save what it saw.
+ADDS_UP_GROWTH = (2, 50) <= RAY < (2, 53)
+
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
 Mixin: Any = object
 
-_DEFAULT_MODE = str(AlgorithmConfig().gym_env_vectorize_mode)
 _DRAIN_SECONDS = 30
 
 
@@ -62,13 +66,12 @@ def training_result(checkpoint: Any, metrics: dict[str, Any]) -> Any:
 
 def vectorize_mode(mode: str) -> str:
     """Earlier releases take it only in capitals, and later ones only in lower case."""
-    return mode.upper() if _DEFAULT_MODE.isupper() else mode.lower()
+    return mode.upper() if str(AlgorithmConfig().gym_env_vectorize_mode).isupper() else mode.lower()
 
 
 def steps_sampled(runner: Any) -> int:
-    """An attribute from Ray 2.53 on, and a metric before."""
     name = "num_env_steps_sampled_lifetime"
-    return getattr(runner, name, 0) if RAY >= (2, 53) else runner.metrics.peek(name, default=0)
+    return runner.metrics.peek(name, default=0) if COUNTS_ARE_METRICS else getattr(runner, name, 0)
 
 
 def readable_metrics(state: dict[str, Any]) -> dict[str, Any]:
@@ -83,20 +86,20 @@ def readable_metrics(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def lifetime_sums(owner: Any) -> dict[str, Any]:
-    """Ray 2.50 to 2.52: the running totals that `owner` reports, by their metric's id."""
+    """For `ADDS_UP_GROWTH`: the running totals that `owner` reports, by their metric's id."""
     found = tree.flatten(owner.metrics.stats) if hasattr(owner, "metrics") else []
     return {s.id_: s.peek() for s in found if s._reduce_method == "sum" and not s._clear_on_reduce}
 
 
 def count_from(algorithm: Any, sums: list[dict[str, Any]]) -> None:
-    """Those releases add what a total grew by since they last saw it, and do not save that."""
+    """Have the Algorithm take `sums` for the totals that it saw last."""
     for stats in tree.flatten(algorithm.metrics.stats):
         for each in sums:
             stats._prev_merge_values.update(each)
 
 
 def target_updates(learner: Any) -> dict[str, Any]:
-    """The step of each module's last target update, from a Ray that has it only as a metric."""
+    """The step of each module's last target update, where `COUNTS_ARE_METRICS`."""
     key = "last_target_update_ts"
     return {name: learner.metrics.peek((name, key), default=0) for name in learner.module.keys()}  # noqa: SIM118
 

@@ -8,14 +8,14 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from rllib_ckpt.rllib import compat, layout, modules, pickling, probe, remote
 from rllib_ckpt.rllib import learner as learning
-from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, pack, sharing_memory, unpack
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.state.weights import non_finite
 from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink
+from rllib_ckpt.storage.names import KEY
 
-LEARNER_FOLDER = "learner_group/learner/"
 _TRAINABLE = "should_module_be_updated"
 
 
@@ -71,14 +71,14 @@ def hand_over(learner: Any, state: Any = None) -> remote.Bulk:
 
 
 def read_learner(_: Any, source: Any) -> dict[str, Any]:
-    source = given(None, source)
+    source = remote.fetched(source)
     state = layout.read_tree(source, LEARNER_FOLDER)
     source.check_unread(lambda name: name.startswith(LEARNER_FOLDER))
     return state
 
 
 def given(_: Any, state: Any) -> Any:
-    return ray.get(state) if isinstance(state, ray.ObjectRef) else state
+    return remote.fetched(state)
 
 
 def hold(learner: Any) -> None:

@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib import compat
 from rllib_ckpt.state import attributes
-from rllib_ckpt.storage.manifest import FORMAT_VERSION
-
-# Our one key in each of RLlib's state dicts, and in the config.
-KEY = "rllib_ckpt"
+from rllib_ckpt.storage.manifest import refuse_newer
+from rllib_ckpt.storage.names import KEY
 
 
 class Kept(NamedTuple):
@@ -21,12 +19,12 @@ class Kept(NamedTuple):
     optional: bool = False
     # Shows in metrics, and changes no behaviour.
     cosmetic: bool = False
-    # For a Ray that has no such attribute: how to learn its value there.
-    before: tuple[tuple[int, int], Callable[[Any], Any]] | None = None
+    # If this Ray has no such attribute: how to learn its value.
+    elsewhere: Callable[[Any], Any] | None = None
 
 
 _KL = Kept("curr_kl_coeffs_per_module", ("kl_coeff",))
-_IN_METRICS = (2, 53), compat.target_updates
+_IN_METRICS = compat.target_updates if compat.COUNTS_ARE_METRICS else None
 _ADVANTAGE_START = ("moving_average_sqd_adv_norm_start",)
 
 # By the name of the RLlib class that owns them. Subclasses inherit rows. On the new stack, each
@@ -37,8 +35,8 @@ TABLE = {
         Kept("_grad_scalers", ("_torch_grad_scaler_class",)),
     ],
     "PPOLearner": [_KL],
-    "APPOLearner": [_KL, Kept("_last_update_ts_by_mid", before=_IN_METRICS)],
-    "DQNLearner": [Kept("last_update_ts_by_mid", before=_IN_METRICS)],
+    "APPOLearner": [_KL, Kept("_last_update_ts_by_mid", elsewhere=_IN_METRICS)],
+    "DQNLearner": [Kept("last_update_ts_by_mid", elsewhere=_IN_METRICS)],
     "SACLearner": [Kept("curr_log_alpha", ("initial_alpha",))],
     "MARWILLearner": [Kept("moving_avg_sqd_adv_norms_per_module", _ADVANTAGE_START)],
     "Policy": [Kept("num_grad_updates", cosmetic=True), Kept("target_model", optional=True)],
@@ -68,8 +66,7 @@ def rows(obj: Any) -> list[Kept]:
 
 def elsewhere(obj: Any) -> dict[str, Callable[[Any], Any]]:
     """The rows that this Ray keeps, and restores, in another way. A later one needs them saved."""
-    older = [row for row in _rows_of(type(obj)) if row.before and row.before[0] > compat.RAY]
-    return {row.name: row.before[1] for row in older if row.before}
+    return {row.name: row.elsewhere for row in _rows_of(type(obj)) if row.elsewhere}
 
 
 def take(obj: Any) -> dict[str, Any]:
@@ -101,11 +98,8 @@ def check_component(owner: str, name: Any, known: list[str], closed: bool = Fals
 def own_part(state: dict[str, Any]) -> dict[str, Any] | None:
     """Our key of a state, or None for a state that stock RLlib wrote."""
     own = state.get(KEY)
-    if own and own.get("format_version", 0) > FORMAT_VERSION:
-        raise CheckpointError(
-            f"The state has format version {own['format_version']}, newer than the "
-            f"{FORMAT_VERSION} that this release reads. Upgrade rllib_ckpt."
-        )
+    if own:
+        refuse_newer("The state", own.get("format_version", 0))
     return own
 
 

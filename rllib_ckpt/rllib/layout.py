@@ -14,11 +14,11 @@ from rllib_ckpt.rllib import pickling
 from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.files import Sink, Source
 from rllib_ckpt.storage.location import Location, locate
-from rllib_ckpt.storage.manifest import STATE_FILE, DamageError
+from rllib_ckpt.storage.manifest import DamageError
+from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, INFO, LEARNER, POLICY_STATE
 
-CONSTRUCTOR = "class_and_ctor_args.pkl"
-_INFO = "rllib_checkpoint.json"
-_STATE_FILES = (STATE_FILE, "state.pkl", "module_state.pkl", "policy_state.pkl")
+LEARNER_FOLDER = f"{LEARNER}/"
+_STATE_FILES = (ALGORITHM_STATE, "state.pkl", "module_state.pkl", POLICY_STATE)
 _COMPONENT_FILES = (*_STATE_FILES, CONSTRUCTOR)
 
 
@@ -52,12 +52,14 @@ def write_policies(sink: Sink, state: dict[str, Any]) -> None:
     worker = dict(state["worker"])
     policies = worker.pop("policy_states")
     for policy_id, policy in policies.items():
-        folder, name = f"policies/{policy_id}/", "policy_state.pkl"
-        pickling.write(sink, folder + name, {**policy, "checkpoint_version": version})
-        _write_json(sink, folder + _INFO, {"type": "Policy", "state_file": name, **info})
-    pickling.write(sink, STATE_FILE, {**state, "worker": worker, "checkpoint_version": version})
-    own = {"type": "Algorithm", "state_file": STATE_FILE, "policy_ids": list(policies)}
-    _write_json(sink, _INFO, {**own, **info})
+        folder = f"policies/{policy_id}/"
+        pickling.write(sink, folder + POLICY_STATE, {**policy, "checkpoint_version": version})
+        _write_json(sink, folder + INFO, {"type": "Policy", "state_file": POLICY_STATE, **info})
+    pickling.write(
+        sink, ALGORITHM_STATE, {**state, "worker": worker, "checkpoint_version": version}
+    )
+    own = {"type": "Algorithm", "state_file": ALGORITHM_STATE, "policy_ids": list(policies)}
+    _write_json(sink, INFO, {**own, **info})
 
 
 @contextlib.contextmanager
@@ -74,7 +76,7 @@ def reading(
         source = _source(locate(folder))
         if component and any(name.startswith(f"{prefix}{component}/") for name in source.names):
             prefix += f"{component}/"
-        elif component and not prefix and STATE_FILE in source.names:
+        elif component and not prefix and ALGORITHM_STATE in source.names:
             raise UsageError(f"{place} has no component {component!r}. {_components(source)}")
         yield source, prefix
 
@@ -84,23 +86,23 @@ def read_tree(source: Source, prefix: str = "", skip: str | None = None) -> dict
     names = [name.removeprefix(prefix) for name in source.names if name.startswith(prefix)]
     own = next((name for name in _STATE_FILES if name in names), None)
     if own is None:
-        expected = STATE_FILE if _INFO in names and not prefix else "state.pkl"
+        expected = ALGORITHM_STATE if INFO in names and not prefix else "state.pkl"
         raise DamageError(source.folder, prefix + expected, "a file", "no such file")
     state = pickling.read(source, prefix + own)
     inner = [name.split("/") for name in names if name.count("/") == 1]
     for folder in dict.fromkeys(parts[0] for parts in inner if parts[1] in _COMPONENT_FILES):
-        if prefix + folder + "/" != skip and f"{folder}/{STATE_FILE}" not in names:
+        if prefix + folder + "/" != skip and f"{folder}/{ALGORITHM_STATE}" not in names:
             state[folder] = read_tree(source, f"{prefix}{folder}/", skip)
     return state
 
 
 def read_policies(source: Source, policy_ids: Any = None) -> dict[str, Any]:
-    state = pickling.read(source, STATE_FILE)
+    state = pickling.read(source, ALGORITHM_STATE)
     worker = state["worker"]
     for unknown in set(policy_ids or ()) - set(worker["policy_ids"]):
         raise UsageError(f"The checkpoint has no policy {unknown!r}, only {worker['policy_ids']}.")
     worker["policy_ids"] = list(worker["policy_ids"] if policy_ids is None else policy_ids)
-    files = {i: f"policies/{i}/policy_state.pkl" for i in worker["policy_ids"]}
+    files = {i: f"policies/{i}/{POLICY_STATE}" for i in worker["policy_ids"]}
     if state["config"].get("checkpoint_trainable_policies_only"):
         files = {i: name for i, name in files.items() if name in source.names}
     worker["policy_states"] = {i: pickling.read(source, name) for i, name in files.items()}
@@ -116,7 +118,7 @@ def read_constructor(source: Source) -> tuple[type, dict[str, Any]]:
     if is_new_stack(source):
         saved = pickling.read(source, CONSTRUCTOR)
         return saved["class"], saved["ctor_args_and_kwargs"][0][0]
-    saved = pickling.read(source, STATE_FILE)
+    saved = pickling.read(source, ALGORITHM_STATE)
     return saved["algorithm_class"], saved["config"]
 
 

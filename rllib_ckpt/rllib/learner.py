@@ -11,10 +11,10 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib import compat, connectors, kept, layout, modules, settings
-from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory, to_torch, unpack
 from rllib_ckpt.storage.manifest import FORMAT_VERSION
+from rllib_ckpt.storage.names import KEY
 
 _SEAMS = ("_get_optimizer_state", "_set_optimizer_state", "_update", "_check_component")
 _COMPONENTS = [COMPONENT_RL_MODULE, COMPONENT_OPTIMIZER, "metrics_logger", "weights_seq_no"]

@@ -11,6 +11,7 @@ from rllib_ckpt.rllib import compat
 from rllib_ckpt.state.convert import pack
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import check_weights, damaged_by_stock, load_weights
+from rllib_ckpt.storage.names import DEFAULT_ID
 
 
 def get_all(multi: Any, wanted: Any, unwanted: Any, inference_only: bool) -> dict[str, Any]:
@@ -111,7 +112,7 @@ def by_id(module: Any) -> dict[str, Any]:
     """The RLModules of a runner or Learner, which may hold one or a MultiRLModule."""
     if module is None:
         return {}
-    found = dict(module.items()) if hasattr(module, "_rl_modules") else {"default_policy": module}
+    found = dict(module.items()) if hasattr(module, "_rl_modules") else {DEFAULT_ID: module}
     return {module_id: each.unwrapped() for module_id, each in found.items()}
 
 

@@ -17,7 +17,7 @@ from rllib_ckpt.rllib import (
     remote,
     runners,
 )
-from rllib_ckpt.rllib.in_learner import LEARNER_FOLDER
+from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.storage.files import FolderSink, Sink, Source
@@ -183,7 +183,7 @@ def _set_runner(
     runner: Any, weights: Any, own: Any, pipelines: Any, strict: bool, steps: Any, changed: set[str]
 ) -> None:
     if weights is not None and getattr(runner, "module", None) is not None:
-        weights = in_learner.given(None, weights)
+        weights = remote.fetched(weights)
         runner._weights_seq_no = 0  # or it would ignore weights that are older than its own
         runner.set_state({key: weights[key] for key in ("rl_module", "weights_seq_no")})
     if steps is not None:

@@ -123,7 +123,7 @@ def _set_worker(
     trainable: list[Any] | None = None,
     mapping: Any = None,
 ) -> None:
-    policies = ray.get(policies) if isinstance(policies, ray.ObjectRef) else policies
+    policies = remote.fetched(policies)
     for policy_id in (i for i in extra if i in worker.policy_map):
         exact.restart_episodes(worker)
         worker.remove_policy(policy_id=policy_id)

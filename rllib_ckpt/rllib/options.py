@@ -11,9 +11,9 @@ from ray.rllib.utils import force_list
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import compat
 from rllib_ckpt.rllib.classes import combined, fitted
-from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.rllib.ordering import sorted_dict
 from rllib_ckpt.storage.files import NO_MSGPACK
+from rllib_ckpt.storage.names import KEY
 
 
 @dataclasses.dataclass(frozen=True)

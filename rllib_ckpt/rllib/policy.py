@@ -6,11 +6,11 @@ from typing import Any
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import compat, connectors, kept, settings
-from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, pack, to_torch, unpack
 from rllib_ckpt.state.weights import check_weights, damaged_by_stock, load_weights
 from rllib_ckpt.storage.manifest import FORMAT_VERSION
+from rllib_ckpt.storage.names import KEY
 
 OPTIMIZERS = "_optimizer_variables"
 # These hold no tensors, or none whose kind needs a record.

@@ -53,6 +53,11 @@ def on_first_learner(group: Any, function: Callable[[Any], Any]) -> Any:
     return on_learners(group, lambda _: function, only=0)[0]
 
 
+def fetched(value: Any) -> Any:
+    """A large value goes to several actors as one reference, and to a local one as it is."""
+    return ray.get(value) if isinstance(value, ray.ObjectRef) else value
+
+
 def drain(algorithm: Any) -> None:
     if compat.is_asynchronous(algorithm) and algorithm.learner_group is not None:
         on_learners(algorithm.learner_group, lambda _: compat.drain)

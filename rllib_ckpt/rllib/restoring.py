@@ -1,13 +1,8 @@
-"""From a state or a checkpoint into an Algorithm: all of it, or nothing."""
+"""From a state or a checkpoint into an Algorithm."""
 
-import contextlib
 import functools
 import logging
-from collections.abc import Iterator
 from typing import Any
-
-from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.rllib import (
@@ -21,59 +16,20 @@ from rllib_ckpt.rllib import (
     runners,
     settings,
     snapshot,
+    stock,
 )
-from rllib_ckpt.rllib.in_learner import LEARNER_FOLDER
-from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.probe import ProbeError
+from rllib_ckpt.rllib.undo import transaction
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, sharing_memory, unpack
-from rllib_ckpt.state.rng import get_rngs, set_rngs
+from rllib_ckpt.state.rng import set_rngs
 from rllib_ckpt.storage.files import Source
+from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
 
 logger = logging.getLogger("rllib_ckpt")
-
-_TUNE_FIELDS = (
-    *snapshot.PROGRESS,
-    "_iteration",
-    "_time_since_restore",
-    "_timesteps_since_restore",
-    "_iterations_since_restore",
-)
-
-
-@contextlib.contextmanager
-def transaction(algorithm: Any) -> Iterator[None]:
-    """If the block raises, the Algorithm is as it was. The outermost of nested blocks decides."""
-    keeper = algorithm._ckpt
-    if keeper.finishing is not None:
-        yield
-        return
-    keeper.writer.wait()
-    with remote.as_checkpoint_error("Restoring"), compat.all_policies_loaded(algorithm.env_runner):
-        remote.drain(algorithm)
-        undo = None if keeper.is_twin else _hold(algorithm)
-        keeper.finishing, keeper.from_path = [], False
-        try:
-            yield
-            steps = keeper.finishing
-        except BaseException:
-            if undo:
-                undo()
-                _recount(algorithm)
-            raise
-        finally:
-            keeper.finishing = None
-            with contextlib.suppress(CheckpointError):  # a dead Learner holds nothing
-                snapshot.stack_of(algorithm).release(algorithm)
-        for step in steps:
-            step()
-        _recount(algorithm)
-    if keeper.from_path and not keeper.is_twin:
-        functions = algorithm.config.callbacks_on_checkpoint_loaded
-        kwargs = {"algorithm": algorithm}
-        make_callback("on_checkpoint_loaded", algorithm.callbacks, functions, kwargs=kwargs)
 
 
 def from_path(algorithm: Any, path: Any, filesystem: Any, component: str | None) -> None:
@@ -107,7 +63,7 @@ def selected(algorithm: Any, source: Source, selection: dict[str, Any], own_conf
 def read(algorithm: Any, source: Source, selection: dict[str, Any] | None = None) -> dict[str, Any]:
     """A whole checkpoint. `selection` holds the old stack's arguments of `from_checkpoint`."""
     new = compat.is_new_stack(algorithm.config)
-    if layout.STATE_FILE in source.names and new != layout.is_new_stack(source):
+    if ALGORITHM_STATE in source.names and new != layout.is_new_stack(source):
         stacks = ("old", "new") if new else ("new", "old")
         raise CheckpointError(
             "{} is from the {} API stack, and this config uses the {} one. Set `config.api_stack` "
@@ -115,8 +71,8 @@ def read(algorithm: Any, source: Source, selection: dict[str, Any] | None = None
         )
     state = snapshot.stack_of(algorithm).read(algorithm, source, selection or {})
     own = kept.own_part(state) or {}
-    if source.entries is None:
-        own = _from_stock(algorithm, source, state) if "runners" not in own else own
+    if source.entries is None and "runners" not in own:
+        own = stock.own_part(algorithm, source, state)
     wanted = [f"{name}.pkl" for name in buffers.of(algorithm)]
     if buffers.are_stored(algorithm.config):
         own["buffers"] = {n[:-4]: pickling.read(source, n) for n in wanted if n in source.names}
@@ -150,42 +106,6 @@ def apply(algorithm: Any, state: dict[str, Any]) -> None:
     if own and keeper.purpose != "undo":
         decoded = _decode_buffers(algorithm, state, own)
         keeper.finishing.append(functools.partial(_finish, algorithm, own, changed, decoded))
-
-
-def _hold(algorithm: Any) -> Any:
-    """Returns the function that undoes a restore."""
-    keeper = algorithm._ckpt
-    fields, rngs = {name: getattr(algorithm, name) for name in _TUNE_FIELDS}, get_rngs()
-    keeper.purpose = "undo"
-    try:
-        with sharing_memory(False):
-            state = algorithm._state_but_learned()
-    finally:
-        keeper.purpose = "memory"
-    state.update(snapshot.stack_of(algorithm).hold(algorithm))
-
-    def undo() -> None:
-        keeper.purpose = "undo"
-        try:
-            algorithm._set_state(state)
-        except Exception as error:
-            logger.error("The failed restore could not be undone: %s", printable(error))
-        finally:
-            keeper.purpose = "memory"
-            vars(algorithm).update(fields)
-            set_rngs(rngs)
-
-    return undo
-
-
-def _recount(algorithm: Any) -> None:
-    if (2, 50) <= compat.RAY < (2, 53) and compat.is_new_stack(algorithm.config):
-        sums = remote.on_learners(algorithm.learner_group, lambda _: compat.lifetime_sums)
-        for group in runners.groups(algorithm).values():
-            sums += remote.on_runners(group, lambda _: compat.lifetime_sums).values()
-        compat.count_from(
-            algorithm, [*sums, *map(compat.lifetime_sums, buffers.of(algorithm).values())]
-        )
 
 
 def _decode_buffers(algorithm: Any, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -256,28 +176,3 @@ def _component(algorithm: Any, source: Source, prefix: str, component: str) -> d
     if folder != "policies" or not policy_id:
         raise UsageError(f"On the old API stack a component is 'policies/<id>', not {component!r}.")
     return {"worker": {"policy_states": {policy_id: state}}}
-
-
-def _from_stock(algorithm: Any, source: Source, state: dict[str, Any]) -> dict[str, Any]:
-    """As much of our key as a stock checkpoint's files tell."""
-    own: dict[str, Any] = {"stock": True}
-    config = state.get("config")
-    if compat.is_new_stack(algorithm.config):
-        folder = LEARNER_FOLDER + "rl_module/"
-        inside = [name.removeprefix(folder) for name in source.names if name.startswith(folder)]
-        own["module_ids"] = sorted({name.split("/")[0] for name in inside if "/" in name})
-        own["specs"] = {}
-        with contextlib.suppress(CheckpointError):  # stock's `restore` needs none of its classes
-            config = pickling.read(source, layout.CONSTRUCTOR)["ctor_args_and_kwargs"][0][0]
-            for module_id in own["module_ids"] if algorithm.config.is_multi_agent else ():
-                made = pickling.read(source, f"{folder}{module_id}/{layout.CONSTRUCTOR}")
-                spec = RLModuleSpec(made["class"], **made["ctor_args_and_kwargs"][1])
-                overrides = config["algorithm_config_overrides_per_module"].get(module_id)
-                own["specs"][module_id] = pickling.dumps((spec, overrides))
-            if set(config["policies"]) > set(algorithm._ckpt.given["policies"]):
-                own["mapping"] = runners.get_mapping(config["policy_mapping_fn"])
-    if isinstance(config, dict):
-        ours = ("_learner_class", "env_runner_cls", "callbacks_class", *settings.MULTI_AGENT)
-        given = {k: v for k, v in settings.of_config(config).items() if k not in ours}
-        own["settings"] = {"given": given, "now": {}}
-    return own

@@ -8,10 +8,10 @@ from ray.rllib.utils import force_list
 
 from rllib_ckpt.errors import printable
 from rllib_ckpt.rllib import compat, connectors, envs, exact, modules, pickling, remote, settings
-from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.rllib.policy import OPTIMIZERS
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of, pack, unpack
+from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")
 

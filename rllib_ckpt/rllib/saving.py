@@ -15,7 +15,6 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import buffers, compat, pickling, remote, runners
-from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.rllib.snapshot import stack_of
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.rng import rngs_preserved
@@ -23,6 +22,7 @@ from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
+from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")
 

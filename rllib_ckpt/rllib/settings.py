@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib import compat
 from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.storage.names import KEY
 
 Settings = dict[str, Any]
 
@@ -65,7 +66,7 @@ def describe(value: Any, depth: int = 6, objects: bool = False) -> Any:
 
 
 def _is_library(value: Any) -> bool:
-    return isinstance(value, types.ModuleType) or type(value).__module__.startswith("ray.")
+    return isinstance(value, types.ModuleType) or compat.is_stock(type(value))
 
 
 def _function(function: types.FunctionType, inner: Callable[[Any], Any]) -> str:

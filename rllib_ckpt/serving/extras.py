@@ -5,11 +5,10 @@ That is the `checkpoint_attributes` of the user's classes, and each connector's 
 
 from typing import Any
 
-from rllib_ckpt.reading.new_stack import LEARNER
 from rllib_ckpt.reading.view import Checkpoint, Module
-from rllib_ckpt.rllib.kept import KEY
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import unpack
+from rllib_ckpt.storage.names import KEY, LEARNER
 
 
 def restore_module(checkpoint: Checkpoint, module_id: str, module: Any) -> None:

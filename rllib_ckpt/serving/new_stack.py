@@ -14,13 +14,13 @@ from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import clip_action, unbatch, unsquash_action
 
-from rllib_ckpt.reading.new_stack import LEARNER
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.serving import pipelines
 from rllib_ckpt.serving.agents import choose_agent
 from rllib_ckpt.serving.classes import is_rllibs, real
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding, restore_module
 from rllib_ckpt.state.devices import to_device
+from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
 
 # An episode is cut down to its last steps now and then, so that one without end takes no memory.
 _CUT_EVERY = 1000
@@ -164,7 +164,7 @@ class NewStackActor:
     def _network(self, checkpoint: Checkpoint) -> Any:
         if self.agent_id is None:
             return rebuild_network(checkpoint, self.policy_id, to_act=True)
-        saved = checkpoint.folder.need("class_and_ctor_args", f"{LEARNER}/rl_module")
+        saved = checkpoint.folder.need(CONSTRUCTOR, f"{LEARNER}/rl_module")
         cls = real(saved["class"], "MultiRLModule class", checkpoint)
         if cls is MultiRLModule:
             network = MultiRLModule()

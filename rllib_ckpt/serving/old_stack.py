@@ -21,7 +21,9 @@ from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.filters import frozen_filter
-from rllib_ckpt.serving.networks import is_preprocessed, rebuild_network, rebuilding, spaces_of
+from rllib_ckpt.serving.networks import rebuild_network, rebuilding
+from rllib_ckpt.serving.old_networks import is_preprocessed
+from rllib_ckpt.serving.saved import spaces_of
 from rllib_ckpt.state.devices import to_device
 
 _AGENT = "agent"

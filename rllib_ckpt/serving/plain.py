@@ -1,7 +1,6 @@
 """A copy of a checkpoint that stock RLlib opens where this package is not installed."""
 
 import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,17 +14,15 @@ from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib import buffers, classes
-from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.rllib import buffers, classes, compat
 from rllib_ckpt.serving import ops, verbatim
 from rllib_ckpt.serving.policy import load_actor
 from rllib_ckpt.serving.program import quiet, sample
 from rllib_ckpt.serving.verbatim import Call, Name
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage import manifest
 from rllib_ckpt.storage.location import copy_file, io_errors, locate
+from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, KEY, MANIFEST, is_state_file
 
-_RLLIBS_PICKLES = re.compile(r"(.*/)?(class_and_ctor_args|(algorithm_|module_|policy_)?state)\.pkl")
 _BUFFERS = {f"{name}.pkl" for name in buffers.NAMES}
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
 _LEFT_OUT = (
@@ -39,14 +36,14 @@ def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
     folder = checkpoint.folder
-    is_ours = manifest.NAME in folder.sizes
+    is_ours = MANIFEST in folder.sizes
     with io_errors(f"write {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
             draft = Path(scratch, "checkpoint")
-            for name in folder.sizes.keys() - {manifest.NAME, *_BUFFERS}:
+            for name in folder.sizes.keys() - {MANIFEST, *_BUFFERS}:
                 copy_file(folder.place / name, locate(draft / name))
-                if _RLLIBS_PICKLES.fullmatch(name):
+                if name.endswith(".pkl") and (is_state_file(name) or name.endswith(CONSTRUCTOR)):
                     _rewrite(draft / name, name, checkpoint)
             note = _check(checkpoint, draft)
             os.replace(draft, out)
@@ -60,7 +57,7 @@ def _rewrite(file: Path, name: str, checkpoint: Checkpoint) -> None:
         parsed = verbatim.parse(data)
     except Exception as error:  # damage can surface as any error at all
         raise CheckpointError(printable(f"{name} is damaged ({error!r}).")) from error
-    if name == manifest.STATE_FILE and checkpoint.stack == "old" and checkpoint.algorithm == "DQN":
+    if name == ALGORITHM_STATE and checkpoint.stack == "old" and checkpoint.algorithm == "DQN":
         parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
     file.write_bytes(verbatim.unparse(parsed, lambda part: _without_us(part, name)))
 
@@ -121,7 +118,7 @@ def _stock(ours: Name, file: str) -> Any:
     if ours.name.endswith("Mixin"):
         return None
     fitted = getattr(classes, ours.name, None)
-    found = [cls for cls in getattr(fitted, "__mro__", ()) if cls.__module__.startswith("ray.")]
+    found = [cls for cls in getattr(fitted, "__mro__", ()) if compat.is_stock(cls)]
     # RLlib makes some policy classes in a function, so they can be pickled only by value.
     return verbatim.parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
 

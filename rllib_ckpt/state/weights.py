@@ -8,8 +8,12 @@ import torch
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.state.convert import sharing_memory, unpack
 
+_ADVICE = "Build it with the model settings and spaces that it was saved with."
 
-def check_weights(expected: dict[str, Any], found: dict[str, Any], owner: str) -> None:
+
+def check_weights(
+    expected: dict[str, Any], found: dict[str, Any], owner: str, advice: str = _ADVICE
+) -> None:
     """Raise, naming the keys, unless `found` has the keys and shapes of `expected`."""
     problems = [f"{key} is missing" for key in expected if key not in found]
     problems += [f"{key} is not in the model" for key in found if key not in expected]
@@ -22,8 +26,7 @@ def check_weights(expected: dict[str, Any], found: dict[str, Any], owner: str) -
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise CheckpointError(
             printable(
-                f"The saved weights do not fit {owner}: {'; '.join(problems[:8])}{more}. "
-                "Build it with the model settings and spaces that it was saved with."
+                f"The saved weights do not fit {owner}: {'; '.join(problems[:8])}{more}. {advice}"
             )
         )
 

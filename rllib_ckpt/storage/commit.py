@@ -24,6 +24,7 @@ from rllib_ckpt.storage import manifest
 from rllib_ckpt.storage.files import FolderSink
 from rllib_ckpt.storage.finding import PENDING, around, find, whole
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST
 
 _DRAFT = ".rllib_ckpt.draft"
 
@@ -45,9 +46,9 @@ class Draft(FolderSink):
             entry = self.entries.get(name)
             unchanged = entry and entry["size"] == os.path.getsize((here / name).path)
             entries[name] = entry if entry and unchanged else manifest.measure(here / name)
-        with self.open(manifest.NAME) as stream:
+        with self.open(MANIFEST) as stream:
             stream.write(manifest.encode(self.facts, entries))
-        return [*names, manifest.NAME]
+        return [*names, MANIFEST]
 
 
 @contextlib.contextmanager
@@ -165,7 +166,7 @@ def _upload(draft: Draft, target: Location) -> None:
 
 
 def _refuse_non_finite(draft: Draft, target: Location) -> None:
-    if draft.facts.get("non_finite") and (whole(target) / manifest.STATE_FILE).exists():
+    if draft.facts.get("non_finite") and (whole(target) / ALGORITHM_STATE).exists():
         raise CheckpointError(
             f"{draft.facts['non_finite'][0]} holds NaN or Inf, so the checkpoint in {target} "
             "was left as it is. Save to a new folder to keep these weights for study."
@@ -175,7 +176,7 @@ def _refuse_non_finite(draft: Draft, target: Location) -> None:
 def _listed(folder: Location) -> set[str]:
     """The files of the checkpoint that is there now: the only ones that we may delete."""
     try:
-        stated = manifest.read(folder) if (folder / manifest.NAME).exists() else None
+        stated = manifest.read(folder) if (folder / MANIFEST).exists() else None
     except CheckpointError:
         return set()
     return set(stated["files"]) if stated else set()

@@ -10,6 +10,7 @@ import pyarrow.fs
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.storage import background, manifest
 from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.storage.names import ALGORITHM_STATE, is_state_file
 
 logger = logging.getLogger("rllib_ckpt")
 
@@ -78,12 +79,12 @@ def require_good(folder: Location) -> None:
     """Raise unless the files are intact and the weights finite, as far as a manifest tells."""
     stated = manifest.check(folder)
     if stated is None:  # stock's, or a copy that stopped before the manifest
-        state = folder / manifest.STATE_FILE
+        state = folder / ALGORITHM_STATE
         is_part = _holds(folder, _COMPONENT) and not _NUMBERED.fullmatch(folder.name)
         is_part = is_part and not (folder / "learner_group").exists()
         if not is_part and not _holds(folder, _ALGORITHM, _EARLY):
             raise manifest.DamageError(folder, state.name, "a file", "no such file")
-        if state.exists() and not state.read().endswith(pickle.STOP):
+        if state.exists() and state.last_byte() != pickle.STOP:
             raise manifest.DamageError(folder, state.name, "a whole pickle", "a part of one")
     if stated and stated["non_finite"]:
         raise CheckpointError(f"{folder} has NaN or Inf in {stated['non_finite'][0]}.")
@@ -124,8 +125,8 @@ def around(place: Location) -> Location | None:
 
 
 def _is_rllib_file(name: str) -> bool:
-    others = r"(module_)?state\.(pkl|pt|msgpack)|metadata\.json|.*\.tune_metadata|.*buffer\.pkl"
-    return any(re.fullmatch(pattern, name) for pattern in (_ALGORITHM, _COMPONENT, others))
+    patterns = _ALGORITHM, _COMPONENT, r"metadata\.json|.*\.tune_metadata|.*buffer\.pkl"
+    return is_state_file(name) or any(re.fullmatch(pattern, name) for pattern in patterns)
 
 
 def _age(folder: Location) -> tuple[int, int]:

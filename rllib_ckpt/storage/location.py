@@ -67,6 +67,10 @@ class Location:
         with io_errors(f"read {self}"), self.open() as stream:
             return stream.read()
 
+    def last_byte(self) -> bytes:
+        with io_errors(f"read {self}"), self.fs.open_input_file(self.path) as file:
+            return file.read_at(1, max(file.size() - 1, 0))
+
     @contextlib.contextmanager
     def local_copy(self) -> Iterator[str]:
         """This folder itself, or a temporary download of it."""

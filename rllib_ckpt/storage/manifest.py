@@ -8,12 +8,11 @@ import xxhash
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.storage.location import Location, io_errors
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST
 
-NAME = "rllib_ckpt.json"
 FORMAT_VERSION = 1
-STATE_FILE = "algorithm_state.pkl"
 # In the state file of every checkpoint that was written with a manifest.
-MARK = f"sealed by {NAME}"
+MARK = f"sealed by {MANIFEST}"
 
 Entry = dict[str, Any]  # size, xxh3, and where large arrays lie in the file
 Manifest = dict[str, Any]
@@ -41,27 +40,31 @@ def encode(facts: dict[str, Any], files: dict[str, Entry]) -> bytes:
 
 def read(folder: Location) -> Manifest | None:
     """The manifest, or None for a checkpoint that was written without one."""
-    if not (folder / NAME).exists():
-        state = folder / STATE_FILE
+    if not (folder / MANIFEST).exists():
+        state = folder / ALGORITHM_STATE
         if state.exists() and MARK.encode() in state.read():
-            raise DamageError(folder, NAME, "a manifest, as the state says", "no such file")
+            raise DamageError(folder, MANIFEST, "a manifest, as the state says", "no such file")
         return None
     try:
-        manifest = json.loads((folder / NAME).read())
-        if manifest["format_version"] > FORMAT_VERSION:
-            raise CheckpointError(
-                f"{folder / NAME} has format version {manifest['format_version']}, newer than "
-                f"the {FORMAT_VERSION} that this release reads. Upgrade rllib_ckpt."
-            )
+        manifest = json.loads((folder / MANIFEST).read())
+        refuse_newer(folder / MANIFEST, manifest["format_version"])
         stated = manifest.pop("xxh3")
         outside = [name for name in manifest["files"] if not _is_inside(name)]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise DamageError(folder, NAME, "a manifest", f"something else ({error!r})") from error
+        raise DamageError(folder, MANIFEST, "a manifest", f"something else ({error!r})") from error
     if stated != (actual := _own_checksum(manifest)):
-        raise DamageError(folder, NAME, f"checksum {stated}", actual)
+        raise DamageError(folder, MANIFEST, f"checksum {stated}", actual)
     if outside:
-        raise DamageError(folder, NAME, "files inside the checkpoint", outside[0])
+        raise DamageError(folder, MANIFEST, "files inside the checkpoint", outside[0])
     return manifest
+
+
+def refuse_newer(what: object, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise CheckpointError(
+            f"{what} has format version {version}, newer than the {FORMAT_VERSION} that this "
+            "release reads. Upgrade rllib_ckpt."
+        )
 
 
 def measure(file: Location) -> Entry:

@@ -15,6 +15,7 @@ from rllib_ckpt.rllib import buffers, compat, connectors, kept, modules, probe
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.copies import freeze, thaw
 from rllib_ckpt.verification.sides import Side
@@ -87,7 +88,7 @@ class Trial:
         if side.learner is None:
             return thaw(self.samples) if self.samples else {}
         last = getattr(side.runner, "_cached_to_module", None) or {}
-        return last if side.learner.config.is_multi_agent else {"default_policy": last}
+        return last if side.learner.config.is_multi_agent else {DEFAULT_ID: last}
 
     def _learn_from_samples(self, side: Side) -> dict[str, Any]:
         """The way in that runs the Learner's connectors, and all that a stock Algorithm has."""

@@ -12,6 +12,7 @@ from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification.report import Report
 
 _FINITE = "finite weights", "NaN or Inf"
@@ -49,7 +50,7 @@ def _check_with_manifest(folder: Location, stated: Any, trusted: bool, report: R
     from rllib_ckpt.serving.networks import rebuild_network
 
     checkpoint = eras.read_checkpoint(folder, trusted=trusted, optimizers=False)
-    probes = checkpoint.state.get("rllib_ckpt", {}).get("probes", {})
+    probes = checkpoint.state.get(KEY, {}).get("probes", {})
     for name in checkpoint.modules:
         try:
             if name not in probes:

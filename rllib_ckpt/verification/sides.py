@@ -19,6 +19,7 @@ from ray.rllib.utils.debug import update_global_seed_if_necessary
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_ckpt.rllib import buffers, compat, envs, modules, remote, runners, snapshot
+from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.copies import freeze, thaw
 
@@ -50,7 +51,7 @@ class Side:
 
     def policies(self) -> dict[str, Any]:
         if isinstance(self.alone, Policy):
-            return {"default_policy": self.alone}
+            return {DEFAULT_ID: self.alone}
         found = getattr(self.runner, "policy_map", {})
         return {i: found[i] for i in sorted(found.keys())}
 

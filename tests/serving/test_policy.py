@@ -13,6 +13,7 @@ from ray.rllib.utils.spaces.space_utils import batch, unbatch
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.serving import new_stack
 from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.networks import rebuild_network
@@ -207,21 +208,25 @@ def test_weights_that_do_not_fit_are_refused(run, tmp_path):
     path = edited(
         run("new-filter").path, tmp_path / "c", file, lambda s: s.pop("pi.net.mlp.0.bias")
     )
-    with pytest.raises(rc.CheckpointError, match=r"pi.net.mlp.0.bias is not in the checkpoint"):
+    with pytest.raises(rc.CheckpointError, match=r"pi.net.mlp.0.bias is missing"):
         rc.load_policy(path)
-    with pytest.raises(rc.CheckpointError, match=r"is \(8,\) in the checkpoint and \(9,\)"):
+    with pytest.raises(rc.CheckpointError, match=r"shape \[8\], the model's is \[9\]"):
         rc.load_policy(run("new-filter").path, config={"model_config": {"fcnet_hiddens": [9]}})
 
 
+def module_in(path):
+    return rebuild_network(read_checkpoint(path), "default_policy")
+
+
 def test_a_module_saved_alone_acts_with_a_warning(run, tmp_path):
-    rebuild_network(run("new-dqn").path).save_to_path(tmp_path)
+    module_in(run("new-dqn").path).save_to_path(tmp_path)
     with pytest.warns(UserWarning, match="without its connectors"):
         policy = rc.load_policy(tmp_path)
     runs.assert_sent(runs.play(policy, run("new-dqn").episodes), run("new-dqn").episodes)
 
 
 def test_the_rebuilt_module_has_its_value_head(run):
-    module = rebuild_network(run("new-filter").path)
+    module = module_in(run("new-filter").path)
     assert module.compute_values({"obs": torch.ones(2, 3)}).shape == (2,)
 
 

@@ -20,7 +20,8 @@ from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.reading import eras, settings
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
-from rllib_ckpt.reading.view import DEFAULT_ID, Module
+from rllib_ckpt.reading.view import Module
+from rllib_ckpt.storage.names import DEFAULT_ID
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
 _DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}

@@ -15,8 +15,9 @@ from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.reading import settings
 from rllib_ckpt.reading.old_stack import spec_fields
 from rllib_ckpt.reading.records import name_of, short_name
-from rllib_ckpt.reading.view import DEFAULT_ID, Module
+from rllib_ckpt.reading.view import Module
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.storage.names import DEFAULT_ID
 
 _NOT_PER_POLICY = ("policies", "policy_mapping_fn", "policies_to_train", "evaluation_config")
 # State that tells an optimizer from outside torch, should the file not name it.

@@ -12,11 +12,10 @@ from rllib_ckpt.api.resuming.job import Job, records_in
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.reading import eras, new_stack
 from rllib_ckpt.reading.records import fields_of, short_name
-from rllib_ckpt.reading.view import Module
+from rllib_ckpt.reading.view import Module, with_later_constants
 from rllib_ckpt.rllib import buffers
-from rllib_ckpt.rllib.kept import KEY
+from rllib_ckpt.storage.names import KEY, is_state_file
 
-_STATE_FILE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck)")
 # Keys of a state that hold a setting, and that setting.
 _SETTINGS = {
     "policy_mapping_fn": "policy_mapping_fn",
@@ -32,7 +31,7 @@ _RATE = re.compile(r"(\w+_)?lr(_schedule)?|optimization")
 def can_restore(job: Job) -> bool:
     """Whether plain pickle reads every state here, and no override is lost to one of them."""
     folder = job.checkpoint.folder
-    states = [folder[name] for name in folder.sizes if _STATE_FILE.fullmatch(name)]
+    states = [folder[name] for name in folder.sizes if is_state_file(name)]
     is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
     is_ours = KEY in job.checkpoint.state  # ours know which settings have changed
     clashes = any(_RATE.fullmatch(key) or key in _SETTINGS.values() for key in job.overrides)
@@ -200,7 +199,7 @@ def _saved_tree(job: Job) -> dict[str, Any]:
     """The files as the one dict that `get_state` gave."""
     folder = job.checkpoint.folder
     state: dict[str, Any] = {}
-    for name in filter(_STATE_FILE.fullmatch, folder.sizes):
+    for name in filter(is_state_file, folder.sizes):
         level = state
         for part in filter(None, posixpath.dirname(name).split("/")):
             level = level.setdefault(part, {})
@@ -211,9 +210,8 @@ def _saved_tree(job: Job) -> dict[str, Any]:
 def _upgraded_tree(job: Job, algorithm: Any) -> dict[str, Any]:
     checkpoint = job.checkpoint
     live = algorithm.learner_group.get_weights()
-    # RLlib has added constants to its modules over time. They come from the config.
     weights = {
-        key: {n: v for n, v in live.get(key, {}).items() if n.endswith("_const")} | module.weights
+        key: with_later_constants(module.weights, live.get(key, {}))
         for key, module in checkpoint.modules.items()
     }
     steps = checkpoint.counters.get("num_env_steps_sampled", 0)

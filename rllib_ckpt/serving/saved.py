@@ -1,0 +1,26 @@
+"""A saved network's spaces and weights, on either API stack."""
+
+from typing import Any
+
+from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.reading.view import Checkpoint, Module, with_later_constants
+from rllib_ckpt.serving.classes import real
+from rllib_ckpt.state.weights import check_weights, load_weights
+
+
+def spaces_of(checkpoint: Checkpoint, saved: Module) -> tuple[Any, Any]:
+    if saved.observation_space is None or saved.action_space is None:
+        raise UsageError(
+            f"{printable(checkpoint.folder.location)} does not hold the env's spaces. Pass "
+            "config={'observation_space': ..., 'action_space': ...}."
+        )
+    return real((saved.observation_space, saved.action_space), "space", checkpoint)
+
+
+def fill(checkpoint: Checkpoint, network: Any, weights: dict[str, Any]) -> None:
+    """With all of the weights and no others, unlike RLlib."""
+    built = network.state_dict()
+    weights = with_later_constants(weights, built)
+    advice = "Pass the model settings that it was trained with as config={...}."
+    check_weights(built, weights, f"the network of {checkpoint.folder.location}", advice)
+    load_weights(network, weights)
