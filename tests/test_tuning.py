@@ -13,10 +13,10 @@ import pytest
 import torch
 from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.tune.schedulers import PopulationBasedTraining
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 import rllib_ckpt as rc
+from rllib_ckpt.cli.pbt import Scheduler
 from tests.configs import STACKS, optimizer_of, runner_weights, same, tiny, weights_of
 from tests.verification import faults
 
@@ -57,6 +57,7 @@ class Mishap(RLlibCallback):
         if algorithm.iteration == 3 and not mark.exists():
             mark.write_text(str(os.getpid()))
             if mark.name == "crash":
+                algorithm.save()  # one that Tune's driver does not hear of, as happens under PBT
                 os._exit(1)
             time.sleep(600)
 
@@ -77,6 +78,7 @@ def test_max_failures_goes_on_exactly(build, stack, tmp_path, capsys):
     saved = [check["iteration"] for check in trial["checks"] if check["kind"] == "saved"]
     assert trial["ok"] and saved == [1, 2, 3, 4] and "Checkpoint checks" in capsys.readouterr().out
     assert "checkpoint_check/ok" in result.metrics_dataframe
+    assert len(rc.verify(result.path).checkpoints) == 5  # none was written over
 
 
 def run_experiment(stack, folder):
@@ -132,7 +134,7 @@ class Witness(RLlibCallback):
 )
 def test_pbt_exploits_the_weights_and_explores_the_lr(cluster, stack, reuse, tmp_path):
     config = tiny("PPO", stack, "eval", custom_folder=str(tmp_path)).callbacks(Witness)
-    scheduler = PopulationBasedTraining(
+    scheduler = Scheduler(
         "training_iteration",
         perturbation_interval=2,
         quantile_fraction=0.5,
@@ -144,15 +146,48 @@ def test_pbt_exploits_the_weights_and_explores_the_lr(cluster, stack, reuse, tmp
     space = {"gamma": tune.grid_search([0.5, 0.9])}
     results = tuner(rc.enable(config, verify_every=0), tmp_path, 3, options, space).fit()
     assert not results.errors
-    if reuse and not (tmp_path / "1-3.pt").exists():
-        seen = sorted(file.stem for file in tmp_path.glob("*.pt"))
-        pytest.xfail(f"rare, cause unknown: the exploiting trial has no iteration 3 in {seen}")
     donor, own, exploiter = (torch.load(tmp_path / f"{name}.pt") for name in ("0-2", "1-2", "1-3"))
     loaded = exploiter["loaded"]
     assert same(loaded["weights"], donor["weights"]) and not same(own["weights"], donor["weights"])
     assert len(loaded["acting"]) == 2
     assert all(torch.equal(v, donor["weights"][k]) for w in loaded["acting"] for k, v in w.items())
     assert loaded["lrs"][0] == exploiter["lr"] == 0.125
+
+
+class ExploitedWhileSaving(tune.Trainable):
+    """The better trial reports its second iteration while the other is saving its own."""
+
+    def step(self):
+        saving = Path(self.config["mark"])
+        while self.config["score"] and self.iteration == 1 and not saving.exists():
+            time.sleep(0.05)
+        return {"score": self.config["score"]}
+
+    def save_checkpoint(self, folder):
+        if not self.config["score"] and self.iteration == 2:
+            Path(self.config["mark"]).touch()
+            time.sleep(3)
+        return {"iteration": self.iteration}
+
+    def load_checkpoint(self, state):
+        pass
+
+
+@slow
+def test_a_trial_that_is_exploited_during_its_save_runs_to_the_end(cluster, tmp_path):
+    scheduler = Scheduler("training_iteration", "score", "max", 2, 0, {"lr": [1]}, 0.5, synch=True)
+    results = tune.Tuner(
+        ExploitedWhileSaving,
+        param_space={"score": tune.grid_search([0, 1]), "mark": str(tmp_path / "saving")},
+        tune_config=tune.TuneConfig(scheduler=scheduler),
+        run_config=tune.RunConfig(
+            storage_path=str(tmp_path),
+            stop={"training_iteration": 4},
+            checkpoint_config=tune.CheckpointConfig(checkpoint_frequency=1),
+            verbose=0,
+        ),
+    ).fit()
+    assert [result.metrics["training_iteration"] for result in results] == [4, 4]
 
 
 @pytest.mark.parametrize("stack", STACKS)

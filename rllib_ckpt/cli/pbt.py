@@ -20,6 +20,14 @@ class _Progress(tune.Callback):
         console.print(line(result, f"{trial.trial_id}  "))
 
 
+class Scheduler(PopulationBasedTraining):
+    """Stock's ends a trial early, without an error, if it is exploited in the middle of a save."""
+
+    def _exploit(self, tune_controller: Any, trial: Any, trial_to_clone: Any) -> None:
+        trial.temporary_state.saving_to = None  # or Tune notes "stop after the next save"
+        super()._exploit(tune_controller, trial, trial_to_clone)
+
+
 def starting_point(folder: Location, resume: bool) -> Location | None:
     started = tune.Tuner.can_restore(folder.path, folder.fs)
     if started and not resume:
@@ -53,7 +61,7 @@ def _tuner(config: Any, run: dict[str, Any], folder: Location, start: Location |
         )
     space = config.to_dict()
     space.update({key: tune.choice(values) for key, values in pbt["mutations"].items()})
-    scheduler = PopulationBasedTraining(
+    scheduler = Scheduler(
         time_attr="training_iteration",
         perturbation_interval=pbt["perturbation_interval"],
         hyperparam_mutations=pbt["mutations"],

@@ -18,7 +18,7 @@ from rllib_ckpt.rllib import buffers, compat, pickling, remote, runners
 from rllib_ckpt.rllib.snapshot import stack_of
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.storage import commit, manifest
+from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
@@ -100,6 +100,7 @@ def save_under_tune(algorithm: Any, checkpoint_dir: Any) -> Any:
         save_with_overrides(algorithm, local, durable=False)
         hooks = [getattr(each, "_check_saved", None) for each in runners.callbacks_of(algorithm)]
         checks = [hook(algorithm, local.path) for hook in hooks if hook]
+        _skip_stored_numbers(algorithm._storage)
         result = algorithm._report_class_trainable_checkpoint(local.path, None)
     stored = locate(result.checkpoint)
     if manifest.check(stored) is None:
@@ -107,6 +108,20 @@ def save_under_tune(algorithm: Any, checkpoint_dir: Any) -> Any:
     for check in filter(None, checks):
         result.metrics[SAVED_CHECK] = check
     return result
+
+
+def _skip_stored_numbers(storage: Any) -> None:
+    """Tune numbers a restarted trial's checkpoints on from the last save that its driver heard of.
+
+    It would write over a later one, which under PBT another trial may be about to load.
+    """
+    compat.require(storage, "current_checkpoint_index")
+    trial = locate(storage.trial_fs_path, storage.storage_filesystem)
+    for entry in trial.entries():
+        if (number := finding.number_of(entry.base_name)) > storage.current_checkpoint_index:
+            with contextlib.suppress(CheckpointError):  # a partial one is best replaced
+                finding.require_good(trial / entry.base_name)
+                storage.current_checkpoint_index = number
 
 
 def _write(algorithm: Any, sink: Sink, state: dict[str, Any] | None) -> dict[str, Any]:

@@ -90,6 +90,11 @@ def require_good(folder: Location) -> None:
         raise CheckpointError(f"{folder} has NaN or Inf in {stated['non_finite'][0]}.")
 
 
+def number_of(name: str) -> int:
+    """The number in a name like `checkpoint_000012`, or -1."""
+    return int(match[1]) if (match := _NUMBERED.fullmatch(name)) else -1
+
+
 def _holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
     return any(p.fullmatch(entry.base_name) for entry in folder.entries() for p in patterns)
 
@@ -131,6 +136,5 @@ def _is_rllib_file(name: str) -> bool:
 
 def _age(folder: Location) -> tuple[int, int]:
     """Tune's own numbering where there is one: under PBT the iteration can go backwards."""
-    number = _NUMBERED.fullmatch(folder.name)
     times = [entry.mtime_ns or 0 for entry in folder.entries()]
-    return int(number[1]) if number else -1, max(times, default=0)
+    return number_of(folder.name), max(times, default=0)
