@@ -90,12 +90,18 @@ def why_not_saveable(runner: Any, outside: dict[str, Any]) -> str | None:
 
 def refuse_unreachable_state(runner: Any) -> None:
     vector = vector_of(runner)
-    if isinstance(vector, gym.vector.AsyncVectorEnv) and any(
-        vector.call("has_wrapper_attr", DECLARATION)
-    ):
+    if isinstance(vector, gym.vector.AsyncVectorEnv):
+        declares = any(vector.call("has_wrapper_attr", DECLARATION))
+        setting = "gym_env_vectorize_mode='sync'"
+    elif compat.is_a(vector, "RemoteBaseEnv"):
+        declares = any(hasattr(layer, DECLARATION) for layer in layers(runner.env))
+        setting = "remote_worker_envs=False"
+    else:
+        return
+    if declares:
         raise UsageError(
             f"The env has `{DECLARATION}`, which cannot be saved from another process. "
-            "Use gym_env_vectorize_mode='sync'."
+            f"Use {setting}."
         )
 
 

@@ -108,11 +108,9 @@ def set_runner(runner: Any, state: dict[str, Any]) -> str | None:
         limit = "the envs and episodes were pickled by another version of Python or Ray"
     elif "flight" in state:
         try:
-            flight = pickling.loads(state["flight"], _outside(runner))
-        except Exception as error:
+            _land(runner, pickling.loads(state["flight"], _outside(runner)))
+        except Exception as error:  # too late to undo the restore, and all else is in place
             limit = f"the saved envs do not load ({error!r})"
-        else:
-            _land(runner, flight)
     if limit:
         restart_episodes(runner)
     if runner.worker_index:  # a local runner shares the Algorithm's

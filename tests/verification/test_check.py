@@ -7,6 +7,7 @@ import gymnasium as gym
 import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
+from ray import tune
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -264,3 +265,10 @@ def test_declared_state_that_cannot_be_kept_is_loud(build, tmp_path, said):
     )
     with pytest.raises(rc.CheckpointError, match="another process"):
         build(tiny(gym_env_vectorize_mode=gym.VectorizeMode.ASYNC).environment(Levels))
+
+
+def test_declared_state_in_the_old_stacks_remote_envs_is_refused(build, cluster):
+    tune.register_env("levels", Levels)  # given the class, stock asks for the old `gym` package
+    config = tiny("PPO", "old", remote_worker_envs=True, num_envs_per_env_runner=2)
+    with pytest.raises(rc.CheckpointError, match="remote_worker_envs=False"):
+        build(config.environment("levels"))
