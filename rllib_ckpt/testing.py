@@ -33,6 +33,7 @@ from rllib_ckpt.verification.sides import Live
 __all__ = ["assert_pinned_actions", "assert_resumes_exactly", "assert_round_trip"]
 
 _PINNED_STEPS = 32
+_TOLERANCE = 1e-4  # of an action, relative above 1
 
 
 def assert_round_trip(x: Any) -> None:
@@ -86,6 +87,7 @@ def assert_pinned_actions(
     pin: str | os.PathLike[str],
     *,
     policy_id: str | None = None,
+    agent_id: Any = None,
     observations: Iterable[Any] | None = None,
     trusted: bool = False,
 ) -> None:
@@ -97,7 +99,7 @@ def assert_pinned_actions(
     discrete action.
     """
     __tracebackhide__ = True
-    policy, file = load_policy(checkpoint, policy_id, trusted=trusted), Path(pin)
+    policy, file = load_policy(checkpoint, policy_id, trusted=trusted, agent_id=agent_id), Path(pin)
     space = copy.deepcopy(policy.observation_space)
     space.seed(0)
     if file.exists():
@@ -113,7 +115,8 @@ def assert_pinned_actions(
         raise AssertionError(f"Recorded {len(actions)} actions in {file}. Commit it and run again.")
     report = verify(checkpoint, trusted=trusted)
     then, now = ([list(map(np.array, step)) for step in a] for a in (pinned["actions"], actions))
-    report.differences += compare(then, now, ("actions",), tolerance=1e-4)
+    found = compare(then, now, ("actions",), _TOLERANCE)
+    report.differences += [d for d in found if d.size is None or not d.size <= _TOLERANCE]
     if not report.ok:
         raise AssertionError(f"The checkpoint no longer acts as pinned in {file}.\n{report}")
 

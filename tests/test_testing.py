@@ -70,6 +70,10 @@ def test_pinned_actions(build, stack, features, tmp_path):
     assert_pinned_actions(checkpoint, pin)
     pinned = json.loads(pin.read_text())
     action = pinned["actions"][5][0]
+    if "box" in features:  # another machine's rounding, which is large beside an action near 0
+        pinned["actions"][5][0] = [action[0] + 5e-5]
+        pin.write_text(json.dumps(pinned))
+        assert_pinned_actions(checkpoint, pin)
     pinned["actions"][5][0] = [action[0] + 0.01] if "box" in features else 1 - action
     pin.write_text(json.dumps(pinned))
     with pytest.raises(AssertionError, match="actions/5"):

@@ -5,10 +5,13 @@ import dataclasses
 import importlib
 import inspect
 import io
+import os
 import pkgutil
+import sys
 from typing import Any
 
 import gymnasium as gym
+import ray
 import torch
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.models.catalog import MODEL_DEFAULTS
@@ -18,16 +21,18 @@ from ray.rllib.utils import force_list
 from rllib_ckpt.api.enable import enable
 from rllib_ckpt.cli.runfile import BadSetting, checked, nearest
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.settings import is_deprecated
 from rllib_ckpt.rllib import classes, compat
 
 _ALIASES = {"lambda_": "lambda", "input_": "input", "framework_str": "framework"}
 _ALIASES |= {f"_{name}": name for name in ("model_config", "train_batch_size_per_learner")}
-_DEPRECATED = -1
 _ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
 
 
 def build(run: dict[str, Any], path: str) -> Any:
     new = run["api_stack"] == "new"
+    if not hasattr(classes, run["algorithm"]):
+        raise BadSetting(f"{path}: algorithm", f"Ray {ray.__version__} has no {run['algorithm']}.")
     config = getattr(classes, run["algorithm"]).get_default_config()
     config.api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
     config.environment(_env(run["env"], f"{path}: env"))
@@ -54,7 +59,7 @@ def build(run: dict[str, Any], path: str) -> Any:
 
 def _settings(given: dict[str, Any], config: Any, prefix: str) -> dict[str, Any]:
     defaults = {_ALIASES.get(key, key): value for key, value in vars(config).items()}
-    defaults = {key: value for key, value in defaults.items() if value != _DEPRECATED}
+    defaults = {key: value for key, value in defaults.items() if not is_deprecated(value)}
     defaults = {k: v for k, v in defaults.items() if not k.startswith("_") or k in given}
     defaults |= {"lambda_": defaults["lambda"]} if "lambda" in defaults else {}
     settings = checked(given, defaults, prefix)
@@ -64,6 +69,9 @@ def _settings(given: dict[str, Any], config: Any, prefix: str) -> dict[str, Any]
         raise BadSetting(prefix + wrong, f"this API stack ignores it. Did you mean {right!r}?")
     if new and settings.get("observation_filter", "NoFilter") != "NoFilter":
         raise BadSetting(prefix + "observation_filter", "only the old API stack reads it.")
+    if new and "train_batch_size" in settings and config._train_batch_size_per_learner:
+        problem = "this algorithm ignores it. Did you mean 'train_batch_size_per_learner'?"
+        raise BadSetting(prefix + "train_batch_size", problem)
     if right in settings:
         known = dataclasses.asdict(DefaultModelConfig()) if new else MODEL_DEFAULTS
         settings[right] = checked(settings[right], known, f"{prefix}{right}.")
@@ -87,9 +95,13 @@ def _env(name: str, where: str) -> Any:
     """A Gymnasium id, or the import path of a class."""
     if name in gym.registry or ":" in name:
         return name
-    with contextlib.suppress(ImportError, AttributeError, ValueError):
-        if isinstance(found := pkgutil.resolve_name(name), type):
-            return found
+    if "." in name:
+        sys.path.append(os.getcwd())  # as for a script that lies there
+        try:
+            if isinstance(found := pkgutil.resolve_name(":".join(name.rsplit(".", 1))), type):
+                return found
+        except (ImportError, AttributeError, ValueError) as error:
+            raise BadSetting(where, f"{name} does not import ({error}).") from error
     raise BadSetting(where, f"there is no env {name!r}. {nearest(name, gym.registry)}")
 
 

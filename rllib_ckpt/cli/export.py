@@ -53,19 +53,23 @@ def command(
 
 def _export_checkpoint(path: str, out: Path, trusted: bool) -> list[str]:
     from rllib_ckpt.api.load_algorithm import load_algorithm
+    from rllib_ckpt.api.resuming.config import is_outdated
     from rllib_ckpt.api.resuming.job import Job
     from rllib_ckpt.reading.eras import read_checkpoint
     from rllib_ckpt.serving.plain import export_plain
 
     checkpoint = read_checkpoint(path, trusted=trusted, optimizers=False)
-    if Job(checkpoint, {}).is_current:
+    if not is_outdated(Job(checkpoint, {})):
         return export_plain(checkpoint, out)
     if not trusted:
         raise UsageError(
-            f"{path} is not a whole checkpoint of a recent Ray. To convert it, its algorithm has "
+            f"The installed RLlib cannot open {path} as it is. To convert it, its algorithm has "
             "to be built, which runs its code: pass --trusted if you trust it."
         )
-    algorithm = load_algorithm(path)
+    try:
+        algorithm = load_algorithm(path)
+    except UsageError as error:  # it asks for an override, which this command cannot pass
+        raise UsageError(f"{error} Do so in `load_algorithm`, save, and export that.") from error
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
         try:
             algorithm.save(folder)

@@ -1,5 +1,6 @@
 """Population based training for `rllib-ckpt train`."""
 
+import os
 import signal
 import threading
 from typing import Any
@@ -47,6 +48,7 @@ def train(
     if stop.is_set():
         return
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Tune saves its state on Ctrl-C
+    os.environ.setdefault("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")  # as for `require_attrs`
     results = _tuner(config, run, folder, start).fit()
     for error in results.errors:
         raise CheckpointError(f"A trial failed: {getattr(error, 'cause', error)}")
@@ -56,9 +58,13 @@ def train(
 def _tuner(config: Any, run: dict[str, Any], folder: Location, start: Location | None) -> Any:
     pbt = run["pbt"]
     if start is not None:
-        return tune.Tuner.restore(
+        tuner: Any = tune.Tuner.restore(
             folder.path, config.algo_class, resume_errored=True, storage_filesystem=folder.fs
         )
+        last = tuner._local_tuner.get_run_config().stop["training_iteration"]
+        if last != run["iterations"]:
+            raise UsageError(f"Tune cannot move the end of a PBT run. Give --iterations {last}.")
+        return tuner
     space = config.to_dict()
     space.update({key: tune.choice(values) for key, values in pbt["mutations"].items()})
     scheduler = Scheduler(

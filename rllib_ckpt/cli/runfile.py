@@ -53,6 +53,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     },
 }
 _POSITIVE = re.compile(r"iterations|checkpoint_every|trials|perturbation_interval|.*batch_size.*")
+_REAL = ("clip_rewards",)  # RLlib ignores an int
 _SIGNED = re.compile(r"seed|v_m(in|ax)|target_entropy|.*bias.*")
 
 
@@ -114,18 +115,23 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
     if isinstance(value, list) and key.endswith("hiddens"):
         value = [_number(size) if isinstance(size, str) else size for size in value]
     counts = _POSITIVE.fullmatch(key) or key.startswith("num_") or key == "verify_every"
-    if type(value) is float and value.is_integer() and (type(default) is not float or counts):
+    is_real = (type(default) is float and not counts) or key in _REAL
+    if type(value) is float and value.is_integer() and not is_real:
         value = int(value)  # as in 1e5
+    elif type(value) is int and key in _REAL:
+        value = float(value)
+    elif type(value) is list and key == "n_step":
+        return tuple(value)  # a range, which RLlib tells by its type
     kinds: tuple[type, ...] = () if default is None else (type(default),)
     expected = {bool: "true or false", dict: "keys and values", list: "a list"}.get(type(default))
-    if key in ("lr", "seed") or numeric:
+    if key in ("lr", "seed", "epsilon") or numeric:
         # A schedule is a list, and many numbers have a None or an "auto".
         kinds, expected = (int, float, list, type(None)), "a number"
         if key in {**_DEFAULTS, **_ENABLE, **_PBT}:
             kinds, expected = (int,), "a whole number"
         elif counts and "gpus" not in key and "cpus" not in key:
             kinds, expected = (int, type(None)), "a whole number"
-    if isinstance(default, list | tuple):
+    elif isinstance(default, list | tuple):
         kinds, expected = (list, type(None), int if key == "n_step" else list), "a list"
     if type(default) is str and key not in {**_DEFAULTS, **_OPTIONAL} and not numeric:
         kinds = ()

@@ -125,6 +125,8 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in changes.items():
         old = merged.get(key)
+        if key == "_model_config":  # which may be RLlib's dataclass
+            old = fields_of(old)
         both = isinstance(old, dict) and isinstance(value, dict)
         if both and key != "policies" and not _changes_type(old, value):  # type: ignore[arg-type]
             value = merge(old, value)  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 """Writing a checkpoint's policy in a format that other programs run."""
 
 import importlib.util
+import itertools
 import os
 import tempfile
 from collections.abc import Callable
@@ -10,10 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 import tree
+from gymnasium import spaces
 
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.serving.networks import choose
+from rllib_ckpt.serving.observations import fits
+from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.serving.ops import NotExportable
 from rllib_ckpt.serving.policy import load_actor
 from rllib_ckpt.serving.program import Program, Runner, quiet
@@ -69,8 +73,21 @@ def _write_program(
         f"outputs: {', '.join(program.output_names)}",
         *["Start each episode with zero state; feed state_out_N back as state_in_N."]
         * bool(program.state),
+        *_assumed_order(program.actor),
         f"Compared with load_policy: largest difference {difference:.1e}.",
     ]
+
+
+def _assumed_order(actor: Any) -> list[str]:
+    """The old stack joins an OrderedDict's values in the env's order, which no checkpoint has."""
+    space = actor.observation_space
+    if not isinstance(actor, OldStackActor) or not isinstance(space, spaces.Dict):
+        return []
+    keys = sorted(space.spaces) if actor.keys_sorted else list(space.spaces)
+    note = (
+        f"If your env returns an OrderedDict, feed its values by position and not by key: {keys}."
+    )
+    return [note] * any(fits(*pair) for pair in itertools.combinations(space.values(), 2))
 
 
 def _write_pt2(program: Program, file: Path) -> Runner:

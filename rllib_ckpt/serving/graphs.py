@@ -79,9 +79,9 @@ def _new_step(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
     for kind, connector in _kinds(actor.module_to_env.connectors):
         if kind != "NormalizeAndClipActions":
             raise _unknown(connector)
-        if connector.normalize_actions or connector.clip_actions:
-            fit = ops.unsquash if connector.normalize_actions else ops.clip
-            actions = fit(actions, actor.action_space)
+    for connector in actor.scaling:
+        fit = ops.unsquash if connector.normalize_actions else ops.clip
+        actions = fit(actions, actor.action_space)
     return actions
 
 
@@ -90,7 +90,8 @@ def _flatten(connector: Any, obs: Any, space: Any, agent_id: Any) -> Any:
         return obs
     parts = tree.map_structure(ops.flat, obs, ops.leaves(space))
     if isinstance(parts, dict):
-        parts = {key: part for key, part in parts.items() if key not in connector._keys_to_remove}
+        removed = getattr(connector, "_keys_to_remove", ())  # which Ray 2.49 lacks
+        parts = {key: part for key, part in parts.items() if key not in removed}
     return torch.cat(tree.flatten(parts), 1)
 
 

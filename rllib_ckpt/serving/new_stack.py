@@ -59,7 +59,8 @@ class NewStackActor:
         self._last: dict[int, tuple[Any, dict]] = {}  # each row's action and other outputs
         self._shared: dict[str, Any] = {}
         scaling = self.module_to_env[NormalizeAndClipActions]
-        self._scaling = [each for each in scaling if each.normalize_actions or each.clip_actions]
+        # Each starts from the module's actions, so only the last one counts.
+        self.scaling = [c for c in scaling if c.normalize_actions or c.clip_actions][-1:]
 
     def own(self, by_agent: Any) -> Any:
         """The part of a space or of the env's data that is this agent's."""
@@ -117,7 +118,7 @@ class NewStackActor:
             states = unbatch(convert_to_numpy(state)) if state else None
             for row, action in enumerate(unbatch(tree.map_structure(np.copy, actions))):
                 self._last[row] = action, {Columns.STATE_OUT: states[row]} if states else {}
-        for connector in self._scaling:
+        for connector in self.scaling:
             fit = unsquash_action if connector.normalize_actions else clip_action
             actions = fit(actions, self.own(connector._action_space_struct))
         return list(actions) if isinstance(actions, np.ndarray) else unbatch(actions)

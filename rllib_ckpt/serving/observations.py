@@ -1,7 +1,7 @@
 """Checking what the caller passes against the env's observation space."""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,9 @@ def conform(obs: Any, space: Space, where: str = "obs") -> Any:
             found = f"has the keys {list(obs)}" if isinstance(obs, Mapping) else _kind(obs)
             raise _wrong(where, found, f"a dict with the keys {list(space.spaces)}")
         # The old stack flattens an OrderedDict in its own order, and any other dict sorted.
-        kind = OrderedDict if type(obs) is OrderedDict and [*obs] == [*space.spaces] else dict
-        return kind((k, conform(obs[k], sub, f"{where}[{k!r}]")) for k, sub in space.items())
+        is_ordered = isinstance(obs, OrderedDict) and order_fits(space, obs)
+        kind, keys = (OrderedDict, obs) if is_ordered else (dict, space.spaces)
+        return kind((key, conform(obs[key], space[key], f"{where}[{key!r}]")) for key in keys)
     if isinstance(space, spaces.Tuple):
         if not isinstance(obs, tuple | list) or len(obs) != len(space):
             found = f"has {len(obs)} items" if isinstance(obs, tuple | list) else _kind(obs)
@@ -48,10 +49,22 @@ def split(batch: Any) -> list[Any]:
         rows = zip(*columns, strict=True)
         if isinstance(batch, tuple):
             return list(rows)
-        return [dict(zip(batch, row, strict=True)) for row in rows]
+        kind = OrderedDict if isinstance(batch, OrderedDict) else dict
+        return [kind(zip(batch, row, strict=True)) for row in rows]
     if not (isinstance(batch, list) or np.ndim(batch)) or not len(batch):
         raise _wrong("obs", "has no rows", "one row per episode")
     return list(batch)
+
+
+def order_fits(space: spaces.Dict, keys: Iterable[Any]) -> bool:
+    """The old stack pairs a dict's values with the subspaces by position, and not by key."""
+    return all(map(fits, space.values(), (space[key] for key in keys)))
+
+
+def fits(slot: Space, given: Space) -> bool:
+    if isinstance(slot, spaces.Box) and given.shape is not None:
+        return bool(np.prod(slot.shape) == np.prod(given.shape))
+    return slot == given
 
 
 def _array(obs: Any, space: Space, where: str) -> Any:

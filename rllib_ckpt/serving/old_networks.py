@@ -45,7 +45,7 @@ def build_policy(checkpoint: Checkpoint, policy_id: str, to_act: bool) -> Any:
         flatten = get_preprocessor(observations, include_multi_binary=_has_plain_net(saved))
         observations = flatten(observations, config["model"]).observation_space
     if config["model"]["lstm_use_prev_action"]:
-        actions = _with_python_sizes(copy.deepcopy(actions))
+        actions = with_python_sizes(copy.deepcopy(actions))
     policy = cls(observations, actions, config)
     # Compiling a model puts a prefix on its names.
     weights = {key.removeprefix("_orig_mod."): value for key, value in saved.weights.items()}
@@ -70,7 +70,7 @@ def _has_plain_net(saved: Module) -> bool:
     return any("_hidden_layers." in key and "flatten" not in key for key in saved.weights)
 
 
-def _with_python_sizes(space: Any) -> Any:
+def with_python_sizes(space: Any) -> Any:
     """RLlib adds these up to the size of its LSTM, and today's torch refuses a numpy integer."""
     if isinstance(space, spaces.Discrete):
         space.n = int(space.n)  # type: ignore[assignment]
@@ -78,7 +78,7 @@ def _with_python_sizes(space: Any) -> Any:
         space.nvec = space.nvec.astype(object)
     elif isinstance(space, spaces.Dict | spaces.Tuple):
         for part in space.values() if isinstance(space, spaces.Dict) else space:
-            _with_python_sizes(part)
+            with_python_sizes(part)
     return space
 
 

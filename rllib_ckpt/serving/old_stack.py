@@ -5,7 +5,6 @@ from collections import OrderedDict
 from operator import itemgetter
 from typing import Any
 
-import numpy as np
 import tree
 from gymnasium import spaces
 from ray.rllib.connectors.agent.mean_std_filter import MeanStdObservationFilterAgentConnector
@@ -22,6 +21,7 @@ from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.filters import frozen_filter
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding
+from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.old_networks import is_preprocessed
 from rllib_ckpt.serving.saved import spaces_of
 from rllib_ckpt.state.devices import to_device
@@ -181,14 +181,7 @@ def _sorting_fits(space: Any) -> bool:
         return all(map(_sorting_fits, space))
     if not isinstance(space, spaces.Dict):
         return True
-    pairs = zip(space.values(), (space[key] for key in sorted(space.spaces)), strict=True)
-    return all(_fits(part, other) and _sorting_fits(part) for part, other in pairs)
-
-
-def _fits(slot: Any, given: Any) -> bool:
-    if isinstance(slot, spaces.Box) and given.shape is not None:
-        return np.prod(slot.shape) == np.prod(given.shape)
-    return slot == given
+    return order_fits(space, sorted(space.spaces)) and all(map(_sorting_fits, space.values()))
 
 
 def _ordered(obs: Any) -> Any:

@@ -24,6 +24,7 @@ _DEFAULTS = {
         NormalizeAndClipActions ListifyDataForVectorEnv""",
 }
 _SCALING = {"normalize_actions": True, "clip_actions": False}
+_ASSUMED = {f"_{_TO_MODULE}": f"no {_TO_MODULE}", "normalize_actions": "normalize_actions=True"}
 
 
 def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
@@ -42,10 +43,11 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
                 pipeline.connectors = _default_connectors(checkpoint, pipeline)
             saved = pipeline
         pipelines.append(saved)
-    if checkpoint.era == "one module" and not config:
+    open_points = [text for key, text in _ASSUMED.items() if key not in config]
+    if checkpoint.era == "one module" and open_points:
         checkpoint.assumed.append(
-            "it is a module without its connectors, so these were assumed: no "
-            "env_to_module_connector, normalize_actions=True"
+            "it is a module without its connectors, so these were assumed: "
+            + ", ".join(open_points)
         )
     if module.filter:  # the first releases of this stack still had the old filter
         filtered = Connector(MeanStdFilter, (), {}, module.filter)
@@ -61,16 +63,13 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Any) -> Any:
     if not all(is_rllibs(name_of(cls)) or not isinstance(cls, type) for cls in classes):
         from_config = _try_config(checkpoint, saved, device)
 
-    # What the checkpoint has for these is code, a device that may be absent, or stale.
+    # What the checkpoint has for these is code, or a device that may be absent.
     changes = {
         "AgentToModuleMapping": {
             "rl_module_specs": set(getattr(inputs[0], "spaces", ())),  # it then maps no spaces
             "agent_to_module_mapping_fn": None,
         },
         "NumpyToTensor": {"device": device, "pin_memory": False},
-        "NormalizeAndClipActions": {
-            key: checkpoint.config.get(key, default) for key, default in _SCALING.items()
-        },
     }
     connectors = []
     for each, cls in zip(listed, classes, strict=True):
@@ -82,6 +81,8 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Any) -> Any:
         elif is_rllibs(name_of(cls)):
             known = inspect.signature(cls).parameters
             kwargs = each.kwargs | changes.get(cls.__name__, {})
+            if cls.__name__ == "NormalizeAndClipActions":
+                kwargs |= _scaling(checkpoint, each.kwargs)
             kwargs = {key: value for key, value in kwargs.items() if key in known}
             connectors.append(cls(**real(kwargs, f"{cls.__name__}'s setting", checkpoint)))
         else:
@@ -93,6 +94,16 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Any) -> Any:
         pairs = [(c, e) for c, e in zip(connectors, listed, strict=True) if short_name(c) == name]
         _restore(checkpoint, _name(saved), pairs)
     return pipeline
+
+
+def _scaling(checkpoint: Checkpoint, recorded: dict[str, Any]) -> dict[str, Any]:
+    """The config's word counts where the connector recorded none, or the caller changed it."""
+    now, saved = checkpoint.config, checkpoint.saved_config
+    return {
+        key: now.get(key, default)
+        for key, default in _SCALING.items()
+        if key not in recorded or now.get(key) != saved.get(key)
+    }
 
 
 def _name(pipeline: Pipeline) -> str:

@@ -1,5 +1,6 @@
 """A copy of a checkpoint that stock RLlib opens where this package is not installed."""
 
+import importlib
 import os
 import tempfile
 from pathlib import Path
@@ -25,6 +26,13 @@ from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, KEY, MANIFEST
 
 _BUFFERS = {f"{name}.pkl" for name in buffers.NAMES}
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
+# Code of ours that shapes the algorithm and needs only RLlib, so the copy can carry it.
+_BY_VALUE = {
+    "LearnerWithOptimizer": "rllib_ckpt.cli.configuring",
+    "PolicyWithOptimizer": "rllib_ckpt.cli.configuring",
+    "JointCriticCatalog": "rllib_ckpt.api.resuming.joint_critic",
+    "make_connectors": "rllib_ckpt.api.resuming.config",
+}
 _LEFT_OUT = (
     "Left out, as stock RLlib has no place for them: checksums, a replay buffer, and state that "
     "stock does not save, such as KL coefficients."
@@ -79,7 +87,8 @@ def _without_us(part: Any, file: str) -> Any:
         # A mixin has no stock class, and the callback's is already below the user's.
         others = [base for base in stock if base is not None]
         others = [b for b in others if not _is_plain_callback(b)] or others
-        if args[3].get("__module__") == classes.__name__:  # the factory's, around the user's
+        is_factorys = args[3].get("__module__") == classes.__name__
+        if is_factorys and not any(_is_ours(b) and b.name in _BY_VALUE for b in bases):
             return _without_us(others[0], file)
         part.operands = part.operands[0], (*args[:2], tuple(others), *args[3:])
     elif _is_ours(part):
@@ -115,12 +124,23 @@ def _is_plain_callback(part: Any) -> bool:
 def _stock(ours: Name, file: str) -> Any:
     if ours.name == "VerifyCallback":
         return Name(*_CALLBACK)
+    if _BY_VALUE.get(ours.name) == ours.module:
+        return _by_value(ours)
     if ours.name.endswith("Mixin"):
         return None
     fitted = getattr(classes, ours.name, None)
     found = [cls for cls in getattr(fitted, "__mro__", ()) if compat.is_stock(cls)]
     # RLlib makes some policy classes in a function, so they can be pickled only by value.
     return verbatim.parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
+
+
+def _by_value(ours: Name) -> Any:
+    module = importlib.import_module(ours.module)
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return verbatim.parse(cloudpickle.dumps(getattr(module, ours.name)))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
 
 
 def _refuse(ours: Name, file: str) -> Any:

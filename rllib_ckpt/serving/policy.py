@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.spaces.space_utils import batch
 
 from rllib_ckpt.errors import UsageError, printable
 from rllib_ckpt.reading import settings
 from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.new_stack import NewStackActor
@@ -132,13 +134,15 @@ def load_actor(
     device = check_device(device)
     checkpoint = read_checkpoint(path, trusted=trusted, config=config, optimizers=False)
     policy_id = choose(checkpoint, policy_id)
+    given = settings.modernise(config)
+    _check_settings(checkpoint, given)
     actor: Actor
     if checkpoint.stack == "old":
         actor = OldStackActor(checkpoint, policy_id, device)
     else:
         kwargs = checkpoint.modules[policy_id].kwargs
-        if given := settings.modernise(config).get("_model_config"):
-            kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(given)
+        if model := given.get("_model_config"):
+            kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(model)
         actor = NewStackActor(checkpoint, policy_id, agent_id, device)
     if checkpoint.assumed:
         warnings.warn(
@@ -149,3 +153,24 @@ def load_actor(
             stacklevel=3,
         )
     return actor
+
+
+def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    """A setting that nothing reads would leave the caller with the actions it meant to change."""
+    is_new = checkpoint.stack == "new"
+    right, wrong = ("_model_config", "model") if is_new else ("model", "_model_config")
+    if given.get(wrong) and right not in given:
+        raise UsageError(
+            f"The {checkpoint.stack} API stack reads {right.strip('_')!r}, "
+            f"and not {wrong.strip('_')!r}."
+        )
+    known = {*checkpoint.saved_config, "policy_class"}
+    if given.keys() - known:
+        name = checkpoint.algorithm
+        known |= {*vars(ALGORITHMS[name if name in ALGORITHMS else "PPO"]()[1])}
+    # Not an error, since a whole config of an earlier release has such keys.
+    if unknown := sorted(map(str, given.keys() - known)):
+        warnings.warn(
+            printable(f"RLlib has no such settings, so they may do nothing: {', '.join(unknown)}."),
+            stacklevel=4,
+        )

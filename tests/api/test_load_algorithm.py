@@ -11,6 +11,7 @@ import torch
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.ppo import PPO, PPOConfig
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
 import rllib_ckpt as rc
@@ -82,6 +83,15 @@ def only_free(cpus):
         yield
     finally:
         ray.util.remove_placement_group(taken)
+
+
+@writers
+def test_a_model_setting_is_merged_into_a_saved_dataclass(tmp_path, ours):
+    model = DefaultModelConfig(fcnet_hiddens=[8], fcnet_activation="relu")
+    path = save(ppo(True).rl_module(model_config=model), tmp_path, ours)
+    with loaded(path, model_config={"max_seq_len": 10}) as (algorithm, _):
+        found = algorithm.get_module().model_config
+    assert (found["fcnet_activation"], found["max_seq_len"]) == ("relu", 10)
 
 
 def learned(path, algorithm):

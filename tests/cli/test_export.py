@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
-from rllib_ckpt.cli import main
+from rllib_ckpt.cli import configuring, main
 from rllib_ckpt.serving import ops
 from tests.serving import runs
 
@@ -69,6 +69,9 @@ for path, weights in pickle.load(sys.stdin.buffer):
     tree.map_structure(np.testing.assert_array_equal, dict(found), dict(weights))
     result = algo.train()
     assert result["training_iteration"] == 2 and result["mine"] == "kept", path
+    learner = algo.learner_group._learner if new else algo.get_policy()
+    optimizer = learner.get_optimizer("default_policy") if new else learner._optimizers[0]
+    assert algo.config.optimizer.get("class", "Adam").endswith(type(optimizer).__name__), path
     algo.stop()
 """
 
@@ -105,7 +108,7 @@ def test_onnx_holds_every_kind_of_step(run, tmp_path):
 def test_pt2_acts_as_the_evaluation_did_without_ray(run, tmp_path):
     names = ["new-dict", "new-pixels", "new-clipped", "new-shared", "new-rainbow", "new-sac"]
     names += ["new-own-module", "new-two-filters", "old-unflattened", "old-index", "old-clipped"]
-    names += ["old-attention", "old-team", "old-own-model"]
+    names += ["new-scaled-twice", "old-attention", "old-team", "old-own-model"]
     in_child(PLAY, [exported(run, name, tmp_path / f"{name}.pt2") for name in names])
 
 
@@ -114,6 +117,11 @@ def test_pt2_takes_obs_and_any_batch_size(run, tmp_path):
     module, policy = torch.export.load(file).module(), rc.load_policy(run("new-filter").path)
     for obs in [torch.randn(1, 3), torch.randn(50, 3)]:
         np.testing.assert_allclose(module(obs).detach(), policy.act_batch(obs), atol=1e-6)
+
+
+def test_an_order_of_keys_that_the_checkpoint_cannot_tell_is_said(run, tmp_path):
+    result = export(run("old-ordered").path, tmp_path / "policy.pt2")
+    assert "OrderedDict" in result.stdout and "['a', 'b']" in result.stdout
 
 
 def test_an_old_release_exports_with_its_warning(samples, tmp_path):
@@ -206,6 +214,11 @@ def test_stock_rllib_trains_on_from_a_plain_checkpoint(cluster, tmp_path):
     own_algorithm = runs.new(spaces, config=lambda: PPOConfig(MyPPO))
     configs = [runs.new(spaces), runs.old(spaces, filtered=True), own_policy]
     configs += [own_algorithm, *(make(spaces, config=DQNConfig) for make in (runs.new, runs.old))]
+    for stack in ("new", "old"):  # as from a run's file
+        settings = {"num_env_runners": 0, "train_batch_size": 128, "num_epochs": 1}
+        file = {"algorithm": "PPO", "env": "CartPole-v1", "api_stack": stack, "enable": {}}
+        file |= {"config": settings, "optimizer": {"class": "RMSprop"}}
+        configs.append(configuring.build(file, "run.yaml"))
     jobs = []
     for i, config in enumerate(configs):
         config.environment("CartPole-v1").callbacks(Mine).env_config = {}

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -86,6 +87,51 @@ def test_a_wrong_file_gets_one_line(tmp_path, old, new, message):
     code, text = train(tmp_path, TINY.replace(old, new, 1), "--output", tmp_path / "out")
     assert code == 2 and message in text and text.count("\n") == 1
     assert not (tmp_path / "out").exists()
+
+
+def built(folder, text):
+    (file := folder / "run.yaml").write_text(text)
+    return configuring.build(runfile.read(str(file)), file.name)
+
+
+@pytest.mark.parametrize(
+    "key, text, value",
+    [
+        ("clip_rewards", "1", 1.0),
+        ("clip_rewards", "1.0", 1.0),
+        ("clip_rewards", "true", True),
+        ("epsilon", "0.05", 0.05),
+        ("n_step", "[1, 5]", (1, 5)),
+    ],
+)
+def test_a_value_gets_the_type_that_rllib_looks_for(tmp_path, key, text, value):
+    found = built(tmp_path, f"algorithm: DQN\nenv: CartPole-v1\nconfig: {{{key}: {text}}}")[key]
+    assert found == value and type(found) is type(value)
+
+
+def test_a_batch_size_that_sac_would_ignore_is_refused(tmp_path):
+    with pytest.raises(rc.CheckpointError, match="'train_batch_size_per_learner'"):
+        built(tmp_path, "algorithm: SAC\nenv: Pendulum-v1\nconfig: {train_batch_size: 64}")
+
+
+def test_an_env_class_is_found_in_the_current_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [each for each in sys.path if each])
+    (tmp_path / "my_env.py").write_text("class MyEnv: ...")
+    (tmp_path / "broken_env.py").write_text("import its_simulator")
+    assert built(tmp_path, "algorithm: PPO\nenv: my_env.MyEnv").env.__name__ == "MyEnv"
+    with pytest.raises(rc.CheckpointError, match="No module named 'its_simulator'"):
+        built(tmp_path, "algorithm: PPO\nenv: broken_env.MyEnv")
+
+
+@pytest.mark.slow
+def test_pbt_waits_for_a_first_return_and_keeps_its_end(cluster, tmp_path):
+    text = TINY.replace("CartPole", "Pendulum") + "pbt: {trials: 2, mutations: {lr: [0.1]}}"
+    out = "--output", tmp_path / "out"
+    assert train(tmp_path, text, "--iterations", 1, *out)[0] == 0
+    code, said = train(tmp_path, text, "--iterations", 2, "--resume", *out)
+    assert code == 2 and "--iterations 1" in said
+    assert train(tmp_path, text, "--iterations", 1, "--resume", *out)[0] == 0
 
 
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import OrderedDict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +27,7 @@ from ray.rllib.connectors.env_to_module.observation_preprocessor import (
     SingleAgentObservationPreprocessor,
 )
 from ray.rllib.connectors.learner.frame_stacking import FrameStackingLearner
+from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.core.rl_module import RLModuleSpec
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
@@ -69,6 +71,20 @@ class Noise(gym.Env):
         if done:
             SENT.setdefault(self.agent, []).append(self.steps)
         return *copy.deepcopy(self.last), done, False, {}
+
+
+class Reversed(Noise):
+    """Returns an OrderedDict, with its keys in another order than its space's."""
+
+    def reset(self, **kwargs):
+        return self._reversed(*super().reset(**kwargs))
+
+    def step(self, action):
+        return self._reversed(*super().step(action))
+
+    def _reversed(self, obs, *rest):
+        self.last = OrderedDict(reversed(obs.items())), self.last[1]
+        return copy.deepcopy(self.last[0]), *rest
 
 
 class Team(MultiAgentEnv):
@@ -195,6 +211,11 @@ CONFIGS = {
     "new-clipped": lambda: new((VECTOR, TORQUE), free_log_std=True).environment(
         normalize_actions=False, clip_actions=True
     ),
+    "new-scaled-twice": lambda: new((VECTOR, TORQUE)).env_runners(
+        module_to_env_connector=lambda *_: NormalizeAndClipActions(
+            normalize_actions=False, clip_actions=True
+        )
+    ),
     "new-team": lambda: team(new(AGENTS, lambda: Filter(multi_agent=True), env=Team), ROLES),
     "new-shared": lambda: team(
         new(TWINS, lambda: [Flatten(multi_agent=True)], env=Team, use_lstm=True), {0: "p", 1: "p"}
@@ -211,6 +232,7 @@ CONFIGS = {
     "new-impala": lambda: new((VECTOR, CHOICE), config=IMPALAConfig, use_lstm=True),
     "old-filter": lambda: old((VECTOR, TORQUE), filtered=True),
     "old-dict": lambda: old((SORTED, MIXED), filtered=True),
+    "old-ordered": lambda: old((Dict(a=VECTOR, b=VECTOR), TORQUE), env=Reversed),
     "old-unflattened": lambda: old((SORTED, TORQUE)).experimental(_disable_preprocessor_api=True),
     "old-index": lambda: old((Discrete(5), MultiDiscrete([3, 4]))),
     "old-lstm": lambda: old((VECTOR, TORQUE), **PREVIOUS).environment(clip_rewards=True),

@@ -9,7 +9,7 @@ import torch
 import tree
 from ray import cloudpickle
 from ray.rllib.core.rl_module import RLModuleSpec
-from ray.rllib.utils.spaces.space_utils import batch, unbatch
+from ray.rllib.utils.spaces.space_utils import batch, unbatch, unsquash_action
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
@@ -24,7 +24,9 @@ run, other = runs.run, devices.other
 OBS = np.float32([1, 2, 3])
 
 
-@pytest.mark.parametrize("name", ["new-dict", "new-frames", "new-previous", "old-dict", "old-lstm"])
+@pytest.mark.parametrize(
+    "name", ["new-dict", "new-frames", "new-previous", "old-dict", "old-lstm", "old-ordered"]
+)
 def test_a_batch_plays_episodes_that_start_at_different_times(run, name):
     episodes, policy = run(name).episodes, rc.load_policy(run(name).path)
     actions = [[] for _ in episodes]
@@ -212,6 +214,19 @@ def test_weights_that_do_not_fit_are_refused(run, tmp_path):
         rc.load_policy(path)
     with pytest.raises(rc.CheckpointError, match=r"shape \[8\], the model's is \[9\]"):
         rc.load_policy(run("new-filter").path, config={"model_config": {"fcnet_hiddens": [9]}})
+
+
+def test_a_setting_that_nothing_reads_is_named(run):
+    with pytest.raises(UsageError, match="reads 'model_config', and not 'model'"):
+        rc.load_policy(run("new-filter").path, config={"model": {"fcnet_activation": "relu"}})
+    with pytest.warns(UserWarning, match="no such settings.*normalise_actions"):
+        rc.load_policy(run("new-filter").path, config={"normalise_actions": False})
+
+
+def test_a_given_setting_replaces_the_recorded_scaling(run):
+    path = run("new-filter").path
+    raw = rc.load_policy(path, config={"normalize_actions": False}).act(OBS)
+    np.testing.assert_allclose(unsquash_action(raw, runs.TORQUE), rc.load_policy(path).act(OBS))
 
 
 def module_in(path):

@@ -41,9 +41,8 @@ def build_config(job: Job) -> Any:
     if not job.is_current:
         _upgrade(job, saved, config)
     _refresh(saved)
-    modules = job.checkpoint.modules.values()
-    is_outdated = not job.is_current or any(map(_needs_joint_critic, modules))
-    if job.checkpoint.stack == "new" and is_outdated and "_rl_module_spec" not in job.overrides:
+    is_new = job.checkpoint.stack == "new"
+    if is_new and is_outdated(job) and "_rl_module_spec" not in job.overrides:
         saved["_rl_module_spec"] = _module_spec(job, saved.get("_rl_module_spec"))
     _remake_connectors(job, saved)
     saved["policies"] = policy_specs(job, saved, config)
@@ -157,6 +156,11 @@ def _take_last_batch_size(job: Job, saved: dict[str, Any]) -> None:
         saved.setdefault("minibatch_size", min(size, 128))
         job.notes.append(f"train_batch_size={size} is the size of its last batch")
     job.notes.append("every other setting that you did not pass has today's default")
+
+
+def is_outdated(job: Job) -> bool:
+    """Whether the installed RLlib needs our help to build what was saved."""
+    return not job.is_current or any(map(_needs_joint_critic, job.checkpoint.modules.values()))
 
 
 def _needs_joint_critic(module: Module) -> bool:

@@ -16,6 +16,7 @@ from rllib_ckpt.reading import settings
 from rllib_ckpt.reading.old_stack import spec_fields
 from rllib_ckpt.reading.records import name_of, short_name
 from rllib_ckpt.reading.view import Module
+from rllib_ckpt.serving.old_networks import with_python_sizes
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -69,12 +70,9 @@ def _own_settings(job: Job, module: Module, config: Any) -> dict[str, Any]:
 
 
 def _lstm_action_space(module: Module) -> dict[str, Any]:
-    """RLlib passes gymnasium's `n`, a numpy integer, to an LSTM, which torch now refuses."""
-    space = copy.copy(module.action_space)
-    if not module.config.get("model", {}).get("lstm_use_prev_action") or not hasattr(space, "n"):
+    if not module.config.get("model", {}).get("lstm_use_prev_action"):
         return {}
-    space.n = int(space.n)
-    return {"action_space": space}
+    return {"action_space": with_python_sizes(copy.deepcopy(module.action_space))}
 
 
 def _old_spec(job: Job, module: Module, config: Any) -> dict[str, Any]:
