@@ -9,8 +9,7 @@ config:
   lr: 3e-3
   gamma: 0.95
   train_batch_size_per_learner: 64
-  rollout_fragment_length: 8
-  n_step: 5
+  rollout_fragment_length: 4
   dueling: false
   min_sample_timesteps_per_iteration: 500
   num_steps_sampled_before_learning_starts: 250
