@@ -239,8 +239,9 @@ def _lifetime_metrics(job: Job) -> dict[str, Any]:
     }
     if steps := job.checkpoint.counters.get("num_env_steps_sampled"):
         sums["env_runners", "num_env_steps_sampled_lifetime"] = steps
+    form = {"reduce": "sum", "clear_on_reduce": False, "window": None, "ema_coeff": None}
     return {
-        "--".join(map(str, key)): {"reduce": "sum", "clear_on_reduce": False, "values": [total]}
+        "--".join(map(str, key)): {**form, "values": [total], "_hist": [[total]] * 3}
         for key, total in sums.items()
     }
 
