@@ -1,5 +1,6 @@
 """Reading a run's YAML file, with one-line errors. What needs RLlib is in `configuring`."""
 
+import contextlib
 import difflib
 import os
 import re
@@ -55,6 +56,8 @@ CHOICES: dict[str, tuple[str, ...]] = {
 _POSITIVE = re.compile(r"iterations|checkpoint_every|trials|perturbation_interval|.*batch_size.*")
 _REAL = ("clip_rewards",)  # RLlib ignores an int
 _SIGNED = re.compile(r"seed|v_m(in|ax)|target_entropy|.*bias.*")
+_SCHEDULE = re.compile(r"(.*_)?lr|epsilon|entropy_coeff|.*_schedule")
+_HOLDS_NUMBERS = re.compile(r".*hiddens|conv_filters|n_step|exploration_config|optimizer")
 
 
 class BadSetting(UsageError):
@@ -111,9 +114,11 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
         raise BadSetting(where, f"{value!r} is not valid. {nearest(value, CHOICES[key])}")
     numeric = type(default) in (int, float) or default == "auto"
     if isinstance(value, str) and value != "auto" and (numeric or default is None):
-        value = _number(value)
-    if isinstance(value, list) and key.endswith("hiddens"):
-        value = [_number(size) if isinstance(size, str) else size for size in value]
+        value = _unquoted(value)
+    if _SCHEDULE.fullmatch(key) or _HOLDS_NUMBERS.fullmatch(key):
+        value = _unquoted(value)
+    if isinstance(value, list) and _SCHEDULE.fullmatch(key):
+        return _schedule(value, where)
     counts = _POSITIVE.fullmatch(key) or key.startswith("num_") or key == "verify_every"
     is_real = (type(default) is float and not counts) or key in _REAL
     if type(value) is float and value.is_integer() and not is_real:
@@ -125,8 +130,7 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
     kinds: tuple[type, ...] = () if default is None else (type(default),)
     expected = {bool: "true or false", dict: "keys and values", list: "a list"}.get(type(default))
     if key in ("lr", "seed", "epsilon") or numeric:
-        # A schedule is a list, and many numbers have a None or an "auto".
-        kinds, expected = (int, float, list, type(None)), "a number"
+        kinds, expected = (int, float, type(None)), "a number"  # many have a None or an "auto"
         if key in {**_DEFAULTS, **_ENABLE, **_PBT}:
             kinds, expected = (int,), "a whole number"
         elif counts and "gpus" not in key and "cpus" not in key:
@@ -143,14 +147,24 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
     return value
 
 
-def _number(text: str) -> Any:
-    """A number in quotes."""
-    for kind in (int, float):
-        try:
-            return kind(text)
-        except ValueError:
-            continue
-    return text
+def _schedule(points: list[Any], where: str) -> list[Any]:
+    for point in points or [points]:
+        if type(point) is not list or [type(x) in (int, float) for x in point] != [True, True]:
+            raise BadSetting(where, f"expected [step, value] pairs of numbers, found {point!r}.")
+    return points
+
+
+def _unquoted(value: Any) -> Any:
+    """`value`, with each number in quotes made a number."""
+    if isinstance(value, dict):
+        return {key: _unquoted(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_unquoted(each) for each in value]
+    if isinstance(value, str):
+        for kind in (int, float):
+            with contextlib.suppress(ValueError):
+                return kind(value)
+    return value
 
 
 def _parse(path: str) -> Any:

@@ -74,6 +74,10 @@ def test_train_verify_and_resume_past_damage(cluster, tmp_path):
         ("exact_resume: true", "on_mismatch: rise", "Did you mean 'raise'?"),
         ("num_epochs", "num_epoch", "config.num_epoch: unknown key. Did you mean 'num_epochs'?"),
         ("1e-4", "fast", "config.lr: expected a number, found 'fast'"),
+        ("1e-4", "[[0, 1e-4], [9, slow]]", "config.lr: expected [step, value] pairs of numbers"),
+        ("1e-4", "[1e-4, 1e-5]", "config.lr: expected [step, value] pairs of numbers"),
+        ("1e-4", "[]", "config.lr: expected [step, value] pairs of numbers"),
+        ("seed: 0", "gamma: [0.9]", "config.gamma: expected a number, found [0.9]"),
         ("fcnet_hiddens", "fcnet_hidden", "Did you mean 'fcnet_hiddens'?"),
         ("model_config", "model", "Did you mean 'model_config'?"),
         ("seed: 0", "lr: 1", "lr is given twice"),
@@ -102,6 +106,9 @@ def built(folder, text):
         ("clip_rewards", "true", True),
         ("epsilon", "0.05", 0.05),
         ("n_step", "[1, 5]", (1, 5)),
+        ("n_step", "['1', '5']", (1, 5)),
+        ("lr", "[['0', '1e-3'], ['9', '1e-4']]", [[0, 1e-3], [9, 1e-4]]),
+        ("env_config", "{level: '007'}", {"level": "007"}),
     ],
 )
 def test_a_value_gets_the_type_that_rllib_looks_for(tmp_path, key, text, value):
