@@ -113,11 +113,11 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
     if key in CHOICES and value not in CHOICES[key] and (value, default) != (None, None):
         raise BadSetting(where, f"{value!r} is not valid. {nearest(value, CHOICES[key])}")
     numeric = type(default) in (int, float) or default == "auto"
-    if isinstance(value, str) and value != "auto" and (numeric or default is None):
+    may_be_number = isinstance(value, str) and (numeric or default is None)
+    scheduled = _SCHEDULE.fullmatch(key)
+    if may_be_number or scheduled or _HOLDS_NUMBERS.fullmatch(key):
         value = _unquoted(value)
-    if _SCHEDULE.fullmatch(key) or _HOLDS_NUMBERS.fullmatch(key):
-        value = _unquoted(value)
-    if isinstance(value, list) and _SCHEDULE.fullmatch(key):
+    if scheduled and isinstance(value, list):
         return _schedule(value, where)
     counts = _POSITIVE.fullmatch(key) or key.startswith("num_") or key == "verify_every"
     is_real = (type(default) is float and not counts) or key in _REAL
@@ -148,9 +148,13 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
 
 
 def _schedule(points: list[Any], where: str) -> list[Any]:
-    for point in points or [points]:
-        if type(point) is not list or [type(x) in (int, float) for x in point] != [True, True]:
-            raise BadSetting(where, f"expected [step, value] pairs of numbers, found {point!r}.")
+    expected = "expected [step, value] pairs of numbers"
+    if not points:
+        raise BadSetting(where, f"{expected}, found [].")
+    for point in points:
+        is_pair = type(point) is list and len(point) == 2
+        if not is_pair or any(type(x) not in (int, float) for x in point):
+            raise BadSetting(where, f"{expected}, found {point!r}.")
     return points
 
 
