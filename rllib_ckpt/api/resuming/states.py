@@ -239,6 +239,7 @@ def _lifetime_metrics(job: Job) -> dict[str, Any]:
     }
     if steps := job.checkpoint.counters.get("num_env_steps_sampled"):
         sums["env_runners", "num_env_steps_sampled_lifetime"] = steps
+    # Ray 2.49 also requires `window`, `ema_coeff` and `_hist`, the last three reduced values.
     form = {"reduce": "sum", "clear_on_reduce": False, "window": None, "ema_coeff": None}
     return {
         "--".join(map(str, key)): {**form, "values": [total], "_hist": [[total]] * 3}
