@@ -15,6 +15,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
 import rllib_ckpt as rc
+from rllib_ckpt.api.resuming.resources import fit_resources
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.eras import read_checkpoint
 from tests.reading import files
@@ -166,6 +167,19 @@ def test_a_checkpoint_from_a_gpu_cluster(tmp_path, new, free):
         assert ("num_gpus_per_learner: 1 -> " if new else "num_gpus: 8 -> ") in said
         assert learned(path, algorithm) == []
         assert algorithm.train()["training_iteration"] == 2
+
+
+def test_cpus_that_were_just_taken_do_not_count_as_free():
+    @ray.remote(num_cpus=ray.cluster_resources()["CPU"])
+    class Holder:
+        pass
+
+    config = ppo(new=True).env_runners(num_env_runners=2)
+    holder = Holder.remote()
+    try:
+        assert "num_env_runners: 2 -> 0" in fit_resources(config, fixed=())
+    finally:
+        ray.kill(holder)
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ _ACTORS = {
 }
 _KINDS = ("env_runner", "offline_eval_runner", "learner")
 _AGGREGATORS = "num_aggregator_actors_per_learner"
+_LAG_S = 1.0  # Ray shows what was just taken as free until the nodes report, every 0.1 s or later
 _PATIENCE_S = 3.0  # Ray frees what a stopped algorithm held a moment later
 
 
@@ -145,6 +146,7 @@ class _Fit:
         total = {name: sum(n.get(name, 0) for n in nodes) for node in nodes for name in node}
         wanted = {k: min(v, total.get(k, 0)) for k, v in _demand(self.config).items()}
         deadline = time.monotonic() + _PATIENCE_S
+        time.sleep(_LAG_S)
         while True:
             free = {k: min(v, total.get(k, 0)) for k, v in ray.available_resources().items()}
             if all(free.get(k, 0) >= v for k, v in wanted.items()) or time.monotonic() > deadline:
