@@ -15,20 +15,22 @@ from pathlib import Path
 _MARK = "RLLIB_CKPT_SCRATCH"
 
 
-def confine() -> None:
-    """Set this process's environment, with a scratch folder that is removed at exit."""
-    if _MARK in os.environ:
+def confine(part: str = "") -> None:
+    """Set this process's environment, with a scratch folder that is removed at exit.
+
+    Children share the folder. Those that start a Ray each, side by side, name a `part` each.
+    """
+    if _MARK not in os.environ:
+        # A short name: Ray's socket paths, which lie below it, may not exceed 107 bytes.
+        os.environ[_MARK] = tempfile.mkdtemp(prefix="rc")
+        atexit.register(shutil.rmtree, os.environ[_MARK], ignore_errors=True)
+    elif not part:
         return
-    # A short name: Ray's socket paths, which lie below it, may not exceed 107 bytes.
-    scratch = tempfile.mkdtemp(prefix="rc")
-    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    (scratch := Path(os.environ[_MARK], part)).mkdir(exist_ok=True)
     # Without this file in HOME, Ray asks cloud metadata services who the provider is.
-    Path(scratch, "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
     os.environ.update(
-        {_MARK: scratch},
-        HOME=scratch,
-        TMPDIR=scratch,
-        RAY_TMPDIR=scratch,
+        dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), str(scratch)),
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # makes 127.0.0.1 the node's address

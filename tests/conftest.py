@@ -1,3 +1,4 @@
+import inspect
 import os
 from pathlib import Path
 
@@ -8,10 +9,15 @@ from scripts.loopback import confine
 
 ROOT = Path(__file__).parent.parent
 
-confine()
+confine(os.environ.get("PYTEST_XDIST_WORKER", ""))
 # Ray's workers and the tests' child processes import the tests' own classes.
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ["OMP_NUM_THREADS"] = "1"
+
+# Each of RLlib's connectors calls `inspect.stack()`, which searches all modules anew for each frame
+# that belongs to none. Those of pytest's launchers and of `exec` would double the tests' time.
+for file in ["<string>", *(frame.filename for frame in inspect.stack())]:
+    inspect.modulesbyfile.setdefault(file, "__main__")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,14 +33,21 @@ def samples():
 
 
 @pytest.fixture(scope="session")
-def cluster():
-    """A local Ray instance with more logical CPUs than the machine has cores."""
+def start_cluster():
     import ray
 
+    def start():
+        ray.shutdown()
+        ray.init("local", num_cpus=8, include_dashboard=False, log_to_driver=False)
+
+    yield start
     ray.shutdown()
-    ray.init(num_cpus=8, include_dashboard=False, log_to_driver=False)
-    yield
-    ray.shutdown()
+
+
+@pytest.fixture(scope="session")
+def cluster(start_cluster):
+    """A local Ray instance with more logical CPUs than the machine has cores."""
+    start_cluster()
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def samples_of(page):
 def test_the_samples_run(build, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     build(tiny(), 1).save("checkpoint")
-    exec(compile("\n".join(samples_of(page)), page.name, "exec"), {"__name__": "__main__"})
+    exec("\n".join(samples_of(page)), {"__name__": "__main__"})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

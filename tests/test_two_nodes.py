@@ -34,7 +34,7 @@ class FarLearner(PPOTorchLearner):
 
 
 @pytest.fixture
-def two_nodes(monkeypatch):
+def two_nodes(monkeypatch, start_cluster):
     ray.shutdown()
     nodes = Cluster(True, head_node_args={"num_cpus": 0, "include_dashboard": False})
     with monkeypatch.context() as patch:
@@ -44,6 +44,7 @@ def two_nodes(monkeypatch):
     yield
     ray.shutdown()
     nodes.shutdown()
+    start_cluster()  # for the tests that follow in this process
 
 
 def test_two_learners_on_another_node(two_nodes, tmp_path):
