@@ -48,11 +48,7 @@ class Folder:
         self.is_one_file = not place.is_dir()
         self.location = place
         self.place = place.parent if self.is_one_file else place
-        entries = [place.info()] if self.is_one_file else place.entries(recursive=True)
-        prefix = self.place.path.rstrip("/") + "/"
-        self.sizes: dict[str, int] = dict(
-            sorted((e.path.removeprefix(prefix), e.size) for e in entries if e.is_file)
-        )
+        self.sizes = {place.name: place.info().size} if self.is_one_file else place.sizes()
         self._contents: dict[str, Any] = {}
 
     @classmethod

@@ -12,7 +12,8 @@ from urllib.parse import unquote, urlsplit
 import pyarrow
 import pyarrow.fs
 
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.storage.names import is_inside, is_scratch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,10 +56,26 @@ class Location:
         with io_errors(f"list {self}"):
             return self.fs.get_file_info(selector)
 
+    def sizes(self) -> dict[str, int]:
+        """The size of every file below, by its relative name, but for a save's scratch files."""
+        # Filesystems differ in whether the names that they list start with a slash.
+        prefix = f"{self.path}/".lstrip("/")
+        sizes = {}
+        for entry in self.entries(recursive=True):
+            if not entry.is_file or entry.path.endswith("/"):  # which marks a folder in a bucket
+                continue
+            path = entry.path.lstrip("/")
+            name = path.removeprefix(prefix)
+            if not path.startswith(prefix) or not is_inside(name):
+                raise CheckpointError(
+                    f"Cannot list {self}: expected files inside it, found {printable(entry.path)}."
+                )
+            if not is_scratch(name):
+                sizes[name] = entry.size
+        return dict(sorted(sizes.items()))
+
     def files(self) -> list[str]:
-        """The relative name of every file below."""
-        found = self.entries(recursive=True)
-        return sorted(posixpath.relpath(e.path, self.path or ".") for e in found if e.is_file)
+        return list(self.sizes())
 
     def open(self) -> Any:
         return self.fs.open_input_stream(self.path, compression=None)
@@ -104,12 +121,30 @@ def locate(path: Any, filesystem: pyarrow.fs.FileSystem | None = None) -> Locati
             raise UsageError(f"Cannot open {text}: {error}") from error
     if filesystem is None or isinstance(filesystem, pyarrow.fs.LocalFileSystem):
         return Location(pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
-    return Location(filesystem, text.rstrip("/"))
+    return _as_listed(filesystem, text)
+
+
+def _as_listed(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
+    """Spelled as the filesystem's listings spell it, so that paths can be compared."""
+    path = posixpath.normpath(path)
+    if path == ".":
+        path = ""
+    handler = getattr(filesystem, "handler", None)
+    if isinstance(handler, pyarrow.fs.FSSpecHandler):
+        # What fsspec does to each path. Some of its filesystems make a relative one absolute.
+        return Location(filesystem, handler.fs._strip_protocol(path))
+    if isinstance(filesystem, pyarrow.fs.SubTreeFileSystem):
+        # It refuses a listing that spells its base in another way.
+        base = _as_listed(filesystem.base_fs, filesystem.base_path)
+        if base.path != filesystem.base_path.rstrip("/"):
+            filesystem = pyarrow.fs.SubTreeFileSystem(base.path, base.fs)
+    return Location(filesystem, path.rstrip("/"))
 
 
 def copy_file(source: Location, target: Location) -> None:
     with io_errors(f"copy {source} to {target}"):
-        if target.fs.type_name not in ("s3", "gcs"):  # which have no folders to make
+        # Buckets have no folders to make, and a root, whose path is empty, cannot be made.
+        if target.fs.type_name not in ("s3", "gcs") and target.parent.path:
             target.fs.create_dir(target.parent.path)
         with source.open() as old, target.fs.open_output_stream(target.path, None) as new:
             new.upload(old)

@@ -1,10 +1,14 @@
 """What RLlib's files and our additions to them are called."""
 
+import posixpath
 import re
 
 # Our one key in each of RLlib's state dicts, and in the config.
 KEY = "rllib_ckpt"
 MANIFEST = "rllib_ckpt.json"
+# Inside a checkpoint's folder during a save, or after a killed one.
+DRAFT = ".rllib_ckpt.draft"
+PENDING = ".rllib_ckpt.next"
 
 DEFAULT_ID = "default_policy"
 LEARNER = "learner_group/learner"
@@ -19,3 +23,13 @@ _STATE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck
 def is_state_file(name: str) -> bool:
     """Whether it holds a component's state, in any release from Ray 2.1 on."""
     return bool(_STATE.fullmatch(name))
+
+
+def is_scratch(name: str) -> bool:
+    """Whether it is, or lies in, what a save works with. That is no part of the checkpoint."""
+    return any(part == PENDING or part.startswith(DRAFT) for part in name.split("/"))
+
+
+def is_inside(name: str) -> bool:
+    """Whether joining it to a folder gives a path in that folder."""
+    return not posixpath.isabs(name) and ".." not in name.split("/")
