@@ -8,20 +8,16 @@ from typing import Any
 import pyarrow.fs
 
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
-from rllib_ckpt.storage import background, manifest
+from rllib_ckpt.storage import background, manifest, pending
 from rllib_ckpt.storage.location import Location, locate
-from rllib_ckpt.storage.names import ALGORITHM_STATE, is_state_file
+from rllib_ckpt.storage.names import ALGORITHM_STATE, PENDING, is_scratch, is_state_file
 
 logger = logging.getLogger("rllib_ckpt")
 
-# A whole checkpoint that a killed save had not yet finished moving into the folder around it.
-PENDING = ".rllib_ckpt.next"
 # Where a failed check leaves its evidence, which is never one to resume from.
 FAILED_CHECK = "failed_check"
 
-_ALGORITHM = re.compile(
-    r"rllib_ckpt\.json|\.rllib_ckpt\.next|algorithm_state\.\w+|\.is_checkpoint|checkpoint-\d+"
-)
+_ALGORITHM = re.compile(r"rllib_ckpt\.json|algorithm_state\.\w+|\.is_checkpoint|checkpoint-\d+")
 _COMPONENT = re.compile(r"rllib_checkpoint\.json|policy_state\.\w+|class_and_ctor_args\.pkl")
 _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
 _NUMBERED = re.compile(r"checkpoint[_-](\d+)")
@@ -67,12 +63,21 @@ def checkpoints(place: Location) -> list[Location]:
 
 
 def lies_below(inner: Location, outer: Location) -> bool:
+    if not outer.path:  # the root of a filesystem whose paths are relative
+        return bool(inner.path)
     return inner.path.startswith(outer.path.rstrip("/") + "/")
 
 
 def whole(folder: Location) -> Location:
     """Where the files of the checkpoint `folder` are to be read."""
-    return folder / PENDING if folder.is_dir() and (folder / PENDING).exists() else folder
+    if not folder.is_dir():
+        return folder
+    try:
+        is_newer = pending.is_whole(folder / PENDING)
+    except CheckpointError:
+        # Either a writer has just removed it, or the reader is to meet the same error.
+        is_newer = (folder / PENDING).exists()
+    return folder / PENDING if is_newer else folder
 
 
 def require_good(folder: Location) -> None:
@@ -96,7 +101,12 @@ def number_of(name: str) -> int:
 
 
 def _holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
-    return any(p.fullmatch(entry.base_name) for entry in folder.entries() for p in patterns)
+    """Whether the checkpoint's own files include such a name."""
+    names = [entry.base_name for entry in folder.entries()]
+    if any(pattern.fullmatch(name) for name in names for pattern in patterns):
+        return True
+    # A first save that was killed after its commit has its manifest only there.
+    return _ALGORITHM in patterns and PENDING in names and whole(folder) != folder
 
 
 def _below(folder: Location, depth: int) -> list[Location]:
@@ -136,5 +146,6 @@ def _is_rllib_file(name: str) -> bool:
 
 def _age(folder: Location) -> tuple[int, int]:
     """Tune's own numbering where there is one: under PBT the iteration can go backwards."""
-    times = [entry.mtime_ns or 0 for entry in folder.entries()]
+    entries = whole(folder).entries()
+    times = [entry.mtime_ns or 0 for entry in entries if not is_scratch(entry.base_name)]
     return number_of(folder.name), max(times, default=0)

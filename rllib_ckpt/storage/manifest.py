@@ -1,14 +1,13 @@
 """The manifest: what a checkpoint is, and each file's size and checksum."""
 
 import json
-import posixpath
 from typing import Any
 
 import xxhash
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.storage.location import Location, io_errors
-from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_inside
 
 FORMAT_VERSION = 1
 # In the state file of every checkpoint that was written with a manifest.
@@ -49,7 +48,7 @@ def read(folder: Location) -> Manifest | None:
         manifest = json.loads((folder / MANIFEST).read())
         refuse_newer(folder / MANIFEST, manifest["format_version"])
         stated = manifest.pop("xxh3")
-        outside = [name for name in manifest["files"] if not _is_inside(name)]
+        outside = [name for name in manifest["files"] if not is_inside(name)]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise DamageError(folder, MANIFEST, "a manifest", f"something else ({error!r})") from error
     if stated != (actual := _own_checksum(manifest)):
@@ -57,6 +56,15 @@ def read(folder: Location) -> Manifest | None:
     if outside:
         raise DamageError(folder, MANIFEST, "files inside the checkpoint", outside[0])
     return manifest
+
+
+def listed(folder: Location) -> set[str]:
+    """The files of the checkpoint that is there now: the only ones that a save may delete."""
+    try:
+        stated = read(folder) if (folder / MANIFEST).exists() else None
+    except CheckpointError:
+        return set()
+    return set(stated["files"]) if stated else set()
 
 
 def refuse_newer(what: object, version: int) -> None:
@@ -107,7 +115,3 @@ def check(folder: Location) -> Manifest | None:
 
 def _own_checksum(manifest: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _is_inside(name: str) -> bool:
-    return not posixpath.isabs(name) and ".." not in name.split("/")

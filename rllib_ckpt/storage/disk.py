@@ -1,0 +1,88 @@
+"""Calls on a local path that a mount may refuse, and how a refusal differs from a failure."""
+
+import contextlib
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterable
+
+_FULL = {errno.ENOSPC, errno.EDQUOT}
+_FAILED = {*_FULL, errno.EIO}
+_UNSUPPORTED = {
+    errno.EINVAL,
+    errno.ENOSYS,
+    errno.ENOTSUP,
+    errno.EOPNOTSUPP,
+    errno.ENOTTY,
+    # For a descriptor that is open for reading only.
+    errno.EBADF,
+    errno.EACCES,
+    errno.EPERM,
+}
+
+
+def raise_if_full(error: OSError) -> None:
+    """Mounts refuse a rename or a link with any errno, so only a full disk is a failure."""
+    if error.errno in _FULL:
+        raise error
+
+
+def allowed(call: Callable[[str, str], None], source: str, target: str) -> bool:
+    """Try a rename or a link, and tell whether the mount did it."""
+    try:
+        call(source, target)
+    except OSError as error:
+        raise_if_full(error)
+        return False
+    return True
+
+
+def copy(source: str, target: str, durable: bool) -> None:
+    """Needs only what every mount can do: write a file from its start to its end."""
+    with contextlib.suppress(OSError):
+        os.unlink(target)  # writing into it would also change its hard links
+    shutil.copyfile(source, target)
+    if durable:
+        flush_files([target])
+
+
+def remove(path: str) -> None:
+    """Remove a file or a folder, as far as the mount lets us."""
+    try:
+        os.unlink(path)
+    except OSError:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def flush_files(paths: Iterable[str]) -> None:
+    """An unknown error may mean that data was lost, so it is raised."""
+    for path in paths:
+        try:
+            _fsync(path)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED:
+                raise
+
+
+def flush_folders(paths: Iterable[str]) -> None:
+    """Many shares cannot flush a folder, and a parent folder may not even be ours to read."""
+    for path in paths:
+        try:
+            _fsync(path)
+        except OSError as error:
+            if error.errno in _FAILED:
+                raise
+
+
+def folders_of(root: str, names: list[str]) -> list[str]:
+    """`root` and each folder below it that holds one of `names`, parents first."""
+    parts = [name.split("/") for name in names]
+    return sorted({os.path.join(root, *p[:depth]) for p in parts for depth in range(len(p))})
+
+
+def _fsync(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
