@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -19,14 +20,14 @@ from ray.rllib.policy.policy import Policy
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib.copies import freeze, thaw
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import KEY
-from rllib_ckpt.verification import survey
+from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.alone import check_alone
-from rllib_ckpt.verification.copies import freeze, thaw
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.sides import Live
 
@@ -40,7 +41,8 @@ def assert_round_trip(x: Any) -> None:
     """Fail unless saving `x` and restoring it gives the same state, outputs and update.
 
     `x` is an Algorithm, a Policy, a Learner or an RLModule, and is left as it was. A config is
-    built and trained for one iteration first.
+    built and trained for one iteration first. It fails too if nothing could be compared, and warns
+    if only a part could.
     """
     __tracebackhide__ = True
     if isinstance(x, AlgorithmConfig):
@@ -58,6 +60,10 @@ def assert_round_trip(x: Any) -> None:
         raise AssertionError(
             f"The restored state (found) is not the live one (expected).\n{report}"
         )
+    if not report.checked:
+        raise AssertionError(f"Nothing could be compared.\n{report}")
+    if not report.complete:
+        warnings.warn(str(report), stacklevel=2)
 
 
 def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> None:
@@ -113,6 +119,8 @@ def assert_pinned_actions(
         pinned = {"observations": list(map(_flattened, steps)), "actions": actions}
         file.write_text(json.dumps(pinned) + "\n")
         raise AssertionError(f"Recorded {len(actions)} actions in {file}. Commit it and run again.")
+    if not actions:
+        raise AssertionError(f"Nothing could be compared: {file} holds no observation.")
     report = verify(checkpoint, trusted=trusted)
     then, now = ([list(map(np.array, step)) for step in a] for a in (pinned["actions"], actions))
     found = compare(then, now, ("actions",), _TOLERANCE)
@@ -138,9 +146,12 @@ def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:
     for done in range(iterations + 1):
         if done:
             algorithm.train()
-        with rngs_preserved():
-            found = survey.survey(Live(algorithm).copy())
-            values = thaw(freeze({path: slot.value for path, slot in found.items()}))
+        try:
+            with rngs_preserved():
+                found = survey.survey(Live(algorithm).copy())
+                values = thaw(freeze({path: slot.value for path, slot in found.items()}))
+        except Exception as error:
+            raise AssertionError(f"Nothing could be compared: {obstacles.brief(error)}") from error
         yield {path: survey.Slot(values[path], slot.kind) for path, slot in found.items()}
 
 

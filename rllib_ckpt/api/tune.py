@@ -11,8 +11,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.rllib.saving import SAVED_CHECK
+from rllib_ckpt.errors import CheckpointError, shortened
+from rllib_ckpt.rllib.under_tune import SAVED_CHECK
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.verification.callback import RESULT_KEY, summary
 from rllib_ckpt.verification.report import CheckFailed
@@ -64,11 +64,14 @@ class TuneCallback(Callback):
             self._checks.setdefault(trial.trial_id, [])
         if trials:
             self._record(trials[0], "end", lambda: None, always=True)
-        table = Table("trial", "checks", "failed", "first failure", title="Checkpoint checks")
+        columns = "trial", "checks", "failed", "not complete", "first failure or gap"
+        table = Table(*columns, title="Checkpoint checks")
         for name, row in self._summary()["trials"].items():
             failures = [check["first_difference"] for check in row["checks"] if not check["ok"]]
-            cells = name, len(row["checks"]), row["failed"], failures[0] if failures else ""
-            table.add_row(*(Text(printable(cell)) for cell in cells))
+            gaps = [check.get("first_skipped", "") for check in _incomplete(row["checks"])]
+            first = next(iter(failures + gaps), "")
+            cells = name, len(row["checks"]), row["failed"], len(gaps), first
+            table.add_row(*(Text(shortened(cell, 500)) for cell in cells))
         Console().print(table)
 
     def get_state(self) -> dict[str, Any]:
@@ -90,11 +93,23 @@ class TuneCallback(Callback):
             logger.warning("TuneCallback could not record a check: %r", error)
 
     def _summary(self) -> dict[str, Any]:
-        failed = {name: sum(not c["ok"] for c in checks) for name, checks in self._checks.items()}
+        trials: dict[str, dict[str, Any]] = {}
+        for name, checks in self._checks.items():
+            failed = sum(not check["ok"] for check in checks)
+            complete = bool(checks) and not _incomplete(checks)
+            trials[name] = {
+                "ok": not failed,
+                "complete": complete,
+                "failed": failed,
+                "checks": checks,
+            }
         return {
-            "ok": not any(failed.values()),
-            "trials": {
-                name: {"ok": not failed[name], "failed": failed[name], "checks": checks}
-                for name, checks in self._checks.items()
-            },
+            "ok": all(trial["ok"] for trial in trials.values()),
+            "complete": all(trial["complete"] for trial in trials.values()),
+            "trials": trials,
         }
+
+
+def _incomplete(checks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The checks of a resumed experiment may be from a release that had no `complete`."""
+    return [check for check in checks if not check.get("complete", not check.get("skipped"))]

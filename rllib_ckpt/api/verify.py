@@ -32,7 +32,7 @@ def verify(algorithm_or_path: Any, *, trusted: bool = False) -> Report:
     if not finding.lies_below(found[0], place):
         return reports[0]
     newest: dict[str, str] = {}
-    whole = Report(str(place), checkpoints=reports)
+    whole = Report(str(place), checkpoints=reports, complete=all(r.complete for r in reports))
     for checkpoint, report in zip(found, reports, strict=True):
         name = checkpoint.path.removeprefix(place.path + "/")
         whole.skipped += [f"{name}: {reason}" for reason in report.skipped]

@@ -74,10 +74,12 @@ def line(result: dict[str, Any], label: str = "") -> Text:
     text = Text(f"{label}iteration {result['training_iteration']:>3}  steps {steps:>7}  ")
     text.append(f"return {shown:>7}")
     if check := result.get(RESULT_KEY):
-        verdict = "ok" if check["ok"] else f"FAILED: {check['first_difference']}"
-        text.append(
-            f"  check {verdict} ({check['seconds']:.2f} s)", "green" if check["ok"] else "red"
-        )
+        verdict, colour = "ok", "green"
+        if not check["ok"]:
+            verdict, colour = f"FAILED: {check['first_difference']}", "red"
+        elif not check["complete"]:
+            verdict, colour = "NOT COMPLETE", "yellow"
+        text.append(f"  check {verdict} ({check['seconds']:.2f} s)", colour)
     return text
 
 

@@ -1,5 +1,7 @@
 """The mixin that gives RLlib's own save and restore calls our guarantees."""
 
+import contextlib
+import functools
 import tempfile
 from typing import Any
 
@@ -15,26 +17,33 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import (
     compat,
     layout,
+    loading,
+    recovery,
     remote,
     restoring,
     saving,
     settings,
     snapshot,
+    under_tune,
 )
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.kept import check_component
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.preparing import prepare
+from rllib_ckpt.rllib.tune_names import TuneName
 from rllib_ckpt.rllib.undo import transaction
 from rllib_ckpt.state.convert import copy_of, is_sharing, pack
-from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import KEY
 
 # The mixin does these itself, and does not call `super()`.
 _REPLACED = ("save_checkpoint", "load_checkpoint", "save_to_path", "restore_from_path")
-_SEAMS = ("_report_class_trainable_checkpoint", "_create_local_replay_buffer_if_necessary")
+_SEAMS = (
+    "_report_class_trainable_checkpoint",
+    "_create_local_replay_buffer_if_necessary",
+    "restore_env_runners",
+)
 
 
 class AlgorithmMixin(compat.Mixin):
@@ -46,6 +55,7 @@ class AlgorithmMixin(compat.Mixin):
     """
 
     local_replay_buffer: Any
+    _name = TuneName()
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -78,7 +88,10 @@ class AlgorithmMixin(compat.Mixin):
 
     def save(self, checkpoint_dir: Any = None) -> Any:
         if self._storage is not None:
-            return saving.save_under_tune(self, checkpoint_dir)
+            with contextlib.ExitStack() as stack:
+                folder = checkpoint_dir or stack.enter_context(tempfile.TemporaryDirectory())
+                saving.save_with_overrides(self, local := locate(folder), durable=False)
+                return self._report_class_trainable_checkpoint(local.path, None)
         target = locate(checkpoint_dir or tempfile.mkdtemp())
         own = type(self).save_checkpoint, type(self).save_to_path
         if own == (AlgorithmMixin.save_checkpoint, AlgorithmMixin.save_to_path):
@@ -108,7 +121,7 @@ class AlgorithmMixin(compat.Mixin):
         return path if isinstance(path, str) and "://" in path else target.path
 
     def restore(self, checkpoint_path: Any) -> None:
-        with transaction(self), commit.opened(locate(checkpoint_path)) as folder:
+        with transaction(self), loading.opened(locate(checkpoint_path)) as folder:
             checkpoint = Checkpoint.from_directory(folder)
             if hasattr(checkpoint_path, "metrics"):  # what `save` returned, or Tune's own
                 checkpoint = compat.training_result(checkpoint, checkpoint_path.metrics or {})
@@ -127,7 +140,8 @@ class AlgorithmMixin(compat.Mixin):
         """Takes `config=`, and the old stack's `policy_ids`, `policy_mapping_fn` and
         `policies_to_train`."""
         given = kwargs.pop("config", None)
-        with layout.reading(path, filesystem) as (source, _):
+        with contextlib.ExitStack() as reading:
+            source, _ = reading.enter_context(layout.reading(path, filesystem))
             saved, config = layout.read_constructor(source)
             if not (issubclass(cls, saved) or issubclass(saved := fitted(saved), cls)):
                 raise UsageError(f"{path} holds a {saved.__name__}, which is no {cls.__name__}.")
@@ -136,10 +150,12 @@ class AlgorithmMixin(compat.Mixin):
                 config["policies"] = {i: p for i, p in policies if i in kwargs["policy_ids"]}
             algorithm = (cls if issubclass(cls, saved) else saved)(config=given or config)
             try:
-                if layout.is_new_stack(source):
-                    algorithm.restore_from_path(source.folder)
-                else:
-                    restoring.selected(algorithm, source, kwargs, own_config=given is None)
+                # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
+                with transaction(algorithm), reading:
+                    if layout.is_new_stack(source):
+                        algorithm.restore_from_path(source.folder)
+                    else:
+                        restoring.selected(algorithm, source, kwargs, own_config=given is None)
             except BaseException:
                 algorithm.stop()
                 raise
@@ -178,10 +194,21 @@ class AlgorithmMixin(compat.Mixin):
     def __setstate__(self, state: dict[str, Any]) -> None:
         call = compat.calling_from_checkpoint()
         if call is not None and self._ckpt.finishing is None:
-            with layout.reading(call["checkpoint_info"]["checkpoint_dir"], None) as (source, _):
+            reading = layout.reading(call["checkpoint_info"]["checkpoint_dir"], None)
+            with transaction(self), reading as (source, _):
                 return restoring.selected(self, source, call, own_config=True)
         with transaction(self):
             self._set_state(state)
+
+    def set_weights(self, weights: dict[str, Any]) -> None:
+        """Stock's fails on the new stack, and reaches only the local worker on the old."""
+        if not compat.is_stock(super().set_weights):
+            return super().set_weights(weights)
+        snapshot.stack_of(self).set_weights(self, weights)
+
+    def restore_env_runners(self, env_runner_group: Any) -> list[int]:
+        stock = functools.partial(super().restore_env_runners, env_runner_group)
+        return recovery.bring_back(self, env_runner_group, stock)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """For `reuse_actors`. The process is reused, and the Algorithm in it is built anew."""
@@ -201,6 +228,12 @@ class AlgorithmMixin(compat.Mixin):
             if thread := getattr(self, "_learner_thread", None):
                 thread.stopped = True  # the old stack's, which stock leaves running
             super().cleanup()
+
+    def _report_class_trainable_checkpoint(self, folder: str, returned: Any) -> Any:
+        report = super()._report_class_trainable_checkpoint
+        if self._storage is None:
+            return report(folder, returned)
+        return under_tune.hand_over(self, folder, returned, lambda: report(folder, None))
 
     def _create_local_replay_buffer_if_necessary(self, config: Any) -> Any:
         spec = config.get("replay_buffer_config") or {}

@@ -2,13 +2,12 @@
 
 import contextlib
 import sys
-import threading
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import ray
 import tree
+from ray._private.utils import estimate_available_memory
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.sample_batch import MultiAgentBatch
@@ -28,8 +27,6 @@ ADDS_UP_GROWTH = (2, 50) <= RAY < (2, 53)
 
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
 Mixin: Any = object
-
-_DRAIN_SECONDS = 30
 
 
 def require(obj: Any, *names: str) -> None:
@@ -125,36 +122,9 @@ def all_policies_loaded(worker: Any) -> Iterator[None]:
             policies._stash_least_used_policy()
 
 
-def drain(owner: Any) -> None:
-    """Wait until the learner thread of IMPALA or APPO has used up its queued batches.
-
-    Only the caller feeds it, so the weights then stand still. `owner` is a Learner, or the
-    Algorithm on the old stack.
-    """
-    thread = getattr(owner, "_learner_thread", None)
-    if thread is None:
-        return
-    threads = [thread, *getattr(owner, "_gpu_loader_threads", [])]
-    threads += [thread.loader_thread] if hasattr(thread, "loader_thread") else []
-    places = [(thread, "_in_queue"), (thread, "inqueue"), (thread, "ready_tower_stacks")]
-    places += [(owner, "_gpu_loader_in_queue")]
-    queues = [getattr(holder, name) for holder, name in places if hasattr(holder, name)]
-    deadline, calm = time.monotonic() + _DRAIN_SECONDS, 0
-    while calm < 2 and time.monotonic() < deadline:
-        sizes = (queue.qsize() if hasattr(queue, "qsize") else len(queue) for queue in queues)
-        idle = not any(sizes) and all(map(_is_waiting, threads))
-        calm = calm + 1 if idle else 0
-        time.sleep(0.002)
-
-
-def _is_waiting(thread: threading.Thread) -> bool:
-    frame = sys._current_frames().get(thread.ident or 0)
-    if frame is None:
-        return True
-    while frame.f_back and frame.f_code.co_filename == threading.__file__:
-        frame = frame.f_back
-    polling = ("step", "__len__") if RAY < (2, 54) else ()
-    return frame.f_code.co_name in ("get", "sample", *polling) and "self" in frame.f_locals
+def free_memory() -> int:
+    """In bytes, within a container's limit."""
+    return int(estimate_available_memory())
 
 
 def shut_down(learner: Any) -> None:

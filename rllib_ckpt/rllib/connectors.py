@@ -29,7 +29,7 @@ def get_pipeline(pipeline: Any) -> PipelineState:
     ]
 
 
-def set_pipeline(pipeline: Any, saved: PipelineState, where: str) -> None:
+def set_pipeline(pipeline: Any, saved: PipelineState, where: str, moved: bool) -> None:
     waiting = list(saved)
     for connector in flat(pipeline):
         name = type(connector).__name__
@@ -38,7 +38,7 @@ def set_pipeline(pipeline: Any, saved: PipelineState, where: str) -> None:
             waiting = [each for each in waiting if each is not entry]
             if entry["state"]:
                 connector.set_state(entry["state"])
-            attributes.put(connector, entry["kept"])
+            attributes.put(connector, entry["kept"], moved)
         elif compat.is_stock(connector.get_state) and connector.get_state():
             raise _mismatch(where, name, saved=False)
     if waiting:

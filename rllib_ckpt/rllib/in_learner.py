@@ -1,7 +1,8 @@
 """The parts of an Algorithm's save and restore that run in a Learner's process."""
 
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -10,7 +11,8 @@ from rllib_ckpt.rllib import compat, layout, modules, pickling, probe, remote
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.state.compare import Difference
-from rllib_ckpt.state.convert import copy_of, is_sharing, pack, sharing_memory, unpack
+from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.state.weights import non_finite
 from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink
@@ -19,8 +21,26 @@ from rllib_ckpt.storage.names import KEY
 _TRAINABLE = "should_module_be_updated"
 
 
-def node(_: Any) -> str:
-    return ray.get_runtime_context().get_node_id()
+class Loaded(NamedTuple):
+    """What the Algorithm needs to know of a state that a Learner has taken."""
+
+    trainable: Any  # its `policies_to_train`
+    untouched: list[str]  # the untrained modules that the state did not hold
+    warnings: list[str]
+
+
+def identity(_: Any, path: str) -> tuple[str, int, int, int] | None:
+    """Equal in two processes only if `path` is one folder for both.
+
+    The node's id does not tell: a Ray Client has the head node's, and a disk of its own.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    found = os.fstat(descriptor)
+    os.close(descriptor)
+    return ray.get_runtime_context().get_node_id(), found.st_dev, found.st_ino, found.st_ctime_ns
 
 
 def module_ids(learner: Any) -> list[str]:
@@ -37,6 +57,10 @@ def survey(learner: Any, digest: bool | None, with_specs: bool) -> dict[str, Any
                 found["probes"][module_id] = recorded
             found["non_finite"] += [f"{module_id}/{name}" for name in non_finite(module)]
     if with_specs:
+        untrained = learning.untrained_ids(learner)
+        found["held"] = {
+            m: modules.digests(networks[m]) if m in untrained else {} for m in networks
+        }
         overrides = learner.config.algorithm_config_overrides_per_module
         found["specs"] = {
             module_id: pickling.dumps((RLModuleSpec.from_module(module), overrides.get(module_id)))
@@ -104,15 +128,20 @@ def set_learner(
     whole: bool,
     keep_trainable: bool,
     timestep: int | None,
-) -> Any:
+) -> Loaded:
     state = dict(fetch(learner))
     if whole:
         modules.require_all(learner.module, state.get("rl_module", {}))
     if keep_trainable:
         state.pop(_TRAINABLE, None)
-    newest = learner._weights_seq_no
-    with sharing_memory(getattr(fetch, "func", None) is read_learner or is_sharing()):
-        learner.set_state(state)
+    given, newest = list(state.get("rl_module", ())), learner._weights_seq_no
+    warnings: list[str] = []
+    learner._ckpt_warn = warnings.append
+    try:
+        with sharing_memory(getattr(fetch, "func", None) is read_learner or is_sharing()):
+            learner.set_state(state)
+    finally:
+        del learner._ckpt_warn
     if own:
         _set_rank(learner, own)
     if KEY not in state and timestep is not None:
@@ -120,7 +149,8 @@ def set_learner(
     if hasattr(learner, "_learner_thread") and newest > learner._weights_seq_no:
         # Later weights are still on their way to the runners, which take any higher number.
         learner._weights_seq_no = newest + 1
-    return learner.config.policies_to_train
+    untouched = [m for m in learning.untrained_ids(learner) if m not in given]
+    return Loaded(learner.config.policies_to_train, untouched, warnings)
 
 
 def get_rank(learner: Any, exactly: bool) -> dict[str, Any]:
@@ -134,14 +164,15 @@ def get_rank(learner: Any, exactly: bool) -> dict[str, Any]:
         if not averaged.issuperset(map(id, params))
     }
     own = {"own": learning.own_state(learner), "metrics": learner.metrics.get_state()}
-    return {"state": pack({**own, "optimizers": optimizers}), "rngs": exactly and get_rngs()}
+    state = pack_placed({**own, "optimizers": optimizers}, learner._device)
+    return {"state": state, "rngs": exactly and get_rngs()}
 
 
 def _set_rank(learner: Any, saved: dict[str, Any]) -> None:
     packed, kinds = saved["state"]
-    state = unpack(packed, kinds, learner._device)
+    state = unpack_placed(packed, kinds, learner._device)
     learning.set_optimizers(learner, state["optimizers"], state["own"])
-    learning.set_own_state(learner, state["own"])
+    learning.set_own_state(learner, state["own"], has_moved(kinds, learner._device))
     learner.metrics.set_state(compat.readable_metrics(state["metrics"]))
 
 

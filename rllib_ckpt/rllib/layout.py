@@ -10,7 +10,7 @@ import ray
 from ray.rllib.utils import checkpoints
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import pickling
+from rllib_ckpt.rllib import loading, pickling
 from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.files import Sink, Source
 from rllib_ckpt.storage.location import Location, locate
@@ -72,7 +72,7 @@ def reading(
     if (component or is_part) and place.is_dir() and (outer := finding.around(place)):
         # A component's own folder, which is what RLlib's `component=` expects.
         place, prefix = outer, posixpath.relpath(place.path, outer.path) + "/"
-    with commit.opened(place) as folder:
+    with loading.opened(place) as folder:
         source = _source(locate(folder))
         if component and any(name.startswith(f"{prefix}{component}/") for name in source.names):
             prefix += f"{component}/"

@@ -1,6 +1,8 @@
 """The new API stack's mixin."""
 
 import contextlib
+import logging
+from collections.abc import Callable
 from threading import RLock
 from typing import Any
 
@@ -12,9 +14,13 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib import compat, connectors, kept, layout, modules, settings
 from rllib_ckpt.state import attributes, optimizers
-from rllib_ckpt.state.convert import copy_of, pack, sharing_memory, to_torch, unpack
+from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
+from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
+from rllib_ckpt.state.weights import Leftovers
 from rllib_ckpt.storage.manifest import FORMAT_VERSION
 from rllib_ckpt.storage.names import KEY
+
+logger = logging.getLogger("rllib_ckpt")
 
 _SEAMS = ("_get_optimizer_state", "_set_optimizer_state", "_update", "_check_component")
 _COMPONENTS = [COMPONENT_RL_MODULE, COMPONENT_OPTIMIZER, "metrics_logger", "weights_seq_no"]
@@ -29,6 +35,8 @@ class LearnerMixin(compat.Mixin):
     """
 
     _weights_seq_no: int
+    # In an actor, an Algorithm's restore takes the warnings, to log them where the user looks.
+    _ckpt_warn: Callable[[str], None] | None = None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -40,6 +48,7 @@ class LearnerMixin(compat.Mixin):
         self._ckpt_start = settings.scalars(self.config)
         self._ckpt_optimizers: dict[str, Any] = {}
         self._ckpt_timestep = 0
+        self._ckpt_said: set[Leftovers] = set()
         # The last train batch: real inputs for the probe and the check.
         self._ckpt_batch: dict[str, Any] = {}
         super().build()
@@ -82,7 +91,7 @@ class LearnerMixin(compat.Mixin):
             state = super().get_state(components, not_components=others, **kwargs)
             # Every weight sync comes through here, and asks for the modules alone.
             if components is None or COMPONENT_OPTIMIZER in force_list(components):
-                state, kinds = pack({**state, KEY: own_state(self)})
+                state, kinds = pack_placed({**state, KEY: own_state(self)}, self._device)
                 state[KEY]["kinds"] = kinds
             if self._check_component(COMPONENT_RL_MODULE, components, not_components):
                 wanted = self._get_subcomponents(COMPONENT_RL_MODULE, components)
@@ -100,10 +109,14 @@ class LearnerMixin(compat.Mixin):
             closed = compat.is_stock(super().set_state)
             kept.check_component("Learner", next(iter(state)), _COMPONENTS, closed)
         weights = state.pop(COMPONENT_RL_MODULE, {})
-        modules.check_all(self.module, weights)
-        own = kept.own_part(state)
+        own, leftovers = kept.own_part(state), {}
+        if own or COMPONENT_OPTIMIZER in state:
+            modules.check_all(self.module, weights)
+        else:
+            leftovers = modules.check_some(self.module, weights)
         if own:
-            state = unpack(state, own["kinds"], self._device)
+            moved = has_moved(own["kinds"], self._device)
+            state = unpack_placed(state, own["kinds"], self._device)
             own = state[KEY]
         saved = state.pop(COMPONENT_OPTIMIZER, None)
         if not own:
@@ -117,9 +130,13 @@ class LearnerMixin(compat.Mixin):
                 set_optimizers(self, saved, own)
             modules.set_all(self.module, weights)
             if own:
-                set_own_state(self, own)
+                set_own_state(self, own, moved)
             super().set_state(state)
             self._weights_seq_no = state.get("weights_seq_no", self._weights_seq_no)
+        for owner, each in leftovers.items():
+            if each not in self._ckpt_said:  # a league copies the same part at each promotion
+                self._ckpt_said.add(each)
+                (self._ckpt_warn or logger.warning)(each.message(owner))
 
     def restore_from_path(
         self, path: Any, *, component: str | None = None, filesystem: Any = None
@@ -155,7 +172,7 @@ def own_state(learner: Any) -> dict[str, Any]:
     }
 
 
-def set_own_state(learner: Any, own: dict[str, Any]) -> None:
+def set_own_state(learner: Any, own: dict[str, Any], moved: bool) -> None:
     values = {k: v for k, v in own["kept"].items() if k not in kept.elsewhere(learner)}
     for module_id, now in _settings(learner).items():
         for name in kept.outdated(learner, own["settings"].get(module_id, {}), now):
@@ -166,14 +183,15 @@ def set_own_state(learner: Any, own: dict[str, Any]) -> None:
                 values[name][module_id] = attributes.state_of(live[module_id])
             else:
                 values[name].pop(module_id, None)
-    attributes.put(learner, values)
+    attributes.put(learner, values, moved)
     for module_id, module in modules.by_id(learner.module).items():
-        attributes.put(module, own["modules"].get(module_id, {}))
+        attributes.put(module, own["modules"].get(module_id, {}), moved)
         for name, schedulers in learner._lr_schedulers.get(module_id, {}).items():
             groups = learner._named_optimizers[name].param_groups
             for scheduler in (s for s in schedulers if hasattr(s, "base_lrs")):
                 scheduler.base_lrs = [g.get("initial_lr", g["lr"]) for g in groups]
-    connectors.set_pipeline(learner._learner_connector, own["connectors"], "learner_connector")
+    pipeline = learner._learner_connector
+    connectors.set_pipeline(pipeline, own["connectors"], "learner_connector", moved)
     settings.apply_edits(learner._ckpt_start, learner.config, own["edits"])
     learner._ckpt_timestep = own["timestep"]
     _follow_entropy_schedules(learner, own["scheduled"])
@@ -235,6 +253,14 @@ def _settings(learner: Any) -> dict[str, dict[str, Any]]:
     names = sorted(kept.settings_read(learner))
     configs = {m: learner.config.get_config_for_module(m) for m in modules.by_id(learner.module)}
     return {m: {n: settings.describe(c.get(n)) for n in names} for m, c in configs.items()}
+
+
+def untrained_ids(learner: Any) -> list[str]:
+    """The modules that training does not change, and that no weight sync after it sends."""
+    ids = list(learner.module.keys())
+    if callable(learner.config.policies_to_train):  # which may need a batch to decide
+        return [m for m in ids if m not in getattr(learner, "_ckpt_batch", ids)]
+    return [m for m in ids if not learner.should_module_be_updated(m)]
 
 
 def between_updates(learner: Any) -> Any:

@@ -10,7 +10,14 @@ from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib import compat
 from rllib_ckpt.state.convert import pack
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.state.weights import check_weights, damaged_by_stock, load_weights
+from rllib_ckpt.state.weights import (
+    Leftovers,
+    check_some_weights,
+    check_weights,
+    damaged_by_stock,
+    digest_of,
+    load_weights,
+)
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 
@@ -34,13 +41,31 @@ def require_all(multi: Any, weights: dict[str, Any]) -> None:
 
 
 def check_all(multi: Any, weights: dict[str, Any]) -> None:
+    """For a whole state: each module that is given must be given whole."""
     known = by_id(multi)
     for module_id, state in weights.items():
-        if module_id in known:
-            _check(known[module_id], state, module_id)
-        elif compat.is_stock(multi.get_state):
-            message = f"There is no module {module_id!r}. The modules are: {', '.join(known)}."
-            raise CheckpointError(printable(message))
+        if module_id in known and _is_torch(known[module_id]):
+            check_weights(_expected(known[module_id]), state, f"module {module_id}")
+        elif module_id not in known and compat.is_stock(multi.get_state):
+            raise _no_such(module_id, known)
+
+
+def check_some(multi: Any, weights: dict[str, Any]) -> dict[str, Leftovers]:
+    """For weights alone, of which any part may be given. Returns what will not match, by owner."""
+    known, found = by_id(multi), {}
+    unknown = [module_id for module_id in weights if module_id not in known]
+    if unknown and compat.is_stock(multi.get_state):
+        if len(unknown) == len(weights):
+            raise _no_such(unknown[0], known)
+        found["the given modules"] = Leftovers(untouched=(), unused=tuple(unknown))
+    for module_id, module in known.items():
+        if not (_is_torch(module) and (state := weights.get(module_id))):
+            continue
+        expected, owner = _expected(module), f"module {module_id}"
+        # The user's own `set_state` may well take other names than its `get_state` gives.
+        if compat.is_stock(module.set_state) or expected.keys() & state.keys():
+            found[owner] = check_some_weights(expected, state, owner)
+    return {owner: leftovers for owner, leftovers in found.items() if any(leftovers)}
 
 
 def set_all(module: Any, weights: dict[str, Any]) -> None:
@@ -65,18 +90,20 @@ def _get(module: Any, inference_only: bool) -> dict[str, Any]:
     return pack(weights)[0]
 
 
-def _check(module: Any, state: dict[str, Any], module_id: str) -> None:
-    if not _is_torch(module):
-        return
-    expected = module.state_dict()
-    if not compat.is_stock(module.get_state):  # it may add, drop or rename keys
-        expected = {key: expected.get(key) for key in module.get_state()}
-    check_weights(expected, state, f"module {module_id}")
+def _expected(module: Any) -> dict[str, Any]:
+    weights = module.state_dict()
+    if compat.is_stock(module.get_state):
+        return weights
+    return {key: weights.get(key) for key in module.get_state()}  # it may add, drop or rename keys
+
+
+def _no_such(module_id: str, known: dict[str, Any]) -> CheckpointError:
+    message = f"There is no module {module_id!r}. The modules are: {', '.join(known)}."
+    return CheckpointError(printable(message))
 
 
 def _set(module: Any, state: dict[str, Any]) -> None:
     if _is_torch(module) and compat.is_stock(module.set_state):
-        # `check_all` is the strict part: a runner's module lacks the value head, on purpose.
         load_weights(module, state)
         return
     module.set_state(copy.deepcopy(state))
@@ -99,6 +126,16 @@ def unsent(module: Any) -> dict[str, Any]:
     prefixes = training_only(module)
     weights = module.state_dict() if prefixes else {}
     return {key: value for key, value in weights.items() if f"{key}.".startswith(prefixes)}
+
+
+def digests(module: Any) -> dict[str, bytes]:
+    """Of each weight that a sync sends."""
+    weights, unsent = module.state_dict() if _is_torch(module) else {}, training_only(module)
+    return {
+        key: digest_of(value)
+        for key, value in weights.items()
+        if torch.is_tensor(value) and not f"{key}.".startswith(unsent)
+    }
 
 
 def warm_up(module: Any) -> None:

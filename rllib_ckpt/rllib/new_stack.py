@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from typing import Any
 
 import ray
@@ -21,6 +22,8 @@ from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.storage.files import FolderSink, Sink, Source
+
+logger = logging.getLogger("rllib_ckpt")
 
 COMPONENTS = ("learner_group", "env_runner", "eval_env_runner", *runners.PIPELINES)
 
@@ -55,7 +58,7 @@ def write(algorithm: Any, sink: Sink, state: dict[str, Any]) -> None:
         sink.add(remote.on_first_learner(group, job).value)
     elif group.is_local:
         in_learner.write_learner(group._learner, sink)
-    elif isinstance(sink, FolderSink) and _nodes(group)[0] == in_learner.node(None):
+    elif isinstance(sink, FolderSink) and _sees(group, sink.folder, only=0)[0]:
         there = functools.partial(in_learner.write_there, folder=sink.folder, durable=sink.durable)
         sink.entries |= remote.on_first_learner(group, there)
     else:
@@ -71,7 +74,7 @@ def read(algorithm: Any, source: Source, selection: dict[str, Any]) -> dict[str,
     if group.is_local:
         learner: Any = in_learner.read_learner(None, source)
     else:
-        far = [node != in_learner.node(None) for node in _nodes(group)]
+        far = [not sees for sees in _sees(group, source.folder)]
         carried = ray.put(source.carried(LEARNER_FOLDER)) if any(far) else None
         sources = [carried if is_far else source for is_far in far]
         learner = InLearner(
@@ -97,7 +100,7 @@ def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: s
     learner = state.get("learner_group", {}).get("learner")
     for unknown in state.get("learner_group", {}).keys() - {"learner"}:
         raise CheckpointError(printable(f"learner_group has no component {unknown!r}."))
-    weights = None
+    weights, untouched = None, list[str]()
     if learner is not None:
         if "module_ids" in own:
             _match_modules(algorithm, own, changed)
@@ -107,7 +110,7 @@ def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: s
             learner = InLearner(lambda _: functools.partial(in_learner.given, state=shared))
         # A stock state does not say at which step its schedules stood.
         timestep = _steps_sampled(algorithm) if "metrics_logger" in state else None
-        trainable = remote.on_learners(
+        trainable, untouched, warnings = remote.on_learners(
             group,
             lambda rank: functools.partial(
                 in_learner.set_learner,
@@ -119,10 +122,27 @@ def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: s
             ),
         )[0]
         algorithm.config["policies_to_train"] = group.config["policies_to_train"] = trainable
+        for warning in warnings:
+            logger.warning("%s", warning)
         with sharing_memory():
-            weights = group.get_state("learner/rl_module", inference_only=True)["learner"]
+            weights = acting_weights(algorithm)
         _sync_offline_evaluation(algorithm)
-    _set_runners(algorithm, state, own, changed, weights)
+    _set_runners(algorithm, state, own, changed, weights, untouched)
+
+
+def set_weights(algorithm: Any, weights: dict[str, Any]) -> None:
+    algorithm.set_state({"learner_group": {"learner": {"rl_module": weights}}})
+
+
+def acting_weights(algorithm: Any) -> dict[str, Any]:
+    state = algorithm.learner_group.get_state("learner/rl_module", inference_only=True)["learner"]
+    return {key: state[key] for key in ("rl_module", "weights_seq_no")}
+
+
+def set_acting_weights(runner: Any, weights: dict[str, Any] | None) -> None:
+    if weights is not None and getattr(runner, "module", None) is not None:
+        runner._weights_seq_no = 0  # or it would ignore weights that are older than its own
+        runner.set_state(dict(weights))
 
 
 def replay(algorithm: Any, probes: dict[str, Any]) -> list[Difference]:
@@ -141,8 +161,14 @@ def land(algorithm: Any, own: dict[str, Any]) -> list[str]:
 
 
 def _set_runners(
-    algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: set[str], weights: Any
+    algorithm: Any,
+    state: dict[str, Any],
+    own: dict[str, Any],
+    changed: set[str],
+    weights: dict[str, Any] | None,
+    untouched: list[str],
 ) -> None:
+    """The runners that sample keep their own weights of the `untouched` modules, as on stock."""
     central = {**state, **state.get("env_runner", {})}
     central = {name: central[name] for name in runners.PIPELINES if name in central}
     strict = "stock" in own
@@ -169,23 +195,24 @@ def _set_runners(
             "steps": steps,
             "changed": changed,
         }
-        ref = ray.put(weights) if weights and count else None
+        sent = weights
+        if weights and name == "train" and algorithm.config.is_multi_agent:
+            wanted = {m: w for m, w in weights["rl_module"].items() if m not in untouched}
+            sent = {**weights, "rl_module": wanted}
+        both = sent, ray.put(sent) if sent and count else None
 
-        def job(index: int, s: Any = saved, n: int = count, c: Any = common, r: Any = ref) -> Any:
+        def job(index: int, s: Any = saved, n: int = count, c: Any = common, w: Any = both) -> Any:
             share = runners.share_of(s, index, n)
-            share = share and {"state": share["state"]}
-            return functools.partial(_set_runner, weights=r if index else weights, own=share, **c)
+            share = share and runners.without_flight(share)
+            return functools.partial(_set_runner, weights=w[bool(index)], own=share, **c)
 
-        remote.on_runners(group, job)
+        remote.on_runners(group, job, setting_up=True)
 
 
 def _set_runner(
     runner: Any, weights: Any, own: Any, pipelines: Any, strict: bool, steps: Any, changed: set[str]
 ) -> None:
-    if weights is not None and getattr(runner, "module", None) is not None:
-        weights = remote.fetched(weights)
-        runner._weights_seq_no = 0  # or it would ignore weights that are older than its own
-        runner.set_state({key: weights[key] for key in ("rl_module", "weights_seq_no")})
+    set_acting_weights(runner, remote.fetched(weights))
     if steps is not None:
         runner.set_state({NUM_ENV_STEPS_SAMPLED_LIFETIME: steps})
     for name, saved in pipelines.items() if own is None else ():
@@ -195,7 +222,10 @@ def _set_runner(
 
 def _sync_offline_evaluation(algorithm: Any) -> None:
     if (group := getattr(algorithm, "offline_eval_runner_group", None)) is not None:
-        group.foreach_runner(lambda runner: setattr(runner, "_weights_seq_no", 0))
+        seconds = algorithm.config.offline_evaluation_timeout_s
+        group.foreach_runner(
+            lambda runner: setattr(runner, "_weights_seq_no", 0), timeout_seconds=seconds
+        )
         group.sync_weights(
             from_worker_or_learner_group=algorithm.learner_group,
             inference_only=algorithm.config.offline_eval_rl_module_inference_only,
@@ -207,13 +237,18 @@ def _match_modules(algorithm: Any, own: dict[str, Any], changed: set[str]) -> No
     group = algorithm.learner_group
     live = remote.on_first_learner(group, in_learner.module_ids)
     online = algorithm.env_runner_group is not None
+    samplers = own.get("runners", {}).get("train")
+    acting = samplers[max(samplers)].get("inference_only") if samplers else None
     for module_id in (m for m in own["module_ids"] if m not in live):
         if module_id not in own.get("specs", {}) or not algorithm.config.is_multi_agent:
             raise CheckpointError(
                 printable(f"The config has no module {module_id!r}, only {live}.")
             )
         spec, overrides = pickling.loads(own["specs"][module_id])
-        algorithm.add_module(module_id, spec, config_overrides=overrides, add_to_env_runners=online)
+        # The Learner builds all of a module whatever the spec says, and a runner does not.
+        spec.inference_only = (acting or {}).get(module_id, spec.inference_only)
+        acts = online and (acting is None or module_id in acting)
+        algorithm.add_module(module_id, spec, config_overrides=overrides, add_to_env_runners=acts)
     for module_id in (m for m in live if m not in own["module_ids"]):
         if "policies" in changed and module_id in algorithm._ckpt.given["policies"]:
             continue  # which the strict load reports
@@ -227,5 +262,10 @@ def _steps_sampled(algorithm: Any) -> int:
     return int(algorithm.metrics.peek(key, default=offline))
 
 
-def _nodes(group: Any) -> list[str]:
-    return remote.on_learners(group, lambda _: in_learner.node)
+def _sees(group: Any, folder: str, only: int | None = None) -> list[bool]:
+    """For each Learner, whether it has this very folder under the same path."""
+    look = functools.partial(in_learner.identity, path=folder)
+    here = look(None)
+    return [
+        bool(there) and there == here for there in remote.on_learners(group, lambda _: look, only)
+    ]

@@ -1,6 +1,7 @@
 """An Algorithm's policies and workers on the old API stack: collecting and restoring them."""
 
 import functools
+import logging
 from typing import Any
 
 import ray
@@ -11,8 +12,10 @@ from rllib_ckpt.rllib import exact, layout, probe, remote, runners
 from rllib_ckpt.rllib.policy import OPTIMIZERS
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, sharing_memory
-from rllib_ckpt.state.weights import non_finite
+from rllib_ckpt.state.weights import Leftovers, non_finite
 from rllib_ckpt.storage.files import Sink, Source
+
+logger = logging.getLogger("rllib_ckpt")
 
 COMPONENTS = ("worker", "eval_policy_mapping_fn")
 
@@ -95,10 +98,27 @@ def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: s
             index: int, s: Any = states, n: int = count, c: Any = common, p: Any = (local, ref)
         ) -> Any:
             share = runners.share_of(s, index, n)
-            share = share and {key: value for key, value in share.items() if key != "exact"}
+            share = share and runners.without_flight(share)
             return functools.partial(_set_worker, policies=p[bool(index)], own=share, **c)
 
-        remote.on_runners(group, job)
+        remote.on_runners(group, job, setting_up=True)
+
+
+def set_weights(algorithm: Any, weights: dict[str, Any]) -> None:
+    central = algorithm.env_runner
+    known = {i: each for i, each in weights.items() if i in central.policy_map}
+    if weights and not known:
+        names = sorted(central.policy_map.keys())
+        raise CheckpointError(
+            printable(f"There is no policy {next(iter(weights))!r}, only {names}.")
+        )
+    if unknown := tuple(i for i in weights if i not in known):
+        logger.warning("%s", Leftovers((), unknown).message("the given policies"))
+    remote.drain(algorithm)
+    central.set_weights(known)
+    job = functools.partial(_set_weights, weights=ray.put(central.get_weights(list(known))))
+    for group in runners.groups(algorithm).values():
+        remote.on_runners(group, lambda _: job)
 
 
 def replay(algorithm: Any, probes: dict[str, Any]) -> list[Difference]:
@@ -112,6 +132,12 @@ def replay(algorithm: Any, probes: dict[str, Any]) -> list[Difference]:
 def land(algorithm: Any, own: dict[str, Any]) -> list[str]:
     """The policies learn in the Algorithm's process, whose generators it restores itself."""
     return []
+
+
+def _set_weights(worker: Any, weights: ray.ObjectRef) -> None:
+    if not runners.is_central(worker):
+        given = ray.get(weights).items()
+        worker.set_weights({i: each for i, each in given if i in worker.policy_map})
 
 
 def _set_worker(
@@ -146,6 +172,7 @@ def _add_policy(worker: Any, policy_id: str, saved: dict[str, Any]) -> None:
     mine = worker.config.to_dict()
     plain = (bool, int, float, str, list, dict)
     skipped = {"policies", "callbacks", "worker_index", "in_evaluation", "evaluation_config"}
+    skipped |= {key for key in mine if "gpu" in key}
     config = {
         key: value
         for key, value in spec.config.items()

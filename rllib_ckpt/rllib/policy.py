@@ -1,16 +1,26 @@
 """The old API stack's mixin."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import compat, connectors, kept, settings
 from rllib_ckpt.state import attributes, optimizers
-from rllib_ckpt.state.convert import copy_of, pack, to_torch, unpack
-from rllib_ckpt.state.weights import check_weights, damaged_by_stock, load_weights
+from rllib_ckpt.state.convert import copy_of, pack, to_torch
+from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
+from rllib_ckpt.state.weights import (
+    Leftovers,
+    check_some_weights,
+    check_weights,
+    damaged_by_stock,
+    load_weights,
+)
 from rllib_ckpt.storage.manifest import FORMAT_VERSION
 from rllib_ckpt.storage.names import KEY
+
+logger = logging.getLogger("rllib_ckpt")
 
 OPTIMIZERS = "_optimizer_variables"
 # These hold no tensors, or none whose kind needs a record.
@@ -25,7 +35,8 @@ class PolicyMixin(compat.Mixin):
     """
 
     _ckpt_start: dict[str, Any] | None = None
-    _ckpt_batch: Any = None  # the last train batch: real inputs for the probe and the check
+    _ckpt_batch: Any = None  # the last minibatch: real inputs for the probe and the check
+    _ckpt_said: frozenset[Leftovers] = frozenset()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -38,7 +49,8 @@ class PolicyMixin(compat.Mixin):
 
     def learn_on_loaded_batch(self, offset: int = 0, buffer_index: int = 0) -> Any:
         with self._lock:  # stock takes it on a CPU only
-            self._ckpt_batch = next(iter(self._loaded_batches[buffer_index]), None)
+            if self.device.type != "cpu" or len(self.devices) > 1:  # or it calls `learn_on_batch`
+                self._ckpt_batch = _minibatch(self, offset, buffer_index)
             return super().learn_on_loaded_batch(offset, buffer_index)
 
     def get_weights(self) -> dict[str, Any]:
@@ -50,7 +62,15 @@ class PolicyMixin(compat.Mixin):
     def set_weights(self, weights: dict[str, Any]) -> None:
         if not compat.is_stock(super().set_weights):
             return super().set_weights(weights)
-        _check_weights(self, weights)
+        live = self.model.state_dict()
+        if weights.keys() == live.keys():
+            check_weights(live, weights, _name(self))
+        else:
+            leftovers = check_some_weights(live, weights, _name(self))
+            weights = {key: weights.get(key, value) for key, value in pack(dict(live))[0].items()}
+            if leftovers not in self._ckpt_said:
+                self._ckpt_said |= {leftovers}
+                logger.warning("%s", leftovers.message(_name(self)))
         super().set_weights(weights)
         if narrowed := damaged_by_stock(weights):
             load_weights(self.model, narrowed)
@@ -61,7 +81,7 @@ class PolicyMixin(compat.Mixin):
                 state = super().get_state()
             plain = {key: state.pop(key) for key in _AS_THEY_ARE if key in state}
             state[OPTIMIZERS] = [optimizer.state_dict() for optimizer in self._optimizers]
-            state, kinds = pack({**state, KEY: _own_state(self)})
+            state, kinds = pack_placed({**state, KEY: _own_state(self)}, self.device)
         state[KEY]["kinds"] = kinds
         if spec := plain.get("policy_spec"):
             # Stock saves a name, which would bring back the stock class.
@@ -72,13 +92,14 @@ class PolicyMixin(compat.Mixin):
         if "weights" not in state:
             raise CheckpointError("The policy state has no `weights`.")
         if compat.is_stock(super().set_weights):
-            _check_weights(self, state["weights"])
+            check_weights(self.model.state_dict(), state["weights"], _name(self))
         own = kept.own_part(state)
         plain = {key: state[key] for key in _AS_THEY_ARE if key in state}
         state = {key: value for key, value in state.items() if key not in plain}
         saved = state.get(OPTIMIZERS) or []
+        moved = own is not None and has_moved(own["kinds"], self.device)
         if own:
-            state = unpack(state, own["kinds"], self.device)
+            state = unpack_placed(state, own["kinds"], self.device)
             own, saved = state[KEY], state.get(OPTIMIZERS) or []
         else:
             state, saved = copy_of({**state, OPTIMIZERS: []}), to_torch(saved, self.device)
@@ -96,9 +117,9 @@ class PolicyMixin(compat.Mixin):
             if spec:  # the config stays ours: it holds the settings that the user has now
                 plain["policy_spec"] = {**spec, "config": None}
             super().set_state({**plain, **state, OPTIMIZERS: []})
-            attributes.put(self, values)
+            attributes.put(self, values, moved)
             if own:
-                _set_own_state(self, own)
+                _set_own_state(self, own, moved)
             else:
                 _mend_stock_state(self, state, outdated)
             if not own or any(then.get(k, v) != v for k, v in now.items()):
@@ -146,9 +167,9 @@ def _own_state(policy: Any) -> dict[str, Any]:
     }
 
 
-def _set_own_state(policy: Any, own: dict[str, Any]) -> None:
+def _set_own_state(policy: Any, own: dict[str, Any], moved: bool) -> None:
     for name, part in _parts(policy).items():
-        attributes.put(part, own["parts"][name] if part is not None else {})
+        attributes.put(part, own["parts"][name] if part is not None else {}, moved)
     settings.apply_edits(policy._ckpt_scalars, policy.config, own["edits"])
     for target in list(getattr(policy, "target_models", {}).values())[1:]:
         target.load_state_dict(policy.target_model.state_dict())
@@ -177,9 +198,18 @@ def _mend_stock_state(policy: Any, state: dict[str, Any], outdated: list[str]) -
             optimizers.set_hyperparameter(group, "lr", policy.config["lr"])
 
 
-def _check_weights(policy: Any, weights: dict[str, Any]) -> None:
-    name = policy.config.get("__policy_id", type(policy).__name__)
-    check_weights(policy.model.state_dict(), weights, f"policy {name}")
+def _name(policy: Any) -> str:
+    return f"policy {policy.config.get('__policy_id', type(policy).__name__)}"
+
+
+def _minibatch(policy: Any, offset: int, buffer_index: int) -> Any:
+    """The rows that the first device is about to train on, cut as stock cuts them."""
+    loaded, config = policy._loaded_batches[buffer_index], policy.config
+    size = config.get("minibatch_size") or config.get("sgd_minibatch_size")
+    size = (size if size and size > 0 else config["train_batch_size"]) // len(policy.devices)
+    if not loaded or size >= sum(map(len, loaded)):
+        return next(iter(loaded), None)
+    return loaded[0][offset : offset + size]
 
 
 def _is_swapped_in(policy: Any, saved_config: dict[str, Any]) -> bool:

@@ -1,8 +1,9 @@
-"""What a newly built Algorithm needs so that its run can be repeated."""
+"""What a newly built Algorithm needs so that its run can be repeated and checked."""
 
 from typing import Any
 
 from rllib_ckpt.rllib import (
+    as_built,
     buffers,
     compat,
     envs,
@@ -19,19 +20,23 @@ from rllib_ckpt.rllib.snapshot import Keeper
 
 
 def prepare(algorithm: Any) -> None:
-    """Seed what stock leaves unseeded, and for an exact resume fix the order of things."""
+    """Seed what stock leaves unseeded, fix the order of things, and keep a copy of the result."""
     config, groups = algorithm.config, list(runners.groups(algorithm).values())
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
         algorithm._ckpt = Keeper(settings.of_config(config))
-    for holder in (algorithm, *runners.callbacks_of(algorithm)):
-        empty = {k: type(v)() for k, v in vars(holder).items() if type(v) in (list, dict) and not v}
-        algorithm._ckpt.first.append({**settings.scalars(holder), **empty})
     buffers.seed(algorithm)
-    limits = [x for g in groups for x in remote.on_runners(g, lambda _: _prepare_runner).values()]
-    if not options_of(config).exact_resume:
-        return
-    for reason in filter(None, exact.limits_of_config(algorithm) + limits):
-        exact.warn(reason, algorithm._ckpt.said)
+    limits: list[str | None] = []
+    for group in groups:
+        remote.answering(group, seconds=remote.longest_wait(config))  # they may still be starting
+        limits += remote.on_runners(group, lambda _: prepare_runner).values()
+    if options_of(config).exact_resume:
+        for reason in filter(None, exact.limits_of_config(algorithm) + limits):
+            exact.warn(reason, algorithm._ckpt.said)
+        _fix_order(algorithm, groups)
+    as_built.record(algorithm)
+
+
+def _fix_order(algorithm: Any, groups: list[Any]) -> None:
     for buffer in buffers.of(algorithm).values():
         if compat.is_a(buffer, "MultiAgentEpisodeReplayBuffer"):
             buffer.__class__ = combined(type(buffer).__name__, ordering.OrderedReplay, type(buffer))
@@ -41,8 +46,11 @@ def prepare(algorithm: Any) -> None:
             manager.__class__ = ordering.OrderedActorManager
 
 
-def _prepare_runner(runner: Any) -> str | None:
+def prepare_runner(runner: Any) -> str | None:
     """Returns why the runner cannot resume exactly, if it is to and cannot."""
+    if vars(runner).get("_ckpt_prepared"):
+        return None
+    runner._ckpt_prepared = True
     modules.warm_up(getattr(runner, "module", None))
     envs.refuse_unreachable_state(runner)
     envs.get_config(runner)  # which notes the first

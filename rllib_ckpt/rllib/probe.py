@@ -6,6 +6,7 @@ activation, layer order or line of model code has changed.
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,6 +16,7 @@ import tree
 import xxhash
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.spaces.space_utils import batch as stacked
+from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.state.compare import Difference, compare
@@ -43,10 +45,13 @@ def record(network: Any, batch: Any, digest: bool = False) -> Probe | None:
     for real in (True, False) if batch else (False,):
         try:
             inputs = _real_inputs(network, batch) if real else _sampled_inputs(network)
-            found = outputs(network, inputs)
+            with _Precision() as precision:
+                found = outputs(network, inputs)
         except Exception:  # such as a module that needs inputs which only a connector makes
             continue
         probe = {"inputs": inputs, "outputs": found, "real": real, "device": _device(network).type}
+        if precision.is_coarse:
+            probe["coarse"] = True
         return {**probe, "digest": _digest(network)} if digest else probe
     return None
 
@@ -55,15 +60,33 @@ def replay(network: Any, probe: Probe, name: str) -> list[Difference]:
     if "digest" in probe and probe["digest"] != _digest(network):
         return []
     try:
-        found = outputs(network, probe["inputs"])
+        with _Precision() as precision:
+            found = outputs(network, probe["inputs"])
     except Exception as error:
         return [Difference(f"probe/{name}", "outputs", f"{type(error).__name__}: {error}")]
     dtypes = {str(p.dtype).removeprefix("torch.") for p in network.parameters()} or {"float32"}
     tolerance = max(_TOLERANCE.get(dtype, _COARSE_TOLERANCE) for dtype in dtypes)
+    if precision.is_coarse or probe.get("coarse"):
+        tolerance = _COARSE_TOLERANCE
     if {probe["device"], _device(network).type} != {"cpu"}:
         tolerance = max(tolerance, _ACCELERATOR_TOLERANCE)
     found = {key: found[key] for key in probe["outputs"] if key in found}
     return compare(probe["outputs"], found, ("probe", name), tolerance)
+
+
+class _Precision(TorchFunctionMode):
+    """Notes whether anything was computed in 16 bits, which under autocast no weight shows."""
+
+    is_coarse = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        first = result[0] if type(result) is tuple and result else result
+        if torch.is_tensor(first) and first.dtype in (torch.float16, torch.bfloat16):
+            self.is_coarse = True
+        return result
 
 
 class ProbeError(CheckpointError):
@@ -90,7 +113,7 @@ def outputs(network: Any, inputs: dict[str, Any]) -> dict[str, Any]:
 
 def _run(network: Any, inputs: dict[str, Any], seed: int) -> tuple[dict[str, Any], bool]:
     found = {}
-    with _untouched(network), rngs_preserved(seed), torch.no_grad():
+    with _untouched(network), rngs_preserved(seed), torch.no_grad(), _uncompiled():
         network.eval()
         before = get_rngs()
         tensors = to_torch(inputs, _device(network))
@@ -196,10 +219,18 @@ def _digest(network: torch.nn.Module) -> str:
     return digest.hexdigest()
 
 
+def _uncompiled() -> contextlib.AbstractContextManager[Any]:
+    """A compiled part would compile anew for the probe. Dynamo is slow to import."""
+    if "torch._dynamo" in sys.modules:
+        return torch.compiler.set_stance("force_eager")
+    return contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def _untouched(network: torch.nn.Module) -> Iterator[None]:
     """Undo what a forward pass leaves behind: modes, caches, counters, running statistics."""
-    fields = [(module, dict(vars(module)), dict(module._buffers)) for module in network.modules()]
+    fields = [(m, dict(vars(m)), dict(m._buffers.items())) for m in network.modules()]
+    modes = [(module, module.training) for module in network.modules()]
     tensors = [
         (value, value.detach().clone())
         for _, own, buffers in fields
@@ -212,7 +243,10 @@ def _untouched(network: torch.nn.Module) -> Iterator[None]:
         for module, own, buffers in fields:
             vars(module).clear()
             vars(module).update(own)
-            module._buffers.update(buffers)
+            for name, value in buffers.items():
+                module._buffers[name] = value
+        for module, training in modes:
+            module.training = training  # TorchScript keeps it outside of `vars`
         for value, before in tensors:
             if not torch.equal(value, before):
                 value.data.copy_(before)

@@ -12,6 +12,7 @@ from rllib_ckpt.rllib import (
     kept,
     layout,
     pickling,
+    recovery,
     remote,
     runners,
     settings,
@@ -24,7 +25,8 @@ from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.undo import transaction
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.state.convert import copy_of, sharing_memory, unpack
+from rllib_ckpt.state.convert import copy_of, sharing_memory
+from rllib_ckpt.state.placement import has_moved, unpack_placed
 from rllib_ckpt.state.rng import set_rngs
 from rllib_ckpt.storage.files import Source
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
@@ -88,24 +90,29 @@ def apply(algorithm: Any, state: dict[str, Any]) -> None:
     if not own and state.get("worker", {}).get("policy_ids"):
         own = {"stock": True}  # a whole state of the old stack
     changed = settings.changed(own["settings"], keeper.given) if "settings" in own else {}
-    declared = unpack(*own["declared"]) if "declared" in own else None
+    if keeper.is_twin and "runners" in own:
+        own["runners"] = runners.only_local(algorithm, own["runners"])
+    declared = unpack_placed(*own["declared"]) if "declared" in own else None
+    moved = "declared" in own and has_moved(own["declared"][1])
     if declared:  # first, since the mapping function may be a callback's method
-        runners.put_callbacks(runners.callbacks_of(algorithm), declared["callbacks"])
+        runners.put_callbacks(runners.callbacks_of(algorithm), declared["callbacks"], moved)
     stack.apply(algorithm, state, own, set(changed))
     if declared:
-        attributes.put(algorithm, declared["algorithm"])
+        attributes.put(algorithm, declared["algorithm"], moved)
         vars(algorithm).update(own["progress"])
         algorithm._counters.clear()
         algorithm._counters.update(own["counters"])
     learned = any(key in state for key in ("learner_group", "worker"))
-    differences = stack.replay(algorithm, own["probes"]) if own.get("probes") and learned else []
-    if differences and not keeper.is_twin:
+    replays = own.get("probes") and learned and not keeper.is_twin  # a check compares more
+    if replays and (differences := stack.replay(algorithm, own["probes"])):
         if not options_of(algorithm.config).accept_changed_outputs:
             raise ProbeError(differences)
         logger.warning("Accepting changed outputs: %s", differences[0])
     if own and keeper.purpose != "undo":
         decoded = _decode_buffers(algorithm, state, own)
         keeper.finishing.append(functools.partial(_finish, algorithm, own, changed, decoded))
+    if learned and keeper.purpose != "undo":
+        keeper.finishing.append(functools.partial(recovery.note_owed, algorithm, own, set(changed)))
 
 
 def _decode_buffers(algorithm: Any, state: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

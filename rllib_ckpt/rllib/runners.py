@@ -4,25 +4,30 @@ import functools
 import logging
 from typing import Any
 
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils import force_list
 
 from rllib_ckpt.errors import printable
 from rllib_ckpt.rllib import compat, connectors, envs, exact, modules, pickling, remote, settings
 from rllib_ckpt.rllib.policy import OPTIMIZERS
 from rllib_ckpt.state import attributes
-from rllib_ckpt.state.convert import copy_of, pack, unpack
+from rllib_ckpt.state.convert import copy_of, pack
+from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed
+from rllib_ckpt.state.weights import load_weights
 from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")
 
 States = dict[int, dict[str, Any]]  # by worker index
+# The Learner's modules, each with the digests of its weights if it is not trained.
+Held = dict[str, dict[str, bytes]]
 
 PIPELINES = {
     "env_to_module_connector": "_env_to_module",
     "module_to_env_connector": "_module_to_env",
 }
 # An exact resume puts back the very envs and episodes, which these settings shaped.
-_SHAPING = {"env", "env_config", "num_env_runners", "num_envs_per_env_runner", "policies"}
+SHAPING = {"env", "env_config", "num_env_runners", "num_envs_per_env_runner", "policies"}
 
 
 def groups(algorithm: Any) -> dict[str, Any]:
@@ -30,11 +35,26 @@ def groups(algorithm: Any) -> dict[str, Any]:
     return {name: group for name, group in found.items() if group is not None}
 
 
-def get_all(algorithm: Any, exactly: bool) -> dict[str, States]:
-    return {
-        name: remote.on_runners(group, lambda _: functools.partial(_get, exactly=exactly))
-        for name, group in groups(algorithm).items()
+def get_all(algorithm: Any, exactly: bool, held: Held | None) -> dict[str, States]:
+    states = {}
+    for name, group in groups(algorithm).items():
+        # Evaluation gets all of the Learner's weights each time.
+        get = functools.partial(_get, exactly=exactly, held=held if name == "train" else None)
+        states[name] = remote.on_runners(group, lambda _, get=get: get)  # type: ignore[misc]
+    return states
+
+
+def only_local(algorithm: Any, saved: dict[str, States]) -> dict[str, States]:
+    """For the check's twin, whose one runner stands for the one with the same worker index."""
+    indices = {
+        name: group.local_env_runner.worker_index or 0 for name, group in groups(algorithm).items()
     }
+    return {name: {0: saved[name][i]} for name, i in indices.items() if i in saved.get(name, {})}
+
+
+def without_flight(state: dict[str, Any]) -> dict[str, Any]:
+    """The envs and episodes are large, and go in at the very end of a restore."""
+    return {key: value for key, value in state.items() if key != "exact"}
 
 
 def share_of(saved: States, index: int, remote_count: int) -> dict[str, Any] | None:
@@ -50,14 +70,15 @@ def share_of(saved: States, index: int, remote_count: int) -> dict[str, Any] | N
 def set_own(runner: Any, saved: dict[str, Any] | None, changed: set[str]) -> None:
     if saved is None:
         return
-    state = unpack(*saved["state"])
-    put_callbacks(callbacks_of(runner), state["callbacks"])
+    (packed, kinds), device = saved["state"], _device(runner)
+    state, moved = unpack_placed(packed, kinds, device), has_moved(kinds, device)
+    put_callbacks(callbacks_of(runner), state["callbacks"], moved)
     if "env_config" in state and "env_config" not in changed:
         envs.set_config(runner, state["env_config"])
     for position, env in enumerate(envs.sub_envs(runner) if state["envs"] else []):
         values = state["envs"][position % len(state["envs"])]
         for layer in envs.layers(env):
-            attributes.put(layer, values.get(type(layer).__name__, {}))
+            attributes.put(layer, values.get(type(layer).__name__, {}), moved)
         for name in (
             () if position else values.keys() - {type(x).__name__ for x in envs.layers(env)}
         ):
@@ -67,14 +88,15 @@ def set_own(runner: Any, saved: dict[str, Any] | None, changed: set[str]) -> Non
     if compat.is_new_stack(runner.config):
         runner.set_state({"num_env_steps_sampled_lifetime": state["steps"]})
         for name, pipeline in _pipelines(runner).items():
-            connectors.set_pipeline(pipeline, state[name], name)
+            connectors.set_pipeline(pipeline, state[name], name, moved)
+        _set_unshared(runner, saved.get("unshared", {}))
         for module_id, module in modules.by_id(getattr(runner, "module", None)).items():
-            attributes.put(module, state["modules"].get(module_id, {}))
+            attributes.put(module, state["modules"].get(module_id, {}), moved)
         return
     runner.global_vars["timestep"] = state["timestep"]
     runner.global_vars["num_grad_updates_per_policy"].update(state["grad_updates"])
     runner.weights_seq_no = None
-    for policy_id, own in {} if _is_central(runner) else saved["policies"].items():
+    for policy_id, own in {} if is_central(runner) else saved["policies"].items():
         if policy_id in runner.policy_map:
             policy = runner.policy_map[policy_id]
             policy.set_state({**own, "weights": policy.get_weights()})
@@ -82,15 +104,15 @@ def set_own(runner: Any, saved: dict[str, Any] | None, changed: set[str]) -> Non
 
 def land_all(algorithm: Any, saved: dict[str, States], changed: set[str]) -> list[str]:
     """Put back envs and episodes. Returns the reasons why the result is not exact."""
-    reasons = [f"{setting} has changed" for setting in sorted(_SHAPING & changed)]
+    reasons = [f"{setting} has changed" for setting in sorted(SHAPING & changed)]
     for name, group in groups(algorithm).items():
         states = {} if reasons else saved.get(name, {})
 
         def job(index: int, states: States = states) -> Any:
             state = states.get(index, {}).get("exact")
-            return functools.partial(_land, state=state, expected=bool(states))
+            return functools.partial(land, state=state, expected=bool(states))
 
-        reasons += filter(None, remote.on_runners(group, job).values())
+        reasons += filter(None, remote.on_runners(group, job, setting_up=True).values())
     return reasons
 
 
@@ -103,12 +125,14 @@ def take_callbacks(callbacks: list[Any]) -> list[tuple[str, dict[str, Any]]]:
     return [(type(c).__name__, attributes.take(c)) for c in callbacks if attributes.declared(c)]
 
 
-def put_callbacks(callbacks: list[Any], saved: list[tuple[str, dict[str, Any]]]) -> None:
+def put_callbacks(
+    callbacks: list[Any], saved: list[tuple[str, dict[str, Any]]], moved: bool
+) -> None:
     waiting = list(callbacks)
     for name, values in saved:
         if match := next((c for c in waiting if type(c).__name__ == name), None):
             waiting = [c for c in waiting if c is not match]
-            attributes.put(match, values)
+            attributes.put(match, values, moved)
         else:
             _warn_unclaimed("callback", name)
 
@@ -141,7 +165,7 @@ def _mapping(holder: Any) -> Any:
     return getattr(holder, "policy_mapping_fn", holder.config.policy_mapping_fn)
 
 
-def _get(runner: Any, exactly: bool) -> dict[str, Any]:
+def _get(runner: Any, exactly: bool, held: Held | None) -> dict[str, Any]:
     declaring = [
         [x for x in envs.layers(e) if attributes.declared(x)] for e in envs.sub_envs(runner)
     ]
@@ -155,17 +179,52 @@ def _get(runner: Any, exactly: bool) -> dict[str, Any]:
     if compat.is_new_stack(runner.config):
         networks = modules.by_id(getattr(runner, "module", None))
         state["modules"] = {module_id: attributes.take(m) for module_id, m in networks.items()}
+        if held is not None:
+            found["inference_only"] = {i: m.inference_only for i, m in networks.items()}
+            found["unshared"] = _get_unshared(networks, held)
         state["env_config"] = envs.get_config(runner)
         state["steps"] = compat.steps_sampled(runner)
         state.update({name: connectors.get_pipeline(p) for name, p in _pipelines(runner).items()})
     else:
         state["timestep"] = runner.global_vars["timestep"]
         state["grad_updates"] = dict(runner.global_vars["num_grad_updates_per_policy"])
-        policies = {} if _is_central(runner) else dict(runner.policy_map.items())
+        policies = {} if is_central(runner) else dict(runner.policy_map.items())
         found["policies"] = {i: acting_part(p.get_state()) for i, p in policies.items()}
     if exactly:
         found["exact"] = exact.get_runner(runner)
-    return {**found, "state": pack(state)}
+    return {**found, "state": pack_placed(state, _device(runner))}
+
+
+def _get_unshared(networks: dict[str, Any], held: Held) -> dict[str, dict[str, Any]]:
+    """The modules that a runner has to itself, or with other weights than the Learner's.
+
+    No sync fills an untrained module, so a league's opponent may be on the runners alone.
+    """
+    found: dict[str, dict[str, Any]] = {}
+    for module_id, module in networks.items():
+        if module_id not in held:
+            found[module_id] = {"spec": pickling.dumps(RLModuleSpec.from_module(module))}
+        elif held[module_id] and _differ(held[module_id], modules.digests(module)):
+            found[module_id] = {}
+        if module_id in found:
+            found[module_id]["weights"] = pack(dict(getattr(module, "state_dict", dict)()))[0]
+    return found
+
+
+def _differ(these: dict[str, bytes], those: dict[str, bytes]) -> bool:
+    return any(these[key] != those[key] for key in these.keys() & those.keys())
+
+
+def _set_unshared(runner: Any, saved: dict[str, dict[str, Any]]) -> None:
+    for module_id, each in saved.items():
+        if "spec" in each and module_id not in modules.by_id(runner.module):
+            runner.module.add_module(module_id, pickling.loads(each["spec"]).build())
+        if each["weights"] and module_id in (networks := modules.by_id(runner.module)):
+            load_weights(networks[module_id], each["weights"])
+
+
+def _device(runner: Any) -> Any:
+    return getattr(runner, "_device", None) or CPU
 
 
 def acting_part(policy_state: dict[str, Any]) -> dict[str, Any]:
@@ -179,7 +238,8 @@ def acting_part(policy_state: dict[str, Any]) -> dict[str, Any]:
     return copy_of(state)
 
 
-def _land(runner: Any, state: dict[str, Any] | None, expected: bool) -> str | None:
+def land(runner: Any, state: dict[str, Any] | None, expected: bool) -> str | None:
+    """Returns why the result is not exact, if it is not."""
     if state is not None:
         return exact.set_runner(runner, state)
     exact.restart_episodes(runner)
@@ -190,6 +250,6 @@ def _pipelines(runner: Any) -> dict[str, Any]:
     return {name: getattr(runner, field, None) for name, field in PIPELINES.items()}
 
 
-def _is_central(worker: Any) -> bool:
+def is_central(worker: Any) -> bool:
     """Whether this is the old stack's worker that learns, whose policies RLlib's slot holds."""
     return worker.worker_index == 0 and not worker.config.in_evaluation

@@ -4,7 +4,6 @@ import contextlib
 import importlib.metadata
 import logging
 import platform
-import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,20 +13,17 @@ import ray
 import torch
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib import buffers, compat, pickling, remote, runners
+from rllib_ckpt.rllib import buffers, compat, loading, pickling, remote
 from rllib_ckpt.rllib.snapshot import stack_of
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.storage import commit, finding, manifest
+from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.files import Sink
-from rllib_ckpt.storage.location import Location, io_errors, locate
+from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")
-
-# Where a checkpoint's metrics hold the check of its files.
-SAVED_CHECK = "saved_checkpoint_check"
 
 try:
     _VERSION = importlib.metadata.version("rllib_ckpt")
@@ -37,6 +33,8 @@ except importlib.metadata.PackageNotFoundError:  # run from a checkout
 
 def save(algorithm: Any, target: Location, state: Any = None, background: bool = False) -> None:
     keeper = algorithm._ckpt
+    if _is_skipped(algorithm, target):
+        return
     if keeper.draft is not None and keeper.draft.folder == target.path:
         keeper.draft.facts = _write(algorithm, keeper.draft, state)
     elif not background or keeper.draft is not None:
@@ -45,7 +43,7 @@ def save(algorithm: Any, target: Location, state: Any = None, background: bool =
     else:
         keeper.writer.wait()
         (sink := keeper.writer.sink).files = {}
-        facts = _write(algorithm, sink, state)
+        written = _write(algorithm, sink, state)
         if target.is_local:
             with io_errors(f"save to {target}"):
                 target.fs.create_dir(target.path)
@@ -53,7 +51,7 @@ def save(algorithm: Any, target: Location, state: Any = None, background: bool =
         def write_out() -> None:
             with commit.replacing(target) as draft:
                 draft.add(sink.files)
-                draft.facts = facts
+                draft.facts = written
 
         keeper.writer.start(write_out)
 
@@ -73,14 +71,20 @@ def _drafting(algorithm: Any, target: Location, durable: bool = True) -> Iterato
             yield new
         finally:
             keeper.draft = outer
-        new.facts = new.facts or _facts(algorithm, [])
+        new.facts = new.facts or facts(algorithm, [])
 
 
 def save_with_overrides(algorithm: Any, target: Location, durable: bool = True) -> None:
     """Through `save_checkpoint`, where a subclass may add files, or return a dict for Tune's."""
+    if _is_skipped(algorithm, target):
+        return
     with _drafting(algorithm, target, durable) as draft:
-        if isinstance(returned := algorithm.save_checkpoint(draft.folder), dict):
-            pickling.write(draft, "_dict_checkpoint.pkl", returned)
+        write_returned(draft, algorithm.save_checkpoint(draft.folder))
+
+
+def write_returned(draft: commit.Draft, returned: object) -> None:
+    if isinstance(returned, dict):
+        pickling.write(draft, "_dict_checkpoint.pkl", returned)
 
 
 def save_for_check(algorithm: Any, target: Location) -> None:
@@ -93,35 +97,10 @@ def save_for_check(algorithm: Any, target: Location) -> None:
         keeper.writer, keeper.checking = writer, False
 
 
-def save_under_tune(algorithm: Any, checkpoint_dir: Any) -> Any:
-    """Tune copies a local folder into its storage. Both are checked, here in the trial."""
-    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as scratch:
-        local = locate(checkpoint_dir or scratch)
-        save_with_overrides(algorithm, local, durable=False)
-        hooks = [getattr(each, "_check_saved", None) for each in runners.callbacks_of(algorithm)]
-        checks = [hook(algorithm, local.path) for hook in hooks if hook]
-        _skip_stored_numbers(algorithm._storage)
-        result = algorithm._report_class_trainable_checkpoint(local.path, None)
-    stored = locate(result.checkpoint)
-    if manifest.check(stored) is None:
-        raise CheckpointError(f"Tune did not store the checkpoint in {stored}.")
-    for check in filter(None, checks):
-        result.metrics[SAVED_CHECK] = check
-    return result
-
-
-def _skip_stored_numbers(storage: Any) -> None:
-    """Tune numbers a restarted trial's checkpoints on from the last save that its driver heard of.
-
-    It would write over a later one, which under PBT another trial may be about to load.
-    """
-    compat.require(storage, "current_checkpoint_index")
-    trial = locate(storage.trial_fs_path, storage.storage_filesystem)
-    for entry in trial.entries():
-        if (number := finding.number_of(entry.base_name)) > storage.current_checkpoint_index:
-            with contextlib.suppress(CheckpointError):  # a partial one is best replaced
-                finding.require_good(trial / entry.base_name)
-                storage.current_checkpoint_index = number
+def _is_skipped(algorithm: Any, target: Location) -> bool:
+    if skipped := loading.is_being_loaded(target, algorithm):
+        logger.warning("Not saving to %s, as the Algorithm is being loaded from it.", target)
+    return skipped
 
 
 def _write(algorithm: Any, sink: Sink, state: dict[str, Any] | None) -> dict[str, Any]:
@@ -153,10 +132,10 @@ def _write(algorithm: Any, sink: Sink, state: dict[str, Any] | None) -> dict[str
             )
         if not keeper.checking:
             logger.warning("%s holds NaN or Inf. No resume will choose this save.", non_finite[0])
-    return _facts(algorithm, non_finite, state.get("training_iteration"))
+    return facts(algorithm, non_finite, state.get("training_iteration"))
 
 
-def _facts(algorithm: Any, non_finite: list[str], iteration: int | None = None) -> dict[str, Any]:
+def facts(algorithm: Any, non_finite: list[str], iteration: int | None = None) -> dict[str, Any]:
     keeper, config = algorithm._ckpt, algorithm.config
     spaces = algorithm.spaces or {"__env__": (config.observation_space, config.action_space)}
     keeper.spaces = keeper.spaces or {

@@ -10,7 +10,9 @@ from ray.rllib.callbacks.utils import make_callback
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib import (
     buffers,
+    building,
     compat,
+    recovery,
     remote,
     runners,
     snapshot,
@@ -36,10 +38,14 @@ def transaction(algorithm: Any) -> Iterator[None]:
     if keeper.finishing is not None:
         yield
         return
+    building.finish(algorithm)
     keeper.writer.wait()
     with remote.as_checkpoint_error("Restoring"), compat.all_policies_loaded(algorithm.env_runner):
-        remote.drain(algorithm)
-        undo = None if keeper.is_twin else _hold(algorithm)
+        undo = None
+        if not keeper.is_twin:
+            remote.drain(algorithm)
+            recovery.retire_silent(algorithm)
+            undo = _hold(algorithm)
         keeper.finishing, keeper.from_path = [], False
         try:
             yield

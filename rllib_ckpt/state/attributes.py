@@ -9,6 +9,8 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.state.optimizers import load_optimizer
+from rllib_ckpt.state.placement import placed_like
+from rllib_ckpt.state.scalers import load_scaler, state_of_scaler
 from rllib_ckpt.state.weights import check_weights
 
 DECLARATION = "checkpoint_attributes"
@@ -37,16 +39,19 @@ def take(obj: Any, names: Iterable[str] | None = None) -> dict[str, Any]:
     return taken
 
 
-def put(obj: Any, values: dict[str, Any]) -> None:
+def put(obj: Any, values: dict[str, Any], moved: bool = False) -> None:
+    """If the run has `moved` to other devices, a tensor goes where the one that it replaces is."""
     for name, saved in values.items():
         path, _, last = name.rpartition(".")
         holder = operator.attrgetter(path)(obj) if path else obj
         live = getattr(holder, last, None)
-        if (value := _merged(live, saved, name)) is not live or not hasattr(holder, last):
+        if (value := _merged(live, saved, name, moved)) is not live or not hasattr(holder, last):
             setattr(holder, last, value)
 
 
 def state_of(value: Any) -> Any:
+    if isinstance(value, torch.amp.GradScaler):
+        return state_of_scaler(value)
     if _has_state_dict(value):
         return value.state_dict()
     if type(value) is dict or isinstance(value, defaultdict):  # a factory is code, not state
@@ -56,10 +61,12 @@ def state_of(value: Any) -> Any:
     return value
 
 
-def _merged(live: Any, saved: Any, name: str) -> Any:
+def _merged(live: Any, saved: Any, name: str, moved: bool) -> Any:
     """`saved`, inside `live` wherever something else may refer to that."""
     if isinstance(live, torch.optim.Optimizer):
         load_optimizer(live, saved, name)
+    elif isinstance(live, torch.amp.GradScaler):
+        load_scaler(live, saved)
     elif _has_state_dict(live):
         if isinstance(live, torch.nn.Module):
             check_weights(live.state_dict(), saved, name)
@@ -69,15 +76,16 @@ def _merged(live: Any, saved: Any, name: str) -> Any:
             del live[key]
         for key, item in saved.items():
             known = key in live or getattr(live, "default_factory", None)
-            live[key] = _merged(live[key] if known else None, item, f"{name}/{key}")
+            live[key] = _merged(live[key] if known else None, item, f"{name}/{key}", moved)
     elif type(live) is list and type(saved) is list:
         padded = live + [None] * (len(saved) - len(live))
-        live[:] = [_merged(old, new, name) for old, new in zip(padded, saved, strict=False)]
+        pairs = zip(padded, saved, strict=False)
+        live[:] = [_merged(old, new, name, moved) for old, new in pairs]
     elif torch.is_tensor(live) and torch.is_tensor(saved) and live.is_leaf and live.requires_grad:
         check_weights({name: live}, {name: saved}, name)
         live.data = saved.detach().to(live.device)  # an optimizer holds this very tensor
     else:
-        return saved
+        return placed_like(saved, live) if moved else saved
     return live
 
 

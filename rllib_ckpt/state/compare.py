@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_ckpt.errors import printable
+from rllib_ckpt.errors import shortened
 from rllib_ckpt.state.tree import Path, attributes, children, path_text
 
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
@@ -41,7 +41,8 @@ class Difference:
         extras = [f"off by {self.size:.3g}"] if self.size is not None else []
         extras += [self.detail] if self.detail else []
         tail = f" ({'; '.join(extras)})" if extras else ""
-        return printable(f"{self.path}: expected {self.expected}, found {self.found}{tail}")
+        expected, found = shortened(self.expected, 100), shortened(self.found, 400)
+        return f"{shortened(self.path, 140)}: expected {expected}, found {found}{shortened(tail)}"
 
     def to_dict(self) -> dict[str, Any]:
         """A form that is strict JSON, which has no NaN or infinity."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,7 +13,7 @@ from rllib_ckpt.state.devices import check_device
 from rllib_ckpt.state.tree import Path, map_leaves
 
 # The path of each leaf that is not a plain tensor though stored as an array, and what it is.
-Kinds = dict[str, str]
+Kinds = dict[str, Any]
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type, np.generic)
 _copying = ContextVar("copying", default=True)
@@ -69,7 +69,7 @@ def pack(state: Any) -> tuple[Any, Kinds]:
             kinds[repr(path)] = "parameter" if leaf.requires_grad else "frozen parameter"
         elif leaf.requires_grad:
             kinds[repr(path)] = "trainable"
-        key = _memory(leaf)
+        key = memory_of(leaf)
         if key not in done:
             done[key] = to_array(leaf, copied)
         return done[key]
@@ -77,13 +77,18 @@ def pack(state: Any) -> tuple[Any, Kinds]:
     return map_leaves(convert, state), kinds
 
 
-def unpack(state: Any, kinds: Kinds, device: str | torch.device = "cpu") -> Any:
-    """The state that `pack` was given. An array that `kinds` does not list is a tensor."""
+def unpack(
+    state: Any, kinds: Kinds, device: str | torch.device | Callable[[Path], torch.device] = "cpu"
+) -> Any:
+    """The state that `pack` was given. An array that `kinds` does not list is a tensor.
+
+    `device` is that of all tensors, or gives the device for each path.
+    """
     copied = _copying.get()
     done: dict[tuple[int, str | None], Any] = {}
     objects: dict[int, Any] = {}
 
-    def rebuild(leaf: Any, kind: str | None) -> Any:
+    def rebuild(leaf: Any, kind: str | None, device: str | torch.device) -> Any:
         tensor = None if kind == "array" else _tensor(leaf, device, copied)
         if tensor is None:
             return _other(leaf, objects) if copied else leaf
@@ -96,7 +101,7 @@ def unpack(state: Any, kinds: Kinds, device: str | torch.device = "cpu") -> Any:
             return leaf
         key = id(leaf), kinds.get(repr(path))
         if key not in done:
-            done[key] = rebuild(leaf, key[1])
+            done[key] = rebuild(leaf, key[1], device(path) if callable(device) else device)
         return done[key]
 
     return map_leaves(convert, state)
@@ -145,7 +150,8 @@ def _other(leaf: Any, memo: dict[int, Any]) -> Any:
         return leaf
 
 
-def _memory(tensor: torch.Tensor) -> Any:
+def memory_of(tensor: torch.Tensor) -> Any:
+    """Equal for two tensors that are the same view of the same memory."""
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         return id(tensor)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()

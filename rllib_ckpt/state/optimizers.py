@@ -15,6 +15,8 @@ from rllib_ckpt.state.tree import children
 logger = logging.getLogger("rllib_ckpt")
 
 _NUMBERS = (int, float, torch.Tensor)
+# These follow from the device. torch decides by the saved ones where `step` goes.
+_MODES = ("fused", "capturable")
 
 Start = dict[str, Any]
 
@@ -65,8 +67,11 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name
 
     torch casts state to the parameter's dtype, garbles strings and rebuilds containers. So it is
     given the simple leaves only, and all are written back afterwards, through `state_dict()`,
-    whose dict for each parameter is the live one.
+    whose dict for each parameter is the live one. `fused` and `capturable` stay as they are.
     """
+    for group, live in zip(saved.get("param_groups", ()), optimizer.param_groups, strict=False):
+        if isinstance(group, dict):
+            group.update({m: live[m] for m in _MODES if m in live})
     exact = []
     for block in _blocks(saved):
         exact.append({index: dict(entry) for index, entry in _entries(block)})

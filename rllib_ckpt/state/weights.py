@@ -1,14 +1,29 @@
 """A torch module's weights: checked strictly, loaded exactly."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError, printable, shortened
 from rllib_ckpt.state.convert import sharing_memory, unpack
 
 _ADVICE = "Build it with the model settings and spaces that it was saved with."
+
+
+class Leftovers(NamedTuple):
+    """What a load of some weights did not match."""
+
+    untouched: tuple[str, ...]
+    unused: tuple[str, ...]
+
+    def message(self, owner: str) -> str:
+        return printable(
+            f"Loaded a part of {owner}. Left untouched: {_some(self.untouched)}. "
+            f"Given and unused: {_some(self.unused)}."
+        )
 
 
 def check_weights(
@@ -31,6 +46,26 @@ def check_weights(
         )
 
 
+def check_some_weights(expected: dict[str, Any], found: dict[str, Any], owner: str) -> Leftovers:
+    """For a part of a network's weights. Raise if a shape is wrong, or if no key matches."""
+    shared = [key for key in found if key in expected]
+    if not shared:
+        raise CheckpointError(
+            printable(
+                f"None of the given weights is in {owner}. Given: {_some(list(found))}. It has: "
+                f"{_some(list(expected))}. Rename the keys, or build it with the same layers."
+            )
+        )
+    check_weights({k: expected[k] for k in shared}, {k: found[k] for k in shared}, owner)
+    untouched = tuple(key for key in expected if key not in found)
+    return Leftovers(untouched, unused=tuple(key for key in found if key not in expected))
+
+
+def _some(keys: Sequence[Any]) -> str:
+    more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
+    return ", ".join(shortened(key, 80) for key in keys[:6]) + more if keys else "none"
+
+
 def load_weights(module: torch.nn.Module, weights: dict[str, Any]) -> None:
     """Whichever of the module's are given. `check_weights` is the strict part."""
     with sharing_memory():  # loading copies
@@ -51,11 +86,18 @@ def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def digest_of(tensor: torch.Tensor) -> bytes:
+    flat = tensor.detach().cpu().to_dense().reshape(-1)
+    return xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy().data)
+
+
 def non_finite(module: Any) -> list[str]:
-    """The parameters that hold NaN or Inf. Buffers may do so on purpose, as masks."""
-    return [
-        name
-        for name, parameter in getattr(module, "named_parameters", list)()
+    """The parameters that hold NaN, or that train and hold Inf. A mask may do so on purpose."""
+    found = []
+    for name, parameter in getattr(module, "named_parameters", list)():
         # A sum needs no memory, and is finite for nearly every healthy tensor.
-        if not (data := parameter.detach()).sum().isfinite() and not data.isfinite().all()
-    ]
+        if torch.nn.parameter.is_lazy(parameter) or (data := parameter.detach()).sum().isfinite():
+            continue
+        if data.isnan().any() or (parameter.requires_grad and data.isinf().any()):
+            found.append(name)
+    return found

@@ -2,36 +2,65 @@
 
 import copy
 import tempfile
+from pathlib import Path
 from typing import Any
 
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.policy.policy import Policy
 
-from rllib_ckpt.rllib import compat, modules, pickling
+from rllib_ckpt.rllib import compat, draining, modules, pickling, remote
+from rllib_ckpt.rllib.copies import Frozen, freeze, thaw
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.names import POLICY_STATE
+from rllib_ckpt.verification import obstacles, steps
 from rllib_ckpt.verification.behaviour import Trial
-from rllib_ckpt.verification.copies import freeze, thaw
-from rllib_ckpt.verification.judge import judge, quiet, succeeds
+from rllib_ckpt.verification.isolation import Isolation
+from rllib_ckpt.verification.judge import judge, quiet
+from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.report import Report
-from rllib_ckpt.verification.sides import Side, scramble
+from rllib_ckpt.verification.sides import Side
+from rllib_ckpt.verification.twin import scrambled
 
 
 def check_alone(part: Any) -> Report:
+    """We did not see `part` being built, so its twin is a second one."""
     report = Report(type(part).__name__)
-    role = "learner" if isinstance(part, Learner) else "alone"
     with rngs_preserved(), quiet():
-        compat.drain(part)
-        frozen = freeze(part, [getattr(part, "_learner_thread_in_queue", None)])
-        twin = _built_like(part)
         try:
-            sides = Side(**{role: thaw(frozen)}), Side(**{role: twin})
-            scramble(sides[1], sides[0])
-            if succeeds(report, "save and restore", lambda: _transfer(part, twin)):
-                judge(*sides, Trial(lambda: Side(**{role: thaw(frozen)})), report)
-        finally:
-            if isinstance(twin, Learner):
-                compat.shut_down(twin)
+            _check(part, report)
+        except Exception as error:
+            report.not_checked("the checkpoint", obstacles.explained(error))
     return report
+
+
+def _check(part: Any, report: Report) -> None:
+    def side_of(frozen: Frozen) -> Side:
+        role = "learner" if isinstance(part, Learner) else "alone"
+        return Side(**{role: thaw(frozen)}).as_one_process()
+
+    if isinstance(part, Learner):
+        draining.drain(part, remote.longest_wait(part.config))
+    live = _frozen(part)
+    isolation = Isolation(live.code)
+    with isolation.entered(), on_cpu():
+        second = _built_like(part)
+    try:
+        original, twin = side_of(live), side_of(_frozen(second))
+    finally:
+        if isinstance(second, Learner):
+            compat.shut_down(second)
+    target = twin.learner if isinstance(part, Learner) else twin.alone
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        if not steps.saves(report, lambda: _save(part, folder), None):
+            return
+        with scrambled(twin, original), isolation.entered(), on_cpu():
+            restored = steps.restores(report, lambda: _restore(target, folder))
+    if restored:
+        judge(original, twin, Trial(lambda: side_of(live), isolation), report)
+
+
+def _frozen(part: Any) -> Frozen:
+    return freeze(part, [getattr(part, "_learner_thread_in_queue", None)])
 
 
 def _built_like(part: Any) -> Any:
@@ -53,10 +82,15 @@ def _built_like(part: Any) -> Any:
     return twin
 
 
-def _transfer(part: Any, twin: Any) -> None:
+def _save(part: Any, folder: str) -> None:
     if isinstance(part, Policy):
-        twin.set_state(pickling.loads(pickling.dumps(part.get_state())))
-        return
-    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        Path(folder, POLICY_STATE).write_bytes(pickling.dumps(part.get_state()))
+    else:
         part.save_to_path(folder)
+
+
+def _restore(twin: Any, folder: str) -> None:
+    if isinstance(twin, Policy):
+        twin.set_state(pickling.loads(Path(folder, POLICY_STATE).read_bytes()))
+    else:
         twin.restore_from_path(folder)

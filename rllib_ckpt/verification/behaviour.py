@@ -11,13 +11,16 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
-from rllib_ckpt.rllib import buffers, compat, connectors, kept, modules, probe
+from rllib_ckpt.rllib import buffers, compat, connectors, kept, modules, probe, stand_ins
+from rllib_ckpt.rllib.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.shortages import is_of_memory
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.verification import playback
-from rllib_ckpt.verification.copies import freeze, thaw
+from rllib_ckpt.verification import obstacles, playback
+from rllib_ckpt.verification.isolation import Isolation
+from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.sides import Side
 
 
@@ -26,28 +29,30 @@ class Failure:
     """In place of a result."""
 
     error: str
+    explanation: str  # for when the stage is not checked
+    is_shortage: bool = False
 
 
 class Trial:
     """Gives every side the same inputs, which it takes from the first side that it runs."""
 
-    def __init__(self, another_copy: Callable[[], Side], live: Any = None) -> None:
+    def __init__(
+        self, another_copy: Callable[[], Side], isolation: Isolation, live: Any = None
+    ) -> None:
         """`live` is the `Live` of an Algorithm, or None for a part that is checked alone."""
-        self.another_copy, self.live = another_copy, live
+        self.another_copy, self.isolation, self.live = another_copy, isolation, live
         self.inputs: dict[str, Any] | None = None
-        self.batches: bytes | None = None
-        self.samples: bytes | None = None
+        self.batches: Frozen | None = None
+        self.samples: Frozen | None = None
         self.needs_episode = True
 
     def run(self, side: Side) -> dict[str, Any]:
         """The result of each stage, by name. This uses the side up."""
         if self.batches is None:
-            self.batches = freeze(batches := _last_batches(side))
+            self.batches = freeze(batches := _batches_of(side))
             # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
             pipeline = connectors.flat(getattr(side.learner, "_learner_connector", None))
             self.needs_episode = not (batches and all(map(compat.is_stock, map(type, pipeline))))
-        for owner in (side.learner, side.runner):
-            modules.warm_up(getattr(owner, "module", None))
         stages: dict[str, Callable[[Side], Any]] = {}
         if side.runner is not None:
             stages["forward/exploring"] = lambda side: self._act(side, explore=True)
@@ -57,15 +62,10 @@ class Trial:
             stages["update/played episode"] = self._learn_from_samples
         if side.learner is not None or side.policies():
             stages["update"] = self._learn_from_batches
-        results = {}
-        for name, stage in stages.items():
-            try:
-                with rngs_preserved(seed=0):
-                    results[name] = stage(side)
-            except Exception as error:
-                first_line = str(error).strip().partition("\n")[0]
-                results[name] = Failure(f"{type(error).__name__}: {first_line}"[:300])
-        return results
+        with self.isolation.entered(), on_cpu():
+            for owner in (side.learner, side.runner):
+                modules.warm_up(getattr(owner, "module", None))
+            return {name: _attempt(stage, side) for name, stage in stages.items()}
 
     def _act(self, side: Side, explore: bool) -> dict[str, Any]:
         seen, samples = playback.play(
@@ -79,10 +79,13 @@ class Trial:
         """Every network, also one that no agent maps to just now, with its values and Q-values."""
         networks = side.networks()
         if self.inputs is None:
-            batches = {**self._played_inputs(side), **thaw(self.batches or b"")}
+            batches = {**self._played_inputs(side), **self._last_batches()}
             probes = {name: probe.record(net, batches.get(name)) for name, net in networks.items()}
             self.inputs = {name: each["inputs"] for name, each in probes.items() if each}
         return {name: probe.outputs(networks[name], each) for name, each in self.inputs.items()}
+
+    def _last_batches(self) -> dict[str, Any]:
+        return thaw(self.batches) if self.batches else {}
 
     def _played_inputs(self, side: Side) -> dict[str, Any]:
         if side.learner is None:
@@ -104,7 +107,7 @@ class Trial:
 
     def _learn_from_batches(self, side: Side) -> dict[str, Any]:
         """A KL term has no gradient in a first update on an episode that was just played."""
-        batches = thaw(self.batches or b"")
+        batches = self._last_batches()
         if not batches:
             return self._learn_from_samples(side)
         if side.learner is None:
@@ -113,7 +116,17 @@ class Trial:
         return _learn(side, batch=MultiAgentBatch(batches, steps))
 
 
-def _last_batches(side: Side) -> dict[str, Any]:
+def _attempt(stage: Callable[[Side], Any], side: Side) -> Any:
+    with stand_ins.watching() as used:
+        try:
+            with rngs_preserved(seed=0):
+                return stage(side)
+        except Exception as error:
+            explanation = obstacles.explained(error, used)
+            return Failure(obstacles.brief(error), explanation, is_of_memory(error))
+
+
+def _batches_of(side: Side) -> dict[str, Any]:
     if side.learner is not None:
         return getattr(side.learner, "_ckpt_batch", {})
     found = {i: getattr(policy, "_ckpt_batch", None) for i, policy in side.policies().items()}

@@ -2,12 +2,14 @@
 
 import dataclasses
 import logging
+import re
 import sys
 from typing import Any
 
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.errors import shortened
+from rllib_ckpt.rllib import adopting, compat
 from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.check import check
@@ -39,6 +41,10 @@ class VerifyCallback(RLlibCallback):
         }
         Options(**self._ckpt_given)
 
+    def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
+        adopting.adopt(algorithm)
+        super().on_algorithm_init(algorithm=algorithm, **kwargs)
+
     def on_episode_step(self, *, env_runner: Any = None, **kwargs: Any) -> None:
         super().on_episode_step(**kwargs, **({"env_runner": env_runner} if env_runner else {}))
         if env_runner and self._ckpt_steps_wanted and compat.is_new_stack(env_runner.config):
@@ -67,8 +73,11 @@ class VerifyCallback(RLlibCallback):
     def _judge(self, algorithm: Any, report: Report) -> dict[str, Any]:
         if not report.ok and self._options(algorithm).on_mismatch == "raise":
             raise CheckFailed(report)
-        # A green check speaks only when it has something new to say.
-        news = {note.path for note in report.notes} | set(report.skipped)
+        # Any other speaks only when it has something new to say. Numbers and addresses vary.
+        reasons = {
+            re.sub(r"0x\w+|\d+|rllib_ckpt\w+|draft-\w+", "", each) for each in report.skipped
+        }
+        news = {note.path for note in report.notes} | reasons
         if not report.ok or news - self._ckpt_said:
             logger.warning("Checkpoint check of %s", report)
         self._ckpt_said |= news
@@ -85,6 +94,7 @@ def summary(report: Report, iteration: int | None) -> dict[str, Any]:
     sizes = [difference.size or 0.0 for difference in report.differences]
     return {
         "ok": report.ok,
+        "complete": report.complete,
         "iteration": iteration,
         "differences": len(report.differences),
         "max_difference": min(max(sizes, default=0.0), sys.float_info.max),  # JSON has no Inf
@@ -92,4 +102,5 @@ def summary(report: Report, iteration: int | None) -> dict[str, Any]:
         "skipped": len(report.skipped),
         "seconds": report.seconds,
         "first_difference": str(report.differences[0]) if report.differences else "",
+        "first_skipped": shortened(report.skipped[0], 500) if report.skipped else "",
     }

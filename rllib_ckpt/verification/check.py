@@ -9,38 +9,61 @@ import time
 from typing import Any
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import buffers, old_stack, remote, saving
+from rllib_ckpt.rllib import adopting, as_built, buffers, building, old_stack, remote, saving
+from rllib_ckpt.rllib.copies import freeze, thaw
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
+from rllib_ckpt.verification import obstacles, rebuilding, steps
 from rllib_ckpt.verification.behaviour import Trial
-from rllib_ckpt.verification.copies import freeze, thaw
-from rllib_ckpt.verification.judge import judge, quiet, succeeds
+from rllib_ckpt.verification.isolation import Isolation
+from rllib_ckpt.verification.judge import judge, quiet
+from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.report import Report
-from rllib_ckpt.verification.sides import Live, Side, twin_of
+from rllib_ckpt.verification.sides import Live, Side
+from rllib_ckpt.verification.twin import as_another_build, scrambled, twin_of
 
 
 def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Report:
-    """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one."""
+    """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one.
+
+    What goes wrong in the check itself is in the report, and is not raised.
+    """
     if algorithm.config.framework_str != "torch":
         raise UsageError("rllib_ckpt supports torch only. TensorFlow is not supported.")
     started = time.perf_counter()
     report = Report(f"{type(algorithm).__name__} at iteration {algorithm.iteration}")
+    building.finish(algorithm)
     if keeper := getattr(algorithm, "_ckpt", None):
         keeper.writer.join()
+    elif adopting.is_enabled(algorithm):
+        report.not_checked("the guarantees of `enable`", f"{adopting.NOT_ADOPTED}.")
     if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
         report.skipped.append(f"the replay buffer, as {buffers.SETTING} is off")
         with_buffers = False
-    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as scratch, rngs_preserved(), quiet():
-        folder = saved or os.path.join(scratch, "checkpoint")
-        remote.drain(algorithm)
-        if saved or succeeds(report, "save", lambda: _save(algorithm, folder, with_buffers)):
-            succeeds(report, "check", lambda: _compare(algorithm, folder, with_buffers, report))
+    with contextlib.ExitStack() as stack:
+        folder = saved
+        try:
+            stack.enter_context(rngs_preserved())
+            stack.enter_context(quiet())
+            remote.drain(algorithm)
+            if folder is None:
+                scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)
+                folder = os.path.join(stack.enter_context(scratch), "checkpoint")
+            if saved or _saves(algorithm, folder, with_buffers, report):
+                _compare(algorithm, folder, with_buffers, report)
+        except Exception as error:
+            report.not_checked("the checkpoint", obstacles.explained(error))
         report.seconds = time.perf_counter() - started
-        if not report.ok:
+        if folder and not report.ok:
             _keep(algorithm, folder, report)
     return report
+
+
+def _saves(algorithm: Any, folder: str, with_buffers: bool, report: Report) -> bool:
+    made_from = type(algorithm), algorithm.config
+    return steps.saves(report, lambda: _save(algorithm, folder, with_buffers), made_from)
 
 
 def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
@@ -60,17 +83,34 @@ def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
 
 
 def _compare(algorithm: Any, folder: str, with_buffers: bool, report: Report) -> None:
-    live = Live(algorithm)
+    left_out = algorithm._ckpt.left_out if hasattr(algorithm, "_ckpt") else []
+    for name, index in left_out:
+        runner = f"EnvRunner {index}" + " of evaluation" * (name == "eval")
+        report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
+    built = as_built.of(algorithm)
+    live = Live(algorithm, _samplers(built, left_out))
     original = live.copy()
-    with twin_of(live, original, with_buffers) as twin:
-        if not succeeds(report, "restore", lambda: twin.algorithm.restore(folder)):
-            return
-        _lend_unsaved_policies(original, twin, report)
-        judge(original, twin, Trial(live.copy, live), report)
-        if found := buffers.of(algorithm) if with_buffers else {}:
-            report.checked.append("replay buffer")
-        for name, buffer in found.items():
-            report.differences += _compare_buffers(name, buffer, getattr(twin.algorithm, name))
+    scrambling = as_another_build if built else scrambled
+    built = built or rebuilding.rebuilt(live, original)
+    twin = twin_of(live, built, with_buffers)
+    isolation = Isolation([type(algorithm), *live.code, *built.algorithm.code])
+    with scrambling(twin, original), isolation.entered(), on_cpu():
+        restored = steps.restores(report, lambda: twin.algorithm.restore(folder), folder)
+    if not restored:
+        return
+    _lend_unsaved_policies(original, twin, report)
+    judge(original, twin, Trial(live.copy, isolation, live), report)
+    for name, buffer in buffers.of(algorithm).items() if with_buffers else ():
+        report.differences += _compare_buffers(name, buffer, getattr(twin.algorithm, name))
+        report.checked.append("replay buffer")
+
+
+def _samplers(built: as_built.AsBuilt | None, left_out: list[tuple[str, int]]) -> list[int] | None:
+    """The remote runners of which there is both a twin and a saved state. None for any."""
+    if built is None or built.learner is None:
+        return None
+    missing = {index for _, index in left_out}
+    return [index for index in built.runners if index and index not in missing]
 
 
 def _compare_buffers(name: str, live: Any, twin: Any) -> list[Difference]:

@@ -42,7 +42,7 @@ def _check_with_manifest(folder: Location, stated: Any, trusted: bool, report: R
     report.differences += [Difference(name, *_FINITE) for name in stated["non_finite"]]
     report.checked.append(f"{len(stated['files'])} files")
     if damage:
-        report.skipped.append("the probe, as files are damaged")
+        report.not_checked("the probe", "files are damaged")
         return
     # Not at the top: damage is found without waiting for ray's import.
     from rllib_ckpt.rllib import probe
@@ -57,9 +57,9 @@ def _check_with_manifest(folder: Location, stated: Any, trusted: bool, report: R
                 raise CheckpointError("none was recorded")
             network = rebuild_network(checkpoint, name)
         except NeedsTrust:
-            report.skipped.append(f"the probe of {name}, whose code is the user's: use trusted")
+            report.not_checked(f"the probe of {name}", "its code is the user's, so use trusted")
         except CheckpointError as error:
-            report.skipped.append(f"the probe of {name}: {error}")
+            report.not_checked(f"the probe of {name}", str(error))
         else:
             network = network.model if checkpoint.stack == "old" else network
             report.differences += probe.replay(network, probes[name], name)
@@ -68,7 +68,7 @@ def _check_with_manifest(folder: Location, stated: Any, trusted: bool, report: R
 
 def _check_without_manifest(place: Location, report: Report) -> None:
     """All that can be done is to see that each file opens, and that the weights are finite."""
-    report.skipped.append("checksums and the probe, as there is no manifest")
+    report.not_checked("checksums and the probe", "there is no manifest")
     if place.is_dir():
         finding.require_good(place)
     folder = Folder.find(place)

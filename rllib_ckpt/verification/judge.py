@@ -4,23 +4,27 @@ import contextlib
 import dataclasses
 import logging
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
+from rllib_ckpt.rllib.copies import freeze, thaw
 from rllib_ckpt.state.compare import Difference, compare
-from rllib_ckpt.state.tree import Path
+from rllib_ckpt.state.tree import Path, path_text
 from rllib_ckpt.state.weights import non_finite
-from rllib_ckpt.verification import survey
+from rllib_ckpt.verification import drawn, obstacles, survey
 from rllib_ckpt.verification.behaviour import Failure, Trial
-from rllib_ckpt.verification.copies import freeze, thaw
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.sides import Side
 from rllib_ckpt.verification.survey import Kind
 
 _PER_STAGE = 3  # one cause changes every output, so a few stand for all
 _EXPERIMENTS = 24
+_NOISY = (
+    "two runs on copies of the live Algorithm disagree, so its code reads a clock or a generator "
+    "that is not seeded. Draw from the generators of torch, numpy or `random`."
+)
 
 
 def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
@@ -28,8 +32,11 @@ def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
     for name, network in original.networks().items():
         for key in non_finite(network):
             report.differences.append(Difference(f"{name}/{key}", "finite weights", "NaN or Inf"))
-    after = survey.survey(twin)
-    suspects = _compare_state(survey.survey(original), after, report)
+    before, after = survey.survey(original), survey.survey(twin)
+    survey.lend_stand_ins(before, after)
+    for path, kind in {**survey.uncopied(after), **survey.uncopied(before)}.items():
+        report.not_checked(path_text(path), obstacles.uncopied(kind))
+    suspects = _compare_state(before, after, report)
     values = freeze({path: after[path].value for path in suspects if path in after})
     expected = trial.run(original)
     changes = _compare_behaviour(expected, trial.run(twin), trial, report)
@@ -39,21 +46,18 @@ def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
         first = dataclasses.replace(first, detail="; ".join(filter(None, [first.detail, verdict])))
         (report.differences if path in culprits else report.notes).append(first)
     report.differences += [difference for found in changes.values() for difference in found]
-
-
-def succeeds(report: Report, name: str, action: Callable[[], Any]) -> bool:
-    """A step that raises is a finding."""
-    try:
-        action()
-    except Exception as error:
-        report.differences.append(Difference(name, "no error", f"{type(error).__name__}: {error}"))
-        return False
-    return True
+    doubts = [path for path in twin.doubts if path not in suspects]
+    if doubts and _matter(doubts, expected, trial):
+        report.not_checked(
+            ", ".join(map(path_text, doubts[:3])),
+            "it is not saved, and if it is drawn at random a new process draws another. List it in "
+            "`checkpoint_attributes`, or give the config a seed.",
+        )
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Building a twin repeats RLlib's start-up warnings, and would compile models again."""
+    """The copies would repeat RLlib's warnings, and compile their models again."""
     loggers = [logging.getLogger(name) for name in ("ray.rllib", "ray.tune", "ray._common")]
     levels = [logger.level for logger in loggers]
     for logger in loggers:
@@ -89,18 +93,21 @@ def _compare_behaviour(
     expected: dict[str, Any], found: dict[str, Any], trial: Trial, report: Report
 ) -> dict[str, list[Difference]]:
     changes = _changes(expected, found)
+    for stage, result in found.items():
+        if isinstance(result, Failure) and result.is_shortage:
+            expected[stage] = result
+            changes.pop(stage, None)
     if changes:  # a second copy of the live side tells noise from a fault
         for stage in _changes(expected, trial.run(trial.another_copy())):
-            expected[stage] = Failure("two runs of the live Algorithm's copy disagree")
+            expected[stage] = Failure("", _NOISY)
             changes.pop(stage, None)
     for name in ("forward", "update"):
         stages = {stage: result for stage, result in expected.items() if stage.startswith(name)}
-        failed = {stage: r.error for stage, r in stages.items() if isinstance(r, Failure)}
+        failed = {stage: result for stage, result in stages.items() if isinstance(result, Failure)}
         if len(failed) < len(stages):
             report.checked.append(name)
-        # The played episode does not suit every Learner, and the last real batch stands in.
-        if name == "forward" or "update" in failed:
-            report.skipped += [f"{stage}: {error}" for stage, error in failed.items()]
+        for stage, failure in failed.items():
+            report.not_checked(stage, failure.explanation)
     return changes
 
 
@@ -126,3 +133,10 @@ def _culprits(values: dict[Path, Any], suspects: Any, expected: Any, trial: Tria
             if _changes(expected, trial.run(side)):
                 found.append(path)
     return found
+
+
+def _matter(paths: list[Path], expected: dict[str, Any], trial: Trial) -> bool:
+    """Whether other values in these attributes change what the live side does."""
+    slots = survey.survey(side := trial.another_copy())
+    drawn.disturb(drawn.arrays_in([slots[path].value for path in paths if path in slots]))
+    return bool(_changes(expected, trial.run(side)))

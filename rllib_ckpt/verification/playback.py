@@ -3,6 +3,7 @@
 So the whole way to the env-ready action is RLlib's real one, whatever connectors lie on it.
 """
 
+import contextlib
 import copy
 from collections import deque
 from typing import Any
@@ -29,12 +30,19 @@ _NOT_OUTPUTS = ("eps_id", "unroll_id", "infos", "weights_seq_no")
 
 def remember(runner: Any) -> None:
     seen = vars(runner).setdefault("_ckpt_observations", deque(maxlen=STEPS))
-    seen.extend(_current(runner)[:1])
+    seen.extend(_current_if_known(runner)[:1])
 
 
 def recent(runner: Any) -> list[Any]:
     """Pairs of observation and info. Without the callback, only the envs' last step is known."""
-    return [*vars(runner).get("_ckpt_observations", ()), *_current(runner)][-STEPS:]
+    return [*vars(runner).get("_ckpt_observations", ()), *_current_if_known(runner)][-STEPS:]
+
+
+def _current_if_known(runner: Any) -> list[Any]:
+    """A runner or vector env of the user's own keeps them elsewhere. Samples of the space serve."""
+    with contextlib.suppress(Exception):
+        return _current(runner)
+    return []
 
 
 def _current(runner: Any) -> list[Any]:

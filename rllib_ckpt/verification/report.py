@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import textwrap
 from typing import Any
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError, printable, shortened
 from rllib_ckpt.state.compare import Difference
 
 _SHOWN = 10
+_WIDTH = 200
 _HOW_TO_SAVE = (
     "To save an attribute of your own, list its name in its class: "
     '`checkpoint_attributes = ("name",)`.'
@@ -21,7 +23,8 @@ class Report:
 
     In a check of an Algorithm, a difference's `expected` is the live value and `found` the
     restored one. `notes` are unsaved attributes that changed no behaviour, and `skipped` says
-    what could not be checked, and why.
+    what was not checked, and why. `ok` means that nothing differs, and `complete` that nothing was
+    skipped but what the config leaves out of checkpoints.
     """
 
     subject: str
@@ -35,6 +38,7 @@ class Report:
     # For a folder of checkpoints: a report on each, newest first, and each trial's newest good one.
     checkpoints: list["Report"] = dataclasses.field(default_factory=list)
     newest_good: list[str] = dataclasses.field(default_factory=list)
+    complete: bool = True
 
     @property
     def ok(self) -> bool:
@@ -42,6 +46,10 @@ class Report:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def not_checked(self, what: str, why: str) -> None:
+        self.skipped.append(f"{shortened(what, 140)}: {why}")
+        self.complete = False
 
     def to_dict(self) -> dict[str, Any]:
         lists = {
@@ -57,19 +65,28 @@ class Report:
         if self.checkpoints:
             best = [f"Newest good checkpoint: {printable(path)}" for path in self.newest_good]
             return "\n".join([*map(str, self.checkpoints), *(best or ["No checkpoint is good."])])
-        count = len(self.differences)
-        verdict = "ok" if self.ok else f"FAILED, {count} difference{'s' * (count > 1)}"
         checked = f" ({', '.join(self.checked)})" if self.checked else ""
-        lines = [f"{self.subject}: {verdict}{checked}"]
+        lines: list[str] = []
         for label, items in (("", self.differences), ("note: ", self.notes)):
-            lines += [f"  {label}{item}" for item in items[:_SHOWN]]
-            lines += [f"  and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
-        lines += [f"  skipped: {reason}" for reason in self.skipped]
+            lines += [f"{label}{item}" for item in items[:_SHOWN]]
+            lines += [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
+        lines += [f"not checked: {shortened(reason, 700)}" for reason in self.skipped[:_SHOWN]]
+        lines += [f"and {len(self.skipped) - _SHOWN} more"] if len(self.skipped) > _SHOWN else []
         if any(UNSAVED in item.detail for item in self.differences + self.notes):
-            lines.append(f"  {_HOW_TO_SAVE}")
+            lines.append(_HOW_TO_SAVE)
+        wrapper = textwrap.TextWrapper(_WIDTH, "  ", "      ", break_on_hyphens=False)
+        head = f"{self.subject}: {self._verdict()}{shortened(checked, 120)}"
+        lines = [head, *(part for line in lines for part in wrapper.wrap(line))]
         if self.kept:
             lines.append(f"  The checkpoint and this report are in {self.kept}")
         return "\n".join(map(printable, lines))
+
+    def _verdict(self) -> str:
+        if count := len(self.differences):
+            return f"FAILED, {count} difference{'s' * (count > 1)}"
+        if self.complete:
+            return "ok"
+        return "ok so far, but NOT COMPLETE" if self.checked else "NOT CHECKED"
 
 
 class CheckFailed(CheckpointError):

@@ -21,16 +21,18 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.metrics import Metric
 
 from rllib_ckpt.rllib import compat, connectors, kept, modules, runners, settings
+from rllib_ckpt.rllib.as_built import own_attributes
+from rllib_ckpt.rllib.copies import LOCKS
+from rllib_ckpt.rllib.stand_ins import Absent, Uncopied
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, leaves
-from rllib_ckpt.verification.copies import LOCKS, Absent
-from rllib_ckpt.verification.sides import Side, own_attributes
+from rllib_ckpt.verification.sides import Side
 
 # Not state, or surveyed in their own right.
-_IGNORED = (
+NOT_STATE = (
     *(Absent, gym.Space, AlgorithmConfig, Catalog, RLModuleSpec, MetricsLogger, Metric),
-    *(Learner, RLModule, Policy, ModelV2, EnvRunner, *LOCKS),
+    *(Learner, RLModule, Policy, ModelV2, EnvRunner, torch.device, *LOCKS),
 )
 # RLlib's and torch's wiring, caches of the last pass, and the episodes under way.
 _WIRING = re.compile(
@@ -49,6 +51,8 @@ _WIRING = re.compile(
     r"|(actor|alpha|alpha_prime)_optim|critic_optims|_is_ratio|[vp]_loss|total_loss"
     r"|explained_variance|td_error|last_timestep|_states|agent_collectors|timers|_is_training"
 )
+# torch's hooks for weight norm, spectral norm and pruning compute `weight` from these at each pass.
+_RECOMPUTED = ("_g", "_orig")
 _OPTIMIZER_WIRING = ("state", "param_groups", "defaults", "step", "_opt_called")
 
 
@@ -88,14 +92,36 @@ def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
         values = [value for side in pair for value in side.values()]
         if len(values) == 2 and values[0] is values[1]:  # most are None, flags and small numbers
             continue
+        if any(isinstance(value, Absent) for value in values):
+            continue
         # RLlib makes per-module values at first use, so a missing one is its start value.
         for lazy in (v for v in values if isinstance(v, defaultdict) and v.default_factory):
             for key in [key for other in values if isinstance(other, dict) for key in other]:
                 lazy[key]
         expected, restored = map(attributes.state_of, pair)
-        if each := compare(expected, restored, path[:-1], ignored=_IGNORED):
+        if each := compare(expected, restored, path[:-1], ignored=NOT_STATE):
             found[path] = each
     return found
+
+
+def uncopied(found: Survey) -> dict[Path, str]:
+    """The class name of each attribute, or item of one, that refused to be copied."""
+    return {
+        path: leaf._ckpt_name
+        for path, slot in found.items()
+        if slot.kind is Kind.UNSAVED
+        for _, leaf in leaves(slot.value)
+        if isinstance(leaf, Uncopied)
+    }
+
+
+def lend_stand_ins(live: Survey, twin: Survey) -> None:
+    """Code that opens its file or starts its actor at first use must not do so for the twin."""
+    holders = {id(live[path].holder): twin[path].holder for path in live.keys() & twin.keys()}
+    for path, slot in live.items():
+        is_lacking = path not in twin or twin[path].value is None
+        if isinstance(slot.value, Absent) and is_lacking and id(slot.holder) in holders:
+            vars(holders[id(slot.holder)])[slot.name] = slot.value
 
 
 def _algorithm(algorithm: Any) -> Iterator[tuple[Path, Slot]]:
@@ -187,8 +213,10 @@ def _network(network: Any, path: Path, fields: bool = True) -> Iterator[tuple[Pa
                 Kind.UNSAVED if unsaved and name not in attributes.declared(layer) else Kind.LEARNED
             )
             yield (*path, prefix + name), Slot(value, kind, layer._buffers, name)
-        for (name,), slot in _fields(layer, ()) if fields else ():
-            yield (*path, prefix + name), slot
+        if fields and not isinstance(layer, torch.jit.ScriptModule):  # whose own are C++ wiring
+            for (name,), slot in _fields(layer, ()):
+                if not any(name + suffix in layer._parameters for suffix in _RECOMPUTED):
+                    yield (*path, prefix + name), slot
 
 
 def _optimizer(optimizer: Any, path: Path) -> Iterator[tuple[Path, Slot]]:

@@ -1,0 +1,116 @@
+"""An Algorithm's parts as they were when it was built, from which each check makes its twin.
+
+So a check needs none of the user's set-up code, and its twin has all that this code did.
+"""
+
+import dataclasses
+import functools
+import types
+import warnings
+from collections.abc import Iterable
+
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.env.env_runner import EnvRunner
+
+from rllib_ckpt.rllib import compat, envs, modules, remote, runners
+from rllib_ckpt.rllib.copies import Frozen, freeze
+from rllib_ckpt.state.rng import rngs_preserved
+
+# What a runner has for sampling and not for acting.
+_SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io_context")
+_EPISODES = (compat.EPISODES, "_done_episodes_for_metrics", "_ongoing_episodes_for_metrics")
+# A check looks at one runner. It has a few to choose from, in case some are down.
+_RUNNERS_KEPT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class AsBuilt:
+    """The networks' weights are left out, since the check scrambles them anyway."""
+
+    algorithm: Frozen  # its config, its callbacks and the user's attributes
+    learner: Frozen | None
+    runners: dict[int, Frozen]  # of the first group, by worker index
+
+
+def record(algorithm: Algorithm) -> None:
+    """Keeps an `AsBuilt` on the Algorithm, or else the error, for the first check to tell."""
+    try:
+        with rngs_preserved():
+            algorithm._ckpt_as_built = _take(algorithm)
+    except Exception as error:
+        algorithm._ckpt_as_built = error.with_traceback(None)
+
+
+def of(algorithm: Algorithm) -> AsBuilt | None:
+    """None if we did not see it being built."""
+    found = vars(algorithm).get("_ckpt_as_built")
+    if isinstance(found, Exception):
+        raise found.with_traceback(None)
+    return found
+
+
+def freeze_algorithm(algorithm: Algorithm) -> Frozen:
+    own = {name: vars(algorithm)[name] for name in own_attributes(algorithm)}
+    groups = [algorithm.learner_group, *runners.groups(algorithm).values()]
+    return _freeze((algorithm.config, algorithm.callbacks, own), groups, [])
+
+
+def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
+    feeds = [getattr(learner, "_learner_thread_in_queue", None), learner.iterator]
+    return _freeze(learner, feeds, [] if weights else modules.by_id(learner.module).values())
+
+
+def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
+    without = [*(getattr(runner, name, None) for name in _SAMPLING), *envs.sub_envs(runner)]
+    for name in _EPISODES:
+        held = getattr(runner, name, [])
+        for chunks in held.values() if isinstance(held, dict) else [held]:
+            without += chunks
+    networks = list(modules.by_id(getattr(runner, "module", None)).values())
+    for policy in getattr(runner, "policy_map", {}).values():
+        loaded = [batch for stack in getattr(policy, "_loaded_batches", ()) for batch in stack]
+        without += [b for b in loaded if b is not getattr(policy, "_ckpt_batch", None)]
+        networks += [getattr(policy, name, None) for name in ("model", "unwrapped_model")]
+        networks += getattr(policy, "target_models", {}).values()
+    return _freeze(runner, without, [] if weights else networks)
+
+
+def own_attributes(obj: object) -> list[str]:
+    """The attributes that no code of RLlib's or ours mentions, and so are the user's."""
+    cls: type = type(obj)
+    known = _names_in_stock_code(cls)
+    return [name for name in vars(obj) if name not in known and not name.startswith("_ckpt")]
+
+
+def _take(algorithm: Algorithm) -> AsBuilt:
+    learner, frozen = None, {}
+    if compat.is_new_stack(algorithm.config):
+        job = functools.partial(freeze_learner, weights=False)
+        learner = remote.on_first_learner(algorithm.learner_group, job)
+    if (group := next(iter(runners.groups(algorithm).values()), None)) is not None:
+        # On the old stack, the local worker is the one that learns.
+        samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT] if learner else []
+        on_runner = functools.partial(freeze_runner, weights=False)
+        frozen = remote.on_runners(group, lambda _: on_runner, only=[0, *samplers])
+    return AsBuilt(freeze_algorithm(algorithm), learner, frozen)
+
+
+def _freeze(obj: object, without: Iterable[object], blank_networks: Iterable[object]) -> Frozen:
+    with warnings.catch_warnings(action="ignore"):  # such as those of TorchScript's deprecation
+        blank = [
+            tensor
+            for network in blank_networks
+            if isinstance(network, torch.nn.Module)
+            for tensor in network.state_dict(keep_vars=True).values()
+            if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
+        ]
+        return freeze(obj, without, blank)
+
+
+@functools.cache
+def _names_in_stock_code(cls: type) -> frozenset[str]:
+    members = [m for base in cls.__mro__ if compat.is_stock(base) for m in vars(base).values()]
+    functions = [getattr(m, "__wrapped__", m) for m in members if isinstance(m, types.FunctionType)]
+    return frozenset(name for function in functions for name in function.__code__.co_names)

@@ -1,0 +1,29 @@
+"""Work that has to follow all of a stock Algorithm's `on_algorithm_init` callbacks.
+
+RLlib has no hook after those, so it is done just before the first step, save, restore or check.
+"""
+
+from collections.abc import Callable
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.utils.typing import ResultDict
+
+
+def when_built(algorithm: Algorithm, action: Callable[[Algorithm], None]) -> None:
+    if "_ckpt_when_built" in vars(algorithm):
+        return
+
+    def first_step() -> ResultDict:
+        finish(algorithm)
+        return type(algorithm).step(algorithm)
+
+    vars(algorithm).update(_ckpt_when_built=(action, first_step), step=first_step)
+
+
+def finish(algorithm: Algorithm) -> None:
+    action, first_step = vars(algorithm).pop("_ckpt_when_built", (None, None))
+    if action is None:
+        return
+    if vars(algorithm).get("step") is first_step:
+        del algorithm.step
+    action(algorithm)

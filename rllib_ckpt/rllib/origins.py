@@ -1,0 +1,35 @@
+"""Telling the user's code from that of libraries."""
+
+import functools
+import sys
+import sysconfig
+from pathlib import Path
+
+from rllib_ckpt.rllib import compat
+
+_OURS = __name__.partition(".")[0]
+
+
+def is_users_class(cls: type) -> bool:
+    """A subclass of one of RLlib's classes is the user's, even in an installed package."""
+    if compat.is_stock(cls) or package_of(cls) == _OURS:
+        return False
+    return is_users_module(cls.__module__) or any(map(compat.is_stock, cls.__mro__))
+
+
+@functools.cache
+def is_users_module(name: str | None) -> bool:
+    package = (name or "builtins").partition(".")[0]
+    if package == "__main__":
+        return True
+    if package in sys.stdlib_module_names or package in ("ray", "torch", _OURS):
+        return False
+    file = getattr(sys.modules.get(package), "__file__", None)
+    if file is None:  # a namespace package, or code that came by value
+        return True
+    installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
+    return not installed and not file.startswith(sysconfig.get_path("stdlib"))
+
+
+def package_of(code: object) -> str:
+    return (getattr(code, "__module__", None) or "").partition(".")[0]

@@ -1,0 +1,101 @@
+"""What a copy holds in place of files, actors and other things that must not be copied."""
+
+import contextlib
+import io
+import logging
+import sys
+import weakref
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+import ray
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.util.metrics import Metric
+
+from rllib_ckpt.rllib.origins import package_of
+
+_HANDLES = (
+    *(io.IOBase, logging.Logger, logging.Handler, torch.Stream, torch.Event, weakref.finalize),
+    *(ray.actor.ActorHandle, ray.ObjectRef, ray.data.DataIterator, ray.data.Dataset),
+    *(Algorithm, Metric),
+)
+# The objects of these standard modules belong to the process, and hold no state of a run.
+_HANDLE_MODULES = frozenset(
+    {
+        *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"),
+        *("socket", "_socket", "ssl", "select", "selectors", "http", "subprocess", "_contextvars"),
+        *("tempfile", "_csv", "sqlite3", "dbm", "shelve", "mmap", "zipfile", "tarfile", "codecs"),
+    }
+)
+_used: ContextVar[list[str] | None] = ContextVar("used", default=None)
+
+
+def is_handle(obj: object) -> bool:
+    return issubclass(type(obj), _HANDLES) or package_of(type(obj)) in _HANDLE_MODULES
+
+
+class Absent:
+    """It does nothing. It is true, so that `if not self.file` opens no file.
+
+    One without a name is false. That is what the attributes and calls of any other give.
+    """
+
+    def __init__(self, name: str = "") -> None:
+        self._ckpt_name = name
+
+    def __getattr__(self, name: str) -> "Absent":
+        if name.startswith(("__", "_ckpt")):
+            raise AttributeError(name)
+        return self._use()
+
+    def __call__(self, *args: object, **kwargs: object) -> "Absent":
+        return self._use()
+
+    def __getitem__(self, key: object) -> "Absent":
+        return self._use()
+
+    def __setitem__(self, key: object, value: object) -> None:
+        self._use()
+
+    def __bool__(self) -> bool:
+        return bool(self._ckpt_name)
+
+    def __iter__(self) -> Iterator[object]:
+        self._use()
+        return iter(())
+
+    def __enter__(self) -> "Absent":
+        return self
+
+    def __exit__(self, *args: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<stand-in for {self._ckpt_name or 'a part of the run'}>"
+
+    def _use(self) -> "Absent":
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        if not caller.startswith(("ray.", "rllib_ckpt.")):
+            note_use(f"its {self._ckpt_name}" if self._ckpt_name else "the env")
+        return Absent()
+
+
+class Uncopied(Absent):
+    """Stands for what refuses to be copied, and may well hold state: a generator, a C++ object."""
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[list[str]]:
+    """The names of the stand-ins that the user's code touches in the block."""
+    token = _used.set(used := [])
+    try:
+        yield used
+    finally:
+        _used.reset(token)
+
+
+def note_use(name: str) -> None:
+    used = _used.get()
+    if used is not None and name not in used:
+        used.append(name)

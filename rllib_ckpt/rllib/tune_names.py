@@ -1,0 +1,26 @@
+"""The name under which Tune registers one of our Algorithm classes."""
+
+from ray.rllib.algorithms.registry import ALGORITHMS
+
+_SUFFIX = "_rllib_ckpt"
+
+
+class TuneName:
+    """As a class's `_name`, which Tune prefers to `__name__`.
+
+    Our `PPO` would otherwise replace stock's for everyone who asks the registry for "PPO".
+    """
+
+    def __get__(self, instance: object, owner: type) -> str:
+        if instance is not None or owner.__name__ not in ALGORITHMS:
+            raise AttributeError("_name")
+        return _Suffixed(owner.__name__ + _SUFFIX)
+
+
+class _Suffixed(str):
+    def __ne__(self, other: object) -> bool:
+        """`Tuner.restore` asks this, and experiments of release 0.1 hold the bare name."""
+        return other not in (str(self), self.removesuffix(_SUFFIX))
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)

@@ -1,0 +1,206 @@
+"""What the user's code keeps outside its objects: in classes, globals, closures and files.
+
+A check runs that code's forward passes and losses on copies. Copying the objects is not enough,
+since a counter on the class would still advance, and a log would still get the rows.
+"""
+
+import builtins
+import contextlib
+import dis
+import enum
+import functools
+import io
+import logging
+import os
+import queue
+import threading
+import types
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
+from typing import IO, Any, NamedTuple
+
+import torch
+from ray.rllib.algorithms.algorithm import Algorithm
+
+from rllib_ckpt.rllib import classes
+from rllib_ckpt.rllib.copies import LOCKS, Code, Frozen, freeze, thaw
+from rllib_ckpt.rllib.origins import is_users_class, is_users_module, package_of
+from rllib_ckpt.rllib.stand_ins import note_use
+
+# Anything larger is taken for a data set, which is read and not written.
+_LARGEST_COPY = 4 << 20
+_UNCHANGING = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, torch.dtype)
+# Other threads and signal handlers rely on these being the real ones.
+_SHARED = (
+    *(*LOCKS, threading.Thread, threading.Event, threading.Condition, queue.Queue),
+    *(logging.Logger, Algorithm, types.ModuleType, types.BuiltinFunctionType),
+)
+_UNSET = object()
+_OPEN = io.open
+_discarding = ContextVar("discarding", default=False)
+
+# A module's globals, or else a class, a function or a closure's cell, which have attributes.
+Holder = dict[str, Any] | type | types.FunctionType | types.CellType
+
+
+class _Place(NamedTuple):
+    holder: Holder
+    name: str
+
+    def get(self) -> Any:
+        if isinstance(self.holder, types.CellType):
+            return _UNSET if self.holder == types.CellType() else self.holder.cell_contents
+        fields = self.holder if isinstance(self.holder, dict) else vars(self.holder)
+        return fields.get(self.name, _UNSET)
+
+    def set(self, value: Any) -> None:
+        if value is self.get():
+            return
+        if not isinstance(self.holder, dict):
+            delattr(self.holder, self.name) if value is _UNSET else setattr(
+                self.holder, self.name, value
+            )
+        elif value is _UNSET:
+            del self.holder[self.name]
+        else:
+            self.holder[self.name] = value
+
+
+class Isolation:
+    """Finds the variables that some code refers to, and lets a block work on copies of them."""
+
+    def __init__(self, code: Iterable[Code]) -> None:
+        code = list(code)
+        own = [base for cls in code if isinstance(cls, type) for base in cls.__mro__]
+        self._packages = {package_of(cls) for cls in own if is_users_class(cls)}
+        self._seen: set[int] = set()
+        self._classes: list[type] = []
+        # Each variable that the code may change, and its value's copy if that can change too.
+        self._places: dict[tuple[int, str], tuple[_Place, Frozen | None]] = {}
+        self._copies: dict[int, Frozen | None] = {}
+        for each in code:
+            self._enter(each)
+
+    @contextlib.contextmanager
+    def entered(self) -> Iterator[None]:
+        before = [(place, place.get()) for place, _ in self._places.values()]
+        names = [(cls, set(vars(cls))) for cls in self._classes]
+        try:
+            thawed = {id(frozen): thaw(frozen) for frozen in self._copies.values() if frozen}
+            for place, frozen in self._places.values():
+                if frozen:
+                    place.set(thawed[id(frozen)])
+            with _writes_discarded() if self._packages else contextlib.nullcontext():
+                yield
+        finally:
+            for place, value in before:
+                place.set(value)
+            for cls, known in names:
+                for name in filter(_is_variable, vars(cls).keys() - known):
+                    delattr(cls, name)
+
+    def _enter(self, code: Code) -> None:
+        if id(code) in self._seen:
+            return
+        self._seen.add(id(code))
+        if isinstance(code, type):
+            for base in code.__mro__[1:]:
+                self._enter(base)
+            # `type(self).count += 1` writes to the subclass that `enable` made.
+            is_fitted = code.__module__ == classes.__name__
+            if is_fitted or (self._is_users(code) and not issubclass(code, enum.Enum)):
+                self._enter_class(code)
+        elif self._is_users(code):
+            self._enter_function(code)
+
+    def _is_users(self, code: Code) -> bool:
+        return package_of(code) in self._packages or is_users_module(code.__module__)
+
+    def _enter_class(self, cls: type) -> None:
+        self._classes.append(cls)
+        for name, value in list(vars(cls).items()):
+            if hasattr(type(value), "__get__"):
+                for function in _functions_of(value):
+                    self._enter(function)
+            elif _is_variable(name):
+                self._add(_Place(cls, name), is_assigned=True)
+
+    def _enter_function(self, function: types.FunctionType) -> None:
+        self._packages.add(package_of(function))
+        names, assigned = _names_in(function.__code__)
+        namespaces = [function.__globals__]
+        for value in (function.__globals__.get(name) for name in names):
+            if isinstance(value, types.ModuleType) and is_users_module(value.__name__):
+                namespaces.append(vars(value))
+        for namespace in namespaces:
+            for name in filter(_is_variable, names):
+                if name in namespace or name in assigned:
+                    self._add(_Place(namespace, name), name in assigned)
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        for name, cell in cells:
+            self._add(_Place(cell, "cell_contents"), name in assigned)
+        for name in filter(_is_variable, list(vars(function))):
+            self._add(_Place(function, name), is_assigned=True)
+
+    def _add(self, place: _Place, is_assigned: bool) -> None:
+        """A flag that the code only reads is left alone: a signal handler may set it meanwhile."""
+        value, frozen = place.get(), None
+        if isinstance(value, type | types.FunctionType):
+            self._enter(value)
+        elif type(value) is not object and not isinstance(value, _UNCHANGING + _SHARED):
+            frozen = self._copy(value)
+        if frozen or is_assigned:
+            self._places[id(place.holder), place.name] = place, frozen
+
+    def _copy(self, value: object) -> Frozen | None:
+        if id(value) not in self._copies:
+            self._copies[id(value)] = None
+            with contextlib.suppress(Exception):  # it is then shared, which the manual says
+                thaw(frozen := freeze(value, limit=_LARGEST_COPY))
+                self._copies[id(value)] = frozen
+                for code in frozen.code:
+                    self._enter(code)
+        return self._copies[id(value)]
+
+
+def _is_variable(name: str) -> bool:
+    return not name.startswith(("__", "_abc_"))
+
+
+def _functions_of(member: object) -> list[types.FunctionType]:
+    """Of a method, a property, or a class or static method, and what a decorator has wrapped."""
+    parts = ("__func__", "__wrapped__", "fget", "fset")
+    found = [member, *(getattr(member, name, None) for name in parts)]
+    return [each for each in found if isinstance(each, types.FunctionType)]
+
+
+@functools.cache
+def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """All the global and attribute names that the code uses, and those that it assigns to."""
+    stores = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
+    names = set(code.co_names)
+    assigned = {step.argval for step in dis.get_instructions(code) if step.opname in stores}
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            names, assigned = names | _names_in(inner)[0], assigned | _names_in(inner)[1]
+    return frozenset(names), frozenset(assigned)
+
+
+@contextlib.contextmanager
+def _writes_discarded() -> Iterator[None]:
+    """In this thread, a file that is opened for writing is the null device."""
+    before, token = (builtins.open, io.open), _discarding.set(True)
+    builtins.open = io.open = _open  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        builtins.open, io.open = before  # type: ignore[assignment]
+        _discarding.reset(token)
+
+
+def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
+    is_named = isinstance(file, str | bytes | os.PathLike) and not kwargs.get("opener")
+    if _discarding.get() and is_named and set(mode) & set("wax+"):
+        note_use("a file that it opened for writing")
+        file, mode = os.devnull, mode.replace("x", "w")
+    return _OPEN(file, mode, *args, **kwargs)

@@ -1,0 +1,68 @@
+"""Keeping copies on the CPU, also where their code names another device.
+
+So the check takes no GPU memory, and opens no CUDA context in a process that has none.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
+
+from rllib_ckpt.state.placement import CPU
+
+_TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to)
+_LEAVE_THE_CPU = (torch.Tensor.cuda, torch.Tensor.pin_memory)
+# Before each step, these ask the accelerator for its stream. The second is the earlier name.
+_HEALTH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
+
+
+@contextlib.contextmanager
+def on_cpu() -> Iterator[None]:
+    """For this thread."""
+    thread = threading.get_ident()
+
+    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if threading.get_ident() != thread:
+            return
+        vars(optimizer).update(dict.fromkeys(_HEALTH_CHECKS, _no_check))
+        for group in optimizer.param_groups:
+            if group.get("capturable"):  # which a CPU refuses
+                group["capturable"] = False
+
+    with register_optimizer_step_pre_hook(before_step), _Redirect():
+        yield
+
+
+class _Redirect(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _LEAVE_THE_CPU:
+            return args[0]
+        if func is torch.device and not (args and _is_meta(args[0])):
+            return CPU
+        if func in _TAKE_A_DEVICE:
+            args = [CPU if _is_device(each) else each for each in args]
+        if _is_device(kwargs.get("device")):
+            kwargs["device"] = CPU
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        return func(*args, **kwargs)
+
+
+def _is_device(value: object) -> bool:
+    return type(value) in (torch.device, str, int) and not _is_meta(value)
+
+
+def _is_meta(device: object) -> bool:
+    """That one holds no data, and torch itself uses it to build layers."""
+    return str(device) == "meta"
+
+
+def _no_check() -> None:
+    pass

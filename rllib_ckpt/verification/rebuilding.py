@@ -1,0 +1,75 @@
+"""The parts of a stock Algorithm whose building we never saw, built a second time.
+
+This runs the set-up code of the user's Learner, policies and callbacks again. It makes no env.
+"""
+
+import copy
+from typing import Any
+
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.evaluation import rollout_worker
+from ray.rllib.utils.debug import update_global_seed_if_necessary
+
+from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.as_built import AsBuilt, freeze_algorithm, freeze_learner, freeze_runner
+from rllib_ckpt.verification.on_cpu import on_cpu
+from rllib_ckpt.verification.sides import Live, Side
+from rllib_ckpt.verification.twin import RESOURCES
+
+
+def rebuilt(live: Live, like: Side) -> AsBuilt:
+    config = live.algorithm.config.copy(copy_frozen=False)
+    for name in RESOURCES:
+        config[name] = 0
+    learner, runners = None, {}
+    if like.learner is not None:
+        with on_cpu():
+            group = config.build_learner_group(rl_module_spec=like.learner._module_spec)
+        try:
+            learner = freeze_learner(group._learner, weights=False)
+        finally:
+            compat.shut_down(group._learner)
+            group.shutdown()
+    if like.runner is not None:
+        build = _new_runner if like.learner is not None else _new_worker
+        base = config if live.group_name == "train" else config.get_evaluation_config_object()
+        with on_cpu():
+            runner = build(live, like, base)
+        runners[live.index] = freeze_runner(runner, weights=False)
+    return AsBuilt(freeze_algorithm(live.algorithm), learner, runners)
+
+
+def _new_runner(live: Live, like: Side, config: AlgorithmConfig) -> Any:
+    runner = object.__new__(type(like.runner))
+
+    def lend_env() -> None:  # the user's connector factories may read it
+        runner.env = getattr(live.group.local_env_runner, "env", None)
+
+    added = {i: (m.observation_space, m.action_space) for i, m in like.acting().items()}
+    spaces = {**added, **live.algorithm.spaces}
+    runner.make_env = lend_env
+    runner.__init__(config=config, worker_index=like.runner.worker_index, spaces=spaces)
+    del runner.make_env
+    return runner
+
+
+def _new_worker(live: Live, like: Side, config: AlgorithmConfig) -> Any:
+    specs = {i: copy.copy(spec) for i, spec in like.runner.policy_dict.items()}
+    for spec in specs.values():  # each holds a whole config
+        if isinstance(spec.config, AlgorithmConfig):
+            spec.config = spec.config.copy(copy_frozen=False).resources(num_gpus=0)
+        else:
+            spec.config = {**(spec.config or {}), "num_gpus": 0}
+    config["input_"], config["output"] = "sampler", None
+    config["policies"], config["policy_map_capacity"] = specs, 10**9
+    update_global_seed_if_necessary("torch", config.seed)
+    current = rollout_worker._global_worker
+    try:
+        return type(like.runner)(
+            env_creator=lambda _: None,
+            config=config,
+            spaces=live.algorithm.spaces,
+            default_policy_class=like.runner.default_policy_class,
+        )
+    finally:
+        rollout_worker._global_worker = current
