@@ -1,6 +1,5 @@
 """Runs that train on a second device: torch's `lazy` stand-in, and CUDA where there is one."""
 
-import functools
 import subprocess
 import sys
 
@@ -43,8 +42,8 @@ def test_a_run_checks_green_on_one_minibatch(build, on_other, other, stack):
 
 
 def test_a_fault_is_found_on_the_device_too(build, on_other):
-    report = rc.verify(build(on_other(brief().training(learner_class=faults.PenaltyLearner)), 1))
-    assert report.differences[0].path == "learner/penalty"
+    report = rc.verify(build(on_other(brief().training(learner_class=faults.ForgetfulLearner)), 1))
+    assert report.differences[0].path.startswith("learner/optimizer/")
 
 
 class NamingItsDevice(DefaultPPOTorchRLModule):
@@ -76,7 +75,7 @@ class HoldingTensors:
         self.on_host, self.on_device = torch.ones(2), torch.ones(2, device=device)
         self.later, self.statistics = [], Statistics(device)
 
-    def devices(self):
+    def places(self):
         tensors = self.on_host, self.on_device, self.statistics.mean, self.statistics.count
         return [tensor.device.type for tensor in (*tensors, *self.later)]
 
@@ -117,23 +116,31 @@ def test_a_tensor_comes_back_on_its_kind_of_device(build, on_other, other, stack
     saved.save(tmp_path)
     restored.restore(tmp_path)
     for holder in holders(restored):
-        assert holder.devices() == ["cpu", other, other, "cpu", "cpu", other]
+        assert holder.places() == ["cpu", other, other, "cpu", "cpu", other]
     assert rc.verify(saved).ok
 
 
 def test_tensors_follow_a_learner_that_moves(build, on_other, other, tmp_path):
     (host := build(holding_tensors("new"), 1)).save(tmp_path)
     (device := build(on_other(holding_tensors("new")))).restore(tmp_path)
-    assert learner_of(device).devices() == ["cpu", other, other, "cpu"]
+    assert learner_of(device).places() == ["cpu", other, other, "cpu"]
     device.train()
     device.save(tmp_path)
     host.restore(tmp_path)
-    assert learner_of(host).devices() == ["cpu"] * 4
+    assert learner_of(host).places() == ["cpu"] * 4
     assert same(weights_of(host), on_cpu(weights_of(device)))
 
 
-def scaled(enabled, device="cpu"):
-    scaler = functools.partial(torch.amp.GradScaler, device, init_scale=8.0, enabled=enabled)
+class Scaler(torch.amp.GradScaler):
+    """As torch's default one, which is off where there is no CUDA."""
+
+    machine = None
+
+    def __init__(self):
+        super().__init__(self.machine or "cpu", init_scale=8.0, enabled=bool(self.machine))
+
+
+def scaled(scaler=Scaler):
     return brief().experimental(_torch_grad_scaler_class=scaler)
 
 
@@ -141,25 +148,27 @@ def scaler_of(algorithm):
     return learner_of(algorithm)._grad_scalers["default_policy"]
 
 
-def test_a_scalers_state_passes_through_a_machine_where_it_is_off(build, other, tmp_path):
-    config = (
-        scaled(True, "cuda").learners(num_gpus_per_learner=1) if other == "cuda" else scaled(True)
-    )
-    (off := build(scaled(False), 1)).save(tmp_path)
-    (on := build(config)).restore(tmp_path)
-    on.train()
+def test_a_scalers_state_passes_through_a_machine_where_it_is_off(
+    build, other, tmp_path, monkeypatch
+):
+    def resumed_on(machine):
+        monkeypatch.setattr(Scaler, "machine", machine)
+        algorithm = build(scaled().learners(num_gpus_per_learner=int(machine == "cuda")))
+        algorithm.restore(tmp_path)
+        return algorithm
+
+    build(scaled(), 1).save(tmp_path)
+    (on := resumed_on(machine := "cuda" if other == "cuda" else "cpu")).train()
     scaler_of(on).update(new_scale=32.0)
     on.save(tmp_path)
-    state = scaler_of(on).state_dict()
-    off.restore(tmp_path)
-    off.train()
+    (off := resumed_on(None)).train()
     off.save(tmp_path)
-    (again := build(config)).restore(tmp_path)
-    assert scaler_of(again).state_dict() == state and state["scale"] == 32
+    state = scaler_of(resumed_on(machine)).state_dict()
+    assert state == scaler_of(on).state_dict() and state["scale"] == 32
 
 
 def test_a_scaler_that_is_off_where_the_check_runs_is_no_alarm(build):
-    algorithm = build(scaled(False), verify_every=1)
+    algorithm = build(scaled(), verify_every=1)
     learner_of(algorithm)._grad_scalers["default_policy"] = torch.amp.GradScaler("cpu")
     assert_green(algorithm.train())
 
@@ -248,7 +257,7 @@ def test_an_exact_resume_on_a_gpu(cluster, stack):
 
 def train_on_a_remote_gpu(folder):
     model = {"fcnet_hiddens": [8], "device": "cuda"}
-    config = scaled(True, "cuda").learners(num_learners=1, num_gpus_per_learner=1)
+    config = scaled(torch.amp.GradScaler).learners(num_learners=1, num_gpus_per_learner=1)
     config.rl_module(rl_module_spec=RLModuleSpec(NamingItsDevice), model_config=model)
     algorithm = rc.enable(config, verify_every=1).build_algo()
     assert_green(algorithm.train())

@@ -1,4 +1,4 @@
-"""Two Learners on a node that cannot see the driver's disk, and a runner that dies."""
+"""Learners that cannot see the driver's disk, and a runner that dies."""
 
 import os
 import sys
@@ -14,23 +14,37 @@ from tests.configs import runner_weights, same, tiny, weights_of
 pytestmark = pytest.mark.slow
 
 
+def hide(name):
+    def no_shared_disk(event, args):
+        if event in ("open", "os.mkdir", "os.listdir") and name in str(args[0]):
+            raise FileNotFoundError(args[0])
+
+    sys.addaudithook(no_shared_disk)
+
+
 class FarLearner(PPOTorchLearner):
     broken = False
 
     def build(self):
         super().build()
         if hidden := os.environ.get("RLLIB_CKPT_UNSEEN"):
-
-            def no_shared_disk(event, args):
-                if event in ("open", "os.mkdir", "os.listdir") and hidden in str(args[0]):
-                    raise FileNotFoundError(args[0])
-
-            sys.addaudithook(no_shared_disk)
+            hide(hidden)
 
     def get_state(self, components=None, **kwargs):
         if self.broken and components is None:
             raise OSError("the Learner's own trouble")
         return super().get_state(components, **kwargs)
+
+
+def test_a_learner_with_the_drivers_node_id_and_a_disk_of_its_own(build, tmp_path):
+    """As under Ray Client, whose driver reports the head node's id."""
+    algorithm = build(tiny(num_learners=1), 1)
+    algorithm.learner_group.foreach_learner(lambda _: hide("only_on_the_client"))
+    algorithm.save(path := tmp_path / "only_on_the_client")
+    saved = weights_of(algorithm)
+    algorithm.train()
+    algorithm.restore(path)
+    assert same(weights_of(algorithm), saved) and rc.verify(path).ok
 
 
 @pytest.fixture

@@ -46,7 +46,7 @@ _SEAMS = (
 )
 
 
-class AlgorithmMixin(compat.Mixin):
+class AlgorithmMixin(compat.AbstractMixin):
     """Complete, atomic and checked saves and restores for a torch `Algorithm`, on both stacks.
 
     Put it before RLlib's class: `class MySAC(AlgorithmMixin, SAC)`. It fits the Learner or the

@@ -1,5 +1,6 @@
 """What depends on Ray's private names. `require` turns a missing one into a clear error."""
 
+import abc
 import contextlib
 import sys
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ ADDS_UP_GROWTH = (2, 50) <= RAY < (2, 53)
 
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
 Mixin: Any = object
+# Python changes an object's class only to one with the same root, and an Algorithm's is ABC.
+AbstractMixin: Any = abc.ABC
 
 
 def require(obj: Any, *names: str) -> None:

@@ -71,14 +71,14 @@ def to_device(obj: T, device: Device) -> T:
     return obj
 
 
-def to_devices(obj: Any, targets: list[tuple[torch.Tensor, torch.device]]) -> None:
-    """Move each of some tensors that `obj` holds to a device of its own, in place."""
+def to_devices(obj: T, targets: list[tuple[torch.Tensor, torch.device]]) -> T:
+    """As `to_device`, with a device for each of the tensors that `obj` holds."""
     holders, copies = reachable(obj), {}
     with torch.no_grad():
         for target in {device for _, device in targets}:
             copies |= _copy([tensor for tensor, device in targets if device == target], target)
         moved = _adopt([tensor for tensor, _ in targets], copies)
-    replace(obj, holders, lambda _, value: moved.get(id(value), value))
+    return replace(obj, holders, lambda _, value: moved.get(id(value), value))
 
 
 def _instances(objects: list[Any], kind: type[T]) -> list[T]:

@@ -64,7 +64,7 @@ def unpack_placed(state: Any, kinds: Kinds, home: torch.device = CPU) -> Any:
     if record["objects"]:
         for path, leaf in leaves(state):
             if inside := record["objects"].get(repr(path)):
-                _place_inside(leaf, list(map(device_for, inside)))
+                _placed(leaf, list(map(device_for, inside)))
     return state
 
 
@@ -75,17 +75,18 @@ def has_moved(kinds: Kinds, home: torch.device = CPU) -> bool:
 
 
 def placed_like(value: Any, live: Any) -> Any:
-    """`value`, on the device of the value that it replaces, if that has one device."""
-    devices = {tensor.device for tensor in _tensors_in(live)}
-    return to_device(value, devices.pop()) if len(devices) == 1 else value
+    """`value`, with its tensors where those of the value that it replaces are."""
+    return _placed(value, [tensor.device for tensor in _tensors_in(live)])
 
 
-def _place_inside(obj: Any, devices: list[torch.device]) -> None:
-    tensors = _tensors_in(obj)
+def _placed(obj: Any, devices: list[torch.device]) -> Any:
+    """`devices` has one for each tensor, in the order in which they are reached."""
     if len(set(devices)) == 1:
-        to_device(obj, devices[0])
-    elif len(tensors) == len(devices):  # or its own pickling has dropped some
-        to_devices(obj, list(zip(tensors, devices, strict=True)))
+        return to_device(obj, devices[0])
+    tensors = _tensors_in(obj)
+    if devices and len(tensors) == len(devices):
+        return to_devices(obj, list(zip(tensors, devices, strict=True)))
+    return obj
 
 
 def _is_object(leaf: Any) -> bool:

@@ -1,0 +1,399 @@
+"""The check runs none of the user's set-up code, changes nothing of theirs, and cries no wolf."""
+
+import collections
+import csv
+import itertools
+import shutil
+import warnings
+from pathlib import Path
+from typing import ClassVar
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import ray
+import torch
+from gymnasium.envs.classic_control import CartPoleEnv
+from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.algorithms.ppo.ppo_torch_policy import PPOTorchPolicy
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.core.rl_module.apis import ValueFunctionAPI
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
+from ray.rllib.policy.policy import PolicySpec
+from torch import nn
+from torch.nn.utils import parametrizations, prune
+
+import rllib_ckpt as rc
+from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.test_self_play import add_rival
+from tests.verification.verdicts import assert_green
+
+made = collections.Counter()
+opened = {}
+# In an iteration. The new stack adds a step to each episode.
+MINIBATCHES = {"new": 5, "old": 4}
+
+
+class Logging:
+    """Opens its log anew whenever it is set up."""
+
+    def open_log(self, name):
+        made[name] += 1
+        self.file = open(opened["folder"] / f"{name}.csv", "w")  # noqa: SIM115
+        self.writer = csv.writer(self.file)
+
+    def log(self):
+        self.writer.writerow(["row"])
+        self.file.flush()
+
+
+class LoggingCallback(Logging, RLlibCallback):
+    def __init__(self):
+        self.open_log("callback")
+
+    def on_train_result(self, **kwargs):
+        self.log()
+
+
+class LoggingLearner(Logging, PPOTorchLearner):
+    def __init__(self, **kwargs):
+        made["learner"] += 1
+        super().__init__(**kwargs)
+
+    def build(self):
+        super().build()
+        self.open_log("loss")
+
+    def compute_loss_for_module(self, **kwargs):
+        self.log()
+        return super().compute_loss_for_module(**kwargs)
+
+
+class LoggingPolicy(Logging, PPOTorchPolicy):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.open_log("loss")
+
+    def learn_on_batch(self, batch):
+        self.log()
+        return super().learn_on_batch(batch)
+
+
+class LoggingPPO(PPO):
+    def setup(self, config):
+        made["algorithm"] += 1
+        super().setup(config)
+        self.spare_env = CountedEnv()
+
+
+class CountedEnv(CartPoleEnv, gym.utils.EzPickle):
+    def __init__(self, config=None):
+        made["env"] += 1
+        CartPoleEnv.__init__(self)
+        gym.utils.EzPickle.__init__(self)
+
+
+def with_both(stack, learner, policy, *features):
+    config = tiny("PPO", stack, *features).training(learner_class=learner)
+    return config.multi_agent(policies={"default_policy": PolicySpec(policy)})
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("stock", [False, True])
+def test_ten_checks_construct_nothing_and_touch_no_file(build, stack, stock, tmp_path):
+    class Checking(LoggingCallback, rc.VerifyCallback):
+        verify_every, on_mismatch = 1, "warn"
+
+        def on_train_result(self, **kwargs):
+            self.log()
+            rc.VerifyCallback.on_train_result(self, **kwargs)
+
+    opened["folder"] = tmp_path
+    config = with_both(stack, LoggingLearner, LoggingPolicy).environment(CountedEnv)
+    config.callbacks(Checking if stock else LoggingCallback).algo_class = LoggingPPO
+    algorithm = build(config, stock=stock, verify_every=1)
+    before = made.copy()
+    for _ in range(10):
+        check = algorithm.train()["checkpoint_check"]
+        assert check["complete"] and (stock or (check["ok"] and not check["notes"]))
+    assert made == before
+    assert (tmp_path / "callback.csv").read_text() == "row\n" * 10
+    assert (tmp_path / "loss.csv").read_text() == "row\n" * 10 * MINIBATCHES[stack]
+
+
+def test_an_added_policy_constructs_no_callback(build, tmp_path):
+    opened["folder"] = tmp_path
+    add_rival(algorithm := build(tiny("PPO", "old", "multi").callbacks(LoggingCallback), 1))
+    before = made.copy()
+    report = rc.verify(algorithm)
+    assert report.ok and report.complete and made == before
+
+
+class Scratch:
+    """A helper whose pickling and whose end both have effects."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        (folder / "scratch").mkdir()
+
+    def __setstate__(self, state):
+        self.__init__(state["folder"])
+
+    def __del__(self):
+        shutil.rmtree(self.folder / "scratch", ignore_errors=True)
+
+
+class WritingLearner(PPOTorchLearner):
+    def build(self):
+        super().build()
+        self.folder, self.file = Path(self.config.custom_folder), None
+        self.scratch = Scratch(self.folder)
+
+    def compute_loss_for_module(self, **kwargs):
+        if not self.file:
+            self.file = open(self.folder / "late.txt", "w", buffering=1)  # noqa: SIM115
+        print("row", file=self.file)
+        with (self.folder / "appended.txt").open("a") as file:
+            print("row", file=file)
+        return super().compute_loss_for_module(**kwargs)
+
+
+def test_files_that_are_opened_late_get_no_rows_from_the_check(build, tmp_path):
+    config = tiny(custom_folder=str(tmp_path)).training(learner_class=WritingLearner)
+    algorithm = build(config, verify_every=1)
+    for _ in range(2):
+        assert_green(algorithm.train())
+    for name in ("late.txt", "appended.txt"):
+        assert (tmp_path / name).read_text() == "row\n" * 2 * MINIBATCHES["new"]
+    assert (tmp_path / "scratch").is_dir()
+
+
+@ray.remote(num_cpus=0)
+class Tally:
+    count = 0
+
+    def add(self, more):
+        self.count += more
+        return self.count
+
+
+class ReportingLearner(PPOTorchLearner):
+    def build(self):
+        super().build()
+        self.tally = Tally.options(name="tally").remote()
+
+    def compute_loss_for_module(self, **kwargs):
+        self.tally.add.remote(1)
+        return super().compute_loss_for_module(**kwargs)
+
+
+@pytest.mark.slow
+def test_a_named_actor_is_neither_started_again_nor_called(build):
+    algorithm = build(tiny().training(learner_class=ReportingLearner), verify_every=1)
+    assert_green(algorithm.train())
+    assert ray.get(learner_of(algorithm).tally.add.remote(0)) == MINIBATCHES["new"]
+    ray.kill(learner_of(algorithm).tally)
+
+
+updates = 0
+history = []
+noise = {}
+
+
+def next_update():
+    global updates
+    updates += 1
+    return updates
+
+
+class Counting:
+    """Five ways to keep a warm-up counter outside the object."""
+
+    steps = 0
+    ticks: ClassVar = {}
+
+    def weight(self):
+        Counting.steps += 1
+        type(self).mine = getattr(type(self), "mine", 0) + 1
+        history.append(noise["generator"].random())
+        counts = Counting.steps, self.mine, next_update(), next(self.ticks["all"]), sum(history)
+        return sum(counts) / 100
+
+
+class CountingLearner(Counting, PPOTorchLearner):
+    def compute_loss_for_module(self, **kwargs):
+        return super().compute_loss_for_module(**kwargs) * self.weight()
+
+
+class CountingPolicy(Counting, PPOTorchPolicy):
+    def loss(self, *args):
+        return super().loss(*args) * self.weight()
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_counters_on_classes_and_in_globals_do_not_advance(build, stack):
+    global updates
+    ends = []
+    for every in (0, 1):
+        Counting.steps, Counting.ticks, updates = 0, {"all": itertools.count()}, 0
+        history[:], noise["generator"] = [], np.random.default_rng(0)
+        algorithm = build(with_both(stack, CountingLearner, CountingPolicy), verify_every=every)
+        results = [algorithm.train() for _ in range(2)]
+        ends.append((weights_of(algorithm), (Counting.steps, updates, list(history))))
+        del type(learner_of(algorithm)).mine
+    assert_green(results[-1])
+    assert same(ends[0][0], ends[1][0]) and ends[0][1] == ends[1][1]
+
+
+def pruned(layer):
+    return prune.l1_unstructured(layer, "weight", 0.25)
+
+
+def scripted(layer):
+    return torch.jit.script(nn.Sequential(layer, nn.Dropout(0.1)))
+
+
+class Aliasing(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.alias = layer, layer.weight.data
+        self.mask = nn.Parameter(torch.tensor([0.0, -torch.inf]), requires_grad=False)
+
+    def forward(self, obs):
+        return self.layer(obs) + obs @ self.alias.T * self.mask.exp()
+
+
+PARTS = {
+    "spectral_norm": parametrizations.spectral_norm,
+    "weight_norm": parametrizations.weight_norm,
+    "orthogonal": parametrizations.orthogonal,
+    "hooked spectral_norm": nn.utils.spectral_norm,
+    "hooked weight_norm": nn.utils.weight_norm,
+    "pruned": pruned,
+    "scripted": scripted,
+    "traced": lambda layer: torch.jit.trace(layer, torch.ones(1, 4)),
+    "aliased": Aliasing,
+}
+
+
+def part(name):
+    with warnings.catch_warnings(action="ignore"):
+        return PARTS[name](nn.Linear(4, 2))
+
+
+class Module(TorchRLModule, ValueFunctionAPI):
+    def setup(self):
+        self.pi, self.vf = part(self.model_config["part"]), nn.Linear(4, 1)
+
+    def _forward(self, batch, **kwargs):
+        return {"action_dist_inputs": self.pi(batch["obs"].float())}
+
+    def compute_values(self, batch, embeddings=None):
+        return self.vf(batch["obs"].float()).squeeze(-1)
+
+
+class Model(TorchModelV2, nn.Module):
+    def __init__(self, *args, name):
+        TorchModelV2.__init__(self, *args, name="model")
+        nn.Module.__init__(self)
+        self.pi, self.vf = part(name), nn.Linear(4, 1)
+
+    def forward(self, input_dict, state, seq_lens):
+        self._value_out = self.vf(input_dict["obs"].float()).squeeze(-1)
+        return self.pi(input_dict["obs"].float()), state
+
+    def value_function(self):
+        return self._value_out
+
+
+def with_part(stack, name):
+    if stack == "new":
+        return tiny().rl_module(rl_module_spec=RLModuleSpec(Module), model_config={"part": name})
+
+    class Named(Model):
+        def __init__(self, *args):
+            super().__init__(*args[:4], name=name)
+
+    return tiny("PPO", "old").training(model={"custom_model": Named})
+
+
+@pytest.mark.parametrize(
+    "stack, name", [*(("new", n) for n in PARTS), ("old", "spectral_norm"), ("old", "scripted")]
+)
+def test_torchs_special_layers_are_green(build, stack, name, tmp_path):
+    ends = []
+    for every in (0, 1):
+        algorithm = build(with_part(stack, name), 1, verify_every=every)
+        result = algorithm.train()
+        ends.append(weights_of(algorithm))
+    assert_green(result)
+    assert same(*ends) and not result["checkpoint_check"]["notes"]
+    algorithm.save(tmp_path)
+    assert "probe of default_policy" in rc.verify(tmp_path, trusted=True).checked
+
+
+@pytest.mark.parametrize("name", ["orthogonal", "scripted"])
+def test_a_lost_weight_in_such_a_layer_is_still_found(build, name):
+    class Dropping(rc.LearnerMixin, PPOTorchLearner):
+        def set_state(self, state):
+            super().set_state({key: value for key, value in state.items() if key != "rl_module"})
+
+    report = rc.verify(build(with_part("new", name).training(learner_class=Dropping), 1))
+    assert report.differences[0].path.startswith("learner/rl_module/default_policy/pi.")
+
+
+class HalfObservations(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in self.single_agent_episode_iterator(episodes):
+            half = episode.get_observations(-1).astype(np.float16)
+            self.add_batch_item(batch, "obs", half, episode)
+        return batch
+
+
+def test_what_on_algorithm_init_did_is_in_the_twin(build):
+    def halve(*, algorithm, **kwargs):
+        algorithm.env_runner.module.half()
+
+    config = tiny().env_runners(env_to_module_connector=lambda *_: HalfObservations())
+    assert_green(build(config.callbacks(on_algorithm_init=halve), verify_every=1).train())
+
+
+class Projecting(PPOTorchLearner):
+    def build(self):
+        super().build()
+        self.scale, self.unused = torch.tensor([2.4, 3.0, 0.21, 3.5]), torch.randn(4)
+        self.projection = torch.randn(4)
+
+    def compute_loss_for_module(self, *, batch, **kwargs):
+        weight = (batch["obs"] / self.scale @ self.projection).exp().mean()
+        return super().compute_loss_for_module(batch=batch, **kwargs) * weight
+
+
+class SavingItsProjection(Projecting):
+    def get_state(self, *args, **kwargs):
+        return {**super().get_state(*args, **kwargs), "projection": self.projection}
+
+    def set_state(self, state):
+        super().set_state(state)
+        self.projection = state.get("projection", self.projection)
+
+
+def test_an_unsaved_random_draw_is_never_green_without_a_seed(build):
+    report = rc.verify(build(tiny(seed=None).training(learner_class=Projecting), 1))
+    assert report.ok and not report.complete and "learner/projection" in report.skipped[0]
+    assert "scale" not in report.skipped[0]
+    for seed, cls in ((1, Projecting), (None, SavingItsProjection)):
+        report = rc.verify(build(tiny(seed=seed).training(learner_class=cls), 1))
+        assert report.ok and report.complete, report
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_stock_league_whose_build_we_never_saw(build, stack):
+    algorithm = build(tiny("PPO", stack, "multi", kl_coeff=0.0, use_kl_loss=False), 1, stock=True)
+    add_rival(algorithm)
+    report = rc.verify(algorithm)
+    assert report.complete and "update" in report.checked, report
