@@ -1,5 +1,6 @@
 """Run an example script up to the point where it would train, and take its config."""
 
+import math
 import sys
 import types
 from typing import Any
@@ -42,8 +43,12 @@ def capture(example: Example) -> AlgorithmConfig:
 
     def build(config: AlgorithmConfig) -> Algorithm:
         stop_if_wanted(config)
-        # The script trains this one until it reaches some return, so it keeps its sizes.
-        return real_build(config.copy(copy_frozen=False).env_runners(num_env_runners=0))
+        algorithm = real_build(_shrunk(config, example))
+        # The script would train this one for minutes, until it reaches some return.
+        result = algorithm.train()
+        result["env_runners"]["episode_return_mean"] = math.inf
+        algorithm.train = lambda: result
+        return algorithm
 
     with (
         mock.patch.object(tune, "Tuner", tuner),
@@ -99,12 +104,15 @@ def _shrunk(config: AlgorithmConfig, example: Example) -> AlgorithmConfig:
         "minibatch_size": example.batch // 2,
         "num_epochs": 1,
         "evaluation_duration": 1,
-        "min_time_s_per_iteration": 1,
     }
     for setting, limit in limits.items():
         value = getattr(config, setting)
         if isinstance(value, int | float) and value > limit:
             setattr(config, setting, limit)
+    if config.min_time_s_per_iteration:
+        # An asynchronous iteration that is merely short could end before anything is learned.
+        config.min_time_s_per_iteration = 0
+        config.min_train_timesteps_per_iteration = example.batch
     if not config.evaluation_num_env_runners:
         config.evaluation_parallel_to_training = False
     return config

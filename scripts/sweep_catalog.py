@@ -63,9 +63,8 @@ _EXAMPLES = [
     Example("multi_agent/pettingzoo_parameter_sharing", _TWO),
     Example("multi_agent/rock_paper_scissors_heuristic_vs_learned", _TWO),
     Example("multi_agent/rock_paper_scissors_learned_vs_learned", _TWO),
-    # A game of this soccer lasts up to 1000 steps, and a promotion needs a finished one.
-    Example(_LEAGUE, _PROMOTE, remote=True, batch=1024, league=4),
-    Example(_LEAGUE, _PROMOTE_OLD, "old_stack", remote=True, batch=1024, league=4),
+    # A promotion needs finished games, and by default one lasts up to 1000 steps.
+    Example(_LEAGUE, (*_PROMOTE, "--env=markov_soccer(horizon=10)"), remote=True, league=4),
     Example(_SELF_PLAY, _PROMOTE, remote=True, league=2),
     Example(_SELF_PLAY, _PROMOTE_OLD, "old_stack", remote=True, league=2),
     Example("multi_agent/shared_encoder_cartpole", _TWO),

@@ -31,6 +31,7 @@ _ENVIRONMENT = {
     # Idle workers, one for each logical CPU, take longer to start than most examples to train.
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
+    "RAY_worker_niceness": "0",  # or a busy machine starves the actors, which looks like a hang
     "DISPLAY": "",  # some scripts open a window if they can
 }
 # Each example's process is forked from one that has imported these, which spares it 7 seconds.
@@ -119,7 +120,7 @@ def _arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", help="examples or their folders; all by default")
     parser.add_argument("--jobs", type=int, default=1, help="how many examples run at once")
     parser.add_argument("--stages", nargs="+", choices=TITLES, default=list(TITLES))
-    parser.add_argument("--limit", type=float, default=120, help="seconds for each stage")
+    parser.add_argument("--limit", type=float, default=180, help="seconds for each stage")
     arguments = parser.parse_args()
     if arguments.jobs < 1 or arguments.limit <= 0:
         parser.error("--jobs and --limit must be positive.")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import sysconfig
 import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -167,7 +168,10 @@ def _attempt(stage: Callable[[], Outcome]) -> Outcome:
 def _crashed(error: BaseException) -> Outcome:
     # An error from an actor has the actor's traceback for its text.
     cause = getattr(error, "cause", None) or error
+    if not str(cause):  # RLlib raises a bare RuntimeError from an env's error
+        cause = cause.__cause__ or cause
     summary = f"{type(cause).__name__}: {cause}".splitlines()[0]
+    summary = summary.replace(sysconfig.get_path("purelib") + os.sep, "")
     return Outcome("crashed", summary, traceback.format_exc())
 
 
