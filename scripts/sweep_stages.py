@@ -50,9 +50,9 @@ class Stages:
             if not self._checks_pass:
                 raise AssertionError(f"A check failed, and did not raise: {checks}")
             for check in checks:
-                if not check.get("complete", check["skipped"] == 0):
-                    # The result only counts the skipped stages. A report has the reasons.
-                    return Outcome("incomplete", details=f"{check}\n{rc.verify(algorithm)}")
+                if not check["complete"]:
+                    reason = check["first_skipped"]
+                    return Outcome("incomplete", reason, f"{reason}\n{rc.verify(algorithm)}")
         return Outcome("green")
 
     def restores(self) -> Outcome:

@@ -110,7 +110,7 @@ class Duel(TwoCartPoles):
 
 
 @pytest.mark.parametrize("runners", [0, pytest.param(2, marks=pytest.mark.slow)])
-def test_rllibs_self_play_callback_promotes_three_times(build, runners):
+def test_rllibs_self_play_callback_promotes_three_times(build, runners, tmp_path, said):
     config = tiny(num_env_runners=runners, train_batch_size=128).environment(Duel)
     config.callbacks(functools.partial(SelfPlayCallback, win_rate_threshold=-1))
     config.multi_agent(
@@ -124,3 +124,11 @@ def test_rllibs_self_play_callback_promotes_three_times(build, runners):
     weights = weights_of(algorithm)
     assert torch.equal(weights["main_v4/pi.net.mlp.0.weight"], weights["main/pi.net.mlp.0.weight"])
     assert runners_hold(algorithm, weights)
+    if not runners:  # its counter is not saved, so that it adds `main_v1` again
+        algorithm.save(tmp_path)
+        (restored := build(config)).restore(tmp_path)
+        restored.train()
+        assert "main_v1 came back" in said()[-2] and "checkpoint_attributes" in said()[-2]
+        assert_green(
+            restored.train() | {"checkpoint_check": vars(rc.verify(restored)) | {"ok": True}}
+        )

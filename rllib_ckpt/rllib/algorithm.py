@@ -18,6 +18,7 @@ from rllib_ckpt.rllib import (
     compat,
     layout,
     loading,
+    new_stack,
     recovery,
     remote,
     restoring,
@@ -199,6 +200,10 @@ class AlgorithmMixin(compat.AbstractMixin):
                 return restoring.selected(self, source, call, own_config=True)
         with transaction(self):
             self._set_state(state)
+
+    def add_module(self, module_id: str, *args: Any, **kwargs: Any) -> Any:
+        new_stack.make_room_for(self, module_id)
+        return super().add_module(module_id, *args, **kwargs)
 
     def set_weights(self, weights: dict[str, Any]) -> None:
         """Stock's fails on the new stack, and reaches only the local worker on the old."""

@@ -190,7 +190,7 @@ def _torch_or_rllib(obj: Any) -> Reduced:
     if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
         return _same, (obj.module,)
     if isinstance(obj, torch.jit.ScriptFunction):
-        return _scripted, (obj.save_to_buffer(), {})
+        return _scripted, (obj.save_to_buffer({}), {})
     if isinstance(obj, torch.jit.ScriptModule):
         parameters = obj.named_parameters(remove_duplicate=False)
         tensors = dict([*parameters, *obj.named_buffers(remove_duplicate=False)])
@@ -211,7 +211,7 @@ def _any_object(obj: Any) -> Reduced:
 
     Such code reopens a file, removes a folder, or is an env's constructor.
     """
-    kind = type(obj)
+    kind: type = type(obj)
     is_plain = kind.__new__ is object.__new__
     runs_code = is_plain and (_has_own_hooks(kind) or _has_destructor(kind))
     is_part = isinstance(obj, torch.nn.Module) or any(map(compat.is_stock, kind.__mro__))

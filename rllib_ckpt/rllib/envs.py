@@ -12,8 +12,9 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import compat, modules, pickling, settings
 from rllib_ckpt.state.attributes import DECLARATION
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.state.tree import map_leaves
+from rllib_ckpt.state.tree import attributes, map_leaves
 
 _PICKLE_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 
@@ -75,10 +76,15 @@ def why_not_saveable(runner: Any, outside: dict[str, Any]) -> str | None:
     name = type(layers(found[0])[-1]).__name__
     arguments_only = f"the env {name} pickles only its arguments, or a part of its state"
     custom = [layer for layer in layers(found[0]) if _has_pickle_hook(type(layer))]
-    if any(type(layer).__getstate__ is EzPickle.__getstate__ for layer in custom):
+    if any(map(_pickles_arguments, custom)):
         return arguments_only
     try:
-        pickling.dumps(found[0], outside)
+        pickled = pickling.dumps(found[0], outside)
+        # PettingZoo's wrappers hold their env under other names than `env`.
+        if b"_ezpickle_args" in pickled and any(
+            _pickles_arguments(x) for _, x in reachable(found[0])
+        ):
+            return arguments_only
         with rngs_preserved():  # loading may run the env's constructor
             copies = [pickling.loads(pickling.dumps(layer, outside), outside) for layer in custom]
     except Exception as error:
@@ -132,6 +138,10 @@ def _acting(runner: Any) -> list[Any]:
     return [found[name] for name in sorted(found.keys())]
 
 
+def _pickles_arguments(obj: object) -> bool:
+    return type(obj).__getstate__ is EzPickle.__getstate__
+
+
 def _has_pickle_hook(cls: type) -> bool:
     return any(getattr(cls, hook) is not getattr(object, hook) for hook in _PICKLE_HOOKS)
 
@@ -139,4 +149,5 @@ def _has_pickle_hook(cls: type) -> bool:
 def _plain(env: Any) -> dict[str, Any]:
     """The attributes that are data. An env may well drop a window or a socket when pickled."""
     data = ("builtins", "numpy", "collections", "random")
-    return {k: v for k, v in vars(env).items() if type(v).__module__.split(".")[0] in data}
+    fields = attributes(env)  # an env in C++ has none
+    return {k: v for k, v in fields.items() if type(v).__module__.split(".")[0] in data}

@@ -134,6 +134,19 @@ def set_weights(algorithm: Any, weights: dict[str, Any]) -> None:
     algorithm.set_state({"learner_group": {"learner": {"rl_module": weights}}})
 
 
+def make_room_for(algorithm: Any, module_id: str) -> None:
+    """Stock's `restore` drops added modules, so a callback that counts anew can add them again."""
+    on_runners = algorithm._ckpt.restored_modules.pop(module_id, None)
+    if on_runners is None or module_id not in algorithm.config.policies:
+        return
+    logger.warning(
+        "The module %s came back from the checkpoint, and `add_module` now replaces it. If a "
+        "callback counts the league's modules, list its counter in `checkpoint_attributes`.",
+        printable(module_id),
+    )
+    algorithm.remove_module(module_id, remove_from_env_runners=on_runners)
+
+
 def acting_weights(algorithm: Any) -> dict[str, Any]:
     state = algorithm.learner_group.get_state("learner/rl_module", inference_only=True)["learner"]
     return {key: state[key] for key in ("rl_module", "weights_seq_no")}
@@ -249,6 +262,7 @@ def _match_modules(algorithm: Any, own: dict[str, Any], changed: set[str]) -> No
         spec.inference_only = (acting or {}).get(module_id, spec.inference_only)
         acts = online and (acting is None or module_id in acting)
         algorithm.add_module(module_id, spec, config_overrides=overrides, add_to_env_runners=acts)
+        algorithm._ckpt.restored_modules[module_id] = acts
     for module_id in (m for m in live if m not in own["module_ids"]):
         if "policies" in changed and module_id in algorithm._ckpt.given["policies"]:
             continue  # which the strict load reports

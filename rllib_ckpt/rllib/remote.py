@@ -67,7 +67,7 @@ def answering(
 
 
 def is_silent(group: EnvRunnerGroup, index: int) -> bool:
-    """Whether the runner has still not answered a call that we gave up on."""
+    """Whether the actor has still not answered a call that we gave up on."""
     unanswered = _unanswered(group)
     if index in unanswered and ray.wait([unanswered[index]], timeout=0, fetch_local=False)[0]:
         del unanswered[index]
@@ -96,6 +96,21 @@ def on_learners(group: Any, job: Job, only: int | None = None) -> list[Any]:
             raise Unavailable(f"Learner {rank} does not answer: {outcome}") from outcome
         results.append(_unwrap(outcome, f"Learner {rank}"))
     return results
+
+
+def require_learners(group: Any) -> None:
+    """For work that can be left undone. An asynchronous run goes on beside a Learner that hangs."""
+    if group is None or group.is_local:
+        return
+    actors, seconds = group._worker_manager.actors(), longest_wait(group.config)
+    pings = {i: _submit(actor, bool) for i, actor in actors.items() if not is_silent(group, i)}
+    answers = _gather(pings, seconds)
+    _unanswered(group).update({rank: call for rank, call in pings.items() if rank not in answers})
+    if silent := sorted(actors.keys() - answers.keys()):
+        raise Unavailable(
+            f"Learner {silent[0]} did not answer within {seconds:g} s. If it is only slow, raise "
+            "the config's `sample_timeout_s`."
+        )
 
 
 def on_first_learner(group: Any, function: Callable[[Any], Any]) -> Any:

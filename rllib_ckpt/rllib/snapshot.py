@@ -53,6 +53,8 @@ class Keeper:
     # These two go by the runner's group and worker index. The last state lacks those left out.
     owed: dict[tuple[str, int], Owed] = dataclasses.field(default_factory=dict)
     left_out: list[tuple[str, int]] = dataclasses.field(default_factory=list)
+    # The modules that a restore has added, and whether to the runners too.
+    restored_modules: dict[str, bool] = dataclasses.field(default_factory=dict)
     spaces: dict[str, Any] | None = None
     # Set while a check saves, which it does whatever the weights hold.
     checking: bool = False

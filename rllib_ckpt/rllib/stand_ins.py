@@ -88,7 +88,8 @@ class Uncopied(Absent):
 @contextlib.contextmanager
 def watching() -> Iterator[list[str]]:
     """The names of the stand-ins that the user's code touches in the block."""
-    token = _used.set(used := [])
+    used: list[str] = []
+    token = _used.set(used)
     try:
         yield used
     finally:

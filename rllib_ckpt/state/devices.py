@@ -73,7 +73,8 @@ def to_device(obj: T, device: Device) -> T:
 
 def to_devices(obj: T, targets: list[tuple[torch.Tensor, torch.device]]) -> T:
     """As `to_device`, with a device for each of the tensors that `obj` holds."""
-    holders, copies = reachable(obj), {}
+    holders = reachable(obj)
+    copies: dict[int, torch.Tensor] = {}
     with torch.no_grad():
         for target in {device for _, device in targets}:
             copies |= _copy([tensor for tensor, device in targets if device == target], target)

@@ -47,6 +47,7 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
         try:
             stack.enter_context(rngs_preserved())
             stack.enter_context(quiet())
+            remote.require_learners(algorithm.learner_group)
             remote.drain(algorithm)
             if folder is None:
                 scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)
