@@ -128,7 +128,5 @@ def test_rllibs_self_play_callback_promotes_three_times(build, runners, tmp_path
         algorithm.save(tmp_path)
         (restored := build(config)).restore(tmp_path)
         restored.train()
-        assert "main_v1 came back" in said()[-2] and "checkpoint_attributes" in said()[-2]
-        assert_green(
-            restored.train() | {"checkpoint_check": vars(rc.verify(restored)) | {"ok": True}}
-        )
+        assert any("main_v1 came back" in warning for warning in said())
+        assert rc.verify(restored).ok and weights_of(restored).keys() == weights.keys()

@@ -6,6 +6,7 @@ import sys
 import threading
 
 import gymnasium as gym
+import numpy as np
 import pytest
 import ray
 import torch
@@ -114,8 +115,17 @@ class ArgumentsOnly(CartPoleEnv, gym.utils.EzPickle):
         gym.utils.EzPickle.__init__(self, config)
 
 
+class ArgumentsInside(CartPoleEnv):
+    def __init__(self, config=None):
+        super().__init__()
+        self.simulator = ArgumentsOnly()
+
+
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("env, why", [(Locked, "does not pickle"), (ArgumentsOnly, "arguments")])
+@pytest.mark.parametrize(
+    "env, why",
+    [(Locked, "does not pickle"), (ArgumentsOnly, "arguments"), (ArgumentsInside, "arguments")],
+)
 def test_an_env_that_cannot_be_kept_is_named_at_once(build, stack, env, why, tmp_path, said):
     config = tiny("DQN", stack).environment(env)
     saved = build(config, exact_resume=True)
@@ -127,6 +137,17 @@ def test_an_env_that_cannot_be_kept_is_named_at_once(build, stack, env, why, tmp
     assert same(weights_of(restored), weights_of(saved))
     assert len(restored.local_replay_buffer) == len(saved.local_replay_buffer) > 0
     assert restored.train()["training_iteration"] == 2
+
+
+class AroundNative(CartPoleEnv):
+    def __init__(self, config=None):
+        super().__init__()
+        self.env = np.zeros(2)  # as a C++ game, it pickles by a hook and has no `__dict__`
+
+
+def test_an_env_around_a_native_object_trains(build):
+    algorithm = build(tiny().environment(AroundNative), exact_resume=True)
+    assert algorithm.train()["training_iteration"] == 1
 
 
 @pytest.mark.slow

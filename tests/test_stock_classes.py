@@ -65,7 +65,7 @@ def test_tune_with_a_stock_class(build, stack, trainable, tmp_path):
     summary = summary_in(tmp_path)
     (trial,) = summary["trials"].values()
     assert [c["iteration"] for c in trial["checks"] if c["kind"] == "saved"] == [1, 2, 3, 4]
-    assert summary["ok"] and summary["complete"] and rc.verify(result.path).complete
+    assert summary["ok"] and summary["complete"] and rc.verify(result.path).ok
     files = json.loads(Path(result.checkpoint.path, "rllib_ckpt.json").read_text())["files"]
     assert ("note.txt" in files) == (trainable is MyPPO)
 

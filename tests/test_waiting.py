@@ -62,7 +62,7 @@ def test_a_hung_or_dead_runner_is_left_out_and_catches_up(build, stack, tmp_path
     config = tiny("PPO", stack, num_env_runners=2, sample_timeout_s=3).callbacks(Levels)
     config.environment(Stalling, env_config={"mark": str(mark := tmp_path / "stall")})
     config.reporting(metrics_episode_collection_timeout_s=1)
-    config.env_runners(sync_filters_on_rollout_workers_timeout_s=1)
+    config.sync_filters_on_rollout_workers_timeout_s = 1
     algorithm = build(config.fault_tolerance(delay_between_env_runner_restarts_s=0), verify_every=1)
     levels(algorithm, 10)
     assert_green(algorithm.train())
@@ -128,6 +128,21 @@ def test_a_stuck_learner_thread_gives_no_torn_checkpoint(build, stack, tmp_path,
     assert report.ok and "learner thread" in report.skipped[0] and not list(tmp_path.iterdir())
     algorithm.save(tmp_path)
     assert rc.verify(tmp_path).ok
+
+
+@pytest.mark.slow
+def test_the_check_does_not_wait_for_a_learner_that_hangs(build, tmp_path):
+    def hang(_):
+        while mark.exists():
+            time.sleep(0.05)
+
+    algorithm = build(tiny(num_learners=1, sample_timeout_s=1, env_runner_health_probe_timeout_s=1))
+    (mark := tmp_path / "hang").touch()
+    hanging = algorithm.learner_group._workers[0].apply.remote(hang)
+    assert "Learner 0 did not answer within 5 s" in rc.verify(algorithm).skipped[0]
+    mark.unlink()
+    ray.get([hanging, algorithm.learner_group._workers[0].apply.remote(bool)])
+    assert rc.verify(algorithm).complete
 
 
 class SavingAtOnce(RLlibCallback):
