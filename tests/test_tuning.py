@@ -19,6 +19,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.cli.pbt import Scheduler
 from tests.configs import STACKS, optimizer_of, runner_weights, same, tiny, weights_of
 from tests.verification import faults
+from tests.verification.test_verdicts import Generating
 
 slow = pytest.mark.slow
 
@@ -217,6 +218,15 @@ def test_a_bad_checkpoint_fails_its_trial_and_a_good_one_stays(cluster, tmp_path
     assert not summary["ok"] and "learner/penalty" in trial["checks"][-1]["first_difference"]
     assert rc.verify(tmp_path).newest_good == [result.checkpoint.path]
     assert (Path(result.path) / "failed_check" / "report.json").exists()
+
+
+@slow
+def test_a_check_that_is_not_complete_is_shown_and_ends_no_trial(cluster, tmp_path, capsys):
+    config = rc.enable(tiny().training(learner_class=Generating))
+    (result,) = tuner(config, tmp_path, 1, callbacks=[rc.TuneCallback()]).fit()
+    summary = summary_in(tmp_path)
+    assert result.error is None and summary["ok"] and not summary["complete"]
+    assert "learner/weights" in capsys.readouterr().out.partition("Checkpoint checks")[2]
 
 
 @slow

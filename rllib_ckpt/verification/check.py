@@ -86,7 +86,7 @@ def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
 def _compare(algorithm: Any, folder: str, with_buffers: bool, report: Report) -> None:
     left_out = algorithm._ckpt.left_out if hasattr(algorithm, "_ckpt") else []
     for name, index in left_out:
-        runner = f"EnvRunner {index}" + " of evaluation" * (name == "eval")
+        runner = f"EnvRunner {index} of evaluation" if name == "eval" else f"EnvRunner {index}"
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
     live = Live(algorithm, _samplers(built, left_out))
@@ -101,9 +101,10 @@ def _compare(algorithm: Any, folder: str, with_buffers: bool, report: Report) ->
         return
     _lend_unsaved_policies(original, twin, report)
     judge(original, twin, Trial(live.copy, isolation, live), report)
-    for name, buffer in buffers.of(algorithm).items() if with_buffers else ():
-        report.differences += _compare_buffers(name, buffer, getattr(twin.algorithm, name))
-        report.checked.append("replay buffer")
+    if with_buffers:
+        for name, buffer in buffers.of(algorithm).items():
+            report.differences += _compare_buffers(name, buffer, getattr(twin.algorithm, name))
+            report.checked.append("replay buffer")
 
 
 def _samplers(built: as_built.AsBuilt | None, left_out: list[tuple[str, int]]) -> list[int] | None:

@@ -56,14 +56,15 @@ class _Place(NamedTuple):
     def set(self, value: Any) -> None:
         if value is self.get():
             return
-        if not isinstance(self.holder, dict):
-            delattr(self.holder, self.name) if value is _UNSET else setattr(
-                self.holder, self.name, value
-            )
+        if isinstance(self.holder, dict):
+            if value is _UNSET:
+                del self.holder[self.name]
+            else:
+                self.holder[self.name] = value
         elif value is _UNSET:
-            del self.holder[self.name]
+            delattr(self.holder, self.name)
         else:
-            self.holder[self.name] = value
+            setattr(self.holder, self.name, value)
 
 
 class Isolation:
