@@ -113,6 +113,9 @@ def _shrunk(config: AlgorithmConfig, example: Example) -> AlgorithmConfig:
         # An asynchronous iteration that is merely short could end before anything is learned.
         config.min_time_s_per_iteration = 0
         config.min_train_timesteps_per_iteration = example.batch
+    if example.league:
+        # Stock's `get_rewards`, which the callbacks call, fails on some games that were cut in two.
+        config.batch_mode = "complete_episodes"
     if not config.evaluation_num_env_runners:
         config.evaluation_parallel_to_training = False
     return config
