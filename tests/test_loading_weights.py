@@ -63,6 +63,24 @@ def test_a_runners_module_seeds_a_new_run(build, learners, tmp_path, said):
     assert_green(by_spec.train())
 
 
+def test_weights_for_the_runners_alone(build, said):
+    algorithm = build(tiny())
+    before, bias = weights_of(algorithm), np.ones(8, np.float32)
+    algorithm.set_state({"env_runner": {"rl_module": {"pi.net.mlp.0.bias": bias}}})
+    assert (algorithm.get_module().pi.net.mlp[0].bias == 1).all() and "untouched" in said()[0]
+    assert same(weights_of(algorithm), before)
+
+
+def test_an_inference_only_state_loads_without_the_critic(build, said):
+    source, target = build(tiny(seed=2), 1), build(tiny())
+    before = weights_of(target)
+    target.set_state(
+        source.get_state(not_components="learner_group/learner/optimizer", inference_only=True)
+    )
+    assert same(weights_of(target), {**before, **runner_weights(source.env_runner)})
+    assert any("critic_encoder" in warning for warning in said())
+
+
 def test_a_whole_state_stays_strict(build):
     algorithm = build(tiny())
     state = algorithm.get_state()

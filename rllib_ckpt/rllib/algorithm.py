@@ -15,6 +15,8 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import (
+    as_built,
+    building,
     compat,
     layout,
     loading,
@@ -81,6 +83,8 @@ class AlgorithmMixin(compat.AbstractMixin):
         fit(config)
         super().__init__(config, *args, **kwargs)
         prepare(self)
+        if type(self).__init__ is not AlgorithmMixin.__init__:  # the subclass's is not done yet
+            building.when_built(self, as_built.record_unless_trained)
 
     def setup(self, config: Any) -> None:
         self.config["algo_class"] = type(self)

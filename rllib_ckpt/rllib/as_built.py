@@ -14,6 +14,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.env.env_runner import EnvRunner
 
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import compat, envs, modules, remote, runners
 from rllib_ckpt.rllib.copies import Frozen, freeze
 from rllib_ckpt.state.rng import rngs_preserved
@@ -32,6 +33,8 @@ class AsBuilt:
     algorithm: Frozen  # its config, its callbacks and the user's attributes
     learner: Frozen | None
     runners: dict[int, Frozen]  # of the first group, by worker index
+    # By network: what further builds of it have drawn, once a check has needed to know.
+    drawn: dict[str, Frozen | None] = dataclasses.field(default_factory=dict)
 
 
 def record(algorithm: Algorithm) -> None:
@@ -41,6 +44,19 @@ def record(algorithm: Algorithm) -> None:
             algorithm._ckpt_as_built = _take(algorithm)
     except Exception as error:
         algorithm._ckpt_as_built = error.with_traceback(None)
+
+
+def record_unless_trained(algorithm: Algorithm) -> None:
+    """A twin that has learned would hide what a checkpoint loses."""
+    try:
+        if compat.is_new_stack(algorithm.config):
+            has_trained = remote.on_first_learner(algorithm.learner_group, _has_trained)
+        else:
+            has_trained = any(algorithm.env_runner.foreach_policy(lambda p, _: _has_trained(p)))
+    except CheckpointError:
+        return  # the earlier record stands
+    if not has_trained:
+        record(algorithm)
 
 
 def of(algorithm: Algorithm) -> AsBuilt | None:
@@ -82,6 +98,11 @@ def own_attributes(obj: object) -> list[str]:
     cls: type = type(obj)
     known = _names_in_stock_code(cls)
     return [name for name in vars(obj) if name not in known and not name.startswith("_ckpt")]
+
+
+def _has_trained(part: object) -> bool:
+    batch = getattr(part, "_ckpt_batch", None)
+    return batch is not None and len(batch) > 0
 
 
 def _take(algorithm: Algorithm) -> AsBuilt:

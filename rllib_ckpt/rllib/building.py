@@ -1,4 +1,4 @@
-"""Work that has to follow all of a stock Algorithm's `on_algorithm_init` callbacks.
+"""Work that has to follow all `on_algorithm_init` callbacks, or a subclass's `__init__`.
 
 RLlib has no hook after those, so it is done just before the first step, save, restore or check.
 """

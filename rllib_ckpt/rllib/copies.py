@@ -215,7 +215,10 @@ def _any_object(obj: Any) -> Reduced:
     is_plain = kind.__new__ is object.__new__
     runs_code = is_plain and (_has_own_hooks(kind) or _has_destructor(kind))
     is_part = isinstance(obj, torch.nn.Module) or any(map(compat.is_stock, kind.__mro__))
-    if (runs_code and is_part) or (is_plain and isinstance(obj, gym.Env)):
+    # Unpickling asks an empty proxy for `__setstate__`, which recurses without end.
+    is_proxy = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
+    is_proxy = is_proxy and is_users_class(kind)
+    if (runs_code and is_part) or (is_plain and (is_proxy or isinstance(obj, gym.Env))):
         return _by_fields(obj, attributes(obj))
     if _has_destructor(kind) and not is_plain:
         return Absent, (kind.__name__,)

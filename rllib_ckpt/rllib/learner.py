@@ -90,13 +90,15 @@ class LearnerMixin(compat.Mixin):
             others = [*force_list(not_components), COMPONENT_RL_MODULE]
             state = super().get_state(components, not_components=others, **kwargs)
             # Every weight sync comes through here, and asks for the modules alone.
+            inference_only = kwargs.get("inference_only", False)
             if components is None or COMPONENT_OPTIMIZER in force_list(components):
                 state, kinds = pack_placed({**state, KEY: own_state(self)}, self._device)
                 state[KEY]["kinds"] = kinds
+                if inference_only:
+                    state[KEY]["inference_only"] = True
             if self._check_component(COMPONENT_RL_MODULE, components, not_components):
                 wanted = self._get_subcomponents(COMPONENT_RL_MODULE, components)
                 unwanted = self._get_subcomponents(COMPONENT_RL_MODULE, not_components)
-                inference_only = kwargs.get("inference_only", False)
                 state[COMPONENT_RL_MODULE] = modules.get_all(
                     self.module, wanted, unwanted, inference_only
                 )
@@ -110,7 +112,8 @@ class LearnerMixin(compat.Mixin):
             kept.check_component("Learner", next(iter(state)), _COMPONENTS, closed)
         weights = state.pop(COMPONENT_RL_MODULE, {})
         own, leftovers = kept.own_part(state), {}
-        if own or COMPONENT_OPTIMIZER in state:
+        is_whole = not own.get("inference_only") if own else COMPONENT_OPTIMIZER in state
+        if is_whole:
             modules.check_all(self.module, weights)
         else:
             leftovers = modules.check_some(self.module, weights)

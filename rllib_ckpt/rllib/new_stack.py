@@ -14,6 +14,7 @@ from rllib_ckpt.rllib import (
     connectors,
     in_learner,
     layout,
+    modules,
     pickling,
     remote,
     runners,
@@ -22,6 +23,7 @@ from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.storage.files import FolderSink, Sink, Source
+from rllib_ckpt.storage.names import DEFAULT_ID
 
 logger = logging.getLogger("rllib_ckpt")
 
@@ -127,6 +129,8 @@ def apply(algorithm: Any, state: dict[str, Any], own: dict[str, Any], changed: s
         with sharing_memory():
             weights = acting_weights(algorithm)
         _sync_offline_evaluation(algorithm)
+    elif not own:
+        _set_runners_weights(algorithm, state)
     _set_runners(algorithm, state, own, changed, weights, untouched)
 
 
@@ -231,6 +235,28 @@ def _set_runner(
     for name, saved in pipelines.items() if own is None else ():
         connectors.set_by_name(getattr(runner, runners.PIPELINES[name]), saved, name, strict)
     runners.set_own(runner, own, changed)
+
+
+def _set_runners_weights(algorithm: Any, state: dict[str, Any]) -> None:
+    """Those of a state that has none for the Learner. They last until the next weight sync."""
+    for name, group in runners.groups(algorithm).items():
+        slot = state.get("eval_env_runner" if name == "eval" else "env_runner", {})
+        if weights := remote.fetched(slot.get("rl_module")):
+            job = functools.partial(_load_some, weights=weights)
+            told = remote.on_runners(group, remote.same_for_all(job)).values()
+            for message in {line for lines in told for line in lines} - algorithm._ckpt.said:
+                algorithm._ckpt.said.add(message)
+                logger.warning("%s", message)
+
+
+def _load_some(runner: Any, weights: dict[str, Any]) -> list[str]:
+    if (module := getattr(runner, "module", None)) is None:
+        return []
+    if not runner.config.is_multi_agent and DEFAULT_ID not in weights:
+        weights = {DEFAULT_ID: weights}
+    leftovers = modules.check_some(module, weights)
+    modules.set_all(module, weights)
+    return [each.message(owner) for owner, each in leftovers.items()]
 
 
 def _sync_offline_evaluation(algorithm: Any) -> None:

@@ -68,8 +68,10 @@ def _deliver(algorithm: Algorithm, group: EnvRunnerGroup, index: int, owed: Owed
     job = functools.partial(_set_runner, owed=owed, weights=weights, mapping=mapping)
     limits = remote.on_runners(group, lambda _: job, only=[index], setting_up=True)
     if index in limits and owed.share and options_of(algorithm.config).exact_resume:
-        late = algorithm.iteration != owed.iteration
-        if reason := f"EnvRunner {index} was down at the restore" if late else limits[index]:
+        reason = limits[index]
+        if algorithm.iteration != owed.iteration:
+            reason = f"EnvRunner {index} was down at the restore"
+        if reason:
             exact.warn(reason, algorithm._ckpt.said)
     return index in limits
 

@@ -53,6 +53,10 @@ def on_runners(
     return results
 
 
+def same_for_all(function: Callable[[Any], Any]) -> Job:
+    return lambda _: function
+
+
 def answering(
     group: EnvRunnerGroup, only: Collection[int] | None = None, seconds: float | None = None
 ) -> list[int]:

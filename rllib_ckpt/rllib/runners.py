@@ -40,7 +40,7 @@ def get_all(algorithm: Any, exactly: bool, held: Held | None) -> dict[str, State
     for name, group in groups(algorithm).items():
         # Evaluation gets all of the Learner's weights each time.
         get = functools.partial(_get, exactly=exactly, held=held if name == "train" else None)
-        states[name] = remote.on_runners(group, lambda _, get=get: get)  # type: ignore[misc]
+        states[name] = remote.on_runners(group, remote.same_for_all(get))
     return states
 
 

@@ -86,9 +86,8 @@ class Uncopied(Absent):
 
 
 @contextlib.contextmanager
-def watching() -> Iterator[list[str]]:
-    """The names of the stand-ins that the user's code touches in the block."""
-    used: list[str] = []
+def watching(used: list[str]) -> Iterator[list[str]]:
+    """Adds to `used` the names of the stand-ins that the user's code touches in the block."""
     token = _used.set(used)
     try:
         yield used

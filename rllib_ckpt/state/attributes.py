@@ -90,5 +90,7 @@ def _merged(live: Any, saved: Any, name: str, moved: bool) -> Any:
 
 
 def _has_state_dict(value: Any) -> bool:
-    methods = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    # A dict that gives its items as attributes may raise a KeyError for any other name.
+    holder = type(value) if isinstance(value, dict) else value
+    methods = hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
     return methods and not isinstance(value, type)

@@ -103,6 +103,9 @@ class _Comparison:
             names = [getattr(x, "__qualname__", x.__name__) for x in (a, b)]
             if names[0] != names[1]:
                 yield Difference(path_text(path), names[0], names[1])
+        elif callable(getattr(type(a), "equals", None)):  # a table, whose `==` gives a table
+            if not a.equals(b):
+                yield Difference(path_text(path), brief(a), brief(b))
         elif (parts := _parts(a)) is not None:
             yield from self._items(parts, _parts(b) or {}, path)
         elif type(a).__eq__ is not object.__eq__ and a != b:

@@ -51,10 +51,10 @@ def _check(part: Any, report: Report) -> None:
             compat.shut_down(second)
     target = twin.learner if isinstance(part, Learner) else twin.alone
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
-        if not steps.saves(report, lambda: _save(part, folder), None):
+        if not steps.saves(report, lambda: _save(part, folder), None, []):
             return
         with scrambled(twin, original), isolation.entered(), on_cpu():
-            restored = steps.restores(report, lambda: _restore(target, folder))
+            restored = steps.restores(report, lambda: _restore(target, folder), [])
     if restored:
         judge(original, twin, Trial(lambda: side_of(live), isolation), report)
 

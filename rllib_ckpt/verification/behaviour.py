@@ -117,7 +117,7 @@ class Trial:
 
 
 def _attempt(stage: Callable[[Side], Any], side: Side) -> Any:
-    with stand_ins.watching() as used:
+    with stand_ins.watching([]) as used:
         try:
             with rngs_preserved(seed=0):
                 return stage(side)

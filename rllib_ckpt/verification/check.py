@@ -9,20 +9,29 @@ import time
 from typing import Any
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import adopting, as_built, buffers, building, old_stack, remote, saving
+from rllib_ckpt.rllib import (
+    adopting,
+    as_built,
+    buffers,
+    building,
+    old_stack,
+    remote,
+    runners,
+    saving,
+)
 from rllib_ckpt.rllib.copies import freeze, thaw
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
-from rllib_ckpt.verification import obstacles, rebuilding, steps
+from rllib_ckpt.verification import drawn, obstacles, overrides, rebuilding, steps
 from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.judge import judge, quiet
 from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.report import Report
 from rllib_ckpt.verification.sides import Live, Side
-from rllib_ckpt.verification.twin import as_another_build, scrambled, twin_of
+from rllib_ckpt.verification.twin import scrambled, twin_of
 
 
 def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Report:
@@ -52,8 +61,10 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
             if folder is None:
                 scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)
                 folder = os.path.join(stack.enter_context(scratch), "checkpoint")
-            if saved or _saves(algorithm, folder, with_buffers, report):
-                _compare(algorithm, folder, with_buffers, report)
+                stack.enter_context(overrides.attributes_preserved(algorithm))
+            used: list[str] = []
+            if saved or _saves(algorithm, folder, with_buffers, report, used):
+                _compare(algorithm, folder, with_buffers, report, used)
         except Exception as error:
             report.not_checked("the checkpoint", obstacles.explained(error))
         report.seconds = time.perf_counter() - started
@@ -62,9 +73,17 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
     return report
 
 
-def _saves(algorithm: Any, folder: str, with_buffers: bool, report: Report) -> bool:
-    made_from = type(algorithm), algorithm.config
-    return steps.saves(report, lambda: _save(algorithm, folder, with_buffers), made_from)
+def _saves(
+    algorithm: Any, folder: str, with_buffers: bool, report: Report, used: list[str]
+) -> bool:
+    pipelines = [getattr(algorithm, name, None) for name in runners.PIPELINES]
+    pipelines += [getattr(algorithm.env_runner, name, None) for name in runners.PIPELINES.values()]
+    learner = getattr(algorithm.learner_group, "_learner", None)
+    pipelines.append(getattr(learner, "_learner_connector", None))
+    arguments = [each.get_ctor_args_and_kwargs() for each in pipelines if each is not None]
+    made_from = type(algorithm), algorithm.config, arguments
+    with overrides.files_preserved(algorithm, os.path.dirname(folder)):
+        return steps.saves(report, lambda: _save(algorithm, folder, with_buffers), made_from, used)
 
 
 def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
@@ -83,7 +102,9 @@ def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
         algorithm.save_checkpoint(folder)
 
 
-def _compare(algorithm: Any, folder: str, with_buffers: bool, report: Report) -> None:
+def _compare(
+    algorithm: Any, folder: str, with_buffers: bool, report: Report, used: list[str]
+) -> None:
     left_out = algorithm._ckpt.left_out if hasattr(algorithm, "_ckpt") else []
     for name, index in left_out:
         runner = f"EnvRunner {index} of evaluation" if name == "eval" else f"EnvRunner {index}"
@@ -91,12 +112,13 @@ def _compare(algorithm: Any, folder: str, with_buffers: bool, report: Report) ->
     built = as_built.of(algorithm)
     live = Live(algorithm, _samplers(built, left_out))
     original = live.copy()
-    scrambling = as_another_build if built else scrambled
+    is_copy = built is not None
     built = built or rebuilding.rebuilt(live, original)
     twin = twin_of(live, built, with_buffers)
     isolation = Isolation([type(algorithm), *live.code, *built.algorithm.code])
-    with scrambling(twin, original), isolation.entered(), on_cpu():
-        restored = steps.restores(report, lambda: twin.algorithm.restore(folder), folder)
+    as_new = drawn.redrawn(twin, built) if is_copy else contextlib.nullcontext()
+    with as_new, scrambled(twin, original), isolation.entered(), on_cpu():
+        restored = steps.restores(report, lambda: twin.algorithm.restore(folder), used, folder)
     if not restored:
         return
     _lend_unsaved_policies(original, twin, report)

@@ -1,49 +1,57 @@
-"""Unsaved arrays that the user's set-up code drew at random, such as a fixed projection.
+"""Unsaved values that the user's set-up code drew at random, such as a fixed projection.
 
-Without a seed, a new process draws others. The twin is a copy, and so has the live run's own.
+A new process may draw others. The twin is a copy, and so has the live run's own.
 """
 
 import contextlib
+import re
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
+from rllib_ckpt.rllib.as_built import AsBuilt
+from rllib_ckpt.rllib.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.origins import is_users_class
+from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, attributes, leaves
 from rllib_ckpt.verification import survey
+from rllib_ckpt.verification.isolation import Isolation
+from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.sides import Side
 
 _SAMPLE = 256
-_OTHER_BUILD = {"learner": "env_runner", "env_runner": "learner"}
+# The functions that draw, but not those that only fill a layer's weights, such as `normal_`.
+_DRAWING = re.compile(
+    r"rand\w*|default_rng|Generator|RandomState|rvs|normal|uniform|choice|shuffle|bernoulli"
+    r"|multinomial"
+)
 
 
 @contextlib.contextmanager
-def redrawn(twin: Side) -> Iterator[None]:
+def redrawn(twin: Side, built: AsBuilt) -> Iterator[None]:
     """For the block that restores.
 
-    A Learner and a runner each build the module, so each takes the other's draw: that is what a
-    new build may give. One with no second build goes into `twin.doubts`, unless it is restored.
+    A network can be built by itself, so the twin's takes what another build has drawn. Any other
+    array that looks drawn goes into `twin.doubts`, unless it is restored or the config has a seed.
     """
-    found = _candidates(twin)
+    rebuilt = _redraw_networks(twin, built)
+    found = _candidates(twin, without=rebuilt) if twin.algorithm.config.seed is None else {}
     first = {path: [array.clone() for array in arrays] for path, arrays in found.items()}
-    alone = []
-    for path, arrays in found.items():
-        other = first.get((_OTHER_BUILD.get(path[0]), *path[1:]), [])
-        if [each.shape for each in other] == [each.shape for each in arrays]:
-            _exchange(arrays, other)
-        else:
-            alone.append(path)
-            disturb(arrays)
-    marked = {path: [array.clone() for array in found[path]] for path in alone}
+    for arrays in found.values():
+        disturb(arrays)
+    marked = {path: [array.clone() for array in arrays] for path, arrays in found.items()}
     yield
-    after = survey.survey(twin) if alone else {}
-    for path in (path for path in alone if path in after):
+    after = survey.survey(twin) if found else {}
+    for path in (path for path in found if path in after):
         held = {array.data_ptr() for array in arrays_in(after[path].value)}
         for array, mark, value in zip(found[path], marked[path], first[path], strict=True):
             if array.data_ptr() in held and torch.equal(array, mark):
                 array.copy_(value)
-                twin.doubts += [] if path in twin.doubts else [path]
+                if path not in twin.doubts:
+                    twin.doubts.append(path)
 
 
 def arrays_in(value: object, depth: int = 2) -> list[torch.Tensor]:
@@ -68,23 +76,71 @@ def disturb(arrays: list[torch.Tensor]) -> None:
         array.mul_(0.7)
 
 
-def _candidates(twin: Side) -> dict[Path, list[torch.Tensor]]:
+def _redraw_networks(twin: Side, built: AsBuilt) -> set[int]:
+    """Returns the ids of the attribute holders in the networks that could be built again."""
+    holders = set()
+    for name, network in twin.networks().items():
+        if name not in built.drawn:
+            built.drawn[name] = _draw_again(twin, name)
+        if (drawn := built.drawn[name]) is None:
+            continue
+        for each in (network, twin.acting().get(name)):
+            slots, values = survey.of_network(each), thaw(drawn)
+            holders |= {id(slot.holder) for slot in slots.values()}
+            for path in values.keys() & slots.keys():
+                survey.replace(slots[path], path, values)
+    return holders
+
+
+def _draw_again(twin: Side, name: str) -> Frozen | None:
+    """The unsaved attributes in which two builds differ. None if the network is not built again."""
+    network = twin.networks()[name]
+    layers = network.modules() if isinstance(network, torch.nn.Module) else []
+    classes = {type(layer) for layer in layers if is_users_class(type(layer))}
+    if not classes:
+        return None
+    isolation, mine = Isolation(classes), _unsaved(network)
+    looks_drawn = arrays_in([slot.value for slot in mine.values()])
+    if not looks_drawn and not any(map(_DRAWING.fullmatch, isolation.names)):
+        return None
+    builds = []
+    for seed in (1, 2) if twin.algorithm.config.seed is None else (1, 1):
+        try:
+            with isolation.entered(), on_cpu(), rngs_preserved(seed):
+                builds.append(_unsaved(_built_again(twin, name)))
+        except Exception:
+            return None  # which leaves it to the doubts
+    values = {}
+    for path in survey.differences(*builds).keys() & mine.keys():
+        for build in builds:
+            if path in build and survey.differences({path: mine[path]}, {path: build[path]}):
+                values[path] = build[path].value
+    return freeze(values)
+
+
+def _built_again(twin: Side, name: str) -> Any:
+    if twin.learner is not None:
+        return RLModuleSpec.from_module(twin.networks()[name]).build()
+    model, _ = thaw(freeze(twin.policies()[name]))._init_model_and_dist_class()
+    return model
+
+
+def _unsaved(network: Any) -> survey.Survey:
+    slots = survey.of_network(network)
+    return {path: slot for path, slot in slots.items() if slot.kind is survey.Kind.UNSAVED}
+
+
+def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]:
     """Those of the Algorithm and of callbacks are left out, as no stage of a check runs them."""
     found, seen = {}, set[int]()
     for path, slot in survey.survey(twin).items():
-        if slot.kind is survey.Kind.UNSAVED and path[0] != "algorithm" and path[1] != "callbacks":
+        is_run = path[0] != "algorithm" and path[1] != "callbacks"
+        if slot.kind is survey.Kind.UNSAVED and is_run and id(slot.holder) not in without:
             arrays = [array for array in arrays_in(slot.value) if array.data_ptr() not in seen]
             seen.update(array.data_ptr() for array in arrays)
             if arrays:
                 found[path] = arrays
     return found
-
-
-def _exchange(arrays: list[torch.Tensor], others: list[torch.Tensor]) -> None:
-    for array, other in zip(arrays, others, strict=True):
-        # One constant may be held in two precisions.
-        if not torch.allclose(array.float(), other.float(), rtol=2e-2, atol=1e-3):
-            array.copy_(other)
 
 
 def _looks_drawn(array: torch.Tensor) -> bool:

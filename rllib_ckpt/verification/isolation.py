@@ -1,34 +1,33 @@
-"""What the user's code keeps outside its objects: in classes, globals, closures and files.
+"""What the user's code keeps outside its objects: in classes, globals and closures.
 
 A check runs that code's forward passes and losses on copies. Copying the objects is not enough,
-since a counter on the class would still advance, and a log would still get the rows.
+since a counter on the class would still advance.
 """
 
-import builtins
 import contextlib
 import dis
 import enum
 import functools
-import io
 import logging
-import os
 import queue
+import sys
 import threading
+import traceback
 import types
 from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.copies import LOCKS, Code, Frozen, freeze, thaw
 from rllib_ckpt.rllib.origins import is_users_class, is_users_module, package_of
-from rllib_ckpt.rllib.stand_ins import note_use
+from rllib_ckpt.verification import effects
 
 # Anything larger is taken for a data set, which is read and not written.
-_LARGEST_COPY = 4 << 20
+_LARGEST_COPY = 32 << 20
 _UNCHANGING = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum, torch.dtype)
 # Other threads and signal handlers rely on these being the real ones.
 _SHARED = (
@@ -36,8 +35,6 @@ _SHARED = (
     *(logging.Logger, Algorithm, types.ModuleType, types.BuiltinFunctionType),
 )
 _UNSET = object()
-_OPEN = io.open
-_discarding = ContextVar("discarding", default=False)
 
 # A module's globals, or else a class, a function or a closure's cell, which have attributes.
 Holder = dict[str, Any] | type | types.FunctionType | types.CellType
@@ -49,7 +46,12 @@ class _Place(NamedTuple):
 
     def get(self) -> Any:
         if isinstance(self.holder, types.CellType):
-            return _UNSET if self.holder == types.CellType() else self.holder.cell_contents
+            try:
+                return self.holder.cell_contents
+            except ValueError:  # it is empty
+                return _UNSET
+        if self.name == "__defaults__":  # which `vars` lacks
+            return getattr(self.holder, self.name)
         fields = self.holder if isinstance(self.holder, dict) else vars(self.holder)
         return fields.get(self.name, _UNSET)
 
@@ -79,19 +81,25 @@ class Isolation:
         # Each variable that the code may change, and its value's copy if that can change too.
         self._places: dict[tuple[int, str], tuple[_Place, Frozen | None]] = {}
         self._copies: dict[int, Frozen | None] = {}
+        self._shields: list[tuple[_Place, object]] = []
+        # What another thread wrote to a copy would be lost.
+        self._busy = _names_in_other_threads() if self._packages else set()
+        self.names: set[str] = set()  # all the global and attribute names that the code uses
         for each in code:
             self._enter(each)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        before = [(place, place.get()) for place, _ in self._places.values()]
+        before = [(place, place.get()) for place, _ in (*self._places.values(), *self._shields)]
         names = [(cls, set(vars(cls))) for cls in self._classes]
         try:
             thawed = {id(frozen): thaw(frozen) for frozen in self._copies.values() if frozen}
             for place, frozen in self._places.values():
                 if frozen:
                     place.set(thawed[id(frozen)])
-            with _writes_discarded() if self._packages else contextlib.nullcontext():
+            for place, shield in self._shields:
+                place.set(shield)
+            with effects.discarded() if self._packages else contextlib.nullcontext():
                 yield
         finally:
             for place, value in before:
@@ -120,6 +128,8 @@ class Isolation:
     def _enter_class(self, cls: type) -> None:
         self._classes.append(cls)
         for name, value in list(vars(cls).items()):
+            if _only_training_runs(cls, name):
+                continue
             if hasattr(type(value), "__get__"):
                 for function in _functions_of(value):
                     self._enter(function)
@@ -130,16 +140,23 @@ class Isolation:
         self._packages.add(package_of(function))
         names, assigned = _names_in(function.__code__)
         namespaces = [function.__globals__]
-        for value in (function.__globals__.get(name) for name in names):
+        self.names |= names
+        for name in names:
+            value = function.__globals__.get(name, sys.modules.get(name))  # or it imports it itself
             if isinstance(value, types.ModuleType) and is_users_module(value.__name__):
                 namespaces.append(vars(value))
+            elif name in function.__globals__ and (shield := effects.shielded(value, names)):
+                self._shields.append((_Place(function.__globals__, name), shield))
         for namespace in namespaces:
             for name in filter(_is_variable, names):
                 if name in namespace or name in assigned:
                     self._add(_Place(namespace, name), name in assigned)
         cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
         for name, cell in cells:
-            self._add(_Place(cell, "cell_contents"), name in assigned)
+            if name not in self._busy:
+                self._add(_Place(cell, "cell_contents"), name in assigned)
+        if _has_mutable_default(function):
+            self._add(_Place(function, "__defaults__"), is_assigned=False)
         for name in filter(_is_variable, list(vars(function))):
             self._add(_Place(function, name), is_assigned=True)
 
@@ -148,6 +165,8 @@ class Isolation:
         value, frozen = place.get(), None
         if isinstance(value, type | types.FunctionType):
             self._enter(value)
+        elif place.name in self._busy:
+            return
         elif type(value) is not object and not isinstance(value, _UNCHANGING + _SHARED):
             frozen = self._copy(value)
         if frozen or is_assigned:
@@ -166,6 +185,18 @@ class Isolation:
 
 def _is_variable(name: str) -> bool:
     return not name.startswith(("__", "_abc_"))
+
+
+def _only_training_runs(cls: type, method: str) -> bool:
+    if issubclass(cls, RLlibCallback):
+        return method.startswith("on_")
+    return issubclass(cls, Algorithm) and method in ("train", "step", "training_step")
+
+
+def _has_mutable_default(function: types.FunctionType) -> bool:
+    """And no other object among its defaults, which may be a marker that `is` looks for."""
+    defaults = [each for each in function.__defaults__ or () if not isinstance(each, _UNCHANGING)]
+    return bool(defaults) and all(isinstance(each, list | dict | set) for each in defaults)
 
 
 def _functions_of(member: object) -> list[types.FunctionType]:
@@ -187,21 +218,16 @@ def _names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     return frozenset(names), frozenset(assigned)
 
 
-@contextlib.contextmanager
-def _writes_discarded() -> Iterator[None]:
-    """In this thread, a file that is opened for writing is the null device."""
-    before, token = (builtins.open, io.open), _discarding.set(True)
-    builtins.open = io.open = _open  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        builtins.open, io.open = before  # type: ignore[assignment]
-        _discarding.reset(token)
-
-
-def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
-    is_named = isinstance(file, str | bytes | os.PathLike) and not kwargs.get("opener")
-    if _discarding.get() and is_named and set(mode) & set("wax+"):
-        note_use("a file that it opened for writing")
-        file, mode = os.devnull, mode.replace("x", "w")
-    return _OPEN(file, mode, *args, **kwargs)
+def _names_in_other_threads() -> set[str]:
+    """The names that the user's functions use there, and the functions that they call by name."""
+    names: set[str] = set()
+    frames = [f for thread, f in sys._current_frames().items() if thread != threading.get_ident()]
+    for frame, _ in (entry for top in frames for entry in traceback.walk_stack(top)):
+        code, namespace = frame.f_code, frame.f_globals
+        if code.co_name == "<module>" or not is_users_module(namespace.get("__name__")):
+            continue
+        names.update(code.co_names, code.co_freevars)
+        for called in map(namespace.get, code.co_names):
+            if isinstance(called, types.FunctionType) and is_users_module(called.__module__):
+                names.update(called.__code__.co_names)
+    return names

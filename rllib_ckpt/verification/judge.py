@@ -21,9 +21,11 @@ from rllib_ckpt.verification.survey import Kind
 
 _PER_STAGE = 3  # one cause changes every output, so a few stand for all
 _EXPERIMENTS = 24
+_REPEATS = 12  # code that tosses a coin gives the same result twice by luck
 _NOISY = (
-    "two runs on copies of the live Algorithm disagree, so its code reads a clock or a generator "
-    "that is not seeded. Draw from the generators of torch, numpy or `random`."
+    "two runs on copies of the live Algorithm disagree, so its code reads a clock, a generator "
+    "that is not seeded, or state outside its objects. Draw from the generators of torch, numpy or "
+    "`random`, and keep state in attributes."
 )
 
 
@@ -97,7 +99,10 @@ def _compare_behaviour(
         if isinstance(result, Failure) and result.is_shortage:
             expected[stage] = result
             changes.pop(stage, None)
-    if changes:  # a second copy of the live side tells noise from a fault
+    # More copies of the live side tell noise from a fault. One is enough if the state differs.
+    for _ in range(1 if report.differences else _REPEATS):
+        if not changes:
+            break
         for stage in _changes(expected, trial.run(trial.another_copy())):
             expected[stage] = Failure("", _NOISY)
             changes.pop(stage, None)

@@ -18,7 +18,7 @@ def explained(error: BaseException, used: list[str] | None = None) -> str:
             f"there is too little memory ({brief(cause)}). Give the Algorithm's process more, or "
             "turn the check off with `verify_every=0`."
         )
-    if cause is not None and is_of_disk(cause):
+    if cause is not None and is_of_disk(cause) and not used:
         reason = getattr(cause, "strerror", None) or brief(cause)
         folder = tempfile.tempdir or os.environ.get("TMPDIR", "")
         return (

@@ -78,12 +78,9 @@ class Live:
             self._learner = remote.on_first_learner(algorithm.learner_group, freeze_learner)
         if self.group is None:
             return
-        job = functools.partial(_look_around, with_runner=new)
-        for index in [*(sorted(self.group.healthy_worker_ids()) if choice is None else choice), 0]:
-            if seen := remote.on_runners(self.group, lambda _: job, only=[index]).get(index):
-                break
-        else:
-            raise Unavailable("No EnvRunner answers. The next check tries again.")
+        if choice is None:
+            choice = sorted(self.group.healthy_worker_ids())
+        index, seen = _first_answer(self.group, [*choice, 0], with_runner=new)
         self.observations, self.spaces = thaw(seen[0])
         if new:
             self.index, self._runner = index, seen[1]
@@ -111,6 +108,15 @@ class Live:
             for name, field in runners.PIPELINES.items():
                 central = getattr(self.algorithm.env_runner, field, getattr(self.algorithm, name))
                 getattr(runner, field).set_state(copy.deepcopy(central.get_state()))
+
+
+def _first_answer(group: Any, indices: list[int], with_runner: bool) -> tuple[int, Any]:
+    job = remote.same_for_all(functools.partial(_look_around, with_runner=with_runner))
+    for index in indices:
+        answers = remote.on_runners(group, job, only=[index])
+        if index in answers:
+            return index, answers[index]
+    raise Unavailable("No EnvRunner answers. The next check tries again.")
 
 
 def _look_around(runner: Any, with_runner: bool) -> tuple[Frozen, Frozen | None]:

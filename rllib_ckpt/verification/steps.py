@@ -1,36 +1,52 @@
 """The save and the restore of a check. An error in one is a finding only if it is evidence."""
 
 import os
+import re
+import traceback
 from collections.abc import Callable
 
+from ray.exceptions import RayError
+
 from rllib_ckpt.rllib import pickling, stand_ins
+from rllib_ckpt.rllib.origins import is_users_module
 from rllib_ckpt.rllib.shortages import shortage_in
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.verification import obstacles
 from rllib_ckpt.verification.report import Report
 
+# The twin has one runner and no actors.
+_LACKING = re.compile(r"(eval_)?(env_runner_group|workers)|eval_env_runner|foreach_\w+")
 
-def saves(report: Report, save: Callable[[], object], made_from: object) -> bool:
-    """`made_from` is the class and the config, which stock's checkpoints hold too."""
-    try:
-        save()
-    except Exception as error:
-        if shortage_in(error):
-            report.not_checked("the save", obstacles.explained(error))
-        elif not _pickles(made_from):
-            report.not_checked(
-                "the save",
-                f"this run cannot be saved, by stock RLlib either ({obstacles.brief(error)}). Take "
-                "what does not pickle out of the config and its classes' globals.",
-            )
-        else:
-            report.differences.append(_failed("save", error))
-        return False
+
+def saves(report: Report, save: Callable[[], object], made_from: object, used: list[str]) -> bool:
+    """`made_from` has the classes and arguments that stock's checkpoints hold too.
+
+    `used` gets what the save was denied, such as a file outside the checkpoint. Pass it on to
+    `restores`, which may miss that file.
+    """
+    with stand_ins.watching(used):
+        try:
+            save()
+        except Exception as error:
+            if shortage_in(error) or used:
+                report.not_checked("the save", obstacles.explained(error, used))
+            elif not _pickles(made_from):
+                report.not_checked(
+                    "the save",
+                    f"this run cannot be saved, by stock RLlib either ({obstacles.brief(error)}). "
+                    "Take what does not pickle out of the config, its classes' globals and the "
+                    "connectors' arguments.",
+                )
+            else:
+                report.differences.append(_failed("save", error))
+            return False
     return True
 
 
-def restores(report: Report, restore: Callable[[], object], folder: str | None = None) -> bool:
-    with stand_ins.watching() as used:
+def restores(
+    report: Report, restore: Callable[[], object], used: list[str], folder: str | None = None
+) -> bool:
+    with stand_ins.watching(used):
         try:
             restore()
         except Exception as error:
@@ -39,12 +55,27 @@ def restores(report: Report, restore: Callable[[], object], folder: str | None =
                 shortage = None
             if folder and not os.path.isdir(folder):
                 shortage = FileNotFoundError("the checkpoint was removed during the check")
+            if _needs_actors(error):
+                used.append("its other runners or actors")
             if shortage or obstacles.blames_stand_in(error, used):
                 report.not_checked("the restore", obstacles.explained(shortage or error, used))
             else:
                 report.differences.append(_failed("restore", error))
             return False
     return True
+
+
+def _needs_actors(error: BaseException) -> bool:
+    """Whether it came from Ray's core, or from code of the user's that goes through the runners."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("rllib_ckpt."):
+            break
+        if is_users_module(module) and any(map(_LACKING.fullmatch, frame.f_code.co_names)):
+            return True
+    return isinstance(error, RayError)
 
 
 def _failed(step: str, error: Exception) -> Difference:

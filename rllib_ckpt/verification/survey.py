@@ -202,6 +202,10 @@ def _config(config: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
             yield (*path, "config", name), Slot(value, Kind.UNSAVED, values, name)
 
 
+def of_network(network: Any) -> Survey:
+    return dict(_network(network, ()))
+
+
 def _network(network: Any, path: Path, fields: bool = True) -> Iterator[tuple[Path, Slot]]:
     if not isinstance(network, torch.nn.Module):
         return

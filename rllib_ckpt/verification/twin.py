@@ -15,7 +15,6 @@ from rllib_ckpt.rllib import buffers, modules, snapshot
 from rllib_ckpt.rllib.as_built import AsBuilt, freeze_algorithm, own_attributes
 from rllib_ckpt.rllib.copies import freeze, thaw
 from rllib_ckpt.rllib.stand_ins import Absent
-from rllib_ckpt.verification import drawn
 from rllib_ckpt.verification.sides import Live, Side
 
 RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
@@ -61,14 +60,6 @@ def scrambled(twin: Side, like: Side) -> Iterator[None]:
                 new.requires_grad_(old.requires_grad)
 
 
-@contextlib.contextmanager
-def as_another_build(twin: Side, like: Side) -> Iterator[None]:
-    """`scrambled`, for a twin that is a copy of the very build that the live run began with."""
-    is_seeded = twin.algorithm.config.seed is not None
-    with contextlib.nullcontext() if is_seeded else drawn.redrawn(twin), scrambled(twin, like):
-        yield
-
-
 def _shell(algorithm: Any, built: AsBuilt) -> Any:
     config, callbacks, own = thaw(built.algorithm)
     if set(own_attributes(algorithm)) - own.keys():  # set later, as at the end of an `__init__`
@@ -80,6 +71,7 @@ def _shell(algorithm: Any, built: AsBuilt) -> Any:
     vars(twin).update(own, config=config, _counters=defaultdict(int), _iteration=0, _storage=None)
     twin.metrics = MetricsLogger(root=True)
     twin.metrics.stats_cls_lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
+    # `twin_of` fills in a group for the Learner and one for a runner. The rest stays out of reach.
     twin.learner_group = twin.env_runner_group = twin.eval_env_runner_group = None
     twin.offline_eval_runner_group = None
     twin.env_to_module_connector = twin.module_to_env_connector = twin._learner_thread = None

@@ -3,6 +3,7 @@
 import collections
 import csv
 import itertools
+import random
 import shutil
 import warnings
 from pathlib import Path
@@ -360,6 +361,61 @@ def test_what_on_algorithm_init_did_is_in_the_twin(build):
 
     config = tiny().env_runners(env_to_module_connector=lambda *_: HalfObservations())
     assert_green(build(config.callbacks(on_algorithm_init=halve), verify_every=1).train())
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_what_a_subclass_did_at_the_end_of_its_init_is_in_the_twin(build, stack):
+    class Finishing(PPO):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            if stack == "new":
+                networks = self.get_module(), learner_of(self).module["default_policy"]
+            else:
+                networks = [self.get_policy().model]
+            for network in networks:
+                network.pi.register_forward_hook(lambda _, __, logits: logits.clamp(-0.1, 0.1))
+
+    (config := with_part(stack, "pruned")).algo_class = Finishing
+    assert_green(build(config, verify_every=1).train())
+
+
+class Drawing(nn.Module):
+    def __init__(self, layer, draw):
+        super().__init__()
+        self.layer, self.gain = layer, DRAWS[draw](self)
+
+    def forward(self, obs):
+        return self.layer(obs) * torch.as_tensor(self.gain, dtype=torch.float32).mean()
+
+    def number(self):
+        return random.uniform(1, 2)
+
+    def integers(self):
+        return torch.randint(1, 10**6, (2,)) // 10**3
+
+    def unseeded(self):
+        return np.random.default_rng().random()
+
+
+DRAWS = {"number": Drawing.number, "integers": Drawing.integers, "unseeded": Drawing.unseeded}
+
+
+@pytest.mark.parametrize(
+    "stack, draw, seed, ok",
+    [
+        ("new", "integers", None, False),
+        ("old", "number", None, False),
+        ("new", "unseeded", 1, False),
+        ("new", "number", 1, True),
+    ],
+)
+def test_a_networks_unsaved_draw_is_found_if_a_new_build_draws_another(
+    build, stack, draw, seed, ok, monkeypatch
+):
+    monkeypatch.setitem(PARTS, draw, lambda layer: Drawing(layer, draw))
+    report = rc.verify(build(with_part(stack, draw).update_from_dict({"seed": seed}), 1))
+    assert report.ok == ok and report.complete, report
+    assert ok or report.differences[0].path.endswith("pi.gain")
 
 
 class Projecting(PPOTorchLearner):

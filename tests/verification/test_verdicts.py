@@ -1,13 +1,19 @@
 """Same, different, and not checked: only evidence that the checkpoint is wrong raises."""
 
+import itertools
 import json
 import resource
 import tempfile
+import threading
+import time
+from pathlib import Path
 
+import pandas
 import pytest
 import torch
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli.loop import line
@@ -111,6 +117,83 @@ def test_a_restore_that_fails_is_evidence_unless_the_twin_lacks_something(build,
     (config := tiny()).algo_class = ReadingTooMuch
     with pytest.raises(rc.CheckpointError, match=r"(?s)restore: expected no error.*never_written"):
         build(config, 1, verify_every=1)
+
+
+class TellingEvaluation(rc.PPO):
+    def load_checkpoint(self, checkpoint_dir):
+        super().load_checkpoint(checkpoint_dir)
+        self.eval_env_runner_group.foreach_env_runner(lambda runner: setattr(runner, "level", 1))
+
+
+class SavingByWayOfTemp(rc.PPO):
+    def save_checkpoint(self, checkpoint_dir):
+        super().save_checkpoint(checkpoint_dir)
+        (draft := Path(tempfile.mkdtemp(), "extra.txt")).write_text("extra")
+        draft.rename(Path(checkpoint_dir, draft.name))
+
+    def load_checkpoint(self, checkpoint_dir):
+        super().load_checkpoint(checkpoint_dir)
+        Path(checkpoint_dir, "extra.txt").read_text()
+
+
+@pytest.mark.parametrize(
+    "cls, lacking", [(TellingEvaluation, "other runners"), (SavingByWayOfTemp, "a file")]
+)
+def test_an_override_that_needs_more_than_the_check_has_is_no_alarm(build, said, cls, lacking):
+    (config := tiny().evaluation(evaluation_interval=9)).algo_class = cls
+    assert_goes_on_unchecked(build(config, verify_every=1), said, "the restore", lacking)
+
+
+def test_a_connectors_argument_that_does_not_pickle(build, said):
+    class Locking(ConnectorV2):
+        def __init__(self, *, lock):
+            super().__init__()
+
+        def __call__(self, *, batch, **kwargs):
+            return batch
+
+    config = tiny().env_runners(env_to_module_connector=lambda *_: Locking(lock=threading.Lock()))
+    assert_goes_on_unchecked(build(config, verify_every=1), said, "cannot be saved")
+
+
+def test_tables_and_proxies_are_compared(build):
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    class Proxy:
+        def __init__(self):
+            self.inner = {}
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
+    class Holding(RLlibCallback):
+        def __init__(self):
+            self.settings, self.proxy = Settings(a=1), Proxy()
+            self.table = pandas.DataFrame({"return": [0.0, 0.0]})
+
+    algorithm = build(tiny().callbacks(Holding), 1)
+    report = rc.verify(algorithm)
+    assert report.ok and report.complete and not report.notes, report
+    algorithm.callbacks[-1].table.iloc[0] = 1.0
+    assert [note.path for note in rc.verify(algorithm).notes] == [
+        "algorithm/callbacks/Holding/table"
+    ]
+
+
+def test_code_that_tosses_a_coin_is_no_alarm(build, monkeypatch):
+    """The twin's toss alone is heads, until the fourth run on a copy of the live side."""
+
+    class Tossing(PPOTorchLearner):
+        def compute_loss_for_module(self, **kwargs):
+            return super().compute_loss_for_module(**kwargs) * time.thread_time_ns()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "thread_time_ns", lambda: 1)
+        algorithm = build(tiny().training(learner_class=Tossing), 1)
+        patch.setattr(time, "thread_time_ns", itertools.cycle([1, 2, 1, 1, 1, 2]).__next__)
+        report = rc.verify(algorithm)
+    assert report.ok and "disagree" in report.skipped[0], report
 
 
 class CountingVisits(PPOTorchLearner):
