@@ -31,7 +31,7 @@ class _Block(NamedTuple):
 Function = Callable[..., Any]
 _block: ContextVar[_Block | None] = ContextVar("block", default=None)
 _OPEN, _HANDLE = io.open, logging.Logger.handle
-_OF_LIBRARIES: dict[Any, str] = {torch: "save", ray: "get_actor"}
+_OF_LIBRARIES: dict[types.ModuleType, str] = {torch: "save", ray: "get_actor"}
 _A_FILE = "a file that it changes"
 
 
@@ -57,9 +57,8 @@ def shielded(value: object, names: frozenset[str]) -> object | None:
     """
     if isinstance(value, types.FunctionType | types.BuiltinFunctionType):
         return _FUNCTIONS.get(value)
-    for module, name in _OF_LIBRARIES.items():
-        if module is value and name in names:
-            return _Overlaid(module, name)
+    if isinstance(value, types.ModuleType) and _OF_LIBRARIES.get(value) in names:
+        return _Overlaid(value, _OF_LIBRARIES[value])
     return None
 
 
