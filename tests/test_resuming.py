@@ -11,6 +11,7 @@ import pytest
 import ray
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
+from ray.rllib.algorithms.ppo import PPO
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib import compat
@@ -101,6 +102,24 @@ def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said
     pid, found = ray.get(elsewhere.resume.remote(config, path, 2))
     assert pid != os.getpid() and said() == []
     assert same(expected, found) and not same(saved, found)
+
+
+class DrawingInItsState(PPO):
+    def get_state(self, *args, **kwargs):
+        torch.rand(1)
+        return super().get_state(*args, **kwargs)
+
+
+def test_a_save_that_draws_changes_neither_the_run_nor_its_resume(build, tmp_path):
+    config = tiny("PPO", "new")
+    config.algo_class = DrawingInItsState
+    algorithm = build(config, 1, exact_resume=True)
+    before = torch.get_rng_state()
+    algorithm.save(tmp_path)
+    assert torch.equal(torch.get_rng_state(), before)
+    algorithm.train()
+    algorithm.restore(tmp_path)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 class Locked(CartPoleEnv):

@@ -44,7 +44,8 @@ def record(network: Any, batch: Any, digest: bool = False) -> Probe | None:
         return None
     for real in (True, False) if batch else (False,):
         try:
-            inputs = _real_inputs(network, batch) if real else _sampled_inputs(network)
+            with rngs_preserved(seed=0):  # an initial state may be drawn, as DreamerV3's is
+                inputs = _real_inputs(network, batch) if real else _sampled_inputs(network)
             with _Precision() as precision:
                 found = outputs(network, inputs)
         except Exception:  # such as a module that needs inputs which only a connector makes

@@ -16,7 +16,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import buffers, compat, loading, pickling, remote
 from rllib_ckpt.rllib.snapshot import stack_of
 from rllib_ckpt.state.convert import sharing_memory
-from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.state.rng import get_rngs, rngs_preserved
 from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.files import Sink
@@ -108,12 +108,14 @@ def _write(algorithm: Any, sink: Sink, state: dict[str, Any] | None) -> dict[str
     keeper, stack = algorithm._ckpt, stack_of(algorithm)
     with remote.as_checkpoint_error("Saving"), rngs_preserved(), sharing_memory():
         if state is None:
-            keeper.purpose = "disk"
+            keeper.purpose, rngs = "disk", get_rngs()
             try:
                 new = compat.is_new_stack(algorithm.config)
                 state = algorithm.get_state(not_components="learner_group" if new else None)
             finally:
                 keeper.purpose = "memory"
+            if state.get(KEY, {}).get("rngs"):  # the live run forgets what the save has drawn
+                state[KEY]["rngs"] = rngs
             stored = buffers.are_stored(algorithm.config)
             found = buffers.of(algorithm) if stored else {}
             encoded = ((name, buffers.encode(buffer)) for name, buffer in found.items())

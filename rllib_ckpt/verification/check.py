@@ -126,6 +126,7 @@ def _compare(
     if with_buffers:
         for name, buffer in buffers.of(algorithm).items():
             report.differences += _compare_buffers(name, buffer, getattr(twin.algorithm, name))
+        if buffers.of(algorithm):
             report.checked.append("replay buffer")
 
 

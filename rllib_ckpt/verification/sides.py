@@ -55,6 +55,8 @@ class Side:
         """A copy has no other Learners to wait for, and no other GPUs to split a batch over."""
         if self.learner is not None:
             self.learner.config["num_learners"] = 0
+            # Or a restore would take this for an edit of the run's, and undo it.
+            getattr(self.learner, "_ckpt_start", {})["num_learners"] = 0
         for policy in self.policies().values():
             if len(getattr(policy, "devices", ())) > 1:
                 del policy.devices[1:], policy.model_gpu_towers[1:]
