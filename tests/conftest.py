@@ -11,7 +11,8 @@ ROOT = Path(__file__).parent.parent
 
 confine(os.environ.get("PYTEST_XDIST_WORKER", ""))
 # Ray's workers and the tests' child processes import the tests' own classes.
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+paths = [str(ROOT), str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 os.environ["OMP_NUM_THREADS"] = "1"
 
 # Each of RLlib's connectors calls `inspect.stack()`, which searches all modules anew for each frame
