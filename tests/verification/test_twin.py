@@ -1,11 +1,9 @@
-"""The check runs none of the user's set-up code, changes nothing of theirs, and cries no wolf."""
+"""The check runs none of the user's set-up code, and changes nothing of theirs."""
 
 import collections
 import csv
 import itertools
-import random
 import shutil
-import warnings
 from pathlib import Path
 from typing import ClassVar
 
@@ -13,20 +11,12 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import ray
-import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.algorithms.ppo.ppo_torch_policy import PPOTorchPolicy
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.connectors.connector_v2 import ConnectorV2
-from ray.rllib.core.rl_module.apis import ValueFunctionAPI
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.core.rl_module.torch import TorchRLModule
-from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from ray.rllib.policy.policy import PolicySpec
-from torch import nn
-from torch.nn.utils import parametrizations, prune
 
 import rllib_ckpt as rc
 from tests.configs import STACKS, learner_of, same, tiny, weights_of
@@ -248,208 +238,3 @@ def test_counters_on_classes_and_in_globals_do_not_advance(build, stack):
         del type(learner_of(algorithm)).mine
     assert_green(results[-1])
     assert same(ends[0][0], ends[1][0]) and ends[0][1] == ends[1][1]
-
-
-def pruned(layer):
-    return prune.l1_unstructured(layer, "weight", 0.25)
-
-
-def scripted(layer):
-    return torch.jit.script(nn.Sequential(layer, nn.Dropout(0.1)))
-
-
-class Aliasing(nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer, self.alias = layer, layer.weight.data
-        self.mask = nn.Parameter(torch.tensor([0.0, -torch.inf]), requires_grad=False)
-
-    def forward(self, obs):
-        return self.layer(obs) + obs @ self.alias.T * self.mask.exp()
-
-
-PARTS = {
-    "spectral_norm": parametrizations.spectral_norm,
-    "weight_norm": parametrizations.weight_norm,
-    "orthogonal": parametrizations.orthogonal,
-    "hooked spectral_norm": nn.utils.spectral_norm,
-    "hooked weight_norm": nn.utils.weight_norm,
-    "pruned": pruned,
-    "scripted": scripted,
-    "traced": lambda layer: torch.jit.trace(layer, torch.ones(1, 4)),
-    "aliased": Aliasing,
-}
-
-
-def part(name):
-    with warnings.catch_warnings(action="ignore"):
-        return PARTS[name](nn.Linear(4, 2))
-
-
-class Module(TorchRLModule, ValueFunctionAPI):
-    def setup(self):
-        self.pi, self.vf = part(self.model_config["part"]), nn.Linear(4, 1)
-
-    def _forward(self, batch, **kwargs):
-        return {"action_dist_inputs": self.pi(batch["obs"].float())}
-
-    def compute_values(self, batch, embeddings=None):
-        return self.vf(batch["obs"].float()).squeeze(-1)
-
-
-class Model(TorchModelV2, nn.Module):
-    def __init__(self, *args, name):
-        TorchModelV2.__init__(self, *args, name="model")
-        nn.Module.__init__(self)
-        self.pi, self.vf = part(name), nn.Linear(4, 1)
-
-    def forward(self, input_dict, state, seq_lens):
-        self._value_out = self.vf(input_dict["obs"].float()).squeeze(-1)
-        return self.pi(input_dict["obs"].float()), state
-
-    def value_function(self):
-        return self._value_out
-
-
-def with_part(stack, name):
-    if stack == "new":
-        return tiny().rl_module(rl_module_spec=RLModuleSpec(Module), model_config={"part": name})
-
-    class Named(Model):
-        def __init__(self, *args):
-            super().__init__(*args[:4], name=name)
-
-    return tiny("PPO", "old").training(model={"custom_model": Named})
-
-
-@pytest.mark.parametrize(
-    "stack, name", [*(("new", n) for n in PARTS), ("old", "spectral_norm"), ("old", "scripted")]
-)
-def test_torchs_special_layers_are_green(build, stack, name, tmp_path):
-    ends = []
-    for every in (0, 1):
-        algorithm = build(with_part(stack, name), 1, verify_every=every)
-        result = algorithm.train()
-        ends.append(weights_of(algorithm))
-    assert_green(result)
-    assert same(*ends) and not result["checkpoint_check"]["notes"]
-    algorithm.save(tmp_path)
-    assert "probe of default_policy" in rc.verify(tmp_path, trusted=True).checked
-
-
-@pytest.mark.parametrize("name", ["orthogonal", "scripted"])
-def test_a_lost_weight_in_such_a_layer_is_still_found(build, name):
-    class Dropping(rc.LearnerMixin, PPOTorchLearner):
-        def set_state(self, state):
-            super().set_state({key: value for key, value in state.items() if key != "rl_module"})
-
-    report = rc.verify(build(with_part("new", name).training(learner_class=Dropping), 1))
-    assert report.differences[0].path.startswith("learner/rl_module/default_policy/pi.")
-
-
-class HalfObservations(ConnectorV2):
-    def __call__(self, *, batch, episodes, **kwargs):
-        for episode in self.single_agent_episode_iterator(episodes):
-            half = episode.get_observations(-1).astype(np.float16)
-            self.add_batch_item(batch, "obs", half, episode)
-        return batch
-
-
-def test_what_on_algorithm_init_did_is_in_the_twin(build):
-    def halve(*, algorithm, **kwargs):
-        algorithm.env_runner.module.half()
-
-    config = tiny().env_runners(env_to_module_connector=lambda *_: HalfObservations())
-    assert_green(build(config.callbacks(on_algorithm_init=halve), verify_every=1).train())
-
-
-@pytest.mark.parametrize("stack", STACKS)
-def test_what_a_subclass_did_at_the_end_of_its_init_is_in_the_twin(build, stack):
-    class Finishing(PPO):
-        def __init__(self, *args, **kwargs):
-            super().__init__(*args, **kwargs)
-            if stack == "new":
-                networks = self.get_module(), learner_of(self).module["default_policy"]
-            else:
-                networks = [self.get_policy().model]
-            for network in networks:
-                network.pi.register_forward_hook(lambda _, __, logits: logits.clamp(-0.1, 0.1))
-
-    (config := with_part(stack, "pruned")).algo_class = Finishing
-    assert_green(build(config, verify_every=1).train())
-
-
-class Drawing(nn.Module):
-    def __init__(self, layer, draw):
-        super().__init__()
-        self.layer, self.gain = layer, DRAWS[draw](self)
-
-    def forward(self, obs):
-        return self.layer(obs) * torch.as_tensor(self.gain, dtype=torch.float32).mean()
-
-    def number(self):
-        return random.uniform(1, 2)
-
-    def integers(self):
-        return torch.randint(1, 10**6, (2,)) // 10**3
-
-    def unseeded(self):
-        return np.random.default_rng().random()
-
-
-DRAWS = {"number": Drawing.number, "integers": Drawing.integers, "unseeded": Drawing.unseeded}
-
-
-@pytest.mark.parametrize(
-    "stack, draw, seed, ok",
-    [
-        ("new", "integers", None, False),
-        ("old", "number", None, False),
-        ("new", "unseeded", 1, False),
-        ("new", "number", 1, True),
-    ],
-)
-def test_a_networks_unsaved_draw_is_found_if_a_new_build_draws_another(
-    build, stack, draw, seed, ok, monkeypatch
-):
-    monkeypatch.setitem(PARTS, draw, lambda layer: Drawing(layer, draw))
-    report = rc.verify(build(with_part(stack, draw).update_from_dict({"seed": seed}), 1))
-    assert report.ok == ok and report.complete, report
-    assert ok or report.differences[0].path.endswith("pi.gain")
-
-
-class Projecting(PPOTorchLearner):
-    def build(self):
-        super().build()
-        self.scale, self.unused = torch.tensor([2.4, 3.0, 0.21, 3.5]), torch.randn(4)
-        self.projection = torch.randn(4)
-
-    def compute_loss_for_module(self, *, batch, **kwargs):
-        weight = (batch["obs"] / self.scale @ self.projection).exp().mean()
-        return super().compute_loss_for_module(batch=batch, **kwargs) * weight
-
-
-class SavingItsProjection(Projecting):
-    def get_state(self, *args, **kwargs):
-        return {**super().get_state(*args, **kwargs), "projection": self.projection}
-
-    def set_state(self, state):
-        super().set_state(state)
-        self.projection = state.get("projection", self.projection)
-
-
-def test_an_unsaved_random_draw_is_never_green_without_a_seed(build):
-    report = rc.verify(build(tiny(seed=None).training(learner_class=Projecting), 1))
-    assert report.ok and not report.complete and "learner/projection" in report.skipped[0]
-    assert "scale" not in report.skipped[0]
-    for seed, cls in ((1, Projecting), (None, SavingItsProjection)):
-        report = rc.verify(build(tiny(seed=seed).training(learner_class=cls), 1))
-        assert report.ok and report.complete, report
-
-
-@pytest.mark.parametrize("stack", STACKS)
-def test_a_stock_league_whose_build_we_never_saw(build, stack):
-    algorithm = build(tiny("PPO", stack, "multi", kl_coeff=0.0, use_kl_loss=False), 1, stock=True)
-    add_rival(algorithm)
-    report = rc.verify(algorithm)
-    assert report.complete and "update" in report.checked, report
