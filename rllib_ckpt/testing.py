@@ -20,7 +20,7 @@ from ray.rllib.policy.policy import Policy
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib.copies import freeze, thaw
+from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare

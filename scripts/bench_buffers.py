@@ -36,7 +36,8 @@ def filled(stack: str, steps: int) -> Any:
 
 def measure(stack: str, steps: int, rounds: int, with_stock: bool) -> list[float]:
     """Returns our CPU time and extra memory, for a save and for a load."""
-    from rllib_ckpt.rllib import buffers, pickling
+    from rllib_ckpt.rllib.components import buffers
+    from rllib_ckpt.rllib.ray_internals import pickling
     from rllib_ckpt.storage.files import FolderSink, Source
 
     algorithm, name = filled(stack, steps), "local_replay_buffer"

@@ -34,10 +34,10 @@ def into_new_folder(save: Callable[[str], Any], fsync: bool = False) -> Callable
 
 def without_fsync(algorithm: Any) -> Callable[[str], None]:
     """As we save under Tune, which then copies the files."""
-    from rllib_ckpt.rllib import saving
+    from rllib_ckpt.rllib import save
     from rllib_ckpt.storage.location import locate
 
-    return lambda folder: saving.save_with_overrides(algorithm, locate(folder), durable=False)
+    return lambda folder: save.with_overrides(algorithm, locate(folder), durable=False)
 
 
 def raw_write(data: np.ndarray, folder: str) -> None:

@@ -11,7 +11,6 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib import compat
 from tests.configs import STACKS, learner_of, same, tiny, weights_of
 
 
@@ -139,5 +138,3 @@ def test_a_missing_seam_is_a_clear_error(build):
     del learner_of(algorithm).curr_kl_coeffs_per_module  # as if a later Ray had renamed it
     with pytest.raises(rc.CheckpointError, match=r"curr_kl_coeffs_per_module.* in Ray"):
         algorithm.get_state()
-    with pytest.raises(rc.CheckpointError, match="gone"):
-        compat.require(Algorithm, "gone")

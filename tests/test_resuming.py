@@ -14,7 +14,7 @@ from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.algorithms.ppo import PPO
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.ray_internals import versions
 from tests.configs import OFFLINE, STACKS, learner_of, same, tiny, weights_of, with_data
 
 ASYNCHRONOUS = ("APPO", "IMPALA")
@@ -79,7 +79,7 @@ def elsewhere(cluster):
 def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said):
     name, *features = kind.split()
     pytest.importorskip(f"ray.rllib.algorithms.{name.lower()}")
-    if (kind, stack) == ("DQN multi shared", "new") and compat.RAY < (2, 55):
+    if (kind, stack) == ("DQN multi shared", "new") and versions.RAY < (2, 55):
         pytest.skip("this Ray's buffer fails on agents that join late")
     config = tiny(name, stack, *features, **settings)
     if name in OFFLINE:

@@ -13,7 +13,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.runners import callbacks_of
+from rllib_ckpt.rllib.components.attributes import callbacks_of
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests import devices
 from tests.configs import STACKS, learner_of, optimizer_of, same, tiny, weights_of

@@ -15,8 +15,8 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib import remote
-from rllib_ckpt.rllib.runners import callbacks_of
+from rllib_ckpt.rllib.components.attributes import callbacks_of
+from rllib_ckpt.rllib.ray_internals import draining, remote
 from tests.configs import STACKS, runner_weights, same, tiny, weights_of
 from tests.test_restoring import runners_hold
 from tests.verification.verdicts import assert_green
@@ -114,7 +114,7 @@ def test_a_stuck_learner_thread_gives_no_torn_checkpoint(build, stack, tmp_path,
     config = tiny("APPO", stack, min_sample_timesteps_per_iteration=32)
     config.multi_agent(policies={"default_policy": PolicySpec(StallingPolicy)})
     algorithm = build(config.training(learner_class=StallingLearner), 1)
-    remote.drain(algorithm)
+    draining.drain(algorithm)
     running.clear()
     try:
         algorithm.train()

@@ -52,10 +52,10 @@ def _tree(source: Any, whole: bool, damage: list[Difference]) -> Any:
 def _save(algorithm: Any, folder: str) -> None:
     # Not at the top: comparing files needs no ray.
     from rllib_ckpt.rllib.algorithm import AlgorithmMixin
-    from rllib_ckpt.rllib.saving import save_with_overrides
+    from rllib_ckpt.rllib.save import with_overrides
 
     if isinstance(algorithm, AlgorithmMixin):  # never in the background
-        save_with_overrides(algorithm, locate(folder), durable=False)
+        with_overrides(algorithm, locate(folder), durable=False)
     else:
         algorithm.save_checkpoint(folder)
 

@@ -22,7 +22,8 @@ from rllib_ckpt.api.enable import enable
 from rllib_ckpt.cli.runfile import BadSetting, checked, nearest
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.settings import is_deprecated
-from rllib_ckpt.rllib import classes, compat
+from rllib_ckpt.rllib import classes
+from rllib_ckpt.rllib.ray_internals import compat
 
 _ALIASES = {"lambda_": "lambda", "input_": "input", "framework_str": "framework"}
 _ALIASES |= {f"_{name}": name for name in ("model_config", "train_batch_size_per_learner")}

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from rllib_ckpt.errors import UsageError, printable
-from rllib_ckpt.rllib.remote import as_checkpoint_error
+from rllib_ckpt.rllib.ray_internals.remote import as_checkpoint_error
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification.callback import RESULT_KEY

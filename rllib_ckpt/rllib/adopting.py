@@ -7,10 +7,13 @@ import logging
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from rllib_ckpt.rllib import as_built, building, compat, settings
+from rllib_ckpt.rllib import building
+from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.copying import as_built
+from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.preparing import prepare
-from rllib_ckpt.rllib.snapshot import Keeper
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")
@@ -35,7 +38,7 @@ def adopt(algorithm: Algorithm) -> None:
     # In a Tune trial, Ray's own subclass holds a copy of each of stock's methods.
     algorithm.__class__ = fitted(getattr(algorithm, "__ray_actor_class__", type(algorithm)))
     config["algo_class"] = type(algorithm)
-    algorithm._ckpt = Keeper(settings.of_config(config))
+    algorithm._ckpt = Checkpointer(settings.of_config(config))
     building.when_built(algorithm, prepare)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.registry import get_policy_class
 
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.ray_internals import compat
 
 _MIXINS = {
     "Algorithm": ("algorithm", "AlgorithmMixin"),

@@ -1,21 +1,25 @@
 """RLlib's own folder layouts, written from and read into its state dicts."""
 
 import contextlib
+import difflib
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import ray
 from ray.rllib.utils import checkpoints
 
-from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import loading, pickling
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.rllib import loading
+from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.files import Sink, Source
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, INFO, LEARNER, POLICY_STATE
+
+Names = str | Collection[str] | None  # of components
 
 LEARNER_FOLDER = f"{LEARNER}/"
 _STATE_FILES = (ALGORITHM_STATE, "state.pkl", "module_state.pkl", POLICY_STATE)
@@ -120,6 +124,16 @@ def read_constructor(source: Source) -> tuple[type, dict[str, Any]]:
         return saved["class"], saved["ctor_args_and_kwargs"][0][0]
     saved = pickling.read(source, ALGORITHM_STATE)
     return saved["algorithm_class"], saved["config"]
+
+
+def check_component(owner: str, name: object, known: list[str], closed: bool) -> None:
+    """A subclass may have names of its own, so unless `closed` only a near miss is an error."""
+    if name in known:
+        return
+    near = difflib.get_close_matches(str(name), known, 1, 0.85)
+    if near or closed:
+        hint = f"Did you mean {near[0]!r}?" if near else f"It has: {', '.join(sorted(set(known)))}."
+        raise CheckpointError(printable(f"The {owner} has no component {name!r}. {hint}"))
 
 
 def nested(component: str | None, state: dict[str, Any]) -> dict[str, Any]:

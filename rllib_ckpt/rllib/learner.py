@@ -2,29 +2,37 @@
 
 import contextlib
 import logging
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
 from threading import RLock
 from typing import Any
 
+from pyarrow.fs import FileSystem
 from ray.rllib.core import COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
-from ray.rllib.core.learner.torch.torch_learner import TorchLearner
+from ray.rllib.core.learner.learner import Learner
 from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.typing import StateDict
+from torch.optim import Optimizer
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.rllib import compat, connectors, kept, layout, modules, settings
+from rllib_ckpt.rllib import layout
+from rllib_ckpt.rllib.layout import Names
+from rllib_ckpt.rllib.parts import connectors, modules, settings
+from rllib_ckpt.rllib.parts import learned_attributes as learned
+from rllib_ckpt.rllib.ray_internals import compat, names, origins, versions
 from rllib_ckpt.state import attributes, optimizers
-from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
+from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.weights import Leftovers
-from rllib_ckpt.storage.manifest import FORMAT_VERSION
 from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")
 
-_SEAMS = ("_get_optimizer_state", "_set_optimizer_state", "_update", "_check_component")
 _COMPONENTS = [COMPONENT_RL_MODULE, COMPONENT_OPTIMIZER, "metrics_logger", "weights_seq_no"]
 _COMPONENTS += ["should_module_be_updated"]
+_WHERE = "The Learner's state"
 
 
 class LearnerMixin(compat.Mixin):
@@ -40,21 +48,20 @@ class LearnerMixin(compat.Mixin):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        compat.require(TorchLearner, *_SEAMS)
+        names.require()
 
     def build(self) -> None:
         if self._is_built:
             return
         self._ckpt_start = settings.scalars(self.config)
-        self._ckpt_optimizers: dict[str, Any] = {}
+        self._ckpt_optimizers: dict[str, schema.OptimizerStart] = {}
         self._ckpt_timestep = 0
-        self._ckpt_said: set[Leftovers] = set()
+        self._ckpt_warned: set[Leftovers] = set()
         # The last train batch: real inputs for the probe and the check.
-        self._ckpt_batch: dict[str, Any] = {}
+        self._ckpt_batch: StateDict = {}
         super().build()
-        modules.warm_up(self.module)
+        modules.warm_up(self)
         if thread := getattr(self, "_learner_thread", None):
-            compat.require(thread, "_update_method")
             self._model_io_lock = getattr(self, "_model_io_lock", RLock())  # from Ray 2.54 on
             update, lock = thread._update_method, self._model_io_lock
 
@@ -64,7 +71,7 @@ class LearnerMixin(compat.Mixin):
 
             thread._update_method = update_unseen
 
-    def register_optimizer(self, *, optimizer: Any, **kwargs: Any) -> None:
+    def register_optimizer(self, *, optimizer: Optimizer, **kwargs: Any) -> None:
         super().register_optimizer(optimizer=optimizer, **kwargs)
         name = next(n for n, known in self._named_optimizers.items() if known is optimizer)
         schedule = settings.describe(kwargs.get("lr_or_lr_schedule"))
@@ -75,27 +82,29 @@ class LearnerMixin(compat.Mixin):
             self._ckpt_batch = {}  # its views would keep the last batch in memory beside the next
         return super().update(*args, **kwargs)
 
-    def _update(self, batch: Any, **kwargs: Any) -> Any:
+    def _update(self, batch: StateDict, **kwargs: Any) -> Any:
         self._ckpt_batch = dict(batch)
         return super()._update(batch, **kwargs)
 
-    def after_gradient_based_update(self, *, timesteps: dict[str, Any]) -> None:
+    def after_gradient_based_update(self, *, timesteps: StateDict) -> None:
         super().after_gradient_based_update(timesteps=timesteps)
         self._ckpt_timestep = timesteps.get(NUM_ENV_STEPS_SAMPLED_LIFETIME, 0)
 
     def get_state(
-        self, components: Any = None, *, not_components: Any = None, **kwargs: Any
-    ) -> dict[str, Any]:
-        with between_updates(self):
+        self, components: Names = None, *, not_components: Names = None, **kwargs: Any
+    ) -> StateDict:
+        is_private = is_sharing() and not origins.is_overridden(self, "get_state")
+        with between_updates(self), sharing_memory(is_private):
             others = [*force_list(not_components), COMPONENT_RL_MODULE]
             state = super().get_state(components, not_components=others, **kwargs)
             # Every weight sync comes through here, and asks for the modules alone.
             inference_only = kwargs.get("inference_only", False)
             if components is None or COMPONENT_OPTIMIZER in force_list(components):
-                state, kinds = pack_placed({**state, KEY: own_state(self)}, self._device)
-                state[KEY]["kinds"] = kinds
+                state, kinds = pack_placed({**state, KEY: capture_extras(self)}, self._device)
+                extras: schema.LearnerExtras = state[KEY]
+                extras["kinds"] = kinds
                 if inference_only:
-                    state[KEY]["inference_only"] = True
+                    extras["inference_only"] = True
             if self._check_component(COMPONENT_RL_MODULE, components, not_components):
                 wanted = self._get_subcomponents(COMPONENT_RL_MODULE, components)
                 unwanted = self._get_subcomponents(COMPONENT_RL_MODULE, not_components)
@@ -104,69 +113,87 @@ class LearnerMixin(compat.Mixin):
                 )
             return state
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: StateDict) -> None:
+        extras, leftovers = check_state(self, state)
         state = dict(state)
-        # With `set_state` as it is here, nothing would read a lone unknown key.
-        if len(state) == 1 and type(self).set_state is LearnerMixin.set_state:
-            closed = compat.is_stock(super().set_state)
-            kept.check_component("Learner", next(iter(state)), _COMPONENTS, closed)
         weights = state.pop(COMPONENT_RL_MODULE, {})
-        own, leftovers = kept.own_part(state), {}
-        is_whole = not own.get("inference_only") if own else COMPONENT_OPTIMIZER in state
-        if is_whole:
-            modules.check_all(self.module, weights)
-        else:
-            leftovers = modules.check_some(self.module, weights)
-        if own:
-            moved = has_moved(own["kinds"], self._device)
-            state = unpack_placed(state, own["kinds"], self._device)
-            own = state[KEY]
+        if extras:
+            moved = has_moved(extras["kinds"], self._device)
+            state = unpack_placed(state, extras["kinds"], self._device)
+            extras = schema.parse(schema.LearnerExtras, state[KEY], _WHERE)
         saved = state.pop(COMPONENT_OPTIMIZER, None)
-        if not own:
+        if not extras:
             state = copy_of(state)
         if "metrics_logger" in state:
-            state["metrics_logger"] = compat.readable_metrics(state["metrics_logger"])
+            state["metrics_logger"] = versions.readable_metrics(state["metrics_logger"])
         with between_updates(self):
-            if own:
-                _make_lr_schedulers(self, own["kept"]["_lr_schedulers"])
+            if extras:
+                _make_lr_schedulers(self, extras["kept"]["_lr_schedulers"])
             if saved is not None:
-                set_optimizers(self, saved, own)
+                set_optimizers(self, saved, extras)
             modules.set_all(self.module, weights)
-            if own:
-                set_own_state(self, own, moved)
+            if extras:
+                set_extras(self, extras, moved)
             super().set_state(state)
             self._weights_seq_no = state.get("weights_seq_no", self._weights_seq_no)
         for owner, each in leftovers.items():
-            if each not in self._ckpt_said:  # a league copies the same part at each promotion
-                self._ckpt_said.add(each)
+            if each not in self._ckpt_warned:  # a league copies the same part at each promotion
+                self._ckpt_warned.add(each)
                 (self._ckpt_warn or logger.warning)(each.message(owner))
 
     def restore_from_path(
-        self, path: Any, *, component: str | None = None, filesystem: Any = None
+        self,
+        path: str | os.PathLike[str],
+        *,
+        component: str | None = None,
+        filesystem: FileSystem | None = None,
     ) -> None:
         """Stock would load the modules by themselves first, and not strictly."""
         reading = layout.reading(path, filesystem, component, is_part=True)
         with reading as (source, prefix), sharing_memory():
             state = layout.nested(component, layout.read_tree(source, prefix))
             if component is None:
-                modules.require_all(self.module, state.get(COMPONENT_RL_MODULE, {}))
+                modules.require_all(modules.of(self), state.get(COMPONENT_RL_MODULE, {}))
             self.set_state(state)
 
-    def _get_optimizer_state(self) -> dict[str, Any]:
-        return {
+    def _get_optimizer_state(self) -> StateDict:
+        state = {
             name: {"module_id": self._optimizer_name_to_module[name], "state": each.state_dict()}
             for name, each in self._named_optimizers.items()
         }
+        # A `get_state` that comes after the mixin's gets this before it is packed.
+        return state if compat.is_stock(super().get_state) else copy_of(state)
 
 
-def own_state(learner: Any) -> dict[str, Any]:
+def check_state(
+    learner: Learner, state: StateDict
+) -> tuple[schema.LearnerExtras | None, dict[str, Leftovers]]:
+    """Raises unless it fits. Returns our extras, still packed, and what will not match."""
+    if len(state) == 1 and origins.is_ours(learner.set_state):
+        # Without the user's `set_state`, nothing would read a lone unknown key.
+        closed = not origins.is_overridden(learner, "set_state")
+        layout.check_component("Learner", next(iter(state)), _COMPONENTS, closed)
+    extras, is_whole = None, COMPONENT_OPTIMIZER in state
+    if state.get(KEY):
+        extras = schema.parse(schema.LearnerExtras, state[KEY], _WHERE)
+        is_whole = not extras.get("inference_only")
+        connectors.match(learner._learner_connector, extras["connectors"], "learner_connector")
+    weights = state.get(COMPONENT_RL_MODULE, {})
+    if not is_whole:
+        return extras, modules.check_some(learner.module, weights)
+    modules.check_all(learner.module, weights)
+    saved, built = state.get(COMPONENT_OPTIMIZER) or {}, learner._module_optimizers
+    _require_optimizers(learner, [n for n, each in saved.items() if built.get(each["module_id"])])
+    return extras, {}
+
+
+def capture_extras(learner: Learner) -> schema.LearnerExtras:
     """What stock leaves out. Each of several Learners has its own."""
-    networks = modules.by_id(learner.module)
     return {
-        "format_version": FORMAT_VERSION,
-        "kept": kept.take(learner),
-        "modules": {module_id: attributes.take(m) for module_id, m in networks.items()},
-        "connectors": connectors.get_pipeline(learner._learner_connector),
+        "format_version": schema.FORMAT_VERSION,
+        "kept": learned.take(learner),
+        "modules": {module_id: attributes.take(m) for module_id, m in modules.of(learner).items()},
+        "connectors": connectors.capture(learner._learner_connector),
         "timestep": learner._ckpt_timestep,
         "scheduled": list(getattr(learner, "entropy_coeff_schedulers_per_module", ())),
         "optimizers": learner._ckpt_optimizers,
@@ -175,10 +202,10 @@ def own_state(learner: Any) -> dict[str, Any]:
     }
 
 
-def set_own_state(learner: Any, own: dict[str, Any], moved: bool) -> None:
-    values = {k: v for k, v in own["kept"].items() if k not in kept.elsewhere(learner)}
+def set_extras(learner: Learner, extras: schema.LearnerExtras, moved: bool) -> None:
+    values = {k: v for k, v in extras["kept"].items() if k not in learned.elsewhere(learner)}
     for module_id, now in _settings(learner).items():
-        for name in kept.outdated(learner, own["settings"].get(module_id, {}), now):
+        for name in learned.outdated(learner, extras["settings"].get(module_id, {}), now):
             live = getattr(learner, name)
             if live is None or values[name] is None:
                 values[name] = attributes.state_of(live)
@@ -187,54 +214,61 @@ def set_own_state(learner: Any, own: dict[str, Any], moved: bool) -> None:
             else:
                 values[name].pop(module_id, None)
     attributes.put(learner, values, moved)
-    for module_id, module in modules.by_id(learner.module).items():
-        attributes.put(module, own["modules"].get(module_id, {}), moved)
+    for module_id, module in modules.of(learner).items():
+        attributes.put(module, extras["modules"].get(module_id, {}), moved)
         for name, schedulers in learner._lr_schedulers.get(module_id, {}).items():
             groups = learner._named_optimizers[name].param_groups
             for scheduler in (s for s in schedulers if hasattr(s, "base_lrs")):
                 scheduler.base_lrs = [g.get("initial_lr", g["lr"]) for g in groups]
     pipeline = learner._learner_connector
-    connectors.set_pipeline(pipeline, own["connectors"], "learner_connector", moved)
-    settings.apply_edits(learner._ckpt_start, learner.config, own["edits"])
-    learner._ckpt_timestep = own["timestep"]
-    _follow_entropy_schedules(learner, own["scheduled"])
+    connectors.restore(pipeline, extras["connectors"], "learner_connector", moved)
+    settings.apply_edits(learner._ckpt_start, learner.config, extras["edits"])
+    learner._ckpt_timestep = extras["timestep"]
+    _follow_entropy_schedules(learner, extras["scheduled"])
 
 
-def set_optimizers(learner: Any, saved: dict[str, Any], own: dict[str, Any] | None) -> None:
-    for name, entry in saved.items():
-        if name not in learner._named_optimizers and entry["module_id"] in learner.module:
-            config = learner.config.get_config_for_module(entry["module_id"])
-            if not learner._module_optimizers.get(entry["module_id"]):
-                learner.configure_optimizers_for_module(entry["module_id"], config)
-        if name not in learner._named_optimizers:
-            known = ", ".join(learner._named_optimizers)
-            raise CheckpointError(printable(f"The saved optimizer {name} is not one of: {known}."))
+def set_optimizers(learner: Learner, saved: StateDict, extras: schema.LearnerExtras | None) -> None:
+    for entry in saved.values():
+        module_id = entry["module_id"]
+        if module_id in learner.module and not learner._module_optimizers.get(module_id):
+            config = learner.config.get_config_for_module(module_id)
+            learner.configure_optimizers_for_module(module_id, config)
+    _require_optimizers(learner, saved)
     for name, entry in saved.items():
         optimizer, now = learner._named_optimizers[name], learner._ckpt_optimizers.get(name)
-        then = own["optimizers"].get(name) if own else None
-        state = entry["state"] if own else to_torch(entry["state"], learner._device)
-        if not own:
+        then = extras["optimizers"].get(name) if extras else None
+        state = entry["state"] if extras else to_torch(entry["state"], learner._device)
+        if not extras:
             optimizers.retype(optimizer, state)
         optimizers.restore_optimizer(optimizer, state, name, then, now)
-        if own and then and now and then["schedule"] != now["schedule"]:
-            _follow_lr_schedule(learner, optimizer, own["timestep"])
+        if extras and then and now and then["schedule"] != now["schedule"]:
+            _follow_lr_schedule(learner, optimizer, extras["timestep"])
 
 
-def follow_schedules(learner: Any, timestep: int) -> None:
+def follow_schedules(learner: Learner, timestep: int) -> None:
     """After a stock state, whose lr is the saved config's and which has no other schedule."""
     learner._ckpt_timestep = timestep
-    for optimizer in [] if learner._lr_scheduler_classes else learner._named_optimizers.values():
-        _follow_lr_schedule(learner, optimizer, timestep)
+    if not learner._lr_scheduler_classes:
+        for optimizer in learner._named_optimizers.values():
+            _follow_lr_schedule(learner, optimizer, timestep)
     _follow_entropy_schedules(learner, list(learner.module.keys()))
 
 
-def _follow_lr_schedule(learner: Any, optimizer: Any, timestep: int) -> None:
+def _require_optimizers(learner: Learner, saved: Iterable[str]) -> None:
+    if unknown := [name for name in saved if name not in learner._named_optimizers]:
+        known = ", ".join(learner._named_optimizers)
+        raise CheckpointError(
+            printable(f"The saved optimizer {unknown[0]} is not one of: {known}.")
+        )
+
+
+def _follow_lr_schedule(learner: Learner, optimizer: Optimizer, timestep: int) -> None:
     if schedule := learner._optimizer_lr_schedules.get(optimizer):
         for group in optimizer.param_groups:
             optimizers.set_hyperparameter(group, "lr", schedule.update(timestep))
 
 
-def _follow_entropy_schedules(learner: Any, module_ids: list[str]) -> None:
+def _follow_entropy_schedules(learner: Learner, module_ids: list[str]) -> None:
     """A schedule's value is a function of the step, so a changed schedule needs no more."""
     if (schedules := getattr(learner, "entropy_coeff_schedulers_per_module", None)) is not None:
         schedules.clear()
@@ -242,7 +276,7 @@ def _follow_entropy_schedules(learner: Any, module_ids: list[str]) -> None:
             schedules[module_id].update(learner._ckpt_timestep)
 
 
-def _make_lr_schedulers(learner: Any, saved: dict[str, dict[str, Any]]) -> None:
+def _make_lr_schedulers(learner: Learner, saved: dict[str, StateDict]) -> None:
     """Stock makes them in the first update. Making one sets the lr, so it precedes the load."""
     classes = learner._lr_scheduler_classes or []
     for module_id, by_optimizer in saved.items():
@@ -252,13 +286,13 @@ def _make_lr_schedulers(learner: Any, saved: dict[str, dict[str, Any]]) -> None:
             learner._lr_schedulers.setdefault(module_id, {})[name] = made
 
 
-def _settings(learner: Any) -> dict[str, dict[str, Any]]:
-    names = sorted(kept.settings_read(learner))
-    configs = {m: learner.config.get_config_for_module(m) for m in modules.by_id(learner.module)}
-    return {m: {n: settings.describe(c.get(n)) for n in names} for m, c in configs.items()}
+def _settings(learner: Learner) -> dict[str, StateDict]:
+    read = sorted(learned.settings_read(learner))
+    configs = {m: learner.config.get_config_for_module(m) for m in modules.of(learner)}
+    return {m: {n: settings.describe(c.get(n)) for n in read} for m, c in configs.items()}
 
 
-def untrained_ids(learner: Any) -> list[str]:
+def untrained_ids(learner: Learner) -> list[str]:
     """The modules that training does not change, and that no weight sync after it sends."""
     ids = list(learner.module.keys())
     if callable(learner.config.policies_to_train):  # which may need a batch to decide
@@ -266,5 +300,5 @@ def untrained_ids(learner: Any) -> list[str]:
     return [m for m in ids if not learner.should_module_be_updated(m)]
 
 
-def between_updates(learner: Any) -> Any:
+def between_updates(learner: Learner) -> contextlib.AbstractContextManager[object]:
     return getattr(learner, "_model_io_lock", None) or contextlib.nullcontext()

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.names import PENDING

@@ -1,17 +1,18 @@
 """The options of `enable`, and fitting a config with our classes."""
 
 import dataclasses
-from typing import Any
 
+from ray.rllib.algorithms import AlgorithmConfig
 from ray.rllib.algorithms.callbacks import make_multi_callbacks
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.utils import force_list
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import compat
 from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.ordering import sorted_dict
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.names import KEY
 
@@ -37,12 +38,17 @@ class Options:
                 raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
 
 
-def options_of(config: Any) -> Options:
+def options_of(config: AlgorithmConfig) -> Options:
     """They travel as a plain dict in the config, which Tune copies and checkpoints hold."""
-    return Options(**getattr(config, KEY, {}))
+    given = getattr(config, KEY, {})
+    if unknown := given.keys() - {field.name for field in dataclasses.fields(Options)}:
+        raise schema.later_release(
+            f"The config has the option {min(unknown)!r}, which is none of those"
+        )
+    return Options(**given)
 
 
-def fit(config: Any) -> None:
+def fit(config: AlgorithmConfig) -> None:
     """Runs in `enable`, and again when the Algorithm is built, as the config may have changed."""
     if config.framework_str != "torch":
         raise UsageError(
@@ -52,7 +58,7 @@ def fit(config: Any) -> None:
     if config._use_msgpack_checkpoints:
         raise UsageError(f"_use_msgpack_checkpoints: {NO_MSGPACK}")
     if isinstance(mode := config.gym_env_vectorize_mode, str):
-        config["gym_env_vectorize_mode"] = compat.vectorize_mode(mode)
+        config["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
     _fit_callbacks(config)
     if options_of(config).exact_resume and isinstance(config.policies, dict):
         config["policies"] = sorted_dict(config.policies)  # they may have been given as a set
@@ -66,15 +72,12 @@ def fit(config: Any) -> None:
     if "Episode" in (name := str(buffer.get("type"))):
         # The default buffer is the new stack's, which stock refuses here.
         kind = "MultiAgent" + "Prioritized" * ("Prioritized" in name) + "ReplayBuffer"
-        config["replay_buffer_config"] = {**_old_buffer(buffer), "type": kind}
+        renamed = {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta"}
+        settings = {renamed.get(key, key): value for key, value in buffer.items()}
+        config["replay_buffer_config"] = {**settings, "type": kind}
 
 
-def _old_buffer(buffer: dict[str, Any]) -> dict[str, Any]:
-    renamed = {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta"}
-    return {renamed.get(key, key): value for key, value in buffer.items()}
-
-
-def _fit_callbacks(config: Any) -> None:
+def _fit_callbacks(config: AlgorithmConfig) -> None:
     ours, theirs = options_of(config).callback, force_list(config.callbacks_class)
     if ours is None:
         return

@@ -11,7 +11,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.ray_internals import compat
 
 
 class SortedSet(set[Any]):

@@ -1,52 +1,45 @@
 """A runner that misses a restore is out of service, and gets its state when it is back."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from functools import partial
 
-from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms import Algorithm
 from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
-from rllib_ckpt.rllib import compat, exact, new_stack, remote, runners
+from rllib_ckpt.rllib.checkpointer import Owed, checkpointer_of
+from rllib_ckpt.rllib.components import in_flight, runners
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.plans import RestorePlan
 from rllib_ckpt.rllib.preparing import prepare_runner
-from rllib_ckpt.rllib.snapshot import Owed
+from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib.stacks import stack_of
 
 
-def retire_silent(algorithm: Algorithm) -> None:
-    """Or RLlib would wait for them in `add_module`, and later sample with their stale weights."""
-    for group in runners.groups(algorithm).values():
-        for index in set(group.healthy_worker_ids()) - set(remote.answering(group)):
-            group._worker_manager.set_actor_state(index, healthy=False)
-
-
-def note_owed(algorithm: Algorithm, own: dict[str, Any], changed: set[str]) -> None:
-    """`own` is our key, and empty for a part of a state, after which the weights are owed."""
-    owed, saved = algorithm._ckpt.owed, own.get("runners", {})
-    for name, group in runners.groups(algorithm).items():
+def note_owed(algorithm: Algorithm, plan: RestorePlan) -> None:
+    """After a partial state, such a runner is owed the weights, and still what it was before."""
+    owed, is_whole = checkpointer_of(algorithm).owed, plan.origin != "partial"
+    for name, group in remote.runner_groups(algorithm).items():
         manager = group._worker_manager
         for index in manager.actor_ids():
-            if manager.is_actor_healthy(index) and not remote.is_silent(group, index):
-                if own:
-                    owed.pop((name, index), None)
-                continue
-            manager.set_actor_state(index, healthy=False)
-            if own or (name, index) not in owed:
-                share = runners.share_of(saved.get(name, {}), index, manager.num_actors())
-                owed[name, index] = Owed(share, changed, algorithm.iteration)
+            if is_whole:
+                owed.pop((name, index), None)
+            if not manager.is_actor_healthy(index) or remote.is_silent(group, index):
+                manager.set_actor_state(index, healthy=False)
+                share = plan.share(name, index, manager.num_actors())
+                changed = frozenset(plan.changed)
+                owed.setdefault((name, index), Owed(share, changed, algorithm.iteration))
 
 
 def bring_back(
     algorithm: Algorithm, group: EnvRunnerGroup, stock: Callable[[], list[int]]
 ) -> list[int]:
     """Around `stock`, which is RLlib's `restore_env_runners`, before each training step."""
-    name = next((n for n, each in runners.groups(algorithm).items() if each is group), None)
-    owed = algorithm._ckpt.owed
+    name = next((n for n, each in remote.runner_groups(algorithm).items() if each is group), None)
     if name is None:
         return stock()
-    manager = group._worker_manager
+    owed, manager = checkpointer_of(algorithm).owed, group._worker_manager
     down = set(manager.actor_ids()) - set(manager.healthy_actor_ids())
     # Stock would wait for a hung one before each step.
     hung = down and all(remote.is_silent(group, index) for index in down)
@@ -58,32 +51,25 @@ def bring_back(
 
 
 def _deliver(algorithm: Algorithm, group: EnvRunnerGroup, index: int, owed: Owed) -> bool:
-    weights = mapping = None
-    if algorithm.iteration != owed.iteration:  # a league may have grown since
-        owed = dataclasses.replace(owed, changed={*owed.changed, "policy_mapping_fn"})
-    if compat.is_new_stack(algorithm.config):  # the old stack's were set by stock
-        weights = new_stack.acting_weights(algorithm)
-        if algorithm.config.is_multi_agent:
-            mapping = runners.get_mapping(algorithm.config.policy_mapping_fn)
-    job = functools.partial(_set_runner, owed=owed, weights=weights, mapping=mapping)
-    limits = remote.on_runners(group, lambda _: job, only=[index], setting_up=True)
+    is_late = algorithm.iteration != owed.iteration
+    if is_late:  # a league may have grown since
+        owed = dataclasses.replace(owed, changed=owed.changed | {"policy_mapping_fn"})
+    job = partial(_set_runner, owed=owed, catch_up=stack_of(algorithm).catch_up(algorithm))
+    limits = remote.set_up(group, {index: job})
     if index in limits and owed.share and options_of(algorithm.config).exact_resume:
-        reason = limits[index]
-        if algorithm.iteration != owed.iteration:
-            reason = f"EnvRunner {index} was down at the restore"
-        if reason:
-            exact.warn(reason, algorithm._ckpt.said)
+        reason = f"EnvRunner {index} was down at the restore" if is_late else limits[index]
+        in_flight.warn(algorithm, [reason])
     return index in limits
 
 
-def _set_runner(runner: EnvRunner, owed: Owed, weights: Any, mapping: Any) -> str | None:
+def _set_runner(runner: EnvRunner, owed: Owed, catch_up: Callable[[EnvRunner], None]) -> str | None:
     """Returns why the runner does not resume exactly, if it is to and does not."""
     prepare_runner(runner)
-    new_stack.set_acting_weights(runner, weights)
-    if mapping:
-        runners.set_mapping(runner, mapping)
-    runners.set_own(runner, owed.share, owed.changed)
-    if not owed.share or not options_of(runner.config).exact_resume:
+    catch_up(runner)
+    if not owed.share:
         return None
-    state = None if runners.SHAPING & owed.changed else owed.share.get("exact")
-    return runners.land(runner, state, expected=False)
+    runners.restore(runner, owed.share, owed.changed)
+    if not options_of(runner.config).exact_resume:
+        return None
+    saved = None if in_flight.SHAPING & owed.changed else owed.share.get("exact")
+    return in_flight.restore_in_flight(runner, saved)

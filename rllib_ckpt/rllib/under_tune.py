@@ -8,7 +8,9 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib import compat, runners, saving
+from rllib_ckpt.rllib import save
+from rllib_ckpt.rllib.components import attributes
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import MANIFEST
@@ -17,13 +19,15 @@ from rllib_ckpt.storage.names import MANIFEST
 SAVED_CHECK = "saved_checkpoint_check"
 
 
-def hand_over(algorithm: Algorithm, folder: str, returned: object, store: Callable[[], Any]) -> Any:
+def hand_over(
+    algorithm: Algorithm, folder: str, returned: object, store: Callable[[], compat.TrainingResult]
+) -> compat.TrainingResult:
     """Both the folder and Tune's copy are checked, here in the trial.
 
     `returned` is what `save_checkpoint` gave to stock's `save`, which Tune calls for a stock class.
     """
     _seal_additions(algorithm, os.path.abspath(folder), returned)
-    hooks = [getattr(each, "_check_saved", None) for each in runners.callbacks_of(algorithm)]
+    hooks = [getattr(each, "_check_saved", None) for each in attributes.callbacks_of(algorithm)]
     checks = [hook(algorithm, folder) for hook in hooks if hook]
     _skip_stored_numbers(algorithm._storage)
     result = store()
@@ -38,14 +42,14 @@ def hand_over(algorithm: Algorithm, folder: str, returned: object, store: Callab
 def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None:
     """Under stock's `save`, a subclass adds its files after ours are sealed."""
     draft = commit.Draft(folder)
-    saving.write_returned(draft, returned)
+    save.write_returned(draft, returned)
     stated = manifest.read(locate(folder))
     if stated and {*stated["files"], MANIFEST} == set(commit.files_below(folder)):
         return
     if stated:
         os.unlink(os.path.join(folder, MANIFEST))
         draft.entries |= stated["files"]
-    draft.facts = saving.facts(algorithm, [])
+    draft.facts = save.facts(algorithm, [], algorithm.iteration)
     draft.seal()
 
 
@@ -54,7 +58,6 @@ def _skip_stored_numbers(storage: Any) -> None:
 
     It would write over a later one, which under PBT another trial may be about to load.
     """
-    compat.require(storage, "current_checkpoint_index")
     trial = locate(storage.trial_fs_path, storage.storage_filesystem)
     for entry in trial.entries():
         if (number := finding.number_of(entry.base_name)) > storage.current_checkpoint_index:

@@ -1,15 +1,32 @@
 """The old stack's RolloutWorker, through which every Policy comes to be."""
 
+from collections import deque
 from typing import Any
 
-from ray.rllib.evaluation.rollout_worker import RolloutWorker
+from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
+from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.policy.sample_batch import SampleBatch
 
-from rllib_ckpt.rllib import compat, exact, policy
+from rllib_ckpt.rllib import policy
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import SortedSet
+from rllib_ckpt.rllib.ray_internals import compat
 
-compat.require(RolloutWorker, "_build_policy_map")
+
+class SamplerOutputs:
+    """The sampling loop, with its undelivered outputs where they can be saved.
+
+    Stock's is a generator, which hides them.
+    """
+
+    def __init__(self, loop: EnvRunnerV2) -> None:
+        self.loop, self.waiting = loop, deque[object]()
+
+    def __next__(self) -> object:
+        while not self.waiting:
+            self.waiting.extend(self.loop.step())
+        return self.waiting.popleft()
 
 
 class WorkerMixin(compat.Mixin):
@@ -21,10 +38,9 @@ class WorkerMixin(compat.Mixin):
             return
         self.policy_map._valid_keys = SortedSet(self.policy_map._valid_keys)
         if self.sampler is not None:
-            compat.require(self.sampler, "_env_runner", "_env_runner_obj")
-            self.sampler._env_runner = exact.SamplerOutputs(self.sampler._env_runner_obj)
+            self.sampler._env_runner = SamplerOutputs(self.sampler._env_runner_obj)
 
-    def _build_policy_map(self, *, policy_dict: dict[str, Any], **kwargs: Any) -> None:
+    def _build_policy_map(self, *, policy_dict: dict[str, PolicySpec], **kwargs: Any) -> None:
         """The default class, a PolicySpec's own and `add_policy` all pass here."""
         for spec in policy_dict.values():
             spec.policy_class = fitted(spec.policy_class)
@@ -34,7 +50,7 @@ class WorkerMixin(compat.Mixin):
             policy.start(built)
         super()._build_policy_map(policy_dict=policy_dict, **kwargs)
 
-    def get_policies_to_train(self, batch: Any = None) -> set[str]:
+    def get_policies_to_train(self, batch: SampleBatch | None = None) -> set[str]:
         return SortedSet(super().get_policies_to_train(batch))
 
     def get_state(self) -> dict[str, Any]:

@@ -15,7 +15,9 @@ from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib import buffers, classes, compat
+from rllib_ckpt.rllib import classes
+from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.serving import ops, verbatim
 from rllib_ckpt.serving.policy import load_actor
 from rllib_ckpt.serving.program import quiet, sample

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.schema import OptimizerStart
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import children
@@ -18,10 +19,8 @@ _NUMBERS = (int, float, torch.Tensor)
 # These follow from the device. torch decides by the saved ones where `step` goes.
 _MODES = ("fused", "capturable")
 
-Start = dict[str, Any]
 
-
-def start_of(optimizer: torch.optim.Optimizer) -> Start:
+def start_of(optimizer: torch.optim.Optimizer) -> OptimizerStart:
     """A new optimizer's class and plain hyperparameters, which are the user's settings."""
 
     def plain(value: Any) -> Any:
@@ -38,8 +37,8 @@ def restore_optimizer(
     optimizer: torch.optim.Optimizer,
     saved: dict[str, Any],
     name: str,
-    then: Start | None,
-    now: Start | None,
+    then: OptimizerStart | None,
+    now: OptimizerStart | None,
 ) -> None:
     """Load `saved`, but for the settings in which this optimizer's start differs from its start."""
     if then and now and then["class"] != now["class"]:

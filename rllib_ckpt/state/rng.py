@@ -3,13 +3,14 @@
 import contextlib
 import random
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
+from rllib_ckpt.schema import Rngs
 
-def get_rngs() -> dict[str, Any]:
+
+def get_rngs() -> Rngs:
     """Every global generator's state, as plain data."""
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     name, keys, *rest = np.random.get_state()
@@ -21,7 +22,7 @@ def get_rngs() -> dict[str, Any]:
     }
 
 
-def set_rngs(state: dict[str, Any]) -> None:
+def set_rngs(state: Rngs) -> None:
     random.setstate(state["python"])
     name, keys, position, has_gauss, gauss = state["numpy"]
     np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))

@@ -5,6 +5,7 @@ import logging
 import threading
 from collections.abc import Callable
 
+from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.storage.files import MemorySink
 
@@ -18,7 +19,8 @@ class BackgroundWriter:
 
     def __init__(self) -> None:
         self.sink = MemorySink()
-        self._thread: threading.Thread | None = None
+        # Not `Thread.join`: once that is interrupted, it takes a running thread for finished.
+        self._done: threading.Event | None = None
         self._error: Exception | None = None
 
     def start(self, write: Callable[[], None]) -> None:
@@ -28,15 +30,19 @@ class BackgroundWriter:
                 _writing.discard(self)
             except Exception as error:
                 self._error = error
+            finally:
+                done.set()
 
-        # Not a daemon, so that the interpreter waits for it at exit.
-        self._thread = threading.Thread(target=run, name="rllib_ckpt writer", daemon=False)
+        done = threading.Event()
         _writing.add(self)
-        self._thread.start()
+        # Not a daemon, so that the interpreter waits for it at exit.
+        threading.Thread(target=run, name="rllib_ckpt writer", daemon=False).start()
+        self._done = done
 
     def join(self) -> None:
-        if self._thread:
-            self._thread.join()
+        with interrupts.held():
+            while self._done and not self._done.wait(0.05):
+                interrupts.deliver()
 
     def wait(self) -> None:
         """Wait for a write under way, and raise its error, once."""

@@ -31,7 +31,7 @@ class Draft(FolderSink):
 
     def __init__(self, folder: str, durable: bool = False) -> None:
         super().__init__(folder, durable)
-        self.facts: dict[str, Any] = {}
+        self.facts: Any = {}
 
     def seal(self) -> list[str]:
         names = files_below(self.folder)

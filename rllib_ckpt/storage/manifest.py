@@ -6,10 +6,10 @@ from typing import Any
 import xxhash
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.schema import FORMAT_VERSION
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_inside
 
-FORMAT_VERSION = 1
 # In the state file of every checkpoint that was written with a manifest.
 MARK = f"sealed by {MANIFEST}"
 

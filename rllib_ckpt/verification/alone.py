@@ -8,8 +8,9 @@ from typing import Any
 from ray.rllib.core.learner.learner import Learner
 from ray.rllib.policy.policy import Policy
 
-from rllib_ckpt.rllib import compat, draining, modules, pickling, remote
-from rllib_ckpt.rllib.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.ray_internals import draining, pickling, remote, versions
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import POLICY_STATE
 from rllib_ckpt.verification import obstacles, steps
@@ -39,7 +40,7 @@ def _check(part: Any, report: Report) -> None:
         return Side(**{role: thaw(frozen)}).as_one_process()
 
     if isinstance(part, Learner):
-        draining.drain(part, remote.longest_wait(part.config))
+        draining.drain_thread(part, remote.longest_wait(part.config))
     live = _frozen(part)
     isolation = Isolation(live.code)
     with isolation.entered(), on_cpu():
@@ -48,7 +49,7 @@ def _check(part: Any, report: Report) -> None:
         original, twin = side_of(live), side_of(_frozen(second))
     finally:
         if isinstance(second, Learner):
-            compat.shut_down(second)
+            versions.shut_down(second)
     target = twin.learner if isinstance(part, Learner) else twin.alone
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
         if not steps.saves(report, lambda: _save(part, folder), None, []):

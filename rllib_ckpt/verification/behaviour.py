@@ -11,9 +11,12 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
-from rllib_ckpt.rllib import buffers, compat, connectors, kept, modules, probe, stand_ins
-from rllib_ckpt.rllib.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.shortages import is_of_memory
+from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.copying import stand_ins
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, probe
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals.shortages import is_of_memory
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
@@ -64,7 +67,7 @@ class Trial:
             stages["update"] = self._learn_from_batches
         with self.isolation.entered(), on_cpu():
             for owner in (side.learner, side.runner):
-                modules.warm_up(getattr(owner, "module", None))
+                modules.warm_up(owner)
             return {name: _attempt(stage, side) for name, stage in stages.items()}
 
     def _act(self, side: Side, explore: bool) -> dict[str, Any]:
@@ -209,6 +212,8 @@ def _weights(networks: dict[str, Any]) -> dict[str, Any]:
 
 def _coefficients(owner: Any) -> dict[str, Any]:
     names = [
-        row.name for row in kept.rows(owner) if not row.cosmetic and row.name != "target_model"
+        row.name
+        for row in learned_attributes.rows(owner)
+        if not row.cosmetic and row.name != "target_model"
     ]
     return copy_of(attributes.take(owner, names))

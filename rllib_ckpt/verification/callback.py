@@ -9,8 +9,9 @@ from typing import Any
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_ckpt.errors import shortened
-from rllib_ckpt.rllib import adopting, compat
+from rllib_ckpt.rllib import adopting
 from rllib_ckpt.rllib.options import Options, options_of
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.check import check
 from rllib_ckpt.verification.report import CheckFailed, Report
@@ -30,7 +31,7 @@ class VerifyCallback(RLlibCallback):
     """
 
     _ckpt_has_checked = False
-    _ckpt_said: frozenset[str] = frozenset()
+    _ckpt_warned: frozenset[str] = frozenset()
     _ckpt_steps_wanted = playback.STEPS
 
     def __init__(self, verify_every: int | None = None, on_mismatch: str | None = None) -> None:
@@ -78,9 +79,9 @@ class VerifyCallback(RLlibCallback):
             re.sub(r"0x\w+|\d+|rllib_ckpt\w+|draft-\w+", "", each) for each in report.skipped
         }
         news = {note.path for note in report.notes} | reasons
-        if not report.ok or news - self._ckpt_said:
+        if not report.ok or news - self._ckpt_warned:
             logger.warning("Checkpoint check of %s", report)
-        self._ckpt_said |= news
+        self._ckpt_warned |= news
         return summary(report, algorithm.iteration)
 
     def _options(self, algorithm: Any) -> Options:

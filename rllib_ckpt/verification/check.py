@@ -9,17 +9,13 @@ import time
 from typing import Any
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import (
-    adopting,
-    as_built,
-    buffers,
-    building,
-    old_stack,
-    remote,
-    runners,
-    saving,
-)
-from rllib_ckpt.rllib.copies import freeze, thaw
+from rllib_ckpt.rllib import adopting, building, save
+from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.copying import as_built
+from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.rllib.parts import connectors
+from rllib_ckpt.rllib.ray_internals import draining, names, remote
+from rllib_ckpt.rllib.stacks import old
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.finding import FAILED_CHECK
@@ -44,8 +40,8 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
     started = time.perf_counter()
     report = Report(f"{type(algorithm).__name__} at iteration {algorithm.iteration}")
     building.finish(algorithm)
-    if keeper := getattr(algorithm, "_ckpt", None):
-        keeper.writer.join()
+    if checkpointer := getattr(algorithm, "_ckpt", None):
+        checkpointer.writer.join()
     elif adopting.is_enabled(algorithm):
         report.not_checked("the guarantees of `enable`", f"{adopting.NOT_ADOPTED}.")
     if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
@@ -56,8 +52,9 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
         try:
             stack.enter_context(rngs_preserved())
             stack.enter_context(quiet())
+            names.require(names.FOR_CHECKS)
             remote.require_learners(algorithm.learner_group)
-            remote.drain(algorithm)
+            draining.drain(algorithm)
             if folder is None:
                 scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)
                 folder = os.path.join(stack.enter_context(scratch), "checkpoint")
@@ -76,8 +73,8 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
 def _saves(
     algorithm: Any, folder: str, with_buffers: bool, report: Report, used: list[str]
 ) -> bool:
-    pipelines = [getattr(algorithm, name, None) for name in runners.PIPELINES]
-    pipelines += [getattr(algorithm.env_runner, name, None) for name in runners.PIPELINES.values()]
+    pipelines = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
+    pipelines += connectors.pipelines_of(algorithm.env_runner).values()
     learner = getattr(algorithm.learner_group, "_learner", None)
     pipelines.append(getattr(learner, "_learner_connector", None))
     arguments = [each.get_ctor_args_and_kwargs() for each in pipelines if each is not None]
@@ -93,7 +90,7 @@ def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
             stack.callback(setattr, algorithm, name, buffer)
             setattr(algorithm, name, None)
         if hasattr(algorithm, "_ckpt"):
-            saving.save_for_check(algorithm, locate(folder))
+            save.with_overrides(algorithm, locate(folder), durable=False, purpose="check")
             return
         # Stock's save flushes the old stack's filters.
         for each in getattr(algorithm.env_runner, "filters", {}).values():
@@ -146,7 +143,7 @@ def _compare_buffers(name: str, live: Any, twin: Any) -> list[Difference]:
 
 def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:
     for policy_id, policy in live.policies().items():
-        if old_stack.is_left_out(live.runner, policy_id):
+        if old.is_left_out(live.runner, policy_id):
             twin.runner.policy_map[policy_id] = thaw(freeze(policy))
             report.skipped.append(f"{policy_id}, as checkpoint_trainable_policies_only is on")
 

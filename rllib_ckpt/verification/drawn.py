@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
-from rllib_ckpt.rllib.as_built import AsBuilt
-from rllib_ckpt.rllib.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.origins import is_users_class
+from rllib_ckpt.rllib.copying.as_built import AsBuilt
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, attributes, leaves
 from rllib_ckpt.verification import survey

@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple
 import ray
 import torch
 
-from rllib_ckpt.rllib.stand_ins import Absent, note_use
+from rllib_ckpt.rllib.copying.stand_ins import Absent, note_use
 
 
 class _Block(NamedTuple):

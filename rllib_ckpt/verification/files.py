@@ -45,7 +45,7 @@ def _check_with_manifest(folder: Location, stated: Any, trusted: bool, report: R
         report.not_checked("the probe", "files are damaged")
         return
     # Not at the top: damage is found without waiting for ray's import.
-    from rllib_ckpt.rllib import probe
+    from rllib_ckpt.rllib.parts import probe
     from rllib_ckpt.serving.classes import NeedsTrust
     from rllib_ckpt.serving.networks import rebuild_network
 

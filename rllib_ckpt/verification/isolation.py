@@ -22,8 +22,8 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.rllib.copies import LOCKS, Code, Frozen, freeze, thaw
-from rllib_ckpt.rllib.origins import is_users_class, is_users_module, package_of
+from rllib_ckpt.rllib.copying.copies import LOCKS, Code, Frozen, freeze, thaw
+from rllib_ckpt.rllib.ray_internals.origins import is_users_class, is_users_module, package_of
 from rllib_ckpt.verification import effects
 
 # Anything larger is taken for a data set, which is read and not written.

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from rllib_ckpt.rllib.copies import freeze, thaw
+from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, path_text
 from rllib_ckpt.state.weights import non_finite

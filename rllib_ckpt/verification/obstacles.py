@@ -4,8 +4,8 @@ import os
 import tempfile
 
 from rllib_ckpt.errors import Unavailable, shortened
-from rllib_ckpt.rllib.shortages import is_of_disk, is_of_memory, shortage_in
-from rllib_ckpt.rllib.stand_ins import Absent
+from rllib_ckpt.rllib.copying.stand_ins import Absent
+from rllib_ckpt.rllib.ray_internals.shortages import is_of_disk, is_of_memory, shortage_in
 
 _WITHOUT_COPIES = "`rllib_ckpt.testing.assert_resumes_exactly` tests a real resume instead."
 

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
-from rllib_ckpt.rllib.as_built import own_attributes
-from rllib_ckpt.rllib.origins import is_users_class
+from rllib_ckpt.rllib.copying.as_built import own_attributes
+from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.verification import effects
 
 _SAVING = ("save_checkpoint", "save_to_path", "get_state", "__getstate__")

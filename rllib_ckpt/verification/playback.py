@@ -20,7 +20,8 @@ from ray.rllib.env.vector.sync_vector_multi_agent_env import SyncVectorMultiAgen
 from ray.rllib.evaluation.sampler import SyncSampler
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from rllib_ckpt.rllib import compat, envs
+from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.ray_internals import compat, versions
 
 STEPS = 8
 # Of those, the first are played exploring and then trained on, and the rest greedily.
@@ -58,7 +59,7 @@ def _current(runner: Any) -> list[Any]:
         found = list(zip(vector._observations, vector._infos, strict=True))
     else:
         batch = getattr(vector, "_observations", getattr(vector, "observations", None))
-        episodes: list[Any] = getattr(runner, compat.EPISODES)
+        episodes: list[Any] = getattr(runner, versions.EPISODES)
         infos: list[Any] = [e.get_infos(-1) if len(e.infos) else {} for e in episodes]
         found = [] if batch is None else list(zip(unbatch(batch), infos, strict=False))
     usable = [(o, i) for o, i in found if o is not None and not (isinstance(o, dict) and not o)]

@@ -10,8 +10,13 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.evaluation import rollout_worker
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 
-from rllib_ckpt.rllib import compat
-from rllib_ckpt.rllib.as_built import AsBuilt, freeze_algorithm, freeze_learner, freeze_runner
+from rllib_ckpt.rllib.copying.as_built import (
+    AsBuilt,
+    freeze_algorithm,
+    freeze_learner,
+    freeze_runner,
+)
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.sides import Live, Side
 from rllib_ckpt.verification.twin import RESOURCES
@@ -28,7 +33,7 @@ def rebuilt(live: Live, like: Side) -> AsBuilt:
         try:
             learner = freeze_learner(group._learner, weights=False)
         finally:
-            compat.shut_down(group._learner)
+            versions.shut_down(group._learner)
             group.shutdown()
     if like.runner is not None:
         build = _new_runner if like.learner is not None else _new_worker

@@ -9,10 +9,11 @@ from ray.rllib.core.rl_module.rl_module import RLModule
 from ray.rllib.policy.policy import Policy
 
 from rllib_ckpt.errors import Unavailable
-from rllib_ckpt.rllib import compat, modules, remote, runners
-from rllib_ckpt.rllib.as_built import freeze_learner, freeze_runner
-from rllib_ckpt.rllib.copies import Code, Frozen, freeze, thaw
+from rllib_ckpt.rllib.copying.as_built import freeze_learner, freeze_runner
+from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, thaw
 from rllib_ckpt.rllib.learner import untrained_ids
+from rllib_ckpt.rllib.parts import connectors, modules
+from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback
@@ -39,7 +40,7 @@ class Side:
 
     def acting(self) -> dict[str, Any]:
         """The modules of a new-stack runner."""
-        return modules.by_id(getattr(self.runner, "module", None))
+        return modules.of(self.runner)
 
     def unsent(self, module_id: str) -> tuple[str, ...]:
         """The parts of a runner's module that it does not use, and no weight sync fills."""
@@ -69,7 +70,7 @@ class Live:
     def __init__(self, algorithm: Any, choice: list[int] | None = None) -> None:
         """`choice` has the worker indices of the remote runners that may be looked at."""
         self.algorithm = algorithm
-        groups = runners.groups(algorithm)
+        groups = remote.runner_groups(algorithm)
         self.group_name = next(iter(groups), "")
         self.group: Any = groups.get(self.group_name)
         self.index = 0  # of the runner that is frozen
@@ -87,7 +88,7 @@ class Live:
         if new:
             self.index, self._runner = index, seen[1]
         else:  # the local worker is the one that learns
-            self._runner = remote.on_runners(self.group, lambda _: freeze_runner, only=[0])[0]
+            self._runner = remote.on_runners(self.group, freeze_runner, only=[0])[0]
 
     @property
     def code(self) -> list[Code]:
@@ -107,13 +108,13 @@ class Live:
             weights = {name: each for name, each in weights.items() if name not in untrained}
         runner.set_state({"rl_module": weights})
         if runner.worker_index and not hasattr(self.algorithm, "_ckpt"):
-            for name, field in runners.PIPELINES.items():
+            for name, field in connectors.PIPELINES.items():
                 central = getattr(self.algorithm.env_runner, field, getattr(self.algorithm, name))
                 getattr(runner, field).set_state(copy.deepcopy(central.get_state()))
 
 
 def _first_answer(group: Any, indices: list[int], with_runner: bool) -> tuple[int, Any]:
-    job = remote.same_for_all(functools.partial(_look_around, with_runner=with_runner))
+    job = functools.partial(_look_around, with_runner=with_runner)
     for index in indices:
         answers = remote.on_runners(group, job, only=[index])
         if index in answers:

@@ -7,9 +7,10 @@ from collections.abc import Callable
 
 from ray.exceptions import RayError
 
-from rllib_ckpt.rllib import pickling, stand_ins
-from rllib_ckpt.rllib.origins import is_users_module
-from rllib_ckpt.rllib.shortages import shortage_in
+from rllib_ckpt.rllib.copying import stand_ins
+from rllib_ckpt.rllib.ray_internals import pickling
+from rllib_ckpt.rllib.ray_internals.origins import is_users_module
+from rllib_ckpt.rllib.ray_internals.shortages import shortage_in
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.verification import obstacles
 from rllib_ckpt.verification.report import Report

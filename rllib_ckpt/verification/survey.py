@@ -20,10 +20,12 @@ from ray.rllib.policy.policy import Policy
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.metrics import Metric
 
-from rllib_ckpt.rllib import compat, connectors, kept, modules, runners, settings
-from rllib_ckpt.rllib.as_built import own_attributes
-from rllib_ckpt.rllib.copies import LOCKS
-from rllib_ckpt.rllib.stand_ins import Absent, Uncopied
+from rllib_ckpt.rllib.components.attributes import callbacks_of
+from rllib_ckpt.rllib.copying.as_built import own_attributes
+from rllib_ckpt.rllib.copying.copies import LOCKS
+from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
+from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, settings
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, leaves
@@ -138,7 +140,7 @@ def _algorithm(algorithm: Any) -> Iterator[tuple[Path, Slot]]:
 
 
 def _callbacks(holder: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
-    for callback in runners.callbacks_of(holder):
+    for callback in callbacks_of(holder):
         yield from _fields(callback, (*path, "callbacks", type(callback).__name__))
 
 
@@ -148,7 +150,7 @@ def _learner(learner: Any) -> Iterator[tuple[Path, Slot]]:
     yield from _config(learner.config, path)
     trains = {m: learner.should_module_be_updated(m) for m in _ids_if_static(learner)}
     yield (*path, "should_module_be_updated"), Slot(trains)
-    for module_id, module in modules.by_id(learner.module).items():
+    for module_id, module in modules.of(learner).items():
         yield from _network(module, (*path, "rl_module", module_id))
         if hasattr(learner, "entropy_coeff_schedulers_per_module"):
             schedule = learner.entropy_coeff_schedulers_per_module[module_id]
@@ -167,14 +169,14 @@ def _ids_if_static(learner: Any) -> list[str]:
 def _runner(side: Side) -> Iterator[tuple[Path, Slot]]:
     path, runner = ("env_runner",), side.runner
     yield from _callbacks(runner, path)
-    for module_id, module in modules.by_id(getattr(runner, "module", None)).items():
+    for module_id, module in modules.of(runner).items():
         unsent = side.unsent(module_id)
         found = _network(module, (*path, "rl_module", module_id))
         yield from (
             (where, slot) for where, slot in found if not f"{where[-1]}.".startswith(unsent)
         )
-    for name, field in runners.PIPELINES.items():
-        yield from _pipeline(getattr(runner, field, None), (*path, name))
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        yield from _pipeline(pipeline, (*path, name))
 
 
 def _policies(side: Side) -> Iterator[tuple[Path, Slot]]:
@@ -257,7 +259,7 @@ def _pipeline(pipeline: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
 def _fields(obj: Any, path: Path, names: list[str] | None = None) -> Iterator[tuple[Path, Slot]]:
     if not hasattr(obj, "__dict__") or isinstance(obj, Absent):
         return
-    rows = {row.name: row for row in kept.rows(obj)}
+    rows = {row.name: row for row in learned_attributes.rows(obj)}
     declared = [name for name in attributes.declared(obj) if name in vars(obj)]
     for name in dict.fromkeys([*(vars(obj) if names is None else names), *declared]):
         learned = name in declared or (name in rows and not rows[name].cosmetic)

@@ -11,10 +11,13 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from rllib_ckpt.rllib import buffers, modules, snapshot
-from rllib_ckpt.rllib.as_built import AsBuilt, freeze_algorithm, own_attributes
-from rllib_ckpt.rllib.copies import freeze, thaw
-from rllib_ckpt.rllib.stand_ins import Absent
+from rllib_ckpt.rllib.checkpointer import Checkpointer
+from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.copying.as_built import AsBuilt, freeze_algorithm, own_attributes
+from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.rllib.copying.stand_ins import Absent
+from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.verification.sides import Live, Side
 
 RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
@@ -76,8 +79,9 @@ def _shell(algorithm: Any, built: AsBuilt) -> Any:
     twin.offline_eval_runner_group = None
     twin.env_to_module_connector = twin.module_to_env_connector = twin._learner_thread = None
     twin.callbacks = RLlibCallback()  # stock's restore would fire the user's
-    if keeper := getattr(algorithm, "_ckpt", None):
-        twin._ckpt, twin.callbacks = snapshot.Keeper(dict(keeper.given), is_twin=True), callbacks
+    if live := getattr(algorithm, "_ckpt", None):
+        twin._ckpt = Checkpointer(dict(live.initial_settings), RestoreRequest("check"))
+        twin.callbacks = callbacks
     return twin
 
 

@@ -17,7 +17,8 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli.loop import line
-from rllib_ckpt.rllib import compat, copies
+from rllib_ckpt.rllib.copying import copies
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.testing import assert_round_trip
 from tests.configs import STACKS, tiny
 from tests.verification.verdicts import assert_green

@@ -13,7 +13,8 @@ from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.reading import eras, new_stack
 from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.view import Module, with_later_constants
-from rllib_ckpt.rllib import buffers
+from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.plans import FromStock
 from rllib_ckpt.storage.names import KEY, is_state_file
 
 # Keys of a state that hold a setting, and that setting.
@@ -222,7 +223,7 @@ def _upgraded_tree(job: Job, algorithm: Any) -> dict[str, Any]:
             runner[f"{name}_connector"] = states
     return {
         # This makes the restore strict about connectors, where the release saved them.
-        **({KEY: {"stock": True}} if checkpoint.env_to_module else {}),
+        **({KEY: FromStock()} if checkpoint.env_to_module else {}),
         "learner_group": {"learner": {"rl_module": weights}},
         **({"env_runner": runner} if algorithm.config.is_online else {}),
         "training_iteration": checkpoint.iteration or 0,

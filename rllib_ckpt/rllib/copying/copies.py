@@ -20,9 +20,9 @@ import torch
 from ray.rllib.policy.policy_map import PolicyMap
 from torch.nn.utils import parametrize
 
-from rllib_ckpt.rllib import compat, pickling
-from rllib_ckpt.rllib.origins import is_users_class
-from rllib_ckpt.rllib.stand_ins import Absent, Uncopied, is_handle
+from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied, is_handle
+from rllib_ckpt.rllib.ray_internals import compat, pickling
+from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.tree import attributes, slot_names
 

@@ -1,14 +1,18 @@
 """An RLModule's state, without stock's narrowing of dtypes and lenient loading."""
 
 import copy
-from typing import Any
+from collections.abc import Iterable
 
 import torch
+from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.rllib import compat
-from rllib_ckpt.state.convert import pack
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.state.convert import copy_of, pack
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import (
     Leftovers,
@@ -21,10 +25,12 @@ from rllib_ckpt.state.weights import (
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 
-def get_all(multi: Any, wanted: Any, unwanted: Any, inference_only: bool) -> dict[str, Any]:
+def get_all(
+    multi: RLModule, wanted: list[str] | None, unwanted: list[str] | None, inference_only: bool
+) -> StateDict:
     """`MultiRLModule.get_state`, for the chosen modules."""
     if not compat.is_stock(multi.get_state):
-        return multi.get_state(wanted, not_components=unwanted, inference_only=inference_only)
+        return _users_state(multi, wanted, not_components=unwanted, inference_only=inference_only)
     return {
         module_id: _get(module, inference_only)
         for module_id, module in by_id(multi).items()
@@ -32,15 +38,15 @@ def get_all(multi: Any, wanted: Any, unwanted: Any, inference_only: bool) -> dic
     }
 
 
-def require_all(multi: Any, weights: dict[str, Any]) -> None:
-    if missing := [module_id for module_id in by_id(multi) if module_id not in weights]:
+def require_all(module_ids: Iterable[str], weights: StateDict) -> None:
+    if missing := [module_id for module_id in module_ids if module_id not in weights]:
         raise CheckpointError(
             f"The checkpoint has no rl_module/{missing[0]}. To load only some modules, use "
             "`restore_from_path(path, component=...)`."
         )
 
 
-def check_all(multi: Any, weights: dict[str, Any]) -> None:
+def check_all(multi: RLModule, weights: StateDict) -> None:
     """For a whole state: each module that is given must be given whole."""
     known = by_id(multi)
     for module_id, state in weights.items():
@@ -50,7 +56,7 @@ def check_all(multi: Any, weights: dict[str, Any]) -> None:
             raise _no_such(module_id, known)
 
 
-def check_some(multi: Any, weights: dict[str, Any]) -> dict[str, Leftovers]:
+def check_some(multi: RLModule, weights: StateDict) -> dict[str, Leftovers]:
     """For weights alone, of which any part may be given. Returns what will not match, by owner."""
     known, found = by_id(multi), {}
     unknown = [module_id for module_id in weights if module_id not in known]
@@ -68,7 +74,7 @@ def check_some(multi: Any, weights: dict[str, Any]) -> dict[str, Leftovers]:
     return {owner: leftovers for owner, leftovers in found.items() if any(leftovers)}
 
 
-def set_all(module: Any, weights: dict[str, Any]) -> None:
+def set_all(module: RLModule, weights: StateDict) -> None:
     if hasattr(module, "_rl_modules") and not compat.is_stock(module.set_state):
         module.set_state(copy.deepcopy(weights))
         return
@@ -77,12 +83,12 @@ def set_all(module: Any, weights: dict[str, Any]) -> None:
             _set(each, weights[module_id])
 
 
-def _get(module: Any, inference_only: bool) -> dict[str, Any]:
+def _get(module: RLModule, inference_only: bool) -> StateDict:
     if not _is_torch(module):
         return module.get_state(inference_only=inference_only)
     weights = dict(module.state_dict())
     if not compat.is_stock(module.get_state):  # the user's own, which builds on stock's
-        state = copy.deepcopy(module.get_state(inference_only=inference_only))
+        state = _users_state(module, inference_only=inference_only)
         exact = {key: value for key, value in damaged_by_stock(weights).items() if key in state}
         return {**state, **pack(exact)[0]}
     if inference_only and (dropped := training_only(module)):
@@ -90,19 +96,33 @@ def _get(module: Any, inference_only: bool) -> dict[str, Any]:
     return pack(weights)[0]
 
 
-def _expected(module: Any) -> dict[str, Any]:
+def _users_state(module: RLModule, *args: object, **kwargs: object) -> StateDict:
+    """Stock's `get_state` gives the user's own the live weights, which it may edit in place."""
+    is_sync = kwargs.get("inference_only")  # which does to the run what it does on stock
+    networks = [each for each in by_id(module).values() if _is_torch(each) and not is_sync]
+    before = [copy_of(dict(each.state_dict())) for each in networks]
+    try:
+        return copy.deepcopy(module.get_state(*args, **kwargs))
+    finally:
+        for network, weights in zip(networks, before, strict=True):
+            load_weights(network, weights)
+
+
+def _expected(module: RLModule) -> StateDict:
     weights = module.state_dict()
     if compat.is_stock(module.get_state):
         return weights
-    return {key: weights.get(key) for key in module.get_state()}  # it may add, drop or rename keys
+    return {
+        key: weights.get(key) for key in _users_state(module)
+    }  # it may add, drop or rename keys
 
 
-def _no_such(module_id: str, known: dict[str, Any]) -> CheckpointError:
+def _no_such(module_id: str, known: Iterable[str]) -> CheckpointError:
     message = f"There is no module {module_id!r}. The modules are: {', '.join(known)}."
     return CheckpointError(printable(message))
 
 
-def _set(module: Any, state: dict[str, Any]) -> None:
+def _set(module: RLModule, state: StateDict) -> None:
     if _is_torch(module) and compat.is_stock(module.set_state):
         load_weights(module, state)
         return
@@ -111,14 +131,14 @@ def _set(module: Any, state: dict[str, Any]) -> None:
         load_weights(module, damaged_by_stock(state))
 
 
-def training_only(module: Any) -> tuple[str, ...]:
+def training_only(module: RLModule) -> tuple[str, ...]:
     """The prefixes of the weights that runners are not sent."""
     if not isinstance(module, InferenceOnlyAPI) or module.inference_only:
         return ()
     return tuple(f"{name}." for name in module.get_non_inference_attributes())
 
 
-def unsent(module: Any) -> dict[str, Any]:
+def unsent(module: RLModule) -> StateDict:
     """The weights of a runner's module that no sync fills, such as a recurrent critic's.
 
     They stay as they were drawn, yet the critic's states reach the train batch.
@@ -128,7 +148,7 @@ def unsent(module: Any) -> dict[str, Any]:
     return {key: value for key, value in weights.items() if f"{key}.".startswith(prefixes)}
 
 
-def digests(module: Any) -> dict[str, bytes]:
+def digests(module: RLModule) -> dict[str, bytes]:
     """Of each weight that a sync sends."""
     weights, unsent = module.state_dict() if _is_torch(module) else {}, training_only(module)
     return {
@@ -138,20 +158,24 @@ def digests(module: Any) -> dict[str, bytes]:
     }
 
 
-def warm_up(module: Any) -> None:
+def warm_up(holder: EnvRunner | Learner | None) -> None:
     """DreamerV3 draws random numbers in its first `is_stateful()`, which is then cached."""
     with rngs_preserved():
-        for each in by_id(module).values():
+        for each in of(holder).values():
             each.is_stateful()
 
 
-def by_id(module: Any) -> dict[str, Any]:
-    """The RLModules of a runner or Learner, which may hold one or a MultiRLModule."""
+def of(holder: EnvRunner | Learner | None) -> dict[str, RLModule]:
+    return by_id(getattr(holder, "module", None))
+
+
+def by_id(module: RLModule | None) -> dict[str, RLModule]:
+    """The members of a MultiRLModule, or the one module."""
     if module is None:
         return {}
     found = dict(module.items()) if hasattr(module, "_rl_modules") else {DEFAULT_ID: module}
     return {module_id: each.unwrapped() for module_id, each in found.items()}
 
 
-def _is_torch(module: Any) -> bool:
+def _is_torch(module: RLModule) -> bool:
     return isinstance(module, torch.nn.Module)

@@ -5,23 +5,25 @@ import enum
 import functools
 import types
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
+from ray.rllib.algorithms import AlgorithmConfig
 
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.schema import Edits, SavedSettings, Settings
 from rllib_ckpt.state.tree import PLAIN
 from rllib_ckpt.storage.names import KEY
 
-Settings = dict[str, Any]
+Config: TypeAlias = AlgorithmConfig | dict[str, Any]
 
 # What a run rewrites when it adds or removes a module.
 MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train", "_rl_module_spec")
 _NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
 
 
-def of_config(config: Any) -> Settings:
+def of_config(config: Config) -> Settings:
     values = config if isinstance(config, Mapping) else vars(config)
     return {
         key: value if type(value) in PLAIN else describe(value)
@@ -65,7 +67,7 @@ def describe(value: Any, depth: int = 6, objects: bool = False) -> Any:
     return type(value).__name__
 
 
-def _is_library(value: Any) -> bool:
+def _is_library(value: object) -> bool:
     return isinstance(value, types.ModuleType) or compat.is_stock(type(value))
 
 
@@ -77,33 +79,41 @@ def _function(function: types.FunctionType, inner: Callable[[Any], Any]) -> str:
     return f"{function.__name__} #{digest[:8]}"
 
 
-def record(given: Settings, config: Any) -> dict[str, Settings]:
+def of_stock(config: object) -> SavedSettings | None:
+    """From the config in a stock checkpoint, less what `enable` and a run rewrite."""
+    if not isinstance(config, dict):
+        return None
+    rewritten = ("_learner_class", "env_runner_cls", "callbacks_class", *MULTI_AGENT)
+    return {"given": {k: v for k, v in of_config(config).items() if k not in rewritten}, "now": {}}
+
+
+def record(initial: Settings, config: Config) -> SavedSettings:
     """What the user gave, and those of the settings that the run has rewritten since."""
     now = of_config(config)
-    return {"given": dict(given), "now": {k: v for k, v in now.items() if given.get(k, v) != v}}
+    return {"given": dict(initial), "now": {k: v for k, v in now.items() if initial.get(k, v) != v}}
 
 
-def changed(saved: dict[str, Settings], given: Settings) -> dict[str, tuple[Any, Any]]:
+def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any]]:
     """Each changed setting's old and new value."""
     return {
-        key: (old, given[key])
+        key: (old, initial[key])
         for key, old in saved["given"].items()
-        if key in given and given[key] not in (old, saved["now"].get(key, old)) and old == old
+        if key in initial and initial[key] not in (old, saved["now"].get(key, old)) and old == old
     }
 
 
-def scalars(config: Any) -> Settings:
+def scalars(config: Config) -> Settings:
     values = config if isinstance(config, Mapping) else vars(config)
     return {k: v for k, v in values.items() if type(v) in PLAIN and k not in _NOT_SETTINGS}
 
 
-def edits(start: Settings, config: Any) -> dict[str, tuple[Any, Any]]:
+def edits(start: Settings, config: Config) -> Edits:
     """What the run itself, such as a curriculum, wrote into a Learner's or Policy's config."""
     now = scalars(config)
     return {k: (v, now[k]) for k, v in start.items() if k in now and now[k] != v and v == v}
 
 
-def apply_edits(start: Settings, config: Any, saved: dict[str, tuple[Any, Any]]) -> None:
+def apply_edits(start: Settings, config: Config, saved: Edits) -> None:
     for key in edits(start, config):
         config[key] = start[key]
     for key, (old, new) in saved.items():

@@ -5,16 +5,26 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.ray_internals import compat
 
 _OURS = __name__.partition(".")[0]
 
 
 def is_users_class(cls: type) -> bool:
     """A subclass of one of RLlib's classes is the user's, even in an installed package."""
-    if compat.is_stock(cls) or package_of(cls) == _OURS:
+    if compat.is_stock(cls) or is_ours(cls):
         return False
     return is_users_module(cls.__module__) or any(map(compat.is_stock, cls.__mro__))
+
+
+def is_ours(code: object) -> bool:
+    return package_of(code) == _OURS
+
+
+def is_overridden(obj: object, *names: str) -> bool:
+    """Whether the user's code has a part in these methods, before a mixin or after it."""
+    found = [vars(each).get(name) for each in (obj, *type(obj).__mro__[:-1]) for name in names]
+    return any(package_of(method) not in ("ray", _OURS) for method in found if method)
 
 
 @functools.cache

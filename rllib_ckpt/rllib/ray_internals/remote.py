@@ -6,22 +6,26 @@ RLlib's own `foreach` calls drop errors, and end a runner in which a function ra
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms import Algorithm, AlgorithmConfig
+from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_ckpt.errors import CheckpointError, Unavailable
-from rllib_ckpt.rllib import compat, draining, pickling
-from rllib_ckpt.rllib.shortages import shortage_in
+from rllib_ckpt.rllib.ray_internals import compat, pickling
+from rllib_ckpt.rllib.ray_internals.shortages import shortage_in
 
 logger = logging.getLogger("rllib_ckpt")
 
-# Gives, for a runner's index or a Learner's rank, the function to run on it.
-Job = Callable[[int], Callable[[Any], Any]]
+Result = TypeVar("Result")
+Value = TypeVar("Value")
+# A function to run on a runner or a Learner.
+Job = Callable[[Any], Result]
 # A result or an error's text, with the class to raise for the latter.
 _Outcome = tuple[type[CheckpointError] | None, Any]
 
@@ -29,32 +33,46 @@ _Outcome = tuple[type[CheckpointError] | None, Any]
 _LEAST_PATIENCE = 5.0
 
 
+def runner_groups(algorithm: Algorithm) -> dict[str, EnvRunnerGroup]:
+    found = {"train": algorithm.env_runner_group, "eval": algorithm.eval_env_runner_group}
+    return {name: group for name, group in found.items() if group is not None}
+
+
 def on_runners(
-    group: EnvRunnerGroup | None,
-    job: Job,
-    only: Collection[int] | None = None,
-    setting_up: bool = False,
-) -> dict[int, Any]:
-    """The results by worker index. A runner that is down or does not answer is left out.
-
-    A job that is `setting_up` a runner gets the time that RLlib gives to restoring one.
-    """
-    results: dict[int, Any] = {}
+    group: EnvRunnerGroup | None, job: Job[Result], only: Collection[int] | None = None
+) -> dict[int, Result]:
+    """The results by worker index. A runner that is down or does not answer is left out."""
     if group is None:
-        return results
-    if group.local_env_runner is not None and (only is None or 0 in only):
-        with compat.all_policies_loaded(group.local_env_runner):
-            results[0] = job(0)(group.local_env_runner)
-    config, actors = group._remote_config, group._worker_manager.actors()
-    calls = {i: _submit(actors[i], job(i)) for i in answering(group, only)}
-    seconds = config.env_runner_restore_timeout_s if setting_up else longest_wait(config)
-    for index, outcome in _from_runners(group, calls, seconds).items():
-        results[index] = _unwrap(outcome, f"EnvRunner {index}")
-    return results
+        return {}
+    indices = [i for i in (0, *answering(group, only)) if only is None or i in only]
+    return _run(group, dict.fromkeys(indices, job), longest_wait(group._remote_config))
 
 
-def same_for_all(function: Callable[[Any], Any]) -> Job:
-    return lambda _: function
+def set_up(group: EnvRunnerGroup, jobs: Mapping[int, Job[Result]]) -> dict[int, Result]:
+    """For a step of a restore, by worker index. A runner that misses it goes out of service."""
+    retire_silent(group, jobs)
+    present = {i: jobs[i] for i in (0, *group.healthy_worker_ids()) if i in jobs}
+    return _run(group, present, group._remote_config.env_runner_restore_timeout_s)
+
+
+def send(
+    group: EnvRunnerGroup,
+    function: Callable[[EnvRunner, Value], None],
+    value: Value,
+    local: Value | None = None,
+) -> None:
+    """Sets each runner up with `value`, which travels once. The local one may get another."""
+    indices = group.healthy_worker_ids()
+    shared = ray.put(value) if indices else None
+    jobs: dict[int, Job[None]] = {i: lambda each: function(each, ray.get(shared)) for i in indices}
+    set_up(group, {**jobs, 0: lambda each: function(each, value if local is None else local)})
+
+
+def retire_silent(group: EnvRunnerGroup, only: Collection[int] | None = None) -> None:
+    """Or RLlib would wait for them in `add_module`, and later sample with their stale weights."""
+    for index in set(group.healthy_worker_ids()) - set(answering(group, only)):
+        if only is None or index in only:
+            group._worker_manager.set_actor_state(index, healthy=False)
 
 
 def answering(
@@ -82,12 +100,22 @@ def longest_wait(config: AlgorithmConfig) -> float:
     return max(_patience(config), config.env_runner_health_probe_timeout_s)
 
 
-def on_learners(group: Any, job: Job, only: int | None = None) -> list[Any]:
-    """The results in order of rank."""
+def on_learners(group: LearnerGroup, job: Job[Result], only: int | None = None) -> list[Result]:
+    return on_each_learner(group, lambda _: job, only)
+
+
+def on_first_learner(group: LearnerGroup, job: Job[Result]) -> Result:
+    return on_learners(group, job, only=0)[0]
+
+
+def on_each_learner(
+    group: LearnerGroup, job_of: Callable[[int], Job[Result]], only: int | None = None
+) -> list[Result]:
+    """`job_of` gives the job for a rank. The results are in order of rank."""
     if group.is_local:
-        return [job(0)(group._learner)]
+        return [job_of(0)(group._learner)]
     actors = group._worker_manager.actors()
-    calls = {rank: _submit(actors[rank], job(rank)) for rank in actors if only in (None, rank)}
+    calls = {rank: _submit(actors[rank], job_of(rank)) for rank in actors if only in (None, rank)}
     seconds = group.config.env_runner_restore_timeout_s  # RLlib has no timeout for Learners
     outcomes, results = _gather(calls, seconds), []
     for rank in calls:
@@ -102,7 +130,7 @@ def on_learners(group: Any, job: Job, only: int | None = None) -> list[Any]:
     return results
 
 
-def require_learners(group: Any) -> None:
+def require_learners(group: LearnerGroup | None) -> None:
     """For work that can be left undone. An asynchronous run goes on beside a Learner that hangs."""
     if group is None or group.is_local:
         return
@@ -117,23 +145,9 @@ def require_learners(group: Any) -> None:
         )
 
 
-def on_first_learner(group: Any, function: Callable[[Any], Any]) -> Any:
-    return on_learners(group, lambda _: function, only=0)[0]
-
-
-def fetched(value: Any) -> Any:
+def fetched(value: Value | ray.ObjectRef) -> Value:
     """A large value goes to several actors as one reference, and to a local one as it is."""
     return ray.get(value) if isinstance(value, ray.ObjectRef) else value
-
-
-def drain(algorithm: Any) -> None:
-    if not compat.is_asynchronous(algorithm):
-        return
-    job = functools.partial(draining.drain, seconds=longest_wait(algorithm.config))
-    if algorithm.learner_group is None:
-        job(algorithm)
-    else:
-        on_learners(algorithm.learner_group, lambda _: job)
 
 
 @contextlib.contextmanager
@@ -151,6 +165,19 @@ class Bulk:
 
     def __init__(self, value: Any) -> None:
         self.value = value
+
+
+def _run(
+    group: EnvRunnerGroup, jobs: Mapping[int, Job[Result]], seconds: float
+) -> dict[int, Result]:
+    results, actors = {}, group._worker_manager.actors()
+    if group.local_env_runner is not None and 0 in jobs:
+        with compat.all_policies_loaded(group.local_env_runner):
+            results[0] = jobs[0](group.local_env_runner)
+    calls = {index: _submit(actors[index], jobs[index]) for index in sorted(jobs) if index}
+    for index, outcome in _from_runners(group, calls, seconds).items():
+        results[index] = _unwrap(outcome, f"EnvRunner {index}")
+    return results
 
 
 def _patience(config: AlgorithmConfig) -> float:
@@ -185,7 +212,7 @@ def _from_runners(
     return answers
 
 
-def _submit(actor: Any, function: Callable[[Any], Any]) -> ray.ObjectRef:
+def _submit(actor: ray.actor.ActorHandle, function: Job[Result]) -> ray.ObjectRef:
     return actor.apply.remote(functools.partial(_guarded, function))
 
 
@@ -204,7 +231,7 @@ def _gather(calls: dict[int, ray.ObjectRef], seconds: float) -> dict[int, Any]:
     return outcomes
 
 
-def _guarded(function: Callable[[Any], Any], actor: Any) -> _Outcome:
+def _guarded(function: Job[Result], actor: object) -> _Outcome:
     try:
         with compat.all_policies_loaded(actor):
             result = function(actor)

@@ -7,24 +7,31 @@ activation, layer order or line of model code has changed.
 import contextlib
 import copy
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tree
 import xxhash
+from ray.rllib.core.rl_module.rl_module import RLModule
+from ray.rllib.models.modelv2 import ModelV2
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.spaces.space_utils import batch as stacked
+from ray.rllib.utils.typing import StateDict
 from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib.plans import SaveRequest
+from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.convert import to_array, to_torch
 from rllib_ckpt.state.rng import get_rngs, rngs_preserved
 from rllib_ckpt.state.tree import leaves, path_text
+from rllib_ckpt.state.weights import non_finite
 
-Probe = dict[str, Any]
+Network: TypeAlias = RLModule | ModelV2
 
 _ROWS = 4
 # As a share of an output's largest value. Even one CPU sums in another order with other threads,
@@ -34,7 +41,23 @@ _COARSE_TOLERANCE = 5e-2
 _ACCELERATOR_TOLERANCE = 1e-2
 
 
-def record(network: Any, batch: Any, digest: bool = False) -> Probe | None:
+def capture(networks: Mapping[str, object], batches: StateDict, request: SaveRequest) -> Networks:
+    found: Networks = {"probes": {}, "non_finite": []}
+    if request.purpose == "undo":
+        return found
+    for name, network in networks.items():
+        if recorded := record(network, batches.get(name), digest=request.purpose == "memory"):
+            found["probes"][name] = recorded
+        found["non_finite"] += [f"{name}/{key}" for key in non_finite(network)]
+    return found
+
+
+def replay_all(networks: Mapping[str, Network], probes: dict[str, Probe]) -> list[Difference]:
+    names = [name for name in networks if name in probes]
+    return [each for name in names for each in replay(networks[name], probes[name], name)]
+
+
+def record(network: object, batch: StateDict | None, digest: bool = False) -> Probe | None:
     """For an RLModule or a ModelV2, from rows of its last train batch.
 
     A network that has not trained gets seeded samples of its observation space. `digest` is for
@@ -50,14 +73,16 @@ def record(network: Any, batch: Any, digest: bool = False) -> Probe | None:
                 found = outputs(network, inputs)
         except Exception:  # such as a module that needs inputs which only a connector makes
             continue
-        probe = {"inputs": inputs, "outputs": found, "real": real, "device": _device(network).type}
+        probe = Probe(inputs=inputs, outputs=found, real=real, device=_device(network).type)
         if precision.is_coarse:
             probe["coarse"] = True
-        return {**probe, "digest": _digest(network)} if digest else probe
+        if digest:
+            probe["digest"] = _digest(network)
+        return probe
     return None
 
 
-def replay(network: Any, probe: Probe, name: str) -> list[Difference]:
+def replay(network: Network, probe: Probe, name: str) -> list[Difference]:
     if "digest" in probe and probe["digest"] != _digest(network):
         return []
     try:
@@ -102,7 +127,7 @@ class ProbeError(CheckpointError):
         )
 
 
-def outputs(network: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def outputs(network: Network, inputs: dict[str, Any]) -> dict[str, Any]:
     """The float outputs of every head that runs on `inputs`, by name.
 
     Sampled ones are left out, since no other device or release draws the same numbers.
@@ -112,7 +137,7 @@ def outputs(network: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in found.items() if not compare(value, again[key])}
 
 
-def _run(network: Any, inputs: dict[str, Any], seed: int) -> tuple[dict[str, Any], bool]:
+def _run(network: Network, inputs: dict[str, Any], seed: int) -> tuple[dict[str, Any], bool]:
     found = {}
     with _untouched(network), rngs_preserved(seed), torch.no_grad(), _uncompiled():
         network.eval()
@@ -133,7 +158,7 @@ def _run(network: Any, inputs: dict[str, Any], seed: int) -> tuple[dict[str, Any
     return arrays, drew
 
 
-def _heads(network: Any) -> dict[str, Callable[[Any], Any]]:
+def _heads(network: Network) -> dict[str, Callable[[Any], Any]]:
     if hasattr(network, "forward_inference"):
         names = ("forward_inference", "compute_values", "compute_q_values")
         return {name: getattr(network, name) for name in names if hasattr(network, name)}
@@ -156,7 +181,7 @@ def _heads(network: Any) -> dict[str, Callable[[Any], Any]]:
     }
 
 
-def _real_inputs(network: Any, batch: Any) -> dict[str, Any]:
+def _real_inputs(network: Network, batch: StateDict) -> dict[str, Any]:
     columns = {}
     for key, column in dict.items(batch):
         arrays = tree.flatten(column) if key != "infos" else []
@@ -174,8 +199,8 @@ def _real_inputs(network: Any, batch: Any) -> dict[str, Any]:
     return tree.map_structure(lambda a: _rows(a[:rows], narrow=True), columns)
 
 
-def _sampled_inputs(network: Any) -> dict[str, Any]:
-    def samples(space: Any) -> Any:
+def _sampled_inputs(network: Network) -> dict[str, Any]:
+    def samples(space: gym.Space) -> Any:
         space = copy.deepcopy(space)
         space.seed(0)
         return stacked([space.sample() for _ in range(_ROWS)])
@@ -192,7 +217,7 @@ def _sampled_inputs(network: Any) -> dict[str, Any]:
     return inputs
 
 
-def _with_initial_state(module: Any, inputs: dict[str, Any]) -> dict[str, Any]:
+def _with_initial_state(module: RLModule, inputs: dict[str, Any]) -> dict[str, Any]:
     rows = len(tree.flatten(inputs["obs"])[0])
     state = tree.map_structure(lambda s: np.stack([_rows(s)] * rows), module.get_initial_state())
     return {**inputs, "state_in": state, "is_first": np.ones(rows, np.float32)}

@@ -5,7 +5,6 @@ So a check needs none of the user's set-up code, and its twin has all that this 
 
 import dataclasses
 import functools
-import types
 import warnings
 from collections.abc import Iterable
 
@@ -15,13 +14,15 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.env.env_runner import EnvRunner
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib import compat, envs, modules, remote, runners
-from rllib_ckpt.rllib.copies import Frozen, freeze
+from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze
+from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.ray_internals import compat, names, remote, versions
 from rllib_ckpt.state.rng import rngs_preserved
 
 # What a runner has for sampling and not for acting.
 _SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io_context")
-_EPISODES = (compat.EPISODES, "_done_episodes_for_metrics", "_ongoing_episodes_for_metrics")
+_EPISODES = (versions.EPISODES, "_done_episodes_for_metrics", "_ongoing_episodes_for_metrics")
 # A check looks at one runner. It has a few to choose from, in case some are down.
 _RUNNERS_KEPT = 3
 
@@ -69,13 +70,13 @@ def of(algorithm: Algorithm) -> AsBuilt | None:
 
 def freeze_algorithm(algorithm: Algorithm) -> Frozen:
     own = {name: vars(algorithm)[name] for name in own_attributes(algorithm)}
-    groups = [algorithm.learner_group, *runners.groups(algorithm).values()]
+    groups = [algorithm.learner_group, *remote.runner_groups(algorithm).values()]
     return _freeze((algorithm.config, algorithm.callbacks, own), groups, [])
 
 
 def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
     feeds = [getattr(learner, "_learner_thread_in_queue", None), learner.iterator]
-    return _freeze(learner, feeds, [] if weights else modules.by_id(learner.module).values())
+    return _freeze(learner, feeds, [] if weights else modules.of(learner).values())
 
 
 def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
@@ -84,7 +85,7 @@ def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
         held = getattr(runner, name, [])
         for chunks in held.values() if isinstance(held, dict) else [held]:
             without += chunks
-    networks = list(modules.by_id(getattr(runner, "module", None)).values())
+    networks = list(modules.of(runner).values())
     for policy in getattr(runner, "policy_map", {}).values():
         loaded = [batch for stack in getattr(policy, "_loaded_batches", ()) for batch in stack]
         without += [b for b in loaded if b is not getattr(policy, "_ckpt_batch", None)]
@@ -96,7 +97,7 @@ def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
 def own_attributes(obj: object) -> list[str]:
     """The attributes that no code of RLlib's or ours mentions, and so are the user's."""
     cls: type = type(obj)
-    known = _names_in_stock_code(cls)
+    known = names.mentioned_by(cls)
     return [name for name in vars(obj) if name not in known and not name.startswith("_ckpt")]
 
 
@@ -110,11 +111,11 @@ def _take(algorithm: Algorithm) -> AsBuilt:
     if compat.is_new_stack(algorithm.config):
         job = functools.partial(freeze_learner, weights=False)
         learner = remote.on_first_learner(algorithm.learner_group, job)
-    if (group := next(iter(runners.groups(algorithm).values()), None)) is not None:
+    if (group := next(iter(remote.runner_groups(algorithm).values()), None)) is not None:
         # On the old stack, the local worker is the one that learns.
         samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT] if learner else []
         on_runner = functools.partial(freeze_runner, weights=False)
-        frozen = remote.on_runners(group, lambda _: on_runner, only=[0, *samplers])
+        frozen = remote.on_runners(group, on_runner, only=[0, *samplers])
     return AsBuilt(freeze_algorithm(algorithm), learner, frozen)
 
 
@@ -128,10 +129,3 @@ def _freeze(obj: object, without: Iterable[object], blank_networks: Iterable[obj
             if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
         ]
         return freeze(obj, without, blank)
-
-
-@functools.cache
-def _names_in_stock_code(cls: type) -> frozenset[str]:
-    members = [m for base in cls.__mro__ if compat.is_stock(base) for m in vars(base).values()]
-    functions = [getattr(m, "__wrapped__", m) for m in members if isinstance(m, types.FunctionType)]
-    return frozenset(name for function in functions for name in function.__code__.co_names)

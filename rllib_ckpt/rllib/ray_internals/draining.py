@@ -1,14 +1,27 @@
 """Waiting until the learner thread of IMPALA or APPO has used up its queued batches."""
 
+import functools
 import sys
 import threading
 import time
 
+from ray.rllib.algorithms import Algorithm
+
 from rllib_ckpt.errors import Unavailable
-from rllib_ckpt.rllib import compat
+from rllib_ckpt.rllib.ray_internals import compat, remote, versions
 
 
-def drain(owner: object, seconds: float) -> None:
+def drain(algorithm: Algorithm) -> None:
+    if not compat.is_asynchronous(algorithm):
+        return
+    job = functools.partial(drain_thread, seconds=remote.longest_wait(algorithm.config))
+    if algorithm.learner_group is None:
+        job(algorithm)
+    else:
+        remote.on_learners(algorithm.learner_group, job)
+
+
+def drain_thread(owner: object, seconds: float) -> None:
     """Only the caller feeds the thread, so the weights then stand still.
 
     `owner` is a Learner, or the Algorithm on the old stack. The wait goes on for as long as the
@@ -45,5 +58,5 @@ def _is_waiting(thread: threading.Thread) -> bool:
         return True
     while frame.f_back and frame.f_code.co_filename == threading.__file__:
         frame = frame.f_back
-    polling = ("step", "__len__") if compat.RAY < (2, 54) else ()
+    polling = ("step", "__len__") if versions.RAY < (2, 54) else ()
     return frame.f_code.co_name in ("get", "sample", *polling) and "self" in frame.f_locals

@@ -7,16 +7,20 @@ import functools
 import logging
 import re
 from collections import defaultdict
-from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from ray.rllib.algorithms import Algorithm, AlgorithmConfig
+from ray.rllib.utils.replay_buffers import ReplayBuffer
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib import compat
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
+from rllib_ckpt.rllib.plans import Commit, RestorePlan
+from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
 from rllib_ckpt.state import columns
+from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.tree import attributes, leaves
 
 logger = logging.getLogger("rllib_ckpt")
@@ -32,7 +36,7 @@ _FROM_CONFIG = re.compile(
 _BY_FIELD = re.compile(r".*Episode|InfiniteLookbackBuffer|(Sample|MultiAgent)Batch|.*SegmentTree")
 
 
-def of(algorithm: Any) -> dict[str, Any]:
+def of(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
     """The buffers in use, by attribute. Offline algorithms inherit one that stays empty."""
     if compat.is_new_stack(algorithm.config) and algorithm.config.is_offline:
         return {}
@@ -40,32 +44,65 @@ def of(algorithm: Any) -> dict[str, Any]:
     return {name: b for name, b in found.items() if compat.is_a(b, "ReplayBufferInterface")}
 
 
-def are_stored(config: Any) -> bool:
+def are_stored(config: AlgorithmConfig) -> bool:
     return bool(getattr(config, SETTING, False)) or options_of(config).exact_resume
 
 
-def seed(algorithm: Any) -> None:
+def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
+    return of(algorithm) if are_stored(algorithm.config) else {}
+
+
+def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
+    return {name: encode(buffer) for name, buffer in stored(algorithm).items()}
+
+
+def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+    """One commit for each buffer that the state holds. They cannot be undone."""
+    commits: list[Commit] = []
+    files = plan.extras.get("buffers", {}) if plan.extras else {}
+    for name, buffer in stored(algorithm).items():
+        if name in files:
+            saved = unpickled(files[name])
+        elif name in plan.state and plan.origin != "partial":  # stock's slot, on the old stack
+            (filled := empty_like(algorithm, name)).set_state(copy_of(plan.state[name]))
+            saved = encode(filled)
+        else:
+            continue
+        commits.append(functools.partial(install, buffer, decode(algorithm, name, saved)))
+    return commits
+
+
+def unpickled(saved: schema.Pickled | schema.Buffer) -> schema.Buffer:
+    found = pickling.loads(saved) if isinstance(saved, bytes) else saved
+    return schema.parse(schema.Buffer, found, "The replay buffer")
+
+
+def seed(algorithm: Algorithm) -> None:
     """Stock leaves this generator unseeded, so that no two runs with one seed agree."""
     for buffer in of(algorithm).values():
         if algorithm.config.seed is not None and hasattr(buffer, "rng"):
             buffer.rng = np.random.default_rng(algorithm.config.seed)
 
 
-def encode(buffer: Any) -> dict[str, Any]:
-    data = columns.encode(contents(buffer), _treatment)
-    saved = {"class": type(buffer).__name__, "capacity": buffer.capacity, "ray": compat.RAY}
-    if compat.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
+def encode(buffer: ReplayBuffer) -> schema.Buffer:
+    saved: schema.Buffer = {
+        "class": type(buffer).__name__,
+        "capacity": buffer.capacity,
+        "ray": versions.RAY,
+        "columns": columns.encode(contents(buffer), _treatment),
+    }
+    if versions.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
         saved["metrics"] = buffer.metrics.get_state()
-    return {**saved, "columns": data}
+    return saved
 
 
-def decode(algorithm: Any, name: str, saved: dict[str, Any]) -> dict[str, Any]:
-    """Does all that can fail, and changes nothing."""
+def decode(algorithm: Algorithm, name: str, saved: schema.Buffer) -> schema.Buffer:
     fields, live = columns.decode(saved["columns"]), getattr(algorithm, name)
     if ("episodes" in fields) != hasattr(live, "episodes"):
         raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(live).__name__}.")
-    for episode in fields.get("episodes", ()) if saved["ray"] != compat.RAY else ():
-        _renew(episode)
+    if saved["ray"] != versions.RAY:
+        for episode in fields.get("episodes", ()):
+            _renew(episode)
     if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
         logger.warning(
             "The replay buffer's class or capacity has changed. Its data is added anew, without "
@@ -76,13 +113,13 @@ def decode(algorithm: Any, name: str, saved: dict[str, Any]) -> dict[str, Any]:
     return {**saved, "columns": fields}
 
 
-def install(buffer: Any, decoded: dict[str, Any]) -> None:
+def install(buffer: ReplayBuffer, decoded: schema.Buffer) -> None:
     _fill(buffer, decoded["columns"])
-    if "metrics" in decoded and compat.COUNTS_ARE_METRICS:
+    if "metrics" in decoded and versions.COUNTS_ARE_METRICS:
         buffer.metrics.set_state(decoded["metrics"])
 
 
-def empty_like(algorithm: Any, name: str) -> Any:
+def empty_like(algorithm: Algorithm, name: str) -> ReplayBuffer:
     if name == "local_replay_buffer":
         return algorithm._create_local_replay_buffer_if_necessary(algorithm.config)
     like = getattr(algorithm, name)
@@ -90,7 +127,7 @@ def empty_like(algorithm: Any, name: str) -> Any:
     return type(like)(capacity=like.capacity, **shape)
 
 
-def contents(buffer: Any) -> dict[str, Any]:
+def contents(buffer: ReplayBuffer) -> schema.Attributes:
     fields = {}
     for name, value in attributes(buffer).items():
         if name == "replay_buffers":
@@ -100,12 +137,12 @@ def contents(buffer: Any) -> dict[str, Any]:
     return fields
 
 
-def comparable(buffer: Any) -> dict[str, Any]:
+def comparable(buffer: ReplayBuffer) -> schema.Attributes:
     """By column, where a million values compare at once."""
     return {name: columns.encode(value, _treatment) for name, value in contents(buffer).items()}
 
 
-def _renew(episode: Any) -> None:
+def _renew(episode: object) -> None:
     """What a lookback buffer derives from its space has had several names."""
     singles = getattr(episode, "agent_episodes", {None: episode}).values()
     for _, value in leaves([attributes(each) for each in (episode, *singles)]):
@@ -114,7 +151,7 @@ def _renew(episode: Any) -> None:
             value.space = value.space
 
 
-def _fill(buffer: Any, fields: dict[str, Any]) -> None:
+def _fill(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
     for name, value in fields.items():
         live = getattr(buffer, name, None)
         if not isinstance(live, defaultdict):
@@ -128,7 +165,7 @@ def _fill(buffer: Any, fields: dict[str, Any]) -> None:
             live.update(value)
 
 
-def _add_again(buffer: Any, fields: dict[str, Any]) -> None:
+def _add_again(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
     for episode in fields.get("episodes", ()):
         buffer.add(episode)
     items, oldest = fields.get("_storage", []), fields.get("_next_idx", 0)

@@ -1,0 +1,71 @@
+"""Holding back Ctrl-C, and any other signal with a Python handler, during a save or a restore.
+
+A handler may raise between any two instructions, also in the code that cleans up. So it runs only
+where the work can stop cleanly: at a call of `deliver`, or at the end.
+"""
+
+import contextlib
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+logger = logging.getLogger("rllib_ckpt")
+
+# A signal that comes again after so many seconds is let through, since the work may hang.
+_PATIENCE = 3.0
+_SIGNALS: list[int] = sorted(signal.valid_signals())
+
+_handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+_arrivals: dict[int, float] = {}
+_holder: int | None = None  # the process, so that a fork in the meantime holds nothing
+
+
+@contextlib.contextmanager
+def held() -> Iterator[None]:
+    global _holder
+    if _holder == os.getpid() or threading.current_thread() is not threading.main_thread():
+        yield  # Python runs handlers in the main thread only
+        return
+    try:
+        for number in _SIGNALS:
+            if callable(handler := signal.getsignal(number)) and handler is not _receive:
+                _handlers[number] = handler
+                signal.signal(number, _receive)
+        _holder = os.getpid()
+        yield
+    finally:
+        _holder = None
+        for number, handler in _handlers.items():
+            if signal.getsignal(number) is _receive:
+                signal.signal(number, handler)
+        deliver()
+
+
+def deliver() -> None:
+    """Run the handlers of the signals that were held back. That of Ctrl-C raises."""
+    if _arrivals and threading.current_thread() is threading.main_thread():
+        number = next(iter(_arrivals))
+        del _arrivals[number]
+        try:
+            _handlers[number](number, None)
+        finally:
+            deliver()
+
+
+def _receive(number: int, frame: FrameType | None) -> None:
+    is_overdue = number in _arrivals and time.monotonic() > _arrivals[number] + _PATIENCE
+    if is_overdue or _holder != os.getpid():
+        _arrivals.pop(number, None)
+        _handlers[number](number, frame)
+    elif number not in _arrivals:
+        _arrivals[number] = time.monotonic()
+        if number == signal.SIGINT:
+            logger.warning(
+                "Stopping as soon as the save or restore allows. If it hangs, another Ctrl-C after "
+                "%g s stops it at once, which can leave a restore half done.",
+                _PATIENCE,
+            )

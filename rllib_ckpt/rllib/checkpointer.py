@@ -1,0 +1,80 @@
+"""The one attribute in which an Algorithm keeps what its saves and restores share."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Literal
+
+from ray.rllib.algorithms import Algorithm
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import printable
+from rllib_ckpt.rllib.plans import Commit, RestoreRequest, SaveRequest
+from rllib_ckpt.storage.background import BackgroundWriter
+from rllib_ckpt.storage.commit import Draft
+
+logger = logging.getLogger("rllib_ckpt")
+
+RunnerId = tuple[str, int]  # its group and its worker index
+
+
+@dataclasses.dataclass(frozen=True)
+class OpenDraft:
+    """To which the user's own `save_checkpoint` may add files."""
+
+    draft: Draft
+    purpose: Literal["disk", "check"]
+
+
+@dataclasses.dataclass
+class Transaction:
+    """A restore under way. The user's overrides may set several states within it."""
+
+    request: RestoreRequest
+    undo: Commit | None = None
+    last_steps: list[Commit] = dataclasses.field(default_factory=list)  # which cannot be undone
+    has_read_checkpoint: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Owed:
+    """What a restore had for a runner that was down."""
+
+    share: schema.Runner | None
+    changed: frozenset[str]
+    iteration: int
+
+
+Activity = SaveRequest | OpenDraft | RestoreRequest | Transaction | None
+
+
+@dataclasses.dataclass
+class Checkpointer:
+    initial_settings: schema.Settings
+    activity: Activity = None
+    writer: BackgroundWriter = dataclasses.field(default_factory=BackgroundWriter)
+    warned: set[str] = dataclasses.field(default_factory=set)
+    owed: dict[RunnerId, Owed] = dataclasses.field(default_factory=dict)
+    left_out: list[RunnerId] = dataclasses.field(default_factory=list)  # of the last state taken
+    # The modules that a restore has added, and whether to the runners too.
+    restored_modules: dict[str, bool] = dataclasses.field(default_factory=dict)
+    spaces: dict[str, dict[str, str]] | None = None
+
+    @contextlib.contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        """RLlib's signatures, and the user's overrides of them, have no room for an argument."""
+        outer, self.activity = self.activity, activity
+        try:
+            yield
+        finally:
+            self.activity = outer
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logger.warning("%s", printable(message))
+
+
+def checkpointer_of(algorithm: Algorithm) -> Checkpointer:
+    return algorithm._ckpt

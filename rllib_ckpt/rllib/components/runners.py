@@ -1,0 +1,98 @@
+"""What each runner has of its own, besides the weights: stock saves the local runner's only."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import torch
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.env.env_runner import EnvRunner
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.components import attributes, envs, in_flight
+from rllib_ckpt.rllib.parts import mapping
+from rllib_ckpt.rllib.plans import Commit, RestorePlan, SaveRequest
+from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed
+
+States = dict[str, dict[int, schema.Runner]]
+
+
+def capture(algorithm: Algorithm, request: SaveRequest, held: Held | None) -> States:
+    checkpointer, states = checkpointer_of(algorithm), {}
+    checkpointer.left_out = []
+    for name, group in remote.runner_groups(algorithm).items():
+        # Evaluation gets all of the Learner's weights each time.
+        job = partial(_capture, exact=request.exact, held=held if name == "train" else None)
+        states[name] = found = remote.on_runners(group, job)
+        if request.exact:
+            in_flight.warn(algorithm, [each["exact"]["limit"] for each in found.values()])
+        for index in sorted(set(group._worker_manager.actor_ids()) - found.keys()):
+            checkpointer.left_out.append((name, index))
+            # One that has been down since a restore keeps the state that is waiting for it.
+            if (owed := checkpointer.owed.get((name, index))) and owed.share:
+                found[index] = _without_in_flight(owed.share)
+    return states
+
+
+def prepare(algorithm: Algorithm, plan: RestorePlan) -> Commit:
+    def on_each(function: Callable[..., None]) -> None:
+        for name, group in remote.runner_groups(algorithm).items():
+            count, jobs = group.num_remote_env_runners(), {}
+            for index in (0, *group.healthy_worker_ids()):
+                if share := plan.share(name, index, count):
+                    jobs[index] = partial(function, saved=_without_in_flight(share))
+            remote.set_up(group, jobs)
+
+    on_each(_check)
+    return partial(on_each, partial(restore, changed=set(plan.changed)))
+
+
+def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -> None:
+    (packed, kinds), device = saved["state"], _device(runner)
+    state: schema.RunnerState = unpack_placed(packed, kinds, device)
+    moved = has_moved(kinds, device)
+    if "env_config" in changed:
+        state.pop("env_config", None)
+    attributes.put_callbacks(runner, state["callbacks"], moved)
+    if "policy_mapping_fn" not in changed:
+        mapping.restore(runner, state.get("mapping"))
+    stack_of(runner).runners.restore(runner, saved, state, moved)
+    envs.put_attributes(runner, state["envs"], moved)
+
+
+def only_local(algorithm: Algorithm, saved: States) -> States:
+    """For the check's twin, whose one runner stands for the one with the same worker index."""
+    groups = remote.runner_groups(algorithm)
+    indices = {name: group.local_env_runner.worker_index or 0 for name, group in groups.items()}
+    return {name: {0: saved[name][i]} for name, i in indices.items() if i in saved.get(name, {})}
+
+
+def _capture(runner: EnvRunner, exact: bool, held: Held | None) -> schema.Runner:
+    state, saved = stack_of(runner).runners.capture(runner, held)
+    state["callbacks"] = attributes.capture_callbacks(runner)
+    state["envs"] = envs.capture_attributes(runner)
+    if runner.config.is_multi_agent or len(getattr(runner, "policy_map", ())) > 1:
+        state["mapping"] = mapping.capture(runner)
+    if exact:
+        saved["exact"] = in_flight.capture(runner)
+    saved["state"] = pack_placed(state, _device(runner))
+    return saved
+
+
+def _check(runner: EnvRunner, saved: schema.Runner) -> None:
+    schema.parse(schema.RunnerState, saved["state"][0], "A runner's state")
+    stack_of(runner).runners.check(runner, saved)
+
+
+def _without_in_flight(saved: schema.Runner) -> schema.Runner:
+    """The envs and episodes are large, and go in at the very end of a restore."""
+    saved = saved.copy()
+    saved.pop("exact", None)
+    return saved
+
+
+def _device(runner: EnvRunner) -> torch.device:
+    return getattr(runner, "_device", None) or CPU

@@ -1,0 +1,1 @@
+"""Copies of live objects, for the check."""

@@ -1,0 +1,1 @@
+"""The state of what Learners, policies and runners are made of."""

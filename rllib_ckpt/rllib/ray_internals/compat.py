@@ -1,0 +1,79 @@
+"""Looking into RLlib's objects, where it has no call for that."""
+
+import abc
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from ray._private.utils import estimate_available_memory
+from ray.rllib.algorithms import Algorithm, AlgorithmConfig
+from ray.train._internal.session import _TrainingResult as TrainingResult  # noqa: F401
+
+from rllib_ckpt.state.rng import rngs_preserved
+
+# The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
+Mixin: Any = object
+# Python changes an object's class only to one with the same root, and an Algorithm's is ABC.
+AbstractMixin: Any = abc.ABC
+
+
+def is_a(obj: object, name: str) -> bool:
+    """`isinstance` by RLlib's class name, which spares importing every algorithm."""
+    return any(cls.__name__ == name and is_stock(cls) for cls in type(obj).__mro__)
+
+
+def is_stock(code: object) -> bool:
+    """Whether a class, function or method is Ray's own."""
+    return (getattr(code, "__module__", None) or "").startswith("ray.")
+
+
+def is_new_stack(config: AlgorithmConfig) -> bool:
+    return bool(config.enable_rl_module_and_learner)
+
+
+def is_asynchronous(algorithm: Algorithm) -> bool:
+    return is_a(algorithm, "IMPALA")
+
+
+@contextlib.contextmanager
+def all_policies_loaded(worker: object) -> Iterator[None]:
+    """With more policies than `policy_map_capacity`, a look at each would evict those in use,
+    and with them the episodes under way."""
+    policies = getattr(worker, "policy_map", None)
+    if policies is None or len(policies) <= policies.capacity:
+        yield
+        return
+    capacity, in_use, policies.capacity = policies.capacity, list(policies._deque), sys.maxsize
+    try:
+        with rngs_preserved():
+            list(policies.values())
+        yield
+    finally:
+        for policy_id in (i for i in in_use if i in policies):
+            policies[policy_id]  # which makes it the most recent
+        policies.capacity = capacity
+        while len(policies._deque) > capacity:
+            policies._stash_least_used_policy()
+
+
+def free_memory() -> int:
+    """In bytes, within a container's limit."""
+    return int(estimate_available_memory())
+
+
+def calling_from_checkpoint() -> dict[str, Any] | None:
+    """The arguments of a running stock `Algorithm.from_checkpoint`.
+
+    On the old stack it reads the files itself and hands the new Algorithm only their content.
+    Its frame is the one place to learn the folder, which holds the manifest and the buffer.
+    """
+    frame: Any = sys._getframe(1)
+    while frame:
+        if frame.f_code.co_name == "from_checkpoint" and frame.f_globals is _ALGORITHM_GLOBALS:
+            return dict(frame.f_locals)
+        frame = frame.f_back
+    return None
+
+
+_ALGORITHM_GLOBALS = vars(sys.modules[Algorithm.__module__])

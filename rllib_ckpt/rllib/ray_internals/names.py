@@ -1,0 +1,107 @@
+"""The one table of Ray's private names that we use. A Ray that lacks one gets a clear error.
+
+Each key is a class below `ray.`, and a name with brackets is a method.
+"""
+
+import functools
+import inspect
+import sys
+import types
+
+import ray
+
+from rllib_ckpt.errors import Unavailable
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals.versions import ADDS_UP_GROWTH, EPISODES, RAY
+
+_RUNNER = f"""{EPISODES} _cached_to_module _callbacks _device _done_episodes_for_metrics
+    _env_to_module _module_to_env _needs_initial_reset _ongoing_episodes_for_metrics _shared_data
+    _weights_seq_no"""
+_POLICY = "_loaded_batches _lock _optimizers"
+
+FOR_TRAINING = {
+    "rllib.algorithms.algorithm.Algorithm": """_counters _episodes_total _iteration _storage
+        _iterations_since_restore _stderr_file _stdout_file _time_since_restore _time_total
+        _timesteps_since_restore _timesteps_total _trial_info restore_env_runners()
+        _create_local_replay_buffer_if_necessary() _report_class_trainable_checkpoint()""",
+    "rllib.algorithms.algorithm_config.AlgorithmConfig": """_is_atari _is_frozen _learner_class
+        _per_module_overrides _rl_module_spec _torch_grad_scaler_class _torch_lr_scheduler_classes
+        _use_msgpack_checkpoints""",
+    "train._internal.storage.StorageContext": "current_checkpoint_index",
+    "rllib.utils.actor_manager.FaultTolerantActorManager": "_fetch_result()",
+    "rllib.utils.replay_buffers.replay_buffer.ReplayBuffer": """_next_idx _storage
+        _add_single_batch()""",
+    "rllib.utils.replay_buffers.multi_agent_replay_buffer.MultiAgentReplayBuffer": "_num_added",
+    "rllib.env.env_runner_group.EnvRunnerGroup": "_remote_config _worker_manager",
+    # The new stack
+    "rllib.env.single_agent_env_runner.SingleAgentEnvRunner": _RUNNER,
+    "rllib.env.multi_agent_env_runner.MultiAgentEnvRunner": _RUNNER,
+    "rllib.core.rl_module.multi_rl_module.MultiRLModule": "_rl_modules _check_component()",
+    "rllib.core.learner.learner_group.LearnerGroup": "_learner _worker_manager",
+    "rllib.core.learner.torch.torch_learner.TorchLearner": """_device _grad_scalers _is_built
+        _learner_connector _lr_scheduler_classes _lr_schedulers _module_optimizers _named_optimizers
+        _optimizer_lr_schedules _optimizer_name_to_module _optimizer_parameters _weights_seq_no
+        _check_component() _get_optimizer_state() _get_subcomponents() _update()""",
+    "rllib.algorithms.impala.impala_learner.IMPALALearner": """_gpu_loader_in_queue _learner_thread
+        _gpu_loader_threads _learner_thread_in_queue""",
+    "rllib.algorithms.impala.impala_learner._LearnerThread": "_in_queue _update_method",
+    # The old stack
+    "rllib.evaluation.rollout_worker.RolloutWorker": "_build_policy_map()",
+    "rllib.evaluation.sampler.SyncSampler": "_env_runner _env_runner_obj",
+    "rllib.evaluation.env_runner_v2.EnvRunnerV2": "_active_episodes _batch_builders",
+    "rllib.evaluation.collectors.agent_collector.AgentCollector": "_next_unroll_id",
+    "rllib.connectors.agent.state_buffer.StateBufferConnector": "_states",
+    "rllib.policy.policy_map.PolicyMap": "_deque _valid_keys _stash_least_used_policy()",
+    "rllib.policy.torch_policy.TorchPolicy": _POLICY,
+    "rllib.policy.torch_policy_v2.TorchPolicyV2": _POLICY,
+    "rllib.algorithms.impala.impala.IMPALA": "_learner_thread",
+}
+if RAY >= (2, 54):
+    FOR_TRAINING["rllib.algorithms.impala.impala_learner.IMPALALearner"] += " _model_io_lock"
+if ADDS_UP_GROWTH:
+    FOR_TRAINING["rllib.utils.metrics.stats.Stats"] = (
+        "_clear_on_reduce _prev_merge_values _reduce_method"
+    )
+
+# Without one of these, a run goes on and is not checked.
+FOR_CHECKS = {
+    "rllib.env.env_runner_group.EnvRunnerGroup": "_local_env_runner",
+    "rllib.core.learner.learner_group.LearnerGroup": "_is_shut_down _workers",
+    "rllib.core.learner.learner.Learner": "_module_spec",
+    "rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter": "_filters _init_new_filters()",
+    "rllib.env.multi_agent_env.MultiAgentEnv": "_agent_ids",
+    "rllib.env.vector.sync_vector_multi_agent_env.SyncVectorMultiAgentEnv": "_infos _observations",
+    "rllib.policy.policy_map.PolicyMap": "_policy_state_refs",
+    "rllib.policy.torch_policy_v2.TorchPolicyV2": "_init_model_and_dist_class()",
+    "rllib.utils.schedules.scheduler.Scheduler": "_curr_value",
+}
+
+
+def require(table: dict[str, str] = FOR_TRAINING) -> None:
+    """A class that this process has not imported is not in use, and is passed over."""
+    for path, names in table.items():
+        home, _, title = path.rpartition(".")
+        if (module := sys.modules.get(f"ray.{home}")) is None:
+            continue
+        require_attribute(module, title)
+        cls = getattr(module, title)
+        for name in names.split():
+            if name not in mentioned_by(cls):
+                require_attribute(cls, name.removesuffix("()"))
+
+
+def require_attribute(obj: object, name: str) -> None:
+    if not hasattr(obj, name):
+        owner = getattr(obj, "__name__", type(obj).__name__)
+        raise Unavailable(
+            f"rllib_ckpt needs `{owner}.{name}`, which it does not find in Ray {ray.__version__}. "
+            "Install a Ray release that this rllib_ckpt declares."
+        )
+
+
+@functools.cache
+def mentioned_by(cls: type) -> frozenset[str]:
+    """The names in the code that Ray gave this class, and so its instances' attributes."""
+    members = [m for base in cls.__mro__ if compat.is_stock(base) for m in vars(base).values()]
+    functions = [inspect.unwrap(each) for each in members if isinstance(each, types.FunctionType)]
+    return frozenset(name for function in functions for name in function.__code__.co_names)

@@ -1,0 +1,224 @@
+"""A restore checks, and then commits. It ends with all of the old state or all of the new.
+
+1. Begin (`transaction`): wait for the background writer and the learner thread.
+2. Read (`_read`): every file is checksummed and unpickled, a Learner's in its own process.
+3. Plan (`_plan`): parse our extras, and find whose state it is and which settings have changed.
+4. Check (`apply`): each component does all that can fail, and changes nothing. Up to here, Ctrl-C
+   stops the restore. After this it waits for the end.
+5. Commit (`apply`): networks, runners and attributes. Then replay the probe. The user's own
+   `set_state` methods and the probe cannot be tried beforehand, so this step has an undo.
+6. Finish (`transaction`): buffers, envs and generators, which cannot be undone and do not fail.
+7. Call `on_checkpoint_loaded`.
+"""
+
+import contextlib
+import functools
+import logging
+from collections.abc import Callable, Iterator
+
+import pyarrow.fs
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.callbacks.utils import make_callback
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import interrupts, schema
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib import building, layout, recovery, undo
+from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
+from rllib_ckpt.rllib.components import attributes, buffers, in_flight, runners
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.parts import settings
+from rllib_ckpt.rllib.parts.probe import ProbeError
+from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest
+from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote, versions
+from rllib_ckpt.rllib.stacks import old, stack_of
+from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.storage.files import Source
+from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
+
+logger = logging.getLogger("rllib_ckpt")
+
+_OVERRIDABLE = ("load_checkpoint", "restore_from_path", "set_state", "__setstate__")
+
+
+@contextlib.contextmanager
+def transaction(
+    algorithm: Algorithm, request: RestoreRequest | None = None
+) -> Iterator[Transaction]:
+    """If the block raises, the Algorithm is as it was. The outermost of nested blocks decides."""
+    checkpointer = checkpointer_of(algorithm)
+    if isinstance(asked := checkpointer.activity, Transaction):
+        yield asked
+        return
+    if isinstance(asked, RestoreRequest):
+        request = asked
+    under_way = Transaction(request or RestoreRequest())
+    building.finish(algorithm)
+    with (
+        interrupts.held(),
+        remote.as_checkpoint_error("Restoring"),
+        compat.all_policies_loaded(algorithm.env_runner),
+    ):
+        checkpointer.writer.wait()
+        draining.drain(algorithm)
+        for group in remote.runner_groups(algorithm).values():
+            remote.retire_silent(group)
+        with undo.on_failure(algorithm, under_way), checkpointer.doing(under_way):
+            if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may change things first
+                undo.hold(algorithm, under_way)
+            yield under_way
+        for step in under_way.last_steps:
+            step()
+        versions.recount(algorithm, buffers.of(algorithm).values())
+    if under_way.has_read_checkpoint and under_way.request.purpose == "resume":
+        functions = algorithm.config.callbacks_on_checkpoint_loaded
+        kwargs = {"algorithm": algorithm}
+        make_callback("on_checkpoint_loaded", algorithm.callbacks, functions, kwargs=kwargs)
+
+
+def from_path(
+    algorithm: Algorithm,
+    path: object,
+    filesystem: pyarrow.fs.FileSystem | None = None,
+    component: str | None = None,
+) -> None:
+    with (
+        transaction(algorithm) as under_way,
+        layout.reading(path, filesystem, component) as (source, prefix),
+    ):
+        if component:
+            state = layout.read_tree(source, prefix)
+            state = stack_of(algorithm).as_component(component.strip("/"), state)
+        else:
+            state = _read(algorithm, source, under_way.request)
+            under_way.has_read_checkpoint = True
+        with sharing_memory():
+            algorithm.set_state(state)
+        old.remap(algorithm, under_way.request)
+
+
+def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict], None]) -> None:
+    """The body of `set_state`."""
+    with transaction(algorithm) as under_way:
+        stack, plan = stack_of(algorithm), _plan(algorithm, state, under_way.request)
+        put_callbacks, put_attributes = attributes.prepare(algorithm, plan)
+        commits: list[Commit] = [
+            functools.partial(set_stock, _for_stock(algorithm, state)),
+            put_callbacks,  # early, since the mapping function may be a callback's method
+            *stack.prepare(algorithm, plan),
+            runners.prepare(algorithm, plan),
+            put_attributes,
+        ]
+        install_buffers = buffers.prepare(algorithm, plan)
+        has_networks = stack.NETWORKS in state
+        if under_way.undo is None and plan.purpose == "resume":
+            interrupts.deliver()
+            undo.hold(algorithm, under_way)
+
+        for commit in commits:
+            commit()
+        if has_networks and plan.purpose == "resume":  # a check compares more
+            _replay_probe(algorithm, plan)
+
+        under_way.last_steps += install_buffers
+        if plan.origin != "partial" and plan.purpose == "resume":
+            has_buffers = bool(install_buffers)
+            under_way.last_steps += [
+                functools.partial(_conclude, algorithm, plan, has_buffers),
+                functools.partial(in_flight.restore, algorithm, plan, has_buffers),
+            ]
+        if has_networks:
+            under_way.last_steps.append(functools.partial(recovery.note_owed, algorithm, plan))
+
+
+def _read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict:
+    stack, saved_stack = stack_of(algorithm), "new" if layout.is_new_stack(source) else "old"
+    if ALGORITHM_STATE in source.names and saved_stack != stack.NAME:
+        raise CheckpointError(
+            f"{source.folder} is from the {saved_stack} API stack, and this config uses the "
+            f"{stack.NAME} one. Set `config.api_stack` to match."
+        )
+    state = stack.read(algorithm, source, request)
+    if state.get(KEY):
+        files = {name: f"{name}.pkl" for name in buffers.stored(algorithm)}
+        found = {
+            n: pickling.read(source, file) for n, file in files.items() if file in source.names
+        }
+        state[KEY] = {**state[KEY], "buffers": found}
+    elif source.entries is None:
+        state[KEY] = stack.from_stock(algorithm, source, state)
+    source.check_unread(lambda name: not name.startswith(layout.LEARNER_FOLDER))  # see step 2
+    return state
+
+
+def _plan(algorithm: Algorithm, state: StateDict, request: RestoreRequest) -> RestorePlan:
+    """The one place that tells whose state it is."""
+    found = state.get(KEY) or {}
+    # `save_to_path(state=...)` marks even a state that has no extras.
+    if not isinstance(found, FromStock) and found.keys() - {"mark", "buffers"}:
+        extras = schema.parse(schema.AlgorithmExtras, found, "The Algorithm's state")
+        if request.purpose == "check":
+            extras = {**extras, "runners": runners.only_local(algorithm, extras["runners"])}
+        changed = _changed(algorithm, extras["settings"], request)
+        return RestorePlan("ours", request.purpose, state, extras, extras, changed)
+    if isinstance(found, FromStock):
+        changed = _changed(algorithm, found.settings, request)
+        return RestorePlan("stock", request.purpose, state, None, found.networks, changed)
+    if state.get("worker", {}).get("policy_ids"):  # only a whole state of the old stack lists them
+        return RestorePlan("stock", request.purpose, state, None, {}, {})
+    return RestorePlan("partial", request.purpose, state, None, {}, {})
+
+
+def _changed(
+    algorithm: Algorithm, saved: schema.SavedSettings | None, request: RestoreRequest
+) -> dict[str, tuple[object, object]]:
+    if saved is None or request.has_saved_config:
+        return {}
+    return settings.changed(saved, checkpointer_of(algorithm).initial_settings)
+
+
+def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
+    """The keys that stock restores well, which are metrics and counters, and a subclass's."""
+    ours = (*stack_of(algorithm).COMPONENTS, "local_replay_buffer", KEY)
+    rest = {key: value for key, value in state.items() if key not in ours}
+    if not is_sharing():
+        rest |= {key: copy_of(rest[key]) for key in rest.keys() & {"metrics_logger", "counters"}}
+    if "metrics_logger" in rest:
+        rest["metrics_logger"] = versions.readable_metrics(rest["metrics_logger"])
+    return rest
+
+
+def _replay_probe(algorithm: Algorithm, plan: RestorePlan) -> None:
+    probes = plan.networks.get("probes")
+    if probes and (differences := stack_of(algorithm).replay(algorithm, probes)):
+        if not options_of(algorithm.config).accept_changed_outputs:
+            raise ProbeError(differences)
+        logger.warning("Accepting changed outputs: %s", differences[0])
+
+
+def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
+    """Note whose run this now is, and say in what it differs from the saved one."""
+    checkpointer, extras = checkpointer_of(algorithm), plan.extras
+    if extras:  # a run built from a checkpoint's config is the run that began with the first one
+        for key in (
+            extras["settings"]["given"].keys() & settings.MULTI_AGENT
+        ) - plan.changed.keys():
+            checkpointer.initial_settings[key] = extras["settings"]["given"][key]
+    if plan.changed:
+        found = [d for key, (then, now) in plan.changed.items() for d in compare(then, now, (key,))]
+        listing = ", ".join(f"{d.path} ({d.expected} -> {d.found})" for d in found)
+        checkpointer.warn_once(f"These settings differ from the checkpoint's, and win: {listing}.")
+    had_data = extras is None or any(extras["buffer_sizes"].values())
+    if buffers.of(algorithm) and had_data and not has_buffers:
+        checkpointer.warn_once(
+            f"Resuming without the replay buffer. To keep it, set `{buffers.SETTING}=True` in the "
+            "config that saves and in the one that restores."
+        )
+    if plan.origin == "stock":
+        checkpointer.warn_once(
+            "Stock RLlib wrote this checkpoint. What it does not save, such as adaptive "
+            "coefficients and temperatures, is not restored."
+        )
+    if non_finite := plan.networks.get("non_finite"):
+        checkpointer.warn_once(f"The restored {non_finite[0]} holds NaN or Inf.")

@@ -1,0 +1,214 @@
+"""A save captures the state, and then writes it. Ctrl-C waits for its end.
+
+1. Wait for the last background write, whose buffer is about to be reused.
+2. Capture. `get_state`, with the user's overrides, gives RLlib's slots and our extras. Nothing is
+   copied unless such an override could change it, and a Learner's state stays in its process.
+3. Judge the weights: Tune gets no checkpoint with NaN or Inf.
+4. Write the files into a draft, or into memory for the background writer to put into one.
+5. Commit the draft, as `storage/commit.py` describes.
+"""
+
+import contextlib
+import dataclasses
+import importlib.metadata
+import logging
+import platform
+from collections.abc import Callable
+from typing import Literal
+
+import gymnasium
+import numpy as np
+import ray
+import torch
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import interrupts, schema
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib import building, loading
+from rllib_ckpt.rllib.checkpointer import OpenDraft, checkpointer_of
+from rllib_ckpt.rllib.components import attributes, buffers, runners
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.parts import settings
+from rllib_ckpt.rllib.plans import SaveRequest
+from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote
+from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.state.convert import pack, sharing_memory
+from rllib_ckpt.state.rng import get_rngs, rngs_preserved
+from rllib_ckpt.storage import commit, manifest
+from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.location import Location, io_errors
+from rllib_ckpt.storage.names import KEY
+
+logger = logging.getLogger("rllib_ckpt")
+
+_VERSION = "unknown"  # when run from a checkout
+with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+    _VERSION = importlib.metadata.version("rllib_ckpt")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Captured:
+    state: StateDict
+    buffers: dict[str, schema.Buffer]
+    facts: schema.Facts
+
+
+def to_path(
+    algorithm: Algorithm, target: Location, state: StateDict | None = None, background: bool = False
+) -> None:
+    if _is_skipped(algorithm, target):
+        return
+    checkpointer = checkpointer_of(algorithm)
+    opened = checkpointer.activity if isinstance(checkpointer.activity, OpenDraft) else None
+    purpose = opened.purpose if opened else "disk"
+    with interrupts.held(), remote.as_checkpoint_error(f"Saving to {target}"):
+        if opened is None:
+            checkpointer.writer.wait()
+        captured = _capture(algorithm, purpose, state)
+        if purpose == "disk":  # a check reports such weights itself
+            _judge_weights(algorithm, captured.facts["non_finite"])
+        if opened and opened.draft.folder == target.path:
+            opened.draft.facts = _write(algorithm, captured, opened.draft)
+        elif opened or not background:
+            with commit.replacing(target) as draft:
+                draft.facts = _write(algorithm, captured, draft)
+        else:
+            _write_in_background(algorithm, captured, target)
+
+
+def with_overrides(
+    algorithm: Algorithm,
+    target: Location,
+    durable: bool = True,
+    purpose: Literal["disk", "check"] = "disk",
+) -> None:
+    """Through `save_checkpoint`, where a subclass may add files, or return a dict for Tune's."""
+    if _is_skipped(algorithm, target):
+        return
+    checkpointer = checkpointer_of(algorithm)
+    with interrupts.held(), remote.as_checkpoint_error(f"Saving to {target}"):
+        if purpose == "disk":  # the error of a background save is for the user's next save
+            checkpointer.writer.wait()
+        with commit.replacing(target, durable) as draft:
+            with checkpointer.doing(OpenDraft(draft, purpose)):
+                write_returned(draft, algorithm.save_checkpoint(draft.folder))
+            draft.facts = draft.facts or facts(algorithm, [], algorithm.iteration)
+
+
+def write_returned(draft: commit.Draft, returned: object) -> None:
+    if isinstance(returned, dict):
+        pickling.write(draft, "_dict_checkpoint.pkl", returned)
+
+
+def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) -> StateDict:
+    """The body of `get_state`."""
+    checkpointer = checkpointer_of(algorithm)
+    request = checkpointer.activity
+    if not isinstance(request, SaveRequest):
+        request = _request(algorithm, "memory")
+    is_private = request.purpose in ("disk", "check")
+    is_private = is_private and not origins.is_overridden(algorithm, "get_state", "__getstate__")
+    with interrupts.held(), rngs_preserved(), sharing_memory(is_private):
+        draining.drain(algorithm)
+        with compat.all_policies_loaded(algorithm.env_runner):
+            state = get_stock_state()
+            networks, held = stack_of(algorithm).capture(algorithm, request)
+            extras: schema.AlgorithmExtras = {
+                **networks,
+                "format_version": schema.FORMAT_VERSION,
+                "rngs": request.rngs,
+                "settings": settings.record(checkpointer.initial_settings, algorithm.config),
+                "declared": attributes.capture(algorithm),
+                "progress": {name: getattr(algorithm, name) for name in attributes.PROGRESS},
+                "counters": dict(algorithm._counters),
+                "runners": runners.capture(algorithm, request, held),
+                "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
+            }
+        if request.buffers:
+            extras["buffers"] = {
+                n: pickling.dumps(b) for n, b in buffers.capture(algorithm).items()
+            }
+        if request.purpose == "memory" and "metrics_logger" in state:
+            state["metrics_logger"] = pack(state["metrics_logger"])[0]  # it may hold CUDA tensors
+    return {**state, KEY: extras}
+
+
+def facts(algorithm: Algorithm, non_finite: list[str], iteration: int) -> schema.Facts:
+    checkpointer, config = checkpointer_of(algorithm), algorithm.config
+    spaces = algorithm.spaces or {"__env__": (config.observation_space, config.action_space)}
+    checkpointer.spaces = checkpointer.spaces or {
+        name: {"observation": str(pair[0]), "action": str(pair[1])} for name, pair in spaces.items()
+    }
+    libraries = {library.__name__: library.__version__ for library in (ray, torch, np, gymnasium)}
+    return {
+        "versions": {"rllib_ckpt": _VERSION, "python": platform.python_version(), **libraries},
+        "algorithm": type(algorithm).__name__,
+        "api_stack": stack_of(algorithm).NAME,
+        "iteration": iteration,
+        "spaces": checkpointer.spaces,
+        "non_finite": non_finite,
+    }
+
+
+def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
+    if skipped := loading.is_being_loaded(target, algorithm):
+        logger.warning("Not saving to %s, as the Algorithm is being loaded from it.", target)
+    return skipped
+
+
+def _request(algorithm: Algorithm, purpose: Literal["memory", "disk", "check"]) -> SaveRequest:
+    building.finish(algorithm)
+    rngs = get_rngs() if options_of(algorithm.config).exact_resume else None
+    return SaveRequest(purpose, buffers=purpose == "memory", rngs=rngs)
+
+
+def _capture(
+    algorithm: Algorithm, purpose: Literal["disk", "check"], state: StateDict | None
+) -> _Captured:
+    """`state` is what the user gave to `save_to_path`."""
+    found = {}
+    if state is None:
+        request = _request(algorithm, purpose)
+        with checkpointer_of(algorithm).doing(request), rngs_preserved():
+            state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
+            found = buffers.capture(algorithm)
+    extras = {**state.get(KEY, {}), "mark": manifest.MARK}
+    found |= {name: buffers.unpickled(each) for name, each in extras.pop("buffers", {}).items()}
+    iteration = state.get("training_iteration", algorithm.iteration)
+    described = facts(algorithm, extras.get("non_finite", []), iteration)
+    return _Captured({**state, KEY: extras}, found, described)
+
+
+def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
+    if non_finite and algorithm._storage is not None:
+        raise CheckpointError(
+            f"{non_finite[0]} holds NaN or Inf. No checkpoint is made, since Tune would "
+            "resume from it and might delete a good one to make room."
+        )
+    if non_finite:
+        logger.warning("%s holds NaN or Inf. No resume will choose this save.", non_finite[0])
+
+
+def _write(algorithm: Algorithm, captured: _Captured, sink: Sink) -> schema.Facts:
+    with rngs_preserved():
+        stack_of(algorithm).write(algorithm, sink, captured.state)
+        for name, buffer in captured.buffers.items():
+            pickling.write(sink, f"{name}.pkl", buffer)
+    return captured.facts
+
+
+def _write_in_background(algorithm: Algorithm, captured: _Captured, target: Location) -> None:
+    writer = checkpointer_of(algorithm).writer
+    writer.sink.files = {}
+    described = _write(algorithm, captured, writer.sink)
+    if target.is_local:
+        with io_errors(f"save to {target}"):
+            target.fs.create_dir(target.path)
+
+    def write_out() -> None:
+        with commit.replacing(target) as draft:
+            draft.add(writer.sink.files)
+            draft.facts = described
+
+    writer.start(write_out)

@@ -1,0 +1,13 @@
+"""RLlib's two API stacks. Each is a module that has what `base.Stack` lists."""
+
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.env.env_runner import EnvRunner
+
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.stacks import base, new, old
+
+
+def stack_of(holder: Algorithm | EnvRunner) -> base.Stack:
+    if compat.is_new_stack(holder.config):
+        return new
+    return old

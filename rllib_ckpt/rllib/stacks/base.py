@@ -1,0 +1,93 @@
+"""All in which saves and restores differ between RLlib's two API stacks."""
+
+from collections.abc import Callable
+from typing import Any, Literal, Protocol
+
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
+from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.storage.files import Sink, Source
+
+# The Learner's modules, each with the digests of its weights if it is not trained.
+Held = dict[str, dict[str, bytes]]
+# Objects, each with the names of the attributes that matter.
+Holders = list[tuple[object, tuple[str, ...]]]
+
+
+class Runners(Protocol):
+    """These run in the runner's process."""
+
+    def start(self, runner: EnvRunner) -> None:
+        """Once it is built."""
+
+    def capture(
+        self, runner: EnvRunner, held: Held | None
+    ) -> tuple[schema.RunnerState, schema.Runner]:
+        """The stack's keys of each."""
+
+    def check(self, runner: EnvRunner, saved: schema.Runner) -> None:
+        """Raises unless `restore` would take it."""
+
+    def restore(
+        self, runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
+    ) -> None:
+        """`state` is that of `saved`, unpacked."""
+
+    def vector_of(self, runner: EnvRunner) -> Any:
+        """The object that steps all of the runner's envs, or None if it has none."""
+
+    def episode_holders(self, runner: EnvRunner) -> Holders | None:
+        """Where the episodes under way lie. None for a runner that keeps them in its own way."""
+
+    def outside(self, runner: EnvRunner) -> dict[str, object]:
+        """What envs and episodes may refer to, and the restoring runner has its own of."""
+
+    def restart_episodes(self, runner: EnvRunner) -> None: ...
+
+
+class Stack(Protocol):
+    """These run in the Algorithm's process."""
+
+    NAME: Literal["new", "old"]
+    COMPONENTS: tuple[str, ...]  # the keys of RLlib's state that the stack restores
+    NETWORKS: str  # the one of those that holds the networks
+    WRITES_ITSELF: str | None  # the one that `write` fetches, so that it makes no detour
+
+    @property
+    def runners(self) -> Runners: ...
+
+    def capture(
+        self, algorithm: Algorithm, request: SaveRequest
+    ) -> tuple[schema.Networks, Held | None]: ...
+
+    def write(self, algorithm: Algorithm, sink: Sink, state: StateDict) -> None: ...
+
+    def read(self, algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict: ...
+
+    def from_stock(self, algorithm: Algorithm, source: Source, state: StateDict) -> FromStock: ...
+
+    def as_component(self, component: str, state: StateDict) -> StateDict:
+        """An Algorithm's state that holds only this component's."""
+
+    def prepare(self, algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+        """Does all that can be checked, and changes nothing. The result fills RLlib's slots."""
+
+    def replay(self, algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]: ...
+
+    def restore_rngs(self, algorithm: Algorithm, networks: schema.Networks) -> list[str]:
+        """Those of the other processes that learn. Returns why the result is not exact."""
+
+    def hold(self, algorithm: Algorithm) -> StateDict:
+        """The networks' part of the state that undoes a restore."""
+
+    def release(self, algorithm: Algorithm) -> None:
+        """Drop what `read`, `prepare` and `hold` have left in other processes."""
+
+    def catch_up(self, algorithm: Algorithm) -> Callable[[EnvRunner], None]:
+        """What gives a runner that missed a restore the networks as they are now."""
+
+    def set_weights(self, algorithm: Algorithm, weights: StateDict) -> None: ...

@@ -1,0 +1,201 @@
+"""The parts of an Algorithm's save and restore that run in a Learner's process."""
+
+import dataclasses
+import enum
+import os
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import ray
+from ray.rllib.core.learner.learner import Learner
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib import layout
+from rllib_ckpt.rllib import learner as learning
+from rllib_ckpt.rllib.layout import LEARNER_FOLDER
+from rllib_ckpt.rllib.parts import modules, probe
+from rllib_ckpt.rllib.plans import SaveRequest
+from rllib_ckpt.rllib.ray_internals import origins, pickling, remote, versions
+from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
+from rllib_ckpt.state.rng import get_rngs, set_rngs
+from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink, Source
+from rllib_ckpt.storage.names import KEY
+
+
+class Staged(enum.Enum):
+    """In a state's place for the Learner's, which waits in each Learner's process."""
+
+    READ = "from its files"
+    GIVEN = "by the caller"
+    HELD = "for the undo"
+
+
+@dataclasses.dataclass(frozen=True)
+class Load:
+    staged: Staged
+    needs_all_modules: bool
+    keeps_trainable: bool  # the user has changed `policies_to_train`
+    timestep: int | None = None
+
+
+class Loaded(NamedTuple):
+    """What the Algorithm needs to know of a state that a Learner has taken."""
+
+    trainable: Collection[str] | Callable[..., bool] | None  # its `policies_to_train`
+    untouched: list[str]  # the untrained modules that the state did not hold
+    warnings: list[str]
+
+
+def identity(_: Learner | None, path: str) -> tuple[str, int, int, int] | None:
+    """Equal in two processes only if `path` is one folder for both.
+
+    The node's id does not tell: a Ray Client has the head node's, and a disk of its own.
+    """
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return None
+    found = os.fstat(descriptor)
+    os.close(descriptor)
+    return ray.get_runtime_context().get_node_id(), found.st_dev, found.st_ino, found.st_ctime_ns
+
+
+def module_ids(learner: Learner) -> list[str]:
+    return list(learner.module.keys())
+
+
+def survey(
+    learner: Learner, request: SaveRequest, is_multi_agent: bool
+) -> tuple[schema.Networks, Held | None]:
+    networks = modules.by_id(learner.module)
+    with learning.between_updates(learner):
+        found = probe.capture(networks, learner._ckpt_batch, request)
+    found["module_ids"] = list(networks)
+    if not is_multi_agent:
+        return found, None
+    overrides = learner.config.algorithm_config_overrides_per_module
+    found["specs"] = {
+        module_id: pickling.dumps((RLModuleSpec.from_module(module), overrides.get(module_id)))
+        for module_id, module in networks.items()
+    }
+    untrained = learning.untrained_ids(learner)
+    return found, {m: modules.digests(networks[m]) if m in untrained else {} for m in networks}
+
+
+def replay(learner: Learner, probes: dict[str, schema.Probe]) -> list[Difference]:
+    return probe.replay_all(modules.by_id(learner.module), probes)
+
+
+def write(learner: Learner, sink: Sink, state: StateDict | None = None) -> None:
+    with sharing_memory(), learning.between_updates(learner):
+        layout.write_tree(sink, LEARNER_FOLDER, learner, state or learner.get_state())
+
+
+def write_there(learner: Learner, folder: str, durable: bool) -> dict[str, schema.FileEntry]:
+    write(learner, sink := FolderSink(folder, durable))
+    return sink.entries
+
+
+def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
+    sink = vars(learner).setdefault("_ckpt_sink", MemorySink())
+    sink.files = {}
+    write(learner, sink, state)
+    return remote.Bulk(sink.files)
+
+
+def read(source: Source) -> StateDict:
+    state = layout.read_tree(source, LEARNER_FOLDER)
+    source.check_unread(lambda name: name.startswith(LEARNER_FOLDER))
+    return state
+
+
+def stage_files(learner: Learner, source: Source | ray.ObjectRef) -> None:
+    _staged(learner)[Staged.READ] = read(remote.fetched(source))
+
+
+def stage_given(learner: Learner, state: StateDict | ray.ObjectRef) -> None:
+    _staged(learner)[Staged.GIVEN] = remote.fetched(state)
+
+
+def hold(learner: Learner) -> None:
+    """A restore replaces optimizer state and metrics, so only the rest needs a copy."""
+    with sharing_memory():
+        state = learner.get_state()
+    shared = {key: state.pop(key) for key in ("optimizer", "metrics_logger") if key in state}
+    _staged(learner)[Staged.HELD] = {**copy_of(state), **shared}
+
+
+def release(learner: Learner) -> None:
+    _staged(learner).clear()
+
+
+def check(learner: Learner, load: Load, added: list[str], removed: list[str]) -> None:
+    """Modules are `added` and `removed` only at the commit."""
+    state = dict(_staged(learner)[load.staged])
+    weights = state.get("rl_module", {})
+    if load.needs_all_modules:
+        modules.require_all([m for m in module_ids(learner) if m not in removed], weights)
+    if added:
+        state["rl_module"] = {m: each for m, each in weights.items() if m not in added}
+    if origins.is_ours(learner.set_state):  # the user's own may convert the state first
+        learning.check_state(learner, state)
+
+
+def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
+    state = dict(_staged(learner)[load.staged])
+    if load.keeps_trainable:
+        state.pop("should_module_be_updated", None)
+    given, newest = list(state.get("rl_module", ())), learner._weights_seq_no
+    warnings: list[str] = []
+    learner._ckpt_warn = warnings.append
+    try:
+        with sharing_memory(load.staged is Staged.READ or is_sharing()):
+            learner.set_state(state)
+    finally:
+        del learner._ckpt_warn
+    if rank:
+        _set_rank(learner, rank)
+    if KEY not in state and load.timestep is not None:
+        learning.follow_schedules(learner, load.timestep)
+    if hasattr(learner, "_learner_thread") and newest > learner._weights_seq_no:
+        # Later weights are still on their way to the runners, which take any higher number.
+        learner._weights_seq_no = newest + 1
+    untouched = [m for m in learning.untrained_ids(learner) if m not in given]
+    return Loaded(learner.config.policies_to_train, untouched, warnings)
+
+
+def get_rank(learner: Learner, request: SaveRequest) -> schema.Rank:
+    networks = modules.by_id(learner.module).values()
+    averaged = {id(p) for module in networks for p in getattr(module, "parameters", list)()}
+    optimizers = {}
+    for name, entry in learner._get_optimizer_state().items():
+        parameters = learner._optimizer_parameters[learner._named_optimizers[name]]
+        if not averaged.issuperset(map(id, parameters)):
+            optimizers[name] = entry
+    extras, metrics = learning.capture_extras(learner), learner.metrics.get_state()
+    state = schema.RankState(own=extras, metrics=metrics, optimizers=optimizers)
+    packed = pack_placed(state, learner._device)
+    return {"state": packed, "rngs": get_rngs() if request.exact else False}
+
+
+def restore_rngs(_: Learner, rank: schema.Rank) -> None:
+    if rank["rngs"]:
+        set_rngs(rank["rngs"])
+
+
+def _set_rank(learner: Learner, rank: schema.Rank) -> None:
+    packed, kinds = rank["state"]
+    unpacked = unpack_placed(packed, kinds, learner._device)
+    state = schema.parse(schema.RankState, unpacked, "A Learner's state")
+    learning.set_optimizers(learner, state["optimizers"], state["own"])
+    learning.set_extras(learner, state["own"], has_moved(kinds, learner._device))
+    learner.metrics.set_state(versions.readable_metrics(state["metrics"]))
+
+
+def _staged(learner: Learner) -> dict[Staged, StateDict]:
+    return vars(learner).setdefault("_ckpt_staged", {})

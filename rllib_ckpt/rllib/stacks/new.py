@@ -1,0 +1,318 @@
+"""The new API stack: an Algorithm's Learners, and what they share with its runners."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+import ray
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.core.learner.learner_group import LearnerGroup
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.rllib import layout
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.layout import LEARNER_FOLDER
+from rllib_ckpt.rllib.parts import connectors, mapping, settings
+from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
+from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
+from rllib_ckpt.rllib.stacks import in_learner
+from rllib_ckpt.rllib.stacks import new_runners as runners
+from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.convert import sharing_memory
+from rllib_ckpt.storage.files import FolderSink, Sink, Source
+from rllib_ckpt.storage.names import CONSTRUCTOR
+
+logger = logging.getLogger("rllib_ckpt")
+
+NAME: Literal["new", "old"] = "new"
+NETWORKS = "learner_group"
+WRITES_ITSELF: str | None = NETWORKS
+COMPONENTS: tuple[str, ...] = (NETWORKS, "env_runner", "eval_env_runner", *connectors.PIPELINES)
+_SLOTS = {"train": "env_runner", "eval": "eval_env_runner"}  # of each group of runners
+
+
+def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Held | None]:
+    group, config = algorithm.learner_group, algorithm.config
+    survey = partial(in_learner.survey, request=request, is_multi_agent=config.is_multi_agent)
+    networks, held = remote.on_first_learner(group, survey)
+    if config.is_multi_agent:
+        networks["mapping"] = mapping.capture(algorithm)
+    # A rank of an asynchronous group may be waiting for the others inside an update.
+    has_ranks = len(group) > 1 or (request.exact and group.is_remote)
+    if has_ranks and not compat.is_asynchronous(algorithm):
+        networks["ranks"] = remote.on_learners(group, partial(in_learner.get_rank, request=request))
+    return networks, held
+
+
+def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
+    group = algorithm.learner_group
+    if NETWORKS in state:  # `save_to_path(state=...)`
+        job = partial(in_learner.hand_over, state=state[NETWORKS]["learner"])
+        sink.add(remote.on_first_learner(group, job).value)
+    elif group.is_local:
+        in_learner.write(group._learner, sink)
+    elif isinstance(sink, FolderSink) and _sees(group, sink.folder, only=0)[0]:
+        there = partial(in_learner.write_there, folder=sink.folder, durable=sink.durable)
+        sink.entries |= remote.on_first_learner(group, there)
+    else:
+        sink.add(remote.on_first_learner(group, in_learner.hand_over).value)
+    layout.write_tree(sink, "", algorithm, {**state, NETWORKS: {}})
+
+
+def read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict:
+    state, group = layout.read_tree(source, skip=LEARNER_FOLDER), algorithm.learner_group
+    if not any(name.startswith(LEARNER_FOLDER) for name in source.names):
+        source.read(LEARNER_FOLDER + "state.pkl")  # which raises
+    if group.is_local:
+        state[NETWORKS]["learner"] = in_learner.read(source)
+        return state
+    sees = _sees(group, source.folder)
+    carried = None if all(sees) else ray.put(source.carried(LEARNER_FOLDER))
+    sources = [source if each else carried for each in sees]
+    remote.on_each_learner(
+        group, lambda rank: partial(in_learner.stage_files, source=sources[rank])
+    )
+    state[NETWORKS]["learner"] = in_learner.Staged.READ
+    return state
+
+
+def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromStock:
+    folder = LEARNER_FOLDER + "rl_module/"
+    inside = [name.removeprefix(folder) for name in source.names if name.startswith(folder)]
+    module_ids = sorted({name.split("/")[0] for name in inside if "/" in name})
+    networks: schema.Networks = {"module_ids": module_ids, "specs": {}}
+    config = None
+    with contextlib.suppress(CheckpointError):  # stock's `restore` needs none of its classes
+        config = layout.read_constructor(source)[1]
+        if algorithm.config.is_multi_agent:
+            for module_id in module_ids:
+                made = pickling.read(source, f"{folder}{module_id}/{CONSTRUCTOR}")
+                spec = RLModuleSpec(made["class"], **made["ctor_args_and_kwargs"][1])
+                overrides = config["algorithm_config_overrides_per_module"].get(module_id)
+                networks["specs"][module_id] = pickling.dumps((spec, overrides))
+        if set(config["policies"]) > set(checkpointer_of(algorithm).initial_settings["policies"]):
+            networks["mapping"] = mapping.of_function(config["policy_mapping_fn"])
+    return FromStock(networks, settings.of_stock(config))
+
+
+def as_component(component: str, state: StateDict) -> StateDict:
+    return layout.nested(component, state)
+
+
+def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+    slot, commits = plan.state.get(NETWORKS, {}), []
+    if unknown := sorted(slot.keys() - {"learner"}):
+        raise CheckpointError(printable(f"learner_group has no component {unknown[0]!r}."))
+    if slot.get("learner") is not None:
+        commits += _prepare_learners(algorithm, plan, slot["learner"])
+    elif plan.origin == "partial":
+        commits += _prepare_runners_weights(algorithm, plan)
+    commits += _prepare_pipelines(algorithm, plan)
+    return [*commits, partial(_set_mapping_and_steps, algorithm, plan)]
+
+
+def replay(algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]:
+    job = partial(in_learner.replay, probes=probes)
+    return remote.on_first_learner(algorithm.learner_group, job)
+
+
+def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
+    group, ranks = algorithm.learner_group, networks.get("ranks", [])
+    if len(ranks) != len(group):
+        return [] if compat.is_asynchronous(algorithm) else ["num_learners has changed"]
+    if ranks:
+        remote.on_each_learner(group, lambda i: partial(in_learner.restore_rngs, rank=ranks[i]))
+    return []
+
+
+def hold(algorithm: Algorithm) -> StateDict:
+    remote.on_learners(algorithm.learner_group, in_learner.hold)
+    return {NETWORKS: {"learner": in_learner.Staged.HELD}}
+
+
+def release(algorithm: Algorithm) -> None:
+    remote.on_learners(algorithm.learner_group, in_learner.release)
+
+
+def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
+    saved = mapping.capture(algorithm) if algorithm.config.is_multi_agent else None
+    return partial(runners.set_weights, weights=_acting_weights(algorithm), saved_mapping=saved)
+
+
+def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
+    algorithm.set_state({NETWORKS: {"learner": {"rl_module": weights}}})
+
+
+def make_room_for(algorithm: Algorithm, module_id: str) -> None:
+    """Stock's `restore` drops added modules, so a callback that counts anew can add them again."""
+    on_runners = checkpointer_of(algorithm).restored_modules.pop(module_id, None)
+    if on_runners is None or module_id not in algorithm.config.policies:
+        return
+    logger.warning(
+        "The module %s came back from the checkpoint, and `add_module` now replaces it. If a "
+        "callback counts the league's modules, list its counter in `checkpoint_attributes`.",
+        printable(module_id),
+    )
+    algorithm.remove_module(module_id, remove_from_env_runners=on_runners)
+
+
+def _prepare_learners(
+    algorithm: Algorithm, plan: RestorePlan, state: StateDict | in_learner.Staged
+) -> list[Commit]:
+    group = algorithm.learner_group
+    added, removed = _match_modules(algorithm, plan)
+    if not isinstance(state, in_learner.Staged):
+        given = state if group.is_local else ray.put(state)
+        remote.on_learners(group, partial(in_learner.stage_given, state=given))
+        state = in_learner.Staged.GIVEN
+    load = in_learner.Load(
+        state, "module_ids" in plan.networks, "policies_to_train" in plan.changed
+    )
+    remote.on_learners(group, partial(in_learner.check, load=load, added=[*added], removed=removed))
+    online = algorithm.env_runner_group is not None
+    removals = [
+        partial(algorithm.remove_module, m, remove_from_env_runners=online) for m in removed
+    ]
+    return [*added.values(), *removals, partial(_set_learners, algorithm, plan, load)]
+
+
+def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, Commit], list[str]]:
+    """The modules that the saved run had added by then, each with what adds it, and removed."""
+    if "module_ids" not in plan.networks:
+        return {}, []
+    checkpointer, saved = checkpointer_of(algorithm), plan.networks["module_ids"]
+    live = remote.on_first_learner(algorithm.learner_group, in_learner.module_ids)
+    samplers = plan.runners("train")
+    acting = samplers[max(samplers)].get("inference_only") if samplers else None
+
+    def add(module_id: str, spec: RLModuleSpec, overrides: dict[str, object] | None) -> None:
+        # The Learner builds all of a module whatever the spec says, and a runner does not.
+        spec.inference_only = (acting or {}).get(module_id, spec.inference_only)
+        acts = algorithm.env_runner_group is not None and (acting is None or module_id in acting)
+        algorithm.add_module(module_id, spec, config_overrides=overrides, add_to_env_runners=acts)
+        checkpointer.restored_modules[module_id] = acts
+
+    added: dict[str, Commit] = {}
+    for name in (name for name in saved if name not in live):
+        if name not in plan.networks.get("specs", {}) or not algorithm.config.is_multi_agent:
+            raise CheckpointError(printable(f"The config has no module {name!r}, only {live}."))
+        added[name] = partial(add, name, *pickling.loads(plan.networks["specs"][name]))
+    if plan.origin != "ours" or not algorithm.config.is_multi_agent:
+        return added, []
+    # One that the user has added to the config stays, and the check of the weights reports it.
+    wanted = checkpointer.initial_settings["policies"] if "policies" in plan.changed else ()
+    return added, [name for name in live if name not in saved and name not in wanted]
+
+
+def _set_learners(algorithm: Algorithm, plan: RestorePlan, load: in_learner.Load) -> None:
+    group, ranks = algorithm.learner_group, plan.networks.get("ranks", [])
+    if "metrics_logger" in plan.state:  # a stock state does not say where its schedules stood
+        load = dataclasses.replace(load, timestep=_steps_sampled(algorithm))
+    # The first Learner's own state is in RLlib's slot.
+    others = dict(list(enumerate(ranks))[1:]) if len(ranks) == len(group) else {}
+    loaded = remote.on_each_learner(
+        group, lambda i: partial(in_learner.restore, load=load, rank=others.get(i))
+    )[0]
+    algorithm.config["policies_to_train"] = group.config["policies_to_train"] = loaded.trainable
+    for warning in loaded.warnings:
+        logger.warning("%s", warning)
+    with sharing_memory():
+        weights = _acting_weights(algorithm)
+    _sync_offline_evaluation(algorithm)
+    for name, each in remote.runner_groups(algorithm).items():
+        sent = dict(weights["rl_module"])
+        if name == "train" and algorithm.config.is_multi_agent:
+            for module_id in loaded.untouched:  # whose weights the runners keep, as on stock
+                sent.pop(module_id, None)
+        remote.send(each, runners.set_weights, {**weights, "rl_module": sent})
+
+
+def _prepare_runners_weights(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+    """Those of a state that has none for the Learner. They last until the next weight sync."""
+    commits: list[Commit] = []
+    for name, group in remote.runner_groups(algorithm).items():
+        if weights := remote.fetched(plan.state.get(_SLOTS[name], {}).get("rl_module")):
+            told = remote.on_runners(group, partial(runners.check_some, weights=weights))
+            commits.append(partial(remote.send, group, runners.set_some, weights))
+            warn = checkpointer_of(algorithm).warn_once
+            commits += [partial(warn, line) for lines in told.values() for line in lines]
+    return commits
+
+
+def _prepare_pipelines(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+    """From RLlib's slots, for the Algorithm and for each runner that has no state of its own."""
+
+    def pipelines_in(slot: StateDict) -> StateDict:
+        return {name: slot[name] for name in connectors.PIPELINES if name in slot}
+
+    central = pipelines_in({**plan.state, **plan.state.get("env_runner", {})})
+    strict = plan.origin == "stock"
+    if strict and algorithm.config.is_online and len(central) < len(connectors.PIPELINES):
+        raise CheckpointError("The checkpoint has no env_runner with its two connector folders.")
+    commits = [
+        connectors.prepare_by_name(pipeline, saved, name, strict)
+        for name, saved in central.items()
+        if (pipeline := getattr(algorithm, name, None)) is not None
+    ]
+    for name, group in remote.runner_groups(algorithm).items():
+        count, indices = group.num_remote_env_runners(), [0, *group.healthy_worker_ids()]
+        lacking = [index for index in indices if plan.share(name, index, count) is None]
+        saved = {**central, **pipelines_in(plan.state.get(_SLOTS[name], {}))}
+        check = partial(runners.check_pipelines, saved=saved, strict=strict and name == "train")
+        if saved:
+            remote.on_runners(group, check, lacking)
+            job = partial(runners.set_pipelines, saved=saved)
+            commits.append(partial(remote.set_up, group, dict.fromkeys(lacking, job)))
+    return commits
+
+
+def _set_mapping_and_steps(algorithm: Algorithm, plan: RestorePlan) -> None:
+    steps = plan.state.get("env_runner", {}).get(NUM_ENV_STEPS_SAMPLED_LIFETIME)
+    if plan.origin != "partial":
+        steps = _steps_sampled(algorithm)
+    saved = None if "policy_mapping_fn" in plan.changed else plan.networks.get("mapping")
+    mapping.restore(algorithm, saved)
+    for group in remote.runner_groups(algorithm).values():
+        if steps is not None:
+            remote.send(group, runners.set_steps, steps)
+        if saved and plan.origin == "stock":  # ours has each runner's own
+            remote.send(group, mapping.restore, saved)
+
+
+def _acting_weights(algorithm: Algorithm) -> StateDict:
+    state = algorithm.learner_group.get_state("learner/rl_module", inference_only=True)["learner"]
+    return {key: state[key] for key in ("rl_module", "weights_seq_no")}
+
+
+def _sync_offline_evaluation(algorithm: Algorithm) -> None:
+    if (group := getattr(algorithm, "offline_eval_runner_group", None)) is not None:
+        seconds = algorithm.config.offline_evaluation_timeout_s
+        group.foreach_runner(
+            lambda runner: setattr(runner, "_weights_seq_no", 0), timeout_seconds=seconds
+        )
+        group.sync_weights(
+            from_worker_or_learner_group=algorithm.learner_group,
+            inference_only=algorithm.config.offline_eval_rl_module_inference_only,
+        )
+
+
+def _steps_sampled(algorithm: Algorithm) -> int:
+    offline = algorithm.metrics.peek(NUM_ENV_STEPS_SAMPLED_LIFETIME, default=0)
+    key = ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+    return int(algorithm.metrics.peek(key, default=offline))
+
+
+def _sees(group: LearnerGroup, folder: str, only: int | None = None) -> list[bool]:
+    """For each Learner, whether it has this very folder under the same path."""
+    look = partial(in_learner.identity, path=folder)
+    here = look(None)
+    return [bool(there) and there == here for there in remote.on_learners(group, look, only)]

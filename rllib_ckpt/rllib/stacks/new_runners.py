@@ -1,0 +1,167 @@
+"""The new API stack's EnvRunners. All of this runs in a runner's process."""
+
+from typing import Any
+
+from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib import ordering
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.parts import connectors, mapping, modules, settings
+from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
+from rllib_ckpt.rllib.stacks.base import Held, Holders
+from rllib_ckpt.state import attributes
+from rllib_ckpt.state.convert import pack
+from rllib_ckpt.state.tree import map_leaves
+from rllib_ckpt.state.weights import load_weights
+from rllib_ckpt.storage.names import DEFAULT_ID
+
+_EPISODE_FIELDS = (
+    versions.EPISODES,
+    "_cached_to_module",
+    "_needs_initial_reset",
+    "_shared_data",
+    "_done_episodes_for_metrics",
+    "_ongoing_episodes_for_metrics",
+)
+
+
+def start(runner: EnvRunner) -> None:
+    modules.warm_up(runner)
+    _initial_env_config(runner)
+    if options_of(runner.config).exact_resume and compat.is_a(runner, "MultiAgentEnvRunner"):
+        runner._callbacks.append(ordering.OrderedEpisodes())
+
+
+def capture(runner: EnvRunner, held: Held | None) -> tuple[schema.RunnerState, schema.Runner]:
+    networks, env_config = modules.of(runner), runner.config.env_config
+    # RLlib's curricula rewrite it.
+    is_rewritten = settings.describe(env_config) != settings.describe(_initial_env_config(runner))
+    state: schema.RunnerState = {
+        "modules": {module_id: attributes.take(each) for module_id, each in networks.items()},
+        "env_config": pickling.dumps(env_config) if is_rewritten else None,
+        "steps": versions.steps_sampled(runner),
+    }
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        state[name] = connectors.capture(pipeline)
+    if held is None:
+        return state, {}
+    inference_only = {module_id: each.inference_only for module_id, each in networks.items()}
+    return state, {"inference_only": inference_only, "unshared": _unshared(networks, held)}
+
+
+def check(runner: EnvRunner, saved: schema.Runner) -> None:
+    state: schema.RunnerState = saved["state"][0]
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        connectors.match(pipeline, state[name], name)
+
+
+def restore(
+    runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
+) -> None:
+    if "env_config" in state:
+        _set_env_config(runner, state["env_config"])
+    set_steps(runner, state["steps"])
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        connectors.restore(pipeline, state[name], name, moved)
+    for module_id, each in saved.get("unshared", {}).items():
+        if "spec" in each and module_id not in modules.of(runner):
+            runner.module.add_module(module_id, pickling.loads(each["spec"]).build())
+        if each["weights"] and module_id in (networks := modules.of(runner)):
+            load_weights(networks[module_id], each["weights"])
+    for module_id, module in modules.of(runner).items():
+        attributes.put(module, state["modules"].get(module_id, {}), moved)
+
+
+def vector_of(runner: EnvRunner) -> Any:
+    return getattr(getattr(runner, "env", None), "unwrapped", None)
+
+
+def episode_holders(runner: EnvRunner) -> Holders | None:
+    if not hasattr(runner, "_shared_data"):
+        return None
+    if runner._shared_data is None:  # some releases set it at the first reset
+        vars(runner).setdefault(versions.EPISODES, [])
+    return [(runner, _EPISODE_FIELDS)]
+
+
+def outside(runner: EnvRunner) -> dict[str, object]:
+    return {"runner": runner, "config": runner.config, "module": getattr(runner, "module", None)}
+
+
+def restart_episodes(runner: EnvRunner) -> None:
+    runner._needs_initial_reset = True
+
+
+def set_weights(
+    runner: EnvRunner, weights: StateDict, saved_mapping: schema.Mapping | None = None
+) -> None:
+    if getattr(runner, "module", None) is not None:
+        runner._weights_seq_no = 0  # or it would ignore weights that are older than its own
+        runner.set_state(dict(weights))
+    mapping.restore(runner, saved_mapping)
+
+
+def set_steps(runner: EnvRunner, steps: int) -> None:
+    runner.set_state({NUM_ENV_STEPS_SAMPLED_LIFETIME: steps})
+
+
+def check_some(runner: EnvRunner, weights: StateDict) -> list[str]:
+    """Returns what to say of the weights that will not match."""
+    if not modules.of(runner):
+        return []
+    leftovers = modules.check_some(runner.module, _by_module(runner, weights))
+    return [each.message(owner) for owner, each in leftovers.items()]
+
+
+def set_some(runner: EnvRunner, weights: StateDict) -> None:
+    if modules.of(runner):
+        modules.set_all(runner.module, _by_module(runner, weights))
+
+
+def check_pipelines(runner: EnvRunner, saved: StateDict, strict: bool) -> None:
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        if name in saved:
+            connectors.prepare_by_name(pipeline, saved[name], name, strict)
+
+
+def set_pipelines(runner: EnvRunner, saved: StateDict) -> None:
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        if name in saved:
+            connectors.prepare_by_name(pipeline, saved[name], name, strict=False)()
+
+
+def _by_module(runner: EnvRunner, weights: StateDict) -> StateDict:
+    if runner.config.is_multi_agent or DEFAULT_ID in weights:
+        return weights
+    return {DEFAULT_ID: weights}
+
+
+def _unshared(networks: dict[str, RLModule], held: Held) -> dict[str, schema.Unshared]:
+    """No sync fills an untrained module, so a league's opponent may be on the runners alone."""
+    found: dict[str, schema.Unshared] = {}
+    for module_id, module in networks.items():
+        theirs = held.get(module_id)
+        mine = modules.digests(module) if theirs else {}
+        if theirs is None or any(theirs.get(key, mine[key]) != mine[key] for key in mine):
+            found[module_id] = {"weights": pack(dict(getattr(module, "state_dict", dict)()))[0]}
+        if theirs is None:
+            found[module_id]["spec"] = pickling.dumps(RLModuleSpec.from_module(module))
+    return found
+
+
+def _initial_env_config(runner: EnvRunner) -> StateDict:
+    now = map_leaves(lambda _, leaf: leaf, runner.config.env_config)
+    return vars(runner).setdefault("_ckpt_env_config", now)
+
+
+def _set_env_config(runner: EnvRunner, saved: schema.Pickled | None) -> None:
+    initial = _initial_env_config(runner)
+    wanted = pickling.loads(saved) if saved else initial
+    if settings.describe(wanted) != settings.describe(runner.config.env_config):
+        runner.config["env_config"] = map_leaves(lambda _, leaf: leaf, wanted)
+        if vector_of(runner) is not None:
+            runner.make_env()

@@ -1,0 +1,170 @@
+"""The old API stack: an Algorithm's policies, on its central worker and on those that act."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
+
+from ray.rllib.algorithms import Algorithm
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.policy.policy import Policy
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.rllib import layout, policy
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.parts import connectors, probe, settings
+from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
+from rllib_ckpt.rllib.ray_internals import draining, origins, remote
+from rllib_ckpt.rllib.stacks import old_runners as runners
+from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.convert import copy_of, sharing_memory
+from rllib_ckpt.state.weights import Leftovers
+from rllib_ckpt.storage.files import Sink, Source
+
+logger = logging.getLogger("rllib_ckpt")
+
+NAME: Literal["new", "old"] = "old"
+NETWORKS = "worker"
+WRITES_ITSELF: str | None = None
+COMPONENTS: tuple[str, ...] = (NETWORKS, "eval_policy_mapping_fn")
+
+
+def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Held | None]:
+    central = algorithm.env_runner
+    saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
+    batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
+    return probe.capture(_models(saved), batches, request), None
+
+
+def is_left_out(worker: EnvRunner, policy_id: str) -> bool:
+    if not worker.config.checkpoint_trainable_policies_only or not worker.is_policy_to_train:
+        return False
+    return not worker.is_policy_to_train(policy_id)
+
+
+def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
+    layout.write_policies(sink, state)
+
+
+def read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict:
+    return layout.read_policies(source, request.policy_ids)
+
+
+def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromStock:
+    return FromStock(settings=settings.of_stock(state.get("config")))
+
+
+def as_component(component: str, state: StateDict) -> StateDict:
+    folder, _, policy_id = component.partition("/")
+    if folder != "policies" or not policy_id:
+        raise UsageError(f"On the old API stack a component is 'policies/<id>', not {component!r}.")
+    return {NETWORKS: {"policy_states": {policy_id: state}}}
+
+
+def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+    if not (saved := plan.state.get(NETWORKS)):
+        return []
+    live, states = algorithm.env_runner.policy_map, saved["policy_states"]
+    removed = _match_policies(algorithm, plan)
+    # The workers that only act need no optimizers, and no config but an added policy's.
+    acting = {}
+    for policy_id, state in states.items():
+        acting[policy_id] = {**runners.acting_part(state), "weights": state.get("weights")}
+        if policy_id not in live:
+            acting[policy_id]["policy_spec"] = state["policy_spec"]
+        elif origins.is_ours(live[policy_id].set_state):  # the user's own may convert it first
+            policy.check_state(live[policy_id], state)
+            connectors.rebuilt(live[policy_id], state)
+    commits: list[Commit] = []
+    mappings = {"train": saved.get("policy_mapping_fn")}
+    for name, group in remote.runner_groups(algorithm).items():
+        job = partial(runners.set_policies, removed=removed)
+        commits.append(
+            partial(remote.send, group, job, acting, states if name == "train" else None)
+        )
+        if plan.origin != "partial" and "policies_to_train" not in plan.changed:
+            trainable = saved.get("is_policy_to_train")
+            commits.append(partial(remote.send, group, runners.set_trainable, trainable))
+        has_own = plan.extras is not None and name in plan.extras["runners"]
+        if plan.origin != "partial" and "policy_mapping_fn" not in plan.changed and not has_own:
+            function = mappings.get(name) or plan.state.get("eval_policy_mapping_fn")
+            commits.append(partial(remote.send, group, runners.set_mapping, function))
+    return commits
+
+
+def remap(algorithm: Algorithm, request: RestoreRequest) -> None:
+    """As the arguments of `from_checkpoint` ask."""
+    for group in remote.runner_groups(algorithm).values():
+        if request.policy_mapping_fn is not None:
+            remote.send(group, runners.set_mapping, request.policy_mapping_fn)
+        if request.policies_to_train is not None:
+            remote.send(group, runners.set_trainable, request.policies_to_train)
+
+
+def replay(algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]:
+    return probe.replay_all(_models(algorithm.env_runner.policy_map), probes)
+
+
+def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
+    return []  # the policies learn in the Algorithm's process
+
+
+def hold(algorithm: Algorithm) -> StateDict:
+    """A restore replaces the optimizers' tensors, so they need no copy."""
+    with sharing_memory():
+        worker = algorithm.env_runner.get_state()
+    for policy_id, state in worker["policy_states"].items():
+        shared = {key: state.pop(key) for key in (policy.OPTIMIZERS, "policy_spec") if key in state}
+        worker["policy_states"][policy_id] = {**copy_of(state), **shared}
+    return {NETWORKS: worker}
+
+
+def release(algorithm: Algorithm) -> None:
+    """Nothing was left in another process."""
+
+
+def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
+    return lambda _: None  # stock's `restore_env_runners` sends the policies
+
+
+def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
+    central = algorithm.env_runner
+    known = {i: each for i, each in weights.items() if i in central.policy_map}
+    if weights and not known:
+        raise _no_such(next(iter(weights)), central)
+    if unknown := tuple(i for i in weights if i not in known):
+        logger.warning("%s", Leftovers((), unknown).message("the given policies"))
+    draining.drain(algorithm)
+    central.set_weights(known)
+    whole = central.get_weights(list(known))
+    for group in remote.runner_groups(algorithm).values():
+        remote.send(group, runners.set_weights, whole)
+
+
+def _match_policies(algorithm: Algorithm, plan: RestorePlan) -> list[str]:
+    """Returns the policies that were added after the save."""
+    saved, live = plan.state[NETWORKS], algorithm.env_runner.policy_map
+    if plan.origin == "partial":
+        if unknown := [i for i in saved["policy_states"] if i not in live]:
+            raise _no_such(unknown[0], algorithm.env_runner)
+        return []
+    later = sorted(set(live.keys()) - set(saved.get("policy_ids", ())))
+    configured = [i for i in later if i in checkpointer_of(algorithm).initial_settings["policies"]]
+    if configured and ("policies" in plan.changed or plan.origin == "stock"):
+        raise CheckpointError(
+            f"The checkpoint has no policies/{configured[0]}. To load only some policies, use "
+            "`restore_from_path(path, component=...)`."
+        )
+    return later
+
+
+def _models(policies: dict[str, Policy]) -> dict[str, object]:
+    return {policy_id: getattr(each, "model", None) for policy_id, each in policies.items()}
+
+
+def _no_such(policy_id: str, worker: EnvRunner) -> CheckpointError:
+    names = sorted(worker.policy_map.keys())
+    return CheckpointError(printable(f"There is no policy {policy_id!r}, only {names}."))

@@ -1,0 +1,155 @@
+"""The old API stack's RolloutWorkers. All of this runs in a worker's process."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ray.rllib.env.env_runner import EnvRunner
+from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
+from ray.rllib.policy.policy import PolicySpec
+from ray.rllib.utils.typing import StateDict
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE
+from rllib_ckpt.rllib.stacks.base import Held, Holders
+from rllib_ckpt.rllib.worker import SamplerOutputs
+from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.storage.names import KEY
+
+_LOOP_FIELDS = ("_active_episodes", "_batch_builders")
+_CONNECTOR_FIELDS = ("_states", "agent_collectors")
+
+
+def start(runner: EnvRunner) -> None:
+    """`WorkerMixin` has done it."""
+
+
+def capture(runner: EnvRunner, held: Held | None) -> tuple[schema.RunnerState, schema.Runner]:
+    state: schema.RunnerState = {
+        "timestep": runner.global_vars["timestep"],
+        "grad_updates": dict(runner.global_vars["num_grad_updates_per_policy"]),
+    }
+    if _is_central(runner):
+        return state, {"policies": {}}
+    policies = {i: acting_part(each.get_state()) for i, each in runner.policy_map.items()}
+    return state, {"policies": policies}
+
+
+def check(runner: EnvRunner, saved: schema.Runner) -> None:
+    """Its policies are built like those of the central worker, which `old.prepare` checks."""
+
+
+def restore(
+    runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
+) -> None:
+    runner.global_vars["timestep"] = state["timestep"]
+    runner.global_vars["num_grad_updates_per_policy"].update(state["grad_updates"])
+    runner.weights_seq_no = None
+    if _is_central(runner):
+        return
+    for policy_id, acting in saved["policies"].items():
+        if policy_id in runner.policy_map:
+            policy = runner.policy_map[policy_id]
+            policy.set_state({**acting, "weights": policy.get_weights()})
+
+
+def vector_of(runner: EnvRunner) -> Any:
+    return runner.async_env
+
+
+def episode_holders(runner: EnvRunner) -> Holders:
+    if (sampler := runner.sampler) is None:
+        return []
+    found: Holders = [
+        (runner, ("env",)),
+        (sampler._env_runner_obj, _LOOP_FIELDS),
+        (AgentCollector, ("_next_unroll_id",)),
+    ]
+    if isinstance(sampler._env_runner, SamplerOutputs):
+        found.append((sampler._env_runner, ("waiting",)))
+    for policy_id in sorted(runner.policy_map.keys()):
+        for connector in runner.policy_map[policy_id].agent_connectors.connectors:
+            if names := tuple(name for name in _CONNECTOR_FIELDS if hasattr(connector, name)):
+                found.append((connector, names))
+    return found
+
+
+def outside(runner: EnvRunner) -> dict[str, object]:
+    found = {"runner": runner, "loop": getattr(runner.sampler, "_env_runner_obj", None)}
+    for name in ("config", "policy_map", "callbacks", "make_sub_env_fn", "async_env"):
+        found[name] = getattr(runner, name)
+    for policy_id, policy in runner.policy_map.items():
+        parts = [policy, policy.config, policy.view_requirements, getattr(policy, "model", None)]
+        parts += policy.agent_connectors.connectors
+        found.update({f"{policy_id}/{position}": part for position, part in enumerate(parts)})
+    return found
+
+
+def restart_episodes(runner: EnvRunner) -> None:
+    for holder, names in episode_holders(runner):
+        for name in set(names) & {*_LOOP_FIELDS, *_CONNECTOR_FIELDS}:
+            getattr(holder, name).clear()
+
+
+def acting_part(policy_state: StateDict) -> StateDict:
+    """A policy's state without its networks and optimizers: filter, exploration and counters."""
+    left_out = ("weights", "policy_spec", OPTIMIZERS)
+    state = {key: value for key, value in policy_state.items() if key not in left_out}
+    if KEY in state:
+        extras = schema.parse(schema.PolicyExtras, state[KEY], WHERE)
+        kept = {name: value for name, value in extras["kept"].items() if name != "target_model"}
+        state[KEY] = {**extras, "kept": kept}
+    return copy_of(state)
+
+
+def set_policies(worker: EnvRunner, policies: dict[str, StateDict], removed: list[str]) -> None:
+    for policy_id in (i for i in removed if i in worker.policy_map):
+        restart_episodes(worker)
+        worker.remove_policy(policy_id=policy_id)
+        worker.filters.pop(policy_id, None)
+        worker.policy_dict.pop(policy_id, None)
+    for policy_id, state in policies.items():
+        if policy_id not in worker.policy_map and "policy_spec" in state:
+            _add_policy(worker, policy_id, PolicySpec.deserialize(state["policy_spec"]))
+        if policy_id in worker.policy_map:
+            worker.policy_map[policy_id].set_state(state)
+
+
+def set_trainable(worker: EnvRunner, which: Collection[str] | Callable[..., bool] | None) -> None:
+    worker.is_policy_to_train = None
+    if which is not None:
+        worker.set_is_policy_to_train(which)
+
+
+def set_mapping(worker: EnvRunner, function: Callable[..., str] | None) -> None:
+    worker.set_policy_mapping_fn(function)
+
+
+def set_weights(worker: EnvRunner, weights: StateDict) -> None:
+    if not _is_central(worker):
+        worker.set_weights({i: each for i, each in weights.items() if i in worker.policy_map})
+
+
+def _is_central(worker: EnvRunner) -> bool:
+    """Whether this is the worker that learns, whose policies RLlib's slot holds."""
+    return worker.worker_index == 0 and not worker.config.in_evaluation
+
+
+def _add_policy(worker: EnvRunner, policy_id: str, spec: PolicySpec) -> None:
+    # Only its own overrides: the rest of its config is this worker's.
+    mine = worker.config.to_dict()
+    plain = (bool, int, float, str, list, dict)
+    skipped = {"policies", "callbacks", "worker_index", "in_evaluation", "evaluation_config"}
+    skipped |= {key for key in mine if "gpu" in key}
+    config = {
+        key: value
+        for key, value in spec.config.items()
+        if key in mine and key not in skipped and isinstance(value, plain) and mine[key] != value
+    }
+    space = getattr(spec.observation_space, "original_space", spec.observation_space)
+    worker.add_policy(
+        policy_id,
+        spec.policy_class,
+        observation_space=space,
+        action_space=spec.action_space,
+        config=config,
+    )

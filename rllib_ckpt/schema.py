@@ -1,0 +1,257 @@
+"""All that a checkpoint holds beyond RLlib's own state, and the one parser of it.
+
+We add the manifest, a file for each replay buffer, and our extras: one key in the state of the
+Algorithm and of each Learner or policy. The names of the keys are the format, so none may change.
+"""
+
+import functools
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+
+from rllib_ckpt.errors import CheckpointError, printable
+
+FORMAT_VERSION = 1
+# By class name and version: what turns a value of that version into one of the next.
+MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
+
+Attributes = dict[str, Any]  # of one object, by name
+Settings = dict[str, Any]  # of a config, as plain data
+Edits = dict[str, tuple[Any, Any]]  # what the run wrote into a config: the first and last value
+Kinds = dict[str, Any]  # how to turn arrays back into what they were, and on which device
+Packed = tuple[Any, Kinds]  # state with arrays for tensors
+Pickled = bytes  # so that the state around it loads without the user's code
+Callbacks = list[tuple[str, Attributes]]  # each with its class name
+
+
+class FileEntry(TypedDict):
+    size: int
+    xxh3: str
+    arrays: NotRequired[list[list[int]]]  # the offset and length of each large array
+
+
+class Facts(TypedDict, total=False):
+    versions: dict[str, str]
+    algorithm: str
+    api_stack: Literal["new", "old"]
+    iteration: int
+    spaces: dict[str, dict[str, str]]
+    non_finite: list[str]  # the weights that hold NaN or Inf
+
+
+class Manifest(Facts):
+    format_version: int
+    files: dict[str, FileEntry]
+    xxh3: NotRequired[str]  # of all the rest
+
+
+class Rngs(TypedDict):
+    """The global generators of one process."""
+
+    python: tuple[Any, ...]
+    numpy: tuple[Any, ...]
+    torch: bytes
+    cuda: list[bytes]
+
+
+class Probe(TypedDict):
+    """A few inputs of one network, and the outputs that they gave."""
+
+    inputs: dict[str, Any]
+    outputs: dict[str, Any]
+    real: bool  # rows of a train batch, and not samples of the space
+    device: str
+    coarse: NotRequired[bool]  # computed in 16 bits
+    digest: NotRequired[str]  # of the weights, which the user may edit in a state in memory
+
+
+Connector = TypedDict("Connector", {"class": str, "state": dict[str, Any], "kept": Attributes})
+# A new optimizer's class, its plain hyperparameters and, on the new stack, its lr schedule.
+OptimizerStart = TypedDict(
+    "OptimizerStart", {"class": str, "groups": list[Settings], "schedule": NotRequired[Any]}
+)
+# The file of a replay buffer. `ray` is the release that wrote it.
+Buffer = TypedDict(
+    "Buffer",
+    {"class": str, "capacity": int, "ray": Any, "columns": Any, "metrics": NotRequired[Any]},
+)
+
+
+class PartExtras(TypedDict):
+    """What the extras of a Learner and of a policy have in common."""
+
+    format_version: int
+    kept: Attributes  # what it learns outside RLlib's state, and what its class declares
+    edits: Edits
+    kinds: NotRequired[Kinds]  # of the whole state around it
+
+
+class LearnerExtras(PartExtras):
+    modules: dict[str, Attributes]
+    connectors: list[Connector]
+    timestep: int  # at which its schedules stand
+    scheduled: list[str]  # the modules that have an entropy schedule
+    optimizers: dict[str, OptimizerStart]
+    settings: dict[str, Settings]  # by module: those that `kept` stems from
+    inference_only: NotRequired[bool]
+
+
+class PolicyStart(TypedDict):
+    optimizers: list[OptimizerStart]
+    settings: Settings  # those that `kept` stems from
+
+
+class PolicyExtras(PartExtras):
+    start: PolicyStart
+    parts: dict[str, Attributes]  # of the model, the exploration and the callbacks
+
+
+class RankState(TypedDict):
+    """What is not averaged across Learners, such as the KL coefficient and SAC's temperature."""
+
+    own: LearnerExtras
+    metrics: dict[str, Any]
+    optimizers: dict[str, Any]
+
+
+class Rank(TypedDict):
+    state: Packed  # a RankState
+    rngs: Rngs | Literal[False]
+
+
+class Mapping(TypedDict):
+    """The function that maps agents to modules."""
+
+    described: Any
+    pickled: Pickled
+
+
+class RunnerState(TypedDict, total=False):
+    callbacks: Callbacks
+    envs: list[dict[str, Attributes]]  # for each env, by the class name of each wrapper
+    mapping: Mapping
+    # The new stack
+    modules: dict[str, Attributes]
+    env_config: Pickled | None  # if the run has rewritten it
+    steps: int
+    env_to_module_connector: list[Connector]
+    module_to_env_connector: list[Connector]
+    # The old stack
+    timestep: int
+    grad_updates: dict[str, int]
+
+
+class Unshared(TypedDict):
+    """A module that a runner has to itself, or with other weights than the Learner's."""
+
+    weights: dict[str, Any]
+    spec: NotRequired[Pickled]
+
+
+class Episodes(TypedDict):
+    """One pickle, since episodes, connectors and envs refer to each other."""
+
+    fields: list[Attributes]  # of each object that holds a part of the episodes
+    vector: Attributes  # of the vector env
+    spaces: list[Any]  # the generators that draw random actions
+    metrics: dict[str, Any]
+    unsent: dict[str, dict[str, Any]]  # by module: the weights that no sync fills
+
+
+class InFlight(TypedDict):
+    """What `exact_resume` adds to a runner."""
+
+    rngs: Rngs
+    versions: tuple[int, ...]  # of Python and Ray
+    limit: str | None  # why there is no `flight`
+    flight: NotRequired[Pickled]  # Episodes
+
+
+class Runner(TypedDict, total=False):
+    state: Packed  # a RunnerState
+    exact: InFlight
+    inference_only: dict[str, bool]  # new stack, by module
+    unshared: dict[str, Unshared]  # new stack
+    policies: dict[str, dict[str, Any]]  # old stack: their states, less networks and optimizers
+
+
+class Declared(TypedDict):
+    algorithm: Attributes
+    callbacks: Callbacks
+
+
+class SavedSettings(TypedDict):
+    given: Settings  # by the user
+    now: Settings  # those that the run has rewritten since
+
+
+class Networks(TypedDict, total=False):
+    """About the networks, whose weights are in RLlib's slots. The old stack has the first two."""
+
+    probes: dict[str, Probe]
+    non_finite: list[str]
+    module_ids: list[str]
+    specs: dict[str, Pickled]  # by module: its RLModuleSpec and its overrides of the config
+    mapping: Mapping
+    ranks: list[Rank]  # if there are several Learners, or remote ones that resume exactly
+
+
+class AlgorithmExtras(Networks):
+    format_version: int
+    settings: SavedSettings
+    declared: Packed  # a Declared
+    progress: Attributes  # Tune's own counts
+    counters: dict[str, int]
+    runners: dict[str, dict[int, Runner]]  # "train" and "eval", by worker index
+    buffer_sizes: dict[str, int]
+    rngs: Rngs | None  # for `exact_resume`
+    buffers: NotRequired[dict[str, Pickled | Buffer]]  # in memory; on disk they are files
+    mark: NotRequired[str]  # on disk: it tells a lost manifest from a stock checkpoint
+
+
+Saved = TypeVar("Saved")
+
+
+def parse(kind: type[Saved], value: object, where: object) -> Saved:
+    """`value` as today's `kind`, once it has that class's keys, at every depth."""
+    version = value.get("format_version") if isinstance(value, dict) else None
+    if isinstance(value, dict) and isinstance(version, int):
+        if version > FORMAT_VERSION:
+            raise later_release(
+                f"{where} has format version {version}, newer than the {FORMAT_VERSION}"
+            )
+        for earlier in range(version, FORMAT_VERSION):
+            value = MIGRATIONS.get((kind.__name__, earlier), dict)(value)
+    _check_keys(kind, value, str(where))
+    return typing.cast(Saved, value)
+
+
+def later_release(found: str) -> CheckpointError:
+    return CheckpointError(printable(f"{found} that this release reads. Upgrade rllib_ckpt."))
+
+
+def _check_keys(kind: Any, value: object, where: str) -> None:
+    container, items = typing.get_origin(kind), typing.get_args(kind)
+    if typing.is_typeddict(kind):
+        if not isinstance(value, dict):
+            found = type(value).__name__
+            raise CheckpointError(printable(f"{where}: expected a dict, found a {found}."))
+        for key, item in value.items():
+            if key not in kind.__annotations__:
+                raise later_release(f"{where} has the key {key!r}, which is none of those")
+            _check_keys(_fields(kind)[key], item, f"{where}/{key}")
+        if missing := sorted(kind.__required_keys__ - value.keys()):
+            raise CheckpointError(printable(f"{where} is incomplete: it has no {missing[0]!r}."))
+    elif container is dict and isinstance(value, dict) and items[1] is not Any:
+        for key, item in value.items():
+            _check_keys(items[1], item, f"{where}/{key}")
+    elif container is list and isinstance(value, list) and typing.is_typeddict(items[0]):
+        for position, item in enumerate(value):
+            _check_keys(items[0], item, f"{where}/{position}")
+    elif container in (types.UnionType, typing.Union) and isinstance(value, dict):
+        for choice in filter(typing.is_typeddict, items):
+            _check_keys(choice, value, where)
+
+
+_fields = functools.cache(typing.get_type_hints)
