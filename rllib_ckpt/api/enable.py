@@ -1,7 +1,7 @@
 """The one line that a user adds."""
 
 import dataclasses
-from typing import Any
+from typing import Any, TypeVar
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.registry import get_trainable_cls
@@ -12,16 +12,18 @@ from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification.callback import VerifyCallback
 
+Config = TypeVar("Config", bound=AlgorithmConfig)
+
 
 def enable(
-    config: Any,
+    config: Config,
     verify_every: int | None = None,
     on_mismatch: str | None = None,
     exact_resume: bool | None = None,
     background: bool | None = None,
     *,
     accept_changed_outputs: bool | None = None,
-) -> Any:
+) -> Config:
     """Fit a torch `AlgorithmConfig` with the mixins and the check, and return it.
 
     The config's own algorithm, policy, Learner and callback classes stay in use. An option that is

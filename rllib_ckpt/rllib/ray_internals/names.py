@@ -1,12 +1,12 @@
 """The one table of Ray's private names that we use. A Ray that lacks one gets a clear error.
 
-Each key is a class below `ray.`, and a name with brackets is a method.
+Each key is a class or function below `ray.`, and a name with brackets is a method.
 """
 
 import functools
-import inspect
 import sys
 import types
+from typing import Any, cast
 
 import ray
 
@@ -46,6 +46,7 @@ FOR_TRAINING = {
         _gpu_loader_threads _learner_thread_in_queue""",
     "rllib.algorithms.impala.impala_learner._LearnerThread": "_in_queue _update_method",
     # The old stack
+    "rllib.algorithms.callbacks.make_multi_callbacks": "_callback_list",
     "rllib.evaluation.rollout_worker.RolloutWorker": "_build_policy_map()",
     "rllib.evaluation.sampler.SyncSampler": "_env_runner _env_runner_obj",
     "rllib.evaluation.env_runner_v2.EnvRunnerV2": "_active_episodes _batch_builders",
@@ -71,10 +72,15 @@ FOR_CHECKS = {
     "rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter": "_filters _init_new_filters()",
     "rllib.env.multi_agent_env.MultiAgentEnv": "_agent_ids",
     "rllib.env.vector.sync_vector_multi_agent_env.SyncVectorMultiAgentEnv": "_infos _observations",
+    "rllib.evaluation.rollout_worker.RolloutWorker": "_global_worker",
     "rllib.policy.policy_map.PolicyMap": "_policy_state_refs",
     "rllib.policy.torch_policy_v2.TorchPolicyV2": "_init_model_and_dist_class()",
     "rllib.utils.schedules.scheduler.Scheduler": "_curr_value",
 }
+if RAY >= (2, 57):
+    FOR_CHECKS["rllib.env.single_agent_env_runner.SingleAgentEnvRunner"] = (
+        "_env_runner_state_server"
+    )
 
 
 def require(table: dict[str, str] = FOR_TRAINING) -> None:
@@ -84,10 +90,12 @@ def require(table: dict[str, str] = FOR_TRAINING) -> None:
         if (module := sys.modules.get(f"ray.{home}")) is None:
             continue
         require_attribute(module, title)
-        cls = getattr(module, title)
+        owner = getattr(module, title)
+        bases = filter(compat.is_stock, getattr(owner, "__mro__", [owner]))
+        sources = [_names_in(base.__module__) for base in bases]
         for name in names.split():
-            if name not in mentioned_by(cls):
-                require_attribute(cls, name.removesuffix("()"))
+            if not any(name in each for each in sources):
+                require_attribute(owner, name.removesuffix("()"))
 
 
 def require_attribute(obj: object, name: str) -> None:
@@ -100,8 +108,9 @@ def require_attribute(obj: object, name: str) -> None:
 
 
 @functools.cache
-def mentioned_by(cls: type) -> frozenset[str]:
-    """The names in the code that Ray gave this class, and so its instances' attributes."""
-    members = [m for base in cls.__mro__ if compat.is_stock(base) for m in vars(base).values()]
-    functions = [inspect.unwrap(each) for each in members if isinstance(each, types.FunctionType)]
-    return frozenset(name for function in functions for name in function.__code__.co_names)
+def _names_in(module: str) -> set[str]:
+    """As Ray wrote it, whatever was patched since. No class tells its instances' attributes."""
+    codes = [cast(Any, sys.modules[module].__loader__).get_code(module)]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return {name for code in codes for name in code.co_names}
