@@ -12,16 +12,12 @@ from typing import Any
 
 import numpy as np
 import tree
-from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.core.rl_module.rl_module import RLModule
-from ray.rllib.policy.policy import Policy
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner, Policy, RLModule
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved

@@ -3,12 +3,12 @@
 import dataclasses
 from typing import Any, TypeVar
 
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.registry import get_trainable_cls
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import fit, options_of
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification.callback import VerifyCallback
 

@@ -5,8 +5,6 @@ The class does not travel in a config's dict, but the check's callback does. Tha
 
 import logging
 
-from ray.rllib.algorithms.algorithm import Algorithm
-
 from rllib_ckpt.rllib import building
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import fitted
@@ -14,6 +12,7 @@ from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.preparing import prepare
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")

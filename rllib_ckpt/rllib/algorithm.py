@@ -7,13 +7,8 @@ from functools import partial
 from typing import Any, Self
 
 from pyarrow.fs import FileSystem
-from ray.rllib.algorithms import Algorithm, AlgorithmConfig
-from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
-from ray.rllib.env.env_runner_group import EnvRunnerGroup
 from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import from_config
-from ray.rllib.utils.replay_buffers import ReplayBuffer
-from ray.rllib.utils.typing import StateDict
 from ray.tune import Checkpoint
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
@@ -28,6 +23,14 @@ from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.preparing import prepare
 from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_internals.tune_names import TuneName
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunnerGroup,
+    MultiRLModuleSpec,
+    ReplayBuffer,
+    StateDict,
+)
 from rllib_ckpt.rllib.stacks import new, stack_of
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage.files import NO_MSGPACK
@@ -54,11 +57,12 @@ class AlgorithmMixin(compat.AbstractMixin):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         later = cls.__mro__[cls.__mro__.index(AlgorithmMixin) + 1 :]
-        for base in (base for base in later if not compat.is_stock(base)):
-            for name in (name for name in _REPLACED if name in vars(base)):
+        for base in later:
+            hidden = [name for name in _REPLACED if name in vars(base)]
+            if hidden and not compat.is_stock(base):
                 raise UsageError(
-                    f"AlgorithmMixin would hide {base.__name__}.{name}. Put {base.__name__} before "
-                    "the mixin, or use `enable(config)`, which does."
+                    f"AlgorithmMixin would hide {base.__name__}.{hidden[0]}. Put {base.__name__} "
+                    "before the mixin, or use `enable(config)`, which does."
                 )
 
     def __init__(
@@ -70,9 +74,8 @@ class AlgorithmMixin(compat.AbstractMixin):
         if isinstance(config, AlgorithmConfig) and not isinstance(config, type(default)):
             config = config.to_dict()
         config = config.get_state() if isinstance(config, AlgorithmConfig) else dict(config or {})
-        config = (
-            default.from_state(config) if "class" in config else default.update_from_dict(config)
-        )
+        build = default.from_state if "class" in config else default.update_from_dict
+        config = build(config)
         fit(config)
         super().__init__(config, *args, **kwargs)
         prepare(self)
@@ -142,12 +145,13 @@ class AlgorithmMixin(compat.AbstractMixin):
         with contextlib.ExitStack() as reading:
             source, _ = reading.enter_context(layout.reading(path, filesystem))
             saved, config = layout.read_constructor(source)
-            if not (issubclass(cls, saved) or issubclass(saved := fitted(saved), cls)):
+            chosen = cls if issubclass(cls, saved) else fitted(saved)
+            if not issubclass(chosen, cls):
                 raise UsageError(f"{path} holds a {saved.__name__}, which is no {cls.__name__}.")
             if kwargs.get("policy_ids") is not None:
                 policies = config["policies"].items()
                 config["policies"] = {i: p for i, p in policies if i in kwargs["policy_ids"]}
-            algorithm = (cls if issubclass(cls, saved) else saved)(config=given or config)
+            algorithm = chosen(config=given or config)
             try:
                 # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
                 if layout.is_new_stack(source):
@@ -210,8 +214,8 @@ class AlgorithmMixin(compat.AbstractMixin):
         files = self._stdout_file, self._stderr_file
         self.stop()
         self.__dict__.clear()
-        extras = zip((TRIAL_INFO, STDOUT_FILE, STDERR_FILE), (info, *files), strict=True)
-        type(self).__init__(self, config={**new_config, **dict(extras)}, storage=storage)
+        tunes = zip((TRIAL_INFO, STDOUT_FILE, STDERR_FILE), (info, *files), strict=True)
+        type(self).__init__(self, config={**new_config, **dict(tunes)}, storage=storage)
         return True
 
     def cleanup(self) -> None:

@@ -5,8 +5,7 @@ RLlib has no hook after those, so it is done just before the first step, save, r
 
 from collections.abc import Callable
 
-from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.utils.typing import ResultDict
+from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
 
 
 def when_built(algorithm: Algorithm, action: Callable[[Algorithm], None]) -> None:

@@ -6,11 +6,10 @@ import logging
 from collections.abc import Iterator
 from typing import Literal
 
-from ray.rllib.algorithms import Algorithm
-
 from rllib_ckpt import schema
 from rllib_ckpt.errors import printable
 from rllib_ckpt.rllib.plans import Commit, RestoreRequest, SaveRequest
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.commit import Draft
 

@@ -8,10 +8,10 @@ import importlib
 import re
 from typing import Any
 
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.registry import get_policy_class
 
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm
 
 _MIXINS = {
     "Algorithm": ("algorithm", "AlgorithmMixin"),

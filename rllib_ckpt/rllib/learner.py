@@ -9,10 +9,8 @@ from typing import Any
 
 from pyarrow.fs import FileSystem
 from ray.rllib.core import COMPONENT_OPTIMIZER, COMPONENT_RL_MODULE
-from ray.rllib.core.learner.learner import Learner
 from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
-from ray.rllib.utils.typing import StateDict
 from torch.optim import Optimizer
 
 from rllib_ckpt import schema
@@ -22,6 +20,7 @@ from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.parts import connectors, modules, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins, versions
+from rllib_ckpt.rllib.ray_types import Learner, StateDict
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed

@@ -9,9 +9,8 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-from ray.rllib.algorithms.algorithm import Algorithm
-
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.names import PENDING

@@ -2,9 +2,7 @@
 
 import dataclasses
 
-from ray.rllib.algorithms import AlgorithmConfig
 from ray.rllib.algorithms.callbacks import make_multi_callbacks
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.utils import force_list
 
@@ -13,6 +11,7 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.ordering import sorted_dict
 from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig, RLlibCallback
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.names import KEY
 
@@ -71,7 +70,7 @@ def fit(config: AlgorithmConfig) -> None:
     buffer = getattr(config, "replay_buffer_config", None) or {}
     if "Episode" in (name := str(buffer.get("type"))):
         # The default buffer is the new stack's, which stock refuses here.
-        kind = "MultiAgent" + "Prioritized" * ("Prioritized" in name) + "ReplayBuffer"
+        kind = f"MultiAgent{'Prioritized' if 'Prioritized' in name else ''}ReplayBuffer"
         renamed = {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta"}
         settings = {renamed.get(key, key): value for key, value in buffer.items()}
         config["replay_buffer_config"] = {**settings, "type": kind}

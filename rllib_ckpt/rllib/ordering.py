@@ -7,11 +7,11 @@ decides which agent gets which random numbers, and the rows of a train batch.
 from collections.abc import Iterator
 from typing import Any
 
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import RLlibCallback
 
 
 class SortedSet(set[Any]):
@@ -33,7 +33,9 @@ class OrderedActorManager(FaultTolerantActorManager):
         results.result_or_errors = [result for _, result in pairs]
         return [ref for ref, _ in pairs], results
 
-    def foreach_actor_async_fetch_ready(self, func: Any, tag: Any = None, **kwargs: Any) -> Any:
+    def foreach_actor_async_fetch_ready(
+        self, func: Any, tag: str | None = None, **kwargs: Any
+    ) -> Any:
         if tag == "set_state":
             kwargs["timeout_seconds"] = None
         return super().foreach_actor_async_fetch_ready(func, tag, **kwargs)
@@ -62,7 +64,7 @@ class OrderedEpisode(MultiAgentEpisode):
         if joining:
             _ordered(self)
 
-    def concat_episode(self, other: Any) -> None:
+    def concat_episode(self, other: MultiAgentEpisode) -> None:
         super().concat_episode(other)
         _ordered(self)
 
@@ -74,7 +76,7 @@ class OrderedEpisode(MultiAgentEpisode):
 
 
 class OrderedEpisodes(RLlibCallback):
-    def on_episode_created(self, *, episode: Any, **kwargs: Any) -> None:
+    def on_episode_created(self, *, episode: MultiAgentEpisode, **kwargs: Any) -> None:
         if type(episode) is MultiAgentEpisode:
             _ordered(episode)
 
@@ -87,7 +89,7 @@ class OrderedReplay(compat.Mixin):
         return super().sample(*args, modules_to_sample=modules, **kwargs)
 
 
-def _ordered(episode: Any) -> Any:
+def _ordered(episode: MultiAgentEpisode) -> MultiAgentEpisode:
     episode.__class__ = OrderedEpisode
     episode.agent_episodes = sorted_dict(episode.agent_episodes)
     return episode

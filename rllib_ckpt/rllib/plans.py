@@ -4,9 +4,8 @@ import dataclasses
 from collections.abc import Callable, Collection
 from typing import Literal
 
-from ray.rllib.utils.typing import StateDict
-
 from rllib_ckpt import schema
+from rllib_ckpt.rllib.ray_types import StateDict
 
 Commit = Callable[[], object]
 

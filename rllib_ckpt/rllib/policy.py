@@ -5,9 +5,6 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from ray.rllib.policy.policy import Policy
-from ray.rllib.policy.sample_batch import SampleBatch
-from ray.rllib.utils.typing import StateDict
 from torch.optim import Optimizer
 
 from rllib_ckpt import schema
@@ -15,6 +12,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.parts import connectors, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins
+from rllib_ckpt.rllib.ray_types import Policy, SampleBatch, StateDict
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, is_sharing, pack, sharing_memory, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed

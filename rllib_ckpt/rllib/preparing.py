@@ -1,8 +1,5 @@
 """What a newly built Algorithm needs so that its run can be repeated and checked."""
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
-
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined
@@ -11,6 +8,7 @@ from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.ray_internals import compat, names, remote
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 
 

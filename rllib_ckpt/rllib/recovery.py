@@ -4,16 +4,13 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.env.env_runner_group import EnvRunnerGroup
-
 from rllib_ckpt.rllib.checkpointer import Owed, checkpointer_of
 from rllib_ckpt.rllib.components import in_flight, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.plans import RestorePlan
 from rllib_ckpt.rllib.preparing import prepare_runner
 from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, EnvRunnerGroup
 from rllib_ckpt.rllib.stacks import stack_of
 
 

@@ -17,9 +17,7 @@ import logging
 from collections.abc import Callable, Iterator
 
 import pyarrow.fs
-from ray.rllib.algorithms import Algorithm
 from ray.rllib.callbacks.utils import make_callback
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError
@@ -31,6 +29,7 @@ from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.parts.probe import ProbeError
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest
 from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import old, stack_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory

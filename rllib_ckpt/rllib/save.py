@@ -20,8 +20,6 @@ import gymnasium
 import numpy as np
 import ray
 import torch
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError
@@ -32,6 +30,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import SaveRequest
 from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote
+from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.convert import pack, sharing_memory
 from rllib_ckpt.state.rng import get_rngs, rngs_preserved

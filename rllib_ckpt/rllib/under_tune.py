@@ -5,12 +5,11 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from ray.rllib.algorithms.algorithm import Algorithm
-
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.components import attributes
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import MANIFEST

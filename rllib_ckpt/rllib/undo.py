@@ -4,13 +4,12 @@ import contextlib
 import logging
 from collections.abc import Iterator
 
-from ray.rllib.algorithms import Algorithm
-
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, buffers
 from rllib_ckpt.rllib.plans import RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import versions
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.rng import get_rngs, set_rngs

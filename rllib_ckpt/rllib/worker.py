@@ -4,14 +4,13 @@ from collections import deque
 from typing import Any
 
 from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
-from ray.rllib.policy.policy import PolicySpec
-from ray.rllib.policy.sample_batch import SampleBatch
 
 from rllib_ckpt.rllib import policy
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import SortedSet
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import PolicySpec, SampleBatch
 
 
 class SamplerOutputs:

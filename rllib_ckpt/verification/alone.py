@@ -3,14 +3,12 @@
 import copy
 import tempfile
 from pathlib import Path
-from typing import Any
-
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.policy.policy import Policy
+from typing import TypeAlias
 
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_internals import draining, pickling, remote, versions
+from rllib_ckpt.rllib.ray_types import Learner, Policy, RLModule
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import POLICY_STATE
 from rllib_ckpt.verification import obstacles, steps
@@ -22,8 +20,10 @@ from rllib_ckpt.verification.report import Report
 from rllib_ckpt.verification.sides import Side
 from rllib_ckpt.verification.twin import scrambled
 
+Part: TypeAlias = Policy | Learner | RLModule
 
-def check_alone(part: Any) -> Report:
+
+def check_alone(part: Part) -> Report:
     """We did not see `part` being built, so its twin is a second one."""
     report = Report(type(part).__name__)
     with rngs_preserved(), quiet():
@@ -34,7 +34,7 @@ def check_alone(part: Any) -> Report:
     return report
 
 
-def _check(part: Any, report: Report) -> None:
+def _check(part: Part, report: Report) -> None:
     def side_of(frozen: Frozen) -> Side:
         role = "learner" if isinstance(part, Learner) else "alone"
         return Side(**{role: thaw(frozen)}).as_one_process()
@@ -60,11 +60,11 @@ def _check(part: Any, report: Report) -> None:
         judge(original, twin, Trial(lambda: side_of(live), isolation), report)
 
 
-def _frozen(part: Any) -> Frozen:
+def _frozen(part: Part) -> Frozen:
     return freeze(part, [getattr(part, "_learner_thread_in_queue", None)])
 
 
-def _built_like(part: Any) -> Any:
+def _built_like(part: Part) -> Part:
     if isinstance(part, Policy):
         config = {**part.config, **getattr(part, "_ckpt_scalars", {}), "num_gpus": 0}
         return type(part)(part.observation_space, part.action_space, config)
@@ -83,14 +83,14 @@ def _built_like(part: Any) -> Any:
     return twin
 
 
-def _save(part: Any, folder: str) -> None:
+def _save(part: Part, folder: str) -> None:
     if isinstance(part, Policy):
         Path(folder, POLICY_STATE).write_bytes(pickling.dumps(part.get_state()))
     else:
         part.save_to_path(folder)
 
 
-def _restore(twin: Any, folder: str) -> None:
+def _restore(twin: Part, folder: str) -> None:
     if isinstance(twin, Policy):
         twin.set_state(pickling.loads(Path(folder, POLICY_STATE).read_bytes()))
     else:

@@ -2,13 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.policy.sample_batch import MultiAgentBatch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
 from rllib_ckpt.rllib.components import buffers
@@ -17,6 +15,7 @@ from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, probe
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_internals.shortages import is_of_memory
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Learner, MultiAgentBatch, Policy
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
@@ -24,7 +23,9 @@ from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import obstacles, playback
 from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.on_cpu import on_cpu
-from rllib_ckpt.verification.sides import Side
+from rllib_ckpt.verification.sides import Live, Side
+
+Results = dict[str, Any]  # of each stage, by name
 
 
 @dataclasses.dataclass
@@ -40,17 +41,18 @@ class Trial:
     """Gives every side the same inputs, which it takes from the first side that it runs."""
 
     def __init__(
-        self, another_copy: Callable[[], Side], isolation: Isolation, live: Any = None
+        self, another_copy: Callable[[], Side], isolation: Isolation, live: Live | None = None
     ) -> None:
         """`live` is the `Live` of an Algorithm, or None for a part that is checked alone."""
-        self.another_copy, self.isolation, self.live = another_copy, isolation, live
+        self.another_copy, self.isolation = another_copy, isolation
+        self.live: Any = live
         self.inputs: dict[str, Any] | None = None
         self.batches: Frozen | None = None
         self.samples: Frozen | None = None
         self.needs_episode = True
 
-    def run(self, side: Side) -> dict[str, Any]:
-        """The result of each stage, by name. This uses the side up."""
+    def run(self, side: Side) -> Results:
+        """This uses the side up."""
         if self.batches is None:
             self.batches = freeze(batches := _batches_of(side))
             # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
@@ -136,8 +138,8 @@ def _batches_of(side: Side) -> dict[str, Any]:
     return {policy_id: batch for policy_id, batch in found.items() if batch is not None}
 
 
-def _as_replayed(episodes: list[Any], config: Any) -> list[Any]:
-    buffer = (MultiAgentEpisodeReplayBuffer if config.is_multi_agent else EpisodeReplayBuffer)()
+def _as_replayed(episodes: list[Any], config: AlgorithmConfig) -> list[Any]:
+    buffer = MultiAgentEpisodeReplayBuffer() if config.is_multi_agent else EpisodeReplayBuffer()
     buffer.rng = np.random.default_rng(0)
     buffer.add(episodes)
     return buffer.sample(
@@ -175,12 +177,9 @@ def _learn(side: Side, **data: Any) -> dict[str, Any]:
 
 
 def _learn_policies(side: Side, batches: dict[str, Any], length: int | None) -> dict[str, Any]:
-    results = {}
+    results, trains = {}, getattr(side.runner, "is_policy_to_train", None)
     for policy_id, batch in batches.items():
-        policy, trains = (
-            side.policies()[policy_id],
-            getattr(side.runner, "is_policy_to_train", None),
-        )
+        policy = side.policies()[policy_id]
         if hasattr(policy, "_optimizers") and (trains is None or trains(policy_id, batch)):
             policy.callbacks = playback.Quiet()
             with _fragment_length(policy.config, length):
@@ -192,7 +191,7 @@ def _learn_policies(side: Side, batches: dict[str, Any], length: int | None) -> 
 
 
 @contextlib.contextmanager
-def _fragment_length(config: dict[str, Any], length: int | None) -> Any:
+def _fragment_length(config: dict[str, Any], length: int | None) -> Iterator[None]:
     """V-trace cuts a batch by this setting."""
     before = config["rollout_fragment_length"]
     config["rollout_fragment_length"] = length or before
@@ -210,7 +209,7 @@ def _weights(networks: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _coefficients(owner: Any) -> dict[str, Any]:
+def _coefficients(owner: Learner | Policy) -> dict[str, Any]:
     names = [
         row.name
         for row in learned_attributes.rows(owner)

@@ -6,12 +6,11 @@ import re
 import sys
 from typing import Any
 
-from ray.rllib.callbacks.callbacks import RLlibCallback
-
 from rllib_ckpt.errors import shortened
 from rllib_ckpt.rllib import adopting
 from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.check import check
 from rllib_ckpt.verification.report import CheckFailed, Report
@@ -42,11 +41,11 @@ class VerifyCallback(RLlibCallback):
         }
         Options(**self._ckpt_given)
 
-    def on_algorithm_init(self, *, algorithm: Any, **kwargs: Any) -> None:
+    def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
         adopting.adopt(algorithm)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
 
-    def on_episode_step(self, *, env_runner: Any = None, **kwargs: Any) -> None:
+    def on_episode_step(self, *, env_runner: EnvRunner | None = None, **kwargs: Any) -> None:
         super().on_episode_step(**kwargs, **({"env_runner": env_runner} if env_runner else {}))
         if env_runner and self._ckpt_steps_wanted and compat.is_new_stack(env_runner.config):
             self._ckpt_steps_wanted -= 1
@@ -58,20 +57,22 @@ class VerifyCallback(RLlibCallback):
         if worker := kwargs.get("worker"):  # the old stack has raw observations only between steps
             playback.remember(worker)
 
-    def on_train_result(self, *, algorithm: Any, result: dict[str, Any], **kwargs: Any) -> None:
+    def on_train_result(
+        self, *, algorithm: Algorithm, result: dict[str, Any], **kwargs: Any
+    ) -> None:
         every = self._options(algorithm).verify_every
         if every and (not self._ckpt_has_checked or algorithm.iteration % every == 0):
             self._ckpt_has_checked = True
             result[RESULT_KEY] = self._judge(algorithm, check(algorithm, with_buffers=False))
         super().on_train_result(algorithm=algorithm, result=result, **kwargs)
 
-    def _check_saved(self, algorithm: Any, folder: str) -> dict[str, Any] | None:
+    def _check_saved(self, algorithm: Algorithm, folder: str) -> dict[str, Any] | None:
         """Called with each checkpoint that a trial is about to hand to Tune."""
         if not self._options(algorithm).verify_every:
             return None
         return self._judge(algorithm, check(algorithm, with_buffers=False, saved=folder))
 
-    def _judge(self, algorithm: Any, report: Report) -> dict[str, Any]:
+    def _judge(self, algorithm: Algorithm, report: Report) -> dict[str, Any]:
         if not report.ok and self._options(algorithm).on_mismatch == "raise":
             raise CheckFailed(report)
         # Any other speaks only when it has something new to say. Numbers and addresses vary.
@@ -84,7 +85,7 @@ class VerifyCallback(RLlibCallback):
         self._ckpt_warned |= news
         return summary(report, algorithm.iteration)
 
-    def _options(self, algorithm: Any) -> Options:
+    def _options(self, algorithm: Algorithm) -> Options:
         declared = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
         options = options_of(algorithm.config)
         return dataclasses.replace(options, **{**declared, **getattr(self, "_ckpt_given", {})})

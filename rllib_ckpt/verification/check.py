@@ -6,7 +6,6 @@ import os
 import shutil
 import tempfile
 import time
-from typing import Any
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import adopting, building, save
@@ -15,6 +14,7 @@ from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.parts import connectors
 from rllib_ckpt.rllib.ray_internals import draining, names, remote
+from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
 from rllib_ckpt.rllib.stacks import old
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
@@ -30,7 +30,7 @@ from rllib_ckpt.verification.sides import Live, Side
 from rllib_ckpt.verification.twin import scrambled, twin_of
 
 
-def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Report:
+def check(algorithm: Algorithm, with_buffers: bool, saved: str | None = None) -> Report:
     """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one.
 
     What goes wrong in the check itself is in the report, and is not raised.
@@ -71,7 +71,7 @@ def check(algorithm: Any, with_buffers: bool, saved: str | None = None) -> Repor
 
 
 def _saves(
-    algorithm: Any, folder: str, with_buffers: bool, report: Report, used: list[str]
+    algorithm: Algorithm, folder: str, with_buffers: bool, report: Report, used: list[str]
 ) -> bool:
     pipelines = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
     pipelines += connectors.pipelines_of(algorithm.env_runner).values()
@@ -83,7 +83,7 @@ def _saves(
         return steps.saves(report, lambda: _save(algorithm, folder, with_buffers), made_from, used)
 
 
-def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
+def _save(algorithm: Algorithm, folder: str, with_buffers: bool) -> None:
     hidden = {} if with_buffers else buffers.of(algorithm)
     with contextlib.ExitStack() as stack:
         for name, buffer in hidden.items():
@@ -100,7 +100,7 @@ def _save(algorithm: Any, folder: str, with_buffers: bool) -> None:
 
 
 def _compare(
-    algorithm: Any, folder: str, with_buffers: bool, report: Report, used: list[str]
+    algorithm: Algorithm, folder: str, with_buffers: bool, report: Report, used: list[str]
 ) -> None:
     left_out = algorithm._ckpt.left_out if hasattr(algorithm, "_ckpt") else []
     for name, index in left_out:
@@ -135,7 +135,7 @@ def _samplers(built: as_built.AsBuilt | None, left_out: list[tuple[str, int]]) -
     return [index for index in built.runners if index and index not in missing]
 
 
-def _compare_buffers(name: str, live: Any, twin: Any) -> list[Difference]:
+def _compare_buffers(name: str, live: ReplayBuffer, twin: ReplayBuffer) -> list[Difference]:
     if len(live) != len(twin) or not len(live):
         return compare(len(live), len(twin), (name, "length"))
     return compare(buffers.comparable(live), buffers.comparable(twin), (name,))[:3]
@@ -148,7 +148,7 @@ def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:
             report.skipped.append(f"{policy_id}, as checkpoint_trainable_policies_only is on")
 
 
-def _keep(algorithm: Any, folder: str, report: Report) -> None:
+def _keep(algorithm: Algorithm, folder: str, report: Report) -> None:
     """Only the last failure stays, so that a run that goes on cannot fill the disk."""
     storage = algorithm._storage
     lasting = (
@@ -157,7 +157,8 @@ def _keep(algorithm: Any, folder: str, report: Report) -> None:
     report.kept = os.path.join(storage.trial_fs_path if lasting else algorithm.logdir, FAILED_CHECK)
     try:
         shutil.rmtree(report.kept, ignore_errors=True)
-        shutil.copytree(folder, report.kept) if os.path.isdir(folder) else os.makedirs(report.kept)
+        os.makedirs(folder, exist_ok=True)  # a failed save may have left none
+        shutil.copytree(folder, report.kept)
         with open(os.path.join(report.kept, "report.json"), "w") as file:
             file.write(report.to_json())
     except OSError as error:

@@ -6,15 +6,14 @@ A new process may draw others. The twin is a copy, and so has the live run's own
 import contextlib
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 from rllib_ckpt.rllib.copying.as_built import AsBuilt
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
+from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, RLModuleSpec
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, attributes, leaves
 from rllib_ckpt.verification import survey
@@ -103,8 +102,8 @@ def _draw_again(twin: Side, name: str) -> Frozen | None:
     looks_drawn = arrays_in([slot.value for slot in mine.values()])
     if not looks_drawn and not any(map(_DRAWING.fullmatch, isolation.names)):
         return None
-    builds = []
-    for seed in (1, 2) if twin.algorithm.config.seed is None else (1, 1):
+    builds, is_seeded = [], twin.algorithm.config.seed is not None
+    for seed in (1, 1 if is_seeded else 2):
         try:
             with isolation.entered(), on_cpu(), rngs_preserved(seed):
                 builds.append(_unsaved(_built_again(twin, name)))
@@ -118,14 +117,14 @@ def _draw_again(twin: Side, name: str) -> Frozen | None:
     return freeze(values)
 
 
-def _built_again(twin: Side, name: str) -> Any:
+def _built_again(twin: Side, name: str) -> RLModule | ModelV2:
     if twin.learner is not None:
         return RLModuleSpec.from_module(twin.networks()[name]).build()
     model, _ = thaw(freeze(twin.policies()[name]))._init_model_and_dist_class()
     return model
 
 
-def _unsaved(network: Any) -> survey.Survey:
+def _unsaved(network: object) -> survey.Survey:
     slots = survey.of_network(network)
     return {path: slot for path, slot in slots.items() if slot.kind is survey.Kind.UNSAVED}
 

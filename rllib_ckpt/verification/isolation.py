@@ -18,12 +18,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.copying.copies import LOCKS, Code, Frozen, freeze, thaw
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class, is_users_module, package_of
+from rllib_ckpt.rllib.ray_types import Algorithm, RLlibCallback
 from rllib_ckpt.verification import effects
 
 # Anything larger is taken for a data set, which is read and not written.
@@ -74,8 +73,8 @@ class Isolation:
 
     def __init__(self, code: Iterable[Code]) -> None:
         code = list(code)
-        own = [base for cls in code if isinstance(cls, type) for base in cls.__mro__]
-        self._packages = {package_of(cls) for cls in own if is_users_class(cls)}
+        bases = [base for cls in code if isinstance(cls, type) for base in cls.__mro__]
+        self._packages = {package_of(cls) for cls in bases if is_users_class(cls)}
         self._seen: set[int] = set()
         self._classes: list[type] = []
         # Each variable that the code may change, and its value's copy if that can change too.

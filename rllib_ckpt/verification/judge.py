@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, path_text
 from rllib_ckpt.state.weights import non_finite
 from rllib_ckpt.verification import drawn, obstacles, survey
-from rllib_ckpt.verification.behaviour import Failure, Trial
+from rllib_ckpt.verification.behaviour import Failure, Results, Trial
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.sides import Side
 from rllib_ckpt.verification.survey import Kind
@@ -92,7 +92,7 @@ def _compare_state(
 
 
 def _compare_behaviour(
-    expected: dict[str, Any], found: dict[str, Any], trial: Trial, report: Report
+    expected: Results, found: Results, trial: Trial, report: Report
 ) -> dict[str, list[Difference]]:
     changes = _changes(expected, found)
     for stage, result in found.items():
@@ -116,7 +116,7 @@ def _compare_behaviour(
     return changes
 
 
-def _changes(expected: dict[str, Any], found: dict[str, Any]) -> dict[str, list[Difference]]:
+def _changes(expected: Results, found: Results) -> dict[str, list[Difference]]:
     changes = {}
     for stage, result in expected.items():
         if isinstance(result, Failure):
@@ -128,7 +128,9 @@ def _changes(expected: dict[str, Any], found: dict[str, Any]) -> dict[str, list[
     return changes
 
 
-def _culprits(values: dict[Path, Any], suspects: Any, expected: Any, trial: Trial) -> list[Path]:
+def _culprits(
+    values: dict[Path, Any], suspects: Iterable[Path], expected: Results, trial: Trial
+) -> list[Path]:
     """The unsaved attributes whose restored value alone changes what the live side does."""
     found = []
     for path in [path for path in suspects if path[0] != "algorithm"][:_EXPERIMENTS]:
@@ -140,7 +142,7 @@ def _culprits(values: dict[Path, Any], suspects: Any, expected: Any, trial: Tria
     return found
 
 
-def _matter(paths: list[Path], expected: dict[str, Any], trial: Trial) -> bool:
+def _matter(paths: list[Path], expected: Results, trial: Trial) -> bool:
     """Whether other values in these attributes change what the live side does."""
     slots = survey.survey(side := trial.another_copy())
     drawn.disturb(drawn.arrays_in([slots[path].value for path in paths if path in slots]))

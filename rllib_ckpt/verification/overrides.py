@@ -8,10 +8,9 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 
-from ray.rllib.algorithms.algorithm import Algorithm
-
 from rllib_ckpt.rllib.copying.as_built import own_attributes
-from rllib_ckpt.rllib.ray_internals.origins import is_users_class
+from rllib_ckpt.rllib.ray_internals.origins import is_overridden
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.verification import effects
 
 _SAVING = ("save_checkpoint", "save_to_path", "get_state", "__getstate__")
@@ -20,7 +19,7 @@ _SAVING = ("save_checkpoint", "save_to_path", "get_state", "__getstate__")
 @contextlib.contextmanager
 def attributes_preserved(algorithm: Algorithm) -> Iterator[None]:
     """For the whole check, since the twin is compared with what the save left."""
-    if not _has_own_save(algorithm):
+    if not is_overridden(algorithm, *_SAVING):
         yield
         return
     fields = vars(algorithm)
@@ -38,9 +37,6 @@ def attributes_preserved(algorithm: Algorithm) -> Iterator[None]:
 
 def files_preserved(algorithm: Algorithm, folder: str) -> contextlib.AbstractContextManager[None]:
     """All but those in `folder`."""
-    return effects.discarded(folder) if _has_own_save(algorithm) else contextlib.nullcontext()
-
-
-def _has_own_save(algorithm: Algorithm) -> bool:
-    own = filter(is_users_class, type(algorithm).__mro__)
-    return any(name in vars(cls) for cls in own for name in _SAVING)
+    if is_overridden(algorithm, *_SAVING):
+        return effects.discarded(folder)
+    return contextlib.nullcontext()

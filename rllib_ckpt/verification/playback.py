@@ -11,7 +11,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers.vector import DictInfoToList
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.base_env import convert_to_base_env
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.multi_agent_env_runner import MultiAgentEnvRunner
@@ -22,6 +21,9 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
+
+Spaces = dict[str, Any]  # as a runner's `get_spaces` gives them
 
 STEPS = 8
 # Of those, the first are played exploring and then trained on, and the rest greedily.
@@ -29,24 +31,24 @@ EXPLORED = 5
 _NOT_OUTPUTS = ("eps_id", "unroll_id", "infos", "weights_seq_no")
 
 
-def remember(runner: Any) -> None:
+def remember(runner: EnvRunner) -> None:
     seen = vars(runner).setdefault("_ckpt_observations", deque(maxlen=STEPS))
     seen.extend(_current_if_known(runner)[:1])
 
 
-def recent(runner: Any) -> list[Any]:
+def recent(runner: EnvRunner) -> list[Any]:
     """Pairs of observation and info. Without the callback, only the envs' last step is known."""
     return [*vars(runner).get("_ckpt_observations", ()), *_current_if_known(runner)][-STEPS:]
 
 
-def _current_if_known(runner: Any) -> list[Any]:
+def _current_if_known(runner: EnvRunner) -> list[Any]:
     """A runner or vector env of the user's own keeps them elsewhere. Samples of the space serve."""
     with contextlib.suppress(Exception):
         return _current(runner)
     return []
 
 
-def _current(runner: Any) -> list[Any]:
+def _current(runner: EnvRunner) -> list[Any]:
     """What the envs returned last, before any connector changed it."""
     vector = envs.vector_of(runner)
     if hasattr(vector, "env_states"):
@@ -115,7 +117,9 @@ class Quiet(RLlibCallback):
             episode.id_ = "playback"
 
 
-def play(runner: Any, spaces: Any, steps: list[Any], explore: bool) -> tuple[dict[str, Any], Any]:
+def play(
+    runner: EnvRunner, spaces: Spaces, steps: list[Any], explore: bool
+) -> tuple[dict[str, Any], Any]:
     """What the runner computed and sent to the env, and the samples that it would train on."""
     for holder, name in envs.own_spaces(runner):
         setattr(holder, name, space := copy.deepcopy(getattr(holder, name)))  # it may be the run's
@@ -125,11 +129,19 @@ def play(runner: Any, spaces: Any, steps: list[Any], explore: bool) -> tuple[dic
     return _play_worker(runner, spaces, steps, explore)
 
 
-def _play_runner(runner: Any, spaces: Any, steps: list[Any], explore: bool) -> Any:
+def _env(is_multi_agent: bool, spaces: Spaces, steps: list[Any], explore: bool) -> _Playback:
+    if is_multi_agent:
+        return _MultiAgentPlayback(spaces["__env_single__"], steps, explore)
+    return _Playback(spaces["__env_single__"], steps, explore)
+
+
+def _play_runner(runner: EnvRunner, spaces: Spaces, steps: list[Any], explore: bool) -> Any:
     many = runner.config.is_multi_agent
-    env = (_MultiAgentPlayback if many else _Playback)(spaces["__env_single__"], steps, explore)
-    vector = (SyncVectorMultiAgentEnv if many else gym.vector.SyncVectorEnv)([lambda: env])
-    runner.env, runner.num_envs = vector if many else DictInfoToList(vector), 1
+    env, runner.num_envs = _env(many, spaces, steps, explore), 1
+    if many:
+        runner.env = SyncVectorMultiAgentEnv([lambda: env])
+    else:
+        runner.env = DictInfoToList(gym.vector.SyncVectorEnv([lambda: env]))
     runner._callbacks, runner._env_runner_state_server = [Quiet()], None
     runner.episodes_to_numpy = True
     for name in [name for name in vars(runner.config) if name.startswith("callbacks_on_")]:
@@ -149,9 +161,8 @@ def _play_runner(runner: Any, spaces: Any, steps: list[Any], explore: bool) -> A
     return copy.deepcopy({**(seen if many else seen["agent"]), "actions": env.actions}), episodes
 
 
-def _play_worker(worker: Any, spaces: Any, steps: list[Any], explore: bool) -> Any:
-    many = spaces.get("multi_agent", False)
-    env = (_MultiAgentPlayback if many else _Playback)(spaces["__env_single__"], steps, explore)
+def _play_worker(worker: EnvRunner, spaces: Spaces, steps: list[Any], explore: bool) -> Any:
+    env = _env(spaces.get("multi_agent", False), spaces, steps, explore)
     worker.callbacks = Quiet()
     for policy in worker.policy_map.values():
         policy.callbacks = worker.callbacks
@@ -174,7 +185,7 @@ def _play_worker(worker: Any, spaces: Any, steps: list[Any], explore: bool) -> A
     return copy.deepcopy({**seen, "actions": env.actions}), batches
 
 
-def env_spaces(runner: Any) -> dict[str, Any]:
+def env_spaces(runner: EnvRunner) -> dict[str, Any]:
     """The spaces of one env, which the old stack does not record."""
     if compat.is_new_stack(runner.config):
         return runner.get_spaces()

@@ -4,9 +4,7 @@ This runs the set-up code of the user's Learner, policies and callbacks again. I
 """
 
 import copy
-from typing import Any
 
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.evaluation import rollout_worker
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 
@@ -17,15 +15,15 @@ from rllib_ckpt.rllib.copying.as_built import (
     freeze_runner,
 )
 from rllib_ckpt.rllib.ray_internals import versions
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner
 from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.sides import Live, Side
-from rllib_ckpt.verification.twin import RESOURCES
+from rllib_ckpt.verification.twin import use_no_resources
 
 
 def rebuilt(live: Live, like: Side) -> AsBuilt:
     config = live.algorithm.config.copy(copy_frozen=False)
-    for name in RESOURCES:
-        config[name] = 0
+    use_no_resources(config)
     learner, runners = None, {}
     if like.learner is not None:
         with on_cpu():
@@ -44,7 +42,7 @@ def rebuilt(live: Live, like: Side) -> AsBuilt:
     return AsBuilt(freeze_algorithm(live.algorithm), learner, runners)
 
 
-def _new_runner(live: Live, like: Side, config: AlgorithmConfig) -> Any:
+def _new_runner(live: Live, like: Side, config: AlgorithmConfig) -> EnvRunner:
     runner = object.__new__(type(like.runner))
 
     def lend_env() -> None:  # the user's connector factories may read it
@@ -58,7 +56,7 @@ def _new_runner(live: Live, like: Side, config: AlgorithmConfig) -> Any:
     return runner
 
 
-def _new_worker(live: Live, like: Side, config: AlgorithmConfig) -> Any:
+def _new_worker(live: Live, like: Side, config: AlgorithmConfig) -> EnvRunner:
     specs = {i: copy.copy(spec) for i, spec in like.runner.policy_dict.items()}
     for spec in specs.values():  # each holds a whole config
         if isinstance(spec.config, AlgorithmConfig):

@@ -83,7 +83,7 @@ class Report:
 
     def _verdict(self) -> str:
         if count := len(self.differences):
-            return f"FAILED, {count} difference{'s' * (count > 1)}"
+            return f"FAILED, {count} {'difference' if count == 1 else 'differences'}"
         if self.complete:
             return "ok"
         return "ok so far, but NOT COMPLETE" if self.checked else "NOT CHECKED"

@@ -5,15 +5,20 @@ import dataclasses
 import functools
 from typing import Any
 
-from ray.rllib.core.rl_module.rl_module import RLModule
-from ray.rllib.policy.policy import Policy
-
 from rllib_ckpt.errors import Unavailable
 from rllib_ckpt.rllib.copying.as_built import freeze_learner, freeze_runner
 from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, thaw
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.parts import connectors, modules
 from rllib_ckpt.rllib.ray_internals import compat, remote
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    EnvRunner,
+    EnvRunnerGroup,
+    Learner,
+    Policy,
+    RLModule,
+)
 from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback
@@ -23,9 +28,9 @@ from rllib_ckpt.verification import playback
 class Side:
     """`learner` is None on the old stack, where the runner learns. Offline, `runner` may be."""
 
-    algorithm: Any = None
-    learner: Any = None
-    runner: Any = None
+    algorithm: Algorithm = None
+    learner: Learner = None
+    runner: EnvRunner = None
     alone: Any = None  # a Policy or an RLModule that is checked by itself
     # Of a twin: the unsaved attributes for which another build might draw other values.
     doubts: list[Path] = dataclasses.field(default_factory=list)
@@ -67,7 +72,7 @@ class Side:
 class Live:
     """The live Algorithm's Learner and one runner that samples, frozen at one moment."""
 
-    def __init__(self, algorithm: Any, choice: list[int] | None = None) -> None:
+    def __init__(self, algorithm: Algorithm, choice: list[int] | None = None) -> None:
         """`choice` has the worker indices of the remote runners that may be looked at."""
         self.algorithm = algorithm
         groups = remote.runner_groups(algorithm)
@@ -100,7 +105,7 @@ class Live:
             self._catch_up(runner, learner)
         return Side(self.algorithm, learner, runner).as_one_process()
 
-    def _catch_up(self, runner: Any, learner: Any) -> None:
+    def _catch_up(self, runner: EnvRunner, learner: Learner) -> None:
         """What RLlib's next sync would send. A runner that lags behind is no fault of a save."""
         weights = modules.get_all(learner.module, None, None, inference_only=True)
         if self.group_name == "train" and learner.config.is_multi_agent:
@@ -113,7 +118,7 @@ class Live:
                 getattr(runner, field).set_state(copy.deepcopy(central.get_state()))
 
 
-def _first_answer(group: Any, indices: list[int], with_runner: bool) -> tuple[int, Any]:
+def _first_answer(group: EnvRunnerGroup, indices: list[int], with_runner: bool) -> tuple[int, Any]:
     job = functools.partial(_look_around, with_runner=with_runner)
     for index in indices:
         answers = remote.on_runners(group, job, only=[index])
@@ -122,6 +127,6 @@ def _first_answer(group: Any, indices: list[int], with_runner: bool) -> tuple[in
     raise Unavailable("No EnvRunner answers. The next check tries again.")
 
 
-def _look_around(runner: Any, with_runner: bool) -> tuple[Frozen, Frozen | None]:
+def _look_around(runner: EnvRunner, with_runner: bool) -> tuple[Frozen, Frozen | None]:
     seen = freeze((playback.recent(runner), playback.env_spaces(runner)))
     return seen, freeze_runner(runner) if with_runner else None

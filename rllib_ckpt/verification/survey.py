@@ -10,13 +10,7 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.models.catalog import Catalog
-from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.models.modelv2 import ModelV2
-from ray.rllib.policy.policy import Policy
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.metrics import Metric
 
@@ -26,6 +20,17 @@ from rllib_ckpt.rllib.copying.copies import LOCKS
 from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, settings
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    ConnectorV2,
+    EnvRunner,
+    Learner,
+    ModelV2,
+    Policy,
+    RLModule,
+    RLModuleSpec,
+)
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, leaves
@@ -126,7 +131,7 @@ def lend_stand_ins(live: Survey, twin: Survey) -> None:
             vars(holders[id(slot.holder)])[slot.name] = slot.value
 
 
-def _algorithm(algorithm: Any) -> Iterator[tuple[Path, Slot]]:
+def _algorithm(algorithm: Algorithm) -> Iterator[tuple[Path, Slot]]:
     yield ("algorithm", "training_iteration"), Slot(algorithm.iteration)
     counts = {key: value for key, value in algorithm._counters.items() if value}
     saved = hasattr(algorithm, "_ckpt") or not compat.is_new_stack(algorithm.config)
@@ -139,12 +144,12 @@ def _algorithm(algorithm: Any) -> Iterator[tuple[Path, Slot]]:
         yield from _callbacks(algorithm, ("algorithm",))
 
 
-def _callbacks(holder: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+def _callbacks(holder: Algorithm | EnvRunner, path: Path) -> Iterator[tuple[Path, Slot]]:
     for callback in callbacks_of(holder):
         yield from _fields(callback, (*path, "callbacks", type(callback).__name__))
 
 
-def _learner(learner: Any) -> Iterator[tuple[Path, Slot]]:
+def _learner(learner: Learner) -> Iterator[tuple[Path, Slot]]:
     path = ("learner",)
     yield from _fields(learner, path)
     yield from _config(learner.config, path)
@@ -161,7 +166,7 @@ def _learner(learner: Any) -> Iterator[tuple[Path, Slot]]:
     yield from _pipeline(learner._learner_connector, (*path, "learner_connector"))
 
 
-def _ids_if_static(learner: Any) -> list[str]:
+def _ids_if_static(learner: Learner) -> list[str]:
     """A function that decides may need a batch."""
     return [] if callable(learner.config.policies_to_train) else list(learner.module.keys())
 
@@ -196,7 +201,7 @@ def _policies(side: Side) -> Iterator[tuple[Path, Slot]]:
             yield from _pipeline(getattr(policy, name), (*path, name))
 
 
-def _config(config: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+def _config(config: settings.Config, path: Path) -> Iterator[tuple[Path, Slot]]:
     """A curriculum may have written into it."""
     values = config if isinstance(config, dict) else vars(config)
     for name, value in settings.scalars(config).items():
@@ -204,11 +209,11 @@ def _config(config: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
             yield (*path, "config", name), Slot(value, Kind.UNSAVED, values, name)
 
 
-def of_network(network: Any) -> Survey:
+def of_network(network: object) -> Survey:
     return dict(_network(network, ()))
 
 
-def _network(network: Any, path: Path, fields: bool = True) -> Iterator[tuple[Path, Slot]]:
+def _network(network: object, path: Path, fields: bool = True) -> Iterator[tuple[Path, Slot]]:
     if not isinstance(network, torch.nn.Module):
         return
     for prefix, layer in network.named_modules():
@@ -225,7 +230,7 @@ def _network(network: Any, path: Path, fields: bool = True) -> Iterator[tuple[Pa
                     yield (*path, prefix + name), slot
 
 
-def _optimizer(optimizer: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+def _optimizer(optimizer: torch.optim.Optimizer, path: Path) -> Iterator[tuple[Path, Slot]]:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     index = {id(parameter): position for position, parameter in enumerate(parameters)}
     state = {
@@ -239,7 +244,7 @@ def _optimizer(optimizer: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
     yield from _fields(optimizer, path, plain)
 
 
-def _pipeline(pipeline: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
+def _pipeline(pipeline: ConnectorV2 | None, path: Path) -> Iterator[tuple[Path, Slot]]:
     seen: dict[str, int] = defaultdict(int)
     for connector in connectors.flat(pipeline):
         name = type(connector).__name__
@@ -256,7 +261,7 @@ def _pipeline(pipeline: Any, path: Path) -> Iterator[tuple[Path, Slot]]:
             yield from _fields(connector, here, own_attributes(connector))
 
 
-def _fields(obj: Any, path: Path, names: list[str] | None = None) -> Iterator[tuple[Path, Slot]]:
+def _fields(obj: object, path: Path, names: list[str] | None = None) -> Iterator[tuple[Path, Slot]]:
     if not hasattr(obj, "__dict__") or isinstance(obj, Absent):
         return
     rows = {row.name: row for row in learned_attributes.rows(obj)}

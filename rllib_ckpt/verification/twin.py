@@ -4,10 +4,8 @@ import contextlib
 import copy
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
@@ -18,9 +16,16 @@ from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.plans import RestoreRequest
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    LearnerGroup,
+    RLlibCallback,
+)
 from rllib_ckpt.verification.sides import Live, Side
 
-RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
+_RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
 
 
 def twin_of(live: Live, built: AsBuilt, with_buffers: bool) -> Side:
@@ -48,8 +53,12 @@ def scrambled(twin: Side, like: Side) -> Iterator[None]:
     for network in (*twin.networks().values(), *twin.acting().values(), *targets):
         tensors = network.state_dict().values() if isinstance(network, torch.nn.Module) else []
         for tensor in filter(torch.is_tensor, tensors):
-            if tensor.layout == torch.strided and not torch.nn.parameter.is_lazy(tensor):
-                tensor.uniform_(0.5, 1.0) if tensor.is_floating_point() else tensor.fill_(1)
+            if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
+                continue
+            if tensor.is_floating_point():
+                tensor.uniform_(0.5, 1.0)
+            else:
+                tensor.fill_(1)
     _match_scalers(twin, like)
     yield
     acting = twin.acting()
@@ -63,15 +72,15 @@ def scrambled(twin: Side, like: Side) -> Iterator[None]:
                 new.requires_grad_(old.requires_grad)
 
 
-def _shell(algorithm: Any, built: AsBuilt) -> Any:
-    config, callbacks, own = thaw(built.algorithm)
-    if set(own_attributes(algorithm)) - own.keys():  # set later, as at the end of an `__init__`
-        own = {**thaw(freeze_algorithm(algorithm))[2], **own}
-    _use_no_resources(config)
+def _shell(algorithm: Algorithm, built: AsBuilt) -> Algorithm:
+    config, callbacks, users = thaw(built.algorithm)
+    if set(own_attributes(algorithm)) - users.keys():  # set later, as at the end of an `__init__`
+        users = {**thaw(freeze_algorithm(algorithm))[2], **users}
+    use_no_resources(config)
     config["callbacks_on_checkpoint_loaded"] = None
     twin = object.__new__(type(algorithm))
     vars(twin).update(vars(algorithm))
-    vars(twin).update(own, config=config, _counters=defaultdict(int), _iteration=0, _storage=None)
+    vars(twin).update(users, config=config, _counters=defaultdict(int), _iteration=0, _storage=None)
     twin.metrics = MetricsLogger(root=True)
     twin.metrics.stats_cls_lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
     # `twin_of` fills in a group for the Learner and one for a runner. The rest stays out of reach.
@@ -85,7 +94,7 @@ def _shell(algorithm: Any, built: AsBuilt) -> Any:
     return twin
 
 
-def _learner_group(live: Any, twin: Side) -> Any:
+def _learner_group(live: LearnerGroup, twin: Side) -> LearnerGroup:
     group = copy.copy(live)
     group._is_shut_down = True  # or its destructor would end the live Learners
     group._learner, group._workers, group._worker_manager = twin.learner, None, None
@@ -93,17 +102,17 @@ def _learner_group(live: Any, twin: Side) -> Any:
     return group
 
 
-def _runner(built: AsBuilt, index: int) -> Any:
+def _runner(built: AsBuilt, index: int) -> EnvRunner:
     runner = thaw(built.runners[index])
     runner.make_env = Absent()
     # An old-stack policy that the restore adds would construct the user's callbacks.
     runner.config["callbacks_class"] = RLlibCallback
-    _use_no_resources(runner.config)
+    use_no_resources(runner.config)
     return runner
 
 
-def _use_no_resources(config: Any) -> None:
-    for name in RESOURCES:
+def use_no_resources(config: AlgorithmConfig) -> None:
+    for name in _RESOURCES:
         config[name] = 0
 
 

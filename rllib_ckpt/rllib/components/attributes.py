@@ -2,14 +2,12 @@
 
 import logging
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.callbacks.callbacks import RLlibCallback
-from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils import force_list
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import printable
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.state.attributes import declared, put, take
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 

@@ -10,8 +10,6 @@ from collections import defaultdict
 
 import gymnasium as gym
 import numpy as np
-from ray.rllib.algorithms import Algorithm, AlgorithmConfig
-from ray.rllib.utils.replay_buffers import ReplayBuffer
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
@@ -19,6 +17,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
 from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.tree import attributes, leaves

@@ -7,13 +7,13 @@ from typing import Any
 import gymnasium as gym
 import tree
 from gymnasium.utils import EzPickle
-from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.components.attributes import warn_unclaimed
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_internals import compat, pickling
+from rllib_ckpt.rllib.ray_types import EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.state.attributes import DECLARATION, declared, put, take

@@ -4,9 +4,6 @@ import sys
 from collections.abc import Iterable
 from functools import partial
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
-
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import envs
@@ -14,6 +11,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.plans import RestorePlan
 from rllib_ckpt.rllib.ray_internals import compat, pickling, remote, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs

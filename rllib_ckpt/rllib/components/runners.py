@@ -4,8 +4,6 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 import torch
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
@@ -13,6 +11,7 @@ from rllib_ckpt.rllib.components import attributes, envs, in_flight
 from rllib_ckpt.rllib.parts import mapping
 from rllib_ckpt.rllib.plans import Commit, RestorePlan, SaveRequest
 from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Held
 from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed

@@ -5,20 +5,19 @@ So a check needs none of the user's set-up code, and its twin has all that this 
 
 import dataclasses
 import functools
+import itertools
 import types
 import warnings
 from collections.abc import Iterable
 
 import torch
-from ray.rllib.algorithms.algorithm import Algorithm
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.env.env_runner import EnvRunner
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_internals import compat, remote, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
 from rllib_ckpt.state.rng import rngs_preserved
 
 # What a runner has for sampling and not for acting.
@@ -70,9 +69,9 @@ def of(algorithm: Algorithm) -> AsBuilt | None:
 
 
 def freeze_algorithm(algorithm: Algorithm) -> Frozen:
-    own = {name: vars(algorithm)[name] for name in own_attributes(algorithm)}
+    users = {name: vars(algorithm)[name] for name in own_attributes(algorithm)}
     groups = [algorithm.learner_group, *remote.runner_groups(algorithm).values()]
-    return _freeze((algorithm.config, algorithm.callbacks, own), groups, [])
+    return _freeze((algorithm.config, algorithm.callbacks, users), groups, [])
 
 
 def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
@@ -84,8 +83,7 @@ def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
     without = [*(getattr(runner, name, None) for name in _SAMPLING), *envs.sub_envs(runner)]
     for name in _EPISODES:
         held = getattr(runner, name, [])
-        for chunks in held.values() if isinstance(held, dict) else [held]:
-            without += chunks
+        without += itertools.chain(*held.values()) if isinstance(held, dict) else held
     networks = list(modules.of(runner).values())
     for policy in getattr(runner, "policy_map", {}).values():
         loaded = [batch for stack in getattr(policy, "_loaded_batches", ()) for batch in stack]

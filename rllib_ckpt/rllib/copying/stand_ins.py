@@ -10,10 +10,10 @@ from contextvars import ContextVar
 
 import ray
 import torch
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.util.metrics import Metric
 
 from rllib_ckpt.rllib.ray_internals.origins import package_of
+from rllib_ckpt.rllib.ray_types import Algorithm
 
 _HANDLES = (
     *(io.IOBase, logging.Logger, logging.Handler, torch.Stream, torch.Event, weakref.finalize),

@@ -5,16 +5,13 @@ from typing import Literal
 
 from ray.rllib.connectors.agent.synced_filter import SyncedFilterAgentConnector
 from ray.rllib.connectors.connector import ConnectorPipeline
-from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.util import restore_connectors_for_policy
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.policy.policy import Policy
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib.plans import Commit
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import ConnectorV2, EnvRunner, Policy, StateDict
 from rllib_ckpt.state import attributes
 
 Pipeline = Literal["env_to_module_connector", "module_to_env_connector"]

@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ray.rllib.core.learner.learner import Learner
-
 from rllib_ckpt.rllib.ray_internals import compat, names, versions
+from rllib_ckpt.rllib.ray_types import Learner
 from rllib_ckpt.schema import Attributes, Settings
 from rllib_ckpt.state import attributes
 

@@ -2,12 +2,10 @@
 
 from collections.abc import Callable
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
-
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.ray_internals import pickling
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 
 
 def of_function(function: Callable[..., str]) -> schema.Mapping:

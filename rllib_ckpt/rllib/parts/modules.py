@@ -4,14 +4,11 @@ import copy
 from collections.abc import Iterable
 
 import torch
-from ray.rllib.core.learner.learner import Learner
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
-from ray.rllib.core.rl_module.rl_module import RLModule
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLModule, StateDict
 from rllib_ckpt.state.convert import copy_of, pack
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import (

@@ -15,15 +15,12 @@ import numpy as np
 import torch
 import tree
 import xxhash
-from ray.rllib.core.rl_module.rl_module import RLModule
-from ray.rllib.models.modelv2 import ModelV2
-from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.spaces.space_utils import batch as stacked
-from ray.rllib.utils.typing import StateDict
 from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.plans import SaveRequest
+from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.convert import to_array, to_torch
@@ -65,7 +62,9 @@ def record(network: object, batch: StateDict | None, digest: bool = False) -> Pr
     """
     if not isinstance(network, torch.nn.Module):
         return None
-    for real in (True, False) if batch else (False,):
+    for real in (True, False):
+        if real and not batch:
+            continue
         try:
             with rngs_preserved(seed=0):  # an initial state may be drawn, as DreamerV3's is
                 inputs = _real_inputs(network, batch) if real else _sampled_inputs(network)
@@ -259,16 +258,16 @@ def _untouched(network: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in network.modules()]
     tensors = [
         (value, value.detach().clone())
-        for _, own, buffers in fields
-        for value in (*own.values(), *buffers.values())
+        for _, plain, buffers in fields
+        for value in (*plain.values(), *buffers.values())
         if torch.is_tensor(value) and value.is_leaf and not value.is_inference()
     ]
     try:
         yield
     finally:
-        for module, own, buffers in fields:
+        for module, plain, buffers in fields:
             vars(module).clear()
-            vars(module).update(own)
+            vars(module).update(plain)
             for name, value in buffers.items():
                 module._buffers[name] = value
         for module, training in modes:

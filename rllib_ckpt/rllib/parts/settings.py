@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
-from ray.rllib.algorithms import AlgorithmConfig
 
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
 from rllib_ckpt.state.tree import PLAIN
 from rllib_ckpt.storage.names import KEY

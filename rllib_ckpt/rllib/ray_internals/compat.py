@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ray._private.utils import estimate_available_memory
-from ray.rllib.algorithms import Algorithm, AlgorithmConfig
 from ray.train._internal.session import _TrainingResult as TrainingResult  # noqa: F401
 
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.state.rng import rngs_preserved
 
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.

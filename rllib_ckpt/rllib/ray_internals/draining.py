@@ -5,10 +5,9 @@ import sys
 import threading
 import time
 
-from ray.rllib.algorithms import Algorithm
-
 from rllib_ckpt.errors import Unavailable
 from rllib_ckpt.rllib.ray_internals import compat, remote, versions
+from rllib_ckpt.rllib.ray_types import Algorithm
 
 
 def drain(algorithm: Algorithm) -> None:

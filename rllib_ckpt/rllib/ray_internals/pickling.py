@@ -45,27 +45,29 @@ class Unpickler(pickle.Unpickler):
         return super().load()
 
 
-def dumps(obj: Any, outside: dict[str, Any] | None = None) -> bytes:
+def dumps(obj: object, outside: dict[str, Any] | None = None) -> bytes:
     """Objects in `outside` are stored by name, and `loads` is given their counterparts."""
     names = {id(value): name for name, value in (outside or {}).items() if value is not None}
 
     class Naming(Pickler):
-        def persistent_id(self, obj: Any) -> str | None:
+        def persistent_id(self, obj: object) -> str | None:
             return names.get(id(obj))
 
-    (Naming if names else Pickler)(file := io.BytesIO()).dump(obj)
+    file = io.BytesIO()
+    pickler = Naming(file) if names else Pickler(file)  # asking about each object is slow
+    pickler.dump(obj)
     return file.getvalue()
 
 
 def loads(data: bytes, outside: dict[str, Any] | None = None) -> Any:
     class Resolving(Unpickler):
-        def persistent_load(self, name: Any) -> Any:
+        def persistent_load(self, name: str) -> object:
             return (outside or {})[name]
 
     return Resolving(io.BytesIO(data)).load()
 
 
-def write(sink: Sink, name: str, obj: Any) -> None:
+def write(sink: Sink, name: str, obj: object) -> None:
     with sink.open(name) as stream:
         try:
             Pickler(stream).dump(obj)

@@ -11,14 +11,17 @@ from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
-from ray.rllib.algorithms import Algorithm, AlgorithmConfig
-from ray.rllib.core.learner.learner_group import LearnerGroup
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.env.env_runner_group import EnvRunnerGroup
 
 from rllib_ckpt.errors import CheckpointError, Unavailable
 from rllib_ckpt.rllib.ray_internals import compat, pickling
 from rllib_ckpt.rllib.ray_internals.shortages import shortage_in
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    EnvRunnerGroup,
+    LearnerGroup,
+)
 
 logger = logging.getLogger("rllib_ckpt")
 

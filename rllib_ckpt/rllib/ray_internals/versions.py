@@ -4,13 +4,16 @@ from collections.abc import Iterable
 
 import ray
 import tree
-from ray.rllib.algorithms import Algorithm, AlgorithmConfig
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.policy.sample_batch import MultiAgentBatch
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt.rllib.ray_internals import compat, remote
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    Learner,
+    MultiAgentBatch,
+    StateDict,
+)
 
 RAY = tuple(map(int, ray.__version__.split(".")[:2]))
 # Where a new-stack runner holds its episodes under way.
@@ -74,4 +77,5 @@ def shut_down(learner: Learner) -> None:
         thread.request_stop()
     elif thread:
         thread.stopped, queue = True, thread._in_queue
-        (queue.add if hasattr(queue, "add") else queue.append)(MultiAgentBatch({}, 0))  # wakes it
+        wake = queue.add if hasattr(queue, "add") else queue.append
+        wake(MultiAgentBatch({}, 0))

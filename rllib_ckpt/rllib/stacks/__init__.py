@@ -1,9 +1,7 @@
 """RLlib's two API stacks. Each is a module that has what `base.Stack` lists."""
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
-
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import base, new, old
 
 

@@ -3,12 +3,9 @@
 from collections.abc import Callable
 from typing import Any, Literal, Protocol
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.utils.typing import StateDict
-
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage.files import Sink, Source
 

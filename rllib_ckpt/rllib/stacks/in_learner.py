@@ -7,9 +7,6 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import ray
-from ray.rllib.core.learner.learner import Learner
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import layout
@@ -18,6 +15,7 @@ from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.parts import modules, probe
 from rllib_ckpt.rllib.plans import SaveRequest
 from rllib_ckpt.rllib.ray_internals import origins, pickling, remote, versions
+from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Held
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory

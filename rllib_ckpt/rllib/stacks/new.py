@@ -8,12 +8,7 @@ from functools import partial
 from typing import Literal
 
 import ray
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.core.learner.learner_group import LearnerGroup
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
-from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, printable
@@ -23,6 +18,7 @@ from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.parts import connectors, mapping, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, LearnerGroup, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.rllib.stacks import new_runners as runners
 from rllib_ckpt.rllib.stacks.base import Held

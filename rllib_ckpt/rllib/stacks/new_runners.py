@@ -2,16 +2,14 @@
 
 from typing import Any
 
-from ray.rllib.core.rl_module.rl_module import RLModule, RLModuleSpec
-from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import connectors, mapping, modules, settings
 from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
+from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Held, Holders
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import pack

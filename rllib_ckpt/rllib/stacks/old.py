@@ -5,11 +5,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
-from ray.rllib.algorithms import Algorithm
-from ray.rllib.env.env_runner import EnvRunner
-from ray.rllib.policy.policy import Policy
-from ray.rllib.utils.typing import StateDict
-
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
 from rllib_ckpt.rllib import layout, policy
@@ -17,6 +12,7 @@ from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.parts import connectors, probe, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import draining, origins, remote
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
 from rllib_ckpt.rllib.stacks import old_runners as runners
 from rllib_ckpt.rllib.stacks.base import Held
 from rllib_ckpt.state.compare import Difference

@@ -3,13 +3,11 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ray.rllib.env.env_runner import EnvRunner
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
-from ray.rllib.policy.policy import PolicySpec
-from ray.rllib.utils.typing import StateDict
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE
+from rllib_ckpt.rllib.ray_types import EnvRunner, PolicySpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Held, Holders
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state.convert import copy_of
