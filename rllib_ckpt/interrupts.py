@@ -1,7 +1,7 @@
 """Holding back Ctrl-C, and any other signal with a Python handler, during a save or a restore.
 
 A handler may raise between any two instructions, also in the code that cleans up. So it runs only
-where the work can stop cleanly: at a call of `deliver`, or at the end.
+where the work can stop cleanly: at the end, or at a call of `stop_if_asked`.
 """
 
 import contextlib
@@ -27,8 +27,8 @@ _holder: int | None = None  # the process, so that a fork in the meantime holds 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     global _holder
-    if _holder == os.getpid() or threading.current_thread() is not threading.main_thread():
-        yield  # Python runs handlers in the main thread only
+    if _holder == os.getpid() or not _is_main_thread():
+        yield
         return
     try:
         for number in _SIGNALS:
@@ -42,18 +42,29 @@ def held() -> Iterator[None]:
         for number, handler in _handlers.items():
             if signal.getsignal(number) is _receive:
                 signal.signal(number, handler)
-        deliver()
+        _deliver()
 
 
-def deliver() -> None:
-    """Run the handlers of the signals that were held back. That of Ctrl-C raises."""
-    if _arrivals and threading.current_thread() is threading.main_thread():
+def stop_if_asked() -> None:
+    """Raises for a Ctrl-C that is held back. A handler of the user's waits, since it may save."""
+    is_default = _handlers.get(signal.SIGINT) is signal.default_int_handler
+    if is_default and _is_main_thread() and _arrivals.pop(signal.SIGINT, None):
+        raise KeyboardInterrupt
+
+
+def _is_main_thread() -> bool:
+    """Python runs handlers in no other."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def _deliver() -> None:
+    if _arrivals:
         number = next(iter(_arrivals))
         del _arrivals[number]
         try:
             _handlers[number](number, None)
         finally:
-            deliver()
+            _deliver()
 
 
 def _receive(number: int, frame: FrameType | None) -> None:

@@ -22,7 +22,7 @@ from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins, versions
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
 from rllib_ckpt.state import attributes, optimizers
-from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory, to_torch
+from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.weights import Leftovers
 from rllib_ckpt.storage.names import KEY
@@ -92,8 +92,7 @@ class LearnerMixin(compat.Mixin):
     def get_state(
         self, components: Names = None, *, not_components: Names = None, **kwargs: Any
     ) -> StateDict:
-        is_private = is_sharing() and not origins.is_overridden(self, "get_state")
-        with between_updates(self), sharing_memory(is_private):
+        with between_updates(self), origins.hidden_from_overrides(self, "get_state"):
             others = [*force_list(not_components), COMPONENT_RL_MODULE]
             state = super().get_state(components, not_components=others, **kwargs)
             # Every weight sync comes through here, and asks for the modules alone.

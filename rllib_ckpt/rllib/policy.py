@@ -14,7 +14,7 @@ from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins
 from rllib_ckpt.rllib.ray_types import Policy, SampleBatch, StateDict
 from rllib_ckpt.state import attributes, optimizers
-from rllib_ckpt.state.convert import copy_of, is_sharing, pack, sharing_memory, to_torch
+from rllib_ckpt.state.convert import copy_of, is_sharing, pack, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.weights import (
     Leftovers,
@@ -83,8 +83,7 @@ class PolicyMixin(compat.Mixin):
             load_weights(self.model, narrowed)
 
     def get_state(self) -> StateDict:
-        is_private = is_sharing() and not origins.is_overridden(self, "get_state")
-        with self._lock, sharing_memory(is_private):
+        with self._lock, origins.hidden_from_overrides(self, "get_state", "get_weights"):
             with _optimizers_hidden(self):
                 state = super().get_state()
             plain = {key: state.pop(key) for key in _AS_THEY_ARE if key in state}

@@ -112,7 +112,7 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
         install_buffers = buffers.prepare(algorithm, plan)
         has_networks = stack.NETWORKS in state
         if under_way.undo is None and plan.purpose == "resume":
-            interrupts.deliver()
+            interrupts.stop_if_asked()
             undo.hold(algorithm, under_way)
 
         for commit in commits:
@@ -200,10 +200,9 @@ def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> Non
     """Note whose run this now is, and say in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
     if extras:  # a run built from a checkpoint's config is the run that began with the first one
-        for key in (
-            extras["settings"]["given"].keys() & settings.MULTI_AGENT
-        ) - plan.changed.keys():
-            checkpointer.initial_settings[key] = extras["settings"]["given"][key]
+        initial = extras["settings"]["given"]
+        for key in (initial.keys() & settings.MULTI_AGENT) - plan.changed.keys():
+            checkpointer.initial_settings[key] = initial[key]
     if plan.changed:
         found = [d for key, (then, now) in plan.changed.items() for d in compare(then, now, (key,))]
         listing = ", ".join(f"{d.path} ({d.expected} -> {d.found})" for d in found)

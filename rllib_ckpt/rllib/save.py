@@ -106,9 +106,9 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
     request = checkpointer.activity
     if not isinstance(request, SaveRequest):
         request = _request(algorithm, "memory")
-    is_private = request.purpose in ("disk", "check")
-    is_private = is_private and not origins.is_overridden(algorithm, "get_state", "__getstate__")
-    with interrupts.held(), rngs_preserved(), sharing_memory(is_private):
+    is_seen = origins.is_overridden(algorithm, "get_state", "__getstate__")
+    is_written = request.purpose in ("disk", "check")
+    with interrupts.held(), rngs_preserved(), sharing_memory(is_written and not is_seen):
         draining.drain(algorithm)
         with compat.all_policies_loaded(algorithm.env_runner):
             state = get_stock_state()

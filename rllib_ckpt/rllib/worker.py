@@ -9,7 +9,7 @@ from rllib_ckpt.rllib import policy
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import SortedSet
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals import compat, origins
 from rllib_ckpt.rllib.ray_types import PolicySpec, SampleBatch
 
 
@@ -55,7 +55,8 @@ class WorkerMixin(compat.Mixin):
     def get_state(self) -> dict[str, Any]:
         self._ckpt_saving = True
         try:
-            return super().get_state()
+            with origins.hidden_from_overrides(self, "get_state"):
+                return super().get_state()
         finally:
             self._ckpt_saving = False
 

@@ -42,7 +42,7 @@ class BackgroundWriter:
     def join(self) -> None:
         with interrupts.held():
             while self._done and not self._done.wait(0.05):
-                interrupts.deliver()
+                interrupts.stop_if_asked()
 
     def wait(self) -> None:
         """Wait for a write under way, and raise its error, once."""

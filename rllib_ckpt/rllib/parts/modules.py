@@ -9,6 +9,7 @@ from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLModule, StateDict
+from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, pack
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import (
@@ -102,7 +103,8 @@ def _users_state(module: RLModule, *args: object, **kwargs: object) -> StateDict
         return copy.deepcopy(module.get_state(*args, **kwargs))
     finally:
         for network, weights in zip(networks, before, strict=True):
-            load_weights(network, weights)
+            if compare(weights, dict(network.state_dict())):
+                load_weights(network, weights)
 
 
 def _expected(module: RLModule) -> StateDict:

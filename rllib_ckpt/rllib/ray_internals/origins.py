@@ -3,9 +3,11 @@
 import functools
 import sys
 import sysconfig
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.state.convert import is_sharing, sharing_memory
 
 _OURS = __name__.partition(".")[0]
 
@@ -25,6 +27,11 @@ def is_overridden(obj: object, *names: str) -> bool:
     """Whether the user's code has a part in these methods, before a mixin or after it."""
     found = [vars(each).get(name) for each in (obj, *type(obj).__mro__[:-1]) for name in names]
     return any(package_of(method) not in ("ray", _OURS) for method in found if method)
+
+
+def hidden_from_overrides(obj: object, *names: str) -> AbstractContextManager[None]:
+    """For taking a state, which the user's own methods may edit: they get no live memory."""
+    return sharing_memory(is_sharing() and not is_overridden(obj, *names))
 
 
 @functools.cache

@@ -1,0 +1,19 @@
+# What `__init__.py` imports on first use, for type checkers.
+from rllib_ckpt.api.diff import diff as diff
+from rllib_ckpt.api.enable import enable as enable
+from rllib_ckpt.api.load_algorithm import load_algorithm as load_algorithm
+from rllib_ckpt.api.tune import TuneCallback as TuneCallback
+from rllib_ckpt.api.verify import verify as verify
+from rllib_ckpt.errors import CheckpointError as CheckpointError
+from rllib_ckpt.reading.load import load as load
+from rllib_ckpt.rllib.algorithm import AlgorithmMixin as AlgorithmMixin
+from rllib_ckpt.rllib.learner import LearnerMixin as LearnerMixin
+from rllib_ckpt.rllib.policy import PolicyMixin as PolicyMixin
+from rllib_ckpt.serving.policy import load_policy as load_policy
+from rllib_ckpt.state.convert import to_torch as to_torch
+from rllib_ckpt.state.devices import to_device as to_device
+from rllib_ckpt.verification.callback import VerifyCallback as VerifyCallback
+from rllib_ckpt.verification.report import Report as Report
+
+class PPO(AlgorithmMixin): ...
+class DQN(AlgorithmMixin): ...
