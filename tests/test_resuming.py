@@ -16,6 +16,7 @@ from ray.rllib.algorithms.ppo import PPO
 import rllib_ckpt as rc
 from rllib_ckpt.rllib import compat
 from tests.configs import OFFLINE, STACKS, learner_of, same, tiny, weights_of, with_data
+from tests.pickled_names import assert_names_are_pinned
 
 ASYNCHRONOUS = ("APPO", "IMPALA")
 NEW_STACK_ONLY = ("TQC", "IQL", "DreamerV3")
@@ -88,6 +89,7 @@ def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said
     report = rc.verify(algorithm)
     assert report.ok and {"state", "forward", "update"} <= set(report.checked), report
     algorithm.save(path := tmp_path / "checkpoint")
+    assert_names_are_pinned(path)
     saved = weights_of(algorithm)
     if name in OFFLINE + ASYNCHRONOUS:
         assert any("will not be bit-identical" in message for message in said())

@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import rllib_ckpt as rc
 from rllib_ckpt.cli.pbt import Scheduler
 from tests.configs import STACKS, optimizer_of, runner_weights, same, tiny, weights_of
+from tests.pickled_names import assert_names_are_pinned
 from tests.verification import faults
 from tests.verification.test_verdicts import Generating
 
@@ -80,6 +81,7 @@ def test_max_failures_goes_on_exactly(build, stack, tmp_path, capsys):
     assert trial["ok"] and saved == [1, 2, 3, 4] and "Checkpoint checks" in capsys.readouterr().out
     assert "checkpoint_check/ok" in result.metrics_dataframe
     assert len(rc.verify(result.path).checkpoints) == 5  # none was written over
+    assert_names_are_pinned(tmp_path)
 
 
 def run_experiment(stack, folder):
@@ -153,6 +155,7 @@ def test_pbt_exploits_the_weights_and_explores_the_lr(cluster, stack, reuse, tmp
     assert len(loaded["acting"]) == 2
     assert all(torch.equal(v, donor["weights"][k]) for w in loaded["acting"] for k, v in w.items())
     assert loaded["lrs"][0] == exploiter["lr"] == 0.125
+    assert_names_are_pinned(tmp_path)
 
 
 class ExploitedWhileSaving(tune.Trainable):
@@ -218,6 +221,7 @@ def test_a_bad_checkpoint_fails_its_trial_and_a_good_one_stays(cluster, tmp_path
     assert not summary["ok"] and "learner/penalty" in trial["checks"][-1]["first_difference"]
     assert rc.verify(tmp_path).newest_good == [result.checkpoint.path]
     assert (Path(result.path) / "failed_check" / "report.json").exists()
+    assert_names_are_pinned(tmp_path)
 
 
 @slow

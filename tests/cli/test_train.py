@@ -13,6 +13,7 @@ from click.testing import CliRunner
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import configuring, main, runfile
+from tests.pickled_names import assert_names_are_pinned
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 TINY = """\
@@ -154,6 +155,7 @@ def test_a_shipped_config_trains(cluster, file, tmp_path):
     code, text = run("train", file, "--verbose", "--iterations", iterations, "--output", tmp_path)
     assert code == 0 and "check ok" in text, text
     assert run("verify", tmp_path)[0] == 0
+    assert_names_are_pinned(tmp_path)
 
 
 def test_ctrl_c_saves_and_nothing_else_is_printed(tmp_path):
