@@ -263,5 +263,17 @@ def runner_weights(runner):
     return _weights(dict(runner.module.items()) if many else {"default_policy": runner.module})
 
 
+def acts_like(policy, algorithm):
+    """Whether a loaded policy takes the greedy actions of the live network, which has "box"."""
+    obs = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
+    if algorithm.learner_group is None:
+        logits, _ = algorithm.get_policy().model({"obs": torch.tensor(obs)})
+    else:
+        outputs = algorithm.get_module().forward_inference({"obs": torch.tensor(obs)})
+        logits = outputs["action_dist_inputs"]
+    torques = 2 * logits[:, :1].detach().clamp(-1, 1)  # the means, in Pendulum's range
+    return np.allclose(policy.act_batch(obs), torques, rtol=0, atol=1e-6)
+
+
 def same(a, b):
     return a.keys() == b.keys() and all(torch.equal(a[key], b[key]) for key in a)

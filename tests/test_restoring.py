@@ -34,11 +34,14 @@ def filter_count(runner):
 
 
 def coefficients(algorithm):
-    owner = learner_of(algorithm)
+    def of_learner(learner):
+        entropy = learner.entropy_coeff_schedulers_per_module["default_policy"].get_current_value()
+        return learner.curr_kl_coeffs_per_module["default_policy"].item(), entropy.item()
+
     if algorithm.learner_group is None:
-        return owner.kl_coeff, owner.entropy_coeff, owner.cur_lr, owner.num_grad_updates
-    entropy = owner.entropy_coeff_schedulers_per_module["default_policy"].get_current_value()
-    return owner.curr_kl_coeffs_per_module["default_policy"].item(), entropy.item()
+        policy = algorithm.get_policy()
+        return policy.kl_coeff, policy.entropy_coeff, policy.cur_lr, policy.num_grad_updates
+    return next(iter(algorithm.learner_group.foreach_learner(of_learner))).get()
 
 
 class AdaBeliefPolicy(DQNTorchPolicy):
@@ -88,17 +91,17 @@ def test_each_call_reaches_every_runner(build, stack, remote, tmp_path):
     algorithm.save(tmp_path)
     state, weights = algorithm.get_state(), weights_of(algorithm)
     counts = all_runners(algorithm, filter_count)
-    values = None if remote else coefficients(algorithm)
+    values = coefficients(algorithm)
     calls = algorithm.restore, algorithm.restore_from_path, lambda _: algorithm.set_state(state)
     for call in calls:
         algorithm.train()
-        assert not same(weights_of(algorithm), weights)
+        assert not same(weights_of(algorithm), weights) and coefficients(algorithm) != values
         assert all_runners(algorithm, filter_count)[0] > counts[0]  # the filter goes on syncing
         call(tmp_path)
         assert same(weights_of(algorithm), weights) and runners_hold(algorithm, weights)
         assert all_runners(algorithm, filter_count) == counts
         assert algorithm.iteration == 2
-        assert remote or coefficients(algorithm) == values
+        assert coefficients(algorithm) == values
     assert rc.verify(algorithm).ok
 
 

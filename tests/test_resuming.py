@@ -1,6 +1,5 @@
 """Every algorithm checks green, and the synchronous ones resume bit for bit in a new process."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -47,32 +46,44 @@ for stack in STACKS:
 CASES += [case(name, "new", slow=True, num_learners=2) for name in ("PPO", "SAC")]
 
 
+ORDERS = "[list({'left', 'right'}), list({'p0', 'p1'})]"
+
+
 @ray.remote(num_cpus=0)
 class Elsewhere:
+    def orders(self):
+        return eval(ORDERS)
+
     def resume(self, config, path, iterations):
         algorithm = config.build_algo()
         try:
             algorithm.restore(path)
             for _ in range(iterations):
                 algorithm.train()
-            return os.getpid(), weights_of(algorithm)
+            return weights_of(algorithm)
         finally:
             algorithm.stop()
 
 
+def hash_seed_for(orders):
+    command = [sys.executable, "-Sc", f"print({ORDERS})"]
+    for seed in map(str, range(100)):
+        if subprocess.check_output(command, env={"PYTHONHASHSEED": seed}) == f"{orders}\n".encode():
+            return seed
+    pytest.fail(f"No hash seed gives {orders}.")
+
+
 @pytest.fixture(scope="module")
 def elsewhere(cluster):
-    """One other process for all cases, since importing RLlib takes longer than any of them."""
-    code = "print(list({'left', 'right'}), list({'p0', 'p1'}))"
-    wanted = f"{list({'left', 'right'})[::-1]} {list({'p0', 'p1'})[::-1]}\n"
-    for seed in map(str, range(100)):  # it walks sets of ids the other way round
-        variables = {"PYTHONHASHSEED": seed}
-        if (
-            subprocess.check_output([sys.executable, "-Sc", code], env=variables, text=True)
-            == wanted
-        ):
-            break
-    yield (actor := Elsewhere.options(runtime_env={"env_vars": variables}).remote())
+    """A process that walks sets of ids the other way round.
+
+    One serves all cases, since importing RLlib takes longer than any of them.
+    """
+    backwards = [order[::-1] for order in eval(ORDERS)]
+    variables = {"PYTHONHASHSEED": hash_seed_for(backwards)}
+    actor = Elsewhere.options(runtime_env={"env_vars": variables}).remote()
+    assert ray.get(actor.orders.remote()) == backwards
+    yield actor
     ray.kill(actor)
 
 
@@ -101,8 +112,8 @@ def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said
         algorithm.train()
     expected = weights_of(algorithm)
     algorithm.stop()
-    pid, found = ray.get(elsewhere.resume.remote(config, path, 2))
-    assert pid != os.getpid() and said() == []
+    found = ray.get(elsewhere.resume.remote(config, path, 2))
+    assert said() == []
     assert same(expected, found) and not same(saved, found)
 
 

@@ -13,12 +13,12 @@ from ray.rllib.algorithms.algorithm import Algorithm
 import rllib_ckpt as rc
 from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.location import locate
-from tests.configs import STACKS, runner_weights, same, tiny, weights_of
+from tests.configs import STACKS, acts_like, runner_weights, same, tiny, weights_of
 
 
 @pytest.fixture(scope="module", params=STACKS)
 def algorithm(cluster, request):
-    yield (built := rc.enable(tiny("PPO", request.param), verify_every=0).build_algo())
+    yield (built := rc.enable(tiny("PPO", request.param, "box"), verify_every=0).build_algo())
     built.stop()
 
 
@@ -86,7 +86,7 @@ def test_s3(algorithm, s3):
         rebuilt = cls.from_checkpoint(uri("two"))
         assert same(weights_of(rebuilt), weights_of(algorithm))
         rebuilt.stop()
-    assert rc.verify(uri("two")).ok and rc.load_policy(uri("two")).act([0.0] * 4) in (0, 1)
+    assert rc.verify(uri("two")).ok and acts_like(rc.load_policy(uri("two")), algorithm)
 
 
 @pytest.mark.parametrize("uploads", [1, 2, 3])

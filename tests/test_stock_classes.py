@@ -33,6 +33,7 @@ def test_a_stock_class_gets_the_guarantees(build, stack, cls, tmp_path, said):
     rebuilt = Algorithm.from_checkpoint(str(tmp_path))
     assert isinstance(rebuilt, cls) and isinstance(rebuilt, rc.AlgorithmMixin)
     assert all("note: algorithm/note" in warning for warning in said())
+    assert bool(said()) == (cls is MyPPO)
     for algorithm in (saved, resumed, rebuilt):
         algorithm.stop()
 

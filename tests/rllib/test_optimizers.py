@@ -125,4 +125,5 @@ def test_a_stock_state_gets_its_types_back(kind, cls):
 
 def test_stock_fails_where_the_mixin_does_not():
     stock = holders("policy_v2", mixed=False)
+    assert passes(*stock, torch.optim.SGD, by_rllib)  # or any error would count as stock's failure
     assert not passes(*stock, adabelief_pytorch.AdaBelief, by_rllib)
