@@ -15,14 +15,15 @@ from pathlib import Path
 _MARK = "RLLIB_CKPT_SCRATCH"
 
 
-def confine(part: str = "") -> None:
+def confine(part: str = "", below: str | None = None) -> None:
     """Set this process's environment, with a scratch folder that is removed at exit.
 
-    Children share the folder. Those that start a Ray each, side by side, name a `part` each.
+    It lies `below` a folder, by default that for temporary files. Children share it. Those that
+    start a Ray each, side by side, name a `part` each.
     """
     if _MARK not in os.environ:
         # A short name: Ray's socket paths, which lie below it, may not exceed 107 bytes.
-        os.environ[_MARK] = tempfile.mkdtemp(prefix="rc")
+        os.environ[_MARK] = tempfile.mkdtemp(prefix="rc", dir=below)
         atexit.register(shutil.rmtree, os.environ[_MARK], ignore_errors=True)
     elif not part:
         return

@@ -1,27 +1,40 @@
-import inspect
+import gc
 import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 from scripts.loopback import confine
+from tests.startup import sitecustomize  # noqa: F401 (this process began without it)
 
 ROOT = Path(__file__).parent.parent
 
-confine(os.environ.get("PYTEST_XDIST_WORKER", ""))
+# Flushing and deleting thousands of small checkpoints takes a tenth of the time on a disk.
+MEMORY = "/dev/shm"
+has_room = os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > 8 * 2**30
+confine(os.environ.get("PYTEST_XDIST_WORKER", ""), MEMORY if has_room else None)
 # Ray's workers and the tests' child processes import the tests' own classes.
 paths = [str(ROOT), str(ROOT / "tests" / "startup"), os.environ.get("PYTHONPATH")]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-os.environ["OMP_NUM_THREADS"] = "1"
-
-# Each of RLlib's connectors calls `inspect.stack()`, which searches all modules anew for each frame
-# that belongs to none. Those of pytest's launchers and of `exec` would double the tests' time.
-for file in ["<string>", *(frame.filename for frame in inspect.stack())]:
-    inspect.modulesbyfile.setdefault(file, "__main__")
+os.environ.update(
+    OMP_NUM_THREADS="1",
+    NUMBA_DISABLE_JIT="1",  # tianshou would compile for seconds what it runs a few times
+    RAY_enable_worker_prestart="0",  # most tests need no worker
+    RAY_prestart_worker_first_driver="0",
+)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what was imported stays, so no collection needs to walk it
 
 
 @pytest.fixture(scope="session")
@@ -34,7 +47,24 @@ def samples():
 
 
 @pytest.fixture(scope="session")
-def start_cluster():
+def fork_server():
+    """Makes Ray's workers start quickly, where forking is safe."""
+    import torch
+
+    if sys.platform != "linux" or torch.cuda.is_available():
+        yield
+        return
+    address = os.path.join(tempfile.gettempdir(), "forks")
+    with socket.create_server(address, family=socket.AF_UNIX) as listener:
+        command = [sys.executable, "-m", "fork_server", str(listener.fileno())]
+        server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
+    os.environ["RLLIB_CKPT_FORK_SERVER"] = address
+    with server:
+        yield
+
+
+@pytest.fixture(scope="session")
+def start_cluster(fork_server):
     import ray
 
     def start():
