@@ -139,6 +139,12 @@ def tiny(name="PPO", stack="new", *features, **settings):
     return config.update_from_dict(settings)
 
 
+def brief(name="PPO", stack="new", *features, **settings):
+    """`tiny` with a quarter of PPO's steps, for tests to which no episode's end matters."""
+    sizes = {"train_batch_size": 16, "minibatch_size": 8, "num_epochs": 1} if name == "PPO" else {}
+    return tiny(name, stack, *features, **sizes | settings)
+
+
 def with_data(config, folder):
     """Random play in the config's env, in the format of its stack, for an offline algorithm."""
     env, rows = gym.make(config.env), []

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.configs import tiny
+from tests.configs import brief
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,7 +25,7 @@ def samples_of(page):
 )
 def test_the_samples_run(build, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    build(tiny(), 1).save("checkpoint")
+    build(brief(), 1).save("checkpoint")
     exec("\n".join(samples_of(page)), {"__name__": "__main__"})
 
 

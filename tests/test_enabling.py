@@ -12,7 +12,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib import compat
-from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, same, weights_of
 
 
 class MyLearner(PPOTorchLearner):
@@ -55,7 +55,7 @@ def test_the_users_classes_stay(build, stack, tmp_path):
         def on_checkpoint_loaded(self, **kwargs):
             loads.append(True)
 
-    config = tiny("PPO", stack).training(learner_class=MyLearner).callbacks(Mine)
+    config = brief("PPO", stack).training(learner_class=MyLearner).callbacks(Mine)
     config.algo_class = MyPPO
     algorithm = build(config, 3, verify_every=3)
     assert results == [True, False, True] and loads == []
@@ -73,7 +73,7 @@ def test_the_users_classes_stay(build, stack, tmp_path):
 
 
 def test_a_second_call_only_updates_the_options():
-    config = rc.enable(tiny(), verify_every=3, exact_resume=True)
+    config = rc.enable(brief(), verify_every=3, exact_resume=True)
     classes = config.algo_class, config.learner_class, config.callbacks_class
     assert rc.enable(config, on_mismatch="warn") is config
     assert (config.algo_class, config.learner_class, config.callbacks_class) == classes
@@ -84,7 +84,7 @@ def test_a_second_call_only_updates_the_options():
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_later_changes_to_the_config_do_not_drop_the_check(build, stack):
-    config = rc.enable(tiny("PPO", stack)).callbacks(functools.partial(RLlibCallback))
+    config = rc.enable(brief("PPO", stack)).callbacks(functools.partial(RLlibCallback))
     config.training(learner_class=MyLearner)
     config.multi_agent(policies={"default_policy": PolicySpec(MyPolicy)})
     algorithm = build(config, stock=True)
@@ -103,7 +103,7 @@ def test_subclassing(cluster, name, stack, tmp_path):
             self.rounds += 1
             return super().training_step()
 
-    algorithm = Mine(tiny(name, stack))
+    algorithm = Mine(brief(name, stack))
     algorithm.train()
     algorithm.save(tmp_path)
     for cls in (Algorithm, Mine):
@@ -117,10 +117,10 @@ def test_subclassing(cluster, name, stack, tmp_path):
 @pytest.mark.parametrize(
     "config, options, message",
     [
-        (tiny("PPO", "old").framework("tf2"), {}, "TensorFlow"),
-        (tiny().experimental(_use_msgpack_checkpoints=True), {}, "msgpack"),
-        (tiny(), {"on_mismatch": "ignore"}, "on_mismatch"),
-        (tiny(), {"verify_every": -1}, "verify_every"),
+        (brief("PPO", "old").framework("tf2"), {}, "TensorFlow"),
+        (brief().experimental(_use_msgpack_checkpoints=True), {}, "msgpack"),
+        (brief(), {"on_mismatch": "ignore"}, "on_mismatch"),
+        (brief(), {"verify_every": -1}, "verify_every"),
         ({"lr": 1}, {}, "AlgorithmConfig"),
     ],
 )
@@ -135,7 +135,7 @@ def test_the_mixin_never_hides_the_users_saving():
 
 
 def test_a_missing_seam_is_a_clear_error(build):
-    algorithm = build(tiny())
+    algorithm = build(brief())
     del learner_of(algorithm).curr_kl_coeffs_per_module  # as if a later Ray had renamed it
     with pytest.raises(rc.CheckpointError, match=r"curr_kl_coeffs_per_module.* in Ray"):
         algorithm.get_state()

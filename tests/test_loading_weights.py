@@ -9,7 +9,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.multi_agent.utils.self_play_callback import SelfPlayCallback
 
 import rllib_ckpt as rc
-from tests.configs import STACKS, TwoCartPoles, runner_weights, same, tiny, weights_of
+from tests.configs import STACKS, TwoCartPoles, brief, runner_weights, same, tiny, weights_of
 from tests.test_restoring import runners_hold
 from tests.test_self_play import add_rival, league
 from tests.verification.verdicts import assert_green
@@ -30,7 +30,7 @@ def by_set_state(algorithm, weights):
     [("new", by_set_state), ("new", rc.PPO.set_weights), ("old", rc.PPO.set_weights)],
 )
 def test_one_layer_loads_reaches_the_runners_and_is_told_once(build, stack, load, said):
-    algorithm = build(tiny("PPO", stack, "eval"), 1)
+    algorithm = build(brief("PPO", stack, "eval"), 1)
     key = "pi.net.mlp.0.bias" if stack == "new" else "_logits._model.0.bias"
     before = weights_of(algorithm)
     layer = {key: np.ones_like(before[f"default_policy/{key}"])}
@@ -50,21 +50,21 @@ def test_one_layer_loads_reaches_the_runners_and_is_told_once(build, stack, load
 
 @pytest.mark.parametrize("learners", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_runners_module_seeds_a_new_run(build, learners, tmp_path, said):
-    (source := build(tiny(seed=2), 1)).get_module().save_to_path(tmp_path)
+    (source := build(brief(seed=2), 1)).get_module().save_to_path(tmp_path)
     actor = runner_weights(source.env_runner)
-    by_component = build(tiny(num_learners=learners))
+    by_component = build(brief(num_learners=learners))
     before = weights_of(by_component)
     by_component.restore_from_path(tmp_path, component=MODULE)
     assert "critic_encoder" in said()[0]
     spec = RLModuleSpec(load_state_path=str(tmp_path))
-    by_spec = build(tiny(num_learners=learners).rl_module(rl_module_spec=spec), verify_every=1)
+    by_spec = build(brief(num_learners=learners).rl_module(rl_module_spec=spec), verify_every=1)
     for algorithm in (by_component, by_spec):
         assert same(weights_of(algorithm), {**before, **actor}) and runners_hold(algorithm, actor)
     assert_green(by_spec.train())
 
 
 def test_weights_for_the_runners_alone(build, said):
-    algorithm = build(tiny())
+    algorithm = build(brief())
     before, bias = weights_of(algorithm), np.ones(8, np.float32)
     algorithm.set_state({"env_runner": {"rl_module": {"pi.net.mlp.0.bias": bias}}})
     assert (algorithm.get_module().pi.net.mlp[0].bias == 1).all() and "untouched" in said()[0]
@@ -72,7 +72,7 @@ def test_weights_for_the_runners_alone(build, said):
 
 
 def test_an_inference_only_state_loads_without_the_critic(build, said):
-    source, target = build(tiny(seed=2), 1), build(tiny())
+    source, target = build(brief(seed=2), 1), build(brief())
     before = weights_of(target)
     target.set_state(
         source.get_state(not_components="learner_group/learner/optimizer", inference_only=True)
@@ -82,7 +82,7 @@ def test_an_inference_only_state_loads_without_the_critic(build, said):
 
 
 def test_a_whole_state_stays_strict(build):
-    algorithm = build(tiny())
+    algorithm = build(brief())
     state = algorithm.get_state()
     del state["learner_group"]["learner"]["rl_module"]["default_policy"]["vf.net.mlp.0.bias"]
     for part in (state, {"learner_group": state["learner_group"]}):
@@ -92,7 +92,7 @@ def test_a_whole_state_stays_strict(build):
 
 @pytest.mark.parametrize("on_learners", [True, False])
 def test_an_opponent_that_only_the_runners_know_comes_back(build, on_learners, tmp_path):
-    config = tiny("PPO", "new", "multi", "lstm").multi_agent(policies_to_train=["p0"])
+    config = brief("PPO", "new", "multi", "lstm").multi_agent(policies_to_train=["p0"])
     saved = build(config, 1, verify_every=1)
     spec = RLModuleSpec.from_module(saved.get_module("p0"))
     saved.add_module(
@@ -112,7 +112,7 @@ def test_an_opponent_that_only_the_runners_know_comes_back(build, on_learners, t
 @pytest.mark.slow
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_league_with_a_remote_runner_is_green(build, stack):
-    algorithm = build(tiny("PPO", stack, "multi", num_env_runners=1), 1, verify_every=1)
+    algorithm = build(brief("PPO", stack, "multi", num_env_runners=1), 1, verify_every=1)
     add_rival(algorithm)
     assert_green(algorithm.train())
 

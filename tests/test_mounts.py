@@ -19,7 +19,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.storage import commit, finding, manifest
 from rllib_ckpt.storage.finding import PENDING
 from rllib_ckpt.storage.location import locate
-from tests.configs import STACKS, acts_like, same, tiny, weights_of
+from tests.configs import STACKS, acts_like, brief, same, weights_of
 
 MANIFEST, STATE = "rllib_ckpt.json", "algorithm_state.pkl"
 RENAME, FSYNC = os.rename, os.fsync
@@ -269,7 +269,7 @@ def test_a_refused_fsync_is_no_error_but_a_failed_one_is(code, kind, tmp_path, m
 @pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("stack", STACKS)
 def test_an_algorithm_on_a_mount(build, stack, background, tmp_path, monkeypatch):
-    algorithm = build(tiny("PPO", stack, "box"), background=background)
+    algorithm = build(brief("PPO", stack, "box"), background=background)
     mountpoint(monkeypatch)
     refuse_fsync(monkeypatch, errno.EINVAL, stat.S_ISDIR)
     algorithm.save(tmp_path)

@@ -14,7 +14,16 @@ from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.state.compare import compare
-from tests.configs import STACKS, learner_of, optimizer_of, runner_weights, same, tiny, weights_of
+from tests.configs import (
+    STACKS,
+    brief,
+    learner_of,
+    optimizer_of,
+    runner_weights,
+    same,
+    tiny,
+    weights_of,
+)
 
 
 def all_runners(algorithm, function):
@@ -65,7 +74,7 @@ def test_report_none_in_param_groups(build, tmp_path):
 
 @pytest.mark.parametrize("stock", [True, False])
 def test_report_other_outputs_after_a_rollback(build, stock, tmp_path):
-    algorithm = build(tiny("PPO", "new", "eval"), 2, stock=stock)
+    algorithm = build(brief("PPO", "new", "eval"), 2, stock=stock)
     algorithm.save(str(tmp_path))
     then = weights_of(algorithm)
     algorithm.train()
@@ -166,7 +175,7 @@ def test_resuming_without_the_buffer_warns_once(build, stack, tmp_path, said):
 
 
 def test_two_connectors_of_one_class(build, tmp_path):
-    config = tiny().env_runners(
+    config = brief().env_runners(
         env_to_module_connector=lambda *_: [MeanStdFilter(), MeanStdFilter()]
     )
     saved = build(config, 1)
@@ -181,15 +190,15 @@ def test_two_connectors_of_one_class(build, tmp_path):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_dropped_filter_is_an_error(build, stack, tmp_path):
-    build(tiny("PPO", stack, "filter"), 1).save(tmp_path)
+    build(brief("PPO", stack, "filter"), 1).save(tmp_path)
     with pytest.raises(rc.CheckpointError, match="MeanStdFilter"):
-        build(tiny("PPO", stack)).restore(tmp_path)
+        build(brief("PPO", stack)).restore(tmp_path)
 
 
 def test_the_other_stack_is_an_error(build, tmp_path):
-    build(tiny("PPO", "old")).save(tmp_path)
+    build(brief("PPO", "old")).save(tmp_path)
     with pytest.raises(rc.CheckpointError, match="old API stack"):
-        build(tiny()).restore(tmp_path)
+        build(brief()).restore(tmp_path)
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -213,7 +222,7 @@ def test_a_stock_checkpoint_restores_strictly(build, stack, tmp_path):
 
 
 def test_a_state_can_be_edited_and_saved(build, tmp_path):
-    algorithm = build(tiny(), 1)
+    algorithm = build(brief(), 1)
     state = algorithm.get_state()
     weights = state["learner_group"]["learner"]["rl_module"]["default_policy"]
     weights["pi.net.mlp.0.weight"] += 1

@@ -7,30 +7,32 @@ from pathlib import Path
 
 import pyarrow.fs
 import pytest
-from moto.server import ThreadedMotoServer
+from moto.server import create_backend_app
 from ray.rllib.algorithms.algorithm import Algorithm
+from werkzeug.serving import make_server
 
 import rllib_ckpt as rc
 from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.location import locate
-from tests.configs import STACKS, acts_like, runner_weights, same, tiny, weights_of
+from tests.configs import STACKS, acts_like, brief, runner_weights, same, tiny, weights_of
 
 
 @pytest.fixture(scope="module", params=STACKS)
 def algorithm(cluster, request):
-    yield (built := rc.enable(tiny("PPO", request.param, "box"), verify_every=0).build_algo())
+    yield (built := rc.enable(brief("PPO", request.param, "box"), verify_every=0).build_algo())
     built.stop()
 
 
 @pytest.fixture(scope="module")
 def s3():
     """A filesystem with one bucket, and the query that makes a URI reach the same server."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
+    # S3 alone: moto's own server searches all of its services at each request.
+    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     options = {
         "scheme": "http",
         "region": "us-east-1",
-        "endpoint_override": f"127.0.0.1:{server.get_host_and_port()[1]}",
+        "endpoint_override": f"127.0.0.1:{server.port}",
     }
     fs = pyarrow.fs.S3FileSystem(
         access_key="test", secret_key="test", allow_bucket_creation=True, **options
@@ -38,7 +40,7 @@ def s3():
     fs.create_dir("bucket")
     query = "&".join(f"{key}={value}" for key, value in options.items())
     yield fs, lambda key: f"s3://test:test@bucket/{key}?{query}"
-    server.stop()
+    server.shutdown()
 
 
 def assert_rolls_back(algorithm, save, restore):
@@ -121,7 +123,7 @@ def test_a_background_save_holds_the_moment_of_the_call(build, stack, tmp_path):
 
 @pytest.mark.parametrize("call", ["save", "restore", "stop"])
 def test_a_failed_background_save_is_raised_once(build, call, tmp_path):
-    algorithm = build(tiny(), 1, background=True)
+    algorithm = build(brief(), 1, background=True)
     algorithm.save(good := tmp_path / "good")
     (tmp_path / "bad" / "algorithm_state.pkl" / "in the way").mkdir(parents=True)
     algorithm.save(tmp_path / "bad")

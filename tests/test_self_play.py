@@ -6,7 +6,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
-from tests.configs import STACKS, by_agent, runner_weights, same, tiny, weights_of
+from tests.configs import STACKS, brief, by_agent, runner_weights, same, tiny, weights_of
 
 
 def league(agent, *args, **kwargs):
@@ -62,32 +62,32 @@ def test_an_added_module_comes_back_and_a_rollback_removes_it(build, stack, tmp_
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_module_added_under_stock_comes_back(build, stack, tmp_path):
-    stock = build(tiny("PPO", stack, "multi"), 1, stock=True)
+    stock = build(brief("PPO", stack, "multi"), 1, stock=True)
     add_rival(stock)
     stock.save(str(tmp_path))
-    (ours := build(tiny("PPO", stack, "multi"))).restore(tmp_path)
+    (ours := build(brief("PPO", stack, "multi"))).restore(tmp_path)
     assert same(weights_of(ours), weights_of(stock)) and mapping_of(ours) is league
 
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_changed_trainable_set_wins(build, stack, tmp_path):
-    build(tiny("PPO", stack, "multi"), 1).save(tmp_path)
-    algorithm = build(tiny("PPO", stack, "multi").multi_agent(policies_to_train=["p1"]))
+    build(brief("PPO", stack, "multi"), 1).save(tmp_path)
+    algorithm = build(brief("PPO", stack, "multi").multi_agent(policies_to_train=["p1"]))
     algorithm.restore(tmp_path)
     assert trained_in_one_iteration(algorithm) == {"p1"}
 
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_module_that_the_checkpoint_lacks_is_an_error(build, stack, tmp_path):
-    build(tiny("PPO", stack, "multi")).save(tmp_path)
-    algorithm = build(tiny("PPO", stack, "multi").multi_agent(policies=["p0", "p1", "p2"]))
+    build(brief("PPO", stack, "multi")).save(tmp_path)
+    algorithm = build(brief("PPO", stack, "multi").multi_agent(policies=["p0", "p1", "p2"]))
     with pytest.raises(rc.CheckpointError, match="p2"):
         algorithm.restore(tmp_path)
 
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_one_component(build, stack, tmp_path):
-    algorithm = build(tiny("PPO", stack, "multi"), 1)
+    algorithm = build(brief("PPO", stack, "multi"), 1)
     algorithm.save(tmp_path)
     then = runner_weights(algorithm.env_runner)
     folder = "learner_group/learner/rl_module" if stack == "new" else "policies"
@@ -103,7 +103,7 @@ def test_one_component(build, stack, tmp_path):
 
 
 def test_a_mistyped_component_of_a_state_is_an_error(build):
-    algorithm = build(tiny("PPO", "new", "multi"))
+    algorithm = build(brief("PPO", "new", "multi"))
     weights = algorithm.learner_group.get_weights()
     states = {
         "learnergroup": {"learnergroup": {}},
@@ -119,7 +119,7 @@ def test_a_mistyped_component_of_a_state_is_an_error(build):
 
 
 def test_from_checkpoint_picks_policies_on_the_old_stack(build, tmp_path):
-    saved = build(tiny("PPO", "old", "multi"), 1)
+    saved = build(brief("PPO", "old", "multi"), 1)
     saved.save(tmp_path)
     for cls in (Algorithm, rc.PPO):
         options = {"policy_ids": ["p1"], "policy_mapping_fn": lambda *_, **__: "p1"}
@@ -140,7 +140,7 @@ class Rivals:
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_mapping_object_comes_back_with_its_attributes(build, stack, tmp_path):
     def config():
-        return tiny("PPO", stack, "multi").multi_agent(policy_mapping_fn=Rivals("p1"))
+        return brief("PPO", stack, "multi").multi_agent(policy_mapping_fn=Rivals("p1"))
 
     add_rival(saved := build(config()), Rivals("rival"))
     saved.save(tmp_path)
@@ -149,7 +149,7 @@ def test_a_mapping_object_comes_back_with_its_attributes(build, stack, tmp_path)
 
 
 def test_only_the_trainable_policies(build, tmp_path):
-    config = tiny("PPO", "old", "multi", checkpoint_trainable_policies_only=True)
+    config = brief("PPO", "old", "multi", checkpoint_trainable_policies_only=True)
     (saved := build(config.multi_agent(policies_to_train=["p0"]), 1, verify_every=1)).save(tmp_path)
     (restored := build(config.debugging(seed=2))).restore(tmp_path)
     then, now = weights_of(saved), weights_of(restored)

@@ -18,7 +18,7 @@ from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.files import MemorySink
 from rllib_ckpt.storage.location import locate
-from tests.configs import STACKS, learner_of, optimizer_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, optimizer_of, same, tiny, weights_of
 
 
 class Run:
@@ -171,8 +171,8 @@ def test_non_finite_weights_replace_nothing(run, tmp_path, said):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_two_writers_do_not_mix(build, stack, tmp_path):
-    writers = [build(tiny("PPO", stack, seed=seed), 1) for seed in (1, 2)]
-    reader = build(tiny("PPO", stack))
+    writers = [build(brief("PPO", stack, seed=seed), 1) for seed in (1, 2)]
+    reader = build(brief("PPO", stack))
     writers[0].save(tmp_path)
     with concurrent.futures.ThreadPoolExecutor() as pool:
         jobs = [pool.submit(lambda w: [w.save(tmp_path) for _ in range(8)], w) for w in writers]
@@ -206,8 +206,8 @@ def test_a_restore_that_fails_at_its_end_changes_no_bit_of_the_run(build, stack,
 def with_activation(stack, activation):
     model = {"fcnet_hiddens": [8], "head_fcnet_hiddens": [8], "fcnet_activation": activation}
     if stack == "new":
-        return tiny().rl_module(model_config=model)
-    return tiny("PPO", "old").training(model={"fcnet_activation": activation})
+        return brief().rl_module(model_config=model)
+    return brief("PPO", "old").training(model={"fcnet_activation": activation})
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -223,7 +223,7 @@ def test_the_probe_catches_tanh_changed_to_relu(build, stack, tmp_path, said):
 
 
 def test_the_probe_catches_edited_model_code(build, tmp_path):
-    (algorithm := build(tiny(), 1)).save(tmp_path)
+    (algorithm := build(brief(), 1)).save(tmp_path)
     module = learner_of(algorithm).module["default_policy"]
     module.vf.register_forward_hook(lambda layer, inputs, output: output * 1.01)
     with pytest.raises(rc.CheckpointError, match="compute_values"):
@@ -232,7 +232,7 @@ def test_the_probe_catches_edited_model_code(build, tmp_path):
 
 def test_msgpack_is_refused(build, tmp_path):
     with pytest.raises(rc.CheckpointError, match="msgpack"):
-        build(tiny()).save_to_path(tmp_path, use_msgpack=True)
+        build(brief()).save_to_path(tmp_path, use_msgpack=True)
 
 
 def test_an_empty_folder_is_not_the_checkpoint_around_it(run, tmp_path):

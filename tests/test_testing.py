@@ -7,7 +7,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.testing import assert_pinned_actions, assert_resumes_exactly, assert_round_trip
-from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
 from tests.verification import faults
 
 
@@ -15,7 +15,7 @@ from tests.verification import faults
 @pytest.mark.parametrize("kind", ["PPO lstm filter", "DQN", "SAC"])
 def test_every_kind_of_subject_round_trips(build, stack, kind):
     name, *features = kind.split()
-    algorithm = build(config := tiny(name, stack, *features), 2)
+    algorithm = build(config := brief(name, stack, *features), 2)
     before, owner = weights_of(algorithm), learner_of(algorithm)
     modules = [owner.module, owner.module["default_policy"]] if stack == "new" else []
     for subject in (config, algorithm, owner, *modules):
@@ -24,13 +24,13 @@ def test_every_kind_of_subject_round_trips(build, stack, kind):
 
 
 def test_each_kind_of_subject_can_fail(build):
-    config = tiny().training(learner_class=faults.PenaltyLearner)
+    config = brief().training(learner_class=faults.PenaltyLearner)
     algorithm = build(config.rl_module(rl_module_spec=RLModuleSpec(faults.VolatileBufferModule)), 1)
-    old = tiny("PPO", "old").multi_agent(
+    old = brief("PPO", "old").multi_agent(
         policies={"default_policy": (faults.PenaltyPolicy, None, None, {})}
     )
     subjects = [
-        (tiny(), "curr_kl_coeffs_per_module"),
+        (brief(), "curr_kl_coeffs_per_module"),
         (algorithm, r"learner/penalty: expected 0\.5, found 1"),
         (learner_of(algorithm), "learner/penalty"),
         (algorithm.get_module(), "centre"),
@@ -64,7 +64,7 @@ def test_the_first_state_that_parts_is_named(cluster):
 @pytest.mark.parametrize("features", ["box lstm", "dict"])
 def test_pinned_actions(build, stack, features, tmp_path):
     checkpoint, pin = tmp_path / "checkpoint", tmp_path / "actions.json"
-    build(tiny("PPO", stack, *features.split()), 1).save(checkpoint)
+    build(brief("PPO", stack, *features.split()), 1).save(checkpoint)
     with pytest.raises(AssertionError, match="Commit it"):
         assert_pinned_actions(checkpoint, pin)
     assert_pinned_actions(checkpoint, pin)

@@ -16,16 +16,17 @@ import rllib_ckpt as rc
 from rllib_ckpt.rllib.runners import callbacks_of
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests import devices
-from tests.configs import STACKS, learner_of, optimizer_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, optimizer_of, same, tiny, weights_of
 from tests.verification import faults
 from tests.verification.verdicts import assert_green
 
 other, on_other = devices.other, devices.on_other
 
 
-def brief(stack="new", **settings):
-    """The stand-in is slow."""
-    return tiny("PPO", stack, train_batch_size=16, minibatch_size=8, num_epochs=1, **settings)
+def small(stack="new"):
+    """The stand-in takes time for each parameter of each update."""
+    config, model = brief("PPO", stack), {"fcnet_hiddens": [8], "vf_share_layers": True}
+    return config.rl_module(model_config=model) if stack == "new" else config.training(model=model)
 
 
 def on_cpu(weights):
@@ -34,7 +35,7 @@ def on_cpu(weights):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_run_checks_green_on_one_minibatch(build, on_other, other, stack):
-    algorithm = build(on_other(brief(stack)), verify_every=1)
+    algorithm = build(on_other(small(stack)), verify_every=1)
     assert_green(algorithm.train())
     assert {value.device.type for value in weights_of(algorithm).values()} == {other}
     batch = learner_of(algorithm)._ckpt_batch
@@ -42,7 +43,7 @@ def test_a_run_checks_green_on_one_minibatch(build, on_other, other, stack):
 
 
 def test_a_fault_is_found_on_the_device_too(build, on_other):
-    report = rc.verify(build(on_other(brief().training(learner_class=faults.ForgetfulLearner)), 1))
+    report = rc.verify(build(on_other(small().training(learner_class=faults.ForgetfulLearner)), 1))
     assert report.differences[0].path.startswith("learner/optimizer/")
 
 
@@ -58,8 +59,8 @@ class NamingItsDevice(DefaultPPOTorchRLModule):
 
 
 def test_a_model_may_remember_its_device(build, on_other, other):
-    model = {"fcnet_hiddens": [8], "device": other}
-    config = brief().rl_module(rl_module_spec=RLModuleSpec(NamingItsDevice), model_config=model)
+    model = {"fcnet_hiddens": [8], "vf_share_layers": True, "device": other}
+    config = small().rl_module(rl_module_spec=RLModuleSpec(NamingItsDevice), model_config=model)
     assert_green(build(on_other(config), verify_every=1).train())
 
 
@@ -98,7 +99,7 @@ class TensorCallback(HoldingTensors, RLlibCallback):
 
 
 def holding_tensors(stack):
-    config = brief(stack).callbacks(TensorCallback).training(learner_class=TensorLearner)
+    config = small(stack).callbacks(TensorCallback).training(learner_class=TensorLearner)
     return config.multi_agent(policies={"default_policy": PolicySpec(TensorPolicy)})
 
 
@@ -141,7 +142,7 @@ class Scaler(torch.amp.GradScaler):
 
 
 def scaled(scaler=Scaler):
-    return brief().experimental(_torch_grad_scaler_class=scaler)
+    return small().experimental(_torch_grad_scaler_class=scaler)
 
 
 def scaler_of(algorithm):
@@ -183,7 +184,7 @@ class AdamLearner(PPOTorchLearner):
 @pytest.mark.parametrize("mode", ["fused", "capturable"])
 def test_step_goes_where_the_optimizers_mode_wants_it(build, on_other, other, mode, tmp_path):
     def config(**options):
-        return brief().training(learner_class=AdamLearner, learner_config_dict=options)
+        return small().training(learner_class=AdamLearner, learner_config_dict=options)
 
     def found(algorithm):
         adam = optimizer_of(algorithm)
@@ -213,7 +214,7 @@ class Autocasting(DefaultPPOTorchRLModule):
 def test_the_probes_tolerance_follows_autocast(build, tmp_path):
     def config(mixed, activation="tanh"):
         model = {"fcnet_hiddens": [8], "fcnet_activation": activation, "mixed": mixed}
-        return tiny().rl_module(rl_module_spec=RLModuleSpec(Autocasting), model_config=model)
+        return brief().rl_module(rl_module_spec=RLModuleSpec(Autocasting), model_config=model)
 
     for mixed in (True, False):  # as when autocast names a device that only one machine has
         (saved := build(config(mixed), 1)).save(tmp_path)
@@ -224,7 +225,7 @@ def test_the_probes_tolerance_follows_autocast(build, tmp_path):
 
 
 def test_the_check_asks_no_accelerator_for_its_stream(build, monkeypatch):
-    algorithm, asked = build(tiny(), 1), []
+    algorithm, asked = build(brief(), 1), []
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
     monkeypatch.setattr(torch.accelerator, "current_stream", lambda *_: asked.append(True))
     assert rc.verify(algorithm).complete and not asked

@@ -17,7 +17,7 @@ from ray.rllib.policy.policy import PolicySpec
 import rllib_ckpt as rc
 from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.runners import callbacks_of
-from tests.configs import STACKS, runner_weights, same, tiny, weights_of
+from tests.configs import STACKS, brief, runner_weights, same, tiny, weights_of
 from tests.test_restoring import runners_hold
 from tests.verification.verdicts import assert_green
 
@@ -136,7 +136,9 @@ def test_the_check_does_not_wait_for_a_learner_that_hangs(build, tmp_path):
         while mark.exists():
             time.sleep(0.05)
 
-    algorithm = build(tiny(num_learners=1, sample_timeout_s=1, env_runner_health_probe_timeout_s=1))
+    algorithm = build(
+        brief(num_learners=1, sample_timeout_s=1, env_runner_health_probe_timeout_s=1)
+    )
     (mark := tmp_path / "hang").touch()
     hanging = algorithm.learner_group._workers[0].apply.remote(hang)
     assert "Learner 0 did not answer within 5 s" in rc.verify(algorithm).skipped[0]
@@ -158,11 +160,11 @@ class SavingAtOnce(RLlibCallback):
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("cls", [Algorithm, rc.PPO])
 def test_a_callback_may_save_during_from_checkpoint(build, stack, cls, tmp_path, said):
-    saved = build(tiny("PPO", stack, custom_folder=str(tmp_path)).callbacks(SavingAtOnce), 1)
+    saved = build(brief("PPO", stack, custom_folder=str(tmp_path)).callbacks(SavingAtOnce), 1)
     saved.save(tmp_path)
     rebuilt = cls.from_checkpoint(str(tmp_path))
     assert same(runner_weights(rebuilt.env_runner), runner_weights(saved.env_runner))
     rebuilt.stop()
     assert "being loaded from it" in said()[0]
-    (reader := build(tiny("PPO", stack))).restore(tmp_path)
+    (reader := build(brief("PPO", stack))).restore(tmp_path)
     assert reader.iteration == 101 and same(weights_of(reader), weights_of(saved))

@@ -23,7 +23,7 @@ def config(new):
         .environment("CartPole-v1")
         .env_runners(num_env_runners=0)
         .training(train_batch_size=32, minibatch_size=16, num_epochs=1)
-        .debugging(seed=0)
+        .debugging(seed=0, log_sys_usage=False)
     )
 
 

@@ -57,6 +57,7 @@ def ppo(new):
 
 
 def save(config, folder, ours):
+    config.debugging(log_sys_usage=False)
     algorithm = (rc.enable(config, verify_every=0) if ours else config).build_algo()
     algorithm.train()
     algorithm.save(str(folder))
@@ -69,7 +70,8 @@ def loaded(path, **overrides):
     """The algorithm, and the text of the warning."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        algorithm = rc.load_algorithm(path, **{"verify_every": 0, **overrides})
+        quick = {"verify_every": 0, "log_sys_usage": False}
+        algorithm = rc.load_algorithm(path, **quick | overrides)
     try:
         yield algorithm, "".join(str(w.message) for w in caught if w.category is UserWarning)
     finally:
@@ -137,6 +139,7 @@ def test_old_stack_dqn_keeps_its_buffer(tmp_path):
     config = DQNConfig().api_stack(False, False).environment("CartPole-v1")
     config.training(model={"fcnet_hiddens": [8]}, hiddens=[8], store_buffer_in_checkpoints=True)
     config.training(num_steps_sampled_before_learning_starts=8, train_batch_size=8)
+    config.replay_buffer_config["capacity"] = 64
     path = save(config.reporting(min_sample_timesteps_per_iteration=16), tmp_path, ours=True)
     with loaded(path) as (algorithm, _):
         assert learned(path, algorithm) == []

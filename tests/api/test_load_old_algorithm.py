@@ -177,7 +177,7 @@ def test_refusals(tmp_path, cls, message):
 def test_sac_with_the_earlier_critic(tmp_path):
     config = SACConfig().environment("Pendulum-v1").reporting(min_time_s_per_iteration=0)
     config.training(num_steps_sampled_before_learning_starts=4, train_batch_size_per_learner=4)
-    config.reporting(min_sample_timesteps_per_iteration=8)
+    config.reporting(min_sample_timesteps_per_iteration=8).replay_buffer_config["capacity"] = 64
     spec = RLModuleSpec(catalog_class=JointCriticCatalog, model_config={"fcnet_hiddens": [8]})
     path = save(config.rl_module(rl_module_spec=spec), tmp_path, ours=False)
     # As such a release wrote it: with RLlib's own catalog.

@@ -29,6 +29,7 @@ def test_one_of_ours_whole_and_damaged(tmp_path, cluster):
         PPOConfig()
         .environment("CartPole-v1")
         .env_runners(num_env_runners=0)
+        .debugging(log_sys_usage=False)
         .training(train_batch_size_per_learner=32, minibatch_size=16, num_epochs=1, lr=0.002)
         .rl_module(model_config={"fcnet_hiddens": [8]})
     )

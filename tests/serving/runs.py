@@ -146,7 +146,7 @@ class StackedFrames(TorchModelV2, torch.nn.Module):
 
 def base(config, spaces, env=Noise):
     config.environment(env, env_config={"spaces": spaces}, disable_env_checking=True)
-    config.env_runners(num_env_runners=0).debugging(seed=0)
+    config.env_runners(num_env_runners=0).debugging(seed=0, log_sys_usage=False)
     config.reporting(min_time_s_per_iteration=0, min_sample_timesteps_per_iteration=0)
     config.evaluation(evaluation_interval=100, evaluation_duration=3)
     config.evaluation(evaluation_config={"explore": False})

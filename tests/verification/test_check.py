@@ -16,28 +16,28 @@ from ray.rllib.policy.policy import PolicySpec
 import rllib_ckpt as rc
 from rllib_ckpt.state.rng import get_rngs
 from rllib_ckpt.verification import playback
-from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
 from tests.verification import faults
 
 
 def with_module(cls):
-    return tiny().rl_module(rl_module_spec=RLModuleSpec(cls))
+    return brief().rl_module(rl_module_spec=RLModuleSpec(cls))
 
 
 def with_learner(cls):
-    return tiny().training(learner_class=cls)
+    return brief().training(learner_class=cls)
 
 
 def with_policy(cls, *features):
-    return tiny("PPO", "old", *features).multi_agent(policies={"default_policy": PolicySpec(cls)})
+    return brief("PPO", "old", *features).multi_agent(policies={"default_policy": PolicySpec(cls)})
 
 
 def with_connector(cls):
-    return tiny().env_runners(env_to_module_connector=lambda *_: cls())
+    return brief().env_runners(env_to_module_connector=lambda *_: cls())
 
 
 def with_algorithm(cls):
-    (config := tiny()).algo_class = cls
+    (config := brief()).algo_class = cls
     return config
 
 
@@ -47,7 +47,7 @@ FAULTS = {
     f"learner/{MODULE}/temperature": lambda: with_module(faults.AnnealedModule),
     f"env_runner/{MODULE}/centre": lambda: with_module(faults.VolatileBufferModule),
     "env_runner/env_to_module_connector/Centre/mean": lambda: with_connector(faults.Centre),
-    "learner/learner_connector/RewardScale/scale": lambda: tiny().training(
+    "learner/learner_connector/RewardScale/scale": lambda: brief().training(
         learner_connector=lambda *_: faults.RewardScale()
     ),
     "learner/penalty": lambda: with_learner(faults.PenaltyLearner),
@@ -97,7 +97,7 @@ def test_declaring_the_attribute_mends_it(build):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_nan_in_weights(build, stack):
-    algorithm = build(tiny("PPO", stack), 1)
+    algorithm = build(brief("PPO", stack), 1)
     owner = learner_of(algorithm)
     network = owner.model if stack == "old" else owner.module["default_policy"]
     name, parameter = list(network.named_parameters())[-1]
@@ -258,17 +258,17 @@ def test_a_declared_attribute_must_exist(build):
 
 
 def test_declared_state_that_cannot_be_kept_is_loud(build, tmp_path, said):
-    build(tiny().environment(Levels).callbacks(Curriculum)).save(tmp_path)
-    build(tiny()).restore(tmp_path)
+    build(brief().environment(Levels).callbacks(Curriculum)).save(tmp_path)
+    build(brief()).restore(tmp_path)
     assert all(
         any(what in each for each in said()) for what in ("env Levels", "callback Curriculum")
     )
     with pytest.raises(rc.CheckpointError, match="another process"):
-        build(tiny(gym_env_vectorize_mode=gym.VectorizeMode.ASYNC).environment(Levels))
+        build(brief(gym_env_vectorize_mode=gym.VectorizeMode.ASYNC).environment(Levels))
 
 
 def test_declared_state_in_the_old_stacks_remote_envs_is_refused(build, cluster):
     tune.register_env("levels", Levels)  # given the class, stock asks for the old `gym` package
-    config = tiny("PPO", "old", remote_worker_envs=True, num_envs_per_env_runner=2)
+    config = brief("PPO", "old", remote_worker_envs=True, num_envs_per_env_runner=2)
     with pytest.raises(rc.CheckpointError, match="remote_worker_envs=False"):
         build(config.environment("levels"))

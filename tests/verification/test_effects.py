@@ -15,7 +15,7 @@ from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 
 import rllib_ckpt as rc
-from tests.configs import learner_of, tiny
+from tests.configs import brief, learner_of
 from tests.verification.test_twin import Tally
 from tests.verification.verdicts import assert_green
 
@@ -53,7 +53,7 @@ def contents(folder):
 
 
 def test_files_folders_databases_and_logs_stay_as_they_are(build, tmp_path, caplog):
-    algorithm = build(tiny(custom_folder=str(tmp_path)).training(learner_class=Busy), 1)
+    algorithm = build(brief(custom_folder=str(tmp_path)).training(learner_class=Busy), 1)
     before, calls, functions = contents(tmp_path), count(), (open, os.remove, shutil.rmtree)
     caplog.clear()
     report = rc.verify(algorithm)
@@ -81,7 +81,7 @@ class KeepingTwo(PPO):
 
 
 def test_a_checks_save_does_not_count_as_one_of_the_users(build, tmp_path):
-    (config := tiny(custom_folder=str(tmp_path))).algo_class = KeepingTwo
+    (config := brief(custom_folder=str(tmp_path))).algo_class = KeepingTwo
     algorithm = build(config, verify_every=1)
     algorithm.save(tmp_path / "checkpoint")
     for _ in range(3):
@@ -99,7 +99,7 @@ class Watching(PPOTorchLearner):
 
 
 def test_what_another_thread_writes_to_a_global_is_not_lost(build):
-    algorithm = build(tiny().training(learner_class=Watching), 1)
+    algorithm = build(brief().training(learner_class=Watching), 1)
     stop = threading.Event()
 
     def monitor():
@@ -129,7 +129,7 @@ class Asking(PPOTorchLearner):
 
 @pytest.mark.slow
 def test_an_actor_that_is_found_by_its_name_is_not_called(build):
-    algorithm = build(tiny().training(learner_class=Asking), 1)
+    algorithm = build(brief().training(learner_class=Asking), 1)
     tally = learner_of(algorithm).tally
     before, report = ray.get(tally.add.remote(0)), rc.verify(algorithm)
     assert report.ok and "named actor" in report.skipped[0]

@@ -17,7 +17,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 import rllib_ckpt as rc
-from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, same, weights_of
 from tests.test_self_play import add_rival
 from tests.verification.verdicts import assert_green
 
@@ -85,13 +85,13 @@ class Model(TorchModelV2, nn.Module):
 
 def with_part(stack, name):
     if stack == "new":
-        return tiny().rl_module(rl_module_spec=RLModuleSpec(Module), model_config={"part": name})
+        return brief().rl_module(rl_module_spec=RLModuleSpec(Module), model_config={"part": name})
 
     class Named(Model):
         def __init__(self, *args):
             super().__init__(*args[:4], name=name)
 
-    return tiny("PPO", "old").training(model={"custom_model": Named})
+    return brief("PPO", "old").training(model={"custom_model": Named})
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_what_on_algorithm_init_did_is_in_the_twin(build):
     def halve(*, algorithm, **kwargs):
         algorithm.env_runner.module.half()
 
-    config = tiny().env_runners(env_to_module_connector=lambda *_: HalfObservations())
+    config = brief().env_runners(env_to_module_connector=lambda *_: HalfObservations())
     assert_green(build(config.callbacks(on_algorithm_init=halve), verify_every=1).train())
 
 
@@ -211,17 +211,17 @@ class SavingItsProjection(Projecting):
 
 
 def test_an_unsaved_random_draw_is_never_green_without_a_seed(build):
-    report = rc.verify(build(tiny(seed=None).training(learner_class=Projecting), 1))
+    report = rc.verify(build(brief(seed=None).training(learner_class=Projecting), 1))
     assert report.ok and not report.complete and "learner/projection" in report.skipped[0]
     assert "scale" not in report.skipped[0]
     for seed, cls in ((1, Projecting), (None, SavingItsProjection)):
-        report = rc.verify(build(tiny(seed=seed).training(learner_class=cls), 1))
+        report = rc.verify(build(brief(seed=seed).training(learner_class=cls), 1))
         assert report.ok and report.complete, report
 
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_stock_league_whose_build_we_never_saw(build, stack):
-    algorithm = build(tiny("PPO", stack, "multi", kl_coeff=0.0, use_kl_loss=False), 1, stock=True)
+    algorithm = build(brief("PPO", stack, "multi", kl_coeff=0.0, use_kl_loss=False), 1, stock=True)
     add_rival(algorithm)
     report = rc.verify(algorithm)
     assert report.complete and "update" in report.checked, report

@@ -19,14 +19,14 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, same, weights_of
 from tests.test_self_play import add_rival
 from tests.verification.verdicts import assert_green
 
 made = collections.Counter()
 opened = {}
 # In an iteration. The new stack adds a step to each episode.
-MINIBATCHES = {"new": 5, "old": 4}
+MINIBATCHES = {"new": 3, "old": 2}
 
 
 class Logging:
@@ -89,7 +89,7 @@ class CountedEnv(CartPoleEnv, gym.utils.EzPickle):
 
 
 def with_both(stack, learner, policy, *features):
-    config = tiny("PPO", stack, *features).training(learner_class=learner)
+    config = brief("PPO", stack, *features).training(learner_class=learner)
     return config.multi_agent(policies={"default_policy": PolicySpec(policy)})
 
 
@@ -118,7 +118,7 @@ def test_ten_checks_construct_nothing_and_touch_no_file(build, stack, stock, tmp
 
 def test_an_added_policy_constructs_no_callback(build, tmp_path):
     opened["folder"] = tmp_path
-    add_rival(algorithm := build(tiny("PPO", "old", "multi").callbacks(LoggingCallback), 1))
+    add_rival(algorithm := build(brief("PPO", "old", "multi").callbacks(LoggingCallback), 1))
     before = made.copy()
     report = rc.verify(algorithm)
     assert report.ok and report.complete and made == before
@@ -154,7 +154,7 @@ class WritingLearner(PPOTorchLearner):
 
 
 def test_files_that_are_opened_late_get_no_rows_from_the_check(build, tmp_path):
-    config = tiny(custom_folder=str(tmp_path)).training(learner_class=WritingLearner)
+    config = brief(custom_folder=str(tmp_path)).training(learner_class=WritingLearner)
     algorithm = build(config, verify_every=1)
     for _ in range(2):
         assert_green(algorithm.train())
@@ -184,7 +184,7 @@ class ReportingLearner(PPOTorchLearner):
 
 @pytest.mark.slow
 def test_a_named_actor_is_neither_started_again_nor_called(build):
-    algorithm = build(tiny().training(learner_class=ReportingLearner), verify_every=1)
+    algorithm = build(brief().training(learner_class=ReportingLearner), verify_every=1)
     assert_green(algorithm.train())
     assert ray.get(learner_of(algorithm).tally.add.remote(0)) == MINIBATCHES["new"]
     ray.kill(learner_of(algorithm).tally)

@@ -19,7 +19,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.cli.loop import line
 from rllib_ckpt.rllib import compat, copies
 from rllib_ckpt.testing import assert_round_trip
-from tests.configs import STACKS, tiny
+from tests.configs import STACKS, brief, tiny
 from tests.verification.verdicts import assert_green
 
 
@@ -34,7 +34,7 @@ def assert_goes_on_unchecked(algorithm, said, *words):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_missing_temp_folder(build, stack, said, tmp_path, monkeypatch):
-    algorithm = build(tiny("PPO", stack), verify_every=1)
+    algorithm = build(brief("PPO", stack), verify_every=1)
     with monkeypatch.context() as patch:
         patch.setattr(tempfile, "tempdir", str(tmp_path / "gone"))
         assert_goes_on_unchecked(algorithm, said, "No such file", "gone", "TMPDIR", "NOT CHECKED")
@@ -44,7 +44,7 @@ def test_a_missing_temp_folder(build, stack, said, tmp_path, monkeypatch):
 
 
 def test_a_full_temp_folder(build):
-    algorithm, before = build(tiny(), 1), resource.getrlimit(resource.RLIMIT_FSIZE)
+    algorithm, before = build(brief(), 1), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, before[1]))
     try:
         report = rc.verify(algorithm)
@@ -55,7 +55,7 @@ def test_a_full_temp_folder(build):
 
 
 def test_too_little_memory(build, said, monkeypatch):
-    algorithm = build(tiny(), verify_every=1)
+    algorithm = build(brief(), verify_every=1)
     monkeypatch.setattr(copies, "_ALWAYS_FITS", 1000)
     monkeypatch.setattr(compat, "free_memory", lambda: 10_000)
     assert_goes_on_unchecked(algorithm, said, "too little memory", "verify_every=0")
@@ -69,7 +69,7 @@ class Greedy(PPOTorchLearner):
 
 
 def test_an_allocation_that_fails_in_the_twin(build, said):
-    algorithm = build(tiny().training(learner_class=Greedy), verify_every=1)
+    algorithm = build(brief().training(learner_class=Greedy), verify_every=1)
     assert_goes_on_unchecked(algorithm, said, "the restore", "too little memory")
 
 
@@ -83,7 +83,7 @@ class Generating(PPOTorchLearner):
 
 
 def test_an_object_that_cannot_be_copied(build, said):
-    algorithm = build(tiny().training(learner_class=Generating), verify_every=1)
+    algorithm = build(brief().training(learner_class=Generating), verify_every=1)
     assert_goes_on_unchecked(algorithm, said, "learner/weights", "generator cannot be copied")
     with pytest.warns(UserWarning, match="NOT COMPLETE"):
         assert_round_trip(algorithm)
@@ -94,7 +94,7 @@ def test_a_run_that_stock_cannot_save_either(build, said, tmp_path):
         def on_algorithm_init(self, **kwargs):
             Printing.log = open(tmp_path / "log", "w")  # noqa: SIM115
 
-    algorithm = build(tiny().callbacks(Printing), verify_every=1)
+    algorithm = build(brief().callbacks(Printing), verify_every=1)
     assert_goes_on_unchecked(algorithm, said, "cannot be saved", "does not pickle")
     Printing.log.close()
 
@@ -112,9 +112,9 @@ class ReadingTooMuch(rc.PPO):
 
 
 def test_a_restore_that_fails_is_evidence_unless_the_twin_lacks_something(build, said):
-    (config := tiny()).algo_class = ReadingItsEnv
+    (config := brief()).algo_class = ReadingItsEnv
     assert_goes_on_unchecked(build(config, verify_every=1), said, "the restore", "needs the env")
-    (config := tiny()).algo_class = ReadingTooMuch
+    (config := brief()).algo_class = ReadingTooMuch
     with pytest.raises(rc.CheckpointError, match=r"(?s)restore: expected no error.*never_written"):
         build(config, 1, verify_every=1)
 
@@ -140,7 +140,7 @@ class SavingByWayOfTemp(rc.PPO):
     "cls, lacking", [(TellingEvaluation, "other runners"), (SavingByWayOfTemp, "a file")]
 )
 def test_an_override_that_needs_more_than_the_check_has_is_no_alarm(build, said, cls, lacking):
-    (config := tiny().evaluation(evaluation_interval=9)).algo_class = cls
+    (config := brief().evaluation(evaluation_interval=9)).algo_class = cls
     assert_goes_on_unchecked(build(config, verify_every=1), said, "the restore", lacking)
 
 
@@ -152,7 +152,7 @@ def test_a_connectors_argument_that_does_not_pickle(build, said):
         def __call__(self, *, batch, **kwargs):
             return batch
 
-    config = tiny().env_runners(env_to_module_connector=lambda *_: Locking(lock=threading.Lock()))
+    config = brief().env_runners(env_to_module_connector=lambda *_: Locking(lock=threading.Lock()))
     assert_goes_on_unchecked(build(config, verify_every=1), said, "cannot be saved")
 
 
@@ -172,7 +172,7 @@ def test_tables_and_proxies_are_compared(build):
             self.settings, self.proxy = Settings(a=1), Proxy()
             self.table = pandas.DataFrame({"return": [0.0, 0.0]})
 
-    algorithm = build(tiny().callbacks(Holding), 1)
+    algorithm = build(brief().callbacks(Holding), 1)
     report = rc.verify(algorithm)
     assert report.ok and report.complete and not report.notes, report
     algorithm.callbacks[-1].table.iloc[0] = 1.0
@@ -190,7 +190,7 @@ def test_code_that_tosses_a_coin_is_no_alarm(build, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(time, "thread_time_ns", lambda: 1)
-        algorithm = build(tiny().training(learner_class=Tossing), 1)
+        algorithm = build(brief().training(learner_class=Tossing), 1)
         patch.setattr(time, "thread_time_ns", itertools.cycle([1, 2, 1, 1, 1, 2]).__next__)
         report = rc.verify(algorithm)
     assert report.ok and "disagree" in report.skipped[0], report
