@@ -9,6 +9,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tests.configs import STACKS, learner_of, optimizer_of, tiny
 
+pytestmark = pytest.mark.ray_version
+
 
 def first_lr(algorithm):
     """As the optimizer's own next step sees it."""

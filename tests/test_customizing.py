@@ -124,6 +124,7 @@ def test_a_curriculums_env_comes_back_unless_the_user_changed_it(build, tmp_path
     assert [limit(each) for each in (fresh, saved, changed)] == [6, 500, 9]
 
 
+@pytest.mark.ray_version
 def test_looking_evicts_no_policy_that_is_in_use(build, tmp_path):
     algorithm = build(league("old").multi_agent(policy_map_capacity=3), 3, verify_every=1)
     in_use = dict(algorithm.env_runner.policy_map.cache)

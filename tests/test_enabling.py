@@ -14,6 +14,8 @@ import rllib_ckpt as rc
 from rllib_ckpt.rllib import compat
 from tests.configs import STACKS, brief, learner_of, same, weights_of
 
+pytestmark = pytest.mark.ray_version
+
 
 class MyLearner(PPOTorchLearner):
     pass

@@ -14,6 +14,8 @@ import rllib_ckpt as rc
 from rllib_ckpt import to_torch
 from tests.pickled_names import BY_MODULE, names_in
 
+pytestmark = pytest.mark.ray_version
+
 
 @pytest.mark.parametrize("module", BY_MODULE)
 def test_a_pinned_name_resolves(module):

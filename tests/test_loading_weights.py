@@ -25,6 +25,7 @@ def by_set_state(algorithm, weights):
     algorithm.set_state({"learner_group": {"learner": {"rl_module": weights}}})
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize(
     "stack, load",
     [("new", by_set_state), ("new", rc.PPO.set_weights), ("old", rc.PPO.set_weights)],
@@ -71,6 +72,7 @@ def test_weights_for_the_runners_alone(build, said):
     assert same(weights_of(algorithm), before)
 
 
+@pytest.mark.ray_version
 def test_an_inference_only_state_loads_without_the_critic(build, said):
     source, target = build(brief(seed=2), 1), build(brief())
     before = weights_of(target)

@@ -25,6 +25,8 @@ from tests.configs import (
     weights_of,
 )
 
+pytestmark = pytest.mark.ray_version
+
 
 def all_runners(algorithm, function):
     groups = filter(None, (algorithm.env_runner_group, algorithm.eval_env_runner_group))

@@ -24,7 +24,10 @@ TWO_RUNNERS = {"num_env_runners": 2, "num_envs_per_env_runner": 2}
 
 def case(kind, stack, slow=False, **settings):
     name = "-".join([*kind.split(), stack, *(f"{key}={v}" for key, v in settings.items())])
-    return pytest.param(kind, stack, settings, id=name, marks=[pytest.mark.slow] * slow)
+    # Of the slow cases, one for each stack reaches the private names of Ray's actor manager.
+    by_version = not slow or kind == "PPO filter"
+    marks = [pytest.mark.slow] * slow + [pytest.mark.ray_version] * by_version
+    return pytest.param(kind, stack, settings, id=name, marks=marks)
 
 
 CASES = [
@@ -153,6 +156,7 @@ class ArgumentsInside(CartPoleEnv):
         self.simulator = ArgumentsOnly()
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize(
     "env, why",
@@ -193,6 +197,7 @@ def test_another_number_of_runners_is_said_and_the_rest_restored(build, stack, t
     assert restored.train()["training_iteration"] == 2
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_snapshot_waits_for_the_learner_thread(build, stack):
     """The thread is held in the middle of an update."""
@@ -221,6 +226,7 @@ def test_a_snapshot_waits_for_the_learner_thread(build, stack):
     assert not torn and states
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_sacs_temperature_goes_on_learning(build, stack, tmp_path):
     def log_alpha(algorithm):

@@ -63,6 +63,7 @@ def test_local_paths(algorithm, path, tmp_path, monkeypatch):
     assert len(list(tmp_path.rglob("rllib_ckpt.json"))) == 1 and not (tmp_path / "~").exists()
 
 
+@pytest.mark.ray_version
 def test_a_moved_folder_a_file_in_it_and_what_save_returns(algorithm, tmp_path):
     def restore_moved(_):
         algorithm.restore((tmp_path / "a").rename(tmp_path / "b") / "algorithm_state.pkl")

@@ -38,6 +38,7 @@ def trained_in_one_iteration(algorithm):
     return {key.split("/")[0] for key in before if not torch.equal(before[key], after[key])}
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_an_added_module_comes_back_and_a_rollback_removes_it(build, stack, tmp_path):
     saved = build(tiny("PPO", stack, "multi", "eval"), 1)
@@ -85,6 +86,7 @@ def test_a_module_that_the_checkpoint_lacks_is_an_error(build, stack, tmp_path):
         algorithm.restore(tmp_path)
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_one_component(build, stack, tmp_path):
     algorithm = build(brief("PPO", stack, "multi"), 1)
@@ -118,6 +120,7 @@ def test_a_mistyped_component_of_a_state_is_an_error(build):
         algorithm.get_state(components="env_runer")
 
 
+@pytest.mark.ray_version
 def test_from_checkpoint_picks_policies_on_the_old_stack(build, tmp_path):
     saved = build(brief("PPO", "old", "multi"), 1)
     saved.save(tmp_path)

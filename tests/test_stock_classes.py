@@ -17,6 +17,7 @@ from tests.test_tuning import Mishap, assert_ends_as_uninterrupted, summary_in
 from tests.verification.verdicts import assert_green
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("cls", [PPO, MyPPO])
 def test_a_stock_class_gets_the_guarantees(build, stack, cls, tmp_path, said):
@@ -71,6 +72,7 @@ def test_tune_with_a_stock_class(build, stack, trainable, tmp_path):
     assert ("note.txt" in files) == (trainable is MyPPO)
 
 
+@pytest.mark.ray_version
 def test_tunes_registry_keeps_stocks_class(cluster):
     class Mine(rc.PPO):
         pass
@@ -80,6 +82,7 @@ def test_tunes_registry_keeps_stocks_class(cluster):
     assert Experiment.get_trainable_name(Mine) == "Mine"
 
 
+@pytest.mark.ray_version
 def test_an_experiment_under_the_bare_name_still_restores(cluster, tmp_path):
     run = tune.RunConfig(name="experiment", storage_path=str(tmp_path))
     tune.Tuner("PPO", param_space=rc.enable(tiny()), run_config=run)

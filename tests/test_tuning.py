@@ -69,6 +69,7 @@ def with_mishap(stack, mark):
     return rc.enable(config, verify_every=2, exact_resume=True)
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=slow)])
 def test_max_failures_goes_on_exactly(build, stack, tmp_path, capsys):
     config = with_mishap(stack, tmp_path / "crash")
@@ -194,6 +195,7 @@ def test_a_trial_that_is_exploited_during_its_save_runs_to_the_end(cluster, tmp_
     assert [result.metrics["training_iteration"] for result in results] == [4, 4]
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_reused_actor_is_a_new_algorithm(build, stack):
     """Whether Tune finds an actor to reuse depends on timing, so this makes its call."""
@@ -212,6 +214,7 @@ class LateLoss(faults.PenaltyLearner):
         self.penalty = 64 / timesteps["num_env_steps_sampled_lifetime"]
 
 
+@pytest.mark.ray_version
 def test_a_bad_checkpoint_fails_its_trial_and_a_good_one_stays(cluster, tmp_path):
     config = rc.enable(tiny().training(learner_class=LateLoss), verify_every=100)
     (result,) = tuner(config, tmp_path, 3, callbacks=[rc.TuneCallback()]).fit()

@@ -7,6 +7,8 @@ import pytest
 import rllib_ckpt as rc
 from tests.configs import tiny
 
+pytestmark = pytest.mark.ray_version
+
 
 def test_the_step_count_goes_on(build, tmp_path):
     def steps(result):

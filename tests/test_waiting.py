@@ -108,6 +108,7 @@ class StallingPolicy(APPOTorchPolicy):
         return super().loss(*args)
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_stuck_learner_thread_gives_no_torn_checkpoint(build, stack, tmp_path, monkeypatch):
     running.set()
@@ -156,6 +157,7 @@ class SavingAtOnce(RLlibCallback):
         algorithm.save(algorithm.config.custom_folder)
 
 
+@pytest.mark.ray_version
 @pytest.mark.timeout(120)
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("cls", [Algorithm, rc.PPO])

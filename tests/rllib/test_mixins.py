@@ -17,6 +17,8 @@ import rllib_ckpt as rc
 from rllib_ckpt.state.compare import compare
 from tests.configs import STACKS, tiny
 
+pytestmark = pytest.mark.ray_version
+
 ENV = gym.make("CartPole-v1")
 Window = namedtuple("Window", "mean label")
 

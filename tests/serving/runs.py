@@ -286,9 +286,9 @@ def run(cluster, tmp_path_factory):
 
 
 def cases(quick, among=CONFIGS):
-    """Test parameters, of which all but `quick` are slow."""
+    """Test parameters: `quick` run on each supported Ray, and the others are slow."""
     slow = [pytest.param(name, marks=pytest.mark.slow) for name in among if name not in quick]
-    return [*quick, *slow]
+    return [*(pytest.param(name, marks=pytest.mark.ray_version) for name in quick), *slow]
 
 
 def policy_for(name, agent):

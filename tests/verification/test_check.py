@@ -115,6 +115,7 @@ HEALTHY = [
 ]
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("kind", HEALTHY)
 def test_a_healthy_run_is_green_and_fully_checked(build, stack, kind):
@@ -128,6 +129,7 @@ def test_a_healthy_run_is_green_and_fully_checked(build, stack, kind):
         assert report.checked[:3] == ["state", "forward", "update"]
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize(
     "name, path",
     [("PPO", "learner/curr_kl_coeffs_per_module"), ("SAC", "learner/curr_log_alpha")],
@@ -180,6 +182,7 @@ class CountedCartPole(CartPoleEnv):
         return result
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_the_twin_makes_no_env_and_plays_raw_observations(build, stack):
     algorithm = build(tiny("PPO", stack, "filter").environment(CountedCartPole), 3)
@@ -233,6 +236,7 @@ class Curriculum(RLlibCallback):
         self.episodes.append(len(self.episodes))
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_callbacks_and_envs_declare_state_too(build, stack, tmp_path):
     def state(algorithm):
@@ -257,6 +261,7 @@ def test_a_declared_attribute_must_exist(build):
         build(with_learner(cls)).get_state()
 
 
+@pytest.mark.ray_version
 def test_declared_state_that_cannot_be_kept_is_loud(build, tmp_path, said):
     build(brief().environment(Levels).callbacks(Curriculum)).save(tmp_path)
     build(brief()).restore(tmp_path)
