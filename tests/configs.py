@@ -139,6 +139,12 @@ def tiny(name="PPO", stack="new", *features, **settings):
     return config.update_from_dict(settings)
 
 
+def brief(name="PPO", stack="new", *features, **settings):
+    """`tiny` with a quarter of PPO's steps, for tests to which no episode's end matters."""
+    sizes = {"train_batch_size": 16, "minibatch_size": 8, "num_epochs": 1} if name == "PPO" else {}
+    return tiny(name, stack, *features, **sizes | settings)
+
+
 def with_data(config, folder):
     """Random play in the config's env, in the format of its stack, for an offline algorithm."""
     env, rows = gym.make(config.env), []
@@ -261,6 +267,18 @@ def runner_weights(runner):
         return _weights({name: getattr(p, "model", None) for name, p in runner.policy_map.items()})
     many = runner.config.is_multi_agent
     return _weights(dict(runner.module.items()) if many else {"default_policy": runner.module})
+
+
+def acts_like(policy, algorithm):
+    """Whether a loaded policy takes the greedy actions of the live network, which has "box"."""
+    obs = np.random.default_rng(0).normal(size=(8, 3)).astype(np.float32)
+    if algorithm.learner_group is None:
+        logits, _ = algorithm.get_policy().model({"obs": torch.tensor(obs)})
+    else:
+        outputs = algorithm.get_module().forward_inference({"obs": torch.tensor(obs)})
+        logits = outputs["action_dist_inputs"]
+    torques = 2 * logits[:, :1].detach().clamp(-1, 1)  # the means, in Pendulum's range
+    return np.allclose(policy.act_batch(obs), torques, rtol=0, atol=1e-6)
 
 
 def same(a, b):

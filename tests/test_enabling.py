@@ -11,7 +11,9 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from tests.configs import STACKS, learner_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, same, weights_of
+
+pytestmark = pytest.mark.ray_version
 
 
 class MyLearner(PPOTorchLearner):
@@ -54,7 +56,7 @@ def test_the_users_classes_stay(build, stack, tmp_path):
         def on_checkpoint_loaded(self, **kwargs):
             loads.append(True)
 
-    config = tiny("PPO", stack).training(learner_class=MyLearner).callbacks(Mine)
+    config = brief("PPO", stack).training(learner_class=MyLearner).callbacks(Mine)
     config.algo_class = MyPPO
     algorithm = build(config, 3, verify_every=3)
     assert results == [True, False, True] and loads == []
@@ -72,7 +74,7 @@ def test_the_users_classes_stay(build, stack, tmp_path):
 
 
 def test_a_second_call_only_updates_the_options():
-    config = rc.enable(tiny(), verify_every=3, exact_resume=True)
+    config = rc.enable(brief(), verify_every=3, exact_resume=True)
     classes = config.algo_class, config.learner_class, config.callbacks_class
     assert rc.enable(config, on_mismatch="warn") is config
     assert (config.algo_class, config.learner_class, config.callbacks_class) == classes
@@ -83,7 +85,7 @@ def test_a_second_call_only_updates_the_options():
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_later_changes_to_the_config_do_not_drop_the_check(build, stack):
-    config = rc.enable(tiny("PPO", stack)).callbacks(functools.partial(RLlibCallback))
+    config = rc.enable(brief("PPO", stack)).callbacks(functools.partial(RLlibCallback))
     config.training(learner_class=MyLearner)
     config.multi_agent(policies={"default_policy": PolicySpec(MyPolicy)})
     algorithm = build(config, stock=True)
@@ -102,7 +104,7 @@ def test_subclassing(cluster, name, stack, tmp_path):
             self.rounds += 1
             return super().training_step()
 
-    algorithm = Mine(tiny(name, stack))
+    algorithm = Mine(brief(name, stack))
     algorithm.train()
     algorithm.save(tmp_path)
     for cls in (Algorithm, Mine):
@@ -116,10 +118,10 @@ def test_subclassing(cluster, name, stack, tmp_path):
 @pytest.mark.parametrize(
     "config, options, message",
     [
-        (tiny("PPO", "old").framework("tf2"), {}, "TensorFlow"),
-        (tiny().experimental(_use_msgpack_checkpoints=True), {}, "msgpack"),
-        (tiny(), {"on_mismatch": "ignore"}, "on_mismatch"),
-        (tiny(), {"verify_every": -1}, "verify_every"),
+        (brief("PPO", "old").framework("tf2"), {}, "TensorFlow"),
+        (brief().experimental(_use_msgpack_checkpoints=True), {}, "msgpack"),
+        (brief(), {"on_mismatch": "ignore"}, "on_mismatch"),
+        (brief(), {"verify_every": -1}, "verify_every"),
         ({"lr": 1}, {}, "AlgorithmConfig"),
     ],
 )
@@ -134,7 +136,7 @@ def test_the_mixin_never_hides_the_users_saving():
 
 
 def test_a_missing_seam_is_a_clear_error(build):
-    algorithm = build(tiny())
+    algorithm = build(brief())
     del learner_of(algorithm).curr_kl_coeffs_per_module  # as if a later Ray had renamed it
     with pytest.raises(rc.CheckpointError, match=r"curr_kl_coeffs_per_module.* in Ray"):
         algorithm.get_state()

@@ -14,7 +14,18 @@ from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.state.compare import compare
-from tests.configs import STACKS, learner_of, optimizer_of, runner_weights, same, tiny, weights_of
+from tests.configs import (
+    STACKS,
+    brief,
+    learner_of,
+    optimizer_of,
+    runner_weights,
+    same,
+    tiny,
+    weights_of,
+)
+
+pytestmark = pytest.mark.ray_version
 
 
 def all_runners(algorithm, function):
@@ -34,11 +45,14 @@ def filter_count(runner):
 
 
 def coefficients(algorithm):
-    owner = learner_of(algorithm)
+    def of_learner(learner):
+        entropy = learner.entropy_coeff_schedulers_per_module["default_policy"].get_current_value()
+        return learner.curr_kl_coeffs_per_module["default_policy"].item(), entropy.item()
+
     if algorithm.learner_group is None:
-        return owner.kl_coeff, owner.entropy_coeff, owner.cur_lr, owner.num_grad_updates
-    entropy = owner.entropy_coeff_schedulers_per_module["default_policy"].get_current_value()
-    return owner.curr_kl_coeffs_per_module["default_policy"].item(), entropy.item()
+        policy = algorithm.get_policy()
+        return policy.kl_coeff, policy.entropy_coeff, policy.cur_lr, policy.num_grad_updates
+    return next(iter(algorithm.learner_group.foreach_learner(of_learner))).get()
 
 
 class AdaBeliefPolicy(DQNTorchPolicy):
@@ -62,7 +76,7 @@ def test_report_none_in_param_groups(build, tmp_path):
 
 @pytest.mark.parametrize("stock", [True, False])
 def test_report_other_outputs_after_a_rollback(build, stock, tmp_path):
-    algorithm = build(tiny("PPO", "new", "eval"), 2, stock=stock)
+    algorithm = build(brief("PPO", "new", "eval"), 2, stock=stock)
     algorithm.save(str(tmp_path))
     then = weights_of(algorithm)
     algorithm.train()
@@ -88,17 +102,17 @@ def test_each_call_reaches_every_runner(build, stack, remote, tmp_path):
     algorithm.save(tmp_path)
     state, weights = algorithm.get_state(), weights_of(algorithm)
     counts = all_runners(algorithm, filter_count)
-    values = None if remote else coefficients(algorithm)
+    values = coefficients(algorithm)
     calls = algorithm.restore, algorithm.restore_from_path, lambda _: algorithm.set_state(state)
     for call in calls:
         algorithm.train()
-        assert not same(weights_of(algorithm), weights)
+        assert not same(weights_of(algorithm), weights) and coefficients(algorithm) != values
         assert all_runners(algorithm, filter_count)[0] > counts[0]  # the filter goes on syncing
         call(tmp_path)
         assert same(weights_of(algorithm), weights) and runners_hold(algorithm, weights)
         assert all_runners(algorithm, filter_count) == counts
         assert algorithm.iteration == 2
-        assert remote or coefficients(algorithm) == values
+        assert coefficients(algorithm) == values
     assert rc.verify(algorithm).ok
 
 
@@ -163,7 +177,7 @@ def test_resuming_without_the_buffer_warns_once(build, stack, tmp_path, said):
 
 
 def test_two_connectors_of_one_class(build, tmp_path):
-    config = tiny().env_runners(
+    config = brief().env_runners(
         env_to_module_connector=lambda *_: [MeanStdFilter(), MeanStdFilter()]
     )
     saved = build(config, 1)
@@ -178,15 +192,15 @@ def test_two_connectors_of_one_class(build, tmp_path):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_dropped_filter_is_an_error(build, stack, tmp_path):
-    build(tiny("PPO", stack, "filter"), 1).save(tmp_path)
+    build(brief("PPO", stack, "filter"), 1).save(tmp_path)
     with pytest.raises(rc.CheckpointError, match="MeanStdFilter"):
-        build(tiny("PPO", stack)).restore(tmp_path)
+        build(brief("PPO", stack)).restore(tmp_path)
 
 
 def test_the_other_stack_is_an_error(build, tmp_path):
-    build(tiny("PPO", "old")).save(tmp_path)
+    build(brief("PPO", "old")).save(tmp_path)
     with pytest.raises(rc.CheckpointError, match="old API stack"):
-        build(tiny()).restore(tmp_path)
+        build(brief()).restore(tmp_path)
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -210,7 +224,7 @@ def test_a_stock_checkpoint_restores_strictly(build, stack, tmp_path):
 
 
 def test_a_state_can_be_edited_and_saved(build, tmp_path):
-    algorithm = build(tiny(), 1)
+    algorithm = build(brief(), 1)
     state = algorithm.get_state()
     weights = state["learner_group"]["learner"]["rl_module"]["default_policy"]
     weights["pi.net.mlp.0.weight"] += 1

@@ -1,6 +1,5 @@
 """Every algorithm checks green, and the synchronous ones resume bit for bit in a new process."""
 
-import os
 import subprocess
 import sys
 import threading
@@ -16,6 +15,7 @@ from ray.rllib.algorithms.ppo import PPO
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.ray_internals import versions
 from tests.configs import OFFLINE, STACKS, learner_of, same, tiny, weights_of, with_data
+from tests.pickled_names import assert_names_are_pinned
 
 ASYNCHRONOUS = ("APPO", "IMPALA")
 NEW_STACK_ONLY = ("TQC", "IQL", "DreamerV3")
@@ -24,7 +24,10 @@ TWO_RUNNERS = {"num_env_runners": 2, "num_envs_per_env_runner": 2}
 
 def case(kind, stack, slow=False, **settings):
     name = "-".join([*kind.split(), stack, *(f"{key}={v}" for key, v in settings.items())])
-    return pytest.param(kind, stack, settings, id=name, marks=[pytest.mark.slow] * slow)
+    # Of the slow cases, one for each stack reaches the private names of Ray's actor manager.
+    by_version = not slow or kind == "PPO filter"
+    marks = [pytest.mark.slow] * slow + [pytest.mark.ray_version] * by_version
+    return pytest.param(kind, stack, settings, id=name, marks=marks)
 
 
 CASES = [
@@ -46,32 +49,44 @@ for stack in STACKS:
 CASES += [case(name, "new", slow=True, num_learners=2) for name in ("PPO", "SAC")]
 
 
+ORDERS = "[list({'left', 'right'}), list({'p0', 'p1'})]"
+
+
 @ray.remote(num_cpus=0)
 class Elsewhere:
+    def orders(self):
+        return eval(ORDERS)
+
     def resume(self, config, path, iterations):
         algorithm = config.build_algo()
         try:
             algorithm.restore(path)
             for _ in range(iterations):
                 algorithm.train()
-            return os.getpid(), weights_of(algorithm)
+            return weights_of(algorithm)
         finally:
             algorithm.stop()
 
 
+def hash_seed_for(orders):
+    command = [sys.executable, "-Sc", f"print({ORDERS})"]
+    for seed in map(str, range(100)):
+        if subprocess.check_output(command, env={"PYTHONHASHSEED": seed}) == f"{orders}\n".encode():
+            return seed
+    pytest.fail(f"No hash seed gives {orders}.")
+
+
 @pytest.fixture(scope="module")
 def elsewhere(cluster):
-    """One other process for all cases, since importing RLlib takes longer than any of them."""
-    code = "print(list({'left', 'right'}), list({'p0', 'p1'}))"
-    wanted = f"{list({'left', 'right'})[::-1]} {list({'p0', 'p1'})[::-1]}\n"
-    for seed in map(str, range(100)):  # it walks sets of ids the other way round
-        variables = {"PYTHONHASHSEED": seed}
-        if (
-            subprocess.check_output([sys.executable, "-Sc", code], env=variables, text=True)
-            == wanted
-        ):
-            break
-    yield (actor := Elsewhere.options(runtime_env={"env_vars": variables}).remote())
+    """A process that walks sets of ids the other way round.
+
+    One serves all cases, since importing RLlib takes longer than any of them.
+    """
+    backwards = [order[::-1] for order in eval(ORDERS)]
+    variables = {"PYTHONHASHSEED": hash_seed_for(backwards)}
+    actor = Elsewhere.options(runtime_env={"env_vars": variables}).remote()
+    assert ray.get(actor.orders.remote()) == backwards
+    yield actor
     ray.kill(actor)
 
 
@@ -88,6 +103,7 @@ def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said
     report = rc.verify(algorithm)
     assert report.ok and {"state", "forward", "update"} <= set(report.checked), report
     algorithm.save(path := tmp_path / "checkpoint")
+    assert_names_are_pinned(path)
     saved = weights_of(algorithm)
     if name in OFFLINE + ASYNCHRONOUS:
         assert any("will not be bit-identical" in message for message in said())
@@ -99,8 +115,8 @@ def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said
         algorithm.train()
     expected = weights_of(algorithm)
     algorithm.stop()
-    pid, found = ray.get(elsewhere.resume.remote(config, path, 2))
-    assert pid != os.getpid() and said() == []
+    found = ray.get(elsewhere.resume.remote(config, path, 2))
+    assert said() == []
     assert same(expected, found) and not same(saved, found)
 
 
@@ -140,6 +156,7 @@ class ArgumentsInside(CartPoleEnv):
         self.simulator = ArgumentsOnly()
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize(
     "env, why",
@@ -180,6 +197,7 @@ def test_another_number_of_runners_is_said_and_the_rest_restored(build, stack, t
     assert restored.train()["training_iteration"] == 2
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_snapshot_waits_for_the_learner_thread(build, stack):
     """The thread is held in the middle of an update."""
@@ -208,6 +226,7 @@ def test_a_snapshot_waits_for_the_learner_thread(build, stack):
     assert not torn and states
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_sacs_temperature_goes_on_learning(build, stack, tmp_path):
     def log_alpha(algorithm):

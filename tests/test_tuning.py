@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 import rllib_ckpt as rc
 from rllib_ckpt.cli.pbt import Scheduler
 from tests.configs import STACKS, optimizer_of, runner_weights, same, tiny, weights_of
+from tests.pickled_names import assert_names_are_pinned
 from tests.verification import faults
 from tests.verification.test_verdicts import Generating
 
@@ -68,6 +69,7 @@ def with_mishap(stack, mark):
     return rc.enable(config, verify_every=2, exact_resume=True)
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", ["new", pytest.param("old", marks=slow)])
 def test_max_failures_goes_on_exactly(build, stack, tmp_path, capsys):
     config = with_mishap(stack, tmp_path / "crash")
@@ -80,6 +82,7 @@ def test_max_failures_goes_on_exactly(build, stack, tmp_path, capsys):
     assert trial["ok"] and saved == [1, 2, 3, 4] and "Checkpoint checks" in capsys.readouterr().out
     assert "checkpoint_check/ok" in result.metrics_dataframe
     assert len(rc.verify(result.path).checkpoints) == 5  # none was written over
+    assert_names_are_pinned(tmp_path)
 
 
 def run_experiment(stack, folder):
@@ -153,6 +156,7 @@ def test_pbt_exploits_the_weights_and_explores_the_lr(cluster, stack, reuse, tmp
     assert len(loaded["acting"]) == 2
     assert all(torch.equal(v, donor["weights"][k]) for w in loaded["acting"] for k, v in w.items())
     assert loaded["lrs"][0] == exploiter["lr"] == 0.125
+    assert_names_are_pinned(tmp_path)
 
 
 class ExploitedWhileSaving(tune.Trainable):
@@ -191,6 +195,7 @@ def test_a_trial_that_is_exploited_during_its_save_runs_to_the_end(cluster, tmp_
     assert [result.metrics["training_iteration"] for result in results] == [4, 4]
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_reused_actor_is_a_new_algorithm(build, stack):
     """Whether Tune finds an actor to reuse depends on timing, so this makes its call."""
@@ -209,6 +214,7 @@ class LateLoss(faults.PenaltyLearner):
         self.penalty = 64 / timesteps["num_env_steps_sampled_lifetime"]
 
 
+@pytest.mark.ray_version
 def test_a_bad_checkpoint_fails_its_trial_and_a_good_one_stays(cluster, tmp_path):
     config = rc.enable(tiny().training(learner_class=LateLoss), verify_every=100)
     (result,) = tuner(config, tmp_path, 3, callbacks=[rc.TuneCallback()]).fit()
@@ -218,6 +224,7 @@ def test_a_bad_checkpoint_fails_its_trial_and_a_good_one_stays(cluster, tmp_path
     assert not summary["ok"] and "learner/penalty" in trial["checks"][-1]["first_difference"]
     assert rc.verify(tmp_path).newest_good == [result.checkpoint.path]
     assert (Path(result.path) / "failed_check" / "report.json").exists()
+    assert_names_are_pinned(tmp_path)
 
 
 @slow
