@@ -1,8 +1,17 @@
 """The package's errors, and the one way to print text that came from a file."""
 
+import contextlib
+from collections.abc import Iterator
+
 
 class CheckpointError(Exception):
-    """The base of every error that the package raises."""
+    """The base of every error that the package raises.
+
+    Each argument is a line. Any text in it may have come from a file, so it is made `printable`.
+    """
+
+    def __str__(self) -> str:
+        return "\n  ".join(printable(a) if isinstance(a, str) else str(a) for a in self.args)
 
 
 class UsageError(CheckpointError):
@@ -11,6 +20,24 @@ class UsageError(CheckpointError):
 
 class Unavailable(CheckpointError):
     """Something that the work needs is not there, which says nothing about the checkpoint."""
+
+
+class Misfit(CheckpointError):
+    """The saved weights are not those of the network."""
+
+
+@contextlib.contextmanager
+def explained(problem: str, advice: str = "") -> Iterator[None]:
+    """For work on a file's contents or with the user's code, which can fail in any way at all."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        reason = f"{type(error).__name__}: {error}"
+        # A traceback would print the cause as it is.
+        cause = error if reason.replace("\n", "").isprintable() else None
+        raise CheckpointError(f"{problem} ({reason[:1000]}). {advice}".rstrip()) from cause
 
 
 def printable(text: object) -> str:

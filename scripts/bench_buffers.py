@@ -37,7 +37,9 @@ def filled(stack: str, steps: int) -> Any:
 def measure(stack: str, steps: int, rounds: int, with_stock: bool) -> list[float]:
     """Returns our CPU time and extra memory, for a save and for a load."""
     from rllib_ckpt.rllib import buffers, pickling
-    from rllib_ckpt.storage.files import FolderSink, Source
+    from rllib_ckpt.storage.files import FolderSink
+    from rllib_ckpt.storage.location import locate
+    from rllib_ckpt.storage.reader import Source
 
     algorithm, name = filled(stack, steps), "local_replay_buffer"
     buffer, sink = algorithm.local_replay_buffer, FolderSink(tempfile.mkdtemp())
@@ -47,7 +49,9 @@ def measure(stack: str, steps: int, rounds: int, with_stock: bool) -> list[float
         pickling.write(sink, name, buffers.encode(buffer))
 
     def load() -> Any:
-        saved = pickling.read(Source(sink.folder, [name], sink.entries), name)
+        source = Source(locate(sink.folder))
+        source.entries = sink.entries
+        saved = pickling.read(source, name)
         buffers.install(algorithm.local_replay_buffer, buffers.decode(algorithm, name, saved))
 
     def stock_save() -> None:

@@ -16,9 +16,11 @@ import pyarrow.fs
 import pytest
 
 import rllib_ckpt as rc
-from rllib_ckpt.storage import commit, finding, manifest
-from rllib_ckpt.storage.finding import PENDING
+from rllib_ckpt.reading import newest
+from rllib_ckpt.rllib import loading
+from rllib_ckpt.storage import commit, reader
 from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.names import PENDING
 from tests.configs import STACKS, same, tiny, weights_of
 
 MANIFEST, STATE = "rllib_ckpt.json", "algorithm_state.pkl"
@@ -41,10 +43,10 @@ def save(path, label, filesystem=None):
 def read(path, filesystem=None):
     """The checkpoint's label, on which all readers have to agree."""
     place = locate(path, filesystem)
-    with commit.opened(place) as folder:
-        assert manifest.check(locate(folder))
+    with loading.opened(place) as folder:
+        assert reader.is_whole(locate(folder))
         label = pickle.loads(Path(folder, STATE).read_bytes())
-    finding.require_good(finding.find(place))
+    assert not newest.faults(newest.find(place))
     loaded = rc.load(place)
     assert loaded.keys() == {MANIFEST, STATE, "learner_group", f"only_{label}"}
     assert loaded[STATE] == label
@@ -147,7 +149,7 @@ def test_a_mount_that_cannot_delete(tmp_path, monkeypatch, said):
         patch.setattr(os, "unlink", failing(errno.EPERM))
         for label in ("old", "new"):
             save(tmp_path, label)
-    assert "cannot be deleted" in said()[0] and manifest.check(locate(tmp_path))
+    assert "cannot be deleted" in said()[0] and reader.is_whole(locate(tmp_path))
     assert rc.load(tmp_path)[STATE] == rc.load(tmp_path / STATE) == "new"
 
 
@@ -320,7 +322,7 @@ def test_relative_paths(kind, temp):
         assert locate(path, filesystem).files() == sorted([MANIFEST, *names_of(label)])
         assert read(path, filesystem) == label
     assert read("run", filesystem) == read(".", filesystem) == label
-    assert finding.find(f"run/a/{STATE}", filesystem) == locate("run/a", filesystem)
+    assert newest.find(locate(f"run/a/{STATE}", filesystem)) == locate("run/a", filesystem)
     assert os.listdir() in ([], ["run"])
 
 

@@ -15,9 +15,10 @@ import torch
 
 import rllib_ckpt as rc
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage import commit, manifest
+from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.files import MemorySink
 from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.reader import is_whole
 from tests.configs import STACKS, learner_of, optimizer_of, same, tiny, weights_of
 
 
@@ -269,7 +270,7 @@ def test_large_arrays_arrive_whole(head, tmp_path):
     with commit.replacing(locate(tmp_path)) as draft, draft.open("large") as stream:
         for part in (data[:head], data[head:-5], data[-5:]):
             stream.write(part)
-    assert (tmp_path / "large").read_bytes() == data and manifest.check(locate(tmp_path))
+    assert (tmp_path / "large").read_bytes() == data and is_whole(locate(tmp_path))
     with (sink := MemorySink()).open("large") as stream:
         stream.write(data * 2)
     assert sink.files["large"].data.tobytes() == data * 2

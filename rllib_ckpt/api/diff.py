@@ -5,14 +5,15 @@ import tempfile
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import judging, newest
 from rllib_ckpt.reading.contents import contents
 from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.summary import check_files
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.storage.location import locate
+from rllib_ckpt.verification.files import as_difference
 
 
-def diff(a: Any, b: Any) -> list[Difference]:
+def diff(a: object, b: object) -> list[Difference]:
     """The differences between `a` and `b`, each with its path and size. Empty if there is none.
 
     Each is a path or URI of a checkpoint, an Algorithm, anything else with `get_state()` or
@@ -31,16 +32,15 @@ def diff(a: Any, b: Any) -> list[Difference]:
 
 def _tree(source: Any, whole: bool, damage: list[Difference]) -> Any:
     if _is_path(source):
-        folder = Folder.find(source)
-        for error in check_files(folder)[1]:
-            detail = f"damage in {folder.place}"
-            damage.append(Difference(error.file, error.expected, error.found, detail=detail))
-        return contents(folder)
+        with newest.opened(source, strict=False) as files:
+            folder, detail = Folder(files), f"damage in {files}"
+            damage += [as_difference(e, files.origin.name, detail) for e in judging.damage(folder)]
+            return contents(folder)
     if _is_algorithm(source) and whole:
         # Through the files, so that an algorithm and its checkpoint have the same paths.
         with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as scratch:
             _save(source, scratch)
-            return contents(Folder.find(scratch))
+            return _tree(scratch, whole, [])
     if _is_algorithm(source) and not source.config.enable_rl_module_and_learner:
         return source.__getstate__()
     for getter in ("get_state", "state_dict"):
@@ -60,10 +60,10 @@ def _save(algorithm: Any, folder: str) -> None:
         algorithm.save_checkpoint(folder)
 
 
-def _is_path(value: Any) -> bool:
+def _is_path(value: object) -> bool:
     checkpoint = getattr(value, "checkpoint", value)  # of what `Algorithm.save` returns
     return isinstance(value, str | os.PathLike) or hasattr(checkpoint, "filesystem")
 
 
-def _is_algorithm(value: Any) -> bool:
+def _is_algorithm(value: object) -> bool:
     return hasattr(value, "save_checkpoint") and hasattr(value, "config")

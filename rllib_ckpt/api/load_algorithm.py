@@ -1,23 +1,29 @@
 """`load_algorithm`: an Algorithm that trains on from any checkpoint, on this machine."""
 
+import contextlib
 import dataclasses
 import warnings
 from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_ckpt.api.enable import enable
 from rllib_ckpt.api.resuming import states
 from rllib_ckpt.api.resuming.config import build_config
 from rllib_ckpt.api.resuming.job import Job
 from rllib_ckpt.api.resuming.resources import fit_resources
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
-from rllib_ckpt.reading import settings
-from rllib_ckpt.reading.eras import read_checkpoint
+from rllib_ckpt.errors import UsageError, explained, printable
+from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.rllib.options import Options
+from rllib_ckpt.rllib.undo import transaction
+from rllib_ckpt.serving.networks import refuse_oversized
+from rllib_ckpt.storage.location import CheckpointPath
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"callback"}
+_ADVICE = "Pass an override for the setting at fault."
 
 
-def load_algorithm(path: Any, **overrides: Any) -> Any:
+def load_algorithm(path: CheckpointPath, **overrides: Any) -> Algorithm:
     """Build the Algorithm of a checkpoint from Ray 1.10 on, fit it with `enable`, and restore it.
 
     It asks for no more CPUs, GPUs and custom resources than are free here. One warning tells what
@@ -36,36 +42,31 @@ def load_algorithm(path: Any, **overrides: Any) -> Any:
             does not fit the config, or the overrides ask for resources that are not there.
     """
     options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
-    checkpoint = read_checkpoint(path, trusted=True, config=overrides)
-    where = printable(checkpoint.folder.location)
-    if checkpoint.era == "one module":
-        raise UsageError(f"{where} holds a module and no algorithm. `load_policy` opens it.")
-    job = Job(checkpoint, settings.modernise(overrides), list(checkpoint.assumed))
-    algorithm = None
-    try:
-        config = build_config(job)
-        if changes := fit_resources(config, job.overrides):
-            job.notes.append(f"to fit this machine, changed {', '.join(changes)}")
-        algorithm = enable(config, **options).build_algo()
-        _restore(job, algorithm)
-    except BaseException as error:
-        if algorithm is not None:
+    with contextlib.ExitStack() as reading:
+        source = reading.enter_context(newest.opened(path))
+        checkpoint = eras.read(source, trusted=True, config=overrides)
+        if checkpoint.era == "one module":
+            raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")
+        job = Job(checkpoint, settings.modernise(overrides), list(checkpoint.assumed))
+        with explained(f"Cannot build the algorithm of {source}", _ADVICE):
+            config = build_config(job)
+            refuse_oversized(checkpoint)
+            if changes := fit_resources(config, job.overrides):
+                job.notes.append(f"to fit this machine, changed {', '.join(changes)}")
+            algorithm = enable(config, **options).build_algo()
+        try:
+            # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
+            problem = f"Cannot restore the algorithm of {source}"
+            with transaction(algorithm), reading, explained(problem, _ADVICE):
+                if states.can_restore(job):
+                    algorithm.restore(source.origin)
+                else:
+                    algorithm.set_state(states.todays_state(job, algorithm))
+        except BaseException:
             algorithm.stop()
-        if isinstance(error, CheckpointError) or not isinstance(error, Exception):
             raise
-        raise CheckpointError(
-            f"Cannot {'restore' if algorithm else 'build'} the algorithm of {where}: "
-            f"{printable(repr(error)[:1000])}. Pass an override for the setting at fault."
-        ) from error
     if lost := states.not_held(job, algorithm):
         job.notes.append(f"it does not hold: {'; '.join(lost)}")
     if job.notes:
-        warnings.warn("\n- ".join([f"Loaded {where}:", *map(printable, job.notes)]), stacklevel=2)
+        warnings.warn("\n- ".join(map(printable, [f"Loaded {source}:", *job.notes])), stacklevel=2)
     return algorithm
-
-
-def _restore(job: Job, algorithm: Any) -> None:
-    if states.can_restore(job):
-        algorithm.restore(job.checkpoint.folder.place)
-    else:
-        algorithm.set_state(states.todays_state(job, algorithm))

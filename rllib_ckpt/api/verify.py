@@ -2,16 +2,21 @@
 
 import dataclasses
 import time
-from typing import Any
+from typing import Any, Protocol
 
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading import newest
 from rllib_ckpt.storage import finding
-from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.verification.files import check_files
 from rllib_ckpt.verification.report import Report
 
 
-def verify(algorithm_or_path: Any, *, trusted: bool = False) -> Report:
+class _Algorithm(Protocol):
+    def save_checkpoint(self, checkpoint_dir: str, /) -> Any: ...
+
+
+def verify(algorithm_or_path: _Algorithm | CheckpointPath, *, trusted: bool = False) -> Report:
     """Check that a checkpoint restores what was saved. It changes nothing.
 
     A live Algorithm, ours or stock, is saved, restored into a twin, and compared with that.
@@ -27,11 +32,11 @@ def verify(algorithm_or_path: Any, *, trusted: bool = False) -> Report:
     if hasattr(algorithm_or_path, "build_algo"):
         raise UsageError("verify takes an Algorithm or a path. Build the config first.")
     started, place = time.perf_counter(), locate(algorithm_or_path)
-    found = finding.checkpoints(place)
+    found = newest.ranked(place, finding.checkpoints(place))
     reports = [check_files(checkpoint, trusted) for checkpoint in found]
     if not finding.lies_below(found[0], place):
         return reports[0]
-    newest: dict[str, str] = {}
+    by_trial: dict[str, str] = {}
     whole = Report(str(place), checkpoints=reports, complete=all(r.complete for r in reports))
     for checkpoint, report in zip(found, reports, strict=True):
         name = checkpoint.path.removeprefix(place.path + "/")
@@ -41,6 +46,6 @@ def verify(algorithm_or_path: Any, *, trusted: bool = False) -> Report:
                 dataclasses.replace(difference, path=f"{name}/{difference.path}")
             )
         if report.ok:
-            newest.setdefault(checkpoint.parent.path, str(checkpoint))
-    whole.newest_good, whole.seconds = sorted(newest.values()), time.perf_counter() - started
+            by_trial.setdefault(checkpoint.parent.path, str(checkpoint))
+    whole.newest_good, whole.seconds = sorted(by_trial.values()), time.perf_counter() - started
     return whole

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError
 
 _COMMANDS = ["train", "inspect", "verify", "diff", "export"]
 
@@ -26,8 +26,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except CheckpointError as error:
-            lines = map(printable, str(error).split("\n"))
-            click.echo("error: " + "\n".join(lines), err=True)
+            click.echo(f"error: {error}", err=True)
             ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 

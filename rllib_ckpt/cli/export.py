@@ -55,12 +55,13 @@ def _export_checkpoint(path: str, out: Path, trusted: bool) -> list[str]:
     from rllib_ckpt.api.load_algorithm import load_algorithm
     from rllib_ckpt.api.resuming.config import is_outdated
     from rllib_ckpt.api.resuming.job import Job
-    from rllib_ckpt.reading.eras import read_checkpoint
+    from rllib_ckpt.reading import eras, newest
     from rllib_ckpt.serving.plain import export_plain
 
-    checkpoint = read_checkpoint(path, trusted=trusted, optimizers=False)
-    if not is_outdated(Job(checkpoint, {})):
-        return export_plain(checkpoint, out)
+    with newest.opened(path) as source:
+        checkpoint = eras.read(source, trusted=trusted, optimizers=False)
+        if not is_outdated(Job(checkpoint, {})):
+            return export_plain(checkpoint, out)
     if not trusted:
         raise UsageError(
             f"The installed RLlib cannot open {path} as it is. To convert it, its algorithm has "
@@ -69,10 +70,13 @@ def _export_checkpoint(path: str, out: Path, trusted: bool) -> list[str]:
     try:
         algorithm = load_algorithm(path)
     except UsageError as error:  # it asks for an override, which this command cannot pass
-        raise UsageError(f"{error} Do so in `load_algorithm`, save, and export that.") from error
+        raise UsageError(
+            *error.args, "Do so in `load_algorithm`, save, and export that."
+        ) from error
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
         try:
             algorithm.save(folder)
         finally:
             algorithm.stop()
-        return export_plain(read_checkpoint(folder, trusted=True, optimizers=False), out)
+        with newest.opened(folder) as source:
+            return export_plain(eras.read(source, trusted=True, optimizers=False), out)

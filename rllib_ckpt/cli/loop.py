@@ -13,8 +13,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib.remote import as_checkpoint_error
-from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification.callback import RESULT_KEY
 
@@ -24,7 +24,7 @@ console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 def starting_point(folder: Location, resume: bool) -> Location | None:
     if resume:
         with _log_on_console():
-            return finding.find(folder)
+            return newest.find(folder)
     if any(entry.base_name.startswith("checkpoint_") for entry in folder.entries()):
         raise taken(folder)
     return None

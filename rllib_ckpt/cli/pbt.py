@@ -50,8 +50,9 @@ def train(
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Tune saves its state on Ctrl-C
     os.environ.setdefault("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")  # as for `require_attrs`
     results = _tuner(config, run, folder, start).fit()
-    for error in results.errors:
-        raise CheckpointError(f"A trial failed: {getattr(error, 'cause', error)}")
+    if errors := results.errors:
+        cause = getattr(errors[0], "cause", errors[0])
+        raise CheckpointError(*f"A trial failed: {cause}".split("\n"))
     say(f"The trials are in {folder}")
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.errors import UsageError
 
 ALGORITHMS = (
     "PPO",
@@ -62,7 +62,7 @@ _HOLDS_NUMBERS = re.compile(r".*hiddens|conv_filters|n_step|exploration_config|o
 
 class BadSetting(UsageError):
     def __init__(self, where: str, problem: str) -> None:
-        super().__init__(printable(f"{where}: {' '.join(problem.split())}"))
+        super().__init__(f"{where}: {' '.join(problem.split())}")
 
 
 class _Loader(yaml.SafeLoader):

@@ -31,6 +31,8 @@ _STORAGES = {
     "QInt8": "int8",
     "QInt32": "int32",
 }
+# Up to torch 0.4, a storage pickled as its class and a list of numbers.
+LISTED_STORAGE = re.compile(rf"torch(?P<cuda>\.cuda)?\.(?P<kind>{'|'.join(_STORAGES)})Storage")
 TORCH_DTYPE = re.compile(r"torch\.(bool|(u?int|b?float|complex)\d+(_e\d\w+)?)")
 
 
@@ -128,6 +130,24 @@ def empty_storage(kind: str, size: int) -> Any:
     return torch.from_numpy(raw).view(element) if size else torch.empty(0, dtype=element), raw
 
 
+def listed_storage(kind: str, numbers: Any = ()) -> Any:
+    import torch
+
+    if not all(isinstance(number, int | float) for number in numbers):
+        raise ValueError("a storage holds something other than numbers")
+    return torch.tensor(numbers, dtype=storage_dtype(kind))
+
+
+def as_storage(flat: Any, cls: Any = None) -> Any:
+    """What torch's own rebuilding functions take."""
+    import torch
+
+    start = flat.storage_offset() * flat.element_size()
+    raw = flat.untyped_storage()[start:] if start else flat.untyped_storage()
+    kind = getattr(cls, "_dtype", flat.dtype)
+    return torch.storage.TypedStorage(wrap_storage=raw, dtype=kind, _internal=True)
+
+
 def storage_dtype(kind: str) -> Any:
     import torch
 
@@ -214,7 +234,9 @@ def size(sizes: tuple) -> Any:
 
 def set_attributes(obj: Any, state: Any) -> Any:
     """Give a tensor or an OrderedDict the attributes in `state` that hide none of its own."""
-    for name, value in state.items() if isinstance(state, dict) else ():
+    if not isinstance(state, dict):
+        return obj
+    for name, value in state.items():
         if isinstance(name, str) and not name.startswith("__") and not hasattr(type(obj), name):
             vars(obj)[name] = value
     return obj

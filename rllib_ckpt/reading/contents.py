@@ -1,17 +1,15 @@
 """What is in a checkpoint, as a plain tree that two checkpoints can be compared by."""
 
 import collections
-import posixpath
 import re
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.load import nest
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.storage.names import KEY, is_state_file
@@ -26,20 +24,16 @@ _CLOCK = re.compile(r"(?<!life)time(?!step)|throughput|duration")
 
 def contents(folder: Folder) -> Any:
     """An RLlib checkpoint's config and state, in the shape of `get_state()`. Else the files."""
-    files = folder.everything()
     try:
         checkpoint = eras.describe(folder, optimizers=False)
     except CheckpointError:  # an incomplete one can still be compared file by file
         checkpoint = None
-    if checkpoint is None:
-        data = next(iter(files.values())) if folder.is_one_file else nest(files)
-    else:
-        data = _rllib(checkpoint, files)
+    data = folder.tree() if checkpoint is None else _rllib(checkpoint, folder.everything())
     try:
         return _Plain().make(data)
     except (OverflowError, RecursionError):
         raise CheckpointError(
-            f"{printable(folder.location)} is too tangled to compare: it nests too deeply or "
+            f"{folder} is too tangled to compare: it nests too deeply or "
             f"repeats shared values more than {MAX_REPEATS:,} times."
         ) from None
 
@@ -49,14 +43,14 @@ def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
     for name, data in files.items():
         if _NOT_STATE.fullmatch(name):
             continue
+        *parts, file = name.split("/")
         level = tree
-        for part in posixpath.dirname(name).split("/") if "/" in name else ():
+        for part in parts:
             # A copy, since it may be a part of a file's contents.
             level[part] = dict(fields_of(level.get(part)))
             level = level[part]
-        file = posixpath.basename(name)
         is_state = is_state_file(file) or bool(re.fullmatch(r"checkpoint(-\d+)?", file))
-        is_state = is_state or name == checkpoint.folder.chosen
+        is_state = is_state or name == checkpoint.folder.source.chosen
         state = data if is_state and isinstance(data, dict) else {file: data}
         level.update(_without_config(state, checkpoint))
     if checkpoint.stack == "new":
@@ -71,15 +65,15 @@ def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
 def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
     """A policy's copy of the config is cut down to what is its own."""
     state = {k: v for k, v in state.items() if k not in ("config", "training_iteration")}
-    if isinstance(own := state.get(KEY), dict):  # these two are derived from the rest
-        state[KEY] = {k: v for k, v in own.items() if k not in ("probes", "settings")}
+    if isinstance(extras := state.get(KEY), dict):  # these two are derived from the rest
+        state[KEY] = {k: v for k, v in extras.items() if k not in ("probes", "settings")}
     if isinstance(state.get("worker"), dict):
         state["worker"] = {k: v for k, v in state["worker"].items() if k != "policy_config"}
     for module in checkpoint.modules.values():
         if "policy_spec" in state and state["policy_spec"] is module.state.get("policy_spec"):
             shared = checkpoint.config
-            own = {k: v for k, v in module.config.items() if repr(v) != repr(shared.get(k))}
-            state["policy_spec"] = fields_of(state["policy_spec"]) | {"config": own}
+            special = {k: v for k, v in module.config.items() if repr(v) != repr(shared.get(k))}
+            state["policy_spec"] = fields_of(state["policy_spec"]) | {"config": special}
     return state
 
 

@@ -1,39 +1,27 @@
 """Any RLlib checkpoint from Ray 1.10 on, as one `view.Checkpoint`. Imports no ray."""
 
 import re
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import inference, new_stack, old_stack, settings
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of, lineage
-from rllib_ckpt.reading.view import Checkpoint, Module
-from rllib_ckpt.storage import manifest
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.storage.reader import Source
 
-
-class Era(NamedTuple):
-    name: str
-    telling_file: Callable[[Folder], str | None]
-    read: Callable[[Folder], Checkpoint]
-
-
-def _has(pattern: str) -> Callable[[Folder], str | None]:
-    return lambda folder: folder.first(pattern)
-
-
-# The first row that matches applies.
-ERAS = [
-    Era("component tree", _has(r"(learner_group|env_runner)/.*"), new_stack.read_tree),
-    Era("first Learner", _has(r"learner/module_state/.*"), new_stack.read_first_learner),
-    Era("policy folders", _has(r"algorithm_state\.\w+|policies/.*"), old_stack.read_folder),
-    Era("one policy", _has(r"policy_state\.\w+"), old_stack.read_policy),
-    Era("one module", _has(r"module_state\.\w+"), new_stack.read_module),
-    Era("single file", old_stack.single_file, old_stack.read_single_file),
+# Each era's name, the files that tell it, and its reader. The first row that matches applies.
+_ERAS = [
+    ("component tree", r"(learner_group|env_runner)/.*", new_stack.read_tree),
+    ("first Learner", r"learner/module_state/.*", new_stack.read_first_learner),
+    ("policy folders", r"algorithm_state\.\w+|policies/.*", old_stack.read_folder),
+    ("one policy", r"policy_state\.\w+", old_stack.read_policy),
+    ("one module", r"module_state\.\w+", new_stack.read_module),
+    ("single file", r".*", old_stack.read_single_file),
 ]
 # RLlib's name for an algorithm, and how its classes have been named. Subclasses come first.
 _ALGORITHMS = {
-    "APPO": "APPO|AsyncPPO",
+    "APPO": "(?<![A-Z])APPO|AsyncPPO",
     "PPO": "PPO",
     "IMPALA": "IMPALA|Impala|VTrace",
     **{name: name for name in ("CQL", "TQC", "IQL", "SAC", "R2D2", "DQN", "SimpleQ", "BC")},
@@ -41,14 +29,14 @@ _ALGORITHMS = {
 }
 
 
-def read_checkpoint(
-    path: Any,
+def read(
+    source: Source,
     *,
     trusted: bool = False,
     config: dict[str, Any] | None = None,
     optimizers: bool = True,
 ) -> Checkpoint:
-    """The torch checkpoint at, around or below `path`, checked against its manifest if it has one.
+    """The torch checkpoint in `source`. Some files are read on demand, so keep it open.
 
     Args:
         trusted: Whether to import the classes and run the code in the files. What cannot be
@@ -57,18 +45,16 @@ def read_checkpoint(
             longer among `.assumed`.
         optimizers: False skips the file with the new stack's optimizer state.
     """
-    folder = Folder.find(path, trusted)
+    source.check_unread()
+    folder = Folder(source, trusted)
     # Since Ray 2.1, a pickle within a state is bytes that its owner expects back as such.
     folder.nested = not folder.first(r"algorithm_state\.\w+")
-    if not folder.is_one_file:
-        manifest.check(folder.place)
     checkpoint = describe(folder, config, optimizers)
-    where = printable(folder.location)
     if checkpoint is None:
-        raise UsageError(f"{where} is no RLlib checkpoint. `rllib_ckpt.load` opens other files.")
+        raise UsageError(f"{source} is no RLlib checkpoint. `rllib_ckpt.load` opens other files.")
     if checkpoint.framework != "torch":
         raise CheckpointError(
-            f"{where} is a TensorFlow checkpoint (framework {printable(checkpoint.framework)}), "
+            f"{source} is a TensorFlow checkpoint (framework {checkpoint.framework}), "
             "and only torch is supported. `rllib_ckpt.load` gives its weights as arrays."
         )
     return checkpoint
@@ -78,24 +64,19 @@ def describe(
     folder: Folder, config: dict[str, Any] | None = None, optimizers: bool = True
 ) -> Checkpoint | None:
     """The view of `folder`, whatever its framework, or None if it is not RLlib's."""
-    era = next((era for era in ERAS if era.telling_file(folder)), None)
+    era = next(((name, read) for name, files, read in _ERAS if folder.first(files)), None)
     if era is None:
         return None
-    try:
-        checkpoint = era.read(folder)
-        checkpoint.era = era.name
+    name, read_era = era
+    problem = f"{folder} is laid out like an RLlib checkpoint ({name}), but does not hold one"
+    with explained(problem, "It may be damaged; `rllib_ckpt.load` shows what it holds."):
+        if (checkpoint := read_era(folder)) is None:
+            return None
+        checkpoint.era = name
         if optimizers and checkpoint.stack == "new":
             new_stack.add_optimizers(checkpoint)
         _identify(checkpoint)
         _configure(checkpoint, settings.modernise(config))
-    except CheckpointError:
-        raise
-    except Exception as error:  # the files can hold anything in any place
-        raise CheckpointError(
-            f"{printable(folder.location)} is laid out like an RLlib checkpoint ({era.name}), but "
-            f"its contents are not those of one ({printable(repr(error)[:300])}). It may be "
-            "damaged; `rllib_ckpt.load` shows what it holds."
-        ) from error
     return checkpoint
 
 
@@ -103,12 +84,16 @@ def _names(cls: Any) -> list[str]:
     return [cls] if isinstance(cls, str) else lineage(cls)
 
 
-def _algorithm(names: list[str], suffix: str) -> str | None:
-    """RLlib's own classes tell first, then the names that the user gave."""
+def _algorithm(names: list[str], suffix: str) -> tuple[str, str] | None:
+    """RLlib's algorithm, and the letters of a variant of it: MAPPO is ("PPO", "MA").
+
+    RLlib's own classes tell first, then the names that the user gave.
+    """
     for name in sorted(names, key=lambda name: not name.startswith("ray.")):
         for algorithm, spellings in _ALGORITHMS.items():
-            if re.search(f"({spellings}){suffix}$", name.rpartition(".")[2]):
-                return algorithm
+            found = re.search(f"([A-Z]*?)({spellings}){suffix}$", name.rpartition(".")[2])
+            if found and name != "abc.ABC":
+                return algorithm, found[1]
     return None
 
 
@@ -119,11 +104,12 @@ def _identify(checkpoint: Checkpoint) -> None:
     modules = [name for module in checkpoint.modules.values() for name in _names(module.cls)]
     saved = fields_of(checkpoint.state.get("config"))
     configs = _names(config.get("class")) + _names(saved.get("algo_class"))
-    checkpoint.algorithm = (
+    checkpoint.algorithm, checkpoint.variant = (
         _algorithm([n for n in _names(checkpoint.algorithm_class) if n.startswith("ray.")], "")
         or _algorithm([name for name in configs if name.startswith("ray.")], "(Config)?")
         or _algorithm(modules, r"(Rainbow)?(Torch|TF\d?|Tf)\w*(Policy|RLModule)\w*")
         or _algorithm(_names(checkpoint.algorithm_class), "")
+        or (None, "")
     )
     checkpoint.framework = config.get("framework_str") or "torch"
     weights = [key for module in checkpoint.modules.values() for key in module.weights]
@@ -140,7 +126,9 @@ def _configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
     if checkpoint.stack == "old" and not checkpoint.config and checkpoint.framework == "torch":
         _infer(checkpoint, given)
     checkpoint.config = settings.merge(checkpoint.config, given)
-    for module in checkpoint.modules.values() if checkpoint.stack == "old" else ():
+    if checkpoint.stack == "new":
+        return
+    for module in checkpoint.modules.values():
         module.config = settings.merge(settings.merge(checkpoint.config, module.config), given)
         if module.observation_space is None:  # before Ray 1.5
             module.observation_space = module.config.get("observation_space")
@@ -157,7 +145,8 @@ def _infer(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
         shown = inference.infer(checkpoint.algorithm, module)
         inferred = inferred or shown
         module.config = settings.merge(shown, module.config)  # a policy's own settings are saved
-        unknown |= _not_in(module, inference.unknown(checkpoint.algorithm, module))
+        open_points = inference.unknown(checkpoint.algorithm, module)
+        unknown |= {k: v for k, v in open_points.items() if k not in _flat(module.config)}
     checkpoint.config = {"framework_str": "torch", **inferred}
     supplied = _flat(given)
     found = [f"{key}={value}" for key, value in _flat(inferred).items() if key not in supplied]
@@ -177,10 +166,6 @@ def learner_stats(checkpoint: Checkpoint, policy_id: str) -> dict[str, Any]:
     """The last training statistics, which only Ray 1.x kept in its state."""
     info = checkpoint.state.get("train_exec_impl", {}).get("info") or {}
     return fields_of(fields_of(info.get("learner")).get(policy_id)).get("learner_stats", {})
-
-
-def _not_in(module: Module, entries: dict[str, str]) -> dict[str, str]:
-    return {key: value for key, value in entries.items() if key not in _flat(module.config)}
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,79 +1,53 @@
-"""A checkpoint's files, wherever they lie, each read at most once."""
+"""The contents of a checkpoint's files, each parsed at most once."""
 
-import io
+import posixpath
 import re
-from collections.abc import Collection
-from typing import IO, Any
+from typing import Any
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import formats
 from rllib_ckpt.reading.records import Findings
-from rllib_ckpt.storage import finding
-from rllib_ckpt.storage.location import Location, io_errors, locate
+from rllib_ckpt.storage.manifest import LFS_POINTER, DamageError
+from rllib_ckpt.storage.reader import Source
 
 # A file with such a name is meant to be data, so it is an error if it cannot be read.
 _DATA_NAME = re.compile(
     r".*\.(pkl|pickle|pt|pth|ckpt|joblib|msgpa?ck|safetensors|np[yz]|tune_metadata)"
     r"|(.*/)?(checkpoint-\d+|rllib_checkpoint\.json|metadata\.json|rllib_ckpt\.json)"
 )
-
-
-def read_file(
-    file: Location, findings: Findings | None = None, trusted: bool = False, nested: bool = True
-) -> Any:
-    """The contents of one file. See `formats.read`."""
-    with io_errors(f"read {printable(file)}"), _open(file) as stream:
-        return formats.read(stream, str(file), findings, trusted, nested)
-
-
-def _open(file: Location) -> IO[bytes]:
-    if not file.info().is_file:  # reading a pipe or a device would never end
-        raise CheckpointError(f"{printable(file)} is missing or is no regular file.")
-    return open(file.path, "rb") if file.is_local else io.BytesIO(file.read())
+# And with such a name, if Git LFS has not fetched it.
+_ARCHIVES = (".zip", ".bin", ".gz", ".tar")
 
 
 class Folder:
-    """The files of one checkpoint, by their names relative to `place`.
+    """By name, the contents of the files of a `Source`.
 
     Attributes:
-        sizes: The size of every file.
-        chosen: The file that the user named, if it was one.
         findings: What the files read so far import and embed.
         nested: Whether to open the byte strings that are pickles themselves.
     """
 
-    def __init__(self, place: Location, trusted: bool = False, chosen: str | None = None) -> None:
-        self.trusted, self.chosen, self.findings = trusted, chosen, Findings()
-        self.nested = True
-        self.is_one_file = not place.is_dir()
-        self.location = place
-        self.place = place.parent if self.is_one_file else place
-        self.sizes = {place.name: place.info().size} if self.is_one_file else place.sizes()
+    def __init__(self, source: Source, trusted: bool = False) -> None:
+        self.source, self.names, self.trusted = source, source.names, trusted
+        self.findings, self.nested = Findings(), True
         self._contents: dict[str, Any] = {}
 
-    @classmethod
-    def find(cls, path: Any, trusted: bool = False) -> "Folder":
-        """The RLlib checkpoint at, around or below `path`, or else that file or folder itself."""
-        place = locate(path)
-        try:
-            finding.checkpoints(place)
-        except UsageError:
-            if not place.is_dir():
-                raise
-            return cls(place, trusted)
-        return cls(finding.find(place), trusted, None if place.is_dir() else place.name)
+    def __str__(self) -> str:
+        return str(self.source)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._contents:
-            self._contents[name] = read_file(
-                self.place / name, self.findings, self.trusted, self.nested
-            )
+            where = self.source.origin if self.source.is_one_file else self.source.origin / name
+            with self.source.open(name) as file:
+                self._contents[name] = formats.read(
+                    file, str(where), self.findings, self.trusted, self.nested
+                )
         return self._contents[name]
 
     def first(self, *patterns: str, under: str = "") -> str | None:
         """The name of a file in the subfolder `under` that matches the earliest of `patterns`."""
         prefix = re.escape(f"{under}/" if under else "")
-        matches = (n for p in patterns for n in self.sizes if re.fullmatch(f"{prefix}({p})", n))
+        matches = (n for p in patterns for n in self.names if re.fullmatch(f"{prefix}({p})", n))
         return next(matches, None)
 
     def get(self, *patterns: str, under: str = "") -> Any:
@@ -86,34 +60,36 @@ class Folder:
         stem = file.removesuffix(".pkl")
         name = self.first(re.escape(stem) + r"\.(pkl|pt|msgpa?ck)", under=under)
         if name is None:
-            missing = printable(f"{under}/{stem}.pkl".lstrip("/"))
-            raise CheckpointError(
-                f"{printable(self.place)} is incomplete: it lacks {missing}. "
-                "Copy the whole checkpoint folder."
-            )
+            raise DamageError(self, posixpath.join(under, f"{stem}.pkl"), "a file", "no such file")
         return self[name]
 
     def subfolders(self, under: str) -> list[str]:
-        parts = (n.removeprefix(f"{under}/") for n in self.sizes if n.startswith(f"{under}/"))
+        parts = (n.removeprefix(f"{under}/") for n in self.names if n.startswith(f"{under}/"))
         return list(dict.fromkeys(part.partition("/")[0] for part in parts if "/" in part))
 
-    def everything(self, but: Collection[str] = ()) -> dict[str, Any]:
+    def everything(self) -> dict[str, Any]:
         """By name, the contents of each file that holds data. Logs and the like are left out."""
         contents = {}
-        for name in self.sizes:
-            if name in but:
-                continue
-            if self.is_one_file or _DATA_NAME.fullmatch(name):
-                contents[name] = self[name]
-            elif self._looks_like_data(name):
-                try:
+        for name in self.source.sizes:
+            is_data = self.source.is_one_file or _DATA_NAME.fullmatch(name)
+            try:
+                if is_data or formats.sniff(self.source.head(name)):
                     contents[name] = self[name]
-                except CheckpointError:  # a file of the user's, such as JSON lines
-                    continue
+            except CheckpointError as error:  # it may be the user's, such as JSON lines
+                is_unfetched = name.endswith(_ARCHIVES) and LFS_POINTER in error.args
+                if name in self.names and (is_data or is_unfetched):
+                    raise
         if not contents:
-            raise UsageError(f"{printable(self.place)} holds no checkpoint.")
+            raise UsageError(f"{self} holds no checkpoint.")
         return contents
 
-    def _looks_like_data(self, name: str) -> bool:
-        with io_errors(f"read {printable(self.place / name)}"), (self.place / name).open() as file:
-            return formats.sniff(file.read(64)) is not None
+    def tree(self) -> Any:
+        """The contents of a lone file, or a dict of files and subfolders."""
+        root: dict[str, Any] = {}
+        for name, contents in self.everything().items():
+            *folders, file = name.split("/")
+            level = root
+            for folder in folders:
+                level = level.setdefault(folder, {})
+            level[file] = contents
+        return root[self.source.origin.name] if self.source.is_one_file else root

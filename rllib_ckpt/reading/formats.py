@@ -8,21 +8,23 @@ import lzma
 import re
 import zipfile
 import zlib
+from collections.abc import Callable
 from typing import IO, Any
 
 import numpy as np
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.reading import arrays, torch_files
-from rllib_ckpt.reading.limits import MAX_LAYERS, Budget, OverLimit, Source
+from rllib_ckpt.reading.limits import MAX_LAYERS, BoundedFile, Budget, OverLimit
+from rllib_ckpt.reading.nesting import TOO_DEEP, open_nested
 from rllib_ckpt.reading.records import Findings, Record
-from rllib_ckpt.reading.settle import TOO_DEEP, settle
 from rllib_ckpt.reading.trusted import TrustedUnpickler
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
+from rllib_ckpt.storage.names import is_litter
 
 # The first pattern that matches the start of a file gives its format.
 _SIGNATURES = {
-    "safetensors": rb'....\0\0\0\0\{"',
+    "safetensors": rb'....\0\0\0\0\{\s*["}]',
     "pickle": rb"\x80[\x02-\x05]",
     "zip": rb"PK\x03\x04",
     "npy": rb"\x93NUMPY",
@@ -55,54 +57,49 @@ def read(
     and one that cannot be is left as a `Record` and noted in `findings.missing`. With `nested`,
     a byte string that is itself a pickle or a torch file is opened too.
     """
-    source = Source(file)
-    reader = Reader(findings or Findings(), Budget(source.size, unlimited=trusted), trusted)
-    try:
-        return settle(reader.read(source), reader.nested if nested else bytes, reader.budget)
-    except (OverLimit, RecursionError) as error:
-        reason = str(error) if isinstance(error, OverLimit) else TOO_DEEP
-        hint = " If you trust it, `load(path, trusted=True)` lifts this." * ("size of" in reason)
-        raise CheckpointError(f"{printable(name)} is refused: {reason}.{hint}") from None
-    except Exception as error:  # damage can surface as any error at all
-        reason = printable(f"{type(error).__name__}: {error}"[:300])
-        if isinstance(error, _Unknown):
-            reason = str(error)
-        raise CheckpointError(
-            f"{printable(name)} is damaged or is no checkpoint file ({reason}). "
-            "Check the path, or fetch the file again."
-        ) from error
+    source = BoundedFile(file)
+    budget = Budget(source.size, unlimited=trusted)
+    reader = _Reader(findings or Findings(), budget, trusted, nested)
+    problem = f"{name} is damaged or is no checkpoint file"
+    with explained(problem, "Check the path, or fetch the file again."):
+        try:
+            data = reader.read(source)
+            return open_nested(data, reader.deepest, reader.parse_nested, budget)
+        except (OverLimit, RecursionError) as error:
+            reason = str(error) if isinstance(error, OverLimit) else TOO_DEEP
+            if "size of" in reason:
+                reason += ". If you trust it, `load(path, trusted=True)` lifts this"
+            raise CheckpointError(f"{name} is refused: {reason}.") from None
 
 
-class _Unknown(Exception):
-    pass
-
-
-class Reader:
+class _Reader:
     """Reads one file and the files within it, on one budget."""
 
-    def __init__(self, findings: Findings, budget: Budget, trusted: bool) -> None:
-        self.findings, self.budget, self.trusted = findings, budget, trusted
-        self._layers = 0
+    def __init__(self, findings: Findings, budget: Budget, trusted: bool, nested: bool) -> None:
+        self.findings, self.budget, self.trusted, self.nested = findings, budget, trusted, nested
+        self._layers = self.deepest = 0  # of files within files: now, and the most so far
 
     def parse(self, data: bytes) -> Any:
-        return self.read(Source(io.BytesIO(data)))
+        return self.read(BoundedFile(io.BytesIO(data)))
 
-    def nested(self, data: bytes) -> Any:
+    def parse_nested(self, data: bytes, layers: int) -> tuple[Any, int]:
         """The contents of `data` if it is a pickle or a torch file, and else `data`."""
         kind = sniff(data[:32])
-        if kind == "pickle" or (kind == "zip" and b"/data.pkl" in data[:300]):
+        if self.nested and (kind == "pickle" or (kind == "zip" and b"/data.pkl" in data[:300])):
+            self._layers = self.deepest = layers
             try:
-                return self.parse(data)
+                return self.parse(data), self.deepest
             except (OverLimit, RecursionError):
                 raise
             except Exception:  # any bytes may happen to start like a pickle
                 pass
-        return data
+        return data, layers
 
-    def read(self, source: Source) -> Any:
+    def read(self, source: BoundedFile) -> Any:
         head = source.file.read(64)
         source.file.seek(0)
         self._layers += 1
+        self.deepest = max(self.deepest, self._layers)
         try:
             if self._layers > MAX_LAYERS:
                 raise OverLimit(f"its nesting is over the limit of {MAX_LAYERS} files within files")
@@ -110,11 +107,9 @@ class Reader:
         finally:
             self._layers -= 1
 
-    def _read_as(self, kind: str | None, head: bytes, source: Source) -> Any:
-        if head.startswith(b"version https://git-lfs"):
-            raise _Unknown("it is a Git LFS pointer: run `git lfs pull`")
+    def _read_as(self, kind: str | None, head: bytes, source: BoundedFile) -> Any:
         if kind is None and (not head or head[:1] not in b"(cdlt]})"):
-            raise _Unknown("its format is unknown" if head else "it is empty")
+            raise ValueError("its format is unknown" if head else "it is empty")
         if kind in ("pickle", None):
             return self._pickle(source)
         if kind == "zip":
@@ -136,10 +131,10 @@ class Reader:
         if kind not in self.findings.formats:
             self.findings.formats.append(kind)
 
-    def unpickle(self, source: Source, storage: Any = None) -> Any:
+    def unpickle(self, source: BoundedFile, storage: Callable | None = None) -> Any:
         return (TrustedUnpickler if self.trusted else Unpickler)(source, self, storage).load()
 
-    def _pickle(self, source: Source) -> Any:
+    def _pickle(self, source: BoundedFile) -> Any:
         formats = self.findings.formats
         position = len(formats)  # ahead of the files within it
         data, kind = self.unpickle(source), "pickle"
@@ -152,34 +147,35 @@ class Reader:
         return data
 
     def _zip(self, archive: zipfile.ZipFile) -> Any:
-        members = [member for member in archive.infolist() if not member.is_dir()]
+        members = [m for m in archive.infolist() if not m.is_dir() and not is_litter(m.filename)]
         self.budget.spend(sum(member.file_size for member in members), "its unpacked contents")
         names = [member.filename for member in members]
         if any(member.compress_type not in (0, zipfile.ZIP_DEFLATED) for member in members):
-            raise _Unknown("it is a zip that is neither stored nor deflated")  # no bound on those
+            raise ValueError("it is a zip that is neither stored nor deflated")  # no bound on those
         root = names[0].partition("/")[0]
         if f"{root}/data.pkl" in names:
             self.note("torch zip")
             return torch_files.read_zip(archive, root, self)
         self.note("stable-baselines3 zip" if {"data", "policy.pth"} <= set(names) else "zip")
         contents = {}
-        for member in members:
-            with archive.open(member) as stream:
-                data = stream.read(member.file_size)
-            known = sniff(data[:64]) or member.filename.endswith((".pth", ".pkl"))
-            contents[member.filename] = self.parse(data) if known else _text(data)
+        for name in names:
+            data = torch_files.member_bytes(archive, name)
+            known = sniff(data[:64]) or name.endswith((".pth", ".pkl"))
+            contents[name] = self.parse(data) if known else _text(data)
         if all(name.endswith(".npy") for name in names):
             return {name.removesuffix(".npy"): value for name, value in contents.items()}
         return contents
 
     def _with_pickles(self, data: Any) -> Any:
         """Stable-Baselines3 keeps in base64 what JSON cannot hold."""
-        for key, value in data.items() if isinstance(data, dict) else ():
+        if not isinstance(data, dict):
+            return data
+        for key, value in data.items():
             if isinstance(value, dict) and ":serialized:" in value:
                 data[key] = self.parse(base64.b64decode(value[":serialized:"]))
         return data
 
-    def _npy(self, source: Source) -> Any:
+    def _npy(self, source: BoundedFile) -> Any:
         header: Any = np.lib.format
         old = header.read_magic(source) == (1, 0)
         read_header = header.read_array_header_1_0 if old else header.read_array_header_2_0

@@ -1,7 +1,9 @@
 """The limits that turn a small hostile or damaged file into a quick refusal."""
 
 import io
-from typing import IO, Any
+from typing import IO
+
+import numpy as np
 
 MAX_DEPTH = 250  # containers within containers; real checkpoints stay under 40
 MAX_LAYERS = 16  # files within files; real checkpoints have up to 3
@@ -30,7 +32,7 @@ class Budget:
             raise OverLimit(f"the size of {what} is over the limit of {self.limit:,} bytes")
 
 
-def check_key(key: Any) -> None:
+def check_key(key: object) -> None:
     parts = [key]
     for part in parts:
         if isinstance(part, tuple | frozenset):
@@ -39,7 +41,7 @@ def check_key(key: Any) -> None:
                 raise OverLimit(f"a key is over the limit of {MAX_KEY_PARTS} nested parts")
 
 
-class Source:
+class BoundedFile:
     """A file that never allocates for more bytes than it still holds."""
 
     def __init__(self, file: IO[bytes]) -> None:
@@ -65,6 +67,6 @@ class Source:
             raise EOFError("it ends too early")
         return line
 
-    def readinto(self, buffer: Any) -> None:
+    def readinto(self, buffer: bytearray | np.ndarray) -> None:
         if self.file.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
             raise EOFError("it ends too early")

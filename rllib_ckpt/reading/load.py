@@ -1,15 +1,18 @@
 """`load`: the contents of any checkpoint file or folder, as nested data."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.reading.folders import Folder, read_file
-from rllib_ckpt.reading.records import Findings
-from rllib_ckpt.storage import manifest
-from rllib_ckpt.storage.location import locate
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import newest
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.storage import reader
+from rllib_ckpt.storage.location import CheckpointPath, locate
+
+if TYPE_CHECKING:
+    from rllib_ckpt.state.devices import Device
 
 
-def load(path: Any, device: Any = "cpu", trusted: bool = False) -> Any:
+def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) -> Any:
     """Open a checkpoint, whatever wrote it and on whichever device.
 
     Args:
@@ -32,29 +35,14 @@ def load(path: Any, device: Any = "cpu", trusted: bool = False) -> Any:
 
         check_device(device)
     place = locate(path)
-    if place.exists() and not place.is_dir():
-        findings = Findings()
-        data = read_file(place, findings, trusted)
-    else:
-        folder = Folder.find(place, trusted)
-        manifest.check(folder.place)
-        data, findings = nest(folder.everything()), folder.findings
-    if findings.missing:
-        reasons = [printable(f"{name} ({why})") for name, why in findings.missing.items()]
+    is_file = place.exists() and not place.is_dir()
+    with reader.opened(place) if is_file else newest.opened(place) as source:
+        source.check_unread()
+        data = (folder := Folder(source, trusted)).tree()
+    if missing := folder.findings.missing:
         raise CheckpointError(
-            "\n  ".join([f"{printable(place)} needs what cannot be imported here:", *reasons])
-            + "\nInstall it, or leave out `trusted=True` to get inert records in its place."
+            f"{place} needs what cannot be imported here:",
+            *(f"{name} ({why})" for name, why in missing.items()),
+            "Install it, or leave out `trusted=True` to get inert records in its place.",
         )
     return to_device(data, device) if moves else data
-
-
-def nest(files: dict[str, Any]) -> dict[str, Any]:
-    """`{"a/b": x}` as `{"a": {"b": x}}`."""
-    root: dict[str, Any] = {}
-    for name, contents in files.items():
-        *folders, file = name.split("/")
-        level = root
-        for folder in folders:
-            level = level.setdefault(folder, {})
-        level[file] = contents
-    return root

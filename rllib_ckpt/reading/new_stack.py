@@ -53,7 +53,7 @@ def add_optimizers(checkpoint: Checkpoint) -> None:
     if folder.subfolders(LEARNER):
         saved = folder.need("state", LEARNER).get("optimizer", {})
     else:
-        names = [name for name in folder.sizes if name.startswith("learner/optimizer_state/")]
+        names = [name for name in folder.names if name.startswith("learner/optimizer_state/")]
         saved = {posixpath.basename(name).removesuffix(".pt"): folder[name] for name in names}
     for name, state in saved.items():
         owners = [key for key in checkpoint.modules if name.startswith(f"{key}_")]
@@ -122,7 +122,7 @@ def _module(cls: Any, kwargs: dict[str, Any], weights: dict[str, Any]) -> Module
 def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
     folder = checkpoint.folder
     # Without a local EnvRunner, the algorithm itself holds the pipelines.
-    places = [p for p in (f"env_runner/{name}", name) if f"{p}/{CONSTRUCTOR}" in folder.sizes]
+    places = [p for p in (f"env_runner/{name}", name) if f"{p}/{CONSTRUCTOR}" in folder.names]
     if not places:
         return None
     under = places[0]
@@ -135,12 +135,13 @@ def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
             checkpoint.assumed.append(f"the order of {name} is not recorded: assumed {custom}")
         names = custom + [each for each in DEFAULT_CONNECTORS if each in names]
         listed = [_ctor(folder, f"{under}/{each}") for each in names]
-    own = folder.need("state", under)
+    shared = folder.need("state", under)
     connectors = []
     for cls, args, kwargs in listed:
         key = short_name(cls)
-        has_folder = key in folder.subfolders(under) or (key == "MeanStdFilter" and key not in own)
-        state = folder.need("state", f"{under}/{key}") if has_folder else own.get(key, {})
+        state = shared.get(key, {})
+        if key in folder.subfolders(under) or (key == "MeanStdFilter" and key not in shared):
+            state = folder.need("state", f"{under}/{key}")
         connectors.append(Connector(cls, tuple(args), dict(kwargs), modern_state(state)))
     return Pipeline(to_space(observations), to_space(actions), connectors, under)
 

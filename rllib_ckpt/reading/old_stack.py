@@ -7,11 +7,12 @@ import tree
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import settings
-from rllib_ckpt.reading.folders import Folder, read_file
+from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, short_name
 from rllib_ckpt.reading.spaces import to_space
 from rllib_ckpt.reading.view import Checkpoint, Filter, Module, Stats
 from rllib_ckpt.storage.names import DEFAULT_ID
+from rllib_ckpt.storage.reader import Source
 
 _COUNTERS = {
     "num_steps_sampled": "num_env_steps_sampled",
@@ -20,23 +21,20 @@ _COUNTERS = {
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
 
 
-def single_file(folder: Folder) -> str | None:
-    """The name of the file that holds a checkpoint of Ray 2.0 or earlier."""
-    numbered = [name for name in folder.sizes if re.fullmatch(r"checkpoint(-\d+)?", name)]
-    numbered.sort(key=lambda name: (name == _stem(folder.chosen), len(name), name))
-    name = next(iter(folder.sizes)) if folder.is_one_file else numbered[-1] if numbered else None
-    worker = fields_of(folder[name]).get("worker") if name else None
+def read_single_file(folder: Folder) -> Checkpoint | None:
+    """Ray 2.0 or earlier, or None for another library's files."""
+    names = folder.names
+    if not folder.source.is_one_file:
+        names = [name for name in names if re.fullmatch(r"checkpoint(-\d+)?", name)]
+    if not names:
+        return None
+    chosen = (folder.source.chosen or "").removesuffix(".tune_metadata")
+    name = max(names, key=lambda name: (name == chosen, len(name), name))
+    state, worker = folder[name], fields_of(folder[name]).get("worker")
     # Bytes are a nested pickle that is too damaged to open.
-    return name if isinstance(worker, bytes) or "filters" in fields_of(worker) else None
-
-
-def _stem(name: str | None) -> str:
-    return (name or "").removesuffix(".tune_metadata")
-
-
-def read_single_file(folder: Folder) -> Checkpoint:
-    name = single_file(folder) or ""
-    state, worker = folder[name], folder[name]["worker"]
+    if not isinstance(worker, bytes) and "filters" not in fields_of(worker):
+        return None
+    worker = state["worker"]
     metadata = _beside(folder, f"{name}.tune_metadata", ".tune_metadata", above=False) or {}
     result = metadata.get("last_result") or {}
     config = worker.get("policy_config") or result.get("config") or _params(folder)
@@ -69,8 +67,9 @@ def read_folder(folder: Folder) -> Checkpoint:
     ids = folder.subfolders("policies")
     if not config.get("checkpoint_trainable_policies_only"):
         ids = list(worker.get("policy_ids", ids))
+    filters = fields_of(worker.get("filters"))
     modules = {
-        key: _policy(folder.need("policy_state", f"policies/{key}"), None, _saved(worker, key))
+        key: _policy(folder.need("policy_state", f"policies/{key}"), None, filters.get(key))
         for key in ids
     }
     metadata = folder.get(r"\.tune_metadata")
@@ -93,10 +92,6 @@ def read_policy(folder: Folder) -> Checkpoint:
     return Checkpoint(folder, "old", {DEFAULT_ID: module}, config=module.config)
 
 
-def _saved(worker: dict, key: str) -> Any:
-    return fields_of(worker.get("filters")).get(key)
-
-
 def _counters(saved: dict) -> dict[str, int]:
     numbers = {k: v for k, v in saved.items() if hasattr(v, "__index__")}
     return {_COUNTERS.get(key, key): int(value) for key, value in numbers.items()}
@@ -104,12 +99,15 @@ def _counters(saved: dict) -> dict[str, int]:
 
 def _beside(folder: Folder, *names: str, above: bool) -> Any:
     """The contents of the first of `names` in the checkpoint's folder, or in the one above."""
-    for place in [folder.place, folder.place.parent][: 1 + above]:
+    home = folder.source.origin.parent if folder.source.is_one_file else folder.source.origin
+    for place in [home, home.parent] if above else [home]:
         for name in names:
-            if place == folder.place and name in folder.sizes:
+            if place == home and name in folder.names:
                 return folder[name]
             if (place / name).exists():
-                return read_file(place / name, folder.findings, folder.trusted)
+                neighbour = Folder(Source(place / name), folder.trusted)
+                neighbour.findings = folder.findings
+                return neighbour[name]
     return None
 
 

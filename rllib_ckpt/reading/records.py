@@ -1,9 +1,12 @@
 """What stands in for an object whose class is not imported, and what a file was seen to need."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from rllib_ckpt.errors import printable
+
+_LIBRARY = re.compile(r"(ray(?!\.rllib\.examples)|rllib_ckpt|torch|abc|builtins|typing)\.")
 
 
 class Record:
@@ -105,3 +108,12 @@ def lineage(cls: Any) -> list[str]:
         bases = each.__bases__ if isinstance(each, type) else each.fields.get("__bases__")
         queue.extend(bases if isinstance(bases, tuple) else ())
     return names
+
+
+def has_users_class(code: Any) -> bool:
+    """Whether a class or function, or any in a list, is more than RLlib's and ours."""
+    if isinstance(code, list | tuple):
+        return any(map(has_users_class, code))
+    if not isinstance(code, Record) and not callable(code):
+        return False
+    return not all(map(_LIBRARY.match, lineage(code) or [name_of(code)]))

@@ -4,20 +4,20 @@ import collections
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
 
-from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import eras
+from rllib_ckpt.errors import CheckpointError, explained
+from rllib_ckpt.reading import eras, judging, newest
 from rllib_ckpt.reading.contents import is_packed_array
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.spaces import is_space, to_space
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
-from rllib_ckpt.storage import manifest
+from rllib_ckpt.storage.location import CheckpointPath
 
 _LIBRARIES = {
     "stable_baselines3": "stable-baselines3",
@@ -31,50 +31,36 @@ _LIBRARIES = {
 # Statistics of nothing are NaN, and bounds are infinite, in a healthy checkpoint.
 _MAY_BE_NON_FINITE = {"metrics_logger", "last_result", "train_exec_impl", "config", "low", "high"}
 _MAY_BE_NON_FINITE |= {"ctor_args_and_kwargs", "result.json"}
+_MAY_HOLD_NAN = re.compile(r"torch\.(b?float(?!4)|complex)")
 _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 
 
-def summarise(path: Any) -> dict[str, Any]:
-    folder = Folder.find(path)
-    stated, damage = check_files(folder)
-    files = folder.everything()
-    problems = [str(error) for error in damage]
-    try:
-        checkpoint = eras.describe(folder)
-    except CheckpointError as error:  # what the files import and embed still matters
-        checkpoint = None
-        problems.append(str(error))
-    try:
-        root = next(iter(files.values())) if folder.is_one_file else files
+def summarise(path: CheckpointPath) -> dict[str, Any]:
+    with newest.opened(path, strict=False) as source:
+        files = (folder := Folder(source)).everything()
+        damage, checkpoint = judging.damage(folder), None
+        try:
+            checkpoint = eras.describe(folder)
+        except CheckpointError as error:  # what the files import and embed still matters
+            damage.append(error)
+    root = folder.tree() if source.is_one_file else files
+    with explained(f"{source} opens, but holds impossible values", "It may be damaged."):
         facts = _rllib(checkpoint) if checkpoint else _other(root, folder)
         non_finite = dict(_non_finite(root))
-    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
-        raise CheckpointError(
-            f"{folder.location} opens, but holds impossible values ({error!r}). It may be damaged."
-        ) from error
     findings = folder.findings
     return {
-        "path": str(folder.location),
+        "path": str(source),
         **facts,
-        "written_with": stated.get("versions", {}),
+        "written_with": source.facts.get("versions", {}),
         "formats": findings.formats,
         "devices": sorted(findings.devices) or ["cpu"],
-        "size": sum(folder.sizes.values()),
-        "files": folder.sizes,
-        "damage": problems,
+        "size": sum(source.sizes.values()),
+        "files": source.sizes,
+        "damage": list(dict.fromkeys(map(str, damage))),
         "non_finite": non_finite,
         "embedded_code": sorted({record.name for record in findings.code}),
         "imports": sorted(findings.imports),
     }
-
-
-def check_files(folder: Folder) -> tuple[manifest.Manifest, list[manifest.DamageError]]:
-    """The manifest, if there is one, and each file that does not match it."""
-    try:
-        stated = None if folder.is_one_file else manifest.read(folder.place)
-    except manifest.DamageError as error:
-        return {}, [error]
-    return stated or {}, manifest.damage(folder.place, stated["files"]) if stated else []
 
 
 def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -82,12 +68,13 @@ def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
         str(key): {"observation": _space(m.observation_space), "action": _space(m.action_space)}
         for key, m in checkpoint.modules.items()
     }
+    algorithm = checkpoint.algorithm and checkpoint.variant + checkpoint.algorithm
     return {
         "library": "rllib",
         "version": _scalar(checkpoint.ray_version),
         "stack": checkpoint.stack,
         "framework": _scalar(checkpoint.framework),
-        "algorithm": checkpoint.algorithm or _scalar(checkpoint.algorithm_class),
+        "algorithm": algorithm or _scalar(checkpoint.algorithm_class),
         "env": _scalar(checkpoint.config.get("env")),
         "iteration": _scalar(checkpoint.iteration),
         "steps": checkpoint.counters.get("num_env_steps_sampled"),
@@ -181,20 +168,20 @@ def _optimizer(cls: Any, saved: dict) -> dict[str, Any]:
 
 def _non_finite(root: Any) -> Iterator[tuple[str, int]]:
     for path, node in _walk(root, skip=_MAY_BE_NON_FINITE):
-        value = unpack_array(node) if path and is_packed_array(path[-1], node) else node
+        value: Any = unpack_array(node) if path and is_packed_array(path[-1], node) else node
         count: Any = 0
         if isinstance(value, np.ndarray) and value.dtype.kind in "fc":
             count = value.size - np.count_nonzero(np.isfinite(value))
         elif isinstance(value, float | np.floating):
             count = math.isnan(value)  # an infinite number is more likely a bound
-        elif _is_array(value) and not isinstance(value, np.ndarray):
+        elif _is_array(value) and _MAY_HOLD_NAN.match(str(value.dtype)):
             wide = value.detach().float() if value.dtype.itemsize == 1 else value.detach()
             count = wide.numel() - wide.isfinite().count_nonzero()
         if count:
             yield path_text(path) or ".", int(count)
 
 
-def _walk(root: Any, skip: Any = ()) -> Iterator[tuple[Path, Any]]:
+def _walk(root: Any, skip: Container[str] = ()) -> Iterator[tuple[Path, Any]]:
     """Every value, a shared one only once, parents first. Code is not looked into."""
     seen, stack = set(), [((), root)]
     while stack:

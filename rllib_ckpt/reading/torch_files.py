@@ -2,26 +2,27 @@
 
 import io
 import json
+import re
 import struct
 import zipfile
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rllib_ckpt.reading import arrays
-from rllib_ckpt.reading.limits import Source
+from rllib_ckpt.reading.limits import BoundedFile
 from rllib_ckpt.reading.records import Record, short_name
-
-if TYPE_CHECKING:
-    from rllib_ckpt.reading.formats import Reader
+from rllib_ckpt.reading.unpickler import Reader
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _CHUNK = 2**20
-_SAFETENSORS = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "BOOL": "bool"}
+# torch's names for safetensors' types, by the letters before the size, or else by the whole name.
+_FAMILIES = {"F": "float", "BF": "bfloat", "I": "int", "U": "uint", "C": "complex", "BOOL": "bool"}
+_IRREGULAR = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "F4": "float4_e2m1fn_x2"}
 
 
 class _Storages:
     """Each storage of one file as a flat CPU tensor, made when the pickle first names it."""
 
-    def __init__(self, reader: "Reader", available: int) -> None:
+    def __init__(self, reader: Reader, available: int) -> None:
         self.reader, self.available = reader, available
         self.made: dict[str, Any] = {}  # key -> (tensor, its bytes)
 
@@ -37,23 +38,13 @@ class _Storages:
         flat = self.made[key][0]
         if view is not None:
             flat = flat[view[1] : view[1] + view[2]].as_strided((view[2],), (1,))
-        return _as_storage(flat, cls) if self.reader.trusted else flat
+        return arrays.as_storage(flat, cls) if self.reader.trusted else flat
 
     def fill(self, key: Any) -> None:
         """A legacy file's data follows its pickle."""
 
 
-def _as_storage(flat: Any, cls: Any) -> Any:
-    """What torch's own rebuilding functions take."""
-    import torch
-
-    start = flat.storage_offset() * flat.element_size()
-    raw = flat.untyped_storage()[start:] if start else flat.untyped_storage()
-    kind = getattr(cls, "_dtype", flat.dtype)
-    return torch.storage.TypedStorage(wrap_storage=raw, dtype=kind, _internal=True)
-
-
-def read_legacy(source: Source, reader: "Reader") -> Any:
+def read_legacy(source: BoundedFile, reader: Reader) -> Any:
     """The rest of a file whose first pickle was the magic number."""
     reader.unpickle(source)  # the format's version
     if not reader.unpickle(source)["little_endian"]:
@@ -70,11 +61,7 @@ def read_legacy(source: Source, reader: "Reader") -> Any:
     return data
 
 
-def read_zip(archive: zipfile.ZipFile, root: str, reader: "Reader") -> Any:
-    def small(name: str) -> bytes:
-        with archive.open(f"{root}/{name}") as stream:
-            return stream.read(archive.getinfo(f"{root}/{name}").file_size)
-
+def read_zip(archive: zipfile.ZipFile, root: str, reader: Reader) -> Any:
     class Storages(_Storages):
         def fill(self, key: Any) -> None:
             raw = self.made[key][1]
@@ -88,15 +75,22 @@ def read_zip(archive: zipfile.ZipFile, root: str, reader: "Reader") -> Any:
     if not any(member.CRC for member in archive.infolist()):  # torch can be told to write none
         for member in archive.infolist():
             del member.CRC
-    if f"{root}/byteorder" in names and small("byteorder") != b"little":
+    if f"{root}/byteorder" in names and member_bytes(archive, f"{root}/byteorder") != b"little":
         raise ValueError("a big-endian machine wrote it")
     if any(name.startswith(f"{root}/code/") for name in names):
         reader.findings.code.append(Record("TorchScript", embedded=True))
     storages = Storages(reader, sum(member.file_size for member in archive.infolist()))
-    return reader.unpickle(Source(io.BytesIO(small("data.pkl"))), storages)
+    data = member_bytes(archive, f"{root}/data.pkl")
+    return reader.unpickle(BoundedFile(io.BytesIO(data)), storages)
 
 
-def read_safetensors(source: Source, reader: "Reader") -> dict[str, Any]:
+def member_bytes(archive: zipfile.ZipFile, name: str) -> bytes:
+    """No more than it declares, which `ZipFile.read` would unpack first."""
+    with archive.open(name) as stream:
+        return stream.read(archive.getinfo(name).file_size)
+
+
+def read_safetensors(source: BoundedFile, reader: Reader) -> dict[str, Any]:
     header = json.loads(source.read(*struct.unpack("<Q", source.read(8))))
     header.pop("__metadata__", None)
     tensors = {}
@@ -104,8 +98,16 @@ def read_safetensors(source: Source, reader: "Reader") -> dict[str, Any]:
         start, end = entry["data_offsets"]
         flat, raw = arrays.empty_storage("Byte", source.require(end - start))
         source.readinto(raw)
-        family = entry["dtype"].rstrip("0123456789")
-        kind = arrays.torch_dtype(_SAFETENSORS[family] + entry["dtype"].removeprefix(family))
-        tensors[name] = (flat.view(kind) if end > start else flat.to(kind)).reshape(entry["shape"])
+        kind, shape = _safetensors_dtype(entry["dtype"]), entry["shape"]
+        if entry["dtype"] == "F4":  # torch counts pairs
+            shape[-1] //= 2
+        tensors[name] = (flat.view(kind) if end > start else flat.to(kind)).reshape(shape)
     reader.findings.devices.add("cpu")
     return tensors
+
+
+def _safetensors_dtype(code: str) -> Any:
+    regular = re.sub("^[A-Z]+", lambda family: _FAMILIES.get(family[0], ""), code).lower()
+    if isinstance(kind := arrays.torch_dtype(_IRREGULAR.get(code, regular)), Record):
+        raise ValueError(f"torch has no type for its {code} tensors")
+    return kind

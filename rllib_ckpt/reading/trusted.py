@@ -4,7 +4,7 @@ import pickle
 import types
 from typing import Any
 
-from rllib_ckpt.reading import allowed, embedded
+from rllib_ckpt.reading import allowed, arrays, embedded
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
 
@@ -36,6 +36,8 @@ class TrustedUnpickler(Unpickler):
 
     def call(self, function: Any, args: tuple) -> Any:
         name = name_of(function)
+        if arrays.LISTED_STORAGE.fullmatch(name):  # for the same reason as `_OURS`
+            return super().call(function, args)
         job = embedded.helper(name)
         if function is types.CodeType and not embedded.runs_here(args):
             code = embedded.call("_create_code", args, self.findings)

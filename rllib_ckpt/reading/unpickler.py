@@ -9,20 +9,29 @@ checkpoint that is mostly weights.
 import collections
 import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from rllib_ckpt.reading import allowed, arrays, embedded
-from rllib_ckpt.reading.limits import BYTES_PER_VALUE, Source, check_key
-from rllib_ckpt.reading.records import Record, fields_of, name_of
-
-if TYPE_CHECKING:
-    from rllib_ckpt.reading.formats import Reader
+from rllib_ckpt.reading.limits import BYTES_PER_VALUE, BoundedFile, Budget, check_key
+from rllib_ckpt.reading.records import Findings, Record, fields_of, name_of
 
 _RECONSTRUCT = "numpy._core.multiarray._reconstruct"
 JOBLIB_ARRAY = ".numpy_pickle.NumpyArrayWrapper"
 _LARGE = 2**16
+
+
+class Reader(Protocol):
+    """What reads a file. A pickle hands it the files that lie within."""
+
+    findings: Findings
+    budget: Budget
+    trusted: bool
+
+    def parse(self, data: bytes) -> Any: ...
+
+    def unpickle(self, source: BoundedFile, storage: Callable | None = None) -> Any: ...
 
 
 class _Dispatch(dict):
@@ -46,7 +55,9 @@ class Unpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
     pop_mark: Callable[[], list[Any]]
 
-    def __init__(self, source: Source, reader: "Reader", storage: Callable | None = None) -> None:
+    def __init__(
+        self, source: BoundedFile, reader: Reader, storage: Callable | None = None
+    ) -> None:
         super().__init__(source, encoding="latin1")  # as numpy needs for Python 2's files
         self.source, self.reader, self.storage = source, reader, storage
         self.findings, self.budget = reader.findings, reader.budget
@@ -90,6 +101,10 @@ class Unpickler(pickle._Unpickler):
         self.budget.spend(sum(map(_cost, args)), "its data")
         if name == "torch.storage._load_from_bytes":
             return self.reader.parse(args[0])
+        if listed := arrays.LISTED_STORAGE.fullmatch(name):
+            self.findings.devices.add("cuda" if listed["cuda"] else "cpu")
+            flat = arrays.listed_storage(listed["kind"], *args)
+            return arrays.as_storage(flat) if self.reader.trusted else flat
         if name in allowed.DEVICE_TENSORS:
             self.findings.devices.add(f"{args[2]:s}")
             return arrays.device_tensor(*args)

@@ -1,4 +1,4 @@
-"""One shape for an RLlib checkpoint, whichever release wrote it. `eras.read_checkpoint` makes it.
+"""One shape for an RLlib checkpoint, whichever release wrote it. `eras.read` makes it.
 
 A class or function is a `Record`, or the real thing if the checkpoint was read as trusted and it
 imports. `records.name_of`, `short_name` and `lineage` work on both.
@@ -115,6 +115,7 @@ class Checkpoint:
     ray_version: str | None = None
     framework: str = "torch"
     algorithm: str | None = None  # RLlib's name for it, such as "PPO", also for a subclass
+    variant: str = ""  # the letters before that in its class's name, as in MAPPO
     algorithm_class: Any = None
     # By today's attribute names of `AlgorithmConfig`. What is absent has today's default.
     config: dict[str, Any] = field(default_factory=dict)

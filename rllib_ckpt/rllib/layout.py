@@ -3,22 +3,25 @@
 import contextlib
 import json
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ray
+from pyarrow.fs import FileSystem
 from ray.rllib.utils import checkpoints
 
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.rllib import loading, pickling
-from rllib_ckpt.storage import commit, finding, manifest
-from rllib_ckpt.storage.files import Sink, Source
-from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.storage import finding
+from rllib_ckpt.storage.files import NO_MSGPACK, Sink
+from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, INFO, LEARNER, POLICY_STATE
+from rllib_ckpt.storage.reader import Source
 
 LEARNER_FOLDER = f"{LEARNER}/"
 _STATE_FILES = (ALGORITHM_STATE, "state.pkl", "module_state.pkl", POLICY_STATE)
+_MSGPACK = ("state.msgpack", "state.msgpck")
 _COMPONENT_FILES = (*_STATE_FILES, CONSTRUCTOR)
 
 
@@ -29,8 +32,9 @@ def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -
         if name in state:
             write_tree(sink, f"{prefix}{name}/", part, state.pop(name))
     version = str(checkpoints.CHECKPOINT_VERSION_LEARNER_AND_ENV_RUNNER)
-    metadata = {"checkpoint_version": version, **(_unwrapped(component).get_metadata() or {})}
-    component = _unwrapped(component)
+    if hasattr(component, "unwrapped"):
+        component = component.unwrapped()
+    metadata = {"checkpoint_version": version, **(component.get_metadata() or {})}
     _write_json(sink, prefix + component.METADATA_FILE_NAME, metadata)
     made_by = {
         "class": type(component),
@@ -58,13 +62,16 @@ def write_policies(sink: Sink, state: dict[str, Any]) -> None:
     pickling.write(
         sink, ALGORITHM_STATE, {**state, "worker": worker, "checkpoint_version": version}
     )
-    own = {"type": "Algorithm", "state_file": ALGORITHM_STATE, "policy_ids": list(policies)}
-    _write_json(sink, INFO, {**own, **info})
+    kind = {"type": "Algorithm", "state_file": ALGORITHM_STATE, "policy_ids": list(policies)}
+    _write_json(sink, INFO, {**kind, **info})
 
 
 @contextlib.contextmanager
 def reading(
-    path: Any, filesystem: Any, component: str | None = None, is_part: bool = False
+    path: CheckpointPath,
+    filesystem: FileSystem | None,
+    component: str | None = None,
+    is_part: bool = False,
 ) -> Iterator[tuple[Source, str]]:
     """The checkpoint's files, and the prefix of those that `path` and `component` mean."""
     place = locate(path, filesystem)
@@ -72,8 +79,9 @@ def reading(
     if (component or is_part) and place.is_dir() and (outer := finding.around(place)):
         # A component's own folder, which is what RLlib's `component=` expects.
         place, prefix = outer, posixpath.relpath(place.path, outer.path) + "/"
-    with loading.opened(place) as folder:
-        source = _source(locate(folder))
+    with loading.source_at(place) as source:
+        if packed := [name for name in source.names if name.endswith(_MSGPACK)]:
+            raise CheckpointError(f"{packed[0]} in {source}: {NO_MSGPACK}")
         if component and any(name.startswith(f"{prefix}{component}/") for name in source.names):
             prefix += f"{component}/"
         elif component and not prefix and ALGORITHM_STATE in source.names:
@@ -84,11 +92,11 @@ def reading(
 def read_tree(source: Source, prefix: str = "", skip: str | None = None) -> dict[str, Any]:
     """The state of the component at `prefix`, with its sub-components' but for `skip`."""
     names = [name.removeprefix(prefix) for name in source.names if name.startswith(prefix)]
-    own = next((name for name in _STATE_FILES if name in names), None)
-    if own is None:
+    file = next((name for name in _STATE_FILES if name in names), None)
+    if file is None:
         expected = ALGORITHM_STATE if INFO in names and not prefix else "state.pkl"
-        raise DamageError(source.folder, prefix + expected, "a file", "no such file")
-    state = pickling.read(source, prefix + own)
+        raise DamageError(source, prefix + expected, "a file", "no such file")
+    state = pickling.read(source, prefix + file)
     inner = [name.split("/") for name in names if name.count("/") == 1]
     for folder in dict.fromkeys(parts[0] for parts in inner if parts[1] in _COMPONENT_FILES):
         if prefix + folder + "/" != skip and f"{folder}/{ALGORITHM_STATE}" not in names:
@@ -96,12 +104,13 @@ def read_tree(source: Source, prefix: str = "", skip: str | None = None) -> dict
     return state
 
 
-def read_policies(source: Source, policy_ids: Any = None) -> dict[str, Any]:
+def read_policies(source: Source, policy_ids: Iterable[str] | None = None) -> dict[str, Any]:
     state = pickling.read(source, ALGORITHM_STATE)
     worker = state["worker"]
-    for unknown in set(policy_ids or ()) - set(worker["policy_ids"]):
-        raise UsageError(f"The checkpoint has no policy {unknown!r}, only {worker['policy_ids']}.")
-    worker["policy_ids"] = list(worker["policy_ids"] if policy_ids is None else policy_ids)
+    saved = worker["policy_ids"]
+    worker["policy_ids"] = list(saved if policy_ids is None else policy_ids)
+    if unknown := [name for name in worker["policy_ids"] if name not in saved]:
+        raise UsageError(f"The checkpoint has no policy {unknown[0]!r}, only {saved}.")
     files = {i: f"policies/{i}/{POLICY_STATE}" for i in worker["policy_ids"]}
     if state["config"].get("checkpoint_trainable_policies_only"):
         files = {i: name for i, name in files.items() if name in source.names}
@@ -128,23 +137,11 @@ def nested(component: str | None, state: dict[str, Any]) -> dict[str, Any]:
     return state
 
 
-def _source(folder: Location) -> Source:
-    stated = manifest.read(folder)
-    names = list(stated["files"]) if stated else commit.files_below(folder.path)
-    source = Source(folder.path, names, stated["files"] if stated else None)
-    source.refuse_msgpack()
-    return source
-
-
 def _components(source: Source) -> str:
     folders = {posixpath.dirname(n) for n in source.names if n.endswith(_STATE_FILES)} - {""}
     return f"It has: {', '.join(sorted(folders))}."
 
 
-def _unwrapped(component: Any) -> Any:
-    return component.unwrapped() if hasattr(component, "unwrapped") else component
-
-
-def _write_json(sink: Sink, name: str, value: Any) -> None:
+def _write_json(sink: Sink, name: str, value: dict[str, object]) -> None:
     with sink.open(name) as stream:
         stream.write(json.dumps(value).encode())

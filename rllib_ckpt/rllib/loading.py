@@ -1,4 +1,4 @@
-"""The folders that this thread is loading from, to which it must not save meanwhile.
+"""A checkpoint for a restore: whole, in a local folder, and not saved to meanwhile.
 
 A callback may save whenever an Algorithm is built. During `from_checkpoint`, that save would wait
 for our own lock, or replace the checkpoint by untrained weights before it is read.
@@ -7,31 +7,37 @@ for our own lock, or replace the checkpoint by untrained weights before it is re
 import contextlib
 import os
 from collections.abc import Iterator
-from contextvars import ContextVar
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib import compat
-from rllib_ckpt.storage import commit
+from rllib_ckpt.storage import finding, reader
 from rllib_ckpt.storage.location import Location
-from rllib_ckpt.storage.names import PENDING
 
-_open: ContextVar[tuple[str, ...]] = ContextVar("open", default=())
+
+@contextlib.contextmanager
+def source_at(place: Location) -> Iterator[reader.Source]:
+    for outer in reader.being_read.get():
+        if outer.place == place:  # RLlib's calls hand the folder of a download on to each other
+            yield reader.Source(place, outer.origin)
+            return
+    home = newest.find(place)
+    if not home.is_dir():
+        raise UsageError(f"{place} is not an RLlib checkpoint, nor a file in one.")
+    with reader.opened(finding.around(home) or home) as source, reader.on_disk(source) as local:
+        yield local
 
 
 @contextlib.contextmanager
 def opened(place: Location) -> Iterator[str]:
-    """`commit.opened`, noted."""
-    with commit.opened(place) as folder:
-        token = _open.set((*_open.get(), folder.removesuffix(f"/{PENDING}")))
-        try:
-            yield folder
-        finally:
-            _open.reset(token)
+    with source_at(place) as source:
+        yield source.folder
 
 
 def is_being_loaded(target: Location, algorithm: Algorithm) -> bool:
-    folders = list(_open.get())
+    folders = [each.origin.path for each in reader.being_read.get() if each.origin.is_local]
     is_built = "_ckpt_as_built" in vars(algorithm)
     if not is_built and (call := compat.calling_from_checkpoint()):
         folders.append(call["checkpoint_info"]["checkpoint_dir"])

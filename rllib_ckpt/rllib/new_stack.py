@@ -22,8 +22,9 @@ from rllib_ckpt.rllib import (
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
-from rllib_ckpt.storage.files import FolderSink, Sink, Source
+from rllib_ckpt.storage.files import FolderSink, Sink
 from rllib_ckpt.storage.names import DEFAULT_ID
+from rllib_ckpt.storage.reader import Source
 
 logger = logging.getLogger("rllib_ckpt")
 

@@ -13,7 +13,8 @@ from rllib_ckpt.rllib.policy import OPTIMIZERS
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, sharing_memory
 from rllib_ckpt.state.weights import Leftovers, non_finite
-from rllib_ckpt.storage.files import Sink, Source
+from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.reader import Source
 
 logger = logging.getLogger("rllib_ckpt")
 

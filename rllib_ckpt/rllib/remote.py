@@ -143,7 +143,8 @@ def as_checkpoint_error(doing: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(f"{doing} failed: {type(error).__name__}: {error}") from error
+        text = f"{doing} failed: {type(error).__name__}: {error}"
+        raise CheckpointError(*text.split("\n")) from error
 
 
 class Bulk:
@@ -218,5 +219,5 @@ def _guarded(function: Callable[[Any], Any], actor: Any) -> _Outcome:
 def _unwrap(outcome: _Outcome, who: str) -> Any:
     error, result = outcome
     if error:
-        raise error(f"{who}: {result}")
+        raise error(*f"{who}: {result}".split("\n"))
     return result if isinstance(result, Bulk) else pickling.loads(result)

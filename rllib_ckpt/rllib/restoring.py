@@ -28,8 +28,8 @@ from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, sharing_memory
 from rllib_ckpt.state.placement import has_moved, unpack_placed
 from rllib_ckpt.state.rng import set_rngs
-from rllib_ckpt.storage.files import Source
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
+from rllib_ckpt.storage.reader import Source
 
 logger = logging.getLogger("rllib_ckpt")
 
@@ -69,7 +69,7 @@ def read(algorithm: Any, source: Source, selection: dict[str, Any] | None = None
         stacks = ("old", "new") if new else ("new", "old")
         raise CheckpointError(
             "{} is from the {} API stack, and this config uses the {} one. Set `config.api_stack` "
-            "to match.".format(source.folder, *stacks)
+            "to match.".format(source, *stacks)
         )
     state = snapshot.stack_of(algorithm).read(algorithm, source, selection or {})
     own = kept.own_part(state) or {}

@@ -13,8 +13,8 @@ from rllib_ckpt.rllib import (
     settings,
 )
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
-from rllib_ckpt.storage.files import Source
 from rllib_ckpt.storage.names import CONSTRUCTOR
+from rllib_ckpt.storage.reader import Source
 
 
 def own_part(algorithm: Any, source: Source, state: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Handing a checkpoint to Tune, which copies a local folder into its storage."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib import compat, runners, saving
-from rllib_ckpt.storage import commit, finding, manifest
+from rllib_ckpt.storage import commit, finding, manifest, reader
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import MANIFEST
 
@@ -28,7 +28,7 @@ def hand_over(algorithm: Algorithm, folder: str, returned: object, store: Callab
     _skip_stored_numbers(algorithm._storage)
     result = store()
     stored = locate(result.checkpoint)
-    if manifest.check(stored) is None:
+    if not reader.is_whole(stored):
         raise CheckpointError(f"Tune did not store the checkpoint in {stored}.")
     for check in filter(None, checks):
         result.metrics[SAVED_CHECK] = check
@@ -57,7 +57,7 @@ def _skip_stored_numbers(storage: Any) -> None:
     compat.require(storage, "current_checkpoint_index")
     trial = locate(storage.trial_fs_path, storage.storage_filesystem)
     for entry in trial.entries():
-        if (number := finding.number_of(entry.base_name)) > storage.current_checkpoint_index:
-            with contextlib.suppress(CheckpointError):  # a partial one is best replaced
-                finding.require_good(trial / entry.base_name)
-                storage.current_checkpoint_index = number
+        number = finding.number_of(entry.base_name)
+        # A partial one is best replaced.
+        if number > storage.current_checkpoint_index and not newest.faults(trial / entry.base_name):
+            storage.current_checkpoint_index = number

@@ -8,7 +8,7 @@ import tree
 from ray.rllib.connectors.env_to_module import AgentToModuleMapping, MeanStdFilter
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.view import Checkpoint
 
 
@@ -21,7 +21,7 @@ def choose_agent(checkpoint: Checkpoint, policy_id: str, agent_id: Any, pipeline
     if agent_id is not None:
         named = [agent for agent in agents if str(agent) == str(agent_id)]
         if not named:
-            raise UsageError(printable(f"There is no agent {agent_id!r}. The agents: {agents}."))
+            raise UsageError(f"There is no agent {agent_id!r}. The agents: {agents}.")
         return named[0]
 
     module, seen = checkpoint.modules[policy_id], mappers[0]
@@ -43,10 +43,8 @@ def choose_agent(checkpoint: Checkpoint, policy_id: str, agent_id: Any, pipeline
         )
         return namesakes[0]
     raise UsageError(
-        printable(
-            f"The agents {fitting} each have their own filter or spaces, and any could be the one "
-            f"that {policy_id!r} is to play. Give agent_id (--agent on the command line)."
-        )
+        f"The agents {fitting} each have their own filter or spaces, and any could be the one "
+        f"that {policy_id!r} is to play. Give agent_id (--agent on the command line)."
     )
 
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 from ray.rllib.utils.spaces.simplex import Simplex
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, short_name
 from rllib_ckpt.reading.spaces import is_space, to_space
 from rllib_ckpt.reading.view import Checkpoint
@@ -117,17 +117,13 @@ def refusal(name: str, role: str, checkpoint: Checkpoint, advice: str = "") -> C
     folder = checkpoint.folder
     if not folder.trusted:
         return NeedsTrust(
-            printable(
-                f"{folder.location} uses {name} as its {role}, which is not built into RLlib. If "
-                "you trust the checkpoint, pass trusted=True (--trusted on the command line), "
-                "which imports and runs the code that it names."
-            )
+            f"{folder} uses {name} as its {role}, which is not built into RLlib. If "
+            "you trust the checkpoint, pass trusted=True (--trusted on the command line), "
+            "which imports and runs the code that it names."
         )
     missing = folder.findings.missing
     why = missing.get(name) or "; ".join(list(dict.fromkeys(missing.values()))[:3]) or "not found"
     return CheckpointError(
-        printable(
-            f"{folder.location} uses {name} as its {role}, which cannot be rebuilt here ({why}). "
-            f"Make it importable under that name{advice}."
-        )
+        f"{folder} uses {name} as its {role}, which cannot be rebuilt here ({why}). "
+        f"Make it importable under that name{advice}."
     )

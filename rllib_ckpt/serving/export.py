@@ -1,10 +1,11 @@
 """Writing a checkpoint's policy in a format that other programs run."""
 
+import contextlib
 import importlib.util
 import itertools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +14,22 @@ import torch
 import tree
 from gymnasium import spaces
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
-from rllib_ckpt.reading.eras import read_checkpoint
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.reading import eras, newest
+from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.observations import fits
 from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.serving.ops import NotExportable
-from rllib_ckpt.serving.policy import load_actor
+from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.program import Program, Runner, quiet
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage.location import io_errors
+from rllib_ckpt.storage.location import CheckpointPath, io_errors
 
 _PACKAGES = {"onnx": ["onnx", "onnxscript", "onnxruntime"], "safetensors": ["safetensors"]}
 
 
-def export(path: Any, out: Path, format: str, **options: Any) -> list[str]:
+def export(path: CheckpointPath, out: Path, format: str, **options: Any) -> list[str]:
     """Write `out` once it is checked, and say what it holds. `options` are `load_policy`'s."""
     missing = [name for name in _PACKAGES.get(format, []) if not importlib.util.find_spec(name)]
     if missing:
@@ -37,57 +39,50 @@ def export(path: Any, out: Path, format: str, **options: Any) -> list[str]:
         )
     if out.is_dir():
         raise UsageError(f"{out} is a folder. Give the name of the file to write.")
+    with drafted(out, f"policy.{format}") as draft:
+        if format == "safetensors":
+            return _write_weights(path, draft, options["policy_id"])
+        program = Program(load_policy(path, **options)._actor, by_name=format == "onnx")
+        return _write_program(program, draft, _write_onnx if format == "onnx" else _write_pt2)
+
+
+@contextlib.contextmanager
+def drafted(out: Path, name: str) -> Iterator[Path]:
+    """A path that becomes `out` if the block ends without an error."""
     with io_errors(f"write {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
-            draft = Path(scratch, f"policy.{format}")
-            if format == "safetensors":
-                notes = _write_weights(path, draft, **options)
-            else:
-                writer = _write_onnx if format == "onnx" else _write_pt2
-                program = Program(load_actor(path, **options), by_name=format == "onnx")
-                notes = _write_program(program, draft, writer)
+            yield (draft := Path(scratch, name))
             os.replace(draft, out)
-    return notes
 
 
 def _write_program(
     program: Program, file: Path, write: Callable[[Program, Path], Runner]
 ) -> list[str]:
     run = write(program, file)
-    try:
+    with explained("The export does not run, so it was not written"):
         difference = program.prove(run)
-    except CheckpointError:
-        raise
-    except Exception as error:  # each runtime has errors of its own
-        raise CheckpointError(
-            f"The export does not run, so it was not written: {printable(str(error)[:300])}"
-        ) from error
     inputs = [x.numpy() for x in tree.flatten(program.example)]
     described = [
         f"{name} {x.dtype}[{', '.join(['batch', *map(str, x.shape[1:])])}]"
         for name, x in zip(program.input_names, inputs, strict=True)
     ]
-    return [
-        f"inputs: {', '.join(described)}",
-        f"outputs: {', '.join(program.output_names)}",
-        *["Start each episode with zero state; feed state_out_N back as state_in_N."]
-        * bool(program.state),
-        *_assumed_order(program.actor),
-        f"Compared with load_policy: largest difference {difference:.1e}.",
-    ]
+    notes = [f"inputs: {', '.join(described)}", f"outputs: {', '.join(program.output_names)}"]
+    if program.state:
+        notes.append("Start each episode with zero state; feed state_out_N back as state_in_N.")
+    notes += _assumed_order(program.actor)
+    return [*notes, f"Compared with load_policy: largest difference {difference:.1e}."]
 
 
-def _assumed_order(actor: Any) -> list[str]:
+def _assumed_order(actor: Actor) -> list[str]:
     """The old stack joins an OrderedDict's values in the env's order, which no checkpoint has."""
     space = actor.observation_space
     if not isinstance(actor, OldStackActor) or not isinstance(space, spaces.Dict):
         return []
+    if not any(fits(*pair) for pair in itertools.combinations(space.values(), 2)):
+        return []
     keys = sorted(space.spaces) if actor.keys_sorted else list(space.spaces)
-    note = (
-        f"If your env returns an OrderedDict, feed its values by position and not by key: {keys}."
-    )
-    return [note] * any(fits(*pair) for pair in itertools.combinations(space.values(), 2))
+    return [f"If your env returns an OrderedDict, feed its values by position, not by key: {keys}."]
 
 
 def _write_pt2(program: Program, file: Path) -> Runner:
@@ -130,15 +125,16 @@ def _write_onnx(program: Program, file: Path) -> Runner:
     return lambda inputs: session.run(None, dict(zip(program.input_names, inputs, strict=True)))
 
 
-def _write_weights(path: Any, file: Path, policy_id: Any = None, **_: Any) -> list[str]:
+def _write_weights(path: CheckpointPath, file: Path, policy_id: str | None) -> list[str]:
     """As they were saved. No network is built, so this works for the user's own models too."""
     import safetensors.torch
 
-    checkpoint = read_checkpoint(path, optimizers=False)
+    with newest.opened(path) as source:
+        checkpoint = eras.read(source, optimizers=False)
     weights = {}
     for name, value in checkpoint.modules[choose(checkpoint, policy_id)].weights.items():
         if not torch.is_tensor(value) and np.asarray(value).dtype.kind not in "biuf":
-            raise CheckpointError(f"safetensors holds only tensors, and {printable(name)} is none.")
+            raise CheckpointError(f"safetensors holds only tensors, and {name} is none.")
         tensor = value if torch.is_tensor(value) else torch.tensor(np.asarray(value))
         weights[name] = tensor.clone(memory_format=torch.contiguous_format)  # none may be shared
     file.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))

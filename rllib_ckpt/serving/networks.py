@@ -1,6 +1,7 @@
 """A checkpoint's RLModule or Policy, built by RLlib's own catalogs and given its weights."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,14 +9,42 @@ import torch
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
-from rllib_ckpt.reading.records import name_of
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.errors import CheckpointError, Misfit, UsageError, explained
+from rllib_ckpt.reading.records import fields_of, has_users_class, name_of
+from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import is_rllibs, real
 from rllib_ckpt.serving.old_networks import build_policy
 from rllib_ckpt.serving.saved import fill, spaces_of
 from rllib_ckpt.state.rng import rngs_preserved
+
+# What may be built: with target networks and critics that were not saved, and some to spare.
+_TIMES_SAVED, _SPARE_VALUES = 8, 2**24
+_LEAST_VALUES = 1024  # what a tensor counts for, so that a million tiny layers are over too
+
+
+class Oversized(Misfit):
+    """The config asks for a network far larger than the saved weights."""
+
+
+class _SizeLimit(torch.overrides.TorchFunctionMode):
+    """Raises before the memory is spent. torch's layers all get theirs from `torch.empty`."""
+
+    def __init__(self, checkpoint: Checkpoint, saved: Module) -> None:
+        sizes = [math.prod(getattr(value, "shape", ())) for value in saved.weights.values()]
+        self.left = _TIMES_SAVED * (sum(sizes) + _LEAST_VALUES * len(sizes)) + _SPARE_VALUES
+        self.message = (
+            f"The saved weights do not fit the network of {checkpoint.folder}: they hold "
+            f"{sum(sizes):,} values, and its settings ask for more than {self.left:,}."
+        )
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.empty:
+            self.left -= _LEAST_VALUES + func(*args, **kwargs | {"device": "meta"}).numel()
+            if self.left < 0:
+                raise Oversized(self.message)
+        return func(*args, **kwargs)
 
 
 def rebuild_network(checkpoint: Checkpoint, policy_id: str, to_act: bool = False) -> Any:
@@ -27,24 +56,40 @@ def rebuild_network(checkpoint: Checkpoint, policy_id: str, to_act: bool = False
 
     Raises:
         NeedsTrust: It is made of the user's own code, and was not read as trusted.
+        Misfit: The weights are not those of the network that its settings describe.
     """
-    with rebuilding(checkpoint, f"the network of {policy_id!r}"):
+    saved = checkpoint.modules[policy_id]
+    # The user's own network may build more than it saves, such as a frozen encoder.
+    limit = (
+        contextlib.nullcontext() if _is_users(checkpoint, saved) else _SizeLimit(checkpoint, saved)
+    )
+    with rebuilding(checkpoint, f"the network of {policy_id!r}"), limit:
         if checkpoint.stack == "old":
             return build_policy(checkpoint, policy_id, to_act)
         return _build_module(checkpoint, policy_id, to_act)
 
 
-def choose(checkpoint: Checkpoint, policy_id: Any) -> str:
+def refuse_oversized(checkpoint: Checkpoint) -> None:
+    """For a caller that has RLlib build the networks, where no limit can be set."""
+    for key, saved in checkpoint.modules.items():
+        try:
+            if not _is_users(checkpoint, saved):
+                rebuild_network(checkpoint, key, to_act=True)
+        except Oversized:
+            raise
+        except CheckpointError:  # what cannot be served may still train
+            continue
+
+
+def choose(checkpoint: Checkpoint, policy_id: str | None) -> str:
     ids = list(checkpoint.modules)
     if policy_id is None and len(ids) == 1:
         return ids[0]
     if policy_id is None or policy_id not in ids:
         problem = "several policies" if policy_id is None and ids else f"no policy {policy_id!r}"
         raise UsageError(
-            printable(
-                f"{checkpoint.folder.location} holds {problem}. "
-                f"Give one of {sorted(ids)} as policy_id (--policy on the command line)."
-            )
+            f"{checkpoint.folder} holds {problem}. "
+            f"Give one of {sorted(ids)} as policy_id (--policy on the command line)."
         )
     return policy_id
 
@@ -52,16 +97,15 @@ def choose(checkpoint: Checkpoint, policy_id: Any) -> str:
 @contextlib.contextmanager
 def rebuilding(checkpoint: Checkpoint, what: str) -> Iterator[None]:
     """Leaves the random generators as they were, and names what failed."""
-    try:
-        with rngs_preserved():
-            yield
-    except CheckpointError:
-        raise
-    except Exception as error:  # the files can hold any settings, and the user's code anything
-        reason = f"{type(error).__name__}: {error}"[:500]
-        raise CheckpointError(
-            printable(f"Cannot rebuild {what} from {checkpoint.folder.location} ({reason}).")
-        ) from error
+    with explained(f"Cannot rebuild {what} from {checkpoint.folder}"), rngs_preserved():
+        yield
+
+
+def _is_users(checkpoint: Checkpoint, saved: Module) -> bool:
+    """Whether building it runs the user's code."""
+    code = [saved.cls, saved.kwargs.get("catalog_class"), saved.config.get("policy_class")]
+    is_custom = has_users_class(code) or fields_of(saved.config.get("model")).get("custom_model")
+    return checkpoint.folder.trusted and bool(is_custom)
 
 
 def _build_module(checkpoint: Checkpoint, module_id: str, to_act: bool) -> Any:

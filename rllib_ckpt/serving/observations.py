@@ -9,7 +9,7 @@ import torch
 from gymnasium import Space, spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 
-from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.errors import UsageError
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -90,4 +90,4 @@ def _kind(obs: Any) -> str:
 
 
 def _wrong(where: str, found: str, expected: str, hint: str = "") -> UsageError:
-    return UsageError(printable(f"{where} {found}, but the policy takes {expected}.{hint}"))
+    return UsageError(f"{where} {found}, but the policy takes {expected}.{hint}")

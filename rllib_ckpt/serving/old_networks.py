@@ -9,7 +9,7 @@ from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils import exploration
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import inference, settings
 from rllib_ckpt.reading.records import Record, lineage, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Module
@@ -101,10 +101,8 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
     name = cls if isinstance(cls, str) or cls is None else short_name(cls)
     if (stock := _stock_policy(checkpoint)) is None:
         raise CheckpointError(
-            printable(
-                f"{checkpoint.folder.location} holds a {name}, which today's RLlib lacks. "
-                f"Serve it with the release that wrote it{advice}."
-            )
+            f"{checkpoint.folder} holds a {name}, which today's RLlib lacks. "
+            f"Serve it with the release that wrote it{advice}."
         )
     if name and name != stock.__name__:
         checkpoint.assumed.append(f"its policy_class {name} is assumed to act as {stock.__name__}")
@@ -140,7 +138,7 @@ def _policy_config(checkpoint: Checkpoint, saved: Module, everything: bool) -> d
 def _exploration(checkpoint: Checkpoint, config: Any) -> Any:
     """With classes in place of names, from which RLlib would import anything."""
     if not isinstance(config, dict):
-        raise CheckpointError(f"exploration_config is {printable(repr(config))}, not a dict.")
+        raise CheckpointError(f"exploration_config is {config!r}, not a dict.")
     config = dict(config)
     if isinstance(kind := config.get("type"), str | Record):
         name = kind if isinstance(kind, str) else kind.name

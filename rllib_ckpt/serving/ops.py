@@ -10,13 +10,13 @@ from gymnasium import Space, spaces
 from ray.rllib.utils.numpy import SMALL_NUMBER
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 
 
 class NotExportable(CheckpointError):
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"{printable(what)} cannot be expressed in an exported graph, and without it the "
+            f"{what} cannot be expressed in an exported graph, and without it the "
             "actions would be wrong. Serve this policy with load_policy, or export its weights "
             "as safetensors."
         )

@@ -1,8 +1,7 @@
 """A copy of a checkpoint that stock RLlib opens where this package is not installed."""
 
 import importlib
-import os
-import tempfile
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +10,20 @@ import tree
 from ray import cloudpickle
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
-from rllib_ckpt.reading.eras import read_checkpoint
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import buffers, classes, compat
-from rllib_ckpt.serving import ops, verbatim
-from rllib_ckpt.serving.policy import load_actor
+from rllib_ckpt.serving import ops, pickle_editor
+from rllib_ckpt.serving.export import drafted
+from rllib_ckpt.serving.pickle_editor import Call, Name
+from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.program import quiet, sample
-from rllib_ckpt.serving.verbatim import Call, Name
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage.location import copy_file, io_errors, locate
+from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, KEY, MANIFEST, is_state_file
+from rllib_ckpt.storage.reader import Source
 
 _BUFFERS = {f"{name}.pkl" for name in buffers.NAMES}
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
@@ -43,31 +44,26 @@ def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
     """Write `checkpoint`, which has today's layout, to the new folder `out`."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
-    folder = checkpoint.folder
-    is_ours = MANIFEST in folder.sizes
-    with io_errors(f"write {out}"):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
-            draft = Path(scratch, "checkpoint")
-            for name in folder.sizes.keys() - {MANIFEST, *_BUFFERS}:
-                copy_file(folder.place / name, locate(draft / name))
-                if name.endswith(".pkl") and (is_state_file(name) or name.endswith(CONSTRUCTOR)):
-                    _rewrite(draft / name, name, checkpoint)
-            note = _check(checkpoint, draft)
-            os.replace(draft, out)
-    return [*[_LEFT_OUT] * is_ours, note]
+    source = checkpoint.folder.source
+    with drafted(out, "checkpoint") as draft:
+        for name in source.sizes.keys() - {MANIFEST, *_BUFFERS}:
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            with source.open(name) as old, (draft / name).open("wb") as new:
+                shutil.copyfileobj(old, new)
+            if name.endswith(".pkl") and (is_state_file(name) or name.endswith(CONSTRUCTOR)):
+                _rewrite(draft / name, name, checkpoint)
+        note = _check(checkpoint, draft)
+    return [_LEFT_OUT, note] if source.facts else [note]
 
 
 def _rewrite(file: Path, name: str, checkpoint: Checkpoint) -> None:
     if KEY.encode() not in (data := file.read_bytes()):
         return
-    try:
-        parsed = verbatim.parse(data)
-    except Exception as error:  # damage can surface as any error at all
-        raise CheckpointError(printable(f"{name} is damaged ({error!r}).")) from error
+    with explained(f"{name} is damaged"):
+        parsed = pickle_editor.parse(data)
     if name == ALGORITHM_STATE and checkpoint.stack == "old" and checkpoint.algorithm == "DQN":
         parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
-    file.write_bytes(verbatim.unparse(parsed, lambda part: _without_us(part, name)))
+    file.write_bytes(pickle_editor.unparse(parsed, lambda part: _without_us(part, name)))
 
 
 def _without_us(part: Any, file: str) -> Any:
@@ -131,14 +127,14 @@ def _stock(ours: Name, file: str) -> Any:
     fitted = getattr(classes, ours.name, None)
     found = [cls for cls in getattr(fitted, "__mro__", ()) if compat.is_stock(cls)]
     # RLlib makes some policy classes in a function, so they can be pickled only by value.
-    return verbatim.parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
+    return pickle_editor.parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
 
 
 def _by_value(ours: Name) -> Any:
     module = importlib.import_module(ours.module)
     cloudpickle.register_pickle_by_value(module)
     try:
-        return verbatim.parse(cloudpickle.dumps(getattr(module, ours.name)))
+        return pickle_editor.parse(cloudpickle.dumps(getattr(module, ours.name)))
     finally:
         cloudpickle.unregister_pickle_by_value(module)
 
@@ -146,7 +142,7 @@ def _by_value(ours: Name) -> Any:
 def _refuse(ours: Name, file: str) -> Any:
     name = f"{ours.module}.{ours.name}".rstrip(".")
     raise CheckpointError(
-        printable(f"Code in {file} uses {name}, so it cannot be opened without this package.")
+        f"Code in {file} uses {name}, so it cannot be opened without this package."
     )
 
 
@@ -160,35 +156,34 @@ def _buildable(algorithm_class: Any) -> Any:
 
     create.__module__ = "__main__"
     members = {"__module__": "__main__", "_create_local_replay_buffer_if_necessary": create}
-    made = verbatim.parse(cloudpickle.dumps(type("DQN", (), members)))
+    made = pickle_editor.parse(cloudpickle.dumps(type("DQN", (), members)))
     maker, args = made.operands
     made.operands = maker, (*args[:2], (algorithm_class,), *args[3:])
     return made
 
 
 def _check(original: Checkpoint, draft: Path) -> str:
-    copy = read_checkpoint(draft)
+    copy = eras.read(Source(locate(draft)))
     for key, module in original.modules.items():
         if differences := compare(module.weights, copy.modules[key].weights):
             raise CheckpointError(f"The copy's weights differ: {differences[0]}")
     compared = []
     for key in original.modules:
         try:
-            with quiet():
-                expected = _actions(original.folder.place, key, original.folder.trusted)
+            expected = _actions(original.folder.source.origin, key, original.folder.trusted)
         except (CheckpointError, AttributeError):  # it needs trust or an agent, or has odd spaces
             continue
-        with quiet():
-            found = _actions(draft, key, original.folder.trusted)
+        found = _actions(draft, key, original.folder.trusted)
         if differences := compare(expected, found):
             raise CheckpointError(f"The copy acts differently: {differences[0]}")
         compared.append(key)
-    acts = f", and the same actions from {', '.join(compared)}" * bool(compared)
+    acts = f", and the same actions from {', '.join(compared)}" if compared else ""
     return f"Compared with the original: the same weights{acts}."
 
 
-def _actions(path: Any, policy_id: str, trusted: bool) -> list[Any]:
-    actor, rng = load_actor(path, policy_id, trusted=trusted), np.random.default_rng(0)
+@quiet()
+def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
+    actor, rng = load_policy(path, policy_id, trusted=trusted)._actor, np.random.default_rng(0)
     leaves = ops.leaves(actor.observation_space)
     episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
     return [actor.step([obs], [1.0], False) for obs in episode]

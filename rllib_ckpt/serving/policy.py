@@ -1,17 +1,18 @@
 """`load_policy`: from a checkpoint to the actions that the env was sent."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from numpy.typing import ArrayLike
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.spaces.space_utils import batch
 
 from rllib_ckpt.errors import UsageError, printable
-from rllib_ckpt.reading import settings
-from rllib_ckpt.reading.eras import read_checkpoint
+from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.serving.actor import Actor
@@ -19,7 +20,8 @@ from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.new_stack import NewStackActor
 from rllib_ckpt.serving.observations import conform, split
 from rllib_ckpt.serving.old_stack import OldStackActor
-from rllib_ckpt.state.devices import check_device
+from rllib_ckpt.state.devices import Device, check_device
+from rllib_ckpt.storage.location import CheckpointPath
 
 
 class Policy:
@@ -46,7 +48,7 @@ class Policy:
         """
         return self._step([obs], None if reward is None else [reward], explore)[0]
 
-    def act_batch(self, obs: Any, explore: bool = False, *, reward: Any = None) -> Any:
+    def act_batch(self, obs: Any, explore: bool = False, *, reward: ArrayLike | None = None) -> Any:
         """`act` for many episodes at once, one per row, with the actions that a vector env takes.
 
         Args:
@@ -72,7 +74,7 @@ class Policy:
             self._actor.reset(row)
             self._under_way[row] = False
 
-    def _step(self, observations: list[Any], reward: Any, explore: bool) -> list[Any]:
+    def _step(self, observations: list[Any], reward: ArrayLike | None, explore: bool) -> list[Any]:
         size, actor = len(observations), self._actor
         if not isinstance(explore, bool | np.bool_):
             raise UsageError(f"explore is {explore!r}, not a bool. Pass a reward as reward=...")
@@ -98,13 +100,13 @@ class Policy:
 
 
 def load_policy(
-    path: Any,
+    path: CheckpointPath,
     policy_id: str | None = None,
-    device: Any = "cpu",
+    device: Device = "cpu",
     trusted: bool = False,
     *,
-    agent_id: Any = None,
-    config: Any = None,
+    agent_id: Hashable = None,
+    config: dict[str, Any] | AlgorithmConfig | None = None,
 ) -> Policy:
     """A checkpoint's policy, ready to act. It needs no Ray cluster and no env.
 
@@ -120,39 +122,27 @@ def load_policy(
         config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones.
             What had to be inferred or assumed for want of them is said in a warning.
     """
-    return Policy(load_actor(path, policy_id, device, trusted, agent_id, config))
-
-
-def load_actor(
-    path: Any,
-    policy_id: str | None = None,
-    device: Any = "cpu",
-    trusted: bool = False,
-    agent_id: Any = None,
-    config: Any = None,
-) -> Actor:
-    device = check_device(device)
-    checkpoint = read_checkpoint(path, trusted=trusted, config=config, optimizers=False)
-    policy_id = choose(checkpoint, policy_id)
-    given = settings.modernise(config)
-    _check_settings(checkpoint, given)
+    device, given = check_device(device), settings.modernise(config)
     actor: Actor
-    if checkpoint.stack == "old":
-        actor = OldStackActor(checkpoint, policy_id, device)
-    else:
-        kwargs = checkpoint.modules[policy_id].kwargs
-        if model := given.get("_model_config"):
-            kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(model)
-        actor = NewStackActor(checkpoint, policy_id, agent_id, device)
+    with newest.opened(path) as source:
+        checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
+        policy_id = choose(checkpoint, policy_id)
+        _check_settings(checkpoint, given)
+        if checkpoint.stack == "old":
+            actor = OldStackActor(checkpoint, policy_id, device)
+        else:
+            kwargs = checkpoint.modules[policy_id].kwargs
+            if model := given.get("_model_config"):
+                kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(model)
+            actor = NewStackActor(checkpoint, policy_id, agent_id, device)
     if checkpoint.assumed:
-        warnings.warn(
-            printable(
-                f"{checkpoint.folder.location}: {'; '.join(checkpoint.assumed)}. If that is wrong, "
-                "so are the actions: load_policy takes config={...} and agent_id."
-            ),
-            stacklevel=3,
+        advice = (
+            "If that is wrong, so are the actions: load_policy takes config={...} and agent_id."
         )
-    return actor
+        warnings.warn(
+            printable(f"{source}: {'; '.join(checkpoint.assumed)}. {advice}"), stacklevel=2
+        )
+    return Policy(actor)
 
 
 def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
@@ -172,5 +162,5 @@ def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
     if unknown := sorted(map(str, given.keys() - known)):
         warnings.warn(
             printable(f"RLlib has no such settings, so they may do nothing: {', '.join(unknown)}."),
-            stacklevel=4,
+            stacklevel=3,
         )

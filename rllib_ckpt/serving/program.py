@@ -12,7 +12,7 @@ import tree
 from gymnasium import Space, spaces
 from ray.rllib.utils.spaces.space_utils import batch
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.graphs import step
@@ -73,7 +73,7 @@ class Program(torch.nn.Module):
             with torch.no_grad(), quiet(), _unchecked_distributions(), _SymbolicLengths():
                 return torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
         except Exception as error:  # the user's own model can do anything
-            reason = printable(str(error).strip().split("\n")[0][:200])
+            reason = str(error).strip().split("\n")[0][:200]
             name = type(self.network).__name__
             raise ops.NotExportable(f"The network {name} ({reason})") from error
 
@@ -110,7 +110,7 @@ def _difference(where: str, expected: np.ndarray, found: np.ndarray) -> float:
         at = gaps.argmax()
         problem = f"expected {expected.flat[at]}, found {found.flat[at]}"
     raise CheckpointError(
-        f"The export does not act like load_policy, so it was not written. {printable(where)}: "
+        f"The export does not act like load_policy, so it was not written. {where}: "
         f"{problem}. Check that the weights are finite and that the model draws no random numbers."
     )
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.view import Checkpoint, Module, with_later_constants
 from rllib_ckpt.serving.classes import real
 from rllib_ckpt.state.weights import check_weights, load_weights
@@ -11,7 +11,7 @@ from rllib_ckpt.state.weights import check_weights, load_weights
 def spaces_of(checkpoint: Checkpoint, saved: Module) -> tuple[Any, Any]:
     if saved.observation_space is None or saved.action_space is None:
         raise UsageError(
-            f"{printable(checkpoint.folder.location)} does not hold the env's spaces. Pass "
+            f"{checkpoint.folder} does not hold the env's spaces. Pass "
             "config={'observation_space': ..., 'action_space': ...}."
         )
     return real((saved.observation_space, saved.action_space), "space", checkpoint)
@@ -22,5 +22,5 @@ def fill(checkpoint: Checkpoint, network: Any, weights: dict[str, Any]) -> None:
     built = network.state_dict()
     weights = with_later_constants(weights, built)
     advice = "Pass the model settings that it was trained with as config={...}."
-    check_weights(built, weights, f"the network of {checkpoint.folder.location}", advice)
+    check_weights(built, weights, f"the network of {checkpoint.folder}", advice)
     load_weights(network, weights)

@@ -66,7 +66,7 @@ def to_device(obj: T, device: Device) -> T:
 
     obj = replace(obj, holders, change)
     for held in objects:
-        _settle(held, device)
+        _fix_after_move(held, device)
     _set_rlkit_device({type(held) for held in objects}, device)
     return obj
 
@@ -228,7 +228,7 @@ def _remembered(name: str, value: Any, device: torch.device) -> Any:
     return value
 
 
-def _settle(obj: Any, device: torch.device) -> None:
+def _fix_after_move(obj: Any, device: torch.device) -> None:
     """What an object needs besides new values."""
     kind, own = type(obj), attributes(obj)
     if own is None:

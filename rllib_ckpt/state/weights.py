@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import xxhash
 
-from rllib_ckpt.errors import CheckpointError, printable, shortened
+from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
 from rllib_ckpt.state.convert import sharing_memory, unpack
 
 _ADVICE = "Build it with the model settings and spaces that it was saved with."
@@ -39,11 +39,8 @@ def check_weights(
                 problems.append(f"{key} has shape {shape}, the model's is {list(value.shape)}")
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        raise CheckpointError(
-            printable(
-                f"The saved weights do not fit {owner}: {'; '.join(problems[:8])}{more}. {advice}"
-            )
-        )
+        listing = "; ".join(problems[:8]) + more
+        raise Misfit(f"The saved weights do not fit {owner}: {listing}. {advice}")
 
 
 def check_some_weights(expected: dict[str, Any], found: dict[str, Any], owner: str) -> Leftovers:
@@ -51,10 +48,8 @@ def check_some_weights(expected: dict[str, Any], found: dict[str, Any], owner: s
     shared = [key for key in found if key in expected]
     if not shared:
         raise CheckpointError(
-            printable(
-                f"None of the given weights is in {owner}. Given: {_some(list(found))}. It has: "
-                f"{_some(list(expected))}. Rename the keys, or build it with the same layers."
-            )
+            f"None of the given weights is in {owner}. Given: {_some(list(found))}. It has: "
+            f"{_some(list(expected))}. Rename the keys, or build it with the same layers."
         )
     check_weights({k: expected[k] for k in shared}, {k: found[k] for k in shared}, owner)
     untouched = tuple(key for key in expected if key not in found)

@@ -12,7 +12,6 @@ upload never matches it.
 """
 
 import contextlib
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
@@ -21,9 +20,9 @@ from typing import Any
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.storage import disk, manifest, pending
 from rllib_ckpt.storage.files import FolderSink
-from rllib_ckpt.storage.finding import around, find, whole
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, PENDING, is_scratch
+from rllib_ckpt.storage.reader import locked, whole
 
 
 class Draft(FolderSink):
@@ -35,8 +34,8 @@ class Draft(FolderSink):
 
     def seal(self) -> list[str]:
         names = files_below(self.folder)
-        for name in self.entries.keys() - set(names):
-            raise CheckpointError(f"{name} vanished during the save. Is another one under way?")
+        if lost := sorted(self.entries.keys() - set(names)):
+            raise CheckpointError(f"{lost[0]} vanished during the save. Is another one under way?")
         here = locate(self.folder)
         entries = {}
         for name in names:
@@ -63,7 +62,7 @@ def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
         os.makedirs(target.path, exist_ok=True)
     with locked(target, exclusive=True):
         with io_errors(action):
-            pending.recover(target.path, durable)
+            pending.publish_pending(target.path, durable)
             os.mkdir(folder := pending.draft_path(target.path))
         try:
             yield (draft := Draft(folder, durable))
@@ -77,32 +76,6 @@ def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
                 pending.publish(target.path, names, durable)
         finally:
             disk.remove(folder)
-
-
-@contextlib.contextmanager
-def opened(place: Location) -> Iterator[str]:
-    """A local folder with the checkpoint that `place` means, safe from writers meanwhile."""
-    found = find(place)
-    home = found.parent if found.name == PENDING else found
-    if not home.is_dir():
-        raise UsageError(f"{place} is not an RLlib checkpoint, nor a file in one.")
-    home = around(home) or home
-    with locked(home), whole(home).local_copy() as folder:
-        yield folder
-
-
-@contextlib.contextmanager
-def locked(folder: Location, exclusive: bool = False) -> Iterator[None]:
-    """Writers to one folder take turns, and readers wait for them. A killed holder lets go."""
-    with contextlib.ExitStack() as stack:
-        # Where there are no such locks (NFS, object stores), checksums still expose a mix.
-        with contextlib.suppress(OSError):
-            if folder.is_local:
-                descriptor = os.open(folder.path, os.O_RDONLY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
-        yield
 
 
 def files_below(folder: str) -> list[str]:

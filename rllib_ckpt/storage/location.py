@@ -4,15 +4,14 @@ import contextlib
 import dataclasses
 import os
 import posixpath
-import tempfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO, Protocol
 from urllib.parse import unquote, urlsplit
 
 import pyarrow
 import pyarrow.fs
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.storage.names import is_inside, is_scratch
 
 
@@ -67,9 +66,7 @@ class Location:
             path = entry.path.lstrip("/")
             name = path.removeprefix(prefix)
             if not path.startswith(prefix) or not is_inside(name):
-                raise CheckpointError(
-                    f"Cannot list {self}: expected files inside it, found {printable(entry.path)}."
-                )
+                raise CheckpointError(f"Listing {self}: expected files inside, found {entry.path}.")
             if not is_scratch(name):
                 sizes[name] = entry.size
         return dict(sorted(sizes.items()))
@@ -77,36 +74,37 @@ class Location:
     def files(self) -> list[str]:
         return list(self.sizes())
 
-    def open(self) -> Any:
+    def open(self) -> BinaryIO:
+        if self.is_local:
+            return open(self.path, "rb")
         return self.fs.open_input_stream(self.path, compression=None)
 
     def read(self) -> bytes:
         with io_errors(f"read {self}"), self.open() as stream:
             return stream.read()
 
-    def last_byte(self) -> bytes:
-        with io_errors(f"read {self}"), self.fs.open_input_file(self.path) as file:
-            return file.read_at(1, max(file.size() - 1, 0))
 
-    @contextlib.contextmanager
-    def local_copy(self) -> Iterator[str]:
-        """This folder itself, or a temporary download of it."""
-        if self.is_local:
-            yield self.path
-            return
-        with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
-            for name in self.files():
-                copy_file(self / name, locate(folder) / name)
-            yield folder
+class _TuneCheckpoint(Protocol):
+    path: str
+    filesystem: Any
 
 
-def locate(path: Any, filesystem: pyarrow.fs.FileSystem | None = None) -> Location:
+class _SaveResult(Protocol):
+    checkpoint: Any
+
+
+CheckpointPath = str | os.PathLike[str] | Location | _TuneCheckpoint | _SaveResult
+
+
+def locate(path: CheckpointPath, filesystem: pyarrow.fs.FileSystem | None = None) -> Location:
     """From a str, a Path, a URI, a Tune Checkpoint, or what `Algorithm.save` returned."""
     if isinstance(path, Location):
         return path
-    path = getattr(path, "checkpoint", None) or path
-    if hasattr(path, "filesystem") and hasattr(path, "path"):
-        path, filesystem = path.path, path.filesystem
+    checkpoint: Any = getattr(path, "checkpoint", None) or path
+    if hasattr(checkpoint, "filesystem") and hasattr(checkpoint, "path"):
+        path, filesystem = checkpoint.path, checkpoint.filesystem
+    else:
+        path = checkpoint
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise UsageError(f"Expected the path or URI of a checkpoint, found {path!r}.")
     text = os.fsdecode(path)

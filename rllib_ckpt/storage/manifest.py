@@ -1,17 +1,20 @@
 """The manifest: what a checkpoint is, and each file's size and checksum."""
 
+import io
 import json
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_inside
 
 FORMAT_VERSION = 1
 # In the state file of every checkpoint that was written with a manifest.
 MARK = f"sealed by {MANIFEST}"
+LFS_POINTER = "a Git LFS pointer: run `git lfs pull`"
+_POINTER_SIZE = 1024  # at most, by its specification
 
 Entry = dict[str, Any]  # size, xxh3, and where large arrays lie in the file
 Manifest = dict[str, Any]
@@ -21,11 +24,11 @@ class DamageError(CheckpointError):
     """A file is not what the manifest says."""
 
     def __init__(self, folder: object, file: str, expected: str, found: str) -> None:
-        super().__init__(folder, file, expected, found)
-        self.folder, self.file, self.expected, self.found = folder, file, expected, found
+        super().__init__(str(folder), file, expected, found)
+        self.folder, self.file, self.expected, self.found = self.args
 
     def __str__(self) -> str:
-        return (
+        return printable(
             f"{self.folder} is damaged or incomplete. {self.file}: expected {self.expected}, "
             f"found {self.found}. Use another checkpoint; `rllib-ckpt verify` on the run's "
             "folder names the newest good one."
@@ -37,24 +40,26 @@ def encode(facts: dict[str, Any], files: dict[str, Entry]) -> bytes:
     return json.dumps({**manifest, "xxh3": _own_checksum(manifest)}).encode()
 
 
-def read(folder: Location) -> Manifest | None:
-    """The manifest, or None for a checkpoint that was written without one."""
+def read(folder: Location, origin: Location | None = None) -> Manifest | None:
+    """The manifest, or None for a checkpoint that was written without one. Errors name `origin`."""
+    origin = origin or folder
     if not (folder / MANIFEST).exists():
         state = folder / ALGORITHM_STATE
         if state.exists() and MARK.encode() in state.read():
-            raise DamageError(folder, MANIFEST, "a manifest, as the state says", "no such file")
+            raise DamageError(origin, MANIFEST, "a manifest, as the state says", "no such file")
         return None
     try:
-        manifest = json.loads((folder / MANIFEST).read())
-        refuse_newer(folder / MANIFEST, manifest["format_version"])
+        with io_errors(f"read {origin / MANIFEST}"), stream(folder, MANIFEST, origin) as file:
+            manifest = json.loads(file.read())
+        refuse_newer(origin / MANIFEST, manifest["format_version"])
         stated = manifest.pop("xxh3")
         outside = [name for name in manifest["files"] if not is_inside(name)]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise DamageError(folder, MANIFEST, "a manifest", f"something else ({error!r})") from error
+        raise DamageError(origin, MANIFEST, "a manifest", f"something else ({error!r})") from error
     if stated != (actual := _own_checksum(manifest)):
-        raise DamageError(folder, MANIFEST, f"checksum {stated}", actual)
+        raise DamageError(origin, MANIFEST, f"checksum {stated}", actual)
     if outside:
-        raise DamageError(folder, MANIFEST, "files inside the checkpoint", outside[0])
+        raise DamageError(origin, MANIFEST, "files inside the checkpoint", outside[0])
     return manifest
 
 
@@ -75,42 +80,29 @@ def refuse_newer(what: object, version: int) -> None:
         )
 
 
+def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
+    """A file of a checkpoint, unless something else has its place."""
+    info = (file := folder / name).info()
+    if not info.is_file:  # reading a pipe or a device would never end
+        raise DamageError(origin, name, "a file", "no such file")
+    if info.size > _POINTER_SIZE:
+        return file.open()
+    if (data := file.read()).startswith(b"version https://git-lfs"):
+        raise DamageError(origin, name, "its contents", LFS_POINTER)
+    return io.BytesIO(data)
+
+
 def measure(file: Location) -> Entry:
+    with io_errors(f"read {file}"), file.open() as opened:
+        return measure_stream(opened)
+
+
+def measure_stream(file: BinaryIO) -> Entry:
     digest, size = xxhash.xxh3_128(), 0
-    chunk = memoryview(bytearray(1 << 18))
-    with io_errors(f"read {file}"), file.open() as stream:
-        while count := stream.readinto(chunk):
-            digest.update(chunk[:count])
-            size += count
+    while chunk := file.read(1 << 18):
+        digest.update(chunk)
+        size += len(chunk)
     return {"size": size, "xxh3": digest.hexdigest()}
-
-
-def mismatch(folder: object, name: str, stated: Entry, actual: Entry | None) -> DamageError | None:
-    if actual is None:
-        return DamageError(folder, name, f"{stated['size']} bytes", "no such file")
-    if actual["size"] != stated["size"]:
-        return DamageError(folder, name, f"{stated['size']} bytes", f"{actual['size']} bytes")
-    if actual["xxh3"] != stated["xxh3"]:
-        return DamageError(folder, name, f"checksum {stated['xxh3']}", actual["xxh3"])
-    return None
-
-
-def damage(folder: Location, files: dict[str, Entry]) -> list[DamageError]:
-    """Every listed file that is missing or changed. Files not listed are the user's."""
-    found = []
-    for name, stated in files.items():
-        actual = measure(folder / name) if (folder / name).info().is_file else None
-        if error := mismatch(folder, name, stated, actual):
-            found.append(error)
-    return found
-
-
-def check(folder: Location) -> Manifest | None:
-    """The manifest, once every file has matched it."""
-    manifest = read(folder)
-    if manifest and (errors := damage(folder, manifest["files"])):
-        raise errors[0]
-    return manifest
 
 
 def _own_checksum(manifest: Manifest) -> str:

@@ -17,12 +17,28 @@ CONSTRUCTOR = "class_and_ctor_args.pkl"
 ALGORITHM_STATE = "algorithm_state.pkl"
 POLICY_STATE = "policy_state.pkl"
 
+# The files that tell an algorithm's folder, and those that tell a component's.
+ALGORITHM = re.compile(r"rllib_ckpt\.json|algorithm_state\.\w+|\.is_checkpoint|checkpoint-\d+")
+COMPONENT = re.compile(r"rllib_checkpoint\.json|policy_state\.\w+|class_and_ctor_args\.pkl")
+# What only the new stack writes.
+NEW_STACK = re.compile(r"class_and_ctor_args\.pkl|(learner_group|\w*env_runner|\w+_connector)/.*")
+_OTHER = re.compile(r"metadata\.json|.*\.tune_metadata|.*replay_buffer\.pkl")
 _STATE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck)")
 
 
 def is_state_file(name: str) -> bool:
     """Whether it holds a component's state, in any release from Ray 2.1 on."""
     return bool(_STATE.fullmatch(name))
+
+
+def is_rllib_file(name: str) -> bool:
+    file = posixpath.basename(name)
+    return is_state_file(file) or any(p.fullmatch(file) for p in (ALGORITHM, COMPONENT, _OTHER))
+
+
+def is_litter(name: str) -> bool:
+    """Whether it is, or lies in, what macOS or git leaves beside a copy."""
+    return any(part.startswith("._") or part in ("__MACOSX", ".git") for part in name.split("/"))
 
 
 def is_scratch(name: str) -> bool:

@@ -10,19 +10,11 @@ import errno
 import logging
 import os
 
-from rllib_ckpt.storage import disk, manifest
-from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.storage import disk, manifest, reader
+from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import DRAFT, MANIFEST, PENDING, is_scratch
 
 logger = logging.getLogger("rllib_ckpt")
-
-
-def is_whole(pending: Location) -> bool:
-    """Reads every file. An error other than damage is raised: it does not show a part."""
-    try:
-        return pending.is_dir() and manifest.check(pending) is not None
-    except manifest.DamageError:
-        return False
 
 
 def draft_path(target: str) -> str:
@@ -30,10 +22,10 @@ def draft_path(target: str) -> str:
     return os.path.join(target, f"{DRAFT}-{os.urandom(4).hex()}")
 
 
-def recover(target: str, durable: bool) -> None:
+def publish_pending(target: str, durable: bool) -> None:
     """Finish a killed save if it had committed, and remove what it left."""
     pending = locate(target) / PENDING
-    if is_whole(pending) and (stated := manifest.read(pending)):
+    if reader.is_whole(pending) and (stated := manifest.read(pending)):
         publish(target, [*stated["files"], MANIFEST], durable)
     for name in os.listdir(target):
         if is_scratch(name):

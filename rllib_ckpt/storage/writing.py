@@ -4,15 +4,15 @@ import contextlib
 import fcntl
 import mmap
 import os
-from typing import Any
 
 import numpy as np
+from xxhash import xxh3_128
 
 CHUNK = 1 << 19  # hashed and copied while it is in the processor's cache
 _BLOCK = 1 << 22
 
 
-def write(descriptor: int, offset: int, view: memoryview, digest: Any, durable: bool) -> None:
+def write(descriptor: int, offset: int, view: memoryview, digest: xxh3_128, durable: bool) -> None:
     """Append `view` to a file that has `offset` bytes.
 
     A `durable` file must reach the disk anyway, so its large arrays go around the kernel's page
@@ -26,7 +26,7 @@ def write(descriptor: int, offset: int, view: memoryview, digest: Any, durable: 
     _cached(descriptor, offset, view, digest)
 
 
-def _cached(descriptor: int, offset: int, view: memoryview, digest: Any) -> None:
+def _cached(descriptor: int, offset: int, view: memoryview, digest: xxh3_128) -> None:
     # Chunks that start at round offsets in the file get large pages in the kernel's cache.
     for start in range(-(offset % CHUNK), len(view), CHUNK):
         digest.update(chunk := view[max(start, 0) : start + CHUNK])
@@ -34,7 +34,7 @@ def _cached(descriptor: int, offset: int, view: memoryview, digest: Any) -> None
             chunk = chunk[os.write(descriptor, chunk) :]
 
 
-def _direct(descriptor: int, view: memoryview, digest: Any) -> int:
+def _direct(descriptor: int, view: memoryview, digest: xxh3_128) -> int:
     """Returns how much it wrote. A filesystem may refuse, and a real error comes again later."""
     memory = mmap.mmap(-1, _BLOCK, flags=mmap.MAP_PRIVATE)  # aligned, as direct writes need
     with contextlib.suppress(OSError):

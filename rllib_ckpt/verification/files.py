@@ -1,81 +1,93 @@
 """Checking a checkpoint on disk, with no cluster and none of its code."""
 
 import time
-from typing import Any
 
-import numpy as np
-
-from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import eras
+from rllib_ckpt.errors import CheckpointError, Misfit
+from rllib_ckpt.reading import eras, judging
 from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.records import has_users_class
+from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.state.compare import Difference
-from rllib_ckpt.state.tree import leaves, path_text
-from rllib_ckpt.storage import commit, finding, manifest
+from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.verification.report import Report
-
-_FINITE = "finite weights", "NaN or Inf"
 
 
 def check_files(checkpoint: Location, trusted: bool) -> Report:
     started, report = time.perf_counter(), Report(str(checkpoint))
-    with commit.locked(checkpoint):
-        folder = finding.whole(checkpoint)
-        try:
-            stated = manifest.read(folder) if folder.is_dir() else None
-            if stated is None:
-                _check_without_manifest(folder, report)
-            else:
-                _check_with_manifest(folder, stated, trusted, report)
-        except manifest.DamageError as error:
-            report.differences.append(Difference(error.file, error.expected, error.found))
-        except CheckpointError as error:
-            report.differences.append(Difference(checkpoint.name, "a checkpoint", str(error)))
+    try:
+        with finding.opened(checkpoint) as source:
+            _check(source, trusted, report)
+    except CheckpointError as error:
+        report.differences.append(as_difference(error, checkpoint.name))
     report.seconds = time.perf_counter() - started
     return report
 
 
-def _check_with_manifest(folder: Location, stated: Any, trusted: bool, report: Report) -> None:
-    damage = manifest.damage(folder, stated["files"])
-    report.differences += [Difference(e.file, e.expected, e.found) for e in damage]
-    report.differences += [Difference(name, *_FINITE) for name in stated["non_finite"]]
-    report.checked.append(f"{len(stated['files'])} files")
-    if damage:
-        report.not_checked("the probe", "files are damaged")
+def as_difference(error: CheckpointError, checkpoint: str, detail: str = "") -> Difference:
+    if isinstance(error, DamageError):
+        return Difference(error.file, error.expected, error.found, detail=detail)
+    return Difference(checkpoint, "a checkpoint", str(error), detail=detail)
+
+
+def _check(source: Source, trusted: bool, report: Report) -> None:
+    faults = judging.faults(folder := Folder(source))
+    report.differences += [as_difference(fault, source.origin.name) for fault in faults]
+    report.checked.append(f"{len(source.names)} files")
+    if not source.facts:
+        report.not_checked("checksums and the probe", "there is no manifest")
+    if not all(isinstance(fault, judging.NonFinite) for fault in faults):
+        report.not_checked("the networks", "files are damaged")
         return
+    if not source.facts:
+        described = eras.describe(folder, optimizers=False)
+        if described is None or described.framework != "torch":
+            return
+    checkpoint = eras.read(source, trusted=trusted, optimizers=False)
+    for name in checkpoint.modules:
+        _check_network(checkpoint, name, report)
+
+
+def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
     # Not at the top: damage is found without waiting for ray's import.
+    import ray
+
     from rllib_ckpt.rllib import probe
     from rllib_ckpt.serving.classes import NeedsTrust
     from rllib_ckpt.serving.networks import rebuild_network
 
-    checkpoint = eras.read_checkpoint(folder, trusted=trusted, optimizers=False)
-    probes = checkpoint.state.get(KEY, {}).get("probes", {})
-    for name in checkpoint.modules:
+    recorded = checkpoint.state.get(KEY, {}).get("probes", {}).get(name)
+    what = f"the probe of {name}" if checkpoint.folder.source.facts else f"the network of {name}"
+    try:
         try:
-            if name not in probes:
-                raise CheckpointError("none was recorded")
             network = rebuild_network(checkpoint, name)
-        except NeedsTrust:
-            report.not_checked(f"the probe of {name}", "its code is the user's, so use trusted")
-        except CheckpointError as error:
-            report.not_checked(f"the probe of {name}", str(error))
+        except Misfit as error:
+            if checkpoint.ray_version == ray.__version__:
+                raise
+            # Critics have changed between releases, so only the part that acts has to fit.
+            rebuild_network(checkpoint, name, to_act=True)
+            raise CheckpointError(*error.args) from error
+    except NeedsTrust:
+        report.not_checked(what, "its code is the user's, so use trusted")
+    except CheckpointError as error:
+        if isinstance(error, Misfit) and _is_built_as_recorded(checkpoint):
+            report.differences.append(Difference(name, "weights that fit", str(error)))
         else:
+            report.not_checked(what, str(error))
+    else:
+        if recorded:
             network = network.model if checkpoint.stack == "old" else network
-            report.differences += probe.replay(network, probes[name], name)
+            report.differences += probe.replay(network, recorded, name)
             report.checked.append(f"probe of {name}")
+        elif checkpoint.folder.source.facts:
+            report.not_checked(what, "none was recorded")
 
 
-def _check_without_manifest(place: Location, report: Report) -> None:
-    """All that can be done is to see that each file opens, and that the weights are finite."""
-    report.not_checked("checksums and the probe", "there is no manifest")
-    if place.is_dir():
-        finding.require_good(place)
-    folder = Folder.find(place)
-    report.checked.append(f"{len(folder.everything())} files open")
-    described = eras.describe(folder, optimizers=False)
-    for name, module in described.modules.items() if described else ():
-        for path, value in leaves(module.weights, (name,)):
-            floats = isinstance(value, np.ndarray) and value.dtype.kind == "f"
-            if floats and not np.isfinite(value).all():
-                report.differences.append(Difference(path_text(path), *_FINITE))
+def _is_built_as_recorded(checkpoint: Checkpoint) -> bool:
+    """The user's Learner or callback may add to a network, and an old config may be a guess."""
+    keys = "_learner_class", "callbacks_class", "callbacks_on_algorithm_init"
+    code = [checkpoint.algorithm_class, *map(checkpoint.config.get, keys)]
+    return not checkpoint.assumed and not has_users_class(code)

@@ -17,8 +17,8 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 import rllib_ckpt as rc
 from rllib_ckpt.api.resuming.resources import fit_resources
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.eras import read_checkpoint
 from tests.reading import files
+from tests.reading.views import read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("cluster")
 stacks = pytest.mark.parametrize("new", [True, False], ids=["new", "old"])

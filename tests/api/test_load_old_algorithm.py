@@ -12,12 +12,12 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 import rllib_ckpt as rc
 from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.reading.view import Stats
 from rllib_ckpt.state.compare import compare
 from tests.api.test_load_algorithm import learned, loaded, rewrite, save
 from tests.configs import RELEASES
 from tests.reading import ray1
+from tests.reading.views import read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUICK = {"num_env_runners": 0, "num_epochs": 1}

@@ -11,11 +11,11 @@ from gymnasium import spaces
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import settings
-from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.reading.records import Record
 from rllib_ckpt.reading.spaces import to_space
 from rllib_ckpt.reading.view import Stats
 from tests.reading import ray1
+from tests.reading.views import read_checkpoint
 
 
 def test_every_release_gives_what_it_recorded(samples):

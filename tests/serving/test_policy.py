@@ -13,11 +13,11 @@ from ray.rllib.utils.spaces.space_utils import batch, unbatch, unsquash_action
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.eras import read_checkpoint
 from rllib_ckpt.serving import new_stack
 from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.networks import rebuild_network
 from tests import devices
+from tests.reading.views import read_checkpoint
 from tests.serving import runs
 
 run, other = runs.run, devices.other

@@ -16,7 +16,7 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
 from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog, has_joint_critic
 from rllib_ckpt.api.resuming.policies import policy_specs
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import eras, settings
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
@@ -226,6 +226,6 @@ def _check_env(job: Job, config: Any) -> None:
             gymnasium.spec(env)
     except gymnasium.error.Error as error:
         raise CheckpointError(
-            printable(f"The environment {env!r} is not registered here: {error} ")
-            + "Call `ray.tune.register_env` first, or pass `env=...`."
+            f"The environment {env!r} is not registered here: {error} "
+            "Call `ray.tune.register_env` first, or pass `env=...`."
         ) from None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ray import cloudpickle
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint
 
@@ -34,10 +34,11 @@ class Job:
         lines = []
         for key, records in self.missing.items():
             override = _OVERRIDES.get(key, f"{key.strip('_')}=...")
-            lines.append(printable(f"{self._cause(records)}: pass `{override}` to replace it."))
+            lines.append(f"{self._cause(records)}: pass `{override}` to replace it.")
         if lines:
-            heading = "The checkpoint needs what cannot be imported or run here:"
-            raise CheckpointError("\n  ".join([heading, *lines]))
+            raise CheckpointError(
+                "The checkpoint needs what cannot be imported or run here:", *lines
+            )
 
     def _cause(self, records: list[Record]) -> str:
         reasons = self.checkpoint.folder.findings.missing

@@ -11,7 +11,7 @@ import torch
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import settings
 from rllib_ckpt.reading.old_stack import spec_fields
 from rllib_ckpt.reading.records import name_of, short_name
@@ -47,8 +47,8 @@ def policy_specs(job: Job, saved: dict[str, Any], config: Any) -> dict[str, Poli
     is_unknown = mapping is None or (is_rllibs(mapping) and records_in(mapping))
     if list(specs) != [DEFAULT_ID] and is_unknown:
         raise UsageError(
-            printable(f"The checkpoint has the policies {list(specs)}, ")
-            + "and does not tell which agent uses which. Pass `policy_mapping_fn=...`."
+            f"The checkpoint has the policies {list(specs)}, "
+            "and does not tell which agent uses which. Pass `policy_mapping_fn=...`."
         )
     names = vars(PolicySpec())
     return {key: PolicySpec(**{n: spec.get(n) for n in names}) for key, spec in specs.items()}
@@ -116,10 +116,10 @@ def _optimizer_class(job: Job, states: list[dict]) -> Any:
     findings = job.checkpoint.folder.findings
     absent = sorted(findings.imports & findings.missing.keys())
     absent = [name for name in telling + absent if not name.startswith(("ray.", "gym."))]
+    advice = f"Install {absent[0]}, or pass" if absent else "Pass"
     raise CheckpointError(
-        printable(f"No optimizer that imports here keeps the saved state {sorted(slots)}. ")
-        + printable(f"Install {absent[0]}, or pass " if absent else "Pass ")
-        + "`policies={id: PolicySpec(MyPolicy)}` with a policy class that makes the optimizer."
+        f"No optimizer that imports here keeps the saved state {sorted(slots)}. {advice} "
+        "`policies={id: PolicySpec(MyPolicy)}` with a policy class that makes the optimizer."
     )
 
 

@@ -9,7 +9,7 @@ import tree
 from ray.rllib.utils.filter import RunningStat
 
 from rllib_ckpt.api.resuming.job import Job, records_in
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras, new_stack
 from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.view import Module, with_later_constants
@@ -31,7 +31,7 @@ _RATE = re.compile(r"(\w+_)?lr(_schedule)?|optimization")
 def can_restore(job: Job) -> bool:
     """Whether plain pickle reads every state here, and no override is lost to one of them."""
     folder = job.checkpoint.folder
-    states = [folder[name] for name in folder.sizes if is_state_file(name)]
+    states = [folder[name] for name in folder.names if is_state_file(name)]
     is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
     is_ours = KEY in job.checkpoint.state  # ours know which settings have changed
     clashes = any(_RATE.fullmatch(key) or key in _SETTINGS.values() for key in job.overrides)
@@ -60,8 +60,8 @@ def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> di
     ]
     if counts[0] != counts[1] or misfits:
         raise CheckpointError(
-            printable(f"The saved optimizer {name} is for other parameters than the model has: ")
-            + f"{counts[0]} tensors against {counts[1]}, {len(misfits)} of another shape. "
+            f"The saved optimizer {name} is for other parameters than the model has: "
+            f"{counts[0]} tensors against {counts[1]}, {len(misfits)} of another shape. "
             "Pass the model settings that it was trained with."
         )
     has_new_rate = any(_RATE.fullmatch(key) for key in job.overrides)
@@ -83,7 +83,7 @@ def todays_state(job: Job, algorithm: Any) -> dict[str, Any]:
     )
     if KEY in job.checkpoint.state:  # we keep replay buffers in files of their own
         files = {name: f"{name}.pkl" for name in buffers.of(algorithm)}
-        stored = {name: folder[file] for name, file in files.items() if file in folder.sizes}
+        stored = {name: folder[file] for name, file in files.items() if file in folder.names}
         state[KEY] = {**state[KEY], "buffers": stored}
     return state
 
@@ -95,7 +95,7 @@ def _old_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
     policies = {}
     for key, module in checkpoint.modules.items():
         if key not in runner.policy_map and not job.is_current:
-            raise CheckpointError(printable(f"`policies` lacks the saved policy {key!r}."))
+            raise CheckpointError(f"`policies` lacks the saved policy {key!r}.")
         policies[key] = _policy_state(job, key, module, runner.policy_map.get(key))
     mapping = _without_settings(job, {k: v for k, v in worker.items() if k in _SETTINGS})
     counters = algorithm._counters.copy()
@@ -156,8 +156,8 @@ def _connectors(job: Job, key: str, module: Module, policy: Any) -> dict[str, An
     if bool(filters) != (module.filter is not None):
         has, lacks = ("config", "checkpoint") if filters else ("checkpoint", "config")
         raise CheckpointError(
-            printable(f"Policy {key}: the {has} has an observation filter and the {lacks} none. ")
-            + "The weights were trained on what the saved one gave, so leave it as it was."
+            f"Policy {key}: the {has} has an observation filter and the {lacks} none. "
+            "The weights were trained on what the saved one gave, so leave it as it was."
         )
     if saved := module.filter:
         stats = [RunningStat.from_state(each.to_state()) for each in saved.stats]
@@ -199,7 +199,7 @@ def _saved_tree(job: Job) -> dict[str, Any]:
     """The files as the one dict that `get_state` gave."""
     folder = job.checkpoint.folder
     state: dict[str, Any] = {}
-    for name in filter(is_state_file, folder.sizes):
+    for name in filter(is_state_file, folder.names):
         level = state
         for part in filter(None, posixpath.dirname(name).split("/")):
             level = level.setdefault(part, {})

@@ -15,24 +15,30 @@ _DICTS = {dict, collections.OrderedDict, collections.defaultdict}
 TOO_DEEP = f"its nesting is over the limit of {MAX_DEPTH} levels"
 
 
-def settle(data: Any, open_nested: Callable[[bytes], Any], budget: Budget) -> Any:
-    """`data`, with each byte string in it replaced by what `open_nested` makes of it."""
+def open_nested(
+    data: Any, layers: int, parse: Callable[[bytes, int], tuple[Any, int]], budget: Budget
+) -> Any:
+    """`data`, with each byte string in it replaced by what `parse` makes of it.
+
+    `layers` counts the files around a value. `parse` takes it, and gives it for the contents.
+    """
     # By id: the value (so that its id is not reused), its replacement, its height and its size.
     done: dict[int, tuple[Any, Any, int, int]] = {}
 
-    def visit(value: Any, depth: int) -> tuple[Any, Any, int, int]:
+    def visit(value: Any, depth: int, layers: int) -> tuple[Any, Any, int, int]:
         if id(value) in done:
             return done[id(value)]
         if depth > MAX_DEPTH:
             raise OverLimit(TOO_DEEP)
         result = bytearray(value) if type(value) is RawBytes else value
-        result = open_nested(result) if type(result) is bytes else result
+        if type(result) is bytes:
+            result, layers = parse(result, layers)
         done[id(value)] = (value, result, 0, 1)  # for a cycle that leads back here
         slots = _slots(result)
         height, size, changed = 0, 1 + len(slots), {}
         for key, child in slots.items() if isinstance(slots, dict) else enumerate(slots):
             if type(child) not in _ATOMS:
-                _, new, below, values = visit(child, depth + 1)
+                _, new, below, values = visit(child, depth + 1, layers)
                 height, size = max(height, below + 1), size + values - 1
                 if new is not child:
                     changed[key] = new
@@ -46,7 +52,7 @@ def settle(data: Any, open_nested: Callable[[bytes], Any], budget: Budget) -> An
         done[id(value)] = (value, result, height, size)
         return done[id(value)]
 
-    _, result, _, size = visit(data, 0)
+    _, result, _, size = visit(data, 0, layers)
     done.clear()  # `visit` refers to itself, and would keep the data until the next collection
     budget.spend(size * BYTES_PER_VALUE, "its values")
     return result

@@ -1,0 +1,89 @@
+"""What a good checkpoint is, for `verify`, `inspect`, `diff` and the choice of the newest."""
+
+import posixpath
+import re
+
+import numpy as np
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import eras
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.state.tree import leaves, path_text
+from rllib_ckpt.storage import finding, names
+from rllib_ckpt.storage.manifest import DamageError
+
+_EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
+_MAY_BE_INFINITE = re.compile(r".*(mask|_const$)")
+
+
+class NonFinite(DamageError):
+    def __str__(self) -> str:
+        return f"{self.folder} has NaN or Inf in {self.file}."
+
+
+def faults(folder: Folder) -> list[CheckpointError]:
+    """Why this is no checkpoint to go on from. A good one has none."""
+    source = folder.source
+    is_checkpoint = finding.holds(source.place, names.ALGORITHM, names.COMPONENT, _EARLY)
+    if not is_checkpoint and not source.is_one_file:  # a save or a copy stopped early
+        return [_missing(folder, names.ALGORITHM_STATE)]
+    found = damage(folder)
+    weights = source.facts.get("non_finite", [])
+    if not found and not source.facts:
+        weights = _non_finite(eras.describe(folder, optimizers=False))
+    return found + [NonFinite(source, name, "finite weights", "NaN or Inf") for name in weights]
+
+
+def damage(folder: Folder) -> list[CheckpointError]:
+    """What is missing or changed. Without a manifest, all that RLlib writes must be, and open."""
+    found: list[CheckpointError] = [*folder.source.damage()]
+    if found or folder.source.facts:
+        return found
+    try:
+        _require_files(folder)
+        folder.everything()
+        checkpoint = eras.describe(folder)
+    except CheckpointError as error:
+        return [error]
+    if checkpoint and checkpoint.era == "component tree":
+        samples = checkpoint.config.get("input_") == "sampler"
+        if samples and not (checkpoint.env_to_module and checkpoint.module_to_env):
+            return [DamageError(folder.source, "env_runner", "its connectors", "no such folder")]
+    return []
+
+
+def _require_files(folder: Folder) -> None:
+    if folder.source.is_one_file:
+        return
+    if folder.first(names.INFO) and not folder.first(r"policy_state\.\w+"):
+        folder.need(names.ALGORITHM_STATE)
+    for name in folder.names:
+        if re.fullmatch(r"checkpoint-\d+\.tune_metadata", name):
+            if (state := name.removesuffix(".tune_metadata")) not in folder.names:
+                raise _missing(folder, state)
+        elif names.NEW_STACK.fullmatch(name) and names.is_rllib_file(name):
+            component = posixpath.dirname(name)
+            folder.need(names.CONSTRUCTOR, component)
+            if not folder.first(r"(\w+_)?state\.\w+", under=component):
+                raise _missing(folder, posixpath.join(component, "state.pkl"))
+
+
+def _missing(folder: Folder, name: str) -> DamageError:
+    return DamageError(folder.source, name, "a file", "no such file")
+
+
+def _non_finite(checkpoint: Checkpoint | None) -> list[str]:
+    if checkpoint is None:
+        return []
+    found = []
+    for path, value in leaves({key: module.weights for key, module in checkpoint.modules.items()}):
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
+            is_bad = np.isnan if _MAY_BE_INFINITE.match(str(path[-1])) else _is_not_finite
+            if is_bad(value).any():
+                found.append(path_text(path))
+    return found
+
+
+def _is_not_finite(array: np.ndarray) -> np.ndarray:
+    return ~np.isfinite(array)

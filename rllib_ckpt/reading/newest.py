@@ -1,0 +1,98 @@
+"""From whatever path a user has to the one checkpoint that they mean."""
+
+import contextlib
+import heapq
+import logging
+import math
+import re
+from collections.abc import Iterator
+
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.reading import eras, judging
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.storage import finding, reader
+from rllib_ckpt.storage.location import CheckpointPath, Location, locate
+
+logger = logging.getLogger("rllib_ckpt")
+
+# What Tune writes into a trial's folder, and into the experiment's before the first trial starts.
+_TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_marker")
+
+
+@contextlib.contextmanager
+def opened(path: CheckpointPath, strict: bool = True) -> Iterator[reader.Source]:
+    """What `find` gives, or else that folder, which may be another library's."""
+    place = locate(path)
+    found = finding.checkpoints(place)
+    with finding.opened(_choose(place, found) if found else place, strict) as source:
+        source.chosen = None if place.is_dir() else place.name
+        yield source
+
+
+def find(place: Location) -> Location:
+    """The checkpoint at or around `place`, or the newest good one below it."""
+    return _choose(place, finding.checkpoints(place))
+
+
+def ranked(place: Location, found: list[Location]) -> list[Location]:
+    """The checkpoints that were `found` for `place`, newest first."""
+    if not found:
+        raise UsageError(f"{place} holds no checkpoint.")
+    if len(found) == 1:
+        return found
+    # Under PBT the iteration can go backwards, so Tune's numbers say how a trial's follow.
+    trials = {each.parent.path: each.parent for each in found}
+    tunes = {path for path, trial in trials.items() if _is_tunes(trial)}
+    numbered = [c for c in found if c.parent.path in tunes and finding.number_of(c.name) >= 0]
+    numbered.sort(key=lambda each: finding.number_of(each.name), reverse=True)
+    others = sorted((each for each in found if each not in numbered), key=_age, reverse=True)
+    return list(heapq.merge(numbered, others, key=_age, reverse=True))
+
+
+def faults(checkpoint: Location) -> list[CheckpointError]:
+    try:
+        with finding.opened(checkpoint) as source:
+            return judging.faults(Folder(source))
+    except CheckpointError as error:
+        return [error]
+
+
+def _choose(place: Location, found: list[Location]) -> Location:
+    if len(trials := sorted({str(each.parent) for each in found})) > 1:
+        raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:", *trials)
+    found = ranked(place, found)
+    if not finding.lies_below(found[0], place):
+        return found[0]
+    reasons: list[str] = []
+    for candidate in found:
+        if errors := faults(candidate):
+            reasons.append(str(errors[0]))
+            continue
+        if reasons:
+            logger.warning("Falling back to %s. %s", printable(candidate), " ".join(reasons))
+        elif len(found) > 1:
+            logger.warning("Using %s, the newest of %d.", printable(candidate), len(found))
+        return candidate
+    raise CheckpointError(f"No checkpoint in {place} is good:", *reasons)
+
+
+def _age(checkpoint: Location) -> tuple[float, float, int]:
+    """Its own iteration. Names and times, which a copy changes, only settle a tie."""
+    iteration: object = math.inf  # what cannot tell is tried first, so that its damage is said
+    with contextlib.suppress(CheckpointError), finding.opened(checkpoint) as source:
+        if source.facts:
+            iteration = source.facts.get("iteration")
+        elif described := eras.describe(Folder(source), optimizers=False):
+            iteration = described.iteration
+    number = re.search(r"\d+$", checkpoint.name)
+    times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
+    return (
+        iteration if isinstance(iteration, int | float) else -1,
+        int(number[0]) if number else math.inf,  # such as "final"
+        max(times, default=0),
+    )
+
+
+def _is_tunes(trial: Location) -> bool:
+    places = zip((trial, trial.parent), _TUNE_FILES, strict=True)
+    return any((folder / name).exists() for folder, names in places for name in names)
