@@ -88,7 +88,7 @@ def object_by_object(patch, backwards=False, move=RENAME, limit=None):
     def rename(source, target):
         if not os.path.isdir(source):
             return RENAME(source, target)
-        for count, name in enumerate(sorted(commit.files_below(source), reverse=backwards)):
+        for count, name in enumerate(sorted(locate(source).files(), reverse=backwards)):
             if count == limit:
                 raise OSError(errno.EMFILE, "too many objects")
             os.makedirs(os.path.dirname(f"{target}/{name}"), exist_ok=True)

@@ -34,7 +34,7 @@ def verify(algorithm_or_path: _Algorithm | CheckpointPath, *, trusted: bool = Fa
     started, place = time.perf_counter(), locate(algorithm_or_path)
     found = newest.ranked(place, finding.checkpoints(place))
     reports = [check_files(checkpoint, trusted) for checkpoint in found]
-    if not finding.lies_below(found[0], place):
+    if found == [place] or not place.is_dir():
         return reports[0]
     by_trial: dict[str, str] = {}
     whole = Report(str(place), checkpoints=reports, complete=all(r.complete for r in reports))

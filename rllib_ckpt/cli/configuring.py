@@ -13,6 +13,7 @@ from typing import Any
 import gymnasium as gym
 import ray
 import torch
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.models.catalog import MODEL_DEFAULTS
 from ray.rllib.policy.policy import PolicySpec
@@ -57,7 +58,7 @@ def build(run: dict[str, Any], path: str) -> Any:
     return config
 
 
-def _settings(given: dict[str, Any], config: Any, prefix: str) -> dict[str, Any]:
+def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> dict[str, Any]:
     defaults = {_ALIASES.get(key, key): value for key, value in vars(config).items()}
     defaults = {key: value for key, value in defaults.items() if not is_deprecated(value)}
     defaults = {k: v for k, v in defaults.items() if not k.startswith("_") or k in given}
@@ -105,7 +106,7 @@ def _env(name: str, where: str) -> Any:
     raise BadSetting(where, f"there is no env {name!r}. {nearest(name, gym.registry)}")
 
 
-def _use_optimizer(config: Any, run: dict[str, Any], where: str) -> None:
+def _use_optimizer(config: AlgorithmConfig, run: dict[str, Any], where: str) -> None:
     if run["algorithm"] not in _ONE_OPTIMIZER:
         raise BadSetting(where, f"only {', '.join(_ONE_OPTIMIZER)} take one.")
     options = dict(run["optimizer"])

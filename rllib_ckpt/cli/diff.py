@@ -5,7 +5,7 @@ import json
 import click
 
 
-@click.command()
+@click.command("diff")
 @click.argument("a")
 @click.argument("b")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -9,7 +9,7 @@ import click
 from rllib_ckpt.errors import printable
 
 
-@click.command()
+@click.command("inspect")
 @click.argument("path")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def command(path: str, as_json: bool) -> None:

@@ -8,6 +8,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
@@ -35,7 +37,7 @@ def taken(folder: Location) -> UsageError:
 
 
 def train(
-    config: Any,
+    config: AlgorithmConfig,
     run: dict[str, Any],
     folder: Location,
     start: Location | None,
@@ -84,7 +86,7 @@ def line(result: dict[str, Any], label: str = "") -> Text:
 
 
 def _iterate(
-    algorithm: Any, run: dict[str, Any], folder: Location, stop: threading.Event
+    algorithm: Algorithm, run: dict[str, Any], folder: Location, stop: threading.Event
 ) -> Location | None:
     last, saved = run["iterations"], None
     columns = run["algorithm"], BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

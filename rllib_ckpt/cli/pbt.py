@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from ray import tune
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.schedulers import PopulationBasedTraining
 
 from rllib_ckpt.api.tune import TuneCallback
@@ -39,7 +40,7 @@ def starting_point(folder: Location, resume: bool) -> Location | None:
 
 
 def train(
-    config: Any,
+    config: AlgorithmConfig,
     run: dict[str, Any],
     folder: Location,
     start: Location | None,
@@ -56,7 +57,9 @@ def train(
     say(f"The trials are in {folder}")
 
 
-def _tuner(config: Any, run: dict[str, Any], folder: Location, start: Location | None) -> Any:
+def _tuner(
+    config: AlgorithmConfig, run: dict[str, Any], folder: Location, start: Location | None
+) -> Any:
     pbt = run["pbt"]
     if start is not None:
         tuner: Any = tune.Tuner.restore(

@@ -86,8 +86,8 @@ def read(path: str) -> dict[str, Any]:
     if not isinstance(run, dict):
         raise BadSetting(path, "expected keys such as `algorithm: PPO` and `env: CartPole-v1`.")
     run = {**_DEFAULTS, **checked(run, {**_DEFAULTS, **_OPTIONAL}, f"{path}: ")}
-    for key in (key for key in ("algorithm", "env") if not run.get(key)):
-        raise BadSetting(path, f"`{key}` is missing.")
+    if missing := [key for key in ("algorithm", "env") if not run.get(key)]:
+        raise BadSetting(path, f"`{missing[0]}` is missing.")
     run["enable"] = checked(run["enable"], _ENABLE, f"{path}: enable.")
     if "pbt" in run:
         run["pbt"] = {**_PBT, **checked(run["pbt"], _PBT, f"{path}: pbt.")}
@@ -96,12 +96,12 @@ def read(path: str) -> dict[str, Any]:
 
 def checked(given: dict[Any, Any], defaults: dict[str, Any], prefix: str) -> dict[str, Any]:
     """`given`, if each key is one of `defaults` and each value is of its default's kind."""
-    for key in (key for key in given if key not in defaults):
-        raise BadSetting(f"{prefix}{key}", f"unknown key. {nearest(key, defaults)}")
+    if unknown := [key for key in given if key not in defaults]:
+        raise BadSetting(f"{prefix}{unknown[0]}", f"unknown key. {nearest(unknown[0], defaults)}")
     return {key: _value(key, value, defaults[key], prefix + key) for key, value in given.items()}
 
 
-def nearest(word: Any, valid: Iterable[str]) -> str:
+def nearest(word: object, valid: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in valid}
     best = difflib.get_close_matches(str(word).lower(), by_lower, 1, 0)
     return f"Did you mean {by_lower[best[0]]!r}?"

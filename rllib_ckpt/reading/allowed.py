@@ -52,11 +52,11 @@ def _bytes(data: Any = b"", encoding: Any = "latin1") -> bytes:
     return bytes(data)
 
 
-def _defaultdict(factory: Any = None) -> collections.defaultdict:
+def _defaultdict(factory: object = None) -> collections.defaultdict:
     return collections.defaultdict(_FACTORIES.get(canonical(name_of(factory))))
 
 
-def instance(cls: Any, args: tuple) -> Record:
+def instance(cls: object, args: tuple) -> Record:
     """The record of calling `cls`."""
     if not isinstance(cls, Record | type):
         raise ValueError("it calls something that is neither a class nor a function")
@@ -89,14 +89,6 @@ CALLS: dict[str, Callable[..., Any]] = {
     "copyreg.__newobj__": lambda cls, *args: instance(cls, args),
     "numpy._core.multiarray.scalar": arrays.scalar,
     "numpy._core.numeric._frombuffer": arrays.from_buffer,
-    "torch.Size": arrays.size,
-    "torch.device": arrays.device,
-    "torch.nn.parameter.Parameter": arrays.parameter,
-    "torch._utils._rebuild_parameter": arrays.parameter,
-    "torch._utils._rebuild_parameter_with_state": arrays.parameter,
-    "torch._utils._rebuild_tensor": arrays.tensor,
-    "torch._utils._rebuild_tensor_v2": arrays.tensor,
-    "torch._utils._rebuild_tensor_v3": arrays.typed_tensor,
 }
 # These three take `(data, dtype, device, requires_grad)`.
 DEVICE_TENSORS = {

@@ -1,7 +1,7 @@
-"""numpy arrays and torch tensors from their pickled parts.
+"""numpy arrays from their pickled parts.
 
 numpy's own `__setstate__` methods believe what they are given, and crash the interpreter on a
-damaged file, so nothing reaches them unchecked. torch is imported only when a file holds a tensor.
+damaged file, so nothing reaches them unchecked.
 """
 
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from rllib_ckpt.reading.records import Record
 
 _TYPE_CODE = re.compile(r"[<>|=]?([?biufcSUVOMm]\d*|[a-z]+\d*)")
-_STORAGES = {
+STORAGES = {
     "Double": "float64",
     "Float": "float32",
     "Half": "float16",
@@ -32,7 +32,7 @@ _STORAGES = {
     "QInt32": "int32",
 }
 # Up to torch 0.4, a storage pickled as its class and a list of numbers.
-LISTED_STORAGE = re.compile(rf"torch(?P<cuda>\.cuda)?\.(?P<kind>{'|'.join(_STORAGES)})Storage")
+LISTED_STORAGE = re.compile(rf"torch(?P<cuda>\.cuda)?\.(?P<kind>{'|'.join(STORAGES)})Storage")
 TORCH_DTYPE = re.compile(r"torch\.(bool|(u?int|b?float|complex)\d+(_e\d\w+)?)")
 
 
@@ -48,7 +48,7 @@ def count(shape: Any) -> int:
     return math.prod(map(int, sizes))
 
 
-def dtype(code: Any, state: tuple) -> np.dtype | None:
+def dtype(code: object, state: tuple) -> np.dtype | None:
     """None for a type that is not numpy's own."""
     if not isinstance(code, str):
         return None
@@ -70,7 +70,7 @@ def dtype(code: Any, state: tuple) -> np.dtype | None:
     return np.dtype(code).newbyteorder(order)
 
 
-def _real(kind: Any) -> np.dtype:
+def _real(kind: object) -> np.dtype:
     if not isinstance(kind, np.dtype):
         raise ValueError("an array has no type")
     return kind
@@ -119,117 +119,6 @@ def scalar(kind: Any, data: Any) -> Any:
     if _real(kind).hasobject:
         return data
     return from_buffer(_raw(data), kind, (1,), "C")[0] if kind.itemsize else kind.type()
-
-
-def empty_storage(kind: str, size: int) -> Any:
-    """A flat tensor of `size` bytes for torch's storage class `kind`, and a buffer to fill it."""
-    import torch
-
-    raw = np.empty(size, np.uint8)
-    element = storage_dtype(kind)
-    return torch.from_numpy(raw).view(element) if size else torch.empty(0, dtype=element), raw
-
-
-def listed_storage(kind: str, numbers: Any = ()) -> Any:
-    import torch
-
-    if not all(isinstance(number, int | float) for number in numbers):
-        raise ValueError("a storage holds something other than numbers")
-    return torch.tensor(numbers, dtype=storage_dtype(kind))
-
-
-def as_storage(flat: Any, cls: Any = None) -> Any:
-    """What torch's own rebuilding functions take."""
-    import torch
-
-    start = flat.storage_offset() * flat.element_size()
-    raw = flat.untyped_storage()[start:] if start else flat.untyped_storage()
-    kind = getattr(cls, "_dtype", flat.dtype)
-    return torch.storage.TypedStorage(wrap_storage=raw, dtype=kind, _internal=True)
-
-
-def storage_dtype(kind: str) -> Any:
-    import torch
-
-    return getattr(torch, _STORAGES[kind.removesuffix("Storage")])
-
-
-def torch_dtype(name: str) -> Any:
-    import torch
-
-    # Not getattr, with which torch imports submodules on demand.
-    found = vars(torch).get(name.removeprefix("torch."))
-    return found if isinstance(found, torch.dtype) else Record(name)
-
-
-def _tensor(value: Any) -> Any:
-    import torch
-
-    if not isinstance(value, torch.Tensor):
-        raise ValueError("a tensor has no data")
-    return value
-
-
-def tensor(
-    storage: Any,
-    offset: int,
-    shape: tuple,
-    stride: tuple,
-    requires_grad: bool = False,
-    hooks: Any = None,
-    metadata: Any = None,
-) -> Any:
-    last = count(offset) + sum(
-        (count(n) - 1) * count(s) for n, s in zip(shape, stride, strict=True)
-    )
-    if count(shape) and last >= _tensor(storage).numel():
-        raise ValueError(f"a tensor declares a size of {count(shape):,} beyond its storage")
-    result = _tensor(storage).as_strided(shape, stride, offset).detach()
-    if metadata and metadata.get("conj"):
-        result = result.conj()
-    if metadata and metadata.get("neg"):
-        result = result._neg_view()
-    return result.requires_grad_(bool(requires_grad))
-
-
-def typed_tensor(storage: Any, *args: Any) -> Any:
-    """A tensor of a dtype that has no storage class."""
-    offset, shape, stride, requires_grad, hooks, kind, *metadata = args
-    typed = _tensor(storage).view(kind) if storage.numel() else storage.to(kind)
-    return tensor(typed, offset, shape, stride, requires_grad, hooks, *metadata)
-
-
-def parameter(data: Any, requires_grad: bool = True, hooks: Any = None, state: Any = None) -> Any:
-    import torch
-
-    if isinstance(data, Record):  # sparse or quantized
-        return data
-    return set_attributes(torch.nn.Parameter(_tensor(data), bool(requires_grad)), state)
-
-
-def device_tensor(data: Any, kind: Any, device: Any, requires_grad: bool) -> Any:
-    """A tensor from a device without storages, such as XLA or an early MPS, on the CPU."""
-    import torch
-
-    result = torch.from_numpy(data) if isinstance(data, np.ndarray) else _tensor(data)
-    if not isinstance(kind, torch.dtype):
-        raise ValueError("a tensor has no type")
-    return result.detach().to(kind).requires_grad_(bool(requires_grad))
-
-
-def device(*args: Any) -> Any:
-    import torch
-
-    try:
-        return torch.device(*args)
-    except RuntimeError:  # the backend of a plugin
-        return Record("torch.device", args)
-
-
-def size(sizes: tuple) -> Any:
-    import torch
-
-    return torch.Size(tuple(sizes))
 
 
 def set_attributes(obj: Any, state: Any) -> Any:

@@ -12,6 +12,7 @@ from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
+from rllib_ckpt.state.tree import children
 from rllib_ckpt.storage.names import KEY, is_state_file
 
 MAX_REPEATS = 10**6  # a comparison visits a shared value each time it is met
@@ -77,7 +78,7 @@ def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
     return state
 
 
-def is_packed_array(key: Any, value: Any) -> bool:
+def is_packed_array(key: object, value: object) -> bool:
     """Whether `value` is a filter's statistic or a bound in RLlib's text form."""
     named = isinstance(key, str) and (key.endswith("_array") or key in ("low", "high"))
     return named and isinstance(value, str) and value.startswith("eJ")
@@ -110,7 +111,7 @@ class _Plain:
         self.seen[id(node)] = node
         self.open.add(id(node))
         result: Any = {}
-        for key, value in parts.items() if isinstance(parts, dict) else enumerate(parts):
+        for key, value in children(parts) or ():
             if not (in_metrics and _CLOCK.search(str(key))):
                 value = unpack_array(value) if is_packed_array(key, value) else value
                 name = _key(key) if _key(key) not in result else (_key(key), len(result))

@@ -80,7 +80,7 @@ def describe(
     return checkpoint
 
 
-def _names(cls: Any) -> list[str]:
+def _names(cls: object) -> list[str]:
     return [cls] if isinstance(cls, str) else lineage(cls)
 
 

@@ -9,19 +9,21 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import IO, Any
 
 import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, explained
-from rllib_ckpt.reading import arrays, torch_files
-from rllib_ckpt.reading.limits import MAX_LAYERS, BoundedFile, Budget, OverLimit
+from rllib_ckpt.reading import arrays
+from rllib_ckpt.reading.limits import MAX_LAYERS, BoundedFile, Budget, OverLimit, member_bytes
 from rllib_ckpt.reading.nesting import TOO_DEEP, open_nested
 from rllib_ckpt.reading.records import Findings, Record
 from rllib_ckpt.reading.trusted import TrustedUnpickler
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
 from rllib_ckpt.storage.names import is_litter
 
+_TORCH_MAGIC = 0x1950A86A20F9469CFC6C
 # The first pattern that matches the start of a file gives its format.
 _SIGNATURES = {
     "safetensors": rb'....\0\0\0\0\{\s*["}]',
@@ -120,7 +122,7 @@ class _Reader:
         if kind == "npy":
             return self._npy(source)
         if kind == "safetensors":
-            return torch_files.read_safetensors(source, self)
+            return _torch_files().read_safetensors(source, self)
         if kind == "msgpack":
             import msgpack
 
@@ -132,14 +134,15 @@ class _Reader:
             self.findings.formats.append(kind)
 
     def unpickle(self, source: BoundedFile, storage: Callable | None = None) -> Any:
-        return (TrustedUnpickler if self.trusted else Unpickler)(source, self, storage).load()
+        kind = TrustedUnpickler if self.trusted else Unpickler
+        return kind(source, self, storage).load()
 
     def _pickle(self, source: BoundedFile) -> Any:
         formats = self.findings.formats
         position = len(formats)  # ahead of the files within it
         data, kind = self.unpickle(source), "pickle"
-        if type(data) is int and data == torch_files.LEGACY_MAGIC:
-            data, kind = torch_files.read_legacy(source, self), "torch legacy"
+        if type(data) is int and data == _TORCH_MAGIC:
+            data, kind = _torch_files().read_legacy(source, self), "torch legacy"
         elif any(name.endswith(JOBLIB_ARRAY) for name in self.findings.imports):
             kind = "joblib"
         if kind not in formats:
@@ -155,11 +158,11 @@ class _Reader:
         root = names[0].partition("/")[0]
         if f"{root}/data.pkl" in names:
             self.note("torch zip")
-            return torch_files.read_zip(archive, root, self)
+            return _torch_files().read_zip(archive, root, self)
         self.note("stable-baselines3 zip" if {"data", "policy.pth"} <= set(names) else "zip")
         contents = {}
         for name in names:
-            data = torch_files.member_bytes(archive, name)
+            data = member_bytes(archive, name)
             known = sniff(data[:64]) or name.endswith((".pth", ".pkl"))
             contents[name] = self.parse(data) if known else _text(data)
         if all(name.endswith(".npy") for name in names):
@@ -205,6 +208,13 @@ class _Reader:
             if not parts[-1] and not unpacker.eof:
                 raise EOFError("it ends too early")
         return b"".join(parts)
+
+
+def _torch_files() -> ModuleType:
+    """Not at the top: a checkpoint of numpy arrays opens without torch."""
+    from rllib_ckpt.reading import torch_files
+
+    return torch_files
 
 
 def _text(data: bytes) -> str | bytes:

@@ -14,7 +14,7 @@ from rllib_ckpt.storage import finding, names
 from rllib_ckpt.storage.manifest import DamageError
 
 _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
-_MAY_BE_INFINITE = re.compile(r".*(mask|_const$)")
+_BOUND = re.compile(r"mask|_const$")  # among the weights, and infinite on purpose
 
 
 class NonFinite(DamageError):
@@ -74,16 +74,10 @@ def _missing(folder: Folder, name: str) -> DamageError:
 
 
 def _non_finite(checkpoint: Checkpoint | None) -> list[str]:
-    if checkpoint is None:
-        return []
-    found = []
-    for path, value in leaves({key: module.weights for key, module in checkpoint.modules.items()}):
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f":
-            is_bad = np.isnan if _MAY_BE_INFINITE.match(str(path[-1])) else _is_not_finite
-            if is_bad(value).any():
-                found.append(path_text(path))
-    return found
-
-
-def _is_not_finite(array: np.ndarray) -> np.ndarray:
-    return ~np.isfinite(array)
+    weights = {key: m.weights for key, m in checkpoint.modules.items()} if checkpoint else {}
+    return [
+        path_text(path)
+        for path, value in leaves(weights)
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        if np.isnan(value).any() or (np.isinf(value).any() and not _BOUND.search(str(path[-1])))
+    ]

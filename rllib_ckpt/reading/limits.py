@@ -1,6 +1,7 @@
 """The limits that turn a small hostile or damaged file into a quick refusal."""
 
 import io
+import zipfile
 from typing import IO
 
 import numpy as np
@@ -39,6 +40,12 @@ def check_key(key: object) -> None:
             parts.extend(part)
             if len(parts) > MAX_KEY_PARTS:
                 raise OverLimit(f"a key is over the limit of {MAX_KEY_PARTS} nested parts")
+
+
+def member_bytes(archive: zipfile.ZipFile, name: str) -> bytes:
+    """No more than it declares, which `ZipFile.read` would unpack first."""
+    with archive.open(name) as stream:
+        return stream.read(archive.getinfo(name).file_size)
 
 
 class BoundedFile:

@@ -36,7 +36,8 @@ def open_nested(
         done[id(value)] = (value, result, 0, 1)  # for a cycle that leads back here
         slots = _slots(result)
         height, size, changed = 0, 1 + len(slots), {}
-        for key, child in slots.items() if isinstance(slots, dict) else enumerate(slots):
+        items = slots.items() if isinstance(slots, dict) else enumerate(slots)
+        for key, child in items:
             if type(child) not in _ATOMS:
                 _, new, below, values = visit(child, depth + 1, layers)
                 height, size = max(height, below + 1), size + values - 1

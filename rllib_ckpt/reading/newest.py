@@ -61,7 +61,7 @@ def _choose(place: Location, found: list[Location]) -> Location:
     if len(trials := sorted({str(each.parent) for each in found})) > 1:
         raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:", *trials)
     found = ranked(place, found)
-    if not finding.lies_below(found[0], place):
+    if found == [place] or not place.is_dir():
         return found[0]
     reasons: list[str] = []
     for candidate in found:

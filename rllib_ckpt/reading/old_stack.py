@@ -35,7 +35,7 @@ def read_single_file(folder: Folder) -> Checkpoint | None:
     if not isinstance(worker, bytes) and "filters" not in fields_of(worker):
         return None
     worker = state["worker"]
-    metadata = _beside(folder, f"{name}.tune_metadata", ".tune_metadata", above=False) or {}
+    metadata = _beside(folder, f"{name}.tune_metadata", ".tune_metadata") or {}
     result = metadata.get("last_result") or {}
     config = worker.get("policy_config") or result.get("config") or _params(folder)
     specs = worker.get("policy_specs", {})
@@ -97,25 +97,25 @@ def _counters(saved: dict) -> dict[str, int]:
     return {_COUNTERS.get(key, key): int(value) for key, value in numbers.items()}
 
 
-def _beside(folder: Folder, *names: str, above: bool) -> Any:
-    """The contents of the first of `names` in the checkpoint's folder, or in the one above."""
+def _beside(folder: Folder, *names: str) -> Any:
+    """The contents of the first of `names` that there is. One may start with `../`."""
     home = folder.source.origin.parent if folder.source.is_one_file else folder.source.origin
-    for place in [home, home.parent] if above else [home]:
-        for name in names:
-            if place == home and name in folder.names:
-                return folder[name]
-            if (place / name).exists():
-                neighbour = Folder(Source(place / name), folder.trusted)
-                neighbour.findings = folder.findings
-                return neighbour[name]
+    for name in names:
+        if name in folder.names:
+            return folder[name]
+        file = home.parent / name.removeprefix("../") if name.startswith("../") else home / name
+        if file.exists():
+            neighbour = Folder(Source(file), folder.trusted)
+            neighbour.findings = folder.findings
+            return neighbour[file.name]
     return None
 
 
 def _params(folder: Folder) -> Any:
     """The config that Tune leaves in the trial's folder."""
-    text = _beside(folder, "params.json", above=True)
+    text = _beside(folder, "params.json", "../params.json")
     try:
-        pickled = _beside(folder, "params.pkl", above=True)
+        pickled = _beside(folder, "params.pkl", "../params.pkl")
     except CheckpointError:
         if text is None:
             raise
@@ -165,6 +165,6 @@ def _policy(state: dict, spec: Any, worker_filter: Any) -> Module:
 
 def _filter(fields: dict) -> Filter:
     saved: Any = fields.get("running_stats", fields.get("rs"))
-    states = isinstance(saved, list) and all(isinstance(each, dict) for each in saved)
-    stats = [Stats.read(each) for each in (saved if states else tree.flatten(saved))]
-    return Filter(fields["demean"], fields["destd"], fields["clip"], stats)
+    if not isinstance(saved, list) or not all(isinstance(each, dict) for each in saved):
+        saved = tree.flatten(saved)
+    return Filter(fields["demean"], fields["destd"], fields["clip"], list(map(Stats.read, saved)))

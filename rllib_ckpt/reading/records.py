@@ -84,19 +84,19 @@ def name_of(obj: Any) -> str:
     return f"{getattr(named, '__module__', None)}.{named.__qualname__}"
 
 
-def short_name(obj: Any) -> str:
+def short_name(obj: object) -> str:
     """The last part of `name_of`, which stays the same when a class moves to another module."""
     return name_of(obj).rpartition(".")[2]
 
 
-def fields_of(obj: Any) -> dict[Any, Any]:
+def fields_of(obj: object) -> dict[Any, Any]:
     """The entries of a dict, or the attributes of an object, real or a record. Else empty."""
     if isinstance(obj, Record):
         return obj.items if isinstance(obj.items, dict) else obj.fields
     return obj if isinstance(obj, dict) else dict(getattr(obj, "__dict__", {}))
 
 
-def lineage(cls: Any) -> list[str]:
+def lineage(cls: object) -> list[str]:
     """The names of a class and of those ancestors that can be known, nearest first."""
     names: list[str] = []
     queue, seen = [cls], set()
@@ -110,7 +110,7 @@ def lineage(cls: Any) -> list[str]:
     return names
 
 
-def has_users_class(code: Any) -> bool:
+def has_users_class(code: object) -> bool:
     """Whether a class or function, or any in a list, is more than RLlib's and ours."""
     if isinstance(code, list | tuple):
         return any(map(has_users_class, code))

@@ -65,7 +65,7 @@ _BUFFER = {
 _OLD_BUFFER_KEYS = ("learning_starts", "replay_batch_size", "prioritized_replay")
 
 
-def modernise(saved: Any) -> dict[str, Any]:
+def modernise(saved: object) -> dict[str, Any]:
     """A config dict or `AlgorithmConfig` as a dict by today's names. Unknown names stay."""
     fields = dict(fields_of(saved))
     fields |= fields_of(fields.pop("multiagent", None))
@@ -96,7 +96,7 @@ def _modernise_buffer(config: dict[str, Any]) -> None:
         if config.get(old) is not None and not is_deprecated(config[old]):
             buffer.setdefault(new, config.pop(old))
     if isinstance(prioritized := config.get("prioritized_replay"), bool):
-        buffer["type"] = f"MultiAgent{'Prioritized' * prioritized}ReplayBuffer"
+        buffer["type"] = f"MultiAgent{'Prioritized' if prioritized else ''}ReplayBuffer"
         del config["prioritized_replay"]
     if not is_deprecated(starts := buffer.get("learning_starts", DEPRECATED)):
         config.setdefault("num_steps_sampled_before_learning_starts", starts)
@@ -112,7 +112,7 @@ def _overrides(key: str, value: Any, config: dict[str, Any]) -> bool:
     return key not in config or repr(value) != repr(config[key])
 
 
-def is_deprecated(value: Any) -> bool:
+def is_deprecated(value: object) -> bool:
     return type(value) is int and value == DEPRECATED
 
 

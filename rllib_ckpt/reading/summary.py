@@ -139,7 +139,7 @@ def _weights(node: Any) -> dict[str, Any]:
     return arrays if arrays and 2 * len(arrays) > len(node) else {}
 
 
-def _module(cls: Any, weights: dict[Any, Any]) -> dict[str, Any]:
+def _module(cls: object, weights: dict[Any, Any]) -> dict[str, Any]:
     arrays = {str(key): value for key, value in weights.items() if _is_array(value)}
     sizes = {key: math.prod(value.shape) for key, value in arrays.items()}
     return {
@@ -152,7 +152,7 @@ def _module(cls: Any, weights: dict[Any, Any]) -> dict[str, Any]:
     }
 
 
-def _optimizer(cls: Any, saved: dict) -> dict[str, Any]:
+def _optimizer(cls: object, saved: dict) -> dict[str, Any]:
     groups = [fields_of(group) for group in saved["param_groups"]]
     states = [state for state in saved["state"].values() if isinstance(state, dict)]
     steps = [_scalar(holder["step"]) for holder in states + groups if "step" in holder]
@@ -200,16 +200,16 @@ def _walk(root: Any, skip: Container[str] = ()) -> Iterator[tuple[Path, Any]]:
                 stack.append(((*path, step), child))  # type: ignore[arg-type]
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     torch = sys.modules.get("torch")  # imported if a file held a tensor
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
 
 
-def _class(node: Any) -> Record | None:
+def _class(node: object) -> Record | None:
     return node if isinstance(node, Record) else None
 
 
-def _space(space: Any) -> str | None:
+def _space(space: object) -> str | None:
     return None if space is None else " ".join(str(space).split())
 
 

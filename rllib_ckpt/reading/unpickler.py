@@ -78,7 +78,11 @@ class Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         full = f"{module:s}.{name:s}"
         self.findings.imports.add(full)
-        return arrays.torch_dtype(full) if arrays.TORCH_DTYPE.fullmatch(full) else Record(full)
+        if arrays.TORCH_DTYPE.fullmatch(full):
+            from rllib_ckpt.reading import tensors
+
+            return tensors.dtype(full) or Record(full)
+        return Record(full)
 
     def get_extension(self, code: int) -> None:
         self.stack.append(Record(f"copyreg.extension_{code}"))
@@ -99,30 +103,38 @@ class Unpickler(pickle._Unpickler):
         name = allowed.canonical(name_of(function))
         # One long argument can be used any number of times.
         self.budget.spend(sum(map(_cost, args)), "its data")
+        if name.startswith("torch.") and (made := self._torch_call(name, args)) is not None:
+            return made
         if name == "torch.storage._load_from_bytes":
             return self.reader.parse(args[0])
-        if listed := arrays.LISTED_STORAGE.fullmatch(name):
-            self.findings.devices.add("cuda" if listed["cuda"] else "cpu")
-            flat = arrays.listed_storage(listed["kind"], *args)
-            return arrays.as_storage(flat) if self.reader.trusted else flat
-        if name in allowed.DEVICE_TENSORS:
-            self.findings.devices.add(f"{args[2]:s}")
-            return arrays.device_tensor(*args)
-        if name == "torch._tensor._rebuild_from_type_v2":
-            inner = self.call(args[0], args[2])
-            if name_of(args[1]) == "torch.Tensor" and not isinstance(inner, Record):
-                return arrays.set_attributes(inner, args[3])
-            return Record(name_of(args[1]), (inner,), {"__state__": args[3]})
         if name in allowed.CALLS and not (name.startswith("numpy.") and _has_record(args)):
-            result = allowed.CALLS[name](*args)
-            if name.startswith("torch._utils._rebuild_tensor"):
-                self.budget.spend(result.numel() * result.element_size(), "its arrays")
-            return result
+            return allowed.CALLS[name](*args)
         if (job := embedded.helper(name)) and (made := embedded.call(job, args, self.findings)):
             return made
         if name in (_RECONSTRUCT, "numpy.ndarray") and args:
             self.budget.spend(arrays.count(args[name == _RECONSTRUCT]), "its arrays")
         return self.new(function, args, {})
+
+    def _torch_call(self, name: str, args: tuple) -> Any:
+        """None for a name that is not on the allow-list."""
+        from rllib_ckpt.reading import tensors
+
+        if listed := arrays.LISTED_STORAGE.fullmatch(name):
+            self.findings.devices.add("cuda" if listed["cuda"] else "cpu")
+            flat = tensors.listed_storage(listed["kind"], *args)
+            return tensors.as_storage(flat) if self.reader.trusted else flat
+        if name in allowed.DEVICE_TENSORS:
+            self.findings.devices.add(f"{args[2]:s}")
+            return tensors.device_tensor(*args)
+        if name == "torch._tensor._rebuild_from_type_v2":
+            inner = self.call(args[0], args[2])
+            if name_of(args[1]) == "torch.Tensor" and not isinstance(inner, Record):
+                return arrays.set_attributes(inner, args[3])
+            return Record(name_of(args[1]), (inner,), {"__state__": args[3]})
+        result = tensors.CALLS[name](*args) if name in tensors.CALLS else None
+        if result is not None and name.startswith("torch._utils._rebuild_tensor"):
+            self.budget.spend(result.numel() * result.element_size(), "its arrays")
+        return result
 
     def new(self, cls: Any, args: tuple, kwargs: dict) -> Any:
         """The result of `cls.__new__(cls, *args, **kwargs)`, or what stands for it."""
@@ -285,7 +297,7 @@ class Unpickler(pickle._Unpickler):
     )
 
 
-def _tuple(args: Any) -> tuple:
+def _tuple(args: object) -> tuple:
     if not isinstance(args, tuple):
         raise pickle.UnpicklingError("a call's arguments are no tuple")
     return args

@@ -40,7 +40,7 @@ def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None
     draft = commit.Draft(folder)
     saving.write_returned(draft, returned)
     stated = manifest.read(locate(folder))
-    if stated and {*stated["files"], MANIFEST} == set(commit.files_below(folder)):
+    if stated and {*stated["files"], MANIFEST} == set(locate(folder).files()):
         return
     if stated:
         os.unlink(os.path.join(folder, MANIFEST))

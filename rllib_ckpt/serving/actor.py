@@ -17,5 +17,5 @@ class Actor(Protocol):
     def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
         """Each row's action for the env. The first reward of an episode is not used."""
 
-    def reset(self, row: int | None = None) -> None:
-        """Forget one row's episode, or all."""
+    def reset(self, row: int) -> None:
+        """Forget the row's episode."""

@@ -1,18 +1,25 @@
 """Which agent a module plays. The new stack keeps spaces and filters by agent, not by module."""
 
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import tree
-from ray.rllib.connectors.env_to_module import AgentToModuleMapping, MeanStdFilter
+from ray.rllib.connectors.env_to_module import (
+    AgentToModuleMapping,
+    EnvToModulePipeline,
+    MeanStdFilter,
+)
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.view import Checkpoint
 
 
-def choose_agent(checkpoint: Checkpoint, policy_id: str, agent_id: Any, pipeline: Any) -> Any:
+def choose_agent(
+    checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, pipeline: EnvToModulePipeline
+) -> Any:
     """The agent whose observations `pipeline` is to handle, or None in a single-agent run."""
     mappers = pipeline[AgentToModuleMapping]
     if not mappers:
@@ -57,7 +64,7 @@ def _mapped(checkpoint: Checkpoint, policy_id: str, agents: list[Any]) -> list[A
         return []
 
 
-def _treated_alike(agents: list[Any], pipeline: Any) -> bool:
+def _treated_alike(agents: list[Any], pipeline: EnvToModulePipeline) -> bool:
     first = agents[0]
     for space in (pipeline.input_observation_space, pipeline.input_action_space):
         if any(space[agent] != space[first] for agent in agents):
@@ -69,7 +76,7 @@ def _treated_alike(agents: list[Any], pipeline: Any) -> bool:
     return all(all(map(np.array_equal, each[0], other)) for each in means for other in each)
 
 
-def _ending(name: Any) -> str:
+def _ending(name: object) -> str:
     """What "p1", "agent_1" and 1 have in common, or "red" and "red_policy"."""
     number = re.search(r"\d+$", str(name))
     return number[0] if number else re.sub("(?i)policy|agent|module|[_-]", "", str(name))

@@ -5,24 +5,27 @@ That is the `checkpoint_attributes` of the user's classes, and each connector's 
 
 from typing import Any
 
+from ray.rllib.core.rl_module import RLModule
+from ray.rllib.policy import Policy
+
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import unpack
 from rllib_ckpt.storage.names import KEY, LEARNER
 
 
-def restore_module(checkpoint: Checkpoint, module_id: str, module: Any) -> None:
+def restore_module(checkpoint: Checkpoint, module_id: str, module: RLModule) -> None:
     # The Learner's file is large, so it is read only if there is something to find.
     if attributes.declared(module) and KEY in checkpoint.state:
-        own = _own(checkpoint.folder.need("state", LEARNER))
-        attributes.put(module, own["modules"].get(module_id, {}))
+        extras = _extras(checkpoint.folder.need("state", LEARNER))
+        attributes.put(module, extras["modules"].get(module_id, {}))
 
 
-def restore_policy(saved: Module, policy: Any) -> None:
+def restore_policy(saved: Module, policy: Policy) -> None:
     if KEY in saved.state and (attributes.declared(policy) or attributes.declared(policy.model)):
-        own = _own(saved.state)
-        attributes.put(policy, {name: own["kept"][name] for name in attributes.declared(policy)})
-        attributes.put(policy.model, own["parts"]["model"])
+        extras = _extras(saved.state)
+        attributes.put(policy, {name: extras["kept"][name] for name in attributes.declared(policy)})
+        attributes.put(policy.model, extras["parts"]["model"])
 
 
 def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[dict[str, Any]]:
@@ -34,5 +37,5 @@ def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[
     return [entry for entry in state[pipeline] if entry["class"] == name]
 
 
-def _own(state: dict[str, Any]) -> dict[str, Any]:
+def _extras(state: dict[str, Any]) -> dict[str, Any]:
     return unpack({KEY: state[KEY]}, state[KEY]["kinds"])[KEY]

@@ -1,5 +1,6 @@
 """One step of each API stack, from raw observation to env action, in torch alone."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -9,32 +10,19 @@ from gymnasium import spaces
 from ray.rllib.core.columns import Columns
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 from ray.rllib.models import preprocessors
+from ray.rllib.policy import Policy
 from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.policy.torch_policy_v2 import TorchPolicyV2
 from ray.rllib.utils.annotations import is_overridden
 
+from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.new_stack import NewStackActor
-from rllib_ckpt.serving.old_stack import OldStackActor
+from rllib_ckpt.serving.old_stack import HISTORY, OldStackActor
 
 # Connectors that only carry data between episodes, batches, numpy and torch.
-_PLUMBING = {
-    "AddObservationsFromEpisodesToBatch",
-    "AddTimeDimToBatchAndZeroPad",
-    "AddStatesFromEpisodesToBatch",
-    "AgentToModuleMapping",
-    "BatchIndividualItems",
-    "NumpyToTensor",
-    "GetActions",
-    "TensorToNumpy",
-    "UnBatchToIndividualItems",
-    "ModuleToAgentUnmapping",
-    "RemoveSingleTsTimeRankFromBatch",
-    "ListifyDataForVectorEnv",
-    "StateBufferConnector",
-    "ViewRequirementAgentConnector",
-}
+_PLUMBING = {*DEFAULT_CONNECTORS, *HISTORY} - {"NormalizeAndClipActions"}
 
 
 def step(actor: Actor, obs: Any, memory: ops.Memory) -> Any:
@@ -48,8 +36,10 @@ def step(actor: Actor, obs: Any, memory: ops.Memory) -> Any:
 def _kinds(connectors: list[Any]) -> list[tuple[str | None, Any]]:
     """The connectors that compute something, each with its name if it is RLlib's own."""
     kinds = [(type(c), c) for c in connectors]
-    own = [(k.__name__ if k.__module__.startswith("ray.rllib.conn") else None, c) for k, c in kinds]
-    return [(name, connector) for name, connector in own if name not in _PLUMBING]
+    named = [
+        (k.__name__ if k.__module__.startswith("ray.rllib.conn") else None, c) for k, c in kinds
+    ]
+    return [(name, connector) for name, connector in named if name not in _PLUMBING]
 
 
 def _unknown(connector: Any) -> ops.NotExportable:
@@ -59,7 +49,7 @@ def _unknown(connector: Any) -> ops.NotExportable:
 def _new_step(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
     stacked = None
     for kind, connector in _kinds(actor.env_to_module.connectors):
-        space = actor.own(connector.input_observation_space)
+        space = actor.agents_part(connector.input_observation_space)
         if kind == "MeanStdFilter":
             obs = ops.normalize(obs, connector._filters[actor.agent_id])
         elif kind == "FlattenObservations":
@@ -85,7 +75,7 @@ def _new_step(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
     return actions
 
 
-def _flatten(connector: Any, obs: Any, space: Any, agent_id: Any) -> Any:
+def _flatten(connector: Any, obs: Any, space: spaces.Space, agent_id: Hashable) -> Any:
     if agent_id is not None and connector._agent_ids and agent_id not in connector._agent_ids:
         return obs
     parts = tree.map_structure(ops.flat, obs, ops.leaves(space))
@@ -116,7 +106,7 @@ def _run_module(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
             lambda path, start: (memory.read(str(path), start.shape) + start).to(start.dtype),
             tree.map_structure(ops.as_input, initial),
         )
-    outputs = actor.own_outputs(actor.forward(actor.module_inputs(inputs), explore=False))
+    outputs = actor.module_outputs(actor.forward(actor.module_inputs(inputs), explore=False))
     actions = actor.actions_of(outputs, explore=False)
     if not initial:
         return actions
@@ -204,7 +194,7 @@ def _views(actor: OldStackActor, obs: Any, columns: dict, memory: ops.Memory) ->
     return inputs
 
 
-def _shifts(policy: Any, name: str) -> tuple[str, list[int]]:
+def _shifts(policy: Policy, name: str) -> tuple[str, list[int]]:
     """The column of a view, and the steps of it that RLlib's collector really hands over."""
     view = policy.view_requirements[name]
     column, shifts = view.data_col or name, [int(shift) for shift in view.shift_arr]
@@ -231,7 +221,7 @@ def _obs_history(obs: Any, depth: int, memory: ops.Memory) -> Any:
     return tree.map_structure_with_path(one, obs)
 
 
-def _action_history(space: Any, depth: int, memory: ops.Memory) -> Any:
+def _action_history(space: spaces.Space, depth: int, memory: ops.Memory) -> Any:
     structure = ops.leaves(space)
     pieces = []
     for i, leaf in enumerate(tree.flatten(structure)):
@@ -241,7 +231,7 @@ def _action_history(space: Any, depth: int, memory: ops.Memory) -> Any:
     return tree.unflatten_as(structure, pieces)
 
 
-def _run_policy(policy: Any, inputs: dict[str, Any], size: int) -> tuple[Any, list]:
+def _run_policy(policy: Policy, inputs: dict[str, Any], size: int) -> tuple[Any, list]:
     """`Policy._compute_action_helper` without exploration, and without its turn to numpy."""
     state = [inputs[key] for key in inputs if key.startswith("state_in_")]
     lengths = torch.ones(size, dtype=torch.long) if state else None

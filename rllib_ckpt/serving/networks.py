@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from ray.rllib.core.rl_module import RLModule
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
@@ -120,7 +121,7 @@ def _build_module(checkpoint: Checkpoint, module_id: str, to_act: bool) -> Any:
     return module
 
 
-def restore_module(checkpoint: Checkpoint, module_id: str, module: Any) -> None:
+def restore_module(checkpoint: Checkpoint, module_id: str, module: RLModule) -> None:
     weights = checkpoint.modules[module_id].weights
     if module.inference_only and isinstance(module, InferenceOnlyAPI):
         unused, built = tuple(module.get_non_inference_attributes()), module.state_dict()

@@ -1,5 +1,6 @@
 """Acting with an RLModule and its two connector pipelines, as an EnvRunner does."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ from rllib_ckpt.serving import pipelines
 from rllib_ckpt.serving.agents import choose_agent
 from rllib_ckpt.serving.classes import is_rllibs, real
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding, restore_module
-from rllib_ckpt.state.devices import to_device
+from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
 
 # An episode is cut down to its last steps now and then, so that one without end takes no memory.
@@ -30,7 +31,9 @@ _LEAST_LOOKBACK = 100
 class NewStackActor:
     """In a multi-agent run it plays one agent, through the pipelines that all agents shared."""
 
-    def __init__(self, checkpoint: Checkpoint, policy_id: str, agent_id: Any, device: Any) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device
+    ) -> None:
         self.policy_id = policy_id
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             saved = pipelines.saved_or_default(checkpoint, policy_id)
@@ -39,9 +42,9 @@ class NewStackActor:
             )
             self.agent_id = choose_agent(checkpoint, policy_id, agent_id, self.env_to_module)
             self.network = to_device(self._network(checkpoint), device)
-        self.module = self.own_outputs(self.network)
-        self.observation_space = self.own(self.env_to_module.input_observation_space)
-        self.action_space = self.own(self.env_to_module.input_action_space)
+        self.module = self.module_outputs(self.network)
+        self.observation_space = self.agents_part(self.env_to_module.input_observation_space)
+        self.action_space = self.agents_part(self.env_to_module.input_action_space)
 
         connectors = [*self.env_to_module.connectors, *self.module_to_env.connectors]
         history = [
@@ -62,14 +65,14 @@ class NewStackActor:
         # Each starts from the module's actions, so only the last one counts.
         self.scaling = [c for c in scaling if c.normalize_actions or c.clip_actions][-1:]
 
-    def own(self, by_agent: Any) -> Any:
+    def agents_part(self, by_agent: Any) -> Any:
         """The part of a space or of the env's data that is this agent's."""
         return by_agent if self.agent_id is None else by_agent[self.agent_id]
 
     def module_inputs(self, inputs: Any) -> Any:
         return inputs if self.agent_id is None else {self.policy_id: inputs}
 
-    def own_outputs(self, outputs: Any) -> Any:
+    def module_outputs(self, outputs: Any) -> Any:
         return outputs if self.agent_id is None else outputs[self.policy_id]
 
     def forward(self, inputs: Any, explore: bool) -> Any:
@@ -97,16 +100,16 @@ class NewStackActor:
         inputs = self.env_to_module(batch={}, shared_data=self._shared, **context)
         outputs = self.forward(inputs, explore)
         if not self._has_custom:
-            return self._to_env(self.own_outputs(outputs), explore)
+            return self._to_env(self.module_outputs(outputs), explore)
 
         outputs = self.module_to_env(batch=outputs, shared_data=self._shared, **context)
         rows = unbatch if self.agent_id is None else list
         actions = rows(outputs.pop(Columns.ACTIONS))
         for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, None)
         for row, action in enumerate(actions):
-            extra = {key: self.own(column[row]) for key, column in outputs.items()}
-            self._last[row] = self.own(action), extra
-        return list(map(self.own, actions if for_env is None else rows(for_env)))
+            extra = {key: self.agents_part(column[row]) for key, column in outputs.items()}
+            self._last[row] = self.agents_part(action), extra
+        return list(map(self.agents_part, actions if for_env is None else rows(for_env)))
 
     def _to_env(self, outputs: dict[str, Any], explore: bool) -> list[Any]:
         """What RLlib's own module-to-env connectors do row by row, on the whole batch."""
@@ -120,20 +123,19 @@ class NewStackActor:
                 self._last[row] = action, {Columns.STATE_OUT: states[row]} if states else {}
         for connector in self.scaling:
             fit = unsquash_action if connector.normalize_actions else clip_action
-            actions = fit(actions, self.own(connector._action_space_struct))
+            actions = fit(actions, self.agents_part(connector._action_space_struct))
         return list(actions) if isinstance(actions, np.ndarray) else unbatch(actions)
 
-    def reset(self, row: int | None = None) -> None:
-        for each in list(self._last) if row is None else [row]:
-            self._last.pop(each, None)
+    def reset(self, row: int) -> None:
+        self._last.pop(row, None)
 
     def _advance(self, row: int, obs: Any, reward: float) -> Any:
         """The row's episode with `obs` as its newest observation."""
         agent = self.agent_id
         if not self.remembers and row in self._episodes:  # making one costs a tenth of a step
             episode = self._episodes[row]
-            own = episode if agent is None else episode.agent_episodes[agent]
-            own.set_observations(new_data=obs, at_indices=-1)
+            single = episode if agent is None else episode.agent_episodes[agent]
+            single.set_observations(new_data=obs, at_indices=-1)
             return episode
         if row not in self._last:
             self._episodes[row] = episode = self._new_episode()

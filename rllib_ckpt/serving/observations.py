@@ -41,9 +41,8 @@ def conform(obs: Any, space: Space, where: str = "obs") -> Any:
 def split(batch: Any) -> list[Any]:
     """The single observations in a list of them, or in what a vector env returns."""
     if isinstance(batch, Mapping | tuple):
-        columns = [
-            split(column) for column in (batch.values() if isinstance(batch, Mapping) else batch)
-        ]
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        columns = list(map(split, parts))
         if len(sizes := {len(column) for column in columns}) != 1:
             raise _wrong("obs", f"has parts with {sorted(sizes)} rows", "one row per episode")
         rows = zip(*columns, strict=True)
@@ -85,8 +84,9 @@ def _array(obs: Any, space: Space, where: str) -> Any:
 
 
 def _kind(obs: Any) -> str:
-    is_reset = isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict)
-    return f"is a {type(obs).__name__}" + " (all that env.reset() returned?)" * is_reset
+    if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict):
+        return "is a tuple (all that env.reset() returned?)"
+    return f"is a {type(obs).__name__}"
 
 
 def _wrong(where: str, found: str, expected: str, hint: str = "") -> UsageError:

@@ -4,6 +4,7 @@ import copy
 import importlib
 from typing import Any
 
+import tree
 from gymnasium import spaces
 from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.models.preprocessors import get_preprocessor
@@ -70,14 +71,14 @@ def _has_plain_net(saved: Module) -> bool:
     return any("_hidden_layers." in key and "flatten" not in key for key in saved.weights)
 
 
-def with_python_sizes(space: Any) -> Any:
+def with_python_sizes(space: spaces.Space) -> Any:
     """RLlib adds these up to the size of its LSTM, and today's torch refuses a numpy integer."""
     if isinstance(space, spaces.Discrete):
         space.n = int(space.n)  # type: ignore[assignment]
     elif isinstance(space, spaces.MultiDiscrete):
         space.nvec = space.nvec.astype(object)
     elif isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.values() if isinstance(space, spaces.Dict) else space:
+        for part in tree.flatten(space.spaces):
             with_python_sizes(part)
     return space
 

@@ -24,13 +24,13 @@ from rllib_ckpt.serving.networks import rebuild_network, rebuilding
 from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.old_networks import is_preprocessed
 from rllib_ckpt.serving.saved import spaces_of
-from rllib_ckpt.state.devices import to_device
+from rllib_ckpt.state.devices import Device, to_device
 
 _AGENT = "agent"
-_HISTORY = ("StateBufferConnector", "ViewRequirementAgentConnector")
+HISTORY = ("StateBufferConnector", "ViewRequirementAgentConnector")
 # RLlib's own that need nothing from the file. Its StateBufferConnector would unpickle its state.
 _PLAIN = (
-    *_HISTORY,
+    *HISTORY,
     *("ObsPreprocessorConnector", "NormalizeActionsConnector", "ClipActionsConnector"),
 )
 # Actions are numpy already, and the caller may change them.
@@ -38,14 +38,13 @@ _NEEDLESS = ("ConvertToNumpyConnector", "ImmutableActionsConnector")
 
 
 class OldStackActor:
-    def __init__(self, checkpoint: Checkpoint, policy_id: str, device: Any) -> None:
+    def __init__(self, checkpoint: Checkpoint, policy_id: str, device: Device) -> None:
         saved = checkpoint.modules[policy_id]
         policy = rebuild_network(checkpoint, policy_id, to_act=True)
         self.policy = to_device(policy, device)
         self.network = policy.model
         self.observation_space, self.action_space = spaces_of(checkpoint, saved)
         self._timestep = policy.global_timestep
-        self._rows: set[int] = set()
         noisy = [layer for layer in policy.model.modules() if isinstance(layer, NoisyLayer)]
         self._noise = [(p, p.detach().clone()) for n in noisy for p in (n.sigma_w, n.sigma_b)]
         self._set_noise(False)
@@ -66,7 +65,6 @@ class OldStackActor:
 
     def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
         rows = range(len(observations))
-        self._rows.update(rows)
         if explore != self._is_noisy:
             self._set_noise(explore)
         if not self.keys_sorted:
@@ -101,10 +99,9 @@ class OldStackActor:
             sent.append(item.output[0])
         return copy.deepcopy(sent) if self.remembers else sent  # the caller may change them
 
-    def reset(self, row: int | None = None) -> None:
-        for each in self._rows if row is None else [row]:
-            for connector in self.agent_connectors:
-                connector.reset(each)
+    def reset(self, row: int) -> None:
+        for connector in self.agent_connectors:
+            connector.reset(row)
 
     def _set_noise(self, on: bool) -> None:
         """RLlib's noisy layers draw noise even when they are not exploring."""
@@ -116,7 +113,7 @@ class OldStackActor:
         context = ConnectorContext.from_policy(self.policy)
         connectors = []
         for name, params in listed:
-            if name in _NEEDLESS or (name in _HISTORY and not self._uses_history):
+            if name in _NEEDLESS or (name in HISTORY and not self._uses_history):
                 continue
             if name.endswith("MeanStdObservationFilterAgentConnector"):
                 connector = MeanStdObservationFilterAgentConnector(
@@ -162,7 +159,7 @@ def _default(saved: Module, config: dict[str, Any]) -> list[tuple[str, Any]]:
     elif (kind := config["observation_filter"]) != "NoFilter":
         name = kind if isinstance(kind, str) else name_of(kind)
         raise CheckpointError(f"It was trained with the filter {name!r}, which cannot be restored.")
-    return listed + [(name, None) for name in _HISTORY]
+    return listed + [(name, None) for name in HISTORY]
 
 
 def _accept_any_value(preprocessor: Any) -> None:
@@ -172,7 +169,7 @@ def _accept_any_value(preprocessor: Any) -> None:
         _accept_any_value(part)
 
 
-def _sorting_fits(space: Any) -> bool:
+def _sorting_fits(space: spaces.Space) -> bool:
     """RLlib sorts a plain dict's values and pairs them with the subspaces, which it does not sort.
 
     Where those then do not fit, the env must have given an OrderedDict, which is left unsorted.

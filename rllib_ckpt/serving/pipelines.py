@@ -15,6 +15,7 @@ from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import builtin, is_rllibs, real
 from rllib_ckpt.serving.filters import connector_filter, frozen_filter
 from rllib_ckpt.state import attributes
+from rllib_ckpt.state.devices import Device
 
 _TO_MODULE, _TO_ENV = "env_to_module_connector", "module_to_env_connector"
 _DEFAULTS = {
@@ -55,7 +56,7 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
     return pipelines
 
 
-def build(checkpoint: Checkpoint, saved: Pipeline, device: Any) -> Any:
+def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
     inputs = real((saved.observation_space, saved.action_space), "space", checkpoint)
     listed = _with_time_axis(saved.connectors)
     classes = [c.cls if _is_made(c) else real(c.cls, "connector", checkpoint) for c in listed]
@@ -64,7 +65,7 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Any) -> Any:
         from_config = _try_config(checkpoint, saved, device)
 
     # What the checkpoint has for these is code, or a device that may be absent.
-    changes = {
+    changes: dict[str, dict[str, object]] = {
         "AgentToModuleMapping": {
             "rl_module_specs": set(getattr(inputs[0], "spaces", ())),  # it then maps no spaces
             "agent_to_module_mapping_fn": None,
@@ -162,7 +163,7 @@ def _default_connectors(checkpoint: Checkpoint, pipeline: Pipeline) -> list[Conn
     return [*defaults[:at], *custom, *defaults[at:]]
 
 
-def _from_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Any) -> list[Any]:
+def _from_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:
     """What the config's function for this pipeline makes when there is no env."""
     name = _name(pipeline)
     function = real(checkpoint.config.get(f"_{name}"), name, checkpoint)
@@ -173,7 +174,7 @@ def _from_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Any) -> lis
     return force_list(function(*args[: len(inspect.signature(function).parameters)]))
 
 
-def _try_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Any) -> list[Any]:
+def _try_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:
     """The user's connectors. RLlib records their arguments only if they pass them to its base."""
     try:
         made = _from_config(checkpoint, pipeline, device)

@@ -3,7 +3,7 @@
 import importlib
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import tree
@@ -94,7 +94,7 @@ def _without_us(part: Any, file: str) -> Any:
     return part
 
 
-def _bases(part: Any) -> tuple:
+def _bases(part: object) -> tuple:
     """Those of a class that was pickled by value."""
     match part:
         case Call(operands=(Name(name="_make_skeleton_class"), (_, _, tuple() as bases, *_))):
@@ -109,11 +109,11 @@ def _imports_us(call: Call) -> bool:
     return False
 
 
-def _is_ours(part: Any) -> bool:
+def _is_ours(part: object) -> TypeGuard[Name]:
     return isinstance(part, Name) and part.module.partition(".")[0] == KEY
 
 
-def _is_plain_callback(part: Any) -> bool:
+def _is_plain_callback(part: object) -> bool:
     return isinstance(part, Name) and (part.module, part.name) == _CALLBACK
 
 

@@ -60,7 +60,8 @@ class Policy:
     def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
         """Start a new episode: in every row, or in those given by index or by a mask."""
         if rows is None:
-            self._actor.reset()
+            for row in range(len(self._under_way)):
+                self._actor.reset(row)
             self._under_way = []
             return
         index = np.asarray(list(rows) if isinstance(rows, Iterable) else [rows])

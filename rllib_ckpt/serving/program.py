@@ -48,10 +48,12 @@ class Program(torch.nn.Module):
             step(actor, obs, memory)
         self.state = list(memory.inputs.values())
         self.takes_reward = memory.reward_input is not None
-        self.example = (obs, *self.state, *[memory.reward_input] * self.takes_reward)
+        self.example = (obs, *self.state)
         numbers = range(len(self.state))
         self.input_names = _names("obs", self.obs_space) + [f"state_in_{i}" for i in numbers]
-        self.input_names += ["reward"] * self.takes_reward
+        if self.takes_reward:
+            self.example += (memory.reward(),)
+            self.input_names.append("reward")
         self.output_names = _names("actions", self.action_space)
         self.output_names += [f"state_out_{i}" for i in numbers]
 
@@ -84,7 +86,8 @@ class Program(torch.nn.Module):
         """Play episodes on `run` and on RLlib's own connectors; give the largest difference."""
         rng, worst = np.random.default_rng(1), 0.0
         for rows in _CHECKED_ROWS:
-            self.actor.reset()
+            for row in range(rows):
+                self.actor.reset(row)
             state = [np.zeros((rows, *piece.shape[1:]), np.float32) for piece in self.state]
             # Long enough for the deepest history to fill, and then to shift.
             depth = max((piece.shape[1] for piece in state if piece.ndim > 2), default=0)
@@ -93,7 +96,8 @@ class Program(torch.nn.Module):
                 reward = rng.normal(0, 2.0 * bool(t), rows).astype(np.float32)
                 singles = [tree.map_structure(lambda x, i=i: x[i].copy(), obs) for i in range(rows)]
                 expected = tree.flatten(batch(self.actor.step(singles, list(reward), False)))
-                outputs = run([*tree.flatten(obs), *state, *[reward] * self.takes_reward])
+                inputs = [*tree.flatten(obs), *state]
+                outputs = run([*inputs, reward] if self.takes_reward else inputs)
                 state = list(outputs[len(expected) :])
                 for name, want, got in zip(self.output_names, expected, outputs, strict=False):
                     worst = max(worst, _difference(f"{name} at step {t}", want, got))

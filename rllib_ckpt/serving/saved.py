@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.view import Checkpoint, Module, with_later_constants
 from rllib_ckpt.serving.classes import real
@@ -17,7 +19,7 @@ def spaces_of(checkpoint: Checkpoint, saved: Module) -> tuple[Any, Any]:
     return real((saved.observation_space, saved.action_space), "space", checkpoint)
 
 
-def fill(checkpoint: Checkpoint, network: Any, weights: dict[str, Any]) -> None:
+def fill(checkpoint: Checkpoint, network: torch.nn.Module, weights: dict[str, Any]) -> None:
     """With all of the weights and no others, unlike RLlib."""
     built = network.state_dict()
     weights = with_later_constants(weights, built)

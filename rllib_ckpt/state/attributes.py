@@ -28,7 +28,9 @@ def declared(obj: Any) -> list[str]:
 def take(obj: Any, names: Iterable[str] | None = None) -> dict[str, Any]:
     """The values of `names`, by default the declared ones. They still alias `obj`."""
     taken = {}
-    for name in declared(obj) if names is None else names:
+    if names is None:
+        names = declared(obj)
+    for name in names:
         try:
             taken[name] = state_of(operator.attrgetter(name)(obj))
         except AttributeError as error:

@@ -178,6 +178,8 @@ def _numpy(value: Any) -> np.ndarray:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     tensor = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
+    if tensor.dtype == torch.float4_e2m1fn_x2:  # which torch cannot widen
+        return tensor.view(torch.uint8).numpy()
     try:
         return tensor.numpy()
     except TypeError:  # bfloat16 and smaller widen exactly

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_ckpt.state.devices import check_device
+from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.state.tree import Path, map_leaves
 
 # The path of each leaf that is not a plain tensor though stored as an array, and what it is.
@@ -36,7 +36,7 @@ def is_sharing() -> bool:
     return not _copying.get()
 
 
-def to_torch(state: Any, device: str | torch.device = "cpu") -> Any:
+def to_torch(state: Any, device: Device = "cpu") -> Any:
     """A copy of `state` whose numeric arrays and tensors are tensors on `device`.
 
     Dtypes, shapes and container types stay. So does every other leaf: None, strings, bools,

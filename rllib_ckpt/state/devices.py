@@ -230,19 +230,19 @@ def _remembered(name: str, value: Any, device: torch.device) -> Any:
 
 def _fix_after_move(obj: Any, device: torch.device) -> None:
     """What an object needs besides new values."""
-    kind, own = type(obj), attributes(obj)
-    if own is None:
+    kind, fields = type(obj), attributes(obj)
+    if fields is None:
         return
     if issubclass(kind, torch.nn.RNNBase):
         obj._init_flat_weights()
     if issubclass(kind, torch.optim.Optimizer):
-        for group in _param_groups(own):
+        for group in _param_groups(fields):
             group.update({m: False for m, ok in _modes(device).items() if group.get(m) and not ok})
     # A device that the class remembers for all its instances is overridden for this one.
     for name in ("device", "_device"):
         shared = getattr(kind, name, None)
         if (changed := _remembered(name, shared, device)) is not shared:
-            own.setdefault(name, changed)
+            fields.setdefault(name, changed)
 
 
 def _set_rlkit_device(kinds: set[type], device: torch.device) -> None:

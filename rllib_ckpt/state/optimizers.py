@@ -118,8 +118,8 @@ def _after_one_step(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     try:
         trial = object.__new__(type(optimizer))
         # A scheduler replaces `step` with one that is bound to the original.
-        own = {key: value for key, value in vars(optimizer).items() if key != "step"}
-        vars(trial).update(copy.deepcopy(own, {id(optimizer): trial}))
+        fields = {key: value for key, value in vars(optimizer).items() if key != "step"}
+        vars(trial).update(copy.deepcopy(fields, {id(optimizer): trial}))
         for group in trial.param_groups:
             for parameter in group["params"]:
                 parameter.grad = torch.ones_like(parameter) if parameter.requires_grad else None
@@ -132,11 +132,11 @@ def _after_one_step(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 def _blocks(node: Any) -> Iterator[dict[str, Any]]:
     """Each torch-style state dict in `node`. Wrappers such as Lookahead nest theirs."""
-    own = isinstance(node, dict) and isinstance(node.get("state"), dict) and "param_groups" in node
-    if own:
+    has_state = isinstance(node, dict) and isinstance(node.get("state"), dict)
+    if is_block := has_state and "param_groups" in node:
         yield node
     for key, child in children(node) or ():
-        if not (own and key in ("state", "param_groups")):
+        if not (is_block and key in ("state", "param_groups")):
             yield from _blocks(child)
 
 

@@ -115,7 +115,7 @@ def _rewrite(name: str, obj: Any, new: Callable[[str, Any], Any]) -> None:
             slot.__set__(obj, changed)
 
 
-def _name(key: Any) -> str:
+def _name(key: object) -> str:
     return key if isinstance(key, str) else ""
 
 

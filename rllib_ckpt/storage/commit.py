@@ -21,7 +21,7 @@ from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.storage import disk, manifest, pending
 from rllib_ckpt.storage.files import FolderSink
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
-from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, PENDING, is_scratch
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, PENDING
 from rllib_ckpt.storage.reader import locked, whole
 
 
@@ -33,10 +33,9 @@ class Draft(FolderSink):
         self.facts: dict[str, Any] = {}
 
     def seal(self) -> list[str]:
-        names = files_below(self.folder)
+        names = (here := locate(self.folder)).files()
         if lost := sorted(self.entries.keys() - set(names)):
             raise CheckpointError(f"{lost[0]} vanished during the save. Is another one under way?")
-        here = locate(self.folder)
         entries = {}
         for name in names:
             entry = self.entries.get(name)
@@ -76,14 +75,6 @@ def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
                 pending.publish(target.path, names, durable)
         finally:
             disk.remove(folder)
-
-
-def files_below(folder: str) -> list[str]:
-    found = []
-    for root, folders, files in os.walk(folder):
-        folders[:] = [name for name in folders if not is_scratch(name)]
-        found += [os.path.join(root, name)[len(folder) + 1 :] for name in files]
-    return sorted(found)
 
 
 def _upload(draft: Draft, target: Location) -> None:

@@ -56,22 +56,12 @@ def remove(path: str) -> None:
 
 def flush_files(paths: Iterable[str]) -> None:
     """An unknown error may mean that data was lost, so it is raised."""
-    for path in paths:
-        try:
-            _fsync(path)
-        except OSError as error:
-            if error.errno not in _UNSUPPORTED:
-                raise
+    _flush(paths, lambda code: code not in _UNSUPPORTED)
 
 
 def flush_folders(paths: Iterable[str]) -> None:
     """Many shares cannot flush a folder, and a parent folder may not even be ours to read."""
-    for path in paths:
-        try:
-            _fsync(path)
-        except OSError as error:
-            if error.errno in _FAILED:
-                raise
+    _flush(paths, lambda code: code in _FAILED)
 
 
 def folders_of(root: str, names: list[str]) -> list[str]:
@@ -80,9 +70,14 @@ def folders_of(root: str, names: list[str]) -> list[str]:
     return sorted({os.path.join(root, *p[:depth]) for p in parts for depth in range(len(p))})
 
 
-def _fsync(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def _flush(paths: Iterable[str], is_failure: Callable[[int | None], bool]) -> None:
+    for path in paths:
+        try:
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if is_failure(error.errno):
+                raise

@@ -54,12 +54,6 @@ def around(place: Location) -> Location | None:
     return found
 
 
-def lies_below(inner: Location, outer: Location) -> bool:
-    if not outer.path:  # the root of a filesystem whose paths are relative
-        return bool(inner.path)
-    return inner.path.startswith(outer.path.rstrip("/") + "/")
-
-
 def number_of(name: str) -> int:
     """The number in a name like `checkpoint_000012`, or -1."""
     return int(match[1]) if (match := _NUMBERED.fullmatch(name)) else -1

@@ -88,9 +88,12 @@ class Source:
         if self.entries is not None:
             listed = {MANIFEST, *self.entries}
             return {n: size for n, size in sizes.items() if n in listed or not is_rllib_file(n)}
-        # Stock RLlib deletes nothing, but both stacks write this file, and only the old one so.
-        if INFO in sizes and b'"policy_ids"' in (self.place / INFO).read():
+        # Stock RLlib deletes nothing, but this file tells which stack saved last.
+        info = (self.place / INFO).read() if INFO in sizes else b""
+        if b'"policy_ids"' in info:
             return {name: size for name, size in sizes.items() if not NEW_STACK.fullmatch(name)}
+        if b'"class_and_ctor_args_file"' in info:
+            return {name: size for name, size in sizes.items() if not name.startswith("policies/")}
         return sizes
 
     def below(self, part: str) -> "Source":

@@ -8,6 +8,7 @@ from typing import Any
 
 import gymnasium
 import ray
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -92,19 +93,19 @@ def _default_config(job: Job, algorithm: Any) -> Any:
     return config.api_stack(is_new, is_new)
 
 
-def _check_overrides(job: Job, config: Any) -> None:
+def _check_overrides(job: Job, config: AlgorithmConfig) -> None:
     for key in _STACK:
         if job.overrides.get(key, config[key]) != config[key]:
             raise UsageError(f"{key}: a checkpoint cannot move to the other API stack.")
     known = {*vars(config), *job.checkpoint.saved_config, *_DROPPED}
-    for key in job.overrides.keys() - known:
+    if unknown := sorted(job.overrides.keys() - known):
         names = [*(name for name in known if not name.startswith("_")), *settings.RENAMED]
-        close = difflib.get_close_matches(key, names, n=1)
+        close = difflib.get_close_matches(unknown[0], names, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
-        raise UsageError(f"{key} is no setting of {type(config).__name__}.{hint}")
+        raise UsageError(f"{unknown[0]} is no setting of {type(config).__name__}.{hint}")
 
 
-def _upgrade(job: Job, saved: dict[str, Any], config: Any) -> None:
+def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
     """What renaming, which the reader does, leaves to be done."""
     for key in _DROPPED:
         if (value := saved.pop(key, None)) and not settings.is_deprecated(value):
@@ -215,7 +216,7 @@ def make_connectors(recipes: list[tuple], *unused: Any, **also_unused: Any) -> l
     return [cls(*args, **kwargs) for cls, args, kwargs in recipes]
 
 
-def _check_env(job: Job, config: Any) -> None:
+def _check_env(job: Job, config: AlgorithmConfig) -> None:
     env = config.env
     if env is None and config.input_ == "sampler" and config.observation_space is None:
         raise UsageError("The checkpoint does not name its environment. Pass `env=...`.")

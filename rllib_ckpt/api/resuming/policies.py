@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
-import importlib
 import inspect
 import io
-from typing import Any
+import pydoc
+from typing import Any, TypeGuard
 
 import torch
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
@@ -25,24 +26,15 @@ _NOT_PER_POLICY = ("policies", "policy_mapping_fn", "policies_to_train", "evalua
 _TELLING = {"exp_avg_var": "adabelief_pytorch.AdaBelief"}
 
 
-def policy_specs(job: Job, saved: dict[str, Any], config: Any) -> dict[str, PolicySpec]:
+def policy_specs(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> dict[str, PolicySpec]:
     checkpoint = job.checkpoint
     given = saved.get("policies") or dict.fromkeys(checkpoint.modules)
     given = given if isinstance(given, dict) else dict.fromkeys(given)
     specs = {key: dict(spec_fields(spec)) for key, spec in given.items()}
-    is_theirs = "policies" in job.overrides
-    if not job.is_current and not is_theirs:
+    if not job.is_current and "policies" not in job.overrides:
         specs = {key: {"config": settings.modernise(s.get("config"))} for key, s in specs.items()}
-    for key, module in checkpoint.modules.items() if checkpoint.stack == "old" else ():
-        is_replaced = "algo_class" in job.overrides or (is_theirs and key in specs)
-        if not is_replaced and not is_rllibs(module.cls) and (records := records_in(module.cls)):
-            job.missing["policies"] = records
-        elif not job.is_current:
-            old = _old_spec(job, module, config) if not is_replaced else {}
-            if list(checkpoint.modules) != [DEFAULT_ID]:
-                old |= _own_settings(job, module, config)
-            old |= _lstm_action_space(module)
-            specs[key] = old | {k: v for k, v in specs.get(key, {}).items() if v and is_theirs}
+    if checkpoint.stack == "old":
+        _complete_specs(job, specs, config)
     mapping = saved.get("policy_mapping_fn")
     is_unknown = mapping is None or (is_rllibs(mapping) and records_in(mapping))
     if list(specs) != [DEFAULT_ID] and is_unknown:
@@ -54,19 +46,34 @@ def policy_specs(job: Job, saved: dict[str, Any], config: Any) -> dict[str, Poli
     return {key: PolicySpec(**{n: spec.get(n) for n in names}) for key, spec in specs.items()}
 
 
-def _own_settings(job: Job, module: Module, config: Any) -> dict[str, Any]:
+def _complete_specs(job: Job, specs: dict[str, dict], config: AlgorithmConfig) -> None:
+    """With what the old stack saves beside each policy's weights."""
+    checkpoint, is_theirs = job.checkpoint, "policies" in job.overrides
+    for key, module in checkpoint.modules.items():
+        is_replaced = "algo_class" in job.overrides or (is_theirs and key in specs)
+        if not is_replaced and not is_rllibs(module.cls) and (records := records_in(module.cls)):
+            job.missing["policies"] = records
+        elif not job.is_current:
+            old = _old_spec(job, module, config) if not is_replaced else {}
+            if list(checkpoint.modules) != [DEFAULT_ID]:
+                old |= _own_settings(job, module, config)
+            old |= _lstm_action_space(module)
+            specs[key] = old | {k: v for k, v in specs.get(key, {}).items() if v and is_theirs}
+
+
+def _own_settings(job: Job, module: Module, config: AlgorithmConfig) -> dict[str, Any]:
     """The spaces of one among several policies, and where its config differs from the rest."""
     shared = job.checkpoint.config
-    own = {
+    special = {
         key: value
         for key, value in settings.without_deprecated(module.config, vars(config)).items()
         if key in vars(config) and key not in _NOT_PER_POLICY and not records_in(value)
         if compare(shared.get(key), value)
     }
-    if "model" in own:
-        own["model"] = settings.without_deprecated(own["model"], config.model)
+    if "model" in special:
+        special["model"] = settings.without_deprecated(special["model"], config.model)
     spaces = {"observation_space": module.observation_space, "action_space": module.action_space}
-    return {"config": own, **{key: s for key, s in spaces.items() if not records_in(s)}}
+    return {"config": special, **{key: s for key, s in spaces.items() if not records_in(s)}}
 
 
 def _lstm_action_space(module: Module) -> dict[str, Any]:
@@ -75,7 +82,7 @@ def _lstm_action_space(module: Module) -> dict[str, Any]:
     return {"action_space": with_python_sizes(copy.deepcopy(module.action_space))}
 
 
-def _old_spec(job: Job, module: Module, config: Any) -> dict[str, Any]:
+def _old_spec(job: Job, module: Module, config: AlgorithmConfig) -> dict[str, Any]:
     """The user's class, or RLlib's with the optimizer that the saved state belongs to."""
     if isinstance(module.cls, type) and not is_rllibs(module.cls):
         return {"policy_class": module.cls}
@@ -87,7 +94,7 @@ def _old_spec(job: Job, module: Module, config: Any) -> dict[str, Any]:
         job.notes.append(f"the code of {name} cannot run here, so {base.__name__} takes its place")
     states = list(module.optimizers.values())
     # RLlib's own policies all use Adam, but for IMPALA's, which go by the config.
-    names_one = any(_is_optimizer(_locate(name)) for name in _named(job))
+    names_one = any(_is_optimizer(pydoc.locate(name)) for name in _named(job))
     is_adam = all(_fits(torch.optim.Adam, each) for each in states)
     if not states or hasattr(config, "opt_type") or (is_adam and not names_one):
         return {}
@@ -105,14 +112,15 @@ def with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
     return type(f"{cls.__name__}{base.__name__}", (base,), {"optimizer": optimizer})
 
 
-def _optimizer_class(job: Job, states: list[dict]) -> Any:
+def _optimizer_class(job: Job, states: list[dict]) -> type:
     """The first that keeps such state, among those that the file names and torch's own."""
     slots = _slots(states[0])
     telling = [name for slot, name in _TELLING.items() if slot in slots]
     stock = [torch.optim.Adam, *vars(torch.optim).values()]
-    for cls in [*map(_locate, _named(job) + telling), *stock] if len(states) == 1 else ():
-        if _is_optimizer(cls) and _fits(cls, states[0]):
-            return cls
+    if len(states) == 1:
+        for cls in [*map(pydoc.locate, _named(job) + telling), *stock]:
+            if _is_optimizer(cls) and _fits(cls, states[0]):
+                return cls
     findings = job.checkpoint.folder.findings
     absent = sorted(findings.imports & findings.missing.keys())
     absent = [name for name in telling + absent if not name.startswith(("ray.", "gym."))]
@@ -129,16 +137,8 @@ def _named(job: Job) -> list[str]:
     return sorted(findings.imports - findings.missing.keys())
 
 
-def _is_optimizer(cls: Any) -> bool:
+def _is_optimizer(cls: object) -> TypeGuard[type]:
     return isinstance(cls, type) and issubclass(cls, torch.optim.Optimizer)
-
-
-def _locate(name: str) -> Any:
-    module, _, attribute = name.rpartition(".")
-    try:
-        return getattr(importlib.import_module(module), attribute, None)
-    except ImportError:
-        return None
 
 
 def _slots(saved: dict) -> set[str]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 import torch
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rllib_ckpt.errors import UsageError
 
@@ -23,7 +24,7 @@ _LAG_S = 1.0  # Ray shows what was just taken as free until the nodes report, ev
 _PATIENCE_S = 3.0  # Ray frees what a stopped algorithm held a moment later
 
 
-def fit_resources(config: Any, fixed: Collection[str]) -> list[str]:
+def fit_resources(config: AlgorithmConfig, fixed: Collection[str]) -> list[str]:
     """Lower what `config` asks for, but for the settings in `fixed`. Returns what was changed."""
     fit = _Fit(config, fixed)
     fit.local_gpus()
@@ -37,31 +38,36 @@ def fit_resources(config: Any, fixed: Collection[str]) -> list[str]:
     ]
 
 
-def _needs(config: Any, count: str) -> dict[str, float]:
+def _actors(config: AlgorithmConfig) -> dict[str, int]:
+    """How many of each kind there are. The old stack has no Learners, whatever its config says."""
+    used = [c for c in _ACTORS if c != "num_learners" or config.enable_rl_module_and_learner]
+    return {count: getattr(config, count, 0) or 0 for count in used}
+
+
+def _needs(config: AlgorithmConfig, count: str) -> dict[str, float]:
     """What one actor of the kind asks for."""
     kind = _ACTORS[count]
-    own = (config.evaluation_config or {}) if count.startswith("evaluation") else {}
+    evaluation = (config.evaluation_config or {}) if count.startswith("evaluation") else {}
 
     def get(name: str) -> Any:
-        return own.get(f"{name}_per_{kind}", getattr(config, f"{name}_per_{kind}", None))
+        return evaluation.get(f"{name}_per_{kind}", getattr(config, f"{name}_per_{kind}", None))
 
     cpus, gpus = get("num_cpus"), get("num_gpus") or 0
     cpus = int(not gpus) if cpus == "auto" else cpus or 0
     return {"CPU": cpus, "GPU": gpus, **(get("custom_resources") or {})}
 
 
-def _demand(config: Any) -> dict[str, float]:
+def _demand(config: AlgorithmConfig) -> dict[str, float]:
     aggregators = config[_AGGREGATORS] if config.enable_rl_module_and_learner else 0
     total = {"CPU": aggregators * max(config.num_learners, 1)}
-    for count in _ACTORS:
-        is_used = count != "num_learners" or config.enable_rl_module_and_learner
-        for name, amount in _needs(config, count).items() if is_used else ():
-            total[name] = total.get(name, 0) + amount * (getattr(config, count, 0) or 0)
+    for count, number in _actors(config).items():
+        for name, amount in _needs(config, count).items():
+            total[name] = total.get(name, 0) + amount * number
     return {name: amount for name, amount in total.items() if amount}
 
 
 class _Fit:
-    def __init__(self, config: Any, fixed: Collection[str]) -> None:
+    def __init__(self, config: AlgorithmConfig, fixed: Collection[str]) -> None:
         self.config, self.fixed = config, fixed
         self.before: dict[str, Any] = {}
 
@@ -78,10 +84,12 @@ class _Fit:
     def local_gpus(self) -> None:
         """What this process itself would use."""
         config, here = self.config, torch.cuda.device_count()
-        wanted = [] if config._fake_gpus else ["num_gpus"]
-        wanted += ["num_gpus_per_learner"] * (config.num_learners == 0)
-        wanted += ["num_gpus_per_env_runner"] * (config.num_env_runners == 0)
-        for key in wanted:
+        is_local = {
+            "num_gpus": not config._fake_gpus,
+            "num_gpus_per_learner": config.num_learners == 0,
+            "num_gpus_per_env_runner": config.num_env_runners == 0,
+        }
+        for key in filter(is_local.get, is_local):
             self.lower(key, here)
             if config[key] > here:
                 raise UsageError(f"{key}={config[key]}, and this machine has {here} GPUs.")
@@ -112,7 +120,8 @@ class _Fit:
         # From what costs least to give up.
         steps = [(_AGGREGATORS, 0), ("num_offline_eval_runners", 0)]
         steps += [("evaluation_num_env_runners", 1)]
-        steps += [("num_learners", 0)] * (not config.num_gpus_per_learner)
+        if not config.num_gpus_per_learner:
+            steps += [("num_learners", 0)]
         steps += [("num_env_runners", 1), ("evaluation_num_env_runners", 0)]
         for key, least in [*steps, ("num_env_runners", 0), ("num_learners", 0)]:
             while not fits() and key not in self.fixed and (getattr(config, key, 0) or 0) > least:
@@ -136,11 +145,11 @@ class _Fit:
             self.set(
                 f"custom_resources_per_{kind}", {k: v for k, v in custom.items() if most(k) >= v}
             )
-        own = self.config.evaluation_config or {}
-        if isinstance(own, dict) and (keys := [key for key in own if "_per_env_runner" in key]):
+        if isinstance(overrides := self.config.evaluation_config, dict):
+            others = {k: v for k, v in overrides.items() if "_per_env_runner" not in k}
             needs = _needs(self.config, "evaluation_num_env_runners")
-            if any(amount > most(name) for name, amount in needs.items()):
-                self.set("evaluation_config", {k: v for k, v in own.items() if k not in keys})
+            if len(others) < len(overrides) and any(v > most(k) for k, v in needs.items()):
+                self.set("evaluation_config", others)
 
     def _free(self, nodes: list[dict[str, float]]) -> dict[str, float]:
         total = {name: sum(n.get(name, 0) for n in nodes) for node in nodes for name in node}
@@ -186,14 +195,15 @@ class _Fit:
             self.set("rollout_fragment_length", "auto")
 
 
-def _shortfall(config: Any, free: dict[str, float], nodes: list[dict[str, float]]) -> str | None:
+def _shortfall(
+    config: AlgorithmConfig, free: dict[str, float], nodes: list[dict[str, float]]
+) -> str | None:
     for name, amount in _demand(config).items():
         if amount > free.get(name, 0) + 1e-9:
             return f"they need {amount:g} {name}, and {free.get(name, 0):g} is free"
-    for count in _ACTORS:
+    for count, number in _actors(config).items():
         needs = {name: amount for name, amount in _needs(config, count).items() if amount}
         room = [min((n.get(k, 0) // v for k, v in needs.items()), default=math.inf) for n in nodes]
-        is_used = count != "num_learners" or config.enable_rl_module_and_learner
-        if is_used and (getattr(config, count, 0) or 0) > sum(room):
+        if number > sum(room):
             return f"the nodes have room for {count}={sum(room):g}"
     return None

@@ -5,7 +5,10 @@ import re
 from typing import Any
 
 import numpy as np
+import torch
 import tree
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.policy import Policy
 from ray.rllib.utils.filter import RunningStat
 
 from rllib_ckpt.api.resuming.job import Job, records_in
@@ -72,15 +75,16 @@ def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> di
     return {**saved, "param_groups": groups}
 
 
-def _shapes(optimizer: Any) -> list[tuple]:
+def _shapes(optimizer: torch.optim.Optimizer) -> list[tuple]:
     return [tuple(p.shape) for group in optimizer.param_groups for p in group["params"]]
 
 
-def todays_state(job: Job, algorithm: Any) -> dict[str, Any]:
+def todays_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     folder = job.checkpoint.folder
-    state = (_new_stack_state if job.checkpoint.stack == "new" else _old_stack_state)(
-        job, algorithm
-    )
+    if job.checkpoint.stack == "new":
+        state = _new_stack_state(job, algorithm)
+    else:
+        state = _old_stack_state(job, algorithm)
     if KEY in job.checkpoint.state:  # we keep replay buffers in files of their own
         files = {name: f"{name}.pkl" for name in buffers.of(algorithm)}
         stored = {name: folder[file] for name, file in files.items() if file in folder.names}
@@ -88,7 +92,7 @@ def todays_state(job: Job, algorithm: Any) -> dict[str, Any]:
     return state
 
 
-def _old_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
+def _old_stack_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     checkpoint, runner = job.checkpoint, algorithm.env_runner
     saved = checkpoint.state if job.is_current else {}
     worker = fields_of(checkpoint.state.get("worker"))
@@ -117,7 +121,7 @@ def _old_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
     }
 
 
-def _policy_state(job: Job, key: str, module: Module, policy: Any) -> dict[str, Any]:
+def _policy_state(job: Job, key: str, module: Module, policy: Policy) -> dict[str, Any]:
     state = _without_settings(job, module.state)
     if job.is_current:
         if policy is not None:
@@ -146,7 +150,7 @@ def _policy_state(job: Job, key: str, module: Module, policy: Any) -> dict[str, 
     return state
 
 
-def _connectors(job: Job, key: str, module: Module, policy: Any) -> dict[str, Any]:
+def _connectors(job: Job, key: str, module: Module, policy: Policy) -> dict[str, Any]:
     """Today's connectors for the config, with the saved filter in them."""
     agent, action = policy.agent_connectors, policy.action_connectors
     names = {type(each).__name__ for each in agent.connectors + action.connectors}
@@ -166,7 +170,7 @@ def _connectors(job: Job, key: str, module: Module, policy: Any) -> dict[str, An
     return {"agent": agent.to_state(), "action": action.to_state()}
 
 
-def _new_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
+def _new_stack_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     checkpoint = job.checkpoint
     state = _saved_tree(job) if job.is_current else _upgraded_tree(job, algorithm)
     learner = state["learner_group"]["learner"]
@@ -174,7 +178,7 @@ def _new_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
         state["metrics_logger"] = {"stats": _lifetime_metrics(job)}
         learner.pop("metrics_logger", None)
     if KEY not in learner:
-        live = _ask_learner(algorithm, _optimizers_of)
+        live = next(iter(algorithm.learner_group.foreach_learner(_optimizers_of))).get()
         learner["optimizer"] = {}
         for key, module in checkpoint.modules.items():
             for name, saved in module.optimizers.items():
@@ -191,10 +195,6 @@ def _optimizers_of(learner: Any) -> dict[str, tuple[dict, list]]:
     }
 
 
-def _ask_learner(algorithm: Any, question: Any) -> Any:
-    return next(iter(algorithm.learner_group.foreach_learner(question))).get()
-
-
 def _saved_tree(job: Job) -> dict[str, Any]:
     """The files as the one dict that `get_state` gave."""
     folder = job.checkpoint.folder
@@ -207,7 +207,7 @@ def _saved_tree(job: Job) -> dict[str, Any]:
     return state
 
 
-def _upgraded_tree(job: Job, algorithm: Any) -> dict[str, Any]:
+def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     checkpoint = job.checkpoint
     live = algorithm.learner_group.get_weights()
     weights = {
@@ -247,12 +247,12 @@ def _lifetime_metrics(job: Job) -> dict[str, Any]:
     }
 
 
-def not_held(job: Job, algorithm: Any) -> list[str]:
+def not_held(job: Job, algorithm: Algorithm) -> list[str]:
     """What stock RLlib did not save, or saved in a form that is not read."""
     checkpoint, modules = job.checkpoint, job.checkpoint.modules.values()
     if KEY in checkpoint.state:
         return []
-    lost = ["optimizer state"] * (not any(module.optimizers for module in modules))
+    lost = [] if any(module.optimizers for module in modules) else ["optimizer state"]
     has_buffer = job.is_current and "local_replay_buffer" in checkpoint.state
     if algorithm.local_replay_buffer is not None and not has_buffer:
         lost.append("replay buffer (it starts empty)")
