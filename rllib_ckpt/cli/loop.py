@@ -8,13 +8,15 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
 from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib.ray_internals.remote import as_checkpoint_error
-from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification.callback import RESULT_KEY
 
@@ -24,7 +26,7 @@ console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 def starting_point(folder: Location, resume: bool) -> Location | None:
     if resume:
         with _log_on_console():
-            return finding.find(folder)
+            return newest.find(folder)
     if any(entry.base_name.startswith("checkpoint_") for entry in folder.entries()):
         raise taken(folder)
     return None
@@ -35,7 +37,7 @@ def taken(folder: Location) -> UsageError:
 
 
 def train(
-    config: Any,
+    config: AlgorithmConfig,
     run: dict[str, Any],
     folder: Location,
     start: Location | None,
@@ -84,7 +86,7 @@ def line(result: dict[str, Any], label: str = "") -> Text:
 
 
 def _iterate(
-    algorithm: Any, run: dict[str, Any], folder: Location, stop: threading.Event
+    algorithm: Algorithm, run: dict[str, Any], folder: Location, stop: threading.Event
 ) -> Location | None:
     last, saved = run["iterations"], None
     columns = run["algorithm"], BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()

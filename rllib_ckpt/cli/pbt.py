@@ -6,6 +6,7 @@ import threading
 from typing import Any
 
 from ray import tune
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.schedulers import PopulationBasedTraining
 
 from rllib_ckpt.api.tune import TuneCallback
@@ -39,7 +40,7 @@ def starting_point(folder: Location, resume: bool) -> Location | None:
 
 
 def train(
-    config: Any,
+    config: AlgorithmConfig,
     run: dict[str, Any],
     folder: Location,
     start: Location | None,
@@ -50,12 +51,15 @@ def train(
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Tune saves its state on Ctrl-C
     os.environ.setdefault("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")  # as for `require_attrs`
     results = _tuner(config, run, folder, start).fit()
-    for error in results.errors:
-        raise CheckpointError(f"A trial failed: {getattr(error, 'cause', error)}")
+    if errors := results.errors:
+        cause = getattr(errors[0], "cause", errors[0])
+        raise CheckpointError(*f"A trial failed: {cause}".split("\n"))
     say(f"The trials are in {folder}")
 
 
-def _tuner(config: Any, run: dict[str, Any], folder: Location, start: Location | None) -> Any:
+def _tuner(
+    config: AlgorithmConfig, run: dict[str, Any], folder: Location, start: Location | None
+) -> Any:
     pbt = run["pbt"]
     if start is not None:
         tuner: Any = tune.Tuner.restore(

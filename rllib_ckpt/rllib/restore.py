@@ -26,15 +26,15 @@ from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, buffers, in_flight, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
-from rllib_ckpt.rllib.parts.probe import ProbeError
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest
+from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import old, stack_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
-from rllib_ckpt.storage.files import Source
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
+from rllib_ckpt.storage.reader import Source
 
 logger = logging.getLogger("rllib_ckpt")
 
@@ -135,7 +135,7 @@ def _read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> Stat
     stack, saved_stack = stack_of(algorithm), "new" if layout.is_new_stack(source) else "old"
     if ALGORITHM_STATE in source.names and saved_stack != stack.NAME:
         raise CheckpointError(
-            f"{source.folder} is from the {saved_stack} API stack, and this config uses the "
+            f"{source} is from the {saved_stack} API stack, and this config uses the "
             f"{stack.NAME} one. Set `config.api_stack` to match."
         )
     state = stack.read(algorithm, source, request)

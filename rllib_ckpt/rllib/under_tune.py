@@ -1,16 +1,16 @@
 """Handing a checkpoint to Tune, which copies a local folder into its storage."""
 
-import contextlib
 import os
 from collections.abc import Callable
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.components import attributes
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.storage import commit, finding, manifest
+from rllib_ckpt.storage import commit, finding, manifest, reader
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import MANIFEST
 
@@ -31,7 +31,7 @@ def hand_over(
     _skip_stored_numbers(algorithm._storage)
     result = store()
     stored = locate(result.checkpoint)
-    if manifest.check(stored) is None:
+    if not reader.is_whole(stored):
         raise CheckpointError(f"Tune did not store the checkpoint in {stored}.")
     for check in filter(None, checks):
         result.metrics[SAVED_CHECK] = check
@@ -43,7 +43,7 @@ def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None
     draft = commit.Draft(folder)
     save.write_returned(draft, returned)
     stated = manifest.read(locate(folder))
-    if stated and {*stated["files"], MANIFEST} == set(commit.files_below(folder)):
+    if stated and {*stated["files"], MANIFEST} == set(locate(folder).files()):
         return
     if stated:
         os.unlink(os.path.join(folder, MANIFEST))
@@ -59,7 +59,7 @@ def _skip_stored_numbers(storage: Any) -> None:
     """
     trial = locate(storage.trial_fs_path, storage.storage_filesystem)
     for entry in trial.entries():
-        if (number := finding.number_of(entry.base_name)) > storage.current_checkpoint_index:
-            with contextlib.suppress(CheckpointError):  # a partial one is best replaced
-                finding.require_good(trial / entry.base_name)
-                storage.current_checkpoint_index = number
+        number = finding.number_of(entry.base_name)
+        # A partial one is best replaced.
+        if number > storage.current_checkpoint_index and not newest.faults(trial / entry.base_name):
+            storage.current_checkpoint_index = number

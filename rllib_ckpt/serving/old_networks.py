@@ -4,12 +4,13 @@ import copy
 import importlib
 from typing import Any
 
+import tree
 from gymnasium import spaces
 from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils import exploration
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import inference, settings
 from rllib_ckpt.reading.records import Record, lineage, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Module
@@ -70,14 +71,14 @@ def _has_plain_net(saved: Module) -> bool:
     return any("_hidden_layers." in key and "flatten" not in key for key in saved.weights)
 
 
-def with_python_sizes(space: Any) -> Any:
+def with_python_sizes(space: spaces.Space) -> Any:
     """RLlib adds these up to the size of its LSTM, and today's torch refuses a numpy integer."""
     if isinstance(space, spaces.Discrete):
         space.n = int(space.n)  # type: ignore[assignment]
     elif isinstance(space, spaces.MultiDiscrete):
         space.nvec = space.nvec.astype(object)
     elif isinstance(space, spaces.Dict | spaces.Tuple):
-        for part in space.values() if isinstance(space, spaces.Dict) else space:
+        for part in tree.flatten(space.spaces):
             with_python_sizes(part)
     return space
 
@@ -101,10 +102,8 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
     name = cls if isinstance(cls, str) or cls is None else short_name(cls)
     if (stock := _stock_policy(checkpoint)) is None:
         raise CheckpointError(
-            printable(
-                f"{checkpoint.folder.location} holds a {name}, which today's RLlib lacks. "
-                f"Serve it with the release that wrote it{advice}."
-            )
+            f"{checkpoint.folder} holds a {name}, which today's RLlib lacks. "
+            f"Serve it with the release that wrote it{advice}."
         )
     if name and name != stock.__name__:
         checkpoint.assumed.append(f"its policy_class {name} is assumed to act as {stock.__name__}")
@@ -140,7 +139,7 @@ def _policy_config(checkpoint: Checkpoint, saved: Module, everything: bool) -> d
 def _exploration(checkpoint: Checkpoint, config: Any) -> Any:
     """With classes in place of names, from which RLlib would import anything."""
     if not isinstance(config, dict):
-        raise CheckpointError(f"exploration_config is {printable(repr(config))}, not a dict.")
+        raise CheckpointError(f"exploration_config is {config!r}, not a dict.")
     config = dict(config)
     if isinstance(kind := config.get("type"), str | Record):
         name = kind if isinstance(kind, str) else kind.name

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
+from rllib_ckpt.rllib import probe
 from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.copying import stand_ins
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, probe
+from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_internals.shortages import is_of_memory
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Learner, MultiAgentBatch, Policy

@@ -5,11 +5,14 @@ import re
 from typing import Any
 
 import numpy as np
+import torch
 import tree
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.policy import Policy
 from ray.rllib.utils.filter import RunningStat
 
 from rllib_ckpt.api.resuming.job import Job, records_in
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras, new_stack
 from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.view import Module, with_later_constants
@@ -32,7 +35,7 @@ _RATE = re.compile(r"(\w+_)?lr(_schedule)?|optimization")
 def can_restore(job: Job) -> bool:
     """Whether plain pickle reads every state here, and no override is lost to one of them."""
     folder = job.checkpoint.folder
-    states = [folder[name] for name in folder.sizes if is_state_file(name)]
+    states = [folder[name] for name in folder.names if is_state_file(name)]
     is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
     is_ours = KEY in job.checkpoint.state  # ours know which settings have changed
     clashes = any(_RATE.fullmatch(key) or key in _SETTINGS.values() for key in job.overrides)
@@ -61,8 +64,8 @@ def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> di
     ]
     if counts[0] != counts[1] or misfits:
         raise CheckpointError(
-            printable(f"The saved optimizer {name} is for other parameters than the model has: ")
-            + f"{counts[0]} tensors against {counts[1]}, {len(misfits)} of another shape. "
+            f"The saved optimizer {name} is for other parameters than the model has: "
+            f"{counts[0]} tensors against {counts[1]}, {len(misfits)} of another shape. "
             "Pass the model settings that it was trained with."
         )
     has_new_rate = any(_RATE.fullmatch(key) for key in job.overrides)
@@ -73,30 +76,31 @@ def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> di
     return {**saved, "param_groups": groups}
 
 
-def _shapes(optimizer: Any) -> list[tuple]:
+def _shapes(optimizer: torch.optim.Optimizer) -> list[tuple]:
     return [tuple(p.shape) for group in optimizer.param_groups for p in group["params"]]
 
 
-def todays_state(job: Job, algorithm: Any) -> dict[str, Any]:
+def todays_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     folder = job.checkpoint.folder
-    state = (_new_stack_state if job.checkpoint.stack == "new" else _old_stack_state)(
-        job, algorithm
-    )
+    if job.checkpoint.stack == "new":
+        state = _new_stack_state(job, algorithm)
+    else:
+        state = _old_stack_state(job, algorithm)
     if KEY in job.checkpoint.state:  # we keep replay buffers in files of their own
         files = {name: f"{name}.pkl" for name in buffers.of(algorithm)}
-        stored = {name: folder[file] for name, file in files.items() if file in folder.sizes}
+        stored = {name: folder[file] for name, file in files.items() if file in folder.names}
         state[KEY] = {**state[KEY], "buffers": stored}
     return state
 
 
-def _old_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
+def _old_stack_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     checkpoint, runner = job.checkpoint, algorithm.env_runner
     saved = checkpoint.state if job.is_current else {}
     worker = fields_of(checkpoint.state.get("worker"))
     policies = {}
     for key, module in checkpoint.modules.items():
         if key not in runner.policy_map and not job.is_current:
-            raise CheckpointError(printable(f"`policies` lacks the saved policy {key!r}."))
+            raise CheckpointError(f"`policies` lacks the saved policy {key!r}.")
         policies[key] = _policy_state(job, key, module, runner.policy_map.get(key))
     mapping = _without_settings(job, {k: v for k, v in worker.items() if k in _SETTINGS})
     counters = algorithm._counters.copy()
@@ -118,7 +122,7 @@ def _old_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
     }
 
 
-def _policy_state(job: Job, key: str, module: Module, policy: Any) -> dict[str, Any]:
+def _policy_state(job: Job, key: str, module: Module, policy: Policy) -> dict[str, Any]:
     state = _without_settings(job, module.state)
     if job.is_current:
         if policy is not None:
@@ -147,7 +151,7 @@ def _policy_state(job: Job, key: str, module: Module, policy: Any) -> dict[str, 
     return state
 
 
-def _connectors(job: Job, key: str, module: Module, policy: Any) -> dict[str, Any]:
+def _connectors(job: Job, key: str, module: Module, policy: Policy) -> dict[str, Any]:
     """Today's connectors for the config, with the saved filter in them."""
     agent, action = policy.agent_connectors, policy.action_connectors
     names = {type(each).__name__ for each in agent.connectors + action.connectors}
@@ -157,8 +161,8 @@ def _connectors(job: Job, key: str, module: Module, policy: Any) -> dict[str, An
     if bool(filters) != (module.filter is not None):
         has, lacks = ("config", "checkpoint") if filters else ("checkpoint", "config")
         raise CheckpointError(
-            printable(f"Policy {key}: the {has} has an observation filter and the {lacks} none. ")
-            + "The weights were trained on what the saved one gave, so leave it as it was."
+            f"Policy {key}: the {has} has an observation filter and the {lacks} none. "
+            "The weights were trained on what the saved one gave, so leave it as it was."
         )
     if saved := module.filter:
         stats = [RunningStat.from_state(each.to_state()) for each in saved.stats]
@@ -167,7 +171,7 @@ def _connectors(job: Job, key: str, module: Module, policy: Any) -> dict[str, An
     return {"agent": agent.to_state(), "action": action.to_state()}
 
 
-def _new_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
+def _new_stack_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     checkpoint = job.checkpoint
     state = _saved_tree(job) if job.is_current else _upgraded_tree(job, algorithm)
     learner = state["learner_group"]["learner"]
@@ -175,7 +179,7 @@ def _new_stack_state(job: Job, algorithm: Any) -> dict[str, Any]:
         state["metrics_logger"] = {"stats": _lifetime_metrics(job)}
         learner.pop("metrics_logger", None)
     if KEY not in learner:
-        live = _ask_learner(algorithm, _optimizers_of)
+        live = next(iter(algorithm.learner_group.foreach_learner(_optimizers_of))).get()
         learner["optimizer"] = {}
         for key, module in checkpoint.modules.items():
             for name, saved in module.optimizers.items():
@@ -192,15 +196,11 @@ def _optimizers_of(learner: Any) -> dict[str, tuple[dict, list]]:
     }
 
 
-def _ask_learner(algorithm: Any, question: Any) -> Any:
-    return next(iter(algorithm.learner_group.foreach_learner(question))).get()
-
-
 def _saved_tree(job: Job) -> dict[str, Any]:
     """The files as the one dict that `get_state` gave."""
     folder = job.checkpoint.folder
     state: dict[str, Any] = {}
-    for name in filter(is_state_file, folder.sizes):
+    for name in filter(is_state_file, folder.names):
         level = state
         for part in filter(None, posixpath.dirname(name).split("/")):
             level = level.setdefault(part, {})
@@ -208,7 +208,7 @@ def _saved_tree(job: Job) -> dict[str, Any]:
     return state
 
 
-def _upgraded_tree(job: Job, algorithm: Any) -> dict[str, Any]:
+def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     checkpoint = job.checkpoint
     live = algorithm.learner_group.get_weights()
     weights = {
@@ -248,12 +248,12 @@ def _lifetime_metrics(job: Job) -> dict[str, Any]:
     }
 
 
-def not_held(job: Job, algorithm: Any) -> list[str]:
+def not_held(job: Job, algorithm: Algorithm) -> list[str]:
     """What stock RLlib did not save, or saved in a form that is not read."""
     checkpoint, modules = job.checkpoint, job.checkpoint.modules.values()
     if KEY in checkpoint.state:
         return []
-    lost = ["optimizer state"] * (not any(module.optimizers for module in modules))
+    lost = [] if any(module.optimizers for module in modules) else ["optimizer state"]
     has_buffer = job.is_current and "local_replay_buffer" in checkpoint.state
     if algorithm.local_replay_buffer is not None and not has_buffer:
         lost.append("replay buffer (it starts empty)")

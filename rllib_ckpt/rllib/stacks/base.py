@@ -7,7 +7,8 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
 from rllib_ckpt.state.compare import Difference
-from rllib_ckpt.storage.files import Sink, Source
+from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.reader import Source
 
 # The Learner's modules, each with the digests of its weights if it is not trained.
 Held = dict[str, dict[str, bytes]]

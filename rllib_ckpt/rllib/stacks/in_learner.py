@@ -9,10 +9,10 @@ from typing import NamedTuple
 import ray
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import layout
+from rllib_ckpt.rllib import layout, probe
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
-from rllib_ckpt.rllib.parts import modules, probe
+from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.plans import SaveRequest
 from rllib_ckpt.rllib.ray_internals import origins, pickling, remote, versions
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
@@ -21,8 +21,9 @@ from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import get_rngs, set_rngs
-from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink, Source
+from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink
 from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.reader import Source
 
 
 class Staged(enum.Enum):

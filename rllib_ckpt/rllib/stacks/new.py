@@ -24,8 +24,9 @@ from rllib_ckpt.rllib.stacks import new_runners as runners
 from rllib_ckpt.rllib.stacks.base import Held
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
-from rllib_ckpt.storage.files import FolderSink, Sink, Source
+from rllib_ckpt.storage.files import FolderSink, Sink
 from rllib_ckpt.storage.names import CONSTRUCTOR
+from rllib_ckpt.storage.reader import Source
 
 logger = logging.getLogger("rllib_ckpt")
 

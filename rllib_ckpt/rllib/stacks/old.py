@@ -7,9 +7,9 @@ from typing import Literal
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, printable
-from rllib_ckpt.rllib import layout, policy
+from rllib_ckpt.rllib import layout, policy, probe
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.parts import connectors, probe, settings
+from rllib_ckpt.rllib.parts import connectors, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import draining, origins, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
@@ -18,7 +18,8 @@ from rllib_ckpt.rllib.stacks.base import Held
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, sharing_memory
 from rllib_ckpt.state.weights import Leftovers
-from rllib_ckpt.storage.files import Sink, Source
+from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.reader import Source
 
 logger = logging.getLogger("rllib_ckpt")
 
