@@ -48,7 +48,8 @@ def held() -> Iterator[None]:
 def stop_if_asked() -> None:
     """Raises for a Ctrl-C that is held back. A handler of the user's waits, since it may save."""
     is_default = _handlers.get(signal.SIGINT) is signal.default_int_handler
-    if is_default and _is_main_thread() and _arrivals.pop(signal.SIGINT, None):
+    if is_default and _is_main_thread() and signal.SIGINT in _arrivals:
+        del _arrivals[signal.SIGINT]
         raise KeyboardInterrupt
 
 

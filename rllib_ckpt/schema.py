@@ -10,7 +10,7 @@ import typing
 from collections.abc import Callable
 from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 
 FORMAT_VERSION = 1
 # By class name and version: what turns a value of that version into one of the next.
@@ -228,7 +228,7 @@ def parse(kind: type[Saved], value: object, where: object) -> Saved:
 
 
 def later_release(found: str) -> CheckpointError:
-    return CheckpointError(printable(f"{found} that this release reads. Upgrade rllib_ckpt."))
+    return CheckpointError(f"{found} that this release reads. Upgrade rllib_ckpt.")
 
 
 def _check_keys(kind: Any, value: object, where: str) -> None:
@@ -236,13 +236,13 @@ def _check_keys(kind: Any, value: object, where: str) -> None:
     if typing.is_typeddict(kind):
         if not isinstance(value, dict):
             found = type(value).__name__
-            raise CheckpointError(printable(f"{where}: expected a dict, found a {found}."))
+            raise CheckpointError(f"{where}: expected a dict, found a {found}.")
         for key, item in value.items():
             if key not in kind.__annotations__:
                 raise later_release(f"{where} has the key {key!r}, which is none of those")
             _check_keys(_fields(kind)[key], item, f"{where}/{key}")
         if missing := sorted(kind.__required_keys__ - value.keys()):
-            raise CheckpointError(printable(f"{where} is incomplete: it has no {missing[0]!r}."))
+            raise CheckpointError(f"{where} is incomplete: it has no {missing[0]!r}.")
     elif container is dict and isinstance(value, dict) and items[1] is not Any:
         for key, item in value.items():
             _check_keys(items[1], item, f"{where}/{key}")

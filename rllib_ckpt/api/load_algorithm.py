@@ -15,7 +15,7 @@ from rllib_ckpt.api.resuming.resources import fit_resources
 from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.rllib.options import Options
-from rllib_ckpt.rllib.undo import transaction
+from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.serving.networks import refuse_oversized
 from rllib_ckpt.storage.location import CheckpointPath
 

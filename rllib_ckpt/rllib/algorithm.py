@@ -1,7 +1,6 @@
 """The mixin that gives RLlib's own save and restore calls our guarantees."""
 
 import contextlib
-import os
 import tempfile
 from functools import partial
 from typing import Any, Self
@@ -34,12 +33,11 @@ from rllib_ckpt.rllib.ray_types import (
 from rllib_ckpt.rllib.stacks import new, stack_of
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage.files import NO_MSGPACK
-from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import KEY
 
 # The mixin does these itself, and does not call `super()`.
 _REPLACED = ("save_checkpoint", "load_checkpoint", "save_to_path", "restore_from_path")
-_Path = str | os.PathLike[str]
 
 
 class AlgorithmMixin(compat.AbstractMixin):
@@ -87,7 +85,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         self._ckpt = Checkpointer(settings.of_config(self.config))
         super().setup(config)
 
-    def save(self, checkpoint_dir: _Path | None = None) -> compat.TrainingResult:
+    def save(self, checkpoint_dir: CheckpointPath | None = None) -> compat.TrainingResult:
         if self._storage is not None:
             with contextlib.ExitStack() as stack:
                 folder = checkpoint_dir or stack.enter_context(tempfile.TemporaryDirectory())
@@ -103,12 +101,12 @@ class AlgorithmMixin(compat.AbstractMixin):
         result.checkpoint = Checkpoint(target.path, target.fs)
         return result
 
-    def save_checkpoint(self, checkpoint_dir: _Path) -> None:
+    def save_checkpoint(self, checkpoint_dir: CheckpointPath) -> None:
         self.save_to_path(checkpoint_dir)
 
     def save_to_path(
         self,
-        path: _Path | Location | None = None,
+        path: CheckpointPath | None = None,
         *,
         state: StateDict | None = None,
         filesystem: FileSystem | None = None,
@@ -121,23 +119,27 @@ class AlgorithmMixin(compat.AbstractMixin):
         save.to_path(self, target, state, background)
         return path if isinstance(path, str) and "://" in path else target.path
 
-    def restore(self, checkpoint_path: _Path | Checkpoint | compat.TrainingResult) -> None:
+    def restore(self, checkpoint_path: CheckpointPath) -> None:
         with restore.transaction(self), loading.opened(locate(checkpoint_path)) as folder:
             # What `save` returned has metrics, and so has Tune's own.
             metrics = getattr(checkpoint_path, "metrics", None) or {}
             super().restore(compat.TrainingResult(Checkpoint.from_directory(folder), metrics))
 
-    def load_checkpoint(self, checkpoint_dir: _Path) -> None:
+    def load_checkpoint(self, checkpoint_dir: CheckpointPath) -> None:
         self.restore_from_path(checkpoint_dir)
 
     def restore_from_path(
-        self, path: _Path, *, component: str | None = None, filesystem: FileSystem | None = None
+        self,
+        path: CheckpointPath,
+        *,
+        component: str | None = None,
+        filesystem: FileSystem | None = None,
     ) -> None:
         restore.from_path(self, path, filesystem, component)
 
     @classmethod
     def from_checkpoint(
-        cls, path: _Path | Checkpoint, filesystem: FileSystem | None = None, **kwargs: Any
+        cls, path: CheckpointPath, filesystem: FileSystem | None = None, **kwargs: Any
     ) -> Self:
         """Takes `config=`, and the old stack's `policy_ids`, `policy_mapping_fn` and
         `policies_to_train`."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 from collections.abc import Callable, Iterable
 from threading import RLock
 from typing import Any
@@ -14,7 +13,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from torch.optim import Optimizer
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.parts import connectors, modules, settings
@@ -25,6 +24,7 @@ from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.weights import Leftovers
+from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import KEY
 
 logger = logging.getLogger("rllib_ckpt")
@@ -141,7 +141,7 @@ class LearnerMixin(compat.Mixin):
 
     def restore_from_path(
         self,
-        path: str | os.PathLike[str],
+        path: CheckpointPath,
         *,
         component: str | None = None,
         filesystem: FileSystem | None = None,
@@ -255,9 +255,7 @@ def follow_schedules(learner: Learner, timestep: int) -> None:
 def _require_optimizers(learner: Learner, saved: Iterable[str]) -> None:
     if unknown := [name for name in saved if name not in learner._named_optimizers]:
         known = ", ".join(learner._named_optimizers)
-        raise CheckpointError(
-            printable(f"The saved optimizer {unknown[0]} is not one of: {known}.")
-        )
+        raise CheckpointError(f"The saved optimizer {unknown[0]} is not one of: {known}.")
 
 
 def _follow_lr_schedule(learner: Learner, optimizer: Optimizer, timestep: int) -> None:

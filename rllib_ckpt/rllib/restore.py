@@ -16,7 +16,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterator
 
-import pyarrow.fs
+from pyarrow.fs import FileSystem
 from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
@@ -33,6 +33,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import old, stack_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
 from rllib_ckpt.storage.reader import Source
 
@@ -78,8 +79,8 @@ def transaction(
 
 def from_path(
     algorithm: Algorithm,
-    path: object,
-    filesystem: pyarrow.fs.FileSystem | None = None,
+    path: CheckpointPath,
+    filesystem: FileSystem | None = None,
     component: str | None = None,
 ) -> None:
     with (

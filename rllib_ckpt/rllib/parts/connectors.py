@@ -8,7 +8,7 @@ from ray.rllib.connectors.connector import ConnectorPipeline
 from ray.rllib.connectors.util import restore_connectors_for_policy
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.plans import Commit
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import ConnectorV2, EnvRunner, Policy, StateDict
@@ -114,8 +114,6 @@ def _filters(pipeline: ConnectorPipeline) -> list[SyncedFilterAgentConnector]:
 def _mismatch(where: str, name: str, saved: bool) -> CheckpointError:
     has, lacks = ("checkpoint", "config") if saved else ("config", "checkpoint")
     return CheckpointError(
-        printable(
-            f"{where}: the {has} has the connector {name} and the {lacks} does not. "
-            "The weights were trained on what the saved connectors gave, so use the same ones."
-        )
+        f"{where}: the {has} has the connector {name} and the {lacks} does not. "
+        "The weights were trained on what the saved connectors gave, so use the same ones."
     )

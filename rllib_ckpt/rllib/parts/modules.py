@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLModule, StateDict
 from rllib_ckpt.state.compare import compare
@@ -117,8 +117,9 @@ def _expected(module: RLModule) -> StateDict:
 
 
 def _no_such(module_id: str, known: Iterable[str]) -> CheckpointError:
-    message = f"There is no module {module_id!r}. The modules are: {', '.join(known)}."
-    return CheckpointError(printable(message))
+    return CheckpointError(
+        f"There is no module {module_id!r}. The modules are: {', '.join(known)}."
+    )
 
 
 def _set(module: RLModule, state: StateDict) -> None:

@@ -8,7 +8,7 @@ import torch
 from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
@@ -82,5 +82,4 @@ def read(source: Source, name: str) -> Any:
         return Unpickler(stream, buffers=buffers).load()
     except Exception as error:
         hint = " Make it importable." if isinstance(error, ImportError | AttributeError) else ""
-        message = f"Cannot read {name} in {source}: {error!r}.{hint}"
-        raise CheckpointError(printable(message)) from error
+        raise CheckpointError(f"Cannot read {name} in {source}: {error!r}.{hint}") from error

@@ -108,7 +108,7 @@ def as_component(component: str, state: StateDict) -> StateDict:
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     slot, commits = plan.state.get(NETWORKS, {}), []
     if unknown := sorted(slot.keys() - {"learner"}):
-        raise CheckpointError(printable(f"learner_group has no component {unknown[0]!r}."))
+        raise CheckpointError(f"learner_group has no component {unknown[0]!r}.")
     if slot.get("learner") is not None:
         commits += _prepare_learners(algorithm, plan, slot["learner"])
     elif plan.origin == "partial":
@@ -201,7 +201,7 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
     added: dict[str, Commit] = {}
     for name in (name for name in saved if name not in live):
         if name not in plan.networks.get("specs", {}) or not algorithm.config.is_multi_agent:
-            raise CheckpointError(printable(f"The config has no module {name!r}, only {live}."))
+            raise CheckpointError(f"The config has no module {name!r}, only {live}.")
         added[name] = partial(add, name, *pickling.loads(plan.networks["specs"][name]))
     if plan.origin != "ours" or not algorithm.config.is_multi_agent:
         return added, []

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Literal
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.rllib import layout, policy, probe
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.parts import connectors, settings
@@ -164,4 +164,4 @@ def _models(policies: dict[str, Policy]) -> dict[str, object]:
 
 def _no_such(policy_id: str, worker: EnvRunner) -> CheckpointError:
     names = sorted(worker.policy_map.keys())
-    return CheckpointError(printable(f"There is no policy {policy_id!r}, only {names}."))
+    return CheckpointError(f"There is no policy {policy_id!r}, only {names}.")
