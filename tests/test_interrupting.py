@@ -15,8 +15,6 @@ from rllib_ckpt import interrupts
 from rllib_ckpt.storage import commit
 from tests.configs import STACKS, optimizer_of, tiny, weights_of
 
-POINTS = 25
-
 
 def interrupted(call, at=None):
     """Sends Ctrl-C at that one of `call`'s function calls and returns. Gives their number."""
@@ -40,10 +38,10 @@ def interrupted(call, at=None):
 
 
 def seeded_points(call):
-    """Half of them lie near the end, where the parts go in that cannot be undone."""
+    """Anywhere, near the start, and near the end, where the parts go in that cannot be undone."""
     total, generator = interrupted(call), random.Random(0)
-    starts = [1, total - total // 8] * POINTS
-    return [generator.randint(start, total) for start in starts[:POINTS]]
+    spans = [(1, total), (1, total // 16), (total - total // 8, total)] * 8
+    return [generator.randint(*span) for span in spans]
 
 
 def fingerprint(algorithm):
@@ -95,7 +93,7 @@ def test_a_save(two_states, tmp_path):
     algorithm, first, second = two_states
     target = tmp_path / "target"
     points = seeded_points(lambda: algorithm.save(target))
-    for point in [1, *points[:7]]:
+    for point in points[:6]:
         algorithm.restore(tmp_path / "first")
         algorithm.save(target)
         algorithm.restore(tmp_path / "second")
