@@ -12,7 +12,7 @@ from ray.rllib.utils import force_list
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from torch.optim import Optimizer
 
-from rllib_ckpt import schema
+from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.layout import Names
@@ -124,7 +124,7 @@ class LearnerMixin(compat.Mixin):
             state = copy_of(state)
         if "metrics_logger" in state:
             state["metrics_logger"] = versions.readable_metrics(state["metrics_logger"])
-        with between_updates(self):
+        with between_updates(self), interrupts.held():
             if extras:
                 _make_lr_schedulers(self, extras["kept"]["_lr_schedulers"])
             if saved is not None:

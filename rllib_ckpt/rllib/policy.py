@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from rllib_ckpt import schema
+from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.parts import connectors, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
@@ -41,9 +41,7 @@ class PolicyMixin(compat.Mixin):
     """
 
     _ckpt_start: schema.PolicyStart | None = None
-    _ckpt_batch: SampleBatch | None = (
-        None  # the last minibatch: real inputs for the probe and the check
-    )
+    _ckpt_batch: SampleBatch | None = None  # the last minibatch, for the probe and the check
     _ckpt_warned: frozenset[Leftovers] = frozenset()
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -84,7 +82,7 @@ class PolicyMixin(compat.Mixin):
 
     def get_state(self) -> StateDict:
         with self._lock, origins.hidden_from_overrides(self, "get_state", "get_weights"):
-            with _optimizers_hidden(self):
+            with interrupts.held(), _optimizers_hidden(self):
                 state = super().get_state()
             plain = {key: state.pop(key) for key in _AS_THEY_ARE if key in state}
             state[OPTIMIZERS] = [optimizer.state_dict() for optimizer in self._optimizers]
@@ -110,7 +108,7 @@ class PolicyMixin(compat.Mixin):
             state, saved = copy_of({**state, OPTIMIZERS: []}), to_torch(saved, self.device)
         spec = plain.get("policy_spec") or {}
         old = spec.get("config") or {}
-        with self._lock:
+        with self._lock, interrupts.held():
             if _is_swapped_in(self, old):
                 self.config, self._ckpt_start = dict(old), extras["start"] if extras else None
                 self.agent_connectors = self.action_connectors = None
