@@ -7,11 +7,15 @@ directory, and moves files that are not ours. So everything happens inside the f
 2. The draft becomes PENDING. This is the commit: readers prefer PENDING while it is whole.
 3. Its files are hard-linked or copied into RLlib's usual places, and PENDING is removed.
 
+Readers are kept out only during steps 2 and 3, so a save that hangs holds up none. A draft has a
+lock of its own, which tells another save that it was not left by a kill.
+
 For an object store the draft is a local folder. Its manifest is uploaded first, so that a partial
 upload never matches it.
 """
 
 import contextlib
+import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
@@ -59,22 +63,22 @@ def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
     action = f"save to {target}"
     with io_errors(action):
         os.makedirs(target.path, exist_ok=True)
-    with locked(target, exclusive=True):
-        with io_errors(action):
+    with contextlib.ExitStack() as drafting:
+        with locked(target, exclusive=True), io_errors(action):
             pending.publish_pending(target.path, durable)
             os.mkdir(folder := pending.draft_path(target.path))
-        try:
-            yield (draft := Draft(folder, durable))
-            _refuse_non_finite(draft, target)
-            with io_errors(action):
-                names = draft.seal()
-                if durable:
-                    disk.flush_files(os.path.join(folder, name) for name in names)
-                    disk.flush_folders(disk.folders_of(folder, names))
+            drafting.callback(disk.remove, folder)
+            drafting.enter_context(disk.flocked(folder, fcntl.LOCK_EX))
+        yield (draft := Draft(folder, durable))
+        with io_errors(action):
+            names = draft.seal()
+            if durable:
+                disk.flush_files(os.path.join(folder, name) for name in names)
+                disk.flush_folders(disk.folders_of(folder, names))
+            with locked(target, exclusive=True):
+                _refuse_non_finite(draft, target)
                 pending.commit(folder, target.path, names, durable)
                 pending.publish(target.path, names, durable)
-        finally:
-            disk.remove(folder)
 
 
 def _upload(draft: Draft, target: Location) -> None:

@@ -2,9 +2,10 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 _FULL = {errno.ENOSPC, errno.EDQUOT}
 _FAILED = {*_FULL, errno.EIO}
@@ -52,6 +53,21 @@ def remove(path: str) -> None:
         os.unlink(path)
     except OSError:
         shutil.rmtree(path, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def flocked(folder: str, operation: int) -> Iterator[bool]:
+    """Gives False if another holds it, with `LOCK_NB`. A killed holder lets go."""
+    with contextlib.ExitStack() as stack:
+        is_free = True
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, operation)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
+        except OSError as error:  # where there are no such locks, checksums still expose a mix
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
 
 
 def flush_files(paths: Iterable[str]) -> None:

@@ -70,7 +70,7 @@ def holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
 
 
 def _below(folder: Location, depth: int) -> list[Location]:
-    with reader.locked(folder):  # for a first save that is under way
+    with reader.locked(folder):  # a save may be moving the files
         if holds(folder, ALGORITHM, COMPONENT):
             return [folder]
     if not depth:

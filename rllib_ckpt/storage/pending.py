@@ -7,6 +7,7 @@ its own manifest. The folder around it is changed only during that time.
 
 import contextlib
 import errno
+import fcntl
 import logging
 import os
 
@@ -27,9 +28,11 @@ def publish_pending(target: str, durable: bool) -> None:
     pending = locate(target) / PENDING
     if reader.is_whole(pending) and (stated := manifest.read(pending)):
         publish(target, [*stated["files"], MANIFEST], durable)
-    for name in os.listdir(target):
-        if is_scratch(name):
-            disk.remove(os.path.join(target, name))
+    for name in filter(is_scratch, os.listdir(target)):
+        path = os.path.join(target, name)
+        with disk.flocked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as left:
+            if left:  # else it is the draft of a save under way
+                disk.remove(path)
 
 
 def commit(draft: str, target: str, names: list[str], durable: bool) -> None:

@@ -12,7 +12,6 @@ import io
 import os
 import pickle
 import tempfile
-import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import BinaryIO
@@ -21,7 +20,7 @@ import numpy as np
 import xxhash
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.storage import manifest
+from rllib_ckpt.storage import disk, manifest, names
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError, Entry
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
@@ -30,7 +29,6 @@ from rllib_ckpt.storage.writing import CHUNK
 _ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
 
 being_read: ContextVar[tuple["Source", ...]] = ContextVar("being_read", default=())
-_writers: set[tuple[int, str]] = set()  # each thread that is saving, and to which folder
 
 
 class Source:
@@ -206,22 +204,11 @@ def on_disk(source: Source) -> Iterator[Source]:
             yield downloaded
 
 
-@contextlib.contextmanager
-def locked(folder: Location, exclusive: bool = False) -> Iterator[None]:
-    """Writers to one folder take turns, and readers wait for them. A killed holder lets go."""
-    holder = threading.get_ident(), os.path.realpath(folder.path)
-    with contextlib.ExitStack() as stack:
-        # Where there are no such locks (NFS, object stores), checksums still expose a mix.
-        with contextlib.suppress(OSError):
-            if folder.is_local and holder not in _writers:  # the user's code may read in a save
-                descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
-                stack.callback(os.close, descriptor)
-                fcntl.flock(descriptor, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
-                stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
-                if exclusive:
-                    stack.callback(_writers.discard, holder)
-                    _writers.add(holder)
-        yield
+def locked(folder: Location, exclusive: bool = False) -> contextlib.AbstractContextManager[object]:
+    """Readers share it, and a save has it alone while it changes the checkpoint."""
+    if not folder.is_local or names.is_scratch(folder.name):  # a draft is its writer's alone
+        return contextlib.nullcontext()
+    return disk.flocked(folder.path, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
 
 
 def whole(home: Location) -> Location:

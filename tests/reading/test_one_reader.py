@@ -1,12 +1,10 @@
 """Every entry point takes the same bytes for a checkpoint, and the same checkpoints for good."""
 
-import contextlib
 import fcntl
 import json
 import os
 import pickle
 import shutil
-import threading
 
 import fsspec
 import numpy as np
@@ -144,24 +142,16 @@ def test_a_reader_holds_the_lock_for_each_file(runs, name, tmp_path, monkeypatch
     assert set(locked) == {True}
 
 
-def test_a_reader_waits_for_a_first_save(tmp_path):
-    loaded = []
-    with commit.replacing(locate(tmp_path)) as draft:
-        (thread := threading.Thread(target=lambda: loaded.append(rc.load(tmp_path)))).start()
-        thread.join(0.2)
-        with draft.open("algorithm_state.pkl") as stream:
-            stream.write(pickle.dumps("new"))
-    thread.join()
-    assert loaded[0]["algorithm_state.pkl"] == "new"
-
-
 @pytest.mark.timeout(20)
-def test_a_save_may_read_the_checkpoint_that_it_replaces(runs, tmp_path):
-    path = runs["ours", "old"].copy(tmp_path)
-    with contextlib.suppress(KeyError), commit.replacing(locate(path)):
-        iteration = rc.load(path)["rllib_ckpt.json"]["iteration"]
-        raise KeyError("no save after all")
-    assert iteration == 12
+def test_a_save_under_way_holds_up_no_reader_and_survives_another_save(runs, tmp_path):
+    path, saved = runs["ours", "old"].copy(tmp_path, 9), runs["ours", "old"].algorithm
+    with commit.replacing(locate(path)) as draft:
+        with draft.open("algorithm_state.pkl") as stream:
+            stream.write(pickle.dumps("last"))
+        assert rc.load(path)["rllib_ckpt.json"]["iteration"] == 9
+        assert rc.load(draft.folder) == {"algorithm_state.pkl": "last"}
+        saved.save(path)
+    assert rc.load(path)["algorithm_state.pkl"] == "last" and not list(path.glob(".*"))
 
 
 def test_without_a_lock_a_save_in_between_is_an_error(runs, tmp_path):
