@@ -120,7 +120,3 @@ FORMATS = {
     "nested torch": (lambda d: pickled([torch_save(d)]), lambda d: d[0]),
     "stable-baselines3": (sb3_zip, lambda d: d["data"]["entry"]),
 }
-
-# What macOS leaves beside a file, and what Git LFS leaves in its place.
-SIDECAR = b"\0\5\x16\7\0\2\0\0Mac OS X        " + bytes(4072)
-POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"

@@ -13,7 +13,7 @@ import torch
 import rllib_ckpt as rc
 from rllib_ckpt.reading.summary import summarise
 from tests.reading import ray1
-from tests.reading.files import POINTER, SIDECAR
+from tests.reading.litter import POINTER, SIDECAR
 
 DTYPES = """
     float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2

@@ -21,7 +21,7 @@ from rllib_ckpt.reading import newest
 from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.location import locate
 from tests.configs import STACKS, same, tiny, weights_of
-from tests.reading.files import POINTER, SIDECAR
+from tests.reading.litter import POINTER, SIDECAR
 
 WEIGHTS = {
     "new": "learner_group/learner/rl_module/default_policy/module_state.pkl",
