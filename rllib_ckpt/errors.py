@@ -1,7 +1,10 @@
-"""The package's errors, and the one way to print text that came from a file."""
+"""The package's errors and logger, and the one way to print text that came from a file."""
 
 import contextlib
+import logging
 from collections.abc import Iterator
+
+logger = logging.getLogger("rllib_ckpt")
 
 
 class CheckpointError(Exception):

@@ -5,7 +5,6 @@ where the work can stop cleanly: at the end, or at a call of `stop_if_asked`.
 """
 
 import contextlib
-import logging
 import os
 import signal
 import threading
@@ -13,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
-logger = logging.getLogger("rllib_ckpt")
+from rllib_ckpt.errors import logger
 
 # A signal that comes again after so many seconds is let through, since the work may hang.
 _PATIENCE = 3.0

@@ -217,14 +217,18 @@ def parse(kind: type[Saved], value: object, where: object) -> Saved:
     """`value` as today's `kind`, once it has that class's keys, at every depth."""
     version = value.get("format_version") if isinstance(value, dict) else None
     if isinstance(value, dict) and isinstance(version, int):
-        if version > FORMAT_VERSION:
-            raise later_release(
-                f"{where} has format version {version}, newer than the {FORMAT_VERSION}"
-            )
+        refuse_newer(where, version)
         for earlier in range(version, FORMAT_VERSION):
             value = MIGRATIONS.get((kind.__name__, earlier), dict)(value)
     _check_keys(kind, value, str(where))
     return typing.cast(Saved, value)
+
+
+def refuse_newer(where: object, version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise later_release(
+            f"{where} has format version {version}, newer than the {FORMAT_VERSION}"
+        )
 
 
 def later_release(found: str) -> CheckpointError:

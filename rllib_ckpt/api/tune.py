@@ -1,7 +1,6 @@
 """The checks of all trials, in one place."""
 
 import json
-import logging
 import pickle
 from pathlib import Path
 from typing import Any
@@ -11,13 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rllib_ckpt.errors import CheckpointError, shortened
+from rllib_ckpt.errors import CheckpointError, logger, shortened
 from rllib_ckpt.rllib.under_tune import SAVED_CHECK
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.verification.callback import RESULT_KEY, summary
 from rllib_ckpt.verification.report import CheckFailed
-
-logger = logging.getLogger("rllib_ckpt")
 
 SUMMARY_FILE = "checkpoint_checks.json"
 

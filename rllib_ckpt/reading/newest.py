@@ -2,18 +2,15 @@
 
 import contextlib
 import heapq
-import logging
 import math
 import re
 from collections.abc import Iterator
 
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
 from rllib_ckpt.reading import eras, judging
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.storage import finding, reader
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
-
-logger = logging.getLogger("rllib_ckpt")
 
 # What Tune writes into a trial's folder, and into the experiment's before the first trial starts.
 _TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_marker")

@@ -3,8 +3,7 @@
 The class does not travel in a config's dict, but the check's callback does. That calls `adopt`.
 """
 
-import logging
-
+from rllib_ckpt.errors import logger
 from rllib_ckpt.rllib import building
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import fitted
@@ -14,8 +13,6 @@ from rllib_ckpt.rllib.preparing import prepare
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage.names import KEY
-
-logger = logging.getLogger("rllib_ckpt")
 
 NOT_ADOPTED = (
     "the config was changed after `enable` and then given to a stock class, which writes stock "

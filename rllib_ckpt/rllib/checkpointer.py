@@ -2,18 +2,15 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Iterator
 from typing import Literal
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import printable
+from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.rllib.plans import Commit, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.commit import Draft
-
-logger = logging.getLogger("rllib_ckpt")
 
 RunnerId = tuple[str, int]  # its group and its worker index
 

@@ -1,7 +1,6 @@
 """The new API stack's mixin."""
 
 import contextlib
-import logging
 from collections.abc import Callable, Iterable
 from threading import RLock
 from typing import Any
@@ -13,7 +12,7 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.parts import connectors, modules, settings
@@ -26,8 +25,6 @@ from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.weights import Leftovers
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import KEY
-
-logger = logging.getLogger("rllib_ckpt")
 
 _COMPONENTS = [COMPONENT_RL_MODULE, COMPONENT_OPTIMIZER, "metrics_logger", "weights_seq_no"]
 _COMPONENTS += ["should_module_be_updated"]

@@ -1,14 +1,13 @@
 """The old API stack's mixin."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib.parts import connectors, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins
@@ -24,8 +23,6 @@ from rllib_ckpt.state.weights import (
     load_weights,
 )
 from rllib_ckpt.storage.names import KEY
-
-logger = logging.getLogger("rllib_ckpt")
 
 OPTIMIZERS = "_optimizer_variables"
 WHERE = "A policy's state"

@@ -13,14 +13,13 @@
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator
 
 from pyarrow.fs import FileSystem
 from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import building, layout, recovery, undo
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, buffers, in_flight, runners
@@ -36,8 +35,6 @@ from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
 from rllib_ckpt.storage.reader import Source
-
-logger = logging.getLogger("rllib_ckpt")
 
 _OVERRIDABLE = ("load_checkpoint", "restore_from_path", "set_state", "__setstate__")
 

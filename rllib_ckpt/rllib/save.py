@@ -11,7 +11,6 @@
 import contextlib
 import dataclasses
 import importlib.metadata
-import logging
 import platform
 from collections.abc import Callable
 from typing import Literal
@@ -22,7 +21,7 @@ import ray
 import torch
 
 from rllib_ckpt import interrupts, schema
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import building, loading
 from rllib_ckpt.rllib.checkpointer import OpenDraft, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, buffers, runners
@@ -38,8 +37,6 @@ from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import KEY
-
-logger = logging.getLogger("rllib_ckpt")
 
 _VERSION = "unknown"  # when run from a checkout
 with contextlib.suppress(importlib.metadata.PackageNotFoundError):

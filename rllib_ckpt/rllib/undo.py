@@ -1,10 +1,9 @@
 """Taking back what a restore has committed."""
 
 import contextlib
-import logging
 from collections.abc import Iterator
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, buffers
 from rllib_ckpt.rllib.plans import RestoreRequest, SaveRequest
@@ -13,8 +12,6 @@ from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.rng import get_rngs, set_rngs
-
-logger = logging.getLogger("rllib_ckpt")
 
 # Stock's `restore` resets these before it reads a file.
 _TUNE_FIELDS = (

@@ -1,19 +1,16 @@
 """Loading an optimizer's state so that every leaf is what was saved."""
 
 import copy
-import logging
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.schema import OptimizerStart
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import children
-
-logger = logging.getLogger("rllib_ckpt")
 
 _NUMBERS = (int, float, torch.Tensor)
 # These follow from the device. torch decides by the saved ones where `step` goes.

@@ -1,15 +1,12 @@
 """Writing a checkpoint while training goes on."""
 
 import atexit
-import logging
 import threading
 from collections.abc import Callable
 
 from rllib_ckpt import interrupts
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.storage.files import MemorySink
-
-logger = logging.getLogger("rllib_ckpt")
 
 _writing: set["BackgroundWriter"] = set()
 

@@ -19,9 +19,9 @@ import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
-from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.schema import Facts
 from rllib_ckpt.storage import disk, manifest, pending
 from rllib_ckpt.storage.files import FolderSink
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
@@ -34,7 +34,7 @@ class Draft(FolderSink):
 
     def __init__(self, folder: str, durable: bool = False) -> None:
         super().__init__(folder, durable)
-        self.facts: Any = {}
+        self.facts: Facts = {}
 
     def seal(self) -> list[str]:
         names = (here := locate(self.folder)).files()

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import xxhash
 
+from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import writing
 from rllib_ckpt.storage.location import io_errors
-from rllib_ckpt.storage.manifest import Entry
 
 _SHARE = 1 << 24  # copied by one thread
 
@@ -38,7 +38,7 @@ class FolderSink:
 
     def __init__(self, folder: str, durable: bool = False) -> None:
         self.folder, self.durable = folder, durable
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, FileEntry] = {}
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[_Stream]:

@@ -2,12 +2,12 @@
 
 import io
 import json
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import xxhash
 
 from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.schema import FORMAT_VERSION
+from rllib_ckpt.schema import FORMAT_VERSION, Facts, FileEntry, Manifest, parse, refuse_newer
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_inside
 
@@ -15,9 +15,6 @@ from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_inside
 MARK = f"sealed by {MANIFEST}"
 LFS_POINTER = "a Git LFS pointer: run `git lfs pull`"
 _POINTER_SIZE = 1024  # at most, by its specification
-
-Entry = dict[str, Any]  # size, xxh3, and where large arrays lie in the file
-Manifest = dict[str, Any]
 
 
 class DamageError(CheckpointError):
@@ -35,8 +32,8 @@ class DamageError(CheckpointError):
         )
 
 
-def encode(facts: dict[str, Any], files: dict[str, Entry]) -> bytes:
-    manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
+def encode(facts: Facts, files: dict[str, FileEntry]) -> bytes:
+    manifest: Manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
     return json.dumps({**manifest, "xxh3": _own_checksum(manifest)}).encode()
 
 
@@ -51,7 +48,7 @@ def read(folder: Location, origin: Location | None = None) -> Manifest | None:
     try:
         with io_errors(f"read {origin / MANIFEST}"), stream(folder, MANIFEST, origin) as file:
             manifest = json.loads(file.read())
-        refuse_newer(origin / MANIFEST, manifest["format_version"])
+        refuse_newer(origin / MANIFEST, manifest["format_version"])  # which may be summed otherwise
         stated = manifest.pop("xxh3")
         outside = [name for name in manifest["files"] if not is_inside(name)]
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -60,7 +57,7 @@ def read(folder: Location, origin: Location | None = None) -> Manifest | None:
         raise DamageError(origin, MANIFEST, f"checksum {stated}", actual)
     if outside:
         raise DamageError(origin, MANIFEST, "files inside the checkpoint", outside[0])
-    return manifest
+    return parse(Manifest, manifest, origin / MANIFEST)
 
 
 def listed(folder: Location) -> set[str]:
@@ -70,14 +67,6 @@ def listed(folder: Location) -> set[str]:
     except CheckpointError:
         return set()
     return set(stated["files"]) if stated else set()
-
-
-def refuse_newer(what: object, version: int) -> None:
-    if version > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{what} has format version {version}, newer than the {FORMAT_VERSION} that this "
-            "release reads. Upgrade rllib_ckpt."
-        )
 
 
 def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
@@ -92,12 +81,12 @@ def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
     return io.BytesIO(data)
 
 
-def measure(file: Location) -> Entry:
+def measure(file: Location) -> FileEntry:
     with io_errors(f"read {file}"), file.open() as opened:
         return measure_stream(opened)
 
 
-def measure_stream(file: BinaryIO) -> Entry:
+def measure_stream(file: BinaryIO) -> FileEntry:
     digest, size = xxhash.xxh3_128(), 0
     while chunk := file.read(1 << 18):
         digest.update(chunk)

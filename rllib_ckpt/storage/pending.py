@@ -8,14 +8,12 @@ its own manifest. The folder around it is changed only during that time.
 import contextlib
 import errno
 import fcntl
-import logging
 import os
 
+from rllib_ckpt.errors import logger
 from rllib_ckpt.storage import disk, manifest, reader
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import DRAFT, MANIFEST, PENDING, is_scratch
-
-logger = logging.getLogger("rllib_ckpt")
 
 
 def draft_path(target: str) -> str:

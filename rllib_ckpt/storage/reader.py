@@ -19,10 +19,12 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
+from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.schema import Facts, FileEntry
 from rllib_ckpt.storage import disk, manifest, names
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
-from rllib_ckpt.storage.manifest import DamageError, Entry
+from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
 from rllib_ckpt.storage.writing import CHUNK
 
@@ -48,18 +50,18 @@ class Source:
         self.is_one_file = not place.is_dir()
         self.place = place.parent if self.is_one_file else place
         self.chosen: str | None = None
-        self.facts: manifest.Manifest = {}
+        self.facts: Facts = {}
+        self.entries: dict[str, FileEntry] | None = None
         self._bad_manifest: DamageError | None = None
         self._blobs: dict[str, np.ndarray] = {}
         self._checked: set[str] = set()
         try:
-            if not self.is_one_file:
-                self.facts = manifest.read(place, self.origin) or {}
+            if not self.is_one_file and (stated := manifest.read(place, self.origin)):
+                self.facts, self.entries = stated, stated["files"]
         except DamageError as error:
             if strict:
                 raise
             self._bad_manifest = error
-        self.entries: dict[str, Entry] | None = self.facts.get("files")
 
     def __str__(self) -> str:
         return str(self.origin)
@@ -166,7 +168,7 @@ class Source:
         if errors := self.damage(wanted):
             raise errors[0]
 
-    def _match(self, name: str, actual: Entry) -> None:
+    def _match(self, name: str, actual: FileEntry) -> None:
         stated = (self.entries or {})[name]
         if actual["size"] != stated["size"]:
             raise DamageError(self, name, f"{stated['size']} bytes", f"{actual['size']} bytes")
@@ -199,6 +201,7 @@ def on_disk(source: Source) -> Iterator[Source]:
         return
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
         for name in source.place.files():
+            interrupts.stop_if_asked()
             copy_file(source.place / name, locate(folder) / name)
         with _noted(Source(locate(folder), source.origin)) as downloaded:
             yield downloaded

@@ -1,12 +1,11 @@
 """The check, during training."""
 
 import dataclasses
-import logging
 import re
 import sys
 from typing import Any
 
-from rllib_ckpt.errors import shortened
+from rllib_ckpt.errors import logger, shortened
 from rllib_ckpt.rllib import adopting
 from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.rllib.ray_internals import compat
@@ -14,8 +13,6 @@ from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.verification import playback
 from rllib_ckpt.verification.check import check
 from rllib_ckpt.verification.report import CheckFailed, Report
-
-logger = logging.getLogger("rllib_ckpt")
 
 RESULT_KEY = "checkpoint_check"
 _OPTIONS = ("verify_every", "on_mismatch")

@@ -1,17 +1,13 @@
 """The `checkpoint_attributes` of the Algorithm and of callbacks, and the Algorithm's counts."""
 
-import logging
-
 from ray.rllib.utils import force_list
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import printable
+from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.state.attributes import declared, put, take
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
-
-logger = logging.getLogger("rllib_ckpt")
 
 # Tune's own counts, which stock's `restore` sets to zero when it is given a path.
 PROGRESS = ("_time_total", "_timesteps_total", "_episodes_total")

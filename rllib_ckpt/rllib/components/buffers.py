@@ -4,7 +4,6 @@ Their attributes are taken directly. Stock's `get_state` is slow, and leaves out
 """
 
 import functools
-import logging
 import re
 from collections import defaultdict
 
@@ -12,7 +11,7 @@ import gymnasium as gym
 import numpy as np
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
@@ -21,8 +20,6 @@ from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.tree import attributes, leaves
-
-logger = logging.getLogger("rllib_ckpt")
 
 SETTING = "store_buffer_in_checkpoints"
 # Where an Algorithm holds its buffer. The second is DreamerV3's.

@@ -5,14 +5,13 @@ RLlib's own `foreach` calls drop errors, and end a runner in which a function ra
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
 
-from rllib_ckpt.errors import CheckpointError, Unavailable
+from rllib_ckpt.errors import CheckpointError, Unavailable, logger
 from rllib_ckpt.rllib.ray_internals import compat, pickling
 from rllib_ckpt.rllib.ray_internals.shortages import shortage_in
 from rllib_ckpt.rllib.ray_types import (
@@ -22,8 +21,6 @@ from rllib_ckpt.rllib.ray_types import (
     EnvRunnerGroup,
     LearnerGroup,
 )
-
-logger = logging.getLogger("rllib_ckpt")
 
 Result = TypeVar("Result")
 Value = TypeVar("Value")

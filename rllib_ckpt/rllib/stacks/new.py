@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
@@ -11,7 +10,7 @@ import ray
 from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
@@ -27,8 +26,6 @@ from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.storage.files import FolderSink, Sink
 from rllib_ckpt.storage.names import CONSTRUCTOR
 from rllib_ckpt.storage.reader import Source
-
-logger = logging.getLogger("rllib_ckpt")
 
 NAME: Literal["new", "old"] = "new"
 NETWORKS = "learner_group"

@@ -1,12 +1,11 @@
 """The old API stack: an Algorithm's policies, on its central worker and on those that act."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import CheckpointError, UsageError, logger
 from rllib_ckpt.rllib import layout, policy, probe
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.parts import connectors, settings
@@ -20,8 +19,6 @@ from rllib_ckpt.state.convert import copy_of, sharing_memory
 from rllib_ckpt.state.weights import Leftovers
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
-
-logger = logging.getLogger("rllib_ckpt")
 
 NAME: Literal["new", "old"] = "old"
 NETWORKS = "worker"
