@@ -224,6 +224,13 @@ def parse(kind: type[Saved], value: object, where: object) -> Saved:
     return typing.cast(Saved, value)
 
 
+def algorithm_extras(found: object) -> AlgorithmExtras | None:
+    """From our key's value. A stock state that the user gave to `save_to_path` has only a mark."""
+    if not found or (isinstance(found, dict) and found.keys() <= {"mark", "buffers"}):
+        return None
+    return parse(AlgorithmExtras, found, "The Algorithm's state")
+
+
 def refuse_newer(where: object, version: int) -> None:
     if version > FORMAT_VERSION:
         raise later_release(

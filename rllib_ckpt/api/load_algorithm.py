@@ -15,6 +15,7 @@ from rllib_ckpt.api.resuming.resources import fit_resources
 from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.rllib.options import Options
+from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.serving.networks import refuse_oversized
 from rllib_ckpt.storage.location import CheckpointPath
@@ -41,6 +42,7 @@ def load_algorithm(path: CheckpointPath, **overrides: Any) -> Algorithm:
         CheckpointError: A class cannot be imported, the checkpoint is damaged, is TensorFlow's or
             does not fit the config, or the overrides ask for resources that are not there.
     """
+    names.require(names.FOR_TOOLS)
     options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
     with contextlib.ExitStack() as reading:
         source = reading.enter_context(newest.opened(path))

@@ -12,6 +12,7 @@ from ray.tune.schedulers import PopulationBasedTraining
 from rllib_ckpt.api.tune import TuneCallback
 from rllib_ckpt.cli.loop import console, line, say, taken
 from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.storage.location import Location
 
 _RETURN = "env_runners/episode_return_mean"
@@ -48,6 +49,7 @@ def train(
 ) -> None:
     if stop.is_set():
         return
+    names.require(names.FOR_TOOLS)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Tune saves its state on Ctrl-C
     os.environ.setdefault("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")  # as for `require_attrs`
     results = _tuner(config, run, folder, start).fit()

@@ -3,11 +3,13 @@
 import re
 from typing import Any
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import inference, new_stack, old_stack, settings
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of, lineage
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
 
 # Each era's name, the files that tell it, and its reader. The first row that matches applies.
@@ -57,6 +59,7 @@ def read(
             f"{source} is a TensorFlow checkpoint (framework {checkpoint.framework}), "
             "and only torch is supported. `rllib_ckpt.load` gives its weights as arrays."
         )
+    checkpoint.extras = schema.algorithm_extras(checkpoint.state.get(KEY))
     return checkpoint
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from rllib_ckpt.reading import formats
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.schema import AlgorithmExtras
 
 
 @dataclass
@@ -124,6 +125,7 @@ class Checkpoint:
     # By the old stack's names: "num_env_steps_sampled", "num_env_steps_trained" and so on.
     counters: dict[str, int] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # the algorithm's own state as saved
+    extras: AlgorithmExtras | None = None  # in a checkpoint of ours
     env_to_module: Pipeline | None = None  # None: not saved
     module_to_env: Pipeline | None = None
     assumed: list[str] = field(default_factory=list)  # for a warning: what the files did not say

@@ -151,17 +151,14 @@ def _read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> Stat
 
 def _plan(algorithm: Algorithm, state: StateDict, request: RestoreRequest) -> RestorePlan:
     """The one place that tells whose state it is."""
-    found = state.get(KEY) or {}
-    # `save_to_path(state=...)` marks even a state that has no extras.
-    if not isinstance(found, FromStock) and found.keys() - {"mark", "buffers"}:
-        extras = schema.parse(schema.AlgorithmExtras, found, "The Algorithm's state")
+    if isinstance(found := state.get(KEY), FromStock):
+        changed = _changed(algorithm, found.settings, request)
+        return RestorePlan("stock", request.purpose, state, None, found.networks, changed)
+    if extras := schema.algorithm_extras(found):
         if request.purpose == "check":
             extras = {**extras, "runners": runners.only_local(algorithm, extras["runners"])}
         changed = _changed(algorithm, extras["settings"], request)
         return RestorePlan("ours", request.purpose, state, extras, extras, changed)
-    if isinstance(found, FromStock):
-        changed = _changed(algorithm, found.settings, request)
-        return RestorePlan("stock", request.purpose, state, None, found.networks, changed)
     if state.get("worker", {}).get("policy_ids"):  # only a whole state of the old stack lists them
         return RestorePlan("stock", request.purpose, state, None, {}, {})
     return RestorePlan("partial", request.purpose, state, None, {}, {})

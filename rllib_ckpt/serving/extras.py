@@ -8,6 +8,7 @@ from typing import Any
 from ray.rllib.core.rl_module import RLModule
 from ray.rllib.policy import Policy
 
+from rllib_ckpt import schema
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import unpack
@@ -16,26 +17,27 @@ from rllib_ckpt.storage.names import KEY, LEARNER
 
 def restore_module(checkpoint: Checkpoint, module_id: str, module: RLModule) -> None:
     # The Learner's file is large, so it is read only if there is something to find.
-    if attributes.declared(module) and KEY in checkpoint.state:
-        extras = _extras(checkpoint.folder.need("state", LEARNER))
+    if attributes.declared(module) and checkpoint.extras:
+        extras = _extras(schema.LearnerExtras, checkpoint.folder.need("state", LEARNER))
         attributes.put(module, extras["modules"].get(module_id, {}))
 
 
 def restore_policy(saved: Module, policy: Policy) -> None:
     if KEY in saved.state and (attributes.declared(policy) or attributes.declared(policy.model)):
-        extras = _extras(saved.state)
+        extras = _extras(schema.PolicyExtras, saved.state)
         attributes.put(policy, {name: extras["kept"][name] for name in attributes.declared(policy)})
         attributes.put(policy.model, extras["parts"]["model"])
 
 
-def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[dict[str, Any]]:
+def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[schema.Connector]:
     """The "state" and the "kept" attributes of each connector called `name`, in order."""
-    runners = checkpoint.state.get(KEY, {}).get("runners", {}).get("train")
+    runners = checkpoint.extras["runners"].get("train") if checkpoint.extras else None
     if not runners:
         return []
     state = unpack(*runners[max(runners)]["state"])  # one that samples
     return [entry for entry in state[pipeline] if entry["class"] == name]
 
 
-def _extras(state: dict[str, Any]) -> dict[str, Any]:
+def _extras(kind: type[schema.Saved], state: dict[str, Any]) -> schema.Saved:
+    schema.parse(kind, state[KEY], "A network's state")
     return unpack({KEY: state[KEY]}, state[KEY]["kinds"])[KEY]

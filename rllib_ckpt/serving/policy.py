@@ -15,6 +15,7 @@ from rllib_ckpt.errors import UsageError, printable
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.new_stack import NewStackActor
@@ -123,6 +124,7 @@ def load_policy(
         config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones.
             What had to be inferred or assumed for want of them is said in a warning.
     """
+    names.require(names.FOR_TOOLS)
     device, given = check_device(device), settings.modernise(config)
     actor: Actor
     with newest.opened(path) as source:

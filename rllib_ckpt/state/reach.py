@@ -100,7 +100,8 @@ def _rewrite(name: str, obj: Any, new: Callable[[str, Any], Any]) -> None:
         values = [new(name, item) for item in obj]
         if not _same(values, obj):
             obj.clear()
-            (obj.update if issubclass(kind, set) else obj.extend)(values)
+            fill = obj.update if issubclass(kind, set) else obj.extend
+            fill(values)
     elif issubclass(kind, np.ndarray) and obj.dtype == object:
         for index, value in np.ndenumerate(obj):
             if (changed := new(name, value)) is not value:

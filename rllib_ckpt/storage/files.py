@@ -104,7 +104,8 @@ def _gather(pieces: list[memoryview], target: np.ndarray) -> None:
     ]
     places = np.split(target, np.cumsum([len(part) for part in parts])[:-1])
     with ThreadPoolExecutor(4) as pool:
-        list((pool.map if len(target) > _SHARE else map)(np.copyto, places, parts))
+        run = pool.map if len(target) > _SHARE else map
+        list(run(np.copyto, places, parts))
 
 
 NO_MSGPACK = (

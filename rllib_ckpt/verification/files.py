@@ -11,7 +11,6 @@ from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.manifest import DamageError
-from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.verification.report import Report
 
@@ -59,7 +58,7 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
     from rllib_ckpt.serving.classes import NeedsTrust
     from rllib_ckpt.serving.networks import rebuild_network
 
-    recorded = checkpoint.state.get(KEY, {}).get("probes", {}).get(name)
+    recorded = checkpoint.extras["probes"].get(name) if checkpoint.extras else None
     what = f"the probe of {name}" if checkpoint.folder.source.facts else f"the network of {name}"
     try:
         try:

@@ -14,10 +14,12 @@ from rllib_ckpt.rllib.ray_internals import names
 from tests.configs import tiny
 
 SOURCE = Path(rc.__file__).parent
-TABLES = [names.FOR_TRAINING, names.FOR_CHECKS]
+pytestmark = pytest.mark.ray_version
+
+TABLES = [names.FOR_TRAINING, names.FOR_CHECKS, names.FOR_TOOLS]
 # Private names of Python, torch and gymnasium.
 NOT_RAYS = """_C _buffers _current_frames _getframe _modules _nn _non_persistent_buffers_set
-    _np_random _parameters _parse_to _torchdynamo_orig_callable"""
+    _np_random _parameters _parse_to _torchdynamo_orig_callable _Pickler _Unpickler _validate_args"""
 
 
 @pytest.mark.parametrize("table", TABLES)
@@ -48,7 +50,8 @@ def private_names_in(file):
 def test_each_private_name_in_use_is_in_the_table():
     found = [private_names_in(file) for file in SOURCE.rglob("*.py")]
     defined = set().union(*(each for _, each in found))
-    files = [*(SOURCE / "rllib").rglob("*.py"), *(SOURCE / "verification").rglob("*.py")]
+    layers = "rllib", "serving", "verification", "api", "cli"  # those that import ray
+    files = [file for layer in layers for file in (SOURCE / layer).rglob("*.py")]
     used = set().union(*(private_names_in(file)[0] for file in files))
     listed = re.findall(r"\w+", Path(names.__file__).read_text() + NOT_RAYS)
     assert len(used) > 60 and used - defined - set(listed) == set()

@@ -37,7 +37,7 @@ def can_restore(job: Job) -> bool:
     folder = job.checkpoint.folder
     states = [folder[name] for name in folder.names if is_state_file(name)]
     is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
-    is_ours = KEY in job.checkpoint.state  # ours know which settings have changed
+    is_ours = job.checkpoint.extras is not None  # ours know which settings have changed
     clashes = any(_RATE.fullmatch(key) or key in _SETTINGS.values() for key in job.overrides)
     return job.is_current and is_plain and (is_ours or not clashes) and not records_in(states)
 
@@ -86,7 +86,7 @@ def todays_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         state = _new_stack_state(job, algorithm)
     else:
         state = _old_stack_state(job, algorithm)
-    if KEY in job.checkpoint.state:  # we keep replay buffers in files of their own
+    if job.checkpoint.extras:  # we keep replay buffers in files of their own
         files = {name: f"{name}.pkl" for name in buffers.of(algorithm)}
         stored = {name: folder[file] for name, file in files.items() if file in folder.names}
         state[KEY] = {**state[KEY], "buffers": stored}
@@ -251,7 +251,7 @@ def _lifetime_metrics(job: Job) -> dict[str, Any]:
 def not_held(job: Job, algorithm: Algorithm) -> list[str]:
     """What stock RLlib did not save, or saved in a form that is not read."""
     checkpoint, modules = job.checkpoint, job.checkpoint.modules.values()
-    if KEY in checkpoint.state:
+    if checkpoint.extras:
         return []
     lost = [] if any(module.optimizers for module in modules) else ["optimizer state"]
     has_buffer = job.is_current and "local_replay_buffer" in checkpoint.state

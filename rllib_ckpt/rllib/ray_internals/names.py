@@ -14,6 +14,7 @@ from rllib_ckpt.errors import Unavailable
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_internals.versions import ADDS_UP_GROWTH, EPISODES, RAY
 
+_SINGLE_AGENT = "rllib.env.single_agent_env_runner.SingleAgentEnvRunner"
 _RUNNER = f"""{EPISODES} _cached_to_module _callbacks _device _done_episodes_for_metrics
     _env_to_module _module_to_env _needs_initial_reset _ongoing_episodes_for_metrics _shared_data
     _weights_seq_no"""
@@ -34,7 +35,7 @@ FOR_TRAINING = {
     "rllib.utils.replay_buffers.multi_agent_replay_buffer.MultiAgentReplayBuffer": "_num_added",
     "rllib.env.env_runner_group.EnvRunnerGroup": "_remote_config _worker_manager",
     # The new stack
-    "rllib.env.single_agent_env_runner.SingleAgentEnvRunner": _RUNNER,
+    _SINGLE_AGENT: _RUNNER,
     "rllib.env.multi_agent_env_runner.MultiAgentEnvRunner": _RUNNER,
     "rllib.core.rl_module.multi_rl_module.MultiRLModule": "_rl_modules _check_component()",
     "rllib.core.learner.learner_group.LearnerGroup": "_learner _worker_manager",
@@ -57,12 +58,6 @@ FOR_TRAINING = {
     "rllib.policy.torch_policy_v2.TorchPolicyV2": _POLICY,
     "rllib.algorithms.impala.impala.IMPALA": "_learner_thread",
 }
-if RAY >= (2, 54):
-    FOR_TRAINING["rllib.algorithms.impala.impala_learner.IMPALALearner"] += " _model_io_lock"
-if ADDS_UP_GROWTH:
-    FOR_TRAINING["rllib.utils.metrics.stats.Stats"] = (
-        "_clear_on_reduce _prev_merge_values _reduce_method"
-    )
 
 # Without one of these, a run goes on and is not checked.
 FOR_CHECKS = {
@@ -77,10 +72,33 @@ FOR_CHECKS = {
     "rllib.policy.torch_policy_v2.TorchPolicyV2": "_init_model_and_dist_class()",
     "rllib.utils.schedules.scheduler.Scheduler": "_curr_value",
 }
+
+# For `load_policy`, `load_algorithm`, export and the command line.
+FOR_TOOLS = {
+    "rllib.algorithms.algorithm.Algorithm": "_logdir",
+    "rllib.algorithms.algorithm_config.AlgorithmConfig": "_fake_gpus _train_batch_size_per_learner",
+    "rllib.algorithms.sac.sac_catalog.SACCatalog": "_model_config_dict",
+    "rllib.core.rl_module.rl_module.RLModule": "_forward_inference()",
+    "rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter": "_filters _update_stats",
+    "rllib.connectors.module_to_env.NormalizeAndClipActions": "_action_space_struct",
+    "rllib.connectors.agent.obs_preproc.ObsPreprocessorConnector": "_preprocessor",
+    "rllib.models.preprocessors.Preprocessor": "_obs_space",
+    "tune.schedulers.pbt.PopulationBasedTraining": "_exploit()",
+    "tune.tuner.Tuner": "_local_tuner",
+}
+
+# Those that only some releases have.
+if ADDS_UP_GROWTH:
+    _STATS = "_clear_on_reduce _prev_merge_values _reduce_method"
+    FOR_TRAINING["rllib.utils.metrics.stats.Stats"] = _STATS
+if RAY >= (2, 52):
+    FOR_TOOLS["rllib.connectors.env_to_module.FlattenObservations"] = "_keys_to_remove"
+if RAY >= (2, 54):
+    FOR_TRAINING["rllib.algorithms.impala.impala_learner.IMPALALearner"] += " _model_io_lock"
+if RAY >= (2, 55):
+    FOR_TOOLS["rllib.algorithms.sac.sac_catalog.SACCatalog"] += " _build_qf_encoder_continuous()"
 if RAY >= (2, 57):
-    FOR_CHECKS["rllib.env.single_agent_env_runner.SingleAgentEnvRunner"] = (
-        "_env_runner_state_server"
-    )
+    FOR_CHECKS[_SINGLE_AGENT] = "_env_runner_state_server"
 
 
 def require(table: dict[str, str] = FOR_TRAINING) -> None:
