@@ -1,80 +1,86 @@
-"""Holding back Ctrl-C, and any other signal with a Python handler, during a save or a restore.
+"""Holding back Ctrl-C, and the other signals that end a run, during a save or a restore.
 
 A handler may raise between any two instructions, also in the code that cleans up. So it runs only
 where the work can stop cleanly: at the end, or at a call of `stop_if_asked`.
 """
 
 import contextlib
+import functools
 import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
 from types import FrameType
 
 from rllib_ckpt.errors import logger
 
+Handler = Callable[[int, FrameType | None], object]
+
 # A signal that comes again after so many seconds is let through, since the work may hang.
 _PATIENCE = 3.0
-_SIGNALS: list[int] = sorted(signal.valid_signals())
 
-_handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
-_arrivals: dict[int, float] = {}
-_holder: int | None = None  # the process, so that a fork in the meantime holds nothing
+
+class _Hold(threading.local):
+    """Python runs handlers in the main thread only, so the other threads' stays empty."""
+
+    def __init__(self) -> None:
+        self.process: int | None = None  # so that a fork in the meantime holds nothing
+        self.may_stop = False
+        self.arrivals: dict[int, tuple[float, Handler, FrameType | None]] = {}
+
+
+_hold = _Hold()
 
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    global _holder
-    if _holder == os.getpid() or not _is_main_thread():
+    if _hold.process == os.getpid() or threading.current_thread() is not threading.main_thread():
         yield
         return
+    replaced = {}
     try:
-        for number in _SIGNALS:
-            if callable(handler := signal.getsignal(number)) and handler is not _receive:
-                _handlers[number] = handler
-                signal.signal(number, _receive)
-        _holder = os.getpid()
+        for number in (SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM):
+            if callable(handler := signal.getsignal(number)):
+                replaced[number] = handler, functools.partial(_receive, handler)
+                signal.signal(number, replaced[number][1])
+        _hold.may_stop, _hold.process = True, os.getpid()
         yield
     finally:
-        _holder = None
-        for number, handler in _handlers.items():
-            if signal.getsignal(number) is _receive:
+        _hold.may_stop, _hold.process = False, None
+        arrivals, _hold.arrivals = _hold.arrivals, {}
+        if SIGALRM in arrivals and not signal.getitimer(signal.ITIMER_REAL)[1]:
+            signal.alarm(0)  # the second one, which `_receive` asked for
+        for number, (handler, ours) in replaced.items():
+            if signal.getsignal(number) is ours:
                 signal.signal(number, handler)
-        _deliver()
+        with contextlib.ExitStack() as stack:  # all of them, though one raises
+            for arrived, (_, receiver, frame) in reversed(arrivals.items()):
+                stack.callback(receiver, arrived, frame)
 
 
-def stop_if_asked() -> None:
+def stop_if_asked(last_chance: bool = False) -> None:
     """Raises for a Ctrl-C that is held back. A handler of the user's waits, since it may save."""
-    is_default = _handlers.get(signal.SIGINT) is signal.default_int_handler
-    if is_default and _is_main_thread() and signal.SIGINT in _arrivals:
-        del _arrivals[signal.SIGINT]
+    arrival = _hold.arrivals.get(SIGINT)
+    if _hold.may_stop and arrival and arrival[1] is signal.default_int_handler:
+        del _hold.arrivals[SIGINT]
+        _hold.may_stop = False
         raise KeyboardInterrupt
+    if last_chance:
+        _hold.may_stop = False
 
 
-def _is_main_thread() -> bool:
-    """Python runs handlers in no other."""
-    return threading.current_thread() is threading.main_thread()
-
-
-def _deliver() -> None:
-    if _arrivals:
-        number = next(iter(_arrivals))
-        del _arrivals[number]
-        try:
-            _handlers[number](number, None)
-        finally:
-            _deliver()
-
-
-def _receive(number: int, frame: FrameType | None) -> None:
-    is_overdue = number in _arrivals and time.monotonic() > _arrivals[number] + _PATIENCE
-    if is_overdue or _holder != os.getpid():
-        _arrivals.pop(number, None)
-        _handlers[number](number, frame)
-    elif number not in _arrivals:
-        _arrivals[number] = time.monotonic()
-        if number == signal.SIGINT:
+def _receive(handler: Handler, number: int, frame: FrameType | None) -> None:
+    arrival = _hold.arrivals.get(number)
+    if _hold.process != os.getpid() or (arrival and time.monotonic() >= arrival[0] + _PATIENCE):
+        _hold.arrivals.pop(number, None)
+        handler(number, frame)
+    elif arrival is None:
+        _hold.arrivals[number] = time.monotonic(), handler, frame
+        if number == SIGALRM and not any(signal.getitimer(signal.ITIMER_REAL)):
+            signal.setitimer(signal.ITIMER_REAL, _PATIENCE)  # a watchdog barks only once
+        if number == SIGINT:
             logger.warning(
                 "Stopping as soon as the save or restore allows. If it hangs, another Ctrl-C after "
                 "%g s stops it at once, which can leave a restore half done.",

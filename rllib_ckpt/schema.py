@@ -127,10 +127,7 @@ class Mapping(TypedDict):
     pickled: Pickled
 
 
-class RunnerState(TypedDict, total=False):
-    callbacks: Callbacks
-    envs: list[dict[str, Attributes]]  # for each env, by the class name of each wrapper
-    mapping: Mapping
+class RunnerStateOfStack(TypedDict, total=False):
     # The new stack
     modules: dict[str, Attributes]
     env_config: Pickled | None  # if the run has rewritten it
@@ -140,6 +137,12 @@ class RunnerState(TypedDict, total=False):
     # The old stack
     timestep: int
     grad_updates: dict[str, int]
+
+
+class RunnerState(RunnerStateOfStack):
+    callbacks: Callbacks
+    envs: list[dict[str, Attributes]]  # for each env, by the class name of each wrapper
+    mapping: NotRequired[Mapping]
 
 
 class Unshared(TypedDict):
@@ -168,12 +171,15 @@ class InFlight(TypedDict):
     flight: NotRequired[Pickled]  # Episodes
 
 
-class Runner(TypedDict, total=False):
-    state: Packed  # a RunnerState
-    exact: InFlight
+class RunnerOfStack(TypedDict, total=False):
     inference_only: dict[str, bool]  # new stack, by module
     unshared: dict[str, Unshared]  # new stack
     policies: dict[str, dict[str, Any]]  # old stack: their states, less networks and optimizers
+
+
+class Runner(RunnerOfStack):
+    state: Packed  # a RunnerState
+    exact: NotRequired[InFlight]
 
 
 class Declared(TypedDict):

@@ -25,7 +25,7 @@ from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.alone import check_alone
 from rllib_ckpt.verification.report import UNSAVED, Report
-from rllib_ckpt.verification.sides import Live
+from rllib_ckpt.verification.twin import Live
 
 __all__ = ["assert_pinned_actions", "assert_resumes_exactly", "assert_round_trip"]
 

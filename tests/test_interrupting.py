@@ -5,15 +5,18 @@ import random
 import signal
 import sys
 import threading
+import time
 
 import pytest
 import torch
+import tree
 import xxhash
+from gymnasium.envs.classic_control import CartPoleEnv
 
 import rllib_ckpt as rc
 from rllib_ckpt import interrupts
-from rllib_ckpt.storage import commit
-from tests.configs import STACKS, optimizer_of, tiny, weights_of
+from rllib_ckpt.storage import background, commit
+from tests.configs import STACKS, brief, optimizer_of, same, tiny, weights_of
 
 
 def interrupted(call, at=None):
@@ -59,9 +62,9 @@ def fingerprint(algorithm):
 
 
 @pytest.fixture
-def two_states(build, stack, tmp_path, background):
+def two_states(build, stack, tmp_path, in_background):
     """An Algorithm at the second of two checkpoints, and the fingerprint of each."""
-    algorithm = build(tiny("DQN", stack), exact_resume=True, background=background)
+    algorithm = build(tiny("DQN", stack), exact_resume=True, background=in_background)
     found = []
     for name in ("first", "second"):
         algorithm.train()
@@ -72,7 +75,7 @@ def two_states(build, stack, tmp_path, background):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("background", [False])
+@pytest.mark.parametrize("in_background", [False])
 def test_a_restore(two_states, tmp_path):
     algorithm, first, second = two_states
     handler, outcomes = signal.getsignal(signal.SIGINT), []
@@ -88,7 +91,7 @@ def test_a_restore(two_states, tmp_path):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("in_background", [False, True])
 def test_a_save(two_states, tmp_path):
     algorithm, first, second = two_states
     target = tmp_path / "target"
@@ -105,7 +108,7 @@ def test_a_save(two_states, tmp_path):
 
 
 def test_the_buffer_of_a_background_write_is_not_reused(build, tmp_path, monkeypatch):
-    algorithm = build(tiny(), 1, background=True)
+    algorithm = build(brief(), 1, background=True)
     truth, may_write, add = weights_of(algorithm), threading.Event(), commit.Draft.add
     monkeypatch.setattr(commit.Draft, "add", lambda *args: may_write.wait(30) and add(*args))
     algorithm.save(tmp_path / "first")
@@ -128,7 +131,7 @@ class Signalled(rc.PPO):
 
 
 def test_a_handler_that_saves_sees_a_whole_state(build, tmp_path):
-    config = tiny()
+    config = brief()
     config.algo_class = Signalled
     (algorithm := build(config, 1)).save(tmp_path / "first")
     algorithm.train()
@@ -146,6 +149,90 @@ def test_a_handler_that_saves_sees_a_whole_state(build, tmp_path):
     assert seen == [True] and rc.diff(tmp_path / "first", tmp_path / "last") == []
 
 
+class Averaging(rc.PPO):
+    """Saves other weights than it trains with."""
+
+    def save_checkpoint(self, folder):
+        live = self.get_weights()
+        self.set_weights(tree.map_structure(lambda value: value / 2, live))
+        try:
+            signal.raise_signal(signal.SIGINT)
+            super().save_checkpoint(folder)
+        finally:
+            self.set_weights(live)
+
+
+def test_ctrl_c_is_not_raised_in_the_users_cleanup(build, tmp_path):
+    weights = weights_of(algorithm := build(brief(algo_class=Averaging)))
+    with pytest.raises(KeyboardInterrupt):
+        algorithm.save(tmp_path)
+    assert same(weights_of(algorithm), weights) and (tmp_path / "rllib_ckpt.json").exists()
+
+
+class Loading(rc.PPO):
+    when = None
+
+    def load_checkpoint(self, folder):
+        if self.when == "before":
+            signal.raise_signal(signal.SIGINT)
+        super().load_checkpoint(folder)
+        signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize(("when", "iteration"), [("before", 1), ("after", 0)])
+def test_ctrl_c_in_the_users_load_checkpoint(build, tmp_path, when, iteration):
+    loaded = []
+    config = brief(algo_class=Loading).callbacks(on_checkpoint_loaded=lambda **_: loaded.append(1))
+    (algorithm := build(config)).save(tmp_path)
+    algorithm.train()
+    algorithm.when = when
+    with pytest.raises(KeyboardInterrupt):
+        algorithm.restore(tmp_path)
+    assert algorithm.iteration == iteration and len(loaded) == 1 - iteration
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("in_background", [False])
+def test_an_interrupt_that_an_env_raises_as_it_loads(two_states, tmp_path, monkeypatch):
+    def interrupt_once(env, state):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    algorithm, first, _ = two_states
+    monkeypatch.setattr(CartPoleEnv, "__setstate__", interrupt_once, raising=False)
+    with pytest.raises(KeyboardInterrupt):
+        algorithm.restore(tmp_path / "first")
+    assert fingerprint(algorithm) == first
+
+
+def test_a_handler_that_is_installed_meanwhile_can_call_the_one_before():
+    with interrupts.held():
+        before = signal.signal(signal.SIGINT, lambda *args: before(*args))
+    try:
+        with pytest.raises(KeyboardInterrupt), interrupts.held():
+            signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.mark.timeout(0)  # which would use the alarm too
+def test_a_watchdog_ends_work_that_hangs(monkeypatch):
+    def bark(number, frame):
+        raise TimeoutError(frame.f_code.co_name)
+
+    monkeypatch.setattr(interrupts, "_PATIENCE", 0.01)
+    before, steps = signal.signal(signal.SIGALRM, bark), []
+    try:
+        with pytest.raises(TimeoutError), interrupts.held():
+            signal.raise_signal(signal.SIGALRM)
+            steps.append("held")
+            time.sleep(20)
+            steps.append("not reached")
+    finally:
+        signal.signal(signal.SIGALRM, before)
+    assert steps == ["held"]
+
+
 def test_a_second_ctrl_c_stops_work_that_hangs(monkeypatch):
     steps = []
     with pytest.raises(KeyboardInterrupt), interrupts.held():
@@ -158,12 +245,16 @@ def test_a_second_ctrl_c_stops_work_that_hangs(monkeypatch):
     assert len(steps) == 1
 
 
-def test_a_fork_holds_nothing_back():
+def test_a_fork_holds_nothing_back_and_waits_for_no_writer():
+    (writer := background.BackgroundWriter()).start((may_end := threading.Event()).wait)
     with interrupts.held():
         if (child := os.fork()) == 0:
             try:
+                background.join_all()
+                writer.join()
                 signal.raise_signal(signal.SIGINT)
             except KeyboardInterrupt:
                 os._exit(7)
             os._exit(0)
+    may_end.set()
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7

@@ -7,7 +7,7 @@ import pytest
 import rllib_ckpt as rc
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import options
-from tests.configs import STACKS, same, tiny, weights_of
+from tests.configs import STACKS, brief, same, weights_of
 
 KEY = "rllib_ckpt"
 
@@ -34,7 +34,7 @@ def places_in(state):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_key_from_a_later_release_asks_for_an_upgrade(build, stack):
-    algorithm = build(tiny("PPO", stack), exact_resume=True)
+    algorithm = build(brief("PPO", stack), exact_resume=True)
     state = algorithm.get_state()
     algorithm.train()
     weights = weights_of(algorithm)
@@ -55,10 +55,21 @@ def test_an_option_from_a_later_release_asks_for_an_upgrade(build, stack, tmp_pa
     later = dataclasses.make_dataclass("Later", fields, bases=(options.Options,), frozen=True)
     with monkeypatch.context() as patch:
         patch.setattr(options, "Options", later)
-        build(tiny("PPO", stack)).save(tmp_path)
+        build(brief("PPO", stack)).save(tmp_path)
     for load in (rc.PPO.from_checkpoint, rc.load_algorithm):
         with pytest.raises(rc.CheckpointError, match=r"'novelty'.*Upgrade rllib_ckpt"):
             load(tmp_path)
+
+
+def test_every_reader_asks_for_the_upgrade(build, tmp_path):
+    state = (algorithm := build(brief())).get_state()
+    state[KEY]["novelty"] = 1
+    algorithm.save_to_path(tmp_path, state=state)
+    for read in (algorithm.restore, rc.load_policy, rc.load_algorithm):
+        with pytest.raises(rc.CheckpointError, match="Upgrade rllib_ckpt"):
+            read(tmp_path)
+    assert "Upgrade rllib_ckpt" in rc.verify(tmp_path).differences[0].found
+    assert rc.load(tmp_path)["algorithm_state.pkl"][KEY]["novelty"] == 1
 
 
 def test_a_migration_runs_before_the_keys_are_checked(monkeypatch):

@@ -11,6 +11,7 @@ from ray.rllib.utils.from_config import from_config
 from ray.tune import Checkpoint
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 
+from rllib_ckpt import interrupts
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import building, layout, loading, recovery, restore, save, under_tune
 from rllib_ckpt.rllib.checkpointer import Checkpointer, Transaction
@@ -30,7 +31,7 @@ from rllib_ckpt.rllib.ray_types import (
     ReplayBuffer,
     StateDict,
 )
-from rllib_ckpt.rllib.stacks import new, stack_of
+from rllib_ckpt.rllib.stacks import new, old, stack_of
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.location import CheckpointPath, locate
@@ -160,8 +161,10 @@ class AlgorithmMixin(compat.AbstractMixin):
                     with restore.transaction(algorithm), reading:
                         algorithm.restore_from_path(source.folder)
                 else:
-                    with restore.transaction(algorithm, _selection(kwargs, given is None)), reading:
+                    request = _selection(kwargs, has_saved_config=given is None)
+                    with restore.transaction(algorithm, request), reading:
                         restore.from_path(algorithm, source.folder)
+                        old.remap(algorithm, request)
             except BaseException:
                 algorithm.stop()
                 raise
@@ -193,8 +196,9 @@ class AlgorithmMixin(compat.AbstractMixin):
         call = compat.calling_from_checkpoint()
         if call is None or isinstance(self._ckpt.activity, Transaction):
             return self._set_state(state)
-        with restore.transaction(self, _selection(call, has_saved_config=True)):
+        with restore.transaction(self, request := _selection(call, has_saved_config=True)):
             restore.from_path(self, call["checkpoint_info"]["checkpoint_dir"])
+            old.remap(self, request)
 
     def add_module(self, module_id: str, *args: Any, **kwargs: Any) -> MultiRLModuleSpec:
         new.make_room_for(self, module_id)
@@ -204,7 +208,8 @@ class AlgorithmMixin(compat.AbstractMixin):
         """Stock's fails on the new stack, and reaches only the local worker on the old."""
         if not compat.is_stock(super().set_weights):
             return super().set_weights(weights)
-        stack_of(self).set_weights(self, weights)
+        with interrupts.held():
+            stack_of(self).set_weights(self, weights)
 
     def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
         stock = partial(super().restore_env_runners, env_runner_group)

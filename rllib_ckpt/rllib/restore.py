@@ -7,7 +7,7 @@
    stops the restore. After this it waits for the end.
 5. Commit (`apply`): networks, runners and attributes. Then replay the probe. The user's own
    `set_state` methods and the probe cannot be tried beforehand, so this step has an undo.
-6. Finish (`transaction`): buffers, envs and generators, which cannot be undone and do not fail.
+6. Finish (`_finish`): buffers, envs and generators, which cannot be undone and do not fail.
 7. Call `on_checkpoint_loaded`.
 """
 
@@ -27,16 +27,18 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest
 from rllib_ckpt.rllib.probe import ProbeError
-from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote, versions
+from rllib_ckpt.rllib.ray_internals import draining, origins, pickling, remote, versions
+from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
-from rllib_ckpt.rllib.stacks import old, stack_of
+from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
 from rllib_ckpt.storage.reader import Source
 
-_OVERRIDABLE = ("load_checkpoint", "restore_from_path", "set_state", "__setstate__")
+_SETTERS = ("set_state", "__setstate__")
+_OVERRIDABLE = ("load_checkpoint", "restore_from_path", *_SETTERS)
 
 
 @contextlib.contextmanager
@@ -52,26 +54,22 @@ def transaction(
         request = asked
     under_way = Transaction(request or RestoreRequest())
     building.finish(algorithm)
-    with (
-        interrupts.held(),
-        remote.as_checkpoint_error("Restoring"),
-        compat.all_policies_loaded(algorithm.env_runner),
-    ):
-        checkpointer.writer.wait()
-        draining.drain(algorithm)
-        for group in remote.runner_groups(algorithm).values():
-            remote.retire_silent(group)
-        with undo.on_failure(algorithm, under_way), checkpointer.doing(under_way):
-            if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may change things first
-                undo.hold(algorithm, under_way)
-            yield under_way
-        for step in under_way.last_steps:
-            step()
-        versions.recount(algorithm, buffers.of(algorithm).values())
-    if under_way.has_read_checkpoint and under_way.request.purpose == "resume":
-        functions = algorithm.config.callbacks_on_checkpoint_loaded
-        kwargs = {"algorithm": algorithm}
-        make_callback("on_checkpoint_loaded", algorithm.callbacks, functions, kwargs=kwargs)
+    with interrupts.held():
+        with remote.as_checkpoint_error("Restoring"), all_policies_loaded(algorithm.env_runner):
+            checkpointer.writer.wait()
+            draining.drain(algorithm)
+            for group in remote.runner_groups(algorithm).values():
+                remote.retire_silent(group)
+            with undo.on_failure(algorithm, under_way), checkpointer.doing(under_way):
+                if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may change things first
+                    undo.hold(algorithm, under_way)
+                yield under_way
+            _finish(under_way.last_steps)
+            versions.recount(algorithm, buffers.of(algorithm).values())
+        if under_way.has_read_checkpoint and under_way.request.purpose == "resume":
+            functions = algorithm.config.callbacks_on_checkpoint_loaded
+            kwargs = {"algorithm": algorithm}
+            make_callback("on_checkpoint_loaded", algorithm.callbacks, functions, kwargs=kwargs)
 
 
 def from_path(
@@ -92,7 +90,6 @@ def from_path(
             under_way.has_read_checkpoint = True
         with sharing_memory():
             algorithm.set_state(state)
-        old.remap(algorithm, under_way.request)
 
 
 def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict], None]) -> None:
@@ -100,8 +97,12 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
     with transaction(algorithm) as under_way:
         stack, plan = stack_of(algorithm), _plan(algorithm, state, under_way.request)
         put_callbacks, put_attributes = attributes.prepare(algorithm, plan)
-        commits: list[Commit] = [
-            functools.partial(set_stock, _for_stock(algorithm, state)),
+        commits: list[Commit] = []
+        if origins.is_overridden(algorithm, *_SETTERS):  # which may add modules, so it goes first
+            set_stock(_for_stock(algorithm, state))
+        else:
+            commits.append(functools.partial(set_stock, _for_stock(algorithm, state)))
+        commits += [
             put_callbacks,  # early, since the mapping function may be a callback's method
             *stack.prepare(algorithm, plan),
             runners.prepare(algorithm, plan),
@@ -109,9 +110,8 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
         ]
         install_buffers = buffers.prepare(algorithm, plan)
         has_networks = stack.NETWORKS in state
-        if under_way.undo is None and plan.purpose == "resume":
-            interrupts.stop_if_asked()
-            undo.hold(algorithm, under_way)
+        interrupts.stop_if_asked(last_chance=True)
+        undo.hold(algorithm, under_way)
 
         for commit in commits:
             commit()
@@ -189,6 +189,16 @@ def _replay_probe(algorithm: Algorithm, plan: RestorePlan) -> None:
         if not options_of(algorithm.config).accept_changed_outputs:
             raise ProbeError(differences)
         logger.warning("Accepting changed outputs: %s", differences[0])
+
+
+def _finish(steps: list[Commit]) -> None:
+    for position, step in enumerate(steps):
+        try:
+            step()
+        except KeyboardInterrupt:  # one that was not held back. Only the way forward is left.
+            for again in steps[position:]:
+                again()
+            raise
 
 
 def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:

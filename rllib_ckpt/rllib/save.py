@@ -1,4 +1,4 @@
-"""A save captures the state, and then writes it. Ctrl-C waits for its end.
+"""A save captures the state, and then writes it. From step 2 on, Ctrl-C waits for its end.
 
 1. Wait for the last background write, whose buffer is about to be reused.
 2. Capture. `get_state`, with the user's overrides, gives RLlib's slots and our extras. Nothing is
@@ -61,6 +61,7 @@ def to_path(
     with interrupts.held(), remote.as_checkpoint_error(f"Saving to {target}"):
         if opened is None:
             checkpointer.writer.wait()
+        interrupts.stop_if_asked(last_chance=True)
         captured = _capture(algorithm, purpose, state)
         if purpose == "disk":  # a check reports such weights itself
             _judge_weights(algorithm, captured.facts["non_finite"])
@@ -86,6 +87,7 @@ def with_overrides(
     with interrupts.held(), remote.as_checkpoint_error(f"Saving to {target}"):
         if purpose == "disk":  # the error of a background save is for the user's next save
             checkpointer.writer.wait()
+        interrupts.stop_if_asked(last_chance=True)
         with commit.replacing(target, durable) as draft:
             with checkpointer.doing(OpenDraft(draft, purpose)):
                 write_returned(draft, algorithm.save_checkpoint(draft.folder))
@@ -109,7 +111,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
         draining.drain(algorithm)
         with compat.all_policies_loaded(algorithm.env_runner):
             state = get_stock_state()
-            networks, held = stack_of(algorithm).capture(algorithm, request)
+            networks, digests = stack_of(algorithm).capture(algorithm, request)
             extras: schema.AlgorithmExtras = {
                 **networks,
                 "format_version": schema.FORMAT_VERSION,
@@ -118,7 +120,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "declared": attributes.capture(algorithm),
                 "progress": {name: getattr(algorithm, name) for name in attributes.PROGRESS},
                 "counters": dict(algorithm._counters),
-                "runners": runners.capture(algorithm, request, held),
+                "runners": runners.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
             }
         if request.buffers:

@@ -25,7 +25,7 @@ _TUNE_FIELDS = (
 
 def hold(algorithm: Algorithm, transaction: Transaction) -> None:
     """Keep a copy of the state, before the first change."""
-    if transaction.request.purpose != "resume":
+    if transaction.undo or transaction.request.purpose != "resume":
         return
     checkpointer = checkpointer_of(algorithm)
     with checkpointer.doing(SaveRequest("undo")), sharing_memory(False):
@@ -48,10 +48,11 @@ def on_failure(algorithm: Algorithm, transaction: Transaction) -> Iterator[None]
         try:
             if transaction.undo:
                 transaction.undo()
-        except Exception as error:
-            logger.error("The failed restore could not be undone: %s", printable(error))
-        vars(algorithm).update(fields)
-        set_rngs(rngs)
+        except BaseException as error:
+            logger.error("The failed restore could not be undone: %s", printable(repr(error)))
+        finally:
+            vars(algorithm).update(fields)
+            set_rngs(rngs)
         raise
     finally:
         transaction.undo = None

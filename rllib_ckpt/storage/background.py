@@ -1,6 +1,7 @@
 """Writing a checkpoint while training goes on."""
 
 import atexit
+import os
 import threading
 from collections.abc import Callable
 
@@ -54,6 +55,15 @@ def join_all() -> None:
     """Let every write of this process finish, before something reads what it writes."""
     for writer in list(_writing):
         writer.join()
+
+
+def _forget_in_fork() -> None:
+    """The child has no writing thread to wait for."""
+    while _writing:
+        _writing.pop()._done = None
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)
 
 
 @atexit.register

@@ -17,8 +17,7 @@ from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.judge import judge, quiet
 from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.report import Report
-from rllib_ckpt.verification.sides import Side
-from rllib_ckpt.verification.twin import scrambled
+from rllib_ckpt.verification.twin import Side, scrambled
 
 Part: TypeAlias = Policy | Learner | RLModule
 

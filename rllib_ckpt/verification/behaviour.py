@@ -24,7 +24,7 @@ from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import obstacles, playback
 from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.on_cpu import on_cpu
-from rllib_ckpt.verification.sides import Live, Side
+from rllib_ckpt.verification.twin import Live, Side
 
 Results = dict[str, Any]  # of each stage, by name
 

@@ -26,8 +26,7 @@ from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.judge import judge, quiet
 from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.report import Report
-from rllib_ckpt.verification.sides import Live, Side
-from rllib_ckpt.verification.twin import scrambled, twin_of
+from rllib_ckpt.verification.twin import Live, Side, scrambled, twin_of
 
 
 def check(algorithm: Algorithm, with_buffers: bool, saved: str | None = None) -> Report:

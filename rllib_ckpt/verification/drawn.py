@@ -19,7 +19,7 @@ from rllib_ckpt.state.tree import Path, attributes, leaves
 from rllib_ckpt.verification import survey
 from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.on_cpu import on_cpu
-from rllib_ckpt.verification.sides import Side
+from rllib_ckpt.verification.twin import Side
 
 _SAMPLE = 256
 # The functions that draw, but not those that only fill a layer's weights, such as `normal_`.

@@ -16,8 +16,8 @@ from rllib_ckpt.state.weights import non_finite
 from rllib_ckpt.verification import drawn, obstacles, survey
 from rllib_ckpt.verification.behaviour import Failure, Results, Trial
 from rllib_ckpt.verification.report import UNSAVED, Report
-from rllib_ckpt.verification.sides import Side
 from rllib_ckpt.verification.survey import Kind
+from rllib_ckpt.verification.twin import Side
 
 _PER_STAGE = 3  # one cause changes every output, so a few stand for all
 _EXPERIMENTS = 24

@@ -17,8 +17,7 @@ from rllib_ckpt.rllib.copying.as_built import (
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner
 from rllib_ckpt.verification.on_cpu import on_cpu
-from rllib_ckpt.verification.sides import Live, Side
-from rllib_ckpt.verification.twin import use_no_resources
+from rllib_ckpt.verification.twin import Live, Side, use_no_resources
 
 
 def rebuilt(live: Live, like: Side) -> AsBuilt:

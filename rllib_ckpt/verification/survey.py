@@ -34,7 +34,7 @@ from rllib_ckpt.rllib.ray_types import (
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, leaves
-from rllib_ckpt.verification.sides import Side
+from rllib_ckpt.verification.twin import Side
 
 # Not state, or surveyed in their own right.
 NOT_STATE = (

@@ -1,7 +1,10 @@
 """A restore that can be refused beforehand touches nothing, and a save changes nothing."""
 
+import functools
+
 import numpy as np
 import pytest
+import torch
 import tree
 from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.algorithms.ppo.ppo_torch_policy import PPOTorchPolicy
@@ -13,7 +16,7 @@ from ray.rllib.policy.policy import PolicySpec
 import rllib_ckpt as rc
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of
-from tests.configs import STACKS, learner_of, optimizer_of, same, tiny, weights_of
+from tests.configs import STACKS, brief, learner_of, optimizer_of, same, weights_of
 
 
 def wider(config, stack):
@@ -27,12 +30,12 @@ def wider(config, stack):
 @pytest.mark.parametrize("fault", ["shape", "filter", "modules"])
 def test_a_misfit_is_refused_before_any_write(build, stack, fault, tmp_path):
     saved = {
-        "shape": wider(tiny("PPO", stack), stack),
-        "filter": tiny("PPO", stack, "filter"),
-        "modules": tiny("PPO", stack, "multi"),
+        "shape": wider(brief("PPO", stack), stack),
+        "filter": brief("PPO", stack, "filter"),
+        "modules": brief("PPO", stack, "multi"),
     }
     build(saved[fault]).save(tmp_path)
-    algorithm = build(tiny("PPO", stack), 1)
+    algorithm = build(brief("PPO", stack), 1)
     parameters = optimizer_of(algorithm).param_groups[0]["params"]
     writes, state = [each._version for each in parameters], optimizer_of(algorithm).state
     with pytest.raises(rc.CheckpointError):
@@ -49,7 +52,7 @@ class Renaming(rc.LearnerMixin, PPOTorchLearner):
 
 
 def test_the_users_set_state_may_convert_what_would_be_refused(build):
-    algorithm = build(tiny().training(learner_class=Renaming))
+    algorithm = build(brief().training(learner_class=Renaming))
     weights = algorithm.learner_group.get_weights()["default_policy"]
     algorithm.set_weights({"earlier": {key: value * 0 for key, value in weights.items()}})
     assert not any(value.any() for value in weights_of(algorithm).values())
@@ -82,6 +85,7 @@ class ZeroingModule(DefaultPPOTorchRLModule):
 
 
 class ZeroingAlgorithm(PPO):
+    @functools.wraps(PPO.__getstate__)
     def __getstate__(self):
         state = super().__getstate__()
         zeroed(state["worker"]["policy_states"]["default_policy"]["weights"])
@@ -90,18 +94,18 @@ class ZeroingAlgorithm(PPO):
 
 def with_policy(*bases):
     policies = {"default_policy": PolicySpec(type("Mine", bases, {}))}
-    return tiny("PPO", "old").multi_agent(policies=policies)
+    return brief("PPO", "old").multi_agent(policies=policies)
 
 
 OVERRIDES = {
-    "learner, before the mixin": lambda: tiny().training(
+    "learner, before the mixin": lambda: brief().training(
         learner_class=type("Mine", (Zeroing, rc.LearnerMixin, PPOTorchLearner), {})
     ),
-    "learner": lambda: tiny().training(learner_class=type("Mine", (Zeroing, PPOTorchLearner), {})),
-    "module": lambda: tiny().rl_module(rl_module_spec=RLModuleSpec(ZeroingModule)),
+    "learner": lambda: brief().training(learner_class=type("Mine", (Zeroing, PPOTorchLearner), {})),
+    "module": lambda: brief().rl_module(rl_module_spec=RLModuleSpec(ZeroingModule)),
     "policy, before the mixin": lambda: with_policy(Zeroing, rc.PolicyMixin, PPOTorchPolicy),
     "policy": lambda: with_policy(Zeroing, PPOTorchPolicy),
-    "algorithm": lambda: tiny("PPO", "old", algo_class=ZeroingAlgorithm),
+    "algorithm": lambda: brief("PPO", "old", algo_class=ZeroingAlgorithm),
 }
 
 
@@ -114,3 +118,34 @@ def test_the_users_get_state_cannot_reach_the_live_tensors(build, where, tmp_pat
     learner_of(algorithm).get_state()
     assert same(weights_of(algorithm), weights)
     assert compare(optimizer, optimizer_of(algorithm).state_dict()) == []
+
+
+@pytest.mark.parametrize("where", ["learner, before the mixin", "module", "policy"])
+def test_nor_can_it_spoil_the_undo(build, where, tmp_path, monkeypatch):
+    (algorithm := build(OVERRIDES[where]())).save(tmp_path)
+    algorithm.train()
+    weights, optimizer = weights_of(algorithm), copy_of(optimizer_of(algorithm).state_dict())
+    monkeypatch.setattr(Zeroing, "is_on", True)
+    monkeypatch.setattr(torch.nn.Tanh, "forward", lambda self, x: x)  # which the probe notices
+    with pytest.raises(rc.CheckpointError, match="other outputs"):
+        algorithm.restore(tmp_path)
+    assert same(weights_of(algorithm), weights)
+    assert compare(optimizer, optimizer_of(algorithm).state_dict()) == []
+
+
+class Regrowing(PPO):
+    def set_state(self, state):
+        super().set_state(state)
+        if "v1" not in self.config.policies:
+            self.add_module("v1", RLModuleSpec.from_module(self.get_module("p0")))
+
+
+def test_a_set_state_behind_the_mixin_may_add_modules(build, tmp_path):
+    config = brief(
+        "PPO", "new", "multi", algo_class=type("Mine", (rc.AlgorithmMixin, Regrowing), {})
+    )
+    saved, restored = build(config), build(config)
+    saved.add_module("v1", RLModuleSpec.from_module(saved.get_module("p0")))
+    saved.save(tmp_path)
+    restored.restore(tmp_path)
+    assert same(weights_of(restored), weights_of(saved))

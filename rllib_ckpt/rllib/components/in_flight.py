@@ -83,7 +83,7 @@ def restore(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
         for name, group in remote.runner_groups(algorithm).items():
             saved, jobs = {} if changed else plan.runners(name), {}
             for index in (0, *group.healthy_worker_ids()):
-                state = saved.get(index, {}).get("exact")
+                state = saved[index].get("exact") if index in saved else None
                 jobs[index] = partial(restore_in_flight, saved=state, expected=bool(saved))
             warn(algorithm, remote.set_up(group, jobs).values())
         warn(algorithm, stack.restore_rngs(algorithm, plan.networks))

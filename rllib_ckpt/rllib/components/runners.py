@@ -13,18 +13,18 @@ from rllib_ckpt.rllib.plans import Commit, RestorePlan, SaveRequest
 from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed
 
 States = dict[str, dict[int, schema.Runner]]
 
 
-def capture(algorithm: Algorithm, request: SaveRequest, held: Held | None) -> States:
+def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None) -> States:
     checkpointer, states = checkpointer_of(algorithm), {}
     checkpointer.left_out = []
     for name, group in remote.runner_groups(algorithm).items():
         # Evaluation gets all of the Learner's weights each time.
-        job = partial(_capture, exact=request.exact, held=held if name == "train" else None)
+        job = partial(_capture, exact=request.exact, digests=digests if name == "train" else None)
         states[name] = found = remote.on_runners(group, job)
         if request.exact:
             in_flight.warn(algorithm, [each["exact"]["limit"] for each in found.values()])
@@ -69,15 +69,18 @@ def only_local(algorithm: Algorithm, saved: States) -> States:
     return {name: {0: saved[name][i]} for name, i in indices.items() if i in saved.get(name, {})}
 
 
-def _capture(runner: EnvRunner, exact: bool, held: Held | None) -> schema.Runner:
-    state, saved = stack_of(runner).runners.capture(runner, held)
-    state["callbacks"] = attributes.capture_callbacks(runner)
-    state["envs"] = envs.capture_attributes(runner)
+def _capture(runner: EnvRunner, exact: bool, digests: Digests | None) -> schema.Runner:
+    state_of_stack, of_stack = stack_of(runner).runners.capture(runner, digests)
+    state: schema.RunnerState = {
+        **state_of_stack,
+        "callbacks": attributes.capture_callbacks(runner),
+        "envs": envs.capture_attributes(runner),
+    }
     if runner.config.is_multi_agent or len(getattr(runner, "policy_map", ())) > 1:
         state["mapping"] = mapping.capture(runner)
+    saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
     if exact:
         saved["exact"] = in_flight.capture(runner)
-    saved["state"] = pack_placed(state, _device(runner))
     return saved
 
 

@@ -92,7 +92,9 @@ if ADDS_UP_GROWTH:
     _STATS = "_clear_on_reduce _prev_merge_values _reduce_method"
     FOR_TRAINING["rllib.utils.metrics.stats.Stats"] = _STATS
 if RAY >= (2, 52):
-    FOR_TOOLS["rllib.connectors.env_to_module.FlattenObservations"] = "_keys_to_remove"
+    FOR_TOOLS["rllib.connectors.common.flatten_observations.FlattenObservations"] = (
+        "_keys_to_remove"
+    )
 if RAY >= (2, 54):
     FOR_TRAINING["rllib.algorithms.impala.impala_learner.IMPALALearner"] += " _model_io_lock"
 if RAY >= (2, 55):

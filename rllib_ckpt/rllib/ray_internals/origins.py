@@ -1,6 +1,7 @@
 """Telling the user's code from that of libraries."""
 
 import functools
+import inspect
 import sys
 import sysconfig
 from contextlib import AbstractContextManager
@@ -26,7 +27,11 @@ def is_ours(code: object) -> bool:
 def is_overridden(obj: object, *names: str) -> bool:
     """Whether the user's code has a part in these methods, before a mixin or after it."""
     found = [vars(each).get(name) for each in (obj, *type(obj).__mro__[:-1]) for name in names]
-    return any(package_of(method) not in ("ray", _OURS) for method in found if method)
+    packages = {package_of(method) for method in found if method}
+    # `functools.wraps` gives a function the module of another.
+    namespaces = [method.__globals__ for method in found if inspect.isfunction(method)]
+    packages |= {each.get("__name__", "").partition(".")[0] for each in namespaces}
+    return not packages <= {"ray", _OURS}
 
 
 def hidden_from_overrides(obj: object, *names: str) -> AbstractContextManager[None]:

@@ -11,9 +11,10 @@ from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
 # The Learner's modules, each with the digests of its weights if it is not trained.
-Held = dict[str, dict[str, bytes]]
+Digests = dict[str, dict[str, bytes]]
 # Objects, each with the names of the attributes that matter.
 Holders = list[tuple[object, tuple[str, ...]]]
+OfStack = tuple[schema.RunnerStateOfStack, schema.RunnerOfStack]
 
 
 class Runners(Protocol):
@@ -22,10 +23,7 @@ class Runners(Protocol):
     def start(self, runner: EnvRunner) -> None:
         """Once it is built."""
 
-    def capture(
-        self, runner: EnvRunner, held: Held | None
-    ) -> tuple[schema.RunnerState, schema.Runner]:
-        """The stack's keys of each."""
+    def capture(self, runner: EnvRunner, digests: Digests | None) -> OfStack: ...
 
     def check(self, runner: EnvRunner, saved: schema.Runner) -> None:
         """Raises unless `restore` would take it."""
@@ -60,7 +58,7 @@ class Stack(Protocol):
 
     def capture(
         self, algorithm: Algorithm, request: SaveRequest
-    ) -> tuple[schema.Networks, Held | None]: ...
+    ) -> tuple[schema.Networks, Digests | None]: ...
 
     def write(self, algorithm: Algorithm, sink: Sink, state: StateDict) -> None: ...
 

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import os
+import types
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
@@ -16,7 +17,8 @@ from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.plans import SaveRequest
 from rllib_ckpt.rllib.ray_internals import origins, pickling, remote, versions
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
-from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.rllib.stacks.base import Digests
+from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
@@ -31,7 +33,8 @@ class Staged(enum.Enum):
 
     READ = "from its files"
     GIVEN = "by the caller"
-    HELD = "for the undo"
+    UNDO = "before the commit"
+    RAW = "past the user's `get_state`, which may round what the undo has to put back"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +73,7 @@ def module_ids(learner: Learner) -> list[str]:
 
 def survey(
     learner: Learner, request: SaveRequest, is_multi_agent: bool
-) -> tuple[schema.Networks, Held | None]:
+) -> tuple[schema.Networks, Digests | None]:
     networks = modules.by_id(learner.module)
     with learning.between_updates(learner):
         found = probe.capture(networks, learner._ckpt_batch, request)
@@ -126,7 +129,11 @@ def hold(learner: Learner) -> None:
     with sharing_memory():
         state = learner.get_state()
     shared = {key: state.pop(key) for key in ("optimizer", "metrics_logger") if key in state}
-    _staged(learner)[Staged.HELD] = {**copy_of(state), **shared}
+    _staged(learner)[Staged.UNDO] = {**copy_of(state), **shared}
+    owners = learner, learner.module, *modules.of(learner).values()
+    if any(origins.is_overridden(each, "get_state") for each in owners):
+        raw = attributes.take(_tensors(learner), ["networks", "optimizers"])
+        _staged(learner)[Staged.RAW] = copy_of(raw)
 
 
 def release(learner: Learner) -> None:
@@ -157,6 +164,8 @@ def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
             learner.set_state(state)
     finally:
         del learner._ckpt_warn
+    if load.staged is Staged.UNDO:
+        attributes.put(_tensors(learner), _staged(learner).get(Staged.RAW, {}))
     if rank:
         _set_rank(learner, rank)
     if KEY not in state and load.timestep is not None:
@@ -194,6 +203,11 @@ def _set_rank(learner: Learner, rank: schema.Rank) -> None:
     learning.set_optimizers(learner, state["optimizers"], state["own"])
     learning.set_extras(learner, state["own"], has_moved(kinds, learner._device))
     learner.metrics.set_state(versions.readable_metrics(state["metrics"]))
+
+
+def _tensors(learner: Learner) -> types.SimpleNamespace:
+    networks = {m: each for m, each in modules.of(learner).items() if hasattr(each, "state_dict")}
+    return types.SimpleNamespace(networks=networks, optimizers=dict(learner._named_optimizers))
 
 
 def _staged(learner: Learner) -> dict[Staged, StateDict]:

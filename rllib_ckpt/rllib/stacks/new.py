@@ -20,7 +20,7 @@ from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, LearnerGroup, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.rllib.stacks import new_runners as runners
-from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.storage.files import FolderSink, Sink
@@ -34,17 +34,17 @@ COMPONENTS: tuple[str, ...] = (NETWORKS, "env_runner", "eval_env_runner", *conne
 _SLOTS = {"train": "env_runner", "eval": "eval_env_runner"}  # of each group of runners
 
 
-def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Held | None]:
+def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
     group, config = algorithm.learner_group, algorithm.config
     survey = partial(in_learner.survey, request=request, is_multi_agent=config.is_multi_agent)
-    networks, held = remote.on_first_learner(group, survey)
+    networks, digests = remote.on_first_learner(group, survey)
     if config.is_multi_agent:
         networks["mapping"] = mapping.capture(algorithm)
     # A rank of an asynchronous group may be waiting for the others inside an update.
     has_ranks = len(group) > 1 or (request.exact and group.is_remote)
     if has_ranks and not compat.is_asynchronous(algorithm):
         networks["ranks"] = remote.on_learners(group, partial(in_learner.get_rank, request=request))
-    return networks, held
+    return networks, digests
 
 
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
@@ -130,7 +130,7 @@ def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
 
 def hold(algorithm: Algorithm) -> StateDict:
     remote.on_learners(algorithm.learner_group, in_learner.hold)
-    return {NETWORKS: {"learner": in_learner.Staged.HELD}}
+    return {NETWORKS: {"learner": in_learner.Staged.UNDO}}
 
 
 def release(algorithm: Algorithm) -> None:

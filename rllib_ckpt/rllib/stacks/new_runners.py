@@ -10,7 +10,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import connectors, mapping, modules, settings
 from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
-from rllib_ckpt.rllib.stacks.base import Held, Holders
+from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import pack
 from rllib_ckpt.state.tree import map_leaves
@@ -34,21 +34,21 @@ def start(runner: EnvRunner) -> None:
         runner._callbacks.append(ordering.OrderedEpisodes())
 
 
-def capture(runner: EnvRunner, held: Held | None) -> tuple[schema.RunnerState, schema.Runner]:
+def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
     networks, env_config = modules.of(runner), runner.config.env_config
     # RLlib's curricula rewrite it.
     is_rewritten = settings.describe(env_config) != settings.describe(_initial_env_config(runner))
-    state: schema.RunnerState = {
+    state: schema.RunnerStateOfStack = {
         "modules": {module_id: attributes.take(each) for module_id, each in networks.items()},
         "env_config": pickling.dumps(env_config) if is_rewritten else None,
         "steps": versions.steps_sampled(runner),
     }
     for name, pipeline in connectors.pipelines_of(runner).items():
         state[name] = connectors.capture(pipeline)
-    if held is None:
+    if digests is None:
         return state, {}
     inference_only = {module_id: each.inference_only for module_id, each in networks.items()}
-    return state, {"inference_only": inference_only, "unshared": _unshared(networks, held)}
+    return state, {"inference_only": inference_only, "unshared": _unshared(networks, digests)}
 
 
 def check(runner: EnvRunner, saved: schema.Runner) -> None:
@@ -138,11 +138,11 @@ def _by_module(runner: EnvRunner, weights: StateDict) -> StateDict:
     return {DEFAULT_ID: weights}
 
 
-def _unshared(networks: dict[str, RLModule], held: Held) -> dict[str, schema.Unshared]:
+def _unshared(networks: dict[str, RLModule], digests: Digests) -> dict[str, schema.Unshared]:
     """No sync fills an untrained module, so a league's opponent may be on the runners alone."""
     found: dict[str, schema.Unshared] = {}
     for module_id, module in networks.items():
-        theirs = held.get(module_id)
+        theirs = digests.get(module_id)
         mine = modules.digests(module) if theirs else {}
         if theirs is None or any(theirs.get(key, mine[key]) != mine[key] for key in mine):
             found[module_id] = {"weights": pack(dict(getattr(module, "state_dict", dict)()))[0]}

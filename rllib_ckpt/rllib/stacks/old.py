@@ -13,7 +13,8 @@ from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreReques
 from rllib_ckpt.rllib.ray_internals import draining, origins, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
 from rllib_ckpt.rllib.stacks import old_runners as runners
-from rllib_ckpt.rllib.stacks.base import Held
+from rllib_ckpt.rllib.stacks.base import Digests
+from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, sharing_memory
 from rllib_ckpt.state.weights import Leftovers
@@ -26,7 +27,7 @@ WRITES_ITSELF: str | None = None
 COMPONENTS: tuple[str, ...] = (NETWORKS, "eval_policy_mapping_fn")
 
 
-def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Held | None]:
+def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
     central = algorithm.env_runner
     saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
     batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
@@ -86,6 +87,8 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
         if plan.origin != "partial" and "policy_mapping_fn" not in plan.changed and not has_own:
             function = mappings.get(name) or plan.state.get("eval_policy_mapping_fn")
             commits.append(partial(remote.send, group, runners.set_mapping, function))
+    if plan.purpose == "undo" and saved["raw"]:
+        commits.append(partial(_put_raw, algorithm, saved["raw"]))
     return commits
 
 
@@ -113,6 +116,14 @@ def hold(algorithm: Algorithm) -> StateDict:
     for policy_id, state in worker["policy_states"].items():
         shared = {key: state.pop(key) for key in (policy.OPTIMIZERS, "policy_spec") if key in state}
         worker["policy_states"][policy_id] = {**copy_of(state), **shared}
+    # The user's `get_state` may round what the undo has to put back.
+    worker["raw"] = {
+        policy_id: copy_of(attributes.take(each, ["model", "_optimizers"]))
+        for policy_id, each in algorithm.env_runner.policy_map.items()
+        if isinstance(each, policy.PolicyMixin)
+        if origins.is_overridden(each, "get_state", "get_weights")
+        or origins.is_overridden(algorithm.env_runner, "get_state")
+    }
     return {NETWORKS: worker}
 
 
@@ -133,9 +144,19 @@ def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
         logger.warning("%s", Leftovers((), unknown).message("the given policies"))
     draining.drain(algorithm)
     central.set_weights(known)
-    whole = central.get_weights(list(known))
+    _send_weights(algorithm, list(known))
+
+
+def _put_raw(algorithm: Algorithm, raw: dict[str, schema.Attributes]) -> None:
+    for policy_id, values in raw.items():
+        attributes.put(algorithm.env_runner.policy_map[policy_id], values)
+    _send_weights(algorithm, list(raw))
+
+
+def _send_weights(algorithm: Algorithm, policy_ids: list[str]) -> None:
+    weights = algorithm.env_runner.get_weights(policy_ids)
     for group in remote.runner_groups(algorithm).values():
-        remote.send(group, runners.set_weights, whole)
+        remote.send(group, runners.set_weights, weights)
 
 
 def _match_policies(algorithm: Algorithm, plan: RestorePlan) -> list[str]:

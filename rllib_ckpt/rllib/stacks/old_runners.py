@@ -8,7 +8,7 @@ from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE
 from rllib_ckpt.rllib.ray_types import EnvRunner, PolicySpec, StateDict
-from rllib_ckpt.rllib.stacks.base import Held, Holders
+from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage.names import KEY
@@ -21,8 +21,8 @@ def start(runner: EnvRunner) -> None:
     """`WorkerMixin` has done it."""
 
 
-def capture(runner: EnvRunner, held: Held | None) -> tuple[schema.RunnerState, schema.Runner]:
-    state: schema.RunnerState = {
+def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
+    state: schema.RunnerStateOfStack = {
         "timestep": runner.global_vars["timestep"],
         "grad_updates": dict(runner.global_vars["num_grad_updates_per_policy"]),
     }
