@@ -49,9 +49,11 @@ def samples():
 @pytest.fixture(scope="session")
 def fork_server():
     """Makes Ray's workers start quickly, where forking is safe."""
+    import ray
     import torch
 
-    if sys.platform != "linux" or torch.cuda.is_available():
+    is_old = tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61)  # on 2.49 the forks crash
+    if is_old or sys.platform != "linux" or torch.cuda.is_available():
         yield
         return
     address = os.path.join(tempfile.gettempdir(), "forks")
@@ -61,6 +63,7 @@ def fork_server():
     os.environ["RLLIB_CKPT_FORK_SERVER"] = address
     with server:
         yield
+        server.kill()  # a test's own fork may hold its input open
 
 
 @pytest.fixture(scope="session")
