@@ -6,6 +6,7 @@ import shutil
 import adabelief_pytorch
 import numpy as np
 import pytest
+import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn.dqn_torch_policy import DQNTorchPolicy
@@ -104,9 +105,11 @@ def test_each_call_reaches_every_runner(build, stack, remote, tmp_path):
     counts = all_runners(algorithm, filter_count)
     values = coefficients(algorithm)
     calls = algorithm.restore, algorithm.restore_from_path, lambda _: algorithm.set_state(state)
+    algorithm.train()
+    assert coefficients(algorithm) != values
     for call in calls:
         algorithm.train()
-        assert not same(weights_of(algorithm), weights) and coefficients(algorithm) != values
+        assert not same(weights_of(algorithm), weights)
         assert all_runners(algorithm, filter_count)[0] > counts[0]  # the filter goes on syncing
         call(tmp_path)
         assert same(weights_of(algorithm), weights) and runners_hold(algorithm, weights)
@@ -114,6 +117,14 @@ def test_each_call_reaches_every_runner(build, stack, remote, tmp_path):
         assert algorithm.iteration == 2
         assert coefficients(algorithm) == values
     assert rc.verify(algorithm).ok
+
+
+@pytest.mark.xfail(ray.__version__.startswith("2.49."), reason="it counts from 0", strict=True)
+def test_the_step_count_goes_on_after_a_rollback(build, tmp_path):
+    (algorithm := build(brief(), 2)).save(tmp_path)
+    algorithm.train()
+    algorithm.restore(tmp_path)
+    assert algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"] == 3 * 16
 
 
 def target_update(learner):

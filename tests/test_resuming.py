@@ -24,10 +24,7 @@ TWO_RUNNERS = {"num_env_runners": 2, "num_envs_per_env_runner": 2}
 
 def case(kind, stack, slow=False, **settings):
     name = "-".join([*kind.split(), stack, *(f"{key}={v}" for key, v in settings.items())])
-    # Of the slow cases, one for each stack reaches the private names of Ray's actor manager.
-    by_version = not slow or kind == "PPO filter"
-    marks = [pytest.mark.slow] * slow + [pytest.mark.ray_version] * by_version
-    return pytest.param(kind, stack, settings, id=name, marks=marks)
+    return pytest.param(kind, stack, settings, id=name, marks=[pytest.mark.slow] * slow)
 
 
 CASES = [
@@ -90,6 +87,7 @@ def elsewhere(cluster):
     ray.kill(actor)
 
 
+@pytest.mark.ray_version
 @pytest.mark.parametrize("kind, stack, settings", CASES)
 def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said):
     name, *features = kind.split()
