@@ -6,7 +6,6 @@ import shutil
 import adabelief_pytorch
 import numpy as np
 import pytest
-import ray
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn.dqn_torch_policy import DQNTorchPolicy
@@ -119,7 +118,6 @@ def test_each_call_reaches_every_runner(build, stack, remote, tmp_path):
     assert rc.verify(algorithm).ok
 
 
-@pytest.mark.xfail(ray.__version__.startswith("2.49."), reason="it counts from 0", strict=True)
 def test_the_step_count_goes_on_after_a_rollback(build, tmp_path):
     (algorithm := build(brief(), 2)).save(tmp_path)
     algorithm.train()

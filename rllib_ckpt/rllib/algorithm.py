@@ -1,5 +1,7 @@
 """The mixin that gives RLlib's own save and restore calls our guarantees."""
 
+from __future__ import annotations  # or a Tune trial's checkpoints would name their classes
+
 import contextlib
 import tempfile
 from functools import partial

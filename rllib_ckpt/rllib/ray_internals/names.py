@@ -12,7 +12,12 @@ import ray
 
 from rllib_ckpt.errors import Unavailable
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_internals.versions import ADDS_UP_GROWTH, EPISODES, RAY
+from rllib_ckpt.rllib.ray_internals.versions import (
+    COUNTS_ARE_METRICS,
+    EPISODES,
+    RAY,
+    SENDER_REMEMBERS,
+)
 
 _SINGLE_AGENT = "rllib.env.single_agent_env_runner.SingleAgentEnvRunner"
 _RUNNER = f"""{EPISODES} _cached_to_module _callbacks _device _done_episodes_for_metrics
@@ -88,9 +93,9 @@ FOR_TOOLS = {
 }
 
 # Those that only some releases have.
-if ADDS_UP_GROWTH:
-    _STATS = "_clear_on_reduce _prev_merge_values _reduce_method"
-    FOR_TRAINING["rllib.utils.metrics.stats.Stats"] = _STATS
+if COUNTS_ARE_METRICS:
+    _SEEN = "_reduce_history" if SENDER_REMEMBERS else "_prev_merge_values"
+    FOR_TRAINING["rllib.utils.metrics.stats.Stats"] = f"_clear_on_reduce _reduce_method {_SEEN}"
 if RAY >= (2, 52):
     FOR_TOOLS["rllib.connectors.common.flatten_observations.FlattenObservations"] = (
         "_keys_to_remove"

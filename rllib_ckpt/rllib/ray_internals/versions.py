@@ -1,7 +1,9 @@
 """How Ray's releases differ."""
 
 from collections.abc import Iterable
+from typing import Any
 
+import numpy as np
 import ray
 import tree
 
@@ -20,8 +22,9 @@ RAY = tuple(map(int, ray.__version__.split(".")[:2]))
 EPISODES = "_ongoing_episodes" if RAY >= (2, 54) else "_episodes"
 # Runners, Learners and buffers hold their step counts as metrics, and not as attributes.
 COUNTS_ARE_METRICS = RAY < (2, 53)
-# An Algorithm adds what a total grew by since it last saw it, and does not save what it saw.
-ADDS_UP_GROWTH = (2, 50) <= RAY < (2, 53)
+# Before that, an Algorithm adds what a total grew by since it last saw it, and does not save what
+# it saw. Ray 2.49 keeps that with the sender of the total, and the later ones with the Algorithm.
+SENDER_REMEMBERS = RAY < (2, 50)
 
 
 def vectorize_mode(mode: str) -> str:
@@ -53,19 +56,29 @@ def readable_metrics(state: StateDict) -> StateDict:
 
 def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
     """After a restore, have the Algorithm take the present totals for those that it saw last."""
-    if not (ADDS_UP_GROWTH and compat.is_new_stack(algorithm.config)):
+    if not (COUNTS_ARE_METRICS and compat.is_new_stack(algorithm.config)):
         return
-    sums = [*remote.on_learners(algorithm.learner_group, _totals), *map(_totals, buffers)]
+    sums = [*remote.on_learners(algorithm.learner_group, _report), *map(_report, buffers)]
     for group in remote.runner_groups(algorithm).values():
-        sums += remote.on_runners(group, _totals).values()
-    for stats in tree.flatten(algorithm.metrics.stats):
-        for each in sums:
-            stats._prev_merge_values.update(each)
+        sums += remote.on_runners(group, _report).values()
+    for total in _totals(algorithm):
+        if SENDER_REMEMBERS:
+            total.values.append(0)  # a sender's first report turns the last value into NaN
+        else:
+            total._prev_merge_values.update(item for each in sums for item in each.items())
 
 
-def _totals(owner: object) -> dict[str, float]:
+def _report(sender: object) -> dict[str, float]:
+    if not SENDER_REMEMBERS:
+        return {total.id_: total.peek() for total in _totals(sender)}
+    for total in _totals(sender):
+        total._reduce_history.append([np.nansum(total.values)])
+    return {}
+
+
+def _totals(owner: object) -> list[Any]:
     found = tree.flatten(owner.metrics.stats) if hasattr(owner, "metrics") else []
-    return {s.id_: s.peek() for s in found if s._reduce_method == "sum" and not s._clear_on_reduce}
+    return [each for each in found if each._reduce_method == "sum" and not each._clear_on_reduce]
 
 
 def shut_down(learner: Learner) -> None:
