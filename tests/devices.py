@@ -20,7 +20,8 @@ def other(request):
         torch.empty(1, device="lazy")
     except RuntimeError:  # it can be started only once
         torch._lazy.ts_backend.init()
-    return request.param
+    with torch.jit.optimized_execution(False):  # each of its graphs runs only a few times
+        yield request.param
 
 
 class LazyWorker(RolloutWorker):
