@@ -25,7 +25,12 @@ BY_MODULE = {
         AlgorithmMixin._report_class_trainable_checkpoint
         AlgorithmMixin._set_state AlgorithmMixin._state_but_learned
     """,
-    "rllib.learner": "LearnerMixin",
+    # So is a remote Learner.
+    "rllib.learner": """
+        LearnerMixin LearnerMixin.build LearnerMixin.register_optimizer LearnerMixin.update
+        LearnerMixin.after_gradient_based_update LearnerMixin.get_state LearnerMixin.set_state
+        LearnerMixin.restore_from_path LearnerMixin._get_optimizer_state LearnerMixin._update
+    """,
     "rllib.policy": "PolicyMixin",
     "rllib.worker": "WorkerMixin",
     "rllib.ordering": "OrderedEpisode OrderedReplay SortedSet",

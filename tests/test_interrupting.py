@@ -19,6 +19,14 @@ from rllib_ckpt.storage import background, commit
 from tests.configs import STACKS, brief, optimizer_of, same, tiny, weights_of
 
 
+@pytest.fixture(autouse=True)
+def ctrl_c_raises():
+    """A shell starts a background job with Ctrl-C ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
 def interrupted(call, at=None):
     """Sends Ctrl-C at that one of `call`'s function calls and returns. Gives their number."""
     events = 0
@@ -208,11 +216,8 @@ def test_an_interrupt_that_an_env_raises_as_it_loads(two_states, tmp_path, monke
 def test_a_handler_that_is_installed_meanwhile_can_call_the_one_before():
     with interrupts.held():
         before = signal.signal(signal.SIGINT, lambda *args: before(*args))
-    try:
-        with pytest.raises(KeyboardInterrupt), interrupts.held():
-            signal.raise_signal(signal.SIGINT)
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt), interrupts.held():
+        signal.raise_signal(signal.SIGINT)
 
 
 @pytest.mark.timeout(0)  # which would use the alarm too

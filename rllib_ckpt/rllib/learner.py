@@ -1,5 +1,7 @@
 """The new API stack's mixin."""
 
+from __future__ import annotations  # or a remote Learner's checkpoints would name their classes
+
 import contextlib
 from collections.abc import Callable, Iterable
 from threading import RLock
@@ -38,6 +40,7 @@ class LearnerMixin(compat.Mixin):
     own, list their names in `checkpoint_attributes`.
     """
 
+    # A checkpoint from a remote Learner names each method of this class, so none may be renamed.
     _weights_seq_no: int
     # In an actor, an Algorithm's restore takes the warnings, to log them where the user looks.
     _ckpt_warn: Callable[[str], None] | None = None
