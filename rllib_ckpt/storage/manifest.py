@@ -94,5 +94,22 @@ def measure_stream(file: BinaryIO) -> FileEntry:
     return {"size": size, "xxh3": digest.hexdigest()}
 
 
+def match(origin: object, name: str, stated: FileEntry, actual: FileEntry) -> None:
+    if actual["size"] != stated["size"]:
+        raise DamageError(origin, name, f"{stated['size']} bytes", f"{actual['size']} bytes")
+    if actual["xxh3"] != stated["xxh3"]:
+        raise DamageError(origin, name, f"checksum {stated['xxh3']}", actual["xxh3"])
+
+
+def check(folder: Location) -> Manifest | None:
+    """The manifest, once every file has matched it. It takes no lock, as a writer may hold it."""
+    if (manifest := read(folder)) is None:
+        return None
+    for name, stated in manifest["files"].items():
+        with io_errors(f"read {folder / name}"), stream(folder, name, folder) as file:
+            match(folder, name, stated, measure_stream(file))
+    return manifest
+
+
 def _own_checksum(manifest: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())

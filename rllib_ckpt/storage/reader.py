@@ -169,11 +169,7 @@ class Source:
             raise errors[0]
 
     def _match(self, name: str, actual: FileEntry) -> None:
-        stated = (self.entries or {})[name]
-        if actual["size"] != stated["size"]:
-            raise DamageError(self, name, f"{stated['size']} bytes", f"{actual['size']} bytes")
-        if actual["xxh3"] != stated["xxh3"]:
-            raise DamageError(self, name, f"checksum {stated['xxh3']}", actual["xxh3"])
+        manifest.match(self, name, (self.entries or {})[name], actual)
         self._checked.add(name)
 
     @contextlib.contextmanager
@@ -226,10 +222,10 @@ def whole(home: Location) -> Location:
 
 def is_whole(folder: Location) -> bool:
     """Whether it has a manifest, and matches it. Only damage shows a part: other errors raise."""
-    if not (folder / MANIFEST).exists():
+    try:
+        return (folder / MANIFEST).exists() and manifest.check(folder) is not None
+    except DamageError:
         return False
-    source = Source(folder, strict=False)
-    return not source.damage() and bool(source.facts)
 
 
 @contextlib.contextmanager
