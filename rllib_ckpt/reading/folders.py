@@ -60,7 +60,7 @@ class Folder:
         stem = file.removesuffix(".pkl")
         name = self.first(re.escape(stem) + r"\.(pkl|pt|msgpa?ck)", under=under)
         if name is None:
-            raise DamageError(self, posixpath.join(under, f"{stem}.pkl"), "a file", "no such file")
+            raise DamageError.missing(self, posixpath.join(under, f"{stem}.pkl"))
         return self[name]
 
     def subfolders(self, under: str) -> list[str]:

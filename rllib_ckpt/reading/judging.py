@@ -27,7 +27,7 @@ def faults(folder: Folder) -> list[CheckpointError]:
     source = folder.source
     is_checkpoint = finding.holds(source.place, names.ALGORITHM, names.COMPONENT, _EARLY)
     if not is_checkpoint and not source.is_one_file:  # a save or a copy stopped early
-        return [_missing(folder, names.ALGORITHM_STATE)]
+        return [DamageError.missing(folder.source, names.ALGORITHM_STATE)]
     found = damage(folder)
     weights = source.facts.get("non_finite", [])
     if not found and not source.facts:
@@ -61,16 +61,12 @@ def _require_files(folder: Folder) -> None:
     for name in folder.names:
         if re.fullmatch(r"checkpoint-\d+\.tune_metadata", name):
             if (state := name.removesuffix(".tune_metadata")) not in folder.names:
-                raise _missing(folder, state)
+                raise DamageError.missing(folder.source, state)
         elif names.NEW_STACK.fullmatch(name) and names.is_rllib_file(name):
             component = posixpath.dirname(name)
             folder.need(names.CONSTRUCTOR, component)
             if not folder.first(r"(\w+_)?state\.\w+", under=component):
-                raise _missing(folder, posixpath.join(component, "state.pkl"))
-
-
-def _missing(folder: Folder, name: str) -> DamageError:
-    return DamageError(folder.source, name, "a file", "no such file")
+                raise DamageError.missing(folder.source, posixpath.join(component, "state.pkl"))
 
 
 def _non_finite(checkpoint: Checkpoint | None) -> list[str]:

@@ -43,6 +43,8 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
     numbered = [c for c in found if c.parent.path in tunes and finding.number_of(c.name) >= 0]
     numbered.sort(key=lambda each: finding.number_of(each.name), reverse=True)
     others = sorted((each for each in found if each not in numbered), key=_age, reverse=True)
+    if not numbered or not others:  # a merge would open one more checkpoint for its age
+        return numbered or others
     return list(heapq.merge(numbered, others, key=_age, reverse=True))
 
 

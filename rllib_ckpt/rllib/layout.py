@@ -99,7 +99,7 @@ def read_tree(source: Source, prefix: str = "", skip: str | None = None) -> dict
     file = next((name for name in _STATE_FILES if name in names), None)
     if file is None:
         expected = ALGORITHM_STATE if INFO in names and not prefix else "state.pkl"
-        raise DamageError(source, prefix + expected, "a file", "no such file")
+        raise DamageError.missing(source, prefix + expected)
     state = pickling.read(source, prefix + file)
     inner = [name.split("/") for name in names if name.count("/") == 1]
     for folder in dict.fromkeys(parts[0] for parts in inner if parts[1] in _COMPONENT_FILES):

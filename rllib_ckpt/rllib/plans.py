@@ -13,8 +13,6 @@ Commit = Callable[[], object]
 @dataclasses.dataclass(frozen=True)
 class SaveRequest:
     purpose: Literal["memory", "disk", "check", "undo"]
-    # Whether the state is to hold the replay buffers. On disk they are files of their own.
-    buffers: bool = False
     # For `exact_resume`: the generators as they stood when the save began.
     rngs: schema.Rngs | None = None
 

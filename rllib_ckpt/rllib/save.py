@@ -66,10 +66,12 @@ def to_path(
         if purpose == "disk":  # a check reports such weights itself
             _judge_weights(algorithm, captured.facts["non_finite"])
         if opened and opened.draft.folder == target.path:
-            opened.draft.facts = _write(algorithm, captured, opened.draft)
+            _write(algorithm, captured, opened.draft)
+            opened.draft.facts = captured.facts
         elif opened or not background:
             with commit.replacing(target) as draft:
-                draft.facts = _write(algorithm, captured, draft)
+                _write(algorithm, captured, draft)
+                draft.facts = captured.facts
         else:
             _write_in_background(algorithm, captured, target)
 
@@ -123,12 +125,13 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "runners": runners.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
             }
-        if request.buffers:
+        if request.purpose == "memory":
+            # On disk the buffers are files of their own.
             extras["buffers"] = {
                 n: pickling.dumps(b) for n, b in buffers.capture(algorithm).items()
             }
-        if request.purpose == "memory" and "metrics_logger" in state:
-            state["metrics_logger"] = pack(state["metrics_logger"])[0]  # it may hold CUDA tensors
+            if "metrics_logger" in state:  # it may hold CUDA tensors
+                state["metrics_logger"] = pack(state["metrics_logger"])[0]
     return {**state, KEY: extras}
 
 
@@ -158,7 +161,7 @@ def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
 def _request(algorithm: Algorithm, purpose: Literal["memory", "disk", "check"]) -> SaveRequest:
     building.finish(algorithm)
     rngs = get_rngs() if options_of(algorithm.config).exact_resume else None
-    return SaveRequest(purpose, buffers=purpose == "memory", rngs=rngs)
+    return SaveRequest(purpose, rngs=rngs)
 
 
 def _capture(
@@ -188,18 +191,18 @@ def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
         logger.warning("%s holds NaN or Inf. No resume will choose this save.", non_finite[0])
 
 
-def _write(algorithm: Algorithm, captured: _Captured, sink: Sink) -> schema.Facts:
+def _write(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
     with rngs_preserved():
         stack_of(algorithm).write(algorithm, sink, captured.state)
         for name, buffer in captured.buffers.items():
             pickling.write(sink, f"{name}.pkl", buffer)
-    return captured.facts
 
 
 def _write_in_background(algorithm: Algorithm, captured: _Captured, target: Location) -> None:
     writer = checkpointer_of(algorithm).writer
     writer.sink.files = {}
-    described = _write(algorithm, captured, writer.sink)
+    _write(algorithm, captured, writer.sink)
+    described = captured.facts  # the writer must not keep the whole state alive
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)

@@ -24,6 +24,10 @@ class DamageError(CheckpointError):
         super().__init__(str(folder), file, expected, found)
         self.folder, self.file, self.expected, self.found = self.args
 
+    @staticmethod
+    def missing(folder: object, file: str) -> "DamageError":
+        return DamageError(folder, file, "a file", "no such file")
+
     def __str__(self) -> str:
         return printable(
             f"{self.folder} is damaged or incomplete. {self.file}: expected {self.expected}, "
@@ -73,7 +77,7 @@ def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
     """A file of a checkpoint, unless something else has its place."""
     info = (file := folder / name).info()
     if not info.is_file:  # reading a pipe or a device would never end
-        raise DamageError(origin, name, "a file", "no such file")
+        raise DamageError.missing(origin, name)
     if info.size > _POINTER_SIZE:
         return file.open()
     if (data := file.read()).startswith(b"version https://git-lfs"):

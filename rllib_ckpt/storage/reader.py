@@ -134,7 +134,7 @@ class Source:
         Large arrays go straight into the memory that they will keep, in one pass over the file.
         """
         if name not in self.names:
-            raise DamageError(self, name, "a file", "no such file")
+            raise DamageError.missing(self, name)
         with self._stream(name) as file:
             if self.entries is None:
                 return io.BytesIO(file.read()), []

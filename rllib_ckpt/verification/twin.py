@@ -63,7 +63,7 @@ class Side:
     def networks(self) -> dict[str, Any]:
         """The networks that learn, by module or policy id."""
         if self.learner is not None:
-            return modules.by_id(self.learner.module)
+            return modules.of(self.learner)
         if isinstance(self.alone, RLModule):
             return modules.by_id(self.alone)
         return {i: getattr(policy, "model", None) for i, policy in self.policies().items()}

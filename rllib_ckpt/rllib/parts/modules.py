@@ -111,9 +111,8 @@ def _expected(module: RLModule) -> StateDict:
     weights = module.state_dict()
     if compat.is_stock(module.get_state):
         return weights
-    return {
-        key: weights.get(key) for key in _users_state(module)
-    }  # it may add, drop or rename keys
+    # The user's `get_state` may add, drop or rename keys.
+    return {key: weights.get(key) for key in _users_state(module)}
 
 
 def _no_such(module_id: str, known: Iterable[str]) -> CheckpointError:

@@ -74,7 +74,7 @@ def module_ids(learner: Learner) -> list[str]:
 def survey(
     learner: Learner, request: SaveRequest, is_multi_agent: bool
 ) -> tuple[schema.Networks, Digests | None]:
-    networks = modules.by_id(learner.module)
+    networks = modules.of(learner)
     with learning.between_updates(learner):
         found = probe.capture(networks, learner._ckpt_batch, request)
     found["module_ids"] = list(networks)
@@ -90,7 +90,7 @@ def survey(
 
 
 def replay(learner: Learner, probes: dict[str, schema.Probe]) -> list[Difference]:
-    return probe.replay_all(modules.by_id(learner.module), probes)
+    return probe.replay_all(modules.of(learner), probes)
 
 
 def write(learner: Learner, sink: Sink, state: StateDict | None = None) -> None:
@@ -178,7 +178,7 @@ def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
 
 
 def get_rank(learner: Learner, request: SaveRequest) -> schema.Rank:
-    networks = modules.by_id(learner.module).values()
+    networks = modules.of(learner).values()
     averaged = {id(p) for module in networks for p in getattr(module, "parameters", list)()}
     optimizers = {}
     for name, entry in learner._get_optimizer_state().items():

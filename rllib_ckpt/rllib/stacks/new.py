@@ -24,6 +24,7 @@ from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.storage.files import FolderSink, Sink
+from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import CONSTRUCTOR
 from rllib_ckpt.storage.reader import Source
 
@@ -65,7 +66,7 @@ def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
 def read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict:
     state, group = layout.read_tree(source, skip=LEARNER_FOLDER), algorithm.learner_group
     if not any(name.startswith(LEARNER_FOLDER) for name in source.names):
-        source.read(LEARNER_FOLDER + "state.pkl")  # which raises
+        raise DamageError.missing(source, LEARNER_FOLDER + "state.pkl")
     if group.is_local:
         state[NETWORKS]["learner"] = in_learner.read(source)
         return state

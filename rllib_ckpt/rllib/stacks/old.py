@@ -74,7 +74,6 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
             policy.check_state(live[policy_id], state)
             connectors.rebuilt(live[policy_id], state)
     commits: list[Commit] = []
-    mappings = {"train": saved.get("policy_mapping_fn")}
     for name, group in remote.runner_groups(algorithm).items():
         job = partial(runners.set_policies, removed=removed)
         commits.append(
@@ -85,7 +84,8 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
             commits.append(partial(remote.send, group, runners.set_trainable, trainable))
         has_own = plan.extras is not None and name in plan.extras["runners"]
         if plan.origin != "partial" and "policy_mapping_fn" not in plan.changed and not has_own:
-            function = mappings.get(name) or plan.state.get("eval_policy_mapping_fn")
+            function = saved.get("policy_mapping_fn") if name == "train" else None
+            function = function or plan.state.get("eval_policy_mapping_fn")
             commits.append(partial(remote.send, group, runners.set_mapping, function))
     if plan.purpose == "undo" and saved["raw"]:
         commits.append(partial(_put_raw, algorithm, saved["raw"]))
