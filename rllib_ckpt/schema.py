@@ -12,8 +12,9 @@ from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
 from rllib_ckpt.errors import CheckpointError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # By class name and version: what turns a value of that version into one of the next.
+# Version 2 only adds keys.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 Attributes = dict[str, Any]  # of one object, by name
@@ -66,6 +67,36 @@ class Probe(TypedDict):
     digest: NotRequired[str]  # of the weights, which the user may edit in a state in memory
 
 
+class Outline(TypedDict):
+    """An attribute as it was built, as text by path. It shows what another config builds anew."""
+
+    values: dict[tuple[Any, ...], str]
+    shapes: dict[tuple[Any, ...], str]
+
+
+class ChangedAttributes(TypedDict):
+    plain: Attributes  # None, numbers and text
+    pickled_names: list[str]
+    pickled: NotRequired[Pickled]  # the Attributes of those names
+    tensors: NotRequired[list[Any]]  # which that pickle refers to by position
+    rebound: list[str]  # those that are no longer the object that was built
+    present: list[str]  # all that the object had, saved or not
+    unchanged: list[str]
+    removed: list[str]
+    outlines: dict[str, Outline]
+    copies: dict[str, dict[str, str]]  # the settings that had an attribute's value, and that value
+    left_out: dict[str, str]  # and why
+    kind: str  # the object's class
+
+
+class Changes(TypedDict):
+    """What has changed in the user's objects since they were built."""
+
+    settings: str  # a digest of those that they were built with
+    unlisted: bool  # False under `save_attributes="listed"`
+    objects: dict[str, ChangedAttributes]  # by the names of `rllib/parts/scopes.py`
+
+
 Connector = TypedDict("Connector", {"class": str, "state": dict[str, Any], "kept": Attributes})
 # A new optimizer's class, its plain hyperparameters and, on the new stack, its lr schedule.
 OptimizerStart = TypedDict(
@@ -74,7 +105,15 @@ OptimizerStart = TypedDict(
 # The file of a replay buffer. `ray` is the release that wrote it.
 Buffer = TypedDict(
     "Buffer",
-    {"class": str, "capacity": int, "ray": Any, "columns": Any, "metrics": NotRequired[Any]},
+    {
+        "class": str,
+        "capacity": int,
+        "ray": Any,
+        "columns": Any,
+        "metrics": NotRequired[Any],
+        "starts": NotRequired[dict[str, str]],  # the Outline of each of the user's attributes
+        "settings": NotRequired[str],  # as in Changes
+    },
 )
 
 
@@ -84,6 +123,7 @@ class PartExtras(TypedDict):
     format_version: int
     kept: Attributes  # what it learns outside RLlib's state, and what its class declares
     edits: Edits
+    changes: NotRequired[Changes]
     kinds: NotRequired[Kinds]  # of the whole state around it
 
 
@@ -125,12 +165,14 @@ class Mapping(TypedDict):
 
     described: Any
     pickled: Pickled
+    linked: NotRequired[Pickled]  # the same, with names for the live callbacks that it refers to
 
 
 class RunnerStateOfStack(TypedDict, total=False):
     # The new stack
     modules: dict[str, Attributes]
-    env_config: Pickled | None  # if the run has rewritten it
+    env_config: Pickled | None  # format 1: all of it, if the run has rewritten it
+    env_config_edits: Pickled | None  # the keys that the run has set, and those it has removed
     steps: int
     env_to_module_connector: list[Connector]
     module_to_env_connector: list[Connector]
@@ -143,6 +185,8 @@ class RunnerState(RunnerStateOfStack):
     callbacks: Callbacks
     envs: list[dict[str, Attributes]]  # for each env, by the class name of each wrapper
     mapping: NotRequired[Mapping]
+    trainable: NotRequired[Pickled]  # which modules or policies it takes for trained
+    changes: NotRequired[Changes]
 
 
 class Unshared(TypedDict):
@@ -152,14 +196,43 @@ class Unshared(TypedDict):
     spec: NotRequired[Pickled]
 
 
+class EnvState(TypedDict):
+    """Of one env or wrapper, without those inside it."""
+
+    fields: Attributes  # those that pickle
+    staying: list[str]  # those that do not, and stay as the restoring process has them
+    opaque: list[str]  # those of the latter that may hold state
+    native: NotRequired[Any]  # what the simulator's library can copy of itself
+    own: NotRequired[Any]  # from its `get_state`
+    seen: NotRequired[Any]  # what it observed
+
+
 class Episodes(TypedDict):
     """One pickle, since episodes, connectors and envs refer to each other."""
 
     fields: list[Attributes]  # of each object that holds a part of the episodes
     vector: Attributes  # of the vector env
+    envs: NotRequired[list[dict[str, EnvState]]]  # of each sub-env, by path
+    ids: NotRequired[Any]  # the generator of episode ids
     spaces: list[Any]  # the generators that draw random actions
     metrics: dict[str, Any]
     unsent: dict[str, dict[str, Any]]  # by module: the weights that no sync fills
+
+
+class Recording(TypedDict):
+    """The episode under way of an env that does not pickle."""
+
+    start: Pickled  # the EnvState of it and of the envs inside it before the reset, by path
+    calls: list[Pickled]  # the arguments of the reset, and of each step
+    rngs: dict[int, Any]  # by call that drew from them: the global generators before it
+    result: Any  # of the last call, without its info
+
+
+class EnvOutline(TypedDict):
+    """What has to be in place before the `Episodes` that refer to an env can be loaded."""
+
+    classes: dict[str, tuple[type, Any]]  # by path, each with its constructor's arguments
+    recordings: dict[str, Recording]
 
 
 class InFlight(TypedDict):
@@ -169,6 +242,23 @@ class InFlight(TypedDict):
     versions: tuple[int, ...]  # of Python and Ray
     limit: str | None  # why there is no `flight`
     flight: NotRequired[Pickled]  # Episodes
+    outlines: NotRequired[list[Pickled]]  # an EnvOutline for each sub-env
+    elsewhere: NotRequired[list[tuple[Pickled, Pickled, Rngs]]]  # those in their own processes
+
+
+class Normalizer(TypedDict):
+    """The statistics of one of Gymnasium's normalising wrappers."""
+
+    wrapper: str
+    of: Literal["observation", "reward"]
+    mean: Any
+    variance: Any
+    count: float
+    epsilon: float
+    space: NotRequired[tuple[Any, Any]]  # the bounds of what it is given
+    clip: NotRequired[tuple[Any, Any]]  # by a wrapper outside it
+    inside: list[str]  # the wrappers that change the value before it
+    outside: list[str]  # and after it
 
 
 class RunnerOfStack(TypedDict, total=False):
@@ -179,12 +269,20 @@ class RunnerOfStack(TypedDict, total=False):
 
 class Runner(RunnerOfStack):
     state: Packed  # a RunnerState
+    wrappers: NotRequired[list[Packed]]  # the Changes of each sub-env
+    normalizers: NotRequired[list[list[Normalizer]]]  # of each sub-env
     exact: NotRequired[InFlight]
+
+
+class Aggregator(TypedDict):
+    connectors: list[Connector]
+    changes: Changes
 
 
 class Declared(TypedDict):
     algorithm: Attributes
     callbacks: Callbacks
+    changes: NotRequired[Changes]
 
 
 class SavedSettings(TypedDict):
@@ -210,6 +308,7 @@ class AlgorithmExtras(Networks):
     progress: Attributes  # Tune's own counts
     counters: dict[str, int]
     runners: dict[str, dict[int, Runner]]  # "train" and "eval", by worker index
+    aggregators: NotRequired[list[Packed]]  # each an Aggregator
     buffer_sizes: dict[str, int]
     rngs: Rngs | None  # for `exact_resume`
     buffers: NotRequired[dict[str, Pickled | Buffer]]  # in memory; on disk they are files

@@ -4,8 +4,10 @@ import contextlib
 import copy
 import json
 import os
+import re
 import tempfile
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -29,6 +31,7 @@ from rllib_ckpt.verification.twin import Live
 
 __all__ = ["assert_pinned_actions", "assert_resumes_exactly", "assert_round_trip"]
 
+_ID = re.compile(r"\b[0-9a-f]{32}\b")
 _PINNED_STEPS = 32
 _TOLERANCE = 1e-4  # of an action, relative above 1
 
@@ -101,7 +104,8 @@ def assert_pinned_actions(
     discrete action.
     """
     __tracebackhide__ = True
-    policy, file = load_policy(checkpoint, policy_id, trusted=trusted, agent_id=agent_id), Path(pin)
+    policy = load_policy(checkpoint, policy_id, trusted=trusted, agent_id=agent_id, wrappers=False)
+    file = Path(pin)
     space = copy.deepcopy(policy.observation_space)
     space.seed(0)
     if file.exists():
@@ -148,7 +152,26 @@ def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:
                 values = thaw(freeze({path: slot.value for path, slot in found.items()}))
         except Exception as error:
             raise AssertionError(f"Nothing could be compared: {obstacles.brief(error)}") from error
-        yield {path: survey.Slot(values[path], slot.kind) for path, slot in found.items()}
+        yield {p: survey.Slot(_without_ids(values[p], {}), slot.kind) for p, slot in found.items()}
+
+
+def _without_ids(value: Any, numbers: dict[str, int]) -> Any:
+    """RLlib draws episode ids from the system. They are numbered in the order of appearance."""
+    if isinstance(value, str):
+        return _ID.sub(lambda found: f"<id {numbers.setdefault(found[0], len(numbers))}>", value)
+    if isinstance(value, dict):
+        pairs = [[_without_ids(each, numbers) for each in pair] for pair in value.items()]
+        value = copy.copy(value)  # which keeps its class and its default factory
+        value.clear()
+        for key, item in pairs:
+            value[key] = item
+    elif isinstance(value, set | frozenset):
+        return {_without_ids(item, numbers) for item in value}
+    elif type(value) in (list, tuple):
+        return type(value)(_without_ids(item, numbers) for item in value)
+    elif isinstance(value, deque):
+        return deque((_without_ids(item, numbers) for item in value), value.maxlen)
+    return value
 
 
 def _first_parting(expected: Any, found: Any, start: int) -> Report | None:

@@ -23,6 +23,7 @@ def enable(
     background: bool | None = None,
     *,
     accept_changed_outputs: bool | None = None,
+    save_attributes: str | None = None,
 ) -> Config:
     """Fit a torch `AlgorithmConfig` with the mixins and the check, and return it.
 
@@ -36,6 +37,8 @@ def enable(
         exact_resume: Also save what makes a resumed run bit-identical to an uninterrupted one.
         background: Write checkpoints in a thread, except under Tune.
         accept_changed_outputs: Only warn if restored networks give other outputs than when saved.
+        save_attributes: Which attributes of your own classes are saved: those that have "changed"
+            since the build (the default), or only those "listed" in `checkpoint_attributes`.
     """
     if not isinstance(config, AlgorithmConfig):
         raise UsageError(f"enable takes an AlgorithmConfig, not {type(config).__name__}.")
@@ -47,6 +50,7 @@ def enable(
         "exact_resume": exact_resume,
         "background": background,
         "accept_changed_outputs": accept_changed_outputs,
+        "save_attributes": save_attributes,
     }
     given = {name: value for name, value in given.items() if value is not None}
     options = dataclasses.replace(options_of(config), callback=VerifyCallback, **given)

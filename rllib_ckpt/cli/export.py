@@ -18,8 +18,15 @@ _FORMATS = ["onnx", "pt2", "safetensors", "rllib"]
 @click.option("--agent", metavar="ID", help="Whose filter and spaces, if the agents' differ.")
 @click.option("--format", type=click.Choice(_FORMATS), help="By default, from OUT's ending.")
 @click.option("--trusted", is_flag=True, help="Run the checkpoint's own code where it has any.")
+@click.option("--wrappers", is_flag=True, help="Apply the statistics of normalising env wrappers.")
 def command(
-    path: str, out: Path, policy: str | None, agent: str | None, format: str | None, trusted: bool
+    path: str,
+    out: Path,
+    policy: str | None,
+    agent: str | None,
+    format: str | None,
+    trusted: bool,
+    wrappers: bool,
 ) -> None:
     """Export a policy, or write a plain RLlib checkpoint.
 
@@ -35,6 +42,8 @@ def command(
         )
     if format == "rllib" and (policy or agent):
         raise UsageError("The rllib format holds every policy. Leave out --policy and --agent.")
+    if wrappers and format not in ("onnx", "pt2"):
+        raise UsageError(f"The {format} format has no place for wrappers. Use onnx or pt2.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=UserWarning, module="rllib_ckpt")
@@ -44,7 +53,7 @@ def command(
             from rllib_ckpt.serving.export import export
 
             options = {"policy_id": policy, "agent_id": agent, "trusted": trusted}
-            notes = export(path, out.expanduser(), format, **options)
+            notes = export(path, out.expanduser(), format, wrappers=wrappers or None, **options)
     for line in (line for warning in caught for line in f"warning: {warning.message}".split("\n")):
         click.echo(printable(line), err=True)
     for line in [f"Wrote {out}", *notes]:

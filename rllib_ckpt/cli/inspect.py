@@ -53,6 +53,8 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
         ],
         "modules": [f"{name}: {_module(each)}" for name, each in facts["modules"].items()],
         "optimizers": [f"{name}: {_optimizer(each)}" for name, each in facts["optimizers"].items()],
+        "attributes": [f"{owner}: {_join(names)}" for owner, names in facts["attributes"].items()],
+        "not saved": [f"{name}: {why}" for name, why in facts["attributes_left_out"].items()],
         "devices": [_join(facts["devices"])],
         "size": [f"{facts['size']:,} bytes in {count} file{'s' * (count != 1)}"],
         "damage": facts["damage"],

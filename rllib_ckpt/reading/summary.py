@@ -11,6 +11,7 @@ import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.reading import eras, judging, newest
+from rllib_ckpt.reading.attributes import changed_attributes
 from rllib_ckpt.reading.contents import is_packed_array
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
@@ -46,11 +47,14 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
     root = folder.tree() if source.is_one_file else files
     with explained(f"{source} opens, but holds impossible values", "It may be damaged."):
         facts = _rllib(checkpoint) if checkpoint else _other(root, folder)
+        saved, left_out = changed_attributes(checkpoint) if checkpoint else ({}, {})
         non_finite = dict(_non_finite(root))
     findings = folder.findings
     return {
         "path": str(source),
         **facts,
+        "attributes": saved,
+        "attributes_left_out": left_out,
         "written_with": source.facts.get("versions", {}),
         "formats": findings.formats,
         "devices": sorted(findings.devices) or ["cpu"],

@@ -22,7 +22,7 @@ from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import RestoreRequest
-from rllib_ckpt.rllib.preparing import prepare
+from rllib_ckpt.rllib.preparing import prepare, record_baselines
 from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_internals.tune_names import TuneName
 from rllib_ckpt.rllib.ray_types import (
@@ -47,8 +47,7 @@ class AlgorithmMixin(compat.AbstractMixin):
     """Complete, atomic and checked saves and restores for a torch `Algorithm`, on both stacks.
 
     Put it before RLlib's class: `class MySAC(AlgorithmMixin, SAC)`. It fits the Learner or the
-    policies with their mixins. To save attributes of your own, list their names in
-    `checkpoint_attributes`.
+    policies with their mixins, and saves those attributes of your own that change.
     """
 
     # A checkpoint from a Tune trial names each method of this class, so none may be renamed.
@@ -65,6 +64,7 @@ class AlgorithmMixin(compat.AbstractMixin):
                     f"AlgorithmMixin would hide {base.__name__}.{hidden[0]}. Put {base.__name__} "
                     "before the mixin, or use `enable(config)`, which does."
                 )
+        building.notice_end_of_init(cls)
 
     def __init__(
         self, config: AlgorithmConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
@@ -81,6 +81,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         super().__init__(config, *args, **kwargs)
         prepare(self)
         if type(self).__init__ is not AlgorithmMixin.__init__:  # the subclass's is not done yet
+            self._ckpt_after_init = record_baselines
             building.when_built(self, as_built.record_unless_trained)
 
     def setup(self, config: AlgorithmConfig) -> None:

@@ -3,8 +3,10 @@
 RLlib has no hook after those, so it is done just before the first step, save, restore or check.
 """
 
+import functools
 from collections.abc import Callable
 
+from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
 
 
@@ -26,3 +28,23 @@ def finish(algorithm: Algorithm) -> None:
     if vars(algorithm).get("step") is first_step:
         del algorithm.step
     action(algorithm)
+
+
+def notice_end_of_init(cls: type) -> None:
+    """Make the user's `__init__` call the Algorithm's `_ckpt_after_init`, if it has one by then.
+
+    What a script does to the Algorithm after that is a change, and no part of the build.
+    """
+    original = cls.__init__  # type: ignore[misc]
+    if package_of(original) in ("ray", "rllib_ckpt") or hasattr(original, "_ckpt_noticed"):
+        return
+
+    # It names nothing of ours, since the user's class may be pickled by value.
+    @functools.wraps(original)
+    def __init__(self, *args, **kwargs):  # type: ignore[no-untyped-def]
+        original(self, *args, **kwargs)
+        if after_init := vars(self).get("_ckpt_after_init"):
+            after_init(self)
+
+    vars(__init__)["_ckpt_noticed"] = True
+    cls.__init__ = __init__  # type: ignore[misc]

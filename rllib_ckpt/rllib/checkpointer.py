@@ -55,6 +55,7 @@ class Checkpointer:
     left_out: list[RunnerId] = dataclasses.field(default_factory=list)  # of the last state taken
     # The modules that a restore has added, and whether to the runners too.
     restored_modules: dict[str, bool] = dataclasses.field(default_factory=dict)
+    has_tried_envs: bool = False  # a check has, for `exact_resume`
     spaces: dict[str, dict[str, str]] | None = None
 
     @contextlib.contextmanager

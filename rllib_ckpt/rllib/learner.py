@@ -17,7 +17,8 @@ from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.layout import Names
-from rllib_ckpt.rllib.parts import connectors, modules, settings
+from rllib_ckpt.rllib.ordering import SortedSet
+from rllib_ckpt.rllib.parts import baseline, changes, connectors, modules, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins, versions
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
@@ -36,8 +37,8 @@ _WHERE = "The Learner's state"
 class LearnerMixin(compat.Mixin):
     """Lossless, complete and strict `get_state` and `set_state` for a `TorchLearner`.
 
-    Put it first: `class MyLearner(LearnerMixin, PPOTorchLearner)`. To save attributes of your
-    own, list their names in `checkpoint_attributes`.
+    Put it first: `class MyLearner(LearnerMixin, PPOTorchLearner)`. It also saves those attributes
+    of your own that change.
     """
 
     # A checkpoint from a remote Learner names each method of this class, so none may be renamed.
@@ -60,6 +61,7 @@ class LearnerMixin(compat.Mixin):
         self._ckpt_batch: StateDict = {}
         super().build()
         modules.warm_up(self)
+        record_baseline(self)
         if thread := getattr(self, "_learner_thread", None):
             self._model_io_lock = getattr(self, "_model_io_lock", RLock())  # from Ray 2.54 on
             update, lock = thread._update_method, self._model_io_lock
@@ -95,6 +97,8 @@ class LearnerMixin(compat.Mixin):
         with between_updates(self), origins.hidden_from_overrides(self, "get_state"):
             others = [*force_list(not_components), COMPONENT_RL_MODULE]
             state = super().get_state(components, not_components=others, **kwargs)
+            if isinstance(trained := state.get("should_module_be_updated"), SortedSet):
+                state["should_module_be_updated"] = set(trained)  # stock reads this slot
             # Every weight sync comes through here, and asks for the modules alone.
             inference_only = kwargs.get("inference_only", False)
             if components is None or COMPONENT_OPTIMIZER in force_list(components):
@@ -185,6 +189,11 @@ def check_state(
     return extras, {}
 
 
+def record_baseline(learner: Learner) -> None:
+    with between_updates(learner):
+        baseline.record(scopes.of_learner(learner))
+
+
 def capture_extras(learner: Learner) -> schema.LearnerExtras:
     """What stock leaves out. Each of several Learners has its own."""
     return {
@@ -197,10 +206,12 @@ def capture_extras(learner: Learner) -> schema.LearnerExtras:
         "optimizers": learner._ckpt_optimizers,
         "settings": _settings(learner),
         "edits": settings.edits(learner._ckpt_start, learner.config),
+        "changes": changes.take(scopes.of_learner(learner)),
     }
 
 
 def set_extras(learner: Learner, extras: schema.LearnerExtras, moved: bool) -> None:
+    changes.put(scopes.of_learner(learner), extras.get("changes"), moved)
     values = {k: v for k, v in extras["kept"].items() if k not in learned.elsewhere(learner)}
     for module_id, now in _settings(learner).items():
         for name in learned.outdated(learner, extras["settings"].get(module_id, {}), now):

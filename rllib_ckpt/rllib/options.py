@@ -23,6 +23,7 @@ class Options:
     exact_resume: bool = False
     background: bool = False
     accept_changed_outputs: bool = False
+    save_attributes: str = "changed"
     # The check's callback class. It is here so that a later `config.callbacks()` cannot drop it.
     callback: type | None = None
 
@@ -32,6 +33,10 @@ class Options:
             raise UsageError(f"verify_every must be a whole number, 0 for never, not {every!r}.")
         if self.on_mismatch not in ("raise", "warn"):
             raise UsageError(f"on_mismatch must be 'raise' or 'warn', not {self.on_mismatch!r}.")
+        if self.save_attributes not in ("changed", "listed"):
+            raise UsageError(
+                f"save_attributes must be 'changed' or 'listed', not {self.save_attributes!r}."
+            )
         for name in ("exact_resume", "background", "accept_changed_outputs"):
             if getattr(self, name) not in (True, False):
                 raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")

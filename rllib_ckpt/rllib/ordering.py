@@ -4,19 +4,47 @@ RLlib walks sets of agent and module ids, whose order is another in each process
 decides which agent gets which random numbers, and the rows of a train batch.
 """
 
-from collections.abc import Iterator
+import random
+from collections.abc import Iterator, Set
 from typing import Any
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import RLlibCallback
+from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
 
 
 class SortedSet(set[Any]):
     def __iter__(self) -> Iterator[Any]:
         return iter(sorted(super().__iter__(), key=str))
+
+    def __sub__(self, other: Set[Any]) -> "SortedSet":
+        return SortedSet(super().__sub__(other))
+
+    def __or__(self, other: Set[Any]) -> "SortedSet":
+        return SortedSet(super().__or__(other))
+
+    def __and__(self, other: Set[Any]) -> "SortedSet":
+        return SortedSet(super().__and__(other))
+
+    def __repr__(self) -> str:
+        return repr(set(self))
+
+
+class EpisodeId(str):
+    """RLlib's leagues seat players by an id's hash, which for a text varies by process."""
+
+    __slots__ = ()
+
+    def __hash__(self) -> int:
+        return int(self[:15], 16)
+
+    def __str__(self) -> str:
+        return self  # a plain copy would not find this key in a dict
+
+    def __format__(self, spec: str) -> str:
+        return super().__format__(spec) if spec else self
 
 
 def sorted_dict(by_id: dict[Any, Any]) -> dict[Any, Any]:
@@ -76,9 +104,37 @@ class OrderedEpisode(MultiAgentEpisode):
 
 
 class OrderedEpisodes(RLlibCallback):
-    def on_episode_created(self, *, episode: MultiAgentEpisode, **kwargs: Any) -> None:
+    """Also draws their ids, which stock takes from the system, from a generator that is saved."""
+
+    def on_episode_created(self, *, episode: Any, env_runner: EnvRunner, **kwargs: Any) -> None:
+        episode.id_ = f"{env_runner._ckpt_episode_ids.getrandbits(128):032x}"
         if type(episode) is MultiAgentEpisode:
-            _ordered(episode)
+            _ordered(episode).id_ = EpisodeId(episode.id_)
+
+
+def start(runner: EnvRunner) -> None:
+    """On a new-stack runner. Recorded episodes of two runs with one seed must not share ids."""
+    config = runner.config
+    is_repeatable = config.seed is not None and not config.output
+    seed = f"{config.seed} {config.in_evaluation} {runner.worker_index}" if is_repeatable else None
+    runner._ckpt_episode_ids = random.Random(seed)
+    runner._callbacks.insert(0, OrderedEpisodes())  # before any that reads the id
+
+
+def episode_ids(runner: EnvRunner) -> random.Random | None:
+    return vars(runner).get("_ckpt_episode_ids")
+
+
+def set_episode_ids(runner: EnvRunner, generator: random.Random | None) -> None:
+    """With None, the ids are from now on such as no run has had."""
+    runner._ckpt_episode_ids = generator or random.Random()
+
+
+def sort_sets(callback: RLlibCallback) -> None:
+    """A league draws opponents from its sets of module ids."""
+    for name, value in vars(callback).items():
+        if type(value) is set and all(isinstance(item, str) for item in value):
+            vars(callback)[name] = SortedSet(value)
 
 
 class OrderedReplay(compat.Mixin):

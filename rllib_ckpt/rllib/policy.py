@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib.parts import connectors, settings
+from rllib_ckpt.rllib.parts import baseline, changes, connectors, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins
 from rllib_ckpt.rllib.ray_types import Policy, SampleBatch, StateDict
@@ -34,7 +34,7 @@ class PolicyMixin(compat.Mixin):
     """Lossless, complete and strict `get_state` and `set_state` for a torch `Policy`.
 
     Put it first: `class MyPolicy(PolicyMixin, PPOTorchPolicy)`. It serves `TorchPolicy` and
-    `TorchPolicyV2`. To save attributes of your own, list their names in `checkpoint_attributes`.
+    `TorchPolicyV2`. It also saves those attributes of your own that change.
     """
 
     _ckpt_start: schema.PolicyStart | None = None
@@ -117,6 +117,7 @@ class PolicyMixin(compat.Mixin):
             if spec:  # the config stays ours: it holds the settings that the user has now
                 plain["policy_spec"] = {**spec, "config": None}
             super().set_state({**plain, **state, OPTIMIZERS: []})
+            changes.put(scopes.of_policy(self), extras and extras.get("changes"), moved)
             attributes.put(self, values, moved)
             if extras:
                 _set_extras(self, extras, moved)
@@ -153,12 +154,14 @@ def start(policy: Policy) -> None:
         optimizers=[optimizers.start_of(optimizer) for optimizer in policy._optimizers],
         settings=_settings(policy, policy.config),
     )
+    baseline.record(scopes.of_policy(policy))
 
 
 def _start(policy: Policy) -> schema.PolicyStart:
     if policy._ckpt_start is None:  # a subclass's `__init__` went around the mixin's
         start(policy)
         _start(policy)["optimizers"] = []
+        baseline.of(policy).starts.clear()  # it may have trained since
     return policy._ckpt_start
 
 
@@ -178,6 +181,7 @@ def _capture_extras(policy: Policy) -> schema.PolicyExtras:
         "kept": learned.take(policy),
         "parts": {name: learned.take(part) for name, part in _parts(policy).items()},
         "edits": settings.edits(policy._ckpt_scalars, policy.config),
+        "changes": changes.take(scopes.of_policy(policy)),
     }
 
 

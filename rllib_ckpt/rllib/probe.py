@@ -6,7 +6,9 @@ activation, layer order or line of model code has changed.
 
 import contextlib
 import copy
+import random
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
@@ -19,6 +21,7 @@ from ray.rllib.utils.spaces.space_utils import batch as stacked
 from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib.parts import ownership
 from rllib_ckpt.rllib.plans import SaveRequest
 from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
@@ -31,6 +34,9 @@ from rllib_ckpt.state.weights import non_finite
 Network: TypeAlias = RLModule | ModelV2
 
 _ROWS = 4
+# What a forward pass may change in place, besides tensors.
+_GROWING = (list, dict, set, deque, np.ndarray)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # As a share of an output's largest value. Even one CPU sums in another order with other threads,
 # and CUDA multiplies float32 with a 10-bit mantissa by default.
 _TOLERANCE = {"float64": 1e-9, "float32": 1e-4}
@@ -262,6 +268,12 @@ def _untouched(network: torch.nn.Module) -> Iterator[None]:
         for value in (*plain.values(), *buffers.values())
         if torch.is_tensor(value) and value.is_leaf and not value.is_inference()
     ]
+    for module in filter(ownership.is_users, network.modules()):
+        for name, value in ownership.own_values(module).items():
+            if isinstance(value, _GROWING) and name in vars(module):
+                vars(module)[name] = copy.copy(value)
+            elif isinstance(value, _GENERATORS):
+                vars(module)[name] = copy.deepcopy(value)
     try:
         yield
     finally:

@@ -4,8 +4,9 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.checkpointer import Owed, checkpointer_of
-from rllib_ckpt.rllib.components import in_flight, runners
+from rllib_ckpt.rllib.components import envs, in_flight, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.plans import RestorePlan
 from rllib_ckpt.rllib.preparing import prepare_runner
@@ -41,6 +42,8 @@ def bring_back(
     # Stock would wait for a hung one before each step.
     hung = down and all(remote.is_silent(group, index) for index in down)
     restored = [] if hung else stock()
+    if restored:
+        remote.set_up(group, dict.fromkeys(restored, _prepare_late))
     for index in manager.healthy_actor_ids():
         if (name, index) in owed and _deliver(algorithm, group, index, owed[name, index]):
             del owed[name, index]
@@ -55,17 +58,25 @@ def _deliver(algorithm: Algorithm, group: EnvRunnerGroup, index: int, owed: Owed
     limits = remote.set_up(group, {index: job})
     if index in limits and owed.share and options_of(algorithm.config).exact_resume:
         reason = f"EnvRunner {index} was down at the restore" if is_late else limits[index]
-        in_flight.warn(algorithm, [reason])
+        in_flight.warn(algorithm, [reason], loses_envs=not is_late)
     return index in limits
+
+
+def _prepare_late(runner: EnvRunner) -> None:
+    """A restarted runner must not draw the episode ids that it has already used."""
+    prepare_runner(runner)
+    ordering.set_episode_ids(runner, None)
 
 
 def _set_runner(runner: EnvRunner, owed: Owed, catch_up: Callable[[EnvRunner], None]) -> str | None:
     """Returns why the runner does not resume exactly, if it is to and does not."""
-    prepare_runner(runner)
+    _prepare_late(runner)
     catch_up(runner)
     if not owed.share:
         return None
     runners.restore(runner, owed.share, owed.changed)
+    if "wrappers" in owed.share:
+        envs.restore_wrappers(runner, owed.share["wrappers"])
     if not options_of(runner.config).exact_resume:
         return None
     saved = None if in_flight.SHAPING & owed.changed else owed.share.get("exact")

@@ -22,7 +22,7 @@ from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import building, layout, recovery, undo
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
-from rllib_ckpt.rllib.components import attributes, buffers, in_flight, runners
+from rllib_ckpt.rllib.components import aggregators, attributes, buffers, in_flight, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest
@@ -106,6 +106,7 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
             put_callbacks,  # early, since the mapping function may be a callback's method
             *stack.prepare(algorithm, plan),
             runners.prepare(algorithm, plan),
+            aggregators.prepare(algorithm, plan),
             put_attributes,
         ]
         install_buffers = buffers.prepare(algorithm, plan)
@@ -123,6 +124,7 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
             has_buffers = bool(install_buffers)
             under_way.last_steps += [
                 functools.partial(_conclude, algorithm, plan, has_buffers),
+                functools.partial(runners.restore_wrappers, algorithm, plan),
                 functools.partial(in_flight.restore, algorithm, plan, has_buffers),
             ]
         if has_networks:

@@ -24,7 +24,7 @@ from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import building, loading
 from rllib_ckpt.rllib.checkpointer import OpenDraft, checkpointer_of
-from rllib_ckpt.rllib.components import attributes, buffers, runners
+from rllib_ckpt.rllib.components import aggregators, attributes, buffers, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import SaveRequest
@@ -125,6 +125,8 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "runners": runners.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
             }
+        if aggregated := aggregators.capture(algorithm):
+            extras["aggregators"] = aggregated
         if request.purpose == "memory":
             # On disk the buffers are files of their own.
             extras["buffers"] = {

@@ -7,7 +7,7 @@ from typing import Any
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib import save
-from rllib_ckpt.rllib.components import attributes
+from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import commit, finding, manifest, reader
@@ -26,7 +26,7 @@ def hand_over(
     `returned` is what `save_checkpoint` gave to stock's `save`, which Tune calls for a stock class.
     """
     _seal_additions(algorithm, os.path.abspath(folder), returned)
-    hooks = [getattr(each, "_check_saved", None) for each in attributes.callbacks_of(algorithm)]
+    hooks = [getattr(each, "_check_saved", None) for each in callbacks_of(algorithm)]
     checks = [hook(algorithm, folder) for hook in hooks if hook]
     _skip_stored_numbers(algorithm._storage)
     result = store()

@@ -9,6 +9,7 @@ from rllib_ckpt.rllib import policy
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import SortedSet
+from rllib_ckpt.rllib.parts import baseline, scopes
 from rllib_ckpt.rllib.ray_internals import compat, origins
 from rllib_ckpt.rllib.ray_types import PolicySpec, SampleBatch
 
@@ -47,7 +48,12 @@ class WorkerMixin(compat.Mixin):
         if built is not None and fitted(type(built)) is not type(built):
             built.__class__ = fitted(type(built))
             policy.start(built)
+            baseline.of(built).starts.clear()  # it may have trained
         super()._build_policy_map(policy_dict=policy_dict, **kwargs)
+        for policy_id in policy_dict.keys() & self.policy_map.cache.keys():
+            each = self.policy_map.cache[policy_id]
+            if each is not built and isinstance(each, policy.PolicyMixin):
+                baseline.record(scopes.of_policy(each))  # its own `__init__` has ended only now
 
     def get_policies_to_train(self, batch: SampleBatch | None = None) -> set[str]:
         return SortedSet(super().get_policies_to_train(batch))

@@ -18,6 +18,7 @@ from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import eras, newest
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.networks import choose
+from rllib_ckpt.serving.normalizing import NormalizingActor
 from rllib_ckpt.serving.observations import fits
 from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.serving.ops import NotExportable
@@ -76,6 +77,7 @@ def _write_program(
 
 def _assumed_order(actor: Actor) -> list[str]:
     """The old stack joins an OrderedDict's values in the env's order, which no checkpoint has."""
+    actor = actor.inner if isinstance(actor, NormalizingActor) else actor
     space = actor.observation_space
     if not isinstance(actor, OldStackActor) or not isinstance(space, spaces.Dict):
         return []

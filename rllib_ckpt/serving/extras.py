@@ -1,8 +1,9 @@
 """What our checkpoints hold beyond RLlib's slots, as far as it bears on actions.
 
-That is the `checkpoint_attributes` of the user's classes, and each connector's state by position.
+That is the attributes of the user's classes, and each connector's state by position.
 """
 
+import types
 from typing import Any
 
 from ray.rllib.core.rl_module import RLModule
@@ -10,32 +11,73 @@ from ray.rllib.policy import Policy
 
 from rllib_ckpt import schema
 from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.rllib.parts import changes, scopes
+from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import unpack
 from rllib_ckpt.storage.names import KEY, LEARNER
 
 
-def restore_module(checkpoint: Checkpoint, module_id: str, module: RLModule) -> None:
+def restore_module(
+    checkpoint: Checkpoint, module_id: str, module: RLModule, to_act: bool = False
+) -> None:
+    """A module that is `to_act` gets a runner's attributes, and any other the Learner's."""
+    owners = scopes.of_networks({module_id: module})
     # The Learner's file is large, so it is read only if there is something to find.
-    if attributes.declared(module) and checkpoint.extras:
-        extras = _extras(schema.LearnerExtras, checkpoint.folder.need("state", LEARNER))
-        attributes.put(module, extras["modules"].get(module_id, {}))
+    if not checkpoint.extras or not (owners or attributes.declared(module)):
+        return
+    extras = _extras(schema.LearnerExtras, checkpoint.folder.need("state", LEARNER))
+    links = scopes.network_links({module_id: module})
+    acting = _runner_state(checkpoint).get("changes") if to_act else None
+    if attributes.declared(module) or not (acting and owners.keys() & acting["objects"].keys()):
+        _put_changes(checkpoint, owners, links, extras.get("changes"))
+    _put_changes(checkpoint, owners, links, acting)
+    attributes.put(module, extras["modules"].get(module_id, {}))
 
 
-def restore_policy(saved: Module, policy: Policy) -> None:
-    if KEY in saved.state and (attributes.declared(policy) or attributes.declared(policy.model)):
+def restore_policy(checkpoint: Checkpoint, saved: Module, policy: Policy) -> None:
+    scope = scopes.of_policy(policy)
+    is_declaring = attributes.declared(policy) or attributes.declared(policy.model)
+    if KEY in saved.state and (scope.owners or is_declaring):
         extras = _extras(schema.PolicyExtras, saved.state)
+        _put_changes(checkpoint, scope.owners, dict(scope.links()), extras.get("changes"))
         attributes.put(policy, {name: extras["kept"][name] for name in attributes.declared(policy)})
         attributes.put(policy.model, extras["parts"]["model"])
 
 
+def restore_connectors(checkpoint: Checkpoint, pipeline: str, connectors: list[Any]) -> None:
+    if owners := scopes.by_class(pipeline, connectors):
+        _put_changes(checkpoint, owners, {}, _runner_state(checkpoint).get("changes"))
+
+
 def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[schema.Connector]:
     """The "state" and the "kept" attributes of each connector called `name`, in order."""
+    return [each for each in _runner_state(checkpoint).get(pipeline, ()) if each["class"] == name]
+
+
+def _runner_state(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Of one that samples."""
     runners = checkpoint.extras["runners"].get("train") if checkpoint.extras else None
-    if not runners:
-        return []
-    state = unpack(*runners[max(runners)]["state"])  # one that samples
-    return [entry for entry in state[pipeline] if entry["class"] == name]
+    return unpack(*runners[max(runners)]["state"]) if runners else {}
+
+
+def _put_changes(
+    checkpoint: Checkpoint,
+    owners: scopes.Owners,
+    links: dict[str, object],
+    saved: schema.Changes | None,
+) -> None:
+    if saved is None:
+        return
+    objects = {key: each for key, each in saved["objects"].items() if key in owners}
+    if any(map(changes.names_in, objects.values())) and not checkpoint.folder.trusted:
+        raise NeedsTrust(
+            f"{next(iter(objects))} has saved attributes, which only its own code can load. "
+            "Pass trusted=True if you trust the checkpoint."
+        )
+    home = types.SimpleNamespace()
+    scope = scopes.Scope(home, owners, saves_unlisted=True, links=lambda: links)
+    changes.put(scope, {**saved, "objects": objects})
 
 
 def _extras(kind: type[schema.Saved], state: dict[str, Any]) -> schema.Saved:

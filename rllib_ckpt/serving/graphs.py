@@ -19,6 +19,7 @@ from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.new_stack import NewStackActor
+from rllib_ckpt.serving.normalizing import NormalizingActor
 from rllib_ckpt.serving.old_stack import HISTORY, OldStackActor
 
 # Connectors that only carry data between episodes, batches, numpy and torch.
@@ -27,6 +28,12 @@ _PLUMBING = {*DEFAULT_CONNECTORS, *HISTORY} - {"NormalizeAndClipActions"}
 
 def step(actor: Actor, obs: Any, memory: ops.Memory) -> Any:
     """The env's actions for a batch of observations."""
+    if isinstance(actor, NormalizingActor):
+        if actor.observations:
+            obs = actor.observations.trace(obs)
+        if actor.rewards:
+            memory.scale_reward = actor.rewards.trace
+        return step(actor.inner, obs, memory)
     if isinstance(actor, NewStackActor):
         return _new_step(actor, obs, memory)
     assert isinstance(actor, OldStackActor)

@@ -117,11 +117,13 @@ def _build_module(checkpoint: Checkpoint, module_id: str, to_act: bool) -> Any:
     if to_act and is_rllibs(name_of(cls)) and issubclass(cls, InferenceOnlyAPI):
         kwargs["inference_only"] = True
     module = cls(observation_space=observations, action_space=actions, **kwargs)
-    restore_module(checkpoint, module_id, module)
+    restore_module(checkpoint, module_id, module, to_act)
     return module
 
 
-def restore_module(checkpoint: Checkpoint, module_id: str, module: RLModule) -> None:
+def restore_module(
+    checkpoint: Checkpoint, module_id: str, module: RLModule, to_act: bool = True
+) -> None:
     weights = checkpoint.modules[module_id].weights
     if module.inference_only and isinstance(module, InferenceOnlyAPI):
         unused, built = tuple(module.get_non_inference_attributes()), module.state_dict()
@@ -132,6 +134,6 @@ def restore_module(checkpoint: Checkpoint, module_id: str, module: RLModule) -> 
         fill(checkpoint, module, weights)
     else:
         module.set_state(weights)
-    extras.restore_module(checkpoint, module_id, module)
+    extras.restore_module(checkpoint, module_id, module, to_act)
     if isinstance(module, torch.nn.Module):
         module.eval()

@@ -54,7 +54,7 @@ def build_policy(checkpoint: Checkpoint, policy_id: str, to_act: bool) -> Any:
         fill(checkpoint, policy.model, weights)
     else:
         policy.set_weights(weights)
-    extras.restore_policy(saved, policy)
+    extras.restore_policy(checkpoint, saved, policy)
     policy.global_timestep = int(saved.state.get("global_timestep", 0))
     return policy
 

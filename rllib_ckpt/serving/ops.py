@@ -1,6 +1,6 @@
 """What RLlib's connectors do in numpy, as torch operations on a batch, so that they export."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Memory:
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
         self.reward_input: torch.Tensor | None = None
+        self.scale_reward: Callable[[torch.Tensor], torch.Tensor] | None = None
         self._given = None if given is None else list(given)
 
     def read(self, key: str, shape: Sequence[int]) -> torch.Tensor:
@@ -61,7 +62,7 @@ class Memory:
         """The reward that came with the observation. It is the last input."""
         if self.reward_input is None:
             self.reward_input = torch.zeros(self.size) if self._given is None else self._given[-1]
-        return self.reward_input
+        return self.scale_reward(self.reward_input) if self.scale_reward else self.reward_input
 
 
 def leaves(space: Space) -> Any:

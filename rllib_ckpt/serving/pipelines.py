@@ -91,6 +91,7 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
 
     kind = EnvToModulePipeline if _name(saved) == _TO_MODULE else ModuleToEnvPipeline
     pipeline = kind(*inputs, connectors=connectors)
+    extras.restore_connectors(checkpoint, _name(saved), connectors)
     for name in dict.fromkeys(map(short_name, connectors)):
         pairs = [(c, e) for c, e in zip(connectors, listed, strict=True) if short_name(c) == name]
         _restore(checkpoint, _name(saved), pairs)

@@ -36,6 +36,8 @@ _BY_VALUE = {
     "JointCriticCatalog": "rllib_ckpt.api.resuming.joint_critic",
     "make_connectors": "rllib_ckpt.api.resuming.config",
 }
+# What `exact_resume` puts into a league's callback, which its mapping function refers to.
+_BUILTINS = {"SortedSet": "set", "EpisodeId": "str"}
 _LEFT_OUT = (
     "Left out, as stock RLlib has no place for them: checksums, a replay buffer, and state that "
     "stock does not save, such as KL coefficients."
@@ -122,6 +124,8 @@ def _is_plain_callback(part: object) -> bool:
 def _stock(ours: Name, file: str) -> Any:
     if ours.name == "VerifyCallback":
         return Name(*_CALLBACK)
+    if ours.name in _BUILTINS:
+        return Name("builtins", _BUILTINS[ours.name])
     if _BY_VALUE.get(ours.name) == ours.module:
         return _by_value(ours)
     if ours.name.endswith("Mixin"):
@@ -185,7 +189,10 @@ def _check(original: Checkpoint, draft: Path) -> str:
 
 @quiet()
 def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
-    actor, rng = load_policy(path, policy_id, trusted=trusted)._actor, np.random.default_rng(0)
+    actor, rng = (
+        load_policy(path, policy_id, trusted=trusted, wrappers=False)._actor,
+        np.random.default_rng(0),
+    )
     leaves = ops.leaves(actor.observation_space)
     episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
     return [actor.step([obs], [1.0], False) for obs in episode]

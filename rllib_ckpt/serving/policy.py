@@ -19,6 +19,7 @@ from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.new_stack import NewStackActor
+from rllib_ckpt.serving.normalizing import NormalizingActor, normalizers_of
 from rllib_ckpt.serving.observations import conform, split
 from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.state.devices import Device, check_device
@@ -109,6 +110,7 @@ def load_policy(
     *,
     agent_id: Hashable = None,
     config: dict[str, Any] | AlgorithmConfig | None = None,
+    wrappers: bool | None = None,
 ) -> Policy:
     """A checkpoint's policy, ready to act. It needs no Ray cluster and no env.
 
@@ -123,6 +125,9 @@ def load_policy(
             the checkpoint does not tell.
         config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones.
             What had to be inferred or assumed for want of them is said in a warning.
+        wrappers: Whether to apply the saved statistics of Gymnasium's normalising wrappers, frozen,
+            so that the policy takes what the bare env gives. By default it takes what the wrapped
+            env gives, and a warning says if there are such statistics. False spares that warning.
     """
     names.require(names.FOR_TOOLS)
     device, given = check_device(device), settings.modernise(config)
@@ -145,7 +150,27 @@ def load_policy(
         warnings.warn(
             printable(f"{source}: {'; '.join(checkpoint.assumed)}. {advice}"), stacklevel=2
         )
-    return Policy(actor)
+    return Policy(_behind_wrappers(checkpoint, actor, wrappers))
+
+
+def _behind_wrappers(checkpoint: Checkpoint, actor: Actor, wanted: bool | None) -> Actor:
+    found, message = normalizers_of(checkpoint, actor), None
+    names = " and ".join(dict.fromkeys(each["wrapper"] for each in found))
+    if wanted and found:
+        actor = NormalizingActor(actor, found)
+        if inside := [name for each in found for name in each["inside"]]:
+            message = f"Pass what {', '.join(inside)} gives, as that came before {names}."
+    elif wanted:
+        message = "The checkpoint holds no statistics of env wrappers, so none are applied."
+    elif wanted is None and found:
+        message = (
+            f"This policy was trained behind {names}, and takes what the wrapped env gives. To "
+            "apply the saved statistics to raw values instead, pass wrappers=True (--wrappers on "
+            "the command line)."
+        )
+    if message:
+        warnings.warn(printable(message), stacklevel=3)
+    return actor
 
 
 def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:

@@ -52,7 +52,7 @@ class Program(torch.nn.Module):
         numbers = range(len(self.state))
         self.input_names = _names("obs", self.obs_space) + [f"state_in_{i}" for i in numbers]
         if self.takes_reward:
-            self.example += (memory.reward(),)
+            self.example += (memory.reward_input,)
             self.input_names.append("reward")
         self.output_names = _names("actions", self.action_space)
         self.output_names += [f"state_out_{i}" for i in numbers]

@@ -18,11 +18,11 @@ DECLARATION = "checkpoint_attributes"
 
 def declared(obj: Any) -> list[str]:
     """The names that the object and its classes list in `checkpoint_attributes`."""
-    names: list[str] = []
-    for holder in (*reversed(type(obj).__mro__), obj):
-        listed = getattr(holder, "__dict__", {}).get(DECLARATION, ())
-        names += [listed] if isinstance(listed, str) else listed
-    return list(dict.fromkeys(names))
+    return _listed(obj, DECLARATION)
+
+
+def excluded(obj: Any) -> list[str]:
+    return _listed(obj, "checkpoint_exclude")
 
 
 def take(obj: Any, names: Iterable[str] | None = None) -> dict[str, Any]:
@@ -54,22 +54,26 @@ def put(obj: Any, values: dict[str, Any], moved: bool = False) -> None:
 def state_of(value: Any) -> Any:
     if isinstance(value, torch.amp.GradScaler):
         return state_of_scaler(value)
-    if _has_state_dict(value):
+    if has_state_dict(value):
         return value.state_dict()
     if type(value) is dict or isinstance(value, defaultdict):  # a factory is code, not state
         return {key: state_of(item) for key, item in value.items()}
     if type(value) is list:
         return [state_of(item) for item in value]
+    if isinstance(value, set) and type(value).__module__.startswith("rllib_ckpt."):
+        return set(value)  # a state opens without this package
     return value
 
 
 def _merged(live: Any, saved: Any, name: str, moved: bool) -> Any:
     """`saved`, inside `live` wherever something else may refer to that."""
+    if has_state_dict(live) and _is_placeholder(saved):  # from before the object was made
+        return saved
     if isinstance(live, torch.optim.Optimizer):
         load_optimizer(live, saved, name)
     elif isinstance(live, torch.amp.GradScaler):
         load_scaler(live, saved)
-    elif _has_state_dict(live):
+    elif has_state_dict(live):
         if isinstance(live, torch.nn.Module):
             check_weights(live.state_dict(), saved, name)
         live.load_state_dict(saved)
@@ -83,6 +87,10 @@ def _merged(live: Any, saved: Any, name: str, moved: bool) -> Any:
         padded = live + [None] * (len(saved) - len(live))
         pairs = zip(padded, saved, strict=False)
         live[:] = [_merged(old, new, name, moved) for old, new in pairs]
+    elif isinstance(live, set) and type(saved) is set:
+        items = list(saved)  # `saved` may be `live`
+        live.clear()
+        live.update(items)
     elif torch.is_tensor(live) and torch.is_tensor(saved) and live.is_leaf and live.requires_grad:
         check_weights({name: live}, {name: saved}, name)
         live.data = saved.detach().to(live.device)  # an optimizer holds this very tensor
@@ -91,8 +99,20 @@ def _merged(live: Any, saved: Any, name: str, moved: bool) -> Any:
     return live
 
 
-def _has_state_dict(value: Any) -> bool:
+def has_state_dict(value: Any) -> bool:
     # A dict that gives its items as attributes may raise a KeyError for any other name.
     holder = type(value) if isinstance(value, dict) else value
     methods = hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")
     return methods and not isinstance(value, type)
+
+
+def _is_placeholder(value: Any) -> bool:
+    return value is None or (type(value) in (list, tuple) and not value)
+
+
+def _listed(obj: Any, attribute: str) -> list[str]:
+    names: list[str] = []
+    for holder in (*reversed(type(obj).__mro__), obj):
+        listed = getattr(holder, "__dict__", {}).get(attribute, ())
+        names += [listed] if isinstance(listed, str) else listed
+    return list(dict.fromkeys(names))

@@ -8,7 +8,7 @@ its kind. Objects shared between rows come back as equal, separate ones.
 import contextlib
 import gc
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter, countOf, itemgetter
 from typing import Any
@@ -63,8 +63,9 @@ class _Encoder:
         if (treatment := self.treatment(kind)) == "fields":
             return self._objects(values, kind)
         if treatment == "shared":
-            alike = [getattr(v, "n", None) for v in values], map(attrgetter("shape"), values)
-            keys = list(zip(*alike, strict=True))
+            distinct = {id(value): value for value in values}
+            contents = {key: _content(value) for key, value in distinct.items()}
+            keys = [contents[id(value)] for value in values]
             return self._split(values, keys, lambda part: ("repeat", part[0], len(part)))
         return ("values", list(values))
 
@@ -131,6 +132,19 @@ class _Encoder:
         fields = self._dicts(list(map(vars, values))) if hasattr(values[0], "__dict__") else None
         items = self._dicts(values) if issubclass(kind, dict) else None
         return ("objects", kind, len(values), slots, fields, items)
+
+
+def _content(value: Any) -> Hashable:
+    """Equal for two objects of equal attributes, apart from a generator that they sample with."""
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, dict):
+        return tuple((key, _content(item)) for key, item in value.items() if key != "_np_random")
+    if isinstance(value, list | tuple):
+        return tuple(map(_content, value))
+    if hasattr(value, "__dict__") and not callable(value):
+        return type(value).__qualname__, _content(vars(value))
+    return value if isinstance(value, Hashable) else repr(value)
 
 
 def _lengths(values: Sequence[Any]) -> tuple[int, int] | list[int]:

@@ -23,13 +23,15 @@ _NOT_ENTERED = (*_ATOMS, type, types.ModuleType, types.FunctionType, logging.Log
 Named = tuple[str, Any]
 
 
-def reachable(root: Any) -> list[Named]:
-    """Each object that can be reached from `root`, once."""
+def reachable(root: Any, is_end: Callable[[Any], bool] | None = None) -> list[Named]:
+    """Each object that can be reached from `root`, once, short of those that `is_end` picks."""
     found: dict[int, Named] = {}
     pending: list[Named] = [("", root)]
     while pending:
         name, obj = pending.pop()
-        if not issubclass(type(obj), _NOT_ENTERED) and id(obj) not in found:
+        if issubclass(type(obj), _NOT_ENTERED) or id(obj) in found:
+            continue
+        if is_end is None or not is_end(obj):
             found[id(obj)] = name, obj
             pending.extend(_held(name, obj))
     return list(found.values())

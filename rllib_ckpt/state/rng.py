@@ -11,7 +11,7 @@ from rllib_ckpt.schema import Rngs
 
 
 def get_rngs() -> Rngs:
-    """Every global generator's state, as plain data."""
+    """Every global generator's state, as plain data. In a fork, CUDA counts as not started."""
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     name, keys, *rest = np.random.get_state()
     return {

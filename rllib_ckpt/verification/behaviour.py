@@ -14,6 +14,7 @@ from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.copying import stand_ins
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules
+from rllib_ckpt.rllib.parts.ownership import is_users
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_internals.shortages import is_of_memory
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Learner, MultiAgentBatch, Policy
@@ -58,7 +59,7 @@ class Trial:
             self.batches = freeze(batches := _batches_of(side))
             # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
             pipeline = connectors.flat(getattr(side.learner, "_learner_connector", None))
-            self.needs_episode = not (batches and all(map(compat.is_stock, map(type, pipeline))))
+            self.needs_episode = not (batches and not any(map(is_users, pipeline)))
         stages: dict[str, Callable[[Side], Any]] = {}
         if side.runner is not None:
             stages["forward/exploring"] = lambda side: self._act(side, explore=True)

@@ -8,10 +8,12 @@ from typing import Any
 from rllib_ckpt.errors import logger, shortened
 from rllib_ckpt.rllib import adopting
 from rllib_ckpt.rllib.options import Options, options_of
+from rllib_ckpt.rllib.parts.ownership import is_framework
+from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.verification import playback
-from rllib_ckpt.verification.check import check
+from rllib_ckpt.verification.check import check, preview
 from rllib_ckpt.verification.report import CheckFailed, Report
 
 RESULT_KEY = "checkpoint_check"
@@ -27,6 +29,7 @@ class VerifyCallback(RLlibCallback):
     """
 
     _ckpt_has_checked = False
+    _ckpt_is_due: bool | None = None  # None unless the user's `on_train_result` is still to end
     _ckpt_warned: frozenset[str] = frozenset()
     _ckpt_steps_wanted = playback.STEPS
 
@@ -40,6 +43,8 @@ class VerifyCallback(RLlibCallback):
 
     def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
         adopting.adopt(algorithm)
+        if _has_own_result_hook(algorithm):
+            self._check_after_hooks(algorithm)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
 
     def on_episode_step(self, *, env_runner: EnvRunner | None = None, **kwargs: Any) -> None:
@@ -60,8 +65,29 @@ class VerifyCallback(RLlibCallback):
         every = self._options(algorithm).verify_every
         if every and (not self._ckpt_has_checked or algorithm.iteration % every == 0):
             self._ckpt_has_checked = True
-            result[RESULT_KEY] = self._judge(algorithm, check(algorithm, with_buffers=False))
+            if self._ckpt_is_due is None:
+                result[RESULT_KEY] = self._judge(algorithm, check(algorithm, with_buffers=False))
+            else:  # the user's `on_train_result` may read a result
+                self._ckpt_is_due = True
+                result[RESULT_KEY] = summary(preview(algorithm), algorithm.iteration)
         super().on_train_result(algorithm=algorithm, result=result, **kwargs)
+
+    def _check_after_hooks(self, algorithm: Algorithm) -> None:
+        """The check that counts sees what the user's `on_train_result` leaves, as a save does.
+
+        RLlib calls callback functions after all callback objects, so no place in the list is last.
+        """
+
+        def log_result(result: dict[str, Any]) -> None:
+            self._ckpt_is_due = False
+            try:
+                type(algorithm).log_result(algorithm, result)
+            finally:
+                is_due, self._ckpt_is_due = self._ckpt_is_due, None
+            if is_due:
+                result[RESULT_KEY] = self._judge(algorithm, check(algorithm, with_buffers=False))
+
+        algorithm.log_result = log_result
 
     def _check_saved(self, algorithm: Algorithm, folder: str) -> dict[str, Any] | None:
         """Called with each checkpoint that a trial is about to hand to Tune."""
@@ -86,6 +112,12 @@ class VerifyCallback(RLlibCallback):
         declared = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
         options = options_of(algorithm.config)
         return dataclasses.replace(options, **{**declared, **getattr(self, "_ckpt_given", {})})
+
+
+def _has_own_result_hook(algorithm: Algorithm) -> bool:
+    classes = [cls for each in callbacks_of(algorithm) for cls in type(each).__mro__]
+    hooked = any("on_train_result" in vars(cls) and not is_framework(cls) for cls in classes)
+    return hooked or bool(algorithm.config.callbacks_on_train_result)
 
 
 def summary(report: Report, iteration: int | None) -> dict[str, Any]:

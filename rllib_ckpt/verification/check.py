@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 import shutil
 import tempfile
@@ -9,19 +10,22 @@ import time
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import adopting, building, save
-from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.components import buffers, in_flight
 from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import connectors
 from rllib_ckpt.rllib.ray_internals import draining, names, remote
-from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.stacks import old
-from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
-from rllib_ckpt.verification import drawn, obstacles, overrides, rebuilding, steps
+from rllib_ckpt.verification import drawn, env_trial, obstacles, overrides, rebuilding, steps
 from rllib_ckpt.verification.behaviour import Trial
+from rllib_ckpt.verification.buffers import judge as judge_buffer
 from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.judge import judge, quiet
 from rllib_ckpt.verification.on_cpu import on_cpu
@@ -29,8 +33,16 @@ from rllib_ckpt.verification.report import Report
 from rllib_ckpt.verification.twin import Live, Side, scrambled, twin_of
 
 
-def check(algorithm: Algorithm, with_buffers: bool, saved: str | None = None) -> Report:
-    """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one.
+def preview(algorithm: Algorithm) -> Report:
+    """A check that another is about to follow. It keeps no files and leaves the env to that."""
+    return check(algorithm, with_buffers=False, is_preview=True)
+
+
+def check(
+    algorithm: Algorithm, with_buffers: bool, saved: str | None = None, is_preview: bool = False
+) -> Report:
+    """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one. The
+    replay buffer is checked only `with_buffers`, and the env then or in the first check.
 
     What goes wrong in the check itself is in the report, and is not raised.
     """
@@ -43,6 +55,8 @@ def check(algorithm: Algorithm, with_buffers: bool, saved: str | None = None) ->
         checkpointer.writer.join()
     elif adopting.is_enabled(algorithm):
         report.not_checked("the guarantees of `enable`", f"{adopting.NOT_ADOPTED}.")
+    with_envs = checkpointer is not None and options_of(algorithm.config).exact_resume
+    with_envs = with_envs and (with_buffers or not checkpointer_of(algorithm).has_tried_envs)
     if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
         report.skipped.append(f"the replay buffer, as {buffers.SETTING} is off")
         with_buffers = False
@@ -61,10 +75,12 @@ def check(algorithm: Algorithm, with_buffers: bool, saved: str | None = None) ->
             used: list[str] = []
             if saved or _saves(algorithm, folder, with_buffers, report, used):
                 _compare(algorithm, folder, with_buffers, report, used)
+            if with_envs and not is_preview:
+                _try_envs(algorithm, report)
         except Exception as error:
             report.not_checked("the checkpoint", obstacles.explained(error))
         report.seconds = time.perf_counter() - started
-        if folder and not report.ok:
+        if folder and not report.ok and not is_preview:
             _keep(algorithm, folder, report)
     return report
 
@@ -121,7 +137,7 @@ def _compare(
     judge(original, twin, Trial(live.copy, isolation, live), report)
     if with_buffers:
         for name, buffer in buffers.of(algorithm).items():
-            report.differences += _compare_buffers(name, buffer, getattr(twin.algorithm, name))
+            judge_buffer(name, buffer, getattr(twin.algorithm, name), report)
         if buffers.of(algorithm):
             report.checked.append("replay buffer")
 
@@ -134,10 +150,21 @@ def _samplers(built: as_built.AsBuilt | None, left_out: list[tuple[str, int]]) -
     return [index for index in built.runners if index and index not in missing]
 
 
-def _compare_buffers(name: str, live: ReplayBuffer, twin: ReplayBuffer) -> list[Difference]:
-    if len(live) != len(twin) or not len(live):
-        return compare(len(live), len(twin), (name, "length"))
-    return compare(buffers.comparable(live), buffers.comparable(twin), (name,))[:3]
+def _try_envs(algorithm: Algorithm, report: Report) -> None:
+    """One env of one runner stands for all."""
+    checkpointer_of(algorithm).has_tried_envs = True
+    if (group := algorithm.env_runner_group) is None:
+        return
+    index = min(group.healthy_worker_ids(), default=0)
+    verdict = remote.on_runners(group, env_trial.of_runner, only=[index]).get(index)
+    if verdict and verdict.fault:
+        remote.on_runners(group, functools.partial(in_flight.note_fault, fault=verdict.fault))
+        in_flight.warn(algorithm, [verdict.fault], loses_envs=True)
+        report.notes.append(Difference("env", "the same steps after a restore", verdict.fault))
+    elif verdict and verdict.obstacle:
+        report.skipped.append(f"whether the env resumes exactly: {verdict.obstacle}.")
+    elif verdict:
+        report.checked.append("env")
 
 
 def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:

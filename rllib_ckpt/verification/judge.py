@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.rllib.parts import baseline
+from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, path_text
 from rllib_ckpt.state.weights import non_finite
@@ -43,10 +45,18 @@ def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
     expected = trial.run(original)
     changes = _compare_behaviour(expected, trial.run(twin), trial, report)
     culprits = _culprits(thaw(values), suspects, expected, trial) if changes else []
+    reasons = _reasons(twin)
     for path, (first, *_) in suspects.items():
+        slot = before.get(path) or after[path]
+        reason = reasons.pop(f"{type(slot.holder).__name__}.{slot.name}", None)
         verdict = f"{UNSAVED}, and it changes behaviour" if path in culprits else UNSAVED
-        first = dataclasses.replace(first, detail="; ".join(filter(None, [first.detail, verdict])))
-        (report.differences if path in culprits else report.notes).append(first)
+        detail = "; ".join(filter(None, [first.detail, verdict, reason]))
+        if path in culprits:
+            report.differences.append(dataclasses.replace(first, detail=detail))
+        elif slot.name not in excluded(slot.holder):
+            report.notes.append(dataclasses.replace(first, detail=detail))
+    for name, reason in reasons.items():  # of what a check has no copy of, such as env wrappers
+        report.notes.append(Difference(name, "its value", "nothing", detail=f"{UNSAVED}; {reason}"))
     report.differences += [difference for found in changes.values() for difference in found]
     doubts = [path for path in twin.doubts if path not in suspects]
     if doubts and _matter(doubts, expected, trial):
@@ -75,6 +85,13 @@ def quiet() -> Iterator[None]:
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
+
+
+def _reasons(twin: Side) -> dict[str, str]:
+    """Why the checkpoint, by its own account, lacks an attribute. It decides no verdict."""
+    homes = [twin.algorithm, twin.learner, twin.runner, *twin.policies().values()]
+    found = [baseline.of(home).left_out for home in homes if home is not None]
+    return {name: reason for each in found for name, reason in each.items()}
 
 
 def _compare_state(

@@ -8,7 +8,7 @@ import copy
 from collections import deque
 from collections.abc import Iterator
 
-from rllib_ckpt.rllib.copying.as_built import own_attributes
+from rllib_ckpt.rllib.parts.ownership import own_attributes
 from rllib_ckpt.rllib.ray_internals.origins import is_overridden
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.verification import effects

@@ -14,11 +14,11 @@ from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.metrics import Metric
 
-from rllib_ckpt.rllib.components.attributes import callbacks_of
-from rllib_ckpt.rllib.copying.as_built import own_attributes
 from rllib_ckpt.rllib.copying.copies import LOCKS
 from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, settings
+from rllib_ckpt.rllib.parts.ownership import is_users, own_attributes
+from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
@@ -33,6 +33,7 @@ from rllib_ckpt.rllib.ray_types import (
 )
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.scalers import state_of_scaler
 from rllib_ckpt.state.tree import Path, leaves
 from rllib_ckpt.verification.twin import Side
 
@@ -105,10 +106,33 @@ def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
         for lazy in (v for v in values if isinstance(v, defaultdict) and v.default_factory):
             for key in [key for other in values if isinstance(other, dict) for key in other]:
                 lazy[key]
-        expected, restored = map(attributes.state_of, pair)
+        expected, restored = map(_unfolded, pair)
         if each := compare(expected, restored, path[:-1], ignored=NOT_STATE):
             found[path] = each
     return found
+
+
+def _unfolded(value: Any) -> Any:
+    """With each object that learns as its class and what it has learned, without its wiring."""
+    if isinstance(value, torch.optim.Optimizer):
+        return {"class": type(value).__name__, **{p[0]: s.value for p, s in _optimizer(value, ())}}
+    if isinstance(value, torch.nn.Module):
+        found = _network(value, (), fields=False)
+        learned = {path[0]: slot.value for path, slot in found if slot.kind is Kind.LEARNED}
+        return {"class": type(value).__name__, **learned}
+    if isinstance(value, torch.amp.GradScaler):
+        return state_of_scaler(value)
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        return {"class": type(value).__name__, **value.state_dict()}
+    if isinstance(value, NOT_STATE):
+        return value
+    if attributes.has_state_dict(value):
+        return {"class": type(value).__name__, "state_dict": _unfolded(value.state_dict())}
+    if type(value) is dict or isinstance(value, defaultdict):
+        return {key: _unfolded(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_unfolded, value))
+    return set(value) if isinstance(value, set) else value
 
 
 def uncopied(found: Survey) -> dict[Path, str]:
@@ -146,7 +170,8 @@ def _algorithm(algorithm: Algorithm) -> Iterator[tuple[Path, Slot]]:
 
 def _callbacks(holder: Algorithm | EnvRunner, path: Path) -> Iterator[tuple[Path, Slot]]:
     for callback in callbacks_of(holder):
-        yield from _fields(callback, (*path, "callbacks", type(callback).__name__))
+        where = (*path, "callbacks", type(callback).__name__)
+        yield from _fields(callback, where, own_attributes(callback))
 
 
 def _learner(learner: Learner) -> Iterator[tuple[Path, Slot]]:
@@ -174,6 +199,10 @@ def _ids_if_static(learner: Learner) -> list[str]:
 def _runner(side: Side) -> Iterator[tuple[Path, Slot]]:
     path, runner = ("env_runner",), side.runner
     yield from _callbacks(runner, path)
+    if runner is not None and runner.config.is_multi_agent and hasattr(side.algorithm, "_ckpt"):
+        trained = runner.config.policies_to_train
+        is_listing = trained is not None and not callable(trained)
+        yield (*path, "policies_to_train"), Slot(sorted(trained) if is_listing else None)
     for module_id, module in modules.of(runner).items():
         unsent = side.unsent(module_id)
         found = _network(module, (*path, "rl_module", module_id))
@@ -239,7 +268,7 @@ def _optimizer(optimizer: torch.optim.Optimizer, path: Path) -> Iterator[tuple[P
     groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
     yield (*path, "state"), Slot(state)
     yield (*path, "param_groups"), Slot(groups)
-    names = [name for name in vars(optimizer) if name not in _OPTIMIZER_WIRING]
+    names = [n for n in vars(optimizer) if n not in _OPTIMIZER_WIRING and not _WIRING.fullmatch(n)]
     plain = [name for name in names if not isinstance(vars(optimizer)[name], dict)]
     yield from _fields(optimizer, path, plain)
 
@@ -257,7 +286,7 @@ def _pipeline(pipeline: ConnectorV2 | None, path: Path) -> Iterator[tuple[Path, 
             yield (*here, "running_stats"), Slot(stats.get(None, stats))
         elif compat.is_a(connector, "SyncedFilterAgentConnector"):
             yield (*here, "running_stats"), Slot(getattr(connector.filter, "running_stats", None))
-        if not compat.is_stock(type(connector)):
+        if is_users(connector):
             yield from _fields(connector, here, own_attributes(connector))
 
 
@@ -270,7 +299,9 @@ def _fields(obj: object, path: Path, names: list[str] | None = None) -> Iterator
         learned = name in declared or (name in rows and not rows[name].cosmetic)
         value = vars(obj)[name]
         is_code = callable(value) and not isinstance(value, torch.nn.Module | Absent)
-        if name != "target_model" and (learned or not (is_code or _WIRING.fullmatch(name))):
+        # A caller that gives the names has picked the user's, whatever they are called.
+        is_wiring = _WIRING.fullmatch(name) and (names is None or name.startswith("_ckpt"))
+        if name != "target_model" and (learned or not (is_code or is_wiring)):
             yield (*path, name), Slot(value, Kind.LEARNED if learned else Kind.UNSAVED, obj, name)
 
 

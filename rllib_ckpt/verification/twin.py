@@ -23,12 +23,12 @@ from rllib_ckpt.rllib.copying.as_built import (
     freeze_algorithm,
     freeze_learner,
     freeze_runner,
-    own_attributes,
 )
 from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.parts import connectors, modules
+from rllib_ckpt.rllib.parts.ownership import own_attributes
 from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_types import (
@@ -209,13 +209,16 @@ def _shell(algorithm: Algorithm, built: AsBuilt) -> Algorithm:
     config["callbacks_on_checkpoint_loaded"] = None
     twin = object.__new__(type(algorithm))
     vars(twin).update(vars(algorithm))
+    vars(twin).pop("_ckpt_baseline", None)
     vars(twin).update(users, config=config, _counters=defaultdict(int), _iteration=0, _storage=None)
     twin.metrics = MetricsLogger(root=True)
     twin.metrics.stats_cls_lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
     # `twin_of` fills in a group for the Learner and one for a runner. The rest stays out of reach.
     twin.learner_group = twin.env_runner_group = twin.eval_env_runner_group = None
-    twin.offline_eval_runner_group = None
-    twin.env_to_module_connector = twin.module_to_env_connector = twin._learner_thread = None
+    twin.offline_eval_runner_group = twin._aggregator_actor_manager = None
+    twin.env_to_module_connector = twin.module_to_env_connector = None
+    if hasattr(algorithm, "_learner_thread"):
+        twin._learner_thread = None
     twin.callbacks = RLlibCallback()  # stock's restore would fire the user's
     if live := getattr(algorithm, "_ckpt", None):
         twin._ckpt = Checkpointer(dict(live.initial_settings), RestoreRequest("check"))

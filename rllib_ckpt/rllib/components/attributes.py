@@ -1,11 +1,12 @@
-"""The `checkpoint_attributes` of the Algorithm and of callbacks, and the Algorithm's counts."""
-
-from ray.rllib.utils import force_list
+"""The user's attributes of the Algorithm and of callbacks, and the Algorithm's counts."""
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
+from rllib_ckpt.rllib.parts import changes, scopes
+from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.state.attributes import declared, put, take
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 
@@ -15,6 +16,7 @@ PROGRESS = ("_time_total", "_timesteps_total", "_episodes_total")
 
 def capture(algorithm: Algorithm) -> schema.Packed:
     state = schema.Declared(algorithm=take(algorithm), callbacks=capture_callbacks(algorithm))
+    state["changes"] = changes.take(scopes.of_algorithm(algorithm))
     return pack_placed(state)
 
 
@@ -26,17 +28,16 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> tuple[Commit, Commit]:
     saved = schema.parse(schema.Declared, unpack_placed(packed, kinds), "The Algorithm's state")
 
     def commit() -> None:
+        # Code that rolls its own run back must go on knowing that it did, and to which checkpoint.
+        if not compat.is_inside_train(algorithm):
+            changes.put(scopes.of_algorithm(algorithm), saved.get("changes"), has_moved(kinds))
+        put_callbacks(algorithm, saved["callbacks"], has_moved(kinds))
         put(algorithm, saved["algorithm"], has_moved(kinds))
         vars(algorithm).update(extras["progress"])
         algorithm._counters.clear()
         algorithm._counters.update(extras["counters"])
 
     return lambda: put_callbacks(algorithm, saved["callbacks"], has_moved(kinds)), commit
-
-
-def callbacks_of(holder: Algorithm | EnvRunner) -> list[RLlibCallback]:
-    found = force_list(getattr(holder, "_callbacks", None) or getattr(holder, "callbacks", None))
-    return [one for each in found for one in getattr(each, "_callback_list", [each])]
 
 
 def capture_callbacks(holder: Algorithm | EnvRunner) -> schema.Callbacks:

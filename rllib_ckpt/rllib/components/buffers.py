@@ -4,8 +4,9 @@ Their attributes are taken directly. Stock's `get_state` is slow, and leaves out
 """
 
 import functools
+import itertools
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
 
 import gymnasium as gym
 import numpy as np
@@ -14,12 +15,15 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
+from rllib_ckpt.rllib.parts import baseline, data, ownership, scopes
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
 from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.state import columns
+from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.tree import attributes, leaves
+from rllib_ckpt.state.merging import is_trainable
+from rllib_ckpt.state.tree import PLAIN, attributes, leaves
 
 SETTING = "store_buffer_in_checkpoints"
 # Where an Algorithm holds its buffer. The second is DreamerV3's.
@@ -29,6 +33,7 @@ _FROM_CONFIG = re.compile(
     r"capacity|batch_(size_B|length_T)|_alpha|storage_unit|_?metrics.*|.*_timer|underlying_.*"
     r"|prioritized_replay_.*|replay_(?!buffers).*"
 )
+_SAMPLED = 100
 _BY_FIELD = re.compile(r".*Episode|InfiniteLookbackBuffer|(Sample|MultiAgent)Batch|.*SegmentTree")
 
 
@@ -50,6 +55,12 @@ def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
 
 def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
     return {name: encode(buffer) for name, buffer in stored(algorithm).items()}
+
+
+def record_baselines(algorithm: Algorithm) -> None:
+    for buffer in stored(algorithm).values():
+        owners = {"buffer": buffer} if ownership.is_users(buffer) else {}
+        baseline.record(scopes.of_parts(buffer, algorithm.config, owners))
 
 
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
@@ -87,6 +98,9 @@ def encode(buffer: ReplayBuffer) -> schema.Buffer:
         "ray": versions.RAY,
         "columns": columns.encode(contents(buffer), _treatment),
     }
+    if built := baseline.of(buffer).starts.get("buffer"):
+        saved["starts"] = {name: repr(start.outline) for name, start in built.items()}
+        saved["settings"] = baseline.of(buffer).digest
     if versions.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
         saved["metrics"] = buffer.metrics.get_state()
     return saved
@@ -106,6 +120,9 @@ def decode(algorithm: Algorithm, name: str, saved: schema.Buffer) -> schema.Buff
         )
         _add_again(other := empty_like(algorithm, name), fields)
         fields = {key: value for key, value in contents(other).items() if key != "rng"}
+    else:
+        for attribute in _from_config(live, saved):
+            fields.pop(attribute, None)
     return {**saved, "columns": fields}
 
 
@@ -124,18 +141,44 @@ def empty_like(algorithm: Algorithm, name: str) -> ReplayBuffer:
 
 
 def contents(buffer: ReplayBuffer) -> schema.Attributes:
-    fields = {}
+    fields, users, left_out = {}, ownership.own_values(buffer), _left_out(buffer)
     for name, value in attributes(buffer).items():
         if name == "replay_buffers":
             fields[name] = {policy_id: contents(each) for policy_id, each in value.items()}
-        elif not _FROM_CONFIG.fullmatch(name) and not callable(value):
+        elif name in users and ownership.is_users(buffer):
+            if name not in left_out:
+                fields[name] = dict(value) if isinstance(value, defaultdict) else value
+        elif not (_FROM_CONFIG.fullmatch(name) or callable(value) or name.startswith("_ckpt")):
             fields[name] = dict(value) if isinstance(value, defaultdict) else value
     return fields
 
 
-def comparable(buffer: ReplayBuffer) -> schema.Attributes:
-    """By column, where a million values compare at once."""
-    return {name: columns.encode(value, _treatment) for name, value in contents(buffer).items()}
+def _left_out(buffer: ReplayBuffer) -> set[str]:
+    """The user's attributes that are not saved. The others may be its data, so size is no bar."""
+    if not ownership.is_users(buffer):
+        return set()
+    users, built = ownership.own_values(buffer), baseline.of(buffer).starts.get("buffer")
+    code = {name for name, value in users.items() if callable(value) and not is_trainable(value)}
+    handles = {n for n, v in users.items() if type(v) not in PLAIN and not _pickles(v)} - code
+    left_out = {*code, *handles, *excluded(buffer)}
+    if built is not None and any(n not in built or built[n].value is None for n in handles):
+        left_out |= {name for name, value in users.items() if isinstance(value, bool)}
+    return left_out - set(declared(buffer))
+
+
+def _pickles(value: object) -> bool:
+    """A long sequence is judged by its first items."""
+    if isinstance(value, list | deque):
+        value = list(itertools.islice(value, _SAMPLED))
+    return data.pickles(value, {})
+
+
+def _from_config(live: ReplayBuffer, saved: schema.Buffer) -> list[str]:
+    """The user's attributes that a changed setting builds otherwise, and those excluded."""
+    built = baseline.of(live)
+    now = {name: repr(start.outline) for name, start in built.starts.get("buffer", {}).items()}
+    then = saved.get("starts", {}) if saved.get("settings") != built.digest else {}
+    return [*(name for name, text in then.items() if now.get(name, text) != text), *excluded(live)]
 
 
 def _renew(episode: object) -> None:

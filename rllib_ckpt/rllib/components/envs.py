@@ -1,28 +1,28 @@
-"""A runner's envs, on both stacks."""
+"""A runner's envs, on both stacks: their wrappers' state, listed attributes and action spaces."""
 
 import contextlib
 import itertools
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import gymnasium as gym
 import tree
-from gymnasium.utils import EzPickle
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.components.attributes import warn_unclaimed
-from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.ray_internals import compat, pickling
+from rllib_ckpt.rllib.parts import changes, modules, scopes, settings
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner
+from rllib_ckpt.rllib.simulators import nesting, subprocesses, wrappers
+from rllib_ckpt.rllib.simulators.nesting import Env, layers
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.state.attributes import DECLARATION, declared, put, take
-from rllib_ckpt.state.compare import compare
-from rllib_ckpt.state.reach import reachable
-from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.state.tree import attributes
 
-_PICKLE_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
+Result = TypeVar("Result")
 
 
 def vector_of(runner: EnvRunner) -> Any:
@@ -36,24 +36,60 @@ def sub_envs(runner: EnvRunner) -> list[gym.Env]:
     return [] if vector is None else list(getattr(vector, "envs", [vector]))
 
 
-def layers(env: gym.Env) -> list[gym.Env]:
-    """An env's wrappers from the outside in, and the env."""
-    inner = getattr(env, "__dict__", {}).get("env")
-    return [env, *(layers(inner) if inner is not None and inner is not env else [])]
+def are_in_subprocesses(runner: EnvRunner) -> bool:
+    return isinstance(vector_of(runner), gym.vector.AsyncVectorEnv)
+
+
+def on_each(runner: EnvRunner, *jobs: Callable[[Env], Result]) -> list[Result]:
+    """Runs the jobs, in turn, on the runner's envs, each in the process that it lives in."""
+    if are_in_subprocesses(runner):
+        count = vector_of(runner).num_envs
+        turns = list(itertools.islice(itertools.cycle(jobs), count))
+        return subprocesses.on_each(vector_of(runner), turns)
+    found = filter(nesting.is_env, sub_envs(runner))  # the old stack's may be actors
+    return [job(env) for env, job in zip(found, itertools.cycle(jobs))]
+
+
+def record_wrappers(runner: EnvRunner) -> None:
+    unlisted, given = scopes.saves_unlisted(runner.config), settings.of_config(runner.config)
+    on_each(runner, partial(wrappers.record, saves_unlisted=unlisted, settings=given))
+
+
+def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
+    unlisted = scopes.saves_unlisted(runner.config)
+    found = on_each(runner, partial(wrappers.take, saves_unlisted=unlisted))
+    if any(packed[0]["objects"] for packed, _ in found):
+        saved["wrappers"] = [packed for packed, _ in found]
+    if any(normalizers for _, normalizers in found):
+        saved["normalizers"] = [normalizers for _, normalizers in found]
+
+
+def note_left_out(runner: EnvRunner, saved: schema.Runner) -> None:
+    if scopes.saves_unlisted(runner.config):
+        for packed, _ in saved.get("wrappers", ()):
+            changes.note_left_out(runner, packed)
+
+
+def restore_wrappers(runner: EnvRunner, saved: list[schema.Packed]) -> None:
+    unlisted = scopes.saves_unlisted(runner.config)
+    jobs = [partial(wrappers.put, saved=each, saves_unlisted=unlisted) for each in saved]
+    if any(on_each(runner, *jobs)):  # a wrapper may also keep count of the episode under way
+        stack_of(runner).runners.restart_episodes(runner)
 
 
 def capture_attributes(runner: EnvRunner) -> list[dict[str, Attributes]]:
-    declaring = [list(filter(declared, layers(env))) for env in sub_envs(runner)]
-    return [{type(layer).__name__: take(layer) for layer in env} for env in declaring if env]
+    declaring = [_declaring(env) for env in sub_envs(runner)]
+    return [{name: take(each) for name, each in env.items()} for env in declaring if env]
 
 
 def put_attributes(runner: EnvRunner, saved: list[dict[str, Attributes]], moved: bool) -> None:
     if not saved or not (found := sub_envs(runner)):
         return
     for env, values in zip(found, itertools.cycle(saved)):
-        for layer in layers(env):
-            put(layer, values.get(type(layer).__name__, {}), moved)
-    for name in saved[0].keys() - {type(layer).__name__ for layer in layers(found[0])}:
+        for name, each in _by_name(env).items():
+            # Format 1 has one entry for all the layers of a class.
+            put(each, values.get(name, values.get(type(each).__name__, {})), moved)
+    for name in saved[0].keys() - _by_name(found[0]).keys():
         warn_unclaimed("env", name)
 
 
@@ -84,34 +120,6 @@ def seed_spaces(runner: EnvRunner, seed: int) -> None:
         space.seed(seed + 1000 * (runner.worker_index or 0) + position)
 
 
-def why_not_saveable(runner: EnvRunner) -> str | None:
-    """Why pickling the runner's envs would not keep their state, if it would not."""
-    vector, found = vector_of(runner), sub_envs(runner)
-    if isinstance(vector, gym.vector.AsyncVectorEnv) or compat.is_a(vector, "RemoteBaseEnv"):
-        return "the envs run in processes of their own"
-    if not found:
-        return None
-    name, outside = type(layers(found[0])[-1]).__name__, stack_of(runner).runners.outside(runner)
-    arguments_only = f"the env {name} pickles only its arguments, or a part of its state"
-    custom = [layer for layer in layers(found[0]) if _has_pickle_hook(type(layer))]
-    if any(map(_pickles_arguments, custom)):
-        return arguments_only
-    try:
-        pickled = pickling.dumps(found[0], outside)
-        # PettingZoo's wrappers hold their env under other names than `env`.
-        if b"_ezpickle_args" in pickled and any(
-            _pickles_arguments(x) for _, x in reachable(found[0])
-        ):
-            return arguments_only
-        with rngs_preserved():  # loading may run the env's constructor
-            copies = [pickling.loads(pickling.dumps(layer, outside), outside) for layer in custom]
-    except Exception as error:
-        return f"the env {name} does not pickle ({error})"
-    lost = [compare(_plain(a), _plain(b)) for a, b in zip(custom, copies, strict=True)]
-    close(copies)
-    return arguments_only if any(lost) else None
-
-
 def refuse_unreachable_state(runner: EnvRunner) -> None:
     vector = vector_of(runner)
     if isinstance(vector, gym.vector.AsyncVectorEnv):
@@ -140,16 +148,14 @@ def _acting(runner: EnvRunner) -> list[Any]:
     return [found[name] for name in sorted(found.keys())]
 
 
-def _pickles_arguments(obj: object) -> bool:
-    return type(obj).__getstate__ is EzPickle.__getstate__
+def _by_name(env: Env) -> dict[str, Env]:
+    found: dict[str, Env] = {}
+    for each in nesting.nested(env).values():
+        kind = type(each).__name__
+        names = itertools.chain([kind], (f"{kind}#{n}" for n in itertools.count(2)))
+        found[next(name for name in names if name not in found)] = each
+    return found
 
 
-def _has_pickle_hook(cls: type) -> bool:
-    return any(getattr(cls, hook) is not getattr(object, hook) for hook in _PICKLE_HOOKS)
-
-
-def _plain(env: gym.Env) -> Attributes:
-    """The attributes that are data. An env may well drop a window or a socket when pickled."""
-    data = ("builtins", "numpy", "collections", "random")
-    fields = attributes(env)  # an env in C++ has none
-    return {k: v for k, v in fields.items() if type(v).__module__.split(".")[0] in data}
+def _declaring(env: Env) -> dict[str, Env]:
+    return {name: each for name, each in _by_name(env).items() if declared(each)}

@@ -5,13 +5,17 @@ from collections.abc import Iterable
 from functools import partial
 
 from rllib_ckpt import schema
+from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.parts import mapping, modules
 from rllib_ckpt.rllib.plans import RestorePlan
-from rllib_ckpt.rllib.ray_internals import compat, pickling, remote, versions
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.rllib.ray_internals import compat, relinking, remote, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses
+from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.rllib.simulators.snapshot import Inexact
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs
@@ -22,13 +26,25 @@ SHAPING = {"env", "env_config", "num_env_runners", "num_envs_per_env_runner", "p
 _VERSIONS = (*sys.version_info[:2], *versions.RAY)
 _WHOLE = "complete_update"
 _REBUILT = ("env_fns", "spec", "metadata")
+_ENVS_LOST = (
+    " Episodes start anew at a restore, and of the envs only their listed attributes and what "
+    "their wrappers have learned come back."
+)
 
 
-def warn(algorithm: Algorithm, reasons: Iterable[str | None]) -> None:
+class _NewEnvs(RLlibCallback):
+    """A curriculum, or an env that has failed, makes the new stack build its envs anew."""
+
+    def on_environment_created(self, *, env_runner: EnvRunner, **kwargs: object) -> None:
+        envs.record_wrappers(env_runner)
+        envs.on_each(env_runner, snapshot.watch)
+
+
+def warn(algorithm: Algorithm, reasons: Iterable[str | None], loses_envs: bool = False) -> None:
     for reason in filter(None, reasons):
         checkpointer_of(algorithm).warn_once(
-            f"exact_resume: a resumed run will not be bit-identical, because {reason}. "
-            "Everything else is saved and restored."
+            f"exact_resume: a resumed run will not be bit-identical, because {reason}."
+            + (_ENVS_LOST if loses_envs else "")
         )
 
 
@@ -47,27 +63,36 @@ def limits_of_config(algorithm: Algorithm) -> list[str]:
     return [reason for reason, applies in causes.items() if applies]
 
 
+def start(runner: EnvRunner) -> str | None:
+    """Once the runner is built. Returns why it cannot resume exactly, if it cannot."""
+    if (limit := limit_of_runner(runner)) is None:
+        envs.on_each(runner, snapshot.watch)
+        if isinstance(getattr(runner, "_callbacks", None), list):
+            runner._callbacks.insert(0, _NewEnvs())
+    return limit
+
+
 def limit_of_runner(runner: EnvRunner) -> str | None:
     if stack_of(runner).runners.episode_holders(runner) is None:
         return f"{type(runner).__name__} does not keep its episodes where RLlib's runners do"
-    return envs.why_not_saveable(runner)
+    if compat.is_a(envs.vector_of(runner), "RemoteBaseEnv"):
+        return "the envs run in actors of their own"
+    return vars(runner).get("_ckpt_env_fault")
+
+
+def note_fault(runner: EnvRunner, fault: str) -> None:
+    """From now on its envs are not saved, so that no restore goes on from a wrong state."""
+    runner._ckpt_env_fault = fault
 
 
 def capture(runner: EnvRunner) -> schema.InFlight:
-    stack, vector = stack_of(runner).runners, envs.vector_of(runner)
     saved = schema.InFlight(rngs=get_rngs(), versions=_VERSIONS, limit=limit_of_runner(runner))
-    if saved["limit"] or vector is None:
+    if saved["limit"] or envs.vector_of(runner) is None:
         return saved
-    holders = stack.episode_holders(runner) or []
-    episodes: schema.Episodes = {
-        "fields": [{name: getattr(holder, name) for name in names} for holder, names in holders],
-        "vector": {k: v for k, v in vars(vector).items() if k not in _REBUILT},
-        "spaces": [space._np_random for space in envs.sampled_spaces(runner)],
-        "metrics": runner.metrics.get_state(),
-        "unsent": {name: modules.unsent(module) for name, module in modules.of(runner).items()},
-    }
     try:
-        saved["flight"] = pickling.dumps(episodes, stack.outside(runner))
+        _capture_episodes(runner, saved)
+    except Inexact as error:
+        saved["limit"] = str(error)
     except Exception as error:
         saved["limit"] = f"the envs or their episodes do not pickle ({error})"
     return saved
@@ -79,13 +104,13 @@ def restore(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
     is_wanted = options_of(algorithm.config).exact_resume
     if is_wanted and rngs:
         changed = sorted(SHAPING & plan.changed.keys())
-        warn(algorithm, [f"{setting} has changed" for setting in changed])
+        warn(algorithm, [f"{setting} has changed" for setting in changed], loses_envs=True)
         for name, group in remote.runner_groups(algorithm).items():
             saved, jobs = {} if changed else plan.runners(name), {}
             for index in (0, *group.healthy_worker_ids()):
                 state = saved[index].get("exact") if index in saved else None
                 jobs[index] = partial(restore_in_flight, saved=state, expected=bool(saved))
-            warn(algorithm, remote.set_up(group, jobs).values())
+            warn(algorithm, remote.set_up(group, jobs).values(), loses_envs=True)
         warn(algorithm, stack.restore_rngs(algorithm, plan.networks))
         set_rngs(rngs)
         return
@@ -101,6 +126,7 @@ def restore_in_flight(
 ) -> str | None:
     """Returns why the result is not exact, if it is not. The episodes then start anew."""
     stack = stack_of(runner).runners
+    ordering.set_episode_ids(runner, None)  # a buffer may hold those that the seed gives
     if saved is None:
         stack.restart_episodes(runner)
         return f"EnvRunner {runner.worker_index} was not saved" if expected else None
@@ -109,8 +135,9 @@ def restore_in_flight(
         limit = "the envs and episodes were pickled by another version of Python or Ray"
     elif "flight" in saved:
         try:
-            episodes = pickling.loads(saved["flight"], stack.outside(runner))
-            _put_episodes(runner, schema.parse(schema.Episodes, episodes, "Their state"))
+            _put_episodes(runner, saved)
+        except Inexact as error:
+            limit = str(error)
         except Exception as error:  # too late to undo the restore, and all else is in place
             limit = f"the saved envs do not load ({error!r})"
     if limit:
@@ -120,20 +147,85 @@ def restore_in_flight(
     return limit
 
 
-def _put_episodes(runner: EnvRunner, saved: schema.Episodes) -> None:
-    vector = envs.vector_of(runner)
-    replaced = [env for env in envs.sub_envs(runner) if env is not vector]
-    vars(vector).update(saved["vector"])
-    envs.close(replaced)
+def outside(runner: EnvRunner) -> dict[str, object]:
+    """What envs and episodes may refer to, and the restoring runner has its own of."""
+    return {**stack_of(runner).runners.outside(runner), **mapping.links_with_function(runner)}
+
+
+def _local_envs(runner: EnvRunner) -> list[Env]:
+    if envs.are_in_subprocesses(runner):
+        return []
+    return list(filter(nesting.is_env, envs.sub_envs(runner)))
+
+
+def _by_path(found: Iterable[nesting.Nested]) -> dict[str, object]:
+    return {f"env {i}{path}": env for i, each in enumerate(found) for path, env in each.items()}
+
+
+def _capture_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
+    envs.on_each(runner, snapshot.watch)  # the old stack tells nobody of an env that it makes anew
+    links, vector = outside(runner), envs.vector_of(runner)
+    snapshots = [snapshot.take(env, links) for env in _local_envs(runner)]
     holders = stack_of(runner).runners.episode_holders(runner) or []
-    for (holder, _), fields in zip(holders, saved["fields"], strict=True):
+    is_own_env = envs.are_in_subprocesses(runner) or vector in _local_envs(runner)
+    episodes: schema.Episodes = {
+        "fields": [{name: getattr(holder, name) for name in names} for holder, names in holders],
+        "vector": {}
+        if is_own_env
+        else {k: v for k, v in vars(vector).items() if k not in _REBUILT},
+        "envs": [each.states for each in snapshots],
+        "ids": ordering.episode_ids(runner),
+        "spaces": [space._np_random for space in envs.sampled_spaces(runner)],
+        "metrics": runner.metrics.get_state(),
+        "unsent": {name: modules.unsent(module) for name, module in modules.of(runner).items()},
+    }
+    if envs.are_in_subprocesses(runner):
+        saved["elsewhere"] = envs.on_each(runner, _dump_with_rngs)
+    saved["outlines"] = [each.outline for each in snapshots]
+    saved["flight"] = relinking.dumps(episodes, links | _by_path(s.envs for s in snapshots))
+
+
+def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
+    links, vector, before = outside(runner), envs.vector_of(runner), _local_envs(runner)
+    # Format 1 has no outlines. Its envs are inside the pickle, and replace the runner's.
+    pairs = zip(before, saved["outlines"], strict=True) if "outlines" in saved else ()
+    opened = [snapshot.open_up(env, outline, links) for env, outline in pairs]
+    inside = _by_path(each.envs for each in opened)
+    loaded = relinking.loads(saved["flight"], links | inside, near=inside.values())
+    episodes = schema.parse(schema.Episodes, loaded, "Their state")
+    for each, states in zip(opened, episodes.get("envs", ()), strict=True):
+        snapshot.put(each, states)
+    vars(vector).update(episodes["vector"])
+    if "outlines" not in saved:
+        envs.close([env for env in before if env is not vector])
+    holders = stack_of(runner).runners.episode_holders(runner) or []
+    for (holder, _), fields in zip(holders, episodes["fields"], strict=True):
         for name, value in fields.items():
             setattr(holder, name, value)
-    for space, generator in zip(envs.sampled_spaces(runner), saved["spaces"], strict=False):
+    if "elsewhere" in saved:
+        _put_elsewhere(runner, saved)
+    for space, generator in zip(envs.sampled_spaces(runner), episodes["spaces"], strict=False):
         space._np_random = generator
-    runner.metrics.set_state(saved["metrics"])
+    runner.metrics.set_state(episodes["metrics"])
     for name, module in modules.of(runner).items():
-        if weights := saved["unsent"].get(name):
+        if weights := episodes["unsent"].get(name):
             module.load_state_dict(weights, strict=False)
     if getattr(runner, "_cached_to_module", None) and runner._device.type != "cpu":
         runner._cached_to_module = to_device(runner._cached_to_module, runner._device)
+    ordering.set_episode_ids(runner, episodes.get("ids"))
+
+
+def _put_elsewhere(runner: EnvRunner, saved: schema.InFlight) -> None:
+    envs.on_each(runner, *(partial(_load_with_rngs, saved=each) for each in saved["elsewhere"]))
+    if not runner._needs_initial_reset:
+        are_done = [not episode.is_reset for episode in getattr(runner, versions.EPISODES)]
+        subprocesses.set_done(envs.vector_of(runner), are_done)
+
+
+def _dump_with_rngs(env: Env) -> tuple[schema.Pickled, schema.Pickled, schema.Rngs]:
+    return *snapshot.dumps(env), get_rngs()
+
+
+def _load_with_rngs(env: Env, saved: tuple[schema.Pickled, schema.Pickled, schema.Rngs]) -> None:
+    snapshot.loads(env, saved[0], saved[1])
+    set_rngs(saved[2])

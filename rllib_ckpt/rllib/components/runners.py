@@ -8,9 +8,9 @@ import torch
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import attributes, envs, in_flight
-from rllib_ckpt.rllib.parts import mapping
+from rllib_ckpt.rllib.parts import changes, mapping, scopes
 from rllib_ckpt.rllib.plans import Commit, RestorePlan, SaveRequest
-from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib.ray_internals import pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Digests
@@ -27,7 +27,8 @@ def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None)
         job = partial(_capture, exact=request.exact, digests=digests if name == "train" else None)
         states[name] = found = remote.on_runners(group, job)
         if request.exact:
-            in_flight.warn(algorithm, [each["exact"]["limit"] for each in found.values()])
+            limits = [each["exact"]["limit"] for each in found.values()]
+            in_flight.warn(algorithm, limits, loses_envs=True)
         for index in sorted(set(group._worker_manager.actor_ids()) - found.keys()):
             checkpointer.left_out.append((name, index))
             # One that has been down since a restore keeps the state that is waiting for it.
@@ -49,16 +50,31 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> Commit:
     return partial(on_each, partial(restore, changed=set(plan.changed)))
 
 
+def restore_wrappers(algorithm: Algorithm, plan: RestorePlan) -> None:
+    """Among the last steps, since the episodes that it may end cannot be brought back."""
+    for name, group in remote.runner_groups(algorithm).items():
+        count, jobs = group.num_remote_env_runners(), {}
+        for index in (0, *group.healthy_worker_ids()):
+            if (share := plan.share(name, index, count)) and "wrappers" in share:
+                jobs[index] = partial(envs.restore_wrappers, saved=share["wrappers"])
+        if jobs:
+            remote.set_up(group, jobs)
+
+
 def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -> None:
     (packed, kinds), device = saved["state"], _device(runner)
     state: schema.RunnerState = unpack_placed(packed, kinds, device)
-    moved = has_moved(kinds, device)
+    stack, moved = stack_of(runner).runners, has_moved(kinds, device)
     if "env_config" in changed:
         state.pop("env_config", None)
+        state.pop("env_config_edits", None)
+    stack.restore(runner, saved, state, moved)
     attributes.put_callbacks(runner, state["callbacks"], moved)
     if "policy_mapping_fn" not in changed:
         mapping.restore(runner, state.get("mapping"))
-    stack_of(runner).runners.restore(runner, saved, state, moved)
+    if "trainable" in state and "policies_to_train" not in changed:
+        stack.set_trainable(runner, pickling.loads(state["trainable"]))
+    envs.note_left_out(runner, saved)
     envs.put_attributes(runner, state["envs"], moved)
 
 
@@ -75,10 +91,13 @@ def _capture(runner: EnvRunner, exact: bool, digests: Digests | None) -> schema.
         **state_of_stack,
         "callbacks": attributes.capture_callbacks(runner),
         "envs": envs.capture_attributes(runner),
+        "changes": changes.take(scopes.of_runner(runner)),
     }
     if runner.config.is_multi_agent or len(getattr(runner, "policy_map", ())) > 1:
         state["mapping"] = mapping.capture(runner)
+        state["trainable"] = pickling.dumps(stack_of(runner).runners.trainable(runner))
     saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
+    envs.capture_wrappers(runner, saved)
     if exact:
         saved["exact"] = in_flight.capture(runner)
     return saved

@@ -6,7 +6,6 @@ So a check needs none of the user's set-up code, and its twin has all that this 
 import dataclasses
 import functools
 import itertools
-import types
 import warnings
 from collections.abc import Iterable
 
@@ -16,6 +15,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze
 from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.parts.ownership import own_attributes
 from rllib_ckpt.rllib.ray_internals import compat, remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
 from rllib_ckpt.state.rng import rngs_preserved
@@ -93,13 +93,6 @@ def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
     return _freeze(runner, without, [] if weights else networks)
 
 
-def own_attributes(obj: object) -> list[str]:
-    """The attributes that no code of RLlib's or ours mentions, and so are the user's."""
-    cls: type = type(obj)
-    known = _names_in_stock_code(cls)
-    return [name for name in vars(obj) if name not in known and not name.startswith("_ckpt")]
-
-
 def _has_trained(part: object) -> bool:
     batch = getattr(part, "_ckpt_batch", None)
     return batch is not None and len(batch) > 0
@@ -128,10 +121,3 @@ def _freeze(obj: object, without: Iterable[object], blank_networks: Iterable[obj
             if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
         ]
         return freeze(obj, without, blank)
-
-
-@functools.cache
-def _names_in_stock_code(cls: type) -> frozenset[str]:
-    members = [m for base in cls.__mro__ if compat.is_stock(base) for m in vars(base).values()]
-    functions = [getattr(m, "__wrapped__", m) for m in members if isinstance(m, types.FunctionType)]
-    return frozenset(name for function in functions for name in function.__code__.co_names)

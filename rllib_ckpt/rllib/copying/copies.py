@@ -20,14 +20,14 @@ import torch
 from ray.rllib.policy.policy_map import PolicyMap
 from torch.nn.utils import parametrize
 
-from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied, is_handle
+from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat, pickling
-from rllib_ckpt.rllib.ray_internals.origins import is_users_class
+from rllib_ckpt.rllib.ray_internals.handles import is_handle
+from rllib_ckpt.rllib.ray_internals.origins import has_own_pickle_hooks, is_users_class
 from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.tree import attributes, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_PICKLE_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 # A check holds the frozen state, both sides, their gradients and their results.
 _COPIES_IN_A_CHECK = 6
 _ALWAYS_FITS = 64 << 20
@@ -213,7 +213,7 @@ def _any_object(obj: Any) -> Reduced:
     """
     kind: type = type(obj)
     is_plain = kind.__new__ is object.__new__
-    runs_code = is_plain and (_has_own_hooks(kind) or _has_destructor(kind))
+    runs_code = is_plain and (has_own_pickle_hooks(kind) or _has_destructor(kind))
     is_part = isinstance(obj, torch.nn.Module) or any(map(compat.is_stock, kind.__mro__))
     # Unpickling asks an empty proxy for `__setstate__`, which recurses without end.
     is_proxy = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
@@ -228,12 +228,6 @@ def _any_object(obj: Any) -> Reduced:
         return Uncopied, (kind.__name__,)
     is_singleton = isinstance(reduced, str)
     return _by_fields(obj, attributes(obj)) if runs_code and not is_singleton else reduced
-
-
-@functools.cache
-def _has_own_hooks(cls: type) -> bool:
-    hooked = [base for base in cls.__mro__ if any(hook in vars(base) for hook in _PICKLE_HOOKS)]
-    return any(map(is_users_class, hooked))
 
 
 def _has_destructor(cls: type) -> bool:

@@ -1,38 +1,11 @@
 """What a copy holds in place of files, actors and other things that must not be copied."""
 
 import contextlib
-import io
-import logging
 import sys
-import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-import ray
-import torch
-from ray.util.metrics import Metric
-
-from rllib_ckpt.rllib.ray_internals.origins import package_of
-from rllib_ckpt.rllib.ray_types import Algorithm
-
-_HANDLES = (
-    *(io.IOBase, logging.Logger, logging.Handler, torch.Stream, torch.Event, weakref.finalize),
-    *(ray.actor.ActorHandle, ray.ObjectRef, ray.data.DataIterator, ray.data.Dataset),
-    *(Algorithm, Metric),
-)
-# The objects of these standard modules belong to the process, and hold no state of a run.
-_HANDLE_MODULES = frozenset(
-    {
-        *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"),
-        *("socket", "_socket", "ssl", "select", "selectors", "http", "subprocess", "_contextvars"),
-        *("tempfile", "_csv", "sqlite3", "dbm", "shelve", "mmap", "zipfile", "tarfile", "codecs"),
-    }
-)
 _used: ContextVar[list[str] | None] = ContextVar("used", default=None)
-
-
-def is_handle(obj: object) -> bool:
-    return issubclass(type(obj), _HANDLES) or package_of(type(obj)) in _HANDLE_MODULES
 
 
 class Absent:

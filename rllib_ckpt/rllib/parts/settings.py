@@ -3,23 +3,28 @@
 import dataclasses
 import enum
 import functools
+import re
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+import torch
 import xxhash
 
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
 from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.state.weights import digest_of
 from rllib_ckpt.storage.names import KEY
 
 Config: TypeAlias = AlgorithmConfig | dict[str, Any]
 
 # What a run rewrites when it adds or removes a module.
 MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train", "_rl_module_spec")
+_DIGEST = re.compile(r" of \[[\d, ]*\] ~[0-9a-f]{16}")  # of an array, which format 1 did not record
 _NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
 
 
@@ -32,16 +37,23 @@ def of_config(config: Config) -> Settings:
     }
 
 
-def describe(value: Any, depth: int = 6, objects: bool = False) -> Any:
+def describe(
+    value: Any, depth: int = 6, objects: bool = False, names: Mapping[int, str] | None = None
+) -> Any:
     """A setting as plain data that is the same in every process.
 
-    Other objects count by their class alone, unless `objects` asks for their attributes too.
+    Other objects count by their class alone, unless `objects` asks for their attributes too. One
+    whose id is in `names` counts by that name.
     """
     if type(value) in PLAIN:
         return value
-    inner = functools.partial(describe, depth=depth - 1, objects=objects)
+    if names and id(value) in names:
+        return names[id(value)]
+    inner = functools.partial(describe, depth=depth - 1, objects=objects, names=names)
     if isinstance(value, np.generic | np.ndarray) and (objects or value.size <= 64):
         return value.tolist()
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return f"{type(value).__name__}{_digest(value)}"
     if isinstance(value, type):
         return value.__name__
     if isinstance(value, enum.Enum):
@@ -67,15 +79,30 @@ def describe(value: Any, depth: int = 6, objects: bool = False) -> Any:
     return type(value).__name__
 
 
+def is_users_object(value: object) -> bool:
+    return not callable(value) and is_users_class(type(value))
+
+
+def _digest(array: np.ndarray | torch.Tensor) -> str:
+    if isinstance(array, torch.Tensor):
+        content = digest_of(array)
+    else:
+        content = np.ascontiguousarray(array).tobytes() if not array.dtype.hasobject else b""
+    return f" of {list(array.shape)} ~{xxhash.xxh3_64_hexdigest(content)}"
+
+
 def _is_library(value: object) -> bool:
     return isinstance(value, types.ModuleType) or compat.is_stock(type(value))
 
 
-def _function(function: types.FunctionType, inner: Callable[[Any], Any]) -> str:
+def _function(function: types.FunctionType, inner: functools.partial[Any]) -> str:
     code = function.__code__
     cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
     inputs = [code.co_consts, code.co_names, function.__defaults__, function.__kwdefaults__, cells]
-    digest = xxhash.xxh3_64_hexdigest(code.co_code + repr(inner(inputs)).encode())
+    text = repr(inner(inputs))
+    if not inner.keywords["objects"]:  # as format 1 has it, since no later digest could match
+        text = _DIGEST.sub("", text)
+    digest = xxhash.xxh3_64_hexdigest(code.co_code + text.encode())
     return f"{function.__name__} #{digest[:8]}"
 
 
@@ -98,8 +125,14 @@ def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any
     return {
         key: (old, initial[key])
         for key, old in saved["given"].items()
-        if key in initial and initial[key] not in (old, saved["now"].get(key, old)) and old == old
+        if key in initial and not _is_among(initial[key], old, saved["now"].get(key, old))
     }
+
+
+def _is_among(value: Any, old: Any, rewritten: Any) -> bool:
+    if value in (old, rewritten) or old != old:
+        return True
+    return _DIGEST.sub("", repr(value)) in (repr(old), repr(rewritten))
 
 
 def scalars(config: Config) -> Settings:

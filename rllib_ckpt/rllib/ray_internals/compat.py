@@ -3,6 +3,7 @@
 import abc
 import contextlib
 import sys
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -60,6 +61,12 @@ def all_policies_loaded(worker: object) -> Iterator[None]:
 def free_memory() -> int:
     """In bytes, within a container's limit."""
     return int(estimate_available_memory())
+
+
+def is_inside_train(algorithm: Algorithm) -> bool:
+    """Whether the caller is the Algorithm's own step, or one of its callbacks."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_code.co_name == "train" and f.f_locals.get("self") is algorithm for f in frames)
 
 
 def calling_from_checkpoint() -> dict[str, Any] | None:

@@ -11,6 +11,7 @@ from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.state.convert import is_sharing, sharing_memory
 
 _OURS = __name__.partition(".")[0]
+_PICKLE_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 
 
 def is_users_class(cls: type) -> bool:
@@ -18,6 +19,12 @@ def is_users_class(cls: type) -> bool:
     if compat.is_stock(cls) or is_ours(cls):
         return False
     return is_users_module(cls.__module__) or any(map(compat.is_stock, cls.__mro__))
+
+
+@functools.cache
+def has_own_pickle_hooks(cls: type) -> bool:
+    hooked = [base for base in cls.__mro__ if any(hook in vars(base) for hook in _PICKLE_HOOKS)]
+    return any(map(is_users_class, hooked))
 
 
 def is_ours(code: object) -> bool:

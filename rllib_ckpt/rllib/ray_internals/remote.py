@@ -5,7 +5,7 @@ RLlib's own `foreach` calls drop errors, and end a runner in which a function ra
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import ray
@@ -127,6 +127,21 @@ def on_each_learner(
         if isinstance(outcome := outcomes[rank], RayError):
             raise Unavailable(f"Learner {rank} does not answer: {outcome}") from outcome
         results.append(_unwrap(outcome, f"Learner {rank}"))
+    return results
+
+
+def on_aggregators(algorithm: Algorithm, jobs: Iterable[Job[Result]]) -> list[Result]:
+    """One job for each aggregator actor that is in service. One that is down is left out."""
+    if (manager := getattr(algorithm, "_aggregator_actor_manager", None)) is None:
+        return []
+    pairs = zip(sorted(manager.healthy_actor_ids()), jobs, strict=False)
+    calls = {index: _submit(manager.actors()[index], job) for index, job in pairs}
+    outcomes, results = _gather(calls, longest_wait(algorithm.config)), []
+    for index in calls:
+        if index not in outcomes or isinstance(outcomes[index], RayError):
+            logger.warning("Aggregator %d does not answer, and is left out.", index)
+        else:
+            results.append(_unwrap(outcomes[index], f"Aggregator {index}"))
     return results
 
 

@@ -1,6 +1,6 @@
 """All in which saves and restores differ between RLlib's two API stacks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Literal, Protocol
 
 from rllib_ckpt import schema
@@ -14,6 +14,8 @@ from rllib_ckpt.storage.reader import Source
 Digests = dict[str, dict[str, bytes]]
 # Objects, each with the names of the attributes that matter.
 Holders = list[tuple[object, tuple[str, ...]]]
+# Which modules or policies are trained. None means all.
+Trainable = Collection[str] | Callable[..., bool] | None
 OfStack = tuple[schema.RunnerStateOfStack, schema.RunnerOfStack]
 
 
@@ -33,6 +35,10 @@ class Runners(Protocol):
     ) -> None:
         """`state` is that of `saved`, unpacked."""
 
+    def trainable(self, runner: EnvRunner) -> Trainable: ...
+
+    def set_trainable(self, runner: EnvRunner, which: Trainable) -> None: ...
+
     def vector_of(self, runner: EnvRunner) -> Any:
         """The object that steps all of the runner's envs, or None if it has none."""
 
@@ -42,7 +48,8 @@ class Runners(Protocol):
     def outside(self, runner: EnvRunner) -> dict[str, object]:
         """What envs and episodes may refer to, and the restoring runner has its own of."""
 
-    def restart_episodes(self, runner: EnvRunner) -> None: ...
+    def restart_episodes(self, runner: EnvRunner) -> None:
+        """The next sample begins with a reset of each env."""
 
 
 class Stack(Protocol):
@@ -82,6 +89,9 @@ class Stack(Protocol):
 
     def release(self, algorithm: Algorithm) -> None:
         """Drop what `read`, `prepare` and `hold` have left in other processes."""
+
+    def record_baselines(self, algorithm: Algorithm) -> None:
+        """Of the objects that learn, once the user's set-up code is done with them."""
 
     def catch_up(self, algorithm: Algorithm) -> Callable[[EnvRunner], None]:
         """What gives a runner that missed a restore the networks as they are now."""

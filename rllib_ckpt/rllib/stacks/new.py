@@ -14,6 +14,7 @@ from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
+from rllib_ckpt.rllib.learner import record_baseline
 from rllib_ckpt.rllib.parts import connectors, mapping, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
@@ -138,6 +139,10 @@ def release(algorithm: Algorithm) -> None:
     remote.on_learners(algorithm.learner_group, in_learner.release)
 
 
+def record_baselines(algorithm: Algorithm) -> None:
+    remote.on_learners(algorithm.learner_group, record_baseline)
+
+
 def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
     saved = mapping.capture(algorithm) if algorithm.config.is_multi_agent else None
     return partial(runners.set_weights, weights=_acting_weights(algorithm), saved_mapping=saved)
@@ -154,7 +159,7 @@ def make_room_for(algorithm: Algorithm, module_id: str) -> None:
         return
     logger.warning(
         "The module %s came back from the checkpoint, and `add_module` now replaces it. If a "
-        "callback counts the league's modules, list its counter in `checkpoint_attributes`.",
+        "callback counts the league's modules, its counter was not restored.",
         printable(module_id),
     )
     algorithm.remove_module(module_id, remove_from_env_runners=on_runners)

@@ -7,13 +7,12 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import connectors, mapping, modules, settings
-from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
+from rllib_ckpt.rllib.parts import changes, connectors, env_config, mapping, modules, scopes
+from rllib_ckpt.rllib.ray_internals import pickling, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
-from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack
+from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import pack
-from rllib_ckpt.state.tree import map_leaves
 from rllib_ckpt.state.weights import load_weights
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -29,18 +28,16 @@ _EPISODE_FIELDS = (
 
 def start(runner: EnvRunner) -> None:
     modules.warm_up(runner)
-    _initial_env_config(runner)
-    if options_of(runner.config).exact_resume and compat.is_a(runner, "MultiAgentEnvRunner"):
-        runner._callbacks.append(ordering.OrderedEpisodes())
+    env_config.start(runner)
+    if options_of(runner.config).exact_resume and hasattr(runner, "_callbacks"):
+        ordering.start(runner)
 
 
 def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
-    networks, env_config = modules.of(runner), runner.config.env_config
-    # RLlib's curricula rewrite it.
-    is_rewritten = settings.describe(env_config) != settings.describe(_initial_env_config(runner))
+    networks = modules.of(runner)
     state: schema.RunnerStateOfStack = {
         "modules": {module_id: attributes.take(each) for module_id, each in networks.items()},
-        "env_config": pickling.dumps(env_config) if is_rewritten else None,
+        "env_config_edits": env_config.edits(runner),
         "steps": versions.steps_sampled(runner),
     }
     for name, pipeline in connectors.pipelines_of(runner).items():
@@ -60,18 +57,28 @@ def check(runner: EnvRunner, saved: schema.Runner) -> None:
 def restore(
     runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
 ) -> None:
-    if "env_config" in state:
-        _set_env_config(runner, state["env_config"])
+    has_env_config = "env_config" in state or "env_config_edits" in state
+    if has_env_config and env_config.restore(runner, state) and vector_of(runner) is not None:
+        runner.make_env()
     set_steps(runner, state["steps"])
-    for name, pipeline in connectors.pipelines_of(runner).items():
-        connectors.restore(pipeline, state[name], name, moved)
     for module_id, each in saved.get("unshared", {}).items():
         if "spec" in each and module_id not in modules.of(runner):
             runner.module.add_module(module_id, pickling.loads(each["spec"]).build())
         if each["weights"] and module_id in (networks := modules.of(runner)):
             load_weights(networks[module_id], each["weights"])
+    changes.put(scopes.of_runner(runner), state.get("changes"), moved)
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        connectors.restore(pipeline, state[name], name, moved)
     for module_id, module in modules.of(runner).items():
         attributes.put(module, state["modules"].get(module_id, {}), moved)
+
+
+def trainable(runner: EnvRunner) -> Trainable:
+    return runner.config.policies_to_train
+
+
+def set_trainable(runner: EnvRunner, which: Trainable) -> None:
+    runner.config["policies_to_train"] = which
 
 
 def vector_of(runner: EnvRunner) -> Any:
@@ -149,17 +156,3 @@ def _unshared(networks: dict[str, RLModule], digests: Digests) -> dict[str, sche
         if theirs is None:
             found[module_id]["spec"] = pickling.dumps(RLModuleSpec.from_module(module))
     return found
-
-
-def _initial_env_config(runner: EnvRunner) -> StateDict:
-    now = map_leaves(lambda _, leaf: leaf, runner.config.env_config)
-    return vars(runner).setdefault("_ckpt_env_config", now)
-
-
-def _set_env_config(runner: EnvRunner, saved: schema.Pickled | None) -> None:
-    initial = _initial_env_config(runner)
-    wanted = pickling.loads(saved) if saved else initial
-    if settings.describe(wanted) != settings.describe(runner.config.env_config):
-        runner.config["env_config"] = map_leaves(lambda _, leaf: leaf, wanted)
-        if vector_of(runner) is not None:
-            runner.make_env()

@@ -131,6 +131,11 @@ def release(algorithm: Algorithm) -> None:
     """Nothing was left in another process."""
 
 
+def record_baselines(algorithm: Algorithm) -> None:
+    for group in remote.runner_groups(algorithm).values():
+        remote.on_runners(group, runners.record_baselines)
+
+
 def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
     return lambda _: None  # stock's `restore_env_runners` sends the policies
 

@@ -1,14 +1,16 @@
 """The old API stack's RolloutWorkers. All of this runs in a worker's process."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE
+from rllib_ckpt.rllib.parts import baseline, changes, scopes
+from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, PolicySpec, StateDict
-from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack
+from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage.names import KEY
@@ -42,6 +44,7 @@ def restore(
     runner.global_vars["timestep"] = state["timestep"]
     runner.global_vars["num_grad_updates_per_policy"].update(state["grad_updates"])
     runner.weights_seq_no = None
+    changes.put(scopes.of_runner(runner), state.get("changes"), moved)
     if _is_central(runner):
         return
     for policy_id, acting in saved["policies"].items():
@@ -83,6 +86,17 @@ def outside(runner: EnvRunner) -> dict[str, object]:
 
 
 def restart_episodes(runner: EnvRunner) -> None:
+    _drop_episodes(runner)
+    vector = runner.async_env
+    if compat.is_a(vector, "VectorEnvWrapper"):
+        vector._init_env_state(None)
+        vector.first_reset_done = False
+    elif compat.is_a(vector, "MultiAgentEnvWrapper"):
+        vector._init_env_state(None)
+        vector.terminateds, vector.truncateds = set(), set()
+
+
+def _drop_episodes(runner: EnvRunner) -> None:
     for holder, names in episode_holders(runner):
         for name in set(names) & {*_LOOP_FIELDS, *_CONNECTOR_FIELDS}:
             getattr(holder, name).clear()
@@ -101,7 +115,7 @@ def acting_part(policy_state: StateDict) -> StateDict:
 
 def set_policies(worker: EnvRunner, policies: dict[str, StateDict], removed: list[str]) -> None:
     for policy_id in (i for i in removed if i in worker.policy_map):
-        restart_episodes(worker)
+        _drop_episodes(worker)
         worker.remove_policy(policy_id=policy_id)
         worker.filters.pop(policy_id, None)
         worker.policy_dict.pop(policy_id, None)
@@ -112,10 +126,20 @@ def set_policies(worker: EnvRunner, policies: dict[str, StateDict], removed: lis
             worker.policy_map[policy_id].set_state(state)
 
 
-def set_trainable(worker: EnvRunner, which: Collection[str] | Callable[..., bool] | None) -> None:
-    worker.is_policy_to_train = None
+def trainable(runner: EnvRunner) -> Trainable:
+    return runner.is_policy_to_train
+
+
+def set_trainable(runner: EnvRunner, which: Trainable) -> None:
+    runner.is_policy_to_train = None
     if which is not None:
-        worker.set_is_policy_to_train(which)
+        runner.set_is_policy_to_train(which)
+
+
+def record_baselines(worker: EnvRunner) -> None:
+    for policy in worker.policy_map.values():
+        if isinstance(policy, PolicyMixin):
+            baseline.record(scopes.of_policy(policy))
 
 
 def set_mapping(worker: EnvRunner, function: Callable[..., str] | None) -> None:

@@ -1,0 +1,43 @@
+"""Which of the user's attributes a checkpoint holds because they had changed."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.storage.names import KEY, LEARNER
+
+
+def changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """The names by object, and why each of the others is not saved. Like runners count as one."""
+    saved: dict[str, list[str]] = {}
+    left_out: dict[str, str] = {}
+    for holder, changes in _changes(checkpoint):
+        for key, entry in (changes or {}).get("objects", {}).items():
+            where = key if key == holder else f"{holder}/{key}"
+            if names := [*entry["plain"], *entry["pickled_names"]]:
+                saved[where] = sorted({*saved.get(where, ()), *map(str, names)})
+            left_out |= {f"{where}/{name}": str(why) for name, why in entry["left_out"].items()}
+    return saved, left_out
+
+
+def _changes(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    extras = checkpoint.state.get(KEY) or {}
+    if "declared" not in extras:
+        return
+    yield "algorithm", extras["declared"][0].get("changes")
+    if checkpoint.stack == "new":
+        with contextlib.suppress(CheckpointError):  # the summary names the damage
+            yield "learner", checkpoint.folder.need("state", LEARNER).get(KEY, {}).get("changes")
+    for policy_id, module in checkpoint.modules.items():
+        yield f"policies/{policy_id}", module.state.get(KEY, {}).get("changes")
+    for packed, _ in extras.get("aggregators", ()):
+        yield "aggregator", packed["changes"]
+    for group, runners in extras["runners"].items():
+        holder = "eval_env_runner" if group == "eval" else "env_runner"
+        for runner in runners.values():
+            yield holder, runner["state"][0].get("changes")
+            yield from ((holder, packed) for packed, _ in runner.get("wrappers", ()))
+            for policy_id, state in runner.get("policies", {}).items():
+                yield f"{holder}/policies/{policy_id}", state.get(KEY, {}).get("changes")

@@ -1,0 +1,163 @@
+"""The attributes of the user's objects as they were built, by which a change is known."""
+
+import dataclasses
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib.parts import data, ownership, settings
+from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
+from rllib_ckpt.rllib.parts.scopes import Scope
+from rllib_ckpt.rllib.ray_internals.relinking import Links, Names, names_of
+from rllib_ckpt.state import attributes
+from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.merging import shapes_of
+from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
+
+LIMIT = 64 << 20  # of one attribute that is not listed, in bytes
+
+_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
+_OUTLINED_DEPTH = 4
+_OUTLINED_ITEMS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Start:
+    value: Any  # the very object, which may have changed since
+    dump: Dump | NotData | None  # None for a plain value
+    outline: schema.Outline
+
+
+@dataclasses.dataclass
+class Baseline:
+    starts: dict[str, dict[str, Start]] = dataclasses.field(default_factory=dict)  # by owner
+    settings: dict[str, str] = dataclasses.field(default_factory=dict)  # flat, as text
+    restored: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+    # What the last restored state lacked, as "Class.attribute", and why.
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    warned: set[str] = dataclasses.field(default_factory=set)
+
+    @property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(repr(sorted(self.settings.items())).encode())
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return dict, ()  # a copy of its holder has no use for it
+
+
+def of(home: object) -> Baseline:
+    if not isinstance(vars(home).get("_ckpt_baseline"), Baseline):
+        vars(home)["_ckpt_baseline"] = Baseline()
+    return vars(home)["_ckpt_baseline"]
+
+
+def record(scope: Scope) -> None:
+    """Once the objects are built. A later call moves the baseline, but not past a restore."""
+    baseline, starts = of(scope.home), dict[str, dict[str, Start]]()
+    links = Lookup(scope)
+    for key, owner in scope.owners.items():
+        earlier, starts[key] = baseline.starts.get(key, {}), {}
+        for name, value in watched(owner, scope.saves_unlisted).items():
+            if (key, name) not in baseline.restored:
+                starts[key][name] = _start(name, value, links)
+            elif name in earlier:
+                starts[key][name] = earlier[name]
+    baseline.starts = starts
+    if scope.owners:
+        given = {k: v for k, v in scope.settings().items() if k not in settings.MULTI_AGENT}
+        baseline.settings = {path_text(path): repr(value) for path, value in leaves(given)}
+
+
+def watched(owner: object, saves_unlisted: bool) -> schema.Attributes:
+    """The owner's attributes that are saved here if they change.
+
+    A listed one is saved as the `state_dict` of each module in it. So it is among these too, for
+    a restore that has no such module to load that into.
+    """
+    listed, excluded = attributes.declared(owner), attributes.excluded(owner)
+    found = {}
+    for name, value in ownership.own_values(owner).items():
+        if name in listed or (saves_unlisted and name not in excluded):
+            found[name] = value
+    return found
+
+
+class Lookup:
+    """A scope's links, found only if an attribute needs them."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    @functools.cached_property
+    def links(self) -> Links:
+        return {**self._scope.links(), **self._scope.owners}
+
+    @functools.cached_property
+    def names(self) -> Names:
+        return names_of(self.links)
+
+    def dump(self, name: str, value: object, limit: int | None = LIMIT) -> Dump | NotData | None:
+        """None for a plain value, which needs no pickle."""
+        if type(value) in PLAIN and not (isinstance(value, str) and len(value) > LIMIT):
+            return None
+        if id(value) in self.names or isinstance(value, (*_CODE, torch.device)):
+            return NotData(Obstacle.REFERENCE, type(value).__name__)
+        try:
+            return data.dump({name: value}, self.names, limit)
+        except NotData as error:
+            return error.with_traceback(None)
+
+
+def _start(name: str, value: object, lookup: Lookup) -> Start:
+    dump = lookup.dump(name, value)
+    if isinstance(dump, NotData):
+        return Start(value, dump, {"values": {}, "shapes": {}})
+    if isinstance(dump, Dump):
+        dump = dataclasses.replace(dump, tensors=copy_of(dump.tensors) if dump.pickled else [])
+    outline: schema.Outline = {"values": {}, "shapes": {}}
+    for path, text, shape in _outline(value, (name,), {} if dump is None else lookup.names):
+        outline["values"][path] = text
+        if shape:
+            outline["shapes"][path] = shape
+    return Start(value, dump, outline)
+
+
+def _outline(value: Any, path: Path, live: Names) -> Iterator[tuple[Path, str, str]]:
+    """The value and the shape of each part, where a setting may have given it one.
+
+    The numbers in an array are left out unless all are the same, since they may be random.
+    """
+    if type(value) in PLAIN or isinstance(value, np.generic):
+        yield path, repr(value)[:200], ""
+    elif isinstance(value, np.ndarray | torch.Tensor):
+        yield path, _constant(value), str(list(value.shape))
+    elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) and id(value) not in live:
+        yield path, "", str(shapes_of(value))
+        for position, group in enumerate(getattr(value, "param_groups", ())):
+            for key in group.keys() - {"params"}:
+                yield (*path, position, key), repr(group[key]), ""
+    else:
+        is_row = isinstance(value, list) and len(value) > 0
+        yield path, repr(getattr(value, "maxlen", "")), str(len(value)) if is_row else ""
+        items = list(children(value) or getattr(value, "__dict__", {}).items())
+        is_small = len(path) < _OUTLINED_DEPTH and len(items) <= _OUTLINED_ITEMS
+        if is_small and id(value) not in live and not callable(value):
+            for key, item in items:
+                if type(key) in PLAIN:
+                    yield from _outline(item, (*path, key), live)
+
+
+def _constant(array: np.ndarray | torch.Tensor) -> str:
+    if isinstance(array, torch.Tensor) and (array.is_sparse or array.is_meta):
+        return ""
+    flat = array.reshape(-1)
+    if not 0 < len(flat) <= _OUTLINED_ITEMS:
+        return ""
+    values = set(map(repr, flat.tolist()))
+    return values.pop() if len(values) == 1 else ""

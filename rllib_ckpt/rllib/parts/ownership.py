@@ -1,0 +1,99 @@
+"""Which classes and which attributes are the user's, and not those of RLlib, torch or Gymnasium.
+
+RLlib's examples and Gymnasium's wrappers count as the user's.
+"""
+
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Iterator
+
+import torch
+
+from rllib_ckpt.rllib.ray_internals.origins import is_ours, package_of
+from rllib_ckpt.rllib.ray_types import ModelV2, Policy
+from rllib_ckpt.schema import Attributes
+from rllib_ckpt.state.tree import attributes
+
+_PACKAGES = ("ray", "torch", "builtins", "abc", "typing")
+_MODULES = ("gymnasium.core", "gymnasium.utils.", "gymnasium.vector.")
+
+
+def is_framework(cls: type) -> bool:
+    if cls.__module__.startswith("ray.rllib.examples."):
+        return False
+    return package_of(cls) in _PACKAGES or cls.__module__.startswith(_MODULES) or is_ours(cls)
+
+
+def is_users(obj: object) -> bool:
+    return not all(map(is_framework, type(obj).__mro__))
+
+
+def own_attributes(obj: object) -> list[str]:
+    cls: type = type(obj)
+    return [name for name in attributes(obj) if _is_own(cls, name)]
+
+
+def own_values(obj: object) -> Attributes:
+    """With the buffers that a torch module leaves out of its weights."""
+    values = attributes(obj)
+    found = {name: values[name] for name in own_attributes(obj)}
+    if isinstance(obj, torch.nn.Module):
+        found |= {k: v for k, v in obj._buffers.items() if k in obj._non_persistent_buffers_set}
+    return found
+
+
+def set_own(obj: object, name: str, value: object) -> None:
+    """Past any `__setattr__`, which torch's would take for a new layer or parameter."""
+    if isinstance(obj, torch.nn.Module) and name in obj._buffers:
+        obj._buffers[name] = value  # type: ignore[assignment]
+    else:
+        object.__setattr__(obj, name, value)
+
+
+def is_named_by_user(cls: type, name: str) -> bool:
+    return name in _names(cls, of_framework=False)
+
+
+@functools.cache
+def _is_own(cls: type, name: str) -> bool:
+    if name.startswith(("_ckpt", "__")):
+        return False
+    if name in _names(cls, of_framework=True):  # such as `count`, which may be another object's
+        return _assigns(cls, name, of_framework=False) and not _assigns(cls, name, True)
+    # The old stack's functions set attributes on policies and models from outside.
+    return not issubclass(cls, Policy | ModelV2) or is_named_by_user(cls, name)
+
+
+@functools.cache
+def _names(cls: type, of_framework: bool) -> frozenset[str]:
+    names = {name for code in _code(cls, of_framework) for name in code.co_names}
+    if not of_framework:  # as in `getattr(self, "best", None)`
+        names |= {c for code in _code(cls, False) for c in code.co_consts if isinstance(c, str)}
+    elif issubclass(cls, torch.nn.Module):
+        names |= vars(torch.nn.Module()).keys()
+    return frozenset(names)
+
+
+def _assigns(cls: type, name: str, of_framework: bool) -> bool:
+    if of_framework and issubclass(cls, torch.nn.Module) and name in vars(torch.nn.Module()):
+        return True
+    return any(
+        step.opname == "STORE_ATTR" and step.argval == name
+        for code in _code(cls, of_framework)
+        if name in code.co_names
+        for step in dis.get_instructions(code)
+    )
+
+
+def _code(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
+    for base in cls.__mro__:
+        # Ray's subclass for an actor has a wrapper for each method, of whichever base.
+        if is_framework(base) != of_framework or "__ray_actor_class__" in vars(base):
+            continue
+        methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
+        codes = [inspect.unwrap(method).__code__ for method in methods]
+        for code in codes:
+            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        yield from codes

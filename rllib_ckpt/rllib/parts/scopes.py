@@ -1,0 +1,155 @@
+"""The user's objects in an Algorithm, Learner, policy or runner, each under a lasting name."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from ray.rllib.utils import force_list
+
+from rllib_ckpt.rllib.parts import connectors, modules, ownership, settings
+from rllib_ckpt.rllib.ray_internals.relinking import Links
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    ConnectorV2,
+    EnvRunner,
+    Learner,
+    Policy,
+    RLlibCallback,
+)
+from rllib_ckpt.schema import Settings
+from rllib_ckpt.storage.names import KEY
+
+Owners = dict[str, object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scope:
+    """Objects that are saved together. Their names are part of the format."""
+
+    home: object  # on which their values at the build are kept
+    owners: Owners
+    saves_unlisted: bool
+    settings: Callable[[], Settings] = dict
+    links: Callable[[], Links] = dict  # the live objects that their attributes may refer to
+
+
+def of_algorithm(algorithm: Algorithm) -> Scope:
+    def links() -> Links:
+        learner = getattr(algorithm.learner_group, "_learner", None)
+        found = {"algorithm": algorithm, "config": algorithm.config, "metrics": algorithm.metrics}
+        found |= {"buffer": getattr(algorithm, "local_replay_buffer", None)}
+        return found | _links(learner, "learner/") | _links(algorithm.env_runner, "runner/")
+
+    owners = {"algorithm": algorithm, **by_class("callbacks", callbacks_of(algorithm))}
+    return Scope(algorithm, owners, *_of_config(algorithm.config), links)
+
+
+def of_learner(learner: Learner) -> Scope:
+    owners = {"learner": learner, **of_networks(modules.of(learner))}
+    owners |= of_pipeline("learner_connector", learner._learner_connector)
+    return _of_part(learner, owners)
+
+
+def of_policy(policy: Policy) -> Scope:
+    owners: Owners = {"policy": policy} if ownership.is_users(policy) else {}
+    owners |= of_networks({"model": getattr(policy, "model", None)})
+    owners |= by_class("exploration", [getattr(policy, "exploration", None)])
+    owners |= by_class("callbacks", callbacks_of(policy))
+    for name in ("agent_connectors", "action_connectors"):
+        owners |= of_pipeline(name, getattr(policy, name, None))
+    return _of_part(policy, owners)
+
+
+def of_runner(runner: EnvRunner) -> Scope:
+    """Without its envs, and without the old stack's policies."""
+    owners: Owners = {"runner": runner} if ownership.is_users(runner) else {}
+    owners |= of_networks(modules.of(runner)) | by_class("callbacks", callbacks_of(runner))
+    for name, pipeline in connectors.pipelines_of(runner).items():
+        owners |= of_pipeline(name, pipeline)
+    return _of_part(runner, owners)
+
+
+def of_aggregator(actor: Any) -> Scope:
+    return _of_part(actor, of_pipeline("learner_connector", actor._learner_connector))
+
+
+def of_parts(home: object, config: settings.Config, owners: Owners) -> Scope:
+    return Scope(home, owners, *_of_config(config))
+
+
+def of_networks(networks: dict[str, Any]) -> Owners:
+    found = {}
+    for name, network in networks.items():
+        for path, layer in _layers(network):
+            if ownership.is_users(layer):
+                found["/".join(filter(None, ["modules", name, path]))] = layer
+    return found
+
+
+def of_pipeline(name: str, pipeline: ConnectorV2 | None) -> Owners:
+    return by_class(name, connectors.flat(pipeline))
+
+
+def by_class(folder: str, objects: Iterable[object]) -> Owners:
+    found, seen = {}, collections.Counter[str]()
+    for each in filter(ownership.is_users, objects):
+        name = type(each).__name__
+        seen[name] += 1
+        found[f"{folder}/{name}" + (f"#{seen[name]}" if seen[name] > 1 else "")] = each
+    return found
+
+
+def callbacks_of(holder: Algorithm | EnvRunner | Policy) -> list[RLlibCallback]:
+    found = force_list(getattr(holder, "_callbacks", None) or getattr(holder, "callbacks", None))
+    return [one for each in found for one in getattr(each, "_callback_list", [each])]
+
+
+def saves_unlisted(config: settings.Config) -> bool:
+    return (config.get(KEY) or {}).get("save_attributes") != "listed"
+
+
+def network_links(networks: dict[str, Any], prefix: str = "") -> dict[str, object]:
+    found: dict[str, object] = {}
+    for name, network in networks.items():
+        parts = _layers(network)
+        if isinstance(network, torch.nn.Module):
+            parts += network.named_parameters()
+        found |= {f"{prefix}networks/{name}/{path}": part for path, part in parts}
+    return found
+
+
+def _of_part(part: Any, owners: Owners) -> Scope:
+    return Scope(part, owners, *_of_config(part.config), lambda: _links(part))
+
+
+def _of_config(config: settings.Config) -> tuple[bool, Callable[[], Settings]]:
+    return saves_unlisted(config), lambda: settings.of_config(config)
+
+
+def _layers(network: object) -> list[tuple[str, object]]:
+    if not isinstance(network, torch.nn.Module):
+        return [] if network is None else [("", network)]
+    # The attributes of a scripted layer are C++ wiring, and compiling adds a level to the names.
+    return [
+        (path.replace("_orig_mod.", "").removesuffix("_orig_mod"), layer)
+        for path, layer in network.named_modules()
+        if not isinstance(layer, torch.jit.ScriptModule)
+    ]
+
+
+def _links(part: Any, prefix: str = "") -> dict[str, object]:
+    if part is None:
+        return {}
+    found = {"self": part}
+    for name in ("config", "metrics", "module", "exploration"):
+        found[name] = getattr(part, name, None)
+    optimizers = dict(enumerate(getattr(part, "_optimizers", ())))
+    for name, optimizer in getattr(part, "_named_optimizers", optimizers).items():
+        found[f"optimizers/{name}"] = optimizer
+    networks = {name: getattr(part, name, None) for name in ("model", "target_model")}
+    found |= network_links(modules.of(part) or networks)
+    for policy_id, policy in getattr(getattr(part, "policy_map", None), "cache", {}).items():
+        found |= _links(policy, f"policies/{policy_id}/")
+    return {prefix + name: each for name, each in found.items()}

@@ -1,0 +1,74 @@
+"""Finding the envs inside an env, under whatever names it holds them."""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium as gym
+
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals.handles import is_handle
+from rllib_ckpt.rllib.ray_internals.origins import package_of
+from rllib_ckpt.state import reach
+from rllib_ckpt.state.tree import PLAIN, children
+
+Env = Any  # of Gymnasium, RLlib or PettingZoo, which share no base
+Nested = dict[str, Env]  # by the path of attributes that leads to each. The outermost has "".
+
+_BASES = {("pettingzoo", "AECEnv"), ("pettingzoo", "ParallelEnv"), ("gym", "Env")}
+# How far to look between one env and the next. Anything beyond is taken for data.
+_DEPTH = 4
+_ITEMS = 256
+
+
+def is_env(obj: object) -> bool:
+    kind = type(obj)
+    if issubclass(kind, gym.Env | gym.vector.VectorEnv | gym.utils.EzPickle):
+        return reach.attributes(obj) is not None
+    return any((package_of(base), base.__name__) in _BASES for base in kind.__mro__)
+
+
+def nested(env: Env) -> Nested:
+    """`env` and all that it holds, from the outside in."""
+    found, seen = {"": env}, {id(env)}
+    pending: deque[tuple[str, object, int]] = deque([("", env, 0)])
+    while pending:
+        path, holder, depth = pending.popleft()
+        for key, value in _held(holder):
+            if type(value) in PLAIN or id(value) in seen or str(key).startswith("_ckpt"):
+                continue
+            seen.add(id(value))
+            if is_env(value):
+                found[f"{path}/{key}"] = value
+                pending.append((f"{path}/{key}", value, 0))
+            elif depth < _DEPTH and _may_hold_envs(value):
+                pending.append((f"{path}/{key}", value, depth + 1))
+    return found
+
+
+def is_inside(path: str, outer: str) -> bool:
+    return path.startswith(f"{outer}/")
+
+
+def layers(env: Env) -> list[Env]:
+    """An env's wrappers from the outside in, and the env."""
+    inner = getattr(env, "__dict__", {}).get("env")
+    return [env, *(layers(inner) if inner is not None and inner is not env else [])]
+
+
+def name_of(env: Env) -> str:
+    return type(layers(env)[-1] if isinstance(env, gym.Wrapper) else env).__name__
+
+
+def _held(holder: object) -> Iterable[tuple[Any, object]]:
+    if isinstance(holder, dict | list | tuple | deque) and not is_env(holder):
+        return (children(holder) or ()) if len(holder) <= _ITEMS else ()
+    return (reach.attributes(holder) or {}).items()
+
+
+def _may_hold_envs(value: object) -> bool:
+    if isinstance(value, dict | list | tuple | deque):
+        return True
+    is_rllibs = any(map(compat.is_stock, type(value).__mro__))
+    is_library = package_of(type(value)) in ("builtins", "gymnasium", "numpy", "torch")
+    return not (is_rllibs or is_library or is_handle(value))

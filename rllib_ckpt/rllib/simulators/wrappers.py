@@ -1,0 +1,126 @@
+"""What an env's wrappers have learned, which is saved with or without `exact_resume`."""
+
+from collections.abc import Callable
+
+import gymnasium as gym
+import numpy as np
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib.parts import baseline, changes, scopes
+from rllib_ckpt.rllib.ray_internals.origins import package_of
+from rllib_ckpt.rllib.simulators import nesting, quirks
+from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
+
+_CLIPPING = {"np", "numpy", "clip"}
+
+
+def record(env: Env, saves_unlisted: bool, settings: schema.Settings) -> None:
+    baseline.record(_scope(env, saves_unlisted, lambda: settings))
+
+
+def take(env: Env, saves_unlisted: bool) -> tuple[schema.Packed, list[schema.Normalizer]]:
+    normalizers = _normalizers(env) if saves_unlisted else []
+    return pack_placed(changes.take(_scope(env, saves_unlisted))), normalizers
+
+
+def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> bool:
+    """Returns whether anything has changed, so that the episode under way no longer fits."""
+    scope = _scope(env, saves_unlisted)
+    before = changes.fingerprints(scope)
+    unpacked = schema.parse(schema.Changes, unpack_placed(*saved), "The state of a wrapper")
+    for entry in unpacked["objects"].values():
+        entry["left_out"] = {}  # the runner says that, once for all its envs
+    changes.put(scope, unpacked, has_moved(saved[1]))
+    return changes.fingerprints(scope) != before
+
+
+def _scope(
+    env: Env, saves_unlisted: bool, settings: Callable[[], schema.Settings] = dict
+) -> scopes.Scope:
+    envs = nesting.nested(env)
+    wrappers = [
+        each
+        for path, each in envs.items()
+        if any(nesting.is_inside(other, path) for other in envs) and not _is_episodic(each)
+    ]
+    owners = scopes.by_class("wrappers", wrappers)
+    links = {f"envs{path}": each for path, each in envs.items()}
+    return scopes.Scope(env, owners, saves_unlisted, settings, lambda: links)
+
+
+def _is_episodic(wrapper: Env) -> bool:
+    package = package_of(type(wrapper))
+    is_known = package == "gymnasium" and type(wrapper).__name__ in quirks.EPISODIC_WRAPPERS
+    return is_known or package == "pettingzoo"
+
+
+def _normalizers(env: Env) -> list[schema.Normalizer]:
+    """From the inside out, which is the order in which they apply."""
+    envs, found = nesting.nested(env), []
+    for path, each in reversed(envs.items()):
+        around = [other for top, other in envs.items() if nesting.is_inside(path, top)]
+        if isinstance(each, gym.wrappers.NormalizeObservation):
+            found.append(_of_observations(each, around))
+        elif isinstance(each, gym.wrappers.NormalizeReward):
+            found.append(_of_rewards(each, around))
+    return found
+
+
+def _of_observations(wrapper: Env, around: list[Env]) -> schema.Normalizer:
+    def changes_observations(env: Env) -> bool:
+        if isinstance(env, gym.ObservationWrapper) or not isinstance(env, gym.Wrapper):
+            return True
+        return env.observation_space != env.env.observation_space
+
+    outside = [env for env in reversed(around) if changes_observations(env)]
+    inside = filter(changes_observations, nesting.layers(wrapper.env)[:-1])
+    found = _statistics(wrapper, "observation", wrapper.obs_rms, list(inside))
+    if isinstance(space := wrapper.env.observation_space, gym.spaces.Box):
+        found["space"] = space.low, space.high
+    if outside and (bounds := _clip_bounds(outside[0], np.shape(wrapper.obs_rms.mean))):
+        found["clip"], outside = bounds, outside[1:]
+    if type(wrapper).observation is not gym.wrappers.NormalizeObservation.observation:
+        outside.insert(0, wrapper)
+    found["outside"] = [type(env).__name__ for env in outside]
+    return found
+
+
+def _of_rewards(wrapper: Env, around: list[Env]) -> schema.Normalizer:
+    inside = [env for env in nesting.layers(wrapper.env) if isinstance(env, gym.RewardWrapper)]
+    found = _statistics(wrapper, "reward", wrapper.return_rms, inside)
+    outside = [env for env in around if isinstance(env, gym.RewardWrapper)]
+    if outside and (bounds := _clip_bounds(outside[-1], ())):
+        found["clip"], outside = bounds, outside[:-1]
+    found["outside"] = [type(env).__name__ for env in outside]
+    return found
+
+
+def _statistics(wrapper: Env, of: str, running: Env, inside: list[Env]) -> schema.Normalizer:
+    return {
+        "wrapper": type(wrapper).__name__,
+        "of": "reward" if of == "reward" else "observation",
+        "mean": np.array(running.mean),
+        "variance": np.array(running.var),
+        "count": float(running.count),
+        "epsilon": float(wrapper.epsilon),
+        "inside": [type(env).__name__ for env in inside],
+        "outside": [],
+    }
+
+
+def _clip_bounds(wrapper: Env, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Those of the usual `TransformObservation(env, lambda obs: np.clip(obs, -10, 10), ...)`."""
+    function = vars(wrapper).get("func")
+    code = getattr(function, "__code__", None)
+    if function is None or code is None or not set(code.co_names) <= _CLIPPING:
+        return None
+    if any(callable(cell.cell_contents) for cell in function.__closure__ or ()):
+        return None
+    try:
+        low, high = (np.array(function(np.full(shape, end))) for end in (-np.inf, np.inf))
+        trials = [np.full(shape, value) for value in (-1e3, -3.7, -0.3, 0.1, 0.9, 4.1, 1e3)]
+        clips = all(np.array_equal(function(x), np.clip(x, low, high)) for x in trials)
+    except Exception:  # the user's function, on values that it has never seen
+        return None
+    return (low, high) if clips else None

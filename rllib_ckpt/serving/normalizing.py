@@ -1,0 +1,99 @@
+"""Gymnasium's normalising wrappers, frozen, before a policy that was trained behind them."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.serving.actor import Actor
+
+
+@dataclasses.dataclass(frozen=True)
+class Scaling:
+    shift: np.ndarray
+    scale: np.ndarray
+    clip: tuple[np.ndarray, np.ndarray] | None
+
+    def apply(self, value: Any) -> np.ndarray:
+        scaled = (value - self.shift) / self.scale
+        return scaled if self.clip is None else np.clip(scaled, *self.clip)
+
+    def trace(self, value: torch.Tensor) -> torch.Tensor:
+        scaled = (value - torch.tensor(self.shift)) / torch.tensor(self.scale)
+        if self.clip is not None:
+            low, high = (torch.tensor(bound).to(scaled.dtype) for bound in self.clip)
+            scaled = torch.minimum(torch.maximum(scaled, low), high)
+        return scaled.float()
+
+
+class NormalizingActor:
+    """Takes what the wrappers were given, and passes on what they gave."""
+
+    def __init__(self, inner: Actor, saved: list[schema.Normalizer]) -> None:
+        self.inner, self.network, self.action_space = inner, inner.network, inner.action_space
+        self.takes_reward, self.remembers = inner.takes_reward, inner.remembers
+        self.observation_space: Space = inner.observation_space
+        self.observations: Scaling | None = None
+        self.rewards: Scaling | None = None
+        for each in saved:
+            _require_last(each, saved)
+            # `NormalizeReward` scales, and does not shift.
+            shift = each["mean"] if each["of"] == "observation" else np.zeros_like(each["mean"])
+            scale = np.sqrt(each["variance"] + each["epsilon"])
+            scaling = Scaling(np.asarray(shift), np.asarray(scale), each.get("clip"))
+            if each["of"] == "reward":
+                self.rewards = scaling
+            else:
+                self.observations, self.observation_space = scaling, _raw_space(each)
+
+    def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
+        if self.observations:
+            observations = [self.observations.apply(obs).astype(np.float32) for obs in observations]
+        if self.rewards:
+            rewards = [float(self.rewards.apply(reward)) for reward in rewards]
+        return self.inner.step(observations, rewards, explore)
+
+    def reset(self, row: int) -> None:
+        self.inner.reset(row)
+
+
+def normalizers_of(checkpoint: Checkpoint, actor: Actor) -> list[schema.Normalizer]:
+    """Those that bear on actions, with the statistics of all the envs that trained."""
+    runners = checkpoint.extras["runners"].get("train", {}) if checkpoint.extras else {}
+    sampling = [each for index, each in runners.items() if index] or runners.values()
+    envs = [env for runner in sampling for env in runner.get("normalizers", ()) if env]
+    pooled = [_pooled(list(alike)) for alike in zip(*envs, strict=False)]
+    return [each for each in pooled if each["of"] == "observation" or actor.takes_reward]
+
+
+def _pooled(alike: list[schema.Normalizer]) -> schema.Normalizer:
+    if len(alike) == 1:
+        return alike[0]
+    counts = [each["count"] for each in alike]
+    mean = np.average([each["mean"] for each in alike], axis=0, weights=counts)
+    squares = [each["variance"] + (each["mean"] - mean) ** 2 for each in alike]
+    variance = np.average(squares, axis=0, weights=counts)
+    return {**alike[0], "mean": mean, "variance": variance, "count": sum(counts)}
+
+
+def _require_last(normalizer: schema.Normalizer, saved: list[schema.Normalizer]) -> None:
+    later = [*normalizer["outside"]]
+    later += [n["wrapper"] for n in saved if n is not normalizer and n["of"] == normalizer["of"]]
+    if later:
+        raise UsageError(
+            f"In training, {later[0]} changed the {normalizer['of']} after "
+            f"{normalizer['wrapper']}, and a checkpoint does not hold that code. Leave out "
+            "`wrappers`, and wrap the env as it was wrapped in training."
+        )
+
+
+def _raw_space(normalizer: schema.Normalizer) -> spaces.Box:
+    if "space" not in normalizer:
+        return spaces.Box(-np.inf, np.inf, np.shape(normalizer["mean"]), np.float64)
+    low, high = normalizer["space"]
+    return spaces.Box(low, high, dtype=low.dtype)

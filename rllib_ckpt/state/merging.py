@@ -1,0 +1,157 @@
+"""Putting loaded values in the place of live ones, without cutting off what refers to those.
+
+An optimizer holds the very parameters of a module, and a list may be known under two names.
+"""
+
+from collections import deque
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+import torch
+
+from rllib_ckpt.state import reach
+from rllib_ckpt.state.optimizers import load_optimizer, set_hyperparameter
+from rllib_ckpt.state.placement import placed_like
+from rllib_ckpt.state.tree import Path, attributes
+
+
+def is_trainable(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return isinstance(value, torch.nn.Parameter) or (value.requires_grad and value.is_leaf)
+    return isinstance(value, torch.nn.Module | torch.optim.Optimizer)
+
+
+class Merge:
+    """For values that were pickled together. Call `fill` for each, and then `relink` on all."""
+
+    def __init__(self, foreign: Collection[int], kept: Collection[Path], moved: bool) -> None:
+        """`foreign` has the ids of live objects to stay out of, and `kept` the paths at which the
+        live value stays. If the run has `moved`, a tensor goes where the one it replaces is."""
+        self._foreign, self._kept, self._moved = foreign, kept, moved
+        self._became: dict[int, tuple[object, object]] = {}  # by the id of a loaded object
+        self._filled: set[int] = set()
+
+    def fill(self, live: Any, loaded: Any, path: Path) -> Any:
+        """`live` with the content of `loaded`, or else `loaded`.
+
+        Of the objects inside `live`, only those that train are filled. Any other might be shared
+        with a constant, and is replaced.
+        """
+        return self._merged(live, loaded, path, in_place=True)
+
+    def replace(self, live: Any, loaded: Any) -> Any:
+        return placed_like(loaded, live) if self._moved else loaded
+
+    def relink(self, values: dict[str, Any]) -> None:
+        """Where one loaded object refers to another that was poured into a live one."""
+
+        def current(_: str, value: Any) -> Any:
+            return self._became.get(id(value), (None, value))[1]
+
+        if self._filled:
+            holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
+            reach.replace(values, holders, current)
+
+    def _merged(self, live: Any, loaded: Any, path: Path, in_place: bool = False) -> Any:
+        if path in self._kept or live is loaded or _is_same_function(live, loaded):
+            return live
+        if id(loaded) in self._became:
+            return self._became[id(loaded)][1]
+        is_taken = id(live) in self._foreign or id(live) in self._filled
+        if is_taken or id(loaded) in self._foreign or not _are_alike(live, loaded):
+            return loaded if is_taken else self.replace(live, loaded)
+        in_place = in_place or is_trainable(live)
+        target = live if in_place else loaded
+        self._became[id(loaded)] = loaded, target
+        if in_place:
+            self._filled.add(id(live))
+        if isinstance(live, torch.optim.Optimizer):
+            self._optimizer(live, loaded, path)
+        elif isinstance(live, dict):
+            self._items(live, loaded, target, path)
+        elif isinstance(live, list | deque):
+            pairs = enumerate(zip(live, loaded, strict=False))
+            items = [self._merged(old, new, (*path, i)) for i, (old, new) in pairs]
+            items += list(loaded)[len(items) :]
+            target.clear()
+            target.extend(items)
+        elif isinstance(live, set | np.ndarray | torch.Tensor):
+            return _poured(live, loaded) if in_place else self.replace(live, loaded)
+        else:
+            self._items(vars(live), vars(loaded), vars(target), path)
+        return target
+
+    def _items(self, live: dict, loaded: dict, target: dict, path: Path) -> None:
+        items = {}
+        for key, value in loaded.items():
+            is_hooks = isinstance(key, str) and key.startswith("_") and "hooks" in key
+            if key not in live:
+                items[key] = value
+            elif is_hooks:  # torch's, which are code
+                items[key] = live[key]
+            else:
+                items[key] = self._merged(live[key], value, (*path, key))
+        items |= {key: value for key, value in live.items() if (*path, key) in self._kept}
+        target.clear()
+        for key, value in items.items():  # a Counter's `update` would add
+            target[key] = value
+
+    def _optimizer(
+        self, live: torch.optim.Optimizer, loaded: torch.optim.Optimizer, path: Path
+    ) -> None:
+        kept = [
+            (position, key, value)
+            for position, group in enumerate(live.param_groups)
+            for key, value in group.items()
+            if (*path, position, key) in self._kept
+        ]
+        load_optimizer(live, loaded.state_dict(), str(path[0]))
+        for position, key, value in kept:
+            set_hyperparameter(live.param_groups[position], key, value)
+
+
+def shapes_of(value: torch.nn.Module | torch.optim.Optimizer) -> list[list[int]]:
+    if isinstance(value, torch.nn.Module):
+        tensors = list(value.parameters())
+    else:
+        tensors = [each for group in value.param_groups for each in group["params"]]
+    return [[] if torch.nn.parameter.is_lazy(each) else list(each.shape) for each in tensors]
+
+
+def _are_alike(live: Any, loaded: Any) -> bool:
+    """Whether `live` can take the content of `loaded`."""
+    if isinstance(live, set) and isinstance(loaded, set):
+        return True
+    if type(live) is not type(loaded) or isinstance(live, type):
+        return False
+    if isinstance(live, np.ndarray | torch.Tensor):
+        is_writable = torch.is_tensor(live) or live.flags.writeable
+        return is_writable and (live.shape, live.dtype) == (loaded.shape, loaded.dtype)
+    if isinstance(live, torch.optim.Optimizer):
+        return shapes_of(live) == shapes_of(loaded)
+    if isinstance(live, dict | list | deque):
+        return getattr(live, "maxlen", None) == getattr(loaded, "maxlen", None)
+    is_plain = type(live).__new__ is object.__new__ and hasattr(live, "__dict__")
+    return is_plain and attributes(live).keys() == vars(live).keys()
+
+
+def _is_same_function(live: Any, loaded: Any) -> bool:
+    """The loaded copy would be cut off from the variables of the user's script."""
+    if type(live) is not type(_poured) or type(loaded) is not type(live):
+        return False
+    return live.__code__ == loaded.__code__ and not (live.__closure__ or live.__defaults__)
+
+
+def _poured(live: Any, loaded: Any) -> Any:
+    if isinstance(live, set):
+        live.clear()
+        live.update(loaded)
+    elif isinstance(live, np.ndarray):
+        live[...] = loaded
+    elif live.is_leaf and not live.is_inference():
+        live.data = loaded.detach().to(live.device)
+        live.requires_grad_(loaded.requires_grad)
+    else:
+        return loaded.to(live.device)
+    return live

@@ -1,0 +1,190 @@
+"""For `exact_resume`: whether an env that is saved and restored goes on as it would have.
+
+The trial runs in a fork of the env's process. That is a copy of the env, native parts and globals
+included, for which no constructor runs. The fork is cut off from files, sockets and programs.
+"""
+
+import contextlib
+import copy
+import functools
+import gc
+import os
+import pickle
+import select
+import signal
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+
+from rllib_ckpt.rllib.components import envs, in_flight
+from rllib_ckpt.rllib.ray_internals import relinking
+from rllib_ckpt.rllib.ray_internals.handles import is_handle
+from rllib_ckpt.rllib.ray_internals.relinking import Links
+from rllib_ckpt.rllib.ray_types import EnvRunner
+from rllib_ckpt.rllib.simulators import fields, nesting, snapshot
+from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.state.rng import get_rngs, set_rngs
+
+_SECONDS = 20
+_STEPS = 12  # before the save, after it, and after the next reset
+# The beginnings of Python's audit events for calls that reach beyond the process.
+_OUTWARD = (
+    *("socket.", "subprocess.", "sqlite3.", "shutil.", "tempfile.", "os.system", "os.fork"),
+    *("os.exec", "os.posix_spawn", "os.kill", "os.remove", "os.rename", "os.mkdir", "os.rmdir"),
+    *("os.link", "os.symlink", "os.truncate"),
+)
+
+
+class Verdict(NamedTuple):
+    fault: str | None = None  # why a resumed env would differ
+    obstacle: str | None = None  # why that could not be tried
+
+
+def of_runner(runner: EnvRunner) -> Verdict | None:
+    """For its first env. None if it has none, or is known not to resume exactly."""
+    if envs.vector_of(runner) is None or in_flight.limit_of_runner(runner):
+        return None
+    outside = {} if envs.are_in_subprocesses(runner) else in_flight.outside(runner)
+    others = [_skip] * runner.config.num_envs_per_env_runner
+    verdicts = envs.on_each(runner, functools.partial(_of_env, outside=outside), *others)
+    return verdicts[0] if verdicts else None
+
+
+def _skip(env: Env) -> Verdict:
+    return Verdict()
+
+
+def _of_env(env: Env, outside: Links) -> Verdict:
+    if not hasattr(os, "fork"):
+        return Verdict(obstacle="this system cannot copy a process")
+    ends, inside = relinking.names_of(outside), nesting.nested(env)
+    for each in inside.values():
+        if getattr(each, "render_mode", None) == "human":
+            return Verdict(obstacle="a copy of it would draw in its window")
+        for name in fields.survey(each, fields.pickling_with({**outside, **inside})).opaque:
+            held = reachable(getattr(each, name), lambda x: id(x) in ends or nesting.is_env(x))
+            if any(is_handle(x) and not fields.holds_no_state(x) for _, x in held):
+                return Verdict(obstacle=f"a copy of it would share its `{name}`")
+    return _in_fork(lambda: _try(env, outside))
+
+
+def _try(env: Env, outside: Links) -> Verdict:
+    def saved() -> Callable[[], None]:
+        taken, rngs = snapshot.take(env, outside), get_rngs()
+        states = relinking.dumps(taken.states, {**outside, **taken.envs})
+
+        def restore() -> None:
+            opened = snapshot.open_up(env, taken.outline, outside)
+            near = opened.envs.values()
+            snapshot.put(opened, relinking.loads(states, {**outside, **opened.envs}, near))
+            set_rngs(rngs)
+
+        return restore
+
+    player = _Player(env)
+    try:
+        saved()()  # the run's own episode, however long it is
+        player.play(reset=True)
+        restore, position = saved(), copy.copy(player)
+        expected = [player.play(), player.play(reset=True)]
+        restore()
+    except snapshot.Inexact as error:
+        return Verdict(fault=str(error))
+    found = [position.play(), position.play(reset=True)]
+    if differences := compare(expected, found, ("steps",)):
+        name = nesting.name_of(env)
+        return Verdict(
+            fault=f"a restored copy of the env {name} does not go on as the saved one does "
+            f"({differences[0]}). It reads a clock or an unseeded generator, or has state that "
+            "neither its attributes nor its `get_state` hold"
+        )
+    return Verdict()
+
+
+class _Player:
+    """Plays actions that depend only on the number of the step."""
+
+    def __init__(self, env: Env) -> None:
+        self.env, self.step, self.is_done = env, 0, True
+        self.obs: Any = None
+
+    def play(self, reset: bool = False) -> list[object]:
+        seen = []
+        self.is_done |= reset
+        for _ in range(_STEPS):
+            self.step += 1
+            if self.is_done:
+                result, self.is_done = self.env.reset(), False
+            else:
+                result = self.env.step(self._action())
+                ends = [end["__all__"] if isinstance(end, dict) else end for end in result[2:4]]
+                self.is_done = any(ends)
+            self.obs = copy.deepcopy(result[0])
+            seen.append(copy.deepcopy(result[:-1]))  # an info may hold a clock's reading
+        return seen
+
+    def _action(self) -> Any:
+        inner = self.env.unwrapped
+        if not isinstance(inner, MultiAgentEnv):
+            return self._sample(self.env.action_space, self.obs)
+        return {a: self._sample(inner.get_action_space(a), obs) for a, obs in self.obs.items()}
+
+    def _sample(self, space: Any, obs: Any) -> Any:
+        (space := copy.deepcopy(space)).seed(self.step)
+        if isinstance(obs, dict) and "action_mask" in obs and hasattr(space, "n"):
+            return space.sample(mask=obs["action_mask"].astype("int8"))
+        return space.sample()
+
+
+class _ReachedOut(BaseException):
+    """Past any `except Exception` of the env's."""
+
+
+def _in_fork(trial: Callable[[], Verdict]) -> Verdict:
+    reading, writing = os.pipe()
+    with warnings.catch_warnings(action="ignore"):  # of a fork in a process with threads
+        child = os.fork()
+    if child == 0:
+        try:
+            os.write(writing, pickle.dumps(_cut_off(trial, writing)))
+        finally:
+            os._exit(0)
+    os.close(writing)
+    try:
+        if not select.select([reading], [], [], _SECONDS)[0]:
+            return Verdict(obstacle=f"the trial on a copy took more than {_SECONDS} s")
+        answer = os.read(reading, 1 << 16)
+        return pickle.loads(answer) if answer else Verdict(obstacle="its copy crashed")
+    finally:
+        os.close(reading)
+        with contextlib.suppress(OSError):
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+
+
+def _cut_off(trial: Callable[[], Verdict], pipe: int) -> Verdict:
+    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event.startswith(_OUTWARD):
+            raise _ReachedOut(event)
+
+    try:
+        gc.disable()  # a destructor might remove the run's files
+        null = os.open(os.devnull, os.O_RDWR)
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            if descriptor not in (pipe, null):
+                os.dup2(null, descriptor)
+        sys.dont_write_bytecode = True
+        torch.set_num_threads(1)  # its pool of threads is not copied
+        sys.addaudithook(refuse)
+        return trial()
+    except _ReachedOut as event:
+        return Verdict(obstacle=f"a copy of it would have side effects ({event})")
+    except BaseException as error:
+        return Verdict(obstacle=f"its copy raised {type(error).__name__}: {error}"[:500])
