@@ -216,7 +216,7 @@ class Episodes(TypedDict):
     ids: NotRequired[Any]  # the generator of episode ids
     spaces: list[Any]  # the generators that draw random actions
     metrics: dict[str, Any]
-    unsent: dict[str, dict[str, Any]]  # by module: the weights that no sync fills
+    unsent: NotRequired[dict[str, Attributes]]  # in format 1. See InFlight.
 
 
 class Recording(TypedDict):
@@ -242,6 +242,7 @@ class InFlight(TypedDict):
     versions: tuple[int, ...]  # of Python and Ray
     limit: str | None  # why there is no `flight`
     flight: NotRequired[Pickled]  # Episodes
+    unsent: NotRequired[Pickled]  # by module: the weights that no sync fills
     outlines: NotRequired[list[Pickled]]  # an EnvOutline for each sub-env
     elsewhere: NotRequired[list[tuple[Pickled, Pickled, Rngs]]]  # those in their own processes
 

@@ -90,6 +90,17 @@ def cluster(start_cluster):
     start_cluster()
 
 
+@pytest.fixture(scope="module")
+def elsewhere(cluster):
+    """One process serves a module, since importing RLlib takes longer than most of its tests."""
+    import ray
+
+    from tests.elsewhere import start
+
+    yield (actor := start())
+    ray.kill(actor)
+
+
 @pytest.fixture
 def build(cluster):
     """`build(config, iterations, **options)` gives an enabled Algorithm, stopped after the test.

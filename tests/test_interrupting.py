@@ -11,10 +11,10 @@ import pytest
 import torch
 import tree
 import xxhash
-from gymnasium.envs.classic_control import CartPoleEnv
 
 import rllib_ckpt as rc
 from rllib_ckpt import interrupts
+from rllib_ckpt.rllib.simulators import snapshot
 from rllib_ckpt.storage import background, commit
 from tests.configs import STACKS, brief, optimizer_of, same, tiny, weights_of
 
@@ -132,6 +132,8 @@ def test_the_buffer_of_a_background_write_is_not_reused(build, tmp_path, monkeyp
 
 
 class Signalled(rc.PPO):
+    checkpoint_exclude = ("has_returned",)
+
     def set_state(self, state):
         super().set_state(state)
         signal.raise_signal(signal.SIGUSR1)
@@ -201,13 +203,13 @@ def test_ctrl_c_in_the_users_load_checkpoint(build, tmp_path, when, iteration):
 
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("in_background", [False])
-def test_an_interrupt_that_an_env_raises_as_it_loads(two_states, tmp_path, monkeypatch):
-    def interrupt_once(env, state):
+def test_an_interrupt_while_an_env_loads(two_states, tmp_path, monkeypatch):
+    def interrupt_once(*_):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
     algorithm, first, _ = two_states
-    monkeypatch.setattr(CartPoleEnv, "__setstate__", interrupt_once, raising=False)
+    monkeypatch.setattr(snapshot, "put", interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         algorithm.restore(tmp_path / "first")
     assert fingerprint(algorithm) == first

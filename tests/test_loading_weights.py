@@ -138,7 +138,7 @@ def test_rllibs_self_play_callback_promotes_three_times(build, runners, tmp_path
         policies_to_train=["main"],
         policy_mapping_fn=lambda agent, *_, **__: ["main", "other"][agent],
     )
-    algorithm = build(config, verify_every=1)
+    algorithm = build(config, verify_every=1, save_attributes="listed")
     for _ in range(4):
         assert_green(algorithm.train())
     weights = weights_of(algorithm)

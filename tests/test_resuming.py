@@ -1,13 +1,9 @@
 """Every algorithm checks green, and the synchronous ones resume bit for bit in a new process."""
 
-import subprocess
-import sys
 import threading
 
-import gymnasium as gym
 import numpy as np
 import pytest
-import ray
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.algorithms.ppo import PPO
@@ -15,6 +11,7 @@ from ray.rllib.algorithms.ppo import PPO
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.ray_internals import versions
 from tests.configs import OFFLINE, STACKS, learner_of, same, tiny, weights_of, with_data
+from tests.elsewhere import assert_resumes
 from tests.pickled_names import assert_names_are_pinned
 
 ASYNCHRONOUS = ("APPO", "IMPALA")
@@ -46,47 +43,6 @@ for stack in STACKS:
 CASES += [case(name, "new", slow=True, num_learners=2) for name in ("PPO", "SAC")]
 
 
-ORDERS = "[list({'left', 'right'}), list({'p0', 'p1'})]"
-
-
-@ray.remote(num_cpus=0)
-class Elsewhere:
-    def orders(self):
-        return eval(ORDERS)
-
-    def resume(self, config, path, iterations):
-        algorithm = config.build_algo()
-        try:
-            algorithm.restore(path)
-            for _ in range(iterations):
-                algorithm.train()
-            return weights_of(algorithm)
-        finally:
-            algorithm.stop()
-
-
-def hash_seed_for(orders):
-    command = [sys.executable, "-Sc", f"print({ORDERS})"]
-    for seed in map(str, range(100)):
-        if subprocess.check_output(command, env={"PYTHONHASHSEED": seed}) == f"{orders}\n".encode():
-            return seed
-    pytest.fail(f"No hash seed gives {orders}.")
-
-
-@pytest.fixture(scope="module")
-def elsewhere(cluster):
-    """A process that walks sets of ids the other way round.
-
-    One serves all cases, since importing RLlib takes longer than any of them.
-    """
-    backwards = [order[::-1] for order in eval(ORDERS)]
-    variables = {"PYTHONHASHSEED": hash_seed_for(backwards)}
-    actor = Elsewhere.options(runtime_env={"env_vars": variables}).remote()
-    assert ray.get(actor.orders.remote()) == backwards
-    yield actor
-    ray.kill(actor)
-
-
 @pytest.mark.ray_version
 @pytest.mark.parametrize("kind, stack, settings", CASES)
 def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said):
@@ -100,22 +56,18 @@ def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said
     algorithm = build(config, 1 if name in OFFLINE else 2, exact_resume=True)
     report = rc.verify(algorithm)
     assert report.ok and {"state", "forward", "update"} <= set(report.checked), report
-    algorithm.save(path := tmp_path / "checkpoint")
-    assert_names_are_pinned(path)
-    saved = weights_of(algorithm)
+    path = tmp_path / "checkpoint"
     if name in OFFLINE + ASYNCHRONOUS:
+        algorithm.save(path)
+        assert_names_are_pinned(path)
+        saved = weights_of(algorithm)
         assert any("will not be bit-identical" in message for message in said())
         algorithm.train()
         algorithm.restore(path)
         assert same(weights_of(algorithm), saved)
         return
-    for _ in range(2):
-        algorithm.train()
-    expected = weights_of(algorithm)
-    algorithm.stop()
-    found = ray.get(elsewhere.resume.remote(config, path, 2))
+    assert_resumes(elsewhere, algorithm, config, path)
     assert said() == []
-    assert same(expected, found) and not same(saved, found)
 
 
 class DrawingInItsState(PPO):
@@ -134,43 +86,6 @@ def test_a_save_that_draws_changes_neither_the_run_nor_its_resume(build, tmp_pat
     algorithm.train()
     algorithm.restore(tmp_path)
     assert torch.equal(torch.get_rng_state(), before)
-
-
-class Locked(CartPoleEnv):
-    def __init__(self, config=None):
-        super().__init__()
-        self.lock = threading.Lock()
-
-
-class ArgumentsOnly(CartPoleEnv, gym.utils.EzPickle):
-    def __init__(self, config=None):
-        super().__init__()
-        gym.utils.EzPickle.__init__(self, config)
-
-
-class ArgumentsInside(CartPoleEnv):
-    def __init__(self, config=None):
-        super().__init__()
-        self.simulator = ArgumentsOnly()
-
-
-@pytest.mark.ray_version
-@pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize(
-    "env, why",
-    [(Locked, "does not pickle"), (ArgumentsOnly, "arguments"), (ArgumentsInside, "arguments")],
-)
-def test_an_env_that_cannot_be_kept_is_named_at_once(build, stack, env, why, tmp_path, said):
-    config = tiny("DQN", stack).environment(env)
-    saved = build(config, exact_resume=True)
-    (message,) = said()
-    assert env.__name__ in message and why in message
-    saved.train()
-    saved.save(tmp_path)
-    (restored := build(config)).restore(tmp_path)
-    assert same(weights_of(restored), weights_of(saved))
-    assert len(restored.local_replay_buffer) == len(saved.local_replay_buffer) > 0
-    assert restored.train()["training_iteration"] == 2
 
 
 class AroundNative(CartPoleEnv):

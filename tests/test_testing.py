@@ -25,7 +25,8 @@ def test_every_kind_of_subject_round_trips(build, stack, kind):
 
 def test_each_kind_of_subject_can_fail(build):
     config = brief().training(learner_class=faults.PenaltyLearner)
-    algorithm = build(config.rl_module(rl_module_spec=RLModuleSpec(faults.VolatileBufferModule)), 1)
+    config.rl_module(rl_module_spec=RLModuleSpec(faults.VolatileBufferModule))
+    algorithm = build(config, 1, save_attributes="listed")
     old = brief("PPO", "old").multi_agent(
         policies={"default_policy": (faults.PenaltyPolicy, None, None, {})}
     )
@@ -34,7 +35,7 @@ def test_each_kind_of_subject_can_fail(build):
         (algorithm, r"learner/penalty: expected 0\.5, found 1"),
         (learner_of(algorithm), "learner/penalty"),
         (algorithm.get_module(), "centre"),
-        (build(old, 1).get_policy(), "penalty"),
+        (build(old, 1, save_attributes="listed").get_policy(), "penalty"),
     ]
     for subject, message in subjects:
         with pytest.raises(AssertionError, match=message):
@@ -55,7 +56,11 @@ def test_the_first_state_that_parts_is_named(cluster):
         assert_resumes_exactly(tiny())
     with pytest.raises(AssertionError, match=r"(?s)After iteration 3.*exact_resume=True"):
         assert_resumes_exactly(rc.enable(tiny()))
-    config = rc.enable(tiny().training(learner_class=faults.PenaltyLearner), exact_resume=True)
+    config = rc.enable(
+        tiny().training(learner_class=faults.PenaltyLearner),
+        exact_resume=True,
+        save_attributes="listed",
+    )
     with pytest.raises(AssertionError, match=r"(?s)After iteration 2.*note: learner/penalty"):
         assert_resumes_exactly(config, before=1, after=1)
 

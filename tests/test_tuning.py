@@ -216,7 +216,9 @@ class LateLoss(faults.PenaltyLearner):
 
 @pytest.mark.ray_version
 def test_a_bad_checkpoint_fails_its_trial_and_a_good_one_stays(cluster, tmp_path):
-    config = rc.enable(tiny().training(learner_class=LateLoss), verify_every=100)
+    config = rc.enable(
+        tiny().training(learner_class=LateLoss), verify_every=100, save_attributes="listed"
+    )
     (result,) = tuner(config, tmp_path, 3, callbacks=[rc.TuneCallback()]).fit()
     assert "learner/penalty" in str(result.error)
     summary = summary_in(tmp_path)

@@ -4,7 +4,9 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.storage.names import KEY, LEARNER
 
@@ -20,6 +22,23 @@ def changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], di
                 saved[where] = sorted({*saved.get(where, ()), *map(str, names)})
             left_out |= {f"{where}/{name}": str(why) for name, why in entry["left_out"].items()}
     return saved, left_out
+
+
+def values_of(node: Any) -> Any:
+    """Of a `schema.Changes`, the attributes without the record of how they were built."""
+    if not isinstance(node, dict) or node.keys() != schema.Changes.__required_keys__:
+        return node
+    found = {}
+    for key, entry in fields_of(node["objects"]).items():
+        entry = fields_of(entry)
+        values = {**fields_of(entry.get("plain")), **fields_of(entry.get("pickled"))}
+        if isinstance(entry.get("pickled"), bytes):
+            values["<pickled>"] = entry["pickled"]
+        if entry.get("tensors"):
+            values["<tensors>"] = entry["tensors"]
+        if values:
+            found[key] = values
+    return found
 
 
 def _changes(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:

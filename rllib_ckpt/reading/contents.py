@@ -9,6 +9,7 @@ import xxhash
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras
+from rllib_ckpt.reading.attributes import values_of
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
@@ -104,7 +105,7 @@ class _Plain:
             return node
         if id(node) in self.open:
             return "<cycle>"
-        parts = _parts(node) if is_space or isinstance(node, Record) else node
+        parts = _parts(node) if is_space or isinstance(node, Record) else values_of(node)
         self.repeats += len(parts) * (id(node) in self.seen)
         if self.repeats > MAX_REPEATS:
             raise OverflowError

@@ -51,6 +51,22 @@ def sorted_dict(by_id: dict[Any, Any]) -> dict[Any, Any]:
     return {key: by_id[key] for key in SortedSet(by_id)}
 
 
+class OrderedMetrics(compat.Mixin):
+    """Goes before the class of the Algorithm's logger, which adds keys in the order of a set.
+
+    RLlib's league promotes its members in the order of a result's keys.
+    """
+
+    def compile(self) -> dict[str, Any]:
+        return _sorted_inside(super().compile())
+
+
+def _sorted_inside(node: Any) -> Any:
+    if type(node) is not dict:
+        return node
+    return {key: _sorted_inside(value) for key, value in sorted_dict(node).items()}
+
+
 class OrderedActorManager(FaultTolerantActorManager):
     """Stock returns results as they arrive, and drops a runner's state update when the one
     before is still under way."""

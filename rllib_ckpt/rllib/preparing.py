@@ -35,6 +35,8 @@ def prepare(algorithm: Algorithm) -> None:
 
 def _fix_order(algorithm: Algorithm) -> None:
     _sort_sets(algorithm)
+    logger = type(algorithm.metrics)
+    algorithm.metrics.__class__ = combined(logger.__name__, ordering.OrderedMetrics, logger)
     for buffer in buffers.of(algorithm).values():
         if compat.is_a(buffer, "MultiAgentEpisodeReplayBuffer"):
             buffer.__class__ = combined(type(buffer).__name__, ordering.OrderedReplay, type(buffer))

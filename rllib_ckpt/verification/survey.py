@@ -223,11 +223,19 @@ def _policies(side: Side) -> Iterator[tuple[Path, Slot]]:
         yield from _network(getattr(policy, "model", None), (*path, "weights"))
         target = next(iter(getattr(policy, "target_models", {}).values()), None)
         yield from _network(target, (*path, "target_model"), fields=False)
-        yield from _fields(getattr(policy, "exploration", None), (*path, "exploration"))
+        yield from _exploration(getattr(policy, "exploration", None), (*path, "exploration"))
         for position, optimizer in enumerate(getattr(policy, "_optimizers", [])):
             yield from _optimizer(optimizer, (*path, "optimizer", position))
         for name in ("agent_connectors", "action_connectors"):
             yield from _pipeline(getattr(policy, name), (*path, name))
+
+
+def _exploration(exploration: object, path: Path) -> Iterator[tuple[Path, Slot]]:
+    for where, slot in _fields(exploration, path):
+        if slot.kind is Kind.UNSAVED and compat.is_a(slot.value, "Exploration"):
+            yield from _exploration(slot.value, where)  # which has wiring of its own
+        else:
+            yield where, slot
 
 
 def _config(config: settings.Config, path: Path) -> Iterator[tuple[Path, Slot]]:

@@ -1,6 +1,7 @@
 import pickle
 from collections import deque
 
+import gymnasium as gym
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -57,3 +58,10 @@ def test_like_rows_become_one_array():
     data = pickle.dumps(encode(rows))
     assert len(data) < 100 * 16 + 900
     assert [row.extra for row in columns.decode(pickle.loads(data))] == list(range(100))
+
+
+def test_two_spaces_of_one_shape_stay_apart():
+    narrow, wide = gym.spaces.Box(-1, 1, (2,)), gym.spaces.Box(-9, 9, (2,))
+    rows = [{"space": space} for space in (narrow, wide, narrow)]
+    encoded = columns.encode(rows, lambda kind: "shared" if issubclass(kind, gym.Space) else None)
+    assert columns.decode(encoded) == rows

@@ -66,12 +66,18 @@ FAULTS = {
 
 @pytest.mark.parametrize("path", FAULTS)
 def test_a_planted_fault_is_found_where_it_is(build, path):
-    report = rc.verify(build(FAULTS[path](), 1))
+    report = rc.verify(build(FAULTS[path](), 1, save_attributes="listed"))
     assert path in [difference.path for difference in report.differences], report
 
 
+@pytest.mark.parametrize("path", [*list(FAULTS)[:5], f"{POLICY}/penalty"])
+def test_an_unlisted_attribute_is_no_fault_by_default(build, path):
+    report = rc.verify(build(FAULTS[path](), 2))
+    assert report.ok and report.complete and not report.notes, report
+
+
 def test_a_debug_counter_is_a_note_even_beside_a_fault(build):
-    report = rc.verify(build(with_learner(faults.PenaltyLearner), 2))
+    report = rc.verify(build(with_learner(faults.PenaltyLearner), 2, save_attributes="listed"))
     found = report.differences[0]
     assert (found.path, found.expected, found.found, found.size) == (
         "learner/penalty",
@@ -90,9 +96,10 @@ def test_declaring_the_attribute_mends_it(build):
     config = with_module(declaring(faults.AnnealedModule, "temperature"))
     config.training(learner_class=declaring(faults.PenaltyLearner, "penalty"))
     config.env_runners(env_to_module_connector=lambda *_: declaring(faults.Centre, "mean")())
-    report = rc.verify(build(config, 2))
+    report = rc.verify(build(config, 2, save_attributes="listed"))
     assert report.ok and {note.path.split("/")[-1] for note in report.notes} == {"calls", "updates"}
-    assert rc.verify(build(with_policy(declaring(faults.PenaltyPolicy, "penalty")), 2)).ok
+    config = with_policy(declaring(faults.PenaltyPolicy, "penalty"))
+    assert rc.verify(build(config, 2, save_attributes="listed")).ok
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -161,7 +168,7 @@ def test_looking_changes_nothing(build, stack, kind, tmp_path):
 
 
 def test_a_failure_raises_and_keeps_its_evidence(build):
-    algorithm = build(with_learner(faults.PenaltyLearner), verify_every=5)
+    algorithm = build(with_learner(faults.PenaltyLearner), verify_every=5, save_attributes="listed")
     with pytest.raises(rc.CheckpointError, match="learner/penalty") as caught:
         algorithm.train()
     kept = Path(caught.value.report.kept)
@@ -247,7 +254,7 @@ def test_callbacks_and_envs_declare_state_too(build, stack, tmp_path):
         return algorithm.callbacks[-1].stage, runner._callbacks[-1].episodes, level
 
     config = tiny("PPO", stack).environment(Levels).callbacks(Curriculum)
-    (saved := build(config, 2)).save(tmp_path)
+    (saved := build(config, 2, save_attributes="listed")).save(tmp_path)
     (restored := build(config)).restore(tmp_path)
     assert state(restored) == state(saved) and all(state(saved))
     assert [note.path for note in rc.verify(saved).notes] == [

@@ -173,7 +173,7 @@ def test_tables_and_proxies_are_compared(build):
             self.settings, self.proxy = Settings(a=1), Proxy()
             self.table = pandas.DataFrame({"return": [0.0, 0.0]})
 
-    algorithm = build(brief().callbacks(Holding), 1)
+    algorithm = build(brief().callbacks(Holding), 1, save_attributes="listed")
     report = rc.verify(algorithm)
     assert report.ok and report.complete and not report.notes, report
     algorithm.callbacks[-1].table.iloc[0] = 1.0
@@ -208,7 +208,7 @@ class CountingVisits(PPOTorchLearner):
 
 
 def test_each_line_of_a_report_is_short(build):
-    algorithm = build(tiny().training(learner_class=CountingVisits), 1)
+    algorithm = build(tiny().training(learner_class=CountingVisits), 1, save_attributes="listed")
     report = rc.verify(algorithm)
     assert report.differences[0].path.startswith("learner/visits/")
     assert len(report.differences[0].path) > 5000 and len(str(report.differences[0])) < 400

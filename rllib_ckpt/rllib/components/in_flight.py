@@ -11,7 +11,7 @@ from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import mapping, modules
 from rllib_ckpt.rllib.plans import RestorePlan
-from rllib_ckpt.rllib.ray_internals import compat, relinking, remote, versions
+from rllib_ckpt.rllib.ray_internals import compat, pickling, relinking, remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses
 from rllib_ckpt.rllib.simulators.nesting import Env
@@ -87,6 +87,9 @@ def note_fault(runner: EnvRunner, fault: str) -> None:
 
 def capture(runner: EnvRunner) -> schema.InFlight:
     saved = schema.InFlight(rngs=get_rngs(), versions=_VERSIONS, limit=limit_of_runner(runner))
+    unsent = {name: modules.unsent(module) for name, module in modules.of(runner).items()}
+    if any(unsent.values()):  # also of a runner without envs, from which a league copies
+        saved["unsent"] = pickling.dumps(unsent)
     if saved["limit"] or envs.vector_of(runner) is None:
         return saved
     try:
@@ -130,6 +133,8 @@ def restore_in_flight(
     if saved is None:
         stack.restart_episodes(runner)
         return f"EnvRunner {runner.worker_index} was not saved" if expected else None
+    if "unsent" in saved:
+        _put_unsent(runner, pickling.loads(saved["unsent"]))
     limit = saved["limit"]
     if "flight" in saved and saved["versions"] != _VERSIONS:
         limit = "the envs and episodes were pickled by another version of Python or Ray"
@@ -177,7 +182,6 @@ def _capture_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
         "ids": ordering.episode_ids(runner),
         "spaces": [space._np_random for space in envs.sampled_spaces(runner)],
         "metrics": runner.metrics.get_state(),
-        "unsent": {name: modules.unsent(module) for name, module in modules.of(runner).items()},
     }
     if envs.are_in_subprocesses(runner):
         saved["elsewhere"] = envs.on_each(runner, _dump_with_rngs)
@@ -207,12 +211,16 @@ def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
     for space, generator in zip(envs.sampled_spaces(runner), episodes["spaces"], strict=False):
         space._np_random = generator
     runner.metrics.set_state(episodes["metrics"])
-    for name, module in modules.of(runner).items():
-        if weights := episodes["unsent"].get(name):
-            module.load_state_dict(weights, strict=False)
+    _put_unsent(runner, episodes.get("unsent", {}))
     if getattr(runner, "_cached_to_module", None) and runner._device.type != "cpu":
         runner._cached_to_module = to_device(runner._cached_to_module, runner._device)
     ordering.set_episode_ids(runner, episodes.get("ids"))
+
+
+def _put_unsent(runner: EnvRunner, saved: dict[str, schema.Attributes]) -> None:
+    for name, module in modules.of(runner).items():
+        if weights := saved.get(name):
+            module.load_state_dict(weights, strict=False)
 
 
 def _put_elsewhere(runner: EnvRunner, saved: schema.InFlight) -> None:

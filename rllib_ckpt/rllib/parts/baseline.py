@@ -1,8 +1,10 @@
 """The attributes of the user's objects as they were built, by which a change is known."""
 
+import contextlib
 import dataclasses
 import functools
 import types
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +17,7 @@ from rllib_ckpt.rllib.parts import data, ownership, settings
 from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.parts.scopes import Scope
 from rllib_ckpt.rllib.ray_internals.relinking import Links, Names, names_of
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, reach
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.merging import shapes_of
 from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
@@ -42,6 +44,10 @@ class Baseline:
     # What the last restored state lacked, as "Class.attribute", and why.
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
+    # By an attribute's name and the classes in it: why its pickle does not load, or None.
+    load_errors: dict[tuple[str, frozenset[type]], str | None] = dataclasses.field(
+        default_factory=dict
+    )
 
     @property
     def digest(self) -> str:
@@ -106,7 +112,7 @@ class Lookup:
         """None for a plain value, which needs no pickle."""
         if type(value) in PLAIN and not (isinstance(value, str) and len(value) > LIMIT):
             return None
-        if id(value) in self.names or isinstance(value, (*_CODE, torch.device)):
+        if id(value) in self.names or issubclass(type(value), (*_CODE, torch.device)):
             return NotData(Obstacle.REFERENCE, type(value).__name__)
         try:
             return data.dump({name: value}, self.names, limit)
@@ -121,10 +127,11 @@ def _start(name: str, value: object, lookup: Lookup) -> Start:
     if isinstance(dump, Dump):
         dump = dataclasses.replace(dump, tensors=copy_of(dump.tensors) if dump.pickled else [])
     outline: schema.Outline = {"values": {}, "shapes": {}}
-    for path, text, shape in _outline(value, (name,), {} if dump is None else lookup.names):
-        outline["values"][path] = text
-        if shape:
-            outline["shapes"][path] = shape
+    with contextlib.suppress(Exception):  # the user's container may refuse to be walked
+        for path, text, shape in _outline(value, (name,), {} if dump is None else lookup.names):
+            outline["values"][path] = text
+            if shape:
+                outline["shapes"][path] = shape
     return Start(value, dump, outline)
 
 
@@ -144,8 +151,9 @@ def _outline(value: Any, path: Path, live: Names) -> Iterator[tuple[Path, str, s
                 yield (*path, position, key), repr(group[key]), ""
     else:
         is_row = isinstance(value, list) and len(value) > 0
-        yield path, repr(getattr(value, "maxlen", "")), str(len(value)) if is_row else ""
-        items = list(children(value) or getattr(value, "__dict__", {}).items())
+        bound = repr(value.maxlen) if isinstance(value, deque) else ""
+        yield path, bound, str(len(value)) if is_row else ""
+        items = list(children(value) or (reach.attributes(value) or {}).items())
         is_small = len(path) < _OUTLINED_DEPTH and len(items) <= _OUTLINED_ITEMS
         if is_small and id(value) not in live and not callable(value):
             for key, item in items:

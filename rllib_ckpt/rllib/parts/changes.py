@@ -78,7 +78,7 @@ def _take_one(
 ) -> schema.ChangedAttributes:
     starts, listed = built.starts.get(key, {}), attributes.declared(owner)
     changed: dict[str, Dump | None] = {}
-    obstacles: dict[str, NotData | None] = {}  # None for what is too large
+    obstacles: dict[str, NotData | str] = {}
     unchanged = []
     for name, value in values.items():
         start = starts.get(name)
@@ -92,7 +92,9 @@ def _take_one(
         elif _is_unchanged(value, dump, start):
             unchanged.append(name)
         elif dump is not None and dump.pickled is None:
-            obstacles[name] = None
+            obstacles[name] = f"it is larger than {LIMIT >> 20} MB"
+        elif name not in listed and (error := _load_error(owner, name, dump, built, lookup)):
+            obstacles[name] = f"its pickle does not load ({error})"
         else:
             changed[name] = dump
     unlisted = {name: values[name] for name in changed if name not in listed}
@@ -119,12 +121,27 @@ def _take_one(
     return entry
 
 
-def _left_out(obstacles: dict[str, NotData | None], changed: schema.Attributes) -> dict[str, str]:
+def _load_error(
+    owner: object, name: str, dump: Dump | None, built: Baseline, lookup: Lookup
+) -> str | None:
+    """A class with its own `__getattr__` or `__new__` may pickle, and then fail every restore."""
+    if dump is None or dump.pickled is None:
+        return None
+    if (name, dump.kinds) not in built.load_errors:
+        try:
+            data.load(dump.pickled, dump.tensors, lookup.links, near=[owner])
+            built.load_errors[name, dump.kinds] = None
+        except Exception as error:
+            built.load_errors[name, dump.kinds] = type(error).__name__
+    return built.load_errors[name, dump.kinds]
+
+
+def _left_out(obstacles: dict[str, NotData | str], changed: schema.Attributes) -> dict[str, str]:
     """What is not saved of an object that has gained things which cannot be, and why."""
     left_out = {}
     for name, obstacle in obstacles.items():
-        if obstacle is None:
-            left_out[name] = f"it is larger than {LIMIT >> 20} MB"
+        if isinstance(obstacle, str):
+            left_out[name] = obstacle
         elif obstacle.obstacle is Obstacle.HANDLE:
             reason = f"the object gained {obstacle} in `{name}` after it was built"
             return dict.fromkeys(changed, reason)
@@ -279,11 +296,13 @@ class _Restore:
             now = self.lookup.dump(name, value)
             if not isinstance(now, NotData) and _is_unchanged(value, now, start):
                 return
+            subject = f"`{name}` of {self.entry['kind']} is not rolled back, as"
             if start.dump.pickled is None:
-                problem = f"`{name}` of {self.entry['kind']} is larger than {LIMIT >> 20} MB"
-                _warn(self.built, f"{problem}, and is not rolled back.")
-                return
-            self._merge(self._unpickled(start.dump.pickled, copy_of(start.dump.tensors)), ())
+                _warn(self.built, f"{subject} it is larger than {LIMIT >> 20} MB.")
+            elif error := _load_error(self.owner, name, start.dump, self.built, self.lookup):
+                _warn(self.built, f"{subject} its pickle does not load ({error}).")
+            else:
+                self._merge(self._unpickled(start.dump.pickled, copy_of(start.dump.tensors)), ())
 
     def _remove_later_ones(self, spared: set[str]) -> None:
         """A rollback takes away what the object's code has set since the save."""

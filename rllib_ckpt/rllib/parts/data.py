@@ -52,6 +52,7 @@ class Dump:
     pickled: bytes | None  # None if the value is larger than the limit
     tensors: list[torch.Tensor]
     digest: bytes
+    kinds: frozenset[type]  # of the objects in it, other than numbers, containers and arrays
 
 
 def dump(value: object, names: Names, limit: int | None = None) -> Dump:
@@ -61,7 +62,8 @@ def dump(value: object, names: Names, limit: int | None = None) -> Dump:
     for tensor in pickler.tensors:
         sink.size += tensor.numel() * tensor.element_size()
         sink.hash.update(digest_of(tensor))
-    return Dump(None if sink.is_full else sink.kept.getvalue(), pickler.tensors, sink.hash.digest())
+    pickled = None if sink.is_full else sink.kept.getvalue()
+    return Dump(pickled, pickler.tensors, sink.hash.digest(), frozenset(pickler.kinds))
 
 
 def load(pickled: bytes, tensors: list[torch.Tensor], links: Links, near: Iterable[object]) -> Any:
@@ -137,6 +139,7 @@ class _Strict(_Lenient):
     def __init__(self, file: _Sink, names: Names) -> None:
         super().__init__(file, names)
         self.tensors: list[torch.Tensor] = []
+        self.kinds: set[type] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
@@ -149,6 +152,7 @@ class _Strict(_Lenient):
         if kind in (torch.Tensor, torch.nn.Parameter):
             self.tensors.append(obj if obj.is_leaf else obj.detach())
             return relinking.linked, (_tensor_name(len(self.tensors) - 1),)
+        self.kinds.add(kind)
         if issubclass(kind, torch.optim.Optimizer):
             # Its own pickling drops attributes, and a scheduler binds `step` to the original.
             fields = {name: value for name, value in vars(obj).items() if name != "step"}

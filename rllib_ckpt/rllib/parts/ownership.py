@@ -93,7 +93,9 @@ def _code(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
         if is_framework(base) != of_framework or "__ray_actor_class__" in vars(base):
             continue
         methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
-        codes = [inspect.unwrap(method).__code__ for method in methods]
+        if not is_ours(base):  # whose wrappers are around the user's code
+            methods = [inspect.unwrap(method) for method in methods]
+        codes = [method.__code__ for method in methods]
         for code in codes:
             codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
         yield from codes

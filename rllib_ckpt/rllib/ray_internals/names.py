@@ -29,7 +29,8 @@ FOR_TRAINING = {
     "rllib.algorithms.algorithm.Algorithm": """_counters _episodes_total _iteration _storage
         _iterations_since_restore _stderr_file _stdout_file _time_since_restore _time_total
         _timesteps_since_restore _timesteps_total _trial_info restore_env_runners()
-        _create_local_replay_buffer_if_necessary() _report_class_trainable_checkpoint()""",
+        _aggregator_actor_manager _create_local_replay_buffer_if_necessary()
+        _report_class_trainable_checkpoint()""",
     "rllib.algorithms.algorithm_config.AlgorithmConfig": """_is_atari _is_frozen _learner_class
         _per_module_overrides _rl_module_spec _torch_grad_scaler_class _torch_lr_scheduler_classes
         _use_msgpack_checkpoints""",
@@ -54,6 +55,8 @@ FOR_TRAINING = {
     # The old stack
     "rllib.algorithms.callbacks.make_multi_callbacks": "_callback_list",
     "rllib.evaluation.rollout_worker.RolloutWorker": "_build_policy_map()",
+    "rllib.env.vector_env.VectorEnvWrapper": "_init_env_state()",
+    "rllib.env.multi_agent_env.MultiAgentEnvWrapper": "_init_env_state()",
     "rllib.evaluation.sampler.SyncSampler": "_env_runner _env_runner_obj",
     "rllib.evaluation.env_runner_v2.EnvRunnerV2": "_active_episodes _batch_builders",
     "rllib.evaluation.collectors.agent_collector.AgentCollector": "_next_unroll_id",

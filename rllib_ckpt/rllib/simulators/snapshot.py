@@ -19,6 +19,7 @@ from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_internals.relinking import Links
 from rllib_ckpt.rllib.simulators import fields, nesting, quirks, replay
 from rllib_ckpt.rllib.simulators.nesting import Env, Nested
+from rllib_ckpt.rllib.simulators.subprocesses import class_of
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 
@@ -55,7 +56,7 @@ def take(env: Env, outside: Links) -> Snapshot:
     pickles = fields.pickling_with({**outside, **envs})
     surveys = {path: fields.survey(each, pickles) for path, each in envs.items()}
     outline: schema.EnvOutline = {
-        "classes": {path: (type(each), _arguments(each)) for path, each in envs.items()},
+        "classes": {path: (class_of(each), _arguments(each)) for path, each in envs.items()},
         "recordings": _recordings(envs, surveys),
     }
     states = {}

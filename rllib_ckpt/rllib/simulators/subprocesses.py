@@ -1,60 +1,47 @@
 """Reaching the envs of Gymnasium's `AsyncVectorEnv`, each of which has a process of its own."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import gymnasium as gym
-import numpy as np
+from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.ray_internals import compat, pickling
+from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.rllib.simulators.nesting import Env
 
 Result = TypeVar("Result")
 
 
-class _Reachable(compat.Mixin):
-    """Goes before the class of the outermost wrapper. The vector env can only call methods."""
-
-    _ckpt_is_done: bool | None = None  # if set, the next step only says so
-
-    def _ckpt_run(self, pickled: bytes) -> bytes:
-        try:  # an error would end the process
-            jobs = pickling.loads(pickled)
-            return pickling.dumps((None, jobs[self._ckpt_index](self)))
-        except CheckpointError as error:
-            return pickling.dumps((error, None))
-        except Exception as error:
-            return pickling.dumps((CheckpointError(f"{type(error).__name__}: {error}"), None))
-
-    def step(self, action: Any) -> Any:
-        if self._ckpt_is_done is None:
-            return super().step(action)
-        is_done, self._ckpt_is_done = self._ckpt_is_done, None
-        return self._ckpt_blank(), 0.0, is_done, False, {}
-
-    def reset(self, **kwargs: Any) -> Any:
-        return super().reset(**kwargs) if self._ckpt_is_done is None else (self._ckpt_blank(), {})
-
-    def _ckpt_blank(self) -> Any:
-        batch = gym.vector.utils.create_empty_array(self.observation_space, 1)
-        return next(
-            gym.vector.utils.iterate(gym.vector.utils.batch_space(self.observation_space), batch)
-        )
+def _run(env: Env, pickled: bytes) -> bytes:
+    try:  # an error would end the process
+        jobs = pickling.loads(pickled)
+        return pickling.dumps((None, jobs[env._ckpt_index](env)))
+    except CheckpointError as error:
+        return pickling.dumps((error, None))
+    except Exception as error:
+        return pickling.dumps((CheckpointError(f"{type(error).__name__}: {error}"), None))
 
 
 class _ReachableClass:
-    """Becomes the class when it is unpickled, as `multiprocessing` cannot send a new one."""
+    """A subclass of the outermost wrapper's, since the vector env can only call methods.
+
+    It becomes that class when it is unpickled, as `multiprocessing` cannot send a new one.
+    """
 
     def __init__(self, base: type) -> None:
         self.base = base
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return type, (
-            self.base.__name__,
-            (_Reachable, self.base),
-            {"__module__": self.base.__module__},
-        )
+        body = {"__module__": self.base.__module__, "__slots__": (), "_ckpt_run": _run}
+        return type, (self.base.__name__, (self.base,), body)
+
+
+def class_of(env: Env) -> type:
+    """As it was made."""
+    cls: type = type(env)
+    return cls.__bases__[0] if "_ckpt_run" in vars(cls) else cls
 
 
 def on_each(vector: gym.vector.AsyncVectorEnv, jobs: list[Callable[[Env], Result]]) -> list[Result]:
@@ -71,8 +58,20 @@ def on_each(vector: gym.vector.AsyncVectorEnv, jobs: list[Callable[[Env], Result
 
 def set_done(vector: gym.vector.AsyncVectorEnv, are_done: list[bool]) -> None:
     """A process resets its env after a step that says so, and keeps that in a local variable."""
-    vector.set_attr("_ckpt_is_done", are_done)
+    on_each(vector, [partial(_pretend_until_step, is_done=is_done) for is_done in are_done])
     vector.reset()
-    vector.step(
-        gym.vector.utils.create_empty_array(vector.single_action_space, len(are_done), np.zeros)
-    )
+    vector.step(create_empty_array(vector.single_action_space, len(are_done)))
+
+
+def _pretend_until_step(env: Env, is_done: bool) -> None:
+    """The next reset and step leave the env alone, and only say whether it is done."""
+    replaced = {name: vars(env)[name] for name in ("reset", "step") if name in vars(env)}
+    space = env.observation_space
+    blank = next(iterate(batch_space(space), create_empty_array(space, 1)))
+
+    def step(action: object) -> tuple[Any, ...]:
+        del env.reset, env.step
+        env.__dict__.update(replaced)
+        return blank, 0.0, is_done, False, {}
+
+    env.__dict__.update(reset=lambda **_: (blank, {}), step=step)

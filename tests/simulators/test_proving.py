@@ -1,0 +1,192 @@
+"""Envs of users' own: each comes back exactly, or the run says that it does not, and goes on."""
+
+import os
+import random
+import threading
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
+
+import rllib_ckpt as rc
+from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.simulators import replay
+from rllib_ckpt.testing import assert_resumes_exactly
+from tests.configs import STACKS, same, tiny, weights_of
+
+
+class Engine:
+    """Stands for a native simulator, which does not pickle."""
+
+    def __init__(self):
+        self.position = 0.0
+
+    def __reduce__(self):
+        raise TypeError("cannot pickle an Engine")
+
+
+class Native(gym.Env):
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+    length = 25
+
+    def __init__(self, config=None):
+        self.engine, self.episodes = Engine(), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.engine.position, self.steps = self.np_random.normal(), 0
+        self.episodes += 1
+        return self.observe(), {}
+
+    def step(self, action):
+        self.engine.position += action - 0.5 + self.noise()
+        self.steps += 1
+        return self.observe(), -abs(self.engine.position), False, self.steps == self.length, {}
+
+    def noise(self):
+        return self.np_random.normal()
+
+    def observe(self):
+        return np.float32([self.engine.position, self.episodes / 10])
+
+
+class GlobalNoise(Native):
+    def noise(self):
+        return np.random.normal() + random.random()
+
+
+class OwnState(Native):
+    def get_state(self):
+        return self.engine.position
+
+    def set_state(self, state):
+        self.engine.position = state
+
+
+class Listed(Native):
+    checkpoint_attributes = ("position",)
+
+    @property
+    def position(self):
+        return self.engine.position
+
+    @position.setter
+    def position(self, value):
+        self.engine.position = value
+
+
+class Locked(CartPoleEnv):
+    def __init__(self, config=None):
+        super().__init__()
+        self.lock = threading.Lock()
+
+
+class ArgumentsOnly(CartPoleEnv, gym.utils.EzPickle):
+    def __init__(self, config=None):
+        super().__init__()
+        gym.utils.EzPickle.__init__(self, config)
+
+
+class Deep(Native):
+    """Its simulators are in a list in a dict."""
+
+    def __init__(self, config=None):
+        self.held = {"all": [ArgumentsOnly(), Native()]}
+
+    def reset(self, *, seed=None, options=None):
+        first, second = (env.reset(seed=seed)[0] for env in self.held["all"])
+        return first[:2] + second, {}
+
+    def step(self, action):
+        first, second = (env.step(action) for env in self.held["all"])
+        return first[0][:2] + second[0], second[1], first[2], second[3], {}
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize(
+    "env", [Native, GlobalNoise, OwnState, Listed, Locked, ArgumentsOnly, Deep]
+)
+def test_it_resumes_exactly(cluster, env, stack, said):
+    config = tiny("PPO", stack, num_envs_per_env_runner=2).environment(env)
+    assert_resumes_exactly(rc.enable(config, exact_resume=True), before=1, after=1)
+    assert said() == []
+
+
+class Clocked(Native):
+    def noise(self):
+        return time.perf_counter() % 1
+
+
+class Forgetful(OwnState):
+    def get_state(self):
+        return round(self.engine.position)
+
+
+def steps_of(algorithm):
+    (env,) = envs.sub_envs(algorithm.env_runner)
+    return env.unwrapped.steps
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("env", [Clocked, Forgetful])
+def test_the_first_check_tells_of_an_env_that_will_not_resume(build, env, stack, said):
+    config = tiny("PPO", stack).environment(env)
+    unseen = weights_of(build(config, 1, exact_resume=True))
+    algorithm = build(config, exact_resume=True, verify_every=10)
+    check = algorithm.train()["checkpoint_check"]
+    assert check["ok"] and check["notes"] == 1
+    assert "not be bit-identical" in said()[0] and env.__name__ in said()[0]
+    assert same(weights_of(algorithm), unseen) == (env is Forgetful)
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize("stack", STACKS)
+def test_an_env_that_comes_back_different_starts_anew(build, stack, tmp_path, said):
+    config = tiny("PPO", stack).environment(Clocked)
+    (saved := build(config, 1, exact_resume=True)).save(tmp_path)
+    assert said() == [] and steps_of(saved) > 0
+    (restored := build(config, exact_resume=True)).restore(tmp_path)
+    (message,) = said()
+    assert "Clocked differs" in message and "Episodes start anew" in message
+    assert same(weights_of(restored), weights_of(saved))
+    restored.train()
+    assert steps_of(restored) == steps_of(saved)  # each has played one iteration since a reset
+
+
+class Endless(Native):
+    length = None
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_recording_of_an_endless_episode_is_bounded(build, stack, tmp_path, said, monkeypatch):
+    monkeypatch.setattr(replay, "MAX_STEPS", 100)
+    config = tiny("PPO", stack).environment(Endless)
+    (saved := build(config, 1, exact_resume=True)).save(tmp_path)
+    assert said() == []
+    one_iteration = steps_of(saved)
+    saved.train()
+    saved.save(tmp_path)
+    assert "outgrown the 100 steps" in said()[0]
+    assert replay.recorder_of(envs.sub_envs(saved.env_runner)[0].unwrapped).recording is None
+    (restored := build(config, exact_resume=True)).restore(tmp_path)
+    assert restored.train()["training_iteration"] == 3 and steps_of(restored) == one_iteration
+
+
+class Logging(Native):
+    def step(self, action):
+        with open(os.environ["STEP_LOG"], "a") as log:
+            log.write("x")
+        return super().step(action)
+
+
+def test_a_trial_that_would_have_side_effects_is_skipped(build, tmp_path, monkeypatch):
+    monkeypatch.setenv("STEP_LOG", str(tmp_path / "log"))
+    report = rc.verify(build(tiny().environment(Logging), 1, exact_resume=True))
+    assert report.ok and "env" not in report.checked and "side effects" in report.skipped[0]
+    assert len(Path(tmp_path, "log").read_text()) == 64
