@@ -1,8 +1,11 @@
 """The old stack's RolloutWorker, through which every Policy comes to be."""
 
 from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+from ray.rllib.env.env_context import EnvContext
 from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
 
 from rllib_ckpt.rllib import policy
@@ -12,6 +15,7 @@ from rllib_ckpt.rllib.ordering import SortedSet
 from rllib_ckpt.rllib.parts import baseline, scopes
 from rllib_ckpt.rllib.ray_internals import compat, origins
 from rllib_ckpt.rllib.ray_types import PolicySpec, SampleBatch
+from rllib_ckpt.rllib.simulators import nesting, snapshot
 
 
 class SamplerOutputs:
@@ -33,9 +37,14 @@ class WorkerMixin(compat.Mixin):
     _ckpt_saving = False
 
     def __init__(self, **kwargs: Any) -> None:
+        config, creator = kwargs.get("config"), kwargs.get("env_creator")
+        is_exact = config is not None and options_of(config).exact_resume
+        if is_exact and not config["remote_worker_envs"]:
+            kwargs["env_creator"] = partial(_watched_env, creator)
         super().__init__(**kwargs)
-        if not options_of(self.config).exact_resume:
+        if not is_exact:
             return
+        self.env_creator = creator
         self.policy_map._valid_keys = SortedSet(self.policy_map._valid_keys)
         if self.sampler is not None:
             self.sampler._env_runner = SamplerOutputs(self.sampler._env_runner_obj)
@@ -69,3 +78,11 @@ class WorkerMixin(compat.Mixin):
     def get_filters(self, flush_after: bool = False) -> dict[str, Any]:
         """Stock flushes them in `get_state`, so that saving changes the run."""
         return super().get_filters(flush_after and not self._ckpt_saving)
+
+
+def _watched_env(creator: Callable[[EnvContext], object], context: EnvContext) -> object:
+    """The worker seeds its envs by a reset, which in an Atari game starts the first episode."""
+    env = creator(context)
+    if nesting.is_env(env):
+        snapshot.watch(env)
+    return env

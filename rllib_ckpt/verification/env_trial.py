@@ -94,6 +94,8 @@ def _try(env: Env, outside: Links) -> Verdict:
         restore, position = saved(), copy.copy(player)
         expected = [player.play(), player.play(reset=True)]
         restore()
+    except snapshot.Unrecorded as error:
+        return Verdict(obstacle=str(error))
     except snapshot.Inexact as error:
         return Verdict(fault=str(error))
     found = [position.play(), position.play(reset=True)]

@@ -190,3 +190,49 @@ def test_a_trial_that_would_have_side_effects_is_skipped(build, tmp_path, monkey
     report = rc.verify(build(tiny().environment(Logging), 1, exact_resume=True))
     assert report.ok and "env" not in report.checked and "side effects" in report.skipped[0]
     assert len(Path(tmp_path, "log").read_text()) == 64
+
+
+class Lives(gym.Wrapper):
+    """As in RLlib's Atari wrappers, a reset in the middle of a game only takes a step."""
+
+    def __init__(self, config=None):
+        super().__init__(Native())
+        self.unwrapped.length, self.is_over = 100, True
+
+    def reset(self, **kwargs):
+        if not self.is_over:
+            return self.step(0)[0], {}
+        self.is_over = False
+        return super().reset(**kwargs)
+
+    def step(self, action):
+        result = super().step(action)
+        self.is_over = result[3]
+        return result
+
+
+class StartedEarly(Lives):
+    def __init__(self, config=None):
+        super().__init__()
+        self.reset(seed=0)
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize("stack", STACKS)
+def test_the_reset_that_seeds_an_env_is_recorded(cluster, stack, said):
+    config = tiny("PPO", stack).environment(Lives)
+    assert_resumes_exactly(rc.enable(config, exact_resume=True), before=1, after=1)
+    assert said() == []
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_only_an_episode_that_began_unrecorded_is_lost(build, stack, tmp_path, said):
+    config = tiny("PPO", stack).environment(StartedEarly)
+    algorithm = build(config, 1, exact_resume=True)
+    assert "began before RLlib was given the env" in rc.verify(algorithm).skipped[0]
+    algorithm.save(tmp_path)
+    assert "began before RLlib was given the env" in said()[0]
+    algorithm.train()
+    algorithm.save(tmp_path)
+    (restored := build(config, exact_resume=True)).restore(tmp_path)
+    assert steps_of(restored) == steps_of(algorithm) > 0

@@ -24,6 +24,8 @@ from rllib_ckpt.state.rng import rngs_preserved
 MAX_STEPS = 120_000
 MAX_BYTES = 64 << 20
 
+UNSEEN_START = "its episode began before RLlib was given the env"
+
 _LARGEST_AT_RESET = 1 << 20  # a larger attribute is taken for a constant, and is not copied
 _RNG_BYTES = 8000
 
@@ -62,6 +64,8 @@ class Recorder:
     def step(self, *args: Any, **kwargs: Any) -> Any:
         if self._is_inside:
             return self._original("step")(*args, **kwargs)
+        if self.recording is None and self.trouble is None:
+            self.trouble = UNSEEN_START
         result = self._call("step", args, kwargs)
         if self.is_on_trial:
             self.is_on_trial = False
@@ -87,7 +91,7 @@ class Recorder:
         self.recording = None
 
     def _call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        recording, self.recording = self.recording, None  # which stays so if the env raises
+        recording, self.recording = self.recording, None
         call, before = None, None
         if recording is not None:
             before = _global_rngs() if self._watches_rngs else None
@@ -96,6 +100,9 @@ class Recorder:
         self._is_inside = True
         try:
             result = self._original(name)(*args, **kwargs)
+        except BaseException:
+            self.trouble = "it has raised an error in this episode"
+            raise
         finally:
             self._is_inside = False
         if recording is not None:

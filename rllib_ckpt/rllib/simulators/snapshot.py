@@ -30,6 +30,10 @@ class Inexact(CheckpointError):
     """Its text says why, and fits after "because"."""
 
 
+class Unrecorded(Inexact):
+    """Only the episode under way is lost. The next one may well be recorded."""
+
+
 class Snapshot(NamedTuple):
     outline: schema.Pickled
     states: States  # whose values are the live ones
@@ -138,12 +142,13 @@ def _recordings(envs: Nested, surveys: dict[str, fields.Survey]) -> dict[str, sc
         held = f"the env {type(env).__name__} holds `{surveys[path].opaque[0]}`"
         if top is None:
             if _may_simulate(env):
-                replay.Recorder(env).trouble = "came after its episode began"
+                replay.Recorder(env).trouble = "it came after its episode began"
             raise Inexact(f"{held}, which does not pickle and came after its episode began")
         recorder = replay.recorder_of(envs[top])
         assert recorder is not None
         if recorder.trouble:
-            raise Inexact(f"{held}, which does not pickle, and {recorder.trouble}")
+            kind = Unrecorded if recorder.trouble == replay.UNSEEN_START else Inexact
+            raise kind(f"{held}, which does not pickle, and {recorder.trouble}")
         if recorder.recording is not None:  # or it has not been reset yet
             found[top] = recorder.recording
     return found
