@@ -17,6 +17,7 @@ import tree
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner, Policy, RLModule
@@ -80,11 +81,16 @@ def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> N
         with _built(config) as algorithm:
             algorithm.restore(folder)
             report = _first_parting(expected, _states(algorithm, after), before)
-    if report is not None:
-        hint = "" if options_of(config).exact_resume else "\nUse enable(config, exact_resume=True)."
-        raise AssertionError(
-            f"The resumed run (found) parts from the uninterrupted one (expected).\n{report}{hint}"
-        )
+    if report is None:
+        return
+    lines = ["The resumed run (found) parts from the uninterrupted one (expected).", str(report)]
+    if not options_of(config).exact_resume:
+        lines.append("Use enable(config, exact_resume=True).")
+    elif reasons := checkpointer_of(algorithm).why_inexact:
+        lines.append(f"Cause: {'; '.join(sorted(reasons))}.")
+    elif config.seed is not None and not _is_repeatable(config, expected, before):
+        lines.append("Cause: two uninterrupted runs with this seed differ from each other too.")
+    raise AssertionError("\n".join(lines))
 
 
 def assert_pinned_actions(
@@ -139,6 +145,13 @@ def _built(config: Any) -> Iterator[Any]:
         yield algorithm
     finally:
         algorithm.stop()
+
+
+def _is_repeatable(config: AlgorithmConfig, expected: list[survey.Survey], before: int) -> bool:
+    with _built(config) as algorithm:
+        for _ in range(before):
+            algorithm.train()
+        return _first_parting(expected, _states(algorithm, len(expected) - 1), before) is None
 
 
 def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:

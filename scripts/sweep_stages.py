@@ -81,8 +81,10 @@ class Stages:
         except AssertionError as error:
             if "parts from the uninterrupted" not in str(error):  # an assertion of the example's
                 raise
-            first_difference = str(error).splitlines()[2]
-            return Outcome("no", first_difference.split(":")[0].strip(), str(error))
+            lines = str(error).splitlines()
+            if lines[-1].startswith("Cause: "):
+                return Outcome("no, because", lines[-1].removeprefix("Cause: "), str(error))
+            return Outcome("no", lines[2].split(":")[0].strip(), str(error))
         except rc.CheckpointError as error:
             return Outcome("refused", details=str(error))
         return Outcome("yes")

@@ -1,7 +1,7 @@
 """Writes the checkpoints that test_formats.py reads: `python -m tests.formats NAME` (.tar.xz).
 
-Each format version has a set in tests/checkpoints, which is never written again. The functions
-that its configs name, such as `filtered`, have to stay importable.
+Each format version has a set in tests/checkpoints, which is never written again. The functions and
+classes that its configs name, such as `filtered` and `Native`, have to stay importable.
 """
 
 import shutil
@@ -9,11 +9,16 @@ import sys
 import tempfile
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 import rllib_ckpt as rc
-from tests.configs import learner_of, optimizer_of, tiny, weights_of
+from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.parts import scopes
+from tests.configs import STACKS, learner_of, optimizer_of, tiny, weights_of
+from tests.simulators.envs import Native
 
 KINDS = ["PPO-new", "PPO-old", "DQN-new", "DQN-old"]
 OBSERVATIONS = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
@@ -31,6 +36,38 @@ def config_of(kind):
     if stack == "new":
         config.env_runners(env_to_module_connector=filtered)
     return rc.enable(config, exact_resume=True)
+
+
+class Tally(RLlibCallback):
+    def __init__(self):
+        self.results, self.history = 0, []
+
+    def on_train_result(self, *, result, **kwargs):
+        self.results += 1
+        self.history.append(np.float32([result["training_iteration"]]))
+
+
+class NormalizedNative(gym.wrappers.NormalizeObservation):
+    def __init__(self, config=None):
+        super().__init__(Native())
+
+
+def own_config(stack):
+    """From format 2 on: attributes that nobody listed, a wrapper's statistics and a replay."""
+    config = tiny("PPO", stack).environment(NormalizedNative).callbacks(Tally)
+    return rc.enable(config, exact_resume=True)
+
+
+def own_facts(algorithm):
+    callbacks = scopes.callbacks_of(algorithm)
+    tally = next(each for each in callbacks if isinstance(each, Tally))
+    (env,) = envs.sub_envs(algorithm.env_runner)
+    return {
+        "results": tally.results,
+        "history": tally.history,
+        "mean": env.get_wrapper_attr("obs_rms").mean,
+        "position": env.unwrapped.engine.position,
+    }
 
 
 def facts_of(algorithm):
@@ -58,6 +95,14 @@ def write(folder):
         algorithm.save(folder / kind)
         actions = rc.load_policy(folder / kind, trusted=True).act_batch(OBSERVATIONS)
         np.savez_compressed(folder / kind, **facts_of(algorithm), actions=actions, steps=steps)
+        algorithm.stop()
+    for stack in STACKS:
+        algorithm = own_config(stack).build_algo()
+        algorithm.train()
+        algorithm.train()
+        algorithm.save(path := folder / f"own-{stack}")
+        actions = rc.load_policy(path, wrappers=True).act_batch(OBSERVATIONS[:, :2])
+        np.savez_compressed(path, **own_facts(algorithm), actions=actions)
         algorithm.stop()
 
 

@@ -13,8 +13,8 @@ import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
-from tests.configs import learner_of, tiny, weights_of
-from tests.formats import KINDS, OBSERVATIONS, config_of, facts_of
+from tests.configs import STACKS, learner_of, tiny, weights_of
+from tests.formats import KINDS, OBSERVATIONS, config_of, facts_of, own_config, own_facts
 
 SETS = sorted((Path(__file__).parent / "checkpoints").iterdir())
 # .ci/run has the oldest supported Ray write one more.
@@ -44,6 +44,21 @@ def test_it_opens_whole_and_trains_on(build, folder, kind):
         assert result["num_env_steps_sampled_lifetime"] == 1.5 * steps
         assert result["checkpoint_check"]["ok"]
         algorithm.stop()
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_unlisted_attributes_and_a_recorded_episode_come_back(build, folder, stack, said):
+    if rc.load(folder / "PPO-new" / "rllib_ckpt.json")["format_version"] == 1:
+        pytest.skip("Format 1 holds neither.")
+    path, expected = folder / f"own-{stack}", dict(np.load(folder / f"own-{stack}.npz"))
+    actions = rc.load_policy(path, wrappers=True).act_batch(OBSERVATIONS[:, :2])
+    assert np.array_equal(actions, expected.pop("actions"))
+    (restored := build(own_config(stack), verify_every=1)).restore(path)
+    found = {name: np.array(value) for name, value in own_facts(restored).items()}
+    if any("another version of Python or Ray" in message for message in said()):
+        del found["position"], expected["position"]
+    np.testing.assert_equal(found, expected)
+    assert restored.train()["checkpoint_check"]["ok"]
 
 
 WITHOUT_US = """

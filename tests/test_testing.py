@@ -2,12 +2,15 @@
 
 import json
 
+import gymnasium as gym
+import numpy as np
 import pytest
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.testing import assert_pinned_actions, assert_resumes_exactly, assert_round_trip
 from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
+from tests.simulators.envs import Native
 from tests.verification import faults
 
 
@@ -83,3 +86,26 @@ def test_pinned_actions(build, stack, features, tmp_path):
     pin.write_text(json.dumps(pinned))
     with pytest.raises(AssertionError, match="actions/5"):
         assert_pinned_actions(checkpoint, pin)
+
+
+class Unseeded(Native):
+    def noise(self):
+        return np.random.default_rng().normal()
+
+
+class Noisy(gym.RewardWrapper):
+    def __init__(self, config=None):
+        super().__init__(gym.make("CartPole-v1"))
+
+    def reward(self, reward):
+        return np.random.default_rng().normal()
+
+
+def test_a_failure_names_its_cause(cluster):
+    def cause(config):
+        with pytest.raises(AssertionError) as caught:
+            assert_resumes_exactly(rc.enable(config, exact_resume=True), before=1, after=1)
+        return str(caught.value).splitlines()[-1]
+
+    assert "Cause: the restored env Unseeded differs" in cause(tiny().environment(Unseeded))
+    assert "two uninterrupted runs" in cause(tiny().environment(Noisy))

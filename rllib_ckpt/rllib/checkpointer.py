@@ -56,6 +56,7 @@ class Checkpointer:
     # The modules that a restore has added, and whether to the runners too.
     restored_modules: dict[str, bool] = dataclasses.field(default_factory=dict)
     has_tried_envs: bool = False  # a check has, for `exact_resume`
+    why_inexact: set[str] = dataclasses.field(default_factory=set)  # as its warnings have said
     spaces: dict[str, dict[str, str]] | None = None
 
     @contextlib.contextmanager

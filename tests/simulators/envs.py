@@ -1,13 +1,50 @@
-"""Real simulators, as people hand them to RLlib. Each is imported only when it is made."""
+"""Simulators, as people hand them to RLlib. Each real one is imported only when it is made."""
 
 import importlib
 import pkgutil
 
 import gymnasium as gym
+import numpy as np
 from ray import tune
 from ray.rllib.connectors.env_to_module import FlattenObservations
 
 from tests.configs import tiny
+
+
+class Engine:
+    """Stands for a native simulator, which does not pickle."""
+
+    def __init__(self):
+        self.position = 0.0
+
+    def __reduce__(self):
+        raise TypeError("cannot pickle an Engine")
+
+
+class Native(gym.Env):
+    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+    length = 25
+
+    def __init__(self, config=None):
+        self.engine, self.episodes = Engine(), 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.engine.position, self.steps = self.np_random.normal(), 0
+        self.episodes += 1
+        return self.observe(), {}
+
+    def step(self, action):
+        self.engine.position += action - 0.5 + self.noise()
+        self.steps += 1
+        return self.observe(), -abs(self.engine.position), False, self.steps == self.length, {}
+
+    def noise(self):
+        return self.np_random.normal()
+
+    def observe(self):
+        return np.float32([self.engine.position, self.episodes / 10])
 
 
 class Holding(gym.Env):

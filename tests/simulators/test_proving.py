@@ -16,42 +16,7 @@ from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.simulators import replay
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests.configs import STACKS, same, tiny, weights_of
-
-
-class Engine:
-    """Stands for a native simulator, which does not pickle."""
-
-    def __init__(self):
-        self.position = 0.0
-
-    def __reduce__(self):
-        raise TypeError("cannot pickle an Engine")
-
-
-class Native(gym.Env):
-    observation_space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
-    action_space = gym.spaces.Discrete(2)
-    length = 25
-
-    def __init__(self, config=None):
-        self.engine, self.episodes = Engine(), 0
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.engine.position, self.steps = self.np_random.normal(), 0
-        self.episodes += 1
-        return self.observe(), {}
-
-    def step(self, action):
-        self.engine.position += action - 0.5 + self.noise()
-        self.steps += 1
-        return self.observe(), -abs(self.engine.position), False, self.steps == self.length, {}
-
-    def noise(self):
-        return self.np_random.normal()
-
-    def observe(self):
-        return np.float32([self.engine.position, self.episodes / 10])
+from tests.simulators.envs import Native
 
 
 class GlobalNoise(Native):

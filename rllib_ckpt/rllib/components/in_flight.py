@@ -42,6 +42,7 @@ class _NewEnvs(RLlibCallback):
 
 def warn(algorithm: Algorithm, reasons: Iterable[str | None], loses_envs: bool = False) -> None:
     for reason in filter(None, reasons):
+        checkpointer_of(algorithm).why_inexact.add(reason)
         checkpointer_of(algorithm).warn_once(
             f"exact_resume: a resumed run will not be bit-identical, because {reason}."
             + (_ENVS_LOST if loses_envs else "")
