@@ -242,7 +242,8 @@ class InFlight(TypedDict):
     versions: tuple[int, ...]  # of Python and Ray
     limit: str | None  # why there is no `flight`
     flight: NotRequired[Pickled]  # Episodes
-    unsent: NotRequired[Pickled]  # by module: the weights that no sync fills
+    unsent: NotRequired[Pickled]  # by module or policy: the weights that no sync has filled
+    weights_seq_no: NotRequired[int]  # of the last sync that it took
     outlines: NotRequired[list[Pickled]]  # an EnvOutline for each sub-env
     elsewhere: NotRequired[list[tuple[Pickled, Pickled, Rngs]]]  # those in their own processes
 

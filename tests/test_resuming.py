@@ -7,6 +7,7 @@ import pytest
 import torch
 from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.algorithms.ppo import PPO
+from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.ray_internals import versions
@@ -92,6 +93,27 @@ class AroundNative(CartPoleEnv):
     def __init__(self, config=None):
         super().__init__()
         self.env = np.zeros(2)  # as a C++ game, it pickles by a hook and has no `__dict__`
+
+
+class Nudging(RLlibCallback):
+    """Changes the learned weights after their sync, so the runners lag by that change."""
+
+    def on_train_result(self, *, algorithm, **kwargs):
+        is_new = algorithm.config.enable_rl_module_and_learner
+        network = (
+            learner_of(algorithm).module["default_policy"]
+            if is_new
+            else algorithm.get_policy().model
+        )
+        for parameter in network.parameters():
+            parameter.data.mul_(0.5)
+
+
+@pytest.mark.parametrize(("stack", "runners"), [("new", 0), ("new", 1), ("old", 1)])
+def test_a_runner_that_lags_goes_on_lagging(build, elsewhere, stack, runners, tmp_path, said):
+    config = tiny("PPO", stack, num_env_runners=runners).callbacks(Nudging)
+    assert_resumes(elsewhere, build(config, 2, exact_resume=True, verify_every=2), config, tmp_path)
+    assert said() == []
 
 
 def test_an_env_around_a_native_object_trains(build):

@@ -37,13 +37,13 @@ class WorkerMixin(compat.Mixin):
     _ckpt_saving = False
 
     def __init__(self, **kwargs: Any) -> None:
-        config, creator = kwargs.get("config"), kwargs.get("env_creator")
-        is_exact = config is not None and options_of(config).exact_resume
-        if is_exact and not config["remote_worker_envs"]:
+        config, creator = kwargs.get("config"), kwargs["env_creator"]
+        if config is None or not options_of(config).exact_resume:
+            super().__init__(**kwargs)
+            return
+        if not config["remote_worker_envs"]:
             kwargs["env_creator"] = partial(_watched_env, creator)
         super().__init__(**kwargs)
-        if not is_exact:
-            return
         self.env_creator = creator
         self.policy_map._valid_keys = SortedSet(self.policy_map._valid_keys)
         if self.sampler is not None:

@@ -7,16 +7,17 @@ from functools import partial
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.components import envs, unsent_weights
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import mapping, modules
+from rllib_ckpt.rllib.parts import mapping
 from rllib_ckpt.rllib.plans import RestorePlan
-from rllib_ckpt.rllib.ray_internals import compat, pickling, relinking, remote, versions
+from rllib_ckpt.rllib.ray_internals import compat, relinking, remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.rllib.simulators.snapshot import Inexact
 from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 
@@ -86,11 +87,10 @@ def note_fault(runner: EnvRunner, fault: str) -> None:
     runner._ckpt_env_fault = fault
 
 
-def capture(runner: EnvRunner) -> schema.InFlight:
+def capture(runner: EnvRunner, learned: Digests) -> schema.InFlight:
     saved = schema.InFlight(rngs=get_rngs(), versions=_VERSIONS, limit=limit_of_runner(runner))
-    unsent = {name: modules.unsent(module) for name, module in modules.of(runner).items()}
-    if any(unsent.values()):  # also of a runner without envs, from which a league copies
-        saved["unsent"] = pickling.dumps(unsent)
+    # Also of a runner without envs, from which a league copies.
+    unsent_weights.capture(runner, learned, saved)
     if saved["limit"] or envs.vector_of(runner) is None:
         return saved
     try:
@@ -134,8 +134,7 @@ def restore_in_flight(
     if saved is None:
         stack.restart_episodes(runner)
         return f"EnvRunner {runner.worker_index} was not saved" if expected else None
-    if "unsent" in saved:
-        _put_unsent(runner, pickling.loads(saved["unsent"]))
+    unsent_weights.restore(runner, saved)
     limit = saved["limit"]
     if "flight" in saved and saved["versions"] != _VERSIONS:
         limit = "the envs and episodes were pickled by another version of Python or Ray"
@@ -212,16 +211,10 @@ def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
     for space, generator in zip(envs.sampled_spaces(runner), episodes["spaces"], strict=False):
         space._np_random = generator
     runner.metrics.set_state(episodes["metrics"])
-    _put_unsent(runner, episodes.get("unsent", {}))
+    unsent_weights.put(runner, episodes.get("unsent", {}))
     if getattr(runner, "_cached_to_module", None) and runner._device.type != "cpu":
         runner._cached_to_module = to_device(runner._cached_to_module, runner._device)
     ordering.set_episode_ids(runner, episodes.get("ids"))
-
-
-def _put_unsent(runner: EnvRunner, saved: dict[str, schema.Attributes]) -> None:
-    for name, module in modules.of(runner).items():
-        if weights := saved.get(name):
-            module.load_state_dict(weights, strict=False)
 
 
 def _put_elsewhere(runner: EnvRunner, saved: schema.InFlight) -> None:

@@ -10,7 +10,7 @@ from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import attributes, envs, in_flight
 from rllib_ckpt.rllib.parts import changes, mapping, scopes
 from rllib_ckpt.rllib.plans import Commit, RestorePlan, SaveRequest
-from rllib_ckpt.rllib.ray_internals import pickling, remote
+from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Digests
@@ -22,9 +22,14 @@ States = dict[str, dict[int, schema.Runner]]
 def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None) -> States:
     checkpointer, states = checkpointer_of(algorithm), {}
     checkpointer.left_out = []
+    learned: Digests = {}
+    if request.exact and not compat.is_asynchronous(algorithm):
+        learned = stack_of(algorithm).trained_digests(algorithm)
     for name, group in remote.runner_groups(algorithm).items():
-        # Evaluation gets all of the Learner's weights each time.
-        job = partial(_capture, exact=request.exact, digests=digests if name == "train" else None)
+        if name == "train":
+            job = partial(_capture, exact=request.exact, digests=digests, learned=learned)
+        else:  # evaluation gets all of the Learner's weights each time
+            job = partial(_capture, exact=request.exact, digests=None, learned={})
         states[name] = found = remote.on_runners(group, job)
         if request.exact:
             limits = [each["exact"]["limit"] for each in found.values()]
@@ -85,7 +90,9 @@ def only_local(algorithm: Algorithm, saved: States) -> States:
     return {name: {0: saved[name][i]} for name, i in indices.items() if i in saved.get(name, {})}
 
 
-def _capture(runner: EnvRunner, exact: bool, digests: Digests | None) -> schema.Runner:
+def _capture(
+    runner: EnvRunner, exact: bool, digests: Digests | None, learned: Digests
+) -> schema.Runner:
     state_of_stack, of_stack = stack_of(runner).runners.capture(runner, digests)
     state: schema.RunnerState = {
         **state_of_stack,
@@ -99,7 +106,7 @@ def _capture(runner: EnvRunner, exact: bool, digests: Digests | None) -> schema.
     saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
     envs.capture_wrappers(runner, saved)
     if exact:
-        saved["exact"] = in_flight.capture(runner)
+        saved["exact"] = in_flight.capture(runner, learned)
     return saved
 
 

@@ -157,6 +157,12 @@ def digests(module: RLModule) -> dict[str, bytes]:
     }
 
 
+def differs(module: RLModule, theirs: dict[str, bytes]) -> bool:
+    """Whether it has a weight that another module has too, with other digests."""
+    mine = digests(module) if theirs else {}
+    return any(theirs[key] != mine[key] for key in mine.keys() & theirs.keys())
+
+
 def warm_up(holder: EnvRunner | Learner | None) -> None:
     """DreamerV3 draws random numbers in its first `is_stateful()`, which is then cached."""
     with rngs_preserved():

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection
 from typing import Any, Literal, Protocol
 
+import torch
+
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
@@ -10,7 +12,7 @@ from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
-# The Learner's modules, each with the digests of its weights if it is not trained.
+# By module or policy, the digest of each weight.
 Digests = dict[str, dict[str, bytes]]
 # Objects, each with the names of the attributes that matter.
 Holders = list[tuple[object, tuple[str, ...]]]
@@ -39,6 +41,9 @@ class Runners(Protocol):
 
     def set_trainable(self, runner: EnvRunner, which: Trainable) -> None: ...
 
+    def networks(self, runner: EnvRunner) -> dict[str, torch.nn.Module]:
+        """Those with which it acts, by module or policy."""
+
     def vector_of(self, runner: EnvRunner) -> Any:
         """The object that steps all of the runner's envs, or None if it has none."""
 
@@ -65,7 +70,11 @@ class Stack(Protocol):
 
     def capture(
         self, algorithm: Algorithm, request: SaveRequest
-    ) -> tuple[schema.Networks, Digests | None]: ...
+    ) -> tuple[schema.Networks, Digests | None]:
+        """The digests name each of a multi-agent Learner's modules, and are empty if it trains."""
+
+    def trained_digests(self, algorithm: Algorithm) -> Digests:
+        """Of the networks for which `capture` gives none."""
 
     def write(self, algorithm: Algorithm, sink: Sink, state: StateDict) -> None: ...
 

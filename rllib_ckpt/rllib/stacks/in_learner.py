@@ -89,6 +89,13 @@ def survey(
     return found, {m: modules.digests(networks[m]) if m in untrained else {} for m in networks}
 
 
+def trained_digests(learner: Learner) -> Digests:
+    untrained = learning.untrained_ids(learner) if learner.config.is_multi_agent else []
+    return {
+        m: modules.digests(each) for m, each in modules.of(learner).items() if m not in untrained
+    }
+
+
 def replay(learner: Learner, probes: dict[str, schema.Probe]) -> list[Difference]:
     return probe.replay_all(modules.of(learner), probes)
 

@@ -49,6 +49,10 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     return networks, digests
 
 
+def trained_digests(algorithm: Algorithm) -> Digests:
+    return remote.on_first_learner(algorithm.learner_group, in_learner.trained_digests)
+
+
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
     group = algorithm.learner_group
     if NETWORKS in state:  # `save_to_path(state=...)`

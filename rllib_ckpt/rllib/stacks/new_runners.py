@@ -34,9 +34,9 @@ def start(runner: EnvRunner) -> None:
 
 
 def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
-    networks = modules.of(runner)
+    acting = modules.of(runner)
     state: schema.RunnerStateOfStack = {
-        "modules": {module_id: attributes.take(each) for module_id, each in networks.items()},
+        "modules": {module_id: attributes.take(each) for module_id, each in acting.items()},
         "env_config_edits": env_config.edits(runner),
         "steps": versions.steps_sampled(runner),
     }
@@ -44,8 +44,8 @@ def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
         state[name] = connectors.capture(pipeline)
     if digests is None:
         return state, {}
-    inference_only = {module_id: each.inference_only for module_id, each in networks.items()}
-    return state, {"inference_only": inference_only, "unshared": _unshared(networks, digests)}
+    inference_only = {module_id: each.inference_only for module_id, each in acting.items()}
+    return state, {"inference_only": inference_only, "unshared": _unshared(acting, digests)}
 
 
 def check(runner: EnvRunner, saved: schema.Runner) -> None:
@@ -64,8 +64,8 @@ def restore(
     for module_id, each in saved.get("unshared", {}).items():
         if "spec" in each and module_id not in modules.of(runner):
             runner.module.add_module(module_id, pickling.loads(each["spec"]).build())
-        if each["weights"] and module_id in (networks := modules.of(runner)):
-            load_weights(networks[module_id], each["weights"])
+        if each["weights"] and module_id in (acting := modules.of(runner)):
+            load_weights(acting[module_id], each["weights"])
     changes.put(scopes.of_runner(runner), state.get("changes"), moved)
     for name, pipeline in connectors.pipelines_of(runner).items():
         connectors.restore(pipeline, state[name], name, moved)
@@ -79,6 +79,10 @@ def trainable(runner: EnvRunner) -> Trainable:
 
 def set_trainable(runner: EnvRunner, which: Trainable) -> None:
     runner.config["policies_to_train"] = which
+
+
+def networks(runner: EnvRunner) -> dict[str, RLModule]:
+    return modules.of(runner)
 
 
 def vector_of(runner: EnvRunner) -> Any:
@@ -145,13 +149,12 @@ def _by_module(runner: EnvRunner, weights: StateDict) -> StateDict:
     return {DEFAULT_ID: weights}
 
 
-def _unshared(networks: dict[str, RLModule], digests: Digests) -> dict[str, schema.Unshared]:
+def _unshared(acting: dict[str, RLModule], digests: Digests) -> dict[str, schema.Unshared]:
     """No sync fills an untrained module, so a league's opponent may be on the runners alone."""
     found: dict[str, schema.Unshared] = {}
-    for module_id, module in networks.items():
+    for module_id, module in acting.items():
         theirs = digests.get(module_id)
-        mine = modules.digests(module) if theirs else {}
-        if theirs is None or any(theirs.get(key, mine[key]) != mine[key] for key in mine):
+        if theirs is None or modules.differs(module, theirs):
             found[module_id] = {"weights": pack(dict(getattr(module, "state_dict", dict)()))[0]}
         if theirs is None:
             found[module_id]["spec"] = pickling.dumps(RLModuleSpec.from_module(module))

@@ -8,7 +8,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, logger
 from rllib_ckpt.rllib import layout, policy, probe
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.parts import connectors, settings
+from rllib_ckpt.rllib.parts import connectors, modules, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import draining, origins, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
@@ -32,6 +32,11 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
     batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
     return probe.capture(_models(saved), batches, request), None
+
+
+def trained_digests(algorithm: Algorithm) -> Digests:
+    models = runners.networks(algorithm.env_runner)
+    return {policy_id: modules.digests(model) for policy_id, model in models.items()}
 
 
 def is_left_out(worker: EnvRunner, policy_id: str) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 
 from rllib_ckpt import schema
@@ -51,6 +52,11 @@ def restore(
         if policy_id in runner.policy_map:
             policy = runner.policy_map[policy_id]
             policy.set_state({**acting, "weights": policy.get_weights()})
+
+
+def networks(runner: EnvRunner) -> dict[str, torch.nn.Module]:
+    models = {i: getattr(policy, "model", None) for i, policy in runner.policy_map.items()}
+    return {i: model for i, model in models.items() if isinstance(model, torch.nn.Module)}
 
 
 def vector_of(runner: EnvRunner) -> Any:
