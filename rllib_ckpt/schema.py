@@ -74,6 +74,11 @@ class Outline(TypedDict):
     shapes: dict[tuple[Any, ...], str]
 
 
+# In the pickle of an object's changed attributes, the key under which it says which of the objects
+# in them were made at the build, and where.
+ORIGINS = "<origins>"
+
+
 class ChangedAttributes(TypedDict):
     plain: Attributes  # None, numbers and text
     pickled_names: list[str]
@@ -95,6 +100,7 @@ class Changes(TypedDict):
     settings: str  # a digest of those that they were built with
     unlisted: bool  # False under `save_attributes="listed"`
     objects: dict[str, ChangedAttributes]  # by the names of `rllib/parts/scopes.py`
+    requires_grad: NotRequired[dict[str, bool]]  # of the parameters for which it has changed
 
 
 Connector = TypedDict("Connector", {"class": str, "state": dict[str, Any], "kept": Attributes})
@@ -225,6 +231,7 @@ class Recording(TypedDict):
     start: Pickled  # the EnvState of it and of the envs inside it before the reset, by path
     calls: list[Pickled]  # the arguments of the reset, and of each step
     rngs: dict[int, Any]  # by call that drew from them: the global generators before it
+    draws: dict[int, Any]  # by call before which a wrapper drew from it: the env's own generator
     result: Any  # of the last call, without its info
 
 
@@ -261,6 +268,7 @@ class Normalizer(TypedDict):
     clip: NotRequired[tuple[Any, Any]]  # by a wrapper outside it
     inside: list[str]  # the wrappers that change the value before it
     outside: list[str]  # and after it
+    unknown: NotRequired[list[str]]  # those outside it that may or may not change it
 
 
 class RunnerOfStack(TypedDict, total=False):

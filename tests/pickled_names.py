@@ -63,7 +63,7 @@ PINNED = {f"{module}:{name}" for module, names in BY_MODULE.items() for name in 
 
 # Pickles lie in files, as bytes in other pickles, and as hex in Tune's JSON.
 _START = (b"\x80\x04\x95", b"\x80\x05\x95")
-_HEX = re.compile(rb"800[45]95[0-9a-f]+")
+_HEX = re.compile(rb"\b800[45]95(?:[0-9a-f]{2}){9,}2e\b")
 
 
 def assert_names_are_pinned(folder):

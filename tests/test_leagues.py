@@ -94,6 +94,17 @@ def test_each_runner_gets_its_trainable_set_back(build, tmp_path):
     assert restored.train()["league_size"] > len(members(saved)) - 2
 
 
+class Forgetting(examples.SelfPlayCallback):
+    checkpoint_exclude = ("current_opponent",)
+
+
+def test_a_mapping_keeps_its_own_copy_of_a_counter_that_is_not_saved(build, tmp_path):
+    config = league_of("self-play-new").callbacks(functools.partial(Forgetting, -1))
+    build(config, 2).save(tmp_path)
+    (restored := build(config)).restore(tmp_path)
+    assert "main_v2" in members(restored) and restored.train()["training_iteration"] == 3
+
+
 def test_count_based_curiosity(build, elsewhere, tmp_path, said):
     config = tiny().environment("FrozenLake-v1", env_config={"is_slippery": False})
     config.env_runners(env_to_module_connector=lambda *_: FlattenObservations())

@@ -26,12 +26,13 @@ def changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], di
 
 def values_of(node: Any) -> Any:
     """Of a `schema.Changes`, the attributes without the record of how they were built."""
-    if not isinstance(node, dict) or node.keys() != schema.Changes.__required_keys__:
+    if not isinstance(node, dict) or not node.keys() >= schema.Changes.__required_keys__:
         return node
-    found = {}
+    found = {"requires_grad": node["requires_grad"]} if node.get("requires_grad") else {}
     for key, entry in fields_of(node["objects"]).items():
         entry = fields_of(entry)
         values = {**fields_of(entry.get("plain")), **fields_of(entry.get("pickled"))}
+        values.pop(schema.ORIGINS, None)
         if isinstance(entry.get("pickled"), bytes):
             values["<pickled>"] = entry["pickled"]
         if entry.get("tensors"):

@@ -158,8 +158,15 @@ def _behind_wrappers(checkpoint: Checkpoint, actor: Actor, wanted: bool | None) 
     names = " and ".join(dict.fromkeys(each["wrapper"] for each in found))
     if wanted and found:
         actor = NormalizingActor(actor, found)
+        advice = []
         if inside := [name for each in found for name in each["inside"]]:
-            message = f"Pass what {', '.join(inside)} gives, as that came before {names}."
+            advice.append(f"Pass what {', '.join(inside)} gives, as that came before {names}.")
+        if unknown := [name for each in found for name in each.get("unknown", ())]:
+            advice.append(
+                f"The code of {', '.join(unknown)} came after {names}, and is not applied. If it "
+                "changes observations, leave out `wrappers` and wrap the env as in training."
+            )
+        message = " ".join(advice)
     elif wanted:
         message = "The checkpoint holds no statistics of env wrappers, so none are applied."
     elif wanted is None and found:

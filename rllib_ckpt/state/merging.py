@@ -3,6 +3,7 @@
 An optimizer holds the very parameters of a module, and a list may be known under two names.
 """
 
+import random
 from collections import deque
 from collections.abc import Collection
 from typing import Any
@@ -14,6 +15,12 @@ from rllib_ckpt.state import reach
 from rllib_ckpt.state.optimizers import load_optimizer, set_hyperparameter
 from rllib_ckpt.state.placement import placed_like
 from rllib_ckpt.state.tree import Path, attributes
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+
+
+def can_be_filled(value: object) -> bool:
+    return _are_alike(value, value)
 
 
 def is_trainable(value: object) -> bool:
@@ -31,12 +38,23 @@ class Merge:
         self._foreign, self._kept, self._moved = foreign, kept, moved
         self._became: dict[int, tuple[object, object]] = {}  # by the id of a loaded object
         self._filled: set[int] = set()
+        self._homes: dict[int, object] = {}  # by the id of a loaded object: the live one to fill
+
+    def pair(self, live: object, loaded: object, fill: bool) -> None:
+        """Say that `loaded` is a copy of what `live` became. Without `fill`, another fills it."""
+        if not _are_alike(live, loaded):
+            return
+        if fill:
+            self._homes[id(loaded)] = live
+            self._became.pop(id(loaded), None)
+        elif id(loaded) not in self._homes:
+            self._became[id(loaded)] = loaded, live
 
     def fill(self, live: Any, loaded: Any, path: Path) -> Any:
         """`live` with the content of `loaded`, or else `loaded`.
 
-        Of the objects inside `live`, only those that train are filled. Any other might be shared
-        with a constant, and is replaced.
+        Of the objects inside `live`, only those that train or were paired are filled. Any other
+        might be shared with a constant, and is replaced.
         """
         return self._merged(live, loaded, path, in_place=True)
 
@@ -49,11 +67,13 @@ class Merge:
         def current(_: str, value: Any) -> Any:
             return self._became.get(id(value), (None, value))[1]
 
-        if self._filled:
+        if self._became:
             holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
             reach.replace(values, holders, current)
 
     def _merged(self, live: Any, loaded: Any, path: Path, in_place: bool = False) -> Any:
+        if id(loaded) in self._homes and path not in self._kept:
+            live, in_place = self._homes[id(loaded)], True
         if path in self._kept or live is loaded or _is_same_function(live, loaded):
             return live
         if id(loaded) in self._became:
@@ -76,7 +96,7 @@ class Merge:
             items += list(loaded)[len(items) :]
             target.clear()
             target.extend(items)
-        elif isinstance(live, set | np.ndarray | torch.Tensor):
+        elif isinstance(live, (set, np.ndarray, torch.Tensor, *_GENERATORS)):
             return _poured(live, loaded) if in_place else self.replace(live, loaded)
         else:
             self._items(vars(live), vars(loaded), vars(target), path)
@@ -128,6 +148,10 @@ def _are_alike(live: Any, loaded: Any) -> bool:
     if isinstance(live, np.ndarray | torch.Tensor):
         is_writable = torch.is_tensor(live) or live.flags.writeable
         return is_writable and (live.shape, live.dtype) == (loaded.shape, loaded.dtype)
+    if isinstance(live, np.random.Generator):
+        return type(live.bit_generator) is type(loaded.bit_generator)
+    if type(live) in _GENERATORS:
+        return getattr(live, "device", None) == getattr(loaded, "device", None)
     if isinstance(live, torch.optim.Optimizer):
         return shapes_of(live) == shapes_of(loaded)
     if isinstance(live, dict | list | deque):
@@ -149,6 +173,13 @@ def _poured(live: Any, loaded: Any) -> Any:
         live.update(loaded)
     elif isinstance(live, np.ndarray):
         live[...] = loaded
+    elif isinstance(live, np.random.Generator):
+        bits: Any = live.bit_generator  # whose whole state includes what `spawn` has counted
+        bits.__setstate__(loaded.bit_generator.__getstate__())
+    elif isinstance(live, np.random.RandomState | random.Random):
+        live.__setstate__(loaded.__getstate__())  # type: ignore[union-attr]
+    elif isinstance(live, torch.Generator):
+        live.set_state(loaded.get_state())
     elif live.is_leaf and not live.is_inference():
         live.data = loaded.detach().to(live.device)
         live.requires_grad_(loaded.requires_grad)

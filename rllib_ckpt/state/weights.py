@@ -82,7 +82,9 @@ def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def digest_of(tensor: torch.Tensor) -> bytes:
-    flat = tensor.detach().cpu().to_dense().reshape(-1)
+    flat = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:  # such as a column, even of one row
+        flat = flat.clone(memory_format=torch.contiguous_format)
     return xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy().data)
 
 

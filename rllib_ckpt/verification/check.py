@@ -162,7 +162,7 @@ def _try_envs(algorithm: Algorithm, report: Report) -> None:
         in_flight.warn(algorithm, [verdict.fault], loses_envs=True)
         report.notes.append(Difference("env", "the same steps after a restore", verdict.fault))
     elif verdict and verdict.obstacle:
-        report.skipped.append(f"whether the env resumes exactly: {verdict.obstacle}.")
+        report.not_checked("whether the env resumes exactly", f"{verdict.obstacle}.")
     elif verdict:
         report.checked.append("env")
 

@@ -12,6 +12,7 @@ import torch
 
 from rllib_ckpt.rllib.copying.as_built import AsBuilt
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.parts import usage
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, RLModuleSpec
 from rllib_ckpt.state.rng import rngs_preserved
@@ -34,10 +35,10 @@ def redrawn(twin: Side, built: AsBuilt) -> Iterator[None]:
     """For the block that restores.
 
     A network can be built by itself, so the twin's takes what another build has drawn. Any other
-    array that looks drawn goes into `twin.doubts`, unless it is restored or the config has a seed.
+    array that looks drawn goes into `twin.doubts`, unless it is restored or a seed fixes it.
     """
     rebuilt = _redraw_networks(twin, built)
-    found = _candidates(twin, without=rebuilt) if twin.algorithm.config.seed is None else {}
+    found = _candidates(twin, without=rebuilt)
     first = {path: [array.clone() for array in arrays] for path, arrays in found.items()}
     for arrays in found.values():
         disturb(arrays)
@@ -72,7 +73,7 @@ def arrays_in(value: object, depth: int = 2) -> list[torch.Tensor]:
 
 def disturb(arrays: list[torch.Tensor]) -> None:
     for array in arrays:
-        array.mul_(0.7)
+        array.mul_(-0.7)  # a hash may read only the signs
 
 
 def _redraw_networks(twin: Side, built: AsBuilt) -> set[int]:
@@ -132,7 +133,11 @@ def _unsaved(network: object) -> survey.Survey:
 def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]:
     """Those of the Algorithm and of callbacks are left out, as no stage of a check runs them."""
     found, seen = {}, set[int]()
+    is_seeded = twin.algorithm.config.seed is not None
     for path, slot in survey.survey(twin).items():
+        holder: type = type(slot.holder)
+        if is_seeded and not usage.makes_unseeded_generator(holder):
+            continue
         is_run = path[0] != "algorithm" and path[1] != "callbacks"
         if slot.kind is survey.Kind.UNSAVED and is_run and id(slot.holder) not in without:
             arrays = [array for array in arrays_in(slot.value) if array.data_ptr() not in seen]

@@ -63,7 +63,7 @@ def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
         report.not_checked(
             ", ".join(map(path_text, doubts[:3])),
             "it is not saved, and if it is drawn at random a new process draws another. List it in "
-            "`checkpoint_attributes`, or give the config a seed.",
+            "`checkpoint_attributes`, or seed the generator that draws it.",
         )
 
 

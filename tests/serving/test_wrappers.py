@@ -106,6 +106,17 @@ def test_a_later_wrapper_whose_code_is_not_saved_is_refused(trained):
         rc.load_policy(trained(squashed)[0], wrappers=True)
 
 
+class Doubling(gym.Wrapper):
+    def step(self, action):
+        obs, *rest = super().step(action)
+        return obs * 2, *rest
+
+
+def test_a_later_wrapper_that_may_change_observations_is_named(trained):
+    with pytest.warns(UserWarning, match="Doubling came after NormalizeObservation"):
+        rc.load_policy(trained(lambda env: Doubling(normalized(env)))[0], wrappers=True)
+
+
 def test_asking_for_statistics_that_are_not_there_is_said(trained):
     with pytest.warns(UserWarning, match="no statistics"):
         rc.load_policy(trained(lambda env: env)[0], wrappers=True)

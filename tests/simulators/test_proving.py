@@ -154,6 +154,7 @@ def test_a_trial_that_would_have_side_effects_is_skipped(build, tmp_path, monkey
     monkeypatch.setenv("STEP_LOG", str(tmp_path / "log"))
     report = rc.verify(build(tiny().environment(Logging), 1, exact_resume=True))
     assert report.ok and "env" not in report.checked and "side effects" in report.skipped[0]
+    assert not report.complete
     assert len(Path(tmp_path, "log").read_text()) == 64
 
 

@@ -13,6 +13,7 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.components.attributes import warn_unclaimed
+from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import changes, modules, scopes, settings
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner
@@ -57,7 +58,8 @@ def record_wrappers(runner: EnvRunner) -> None:
 
 def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
     unlisted = scopes.saves_unlisted(runner.config)
-    found = on_each(runner, partial(wrappers.take, saves_unlisted=unlisted))
+    is_exact = options_of(runner.config).exact_resume
+    found = on_each(runner, partial(wrappers.take, saves_unlisted=unlisted, is_exact=is_exact))
     if any(packed[0]["objects"] for packed, _ in found):
         saved["wrappers"] = [packed for packed, _ in found]
     if any(normalizers for _, normalizers in found):

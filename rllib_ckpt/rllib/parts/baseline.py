@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ import torch
 import xxhash
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import data, ownership, settings
+from rllib_ckpt.errors import logger, printable
+from rllib_ckpt.rllib.parts import contents, data, freezing, ownership, settings
+from rllib_ckpt.rllib.parts.contents import Contents
 from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.parts.scopes import Scope
 from rllib_ckpt.rllib.ray_internals.relinking import Links, Names, names_of
@@ -34,12 +36,24 @@ class Start:
     value: Any  # the very object, which may have changed since
     dump: Dump | NotData | None  # None for a plain value
     outline: schema.Outline
+    contents: Contents = dataclasses.field(default_factory=dict)
+
+    def is_kept(self, value: object, dump: Dump | None) -> bool:
+        """Whether a value with this dump is what was built."""
+        if dump is None:
+            return self.dump is None and repr(value) == repr(self.value)
+        if not isinstance(self.dump, Dump) or dump.digest != self.dump.digest:
+            return False
+        # An equal object in its place may be a part of another attribute.
+        return value is self.value or not self.contents or dump.pickled is None
 
 
 @dataclasses.dataclass
 class Baseline:
     starts: dict[str, dict[str, Start]] = dataclasses.field(default_factory=dict)  # by owner
     settings: dict[str, str] = dataclasses.field(default_factory=dict)  # flat, as text
+    requires_grad: freezing.Flags = dataclasses.field(default_factory=dict)
+    has_been_restored: bool = False
     restored: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     # What the last restored state lacked, as "Class.attribute", and why.
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
@@ -52,6 +66,25 @@ class Baseline:
     @property
     def digest(self) -> str:
         return xxhash.xxh3_64_hexdigest(repr(sorted(self.settings.items())).encode())
+
+    def warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logger.warning("%s", printable(message))
+
+    def load_error(
+        self, owner: object, name: str, dump: Dump | None, lookup: "Lookup"
+    ) -> str | None:
+        """A class with its own `__getattr__` or `__new__` may pickle, and then never load."""
+        if dump is None or dump.pickled is None:
+            return None
+        if (name, dump.kinds) not in self.load_errors:
+            try:
+                data.load(dump.pickled, dump.tensors, lookup.links, near=[owner])
+                self.load_errors[name, dump.kinds] = None
+            except Exception as error:
+                self.load_errors[name, dump.kinds] = type(error).__name__
+        return self.load_errors[name, dump.kinds]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return dict, ()  # a copy of its holder has no use for it
@@ -75,6 +108,8 @@ def record(scope: Scope) -> None:
             elif name in earlier:
                 starts[key][name] = earlier[name]
     baseline.starts = starts
+    if not baseline.has_been_restored:
+        baseline.requires_grad = freezing.flags_of(scope.networks())
     if scope.owners:
         given = {k: v for k, v in scope.settings().items() if k not in settings.MULTI_AGENT}
         baseline.settings = {path_text(path): repr(value) for path, value in leaves(given)}
@@ -108,16 +143,24 @@ class Lookup:
     def names(self) -> Names:
         return names_of(self.links)
 
-    def dump(self, name: str, value: object, limit: int | None = LIMIT) -> Dump | NotData | None:
+    def dump(
+        self, name: str, value: object, limit: int | None = LIMIT, sought: Collection[int] = ()
+    ) -> Dump | NotData | None:
         """None for a plain value, which needs no pickle."""
         if type(value) in PLAIN and not (isinstance(value, str) and len(value) > LIMIT):
             return None
-        if id(value) in self.names or issubclass(type(value), (*_CODE, torch.device)):
+        is_code = issubclass(type(value), (*_CODE, torch.device))
+        if id(value) in self.names or (is_code and not self._is_own_method(value)):
             return NotData(Obstacle.REFERENCE, type(value).__name__)
         try:
-            return data.dump({name: value}, self.names, limit)
+            return data.dump({name: value}, self.names, limit, sought)
         except NotData as error:
             return error.with_traceback(None)
+
+    def _is_own_method(self, value: object) -> bool:
+        """As in `self.phase = self.warm_up`, which says where the run stands."""
+        owners = self._scope.owners.values()
+        return data.is_named_method(value) and any(value.__self__ is each for each in owners)
 
 
 def _start(name: str, value: object, lookup: Lookup) -> Start:
@@ -127,12 +170,14 @@ def _start(name: str, value: object, lookup: Lookup) -> Start:
     if isinstance(dump, Dump):
         dump = dataclasses.replace(dump, tensors=copy_of(dump.tensors) if dump.pickled else [])
     outline: schema.Outline = {"values": {}, "shapes": {}}
+    inside: Contents = {}
     with contextlib.suppress(Exception):  # the user's container may refuse to be walked
+        inside = {} if dump is None else contents.of(name, value, lookup.names)
         for path, text, shape in _outline(value, (name,), {} if dump is None else lookup.names):
             outline["values"][path] = text
             if shape:
                 outline["shapes"][path] = shape
-    return Start(value, dump, outline)
+    return Start(value, dump, outline, inside)
 
 
 def _outline(value: Any, path: Path, live: Names) -> Iterator[tuple[Path, str, str]]:

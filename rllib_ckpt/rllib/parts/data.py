@@ -6,8 +6,8 @@ import enum
 import io
 import pickle
 import types
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
@@ -53,17 +53,31 @@ class Dump:
     tensors: list[torch.Tensor]
     digest: bytes
     kinds: frozenset[type]  # of the objects in it, other than numbers, containers and arrays
+    found: frozenset[int]  # the ids of those objects in it that were sought
 
 
-def dump(value: object, names: Names, limit: int | None = None) -> Dump:
+def dump(
+    value: object, names: Names, limit: int | None = None, sought: Collection[int] = ()
+) -> Dump:
     """Raises `NotData`. The objects in `names` may occur inside `value`, and are only named."""
     pickler = _Strict(sink := _Sink(limit), names)
     _pickle(pickler, value)
     for tensor in pickler.tensors:
         sink.size += tensor.numel() * tensor.element_size()
-        sink.hash.update(digest_of(tensor))
+        try:
+            sink.hash.update(digest_of(tensor))
+        except RuntimeError:  # such as a meta tensor, which has no values
+            raise NotData(Obstacle.HANDLE, "a tensor whose values cannot be read") from None
     pickled = None if sink.is_full else sink.kept.getvalue()
-    return Dump(pickled, pickler.tensors, sink.hash.digest(), frozenset(pickler.kinds))
+    found = frozenset(pickler.memo.copy().keys() & sought if sought and pickled else ())
+    return Dump(pickled, pickler.tensors, sink.hash.digest(), frozenset(pickler.kinds), found)
+
+
+def is_named_method(value: object) -> TypeGuard[types.MethodType]:
+    """Whether it is a bound method that its object gives again under that name."""
+    if type(value) is not types.MethodType:
+        return False
+    return getattr(type(value.__self__), value.__name__, None) is value.__func__
 
 
 def load(pickled: bytes, tensors: list[torch.Tensor], links: Links, near: Iterable[object]) -> Any:
@@ -147,6 +161,8 @@ class _Strict(_Lenient):
             return NotImplemented
         if id(obj) in self.names:
             return super().reducer_override(obj)
+        if is_named_method(obj) and id(obj.__self__) in self.names:
+            return getattr, (obj.__self__, obj.__name__)  # and not a copy of its code
         if issubclass(kind, _RLLIBS_OWN):
             raise NotData(Obstacle.REFERENCE, kind.__name__)
         if kind in (torch.Tensor, torch.nn.Parameter):

@@ -1,15 +1,18 @@
 """The function that maps agents to modules, of an Algorithm or a runner.
 
 A league's function often refers to the callback that made it, and reads and changes its state.
+It is restored with the live callback if that state comes back too, and otherwise with a copy.
 """
 
+import dataclasses
 import weakref
 from collections.abc import Callable
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import scopes, settings
-from rllib_ckpt.rllib.ray_internals import pickling, relinking
+from rllib_ckpt.rllib.parts import changes, scopes, settings, usage
+from rllib_ckpt.rllib.ray_internals import compat, pickling, relinking
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.state import attributes
 
 
 def of_function(function: Callable[..., str]) -> schema.Mapping:
@@ -20,7 +23,8 @@ def of_function(function: Callable[..., str]) -> schema.Mapping:
 def capture(holder: Algorithm | EnvRunner) -> schema.Mapping:
     function, links = _live(holder), _links(holder)
     saved = of_function(function)
-    if (described := _described(function, links)) != saved["described"]:
+    described = _described(function, links)
+    if described != saved["described"] and not _reads_unsaved_state(function, holder):
         saved["described"], saved["linked"] = described, relinking.dumps(function, links)
     return saved
 
@@ -32,9 +36,13 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
     links = _links(holder) if "linked" in saved else {}
     if _described(_live(holder), links) == saved["described"]:
         return
+    algorithm = _algorithm_of(holder)
+    is_rollback = algorithm is not None and compat.is_inside_train(algorithm)
+    if is_rollback or not scopes.saves_unlisted(holder.config):  # the callbacks stay as they are
+        links = {}
     try:
         function = relinking.loads(saved.get("linked", saved["pickled"]), links, links.values())
-    except relinking.MissingLink:  # in a remote runner, which has had a copy all along
+    except relinking.MissingLink:  # also in a remote runner, which has had a copy all along
         function = pickling.loads(saved["pickled"])
     if hasattr(holder, "set_policy_mapping_fn"):
         holder.set_policy_mapping_fn(function)
@@ -55,9 +63,31 @@ def links_with_function(runner: EnvRunner) -> dict[str, object]:
 def _links(holder: Algorithm | EnvRunner) -> dict[str, object]:
     if isinstance(holder, Algorithm):
         return scopes.by_class("algorithm/callbacks", scopes.callbacks_of(holder))
-    algorithm = vars(holder).get("_ckpt_algorithm", lambda: None)()
-    shared = _links(algorithm) if isinstance(algorithm, Algorithm) else {}
+    algorithm = _algorithm_of(holder)
+    shared = {} if algorithm is None else _links(algorithm)
     return shared | scopes.by_class("callbacks", scopes.callbacks_of(holder))
+
+
+def _algorithm_of(holder: Algorithm | EnvRunner) -> Algorithm | None:
+    found = vars(holder).get("_ckpt_algorithm", lambda: holder)()
+    return found if isinstance(found, Algorithm) else None
+
+
+def _reads_unsaved_state(function: Callable[..., str], holder: Algorithm | EnvRunner) -> bool:
+    if not scopes.saves_unlisted(holder.config):
+        return True
+    homes = [] if isinstance(holder, Algorithm) else [scopes.of_runner(holder)]
+    if (algorithm := _algorithm_of(holder)) is not None:
+        homes.append(scopes.of_algorithm(algorithm))
+    named = function.__code__.co_names if hasattr(function, "__code__") else ()
+    for scope in homes:
+        callbacks = {k: v for k, v in scope.owners.items() if k.startswith("callbacks/")}
+        saved = changes.take(dataclasses.replace(scope, owners=callbacks))["objects"]
+        for key, callback in callbacks.items():
+            unsaved = {*attributes.excluded(callback), *saved[key]["left_out"]}
+            if unsaved & {*named, *usage.names_used(type(callback), named)}:
+                return True
+    return False
 
 
 def _described(function: Callable[..., str], links: relinking.Links) -> object:

@@ -21,9 +21,10 @@ _MODULES = ("gymnasium.core", "gymnasium.utils.", "gymnasium.vector.")
 
 
 def is_framework(cls: type) -> bool:
-    if cls.__module__.startswith("ray.rllib.examples."):
+    module = getattr(cls, "__module__", None) or "builtins"  # some of Box2D's have none
+    if module.startswith("ray.rllib.examples."):
         return False
-    return package_of(cls) in _PACKAGES or cls.__module__.startswith(_MODULES) or is_ours(cls)
+    return package_of(cls) in _PACKAGES or module.startswith(_MODULES) or is_ours(cls)
 
 
 def is_users(obj: object) -> bool:
@@ -56,6 +57,20 @@ def is_named_by_user(cls: type, name: str) -> bool:
     return name in _names(cls, of_framework=False)
 
 
+def code_of(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
+    for base in cls.__mro__:
+        # Ray's subclass for an actor has a wrapper for each method, of whichever base.
+        if is_framework(base) != of_framework or "__ray_actor_class__" in vars(base):
+            continue
+        methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
+        if not is_ours(base):  # whose wrappers are around the user's code
+            methods = [inspect.unwrap(method) for method in methods]
+        codes = [method.__code__ for method in methods]
+        for code in codes:
+            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+        yield from codes
+
+
 @functools.cache
 def _is_own(cls: type, name: str) -> bool:
     if name.startswith(("_ckpt", "__")):
@@ -68,9 +83,9 @@ def _is_own(cls: type, name: str) -> bool:
 
 @functools.cache
 def _names(cls: type, of_framework: bool) -> frozenset[str]:
-    names = {name for code in _code(cls, of_framework) for name in code.co_names}
+    names = {name for code in code_of(cls, of_framework) for name in code.co_names}
     if not of_framework:  # as in `getattr(self, "best", None)`
-        names |= {c for code in _code(cls, False) for c in code.co_consts if isinstance(c, str)}
+        names |= {c for code in code_of(cls, False) for c in code.co_consts if isinstance(c, str)}
     elif issubclass(cls, torch.nn.Module):
         names |= vars(torch.nn.Module()).keys()
     return frozenset(names)
@@ -81,21 +96,7 @@ def _assigns(cls: type, name: str, of_framework: bool) -> bool:
         return True
     return any(
         step.opname == "STORE_ATTR" and step.argval == name
-        for code in _code(cls, of_framework)
+        for code in code_of(cls, of_framework)
         if name in code.co_names
         for step in dis.get_instructions(code)
     )
-
-
-def _code(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
-    for base in cls.__mro__:
-        # Ray's subclass for an actor has a wrapper for each method, of whichever base.
-        if is_framework(base) != of_framework or "__ray_actor_class__" in vars(base):
-            continue
-        methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
-        if not is_ours(base):  # whose wrappers are around the user's code
-            methods = [inspect.unwrap(method) for method in methods]
-        codes = [method.__code__ for method in methods]
-        for code in codes:
-            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-        yield from codes

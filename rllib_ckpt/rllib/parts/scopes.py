@@ -33,6 +33,7 @@ class Scope:
     saves_unlisted: bool
     settings: Callable[[], Settings] = dict
     links: Callable[[], Links] = dict  # the live objects that their attributes may refer to
+    networks: Callable[[], dict[str, Any]] = dict  # those that learn
 
 
 def of_algorithm(algorithm: Algorithm) -> Scope:
@@ -49,17 +50,18 @@ def of_algorithm(algorithm: Algorithm) -> Scope:
 def of_learner(learner: Learner) -> Scope:
     owners = {"learner": learner, **of_networks(modules.of(learner))}
     owners |= of_pipeline("learner_connector", learner._learner_connector)
-    return _of_part(learner, owners)
+    return dataclasses.replace(_of_part(learner, owners), networks=lambda: modules.of(learner))
 
 
 def of_policy(policy: Policy) -> Scope:
     owners: Owners = {"policy": policy} if ownership.is_users(policy) else {}
-    owners |= of_networks({"model": getattr(policy, "model", None)})
+    networks = {"model": getattr(policy, "model", None)}
+    owners |= of_networks(networks)
     owners |= by_class("exploration", [getattr(policy, "exploration", None)])
     owners |= by_class("callbacks", callbacks_of(policy))
     for name in ("agent_connectors", "action_connectors"):
         owners |= of_pipeline(name, getattr(policy, name, None))
-    return _of_part(policy, owners)
+    return dataclasses.replace(_of_part(policy, owners), networks=lambda: networks)
 
 
 def of_runner(runner: EnvRunner) -> Scope:

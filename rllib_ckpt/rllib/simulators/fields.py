@@ -7,7 +7,7 @@ import inspect
 import io
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +17,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import data, ownership
 from rllib_ckpt.rllib.ray_internals.origins import is_users_module, package_of
 from rllib_ckpt.rllib.ray_internals.relinking import Links, names_of
-from rllib_ckpt.rllib.simulators import quirks
+from rllib_ckpt.rllib.simulators import nesting, quirks
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
@@ -48,11 +48,10 @@ def pickling_with(links: Links) -> Test:
 
 def survey(env: Env, pickles: Test) -> Survey:
     found, quirk, excluded = Survey(), quirks.of(env), attributes.excluded(env)
-    has_native_arrays = "mujoco_renderer" in quirk.staying
     for name, value in attributes_of(env).items():
         if _WIRING.fullmatch(name) or name in quirk.staying or name in excluded:
             continue
-        is_view = has_native_arrays and _is_native_view(value)
+        is_view = _is_native_view(value) and _holds_mujoco(env)
         if type(value) in PLAIN or (not is_view and pickles(value)):
             found.fields[name] = value
             continue
@@ -154,11 +153,13 @@ def _is_set_with(env: Env, flag: str, others: list[str]) -> bool:
 
 
 def _stays_in_replay(live: object, saved: object) -> bool:
-    is_native = any(package_of(type(leaf)) == "Box2D" for _, leaf in leaves(live))
+    is_native = any(package_of(type(leaf)) in ("Box2D", "mujoco") for _, leaf in leaves(live))
     return is_native or not compare(live, saved, ignored=(gym.Space,))
 
 
 def _is_for_drawing(name: str, value: object) -> bool:
+    if isinstance(value, Iterator):  # such as a `window` over prices
+        return False
     parts = [leaf for _, leaf in leaves(value) if type(leaf) not in PLAIN]
     if _DRAWING.search(name) or _DRAWING.search(type(value).__name__):
         return True
@@ -172,6 +173,11 @@ def _is_native_view(value: object) -> bool:
     while isinstance(value, np.ndarray):
         value = value.base
     return package_of(type(value)) == "mujoco" or type(value).__name__ == "PyCapsule"
+
+
+def _holds_mujoco(env: Env) -> bool:
+    inside = nesting.nested(env).values()
+    return any("mujoco_renderer" in quirks.of(each).staying for each in inside)
 
 
 def _takes(function: object, count: int) -> bool:

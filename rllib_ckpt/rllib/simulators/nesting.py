@@ -1,7 +1,7 @@
 """Finding the envs inside an env, under whatever names it holds them."""
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -29,21 +29,35 @@ def is_env(obj: object) -> bool:
 
 
 def nested(env: Env) -> Nested:
-    """`env` and all that it holds, from the outside in."""
+    """`env` and all that it holds, from the outside in.
+
+    An env that is held twice, as by `self.current = self.tasks[i]`, goes by the path that does not
+    change: that through the wrappers' `env`, or else the one that it had at the build.
+    """
     found, seen = {"": env}, {id(env)}
-    pending: deque[tuple[str, object, int]] = deque([("", env, 0)])
-    while pending:
-        path, holder, depth = pending.popleft()
-        for key, value in _held(holder):
-            if type(value) in PLAIN or id(value) in seen or str(key).startswith("_ckpt"):
-                continue
-            seen.add(id(value))
-            if is_env(value):
-                found[f"{path}/{key}"] = value
-                pending.append((f"{path}/{key}", value, 0))
-            elif depth < _DEPTH and _may_hold_envs(value):
-                pending.append((f"{path}/{key}", value, depth + 1))
-    return found
+    lasting = deque[tuple[str, Env]]()
+    others = deque[tuple[str, Env]]()
+    path, holder = "", env
+    while True:
+        built = (reach.attributes(holder) or {}).get("_ckpt_holds", {})
+        for place, each in _held_envs(holder):
+            is_lasting = place == "/env" or built.get(place) == id(each)
+            (lasting if is_lasting else others).append((path + place, each))
+        while id(holder) in seen:
+            if not lasting and not others:
+                return found
+            path, holder = (lasting or others).popleft()
+        found[path] = holder
+        seen.add(id(holder))
+
+
+def note_places(env: Env) -> None:
+    """Once it is built."""
+    envs = nested(env)
+    for path, holder in envs.items():
+        places = {p: id(each) for p, each in _held_envs(holder) if envs.get(path + p) is each}
+        if places:
+            holder.__dict__.setdefault("_ckpt_holds", places)
 
 
 def is_inside(path: str, outer: str) -> bool:
@@ -58,6 +72,22 @@ def layers(env: Env) -> list[Env]:
 
 def name_of(env: Env) -> str:
     return type(layers(env)[-1] if isinstance(env, gym.Wrapper) else env).__name__
+
+
+def _held_envs(env: Env) -> Iterator[tuple[str, Env]]:
+    """Those that it holds itself, each under every path that leads to it."""
+    seen = set[int]()
+    pending: deque[tuple[str, object, int]] = deque([("", env, 0)])
+    while pending:
+        path, holder, depth = pending.popleft()
+        for key, value in _held(holder):
+            if type(value) in PLAIN or id(value) in seen or str(key).startswith("_ckpt"):
+                continue
+            if is_env(value):
+                yield f"{path}/{key}", value
+            elif depth < _DEPTH and _may_hold_envs(value):
+                seen.add(id(value))
+                pending.append((f"{path}/{key}", value, depth + 1))
 
 
 def _held(holder: object) -> Iterable[tuple[Any, object]]:

@@ -28,6 +28,7 @@ UNSEEN_START = "its episode began before RLlib was given the env"
 
 _LARGEST_AT_RESET = 1 << 20  # a larger attribute is taken for a constant, and is not copied
 _RNG_BYTES = 8000
+_DRAW_BYTES = 500
 
 
 class Recorder:
@@ -40,6 +41,7 @@ class Recorder:
         self.is_on_trial = True  # until a step has shown whether the env needs it
         self._is_inside, self._size = False, 0
         self._rngs: object = None  # as the last call that drew from them left them
+        self._own_rng: object = None  # as the last call left the env's generator
         self._replaced = {name: vars(env).get(name) for name in ("step", "reset")}
         # The simulators in the table draw from generators of their own.
         self._watches_rngs = is_users_class(type(env)) or not quirks.of(env).needs_replay
@@ -54,7 +56,8 @@ class Recorder:
             return self._original("reset")(*args, **kwargs)
         self.recording, self.trouble, self._size, self._rngs = None, None, 0, None
         try:
-            self.recording = {"start": _start(self.env), "calls": [], "rngs": {}, "result": None}
+            start = _start(self.env)
+            self.recording = {"start": start, "calls": [], "rngs": {}, "draws": {}, "result": None}
         except Exception as error:
             self.trouble = f"its state at the reset does not pickle ({error})"
         if before_reset := quirks.of(self.env).before_reset:
@@ -78,6 +81,7 @@ class Recorder:
         if recording is not None:
             self.is_on_trial = False
             self._size = sum(map(len, recording["calls"])) + len(recording["rngs"]) * _RNG_BYTES
+            self._size += len(recording["draws"]) * _DRAW_BYTES
 
     def _original(self, name: str) -> Callable[..., Any]:
         return self._replaced[name] or getattr(type(self.env), name).__get__(self.env)
@@ -95,6 +99,7 @@ class Recorder:
         call, before = None, None
         if recording is not None:
             before = _global_rngs() if self._watches_rngs else None
+            self._note_draws(recording)
             with contextlib.suppress(Exception):
                 call = pickle.dumps((args, kwargs), 5)
         self._is_inside = True
@@ -105,9 +110,16 @@ class Recorder:
             raise
         finally:
             self._is_inside = False
+        self._own_rng = _own_rng(self.env)
         if recording is not None:
             self._add(recording, call, before, result)
         return result
+
+    def _note_draws(self, recording: schema.Recording) -> None:
+        """A wrapper such as `StickyAction` draws from the env's generator between steps."""
+        if recording["calls"] and (state := _own_rng(self.env)) != self._own_rng:
+            recording["draws"][len(recording["calls"])] = state
+            self._size += _DRAW_BYTES
 
     def _add(
         self, recording: schema.Recording, call: bytes | None, before: object, result: object
@@ -167,6 +179,8 @@ def play(env: Env, recording: schema.Recording) -> list[Difference]:
         for position, call in enumerate(recording["calls"]):
             if position in recording["rngs"]:
                 _set_global_rngs(recording["rngs"][position])
+            if state := recording["draws"].get(position):
+                env.np_random.bit_generator.state = state
             result = recorder._call("step" if position else "reset", *pickle.loads(call))
     recorder.adopt(recording)
     return compare(recording["result"], _without_info(result), ("result",))
@@ -191,6 +205,13 @@ def _is_small_data(value: object) -> bool:
 def _without_info(result: object) -> object:
     """An info may hold a clock's reading."""
     return result[:-1] if isinstance(result, tuple) else result
+
+
+def _own_rng(env: Env) -> dict[str, Any] | None:
+    """The state of the kind of generator that Gymnasium gives an env."""
+    generator = vars(env.unwrapped).get("_np_random") if isinstance(env, gym.Env) else None
+    bits = getattr(generator, "bit_generator", None)
+    return dict(bits.state) if isinstance(bits, np.random.PCG64) else None
 
 
 def _global_rngs() -> tuple[Any, ...]:

@@ -47,10 +47,16 @@ class Opened(NamedTuple):
 
 def watch(env: Env) -> None:
     """Once it is built. Each env is recorded until its first step shows that it need not be."""
-    for each in nesting.nested(env).values():
+    nesting.note_places(env)
+    envs = nesting.nested(env)
+    # These record also what they make later, such as a simulator for each episode.
+    recorded = [
+        p for p, each in envs.items() if (r := replay.recorder_of(each)) and not r.is_on_trial
+    ]
+    for path, each in envs.items():
         if "_ckpt_built_with" not in vars(each):
             fields.note_built(each)
-            if _may_simulate(each):
+            if _may_simulate(each) and not any(nesting.is_inside(path, top) for top in recorded):
                 replay.Recorder(each)
 
 
@@ -85,7 +91,7 @@ def open_up(env: Env, pickled: schema.Pickled, outside: Links) -> Opened:
     for path, (cls, arguments) in outline["classes"].items():
         if path in live and type(live[path]).__name__ == cls.__name__:
             envs[path] = live[path]
-        elif _is_made_anew(path, live, outline):
+        elif path not in outline["recordings"] and _is_made_anew(path, live, outline):
             envs[path] = _made(cls, arguments)
         else:
             raise Inexact(f"the saved env has a {cls.__name__} where this one has none")

@@ -1,27 +1,38 @@
 """What an env's wrappers have learned, which is saved with or without `exact_resume`."""
 
+import inspect
+import sys
 from collections.abc import Callable
 
 import gymnasium as gym
 import numpy as np
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, changes, scopes
-from rllib_ckpt.rllib.ray_internals.origins import package_of
-from rllib_ckpt.rllib.simulators import nesting, quirks
+from rllib_ckpt.rllib.parts import baseline, changes, scopes, usage
+from rllib_ckpt.rllib.ray_internals.origins import is_users_class, package_of
+from rllib_ckpt.rllib.simulators import nesting, outside_edits, quirks
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 
 _CLIPPING = {"np", "numpy", "clip"}
+_DATA_PACKAGES = {*sys.stdlib_module_names, "numpy", "torch", "gymnasium"}
 
 
 def record(env: Env, saves_unlisted: bool, settings: schema.Settings) -> None:
+    nesting.note_places(env)
     baseline.record(_scope(env, saves_unlisted, lambda: settings))
+    outside_edits.record(env)
 
 
-def take(env: Env, saves_unlisted: bool) -> tuple[schema.Packed, list[schema.Normalizer]]:
+def take(
+    env: Env, saves_unlisted: bool, is_exact: bool
+) -> tuple[schema.Packed, list[schema.Normalizer]]:
     normalizers = _normalizers(env) if saves_unlisted else []
-    return pack_placed(changes.take(_scope(env, saves_unlisted))), normalizers
+    saved = changes.take(_scope(env, saves_unlisted))
+    if saves_unlisted and not is_exact and (edited := outside_edits.of(env)):
+        left_out = dict.fromkeys(edited, outside_edits.REASON)
+        saved["objects"]["env"] = changes.only_left_out(nesting.name_of(env), left_out)
+    return pack_placed(saved), normalizers
 
 
 def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> bool:
@@ -29,8 +40,12 @@ def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> bool:
     scope = _scope(env, saves_unlisted)
     before = changes.fingerprints(scope)
     unpacked = schema.parse(schema.Changes, unpack_placed(*saved), "The state of a wrapper")
-    for entry in unpacked["objects"].values():
+    for key, entry in unpacked["objects"].items():
         entry["left_out"] = {}  # the runner says that, once for all its envs
+        for flag in _flags_of_reset(scope.owners.get(key)) & {*changes.names_in(entry)}:
+            entry["plain"].pop(flag, None)
+            entry["pickled_names"] = [name for name in entry["pickled_names"] if name != flag]
+            entry["unchanged"] = [*entry["unchanged"], flag]
     changes.put(scope, unpacked, has_moved(saved[1]))
     return changes.fingerprints(scope) != before
 
@@ -45,8 +60,35 @@ def _scope(
         if any(nesting.is_inside(other, path) for other in envs) and not _is_episodic(each)
     ]
     owners = scopes.by_class("wrappers", wrappers)
+    return scopes.Scope(env, owners, saves_unlisted, settings, lambda: _links(envs))
+
+
+def _links(envs: nesting.Nested) -> dict[str, object]:
+    """The envs, and the simulator objects of the innermost ones, such as a MuJoCo model."""
     links = {f"envs{path}": each for path, each in envs.items()}
-    return scopes.Scope(env, owners, saves_unlisted, settings, lambda: links)
+    for path, each in envs.items():
+        if not any(nesting.is_inside(other, path) for other in envs):
+            for name, value in vars(each).items():
+                is_data = package_of(type(value)) in _DATA_PACKAGES or is_users_class(type(value))
+                if not is_data and not name.startswith("_ckpt"):
+                    links[f"envs{path}/{name}"] = value
+    return links
+
+
+def _flags_of_reset(wrapper: Env) -> set[str]:
+    """Those by which a wrapper may refuse a reset or only step, as `EpisodicLifeEnv` does.
+
+    They describe the episode under way, which starts anew.
+    """
+    reset = getattr(type(wrapper), "reset", None)
+    if not inspect.isfunction(reset):
+        return set()
+    names = reset.__code__.co_names
+    if "step" not in names and not usage.may_raise(reset):
+        return set()
+    own = usage.names_assigned(type(wrapper), ["step", "reset"])
+    flags = {name for name, value in vars(wrapper).items() if isinstance(value, bool | np.bool_)}
+    return flags.intersection(names, own)
 
 
 def _is_episodic(wrapper: Env) -> bool:
@@ -83,7 +125,14 @@ def _of_observations(wrapper: Env, around: list[Env]) -> schema.Normalizer:
     if type(wrapper).observation is not gym.wrappers.NormalizeObservation.observation:
         outside.insert(0, wrapper)
     found["outside"] = [type(env).__name__ for env in outside]
+    found["unknown"] = [type(env).__name__ for env in around if _has_own_steps(env)]
     return found
+
+
+def _has_own_steps(wrapper: Env) -> bool:
+    """Gymnasium's own wrappers are of a class that says whether they change observations."""
+    methods = [getattr(type(wrapper), name, None) for name in ("step", "reset")]
+    return any(package_of(method) != "gymnasium" for method in methods)
 
 
 def _of_rewards(wrapper: Env, around: list[Env]) -> schema.Normalizer:
