@@ -1,5 +1,6 @@
 """Finding the envs inside an env, under whatever names it holds them."""
 
+import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -68,6 +69,11 @@ def layers(env: Env) -> list[Env]:
     """An env's wrappers from the outside in, and the env."""
     inner = getattr(env, "__dict__", {}).get("env")
     return [env, *(layers(inner) if inner is not None and inner is not env else [])]
+
+
+def innermost(env: Env) -> Env:
+    """An env's `env` may also be a game or a connection."""
+    return [env, *itertools.takewhile(is_env, layers(env)[1:])][-1]
 
 
 def name_of(env: Env) -> str:

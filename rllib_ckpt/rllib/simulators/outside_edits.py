@@ -21,13 +21,13 @@ _OWN_DOINGS = ("step", "reset", "seed", "render", "close", "observe")
 
 
 def record(env: Env) -> None:
-    inner = nesting.layers(env)[-1]
+    inner = nesting.innermost(env)
     if package_of(type(inner)) != "pettingzoo":  # whose wrappers set the env's attributes
         inner.__dict__["_ckpt_first_values"] = _values(inner)
 
 
 def of(env: Env) -> list[str]:
-    inner = nesting.layers(env)[-1]
+    inner = nesting.innermost(env)
     first, now = vars(inner).get("_ckpt_first_values", {}), _values(inner)
     cls: type = type(inner)
     spared = {*attributes.declared(inner), *attributes.excluded(inner), *_set_by_itself(cls)}
@@ -39,7 +39,8 @@ def _values(env: Env) -> dict[str, str]:
     return {
         name: repr(value)
         for name, value in vars(env).items()
-        if (type(value) in PLAIN or isinstance(value, np.generic)) and not name.startswith("_")
+        if (type(value) in PLAIN or issubclass(type(value), np.generic))
+        and not name.startswith("_")
     }
 
 

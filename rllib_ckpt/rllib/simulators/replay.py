@@ -209,7 +209,7 @@ def _without_info(result: object) -> object:
 
 def _own_rng(env: Env) -> dict[str, Any] | None:
     """The state of the kind of generator that Gymnasium gives an env."""
-    generator = vars(env.unwrapped).get("_np_random") if isinstance(env, gym.Env) else None
+    generator = vars(nesting.innermost(env)).get("_np_random")
     bits = getattr(generator, "bit_generator", None)
     return dict(bits.state) if isinstance(bits, np.random.PCG64) else None
 

@@ -31,7 +31,8 @@ def take(
     saved = changes.take(_scope(env, saves_unlisted))
     if saves_unlisted and not is_exact and (edited := outside_edits.of(env)):
         left_out = dict.fromkeys(edited, outside_edits.REASON)
-        saved["objects"]["env"] = changes.only_left_out(nesting.name_of(env), left_out)
+        kind = type(nesting.innermost(env)).__name__
+        saved["objects"]["env"] = changes.only_left_out(kind, left_out)
     return pack_placed(saved), normalizers
 
 
@@ -87,7 +88,7 @@ def _flags_of_reset(wrapper: Env) -> set[str]:
     if "step" not in names and not usage.may_raise(reset):
         return set()
     own = usage.names_assigned(type(wrapper), ["step", "reset"])
-    flags = {name for name, value in vars(wrapper).items() if isinstance(value, bool | np.bool_)}
+    flags = {name for name, value in vars(wrapper).items() if type(value) in (bool, np.bool_)}
     return flags.intersection(names, own)
 
 
