@@ -94,6 +94,10 @@ class ChangedAttributes(TypedDict):
     kind: str  # the object's class
 
 
+def names_in(entry: ChangedAttributes) -> list[str]:
+    return [*entry["plain"], *entry["pickled_names"]]
+
+
 class Changes(TypedDict):
     """What has changed in the user's objects since they were built."""
 

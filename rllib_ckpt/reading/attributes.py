@@ -18,7 +18,7 @@ def changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], di
     for holder, changes in _changes(checkpoint):
         for key, entry in (changes or {}).get("objects", {}).items():
             where = key if key == holder else f"{holder}/{key}"
-            if names := [*entry["plain"], *entry["pickled_names"]]:
+            if names := schema.names_in(entry):
                 saved[where] = sorted({*saved.get(where, ()), *map(str, names)})
             left_out |= {f"{where}/{name}": str(why) for name, why in entry["left_out"].items()}
     return saved, left_out

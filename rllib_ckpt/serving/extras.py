@@ -70,7 +70,7 @@ def _put_changes(
     if saved is None:
         return
     objects = {key: each for key, each in saved["objects"].items() if key in owners}
-    if any(map(changes.names_in, objects.values())) and not checkpoint.folder.trusted:
+    if any(map(schema.names_in, objects.values())) and not checkpoint.folder.trusted:
         raise NeedsTrust(
             f"{next(iter(objects))} has saved attributes, which only its own code can load. "
             "Pass trusted=True if you trust the checkpoint."

@@ -38,7 +38,7 @@ def put(scope: Scope, saved: schema.Changes | None, moved: bool = False) -> None
         if key in scope.owners:
             restore = Restore(scope.owners[key], key, entry, built, lookup, moved)
             restore.run(unlisted, settings_differ=saved["settings"] != built.digest)
-        elif unlisted and names_in(entry) and not key.startswith("modules/"):
+        elif unlisted and schema.names_in(entry) and not key.startswith("modules/"):
             built.warn(f"The saved attributes of {key} have no such object to go to.")
     if unlisted:
         freezing.put(scope.networks(), built.requires_grad, saved.get("requires_grad", {}))
@@ -67,10 +67,6 @@ def note_left_out(home: object, saved: schema.Changes) -> None:
                 f"The checkpoint lacks {', '.join(names)} of {entry['kind']}: {reason}. List in "
                 "`checkpoint_attributes` what is to be saved.",
             )
-
-
-def names_in(entry: schema.ChangedAttributes) -> list[str]:
-    return [*entry["plain"], *entry["pickled_names"]]
 
 
 def only_left_out(kind: str, left_out: dict[str, str]) -> schema.ChangedAttributes:

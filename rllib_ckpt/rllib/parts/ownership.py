@@ -7,7 +7,7 @@ import dis
 import functools
 import inspect
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 
@@ -65,10 +65,15 @@ def code_of(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
         methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
         if not is_ours(base):  # whose wrappers are around the user's code
             methods = [inspect.unwrap(method) for method in methods]
-        codes = [method.__code__ for method in methods]
-        for code in codes:
-            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-        yield from codes
+        yield from with_inner_code(methods)
+
+
+def with_inner_code(functions: Iterable[types.FunctionType]) -> list[types.CodeType]:
+    """The code of the functions, and of the lambdas and comprehensions in them."""
+    codes = [function.__code__ for function in functions]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return codes
 
 
 @functools.cache

@@ -36,7 +36,7 @@ class Restore:
         listed, excluded = attributes.declared(self.owner), attributes.excluded(self.owner)
         names = [
             name
-            for name in [*self.entry["plain"], *self.entry["pickled_names"]]
+            for name in schema.names_in(self.entry)
             if name in listed or (unlisted and name not in excluded)
         ]
         try:

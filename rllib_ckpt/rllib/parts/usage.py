@@ -7,7 +7,7 @@ import itertools
 import types
 from collections.abc import Iterable, Iterator
 
-from rllib_ckpt.rllib.parts.ownership import code_of
+from rllib_ckpt.rllib.parts.ownership import code_of, with_inner_code
 
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
@@ -66,7 +66,4 @@ def _called(cls: type, methods: Iterable[str]) -> Iterator[types.CodeType]:
 def _codes(method: object) -> list[types.CodeType]:
     parts = [method.fget, method.fset] if isinstance(method, property) else [method]
     functions = [inspect.unwrap(each) for each in parts if inspect.isfunction(each)]
-    codes = [each.__code__ for each in functions if inspect.isfunction(each)]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return codes
+    return with_inner_code(filter(inspect.isfunction, functions))

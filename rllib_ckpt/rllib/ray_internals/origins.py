@@ -18,7 +18,7 @@ def is_users_class(cls: type) -> bool:
     """A subclass of one of RLlib's classes is the user's, even in an installed package."""
     if compat.is_stock(cls) or is_ours(cls):
         return False
-    return is_users_module(package_of(cls) or None) or any(map(compat.is_stock, cls.__mro__))
+    return is_users_module(package_of(cls)) or any(map(compat.is_stock, cls.__mro__))
 
 
 @functools.cache

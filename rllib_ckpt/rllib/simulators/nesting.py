@@ -1,6 +1,5 @@
 """Finding the envs inside an env, under whatever names it holds them."""
 
-import itertools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -35,21 +34,21 @@ def nested(env: Env) -> Nested:
     An env that is held twice, as by `self.current = self.tasks[i]`, goes by the path that does not
     change: that through the wrappers' `env`, or else the one that it had at the build.
     """
-    found, seen = {"": env}, {id(env)}
-    lasting = deque[tuple[str, Env]]()
-    others = deque[tuple[str, Env]]()
-    path, holder = "", env
-    while True:
-        built = (reach.attributes(holder) or {}).get("_ckpt_holds", {})
-        for place, each in _held_envs(holder):
-            is_lasting = place == "/env" or built.get(place) == id(each)
-            (lasting if is_lasting else others).append((path + place, each))
-        while id(holder) in seen:
-            if not lasting and not others:
-                return found
-            path, holder = (lasting or others).popleft()
+    found, seen = dict[str, Env](), set[int]()
+    lasting, others = deque([("", env)]), deque[tuple[str, Env]]()
+    while lasting or others:
+        path, holder = (lasting or others).popleft()
+        if id(holder) in seen:
+            continue
         found[path] = holder
         seen.add(id(holder))
+        built = (reach.attributes(holder) or {}).get("_ckpt_holds", {})
+        for place, each in _held_envs(holder):
+            if place == "/env" or built.get(place) == id(each):
+                lasting.append((path + place, each))
+            else:
+                others.append((path + place, each))
+    return found
 
 
 def note_places(env: Env) -> None:
@@ -65,6 +64,10 @@ def is_inside(path: str, outer: str) -> bool:
     return path.startswith(f"{outer}/")
 
 
+def holds_others(path: str, envs: Nested) -> bool:
+    return any(is_inside(other, path) for other in envs)
+
+
 def layers(env: Env) -> list[Env]:
     """An env's wrappers from the outside in, and the env."""
     inner = getattr(env, "__dict__", {}).get("env")
@@ -73,7 +76,11 @@ def layers(env: Env) -> list[Env]:
 
 def innermost(env: Env) -> Env:
     """An env's `env` may also be a game or a connection."""
-    return [env, *itertools.takewhile(is_env, layers(env)[1:])][-1]
+    for inner in layers(env)[1:]:
+        if not is_env(inner):
+            break
+        env = inner
+    return env
 
 
 def name_of(env: Env) -> str:

@@ -79,7 +79,7 @@ class Recorder:
     def adopt(self, recording: schema.Recording | None) -> None:
         self.recording, self.trouble, self._rngs = recording, None, None
         if recording is not None:
-            self.is_on_trial = False
+            self.is_on_trial, self._own_rng = False, _own_rng(self.env)
             self._size = sum(map(len, recording["calls"])) + len(recording["rngs"]) * _RNG_BYTES
             self._size += len(recording["draws"]) * _DRAW_BYTES
 
@@ -110,8 +110,8 @@ class Recorder:
             raise
         finally:
             self._is_inside = False
-        self._own_rng = _own_rng(self.env)
         if recording is not None:
+            self._own_rng = _own_rng(self.env)
             self._add(recording, call, before, result)
         return result
 

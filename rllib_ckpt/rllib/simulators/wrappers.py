@@ -43,7 +43,7 @@ def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> bool:
     unpacked = schema.parse(schema.Changes, unpack_placed(*saved), "The state of a wrapper")
     for key, entry in unpacked["objects"].items():
         entry["left_out"] = {}  # the runner says that, once for all its envs
-        for flag in _flags_of_reset(scope.owners.get(key)) & {*changes.names_in(entry)}:
+        for flag in _flags_of_reset(scope.owners.get(key)) & {*schema.names_in(entry)}:
             entry["plain"].pop(flag, None)
             entry["pickled_names"] = [name for name in entry["pickled_names"] if name != flag]
             entry["unchanged"] = [*entry["unchanged"], flag]
@@ -58,7 +58,7 @@ def _scope(
     wrappers = [
         each
         for path, each in envs.items()
-        if any(nesting.is_inside(other, path) for other in envs) and not _is_episodic(each)
+        if nesting.holds_others(path, envs) and not _is_episodic(each)
     ]
     owners = scopes.by_class("wrappers", wrappers)
     return scopes.Scope(env, owners, saves_unlisted, settings, lambda: _links(envs))
@@ -68,7 +68,7 @@ def _links(envs: nesting.Nested) -> dict[str, object]:
     """The envs, and the simulator objects of the innermost ones, such as a MuJoCo model."""
     links = {f"envs{path}": each for path, each in envs.items()}
     for path, each in envs.items():
-        if not any(nesting.is_inside(other, path) for other in envs):
+        if not nesting.holds_others(path, envs):
             for name, value in vars(each).items():
                 is_data = package_of(type(value)) in _DATA_PACKAGES or is_users_class(type(value))
                 if not is_data and not name.startswith("_ckpt"):

@@ -11,7 +11,7 @@ from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.parts import connectors, modules, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import draining, origins, remote
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
 from rllib_ckpt.rllib.stacks import old_runners as runners
 from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state import attributes
@@ -31,7 +31,7 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     central = algorithm.env_runner
     saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
     batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
-    return probe.capture(_models(saved), batches, request), None
+    return probe.capture(runners.models_of(saved), batches, request), None
 
 
 def trained_digests(algorithm: Algorithm) -> Digests:
@@ -107,7 +107,7 @@ def remap(algorithm: Algorithm, request: RestoreRequest) -> None:
 
 
 def replay(algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]:
-    return probe.replay_all(_models(algorithm.env_runner.policy_map), probes)
+    return probe.replay_all(runners.models_of(algorithm.env_runner.policy_map), probes)
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
@@ -184,10 +184,6 @@ def _match_policies(algorithm: Algorithm, plan: RestorePlan) -> list[str]:
             "`restore_from_path(path, component=...)`."
         )
     return later
-
-
-def _models(policies: dict[str, Policy]) -> dict[str, object]:
-    return {policy_id: getattr(each, "model", None) for policy_id, each in policies.items()}
 
 
 def _no_such(policy_id: str, worker: EnvRunner) -> CheckpointError:

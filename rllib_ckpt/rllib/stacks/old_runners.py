@@ -10,7 +10,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import baseline, changes, scopes
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import EnvRunner, PolicySpec, StateDict
+from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state.convert import copy_of
@@ -55,8 +55,12 @@ def restore(
 
 
 def networks(runner: EnvRunner) -> dict[str, torch.nn.Module]:
-    models = {i: getattr(policy, "model", None) for i, policy in runner.policy_map.items()}
+    models = models_of(runner.policy_map)
     return {i: model for i, model in models.items() if isinstance(model, torch.nn.Module)}
+
+
+def models_of(policies: dict[str, Policy]) -> dict[str, object]:
+    return {policy_id: getattr(each, "model", None) for policy_id, each in policies.items()}
 
 
 def vector_of(runner: EnvRunner) -> Any:
