@@ -3,6 +3,8 @@ algorithm: PPO
 env: CartPole-v1
 iterations: 16
 checkpoint_every: 4
+keep: 3
+best: env_runners/episode_return_mean
 enable:
   verify_every: 4
 config:

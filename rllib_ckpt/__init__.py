@@ -25,6 +25,10 @@ _HOMES = {
     "load_policy": "serving.policy",
     "load_algorithm": "api.load_algorithm",
     "diff": "api.diff",
+    "Run": "api.running.run",
+    "evaluate": "api.evaluating.evaluate",
+    "inspect": "api.inspect",
+    "export": "api.export",
 }
 __all__ = ["CheckpointError", *_HOMES]
 

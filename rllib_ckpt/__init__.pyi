@@ -1,7 +1,11 @@
 # What `__init__.py` imports on first use, for type checkers.
 from rllib_ckpt.api.diff import diff as diff
 from rllib_ckpt.api.enable import enable as enable
+from rllib_ckpt.api.evaluating.evaluate import evaluate as evaluate
+from rllib_ckpt.api.export import export as export
+from rllib_ckpt.api.inspect import inspect as inspect
 from rllib_ckpt.api.load_algorithm import load_algorithm as load_algorithm
+from rllib_ckpt.api.running.run import Run as Run
 from rllib_ckpt.api.tune import TuneCallback as TuneCallback
 from rllib_ckpt.api.verify import verify as verify
 from rllib_ckpt.errors import CheckpointError as CheckpointError

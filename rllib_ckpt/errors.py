@@ -2,7 +2,9 @@
 
 import contextlib
 import logging
+import operator
 from collections.abc import Iterator
+from typing import Any
 
 logger = logging.getLogger("rllib_ckpt")
 
@@ -41,6 +43,13 @@ def explained(problem: str, advice: str = "") -> Iterator[None]:
         # A traceback would print the cause as it is.
         cause = error if reason.replace("\n", "").isprintable() else None
         raise CheckpointError(f"{problem} ({reason[:1000]}). {advice}".rstrip()) from cause
+
+
+def whole_number(name: str, value: Any, least: int, or_else: str = "") -> int:
+    """An argument of the user's."""
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise UsageError(f"{name} must be a whole number from {least} up{or_else}, not {value!r}.")
+    return operator.index(value)
 
 
 def printable(text: object) -> str:

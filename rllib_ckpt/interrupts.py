@@ -22,6 +22,10 @@ Handler = Callable[[int, FrameType | None], object]
 _PATIENCE = 3.0
 
 
+class Patient:
+    """The base of a handler that itself waits for the work to end, and so is not held back."""
+
+
 class _Hold(threading.local):
     """Python runs handlers in the main thread only, so the other threads' stays empty."""
 
@@ -42,7 +46,8 @@ def held() -> Iterator[None]:
     replaced = {}
     try:
         for number in (SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM):
-            if callable(handler := signal.getsignal(number)):
+            handler = signal.getsignal(number)
+            if callable(handler) and not isinstance(handler, Patient):
                 replaced[number] = handler, functools.partial(_receive, handler)
                 signal.signal(number, replaced[number][1])
         _hold.may_stop, _hold.process = True, os.getpid()

@@ -12,9 +12,9 @@ from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
 from rllib_ckpt.errors import CheckpointError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # By class name and version: what turns a value of that version into one of the next.
-# Version 2 only adds keys.
+# Versions 2 and 3 only add keys.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 Attributes = dict[str, Any]  # of one object, by name
@@ -32,6 +32,16 @@ class FileEntry(TypedDict):
     arrays: NotRequired[list[list[int]]]  # the offset and length of each large array
 
 
+class RunRecord(TypedDict):
+    """What `Run` notes in a checkpoint that it writes."""
+
+    id: str  # of the run
+    name: str  # of the checkpoint's folder
+    best: str | None
+    mode: Literal["max", "min"]
+    metrics: dict[str, float]  # the finite numbers of the iteration's result
+
+
 class Facts(TypedDict, total=False):
     versions: dict[str, str]
     algorithm: str
@@ -39,6 +49,10 @@ class Facts(TypedDict, total=False):
     iteration: int
     spaces: dict[str, dict[str, str]]
     non_finite: list[str]  # the weights that hold NaN or Inf
+    steps: int  # sampled from the env
+    episode_return: float  # the mean that the iteration reported
+    saved_at: float  # in seconds since 1970
+    run: RunRecord
 
 
 class Manifest(Facts):
@@ -315,12 +329,20 @@ class Networks(TypedDict, total=False):
     ranks: list[Rank]  # if there are several Learners, or remote ones that resume exactly
 
 
+class PastEpisode(TypedDict):
+    length: int
+    reward: float
+    agents: list[tuple[str, str, float]]  # each with its policy and its reward
+    custom: dict[str, float]
+
+
 class AlgorithmExtras(Networks):
     format_version: int
     settings: SavedSettings
     declared: Packed  # a Declared
     progress: Attributes  # Tune's own counts
     counters: dict[str, int]
+    episode_history: NotRequired[list[PastEpisode]]  # old stack
     runners: dict[str, dict[int, Runner]]  # "train" and "eval", by worker index
     aggregators: NotRequired[list[Packed]]  # each an Aggregator
     buffer_sizes: dict[str, int]

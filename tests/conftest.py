@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import psutil
@@ -99,6 +100,30 @@ def elsewhere(cluster):
 
     yield (actor := start())
     ray.kill(actor)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    """A filesystem with one bucket, and the query that makes a URI reach the same server."""
+    import pyarrow.fs
+    from moto.server import create_backend_app
+    from werkzeug.serving import make_server
+
+    # S3 alone: moto's own server searches all of its services at each request.
+    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    options = {
+        "scheme": "http",
+        "region": "us-east-1",
+        "endpoint_override": f"127.0.0.1:{server.port}",
+    }
+    fs = pyarrow.fs.S3FileSystem(
+        access_key="test", secret_key="test", allow_bucket_creation=True, **options
+    )
+    fs.create_dir("bucket")
+    query = "&".join(f"{key}={value}" for key, value in options.items())
+    yield fs, lambda key: f"s3://test:test@bucket/{key}?{query}"
+    server.shutdown()
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ BY_MODULE = {
         AlgorithmMixin.add_module AlgorithmMixin.reset_config AlgorithmMixin.restore_env_runners
         AlgorithmMixin._create_local_replay_buffer_if_necessary
         AlgorithmMixin._report_class_trainable_checkpoint
-        AlgorithmMixin._set_state AlgorithmMixin._state_but_learned
+        AlgorithmMixin._set_state AlgorithmMixin._state_but_learned AlgorithmMixin.log_result
     """,
     # So is a remote Learner.
     "rllib.learner": """
@@ -52,6 +52,10 @@ BY_MODULE = {
     "api.diff": "diff",
     "api.enable": "enable",
     "api.load_algorithm": "load_algorithm",
+    "api.evaluating.evaluate": "evaluate",
+    "api.export": "export",
+    "api.inspect": "inspect",
+    "api.running.run": "Run",
     "api.verify": "verify",
     "reading.load": "load",
     "serving.policy": "load_policy Policy",

@@ -5,11 +5,8 @@ import sys
 import threading
 from pathlib import Path
 
-import pyarrow.fs
 import pytest
-from moto.server import create_backend_app
 from ray.rllib.algorithms.algorithm import Algorithm
-from werkzeug.serving import make_server
 
 import rllib_ckpt as rc
 from rllib_ckpt.storage import commit
@@ -21,26 +18,6 @@ from tests.configs import STACKS, acts_like, brief, runner_weights, same, tiny, 
 def algorithm(cluster, request):
     yield (built := rc.enable(brief("PPO", request.param, "box"), verify_every=0).build_algo())
     built.stop()
-
-
-@pytest.fixture(scope="module")
-def s3():
-    """A filesystem with one bucket, and the query that makes a URI reach the same server."""
-    # S3 alone: moto's own server searches all of its services at each request.
-    server = make_server("127.0.0.1", 0, create_backend_app("s3"), threaded=True)
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    options = {
-        "scheme": "http",
-        "region": "us-east-1",
-        "endpoint_override": f"127.0.0.1:{server.port}",
-    }
-    fs = pyarrow.fs.S3FileSystem(
-        access_key="test", secret_key="test", allow_bucket_creation=True, **options
-    )
-    fs.create_dir("bucket")
-    query = "&".join(f"{key}={value}" for key, value in options.items())
-    yield fs, lambda key: f"s3://test:test@bucket/{key}?{query}"
-    server.shutdown()
 
 
 def assert_rolls_back(algorithm, save, restore):

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rllib_ckpt.errors import CheckpointError, logger, shortened
-from rllib_ckpt.rllib.under_tune import SAVED_CHECK
+from rllib_ckpt.rllib.under_tune import FALLBACK, SAVED_CHECK
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.verification.callback import RESULT_KEY, summary
 from rllib_ckpt.verification.report import CheckFailed
@@ -30,6 +30,8 @@ class TuneCallback(Callback):
         self._checks: dict[str, list[dict[str, Any]]] = {}
 
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
+        if fallback := result.get(FALLBACK):
+            logger.warning("Trial %s: %s", trial.trial_id, fallback)
         self._record(trial, "periodic", lambda: result.get(RESULT_KEY))
 
     def on_trial_save(self, *, trial: Any, **info: Any) -> None:

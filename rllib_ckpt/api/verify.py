@@ -5,9 +5,10 @@ import time
 from typing import Any, Protocol
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading import newest
+from rllib_ckpt.reading import experiments, newest
+from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage import finding
-from rllib_ckpt.storage.location import CheckpointPath, locate
+from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 from rllib_ckpt.verification.files import check_files
 from rllib_ckpt.verification.report import Report
 
@@ -22,8 +23,9 @@ def verify(algorithm_or_path: _Algorithm | CheckpointPath, *, trusted: bool = Fa
     A live Algorithm, ours or stock, is saved, restored into a twin, and compared with that.
 
     A path has its files checked and its probe replayed, with no Ray cluster. For a run, trial or
-    experiment folder that is done for each checkpoint. No code from the files is run, so networks
-    of the user's own classes are skipped unless `trusted` is true.
+    experiment folder that is done for each checkpoint, and Tune's own files are checked too. No
+    code from the files is run, so networks of the user's own classes are skipped unless `trusted`
+    is true.
     """
     if hasattr(algorithm_or_path, "save_checkpoint"):
         from rllib_ckpt.verification.check import check  # not at the top: files need no ray
@@ -32,7 +34,10 @@ def verify(algorithm_or_path: _Algorithm | CheckpointPath, *, trusted: bool = Fa
     if hasattr(algorithm_or_path, "build_algo"):
         raise UsageError("verify takes an Algorithm or a path. Build the config first.")
     started, place = time.perf_counter(), locate(algorithm_or_path)
-    found = newest.ranked(place, finding.checkpoints(place))
+    found = finding.checkpoints(place)
+    of_tune = _damage_of_experiments(place, found)
+    if found or not of_tune:
+        found = newest.ranked(place, found)
     reports = [check_files(checkpoint, trusted) for checkpoint in found]
     if found == [place] or not place.is_dir():
         return reports[0]
@@ -47,5 +52,20 @@ def verify(algorithm_or_path: _Algorithm | CheckpointPath, *, trusted: bool = Fa
             )
         if report.ok:
             by_trial.setdefault(checkpoint.parent.path, str(checkpoint))
+    whole.differences += of_tune
     whole.newest_good, whole.seconds = sorted(by_trial.values()), time.perf_counter() - started
     return whole
+
+
+def _damage_of_experiments(place: Location, found: list[Location]) -> list[Difference]:
+    """`place` may be an experiment, or a folder of several."""
+    if found == [place] or not place.is_dir():
+        return []
+    folders = {each.path: each for each in [place, *(c.parent.parent for c in found)]}
+    damage = []
+    for path, folder in folders.items():
+        if f"{path}/".startswith(f"{place.path}/"):
+            prefix = f"{path}/".removeprefix(f"{place.path}/")
+            for each in experiments.damage(folder):
+                damage.append(dataclasses.replace(each, path=prefix + each.path))
+    return damage

@@ -20,14 +20,18 @@ from ray.rllib.policy.policy import PolicySpec
 from ray.rllib.utils import force_list
 
 from rllib_ckpt.api.enable import enable
-from rllib_ckpt.cli.runfile import BadSetting, checked, nearest
+from rllib_ckpt.cli.dialect import BadSetting, put
+from rllib_ckpt.cli.runfile import checked, nearest
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.settings import is_deprecated
+from rllib_ckpt.reading.settings import RENAMED, is_deprecated, modernise_buffer
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.ray_internals import compat
 
 _ALIASES = {"lambda_": "lambda", "input_": "input", "framework_str": "framework"}
 _ALIASES |= {f"_{name}": name for name in ("model_config", "train_batch_size_per_learner")}
+_TIME_LIMIT = "Limit the episodes in the env, as `env_config: {max_episode_steps: 200}` does."
+# Settings that are gone without a trace in the config, and what to do instead.
+_REMOVED = {"horizon": _TIME_LIMIT, "soft_horizon": "Remove it.", "no_done_at_end": "Remove it."}
 _ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
 
 
@@ -39,8 +43,10 @@ def build(run: dict[str, Any], path: str) -> Any:
     config.api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
     config.environment(_env(run["env"], f"{path}: env"))
     settings = _settings(run["config"], config, f"{path}: config.")
+    where = f"{path}: pbt.mutations."
+    if "pbt" in run:
+        run["pbt"]["mutations"] = _renamed(run["pbt"]["mutations"], config, where)
     for key, values in run.get("pbt", {}).get("mutations", {}).items():
-        where = f"{path}: pbt.mutations."
         if not isinstance(values, list) or not values:
             raise BadSetting(where + str(key), f"expected a list of values, found {values!r}.")
         values[:] = [_settings({key: value}, config, where)[key] for value in values]
@@ -60,8 +66,16 @@ def build(run: dict[str, Any], path: str) -> Any:
 
 
 def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> dict[str, Any]:
-    defaults = {_ALIASES.get(key, key): value for key, value in vars(config).items()}
-    defaults = {key: value for key, value in defaults.items() if not is_deprecated(value)}
+    given, defaults = _renamed(given, config, prefix), _defaults(config)
+    if (
+        isinstance(given.get("replay_buffer_config", {}), dict)
+        and "replay_buffer_config" in defaults
+    ):
+        modernise_buffer(given)
+    for key in given.keys() - defaults.keys():
+        if key in _REMOVED or key in vars(config):
+            advice = _REMOVED.get(key, "Remove it.")
+            raise BadSetting(prefix + key, f"RLlib no longer has this setting. {advice}")
     defaults = {k: v for k, v in defaults.items() if not k.startswith("_") or k in given}
     defaults |= {"lambda_": defaults["lambda"]} if "lambda" in defaults else {}
     settings = checked(given, defaults, prefix)
@@ -85,6 +99,23 @@ def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> di
         where = f"{prefix}replay_buffer_config."
         settings["replay_buffer_config"] = checked(buffer, {**known, "type": None}, where)
     return settings
+
+
+def _defaults(config: AlgorithmConfig) -> dict[str, Any]:
+    defaults = {_ALIASES.get(key, key): value for key, value in vars(config).items()}
+    return {key: value for key, value in defaults.items() if not is_deprecated(value)}
+
+
+def _renamed(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> dict[str, Any]:
+    """With today's names for those of earlier releases."""
+    defaults, given = _defaults(config), dict(given)
+    if isinstance(given.get("multiagent"), dict):
+        given |= given.pop("multiagent")
+    for old in [key for key in given if key in RENAMED and key not in defaults]:
+        new = _ALIASES.get(RENAMED[old], RENAMED[old])
+        if new in defaults and not new.startswith("_"):
+            put(given, new, given.pop(old), old, prefix.rstrip("."))
+    return given
 
 
 _BUFFER_KEYS = """

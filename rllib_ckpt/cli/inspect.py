@@ -1,12 +1,31 @@
 """`rllib-ckpt inspect`."""
 
+import collections
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
 import click
 
-from rllib_ckpt.errors import printable
+from rllib_ckpt.errors import printable, shortened
+
+# Whose a name is, by its first part.
+_OWNERS = {
+    "ray": "Ray's",
+    "torch": "torch's",
+    "numpy": "numpy's",
+    "gymnasium": "Gymnasium's",
+    "rllib_ckpt": "rllib_ckpt's",
+}
+# Below one of those, these lead to the user's kind of code, or to running any.
+_NOTABLE = re.compile(
+    r"ray\.rllib\.examples\..*|.*\.(os|sys|posix|subprocess|builtins|importlib|shutil|runpy|pickle"
+    r"|ctypes|ctypeslib|socket|hub|load|loads|system|popen|eval|exec|runstring"
+    r"|__(globals|builtins|dict|class|subclasses|import|getattribute)__)\..*"
+)
+_MOST_LINES = 6  # of a section that is only a description
+_WIDTH = 100 - 14
 
 
 @click.command("inspect")
@@ -18,13 +37,15 @@ def command(path: str, as_json: bool) -> None:
     PATH is a checkpoint of RLlib or another library, a file in one, or a run, trial or experiment
     folder. Exits with 1 if it is damaged or incomplete.
     """
-    from rllib_ckpt.reading.summary import summarise
+    from rllib_ckpt.api.inspect import inspect
 
-    facts = summarise(path)
+    facts = inspect(path)
     if as_json:
         click.echo(json.dumps(facts, indent=2, default=str))
     else:
         for title, lines in _sections(facts).items():
+            if len(lines) > _MOST_LINES and title not in ("embedded code", "imports"):
+                lines = [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} more"]
             for index, line in enumerate(lines):
                 # Plain text, never markup: all of it may come from the file.
                 click.echo(f"{title * (index == 0):<14}{printable(line)}")
@@ -46,8 +67,9 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
             for key in ("algorithm", "env", "iteration", "steps")
             if facts.get(key) is not None
         },
+        "return": [] if facts["return"] is None else [f"{facts['return']:.2f}"],
         "spaces": [
-            f"{owner}: {role} {space}"
+            shortened(f"{owner}: {role} {space}", 2 * _WIDTH)
             for owner, spaces in facts["spaces"].items()
             for role, space in spaces.items()
         ],
@@ -59,9 +81,26 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
         "size": [f"{facts['size']:,} bytes in {count} file{'s' * (count != 1)}"],
         "damage": facts["damage"],
         "non-finite": [f"{where}: {n:,}" for where, n in facts["non_finite"].items()] or ["none"],
-        "embedded code": facts["embedded_code"] or ["none"],
-        "imports": facts["imports"] or ["none"],
+        "embedded code": _names(facts["embedded_code"], "named as"),
+        "imports": _names(facts["imports"], "of"),
     }
+
+
+def _names(names: list[str], relation: str) -> list[str]:
+    """Counts those of the libraries that every checkpoint needs, and lists all others in full."""
+    counts, lines = collections.Counter[str](), list[str]()
+    for name in names:
+        owner = _OWNERS.get(name.partition(".")[0])
+        if owner and not _NOTABLE.fullmatch(f"{name}."):
+            counts[owner] += 1
+        elif lines and len(lines[-1]) + len(name) + 2 <= _WIDTH:
+            lines[-1] += f", {name}"
+        else:
+            lines.append(name)
+    if counts:
+        summed = _join(f"{count} {relation} {owner}" for owner, count in counts.most_common())
+        lines.append(f"{'and ' * bool(lines)}{summed} (--json lists all)")
+    return lines or ["none"]
 
 
 def _module(module: dict[str, Any]) -> str:

@@ -1,11 +1,9 @@
-"""The training loop of `rllib-ckpt train`."""
+"""The training loop of `rllib-ckpt train`, which is `Run`'s."""
 
 import contextlib
 import logging
-import math
 import os
-import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -14,51 +12,59 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from rllib_ckpt.errors import UsageError, printable
-from rllib_ckpt.reading import newest
+from rllib_ckpt.api.running.job import Job
+from rllib_ckpt.api.running.run import Run
+from rllib_ckpt.api.running.scores import ScoreWatch
+from rllib_ckpt.api.running.stopping import Stop
+from rllib_ckpt.cli.dialect import NO_LIMIT
+from rllib_ckpt.errors import printable
+from rllib_ckpt.reading import results
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.ray_internals.remote import as_checkpoint_error
+from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification.callback import RESULT_KEY
 
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
-def starting_point(folder: Location, resume: bool) -> Location | None:
-    if resume:
-        with _log_on_console():
-            return newest.find(folder)
-    if any(entry.base_name.startswith("checkpoint_") for entry in folder.entries()):
-        raise taken(folder)
-    return None
+class _FreshRun(Run):
+    """Without --resume, the folder is known to hold no run."""
+
+    def _start(self, job: Job) -> None:
+        return None
 
 
-def taken(folder: Location) -> UsageError:
-    return UsageError(f"{folder} already holds a run. Add --resume, or give another --output.")
+def holds_run(folder: Location) -> bool:
+    found = finding.checkpoints(folder) if folder.exists() else []
+    return any(c.parent.path == folder.path and c.name.startswith("checkpoint_") for c in found)
 
 
 def train(
-    config: AlgorithmConfig,
-    run: dict[str, Any],
-    folder: Location,
-    start: Location | None,
-    stop: threading.Event,
+    config: AlgorithmConfig, file: dict[str, Any], folder: Location, resume: bool, stop: Stop
 ) -> None:
-    with _log_on_console():
-        with as_checkpoint_error(f"Building {run['algorithm']}"):
-            algorithm = config.build_algo()
-        try:
-            if folder.is_local:  # where a failed check leaves its evidence
-                with contextlib.suppress(OSError):
-                    os.rmdir(algorithm.logdir)
-                algorithm._logdir = folder.path
-            if start is not None:
-                algorithm.restore(start)
-                say(f"Resumed from {start} at iteration {algorithm.iteration}.")
-            saved = _iterate(algorithm, run, folder, stop)
-        finally:
+    retention = {key: file[key] for key in ("keep", "best", "mode") if key in file}
+    run = (Run if resume else _FreshRun)(folder, file["checkpoint_every"], **retention)
+    with as_checkpoint_error(f"Building {file['algorithm']}"):
+        algorithm = config.build_algo()
+    try:
+        if folder.is_local:  # where a failed check leaves its evidence
+            with contextlib.suppress(OSError):
+                os.rmdir(algorithm.logdir)
+            algorithm._logdir = folder.path
+        if resume:
+            run.resume(algorithm)
+        before = algorithm.iteration
+        reason = _iterate(run, algorithm, file)
+    finally:
+        if stop.number is None:  # else its actors may be gone, and Ray's end takes them along
             algorithm.stop()
-    ending = "Stopped" if stop.is_set() else "Done"
-    say(f"{ending} at iteration {algorithm.iteration}." + (f" Saved to {saved}" if saved else ""))
+    if stop.number is not None:
+        raise stop.exit()
+    saved = f" Saved to {run.checkpoints[-1]}" if algorithm.iteration > before else ""
+    say(f"Done at iteration {algorithm.iteration}{reason}.{saved}")
+    if "best" in file and (best := run.best):
+        say(f"The best is {best}")
 
 
 def say(text: str) -> None:
@@ -67,12 +73,9 @@ def say(text: str) -> None:
 
 def line(result: dict[str, Any], label: str = "") -> Text:
     """One iteration: its steps, its return and its check."""
-    sources = result.get("env_runners"), result.get("evaluation", {}).get("env_runners")
-    mean = next(
-        (s["episode_return_mean"] for s in sources if s and "episode_return_mean" in s), None
-    )
-    shown = "-" if mean is None or math.isnan(mean) else f"{mean:.1f}"
-    steps = int(result.get("num_env_steps_sampled_lifetime", 0))
+    progress = results.progress(results.numbers(result))
+    shown = f"{progress['episode_return']:.1f}" if "episode_return" in progress else "-"
+    steps = progress.get("steps", 0)
     text = Text(f"{label}iteration {result['training_iteration']:>3}  steps {steps:>7}  ")
     text.append(f"return {shown:>7}")
     if check := result.get(RESULT_KEY):
@@ -85,25 +88,8 @@ def line(result: dict[str, Any], label: str = "") -> Text:
     return text
 
 
-def _iterate(
-    algorithm: Algorithm, run: dict[str, Any], folder: Location, stop: threading.Event
-) -> Location | None:
-    last, saved = run["iterations"], None
-    columns = run["algorithm"], BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console) as progress:
-        bar = progress.add_task("", total=last, completed=algorithm.iteration)
-        done = algorithm.iteration >= last or stop.is_set()
-        while not done:
-            console.print(line(algorithm.train()))
-            progress.advance(bar)
-            done = algorithm.iteration >= last or stop.is_set()
-            if done or algorithm.iteration % run["checkpoint_every"] == 0:
-                algorithm.save(saved := folder / f"checkpoint_{algorithm.iteration:06d}")
-    return saved
-
-
 @contextlib.contextmanager
-def _log_on_console() -> Iterator[None]:
+def log_on_console() -> Iterator[None]:
     """Our warnings, above the progress bar."""
 
     class Handler(logging.Handler):
@@ -116,3 +102,34 @@ def _log_on_console() -> Iterator[None]:
         yield
     finally:
         logger.removeHandler(handler)
+
+
+def _iterate(run: Run, algorithm: Algorithm, file: dict[str, Any]) -> str:
+    """Returns which limit of `stop` has ended it, if one has."""
+    last, limits = file["iterations"], file["stop"]
+    if reason := _reached(limits, checkpointer_of(algorithm).last_result):
+        return reason
+    watches = [ScoreWatch(name, "it cannot stop the run") for name in limits]
+    columns = file["algorithm"], BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with (
+        Progress(*columns, console=console) as progress,
+        contextlib.closing(run.train(algorithm, last)) as iterations,
+    ):
+        total = None if last == NO_LIMIT else last
+        bar = progress.add_task("", total=total, completed=algorithm.iteration)
+        for result in iterations:
+            console.print(line(result))
+            progress.advance(bar)
+            for watch in watches:
+                watch.see(result, algorithm, is_last=algorithm.iteration == last)
+            if reason := _reached(limits, result):
+                break
+    return reason
+
+
+def _reached(limits: dict[str, float], result: Mapping[str, Any]) -> str:
+    found = results.numbers(result)
+    for name, limit in limits.items():
+        if name in found and found[name] >= limit:
+            return f", as {name} has reached {limit:g}"
+    return ""

@@ -7,6 +7,10 @@ import sys
 import warnings
 from collections.abc import Iterator
 
+import click
+
+from rllib_ckpt.errors import printable
+
 
 def silence_ray() -> None:
     """Call it before ray is imported. Errors still show."""
@@ -29,6 +33,25 @@ def native_log_hidden() -> Iterator[None]:
                 yield
         finally:
             os.dup2(real.fileno(), 2)
+
+
+@contextlib.contextmanager
+def own_warnings_shown() -> Iterator[None]:
+    """This package's, each once and as a plain line, and none of its libraries'."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("ignore")
+        warnings.filterwarnings("always", category=UserWarning, module="rllib_ckpt")
+        try:
+            yield
+        finally:
+            for message in dict.fromkeys(str(warning.message) for warning in caught):
+                for line in f"warning: {message}".split("\n"):
+                    click.echo(printable(line), err=True)
+
+
+def stdout_kept_clean(wanted: bool) -> contextlib.AbstractContextManager[object]:
+    """An env may print, as pygame does when it is imported."""
+    return contextlib.redirect_stdout(sys.stderr) if wanted else contextlib.nullcontext()
 
 
 class _ErrorsOnly(logging.Logger):

@@ -2,23 +2,43 @@
 
 import os
 import signal
-import threading
+from types import FrameType
 from typing import Any
 
 from ray import tune
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.schedulers import PopulationBasedTraining
 
+from rllib_ckpt.api.running.stopping import Stop
 from rllib_ckpt.api.tune import TuneCallback
-from rllib_ckpt.cli.loop import console, line, say, taken
+from rllib_ckpt.cli.loop import console, line, say
 from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.reading import experiments
+from rllib_ckpt.reading.results import RETURN
 from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.storage.location import Location
 
-_RETURN = "env_runners/episode_return_mean"
+
+class _AsCtrlC:
+    """Passes a signal on to Tune's own handler of Ctrl-C, which saves the experiment's state."""
+
+    def __init__(self, stop: Stop) -> None:
+        self.stop = stop
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        stop = self.stop
+        stop.is_urgent, stop.number = stop.number is not None, number
+        if stop.is_urgent or signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            raise stop.exit()
+        signal.raise_signal(signal.SIGINT)
 
 
 class _Progress(tune.Callback):
+    def on_step_begin(self, **info: Any) -> None:
+        # Tune has taken SIGUSR1 by now, and would end with the exit code of a finished run.
+        if isinstance(handler := signal.getsignal(signal.SIGTERM), _AsCtrlC):
+            signal.signal(signal.SIGUSR1, handler)
+
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
         console.print(line(result, f"{trial.trial_id}  "))
 
@@ -31,39 +51,37 @@ class Scheduler(PopulationBasedTraining):
         super()._exploit(tune_controller, trial, trial_to_clone)
 
 
-def starting_point(folder: Location, resume: bool) -> Location | None:
-    started = tune.Tuner.can_restore(folder.path, folder.fs)
-    if started and not resume:
-        raise taken(folder)
-    if resume and not started:
-        raise UsageError(f"{folder} holds no PBT run to resume.")
-    return folder if resume else None
+def holds_run(folder: Location) -> bool:
+    return tune.Tuner.can_restore(folder.path, folder.fs)
 
 
 def train(
-    config: AlgorithmConfig,
-    run: dict[str, Any],
-    folder: Location,
-    start: Location | None,
-    stop: threading.Event,
+    config: AlgorithmConfig, run: dict[str, Any], folder: Location, resume: bool, stop: Stop
 ) -> None:
-    if stop.is_set():
-        return
+    if stop.number is not None:
+        raise stop.exit()
     names.require(names.FOR_TOOLS)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # Tune saves its state on Ctrl-C
     os.environ.setdefault("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")  # as for `require_attrs`
-    results = _tuner(config, run, folder, start).fit()
+    if resume and not holds_run(folder):
+        say(f"Starting afresh, as {folder} holds no PBT run.")
+    elif resume and (damage := experiments.damage(folder)):
+        raise CheckpointError(f"{folder} cannot be resumed:", *map(str, damage))
+    tuner = _tuner(config, run, folder)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _AsCtrlC(stop))
+    results = tuner.fit()
+    if stop.number is not None:
+        say(f"Stopped. The trials' last checkpoints stand in {folder}")
+        raise stop.exit()
     if errors := results.errors:
         cause = getattr(errors[0], "cause", errors[0])
         raise CheckpointError(*f"A trial failed: {cause}".split("\n"))
     say(f"The trials are in {folder}")
 
 
-def _tuner(
-    config: AlgorithmConfig, run: dict[str, Any], folder: Location, start: Location | None
-) -> Any:
+def _tuner(config: AlgorithmConfig, run: dict[str, Any], folder: Location) -> Any:
     pbt = run["pbt"]
-    if start is not None:
+    if holds_run(folder):
         tuner: Any = tune.Tuner.restore(
             folder.path, config.algo_class, resume_errored=True, storage_filesystem=folder.fs
         )
@@ -85,7 +103,7 @@ def _tuner(
         config.algo_class,
         param_space=space,
         tune_config=tune.TuneConfig(
-            metric=_RETURN,
+            metric=RETURN,
             mode="max",
             scheduler=scheduler,
             num_samples=pbt["trials"],
@@ -95,7 +113,7 @@ def _tuner(
             name=folder.name,
             storage_path=folder.parent.path,
             storage_filesystem=folder.fs,
-            stop={"training_iteration": run["iterations"]},
+            stop={"training_iteration": run["iterations"], **run["stop"]},
             checkpoint_config=tune.CheckpointConfig(
                 checkpoint_frequency=run["checkpoint_every"], checkpoint_at_end=True
             ),

@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.cli import dialect
+from rllib_ckpt.cli.dialect import BadSetting
 
 ALGORITHMS = (
     "PPO",
@@ -30,10 +31,12 @@ _DEFAULTS = {
     "api_stack": "new",
     "iterations": 10,
     "checkpoint_every": 5,
+    "stop": {},
     "enable": {},
     "config": {},
 }
-_OPTIONAL = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
+_OPTIONAL: dict[str, Any] = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
+_OPTIONAL |= {"keep": 1, "best": "", "mode": ""}
 _ENABLE = {"verify_every": 10, "on_mismatch": "raise"}
 _ENABLE |= dict.fromkeys(("exact_resume", "background", "accept_changed_outputs"), False)
 _PBT = {"trials": 4, "perturbation_interval": 2, "mutations": {}}
@@ -42,6 +45,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "algorithm": ALGORITHMS,
     "api_stack": ("new", "old"),
     "on_mismatch": ("raise", "warn"),
+    "mode": ("max", "min"),
     "framework": ("torch", "tf", "tf2"),
     "batch_mode": ("truncate_episodes", "complete_episodes"),
     "count_steps_by": ("env_steps", "agent_steps"),
@@ -53,16 +57,13 @@ CHOICES: dict[str, tuple[str, ...]] = {
         f"{part}_activation": _ACTIVATIONS for part in ("fcnet", "conv", "head_fcnet", "post_fcnet")
     },
 }
-_POSITIVE = re.compile(r"iterations|checkpoint_every|trials|perturbation_interval|.*batch_size.*")
+_POSITIVE = re.compile(
+    r"iterations|checkpoint_every|keep|trials|perturbation_interval|.*batch_size.*"
+)
 _REAL = ("clip_rewards",)  # RLlib ignores an int
 _SIGNED = re.compile(r"seed|v_m(in|ax)|target_entropy|.*bias.*")
 _SCHEDULE = re.compile(r"(.*_)?lr|epsilon|entropy_coeff|.*_schedule")
 _HOLDS_NUMBERS = re.compile(r".*hiddens|conv_filters|n_step|exploration_config|optimizer")
-
-
-class BadSetting(UsageError):
-    def __init__(self, where: str, problem: str) -> None:
-        super().__init__(f"{where}: {' '.join(problem.split())}")
 
 
 class _Loader(yaml.SafeLoader):
@@ -74,21 +75,41 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.constructor.ConstructorError(None, None, problem, key.start_mark)
         return super().construct_mapping(node, deep)
 
+    def construct_decimal(self, node: Any) -> int | str:
+        """YAML 1.1 takes 010 for 8, and 16:9 for 969."""
+        if ":" in node.value:
+            return node.value
+        if re.fullmatch(r"[-+]?[\d_]+", node.value):
+            return int(node.value.replace("_", ""))
+        return self.construct_yaml_int(node)
+
 
 # YAML 1.1 takes 1e-4 for a string.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), "-+0")
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), "N")
 
 
 def read(path: str) -> dict[str, Any]:
     run = _parse(path)
     if not isinstance(run, dict):
         raise BadSetting(path, "expected keys such as `algorithm: PPO` and `env: CartPole-v1`.")
-    run = {**_DEFAULTS, **checked(run, {**_DEFAULTS, **_OPTIONAL}, f"{path}: ")}
+    known = {**_DEFAULTS, **_OPTIONAL}
+    run, notes = dialect.translate(run, set(known), path)
+    run = {**_DEFAULTS, **checked(run, known, f"{path}: "), "notes": notes}
     if missing := [key for key in ("algorithm", "env") if not run.get(key)]:
         raise BadSetting(path, f"`{missing[0]}` is missing.")
     run["enable"] = checked(run["enable"], _ENABLE, f"{path}: enable.")
+    run["stop"] = _unquoted(run["stop"])
+    for name, limit in run["stop"].items():
+        if type(limit) not in (int, float):
+            raise BadSetting(f"{path}: stop.{name}", f"expected a number, found {limit!r}.")
+    if "pbt" in run and (unused := run.keys() & {"keep", "best", "mode"}):
+        problem = "a PBT run keeps all checkpoints, as one trial may need another's."
+        raise BadSetting(f"{path}: {min(unused)}", problem)
     if "pbt" in run:
         run["pbt"] = {**_PBT, **checked(run["pbt"], _PBT, f"{path}: pbt.")}
     return run
@@ -110,7 +131,8 @@ def nearest(word: object, valid: Iterable[str]) -> str:
 def _value(key: str, value: Any, default: Any, where: str) -> Any:
     if isinstance(default, dict) and value is None:
         return {}
-    if key in CHOICES and value not in CHOICES[key] and (value, default) != (None, None):
+    may_be_unset = default is None or key.endswith("_activation")
+    if key in CHOICES and value not in CHOICES[key] and not (value is None and may_be_unset):
         raise BadSetting(where, f"{value!r} is not valid. {nearest(value, CHOICES[key])}")
     numeric = type(default) in (int, float) or default == "auto"
     may_be_number = isinstance(value, str) and (numeric or default is None)
@@ -129,9 +151,9 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
         return tuple(value)  # a range, which RLlib tells by its type
     kinds: tuple[type, ...] = () if default is None else (type(default),)
     expected = {bool: "true or false", dict: "keys and values", list: "a list"}.get(type(default))
-    if key in ("lr", "seed", "epsilon") or numeric:
+    if key in ("lr", "seed", "epsilon", "grad_clip") or numeric:
         kinds, expected = (int, float, type(None)), "a number"  # many have a None or an "auto"
-        if key in {**_DEFAULTS, **_ENABLE, **_PBT}:
+        if key in {**_DEFAULTS, **_OPTIONAL, **_ENABLE, **_PBT}:
             kinds, expected = (int,), "a whole number"
         elif counts and "gpus" not in key and "cpus" not in key:
             kinds, expected = (int, type(None)), "a whole number"

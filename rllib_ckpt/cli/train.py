@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import signal
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import click
 
+from rllib_ckpt.api.running.stopping import Stop, listening
 from rllib_ckpt.errors import UsageError
 
 
@@ -17,51 +16,67 @@ from rllib_ckpt.errors import UsageError
 @click.argument("config_file", metavar="CONFIG.yaml")
 @click.option("--iterations", type=click.IntRange(min=1), help="Train up to this iteration.")
 @click.option("--output", metavar="DIR", help="The run's folder.  [default: runs/CONFIG]")
-@click.option("--resume", is_flag=True, help="Go on from the folder's newest good checkpoint.")
+@click.option(
+    "--resume", is_flag=True, help="Go on from the newest good checkpoint, if there is one."
+)
 @click.option("--verbose", is_flag=True, help="Show Ray's own log.")
 def command(
     config_file: str, iterations: int | None, output: str | None, resume: bool, verbose: bool
 ) -> None:
-    """Train from a YAML file, with checked checkpoints."""
-    from rllib_ckpt.cli import noise, runfile
-    from rllib_ckpt.storage.location import locate
+    """Train from a YAML file, with checked checkpoints.
+
+    Ctrl-C, SIGTERM and SIGUSR1 end the iteration and save. The exit code is then 0 for Ctrl-C, and
+    otherwise 128 plus the signal's number.
+    """
+    from rllib_ckpt.cli import noise
 
     if not verbose:
         noise.silence_ray()
     with (
-        _stop_requests() as stop,
+        listening() as stop,
         contextlib.nullcontext() if verbose else noise.native_log_hidden(),
     ):
-        run = runfile.read(config_file)
-        run["iterations"] = iterations or run["iterations"]
-        folder = locate(output or os.path.join("runs", Path(config_file).stem))
-        if folder.exists() and not folder.is_dir():
-            raise UsageError(f"--output {folder} is a file, not a folder.")
+        try:
+            _train(config_file, iterations, output, resume, verbose, stop)
+        except KeyboardInterrupt:
+            if stop.is_urgent or stop.number is None:
+                raise
 
-        from rllib_ckpt.cli import configuring, loop, pbt
 
-        config = configuring.build(run, config_file)
-        runner: Any = pbt if "pbt" in run else loop
-        start = runner.starting_point(folder, resume)
+def _train(
+    config_file: str,
+    iterations: int | None,
+    output: str | None,
+    resume: bool,
+    verbose: bool,
+    stop: Stop,
+) -> None:
+    from rllib_ckpt.cli import runfile
+    from rllib_ckpt.storage import job_lock
+    from rllib_ckpt.storage.location import locate
+
+    run = runfile.read(config_file)
+    run["iterations"] = iterations or run["iterations"]
+    folder = locate(output or os.path.join("runs", Path(config_file).stem))
+    if folder.exists() and not folder.is_dir():
+        raise UsageError(f"--output {folder} is a file, not a folder.")
+
+    from rllib_ckpt.cli import configuring, loop, pbt
+
+    config = configuring.build(run, config_file)
+    runner: Any = pbt if "pbt" in run else loop
+    with job_lock.held(folder), loop.log_on_console():
+        if not resume and runner.holds_run(folder):
+            raise UsageError(
+                f"{folder} already holds a run. Add --resume, or give another --output."
+            )
+        for note in run["notes"]:
+            loop.say(note)
+        if stop.number is not None:
+            raise stop.exit()
         with _ray(config, run, verbose):
-            runner.train(config, run, folder, start, stop)
-
-
-@contextlib.contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """The first Ctrl-C lets the iteration end, so that what is saved is whole."""
-    stop = threading.Event()
-
-    def request(*_: Any) -> None:
-        stop.set()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        os.write(1, b"\nStopping after this iteration. Ctrl-C again quits without saving.\n")
-
-    before = signal.signal(signal.SIGINT, request)
-    try:
-        yield stop
-    finally:
-        signal.signal(signal.SIGINT, before)
+            stop.install()
+            runner.train(config, run, folder, resume, stop)
 
 
 @contextlib.contextmanager

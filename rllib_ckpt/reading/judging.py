@@ -25,8 +25,7 @@ class NonFinite(DamageError):
 def faults(folder: Folder) -> list[CheckpointError]:
     """Why this is no checkpoint to go on from. A good one has none."""
     source = folder.source
-    is_checkpoint = finding.holds(source.place, names.ALGORITHM, names.COMPONENT, _EARLY)
-    if not is_checkpoint and not source.is_one_file:  # a save or a copy stopped early
+    if _is_hollow(folder):
         return [DamageError.missing(folder.source, names.ALGORITHM_STATE)]
     found = damage(folder)
     weights = source.facts.get("non_finite", [])
@@ -41,7 +40,7 @@ def damage(folder: Folder) -> list[CheckpointError]:
     if found or folder.source.facts:
         return found
     try:
-        _require_files(folder)
+        _require_components(folder)
         folder.everything()
         checkpoint = eras.describe(folder)
     except CheckpointError as error:
@@ -53,7 +52,21 @@ def damage(folder: Folder) -> list[CheckpointError]:
     return []
 
 
-def _require_files(folder: Folder) -> None:
+def require_files(folder: Folder) -> None:
+    """As far as names tell, for a checkpoint without a manifest."""
+    if _is_hollow(folder):
+        raise DamageError.missing(folder.source, names.ALGORITHM_STATE)
+    _require_components(folder)
+
+
+def _is_hollow(folder: Folder) -> bool:
+    """Whether a save or a copy stopped before the first of the files that tell a checkpoint."""
+    source = folder.source
+    is_checkpoint = finding.holds(source.place, names.ALGORITHM, names.COMPONENT, _EARLY)
+    return not is_checkpoint and not source.is_one_file
+
+
+def _require_components(folder: Folder) -> None:
     if folder.source.is_one_file:
         return
     if folder.first(names.INFO) and not folder.first(r"policy_state\.\w+"):
@@ -64,7 +77,10 @@ def _require_files(folder: Folder) -> None:
                 raise DamageError.missing(folder.source, state)
         elif names.NEW_STACK.fullmatch(name) and names.is_rllib_file(name):
             component = posixpath.dirname(name)
-            folder.need(names.CONSTRUCTOR, component)
+            if not folder.first(re.escape(names.CONSTRUCTOR), under=component):
+                raise DamageError.missing(
+                    folder.source, posixpath.join(component, names.CONSTRUCTOR)
+                )
             if not folder.first(r"(\w+_)?state\.\w+", under=component):
                 raise DamageError.missing(folder.source, posixpath.join(component, "state.pkl"))
 

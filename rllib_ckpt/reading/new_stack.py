@@ -39,7 +39,7 @@ def read_tree(folder: Folder) -> Checkpoint:
         algorithm_class=cls,
         config=settings.modernise(args[0] if args else kwargs["config"]),
         iteration=state.get("training_iteration"),
-        counters=_counters(state),
+        counters=counters_in(state),
         state=state,
     )
     checkpoint.env_to_module = _pipeline(checkpoint, "env_to_module_connector")
@@ -84,7 +84,7 @@ def read_first_learner(folder: Folder) -> Checkpoint:
         checkpoint.modules[key].filter = policies[key].filter if key in policies else None
     if checkpoint.config.get("_env_to_module_connector"):
         checkpoint.assumed.append("its release saved no connector state, so they start afresh")
-    checkpoint.counters = checkpoint.counters | _counters(checkpoint.state)
+    checkpoint.counters = checkpoint.counters | counters_in(checkpoint.state)
     return checkpoint
 
 
@@ -168,7 +168,7 @@ def lifetime_sum(metric: dict[str, Any]) -> float:
     return float(metric.get("lifetime_sum", np.nansum(list(metric.get("values", ())))))
 
 
-def _counters(state: dict[str, Any]) -> dict[str, int]:
+def counters_in(state: dict[str, Any]) -> dict[str, int]:
     saved = {"/".join(map(str, key)) + "/": metric for key, metric in metrics(state).items()}
     counters: dict[str, int] = {}
     for name, places in _COUNTERS.items():

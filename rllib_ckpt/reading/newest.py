@@ -39,7 +39,7 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
         return found
     # Under PBT the iteration can go backwards, so Tune's numbers say how a trial's follow.
     trials = {each.parent.path: each.parent for each in found}
-    tunes = {path for path, trial in trials.items() if _is_tunes(trial)}
+    tunes = {path for path, trial in trials.items() if is_tunes(trial)}
     numbered = [c for c in found if c.parent.path in tunes and finding.number_of(c.name) >= 0]
     numbered.sort(key=lambda each: finding.number_of(each.name), reverse=True)
     others = sorted((each for each in found if each not in numbered), key=_age, reverse=True)
@@ -56,23 +56,32 @@ def faults(checkpoint: Location) -> list[CheckpointError]:
         return [error]
 
 
-def _choose(place: Location, found: list[Location]) -> Location:
+def newest_good(place: Location, found: list[Location], say_which: bool = False) -> Location:
+    """Of the checkpoints that were `found` in the folder `place`. A fallback is always said."""
     if len(trials := sorted({str(each.parent) for each in found})) > 1:
         raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:", *trials)
-    found = ranked(place, found)
-    if found == [place] or not place.is_dir():
-        return found[0]
     reasons: list[str] = []
-    for candidate in found:
+    for candidate in ranked(place, found):
         if errors := faults(candidate):
             reasons.append(str(errors[0]))
             continue
         if reasons:
             logger.warning("Falling back to %s. %s", printable(candidate), " ".join(reasons))
-        elif len(found) > 1:
+        elif say_which and len(found) > 1:
             logger.warning("Using %s, the newest of %d.", printable(candidate), len(found))
         return candidate
     raise CheckpointError(f"No checkpoint in {place} is good:", *reasons)
+
+
+def is_tunes(trial: Location) -> bool:
+    places = zip((trial, trial.parent), _TUNE_FILES, strict=True)
+    return any((folder / name).exists() for folder, names in places for name in names)
+
+
+def _choose(place: Location, found: list[Location]) -> Location:
+    if found == [place] or not place.is_dir():
+        return found[0]
+    return newest_good(place, found, say_which=True)
 
 
 def _age(checkpoint: Location) -> tuple[float, float, int]:
@@ -90,8 +99,3 @@ def _age(checkpoint: Location) -> tuple[float, float, int]:
         int(number[0]) if number else math.inf,  # such as "final"
         max(times, default=0),
     )
-
-
-def _is_tunes(trial: Location) -> bool:
-    places = zip((trial, trial.parent), _TUNE_FILES, strict=True)
-    return any((folder / name).exists() for folder, names in places for name in names)

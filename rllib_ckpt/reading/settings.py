@@ -79,7 +79,7 @@ def modernise(saved: object) -> dict[str, Any]:
             config[key] = to_space(value)
     if config.get("minibatch_size") == "auto":  # IMPALA's word for the whole batch
         config["minibatch_size"] = None
-    _modernise_buffer(config)
+    modernise_buffer(config)
     if config.get("evaluation_config"):
         # Ray 1.x and 2.0 keep a whole config here. What overrides nothing is dropped.
         evaluation = modernise({**fields_of(config["evaluation_config"]), "evaluation_config": {}})
@@ -90,7 +90,7 @@ def modernise(saved: object) -> dict[str, Any]:
     return config
 
 
-def _modernise_buffer(config: dict[str, Any]) -> None:
+def modernise_buffer(config: dict[str, Any]) -> None:
     buffer = dict(fields_of(config.get("replay_buffer_config")))
     for old, new in _BUFFER.items():
         if config.get(old) is not None and not is_deprecated(config[old]):

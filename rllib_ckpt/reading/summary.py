@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, explained
-from rllib_ckpt.reading import eras, judging, newest
+from rllib_ckpt.reading import eras, judging, listing, newest
 from rllib_ckpt.reading.attributes import changed_attributes
 from rllib_ckpt.reading.contents import is_packed_array
 from rllib_ckpt.reading.folders import Folder
@@ -19,6 +19,7 @@ from rllib_ckpt.reading.spaces import is_space, to_space
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
 from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.storage.reader import Source
 
 _LIBRARIES = {
     "stable_baselines3": "stable-baselines3",
@@ -53,6 +54,7 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
     return {
         "path": str(source),
         **facts,
+        "return": _return(source),
         "attributes": saved,
         "attributes_left_out": left_out,
         "written_with": source.facts.get("versions", {}),
@@ -65,6 +67,13 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
         "embedded_code": sorted({record.name for record in findings.code}),
         "imports": sorted(findings.imports),
     }
+
+
+def _return(source: Source) -> float | None:
+    """The manifest's, or else that in Tune's results."""
+    if "episode_return" in source.facts or source.is_one_file:
+        return source.facts.get("episode_return")
+    return listing.entries([source.origin])[0].score(None)
 
 
 def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:

@@ -89,6 +89,12 @@ class AlgorithmMixin(compat.AbstractMixin):
         self._ckpt = Checkpointer(settings.of_config(self.config))
         super().setup(config)
 
+    def log_result(self, result: dict[str, Any]) -> None:
+        self._ckpt.last_result = result  # before the callbacks, which may save
+        if self._ckpt.fallback:
+            result[under_tune.FALLBACK], self._ckpt.fallback = self._ckpt.fallback, None
+        super().log_result(result)
+
     def save(self, checkpoint_dir: CheckpointPath | None = None) -> compat.TrainingResult:
         if self._storage is not None:
             with contextlib.ExitStack() as stack:
@@ -124,13 +130,21 @@ class AlgorithmMixin(compat.AbstractMixin):
         return path if isinstance(path, str) and "://" in path else target.path
 
     def restore(self, checkpoint_path: CheckpointPath) -> None:
-        with restore.transaction(self), loading.opened(locate(checkpoint_path)) as folder:
+        with (
+            under_tune.falling_back(self, checkpoint_path),
+            restore.transaction(self),
+            loading.opened(locate(checkpoint_path)) as folder,
+        ):
             # What `save` returned has metrics, and so has Tune's own.
             metrics = getattr(checkpoint_path, "metrics", None) or {}
             super().restore(compat.TrainingResult(Checkpoint.from_directory(folder), metrics))
 
     def load_checkpoint(self, checkpoint_dir: CheckpointPath) -> None:
-        self.restore_from_path(checkpoint_dir)
+        # For a stock class or name, Tune calls stock's `restore`, and that comes here. An override
+        # would go on to read its own files from the damaged checkpoint.
+        is_last = type(self).load_checkpoint is AlgorithmMixin.load_checkpoint
+        with under_tune.falling_back(self, compat.restoring_from() if is_last else None):
+            self.restore_from_path(checkpoint_dir)
 
     def restore_from_path(
         self,
@@ -231,7 +245,7 @@ class AlgorithmMixin(compat.AbstractMixin):
     def cleanup(self) -> None:
         try:
             if hasattr(self, "_ckpt"):
-                self._ckpt.writer.wait()
+                self._ckpt.stop()
         finally:
             if thread := getattr(self, "_learner_thread", None):
                 thread.stopped = True  # the old stack's, which stock leaves running

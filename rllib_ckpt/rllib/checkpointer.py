@@ -2,17 +2,30 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
+from rllib_ckpt.reading import results
 from rllib_ckpt.rllib.plans import Commit, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.commit import Draft
+from rllib_ckpt.storage.location import Location
 
 RunnerId = tuple[str, int]  # its group and its worker index
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSave:
+    """A save that a `Run` has asked for."""
+
+    target: Location
+    record: schema.RunRecord
+    numbers: results.Numbers  # of the result that it was given
+    approve: Callable[[], None]  # may raise, once the state is captured
+    when_written: Callable[[], None]  # once the checkpoint is whole on disk
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +55,7 @@ class Owed:
     iteration: int
 
 
-Activity = SaveRequest | OpenDraft | RestoreRequest | Transaction | None
+Activity = SaveRequest | RunSave | OpenDraft | RestoreRequest | Transaction | None
 
 
 @dataclasses.dataclass
@@ -58,6 +71,22 @@ class Checkpointer:
     has_tried_envs: bool = False  # a check has, for `exact_resume`
     why_inexact: set[str] = dataclasses.field(default_factory=set)  # as its warnings have said
     spaces: dict[str, dict[str, str]] | None = None
+    last_result: dict[str, Any] = dataclasses.field(default_factory=dict)
+    # By the folder of each `Run` that it works in: the checkpoint last written or resumed from.
+    run_folders: dict[str, Location | None] = dataclasses.field(default_factory=dict)
+    until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    is_stopped: bool = False
+    fallback: str | None = None  # for the next result: that a trial had to go back, and why
+
+    def numbers(self, iteration: int) -> results.Numbers:
+        """Of that iteration's result, if it is the last one's."""
+        is_last = self.last_result.get(results.ITERATION) == iteration
+        return results.numbers(self.last_result) if is_last else {}
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        with self.until_stop:
+            self.writer.wait()
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:

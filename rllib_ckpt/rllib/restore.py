@@ -20,6 +20,7 @@ from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import building, layout, recovery, undo
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.components import aggregators, attributes, buffers, in_flight, runners
@@ -90,6 +91,8 @@ def from_path(
             under_way.has_read_checkpoint = True
         with sharing_memory():
             algorithm.set_state(state)
+        if not component:
+            under_way.last_steps.append(functools.partial(_recall_result, algorithm, source.facts))
 
 
 def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict], None]) -> None:
@@ -203,9 +206,14 @@ def _finish(steps: list[Commit]) -> None:
             raise
 
 
+def _recall_result(algorithm: Algorithm, facts: schema.Facts) -> None:
+    checkpointer_of(algorithm).last_result = results.recorded(facts)
+
+
 def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
     """Note whose run this now is, and say in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
+    checkpointer.last_result = {}
     if extras:  # a run built from a checkpoint's config is the run that began with the first one
         initial = extras["settings"]["given"]
         for key in (initial.keys() & settings.MULTI_AGENT) - plan.changed.keys():

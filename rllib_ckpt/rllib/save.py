@@ -12,8 +12,9 @@ import contextlib
 import dataclasses
 import importlib.metadata
 import platform
-from collections.abc import Callable
-from typing import Literal
+import time
+from collections.abc import Callable, Iterator
+from typing import Literal, cast
 
 import gymnasium
 import numpy as np
@@ -22,9 +23,10 @@ import torch
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import building, loading
-from rllib_ckpt.rllib.checkpointer import OpenDraft, checkpointer_of
-from rllib_ckpt.rllib.components import aggregators, attributes, buffers, runners
+from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, checkpointer_of
+from rllib_ckpt.rllib.components import aggregators, attributes, buffers, episode_history, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import SaveRequest
@@ -69,7 +71,7 @@ def to_path(
             _write(algorithm, captured, opened.draft)
             opened.draft.facts = captured.facts
         elif opened or not background:
-            with commit.replacing(target) as draft:
+            with _committing(target, _run_save(algorithm, target)) as draft:
                 _write(algorithm, captured, draft)
                 draft.facts = captured.facts
         else:
@@ -90,7 +92,7 @@ def with_overrides(
         if purpose == "disk":  # the error of a background save is for the user's next save
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
-        with commit.replacing(target, durable) as draft:
+        with _committing(target, _run_save(algorithm, target), durable) as draft:
             with checkpointer.doing(OpenDraft(draft, purpose)):
                 write_returned(draft, algorithm.save_checkpoint(draft.folder))
             draft.facts = draft.facts or facts(algorithm, [], algorithm.iteration)
@@ -125,6 +127,8 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "runners": runners.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
             }
+        if history := episode_history.capture(algorithm):
+            extras["episode_history"] = history
         if aggregated := aggregators.capture(algorithm):
             extras["aggregators"] = aggregated
         if request.purpose == "memory":
@@ -151,7 +155,29 @@ def facts(algorithm: Algorithm, non_finite: list[str], iteration: int) -> schema
         "iteration": iteration,
         "spaces": checkpointer.spaces,
         "non_finite": non_finite,
+        "saved_at": round(time.time(), 3),
+        **results.progress(checkpointer.numbers(iteration)),
     }
+
+
+def _run_save(algorithm: Algorithm, target: Location) -> RunSave | None:
+    """The user's own `save` may write a second copy, which is not the run's."""
+    activity = checkpointer_of(algorithm).activity
+    is_asked = isinstance(activity, RunSave) and activity.target.path == target.path
+    return cast(RunSave, activity) if is_asked else None
+
+
+@contextlib.contextmanager
+def _committing(
+    target: Location, for_run: RunSave | None, durable: bool = True
+) -> Iterator[commit.Draft]:
+    with commit.replacing(target, durable) as draft:
+        yield draft
+        if for_run:
+            for_run.approve()
+            draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
+    if for_run:
+        for_run.when_written()
 
 
 def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
@@ -208,9 +234,12 @@ def _write_in_background(algorithm: Algorithm, captured: _Captured, target: Loca
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)
+    if for_run := _run_save(algorithm, target):
+        for_run.approve()  # here, as the writer's thread must not touch the Algorithm
+        for_run = dataclasses.replace(for_run, approve=lambda: None)
 
     def write_out() -> None:
-        with commit.replacing(target) as draft:
+        with _committing(target, for_run) as draft:
             draft.add(writer.sink.files)
             draft.facts = described
 

@@ -1,21 +1,25 @@
-"""Handing a checkpoint to Tune, which copies a local folder into its storage."""
+"""Handing a checkpoint to Tune, which copies a local folder into its storage, and getting one."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib import save
+from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import commit, finding, manifest, reader
-from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.names import MANIFEST
 
 # Where a checkpoint's metrics hold the check of its files.
 SAVED_CHECK = "saved_checkpoint_check"
+# Where a trial's first result after a fallback says so, since the driver may not show its log.
+FALLBACK = "checkpoint_fallback"
 
 
 def hand_over(
@@ -36,6 +40,42 @@ def hand_over(
     for check in filter(None, checks):
         result.metrics[SAVED_CHECK] = check
     return result
+
+
+@contextlib.contextmanager
+def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
+    """Around a restore. If Tune has `asked` for a damaged one, the trial's newest good is used."""
+    checkpointer = checkpointer_of(algorithm)
+    is_outermost = not isinstance(checkpointer.activity, Transaction)
+    try:
+        yield
+    except Exception as error:
+        place = _of_experiment(algorithm, asked) if is_outermost else None
+        if place is None or not (faults := _faults(place)):
+            raise
+        found = finding.checkpoints(place.parent) if place.parent.exists() else []
+        others = [each for each in found if each.path != place.path]
+        ranked = newest.ranked(place.parent, others) if others else []
+        good = next((each for each in ranked if not newest.faults(each)), None)
+        if good is None:
+            raise CheckpointError(f"No checkpoint in {place.parent} is good:", faults[0]) from error
+        algorithm.restore(good)
+        message = f"Falling back to {good}, at iteration {algorithm.iteration}. {faults[0]}"
+        checkpointer.fallback = printable(message)
+        logger.warning("%s", checkpointer.fallback)
+
+
+def _of_experiment(algorithm: Algorithm, asked: object) -> Location | None:
+    """One from elsewhere is the user's own choice, for which no other may stand in."""
+    if algorithm._storage is None or not isinstance(asked, compat.TrainingResult):
+        return None
+    place, storage = locate(asked), algorithm._storage
+    experiment = locate(storage.experiment_fs_path, storage.storage_filesystem)
+    return place if place.parent.parent.path == experiment.path else None
+
+
+def _faults(place: Location) -> list[str]:
+    return list(map(str, newest.faults(place))) if place.exists() else [f"{place} is missing."]
 
 
 def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None:

@@ -174,6 +174,7 @@ class NewStackActor:
             network.add_module(
                 self.policy_id, rebuild_network(checkpoint, self.policy_id, to_act=True)
             )
+            network.framework = "torch"  # as beside the trained ones, though a heuristic has none
             return network
         # The user's own may pass one module's output to another, as with a shared encoder.
         args, kwargs = real(saved["ctor_args_and_kwargs"], "MultiRLModule's setting", checkpoint)

@@ -62,13 +62,20 @@ class NormalizingActor:
         self.inner.reset(row)
 
 
-def normalizers_of(checkpoint: Checkpoint, actor: Actor) -> list[schema.Normalizer]:
-    """Those that bear on actions, with the statistics of all the envs that trained."""
+def pooled_normalizers(checkpoint: Checkpoint) -> list[schema.Normalizer]:
+    """With the statistics of all the envs that trained."""
+    runners = sampling_runners(checkpoint)
+    envs = [env for runner in runners for env in runner.get("normalizers", ()) if env]
+    return [_pooled(list(alike)) for alike in zip(*envs, strict=False)]
+
+
+def bearing_on_actions(saved: list[schema.Normalizer], actor: Actor) -> list[schema.Normalizer]:
+    return [each for each in saved if each["of"] == "observation" or actor.takes_reward]
+
+
+def sampling_runners(checkpoint: Checkpoint) -> list[schema.Runner]:
     runners = checkpoint.extras["runners"].get("train", {}) if checkpoint.extras else {}
-    sampling = [each for index, each in runners.items() if index] or runners.values()
-    envs = [env for runner in sampling for env in runner.get("normalizers", ()) if env]
-    pooled = [_pooled(list(alike)) for alike in zip(*envs, strict=False)]
-    return [each for each in pooled if each["of"] == "observation" or actor.takes_reward]
+    return [each for index, each in runners.items() if index] or list(runners.values())
 
 
 def _pooled(alike: list[schema.Normalizer]) -> schema.Normalizer:

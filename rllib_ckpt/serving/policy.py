@@ -11,6 +11,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.spaces.space_utils import batch
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError, printable
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.reading.records import fields_of
@@ -19,7 +20,7 @@ from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.new_stack import NewStackActor
-from rllib_ckpt.serving.normalizing import NormalizingActor, normalizers_of
+from rllib_ckpt.serving.normalizing import NormalizingActor, bearing_on_actions, pooled_normalizers
 from rllib_ckpt.serving.observations import conform, split
 from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.state.devices import Device, check_device
@@ -131,53 +132,70 @@ def load_policy(
     """
     names.require(names.FOR_TOOLS)
     device, given = check_device(device), settings.modernise(config)
-    actor: Actor
     with newest.opened(path) as source:
         checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
         policy_id = choose(checkpoint, policy_id)
         _check_settings(checkpoint, given)
-        if checkpoint.stack == "old":
-            actor = OldStackActor(checkpoint, policy_id, device)
-        else:
+        if checkpoint.stack == "new" and (model := given.get("_model_config")):
             kwargs = checkpoint.modules[policy_id].kwargs
-            if model := given.get("_model_config"):
-                kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(model)
-            actor = NewStackActor(checkpoint, policy_id, agent_id, device)
-    if checkpoint.assumed:
-        advice = (
-            "If that is wrong, so are the actions: load_policy takes config={...} and agent_id."
+            kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(model)
+        actor = build_actor(checkpoint, policy_id, agent_id, device)
+    warn_of_assumptions(checkpoint)
+    found = bearing_on_actions(pooled_normalizers(checkpoint), actor)
+    if wrappers and found:
+        return Policy(normalized(actor, found))
+    if wrappers:
+        _warn("The checkpoint holds no statistics of env wrappers, so none are applied.")
+    elif wrappers is None and found:
+        _warn(
+            f"This policy was trained behind {_names(found)}, and takes what the wrapped env "
+            "gives. To apply the saved statistics to raw values instead, pass wrappers=True "
+            "(--wrappers on the command line)."
         )
-        warnings.warn(
-            printable(f"{source}: {'; '.join(checkpoint.assumed)}. {advice}"), stacklevel=2
-        )
-    return Policy(_behind_wrappers(checkpoint, actor, wrappers))
+    return Policy(actor)
 
 
-def _behind_wrappers(checkpoint: Checkpoint, actor: Actor, wanted: bool | None) -> Actor:
-    found, message = normalizers_of(checkpoint, actor), None
-    names = " and ".join(dict.fromkeys(each["wrapper"] for each in found))
-    if wanted and found:
-        actor = NormalizingActor(actor, found)
-        advice = []
-        if inside := [name for each in found for name in each["inside"]]:
-            advice.append(f"Pass what {', '.join(inside)} gives, as that came before {names}.")
-        if unknown := [name for each in found for name in each.get("unknown", ())]:
-            advice.append(
-                f"The code of {', '.join(unknown)} came after {names}, and is not applied. If it "
-                "changes observations, leave out `wrappers` and wrap the env as in training."
-            )
-        message = " ".join(advice)
-    elif wanted:
-        message = "The checkpoint holds no statistics of env wrappers, so none are applied."
-    elif wanted is None and found:
-        message = (
-            f"This policy was trained behind {names}, and takes what the wrapped env gives. To "
-            "apply the saved statistics to raw values instead, pass wrappers=True (--wrappers on "
-            "the command line)."
+def build_actor(
+    checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device
+) -> Actor:
+    if checkpoint.stack == "old":
+        return OldStackActor(checkpoint, policy_id, device)
+    return NewStackActor(checkpoint, policy_id, agent_id, device)
+
+
+def warn_of_assumptions(checkpoint: Checkpoint) -> None:
+    if assumed := "; ".join(dict.fromkeys(checkpoint.assumed)):
+        _warn(
+            f"{checkpoint.folder}: {assumed}. If that is wrong, so are the actions: load_policy "
+            "takes config={...} and agent_id.",
+            depth=1,
         )
-    if message:
-        warnings.warn(printable(message), stacklevel=3)
+
+
+def normalized(actor: Actor, saved: list[schema.Normalizer]) -> Actor:
+    """Behind those of the `saved` normalisers that bear on its actions."""
+    if not (found := bearing_on_actions(saved, actor)):
+        return actor
+    actor, advice = NormalizingActor(actor, found), []
+    if inside := [name for each in found for name in each["inside"]]:
+        advice.append(f"Pass what {', '.join(inside)} gives, as that came before {_names(found)}.")
+    if unknown := [name for each in found for name in each.get("unknown", ())]:
+        advice.append(
+            f"The code of {', '.join(unknown)} came after {_names(found)}, and is not applied. If "
+            "it changes observations, leave out `wrappers` and wrap the env as in training."
+        )
+    if advice:
+        _warn(" ".join(advice), depth=1)
     return actor
+
+
+def _names(normalizers: list[schema.Normalizer]) -> str:
+    return " and ".join(dict.fromkeys(each["wrapper"] for each in normalizers))
+
+
+def _warn(message: str, depth: int = 0) -> None:
+    """From so many calls below the public function."""
+    warnings.warn(printable(message), stacklevel=3 + depth)
 
 
 def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:

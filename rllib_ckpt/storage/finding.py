@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import pyarrow.fs
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.storage import background, reader
+from rllib_ckpt.storage import background, reader, unfinished
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.names import ALGORITHM, COMPONENT, PENDING, is_litter, is_rllib_file
 
@@ -25,7 +25,7 @@ def checkpoints(place: Location) -> list[Location]:
         background.join_all()
     if not place.exists():
         raise UsageError(f"{place} does not exist.")
-    return _below(place, _SEARCH_DEPTH) if place.is_dir() else [around(place) or place]
+    return below(place) if place.is_dir() else [around(place) or place]
 
 
 @contextlib.contextmanager
@@ -69,21 +69,26 @@ def holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
     return ALGORITHM in patterns and has_pending and reader.whole(folder) != folder
 
 
-def _below(folder: Location, depth: int) -> list[Location]:
+def below(folder: Location, depth: int = _SEARCH_DEPTH) -> list[Location]:
+    """Unlike `checkpoints`, it does not wait for this process's background saves."""
     with reader.locked(folder):  # a save may be moving the files
         if holds(folder, ALGORITHM, COMPONENT):
             return [folder]
     if not depth:
         return []
-    names = [e.base_name for e in folder.entries() if e.type == pyarrow.fs.FileType.Directory]
+    entries = folder.entries()
+    names = [e.base_name for e in entries if e.type == pyarrow.fs.FileType.Directory]
     names = [n for n in sorted(names) if not n.startswith((".", FAILED_CHECK)) and not is_litter(n)]
-    inner = {name: _below(folder / name, depth - 1) for name in names}
-    found = []
-    for name in names:
-        # A numbered folder counts even when a kill left it without its telling files. Other
-        # libraries number theirs with a dash, so that takes a checkpoint beside it.
-        if _NUMBERED.fullmatch(name) and ("_" in name or any(inner.values())):
-            found.append(folder / name)
-        else:
-            found += inner[name]
-    return found
+    for name in unfinished.marked(entry.base_name for entry in entries):
+        if name in names and unfinished.is_partial(folder / name):
+            names.remove(name)
+    # A numbered folder counts even when a kill left it without its telling files.
+    inner = {
+        name: [folder / name]
+        if _NUMBERED.fullmatch(name) and "_" in name
+        else below(folder / name, depth - 1)
+        for name in names
+    }
+    if any(inner.values()):  # other libraries number theirs with a dash
+        inner |= {name: [folder / name] for name in names if _NUMBERED.fullmatch(name)}
+    return [checkpoint for name in names for checkpoint in inner[name]]

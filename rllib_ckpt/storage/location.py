@@ -83,6 +83,12 @@ class Location:
         with io_errors(f"read {self}"), self.open() as stream:
             return stream.read()
 
+    def write(self, data: bytes) -> None:
+        with io_errors(f"write {self}"):
+            _make_parent(self)
+            with self.fs.open_output_stream(self.path, compression=None) as stream:
+                stream.write(data)
+
 
 class _TuneCheckpoint(Protocol):
     path: str
@@ -141,11 +147,15 @@ def _as_listed(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
 
 def copy_file(source: Location, target: Location) -> None:
     with io_errors(f"copy {source} to {target}"):
-        # Buckets have no folders to make, and a root, whose path is empty, cannot be made.
-        if target.fs.type_name not in ("s3", "gcs") and target.parent.path:
-            target.fs.create_dir(target.parent.path)
+        _make_parent(target)
         with source.open() as old, target.fs.open_output_stream(target.path, None) as new:
             new.upload(old)
+
+
+def _make_parent(file: Location) -> None:
+    # Buckets have no folders to make, and a root, whose path is empty, cannot be made.
+    if file.fs.type_name not in ("s3", "gcs") and file.parent.path:
+        file.fs.create_dir(file.parent.path)
 
 
 @contextlib.contextmanager

@@ -64,7 +64,10 @@ class Report:
     def __str__(self) -> str:
         if self.checkpoints:
             best = [f"Newest good checkpoint: {printable(path)}" for path in self.newest_good]
-            return "\n".join([*map(str, self.checkpoints), *(best or ["No checkpoint is good."])])
+            # The checkpoints' differences come first, and then those of Tune's own files.
+            own = self.differences[sum(len(each.differences) for each in self.checkpoints) :]
+            reports = self.checkpoints + ([Report(self.subject, own)] if own else [])
+            return "\n".join([*map(str, reports), *(best or ["No checkpoint is good."])])
         checked = f" ({', '.join(self.checked)})" if self.checked else ""
         lines: list[str] = []
         for label, items in (("", self.differences), ("note: ", self.notes)):

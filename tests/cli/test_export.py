@@ -14,6 +14,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 import rllib_ckpt as rc
 from rllib_ckpt.cli import configuring, main
 from rllib_ckpt.serving import ops
+from tests.configs import tiny
 from tests.serving import runs
 
 run = runs.run
@@ -248,3 +249,13 @@ def test_an_old_release_becomes_a_checkpoint_of_today(cluster, samples, tmp_path
     algo = Algorithm.from_checkpoint(str(out))
     algo.stop()
     assert algo.iteration == 2
+
+
+def test_from_python(build, tmp_path):
+    build(tiny(), 1).save(path := tmp_path / "saved")
+    assert "inputs: obs" in rc.export(path, str(tmp_path / "a.pt2"))[0]
+    obs = torch.randn(5, 4, generator=torch.Generator().manual_seed(0))
+    (actions,) = tree.flatten(torch.export.load(tmp_path / "a.pt2").module()(obs))
+    assert actions.tolist() == rc.load_policy(path).act_batch(obs.numpy()).tolist()
+    with pytest.raises(rc.CheckpointError, match="format must be one of"):
+        rc.export(path, tmp_path / "a.pt2", "torchscript")

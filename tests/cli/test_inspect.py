@@ -103,6 +103,17 @@ def test_embedded_code_and_its_imports_are_listed(tmp_path):
     assert {"numpy", "subprocess"} <= set(facts["imports"])
 
 
+def test_the_libraries_imports_are_counted_but_for_those_that_lead_elsewhere(tmp_path):
+    usual = ["ray.rllib.policy.Policy", "ray.tune.Trainable", "torch.nn.Linear"]
+    notable = ["ray.rllib.examples.envs.Env", "torch.serialization.os.system", "raymond.Thing"]
+    (tmp_path / "a.pkl").write_bytes(ray1.dumps([Record(name, ()) for name in usual + notable]))
+    text = inspect(tmp_path / "a.pkl")
+    assert "2 of Ray's, 1 of torch's" in text
+    assert [name for name in usual + notable if name in text] == notable
+    assert rc.inspect(tmp_path / "a.pkl") == inspect(tmp_path / "a.pkl", "--json")
+    assert rc.inspect(tmp_path / "a.pkl")["imports"] == sorted(usual + notable)
+
+
 def test_text_from_the_file_stays_text(tmp_path):
     hostile = "\x1b[2J[bold red]x[/]\r\x9b\u202e"
     file = ray1.write(tmp_path, {hostile: ray1.ppo_state()}, cls=f"{hostile}.Policy")

@@ -30,6 +30,7 @@ config:
   num_epochs: 1
   model_config: {fcnet_hiddens: [8]}
 """
+PBT = "pbt: {trials: 2, mutations: {lr: [0.1]}}"
 
 
 def run(*args):
@@ -134,9 +135,9 @@ def test_an_env_class_is_found_in_the_current_folder(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_pbt_waits_for_a_first_return_and_keeps_its_end(cluster, tmp_path):
-    text = TINY.replace("CartPole", "Pendulum") + "pbt: {trials: 2, mutations: {lr: [0.1]}}"
+    text = TINY.replace("CartPole", "Pendulum") + PBT
     out = "--output", tmp_path / "out"
-    assert train(tmp_path, text, "--iterations", 1, *out)[0] == 0
+    assert train(tmp_path, text, "--iterations", 1, "--resume", *out)[0] == 0
     code, said = train(tmp_path, text, "--iterations", 2, "--resume", *out)
     assert code == 2 and "--iterations 1" in said
     assert train(tmp_path, text, "--iterations", 1, "--resume", *out)[0] == 0
@@ -158,13 +159,25 @@ def test_a_shipped_config_trains(cluster, file, tmp_path):
     assert_names_are_pinned(tmp_path)
 
 
-def test_ctrl_c_saves_and_nothing_else_is_printed(tmp_path):
-    (tmp_path / "run.yaml").write_text(TINY.replace("every: 1", "every: 1000"))
+@pytest.mark.parametrize(
+    "number, code, more",
+    [
+        (signal.SIGINT, 0, ""),
+        (signal.SIGTERM, 143, ""),
+        pytest.param(signal.SIGTERM, 143, PBT, marks=pytest.mark.slow),
+        pytest.param(signal.SIGUSR1, 138, PBT, marks=pytest.mark.slow),
+    ],
+    ids=["Ctrl-C", "SIGTERM", "PBT-SIGTERM", "PBT-SIGUSR1"],
+)
+def test_a_signal_saves_and_nothing_else_is_printed(tmp_path, number, code, more):
+    (tmp_path / "run.yaml").write_text(TINY + more if more else TINY.replace("y: 1", "y: 1000"))
     command = ["rllib-ckpt", "train", "run.yaml", "--iterations", "1000"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
         first = process.stdout.readline()
-        process.send_signal(signal.SIGINT)
+        while more and first and "iteration   2" not in first:  # by then there is a checkpoint
+            first = process.stdout.readline()
+        process.send_signal(number)
         rest = process.stdout.read()
-    assert process.returncode == 0 and first.startswith("iteration   1"), first + rest
-    assert "Stopped at iteration" in rest and rc.verify(tmp_path / "runs" / "run").ok
+    assert process.returncode == code and (more or first.startswith("iteration   1")), first + rest
+    assert "Stopped" in rest and "Traceback" not in rest and rc.verify(tmp_path / "runs/run").ok

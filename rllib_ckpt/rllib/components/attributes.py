@@ -2,6 +2,7 @@
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
+from rllib_ckpt.rllib.components import episode_history
 from rllib_ckpt.rllib.parts import changes, scopes
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
@@ -34,6 +35,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> tuple[Commit, Commit]:
         put_callbacks(algorithm, saved["callbacks"], has_moved(kinds))
         put(algorithm, saved["algorithm"], has_moved(kinds))
         vars(algorithm).update(extras["progress"])
+        episode_history.put(algorithm, extras.get("episode_history", []))
         algorithm._counters.clear()
         algorithm._counters.update(extras["counters"])
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from ray._private.utils import estimate_available_memory
 from ray.train._internal.session import _TrainingResult as TrainingResult  # noqa: F401
+from ray.tune import Trainable
 
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.state.rng import rngs_preserved
@@ -75,12 +76,17 @@ def calling_from_checkpoint() -> dict[str, Any] | None:
     On the old stack it reads the files itself and hands the new Algorithm only their content.
     Its frame is the one place to learn the folder, which holds the manifest and the buffer.
     """
-    frame: Any = sys._getframe(1)
-    while frame:
-        if frame.f_code.co_name == "from_checkpoint" and frame.f_globals is _ALGORITHM_GLOBALS:
+    return _locals_of("from_checkpoint", Algorithm)
+
+
+def restoring_from() -> object:
+    """What a running stock `Trainable.restore` was given. It hands on only a local copy."""
+    return (_locals_of("restore", Trainable) or {}).get("checkpoint_result")
+
+
+def _locals_of(method: str, cls: type) -> dict[str, Any] | None:
+    module = vars(sys.modules[cls.__module__])
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
+        if frame.f_code.co_name == method and frame.f_globals is module:
             return dict(frame.f_locals)
-        frame = frame.f_back
     return None
-
-
-_ALGORITHM_GLOBALS = vars(sys.modules[Algorithm.__module__])

@@ -27,8 +27,8 @@ _POLICY = "_loaded_batches _lock _optimizers"
 
 FOR_TRAINING = {
     "rllib.algorithms.algorithm.Algorithm": """_counters _episodes_total _iteration _storage
-        _iterations_since_restore _stderr_file _stdout_file _time_since_restore _time_total
-        _timesteps_since_restore _timesteps_total _trial_info restore_env_runners()
+        _episode_history _iterations_since_restore _stderr_file _stdout_file _time_since_restore
+        _time_total _timesteps_since_restore _timesteps_total _trial_info restore_env_runners()
         _aggregator_actor_manager _create_local_replay_buffer_if_necessary()
         _report_class_trainable_checkpoint()""",
     "rllib.algorithms.algorithm_config.AlgorithmConfig": """_is_atari _is_frozen _learner_class

@@ -1,8 +1,18 @@
-"""The name under which Tune registers one of our Algorithm classes."""
+"""Tune's registry: the name that it gives one of our Algorithm classes, and the user's envs."""
+
+from collections.abc import Callable
+from typing import Any
 
 from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.tune.registry import ENV_CREATOR, _global_registry
 
 _SUFFIX = "_rllib_ckpt"
+
+
+def registered_env(name: str) -> Callable[[Any], Any] | None:
+    """What `tune.register_env` was given. Asking starts no cluster."""
+    is_known = _global_registry.contains(ENV_CREATOR, name)
+    return _global_registry.get(ENV_CREATOR, name) if is_known else None
 
 
 class TuneName:

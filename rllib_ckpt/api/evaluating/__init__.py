@@ -1,0 +1,1 @@
+"""`evaluate`: playing episodes with the policies of a checkpoint."""

@@ -1,0 +1,81 @@
+"""`export`: a policy for other programs, or a checkpoint for stock RLlib."""
+
+import os
+import tempfile
+from collections.abc import Hashable
+from pathlib import Path
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.storage.location import CheckpointPath
+
+FORMATS = ["onnx", "pt2", "safetensors", "rllib"]
+
+
+def export(
+    path: CheckpointPath,
+    out: str | os.PathLike[str],
+    format: str | None = None,
+    *,
+    policy_id: str | None = None,
+    agent_id: Hashable = None,
+    trusted: bool = False,
+    wrappers: bool | None = None,
+) -> list[str]:
+    """Write `out` once it is checked, and return some lines about what it holds.
+
+    Args:
+        format: "onnx", "pt2", "safetensors" or "rllib". By default it is the ending of `out`, and
+            "rllib" if there is none. The other arguments are those of `load_policy`.
+    """
+    if "://" in os.fspath(out):
+        raise UsageError(f"Export to a local path, and not to {out}.")
+    file = Path(out).expanduser()
+    if format is not None and format not in FORMATS:
+        raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
+    format = format or file.suffix.lower().removeprefix(".") or "rllib"
+    if format not in FORMATS:
+        raise UsageError(
+            f"Cannot tell the format from the ending of {out}. "
+            f"Use .onnx, .pt2 or .safetensors, or give --format {'|'.join(FORMATS)}."
+        )
+    if format == "rllib" and (policy_id or agent_id is not None):
+        raise UsageError("The rllib format holds every policy. Leave out --policy and --agent.")
+    if wrappers and format not in ("onnx", "pt2"):
+        raise UsageError(f"The {format} format has no place for wrappers. Use onnx or pt2.")
+    if format == "rllib":
+        return _export_checkpoint(path, file, trusted)
+    from rllib_ckpt.serving import export  # not at the top: wrong use is told without ray
+
+    options = {"policy_id": policy_id, "agent_id": agent_id, "trusted": trusted}
+    return export.export(path, file, format, wrappers=wrappers, **options)
+
+
+def _export_checkpoint(path: CheckpointPath, out: Path, trusted: bool) -> list[str]:
+    from rllib_ckpt.api.load_algorithm import load_algorithm
+    from rllib_ckpt.api.resuming.config import is_outdated
+    from rllib_ckpt.api.resuming.job import Job
+    from rllib_ckpt.reading import eras, newest
+    from rllib_ckpt.serving.plain import export_plain
+
+    with newest.opened(path) as source:
+        checkpoint = eras.read(source, trusted=trusted, optimizers=False)
+        if not is_outdated(Job(checkpoint, {})):
+            return export_plain(checkpoint, out)
+    if not trusted:
+        raise UsageError(
+            f"The installed RLlib cannot open {path} as it is. To convert it, its algorithm has "
+            "to be built, which runs its code: pass --trusted if you trust it."
+        )
+    try:
+        algorithm = load_algorithm(path)
+    except UsageError as error:  # it asks for an override, which this command cannot pass
+        raise UsageError(
+            *error.args, "Do so in `load_algorithm`, save, and export that."
+        ) from error
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        try:
+            algorithm.save(folder)
+        finally:
+            algorithm.stop()
+        with newest.opened(folder) as source:
+            return export_plain(eras.read(source, trusted=True, optimizers=False), out)

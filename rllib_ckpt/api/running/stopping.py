@@ -1,0 +1,118 @@
+"""Signals as requests to stop: the first is noted, and the second ends the process at once."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from rllib_ckpt import interrupts
+from rllib_ckpt.errors import logger, printable
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+
+
+class Stop(interrupts.Patient):
+    """The handler of those signals.
+
+    Attributes:
+        number: The last of them that has come.
+        is_urgent: Whether a second one has come.
+        standing: The checkpoint that the next job would resume from.
+        needs_ray: Whether the work under way cannot end without Ray's processes.
+    """
+
+    def __init__(self) -> None:
+        self.number: int | None = None
+        self.is_urgent = False
+        self.standing: object = None
+        self.needs_ray = False
+        self._replaced: dict[int, Any] = {}
+        self._is_over = threading.Event()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        self.is_urgent, self.number = self.number is not None, number
+        if self.is_urgent:
+            self.put_back()
+            raise self.exit()
+        # A handler may interrupt a write to the log, so it leaves the words to a thread.
+        threading.Thread(target=self._watch, name="rllib_ckpt stop", daemon=True).start()
+
+    @property
+    def name(self) -> str:
+        return "Ctrl-C" if self.number == signal.SIGINT else signal.Signals(self.number or 0).name
+
+    def exit(self) -> BaseException:
+        if self.number == signal.SIGINT:
+            return KeyboardInterrupt()
+        return SystemExit(128 + (self.number or 0))
+
+    def what_stands(self) -> str:
+        if self.standing is None:
+            return "There is no checkpoint yet."
+        return printable(f"The last checkpoint stands: {self.standing}")
+
+    def install(self) -> None:
+        """To be repeated after `ray.init`, which takes SIGTERM for itself."""
+        for number in _SIGNALS:
+            if (before := signal.signal(number, self)) is not self:
+                self._replaced.setdefault(number, signal.SIG_DFL if before is None else before)
+
+    def put_back(self) -> None:
+        self._is_over.set()
+        while self._replaced:
+            signal.signal(*self._replaced.popitem())
+
+    def _watch(self) -> None:
+        """Without its node's processes, Ray hangs, or ends ours with code 1 and no word."""
+        logger.warning(
+            "%s: stopping after this iteration. A second signal quits without saving. %s",
+            *(self.name, self.what_stands()),
+        )
+        if not self.needs_ray:
+            return
+        # Not at the top: the command listens before it spends seconds on imports.
+        from rllib_ckpt.rllib.ray_internals import node
+        from rllib_ckpt.storage import background
+
+        node.wait_for_death(until=self._is_over)
+        while not self._is_over.is_set():
+            if self.needs_ray:
+                background.join_all()
+                logger.warning(
+                    "Ray has ended too, so nothing more is saved. %s", self.what_stands()
+                )
+                os._exit(128 + (self.number or 0))
+            self._is_over.wait(0.01)
+
+
+_listening: list[Stop] = []
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[Stop]:
+    """Blocks that overlap share one `Stop`. Python gives signals to the main thread only."""
+    if threading.current_thread() is not threading.main_thread():
+        yield Stop()
+        return
+    stop = _listening[0] if _listening and not _listening[0].is_urgent else Stop()
+    _listening.insert(0, stop)
+    try:
+        stop.install()
+        yield stop
+    finally:
+        if stop in _listening:
+            _listening.remove(stop)
+        if stop not in _listening:
+            stop.put_back()
+
+
+def _forget_in_fork() -> None:
+    """An env's subprocess has to end when it is told to."""
+    while _listening:
+        _listening.pop().put_back()
+
+
+os.register_at_fork(after_in_child=_forget_in_fork)

@@ -1,0 +1,142 @@
+"""The loop of `Run.train`: when it saves, and what it does when it is asked to stop."""
+
+import datetime
+import os
+import sys
+import time
+from collections.abc import Generator
+from typing import Any
+
+from rllib_ckpt.api.running.job import Job
+from rllib_ckpt.api.running.scores import ScoreWatch
+from rllib_ckpt.api.running.stopping import Stop
+from rllib_ckpt.errors import CheckpointError, logger, printable, shortened
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.ray_internals import compat, remote
+from rllib_ckpt.storage.location import Location
+
+Results = Generator[dict[str, Any], None, None]
+
+
+class Training:
+    def __init__(
+        self, job: Job, every: int | datetime.timedelta, stop: Stop, scores: ScoreWatch
+    ) -> None:
+        self.job, self.algorithm, self.every = job, job.algorithm, every
+        self.stop, self.scores = stop, scores
+        self.is_exact = options_of(self.algorithm.config).exact_resume
+        self.has_actors = _has_actors(self.algorithm)
+        self.saved_iteration, self.saved_time = self.algorithm.iteration, time.monotonic()
+        self.result: dict[str, Any] | None = None
+        self.processes = self._runner_processes()
+        stop.standing, stop.needs_ray = job.current, self.has_actors
+
+    def results(self, iterations: int) -> Results:
+        try:
+            yield from self._iterate(iterations)
+        except GeneratorExit:  # the user's loop has ended early
+            is_live = not self.job.checkpointer.is_stopped and not sys.is_finalizing()
+            if is_live and not self.stop.is_urgent:
+                self._conclude()
+            raise
+        except BaseException as error:
+            if self.stop.is_urgent:  # Ray turns what a handler raises into errors of its own
+                raise self.stop.exit() from None
+            self.job.checkpointer.writer.join()
+            if self.stop.number is None or not isinstance(error, Exception):
+                self.job.leave()  # its state is now that of no checkpoint
+                raise
+            self._save_after(error)
+        else:
+            self._conclude()
+        if self.stop.number is not None:
+            raise self.stop.exit()
+
+    def _iterate(self, iterations: int) -> Results:
+        while self.algorithm.iteration < iterations and self.stop.number is None:
+            # The new stack sends its weights through Ray even to a local runner.
+            self.stop.needs_ray = self.has_actors or compat.is_new_stack(self.algorithm.config)
+            self.result = self.algorithm.train()
+            self.stop.needs_ray = self.has_actors
+            # First, so that what the user's loop does to the Algorithm is in the checkpoint.
+            yield self.result
+            self.scores.see(self.result, self.algorithm)
+            if self._is_due() and self.stop.number is None:
+                self._save()
+
+    def _is_due(self) -> bool:
+        if isinstance(self.every, datetime.timedelta):
+            return time.monotonic() - self.saved_time >= self.every.total_seconds()
+        return self.algorithm.iteration % self.every == 0
+
+    def _save(self) -> None:
+        self.job.save(self.result, self._approve, self._note_written)
+        self.saved_iteration, self.saved_time = self.algorithm.iteration, time.monotonic()
+
+    def _note_written(self, place: Location) -> None:
+        self.stop.standing = place
+
+    def _approve(self) -> None:
+        """The signal may have ended the runners too, and Ray restarts them without their envs."""
+        before, self.processes = self.processes, self._runner_processes()
+        if self.stop.number is not None and self.processes != before:
+            raise CheckpointError("EnvRunners have ended, so a resume would not be exact")
+
+    def _runner_processes(self) -> list[dict[int, int]]:
+        if not self.is_exact or not self.has_actors:
+            return []
+        groups = remote.runner_groups(self.algorithm).values()
+        return [remote.on_runners(group, _process_id) for group in groups]
+
+    def _conclude(self) -> None:
+        try:
+            if self.algorithm.iteration != self.saved_iteration:
+                self._save()
+            self.job.checkpointer.writer.wait()
+        except Exception as error:
+            if self.stop.number is None:
+                raise
+            self._say_unsaved(error)
+        else:
+            if self.stop.number is not None:
+                self._say_saved()
+            elif self.result is not None:
+                self.scores.see(self.result, self.algorithm, is_last=True)
+
+    def _save_after(self, error: Exception) -> None:
+        """An iteration or a save has failed after the signal, which has probably caused that."""
+        if self.is_exact or isinstance(error, CheckpointError):
+            self._say_unsaved(error)
+        else:
+            logger.warning("The last iteration failed (%s).", _reason(error))
+            self._conclude()
+        self.job.leave()
+
+    def _say_saved(self) -> None:
+        outcome = "Nothing was trained."
+        if self.job.current:
+            outcome = f"Saved to {self.job.current}"
+        if self.job.checkpointer.left_out:
+            outcome = f"EnvRunners that had ended are left out. {outcome}"
+        logger.warning("Stopped at iteration %d. %s", self.algorithm.iteration, printable(outcome))
+
+    def _say_unsaved(self, error: Exception) -> None:
+        logger.warning(
+            "Stopped at iteration %d, which is not saved (%s). %s",
+            *(self.algorithm.iteration, _reason(error), self.stop.what_stands()),
+        )
+
+
+def _reason(error: Exception) -> str:
+    kind = "" if isinstance(error, CheckpointError) else f"{type(error).__name__}: "
+    return shortened(kind + " ".join(str(error).split()), 300)
+
+
+def _has_actors(algorithm: Any) -> bool:
+    runners = [group.num_remote_env_runners() for group in remote.runner_groups(algorithm).values()]
+    learners = algorithm.learner_group
+    return any(runners) or (learners is not None and not learners.is_local)
+
+
+def _process_id(runner: object) -> int:
+    return os.getpid()

@@ -1,0 +1,164 @@
+"""Run files as they were written for `rllib train` and Tune, under this package's keys."""
+
+import re
+import sys
+from typing import Any
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading import results
+
+NO_LIMIT = sys.maxsize
+
+_EXPERIMENT_KEYS = {"run", "algorithm", "env", "config"}
+_RENAMED = {
+    "run": "algorithm",
+    "checkpoint_freq": "checkpoint_every",
+    "checkpoint_frequency": "checkpoint_every",
+    "keep_checkpoints_num": "keep",
+    "num_to_keep": "keep",
+    "checkpoint_score_attr": "best",
+    "checkpoint_score_attribute": "best",
+    "checkpoint_score_order": "mode",
+}
+_ELSEWHERE = {
+    "local_dir": "give the folder as --output.",
+    "storage_path": "give the folder as --output.",
+    "upload_dir": "give the URI as --output.",
+    "restore": "give the run's folder as --output, and add --resume.",
+    "max_failures": "run the command again with --resume, or use Tune.",
+    "num_samples": "a file is one run. Use `pbt`, or Tune with an enabled config.",
+    "resources_per_trial": "set the resources in `config`.",
+}
+# Settings that the new API stack ignores or refuses.
+_OLD_STACK = re.compile(
+    r"model|\w+_schedule|exploration_config|(q|policy)_model_config|Q_model|policy_model"
+    r"|optimization|prioritized_replay\w*|preprocessor_pref"
+)
+_STACK_SWITCHES = ("enable_rl_module_and_learner", "_enable_new_api_stack")
+_RETURN = re.compile(
+    r"(evaluation/)?(sampler_results/|env_runner_results/|env_runners/)?"
+    r"episode_(?:reward|return)_(mean|min|max)"
+)
+
+
+class BadSetting(UsageError):
+    def __init__(self, where: str, problem: str) -> None:
+        super().__init__(f"{where}: {' '.join(problem.split())}")
+
+
+def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any, Any], list[str]]:
+    """Also gives what the user should be told. A key that is neither theirs nor `known` stays."""
+    run = _without_searches(_only_experiment(run, known, path), f"{path}: ")
+    is_rllibs, notes = "run" in run, []
+    if isinstance(nested := run.get("checkpoint_config"), dict):
+        run = {**{key: value for key, value in run.items() if key != "checkpoint_config"}, **nested}
+    run.pop("checkpoint_at_end", None)  # the last iteration is always saved
+    if run.get("num_samples") == 1:
+        del run["num_samples"]
+    for key, advice in _ELSEWHERE.items():
+        if key in run:
+            raise BadSetting(f"{path}: {key}", advice)
+    for old, new in _RENAMED.items():
+        if old in run:
+            value = run.pop(old)
+            put(run, new, NO_LIMIT if (new, value) == ("checkpoint_every", 0) else value, old, path)
+    if isinstance(config := run.get("config"), dict):
+        if "env" in config:
+            put(run, "env", config.pop("env"), "config.env", path)
+        for switch in _STACK_SWITCHES:
+            if isinstance(config.get(switch), bool):
+                put(run, "api_stack", "new" if config.pop(switch) else "old", switch, path)
+        # Such a file may be from a time when there was only the old stack.
+        if is_rllibs and "api_stack" not in run and (telling := _old_stack_setting(run, config)):
+            run["api_stack"] = "old"
+            notes.append(f"Using the old API stack, as only that reads `{telling}`.")
+    _move_stop(run, path)
+    if isinstance(best := run.get("best"), str):
+        if best.startswith("min-"):
+            put(run, "mode", "min", "checkpoint_score_attr", path)
+        run["best"] = modern_metric(best.removeprefix("min-"))
+    for key in ("keep", "best"):
+        if run.get(key) is None:
+            run.pop(key, None)
+    return run, notes
+
+
+def put(target: dict[Any, Any], key: str, value: Any, written_as: str, where: str) -> None:
+    """Under today's name, unless that says something else."""
+    if target.get(key) is not None and value is not None and target[key] != value:
+        raise BadSetting(
+            where, f"`{key}` is {target[key]!r}, and `{written_as}` is {value!r}. Give one of them."
+        )
+    if target.get(key) is None:
+        target[key] = value
+
+
+def modern_metric(name: str) -> str:
+    if found := _RETURN.fullmatch(name):
+        return f"{found[1] or ''}env_runners/episode_return_{found[3]}"
+    return results.STEPS if name == "timesteps_total" else name
+
+
+def _only_experiment(run: dict[Any, Any], known: set[str], path: str) -> dict[Any, Any]:
+    named = [
+        name
+        for name, value in run.items()
+        if name not in known and isinstance(value, dict) and value.keys() & _EXPERIMENT_KEYS
+    ]
+    if not named or len(named) < len(run):
+        return run
+    if len(named) > 1:
+        names = ", ".join(map(str, named))
+        raise BadSetting(path, f"it holds {len(named)} experiments ({names}). Give each a file.")
+    return run[named[0]]
+
+
+def _without_searches(value: Any, prefix: str) -> Any:
+    if isinstance(value, list):
+        return [_without_searches(each, prefix) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if "grid_search" not in value:
+        return {key: _without_searches(each, f"{prefix}{key}.") for key, each in value.items()}
+    if len(value) == 1 and isinstance(choices := value["grid_search"], list) and len(choices) == 1:
+        return _without_searches(choices[0], prefix)
+    raise BadSetting(
+        prefix.rstrip(".: "),
+        "grid_search asks for several runs, and a file is one. Give one value, put the values "
+        "under `pbt.mutations`, or use Tune with an enabled config.",
+    )
+
+
+def _old_stack_setting(run: dict[Any, Any], config: dict[Any, Any]) -> str | None:
+    if "model_config" in config:
+        return None
+    buffer = config.get("replay_buffer_config")
+    kind = str(buffer.get("type", "Episode")) if isinstance(buffer, dict) else "Episode"
+    is_old = {
+        "observation_filter": config.get("observation_filter", "NoFilter") != "NoFilter",
+        "replay_buffer_config": "Episode" not in kind,
+        "num_gpus": bool(config.get("num_gpus")),
+        "train_batch_size": run.get("algorithm") in ("SAC", "CQL"),
+    }
+    return next((key for key in config if _OLD_STACK.fullmatch(str(key)) or is_old.get(key)), None)
+
+
+def _move_stop(run: dict[Any, Any], path: str) -> None:
+    if not isinstance(given := run.get("stop"), dict):
+        return
+    stop: dict[str, Any] = {}
+    for name, value in _flat(given).items():
+        put(stop, modern_metric(name), value, name, f"{path}: stop")
+    if results.ITERATION in stop:
+        put(run, "iterations", stop.pop(results.ITERATION), "stop.training_iteration", path)
+    elif stop:
+        run.setdefault("iterations", NO_LIMIT)
+    run["stop"] = stop
+
+
+def _flat(nested: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        name = f"{prefix}{key}"
+        flat |= _flat(value, f"{name}/") if isinstance(value, dict) else {name: value}
+    return flat

@@ -1,0 +1,71 @@
+"""`rllib-ckpt list`."""
+
+import json
+from typing import Any
+
+import click
+
+from rllib_ckpt.cli import tables
+from rllib_ckpt.errors import printable
+
+_AGES = (("d", 86400), ("h", 3600), ("min", 60))
+_SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+
+
+@click.command("list")
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def command(path: str, as_json: bool) -> None:
+    """List the checkpoints of a run, trial or experiment.
+
+    It reads no weights, so health goes by the sizes of the files; `verify` checks their contents.
+    Exits with 1 if a checkpoint is damaged.
+    """
+    from rllib_ckpt.reading.overview import overview
+
+    found = overview(path)
+    click.echo(json.dumps(found) if as_json else _text(found))
+    if any(row["health"] == "damaged" for row in found["checkpoints"]):
+        raise SystemExit(1)
+
+
+def _text(found: dict[str, Any]) -> str:
+    rows, has_score = found["checkpoints"], found["best_by"] is not None
+    titles = ["checkpoint", "iteration", "steps", "return", "score", "size", "age", "health", ""]
+    lines = [titles, *map(_cells, rows)]
+    if not has_score or all(row["score"] == row["return"] for row in rows):
+        lines = [line[:4] + line[5:] for line in lines]
+    count = len(lines[0])
+    notes = [f"{row['name']}: {row['problem']}" for row in rows if row["problem"]]
+    if any(row["best"] for row in rows):
+        extreme = "highest" if found["mode"] == "max" else "lowest"
+        notes.append(f"The best has the {extreme} {found['best_by'] or 'return'} in training.")
+    notes.append("Health goes by file names and sizes. `rllib-ckpt verify` checks the contents.")
+    text = tables.table(lines, left=(0, count - 2, count - 1))
+    return "\n".join([text, "", *map(printable, notes)])
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return [
+        row["name"],
+        tables.number(row["iteration"], "d"),
+        tables.number(row["steps"]),
+        tables.score(row["return"]),
+        tables.score(row["score"]),
+        _size(row["size"]),
+        _age(row["age"]),
+        row["health"],
+        ", ".join(mark for mark in ("newest", "best") if row[mark]),
+    ]
+
+
+def _size(size: int) -> str:
+    unit, scale = next((pair for pair in _SIZES if size >= pair[1]), ("B", 1))
+    return f"{size / scale:.{int(scale > 1)}f} {unit}"
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, scale = next((pair for pair in _AGES if seconds >= 2 * pair[1]), ("s", 1))
+    return f"{seconds / scale:.0f} {unit}"

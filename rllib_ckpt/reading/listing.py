@@ -1,0 +1,163 @@
+"""A line about each of many checkpoints, from manifests and file sizes. It reads no weights."""
+
+import dataclasses
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import judging, newest, results, unrecorded
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.schema import Facts, Manifest
+from rllib_ckpt.storage import finding, manifest, reader
+from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.manifest import DamageError
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_rllib_file
+
+Mode = Literal["max", "min"]
+
+_REQUESTS = 16  # to an object store at a time
+
+
+@dataclasses.dataclass
+class Entry:
+    """A checkpoint that is "ok" has every file of its manifest, at the right size.
+
+    One that is "unchecked" has no manifest to go by.
+    """
+
+    place: Location
+    facts: Facts = dataclasses.field(default_factory=Facts)
+    size: int = 0
+    health: Literal["ok", "unchecked", "non-finite", "damaged"] = "ok"
+    problem: str = ""
+
+    @property
+    def is_usable(self) -> bool:
+        return self.health in ("ok", "unchecked")
+
+    @property
+    def iteration(self) -> int:
+        """For a damaged one, the number in its name has to do."""
+        return self.facts.get("iteration", finding.number_of(self.place.name))
+
+    def score(self, metric: str | None) -> float | None:
+        """By default the return. None for NaN too, which is never recorded."""
+        if metric is None:
+            return self.facts.get("episode_return")
+        return results.recorded(self.facts).get(metric)
+
+
+def entries(found: list[Location]) -> list[Entry]:
+    """Trial by trial, the oldest first."""
+    if all(place.is_local for place in found):
+        listed = list(map(_entry, found))
+    else:
+        with ThreadPoolExecutor(_REQUESTS) as pool:
+            listed = list(pool.map(_entry, found))
+    return [entry for trial in by_trial(listed) for entry in _completed(trial)]
+
+
+def by_trial(listed: Iterable[Entry]) -> list[list[Entry]]:
+    trials: dict[str, list[Entry]] = {}
+    for entry in listed:
+        trials.setdefault(entry.place.parent.path, []).append(entry)
+    return list(trials.values())
+
+
+def best_first(listed: Iterable[Entry], metric: str | None, mode: Mode) -> list[Entry]:
+    """The usable ones that have a score. Of equals, the later one has trained for longer."""
+    scored = [(entry.score(metric), entry) for entry in listed if entry.is_usable]
+    sign = 1 if mode == "max" else -1
+    signed = [(sign * score, entry) for score, entry in scored if score is not None]
+    return [entry for _, entry in sorted(signed, key=lambda pair: pair[0])][::-1]
+
+
+def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
+    """What `Run` went by when it last saved with a `best`."""
+    for entry in reversed(listed):
+        if (record := entry.facts.get("run")) and record["best"]:
+            return record["best"], record["mode"]
+    return None
+
+
+def _entry(place: Location) -> Entry:
+    entry = Entry(place)
+    try:
+        with reader.locked(place):
+            files = reader.whole(place)
+            if (files / MANIFEST).exists() and (stated := manifest.read(files, place)):
+                _from_manifest(entry, files, stated)
+            else:
+                _from_files(entry)
+    except DamageError as error:
+        entry.health = "damaged"
+        entry.problem = f"{error.file}: expected {error.expected}, found {error.found}"
+    except CheckpointError as error:
+        entry.health, entry.problem = "damaged", str(error)
+    return entry
+
+
+def _from_manifest(entry: Entry, files: Location, stated: Manifest) -> None:
+    sizes = _sizes(files, [*stated["files"], MANIFEST])
+    entry.size, entry.facts = sum(sizes.values()), stated
+    if "saved_at" not in stated:
+        stated["saved_at"] = ((files / MANIFEST).info().mtime_ns or 0) / 1e9
+    for name, file in stated["files"].items():
+        if name not in sizes:
+            raise DamageError.missing(entry.place, name)
+        if sizes[name] != file["size"]:
+            raise DamageError(entry.place, name, f"{file['size']} bytes", f"{sizes[name]} bytes")
+    if weights := stated.get("non_finite"):
+        entry.health, entry.problem = "non-finite", f"NaN or Inf in {weights[0]}"
+    stated["files"] = {}  # thousands of entries are held at a time
+
+
+def _sizes(folder: Location, names: list[str]) -> dict[str, int]:
+    if not folder.is_local:
+        return folder.sizes()  # in one request
+    sizes = {}
+    for name in names:
+        try:
+            sizes[name] = os.stat(f"{folder.path}/{name}").st_size
+        except OSError:
+            continue
+    return sizes
+
+
+def _from_files(entry: Entry) -> None:
+    place, entry.health = entry.place, "unchecked"
+    infos = place.entries(recursive=True) if place.is_dir() else [place.info()]
+    files = [info for info in infos if info.is_file]
+    entry.size = sum(file.size for file in files)
+    if times := [file.mtime_ns for file in files if file.mtime_ns]:
+        entry.facts["saved_at"] = max(times) / 1e9
+    for file in files:
+        if file.size == 0 and is_rllib_file(file.base_name) and file.base_name != ".is_checkpoint":
+            name = file.path.removeprefix(f"{place.path}/")
+            raise DamageError(place, name, "its contents", "an empty file")
+    if any(f.base_name == ALGORITHM_STATE and f.size > unrecorded.SMALL for f in files):
+        return  # it holds a replay buffer or weights
+    judging.require_files(folder := Folder(reader.Source(place)))
+    entry.facts |= unrecorded.from_state(folder)
+
+
+def _completed(trial: list[Entry]) -> list[Entry]:
+    """With what Tune's results add, and in the order that `newest` goes by."""
+    folder = trial[0].place.parent
+    if not newest.is_tunes(folder):
+        return sorted(trial, key=_age)
+    if lacking := [entry for entry in trial if "episode_return" not in entry.facts]:
+        logged = unrecorded.TuneResults(folder)
+        for entry in lacking:
+            entry.facts = logged.facts_of(entry.place.name, entry.facts) | entry.facts
+    if all(finding.number_of(entry.place.name) >= 0 for entry in trial):
+        return sorted(trial, key=lambda entry: finding.number_of(entry.place.name))
+    return sorted(trial, key=_age)
+
+
+def _age(entry: Entry) -> tuple[int, float, float]:
+    number = re.search(r"\d+$", entry.place.name)
+    return entry.iteration, float(number[0] if number else "inf"), entry.facts.get("saved_at", 0)

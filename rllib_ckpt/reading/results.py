@@ -1,0 +1,70 @@
+"""The numbers in the result of a training iteration, of any release and either API stack."""
+
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+from rllib_ckpt.schema import Facts
+
+Numbers = dict[str, float]  # by their path in the result, as Tune spells it
+
+ITERATION = "training_iteration"
+RETURN = "env_runners/episode_return_mean"
+STEPS = "num_env_steps_sampled_lifetime"
+
+# The first that a result has counts. An offline run has only the return of its evaluations.
+_RETURNS = (RETURN, "episode_reward_mean", f"evaluation/{RETURN}", "evaluation/episode_reward_mean")
+_STEPS = (STEPS, "timesteps_total")
+
+
+def numbers(result: Mapping[Any, Any], prefix: str = "") -> Numbers:
+    found: Numbers = {}
+    for key, value in result.items():
+        name = f"{prefix}{key}"
+        if getattr(value, "shape", None) == () and hasattr(value, "item"):  # an array or a tensor
+            value = value.item()
+        if isinstance(value, Mapping) and name != "config":
+            found |= numbers(value, f"{name}/")
+        elif isinstance(value, Real):
+            found[name] = float(value)
+    return found
+
+
+def finite(found: Numbers) -> Numbers:
+    return {name: value for name, value in found.items() if math.isfinite(value)}
+
+
+def progress(found: Numbers) -> Facts:
+    """The steps and the return, as far as they are known."""
+    found, facts = finite(found), Facts()
+    if steps := [found[name] for name in _STEPS if name in found]:
+        facts["steps"] = int(steps[0])
+    if returns := [found[name] for name in _RETURNS if name in found]:
+        facts["episode_return"] = returns[0]
+    return facts
+
+
+def recorded(facts: Facts) -> Numbers:
+    """What a checkpoint tells of the result that it was saved with."""
+    stated = {
+        ITERATION: facts.get("iteration"),
+        STEPS: facts.get("steps"),
+        RETURN: facts.get("episode_return"),
+    }
+    if "run" in facts:
+        del stated[RETURN]  # which may have been an evaluation's
+        return numbers(stated) | facts["run"]["metrics"]
+    return numbers(stated)
+
+
+def nearest(name: str, names: Iterable[str]) -> str | None:
+    """The last part of a name tells more than the path that leads to it."""
+
+    def likeness(other: str) -> float:
+        whole = difflib.SequenceMatcher(None, name, other).ratio()
+        ends = name.rpartition("/")[2], other.rpartition("/")[2]
+        return whole + 2 * difflib.SequenceMatcher(None, *ends).ratio()
+
+    return max(sorted(names), key=likeness, default=None)
