@@ -384,7 +384,7 @@ def later_release(found: str) -> CheckpointError:
 
 
 def _check_keys(kind: Any, value: object, where: str) -> None:
-    container, items = typing.get_origin(kind), typing.get_args(kind)
+    container, items = _parts(kind)
     if typing.is_typeddict(kind):
         if not isinstance(value, dict):
             found = type(value).__name__
@@ -392,10 +392,11 @@ def _check_keys(kind: Any, value: object, where: str) -> None:
         for key, item in value.items():
             if key not in kind.__annotations__:
                 raise later_release(f"{where} has the key {key!r}, which is none of those")
-            _check_keys(_fields(kind)[key], item, f"{where}/{key}")
+            if _has_keys(_fields(kind)[key]):
+                _check_keys(_fields(kind)[key], item, f"{where}/{key}")
         if missing := sorted(kind.__required_keys__ - value.keys()):
             raise CheckpointError(f"{where} is incomplete: it has no {missing[0]!r}.")
-    elif container is dict and isinstance(value, dict) and items[1] is not Any:
+    elif container is dict and isinstance(value, dict):
         for key, item in value.items():
             _check_keys(items[1], item, f"{where}/{key}")
     elif container is list and isinstance(value, list) and typing.is_typeddict(items[0]):
@@ -404,6 +405,17 @@ def _check_keys(kind: Any, value: object, where: str) -> None:
     elif container in (types.UnionType, typing.Union) and isinstance(value, dict):
         for choice in filter(typing.is_typeddict, items):
             _check_keys(choice, value, where)
+
+
+@functools.cache
+def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
+    return typing.get_origin(kind), typing.get_args(kind)
+
+
+@functools.cache
+def _has_keys(kind: Any) -> bool:
+    """Whether there is anything to check in it. A listing parses thousands of manifests."""
+    return typing.is_typeddict(kind) or any(map(_has_keys, typing.get_args(kind)))
 
 
 _fields = functools.cache(typing.get_type_hints)

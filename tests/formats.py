@@ -21,6 +21,7 @@ from tests.configs import STACKS, learner_of, optimizer_of, tiny, weights_of
 from tests.simulators.envs import Native
 
 KINDS = ["PPO-new", "PPO-old", "DQN-new", "DQN-old"]
+RETURN = "env_runners/episode_return_mean"
 OBSERVATIONS = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
 
 
@@ -104,6 +105,12 @@ def write(folder):
         actions = rc.load_policy(path, wrappers=True).act_batch(OBSERVATIONS[:, :2])
         np.savez_compressed(path, **own_facts(algorithm), actions=actions)
         algorithm.stop()
+    algorithm = config_of("PPO-old").build_algo()  # from format 3 on
+    results = rc.Run(folder / "run", every=1, keep=1, best=RETURN).train(algorithm, 2)
+    returns = [result["env_runners"]["episode_return_mean"] for result in results]
+    lengths = [episode.episode_length for episode in algorithm._episode_history]
+    np.savez_compressed(folder / "run", returns=returns, lengths=lengths)
+    algorithm.stop()
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from tests.configs import brief
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW = ("README", "tune", "serving")
+SLOW = ("README", "tune", "serving", "runs")
 
 
 def samples_of(page):

@@ -61,6 +61,18 @@ def test_unlisted_attributes_and_a_recorded_episode_come_back(build, folder, sta
     assert restored.train()["checkpoint_check"]["ok"]
 
 
+def test_a_run_goes_on_and_prunes_what_it_wrote(build, folder, tmp_path):
+    if not (folder / "run").exists():
+        pytest.skip("Formats 1 and 2 hold no run.")
+    expected = np.load(folder / "run.npz")
+    run = rc.Run(shutil.copytree(folder / "run", tmp_path / "run"), keep=1)
+    assert rc.inspect(run.best)["return"] == max(expected["returns"])
+    (result,) = run.train(build(config_of("PPO-old")), 3)
+    lengths = result["env_runners"]["hist_stats"]["episode_lengths"]
+    assert lengths[: len(expected["lengths"])] == list(expected["lengths"])
+    assert run.checkpoints == [tmp_path / "run" / "checkpoint_000003"]
+
+
 WITHOUT_US = """
 import sys
 sys.modules["rllib_ckpt"] = None

@@ -119,7 +119,11 @@ def launch(*arguments):
 def test_a_job_that_is_killed_again_and_again_ends_as_an_uninterrupted_one(build, stack, tmp_path):
     lot, address = random.Random(stack), ray.get_runtime_context().gcs_address
     # About as many as two iterations have, with their save and its pruning.
-    moments = {"train": 1200, "save": 600, "prune": 60} if stack == "new" else {"train": 1200, "save": 150, "prune": 16}
+    moments = (
+        {"train": 1200, "save": 600, "prune": 60}
+        if stack == "new"
+        else {"train": 1200, "save": 150, "prune": 16}
+    )
     kills = [(phase, number) for phase in moments for number in (SIGTERM, SIGKILL, SIGKILL)]
     kills.sort(key=lambda kill: (kill[0] == "prune", lot.random()))  # once there is enough to prune
     cut_short = set()
