@@ -70,7 +70,8 @@ def test_a_run_goes_on_and_prunes_what_it_wrote(build, folder, tmp_path):
     (result,) = run.train(build(config_of("PPO-old")), 3)
     lengths = result["env_runners"]["hist_stats"]["episode_lengths"]
     assert lengths[: len(expected["lengths"])] == list(expected["lengths"])
-    assert run.checkpoints == [tmp_path / "run" / "checkpoint_000003"]
+    assert run.checkpoints == sorted({run.best, tmp_path / "run" / "checkpoint_000003"})
+    assert not (tmp_path / "run" / "checkpoint_000002").exists() or run.best.name[-1] == "2"
 
 
 WITHOUT_US = """

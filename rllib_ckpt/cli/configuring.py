@@ -32,6 +32,7 @@ _ALIASES |= {f"_{name}": name for name in ("model_config", "train_batch_size_per
 _TIME_LIMIT = "Limit the episodes in the env, as `env_config: {max_episode_steps: 200}` does."
 # Settings that are gone without a trace in the config, and what to do instead.
 _REMOVED = {"horizon": _TIME_LIMIT, "soft_horizon": "Remove it.", "no_done_at_end": "Remove it."}
+_REMOVED["vf_share_layers"] = "Give it under `model`, or under `model_config` on the new stack."
 _ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
 
 
@@ -78,7 +79,12 @@ def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> di
             raise BadSetting(prefix + key, f"RLlib no longer has this setting. {advice}")
     defaults = {k: v for k, v in defaults.items() if not k.startswith("_") or k in given}
     defaults |= {"lambda_": defaults["lambda"]} if "lambda" in defaults else {}
+    if isinstance(ids := given.get("policies"), list):
+        given["policies"] = {name: PolicySpec() for name in map(str, ids)}
+    callbacks = given.pop("callbacks_class", None)
     settings = checked(given, defaults, prefix)
+    if callbacks is not None:
+        settings["callbacks_class"] = _imported(str(callbacks), f"{prefix}callbacks")
     new = compat.is_new_stack(config)
     right, wrong = ("model_config", "model") if new else ("model", "model_config")
     if wrong in settings:
@@ -129,13 +135,22 @@ def _env(name: str, where: str) -> Any:
     if name in gym.registry or ":" in name:
         return name
     if "." in name:
-        sys.path.append(os.getcwd())  # as for a script that lies there
-        try:
-            if isinstance(found := pkgutil.resolve_name(":".join(name.rsplit(".", 1))), type):
-                return found
-        except (ImportError, AttributeError, ValueError) as error:
-            raise BadSetting(where, f"{name} does not import ({error}).") from error
-    raise BadSetting(where, f"there is no env {name!r}. {nearest(name, gym.registry)}")
+        return _imported(name, where)
+    hint = nearest(name, gym.registry)
+    if name.startswith("ALE/") or "Frameskip" in name:
+        hint = f"Name the package that registers it: 'ale_py:{name}'."
+    raise BadSetting(where, f"there is no env {name!r}. {hint}")
+
+
+def _imported(name: str, where: str) -> type:
+    sys.path.append(os.getcwd())  # as for a script that lies there
+    try:
+        found = pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BadSetting(where, f"{name} does not import ({error}).") from error
+    if not isinstance(found, type):
+        raise BadSetting(where, f"expected the import path of a class, found {name!r}.")
+    return found
 
 
 def _use_optimizer(config: AlgorithmConfig, run: dict[str, Any], where: str) -> None:

@@ -20,6 +20,9 @@ _RENAMED = {
     "checkpoint_score_attribute": "best",
     "checkpoint_score_order": "mode",
 }
+# The last iteration is always saved, and the others change nothing that is trained.
+_IGNORED = ("checkpoint_at_end", "verbose", "pass_criteria")
+_REMOVED_ALGORITHMS = "A2C A3C APEX APEX_DDPG ARS DDPG DDPPO ES PG QMIX R2D2 SimpleQ TD3"
 _ELSEWHERE = {
     "local_dir": "give the folder as --output.",
     "storage_path": "give the folder as --output.",
@@ -35,10 +38,12 @@ _OLD_STACK = re.compile(
     r"|optimization|prioritized_replay\w*|preprocessor_pref"
 )
 _STACK_SWITCHES = ("enable_rl_module_and_learner", "_enable_new_api_stack")
-_RETURN = re.compile(
-    r"(evaluation/)?(sampler_results/|env_runner_results/|env_runners/)?"
-    r"episode_(?:reward|return)_(mean|min|max)"
+# Metrics of episodes, which have moved below `env_runners`.
+_OF_EPISODES = re.compile(
+    r"(evaluation/)?(?:sampler_results/|env_runner_results/|env_runners/)?"
+    r"(episode_(?:reward|return|len)_(?:mean|min|max)|policy_reward_\w+/.+)"
 )
+_TOTALS = {"timesteps_total": results.STEPS, "episodes_total": "env_runners/num_episodes_lifetime"}
 
 
 class BadSetting(UsageError):
@@ -52,7 +57,8 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
     is_rllibs, notes = "run" in run, []
     if isinstance(nested := run.get("checkpoint_config"), dict):
         run = {**{key: value for key, value in run.items() if key != "checkpoint_config"}, **nested}
-    run.pop("checkpoint_at_end", None)  # the last iteration is always saved
+    for key in _IGNORED:
+        run.pop(key, None)
     if run.get("num_samples") == 1:
         del run["num_samples"]
     for key, advice in _ELSEWHERE.items():
@@ -62,7 +68,14 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
         if old in run:
             value = run.pop(old)
             put(run, new, NO_LIMIT if (new, value) == ("checkpoint_every", 0) else value, old, path)
+    if (name := run.get("algorithm")) in _REMOVED_ALGORITHMS.split():
+        raise BadSetting(f"{path}: algorithm", f"RLlib no longer has {name}.")
     if isinstance(config := run.get("config"), dict):
+        for key in [key for key in config if is_rllibs and _OLD_STACK.fullmatch(str(key))]:
+            if config[key] in (None, {}):  # it asks for nothing, so it does not tell the stack
+                del config[key]
+        if config.get("use_pytorch") is True:
+            del config["use_pytorch"]
         if "env" in config:
             put(run, "env", config.pop("env"), "config.env", path)
         for switch in _STACK_SWITCHES:
@@ -94,9 +107,9 @@ def put(target: dict[Any, Any], key: str, value: Any, written_as: str, where: st
 
 
 def modern_metric(name: str) -> str:
-    if found := _RETURN.fullmatch(name):
-        return f"{found[1] or ''}env_runners/episode_return_{found[3]}"
-    return results.STEPS if name == "timesteps_total" else name
+    if found := _OF_EPISODES.fullmatch(name):
+        return f"{found[1] or ''}env_runners/{found[2].replace('episode_reward', 'episode_return')}"
+    return _TOTALS.get(name, name)
 
 
 def _only_experiment(run: dict[Any, Any], known: set[str], path: str) -> dict[Any, Any]:
@@ -105,12 +118,15 @@ def _only_experiment(run: dict[Any, Any], known: set[str], path: str) -> dict[An
         for name, value in run.items()
         if name not in known and isinstance(value, dict) and value.keys() & _EXPERIMENT_KEYS
     ]
-    if not named or len(named) < len(run):
+    if not named or run.keys() & _EXPERIMENT_KEYS:
         return run
     if len(named) > 1:
         names = ", ".join(map(str, named))
         raise BadSetting(path, f"it holds {len(named)} experiments ({names}). Give each a file.")
-    return run[named[0]]
+    experiment = run.pop(named[0])
+    for key, value in run.items():  # those that were added beside it
+        put(experiment, key, value, key, path)
+    return experiment
 
 
 def _without_searches(value: Any, prefix: str) -> Any:
@@ -133,10 +149,12 @@ def _old_stack_setting(run: dict[Any, Any], config: dict[Any, Any]) -> str | Non
     if "model_config" in config:
         return None
     buffer = config.get("replay_buffer_config")
-    kind = str(buffer.get("type", "Episode")) if isinstance(buffer, dict) else "Episode"
+    buffer = buffer if isinstance(buffer, dict) else {}
+    has_old_keys = any(_OLD_STACK.fullmatch(str(key)) for key in buffer)
     is_old = {
         "observation_filter": config.get("observation_filter", "NoFilter") != "NoFilter",
-        "replay_buffer_config": "Episode" not in kind,
+        "replay_buffer_config": has_old_keys or "Episode" not in str(buffer.get("type", "Episode")),
+        "vf_share_layers": True,
         "num_gpus": bool(config.get("num_gpus")),
         "train_batch_size": run.get("algorithm") in ("SAC", "CQL"),
     }

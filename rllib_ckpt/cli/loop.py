@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import signal
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -57,11 +58,13 @@ def train(
         before = algorithm.iteration
         reason = _iterate(run, algorithm, file)
     finally:
-        if stop.number is None:  # else its actors may be gone, and Ray's end takes them along
+        if stop.number in (None, signal.SIGINT) and not stop.is_urgent:
             algorithm.stop()
+        else:  # the signal may have ended Ray too, and a call to its actors would hang
+            checkpointer_of(algorithm).stop()
     if stop.number is not None:
         raise stop.exit()
-    saved = f" Saved to {run.checkpoints[-1]}" if algorithm.iteration > before else ""
+    saved = f" Saved to {run.latest}" if algorithm.iteration > before else ""
     say(f"Done at iteration {algorithm.iteration}{reason}.{saved}")
     if "best" in file and (best := run.best):
         say(f"The best is {best}")

@@ -9,6 +9,7 @@ from rllib_ckpt.api.evaluating.outcome import Evaluation
 from rllib_ckpt.cli import tables
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.reading import newest, overview
+from rllib_ckpt.reading.listing import Entry
 from rllib_ckpt.storage.location import locate
 
 
@@ -17,7 +18,7 @@ def rank(
 ) -> tuple[list[Evaluation], dict[str, str]]:
     """The best first, and why each of the others was not played. `options` are `evaluate`'s."""
     played, skipped = [], {}
-    for entry in overview.entries_at(locate(path)):
+    for entry in _agents(overview.entries_at(locate(path))):
         if not entry.place.exists():
             continue  # a live run has pruned it meanwhile
         if faults := newest.faults(entry.place):
@@ -44,3 +45,8 @@ def text(path: str, ranked: list[Evaluation], skipped: dict[str, str]) -> str:
     notes = [f"Not played: {name.removeprefix(prefix)}: {why}" for name, why in skipped.items()]
     notes.append(f"All played the same seeds. The best is {ranked[0].checkpoint}")
     return "\n".join([tables.table(rows, left=[1]), "", *map(printable, notes)])
+
+
+def _agents(entries: list[Entry]) -> list[Entry]:
+    """A lone module that lies beside a run's checkpoints has no iteration, and names no env."""
+    return [e for e in entries if e.iteration >= 0 or not e.is_usable] or entries

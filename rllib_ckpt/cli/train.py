@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -96,7 +97,10 @@ def _ray(config: Any, run: dict[str, Any], verbose: bool) -> Iterator[None]:
         cpus = int(wanted["CPU"] + 0.999) * run.get("pbt", {}).get("trials", 1)
         cpus = max(cpus + 4 * config.is_offline, os.cpu_count() or 1)
         options |= {"address": "local", "num_cpus": cpus, "include_dashboard": False}
-    ray.init(**options)
+    try:
+        ray.init(**options)
+    except SystemExit:  # from Ray's own handler, which has SIGTERM meanwhile
+        raise SystemExit(128 + signal.SIGTERM) from None
     try:
         yield
     finally:

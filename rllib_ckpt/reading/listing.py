@@ -12,7 +12,7 @@ from rllib_ckpt.reading import judging, newest, results, unrecorded
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.schema import Facts, Manifest
 from rllib_ckpt.storage import finding, manifest, reader
-from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_rllib_file
 
@@ -76,10 +76,10 @@ def best_first(listed: Iterable[Entry], metric: str | None, mode: Mode) -> list[
 
 
 def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
-    """What `Run` went by when it last saved with a `best`."""
+    """What `Run` went by when it last saved a checkpoint that has a score."""
     for entry in reversed(listed):
-        if (record := entry.facts.get("run")) and record["best"]:
-            return record["best"], record["mode"]
+        if (record := entry.facts.get("run")) and record["best"] in record["metrics"]:
+            return str(record["best"]), record["mode"]
     return None
 
 
@@ -119,11 +119,12 @@ def _sizes(folder: Location, names: list[str]) -> dict[str, int]:
     if not folder.is_local:
         return folder.sizes()  # in one request
     sizes = {}
-    for name in names:
-        try:
-            sizes[name] = os.stat(f"{folder.path}/{name}").st_size
-        except OSError:
-            continue
+    with io_errors(f"read {folder}"):
+        for name in names:
+            try:
+                sizes[name] = os.stat(f"{folder.path}/{name}").st_size
+            except (FileNotFoundError, NotADirectoryError):
+                continue
     return sizes
 
 

@@ -74,8 +74,8 @@ class Checkpointer:
     last_result: dict[str, Any] = dataclasses.field(default_factory=dict)
     # By the folder of each `Run` that it works in: the checkpoint last written or resumed from.
     run_folders: dict[str, Location | None] = dataclasses.field(default_factory=dict)
+    replaceable: Location | None = None  # that checkpoint, until another state is restored
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
-    is_stopped: bool = False
     fallback: str | None = None  # for the next result: that a trial had to go back, and why
 
     def numbers(self, iteration: int) -> results.Numbers:
@@ -84,7 +84,6 @@ class Checkpointer:
         return results.numbers(self.last_result) if is_last else {}
 
     def stop(self) -> None:
-        self.is_stopped = True
         with self.until_stop:
             self.writer.wait()
 

@@ -213,7 +213,7 @@ def _recall_result(algorithm: Algorithm, facts: schema.Facts) -> None:
 def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
     """Note whose run this now is, and say in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
-    checkpointer.last_result = {}
+    checkpointer.last_result, checkpointer.replaceable = {}, None
     if extras:  # a run built from a checkpoint's config is the run that began with the first one
         initial = extras["settings"]["given"]
         for key in (initial.keys() & settings.MULTI_AGENT) - plan.changed.keys():

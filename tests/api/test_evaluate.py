@@ -78,13 +78,14 @@ def test_exploring_is_seeded_and_leaves_the_generators_alone(run):
 def test_the_env_may_be_given_in_any_form(run):
     tune.register_env("my_pendulum", short_pendulum)
     path = "tests.api.test_evaluate"
-    forms = ["Pendulum-v1", short_pendulum(), short_pendulum, lambda: short_pendulum()]
+    forms = ["Pendulum-v1", "Pendulum", short_pendulum(), short_pendulum, lambda: short_pendulum()]
     forms += ["my_pendulum", f"{path}.short_pendulum", f"{path}:short_pendulum"]
     expected = rc.evaluate(run, episodes=1).returns
     assert all(rc.evaluate(run, env, episodes=1).returns == expected for env in forms)
     assert rc.evaluate(run, episodes=1, max_steps=4).lengths == [4]
 
 
+@pytest.mark.filterwarnings("ignore:.*env_config", "ignore:.*Wrap the env")
 @pytest.mark.parametrize(
     "options, message",
     [
@@ -100,6 +101,15 @@ def test_the_env_may_be_given_in_any_form(run):
 def test_wrong_use_is_named(run, options, message):
     with pytest.raises(rc.CheckpointError, match=message):
         rc.evaluate(run, **options)
+
+
+def test_an_env_that_differs_from_the_trained_one_is_named(run, build, tmp_path):
+    with pytest.warns(UserWarning, match="this env takes Box.-1.0"):
+        rc.evaluate(run, gym.wrappers.RescaleAction(short_pendulum(), -1, 1), episodes=1)
+    build(brief("PPO", "new", "multi")).save(tmp_path)
+    (env := TwoCartPoles()).action_spaces["right"] = gym.spaces.Discrete(9)
+    with pytest.raises(rc.CheckpointError, match=r"takes Discrete\(9\)"):
+        rc.evaluate(tmp_path, env, trusted=True)
 
 
 def test_code_that_the_checkpoint_names_needs_trust(build, tmp_path, monkeypatch):

@@ -48,6 +48,14 @@ def read(folder, text):
             "stop",
             {"env_runners/episode_len_mean": 9},
         ),
+        (HEAD + "stop: {episode_len_mean: 9}", "stop", {"env_runners/episode_len_mean": 9}),
+        ("keep: 3\na: {run: PPO, env: CartPole-v1, verbose: 1}", "keep", 3),
+        ("run: PPO\nenv: CartPole-v1\nconfig: {lr_schedule: null, model: {}}", "api_stack", "new"),
+        (
+            "run: DQN\nenv: CartPole-v1\nconfig: {replay_buffer_config: {prioritized_replay: 1}}",
+            "api_stack",
+            "old",
+        ),
         (HEAD + "iterations: 010", "iterations", 10),
         (HEAD + "iterations: 09", "iterations", 9),
         (HEAD + "iterations: 1_000", "iterations", 1000),
@@ -87,6 +95,12 @@ def test_a_setting(tmp_path, text, key, value):
     assert read(tmp_path, f"{HEAD}config:\n  {text}")[1][key] == value
 
 
+def test_callbacks_and_a_list_of_policies(tmp_path):
+    text = "callbacks: tests.formats.Tally, multiagent: {policies: [p0]}, use_pytorch: true"
+    _, config = read(tmp_path, f"{HEAD}config: {{{text}}}")
+    assert list(config.policies) == ["p0"] and config.callbacks_class[-1].__name__ == "Tally"
+
+
 def test_the_buffer_settings_of_ray_1(tmp_path):
     text = "run: DQN\nenv: CartPole-v1\nconfig: {buffer_size: 99, learning_starts: 5, "
     _, config = read(tmp_path, text + "prioritized_replay: false, timesteps_per_iteration: 7}")
@@ -112,6 +126,9 @@ def test_the_buffer_settings_of_ray_1(tmp_path):
         (HEAD + "stop: 3", "expected keys and values"),
         (HEAD + "keep: 0", "expected 1 or more"),
         (HEAD + "keep: 2\npbt: {mutations: {lr: [1]}}", "PBT run keeps all"),
+        ("run: A2C\nenv: CartPole-v1", "RLlib no longer has A2C"),
+        ("run: PPO\nenv: ALE/Nothing-v5", "'ale_py:ALE/Nothing-v5'"),
+        (HEAD + "config: {vf_share_layers: true}", "under `model`"),
         (HEAD + "num_samples: 3", "a file is one run"),
         (HEAD + "local_dir: here", "--output"),
         ("a: {run: PPO}\nb: {run: DQN}", "2 experiments (a, b)"),

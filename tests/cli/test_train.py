@@ -30,6 +30,7 @@ config:
   num_epochs: 1
   model_config: {fcnet_hiddens: [8]}
 """
+RARELY = TINY.replace("every: 1", "every: 1000")
 PBT = "pbt: {trials: 2, mutations: {lr: [0.1]}}"
 
 
@@ -160,24 +161,32 @@ def test_a_shipped_config_trains(cluster, file, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "number, code, more",
+    "number, code, text",
     [
-        (signal.SIGINT, 0, ""),
-        (signal.SIGTERM, 143, ""),
-        pytest.param(signal.SIGTERM, 143, PBT, marks=pytest.mark.slow),
-        pytest.param(signal.SIGUSR1, 138, PBT, marks=pytest.mark.slow),
+        (signal.SIGINT, 0, RARELY),
+        (signal.SIGTERM, 143, RARELY),
+        pytest.param(
+            signal.SIGINT, 0, RARELY.replace("ners: 0", "ners: 1"), marks=pytest.mark.slow
+        ),
+        pytest.param(signal.SIGTERM, 143, TINY + PBT, marks=pytest.mark.slow),
+        pytest.param(signal.SIGUSR1, 138, TINY + PBT, marks=pytest.mark.slow),
     ],
-    ids=["Ctrl-C", "SIGTERM", "PBT-SIGTERM", "PBT-SIGUSR1"],
+    ids=["Ctrl-C", "SIGTERM", "runner", "PBT-SIGTERM", "PBT-SIGUSR1"],
 )
-def test_a_signal_saves_and_nothing_else_is_printed(tmp_path, number, code, more):
-    (tmp_path / "run.yaml").write_text(TINY + more if more else TINY.replace("y: 1", "y: 1000"))
+def test_a_signal_saves_and_nothing_else_is_printed(tmp_path, number, code, text):
+    (tmp_path / "run.yaml").write_text(text)
     command = ["rllib-ckpt", "train", "run.yaml", "--iterations", "1000"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, **pipes) as process:
         first = process.stdout.readline()
-        while more and first and "iteration   2" not in first:  # by then there is a checkpoint
+        while (
+            PBT in text and first and "iteration   2" not in first
+        ):  # by then there is a checkpoint
             first = process.stdout.readline()
         process.send_signal(number)
         rest = process.stdout.read()
-    assert process.returncode == code and (more or first.startswith("iteration   1")), first + rest
+    assert process.returncode == code and (PBT in text or first.startswith("iteration   1")), (
+        first + rest
+    )
     assert "Stopped" in rest and "Traceback" not in rest and rc.verify(tmp_path / "runs/run").ok
+    assert "Ray has ended" not in rest and not list(tmp_path.rglob(".rllib_ckpt.lock"))

@@ -15,7 +15,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
 from rllib_ckpt.storage import finding, unfinished
-from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.location import Location, locate
 from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
 
 RETURN = "env_runners/episode_return_mean"
@@ -239,6 +239,63 @@ def test_a_rollback_does_not_write_over_the_best(build, tmp_path):
     algorithm.train()
     assert run.save(algorithm, {"score": 0}).name == "checkpoint_000002b"
     assert run.best.name == "checkpoint_000002"
+
+
+def test_nor_does_one_to_the_iteration_before(build, tmp_path):
+    run, algorithm = rc.Run(tmp_path, every=1, best="score"), build(brief())
+    train_with_scores(run, algorithm, [1, 9])
+    algorithm.restore(tmp_path / "checkpoint_000001")
+    assert run.save(algorithm, algorithm.train()).name == "checkpoint_000002b"
+    run.save(algorithm, {"score": 10})
+    assert run.save(algorithm) == run.best == tmp_path / "checkpoint_000002b"
+
+
+def test_a_rollback_in_the_loop_records_no_other_iterations_result(build, tmp_path):
+    run, algorithm = rc.Run(tmp_path, every=2), build(brief())
+    for count, _ in enumerate(run.train(algorithm, 6), 1):
+        if count == 5:
+            algorithm.restore(tmp_path / "checkpoint_000002")
+    found = [rc.load(path / "rllib_ckpt.json") for path in run.checkpoints]
+    assert len(found) == 5 and all(each["steps"] == 16 * each["iteration"] for each in found)
+
+
+@pytest.mark.parametrize("best", [None, "scor"])
+def test_a_job_that_names_no_metric_or_a_wrong_one_keeps_the_best(build, tmp_path, best):
+    train_with_scores(rc.Run(tmp_path, every=1, best="score"), build(brief()), [9, 1, 2])
+    list(rc.Run(tmp_path, every=1, keep=1, best=best).train(build(brief()), 5))
+    assert numbers(tmp_path) == [1, 5]
+
+
+def test_a_read_that_fails_deletes_nothing(build, tmp_path, monkeypatch, said):
+    train_with_scores(rc.Run(tmp_path, every=1, best="score"), build(brief()), [9, 1, 2])
+    stock = Location.open
+
+    def flaky(file):
+        if file.path.endswith("checkpoint_000001/algorithm_state.pkl"):
+            raise OSError(5, "Input/output error")
+        return stock(file)
+
+    monkeypatch.setattr(Location, "open", flaky)
+    rc.Run(tmp_path, keep=1, best="score").resume(build(brief()))
+    assert numbers(tmp_path) == [1, 2, 3] and "Input/output error" in said()[-1]
+
+
+def test_opponents_and_modules_in_the_folder_are_not_the_runs(build, tmp_path):
+    (teacher := build(brief(), 5)).save(tmp_path / "opponents" / "v1")
+    teacher.get_module().save_to_path(tmp_path / "module")
+    assert iterations_of(rc.Run(tmp_path).train(build(brief()), 1)) == [1]
+    teacher.save(tmp_path / "teacher")
+    assert iterations_of(rc.Run(tmp_path).train(build(brief()), 2)) == [2]
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_stopping_the_algorithm_ends_a_loop_that_is_still_held(build, tmp_path, background):
+    algorithm = build(brief(), background=background)
+    results = rc.Run(tmp_path).train(algorithm, 5)
+    next(results)
+    algorithm.stop()
+    assert sorted(os.listdir(tmp_path)) == [".rllib_ckpt.run", "checkpoint_000001"]
+    assert rc.verify(tmp_path).ok and list(results) == []
 
 
 def test_a_subclass_that_adds_files_is_pruned_whole(build, tmp_path):

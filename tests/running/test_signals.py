@@ -76,6 +76,15 @@ def test_a_second_signal_does_not_wait_for_a_save(build, tmp_path, monkeypatch):
     assert run.checkpoints == [tmp_path / "checkpoint_000002"] and rc.verify(tmp_path).ok
 
 
+def test_a_break_does_not_swallow_a_signal(build, tmp_path):
+    algorithm = build(signalling(SIGINT, iteration=1))
+    with pytest.raises(KeyboardInterrupt):
+        for _ in rc.Run(tmp_path).train(algorithm, 9):
+            break
+        time.sleep(30)
+    assert rc.Run(tmp_path).latest.name == "checkpoint_000001"
+
+
 def test_the_handlers_are_put_back_after_a_break_and_in_a_fork(build, tmp_path):
     algorithm, before = build(brief()), handlers()
     for _ in rc.Run(tmp_path).train(algorithm, 9):

@@ -5,17 +5,20 @@ import copy
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
-from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.reading.records import Record, fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
-from rllib_ckpt.rllib.simulators.nesting import Env, innermost
+from rllib_ckpt.rllib.simulators.nesting import Env, innermost, layers
 from rllib_ckpt.serving.classes import real, refusal
 
 # An id, an import path, an env, or a class or function that makes one.
@@ -35,13 +38,43 @@ def opened(checkpoint: Checkpoint, given: EnvChoice | None, renders: bool) -> It
         return
     choice = _saved(checkpoint) if given is None else given
     with explained(f"Cannot make the env {choice if isinstance(choice, str) else name_of(choice)}"):
-        env = _checked(_make(checkpoint, choice, given is not None, renders))
+        env = _checked(_make(checkpoint, choice, renders))
     try:
         if renders and getattr(env, "render_mode", None) is None:
             innermost(env).render_mode = "rgb_array"
         yield env
     finally:
         env.close()
+
+
+def is_multi_agent(env: Env) -> bool:
+    return any(isinstance(layer, MultiAgentEnv) for layer in layers(env))
+
+
+def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
+    """Observations are checked one by one. An action that does not fit could pass in silence."""
+    found = _action_space(env, agent)
+    if found is None or found == expected:
+        return
+    message = printable(f"The policy acts in {expected}, and this env takes {found}.")
+    sizes = [getattr(space, "n", 0) for space in (expected, found)]
+    if found.shape != expected.shape or not np.array_equal(sizes[0], sizes[1]):
+        raise UsageError(message)
+    warnings.warn(f"{message} Wrap the env as it was wrapped in training.", stacklevel=2)
+
+
+def _action_space(env: Env, agent: Hashable) -> gym.Space | None:
+    """A multi-agent env need not tell."""
+    if agent is None:
+        return env.action_space
+    inner = next(layer for layer in layers(env) if isinstance(layer, MultiAgentEnv))
+    by_agent = getattr(inner, "action_spaces", None)
+    if by_agent and agent in by_agent:
+        return by_agent[agent]
+    shared = inner.action_space
+    if not isinstance(shared, gym.spaces.Dict):
+        return shared
+    return next((space for name, space in shared.items() if name == agent), None)
 
 
 def _saved(checkpoint: Checkpoint) -> EnvChoice:
@@ -61,9 +94,9 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
     return saved
 
 
-def _make(checkpoint: Checkpoint, choice: EnvChoice, is_given: bool, renders: bool) -> Env:
+def _make(checkpoint: Checkpoint, choice: EnvChoice, renders: bool) -> Env:
     if isinstance(choice, str):
-        if (is_given or checkpoint.folder.trusted) and (creator := registered_env(choice)):
+        if creator := registered_env(choice):  # which RLlib, too, prefers to Gymnasium's
             return creator(_context(checkpoint))
         if not _is_gym_id(choice) and (found := _imported(choice)):
             return _call(checkpoint, found)
@@ -74,8 +107,12 @@ def _make(checkpoint: Checkpoint, choice: EnvChoice, is_given: bool, renders: bo
 
 
 def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:
-    is_saved = name.rpartition(":")[2] == str(checkpoint.config.get("env")).rpartition(":")[2]
-    arguments = dict(_context(checkpoint)) if is_saved else {}
+    arguments = {}
+    if _family(name) == _family(str(checkpoint.config.get("env"))):
+        arguments = dict(_context(checkpoint))
+    elif unused := fields_of(checkpoint.config.get("env_config")):
+        message = f"{name} is made without the saved env_config ({', '.join(map(str, unused))})."
+        warnings.warn(printable(message), stacklevel=2)
     arguments.pop("render_mode", None)  # "human" would open a window
     if renders:
         arguments["render_mode"] = "rgb_array"
@@ -86,6 +123,11 @@ def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:
             f"There is no env {name!r} here ({error}). {_GIVE_ONE}: an id such as CartPole-v1, "
             "package:Id for an id that a package registers, or the import path of a class."
         ) from error
+
+
+def _family(name: str) -> str:
+    """An id without its package and its version."""
+    return re.sub(r"^.*:|-v\d+$", "", name)
 
 
 def _imported(path: str) -> Callable[..., Env] | None:

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from rllib_ckpt.api.evaluating.envs import is_multi_agent
 from rllib_ckpt.api.evaluating.players import Players
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
-from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib.simulators.nesting import Env, layers
+from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state.rng import rngs_preserved
 
 _ALL = "__all__"
@@ -24,18 +23,6 @@ ByAgent = dict[Hashable, Any]
 class Episode:
     returns: dict[Hashable, float]  # by agent, which is None in a single-agent env
     length: int = 0
-
-
-def is_multi_agent(env: Env) -> bool:
-    return any(isinstance(layer, MultiAgentEnv) for layer in layers(env))
-
-
-def require_fit(env: Env, players: Players) -> None:
-    """Observations are checked one by one. An action that does not fit could pass in silence."""
-    expected, found = players.of(None).action_space, env.action_space
-    sizes = [getattr(space, "n", 0) for space in (expected, found)]
-    if found.shape != expected.shape or not np.array_equal(sizes[0], sizes[1]):
-        raise UsageError(f"The policy acts in {expected}, and this env takes {found}.")
 
 
 def play(
@@ -51,9 +38,7 @@ def play(
     episode = Episode(collections.defaultdict(float))
     players.begin_episode(seed)
     with rngs_preserved(), wrapping.episode():
-        random.seed(seed)
-        np.random.seed(seed)
-        torch.manual_seed(seed)
+        _seed_all(seed)
         first, _ = env.reset(seed=seed)
         observations: ByAgent = first if is_multi else {None: first}
         earned: dict[Hashable, float] = {}  # by each agent since it has last acted
@@ -71,6 +56,14 @@ def play(
             episode.length += 1
             show()
     return episode
+
+
+def _seed_all(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():  # else torch would keep the seed for the user's first use
+        torch.cuda.manual_seed_all(seed)
 
 
 def _step_one(env: Env, actions: ByAgent) -> tuple[ByAgent, ByAgent, bool]:

@@ -61,11 +61,11 @@ def evaluate(
             checkpoint = eras.read(source, trusted=trusted, optimizers=False)
             made = stack.enter_context(envs.opened(checkpoint, env, renders=film is not None))
             wrapping = Wrapping(checkpoint, made)
-            players = Players(checkpoint, policy_id, device, wrapping.missing)
-            if playing.is_multi_agent(made):
+            players = Players(checkpoint, wrapping, policy_id, device)
+            if envs.is_multi_agent(made):
                 _read_ahead(checkpoint)
             else:
-                playing.require_fit(made, players)
+                players.of(None)
         advance = stack.enter_context(_progress(source.origin.name, episodes))
         played = []
         for index in range(episodes):

@@ -9,7 +9,8 @@ from typing import Any
 from gymnasium import Space
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from rllib_ckpt import schema
+from rllib_ckpt.api.evaluating.envs import check_actions
+from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
@@ -25,11 +26,11 @@ class Players:
     def __init__(
         self,
         checkpoint: Checkpoint,
+        wrapping: Wrapping,
         policy_id: str | None,
         device: Device,
-        normalizers: list[schema.Normalizer],
     ) -> None:
-        self.checkpoint, self.device, self.normalizers = checkpoint, device, normalizers
+        self.checkpoint, self.wrapping, self.device = checkpoint, wrapping, device
         is_plain = policy_id is not None or len(checkpoint.modules) == 1
         self._only = choose(checkpoint, policy_id) if is_plain else None
         self._built: dict[tuple[str, Hashable], Policy] = {}
@@ -59,7 +60,8 @@ class Players:
         actor = serving.build_actor(
             self.checkpoint, policy_id, agent if is_known else None, self.device
         )
-        return Policy(serving.normalized(actor, self.normalizers))
+        check_actions(self.wrapping.env, agent, actor.action_space)
+        return Policy(serving.normalized(actor, self.wrapping.missing))
 
     def _mapped(self, agent: Hashable) -> str | None:
         checkpoint = self.checkpoint

@@ -11,6 +11,8 @@ from rllib_ckpt.reading import listing, newest
 from rllib_ckpt.reading.listing import Entry, Mode
 from rllib_ckpt.storage import finding, unfinished
 from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.manifest import DamageError
+from rllib_ckpt.storage.names import ALGORITHM
 
 # The run's id, which each checkpoint that it writes repeats in its manifest.
 _ID_FILE = ".rllib_ckpt.run"
@@ -30,7 +32,10 @@ class RunFolder:
         self._verified: set[tuple[str, float | None]] = set()
 
     def found(self) -> list[Location]:
-        """The checkpoints in it, or else those further down, as in a Tune experiment."""
+        """Its `checkpoint_*` folders. Without any, other Algorithms in it, or a Tune trial's.
+
+        So an opponent or an exported module that the user keeps there is not resumed from.
+        """
         if not self.place.exists():
             return []
         if not self.place.is_dir():
@@ -38,7 +43,12 @@ class RunFolder:
         found = finding.below(self.place)
         if found == [self.place]:
             raise UsageError(f"{self.place} is a checkpoint. A run needs a folder of its own.")
-        return [each for each in found if each.parent.path == self.place.path] or found
+        direct = [each for each in found if each.parent.path == self.place.path]
+        return (
+            [each for each in direct if each.name.startswith("checkpoint_")]
+            or [each for each in direct if finding.holds(each, ALGORITHM)]
+            or [each for each in found if newest.is_tunes(each.parent)]
+        )
 
     def entries(self) -> list[Entry]:
         return listing.entries(self.found())
@@ -76,9 +86,10 @@ class RunFolder:
         (entry,) = listing.entries([place])
         if current and place.path == current.path:
             return place.is_local and self._is_own(entry, self.run_id())
-        if entry.facts.get("versions"):  # it has a manifest, which tells whose it is
-            return self._is_own(entry, self.run_id()) and bool(newest.faults(place))
-        return not entry.is_usable
+        has_manifest = "versions" in entry.facts
+        if has_manifest and not self._is_own(entry, self.run_id()):
+            return False
+        return any(isinstance(fault, DamageError) for fault in newest.faults(place))
 
     def _expendable(
         self, retention: Retention, iteration: int, written: Location | None
@@ -95,9 +106,10 @@ class RunFolder:
         # A damaged or diverged one takes no good one's place.
         good = list(itertools.islice(filter(self._is_good, newest_first), retention.keep))
         kept = newest_first[: retention.keep] + good
-        if retention.best:
-            ranked = listing.best_first(own, retention.best, retention.mode)
-            kept += itertools.islice(filter(self._is_good, ranked), 1)
+        # A job without `best`, or with a typo in it, must not cost the run its best.
+        asked = (retention.best, retention.mode) if retention.best else None
+        for metric in filter(None, [asked, listing.recorded_metric(own)]):
+            kept += itertools.islice(filter(self._is_good, listing.best_first(own, *metric)), 1)
         names = {entry.place.name for entry in kept}
         return [entry for entry in own if entry.place.name not in names]
 
@@ -112,9 +124,14 @@ class RunFolder:
     def _is_good(self, entry: Entry) -> bool:
         if not entry.is_usable:
             return False
-        if _identity(entry) not in self._verified and not newest.faults(entry.place):
+        if _identity(entry) in self._verified:
+            return True
+        faults = newest.faults(entry.place)
+        if faults and not isinstance(faults[0], DamageError):
+            raise faults[0]  # a read has failed, which says nothing about the checkpoint
+        if not faults:
             self._verified.add(_identity(entry))
-        return _identity(entry) in self._verified
+        return not faults
 
 
 def _identity(entry: Entry) -> tuple[str, float | None]:

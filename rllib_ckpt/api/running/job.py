@@ -8,7 +8,7 @@ from typing import Any
 from rllib_ckpt import schema
 from rllib_ckpt.api.running.folder import Retention, RunFolder
 from rllib_ckpt.errors import UsageError, logger, printable
-from rllib_ckpt.reading import newest, results
+from rllib_ckpt.reading import listing, newest, results
 from rllib_ckpt.rllib.checkpointer import RunSave, checkpointer_of
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import background, unfinished
@@ -51,8 +51,10 @@ class Job:
             message = f"Resumed from {start} at iteration {self.algorithm.iteration}."
         else:
             message = f"Starting afresh, as {place} holds no checkpoint."
+            if iteration := self.algorithm.iteration:
+                message += f" The Algorithm is at iteration {iteration}, and counts on from there."
         logger.warning("%s", printable(message))
-        self.checkpointer.run_folders[self.key] = start
+        self.checkpointer.run_folders[self.key] = self.checkpointer.replaceable = start
         self.folder.tidy(self.retention, self.algorithm.iteration)  # the last job may not have
         return start is not None
 
@@ -75,10 +77,8 @@ class Job:
                 "resume would pass over this save. Call `resume` first, or use another folder."
             )
         self.checkpointer.run_folders.setdefault(self.key, None)
-        target = self.folder.next_place(iteration, self.current)
-        numbers = (
-            self.checkpointer.numbers(iteration) if result is None else results.numbers(result)
-        )
+        target = self.folder.next_place(iteration, self.checkpointer.replaceable)
+        numbers = self._numbers(result, target)
         record: schema.RunRecord = {
             "id": self.folder.run_id(),
             "name": target.name,
@@ -97,11 +97,20 @@ class Job:
             raise
         return target
 
+    def _numbers(self, result: Mapping[str, Any] | None, target: Location) -> results.Numbers:
+        """A second save of one iteration keeps the scores that the first was given."""
+        earlier, replaceable = {}, self.checkpointer.replaceable
+        if replaceable and replaceable.path == target.path:
+            earlier = results.recorded(listing.entries([target])[0].facts)
+        if result is None:
+            return self.checkpointer.numbers(self.algorithm.iteration) | earlier
+        return earlier | results.numbers(result)
+
     def _finish(
         self, target: Location, iteration: int, when_written: Callable[[Location], None]
     ) -> None:
         """In the writer's thread, for a background save."""
-        self.checkpointer.run_folders[self.key] = target
+        self.checkpointer.run_folders[self.key] = self.checkpointer.replaceable = target
         when_written(target)
         self.folder.tidy(self.retention, iteration, target)
 

@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import datetime
+import inspect
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -75,7 +77,10 @@ class Run:
         `SystemExit` with 128 plus the signal's number, or `KeyboardInterrupt`.
         """
         iterations = whole_number("iterations", iterations, least=0)
-        return self._train(Job(self._folder, self._retention, algorithm), iterations)
+        job = Job(self._folder, self._retention, algorithm)
+        results = self._train(job, iterations)
+        job.checkpointer.until_stop.callback(_end_loop, weakref.ref(results))
+        return results
 
     def resume(self, algorithm: Algorithm) -> bool:
         """Restore the newest good checkpoint. False in an empty run, an error if all are bad."""
@@ -141,8 +146,7 @@ class Run:
         place = self._folder.place
         if place.exists() and not place.is_dir():
             raise UsageError(f"{place} is a file, and a run needs a folder.")
-        other = _training.get(job.key, job)
-        if other.algorithm is not job.algorithm and not other.checkpointer.is_stopped:
+        if _training.get(job.key, job).algorithm is not job.algorithm:
             raise UsageError(
                 f"Another job is running in {place}: a loop over `train` in this process. "
                 "Let it end, or use another folder."
@@ -167,3 +171,10 @@ class Run:
         parts, below = urlsplit(self._uri), place.path.removeprefix(self._folder.place.path)
         query = f"?{parts.query}" if parts.query else ""
         return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}{below}{query}"
+
+
+def _end_loop(reference: "weakref.ref[Results]") -> None:
+    """When the Algorithm stops. A loop that the user still holds has not seen its own end."""
+    results = reference()
+    if results is not None and inspect.getgeneratorstate(results) == inspect.GEN_SUSPENDED:
+        results.close()

@@ -20,6 +20,7 @@ class Stop(interrupts.Patient):
     Attributes:
         number: The last of them that has come.
         is_urgent: Whether a second one has come.
+        is_training: Whether the loop has begun and not ended.
         standing: The checkpoint that the next job would resume from.
         needs_ray: Whether the work under way cannot end without Ray's processes.
     """
@@ -27,6 +28,7 @@ class Stop(interrupts.Patient):
     def __init__(self) -> None:
         self.number: int | None = None
         self.is_urgent = False
+        self.is_training = False
         self.standing: object = None
         self.needs_ray = False
         self._replaced: dict[int, Any] = {}
@@ -67,6 +69,9 @@ class Stop(interrupts.Patient):
 
     def _watch(self) -> None:
         """Without its node's processes, Ray hangs, or ends ours with code 1 and no word."""
+        if not self.is_training:
+            logger.warning("%s: stopping. A second signal quits at once.", self.name)
+            return
         logger.warning(
             "%s: stopping after this iteration. A second signal quits without saving. %s",
             *(self.name, self.what_stands()),
@@ -99,14 +104,27 @@ def listening() -> Iterator[Stop]:
         return
     stop = _listening[0] if _listening and not _listening[0].is_urgent else Stop()
     _listening.insert(0, stop)
+    is_dropped = False
     try:
         stop.install()
         yield stop
+    except GeneratorExit:
+        is_dropped = True
+        raise
     finally:
         if stop in _listening:
             _listening.remove(stop)
         if stop not in _listening:
             stop.put_back()
+            if is_dropped and stop.number is not None and not stop.is_urgent:
+                _send_again(stop.number)
+
+
+def _send_again(number: int) -> None:
+    """A loop that ends by `break` can raise nothing, so the earlier handler gets it just after."""
+    timer = threading.Timer(0.1, os.kill, [os.getpid(), number])
+    timer.daemon = True
+    timer.start()
 
 
 def _forget_in_fork() -> None:

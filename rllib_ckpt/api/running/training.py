@@ -11,6 +11,7 @@ from rllib_ckpt.api.running.job import Job
 from rllib_ckpt.api.running.scores import ScoreWatch
 from rllib_ckpt.api.running.stopping import Stop
 from rllib_ckpt.errors import CheckpointError, logger, printable, shortened
+from rllib_ckpt.reading.results import ITERATION
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.storage.location import Location
@@ -29,15 +30,21 @@ class Training:
         self.saved_iteration, self.saved_time = self.algorithm.iteration, time.monotonic()
         self.result: dict[str, Any] | None = None
         self.processes = self._runner_processes()
-        stop.standing, stop.needs_ray = job.current, self.has_actors
 
     def results(self, iterations: int) -> Results:
+        stop = self.stop
+        stop.standing, stop.is_training, stop.needs_ray = self.job.current, True, self.has_actors
+        try:
+            yield from self._until_end(iterations)
+        finally:
+            stop.is_training = stop.needs_ray = False
+
+    def _until_end(self, iterations: int) -> Results:
         try:
             yield from self._iterate(iterations)
         except GeneratorExit:  # the user's loop has ended early
-            is_live = not self.job.checkpointer.is_stopped and not sys.is_finalizing()
-            if is_live and not self.stop.is_urgent:
-                self._conclude()
+            if not self.stop.is_urgent and not sys.is_finalizing():
+                self._conclude_early()
             raise
         except BaseException as error:
             if self.stop.is_urgent:  # Ray turns what a handler raises into errors of its own
@@ -65,12 +72,16 @@ class Training:
                 self._save()
 
     def _is_due(self) -> bool:
+        if self.algorithm.iteration == self.saved_iteration:
+            return False
         if isinstance(self.every, datetime.timedelta):
             return time.monotonic() - self.saved_time >= self.every.total_seconds()
         return self.algorithm.iteration % self.every == 0
 
     def _save(self) -> None:
-        self.job.save(self.result, self._approve, self._note_written)
+        # The user's loop may have rolled the Algorithm back to another iteration.
+        is_current = self.result and self.result[ITERATION] == self.algorithm.iteration
+        self.job.save(self.result if is_current else None, self._approve, self._note_written)
         self.saved_iteration, self.saved_time = self.algorithm.iteration, time.monotonic()
 
     def _note_written(self, place: Location) -> None:
@@ -102,6 +113,14 @@ class Training:
                 self._say_saved()
             elif self.result is not None:
                 self.scores.see(self.result, self.algorithm, is_last=True)
+
+    def _conclude_early(self) -> None:
+        """Python drops what a generator raises when a `break` lets go of it, so this also logs."""
+        try:
+            self._conclude()
+        except Exception as error:
+            self._say_unsaved(error)
+            raise
 
     def _save_after(self, error: Exception) -> None:
         """An iteration or a save has failed after the signal, which has probably caused that."""
