@@ -86,8 +86,7 @@ class TuneCallback(Callback):
             if check or always:
                 storage = trial.storage
                 folder = locate(storage.experiment_fs_path, storage.storage_filesystem)
-                with folder.fs.open_output_stream((folder / SUMMARY_FILE).path) as stream:
-                    stream.write(json.dumps(self._summary(), indent=2).encode())
+                (folder / SUMMARY_FILE).write(json.dumps(self._summary(), indent=2).encode())
         except Exception as error:
             logger.warning("TuneCallback could not record a check: %r", error)
 

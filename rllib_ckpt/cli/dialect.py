@@ -71,20 +71,7 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
     if (name := run.get("algorithm")) in _REMOVED_ALGORITHMS.split():
         raise BadSetting(f"{path}: algorithm", f"RLlib no longer has {name}.")
     if isinstance(config := run.get("config"), dict):
-        for key in [key for key in config if is_rllibs and _OLD_STACK.fullmatch(str(key))]:
-            if config[key] in (None, {}):  # it asks for nothing, so it does not tell the stack
-                del config[key]
-        if config.get("use_pytorch") is True:
-            del config["use_pytorch"]
-        if "env" in config:
-            put(run, "env", config.pop("env"), "config.env", path)
-        for switch in _STACK_SWITCHES:
-            if isinstance(config.get(switch), bool):
-                put(run, "api_stack", "new" if config.pop(switch) else "old", switch, path)
-        # Such a file may be from a time when there was only the old stack.
-        if is_rllibs and "api_stack" not in run and (telling := _old_stack_setting(run, config)):
-            run["api_stack"] = "old"
-            notes.append(f"Using the old API stack, as only that reads `{telling}`.")
+        notes = _move_from_config(run, config, is_rllibs, path)
     _move_stop(run, path)
     if isinstance(best := run.get("best"), str):
         if best.startswith("min-"):
@@ -143,6 +130,27 @@ def _without_searches(value: Any, prefix: str) -> Any:
         "grid_search asks for several runs, and a file is one. Give one value, put the values "
         "under `pbt.mutations`, or use Tune with an enabled config.",
     )
+
+
+def _move_from_config(
+    run: dict[Any, Any], config: dict[Any, Any], is_rllibs: bool, path: str
+) -> list[str]:
+    """The env and the API stack, which are keys of the file here."""
+    for key in [key for key in config if is_rllibs and _OLD_STACK.fullmatch(str(key))]:
+        if config[key] in (None, {}):  # it asks for nothing, so it does not tell the stack
+            del config[key]
+    if config.get("use_pytorch") is True:
+        del config["use_pytorch"]
+    if "env" in config:
+        put(run, "env", config.pop("env"), "config.env", path)
+    for switch in _STACK_SWITCHES:
+        if isinstance(config.get(switch), bool):
+            put(run, "api_stack", "new" if config.pop(switch) else "old", switch, path)
+    # Such a file may be from a time when there was only the old stack.
+    if is_rllibs and "api_stack" not in run and (telling := _old_stack_setting(run, config)):
+        run["api_stack"] = "old"
+        return [f"Using the old API stack, as only that reads `{telling}`."]
+    return []
 
 
 def _old_stack_setting(run: dict[Any, Any], config: dict[Any, Any]) -> str | None:

@@ -30,10 +30,10 @@ def command(path: str, as_json: bool) -> None:
 
 
 def _text(found: dict[str, Any]) -> str:
-    rows, has_score = found["checkpoints"], found["best_by"] is not None
+    rows = found["checkpoints"]
     titles = ["checkpoint", "iteration", "steps", "return", "score", "size", "age", "health", ""]
     lines = [titles, *map(_cells, rows)]
-    if not has_score or all(row["score"] == row["return"] for row in rows):
+    if all(row["score"] == row["return"] for row in rows):
         lines = [line[:4] + line[5:] for line in lines]
     count = len(lines[0])
     notes = [f"{row['name']}: {row['problem']}" for row in rows if row["problem"]]

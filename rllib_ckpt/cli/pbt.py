@@ -26,10 +26,9 @@ class _AsCtrlC:
         self.stop = stop
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        stop = self.stop
-        stop.is_urgent, stop.number = stop.number is not None, number
-        if stop.is_urgent or signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            raise stop.exit()
+        self.stop.note(number)
+        if self.stop.is_urgent or signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            raise self.stop.exit()
         signal.raise_signal(signal.SIGINT)
 
 
@@ -62,11 +61,12 @@ def train(
         raise stop.exit()
     names.require(names.FOR_TOOLS)
     os.environ.setdefault("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")  # as for `require_attrs`
-    if resume and not holds_run(folder):
+    is_started = resume and holds_run(folder)
+    if resume and not is_started:
         say(f"Starting afresh, as {folder} holds no PBT run.")
-    elif resume and (damage := experiments.damage(folder)):
+    elif is_started and (damage := experiments.damage(folder)):
         raise CheckpointError(f"{folder} cannot be resumed:", *map(str, damage))
-    tuner = _tuner(config, run, folder)
+    tuner = _tuner(config, run, folder, is_started)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _AsCtrlC(stop))
     results = tuner.fit()
@@ -79,9 +79,9 @@ def train(
     say(f"The trials are in {folder}")
 
 
-def _tuner(config: AlgorithmConfig, run: dict[str, Any], folder: Location) -> Any:
+def _tuner(config: AlgorithmConfig, run: dict[str, Any], folder: Location, is_started: bool) -> Any:
     pbt = run["pbt"]
-    if holds_run(folder):
+    if is_started:
         tuner: Any = tune.Tuner.restore(
             folder.path, config.algo_class, resume_errored=True, storage_filesystem=folder.fs
         )

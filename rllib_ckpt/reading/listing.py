@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
@@ -160,5 +159,4 @@ def _completed(trial: list[Entry]) -> list[Entry]:
 
 
 def _age(entry: Entry) -> tuple[int, float, float]:
-    number = re.search(r"\d+$", entry.place.name)
-    return entry.iteration, float(number[0] if number else "inf"), entry.facts.get("saved_at", 0)
+    return entry.iteration, newest.place_by_name(entry.place), entry.facts.get("saved_at", 0)

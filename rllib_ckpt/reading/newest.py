@@ -78,6 +78,12 @@ def is_tunes(trial: Location) -> bool:
     return any((folder / name).exists() for folder, names in places for name in names)
 
 
+def place_by_name(checkpoint: Location) -> float:
+    """Among checkpoints of one iteration. A name without a number, such as "final", is last."""
+    number = re.search(r"\d+$", checkpoint.name)
+    return int(number[0]) if number else math.inf
+
+
 def _choose(place: Location, found: list[Location]) -> Location:
     if found == [place] or not place.is_dir():
         return found[0]
@@ -92,10 +98,9 @@ def _age(checkpoint: Location) -> tuple[float, float, int]:
             iteration = source.facts.get("iteration")
         elif described := eras.describe(Folder(source), optimizers=False):
             iteration = described.iteration
-    number = re.search(r"\d+$", checkpoint.name)
     times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
     return (
         iteration if isinstance(iteration, int | float) else -1,
-        int(number[0]) if number else math.inf,  # such as "final"
+        place_by_name(checkpoint),
         max(times, default=0),
     )

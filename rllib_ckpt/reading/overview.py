@@ -23,7 +23,7 @@ def overview(path: CheckpointPath) -> dict[str, Any]:
         saved_at = entry.facts.get("saved_at")
         rows.append(
             {
-                "name": name_below(place, entry.place),
+                "name": _name_below(place, entry.place),
                 "path": str(entry.place),
                 "iteration": entry.facts.get("iteration"),
                 "steps": entry.facts.get("steps"),
@@ -46,6 +46,6 @@ def entries_at(place: Location) -> list[Entry]:
     return listing.entries(found)
 
 
-def name_below(place: Location, checkpoint: Location) -> str:
+def _name_below(place: Location, checkpoint: Location) -> str:
     is_below = checkpoint.path.startswith(f"{place.path}/")
     return checkpoint.path.removeprefix(f"{place.path}/") if is_below else checkpoint.name

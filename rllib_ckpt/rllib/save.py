@@ -14,7 +14,7 @@ import importlib.metadata
 import platform
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal, cast
+from typing import Literal
 
 import gymnasium
 import numpy as np
@@ -67,15 +67,17 @@ def to_path(
         captured = _capture(algorithm, purpose, state)
         if purpose == "disk":  # a check reports such weights itself
             _judge_weights(algorithm, captured.facts["non_finite"])
+        if for_run := _run_save(algorithm, target):
+            for_run.approve()
         if opened and opened.draft.folder == target.path:
             _write(algorithm, captured, opened.draft)
             opened.draft.facts = captured.facts
         elif opened or not background:
-            with _committing(target, _run_save(algorithm, target)) as draft:
+            with _committing(target, for_run) as draft:
                 _write(algorithm, captured, draft)
                 draft.facts = captured.facts
         else:
-            _write_in_background(algorithm, captured, target)
+            _write_in_background(algorithm, captured, target, for_run)
 
 
 def with_overrides(
@@ -92,9 +94,12 @@ def with_overrides(
         if purpose == "disk":  # the error of a background save is for the user's next save
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
-        with _committing(target, _run_save(algorithm, target), durable) as draft:
+        for_run = _run_save(algorithm, target)
+        with _committing(target, for_run, durable) as draft:
             with checkpointer.doing(OpenDraft(draft, purpose)):
                 write_returned(draft, algorithm.save_checkpoint(draft.folder))
+            if for_run:
+                for_run.approve()
             draft.facts = draft.facts or facts(algorithm, [], algorithm.iteration)
 
 
@@ -163,8 +168,9 @@ def facts(algorithm: Algorithm, non_finite: list[str], iteration: int) -> schema
 def _run_save(algorithm: Algorithm, target: Location) -> RunSave | None:
     """The user's own `save` may write a second copy, which is not the run's."""
     activity = checkpointer_of(algorithm).activity
-    is_asked = isinstance(activity, RunSave) and activity.target.path == target.path
-    return cast(RunSave, activity) if is_asked else None
+    if isinstance(activity, RunSave) and activity.target.path == target.path:
+        return activity
+    return None
 
 
 @contextlib.contextmanager
@@ -174,7 +180,6 @@ def _committing(
     with commit.replacing(target, durable) as draft:
         yield draft
         if for_run:
-            for_run.approve()
             draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
     if for_run:
         for_run.when_written()
@@ -226,7 +231,9 @@ def _write(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
             pickling.write(sink, f"{name}.pkl", buffer)
 
 
-def _write_in_background(algorithm: Algorithm, captured: _Captured, target: Location) -> None:
+def _write_in_background(
+    algorithm: Algorithm, captured: _Captured, target: Location, for_run: RunSave | None
+) -> None:
     writer = checkpointer_of(algorithm).writer
     writer.sink.files = {}
     _write(algorithm, captured, writer.sink)
@@ -234,9 +241,6 @@ def _write_in_background(algorithm: Algorithm, captured: _Captured, target: Loca
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)
-    if for_run := _run_save(algorithm, target):
-        for_run.approve()  # here, as the writer's thread must not touch the Algorithm
-        for_run = dataclasses.replace(for_run, approve=lambda: None)
 
     def write_out() -> None:
         with _committing(target, for_run) as draft:

@@ -55,10 +55,9 @@ def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
             raise
         found = finding.checkpoints(place.parent) if place.parent.exists() else []
         others = [each for each in found if each.path != place.path]
-        ranked = newest.ranked(place.parent, others) if others else []
-        good = next((each for each in ranked if not newest.faults(each)), None)
-        if good is None:
+        if not others:
             raise CheckpointError(f"No checkpoint in {place.parent} is good:", faults[0]) from error
+        good = newest.newest_good(place.parent, others)
         algorithm.restore(good)
         message = f"Falling back to {good}, at iteration {algorithm.iteration}. {faults[0]}"
         checkpointer.fallback = printable(message)

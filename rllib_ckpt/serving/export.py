@@ -32,12 +32,7 @@ _PACKAGES = {"onnx": ["onnx", "onnxscript", "onnxruntime"], "safetensors": ["saf
 
 def export(path: CheckpointPath, out: Path, format: str, **options: Any) -> list[str]:
     """Write `out` once it is checked, and say what it holds. `options` are `load_policy`'s."""
-    missing = [name for name in _PACKAGES.get(format, []) if not importlib.util.find_spec(name)]
-    if missing:
-        raise UsageError(
-            f"The {format} format needs {', '.join(missing)}. They are in the `export` extra: "
-            f"pip install '.[export]' in a clone, or pip install {' '.join(missing)}"
-        )
+    require_extra("export", _PACKAGES.get(format, []), f"The {format} format")
     if out.is_dir():
         raise UsageError(f"{out} is a folder. Give the name of the file to write.")
     with drafted(out, f"policy.{format}") as draft:
@@ -45,6 +40,14 @@ def export(path: CheckpointPath, out: Path, format: str, **options: Any) -> list
             return _write_weights(path, draft, options["policy_id"])
         program = Program(load_policy(path, **options)._actor, by_name=format == "onnx")
         return _write_program(program, draft, _write_onnx if format == "onnx" else _write_pt2)
+
+
+def require_extra(extra: str, packages: list[str], what: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise UsageError(
+            f"{what} needs {', '.join(missing)}. They are in the `{extra}` extra: "
+            f"pip install '.[{extra}]' in a clone, or pip install {' '.join(missing)}"
+        )
 
 
 @contextlib.contextmanager

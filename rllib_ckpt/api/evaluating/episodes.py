@@ -2,12 +2,10 @@
 
 import collections
 import dataclasses
-import random
 from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-import torch
 
 from rllib_ckpt.api.evaluating.envs import is_multi_agent
 from rllib_ckpt.api.evaluating.players import Players
@@ -37,8 +35,7 @@ def play(
     env, is_multi = wrapping.env, is_multi_agent(wrapping.env)
     episode = Episode(collections.defaultdict(float))
     players.begin_episode(seed)
-    with rngs_preserved(), wrapping.episode():
-        _seed_all(seed)
+    with rngs_preserved(seed), wrapping.episode():
         first, _ = env.reset(seed=seed)
         observations: ByAgent = first if is_multi else {None: first}
         earned: dict[Hashable, float] = {}  # by each agent since it has last acted
@@ -56,14 +53,6 @@ def play(
             episode.length += 1
             show()
     return episode
-
-
-def _seed_all(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    if torch.cuda.is_initialized():  # else torch would keep the seed for the user's first use
-        torch.cuda.manual_seed_all(seed)
 
 
 def _step_one(env: Env, actions: ByAgent) -> tuple[ByAgent, ByAgent, bool]:

@@ -1,7 +1,6 @@
 """A video of an episode, and a plot of return against steps. Each needs an extra."""
 
 import contextlib
-import importlib.util
 import os
 import posixpath
 from collections.abc import Callable, Iterator
@@ -13,7 +12,7 @@ import numpy as np
 from rllib_ckpt.api.evaluating.outcome import Evaluation
 from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.rllib.simulators.nesting import Env
-from rllib_ckpt.serving.export import drafted
+from rllib_ckpt.serving.export import drafted, require_extra
 
 # By ending, the packages that write such a file.
 _VIDEOS = {".gif": ["imageio"], ".mp4": ["imageio", "imageio_ffmpeg"]}
@@ -86,10 +85,5 @@ def _writable(out: str | os.PathLike[str], packages: dict[str, list[str]], extra
     file = Path(out).expanduser()
     if file.suffix.lower() not in packages or file.is_dir() or "://" in os.fspath(out):
         raise UsageError(f"The {extra} needs a local file that ends in {' or '.join(packages)}.")
-    needed = packages[file.suffix.lower()]
-    if missing := [name for name in needed if not importlib.util.find_spec(name)]:
-        raise UsageError(
-            f"The {extra} needs {' and '.join(missing)}, from the `{extra}` extra: "
-            f"pip install '.[{extra}]' in a clone, or pip install {' '.join(missing)}"
-        )
+    require_extra(extra, packages[file.suffix.lower()], f"The {extra}")
     return file

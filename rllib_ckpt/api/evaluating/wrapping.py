@@ -56,7 +56,7 @@ class Wrapping:
         scaling = [e for e in nesting.layers(env) if isinstance(e, gym.wrappers.NormalizeReward)]
         self._scaling = scaling[-1] if scaling else None
         self.tap = RewardTap(scaling[-1].env) if scaling else None
-        self._own = _state_of_own_wrappers(checkpoint, env)
+        self._own = _state_of_own_wrappers(checkpoint, inside_out, saved)
         if self._own:
             wrappers.record(env, saves_unlisted=True, settings={})
 
@@ -76,14 +76,16 @@ class Wrapping:
             yield
 
 
-def _state_of_own_wrappers(checkpoint: Checkpoint, env: Env) -> schema.Packed | None:
+def _state_of_own_wrappers(
+    checkpoint: Checkpoint, envs: list[Env], normalizers: list[schema.Normalizer]
+) -> schema.Packed | None:
     saved = next((r["wrappers"][0] for r in sampling_runners(checkpoint) if "wrappers" in r), None)
     if saved is None:
         return None
     changed = {e["kind"] for e in saved[0]["objects"].values() if schema.names_in(e)}
-    changed -= {each["wrapper"] for each in pooled_normalizers(checkpoint)}
+    changed -= {each["wrapper"] for each in normalizers}
     changed = {kind for kind in changed if not hasattr(gym.wrappers, kind)}
-    own = {type(each).__name__ for each in nesting.nested(env).values()}
+    own = {type(each).__name__ for each in envs}
     if lacking := sorted(changed - own):
         _warn(f"The policy was trained behind {', '.join(lacking)}, which this env lacks.")
     if not changed & own:

@@ -31,15 +31,18 @@ class RunFolder:
         # By name and time of saving, the checkpoints that have matched their checksums here.
         self._verified: set[tuple[str, float | None]] = set()
 
+    def refuse_file(self) -> None:
+        if self.place.info().is_file:
+            raise UsageError(f"{self.place} is a file, and a run needs a folder.")
+
     def found(self) -> list[Location]:
         """Its `checkpoint_*` folders. Without any, other Algorithms in it, or a Tune trial's.
 
         So an opponent or an exported module that the user keeps there is not resumed from.
         """
+        self.refuse_file()
         if not self.place.exists():
             return []
-        if not self.place.is_dir():
-            raise UsageError(f"{self.place} is a file, and a run needs a folder.")
         found = finding.below(self.place)
         if found == [self.place]:
             raise UsageError(f"{self.place} is a checkpoint. A run needs a folder of its own.")
@@ -55,9 +58,10 @@ class RunFolder:
 
     def run_id(self) -> str:
         file = self.place / _ID_FILE
-        if not file.exists() or not file.read():  # a kill may have left it empty
-            file.write(uuid.uuid4().hex.encode())
-        return file.read().decode(errors="replace").strip()
+        data = file.read() if file.exists() else b""
+        if not data:  # a kill may have left it empty
+            file.write(data := uuid.uuid4().hex.encode())
+        return data.decode(errors="replace").strip()
 
     def next_place(self, iteration: int, current: Location | None) -> Location:
         """It replaces no good checkpoint but the job's `current` one, and that only atomically."""

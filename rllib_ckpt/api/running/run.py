@@ -143,13 +143,11 @@ class Run:
         return job
 
     def _refuse_second(self, job: Job) -> None:
-        place = self._folder.place
-        if place.exists() and not place.is_dir():
-            raise UsageError(f"{place} is a file, and a run needs a folder.")
+        self._folder.refuse_file()
         if _training.get(job.key, job).algorithm is not job.algorithm:
             raise UsageError(
-                f"Another job is running in {place}: a loop over `train` in this process. "
-                "Let it end, or use another folder."
+                f"Another job is running in {self._folder.place}: a loop over `train` in this "
+                "process. Let it end, or use another folder."
             )
 
     def _entries(self) -> list[Entry]:

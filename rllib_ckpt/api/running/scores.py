@@ -14,7 +14,7 @@ _PATIENCE = 10
 class ScoreWatch:
     def __init__(self, metric: str | None, consequence: str) -> None:
         self.metric, self.consequence = metric, consequence
-        self._is_settled = metric is None
+        self._is_settled = False
         self._names: set[str] = set()
         self._count = 0
 

@@ -35,12 +35,15 @@ class Stop(interrupts.Patient):
         self._is_over = threading.Event()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        self.is_urgent, self.number = self.number is not None, number
+        self.note(number)
         if self.is_urgent:
             self.put_back()
             raise self.exit()
         # A handler may interrupt a write to the log, so it leaves the words to a thread.
         threading.Thread(target=self._watch, name="rllib_ckpt stop", daemon=True).start()
+
+    def note(self, number: int) -> None:
+        self.is_urgent, self.number = self.number is not None, number
 
     @property
     def name(self) -> str:
