@@ -73,6 +73,8 @@ def test_exploring_is_seeded_and_leaves_the_generators_alone(run):
     assert rc.evaluate(run, episodes=1, seed=1, explore=True).returns == first[1:]
     after = random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()
     np.testing.assert_equal(before, after)
+    torch.rand(1)  # what the process has drawn so far must not matter
+    assert rc.evaluate(run, episodes=2, explore=True).returns == first
 
 
 def test_the_env_may_be_given_in_any_form(run):
