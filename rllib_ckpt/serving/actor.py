@@ -2,7 +2,10 @@
 
 from typing import Any, Protocol
 
+import numpy as np
 from gymnasium import Space
+
+Details = dict[str, np.ndarray]  # each with one row per episode
 
 
 class Actor(Protocol):
@@ -14,8 +17,13 @@ class Actor(Protocol):
     takes_reward: bool  # whether an action depends on the last reward
     remembers: bool  # whether an action can depend on earlier steps
 
-    def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
-        """Each row's action for the env. The first reward of an episode is not used."""
+    def step(
+        self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
+    ) -> tuple[list[Any], Details]:
+        """Each row's action for the env, and the details, which are empty unless asked for.
+
+        The first reward of an episode is not used.
+        """
 
     def reset(self, row: int) -> None:
         """Forget the row's episode."""

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 import tree
+from gymnasium.spaces import Box
 from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
@@ -13,12 +14,15 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 from ray.rllib.utils.numpy import convert_to_numpy
-from ray.rllib.utils.spaces.space_utils import clip_action, unbatch, unsquash_action
+from ray.rllib.utils.spaces.space_utils import batch, clip_action, unbatch, unsquash_action
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.serving import pipelines
+from rllib_ckpt.serving import ops, pipelines
+from rllib_ckpt.serving.actor import Details
 from rllib_ckpt.serving.agents import choose_agent
 from rllib_ckpt.serving.classes import is_rllibs, real
+from rllib_ckpt.serving.details import ModuleDetails, as_arrays, copied
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding, restore_module
 from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
@@ -34,7 +38,7 @@ class NewStackActor:
     def __init__(
         self, checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device
     ) -> None:
-        self.policy_id = policy_id
+        self.policy_id, self._device = policy_id, device
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             saved = pipelines.saved_or_default(checkpoint, policy_id)
             self.env_to_module, self.module_to_env = (
@@ -43,6 +47,7 @@ class NewStackActor:
             self.agent_id = choose_agent(checkpoint, policy_id, agent_id, self.env_to_module)
             self.network = to_device(self._network(checkpoint), device)
         self.module = self.module_outputs(self.network)
+        self.details = ModuleDetails(checkpoint, policy_id, self.module, device)
         self.observation_space = self.agents_part(self.env_to_module.input_observation_space)
         self.action_space = self.agents_part(self.env_to_module.input_action_space)
 
@@ -94,14 +99,34 @@ class NewStackActor:
         distribution = self.module.get_inference_action_dist_cls().from_logits(logits)
         return distribution.to_deterministic().sample()
 
-    def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
+    def bounded(self, actions: Any) -> Any:
+        """The module's actions in its own units, clipped as they are on their way to the env."""
+        if not self.scaling or not isinstance(self.action_space, Box):
+            return actions
+        if not self.scaling[0].normalize_actions:
+            return ops.clip(actions.cpu(), self.action_space).to(actions)
+        return actions.clamp(-1, 1) if self.action_space.is_bounded() else actions
+
+    def step(
+        self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
+    ) -> tuple[list[Any], Details]:
+        if details:
+            self.details.require()  # before any episode moves on
         episodes = list(map(self._advance, range(len(observations)), observations, rewards))
         context = {"rl_module": self.network, "episodes": episodes, "explore": explore}
         inputs = self.env_to_module(batch={}, shared_data=self._shared, **context)
-        outputs = self.forward(inputs, explore)
-        if not self._has_custom:
-            return self._to_env(self.module_outputs(outputs), explore)
+        if not details:
+            return self._act(self.forward(inputs, explore), context)[1], {}
+        outputs = self.forward(copied(inputs), explore)
+        chosen, sent = self._act(copied(outputs), context)
+        chosen = self.bounded(convert_to_torch_tensor(chosen, self._device))
+        found = self.details.of(self.module_outputs(inputs), self.module_outputs(outputs), chosen)
+        return sent, as_arrays(found)
 
+    def _act(self, outputs: Any, context: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The batch of the module's actions, and each row's action for the env."""
+        if not self._has_custom:
+            return self._to_env(self.module_outputs(outputs), context["explore"])
         outputs = self.module_to_env(batch=outputs, shared_data=self._shared, **context)
         rows = unbatch if self.agent_id is None else list
         actions = rows(outputs.pop(Columns.ACTIONS))
@@ -109,9 +134,10 @@ class NewStackActor:
         for row, action in enumerate(actions):
             extra = {key: self.agents_part(column[row]) for key, column in outputs.items()}
             self._last[row] = self.agents_part(action), extra
-        return list(map(self.agents_part, actions if for_env is None else rows(for_env)))
+        sent = list(map(self.agents_part, actions if for_env is None else rows(for_env)))
+        return batch(list(map(self.agents_part, actions))), sent
 
-    def _to_env(self, outputs: dict[str, Any], explore: bool) -> list[Any]:
+    def _to_env(self, outputs: dict[str, Any], explore: bool) -> tuple[Any, list[Any]]:
         """What RLlib's own module-to-env connectors do row by row, on the whole batch."""
         actions = convert_to_numpy(self.actions_of(outputs, explore))
         if self.module.is_stateful():
@@ -121,10 +147,11 @@ class NewStackActor:
             states = unbatch(convert_to_numpy(state)) if state else None
             for row, action in enumerate(unbatch(tree.map_structure(np.copy, actions))):
                 self._last[row] = action, {Columns.STATE_OUT: states[row]} if states else {}
+        sent = actions
         for connector in self.scaling:
             fit = unsquash_action if connector.normalize_actions else clip_action
-            actions = fit(actions, self.agents_part(connector._action_space_struct))
-        return list(actions) if isinstance(actions, np.ndarray) else unbatch(actions)
+            sent = fit(actions, self.agents_part(connector._action_space_struct))
+        return actions, list(sent) if isinstance(sent, np.ndarray) else unbatch(sent)
 
     def reset(self, row: int) -> None:
         self._last.pop(row, None)

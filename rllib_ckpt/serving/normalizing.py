@@ -10,7 +10,7 @@ from gymnasium import Space, spaces
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.serving.actor import Actor, Details
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +51,14 @@ class NormalizingActor:
             else:
                 self.observations, self.observation_space = scaling, _raw_space(each)
 
-    def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
+    def step(
+        self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
+    ) -> tuple[list[Any], Details]:
         if self.observations:
             observations = [self.observations.apply(obs).astype(np.float32) for obs in observations]
         if self.rewards:
             rewards = [float(self.rewards.apply(reward)) for reward in rewards]
-        return self.inner.step(observations, rewards, explore)
+        return self.inner.step(observations, rewards, explore, details)
 
     def reset(self, row: int) -> None:
         self.inner.reset(row)

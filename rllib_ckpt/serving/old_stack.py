@@ -13,12 +13,15 @@ from ray.rllib.connectors.registry import get_connector
 from ray.rllib.models.torch.modules.noisy_layer import NoisyLayer
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 from ray.rllib.utils.spaces.space_utils import batch, unbatch
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 from ray.rllib.utils.typing import ActionConnectorDataType, AgentConnectorDataType
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.serving.actor import Details
 from rllib_ckpt.serving.classes import refusal
+from rllib_ckpt.serving.details import FETCHES, PolicyDetails, as_arrays
 from rllib_ckpt.serving.filters import frozen_filter
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding
 from rllib_ckpt.serving.observations import order_fits
@@ -42,7 +45,8 @@ class OldStackActor:
         saved = checkpoint.modules[policy_id]
         policy = rebuild_network(checkpoint, policy_id, to_act=True)
         self.policy = to_device(policy, device)
-        self.network = policy.model
+        self.network, self._device = policy.model, device
+        self.details = PolicyDetails(checkpoint, policy_id, self.policy)
         self.observation_space, self.action_space = spaces_of(checkpoint, saved)
         self._timestep = policy.global_timestep
         noisy = [layer for layer in policy.model.modules() if isinstance(layer, NoisyLayer)]
@@ -63,7 +67,9 @@ class OldStackActor:
             )
         self.remembers = self._uses_history or self._has_custom
 
-    def step(self, observations: list[Any], rewards: list[float], explore: bool) -> list[Any]:
+    def step(
+        self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
+    ) -> tuple[list[Any], Details]:
         rows = range(len(observations))
         if explore != self._is_noisy:
             self._set_noise(explore)
@@ -83,6 +89,7 @@ class OldStackActor:
         actions, state, extra = self.policy.compute_actions_from_input_dict(
             inputs, explore=explore, timestep=self._timestep
         )
+        found = self._details(inputs["obs"], extra, actions) if details else {}
 
         if not self._has_custom:
             extra = {key: value for key, value in extra.items() if key in self._columns}
@@ -97,11 +104,16 @@ class OldStackActor:
             for connector in self.action_connectors:
                 item = connector(item)
             sent.append(item.output[0])
-        return copy.deepcopy(sent) if self.remembers else sent  # the caller may change them
+        return copy.deepcopy(sent) if self.remembers else sent, found  # the caller may change them
 
     def reset(self, row: int) -> None:
         for connector in self.agent_connectors:
             connector.reset(row)
+
+    def _details(self, obs: Any, extra: dict[str, Any], actions: Any) -> Details:
+        fetches = {key: extra[key] for key in FETCHES if key in extra}
+        tensors = convert_to_torch_tensor((obs, fetches, actions), self._device)
+        return as_arrays(self.details.of(*tensors))
 
     def _set_noise(self, on: bool) -> None:
         """RLlib's noisy layers draw noise even when they are not exploring."""

@@ -69,8 +69,13 @@ def leaves(space: Space) -> Any:
     return get_base_struct_from_space(space)
 
 
+def choices(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
+    """How many values each of its parts has."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
 def one_hot(x: torch.Tensor, space: spaces.Discrete | spaces.MultiDiscrete) -> torch.Tensor:
-    sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    sizes = choices(space)
     columns = x.reshape(x.shape[0], len(sizes))
     parts = [columns[:, i, None] == torch.arange(int(n)) for i, n in enumerate(sizes)]
     return torch.cat([part.float() for part in parts], 1)

@@ -195,4 +195,4 @@ def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
     )
     leaves = ops.leaves(actor.observation_space)
     episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
-    return [actor.step([obs], [1.0], False) for obs in episode]
+    return [actor.step([obs], [1.0], False)[0] for obs in episode]

@@ -1,12 +1,14 @@
 """`load_policy`: from a checkpoint to the actions that the env was sent."""
 
+import contextlib
 import warnings
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from numpy.typing import ArrayLike
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.spaces.space_utils import batch
@@ -17,7 +19,8 @@ from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals import names
-from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.serving import live
+from rllib_ckpt.serving.actor import Actor, Details
 from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.new_stack import NewStackActor
 from rllib_ckpt.serving.normalizing import NormalizingActor, bearing_on_actions, pooled_normalizers
@@ -41,24 +44,39 @@ class Policy:
         self._actor = actor
         self._under_way: list[bool] = []  # by row
 
-    def act(self, obs: Any, explore: bool = False, *, reward: float | None = None) -> Any:
+    def act(
+        self, obs: Any, explore: bool = False, *, reward: float | None = None, details: bool = False
+    ) -> Any:
         """The action to send to the env, for an observation just as the env gave it.
 
         Args:
             explore: Whether to sample as in training. By default the action is deterministic.
             reward: The reward that came with `obs`. Only a policy that looks at previous rewards
                 needs it, and not for the first observation of an episode.
+            details: Whether to return `(action, details)`. That is a dict of numpy values, with
+                those that the network has of `probabilities`, `distribution_inputs`, `value` and
+                `q_values`.
         """
-        return self._step([obs], None if reward is None else [reward], explore)[0]
+        [action], found = self._step([obs], None if reward is None else [reward], explore, details)
+        return (action, {name: rows[0] for name, rows in found.items()}) if details else action
 
-    def act_batch(self, obs: Any, explore: bool = False, *, reward: ArrayLike | None = None) -> Any:
+    def act_batch(
+        self,
+        obs: Any,
+        explore: bool = False,
+        *,
+        reward: ArrayLike | None = None,
+        details: bool = False,
+    ) -> Any:
         """`act` for many episodes at once, one per row, with the actions that a vector env takes.
 
         Args:
             obs: What a vector env returns, or a list of single observations.
             reward: One per row.
+            details: Whether to return `(actions, details)`, each detail with one row per episode.
         """
-        return batch(self._step(split(obs), reward, explore))
+        actions, found = self._step(split(obs), reward, explore, details)
+        return (batch(actions), found) if details else batch(actions)
 
     def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
         """Start a new episode: in every row, or in those given by index or by a mask."""
@@ -78,7 +96,9 @@ class Policy:
             self._actor.reset(row)
             self._under_way[row] = False
 
-    def _step(self, observations: list[Any], reward: ArrayLike | None, explore: bool) -> list[Any]:
+    def _step(
+        self, observations: list[Any], reward: ArrayLike | None, explore: bool, details: bool
+    ) -> tuple[list[Any], Details]:
         size, actor = len(observations), self._actor
         if not isinstance(explore, bool | np.bool_):
             raise UsageError(f"explore is {explore!r}, not a bool. Pass a reward as reward=...")
@@ -99,12 +119,14 @@ class Policy:
             rewards = np.asarray(reward, float).ravel().tolist()
         else:
             raise UsageError(f"reward is {reward!r}, not one number for each observation.")
+        if not isinstance(details, bool | np.bool_):
+            raise UsageError(f"details is {details!r}, not a bool.")
         self._under_way = [True] * size
-        return actor.step(observations, rewards, bool(explore))
+        return actor.step(observations, rewards, bool(explore), bool(details))
 
 
 def load_policy(
-    path: CheckpointPath,
+    path: CheckpointPath | Algorithm,
     policy_id: str | None = None,
     device: Device = "cpu",
     trusted: bool = False,
@@ -117,7 +139,8 @@ def load_policy(
 
     Args:
         path: A checkpoint of Ray 1.10 or later, a file in one, or a run, trial or experiment
-            folder for its newest good checkpoint.
+            folder for its newest good checkpoint. Or a live Algorithm, of which the policy is a
+            snapshot. Its code is already running, so it needs no `trusted`.
         policy_id: Which policy or module, if there are several.
         device: Where the network runs. Observations and actions are numpy on any.
         trusted: Whether to import and run the code that the checkpoint names. RLlib's own models
@@ -132,8 +155,7 @@ def load_policy(
     """
     names.require(names.FOR_TOOLS)
     device, given = check_device(device), settings.modernise(config)
-    with newest.opened(path) as source:
-        checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
+    with opened(path, trusted, config) as checkpoint:
         policy_id = choose(checkpoint, policy_id)
         _check_settings(checkpoint, given)
         if checkpoint.stack == "new" and (model := given.get("_model_config")):
@@ -153,6 +175,20 @@ def load_policy(
             "(--wrappers on the command line)."
         )
     return Policy(actor)
+
+
+@contextlib.contextmanager
+def opened(
+    path: CheckpointPath | Algorithm,
+    trusted: bool = False,
+    config: dict[str, Any] | AlgorithmConfig | None = None,
+) -> Iterator[Checkpoint]:
+    if isinstance(path, Algorithm):
+        with live.viewed(path, config=config) as checkpoint:
+            yield checkpoint
+    else:
+        with newest.opened(path) as source:
+            yield eras.read(source, trusted=trusted, config=config, optimizers=False)
 
 
 def build_actor(

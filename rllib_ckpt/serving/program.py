@@ -95,7 +95,7 @@ class Program(torch.nn.Module):
                 obs = self._observations(rows, rng)
                 reward = rng.normal(0, 2.0 * bool(t), rows).astype(np.float32)
                 singles = [tree.map_structure(lambda x, i=i: x[i].copy(), obs) for i in range(rows)]
-                expected = tree.flatten(batch(self.actor.step(singles, list(reward), False)))
+                expected = tree.flatten(batch(self.actor.step(singles, list(reward), False)[0]))
                 inputs = [*tree.flatten(obs), *state]
                 outputs = run([*inputs, reward] if self.takes_reward else inputs)
                 state = list(outputs[len(expected) :])
