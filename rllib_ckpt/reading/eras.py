@@ -1,5 +1,6 @@
-"""Any RLlib checkpoint from Ray 1.10 on, as one `view.Checkpoint`. Imports no ray."""
+"""Any RLlib checkpoint from Ray 1.4 on, as one `view.Checkpoint`. Imports no ray."""
 
+import posixpath
 import re
 from typing import Any
 
@@ -126,30 +127,66 @@ def _identify(checkpoint: Checkpoint) -> None:
 def _configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
     """Complete the config of the algorithm and of each policy."""
     checkpoint.saved_config = checkpoint.config
-    if checkpoint.stack == "old" and not checkpoint.config and checkpoint.framework == "torch":
-        _infer(checkpoint, given)
+    if checkpoint.stack == "old":
+        _complete_spaces(checkpoint, given)
+    if checkpoint.stack == "old" and checkpoint.framework == "torch":
+        checkpoint.algorithm = checkpoint.algorithm or _likely_algorithm(checkpoint)
+        if not checkpoint.config:
+            _infer(checkpoint, given)
+        if old_stack.is_before_ray_1_5(checkpoint):
+            checkpoint.config = inference.as_before_ray_1_5(checkpoint.algorithm, checkpoint.config)
     checkpoint.config = settings.merge(checkpoint.config, given)
     if checkpoint.stack == "new":
         return
     for module in checkpoint.modules.values():
         module.config = settings.merge(settings.merge(checkpoint.config, module.config), given)
-        if module.observation_space is None:  # before Ray 1.5
-            module.observation_space = module.config.get("observation_space")
-            module.action_space = module.config.get("action_space")
+
+
+def _complete_spaces(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    """The first releases save none with a policy."""
+    for module in checkpoint.modules.values():
+        config = checkpoint.config | module.config | given
+        for name in ("observation_space", "action_space"):
+            if getattr(module, name) is None and not isinstance(config.get(name), str):
+                setattr(module, name, config.get(name))
+
+
+def _likely_algorithm(checkpoint: Checkpoint) -> str | None:
+    """Where no class tells. A policy class of None stands for the algorithm's default."""
+    modules = checkpoint.modules
+    if checkpoint.config and checkpoint.era != "single file":
+        return None
+    for key, module in modules.items():
+        if name := inference.algorithm(module, learner_stats(checkpoint, key)):
+            return name
+    return _algorithm_of_trial(checkpoint) or inference.algorithm_of_config(checkpoint.config)
+
+
+def _algorithm_of_trial(checkpoint: Checkpoint) -> str | None:
+    """Tune and RLlib start the name of a trial's folder with it, as in PPO_CartPole-v0_0."""
+    source = checkpoint.folder.source
+    home = source.origin.parent if source.is_one_file else source.origin
+    for folder in (home, home.parent):
+        first, separator, _ = posixpath.basename(folder.path).partition("_")
+        name = first.removesuffix("Trainer").replace("Impala", "IMPALA")
+        if separator and name in _ALGORITHMS:
+            return name
+    return None
 
 
 def _infer(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
-    """Ray 1.10 saves no config, and only under Tune is there a params.json."""
+    """Up to Ray 1.10 there is no config, and only under Tune is there a params.json."""
     inferred: dict[str, Any] = {}
     unknown: dict[str, str] = {}
-    for key, module in checkpoint.modules.items():
-        stats = learner_stats(checkpoint, key)
-        checkpoint.algorithm = checkpoint.algorithm or inference.algorithm(module, stats)
+    for module in checkpoint.modules.values():
         shown = inference.infer(checkpoint.algorithm, module)
         inferred = inferred or shown
         module.config = settings.merge(shown, module.config)  # a policy's own settings are saved
         open_points = inference.unknown(checkpoint.algorithm, module)
         unknown |= {k: v for k, v in open_points.items() if k not in _flat(module.config)}
+    if "normalize_actions" in unknown and old_stack.is_before_ray_1_5(checkpoint):
+        then = inference.as_before_ray_1_5(checkpoint.algorithm, {})
+        unknown["normalize_actions"] = str(then["normalize_actions"])
     checkpoint.config = {"framework_str": "torch", **inferred}
     supplied = _flat(given)
     found = [f"{key}={value}" for key, value in _flat(inferred).items() if key not in supplied]
@@ -168,7 +205,8 @@ def _infer(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
 def learner_stats(checkpoint: Checkpoint, policy_id: str) -> dict[str, Any]:
     """The last training statistics, which only Ray 1.x kept in its state."""
     info = checkpoint.state.get("train_exec_impl", {}).get("info") or {}
-    return fields_of(fields_of(info.get("learner")).get(policy_id)).get("learner_stats", {})
+    stats = fields_of(fields_of(info.get("learner")).get(policy_id))
+    return stats.get("learner_stats", stats)  # some optimizers left that level out
 
 
 def _flat(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -9,6 +9,14 @@ from gymnasium import spaces
 from rllib_ckpt.reading.view import Module
 
 _Weights = dict[str, Any]
+# Training statistics that tell their algorithm. The first one found applies.
+_TELLING_STATS = {
+    "cur_kl_coeff": "PPO",
+    "mean_IS": "APPO",
+    "var_gnorm": "IMPALA",
+    "policy_entropy": "A2C",
+}
+_PPO_SETTINGS = {"clip_param", "vf_clip_param", "kl_coeff", "kl_target"}
 
 
 def algorithm(module: Module, learner_stats: dict[str, Any]) -> str | None:
@@ -17,7 +25,20 @@ def algorithm(module: Module, learner_stats: dict[str, Any]) -> str | None:
         return "SAC"
     if "mean_q" in learner_stats or _part(module.weights, "advantage_module"):
         return "DQN"
-    return "PPO" if "cur_kl_coeff" in learner_stats else None
+    return next((name for key, name in _TELLING_STATS.items() if key in learner_stats), None)
+
+
+def algorithm_of_config(config: dict[str, Any]) -> str | None:
+    """From the few settings that the user gave to Tune."""
+    if "vtrace" in config:
+        return "APPO" if "clip_param" in config else "IMPALA"
+    return "PPO" if config.keys() & _PPO_SETTINGS else None
+
+
+def as_before_ray_1_5(name: str | None, config: dict[str, Any]) -> dict[str, Any]:
+    """`config` over the defaults that have changed since. Actions were clipped, and not scaled."""
+    defaults = {"normalize_actions": name in ("SAC", "CQL"), "clip_actions": True}
+    return defaults | config
 
 
 def infer(name: str | None, module: Module) -> dict[str, Any]:
@@ -86,7 +107,8 @@ def _lstm(module: Module) -> dict[str, Any]:
     if "lstm.weight_ih_l0" not in module.weights:
         return {}
     config = {"use_lstm": True, "lstm_cell_size": module.weights["lstm.weight_hh_l0"].shape[1]}
-    if widths := _widths(module.weights, r"_hidden_layers\.\d+"):
+    widths = _widths(module.weights, r"_hidden_layers\.\d+")
+    if widths and module.action_space is not None:
         extra = module.weights["lstm.weight_ih_l0"].shape[1] - widths[-1]
         action = int(np.prod(spaces.flatdim(module.action_space)))
         # One more input could be either, for an action of size 1. The action is the likelier.
@@ -102,6 +124,7 @@ def _q_heads(module: Module) -> dict[str, Any]:
         "dueling": bool(_part(weights, "value_module")),
         "noisy": any(key.endswith(".sigma_w") for key in weights),
     }
-    if outputs := _widths(weights, r"advantage_module\.A"):
+    outputs = _widths(weights, r"advantage_module\.A")
+    if outputs and module.action_space is not None:
         config["num_atoms"] = outputs[0] // int(module.action_space.n)
     return config

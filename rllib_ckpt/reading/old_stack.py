@@ -19,6 +19,8 @@ _COUNTERS = {
     "num_steps_trained": "num_env_steps_trained",
 }
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
+# Before Ray 1.5, a policy's state was its weights with these among them.
+_AMONG_WEIGHTS = ("_optimizer_variables", "_exploration_state")
 
 
 def read_single_file(folder: Folder) -> Checkpoint | None:
@@ -38,7 +40,8 @@ def read_single_file(folder: Folder) -> Checkpoint | None:
     metadata = _beside(folder, f"{name}.tune_metadata", ".tune_metadata") or {}
     result = metadata.get("last_result") or {}
     config = worker.get("policy_config") or result.get("config") or _params(folder)
-    specs = worker.get("policy_specs", {})
+    config = settings.modernise(config)
+    specs = _specs(worker, config)
     number = re.search(r"-(\d+)$", name)
     checkpoint = Checkpoint(
         folder,
@@ -48,7 +51,7 @@ def read_single_file(folder: Folder) -> Checkpoint | None:
             for key, saved in worker["state"].items()
         },
         ray_version=metadata.get("ray_version"),
-        config=settings.modernise(config),
+        config=config,
         iteration=metadata.get("iteration", number and int(number[1])),
         state=state,
     )
@@ -58,6 +61,14 @@ def read_single_file(folder: Folder) -> Checkpoint | None:
     counters = counters or result.get("info") or {"num_steps_sampled": sampled}
     checkpoint.counters = _counters(counters)
     return checkpoint
+
+
+def is_before_ray_1_5(checkpoint: Checkpoint) -> bool:
+    """Whether the policies' states are bare weights, which tells where no release is recorded."""
+    if checkpoint.era != "single file":
+        return False
+    states = checkpoint.state["worker"]["state"].values()
+    return all(map(_is_bare, states))
 
 
 def read_folder(folder: Folder) -> Checkpoint:
@@ -123,6 +134,18 @@ def _params(folder: Folder) -> Any:
     return pickled if text is None else settings.from_json(text, pickled)
 
 
+def _specs(worker: dict[str, Any], config: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Each policy's class, spaces and own settings. The first releases have them in the config."""
+    configured, saved = fields_of(config.get("policies")), worker.get("policy_specs", {})
+    specs = {}
+    for key in worker["state"]:
+        specs[key] = dict(spec_fields(saved.get(key, configured.get(key))))
+        for name in ("observation_space", "action_space"):
+            if isinstance(specs[key].get(name), str):  # a repr, which lacks a Box's bounds
+                del specs[key][name]
+    return specs
+
+
 def spec_fields(spec: Any) -> dict[str, Any]:
     """A `PolicySpec`: a named tuple in Ray 1.x, an object or its dict or tuple since."""
     values = spec.args if isinstance(spec, Record) and spec.args else spec
@@ -131,9 +154,22 @@ def spec_fields(spec: Any) -> dict[str, Any]:
     return fields_of(spec)
 
 
+def _is_bare(state: Any) -> bool:
+    """Before Ray 1.5, and TensorFlow's."""
+    return not isinstance(state, dict) or "weights" not in state
+
+
+def _around_weights(bare: Any) -> dict[str, Any]:
+    """The state as later releases lay it out."""
+    if not isinstance(bare, dict):
+        return {"weights": bare}
+    weights = {key: value for key, value in bare.items() if key not in _AMONG_WEIGHTS}
+    return {"weights": weights, **{key: bare[key] for key in _AMONG_WEIGHTS if key in bare}}
+
+
 def _policy(state: dict, spec: Any, worker_filter: Any) -> Module:
-    if not isinstance(state, dict) or "weights" not in state:  # before Ray 1.5, and TensorFlow
-        state = {"weights": state}
+    if _is_bare(state):
+        state = _around_weights(state)
     spec = spec_fields(state.get("policy_spec", spec))
     optimizers = state.get("_optimizer_variables")
     module = Module(

@@ -79,6 +79,8 @@ def modernise(saved: object) -> dict[str, Any]:
             config[key] = to_space(value)
     if config.get("minibatch_size") == "auto":  # IMPALA's word for the whole batch
         config["minibatch_size"] = None
+    if isinstance(shares := config.get("vf_share_layers"), bool):  # PPO's, up to Ray 1.x
+        config["model"] = {**fields_of(config.get("model")), "vf_share_layers": shares}
     modernise_buffer(config)
     if config.get("evaluation_config"):
         # Ray 1.x and 2.0 keep a whole config here. What overrides nothing is dropped.
@@ -144,8 +146,13 @@ def _changes_type(old: dict, new: dict) -> bool:
 def from_json(value: Any, pickled: Any = None) -> Any:
     """Tune's params.json has only the `repr` of a class or function; params.pkl may have more."""
     if isinstance(value, dict):
-        others = fields_of(pickled)
+        others = {str(key): item for key, item in fields_of(pickled).items()}
         return {key: from_json(item, others.get(key)) for key, item in value.items()}
+    if isinstance(value, list):  # also a tuple, such as a policy's class, spaces and config
+        items = pickled.args if isinstance(pickled, Record) else pickled
+        if not isinstance(items, tuple | list) or len(items) != len(value):
+            items = [None] * len(value)
+        return [from_json(item, other) for item, other in zip(value, items, strict=True)]
     if isinstance(value, str) and pickled is not None and not isinstance(pickled, str):
         return pickled
     if isinstance(value, str) and (found := re.fullmatch(r"<class '([\w.<>]+)'>", value)):

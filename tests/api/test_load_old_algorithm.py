@@ -190,3 +190,14 @@ def test_sac_with_the_earlier_critic(tmp_path):
         assert learned(path, algorithm) == []
         algorithm.train()
         assert any("qf_encoder.net" in changed for changed in learned(path, algorithm))
+
+
+def test_ray_1_4_trains_on_from_the_optimizer_among_its_weights(tmp_path):
+    params = {"env": "CartPole-v1", "framework": "torch", "train_batch_size": 32}
+    params |= {"sgd_minibatch_size": 32, "model": {"fcnet_hiddens": [8]}, "vf_share_layers": True}
+    states = {"default_policy": ray1.ppo_state(step=32)}
+    file = ray1.write_1_4(tmp_path / "trial", states, params, {"cur_kl_coeff": 0.2})
+    with loaded(file, **QUICK) as (algorithm, _):
+        algorithm.train()
+        (state,) = optimizer_states(state_of(algorithm, tmp_path / "after"))
+    assert state[0, "step"] == 33

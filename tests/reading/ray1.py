@@ -1,6 +1,7 @@
-"""Checkpoints in the layout of Ray 1.10, with names that no longer import."""
+"""Checkpoints in the layouts of Ray 1.4 and 1.10, with names that no longer import."""
 
 import io
+import json
 import pickle
 
 import numpy as np
@@ -91,3 +92,26 @@ def write(trial, states=None, cls=PPO_POLICY, observations=None, filter=None, it
     metadata = {"iteration": iteration, "timesteps_total": 64, "ray_version": "1.10.0"}
     file.with_name(f"{file.name}.tune_metadata").write_bytes(dumps(metadata))
     return file
+
+
+def write_1_4(trial, states, params, stats=None):
+    """With the optimizers among the weights, and nothing else of a policy but in Tune's files."""
+    bare = {
+        key: state["weights"] | {"_optimizer_variables": state["_optimizer_variables"]}
+        for key, state in states.items()
+    }
+    worker = {"filters": {}, "state": bare}
+    learner = {key: {"learner_stats": stats or {}} for key in states}
+    shared = {"counters": {"num_steps_sampled": 512}, "info": {"learner": learner}}
+    file = trial / "checkpoint_000002" / "checkpoint-2"
+    file.parent.mkdir(parents=True)
+    file.write_bytes(dumps({"worker": dumps(worker), "train_exec_impl": shared}))
+    (trial / "params.pkl").write_bytes(dumps(params))
+    (trial / "params.json").write_text(json.dumps(params, default=_as_json))
+    return file
+
+
+def _as_json(record):
+    if record.name.endswith("PolicySpec"):  # a named tuple
+        return record.args
+    return f"{record.name.rpartition('.')[2]}(...)"

@@ -1,0 +1,186 @@
+"""The one table of what each layer of RLlib's own networks does, under the names of both stacks.
+
+A network is a few paths of layers, each from the observation to one output. A tensor's role is its
+path, its place on that path, and its name in the layer. A shared layer has a role on each path.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+
+Shape = tuple[int, ...]
+Shapes = Mapping[str, Shape]  # by the names of a `state_dict()`
+Path = Literal["actor", "critic", "q", "twin_q"]
+
+
+class Role(NamedTuple):
+    path: Path
+    place: str  # "0", "1" and so on for hidden layers, or else "lstm" or "output"
+    tensor: str
+
+
+class Part(NamedTuple):
+    paths: tuple[Path, ...]
+    kind: Literal["trunk", "lstm", "head"]
+    old: str  # a pattern for the names of its layers on the old stack
+    new: str
+
+
+_SLIM = r"\._model\.\d"
+_OLD_TRUNK = rf"(_hidden_layers|_convs)\.\d+{_SLIM}"
+_OLD_LOGITS = rf"(_logits|_logits_branch|logits_layer){_SLIM}"
+_LAYER = r"(\.tokenizer)?\.net\.(mlp|0\.cnn)\.\d+"
+_SHARED = r"(encoder\.encoder|encoder|_encoder)"
+_ACTOR, _CRITIC = r"(encoder\.actor_encoder|pi_encoder)", r"encoder\.critic_encoder"
+_BOTH: tuple[Path, ...] = ("actor", "critic")
+
+# In the order in which data flows. DQN's advantages count as the actor's output.
+TABLE = [
+    Part(_BOTH, "trunk", rf"(flatten\.0\.)?{_OLD_TRUNK}", _SHARED + _LAYER),
+    Part(_BOTH, "trunk", rf"post_fc_stack\.{_OLD_TRUNK}", ""),
+    Part(_BOTH, "lstm", "lstm", rf"{_SHARED}\.lstm"),
+    Part(("actor",), "trunk", rf"action_model\.{_OLD_TRUNK}", _ACTOR + _LAYER),
+    Part(("actor",), "lstm", "", rf"{_ACTOR}\.lstm"),
+    Part(("actor",), "head", rf"advantage_module\.dueling_A_\d+{_SLIM}", ""),
+    Part(("actor",), "head", rf"advantage_module\.A{_SLIM}", "af" + _LAYER),
+    Part(("actor",), "head", rf"(action_model\.)?{_OLD_LOGITS}", "(pi|_pi_head)" + _LAYER),
+    Part(("critic",), "trunk", rf"_value_branch_separate\.\d+{_SLIM}", _CRITIC + _LAYER),
+    Part(("critic",), "lstm", "", rf"{_CRITIC}\.lstm"),
+    Part(("critic",), "head", rf"value_module\.dueling_V_\d+{_SLIM}", ""),
+    Part(("critic",), "head", rf"(_value_branch|value_layer|value_module\.V){_SLIM}", "vf" + _LAYER),
+    Part(("q",), "trunk", rf"q_net\.{_OLD_TRUNK}", "qf_encoder" + _LAYER),
+    Part(("q",), "head", rf"q_net\.{_OLD_LOGITS}", "qf" + _LAYER),
+    Part(("twin_q",), "trunk", rf"twin_q_net\.{_OLD_TRUNK}", "qf_twin_encoder" + _LAYER),
+    Part(("twin_q",), "head", rf"twin_q_net\.{_OLD_LOGITS}", "qf_twin" + _LAYER),
+]
+_LOG_STD = re.compile(r"((action_model\.)?_append_free_log_std|pi|_pi_head)\.log_std")
+# Kept among the weights, though the config gives them.
+_SETTINGS = ("log_std_clip_param_const", "target_entropy")
+_TARGET_NETWORK = re.compile(r"(_target_(encoder|af|vf)|_old_(encoder|pi)|target_qf\w*)\.")
+
+
+class Match(NamedTuple):
+    """How a tensor of one network becomes its counterpart in another."""
+
+    source: str
+    shape: Shape  # that it then has
+    columns: np.ndarray | None = None  # the source's column for each, if their order differs
+
+    def convert(self, value: torch.Tensor) -> torch.Tensor:
+        """The source's tensor, or one of its optimizer's moments."""
+        value = value.reshape(self.shape)
+        return value if self.columns is None else value[:, self.columns]
+
+
+def is_setting(name: str) -> bool:
+    return name.rpartition(".")[2] in _SETTINGS
+
+
+def is_in_target_network(name: str) -> bool:
+    return bool(_TARGET_NETWORK.match(name))
+
+
+def paths_of(shapes: Shapes) -> dict[Path, dict[str, str]]:
+    """The layers on each path, in order and by their place."""
+    layers = _layers_in_use(shapes)
+    has_own_critic = any(part.paths == ("critic",) and part.kind == "trunk" for part, _ in layers)
+    paths: dict[Path, dict[str, str]] = {}
+    for path in ("actor", "critic", "q", "twin_q"):
+        on_path = [(part, layer) for part, layer in layers if path in part.paths]
+        if path == "critic" and has_own_critic:
+            on_path = [(part, layer) for part, layer in on_path if part.paths != _BOTH]
+        kinds = [part.kind for part, _ in on_path]
+        if kinds and _is_convolutional_value(on_path[-1][1], shapes):
+            kinds[-1] = "head"
+        # Without both, it is BC's encoder with no critic, or a critic of another build.
+        if kinds and (path == "actor" or {"trunk", "head"} <= set(kinds)):
+            paths[path] = _places([layer for _, layer in on_path], kinds, shapes)
+    return paths
+
+
+def roles_of(shapes: Shapes) -> dict[Role, str]:
+    """The name of the tensor that has each role. The actor's come first."""
+    found = {
+        Role(path, place, name.rpartition(".")[2]): name
+        for path, layers in paths_of(shapes).items()
+        for place, layer in layers.items()
+        for name in shapes
+        if name.rpartition(".")[0] == layer
+    }
+    return found | {Role("actor", "output", "log_std"): n for n in shapes if _LOG_STD.fullmatch(n)}
+
+
+def matches(target: Shapes, source: Shapes, inputs: np.ndarray | None = None) -> dict[str, Match]:
+    """For each of the target's tensors that has one: its namesake, or else the one of its role.
+
+    Args:
+        inputs: For each input of the target, its position among those of the source.
+    """
+    found = {name: Match(name, source[name]) for name in target if name in source}
+    theirs = roles_of(source)
+    for role, name in roles_of(target).items():
+        if name in found or role not in theirs:
+            continue
+        shape = source[theirs[role]]
+        if target[name] == (*shape, 1, 1) or shape == (*target[name], 1, 1):
+            shape = target[name]  # the old stack ends a CNN with a 1x1 convolution
+        columns = None
+        if (role.place, role.tensor) == ("0", "weight") and inputs is not None:
+            columns = np.concatenate([inputs, np.arange(len(inputs), shape[1])])
+        elif role.tensor == "weight_ih_l0":
+            columns = _image_columns(name, theirs[role], source, role.path)
+        found[name] = Match(theirs[role], shape, columns)
+    return {name: found[name] for name in target if name in found}
+
+
+def _layers_in_use(shapes: Shapes) -> list[tuple[Part, str]]:
+    names = {name.rpartition(".")[0] for name in shapes}
+    # The old stack builds value layers that its LSTM and its DQN then pass over.
+    idle: tuple[str, ...] = ()
+    if any(name.startswith("advantage_module.") for name in names):
+        idle = ("_value_branch",)
+    elif "lstm" in names:
+        idle = ("_value_branch_separate",)
+    in_order = sorted(names, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
+    return [
+        (part, name)
+        for part in TABLE
+        for name in in_order
+        if name and not name.startswith(idle) and re.fullmatch(f"{part.old}|{part.new}", name)
+    ]
+
+
+def _is_convolutional_value(layer: str, shapes: Shapes) -> bool:
+    """The old stack's separate critic for images has no head of its own."""
+    is_convolution = len(shapes.get(f"{layer}.weight", ())) == 4
+    return is_convolution and layer.startswith("_value_branch_separate")
+
+
+def _places(layers: list[str], kinds: list[str], shapes: Shapes) -> dict[str, str]:
+    places, count = {}, 0
+    for layer, kind in zip(layers, kinds, strict=True):
+        if kind == "lstm":
+            places["lstm"] = layer
+        elif kind == "head" and layer == layers[-1]:
+            places["output"] = layer
+        elif len(shapes.get(f"{layer}.weight", ())) == 1:
+            places[f"norm before {count}"] = layer
+        else:
+            places[str(count)] = layer
+            count += 1
+    return places
+
+
+def _image_columns(target: str, source: str, shapes: Shapes, path: Path) -> np.ndarray | None:
+    """Before an LSTM, the old stack flattens an image channel by channel, the new by pixel."""
+    from_old, to_old = source.startswith("lstm."), target.startswith("lstm.")
+    layers = [shapes.get(f"{layer}.weight", ()) for layer in paths_of(shapes)[path].values()]
+    channels = [shape[0] for shape in layers if len(shape) == 4]
+    size = shapes[source][1]
+    if from_old == to_old or not channels or size % channels[-1]:
+        return None
+    by_pixel = np.arange(size).reshape(channels[-1], -1).T.ravel()
+    return by_pixel if from_old else np.argsort(by_pixel)
