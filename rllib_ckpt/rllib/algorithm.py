@@ -33,7 +33,7 @@ from rllib_ckpt.rllib.ray_types import (
     ReplayBuffer,
     StateDict,
 )
-from rllib_ckpt.rllib.stacks import new, old, stack_of
+from rllib_ckpt.rllib.stacks import new, old, seed_paths, stack_of
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.location import CheckpointPath, locate
@@ -171,7 +171,7 @@ class AlgorithmMixin(compat.AbstractMixin):
             if kwargs.get("policy_ids") is not None:
                 policies = config["policies"].items()
                 config["policies"] = {i: p for i, p in policies if i in kwargs["policy_ids"]}
-            algorithm = chosen(config=given or config)
+            algorithm = chosen(config=given or seed_paths.removed(config))
             try:
                 # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
                 if layout.is_new_stack(source):
@@ -186,6 +186,13 @@ class AlgorithmMixin(compat.AbstractMixin):
                 algorithm.stop()
                 raise
         return algorithm
+
+    def get_ctor_args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """So that stock's `from_checkpoint` too needs no `load_state_path`."""
+        args, kwargs = super().get_ctor_args_and_kwargs()
+        if args and isinstance(args[0], dict):
+            args = (seed_paths.removed(args[0]), *args[1:])
+        return args, kwargs
 
     def get_state(
         self, components: layout.Names = None, *, not_components: layout.Names = None, **kwargs: Any

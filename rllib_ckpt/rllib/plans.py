@@ -22,6 +22,14 @@ class SaveRequest:
 
 
 @dataclasses.dataclass(frozen=True)
+class PolicyChange:
+    """How the policies of the config differ from the saved ones, on purpose."""
+
+    dropped: tuple[str, ...] = ()
+    fresh: tuple[str, ...] = ()
+
+
+@dataclasses.dataclass(frozen=True)
 class RestoreRequest:
     """A "check" goes into a twin, which has nothing to undo, fires no callback and says nothing."""
 
@@ -32,6 +40,9 @@ class RestoreRequest:
     policy_ids: Collection[str] | None = None
     policy_mapping_fn: Callable[..., str] | None = None
     policies_to_train: Collection[str] | Callable[..., bool] | None = None
+    # What `load_algorithm` was told. These settings win even if the saved run began with them.
+    overridden: Collection[str] = ()
+    policy_change: PolicyChange = PolicyChange()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +62,7 @@ class RestorePlan:
     extras: schema.AlgorithmExtras | None  # of a state of ours
     networks: schema.Networks
     changed: dict[str, tuple[object, object]]  # the user's settings, with the old and new value
+    policy_change: PolicyChange = PolicyChange()
 
     def runners(self, group: str) -> dict[int, schema.Runner]:
         return self.extras["runners"].get(group, {}) if self.extras else {}

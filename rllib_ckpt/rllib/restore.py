@@ -12,6 +12,7 @@
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 
@@ -31,7 +32,7 @@ from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import draining, origins, pickling, remote, versions
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
-from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.storage.location import CheckpointPath
@@ -99,6 +100,8 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
     """The body of `set_state`."""
     with transaction(algorithm) as under_way:
         stack, plan = stack_of(algorithm), _plan(algorithm, state, under_way.request)
+        plan = _with_overrides(algorithm, plan, under_way.request)
+        state = plan.state
         put_callbacks, put_attributes = attributes.prepare(algorithm, plan)
         commits: list[Commit] = []
         if origins.is_overridden(algorithm, *_SETTERS):  # which may add modules, so it goes first
@@ -123,6 +126,8 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
             _replay_probe(algorithm, plan)
 
         under_way.last_steps += install_buffers
+        if dropped := plan.policy_change.dropped:
+            under_way.last_steps.append(functools.partial(dropping.from_buffer, algorithm, dropped))
         if plan.origin != "partial" and plan.purpose == "resume":
             has_buffers = bool(install_buffers)
             under_way.last_steps += [
@@ -174,7 +179,24 @@ def _changed(
 ) -> dict[str, tuple[object, object]]:
     if saved is None or request.has_saved_config:
         return {}
-    return settings.changed(saved, checkpointer_of(algorithm).initial_settings)
+    changed = settings.changed(saved, checkpointer_of(algorithm).initial_settings)
+    # Where the first weights came from no longer matters.
+    return {
+        key: (then, now)
+        for key, (then, now) in changed.items()
+        if not seed_paths.is_only_difference(then, now)
+    }
+
+
+def _with_overrides(
+    algorithm: Algorithm, plan: RestorePlan, request: RestoreRequest
+) -> RestorePlan:
+    initial = checkpointer_of(algorithm).initial_settings
+    changed = {key: (initial[key], initial[key]) for key in request.overridden} | plan.changed
+    plan = dataclasses.replace(plan, changed=changed, policy_change=request.policy_change)
+    if plan.policy_change.dropped:
+        return dropping.from_plan(algorithm, plan)
+    return plan
 
 
 def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
@@ -218,12 +240,13 @@ def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> Non
         initial = extras["settings"]["given"]
         for key in (initial.keys() & settings.MULTI_AGENT) - plan.changed.keys():
             checkpointer.initial_settings[key] = initial[key]
-    if plan.changed:
-        found = [d for key, (then, now) in plan.changed.items() for d in compare(then, now, (key,))]
+    found = [d for key, (then, now) in plan.changed.items() for d in compare(then, now, (key,))]
+    if found:
         listing = ", ".join(f"{d.path} ({d.expected} -> {d.found})" for d in found)
         checkpointer.warn_once(f"These settings differ from the checkpoint's, and win: {listing}.")
     had_data = extras is None or any(extras["buffer_sizes"].values())
-    if buffers.of(algorithm) and had_data and not has_buffers:
+    is_left_empty = plan.policy_change.dropped and not dropping.keeps_buffer(algorithm)
+    if buffers.of(algorithm) and had_data and not has_buffers and not is_left_empty:
         checkpointer.warn_once(
             f"Resuming without the replay buffer. To keep it, set `{buffers.SETTING}=True` in the "
             "config that saves and in the one that restores."

@@ -16,12 +16,16 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
 from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog, has_joint_critic
+from rllib_ckpt.api.resuming.module_specs import complete_module_specs
+from rllib_ckpt.api.resuming.no_env import use_saved_spaces
 from rllib_ckpt.api.resuming.policies import policy_specs
+from rllib_ckpt.api.resuming.policy_change import change_policies
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import eras, settings
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.view import Module
+from rllib_ckpt.rllib.stacks import seed_paths
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
@@ -35,7 +39,11 @@ _SUCCEEDED = re.compile(
 
 
 def build_config(job: Job) -> Any:
+    if "policies" in job.overrides:
+        change_policies(job)
     saved = dict(job.checkpoint.config)
+    # The user's own spec may seed a fresh module.
+    saved |= {k: v for k, v in seed_paths.removed(saved).items() if k not in job.overrides}
     algorithm = _algorithm_class(job)
     config = _default_config(job, algorithm)
     _check_overrides(job, config)
@@ -62,6 +70,10 @@ def build_config(job: Job) -> Any:
         elif not _SUCCEEDED.search(value.name):
             job.notes.append(f"{key} has its default, since RLlib no longer has {value.name}")
     job.refuse_missing()
+    if is_new:
+        complete_module_specs(job, config)
+    if "env" in job.overrides and config.env is None:
+        use_saved_spaces(job, config)
     _check_env(job, config)
     return config
 
@@ -218,7 +230,8 @@ def make_connectors(recipes: list[tuple], *unused: Any, **also_unused: Any) -> l
 
 def _check_env(job: Job, config: AlgorithmConfig) -> None:
     env = config.env
-    if env is None and config.input_ == "sampler" and config.observation_space is None:
+    has_spaces = config.observation_space is not None or "env" in job.overrides
+    if env is None and config.input_ == "sampler" and not has_spaces:
         raise UsageError("The checkpoint does not name its environment. Pass `env=...`.")
     if not isinstance(env, str) or "." in env or ":" in env:  # these name their own module
         return

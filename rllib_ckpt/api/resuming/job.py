@@ -9,6 +9,7 @@ from ray import cloudpickle
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.plans import PolicyChange
 
 # From this release on, RLlib's own classes and states are those of the installed one.
 _FIRST_CURRENT = (2, 49)
@@ -21,6 +22,7 @@ class Job:
     overrides: dict[str, Any]  # by today's names
     notes: list[str] = dataclasses.field(default_factory=list)  # for the warning
     missing: dict[str, list[Record]] = dataclasses.field(default_factory=dict)  # by setting
+    policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
 
     @property
     def is_current(self) -> bool:

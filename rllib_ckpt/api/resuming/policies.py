@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
@@ -31,8 +32,9 @@ def policy_specs(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> di
     given = saved.get("policies") or dict.fromkeys(checkpoint.modules)
     given = given if isinstance(given, dict) else dict.fromkeys(given)
     specs = {key: dict(spec_fields(spec)) for key, spec in given.items()}
-    if not job.is_current and "policies" not in job.overrides:
-        specs = {key: {"config": settings.modernise(s.get("config"))} for key, s in specs.items()}
+    if not job.is_current:
+        for key in specs.keys() - _specified(job):
+            specs[key] = {"config": settings.modernise(specs[key].get("config"))}
     if checkpoint.stack == "old":
         _complete_specs(job, specs, config)
     mapping = saved.get("policy_mapping_fn")
@@ -46,19 +48,37 @@ def policy_specs(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> di
     return {key: PolicySpec(**{n: spec.get(n) for n in names}) for key, spec in specs.items()}
 
 
+def _specified(job: Job) -> set[str]:
+    """The policies for which the user has passed a spec, and not only the id."""
+    given = job.overrides.get("policies")
+    if not isinstance(given, dict):
+        return set()
+    return {key for key, spec in given.items() if spec is not None}
+
+
 def _complete_specs(job: Job, specs: dict[str, dict], config: AlgorithmConfig) -> None:
     """With what the old stack saves beside each policy's weights."""
-    checkpoint, is_theirs = job.checkpoint, "policies" in job.overrides
+    checkpoint = job.checkpoint
+    is_single = list(checkpoint.modules) == [DEFAULT_ID] and not job.policy_change.dropped
     for key, module in checkpoint.modules.items():
-        is_replaced = "algo_class" in job.overrides or (is_theirs and key in specs)
-        if not is_replaced and not is_rllibs(module.cls) and (records := records_in(module.cls)):
+        is_theirs = key in _specified(job)
+        records = [] if is_rllibs(module.cls) else records_in(module.cls)
+        # An id alone also replaces a class that is gone, by the default.
+        is_replaced = is_theirs or bool(records and "policies" in job.overrides)
+        is_replaced |= "algo_class" in job.overrides
+        if records and not is_replaced:
             job.missing["policies"] = records
         elif not job.is_current:
             old = _old_spec(job, module, config) if not is_replaced else {}
-            if list(checkpoint.modules) != [DEFAULT_ID]:
+            if not is_single:
                 old |= _own_settings(job, module, config)
             old |= _lstm_action_space(module)
             specs[key] = old | {k: v for k, v in specs.get(key, {}).items() if v and is_theirs}
+        elif key in specs and key not in checkpoint.saved_config["policies"] and not is_theirs:
+            # `add_policy` made it, which leaves the config as it was.
+            cls = get_policy_class(module.cls) if isinstance(module.cls, str) else module.cls
+            specs[key] = _own_settings(job, module, config)
+            specs[key]["policy_class"] = None if is_replaced else cls
 
 
 def _own_settings(job: Job, module: Module, config: AlgorithmConfig) -> dict[str, Any]:

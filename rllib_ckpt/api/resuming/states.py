@@ -99,8 +99,6 @@ def _old_stack_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     worker = fields_of(checkpoint.state.get("worker"))
     policies = {}
     for key, module in checkpoint.modules.items():
-        if key not in runner.policy_map and not job.is_current:
-            raise CheckpointError(f"`policies` lacks the saved policy {key!r}.")
         policies[key] = _policy_state(job, key, module, runner.policy_map.get(key))
     mapping = _without_settings(job, {k: v for k, v in worker.items() if k in _SETTINGS})
     counters = algorithm._counters.copy()
@@ -258,7 +256,7 @@ def not_held(job: Job, algorithm: Algorithm) -> list[str]:
     if algorithm.local_replay_buffer is not None and not has_buffer:
         lost.append("replay buffer (it starts empty)")
     if checkpoint.stack == "old":
-        policy = algorithm.get_policy(next(iter(checkpoint.modules)))
+        policy = algorithm.get_policy(next(iter(checkpoint.modules or algorithm.config.policies)))
         if hasattr(policy, "target_model"):
             lost.append("target networks (they start as copies of the online ones)")
         if hasattr(policy, "kl_coeff") and not all("current_kl_coeff" in m.state for m in modules):

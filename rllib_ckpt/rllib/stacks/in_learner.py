@@ -1,10 +1,12 @@
 """The parts of an Algorithm's save and restore that run in a Learner's process."""
 
+import contextlib
 import dataclasses
 import enum
 import os
 import types
-from collections.abc import Callable, Collection
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import ray
@@ -14,9 +16,10 @@ from rllib_ckpt.rllib import layout, probe
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.plans import SaveRequest
+from rllib_ckpt.rllib.plans import PolicyChange, SaveRequest
 from rllib_ckpt.rllib.ray_internals import origins, pickling, remote, versions
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
+from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
@@ -42,6 +45,7 @@ class Load:
     staged: Staged
     needs_all_modules: bool
     keeps_trainable: bool  # the user has changed `policies_to_train`
+    policy_change: PolicyChange
     timestep: int | None = None
 
 
@@ -149,10 +153,11 @@ def release(learner: Learner) -> None:
 
 def check(learner: Learner, load: Load, added: list[str], removed: list[str]) -> None:
     """Modules are `added` and `removed` only at the commit."""
-    state = dict(_staged(learner)[load.staged])
+    state = _state_to_load(learner, load)
     weights = state.get("rl_module", {})
     if load.needs_all_modules:
-        modules.require_all([m for m in module_ids(learner) if m not in removed], weights)
+        unsaved = {*removed, *load.policy_change.fresh}
+        modules.require_all([m for m in module_ids(learner) if m not in unsaved], weights)
     if added:
         state["rl_module"] = {m: each for m, each in weights.items() if m not in added}
     if origins.is_ours(learner.set_state):  # the user's own may convert the state first
@@ -160,21 +165,25 @@ def check(learner: Learner, load: Load, added: list[str], removed: list[str]) ->
 
 
 def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
-    state = dict(_staged(learner)[load.staged])
+    state = _state_to_load(learner, load)
     if load.keeps_trainable:
         state.pop("should_module_be_updated", None)
     given, newest = list(state.get("rl_module", ())), learner._weights_seq_no
     warnings: list[str] = []
     learner._ckpt_warn = warnings.append
     try:
-        with sharing_memory(load.staged is Staged.READ or is_sharing()):
+        with (
+            sharing_memory(load.staged is Staged.READ or is_sharing()),
+            _following(learner, load.policy_change),
+        ):
             learner.set_state(state)
     finally:
         del learner._ckpt_warn
     if load.staged is Staged.UNDO:
         attributes.put(_tensors(learner), _staged(learner).get(Staged.RAW, {}))
     if rank:
-        _set_rank(learner, rank)
+        with _following(learner, load.policy_change):
+            _set_rank(learner, rank, load.policy_change.dropped)
     if KEY not in state and load.timestep is not None:
         learning.follow_schedules(learner, load.timestep)
     if hasattr(learner, "_learner_thread") and newest > learner._weights_seq_no:
@@ -203,10 +212,38 @@ def restore_rngs(_: Learner, rank: schema.Rank) -> None:
         set_rngs(rank["rngs"])
 
 
-def _set_rank(learner: Learner, rank: schema.Rank) -> None:
+def _state_to_load(learner: Learner, load: Load) -> StateDict:
+    state = dict(_staged(learner)[load.staged])
+    if dropped := load.policy_change.dropped:
+        return dropping.from_learner(state, dropped)
+    return state
+
+
+@contextlib.contextmanager
+def _following(learner: Learner, change: PolicyChange) -> Iterator[None]:
+    """A saved dict by module id, such as SAC's temperatures, replaces all that the live one holds.
+
+    Afterwards each such dict has its entries for the fresh modules again, and none for the dropped.
+    """
+    built = {
+        name: {module_id: value[module_id] for module_id in change.fresh if module_id in value}
+        for name, value in vars(learner).items()
+        if type(value) is dict or isinstance(value, defaultdict)
+    }
+    yield
+    for name, entries in built.items():
+        if isinstance(by_module := getattr(learner, name, None), dict):
+            by_module.update(entries)
+            for module_id in change.dropped:
+                by_module.pop(module_id, None)
+
+
+def _set_rank(learner: Learner, rank: schema.Rank, dropped: Collection[str]) -> None:
     packed, kinds = rank["state"]
     unpacked = unpack_placed(packed, kinds, learner._device)
     state = schema.parse(schema.RankState, unpacked, "A Learner's state")
+    if dropped:
+        state = dropping.from_rank(state, dropped)
     learning.set_optimizers(learner, state["optimizers"], state["own"])
     learning.set_extras(learner, state["own"], has_moved(kinds, learner._device))
     learner.metrics.set_state(versions.readable_metrics(state["metrics"]))

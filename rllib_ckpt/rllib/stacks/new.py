@@ -179,7 +179,10 @@ def _prepare_learners(
         remote.on_learners(group, partial(in_learner.stage_given, state=given))
         state = in_learner.Staged.GIVEN
     load = in_learner.Load(
-        state, "module_ids" in plan.networks, "policies_to_train" in plan.changed
+        state,
+        "module_ids" in plan.networks,
+        "policies_to_train" in plan.changed,
+        plan.policy_change,
     )
     remote.on_learners(group, partial(in_learner.check, load=load, added=[*added], removed=removed))
     online = algorithm.env_runner_group is not None
@@ -214,7 +217,8 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
         return added, []
     # One that the user has added to the config stays, and the check of the weights reports it.
     wanted = checkpointer.initial_settings["policies"] if "policies" in plan.changed else ()
-    return added, [name for name in live if name not in saved and name not in wanted]
+    staying = {*saved, *wanted, *plan.policy_change.fresh}
+    return added, [name for name in live if name not in staying]
 
 
 def _set_learners(algorithm: Algorithm, plan: RestorePlan, load: in_learner.Load) -> None:

@@ -176,7 +176,7 @@ def _match_policies(algorithm: Algorithm, plan: RestorePlan) -> list[str]:
         if unknown := [i for i in saved["policy_states"] if i not in live]:
             raise _no_such(unknown[0], algorithm.env_runner)
         return []
-    later = sorted(set(live.keys()) - set(saved.get("policy_ids", ())))
+    later = sorted(set(live.keys()) - {*saved.get("policy_ids", ()), *plan.policy_change.fresh})
     configured = [i for i in later if i in checkpointer_of(algorithm).initial_settings["policies"]]
     if configured and ("policies" in plan.changed or plan.origin == "stock"):
         raise CheckpointError(
