@@ -139,10 +139,10 @@ def _specs(worker: dict[str, Any], config: dict[str, Any]) -> dict[str, dict[str
     configured, saved = fields_of(config.get("policies")), worker.get("policy_specs", {})
     specs = {}
     for key in worker["state"]:
-        specs[key] = dict(spec_fields(saved.get(key, configured.get(key))))
-        for name in ("observation_space", "action_space"):
-            if isinstance(specs[key].get(name), str):  # a repr, which lacks a Box's bounds
-                del specs[key][name]
+        # params.json has a space as its repr, which lacks a Box's bounds.
+        given = spec_fields(configured.get(key))
+        specs[key] = {name: value for name, value in given.items() if not isinstance(value, str)}
+        specs[key] |= {n: v for n, v in spec_fields(saved.get(key)).items() if v is not None}
     return specs
 
 

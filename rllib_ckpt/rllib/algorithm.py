@@ -295,8 +295,12 @@ class AlgorithmMixin(compat.AbstractMixin):
 
 def _selection(arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequest:
     """From the arguments of the old stack's `from_checkpoint`."""
-    chosen = map(arguments.get, ("policy_ids", "policy_mapping_fn", "policies_to_train"))
-    return RestoreRequest("resume", has_saved_config, *chosen)
+    return RestoreRequest(
+        has_saved_config=has_saved_config,
+        policy_ids=arguments.get("policy_ids"),
+        policy_mapping_fn=arguments.get("policy_mapping_fn"),
+        policies_to_train=arguments.get("policies_to_train"),
+    )
 
 
 def _check_component_name(algorithm: Algorithm, name: str, always: bool) -> None:

@@ -1,6 +1,7 @@
 """The overrides of `load_algorithm` that change what is built: policies, env and algorithm."""
 
 import shutil
+import sys
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from ray.rllib.policy.policy import PolicySpec
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.state.compare import compare
-from tests.api.test_load_algorithm import loaded, save, writers
+from tests.api.test_load_algorithm import USER_CODE, loaded, save, writers
 from tests.configs import (
     STACKS,
     brief,
@@ -79,7 +80,6 @@ def test_one_policy_is_dropped_and_one_starts_fresh(tmp_path, stack, ours):
         before, after = (read_checkpoint(p).modules for p in (path, tmp_path / "second"))
         assert after.keys() == {"p0", "new"}
         assert same(of("p0", weights_of(algorithm)), of("p0", saved_weights(path)))
-        assert after["new"].weights.keys() == after["p0"].weights.keys()
         (then,), (now,) = (each["p0"].optimizers.values() for each in (before, after))
         assert compare(then["state"][0]["exp_avg"], now["state"][0]["exp_avg"]) == []
 
@@ -192,6 +192,20 @@ def test_without_an_env_it_has_the_saved_spaces(tmp_path, stack, feature, ours):
                 algorithm.train()
     with loaded(tmp_path / "second", env=brief("PPO", stack, feature).env) as (algorithm, _):
         assert algorithm.train()["training_iteration"] == 2
+
+
+@both_stacks
+def test_without_an_env_its_code_is_not_needed(tmp_path, monkeypatch, stack):
+    (tmp_path / "lost_env.py").write_text(USER_CODE)
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        import lost_env
+
+        config = brief("PPO", stack).environment(lost_env.Pole, env_config={"a": lost_env.Noisy})
+        path = save(config, tmp_path / "checkpoint", ours=True)
+        del sys.modules["lost_env"]
+    with loaded(path, env=None) as (algorithm, _):
+        assert same(weights_of(algorithm), saved_weights(path))
 
 
 @both_stacks

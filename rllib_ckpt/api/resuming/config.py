@@ -50,6 +50,8 @@ def build_config(job: Job) -> Any:
     if not job.is_current:
         _upgrade(job, saved, config)
     _refresh(saved)
+    if job.is_without_env and records_in(saved.get("env_config")):  # of the env's own classes
+        del saved["env_config"]
     is_new = job.checkpoint.stack == "new"
     if is_new and is_outdated(job) and "_rl_module_spec" not in job.overrides:
         saved["_rl_module_spec"] = _module_spec(job, saved.get("_rl_module_spec"))
@@ -72,7 +74,7 @@ def build_config(job: Job) -> Any:
     job.refuse_missing()
     if is_new:
         complete_module_specs(job, config)
-    if "env" in job.overrides and config.env is None:
+    if job.is_without_env:
         use_saved_spaces(job, config)
     _check_env(job, config)
     return config
@@ -230,8 +232,10 @@ def make_connectors(recipes: list[tuple], *unused: Any, **also_unused: Any) -> l
 
 def _check_env(job: Job, config: AlgorithmConfig) -> None:
     env = config.env
-    has_spaces = config.observation_space is not None or "env" in job.overrides
-    if env is None and config.input_ == "sampler" and not has_spaces:
+    has_spaces = config.observation_space is not None
+    if job.is_current and job.checkpoint.stack == "old":  # whose workers need no env
+        has_spaces |= all(spec.observation_space is not None for spec in config.policies.values())
+    if env is None and config.input_ == "sampler" and not (has_spaces or job.is_without_env):
         raise UsageError("The checkpoint does not name its environment. Pass `env=...`.")
     if not isinstance(env, str) or "." in env or ":" in env:  # these name their own module
         return

@@ -31,6 +31,10 @@ class Job:
         is_whole = self.checkpoint.era in ("component tree", "policy folders")
         return is_whole and release >= _FIRST_CURRENT
 
+    @property
+    def is_without_env(self) -> bool:
+        return "env" in self.overrides and self.overrides["env"] is None
+
     def refuse_missing(self) -> None:
         """Name each class that a setting needs, with the override that replaces it."""
         lines = []

@@ -39,7 +39,7 @@ def policy_specs(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> di
         _complete_specs(job, specs, config)
     mapping = saved.get("policy_mapping_fn")
     is_unknown = mapping is None or (is_rllibs(mapping) and records_in(mapping))
-    if list(specs) != [DEFAULT_ID] and is_unknown:
+    if list(specs) != [DEFAULT_ID] and is_unknown and not job.is_without_env:
         raise UsageError(
             f"The checkpoint has the policies {list(specs)}, "
             "and does not tell which agent uses which. Pass `policy_mapping_fn=...`."
