@@ -20,12 +20,15 @@ def export(
     agent_id: Hashable = None,
     trusted: bool = False,
     wrappers: bool | None = None,
+    details: bool = False,
 ) -> list[str]:
     """Write `out` once it is checked, and return some lines about what it holds.
 
     Args:
         format: "onnx", "pt2", "safetensors" or "rllib". By default it is the ending of `out`, and
-            "rllib" if there is none. The other arguments are those of `load_policy`.
+            "rllib" if there is none.
+        details: Whether "onnx" and "pt2" also give the details of `act`, as their last outputs.
+            The other arguments are those of `load_policy`.
     """
     if "://" in os.fspath(out):
         raise UsageError(f"Export to a local path, and not to {out}.")
@@ -42,12 +45,14 @@ def export(
         raise UsageError("The rllib format holds every policy. Leave out --policy and --agent.")
     if wrappers and format not in ("onnx", "pt2"):
         raise UsageError(f"The {format} format has no place for wrappers. Use onnx or pt2.")
+    if details and format not in ("onnx", "pt2"):
+        raise UsageError(f"The {format} format has no outputs for details. Use onnx or pt2.")
     if format == "rllib":
         return _export_checkpoint(path, file, trusted)
     from rllib_ckpt.serving import export  # not at the top: wrong use is told without ray
 
     options = {"policy_id": policy_id, "agent_id": agent_id, "trusted": trusted}
-    return export.export(path, file, format, wrappers=wrappers, **options)
+    return export.export(path, file, format, details=details, wrappers=wrappers, **options)
 
 
 def _export_checkpoint(path: CheckpointPath, out: Path, trusted: bool) -> list[str]:

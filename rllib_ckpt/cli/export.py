@@ -18,6 +18,7 @@ from rllib_ckpt.errors import printable
 )
 @click.option("--trusted", is_flag=True, help="Run the checkpoint's own code where it has any.")
 @click.option("--wrappers", is_flag=True, help="Apply the statistics of normalising env wrappers.")
+@click.option("--details", is_flag=True, help="Add probabilities, values or Q-values as outputs.")
 def command(
     path: str,
     out: str,
@@ -26,6 +27,7 @@ def command(
     format: str | None,
     trusted: bool,
     wrappers: bool,
+    details: bool,
 ) -> None:
     """Export a policy, or write a plain RLlib checkpoint.
 
@@ -44,6 +46,7 @@ def command(
             agent_id=agent,
             trusted=trusted,
             wrappers=wrappers or None,
+            details=details,
         )
     for line in [f"Wrote {out}", *notes]:
         click.echo(printable(line))

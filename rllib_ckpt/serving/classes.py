@@ -1,6 +1,7 @@
 """From the names in a checkpoint to RLlib's own classes, and a refusal of all others."""
 
 import importlib
+import pkgutil
 import re
 from typing import Any
 
@@ -53,6 +54,28 @@ for _name in ("PPO", "APPO", "DQN", "SAC", "CQL", "IQL", "TQC", "BC"):
 for _name in ("PPO", "DQN", "SAC", "TQC", "BC", "DreamerV3"):
     _HOMES[f"{_name}Catalog"] = f"algorithms.{_name}.{_name}_catalog".lower()
 
+# Classes among RLlib's examples that need no trust, by their module below `ray.rllib.examples`.
+# Each was read: importing and building it runs no script, and opens no file or connection.
+_VETTED_EXAMPLES = {
+    "RandomRLModule": "rl_modules.classes.random_rlm",
+    "AlwaysSameHeuristicRLM": "rl_modules.classes.rock_paper_scissors_heuristic_rlm",
+    "BeatLastHeuristicRLM": "rl_modules.classes.rock_paper_scissors_heuristic_rlm",
+    "ActionMaskingTorchRLModule": "rl_modules.classes.action_masking_rlm",
+    "LSTMContainingRLModule": "rl_modules.classes.lstm_containing_rlm",
+    "TinyAtariCNN": "rl_modules.classes.tiny_atari_cnn_rlm",
+    "VPGTorchRLModule": "rl_modules.classes.vpg_torch_rlm",
+    "RandomPolicy": "_old_api_stack.policy.random_policy",
+    "TorchActionMaskModel": "_old_api_stack.models.action_mask_model",
+}
+_EXAMPLES = "ray.rllib.examples."
+# Ours, which `load_algorithm` gives a SAC of an earlier release or of the old stack.
+JOINT_CRITIC = "rllib_ckpt.api.resuming.joint_critic.JointCriticCatalog"
+_OUR_CATALOGS = (
+    JOINT_CRITIC,
+    "rllib_ckpt.rllib.sac_catalogs.JointCriticCatalog",
+    "rllib_ckpt.rllib.sac_catalogs.OldStackSACCatalog",
+)
+
 _TORCH = re.compile(r"torch\.nn\.(modules\.activation\.[A-Z]\w+|init\.[a-z_]+_)")
 
 
@@ -70,7 +93,18 @@ def builtin(name: str) -> Any:
 
 def is_rllibs(name: str) -> bool:
     """RLlib's examples are scripts, and count as the user's."""
-    return name.startswith("ray.rllib.") and not name.startswith("ray.rllib.examples.")
+    return name.startswith("ray.rllib.") and not name.startswith(_EXAMPLES)
+
+
+def vetted_example(name: str) -> Any:
+    """The installed Ray's class for a full name from any release, or None.
+
+    The module comes from our table, and never from the name.
+    """
+    short = name.rpartition(".")[2]
+    if not name.startswith(_EXAMPLES) or short not in _VETTED_EXAMPLES:
+        return None
+    return getattr(importlib.import_module(_EXAMPLES + _VETTED_EXAMPLES[short]), short)
 
 
 def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
@@ -85,6 +119,10 @@ def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
     found = None
     if value.is_reference and is_rllibs(value.name):
         found = builtin(short_name(value))
+    elif value.is_reference and value.name.startswith(_EXAMPLES):
+        found = vetted_example(value.name)
+    elif value.is_reference and value.name in _OUR_CATALOGS:
+        found = pkgutil.resolve_name(value.name)
     elif value.is_reference and _TORCH.fullmatch(value.name):
         found = getattr(
             torch.nn.init if ".init." in value.name else torch.nn, short_name(value), None

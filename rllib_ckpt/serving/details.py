@@ -3,6 +3,7 @@
 All of it is torch on a batch, so that an export traces the code that `act` runs.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -18,11 +19,11 @@ from ray.rllib.core.rl_module.apis import QNetAPI, ValueFunctionAPI
 from ray.rllib.policy import Policy
 from ray.rllib.policy.sample_batch import SampleBatch
 
-from rllib_ckpt.errors import CheckpointError, explained
-from rllib_ckpt.reading.records import fields_of, name_of
+from rllib_ckpt.errors import CheckpointError, Misfit, explained
+from rllib_ckpt.reading.records import Record, fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.serving.classes import JOINT_CRITIC, is_rllibs
 from rllib_ckpt.serving.networks import rebuild_network
 from rllib_ckpt.state.devices import Device, to_device
 
@@ -71,7 +72,7 @@ class ModuleDetails:
             self._has_value = self._has_q = False
             return
         try:
-            self.critic = to_device(rebuild_network(checkpoint, module_id), device)
+            self.critic = to_device(_whole_module(checkpoint, module_id), device)
         except CheckpointError as error:  # which must not keep the policy from acting
             self._failure = error
 
@@ -116,8 +117,9 @@ class PolicyDetails:
     def __init__(self, checkpoint: Checkpoint, policy_id: str, policy: Policy) -> None:
         self.policy, self._acts_on_q = policy, checkpoint.algorithm == "SimpleQ"
         self._has_value = _trains_value(checkpoint.algorithm, checkpoint.modules[policy_id].config)
+        self._model = getattr(policy, "model", None)
         # RLlib's pattern for a centralised critic trains that in place of `value_function`.
-        if hasattr(policy.model, "central_value_function"):
+        if hasattr(self._model, "central_value_function"):
             self._has_value = False
 
     def of(self, obs: Any, fetches: Tensors, actions: Any) -> Tensors:
@@ -127,7 +129,7 @@ class PolicyDetails:
         if logits is not None:
             users = None
             if policy.dist_class is not None and not _is_stock(policy.dist_class):
-                users = functools.partial(policy.dist_class, model=policy.model)
+                users = functools.partial(policy.dist_class, model=self._model)
             temperature = policy.config.get("categorical_distribution_temperature", 1.0)
             found = _probabilities(logits / temperature, policy.action_space, users)
             found[DISTRIBUTION_INPUTS] = logits
@@ -137,12 +139,12 @@ class PolicyDetails:
             found[Q_VALUES] = fetches[Q_VALUES]
         elif self._acts_on_q:
             found[Q_VALUES] = found[DISTRIBUTION_INPUTS]
-        elif isinstance(policy.model, SACTorchModel):
+        elif isinstance(self._model, SACTorchModel):
             found[Q_VALUES] = self._sac_q_values(obs, actions)
         return found
 
     def _sac_q_values(self, obs: Any, actions: Any) -> torch.Tensor:
-        model = self.policy.model
+        model: Any = self._model
         is_discrete = isinstance(self.policy.action_space, spaces.Discrete)
         chosen = None if is_discrete else ops.flat(actions)
         with torch.no_grad():
@@ -154,12 +156,26 @@ class PolicyDetails:
 
 
 def copied(batch: dict[str, Any]) -> dict[str, Any]:
-    """With the same tensors. Modules and connectors rearrange the dicts that they are given."""
-    return tree.map_structure(lambda leaf: leaf, dict(batch))
+    """Modules, distributions and connectors may change the dicts and tensors that they get."""
+    return tree.map_structure(lambda x: x.clone() if torch.is_tensor(x) else x, dict(batch))
 
 
 def as_arrays(details: Tensors) -> dict[str, np.ndarray]:
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in details.items()}
+
+
+def _whole_module(checkpoint: Checkpoint, module_id: str) -> RLModule:
+    try:
+        return rebuild_network(checkpoint, module_id)
+    except Misfit:
+        saved = checkpoint.modules[module_id]
+        if "qf_encoder.net.mlp.0.weight" not in saved.weights:
+            raise
+    # Before Ray 2.55, SAC's critic was one MLP over observation and action.
+    joint = dataclasses.replace(
+        saved, kwargs=saved.kwargs | {"catalog_class": Record(JOINT_CRITIC)}
+    )
+    return rebuild_network(dataclasses.replace(checkpoint, modules={module_id: joint}), module_id)
 
 
 def _trains_value(algorithm: str | None, config: dict[str, Any]) -> bool:
@@ -179,7 +195,7 @@ def _probabilities(
 ) -> Tensors:
     """Of each discrete choice, side by side as their logits are. Empty for other actions."""
     if users_distribution and isinstance(space, spaces.Discrete):
-        distribution = users_distribution(logits)
+        distribution = users_distribution(logits.clone())
         first = torch.zeros_like(logits[:, 0], dtype=torch.long)
         logps = [distribution.logp(first + action) for action in range(int(space.n))]
         return {PROBABILITIES: torch.stack(logps, 1).exp()}

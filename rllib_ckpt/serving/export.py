@@ -27,10 +27,13 @@ from rllib_ckpt.serving.program import Program, Runner, quiet
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.location import CheckpointPath, io_errors
 
+ONNX_OPSET = 18  # torch's default changes between its releases
 _PACKAGES = {"onnx": ["onnx", "onnxscript", "onnxruntime"], "safetensors": ["safetensors"]}
 
 
-def export(path: CheckpointPath, out: Path, format: str, **options: Any) -> list[str]:
+def export(
+    path: CheckpointPath, out: Path, format: str, *, details: bool = False, **options: Any
+) -> list[str]:
     """Write `out` once it is checked, and say what it holds. `options` are `load_policy`'s."""
     require_extra("export", _PACKAGES.get(format, []), f"The {format} format")
     if out.is_dir():
@@ -38,8 +41,10 @@ def export(path: CheckpointPath, out: Path, format: str, **options: Any) -> list
     with drafted(out, f"policy.{format}") as draft:
         if format == "safetensors":
             return _write_weights(path, draft, options["policy_id"])
-        program = Program(load_policy(path, **options)._actor, by_name=format == "onnx")
-        return _write_program(program, draft, _write_onnx if format == "onnx" else _write_pt2)
+        program = Program(load_policy(path, **options)._actor, format == "onnx", details)
+        if format == "pt2":
+            return _write_program(program, draft, _write_pt2)
+        return [*_write_program(program, draft, _write_onnx), f"ONNX opset {ONNX_OPSET}."]
 
 
 def require_extra(extra: str, packages: list[str], what: str) -> None:
@@ -74,6 +79,8 @@ def _write_program(
     notes = [f"inputs: {', '.join(described)}", f"outputs: {', '.join(program.output_names)}"]
     if program.state:
         notes.append("Start each episode with zero state; feed state_out_N back as state_in_N.")
+    if program.details and not program.detail_names:
+        notes.append("This network has no details to add.")
     notes += _assumed_order(program.actor)
     return [*notes, f"Compared with load_policy: largest difference {difference:.1e}."]
 
@@ -114,6 +121,7 @@ def _write_onnx(program: Program, file: Path) -> Runner:
                 exported,
                 input_names=program.input_names,
                 output_names=program.output_names,
+                opset_version=ONNX_OPSET,
                 verbose=False,
             )
         for value in [*converted.model.graph.inputs, *converted.model.graph.outputs]:

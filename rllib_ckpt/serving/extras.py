@@ -10,9 +10,10 @@ from ray.rllib.core.rl_module import RLModule
 from ray.rllib.policy import Policy
 
 from rllib_ckpt import schema
+from rllib_ckpt.reading.records import name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.rllib.parts import changes, scopes
-from rllib_ckpt.serving.classes import NeedsTrust
+from rllib_ckpt.serving.classes import NeedsTrust, vetted_example
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import unpack
 from rllib_ckpt.storage.names import KEY, LEARNER
@@ -37,12 +38,13 @@ def restore_module(
 
 def restore_policy(checkpoint: Checkpoint, saved: Module, policy: Policy) -> None:
     scope = scopes.of_policy(policy)
-    is_declaring = attributes.declared(policy) or attributes.declared(policy.model)
+    model = getattr(policy, "model", None)
+    is_declaring = attributes.declared(policy) or attributes.declared(model)
     if KEY in saved.state and (scope.owners or is_declaring):
         extras = _extras(schema.PolicyExtras, saved.state)
         _put_changes(checkpoint, scope.owners, dict(scope.links()), extras.get("changes"))
         attributes.put(policy, {name: extras["kept"][name] for name in attributes.declared(policy)})
-        attributes.put(policy.model, extras["parts"]["model"])
+        attributes.put(model, extras["parts"].get("model", {}))
 
 
 def restore_connectors(checkpoint: Checkpoint, pipeline: str, connectors: list[Any]) -> None:
@@ -69,6 +71,8 @@ def _put_changes(
 ) -> None:
     if saved is None:
         return
+    if not checkpoint.folder.trusted:  # their attributes are caches, and not worth a refusal
+        owners = {key: each for key, each in owners.items() if not vetted_example(name_of(each))}
     objects = {key: each for key, each in saved["objects"].items() if key in owners}
     if any(map(schema.names_in, objects.values())) and not checkpoint.folder.trusted:
         raise NeedsTrust(

@@ -18,6 +18,7 @@ from ray.rllib.utils.annotations import is_overridden
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.serving.details import Q_VALUES, Tensors, copied
 from rllib_ckpt.serving.new_stack import NewStackActor
 from rllib_ckpt.serving.normalizing import NormalizingActor
 from rllib_ckpt.serving.old_stack import HISTORY, OldStackActor
@@ -26,18 +27,18 @@ from rllib_ckpt.serving.old_stack import HISTORY, OldStackActor
 _PLUMBING = {*DEFAULT_CONNECTORS, *HISTORY} - {"NormalizeAndClipActions"}
 
 
-def step(actor: Actor, obs: Any, memory: ops.Memory) -> Any:
-    """The env's actions for a batch of observations."""
+def step(actor: Actor, obs: Any, memory: ops.Memory, details: bool = False) -> tuple[Any, Tensors]:
+    """The env's actions for a batch of observations, and the details if they are asked for."""
     if isinstance(actor, NormalizingActor):
         if actor.observations:
             obs = actor.observations.trace(obs)
         if actor.rewards:
             memory.scale_reward = actor.rewards.trace
-        return step(actor.inner, obs, memory)
+        return step(actor.inner, obs, memory, details)
     if isinstance(actor, NewStackActor):
-        return _new_step(actor, obs, memory)
+        return _new_step(actor, obs, memory, details)
     assert isinstance(actor, OldStackActor)
-    return _old_step(actor, obs, memory)
+    return _old_step(actor, obs, memory, details)
 
 
 def _kinds(connectors: list[Any]) -> list[tuple[str | None, Any]]:
@@ -53,7 +54,9 @@ def _unknown(connector: Any) -> ops.NotExportable:
     return ops.NotExportable(f"The connector {type(connector).__name__}")
 
 
-def _new_step(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
+def _new_step(
+    actor: NewStackActor, obs: Any, memory: ops.Memory, details: bool
+) -> tuple[Any, Tensors]:
     stacked = None
     for kind, connector in _kinds(actor.env_to_module.connectors):
         space = actor.agents_part(connector.input_observation_space)
@@ -70,7 +73,7 @@ def _new_step(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
             raise _unknown(connector)
     memory.push("frames", obs)  # as the last connector left it in the episode
 
-    actions = _run_module(actor, obs if stacked is None else stacked, memory)
+    actions, found = _run_module(actor, obs if stacked is None else stacked, memory, details)
     if "actions" in memory.inputs:
         memory.push("actions", ops.flat(actions, actor.action_space))
     for kind, connector in _kinds(actor.module_to_env.connectors):
@@ -79,7 +82,7 @@ def _new_step(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
     for connector in actor.scaling:
         fit = ops.unsquash if connector.normalize_actions else ops.clip
         actions = fit(actions, actor.action_space)
-    return actions
+    return actions, found
 
 
 def _flatten(connector: Any, obs: Any, space: spaces.Space, agent_id: Hashable) -> Any:
@@ -103,7 +106,9 @@ def _with_previous(connector: Any, obs: Any, action_space: Any, memory: ops.Memo
     return result
 
 
-def _run_module(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
+def _run_module(
+    actor: NewStackActor, obs: Any, memory: ops.Memory, details: bool
+) -> tuple[Any, Tensors]:
     inputs = {Columns.OBS: tree.map_structure(ops.as_input, obs)}
     initial = tree.map_structure(torch.as_tensor, actor.module.get_initial_state())
     if initial:
@@ -113,19 +118,22 @@ def _run_module(actor: NewStackActor, obs: Any, memory: ops.Memory) -> Any:
             lambda path, start: (memory.read(str(path), start.shape) + start).to(start.dtype),
             tree.map_structure(ops.as_input, initial),
         )
-    outputs = actor.module_outputs(actor.forward(actor.module_inputs(inputs), explore=False))
-    actions = actor.actions_of(outputs, explore=False)
-    if not initial:
-        return actions
-    tree.map_structure_with_path(
-        lambda path, state, start: memory.write(str(path), state - start),
-        outputs[Columns.STATE_OUT],
-        initial,
-    )
-    return tree.map_structure(lambda a: a[:, 0], actions)
+    given = actor.module_inputs(copied(inputs) if details else inputs)
+    outputs = actor.module_outputs(actor.forward(given, explore=False))
+    actions = actor.actions_of(copied(outputs) if details else outputs, explore=False)
+    if initial:
+        tree.map_structure_with_path(
+            lambda path, state, start: memory.write(str(path), state - start),
+            outputs[Columns.STATE_OUT],
+            initial,
+        )
+        actions = tree.map_structure(lambda a: a[:, 0], actions)
+    return actions, actor.details.of(inputs, outputs, actor.bounded(actions)) if details else {}
 
 
-def _old_step(actor: OldStackActor, obs: Any, memory: ops.Memory) -> Any:
+def _old_step(
+    actor: OldStackActor, obs: Any, memory: ops.Memory, details: bool
+) -> tuple[Any, Tensors]:
     columns = {"rewards": memory.reward()} if actor.takes_reward else {}
     for kind, connector in _kinds(actor.agent_connectors):
         if kind == "ObsPreprocessorConnector":
@@ -140,7 +148,8 @@ def _old_step(actor: OldStackActor, obs: Any, memory: ops.Memory) -> Any:
             raise _unknown(connector)
 
     inputs = _views(actor, tree.map_structure(ops.as_input, obs), columns, memory)
-    actions, state = _run_policy(actor.policy, inputs, memory.size)
+    actions, state, fetches = _run_policy(actor.policy, inputs, memory.size, details)
+    found = actor.details.of(inputs["obs"], fetches, actions) if details else {}
     for i, (piece, start) in enumerate(zip(state, actor.initial_state, strict=False)):
         memory.push(f"state_out_{i}", piece - torch.as_tensor(start))
     for i, piece in enumerate(tree.flatten(actions)):
@@ -151,7 +160,7 @@ def _old_step(actor: OldStackActor, obs: Any, memory: ops.Memory) -> Any:
             raise _unknown(connector)
         fit = ops.unsquash if kind == "NormalizeActionsConnector" else ops.clip
         actions = fit(actions, actor.action_space)
-    return actions
+    return actions, found
 
 
 def _preprocess(preprocessor: Any, obs: Any, keys_sorted: bool) -> torch.Tensor:
@@ -238,9 +247,11 @@ def _action_history(space: spaces.Space, depth: int, memory: ops.Memory) -> Any:
     return tree.unflatten_as(structure, pieces)
 
 
-def _run_policy(policy: Policy, inputs: dict[str, Any], size: int) -> tuple[Any, list]:
+def _run_policy(
+    policy: Policy, inputs: dict[str, Any], size: int, fetch: bool
+) -> tuple[Any, list, Tensors]:
     """`Policy._compute_action_helper` without exploration, and without its turn to numpy."""
-    state = [inputs[key] for key in inputs if key.startswith("state_in_")]
+    state = state_in = [inputs[key] for key in inputs if key.startswith("state_in_")]
     lengths = torch.ones(size, dtype=torch.long) if state else None
     is_v2 = isinstance(policy, TorchPolicyV2)
     uses = is_overridden if is_v2 else bool
@@ -258,4 +269,16 @@ def _run_policy(policy: Policy, inputs: dict[str, Any], size: int) -> tuple[Any,
     else:
         distribution = policy.dist_class
         logits, state = policy.model(batch, state, lengths)
-    return distribution(logits, policy.model).deterministic_sample(), state
+    choices = distribution(logits, policy.model)
+    actions = choices.deterministic_sample()
+    if not fetch:
+        return actions, state, {}
+    fetches = {SampleBatch.ACTION_DIST_INPUTS: logits}
+    if is_v2:
+        fetches |= policy.extra_action_out(batch, state_in, policy.model, choices)
+    # The others, such as DQN's, turn their fetches into numpy, which cannot be traced.
+    elif Q_VALUES in policy.model.tower_stats:
+        fetches[Q_VALUES] = policy.model.tower_stats[Q_VALUES]
+    elif SampleBatch.VF_PREDS in policy.view_requirements:
+        fetches[SampleBatch.VF_PREDS] = policy.model.value_function()
+    return actions, state, fetches

@@ -82,10 +82,23 @@ def refuse_oversized(checkpoint: Checkpoint) -> None:
             continue
 
 
+def acting_ids(checkpoint: Checkpoint) -> list[str]:
+    """Without the modules that only a Learner has, such as a curiosity model, if any others are."""
+    # RLlib does not pass `learner_only` from a spec to its module.
+    specs = fields_of(fields_of(checkpoint.config.get("_rl_module_spec")).get("rl_module_specs"))
+    acting = [
+        key
+        for key, saved in checkpoint.modules.items()
+        if not saved.kwargs.get("learner_only")
+        and not fields_of(specs.get(key)).get("learner_only")
+    ]
+    return acting or list(checkpoint.modules)
+
+
 def choose(checkpoint: Checkpoint, policy_id: str | None) -> str:
     ids = list(checkpoint.modules)
-    if policy_id is None and len(ids) == 1:
-        return ids[0]
+    if policy_id is None and len(acting := acting_ids(checkpoint)) == 1:
+        return acting[0]
     if policy_id is None or policy_id not in ids:
         problem = "several policies" if policy_id is None and ids else f"no policy {policy_id!r}"
         raise UsageError(

@@ -18,7 +18,7 @@ from ray.rllib.utils.spaces.space_utils import batch, clip_action, unbatch, unsq
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.serving import ops, pipelines
+from rllib_ckpt.serving import ops, other_agents, pipelines
 from rllib_ckpt.serving.actor import Details
 from rllib_ckpt.serving.agents import choose_agent
 from rllib_ckpt.serving.classes import is_rllibs, real
@@ -38,7 +38,7 @@ class NewStackActor:
     def __init__(
         self, checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device
     ) -> None:
-        self.policy_id, self._device = policy_id, device
+        self.policy_id = policy_id
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             saved = pipelines.saved_or_default(checkpoint, policy_id)
             self.env_to_module, self.module_to_env = (
@@ -58,6 +58,9 @@ class NewStackActor:
             for name in ("num_frames", "n_prev_actions", "n_prev_rewards")
         ]
         self._has_custom = not all(is_rllibs(type(c).__module__) for c in connectors)
+        if self._has_custom and self.agent_id is not None:
+            both = self.env_to_module, self.module_to_env
+            other_agents.refuse_readers(checkpoint, self.network, policy_id, self.agent_id, both)
         self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
         self.remembers = self.module.is_stateful() or any(history) or self._has_custom
         horizon = checkpoint.config.get("episode_lookback_horizon", 0)
@@ -119,8 +122,11 @@ class NewStackActor:
             return self._act(self.forward(inputs, explore), context)[1], {}
         outputs = self.forward(copied(inputs), explore)
         chosen, sent = self._act(copied(outputs), context)
-        chosen = self.bounded(convert_to_torch_tensor(chosen, self._device))
-        found = self.details.of(self.module_outputs(inputs), self.module_outputs(outputs), chosen)
+        inputs, outputs = self.module_outputs(inputs), self.module_outputs(outputs)
+        device = getattr(tree.flatten(inputs)[0], "device", None)
+        found = self.details.of(
+            inputs, outputs, self.bounded(convert_to_torch_tensor(chosen, device))
+        )
         return sent, as_arrays(found)
 
     def _act(self, outputs: Any, context: dict[str, Any]) -> tuple[Any, list[Any]]:
@@ -193,7 +199,9 @@ class NewStackActor:
 
     def _network(self, checkpoint: Checkpoint) -> Any:
         if self.agent_id is None:
-            return rebuild_network(checkpoint, self.policy_id, to_act=True)
+            module = rebuild_network(checkpoint, self.policy_id, to_act=True)
+            module.framework = "torch"  # RLlib's connectors need one, and a heuristic has none
+            return module
         saved = checkpoint.folder.need(CONSTRUCTOR, f"{LEARNER}/rl_module")
         cls = real(saved["class"], "MultiRLModule class", checkpoint)
         if cls is MultiRLModule:

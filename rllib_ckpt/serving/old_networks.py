@@ -9,13 +9,14 @@ from gymnasium import spaces
 from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.models.preprocessors import get_preprocessor
 from ray.rllib.utils import exploration
+from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import inference, settings
 from rllib_ckpt.reading.records import Record, lineage, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving import extras
-from rllib_ckpt.serving.classes import is_rllibs, real, refusal
+from rllib_ckpt.serving.classes import NeedsTrust, is_rllibs, real, refusal, vetted_example
 from rllib_ckpt.serving.saved import fill, spaces_of
 
 # For each algorithm of the old stack, the one whose policy acts for it today.
@@ -28,8 +29,9 @@ _ACTING = """
     lagrangian normalize_actions clip_actions clip_rewards preprocessor_pref observation_filter
     _disable_preprocessor_api _disable_action_flattening
 """.split()  # noqa: SIM905
-# Text under these names makes RLlib import or look up code.
-_CODE_BY_NAME = ("custom_model", "custom_action_dist", "custom_preprocessor")
+# Text under these names makes RLlib import code, or look it up in this part of Tune's registry.
+_CODE_BY_NAME = {"custom_model": RLLIB_MODEL, "custom_action_dist": RLLIB_ACTION_DIST}
+_CURIOSITY = "_curiosity_"  # the prefix of the nets that this exploration adds to a model
 _ALONE = {"num_gpus": 0, "_fake_gpus": False, "num_env_runners": 0, "worker_index": 0}
 
 
@@ -38,9 +40,8 @@ def build_policy(checkpoint: Checkpoint, policy_id: str, to_act: bool) -> Any:
     observations, actions = spaces_of(checkpoint, saved)
     cls = _policy_class(checkpoint, saved)
     is_stock = cls is _stock_policy(checkpoint)
-    config = _policy_config(checkpoint, saved, everything=not is_stock)
-    # A process's first optimizer takes seconds to import its parts. Curiosity's adds to the model.
-    if to_act and is_stock and config["exploration_config"].get("type") != "Curiosity":
+    config = _policy_config(checkpoint, saved, to_act, everything=not is_stock)
+    if to_act and is_stock:  # a process's first optimizer takes seconds to import its parts
         cls = type(cls.__name__, (cls,), {"optimizer": lambda self: []})
     if is_preprocessed(saved):
         flatten = get_preprocessor(observations, include_multi_binary=_has_plain_net(saved))
@@ -50,7 +51,12 @@ def build_policy(checkpoint: Checkpoint, policy_id: str, to_act: bool) -> Any:
     policy = cls(observations, actions, config)
     # Compiling a model puts a prefix on its names.
     weights = {key.removeprefix("_orig_mod."): value for key, value in saved.weights.items()}
-    if name_of(type(policy).set_weights).startswith(("ray.", "rllib_ckpt.")):
+    if config["exploration_config"].get("type") != "Curiosity":
+        weights = {key: value for key, value in weights.items() if not key.startswith(_CURIOSITY)}
+    if getattr(policy, "model", None) is None:  # a heuristic, whose weights can be anything
+        if saved.weights:
+            policy.set_weights(saved.state["weights"])
+    elif name_of(type(policy).set_weights).startswith(("ray.", "rllib_ckpt.")):
         fill(checkpoint, policy.model, weights)
     else:
         policy.set_weights(weights)
@@ -92,6 +98,8 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
     cls = saved.config.get("policy_class") or saved.cls
     if isinstance(cls, type):
         return cls
+    if isinstance(cls, Record) and cls.is_reference and (vetted := vetted_example(cls.name)):
+        return vetted
     advice = ", or pass a class that acts like it: config={'policy_class': ...}"
     # A class of Ray 1.x cannot be rebuilt on any terms, since its bases are gone.
     if isinstance(cls, Record) and checkpoint.era != "single file":
@@ -110,7 +118,9 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
     return stock
 
 
-def _policy_config(checkpoint: Checkpoint, saved: Module, everything: bool) -> dict[str, Any]:
+def _policy_config(
+    checkpoint: Checkpoint, saved: Module, to_act: bool, everything: bool
+) -> dict[str, Any]:
     """Today's defaults under the saved settings. The user's own policy may read any of them."""
     algorithm = _ACTS_AS.get(checkpoint.algorithm or "", "PPO")
     package = importlib.import_module(f"ray.rllib.algorithms.{algorithm.lower()}")
@@ -122,11 +132,13 @@ def _policy_config(checkpoint: Checkpoint, saved: Module, everything: bool) -> d
         shown = inference.infer(None, saved)["model"]  # PPO's default is not theirs
         config["model"]["vf_share_layers"] = shown["vf_share_layers"]
     acting = {key: saved.config[key] for key in _ACTING if key in saved.config}
-    if acting.get("exploration_config"):
-        acting["exploration_config"] = _exploration(checkpoint, acting["exploration_config"])
-    else:
-        acting.pop("exploration_config", None)
-    _refuse_code_by_name(checkpoint, acting)
+    if saved_exploration := acting.pop("exploration_config", None):
+        explores = _exploration(checkpoint, saved_exploration)
+        # Curiosity only adds to rewards, and leaves the actions to the exploration within it.
+        if to_act and explores.get("type") == "Curiosity":
+            explores = explores.get("sub_exploration") or {"type": "StochasticSampling"}
+        acting["exploration_config"] = explores
+    _check_code_by_name(checkpoint, acting)
     if everything:
         others = {k: v for k, v in saved.config.items() if k not in _ACTING}
         config |= {k: v for k, v in others.items() if not isinstance(v, Record)}
@@ -157,10 +169,37 @@ def _exploration(checkpoint: Checkpoint, config: Any) -> Any:
     return config
 
 
-def _refuse_code_by_name(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
+def _check_code_by_name(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
     for key, value in config.items():
-        if key in _CODE_BY_NAME and value and not isinstance(value, type | Record):
-            if not checkpoint.folder.trusted:
-                raise refusal(repr(value), key, checkpoint)
+        if key == "custom_preprocessor" and value:
+            _refuse_preprocessor(checkpoint, value)
+        elif key in _CODE_BY_NAME and value and not isinstance(value, type | Record):
+            _check_registered(checkpoint, key, value)
         elif isinstance(value, dict):
-            _refuse_code_by_name(checkpoint, value)
+            _check_code_by_name(checkpoint, value)
+
+
+def _check_registered(checkpoint: Checkpoint, key: str, name: object) -> None:
+    # RLlib imports a model whose name has a dot.
+    is_looked_up = isinstance(name, str) and not (key == "custom_model" and "." in name)
+    is_missing = is_looked_up and not _global_registry.contains(_CODE_BY_NAME[key], name)
+    advice = f"Call `ModelCatalog.register_{key}({name!r}, YourClass)` first, as training did."
+    if not checkpoint.folder.trusted:
+        error = refusal(repr(name), key, checkpoint)
+        raise NeedsTrust(f"{error} {advice}") if is_missing else error
+    if is_missing:
+        raise UsageError(
+            f"{checkpoint.folder} uses {name!r} as its {key}, which is not registered in this "
+            f"process. {advice}"
+        )
+
+
+def _refuse_preprocessor(checkpoint: Checkpoint, name: object) -> None:
+    """Today's RLlib would ignore the setting, and act on observations that were never seen."""
+    name = name if isinstance(name, str) else name_of(name)
+    raise CheckpointError(
+        f"{checkpoint.folder} uses {name!r} as its custom_preprocessor, and today's RLlib has "
+        f"removed `ModelCatalog.register_custom_preprocessor({name!r}, ...)`. Serve it with the "
+        "release that wrote it, or apply the preprocessor to each observation yourself and pass "
+        "config={'model': {'custom_preprocessor': None}}."
+    )

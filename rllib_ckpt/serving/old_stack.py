@@ -5,6 +5,7 @@ from collections import OrderedDict
 from operator import itemgetter
 from typing import Any
 
+import torch
 import tree
 from gymnasium import spaces
 from ray.rllib.connectors.agent.mean_std_filter import MeanStdObservationFilterAgentConnector
@@ -23,6 +24,7 @@ from rllib_ckpt.serving.actor import Details
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.details import FETCHES, PolicyDetails, as_arrays
 from rllib_ckpt.serving.filters import frozen_filter
+from rllib_ckpt.serving.heuristics import drop_unused_views
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding
 from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.old_networks import is_preprocessed
@@ -45,17 +47,21 @@ class OldStackActor:
         saved = checkpoint.modules[policy_id]
         policy = rebuild_network(checkpoint, policy_id, to_act=True)
         self.policy = to_device(policy, device)
-        self.network, self._device = policy.model, device
+        self.network = getattr(policy, "model", None)  # a heuristic has none
         self.details = PolicyDetails(checkpoint, policy_id, self.policy)
         self.observation_space, self.action_space = spaces_of(checkpoint, saved)
         self._timestep = policy.global_timestep
-        noisy = [layer for layer in policy.model.modules() if isinstance(layer, NoisyLayer)]
+        layers = self.network.modules() if isinstance(self.network, torch.nn.Module) else ()
+        noisy = [layer for layer in layers if isinstance(layer, NoisyLayer)]
         self._noise = [(p, p.detach().clone()) for n in noisy for p in (n.sigma_w, n.sigma_b)]
         self._set_noise(False)
 
+        if self.network is None:
+            drop_unused_views(policy)
         views = {k: v for k, v in policy.view_requirements.items() if v.used_for_compute_actions}
         self.views, self.initial_state = views, policy.get_initial_state()
         self._columns = {view.data_col or name for name, view in views.items()}
+        self._not_over = dict.fromkeys(self._columns & {"terminateds", "truncateds"}, False)
         self.takes_reward = "rewards" in self._columns
         self._uses_history = list(views) != ["obs"] or list(views["obs"].shift_arr) != [0]
         self._has_custom = False
@@ -76,7 +82,9 @@ class OldStackActor:
         if not self.keys_sorted:
             observations = [_ordered(obs) for obs in observations]
         items = [
-            AgentConnectorDataType(row, _AGENT, {"new_obs": obs, "rewards": reward})
+            AgentConnectorDataType(
+                row, _AGENT, {"new_obs": obs, "rewards": reward} | self._not_over
+            )
             for row, obs, reward in zip(rows, observations, rewards, strict=True)
         ]
         for connector in self.agent_connectors:
@@ -89,6 +97,8 @@ class OldStackActor:
         actions, state, extra = self.policy.compute_actions_from_input_dict(
             inputs, explore=explore, timestep=self._timestep
         )
+        if isinstance(actions, list):  # as a heuristic may give them
+            actions = batch(actions)
         found = self._details(inputs["obs"], extra, actions) if details else {}
 
         if not self._has_custom:
@@ -112,7 +122,10 @@ class OldStackActor:
 
     def _details(self, obs: Any, extra: dict[str, Any], actions: Any) -> Details:
         fetches = {key: extra[key] for key in FETCHES if key in extra}
-        tensors = convert_to_torch_tensor((obs, fetches, actions), self._device)
+        if not fetches:
+            return {}
+        device = getattr(self.policy, "device", None)
+        tensors = convert_to_torch_tensor((obs, fetches, actions), device)
         return as_arrays(self.details.of(*tensors))
 
     def _set_noise(self, on: bool) -> None:

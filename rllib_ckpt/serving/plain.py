@@ -81,6 +81,8 @@ def _without_us(part: Any, file: str) -> Any:
             spec["policy_class"] = spec["policy_class"].name  # as stock saves its own
         return part
     bases = _bases(part)
+    if bases and _is_actor_class(part):
+        return _without_us(bases[0], file)
     if bases and any(map(_is_ours, bases)):
         args = part.operands[1]
         stock = [_stock(base, file) if _is_ours(base) else base for base in bases]
@@ -104,6 +106,15 @@ def _bases(part: object) -> tuple:
         case Call(operands=(Name(name="_make_skeleton_class"), (_, _, tuple() as bases, *_))):
             return bases
     return ()
+
+
+def _is_actor_class(cls: Call) -> bool:
+    """Ray's subclass for an actor, such as a Tune trial, only wraps each method, ours included."""
+    for _, operands in cls.steps:
+        match operands:
+            case (Call(operands=(_, (_, ({"__ray_actor_class__": _}, _)))),):
+                return True
+    return False
 
 
 def _imports_us(call: Call) -> bool:

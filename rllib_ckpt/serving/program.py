@@ -16,6 +16,8 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.graphs import step
+from rllib_ckpt.serving.new_stack import NewStackActor
+from rllib_ckpt.serving.normalizing import NormalizingActor
 
 _EXAMPLE_ROWS = 7  # torch takes sizes of 0 and 1 for constants
 _CHECKED_ROWS = (1, 32)
@@ -27,12 +29,18 @@ Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 
 
 class Program(torch.nn.Module):
-    """`obs, *state, reward` to `actions, *state`. State and reward only where they are used."""
+    """`obs, *state, reward` to `actions, *state, *details`. Each only where it is used."""
 
-    def __init__(self, actor: Actor, by_name: bool) -> None:
+    def __init__(self, actor: Actor, by_name: bool, details: bool = False) -> None:
         """`by_name`: the leaves of a Dict become inputs of their own, in the order of names."""
         super().__init__()
-        self.actor, self.network = actor, actor.network
+        self.actor, self.network, self.details = actor, actor.network, details
+        inner = actor.inner if isinstance(actor, NormalizingActor) else actor
+        acting = inner.module if isinstance(inner, NewStackActor) else inner.network
+        if not isinstance(acting, torch.nn.Module):
+            raise ops.NotExportable("A random or scripted policy, which has no torch network,")
+        if details and isinstance(inner, NewStackActor):
+            self.critic = inner.details.critic  # so that its weights are the program's
         leaves = ops.leaves(actor.observation_space)
         self.obs_space = _sorted(leaves) if by_name else leaves
         self.action_space = ops.leaves(actor.action_space)
@@ -45,7 +53,7 @@ class Program(torch.nn.Module):
         )
         memory = ops.Memory(_EXAMPLE_ROWS)
         with torch.no_grad():
-            step(actor, obs, memory)
+            self.detail_names = list(step(actor, obs, memory, details)[1])
         self.state = list(memory.inputs.values())
         self.takes_reward = memory.reward_input is not None
         self.example = (obs, *self.state)
@@ -55,17 +63,20 @@ class Program(torch.nn.Module):
             self.example += (memory.reward_input,)
             self.input_names.append("reward")
         self.output_names = _names("actions", self.action_space)
-        self.output_names += [f"state_out_{i}" for i in numbers]
+        self.output_names += [f"state_out_{i}" for i in numbers] + self.detail_names
 
     def forward(self, obs: Any, *rest: torch.Tensor) -> Any:
         memory = ops.Memory(tree.flatten(obs)[0].shape[0], rest)
+        actions, details = step(self.actor, obs, memory, self.details)
         actions = tree.map_structure(
             lambda a, space: a.to(torch.tensor(np.zeros((), space.dtype)).dtype),
-            step(self.actor, obs, memory),
+            actions,
             self.action_space,
         )
-        state = [memory.outputs[key] for key in memory.inputs]
-        return (_sorted(actions), *state) if state else _sorted(actions)
+        others = [memory.outputs[key] for key in memory.inputs]
+        # DQN gives one tensor under two names, and each needs an output of its own.
+        others += [details[name].clone() for name in self.detail_names]
+        return (_sorted(actions), *others) if others else _sorted(actions)
 
     def export(self) -> torch.export.ExportedProgram:
         rows = {0: torch.export.Dim.DYNAMIC}
@@ -95,12 +106,16 @@ class Program(torch.nn.Module):
                 obs = self._observations(rows, rng)
                 reward = rng.normal(0, 2.0 * bool(t), rows).astype(np.float32)
                 singles = [tree.map_structure(lambda x, i=i: x[i].copy(), obs) for i in range(rows)]
-                expected = tree.flatten(batch(self.actor.step(singles, list(reward), False)[0]))
+                actions, details = self.actor.step(singles, list(reward), False, self.details)
+                expected = dict(zip(self.output_names, tree.flatten(batch(actions)), strict=False))
                 inputs = [*tree.flatten(obs), *state]
                 outputs = run([*inputs, reward] if self.takes_reward else inputs)
-                state = list(outputs[len(expected) :])
-                for name, want, got in zip(self.output_names, expected, outputs, strict=False):
-                    worst = max(worst, _difference(f"{name} at step {t}", want, got))
+                found = dict(zip(self.output_names, outputs, strict=True))
+                if differing := details.keys() ^ set(self.detail_names):
+                    raise ops.NotExportable(f"The policy's own {', '.join(sorted(differing))}")
+                state = [found[f"state_out_{i}"] for i in range(len(state))]
+                for name, want in (expected | details).items():
+                    worst = max(worst, _difference(f"{name} at step {t}", want, found[name]))
         return worst
 
 
@@ -108,8 +123,9 @@ def _difference(where: str, expected: np.ndarray, found: np.ndarray) -> float:
     if expected.shape != found.shape:
         problem = f"expected shape {expected.shape}, found {found.shape}"
     else:
-        gaps = np.abs(expected.astype(float) - found)
-        if (gaps <= _TOLERANCE * np.maximum(1, np.abs(expected))).all():
+        with np.errstate(invalid="ignore"):  # a masked action's logit may be -inf on both sides
+            gaps = np.where(expected == found, 0, np.abs(expected.astype(float) - found))
+        if (np.isfinite(gaps) & (gaps <= _TOLERANCE * np.maximum(1, np.abs(expected)))).all():
             return float(gaps.max())
         at = gaps.argmax()
         problem = f"expected {expected.flat[at]}, found {found.flat[at]}"

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
+import onnxruntime
 import pytest
 import safetensors.numpy
 import torch
@@ -13,7 +15,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import configuring, main
-from rllib_ckpt.serving import ops
+from rllib_ckpt.serving import new_stack, old_stack, ops
 from tests.configs import tiny
 from tests.serving import runs
 
@@ -163,6 +165,7 @@ def test_safetensors_holds_the_weights_of_any_model(run, tmp_path):
         (["policy.onnx"], "Give one of ['fast', 'slow']"),
         (["policy.onnx", "--policy", "fast", "--agent", "cook"], "no agent 'cook'"),
         (["plain", "--policy", "fast"], "holds every policy"),
+        (["plain", "--details"], "no outputs for details"),
         ([".", "--format", "pt2"], "is a folder"),
         (["..", "--format", "rllib"], "exists"),
     ],
@@ -259,3 +262,43 @@ def test_from_python(build, tmp_path):
     assert actions.tolist() == rc.load_policy(path).act_batch(obs.numpy()).tolist()
     with pytest.raises(rc.CheckpointError, match="format must be one of"):
         rc.export(path, tmp_path / "a.pt2", "torchscript")
+
+
+def test_details_are_named_outputs_after_the_others(run, tmp_path):
+    path, out = run("old-lstm").path, tmp_path / "policy.onnx"
+    result = export(path, out, "--details")
+    session, policy = onnxruntime.InferenceSession(out), rc.load_policy(path)
+    names = [each.name for each in session.get_outputs()]
+    states = [each for each in session.get_inputs() if "state" in each.name]
+    state_names = [each.name.replace("_in_", "_out_") for each in states]
+    assert names == ["actions", *state_names, "distribution_inputs", "value"]
+
+    obs = np.float32([[1, 2, 3], [0, 4, -1]])
+    inputs = {each.name: np.zeros((2, *each.shape[1:]), np.float32) for each in states}
+    [value] = session.run(["value"], {"obs": obs, "reward": np.zeros(2, np.float32), **inputs})
+    np.testing.assert_allclose(value, policy.act_batch(obs, details=True)[1]["value"], atol=1e-5)
+    opsets = {each.domain: each.version for each in onnx.load(out).opset_import}
+    assert opsets[""] == 18 and "ONNX opset 18" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "file"),
+    [
+        ("new-filter", "policy.pt2"),
+        *(
+            pytest.param(name, "policy.onnx", marks=pytest.mark.slow)
+            for name in "new-dqn new-rainbow new-sac new-shared old-dqn old-sac old-index".split()  # noqa: SIM905
+        ),
+    ],
+)
+def test_the_proof_covers_the_details(run, tmp_path, monkeypatch, name, file):
+    path = run(name, ours=name in ONLY_OURS).path
+    assert "distribution_inputs" in rc.export(path, tmp_path / file, details=True)[1]
+
+    def shifted(details):
+        return {name: tensor.numpy() + 0.01 for name, tensor in details.items()}
+
+    for module in (new_stack, old_stack):
+        monkeypatch.setattr(module, "as_arrays", shifted)
+    with pytest.raises(rc.CheckpointError, match=r"(probabilities|distribution_inputs) at step 0"):
+        rc.export(path, tmp_path / "policy.pt2", details=True)

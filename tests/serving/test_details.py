@@ -6,9 +6,13 @@ import torch
 from gymnasium.spaces import MultiDiscrete
 from ray.rllib.algorithms.dqn import DQNConfig
 from ray.rllib.algorithms.sac import SACConfig
+from ray.rllib.core.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
+from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog
+from rllib_ckpt.serving.policy import Policy, build_actor
 from tests.configs import RELEASES, STACKS, learner_of
+from tests.reading.views import read_checkpoint
 from tests.serving import runs
 from tests.serving.runs import CHOICE, TORQUE, VECTOR, run  # noqa: F401
 
@@ -105,6 +109,21 @@ def test_sac_gives_the_smaller_of_its_critics(build, stack, space):
     close(details["q_values"], expected)
     assert details["q_values"].shape == ((5,) if space is TORQUE else (5, 7))
     assert "value" not in details
+
+
+@pytest.mark.parametrize("names_catalog", [True, False], ids=["resumed", "before 2.55"])
+def test_sac_with_one_mlp_as_its_critic(build, tmp_path, names_catalog):
+    spec = RLModuleSpec(catalog_class=JointCriticCatalog)
+    algo = build(runs.new((VECTOR, TORQUE), config=SACConfig).rl_module(rl_module_spec=spec))
+    algo.save(tmp_path)
+    checkpoint = read_checkpoint(tmp_path)
+    if not names_catalog:
+        checkpoint.modules["default_policy"].kwargs["catalog_class"] = None
+    policy = Policy(build_actor(checkpoint, "default_policy", None, "cpu"))
+    _, details = policy.act_batch(OBS, details=True)
+    means = torch.tensor(details["distribution_inputs"][:, :2]).clamp(-1, 1)
+    inputs = {"obs": torch.tensor(OBS), "actions": means}
+    close(details["q_values"], module_of(algo).compute_q_values(inputs))
 
 
 def test_sac_values_the_action_that_is_sent_and_not_a_mean_beyond_the_bounds(build):

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 import torch
 import tree
+from ray import tune
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
@@ -36,6 +38,24 @@ def test_it_is_a_snapshot_that_leaves_the_run_as_it_was(build, tmp_path, stack, 
     algo.save(str(tmp_path))
     assert (later == rc.load_policy(tmp_path).act_batch(OBS)).all()
     assert (later != before).any()
+
+
+class Acting(RLlibCallback):
+    def on_train_result(self, *, algorithm, result, **kwargs):
+        result["torque"] = float(rc.load_policy(algorithm).act(OBS[0])[0])
+
+
+@pytest.mark.slow
+def test_a_trial_reports_no_checkpoint_for_it(cluster, tmp_path):
+    config = rc.enable(brief("PPO", "new", "box").callbacks(Acting), verify_every=0)
+    run_config = tune.RunConfig(
+        storage_path=str(tmp_path),
+        stop={"training_iteration": 1},
+        checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+        verbose=0,
+    )
+    result = tune.Tuner(rc.PPO, param_space=config, run_config=run_config).fit()[0]
+    assert abs(result.metrics["torque"]) <= 2 and result.checkpoint is None
 
 
 def test_the_filters_of_the_stock_old_stack_are_not_flushed(build):

@@ -17,7 +17,7 @@ from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ordering import EpisodeId
 from rllib_ckpt.serving import policy as serving
 from rllib_ckpt.serving.classes import refusal
-from rllib_ckpt.serving.networks import choose
+from rllib_ckpt.serving.networks import acting_ids, choose
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.state.devices import Device
 
@@ -31,7 +31,7 @@ class Players:
         device: Device,
     ) -> None:
         self.checkpoint, self.wrapping, self.device = checkpoint, wrapping, device
-        is_plain = policy_id is not None or len(checkpoint.modules) == 1
+        is_plain = policy_id is not None or len(acting_ids(checkpoint)) == 1
         self._only = choose(checkpoint, policy_id) if is_plain else None
         self._built: dict[tuple[str, Hashable], Policy] = {}
         self._playing: dict[Hashable, Policy] = {}

@@ -1,0 +1,107 @@
+"""A connector that reads other agents is refused, and one that treats each on its own is not."""
+
+import numpy as np
+import pytest
+from ray.rllib.connectors.connector_v2 import ConnectorV2
+from ray.rllib.connectors.env_to_module.observation_preprocessor import (
+    MultiAgentObservationPreprocessor,
+)
+
+import rllib_ckpt as rc
+from tests.serving import runs
+
+AGENTS = dict.fromkeys(["a", "b"], (runs.VECTOR, runs.TORQUE))
+ROLES = {"a": "first", "b": "second"}
+OBS = np.float32([1, 2, 3])
+
+
+class EachAlone(MultiAgentObservationPreprocessor):
+    def preprocess(self, observations, episode):
+        return {agent: 2 * observations[agent] for agent in AGENTS if agent in observations}
+
+
+class Noisy(MultiAgentObservationPreprocessor):
+    def preprocess(self, observations, episode):
+        return {agent: obs + np.random.rand() for agent, obs in observations.items()}
+
+
+class WithDefault(MultiAgentObservationPreprocessor):
+    def preprocess(self, observations, episode):
+        return {a: obs - observations.get("b", 0) * (a == "a") for a, obs in observations.items()}
+
+
+class WithoutDefault(MultiAgentObservationPreprocessor):
+    def preprocess(self, observations, episode):
+        return {agent: obs - observations["b"] for agent, obs in observations.items()}
+
+
+class Counting(MultiAgentObservationPreprocessor):
+    def preprocess(self, observations, episode):
+        return {agent: obs / len(observations) for agent, obs in observations.items()}
+
+
+class IntoTheBatch(ConnectorV2):
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in episodes:
+            mean = np.mean(list(episode.get_observations(-1).values()), axis=0)
+            for own in self.single_agent_episode_iterator([episode]):
+                self.add_batch_item(batch, "obs", mean, own)
+        return batch
+
+
+class Yielding(ConnectorV2):
+    """On the way to the env."""
+
+    def __call__(self, *, batch, episodes, **kwargs):
+        for episode in episodes:
+            if episode.get_observations(-1).get("b", [0])[0] > 2:
+                for actions in batch["actions"].values():
+                    actions[0] = 0 * actions[0]
+        return batch
+
+
+class Learning(MultiAgentObservationPreprocessor):
+    mean = 0.0
+
+    def preprocess(self, observations, episode):
+        self.mean = 0.99 * self.mean + 0.01 * np.mean(list(observations.values()))
+        return {agent: np.float32(obs - self.mean) for agent, obs in observations.items()}
+
+
+def config(connector):
+    if connector is Yielding:
+        config = runs.new(AGENTS, env=runs.Team)
+        return runs.team(config, ROLES).env_runners(module_to_env_connector=lambda *_: Yielding())
+    return runs.team(runs.new(AGENTS, connector, env=runs.Team), ROLES)
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize(
+    "connector", [WithDefault, WithoutDefault, Counting, IntoTheBatch, Yielding]
+)
+def test_one_that_reads_others_is_refused(build, connector):
+    algo = build(config(connector))
+    with pytest.raises(rc.CheckpointError, match=f"{connector.__name__} .* reads other agents'"):
+        rc.load_policy(algo, "first")
+    if connector is WithDefault:  # which leaves the second agent to itself
+        assert rc.load_policy(algo, "second").act(OBS) in runs.TORQUE
+
+
+@pytest.mark.ray_version
+@pytest.mark.filterwarnings("error:.*other agents")
+def test_one_that_treats_each_agent_alone_acts_as_in_rllib(cluster, tmp_path):
+    sent = runs.record(config(EachAlone), tmp_path).sent
+    for agent, policy_id in ROLES.items():
+        policy = rc.load_policy(tmp_path, policy_id, trusted=True)
+        runs.assert_sent(runs.play(policy, sent[agent]), sent[agent])
+
+
+@pytest.mark.filterwarnings("error:.*other agents")
+def test_noise_is_not_taken_for_other_agents(build):
+    algo = build(config(Noisy))
+    assert all(rc.load_policy(algo, each).act(OBS) in runs.TORQUE for each in ROLES.values())
+
+
+def test_what_the_trial_cannot_tell_is_said(build):
+    with pytest.warns(UserWarning, match="Learning is assumed to need nothing of the other agents"):
+        rc.load_policy(build(config(Learning)), "first")
