@@ -70,7 +70,8 @@ class Stages:
             try:
                 _act(saved, policy_id)
             except rc.CheckpointError as error:
-                return Outcome("refused", policy_id, str(error))
+                reason = str(error).replace(saved.path, "the run")
+                return Outcome("refused", f"{policy_id}: {reason}", str(error))
         return Outcome("yes")
 
     def resumes(self) -> Outcome:

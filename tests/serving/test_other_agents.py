@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from ray.rllib.connectors.connector import AgentConnector, ConnectorContext
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module.observation_preprocessor import (
     MultiAgentObservationPreprocessor,
 )
+from ray.rllib.connectors.registry import register_connector
 
 import rllib_ckpt as rc
 from tests.serving import runs
@@ -105,3 +107,25 @@ def test_noise_is_not_taken_for_other_agents(build):
 def test_what_the_trial_cannot_tell_is_said(build):
     with pytest.warns(UserWarning, match="Learning is assumed to need nothing of the other agents"):
         rc.load_policy(build(config(Learning)), "first")
+
+
+class AllAtOnce(AgentConnector):
+    def __call__(self, items):
+        return items
+
+    def to_state(self):
+        return "AllAtOnce", None
+
+    @staticmethod
+    def from_state(ctx, params):
+        return AllAtOnce(ctx)
+
+
+def test_an_old_stack_connector_that_gets_all_agents_is_named(build):
+    register_connector("AllAtOnce", AllAtOnce)
+    algo = build(runs.team(runs.old(AGENTS, filtered=True, env=runs.Team), ROLES), stock=True)
+    pipeline = algo.get_policy("first").agent_connectors
+    pipeline.prepend(AllAtOnce(ConnectorContext()))
+    with pytest.warns(UserWarning, match="AllAtOnce is assumed to need nothing") as warned:
+        rc.load_policy(algo, "first")
+    assert "MeanStd" not in str(warned[0].message)
