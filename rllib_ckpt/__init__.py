@@ -24,6 +24,7 @@ _HOMES = {
     "TuneCallback": "api.tune",
     "load_policy": "serving.policy",
     "load_algorithm": "api.load_algorithm",
+    "warm_start": "api.reusing.warm_start",
     "diff": "api.diff",
     "Run": "api.running.run",
     "evaluate": "api.evaluating.evaluate",

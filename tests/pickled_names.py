@@ -38,6 +38,10 @@ BY_MODULE = {
     "verification.callback": "VerifyCallback",
     "cli.configuring": "LearnerWithOptimizer PolicyWithOptimizer",
     "api.resuming.joint_critic": "JointCriticCatalog JointEncoder",
+    "rllib.optimizing": "LearnerWithOptimizer PolicyWithOptimizer",
+    "rllib.sac_catalogs": "JointCriticCatalog JointEncoder OldStackSACCatalog SquashedGaussian",
+    "rllib.migrated": "FloatObservations map_to map_as_on_old_stack",
+    "rllib.old_input": "OldStackPreLearner",
     "api.resuming.config": "make_connectors",
     # The state of a Tune experiment, and the errors of its trials.
     "api.tune": "TuneCallback",
@@ -55,6 +59,7 @@ BY_MODULE = {
     "api.evaluating.evaluate": "evaluate",
     "api.export": "export",
     "api.inspect": "inspect",
+    "api.reusing.warm_start": "warm_start",
     "api.running.run": "Run",
     "api.verify": "verify",
     "reading.load": "load",

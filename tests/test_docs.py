@@ -9,7 +9,7 @@ from tests.configs import brief
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-SLOW = ("README", "tune", "serving", "runs")
+SLOW = ("README", "tune", "serving", "runs", "migrating")
 
 
 def samples_of(page):

@@ -2,17 +2,17 @@
 
 import contextlib
 import dataclasses
-import warnings
-from typing import Any
+from typing import Any, Literal
 
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_ckpt.api.enable import enable
+from rllib_ckpt.api.migrating.migrate import migrate
 from rllib_ckpt.api.resuming import other_algorithm, policy_change, states
 from rllib_ckpt.api.resuming.config import build_config
 from rllib_ckpt.api.resuming.job import Job
-from rllib_ckpt.api.resuming.resources import fit_resources
-from rllib_ckpt.errors import UsageError, explained, printable
+from rllib_ckpt.api.resuming.resources import fit_to_machine
+from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.rllib.options import Options
 from rllib_ckpt.rllib.parts.settings import MULTI_AGENT
@@ -26,7 +26,9 @@ _OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"callback"}
 _ADVICE = "Pass an override for the setting at fault."
 
 
-def load_algorithm(path: CheckpointPath, **overrides: Any) -> Algorithm:
+def load_algorithm(
+    path: CheckpointPath, *, api_stack: Literal["new", "old"] | None = None, **overrides: Any
+) -> Algorithm:
     """Build the Algorithm of a checkpoint from Ray 1.4 on, fit it with `enable`, and restore it.
 
     It asks for no more CPUs, GPUs and custom resources than are free here. One warning tells what
@@ -36,6 +38,8 @@ def load_algorithm(path: CheckpointPath, **overrides: Any) -> Algorithm:
 
     Args:
         path: A checkpoint, a file in one, or a run, trial or experiment folder.
+        api_stack: "new" moves an old-stack checkpoint to the new API stack, and compares the new
+            policy with the old one before it returns. By default a checkpoint stays on its stack.
         **overrides: Config settings, such as `num_env_runners=0`, `lr=1e-4` or `env=MyEnv`, by
             today's names or older ones. Dicts are merged into the saved ones. Also `algo_class`,
             and the options of `enable`. `policies` drops the saved ones that it leaves out, and
@@ -43,10 +47,13 @@ def load_algorithm(path: CheckpointPath, **overrides: Any) -> Algorithm:
 
     Raises:
         CheckpointError: A class cannot be imported, the checkpoint is damaged, is TensorFlow's or
-            does not fit the config, or the overrides ask for resources that are not there.
+            does not fit the config, the overrides ask for resources that are not there, or the
+            new API stack has no counterpart for the old policy.
         UsageError: `algo_class` is another algorithm, which cannot resume this one.
     """
     names.require(names.FOR_TOOLS)
+    if api_stack not in (None, "new", "old"):
+        raise UsageError(f"api_stack must be 'new' or 'old', not {api_stack!r}.")
     options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
     with contextlib.ExitStack() as reading:
         source = reading.enter_context(newest.opened(path))
@@ -54,31 +61,44 @@ def load_algorithm(path: CheckpointPath, **overrides: Any) -> Algorithm:
         if checkpoint.era == "one module":
             raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")
         job = Job(checkpoint, settings.modernise(overrides), list(checkpoint.assumed))
-        with explained(f"Cannot build the algorithm of {source}", _ADVICE):
-            config = build_config(job)
-            refuse_oversized(checkpoint)
+        if api_stack == "new" and checkpoint.stack == "old":
+            algorithm, proof = migrate(job, options)
+            heading = f"Moved {source} to the new API stack. {proof}"
+        elif api_stack in (None, checkpoint.stack):
+            algorithm, heading = _resume(job, options, reading), f"Loaded {source}:"
+        else:
+            raise UsageError(
+                f"{source} is on the new API stack, and cannot move to the old one. "
+                "`rllib_ckpt.warm_start` loads its weights into an old-stack algorithm."
+            )
+    job.warn(heading, stacklevel=2)
+    return algorithm
+
+
+def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) -> Algorithm:
+    source = job.checkpoint.folder.source
+    with explained(f"Cannot build the algorithm of {source}", _ADVICE):
+        config = build_config(job)
+        refuse_oversized(job.checkpoint)
+        with other_algorithm.refused_on_failure(job, config):
+            fit_to_machine(job, config)
+            algorithm = enable(config, **options).build_algo()
+    overridden = job.overrides.keys() & MULTI_AGENT
+    request = RestoreRequest(overridden=overridden, policy_change=job.policy_change)
+    try:
+        # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
+        problem = f"Cannot restore the algorithm of {source}"
+        with transaction(algorithm, request), reading, explained(problem, _ADVICE):
             with other_algorithm.refused_on_failure(job, config):
-                if changes := fit_resources(config, job.overrides):
-                    job.notes.append(f"to fit this machine, changed {', '.join(changes)}")
-                algorithm = enable(config, **options).build_algo()
-        overridden = job.overrides.keys() & MULTI_AGENT
-        request = RestoreRequest(overridden=overridden, policy_change=job.policy_change)
-        try:
-            # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
-            problem = f"Cannot restore the algorithm of {source}"
-            with transaction(algorithm, request), reading, explained(problem, _ADVICE):
-                with other_algorithm.refused_on_failure(job, config):
-                    if states.can_restore(job):
-                        algorithm.restore(source.origin)
-                    else:
-                        algorithm.set_state(states.todays_state(job, algorithm))
-                if job.policy_change.dropped:
-                    policy_change.check_dropped(job, algorithm)
-        except BaseException:
-            algorithm.stop()
-            raise
+                if states.can_restore(job):
+                    algorithm.restore(source.origin)
+                else:
+                    algorithm.set_state(states.todays_state(job, algorithm))
+            if job.policy_change.dropped:
+                policy_change.check_dropped(job, algorithm)
+    except BaseException:
+        algorithm.stop()
+        raise
     if lost := states.not_held(job, algorithm):
         job.notes.append(f"it does not hold: {'; '.join(lost)}")
-    if job.notes:
-        warnings.warn("\n- ".join(map(printable, [f"Loaded {source}:", *job.notes])), stacklevel=2)
     return algorithm

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import diff, evaluate, export, inspect, listing, train, verify
+from rllib_ckpt.cli import diff, evaluate, export, inspect, listing, migrate, train, verify
 from rllib_ckpt.errors import CheckpointError, UsageError
 
 
@@ -20,10 +20,10 @@ class _Commands(click.Group):
             ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 
-_MODULES = train, listing, inspect, verify, evaluate, diff, export
+_MODULES = train, listing, inspect, verify, evaluate, diff, export, migrate
 
 
 @click.group(cls=_Commands, commands=[module.command for module in _MODULES])
 @click.version_option(package_name="rllib_ckpt")
 def main() -> None:
-    """Train with, list, inspect, verify, evaluate, compare and export RLlib checkpoints."""
+    """Train with, list, inspect, verify, evaluate, diff, export and migrate RLlib checkpoints."""

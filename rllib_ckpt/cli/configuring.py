@@ -1,10 +1,8 @@
 """From a run's file to an enabled AlgorithmConfig."""
 
-import contextlib
 import dataclasses
 import importlib
 import inspect
-import io
 import os
 import pkgutil
 import sys
@@ -17,7 +15,6 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.models.catalog import MODEL_DEFAULTS
 from ray.rllib.policy.policy import PolicySpec
-from ray.rllib.utils import force_list
 
 from rllib_ckpt.api.enable import enable
 from rllib_ckpt.cli.dialect import BadSetting, put
@@ -25,6 +22,9 @@ from rllib_ckpt.cli.runfile import checked, nearest
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.settings import RENAMED, is_deprecated, modernise_buffer
 from rllib_ckpt.rllib import classes
+
+# Checkpoints refer to these two by their names here.
+from rllib_ckpt.rllib.optimizing import LearnerWithOptimizer, PolicyWithOptimizer
 from rllib_ckpt.rllib.ray_internals import compat
 
 _ALIASES = {"lambda_": "lambda", "input_": "input", "framework_str": "framework"}
@@ -180,30 +180,3 @@ def _use_optimizer(config: AlgorithmConfig, run: dict[str, Any], where: str) -> 
         base = classes.fitted(config.algo_class.get_default_policy_class(config))
         policy = classes.combined(base.__name__, PolicyWithOptimizer, base)
         config.multi_agent(policies={name: PolicySpec(policy) for name in config.policies})
-
-
-# Checkpoints refer to the next two classes by name.
-
-
-class LearnerWithOptimizer(compat.Mixin):
-    def configure_optimizers_for_module(self, module_id: str, config: Any = None) -> None:
-        parameters = self.get_parameters(self.module[module_id])
-        self.register_optimizer(
-            module_id=module_id,
-            optimizer=_optimizer(config, parameters),
-            params=parameters,
-            lr_or_lr_schedule=config.lr,
-        )
-
-
-class PolicyWithOptimizer(compat.Mixin):
-    def optimizer(self) -> list[Any]:
-        return [_optimizer(self.config, list(self.model.parameters()))]
-
-
-def _optimizer(config: Any, parameters: list[Any]) -> Any:
-    given = config["optimizer"].items()
-    options: dict[str, Any] = {k: tuple(v) if isinstance(v, list) else v for k, v in given}
-    lr = force_list(force_list(config["lr"])[0])[-1]  # a schedule's first value
-    with contextlib.redirect_stdout(io.StringIO()):  # AdaBelief prints its change log
-        return pkgutil.resolve_name(options.pop("class"))(parameters, lr=lr, **options)

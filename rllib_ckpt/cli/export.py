@@ -35,6 +35,7 @@ def command(
     load_policy before they are written. safetensors holds the weights. rllib, which an OUT with
     no ending means, is a checkpoint folder that needs only stock RLlib.
     """
+    noise.silence_ray()
     from rllib_ckpt.api.export import export
 
     with noise.own_warnings_shown():

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import tables
+from rllib_ckpt.api import tables
 from rllib_ckpt.errors import printable
 
 _AGES = (("d", 86400), ("h", 3600), ("min", 60))

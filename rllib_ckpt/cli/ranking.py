@@ -4,9 +4,9 @@ import math
 from pathlib import Path
 from typing import Any
 
+from rllib_ckpt.api import tables
 from rllib_ckpt.api.evaluating.evaluate import evaluate
 from rllib_ckpt.api.evaluating.outcome import Evaluation
-from rllib_ckpt.cli import tables
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.reading import newest, overview
 from rllib_ckpt.reading.listing import Entry

@@ -66,7 +66,7 @@ _SCHEDULE = re.compile(r"(.*_)?lr|epsilon|entropy_coeff|.*_schedule")
 _HOLDS_NUMBERS = re.compile(r".*hiddens|conv_filters|n_step|exploration_config|optimizer")
 
 
-class _Loader(yaml.SafeLoader):
+class Loader(yaml.SafeLoader):
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         names = [key.value for key, _ in node.value]
         for position, (key, _) in enumerate(node.value):
@@ -85,12 +85,12 @@ class _Loader(yaml.SafeLoader):
 
 
 # YAML 1.1 takes 1e-4 for a string.
-_Loader.add_implicit_resolver(
+Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
 )
-_Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), "-+0")
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_decimal)
-_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), "N")
+Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), "-+0")
+Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_decimal)
+Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), "N")
 
 
 def read(path: str) -> dict[str, Any]:
@@ -196,7 +196,7 @@ def _unquoted(value: Any) -> Any:
 def _parse(path: str) -> Any:
     try:
         with open(os.path.expanduser(path), "rb") as file:
-            return yaml.load(file.read(), _Loader)  # from bytes, it follows a BOM
+            return yaml.load(file.read(), Loader)  # from bytes, it follows a BOM
     except OSError as error:
         raise BadSetting(path, f"{error.strerror}.") from error
     except yaml.MarkedYAMLError as error:

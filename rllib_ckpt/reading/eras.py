@@ -32,6 +32,10 @@ _ALGORITHMS = {
 }
 
 
+class NotRLlibs(UsageError):
+    """The files are another library's."""
+
+
 def read(
     source: Source,
     *,
@@ -54,7 +58,7 @@ def read(
     folder.nested = not folder.first(r"algorithm_state\.\w+")
     checkpoint = describe(folder, config, optimizers)
     if checkpoint is None:
-        raise UsageError(f"{source} is no RLlib checkpoint. `rllib_ckpt.load` opens other files.")
+        raise NotRLlibs(f"{source} is no RLlib checkpoint. `rllib_ckpt.load` opens other files.")
     if checkpoint.framework != "torch":
         raise CheckpointError(
             f"{source} is a TensorFlow checkpoint (framework {checkpoint.framework}), "
@@ -119,7 +123,8 @@ def _identify(checkpoint: Checkpoint) -> None:
     weights = [key for module in checkpoint.modules.values() for key in module.weights]
     if checkpoint.framework == "torch" and (
         any(re.search(r"(TF\d?|Tf)(Policy|RLModule)", name) for name in modules)
-        or any(key.endswith(("/kernel", "/kernel:0")) or key == "0" for key in weights)
+        or any(key.endswith(("/kernel", "/kernel:0")) for key in weights)
+        or ("0" in weights and not config.get("framework_str"))  # a list, as a heuristic's may be
     ):
         checkpoint.framework = "tf"
 

@@ -181,7 +181,9 @@ def _policy(state: dict, spec: Any, worker_filter: Any) -> Module:
         settings.modernise(spec.get("config")),
         state=state,
     )
-    if not isinstance(module.weights, dict):  # eager TensorFlow's are a list
+    if module.weights is None:  # a scripted policy may have none
+        module.weights = {}
+    elif not isinstance(module.weights, dict):  # eager TensorFlow's are a list
         module.weights = {str(i): value for i, value in enumerate(module.weights)}
     pipelines = fields_of(state.get("connector_configs")).values()
     connectors = [connector for pipeline in pipelines for connector in pipeline[1]]

@@ -5,7 +5,7 @@ path, its place on that path, and its name in the layer. A shared layer has a ro
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -50,7 +50,9 @@ TABLE = [
     Part(("critic",), "trunk", rf"_value_branch_separate\.\d+{_SLIM}", _CRITIC + _LAYER),
     Part(("critic",), "lstm", "", rf"{_CRITIC}\.lstm"),
     Part(("critic",), "head", rf"value_module\.dueling_V_\d+{_SLIM}", ""),
-    Part(("critic",), "head", rf"(_value_branch|value_layer|value_module\.V){_SLIM}", "vf" + _LAYER),
+    Part(
+        ("critic",), "head", rf"(_value_branch|value_layer|value_module\.V){_SLIM}", "vf" + _LAYER
+    ),
     Part(("q",), "trunk", rf"q_net\.{_OLD_TRUNK}", "qf_encoder" + _LAYER),
     Part(("q",), "head", rf"q_net\.{_OLD_LOGITS}", "qf" + _LAYER),
     Part(("twin_q",), "trunk", rf"twin_q_net\.{_OLD_TRUNK}", "qf_twin_encoder" + _LAYER),
@@ -159,7 +161,7 @@ def _is_convolutional_value(layer: str, shapes: Shapes) -> bool:
     return is_convolution and layer.startswith("_value_branch_separate")
 
 
-def _places(layers: list[str], kinds: list[str], shapes: Shapes) -> dict[str, str]:
+def _places(layers: list[str], kinds: Sequence[str], shapes: Shapes) -> dict[str, str]:
     places, count = {}, 0
     for layer, kind in zip(layers, kinds, strict=True):
         if kind == "lstm":

@@ -42,14 +42,15 @@ class Stats:
 
     def to_state(self) -> dict[str, Any]:
         """What today's `RunningStat.from_state` takes."""
-        zeros = _pack_array(np.zeros_like(self.mean))
         return {
             "num_pushes": self.count,
             "num_pushes_delta": 0,
             "mean_array": _pack_array(self.mean),
-            "mean_delta_array": zeros,
+            # The new stack merges this from each runner as the mean of its latest observations.
+            # From zero, each merge would pull the mean towards zero.
+            "mean_delta_array": _pack_array(self.mean),
             "sum_sq_diff_array": _pack_array(self.sum_of_squares),
-            "sum_sq_diff_delta_array": zeros,
+            "sum_sq_diff_delta_array": _pack_array(np.zeros_like(self.mean)),
         }
 
 

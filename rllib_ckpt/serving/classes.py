@@ -1,7 +1,6 @@
 """From the names in a checkpoint to RLlib's own classes, and a refusal of all others."""
 
 import importlib
-import pkgutil
 import re
 from typing import Any
 
@@ -14,6 +13,8 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, short_name
 from rllib_ckpt.reading.spaces import is_space, to_space
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.migrated import FloatObservations
+from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog, OldStackSACCatalog
 
 # Where each class is today, below `ray.rllib`. They have moved and been renamed between releases.
 _CONNECTORS = {
@@ -68,13 +69,8 @@ _VETTED_EXAMPLES = {
     "TorchActionMaskModel": "_old_api_stack.models.action_mask_model",
 }
 _EXAMPLES = "ray.rllib.examples."
-# Ours, which `load_algorithm` gives a SAC of an earlier release or of the old stack.
-JOINT_CRITIC = "rllib_ckpt.api.resuming.joint_critic.JointCriticCatalog"
-_OUR_CATALOGS = (
-    JOINT_CRITIC,
-    "rllib_ckpt.rllib.sac_catalogs.JointCriticCatalog",
-    "rllib_ckpt.rllib.sac_catalogs.OldStackSACCatalog",
-)
+# Ours, which `load_algorithm` gives a run of an earlier release or of the old stack.
+_OURS = {cls.__name__: cls for cls in (JointCriticCatalog, OldStackSACCatalog, FloatObservations)}
 
 _TORCH = re.compile(r"torch\.nn\.(modules\.activation\.[A-Z]\w+|init\.[a-z_]+_)")
 
@@ -121,8 +117,8 @@ def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
         found = builtin(short_name(value))
     elif value.is_reference and value.name.startswith(_EXAMPLES):
         found = vetted_example(value.name)
-    elif value.is_reference and value.name in _OUR_CATALOGS:
-        found = pkgutil.resolve_name(value.name)
+    elif value.is_reference and value.name.startswith("rllib_ckpt."):
+        found = _OURS.get(short_name(value))
     elif value.is_reference and _TORCH.fullmatch(value.name):
         found = getattr(
             torch.nn.init if ".init." in value.name else torch.nn, short_name(value), None

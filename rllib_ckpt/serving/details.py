@@ -20,10 +20,11 @@ from ray.rllib.policy import Policy
 from ray.rllib.policy.sample_batch import SampleBatch
 
 from rllib_ckpt.errors import CheckpointError, Misfit, explained
-from rllib_ckpt.reading.records import Record, fields_of, name_of
+from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.classes import JOINT_CRITIC, is_rllibs
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.networks import rebuild_network
 from rllib_ckpt.state.devices import Device, to_device
 
@@ -172,9 +173,7 @@ def _whole_module(checkpoint: Checkpoint, module_id: str) -> RLModule:
         if "qf_encoder.net.mlp.0.weight" not in saved.weights:
             raise
     # Before Ray 2.55, SAC's critic was one MLP over observation and action.
-    joint = dataclasses.replace(
-        saved, kwargs=saved.kwargs | {"catalog_class": Record(JOINT_CRITIC)}
-    )
+    joint = dataclasses.replace(saved, kwargs=saved.kwargs | {"catalog_class": JointCriticCatalog})
     return rebuild_network(dataclasses.replace(checkpoint, modules={module_id: joint}), module_id)
 
 

@@ -47,6 +47,11 @@ def restore_policy(checkpoint: Checkpoint, saved: Module, policy: Policy) -> Non
         attributes.put(model, extras["parts"].get("model", {}))
 
 
+def learned_by_policy(saved: Module) -> schema.Attributes:
+    """What an old-stack policy has learned outside RLlib's state. Empty if stock RLlib saved it."""
+    return _extras(schema.PolicyExtras, saved.state)["kept"] if KEY in saved.state else {}
+
+
 def restore_connectors(checkpoint: Checkpoint, pipeline: str, connectors: list[Any]) -> None:
     if owners := scopes.by_class(pipeline, connectors):
         _put_changes(checkpoint, owners, {}, _runner_state(checkpoint).get("changes"))

@@ -16,6 +16,7 @@ from ray.rllib.policy.torch_policy_v2 import TorchPolicyV2
 from ray.rllib.utils.annotations import is_overridden
 
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
+from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.details import Q_VALUES, Tensors, copied
@@ -60,7 +61,9 @@ def _new_step(
     stacked = None
     for kind, connector in _kinds(actor.env_to_module.connectors):
         space = actor.agents_part(connector.input_observation_space)
-        if kind == "MeanStdFilter":
+        if isinstance(connector, FloatObservations):
+            obs = obs.float()
+        elif kind == "MeanStdFilter":
             obs = ops.normalize(obs, connector._filters[actor.agent_id])
         elif kind == "FlattenObservations":
             obs = _flatten(connector, obs, space, actor.agent_id)

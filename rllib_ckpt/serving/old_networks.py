@@ -108,6 +108,11 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
         if theirs and not is_rllibs(theirs[0]):
             raise refusal(theirs[0], "policy class", checkpoint, advice)
     name = cls if isinstance(cls, str) or cls is None else short_name(cls)
+    if name is None and checkpoint.algorithm is None:
+        raise CheckpointError(
+            f"{checkpoint.folder} does not tell its algorithm. Pass a policy class that acts like "
+            "it: config={'policy_class': ...}."
+        )
     if (stock := _stock_policy(checkpoint)) is None:
         raise CheckpointError(
             f"{checkpoint.folder} holds a {name}, which today's RLlib lacks. "

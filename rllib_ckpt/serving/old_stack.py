@@ -66,7 +66,7 @@ class OldStackActor:
         self.takes_reward = "rewards" in self._columns
         self._uses_history = list(views) != ["obs"] or list(views["obs"].shift_arr) != [0]
         self._has_custom = False
-        self.keys_sorted = _sorting_fits(self.observation_space)
+        self.keys_sorted = sorting_fits(self.observation_space)
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             listed = _listed(saved, policy.config)
             self.agent_connectors, self.action_connectors = (
@@ -212,16 +212,16 @@ def _accept_any_value(preprocessor: Any) -> None:
         _accept_any_value(part)
 
 
-def _sorting_fits(space: spaces.Space) -> bool:
+def sorting_fits(space: spaces.Space) -> bool:
     """RLlib sorts a plain dict's values and pairs them with the subspaces, which it does not sort.
 
     Where those then do not fit, the env must have given an OrderedDict, which is left unsorted.
     """
     if isinstance(space, spaces.Tuple):
-        return all(map(_sorting_fits, space))
+        return all(map(sorting_fits, space))
     if not isinstance(space, spaces.Dict):
         return True
-    return order_fits(space, sorted(space.spaces)) and all(map(_sorting_fits, space.values()))
+    return order_fits(space, sorted(space.spaces)) and all(map(sorting_fits, space.values()))
 
 
 def _ordered(obs: Any) -> Any:

@@ -18,6 +18,7 @@ from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.serving import ops, pickle_editor
+from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.export import drafted
 from rllib_ckpt.serving.pickle_editor import Call, Name
 from rllib_ckpt.serving.policy import load_policy
@@ -31,10 +32,15 @@ _BUFFERS = {f"{name}.pkl" for name in buffers.NAMES}
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
 # Code of ours that shapes the algorithm and needs only RLlib, so the copy can carry it.
 _BY_VALUE = {
-    "LearnerWithOptimizer": "rllib_ckpt.cli.configuring",
-    "PolicyWithOptimizer": "rllib_ckpt.cli.configuring",
-    "JointCriticCatalog": "rllib_ckpt.api.resuming.joint_critic",
-    "make_connectors": "rllib_ckpt.api.resuming.config",
+    name: f"rllib_ckpt.{module}"
+    for module, names in {
+        "rllib.optimizing": "LearnerWithOptimizer PolicyWithOptimizer",
+        "rllib.sac_catalogs": "JointCriticCatalog OldStackSACCatalog",
+        "rllib.migrated": "FloatObservations map_to map_as_on_old_stack",
+        "rllib.old_input": "OldStackPreLearner",
+        "api.resuming.config": "make_connectors",
+    }.items()
+    for name in names.split()
 }
 # What `exact_resume` puts into a league's callback, which its mapping function refers to.
 _BUILTINS = {"SortedSet": "set", "EpisodeId": "str"}
@@ -137,7 +143,7 @@ def _stock(ours: Name, file: str) -> Any:
         return Name(*_CALLBACK)
     if ours.name in _BUILTINS:
         return Name("builtins", _BUILTINS[ours.name])
-    if _BY_VALUE.get(ours.name) == ours.module:
+    if ours.name in _BY_VALUE:
         return _by_value(ours)
     if ours.name.endswith("Mixin"):
         return None
@@ -148,7 +154,7 @@ def _stock(ours: Name, file: str) -> Any:
 
 
 def _by_value(ours: Name) -> Any:
-    module = importlib.import_module(ours.module)
+    module = importlib.import_module(_BY_VALUE[ours.name])
     cloudpickle.register_pickle_by_value(module)
     try:
         return pickle_editor.parse(cloudpickle.dumps(getattr(module, ours.name)))
@@ -190,7 +196,10 @@ def _check(original: Checkpoint, draft: Path) -> str:
             expected = _actions(original.folder.source.origin, key, original.folder.trusted)
         except (CheckpointError, AttributeError):  # it needs trust or an agent, or has odd spaces
             continue
-        found = _actions(draft, key, original.folder.trusted)
+        try:
+            found = _actions(draft, key, original.folder.trusted)
+        except NeedsTrust:  # a class of ours is now embedded code
+            continue
         if differences := compare(expected, found):
             raise CheckpointError(f"The copy acts differently: {differences[0]}")
         compared.append(key)

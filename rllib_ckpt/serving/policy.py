@@ -138,7 +138,7 @@ def load_policy(
     """A checkpoint's policy, ready to act. It needs no Ray cluster and no env.
 
     Args:
-        path: A checkpoint of Ray 1.10 or later, a file in one, or a run, trial or experiment
+        path: A checkpoint of Ray 1.4 or later, a file in one, or a run, trial or experiment
             folder for its newest good checkpoint. Or a live Algorithm, of which the policy is a
             snapshot. Its code is already running, so it needs no `trusted`.
         policy_id: Which policy or module, if there are several.

@@ -23,6 +23,8 @@ _EXAMPLE_ROWS = 7  # torch takes sizes of 0 and 1 for constants
 _CHECKED_ROWS = (1, 32)
 _CHECKED_STEPS = 8
 _TOLERANCE = 1e-4
+_UNLIKE = "The export does not act like load_policy, so it was not written."
+_ADVICE = "Check that the weights are finite and that the model draws no random numbers."
 
 # Takes the flat inputs and gives the flat outputs, in the order of their names.
 Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
@@ -115,11 +117,13 @@ class Program(torch.nn.Module):
                     raise ops.NotExportable(f"The policy's own {', '.join(sorted(differing))}")
                 state = [found[f"state_out_{i}"] for i in range(len(state))]
                 for name, want in (expected | details).items():
-                    worst = max(worst, _difference(f"{name} at step {t}", want, found[name]))
+                    gap = largest_gap(want, found[name], f"{_UNLIKE} {name} at step {t}", _ADVICE)
+                    worst = max(worst, gap)
         return worst
 
 
-def _difference(where: str, expected: np.ndarray, found: np.ndarray) -> float:
+def largest_gap(expected: np.ndarray, found: np.ndarray, failure: str, advice: str) -> float:
+    """Raises, with those two texts, if it is over the tolerance."""
     if expected.shape != found.shape:
         problem = f"expected shape {expected.shape}, found {found.shape}"
     else:
@@ -129,10 +133,7 @@ def _difference(where: str, expected: np.ndarray, found: np.ndarray) -> float:
             return float(gaps.max())
         at = gaps.argmax()
         problem = f"expected {expected.flat[at]}, found {found.flat[at]}"
-    raise CheckpointError(
-        f"The export does not act like load_policy, so it was not written. {where}: "
-        f"{problem}. Check that the weights are finite and that the model draws no random numbers."
-    )
+    raise CheckpointError(f"{failure}: {problem}. {advice}")
 
 
 def sample(space: Space, rows: int, rng: np.random.Generator) -> np.ndarray:

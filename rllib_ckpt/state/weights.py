@@ -21,8 +21,8 @@ class Leftovers(NamedTuple):
 
     def message(self, owner: str) -> str:
         return printable(
-            f"Loaded a part of {owner}. Left untouched: {_some(self.untouched)}. "
-            f"Given and unused: {_some(self.unused)}."
+            f"Loaded a part of {owner}. Left untouched: {some_names(self.untouched)}. "
+            f"Given and unused: {some_names(self.unused)}."
         )
 
 
@@ -48,15 +48,15 @@ def check_some_weights(expected: dict[str, Any], found: dict[str, Any], owner: s
     shared = [key for key in found if key in expected]
     if not shared:
         raise CheckpointError(
-            f"None of the given weights is in {owner}. Given: {_some(list(found))}. It has: "
-            f"{_some(list(expected))}. Rename the keys, or build it with the same layers."
+            f"None of the given weights is in {owner}. Given: {some_names(list(found))}. It has: "
+            f"{some_names(list(expected))}. Rename the keys, or build it with the same layers."
         )
     check_weights({k: expected[k] for k in shared}, {k: found[k] for k in shared}, owner)
     untouched = tuple(key for key in expected if key not in found)
     return Leftovers(untouched, unused=tuple(key for key in found if key not in expected))
 
 
-def _some(keys: Sequence[Any]) -> str:
+def some_names(keys: Sequence[Any]) -> str:
     more = f" and {len(keys) - 6} more" if len(keys) > 6 else ""
     return ", ".join(shortened(key, 80) for key in keys[:6]) + more if keys else "none"
 

@@ -110,6 +110,16 @@ def test_a_scripted_policy_acts_and_so_does_its_rival(saved, opponent, answers_t
 
 
 @pytest.mark.filterwarnings("ignore:.*without its connectors")
+@pytest.mark.parametrize("weights", [None, [1, 2]])
+def test_a_scripted_policy_may_have_any_weights(saved, weights):
+    class Odd(EchoPolicy):
+        def get_weights(self):
+            return weights
+
+    path = saved(against(Odd), 0, True)
+    assert rc.load_policy(path, "opponent", trusted=True).act(2) == 2
+
+
 def test_a_scripted_module_saved_alone_acts(tmp_path):
     BeatLastHeuristicRLM(observation_space=Discrete(4), action_space=Discrete(3)).save_to_path(
         tmp_path

@@ -46,7 +46,7 @@ def build_config(job: Job) -> Any:
     saved |= {k: v for k, v in seed_paths.removed(saved).items() if k not in job.overrides}
     algorithm = _algorithm_class(job)
     config = _default_config(job, algorithm)
-    _check_overrides(job, config)
+    check_overrides(job, config)
     if not job.is_current:
         _upgrade(job, saved, config)
     _refresh(saved)
@@ -107,10 +107,13 @@ def _default_config(job: Job, algorithm: Any) -> Any:
     return config.api_stack(is_new, is_new)
 
 
-def _check_overrides(job: Job, config: AlgorithmConfig) -> None:
+def check_overrides(job: Job, config: AlgorithmConfig) -> None:
     for key in _STACK:
         if job.overrides.get(key, config[key]) != config[key]:
-            raise UsageError(f"{key}: a checkpoint cannot move to the other API stack.")
+            raise UsageError(
+                f"{key} is no override. To move an old-stack checkpoint to the new API stack, "
+                'pass `api_stack="new"`. There is no way back.'
+            )
     known = {*vars(config), *job.checkpoint.saved_config, *_DROPPED}
     if unknown := sorted(job.overrides.keys() - known):
         names = [*(name for name in known if not name.startswith("_")), *settings.RENAMED]
@@ -141,7 +144,7 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
     model = fields_of(saved.pop("model", None))
     if job.checkpoint.stack == "old":
         saved["model"] = settings.without_deprecated(model, config.model)
-        _take_last_batch_size(job, saved)
+        take_last_batch_size(job, saved)
     else:
         saved["exploration_config"] = {}
 
@@ -160,7 +163,7 @@ def _refresh(saved: dict[str, Any]) -> None:
             queue += [each for each in value.values() if dataclasses.is_dataclass(each)]
 
 
-def _take_last_batch_size(job: Job, saved: dict[str, Any]) -> None:
+def take_last_batch_size(job: Job, saved: dict[str, Any]) -> None:
     checkpoint = job.checkpoint
     if checkpoint.saved_config:
         return

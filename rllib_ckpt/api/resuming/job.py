@@ -2,11 +2,12 @@
 
 import dataclasses
 import io
+import warnings
 from typing import Any
 
 from ray import cloudpickle
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.plans import PolicyChange
@@ -18,7 +19,7 @@ _OVERRIDES = {"callbacks_class": "callbacks=...", "policies": "policies={id: Pol
 
 @dataclasses.dataclass
 class Job:
-    checkpoint: Checkpoint  # read as trusted, with the overrides merged into its config
+    checkpoint: Checkpoint  # with the overrides merged into its config
     overrides: dict[str, Any]  # by today's names
     notes: list[str] = dataclasses.field(default_factory=list)  # for the warning
     missing: dict[str, list[Record]] = dataclasses.field(default_factory=dict)  # by setting
@@ -34,6 +35,11 @@ class Job:
     @property
     def is_without_env(self) -> bool:
         return "env" in self.overrides and self.overrides["env"] is None
+
+    def warn(self, heading: str, stacklevel: int) -> None:
+        if self.notes:
+            message = "\n- ".join(map(printable, [heading, *self.notes]))
+            warnings.warn(message, stacklevel=stacklevel + 1)
 
     def refuse_missing(self) -> None:
         """Name each class that a setting needs, with the override that replaces it."""

@@ -12,13 +12,14 @@ from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
 from rllib_ckpt.api.resuming.job import Job, records_in
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 _Spaces = tuple[Any, Any]  # of observations and of actions
 
 
 def use_saved_spaces(job: Job, config: AlgorithmConfig) -> None:
-    if job.checkpoint.stack == "old":
+    if not compat.is_new_stack(config):
         _complete_policies(job, config)
         needs_env = config.input_ == "sampler"
     else:

@@ -114,15 +114,14 @@ def _old_spec(job: Job, module: Module, config: AlgorithmConfig) -> dict[str, An
         job.notes.append(f"the code of {name} cannot run here, so {base.__name__} takes its place")
     states = list(module.optimizers.values())
     # RLlib's own policies all use Adam, but for IMPALA's, which go by the config.
-    names_one = any(_is_optimizer(pydoc.locate(name)) for name in _named(job))
-    is_adam = all(_fits(torch.optim.Adam, each) for each in states)
-    if not states or hasattr(config, "opt_type") or (is_adam and not names_one):
+    if not states or hasattr(config, "opt_type"):
         return {}
-    cls = _optimizer_class(job, states)
+    if (cls := saved_optimizer(job, states, torch.optim.Adam)) is torch.optim.Adam:
+        return {}
     job.notes.append(
         f"its optimizer is {name_of(cls)}; arguments that are not in its state have their defaults"
     )
-    return {"policy_class": with_optimizer(base, cls, _arguments(cls, states[0]))}
+    return {"policy_class": with_optimizer(base, cls, optimizer_arguments(cls, states[0]))}
 
 
 def with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
@@ -132,8 +131,11 @@ def with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
     return type(f"{cls.__name__}{base.__name__}", (base,), {"optimizer": optimizer})
 
 
-def _optimizer_class(job: Job, states: list[dict]) -> type:
+def saved_optimizer(job: Job, states: list[dict], expected: type) -> type:
     """The first that keeps such state, among those that the file names and torch's own."""
+    names_one = any(_is_optimizer(pydoc.locate(name)) for name in _named(job))
+    if not names_one and all(_fits(expected, each) for each in states):
+        return expected
     slots = _slots(states[0])
     telling = [name for slot, name in _TELLING.items() if slot in slots]
     stock = [torch.optim.Adam, *vars(torch.optim).values()]
@@ -152,9 +154,10 @@ def _optimizer_class(job: Job, states: list[dict]) -> type:
 
 
 def _named(job: Job) -> list[str]:
-    """What the files have imported."""
-    findings = job.checkpoint.folder.findings
-    return sorted(findings.imports - findings.missing.keys())
+    """What the files have imported. Without trust, those that may be imported now."""
+    folder = job.checkpoint.folder
+    names = sorted(folder.findings.imports - folder.findings.missing.keys())
+    return [name for name in names if folder.trusted or name.startswith("torch.optim.")]
 
 
 def _is_optimizer(cls: object) -> TypeGuard[type]:
@@ -165,7 +168,7 @@ def _slots(saved: dict) -> set[str]:
     return {slot for state in saved["state"].values() for slot in state}
 
 
-def _arguments(cls: type, saved: dict) -> dict[str, Any]:
+def optimizer_arguments(cls: type, saved: dict) -> dict[str, Any]:
     accepted = inspect.signature(cls).parameters
     arguments = {k: v for k, v in saved["param_groups"][0].items() if k in accepted}
     del arguments["params"]
@@ -179,7 +182,7 @@ def _fits(cls: type, saved: dict) -> bool:
     parameter.grad = torch.ones(2, 2)
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            optimizer = cls([parameter], **_arguments(cls, saved))
+            optimizer = cls([parameter], **optimizer_arguments(cls, saved))
         optimizer.step()
     except Exception:  # it is not this one
         return False

@@ -9,6 +9,7 @@ import ray
 import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
+from rllib_ckpt.api.resuming.job import Job
 from rllib_ckpt.errors import UsageError
 
 # Each kind of actor: the settings for how many there are, and the ending of those for their needs.
@@ -22,6 +23,11 @@ _KINDS = ("env_runner", "offline_eval_runner", "learner")
 _AGGREGATORS = "num_aggregator_actors_per_learner"
 _LAG_S = 1.0  # Ray shows what was just taken as free until the nodes report, every 0.1 s or later
 _PATIENCE_S = 3.0  # Ray frees what a stopped algorithm held a moment later
+
+
+def fit_to_machine(job: Job, config: AlgorithmConfig) -> None:
+    if changes := fit_resources(config, job.overrides):
+        job.notes.append(f"to fit this machine, changed {', '.join(changes)}")
 
 
 def fit_resources(config: AlgorithmConfig, fixed: Collection[str]) -> list[str]:

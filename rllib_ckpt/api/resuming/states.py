@@ -1,7 +1,9 @@
 """The state that today's `set_state` takes, from a checkpoint that `restore` cannot read."""
 
+import itertools
 import posixpath
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -52,22 +54,28 @@ def _without_settings(job: Job, state: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> dict:
-    """With the hyperparameters that torch has gained since, once the state is known to fit."""
-    counts = [[len(group["params"]) for group in each["param_groups"]] for each in (saved, live)]
+def check_optimizer(saved: dict, optimizer_shapes: list[list[tuple]], name: str) -> None:
+    """`optimizer_shapes` are those of the live parameters, by group."""
+    counts = [len(group["params"]) for group in saved["param_groups"]]
+    live_counts = list(map(len, optimizer_shapes))
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     misfits = [
         index
-        for index, shape in zip(indices, shapes, strict=False)
+        for index, shape in zip(indices, itertools.chain(*optimizer_shapes), strict=False)
         for value in saved["state"].get(index, {}).values()
         if np.ndim(value) == len(shape) > 0 and 1 not in value.shape and value.shape != shape
     ]
-    if counts[0] != counts[1] or misfits:
+    if counts != live_counts or misfits:
         raise CheckpointError(
             f"The saved optimizer {name} is for other parameters than the model has: "
-            f"{counts[0]} tensors against {counts[1]}, {len(misfits)} of another shape. "
+            f"{counts} tensors against {live_counts}, {len(misfits)} of another shape. "
             "Pass the model settings that it was trained with."
         )
+
+
+def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> dict:
+    """With the hyperparameters that torch has gained since, once the state is known to fit."""
+    check_optimizer(saved, shapes, name)
     has_new_rate = any(_RATE.fullmatch(key) for key in job.overrides)
     groups = [
         new | old | ({"lr": new["lr"]} if has_new_rate else {})
@@ -76,8 +84,8 @@ def _optimizer(job: Job, saved: dict, live: dict, shapes: list, name: str) -> di
     return {**saved, "param_groups": groups}
 
 
-def _shapes(optimizer: torch.optim.Optimizer) -> list[tuple]:
-    return [tuple(p.shape) for group in optimizer.param_groups for p in group["params"]]
+def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[tuple]]:
+    return [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
 
 
 def todays_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
@@ -141,7 +149,7 @@ def _policy_state(job: Job, key: str, module: Module, policy: Policy) -> dict[st
             state.setdefault("current_kl_coeff", float(last_used))
     if len(module.optimizers) == len(policy._optimizers):
         state["_optimizer_variables"] = [
-            _optimizer(job, saved, live.state_dict(), _shapes(live), f"{key}/{name}")
+            _optimizer(job, saved, live.state_dict(), parameter_shapes(live), f"{key}/{name}")
             for (name, saved), live in zip(
                 module.optimizers.items(), policy._optimizers, strict=True
             )
@@ -189,7 +197,7 @@ def _new_stack_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
 
 def _optimizers_of(learner: Any) -> dict[str, tuple[dict, list]]:
     return {
-        name: ({"param_groups": each.state_dict()["param_groups"]}, _shapes(each))
+        name: ({"param_groups": each.state_dict()["param_groups"]}, parameter_shapes(each))
         for name, each in learner._named_optimizers.items()
     }
 
@@ -229,7 +237,7 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
 
 
 def _lifetime_metrics(job: Job) -> dict[str, Any]:
-    """The counters, in the form that RLlib still converts. Other metrics start afresh."""
+    """The counters. Other metrics start afresh."""
     sums = {
         key: new_stack.lifetime_sum(metric)
         for key, metric in new_stack.metrics(job.checkpoint.state).items()
@@ -238,6 +246,11 @@ def _lifetime_metrics(job: Job) -> dict[str, Any]:
     }
     if steps := job.checkpoint.counters.get("num_env_steps_sampled"):
         sums["env_runners", "num_env_steps_sampled_lifetime"] = steps
+    return as_lifetime_metrics(sums)
+
+
+def as_lifetime_metrics(sums: Mapping[tuple[str, ...], float]) -> dict[str, Any]:
+    """In the form that RLlib still converts."""
     # Ray 2.49 also requires `window`, `ema_coeff` and `_hist`, the last three reduced values.
     form = {"reduce": "sum", "clear_on_reduce": False, "window": None, "ema_coeff": None}
     return {

@@ -235,7 +235,7 @@ def _set_learners(algorithm: Algorithm, plan: RestorePlan, load: in_learner.Load
         logger.warning("%s", warning)
     with sharing_memory():
         weights = _acting_weights(algorithm)
-    _sync_offline_evaluation(algorithm)
+    sync_offline_evaluation(algorithm)
     for name, each in remote.runner_groups(algorithm).items():
         sent = dict(weights["rl_module"])
         if name == "train" and algorithm.config.is_multi_agent:
@@ -301,7 +301,7 @@ def _acting_weights(algorithm: Algorithm) -> StateDict:
     return {key: state[key] for key in ("rl_module", "weights_seq_no")}
 
 
-def _sync_offline_evaluation(algorithm: Algorithm) -> None:
+def sync_offline_evaluation(algorithm: Algorithm) -> None:
     if (group := getattr(algorithm, "offline_eval_runner_group", None)) is not None:
         seconds = algorithm.config.offline_evaluation_timeout_s
         group.foreach_runner(

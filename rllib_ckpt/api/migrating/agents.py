@@ -1,0 +1,109 @@
+"""Which policy plays which agent, as the new stack asks for it."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+
+from rllib_ckpt.api.migrating.refusals import refusal
+from rllib_ckpt.api.resuming.job import Job, is_rllibs
+from rllib_ckpt.api.reusing.filters import are_alike
+from rllib_ckpt.api.reusing.mapping import modules_playing
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.records import Record, fields_of
+from rllib_ckpt.reading.view import Filter
+from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
+from rllib_ckpt.rllib.simulators.nesting import Env, layers
+from rllib_ckpt.serving import classes
+from rllib_ckpt.storage.names import DEFAULT_ID
+
+SHARED_ID = "shared_policy"
+
+
+@dataclasses.dataclass
+class Cast:
+    module_ids: list[str]  # with those that start fresh
+    mapping: Callable[..., str] | None  # None in a single-agent run, whose one agent is None
+    playing: dict[Hashable, set[str]]  # by agent
+
+
+def cast_of(job: Job, env: Env | None) -> Cast:
+    checkpoint = job.checkpoint
+    inner = [each for each in layers(env) if isinstance(each, MultiAgentEnv)] if env else []
+    ids = [*checkpoint.modules, *job.policy_change.fresh]
+    if ids == [DEFAULT_ID] and not inner:
+        return Cast(ids, None, {None: {DEFAULT_ID}})
+    if not inner:
+        raise UsageError(
+            f"The policies {ids} need their multi-agent env. Pass it as env=... (--env on the "
+            "command line)."
+        )
+    agents = list(inner[0].possible_agents or inner[0].agents or inner[0].reset()[0])
+    if ids == [DEFAULT_ID]:  # by which id the new stack tells a single-agent run
+        ids, checkpoint.modules = [SHARED_ID], {SHARED_ID: checkpoint.modules[DEFAULT_ID]}
+        job.notes.append(f"{DEFAULT_ID} plays several agents, and is now called {SHARED_ID}")
+    mapping = functools.partial(map_to, ids[0]) if len(ids) == 1 else _mapping(job, agents)
+    playing = {agent: modules_playing(mapping, agent) for agent in agents}
+    for agent, found in playing.items():
+        if not found or not found <= set(ids):
+            problem = f"gives {sorted(found, key=str)} for" if found else "fails for"
+            raise UsageError(
+                f"The policy_mapping_fn {problem} agent {agent!r}, and the policies are {ids}. "
+                "Pass `policy_mapping_fn=lambda agent_id, episode, **kwargs: ...`."
+            )
+    return Cast(ids, mapping, playing)
+
+
+def trained_ids(job: Job, cast: Cast) -> Any:
+    """The worker's word is later than the config's, after `add_policy`."""
+    checkpoint = job.checkpoint
+    decides = fields_of(checkpoint.state.get("worker")).get("is_policy_to_train")
+    chosen = decides if callable(decides) else checkpoint.config.get("policies_to_train")
+    if chosen is None or len(cast.module_ids) == 1:
+        return None
+    chosen = classes.real(chosen, "policies_to_train", checkpoint)
+    try:
+        saved = [
+            i for i in checkpoint.modules if (chosen(i, None) if callable(chosen) else i in chosen)
+        ]
+    except Exception:  # it decides by the batch
+        return chosen
+    return [*saved, *job.policy_change.fresh]
+
+
+def filter_by_agent(job: Job, cast: Cast) -> dict[Hashable, str]:
+    """Whose saved filter each agent gets. The old stack keeps one per policy."""
+    modules = {i: each for i, each in job.checkpoint.modules.items() if each.weights}
+    filters: dict[str, Filter] = {i: each.filter for i, each in modules.items() if each.filter}
+    if not filters:
+        return {}
+    if bare := [i for i in modules if i not in filters]:
+        raise refusal(
+            f"Policy {next(iter(filters))}", f"an observation filter that {bare[0]} lacks"
+        )
+    chosen = {}
+    for agent, playing in cast.playing.items():
+        if not (theirs := sorted(playing & filters.keys())):
+            continue
+        if not are_alike([filters[i] for i in theirs]):
+            raise refusal(f"Agent {agent!r}", f"one observation filter for each of {theirs}")
+        chosen[agent] = theirs[0]
+    for policy_id, saved in filters.items():
+        if not any(are_alike([saved, filters[i]]) for i in chosen.values()):
+            raise refusal(f"Policy {policy_id}", "an observation filter and no agent to play")
+    return chosen
+
+
+def _mapping(job: Job, agents: list[Hashable]) -> Callable[..., str]:
+    checkpoint = job.checkpoint
+    worker = fields_of(checkpoint.state.get("worker"))
+    saved = worker.get("policy_mapping_fn") or checkpoint.config.get("policy_mapping_fn")
+    function: Any = job.overrides.get("policy_mapping_fn", saved)
+    if isinstance(function, Record) and not is_rllibs(function):
+        advice = ", or pass `policy_mapping_fn=...` to `load_algorithm`"
+        raise classes.refusal(function.name, "policy_mapping_fn", checkpoint, advice)
+    if all(modules_playing(function, agent) for agent in agents):
+        return function
+    return functools.partial(map_as_on_old_stack, function)

@@ -1,0 +1,73 @@
+"""The order of the steps.
+
+1. Refuse what has no counterpart, by the settings (`refusals`).
+2. Find which policy plays which agent (`agents`), and let the old policies play (`episodes`).
+3. Make the new config (`config`), from the settings (`translating`) and the layers (`models`).
+4. Build the Algorithm, and give it what was learned (`state`).
+5. Compare it with the old policies on the episodes of step 2 (`proof`).
+"""
+
+import contextlib
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from rllib_ckpt.api.enable import enable
+from rllib_ckpt.api.evaluating import envs
+from rllib_ckpt.api.migrating import agents, episodes, proof, refusals, state
+from rllib_ckpt.api.migrating.agents import Cast
+from rllib_ckpt.api.migrating.config import build_config
+from rllib_ckpt.api.migrating.episodes import Episode
+from rllib_ckpt.api.resuming.job import Job
+from rllib_ckpt.api.resuming.policy_change import change_policies
+from rllib_ckpt.api.resuming.resources import fit_to_machine
+from rllib_ckpt.api.reusing.flattening import old_positions
+from rllib_ckpt.errors import explained
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.serving.networks import rebuild_network
+from rllib_ckpt.state.rng import rngs_preserved
+
+
+def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
+    """The Algorithm, fitted with those `options` of `enable`, and a line about its proof."""
+    checkpoint = job.checkpoint
+    if "policies" in job.overrides:
+        change_policies(job)
+    refusals.check(checkpoint)
+    problem = f"Cannot move {checkpoint.folder} to the new API stack"
+    advice = "Pass an override for the setting at fault, or use `rllib_ckpt.warm_start`."
+    with explained(problem, advice), contextlib.ExitStack() as on_failure:
+        cast, played = _play(job)
+        filter_by_agent = agents.filter_by_agent(job, cast)
+        with_networks = [i for i, module in checkpoint.modules.items() if module.weights]
+        policies = {i: rebuild_network(checkpoint, i) for i in with_networks}
+        config = build_config(job, cast, policies)
+        fit_to_machine(job, config)
+        algorithm = enable(config, **options).build_algo()
+        on_failure.callback(algorithm.stop)
+        orders = {i: _input_order(job, cast, played, i) for i in policies}
+        state.carry(job, algorithm, policies, orders, filter_by_agent)
+        with rngs_preserved():
+            proven = proof.prove(checkpoint, algorithm, cast, played)
+        on_failure.pop_all()
+    job.notes[:] = dict.fromkeys([*checkpoint.assumed, *job.notes])
+    job.notes.append(f"not carried: {'; '.join(state.not_carried(job, algorithm, policies))}")
+    return algorithm, proven
+
+
+def _play(job: Job) -> tuple[Cast, dict[Hashable, list[Episode]]]:
+    checkpoint = job.checkpoint
+    if checkpoint.config.get("env") is None:
+        return agents.cast_of(job, None), {}
+    with rngs_preserved(), envs.opened(checkpoint, job.overrides.get("env"), False) as env:
+        cast = agents.cast_of(job, env)
+        return cast, episodes.played(checkpoint, env, cast)
+
+
+def _input_order(
+    job: Job, cast: Cast, played: dict[Hashable, list[Episode]], policy_id: str
+) -> np.ndarray | None:
+    examples = [played[a][0][0] for a in played if policy_id in cast.playing.get(a, ())]
+    space = job.checkpoint.modules[policy_id].observation_space
+    return old_positions(space, examples[0] if examples else None)

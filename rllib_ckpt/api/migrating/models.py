@@ -1,0 +1,102 @@
+"""The new stack's module for an old-stack policy, read off the policy's own layers.
+
+The old settings do not say it plainly: DQN changes them, and some depend on each other.
+"""
+
+import dataclasses
+import itertools
+import math
+import re
+from typing import Any
+
+import torch
+from gymnasium import spaces
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+
+from rllib_ckpt.api.migrating.refusals import refusal
+from rllib_ckpt.reading import roles
+from rllib_ckpt.rllib.ray_types import Policy
+from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
+
+_PER_PART = re.compile(r"^(cnns|one_hot|flatten\.1)\.|^action_model\.post_fc_stack\.")
+# RLlib takes any other by its name in `torch.nn`.
+_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "silu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    size: int
+    activation: str
+    conv_filter: list[Any] | None
+    is_in_head: bool
+
+
+def shapes_of(policy: Policy) -> roles.Shapes:
+    return {name: tuple(value.shape) for name, value in policy.model.state_dict().items()}
+
+
+def module_spec(policy_id: str, policy: Policy) -> RLModuleSpec:
+    shapes, subject = shapes_of(policy), f"Policy {policy_id}"
+    paths = roles.paths_of(shapes)
+    actor = paths.get("actor", {})
+    if any(map(_PER_PART.search, shapes)):
+        raise refusal(subject, "one network for each part of its observation")
+    if "0" not in actor:
+        raise refusal(subject, "no hidden layer")
+    if "output" not in actor:
+        raise refusal(subject, "no linear output layer (no_final_linear)")
+    model = _encoder_and_head(_hidden_layers(policy.model, actor))
+    if "lstm" in actor:
+        model["use_lstm"], model["lstm_cell_size"] = True, policy.model.lstm.hidden_size
+        model["max_seq_len"] = policy.config["model"]["max_seq_len"]
+    if "critic" in paths:
+        model["vf_share_layers"] = paths["critic"].get("0") == actor["0"]
+    if not isinstance(policy.action_space, spaces.Discrete | spaces.MultiDiscrete):
+        model["free_log_std"] = any(name.endswith(".log_std") for name in shapes)
+        model["log_std_clip_param"] = math.inf  # the old stack does not clip it
+    if "log_alpha" not in shapes or "conv_filters" in model:
+        return RLModuleSpec(model_config=model)
+    if "q" not in paths:
+        raise refusal(subject, "a critic with one network for each part of its input")
+    critic = _hidden_layers(policy.model, paths["q"])
+    model["critic_hiddens"] = [layer.size for layer in critic]
+    model["critic_activation"] = critic[0].activation
+    return RLModuleSpec(model_config=model, catalog_class=OldStackSACCatalog)
+
+
+def _hidden_layers(model: torch.nn.Module, path: dict[str, str]) -> list[_Layer]:
+    return [_layer(model, name) for place, name in path.items() if place.isdigit()]
+
+
+def _layer(model: torch.nn.Module, name: str) -> _Layer:
+    """Each lies in a Sequential, after its padding and before its activation."""
+    layer: Any = model.get_submodule(name)
+    block = list(model.get_submodule(name.rpartition(".")[0]).children())
+    activation = "linear" if block[-1] is layer else type(block[-1]).__name__
+    size, conv_filter = len(layer.weight), None
+    if isinstance(layer, torch.nn.Conv2d):
+        padding = "valid" if block[0] is layer else "same"
+        conv_filter = [size, list(layer.kernel_size), list(layer.stride), padding]
+    is_in_head = name.startswith("advantage_module.")
+    return _Layer(size, _ACTIVATIONS.get(activation, activation), conv_filter, is_in_head)
+
+
+def _encoder_and_head(layers: list[_Layer]) -> dict[str, Any]:
+    """A new encoder has one kind of layer and one activation. The head takes what follows."""
+
+    def kind(layer: _Layer) -> tuple[bool, str, bool]:
+        return layer.conv_filter is None, layer.activation, layer.is_in_head
+
+    first = layers[0]
+    encoder = list(itertools.takewhile(lambda layer: kind(layer) == kind(first), layers))
+    model: dict[str, Any] = {}
+    if first.conv_filter:
+        model["conv_filters"] = [layer.conv_filter for layer in encoder]
+        model["conv_activation"] = first.activation
+    else:
+        model["fcnet_hiddens"] = [layer.size for layer in encoder]
+        model["fcnet_activation"] = first.activation
+    if head := layers[len(encoder) :]:
+        model["head_fcnet_hiddens"] = [layer.size for layer in head]
+        model["head_fcnet_activation"] = head[0].activation
+    return model

@@ -1,0 +1,81 @@
+"""Comparing a migrated Algorithm with `load_policy` on the old checkpoint."""
+
+from collections.abc import Hashable
+
+import numpy as np
+import tree
+
+from rllib_ckpt.api.migrating import episodes
+from rllib_ckpt.api.migrating.agents import Cast
+from rllib_ckpt.api.migrating.episodes import Episode
+from rllib_ckpt.api.migrating.refusals import KEEP_THE_WEIGHTS
+from rllib_ckpt.api.reusing.filters import are_alike
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.serving.details import PROBABILITIES
+from rllib_ckpt.serving.live import viewed
+from rllib_ckpt.serving.policy import Policy, build_actor
+from rllib_ckpt.serving.program import largest_gap
+
+_UNLIKE = "The migrated policy does not act like the old one."
+
+
+def prove(
+    old: Checkpoint, algorithm: Algorithm, cast: Cast, played: dict[Hashable, list[Episode]]
+) -> str:
+    """Returns what was compared. The new side is read from a save, as a user will get it."""
+    worst, steps = 0.0, 0
+    compared: set[str] = set()
+    with viewed(algorithm) as new:
+        for policy_id in [i for i, module in old.modules.items() if module.weights]:
+            before = Policy(build_actor(old, policy_id, None, "cpu"))
+            for agent in _agents(old, cast, policy_id):
+                after = Policy(build_actor(new, policy_id, agent, "cpu"))
+                real = played.get(agent, [])
+                drawn = episodes.drawn(before.observation_space, real[0][0] if real else None)
+                for episode in [*real, drawn]:
+                    gaps = _compare(policy_id, before, after, episode)
+                    worst, steps = max(worst, *gaps.values()), steps + len(episode)
+                    compared |= gaps.keys()
+    origin = "whole episodes and random observations" if played else "random observations"
+    return (
+        f"Compared with the old policy on {steps:,} steps of {origin} "
+        f"({', '.join(sorted(compared))}): largest difference {worst:.1e}."
+    )
+
+
+def _agents(old: Checkpoint, cast: Cast, policy_id: str) -> list[Hashable]:
+    """Those that it plays. For a policy that plays none, one of a policy like it."""
+    mine = old.modules[policy_id]
+    if own := [agent for agent, playing in cast.playing.items() if policy_id in playing]:
+        return own
+    alike = {
+        i
+        for i, other in old.modules.items()
+        if (other.observation_space, other.action_space)
+        == (mine.observation_space, mine.action_space)
+        if not mine.filter or (other.filter and are_alike([mine.filter, other.filter]))
+    }
+    agents = [agent for agent, playing in cast.playing.items() if playing & alike]
+    return (agents or list(cast.playing))[:1]
+
+
+def _compare(policy_id: str, before: Policy, after: Policy, episode: Episode) -> dict[str, float]:
+    """The largest difference in the actions, and in each detail that both give."""
+    before.reset()
+    after.reset()
+    gaps: dict[str, float] = {}
+    for step, obs in enumerate(episode):
+        expected, found = _outputs(before, obs), _outputs(after, obs)
+        for name in sorted(expected.keys() & found.keys()):
+            failure = f"{_UNLIKE} {policy_id}, {name} at step {step}"
+            gap = largest_gap(expected[name], found[name], failure, KEEP_THE_WEIGHTS)
+            gaps[name] = max(gaps.get(name, 0.0), gap)
+    return gaps
+
+
+def _outputs(policy: Policy, obs: object) -> dict[str, np.ndarray]:
+    action, details = policy.act(obs, details=True)
+    details.pop(PROBABILITIES, None)  # they follow from the distribution inputs
+    actions = np.concatenate([np.ravel(part) for part in tree.flatten(action)])
+    return {"actions": actions, **{name: np.asarray(value) for name, value in details.items()}}

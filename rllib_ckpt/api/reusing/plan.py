@@ -1,0 +1,144 @@
+"""What a warm start is to load. Making the plan does all that can fail, and changes nothing."""
+
+import glob
+from collections.abc import Hashable
+
+import numpy as np
+
+from rllib_ckpt.api.reusing import filters, flattening, transplant
+from rllib_ckpt.api.reusing.mapping import modules_playing
+from rllib_ckpt.api.reusing.report import FILTER, WarmStartReport, full_name, layer_of
+from rllib_ckpt.api.reusing.selection import Rename, Selection, renamed
+from rllib_ckpt.api.reusing.sources import Source
+from rllib_ckpt.errors import CheckpointError, Misfit
+from rllib_ckpt.reading import roles
+from rllib_ckpt.reading.view import Filter
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.state.convert import to_torch
+from rllib_ckpt.state.weights import some_names
+
+_SHOWN = 8  # misfits in an error
+
+
+class Plan:
+    def __init__(self, target: Algorithm, source: Source, selection: Selection) -> None:
+        self.source, self.selection = source, selection
+        self.shapes = {i: each for i, each in transplant.weight_shapes(target).items() if each}
+        self.transplant = transplant.Transplant({}, {})
+        self.warnings: list[str] = []
+        self._config = target.config
+        self._filter_shapes = transplant.filter_shapes(target)
+        self._sources: dict[str, str] = {}  # by the target's full names
+        self._unused_filters: list[str] = []
+        self._misfits: list[tuple[str, str]] = []  # the pattern that skips it, and what is wrong
+
+    def add(self, target_id: str, source_id: str, rename: Rename) -> None:
+        inputs = self._input_positions(source_id)
+        self._add_weights(target_id, source_id, rename, inputs)
+        is_wanted = not self.selection.skips(target_id, FILTER)
+        if self.source.checkpoint is None:
+            return
+        mapping = self._config.policy_mapping_fn
+        saved = filters.trained_with(self.source.checkpoint, source_id, mapping, self.warnings)
+        if saved:
+            self._unused_filters.append(full_name(source_id, FILTER))
+        if is_wanted and target_id in self.transplant.weights:
+            saved = {agent: flattening.reordered(each, inputs) for agent, each in saved.items()}
+            self._add_filters(target_id, source_id, saved)
+
+    def check(self) -> None:
+        if self._misfits:
+            skip = [*self.selection.skip, *dict.fromkeys(pattern for pattern, _ in self._misfits)]
+            problems = list(dict.fromkeys(problem for _, problem in self._misfits))
+            more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
+            raise Misfit(
+                f"Not all of {self.source.name} fits the target, so nothing was loaded:",
+                *problems[:_SHOWN],
+                *more,
+                f"To load the rest, pass skip={skip!r}.",
+            )
+        if not self.transplant.weights:
+            report = self.report()
+            raise CheckpointError(
+                f"Nothing in {self.source.name} matches the target, within `only` and `skip`.",
+                f"The source has: {some_names(report.unused)}.",
+                f"The target has: {some_names(report.untouched)}.",
+                "If the names differ, pass rename={source's name or its start: target's}.",
+            )
+
+    def report(self) -> WarmStartReport:
+        theirs = [full_name(i, name) for i, each in self.source.weights.items() for name in each]
+        theirs += dict.fromkeys(self._unused_filters)
+        mine = [full_name(i, name) for i, each in self.shapes.items() for name in each]
+        mine += [full_name(i, FILTER) for i in self.shapes if self._filter_keys(i)]
+        used = set(self._sources.values())
+        unused = [name for name in theirs if name not in used]
+        return WarmStartReport(self._sources, unused, [n for n in mine if n not in self._sources])
+
+    def _add_weights(
+        self, target_id: str, source_id: str, rename: Rename, inputs: np.ndarray | None
+    ) -> None:
+        shapes, weights = self.shapes[target_id], self.source.weights[source_id]
+        names = renamed(weights, rename)
+        found = roles.matches(shapes, {n: tuple(weights[names[n]].shape) for n in names}, inputs)
+        for name in [name for name in shapes if self.selection.takes(target_id, name)]:
+            if name not in found:
+                continue
+            match, mine = found[name], full_name(target_id, name)
+            theirs = full_name(source_id, names[match.source])
+            if match.shape != shapes[name]:
+                problem = (
+                    f"{mine} has shape {list(shapes[name])}, and the source's {list(match.shape)}"
+                )
+                self._misfits.append((layer_of(glob.escape(mine)), problem))
+                continue
+            value = match.convert(to_torch(weights[names[match.source]]))
+            self.transplant.weights.setdefault(target_id, {})[name] = value
+            self._sources[mine] = theirs
+
+    def _add_filters(self, target_id: str, source_id: str, saved: dict[Hashable, Filter]) -> None:
+        keys, name = self._filter_keys(target_id), full_name(target_id, FILTER)
+        if keys and not saved:
+            self.warnings.append(
+                f"{target_id} has an observation filter, and these weights were trained without one"
+            )
+        if saved and not self._filter_shapes:
+            self._misfit_filter(name, f"the target has none. {self._how_to_add_a_filter()}")
+        for key in keys if saved else []:
+            shapes = self._filter_shapes[key]
+            candidates = [saved[key]] if key in saved else list(saved.values())
+            fitting = [c for c in candidates if [s.mean.shape for s in c.stats] == shapes]
+            if not fitting:
+                self._misfit_filter(name, "the target's is for observations of another shape")
+                continue
+            chosen = filters.pooled(fitting)
+            if not filters.are_alike([chosen, self.transplant.filters.setdefault(key, chosen)]):
+                self._misfit_filter(name, f"agent {key!r} gets another module's filter already")
+            self._sources[name] = full_name(source_id, FILTER)
+
+    def _misfit_filter(self, name: str, problem: str) -> None:
+        problem = f"{name}: the weights were trained behind a MeanStdFilter, and {problem}"
+        self._misfits.append((glob.escape(name), problem))
+
+    def _how_to_add_a_filter(self) -> str:
+        if not compat.is_new_stack(self._config):
+            return "Give it observation_filter='MeanStdFilter'"
+        arguments = "multi_agent=True" if self._config.is_multi_agent else ""
+        return f"Give it env_to_module_connector=lambda *_: MeanStdFilter({arguments})"
+
+    def _filter_keys(self, module_id: str) -> list[Hashable]:
+        """Those of the target's filters behind which the module acts."""
+        keys = list(self._filter_shapes)
+        if not compat.is_new_stack(self._config):
+            return [key for key in keys if key == module_id]
+        if not self._config.is_multi_agent:
+            return keys
+        playing = {key: modules_playing(self._config.policy_mapping_fn, key) for key in keys}
+        return [key for key in keys if module_id in playing[key] or not playing[key]]
+
+    def _input_positions(self, source_id: str) -> np.ndarray | None:
+        checkpoint = self.source.checkpoint
+        if checkpoint is None or checkpoint.stack == "new" or not compat.is_new_stack(self._config):
+            return None
+        return flattening.old_positions(checkpoint.modules[source_id].observation_space)
