@@ -2,22 +2,17 @@
 
 import dataclasses
 import time
-from typing import Any, Protocol
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import experiments, newest
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage import finding
-from rllib_ckpt.storage.location import CheckpointPath, Location, locate
+from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm, Location, locate
 from rllib_ckpt.verification.files import check_files
 from rllib_ckpt.verification.report import Report
 
 
-class _Algorithm(Protocol):
-    def save_checkpoint(self, checkpoint_dir: str, /) -> Any: ...
-
-
-def verify(algorithm_or_path: _Algorithm | CheckpointPath, *, trusted: bool = False) -> Report:
+def verify(algorithm_or_path: LiveAlgorithm | CheckpointPath, *, trusted: bool = False) -> Report:
     """Check that a checkpoint restores what was saved. It changes nothing.
 
     A live Algorithm, ours or stock, is saved, restored into a twin, and compared with that.

@@ -55,6 +55,9 @@ def read_single_file(folder: Folder) -> Checkpoint | None:
         iteration=metadata.get("iteration", number and int(number[1])),
         state=state,
     )
+    for each in (config, *(module.config for module in checkpoint.modules.values())):
+        if isinstance(shares := each.get("vf_share_layers"), bool):  # later releases ignore it
+            each["model"] = {**fields_of(each.get("model")), "vf_share_layers": shares}
     # Tune's own `timesteps_total` counts trained steps in these releases.
     counters = state.get("train_exec_impl", {}).get("counters") or result.get("counters")
     sampled = max(module.state.get("global_timestep", 0) for module in checkpoint.modules.values())

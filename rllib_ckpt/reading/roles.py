@@ -97,8 +97,8 @@ def paths_of(shapes: Shapes) -> dict[Path, dict[str, str]]:
         kinds = [part.kind for part, _ in on_path]
         if kinds and _is_convolutional_value(on_path[-1][1], shapes):
             kinds[-1] = "head"
-        # Without both, it is BC's encoder with no critic, or a critic of another build.
-        if kinds and (path == "actor" or {"trunk", "head"} <= set(kinds)):
+        # BC's encoder leads to no critic, and a head without its trunk has no known place.
+        if "trunk" in kinds and (path == "actor" or "head" in kinds):
             paths[path] = _places([layer for _, layer in on_path], kinds, shapes)
     return paths
 
@@ -116,25 +116,31 @@ def roles_of(shapes: Shapes) -> dict[Role, str]:
 
 
 def matches(target: Shapes, source: Shapes, inputs: np.ndarray | None = None) -> dict[str, Match]:
-    """For each of the target's tensors that has one: its namesake, or else the one of its role.
+    """For each of the target's tensors that has one: the one of its role, or else its namesake.
 
     Args:
         inputs: For each input of the target, its position among those of the source.
     """
-    found = {name: Match(name, source[name]) for name in target if name in source}
-    theirs = roles_of(source)
-    for role, name in roles_of(target).items():
+    if all(target.get(name) == shape for name, shape in source.items()):  # perhaps only a part
+        return {name: Match(name, shape) for name, shape in target.items() if name in source}
+    mine, theirs = roles_of(target), roles_of(source)
+    found: dict[str, Match] = {}
+    for role, name in mine.items():
         if name in found or role not in theirs:
             continue
         shape = source[theirs[role]]
         if target[name] == (*shape, 1, 1) or shape == (*target[name], 1, 1):
             shape = target[name]  # the old stack ends a CNN with a 1x1 convolution
         columns = None
-        if (role.place, role.tensor) == ("0", "weight") and inputs is not None:
+        takes_inputs = (role.place, role.tensor) == ("0", "weight") and len(shape) == 2
+        if takes_inputs and inputs is not None and shape[1] >= len(inputs):
             columns = np.concatenate([inputs, np.arange(len(inputs), shape[1])])
         elif role.tensor == "weight_ih_l0":
             columns = _image_columns(name, theirs[role], source, role.path)
         found[name] = Match(theirs[role], shape, columns)
+    for name in (target.keys() & source.keys()) - found.keys():
+        if name not in mine.values() or name not in theirs.values():  # or their roles differ
+            found[name] = Match(name, source[name])
     return {name: found[name] for name in target if name in found}
 
 

@@ -79,8 +79,6 @@ def modernise(saved: object) -> dict[str, Any]:
             config[key] = to_space(value)
     if config.get("minibatch_size") == "auto":  # IMPALA's word for the whole batch
         config["minibatch_size"] = None
-    if isinstance(shares := config.get("vf_share_layers"), bool):  # PPO's, up to Ray 1.x
-        config["model"] = {**fields_of(config.get("model")), "vf_share_layers": shares}
     modernise_buffer(config)
     if config.get("evaluation_config"):
         # Ray 1.x and 2.0 keep a whole config here. What overrides nothing is dropped.

@@ -116,7 +116,8 @@ def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
     if value.is_reference and is_rllibs(value.name):
         found = builtin(short_name(value))
     elif value.is_reference and value.name.startswith(_EXAMPLES):
-        found = vetted_example(value.name)
+        # Not a Policy, which would import the callbacks that its arguments name.
+        found = None if value.name.endswith("Policy") else vetted_example(value.name)
     elif value.is_reference and value.name.startswith("rllib_ckpt."):
         found = _OURS.get(short_name(value))
     elif value.is_reference and _TORCH.fullmatch(value.name):

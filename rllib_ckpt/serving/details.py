@@ -3,6 +3,7 @@
 All of it is torch on a batch, so that an export traces the code that `act` runs.
 """
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -18,9 +19,12 @@ from ray.rllib.core.rl_module import RLModule
 from ray.rllib.core.rl_module.apis import QNetAPI, ValueFunctionAPI
 from ray.rllib.policy import Policy
 from ray.rllib.policy.sample_batch import SampleBatch
+from ray.rllib.utils.exploration import SoftQ
 
 from rllib_ckpt.errors import CheckpointError, Misfit, explained
-from rllib_ckpt.reading.records import fields_of, name_of
+from rllib_ckpt.reading import roles
+from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.records import fields_of, has_users_class, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.serving import ops
@@ -48,22 +52,18 @@ _CRITIC_SWITCHES = {
 
 
 class ModuleDetails:
-    """Of an RLModule.
-
-    Attributes:
-        critic: The acting module, or a whole copy if that was built without its critic.
-    """
+    """Of an RLModule. If that was built without its critic, a whole one is built at first use."""
 
     def __init__(
         self, checkpoint: Checkpoint, module_id: str, module: RLModule, device: Device
     ) -> None:
-        self.module, self.critic = module, module
+        self.module, self._critic, self._device = module, module, device
         overrides = fields_of(checkpoint.config.get("algorithm_config_overrides_per_module"))
         config = checkpoint.config | fields_of(overrides.get(module_id))
         self._is_value_trained = _trains_value(checkpoint.algorithm, config)
         self._has_value = isinstance(module, ValueFunctionAPI) and self._is_value_trained
         self._has_q = isinstance(module, QNetAPI)
-        self._failure: CheckpointError | None = None
+        self._unbuilt: Checkpoint | None = None
         # DQN acts with its Q-network. A recurrent module is always whole, so its critic's state
         # advances at every step.
         acts_on_q = hasattr(module, "uses_dueling")
@@ -72,32 +72,42 @@ class ModuleDetails:
         if checkpoint.modules[module_id].kwargs.get("inference_only"):  # saved without a critic
             self._has_value = self._has_q = False
             return
-        try:
-            self.critic = to_device(_whole_module(checkpoint, module_id), device)
-        except CheckpointError as error:  # which must not keep the policy from acting
-            self._failure = error
+        self._unbuilt = _critic_alone(checkpoint, module_id, module)
+        if has_users_class(checkpoint.modules[module_id].kwargs.get("catalog_class")):
+            with contextlib.suppress(CheckpointError):  # which must not keep it from acting
+                self._build(checkpoint, module_id)  # its attributes are in the files, open for now
 
-    def require(self) -> None:
-        if self._failure:
+    def critic(self) -> RLModule:
+        if self._unbuilt:
+            [(module_id, saved)] = self._unbuilt.modules.items()
+            saved.weights |= self.module.state_dict()
+            self._build(self._unbuilt, module_id)
+        return self._critic
+
+    def _build(self, checkpoint: Checkpoint, module_id: str) -> None:
+        try:
+            self._critic = to_device(_whole_module(checkpoint, module_id), self._device)
+        except CheckpointError as error:
             raise CheckpointError(
                 "This policy can act, but gives no details, since its critic cannot be rebuilt.",
-                *self._failure.args,
-            )
+                *error.args,
+            ) from error
+        self._unbuilt = None
 
     def of(self, inputs: dict[str, Any], outputs: dict[str, Any], actions: Any) -> Tensors:
         """From the module's own inputs, outputs and actions. The actions have no time axis."""
-        self.require()
+        critic = self.critic()
         logits, found = outputs.get(Columns.ACTION_DIST_INPUTS), {}
         problem = f"The critic of {type(self.module).__name__} fails on the inputs that it acts on"
         with explained(problem, "Act without details."), torch.no_grad():
             if Columns.VF_PREDS in outputs and self._is_value_trained:
                 found[VALUE] = outputs[Columns.VF_PREDS]
             elif self._has_value:
-                found[VALUE] = self.critic.compute_values(copied(inputs))
+                found[VALUE] = critic.compute_values(copied(inputs))
             if self._has_q:
                 is_discrete = isinstance(self.module.action_space, spaces.Discrete)
                 chosen = {} if is_discrete else {Columns.ACTIONS: actions}
-                q_values = self.critic.compute_q_values(copied(inputs) | chosen)
+                q_values = critic.compute_q_values(copied(inputs) | chosen)
                 found[Q_VALUES] = q_values["qf_preds"] if isinstance(q_values, dict) else q_values
                 if logits is None and is_discrete:
                     logits = found[Q_VALUES]
@@ -131,13 +141,14 @@ class PolicyDetails:
             users = None
             if policy.dist_class is not None and not _is_stock(policy.dist_class):
                 users = functools.partial(policy.dist_class, model=self._model)
-            temperature = policy.config.get("categorical_distribution_temperature", 1.0)
-            found = _probabilities(logits / temperature, policy.action_space, users)
+            found = _probabilities(logits, policy.action_space, users)
             found[DISTRIBUTION_INPUTS] = logits
         if self._has_value and SampleBatch.VF_PREDS in fetches:
             found[VALUE] = fetches[SampleBatch.VF_PREDS]
         if Q_VALUES in fetches:
-            found[Q_VALUES] = fetches[Q_VALUES]
+            # RLlib's distributions have divided these by their temperatures, in place.
+            temperature = policy.config.get("categorical_distribution_temperature", 1.0)
+            found[Q_VALUES] = fetches[Q_VALUES] * temperature * soft_q_temperature(policy)
         elif self._acts_on_q:
             found[Q_VALUES] = found[DISTRIBUTION_INPUTS]
         elif isinstance(self._model, SACTorchModel):
@@ -156,6 +167,11 @@ class PolicyDetails:
         return q_values if is_discrete else q_values[:, 0]
 
 
+def soft_q_temperature(policy: Policy) -> float:
+    exploration = getattr(policy, "exploration", None)
+    return exploration.temperature if isinstance(exploration, SoftQ) else 1.0
+
+
 def copied(batch: dict[str, Any]) -> dict[str, Any]:
     """Modules, distributions and connectors may change the dicts and tensors that they get."""
     return tree.map_structure(lambda x: x.clone() if torch.is_tensor(x) else x, dict(batch))
@@ -163,6 +179,18 @@ def copied(batch: dict[str, Any]) -> dict[str, Any]:
 
 def as_arrays(details: Tensors) -> dict[str, np.ndarray]:
     return {name: tensor.detach().cpu().numpy().copy() for name, tensor in details.items()}
+
+
+def _critic_alone(checkpoint: Checkpoint, module_id: str, acting: RLModule) -> Checkpoint:
+    """All that a policy keeps for details that may never be asked for."""
+    saved, have = checkpoint.modules[module_id], acting.state_dict()
+    weights = {
+        name: value
+        for name, value in saved.weights.items()
+        if name not in have and not roles.is_in_target_network(name)
+    }
+    unread = Folder(checkpoint.folder.source, checkpoint.folder.trusted)
+    return Checkpoint(unread, "new", {module_id: dataclasses.replace(saved, weights=weights)})
 
 
 def _whole_module(checkpoint: Checkpoint, module_id: str) -> RLModule:

@@ -19,7 +19,7 @@ from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
-from rllib_ckpt.serving.details import Q_VALUES, Tensors, copied
+from rllib_ckpt.serving.details import Q_VALUES, Tensors, copied, soft_q_temperature
 from rllib_ckpt.serving.new_stack import NewStackActor
 from rllib_ckpt.serving.normalizing import NormalizingActor
 from rllib_ckpt.serving.old_stack import HISTORY, OldStackActor
@@ -276,6 +276,7 @@ def _run_policy(
     actions = choices.deterministic_sample()
     if not fetch:
         return actions, state, {}
+    logits /= soft_q_temperature(policy)  # in place, as that exploration does
     fetches = {SampleBatch.ACTION_DIST_INPUTS: logits}
     if is_v2:
         fetches |= policy.extra_action_out(batch, state_in, policy.model, choices)

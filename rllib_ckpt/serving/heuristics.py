@@ -18,10 +18,20 @@ _BOOKKEEPING = "rewards terminateds truncateds eps_id unroll_id agent_index t".s
 def drop_unused_views(policy: Policy) -> None:
     """RLlib does so only for a policy with a loss. Any other would need rewards, and a history."""
     words = _words_in_code(type(policy))
+    if _passes_arguments_on(policy):
+        words |= set(_ARGUMENTS.values())
     sees_batch = "compute_actions_from_input_dict" in words
     for name in policy.view_requirements.keys() & {*_ARGUMENTS, *_BOOKKEEPING}:
         if _ARGUMENTS.get(name) not in words and not (sees_batch and name in words):
             policy.view_requirements[name].used_for_compute_actions = False
+
+
+def _passes_arguments_on(policy: Policy) -> bool:
+    """Whether `compute_actions` uses its `**kwargs`, in which any other code may look."""
+    method = inspect.unwrap(type(policy).compute_actions)
+    used = tree.flatten([each.argval for each in dis.get_instructions(method)])
+    rest = inspect.getfullargspec(method).varkw
+    return rest is not None and rest in used
 
 
 def _words_in_code(cls: type[Policy]) -> set[str]:

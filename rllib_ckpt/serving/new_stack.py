@@ -114,7 +114,7 @@ class NewStackActor:
         self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
     ) -> tuple[list[Any], Details]:
         if details:
-            self.details.require()  # before any episode moves on
+            self.details.critic()  # which may fail, so before any episode moves on
         episodes = list(map(self._advance, range(len(observations)), observations, rewards))
         context = {"rl_module": self.network, "episodes": episodes, "explore": explore}
         inputs = self.env_to_module(batch={}, shared_data=self._shared, **context)

@@ -80,7 +80,7 @@ def _array(obs: Any, space: Space, where: str) -> Any:
     # A value outside a Box is only unusual, but one-hot encoding would wrap around.
     if not isinstance(space, spaces.Box) and not (space.contains(result) and (result == obs).all()):
         raise _wrong(where, f"is {array}", f"a value of {space}")
-    return result[()]
+    return result if isinstance(space, spaces.Box) else result[()]
 
 
 def _kind(obs: Any) -> str:

@@ -29,6 +29,8 @@ from rllib_ckpt.state.rng import rngs_preserved
 
 _AGENT_STEPS, _LEAST_STEPS = 64, 4  # in one episode
 _OWN_SEED, _OTHERS_SEEDS = 0, (1, 2)
+# Shares of an array's largest value. Rounding depends on how many agents are in a batch.
+_ROUNDING, _DRIFT = 1e-5, 0.2
 _OTHER_MODULE = "other_agents"
 
 
@@ -91,19 +93,21 @@ class _Trial:
     def reads_others(self) -> bool | None:
         """None if the trial cannot tell."""
         alone = self._results(others_seed=None, seeds=(0, 0, 1))
-        among = [self._results(others_seed, seeds=(0,)) for others_seed in _OTHERS_SEEDS]
-        if among[0] is None or among[1] is None:
+        first, second = (self._results(others_seed, seeds=(0,)) for others_seed in _OTHERS_SEEDS)
+        if first is None or second is None:
             return None
         if alone is None:
             return True
-        if _same(alone[0], among[0][0]) and _same(alone[0], among[1][0]):
+        if _same(alone[0], first[0]) and _same(alone[0], second[0]):
             return False
-        # One that learns as it goes, such as a shared normaliser, only drifts with the others.
-        if not _same(alone[0], alone[1]):
-            return False if _same(*among) else None
+        if not _same(alone[0], alone[1]):  # it learns as it goes
+            if _same(first, second):
+                return False
+            # One such as a shared normaliser only drifts with the others.
+            return None if _same(first, second, tolerance=_DRIFT) else True
         # The others' mere presence shifts the draws of one that adds noise.
         is_random = not _same(alone[0], alone[2])
-        return not (is_random and _same(*among))
+        return not (is_random and _same(first, second))
 
     def _results(self, others_seed: int | None, seeds: tuple[int, ...]) -> list[Any] | None:
         """Of the same episode on one copy, once per seed of the process's generators."""
@@ -181,5 +185,5 @@ def _seeded(space: spaces.Space, rng: np.random.Generator) -> spaces.Space:
     return space
 
 
-def _same(first: Any, second: Any) -> bool:
-    return not compare(first, second)
+def _same(first: Any, second: Any, tolerance: float = _ROUNDING) -> bool:
+    return not compare(first, second, tolerance=tolerance)

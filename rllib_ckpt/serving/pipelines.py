@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 from typing import Any
 
+from gymnasium import spaces
 from ray.rllib.connectors.env_to_module import EnvToModulePipeline, MeanStdFilter
 from ray.rllib.connectors.module_to_env import ModuleToEnvPipeline
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
@@ -64,10 +65,11 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
     if not all(is_rllibs(name_of(cls)) or not isinstance(cls, type) for cls in classes):
         from_config = _try_config(checkpoint, saved, device)
 
+    agents = set(inputs[0].spaces) if isinstance(inputs[0], spaces.Dict) else set()
     # What the checkpoint has for these is code, or a device that may be absent.
     changes: dict[str, dict[str, object]] = {
         "AgentToModuleMapping": {
-            "rl_module_specs": set(getattr(inputs[0], "spaces", ())),  # it then maps no spaces
+            "rl_module_specs": agents,  # it then maps no spaces
             "agent_to_module_mapping_fn": None,
         },
         "NumpyToTensor": {"device": device, "pin_memory": False},

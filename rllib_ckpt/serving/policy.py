@@ -27,7 +27,7 @@ from rllib_ckpt.serving.normalizing import NormalizingActor, bearing_on_actions,
 from rllib_ckpt.serving.observations import conform, split
 from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.state.devices import Device, check_device
-from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm
 
 
 class Policy:
@@ -126,7 +126,7 @@ class Policy:
 
 
 def load_policy(
-    path: CheckpointPath | Algorithm,
+    path: CheckpointPath | LiveAlgorithm,
     policy_id: str | None = None,
     device: Device = "cpu",
     trusted: bool = False,

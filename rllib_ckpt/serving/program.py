@@ -42,7 +42,7 @@ class Program(torch.nn.Module):
         if not isinstance(acting, torch.nn.Module):
             raise ops.NotExportable("A random or scripted policy, which has no torch network,")
         if details and isinstance(inner, NewStackActor):
-            self.critic = inner.details.critic  # so that its weights are the program's
+            self.critic = inner.details.critic()  # so that its weights are the program's
         leaves = ops.leaves(actor.observation_space)
         self.obs_space = _sorted(leaves) if by_name else leaves
         self.action_space = ops.leaves(actor.action_space)

@@ -99,6 +99,12 @@ class _SaveResult(Protocol):
     checkpoint: Any
 
 
+class LiveAlgorithm(Protocol):
+    """For a signature that takes one in a path's place. RLlib's class would count as `Any`."""
+
+    def save_checkpoint(self, checkpoint_dir: str, /) -> Any: ...
+
+
 CheckpointPath = str | os.PathLike[str] | Location | _TuneCheckpoint | _SaveResult
 
 

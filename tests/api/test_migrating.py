@@ -1,6 +1,7 @@
 """An old-stack checkpoint moves to the new API stack with all that it has learned."""
 
 import json
+import shutil
 import warnings
 
 import gymnasium as gym
@@ -93,6 +94,10 @@ CASES = {
     "unsorted dict": lambda: brief("PPO", "old", "filter", env=envs.Unsorted),
     "dict in the env's order": lambda: brief("PPO", "old", env=envs.UnsortedAlike),
     "one-hot": lambda: brief("PPO", "old", env="FrozenLake-v1"),
+    "tuple": lambda: brief("PPO", "old", env="Blackjack-v1"),
+    "soft Q": lambda: tiny("DQN", "old").env_runners(
+        exploration_config={"type": "SoftQ", "temperature": 0.5}
+    ),
     "grid": lambda: brief("PPO", "old", env=envs.Grid),
     "mixed actions": lambda: brief("PPO", "old", env=envs.MixedActions),
     "DQN": lambda: tiny("DQN", "old", "filter"),
@@ -105,7 +110,7 @@ CASES = {
     "APPO": lambda: tiny("APPO", "old", use_kl_loss=True),
     "IMPALA": lambda: tiny("IMPALA", "old", "lstm", opt_type="rmsprop"),
 }
-QUICK = ("PPO", "CNN and LSTM", "unsorted dict", "DQN", "SAC")
+QUICK = ("PPO", "CNN and LSTM", "unsorted dict", "tuple", "DQN", "SAC")
 
 
 @pytest.mark.parametrize(
@@ -264,6 +269,38 @@ def test_several_policies_with_a_buffer(name, saved, migrate):
     before = steps_of(new)
     new.train()
     assert min(steps_of(new)) > max(before)
+
+
+def test_schedules_of_agent_steps_and_the_mapping_for_evaluation_go_on(saved, migrate):
+    config = brief("PPO", "old", "multi", "schedules", "eval")
+    config.evaluation(evaluation_config={"policy_mapping_fn": lambda agent, episode, worker: "p0"})
+    old, path = saved(config, 4)
+    new = migrate(path)
+    lr = learner_of(new).get_optimizer("p0").param_groups[0]["lr"]
+    assert float(lr) == pytest.approx(old.get_policy("p0").cur_lr) and "by 0.5" in new.warning
+    assert new.evaluation_config.policy_mapping_fn("right", None) == "p0"
+
+
+class OneSpaceForAll(TwoCartPoles):
+    def __init__(self, config=None):
+        super().__init__()
+        self.observation_space = self.observation_spaces["left"]
+        self.action_space = self.action_spaces["left"]
+        self.observation_spaces = self.action_spaces = None
+        self.agents = self.possible_agents = []
+
+
+def test_an_env_that_states_one_agents_spaces(saved, migrate, tmp_path):
+    new = migrate(saved(brief("PPO", "old", "multi", "filter", env=OneSpaceForAll))[1])
+    assert new.train()["learners"].keys() >= {"p0", "p1"} and rc.verify(new).ok
+    new.save(str(tmp_path / "new"))
+    assert rc.evaluate(tmp_path / "new", episodes=1, trusted=True).mean > 0
+
+
+def test_an_offline_run_moves_without_its_files(saved, migrate, tmp_path):
+    _, path = saved(with_data(tiny("BC", "old"), tmp_path / "data"), 1)
+    shutil.rmtree(tmp_path / "data")
+    assert "until you pass `input_=...`" in migrate(path).warning
 
 
 def test_a_random_opponent_stays_random_and_untrained(saved, migrate):

@@ -188,7 +188,7 @@ def test_without_an_env_it_has_the_saved_spaces(tmp_path, stack, feature, ours):
         assert same(weights_of(algorithm), saved_weights(path))
         algorithm.save(str(tmp_path / "second"))
         if stack == "new":
-            with pytest.raises(UsageError, match="loaded with env=None"):
+            with pytest.raises(RuntimeError, match="loaded with env=None"):
                 algorithm.train()
     with loaded(tmp_path / "second", env=brief("PPO", stack, feature).env) as (algorithm, _):
         assert algorithm.train()["training_iteration"] == 2

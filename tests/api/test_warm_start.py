@@ -107,12 +107,29 @@ def test_layers_match_by_role(source, target, names, build):
     assert_alike(details(source), details(target), *names)
 
 
-def test_a_dict_that_the_old_stack_flattened_in_another_order(build):
-    source = build(plain("PPO", "old", env=envs.Unsorted))
+@pytest.mark.parametrize("source_stack", STACKS)
+def test_a_dict_that_the_stacks_flatten_in_different_orders(source_stack, build):
     config = plain("PPO", "new", env=envs.Unsorted, seed=2)
-    target = build(config.env_runners(env_to_module_connector=lambda *_: FlattenObservations()))
-    rc.warm_start(target, source)
+    new = build(config.env_runners(env_to_module_connector=lambda *_: FlattenObservations()))
+    old = build(plain("PPO", "old", env=envs.Unsorted))
+    rc.warm_start(*((new, old) if source_stack == "old" else (old, new)))
+    assert_alike(details(old), details(new), "distribution_inputs", "value")
+
+
+def test_a_role_counts_for_more_than_a_name(build):
+    split = {"head_fcnet_hiddens": [8], "head_fcnet_activation": "tanh"}
+    source = build(plain(model=split))
+    target = build(plain(model={"fcnet_hiddens": [8, 8]}, seed=2))
+    assert rc.warm_start(target, source).sources["pi.net.mlp.0.bias"] == "pi.net.mlp.2.bias"
     assert_alike(details(source), details(target), "distribution_inputs", "value")
+    head = {k: v for k, v in source.get_module().state_dict().items() if k.startswith("pi.")}
+    assert {name[:3] for name in rc.warm_start(source, head).loaded} == {"pi."}
+
+
+def test_another_activation_is_warned_of(build):
+    source, target = build(tiny("SAC", "old")), build(plain("SAC"))
+    with pytest.warns(UserWarning, match="uses tanh, and the weights were trained with relu"):
+        rc.warm_start(target, source, only="pi*")
 
 
 @pytest.mark.slow

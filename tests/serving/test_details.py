@@ -1,17 +1,21 @@
 """`details=True` gives the numbers of the live networks, and those that old releases recorded."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import MultiDiscrete
+from ray import cloudpickle
 from ray.rllib.algorithms.dqn import DQNConfig
+from ray.rllib.algorithms.dqn.dqn_torch_policy import compute_q_values
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog
 from rllib_ckpt.serving.policy import Policy, build_actor
-from tests.configs import RELEASES, STACKS, learner_of
+from tests.configs import RELEASES, STACKS, brief, learner_of
 from tests.reading.views import read_checkpoint
 from tests.serving import runs
 from tests.serving.runs import CHOICE, TORQUE, VECTOR, run  # noqa: F401
@@ -91,6 +95,18 @@ def test_dqn_gives_the_expected_q_values_of_its_atoms(build, stack):
     assert (details["q_values"].argmax(1) == actions).all()
 
 
+def test_a_temperature_changes_the_probabilities_and_not_the_q_values(build, tmp_path):
+    config = MAKE["old"]((VECTOR, CHOICE), config=DQNConfig)
+    config.training(hiddens=[8], categorical_distribution_temperature=4.0)
+    algo = build(config.env_runners(exploration_config={"type": "SoftQ", "temperature": 0.5}))
+    policy = algo.get_policy()
+    expected = compute_q_values(policy, policy.model, {"obs": torch.tensor(OBS)})[0]
+    _, details = rc.load_policy(algo).act_batch(OBS, details=True)
+    close(details["q_values"], expected)
+    close(details["probabilities"], (expected / 2).softmax(1))
+    assert "q_values" in rc.export(algo, tmp_path / "policy.pt2", details=True)[1]
+
+
 @pytest.mark.ray_version
 @pytest.mark.parametrize("space", [TORQUE, CHOICE], ids=["box", "discrete"])
 @pytest.mark.parametrize("stack", STACKS)
@@ -158,3 +174,15 @@ def test_only_a_trained_value_head_gives_a_value(run, name, has_value):  # noqa:
 def test_ppo_without_its_critic_gives_no_value(build):
     algo = build(runs.new((VECTOR, TORQUE)).training(use_critic=False))
     assert list(rc.load_policy(algo).act(OBS[0], details=True)[1]) == ["distribution_inputs"]
+
+
+def test_the_critic_is_built_at_first_use_and_needs_no_files(build, tmp_path):
+    algo = build(brief(), 1)
+    algo.save(str(tmp_path / "checkpoint"))
+    policy = rc.load_policy(tmp_path / "checkpoint")
+    shutil.rmtree(tmp_path / "checkpoint")
+    assert not hasattr(policy._actor.details._critic, "vf")
+    obs = np.ones((1, 4), np.float32)
+    expected = learner_of(algo).module["default_policy"].compute_values({"obs": torch.tensor(obs)})
+    copy = cloudpickle.loads(cloudpickle.dumps(policy))
+    assert copy.act(obs[0], details=True)[1]["value"] == pytest.approx(expected.item())

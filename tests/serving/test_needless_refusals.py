@@ -61,6 +61,15 @@ class FollowsReward(EchoPolicy):
         return np.array([int(reward > 0) for reward in prev_reward_batch]), [], {}
 
 
+def follow(prev_reward_batch=None, **kwargs):
+    return np.array([int(reward > 0) for reward in prev_reward_batch])
+
+
+class Delegates(EchoPolicy):
+    def compute_actions(self, obs_batch, state_batches=None, **kwargs):
+        return follow(**kwargs), [], {}
+
+
 class FollowsBatch(EchoPolicy):
     def compute_actions_from_input_dict(self, input_dict, **kwargs):
         assert not input_dict["terminateds"].any()
@@ -127,7 +136,7 @@ def test_a_scripted_module_saved_alone_acts(tmp_path):
     assert rc.load_policy(tmp_path).act(1) == 2
 
 
-@pytest.mark.parametrize("opponent", [FollowsReward, FollowsBatch])
+@pytest.mark.parametrize("opponent", [FollowsReward, FollowsBatch, Delegates])
 def test_a_scripted_policy_that_looks_at_rewards_gets_them(saved, opponent):
     policy = rc.load_policy(saved(against(opponent)), "opponent", trusted=True)
     assert [policy.act(0, reward=reward) for reward in (0, 1, -1)] == [0, 1, 0]
@@ -149,6 +158,17 @@ def test_rllibs_action_masking_needs_no_trust(saved, stack):
         mask = np.eye(40, dtype=np.float32)[allowed]
         action, details = policy.act({"action_mask": mask, "observations": OBS}, details=True)
         assert action == allowed and (details["probabilities"] == mask).all() and "value" in details
+
+
+def test_a_vetted_policy_is_not_built_with_a_files_arguments(saved):
+    checkpoint = read_checkpoint(saved(brief()))
+    with pytest.raises(rc.CheckpointError, match="trusted=True"):
+        real(Record(f"{RandomPolicy.__module__}.RandomPolicy"), "RLModule class", checkpoint)
+
+
+def test_a_setting_that_todays_rllib_ignores_changes_no_network(saved):
+    path = saved(brief("PPO", "old", vf_share_layers=True), 0, True)
+    assert rc.load_policy(path).act([0.0] * 4) in (0, 1)
 
 
 def test_the_name_of_an_example_script_imports_nothing(saved):

@@ -70,6 +70,23 @@ class Learning(MultiAgentObservationPreprocessor):
         return {agent: np.float32(obs - self.mean) for agent, obs in observations.items()}
 
 
+class Smoothing(MultiAgentObservationPreprocessor):
+    mean = 0.0
+
+    def preprocess(self, observations, episode):
+        self.mean = (self.mean + np.mean(list(observations.values()), axis=0)) / 2
+        return dict.fromkeys(observations, np.float32(self.mean))
+
+
+class Rounding(MultiAgentObservationPreprocessor):
+    """As a network does that takes all agents in one batch."""
+
+    def preprocess(self, observations, episode):
+        return {
+            a: obs * np.float32(1 + 2e-7 * len(observations)) for a, obs in observations.items()
+        }
+
+
 def config(connector):
     if connector is Yielding:
         config = runs.new(AGENTS, env=runs.Team)
@@ -79,7 +96,7 @@ def config(connector):
 
 @pytest.mark.ray_version
 @pytest.mark.parametrize(
-    "connector", [WithDefault, WithoutDefault, Counting, IntoTheBatch, Yielding]
+    "connector", [WithDefault, WithoutDefault, Counting, IntoTheBatch, Yielding, Smoothing]
 )
 def test_one_that_reads_others_is_refused(build, connector):
     algo = build(config(connector))
@@ -99,8 +116,9 @@ def test_one_that_treats_each_agent_alone_acts_as_in_rllib(cluster, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:.*other agents")
-def test_noise_is_not_taken_for_other_agents(build):
-    algo = build(config(Noisy))
+@pytest.mark.parametrize("connector", [Noisy, Rounding])
+def test_noise_is_not_taken_for_other_agents(build, connector):
+    algo = build(config(connector))
     assert all(rc.load_policy(algo, each).act(OBS) in runs.TORQUE for each in ROLES.values())
 
 

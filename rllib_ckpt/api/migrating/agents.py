@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pkgutil
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -15,6 +16,7 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Filter
 from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
+from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
 from rllib_ckpt.rllib.simulators.nesting import Env, layers
 from rllib_ckpt.serving import classes
 from rllib_ckpt.storage.names import DEFAULT_ID
@@ -27,6 +29,7 @@ class Cast:
     module_ids: list[str]  # with those that start fresh
     mapping: Callable[..., str] | None  # None in a single-agent run, whose one agent is None
     playing: dict[Hashable, set[str]]  # by agent
+    lacks_spaces: bool = False  # the env states no spaces by agent, as the old stack allowed
 
 
 def cast_of(job: Job, env: Env | None) -> Cast:
@@ -40,7 +43,8 @@ def cast_of(job: Job, env: Env | None) -> Cast:
             f"The policies {ids} need their multi-agent env. Pass it as env=... (--env on the "
             "command line)."
         )
-    agents = list(inner[0].possible_agents or inner[0].agents or inner[0].reset()[0])
+    known = inner[0].possible_agents or inner[0].agents or getattr(inner[0], "_agent_ids", None)
+    agents = list(known or inner[0].reset()[0])
     if ids == [DEFAULT_ID]:  # by which id the new stack tells a single-agent run
         ids, checkpoint.modules = [SHARED_ID], {SHARED_ID: checkpoint.modules[DEFAULT_ID]}
         job.notes.append(f"{DEFAULT_ID} plays several agents, and is now called {SHARED_ID}")
@@ -53,7 +57,33 @@ def cast_of(job: Job, env: Env | None) -> Cast:
                 f"The policy_mapping_fn {problem} agent {agent!r}, and the policies are {ids}. "
                 "Pass `policy_mapping_fn=lambda agent_id, episode, **kwargs: ...`."
             )
-    return Cast(ids, mapping, playing)
+    actions = inner[0].action_spaces or getattr(inner[0].action_space, "spaces", None)
+    has_spaces = isinstance(actions, dict) and set(agents) <= set(actions)
+    return Cast(ids, mapping, playing, lacks_spaces=not (has_spaces and inner[0].possible_agents))
+
+
+def with_spaces_by_agent(job: Job, env: Any, cast: Cast) -> type:
+    """In place of `config.env`. Each agent has the spaces of a policy that plays it."""
+    if isinstance(env, str):
+        env = registered_env(env) or pkgutil.resolve_name(":".join(env.rsplit(".", 1)))
+    modules = job.checkpoint.modules
+    players = {a: modules[min(ids & modules.keys() or modules)] for a, ids in cast.playing.items()}
+    observations = {agent: module.observation_space for agent, module in players.items()}
+    actions = {agent: module.action_space for agent, module in players.items()}
+    job.notes.append(f"the env is given the agents {list(players)}, with their policies' spaces")
+
+    class EnvWithSpacesByAgent(MultiAgentEnv):
+        """RLlib takes a class, and this one is pickled by value. It makes the user's own env."""
+
+        def __new__(cls, config: object = None) -> Any:
+            made = env(config)
+            inner = made.unwrapped
+            inner.observation_spaces, inner.action_spaces = dict(observations), dict(actions)
+            inner.possible_agents = list(observations)
+            inner.agents = inner.agents or list(observations)
+            return made
+
+    return EnvWithSpacesByAgent
 
 
 def trained_ids(job: Job, cast: Cast) -> Any:
@@ -100,10 +130,14 @@ def _mapping(job: Job, agents: list[Hashable]) -> Callable[..., str]:
     checkpoint = job.checkpoint
     worker = fields_of(checkpoint.state.get("worker"))
     saved = worker.get("policy_mapping_fn") or checkpoint.config.get("policy_mapping_fn")
-    function: Any = job.overrides.get("policy_mapping_fn", saved)
+    return adapted(job, job.overrides.get("policy_mapping_fn", saved), agents)
+
+
+def adapted(job: Job, function: Any, agents: list[Hashable]) -> Callable[..., str]:
+    """A `policy_mapping_fn` that the new stack can call."""
     if isinstance(function, Record) and not is_rllibs(function):
         advice = ", or pass `policy_mapping_fn=...` to `load_algorithm`"
-        raise classes.refusal(function.name, "policy_mapping_fn", checkpoint, advice)
+        raise classes.refusal(function.name, "policy_mapping_fn", job.checkpoint, advice)
     if all(modules_playing(function, agent) for agent in agents):
         return function
     return functools.partial(map_as_on_old_stack, function)

@@ -15,7 +15,7 @@ from ray.tune.registry import get_trainable_cls
 from rllib_ckpt.api.migrating import agents, models, translating
 from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.refusals import refusal
-from rllib_ckpt.api.migrating.translating import Settings
+from rllib_ckpt.api.migrating.translating import OFFLINE, Settings
 from rllib_ckpt.api.resuming import policies as old_policies
 from rllib_ckpt.api.resuming.config import check_overrides, make_connectors, take_last_batch_size
 from rllib_ckpt.api.resuming.job import Job
@@ -29,8 +29,6 @@ from rllib_ckpt.rllib.optimizing import LearnerWithOptimizer
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.serving import classes as code
 
-OFFLINE = ("BC", "MARWIL")
-
 
 def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> AlgorithmConfig:
     """`policies` are the old ones that have a network."""
@@ -41,10 +39,10 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
         old |= checkpoint.modules[cast.module_ids[0]].config
     take_last_batch_size(job, old)
     by_module = {i: _of_module(job, config, i, policy) for i, policy in policies.items()}
-    shared = translating.translated(old, config, checkpoint.algorithm or "")
+    shared = translating.translated(old, config, checkpoint)
     if cast.mapping is None:
         shared |= by_module.pop(cast.module_ids[0])
-    _update(config, shared | _environment(job, config, old))
+    _update(config, shared | _environment(job, config, cast, old))
     _set_modules(job, config, cast, policies, by_module)
     _set_connectors(job, config, cast)
     if checkpoint.algorithm in ("DQN", "SAC"):
@@ -58,7 +56,7 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
         config["_learner_class"] = classes.combined(base.__name__, LearnerWithOptimizer, base)
     if config.env is None and config.is_online:
         use_saved_spaces(job, config)
-    job.notes += translating.left_behind(old, job.overrides, checkpoint.algorithm or "")
+    job.notes += translating.left_behind(old, job.overrides, checkpoint)
     return config
 
 
@@ -88,10 +86,10 @@ def _update(config: AlgorithmConfig, values: Settings) -> None:
 
 def _of_module(job: Job, config: AlgorithmConfig, policy_id: str, policy: Policy) -> Settings:
     """Where the policy's settings differ from the algorithm's, or show only in its state."""
-    checkpoint, algorithm = job.checkpoint, job.checkpoint.algorithm or ""
+    checkpoint = job.checkpoint
     module = checkpoint.modules[policy_id]
-    shared = translating.translated(checkpoint.config, config, algorithm)
-    own = translating.translated(module.config, config, algorithm)
+    shared = translating.translated(checkpoint.config, config, checkpoint)
+    own = translating.translated(module.config, config, checkpoint)
     own = {key: value for key, value in own.items() if value != shared.get(key, value)}
     if "target_entropy" in module.weights:  # for discrete actions, "auto" has changed its meaning
         own["target_entropy"] = np.asarray(module.weights["target_entropy"]).item()
@@ -106,7 +104,7 @@ def _of_module(job: Job, config: AlgorithmConfig, policy_id: str, policy: Policy
     return own
 
 
-def _environment(job: Job, config: AlgorithmConfig, old: Settings) -> Settings:
+def _environment(job: Job, config: AlgorithmConfig, cast: Cast, old: Settings) -> Settings:
     """The training env has been made once by now, which refuses one that needs trust."""
     checkpoint, evaluation = job.checkpoint, fields_of(old.get("evaluation_config"))
     for_evaluation = translating.plain(evaluation, config)
@@ -116,8 +114,16 @@ def _environment(job: Job, config: AlgorithmConfig, old: Settings) -> Settings:
         for_evaluation["env"] = code.real(evaluation["env"], "evaluation env", checkpoint)
     if evaluation.get("env_config"):
         for_evaluation["env_config"] = code.real(evaluation["env_config"], "env_config", checkpoint)
+    if cast.mapping and (mapping := evaluation.get("policy_mapping_fn")):
+        for_evaluation["policy_mapping_fn"] = agents.adapted(job, mapping, list(cast.playing))
+    handled = {*for_evaluation, "env", "env_config"}
+    if lost := [key for key, value in evaluation.items() if value and key not in handled]:
+        job.notes.append(f"evaluation_config is without {', '.join(map(str, lost))}")
+    env = old.get("env")
+    if cast.lacks_spaces:
+        env = agents.with_spaces_by_agent(job, env, cast)
     return {
-        "env": old.get("env"),
+        "env": env,
         "env_config": code.real(dict(fields_of(old.get("env_config"))), "env_config", checkpoint),
         "evaluation_config": fields_of(config.evaluation_config) | for_evaluation or None,
     }
@@ -197,11 +203,16 @@ def _set_connectors(job: Job, config: AlgorithmConfig, cast: Cast) -> None:
     modules, many = job.checkpoint.modules.values(), {"multi_agent": cast.mapping is not None}
     shaping: list[tuple] = []
     if _needs_flattening(job):
+        if any(_is_image(module.observation_space) for module in modules):
+            raise refusal("The run", "policies that take images beside others that take no Box")
         flatten = getattr(FlattenObservations, "func", FlattenObservations)
         shaping = [(flatten, (), many)]
     elif any(module.observation_space.dtype.kind != "f" for module in modules):
         shaping = [(FloatObservations, (), {})]
     filtering: list[tuple] = []
+    asked, has_filter = job.overrides.get("observation_filter"), any(m.filter for m in modules)
+    if asked and has_filter == (asked == "NoFilter"):
+        raise UsageError("The weights were trained with the saved observation_filter, so leave it.")
     if saved := next((module.filter for module in modules if module.filter), None):
         options = {"de_mean_to_zero": saved.demean, "de_std_to_one": saved.destd}
         filtering = [(MeanStdFilter, (), many | options | {"clip_by_value": saved.clip or np.inf})]
@@ -223,11 +234,21 @@ def _set_input(
     elif source := translating.offline_input(old):
         _update(config, source)
     else:
-        job.notes.append("it names no data files, so pass `input_=...` to train on")
+        job.notes.append(
+            f"there are no JSON files at input_={old.get('input_')!r}, so it cannot train until "
+            "you pass `input_=...`"
+        )
 
 
 def _apply_overrides(job: Job, config: AlgorithmConfig) -> None:
     """Those for the old stack are in the checkpoint's config, and so have been translated."""
-    done = {*translating.OLD_ONLY, "policies", "policy_mapping_fn", "_model_config", "algo_class"}
+    done = {
+        *translating.OLD_ONLY,
+        "policies",
+        "policy_mapping_fn",
+        "_model_config",
+        "algo_class",
+        "env",
+    }
     given = {k: v for k, v in job.overrides.items() if k not in done and k in vars(config)}
     _update(config, settings.merge({key: config[key] for key in given}, given))

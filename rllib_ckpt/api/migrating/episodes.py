@@ -15,6 +15,7 @@ from rllib_ckpt.api.evaluating.episodes import play
 from rllib_ckpt.api.evaluating.players import Players
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.api.migrating.agents import Cast
+from rllib_ckpt.api.reusing.mapping import modules_playing
 from rllib_ckpt.errors import explained
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.simulators.nesting import Env
@@ -48,7 +49,9 @@ class _Witnesses(Players):
 
     def _mapped(self, agent: Hashable) -> str:
         """A fresh module has no old policy, so another plays in its place."""
-        saved = self._cast.playing.get(agent, set()) & self.checkpoint.modules.keys()
+        if agent not in self._cast.playing:  # the env has not declared it
+            self._cast.playing[agent] = modules_playing(self._cast.mapping, agent)
+        saved = self._cast.playing[agent] & self.checkpoint.modules.keys()
         return min(saved or self.checkpoint.modules)
 
 

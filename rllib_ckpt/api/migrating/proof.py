@@ -12,7 +12,7 @@ from rllib_ckpt.api.migrating.refusals import KEEP_THE_WEIGHTS
 from rllib_ckpt.api.reusing.filters import are_alike
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.serving.details import PROBABILITIES
+from rllib_ckpt.serving.details import DISTRIBUTION_INPUTS, PROBABILITIES
 from rllib_ckpt.serving.live import viewed
 from rllib_ckpt.serving.policy import Policy, build_actor
 from rllib_ckpt.serving.program import largest_gap
@@ -34,7 +34,7 @@ def prove(
                 real = played.get(agent, [])
                 drawn = episodes.drawn(before.observation_space, real[0][0] if real else None)
                 for episode in [*real, drawn]:
-                    gaps = _compare(policy_id, before, after, episode)
+                    gaps = _compare(policy_id, before, after, episode, old.algorithm == "DQN")
                     worst, steps = max(worst, *gaps.values()), steps + len(episode)
                     compared |= gaps.keys()
     origin = "whole episodes and random observations" if played else "random observations"
@@ -60,13 +60,15 @@ def _agents(old: Checkpoint, cast: Cast, policy_id: str) -> list[Hashable]:
     return (agents or list(cast.playing))[:1]
 
 
-def _compare(policy_id: str, before: Policy, after: Policy, episode: Episode) -> dict[str, float]:
+def _compare(
+    policy_id: str, before: Policy, after: Policy, episode: Episode, is_dqn: bool
+) -> dict[str, float]:
     """The largest difference in the actions, and in each detail that both give."""
     before.reset()
     after.reset()
     gaps: dict[str, float] = {}
     for step, obs in enumerate(episode):
-        expected, found = _outputs(before, obs), _outputs(after, obs)
+        expected, found = _outputs(before, obs, is_dqn), _outputs(after, obs, is_dqn)
         for name in sorted(expected.keys() & found.keys()):
             failure = f"{_UNLIKE} {policy_id}, {name} at step {step}"
             gap = largest_gap(expected[name], found[name], failure, KEEP_THE_WEIGHTS)
@@ -74,8 +76,10 @@ def _compare(policy_id: str, before: Policy, after: Policy, episode: Episode) ->
     return gaps
 
 
-def _outputs(policy: Policy, obs: object) -> dict[str, np.ndarray]:
+def _outputs(policy: Policy, obs: object, is_dqn: bool) -> dict[str, np.ndarray]:
     action, details = policy.act(obs, details=True)
     details.pop(PROBABILITIES, None)  # they follow from the distribution inputs
+    if is_dqn:  # whose inputs are its Q-values, which an exploration may have scaled
+        del details[DISTRIBUTION_INPUTS]
     actions = np.concatenate([np.ravel(part) for part in tree.flatten(action)])
     return {"actions": actions, **{name: np.asarray(value) for name, value in details.items()}}

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import tree
 from gymnasium import spaces
 
+from rllib_ckpt.api.migrating.translating import OFFLINE
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint, Module
@@ -79,6 +81,10 @@ def _in_algorithm(checkpoint: Checkpoint, module: Module) -> list[str]:
             return ["a dueling head that is also distributional (num_atoms)"]
         if not config.get("hiddens", True):
             return ["a dueling head without layers (hiddens=[])"]
+    if checkpoint.algorithm in OFFLINE and module.filter:
+        return ["an observation filter in offline training"]
+    if _holds_integers(module.action_space):
+        return ["actions in a Box of integers"]
     is_continuous = isinstance(module.action_space, spaces.Box)
     if checkpoint.algorithm == "SAC" and is_continuous and not config.get("normalize_actions", 1):
         return ["actions that are not squashed (normalize_actions=False)"]
@@ -91,9 +97,15 @@ def _in_observations(module: Module) -> list[str]:
     found = [f"the connector {c}" for c in module.connectors if c not in _RLLIBS_CONNECTORS]
     if not isinstance(module.observation_space, spaces.Space):
         return found
+    if module.filter and _holds_integers(module.observation_space):
+        found.append("an observation filter whose output is rounded to the integers of its Box")
     for leaf in tree.flatten(ops.leaves(module.observation_space)):
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and leaf.start.any():
             found.append(f"observations of {leaf}, which do not start at 0")
         if leaf.shape in _ATARI_SHAPES and is_preprocessed(module):
             found.append(f"the Atari preprocessor for observations of shape {leaf.shape}")
     return found
+
+
+def _holds_integers(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and np.issubdtype(space.dtype, np.integer)

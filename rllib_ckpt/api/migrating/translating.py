@@ -5,6 +5,7 @@ only by a rule of its own, so that a checkpoint that is not trusted runs no code
 """
 
 import glob
+import os
 import re
 from typing import Any
 
@@ -12,10 +13,12 @@ from ray.rllib.utils import force_list
 
 from rllib_ckpt.reading.records import fields_of, has_users_class, name_of, short_name
 from rllib_ckpt.reading.settings import is_deprecated
+from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.old_input import OldStackPreLearner
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 
 Settings = dict[str, Any]
+OFFLINE = ("BC", "MARWIL")
 
 # The new stack refuses these, or a rule below replaces them.
 OLD_ONLY = frozenset(
@@ -30,7 +33,9 @@ _NOT_CARRIED = re.compile(
     r"|env|learner_queue_size|grad_clip_by|worker_index|in_evaluation|\w*_(fn|cls|class|space)"
 )
 _WITHOUT_EFFECT = """clip_rewards horizon soft_horizon no_done_at_end replay_proportion output
-    _separate_vf_optimizer off_policy_estimation_methods""".split()  # noqa: SIM905
+    _separate_vf_optimizer off_policy_estimation_methods logger_config""".split()  # noqa: SIM905
+_RESOURCES = ("custom_resources_per_env_runner", "custom_resources_for_main_process")
+_ENVIRONMENT_VARIABLES = ("extra_python_environs_for_driver", "extra_python_environs_for_worker")
 _OLD_CODE = """callbacks_class custom_evaluation_function before_learn_on_batch env_runner_cls
     env_task_fn callbacks_on_algorithm_init callbacks_on_train_result""".split()  # noqa: SIM905
 
@@ -46,12 +51,14 @@ def plain(old: Settings, defaults: AlgorithmConfig) -> Settings:
     }
 
 
-def translated(old: Settings, defaults: AlgorithmConfig, algorithm: str) -> Settings:
-    new = plain(old, defaults)
+def translated(old: Settings, defaults: AlgorithmConfig, checkpoint: Checkpoint) -> Settings:
+    new, algorithm = plain(old, defaults), checkpoint.algorithm
+    carried = _RESOURCES + (_ENVIRONMENT_VARIABLES if checkpoint.folder.trusted else ())
+    new |= {key: old[key] for key in carried if old.get(key)}
     new["grad_clip_by"] = "global_norm"  # the only way of the old stack's torch policies
     for key in ("lr", "entropy_coeff"):
         if old.get(f"{key}_schedule") and key in vars(defaults):
-            new[key] = _schedule(old[f"{key}_schedule"])
+            new[key] = _schedule(old[f"{key}_schedule"], _env_steps_per_step(checkpoint))
     gpus = old.get("num_gpus") or 0
     new["num_learners"] = int(gpus) if gpus > 1 else 0
     new["num_gpus_per_learner"] = min(gpus, 1)
@@ -81,26 +88,36 @@ def replay_buffer(old: Settings, defaults: AlgorithmConfig, is_multi_agent: bool
 
 
 def offline_input(old: Settings) -> Settings:
-    """Empty if the run has read no files of the old stack's JSON."""
+    """Empty unless there are files of the old stack's JSON, which the run has read."""
     paths, dataset = old.get("input_"), fields_of(old.get("input_config"))
     if paths == "dataset":
         paths = dataset.get("paths") if dataset.get("format") == "json" else None
-    if paths == "sampler" or not isinstance(paths, str | list):
+    files = []
+    for path in list(paths) if isinstance(paths, dict) else force_list(paths):  # a dict mixes them
+        if isinstance(path, str):
+            files += [path] if "://" in path else sorted(glob.glob(os.path.expanduser(path)))
+    if not files:
         return {}
     return {
-        "input_": [
-            file for path in force_list(paths) for file in sorted(glob.glob(path)) or [path]
-        ],
+        "input_": files,
         "input_read_method": "read_text",
         "input_read_sample_batches": True,
         "prelearner_class": OldStackPreLearner,
     }
 
 
-def left_behind(old: Settings, given: Settings, algorithm: str) -> list[str]:
+def left_behind(old: Settings, given: Settings, checkpoint: Checkpoint) -> list[str]:
     """For the warning."""
     old, notes = {key: value for key, value in old.items() if key not in given}, []
-    if idle := [key for key in _WITHOUT_EFFECT if old.get(key) and not is_deprecated(old[key])]:
+    algorithm, scale = checkpoint.algorithm, _env_steps_per_step(checkpoint)
+    if scale != 1 and (old.get("lr_schedule") or old.get("entropy_coeff_schedule")):
+        notes.append(
+            f"its schedules now count env steps, so their steps were multiplied by {scale:.3g}"
+        )
+    if algorithm not in OFFLINE and old.get("input_", "sampler") != "sampler":
+        notes.append(f"it learned from `input_`, and the new stack's {algorithm} samples its env")
+    lost = [*_WITHOUT_EFFECT, *(() if checkpoint.folder.trusted else _ENVIRONMENT_VARIABLES)]
+    if idle := [key for key in lost if old.get(key) and not is_deprecated(old[key])]:
         notes.append(f"these settings are not carried, or do nothing there: {', '.join(idle)}")
     for key in _OLD_CODE:
         if has_users_class(old.get(key)):
@@ -120,9 +137,15 @@ def _is_plain(value: object) -> bool:
     return value is None or isinstance(value, int | float)
 
 
-def _schedule(points: list[Any]) -> list[list[float]]:
+def _env_steps_per_step(checkpoint: Checkpoint) -> float:
+    """The new stack's schedules count env steps. The old stack's count agent steps, but in DQN."""
+    by_env, by_agent = (checkpoint.counters.get(f"num_{n}_steps_sampled") for n in ("env", "agent"))
+    return by_env / by_agent if by_env and by_agent and checkpoint.algorithm != "DQN" else 1.0
+
+
+def _schedule(points: list[Any], scale: float = 1.0) -> list[list[float]]:
     """The new stack's must begin at step 0 and have an end."""
-    schedule = [[int(step), float(value)] for step, value in points]
+    schedule = [[round(step * scale), float(value)] for step, value in points]
     if schedule[0][0] > 0:  # before its first point, the old stack's has its last value
         schedule = [[0, schedule[-1][1]], [schedule[0][0] - 1, schedule[-1][1]], *schedule]
     return schedule if len(schedule) > 1 else [*schedule, [1, schedule[0][1]]]

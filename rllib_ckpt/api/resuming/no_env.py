@@ -106,7 +106,7 @@ def _stand_in(observations: Any, actions: Any, is_multi_agent: bool) -> type:
                 self.observation_space, self.action_space = observations, actions
 
         def reset(self, *, seed: int | None = None, options: object = None) -> NoReturn:
-            raise UsageError(
+            raise RuntimeError(  # not one of ours, since an export has to do without them
                 "This algorithm was loaded with env=None, so it cannot sample. "
                 "Pass `env=...` to `load_algorithm`."
             )

@@ -20,6 +20,7 @@ from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import EnvRunner
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.names import DEFAULT_ID
 
 _DRAWS = 64  # for each agent, since a mapping function may draw lots
 
@@ -40,6 +41,8 @@ def change_policies(job: Job) -> None:
             "weights to policies of other names, build the new algorithm and call "
             "`rllib_ckpt.warm_start(algorithm, path)`."
         )
+    if fresh and saved == [DEFAULT_ID] and checkpoint.stack == "new" and "env" not in job.overrides:
+        raise UsageError(f"policies={list(asked)} needs a multi-agent env. Pass `env=...`.")
     job.policy_change = PolicyChange(dropped, fresh)
     checkpoint.modules = {i: each for i, each in checkpoint.modules.items() if i not in dropped}
     checkpoint.config = _without(checkpoint.config, dropped)

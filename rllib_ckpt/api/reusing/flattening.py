@@ -32,7 +32,8 @@ def old_positions(space: Any, example: Any = None) -> np.ndarray | None:
 
 
 def reordered(saved: Filter, positions: np.ndarray | None) -> Filter:
-    if positions is None:
+    # The new stack's filter may also have come before the flattening.
+    if positions is None or [each.mean.shape for each in saved.stats] != [positions.shape]:
         return saved
     stats = [Stats(s.count, s.mean[positions], s.sum_of_squares[positions]) for s in saved.stats]
     return dataclasses.replace(saved, stats=stats)

@@ -1,17 +1,36 @@
 """The networks in a Learner or a runner, on either API stack. This runs in their process."""
 
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from gymnasium import Space
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 
 from rllib_ckpt.reading import roles
+from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner
 from rllib_ckpt.rllib.stacks import old_runners
 
 Holder: TypeAlias = EnvRunner | Learner
 Weights = dict[str, torch.Tensor]
+
+
+class Build(NamedTuple):
+    """What the weights of a network do not tell."""
+
+    activation: str
+    observation_space: Space  # on the old stack the env's, before the preprocessor
+
+
+def activation_in(settings: dict[str, Any]) -> str:
+    """Of the actor's MLP, by an old-stack policy's config or a new-stack model config."""
+    model = fields_of(settings.get("model", settings)) | fields_of(
+        settings.get("policy_model_config")
+    )
+    activation = model.get("fcnet_activation", "tanh") or "linear"
+    name = activation if isinstance(activation, str) else short_name(activation)
+    return name.lower().replace("swish", "silu")
 
 
 def networks(holder: Holder) -> dict[str, torch.nn.Module]:
@@ -31,6 +50,16 @@ def shapes(holder: Holder) -> dict[str, roles.Shapes]:
             if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
             if not name.startswith(copies) and not roles.is_setting(name)
         }
+    return found
+
+
+def builds(holder: Holder) -> dict[str, Build]:
+    found, is_old = {}, hasattr(holder, "policy_map")
+    for module_id, network in networks(holder).items():
+        owner: Any = holder.policy_map[module_id] if is_old else network
+        settings, space = owner.config if is_old else owner.model_config, owner.observation_space
+        space = getattr(space, "original_space", space)
+        found[module_id] = Build(activation_in(fields_of(settings)), space)
     return found
 
 

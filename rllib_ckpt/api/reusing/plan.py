@@ -6,13 +6,15 @@ from collections.abc import Hashable
 import numpy as np
 
 from rllib_ckpt.api.reusing import filters, flattening, transplant
+from rllib_ckpt.api.reusing.live_networks import activation_in
 from rllib_ckpt.api.reusing.mapping import modules_playing
 from rllib_ckpt.api.reusing.report import FILTER, WarmStartReport, full_name, layer_of
 from rllib_ckpt.api.reusing.selection import Rename, Selection, renamed
 from rllib_ckpt.api.reusing.sources import Source
 from rllib_ckpt.errors import CheckpointError, Misfit
 from rllib_ckpt.reading import roles
-from rllib_ckpt.reading.view import Filter
+from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.reading.view import Filter, Module
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.state.convert import to_torch
@@ -27,18 +29,19 @@ class Plan:
         self.shapes = {i: each for i, each in transplant.weight_shapes(target).items() if each}
         self.transplant = transplant.Transplant({}, {})
         self.warnings: list[str] = []
-        self._config = target.config
+        self._config, self._builds = target.config, transplant.builds(target)
         self._filter_shapes = transplant.filter_shapes(target)
         self._sources: dict[str, str] = {}  # by the target's full names
         self._unused_filters: list[str] = []
         self._misfits: list[tuple[str, str]] = []  # the pattern that skips it, and what is wrong
 
     def add(self, target_id: str, source_id: str, rename: Rename) -> None:
-        inputs = self._input_positions(source_id)
+        inputs = self._input_positions(target_id, source_id)
         self._add_weights(target_id, source_id, rename, inputs)
         is_wanted = not self.selection.skips(target_id, FILTER)
         if self.source.checkpoint is None:
             return
+        self._compare_activations(target_id, self.source.checkpoint.modules[source_id])
         mapping = self._config.policy_mapping_fn
         saved = filters.trained_with(self.source.checkpoint, source_id, mapping, self.warnings)
         if saved:
@@ -56,6 +59,7 @@ class Plan:
                 f"Not all of {self.source.name} fits the target, so nothing was loaded:",
                 *problems[:_SHOWN],
                 *more,
+                *self._convolution_advice(),
                 f"To load the rest, pass skip={skip!r}.",
             )
         if not self.transplant.weights:
@@ -137,8 +141,31 @@ class Plan:
         playing = {key: modules_playing(self._config.policy_mapping_fn, key) for key in keys}
         return [key for key in keys if module_id in playing[key] or not playing[key]]
 
-    def _input_positions(self, source_id: str) -> np.ndarray | None:
-        checkpoint = self.source.checkpoint
-        if checkpoint is None or checkpoint.stack == "new" or not compat.is_new_stack(self._config):
+    def _input_positions(self, target_id: str, source_id: str) -> np.ndarray | None:
+        checkpoint, is_new = self.source.checkpoint, compat.is_new_stack(self._config)
+        if checkpoint is None or is_new == (checkpoint.stack == "new"):
             return None
-        return flattening.old_positions(checkpoint.modules[source_id].observation_space)
+        if is_new:
+            return flattening.old_positions(checkpoint.modules[source_id].observation_space)
+        positions = flattening.old_positions(self._builds[target_id].observation_space)
+        return None if positions is None else np.argsort(positions)
+
+    def _compare_activations(self, target_id: str, saved: Module) -> None:
+        """Of RLlib's own MLPs, if the first layer is loaded. Weights do not hold theirs."""
+        first = roles.roles_of(self.shapes[target_id]).get(roles.Role("actor", "0", "weight"), "")
+        loaded = self.transplant.weights.get(target_id, {}).get(first)
+        is_builtin = bool(roles.paths_of({n: tuple(np.shape(v)) for n, v in saved.weights.items()}))
+        mine = self._builds[target_id].activation
+        theirs = activation_in(saved.config or fields_of(saved.kwargs.get("model_config")))
+        if loaded is not None and loaded.ndim == 2 and is_builtin and mine != theirs:
+            self.warnings.append(
+                f"{target_id} uses {mine}, and the weights were trained with {theirs}"
+            )
+
+    def _convolution_advice(self) -> list[str]:
+        theirs = [name for each in self.source.weights.values() for name in each]
+        if compat.is_new_stack(self._config) and any(n.startswith("_convs.") for n in theirs):
+            return [
+                "The old stack does not pad its last convolution: end that filter with 'valid'."
+            ]
+        return []

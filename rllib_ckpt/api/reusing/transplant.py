@@ -35,6 +35,10 @@ def weight_shapes(algorithm: Algorithm) -> dict[str, Shapes]:
     return _on_learning_side(algorithm, live_networks.shapes)[0]
 
 
+def builds(algorithm: Algorithm) -> dict[str, live_networks.Build]:
+    return _on_learning_side(algorithm, live_networks.builds)[0]
+
+
 def filter_shapes(algorithm: Algorithm) -> dict[Hashable, list[Shape]]:
     found: dict[Hashable, list[Shape]] = {}
     for group in remote.runner_groups(algorithm).values():
