@@ -2,7 +2,8 @@
 
 1. Refuse what has no counterpart, by the settings (`refusals`).
 2. Find which policy plays which agent (`agents`), and let the old policies play (`episodes`).
-3. Make the new config (`config`), from the settings (`translating`) and the layers (`models`).
+3. Make the new config (`config`): its settings (`translating`), its `modules` with the old layers
+   (`models`), and its `connectors`.
 4. Build the Algorithm, and give it what was learned (`state`).
 5. Compare it with the old policies on the episodes of step 2 (`proof`).
 """

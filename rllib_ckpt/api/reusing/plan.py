@@ -32,7 +32,7 @@ class Plan:
         self._config, self._builds = target.config, transplant.builds(target)
         self._filter_shapes = transplant.filter_shapes(target)
         self._sources: dict[str, str] = {}  # by the target's full names
-        self._unused_filters: list[str] = []
+        self._saved_filters: list[str] = []
         self._misfits: list[tuple[str, str]] = []  # the pattern that skips it, and what is wrong
 
     def add(self, target_id: str, source_id: str, rename: Rename) -> None:
@@ -45,7 +45,7 @@ class Plan:
         mapping = self._config.policy_mapping_fn
         saved = filters.trained_with(self.source.checkpoint, source_id, mapping, self.warnings)
         if saved:
-            self._unused_filters.append(full_name(source_id, FILTER))
+            self._saved_filters.append(full_name(source_id, FILTER))
         if is_wanted and target_id in self.transplant.weights:
             saved = {agent: flattening.reordered(each, inputs) for agent, each in saved.items()}
             self._add_filters(target_id, source_id, saved)
@@ -73,7 +73,7 @@ class Plan:
 
     def report(self) -> WarmStartReport:
         theirs = [full_name(i, name) for i, each in self.source.weights.items() for name in each]
-        theirs += dict.fromkeys(self._unused_filters)
+        theirs += dict.fromkeys(self._saved_filters)
         mine = [full_name(i, name) for i, each in self.shapes.items() for name in each]
         mine += [full_name(i, FILTER) for i in self.shapes if self._filter_keys(i)]
         used = set(self._sources.values())
@@ -86,8 +86,8 @@ class Plan:
         shapes, weights = self.shapes[target_id], self.source.weights[source_id]
         names = renamed(weights, rename)
         found = roles.matches(shapes, {n: tuple(weights[names[n]].shape) for n in names}, inputs)
-        for name in [name for name in shapes if self.selection.takes(target_id, name)]:
-            if name not in found:
+        for name in shapes:
+            if not self.selection.takes(target_id, name) or name not in found:
                 continue
             match, mine = found[name], full_name(target_id, name)
             theirs = full_name(source_id, names[match.source])
@@ -103,13 +103,15 @@ class Plan:
 
     def _add_filters(self, target_id: str, source_id: str, saved: dict[Hashable, Filter]) -> None:
         keys, name = self._filter_keys(target_id), full_name(target_id, FILTER)
-        if keys and not saved:
-            self.warnings.append(
-                f"{target_id} has an observation filter, and these weights were trained without one"
-            )
-        if saved and not self._filter_shapes:
+        if not saved:
+            if keys:
+                self.warnings.append(
+                    f"{target_id} has a filter, and its weights were trained without one"
+                )
+            return
+        if not self._filter_shapes:
             self._misfit_filter(name, f"the target has none. {self._how_to_add_a_filter()}")
-        for key in keys if saved else []:
+        for key in keys:
             shapes = self._filter_shapes[key]
             candidates = [saved[key]] if key in saved else list(saved.values())
             fitting = [c for c in candidates if [s.mean.shape for s in c.stats] == shapes]
