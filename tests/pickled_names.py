@@ -21,6 +21,7 @@ BY_MODULE = {
         AlgorithmMixin.save AlgorithmMixin.save_checkpoint AlgorithmMixin.save_to_path
         AlgorithmMixin.restore AlgorithmMixin.load_checkpoint AlgorithmMixin.restore_from_path
         AlgorithmMixin.add_module AlgorithmMixin.reset_config AlgorithmMixin.restore_env_runners
+        AlgorithmMixin.get_ctor_args_and_kwargs
         AlgorithmMixin._create_local_replay_buffer_if_necessary
         AlgorithmMixin._report_class_trainable_checkpoint
         AlgorithmMixin._set_state AlgorithmMixin._state_but_learned AlgorithmMixin.log_result
