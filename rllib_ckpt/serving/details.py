@@ -30,6 +30,7 @@ from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.networks import rebuild_network
+from rllib_ckpt.serving.saved import has_joint_critic
 from rllib_ckpt.state.devices import Device, to_device
 
 PROBABILITIES, DISTRIBUTION_INPUTS = "probabilities", "distribution_inputs"
@@ -198,9 +199,8 @@ def _whole_module(checkpoint: Checkpoint, module_id: str) -> RLModule:
         return rebuild_network(checkpoint, module_id)
     except Misfit:
         saved = checkpoint.modules[module_id]
-        if "qf_encoder.net.mlp.0.weight" not in saved.weights:
+        if not has_joint_critic(saved):
             raise
-    # Before Ray 2.55, SAC's critic was one MLP over observation and action.
     joint = dataclasses.replace(saved, kwargs=saved.kwargs | {"catalog_class": JointCriticCatalog})
     return rebuild_network(dataclasses.replace(checkpoint, modules={module_id: joint}), module_id)
 

@@ -9,7 +9,7 @@ import torch
 import tree
 from gymnasium import spaces
 from ray.rllib.connectors.agent.mean_std_filter import MeanStdObservationFilterAgentConnector
-from ray.rllib.connectors.connector import AgentConnector, ConnectorContext
+from ray.rllib.connectors.connector import ConnectorContext
 from ray.rllib.connectors.registry import get_connector
 from ray.rllib.models.torch.modules.noisy_layer import NoisyLayer
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
@@ -18,8 +18,9 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 from ray.rllib.utils.typing import ActionConnectorDataType, AgentConnectorDataType
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.records import fields_of, name_of, short_name
+from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.serving import other_agents
 from rllib_ckpt.serving.actor import Details
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.details import FETCHES, PolicyDetails, as_arrays
@@ -30,7 +31,6 @@ from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.old_networks import is_preprocessed
 from rllib_ckpt.serving.saved import spaces_of
 from rllib_ckpt.state.devices import Device, to_device
-from rllib_ckpt.storage.names import DEFAULT_ID
 
 _AGENT = "agent"
 HISTORY = ("StateBufferConnector", "ViewRequirementAgentConnector")
@@ -72,7 +72,7 @@ class OldStackActor:
             self.agent_connectors, self.action_connectors = (
                 self._connectors(checkpoint, saved, listed[side]) for side in ("agent", "action")
             )
-        _note_other_agents(checkpoint, saved, self.agent_connectors)
+        other_agents.note_on_old_stack(checkpoint, saved, self.agent_connectors)
         self.remembers = self._uses_history or self._has_custom
 
     def step(
@@ -158,22 +158,6 @@ class OldStackActor:
             connector.in_eval()
             connectors.append(connector)
         return connectors
-
-
-def _note_other_agents(checkpoint: Checkpoint, saved: Module, connectors: list[Any]) -> None:
-    """The two places in which the old stack shows one agent's observation to another's code."""
-    if saved.config.get("observation_fn") and not saved.connectors:  # which ignore it
-        checkpoint.assumed.append(
-            "its observation_fn, which can read other agents, is assumed to be applied by you"
-        )
-    if list(checkpoint.modules) == [DEFAULT_ID]:
-        return
-    for connector in connectors:
-        if type(connector).__call__ is not AgentConnector.__call__:  # it gets all agents at once
-            checkpoint.assumed.append(
-                f"its connector {short_name(connector)} is assumed to need nothing of the other "
-                "agents"
-            )
 
 
 def _listed(saved: Module, config: dict[str, Any]) -> dict[str, list]:

@@ -1,7 +1,7 @@
 """Whether the user's connectors read other agents, whose data a policy is never given.
 
-Reading their code cannot tell, as a connector may also treat each agent on its own. So copies of
-them are tried on random episodes, in which only the other agents differ.
+Reading their code cannot tell, as a connector may also treat each agent on its own. So on the new
+stack, copies of them are tried on random episodes, in which only the other agents differ.
 """
 
 import copy
@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from ray.rllib.connectors.connector import AgentConnector
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import EnvToModulePipeline
@@ -22,10 +23,11 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import name_of, short_name
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.names import DEFAULT_ID
 
 _AGENT_STEPS, _LEAST_STEPS = 64, 4  # in one episode
 _OWN_SEED, _OTHERS_SEEDS = 0, (1, 2)
@@ -63,10 +65,28 @@ def refuse_readers(
                     "each agent's observation."
                 )
             if reads is None:
-                checkpoint.assumed.append(
-                    f"its connector {short_name(connector)} is assumed to need nothing of the "
-                    "other agents"
-                )
+                _assume_alone(checkpoint, connector)
+
+
+def note_on_old_stack(
+    checkpoint: Checkpoint, saved: Module, connectors: list[AgentConnector]
+) -> None:
+    """The two places in which the old stack shows one agent's observation to another's code."""
+    if saved.config.get("observation_fn") and not saved.connectors:  # which ignore it
+        checkpoint.assumed.append(
+            "its observation_fn, which can read other agents, is assumed to be applied by you"
+        )
+    if list(checkpoint.modules) == [DEFAULT_ID]:
+        return
+    for connector in connectors:
+        if type(connector).__call__ is not AgentConnector.__call__:  # it gets all agents at once
+            _assume_alone(checkpoint, connector)
+
+
+def _assume_alone(checkpoint: Checkpoint, connector: ConnectorV2 | AgentConnector) -> None:
+    checkpoint.assumed.append(
+        f"its connector {short_name(connector)} is assumed to need nothing of the other agents"
+    )
 
 
 def _may_read_others(connector: ConnectorV2) -> bool:

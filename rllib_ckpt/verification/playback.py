@@ -22,6 +22,7 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.simulators.nesting import agents_of
 
 Spaces = dict[str, Any]  # as a runner's `get_spaces` gives them
 
@@ -193,7 +194,7 @@ def env_spaces(runner: EnvRunner) -> dict[str, Any]:
     if not isinstance(env, MultiAgentEnv):
         policy = next(iter(runner.policy_dict.values()))
         return {"__env_single__": (policy.observation_space, policy.action_space)}
-    agents = env.possible_agents or env.agents or sorted(env.get_agent_ids(), key=str)
+    agents = agents_of(env)
     getters = env.get_observation_space, env.get_action_space
     pair = tuple(gym.spaces.Dict({agent: get(agent) for agent in agents}) for get in getters)
     return {"__env_single__": pair, "multi_agent": True}

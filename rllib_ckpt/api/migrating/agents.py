@@ -17,7 +17,7 @@ from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Filter
 from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
-from rllib_ckpt.rllib.simulators.nesting import Env, layers
+from rllib_ckpt.rllib.simulators.nesting import Env, agents_of, layers
 from rllib_ckpt.serving import classes
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -43,8 +43,7 @@ def cast_of(job: Job, env: Env | None) -> Cast:
             f"The policies {ids} need their multi-agent env. Pass it as env=... (--env on the "
             "command line)."
         )
-    known = inner[0].possible_agents or inner[0].agents or getattr(inner[0], "_agent_ids", None)
-    agents = list(known or inner[0].reset()[0])
+    agents = agents_of(inner[0]) or list(inner[0].reset()[0])
     if ids == [DEFAULT_ID]:  # by which id the new stack tells a single-agent run
         ids, checkpoint.modules = [SHARED_ID], {SHARED_ID: checkpoint.modules[DEFAULT_ID]}
         job.notes.append(f"{DEFAULT_ID} plays several agents, and is now called {SHARED_ID}")

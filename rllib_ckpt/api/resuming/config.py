@@ -15,7 +15,6 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
-from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog, has_joint_critic
 from rllib_ckpt.api.resuming.module_specs import complete_module_specs
 from rllib_ckpt.api.resuming.no_env import use_saved_spaces
 from rllib_ckpt.api.resuming.policies import policy_specs
@@ -25,7 +24,9 @@ from rllib_ckpt.reading import eras, settings
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.view import Module
+from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.rllib.stacks import seed_paths
+from rllib_ckpt.serving.saved import has_joint_critic
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")

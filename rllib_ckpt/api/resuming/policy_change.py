@@ -18,6 +18,7 @@ from rllib_ckpt.rllib.components import buffers, envs
 from rllib_ckpt.rllib.plans import PolicyChange
 from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import EnvRunner
+from rllib_ckpt.rllib.simulators.nesting import agents_of
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
@@ -133,7 +134,8 @@ def _mapped_agents(runner: EnvRunner) -> set[tuple[object, str]]:
     """Agents with their policies, as far as the function tells outside a real episode."""
     is_new = compat.is_new_stack(runner.config)
     function = (runner.config if is_new else runner).policy_mapping_fn
-    agents = [a for env in envs.sub_envs(runner)[:1] for a in _agents_of(env)]
+    env = next(iter(envs.sub_envs(runner)), None)
+    agents = agents_of(getattr(env, "unwrapped", env))
     found = set()
     with rngs_preserved(), contextlib.suppress(Exception):
         function = pickling.loads(pickling.dumps(function))  # it may count its calls
@@ -151,11 +153,3 @@ class _Episode:
 
     def __init__(self) -> None:
         self.episode_id = random.getrandbits(32)
-
-
-def _agents_of(env: Any) -> list[object]:
-    env = getattr(env, "unwrapped", env)
-    for name in ("possible_agents", "agents"):
-        if agents := getattr(env, name, None):
-            return list(agents)
-    return list(env.get_agent_ids()) if hasattr(env, "get_agent_ids") else []

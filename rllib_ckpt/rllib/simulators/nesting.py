@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import gymnasium as gym
+from ray.rllib.utils.typing import AgentID
 
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_internals.handles import is_handle
@@ -26,6 +27,14 @@ def is_env(obj: object) -> bool:
     if issubclass(kind, gym.Env | gym.vector.VectorEnv | gym.utils.EzPickle):
         return reach.attributes(obj) is not None
     return any((package_of(base), base.__name__) in _BASES for base in kind.__mro__)
+
+
+def agents_of(env: Env) -> list[AgentID]:
+    """Those that it declares. An env of the old API stack may have only a set of ids."""
+    for name in ("possible_agents", "agents"):
+        if agents := getattr(env, name, None):
+            return list(agents)
+    return sorted(env.get_agent_ids(), key=str) if hasattr(env, "get_agent_ids") else []
 
 
 def nested(env: Env) -> Nested:
