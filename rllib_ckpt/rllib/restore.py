@@ -29,7 +29,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest
 from rllib_ckpt.rllib.probe import ProbeError
-from rllib_ckpt.rllib.ray_internals import draining, origins, pickling, remote, versions
+from rllib_ckpt.rllib.ray_internals import draining, origins, remote, versions
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
@@ -148,11 +148,7 @@ def _read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> Stat
         )
     state = stack.read(algorithm, source, request)
     if state.get(KEY):
-        files = {name: f"{name}.pkl" for name in buffers.stored(algorithm)}
-        found = {
-            n: pickling.read(source, file) for n, file in files.items() if file in source.names
-        }
-        state[KEY] = {**state[KEY], "buffers": found}
+        state[KEY] = {**state[KEY], "buffers": buffers.read(algorithm, source)}
     elif source.entries is None:
         state[KEY] = stack.from_stock(algorithm, source, state)
     source.check_unread(lambda name: not name.startswith(layout.LEARNER_FOLDER))  # see step 2

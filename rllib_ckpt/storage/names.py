@@ -22,7 +22,8 @@ ALGORITHM = re.compile(r"rllib_ckpt\.json|algorithm_state\.\w+|\.is_checkpoint|c
 COMPONENT = re.compile(r"rllib_checkpoint\.json|policy_state\.\w+|class_and_ctor_args\.pkl")
 # What only the new stack writes.
 NEW_STACK = re.compile(r"class_and_ctor_args\.pkl|(learner_group|\w*env_runner|\w+_connector)/.*")
-_OTHER = re.compile(r"metadata\.json|.*\.tune_metadata|.*replay_buffer\.pkl")
+_OTHER = re.compile(r"metadata\.json|.*\.tune_metadata")
+_BUFFER = re.compile(r"(.*/)?(local_)?replay_buffer(\.pkl|/segment-\d+\.pkl)")
 _STATE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck)")
 
 
@@ -31,9 +32,16 @@ def is_state_file(name: str) -> bool:
     return bool(_STATE.fullmatch(name))
 
 
+def is_buffer_file(name: str) -> bool:
+    """Whether it holds a replay buffer, or a segment of one."""
+    return bool(_BUFFER.fullmatch(name))
+
+
 def is_rllib_file(name: str) -> bool:
+    if is_state_file(name) or is_buffer_file(name):
+        return True
     file = posixpath.basename(name)
-    return is_state_file(file) or any(p.fullmatch(file) for p in (ALGORITHM, COMPONENT, _OTHER))
+    return any(p.fullmatch(file) for p in (ALGORITHM, COMPONENT, _OTHER))
 
 
 def is_litter(name: str) -> bool:

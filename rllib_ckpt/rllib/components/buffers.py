@@ -24,6 +24,7 @@ from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.merging import is_trainable
 from rllib_ckpt.state.tree import PLAIN, attributes, leaves
+from rllib_ckpt.storage.reader import Source
 
 SETTING = "store_buffer_in_checkpoints"
 # Where an Algorithm holds its buffer. The second is DreamerV3's.
@@ -55,6 +56,11 @@ def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
 
 def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
     return {name: encode(buffer) for name, buffer in stored(algorithm).items()}
+
+
+def read(algorithm: Algorithm, source: Source) -> dict[str, schema.Buffer]:
+    files = {name: f"{name}.pkl" for name in stored(algorithm)}
+    return {n: pickling.read(source, file) for n, file in files.items() if file in source.names}
 
 
 def record_baselines(algorithm: Algorithm) -> None:
