@@ -1,6 +1,6 @@
 """All that a checkpoint holds beyond RLlib's own state, and the one parser of it.
 
-We add the manifest, a file for each replay buffer, and our extras: one key in the state of the
+We add the manifest, the files of each replay buffer, and our extras: one key in the state of the
 Algorithm and of each Learner or policy. The names of the keys are the format, so none may change.
 """
 
@@ -12,9 +12,9 @@ from typing import Any, Literal, NotRequired, TypedDict, TypeVar
 
 from rllib_ckpt.errors import CheckpointError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 # By class name and version: what turns a value of that version into one of the next.
-# Versions 2 and 3 only add keys.
+# Versions 2 to 4 only add keys.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 Attributes = dict[str, Any]  # of one object, by name
@@ -126,6 +126,20 @@ Connector = TypedDict("Connector", {"class": str, "state": dict[str, Any], "kept
 OptimizerStart = TypedDict(
     "OptimizerStart", {"class": str, "groups": list[Settings], "schedule": NotRequired[Any]}
 )
+
+
+class BufferSegment(TypedDict):
+    data: Any  # the columns of its items. On disk it is the name of the file that holds them.
+    volatile: list[Any]  # the columns that they refer to by position, since sampling changes them
+
+
+class BufferList(TypedDict):
+    """A replay buffer's episodes, or one policy's batches."""
+
+    path: tuple[Any, ...]  # to the empty list in the buffer's `columns` that they fill
+    segments: list[BufferSegment]
+
+
 # The file of a replay buffer. `ray` is the release that wrote it.
 Buffer = TypedDict(
     "Buffer",
@@ -134,6 +148,7 @@ Buffer = TypedDict(
         "capacity": int,
         "ray": Any,
         "columns": Any,
+        "lists": NotRequired[list[BufferList]],
         "metrics": NotRequired[Any],
         "starts": NotRequired[dict[str, str]],  # the Outline of each of the user's attributes
         "settings": NotRequired[str],  # as in Changes

@@ -15,21 +15,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import xxhash
-from timing import extra_memory, local_ray, race, report, wide_ppo
-
-CHUNK = 1 << 19
-
-
-def into_new_folder(save: Callable[[str], Any], fsync: bool = False) -> Callable[[], str]:
-    def job() -> str:
-        save(folder := tempfile.mkdtemp())
-        for path in [*Path(folder).rglob("*"), folder] if fsync else ():
-            os.fsync(descriptor := os.open(path, os.O_RDONLY))
-            os.close(descriptor)
-        return folder
-
-    return job
+from timing import (
+    extra_memory,
+    into_new_folder,
+    local_ray,
+    race,
+    raw_read,
+    raw_write,
+    report,
+    wide_ppo,
+)
 
 
 def without_fsync(algorithm: Any) -> Callable[[str], None]:
@@ -38,24 +33,6 @@ def without_fsync(algorithm: Any) -> Callable[[str], None]:
     from rllib_ckpt.storage.location import locate
 
     return lambda folder: save.with_overrides(algorithm, locate(folder), durable=False)
-
-
-def raw_write(data: np.ndarray, folder: str) -> None:
-    digest = xxhash.xxh3_128()
-    with open(Path(folder, "raw"), "wb") as file:
-        for start in range(0, len(data), CHUNK):
-            digest.update(chunk := data[start : start + CHUNK].data)
-            file.write(chunk)
-
-
-def raw_read(size: int, folder: str) -> np.ndarray:
-    digest, data = xxhash.xxh3_128(), np.empty(size + 64, np.uint8)
-    data = data[-data.ctypes.data % 64 :]  # the kernel can be slow at copying to other addresses
-    with open(Path(folder, "raw"), "rb") as file:
-        for start in range(0, size, CHUNK):
-            file.readinto(chunk := data[start : start + CHUNK].data)
-            digest.update(chunk)
-    return data
 
 
 def measure(stack: str, parameters: int | None, rounds: int, full: bool) -> list[float]:

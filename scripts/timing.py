@@ -5,18 +5,23 @@ import ctypes
 import dataclasses
 import gc
 import logging
+import os
 import re
 import resource
 import statistics
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import xxhash
 from loopback import confine
 
 Job = Callable[[], Any]
+CHUNK = 1 << 19
 
 
 @dataclasses.dataclass
@@ -43,14 +48,21 @@ def race(rounds: int, *jobs: Job, after: Callable[[Any], Any] = lambda _: None) 
     return [Cost(*map(statistics.median, zip(*each[1:], strict=True))) for each in costs]
 
 
-def extra_memory(job: Job) -> int:
-    """By how many bytes the job raises this process's resident memory, at its peak. Linux only."""
+def extra_memory(job: Job, stays: list[int] | None = None) -> int:
+    """By how many bytes the job raises this process's resident memory, at its peak. Linux only.
+
+    What is left of that after the job is appended to `stays`.
+    """
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse freed pages unseen
     Path("/proc/self/clear_refs").write_text("5")
-    before = _peak()
+    before = _memory("VmHWM")
     job()
-    return _peak() - before
+    peak = _memory("VmHWM")
+    if stays is not None:
+        ctypes.CDLL(None).malloc_trim(0)
+        stays.append(_memory("VmRSS") - before)
+    return peak - before
 
 
 def report(
@@ -60,6 +72,35 @@ def report(
     verdict = f"target {target}: {'met' if ours <= target * stock else 'MISSED'}" if target else ""
     figures = f"{ours * scale:10.2f} / {stock * scale:10.2f} {unit} = {ours / stock:6.3f}"
     print(f"{name:<52}{figures}  {verdict}", flush=True)
+
+
+def into_new_folder(save: Callable[[str], Any], fsync: bool = False) -> Callable[[], str]:
+    def job() -> str:
+        save(folder := tempfile.mkdtemp())
+        for path in [*Path(folder).rglob("*"), folder] if fsync else ():
+            os.fsync(descriptor := os.open(path, os.O_RDONLY))
+            os.close(descriptor)
+        return folder
+
+    return job
+
+
+def raw_write(data: np.ndarray, folder: str) -> None:
+    digest = xxhash.xxh3_128()
+    with open(Path(folder, "raw"), "wb") as file:
+        for start in range(0, len(data), CHUNK):
+            digest.update(chunk := data[start : start + CHUNK].data)
+            file.write(chunk)
+
+
+def raw_read(size: int, folder: str) -> np.ndarray:
+    digest, data = xxhash.xxh3_128(), np.empty(size + 64, np.uint8)
+    data = data[-data.ctypes.data % 64 :]  # the kernel can be slow at copying to other addresses
+    with open(Path(folder, "raw"), "rb") as file:
+        for start in range(0, size, CHUNK):
+            file.readinto(chunk := data[start : start + CHUNK].data)
+            digest.update(chunk)
+    return data
 
 
 @contextlib.contextmanager
@@ -103,5 +144,5 @@ def _cpu_seconds() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def _peak() -> int:
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def _memory(field: str) -> int:
+    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

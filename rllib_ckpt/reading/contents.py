@@ -14,7 +14,7 @@ from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import children
-from rllib_ckpt.storage.names import KEY, is_state_file
+from rllib_ckpt.storage.names import KEY, is_buffer_file, is_segment, is_state_file
 
 MAX_REPEATS = 10**6  # a comparison visits a shared value each time it is met
 # These repeat the config, or hold the time and the path of the save.
@@ -43,8 +43,10 @@ def contents(folder: Folder) -> Any:
 def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {"config": checkpoint.config, "iteration": checkpoint.iteration}
     for name, data in files.items():
-        if _NOT_STATE.fullmatch(name):
+        if _NOT_STATE.fullmatch(name) or is_segment(name):
             continue
+        if is_buffer_file(name):
+            data = _with_segments(data, files)
         *parts, file = name.split("/")
         level = tree
         for part in parts:
@@ -62,6 +64,18 @@ def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
         }
         tree["algorithm_class"] = checkpoint.algorithm_class
     return tree
+
+
+def _with_segments(buffer: Any, files: dict[str, Any]) -> Any:
+    """Each segment in the place of its name, which differs between equal runs."""
+    try:
+        lists = [
+            {**each, "segments": [{**s, "data": files.get(s["data"])} for s in each["segments"]]}
+            for each in buffer["lists"]
+        ]
+    except (KeyError, TypeError, IndexError):  # an earlier format's, or a stranger's file
+        return buffer
+    return {**buffer, "lists": lists}
 
 
 def _without_config(state: dict, checkpoint: Checkpoint) -> dict:

@@ -4,7 +4,8 @@
 2. Capture. `get_state`, with the user's overrides, gives RLlib's slots and our extras. Nothing is
    copied unless such an override could change it, and a Learner's state stays in its process.
 3. Judge the weights: Tune gets no checkpoint with NaN or Inf.
-4. Write the files into a draft, or into memory for the background writer to put into one.
+4. Write the files into a draft, or into memory for the background writer to put into one. A replay
+   buffer always goes straight into the draft.
 5. Commit the draft, as `storage/commit.py` describes.
 """
 
@@ -38,7 +39,7 @@ from rllib_ckpt.state.rng import get_rngs, rngs_preserved
 from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors
-from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.names import KEY, is_buffer_file
 
 _VERSION = "unknown"  # when run from a checkout
 with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -48,7 +49,7 @@ with contextlib.suppress(importlib.metadata.PackageNotFoundError):
 @dataclasses.dataclass(frozen=True)
 class _Captured:
     state: StateDict
-    buffers: dict[str, schema.Buffer]
+    buffers: dict[str, schema.Buffer] | None  # of the user's state. None for the live ones.
     facts: schema.Facts
 
 
@@ -70,11 +71,13 @@ def to_path(
         if for_run := _run_save(algorithm, target):
             for_run.approve()
         if opened and opened.draft.folder == target.path:
-            _write(algorithm, captured, opened.draft)
+            _write_buffers(algorithm, captured, opened.draft)
+            _write_state(algorithm, captured, opened.draft)
             opened.draft.facts = captured.facts
         elif opened or not background:
-            with _committing(target, for_run) as draft:
-                _write(algorithm, captured, draft)
+            with _committing(algorithm, target, for_run) as draft:
+                _write_buffers(algorithm, captured, draft)
+                _write_state(algorithm, captured, draft)
                 draft.facts = captured.facts
         else:
             _write_in_background(algorithm, captured, target, for_run)
@@ -95,7 +98,7 @@ def with_overrides(
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
         for_run = _run_save(algorithm, target)
-        with _committing(target, for_run, durable) as draft:
+        with _committing(algorithm, target, for_run, durable) as draft:
             with checkpointer.doing(OpenDraft(draft, purpose)):
                 write_returned(draft, algorithm.save_checkpoint(draft.folder))
             if for_run:
@@ -138,9 +141,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             extras["aggregators"] = aggregated
         if request.purpose == "memory":
             # On disk the buffers are files of their own.
-            extras["buffers"] = {
-                n: pickling.dumps(b) for n, b in buffers.capture(algorithm).items()
-            }
+            extras["buffers"] = {**buffers.capture(algorithm)}
             if "metrics_logger" in state:  # it may hold CUDA tensors
                 state["metrics_logger"] = pack(state["metrics_logger"])[0]
     return {**state, KEY: extras}
@@ -175,12 +176,14 @@ def _run_save(algorithm: Algorithm, target: Location) -> RunSave | None:
 
 @contextlib.contextmanager
 def _committing(
-    target: Location, for_run: RunSave | None, durable: bool = True
+    algorithm: Algorithm, target: Location, for_run: RunSave | None, durable: bool = True
 ) -> Iterator[commit.Draft]:
     with commit.replacing(target, durable) as draft:
         yield draft
         if for_run:
             draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
+    if draft.durable and any(map(is_buffer_file, draft.entries)):
+        checkpointer_of(algorithm).linkable = target
     if for_run:
         for_run.when_written()
 
@@ -201,17 +204,16 @@ def _capture(
     algorithm: Algorithm, purpose: Literal["disk", "check"], state: StateDict | None
 ) -> _Captured:
     """`state` is what the user gave to `save_to_path`."""
-    found = {}
+    is_live = state is None
     if state is None:
         request = _request(algorithm, purpose)
         with checkpointer_of(algorithm).doing(request), rngs_preserved():
             state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
-            found = buffers.capture(algorithm)
     extras = {**state.get(KEY, {}), "mark": manifest.MARK}
-    found |= {name: buffers.unpickled(each) for name, each in extras.pop("buffers", {}).items()}
+    given = {name: buffers.unpickled(each) for name, each in extras.pop("buffers", {}).items()}
     iteration = state.get("training_iteration", algorithm.iteration)
     described = facts(algorithm, extras.get("non_finite", []), iteration)
-    return _Captured({**state, KEY: extras}, found, described)
+    return _Captured({**state, KEY: extras}, None if is_live else given, described)
 
 
 def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
@@ -224,11 +226,18 @@ def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
         logger.warning("%s holds NaN or Inf. No resume will choose this save.", non_finite[0])
 
 
-def _write(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
+def _write_state(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
     with rngs_preserved():
         stack_of(algorithm).write(algorithm, sink, captured.state)
-        for name, buffer in captured.buffers.items():
-            pickling.write(sink, f"{name}.pkl", buffer)
+
+
+def _write_buffers(algorithm: Algorithm, captured: _Captured, draft: commit.Draft) -> None:
+    with rngs_preserved():
+        if captured.buffers is None:
+            buffers.write(algorithm, draft)
+        else:
+            for name, buffer in captured.buffers.items():
+                pickling.write(draft, f"{name}.pkl", buffer)
 
 
 def _write_in_background(
@@ -236,14 +245,21 @@ def _write_in_background(
 ) -> None:
     writer = checkpointer_of(algorithm).writer
     writer.sink.files = {}
-    _write(algorithm, captured, writer.sink)
+    _write_state(algorithm, captured, writer.sink)
     described = captured.facts  # the writer must not keep the whole state alive
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)
+    committing, begun = _committing(algorithm, target, for_run), None
+    with contextlib.ExitStack() as stack:
+        if captured.buffers or buffers.stored(algorithm):  # there may be no room for a copy
+            begun = stack.enter_context(committing)
+            _write_buffers(algorithm, captured, begun)
+        unfinished = stack.pop_all()
 
     def write_out() -> None:
-        with _committing(target, for_run) as draft:
+        with unfinished:
+            draft = begun or unfinished.enter_context(committing)
             draft.add(writer.sink.files)
             draft.facts = described
 

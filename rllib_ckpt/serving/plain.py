@@ -15,7 +15,6 @@ from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.serving import ops, pickle_editor
 from rllib_ckpt.serving.classes import NeedsTrust
@@ -25,10 +24,16 @@ from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.program import quiet, sample
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.location import CheckpointPath, locate
-from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, KEY, MANIFEST, is_state_file
+from rllib_ckpt.storage.names import (
+    ALGORITHM_STATE,
+    CONSTRUCTOR,
+    KEY,
+    MANIFEST,
+    is_buffer_file,
+    is_state_file,
+)
 from rllib_ckpt.storage.reader import Source
 
-_BUFFERS = {f"{name}.pkl" for name in buffers.NAMES}
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
 # Code of ours that shapes the algorithm and needs only RLlib, so the copy can carry it.
 _BY_VALUE = {
@@ -56,7 +61,9 @@ def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
         raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
     source = checkpoint.folder.source
     with drafted(out, "checkpoint") as draft:
-        for name in source.sizes.keys() - {MANIFEST, *_BUFFERS}:
+        for name in source.sizes:
+            if name == MANIFEST or is_buffer_file(name):
+                continue
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             with source.open(name) as old, (draft / name).open("wb") as new:
                 shutil.copyfileobj(old, new)

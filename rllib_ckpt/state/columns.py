@@ -6,9 +6,10 @@ its kind. Objects shared between rows come back as equal, separate ones.
 """
 
 import contextlib
+import functools
 import gc
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from itertools import accumulate, chain, pairwise, repeat
 from operator import attrgetter, countOf, itemgetter
 from typing import Any
@@ -22,20 +23,34 @@ Column = tuple[Any, ...]
 # for all of the column that are alike, and None leaves them to pickle.
 Treatment = Callable[[type], str | None]
 
+# Joining arrays copies them. Pickle writes one of this many bytes from where it lies.
+_LARGE_ARRAY = 1 << 16
+_LARGEST_COPY = 1 << 25
+
 
 def encode(value: Any, treatment: Treatment) -> Column:
-    with _no_collection():
-        return _Encoder(treatment).column([value])
+    """The result shares the memory of large arrays."""
+    return encode_apart(value, treatment, ())[0]
 
 
-def decode(column: Column) -> Any:
-    with _no_collection():
-        return _values(column)[0]
+def encode_apart(
+    value: Any, treatment: Treatment, keys: Collection[str]
+) -> tuple[Column, list[Column]]:
+    """The columns of the attributes and dict keys in `keys` are given apart from the rest."""
+    encoder = _Encoder(treatment, keys)
+    with no_collection():
+        return encoder.column([value]), encoder.apart
+
+
+def decode(column: Column, apart: Sequence[Column] = ()) -> Any:
+    with no_collection():
+        return _values(column, apart)[0]
 
 
 class _Encoder:
-    def __init__(self, treatment: Treatment) -> None:
-        self.treatment = treatment
+    def __init__(self, treatment: Treatment, keys_apart: Collection[str]) -> None:
+        self.treatment, self.keys_apart = treatment, keys_apart
+        self.apart: list[Column] = []
 
     def column(self, values: Sequence[Any]) -> Column:
         kinds = set(map(type, values))
@@ -50,10 +65,7 @@ class _Encoder:
             return ("scalars", np.fromiter(values, kind, len(values)))
         if kind is set:  # mostly a few, over and over
             frozen = list(map(frozenset, values))
-            return (
-                "sets",
-                self._split(frozen, frozen, lambda part: ("repeat", part[0], len(part))),
-            )
+            return ("sets", self._split(frozen, frozen, _repeated_set))
         if kind in (list, tuple):
             return self._sequences(values, kind)
         if kind is deque:
@@ -80,7 +92,8 @@ class _Encoder:
 
     def _arrays(self, values: Sequence[np.ndarray]) -> Column:
         def joined(part: Sequence[np.ndarray]) -> Column:
-            if part[0].ndim == 0:
+            size = sum(map(attrgetter("nbytes"), part))
+            if part[0].ndim == 0 or size >= min(_LARGE_ARRAY * len(part), _LARGEST_COPY):
                 return ("values", list(part))
             return ("arrays", np.concatenate(part), _lengths(part))
 
@@ -109,6 +122,10 @@ class _Encoder:
             keys = list(part[0])
             flat = list(chain.from_iterable(map(dict.values, part)))
             columns = [self.column(flat[i :: len(keys)]) for i in range(len(keys))]
+            for position, key in enumerate(keys):
+                if key in self.keys_apart:
+                    self.apart.append(columns[position])
+                    columns[position] = ("apart", len(self.apart) - 1)
             return ("dicts", keys, columns, len(part))
 
         longest = max(map(dict.__len__, values))
@@ -132,6 +149,12 @@ class _Encoder:
         fields = self._dicts(list(map(vars, values))) if hasattr(values[0], "__dict__") else None
         items = self._dicts(values) if issubclass(kind, dict) else None
         return ("objects", kind, len(values), slots, fields, items)
+
+
+def _repeated_set(equal: Sequence[frozenset[Any]]) -> Column:
+    """A set's own order of texts is another in each process."""
+    is_text = all(type(item) is str for item in equal[0])
+    return ("repeat", sorted(equal[0]) if is_text else equal[0], len(equal))
 
 
 def _content(value: Any) -> Hashable:
@@ -165,10 +188,13 @@ def _cut(flat: Any, lengths: tuple[int, int] | list[int]) -> list[Any]:
     return [flat[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
-def _values(column: Column) -> list[Any]:
+def _values(column: Column, apart: Sequence[Column]) -> list[Any]:
+    values = functools.partial(_values, apart=apart)
     match column:
-        case ("values", values):
-            return values
+        case ("values", given):
+            return given
+        case ("apart", position):
+            return values(apart[position])
         case ("repeat", value, count):
             return [value] * count
         case ("scalars", array):
@@ -177,34 +203,34 @@ def _values(column: Column) -> list[Any]:
             return _cut(array, lengths)
         case ("mixed", codes, parts):
             rows = np.empty(len(codes), object)
-            for code, part in enumerate(map(_values, parts)):
+            for code, part in enumerate(map(values, parts)):
                 rows[codes == code] = np.fromiter(part, object, len(part))
             return rows.tolist()
         case ("tuples", parts):
-            return list(zip(*map(_values, parts), strict=True))
+            return list(zip(*map(values, parts), strict=True))
         case ("sequences", kind, flat, lengths):
-            lists = _cut(_values(flat), lengths)
+            lists = _cut(values(flat), lengths)
             return lists if kind == "list" else list(map(tuple, lists))
         case ("sets", frozen):
-            return list(map(set, _values(frozen)))
+            return list(map(set, values(frozen)))
         case ("deques", lists, limits):
-            return list(map(deque, _values(lists), limits))
+            return list(map(deque, values(lists), limits))
         case ("dicts", keys, parts, count):
             # Filling copies of one dict is quicker than growing each.
             dicts = list(map(dict.copy, repeat(dict.fromkeys(keys), count)))
             for key, part in zip(keys, parts, strict=True):
-                _each(dict.__setitem__, dicts, repeat(key), _values(part))
+                _each(dict.__setitem__, dicts, repeat(key), values(part))
             return dicts
         case ("tables", keys, items):
-            return list(map(dict, map(zip, _values(keys), _values(items))))
+            return list(map(dict, map(zip, values(keys), values(items))))
         case ("objects", kind, count, slots, fields, items):
             objects = list(map(kind.__new__, repeat(kind, count)))
             for name, part in slots.items():
-                _each(setattr, objects, repeat(name), _values(part))
+                _each(setattr, objects, repeat(name), values(part))
             if fields:
-                _each(setattr, objects, repeat("__dict__"), _values(fields))
+                _each(setattr, objects, repeat("__dict__"), values(fields))
             if items:
-                _each(dict.update, objects, _values(items))
+                _each(dict.update, objects, values(items))
             return objects
     raise ValueError(f"unknown kind of column: {column[0]!r}")
 
@@ -214,7 +240,7 @@ def _each(function: Callable[..., Any], *arguments: Any) -> None:
 
 
 @contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
+def no_collection() -> Iterator[None]:
     """The collector would scan the growing heap again and again, and find nothing."""
     enabled = gc.isenabled()
     gc.disable()

@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -15,6 +16,10 @@ from rllib_ckpt.storage import writing
 from rllib_ckpt.storage.location import io_errors
 
 _SHARE = 1 << 24  # copied by one thread
+
+
+class Writable(Protocol):
+    def write(self, data: Any, /) -> object: ...
 
 
 class _Stream:

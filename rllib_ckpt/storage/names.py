@@ -23,7 +23,8 @@ COMPONENT = re.compile(r"rllib_checkpoint\.json|policy_state\.\w+|class_and_ctor
 # What only the new stack writes.
 NEW_STACK = re.compile(r"class_and_ctor_args\.pkl|(learner_group|\w*env_runner|\w+_connector)/.*")
 _OTHER = re.compile(r"metadata\.json|.*\.tune_metadata")
-_BUFFER = re.compile(r"(.*/)?(local_)?replay_buffer(\.pkl|/segment-\d+\.pkl)")
+_BUFFER = re.compile(r"(.*/)?(local_)?replay_buffer\.pkl")
+_SEGMENT = re.compile(r"(.*/)?(local_)?replay_buffer/segment-[0-9a-f-]+\.pkl")
 _STATE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck)")
 
 
@@ -34,7 +35,11 @@ def is_state_file(name: str) -> bool:
 
 def is_buffer_file(name: str) -> bool:
     """Whether it holds a replay buffer, or a segment of one."""
-    return bool(_BUFFER.fullmatch(name))
+    return bool(_BUFFER.fullmatch(name)) or is_segment(name)
+
+
+def is_segment(name: str) -> bool:
+    return bool(_SEGMENT.fullmatch(name))
 
 
 def is_rllib_file(name: str) -> bool:

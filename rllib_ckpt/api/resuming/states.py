@@ -18,7 +18,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras, new_stack
 from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.view import Module, with_later_constants
-from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.components import buffer_files, buffers
 from rllib_ckpt.rllib.plans import FromStock
 from rllib_ckpt.storage.names import KEY, is_state_file
 
@@ -96,7 +96,11 @@ def todays_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         state = _old_stack_state(job, algorithm)
     if job.checkpoint.extras:  # we keep replay buffers in files of their own
         files = {name: f"{name}.pkl" for name in buffers.of(algorithm)}
-        stored = {name: folder[file] for name, file in files.items() if file in folder.names}
+        stored = {
+            name: buffer_files.in_memory(buffer_files.unread(folder[file], folder.source))
+            for name, file in files.items()
+            if file in folder.names
+        }
         state[KEY] = {**state[KEY], "buffers": stored}
     return state
 

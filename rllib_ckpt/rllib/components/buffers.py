@@ -7,24 +7,30 @@ import functools
 import itertools
 import re
 from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.components import buffer_files, buffer_lists
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
 from rllib_ckpt.rllib.parts import baseline, data, ownership, scopes
 from rllib_ckpt.rllib.plans import Commit, RestorePlan
-from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
+from rllib_ckpt.rllib.ray_internals import compat, origins, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.merging import is_trainable
 from rllib_ckpt.state.tree import PLAIN, attributes, leaves
+from rllib_ckpt.storage.commit import Draft
 from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.storage.segments import SegmentWriter
 
 SETTING = "store_buffer_in_checkpoints"
 # Where an Algorithm holds its buffer. The second is DreamerV3's.
@@ -35,6 +41,7 @@ _FROM_CONFIG = re.compile(
     r"|prioritized_replay_.*|replay_(?!buffers).*"
 )
 _SAMPLED = 100
+_SMALL = 1 << 24  # bytes, of which a second copy does not matter
 _BY_FIELD = re.compile(r".*Episode|InfiniteLookbackBuffer|(Sample|MultiAgent)Batch|.*SegmentTree")
 
 
@@ -54,13 +61,33 @@ def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
     return of(algorithm) if are_stored(algorithm.config) else {}
 
 
-def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
-    return {name: encode(buffer) for name, buffer in stored(algorithm).items()}
+def capture(algorithm: Algorithm) -> dict[str, schema.Pickled]:
+    """For a state in memory."""
+    found = stored(algorithm).items()
+    return {name: pickling.dumps(_encode(buffer, contents(buffer))) for name, buffer in found}
+
+
+def write(algorithm: Algorithm, draft: Draft) -> None:
+    # Only a durable draft becomes the checkpoint itself. Any other is copied, or thrown away.
+    is_linked = draft.durable and algorithm._storage is None
+    writer = SegmentWriter(draft, checkpointer_of(algorithm).linkable if is_linked else None)
+    for name, buffer in stored(algorithm).items():
+        fields = contents(buffer)
+        lists = buffer_lists.take_out(buffer, fields)
+        saved = _encode(buffer, fields)
+        saved["lists"] = [buffer_files.write_list(writer, name, each, _treatment) for each in lists]
+        pickling.write(draft, f"{name}.pkl", saved)
 
 
 def read(algorithm: Algorithm, source: Source) -> dict[str, schema.Buffer]:
-    files = {name: f"{name}.pkl" for name in stored(algorithm)}
-    return {n: pickling.read(source, file) for n, file in files.items() if file in source.names}
+    found = {}
+    for name in stored(algorithm):
+        if f"{name}.pkl" in source.names:
+            saved = unpickled(pickling.read(source, f"{name}.pkl"))
+            found[name] = buffer_files.unread(saved, source)
+    if origins.is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
+        return {name: buffer_files.in_memory(saved) for name, saved in found.items()}
+    return found
 
 
 def record_baselines(algorithm: Algorithm) -> None:
@@ -73,15 +100,15 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     """One commit for each buffer that the state holds. They cannot be undone."""
     commits: list[Commit] = []
     files = plan.extras.get("buffers", {}) if plan.extras else {}
-    for name, buffer in stored(algorithm).items():
+    for name in stored(algorithm):
         if name in files:
             saved = unpickled(files[name])
         elif name in plan.state and plan.origin != "partial":  # stock's slot, on the old stack
             (filled := empty_like(algorithm, name)).set_state(copy_of(plan.state[name]))
-            saved = encode(filled)
+            saved = _encode(filled, contents(filled))
         else:
             continue
-        commits.append(functools.partial(install, buffer, decode(algorithm, name, saved)))
+        commits.append(_prepare(algorithm, name, saved, plan))
     return commits
 
 
@@ -95,47 +122,6 @@ def seed(algorithm: Algorithm) -> None:
     for buffer in of(algorithm).values():
         if algorithm.config.seed is not None and hasattr(buffer, "rng"):
             buffer.rng = np.random.default_rng(algorithm.config.seed)
-
-
-def encode(buffer: ReplayBuffer) -> schema.Buffer:
-    saved: schema.Buffer = {
-        "class": type(buffer).__name__,
-        "capacity": buffer.capacity,
-        "ray": versions.RAY,
-        "columns": columns.encode(contents(buffer), _treatment),
-    }
-    if built := baseline.of(buffer).starts.get("buffer"):
-        saved["starts"] = {name: repr(start.outline) for name, start in built.items()}
-        saved["settings"] = baseline.of(buffer).digest
-    if versions.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
-        saved["metrics"] = buffer.metrics.get_state()
-    return saved
-
-
-def decode(algorithm: Algorithm, name: str, saved: schema.Buffer) -> schema.Buffer:
-    fields, live = columns.decode(saved["columns"]), getattr(algorithm, name)
-    if ("episodes" in fields) != hasattr(live, "episodes"):
-        raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(live).__name__}.")
-    if saved["ray"] != versions.RAY:
-        for episode in fields.get("episodes", ()):
-            _renew(episode)
-    if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
-        logger.warning(
-            "The replay buffer's class or capacity has changed. Its data is added anew, without "
-            "priorities."
-        )
-        _add_again(other := empty_like(algorithm, name), fields)
-        fields = {key: value for key, value in contents(other).items() if key != "rng"}
-    else:
-        for attribute in _from_config(live, saved):
-            fields.pop(attribute, None)
-    return {**saved, "columns": fields}
-
-
-def install(buffer: ReplayBuffer, decoded: schema.Buffer) -> None:
-    _fill(buffer, decoded["columns"])
-    if "metrics" in decoded and versions.COUNTS_ARE_METRICS:
-        buffer.metrics.set_state(decoded["metrics"])
 
 
 def empty_like(algorithm: Algorithm, name: str) -> ReplayBuffer:
@@ -157,6 +143,105 @@ def contents(buffer: ReplayBuffer) -> schema.Attributes:
         elif not (_FROM_CONFIG.fullmatch(name) or callable(value) or name.startswith("_ckpt")):
             fields[name] = dict(value) if isinstance(value, defaultdict) else value
     return fields
+
+
+def _encode(buffer: ReplayBuffer, fields: schema.Attributes) -> schema.Buffer:
+    saved: schema.Buffer = {
+        "class": type(buffer).__name__,
+        "capacity": buffer.capacity,
+        "ray": versions.RAY,
+        "columns": columns.encode(fields, _treatment),
+    }
+    if built := baseline.of(buffer).starts.get("buffer"):
+        saved["starts"] = {name: repr(start.outline) for name, start in built.items()}
+        saved["settings"] = baseline.of(buffer).digest
+    if versions.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
+        saved["metrics"] = buffer.metrics.get_state()
+    return saved
+
+
+def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: RestorePlan) -> Commit:
+    fields, live = columns.decode(saved["columns"]), getattr(algorithm, name)
+    if ("episodes" in fields) != hasattr(live, "episodes"):
+        raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(live).__name__}.")
+    for episode in fields.get("episodes", ()):
+        _renewed(episode, saved)
+    lists, later = saved.get("lists", []), []
+    if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
+        fields = _added_anew(empty_like(algorithm, name), fields, saved)
+    else:
+        for attribute in _from_config(live, saved):
+            fields.pop(attribute, None)
+        lists = [each for each in lists if each["path"][0] in fields]
+        if _needs_room(name, live, lists, plan):
+            later = lists
+            _prove_readable(lists, saved)
+        else:
+            _read_lists(fields, lists, saved)
+
+    def commit() -> None:
+        for each in later:
+            buffer_lists.free(live, each["path"])
+        _read_lists(fields, later, saved)
+        _fill(live, fields)
+        if "metrics" in saved and versions.COUNTS_ARE_METRICS:
+            live.metrics.set_state(saved["metrics"])
+        if files := buffer_files.files_of(lists):
+            checkpointer_of(algorithm).linkable = files[0].source.origin
+
+    return commit
+
+
+def _needs_room(
+    name: str, live: ReplayBuffer, lists: list[schema.BufferList], plan: RestorePlan
+) -> bool:
+    """Whether the live data is to be freed before the saved data is read."""
+    files = buffer_files.files_of(lists)
+    if plan.extras is None or sum(file.entry["size"] for file in files) < _SMALL:
+        return False
+    is_filled = len(live) > plan.extras["buffer_sizes"][name] / 10
+    return is_filled and buffer_files.can_hold_open(files)
+
+
+def _prove_readable(lists: list[schema.BufferList], saved: schema.Buffer) -> None:
+    """Read everything and keep nothing, so that reading it again cannot fail."""
+    for file in buffer_files.files_of(lists):
+        file.hold_open()
+    for each in lists:
+        deque(_items(each, saved), maxlen=0)
+
+
+def _read_lists(
+    fields: schema.Attributes, lists: list[schema.BufferList], saved: schema.Buffer
+) -> None:
+    for each in lists:
+        items = buffer_lists.at(fields, each["path"])
+        items.clear()  # a commit that Ctrl-C has cut short is repeated
+        with columns.no_collection():
+            items.extend(_items(each, saved))
+
+
+def _items(part: schema.BufferList, saved: schema.Buffer) -> Iterator[Any]:
+    items = buffer_files.items_of(part)
+    if part["path"] == ("episodes",):
+        return (_renewed(episode, saved) for episode in items)
+    return items
+
+
+def _added_anew(
+    buffer: ReplayBuffer, fields: schema.Attributes, saved: schema.Buffer
+) -> schema.Attributes:
+    logger.warning(
+        "The replay buffer's class or capacity has changed. Its data is added anew, without "
+        "priorities."
+    )
+    for each in saved.get("lists", []):
+        if each["path"] == ("episodes",):  # which the buffer copies, so one at a time
+            fields["episodes"] = _items(each, saved)
+        else:
+            _read_lists(fields, [each], saved)
+    _add_again(buffer, fields)
+    return {key: value for key, value in contents(buffer).items() if key != "rng"}
 
 
 def _left_out(buffer: ReplayBuffer) -> set[str]:
@@ -187,13 +272,16 @@ def _from_config(live: ReplayBuffer, saved: schema.Buffer) -> list[str]:
     return [*(name for name, text in then.items() if now.get(name, text) != text), *excluded(live)]
 
 
-def _renew(episode: object) -> None:
+def _renewed(episode: object, saved: schema.Buffer) -> object:
     """What a lookback buffer derives from its space has had several names."""
+    if saved["ray"] == versions.RAY:
+        return episode
     singles = getattr(episode, "agent_episodes", {None: episode}).values()
     for _, value in leaves([attributes(each) for each in (episode, *singles)]):
         if compat.is_a(value, "InfiniteLookbackBuffer"):
             vars(value).pop("space_struct", None)
             value.space = value.space
+    return episode
 
 
 def _fill(buffer: ReplayBuffer, fields: schema.Attributes) -> None:

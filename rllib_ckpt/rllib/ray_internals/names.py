@@ -39,6 +39,7 @@ FOR_TRAINING = {
     "rllib.utils.replay_buffers.replay_buffer.ReplayBuffer": """_next_idx _storage
         _add_single_batch()""",
     "rllib.utils.replay_buffers.multi_agent_replay_buffer.MultiAgentReplayBuffer": "_num_added",
+    "rllib.utils.replay_buffers.episode_replay_buffer.EpisodeReplayBuffer": "_num_episodes_evicted",
     "rllib.env.env_runner_group.EnvRunnerGroup": "_remote_config _worker_manager",
     # The new stack
     _SINGLE_AGENT: _RUNNER,

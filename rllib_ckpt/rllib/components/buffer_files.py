@@ -1,0 +1,87 @@
+"""A replay buffer on disk: its data in segments, and all else in one file that lists them.
+
+Only one segment is in memory at a time, beside the buffer itself.
+"""
+
+import functools
+import resource
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import explained
+from rllib_ckpt.rllib.components import buffer_fingerprints
+from rllib_ckpt.rllib.components.buffer_lists import ItemList
+from rllib_ckpt.rllib.ray_internals import pickling
+from rllib_ckpt.state import columns
+from rllib_ckpt.storage.files import Writable
+from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.storage.segments import Segment, SegmentWriter
+
+# Sampling notes in a stored batch which keys it has read. That must not change the segment.
+_VOLATILE = frozenset({"accessed_keys"})
+
+
+def write_list(
+    writer: SegmentWriter, name: str, found: ItemList, treatment: columns.Treatment
+) -> schema.BufferList:
+    def add(items: list[Any]) -> schema.BufferSegment:
+        data, volatile = columns.encode_apart(items, treatment, _VOLATILE)
+        with explained(f"Cannot write {name}"):
+            file = writer.add(name, buffer_fingerprints.of(data), functools.partial(_dump, data))
+        return {"data": file, "volatile": volatile}
+
+    parts = found.segments()
+    segments = [add(items) for items in parts]
+    damaged = writer.drop_damaged()
+    for position, items in enumerate(parts):
+        if segments[position]["data"] in damaged:
+            segments[position] = add(items)
+    return {"path": found.path, "segments": segments}
+
+
+def unread(saved: schema.Buffer, source: Source) -> schema.Buffer:
+    """From the buffer's own file. Each segment is read when its items are asked for."""
+    return _with_data(saved, functools.partial(Segment, source))
+
+
+def in_memory(saved: schema.Buffer) -> schema.Buffer:
+    """One that no longer needs its checkpoint."""
+    return _with_data(saved, _loaded)
+
+
+def items_of(saved: schema.BufferList) -> Iterator[Any]:
+    for segment in saved["segments"]:
+        yield from columns.decode(_loaded(segment["data"]), segment["volatile"])
+
+
+def files_of(lists: list[schema.BufferList]) -> list[Segment]:
+    """Those that are still to be read."""
+    found = [each["data"] for part in lists for each in part["segments"]]
+    return [data for data in found if isinstance(data, Segment)]
+
+
+def can_hold_open(files: list[Segment]) -> bool:
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return len(files) < limit // 2 and all(file.source.place.is_local for file in files)
+
+
+def _with_data(saved: schema.Buffer, change: Callable[[Any], Any]) -> schema.Buffer:
+    lists: list[schema.BufferList] = []
+    for part in saved.get("lists", []):
+        segments = [each.copy() for each in part["segments"]]
+        for segment in segments:
+            segment["data"] = change(segment["data"])
+        lists.append({**part, "segments": segments})
+    return {**saved, "lists": lists}
+
+
+def _loaded(data: Segment | columns.Column) -> columns.Column:
+    if not isinstance(data, Segment):
+        return data
+    with data.open() as (file, arrays), explained(f"Cannot read {data.name} in {data.source}"):
+        return pickling.Unpickler(file, buffers=arrays).load()
+
+
+def _dump(data: columns.Column, stream: Writable) -> None:
+    pickling.Pickler(stream).dump(data)

@@ -1,0 +1,49 @@
+"""A digest of a replay buffer's data, by which a save knows what it has written before.
+
+The checksum of a pickle would not do. A pickle also records which equal texts and dtypes are one
+object, and that is another matter after a restore.
+"""
+
+import pickle
+from collections import defaultdict
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import xxhash
+from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
+
+from rllib_ckpt.rllib.ray_internals import pickling
+
+# These neither refer to themselves nor share anything large.
+_BY_VALUE = (np.ndarray, np.generic, np.dtype, gym.Space, InfiniteLookbackBuffer, defaultdict)
+
+
+def of(data: object) -> str:
+    digest = _Digest()
+    (by_value := _ByValue(digest)).dump(data)
+    pickling.Pickler(digest).dump([obj for _, obj in by_value.others.values()])
+    return digest.hash.hexdigest()
+
+
+class _ByValue(pickle.Pickler):
+    """Writes a value each time that it meets it, and a number in the place of any other object."""
+
+    def __init__(self, file: "_Digest") -> None:
+        super().__init__(file, protocol=5)
+        self.fast = True
+        self.others: dict[int, tuple[int, object]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is int or isinstance(obj, _BY_VALUE):
+            return NotImplemented
+        number, _ = self.others.setdefault(id(obj), (len(self.others), obj))
+        return int, (number,)
+
+
+class _Digest:
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
+        self.hash.update(pickle.PickleBuffer(data).raw())

@@ -1,0 +1,151 @@
+"""Segments: files that never change, so that successive checkpoints can share them by hard links.
+
+A segment's name holds a fingerprint of its data, by which a save finds it in the last checkpoint.
+The rest is random, so that copying one checkpoint over another cannot change a shared file.
+"""
+
+import contextlib
+import os
+import weakref
+from collections.abc import Callable, Iterator
+from typing import BinaryIO
+
+import numpy as np
+
+from rllib_ckpt.errors import CheckpointError, logger, printable
+from rllib_ckpt.schema import FileEntry
+from rllib_ckpt.storage import disk, manifest
+from rllib_ckpt.storage.files import FolderSink, Writable
+from rllib_ckpt.storage.location import Location, io_errors, locate
+from rllib_ckpt.storage.manifest import DamageError
+from rllib_ckpt.storage.names import is_segment
+from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.storage.threads import in_threads
+
+# Of a pickle, without its large arrays. That of a very long episode is read twice instead.
+_LARGEST_COPY = 1 << 25
+
+
+class SegmentWriter:
+    """Puts segments into a draft. `previous` is a checkpoint to link them from."""
+
+    def __init__(self, draft: FolderSink, previous: Location | None) -> None:
+        self._draft = draft
+        # Through the page cache, since the next save reads them again. The commit flushes them.
+        self._sink = FolderSink(draft.folder)
+        self._previous = previous
+        self._linkable = _by_stem(previous) if previous and previous.is_local else {}
+        self._unproven: dict[str, Location] = {}  # the files that were linked, by name
+
+    def add(self, folder: str, fingerprint: str, dump: Callable[[Writable], None]) -> str:
+        """Returns the segment's name. `dump` writes its bytes, unless they can be linked."""
+        stem = f"{folder}/segment-{fingerprint}"
+        if stem in self._linkable:
+            name, file, entry = self._linkable.pop(stem)
+            if self._link(file, name):
+                self._draft.entries[name] = entry
+                self._unproven[name] = file
+                return name
+        name = f"{stem}-{os.urandom(4).hex()}.pkl"
+        with self._sink.open(name) as stream:
+            dump(stream)
+        self._draft.entries[name] = self._sink.entries[name]
+        return name
+
+    def drop_damaged(self) -> set[str]:
+        """Remove the links so far whose files have gone bad. Those segments must be added again."""
+        linked, self._unproven = self._unproven, {}
+        verdicts = in_threads(self._is_intact, list(linked))
+        damaged = [name for name, is_intact in zip(linked, verdicts, strict=True) if not is_intact]
+        for name in damaged:
+            del self._draft.entries[name]
+            disk.remove(os.path.join(self._draft.folder, name))
+        if damaged:
+            logger.warning(
+                "%s is damaged, so this save writes its data anew. `rllib-ckpt verify %s` names "
+                "the other checkpoints that share the damage.",
+                printable(linked[damaged[0]]),
+                printable(self._previous),
+            )
+        return set(damaged)
+
+    def _link(self, file: Location, name: str) -> bool:
+        link = os.path.join(self._draft.folder, name)
+        with io_errors(f"write {name}"):
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            # A link to a symbolic link would depend on the file that it points to.
+            return disk.allowed(os.link, os.path.realpath(file.path), link)
+
+    def _is_intact(self, name: str) -> bool:
+        """Every byte is read, since a failing disk changes neither a file's size nor its time."""
+        draft, stated = locate(self._draft.folder), self._draft.entries[name]
+        try:
+            with manifest.stream(draft, name, draft) as file:
+                manifest.match(draft, name, stated, manifest.measure_stream(file))
+        except (CheckpointError, OSError):
+            return False
+        return True
+
+
+class Segment:
+    """One that a checkpoint holds, and that has not been read yet."""
+
+    def __init__(self, source: Source, name: str) -> None:
+        if source.entries is None or name not in source.entries:
+            raise DamageError.missing(source, name)
+        self.source, self.name, self.entry = source, name, source.entries[name]
+        self._held: BinaryIO | None = None
+
+    def hold_open(self) -> None:
+        """From now on it can be read even after its checkpoint is replaced or deleted."""
+        with io_errors(f"read {self.source.origin / self.name}"):
+            self._held = manifest.stream(self.source.place, self.name, self.source.origin)
+        weakref.finalize(self, self._held.close)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[tuple[BinaryIO, list[np.ndarray]]]:
+        """The pickle and its out-of-band buffers, after the checksum has matched."""
+        copied = self.entry["size"] - sum(length for _, length in self.entry.get("arrays", []))
+        if self._held:
+            with io_errors(f"read {self.source.origin / self.name}"):
+                self._held.seek(0)
+                found = manifest.measure_stream(self._held)
+                self._held.seek(0)
+            manifest.match(self.source, self.name, self.entry, found)
+            yield self._held, []
+        elif self.source.place.is_local and copied <= _LARGEST_COPY:
+            yield self.source.read(self.name)
+        else:
+            with self.source.open(self.name) as file:
+                yield file, []
+
+
+def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
+    """The checkpoints beside this one that link its file `name`, and how many others do."""
+    if not checkpoint.is_local:
+        return [], 0
+    try:
+        file = os.stat((checkpoint / name).path)
+        folders = sorted(os.scandir(checkpoint.parent.path), key=lambda entry: entry.name)
+    except OSError:
+        return [], 0
+    found = []
+    for folder in folders:
+        with contextlib.suppress(OSError):
+            is_other = folder.name != checkpoint.name and not folder.is_symlink()
+            if is_other and os.path.samestat(file, os.stat(os.path.join(folder, name))):
+                found.append(folder.name)
+    return found, max(0, file.st_nlink - 1 - len(found))
+
+
+def _by_stem(checkpoint: Location) -> dict[str, tuple[str, Location, FileEntry]]:
+    try:
+        stated = manifest.read(checkpoint)
+    except CheckpointError:
+        return {}
+    files = stated["files"] if stated else {}
+    return {
+        name.rpartition("-")[0]: (name, checkpoint / name, entry)
+        for name, entry in files.items()
+        if is_segment(name)
+    }
