@@ -9,6 +9,7 @@ many bytes, with their checksum. All three flush what they write. At scale 1 the
 """
 
 import argparse
+import copy
 import gc
 import pickle
 import shutil
@@ -76,12 +77,25 @@ def dqn(stack: str, env: str, steps: int) -> Any:
     return rc.enable(config, verify_every=0).build_algo()
 
 
+def fill(algorithm: Any) -> None:
+    """With copies of real samples under other ids, since playing them all takes minutes."""
+    samples = algorithm.env_runner.sample()
+    for turn in range(round(1.1 / CHANGED)):
+        fresh = copy.deepcopy(samples)
+        if isinstance(fresh, list):
+            for episode in fresh:
+                episode.id_ = f"{episode.id_[:24]}{turn:08d}"
+        else:
+            fresh.as_multi_agent()["default_policy"]["eps_id"] += turn
+        algorithm.local_replay_buffer.add(fresh)
+    algorithm.train()
+
+
 def measure(stack: str, env: str, steps: int, rounds: int) -> None:
     from rllib_ckpt.rllib.components import buffers
 
     algorithm = dqn(stack, env, steps)
-    for _ in range(round(1.1 / CHANGED)):
-        algorithm.train()
+    fill(algorithm)
     name = f"{stack}, {len(algorithm.local_replay_buffer):,} steps:"
 
     def stock_save(folder: str) -> None:
