@@ -62,7 +62,7 @@ def _export_checkpoint(path: CheckpointPath, out: Path, trusted: bool) -> list[s
     from rllib_ckpt.reading import eras, newest
     from rllib_ckpt.serving.plain import export_plain
 
-    with newest.opened(path) as source:
+    with newest.opened(path, buffers=False) as source:
         checkpoint = eras.read(source, trusted=trusted, optimizers=False)
         if not is_outdated(Job(checkpoint, {})):
             return export_plain(checkpoint, out)

@@ -38,6 +38,7 @@ def command(
     from rllib_ckpt.api.evaluating import pictures
     from rllib_ckpt.api.evaluating.evaluate import evaluate
     from rllib_ckpt.cli import ranking
+    from rllib_ckpt.storage import stamps
 
     if options["env"] or options["trusted"]:
         sys.path.append(os.getcwd())  # as for a script that lies there
@@ -48,7 +49,8 @@ def command(
     skipped: dict[str, str] = {}
     with noise.own_warnings_shown(), noise.stdout_kept_clean(as_json):
         if ranks or plot:
-            ranked, skipped = ranking.rank(path, video_file, options)
+            with stamps.remembering():
+                ranked, skipped = ranking.rank(path, video_file, options)
             report = {"checkpoints": [each.to_dict() for each in ranked], "skipped": skipped}
             text = ranking.text(path, ranked, skipped)
             if plot_file:

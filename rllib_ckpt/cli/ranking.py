@@ -21,7 +21,7 @@ def rank(
     for entry in _agents(overview.entries_at(locate(path))):
         if not entry.place.exists():
             continue  # a live run has pruned it meanwhile
-        if faults := newest.faults(entry.place):
+        if faults := newest.faults(entry.place, buffers=False):
             skipped[str(entry.place)] = entry.problem or str(faults[0])
         else:
             played.append((evaluate(entry.place, **options), entry.place))

@@ -52,7 +52,7 @@ def read(
             longer among `.assumed`.
         optimizers: False skips the file with the new stack's optimizer state.
     """
-    source.check_unread()
+    source.check_unread(buffers=False)
     folder = Folder(source, trusted)
     # Since Ray 2.1, a pickle within a state is bytes that its owner expects back as such.
     folder.nested = not folder.first(r"algorithm_state\.\w+")

@@ -22,21 +22,21 @@ class NonFinite(DamageError):
         return f"{self.folder} has NaN or Inf in {self.file}."
 
 
-def faults(folder: Folder) -> list[CheckpointError]:
-    """Why this is no checkpoint to go on from. A good one has none."""
+def faults(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
+    """Why this is no checkpoint to go on from, with or without its replay `buffers`."""
     source = folder.source
     if _is_hollow(folder):
         return [DamageError.missing(folder.source, names.ALGORITHM_STATE)]
-    found = damage(folder)
+    found = damage(folder, buffers)
     weights = source.facts.get("non_finite", [])
     if not found and not source.facts:
         weights = _non_finite(eras.describe(folder, optimizers=False))
     return found + [NonFinite(source, name, "finite weights", "NaN or Inf") for name in weights]
 
 
-def damage(folder: Folder) -> list[CheckpointError]:
+def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
     """What is missing or changed. Without a manifest, all that RLlib writes must be, and open."""
-    found: list[CheckpointError] = [*folder.source.damage()]
+    found: list[CheckpointError] = [*folder.source.damage(buffers=buffers)]
     if found or folder.source.facts:
         return found
     try:

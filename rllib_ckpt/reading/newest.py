@@ -1,4 +1,7 @@
-"""From whatever path a user has to the one checkpoint that they mean."""
+"""From whatever path a user has to the one checkpoint that they mean.
+
+`buffers` says whether the reader has a use for the replay buffers. If not, they are not read.
+"""
 
 import contextlib
 import heapq
@@ -9,7 +12,7 @@ from collections.abc import Iterator
 from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
 from rllib_ckpt.reading import eras, judging
 from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.storage import finding, reader
+from rllib_ckpt.storage import finding, reader, stamps
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 
 # What Tune writes into a trial's folder, and into the experiment's before the first trial starts.
@@ -17,18 +20,22 @@ _TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_m
 
 
 @contextlib.contextmanager
-def opened(path: CheckpointPath, strict: bool = True) -> Iterator[reader.Source]:
+def opened(
+    path: CheckpointPath, strict: bool = True, buffers: bool = True
+) -> Iterator[reader.Source]:
     """What `find` gives, or else that folder, which may be another library's."""
     place = locate(path)
     found = finding.checkpoints(place)
-    with finding.opened(_choose(place, found) if found else place, strict) as source:
-        source.chosen = None if place.is_dir() else place.name
-        yield source
+    with stamps.remembering():
+        chosen = _choose(place, found, buffers) if found else place
+        with finding.opened(chosen, strict) as source:
+            source.chosen = None if place.is_dir() else place.name
+            yield source
 
 
-def find(place: Location) -> Location:
+def find(place: Location, buffers: bool = True) -> Location:
     """The checkpoint at or around `place`, or the newest good one below it."""
-    return _choose(place, finding.checkpoints(place))
+    return _choose(place, finding.checkpoints(place), buffers)
 
 
 def ranked(place: Location, found: list[Location]) -> list[Location]:
@@ -48,21 +55,23 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
     return list(heapq.merge(numbered, others, key=_age, reverse=True))
 
 
-def faults(checkpoint: Location) -> list[CheckpointError]:
+def faults(checkpoint: Location, buffers: bool = True) -> list[CheckpointError]:
     try:
         with finding.opened(checkpoint) as source:
-            return judging.faults(Folder(source))
+            return judging.faults(Folder(source), buffers)
     except CheckpointError as error:
         return [error]
 
 
-def newest_good(place: Location, found: list[Location], say_which: bool = False) -> Location:
+def newest_good(
+    place: Location, found: list[Location], buffers: bool = True, say_which: bool = False
+) -> Location:
     """Of the checkpoints that were `found` in the folder `place`. A fallback is always said."""
     if len(trials := sorted({str(each.parent) for each in found})) > 1:
         raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:", *trials)
     reasons: list[str] = []
     for candidate in ranked(place, found):
-        if errors := faults(candidate):
+        if errors := faults(candidate, buffers):
             reasons.append(str(errors[0]))
             continue
         if reasons:
@@ -84,10 +93,10 @@ def place_by_name(checkpoint: Location) -> float:
     return int(number[0]) if number else math.inf
 
 
-def _choose(place: Location, found: list[Location]) -> Location:
+def _choose(place: Location, found: list[Location], buffers: bool) -> Location:
     if found == [place] or not place.is_dir():
         return found[0]
-    return newest_good(place, found, say_which=True)
+    return newest_good(place, found, buffers, say_which=True)
 
 
 def _age(checkpoint: Location) -> tuple[float, float, int]:

@@ -18,6 +18,7 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import building, layout, loading, recovery, restore, save, under_tune
 from rllib_ckpt.rllib.checkpointer import Checkpointer, Transaction
 from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.parts import settings
@@ -133,7 +134,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         with (
             under_tune.falling_back(self, checkpoint_path),
             restore.transaction(self),
-            loading.opened(locate(checkpoint_path)) as folder,
+            loading.opened(locate(checkpoint_path), restore.uses_buffers(self)) as folder,
         ):
             # What `save` returned has metrics, and so has Tune's own.
             metrics = getattr(checkpoint_path, "metrics", None) or {}
@@ -163,7 +164,8 @@ class AlgorithmMixin(compat.AbstractMixin):
         `policies_to_train`."""
         given = kwargs.pop("config", None)
         with contextlib.ExitStack() as reading:
-            source, _ = reading.enter_context(layout.reading(path, filesystem))
+            stores = not isinstance(given, AlgorithmConfig) or buffers.are_stored(given)
+            source, _ = reading.enter_context(layout.reading(path, filesystem, buffers=stores))
             saved, config = layout.read_constructor(source)
             chosen = cls if issubclass(cls, saved) else fitted(saved)
             if not issubclass(chosen, cls):

@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import json
 import posixpath
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import ray
@@ -22,6 +22,7 @@ from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, INFO, LEARNER
 from rllib_ckpt.storage.reader import Source
 
 Names = str | Collection[str] | None  # of components
+Read = Callable[[Source, str], Any]  # gives the state in one file
 
 LEARNER_FOLDER = f"{LEARNER}/"
 _STATE_FILES = (ALGORITHM_STATE, "state.pkl", "module_state.pkl", POLICY_STATE)
@@ -76,14 +77,18 @@ def reading(
     filesystem: FileSystem | None,
     component: str | None = None,
     is_part: bool = False,
+    buffers: bool = True,
 ) -> Iterator[tuple[Source, str]]:
-    """The checkpoint's files, and the prefix of those that `path` and `component` mean."""
+    """The checkpoint's files, and the prefix of those that `path` and `component` mean.
+
+    `buffers` says whether the reader has a use for the replay buffers.
+    """
     place = locate(path, filesystem)
     prefix = ""
     if (component or is_part) and place.is_dir() and (outer := finding.around(place)):
         # A component's own folder, which is what RLlib's `component=` expects.
         place, prefix = outer, posixpath.relpath(place.path, outer.path) + "/"
-    with loading.source_at(place) as source:
+    with loading.source_at(place, buffers) as source:
         if packed := [name for name in source.names if name.endswith(_MSGPACK)]:
             raise CheckpointError(f"{packed[0]} in {source}: {NO_MSGPACK}")
         if component and any(name.startswith(f"{prefix}{component}/") for name in source.names):
@@ -93,33 +98,41 @@ def reading(
         yield source, prefix
 
 
-def read_tree(source: Source, prefix: str = "", skip: str | None = None) -> dict[str, Any]:
+def read_tree(
+    source: Source, prefix: str = "", skip: str | None = None, read: Read = pickling.read
+) -> dict[str, Any]:
     """The state of the component at `prefix`, with its sub-components' but for `skip`."""
     names = [name.removeprefix(prefix) for name in source.names if name.startswith(prefix)]
     file = next((name for name in _STATE_FILES if name in names), None)
     if file is None:
         expected = ALGORITHM_STATE if INFO in names and not prefix else "state.pkl"
         raise DamageError.missing(source, prefix + expected)
-    state = pickling.read(source, prefix + file)
+    state = read(source, prefix + file)
     inner = [name.split("/") for name in names if name.count("/") == 1]
     for folder in dict.fromkeys(parts[0] for parts in inner if parts[1] in _COMPONENT_FILES):
         if prefix + folder + "/" != skip and f"{folder}/{ALGORITHM_STATE}" not in names:
-            state[folder] = read_tree(source, f"{prefix}{folder}/", skip)
+            state[folder] = read_tree(source, f"{prefix}{folder}/", skip, read)
     return state
 
 
-def read_policies(source: Source, policy_ids: Iterable[str] | None = None) -> dict[str, Any]:
+def read_policies(
+    source: Source, policy_ids: Iterable[str] | None = None, read: Read = pickling.read
+) -> dict[str, Any]:
     state = pickling.read(source, ALGORITHM_STATE)
     worker = state["worker"]
     saved = worker["policy_ids"]
     worker["policy_ids"] = list(saved if policy_ids is None else policy_ids)
     if unknown := [name for name in worker["policy_ids"] if name not in saved]:
         raise UsageError(f"The checkpoint has no policy {unknown[0]!r}, only {saved}.")
-    files = {i: f"policies/{i}/{POLICY_STATE}" for i in worker["policy_ids"]}
+    files = {i: policy_file(i) for i in worker["policy_ids"]}
     if state["config"].get("checkpoint_trainable_policies_only"):
         files = {i: name for i, name in files.items() if name in source.names}
-    worker["policy_states"] = {i: pickling.read(source, name) for i, name in files.items()}
+    worker["policy_states"] = {i: read(source, name) for i, name in files.items()}
     return state
+
+
+def policy_file(policy_id: str) -> str:
+    return f"policies/{policy_id}/{POLICY_STATE}"
 
 
 def is_new_stack(source: Source) -> bool:

@@ -151,7 +151,7 @@ class LearnerMixin(compat.Mixin):
         filesystem: FileSystem | None = None,
     ) -> None:
         """Stock would load the modules by themselves first, and not strictly."""
-        reading = layout.reading(path, filesystem, component, is_part=True)
+        reading = layout.reading(path, filesystem, component, is_part=True, buffers=False)
         with reading as (source, prefix), sharing_memory():
             state = layout.nested(component, layout.read_tree(source, prefix))
             if component is None:

@@ -12,26 +12,31 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.storage import finding, reader
+from rllib_ckpt.storage import finding, reader, stamps
 from rllib_ckpt.storage.location import Location
 
 
 @contextlib.contextmanager
-def source_at(place: Location) -> Iterator[reader.Source]:
+def source_at(place: Location, buffers: bool) -> Iterator[reader.Source]:
+    """`buffers` says whether the reader has a use for the replay buffers."""
     for outer in reader.being_read.get():
         if outer.place == place:  # RLlib's calls hand the folder of a download on to each other
             yield reader.Source(place, outer.origin)
             return
-    home = newest.find(place)
-    if not home.is_dir():
-        raise UsageError(f"{place} is not an RLlib checkpoint, nor a file in one.")
-    with reader.opened(finding.around(home) or home) as source, reader.on_disk(source) as local:
-        yield local
+    with stamps.remembering():
+        home = newest.find(place, buffers)
+        if not home.is_dir():
+            raise UsageError(f"{place} is not an RLlib checkpoint, nor a file in one.")
+        with (
+            reader.opened(finding.around(home) or home) as source,
+            reader.on_disk(source, buffers) as local,
+        ):
+            yield local
 
 
 @contextlib.contextmanager
-def opened(place: Location) -> Iterator[str]:
-    with source_at(place) as source:
+def opened(place: Location, buffers: bool = True) -> Iterator[str]:
+    with source_at(place, buffers) as source:
         yield source.folder
 
 

@@ -1,13 +1,15 @@
 """A restore checks, and then commits. It ends with all of the old state or all of the new.
 
 1. Begin (`transaction`): wait for the background writer and the learner thread.
-2. Read (`_read`): every file is checksummed and unpickled, a Learner's in its own process.
+2. Read (`_read`): every file is checksummed and unpickled, a Learner's in its own process. Large
+   arrays that fit a live tensor stay in their files for now (`refill.py`).
 3. Plan (`_plan`): parse our extras, and find whose state it is and which settings have changed.
 4. Check (`apply`): each component does all that can fail, and changes nothing. Up to here, Ctrl-C
    stops the restore. After this it waits for the end.
 5. Commit (`apply`): networks, runners and attributes. Then replay the probe. The user's own
    `set_state` methods and the probe cannot be tried beforehand, so this step has an undo.
-6. Finish (`_finish`): buffers, envs and generators, which cannot be undone and do not fail.
+6. Finish (`_finish`): the optimizers' large arrays, buffers, envs and generators, which cannot be
+   undone and do not fail.
 7. Call `on_checkpoint_loaded`.
 """
 
@@ -22,12 +24,12 @@ from ray.rllib.callbacks.utils import make_callback
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.reading import results
-from rllib_ckpt.rllib import building, layout, recovery, undo
+from rllib_ckpt.rllib import building, layout, recovery, refill, undo
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.components import aggregators, attributes, buffers, in_flight, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
-from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest
+from rllib_ckpt.rllib.plans import Commit, FromStock, PolicyChange, RestorePlan, RestoreRequest
 from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import draining, origins, remote, versions
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
@@ -62,11 +64,12 @@ def transaction(
             draining.drain(algorithm)
             for group in remote.runner_groups(algorithm).values():
                 remote.retire_silent(group)
-            with undo.on_failure(algorithm, under_way), checkpointer.doing(under_way):
-                if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may change things first
-                    undo.hold(algorithm, under_way)
-                yield under_way
-            _finish(under_way.last_steps)
+            with undo.released(algorithm):
+                with undo.on_failure(algorithm, under_way), checkpointer.doing(under_way):
+                    if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may act first
+                        undo.hold(algorithm, under_way)
+                    yield under_way
+                _finish(under_way.last_steps)
             versions.recount(algorithm, buffers.of(algorithm).values())
         if under_way.has_read_checkpoint and under_way.request.purpose == "resume":
             functions = algorithm.config.callbacks_on_checkpoint_loaded
@@ -80,20 +83,28 @@ def from_path(
     filesystem: FileSystem | None = None,
     component: str | None = None,
 ) -> None:
+    stack, with_buffers = stack_of(algorithm), uses_buffers(algorithm) and not component
     with (
         transaction(algorithm) as under_way,
-        layout.reading(path, filesystem, component) as (source, prefix),
+        layout.reading(path, filesystem, component, buffers=with_buffers) as (source, prefix),
     ):
         if component:
-            state = layout.read_tree(source, prefix)
-            state = stack_of(algorithm).as_component(component.strip("/"), state)
+            state = stack.as_component(component.strip("/"), layout.read_tree(source, prefix))
         else:
             state = _read(algorithm, source, under_way.request)
             under_way.has_read_checkpoint = True
         with sharing_memory():
             algorithm.set_state(state)
         if not component:
+            stack.on_learners(algorithm, refill.require_unchanged)
+            fill = functools.partial(stack.on_learners, algorithm, refill.fill_optimizers)
+            under_way.last_steps.insert(0, fill)
             under_way.last_steps.append(functools.partial(_recall_result, algorithm, source.facts))
+
+
+def uses_buffers(algorithm: Algorithm) -> bool:
+    """If not, a restore does not read a saved replay buffer, nor mind damage inside it."""
+    return bool(buffers.stored(algorithm))
 
 
 def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict], None]) -> None:
@@ -146,12 +157,15 @@ def _read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> Stat
             f"{source} is from the {saved_stack} API stack, and this config uses the "
             f"{stack.NAME} one. Set `config.api_stack` to match."
         )
-    state = stack.read(algorithm, source, request)
+    is_seen = origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
+    in_place = not is_seen and request.policy_change == PolicyChange()
+    state = stack.read(algorithm, source, request, in_place)
     if state.get(KEY):
         state[KEY] = {**state[KEY], "buffers": buffers.read(algorithm, source)}
     elif source.entries is None:
         state[KEY] = stack.from_stock(algorithm, source, state)
-    source.check_unread(lambda name: not name.startswith(layout.LEARNER_FOLDER))  # see step 2
+    # A Learner checks its own files, and `buffers` those that it reads.
+    source.check_unread(lambda name: not name.startswith(layout.LEARNER_FOLDER), buffers=False)
     return state
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading import newest
-from rllib_ckpt.rllib import save
+from rllib_ckpt.rllib import restore, save
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.storage import commit, finding, manifest, reader
+from rllib_ckpt.storage import commit, finding, manifest, reader, stamps
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.names import MANIFEST
 
@@ -51,14 +51,15 @@ def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
         yield
     except Exception as error:
         place = _of_experiment(algorithm, asked) if is_outermost else None
-        if place is None or not (faults := _faults(place)):
+        buffers = restore.uses_buffers(algorithm)
+        if place is None or not (faults := _faults(place, buffers)):
             raise
         found = finding.checkpoints(place.parent) if place.parent.exists() else []
         others = [each for each in found if each.path != place.path]
         if not others:
             raise CheckpointError(f"No checkpoint in {place.parent} is good:", faults[0]) from error
-        good = newest.newest_good(place.parent, others)
-        algorithm.restore(good)
+        with stamps.remembering():
+            algorithm.restore(good := newest.newest_good(place.parent, others, buffers))
         message = f"Falling back to {good}, at iteration {algorithm.iteration}. {faults[0]}"
         checkpointer.fallback = printable(message)
         logger.warning("%s", checkpointer.fallback)
@@ -73,8 +74,10 @@ def _of_experiment(algorithm: Algorithm, asked: object) -> Location | None:
     return place if place.parent.parent.path == experiment.path else None
 
 
-def _faults(place: Location) -> list[str]:
-    return list(map(str, newest.faults(place))) if place.exists() else [f"{place} is missing."]
+def _faults(place: Location, buffers: bool) -> list[str]:
+    if not place.exists():
+        return [f"{place} is missing."]
+    return list(map(str, newest.faults(place, buffers)))
 
 
 def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None:

@@ -56,5 +56,13 @@ def on_failure(algorithm: Algorithm, transaction: Transaction) -> Iterator[None]
         raise
     finally:
         transaction.undo = None
+
+
+@contextlib.contextmanager
+def released(algorithm: Algorithm) -> Iterator[None]:
+    """Afterwards the Learners hold no copy and no file."""
+    try:
+        yield
+    finally:
         with contextlib.suppress(CheckpointError):  # a dead Learner holds nothing
             stack_of(algorithm).release(algorithm)

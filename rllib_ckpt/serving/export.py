@@ -142,7 +142,7 @@ def _write_weights(path: CheckpointPath, file: Path, policy_id: str | None) -> l
     """As they were saved. No network is built, so this works for the user's own models too."""
     import safetensors.torch
 
-    with newest.opened(path) as source:
+    with newest.opened(path, buffers=False) as source:
         checkpoint = eras.read(source, optimizers=False)
     weights = {}
     for name, value in checkpoint.modules[choose(checkpoint, policy_id)].weights.items():

@@ -187,7 +187,7 @@ def opened(
         with live.viewed(path, config=config) as checkpoint:
             yield checkpoint
     else:
-        with newest.opened(path) as source:
+        with newest.opened(path, buffers=False) as source:
             yield eras.read(source, trusted=trusted, config=config, optimizers=False)
 
 

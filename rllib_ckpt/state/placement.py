@@ -74,6 +74,11 @@ def has_moved(kinds: Kinds, home: torch.device = CPU) -> bool:
     return (record["home"], record["has_cuda"]) != (home.type, torch.cuda.is_available())
 
 
+def is_tensor_at_home(kinds: Kinds, path: Path) -> bool:
+    """Whether the array at `path` comes back as a plain tensor on the `home` device."""
+    return repr(path) not in kinds and repr(path) not in kinds.get(_KEY, _ALL_ON_CPU)["away"]
+
+
 def placed_like(value: Any, live: Any) -> Any:
     """`value`, with its tensors where those of the value that it replaces are."""
     return _placed(value, [tensor.device for tensor in _tensors_in(live)])

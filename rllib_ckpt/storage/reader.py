@@ -1,7 +1,8 @@
 """Which bytes are a checkpoint. Every entry point reads through a `Source`, under the lock.
 
 They are the files that the manifest lists, and each is checked as it is read. So where there is no
-lock, as on an object store, a save that comes in between is an error and never a mix.
+lock, as on an object store, a save that comes in between is an error and never a mix. A file
+that has matched is hashed again only if it may have changed (`stamps.py`).
 """
 
 import contextlib
@@ -22,9 +23,10 @@ import xxhash
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import Facts, FileEntry
-from rllib_ckpt.storage import disk, manifest, names
+from rllib_ckpt.storage import disk, manifest, names, stamps
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
+from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
 from rllib_ckpt.storage.writing import CHUNK
 
@@ -55,6 +57,7 @@ class Source:
         self._bad_manifest: DamageError | None = None
         self._blobs: dict[str, np.ndarray] = {}
         self._checked: set[str] = set()
+        self._matches = stamps.matches()
         try:
             if not self.is_one_file and (stated := manifest.read(place, self.origin)):
                 self.facts, self.entries = stated, stated["files"]
@@ -107,7 +110,7 @@ class Source:
     def carried(self, prefix: str) -> "Source":
         """With the files below `prefix` in memory, for a node that cannot see the folder."""
         carried = copy.copy(self)
-        carried._blobs = {}
+        carried._blobs, carried._matches = {}, set()
         for name in self.names:
             if name.startswith(prefix):
                 with self._stream(name) as file:
@@ -120,7 +123,7 @@ class Source:
         with self._stream(name) as stream:
             file = stream if stream.seekable() else io.BytesIO(stream.read())
             if self.strict and name in (self.entries or ()):
-                self._match(name, manifest.measure_stream(file))
+                self._check(name, file)
                 file.seek(0)
             yield file
 
@@ -138,39 +141,82 @@ class Source:
         with self._stream(name) as file:
             if self.entries is None:
                 return io.BytesIO(file.read()), []
-            stated, digest = self.entries[name], xxhash.xxh3_128()
-            size = file.seek(0, os.SEEK_END)
+            stated, stamp = self.entries[name], self._stamp(name)
+            digest = None if self._has_matched(name, stamp) else xxhash.xxh3_128()
+            self._match_size(name, file.seek(0, os.SEEK_END))
             file.seek(0)
             pieces, buffers = [], []
-            if size == stated["size"]:
-                for start, length in stated.get("arrays", []):
-                    digest.update(piece := file.read(start - file.tell()))
-                    pieces += [piece[:-_ARRAY_HEADER], pickle.NEXT_BUFFER]
-                    buffers.append(_read_aligned(file, length, digest))
-            digest.update(piece := file.read())
-        self._match(name, {"size": size, "xxh3": digest.hexdigest()})
-        return io.BytesIO(b"".join([*pieces, piece])), buffers
+            for start, length in stated.get("arrays", []):
+                piece = _read_bytes(file, start - file.tell(), digest)
+                pieces += [piece[:-_ARRAY_HEADER], pickle.NEXT_BUFFER]
+                buffers.append(_read_aligned(file, length, digest))
+            pieces.append(_read_bytes(file, -1, digest))
+        if digest:
+            self._match(name, {"size": stated["size"], "xxh3": digest.hexdigest()}, stamp)
+        elif self._stamp(name) != stamp:
+            return self.read(name)
+        return io.BytesIO(b"".join(pieces)), buffers
 
-    def damage(self, wanted: Callable[[str], bool] = bool) -> list[DamageError]:
-        """Each listed file that is missing or changed. Those that were read have matched."""
+    def mapped(self, name: str) -> MappedFile | None:
+        """None for a file that cannot be mapped safely. Call `check_mapped` on it, and `close`."""
+        with self._stream(name) as file, contextlib.suppress(OSError):
+            return MappedFile(file.fileno(), str(self.origin / name))
+        return None
+
+    def check_mapped(self, name: str, file: MappedFile) -> None:
+        if not self._has_matched(name, file.stamp):
+            self._match(name, {"size": len(file.bytes), "xxh3": file.checksum()}, file.stamp)
+
+    def damage(
+        self, wanted: Callable[[str], bool] = bool, buffers: bool = True
+    ) -> list[DamageError]:
+        """Each listed file that is missing or changed. Those that were read have matched.
+
+        Without `buffers`, the files of a replay buffer need only be there and have their size.
+        """
         found = [self._bad_manifest] if self._bad_manifest else []
         for name in self.entries or ():
+            if name in self._checked or not wanted(name):
+                continue
             try:
-                if name not in self._checked and wanted(name):
+                if buffers or not names.is_buffer_file(name):
                     with self._stream(name) as file:
-                        self._match(name, manifest.measure_stream(file))
+                        self._check(name, file)
+                elif (info := (self.place / name).info()).is_file:
+                    self._match_size(name, info.size)
+                else:
+                    found.append(DamageError.missing(self, name))
             except DamageError as error:
                 found.append(error)
         return found
 
-    def check_unread(self, wanted: Callable[[str], bool] = bool) -> None:
+    def check_unread(self, wanted: Callable[[str], bool] = bool, buffers: bool = True) -> None:
         """The files that a reader has no use for are part of the checkpoint all the same."""
-        if errors := self.damage(wanted):
+        if errors := self.damage(wanted, buffers):
             raise errors[0]
 
-    def _match(self, name: str, actual: FileEntry) -> None:
+    def _check(self, name: str, file: BinaryIO) -> None:
+        if not self._has_matched(name, stamp := self._stamp(name)):
+            self._match(name, manifest.measure_stream(file), stamp)
+
+    def _match(self, name: str, actual: FileEntry, stamp: stamps.Stamp | None) -> None:
         manifest.match(self, name, (self.entries or {})[name], actual)
         self._checked.add(name)
+        if stamp:
+            self._matches.add((stamp, actual["xxh3"]))
+
+    def _match_size(self, name: str, size: int) -> None:
+        stated = (self.entries or {})[name]
+        manifest.match(self, name, stated, {**stated, "size": size})
+
+    def _has_matched(self, name: str, stamp: stamps.Stamp | None) -> bool:
+        if has_matched := (stamp, (self.entries or {})[name]["xxh3"]) in self._matches:
+            self._checked.add(name)
+        return has_matched
+
+    def _stamp(self, name: str) -> stamps.Stamp | None:
+        is_file = self.place.is_local and name not in self._blobs
+        return stamps.of((self.place / name).path) if is_file else None
 
     @contextlib.contextmanager
     def _stream(self, name: str) -> Iterator[BinaryIO]:
@@ -190,15 +236,21 @@ def opened(home: Location, strict: bool = True) -> Iterator[Source]:
 
 
 @contextlib.contextmanager
-def on_disk(source: Source) -> Iterator[Source]:
-    """`source` itself, or a temporary download of it."""
+def on_disk(source: Source, buffers: bool = True) -> Iterator[Source]:
+    """`source` itself, or a temporary download of it, with or without the replay `buffers`."""
     if source.place.is_local:
         yield source
         return
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
-        for name in source.place.files():
+        for name, size in source.place.sizes().items():
             interrupts.stop_if_asked()
-            copy_file(source.place / name, locate(folder) / name)
+            target = locate(folder) / name
+            if buffers or not (names.is_buffer_file(name) and name in (source.entries or ())):
+                copy_file(source.place / name, target)
+                continue
+            target.write(b"")
+            with io_errors(f"write {target}"):
+                os.truncate(target.path, size)  # all that is checked of it
         with _noted(Source(locate(folder), source.origin)) as downloaded:
             yield downloaded
 
@@ -228,6 +280,21 @@ def is_whole(folder: Location) -> bool:
         return False
 
 
+def without_arrays(entry: FileEntry, read: Callable[[int, int], bytes]) -> bytes:
+    """A file's pickle, changed to take its large arrays as out-of-band buffers."""
+    pieces, position = [], 0
+    for start, length in entry.get("arrays", []):
+        pieces += [read(position, start - _ARRAY_HEADER), pickle.NEXT_BUFFER]
+        position = start + length
+    return b"".join([*pieces, read(position, entry["size"])])
+
+
+def aligned(length: int) -> np.ndarray:
+    """Bytes that torch can adopt as they are."""
+    block = np.empty(length + 64, np.uint8)
+    return block[-block.ctypes.data % 64 :][:length]
+
+
 @contextlib.contextmanager
 def _noted(source: Source) -> Iterator[Source]:
     token = being_read.set((*being_read.get(), source))
@@ -237,11 +304,17 @@ def _noted(source: Source) -> Iterator[Source]:
         being_read.reset(token)
 
 
-def _read_aligned(file: BinaryIO, length: int, digest: xxhash.xxh3_128) -> np.ndarray:
-    """Into memory that torch can adopt as it is."""
-    block = np.empty(length + 64, np.uint8)
-    array = block[-block.ctypes.data % 64 :][:length]
+def _read_bytes(file: BinaryIO, length: int, digest: xxhash.xxh3_128 | None) -> bytes:
+    data = file.read(length)
+    if digest:
+        digest.update(data)
+    return data
+
+
+def _read_aligned(file: BinaryIO, length: int, digest: xxhash.xxh3_128 | None) -> np.ndarray:
+    array = aligned(length)
     for offset in range(0, length, CHUNK):
         file.readinto(chunk := array.data[offset : offset + CHUNK])  # type: ignore[attr-defined]
-        digest.update(chunk)
+        if digest:
+            digest.update(chunk)
     return array

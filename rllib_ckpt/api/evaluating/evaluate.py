@@ -20,7 +20,7 @@ from rllib_ckpt.serving.policy import warn_of_assumptions
 from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath
-from rllib_ckpt.storage.names import is_rllib_file
+from rllib_ckpt.storage.names import is_buffer_file, is_rllib_file
 
 
 def evaluate(
@@ -57,7 +57,7 @@ def evaluate(
     device = check_device(device)
     with rngs_preserved(), contextlib.ExitStack() as stack:
         # A save to this checkpoint waits for the end of this block, and so not for the episodes.
-        with newest.opened(path) as source:
+        with newest.opened(path, buffers=False) as source:
             checkpoint = eras.read(source, trusted=trusted, optimizers=False)
             made = stack.enter_context(envs.opened(checkpoint, env, renders=film is not None))
             wrapping = Wrapping(checkpoint, made)
@@ -92,7 +92,7 @@ def _read_ahead(checkpoint: Checkpoint) -> None:
     """An agent's policy is built when it first acts, and by then the files may be pruned."""
     folder = checkpoint.folder
     for name in folder.names:
-        if is_rllib_file(name) and not name.endswith(("replay_buffer.pkl", ".is_checkpoint")):
+        if is_rllib_file(name) and not (is_buffer_file(name) or name.endswith(".is_checkpoint")):
             folder[name]
 
 

@@ -46,7 +46,7 @@ def opened(origin: Origin) -> Iterator[Source]:
     elif isinstance(origin, torch.nn.Module | Mapping):
         yield _of_data(f"the {type(origin).__name__}", origin)
     elif isinstance(origin, str | os.PathLike) or _is_tunes(origin):
-        with newest.opened(origin) as files:
+        with newest.opened(origin, buffers=False) as files:
             try:
                 source = _of_checkpoint(eras.read(files, optimizers=False))
             except eras.NotRLlibs:

@@ -11,7 +11,8 @@ from rllib_ckpt.errors import UsageError, logger, printable
 from rllib_ckpt.reading import listing, newest, results
 from rllib_ckpt.rllib.checkpointer import RunSave, checkpointer_of
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.storage import background, unfinished
+from rllib_ckpt.rllib.restore import uses_buffers
+from rllib_ckpt.storage import background, stamps, unfinished
 from rllib_ckpt.storage.location import Location
 
 
@@ -42,10 +43,11 @@ class Job:
     def leave(self) -> None:
         self.checkpointer.run_folders.pop(self.key, None)
 
+    @stamps.remembering()
     def resume(self) -> bool:
         background.join_all()
         place, found = self.folder.place, self.folder.found()
-        start = newest.newest_good(place, found) if found else None
+        start = newest.newest_good(place, found, uses_buffers(self.algorithm)) if found else None
         if start:
             self.algorithm.restore(start)
             message = f"Resumed from {start} at iteration {self.algorithm.iteration}."
@@ -60,7 +62,8 @@ class Job:
 
     def later_checkpoint(self) -> Location | None:
         later = [e.place for e in self.folder.entries() if e.iteration > self.algorithm.iteration]
-        return next((place for place in reversed(later) if not newest.faults(place)), None)
+        buffers = uses_buffers(self.algorithm)
+        return next((place for place in reversed(later) if not newest.faults(place, buffers)), None)
 
     def save(
         self,

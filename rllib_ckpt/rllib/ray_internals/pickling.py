@@ -2,8 +2,9 @@
 
 import io
 import pickle
-from typing import Any
+from typing import Any, BinaryIO
 
+import numpy as np
 import torch
 from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
@@ -77,7 +78,10 @@ def write(sink: Sink, name: str, obj: object) -> None:
 
 
 def read(source: Source, name: str) -> Any:
-    stream, buffers = source.read(name)
+    return parse(source, name, *source.read(name))
+
+
+def parse(source: Source, name: str, stream: BinaryIO, buffers: list[np.ndarray]) -> Any:
     try:
         return Unpickler(stream, buffers=buffers).load()
     except Exception as error:

@@ -78,7 +78,13 @@ class Stack(Protocol):
 
     def write(self, algorithm: Algorithm, sink: Sink, state: StateDict) -> None: ...
 
-    def read(self, algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict: ...
+    def read(
+        self, algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
+    ) -> StateDict:
+        """With `in_place`, live tensors may stand in for large arrays, as `refill.py` says."""
+
+    def on_learners(self, algorithm: Algorithm, job: Callable[[object], None]) -> None:
+        """Runs `job` on each Learner, or on the worker whose policies learn."""
 
     def from_stock(self, algorithm: Algorithm, source: Source, state: StateDict) -> FromStock: ...
 
@@ -97,7 +103,7 @@ class Stack(Protocol):
         """The networks' part of the state that undoes a restore."""
 
     def release(self, algorithm: Algorithm) -> None:
-        """Drop what `read`, `prepare` and `hold` have left in other processes."""
+        """Drop what `read`, `prepare` and `hold` have left with the objects that learn."""
 
     def record_baselines(self, algorithm: Algorithm) -> None:
         """Of the objects that learn, once the user's set-up code is done with them."""

@@ -10,9 +10,10 @@ from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import ray
+from torch.optim import Optimizer
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import layout, probe
+from rllib_ckpt.rllib import layout, probe, refill
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.parts import modules
@@ -26,6 +27,7 @@ from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import get_rngs, set_rngs
+from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
@@ -121,14 +123,17 @@ def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
     return remote.Bulk(sink.files)
 
 
-def read(source: Source) -> StateDict:
-    state = layout.read_tree(source, LEARNER_FOLDER)
+def read(learner: Learner, source: Source, in_place: bool) -> StateDict:
+    read_file: layout.Read = pickling.read
+    if in_place and not any(_has_own_state(each) for each in (learner, learner.module)):
+        read_file = refill.begin(learner, source, _targets(learner)).read
+    state = layout.read_tree(source, LEARNER_FOLDER, read=read_file)
     source.check_unread(lambda name: name.startswith(LEARNER_FOLDER))
     return state
 
 
-def stage_files(learner: Learner, source: Source | ray.ObjectRef) -> None:
-    _staged(learner)[Staged.READ] = read(remote.fetched(source))
+def stage_files(learner: Learner, source: Source | ray.ObjectRef, in_place: bool) -> None:
+    _staged(learner)[Staged.READ] = read(learner, remote.fetched(source), in_place)
 
 
 def stage_given(learner: Learner, state: StateDict | ray.ObjectRef) -> None:
@@ -149,6 +154,7 @@ def hold(learner: Learner) -> None:
 
 def release(learner: Learner) -> None:
     _staged(learner).clear()
+    refill.end(learner)
 
 
 def check(learner: Learner, load: Load, added: list[str], removed: list[str]) -> None:
@@ -170,6 +176,8 @@ def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
         state.pop("should_module_be_updated", None)
     given, newest = list(state.get("rl_module", ())), learner._weights_seq_no
     warnings: list[str] = []
+    if load.staged is not Staged.UNDO:
+        refill.fill_weights(learner)
     learner._ckpt_warn = warnings.append
     try:
         with (
@@ -210,6 +218,23 @@ def get_rank(learner: Learner, request: SaveRequest) -> schema.Rank:
 def restore_rngs(_: Learner, rank: schema.Rank) -> None:
     if rank["rngs"]:
         set_rngs(rank["rngs"])
+
+
+def _targets(learner: Learner) -> dict[str, refill.Targets]:
+    found = {
+        f"{LEARNER_FOLDER}rl_module/{module_id}/module_state.pkl": refill.Targets({(): module})
+        for module_id, module in modules.of(learner).items()
+        if not _has_own_state(module)
+    }
+    if learner._device.type == "cpu":
+        named = learner._named_optimizers.items()
+        optimizers: dict[Path, Optimizer] = {("optimizer", n, "state"): each for n, each in named}
+        found[f"{LEARNER_FOLDER}state.pkl"] = refill.Targets(optimizers=optimizers)
+    return found
+
+
+def _has_own_state(owner: object) -> bool:
+    return origins.is_overridden(owner, "get_state", "set_state")
 
 
 def _state_to_load(learner: Learner, load: Load) -> StateDict:

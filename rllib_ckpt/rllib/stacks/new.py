@@ -68,21 +68,27 @@ def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
     layout.write_tree(sink, "", algorithm, {**state, NETWORKS: {}})
 
 
-def read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict:
+def read(
+    algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
+) -> StateDict:
     state, group = layout.read_tree(source, skip=LEARNER_FOLDER), algorithm.learner_group
     if not any(name.startswith(LEARNER_FOLDER) for name in source.names):
         raise DamageError.missing(source, LEARNER_FOLDER + "state.pkl")
     if group.is_local:
-        state[NETWORKS]["learner"] = in_learner.read(source)
+        state[NETWORKS]["learner"] = in_learner.read(group._learner, source, in_place)
         return state
     sees = _sees(group, source.folder)
     carried = None if all(sees) else ray.put(source.carried(LEARNER_FOLDER))
     sources = [source if each else carried for each in sees]
     remote.on_each_learner(
-        group, lambda rank: partial(in_learner.stage_files, source=sources[rank])
+        group, lambda rank: partial(in_learner.stage_files, source=sources[rank], in_place=in_place)
     )
     state[NETWORKS]["learner"] = in_learner.Staged.READ
     return state
+
+
+def on_learners(algorithm: Algorithm, job: Callable[[object], None]) -> None:
+    remote.on_learners(algorithm.learner_group, job)
 
 
 def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromStock:

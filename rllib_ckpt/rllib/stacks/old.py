@@ -4,19 +4,21 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal
 
+import torch
+
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, logger
-from rllib_ckpt.rllib import layout, policy, probe
+from rllib_ckpt.rllib import layout, policy, probe, refill
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.parts import connectors, modules, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
-from rllib_ckpt.rllib.ray_internals import draining, origins, remote
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
+from rllib_ckpt.rllib.ray_internals import draining, origins, pickling, remote
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
 from rllib_ckpt.rllib.stacks import old_runners as runners
 from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
-from rllib_ckpt.state.convert import copy_of, sharing_memory
+from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
 from rllib_ckpt.state.weights import Leftovers
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
@@ -25,6 +27,7 @@ NAME: Literal["new", "old"] = "old"
 NETWORKS = "worker"
 WRITES_ITSELF: str | None = None
 COMPONENTS: tuple[str, ...] = (NETWORKS, "eval_policy_mapping_fn")
+_ACCESSORS = ("get_state", "set_state", "get_weights", "set_weights")
 
 
 def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
@@ -49,8 +52,22 @@ def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
     layout.write_policies(sink, state)
 
 
-def read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict:
-    return layout.read_policies(source, request.policy_ids)
+def read(
+    algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
+) -> StateDict:
+    central, read_file = algorithm.env_runner, pickling.read
+    if in_place and not origins.is_overridden(central, "get_state"):
+        targets = {
+            layout.policy_file(policy_id): _targets(each)
+            for policy_id, each in central.policy_map.items()
+            if isinstance(each, policy.PolicyMixin) and not origins.is_overridden(each, *_ACCESSORS)
+        }
+        read_file = refill.begin(central, source, targets).read
+    return layout.read_policies(source, request.policy_ids, read_file)
+
+
+def on_learners(algorithm: Algorithm, job: Callable[[object], None]) -> None:
+    job(algorithm.env_runner)
 
 
 def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromStock:
@@ -72,13 +89,17 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     # The workers that only act need no optimizers, and no config but an added policy's.
     acting = {}
     for policy_id, state in states.items():
-        acting[policy_id] = {**runners.acting_part(state), "weights": state.get("weights")}
+        with sharing_memory():  # Ray sends arrays without a copy, unlike tensors
+            weights = pack(state.get("weights"))[0]
+        acting[policy_id] = {**runners.acting_part(state), "weights": weights}
         if policy_id not in live:
             acting[policy_id]["policy_spec"] = state["policy_spec"]
         elif origins.is_ours(live[policy_id].set_state):  # the user's own may convert it first
             policy.check_state(live[policy_id], state)
             connectors.rebuilt(live[policy_id], state)
     commits: list[Commit] = []
+    if plan.purpose != "undo":
+        commits.append(partial(refill.fill_weights, algorithm.env_runner))
     for name, group in remote.runner_groups(algorithm).items():
         job = partial(runners.set_policies, removed=removed)
         commits.append(
@@ -133,7 +154,7 @@ def hold(algorithm: Algorithm) -> StateDict:
 
 
 def release(algorithm: Algorithm) -> None:
-    """Nothing was left in another process."""
+    refill.end(algorithm.env_runner)
 
 
 def record_baselines(algorithm: Algorithm) -> None:
@@ -155,6 +176,23 @@ def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
     draining.drain(algorithm)
     central.set_weights(known)
     _send_weights(algorithm, list(known))
+
+
+def _targets(each: Policy) -> refill.Targets:
+    if each.device.type != "cpu":
+        return refill.Targets()
+    optimizers = enumerate(each._optimizers)
+    # Stock's `set_weights` rounds to float32, which must not happen to the only copy.
+    return refill.Targets(
+        {("weights",): each.model} if _is_float32(each.model) else {},
+        {(policy.OPTIMIZERS, position): optimizer for position, optimizer in optimizers},
+    )
+
+
+def _is_float32(model: object) -> bool:
+    values = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
+    floats = [value for value in values if torch.is_tensor(value) and value.is_floating_point()]
+    return all(value.dtype == torch.float32 for value in floats)
 
 
 def _put_raw(algorithm: Algorithm, raw: dict[str, schema.Attributes]) -> None:

@@ -1,0 +1,126 @@
+"""A large local file that is hashed first and copied later, and takes no memory in between.
+
+That is sound only if the bytes stay as they were. So the file must lie on one of this machine's own
+filesystems, and we hold a lease on it, with which Linux makes any writer wait.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import signal
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+import xxhash
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.storage import stamps
+from rllib_ckpt.storage.location import io_errors
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_WINDOW = 1 << 23  # mapped by one thread at a time, since mapped pages count as resident memory
+_POPULATE_READ = 22  # from Linux 5.14 on. It returns the errors that an access turns into SIGBUS.
+_OWN_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay"}
+_THREADS = 4  # which use up the memory's bandwidth
+
+
+class MappedFile:
+    def __init__(self, descriptor: int, name: str) -> None:
+        """Raises OSError if it cannot be done, such as for another user's file."""
+        if sys.platform != "linux" or _filesystem(descriptor) not in _OWN_FILESYSTEMS:
+            raise OSError(f"{name} may change without notice")
+        self.name = name
+        with contextlib.ExitStack() as stack:
+            self._descriptor = descriptor = os.dup(descriptor)
+            stack.callback(os.close, descriptor)
+            # A writer that waits sends a signal, and the default one would end the process.
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+            stack.callback(_end_lease, descriptor)
+            self.stamp = stamps.of(descriptor)
+            self._map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+            with contextlib.suppress(OSError):  # what is not cached is then read in large pages
+                self._map.madvise(mmap.MADV_HUGEPAGE)
+            self._map.madvise(_POPULATE_READ, 0, 1)
+            self.close = stack.pop_all().close
+        self.bytes = np.frombuffer(self._map, np.uint8)
+
+    def checksum(self) -> str:
+        digest = xxhash.xxh3_128()
+        for start, stop in _windows(0, len(self.bytes)):
+            with self._resident(start, stop) as data:
+                digest.update(data.data)
+        return digest.hexdigest()
+
+    def read(self, start: int, stop: int) -> bytes:
+        with self._resident(start, stop) as data:
+            return data.tobytes()
+
+    def copy(self, start: int, target: np.ndarray) -> None:
+        with self._resident(start, start + len(target)) as data:
+            np.copyto(target, data)
+
+    def require_unchanged(self) -> None:
+        """A writer that comes after this waits for 45 s, by Linux's default."""
+        if fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
+            raise CheckpointError(f"{self.name} was opened for writing while it was being read.")
+
+    @contextlib.contextmanager
+    def _resident(self, start: int, stop: int) -> Iterator[np.ndarray]:
+        first = start - start % mmap.PAGESIZE
+        with io_errors(f"read {self.name}"):
+            self._map.madvise(_POPULATE_READ, first, stop - first)
+        yield self.bytes[start:stop]
+        with contextlib.suppress(OSError):  # a process may have locked its memory
+            self._map.madvise(mmap.MADV_DONTNEED, first, stop - first)
+
+
+class Copy(NamedTuple):
+    """From `start` on, as many bytes as the target has."""
+
+    file: MappedFile
+    start: int
+    target: np.ndarray
+
+
+def copy_all(copies: Sequence[Copy]) -> None:
+    parts = [
+        Copy(file, first, target[first - start : stop - start])
+        for file, start, target in copies
+        for first, stop in _windows(start, start + len(target))
+    ]
+    in_threads(lambda part: part.file.copy(part.start, part.target), parts)
+
+
+def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
+        return list(pool.map(function, items))
+
+
+def _windows(start: int, stop: int) -> Iterator[tuple[int, int]]:
+    """They end at round offsets, and so cut none of the cache's large pages."""
+    for first in range(start - start % _WINDOW, stop, _WINDOW):
+        yield max(first, start), min(first + _WINDOW, stop)
+
+
+def _end_lease(descriptor: int) -> None:
+    with contextlib.suppress(OSError):  # a writer's patience may have ended it
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+def _filesystem(descriptor: int) -> str | None:
+    about = Path(f"/proc/self/fdinfo/{descriptor}").read_text()
+    mount = about.partition("mnt_id:")[2].split()[:1]
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        if line.split()[:1] == mount:
+            return line.partition(" - ")[2].split()[0]
+    return None
