@@ -2,14 +2,17 @@
 
     python scripts/bench_restore.py [--parameters 25000000] [--rounds 7] [--cases warm saved ...]
 
-The raw limit maps a copy of our checkpoint, hashes it, and then copies it into memory that it
-already has, in one thread. "saved" is right after a save, "cold" with no file in the page cache,
-and "fresh" into an Algorithm whose optimizer has no state yet.
+The raw limit maps each file of a copy of our checkpoint, hashes it, and copies each large array
+into a tensor that it already has, in one thread. "saved" is right after a save, "cold" with no
+file in the page cache, "fresh" into an Algorithm whose optimizer has no state yet, and "memory" is
+`set_state` of a state in memory.
 """
 
 import argparse
 import contextlib
 import dataclasses
+import functools
+import json
 import mmap
 import os
 import shutil
@@ -60,16 +63,20 @@ class Side:
             optimizer.state.clear()
 
 
-def raw_restore(files: list[Path], memory: np.ndarray) -> None:
-    position = 0
-    for path in files:
-        with path.open("rb") as file:
+def raw_restore(folder: str, memory: dict[tuple[str, int], np.ndarray]) -> None:
+    """`memory` is filled in the first round, which is not counted."""
+    import torch
+
+    for name, entry in json.loads(Path(folder, "rllib_ckpt.json").read_text())["files"].items():
+        with Path(folder, name).open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         with contextlib.suppress(OSError):
             mapped.madvise(mmap.MADV_HUGEPAGE)
         xxhash.xxh3_128(mapped)
-        memory[position : position + len(mapped)] = np.frombuffer(mapped, np.uint8)
-        position += len(mapped)
+        for index, (start, length) in enumerate(entry.get("arrays", [])):
+            if (name, index) not in memory:
+                memory[name, index] = torch.empty(length, dtype=torch.uint8).numpy()
+            memory[name, index][:] = np.frombuffer(mapped, np.uint8, length, start)
 
 
 @contextlib.contextmanager
@@ -83,16 +90,13 @@ def sides(stack: str, parameters: int | None) -> Iterator[tuple[Side, Side, Side
         save = theirs.save_to_path if stack == "new" else theirs.save
         stock = Side(save, theirs.restore, f"{root}/stock", theirs)
         ours = Side(mine.save, mine.restore, f"{root}/ours", mine)
-        raw = Side(mine.save, lambda _: raw_restore(files, memory), f"{root}/raw")
+        raw = Side(mine.save, functools.partial(raw_restore, memory={}), f"{root}/raw")
         for algorithm in (theirs, mine):
             algorithm.train()
         for side in (stock, ours, raw):
             side.save_again()
         os.sync()  # or stock's files would be written out during the first rounds
-        files = raw.files()
-        size = sum(file.stat().st_size for file in files)
-        memory = np.ones(size + size // 100, np.uint8)
-        yield stock, ours, raw, size
+        yield stock, ours, raw, sum(file.stat().st_size for file in ours.files())
     for algorithm in (theirs, mine):
         algorithm.stop()
 

@@ -14,7 +14,6 @@ from rllib_ckpt.api.resuming.job import Job
 from rllib_ckpt.api.resuming.resources import fit_to_machine
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading import eras, newest, settings
-from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.options import Options
 from rllib_ckpt.rllib.parts.settings import MULTI_AGENT
 from rllib_ckpt.rllib.plans import RestoreRequest
@@ -57,9 +56,7 @@ def load_algorithm(
         raise UsageError(f"api_stack must be 'new' or 'old', not {api_stack!r}.")
     options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
     with contextlib.ExitStack() as reading:
-        # A checkpoint has buffers only if its config stores them, as the loaded one then does.
-        is_stored = overrides.get(buffers.SETTING, True) or options.get("exact_resume", True)
-        source = reading.enter_context(newest.opened(path, buffers=bool(is_stored)))
+        source = reading.enter_context(newest.opened(path))
         checkpoint = eras.read(source, trusted=True, config=overrides)
         if checkpoint.era == "one module":
             raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")

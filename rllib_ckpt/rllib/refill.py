@@ -21,6 +21,7 @@ import torch
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.state import in_place
+from rllib_ckpt.state.outline import Slot, outline
 from rllib_ckpt.state.placement import is_tensor_at_home
 from rllib_ckpt.state.tree import Path, leaves
 from rllib_ckpt.storage import mapped, reader
@@ -52,14 +53,12 @@ class Refill:
         self._files: dict[str, MappedFile] = {}
         self._taken: set[int] = set()  # the addresses of the tensors that stand in
         self._weights: list[Copy] = []
-        self._optimizers: list[tuple[torch.optim.Optimizer, object, Copy]] = []
+        self._optimizers: list[tuple[_Place, Copy]] = []
 
     def open(self, source: reader.Source, targets: dict[str, Targets]) -> None:
-        """Maps and checks those of the files that are worth it."""
-        self._targets, entries = targets, source.entries or {}
-        sizes = {n: entries[n]["size"] for n in targets if "arrays" in entries.get(n, ())}
-        large = sorted((n for n in sizes if sizes[n] >= SMALLEST_FILE), key=lambda n: -sizes[n])
-        for name in large[:_MOST_FILES]:
+        """Maps and checks the large files among those of `targets`."""
+        self._targets = targets
+        for name in [name for name in large_files(source) if name in targets][:_MOST_FILES]:
             if file := source.mapped(name):
                 self._files[name] = file
         mapped.in_threads(lambda each: source.check_mapped(*each), list(self._files.items()))
@@ -70,27 +69,23 @@ class Refill:
             return pickling.read(source, name)
         file, entry = self._files[name], (source.entries or {})[name]
         pickled = reader.without_arrays(entry, file.read)
-        in_file = [file.bytes[start : start + length] for start, length in entry["arrays"]]
-        try:  # only to learn which array lies where
-            outline = pickling.parse(source, name, io.BytesIO(pickled), in_file)
-        except CheckpointError:  # an object may write to its arrays, and these are read-only
-            outline = {}
-        places, found = _places(outline, self._targets[name]), _arrays_by_address(outline)
-
-        buffers, copies, standing_in = [], [], {}
-        for (start, length), array in zip(entry["arrays"], in_file, strict=True):
-            at = found.get(array.ctypes.data, {})
-            memory = self._take(at, places, length)
+        saved = outline(pickled)
+        places, slots = _places(saved, self._targets[name]), _slots_by_index(saved)
+        buffers, copies = [], []
+        standing_in: list[Path] = []
+        for index, (start, length) in enumerate(entry["arrays"]):
+            paths = slots.get(index, {})
+            memory = self._take(paths, places, length)
             if memory is None:
                 copies.append(Copy(file, start, memory := reader.aligned(length)))
             else:
-                standing_in |= {path: places[path].tensor.detach() for path in at}
-                self._defer(Copy(file, start, memory), places[next(iter(at))].optimizer)
+                self._defer(Copy(file, start, memory), places[next(iter(paths))])
+                standing_in += paths
             buffers.append(memory)
         mapped.copy_all(copies)
         state = pickling.parse(source, name, io.BytesIO(pickled), buffers)
-        for path, tensor in standing_in.items():
-            _set_leaf(state, path, tensor)
+        for path in standing_in:
+            _set_leaf(state, path, places[path].tensor.detach())
         return state
 
     def fill_weights(self) -> None:
@@ -102,8 +97,10 @@ class Refill:
             file.require_unchanged()
 
     def fill_optimizers(self) -> None:
-        # A load replaces `state`. An optimizer whose class has changed was not loaded.
-        copies = [copy for each, before, copy in self._optimizers if each.state is not before]
+        # One that still has the very tensors was not loaded, as when its class has changed.
+        optimizers = {place.optimizer for place, _ in self._optimizers if place.optimizer}
+        kept = {id(t) for each in optimizers for t in in_place.of_optimizer(each).values()}
+        copies = [copy for place, copy in self._optimizers if id(place.tensor) not in kept]
         try:
             mapped.copy_all(copies)
         except CheckpointError as error:
@@ -117,24 +114,30 @@ class Refill:
             file.close()
 
     def _take(
-        self, at: dict[Path, np.ndarray], places: dict[Path, _Place], length: int
+        self, paths: dict[Path, Slot], places: dict[Path, _Place], length: int
     ) -> np.ndarray | None:
-        """The live memory for one array, which lies `at` several paths if its tensor was tied."""
-        if not at or not at.keys() <= places.keys():
+        """The live memory for one array, which has several paths if its tensor was tied."""
+        if not paths or not paths.keys() <= places.keys():
             return None
-        homes = {(places[path].tensor.data_ptr(), places[path].optimizer) for path in at}
-        memories = [in_place.memory_for(array, places[path].tensor) for path, array in at.items()]
+        homes = {(places[path].tensor.data_ptr(), places[path].optimizer) for path in paths}
+        memories = [in_place.memory_for(slot, places[path].tensor) for path, slot in paths.items()]
         fits = all(memory is not None and len(memory) == length for memory in memories)
         if len(homes) > 1 or not fits or (address := homes.pop()[0]) in self._taken:
             return None
         self._taken.add(address)
         return memories[0]
 
-    def _defer(self, copy: Copy, optimizer: torch.optim.Optimizer | None) -> None:
-        if optimizer is None:
+    def _defer(self, copy: Copy, place: _Place) -> None:
+        if place.optimizer is None:
             self._weights.append(copy)
         else:
-            self._optimizers.append((optimizer, optimizer.state, copy))
+            self._optimizers.append((place, copy))
+
+
+def large_files(source: reader.Source) -> list[str]:
+    """Those that are worth mapping, the largest first."""
+    sizes = {name: e["size"] for name, e in (source.entries or {}).items() if "arrays" in e}
+    return sorted((n for n in sizes if sizes[n] >= SMALLEST_FILE), key=lambda n: -sizes[n])
 
 
 # `holder` is the Learner or the central worker, in whose process these run.
@@ -184,11 +187,11 @@ def _places(state: dict[str, Any], targets: Targets) -> dict[Path, _Place]:
     return places
 
 
-def _arrays_by_address(state: object) -> dict[int, dict[Path, np.ndarray]]:
-    found: dict[int, dict[Path, np.ndarray]] = defaultdict(dict)
-    for path, leaf in leaves(state):
-        if type(leaf) is np.ndarray:
-            found[leaf.ctypes.data][path] = leaf
+def _slots_by_index(saved: dict[str, Any]) -> dict[int, dict[Path, Slot]]:
+    found: dict[int, dict[Path, Slot]] = defaultdict(dict)
+    for path, leaf in leaves(saved):
+        if isinstance(leaf, Slot):
+            found[leaf.index][path] = leaf
     return found
 
 

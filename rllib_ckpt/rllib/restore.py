@@ -88,17 +88,19 @@ def from_path(
         transaction(algorithm) as under_way,
         layout.reading(path, filesystem, component, buffers=with_buffers) as (source, prefix),
     ):
+        in_place = not component and _can_refill(algorithm, source, under_way.request)
         if component:
             state = stack.as_component(component.strip("/"), layout.read_tree(source, prefix))
         else:
-            state = _read(algorithm, source, under_way.request)
+            state = _read(algorithm, source, under_way.request, in_place)
             under_way.has_read_checkpoint = True
         with sharing_memory():
             algorithm.set_state(state)
-        if not component:
+        if in_place:
             stack.on_learners(algorithm, refill.require_unchanged)
             fill = functools.partial(stack.on_learners, algorithm, refill.fill_optimizers)
             under_way.last_steps.insert(0, fill)
+        if not component:
             under_way.last_steps.append(functools.partial(_recall_result, algorithm, source.facts))
 
 
@@ -150,15 +152,21 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
             under_way.last_steps.append(functools.partial(recovery.note_owed, algorithm, plan))
 
 
-def _read(algorithm: Algorithm, source: Source, request: RestoreRequest) -> StateDict:
+def _can_refill(algorithm: Algorithm, source: Source, request: RestoreRequest) -> bool:
+    if not refill.large_files(source) or request.policy_change != PolicyChange():
+        return False
+    return not origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
+
+
+def _read(
+    algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
+) -> StateDict:
     stack, saved_stack = stack_of(algorithm), "new" if layout.is_new_stack(source) else "old"
     if ALGORITHM_STATE in source.names and saved_stack != stack.NAME:
         raise CheckpointError(
             f"{source} is from the {saved_stack} API stack, and this config uses the "
             f"{stack.NAME} one. Set `config.api_stack` to match."
         )
-    is_seen = origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
-    in_place = not is_seen and request.policy_change == PolicyChange()
     state = stack.read(algorithm, source, request, in_place)
     if state.get(KEY):
         state[KEY] = {**state[KEY], "buffers": buffers.read(algorithm, source)}

@@ -7,6 +7,7 @@ own, which only copies or keeps what it is given.
 import numpy as np
 import torch
 
+from rllib_ckpt.state.outline import Slot
 from rllib_ckpt.state.tree import Path
 
 _MODULE_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
@@ -42,13 +43,13 @@ def of_optimizer(optimizer: torch.optim.Optimizer) -> dict[Path, torch.Tensor]:
     }
 
 
-def memory_for(saved: np.ndarray, live: torch.Tensor) -> np.ndarray | None:
+def memory_for(saved: Slot, live: torch.Tensor) -> np.ndarray | None:
     """The bytes of `live`, if those of `saved` would make it equal to that."""
     try:
         array = live.numpy()
     except (TypeError, RuntimeError):  # a dtype that numpy lacks, or a lazy conjugate
         return None
-    if (array.dtype, array.shape) != (saved.dtype, saved.shape) or not saved.flags.c_contiguous:
+    if (array.dtype, array.shape, "C") != (saved.dtype, saved.shape, saved.order):
         return None
     return array.reshape(-1).view(np.uint8)
 

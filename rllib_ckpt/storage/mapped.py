@@ -46,17 +46,18 @@ class MappedFile:
             stack.callback(_end_lease, descriptor)
             self.stamp = stamps.of(descriptor)
             self._map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+            stack.callback(self._map.close)
             with contextlib.suppress(OSError):  # what is not cached is then read in large pages
                 self._map.madvise(mmap.MADV_HUGEPAGE)
             self._map.madvise(_POPULATE_READ, 0, 1)
             self.close = stack.pop_all().close
-        self.bytes = np.frombuffer(self._map, np.uint8)
+        self.size = len(self._map)
 
     def checksum(self) -> str:
         digest = xxhash.xxh3_128()
-        for start, stop in _windows(0, len(self.bytes)):
+        for start, stop in _windows(0, self.size):
             with self._resident(start, stop) as data:
-                digest.update(data.data)
+                digest.update(data)
         return digest.hexdigest()
 
     def read(self, start: int, stop: int) -> bytes:
@@ -65,7 +66,7 @@ class MappedFile:
 
     def copy(self, start: int, target: np.ndarray) -> None:
         with self._resident(start, start + len(target)) as data:
-            np.copyto(target, data)
+            np.copyto(target, np.frombuffer(data, np.uint8))
 
     def require_unchanged(self) -> None:
         """A writer that comes after this waits for 45 s, by Linux's default."""
@@ -73,11 +74,12 @@ class MappedFile:
             raise CheckpointError(f"{self.name} was opened for writing while it was being read.")
 
     @contextlib.contextmanager
-    def _resident(self, start: int, stop: int) -> Iterator[np.ndarray]:
+    def _resident(self, start: int, stop: int) -> Iterator[memoryview]:
         first = start - start % mmap.PAGESIZE
         with io_errors(f"read {self.name}"):
             self._map.madvise(_POPULATE_READ, first, stop - first)
-        yield self.bytes[start:stop]
+        with memoryview(self._map) as whole, whole[start:stop] as part:
+            yield part
         with contextlib.suppress(OSError):  # a process may have locked its memory
             self._map.madvise(mmap.MADV_DONTNEED, first, stop - first)
 

@@ -16,7 +16,8 @@ def write(descriptor: int, offset: int, view: memoryview, digest: xxh3_128, dura
     """Append `view` to a file that has `offset` bytes.
 
     A `durable` file must reach the disk anyway, so its large arrays go around the kernel's page
-    cache. That is no slower than writing and flushing, and takes less than half the CPU.
+    cache. That is no slower than writing and flushing, and takes less than half the CPU. The next
+    restore reads them from the disk, which `mapped.py` does for little CPU.
     """
     if durable and len(view) >= 2 * _BLOCK and hasattr(os, "O_DIRECT"):
         head = -offset % mmap.PAGESIZE

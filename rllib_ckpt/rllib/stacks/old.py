@@ -60,7 +60,7 @@ def read(
         targets = {
             layout.policy_file(policy_id): _targets(each)
             for policy_id, each in central.policy_map.items()
-            if isinstance(each, policy.PolicyMixin) and not origins.is_overridden(each, *_ACCESSORS)
+            if _has_plain_state(each)
         }
         read_file = refill.begin(central, source, targets).read
     return layout.read_policies(source, request.policy_ids, read_file)
@@ -89,9 +89,10 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     # The workers that only act need no optimizers, and no config but an added policy's.
     acting = {}
     for policy_id, state in states.items():
-        with sharing_memory():  # Ray sends arrays without a copy, unlike tensors
-            weights = pack(state.get("weights"))[0]
-        acting[policy_id] = {**runners.acting_part(state), "weights": weights}
+        acting[policy_id] = {**runners.acting_part(state), "weights": state.get("weights")}
+        if policy_id in live and _has_plain_state(live[policy_id]):
+            with sharing_memory():  # Ray sends arrays without a copy, unlike tensors that stand in
+                acting[policy_id]["weights"] = pack(state.get("weights"))[0]
         if policy_id not in live:
             acting[policy_id]["policy_spec"] = state["policy_spec"]
         elif origins.is_ours(live[policy_id].set_state):  # the user's own may convert it first
@@ -176,6 +177,10 @@ def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
     draining.drain(algorithm)
     central.set_weights(known)
     _send_weights(algorithm, list(known))
+
+
+def _has_plain_state(each: Policy) -> bool:
+    return isinstance(each, policy.PolicyMixin) and not origins.is_overridden(each, *_ACCESSORS)
 
 
 def _targets(each: Policy) -> refill.Targets:
