@@ -16,6 +16,7 @@ import json
 import mmap
 import os
 import shutil
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -70,8 +71,6 @@ def raw_restore(folder: str, memory: dict[tuple[str, int], np.ndarray]) -> None:
     for name, entry in json.loads(Path(folder, "rllib_ckpt.json").read_text())["files"].items():
         with Path(folder, name).open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        with contextlib.suppress(OSError):
-            mapped.madvise(mmap.MADV_HUGEPAGE)
         xxhash.xxh3_128(mapped)
         for index, (start, length) in enumerate(entry.get("arrays", [])):
             if (name, index) not in memory:
@@ -101,6 +100,18 @@ def sides(stack: str, parameters: int | None) -> Iterator[tuple[Side, Side, Side
         algorithm.stop()
 
 
+def after_saves(rounds: int, *contestants: Side) -> list[Cost]:
+    """As `race`, with nothing between a side's save and its timed restore."""
+
+    def once(side: Side) -> Cost:
+        between = iter([side.save_again, lambda: None])
+        return race(1, side, after=lambda _: next(between)())[0]
+
+    costs = zip(*([once(side) for side in contestants] for _ in range(rounds)), strict=True)
+    median = statistics.median
+    return [Cost(median(c.cpu for c in each), median(c.wall for c in each)) for each in costs]
+
+
 def show(name: str, stock: Cost, ours: Cost, raw: Cost | None = None) -> None:
     report(f"{name}, wall / stock", ours.wall, stock.wall)
     report(f"{name}, CPU / stock", ours.cpu, stock.cpu)
@@ -119,7 +130,7 @@ def measure(stack: str, parameters: int | None, rounds: int, cases: list[str]) -
             report(f"{name} extra memory / state", memory, size, unit="MB")
             report(f"{name} stock's", extra_memory(stock), size, unit="MB")
         if "saved" in cases:
-            show(f"{name} after a save", *race(rounds, stock, ours, raw, after=Side.save_again))
+            show(f"{name} after a save", *after_saves(rounds, stock, ours, raw))
         if "cold" in cases:
             show(f"{name} not cached", *race(rounds, stock, ours, raw, after=Side.uncache))
         if "fresh" in cases:

@@ -45,11 +45,10 @@ class MappedFile:
             fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             stack.callback(_end_lease, descriptor)
             self.stamp = stamps.of(descriptor)
+            # No MADV_HUGEPAGE: on virtual machines, new huge pages cost more than they save.
             self._map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
             stack.callback(self._map.close)
-            with contextlib.suppress(OSError):  # what is not cached is then read in large pages
-                self._map.madvise(mmap.MADV_HUGEPAGE)
-            self._map.madvise(_POPULATE_READ, 0, 1)
+            self._map.madvise(_POPULATE_READ, 0, 1)  # which an older Linux refuses
             self.close = stack.pop_all().close
         self.size = len(self._map)
 
