@@ -49,18 +49,22 @@ class Refill:
     """Of one Learner, or of the old stack's central worker, during one restore."""
 
     def __init__(self) -> None:
-        self._targets: dict[str, Targets] = {}
+        self._places: dict[str, dict[Path, _Place]] = {}
         self._files: dict[str, MappedFile] = {}
         self._taken: set[int] = set()  # the addresses of the tensors that stand in
         self._weights: list[Copy] = []
         self._optimizers: list[tuple[_Place, Copy]] = []
 
     def open(self, source: reader.Source, targets: dict[str, Targets]) -> None:
-        """Maps and checks the large files among those of `targets`."""
-        self._targets = targets
+        """Maps and checks the large files of which live tensors can take at least half.
+
+        For any other, as for an optimizer that has no state yet, a plain read is quicker.
+        """
         for name in [name for name in large_files(source) if name in targets][:_MOST_FILES]:
-            if file := source.mapped(name):
-                self._files[name] = file
+            places = _places(targets[name])
+            room = sum(place.tensor.nbytes for place in places.values())
+            if 2 * room >= (source.entries or {})[name]["size"] and (file := source.mapped(name)):
+                self._files[name], self._places[name] = file, places
         mapped.in_threads(lambda each: source.check_mapped(*each), list(self._files.items()))
 
     def read(self, source: reader.Source, name: str) -> Any:
@@ -70,7 +74,7 @@ class Refill:
         file, entry = self._files[name], (source.entries or {})[name]
         pickled = reader.without_arrays(entry, file.read)
         saved = outline(pickled)
-        places, slots = _places(saved, self._targets[name]), _slots_by_index(saved)
+        slots, places = _slots_by_index(saved), _fitting(self._places[name], saved)
         buffers, copies = [], []
         standing_in: list[Path] = []
         for index, (start, length) in enumerate(entry["arrays"]):
@@ -172,19 +176,27 @@ def _of(holder: object) -> Refill:
     return vars(holder).get("_ckpt_refill") or Refill()
 
 
-def _places(state: dict[str, Any], targets: Targets) -> dict[Path, _Place]:
+def _places(targets: Targets) -> dict[Path, _Place]:
     places = {
         (*prefix, *path): _Place(tensor, None)
         for prefix, module in targets.modules.items()
         for path, tensor in in_place.of_module(module).items()
     }
-    if not (targets.optimizers and state.get(KEY)):
-        return places
     for prefix, optimizer in targets.optimizers.items():
         for path, tensor in in_place.of_optimizer(optimizer).items():
-            if is_tensor_at_home(state[KEY].get("kinds", {}), (*prefix, *path)):
-                places[*prefix, *path] = _Place(tensor, optimizer)
+            places[*prefix, *path] = _Place(tensor, optimizer)
     return places
+
+
+def _fitting(places: dict[Path, _Place], saved: dict[str, Any]) -> dict[Path, _Place]:
+    """An optimizer's leaf comes back as the kind that our extras record, which may be another."""
+    extras = saved.get(KEY)
+    kinds = extras.get("kinds") if isinstance(extras, dict) else None
+    return {
+        path: place
+        for path, place in places.items()
+        if place.optimizer is None or (kinds is not None and is_tensor_at_home(kinds, path))
+    }
 
 
 def _slots_by_index(saved: dict[str, Any]) -> dict[int, dict[Path, Slot]]:
