@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-import xxhash
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.storage import stamps
+from rllib_ckpt.schema import FileEntry
+from rllib_ckpt.storage import manifest, stamps
 from rllib_ckpt.storage.location import io_errors
 
 Item = TypeVar("Item")
@@ -50,14 +50,13 @@ class MappedFile:
             stack.callback(self._map.close)
             self._map.madvise(_POPULATE_READ, 0, 1)  # which an older Linux refuses
             self.close = stack.pop_all().close
-        self.size = len(self._map)
 
-    def checksum(self) -> str:
-        digest = xxhash.xxh3_128()
-        for start, stop in _windows(0, self.size):
-            with self._resident(start, stop) as data:
-                digest.update(data)
-        return digest.hexdigest()
+    def measure(self) -> FileEntry:
+        """By plain reads, which fetch what is not cached sooner than page faults do."""
+        with io_errors(f"read {self.name}"), open(self._descriptor, "rb", closefd=False) as file:
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
+            file.seek(0)
+            return manifest.measure_stream(file)
 
     def read(self, start: int, stop: int) -> bytes:
         with self._resident(start, stop) as data:

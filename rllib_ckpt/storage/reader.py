@@ -166,7 +166,7 @@ class Source:
 
     def check_mapped(self, name: str, file: MappedFile) -> None:
         if not self._has_matched(name, file.stamp):
-            self._match(name, {"size": file.size, "xxh3": file.checksum()}, file.stamp)
+            self._match(name, file.measure(), file.stamp)
 
     def damage(
         self, wanted: Callable[[str], bool] = bool, buffers: bool = True
