@@ -28,10 +28,10 @@ from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
+from rllib_ckpt.storage.writing import CHUNK
 
 _ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
 _ALIGNMENT = 64  # of torch's memory
-_PIECE = 1 << 18  # hashed and copied while it is in the processor's cache
 
 being_read: ContextVar[tuple["Source", ...]] = ContextVar("being_read", default=())
 
@@ -313,15 +313,9 @@ def _read_bytes(file: BinaryIO, length: int, digest: xxhash.xxh3_128 | None) -> 
 
 
 def _read_aligned(file: BinaryIO, length: int, digest: xxhash.xxh3_128 | None) -> np.ndarray:
-    """Through a piece of memory that is aligned as the array is in the file.
-
-    On AMD's processors, the kernel takes four times as long to copy to any other address.
-    """
-    array, shift = aligned(length), file.tell() % _ALIGNMENT
-    piece = aligned(shift + _PIECE)[shift:]
-    for offset in range(0, length, _PIECE):
-        size = file.readinto(piece[: length - offset].data)  # type: ignore[attr-defined]
-        array[offset : offset + size] = piece[:size]
+    array = aligned(length)
+    for offset in range(0, length, CHUNK):
+        file.readinto(chunk := array.data[offset : offset + CHUNK])  # type: ignore[attr-defined]
         if digest:
-            digest.update(piece[:size].data)
+            digest.update(chunk)
     return array
