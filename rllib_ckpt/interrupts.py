@@ -53,13 +53,16 @@ def held() -> Iterator[None]:
         _hold.may_stop, _hold.process = True, os.getpid()
         yield
     finally:
-        _hold.may_stop, _hold.process = False, None
-        arrivals, _hold.arrivals = _hold.arrivals, {}
+        _hold.may_stop = False
+        try:
+            for number, (handler, ours) in reversed(replaced.items()):  # that of Ctrl-C last
+                if signal.getsignal(number) is ours:
+                    signal.signal(number, handler)
+        finally:
+            _hold.process = None
+            arrivals, _hold.arrivals = _hold.arrivals, {}
         if SIGALRM in arrivals and not signal.getitimer(signal.ITIMER_REAL)[1]:
             signal.alarm(0)  # the second one, which `_receive` asked for
-        for number, (handler, ours) in replaced.items():
-            if signal.getsignal(number) is ours:
-                signal.signal(number, handler)
         with contextlib.ExitStack() as stack:  # all of them, though one raises
             for arrived, (_, receiver, frame) in reversed(arrivals.items()):
                 stack.callback(receiver, arrived, frame)

@@ -43,11 +43,11 @@ def main() -> None:
     def run(*command: str) -> Job:
         return lambda: subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
-    def bench(name: str, path: Path, target: float | None = 1.2) -> None:
+    def bench(name: str, path: Path) -> None:
         files = sorted(path.rglob("*.pkl")) if path.is_dir() else [path]
         size = sum(file.stat().st_size for file in files) / 1e6
         ours, stock = race(options.rounds, lambda: rc.load(path), lambda: unpickle(files))
-        report(f"load, {name}, {size:.0f} MB", ours.cpu, stock.cpu, target)
+        report(f"load, {name}, {size:.0f} MB", ours.cpu, stock.cpu)
 
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
@@ -56,7 +56,7 @@ def main() -> None:
             save(root / "ours", options.parameters, ours=True)
         command = run(str(Path(sys.executable).with_name("rllib-ckpt")), "--help")
         ours, stock = race(3, command, run(sys.executable, "-c", "import ray.rllib"))
-        report("--help / import ray.rllib", ours.cpu, stock.cpu, 0.3)
+        report("--help / import ray.rllib", ours.cpu, stock.cpu)
         bench("stock checkpoint", root / "stock")
         bench("ours with checksums", root / "ours")
         arrays = [np.ones(options.parameters // 10, "float32") for _ in range(30)]

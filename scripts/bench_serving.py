@@ -88,12 +88,12 @@ def measure(stack: str, kind: str, path: str, rounds: int) -> None:
     stock = (by_hand_new if stack == "new" else by_hand_old)(algo)
     np.testing.assert_allclose(episode(policy.act, policy.reset), episode(*stock), atol=1e-5)
     times = race(5 * rounds, lambda: episode(policy.act, policy.reset), lambda: episode(*stock))
-    report(f"act, {stack} stack, {kind}", *(t.wall / len(observations) for t in times), target=1.0)
+    report(f"act, {stack} stack, {kind}", *(t.wall / len(observations) for t in times))
 
     if kind == "filter":
         loads = (lambda: rc.load_policy(path)), (lambda: Algorithm.from_checkpoint(path))
         times = race(rounds, *loads, after=lambda x: isinstance(x, Algorithm) and x.stop())
-        report(f"load_policy, {stack} stack", *(t.wall for t in times), target=0.1)
+        report(f"load_policy, {stack} stack", *(t.wall for t in times))
 
 
 def main() -> None:

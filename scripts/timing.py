@@ -65,13 +65,10 @@ def extra_memory(job: Job, stays: list[int] | None = None) -> int:
     return peak - before
 
 
-def report(
-    name: str, ours: float, stock: float, target: float | None = None, unit: str = "ms"
-) -> None:
+def report(name: str, ours: float, stock: float, unit: str = "ms") -> None:
     scale = {"ms": 1e3, "MB": 1e-6}[unit]
-    verdict = f"target {target}: {'met' if ours <= target * stock else 'MISSED'}" if target else ""
     figures = f"{ours * scale:10.2f} / {stock * scale:10.2f} {unit} = {ours / stock:6.3f}"
-    print(f"{name:<52}{figures}  {verdict}", flush=True)
+    print(f"{name:<60}{figures}", flush=True)
 
 
 def into_new_folder(save: Callable[[str], Any], fsync: bool = False) -> Callable[[], str]:

@@ -15,6 +15,8 @@ class SaveRequest:
     purpose: Literal["memory", "disk", "check", "undo"]
     # For `exact_resume`: the generators as they stood when the save began.
     rngs: schema.Rngs | None = None
+    # For a background save: takes each network by name, to be searched for NaN later.
+    search_later: Callable[[str, object], None] | None = None
 
     @property
     def exact(self) -> bool:

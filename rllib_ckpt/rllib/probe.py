@@ -51,7 +51,10 @@ def capture(networks: Mapping[str, object], batches: StateDict, request: SaveReq
     for name, network in networks.items():
         if recorded := record(network, batches.get(name), digest=request.purpose == "memory"):
             found["probes"][name] = recorded
-        found["non_finite"] += [f"{name}/{key}" for key in non_finite(network)]
+        if request.search_later:
+            request.search_later(name, network)
+        else:
+            found["non_finite"] += [f"{name}/{key}" for key in non_finite(network)]
     return found
 
 

@@ -27,6 +27,7 @@ from rllib_ckpt.state.tree import Path, leaves
 from rllib_ckpt.storage import mapped, reader
 from rllib_ckpt.storage.mapped import Copy, MappedFile
 from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.threads import in_threads
 
 SMALLEST_FILE = 1 << 22  # below which a plain read is quicker
 _MOST_FILES = 64  # each stays open to the end
@@ -65,7 +66,7 @@ class Refill:
             room = sum(place.tensor.nbytes for place in places.values())
             if 2 * room >= (source.entries or {})[name]["size"] and (file := source.mapped(name)):
                 self._files[name], self._places[name] = file, places
-        mapped.in_threads(lambda each: source.check_mapped(*each), list(self._files.items()))
+        in_threads(lambda each: source.check_mapped(*each), list(self._files.items()))
 
     def read(self, source: reader.Source, name: str) -> Any:
         """In place of `pickling.read`."""

@@ -170,6 +170,8 @@ def _read(
     state = stack.read(algorithm, source, request, in_place)
     if state.get(KEY):
         state[KEY] = {**state[KEY], "buffers": buffers.read(algorithm, source)}
+        if non_finite := source.facts.get("non_finite"):  # a background save notes it only there
+            state[KEY]["non_finite"] = non_finite
     elif source.entries is None:
         state[KEY] = stack.from_stock(algorithm, source, state)
     # A Learner checks its own files, and `buffers` those that it reads.

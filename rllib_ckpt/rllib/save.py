@@ -3,7 +3,7 @@
 1. Wait for the last background write, whose buffer is about to be reused.
 2. Capture. `get_state`, with the user's overrides, gives RLlib's slots and our extras. Nothing is
    copied unless such an override could change it, and a Learner's state stays in its process.
-3. Judge the weights: Tune gets no checkpoint with NaN or Inf.
+3. Judge the weights: Tune gets no checkpoint with NaN or Inf. A background writer does this later.
 4. Write the files into a draft, or into memory for the background writer to put into one. A replay
    buffer always goes straight into the draft.
 5. Commit the draft, as `storage/commit.py` describes.
@@ -28,6 +28,7 @@ from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import building, loading
 from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, checkpointer_of
 from rllib_ckpt.rllib.components import aggregators, attributes, buffers, episode_history, runners
+from rllib_ckpt.rllib.later_search import LaterSearch
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import SaveRequest
@@ -65,7 +66,8 @@ def to_path(
         if opened is None:
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
-        captured = _capture(algorithm, purpose, state)
+        search = LaterSearch() if background and not opened else None
+        captured = _capture(algorithm, purpose, state, search)
         if purpose == "disk":  # a check reports such weights itself
             _judge_weights(algorithm, captured.facts["non_finite"])
         if for_run := _run_save(algorithm, target):
@@ -74,13 +76,13 @@ def to_path(
             _write_buffers(algorithm, captured, opened.draft)
             _write_state(algorithm, captured, opened.draft)
             opened.draft.facts = captured.facts
-        elif opened or not background:
+        elif search is None:
             with _committing(algorithm, target, for_run) as draft:
                 _write_buffers(algorithm, captured, draft)
                 _write_state(algorithm, captured, draft)
                 draft.facts = captured.facts
         else:
-            _write_in_background(algorithm, captured, target, for_run)
+            _write_in_background(algorithm, captured, target, for_run, search)
 
 
 def with_overrides(
@@ -201,12 +203,17 @@ def _request(algorithm: Algorithm, purpose: Literal["memory", "disk", "check"]) 
 
 
 def _capture(
-    algorithm: Algorithm, purpose: Literal["disk", "check"], state: StateDict | None
+    algorithm: Algorithm,
+    purpose: Literal["disk", "check"],
+    state: StateDict | None,
+    search: LaterSearch | None,
 ) -> _Captured:
     """`state` is what the user gave to `save_to_path`."""
     is_live = state is None
     if state is None:
         request = _request(algorithm, purpose)
+        if search and getattr(algorithm.learner_group, "is_local", True):
+            request = dataclasses.replace(request, search_later=search.add)
         with checkpointer_of(algorithm).doing(request), rngs_preserved():
             state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
     extras = {**state.get(KEY, {}), "mark": manifest.MARK}
@@ -241,11 +248,16 @@ def _write_buffers(algorithm: Algorithm, captured: _Captured, draft: commit.Draf
 
 
 def _write_in_background(
-    algorithm: Algorithm, captured: _Captured, target: Location, for_run: RunSave | None
+    algorithm: Algorithm,
+    captured: _Captured,
+    target: Location,
+    for_run: RunSave | None,
+    search: LaterSearch,
 ) -> None:
     writer = checkpointer_of(algorithm).writer
-    writer.sink.files = {}
+    writer.sink.clear()
     _write_state(algorithm, captured, writer.sink)
+    search.let_go(writer.sink)
     described = captured.facts  # the writer must not keep the whole state alive
     if target.is_local:
         with io_errors(f"save to {target}"):
@@ -262,5 +274,8 @@ def _write_in_background(
             draft = begun or unfinished.enter_context(committing)
             draft.add(writer.sink.files)
             draft.facts = described
+            if non_finite := search.non_finite():
+                _judge_weights(algorithm, non_finite)
+                draft.facts["non_finite"] = non_finite
 
     writer.start(write_out)

@@ -89,12 +89,13 @@ def digest_of(tensor: torch.Tensor) -> bytes:
 
 
 def non_finite(module: Any) -> list[str]:
-    """The parameters that hold NaN, or that train and hold Inf. A mask may do so on purpose."""
-    found = []
-    for name, parameter in getattr(module, "named_parameters", list)():
-        # A sum needs no memory, and is finite for nearly every healthy tensor.
-        if torch.nn.parameter.is_lazy(parameter) or (data := parameter.detach()).sum().isfinite():
-            continue
-        if data.isnan().any() or (parameter.requires_grad and data.isinf().any()):
-            found.append(name)
-    return found
+    parameters = dict(getattr(module, "named_parameters", list)()).items()
+    return [name for name, each in parameters if is_non_finite(each, each.requires_grad)]
+
+
+def is_non_finite(weight: torch.Tensor, trains: bool) -> bool:
+    """Whether it holds NaN, or trains and holds Inf. A mask may do so on purpose."""
+    # A sum needs no memory, and is finite for nearly every healthy tensor.
+    if torch.nn.parameter.is_lazy(weight) or (data := weight.detach()).sum().isfinite():
+        return False
+    return bool(data.isnan().any() or (trains and data.isinf().any()))

@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
+import mmap
 import os
 import pickle
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,8 +14,11 @@ import xxhash
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import writing
 from rllib_ckpt.storage.location import io_errors
+from rllib_ckpt.storage.threads import in_threads
 
-_SHARE = 1 << 24  # copied by one thread
+ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
+_SMALLEST_ALIGNED = 1 << 20
+_SHARE = 1 << 23  # copied by one thread
 
 
 class Writable(Protocol):
@@ -23,19 +26,44 @@ class Writable(Protocol):
 
 
 class _Stream:
-    """What a pickler writes to. It notes where large arrays land, which pickle hands over whole."""
+    """What a pickler writes to. It notes where large arrays land, which pickle hands over whole.
+
+    The largest are moved to the place in a page that they have in memory, for `writing.write`.
+    """
 
     def __init__(self, write: Callable[[memoryview], None]) -> None:
         self._write = write
+        self._held = memoryview(b"")  # the last write, which ends with the next array's header
         self.size = 0
         self.arrays: list[list[int]] = []
 
     def write(self, data: bytes | memoryview | np.ndarray | pickle.PickleBuffer) -> None:
         view = pickle.PickleBuffer(data).raw()  # type: ignore[arg-type]
-        if isinstance(data, pickle.PickleBuffer) and not view.readonly:
+        is_array = isinstance(data, pickle.PickleBuffer) and not view.readonly
+        if is_array and len(view) >= _SMALLEST_ALIGNED:
+            gap = writing.address_of(view) - self.size - len(self._held)
+            self._pass_on(self._held[:-ARRAY_HEADER])
+            self._pass_on(memoryview(_padding(gap)))
+            self._held = self._held[-ARRAY_HEADER:]
+        self.flush()
+        if is_array:
             self.arrays.append([self.size, len(view)])
-        self._write(view)
-        self.size += len(view)
+        self._held = view
+
+    def flush(self) -> None:
+        held, self._held = self._held, memoryview(b"")
+        self._pass_on(held)
+
+    def _pass_on(self, view: memoryview) -> None:
+        if view:
+            self._write(view)
+            self.size += len(view)
+
+
+def _padding(gap: int) -> bytes:
+    """Pickle instructions without effect, as long as `gap` give or take whole pages."""
+    zeros = (gap - len(pickle.BINBYTES + pickle.POP) - 4) % mmap.PAGESIZE
+    return pickle.BINBYTES + zeros.to_bytes(4, "little") + bytes(zeros) + pickle.POP
 
 
 class FolderSink:
@@ -57,6 +85,7 @@ class FolderSink:
                 os.makedirs(os.path.dirname(path))
             with open(path, "wb", buffering=0) as file:
                 yield (stream := _Stream(write))
+                stream.flush()
         self.entries[name] = {"size": stream.size, "xxh3": digest.hexdigest()}
         if stream.arrays:
             self.entries[name]["arrays"] = stream.arrays
@@ -82,35 +111,45 @@ class MemorySink:
     def __init__(self) -> None:
         self.files: dict[str, Held] = {}
         self._buffers: dict[str, np.ndarray] = {}
+        self._copies: dict[tuple[int, int], np.ndarray] = {}
+
+    def clear(self) -> None:
+        self.files, self._copies = {}, {}
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[_Stream]:
         pieces: list[memoryview] = []
         yield (stream := _Stream(pieces.append))
+        stream.flush()
         if len(self._buffers.get(name, ())) < stream.size:
-            self._buffers[name] = np.empty(stream.size + stream.size // 32, np.uint8)
+            block = np.empty(stream.size + stream.size // 32 + mmap.PAGESIZE, np.uint8)
+            self._buffers[name] = block[-writing.address_of(block) % mmap.PAGESIZE :]
         data = self._buffers[name][: stream.size]
-        _gather(pieces, data)
+        self._gather(pieces, data)
         self.files[name] = Held(data, stream.arrays)
 
     def add(self, files: dict[str, Held]) -> None:
         self.files.update(files)
 
+    def copy_of(self, address: int, length: int) -> np.ndarray | None:
+        """Of the large array that lay at `address`, if one of the files holds it."""
+        return self._copies.get((address, length))
+
+    def _gather(self, pieces: list[memoryview], target: np.ndarray) -> None:
+        shares, end = [], 0
+        for piece in pieces:
+            place, end = target[end : end + len(piece)], end + len(piece)
+            source = np.frombuffer(piece, np.uint8)
+            if len(piece) < _SMALLEST_ALIGNED:
+                place[:] = source
+                continue
+            self._copies[writing.address_of(piece), len(piece)] = place
+            for start in range(0, len(piece), _SHARE):
+                shares.append((place[start : start + _SHARE], source[start : start + _SHARE]))
+        in_threads(lambda share: np.copyto(*share), shares)  # training waits for this
+
 
 Sink = FolderSink | MemorySink
-
-
-def _gather(pieces: list[memoryview], target: np.ndarray) -> None:
-    """Training waits for this copy, and one thread cannot use all of the memory's bandwidth."""
-    parts = [
-        np.frombuffer(piece[start : start + _SHARE], np.uint8)
-        for piece in pieces
-        for start in range(0, len(piece), _SHARE)
-    ]
-    places = np.split(target, np.cumsum([len(part) for part in parts])[:-1])
-    with ThreadPoolExecutor(4) as pool:
-        run = pool.map if len(target) > _SHARE else map
-        list(run(np.copyto, places, parts))
 
 
 NO_MSGPACK = (

@@ -10,10 +10,9 @@ import mmap
 import os
 import signal
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,14 +20,11 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import manifest, stamps
 from rllib_ckpt.storage.location import io_errors
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from rllib_ckpt.storage.threads import in_threads
 
 _WINDOW = 1 << 23  # mapped by one thread at a time, since mapped pages count as resident memory
 _POPULATE_READ = 22  # from Linux 5.14 on. It returns the errors that an access turns into SIGBUS.
 _OWN_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpfs", "overlay"}
-_THREADS = 4  # which use up the memory's bandwidth
 
 
 class MappedFile:
@@ -97,13 +93,6 @@ def copy_all(copies: Sequence[Copy]) -> None:
         for first, stop in _windows(start, start + len(target))
     ]
     in_threads(lambda part: part.file.copy(part.start, part.target), parts)
-
-
-def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    if len(items) < 2:
-        return list(map(function, items))
-    with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        return list(pool.map(function, items))
 
 
 def _windows(start: int, stop: int) -> Iterator[tuple[int, int]]:

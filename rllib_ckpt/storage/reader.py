@@ -24,13 +24,13 @@ from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import Facts, FileEntry
 from rllib_ckpt.storage import disk, manifest, names, stamps
+from rllib_ckpt.storage.files import ARRAY_HEADER
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
 from rllib_ckpt.storage.writing import CHUNK
 
-_ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
 _ALIGNMENT = 64  # of torch's memory
 
 being_read: ContextVar[tuple["Source", ...]] = ContextVar("being_read", default=())
@@ -149,7 +149,7 @@ class Source:
             pieces, buffers = [], []
             for start, length in stated.get("arrays", []):
                 piece = _read_bytes(file, start - file.tell(), digest)
-                pieces += [piece[:-_ARRAY_HEADER], pickle.NEXT_BUFFER]
+                pieces += [piece[:-ARRAY_HEADER], pickle.NEXT_BUFFER]
                 buffers.append(_read_aligned(file, length, digest))
             pieces.append(_read_bytes(file, -1, digest))
         if digest:
@@ -285,7 +285,7 @@ def without_arrays(entry: FileEntry, read: Callable[[int, int], bytes]) -> bytes
     """A file's pickle, changed to take its large arrays as out-of-band buffers."""
     pieces, position = [], 0
     for start, length in entry.get("arrays", []):
-        pieces += [read(position, start - _ARRAY_HEADER), pickle.NEXT_BUFFER]
+        pieces += [read(position, start - ARRAY_HEADER), pickle.NEXT_BUFFER]
         position = start + length
     return b"".join([*pieces, read(position, entry["size"])])
 

@@ -9,17 +9,23 @@ import numpy as np
 from xxhash import xxh3_128
 
 CHUNK = 1 << 19  # hashed and copied while it is in the processor's cache
-_BLOCK = 1 << 22
+_SMALLEST_DIRECT = 1 << 23
+_BLOCK = 1 << 26
+
+
+def address_of(view: memoryview | np.ndarray) -> int:
+    return np.frombuffer(view, np.uint8).ctypes.data
 
 
 def write(descriptor: int, offset: int, view: memoryview, digest: xxh3_128, durable: bool) -> None:
     """Append `view` to a file that has `offset` bytes.
 
-    A `durable` file must reach the disk anyway, so its large arrays go around the kernel's page
-    cache. That is no slower than writing and flushing, and takes less than half the CPU. The next
-    restore reads them from the disk, which `mapped.py` does for little CPU.
+    A `durable` file must reach the disk anyway. So the disk takes a large array straight from
+    memory, if it lies there at the same place in a page as in the file. That is no slower than
+    writing and flushing, and the CPU has only the checksum to do.
     """
-    if durable and len(view) >= 2 * _BLOCK and hasattr(os, "O_DIRECT"):
+    is_large = durable and len(view) >= _SMALLEST_DIRECT and hasattr(os, "O_DIRECT")
+    if is_large and (address_of(view) - offset) % mmap.PAGESIZE == 0:
         head = -offset % mmap.PAGESIZE
         _cached(descriptor, offset, view[:head], digest)
         done = head + _direct(descriptor, view[head:], digest)
@@ -37,17 +43,12 @@ def _cached(descriptor: int, offset: int, view: memoryview, digest: xxh3_128) ->
 
 def _direct(descriptor: int, view: memoryview, digest: xxh3_128) -> int:
     """Returns how much it wrote. A filesystem may refuse, and a real error comes again later."""
-    memory = mmap.mmap(-1, _BLOCK, flags=mmap.MAP_PRIVATE)  # aligned, as direct writes need
-    with contextlib.suppress(OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    block, source = np.frombuffer(memory, np.uint8), np.frombuffer(view, np.uint8)
     done, flags = 0, fcntl.fcntl(descriptor, fcntl.F_GETFL)
     with contextlib.suppress(OSError):
         fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
         while size := min(_BLOCK, (len(view) - done) // mmap.PAGESIZE * mmap.PAGESIZE):
-            block[:size] = source[done : done + size]
-            written = os.write(descriptor, block[:size].data)
-            digest.update(block[:written].data)
+            written = os.write(descriptor, view[done : done + size])
+            digest.update(view[done : done + written])
             done += written
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     return done

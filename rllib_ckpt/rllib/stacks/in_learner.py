@@ -118,7 +118,7 @@ def write_there(learner: Learner, folder: str, durable: bool) -> dict[str, schem
 
 def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
     sink = vars(learner).setdefault("_ckpt_sink", MemorySink())
-    sink.files = {}
+    sink.clear()
     write(learner, sink, state)
     return remote.Bulk(sink.files)
 
