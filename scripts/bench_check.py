@@ -1,16 +1,27 @@
-"""One periodic check against one iteration of default PPO on CartPole, in wall time.
+"""What a check costs, on both stacks.
 
-python scripts/bench_check.py [--rounds 5]
+python scripts/bench_check.py iteration   one check against an iteration of default PPO on CartPole
+python scripts/bench_check.py memory      its extra memory against the state, at the peak and after
+python scripts/bench_check.py league      a check of many frozen modules against one of a tenth
+python scripts/bench_check.py scaling     its time and memory against those of a tenth
 """
 
 import argparse
+import ctypes
+import functools
+import gc
+import random
+import re
 import statistics
+import tempfile
 import time
+from pathlib import Path
+from typing import Any
 
-from timing import local_ray, on_stack, report
+from timing import Job, extra_memory, local_ray, on_stack, race, report, wide_ppo
 
 
-def measure(stack: str, rounds: int) -> None:
+def iteration(stack: str, options: argparse.Namespace) -> None:
     from ray.rllib.algorithms.ppo import PPOConfig
 
     import rllib_ckpt as rc
@@ -18,7 +29,7 @@ def measure(stack: str, rounds: int) -> None:
     config = on_stack(PPOConfig(), stack).environment("CartPole-v1")
     algorithm = rc.enable(config, verify_every=1).build_algo()
     checks, iterations = [], []
-    for _ in range(rounds + 1):
+    for _ in range(options.rounds + 1):
         start = time.perf_counter()
         check = algorithm.train()["checkpoint_check"]
         assert check["ok"] and not check["skipped"]
@@ -27,12 +38,116 @@ def measure(stack: str, rounds: int) -> None:
     algorithm.stop()
     report(f"{stack}: first check / iteration", checks[0], iterations[0])
     medians = (statistics.median(each[1:]) for each in (checks, iterations))
-    report(f"{stack}: later checks / iteration", *medians, target=0.02)
+    report(f"{stack}: later checks / iteration", *medians)
+
+
+def memory(stack: str, options: argparse.Namespace) -> None:
+    import rllib_ckpt as rc
+
+    algorithm, state = _trained(wide_ppo(options.parameters, stack)), 12 * options.parameters
+    with tempfile.TemporaryDirectory() as folder:
+        algorithm.save(folder)
+        jobs = {
+            "periodic check": functools.partial(_check, algorithm),
+            "verify(algorithm)": lambda: _require_green(rc.verify(algorithm)),
+            "check of Tune's save": functools.partial(_check, algorithm, folder),
+        }
+        for name, job in jobs.items():
+            rounds = [(extra_memory(job), _left_by(job)) for _ in range(2)]
+            peak, left = map(max, zip(*rounds, strict=True))
+            report(f"{stack}: {name}, peak / state", peak, state, unit="MB")
+            report(f"{stack}: {name}, afterwards / state", left, state, unit="MB")
+    algorithm.stop()
+
+
+def league(stack: str, options: argparse.Namespace) -> None:
+    sizes = options.modules, options.modules // 10
+    algorithms = [_trained(_league_of(size, stack)) for size in sizes]
+    names = f"{sizes[0]} / {sizes[1]} modules"
+    costs = []
+    for algorithm in algorithms:
+        start = time.perf_counter()
+        _check(algorithm)
+        costs.append(time.perf_counter() - start)
+        algorithm.train()
+    report(f"{stack}: first check, {names}", *costs)
+    jobs = [functools.partial(_check, algorithm) for algorithm in algorithms]
+    large, small = race(options.rounds, *jobs, after=lambda algorithm: algorithm.train())
+    report(f"{stack}: later checks, {names}", large.wall, small.wall)
+    for algorithm in algorithms:
+        algorithm.stop()
+
+
+def scaling(stack: str, options: argparse.Namespace) -> None:
+    sizes = options.parameters, options.parameters // 10
+    algorithms = [_trained(wide_ppo(size, stack)) for size in sizes]
+    jobs = [functools.partial(_check, algorithm) for algorithm in algorithms]
+    large, small = race(options.rounds, *jobs)
+    report(f"{stack}: time, all / a tenth", large.wall, small.wall)
+    report(f"{stack}: peak memory, all / a tenth", *map(extra_memory, jobs), unit="MB")
+    for algorithm in algorithms:
+        algorithm.stop()
+
+
+def _trained(config: Any) -> Any:
+    import rllib_ckpt as rc
+
+    algorithm = rc.enable(config, verify_every=0).build_algo()
+    algorithm.train()
+    return algorithm
+
+
+def _league_of(size: int, stack: str) -> Any:
+    """One module trains, and in each episode it meets one of the others."""
+    from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+
+    def seat(agent: int, episode: Any, *args: Any, **kwargs: Any) -> str:
+        return f"p{random.randrange(1, size)}" if agent else "p0"
+
+    config = wide_ppo(None, stack).environment(MultiAgentCartPole, env_config={"num_agents": 2})
+    return config.multi_agent(
+        policies=[f"p{number}" for number in range(size)],
+        policies_to_train=["p0"],
+        policy_mapping_fn=seat,
+        policy_map_capacity=size,
+    )
+
+
+def _check(algorithm: Any, saved: str | None = None) -> Any:
+    """As the callback runs it during training, and for a checkpoint that goes to Tune."""
+    from rllib_ckpt.verification.check import check
+
+    _require_green(check(algorithm, with_buffers=False, saved=saved))
+    return algorithm
+
+
+def _require_green(found: Any) -> None:
+    assert found.ok and found.complete, found
+
+
+def _left_by(job: Job) -> int:
+    """The resident memory that the job adds for good, with no garbage collection after it."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)
+    before = _resident()
+    job()
+    return _resident() - before
+
+
+def _resident() -> int:
+    return 1024 * int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {each.__name__: each for each in (iteration, memory, league, scaling)}
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("part", nargs="?", choices=parts, help="by default, all")
+    parser.add_argument("--stack", choices=["new", "old"], help="by default, both")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--parameters", type=int, default=25_000_000)
+    parser.add_argument("--modules", type=int, default=200)
+    options = parser.parse_args()
     with local_ray():
-        for stack in ("new", "old"):
-            measure(stack, parser.parse_args().rounds)
+        for part in [options.part] if options.part else parts:
+            for stack in [options.stack] if options.stack else ["new", "old"]:
+                parts[part](stack, options)

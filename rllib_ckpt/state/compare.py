@@ -19,6 +19,7 @@ from rllib_ckpt.state.tree import Path, attributes, children, path_text
 
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 _VALUES = (type(None), bool, int, str, bytes, enum.Enum, set, frozenset, torch.dtype)
+_PIECE = 1 << 16
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
@@ -134,7 +135,7 @@ class _Comparison:
             yield from self.walk(x.tolist(), y.tolist(), path)
             return
         bits = [np.ascontiguousarray(z).reshape(-1).view(np.uint8) for z in (x, y)]
-        if np.array_equal(bits[0], bits[1]):
+        if _same_bytes(*bits):
             return
         wrong = (bits[0] != bits[1]).reshape(x.size, -1).any(axis=1)
         wide = np.result_type(x.dtype, np.float64)
@@ -150,6 +151,12 @@ class _Comparison:
             index = [int(i) for i in np.unravel_index(worst, x.shape)]
             detail = f"{wrong.sum()} of {x.size} differ, most at {index}" if x.size > 1 else ""
             yield Difference(where, _shown(x, worst), _shown(y, worst), float(gaps[worst]), detail)
+
+
+def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    """In pieces, since `==` makes an array as long as its operands."""
+    starts = range(0, len(a), _PIECE)
+    return all(a[at : at + _PIECE].tobytes() == b[at : at + _PIECE].tobytes() for at in starts)
 
 
 def _parts(node: Any) -> dict[Any, Any] | None:

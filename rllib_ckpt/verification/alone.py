@@ -56,7 +56,8 @@ def _check(part: Part, report: Report) -> None:
         with scrambled(twin, original), isolation.entered(), on_cpu():
             restored = steps.restores(report, lambda: _restore(target, folder), [])
     if restored:
-        judge(original, twin, Trial(lambda: side_of(live), isolation), report)
+        trial = Trial(lambda: side_of(live), isolation)
+        judge(original, twin, trial.run_copy(), trial, report)
 
 
 def _frozen(part: Part) -> Frozen:

@@ -22,7 +22,7 @@ from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.verification import obstacles, playback
+from rllib_ckpt.verification import garbage, obstacles, playback
 from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.twin import Live, Side
@@ -53,6 +53,12 @@ class Trial:
         self.samples: Frozen | None = None
         self.needs_episode = True
 
+    def run_copy(self) -> Results:
+        """Of the live side. The copy is freed at once."""
+        results = self.run(self.another_copy())
+        garbage.collect_newest()
+        return results
+
     def run(self, side: Side) -> Results:
         """This uses the side up."""
         if self.batches is None:
@@ -66,13 +72,16 @@ class Trial:
             stages["forward/greedy"] = lambda side: self._act(side, explore=False)
         stages["forward/networks"] = self._forward
         if side.runner is not None and self.needs_episode:
-            stages["update/played episode"] = self._learn_from_samples
+            # A result holds the side's own weights, which the next stage changes again.
+            stages["update/played episode"] = lambda side: copy_of(self._learn_from_samples(side))
         if side.learner is not None or side.policies():
             stages["update"] = self._learn_from_batches
         with self.isolation.entered(), on_cpu():
             for owner in (side.learner, side.runner):
                 modules.warm_up(owner)
-            return {name: _attempt(stage, side) for name, stage in stages.items()}
+            results = {name: _attempt(stage, side) for name, stage in stages.items()}
+        side.drop_training_state()
+        return results
 
     def _act(self, side: Side, explore: bool) -> dict[str, Any]:
         seen, samples = playback.play(
@@ -205,7 +214,7 @@ def _fragment_length(config: dict[str, Any], length: int | None) -> Iterator[Non
 
 def _weights(networks: dict[str, Any]) -> dict[str, Any]:
     return {
-        name: {key: value.detach().clone() for key, value in network.named_parameters()}
+        name: {key: value.detach() for key, value in network.named_parameters()}
         for name, network in networks.items()
         if isinstance(network, torch.nn.Module)
     }

@@ -23,7 +23,15 @@ from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
-from rllib_ckpt.verification import drawn, env_trial, obstacles, overrides, rebuilding, steps
+from rllib_ckpt.verification import (
+    drawn,
+    env_trial,
+    garbage,
+    obstacles,
+    overrides,
+    rebuilding,
+    steps,
+)
 from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.buffers import judge as judge_buffer
 from rllib_ckpt.verification.isolation import Isolation
@@ -60,7 +68,7 @@ def check(
     if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
         report.skipped.append(f"the replay buffer, as {buffers.SETTING} is off")
         with_buffers = False
-    with contextlib.ExitStack() as stack:
+    with garbage.collected(), contextlib.ExitStack() as stack:
         folder = saved
         try:
             stack.enter_context(rngs_preserved())
@@ -79,9 +87,10 @@ def check(
                 _try_envs(algorithm, report)
         except Exception as error:
             report.not_checked("the checkpoint", obstacles.explained(error))
-        report.seconds = time.perf_counter() - started
+        report.seconds = time.perf_counter() - started  # for the report that is kept
         if folder and not report.ok and not is_preview:
             _keep(algorithm, folder, report)
+    report.seconds = time.perf_counter() - started
     return report
 
 
@@ -123,18 +132,19 @@ def _compare(
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
     live = Live(algorithm, _samplers(built, left_out))
-    original = live.copy()
     is_copy = built is not None
-    built = built or rebuilding.rebuilt(live, original)
-    twin = twin_of(live, built, with_buffers)
+    built = built or rebuilding.rebuilt(live, live.view())
     isolation = Isolation([type(algorithm), *live.code, *built.algorithm.code])
+    trial = Trial(live.copy, isolation, live)
+    expected = trial.run_copy()  # before the twin is made, so that only one of them takes memory
+    original, twin = live.view(), twin_of(live, built, with_buffers)
     as_new = drawn.redrawn(twin, built) if is_copy else contextlib.nullcontext()
     with as_new, scrambled(twin, original), isolation.entered(), on_cpu():
         restored = steps.restores(report, lambda: twin.algorithm.restore(folder), used, folder)
     if not restored:
         return
     _lend_unsaved_policies(original, twin, report)
-    judge(original, twin, Trial(live.copy, isolation, live), report)
+    judge(original, twin, expected, trial, report)
     if with_buffers:
         for name, buffer in buffers.of(algorithm).items():
             judge_buffer(name, buffer, getattr(twin.algorithm, name), report)

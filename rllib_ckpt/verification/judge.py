@@ -5,17 +5,17 @@ import dataclasses
 import logging
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import baseline
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, path_text
 from rllib_ckpt.state.weights import non_finite
-from rllib_ckpt.verification import drawn, obstacles, survey
+from rllib_ckpt.verification import drawn, garbage, obstacles, survey
 from rllib_ckpt.verification.behaviour import Failure, Results, Trial
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.survey import Kind
@@ -31,29 +31,34 @@ _NOISY = (
 )
 
 
-def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
-    """Adds to `report`, and uses both sides up."""
-    for name, network in original.networks().items():
-        for key in non_finite(network):
-            report.differences.append(Difference(f"{name}/{key}", "finite weights", "NaN or Inf"))
-    before, after = survey.survey(original), survey.survey(twin)
-    survey.lend_stand_ins(before, after)
-    for path, kind in {**survey.uncopied(after), **survey.uncopied(before)}.items():
-        report.not_checked(path_text(path), obstacles.uncopied(kind))
-    suspects = _compare_state(before, after, report)
-    values = freeze({path: after[path].value for path in suspects if path in after})
-    expected = trial.run(original)
+class _Suspect(NamedTuple):
+    """An unsaved attribute that differs."""
+
+    first: Difference
+    name: str  # as "Class.attribute"
+    is_excluded: bool
+
+
+def judge(
+    original: Side, twin: Side, expected: Results, trial: Trial, report: Report
+) -> list[Path]:
+    """Adds to `report`, and uses both sides up. `original` is not run: `expected` is what a copy
+    of it has done in the `trial`.
+
+    Returns the unsaved attributes that differ or might, whether or not that has mattered.
+    """
+    suspects, values = _compare_state(original, twin, report)
+    original.let_go()
+    garbage.collect_newest()
     changes = _compare_behaviour(expected, trial.run(twin), trial, report)
     culprits = _culprits(thaw(values), suspects, expected, trial) if changes else []
     reasons = _reasons(twin)
-    for path, (first, *_) in suspects.items():
-        slot = before.get(path) or after[path]
-        reason = reasons.pop(f"{type(slot.holder).__name__}.{slot.name}", None)
+    for path, (first, name, is_excluded) in suspects.items():
         verdict = f"{UNSAVED}, and it changes behaviour" if path in culprits else UNSAVED
-        detail = "; ".join(filter(None, [first.detail, verdict, reason]))
+        detail = "; ".join(filter(None, [first.detail, verdict, reasons.pop(name, None)]))
         if path in culprits:
             report.differences.append(dataclasses.replace(first, detail=detail))
-        elif slot.name not in excluded(slot.holder):
+        elif not is_excluded:
             report.notes.append(dataclasses.replace(first, detail=detail))
     for name, reason in reasons.items():  # of what a check has no copy of, such as env wrappers
         report.notes.append(Difference(name, "its value", "nothing", detail=f"{UNSAVED}; {reason}"))
@@ -65,6 +70,7 @@ def judge(original: Side, twin: Side, trial: Trial, report: Report) -> None:
             "it is not saved, and if it is drawn at random a new process draws another. List it in "
             "`checkpoint_attributes`, or seed the generator that draws it.",
         )
+    return [*suspects, *doubts]
 
 
 @contextlib.contextmanager
@@ -95,17 +101,27 @@ def _reasons(twin: Side) -> dict[str, str]:
 
 
 def _compare_state(
-    live: survey.Survey, twin: survey.Survey, report: Report
-) -> dict[Path, list[Difference]]:
-    """Reports what was learned and differs. Returns the other differences."""
+    original: Side, twin: Side, report: Report
+) -> tuple[dict[Path, _Suspect], Frozen]:
+    """Reports what was learned and differs. Returns the other differences, and the twin's values
+    for them."""
+    for name, network in original.networks().items():
+        for key in non_finite(network):
+            report.differences.append(Difference(f"{name}/{key}", "finite weights", "NaN or Inf"))
+    before, after = survey.survey(original), survey.survey(twin)
+    survey.lend_stand_ins(before, after)
+    for path, kind in {**survey.uncopied(after), **survey.uncopied(before)}.items():
+        report.not_checked(path_text(path), obstacles.uncopied(kind))
     suspects = {}
-    for path, found in survey.differences(live, twin).items():
-        if (live.get(path) or twin[path]).kind is Kind.LEARNED:
+    for path, found in survey.differences(before, after).items():
+        slot = before.get(path) or after[path]
+        if slot.kind is Kind.LEARNED:
             report.differences += found
         else:
-            suspects[path] = found
+            name = f"{type(slot.holder).__name__}.{slot.name}"
+            suspects[path] = _Suspect(found[0], name, slot.name in excluded(slot.holder))
     report.checked.append("state")
-    return suspects
+    return suspects, freeze({path: after[path].value for path in suspects if path in after})
 
 
 def _compare_behaviour(
@@ -120,7 +136,7 @@ def _compare_behaviour(
     for _ in range(1 if report.differences else _REPEATS):
         if not changes:
             break
-        for stage in _changes(expected, trial.run(trial.another_copy())):
+        for stage in _changes(expected, trial.run_copy()):
             expected[stage] = Failure("", _NOISY)
             changes.pop(stage, None)
     for name in ("forward", "update"):

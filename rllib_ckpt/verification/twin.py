@@ -42,6 +42,7 @@ from rllib_ckpt.rllib.ray_types import (
     RLlibCallback,
     RLModule,
 )
+from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback
@@ -81,6 +82,22 @@ class Side:
             return {DEFAULT_ID: self.alone}
         found = getattr(self.runner, "policy_map", {})
         return {i: found[i] for i in sorted(found.keys())}
+
+    def let_go(self) -> None:
+        """Of its parts, whoever still refers to this object."""
+        self.learner = self.runner = self.alone = None
+
+    def drop_training_state(self) -> None:
+        """Most of its memory, which would otherwise wait for the garbage collector."""
+        optimizers = list(getattr(self.learner, "_named_optimizers", {}).values())
+        for policy in self.policies().values():
+            optimizers += getattr(policy, "_optimizers", [])
+        for optimizer in optimizers:
+            if isinstance(optimizer, torch.optim.Optimizer):
+                vars(optimizer).pop("state", None)
+        for network in self.networks().values():
+            if isinstance(network, torch.nn.Module):
+                torch.nn.Module.zero_grad(network)
 
     def as_one_process(self) -> "Side":
         """A copy has no other Learners to wait for, and no other GPUs to split a batch over."""
@@ -125,14 +142,23 @@ class Live:
         return [each for frozen in (self._learner, self._runner) if frozen for each in frozen.code]
 
     def copy(self) -> Side:
-        learner, runner = (frozen and thaw(frozen) for frozen in (self._learner, self._runner))
+        return self._side(to_read=False)
+
+    def view(self) -> Side:
+        """A copy that must not be run, since what learns in it has the live tensors' memory."""
+        return self._side(to_read=True)
+
+    def _side(self, to_read: bool) -> Side:
+        learner = self._learner and thaw(self._learner, to_read)
+        runner = self._runner and thaw(self._runner, to_read and learner is None)
         if learner is not None and getattr(runner, "module", None) is not None:
             self._catch_up(runner, learner)
         return Side(self.algorithm, learner, runner).as_one_process()
 
     def _catch_up(self, runner: EnvRunner, learner: Learner) -> None:
         """What RLlib's next sync would send. A runner that lags behind is no fault of a save."""
-        weights = modules.get_all(learner.module, None, None, inference_only=True)
+        with sharing_memory():
+            weights = modules.get_all(learner.module, None, None, inference_only=True)
         if self.group_name == "train" and learner.config.is_multi_agent:
             untrained = untrained_ids(learner)
             weights = {name: each for name, each in weights.items() if name not in untrained}

@@ -75,11 +75,13 @@ def freeze_algorithm(algorithm: Algorithm) -> Frozen:
 
 
 def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
+    """With its `weights`, the result borrows the live tensors, and lasts until the run goes on."""
     feeds = [getattr(learner, "_learner_thread_in_queue", None), learner.iterator]
-    return _freeze(learner, feeds, [] if weights else modules.of(learner).values())
+    return _freeze(learner, feeds, [] if weights else modules.of(learner).values(), weights)
 
 
 def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
+    """As `freeze_learner`."""
     without = [*(getattr(runner, name, None) for name in _SAMPLING), *envs.sub_envs(runner)]
     for name in _EPISODES:
         held = getattr(runner, name, [])
@@ -90,7 +92,7 @@ def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
         without += [b for b in loaded if b is not getattr(policy, "_ckpt_batch", None)]
         networks += [getattr(policy, name, None) for name in ("model", "unwrapped_model")]
         networks += getattr(policy, "target_models", {}).values()
-    return _freeze(runner, without, [] if weights else networks)
+    return _freeze(runner, without, [] if weights else networks, weights)
 
 
 def _has_trained(part: object) -> bool:
@@ -111,7 +113,9 @@ def _take(algorithm: Algorithm) -> AsBuilt:
     return AsBuilt(freeze_algorithm(algorithm), learner, frozen)
 
 
-def _freeze(obj: object, without: Iterable[object], blank_networks: Iterable[object]) -> Frozen:
+def _freeze(
+    obj: object, without: Iterable[object], blank_networks: Iterable[object], borrow: bool = False
+) -> Frozen:
     with warnings.catch_warnings(action="ignore"):  # such as those of TorchScript's deprecation
         blank = [
             tensor
@@ -120,4 +124,4 @@ def _freeze(obj: object, without: Iterable[object], blank_networks: Iterable[obj
             for tensor in network.state_dict(keep_vars=True).values()
             if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
         ]
-        return freeze(obj, without, blank)
+        return freeze(obj, without, blank, borrow=borrow)

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from ray.rllib.policy.policy_map import PolicyMap
 from torch.nn.utils import parametrize
@@ -28,11 +29,12 @@ from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.tree import attributes, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
-# A check holds the frozen state, both sides, their gradients and their results.
-_COPIES_IN_A_CHECK = 6
+# A check holds one side, its gradients, what its update needs, and the other side's results.
+_COPIES_IN_A_CHECK = 3
 _ALWAYS_FITS = 64 << 20
 
 Code = type | types.FunctionType
+Values = torch.Tensor | np.ndarray  # of one tensor
 Reduced = tuple[Any, ...] | str | types.NotImplementedType
 
 
@@ -40,16 +42,20 @@ Reduced = tuple[Any, ...] | str | types.NotImplementedType
 class Frozen:
     """From which `thaw` makes any number of copies.
 
-    Classes and importable functions are not copied. `data` refers to them by their place in `code`.
+    Classes and importable functions are not copied. `data` refers to them by their place in `code`,
+    and to the values of tensors by their place in `tensors`.
     """
 
     data: bytes
     code: list[Code]
+    tensors: list[Values]
+    is_all_cpu: bool  # whether the original had no tensor or device of another kind
 
     def __reduce__(self) -> Reduced:
         """For another process, which may know a class only by value."""
         _Copier(file := io.BytesIO(), by_reference=False).dump(self.code)
-        return _arrived, (self.data, file.getvalue())
+        arrays = list(map(_as_array, self.tensors))
+        return _arrived, (self.data, file.getvalue(), arrays, self.is_all_cpu)
 
 
 def freeze(
@@ -57,21 +63,25 @@ def freeze(
     without: Iterable[object] = (),
     blank: Iterable[torch.Tensor] = (),
     limit: int | None = None,
+    borrow: bool = False,
 ) -> Frozen:
     """The copies hold stand-ins for what is in `without`, and zeros for the tensors in `blank`.
 
-    More bytes than `limit`, or by default than a check has room for, are a MemoryError.
+    More bytes than `limit`, or by default than a check has room for, are a MemoryError. With
+    `borrow`, the tensors stay where they are, and must not change while the result is in use.
     """
     copier = _Copier(file := _Limited(limit))
     copier.left_out = {id(each) for each in without}
     copier.blank = set(map(memory_of, blank))
     copier.dump(obj)
-    return Frozen(file.getvalue(), copier.code)
+    tensors = [each if borrow else _as_array(each, copied=True) for each in copier.tensors]
+    return Frozen(file.getvalue(), copier.code, tensors, copier.is_all_cpu)
 
 
-def thaw(frozen: Frozen) -> Any:
+def thaw(frozen: Frozen, to_read: bool = False) -> Any:
+    """A copy that is only `to_read` shares the memory of its tensors with `frozen`."""
     unpickler = _Thawer(io.BytesIO(frozen.data))
-    unpickler.code = frozen.code
+    unpickler.frozen, unpickler.to_read = frozen, to_read
     return unpickler.load()
 
 
@@ -85,14 +95,14 @@ def require_room(size: int) -> None:
 class _Limited(io.BytesIO):
     def __init__(self, limit: int | None) -> None:
         super().__init__()
-        self.limit, self.approved = limit, 0
+        self.limit, self.size, self.approved = limit, 0, 0
 
     def write(self, data: Any) -> int:
-        self.expect(memoryview(data).nbytes)
+        self.count(memoryview(data).nbytes)
         return super().write(data)
 
-    def expect(self, more: int) -> None:
-        size = self.tell() + more
+    def count(self, more: int) -> None:
+        self.size = size = self.size + more
         if self.limit is not None and size > self.limit:
             raise MemoryError(f"it is larger than {self.limit} bytes")
         if size > self.approved:
@@ -114,7 +124,9 @@ class _Copier(pickling.Pickler):
         self.left_out: set[int] = set()
         self.blank: set[object] = set()
         self.code: list[Code] = []
+        self.tensors: list[torch.Tensor] = []
         self.memories: dict[object, _Memory] = {}
+        self.is_all_cpu = True
 
     def reducer_override(self, obj: Any) -> Reduced:
         kind = type(obj)
@@ -132,6 +144,8 @@ class _Copier(pickling.Pickler):
             return (Absent, ()) if obj() is None else (weakref.ref, (obj(),))
         if kind is _Memory:
             return self._memory(obj.tensor)
+        if kind is torch.device or issubclass(kind, torch.Tensor):
+            self.is_all_cpu &= (obj if kind is torch.device else obj.device).type == "cpu"
         if _is_plain_tensor(obj):
             memory = self.memories.setdefault(memory_of(obj), _Memory(obj))
             return _tensor, (memory, kind is torch.nn.Parameter, obj.requires_grad and obj.is_leaf)
@@ -145,7 +159,7 @@ class _Copier(pickling.Pickler):
     def _code(self, obj: Code) -> Reduced:
         if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
             return _same, (obj._torchdynamo_orig_callable,)
-        if not self.by_reference or obj is _code_at:
+        if not self.by_reference or obj in (_code_at, _tensor_at):
             return super().reducer_override(obj)
         if not isinstance(obj, type):  # a lambda is copied, so that it refers to the copies
             by_value = super().reducer_override(obj)
@@ -158,20 +172,22 @@ class _Copier(pickling.Pickler):
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
         if memory_of(tensor) in self.blank:
             return _laid_out, (*layout, None)
-        if isinstance(self.file, _Limited):
-            self.file.expect(tensor.nbytes)  # before it leaves its device
-        data = to_array(tensor)
-        if torch.is_tensor(data):  # numpy lacks its dtype
-            data = data.contiguous().reshape(-1).view(torch.uint8).numpy()
-        return _laid_out, (*layout, data)
+        if not isinstance(self.file, _Limited):  # a class's own, on its way to another process
+            return _laid_out, (*layout, _as_array(tensor))
+        self.file.count(tensor.nbytes)
+        self.tensors.append(tensor.detach())
+        return _tensor_at, (*layout, len(self.tensors) - 1)
 
 
 class _Thawer(pickling.Unpickler):
-    code: list[Code]
+    frozen: Frozen
+    to_read: bool
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == (__name__, _code_at.__name__):
-            return self.code.__getitem__
+            return self.frozen.code.__getitem__
+        if (module, name) == (__name__, _tensor_at.__name__):
+            return functools.partial(_tensor_at, self.frozen.tensors, self.to_read)
         return super().find_class(module, name)
 
 
@@ -263,8 +279,36 @@ def _set_fields(obj: object, fields: dict[str, Any]) -> None:
             vars(obj)[name] = value
 
 
+def _as_array(values: Values, copied: bool = False) -> np.ndarray:
+    """Of bytes, where numpy lacks the dtype."""
+    data = to_array(values, copied) if isinstance(values, torch.Tensor) else values
+    if torch.is_tensor(data):
+        return data.contiguous().reshape(-1).view(torch.uint8).numpy()
+    return data
+
+
+def _as_tensor(data: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    source = torch.from_numpy(data if data.flags.writeable else data.copy())
+    return source if source.dtype == dtype else source.view(dtype).reshape(shape)
+
+
+def _tensor_at(
+    tensors: list[Values],
+    to_read: bool,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    dtype: torch.dtype,
+    position: int,
+) -> torch.Tensor:
+    """`thaw` supplies the first two arguments."""
+    data = _as_array(tensors[position])
+    if to_read and data.size:
+        return _as_tensor(data, shape, dtype)
+    return _laid_out(shape, stride, dtype, data)
+
+
 def _laid_out(
-    shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, data: Any
+    shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, data: np.ndarray | None
 ) -> torch.Tensor:
     """In memory of torch's own, laid out as it was: both decide which kernel runs."""
     reach = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
@@ -274,8 +318,7 @@ def _laid_out(
         tensor = torch.empty(shape, dtype=dtype)
     if data is None or not tensor.numel():
         return tensor.zero_()
-    source = torch.from_numpy(data if data.flags.writeable else data.copy())
-    return tensor.copy_(source if source.dtype == dtype else source.view(dtype).reshape(shape))
+    return tensor.copy_(_as_tensor(data, shape, dtype))
 
 
 def _tensor(memory: torch.Tensor, is_parameter: bool, trains: bool) -> torch.Tensor:
@@ -297,9 +340,9 @@ def _code_at(position: int) -> Code:
     raise pickle.UnpicklingError("Only `thaw` knows the code that a frozen object refers to.")
 
 
-def _arrived(data: bytes, code: bytes) -> Frozen:
-    require_room(len(data))
-    return Frozen(data, pickling.loads(code))
+def _arrived(data: bytes, code: bytes, tensors: list[Values], is_all_cpu: bool) -> Frozen:
+    require_room(len(data) + sum(each.nbytes for each in tensors))
+    return Frozen(data, pickling.loads(code), tensors, is_all_cpu)
 
 
 def _same(obj: Callable[..., Any]) -> Callable[..., Any]:
