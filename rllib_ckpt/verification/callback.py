@@ -12,7 +12,7 @@ from rllib_ckpt.rllib.parts.ownership import is_framework
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
-from rllib_ckpt.verification import playback
+from rllib_ckpt.verification import playback, unchanged
 from rllib_ckpt.verification.check import check, preview
 from rllib_ckpt.verification.report import CheckFailed, Report
 
@@ -46,6 +46,10 @@ class VerifyCallback(RLlibCallback):
         if _has_own_result_hook(algorithm):
             self._check_after_hooks(algorithm)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
+
+    def on_checkpoint_loaded(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
+        unchanged.forget(algorithm)
+        super().on_checkpoint_loaded(algorithm=algorithm, **kwargs)
 
     def on_episode_step(self, *, env_runner: EnvRunner | None = None, **kwargs: Any) -> None:
         super().on_episode_step(**kwargs, **({"env_runner": env_runner} if env_runner else {}))
@@ -131,6 +135,7 @@ def summary(report: Report, iteration: int | None) -> dict[str, Any]:
         "max_difference": min(max(sizes, default=0.0), sys.float_info.max),  # JSON has no Inf
         "notes": len(report.notes),
         "skipped": len(report.skipped),
+        "unchanged": len(report.unchanged),
         "seconds": report.seconds,
         "first_difference": str(report.differences[0]) if report.differences else "",
         "first_skipped": shortened(report.skipped[0], 500) if report.skipped else "",

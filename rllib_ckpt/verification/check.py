@@ -7,12 +7,13 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Collection, Iterator
 
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.errors import UsageError, logger
 from rllib_ckpt.rllib import adopting, building, save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import buffers, in_flight
-from rllib_ckpt.rllib.copying import as_built
+from rllib_ckpt.rllib.copying import as_built, hiding
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import connectors
@@ -31,6 +32,7 @@ from rllib_ckpt.verification import (
     overrides,
     rebuilding,
     steps,
+    unchanged,
 )
 from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.buffers import judge as judge_buffer
@@ -39,6 +41,9 @@ from rllib_ckpt.verification.judge import judge, quiet
 from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.report import Report
 from rllib_ckpt.verification.twin import Live, Side, scrambled, twin_of
+
+# Each finds one more frozen module that plays in the check's episode, or that a loss reads.
+_ATTEMPTS = 10
 
 
 def preview(algorithm: Algorithm) -> Report:
@@ -50,7 +55,8 @@ def check(
     algorithm: Algorithm, with_buffers: bool, saved: str | None = None, is_preview: bool = False
 ) -> Report:
     """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one. The
-    replay buffer is checked only `with_buffers`, and the env then or in the first check.
+    replay buffer is checked only `with_buffers`, and the env then or in the first check. With
+    neither argument, frozen modules that have not changed since they passed are left out.
 
     What goes wrong in the check itself is in the report, and is not raised.
     """
@@ -58,6 +64,7 @@ def check(
         raise UsageError("rllib_ckpt supports torch only. TensorFlow is not supported.")
     started = time.perf_counter()
     report = Report(f"{type(algorithm).__name__} at iteration {algorithm.iteration}")
+    may_leave_out = saved is None and not with_buffers
     building.finish(algorithm)
     if checkpointer := getattr(algorithm, "_ckpt", None):
         checkpointer.writer.join()
@@ -76,13 +83,11 @@ def check(
             names.require(names.FOR_CHECKS)
             remote.require_learners(algorithm.learner_group)
             draining.drain(algorithm)
-            if folder is None:
-                scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)
-                folder = os.path.join(stack.enter_context(scratch), "checkpoint")
-                stack.enter_context(overrides.attributes_preserved(algorithm))
-            used: list[str] = []
-            if saved or _saves(algorithm, folder, with_buffers, report, used):
-                _compare(algorithm, folder, with_buffers, report, used)
+            if not (may_leave_out and _passes_without_unchanged(algorithm, report)):
+                if folder is None:
+                    folder = stack.enter_context(_scratch_folder())
+                    stack.enter_context(overrides.attributes_preserved(algorithm))
+                _check_all(algorithm, folder, saved is not None, with_buffers, report)
             if with_envs and not is_preview:
                 _try_envs(algorithm, report)
         except Exception as error:
@@ -92,6 +97,72 @@ def check(
             _keep(algorithm, folder, report)
     report.seconds = time.perf_counter() - started
     return report
+
+
+@contextlib.contextmanager
+def _scratch_folder() -> Iterator[str]:
+    with tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True) as scratch:
+        yield os.path.join(scratch, "checkpoint")
+
+
+def _check_all(
+    algorithm: Algorithm, folder: str, is_saved: bool, with_buffers: bool, report: Report
+) -> None:
+    passed, used = unchanged.passed_in(algorithm), list[str]()
+    passed.fingerprints = {}
+    if not (is_saved or _saves(algorithm, folder, with_buffers, report, used)):
+        return
+    if _compare(algorithm, folder, with_buffers, report, used) and report.complete:
+        with _or_else_all():
+            passed.fingerprints = unchanged.frozen_members(algorithm)
+
+
+def _passes_without_unchanged(algorithm: Algorithm, report: Report) -> bool:
+    """It adds to `report` only if so. Any other verdict is for a check of everything to give."""
+    passed = unchanged.passed_in(algorithm)
+    if not passed.fingerprints:
+        return False
+    with _or_else_all():
+        frozen, needed = unchanged.frozen_members(algorithm), passed.needed
+        for attempt in range(_ATTEMPTS):
+            if not (without := passed.unchanged(frozen) - needed):
+                break
+            try:
+                found = _check_without(algorithm, without, frozen)
+            except hiding.Needed as error:
+                # What the last check needed is asked for again if this one needs it too.
+                needed = error.ids | needed if attempt else error.ids
+                garbage.collect_newest()
+                continue
+            if found is None:
+                break
+            passed.fingerprints, passed.needed = frozen, needed
+            report.checked, report.unchanged = found.checked, tuple(sorted(without))
+            report.notes += found.notes
+            report.skipped += found.skipped
+            return True
+    garbage.collect_newest()
+    return False
+
+
+@contextlib.contextmanager
+def _or_else_all() -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        logger.debug("The check cannot leave out frozen modules, and compares all.", exc_info=True)
+
+
+def _check_without(
+    algorithm: Algorithm, without: frozenset[str], frozen: Collection[str]
+) -> Report | None:
+    """None unless it is green, and the sides are the same."""
+    report, used = Report(""), list[str]()
+    with _scratch_folder() as folder, hiding.hidden(algorithm, without):
+        if not _saves(algorithm, folder, False, report, used):
+            return None
+        is_same = _compare(algorithm, folder, False, report, used, without, frozen)
+    return report if is_same and report.complete else None
 
 
 def _saves(
@@ -124,32 +195,42 @@ def _save(algorithm: Algorithm, folder: str, with_buffers: bool) -> None:
 
 
 def _compare(
-    algorithm: Algorithm, folder: str, with_buffers: bool, report: Report, used: list[str]
-) -> None:
+    algorithm: Algorithm,
+    folder: str,
+    with_buffers: bool,
+    report: Report,
+    used: list[str],
+    without: Collection[str] = (),
+    frozen: Collection[str] = (),
+) -> bool:
+    """`without` are those of the `frozen` modules that are hidden. Returns what `judge` does."""
     left_out = algorithm._ckpt.left_out if hasattr(algorithm, "_ckpt") else []
     for name, index in left_out:
         runner = f"EnvRunner {index} of evaluation" if name == "eval" else f"EnvRunner {index}"
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
     live = Live(algorithm, _samplers(built, left_out))
+    if without:
+        unchanged.require_unreferenced(algorithm, live.index)
     is_copy = built is not None
     built = built or rebuilding.rebuilt(live, live.view())
     isolation = Isolation([type(algorithm), *live.code, *built.algorithm.code])
     trial = Trial(live.copy, isolation, live)
     expected = trial.run_copy()  # before the twin is made, so that only one of them takes memory
-    original, twin = live.view(), twin_of(live, built, with_buffers)
+    original, twin = live.view(), twin_of(live, built, with_buffers, without, frozen)
     as_new = drawn.redrawn(twin, built) if is_copy else contextlib.nullcontext()
     with as_new, scrambled(twin, original), isolation.entered(), on_cpu():
         restored = steps.restores(report, lambda: twin.algorithm.restore(folder), used, folder)
     if not restored:
-        return
+        return False
     _lend_unsaved_policies(original, twin, report)
-    judge(original, twin, expected, trial, report)
+    is_same = judge(original, twin, expected, trial, report)
     if with_buffers:
         for name, buffer in buffers.of(algorithm).items():
             judge_buffer(name, buffer, getattr(twin.algorithm, name), report)
         if buffers.of(algorithm):
             report.checked.append("replay buffer")
+    return is_same
 
 
 def _samplers(built: as_built.AsBuilt | None, left_out: list[tuple[str, int]]) -> list[int] | None:

@@ -138,7 +138,7 @@ def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]
         holder: type = type(slot.holder)
         if is_seeded and not usage.makes_unseeded_generator(holder):
             continue
-        is_run = path[0] != "algorithm" and path[1] != "callbacks"
+        is_run = survey.is_run(path)
         if slot.kind is survey.Kind.UNSAVED and is_run and id(slot.holder) not in without:
             arrays = [array for array in arrays_in(slot.value) if array.data_ptr() not in seen]
             seen.update(array.data_ptr() for array in arrays)

@@ -39,13 +39,11 @@ class _Suspect(NamedTuple):
     is_excluded: bool
 
 
-def judge(
-    original: Side, twin: Side, expected: Results, trial: Trial, report: Report
-) -> list[Path]:
+def judge(original: Side, twin: Side, expected: Results, trial: Trial, report: Report) -> bool:
     """Adds to `report`, and uses both sides up. `original` is not run: `expected` is what a copy
     of it has done in the `trial`.
 
-    Returns the unsaved attributes that differ or might, whether or not that has mattered.
+    Returns whether all that the trial runs is the same, even in attributes that have not mattered.
     """
     suspects, values = _compare_state(original, twin, report)
     original.let_go()
@@ -70,7 +68,7 @@ def judge(
             "it is not saved, and if it is drawn at random a new process draws another. List it in "
             "`checkpoint_attributes`, or seed the generator that draws it.",
         )
-    return [*suspects, *doubts]
+    return report.ok and not any(map(survey.is_run, [*suspects, *doubts]))
 
 
 @contextlib.contextmanager

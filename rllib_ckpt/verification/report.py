@@ -7,6 +7,7 @@ from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, printable, shortened
 from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.weights import some_names
 
 _SHOWN = 10
 _WIDTH = 200
@@ -24,7 +25,8 @@ class Report:
     In a check of an Algorithm, a difference's `expected` is the live value and `found` the
     restored one. `notes` are unsaved attributes that changed no behaviour, and `skipped` says
     what was not checked, and why. `ok` means that nothing differs, and `complete` that nothing was
-    skipped but what the config leaves out of checkpoints.
+    skipped but what the config leaves out of checkpoints. `unchanged` names the frozen modules or
+    policies that a check during training did not compare again, since an earlier one passed them.
     """
 
     subject: str
@@ -39,6 +41,7 @@ class Report:
     checkpoints: list["Report"] = dataclasses.field(default_factory=list)
     newest_good: list[str] = dataclasses.field(default_factory=list)
     complete: bool = True
+    unchanged: tuple[str, ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -75,6 +78,9 @@ class Report:
             lines += [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
         lines += [f"not checked: {shortened(reason, 700)}" for reason in self.skipped[:_SHOWN]]
         lines += [f"and {len(self.skipped) - _SHOWN} more"] if len(self.skipped) > _SHOWN else []
+        if self.unchanged:
+            names = some_names(self.unchanged)
+            lines.append(f"not compared again, as frozen and unchanged since a check: {names}")
         if any(UNSAVED in item.detail for item in self.differences + self.notes):
             lines.append(_HOW_TO_SAVE)
         wrapper = textwrap.TextWrapper(_WIDTH, "  ", "      ", break_on_hyphens=False)

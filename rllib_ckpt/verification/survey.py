@@ -93,6 +93,11 @@ def survey(side: Side) -> Survey:
     return {path: slot for part in parts for path, slot in part}
 
 
+def is_run(path: Path) -> bool:
+    """No stage of a check runs the Algorithm or a callback."""
+    return path[0] != "algorithm" and path[1:2] != ("callbacks",)
+
+
 def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
     found = {}
     for path in dict.fromkeys([*live, *twin]):

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -183,17 +183,24 @@ def _look_around(runner: EnvRunner, with_runner: bool) -> tuple[Frozen, Frozen |
     return seen, freeze_runner(runner) if with_runner else None
 
 
-def twin_of(live: Live, built: AsBuilt, with_buffers: bool) -> Side:
+def twin_of(
+    live: Live,
+    built: AsBuilt,
+    with_buffers: bool,
+    without: Collection[str],
+    frozen: Collection[str],
+) -> Side:
+    """`without` are those of the `frozen` modules or policies that the check leaves out."""
     algorithm = live.algorithm
     twin = Side(_shell(algorithm, built))
     for name in (name for name in buffers.NAMES if hasattr(algorithm, name)):
         wanted = with_buffers and name in buffers.of(algorithm)
         setattr(twin.algorithm, name, buffers.empty_like(algorithm, name) if wanted else None)
     if built.learner is not None:
-        twin.learner = thaw(built.learner)
+        twin.learner = built.copy(None, without, frozen)
         twin.algorithm.learner_group = _learner_group(algorithm.learner_group, twin)
     if live.group is not None:
-        twin.runner = _runner(built, live.index)
+        twin.runner = _as_twin(built.copy(live.index, without, frozen))
         group = copy.copy(live.group)
         group._worker_manager, group._local_env_runner = FaultTolerantActorManager(), twin.runner
         prefix = "" if live.group_name == "train" else "eval_"
@@ -260,8 +267,7 @@ def _learner_group(live: LearnerGroup, twin: Side) -> LearnerGroup:
     return group
 
 
-def _runner(built: AsBuilt, index: int) -> EnvRunner:
-    runner = thaw(built.runners[index])
+def _as_twin(runner: EnvRunner) -> EnvRunner:
     runner.make_env = Absent()
     # An old-stack policy that the restore adds would construct the user's callbacks.
     runner.config["callbacks_class"] = RLlibCallback

@@ -7,17 +7,18 @@ import dataclasses
 import functools
 import itertools
 import warnings
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.components import envs
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze
+from rllib_ckpt.rllib.copying import members
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.parts.ownership import own_attributes
 from rllib_ckpt.rllib.ray_internals import compat, remote, versions
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
 from rllib_ckpt.state.rng import rngs_preserved
 
 # What a runner has for sampling and not for acting.
@@ -25,6 +26,15 @@ _SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io
 _EPISODES = (versions.EPISODES, "_done_episodes_for_metrics", "_ongoing_episodes_for_metrics")
 # A check looks at one runner. It has a few to choose from, in case some are down.
 _RUNNERS_KEPT = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class _Apart:
+    """A Learner or runner without some of its modules or policies, and each of those."""
+
+    rest: Frozen
+    staying: frozenset[str]  # the members in `rest`
+    taken: dict[str, Frozen]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +46,24 @@ class AsBuilt:
     runners: dict[int, Frozen]  # of the first group, by worker index
     # By network: what further builds of it have drawn, once a check has needed to know.
     drawn: dict[str, Frozen | None] = dataclasses.field(default_factory=dict)
+    # By worker index, and None for the Learner: once a check has left out one of its members.
+    apart: dict[int | None, _Apart] = dataclasses.field(default_factory=dict)
+
+    def copy(
+        self, index: int | None, without: Collection[str], frozen: Collection[str]
+    ) -> members.Holder:
+        """Of a runner, or of the Learner for None. `without` are some of the `frozen` members."""
+        whole = self.learner if index is None else self.runners[index]
+        assert whole is not None
+        if not without:
+            return thaw(whole)
+        if index not in self.apart or not self.apart[index].staying.isdisjoint(without):
+            self.apart[index] = _taken_apart(thaw(whole), frozen)
+        holder = thaw(self.apart[index].rest)
+        for member, entries in self.apart[index].taken.items():
+            if member not in without:
+                members.put_in(holder, thaw(entries))
+        return holder
 
 
 def record(algorithm: Algorithm) -> None:
@@ -86,13 +114,30 @@ def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
     for name in _EPISODES:
         held = getattr(runner, name, [])
         without += itertools.chain(*held.values()) if isinstance(held, dict) else held
-    networks = list(modules.of(runner).values())
-    for policy in getattr(runner, "policy_map", {}).values():
+    policies = list(getattr(runner, "policy_map", {}).values())
+    for policy in policies:
         loaded = [batch for stack in getattr(policy, "_loaded_batches", ()) for batch in stack]
         without += [b for b in loaded if b is not getattr(policy, "_ckpt_batch", None)]
-        networks += [getattr(policy, name, None) for name in ("model", "unwrapped_model")]
-        networks += getattr(policy, "target_models", {}).values()
-    return _freeze(runner, without, [] if weights else networks, weights)
+    learning = [*modules.of(runner).values(), *policies]
+    return _freeze(runner, without, [] if weights else learning, weights)
+
+
+def _taken_apart(holder: members.Holder, ids: Collection[str]) -> _Apart:
+    taken = {
+        member: _freeze(entries, [], blank=[entries[0][1]])
+        for member, entries in members.take_out(holder, ids).items()
+    }
+    policies = getattr(holder, "policy_map", {}).values()
+    rest = _freeze(holder, [], blank=[*modules.of(holder).values(), *policies])
+    return _Apart(rest, frozenset(members.ids_of(holder)), taken)
+
+
+def _networks_of(member: object) -> list[torch.nn.Module]:
+    found = [member]
+    if isinstance(member, Policy):
+        found = [getattr(member, name, None) for name in ("model", "unwrapped_model")]
+        found += getattr(member, "target_models", {}).values()
+    return [each for each in found if isinstance(each, torch.nn.Module)]
 
 
 def _has_trained(part: object) -> bool:
@@ -114,14 +159,15 @@ def _take(algorithm: Algorithm) -> AsBuilt:
 
 
 def _freeze(
-    obj: object, without: Iterable[object], blank_networks: Iterable[object], borrow: bool = False
+    obj: object, without: Iterable[object], blank: Iterable[object], borrow: bool = False
 ) -> Frozen:
+    """The weights of the modules and policies in `blank` are left out."""
     with warnings.catch_warnings(action="ignore"):  # such as those of TorchScript's deprecation
-        blank = [
+        weights = [
             tensor
-            for network in blank_networks
-            if isinstance(network, torch.nn.Module)
+            for member in blank
+            for network in _networks_of(member)
             for tensor in network.state_dict(keep_vars=True).values()
             if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
         ]
-        return freeze(obj, without, blank, borrow=borrow)
+        return freeze(obj, without, weights, borrow=borrow)

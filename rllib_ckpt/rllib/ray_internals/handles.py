@@ -26,4 +26,8 @@ _HANDLE_MODULES = frozenset(
 
 
 def is_handle(obj: object) -> bool:
-    return issubclass(type(obj), _HANDLES) or package_of(type(obj)) in _HANDLE_MODULES
+    return is_handle_class(type(obj))
+
+
+def is_handle_class(cls: type) -> bool:
+    return issubclass(cls, _HANDLES) or package_of(cls) in _HANDLE_MODULES

@@ -71,7 +71,7 @@ FOR_TRAINING = {
 FOR_CHECKS = {
     "rllib.env.env_runner_group.EnvRunnerGroup": "_local_env_runner",
     "rllib.core.learner.learner_group.LearnerGroup": "_is_shut_down _workers",
-    "rllib.core.learner.learner.Learner": "_module_spec",
+    "rllib.core.learner.learner.Learner": "_module_spec _params",
     "rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter": "_filters _init_new_filters()",
     "rllib.env.multi_agent_env.MultiAgentEnv": "_agent_ids",
     "rllib.env.vector.sync_vector_multi_agent_env.SyncVectorMultiAgentEnv": "_infos _observations",
