@@ -64,6 +64,17 @@ def compare(
     return list(_Comparison(tolerance, ignored).walk(a, b, path))
 
 
+def is_same_plain(a: object, b: object) -> bool:
+    """A quick answer for most of a state. If it is False, they may still be the same."""
+    if a is b:
+        return True
+    kind = type(a)
+    # 0.0 equals -0.0, whose bits differ.
+    return (
+        kind is type(b) and kind in (int, str, float) and a == b and (kind is not float or a != 0)
+    )
+
+
 def brief(value: Any) -> Any:
     """A value as a report shows it."""
     if isinstance(value, np.ndarray | torch.Tensor):
@@ -84,9 +95,9 @@ class _Comparison:
         self.open: set[tuple[int, int]] = set()  # ends cycles
 
     def walk(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
-        pair = id(a), id(b)
-        if a is b or (type(a) is type(b) and type(a) in (int, str) and a == b):
+        if is_same_plain(a, b):
             return
+        pair = id(a), id(b)
         if pair in self.open or isinstance(a, self.ignored) or isinstance(b, self.ignored):
             return
         self.open.add(pair)

@@ -76,7 +76,8 @@ class Trial:
             stages["update/played episode"] = lambda side: copy_of(self._learn_from_samples(side))
         if side.learner is not None or side.policies():
             stages["update"] = self._learn_from_batches
-        with self.isolation.entered(), on_cpu():
+        is_plain = self.live and self.live.is_all_cpu and not self.isolation.has_users_code
+        with self.isolation.entered(), on_cpu(may_name_devices=not is_plain):
             for owner in (side.learner, side.runner):
                 modules.warm_up(owner)
             results = {name: _attempt(stage, side) for name, stage in stages.items()}

@@ -16,7 +16,7 @@ from rllib_ckpt.rllib.parts import usage
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, RLModuleSpec
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.state.tree import Path, attributes, leaves
+from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
 from rllib_ckpt.verification import survey
 from rllib_ckpt.verification.isolation import Isolation
 from rllib_ckpt.verification.on_cpu import on_cpu
@@ -136,6 +136,8 @@ def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]
     is_seeded = twin.algorithm.config.seed is not None
     for path, slot in survey.survey(twin).items():
         holder: type = type(slot.holder)
+        if type(slot.value) in PLAIN:
+            continue
         if is_seeded and not usage.makes_unseeded_generator(holder):
             continue
         is_run = survey.is_run(path)

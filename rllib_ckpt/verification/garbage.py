@@ -7,13 +7,18 @@ one that is in use to its oldest generation, which a long run hardly ever collec
 import contextlib
 import ctypes
 import gc
+import mmap
 from collections.abc import Iterator
+from pathlib import Path
+
+# Less is left in the heap, where the next check finds it faster than it gets new pages.
+_WORTH_RETURNING = 8 << 20
 
 
 @contextlib.contextmanager
 def collected() -> Iterator[None]:
     """What the block makes stays young, and is freed at its end if nothing refers to it."""
-    was_enabled = gc.isenabled()
+    was_enabled, before = gc.isenabled(), _resident()
     gc.disable()
     try:
         yield
@@ -21,12 +26,21 @@ def collected() -> Iterator[None]:
         gc.collect(1)
         if was_enabled:
             gc.enable()
-        _trim_heap()
+        if _resident() - before > _WORTH_RETURNING:
+            _trim_heap()
 
 
 def collect_newest() -> None:
     """What was made since the last call. Whatever is still in use is left for the block's end."""
     gc.collect(0)
+
+
+def _resident() -> int:
+    """In bytes, or 0 on a system other than Linux."""
+    try:
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
 
 
 def _trim_heap() -> None:

@@ -87,6 +87,10 @@ class Isolation:
         for each in code:
             self._enter(each)
 
+    @property
+    def has_users_code(self) -> bool:
+        return bool(self._packages)
+
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         before = [(place, place.get()) for place, _ in (*self._places.values(), *self._shields)]
@@ -98,7 +102,7 @@ class Isolation:
                     place.set(thawed[id(frozen)])
             for place, shield in self._shields:
                 place.set(shield)
-            with effects.discarded() if self._packages else contextlib.nullcontext():
+            with effects.discarded() if self.has_users_code else contextlib.nullcontext():
                 yield
         finally:
             for place, value in before:

@@ -21,8 +21,9 @@ _HEALTH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_captur
 
 
 @contextlib.contextmanager
-def on_cpu() -> Iterator[None]:
-    """For this thread."""
+def on_cpu(may_name_devices: bool = True) -> Iterator[None]:
+    """For this thread. Looking at each call of torch's is slow, and RLlib's own code names only the
+    devices that the run has."""
     thread = threading.get_ident()
 
     def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -33,7 +34,8 @@ def on_cpu() -> Iterator[None]:
             if group.get("capturable"):  # which a CPU refuses
                 group["capturable"] = False
 
-    with register_optimizer_step_pre_hook(before_step), _Redirect():
+    redirect = _Redirect() if may_name_devices else contextlib.nullcontext()
+    with register_optimizer_step_pre_hook(before_step), redirect:
         yield
 
 

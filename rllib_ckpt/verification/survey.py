@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -9,6 +10,7 @@ from numbers import Real
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 import torch
 from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -32,9 +34,9 @@ from rllib_ckpt.rllib.ray_types import (
     RLModuleSpec,
 )
 from rllib_ckpt.state import attributes
-from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.compare import Difference, compare, is_same_plain
 from rllib_ckpt.state.scalers import state_of_scaler
-from rllib_ckpt.state.tree import Path, leaves
+from rllib_ckpt.state.tree import PLAIN, Path, leaves
 from rllib_ckpt.verification.twin import Side
 
 # Not state, or surveyed in their own right.
@@ -61,6 +63,9 @@ _WIRING = re.compile(
 )
 # torch's hooks for weight norm, spectral norm and pruning compute `weight` from these at each pass.
 _RECOMPUTED = ("_g", "_orig")
+_ARRAYS = (torch.Tensor, torch.nn.Parameter, np.ndarray)
+# The settings that follow from the process, and the one that `add_module` rewrites.
+_CONFIG_WIRING = re.compile("gpu|num_learners|input|output|worker_index|env_runners|module_spec")
 _OPTIMIZER_WIRING = ("state", "param_groups", "defaults", "step", "_opt_called")
 
 
@@ -69,7 +74,7 @@ class Kind(enum.Enum):
     UNSAVED = "a failure if it changes behaviour"
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(slots=True)
 class Slot:
     """A value, and where it lies, so that an experiment can replace it."""
 
@@ -101,10 +106,10 @@ def is_run(path: Path) -> bool:
 def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
     found = {}
     for path in dict.fromkeys([*live, *twin]):
+        if path in live and path in twin and is_same_plain(live[path].value, twin[path].value):
+            continue
         pair = [{path[-1]: side[path].value} if path in side else {} for side in (live, twin)]
         values = [value for side in pair for value in side.values()]
-        if len(values) == 2 and values[0] is values[1]:  # most are None, flags and small numbers
-            continue
         if any(isinstance(value, Absent) for value in values):
             continue
         # RLlib makes per-module values at first use, so a missing one is its start value.
@@ -119,6 +124,8 @@ def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
 
 def _unfolded(value: Any) -> Any:
     """With each object that learns as its class and what it has learned, without its wiring."""
+    if type(value) in PLAIN or type(value) in _ARRAYS:
+        return value
     if isinstance(value, torch.optim.Optimizer):
         return {"class": type(value).__name__, **{p[0]: s.value for p, s in _optimizer(value, ())}}
     if isinstance(value, torch.nn.Module):
@@ -247,7 +254,7 @@ def _config(config: settings.Config, path: Path) -> Iterator[tuple[Path, Slot]]:
     """A curriculum may have written into it."""
     values = config if isinstance(config, dict) else vars(config)
     for name, value in settings.scalars(config).items():
-        if not re.search("gpu|num_learners|input|output|worker_index|env_runners", name):
+        if not _CONFIG_WIRING.search(name):
             yield (*path, "config", name), Slot(value, Kind.UNSAVED, values, name)
 
 
@@ -281,7 +288,7 @@ def _optimizer(optimizer: torch.optim.Optimizer, path: Path) -> Iterator[tuple[P
     groups = [{k: v for k, v in g.items() if k != "params"} for g in optimizer.param_groups]
     yield (*path, "state"), Slot(state)
     yield (*path, "param_groups"), Slot(groups)
-    names = [n for n in vars(optimizer) if n not in _OPTIMIZER_WIRING and not _WIRING.fullmatch(n)]
+    names = [n for n in vars(optimizer) if n not in _OPTIMIZER_WIRING and not _is_wiring(n)]
     plain = [name for name in names if not isinstance(vars(optimizer)[name], dict)]
     yield from _fields(optimizer, path, plain)
 
@@ -310,12 +317,18 @@ def _fields(obj: object, path: Path, names: list[str] | None = None) -> Iterator
     declared = [name for name in attributes.declared(obj) if name in vars(obj)]
     for name in dict.fromkeys([*(vars(obj) if names is None else names), *declared]):
         learned = name in declared or (name in rows and not rows[name].cosmetic)
-        value = vars(obj)[name]
-        is_code = callable(value) and not isinstance(value, torch.nn.Module | Absent)
         # A caller that gives the names has picked the user's, whatever they are called.
-        is_wiring = _WIRING.fullmatch(name) and (names is None or name.startswith("_ckpt"))
-        if name != "target_model" and (learned or not (is_code or is_wiring)):
+        if not learned and _is_wiring(name) and (names is None or name.startswith("_ckpt")):
+            continue
+        value = vars(obj)[name]
+        is_code = callable(value) and not isinstance(value, (torch.nn.Module, Absent))
+        if name != "target_model" and (learned or not is_code):
             yield (*path, name), Slot(value, Kind.LEARNED if learned else Kind.UNSAVED, obj, name)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_wiring(name: str) -> bool:
+    return bool(_WIRING.fullmatch(name))
 
 
 def replace(slot: Slot, path: Path, values: dict[Path, Any]) -> None:

@@ -141,6 +141,10 @@ class Live:
     def code(self) -> list[Code]:
         return [each for frozen in (self._learner, self._runner) if frozen for each in frozen.code]
 
+    @property
+    def is_all_cpu(self) -> bool:
+        return all(frozen.is_all_cpu for frozen in (self._learner, self._runner) if frozen)
+
     def copy(self) -> Side:
         return self._side(to_read=False)
 

@@ -93,20 +93,17 @@ def _of_worker(worker: EnvRunner) -> Fingerprints:
 
 
 def _of(holder: Holder, names: Collection[str]) -> Fingerprints:
-    if hasattr(holder, members.POLICIES):
-        loaded = holder.policy_map.cache
-    elif compat.is_stock(type(holder.module)):
-        loaded = modules.of(holder)
-    else:  # the user's own MultiRLModule may tie its members together
-        return {}
     if is_overridden(holder, *_SAVING_AND_RESTORING):
         return {}
-    found = {}
-    for name in names:
-        member = loaded.get(name)  # a stashed policy is the state that it gave
-        if not _saves_itself(type(member)) and (each := fingerprints.of_member(holder, name)):
-            found[name] = each
-    return found
+    if hasattr(holder, members.POLICIES):
+        classes = {name: spec.policy_class for name, spec in holder.policy_dict.items()}
+        classes |= {name: type(each) for name, each in holder.policy_map.cache.items()}
+    elif is_framework(type(holder.module)):
+        classes = {name: type(each) for name, each in modules.of(holder).items()}
+    else:  # the user's own MultiRLModule may tie its members together
+        return {}
+    plain = [name for name in names if not _saves_itself(classes[name])]
+    return {name: found for name in plain if (found := fingerprints.of_member(holder, name))}
 
 
 @functools.lru_cache(maxsize=64)

@@ -23,7 +23,7 @@ from torch.nn.utils import parametrize
 
 from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat, pickling
-from rllib_ckpt.rllib.ray_internals.handles import is_handle
+from rllib_ckpt.rllib.ray_internals.handles import is_handle_class
 from rllib_ckpt.rllib.ray_internals.origins import has_own_pickle_hooks, is_users_class
 from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.tree import attributes, slot_names
@@ -32,6 +32,7 @@ LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # A check holds one side, its gradients, what its update needs, and the other side's results.
 _COPIES_IN_A_CHECK = 3
 _ALWAYS_FITS = 64 << 20
+_is_handle_class = functools.lru_cache(maxsize=1024)(is_handle_class)
 
 Code = type | types.FunctionType
 Values = torch.Tensor | np.ndarray  # of one tensor
@@ -129,16 +130,16 @@ class _Copier(pickling.Pickler):
         self.is_all_cpu = True
 
     def reducer_override(self, obj: Any) -> Reduced:
-        kind = type(obj)
+        kind: type = type(obj)
         if kind is OrderedDict:  # each torch layer has a dozen
             return NotImplemented
-        if isinstance(obj, type | types.FunctionType):
+        if isinstance(obj, (type, types.FunctionType)):
             return self._code(obj)
         if id(obj) in self.left_out:
             return Absent, ()
         if kind in LOCKS:
             return threading.RLock, ()
-        if is_handle(obj):
+        if _is_handle_class(kind):
             return Absent, (kind.__name__,)
         if kind is weakref.ReferenceType:
             return (Absent, ()) if obj() is None else (weakref.ref, (obj(),))
@@ -230,11 +231,10 @@ def _any_object(obj: Any) -> Reduced:
     kind: type = type(obj)
     is_plain = kind.__new__ is object.__new__
     runs_code = is_plain and (has_own_pickle_hooks(kind) or _has_destructor(kind))
-    is_part = isinstance(obj, torch.nn.Module) or any(map(compat.is_stock, kind.__mro__))
     # Unpickling asks an empty proxy for `__setstate__`, which recurses without end.
     is_proxy = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
     is_proxy = is_proxy and is_users_class(kind)
-    if (runs_code and is_part) or (is_plain and (is_proxy or isinstance(obj, gym.Env))):
+    if (runs_code and _is_part(kind)) or (is_plain and (is_proxy or isinstance(obj, gym.Env))):
         return _by_fields(obj, attributes(obj))
     if _has_destructor(kind) and not is_plain:
         return Absent, (kind.__name__,)
@@ -244,6 +244,10 @@ def _any_object(obj: Any) -> Reduced:
         return Uncopied, (kind.__name__,)
     is_singleton = isinstance(reduced, str)
     return _by_fields(obj, attributes(obj)) if runs_code and not is_singleton else reduced
+
+
+def _is_part(cls: type) -> bool:
+    return issubclass(cls, torch.nn.Module) or any(map(compat.is_stock, cls.__mro__))
 
 
 def _has_destructor(cls: type) -> bool:

@@ -70,9 +70,10 @@ class _Reader(pickle.Pickler):
     """Its pickle is only hashed. Each object is written as an empty list with a state."""
 
     def reducer_override(self, obj: Any) -> Reduced:
-        if obj is list or (read := _reader_of(type(obj))) is None:
+        kind: type = type(obj)
+        if obj is list or (read := _reader_of(kind)) is None:
             return NotImplemented
-        return list, (), (id(type(obj)), read(obj))
+        return list, (), (id(kind), read(obj))
 
 
 @functools.lru_cache(maxsize=1024)
