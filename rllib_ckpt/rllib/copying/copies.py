@@ -54,9 +54,8 @@ class Frozen:
 
     def __reduce__(self) -> Reduced:
         """For another process, which may know a class only by value."""
-        _Copier(file := io.BytesIO(), by_reference=False).dump(self.code)
         arrays = list(map(_as_array, self.tensors))
-        return _arrived, (self.data, file.getvalue(), arrays, self.is_all_cpu)
+        return _arrived, (self.data, _pickled(*self.code), arrays, self.is_all_cpu)
 
 
 def freeze(
@@ -344,9 +343,21 @@ def _code_at(position: int) -> Code:
     raise pickle.UnpicklingError("Only `thaw` knows the code that a frozen object refers to.")
 
 
+@functools.lru_cache(maxsize=8)
+def _pickled(*code: Code) -> bytes:
+    """An actor's class goes by value, which is slow. A process that knows it leaves it as it is."""
+    _Copier(file := io.BytesIO(), by_reference=False).dump(list(code))
+    return file.getvalue()
+
+
+@functools.lru_cache(maxsize=8)
+def _unpickled(code: bytes) -> list[Code]:
+    return pickling.loads(code)
+
+
 def _arrived(data: bytes, code: bytes, tensors: list[Values], is_all_cpu: bool) -> Frozen:
     require_room(len(data) + sum(each.nbytes for each in tensors))
-    return Frozen(data, pickling.loads(code), tensors, is_all_cpu)
+    return Frozen(data, _unpickled(code), tensors, is_all_cpu)
 
 
 def _same(obj: Callable[..., Any]) -> Callable[..., Any]:
