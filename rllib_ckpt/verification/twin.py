@@ -28,7 +28,7 @@ from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.parts import connectors, modules
-from rllib_ckpt.rllib.parts.ownership import own_attributes
+from rllib_ckpt.rllib.parts.ownership import is_framework, own_attributes
 from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_types import (
@@ -47,6 +47,7 @@ from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback
 
+_OF_A_SYNC = ("get_state", "set_state", "state_dict", "load_state_dict")
 _RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
 
 
@@ -150,18 +151,18 @@ class Live:
 
     def view(self) -> Side:
         """A copy that must not be run, since what learns in it has the live tensors' memory."""
-        return self._side(to_read=True)
+        return self._side(to_read=not any(map(_may_edit_weights, self.code)))
 
     def _side(self, to_read: bool) -> Side:
         learner = self._learner and thaw(self._learner, to_read)
         runner = self._runner and thaw(self._runner, to_read and learner is None)
         if learner is not None and getattr(runner, "module", None) is not None:
-            self._catch_up(runner, learner)
+            self._catch_up(runner, learner, shares=to_read)
         return Side(self.algorithm, learner, runner).as_one_process()
 
-    def _catch_up(self, runner: EnvRunner, learner: Learner) -> None:
+    def _catch_up(self, runner: EnvRunner, learner: Learner, shares: bool) -> None:
         """What RLlib's next sync would send. A runner that lags behind is no fault of a save."""
-        with sharing_memory():
+        with sharing_memory(shares):
             weights = modules.get_all(learner.module, None, None, inference_only=True)
         if self.group_name == "train" and learner.config.is_multi_agent:
             untrained = untrained_ids(learner)
@@ -171,6 +172,14 @@ class Live:
             for name, field in connectors.PIPELINES.items():
                 central = getattr(self.algorithm.env_runner, field, getattr(self.algorithm, name))
                 getattr(runner, field).set_state(copy.deepcopy(central.get_state()))
+
+
+def _may_edit_weights(code: Code) -> bool:
+    """Whether it is a class with a method of the user's that gets the weights in a sync."""
+    if not isinstance(code, type) or not issubclass(code, (RLModule, EnvRunner, torch.nn.Module)):
+        return False
+    bases = [base for base in code.__mro__ if not is_framework(base)]
+    return any(name in vars(base) for base in bases for name in _OF_A_SYNC)
 
 
 def _first_answer(group: EnvRunnerGroup, indices: list[int], with_runner: bool) -> tuple[int, Any]:

@@ -5,11 +5,13 @@ import weakref
 
 import pytest
 import torch
+from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.verification import behaviour, twin
-from tests.configs import STACKS, brief, optimizer_of
+from tests.configs import STACKS, brief, optimizer_of, same, weights_of
 from tests.verification.verdicts import assert_passed
 
 
@@ -49,6 +51,21 @@ def test_only_the_side_that_is_never_run_has_the_live_memory(build, stack):
         for optimizer in (optimizer_of(algorithm), *map(optimizer_in, [live.view(), live.copy()]))
     )
     assert viewed == mine and not copied & mine
+
+
+class Shrinking(DefaultPPOTorchRLModule):
+    def get_state(self, *args, inference_only=False, **kwargs):
+        state = super().get_state(*args, inference_only=inference_only, **kwargs)
+        for array in state.values() if inference_only else ():
+            array *= 0.5  # which is the module's own memory
+        return state
+
+
+def test_code_that_edits_the_weights_in_a_sync_gets_a_copy(build):
+    algorithm = build(brief().rl_module(rl_module_spec=RLModuleSpec(Shrinking)), 1)
+    before = weights_of(algorithm)
+    rc.verify(algorithm)
+    assert same(before, weights_of(algorithm))
 
 
 def test_what_is_not_borrowed_keeps_its_values():
