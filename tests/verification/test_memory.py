@@ -55,10 +55,9 @@ def test_only_the_side_that_is_never_run_has_the_live_memory(build, stack):
 
 class Shrinking(DefaultPPOTorchRLModule):
     def get_state(self, *args, inference_only=False, **kwargs):
-        state = super().get_state(*args, inference_only=inference_only, **kwargs)
-        for array in state.values() if inference_only else ():
-            array *= 0.5  # which is the module's own memory
-        return state
+        if inference_only:
+            next(self.parameters()).detach().mul_(0.5)
+        return super().get_state(*args, inference_only=inference_only, **kwargs)
 
 
 def test_code_that_edits_the_weights_in_a_sync_gets_a_copy(build):
