@@ -54,6 +54,7 @@ def add(algorithm, name):
         algorithm.add_policy(name, type(algorithm.get_policy("p0")), policies_to_train=["p0"])
     else:
         algorithm.add_module(name, RLModuleSpec.from_module(algorithm.get_module("p0")))
+        network_of(algorithm, name).is_stateful()  # which it remembers, and so is one more change
 
 
 @pytest.mark.ray_version
