@@ -19,6 +19,7 @@ from rllib_ckpt.state.tree import Path, attributes, children, path_text
 
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 _VALUES = (type(None), bool, int, str, bytes, enum.Enum, set, frozenset, torch.dtype)
+_PIECE = 1 << 16
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
@@ -63,6 +64,17 @@ def compare(
     return list(_Comparison(tolerance, ignored).walk(a, b, path))
 
 
+def is_same_plain(a: object, b: object) -> bool:
+    """A quick answer for most of a state. If it is False, they may still be the same."""
+    if a is b:
+        return True
+    kind = type(a)
+    # 0.0 equals -0.0, whose bits differ.
+    return (
+        kind is type(b) and kind in (int, str, float) and a == b and (kind is not float or a != 0)
+    )
+
+
 def brief(value: Any) -> Any:
     """A value as a report shows it."""
     if isinstance(value, np.ndarray | torch.Tensor):
@@ -83,9 +95,9 @@ class _Comparison:
         self.open: set[tuple[int, int]] = set()  # ends cycles
 
     def walk(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
-        pair = id(a), id(b)
-        if a is b or (type(a) is type(b) and type(a) in (int, str) and a == b):
+        if is_same_plain(a, b):
             return
+        pair = id(a), id(b)
         if pair in self.open or isinstance(a, self.ignored) or isinstance(b, self.ignored):
             return
         self.open.add(pair)
@@ -134,7 +146,7 @@ class _Comparison:
             yield from self.walk(x.tolist(), y.tolist(), path)
             return
         bits = [np.ascontiguousarray(z).reshape(-1).view(np.uint8) for z in (x, y)]
-        if np.array_equal(bits[0], bits[1]):
+        if _same_bytes(*bits):
             return
         wrong = (bits[0] != bits[1]).reshape(x.size, -1).any(axis=1)
         wide = np.result_type(x.dtype, np.float64)
@@ -150,6 +162,12 @@ class _Comparison:
             index = [int(i) for i in np.unravel_index(worst, x.shape)]
             detail = f"{wrong.sum()} of {x.size} differ, most at {index}" if x.size > 1 else ""
             yield Difference(where, _shown(x, worst), _shown(y, worst), float(gaps[worst]), detail)
+
+
+def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
+    """In pieces, since `==` makes an array as long as its operands."""
+    starts = range(0, len(a), _PIECE)
+    return all(a[at : at + _PIECE].tobytes() == b[at : at + _PIECE].tobytes() for at in starts)
 
 
 def _parts(node: Any) -> dict[Any, Any] | None:

@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.parts import connectors, modules
-from rllib_ckpt.rllib.parts.ownership import own_attributes
+from rllib_ckpt.rllib.parts.ownership import is_framework, own_attributes
 from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_types import (
@@ -42,10 +42,12 @@ from rllib_ckpt.rllib.ray_types import (
     RLlibCallback,
     RLModule,
 )
+from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback
 
+_OF_A_SYNC = ("get_state", "set_state", "state_dict", "load_state_dict")
 _RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
 
 
@@ -81,6 +83,22 @@ class Side:
             return {DEFAULT_ID: self.alone}
         found = getattr(self.runner, "policy_map", {})
         return {i: found[i] for i in sorted(found.keys())}
+
+    def let_go(self) -> None:
+        """Of its parts, whoever still refers to this object."""
+        self.learner = self.runner = self.alone = None
+
+    def drop_training_state(self) -> None:
+        """Most of its memory, which would otherwise wait for the garbage collector."""
+        optimizers = list(getattr(self.learner, "_named_optimizers", {}).values())
+        for policy in self.policies().values():
+            optimizers += getattr(policy, "_optimizers", [])
+        for optimizer in optimizers:
+            if isinstance(optimizer, torch.optim.Optimizer):
+                vars(optimizer).pop("state", None)
+        for network in self.networks().values():
+            if isinstance(network, torch.nn.Module):
+                torch.nn.Module.zero_grad(network)
 
     def as_one_process(self) -> "Side":
         """A copy has no other Learners to wait for, and no other GPUs to split a batch over."""
@@ -124,15 +142,28 @@ class Live:
     def code(self) -> list[Code]:
         return [each for frozen in (self._learner, self._runner) if frozen for each in frozen.code]
 
+    @property
+    def is_all_cpu(self) -> bool:
+        return all(frozen.is_all_cpu for frozen in (self._learner, self._runner) if frozen)
+
     def copy(self) -> Side:
-        learner, runner = (frozen and thaw(frozen) for frozen in (self._learner, self._runner))
+        return self._side(to_read=False)
+
+    def view(self) -> Side:
+        """A copy that must not be run, since what learns in it has the live tensors' memory."""
+        return self._side(to_read=not any(map(_may_edit_weights, self.code)))
+
+    def _side(self, to_read: bool) -> Side:
+        learner = self._learner and thaw(self._learner, to_read)
+        runner = self._runner and thaw(self._runner, to_read and learner is None)
         if learner is not None and getattr(runner, "module", None) is not None:
-            self._catch_up(runner, learner)
+            self._catch_up(runner, learner, shares=to_read)
         return Side(self.algorithm, learner, runner).as_one_process()
 
-    def _catch_up(self, runner: EnvRunner, learner: Learner) -> None:
+    def _catch_up(self, runner: EnvRunner, learner: Learner, shares: bool) -> None:
         """What RLlib's next sync would send. A runner that lags behind is no fault of a save."""
-        weights = modules.get_all(learner.module, None, None, inference_only=True)
+        with sharing_memory(shares):
+            weights = modules.get_all(learner.module, None, None, inference_only=True)
         if self.group_name == "train" and learner.config.is_multi_agent:
             untrained = untrained_ids(learner)
             weights = {name: each for name, each in weights.items() if name not in untrained}
@@ -141,6 +172,14 @@ class Live:
             for name, field in connectors.PIPELINES.items():
                 central = getattr(self.algorithm.env_runner, field, getattr(self.algorithm, name))
                 getattr(runner, field).set_state(copy.deepcopy(central.get_state()))
+
+
+def _may_edit_weights(code: Code) -> bool:
+    """Whether it is a class with a method of the user's that gets the weights in a sync."""
+    if not isinstance(code, type) or not issubclass(code, (RLModule, EnvRunner, torch.nn.Module)):
+        return False
+    bases = [base for base in code.__mro__ if not is_framework(base)]
+    return any(name in vars(base) for base in bases for name in _OF_A_SYNC)
 
 
 def _first_answer(group: EnvRunnerGroup, indices: list[int], with_runner: bool) -> tuple[int, Any]:
@@ -157,17 +196,24 @@ def _look_around(runner: EnvRunner, with_runner: bool) -> tuple[Frozen, Frozen |
     return seen, freeze_runner(runner) if with_runner else None
 
 
-def twin_of(live: Live, built: AsBuilt, with_buffers: bool) -> Side:
+def twin_of(
+    live: Live,
+    built: AsBuilt,
+    with_buffers: bool,
+    without: Collection[str],
+    frozen: Collection[str],
+) -> Side:
+    """`without` are those of the `frozen` modules or policies that the check leaves out."""
     algorithm = live.algorithm
     twin = Side(_shell(algorithm, built))
     for name in (name for name in buffers.NAMES if hasattr(algorithm, name)):
         wanted = with_buffers and name in buffers.of(algorithm)
         setattr(twin.algorithm, name, buffers.empty_like(algorithm, name) if wanted else None)
     if built.learner is not None:
-        twin.learner = thaw(built.learner)
+        twin.learner = built.copy(None, without, frozen)
         twin.algorithm.learner_group = _learner_group(algorithm.learner_group, twin)
     if live.group is not None:
-        twin.runner = _runner(built, live.index)
+        twin.runner = _as_twin(built.copy(live.index, without, frozen))
         group = copy.copy(live.group)
         group._worker_manager, group._local_env_runner = FaultTolerantActorManager(), twin.runner
         prefix = "" if live.group_name == "train" else "eval_"
@@ -234,8 +280,7 @@ def _learner_group(live: LearnerGroup, twin: Side) -> LearnerGroup:
     return group
 
 
-def _runner(built: AsBuilt, index: int) -> EnvRunner:
-    runner = thaw(built.runners[index])
+def _as_twin(runner: EnvRunner) -> EnvRunner:
     runner.make_env = Absent()
     # An old-stack policy that the restore adds would construct the user's callbacks.
     runner.config["callbacks_class"] = RLlibCallback
