@@ -65,7 +65,7 @@ def main() -> None:
         # The worst case: the time goes into instructions, not into arrays.
         steps = [{"obs": np.ones(4, "float32"), "reward": 1.0} for _ in range(20_000)]
         (root / "steps").write_bytes(pickle.dumps(steps, 5))
-        bench("20,000 tiny arrays", root / "steps", None)
+        bench("20,000 tiny arrays", root / "steps")
 
 
 if __name__ == "__main__":

@@ -71,6 +71,46 @@ def own_facts(algorithm):
     }
 
 
+class Pixels(gym.Env):
+    """Each observation is one number 4,096 times, so that an archive of it is small."""
+
+    observation_space = gym.spaces.Box(0, 255, (4096,), np.float32)
+    action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, config=None):
+        self.count = 0
+
+    def reset(self, *, seed=None, options=None):
+        return self.step(0)[0], {}
+
+    def step(self, action):
+        self.count += 1
+        return np.full(4096, self.count % 256, np.float32), 1.0, self.count % 8 == 0, False, {}
+
+
+def segments_config(stack):
+    """From format 4 on: a replay buffer that is large enough for several segments."""
+    config = tiny("DQN", stack, store_buffer_in_checkpoints=True, lr=0.0).environment(Pixels)
+    config.replay_buffer_config["capacity"] = 96
+    if stack == "new":
+        config.rl_module(model_config={"fcnet_hiddens": [1], "head_fcnet_hiddens": [1]})
+    else:
+        config.training(model={"fcnet_hiddens": [1]}, hiddens=[1])
+    return rc.enable(config, verify_every=0)
+
+
+def buffer_facts(algorithm):
+    buffer = algorithm.local_replay_buffer
+    if hasattr(buffer, "episodes"):
+        observations = [each.get_observations() for each in buffer.episodes]
+        priorities = buffer._sum_segment.value
+    else:
+        inner = buffer.replay_buffers["default_policy"]
+        observations = [dict.get(each, "obs") for each in inner._storage]
+        priorities = inner._it_sum.value
+    return {"observations": np.concatenate(observations), "priorities": np.array(priorities)}
+
+
 def facts_of(algorithm):
     """Read from the live objects."""
     owner, buffer = learner_of(algorithm), algorithm.local_replay_buffer
@@ -104,6 +144,13 @@ def write(folder):
         algorithm.save(path := folder / f"own-{stack}")
         actions = rc.load_policy(path, wrappers=True).act_batch(OBSERVATIONS[:, :2])
         np.savez_compressed(path, **own_facts(algorithm), actions=actions)
+        algorithm.stop()
+    for stack in STACKS:
+        algorithm = segments_config(stack).build_algo()
+        for _ in range(5):
+            algorithm.train()
+        algorithm.save(path := folder / f"segments-{stack}")
+        np.savez_compressed(path, **buffer_facts(algorithm))
         algorithm.stop()
     algorithm = config_of("PPO-old").build_algo()  # from format 3 on
     results = rc.Run(folder / "run", every=1, keep=1, best=RETURN).train(algorithm, 2)

@@ -14,7 +14,16 @@ from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
 from tests.configs import STACKS, learner_of, tiny, weights_of
-from tests.formats import KINDS, OBSERVATIONS, config_of, facts_of, own_config, own_facts
+from tests.formats import (
+    KINDS,
+    OBSERVATIONS,
+    buffer_facts,
+    config_of,
+    facts_of,
+    own_config,
+    own_facts,
+    segments_config,
+)
 
 SETS = sorted((Path(__file__).parent / "checkpoints").iterdir())
 # .ci/run has the oldest supported Ray write one more.
@@ -59,6 +68,18 @@ def test_unlisted_attributes_and_a_recorded_episode_come_back(build, folder, sta
         del found["position"], expected["position"]
     np.testing.assert_equal(found, expected)
     assert restored.train()["checkpoint_check"]["ok"]
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_buffer_in_segments_comes_back(build, folder, stack):
+    if not (path := folder / f"segments-{stack}").exists():
+        pytest.skip("Formats 1 to 3 have no segments.")
+    assert len(list(path.glob("local_replay_buffer/*"))) > 1 and rc.verify(path).ok
+    (restored := build(segments_config(stack))).restore(path)
+    for algorithm in (restored, rc.load_algorithm(path)):
+        np.testing.assert_equal(buffer_facts(algorithm), dict(np.load(f"{path}.npz")))
+        assert algorithm.train()["training_iteration"] == 6
+        algorithm.stop()
 
 
 def test_a_run_goes_on_and_prunes_what_it_wrote(build, folder, tmp_path):

@@ -17,7 +17,9 @@ from ray.rllib.algorithms.dqn import DQN
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.components import buffer_lists, buffers
 from rllib_ckpt.state import columns
-from rllib_ckpt.storage import segments
+from rllib_ckpt.storage import reader, segments
+from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.names import DRAFT
 from rllib_ckpt.verification.buffers import judge
 from rllib_ckpt.verification.report import Report
 from tests.configs import STACKS, tiny
@@ -50,6 +52,7 @@ class Wide(gym.Env):
 def small_limits(monkeypatch):
     """So that a buffer of a few megabytes is treated as a large one."""
     monkeypatch.setattr(buffer_lists, "_SMALLEST", 1 << 15)
+    monkeypatch.setattr(buffer_lists, "_WORTH_A_FILE", 1)
     monkeypatch.setattr(buffers, "_SMALL", 1 << 20)
 
 
@@ -351,3 +354,15 @@ def test_a_smaller_buffer_takes_the_newest_data(build, stack, tmp_path):
     newest = -1 if stack == "new" else buffer.replay_buffers["default_policy"]._next_idx - 1
     wanted = observations(items_of(saved)[newest])
     assert any(np.array_equal(observations(item), wanted) for item in items_of(smaller))
+
+
+def test_a_background_save_does_not_wait_for_a_reader(build, stack, tmp_path):
+    algorithm = full(build, wide(stack), background=True)
+    os.mkdir(litter := tmp_path / f"{DRAFT}-of-a-killed-save")
+    with reader.locked(locate(tmp_path)):
+        algorithm.save(tmp_path)
+        then = [observations(item).copy() for item in items_of(algorithm)]
+        algorithm.train()
+    algorithm.restore(tmp_path)
+    np.testing.assert_equal([observations(item) for item in items_of(algorithm)], then)
+    assert not litter.exists()

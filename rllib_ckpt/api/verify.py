@@ -39,6 +39,7 @@ def verify(algorithm_or_path: LiveAlgorithm | CheckpointPath, *, trusted: bool =
     by_trial: dict[str, str] = {}
     whole = Report(str(place), checkpoints=reports, complete=all(r.complete for r in reports))
     for checkpoint, report in zip(found, reports, strict=True):
+        report.shares_damage = []  # each of them has a report of its own
         name = checkpoint.path.removeprefix(place.path + "/")
         whole.skipped += [f"{name}: {reason}" for reason in report.skipped]
         for difference in report.differences:

@@ -4,8 +4,8 @@
 2. Capture. `get_state`, with the user's overrides, gives RLlib's slots and our extras. Nothing is
    copied unless such an override could change it, and a Learner's state stays in its process.
 3. Judge the weights: Tune gets no checkpoint with NaN or Inf. A background writer does this later.
-4. Write the files into a draft, or into memory for the background writer to put into one. A replay
-   buffer always goes straight into the draft.
+4. Write the files into a draft, or into memory for the background writer to put into one. A large
+   replay buffer always goes straight into the draft.
 5. Commit the draft, as `storage/commit.py` describes.
 """
 
@@ -50,7 +50,8 @@ with contextlib.suppress(importlib.metadata.PackageNotFoundError):
 @dataclasses.dataclass(frozen=True)
 class _Captured:
     state: StateDict
-    buffers: dict[str, schema.Buffer] | None  # of the user's state. None for the live ones.
+    buffers: dict[str, schema.Buffer]
+    streams_buffers: bool  # the live ones go straight into the draft, and none are captured
     facts: schema.Facts
 
 
@@ -73,13 +74,11 @@ def to_path(
         if for_run := _run_save(algorithm, target):
             for_run.approve()
         if opened and opened.draft.folder == target.path:
-            _write_buffers(algorithm, captured, opened.draft)
-            _write_state(algorithm, captured, opened.draft)
+            _write(algorithm, captured, opened.draft)
             opened.draft.facts = captured.facts
         elif search is None:
             with _committing(algorithm, target, for_run) as draft:
-                _write_buffers(algorithm, captured, draft)
-                _write_state(algorithm, captured, draft)
+                _write(algorithm, captured, draft)
                 draft.facts = captured.facts
         else:
             _write_in_background(algorithm, captured, target, for_run, search)
@@ -143,7 +142,9 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             extras["aggregators"] = aggregated
         if request.purpose == "memory":
             # On disk the buffers are files of their own.
-            extras["buffers"] = {**buffers.capture(algorithm)}
+            extras["buffers"] = {
+                n: pickling.dumps(b) for n, b in buffers.capture(algorithm).items()
+            }
             if "metrics_logger" in state:  # it may hold CUDA tensors
                 state["metrics_logger"] = pack(state["metrics_logger"])[0]
     return {**state, KEY: extras}
@@ -178,9 +179,13 @@ def _run_save(algorithm: Algorithm, target: Location) -> RunSave | None:
 
 @contextlib.contextmanager
 def _committing(
-    algorithm: Algorithm, target: Location, for_run: RunSave | None, durable: bool = True
+    algorithm: Algorithm,
+    target: Location,
+    for_run: RunSave | None,
+    durable: bool = True,
+    at_once: bool = False,
 ) -> Iterator[commit.Draft]:
-    with commit.replacing(target, durable) as draft:
+    with commit.replacing(target, durable, at_once) as draft:
         yield draft
         if for_run:
             draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
@@ -208,19 +213,22 @@ def _capture(
     state: StateDict | None,
     search: LaterSearch | None,
 ) -> _Captured:
-    """`state` is what the user gave to `save_to_path`."""
-    is_live = state is None
+    """`state` is what the user gave to `save_to_path`. Only a background save has a `search`."""
+    found, streams_buffers = {}, False
     if state is None:
         request = _request(algorithm, purpose)
         if search and getattr(algorithm.learner_group, "is_local", True):
             request = dataclasses.replace(request, search_later=search.add)
         with checkpointer_of(algorithm).doing(request), rngs_preserved():
             state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
+            # A background save copies them to memory like all else, if there is surely room.
+            streams_buffers = search is None or not buffers.are_small(algorithm)
+            found = {} if streams_buffers else buffers.capture(algorithm)
     extras = {**state.get(KEY, {}), "mark": manifest.MARK}
-    given = {name: buffers.unpickled(each) for name, each in extras.pop("buffers", {}).items()}
+    found |= {name: buffers.unpickled(each) for name, each in extras.pop("buffers", {}).items()}
     iteration = state.get("training_iteration", algorithm.iteration)
     described = facts(algorithm, extras.get("non_finite", []), iteration)
-    return _Captured({**state, KEY: extras}, None if is_live else given, described)
+    return _Captured({**state, KEY: extras}, found, streams_buffers, described)
 
 
 def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
@@ -233,18 +241,22 @@ def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
         logger.warning("%s holds NaN or Inf. No resume will choose this save.", non_finite[0])
 
 
-def _write_state(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
+def _write(algorithm: Algorithm, captured: _Captured, draft: commit.Draft) -> None:
+    if captured.streams_buffers:
+        _stream_buffers(algorithm, draft)
+    _write_captured(algorithm, captured, draft)
+
+
+def _write_captured(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
     with rngs_preserved():
         stack_of(algorithm).write(algorithm, sink, captured.state)
+        for name, buffer in captured.buffers.items():
+            pickling.write(sink, f"{name}.pkl", buffer)
 
 
-def _write_buffers(algorithm: Algorithm, captured: _Captured, draft: commit.Draft) -> None:
+def _stream_buffers(algorithm: Algorithm, draft: commit.Draft) -> None:
     with rngs_preserved():
-        if captured.buffers is None:
-            buffers.write(algorithm, draft)
-        else:
-            for name, buffer in captured.buffers.items():
-                pickling.write(draft, f"{name}.pkl", buffer)
+        buffers.write(algorithm, draft)
 
 
 def _write_in_background(
@@ -256,22 +268,22 @@ def _write_in_background(
 ) -> None:
     writer = checkpointer_of(algorithm).writer
     writer.sink.clear()
-    _write_state(algorithm, captured, writer.sink)
+    _write_captured(algorithm, captured, writer.sink)
     search.let_go(writer.sink)
     described = captured.facts  # the writer must not keep the whole state alive
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)
-    committing, begun = _committing(algorithm, target, for_run), None
+    begun = None
     with contextlib.ExitStack() as stack:
-        if captured.buffers or buffers.stored(algorithm):  # there may be no room for a copy
-            begun = stack.enter_context(committing)
-            _write_buffers(algorithm, captured, begun)
+        if captured.streams_buffers:
+            begun = stack.enter_context(_committing(algorithm, target, for_run, at_once=True))
+            _stream_buffers(algorithm, begun)
         unfinished = stack.pop_all()
 
     def write_out() -> None:
         with unfinished:
-            draft = begun or unfinished.enter_context(committing)
+            draft = begun or unfinished.enter_context(_committing(algorithm, target, for_run))
             draft.add(writer.sink.files)
             draft.facts = described
             if non_finite := search.non_finite():

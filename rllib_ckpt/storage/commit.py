@@ -51,8 +51,11 @@ class Draft(FolderSink):
 
 
 @contextlib.contextmanager
-def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
-    """A draft that becomes the checkpoint at `target` if the block ends without an error."""
+def replacing(target: Location, durable: bool = True, at_once: bool = False) -> Iterator[Draft]:
+    """A draft that becomes the checkpoint at `target` if the block ends without an error.
+
+    With `at_once`, only the end of the block waits for readers, and clears up after a killed save.
+    """
     if not target.is_local:
         with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
             yield (draft := Draft(folder))
@@ -64,8 +67,10 @@ def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
     with io_errors(action):
         os.makedirs(target.path, exist_ok=True)
     with contextlib.ExitStack() as drafting:
-        with locked(target, exclusive=True), io_errors(action):
-            pending.publish_pending(target.path, durable)
+        with io_errors(action), contextlib.ExitStack() as alone:
+            if not at_once:
+                alone.enter_context(locked(target, exclusive=True))
+                pending.publish_pending(target.path, durable)
             os.mkdir(folder := pending.draft_path(target.path))
             drafting.callback(disk.remove, folder)
             drafting.enter_context(disk.flocked(folder, fcntl.LOCK_EX))
@@ -76,6 +81,8 @@ def replacing(target: Location, durable: bool = True) -> Iterator[Draft]:
                 disk.flush_files(os.path.join(folder, name) for name in names)
                 disk.flush_folders(disk.folders_of(folder, names))
             with locked(target, exclusive=True):
+                if at_once:
+                    pending.publish_pending(target.path, durable, spared=folder)
                 _refuse_non_finite(draft, target)
                 pending.commit(folder, target.path, names, durable)
                 pending.publish(target.path, names, durable)

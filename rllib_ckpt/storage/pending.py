@@ -21,15 +21,15 @@ def draft_path(target: str) -> str:
     return os.path.join(target, f"{DRAFT}-{os.urandom(4).hex()}")
 
 
-def publish_pending(target: str, durable: bool) -> None:
-    """Finish a killed save if it had committed, and remove what it left."""
+def publish_pending(target: str, durable: bool, spared: str | None = None) -> None:
+    """Finish a killed save if it had committed, and remove what it left but the draft `spared`."""
     pending = locate(target) / PENDING
     if reader.is_whole(pending) and (stated := manifest.read(pending)):
         publish(target, [*stated["files"], MANIFEST], durable)
     for name in filter(is_scratch, os.listdir(target)):
         path = os.path.join(target, name)
         with disk.flocked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as left:
-            if left:  # else it is the draft of a save under way
+            if left and path != spared:  # else it is the draft of a save under way
                 disk.remove(path)
 
 

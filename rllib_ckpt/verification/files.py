@@ -1,5 +1,6 @@
 """Checking a checkpoint on disk, with no cluster and none of its code."""
 
+import dataclasses
 import time
 
 from rllib_ckpt.errors import CheckpointError, Misfit
@@ -8,9 +9,10 @@ from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import has_users_class
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.state.compare import Difference
-from rllib_ckpt.storage import finding
+from rllib_ckpt.storage import finding, segments
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.manifest import DamageError
+from rllib_ckpt.storage.names import is_segment
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.verification.report import Report
 
@@ -22,8 +24,21 @@ def check_files(checkpoint: Location, trusted: bool) -> Report:
             _check(source, trusted, report)
     except CheckpointError as error:
         report.differences.append(as_difference(error, checkpoint.name))
+    _note_sharers(checkpoint, report)
     report.seconds = time.perf_counter() - started
     return report
+
+
+def _note_sharers(checkpoint: Location, report: Report) -> None:
+    sharers: set[str] = set()
+    for position, difference in enumerate(report.differences):
+        if is_segment(difference.path):
+            beside, elsewhere = segments.sharing(checkpoint, difference.path)
+            sharers.update(beside)
+            if elsewhere:
+                detail = f"{elsewhere} more hard link(s) to it lie in other folders"
+                report.differences[position] = dataclasses.replace(difference, detail=detail)
+    report.shares_damage = [str(checkpoint.parent / name) for name in sorted(sharers)]
 
 
 def as_difference(error: CheckpointError, checkpoint: str, detail: str = "") -> Difference:

@@ -42,6 +42,8 @@ class Report:
     newest_good: list[str] = dataclasses.field(default_factory=list)
     complete: bool = True
     unchanged: tuple[str, ...] = ()
+    # The checkpoints beside this one that have a hard link to one of its damaged files.
+    shares_damage: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -86,6 +88,7 @@ class Report:
         wrapper = textwrap.TextWrapper(_WIDTH, "  ", "      ", break_on_hyphens=False)
         head = f"{self.subject}: {self._verdict()}{shortened(checked, 120)}"
         lines = [head, *(part for line in lines for part in wrapper.wrap(line))]
+        lines += [f"  Has the same damage, by a hard link: {path}" for path in self.shares_damage]
         if self.kept:
             lines.append(f"  The checkpoint and this report are in {self.kept}")
         return "\n".join(map(printable, lines))

@@ -22,6 +22,7 @@ from rllib_ckpt.state.tree import Path, leaves
 # A full buffer has about this many segments, as far as their mean size stays within these bytes.
 _SEGMENTS = 96
 _SMALLEST, _LARGEST = 1 << 19, 1 << 24
+_WORTH_A_FILE = 1 << 16
 _STEP_BYTES = 100  # besides the observation
 # Its multiples spread more evenly between whole numbers than those of any other number.
 _GOLDEN_RATIO = (5**0.5 - 1) / 2
@@ -36,6 +37,7 @@ class ItemList:
     path: Path  # in the buffer's fields
     items: Items
     ends: list[int]  # of its segments
+    size: float  # in bytes, roughly
 
     def segments(self) -> list[list[Any]]:
         items = list(self.items)
@@ -53,8 +55,10 @@ def take_out(buffer: ReplayBuffer, fields: schema.Attributes, path: Path = ()) -
         if type(items) not in (list, deque) or not items:
             continue
         if all(issubclass(kind, kinds) for kind in set(map(type, items))):
-            found.append(ItemList((*path, name), items, _ends(buffer, items)))
-            fields[name] = deque(maxlen=items.maxlen) if isinstance(items, deque) else []
+            steps, sizes = _measure(items)
+            if (size := sizes.sum()) >= _WORTH_A_FILE:
+                found.append(ItemList((*path, name), items, _ends(buffer, steps, sizes), size))
+                fields[name] = deque(maxlen=items.maxlen) if isinstance(items, deque) else []
     for policy_id, each in fields.get("replay_buffers", {}).items():
         inner = buffer.replay_buffers[policy_id]
         found += take_out(inner, each, (*path, "replay_buffers", policy_id))
@@ -73,17 +77,21 @@ def free(buffer: ReplayBuffer, path: Path) -> None:
         setattr(buffer, path[0], [])
 
 
-def _ends(buffer: ReplayBuffer, items: Items) -> list[int]:
+def _measure(items: Items) -> tuple[np.ndarray, np.ndarray]:
+    """The steps of each, and about how many bytes it takes."""
     steps = np.fromiter(map(len, items), np.float64, len(items))
     if isinstance(first := items[0], SampleBatch | MultiAgentBatch):
         sizes = steps * first.size_bytes() / max(len(first), 1)
     else:
         sizes = np.fromiter(map(_observed_bytes, items), np.float64, len(items))
-    sizes += steps * _STEP_BYTES
+    return steps, sizes + steps * _STEP_BYTES
+
+
+def _ends(buffer: ReplayBuffer, steps: np.ndarray, sizes: np.ndarray) -> list[int]:
     share_of_segment = np.clip(
         steps * _SEGMENTS / buffer.capacity, sizes / _LARGEST, sizes / _SMALLEST
     )
-    numbers = np.arange(len(items)) + getattr(buffer, "_num_episodes_evicted", 0) + 1
+    numbers = np.arange(len(steps)) + getattr(buffer, "_num_episodes_evicted", 0) + 1
     is_last = numbers * _GOLDEN_RATIO % 1 < share_of_segment
     is_last[-1] = True
     return (np.flatnonzero(is_last) + 1).tolist()

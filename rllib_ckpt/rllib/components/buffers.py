@@ -41,7 +41,7 @@ _FROM_CONFIG = re.compile(
     r"|prioritized_replay_.*|replay_(?!buffers).*"
 )
 _SAMPLED = 100
-_SMALL = 1 << 24  # bytes, of which a second copy does not matter
+_SMALL = 1 << 23  # bytes, of which a second copy does not matter
 _BY_FIELD = re.compile(r".*Episode|InfiniteLookbackBuffer|(Sample|MultiAgent)Batch|.*SegmentTree")
 
 
@@ -61,10 +61,19 @@ def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
     return of(algorithm) if are_stored(algorithm.config) else {}
 
 
-def capture(algorithm: Algorithm) -> dict[str, schema.Pickled]:
-    """For a state in memory."""
-    found = stored(algorithm).items()
-    return {name: pickling.dumps(_encode(buffer, contents(buffer))) for name, buffer in found}
+def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
+    """Each in one piece, for a copy in memory."""
+    return {name: _encode(buffer, contents(buffer)) for name, buffer in stored(algorithm).items()}
+
+
+def are_small(algorithm: Algorithm) -> bool:
+    """The size of a user's own class is unknown."""
+    for buffer in stored(algorithm).values():
+        if ownership.is_users(buffer):
+            return False
+        if sum(each.size for each in buffer_lists.take_out(buffer, contents(buffer))) >= _SMALL:
+            return False
+    return True
 
 
 def write(algorithm: Algorithm, draft: Draft) -> None:
