@@ -53,6 +53,7 @@ class Facts(TypedDict, total=False):
     episode_return: float  # the mean that the iteration reported
     saved_at: float  # in seconds since 1970
     run: RunRecord
+    buffers: list[str]  # the replay buffers that we saved. A user's file may have such a name too.
 
 
 class Manifest(Facts):

@@ -19,14 +19,6 @@ from rllib_ckpt.storage import background, commit
 from tests.configs import STACKS, brief, optimizer_of, same, tiny, weights_of
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_raises():
-    """A shell starts a background job with Ctrl-C ignored."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 def interrupted(call, at=None):
     """Sends Ctrl-C at that one of `call`'s function calls and returns. Gives their number."""
     events = 0

@@ -2,10 +2,12 @@
 
 import errno
 import os
+import pickle
 import shutil
 import subprocess
 import sys
 import tracemalloc
+from collections import defaultdict
 from pathlib import Path
 
 import gymnasium as gym
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 import ray
 from ray.rllib.algorithms.dqn import DQN
+from ray.tune import Checkpoint
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.components import buffer_lists, buffers
@@ -141,10 +144,10 @@ def test_a_save_links_what_training_has_left_alone(build, stack, background, tmp
 def test_a_save_over_the_last_one_keeps_its_segments_and_no_stale_one(build, stack, tmp_path):
     saved = full(build, wide(stack))
     saved.save(tmp_path)
-    before = {file: file.stat().st_ino for file in files_of(tmp_path)}
+    before = {file.stat().st_ino for file in files_of(tmp_path)}
     saved.train()
     saved.save(tmp_path)
-    kept = [file for file in files_of(tmp_path) if before.get(file) == file.stat().st_ino]
+    kept = [file for file in files_of(tmp_path) if file.stat().st_ino in before]
     assert 0.7 * len(before) < len(kept) < len(before)
     listed = rc.load(tmp_path / "rllib_ckpt.json")["files"]
     assert all(str(file.relative_to(tmp_path)) in listed for file in files_of(tmp_path))
@@ -228,13 +231,13 @@ def test_a_run_links_prunes_and_falls_back_from_a_damaged_segment(build, stack, 
 
 def test_copying_one_checkpoint_over_another_hurts_no_third(build, stack, tmp_path):
     saved = full(build, wide(stack))
-    for name in ("a", "b"):
+    for name in ("third", "a", "b"):
         saved.save(tmp_path / name)
     add_steps(saved, CAPACITY // 2)
     saved.save(tmp_path / "c")
-    shutil.copytree(tmp_path / "c", tmp_path / "backup")
-    shutil.copytree(tmp_path / "backup", tmp_path / "b", dirs_exist_ok=True)
-    assert rc.verify(tmp_path / "a").ok and rc.verify(tmp_path / "b").ok
+    Checkpoint.from_directory(tmp_path / "c").to_directory(tmp_path / "b")
+    shutil.copytree(tmp_path / "c", tmp_path / "a", dirs_exist_ok=True)
+    assert [each.ok for each in rc.verify(tmp_path).checkpoints] == [True] * 4
 
 
 def test_a_symbolic_link_is_not_taken_for_the_segment(build, stack, tmp_path):
@@ -366,3 +369,49 @@ def test_a_background_save_does_not_wait_for_a_reader(build, stack, tmp_path):
     algorithm.restore(tmp_path)
     np.testing.assert_equal([observations(item) for item in items_of(algorithm)], then)
     assert not litter.exists()
+
+
+class Tangled(gym.Wrapper):
+    """Every info holds one value that contains itself."""
+
+    def __init__(self, config=None):
+        super().__init__(Wide())
+        self.tree = defaultdict(list)
+        self.tree["children"].append({"parent": self.tree})
+
+    def step(self, action):
+        *result, _ = super().step(action)
+        return *result, {"tree": self.tree}
+
+
+def test_infos_may_refer_to_themselves(build, stack, tmp_path):
+    config = wide(stack).environment(Tangled)
+    add_steps(saved := build(config), 24)
+    saved.save(tmp_path)
+    (restored := build(config)).restore(tmp_path)
+    item = items_of(restored)[3]
+    tree = (item.get_infos(-1) if stack == "new" else item["infos"][0])["tree"]
+    parent = tree["children"][0]["parent"]
+    assert parent["children"][0]["parent"] is parent and files_of(tmp_path)
+
+
+class WithOwnFile(DQN):
+    def save_checkpoint(self, folder):
+        super().save_checkpoint(folder)
+        Path(folder, "local_replay_buffer.pkl").write_bytes(pickle.dumps(np.ones(1000)))
+
+    def load_checkpoint(self, folder):
+        super().load_checkpoint(folder)
+        self.found = pickle.loads(Path(folder, "local_replay_buffer.pkl").read_bytes())
+
+
+def test_a_users_file_with_the_name_of_ours_is_checked_and_downloaded(build, stack, tmp_path, s3):
+    config = tiny("DQN", stack)
+    config.algo_class = WithOwnFile
+    (algorithm := build(config)).save(uri := s3[1](f"own-file-{stack}"))
+    algorithm.restore(uri)
+    assert algorithm.found.sum() == 1000
+    algorithm.save(tmp_path)
+    rot(tmp_path / "local_replay_buffer.pkl")
+    with pytest.raises(rc.CheckpointError, match=r"local_replay_buffer\.pkl: expected checksum"):
+        algorithm.restore(tmp_path)

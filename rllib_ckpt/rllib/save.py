@@ -40,7 +40,7 @@ from rllib_ckpt.state.rng import get_rngs, rngs_preserved
 from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors
-from rllib_ckpt.storage.names import KEY, is_buffer_file
+from rllib_ckpt.storage.names import KEY
 
 _VERSION = "unknown"  # when run from a checkout
 with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -189,7 +189,7 @@ def _committing(
         yield draft
         if for_run:
             draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
-    if draft.durable and any(map(is_buffer_file, draft.entries)):
+    if draft.durable and "buffers" in draft.facts:
         checkpointer_of(algorithm).linkable = target
     if for_run:
         for_run.when_written()
@@ -228,6 +228,8 @@ def _capture(
     found |= {name: buffers.unpickled(each) for name, each in extras.pop("buffers", {}).items()}
     iteration = state.get("training_iteration", algorithm.iteration)
     described = facts(algorithm, extras.get("non_finite", []), iteration)
+    if saved := list(buffers.stored(algorithm) if streams_buffers else found):
+        described["buffers"] = saved
     return _Captured({**state, KEY: extras}, found, streams_buffers, described)
 
 

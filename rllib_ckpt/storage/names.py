@@ -22,9 +22,9 @@ ALGORITHM = re.compile(r"rllib_ckpt\.json|algorithm_state\.\w+|\.is_checkpoint|c
 COMPONENT = re.compile(r"rllib_checkpoint\.json|policy_state\.\w+|class_and_ctor_args\.pkl")
 # What only the new stack writes.
 NEW_STACK = re.compile(r"class_and_ctor_args\.pkl|(learner_group|\w*env_runner|\w+_connector)/.*")
-_OTHER = re.compile(r"metadata\.json|.*\.tune_metadata")
-_BUFFER = re.compile(r"(.*/)?(local_)?replay_buffer\.pkl")
-_SEGMENT = re.compile(r"(.*/)?(local_)?replay_buffer/segment-[0-9a-f-]+\.pkl")
+_OTHER = re.compile(r"metadata\.json|.*\.tune_metadata|.*replay_buffer\.pkl")
+_BUFFER = re.compile(r"(local_)?replay_buffer\.pkl")
+_SEGMENT = re.compile(r"(local_)?replay_buffer/segment-[0-9a-f-]+\.pkl")
 _STATE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck)")
 
 
@@ -34,7 +34,7 @@ def is_state_file(name: str) -> bool:
 
 
 def is_buffer_file(name: str) -> bool:
-    """Whether it holds a replay buffer, or a segment of one."""
+    """Whether it has the name of a replay buffer's file, or of a segment."""
     return bool(_BUFFER.fullmatch(name)) or is_segment(name)
 
 
@@ -43,7 +43,7 @@ def is_segment(name: str) -> bool:
 
 
 def is_rllib_file(name: str) -> bool:
-    if is_state_file(name) or is_buffer_file(name):
+    if is_state_file(name) or is_segment(name):
         return True
     file = posixpath.basename(name)
     return any(p.fullmatch(file) for p in (ALGORITHM, COMPONENT, _OTHER))

@@ -100,6 +100,12 @@ class Source:
             return {name: size for name, size in sizes.items() if not name.startswith("policies/")}
         return sizes
 
+    def is_buffer(self, name: str) -> bool:
+        """Whether the manifest lists it as a file of a replay buffer."""
+        buffer = name.partition("/")[0].removesuffix(".pkl")
+        is_listed = name in (self.entries or ()) and buffer in self.facts.get("buffers", ())
+        return is_listed and names.is_buffer_file(name)
+
     def below(self, part: str) -> "Source":
         """The component in the subfolder `part`, with the checksums of its files."""
         inner = Source(self.place / part, self.origin / part, self.strict)
@@ -180,7 +186,7 @@ class Source:
             if name in self._checked or not wanted(name):
                 continue
             try:
-                if buffers or not names.is_buffer_file(name):
+                if buffers or not self.is_buffer(name):
                     with self._stream(name) as file:
                         self._check(name, file)
                 elif (info := (self.place / name).info()).is_file:
@@ -246,7 +252,7 @@ def on_disk(source: Source, buffers: bool = True) -> Iterator[Source]:
         for name, size in source.place.sizes().items():
             interrupts.stop_if_asked()
             target = locate(folder) / name
-            if buffers or not (names.is_buffer_file(name) and name in (source.entries or ())):
+            if buffers or not source.is_buffer(name):
                 copy_file(source.place / name, target)
                 continue
             target.write(b"")

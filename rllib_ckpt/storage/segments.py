@@ -1,13 +1,15 @@
 """Segments: files that never change, so that successive checkpoints can share them by hard links.
 
 A segment's name holds a fingerprint of its data, by which a save finds it in the last checkpoint.
-The rest is random, so that copying one checkpoint over another cannot change a shared file.
+The rest is random, and another in each checkpoint. So copying one checkpoint over another writes
+into no file that they share.
 """
 
 import contextlib
 import os
 import weakref
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -40,13 +42,13 @@ class SegmentWriter:
     def add(self, folder: str, fingerprint: str, dump: Callable[[Writable], None]) -> str:
         """Returns the segment's name. `dump` writes its bytes, unless they can be linked."""
         stem = f"{folder}/segment-{fingerprint}"
+        name = f"{stem}-{os.urandom(4).hex()}.pkl"
         if stem in self._linkable:
-            name, file, entry = self._linkable.pop(stem)
+            file, entry = self._linkable.pop(stem)
             if self._link(file, name):
                 self._draft.entries[name] = entry
                 self._unproven[name] = file
                 return name
-        name = f"{stem}-{os.urandom(4).hex()}.pkl"
         with self._sink.open(name) as stream:
             dump(stream)
         self._draft.entries[name] = self._sink.entries[name]
@@ -131,21 +133,25 @@ def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
         return [], 0
     found = []
     for folder in folders:
+        if folder.name == checkpoint.name or folder.is_symlink():
+            continue
         with contextlib.suppress(OSError):
-            is_other = folder.name != checkpoint.name and not folder.is_symlink()
-            if is_other and os.path.samestat(file, os.stat(os.path.join(folder, name))):
+            alike = Path(folder).glob(f"{_stem(name)}-*")
+            if any(os.path.samestat(file, each.stat()) for each in alike):
                 found.append(folder.name)
     return found, max(0, file.st_nlink - 1 - len(found))
 
 
-def _by_stem(checkpoint: Location) -> dict[str, tuple[str, Location, FileEntry]]:
+def _stem(name: str) -> str:
+    return name.rpartition("-")[0]
+
+
+def _by_stem(checkpoint: Location) -> dict[str, tuple[Location, FileEntry]]:
     try:
         stated = manifest.read(checkpoint)
     except CheckpointError:
         return {}
     files = stated["files"] if stated else {}
     return {
-        name.rpartition("-")[0]: (name, checkpoint / name, entry)
-        for name, entry in files.items()
-        if is_segment(name)
+        _stem(name): (checkpoint / name, entry) for name, entry in files.items() if is_segment(name)
     }

@@ -20,7 +20,7 @@ from rllib_ckpt.serving.policy import warn_of_assumptions
 from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath
-from rllib_ckpt.storage.names import is_buffer_file, is_rllib_file
+from rllib_ckpt.storage.names import is_rllib_file, is_segment
 
 
 def evaluate(
@@ -92,7 +92,8 @@ def _read_ahead(checkpoint: Checkpoint) -> None:
     """An agent's policy is built when it first acts, and by then the files may be pruned."""
     folder = checkpoint.folder
     for name in folder.names:
-        if is_rllib_file(name) and not (is_buffer_file(name) or name.endswith(".is_checkpoint")):
+        is_unused = is_segment(name) or name.endswith(("replay_buffer.pkl", ".is_checkpoint"))
+        if is_rllib_file(name) and not is_unused:
             folder[name]
 
 

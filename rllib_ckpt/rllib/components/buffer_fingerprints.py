@@ -15,9 +15,6 @@ from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
 from rllib_ckpt.rllib.ray_internals import pickling
 
-# These neither refer to themselves nor share anything large.
-_BY_VALUE = (np.ndarray, np.generic, np.dtype, gym.Space, InfiniteLookbackBuffer, defaultdict)
-
 
 def of(data: object) -> str:
     digest = _Digest()
@@ -35,10 +32,19 @@ class _ByValue(pickle.Pickler):
         self.others: dict[int, tuple[int, object]] = {}
 
     def reducer_override(self, obj: Any) -> Any:
-        if obj is int or isinstance(obj, _BY_VALUE):
+        if obj is int or _is_flat(obj):
             return NotImplemented
         number, _ = self.others.setdefault(id(obj), (len(self.others), obj))
         return int, (number,)
+
+
+def _is_flat(obj: object) -> bool:
+    """Whether it can neither refer to itself nor share anything large, as the user's infos can."""
+    if isinstance(obj, np.ndarray):
+        return not obj.dtype.hasobject
+    if isinstance(obj, defaultdict):
+        return all(isinstance(value, InfiniteLookbackBuffer) for value in obj.values())
+    return isinstance(obj, np.generic | np.dtype | gym.Space | InfiniteLookbackBuffer)
 
 
 class _Digest:
