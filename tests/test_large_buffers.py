@@ -415,3 +415,16 @@ def test_a_users_file_with_the_name_of_ours_is_checked_and_downloaded(build, sta
     rot(tmp_path / "local_replay_buffer.pkl")
     with pytest.raises(rc.CheckpointError, match=r"local_replay_buffer\.pkl: expected checksum"):
         algorithm.restore(tmp_path)
+
+
+def test_links_are_flushed_unless_this_run_has_flushed_them(build, stack, tmp_path, monkeypatch):
+    def flushed_by_save(name):
+        flushed.clear()
+        algorithm.save(tmp_path / name)
+        return [file.stat().st_ino in flushed for file in files_of(tmp_path / name)]
+
+    algorithm, flushed = full(build, wide(stack)), set()
+    monkeypatch.setattr(os, "fsync", lambda descriptor: flushed.add(os.fstat(descriptor).st_ino))
+    assert all(flushed_by_save("a")) and not any(flushed_by_save("b"))
+    algorithm.restore(shutil.copytree(tmp_path / "b", tmp_path / "copy"))
+    assert all(flushed_by_save("c")) and linked_share(tmp_path / "c") == 1

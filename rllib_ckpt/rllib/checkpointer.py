@@ -13,6 +13,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.commit import Draft
 from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.segments import Previous
 
 RunnerId = tuple[str, int]  # its group and its worker index
 
@@ -75,7 +76,7 @@ class Checkpointer:
     # By the folder of each `Run` that it works in: the checkpoint last written or resumed from.
     run_folders: dict[str, Location | None] = dataclasses.field(default_factory=dict)
     replaceable: Location | None = None  # that checkpoint, until another state is restored
-    linkable: Location | None = None  # the last checkpoint with a buffer, saved or restored
+    linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     fallback: str | None = None  # for the next result: that a trial had to go back, and why
 

@@ -41,6 +41,7 @@ from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.segments import Previous
 
 _VERSION = "unknown"  # when run from a checkout
 with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -190,7 +191,7 @@ def _committing(
         if for_run:
             draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
     if draft.durable and "buffers" in draft.facts:
-        checkpointer_of(algorithm).linkable = target
+        checkpointer_of(algorithm).linkable = Previous(target, is_flushed=True)
     if for_run:
         for_run.when_written()
 

@@ -35,6 +35,7 @@ class Draft(FolderSink):
     def __init__(self, folder: str, durable: bool = False) -> None:
         super().__init__(folder, durable)
         self.facts: Facts = {}
+        self.flushed: set[str] = set()  # links to files that are on the disk already
 
     def seal(self) -> list[str]:
         names = (here := locate(self.folder)).files()
@@ -78,7 +79,8 @@ def replacing(target: Location, durable: bool = True, at_once: bool = False) -> 
         with io_errors(action):
             names = draft.seal()
             if durable:
-                disk.flush_files(os.path.join(folder, name) for name in names)
+                unflushed = [name for name in names if name not in draft.flushed]
+                disk.flush_files(os.path.join(folder, name) for name in unflushed)
                 disk.flush_folders(disk.folders_of(folder, names))
             with locked(target, exclusive=True):
                 if at_once:

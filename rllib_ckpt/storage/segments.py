@@ -10,13 +10,14 @@ import os
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import disk, manifest
+from rllib_ckpt.storage.commit import Draft
 from rllib_ckpt.storage.files import FolderSink, Writable
 from rllib_ckpt.storage.location import Location, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
@@ -28,15 +29,22 @@ from rllib_ckpt.storage.threads import in_threads
 _LARGEST_COPY = 1 << 25
 
 
-class SegmentWriter:
-    """Puts segments into a draft. `previous` is a checkpoint to link them from."""
+class Previous(NamedTuple):
+    """The checkpoint to link segments from."""
 
-    def __init__(self, draft: FolderSink, previous: Location | None) -> None:
+    place: Location
+    is_flushed: bool  # one that was only restored may be a copy that has not reached the disk
+
+
+class SegmentWriter:
+    """Puts segments into a draft."""
+
+    def __init__(self, draft: Draft, previous: Previous | None) -> None:
         self._draft = draft
         # Through the page cache, since the next save reads them again. The commit flushes them.
         self._sink = FolderSink(draft.folder)
-        self._previous = previous
-        self._linkable = _by_stem(previous) if previous and previous.is_local else {}
+        self._linkable = _by_stem(previous.place) if previous and previous.place.is_local else {}
+        self._links_are_flushed = previous is not None and previous.is_flushed
         self._unproven: dict[str, Location] = {}  # the files that were linked, by name
 
     def add(self, folder: str, fingerprint: str, dump: Callable[[Writable], None]) -> str:
@@ -48,6 +56,8 @@ class SegmentWriter:
             if self._link(file, name):
                 self._draft.entries[name] = entry
                 self._unproven[name] = file
+                if self._links_are_flushed:
+                    self._draft.flushed.add(name)
                 return name
         with self._sink.open(name) as stream:
             dump(stream)
@@ -63,11 +73,12 @@ class SegmentWriter:
             del self._draft.entries[name]
             disk.remove(os.path.join(self._draft.folder, name))
         if damaged:
+            file = linked[damaged[0]]
             logger.warning(
                 "%s is damaged, so this save writes its data anew. `rllib-ckpt verify %s` names "
                 "the other checkpoints that share the damage.",
-                printable(linked[damaged[0]]),
-                printable(self._previous),
+                printable(file),
+                printable(file.parent.parent),
             )
         return set(damaged)
 

@@ -30,7 +30,7 @@ from rllib_ckpt.state.merging import is_trainable
 from rllib_ckpt.state.tree import PLAIN, attributes, leaves
 from rllib_ckpt.storage.commit import Draft
 from rllib_ckpt.storage.reader import Source
-from rllib_ckpt.storage.segments import SegmentWriter
+from rllib_ckpt.storage.segments import Previous, SegmentWriter
 
 SETTING = "store_buffer_in_checkpoints"
 # Where an Algorithm holds its buffer. The second is DreamerV3's.
@@ -196,7 +196,7 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
         if "metrics" in saved and versions.COUNTS_ARE_METRICS:
             live.metrics.set_state(saved["metrics"])
         if files := buffer_files.files_of(lists):
-            checkpointer_of(algorithm).linkable = files[0].source.origin
+            checkpointer_of(algorithm).linkable = Previous(files[0].source.origin, is_flushed=False)
 
     return commit
 
