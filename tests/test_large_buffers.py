@@ -14,6 +14,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import ray
+from ray import tune
 from ray.rllib.algorithms.dqn import DQN
 from ray.tune import Checkpoint
 
@@ -23,6 +24,7 @@ from rllib_ckpt.state import columns
 from rllib_ckpt.storage import reader, segments
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import DRAFT
+from rllib_ckpt.testing import assert_resumes_exactly
 from rllib_ckpt.verification.buffers import judge
 from rllib_ckpt.verification.report import Report
 from tests.configs import STACKS, tiny
@@ -428,3 +430,21 @@ def test_links_are_flushed_unless_this_run_has_flushed_them(build, stack, tmp_pa
     assert all(flushed_by_save("a")) and not any(flushed_by_save("b"))
     algorithm.restore(shutil.copytree(tmp_path / "b", tmp_path / "copy"))
     assert all(flushed_by_save("c")) and linked_share(tmp_path / "c") == 1
+
+
+@pytest.mark.ray_version
+def test_a_resume_from_segments_is_exact(cluster, stack):
+    assert_resumes_exactly(rc.enable(wide(stack, 48), exact_resume=True), before=3)
+
+
+@pytest.mark.slow
+def test_tune_stores_every_segment_in_full(build, stack, tmp_path):
+    config = rc.enable(wide(stack))
+    every = tune.CheckpointConfig(checkpoint_frequency=1)
+    run = tune.RunConfig(
+        storage_path=tmp_path, stop={"training_iteration": 2}, checkpoint_config=every
+    )
+    (result,) = tune.Tuner(config.algo_class, param_space=config, run_config=run).fit()
+    assert result.error is None and linked_share(result.checkpoint.path) == 0
+    (restored := build(wide(stack))).restore(result.checkpoint)
+    assert len(restored.local_replay_buffer) == 48
