@@ -448,3 +448,11 @@ def test_tune_stores_every_segment_in_full(build, stack, tmp_path):
     assert result.error is None and linked_share(result.checkpoint.path) == 0
     (restored := build(wide(stack))).restore(result.checkpoint)
     assert len(restored.local_replay_buffer) == 48
+
+
+@pytest.mark.parametrize("worth_a_file", [1, 1 << 30])
+def test_a_background_save_equals_any_other(build, stack, worth_a_file, tmp_path, monkeypatch):
+    monkeypatch.setattr(buffer_lists, "_WORTH_A_FILE", worth_a_file)
+    (algorithm := build(wide(stack), 1, background=True)).save(tmp_path)
+    algorithm._ckpt.writer.wait()
+    assert rc.diff(tmp_path, algorithm) == [] and bool(files_of(tmp_path)) == (worth_a_file == 1)

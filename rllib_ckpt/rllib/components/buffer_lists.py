@@ -37,7 +37,6 @@ class ItemList:
     path: Path  # in the buffer's fields
     items: Items
     ends: list[int]  # of its segments
-    size: float  # in bytes, roughly
 
     def segments(self) -> list[list[Any]]:
         items = list(self.items)
@@ -56,8 +55,8 @@ def take_out(buffer: ReplayBuffer, fields: schema.Attributes, path: Path = ()) -
             continue
         if all(issubclass(kind, kinds) for kind in set(map(type, items))):
             steps, sizes = _measure(items)
-            if (size := sizes.sum()) >= _WORTH_A_FILE:
-                found.append(ItemList((*path, name), items, _ends(buffer, steps, sizes), size))
+            if sizes.sum() >= _WORTH_A_FILE:
+                found.append(ItemList((*path, name), items, _ends(buffer, steps, sizes)))
                 fields[name] = deque(maxlen=items.maxlen) if isinstance(items, deque) else []
     for policy_id, each in fields.get("replay_buffers", {}).items():
         inner = buffer.replay_buffers[policy_id]

@@ -67,13 +67,11 @@ def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
 
 
 def are_small(algorithm: Algorithm) -> bool:
-    """The size of a user's own class is unknown."""
-    for buffer in stored(algorithm).values():
-        if ownership.is_users(buffer):
-            return False
-        if sum(each.size for each in buffer_lists.take_out(buffer, contents(buffer))) >= _SMALL:
-            return False
-    return True
+    """Too small for a segment. The size of a user's own class is unknown."""
+    return not any(
+        ownership.is_users(buffer) or buffer_lists.take_out(buffer, contents(buffer))
+        for buffer in stored(algorithm).values()
+    )
 
 
 def write(algorithm: Algorithm, draft: Draft) -> None:
@@ -84,7 +82,8 @@ def write(algorithm: Algorithm, draft: Draft) -> None:
         fields = contents(buffer)
         lists = buffer_lists.take_out(buffer, fields)
         saved = _encode(buffer, fields)
-        saved["lists"] = [buffer_files.write_list(writer, name, each, _treatment) for each in lists]
+        if lists:
+            saved["lists"] = [buffer_files.write_list(writer, name, e, _treatment) for e in lists]
         pickling.write(draft, f"{name}.pkl", saved)
 
 
