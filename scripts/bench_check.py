@@ -11,14 +11,12 @@ import ctypes
 import functools
 import gc
 import random
-import re
 import statistics
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
-from timing import Job, extra_memory, local_ray, on_stack, race, report, wide_ppo
+from timing import Job, extra_memory, local_ray, on_stack, process_memory, race, report, wide_ppo
 
 
 def iteration(stack: str, options: argparse.Namespace) -> None:
@@ -129,13 +127,9 @@ def _left_by(job: Job) -> int:
     """The resident memory that the job adds for good, with no garbage collection after it."""
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    before = _resident()
+    before = process_memory("VmRSS")
     job()
-    return _resident() - before
-
-
-def _resident() -> int:
-    return 1024 * int(re.findall(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+    return process_memory("VmRSS") - before
 
 
 if __name__ == "__main__":

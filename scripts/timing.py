@@ -56,12 +56,12 @@ def extra_memory(job: Job, stays: list[int] | None = None) -> int:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or the job would reuse freed pages unseen
     Path("/proc/self/clear_refs").write_text("5")
-    before = _memory("VmHWM")
+    before = process_memory("VmHWM")
     job()
-    peak = _memory("VmHWM")
+    peak = process_memory("VmHWM")
     if stays is not None:
         ctypes.CDLL(None).malloc_trim(0)
-        stays.append(_memory("VmRSS") - before)
+        stays.append(process_memory("VmRSS") - before)
     return peak - before
 
 
@@ -141,5 +141,5 @@ def _cpu_seconds() -> float:
     return time.process_time() + children.ru_utime + children.ru_stime
 
 
-def _memory(field: str) -> int:
+def process_memory(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])

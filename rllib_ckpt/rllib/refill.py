@@ -28,6 +28,7 @@ from rllib_ckpt.storage import mapped, reader
 from rllib_ckpt.storage.mapped import Copy, MappedFile
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.threads import in_threads
+from rllib_ckpt.storage.writing import aligned
 
 SMALLEST_FILE = 1 << 22  # below which a plain read is quicker
 _MOST_FILES = 64  # each stays open to the end
@@ -82,7 +83,7 @@ class Refill:
             paths = slots.get(index, {})
             memory = self._take(paths, places, length)
             if memory is None:
-                copies.append(Copy(file, start, memory := reader.aligned(length)))
+                copies.append(Copy(file, start, memory := aligned(length)))
             else:
                 self._defer(Copy(file, start, memory), places[next(iter(paths))])
                 standing_in += paths

@@ -26,7 +26,14 @@ from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import building, layout, recovery, refill, undo
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
-from rllib_ckpt.rllib.components import aggregators, attributes, buffers, in_flight, runners
+from rllib_ckpt.rllib.components import (
+    aggregators,
+    attributes,
+    buffer_restoring,
+    buffers,
+    in_flight,
+    runners,
+)
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, PolicyChange, RestorePlan, RestoreRequest
@@ -128,7 +135,7 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
             aggregators.prepare(algorithm, plan),
             put_attributes,
         ]
-        install_buffers = buffers.prepare(algorithm, plan)
+        install_buffers = buffer_restoring.prepare(algorithm, plan)
         has_networks = stack.NETWORKS in state
         interrupts.stop_if_asked(last_chance=True)
         undo.hold(algorithm, under_way)
@@ -169,12 +176,12 @@ def _read(
         )
     state = stack.read(algorithm, source, request, in_place)
     if state.get(KEY):
-        state[KEY] = {**state[KEY], "buffers": buffers.read(algorithm, source)}
+        state[KEY] = {**state[KEY], "buffers": buffer_restoring.read(algorithm, source)}
         if non_finite := source.facts.get("non_finite"):  # a background save notes it only there
             state[KEY]["non_finite"] = non_finite
     elif source.entries is None:
         state[KEY] = stack.from_stock(algorithm, source, state)
-    # A Learner checks its own files, and `buffers` those that it reads.
+    # A Learner checks its own files, and `buffer_restoring` those that it reads.
     source.check_unread(lambda name: not name.startswith(layout.LEARNER_FOLDER), buffers=False)
     return state
 

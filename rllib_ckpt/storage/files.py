@@ -25,6 +25,16 @@ class Writable(Protocol):
     def write(self, data: Any, /) -> object: ...
 
 
+class HashingFile:
+    """What a pickler writes to when only the hash of its pickle is wanted."""
+
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
+        self.hash.update(pickle.PickleBuffer(data).raw())
+
+
 class _Stream:
     """What a pickler writes to. It notes where large arrays land, which pickle hands over whole.
 
@@ -122,8 +132,7 @@ class MemorySink:
         yield (stream := _Stream(pieces.append))
         stream.flush()
         if len(self._buffers.get(name, ())) < stream.size:
-            block = np.empty(stream.size + stream.size // 32 + mmap.PAGESIZE, np.uint8)
-            self._buffers[name] = block[-writing.address_of(block) % mmap.PAGESIZE :]
+            self._buffers[name] = writing.aligned(stream.size + stream.size // 32, mmap.PAGESIZE)
         data = self._buffers[name][: stream.size]
         self._gather(pieces, data)
         self.files[name] = Held(data, stream.arrays)

@@ -29,9 +29,7 @@ from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
-from rllib_ckpt.storage.writing import CHUNK
-
-_ALIGNMENT = 64  # of torch's memory
+from rllib_ckpt.storage.writing import CHUNK, aligned
 
 being_read: ContextVar[tuple["Source", ...]] = ContextVar("being_read", default=())
 
@@ -294,12 +292,6 @@ def without_arrays(entry: FileEntry, read: Callable[[int, int], bytes]) -> bytes
         pieces += [read(position, start - ARRAY_HEADER), pickle.NEXT_BUFFER]
         position = start + length
     return b"".join([*pieces, read(position, entry["size"])])
-
-
-def aligned(length: int) -> np.ndarray:
-    """Bytes that torch can adopt as they are."""
-    block = np.empty(length + _ALIGNMENT, np.uint8)
-    return block[-block.ctypes.data % _ALIGNMENT :][:length]
 
 
 @contextlib.contextmanager

@@ -17,6 +17,12 @@ def address_of(view: memoryview | np.ndarray) -> int:
     return np.frombuffer(view, np.uint8).ctypes.data
 
 
+def aligned(length: int, boundary: int = 64) -> np.ndarray:
+    """New bytes. Torch can adopt them as they are from the default `boundary` on."""
+    block = np.empty(length + boundary, np.uint8)
+    return block[-address_of(block) % boundary :][:length]
+
+
 def write(descriptor: int, offset: int, view: memoryview, digest: xxh3_128, durable: bool) -> None:
     """Append `view` to a file that has `offset` bytes.
 

@@ -4,7 +4,6 @@ import pickle
 from collections import deque
 
 import numpy as np
-import xxhash
 from ray.util.timer import _Timer
 
 from rllib_ckpt.rllib.parts import ownership
@@ -14,6 +13,7 @@ from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.tree import Path, attributes
+from rllib_ckpt.storage.files import HashingFile
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.survey import NOT_STATE
 
@@ -68,21 +68,13 @@ def _compare_values(live: object, twin: object, path: Path) -> list[Difference]:
 
 def _pickled(items: list[object] | deque[object]) -> bytes:
     """A digest, many times quicker than a comparison of a million small values."""
-    pickler = pickle.Pickler(sink := _Digest(), 5)
+    pickler = pickle.Pickler(sink := HashingFile(), 5)
     pickler.fast = True  # so that it does not matter which equal values are one object
     try:
         pickler.dump(items)
     except Exception:
         return b""
     return sink.hash.digest()
-
-
-class _Digest:
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_128()
-
-    def write(self, data: bytes | pickle.PickleBuffer) -> None:
-        self.hash.update(data.raw() if isinstance(data, pickle.PickleBuffer) else data)
 
 
 def _holds_handle(value: object) -> bool:

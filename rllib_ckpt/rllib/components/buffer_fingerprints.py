@@ -10,14 +10,14 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import xxhash
 from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
 
 from rllib_ckpt.rllib.ray_internals import pickling
+from rllib_ckpt.storage.files import HashingFile
 
 
 def of(data: object) -> str:
-    digest = _Digest()
+    digest = HashingFile()
     (by_value := _ByValue(digest)).dump(data)
     pickling.Pickler(digest).dump([obj for _, obj in by_value.others.values()])
     return digest.hash.hexdigest()
@@ -26,7 +26,7 @@ def of(data: object) -> str:
 class _ByValue(pickle.Pickler):
     """Writes a value each time that it meets it, and a number in the place of any other object."""
 
-    def __init__(self, file: "_Digest") -> None:
+    def __init__(self, file: HashingFile) -> None:
         super().__init__(file, protocol=5)
         self.fast = True
         self.others: dict[int, tuple[int, object]] = {}
@@ -45,11 +45,3 @@ def _is_flat(obj: object) -> bool:
     if isinstance(obj, defaultdict):
         return all(isinstance(value, InfiniteLookbackBuffer) for value in obj.values())
     return isinstance(obj, np.generic | np.dtype | gym.Space | InfiniteLookbackBuffer)
-
-
-class _Digest:
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_128()
-
-    def write(self, data: bytes | pickle.PickleBuffer) -> None:
-        self.hash.update(pickle.PickleBuffer(data).raw())

@@ -1,0 +1,178 @@
+"""Filling a live replay buffer from a saved one, which may be of another class, size or Ray."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.components import buffer_files, buffer_lists, buffers
+from rllib_ckpt.rllib.parts import baseline
+from rllib_ckpt.rllib.plans import Commit, RestorePlan
+from rllib_ckpt.rllib.ray_internals import compat, origins, pickling, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
+from rllib_ckpt.state import columns
+from rllib_ckpt.state.attributes import excluded
+from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.tree import attributes, leaves
+from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.storage.segments import Previous
+
+_SMALL = 1 << 23  # bytes, of which a second copy does not matter
+
+
+def read(algorithm: Algorithm, source: Source) -> dict[str, schema.Buffer]:
+    found = {}
+    for name in buffers.stored(algorithm):
+        if f"{name}.pkl" in source.names:
+            saved = buffers.unpickled(pickling.read(source, f"{name}.pkl"))
+            found[name] = buffer_files.unread(saved, source)
+    if origins.is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
+        return {name: buffer_files.in_memory(saved) for name, saved in found.items()}
+    return found
+
+
+def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+    """One commit for each buffer that the state holds. They cannot be undone."""
+    commits: list[Commit] = []
+    files = plan.extras.get("buffers", {}) if plan.extras else {}
+    for name in buffers.stored(algorithm):
+        if name in files:
+            saved = buffers.unpickled(files[name])
+        elif name in plan.state and plan.origin != "partial":  # stock's slot, on the old stack
+            (filled := buffers.empty_like(algorithm, name)).set_state(copy_of(plan.state[name]))
+            saved = buffers.encode(filled, buffers.contents(filled))
+        else:
+            continue
+        commits.append(_prepare(algorithm, name, saved, plan))
+    return commits
+
+
+def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: RestorePlan) -> Commit:
+    fields, live = columns.decode(saved["columns"]), getattr(algorithm, name)
+    if ("episodes" in fields) != hasattr(live, "episodes"):
+        raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(live).__name__}.")
+    for episode in fields.get("episodes", ()):
+        _renewed(episode, saved)
+    lists, later = saved.get("lists", []), []
+    if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
+        fields = _added_anew(buffers.empty_like(algorithm, name), fields, saved)
+    else:
+        for attribute in _from_config(live, saved):
+            fields.pop(attribute, None)
+        lists = [each for each in lists if each["path"][0] in fields]
+        if _needs_room(name, live, lists, plan):
+            later = lists
+            _prove_readable(lists, saved)
+        else:
+            _read_lists(fields, lists, saved)
+
+    def commit() -> None:
+        for each in later:
+            buffer_lists.free(live, each["path"])
+        _read_lists(fields, later, saved)
+        _fill(live, fields)
+        if "metrics" in saved and versions.COUNTS_ARE_METRICS:
+            live.metrics.set_state(saved["metrics"])
+        if files := buffer_files.files_of(lists):
+            checkpointer_of(algorithm).linkable = Previous(files[0].source.origin, is_flushed=False)
+
+    return commit
+
+
+def _needs_room(
+    name: str, live: ReplayBuffer, lists: list[schema.BufferList], plan: RestorePlan
+) -> bool:
+    """Whether the live data is to be freed before the saved data is read."""
+    files = buffer_files.files_of(lists)
+    if plan.extras is None or sum(file.entry["size"] for file in files) < _SMALL:
+        return False
+    is_filled = len(live) > plan.extras["buffer_sizes"][name] / 10
+    return is_filled and buffer_files.can_hold_open(files)
+
+
+def _prove_readable(lists: list[schema.BufferList], saved: schema.Buffer) -> None:
+    """Read everything and keep nothing, so that reading it again cannot fail."""
+    for file in buffer_files.files_of(lists):
+        file.hold_open()
+    for each in lists:
+        deque(_items(each, saved), maxlen=0)
+
+
+def _read_lists(
+    fields: schema.Attributes, lists: list[schema.BufferList], saved: schema.Buffer
+) -> None:
+    for each in lists:
+        items = buffer_lists.at(fields, each["path"])
+        items.clear()  # a commit that Ctrl-C has cut short is repeated
+        with columns.no_collection():
+            items.extend(_items(each, saved))
+
+
+def _items(part: schema.BufferList, saved: schema.Buffer) -> Iterator[Any]:
+    items = buffer_files.items_of(part)
+    if part["path"] == ("episodes",):
+        return (_renewed(episode, saved) for episode in items)
+    return items
+
+
+def _added_anew(
+    buffer: ReplayBuffer, fields: schema.Attributes, saved: schema.Buffer
+) -> schema.Attributes:
+    logger.warning(
+        "The replay buffer's class or capacity has changed. Its data is added anew, without "
+        "priorities."
+    )
+    for each in saved.get("lists", []):
+        if each["path"] == ("episodes",):  # which the buffer copies, so one at a time
+            fields["episodes"] = _items(each, saved)
+        else:
+            _read_lists(fields, [each], saved)
+    _add_again(buffer, fields)
+    return {key: value for key, value in buffers.contents(buffer).items() if key != "rng"}
+
+
+def _from_config(live: ReplayBuffer, saved: schema.Buffer) -> list[str]:
+    """The user's attributes that a changed setting builds otherwise, and those excluded."""
+    built = baseline.of(live)
+    now = {name: repr(start.outline) for name, start in built.starts.get("buffer", {}).items()}
+    then = saved.get("starts", {}) if saved.get("settings") != built.digest else {}
+    return [*(name for name, text in then.items() if now.get(name, text) != text), *excluded(live)]
+
+
+def _renewed(episode: object, saved: schema.Buffer) -> object:
+    """What a lookback buffer derives from its space has had several names."""
+    if saved["ray"] == versions.RAY:
+        return episode
+    singles = getattr(episode, "agent_episodes", {None: episode}).values()
+    for _, value in leaves([attributes(each) for each in (episode, *singles)]):
+        if compat.is_a(value, "InfiniteLookbackBuffer"):
+            vars(value).pop("space_struct", None)
+            value.space = value.space
+    return episode
+
+
+def _fill(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
+    for name, value in fields.items():
+        live = getattr(buffer, name, None)
+        if not isinstance(live, defaultdict):
+            setattr(buffer, name, value)
+            continue
+        live.clear()
+        if name == "replay_buffers":
+            for policy_id, each in value.items():
+                _fill(live[policy_id], each)
+        else:
+            live.update(value)
+
+
+def _add_again(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
+    for episode in fields.get("episodes", ()):
+        buffer.add(episode)
+    items, oldest = fields.get("_storage", []), fields.get("_next_idx", 0)
+    for item in items[oldest:] + items[:oldest]:
+        buffer._add_single_batch(item)
+    for policy_id, each in fields.get("replay_buffers", {}).items():
+        _add_again(buffer.replay_buffers[policy_id], each)
+        buffer._num_added = fields["_num_added"]
