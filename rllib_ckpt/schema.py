@@ -8,7 +8,9 @@ import functools
 import types
 import typing
 from collections.abc import Callable
-from typing import Any, Literal, NotRequired, TypedDict, TypeVar
+from typing import Any, Literal, TypeVar
+
+from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddict
 
 from rllib_ckpt.errors import CheckpointError
 
@@ -401,7 +403,7 @@ def later_release(found: str) -> CheckpointError:
 
 def _check_keys(kind: Any, value: object, where: str) -> None:
     container, items = _parts(kind)
-    if typing.is_typeddict(kind):
+    if is_typeddict(kind):
         if not isinstance(value, dict):
             found = type(value).__name__
             raise CheckpointError(f"{where}: expected a dict, found a {found}.")
@@ -415,11 +417,11 @@ def _check_keys(kind: Any, value: object, where: str) -> None:
     elif container is dict and isinstance(value, dict):
         for key, item in value.items():
             _check_keys(items[1], item, f"{where}/{key}")
-    elif container is list and isinstance(value, list) and typing.is_typeddict(items[0]):
+    elif container is list and isinstance(value, list) and is_typeddict(items[0]):
         for position, item in enumerate(value):
             _check_keys(items[0], item, f"{where}/{position}")
     elif container in (types.UnionType, typing.Union) and isinstance(value, dict):
-        for choice in filter(typing.is_typeddict, items):
+        for choice in filter(is_typeddict, items):
             _check_keys(choice, value, where)
 
 
@@ -431,7 +433,7 @@ def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
 @functools.cache
 def _has_keys(kind: Any) -> bool:
     """Whether there is anything to check in it. A listing parses thousands of manifests."""
-    return typing.is_typeddict(kind) or any(map(_has_keys, typing.get_args(kind)))
+    return is_typeddict(kind) or any(map(_has_keys, typing.get_args(kind)))
 
 
-_fields = functools.cache(typing.get_type_hints)
+_fields = functools.cache(get_type_hints)

@@ -68,14 +68,24 @@ def runs_here(code_args: tuple) -> bool:
     """Whether the arguments of a pickled code object are those of this Python's bytecode.
 
     Files do not say which Python wrote them, and running the bytecode of another crashes the
-    interpreter. Up to 3.10 there are fewer arguments. From 3.11 on, each release numbers its
-    instructions and sizes their caches differently.
+    interpreter.
     """
-    if len(code_args) != 18 or not isinstance(code := code_args[6], bytes):
+    is_310 = sys.version_info < (3, 11)
+    if len(code_args) != (16 if is_310 else 18) or not isinstance(code := code_args[6], bytes):
         return False
     written_by = re.search(r"/python3\.(\d+)/", str(code_args[10]))
     if written_by and int(written_by[1]) != sys.version_info.minor:
         return False
+    return _spans(code_args[13], code) if is_310 else _has_our_instructions(code)
+
+
+def _spans(line_table: object, code: bytes) -> bool:
+    """Python 3.10 lists the length of each line's code. 3.8 and 3.9 list where each starts."""
+    return isinstance(line_table, bytes) and sum(line_table[::2]) == len(code)
+
+
+def _has_our_instructions(code: bytes) -> bool:
+    """From 3.11 on, each release numbers its instructions and sizes their caches differently."""
     caches: Any = opcode._inline_cache_entries  # type: ignore[attr-defined]
     names, at = [], 0
     while at < len(code):

@@ -5,13 +5,14 @@ from __future__ import annotations  # or a Tune trial's checkpoints would name t
 import contextlib
 import tempfile
 from functools import partial
-from typing import Any, Self
+from typing import Any
 
 from pyarrow.fs import FileSystem
 from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import from_config
 from ray.tune import Checkpoint
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
+from typing_extensions import Self
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import UsageError

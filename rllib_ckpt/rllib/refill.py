@@ -186,7 +186,7 @@ def _places(targets: Targets) -> dict[Path, _Place]:
     }
     for prefix, optimizer in targets.optimizers.items():
         for path, tensor in in_place.of_optimizer(optimizer).items():
-            places[*prefix, *path] = _Place(tensor, optimizer)
+            places[(*prefix, *path)] = _Place(tensor, optimizer)
     return places
 
 

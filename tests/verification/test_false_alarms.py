@@ -54,7 +54,8 @@ PARTS = {
 
 
 def part(name):
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         return PARTS[name](nn.Linear(4, 2))
 
 

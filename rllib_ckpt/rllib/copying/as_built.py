@@ -162,7 +162,8 @@ def _freeze(
     obj: object, without: Iterable[object], blank: Iterable[object], borrow: bool = False
 ) -> Frozen:
     """The weights of the modules and policies in `blank` are left out."""
-    with warnings.catch_warnings(action="ignore"):  # such as those of TorchScript's deprecation
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # such as those of TorchScript's deprecation
         weights = [
             tensor
             for member in blank
