@@ -14,9 +14,9 @@ from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddi
 
 from rllib_ckpt.errors import CheckpointError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 # By class name and version: what turns a value of that version into one of the next.
-# Versions 2 to 4 only add keys.
+# Versions 2 to 4 only add keys, and version 5 pickles arrays in another way.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 Attributes = dict[str, Any]  # of one object, by name

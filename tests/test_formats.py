@@ -26,8 +26,8 @@ from tests.formats import (
 )
 
 SETS = sorted((Path(__file__).parent / "checkpoints").iterdir())
-# .ci/run has the oldest supported Ray write one more.
-SETS += [Path(path) for path in [os.environ.get("RLLIB_CKPT_WRITTEN_BY_OLD_RAY")] if path]
+# .ci/run and scripts/test-corners have other versions of Python, torch, numpy and Ray write one.
+SETS += [Path(path) for path in [os.environ.get("RLLIB_CKPT_WRITTEN_ELSEWHERE")] if path]
 
 
 @pytest.fixture(scope="module", params=SETS, ids=lambda archive: archive.name)

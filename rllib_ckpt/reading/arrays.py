@@ -115,6 +115,21 @@ def from_buffer(data: Any, kind: Any, shape: tuple, order: Any, axes: Any = None
     return flat.reshape(shape, order=order)
 
 
+def constructed(
+    shape: tuple, kind: Any, data: Any, offset: Any, strides: Any, order: Any
+) -> np.ndarray:
+    """The array of `np.ndarray(...)` on the memory of `data`, as our files hold it."""
+    if strides is None and offset == 0:
+        return from_buffer(data, kind, shape, order)
+    # Made from its axes, so that no stride of the file's choice reaches numpy.
+    axes = sorted(range(len(shape)), key=lambda axis: -strides[axis])
+    array = from_buffer(data, kind, tuple(shape[axis] for axis in axes), "K", np.argsort(axes))
+    steps = zip(shape, strides, array.strides, strict=True)
+    if offset != 0 or any(size > 1 and stated != found for size, stated, found in steps):
+        raise ValueError("an array has an impossible layout")
+    return array
+
+
 def scalar(kind: Any, data: Any) -> Any:
     if _real(kind).hasobject:
         return data

@@ -1,5 +1,6 @@
 """An unpickler that rebuilds the real objects, and leaves a record where it cannot."""
 
+import functools
 import pickle
 import types
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from rllib_ckpt.reading import allowed, arrays, embedded
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
+from rllib_ckpt.state import numpy_pickles
 
 # Ours even here: they would put a tensor on the device that it was saved from.
 _OURS = {"torch.storage._load_from_bytes", *allowed.DEVICE_TENSORS}
@@ -27,7 +29,8 @@ class TrustedUnpickler(Unpickler):
         if full in _OURS or full.endswith(JOBLIB_ARRAY):
             return Record(full)
         try:
-            return pickle._Unpickler.find_class(self, module, name)
+            find = functools.partial(pickle._Unpickler.find_class, self)
+            return numpy_pickles.find_class(find, module, name)
         except Exception as error:  # importing a module runs it
             # The helpers of picklers move between releases; a failure shows in what they make.
             if not embedded.helper(full):

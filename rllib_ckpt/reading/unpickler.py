@@ -111,6 +111,8 @@ class Unpickler(pickle._Unpickler):
             return allowed.CALLS[name](*args)
         if (job := embedded.helper(name)) and (made := embedded.call(job, args, self.findings)):
             return made
+        if name == "numpy.ndarray" and len(args) == 6 and not _has_record(args):
+            return arrays.constructed(*args)
         if name in (_RECONSTRUCT, "numpy.ndarray") and args:
             self.budget.spend(arrays.count(args[name == _RECONSTRUCT]), "its arrays")
         return self.new(function, args, {})

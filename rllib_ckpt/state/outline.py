@@ -34,11 +34,24 @@ class _Outliner(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.startswith("numpy.") and name == "_frombuffer":
             return _slot
+        if (module, name) == ("numpy", "ndarray"):
+            return _constructed
         return super().find_class(module, name) if (module, name) in _KEPT else _Skipped
 
 
 def _slot(buffer: object, dtype: np.dtype, shape: tuple[int, ...], order: str, *_: object) -> Any:
     return Slot(buffer, dtype, shape, order) if isinstance(buffer, int) else _Skipped
+
+
+def _constructed(
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    buffer: object,
+    offset: int,
+    strides: object,
+    order: str,
+) -> Any:
+    return _slot(buffer, dtype, shape, order or "K")
 
 
 def _ignore(*_: object) -> None:

@@ -10,6 +10,7 @@ from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.state import numpy_pickles
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
@@ -26,7 +27,18 @@ class Pickler(cloudpickle.Pickler):
             if isinstance(obj, torch.nn.Parameter):
                 data = torch.nn.Parameter(data, obj.requires_grad)
             return data.__reduce_ex__(5)
+        if numpy_pickles.IS_NUMPY_1 and (generator := numpy_pickles.reduce_generator(obj)):
+            return generator
         return super().reducer_override(obj)
+
+
+class _FilePickler(Pickler):
+    """RLlib's `from_checkpoint` opens these files by itself, perhaps under another numpy."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray:
+            return numpy_pickles.reduce_array(obj)
+        return numpy_pickles.reduce_generator(obj) or super().reducer_override(obj)
 
 
 class Unpickler(pickle.Unpickler):
@@ -37,7 +49,7 @@ class Unpickler(pickle.Unpickler):
     """
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = numpy_pickles.find_class(super().find_class, module, name)
         if name == "_class_setstate":
             return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
         return found
@@ -72,7 +84,7 @@ def loads(data: bytes, outside: dict[str, Any] | None = None) -> Any:
 def write(sink: Sink, name: str, obj: object) -> None:
     with sink.open(name) as stream:
         try:
-            Pickler(stream).dump(obj)
+            _FilePickler(stream).dump(obj)
         except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
             raise CheckpointError(f"Cannot write {name}: {error}") from error
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import data
-from rllib_ckpt.rllib.ray_internals import relinking
+from rllib_ckpt.rllib.ray_internals import pickling, relinking
 from rllib_ckpt.rllib.ray_internals.handles import is_handle
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.simulators import fields, nesting, quirks
@@ -181,7 +181,7 @@ def play(env: Env, recording: schema.Recording) -> list[Difference]:
                 _set_global_rngs(recording["rngs"][position])
             if state := recording["draws"].get(position):
                 env.np_random.bit_generator.state = state
-            result = recorder._call("step" if position else "reset", *pickle.loads(call))
+            result = recorder._call("step" if position else "reset", *pickling.loads(call))
     recorder.adopt(recording)
     return compare(recording["result"], _without_info(result), ("result",))
 
