@@ -1,5 +1,6 @@
-"""Every Python sample of the manual runs, a page at a time, and every link leads somewhere."""
+"""The manual's Python samples run, its links lead somewhere, and the messages it quotes exist."""
 
+import ast
 import re
 from pathlib import Path
 
@@ -37,3 +38,28 @@ def test_the_links_lead_somewhere(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
+
+
+def texts_in(file):
+    """Each string in the code but the docstrings, with "..." for an f-string's values."""
+    nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))
+    docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+    for node in nodes:
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(p.value if isinstance(p, ast.Constant) else "..." for p in node.values)
+        elif isinstance(node, ast.Constant) and node not in docstrings:
+            yield str(node.value)
+
+
+def test_the_quoted_messages_are_in_the_source():
+    """They are the code spans in the first column of each table that is headed "Message"."""
+    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
+    tables = re.findall(r"^\| Message \|.*\n.*\n((?:\|.*\n)+)", page, re.MULTILINE)
+    cells = [row.split("|")[1] for table in tables for row in table.splitlines()]
+    quotes = [re.findall(r"`(.+?)`", cell) for cell in cells]
+    assert quotes and all(quotes)
+
+    files = (ROOT / "rllib_ckpt").rglob("*.py")
+    source = "\n".join(text for file in files for text in texts_in(file))
+    patterns = {q: ".+".join(map(re.escape, q.split("..."))) for row in quotes for q in row}
+    assert [quote for quote, pattern in patterns.items() if not re.search(pattern, source)] == []
