@@ -196,7 +196,7 @@ def _numpy(value: Any) -> np.ndarray:
     if not isinstance(value, torch.Tensor):
         return np.asarray(value)
     tensor = value.detach().cpu().to_dense().resolve_conj().resolve_neg()
-    if tensor.dtype == torch.float4_e2m1fn_x2:  # which torch cannot widen
+    if str(tensor.dtype) == "torch.float4_e2m1fn_x2":  # which torch cannot widen, and 2.6 lacks
         return tensor.view(torch.uint8).numpy()
     try:
         return tensor.numpy()
