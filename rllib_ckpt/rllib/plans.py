@@ -69,6 +69,14 @@ class RestorePlan:
     def runners(self, group: str) -> dict[int, schema.Runner]:
         return self.extras["runners"].get(group, {}) if self.extras else {}
 
+    def evaluates(self, member: str) -> bool:
+        """Whether evaluation is to have a module or policy that the saved run had added."""
+        saved = self.runners("eval")
+        if not saved or self.changed.keys() & {"policy_mapping_fn", "evaluation_config"}:
+            return True
+        runner = saved[max(saved)]
+        return member in runner.get("policies", runner["state"][0].get("modules", ()))
+
     def share(self, group: str, index: int, remote_count: int) -> schema.Runner | None:
         """The saved state for a runner, also when their number has changed."""
         saved = self.runners(group)

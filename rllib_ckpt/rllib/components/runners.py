@@ -28,8 +28,9 @@ def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None)
     for name, group in remote.runner_groups(algorithm).items():
         if name == "train":
             job = partial(_capture, exact=request.exact, digests=digests, learned=learned)
-        else:  # evaluation gets all of the Learner's weights each time
-            job = partial(_capture, exact=request.exact, digests=None, learned={})
+        else:  # it gets all of the Learner's weights each time, so only other modules are its own
+            known: Digests | None = None if digests is None else {key: {} for key in digests}
+            job = partial(_capture, exact=request.exact, digests=known, learned={})
         states[name] = found = remote.on_runners(group, job)
         if request.exact:
             limits = [each["exact"]["limit"] for each in found.values()]

@@ -71,7 +71,7 @@ class Stack(Protocol):
     def capture(
         self, algorithm: Algorithm, request: SaveRequest
     ) -> tuple[schema.Networks, Digests | None]:
-        """The digests name each of a multi-agent Learner's modules, and are empty if it trains."""
+        """The digests name a multi-agent Learner's modules or the policies, empty if they train."""
 
     def trained_digests(self, algorithm: Algorithm) -> Digests:
         """Of the networks for which `capture` gives none."""

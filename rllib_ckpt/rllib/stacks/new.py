@@ -211,7 +211,13 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
         # The Learner builds all of a module whatever the spec says, and a runner does not.
         spec.inference_only = (acting or {}).get(module_id, spec.inference_only)
         acts = algorithm.env_runner_group is not None and (acting is None or module_id in acting)
-        algorithm.add_module(module_id, spec, config_overrides=overrides, add_to_env_runners=acts)
+        algorithm.add_module(
+            module_id,
+            spec,
+            config_overrides=overrides,
+            add_to_env_runners=acts,
+            add_to_eval_env_runners=plan.evaluates(module_id),
+        )
         checkpointer.restored_modules[module_id] = acts
 
     added: dict[str, Commit] = {}

@@ -34,7 +34,8 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     central = algorithm.env_runner
     saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
     batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
-    return probe.capture(runners.models_of(saved), batches, request), None
+    known: Digests = {policy_id: {} for policy_id in central.policy_map}
+    return probe.capture(runners.models_of(saved), batches, request), known
 
 
 def trained_digests(algorithm: Algorithm) -> Digests:
@@ -103,9 +104,11 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
         commits.append(partial(refill.fill_weights, algorithm.env_runner))
     for name, group in remote.runner_groups(algorithm).items():
         job = partial(runners.set_policies, removed=removed)
-        commits.append(
-            partial(remote.send, group, job, acting, states if name == "train" else None)
-        )
+        if name == "train":
+            commits.append(partial(remote.send, group, job, acting, states))
+        else:
+            wanted = {i: each for i, each in acting.items() if i in live or plan.evaluates(i)}
+            commits.append(partial(remote.send, group, job, wanted, None))
         if plan.origin != "partial" and "policies_to_train" not in plan.changed:
             trainable = saved.get("is_policy_to_train")
             commits.append(partial(remote.send, group, runners.set_trainable, trainable))

@@ -31,7 +31,11 @@ def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
     }
     if _is_central(runner):
         return state, {"policies": {}}
-    policies = {i: acting_part(each.get_state()) for i, each in runner.policy_map.items()}
+    policies = {}
+    for policy_id, policy in runner.policy_map.items():
+        policies[policy_id] = acting_part(whole := policy.get_state())
+        if digests is not None and policy_id not in digests:  # the central worker lacks it
+            policies[policy_id] |= {key: whole[key] for key in ("policy_spec", "weights")}
     return state, {"policies": policies}
 
 
@@ -49,7 +53,9 @@ def restore(
     if _is_central(runner):
         return
     for policy_id, acting in saved["policies"].items():
-        if policy_id in runner.policy_map:
+        if "policy_spec" in acting:
+            set_policies(runner, {policy_id: acting}, removed=[])
+        elif policy_id in runner.policy_map:
             policy = runner.policy_map[policy_id]
             policy.set_state({**acting, "weights": policy.get_weights()})
 
