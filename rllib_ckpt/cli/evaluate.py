@@ -15,7 +15,7 @@ _COUNT = click.IntRange(min=1)
 
 @click.command("evaluate")
 @click.argument("path")
-@click.option("--env", metavar="ID", help="A Gymnasium id, or the import path of a class.")
+@click.option("--env", metavar="ID", help="A Gymnasium id, a PettingZoo game, or module:function.")
 @click.option("--episodes", metavar="N", type=_COUNT, default=10, show_default=True)
 @click.option("--seed", metavar="S", type=click.IntRange(min=0), default=0, show_default=True)
 @click.option("--explore", is_flag=True, help="Sample actions as in training.")
@@ -23,6 +23,9 @@ _COUNT = click.IntRange(min=1)
 @click.option("--all", "ranks", is_flag=True, help="Rank all checkpoints on the same seeds.")
 @click.option("--plot", metavar="OUT", help="Draw return against steps. Implies --all.")
 @click.option("--policy", "policy_id", metavar="ID", help="The one policy that plays.")
+@click.option(
+    "--opponent", metavar="WHO", help="Who plays the other side: random, ID, PATH or PATH:ID."
+)
 @click.option("--max-steps", metavar="N", type=_COUNT, help="Cut longer episodes short.")
 @click.option("--trusted", is_flag=True, help="Run the code that the checkpoint names.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")

@@ -10,6 +10,10 @@ from rllib_ckpt.errors import printable
 
 _AGES = (("d", 86400), ("h", 3600), ("min", 60))
 _SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+_TIE = (
+    "All have the same, so it tells nothing. `rllib-ckpt evaluate --all` ranks by playing, and "
+    "takes --opponent for a game whose returns cancel out."
+)
 
 
 @click.command("list")
@@ -40,6 +44,8 @@ def _text(found: dict[str, Any]) -> str:
     if any(row["best"] for row in rows):
         extreme = "highest" if found["mode"] == "max" else "lowest"
         notes.append(f"The best has the {extreme} {found['best_by'] or 'return'} in training.")
+        if len(scores := [row["score"] for row in rows if row["score"] is not None]) > 1:
+            notes += [_TIE] if max(scores) - min(scores) < 1e-9 else []
     notes.append("Health goes by file names and sizes. `rllib-ckpt verify` checks the contents.")
     text = tables.table(lines, left=(0, count - 2, count - 1))
     return "\n".join([text, "", *map(printable, notes)])

@@ -95,17 +95,27 @@ def acting_ids(checkpoint: Checkpoint) -> list[str]:
     return acting or list(checkpoint.modules)
 
 
+def trained_ids(checkpoint: Checkpoint) -> list[str]:
+    """All that act, unless `policies_to_train` is a list."""
+    trained, acting = checkpoint.config.get("policies_to_train"), acting_ids(checkpoint)
+    if not isinstance(trained, list | tuple | set | frozenset):
+        return acting
+    return [key for key in acting if key in trained]
+
+
 def choose(checkpoint: Checkpoint, policy_id: str | None) -> str:
     ids = list(checkpoint.modules)
     if policy_id is None and len(acting := acting_ids(checkpoint)) == 1:
         return acting[0]
     if policy_id is None or policy_id not in ids:
         problem = "several policies" if policy_id is None and ids else f"no policy {policy_id!r}"
+        trained = trained_ids(checkpoint)
+        hint = f" The run trains {trained[0]!r}." if len(trained) == 1 < len(ids) else ""
         raise UsageError(
             f"{checkpoint.folder} holds {problem}. "
-            f"Give one of {sorted(ids)} as policy_id (--policy on the command line)."
+            f"Give one of {sorted(ids)} as policy_id (--policy on the command line).{hint}"
         )
-    return policy_id
+    return ids[ids.index(policy_id)]  # and not numpy's text, from a mapping that draws lots
 
 
 @contextlib.contextmanager

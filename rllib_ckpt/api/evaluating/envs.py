@@ -5,6 +5,7 @@ import copy
 import inspect
 import pkgutil
 import re
+import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -14,15 +15,17 @@ import numpy as np
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from rllib_ckpt.api.evaluating import petting_zoo
 from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.reading.records import Record, fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
+from rllib_ckpt.rllib.simulators import nesting
 from rllib_ckpt.rllib.simulators.nesting import Env, innermost, layers
 from rllib_ckpt.serving.classes import real, refusal
 
-# An id, an import path, an env, or a class or function that makes one.
-EnvChoice = str | gym.Env | Callable[..., Env]
+# An id, an import path, an env, a PettingZoo game's module, or a class or function that makes one.
+EnvChoice = str | gym.Env | types.ModuleType | Callable[..., Env]
 
 # Gymnasium's ids for envs that import whatever their arguments name.
 _IMPORTING = re.compile(r"GymV\d+Environment.*")
@@ -40,8 +43,12 @@ def opened(checkpoint: Checkpoint, given: EnvChoice | None, renders: bool) -> It
     with explained(f"Cannot make the env {choice if isinstance(choice, str) else name_of(choice)}"):
         env = _checked(_make(checkpoint, choice, renders))
     try:
-        if renders and getattr(env, "render_mode", None) is None:
-            innermost(env).render_mode = "rgb_array"
+        game = petting_zoo.game_in(env)
+        if renders and getattr(game, "render_mode", None) is None:
+            if game is env:
+                innermost(env).render_mode = "rgb_array"
+            else:
+                petting_zoo.let_draw(game)
         yield env
     finally:
         env.close()
@@ -51,9 +58,13 @@ def is_multi_agent(env: Env) -> bool:
     return any(isinstance(layer, MultiAgentEnv) for layer in layers(env))
 
 
+def agents_of(env: Env) -> list[Hashable]:
+    return nesting.agents_of(_multi_agent_layer(env)) if is_multi_agent(env) else []
+
+
 def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
     """Observations are checked one by one. An action that does not fit could pass in silence."""
-    found = _action_space(env, agent)
+    found = space_of(env, agent, "action")
     if found is None or found == expected:
         return
     message = printable(f"The policy acts in {expected}, and this env takes {found}.")
@@ -63,18 +74,22 @@ def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
     warnings.warn(f"{message} Wrap the env as it was wrapped in training.", stacklevel=2)
 
 
-def _action_space(env: Env, agent: Hashable) -> gym.Space | None:
-    """A multi-agent env need not tell."""
+def space_of(env: Env, agent: Hashable, of: str) -> gym.Space | None:
+    """Its "action" or "observation" space. A multi-agent env need not tell."""
     if agent is None:
-        return env.action_space
-    inner = next(layer for layer in layers(env) if isinstance(layer, MultiAgentEnv))
-    by_agent = getattr(inner, "action_spaces", None)
+        return getattr(env, f"{of}_space")
+    inner = _multi_agent_layer(env)
+    by_agent = getattr(inner, f"{of}_spaces", None)
     if by_agent and agent in by_agent:
         return by_agent[agent]
-    shared = inner.action_space
+    shared = getattr(inner, f"{of}_space")
     if not isinstance(shared, gym.spaces.Dict):
         return shared
     return next((space for name, space in shared.items() if name == agent), None)
+
+
+def _multi_agent_layer(env: Env) -> Env:
+    return next(layer for layer in layers(env) if isinstance(layer, MultiAgentEnv))
 
 
 def _saved(checkpoint: Checkpoint) -> EnvChoice:
@@ -84,6 +99,9 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
     if isinstance(saved, str) and _is_gym_id(saved) and not _IMPORTING.fullmatch(saved):
         return saved
     name = saved if isinstance(saved, str) else name_of(saved)
+    # Trust would not help: the checkpoint holds the name alone.
+    if isinstance(saved, str) and not (_is_gym_id(saved) or _may_be_known(saved)):
+        raise _unregistered(saved)
     if not folder.trusted:
         raise UsageError(
             f"The env of {folder} is {name}, which is no plain Gymnasium id. {_GIVE_ONE}, or pass "
@@ -99,11 +117,34 @@ def _make(checkpoint: Checkpoint, choice: EnvChoice, renders: bool) -> Env:
         if creator := registered_env(choice):  # which RLlib, too, prefers to Gymnasium's
             return creator(_context(checkpoint))
         if not _is_gym_id(choice) and (found := _imported(choice)):
-            return _call(checkpoint, found)
+            return _make(checkpoint, found, renders)
+        if "/" in choice and not _is_gym_id(choice) and (game := petting_zoo.registered(choice)):
+            return _make(checkpoint, game, renders)
+        # The import of `module:name` may have registered that name with Tune.
+        if ":" in choice and (creator := registered_env(choice.partition(":")[2])):
+            return creator(_context(checkpoint))
         return _from_id(checkpoint, choice, renders)
-    if not callable(choice):
+    make = petting_zoo.maker_in(choice) if isinstance(choice, types.ModuleType) else choice
+    if not callable(make):
         raise UsageError(f"env must be an id, an env, or what makes one, not {choice!r}.")
-    return _call(checkpoint, choice)
+    if _takes_config(checkpoint, make):
+        return make(_context(checkpoint))
+    if petting_zoo.is_bare(env := make()):
+        return petting_zoo.configured(env, make, dict(_context(checkpoint)), renders)
+    return env
+
+
+def _may_be_known(name: str) -> bool:
+    return "." in name or ":" in name or registered_env(name) is not None
+
+
+def _unregistered(name: str) -> UsageError:
+    return UsageError(
+        f"There is no env {name!r} here, and a checkpoint holds only its name. Call `register_env` "
+        "in this process too, or give the env as env=... (--env on the command line): "
+        "module:function for a function of yours that makes it, package:Id for an id that a "
+        "package registers, or a PettingZoo game such as pettingzoo.classic.tictactoe_v3."
+    )
 
 
 def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:
@@ -121,7 +162,8 @@ def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:
     except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, ModuleNotFoundError) as error:
         raise UsageError(
             f"There is no env {name!r} here ({error}). {_GIVE_ONE}: an id such as CartPole-v1, "
-            "package:Id for an id that a package registers, or the import path of a class."
+            "package:Id for an id that a package registers, or the import path of a class or "
+            "function."
         ) from error
 
 
@@ -130,28 +172,29 @@ def _family(name: str) -> str:
     return re.sub(r"^.*:|-v\d+$", "", name)
 
 
-def _imported(path: str) -> Callable[..., Env] | None:
-    """The class or function at `module.Name` or `module:Name`. None if it may be an id."""
+def _imported(path: str) -> EnvChoice | None:
+    """What is at `module.Name` or `module:Name`. None if it may be an id."""
     module, _, name = path.replace(":", ".").rpartition(".")
-    if not module or not name.isidentifier():
+    if not module or (":" not in path and not name.isidentifier()):
         return None
     try:
-        return pkgutil.resolve_name(f"{module}:{name}")
+        if ":" not in path:
+            return pkgutil.resolve_name(path)  # which may be a module that is not imported yet
+        return getattr(pkgutil.resolve_name(module), name)
     except (ImportError, AttributeError, ValueError) as error:
         if ":" in path:
             return None
         raise UsageError(f"The env {path} does not import ({error}).") from error
 
 
-def _call(checkpoint: Checkpoint, make: Callable[..., Env]) -> Env:
-    """With the saved `env_config`, as RLlib calls it, unless it has no place for one."""
+def _takes_config(checkpoint: Checkpoint, make: Callable[..., Env]) -> bool:
+    """RLlib calls it with the `env_config`, but it may have no place for one."""
     first = next(iter(inspect.signature(make).parameters.values()), None)
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
-        return make()
+        return False
     is_saved = name_of(make) == name_of(checkpoint.config.get("env"))
-    if is_saved or first.default is first.empty or _CONFIG_ARGUMENT.fullmatch(first.name):
-        return make(_context(checkpoint))
-    return make()
+    is_needed = first.default is first.empty
+    return is_saved or is_needed or bool(_CONFIG_ARGUMENT.fullmatch(first.name))
 
 
 def _context(checkpoint: Checkpoint) -> EnvContext:
@@ -166,4 +209,4 @@ def _is_gym_id(name: str) -> bool:
 def _checked(env: Any) -> Env:
     if isinstance(env, gym.vector.VectorEnv) or not hasattr(env, "step"):
         raise UsageError(f"Expected a single env, found a {type(env).__name__}.")
-    return env
+    return petting_zoo.wrapped(env)

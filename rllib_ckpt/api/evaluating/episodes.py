@@ -6,10 +6,13 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
+import tree
+import xxhash
 
 from rllib_ckpt.api.evaluating.envs import is_multi_agent
 from rllib_ckpt.api.evaluating.players import Players
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
+from rllib_ckpt.errors import explained
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state.rng import rngs_preserved
 
@@ -21,6 +24,21 @@ ByAgent = dict[Hashable, Any]
 class Episode:
     returns: dict[Hashable, float]  # by agent, which is None in a single-agent env
     length: int = 0
+    lineup: dict[Hashable, str | None] = dataclasses.field(default_factory=dict)
+    side: tuple[Hashable, ...] | None = None  # the agents that faced the opponent
+    course: bytes = b""  # with several agents, a digest of all that they saw and did
+
+    @property
+    def total(self) -> float:
+        return float(sum(r for a, r in self.returns.items() if not self.side or a in self.side))
+
+    @property
+    def lead(self) -> float:
+        """Of the side's best agent over the opponent's best."""
+        side = self.side or ()
+        returns = {**dict.fromkeys(self.lineup, 0.0), **self.returns}
+        ours = max((r for agent, r in returns.items() if agent in side), default=0.0)
+        return ours - max((r for agent, r in returns.items() if agent not in side), default=0.0)
 
 
 def play(
@@ -35,6 +53,7 @@ def play(
     env, is_multi = wrapping.env, is_multi_agent(wrapping.env)
     episode = Episode(collections.defaultdict(float))
     players.begin_episode(seed)
+    course = xxhash.xxh3_64()
     with rngs_preserved(seed), wrapping.episode():
         first, _ = env.reset(seed=seed)
         observations: ByAgent = first if is_multi else {None: first}
@@ -43,16 +62,29 @@ def play(
         show()
         while not is_over and episode.length != max_steps:
             actions = {
-                agent: players.of(agent).act(obs, explore, reward=earned.pop(agent, 0.0))
+                agent: _act(players, agent, obs, explore, earned.pop(agent, 0.0))
                 for agent, obs in observations.items()
             }
+            if is_multi:
+                for leaf in tree.flatten([*observations.values(), *actions.values()]):
+                    course.update(np.asarray(leaf).tobytes())
             observations, rewards, is_over = (_step_all if is_multi else _step_one)(env, actions)
             for agent, reward in rewards.items():
                 earned[agent] = earned.get(agent, 0.0) + _number(reward)
                 episode.returns[agent] += wrapping.tap.reward if wrapping.tap else _number(reward)
             episode.length += 1
             show()
+    episode.lineup, episode.side, episode.course = players.lineup, players.side, course.digest()
     return episode
+
+
+def _act(players: Players, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
+    player = players.of(agent)
+    if agent is None:
+        return player.act(obs, explore, reward=reward)
+    # The agents' spaces may differ, and a network knows only its own.
+    with explained(f"{players.lineup[agent] or 'The opponent'} cannot play agent {agent!r}"):
+        return player.act(obs, explore, reward=reward)
 
 
 def _step_one(env: Env, actions: ByAgent) -> tuple[ByAgent, ByAgent, bool]:

@@ -2,14 +2,15 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rllib_ckpt.api.evaluating import envs, pictures
+from rllib_ckpt.api.evaluating import envs, opponents, pictures
 from rllib_ckpt.api.evaluating import episodes as playing
-from rllib_ckpt.api.evaluating.outcome import Evaluation
+from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out
 from rllib_ckpt.api.evaluating.players import Players
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.errors import printable, whole_number
@@ -20,7 +21,6 @@ from rllib_ckpt.serving.policy import warn_of_assumptions
 from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath
-from rllib_ckpt.storage.names import is_rllib_file, is_segment
 
 
 def evaluate(
@@ -32,6 +32,7 @@ def evaluate(
     video: str | os.PathLike[str] | None = None,
     *,
     policy_id: str | None = None,
+    opponent: opponents.OpponentChoice | None = None,
     max_steps: int | None = None,
     device: Device = "cpu",
     trusted: bool = False,
@@ -39,12 +40,16 @@ def evaluate(
     """Play episodes with a checkpoint's policies, as `load_policy` gives them. It needs no cluster.
 
     Args:
-        env: A Gymnasium id, an import path, an env, or a class or function that makes one. By
-            default it is the checkpoint's, which must be a plain Gymnasium id unless `trusted`.
+        env: A Gymnasium id, an import path, an env, a PettingZoo game, or a class or function that
+            makes one. By default it is the checkpoint's, which must be a plain Gymnasium id unless
+            `trusted`.
         seed: Episode `i` is played with the seed `seed + i`.
         explore: Whether to sample actions as in training.
         video: A .gif or .mp4 file to write the first episode to.
-        policy_id: The one policy that plays, for every agent.
+        policy_id: The one policy that plays, for every agent that the opponent does not play.
+        opponent: Who plays the other side: "random", one of the checkpoint's policies, another
+            checkpoint as `PATH` or `PATH:ID`, a loaded policy, or a function from an observation
+            to an action. The policy takes its sides in turn, and only its returns count.
         max_steps: Where to cut an episode short.
         trusted: Whether to import and run the code that the checkpoint names.
     """
@@ -61,9 +66,10 @@ def evaluate(
             checkpoint = eras.read(source, trusted=trusted, optimizers=False)
             made = stack.enter_context(envs.opened(checkpoint, env, renders=film is not None))
             wrapping = Wrapping(checkpoint, made)
-            players = Players(checkpoint, wrapping, policy_id, device)
+            rival = None if opponent is None else opponents.find(opponent, checkpoint, policy_id)
+            players = Players(checkpoint, wrapping, policy_id, device, rival)
             if envs.is_multi_agent(made):
-                _read_ahead(checkpoint)
+                opponents.read_ahead(checkpoint)
             else:
                 players.of(None)
         advance = stack.enter_context(_progress(source.origin.name, episodes))
@@ -77,24 +83,51 @@ def evaluate(
                 played.append(playing.play(wrapping, players, turn, explore, max_steps, show))
             advance()
     warn_of_assumptions(checkpoint)
+    if rival and isinstance(rival.player, opponents.Saved):
+        warn_of_assumptions(rival.player.checkpoint)
+    evaluation = _summed_up(checkpoint, played, rival)
+    _warn_if_uninformative(evaluation, played, explore)
+    return evaluation
+
+
+def _summed_up(
+    checkpoint: Checkpoint, played: list[playing.Episode], opponent: opponents.Opponent | None
+) -> Evaluation:
+    source = checkpoint.folder.source
     agents = dict.fromkeys(a for episode in played for a in episode.returns if a is not None)
+    leads = [episode.lead for episode in played]
     return Evaluation(
         checkpoint=str(source),
         iteration=checkpoint.iteration,
         steps=source.facts.get("steps", checkpoint.counters.get("num_env_steps_sampled")),
-        returns=[float(sum(episode.returns.values())) for episode in played],
+        returns=[episode.total for episode in played],
         lengths=[episode.length for episode in played],
         agent_returns={a: [episode.returns.get(a, 0.0) for episode in played] for a in agents},
+        players=[episode.lineup for episode in played] if agents else [],
+        opponent=opponent.name if opponent else None,
+        wins=sum(lead > 0 for lead in leads) if opponent else None,
+        losses=sum(lead < 0 for lead in leads) if opponent else None,
     )
 
 
-def _read_ahead(checkpoint: Checkpoint) -> None:
-    """An agent's policy is built when it first acts, and by then the files may be pruned."""
-    folder = checkpoint.folder
-    for name in folder.names:
-        is_unused = is_segment(name) or name.endswith(("replay_buffer.pkl", ".is_checkpoint"))
-        if is_rllib_file(name) and not is_unused:
-            folder[name]
+def _warn_if_uninformative(
+    evaluation: Evaluation, played: list[playing.Episode], explore: bool
+) -> None:
+    if cancels_out(evaluation):
+        warnings.warn(
+            "What one agent wins, the others lose, so the sum of their returns says nothing about "
+            'skill. To measure one policy, pass opponent="random" (--opponent random), or a '
+            "policy or checkpoint to play against.",
+            stacklevel=3,
+        )
+    lineups = {frozenset(episode.lineup.items()) for episode in played}
+    games = {(frozenset(episode.lineup.items()), episode.course) for episode in played}
+    if evaluation.players and not explore and len(games) == len(lineups) <= len(played) / 2:
+        warnings.warn(
+            "The same players played the same game each time, so more episodes tell no more, and "
+            "the standard error is too small. To vary them, pass explore=True (--explore).",
+            stacklevel=3,
+        )
 
 
 @contextlib.contextmanager

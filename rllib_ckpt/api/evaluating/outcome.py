@@ -16,8 +16,13 @@ class Evaluation:
 
     Attributes:
         returns: Of each episode. With several agents it is their sum, as in RLlib's results.
+            Against an opponent, only the policy's own agents count.
         lengths: Of each episode, in steps of the env.
         agent_returns: In a multi-agent env, each agent's return in each episode.
+        players: In a multi-agent env, each agent's policy in each episode. None is the opponent.
+        opponent: Who that was, if there was one.
+        wins: The episodes in which an agent of the policy's had a higher return than all of the
+            opponent's. `losses` are the reverse, and the rest are draws.
     """
 
     checkpoint: str
@@ -26,6 +31,10 @@ class Evaluation:
     returns: list[float]
     lengths: list[int]
     agent_returns: dict[Hashable, list[float]]
+    players: list[dict[Hashable, str | None]] = dataclasses.field(default_factory=list)
+    opponent: str | None = None
+    wins: int | None = None
+    losses: int | None = None
 
     @property
     def mean(self) -> float:
@@ -48,6 +57,7 @@ class Evaluation:
             "agent_returns": {
                 str(agent): list(map(_finite, each)) for agent, each in self.agent_returns.items()
             },
+            "players": [{str(agent): who for agent, who in each.items()} for each in self.players],
         }
 
     def __str__(self) -> str:
@@ -55,12 +65,48 @@ class Evaluation:
         error = f" ± {self.standard_error:.2f} (standard error)" if count > 1 else ""
         lines = [
             self.checkpoint + ("" if self.iteration is None else f", iteration {self.iteration}"),
-            f"mean return {self.mean:.2f}{error} over {count} episode{'s' * (count != 1)}, "
+            f"mean return {self.mean:.2f}{error} over {_episodes(count)}, "
             f"from {min(self.returns):.2f} to {max(self.returns):.2f}",
             f"mean length {np.mean(self.lengths):.1f}",
         ]
-        lines += [f"agent {a}: mean return {np.mean(r):.2f}" for a, r in self.agent_returns.items()]
-        return "\n".join(map(printable, lines))
+        if self.wins is not None and self.losses is not None:
+            draws = count - self.wins - self.losses
+            lines.append(
+                f"against {self.opponent}: won {self.wins}, drew {draws}, lost {self.losses}"
+            )
+        else:
+            by_agent = self.agent_returns.items()
+            lines += [f"agent {agent}: mean return {np.mean(r):.2f}" for agent, r in by_agent]
+        return "\n".join(map(printable, lines + self._by_policy()))
+
+    def _by_policy(self) -> list[str]:
+        """Where policies change seats, an agent's mean mixes them."""
+        seats: dict[tuple[str, str], list[float]] = {}
+        for index, lineup in enumerate(self.players):
+            for agent, policy_id in lineup.items():
+                if policy_id is not None and agent in self.agent_returns:
+                    earned = self.agent_returns[agent][index]
+                    seats.setdefault((str(policy_id), str(agent)), []).append(earned)
+        if self.opponent is None and len(seats) <= len(self.agent_returns):
+            return []
+        return [
+            f"{policy_id} as {agent}: mean return {np.mean(each):.2f} over {_episodes(len(each))}"
+            for (policy_id, agent), each in sorted(seats.items())
+        ]
+
+
+def cancels_out(evaluation: Evaluation) -> bool:
+    """Whether the agents' returns had the same sum each time, as in a zero-sum game."""
+    by_agent = np.array(list(evaluation.agent_returns.values()))
+    if evaluation.opponent is not None or len(by_agent) < 2 or not by_agent.any():
+        return False
+    noise, sums = 1e-6 * np.abs(by_agent).max(), by_agent.sum(axis=0)
+    is_shared_out = np.ptp(sums) <= noise < np.ptp(by_agent, axis=1).max()
+    return bool(np.abs(sums).max() <= noise or is_shared_out)
+
+
+def _episodes(count: int) -> str:
+    return f"{count} episode{'s' * (count != 1)}"
 
 
 def _finite(value: float) -> float | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from rllib_ckpt.api.evaluating import petting_zoo
 from rllib_ckpt.api.evaluating.outcome import Evaluation
 from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.rllib.simulators.nesting import Env
@@ -32,6 +33,8 @@ def plot_file(out: str | os.PathLike[str]) -> Path:
 def filming(env: Env, out: Path) -> Iterator[Callable[[], None]]:
     """Gives a function that adds the env's present picture."""
     import imageio.v2 as imageio
+
+    env = petting_zoo.game_in(env)
 
     def add_frame() -> None:
         with explained("The env cannot draw itself"):

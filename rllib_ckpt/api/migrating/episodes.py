@@ -12,7 +12,7 @@ from gymnasium import Space
 from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.api.evaluating.episodes import play
-from rllib_ckpt.api.evaluating.players import Players
+from rllib_ckpt.api.evaluating.players import Player, Players
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.reusing.mapping import modules_playing
@@ -20,7 +20,6 @@ from rllib_ckpt.errors import explained
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.serving.program import sample
 
 Episode = list[Any]  # one agent's observations
@@ -30,7 +29,7 @@ _RANDOM_STEPS = 32
 
 @dataclasses.dataclass
 class _Witness:
-    policy: Policy
+    policy: Player
     seen: Episode
 
     def act(self, obs: Any, explore: bool, reward: float) -> Any:

@@ -1,0 +1,138 @@
+"""Who plays the other agents, when one policy is measured against a fixed opponent."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading import eras, newest
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.serving.networks import choose, trained_ids
+from rllib_ckpt.serving.policy import Policy
+from rllib_ckpt.storage.location import CheckpointPath, locate
+from rllib_ckpt.storage.names import is_rllib_file, is_segment
+
+RANDOM = "random"
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """One policy of a checkpoint whose files have been read."""
+
+    checkpoint: Checkpoint
+    policy_id: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Opponent:
+    name: str
+    player: Saved | Policy | Callable[[Any], Any] | None  # None plays at random
+
+
+OpponentChoice = CheckpointPath | Policy | Callable[[Any], Any] | Opponent
+
+
+class Scripted:
+    """A function from an observation to an action, in a `Policy`'s place."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def act(self, obs: Any, explore: bool, reward: float) -> Any:
+        return self._function(obs)
+
+    def reset(self) -> None:
+        """It has no past that we know of."""
+
+
+class RandomMoves(Scripted):
+    """Only legal ones if the observation has a mask, since an illegal one may forfeit the game."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(self._draw)
+        self.space = copy.deepcopy(space)  # the env's generator stays its own
+
+    def _draw(self, obs: Any) -> Any:
+        space = self.space
+        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+            return space.sample()
+        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        named = obs.items() if isinstance(obs, Mapping) else ()
+        masks = [v for k, v in named if "mask" in str(k) and np.size(v) == sizes.sum()]
+        if not masks:
+            return space.sample()
+        parts = np.split((np.ravel(masks[0]) > 0).astype(np.int8), np.cumsum(sizes)[:-1])
+        if isinstance(space, spaces.Discrete):
+            return space.sample(parts[0])
+        return space.sample(tuple(parts))
+
+
+def contender(checkpoint: Checkpoint, policy_id: str | None) -> str:
+    """The policy to measure. In self-play, that is the one that is trained."""
+    if policy_id is None and len(trained := trained_ids(checkpoint)) == 1:
+        return trained[0]
+    return choose(checkpoint, policy_id)
+
+
+def find(given: OpponentChoice, checkpoint: Checkpoint, policy_id: str | None) -> Opponent:
+    """While `checkpoint` is open. The result needs no files, so it outlasts their pruning."""
+    if isinstance(given, Opponent):
+        return given
+    if isinstance(given, Policy):
+        return Opponent("the given policy", given)
+    if callable(given):
+        return Opponent(getattr(given, "__name__", type(given).__name__), given)
+    if isinstance(given, str) and given in checkpoint.modules:
+        return _saved(checkpoint, given)
+    if given == RANDOM:
+        return Opponent("random moves", None)
+    path, its_id = _path_and_id(given, checkpoint)
+    with newest.opened(path, buffers=False) as source:
+        other = eras.read(source, trusted=checkpoint.folder.trusted, optimizers=False)
+        its_id = its_id or _likely_id(other, policy_id)
+        if its_id is None or its_id not in other.modules:
+            raise UsageError(
+                f"Name one of the opponent's policies {sorted(other.modules)}, as in "
+                f"{path}:{next(iter(other.modules), 'ID')}."
+            )
+        return _saved(other, its_id)
+
+
+def read_ahead(checkpoint: Checkpoint) -> None:
+    """An agent's policy is built when it first acts, and by then the files may be pruned."""
+    folder = checkpoint.folder
+    for name in folder.names:
+        is_unused = is_segment(name) or name.endswith(("replay_buffer.pkl", ".is_checkpoint"))
+        if is_rllib_file(name) and not is_unused:
+            folder[name]
+
+
+def _saved(checkpoint: Checkpoint, policy_id: str) -> Opponent:
+    read_ahead(checkpoint)
+    return Opponent(f"{policy_id} of {checkpoint.folder}", Saved(checkpoint, policy_id))
+
+
+def _likely_id(other: Checkpoint, policy_id: str | None) -> str | None:
+    """The one that is trained, or of two roles that are trained the one that is left."""
+    ids = trained_ids(other)
+    if len(ids) == 2:
+        ids = [each for each in ids if each != policy_id]
+    return ids[0] if len(ids) == 1 else None
+
+
+def _path_and_id(given: Any, checkpoint: Checkpoint) -> tuple[CheckpointPath, str | None]:
+    """From `PATH` or `PATH:ID`."""
+    if not isinstance(given, str | os.PathLike) or locate(given).exists():
+        return given, None
+    path, _, policy_id = os.fspath(given).rpartition(":")
+    if path and locate(path).exists():
+        return path, policy_id
+    raise UsageError(
+        f"There is no opponent {os.fspath(given)!r}. Give {RANDOM!r}, one of the policies "
+        f"{sorted(checkpoint.modules)}, or a checkpoint as PATH or PATH:ID."
+    )
