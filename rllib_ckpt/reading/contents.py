@@ -11,6 +11,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.attributes import values_of
 from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.incidentals import is_episodes, without_incidentals
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import children
@@ -21,7 +22,7 @@ MAX_REPEATS = 10**6  # a comparison visits a shared value each time it is met
 _NOT_STATE = re.compile(
     r"(.*/)?(class_and_ctor_args\.pkl|\w*metadata\.json|rllib_(checkpoint|ckpt)\.json|.*tune_metadata)"
 )
-_CLOCK = re.compile(r"(?<!life)time(?!step)|throughput|duration")
+_CLOCK = re.compile(r"(?<!life)time(?!step)|throughput|duration|(^|--)sample$")
 
 
 def contents(folder: Folder) -> Any:
@@ -120,6 +121,8 @@ class _Plain:
         if id(node) in self.open:
             return "<cycle>"
         parts = _parts(node) if is_space or isinstance(node, Record) else values_of(node)
+        metrics = "metrics" if is_episodes(parts) else "metrics_logger"
+        parts = without_incidentals(parts)
         self.repeats += len(parts) * (id(node) in self.seen)
         if self.repeats > MAX_REPEATS:
             raise OverflowError
@@ -130,7 +133,7 @@ class _Plain:
             if not (in_metrics and _CLOCK.search(str(key))):
                 value = unpack_array(value) if is_packed_array(key, value) else value
                 name = _key(key) if _key(key) not in result else (_key(key), len(result))
-                result[name] = self.make(value, in_metrics or name == "metrics_logger")
+                result[name] = self.make(value, in_metrics or name == metrics)
         self.open.remove(id(node))
         if isinstance(parts, dict):
             return result

@@ -143,7 +143,8 @@ def episode_ids(runner: EnvRunner) -> random.Random | None:
 
 def set_episode_ids(runner: EnvRunner, generator: random.Random | None) -> None:
     """With None, the ids are from now on such as no run has had."""
-    runner._ckpt_episode_ids = generator or random.Random()
+    if episode_ids(runner) is not None:  # only a runner that `start` has seen draws them
+        runner._ckpt_episode_ids = generator or random.Random()
 
 
 def sort_sets(callback: RLlibCallback) -> None:

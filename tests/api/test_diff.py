@@ -13,6 +13,8 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
+from tests.api.test_opponents import Duel
+from tests.configs import STACKS, brief
 from tests.reading import files
 
 
@@ -122,3 +124,33 @@ def test_values_shared_without_end_are_refused(tmp_path, monkeypatch):
     (tmp_path / "a").write_bytes(pickle.dumps(data))
     with pytest.raises(rc.CheckpointError, match="too tangled"):
         rc.diff(tmp_path / "a", tmp_path / "a")
+
+
+class LongDuel(Duel):
+    def reset(self, *, seed=None, options=None):
+        self.left, self.np_random = 7, np.random.default_rng(0)
+        return super().reset(seed=0)
+
+    def step(self, actions):
+        self.left -= 1
+        seen, rewards, _, *rest = super().step(actions)
+        return seen, rewards, {"__all__": not self.left}, *rest
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize("many", [False, True], ids=["one agent", "several"])
+@pytest.mark.parametrize("stack", STACKS)
+def test_an_exact_resume_leaves_no_difference(build, stack, many, tmp_path):
+    def built(iterations):
+        config = brief("PPO", stack, "multi").environment(LongDuel) if many else brief("PPO", stack)
+        config.evaluation(evaluation_interval=1, evaluation_duration=1)
+        return build(config, iterations, exact_resume=True)
+
+    built(2).save(tmp_path / "straight")
+    built(1).save(tmp_path / "early")
+    (resumed := built(0)).restore(tmp_path / "early")
+    resumed.train()
+    assert list(map(str, rc.diff(tmp_path / "straight", resumed))) == []
+    found = paths(rc.diff(tmp_path / "straight", tmp_path / "early"))
+    assert any("/flight/envs/" in path for path in found)
+    assert any("/flight/fields/" in path for path in found)
