@@ -1,11 +1,16 @@
 """Modules and policies that come and go during training, and restoring one of them."""
 
+import gymnasium as gym
 import pytest
 import torch
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 
 import rllib_ckpt as rc
+from tests.cli.test_train import run
 from tests.configs import STACKS, brief, by_agent, runner_weights, same, tiny, weights_of
 
 
@@ -157,3 +162,25 @@ def test_only_the_trainable_policies(build, tmp_path):
     (restored := build(config.debugging(seed=2))).restore(tmp_path)
     then, now = weights_of(saved), weights_of(restored)
     assert {key[:2] for key in now if not torch.equal(now[key], then[key])} == {"p1"}
+
+
+class OwnModule(DefaultPPOTorchRLModule):
+    pass
+
+
+def test_reports_on_a_league_do_not_repeat_themselves(build, tmp_path):
+    specs = {name: RLModuleSpec(OwnModule) for name in ("p0", "p1")}
+    env = gym.make("CartPole-v1")
+    specs["random"] = RLModuleSpec(RandomRLModule, env.observation_space, env.action_space)
+    config = brief("PPO", "new", "multi")
+    config.multi_agent(policies=list(specs), policies_to_train=["p0"])
+    config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs))
+    algorithm = build(config)
+    algorithm.save(tmp_path)
+    untrusted = rc.verify(tmp_path)
+    assert len(untrusted.skipped) == 2 and str(untrusted).count("--trusted") == 1
+    assert rc.verify(tmp_path, trusted=True).complete  # a random player has nothing to probe
+    assert run("export", tmp_path, tmp_path / "a.pt2", "--policy", "p0")[0] == 2
+    report = rc.warm_start(build(config), tmp_path, modules=["p0"])
+    rows = [line.split() for line in str(report).splitlines() if "p1/" in line]
+    assert rows == [["unused", "-", "p1/*"], ["untouched", "p1/*", "-"]] and len(report.unused) > 1

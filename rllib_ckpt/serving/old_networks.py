@@ -195,7 +195,7 @@ def _check_registered(checkpoint: Checkpoint, key: str, name: object) -> None:
     if is_missing:
         raise UsageError(
             f"{checkpoint.folder} uses {name!r} as its {key}, which is not registered in this "
-            f"process. {advice}"
+            f"process. {advice} The command line cannot, so use the Python functions."
         )
 
 

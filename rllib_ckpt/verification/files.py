@@ -85,7 +85,7 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
             rebuild_network(checkpoint, name, to_act=True)
             raise CheckpointError(*error.args) from error
     except NeedsTrust:
-        report.not_checked(what, "its code is the user's, so use trusted")
+        report.not_checked(what, "its code is the user's, so pass trusted=True (--trusted)")
     except CheckpointError as error:
         if isinstance(error, Misfit) and _is_built_as_recorded(checkpoint):
             report.differences.append(Difference(name, "weights that fit", str(error)))
@@ -96,7 +96,7 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
             network = network.model if checkpoint.stack == "old" else network
             report.differences += probe.replay(network, recorded, name)
             report.checked.append(f"probe of {name}")
-        elif checkpoint.folder.source.facts:
+        elif checkpoint.folder.source.facts and checkpoint.modules[name].weights:
             report.not_checked(what, "none was recorded")
 
 

@@ -78,8 +78,9 @@ class Report:
         for label, items in (("", self.differences), ("note: ", self.notes)):
             lines += [f"{label}{item}" for item in items[:_SHOWN]]
             lines += [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
-        lines += [f"not checked: {shortened(reason, 700)}" for reason in self.skipped[:_SHOWN]]
-        lines += [f"and {len(self.skipped) - _SHOWN} more"] if len(self.skipped) > _SHOWN else []
+        skipped = _by_reason(self.skipped)
+        lines += [f"not checked: {shortened(reason, 700)}" for reason in skipped[:_SHOWN]]
+        lines += [f"and {len(skipped) - _SHOWN} more"] if len(skipped) > _SHOWN else []
         if self.unchanged:
             names = some_names(self.unchanged)
             lines.append(f"not compared again, as frozen and unchanged since a check: {names}")
@@ -99,6 +100,18 @@ class Report:
         if self.complete:
             return "ok"
         return "ok so far, but NOT COMPLETE" if self.checked else "NOT CHECKED"
+
+
+def _by_reason(skipped: list[str]) -> list[str]:
+    """A league has the same reason for each of its members."""
+    subjects: dict[str, list[str]] = {}
+    for line in skipped:
+        what, colon, why = line.partition(": ")
+        subjects.setdefault(colon + why if colon else line, []).append(what if colon else "")
+    return [
+        (each[0] if len(each) == 1 else f"{each[0]}, and {len(each) - 1} more") + why
+        for why, each in subjects.items()
+    ]
 
 
 class CheckFailed(CheckpointError):

@@ -1,6 +1,7 @@
 """What a warm start has done."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from rllib_ckpt.api.tables import table
 from rllib_ckpt.storage.names import DEFAULT_ID
@@ -16,6 +17,16 @@ def layer_of(name: str) -> str:
     """A pattern for a layer's weight and bias. Any other tensor stands for itself."""
     layer, _, tensor = name.rpartition(".")
     return f"{layer}.*" if layer and tensor in ("weight", "bias") else name
+
+
+def _short(names: list[str], loaded: Iterable[str]) -> list[str]:
+    """With one pattern for a module of which nothing was loaded. A league has many such."""
+    modules = {name.partition("/")[0] for name in loaded}
+    parts = (name.partition("/") for name in names)
+    short = (
+        f"{m}/*" if slash and m not in modules else m + slash + rest for m, slash, rest in parts
+    )
+    return list(dict.fromkeys(short))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -39,8 +50,8 @@ class WarmStartReport:
 
     def __repr__(self) -> str:
         entries = [("loaded", target, source) for target, source in self.sources.items()]
-        entries += [("unused", "-", name) for name in self.unused]
-        entries += [("untouched", name, "-") for name in self.untouched]
+        entries += [("unused", "-", name) for name in _short(self.unused, self.sources.values())]
+        entries += [("untouched", name, "-") for name in _short(self.untouched, self.sources)]
         by_layer: dict[tuple[str, ...], list[tuple[str, str, str]]] = {}
         for entry in entries:
             by_layer.setdefault(tuple(map(layer_of, entry)), []).append(entry)
