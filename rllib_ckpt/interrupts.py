@@ -11,13 +11,18 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from signal import SIGALRM, SIGHUP, SIGINT, SIGTERM, SIGUSR1, SIGUSR2
+from signal import SIGINT
 from types import FrameType
 
+from rllib_ckpt import systems
 from rllib_ckpt.errors import logger
 
 Handler = Callable[[int, FrameType | None], object]
 
+_SIGNALS = systems.signals(
+    "SIGINT", "SIGTERM", "SIGBREAK", "SIGHUP", "SIGUSR1", "SIGUSR2", "SIGALRM"
+)
+_ALARM = getattr(signal, "SIGALRM", None)
 # A signal that comes again after so many seconds is let through, since the work may hang.
 _PATIENCE = 3.0
 
@@ -45,7 +50,7 @@ def held() -> Iterator[None]:
         return
     replaced = {}
     try:
-        for number in (SIGINT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2, SIGALRM):
+        for number in _SIGNALS:
             handler = signal.getsignal(number)
             if callable(handler) and not isinstance(handler, Patient):
                 replaced[number] = handler, functools.partial(_receive, handler)
@@ -61,7 +66,7 @@ def held() -> Iterator[None]:
         finally:
             _hold.process = None
             arrivals, _hold.arrivals = _hold.arrivals, {}
-        if SIGALRM in arrivals and not signal.getitimer(signal.ITIMER_REAL)[1]:
+        if _ALARM in arrivals and not signal.getitimer(signal.ITIMER_REAL)[1]:
             signal.alarm(0)  # the second one, which `_receive` asked for
         with contextlib.ExitStack() as stack:  # all of them, though one raises
             for arrived, (_, receiver, frame) in reversed(arrivals.items()):
@@ -86,7 +91,7 @@ def _receive(handler: Handler, number: int, frame: FrameType | None) -> None:
         handler(number, frame)
     elif arrival is None:
         _hold.arrivals[number] = time.monotonic(), handler, frame
-        if number == SIGALRM and not any(signal.getitimer(signal.ITIMER_REAL)):
+        if number == _ALARM and not any(signal.getitimer(signal.ITIMER_REAL)):
             signal.setitimer(signal.ITIMER_REAL, _PATIENCE)  # a watchdog barks only once
         if number == SIGINT:
             logger.warning(

@@ -115,7 +115,7 @@ def assert_pinned_actions(
     space = copy.deepcopy(policy.observation_space)
     space.seed(0)
     if file.exists():
-        pinned = json.loads(file.read_text())
+        pinned = json.loads(file.read_text("utf-8"))
         steps = [_unflattened(space.sample(), step) for step in pinned["observations"]]
     else:
         samples = (space.sample() for _ in range(_PINNED_STEPS))
@@ -123,7 +123,7 @@ def assert_pinned_actions(
     actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]
     if not file.exists():
         pinned = {"observations": list(map(_flattened, steps)), "actions": actions}
-        file.write_text(json.dumps(pinned) + "\n")
+        file.write_text(json.dumps(pinned) + "\n", "utf-8")
         raise AssertionError(f"Recorded {len(actions)} actions in {file}. Commit it and run again.")
     if not actions:
         raise AssertionError(f"Nothing could be compared: {file} holds no observation.")

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from pathlib import Path
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.storage.location import CheckpointPath, is_uri
 
 FORMATS = ["onnx", "pt2", "safetensors", "rllib"]
 
@@ -30,7 +30,7 @@ def export(
         details: Whether "onnx" and "pt2" also give the details of `act`, as their last outputs.
             The other arguments are those of `load_policy`.
     """
-    if "://" in os.fspath(out):
+    if is_uri(os.fspath(out)):
         raise UsageError(f"Export to a local path, and not to {out}.")
     file = Path(out).expanduser()
     if format is not None and format not in FORMATS:

@@ -3,6 +3,8 @@
 Each subcommand is a module that defines `command`, and imports ray and torch only when it runs.
 """
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -13,6 +15,9 @@ from rllib_ckpt.errors import CheckpointError, UsageError
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
+        # On Windows a pipe takes cp1252 or the like, which lacks most characters of a name.
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             return super().invoke(ctx)
         except CheckpointError as error:

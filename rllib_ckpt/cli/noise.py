@@ -10,6 +10,7 @@ from collections.abc import Iterator
 import click
 
 from rllib_ckpt.errors import printable
+from rllib_ckpt.systems import IS_POSIX
 
 
 def silence_ray() -> None:
@@ -23,10 +24,14 @@ def silence_ray() -> None:
 @contextlib.contextmanager
 def native_log_hidden() -> Iterator[None]:
     """Ray's C++ core and its daemons write straight to descriptor 2. Python's stderr stays."""
-    if sys.stderr is not sys.__stderr__:
+    # On Windows, a log handler's stream fails if its console is taken from under it.
+    if sys.stderr is not sys.__stderr__ or (not IS_POSIX and os.isatty(2)):
         yield
         return
-    with open(os.dup(2), "w", buffering=1) as real, open(os.devnull, "wb") as nowhere:
+    with (
+        open(os.dup(2), "w", 1, sys.stderr.encoding, sys.stderr.errors) as real,
+        open(os.devnull, "wb") as nowhere,
+    ):
         os.dup2(nowhere.fileno(), 2)
         try:
             with contextlib.redirect_stderr(real):

@@ -9,7 +9,7 @@ from ray import tune
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.schedulers import PopulationBasedTraining
 
-from rllib_ckpt.api.running.stopping import Stop
+from rllib_ckpt.api.running.stopping import OTHER_SIGNALS, Stop
 from rllib_ckpt.api.tune import TuneCallback
 from rllib_ckpt.cli.loop import console, line, say
 from rllib_ckpt.errors import CheckpointError, UsageError
@@ -36,7 +36,8 @@ class _Progress(tune.Callback):
     def on_step_begin(self, **info: Any) -> None:
         # Tune has taken SIGUSR1 by now, and would end with the exit code of a finished run.
         if isinstance(handler := signal.getsignal(signal.SIGTERM), _AsCtrlC):
-            signal.signal(signal.SIGUSR1, handler)
+            for number in OTHER_SIGNALS:
+                signal.signal(number, handler)
 
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
         console.print(line(result, f"{trial.trial_id}  "))

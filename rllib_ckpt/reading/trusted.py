@@ -4,7 +4,7 @@ import pickle
 import types
 from typing import Any
 
-from rllib_ckpt.reading import allowed, arrays, embedded
+from rllib_ckpt.reading import allowed, arrays, embedded, foreign_paths
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
 
@@ -27,7 +27,7 @@ class TrustedUnpickler(Unpickler):
         if full in _OURS or full.endswith(JOBLIB_ARRAY):
             return Record(full)
         try:
-            return pickle._Unpickler.find_class(self, module, name)
+            return foreign_paths.usable(pickle._Unpickler.find_class(self, module, name))
         except Exception as error:  # importing a module runs it
             # The helpers of picklers move between releases; a failure shows in what they make.
             if not embedded.helper(full):

@@ -62,6 +62,8 @@ def drafted(out: Path, name: str) -> Iterator[Path]:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
             yield (draft := Path(scratch, name))
+            if draft.is_dir() and out.is_dir():
+                out.rmdir()  # Windows replaces no folder, not even an empty one
             os.replace(draft, out)
 
 

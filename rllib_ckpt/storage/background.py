@@ -1,11 +1,10 @@
 """Writing a checkpoint while training goes on."""
 
 import atexit
-import os
 import threading
 from collections.abc import Callable
 
-from rllib_ckpt import interrupts
+from rllib_ckpt import interrupts, systems
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.storage.files import MemorySink
 
@@ -63,7 +62,7 @@ def _forget_in_fork() -> None:
         _writing.pop()._done = None
 
 
-os.register_at_fork(after_in_child=_forget_in_fork)
+systems.after_fork(_forget_in_fork)
 
 
 @atexit.register

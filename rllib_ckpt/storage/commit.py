@@ -15,14 +15,13 @@ upload never matches it.
 """
 
 import contextlib
-import fcntl
 import os
 import tempfile
 from collections.abc import Iterator
 
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.schema import Facts
-from rllib_ckpt.storage import disk, manifest, pending
+from rllib_ckpt.storage import disk, locks, manifest, pending
 from rllib_ckpt.storage.files import FolderSink
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, PENDING
@@ -72,9 +71,8 @@ def replacing(target: Location, durable: bool = True, at_once: bool = False) -> 
             if not at_once:
                 alone.enter_context(locked(target, exclusive=True))
                 pending.publish_pending(target.path, durable)
-            os.mkdir(folder := pending.draft_path(target.path))
-            drafting.callback(disk.remove, folder)
-            drafting.enter_context(disk.flocked(folder, fcntl.LOCK_EX))
+            drafting.callback(disk.remove, folder := pending.draft_path(target.path))
+            drafting.enter_context(locks.new_draft(folder))
         yield (draft := Draft(folder, durable))
         with io_errors(action):
             names = draft.seal()

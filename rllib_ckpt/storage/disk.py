@@ -1,24 +1,22 @@
 """Calls on a local path that a mount may refuse, and how a refusal differs from a failure."""
 
-import contextlib
 import errno
-import fcntl
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
-_FULL = {errno.ENOSPC, errno.EDQUOT}
+from rllib_ckpt.systems import IS_POSIX, fcntl
+
+
+def _codes(*names: str) -> set[int]:
+    return {getattr(errno, name) for name in names if hasattr(errno, name)}
+
+
+_FULL = _codes("ENOSPC", "EDQUOT")
 _FAILED = {*_FULL, errno.EIO}
 _UNSUPPORTED = {
-    errno.EINVAL,
-    errno.ENOSYS,
-    errno.ENOTSUP,
-    errno.EOPNOTSUPP,
-    errno.ENOTTY,
-    # For a descriptor that is open for reading only.
-    errno.EBADF,
-    errno.EACCES,
-    errno.EPERM,
+    *_codes("EINVAL", "ENOSYS", "ENOTSUP", "EOPNOTSUPP", "ENOTTY"),
+    *_codes("EBADF", "EACCES", "EPERM"),  # for a file that is open, or can be, for reading only
 }
 
 
@@ -38,10 +36,20 @@ def allowed(call: Callable[[str, str], None], source: str, target: str) -> bool:
     return True
 
 
+def link(source: str, target: str) -> bool:
+    """Try a hard link, and tell whether there is one."""
+    return hasattr(os, "link") and allowed(os.link, source, target)
+
+
 def copy(source: str, target: str, durable: bool) -> None:
     """Needs only what every mount can do: write a file from its start to its end."""
-    with contextlib.suppress(OSError):
-        os.unlink(target)  # writing into it would also change its hard links
+    try:
+        os.unlink(target)
+    except OSError:  # such as a file that is open, on Windows
+        if os.path.isfile(target) and os.stat(target).st_nlink > 1:
+            if os.path.samefile(source, target):
+                return
+            raise  # writing into it would also change its hard links
     shutil.copyfile(source, target)
     if durable:
         flush_files([target])
@@ -55,21 +63,6 @@ def remove(path: str) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def flocked(folder: str, operation: int) -> Iterator[bool]:
-    """Gives False if another holds it, with `LOCK_NB`. A killed holder lets go."""
-    with contextlib.ExitStack() as stack:
-        is_free = True
-        try:
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            stack.callback(os.close, descriptor)
-            fcntl.flock(descriptor, operation)
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
-        except OSError as error:  # where there are no such locks, checksums still expose a mix
-            is_free = not isinstance(error, BlockingIOError)
-        yield is_free
-
-
 def flush_files(paths: Iterable[str]) -> None:
     """An unknown error may mean that data was lost, so it is raised."""
     _flush(paths, lambda code: code not in _UNSUPPORTED)
@@ -77,7 +70,8 @@ def flush_files(paths: Iterable[str]) -> None:
 
 def flush_folders(paths: Iterable[str]) -> None:
     """Many shares cannot flush a folder, and a parent folder may not even be ours to read."""
-    _flush(paths, lambda code: code in _FAILED)
+    if IS_POSIX:  # Windows opens no folder
+        _flush(paths, lambda code: code in _FAILED)
 
 
 def folders_of(root: str, names: list[str]) -> list[str]:
@@ -89,11 +83,24 @@ def folders_of(root: str, names: list[str]) -> list[str]:
 def _flush(paths: Iterable[str], is_failure: Callable[[int | None], bool]) -> None:
     for path in paths:
         try:
-            descriptor = os.open(path, os.O_RDONLY)
+            # Windows flushes only what is open for writing.
+            descriptor = os.open(path, os.O_RDONLY if IS_POSIX else os.O_RDWR)
             try:
-                os.fsync(descriptor)
+                _sync(descriptor)
             finally:
                 os.close(descriptor)
         except OSError as error:
             if is_failure(error.errno):
                 raise
+
+
+def _sync(descriptor: int) -> None:
+    """On macOS, `fsync` leaves the data in the drive's own cache."""
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+        except OSError as error:  # network shares refuse it, each with another errno
+            if error.errno in _FAILED:
+                raise
+    os.fsync(descriptor)

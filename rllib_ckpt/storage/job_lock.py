@@ -1,25 +1,31 @@
-"""One live job in a run's folder. The kernel lets go of the lock when its process is killed."""
+"""One live job in a run's folder. The system lets go of the lock when its process is killed."""
 
 import contextlib
 import dataclasses
-import fcntl
 import os
 import socket
 from collections.abc import Iterator
+from pathlib import Path
 
+from rllib_ckpt import systems
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.storage import disk
 from rllib_ckpt.storage.location import Location, io_errors
+from rllib_ckpt.storage.lock_file import IS_FLOCK, LockFile
 
 _FILE = ".rllib_ckpt.lock"  # not the folder itself, which readers lock
+# It names the job, for the refusal of another. On Windows, nobody can read a locked file.
+_HOLDER = _FILE if IS_FLOCK else ".rllib_ckpt.job"
 
 
 @dataclasses.dataclass
 class _Lock:
-    descriptor: int
+    file: LockFile
     users: int = 0
 
 
 _locks: dict[str, _Lock] = {}
+systems.after_fork(_locks.clear)
 
 
 @contextlib.contextmanager
@@ -28,8 +34,10 @@ def held(folder: Location) -> Iterator[None]:
     if not folder.is_local:
         yield
         return
-    path = os.path.join(os.path.realpath(folder.path), _FILE)
-    if path not in _locks or not _is_at(path, _locks[path].descriptor):
+    path = os.path.realpath(folder.path)
+    if path in _locks and _locks[path].file.is_lost:  # the folder was deleted and made anew
+        _locks.pop(path).file.release()
+    if path not in _locks:
         with io_errors(f"write to {folder}"):
             os.makedirs(folder.path, exist_ok=True)
             _locks[path] = _Lock(_acquire(path))
@@ -39,53 +47,23 @@ def held(folder: Location) -> Iterator[None]:
         yield
     finally:
         lock.users -= 1
-        if lock.users == 0:
-            _release(path, lock)
+        if lock.users == 0 and _locks.get(path) is lock:
+            del _locks[path]
+            if lock.file.is_held and _HOLDER != _FILE:
+                disk.remove(os.path.join(path, _HOLDER))
+            lock.file.release()
 
 
-def _acquire(path: str) -> int:
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            holder = os.read(descriptor, 200).decode(errors="replace")
-            os.close(descriptor)
-            raise UsageError(
-                f"Another job is running in {os.path.dirname(path)} ({holder or 'starting'}). "
-                "Wait for its end, or use another folder."
-            ) from None
-        except OSError:  # a mount without locks
-            return descriptor
-        if _is_at(path, descriptor):
-            with contextlib.suppress(OSError):  # it is only for the message above
-                os.ftruncate(descriptor, 0)
-                os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
-            return descriptor
-        os.close(descriptor)  # the last holder removed it in between
-
-
-def _release(path: str, lock: _Lock) -> None:
-    if _locks.get(path) is not lock:  # in a fork, or the folder was deleted and made anew
-        return
-    del _locks[path]
-    if _is_at(path, lock.descriptor):
+def _acquire(folder: str) -> LockFile:
+    file, note, holder = LockFile(os.path.join(folder, _FILE)), Path(folder, _HOLDER), ""
+    with contextlib.suppress(OSError):  # first, as an older filelock empties the file that it tries
+        holder = note.read_bytes()[:200].decode(errors="replace")
+    if not file.take():
+        raise UsageError(
+            f"Another job is running in {folder} ({holder or 'its name is not known'}). "
+            "Wait for its end, or use another folder."
+        )
+    if file.is_held:
         with contextlib.suppress(OSError):
-            os.unlink(path)
-    os.close(lock.descriptor)
-
-
-def _is_at(path: str, descriptor: int) -> bool:
-    try:
-        return os.path.samestat(os.stat(path), os.fstat(descriptor))
-    except FileNotFoundError:
-        return False
-
-
-def _forget_in_fork() -> None:
-    """An env's subprocess that outlives a killed job would keep the next one out."""
-    while _locks:
-        os.close(_locks.popitem()[1].descriptor)
-
-
-os.register_at_fork(after_in_child=_forget_in_fork)
+            note.write_bytes(f"process {os.getpid()} on {socket.gethostname()}".encode())
+    return file

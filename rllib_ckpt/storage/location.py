@@ -17,7 +17,7 @@ from rllib_ckpt.storage.names import is_inside, is_scratch
 
 @dataclasses.dataclass(frozen=True)
 class Location:
-    """A file or folder on a pyarrow filesystem."""
+    """A file or folder on a pyarrow filesystem. Its path has forward slashes, on Windows too."""
 
     fs: pyarrow.fs.FileSystem
     path: str
@@ -38,7 +38,8 @@ class Location:
 
     @property
     def parent(self) -> "Location":
-        return Location(self.fs, posixpath.dirname(self.path))
+        paths = os.path if self.is_local else posixpath  # which knows `C:/` for a root
+        return Location(self.fs, paths.dirname(self.path))
 
     def info(self) -> pyarrow.fs.FileInfo:
         with io_errors(f"reach {self}"):
@@ -58,7 +59,7 @@ class Location:
     def sizes(self) -> dict[str, int]:
         """The size of every file below, by its relative name, but for a save's scratch files."""
         # Filesystems differ in whether the names that they list start with a slash.
-        prefix = f"{self.path}/".lstrip("/")
+        prefix = f"{self.path.rstrip('/')}/".lstrip("/")
         sizes = {}
         for entry in self.entries(recursive=True):
             if not entry.is_file or entry.path.endswith("/"):  # which marks a folder in a bucket
@@ -121,22 +122,37 @@ def locate(path: CheckpointPath, filesystem: pyarrow.fs.FileSystem | None = None
         raise UsageError(f"Expected the path or URI of a checkpoint, found {path!r}.")
     text = os.fsdecode(path)
     if text.startswith("file://"):
-        text = unquote(text.removeprefix("file://").removeprefix("localhost"))
-    elif "://" in text and filesystem is not None:
+        text = _from_file_uri(text)
+    elif is_uri(text) and filesystem is not None:
         text = urlsplit(text).netloc + urlsplit(text).path
-    elif "://" in text:
+    elif is_uri(text):
         try:
             filesystem, text = pyarrow.fs.FileSystem.from_uri(text.replace(" ", "%20"))
         except (pyarrow.ArrowException, OSError) as error:
             raise UsageError(f"Cannot open {text}: {error}") from error
     if filesystem is None or isinstance(filesystem, pyarrow.fs.LocalFileSystem):
-        return Location(pyarrow.fs.LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+        text = os.path.abspath(os.path.expanduser(text)).replace(os.sep, "/")
+        return Location(pyarrow.fs.LocalFileSystem(), text)
     return _as_listed(filesystem, text)
+
+
+def is_uri(text: str) -> bool:
+    """On Windows, `C://runs` is a path."""
+    return "://" in text and not os.path.splitdrive(text)[0]
+
+
+def _from_file_uri(uri: str) -> str:
+    path = unquote(uri.removeprefix("file://").removeprefix("localhost"))
+    if os.sep == "/" or os.path.splitdrive(path)[0]:
+        return path
+    if not path.startswith("/"):
+        return f"//{path}"  # a server and its share
+    return path[1:] if os.path.splitdrive(path[1:])[0] else path
 
 
 def _as_listed(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
     """Spelled as the filesystem's listings spell it, so that paths can be compared."""
-    path = posixpath.normpath(path)
+    path = posixpath.normpath(path.replace(os.sep, "/"))
     if path == ".":
         path = ""
     handler = getattr(filesystem, "handler", None)

@@ -5,7 +5,6 @@ filesystems, and we hold a lease on it, with which Linux makes any writer wait.
 """
 
 import contextlib
-import fcntl
 import mmap
 import os
 import signal
@@ -21,6 +20,7 @@ from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import manifest, stamps
 from rllib_ckpt.storage.location import io_errors
 from rllib_ckpt.storage.threads import in_threads
+from rllib_ckpt.systems import fcntl
 
 _WINDOW = 1 << 23  # mapped by one thread at a time, since mapped pages count as resident memory
 _POPULATE_READ = 22  # from Linux 5.14 on. It returns the errors that an access turns into SIGBUS.
@@ -30,7 +30,8 @@ _OWN_FILESYSTEMS = {"ext2", "ext3", "ext4", "xfs", "btrfs", "f2fs", "zfs", "tmpf
 class MappedFile:
     def __init__(self, descriptor: int, name: str) -> None:
         """Raises OSError if it cannot be done, such as for another user's file."""
-        if sys.platform != "linux" or _filesystem(descriptor) not in _OWN_FILESYSTEMS:
+        has_leases = sys.platform == "linux" and hasattr(fcntl, "F_SETLEASE")
+        if not has_leases or _filesystem(descriptor) not in _OWN_FILESYSTEMS:
             raise OSError(f"{name} may change without notice")
         self.name = name
         with contextlib.ExitStack() as stack:
@@ -107,9 +108,9 @@ def _end_lease(descriptor: int) -> None:
 
 
 def _filesystem(descriptor: int) -> str | None:
-    about = Path(f"/proc/self/fdinfo/{descriptor}").read_text()
+    about = Path(f"/proc/self/fdinfo/{descriptor}").read_text("utf-8")
     mount = about.partition("mnt_id:")[2].split()[:1]
-    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+    for line in Path("/proc/self/mountinfo").read_text("utf-8", "replace").splitlines():
         if line.split()[:1] == mount:
             return line.partition(" - ")[2].split()[0]
     return None

@@ -1,5 +1,6 @@
 """What RLlib's files and our additions to them are called."""
 
+import os
 import posixpath
 import re
 
@@ -61,4 +62,6 @@ def is_scratch(name: str) -> bool:
 
 def is_inside(name: str) -> bool:
     """Whether joining it to a folder gives a path in that folder."""
-    return not posixpath.isabs(name) and ".." not in name.split("/")
+    name = name.replace(os.sep, "/")
+    leaves = [part == ".." or os.path.splitdrive(part)[0] for part in name.split("/")]
+    return not posixpath.isabs(name) and not any(leaves)

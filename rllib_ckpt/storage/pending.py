@@ -7,11 +7,10 @@ its own manifest. The folder around it is changed only during that time.
 
 import contextlib
 import errno
-import fcntl
 import os
 
 from rllib_ckpt.errors import logger
-from rllib_ckpt.storage import disk, manifest, reader
+from rllib_ckpt.storage import disk, locks, manifest, reader
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import DRAFT, MANIFEST, PENDING, is_scratch
 
@@ -28,7 +27,7 @@ def publish_pending(target: str, durable: bool, spared: str | None = None) -> No
         publish(target, [*stated["files"], MANIFEST], durable)
     for name in filter(is_scratch, os.listdir(target)):
         path = os.path.join(target, name)
-        with disk.flocked(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as left:
+        with locks.on_leftover(path) as left:
             if left and path != spared:  # else it is the draft of a save under way
                 disk.remove(path)
 
@@ -90,10 +89,10 @@ def _move_files(draft: str, pending: str, names: list[str], durable: bool) -> No
 
 def _swap_in(source: str, place: str, spare: str, durable: bool) -> bool:
     """Give `place` the contents of `source` in one step. False if the mount cannot."""
-    if disk.allowed(os.link, source, place):
+    if disk.link(source, place):
         return True
     try:
-        if not disk.allowed(os.link, source, spare):
+        if not disk.link(source, spare):
             disk.copy(source, spare, durable)
         return disk.allowed(os.replace, spare, place)
     finally:

@@ -7,7 +7,6 @@ that has matched is hashed again only if it may have changed (`stamps.py`).
 
 import contextlib
 import copy
-import fcntl
 import functools
 import io
 import os
@@ -23,7 +22,7 @@ import xxhash
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import Facts, FileEntry
-from rllib_ckpt.storage import disk, manifest, names, stamps
+from rllib_ckpt.storage import locks, manifest, names, stamps
 from rllib_ckpt.storage.files import ARRAY_HEADER
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
@@ -264,7 +263,7 @@ def locked(folder: Location, exclusive: bool = False) -> contextlib.AbstractCont
     """Readers share it, and a save has it alone while it changes the checkpoint."""
     if not folder.is_local or names.is_scratch(folder.name):  # a draft is its writer's alone
         return contextlib.nullcontext()
-    return disk.flocked(folder.path, fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH)
+    return locks.on_folder(folder.path, exclusive)
 
 
 def whole(home: Location) -> Location:

@@ -87,7 +87,7 @@ class SegmentWriter:
         with io_errors(f"write {name}"):
             os.makedirs(os.path.dirname(link), exist_ok=True)
             # A link to a symbolic link would depend on the file that it points to.
-            return disk.allowed(os.link, os.path.realpath(file.path), link)
+            return disk.link(os.path.realpath(file.path), link)
 
     def _is_intact(self, name: str) -> bool:
         """Every byte is read, since a failing disk changes neither a file's size nor its time."""
@@ -141,6 +141,8 @@ def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
         file = os.stat((checkpoint / name).path)
         folders = sorted(os.scandir(checkpoint.parent.path), key=lambda entry: entry.name)
     except OSError:
+        return [], 0
+    if file.st_nlink == 1:  # also where Windows gives all files the same number
         return [], 0
     found = []
     for folder in folders:

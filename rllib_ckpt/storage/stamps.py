@@ -8,6 +8,8 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from rllib_ckpt.systems import IS_POSIX
+
 # Writing to a file, or putting another in its place, changes it.
 Stamp = tuple[int, ...]
 # Each stamp with the checksum that the file had under it.
@@ -32,7 +34,9 @@ def matches() -> Matches:
 
 
 def of(file: str | int) -> Stamp | None:
-    """By path or descriptor. None where times are whole seconds, so that a change may not show."""
+    """By path or descriptor. None where a change may not show, as when times are whole seconds."""
+    if not IS_POSIX:  # Windows gives the time of creation, and a writer can set the other one back
+        return None
     try:
         found = os.stat(file)
     except OSError:

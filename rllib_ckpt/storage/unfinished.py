@@ -5,11 +5,10 @@ ignored by readers, and removed by the run's next job. A marked checkpoint that 
 """
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Iterable
 
-from rllib_ckpt.storage import disk, manifest, reader
+from rllib_ckpt.storage import disk, locks, manifest, reader
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_scratch
 
@@ -51,9 +50,9 @@ def clear(folder: Location) -> None:
 
 def delete(checkpoint: Location) -> None:
     """The user's own files in it stay. So does all of it, for now, if it is being read."""
-    exclusive: contextlib.AbstractContextManager[bool] = contextlib.nullcontext(True)
+    exclusive: locks.Lock = contextlib.nullcontext(True)
     if checkpoint.is_local:
-        exclusive = disk.flocked(checkpoint.path, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        exclusive = locks.on_folder(checkpoint.path, exclusive=True, wait=False)
     with exclusive as is_free:
         if is_free:
             mark(checkpoint)

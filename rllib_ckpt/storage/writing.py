@@ -1,12 +1,13 @@
 """Bytes into a file and its checksum, in one pass."""
 
 import contextlib
-import fcntl
 import mmap
 import os
 
 import numpy as np
 from xxhash import xxh3_128
+
+from rllib_ckpt.systems import IS_POSIX, fcntl
 
 CHUNK = 1 << 19  # hashed and copied while it is in the processor's cache
 _SMALLEST_DIRECT = 1 << 23
@@ -30,7 +31,7 @@ def write(descriptor: int, offset: int, view: memoryview, digest: xxh3_128, dura
     memory, if it lies there at the same place in a page as in the file. That is no slower than
     writing and flushing, and the CPU has only the checksum to do.
     """
-    is_large = durable and len(view) >= _SMALLEST_DIRECT and hasattr(os, "O_DIRECT")
+    is_large = durable and len(view) >= _SMALLEST_DIRECT and IS_POSIX and hasattr(os, "O_DIRECT")
     if is_large and (address_of(view) - offset) % mmap.PAGESIZE == 0:
         head = -offset % mmap.PAGESIZE
         _cached(descriptor, offset, view[:head], digest)

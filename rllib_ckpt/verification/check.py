@@ -276,7 +276,7 @@ def _keep(algorithm: Algorithm, folder: str, report: Report) -> None:
         shutil.rmtree(report.kept, ignore_errors=True)
         os.makedirs(folder, exist_ok=True)  # a failed save may have left none
         shutil.copytree(folder, report.kept)
-        with open(os.path.join(report.kept, "report.json"), "w") as file:
+        with open(os.path.join(report.kept, "report.json"), "w", encoding="utf-8") as file:
             file.write(report.to_json())
     except OSError as error:
         report.skipped.append(f"keeping the checkpoint in {report.kept}: {error}")

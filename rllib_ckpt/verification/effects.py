@@ -22,6 +22,7 @@ import ray
 import torch
 
 from rllib_ckpt.rllib.copying.stand_ins import Absent, note_use
+from rllib_ckpt.storage.locks import LOCK_FILES
 
 
 class _Block(NamedTuple):
@@ -79,6 +80,8 @@ def _is_foreign(path: object) -> bool:
     block = _block.get()
     if block is None or not isinstance(path, str | bytes | os.PathLike):
         return False
+    if LOCK_FILES in os.fsdecode(path):  # ours, of a save or a read in the block
+        return False
     if block.own_folder is None:
         return True
     return not Path(os.path.realpath(os.fsdecode(path))).is_relative_to(block.own_folder)
@@ -134,7 +137,7 @@ _REPLACEMENTS: dict[tuple[object, str], Function] = {
     (logging.Logger, "handle"): _handle,
     (shutil, "rmtree"): _sparing_files(shutil.rmtree),
     (sqlite3, "connect"): _finding_nothing(sqlite3.connect, "database"),
-    **{(os, name): _sparing_files(getattr(os, name)) for name in _OF_FILES},
+    **{(os, name): _sparing_files(getattr(os, name)) for name in _OF_FILES if hasattr(os, name)},
 }
 # By the original, for code that has imported a function by its name.
 _FUNCTIONS: dict[object, Function] = {

@@ -150,7 +150,8 @@ class _ReachedOut(BaseException):
 
 def _in_fork(trial: Callable[[], Verdict]) -> Verdict:
     reading, writing = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # of a fork in a process with threads
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of a fork in a process with threads
         child = os.fork()
     if child == 0:
         try:

@@ -11,6 +11,8 @@ import mmap
 from collections.abc import Iterator
 from pathlib import Path
 
+from rllib_ckpt.systems import IS_POSIX
+
 # Less is left in the heap, where the next check finds it faster than it gets new pages.
 _WORTH_RETURNING = 8 << 20
 
@@ -45,5 +47,5 @@ def _resident() -> int:
 
 def _trim_heap() -> None:
     """glibc keeps freed memory for the process, unless it was a very large block."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if IS_POSIX and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -13,6 +13,7 @@ from rllib_ckpt.api.evaluating.outcome import Evaluation
 from rllib_ckpt.errors import UsageError, explained, printable
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.serving.export import drafted, require_extra
+from rllib_ckpt.storage.location import is_uri
 
 # By ending, the packages that write such a file.
 _VIDEOS = {".gif": ["imageio"], ".mp4": ["imageio", "imageio_ffmpeg"]}
@@ -83,7 +84,7 @@ def plot(evaluations: list[Evaluation], out: Path) -> None:
 def _writable(out: str | os.PathLike[str], packages: dict[str, list[str]], extra: str) -> Path:
     """Before any episode is played."""
     file = Path(out).expanduser()
-    if file.suffix.lower() not in packages or file.is_dir() or "://" in os.fspath(out):
+    if file.suffix.lower() not in packages or file.is_dir() or is_uri(os.fspath(out)):
         raise UsageError(f"The {extra} needs a local file that ends in {' or '.join(packages)}.")
     require_extra(extra, packages[file.suffix.lower()], f"The {extra}")
     return file

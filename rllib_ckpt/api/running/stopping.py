@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
-from rllib_ckpt import interrupts
+from rllib_ckpt import interrupts, systems
 from rllib_ckpt.errors import logger, printable
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# Beside Ctrl-C. SIGBREAK is Ctrl-Break on Windows, and what its schedulers can send.
+OTHER_SIGNALS = systems.signals("SIGTERM", "SIGUSR1", "SIGBREAK")
 
 
 class Stop(interrupts.Patient):
@@ -61,7 +62,7 @@ class Stop(interrupts.Patient):
 
     def install(self) -> None:
         """To be repeated after `ray.init`, which takes SIGTERM for itself."""
-        for number in _SIGNALS:
+        for number in (signal.SIGINT, *OTHER_SIGNALS):
             if (before := signal.signal(number, self)) is not self:
                 self._replaced.setdefault(number, signal.SIG_DFL if before is None else before)
 
@@ -125,7 +126,10 @@ def listening() -> Iterator[Stop]:
 
 def _send_again(number: int) -> None:
     """A loop that ends by `break` can raise nothing, so the earlier handler gets it just after."""
-    timer = threading.Timer(0.1, os.kill, [os.getpid(), number])
+    if systems.IS_POSIX:  # to the process, so that it wakes the main thread
+        timer = threading.Timer(0.1, os.kill, [os.getpid(), number])
+    else:  # `os.kill` would end the process without calling a handler
+        timer = threading.Timer(0.1, signal.raise_signal, [number])
     timer.daemon = True
     timer.start()
 
@@ -136,4 +140,4 @@ def _forget_in_fork() -> None:
         _listening.pop().put_back()
 
 
-os.register_at_fork(after_in_child=_forget_in_fork)
+systems.after_fork(_forget_in_fork)

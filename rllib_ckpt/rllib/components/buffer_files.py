@@ -4,7 +4,6 @@ Only one segment is in memory at a time, beside the buffer itself.
 """
 
 import functools
-import resource
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -17,6 +16,7 @@ from rllib_ckpt.state import columns
 from rllib_ckpt.storage.files import Writable
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.storage.segments import Segment, SegmentWriter
+from rllib_ckpt.systems import IS_POSIX, resource
 
 # Sampling notes in a stored batch which keys it has read. That must not change the segment.
 _VOLATILE = frozenset({"accessed_keys"})
@@ -62,6 +62,8 @@ def files_of(lists: list[schema.BufferList]) -> list[Segment]:
 
 
 def can_hold_open(files: list[Segment]) -> bool:
+    if not IS_POSIX or resource is None:  # on Windows, that would keep them from being deleted
+        return False
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return len(files) < limit // 2 and all(file.source.place.is_local for file in files)
 

@@ -10,6 +10,7 @@ from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import foreign_paths
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
@@ -37,7 +38,7 @@ class Unpickler(pickle.Unpickler):
     """
 
     def find_class(self, module: str, name: str) -> Any:
-        found = super().find_class(module, name)
+        found = foreign_paths.usable(super().find_class(module, name))
         if name == "_class_setstate":
             return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
         return found

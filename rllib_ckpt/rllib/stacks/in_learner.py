@@ -31,6 +31,7 @@ from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.systems import IS_POSIX
 
 
 class Staged(enum.Enum):
@@ -65,11 +66,11 @@ def identity(_: Learner | None, path: str) -> tuple[str, int, int, int] | None:
     The node's id does not tell: a Ray Client has the head node's, and a disk of its own.
     """
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        if IS_POSIX:  # which makes NFS ask its server. Windows opens no folder.
+            os.close(os.open(path, os.O_RDONLY))
+        found = os.stat(path)
     except OSError:
         return None
-    found = os.fstat(descriptor)
-    os.close(descriptor)
     return ray.get_runtime_context().get_node_id(), found.st_dev, found.st_ino, found.st_ctime_ns
 
 

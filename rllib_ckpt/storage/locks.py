@@ -1,0 +1,111 @@
+"""Locks on folders. Each gives False if it is not to wait and another holds it.
+
+On POSIX the folder itself is locked, so that reading writes nothing and works where nothing may be
+written. That is our own call of `flock`: filelock locks only files and shares none, and portalocker
+and fasteners do not import without `fcntl`. Windows can lock no folder, so there lock files do it.
+
+A killed holder lets go. Where no lock can be had, the work goes on, and checksums expose a mix.
+"""
+
+import contextlib
+import glob
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+
+import xxhash
+
+from rllib_ckpt.storage.names import DRAFT
+from rllib_ckpt.systems import fcntl
+
+# In the folder for temporary files, since a reader may not be able to write to the checkpoint's.
+LOCK_FILES = "rllib_ckpt-locks"
+
+Lock = contextlib.AbstractContextManager[bool]
+
+_HAS_FLOCK = hasattr(fcntl, "flock") and hasattr(os, "O_DIRECTORY")
+
+
+def on_folder(folder: str, exclusive: bool, wait: bool = True) -> Lock:
+    return (_flock if _HAS_FLOCK else _by_files)(folder, exclusive, wait)
+
+
+@contextlib.contextmanager
+def new_draft(folder: str) -> Iterator[None]:
+    """Make the folder, with a lock that tells other saves that no kill has left it."""
+    if _HAS_FLOCK:
+        os.mkdir(folder)
+        with _flock(folder, exclusive=True, wait=True):
+            yield
+    else:
+        with _beside(folder):
+            os.mkdir(folder)
+            yield
+
+
+def on_leftover(path: str) -> Lock:
+    """False for the draft of a save under way, and for its lock file."""
+    return _flock(path, exclusive=True, wait=False) if _HAS_FLOCK else _beside(path)
+
+
+@contextlib.contextmanager
+def _flock(folder: str, exclusive: bool, wait: bool) -> Iterator[bool]:
+    operation = (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | (0 if wait else fcntl.LOCK_NB)
+    with contextlib.ExitStack() as stack:
+        is_free = True
+        try:
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, operation)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a fork may share it
+        except OSError as error:
+            is_free = not isinstance(error, BlockingIOError)
+        yield is_free
+
+
+@contextlib.contextmanager
+def _beside(path: str) -> Iterator[bool]:
+    """Not inside a draft, since a folder that holds an open file cannot be renamed."""
+    with contextlib.ExitStack() as stack:
+        is_free = True
+        if os.path.basename(path).startswith(DRAFT):
+            with contextlib.suppress(OSError):
+                is_free = _take(f"{path.removesuffix('.lock')}.lock", stack)
+        yield is_free
+
+
+@contextlib.contextmanager
+def _by_files(folder: str, exclusive: bool, wait: bool) -> Iterator[bool]:
+    key = xxhash.xxh3_64_hexdigest(os.fsencode(os.path.normcase(os.path.realpath(folder))))
+    with contextlib.ExitStack() as stack:
+        is_free = True
+        with contextlib.suppress(OSError):
+            os.makedirs(home := os.path.join(tempfile.gettempdir(), LOCK_FILES), exist_ok=True)
+            while not (is_free := _enter(os.path.join(home, key), exclusive, stack)) and wait:
+                time.sleep(0.01)
+        yield is_free
+
+
+def _enter(gate: str, exclusive: bool, stack: contextlib.ExitStack) -> bool:
+    """A reader passes the gate and holds a file of its own. A writer holds the gate.
+
+    It does not while it waits for readers, since one of them may have to pass it again.
+    """
+    with contextlib.ExitStack() as passing:
+        if not _take(gate, passing):
+            return False
+        if not exclusive:
+            return _take(f"{gate}-{os.urandom(8).hex()}", stack)
+        if not all(_take(file, passing) for file in glob.glob(f"{glob.escape(gate)}-*")):
+            return False
+        stack.enter_context(passing.pop_all())
+        return True
+
+
+def _take(path: str, stack: contextlib.ExitStack) -> bool:
+    # Not at the top: filelock takes a tenth of a second to import, which POSIX readers can spare.
+    from rllib_ckpt.storage.lock_file import LockFile
+
+    stack.callback((lock := LockFile(path)).release)
+    return lock.take()
