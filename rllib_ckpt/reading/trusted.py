@@ -5,7 +5,7 @@ import pickle
 import types
 from typing import Any
 
-from rllib_ckpt.reading import allowed, arrays, embedded
+from rllib_ckpt.reading import allowed, arrays, embedded, foreign_paths
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
 from rllib_ckpt.state import numpy_pickles
@@ -30,7 +30,7 @@ class TrustedUnpickler(Unpickler):
             return Record(full)
         try:
             find = functools.partial(pickle._Unpickler.find_class, self)
-            return numpy_pickles.find_class(find, module, name)
+            return foreign_paths.usable(numpy_pickles.find_class(find, module, name))
         except Exception as error:  # importing a module runs it
             # The helpers of picklers move between releases; a failure shows in what they make.
             if not embedded.helper(full):
