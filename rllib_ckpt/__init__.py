@@ -7,6 +7,9 @@ importing the package loads neither ray nor torch.
 import importlib
 
 from rllib_ckpt.errors import CheckpointError as CheckpointError
+from rllib_ckpt.systems import load_condas_cpp_library
+
+load_condas_cpp_library()
 
 _HOMES = {
     "to_torch": "state.convert",

@@ -16,7 +16,7 @@ from rllib_ckpt.errors import CheckpointError
 
 FORMAT_VERSION = 5
 # By class name and version: what turns a value of that version into one of the next.
-# Versions 2 to 4 only add keys, and version 5 pickles arrays in another way.
+# Versions 2 to 4 only add keys, and version 5 pickles arrays and describes functions anew.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 Attributes = dict[str, Any]  # of one object, by name

@@ -1,8 +1,10 @@
-"""What Windows lacks. No other module imports a module or a name that only POSIX has."""
+"""How systems differ. No other module imports a module or a name that only POSIX has."""
 
+import contextlib
 import importlib
 import os
 import signal
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +27,16 @@ IS_POSIX = fcntl is not None
 def signals(*names: str) -> list[signal.Signals]:
     """Those of them that this system has."""
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
+
+
+def load_condas_cpp_library() -> None:
+    """pip's pyarrow would load the system's, which can be too old for conda's torch."""
+    name = "libstdc++.so.6"
+    if os.path.exists(os.path.join(sys.prefix, "lib", name)):
+        import ctypes  # not at the top: other environments can spare its time
+
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(name)  # by name, so that a process that has one gets no second
 
 
 def after_fork(call: Callable[[], None]) -> None:

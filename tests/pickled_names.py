@@ -36,6 +36,7 @@ BY_MODULE = {
     "rllib.worker": "WorkerMixin",
     "rllib.ordering": "EpisodeId OrderedEpisode OrderedReplay SortedSet",
     "rllib.ray_internals.relinking": "linked",
+    "state.foreign": "ForeignFunction",
     "verification.callback": "VerifyCallback",
     "cli.configuring": "LearnerWithOptimizer PolicyWithOptimizer",
     "api.resuming.joint_critic": "JointCriticCatalog JointEncoder",

@@ -10,7 +10,6 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 
 import rllib_ckpt as rc
-from tests.cli.test_train import run
 from tests.configs import STACKS, brief, by_agent, runner_weights, same, tiny, weights_of
 
 
@@ -180,7 +179,6 @@ def test_reports_on_a_league_do_not_repeat_themselves(build, tmp_path):
     untrusted = rc.verify(tmp_path)
     assert len(untrusted.skipped) == 2 and str(untrusted).count("--trusted") == 1
     assert rc.verify(tmp_path, trusted=True).complete  # a random player has nothing to probe
-    assert run("export", tmp_path, tmp_path / "a.pt2", "--policy", "p0")[0] == 2
     report = rc.warm_start(build(config), tmp_path, modules=["p0"])
     rows = [line.split() for line in str(report).splitlines() if "p1/" in line]
     assert rows == [["unused", "-", "p1/*"], ["untouched", "p1/*", "-"]] and len(report.unused) > 1

@@ -114,7 +114,7 @@ def _link(real):
 
 def _kill(real):
     def call(process, number):
-        # Not for 0, by which filelock asks whether a holder lives. Windows has other calls for that.
+        # Not for 0, by which filelock asks whether a holder lives. Windows asks otherwise.
         real(process, number and 9)
 
     return call

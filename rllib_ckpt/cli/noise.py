@@ -24,12 +24,13 @@ def silence_ray() -> None:
 @contextlib.contextmanager
 def native_log_hidden() -> Iterator[None]:
     """Ray's C++ core and its daemons write straight to descriptor 2. Python's stderr stays."""
+    encoding, errors = sys.stderr.encoding, sys.stderr.errors
     # On Windows, a log handler's stream fails if its console is taken from under it.
     if sys.stderr is not sys.__stderr__ or (not IS_POSIX and os.isatty(2)):
         yield
         return
     with (
-        open(os.dup(2), "w", 1, sys.stderr.encoding, sys.stderr.errors) as real,
+        open(os.dup(2), "w", 1, encoding, errors) as real,
         open(os.devnull, "wb") as nowhere,
     ):
         os.dup2(nowhere.fileno(), 2)

@@ -1,6 +1,7 @@
 """Classes and functions that cloudpickle or dill wrote by value, as records."""
 
 import dis
+import functools
 import opcode
 import re
 import sys
@@ -70,11 +71,16 @@ def runs_here(code_args: tuple) -> bool:
     Files do not say which Python wrote them, and running the bytecode of another crashes the
     interpreter.
     """
-    is_310 = sys.version_info < (3, 11)
-    if len(code_args) != (16 if is_310 else 18) or not isinstance(code := code_args[6], bytes):
+    if not is_our_bytecode(code_args):
         return False
     written_by = re.search(r"/python3\.(\d+)/", str(code_args[10]))
-    if written_by and int(written_by[1]) != sys.version_info.minor:
+    return not written_by or int(written_by[1]) == sys.version_info.minor
+
+
+def is_our_bytecode(code_args: tuple) -> bool:
+    """By the instructions alone, so it holds for all code that this Python has compiled."""
+    is_310 = sys.version_info < (3, 11)
+    if len(code_args) != (16 if is_310 else 18) or not isinstance(code := code_args[6], bytes):
         return False
     return _spans(code_args[13], code) if is_310 else _has_our_instructions(code)
 
@@ -84,6 +90,7 @@ def _spans(line_table: object, code: bytes) -> bool:
     return isinstance(line_table, bytes) and sum(line_table[::2]) == len(code)
 
 
+@functools.lru_cache(4096)  # a check loads the same functions again and again
 def _has_our_instructions(code: bytes) -> bool:
     """From 3.11 on, each release numbers its instructions and sizes their caches differently."""
     caches: Any = opcode._inline_cache_entries  # type: ignore[attr-defined]

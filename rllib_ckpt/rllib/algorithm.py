@@ -25,7 +25,7 @@ from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.preparing import prepare, record_baselines
-from rllib_ckpt.rllib.ray_internals import compat, names
+from rllib_ckpt.rllib.ray_internals import compat, names, other_python, versions
 from rllib_ckpt.rllib.ray_internals.tune_names import TuneName
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
@@ -168,6 +168,8 @@ class AlgorithmMixin(compat.AbstractMixin):
             stores = not isinstance(given, AlgorithmConfig) or buffers.are_stored(given)
             source, _ = reading.enter_context(layout.reading(path, filesystem, buffers=stores))
             saved, config = layout.read_constructor(source)
+            advice = "`rllib_ckpt.load_algorithm` takes an override for it."
+            other_python.refuse([saved, None if given else config], "The saved config", advice)
             chosen = cls if issubclass(cls, saved) else fitted(saved)
             if not issubclass(chosen, cls):
                 raise UsageError(f"{path} holds a {saved.__name__}, which is no {cls.__name__}.")
@@ -194,7 +196,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         """So that stock's `from_checkpoint` too needs no `load_state_path`."""
         args, kwargs = super().get_ctor_args_and_kwargs()
         if args and isinstance(args[0], dict):
-            args = (seed_paths.removed(args[0]), *args[1:])
+            args = (versions.without_metric_classes(seed_paths.removed(args[0])), *args[1:])
         return args, kwargs
 
     def get_state(

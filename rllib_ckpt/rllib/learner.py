@@ -18,9 +18,9 @@ from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.ordering import SortedSet
-from rllib_ckpt.rllib.parts import baseline, changes, connectors, modules, scopes, settings
+from rllib_ckpt.rllib.parts import baseline, changes, connectors, mapping, modules, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
-from rllib_ckpt.rllib.ray_internals import compat, names, origins, versions
+from rllib_ckpt.rllib.ray_internals import compat, metrics, names, origins
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
@@ -127,7 +127,9 @@ class LearnerMixin(compat.Mixin):
         if not extras:
             state = copy_of(state)
         if "metrics_logger" in state:
-            state["metrics_logger"] = versions.readable_metrics(state["metrics_logger"])
+            state["metrics_logger"] = metrics.readable(state["metrics_logger"])
+        if not mapping.can_run(self, state.get("should_module_be_updated"), "policies_to_train"):
+            del state["should_module_be_updated"]
         with between_updates(self), interrupts.held():
             if extras:
                 _make_lr_schedulers(self, extras["kept"]["_lr_schedulers"])

@@ -63,6 +63,8 @@ def fit(config: AlgorithmConfig) -> None:
         raise UsageError(f"_use_msgpack_checkpoints: {NO_MSGPACK}")
     if isinstance(mode := config.gym_env_vectorize_mode, str):
         config["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
+    if versions.RAY < (2, 53):  # the config may come from a later release's checkpoint
+        vars(config).pop(versions.METRIC_CLASSES, None)
     _fit_callbacks(config)
     if options_of(config).exact_resume and isinstance(config.policies, dict):
         config["policies"] = sorted_dict(config.policies)  # they may have been given as a set

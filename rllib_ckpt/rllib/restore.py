@@ -38,7 +38,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, PolicyChange, RestorePlan, RestoreRequest
 from rllib_ckpt.rllib.probe import ProbeError
-from rllib_ckpt.rllib.ray_internals import draining, origins, remote, versions
+from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
@@ -77,7 +77,7 @@ def transaction(
                         undo.hold(algorithm, under_way)
                     yield under_way
                 _finish(under_way.last_steps)
-            versions.recount(algorithm, buffers.of(algorithm).values())
+            metrics.recount(algorithm, buffers.of(algorithm).values())
         if under_way.has_read_checkpoint and under_way.request.purpose == "resume":
             functions = algorithm.config.callbacks_on_checkpoint_loaded
             kwargs = {"algorithm": algorithm}
@@ -233,7 +233,7 @@ def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
     if not is_sharing():
         rest |= {key: copy_of(rest[key]) for key in rest.keys() & {"metrics_logger", "counters"}}
     if "metrics_logger" in rest:
-        rest["metrics_logger"] = versions.readable_metrics(rest["metrics_logger"])
+        rest["metrics_logger"] = metrics.readable(rest["metrics_logger"])
     return rest
 
 

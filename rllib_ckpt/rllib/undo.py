@@ -7,7 +7,7 @@ from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, buffers
 from rllib_ckpt.rllib.plans import RestoreRequest, SaveRequest
-from rllib_ckpt.rllib.ray_internals import versions
+from rllib_ckpt.rllib.ray_internals import metrics
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.convert import sharing_memory
@@ -34,7 +34,7 @@ def hold(algorithm: Algorithm, transaction: Transaction) -> None:
     def undo() -> None:
         with checkpointer.doing(Transaction(RestoreRequest("undo"))):
             algorithm._set_state(state)
-        versions.recount(algorithm, buffers.of(algorithm).values())
+        metrics.recount(algorithm, buffers.of(algorithm).values())
 
     transaction.undo = undo
 

@@ -9,7 +9,7 @@ from gymnasium import spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 from ray.rllib.utils.spaces.simplex import Simplex
 
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, short_name
 from rllib_ckpt.reading.spaces import is_space, to_space
 from rllib_ckpt.reading.view import Checkpoint
@@ -75,7 +75,7 @@ _OURS = {cls.__name__: cls for cls in (JointCriticCatalog, OldStackSACCatalog, F
 _TORCH = re.compile(r"torch\.nn\.(modules\.activation\.[A-Z]\w+|init\.[a-z_]+_)")
 
 
-class NeedsTrust(UsageError):
+class NeedsTrust(CheckpointError):
     """The policy cannot be rebuilt without the user's own code."""
 
 

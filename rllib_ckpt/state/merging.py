@@ -4,6 +4,7 @@ An optimizer holds the very parameters of a module, and a list may be known unde
 """
 
 import random
+import types
 from collections import deque
 from collections.abc import Collection
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_ckpt.state import reach
+from rllib_ckpt.state import numpy_pickles, reach
+from rllib_ckpt.state.foreign import ForeignFunction
 from rllib_ckpt.state.optimizers import load_optimizer, set_hyperparameter
 from rllib_ckpt.state.placement import placed_like
 from rllib_ckpt.state.tree import Path, attributes
@@ -162,9 +164,11 @@ def _are_alike(live: Any, loaded: Any) -> bool:
 
 def _is_same_function(live: Any, loaded: Any) -> bool:
     """The loaded copy would be cut off from the variables of the user's script."""
-    if type(live) is not type(_poured) or type(loaded) is not type(live):
+    if not isinstance(live, types.FunctionType) or live.__closure__ or live.__defaults__:
         return False
-    return live.__code__ == loaded.__code__ and not (live.__closure__ or live.__defaults__)
+    if isinstance(loaded, ForeignFunction):
+        return loaded.name == f"{live.__module__}.{live.__qualname__}" and not loaded.variables
+    return isinstance(loaded, types.FunctionType) and live.__code__ == loaded.__code__
 
 
 def _poured(live: Any, loaded: Any) -> Any:
@@ -174,8 +178,7 @@ def _poured(live: Any, loaded: Any) -> Any:
     elif isinstance(live, np.ndarray):
         live[...] = loaded
     elif isinstance(live, np.random.Generator):
-        bits: Any = live.bit_generator  # whose whole state includes what `spawn` has counted
-        bits.__setstate__(loaded.bit_generator.__getstate__())
+        numpy_pickles.copy_state(loaded.bit_generator, live.bit_generator)
     elif isinstance(live, np.random.RandomState | random.Random):
         live.__setstate__(loaded.__getstate__())  # type: ignore[union-attr]
     elif isinstance(live, torch.Generator):

@@ -5,6 +5,7 @@ generators. It reads the pickles of 1.26, but 1.26 does not read its pickles.
 """
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,18 @@ def reduce_generator(obj: Any) -> Any:
     if type(obj) in _BIT_GENERATORS:
         return type(obj), (obj.seed_seq or 0,), obj.state
     return None
+
+
+def copy_state(source: Any, target: Any) -> None:
+    """From one bit generator into another, with what `spawn` has counted."""
+    if IS_NUMPY_1 and source.seed_seq is not None:  # whose state lacks the seed sequence
+        type(target).__init__(target, source.seed_seq)
+    target.__setstate__(source.__getstate__())
+
+
+def plain_text(text: str) -> str:
+    """A `repr` as numpy 1 gives it. numpy 2 names the type of each scalar."""
+    return re.sub(r"np\.(?:\w+\(([^()]*)\)|(True|False)_)", r"\1\2", text)
 
 
 def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
@@ -96,6 +109,6 @@ def _new_generator(kind: type, bits: Any = "MT19937", *_: object) -> object:
     """numpy 1 gives the name of the bit generator's class, and numpy 2 the bit generator."""
     if isinstance(bits, str):
         return kind(_new_bit_generator(bits))
-    plain = type(bits).__base__(bits.seed_seq)
+    plain = type(bits).__bases__[0](bits.seed_seq)
     plain.state = bits.state
     return kind(plain)

@@ -10,7 +10,7 @@ import xxhash
 from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
 from rllib_ckpt.state.convert import sharing_memory, unpack
 
-_ADVICE = "Build it with the model settings and spaces that it was saved with."
+ADVICE = "Build it with the model settings and spaces that it was saved with."
 
 
 class Leftovers(NamedTuple):
@@ -27,7 +27,7 @@ class Leftovers(NamedTuple):
 
 
 def check_weights(
-    expected: dict[str, Any], found: dict[str, Any], owner: str, advice: str = _ADVICE
+    expected: dict[str, Any], found: dict[str, Any], owner: str, advice: str = ADVICE
 ) -> None:
     """Raise, naming the keys, unless `found` has the keys and shapes of `expected`."""
     problems = [f"{key} is missing" for key in expected if key not in found]

@@ -24,6 +24,7 @@ from rllib_ckpt.reading import eras, settings
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.view import Module
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.rllib.stacks import seed_paths
 from rllib_ckpt.serving.saved import has_joint_critic
@@ -152,6 +153,8 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
 
 def _refresh(saved: dict[str, Any]) -> None:
     """What has changed even between recent releases."""
+    if versions.RAY < (2, 53):
+        saved.pop(versions.METRIC_CLASSES, None)
     # An unpickled dataclass lacks the fields that were added since.
     queue = [saved.get("_model_config"), saved.get("_rl_module_spec")]
     for value in queue:

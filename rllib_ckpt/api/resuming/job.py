@@ -1,16 +1,14 @@
 """What the steps of one `load_algorithm` share."""
 
 import dataclasses
-import io
 import warnings
 from typing import Any
-
-from ray import cloudpickle
 
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.plans import PolicyChange
+from rllib_ckpt.rllib.ray_internals.other_python import instances_in
 
 # From this release on, RLlib's own classes and states are those of the installed one.
 _FIRST_CURRENT = (2, 49)
@@ -67,20 +65,7 @@ class Job:
 
 def records_in(value: Any) -> list[Record]:
     """What could not be rebuilt within `value`, even in a closure or a class's methods."""
-    found = []
-
-    class Search(cloudpickle.Pickler):
-        def persistent_id(self, obj: Any) -> str | None:
-            if type(obj) is Record:
-                found.append(obj)
-            is_array = hasattr(type(obj), "__array__")
-            return "skipped" if type(obj) is Record or is_array else None
-
-    try:
-        Search(io.BytesIO()).dump(value)
-    except Exception:  # an override need not pickle; what came from a file does
-        return found
-    return found
+    return instances_in(value, Record)
 
 
 def is_rllibs(value: Any) -> bool:

@@ -20,6 +20,7 @@ from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.view import Module, with_later_constants
 from rllib_ckpt.rllib.components import buffer_files, buffers
 from rllib_ckpt.rllib.plans import FromStock
+from rllib_ckpt.rllib.ray_internals import metrics
 from rllib_ckpt.storage.names import KEY, is_state_file
 
 # Keys of a state that hold a setting, and that setting.
@@ -254,13 +255,7 @@ def _lifetime_metrics(job: Job) -> dict[str, Any]:
 
 
 def as_lifetime_metrics(sums: Mapping[tuple[str, ...], float]) -> dict[str, Any]:
-    """In the form that RLlib still converts."""
-    # Ray 2.49 also requires `window`, `ema_coeff` and `_hist`, the last three reduced values.
-    form = {"reduce": "sum", "clear_on_reduce": False, "window": None, "ema_coeff": None}
-    return {
-        "--".join(map(str, key)): {**form, "values": [total], "_hist": [[total]] * 3}
-        for key, total in sums.items()
-    }
+    return {"--".join(map(str, key)): metrics.counter(total) for key, total in sums.items()}
 
 
 def not_held(job: Job, algorithm: Algorithm) -> list[str]:

@@ -14,7 +14,7 @@ import xxhash
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
-from rllib_ckpt.rllib.parts import contents, data, freezing, ownership, settings
+from rllib_ckpt.rllib.parts import contents, data, freezing, function_texts, ownership, settings
 from rllib_ckpt.rllib.parts.contents import Contents
 from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.parts.scopes import Scope
@@ -65,7 +65,8 @@ class Baseline:
 
     @property
     def digest(self) -> str:
-        return xxhash.xxh3_64_hexdigest(repr(sorted(self.settings.items())).encode())
+        text = function_texts.exact_only(repr(sorted(self.settings.items())))
+        return xxhash.xxh3_64_hexdigest(text.encode())
 
     def warn(self, message: str) -> None:
         if message not in self.warned:

@@ -1,7 +1,7 @@
 """Connectors' state on both stacks."""
 
 import copy
-from typing import Literal
+from typing import Any, Literal
 
 from ray.rllib.connectors.agent.synced_filter import SyncedFilterAgentConnector
 from ray.rllib.connectors.connector import ConnectorPipeline
@@ -10,7 +10,7 @@ from ray.rllib.connectors.util import restore_connectors_for_policy
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.plans import Commit
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling
 from rllib_ckpt.rllib.ray_types import ConnectorV2, EnvRunner, Policy, StateDict
 from rllib_ckpt.state import attributes
 
@@ -83,7 +83,7 @@ def rebuilt(policy: Policy, state: StateDict) -> dict[str, ConnectorPipeline]:
     """Old stack: new pipelines from `state`, by the policy's attribute, if their filters fit."""
     found = {}
     for kind, saved in state.get("connector_configs", {}).items():
-        found[f"{kind}_connectors"] = new = restore_connectors_for_policy(policy, saved)
+        found[f"{kind}_connectors"] = new = restore_connectors_for_policy(policy, _loadable(saved))
         live = getattr(policy, f"{kind}_connectors")
         if live is not None and len(_filters(live)) != len(_filters(new)):
             raise _mismatch("observation_filter", "MeanStdFilter", saved=bool(_filters(new)))
@@ -104,6 +104,16 @@ def restore_in_place(policy: Policy, state: StateDict) -> None:
             if not compat.is_stock(type(connector)):
                 merged.insert(position, connector)
         live.connectors = merged
+
+
+def _loadable(saved: tuple[str, Any]) -> tuple[str, Any]:
+    """RLlib unpickles the last outputs of the episodes under way by itself, and with lambdas."""
+    name, state = saved
+    if name == "AgentConnectorPipeline":
+        return name, [_loadable(each) for each in state]
+    if name == "StateBufferConnector" and state and other_python.found_in(pickling.loads(state)):
+        return name, None
+    return saved
 
 
 def _filters(pipeline: ConnectorPipeline) -> list[SyncedFilterAgentConnector]:

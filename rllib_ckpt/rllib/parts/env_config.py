@@ -5,7 +5,7 @@ import dataclasses
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import data, settings
 from rllib_ckpt.rllib.parts.baseline import LIMIT
-from rllib_ckpt.rllib.ray_internals import pickling, relinking
+from rllib_ckpt.rllib.ray_internals import other_python, pickling, relinking
 from rllib_ckpt.rllib.ray_types import EnvRunner, StateDict
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.tree import PLAIN, map_leaves
@@ -39,6 +39,7 @@ def restore(runner: EnvRunner, state: schema.RunnerState) -> bool:
         wanted = pickling.loads(whole)
     else:
         wanted = initial
+    other_python.refuse(wanted, "The saved env_config", "Restore it with that version of Python.")
     then, now = _described(wanted), _described(live)
     if then == now:
         return False

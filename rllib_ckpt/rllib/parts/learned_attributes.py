@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from rllib_ckpt.rllib.parts.function_texts import is_same
 from rllib_ckpt.rllib.ray_internals import compat, names, versions
 from rllib_ckpt.rllib.ray_types import Learner
 from rllib_ckpt.schema import Attributes, Settings
@@ -80,7 +81,7 @@ def settings_read(obj: object) -> set[str]:
 
 def outdated(obj: object, then: Settings, now: Settings) -> list[str]:
     """The attributes that stem from a setting which has changed."""
-    changed = {key for key, value in now.items() if then.get(key, value) != value}
+    changed = {key for key, value in now.items() if not is_same(then.get(key, value), value)}
     return [row.name for row in rows(obj) if changed.intersection(row.settings)]
 
 

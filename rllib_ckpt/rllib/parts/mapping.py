@@ -9,8 +9,8 @@ import weakref
 from collections.abc import Callable
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import changes, scopes, settings, usage
-from rllib_ckpt.rllib.ray_internals import compat, pickling, relinking
+from rllib_ckpt.rllib.parts import baseline, changes, function_texts, scopes, settings, usage
+from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, relinking
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.state import attributes
 
@@ -34,7 +34,7 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
     if saved is None:
         return
     links = _links(holder) if "linked" in saved else {}
-    if _described(_live(holder), links) == saved["described"]:
+    if function_texts.is_same(saved["described"], _described(_live(holder), links)):
         return
     algorithm = _algorithm_of(holder)
     is_rollback = algorithm is not None and compat.is_inside_train(algorithm)
@@ -44,10 +44,22 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
         function = relinking.loads(saved.get("linked", saved["pickled"]), links, links.values())
     except relinking.MissingLink:  # also in a remote runner, which has had a copy all along
         function = pickling.loads(saved["pickled"])
+    if not can_run(holder, function, "policy_mapping_fn"):
+        return
     if hasattr(holder, "set_policy_mapping_fn"):
         holder.set_policy_mapping_fn(function)
     else:
         holder.config["policy_mapping_fn"] = function
+
+
+def can_run(holder: object, saved: object, setting: str) -> bool:
+    """If not, the live value of the setting has to stay, and the user is told."""
+    if function := other_python.found_in(saved):
+        baseline.of(holder).warn(
+            f"The config's {setting} is used, since the saved one needs {function}. If the run "
+            "had replaced it, as a league does, set it again."
+        )
+    return function is None
 
 
 def introduce(algorithm: Algorithm, runner: EnvRunner) -> None:

@@ -7,12 +7,13 @@ import torch
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLModule, StateDict
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, pack
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import (
+    ADVICE,
     Leftovers,
     check_some_weights,
     check_weights,
@@ -49,7 +50,9 @@ def check_all(multi: RLModule, weights: StateDict) -> None:
     known = by_id(multi)
     for module_id, state in weights.items():
         if module_id in known and _is_torch(known[module_id]):
-            check_weights(_expected(known[module_id]), state, f"module {module_id}")
+            expected = _expected(known[module_id])
+            advice = versions.CRITIC_ADVICE if versions.critics_differ(expected, state) else ADVICE
+            check_weights(expected, state, f"module {module_id}", advice)
         elif module_id not in known and compat.is_stock(multi.get_state):
             raise _no_such(module_id, known)
 

@@ -11,10 +11,12 @@ from rllib_ckpt.errors import explained
 from rllib_ckpt.rllib.parts import contents, data, ownership, usage
 from rllib_ckpt.rllib.parts.baseline import LIMIT, Baseline, Lookup, Start
 from rllib_ckpt.rllib.parts.data import Dump, NotData
+from rllib_ckpt.rllib.ray_internals import other_python
 from rllib_ckpt.rllib.ray_internals.relinking import MissingLink
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.merging import Merge
+from rllib_ckpt.state.numpy_pickles import plain_text
 from rllib_ckpt.state.tree import Path
 
 _ADVICE = "Name it in `checkpoint_exclude`, or use `enable(config, save_attributes='listed')`."
@@ -50,6 +52,9 @@ class Restore:
         if unlisted:
             self._remove_later_ones({*listed, *excluded})
         self._put(loaded, origins, settings_differ)
+        for name in loaded:  # only now, since an object that is filled keeps its live functions
+            holder = f"`{name}` of {self.entry['kind']}"
+            other_python.refuse(vars(self.owner).get(name), holder, _ADVICE)
         self.built.restored |= {(self.key, name) for name in loaded}
 
     @property
@@ -75,8 +80,8 @@ class Restore:
                 self._reset(name)
                 self._read_setting_again(name)
                 self.built.warn(
-                    f"`{name}` of {self.entry['kind']} is built otherwise than in the saved run, "
-                    "so what differs is not taken from the checkpoint.",
+                    f"`{name}` of {self.entry['kind']} starts with another value or shape than in "
+                    "the saved run, so what differs is not taken from the checkpoint.",
                 )
             if (name,) in from_config or (from_config and name in self.entry["rebound"]):
                 del loaded[name]
@@ -92,7 +97,11 @@ class Restore:
         then, now = self.entry["outlines"][name], self._starts[name].outline
         if any(now["shapes"].get(path, shape) != shape for path, shape in then["shapes"].items()):
             return {(name,)}, set()
-        differing = {p for p, text in then["values"].items() if now["values"].get(p, text) != text}
+        differing = {
+            path
+            for path, text in then["values"].items()
+            if plain_text(now["values"].get(path, text)) != plain_text(text)
+        }
         return differing if settings_differ else set(), now["values"].keys() - then["values"].keys()
 
     def _changed_settings(self, name: str) -> list[str]:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 import xxhash
 
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.parts import function_texts
+from rllib_ckpt.rllib.ray_internals import compat, other_python, versions
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
@@ -98,12 +99,12 @@ def _is_library(value: object) -> bool:
 def _function(function: types.FunctionType, inner: functools.partial[Any]) -> str:
     code = function.__code__
     cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
-    inputs = [code.co_consts, code.co_names, function.__defaults__, function.__kwdefaults__, cells]
-    text = repr(inner(inputs))
+    values = [function.__defaults__, function.__kwdefaults__, cells]
+    inputs = inner([code.co_consts, code.co_names, *values])
+    text = repr(inputs)
     if not inner.keywords["objects"]:  # as format 1 has it, since no later digest could match
         text = _DIGEST.sub("", text)
-    digest = xxhash.xxh3_64_hexdigest(code.co_code + text.encode())
-    return f"{function.__name__} #{digest[:8]}"
+    return function_texts.text_of(function, text, repr(inputs[2:]))
 
 
 def of_stock(config: object) -> SavedSettings | None:
@@ -111,7 +112,8 @@ def of_stock(config: object) -> SavedSettings | None:
     if not isinstance(config, dict):
         return None
     rewritten = ("_learner_class", "env_runner_cls", "callbacks_class", *MULTI_AGENT)
-    return {"given": {k: v for k, v in of_config(config).items() if k not in rewritten}, "now": {}}
+    known = {k: v for k, v in config.items() if k not in rewritten and not other_python.found_in(v)}
+    return {"given": of_config(known), "now": {}}
 
 
 def record(initial: Settings, config: Config) -> SavedSettings:
@@ -122,17 +124,21 @@ def record(initial: Settings, config: Config) -> SavedSettings:
 
 def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any]]:
     """Each changed setting's old and new value."""
+    given = dict(saved["given"])
+    if isinstance(mode := given.get("gym_env_vectorize_mode"), str) and "." not in mode:
+        given["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
     return {
         key: (old, initial[key])
-        for key, old in saved["given"].items()
+        for key, old in given.items()
         if key in initial and not _is_among(initial[key], old, saved["now"].get(key, old))
     }
 
 
 def _is_among(value: Any, old: Any, rewritten: Any) -> bool:
-    if value in (old, rewritten) or old != old:
+    if function_texts.is_same(old, value) or function_texts.is_same(rewritten, value) or old != old:
         return True
-    return _DIGEST.sub("", repr(value)) in (repr(old), repr(rewritten))
+    as_format_1 = _DIGEST.sub("", function_texts.exact_only(repr(value)))
+    return as_format_1 in (repr(old), repr(rewritten))
 
 
 def scalars(config: Config) -> Settings:

@@ -11,6 +11,7 @@ from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import foreign_paths
+from rllib_ckpt.rllib.ray_internals import other_python, versions
 from rllib_ckpt.state import numpy_pickles
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
@@ -43,17 +44,19 @@ class _FilePickler(Pickler):
 
 
 class Unpickler(pickle.Unpickler):
-    """Leaves this process's classes alone.
+    """Reads what other versions of Python, numpy and Ray wrote, and leaves live classes alone.
 
     Loading a class that was pickled by value, in the process that defined it, would replace its
     methods by copies that are cut off from the script's variables.
     """
 
     def find_class(self, module: str, name: str) -> Any:
+        if versions.is_later_class(module):
+            return object  # only a setting that this release does not read names it
         found = foreign_paths.usable(numpy_pickles.find_class(super().find_class, module, name))
         if name == "_class_setstate":
             return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
-        return found
+        return other_python.guarded(found, module, name) if "cloudpickle" in module else found
 
     def load(self) -> Any:
         self._known = {id(cls): cls for cls in _DYNAMIC_CLASS_TRACKER_BY_ID.values()}

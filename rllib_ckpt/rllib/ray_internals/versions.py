@@ -1,15 +1,9 @@
 """How Ray's releases differ."""
 
-from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
 import ray
-import tree
+from ray.rllib.utils.metrics import metrics_logger
 
-from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_types import (
-    Algorithm,
     AlgorithmConfig,
     EnvRunner,
     Learner,
@@ -25,6 +19,12 @@ COUNTS_ARE_METRICS = RAY < (2, 53)
 # Before that, an Algorithm adds what a total grew by since it last saw it, and does not save what
 # it saw. Ray 2.49 keeps that with the sender of the total, and the later ones with the Algorithm.
 SENDER_REMEMBERS = RAY < (2, 50)
+METRIC_CLASSES = "stats_cls_lookup"  # a setting from Ray 2.53 on
+CRITIC_ADVICE = (
+    "Ray 2.55 changed the critic for continuous actions. On a later Ray, "
+    "`rllib_ckpt.load_algorithm` builds the earlier critic. An earlier Ray cannot build the later "
+    "one, but `load_policy` and `warm_start` take the actor."
+)
 
 
 def vectorize_mode(mode: str) -> str:
@@ -43,42 +43,23 @@ def target_updates(learner: Learner) -> dict[str, int]:
     return {name: learner.metrics.peek((name, key), default=0) for name in learner.module.keys()}  # noqa: SIM118
 
 
-def readable_metrics(state: StateDict) -> StateDict:
-    """Ray 2.53 changed how metrics are stored, and its own conversion fails on some, such as
-    DQN's. Of earlier ones the counters stay, and the rest start afresh."""
-    stats = state["stats"]
-    if RAY < (2, 53) or all("stats_cls_identifier" in each for each in stats.values()):
-        return state
-    sums = {key: each for key, each in stats.items() if each["reduce"] == "sum"}
-    lifetime = {key: each for key, each in sums.items() if "_lifetime" in key}
-    return {"stats": {key: {**each, "clear_on_reduce": False} for key, each in lifetime.items()}}
+def critics_differ(built: StateDict, saved: StateDict) -> bool:
+    """Whether one of the weights is that of SAC before Ray 2.55, and the other from then on."""
+    joint, split = "qf_encoder.net.mlp.0.weight", "qf_encoder.fusion_layers.0.weight"
+    return (joint in built and split in saved) or (split in built and joint in saved)
 
 
-def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
-    """After a restore, have the Algorithm take the present totals for those that it saw last."""
-    if not (COUNTS_ARE_METRICS and compat.is_new_stack(algorithm.config)):
-        return
-    sums = [*remote.on_learners(algorithm.learner_group, _report), *map(_report, buffers)]
-    for group in remote.runner_groups(algorithm).values():
-        sums += remote.on_runners(group, _report).values()
-    for total in _totals(algorithm):
-        if SENDER_REMEMBERS:
-            total.values.append(0)  # a sender's first report turns the last value into NaN
-        else:
-            total._prev_merge_values.update(item for each in sums for item in each.items())
+def is_later_class(module: str) -> bool:
+    """Whether it is one of those that a config lists from Ray 2.53 on, and this Ray lacks."""
+    return RAY < (2, 53) and module.startswith("ray.rllib.utils.metrics.stats.")
 
 
-def _report(sender: object) -> dict[str, float]:
-    if not SENDER_REMEMBERS:
-        return {total.id_: total.peek() for total in _totals(sender)}
-    for total in _totals(sender):
-        total._reduce_history.append([np.nansum(total.values)])
-    return {}
-
-
-def _totals(owner: object) -> list[Any]:
-    found = tree.flatten(owner.metrics.stats) if hasattr(owner, "metrics") else []
-    return [each for each in found if each._reduce_method == "sum" and not each._clear_on_reduce]
+def without_metric_classes(config: StateDict) -> StateDict:
+    """A config's state that earlier releases can unpickle. A later one supplies its default."""
+    classes = config.get(METRIC_CLASSES)
+    if classes is not None and classes != getattr(metrics_logger, "DEFAULT_STATS_CLS_LOOKUP", None):
+        return config
+    return {key: value for key, value in config.items() if key != METRIC_CLASSES}
 
 
 def shut_down(learner: Learner) -> None:

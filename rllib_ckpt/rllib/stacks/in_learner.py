@@ -18,7 +18,7 @@ from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.plans import PolicyChange, SaveRequest
-from rllib_ckpt.rllib.ray_internals import origins, pickling, remote, versions
+from rllib_ckpt.rllib.ray_internals import metrics, origins, pickling, remote
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.rllib.stacks.base import Digests
@@ -272,7 +272,7 @@ def _set_rank(learner: Learner, rank: schema.Rank, dropped: Collection[str]) -> 
         state = dropping.from_rank(state, dropped)
     learning.set_optimizers(learner, state["optimizers"], state["own"])
     learning.set_extras(learner, state["own"], has_moved(kinds, learner._device))
-    learner.metrics.set_state(versions.readable_metrics(state["metrics"]))
+    learner.metrics.set_state(metrics.readable(state["metrics"]))
 
 
 def _tensors(learner: Learner) -> types.SimpleNamespace:

@@ -17,7 +17,7 @@ from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.learner import record_baseline
 from rllib_ckpt.rllib.parts import connectors, mapping, settings
 from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
-from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
+from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, LearnerGroup, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.rllib.stacks import new_runners as runners
@@ -224,7 +224,10 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
     for name in (name for name in saved if name not in live):
         if name not in plan.networks.get("specs", {}) or not algorithm.config.is_multi_agent:
             raise CheckpointError(f"The config has no module {name!r}, only {live}.")
-        added[name] = partial(add, name, *pickling.loads(plan.networks["specs"][name]))
+        saved_spec = pickling.loads(plan.networks["specs"][name])
+        advice = "Add that module before the restore."
+        other_python.refuse(saved_spec, f"The saved spec of module {name!r}", advice)
+        added[name] = partial(add, name, *saved_spec)
     if plan.origin != "ours" or not algorithm.config.is_multi_agent:
         return added, []
     # One that the user has added to the config stays, and the check of the weights reports it.

@@ -8,7 +8,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import changes, connectors, env_config, mapping, modules, scopes
-from rllib_ckpt.rllib.ray_internals import pickling, versions
+from rllib_ckpt.rllib.ray_internals import other_python, pickling, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.state import attributes
@@ -78,7 +78,8 @@ def trainable(runner: EnvRunner) -> Trainable:
 
 
 def set_trainable(runner: EnvRunner, which: Trainable) -> None:
-    runner.config["policies_to_train"] = which
+    if not other_python.found_in(which):  # of which the Learner warns
+        runner.config["policies_to_train"] = which
 
 
 def networks(runner: EnvRunner) -> dict[str, RLModule]:

@@ -7,13 +7,14 @@ import torch
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, changes, scopes
+from rllib_ckpt.rllib.parts import baseline, changes, mapping, scopes
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.foreign import ForeignFunction
 from rllib_ckpt.storage.names import KEY
 
 _LOOP_FIELDS = ("_active_episodes", "_batch_builders")
@@ -147,6 +148,10 @@ def trainable(runner: EnvRunner) -> Trainable:
 
 
 def set_trainable(runner: EnvRunner, which: Trainable) -> None:
+    if isinstance(which, ForeignFunction) and which.name.startswith("ray.rllib."):
+        which = which.variables.get("pols", which)  # the worker wraps a list of ids in a function
+    if not mapping.can_run(runner, which, "policies_to_train"):
+        return
     runner.is_policy_to_train = None
     if which is not None:
         runner.set_is_policy_to_train(which)
@@ -159,7 +164,8 @@ def record_baselines(worker: EnvRunner) -> None:
 
 
 def set_mapping(worker: EnvRunner, function: Callable[..., str] | None) -> None:
-    worker.set_policy_mapping_fn(function)
+    if mapping.can_run(worker, function, "policy_mapping_fn"):
+        worker.set_policy_mapping_fn(function)
 
 
 def set_weights(worker: EnvRunner, weights: StateDict) -> None:
