@@ -409,7 +409,7 @@ def _check_keys(kind: Any, value: object, where: str) -> None:
             raise CheckpointError(f"{where}: expected a dict, found a {found}.")
         for key, item in value.items():
             if key not in kind.__annotations__:
-                raise later_release(f"{where} has the key {key!r}, which is none of those")
+                raise later_release(f"{where} has the key {key!r}, which is not among the keys")
             if _has_keys(_fields(kind)[key]):
                 _check_keys(_fields(kind)[key], item, f"{where}/{key}")
         if missing := sorted(kind.__required_keys__ - value.keys()):

@@ -83,7 +83,7 @@ def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> N
             report = _first_parting(expected, _states(algorithm, after), before)
     if report is None:
         return
-    lines = ["The resumed run (found) parts from the uninterrupted one (expected).", str(report)]
+    lines = ["The resumed run (found) differs from the uninterrupted one (expected).", str(report)]
     if not options_of(config).exact_resume:
         lines.append("Use enable(config, exact_resume=True).")
     elif reasons := checkpointer_of(algorithm).why_inexact:

@@ -80,7 +80,7 @@ class Stages:
                 self._enabled(exact_resume=True).debugging(seed=0), before=1, after=2
             )
         except AssertionError as error:
-            if "parts from the uninterrupted" not in str(error):  # an assertion of the example's
+            if "differs from the uninterrupted" not in str(error):  # an assertion of the example's
                 raise
             lines = str(error).splitlines()
             if lines[-1].startswith("Cause: "):

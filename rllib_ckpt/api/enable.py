@@ -25,7 +25,7 @@ def enable(
     accept_changed_outputs: bool | None = None,
     save_attributes: str | None = None,
 ) -> Config:
-    """Fit a torch `AlgorithmConfig` with the mixins and the check, and return it.
+    """Add the mixins and the check to a torch `AlgorithmConfig`, and return it.
 
     The config's own algorithm, policy, Learner and callback classes stay in use. An option that is
     not given keeps its value from an earlier call, or else its default.

@@ -29,7 +29,7 @@ _ADVICE = "Pass an override for the setting at fault."
 def load_algorithm(
     path: CheckpointPath, *, api_stack: Literal["new", "old"] | None = None, **overrides: Any
 ) -> Algorithm:
-    """Build the Algorithm of a checkpoint from Ray 1.4 on, fit it with `enable`, and restore it.
+    """Build the Algorithm of a checkpoint from Ray 1.4 on, apply `enable` to it, and restore it.
 
     It asks for no more CPUs, GPUs and custom resources than are free here. One warning tells what
     was changed, what had to be inferred, and what the checkpoint did not hold.

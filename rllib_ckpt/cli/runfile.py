@@ -37,7 +37,7 @@ _DEFAULTS = {
 }
 _OPTIONAL: dict[str, Any] = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
 _OPTIONAL |= {"keep": 1, "best": "", "mode": ""}
-_ENABLE = {"verify_every": 10, "on_mismatch": "raise"}
+_ENABLE = {"verify_every": 10, "on_mismatch": "raise", "save_attributes": "changed"}
 _ENABLE |= dict.fromkeys(("exact_resume", "background", "accept_changed_outputs"), False)
 _PBT = {"trials": 4, "perturbation_interval": 2, "mutations": {}}
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu", "swish", "linear", "sigmoid", "gelu")
@@ -45,6 +45,7 @@ CHOICES: dict[str, tuple[str, ...]] = {
     "algorithm": ALGORITHMS,
     "api_stack": ("new", "old"),
     "on_mismatch": ("raise", "warn"),
+    "save_attributes": ("changed", "listed"),
     "mode": ("max", "min"),
     "framework": ("torch", "tf", "tf2"),
     "batch_mode": ("truncate_episodes", "complete_episodes"),

@@ -48,8 +48,8 @@ _REPLACED = ("save_checkpoint", "load_checkpoint", "save_to_path", "restore_from
 class AlgorithmMixin(compat.AbstractMixin):
     """Complete, atomic and checked saves and restores for a torch `Algorithm`, on both stacks.
 
-    Put it before RLlib's class: `class MySAC(AlgorithmMixin, SAC)`. It fits the Learner or the
-    policies with their mixins, and saves those attributes of your own that change.
+    Put it before RLlib's class: `class MySAC(AlgorithmMixin, SAC)`. It adds their mixins to the
+    Learner or the policies, and saves those attributes of your own that change.
     """
 
     # A checkpoint from a Tune trial names each method of this class, so none may be renamed.
@@ -72,7 +72,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         self, config: AlgorithmConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
     ) -> None:
         names.require()
-        # Stock validates the config right away, so it is fitted first, as a shallow copy.
+        # Stock validates the config right away, so a shallow copy gets the mixins first.
         default = self.get_default_config()
         if isinstance(config, AlgorithmConfig) and not isinstance(config, type(default)):
             config = config.to_dict()

@@ -1,6 +1,6 @@
-"""The one factory that fits a class with a mixin.
+"""The one factory that adds a mixin to a class.
 
-A fitted class keeps its base's name. Those of stock classes can be imported from this module by
+The result keeps its base's name. Those of stock classes can be imported from this module by
 that name, so that checkpoints refer to them and embed no code.
 """
 

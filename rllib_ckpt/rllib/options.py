@@ -1,4 +1,4 @@
-"""The options of `enable`, and fitting a config with our classes."""
+"""The options of `enable`, and putting our classes into a config."""
 
 import dataclasses
 
@@ -47,7 +47,7 @@ def options_of(config: AlgorithmConfig) -> Options:
     given = getattr(config, KEY, {})
     if unknown := given.keys() - {field.name for field in dataclasses.fields(Options)}:
         raise schema.later_release(
-            f"The config has the option {min(unknown)!r}, which is none of those"
+            f"The config has the option {min(unknown)!r}, which is not among the options"
         )
     return Options(**given)
 

@@ -270,7 +270,9 @@ def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> Non
     found = [d for key, (then, now) in plan.changed.items() for d in compare(then, now, (key,))]
     if found:
         listing = ", ".join(f"{d.path} ({d.expected} -> {d.found})" for d in found)
-        checkpointer.warn_once(f"These settings differ from the checkpoint's, and win: {listing}.")
+        checkpointer.warn_once(
+            f"These settings differ from the checkpoint's, and the new values are used: {listing}."
+        )
     had_data = extras is None or any(extras["buffer_sizes"].values())
     is_left_empty = plan.policy_change.dropped and not dropping.keeps_buffer(algorithm)
     if buffers.of(algorithm) and had_data and not has_buffers and not is_left_empty:

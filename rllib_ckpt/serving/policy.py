@@ -148,7 +148,7 @@ def load_policy(
         agent_id: Whose filter and spaces to use, in a multi-agent run of the new API stack where
             the checkpoint does not tell.
         config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones.
-            What had to be inferred or assumed for want of them is said in a warning.
+            What had to be inferred or assumed without them is said in a warning.
         wrappers: Whether to apply the saved statistics of Gymnasium's normalising wrappers, frozen,
             so that the policy takes what the bare env gives. By default it takes what the wrapped
             env gives, and a warning says if there are such statistics. False spares that warning.
@@ -170,7 +170,7 @@ def load_policy(
         _warn("The checkpoint holds no statistics of env wrappers, so none are applied.")
     elif wrappers is None and found:
         _warn(
-            f"This policy was trained behind {_names(found)}, and takes what the wrapped env "
+            f"This policy was trained with {_names(found)}, and takes what the wrapped env "
             "gives. To apply the saved statistics to raw values instead, pass wrappers=True "
             "(--wrappers on the command line)."
         )

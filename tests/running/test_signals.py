@@ -181,7 +181,7 @@ def test_a_signal_to_every_process_as_slurm_sends_it(tmp_path, monkeypatch, numb
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
     assert process.returncode == 128 + number, output
-    said = [line for line in output.splitlines() if "Saved to" in line or "stands" in line]
+    said = [line for line in output.splitlines() if "Saved to" in line or "is unchanged" in line]
     assert said[-1].endswith(str(rc.Run(tmp_path).latest)) and rc.verify(tmp_path).ok, output
 
 

@@ -104,7 +104,7 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
         raise _unregistered(saved)
     if not folder.trusted:
         raise UsageError(
-            f"The env of {folder} is {name}, which is no plain Gymnasium id. {_GIVE_ONE}, or pass "
+            f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or pass "
             "trusted=True (--trusted), which imports and runs the code that the checkpoint names."
         )
     if isinstance(saved, Record):

@@ -87,7 +87,7 @@ def _state_of_own_wrappers(
     changed = {kind for kind in changed if not hasattr(gym.wrappers, kind)}
     own = {type(each).__name__ for each in envs}
     if lacking := sorted(changed - own):
-        _warn(f"The policy was trained behind {', '.join(lacking)}, which this env lacks.")
+        _warn(f"The policy was trained with {', '.join(lacking)}, which this env lacks.")
     if not changed & own:
         return None
     if not checkpoint.folder.trusted:

@@ -31,7 +31,7 @@ from rllib_ckpt.state.rng import rngs_preserved
 
 
 def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
-    """The Algorithm, fitted with those `options` of `enable`, and a line about its proof."""
+    """The Algorithm, with those `options` of `enable`, and a line about its proof."""
     checkpoint = job.checkpoint
     if "policies" in job.overrides:
         change_policies(job)

@@ -45,7 +45,7 @@ def _stop_sampling(job: Job, config: AlgorithmConfig, needs_env: bool) -> None:
         idle |= {"evaluation_interval": None, "evaluation_num_env_runners": 0}
     for key, value in idle.items():
         if key not in job.overrides and config[key] != value:
-            job.notes.append(f"for want of an environment, changed {key}: {config[key]} -> {value}")
+            job.notes.append(f"as there is no environment, changed {key}: {config[key]} -> {value}")
             config[key] = value
 
 

@@ -124,7 +124,7 @@ class Plan:
             self._sources[name] = full_name(source_id, FILTER)
 
     def _misfit_filter(self, name: str, problem: str) -> None:
-        problem = f"{name}: the weights were trained behind a MeanStdFilter, and {problem}"
+        problem = f"{name}: the weights were trained with a MeanStdFilter, and {problem}"
         self._misfits.append((glob.escape(name), problem))
 
     def _how_to_add_a_filter(self) -> str:

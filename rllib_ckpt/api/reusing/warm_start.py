@@ -73,5 +73,5 @@ def _notes(plan: Plan) -> list[str]:
     if idle := plan.selection.idle_patterns():
         notes.append(f"no name of the target matches {', '.join(map(repr, idle))}")
     if (checkpoint := plan.source.checkpoint) and (left := filters.left_behind(checkpoint)):
-        notes.append(f"it was trained behind {', '.join(left)}, whose state is not loaded")
+        notes.append(f"it was trained with {', '.join(left)}, whose state is not loaded")
     return notes

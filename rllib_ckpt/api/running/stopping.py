@@ -58,7 +58,7 @@ class Stop(interrupts.Patient):
     def what_stands(self) -> str:
         if self.standing is None:
             return "There is no checkpoint yet."
-        return printable(f"The last checkpoint stands: {self.standing}")
+        return printable(f"The last checkpoint is unchanged: {self.standing}")
 
     def install(self) -> None:
         """To be repeated after `ray.init`, which takes SIGTERM for itself."""

@@ -55,7 +55,7 @@ def limits_of_config(algorithm: Algorithm) -> list[str]:
     causes = {
         "sampling and learning are asynchronous": compat.is_asynchronous(algorithm),
         "the position in the offline data is not saved": config.input_ != "sampler",
-        "RLlib compiles the whole update only after the first, and that rounds otherwise": (
+        "RLlib compiles the whole update from the second one on, which changes the rounding": (
             config.torch_compile_learner and config.torch_compile_learner_what_to_compile == _WHOLE
         ),
         "min_time_s_per_iteration lets the clock end an iteration (set it to 0)": bool(

@@ -39,7 +39,7 @@ def put(scope: Scope, saved: schema.Changes | None, moved: bool = False) -> None
             restore = Restore(scope.owners[key], key, entry, built, lookup, moved)
             restore.run(unlisted, settings_differ=saved["settings"] != built.digest)
         elif unlisted and schema.names_in(entry) and not key.startswith("modules/"):
-            built.warn(f"The saved attributes of {key} have no such object to go to.")
+            built.warn(f"This run has no {key}, so its saved attributes are not restored.")
     if unlisted:
         freezing.put(scope.networks(), built.requires_grad, saved.get("requires_grad", {}))
         note_left_out(scope.home, saved)
@@ -167,7 +167,7 @@ def _left_out(obstacles: dict[str, NotData | str], changed: schema.Attributes) -
             reason = f"the object gained {obstacle} in `{name}` after it was built"
             return dict.fromkeys(changed, reason)
         for flag in (each for each, value in changed.items() if isinstance(value, bool)):
-            left_out[flag] = f"it may say that `{name}` is set, which is not saved"
+            left_out[flag] = f"it may be a flag for `{name}`, which is not saved"
     return left_out
 
 
