@@ -3,6 +3,7 @@
 import importlib
 import os
 import random
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -83,6 +84,16 @@ def by_agent(agent, *args, **kwargs):
 
 def by_lot(*args, **kwargs):
     return random.choice(["p0", "p1"])
+
+
+def as_another_python(pickled, function):
+    """Give the pickled function an instruction, or a line table, that this Python does not have."""
+    if sys.version_info < (3, 11):
+        table = function.__code__.co_linetable
+        before = bytes([len(table)]) + table
+        return pickled.replace(before, before[:1] + bytes([table[0] + 2]) + table[1:])
+    code = function.__code__.co_code
+    return pickled.replace(code, code[:4] + b"\x00\x00" * (len(code) // 2 - 2))
 
 
 def stock_class(name):

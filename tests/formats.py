@@ -4,6 +4,8 @@ Each format version has a set in tests/checkpoints, which is never written again
 classes that its configs name, such as `filtered` and `Native`, have to stay importable.
 """
 
+import collections
+import functools
 import shutil
 import sys
 import tempfile
@@ -13,6 +15,7 @@ import gymnasium as gym
 import numpy as np
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from torch.optim.lr_scheduler import LambdaLR
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.components import envs
@@ -111,6 +114,47 @@ def buffer_facts(algorithm):
     return {"observations": np.concatenate(observations), "priorities": np.array(priorities)}
 
 
+def seating(left, right):
+    return lambda agent, *args, **kwargs: left if agent == "left" else right
+
+
+def script_config(stack):
+    """From format 5 on: functions and a class that are pickled by value, as a script's are."""
+
+    class Counting(RLlibCallback):
+        def __init__(self):
+            self.counts, self.level = collections.defaultdict(lambda: 0), np.float32(0.5)
+
+        def on_train_result(self, **kwargs):
+            self.counts["results"] += 1
+            self.level *= 2
+
+    config = tiny("PPO", stack, "multi").callbacks(Counting)
+    config.multi_agent(policy_mapping_fn=seating("p0", "p1"), policies_to_train=["p0"])
+    if stack == "new":
+        halving = functools.partial(LambdaLR, lr_lambda=lambda step: 0.5**step)
+        config.experimental(_torch_lr_scheduler_classes=[halving])
+    return rc.enable(config)
+
+
+def script_facts(algorithm):
+    callback = next(each for each in scopes.callbacks_of(algorithm) if hasattr(each, "counts"))
+    if algorithm.config.enable_rl_module_and_learner:
+        optimizer = algorithm.learner_group._learner.get_optimizer("p0")
+    else:
+        (optimizer,) = algorithm.get_policy("p0")._optimizers
+    lr = optimizer.param_groups[0]["lr"]
+    return {"results": callback.counts["results"], "level": callback.level, "lr": lr}
+
+
+def change_seats(algorithm):
+    """As a league does."""
+    if algorithm.config.enable_rl_module_and_learner:
+        algorithm.config["policy_mapping_fn"] = seating("p1", "p0")
+    else:
+        algorithm.env_runner.set_policy_mapping_fn(seating("p1", "p0"))
+
+
 def facts_of(algorithm):
     """Read from the live objects."""
     owner, buffer = learner_of(algorithm), algorithm.local_replay_buffer
@@ -151,6 +195,16 @@ def write(folder):
             algorithm.train()
         algorithm.save(path := folder / f"segments-{stack}")
         np.savez_compressed(path, **buffer_facts(algorithm))
+        algorithm.stop()
+    for stack in STACKS:
+        algorithm = script_config(stack).build_algo()
+        algorithm.train()
+        algorithm.train()
+        algorithm.save(path := folder / f"script-{stack}")
+        change_seats(algorithm)
+        algorithm.save(f"{path}-reseated")
+        algorithm.train()
+        np.savez_compressed(path, **script_facts(algorithm))
         algorithm.stop()
     algorithm = config_of("PPO-old").build_algo()  # from format 3 on
     results = rc.Run(folder / "run", every=1, keep=1, best=RETURN).train(algorithm, 2)

@@ -1,6 +1,7 @@
 """Checkpoints of earlier releases, of ours and of Ray, open whole. Ours open without us."""
 
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
+from rllib_ckpt.rllib.ray_internals.versions import RAY
 from tests.configs import STACKS, learner_of, tiny, weights_of
 from tests.formats import (
     KINDS,
@@ -22,18 +24,30 @@ from tests.formats import (
     facts_of,
     own_config,
     own_facts,
+    script_config,
+    script_facts,
+    seating,
     segments_config,
 )
 
 SETS = sorted((Path(__file__).parent / "checkpoints").iterdir())
 # .ci/run and scripts/test-corners have other versions of Python, torch, numpy and Ray write one.
 SETS += [Path(path) for path in [os.environ.get("RLLIB_CKPT_WRITTEN_ELSEWHERE")] if path]
+# CI opens the newest format with the oldest versions too.
+SETS = [
+    pytest.param(each, id=each.name, marks=[pytest.mark.ray_version] * (each == SETS[-1]))
+    for each in SETS
+]
 
 
-@pytest.fixture(scope="module", params=SETS, ids=lambda archive: archive.name)
+@pytest.fixture(scope="module", params=SETS)
 def folder(request, tmp_path_factory):
     shutil.unpack_archive(request.param, folder := tmp_path_factory.mktemp("set"), filter="data")
     return folder
+
+
+def manifest_of(path):
+    return rc.load(path / "rllib_ckpt.json")
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -44,7 +58,10 @@ def test_it_opens_whole_and_trains_on(build, folder, kind):
     assert np.array_equal(rc.load_policy(path).act_batch(OBSERVATIONS), expected.pop("actions"))
     steps = expected.pop("steps")
     (restored := build(config_of(kind), verify_every=1)).restore(path)
-    rebuilt = [rc.load_algorithm(path), Algorithm.from_checkpoint(str(path))]
+    # Stock's own unpickles the config first, and an earlier Ray may fail on a later one's.
+    is_portable = kind.endswith("new") and manifest_of(path)["format_version"] >= 5
+    cls = Algorithm if is_portable or RAY >= (2, 61) else type(restored)
+    rebuilt = [rc.load_algorithm(path), cls.from_checkpoint(str(path))]
     for algorithm in (restored, *rebuilt):
         np.testing.assert_equal({k: np.array(v) for k, v in facts_of(algorithm).items()}, expected)
         if kind == "DQN-new":
@@ -57,7 +74,7 @@ def test_it_opens_whole_and_trains_on(build, folder, kind):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_unlisted_attributes_and_a_recorded_episode_come_back(build, folder, stack, said):
-    if rc.load(folder / "PPO-new" / "rllib_ckpt.json")["format_version"] == 1:
+    if manifest_of(folder / "PPO-new")["format_version"] == 1:
         pytest.skip("Format 1 holds neither.")
     path, expected = folder / f"own-{stack}", dict(np.load(folder / f"own-{stack}.npz"))
     actions = rc.load_policy(path, wrappers=True).act_batch(OBSERVATIONS[:, :2])
@@ -80,6 +97,35 @@ def test_a_buffer_in_segments_comes_back(build, folder, stack):
         np.testing.assert_equal(buffer_facts(algorithm), dict(np.load(f"{path}.npz")))
         assert algorithm.train()["training_iteration"] == 6
         algorithm.stop()
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_script_goes_on_under_any_python(build, folder, stack, said):
+    if not (path := folder / f"script-{stack}").exists():
+        pytest.skip("Formats 1 to 4 hold no functions of a script.")
+    (restored := build(script_config(stack), verify_every=1)).restore(path)
+    assert not [line for line in said() if "Python" in line or "Counting" in line]
+    before = weights_of(restored)
+    assert restored.train()["checkpoint_check"]["ok"]
+    assert script_facts(restored) == dict(np.load(f"{path}.npz"))
+    trained = {key[:2] for key, now in weights_of(restored).items() if not now.equal(before[key])}
+    assert trained == {"p0"}
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_function_of_another_python_is_not_run(build, folder, stack, said):
+    path = folder / f"script-{stack}-reseated"
+    ours = platform.python_version().rpartition(".")[0]
+    if not path.exists() or manifest_of(path)["versions"]["python"].startswith(ours):
+        pytest.skip("It holds no functions of another Python.")
+    (restored := build(script_config(stack))).restore(path)
+    assert any("The config's policy_mapping_fn is used" in line for line in said())
+    restored.train()
+    with pytest.raises(rc.CheckpointError, match=r"another version of Python.*load_algorithm"):
+        type(restored).from_checkpoint(path)
+    changed = script_config(stack).multi_agent(policy_mapping_fn=seating("p0", "p0"))
+    build(changed).restore(path)
+    assert any("settings differ" in line and "policy_mapping_fn" in line for line in said())
 
 
 def test_a_run_goes_on_and_prunes_what_it_wrote(build, folder, tmp_path):

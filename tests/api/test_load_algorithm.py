@@ -17,6 +17,7 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 import rllib_ckpt as rc
 from rllib_ckpt.api.resuming.resources import fit_resources
 from rllib_ckpt.errors import UsageError
+from tests.configs import as_another_python
 from tests.reading import files
 from tests.reading.views import read_checkpoint
 
@@ -243,20 +244,14 @@ def mapping(policies):
     return lambda agent, *args, **kwargs: policies[abs(agent)]
 
 
-def as_another_python(folder, function):
-    """Make the function's first call an instruction that this Python does not have."""
-    code = function.__code__.co_code
-    for file in folder.rglob("*.pkl"):
-        file.write_bytes(file.read_bytes().replace(code, code[:4] + b"\x79\x00" + code[6:]))
-
-
 @stacks
 def test_a_function_of_another_python_is_named_not_run(tmp_path, new):
     config = ppo(new).environment(MultiAgentCartPole, env_config={"num_agents": 2})
     config["_env_to_module_connector"] = None
     config.multi_agent(policies={"a", "b"}, policy_mapping_fn=mapping("ab"))
     path = save(config, tmp_path, ours=False)
-    as_another_python(path, mapping("ab"))
+    for file in path.rglob("*.pkl"):
+        file.write_bytes(as_another_python(file.read_bytes(), mapping("ab")))
     with pytest.raises(rc.CheckpointError, match=r"<lambda> .*another Python.*policy_mapping_fn="):
         rc.load_algorithm(path)
     with loaded(path, policy_mapping_fn=mapping("bb")) as (algorithm, _):

@@ -104,8 +104,8 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
         raise _unregistered(saved)
     if not folder.trusted:
         raise UsageError(
-            f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or pass "
-            "trusted=True (--trusted), which imports and runs the code that the checkpoint names."
+            f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or "
+            "pass trusted=True (--trusted), which imports and runs the checkpoint's code."
         )
     if isinstance(saved, Record):
         raise refusal(name, "env", checkpoint, ", or give the env yourself")
