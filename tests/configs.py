@@ -16,6 +16,7 @@ from ray.rllib.policy.sample_batch import SampleBatch
 
 OFFLINE = ("BC", "MARWIL", "CQL", "IQL")
 STACKS = ["new", "old"]
+EXPORTS_LSTMS = torch.__version__ >= "2.13"
 # The real checkpoints that RLlib wrote.
 RELEASES = [
     "ray-1.10.0-dqn-cartpole-adabelief",

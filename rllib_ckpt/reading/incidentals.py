@@ -1,6 +1,9 @@
 """What differs between the checkpoints of two equal runs: clocks, and what each process draws."""
 
+from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from rllib_ckpt import schema
 
@@ -11,6 +14,7 @@ _BY_KIND = {
     "env_t_started": ("_start_time", "_last_step_time"),  # one with several agents
     "buffer_structs": ("unroll_id",),  # the old stack's collector, which counts by process
     "agent_index": ("unroll_id",),  # its columns
+    "clear_on_reduce": ("_hist", "_is_tensor"),  # a metric before Ray 2.53
 }
 
 
@@ -31,4 +35,16 @@ def without_incidentals(node: Any) -> Any:
     if "_agent_ids" in node:  # RLlib's PettingZoo wrappers list this set in the order of its hashes
         lists = (key for key in ("agents", "possible_agents") if isinstance(node.get(key), list))
         kept |= {key: sorted(node[key], key=str) for key in lists}
+    if "clear_on_reduce" in node and "values" in node:
+        kept["values"] = _values_of_metric(node)
     return kept
+
+
+def _values_of_metric(metric: dict[str, Any]) -> Any:
+    if metric.get("_is_tensor"):  # the last update's losses, which RLlib saves and never loads
+        return []
+    values = metric["values"]
+    is_total = metric.get("reduce") == "sum" and isinstance(values, list)
+    if is_total and all(isinstance(each, Real) for each in values):
+        return [float(np.nansum(values))]  # a restore splits it into other terms
+    return values

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rllib_ckpt.reading.arrays import STORAGES, count, set_attributes
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.arrays import STORAGES, TORCH_DTYPE, count, set_attributes
 from rllib_ckpt.reading.records import Record
 
 
@@ -15,6 +16,13 @@ def dtype(name: str) -> torch.dtype | None:
     # Not getattr, with which torch imports submodules on demand.
     found = vars(torch).get(name.removeprefix("torch."))
     return found if isinstance(found, torch.dtype) else None
+
+
+def lacking(name: str) -> CheckpointError:
+    """For a dtype that a later torch has added. The file is not damaged."""
+    return CheckpointError(
+        f"The file holds {name} tensors. Reading it needs a newer torch than {torch.__version__}."
+    )
 
 
 def storage_dtype(kind: str) -> torch.dtype:
@@ -80,6 +88,8 @@ def _tensor(
 def _typed_tensor(storage: object, *args: Any) -> Tensor:
     """A tensor of a dtype that has no storage class."""
     offset, shape, stride, requires_grad, hooks, kind, *metadata = args
+    if isinstance(kind, Record) and TORCH_DTYPE.fullmatch(kind.name):
+        raise lacking(kind.name.removeprefix("torch."))
     flat = _real(storage)
     typed = flat.view(kind) if flat.numel() else flat.to(kind)
     return _tensor(typed, offset, shape, stride, requires_grad, hooks, *metadata)

@@ -91,6 +91,8 @@ def read_safetensors(source: BoundedFile, reader: Reader) -> dict[str, Tensor]:
         code, shape, (start, end) = entry["dtype"], entry["shape"], entry["data_offsets"]
         regular = re.sub("^[A-Z]+", lambda family: _FAMILIES.get(family[0], ""), code).lower()
         if (kind := tensors.dtype(_IRREGULAR.get(code, regular))) is None:
+            if code in _IRREGULAR:
+                raise tensors.lacking(_IRREGULAR[code])
             raise ValueError(f"torch has no type for its {code} tensors")
         if code == "F4":  # torch counts pairs
             shape[-1] //= 2

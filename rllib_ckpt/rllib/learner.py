@@ -20,7 +20,7 @@ from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.ordering import SortedSet
 from rllib_ckpt.rllib.parts import baseline, changes, connectors, mapping, modules, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
-from rllib_ckpt.rllib.ray_internals import compat, metrics, names, origins
+from rllib_ckpt.rllib.ray_internals import compat, metrics, names, origins, versions
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
@@ -139,6 +139,9 @@ class LearnerMixin(compat.Mixin):
             if extras:
                 set_extras(self, extras, moved)
             super().set_state(state)
+            if extras:
+                for name in learned.in_metrics(self):
+                    versions.set_target_updates(self, extras["kept"].get(name, {}))
             self._weights_seq_no = state.get("weights_seq_no", self._weights_seq_no)
         for owner, each in leftovers.items():
             if each not in self._ckpt_warned:  # a league copies the same part at each promotion
@@ -214,7 +217,7 @@ def capture_extras(learner: Learner) -> schema.LearnerExtras:
 
 def set_extras(learner: Learner, extras: schema.LearnerExtras, moved: bool) -> None:
     changes.put(scopes.of_learner(learner), extras.get("changes"), moved)
-    values = {k: v for k, v in extras["kept"].items() if k not in learned.elsewhere(learner)}
+    values = {k: v for k, v in extras["kept"].items() if k not in learned.in_metrics(learner)}
     for module_id, now in _settings(learner).items():
         for name in learned.outdated(learner, extras["settings"].get(module_id, {}), now):
             live = getattr(learner, name)

@@ -21,7 +21,6 @@ from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.normalizing import NormalizingActor
 from rllib_ckpt.serving.observations import fits
 from rllib_ckpt.serving.old_stack import OldStackActor
-from rllib_ckpt.serving.ops import NotExportable
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.program import Program, Runner, quiet
 from rllib_ckpt.state.compare import compare
@@ -135,8 +134,7 @@ def _write_onnx(program: Program, file: Path) -> Runner:
     except OSError:
         raise
     except Exception as error:  # an operation that ONNX or its runtime lacks
-        reason = str(error.__cause__ or error).strip().split("\n")[0][:200]
-        raise NotExportable(f"The network {type(program.network).__name__} ({reason})") from error
+        raise program.refusal(error.__cause__ or error) from error
     return lambda inputs: session.run(None, dict(zip(program.input_names, inputs, strict=True)))
 
 

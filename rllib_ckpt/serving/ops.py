@@ -14,11 +14,12 @@ from rllib_ckpt.errors import CheckpointError
 
 
 class NotExportable(CheckpointError):
-    def __init__(self, what: str) -> None:
+    def __init__(self, what: str, *advice: str) -> None:
         super().__init__(
             f"{what} cannot be expressed in an exported graph, and without it the "
             "actions would be wrong. Serve this policy with load_policy, or export its weights "
-            "as safetensors."
+            "as safetensors.",
+            *advice,
         )
 
 

@@ -23,6 +23,7 @@ _EXAMPLE_ROWS = 7  # torch takes sizes of 0 and 1 for constants
 _CHECKED_ROWS = (1, 32)
 _CHECKED_STEPS = 8
 _TOLERANCE = 1e-4
+_TORCH_FOR_MEMORY = "2.13"  # the oldest that has been seen to export LSTMs and attention
 _UNLIKE = "The export does not act like load_policy, so it was not written."
 _ADVICE = "Check that the weights are finite and that the model draws no random numbers."
 
@@ -88,9 +89,19 @@ class Program(torch.nn.Module):
             with torch.no_grad(), quiet(), _unchecked_distributions(), _SymbolicLengths():
                 return torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
         except Exception as error:  # the user's own model can do anything
-            reason = str(error).strip().split("\n")[0][:200]
-            name = type(self.network).__name__
-            raise ops.NotExportable(f"The network {name} ({reason})") from error
+            raise self.refusal(error) from error
+
+    def refusal(self, error: BaseException) -> CheckpointError:
+        """For an error in tracing the network, or in converting the graph."""
+        reason = str(error).strip().split("\n")[0][:200]
+        what = f"The network {type(self.network).__name__} ({reason})"
+        if torch.__version__ >= _TORCH_FOR_MEMORY:
+            return ops.NotExportable(what)
+        return ops.NotExportable(
+            what,
+            f"A network with an LSTM or attention needs a newer torch than {torch.__version__}, "
+            f"such as {_TORCH_FOR_MEMORY}.",
+        )
 
     def _observations(self, rows: int, rng: np.random.Generator) -> Any:
         return tree.map_structure(lambda space: sample(space, rows, rng), self.obs_space)

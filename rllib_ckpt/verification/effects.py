@@ -10,12 +10,13 @@ import functools
 import io
 import logging
 import os
+import pathlib
 import shutil
 import sqlite3
+import sys
 import types
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import ray
@@ -84,7 +85,7 @@ def _is_foreign(path: object) -> bool:
         return False
     if block.own_folder is None:
         return True
-    return not Path(os.path.realpath(os.fsdecode(path))).is_relative_to(block.own_folder)
+    return not pathlib.Path(os.path.realpath(os.fsdecode(path))).is_relative_to(block.own_folder)
 
 
 def _open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> IO[Any]:
@@ -139,6 +140,10 @@ _REPLACEMENTS: dict[tuple[object, str], Function] = {
     (sqlite3, "connect"): _finding_nothing(sqlite3.connect, "database"),
     **{(os, name): _sparing_files(getattr(os, name)) for name in _OF_FILES if hasattr(os, name)},
 }
+if sys.version_info < (3, 11):  # whose pathlib keeps its own references to these functions
+    for (_, name), replacement in list(_REPLACEMENTS.items()):
+        if hasattr(pathlib._normal_accessor, name):
+            _REPLACEMENTS[pathlib._normal_accessor, name] = replacement
 # By the original, for code that has imported a function by its name.
 _FUNCTIONS: dict[object, Function] = {
     **{getattr(*place): replacement for place, replacement in _REPLACEMENTS.items()},

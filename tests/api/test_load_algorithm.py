@@ -71,6 +71,7 @@ def loaded(path, **overrides):
     """The algorithm, and the text of the warning."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", module="gymnasium")
         quick = {"verify_every": 0, "log_sys_usage": False}
         algorithm = rc.load_algorithm(path, **quick | overrides)
     try:
@@ -244,14 +245,18 @@ def mapping(policies):
     return lambda agent, *args, **kwargs: policies[abs(agent)]
 
 
+def pickle_as_another_python(folder, function):
+    for file in folder.rglob("*.pkl"):
+        file.write_bytes(as_another_python(file.read_bytes(), function))
+
+
 @stacks
 def test_a_function_of_another_python_is_named_not_run(tmp_path, new):
     config = ppo(new).environment(MultiAgentCartPole, env_config={"num_agents": 2})
     config["_env_to_module_connector"] = None
     config.multi_agent(policies={"a", "b"}, policy_mapping_fn=mapping("ab"))
     path = save(config, tmp_path, ours=False)
-    for file in path.rglob("*.pkl"):
-        file.write_bytes(as_another_python(file.read_bytes(), mapping("ab")))
+    pickle_as_another_python(path, mapping("ab"))
     with pytest.raises(rc.CheckpointError, match=r"<lambda> .*another Python.*policy_mapping_fn="):
         rc.load_algorithm(path)
     with loaded(path, policy_mapping_fn=mapping("bb")) as (algorithm, _):
@@ -267,7 +272,7 @@ def test_a_function_of_another_python_is_named_not_run(tmp_path, new):
 def test_connectors_are_remade_if_their_function_cannot_run(tmp_path):
     config = ppo(new=True)
     path = save(config, tmp_path, ours=False)
-    as_another_python(path, config._env_to_module_connector)
+    pickle_as_another_python(path, config._env_to_module_connector)
     with loaded(path) as (algorithm, _):
         assert learned(path, algorithm) == []
         state = algorithm.env_runner.get_state()["env_to_module_connector"]["MeanStdFilter"]

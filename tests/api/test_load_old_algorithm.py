@@ -13,6 +13,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.view import Stats
+from rllib_ckpt.rllib.ray_internals.versions import RAY
 from rllib_ckpt.state.compare import compare
 from tests.api.test_load_algorithm import learned, loaded, rewrite, save
 from tests.configs import RELEASES
@@ -174,6 +175,7 @@ def test_refusals(tmp_path, cls, message):
         rc.load_algorithm(ray1.write(tmp_path, cls=cls), env="CartPole-v1")
 
 
+@pytest.mark.skipif(RAY < (2, 55), reason="This Ray has only the earlier critic.")
 def test_sac_with_the_earlier_critic(tmp_path):
     config = SACConfig().environment("Pendulum-v1").reporting(min_time_s_per_iteration=0)
     config.training(num_steps_sampled_before_learning_starts=4, train_batch_size_per_learner=4)

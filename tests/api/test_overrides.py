@@ -94,6 +94,7 @@ def test_one_policy_is_dropped_and_one_starts_fresh(tmp_path, stack, ours):
 @both_stacks
 def test_policies_that_cannot_work_are_refused(tmp_path, stack):
     config = brief("PPO", stack, "multi", policy_mapping_fn=by_lot, policies_to_train=["p1"])
+    config.training(train_batch_size=64)  # Ray 2.49 fails on a batch in which p1 does not play
     path = save(config, tmp_path, ours=True)
     for overrides, message in [
         ({"policies": {"p1"}}, "'p0', which `policies` drops. Pass another `policy_mapping_fn`"),

@@ -16,7 +16,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 import rllib_ckpt as rc
 from rllib_ckpt.cli import configuring, main
 from rllib_ckpt.serving import new_stack, old_stack, ops
-from tests.configs import tiny
+from tests.configs import EXPORTS_LSTMS, tiny
 from tests.serving import runs
 
 run = runs.run
@@ -96,7 +96,7 @@ def exported(run, name, out):
 
 
 def test_onnx_acts_as_the_evaluation_did_without_ray(run, tmp_path):
-    names = ["new-filter", "new-dqn", "old-lstm"]
+    names = ["new-filter", "new-dqn", *["old-lstm"] * EXPORTS_LSTMS]
     in_child(PLAY, [exported(run, name, tmp_path / f"{name}.onnx") for name in names])
 
 
@@ -264,6 +264,14 @@ def test_from_python(build, tmp_path):
         rc.export(path, tmp_path / "a.pt2", "torchscript")
 
 
+@pytest.mark.ray_version
+def test_an_lstm_exports_or_asks_for_a_newer_torch(run, tmp_path):
+    result = export(run("old-lstm").path, out := tmp_path / "policy.onnx")
+    assert out.exists() != ("needs a newer torch" in result.output)
+    assert out.exists() or not EXPORTS_LSTMS
+
+
+@pytest.mark.skipif(not EXPORTS_LSTMS, reason="It needs a newer torch.")
 def test_details_are_named_outputs_after_the_others(run, tmp_path):
     path, out = run("old-lstm").path, tmp_path / "policy.onnx"
     result = export(path, out, "--details")

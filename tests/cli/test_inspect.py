@@ -81,8 +81,7 @@ def test_a_torch_file_from_a_gpu(tmp_path):
 
 
 def test_stable_baselines3(tmp_path):
-    import stable_baselines3
-
+    stable_baselines3 = pytest.importorskip("stable_baselines3")
     model = stable_baselines3.A2C("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [4]})
     model.learn(10).save(tmp_path / "model.zip")
     facts = inspect(tmp_path / "model.zip", "--json")

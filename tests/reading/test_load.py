@@ -16,6 +16,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.records import Record
 from rllib_ckpt.state.compare import compare
+from tests.configs import as_another_python
 from tests.devices import other  # noqa: F401
 from tests.reading import files
 from tests.reading.files import FORMATS, Agent
@@ -179,15 +180,13 @@ def test_trusted_runs_embedded_code_of_this_python_only(load):
 
     content = cloudpickle.dumps(double)
     assert load(content, trusted=True)(-2) == 4
-    code = double.__code__.co_code
     with pytest.raises(rc.CheckpointError, match=r"double.*another Python"):
-        load(content.replace(code, code[:4] + b"\x79\x00" + code[6:]), trusted=True)
+        load(as_another_python(content, double), trusted=True)
 
 
 def test_stable_baselines3_zip(tmp_path):
-    from stable_baselines3 import PPO
-
-    model = PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [4]})
+    stable_baselines3 = pytest.importorskip("stable_baselines3")
+    model = stable_baselines3.PPO("MlpPolicy", "CartPole-v1", policy_kwargs={"net_arch": [4]})
     model.save(tmp_path / "model.zip")
     loaded = rc.load(tmp_path / "model.zip")
     assert compare(model.policy.state_dict(), loaded["policy.pth"]) == []

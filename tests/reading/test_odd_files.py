@@ -23,12 +23,25 @@ DTYPES = """
 
 @pytest.mark.parametrize("name", DTYPES)
 def test_safetensors_of_each_type(name, tmp_path):
+    if not hasattr(torch, name):
+        pytest.skip("This torch lacks the type.")
     saved = torch.ones(2, 16, dtype=torch.uint8).view(getattr(torch, name))
     safetensors.torch.save_file({"w": saved}, file := tmp_path / "a")
     loaded = rc.load(file)["w"]
     assert (loaded.dtype, loaded.shape) == (saved.dtype, saved.shape)
     assert torch.equal(loaded.view(torch.uint8), saved.view(torch.uint8))
     assert summarise(file)["modules"]["."]["dtypes"] == [name] and rc.diff(file, file) == []
+
+
+@pytest.mark.ray_version
+def test_a_type_that_this_torch_lacks_is_not_called_damage(tmp_path, monkeypatch):
+    saved = {"w": torch.ones(2, 16, dtype=torch.uint8).view(torch.float8_e4m3fn)}
+    safetensors.torch.save_file(saved, tmp_path / "a.safetensors")
+    torch.save(saved, tmp_path / "a.pt")
+    monkeypatch.delattr(torch, "float8_e4m3fn")
+    for file in tmp_path.iterdir():
+        with pytest.raises(rc.CheckpointError, match=r"^The file holds float8_e4m3fn.*newer torch"):
+            rc.load(file)
 
 
 @pytest.mark.parametrize("trusted", [False, True])

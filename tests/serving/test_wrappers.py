@@ -14,7 +14,7 @@ from ray import tune
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
 from rllib_ckpt.rllib.components import envs
-from tests.configs import STACKS, tiny
+from tests.configs import EXPORTS_LSTMS, STACKS, tiny
 
 RAW = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32) * 4
 
@@ -98,7 +98,8 @@ def test_a_reward_that_the_policy_reads_is_scaled_too(trained, tmp_path):
         expected = plain.act(obs, reward=-90 / scale)
         np.testing.assert_allclose(policy.act(raw, reward=-90), expected, atol=1e-6)
     out = tmp_path / "policy.pt2"  # an export is compared with `load_policy` before it is written
-    assert CliRunner().invoke(main, ["export", str(path), str(out), "--wrappers"]).exit_code == 0
+    result = CliRunner().invoke(main, ["export", str(path), str(out), "--wrappers"])
+    assert result.exit_code == 0 or (not EXPORTS_LSTMS and "needs a newer torch" in result.output)
 
 
 def test_a_later_wrapper_whose_code_is_not_saved_is_refused(trained):

@@ -52,6 +52,7 @@ def contents(folder):
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+@pytest.mark.ray_version
 def test_files_folders_databases_and_logs_stay_as_they_are(build, tmp_path, caplog):
     algorithm = build(brief(custom_folder=str(tmp_path)).training(learner_class=Busy), 1)
     before, calls, functions = contents(tmp_path), count(), (open, os.remove, shutil.rmtree)

@@ -212,6 +212,7 @@ class SavingItsProjection(Projecting):
 
 
 def test_an_unsaved_random_draw_is_never_green_without_a_seed(build):
+    torch.manual_seed(0)  # one draw of four numbers in twelve is in order, and passes for a grid
     report = rc.verify(build(brief(seed=None).training(learner_class=Projecting), 1))
     assert report.ok and not report.complete and "learner/projection" in report.skipped[0]
     assert "scale" not in report.skipped[0]

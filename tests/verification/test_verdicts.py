@@ -3,6 +3,7 @@
 import itertools
 import json
 import resource
+import sys
 import tempfile
 import threading
 import time
@@ -160,6 +161,9 @@ def test_a_connectors_argument_that_does_not_pickle(build, said):
 def test_tables_and_proxies_are_compared(build):
     class Settings(dict):
         __getattr__ = dict.__getitem__
+
+    if sys.version_info < (3, 11):  # whose pickle would look for this method among the items
+        Settings.__getstate__ = lambda self: None
 
     class Proxy:
         def __init__(self):

@@ -16,7 +16,8 @@ from rllib_ckpt.api.reusing import flattening, live_networks, transplant
 from rllib_ckpt.reading import eras, roles
 from rllib_ckpt.reading.view import Module
 from rllib_ckpt.rllib.learner import between_updates, follow_schedules
-from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib.parts import learned_attributes
+from rllib_ckpt.rllib.ray_internals import remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, Learner, Policy
 from rllib_ckpt.serving.extras import learned_by_policy
 from rllib_ckpt.state import optimizers
@@ -193,8 +194,11 @@ def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, in
             for attribute, value in each.coefficients.items():
                 if hasattr(learner, attribute):
                     getattr(learner, attribute)[module_id].data.fill_(value)
+            target_updated = counters.get("last_target_update_ts", 0)
             if hasattr(learner, "last_update_ts_by_mid"):
-                learner.last_update_ts_by_mid[module_id] = counters.get("last_target_update_ts", 0)
+                learner.last_update_ts_by_mid[module_id] = target_updated
+            elif "last_update_ts_by_mid" in learned_attributes.in_metrics(learner):
+                versions.set_target_updates(learner, {module_id: target_updated})
         for name, optimizer in learner._named_optimizers.items():
             _load(optimizer, name, optimized)
         follow_schedules(learner, counters.get(_SAMPLED, 0))

@@ -1,11 +1,9 @@
 """The one table of what each algorithm learns outside RLlib's own state."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from rllib_ckpt.rllib.parts.function_texts import is_same
 from rllib_ckpt.rllib.ray_internals import compat, names, versions
-from rllib_ckpt.rllib.ray_types import Learner
 from rllib_ckpt.schema import Attributes, Settings
 from rllib_ckpt.state import attributes
 
@@ -18,12 +16,12 @@ class Learned(NamedTuple):
     optional: bool = False
     # Shows in metrics, and changes no behaviour.
     cosmetic: bool = False
-    # If this Ray has no such attribute: how to learn its value.
-    elsewhere: Callable[[Learner], object] | None = None
+    # The step of the last target update, which this Ray keeps in the metrics instead.
+    in_metrics: bool = False
 
 
 _KL = Learned("curr_kl_coeffs_per_module", ("kl_coeff",))
-_IN_METRICS = versions.target_updates if versions.COUNTS_ARE_METRICS else None
+_IN_METRICS = versions.COUNTS_ARE_METRICS
 _ADVANTAGE_START = ("moving_average_sqd_adv_norm_start",)
 
 # By the name of the RLlib class that owns them. Subclasses inherit rows. On the new stack, each
@@ -34,8 +32,8 @@ TABLE = {
         Learned("_grad_scalers", ("_torch_grad_scaler_class",)),
     ],
     "PPOLearner": [_KL],
-    "APPOLearner": [_KL, Learned("_last_update_ts_by_mid", elsewhere=_IN_METRICS)],
-    "DQNLearner": [Learned("last_update_ts_by_mid", elsewhere=_IN_METRICS)],
+    "APPOLearner": [_KL, Learned("_last_update_ts_by_mid", in_metrics=_IN_METRICS)],
+    "DQNLearner": [Learned("last_update_ts_by_mid", in_metrics=_IN_METRICS)],
     "SACLearner": [Learned("curr_log_alpha", ("initial_alpha",))],
     "MARWILLearner": [Learned("moving_avg_sqd_adv_norms_per_module", _ADVANTAGE_START)],
     "Policy": [Learned("num_grad_updates", cosmetic=True), Learned("target_model", optional=True)],
@@ -58,21 +56,21 @@ TABLE = {
 
 def rows(obj: object) -> list[Learned]:
     found = [row for row in _rows_of(type(obj)) if not row.optional or hasattr(obj, row.name)]
-    found = [row for row in found if row.name not in elsewhere(obj)]
+    found = [row for row in found if not row.in_metrics]
     for row in found:
         names.require_attribute(obj, row.name)
     return found
 
 
-def elsewhere(obj: object) -> dict[str, Callable[[Learner], object]]:
-    """The rows that this Ray keeps, and restores, in another way. A later one needs them saved."""
-    return {row.name: row.elsewhere for row in _rows_of(type(obj)) if row.elsewhere}
+def in_metrics(obj: object) -> list[str]:
+    """The attributes that this Ray lacks. They are saved all the same, for a later Ray."""
+    return [row.name for row in _rows_of(type(obj)) if row.in_metrics]
 
 
 def take(obj: object) -> Attributes:
     """The table's attributes of `obj`, and those that its own class declares."""
     taken = attributes.take(obj, [*(row.name for row in rows(obj)), *attributes.declared(obj)])
-    return {**taken, **{name: find(obj) for name, find in elsewhere(obj).items()}}
+    return {**taken, **{name: versions.target_updates(obj) for name in in_metrics(obj)}}
 
 
 def settings_read(obj: object) -> set[str]:

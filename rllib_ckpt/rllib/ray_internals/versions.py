@@ -20,6 +20,7 @@ COUNTS_ARE_METRICS = RAY < (2, 53)
 # it saw. Ray 2.49 keeps that with the sender of the total, and the later ones with the Algorithm.
 SENDER_REMEMBERS = RAY < (2, 50)
 METRIC_CLASSES = "stats_cls_lookup"  # a setting from Ray 2.53 on
+_TARGET_UPDATE = "last_target_update_ts"
 CRITIC_ADVICE = (
     "Ray 2.55 changed the critic for continuous actions. On a later Ray, "
     "`rllib_ckpt.load_algorithm` builds the earlier critic. An earlier Ray cannot build the later "
@@ -39,8 +40,15 @@ def steps_sampled(runner: EnvRunner) -> int:
 
 def target_updates(learner: Learner) -> dict[str, int]:
     """The step of each module's last target update, where `COUNTS_ARE_METRICS`."""
-    key = "last_target_update_ts"
-    return {name: learner.metrics.peek((name, key), default=0) for name in learner.module.keys()}  # noqa: SIM118
+    module_ids = learner.module.keys()
+    return {each: learner.metrics.peek((each, _TARGET_UPDATE), default=0) for each in module_ids}
+
+
+def set_target_updates(learner: Learner, steps: dict[str, int]) -> None:
+    """Metrics that a later Ray saved do not bring these back."""
+    for module_id, now in target_updates(learner).items():
+        if steps.get(module_id, now) != now:
+            learner.metrics.log_value((module_id, _TARGET_UPDATE), steps[module_id], window=1)
 
 
 def critics_differ(built: StateDict, saved: StateDict) -> bool:
