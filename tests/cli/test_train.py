@@ -75,6 +75,7 @@ def test_train_verify_and_resume_past_damage(cluster, tmp_path):
         ("checkpoint_every", "checkpoint_evry", "Did you mean 'checkpoint_every'?"),
         ("every: 1", "every: 0", "checkpoint_every: expected 1 or more"),
         ("exact_resume: true", "on_mismatch: rise", "Did you mean 'raise'?"),
+        ("exact_resume: true", "save_attributes: list", "Did you mean 'listed'?"),
         ("num_epochs", "num_epoch", "config.num_epoch: unknown key. Did you mean 'num_epochs'?"),
         ("1e-4", "fast", "config.lr: expected a number, found 'fast'"),
         ("1e-4", "[[0, 1e-4], [9, slow]]", "config.lr: expected [step, value] pairs of numbers"),
