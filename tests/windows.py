@@ -6,6 +6,7 @@ import errno
 import importlib
 import io
 import os
+import re
 import select
 import shutil
 import signal
@@ -86,7 +87,9 @@ def _fsync(real):
 
 def _delete(real):
     def call(path, **kwargs):
-        _refuse_if_open(path)
+        # Windows frees a killed holder's lock. Here filelock does, by deleting an open file.
+        if not re.search(r"rllib_ckpt-locks|\.lock(\.break\.|$)", os.fsdecode(path)):
+            _refuse_if_open(path)
         real(path, **kwargs)
 
     return call

@@ -11,8 +11,8 @@ from rllib_ckpt.errors import printable
 _AGES = (("d", 86400), ("h", 3600), ("min", 60))
 _SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 _TIE = (
-    "All have the same, so it tells nothing. `rllib-ckpt evaluate --all` ranks by playing, and "
-    "takes --opponent for a game whose returns cancel out."
+    "All checkpoints have the same value of that metric, so it does not rank them. "
+    "`rllib-ckpt evaluate --all` ranks them by playing. Add --opponent if the returns cancel out."
 )
 
 

@@ -1,10 +1,6 @@
 """Classes and functions that cloudpickle or dill wrote by value, as records."""
 
-import dis
-import functools
-import opcode
 import re
-import sys
 from typing import Any
 
 from rllib_ckpt.reading.records import Findings, Record
@@ -63,42 +59,3 @@ def _define(record: Record, attributes: dict) -> Record:
     if isinstance(module, str) and isinstance(name, str) and not had_module:
         record.name = f"{module}.{name}"
     return record
-
-
-def runs_here(code_args: tuple) -> bool:
-    """Whether the arguments of a pickled code object are those of this Python's bytecode.
-
-    Files do not say which Python wrote them, and running the bytecode of another crashes the
-    interpreter.
-    """
-    if not is_our_bytecode(code_args):
-        return False
-    written_by = re.search(r"/python3\.(\d+)/", str(code_args[10]))
-    return not written_by or int(written_by[1]) == sys.version_info.minor
-
-
-def is_our_bytecode(code_args: tuple) -> bool:
-    """By the instructions alone, so it holds for all code that this Python has compiled."""
-    is_310 = sys.version_info < (3, 11)
-    if len(code_args) != (16 if is_310 else 18) or not isinstance(code := code_args[6], bytes):
-        return False
-    return _spans(code_args[13], code) if is_310 else _has_our_instructions(code)
-
-
-def _spans(line_table: object, code: bytes) -> bool:
-    """Python 3.10 lists the length of each line's code. 3.8 and 3.9 list where each starts."""
-    return isinstance(line_table, bytes) and sum(line_table[::2]) == len(code)
-
-
-@functools.lru_cache(4096)  # a check loads the same functions again and again
-def _has_our_instructions(code: bytes) -> bool:
-    """From 3.11 on, each release numbers its instructions and sizes their caches differently."""
-    caches: Any = opcode._inline_cache_entries  # type: ignore[attr-defined]
-    names, at = [], 0
-    while at < len(code):
-        names.append(name := dis.opname[code[at]])
-        size = 2 * (caches.get(name, 0) if isinstance(caches, dict) else caches[code[at]])
-        if name[0] == "<" or name == "CACHE" or code[at + 2 : at + 2 + size] != bytes(size):
-            return False
-        at += 2 + size
-    return "RESUME" in names

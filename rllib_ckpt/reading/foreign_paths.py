@@ -1,4 +1,4 @@
-"""Paths in a pickle from another system. A WindowsPath cannot be made on POSIX, nor the reverse."""
+"""Paths in a pickle from another system or version of Python."""
 
 from pathlib import Path, PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any
@@ -8,8 +8,13 @@ _FOREIGN, _PURE = (
 )
 
 
+def public(module: str) -> str:
+    """Python 3.13 pickles paths under a module that earlier versions lack."""
+    return "pathlib" if module == "pathlib._local" else module
+
+
 def usable(found: Any) -> Any:
-    """What an unpickler is to use for a class or function that it has looked up."""
+    """For what an unpickler has looked up. POSIX makes no WindowsPath, nor Windows a PosixPath."""
     return _path if found is _FOREIGN else found
 
 

@@ -5,7 +5,7 @@ import pickle
 import types
 from typing import Any
 
-from rllib_ckpt.reading import allowed, arrays, embedded, foreign_paths
+from rllib_ckpt.reading import allowed, arrays, bytecode, embedded, foreign_paths
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
 from rllib_ckpt.state import numpy_pickles
@@ -24,6 +24,7 @@ class TrustedUnpickler(Unpickler):
         self._known: list[type] = []  # classes pickled by value that this process already has
 
     def find_class(self, module: str, name: str) -> Any:
+        module = foreign_paths.public(module)
         full = f"{module}.{name}"
         self.findings.imports.add(full)
         if full in _OURS or full.endswith(JOBLIB_ARRAY):
@@ -42,7 +43,7 @@ class TrustedUnpickler(Unpickler):
         if arrays.LISTED_STORAGE.fullmatch(name):  # for the same reason as `_OURS`
             return super().call(function, args)
         job = embedded.helper(name)
-        if function is types.CodeType and not embedded.runs_here(args):
+        if function is types.CodeType and not bytecode.runs_here(args):
             code = embedded.call("_create_code", args, self.findings)
             self.findings.missing[code.name] = OTHER_PYTHON
             return code

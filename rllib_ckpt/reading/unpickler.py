@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from rllib_ckpt.reading import allowed, arrays, embedded
+from rllib_ckpt.reading import allowed, arrays, embedded, foreign_paths
 from rllib_ckpt.reading.limits import BYTES_PER_VALUE, BoundedFile, Budget, check_key
 from rllib_ckpt.reading.records import Findings, Record, fields_of, name_of
 
@@ -76,7 +76,7 @@ class Unpickler(pickle._Unpickler):
         return self.stack.pop()
 
     def find_class(self, module: str, name: str) -> Any:
-        full = f"{module:s}.{name:s}"
+        full = f"{foreign_paths.public(module):s}.{name:s}"
         self.findings.imports.add(full)
         if arrays.TORCH_DTYPE.fullmatch(full):
             from rllib_ckpt.reading import tensors

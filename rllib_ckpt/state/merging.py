@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rllib_ckpt.state import numpy_pickles, reach
-from rllib_ckpt.state.foreign import ForeignFunction
+from rllib_ckpt.state.foreign import ForeignFunction, words_in
 from rllib_ckpt.state.optimizers import load_optimizer, set_hyperparameter
 from rllib_ckpt.state.placement import placed_like
 from rllib_ckpt.state.tree import Path, attributes
@@ -167,7 +167,11 @@ def _is_same_function(live: Any, loaded: Any) -> bool:
     if not isinstance(live, types.FunctionType) or live.__closure__ or live.__defaults__:
         return False
     if isinstance(loaded, ForeignFunction):
-        return loaded.name == f"{live.__module__}.{live.__qualname__}" and not loaded.variables
+        if loaded.name != f"{live.__module__}.{live.__qualname__}" or loaded.variables:
+            return False
+        # A name tells one function of a script from the others, unless it is that of all lambdas.
+        words = words_in(live.__code__.co_consts, live.__code__.co_names)
+        return live.__name__ != "<lambda>" or loaded.words == words
     return isinstance(loaded, types.FunctionType) and live.__code__ == loaded.__code__
 
 

@@ -10,17 +10,19 @@ from pathlib import Path
 from rllib_ckpt import systems
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.storage import disk
+from rllib_ckpt.storage.flocked_file import FlockedFile
 from rllib_ckpt.storage.location import Location, io_errors
-from rllib_ckpt.storage.lock_file import IS_FLOCK, LockFile
+from rllib_ckpt.storage.lock_file import LockFile
+from rllib_ckpt.storage.locks import HAS_FLOCK
 
 _FILE = ".rllib_ckpt.lock"  # not the folder itself, which readers lock
 # It names the job, for the refusal of another. On Windows, nobody can read a locked file.
-_HOLDER = _FILE if IS_FLOCK else ".rllib_ckpt.job"
+_HOLDER = _FILE if HAS_FLOCK else ".rllib_ckpt.job"
 
 
 @dataclasses.dataclass
 class _Lock:
-    file: LockFile
+    file: FlockedFile | LockFile
     users: int = 0
 
 
@@ -54,11 +56,13 @@ def held(folder: Location) -> Iterator[None]:
             lock.file.release()
 
 
-def _acquire(folder: str) -> LockFile:
-    file, note, holder = LockFile(os.path.join(folder, _FILE)), Path(folder, _HOLDER), ""
-    with contextlib.suppress(OSError):  # first, as an older filelock empties the file that it tries
-        holder = note.read_bytes()[:200].decode(errors="replace")
+def _acquire(folder: str) -> FlockedFile | LockFile:
+    path, note = os.path.join(folder, _FILE), Path(folder, _HOLDER)
+    file = FlockedFile(path) if HAS_FLOCK else LockFile(path)
     if not file.take():
+        holder = ""
+        with contextlib.suppress(OSError):
+            holder = note.read_bytes()[:200].decode(errors="replace")
         raise UsageError(
             f"Another job is running in {folder} ({holder or 'its name is not known'}). "
             "Wait for its end, or use another folder."

@@ -24,17 +24,17 @@ LOCK_FILES = "rllib_ckpt-locks"
 
 Lock = contextlib.AbstractContextManager[bool]
 
-_HAS_FLOCK = hasattr(fcntl, "flock") and hasattr(os, "O_DIRECTORY")
+HAS_FLOCK = hasattr(fcntl, "flock") and hasattr(os, "O_DIRECTORY")
 
 
 def on_folder(folder: str, exclusive: bool, wait: bool = True) -> Lock:
-    return (_flock if _HAS_FLOCK else _by_files)(folder, exclusive, wait)
+    return (_flock if HAS_FLOCK else _by_files)(folder, exclusive, wait)
 
 
 @contextlib.contextmanager
 def new_draft(folder: str) -> Iterator[None]:
     """Make the folder, with a lock that tells other saves that no kill has left it."""
-    if _HAS_FLOCK:
+    if HAS_FLOCK:
         os.mkdir(folder)
         with _flock(folder, exclusive=True, wait=True):
             yield
@@ -46,7 +46,7 @@ def new_draft(folder: str) -> Iterator[None]:
 
 def on_leftover(path: str) -> Lock:
     """False for the draft of a save under way, and for its lock file."""
-    return _flock(path, exclusive=True, wait=False) if _HAS_FLOCK else _beside(path)
+    return _flock(path, exclusive=True, wait=False) if HAS_FLOCK else _beside(path)
 
 
 @contextlib.contextmanager
@@ -97,7 +97,8 @@ def _enter(gate: str, exclusive: bool, stack: contextlib.ExitStack) -> bool:
             return False
         if not exclusive:
             return _take(f"{gate}-{os.urandom(8).hex()}", stack)
-        if not all(_take(file, passing) for file in glob.glob(f"{glob.escape(gate)}-*")):
+        readers = glob.glob(f"{glob.escape(gate)}-{'?' * 16}")  # and none of filelock's own files
+        if not all(_take(file, passing) for file in readers):
             return False
         stack.enter_context(passing.pop_all())
         return True

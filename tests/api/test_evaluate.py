@@ -87,6 +87,14 @@ def test_the_env_may_be_given_in_any_form(run):
     assert rc.evaluate(run, episodes=1, max_steps=4).lengths == [4]
 
 
+def test_an_env_may_have_the_name_of_its_module(run, tmp_path, monkeypatch):
+    (package := tmp_path / "my_envs").mkdir()
+    (package / "__init__.py").write_text("from .Short import Short")
+    (package / "Short.py").write_text(f"from {__name__} import short_pendulum as Short")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert rc.evaluate(run, "my_envs.Short", 1).returns == rc.evaluate(run, episodes=1).returns
+
+
 @pytest.mark.filterwarnings("ignore:.*env_config", "ignore:.*Wrap the env")
 @pytest.mark.parametrize(
     "options, message",

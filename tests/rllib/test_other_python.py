@@ -2,16 +2,19 @@
 
 import inspect
 import pickle
+import sys
 import types
+from pathlib import Path
 
 import pytest
 from ray import cloudpickle
 from ray.rllib.algorithms import algorithm, algorithm_config
 
 import rllib_ckpt as rc
-from rllib_ckpt.reading import embedded
+from rllib_ckpt.reading import bytecode
 from rllib_ckpt.rllib.parts import function_texts, settings
 from rllib_ckpt.rllib.ray_internals import other_python, pickling
+from rllib_ckpt.state import merging
 from tests.configs import as_another_python
 
 pytestmark = pytest.mark.ray_version
@@ -27,7 +30,7 @@ def all_code(code):
 @pytest.mark.parametrize("module", [algorithm, algorithm_config, pickle, inspect])
 def test_no_code_of_this_python_is_taken_for_foreign(module):
     for code in all_code(compile(inspect.getsource(module), "/lib/python3.9/a.py", "exec")):
-        assert embedded.is_our_bytecode(cloudpickle.cloudpickle._code_reduce(code)[1]), code
+        assert bytecode.is_ours(cloudpickle.cloudpickle._code_reduce(code)[1]), code
 
 
 def scaling(factor):
@@ -56,3 +59,35 @@ def test_which_functions_count_as_the_same(monkeypatch):
     monkeypatch.setattr(function_texts, "_PYTHON", "3.99")
     assert function_texts.is_same(saved, described(minus))  # only its bytecode differs
     assert not function_texts.is_same(saved, described(larger))
+    monkeypatch.undo()
+    saved = described("lambda agent: 'p0'")
+    monkeypatch.setattr(function_texts, "_PYTHON", "3.99")
+    assert not function_texts.is_same(saved, described("lambda agent: 'p1'"))
+
+
+def test_one_lambda_is_not_taken_for_another():
+    once, hundredfold = eval("lambda x: abs(x) * 1, lambda x: abs(x) * 100")
+    loaded = pickling.loads(as_another_python(pickling.dumps(hundredfold), hundredfold))
+    assert merging._is_same_function(hundredfold, loaded)
+    assert not merging._is_same_function(once, loaded)
+
+
+# `while x: x -= 1` and `lambda agent, *args: f(agent, *args)`. The other of these two versions has
+# an instruction for each of their numbers, with a cache of the same size.
+AMBIGUOUS = {
+    (3, 11): "97007c0072077c0064017a1700007d007c00b0077c005300",
+    (3, 12): "95019700020089027c0067017c01a201ad068e005300",
+}
+
+
+@pytest.mark.parametrize("version", AMBIGUOUS)
+def test_python_3_11_and_3_12_are_told_apart(version):
+    args = list(cloudpickle.cloudpickle._code_reduce(scaling.__code__)[1])
+    args[6] = bytes.fromhex(AMBIGUOUS[version])
+    assert bytecode.is_ours(tuple(args)) == (sys.version_info[:2] == version)
+
+
+def test_a_path_of_python_3_13(tmp_path):
+    (file := tmp_path / "a.pkl").write_bytes(b"cpathlib._local\nPosixPath\n(Vlogs/a\ntR.")
+    assert pickling.loads(file.read_bytes()) == rc.load(file, trusted=True) == Path("logs/a")
+    assert rc.load(file).name == "pathlib.PosixPath"

@@ -178,9 +178,10 @@ def _imported(path: str) -> EnvChoice | None:
     if not module or (":" not in path and not name.isidentifier()):
         return None
     try:
-        if ":" not in path:
-            return pkgutil.resolve_name(path)  # which may be a module that is not imported yet
-        return getattr(pkgutil.resolve_name(module), name)
+        parent = pkgutil.resolve_name(module)
+        if ":" in path or hasattr(parent, name):
+            return getattr(parent, name)
+        return pkgutil.resolve_name(path)  # a module that is not imported yet
     except (ImportError, AttributeError, ValueError) as error:
         if ":" in path:
             return None

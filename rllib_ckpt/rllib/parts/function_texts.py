@@ -1,16 +1,17 @@
 """A function as text, by which a restore tells whether the user has changed it.
 
 The text is `name #exact (Python 3.12: portable)`, with two digests. The exact one covers the
-bytecode, which differs between versions of Python. The portable one covers only the names and the
-numbers in the code, its defaults and its closure. Formats 1 to 4 have the exact one alone.
+bytecode, which differs between versions of Python. The portable one covers only the names, numbers
+and words in the code, its defaults and its closure. Formats 1 to 4 have the exact one alone.
 """
 
 import re
 import sys
 import types
-from collections.abc import Iterator
 
 import xxhash
+
+from rllib_ckpt.state.foreign import words_in
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _PORTABLE = re.compile(r" \(Python ([\d.]+): ([0-9a-f]{8})\)")
@@ -21,7 +22,7 @@ def text_of(function: types.FunctionType, inputs: str, values: str) -> str:
     """`inputs` describes all that the bytecode refers to, and `values` its defaults and closure."""
     code = function.__code__
     exact = xxhash.xxh3_64_hexdigest(code.co_code + exact_only(inputs).encode())
-    words = sorted(set(_words(code)))
+    words = sorted(words_in(code.co_consts, code.co_names))
     portable = xxhash.xxh3_64_hexdigest(f"{words} {_portable_only(values)}".encode())
     return f"{function.__name__} #{exact[:8]} (Python {_PYTHON}: {portable[:8]})"
 
@@ -46,13 +47,3 @@ def is_same(saved: object, live: object) -> bool:
 
 def _portable_only(text: str) -> str:
     return _BOTH.sub(r" \2", text)
-
-
-def _words(code: types.CodeType) -> Iterator[str]:
-    """Also of inner code, since Python 3.12 merges a comprehension's into its function's."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _words(constant)
-        elif isinstance(constant, int | float):
-            yield repr(constant)

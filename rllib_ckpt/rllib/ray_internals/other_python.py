@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 from ray import cloudpickle
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import embedded
-from rllib_ckpt.state.foreign import ForeignFunction, alive
+from rllib_ckpt.reading import bytecode, embedded
+from rllib_ckpt.state.foreign import ForeignFunction, alive, words_in
 
 T = TypeVar("T")
 
@@ -72,6 +72,7 @@ def instances_in(value: object, cls: type[T]) -> list[T]:
 
 
 def _make_code(*args: Any) -> types.CodeType | ForeignFunction:
-    if embedded.is_our_bytecode(args):
+    if bytecode.is_ours(args):
         return types.CodeType(*args)
-    return ForeignFunction(args[11], dict.fromkeys(args[-2]))
+    words = words_in(constants=args[7], names=args[8])
+    return ForeignFunction(args[11], dict.fromkeys(args[-2]), words)

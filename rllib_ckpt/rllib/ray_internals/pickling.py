@@ -53,6 +53,7 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if versions.is_later_class(module):
             return object  # only a setting that this release does not read names it
+        module = foreign_paths.public(module)
         found = foreign_paths.usable(numpy_pickles.find_class(super().find_class, module, name))
         if name == "_class_setstate":
             return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
