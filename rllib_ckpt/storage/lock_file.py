@@ -23,6 +23,12 @@ class LockFile:
 
     def take(self) -> bool:
         """False if another holds it. On a mount without locks it is True, and nothing is held."""
+        return self._try() or self._try()  # the first may only clear what a killed holder left
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _try(self) -> bool:
         try:
             self._lock.acquire(timeout=0)
         except filelock.Timeout:
@@ -31,6 +37,3 @@ class LockFile:
             if error.filename:  # it cannot even be created
                 raise
         return True
-
-    def release(self) -> None:
-        self._lock.release()
