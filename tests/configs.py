@@ -250,6 +250,13 @@ def learner_of(algorithm):
     return algorithm.get_policy() if group is None else group._learner
 
 
+def target_updates(learner):
+    if hasattr(learner, "last_update_ts_by_mid"):
+        return learner.last_update_ts_by_mid
+    module_ids = learner.module.keys()  # before Ray 2.53
+    return {each: learner.metrics.peek((each, "last_target_update_ts")) for each in module_ids}
+
+
 def optimizer_of(algorithm):
     owner = learner_of(algorithm)
     return owner._optimizers[0] if algorithm.learner_group is None else owner.get_optimizer()

@@ -14,9 +14,8 @@ import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_internals.versions import RAY
-from tests.configs import STACKS, learner_of, tiny, weights_of
+from tests.configs import STACKS, learner_of, target_updates, tiny, weights_of
 from tests.formats import (
     KINDS,
     OBSERVATIONS,
@@ -47,10 +46,6 @@ def folder(request, tmp_path_factory):
     return folder
 
 
-def last_target_updates(learner):
-    return versions.target_updates(learner) if RAY < (2, 53) else learner.last_update_ts_by_mid
-
-
 def manifest_of(path):
     return rc.load(path / "rllib_ckpt.json")
 
@@ -70,7 +65,7 @@ def test_it_opens_whole_and_trains_on(build, folder, kind):
     for algorithm in (restored, *rebuilt):
         np.testing.assert_equal({k: np.array(v) for k, v in facts_of(algorithm).items()}, expected)
         if kind == "DQN-new":
-            assert last_target_updates(learner_of(algorithm)) == {"default_policy": 40}
+            assert target_updates(learner_of(algorithm)) == {"default_policy": 40}
         result = algorithm.train()
         assert result["num_env_steps_sampled_lifetime"] == 1.5 * steps
         assert result["checkpoint_check"]["ok"]

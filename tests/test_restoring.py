@@ -21,6 +21,7 @@ from tests.configs import (
     optimizer_of,
     runner_weights,
     same,
+    target_updates,
     tiny,
     weights_of,
 )
@@ -125,12 +126,6 @@ def test_the_step_count_goes_on_after_a_rollback(build, tmp_path):
     assert algorithm.train()["env_runners"]["num_env_steps_sampled_lifetime"] == 3 * 16
 
 
-def target_update(learner):
-    if hasattr(learner, "last_update_ts_by_mid"):
-        return learner.last_update_ts_by_mid["default_policy"]
-    return learner.metrics.peek(("default_policy", "last_target_update_ts"))  # before Ray 2.53
-
-
 @pytest.mark.parametrize("stack", STACKS)
 def test_from_checkpoint_keeps_targets_and_the_buffer(build, stack, tmp_path, said):
     saved = build(tiny("DQN", stack, store_buffer_in_checkpoints=True), 3)
@@ -141,7 +136,7 @@ def test_from_checkpoint_keeps_targets_and_the_buffer(build, stack, tmp_path, sa
         assert not same(a.target_model.state_dict(), a.model.state_dict())
         assert same(a.target_model.state_dict(), b.target_model.state_dict())
     else:
-        assert target_update(b) == target_update(a) == 40
+        assert target_updates(b) == target_updates(a) == {"default_policy": 40}
     assert same(weights_of(saved), weights_of(restored))
     assert len(restored.local_replay_buffer) == len(saved.local_replay_buffer) == 72
     assert (tmp_path / "local_replay_buffer.pkl").exists() and said() == []

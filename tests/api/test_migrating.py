@@ -19,7 +19,7 @@ from rllib_ckpt.api.migrating import models
 from rllib_ckpt.rllib.old_input import OldStackPreLearner
 from tests.api import reuse_envs as envs
 from tests.cli.test_train import run
-from tests.configs import RELEASES, TwoCartPoles, brief, learner_of, tiny, with_data
+from tests.configs import RELEASES, TwoCartPoles, brief, learner_of, target_updates, tiny, with_data
 
 CONVS = {"conv_filters": [[4, [3, 3], 2], [6, [4, 4], 1]]}
 WIDE_CONVS = {"conv_filters": [[4, [3, 3], 2], [3, [3, 3], 1]]}  # these leave 2x2 pixels
@@ -219,6 +219,8 @@ def test_dqn_keeps_its_target_network_and_its_exploration(saved, migrate):
     target = policy.target_model.advantage_module.A._model[0].weight
     assert torch.equal(module._target_af.net.mlp[2].weight, target)
     assert not torch.equal(module.af.net.mlp[2].weight, target)
+    step = old._counters["last_target_update_ts"]
+    assert step > 0 and target_updates(learner_of(new)) == {"default_policy": step}
     assert new.config.epsilon == [[0, 1.0], [100, 0.1]]
     assert learner_of(new).get_optimizer().param_groups[0]["eps"] == 1e-3
     assert "not carried: the replay buffer" in new.warning and "target net" not in new.warning

@@ -11,6 +11,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.copying import hiding, members
+from rllib_ckpt.rllib.ray_internals.versions import RAY
 from rllib_ckpt.verification import behaviour
 from rllib_ckpt.verification.check import check
 from tests.configs import STACKS, brief, learner_of, same, weights_of
@@ -227,6 +228,7 @@ def test_leaving_out_changes_nothing_in_the_run(build, stack, remote, said):
         weights.append(weights_of(algorithm))
     checks = [result["checkpoint_check"] for result in results]
     assert all(each["complete"] for each in checks) and any(each["unchanged"] for each in checks)
+    assert checks[-1]["unchanged"] or RAY < (2, 61)  # with Ray 2.49, only an earlier check does
     assert same(*weights) and said() == []
     assert_passed(rc.verify(algorithm))
 
