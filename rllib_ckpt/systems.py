@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 
@@ -22,6 +23,32 @@ resource = _module("resource")
 
 # If not, files and signals are taken to behave as on Windows, which is safe on any system.
 IS_POSIX = fcntl is not None
+
+# For CUDA_VISIBLE_DEVICES. Windows takes an empty variable for none at all.
+NO_GPUS = "" if IS_POSIX else "-1"
+
+# By the controllers in a line of /proc/self/cgroup: the folder, and the names of three numbers.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
+
+
+def room_in_cgroups(root: Path = Path("/")) -> list[int]:
+    """The free bytes under each memory limit on this process, such as a SLURM job's."""
+    found = []
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            for kind in _CGROUPS.keys() & controllers.split(","):
+                mount, limit, used, cache = _CGROUPS[kind]
+                for group in (own := PurePosixPath(path.lstrip("/")), *own.parents):
+                    folder = root / "sys/fs/cgroup" / mount / group
+                    with contextlib.suppress(OSError, ValueError):  # it has no limit
+                        most, now = (int((folder / name).read_text()) for name in (limit, used))
+                        words = (folder / "memory.stat").read_text().split()
+                        found.append(most - now + int(words[words.index(cache) + 1]))
+    return found
 
 
 def signals(*names: str) -> list[signal.Signals]:

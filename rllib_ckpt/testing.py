@@ -17,6 +17,7 @@ import tree
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.options import options_of
@@ -24,10 +25,13 @@ from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner, Poli
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.alone import check_alone
+from rllib_ckpt.verification.check import check, saves_itself
 from rllib_ckpt.verification.report import UNSAVED, Report
+from rllib_ckpt.verification.snapshot import Snapshot
 from rllib_ckpt.verification.twin import Live
 
 __all__ = ["assert_pinned_actions", "assert_resumes_exactly", "assert_round_trip"]
@@ -48,9 +52,9 @@ def assert_round_trip(x: Any) -> None:
     if isinstance(x, AlgorithmConfig):
         with _built(x) as algorithm:
             algorithm.train()
-            report = verify(algorithm)
+            report = _verified(algorithm)
     elif isinstance(x, Algorithm):
-        report = verify(x)
+        report = _verified(x)
     elif isinstance(x, Policy | Learner | RLModule):
         report = check_alone(x)
     else:
@@ -135,6 +139,18 @@ def assert_pinned_actions(
         raise AssertionError(f"The checkpoint no longer acts as pinned in {file}.\n{report}")
 
 
+def _verified(algorithm: Algorithm) -> Report:
+    """A test of the user's own `save_checkpoint` has to call it."""
+    if not saves_itself(algorithm):
+        return verify(algorithm)
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        if hasattr(algorithm, "_ckpt"):
+            save.with_overrides(algorithm, locate(folder), durable=False)
+        else:
+            algorithm.save(folder)
+        return check(algorithm, with_buffers=True, saved=folder)
+
+
 @contextlib.contextmanager
 def _built(config: Any) -> Iterator[Any]:
     config = config.copy(copy_frozen=False)
@@ -161,7 +177,7 @@ def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:
             algorithm.train()
         try:
             with rngs_preserved():
-                found = survey.survey(Live(algorithm).copy())
+                found = survey.survey(Live(Snapshot(algorithm)).copy())
                 values = thaw(freeze({path: slot.value for path, slot in found.items()}))
         except Exception as error:
             raise AssertionError(f"Nothing could be compared: {obstacles.brief(error)}") from error

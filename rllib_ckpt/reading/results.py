@@ -28,8 +28,16 @@ def numbers(result: Mapping[Any, Any], prefix: str = "") -> Numbers:
         if isinstance(value, Mapping) and name != "config":
             found |= numbers(value, f"{name}/")
         elif isinstance(value, Real):
-            found[name] = float(value)
+            found[name] = as_float(value)
     return found
+
+
+def as_float(value: Real) -> float:
+    """Infinite for a whole number that no float can hold."""
+    try:
+        return float(value)
+    except OverflowError:
+        return -math.inf if value < 0 else math.inf
 
 
 def finite(found: Numbers) -> Numbers:

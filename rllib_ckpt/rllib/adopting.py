@@ -4,10 +4,9 @@ The class does not travel in a config's dict, but the check's callback does. Tha
 """
 
 from rllib_ckpt.errors import logger
-from rllib_ckpt.rllib import building
+from rllib_ckpt.rllib import as_built, building
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.preparing import prepare
 from rllib_ckpt.rllib.ray_internals import compat

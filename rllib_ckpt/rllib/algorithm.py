@@ -4,6 +4,7 @@ from __future__ import annotations  # or a Tune trial's checkpoints would name t
 
 import contextlib
 import tempfile
+import threading
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,19 @@ from typing_extensions import Self
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import building, layout, loading, recovery, restore, save, under_tune
+from rllib_ckpt.rllib import (
+    as_built,
+    building,
+    layout,
+    loading,
+    recovery,
+    restore,
+    save,
+    under_tune,
+)
 from rllib_ckpt.rllib.checkpointer import Checkpointer, Transaction
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.plans import RestoreRequest
@@ -89,10 +98,13 @@ class AlgorithmMixin(compat.AbstractMixin):
     def setup(self, config: AlgorithmConfig) -> None:
         self.config["algo_class"] = type(self)
         self._ckpt = Checkpointer(settings.of_config(self.config))
+        if callback := options_of(self.config).callback:
+            callback._before_build(self.config)  # type: ignore[attr-defined]
         super().setup(config)
 
     def log_result(self, result: dict[str, Any]) -> None:
         self._ckpt.last_result = result  # before the callbacks, which may save
+        self._ckpt.trainer = threading.get_ident()
         if self._ckpt.fallback:
             result[under_tune.FALLBACK], self._ckpt.fallback = self._ckpt.fallback, None
         super().log_result(result)
@@ -109,6 +121,7 @@ class AlgorithmMixin(compat.AbstractMixin):
             self.save_to_path(target)
         else:
             save.with_overrides(self, target)
+            under_tune.check_saved(self, target)
         result = self._report_class_trainable_checkpoint(target.path, None)
         result.checkpoint = Checkpoint(target.path, target.fs)
         return result

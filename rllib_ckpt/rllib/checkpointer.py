@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
@@ -34,7 +35,6 @@ class OpenDraft:
     """To which the user's own `save_checkpoint` may add files."""
 
     draft: Draft
-    purpose: Literal["disk", "check"]
 
 
 @dataclasses.dataclass
@@ -62,13 +62,17 @@ Activity = SaveRequest | RunSave | OpenDraft | RestoreRequest | Transaction | No
 @dataclasses.dataclass
 class Checkpointer:
     initial_settings: schema.Settings
-    activity: Activity = None
+    activities: dict[int, Activity] = dataclasses.field(default_factory=dict)  # by thread
     writer: BackgroundWriter = dataclasses.field(default_factory=BackgroundWriter)
     warned: set[str] = dataclasses.field(default_factory=set)
     owed: dict[RunnerId, Owed] = dataclasses.field(default_factory=dict)
     left_out: list[RunnerId] = dataclasses.field(default_factory=list)  # of the last state taken
     # The modules that a restore has added, and whether to the runners too.
     restored_modules: dict[str, bool] = dataclasses.field(default_factory=dict)
+    trainer: int | None = None  # the thread of the last iteration
+    before_save: dict[tuple[str, ...], object] = dataclasses.field(
+        default_factory=dict
+    )  # its churn
     has_tried_envs: bool = False  # a check has, for `exact_resume`
     why_inexact: set[str] = dataclasses.field(default_factory=set)  # as its warnings have said
     spaces: dict[str, dict[str, str]] | None = None
@@ -92,11 +96,15 @@ class Checkpointer:
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
         """RLlib's signatures, and the user's overrides of them, have no room for an argument."""
-        outer, self.activity = self.activity, activity
+        outer, self.activities[threading.get_ident()] = self.activity, activity
         try:
             yield
         finally:
-            self.activity = outer
+            self.activities[threading.get_ident()] = outer
+
+    @property
+    def activity(self) -> Activity:
+        return self.activities.get(threading.get_ident())
 
     def warn_once(self, message: str) -> None:
         if message not in self.warned:

@@ -2,7 +2,7 @@
 
 import torch
 
-from rllib_ckpt.state.weights import is_non_finite
+from rllib_ckpt.state.weights import is_non_finite, judged_weights
 from rllib_ckpt.storage.files import MemorySink
 
 
@@ -12,8 +12,7 @@ class LaterSearch:
         self._suspects: list[tuple[str, torch.Tensor, bool]] = []  # each with whether it trains
 
     def add(self, name: str, network: object) -> None:
-        if isinstance(network, torch.nn.Module):
-            self._live |= {f"{name}/{key}": each for key, each in network.named_parameters()}
+        self._live |= {f"{name}/{key}": each for key, each in judged_weights(network).items()}
 
     def let_go(self, sink: MemorySink) -> None:
         """Before training goes on. A weight that is small or on a GPU is searched at once."""

@@ -55,7 +55,7 @@ class LearnerMixin(compat.Mixin):
             return
         self._ckpt_start = settings.scalars(self.config)
         self._ckpt_optimizers: dict[str, schema.OptimizerStart] = {}
-        self._ckpt_timestep = 0
+        self._ckpt_timestep, self._ckpt_updating = 0, RLock()
         self._ckpt_warned: set[Leftovers] = set()
         # The last train batch: real inputs for the probe and the check.
         self._ckpt_batch: StateDict = {}
@@ -81,7 +81,8 @@ class LearnerMixin(compat.Mixin):
     def update(self, *args: Any, **kwargs: Any) -> Any:
         if not hasattr(self, "_learner_thread"):
             self._ckpt_batch = {}  # its views would keep the last batch in memory beside the next
-        return super().update(*args, **kwargs)
+        with self._ckpt_updating:
+            return super().update(*args, **kwargs)
 
     def _update(self, batch: StateDict, **kwargs: Any) -> Any:
         self._ckpt_batch = dict(batch)
@@ -231,9 +232,9 @@ def set_extras(learner: Learner, extras: schema.LearnerExtras, moved: bool) -> N
     for module_id, module in modules.of(learner).items():
         attributes.put(module, extras["modules"].get(module_id, {}), moved)
         for name, schedulers in learner._lr_schedulers.get(module_id, {}).items():
-            groups = learner._named_optimizers[name].param_groups
-            for scheduler in (s for s in schedulers if hasattr(s, "base_lrs")):
-                scheduler.base_lrs = [g.get("initial_lr", g["lr"]) for g in groups]
+            then, now = extras["optimizers"].get(name), learner._ckpt_optimizers.get(name)
+            if then and now:
+                optimizers.rebase(schedulers, learner._named_optimizers[name], then, now)
     pipeline = learner._learner_connector
     connectors.restore(pipeline, extras["connectors"], "learner_connector", moved)
     settings.apply_edits(learner._ckpt_start, learner.config, extras["edits"])

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.rllib.copying.copies import shallow
 from rllib_ckpt.rllib.parts import baseline, changes, connectors, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins
@@ -79,8 +80,8 @@ class PolicyMixin(compat.Mixin):
 
     def get_state(self) -> StateDict:
         with self._lock, origins.hidden_from_overrides(self, "get_state", "get_weights"):
-            with interrupts.held(), _optimizers_hidden(self):
-                state = super().get_state()
+            with _without_optimizers(self) as view:
+                state = super(PolicyMixin, view).get_state()
             plain = {key: state.pop(key) for key in _AS_THEY_ARE if key in state}
             state[OPTIMIZERS] = [optimizer.state_dict() for optimizer in self._optimizers]
             state, kinds = pack_placed({**state, KEY: _capture_extras(self)}, self.device)
@@ -245,11 +246,10 @@ class _Stateless:
 
 
 @contextlib.contextmanager
-def _optimizers_hidden(policy: Policy) -> Iterator[None]:
+def _without_optimizers(policy: Policy) -> Iterator[Policy]:
     """Stock converts the optimizers' state inline, with no method to override, and can crash."""
-    real = policy._optimizers
-    policy._optimizers = [_Stateless(optimizer) for optimizer in real]
-    try:
-        yield
-    finally:
-        policy._optimizers = real
+    view = shallow(policy, _optimizers=list(map(_Stateless, policy._optimizers)))
+    before = dict(vars(view))
+    yield view
+    # What the user's own `get_state` has assigned.
+    vars(policy).update({n: v for n, v in vars(view).items() if v is not before.get(n, view)})

@@ -1,10 +1,9 @@
 """What a newly built Algorithm needs so that its run can be repeated and checked."""
 
-from rllib_ckpt.rllib import ordering
+from rllib_ckpt.rllib import as_built, ordering
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined
 from rllib_ckpt.rllib.components import aggregators, buffers, envs, in_flight
-from rllib_ckpt.rllib.copying import as_built
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import baseline, mapping, scopes, settings
 from rllib_ckpt.rllib.ray_internals import compat, names, remote

@@ -4,12 +4,8 @@ Checksums prove that the weights came back. Only this proves that they mean the 
 activation, layer order or line of model code has changed.
 """
 
-import contextlib
 import copy
-import random
-import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -21,22 +17,21 @@ from ray.rllib.utils.spaces.space_utils import batch as stacked
 from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.parts import ownership
+from rllib_ckpt.rllib.copying import stand_ins
+from rllib_ckpt.rllib.copying.copies import to_run
 from rllib_ckpt.rllib.plans import SaveRequest
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.convert import to_array, to_torch
-from rllib_ckpt.state.rng import get_rngs, rngs_preserved
+from rllib_ckpt.state.rng import sampled_twice
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.state.weights import non_finite
 
 Network: TypeAlias = RLModule | ModelV2
 
 _ROWS = 4
-# What a forward pass may change in place, besides tensors.
-_GROWING = (list, dict, set, deque, np.ndarray)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 # As a share of an output's largest value. Even one CPU sums in another order with other threads,
 # and CUDA multiplies float32 with a 10-bit mantissa by default.
 _TOLERANCE = {"float64": 1e-9, "float32": 1e-4}
@@ -46,7 +41,7 @@ _ACCELERATOR_TOLERANCE = 1e-2
 
 def capture(networks: Mapping[str, object], batches: StateDict, request: SaveRequest) -> Networks:
     found: Networks = {"probes": {}, "non_finite": []}
-    if request.purpose == "undo":
+    if request.purpose in ("undo", "check"):  # whose restore replays nothing
         return found
     for name, network in networks.items():
         if recorded := record(network, batches.get(name), digest=request.purpose == "memory"):
@@ -75,14 +70,12 @@ def record(network: object, batch: StateDict | None, digest: bool = False) -> Pr
         if real and not batch:
             continue
         try:
-            with rngs_preserved(seed=0):  # an initial state may be drawn, as DreamerV3's is
-                inputs = _real_inputs(network, batch) if real else _sampled_inputs(network)
-            with _Precision() as precision:
-                found = outputs(network, inputs)
+            inputs = _real_inputs(network, batch) if real else _sampled_inputs(network)
+            found, is_coarse = outputs(network, inputs)
         except Exception:  # such as a module that needs inputs which only a connector makes
             continue
         probe = Probe(inputs=inputs, outputs=found, real=real, device=_device(network).type)
-        if precision.is_coarse:
+        if is_coarse:
             probe["coarse"] = True
         if digest:
             probe["digest"] = _digest(network)
@@ -94,13 +87,15 @@ def replay(network: Network, probe: Probe, name: str) -> list[Difference]:
     if "digest" in probe and probe["digest"] != _digest(network):
         return []
     try:
-        with _Precision() as precision:
-            found = outputs(network, probe["inputs"])
+        with stand_ins.watching(used := list[str]()):
+            found, is_coarse = outputs(network, probe["inputs"])
     except Exception as error:
+        if used:  # the network needs what its copy lacks, which says nothing about the weights
+            return []
         return [Difference(f"probe/{name}", "outputs", f"{type(error).__name__}: {error}")]
     dtypes = {str(p.dtype).removeprefix("torch.") for p in network.parameters()} or {"float32"}
     tolerance = max(_TOLERANCE.get(dtype, _COARSE_TOLERANCE) for dtype in dtypes)
-    if precision.is_coarse or probe.get("coarse"):
+    if is_coarse or probe.get("coarse"):
         tolerance = _COARSE_TOLERANCE
     if {probe["device"], _device(network).type} != {"cpu"}:
         tolerance = max(tolerance, _ACCELERATOR_TOLERANCE)
@@ -135,35 +130,32 @@ class ProbeError(CheckpointError):
         )
 
 
-def outputs(network: Network, inputs: dict[str, Any]) -> dict[str, Any]:
-    """The float outputs of every head that runs on `inputs`, by name.
+def outputs(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """The float outputs of every head that runs on `inputs`, and whether 16 bits were used.
 
     Sampled ones are left out, since no other device or release draws the same numbers.
     """
-    found, drew = _run(network, inputs, seed=0)
-    again = _run(network, inputs, seed=1)[0] if drew else found
-    return {key: value for key, value in found.items() if not compare(value, again[key])}
+    (found, is_coarse), (again, _) = sampled_twice(lambda: _run(to_run(network), inputs))
+    return {key: v for key, v in found.items() if not compare(v, again[key])}, is_coarse
 
 
-def _run(network: Network, inputs: dict[str, Any], seed: int) -> tuple[dict[str, Any], bool]:
-    found = {}
-    with _untouched(network), rngs_preserved(seed), torch.no_grad(), _uncompiled():
-        network.eval()
-        before = get_rngs()
-        tensors = to_torch(inputs, _device(network))
+def _run(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    """On a copy, since a forward pass may change modes, caches, counters and statistics."""
+    found, tensors = {}, to_torch(inputs, _device(network))
+    network.eval()
+    with torch.no_grad(), _Precision() as precision:
         for position, (name, head) in enumerate(_heads(network).items()):
             try:
                 found[name] = head(dict(tensors))
             except Exception:
                 if position == 0:  # the others need columns or layers that may not be there
                     raise
-        drew = get_rngs() != before
     arrays = {
         path_text(path): to_array(value.float() if value.itemsize < 4 else value, copied=True)
         for path, value in leaves(found)
         if torch.is_tensor(value) and value.is_floating_point()
     }
-    return arrays, drew
+    return arrays, precision.is_coarse
 
 
 def _heads(network: Network) -> dict[str, Callable[[Any], Any]]:
@@ -196,7 +188,7 @@ def _real_inputs(network: Network, batch: StateDict) -> dict[str, Any]:
         if arrays and all(_is_numeric(array) for array in arrays):
             columns[key] = tree.map_structure(lambda a: _rows(a[:_ROWS]), column)
     if hasattr(network, "forward_inference"):
-        if network.is_stateful() and "state_in" not in columns:
+        if _is_stateful(network) and "state_in" not in columns:
             step = tree.map_structure(lambda a: a[:, :1].copy(), columns)
             return _with_initial_state(network, step)
         return columns
@@ -220,14 +212,23 @@ def _sampled_inputs(network: Network) -> dict[str, Any]:
     inputs = tree.map_structure(
         lambda a: _rows(a, narrow=True), {"obs": samples(network.observation_space)}
     )
-    if network.is_stateful():
+    if _is_stateful(network):
         return _with_initial_state(network, tree.map_structure(lambda a: a[:, None].copy(), inputs))
     return inputs
 
 
+def _is_stateful(module: RLModule) -> bool:
+    """RLlib's first answer calls `get_initial_state`, and is then kept."""
+    known = vars(module).get("_is_stateful")
+    if known is not None and compat.is_stock(module.is_stateful):
+        return known
+    return sampled_twice(lambda: to_run(module).is_stateful())[0]
+
+
 def _with_initial_state(module: RLModule, inputs: dict[str, Any]) -> dict[str, Any]:
     rows = len(tree.flatten(inputs["obs"])[0])
-    state = tree.map_structure(lambda s: np.stack([_rows(s)] * rows), module.get_initial_state())
+    first, _ = sampled_twice(lambda: to_run(module).get_initial_state())  # DreamerV3 draws it
+    state = tree.map_structure(lambda s: np.stack([_rows(s)] * rows), first)
     return {**inputs, "state_in": state, "is_first": np.ones(rows, np.float32)}
 
 
@@ -251,42 +252,3 @@ def _digest(network: torch.nn.Module) -> str:
     for value in filter(torch.is_tensor, network.state_dict().values()):
         digest.update(value.detach().cpu().to_dense().reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
-
-
-def _uncompiled() -> contextlib.AbstractContextManager[Any]:
-    """A compiled part would compile anew for the probe. Dynamo is slow to import."""
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.set_stance("force_eager")
-    return contextlib.nullcontext()
-
-
-@contextlib.contextmanager
-def _untouched(network: torch.nn.Module) -> Iterator[None]:
-    """Undo what a forward pass leaves behind: modes, caches, counters, running statistics."""
-    fields = [(m, dict(vars(m)), dict(m._buffers.items())) for m in network.modules()]
-    modes = [(module, module.training) for module in network.modules()]
-    tensors = [
-        (value, value.detach().clone())
-        for _, plain, buffers in fields
-        for value in (*plain.values(), *buffers.values())
-        if torch.is_tensor(value) and value.is_leaf and not value.is_inference()
-    ]
-    for module in filter(ownership.is_users, network.modules()):
-        for name, value in ownership.own_values(module).items():
-            if isinstance(value, _GROWING) and name in vars(module):
-                vars(module)[name] = copy.copy(value)
-            elif isinstance(value, _GENERATORS):
-                vars(module)[name] = copy.deepcopy(value)
-    try:
-        yield
-    finally:
-        for module, plain, buffers in fields:
-            vars(module).clear()
-            vars(module).update(plain)
-            for name, value in buffers.items():
-                module._buffers[name] = value
-        for module, training in modes:
-            module.training = training  # TorchScript keeps it outside of `vars`
-        for value, before in tensors:
-            if not torch.equal(value, before):
-                value.data.copy_(before)

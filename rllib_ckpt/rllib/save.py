@@ -25,7 +25,7 @@ import torch
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.reading import results
-from rllib_ckpt.rllib import building, loading
+from rllib_ckpt.rllib import building, churn, loading
 from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, checkpointer_of
 from rllib_ckpt.rllib.components import aggregators, attributes, buffers, episode_history, runners
 from rllib_ckpt.rllib.later_search import LaterSearch
@@ -36,10 +36,10 @@ from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, 
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.convert import pack, sharing_memory
-from rllib_ckpt.state.rng import get_rngs, rngs_preserved
+from rllib_ckpt.state.rng import get_rngs
 from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.files import Sink
-from rllib_ckpt.storage.location import Location, io_errors
+from rllib_ckpt.storage.location import Location, io_errors, locate
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.segments import Previous
 
@@ -63,45 +63,48 @@ def to_path(
         return
     checkpointer = checkpointer_of(algorithm)
     opened = checkpointer.activity if isinstance(checkpointer.activity, OpenDraft) else None
-    purpose = opened.purpose if opened else "disk"
     with interrupts.held(), remote.as_checkpoint_error(f"Saving to {target}"):
         if opened is None:
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
+        if options_of(algorithm.config).verify_every and (opened or algorithm._storage):
+            checkpointer.before_save = churn.of(algorithm)  # for the check of this checkpoint
         search = LaterSearch() if background and not opened else None
-        captured = _capture(algorithm, purpose, state, search)
-        if purpose == "disk":  # a check reports such weights itself
+        with stack_of(algorithm).without_updates(algorithm):
+            captured = _capture(algorithm, _request(algorithm, "disk"), state, search)
             _judge_weights(algorithm, captured.facts["non_finite"])
-        if for_run := _run_save(algorithm, target):
-            for_run.approve()
-        if opened and opened.draft.folder == target.path:
-            _write(algorithm, captured, opened.draft)
-            opened.draft.facts = captured.facts
-        elif search is None:
-            with _committing(algorithm, target, for_run) as draft:
-                _write(algorithm, captured, draft)
-                draft.facts = captured.facts
-        else:
-            _write_in_background(algorithm, captured, target, for_run, search)
+            if for_run := _run_save(algorithm, target):
+                for_run.approve()
+            if opened and opened.draft.folder == target.path:
+                _write(algorithm, captured, opened.draft)
+            elif search is None:
+                with _committing(algorithm, target, for_run) as draft:
+                    _write(algorithm, captured, draft)
+            else:
+                _write_in_background(algorithm, captured, target, for_run, search)
 
 
-def with_overrides(
-    algorithm: Algorithm,
-    target: Location,
-    durable: bool = True,
-    purpose: Literal["disk", "check"] = "disk",
-) -> None:
+def for_check(algorithm: Algorithm, folder: str, with_buffers: bool, is_whole: bool) -> None:
+    """Past the user's `save_checkpoint`, for which this would count as one of the run's.
+
+    What only `exact_resume` saves refers to all modules, so it is left out unless `is_whole`.
+    """
+    request = _request(algorithm, "check") if is_whole else SaveRequest("check")
+    with remote.as_checkpoint_error("Saving"), commit.replacing(locate(folder), False) as draft:
+        _write(algorithm, _capture(algorithm, request, with_buffers=with_buffers), draft)
+
+
+def with_overrides(algorithm: Algorithm, target: Location, durable: bool = True) -> None:
     """Through `save_checkpoint`, where a subclass may add files, or return a dict for Tune's."""
     if _is_skipped(algorithm, target):
         return
     checkpointer = checkpointer_of(algorithm)
     with interrupts.held(), remote.as_checkpoint_error(f"Saving to {target}"):
-        if purpose == "disk":  # the error of a background save is for the user's next save
-            checkpointer.writer.wait()
+        checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
         for_run = _run_save(algorithm, target)
         with _committing(algorithm, target, for_run, durable) as draft:
-            with checkpointer.doing(OpenDraft(draft, purpose)):
+            with checkpointer.doing(OpenDraft(draft)):
                 write_returned(draft, algorithm.save_checkpoint(draft.folder))
             if for_run:
                 for_run.approve()
@@ -121,7 +124,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
         request = _request(algorithm, "memory")
     is_seen = origins.is_overridden(algorithm, "get_state", "__getstate__")
     is_written = request.purpose in ("disk", "check")
-    with interrupts.held(), rngs_preserved(), sharing_memory(is_written and not is_seen):
+    with interrupts.held(), sharing_memory(is_written and not is_seen):
         draining.drain(algorithm)
         with compat.all_policies_loaded(algorithm.env_runner):
             state = get_stock_state()
@@ -210,21 +213,23 @@ def _request(algorithm: Algorithm, purpose: Literal["memory", "disk", "check"]) 
 
 def _capture(
     algorithm: Algorithm,
-    purpose: Literal["disk", "check"],
-    state: StateDict | None,
-    search: LaterSearch | None,
+    request: SaveRequest,
+    state: StateDict | None = None,
+    search: LaterSearch | None = None,
+    with_buffers: bool = True,
 ) -> _Captured:
     """`state` is what the user gave to `save_to_path`. Only a background save has a `search`."""
     found, streams_buffers = {}, False
     if state is None:
-        request = _request(algorithm, purpose)
         if search and getattr(algorithm.learner_group, "is_local", True):
             request = dataclasses.replace(request, search_later=search.add)
-        with checkpointer_of(algorithm).doing(request), rngs_preserved():
+        with checkpointer_of(algorithm).doing(request):
             state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
-            # A background save copies them to memory like all else, if there is surely room.
-            streams_buffers = search is None or not buffers.are_small(algorithm)
-            found = {} if streams_buffers else buffers.capture(algorithm)
+        # A background save copies them to memory like all else, if there is surely room.
+        if search is not None and buffers.are_small(algorithm):
+            found = buffers.capture(algorithm)
+        else:
+            streams_buffers = with_buffers
     extras = {**state.get(KEY, {}), "mark": manifest.MARK}
     found |= {name: buffers.unpickled(each) for name, each in extras.pop("buffers", {}).items()}
     iteration = state.get("training_iteration", algorithm.iteration)
@@ -246,20 +251,15 @@ def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
 
 def _write(algorithm: Algorithm, captured: _Captured, draft: commit.Draft) -> None:
     if captured.streams_buffers:
-        _stream_buffers(algorithm, draft)
+        buffers.write(algorithm, draft)
     _write_captured(algorithm, captured, draft)
+    draft.facts = captured.facts
 
 
 def _write_captured(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
-    with rngs_preserved():
-        stack_of(algorithm).write(algorithm, sink, captured.state)
-        for name, buffer in captured.buffers.items():
-            pickling.write(sink, f"{name}.pkl", buffer)
-
-
-def _stream_buffers(algorithm: Algorithm, draft: commit.Draft) -> None:
-    with rngs_preserved():
-        buffers.write(algorithm, draft)
+    stack_of(algorithm).write(algorithm, sink, captured.state)
+    for name, buffer in captured.buffers.items():
+        pickling.write(sink, f"{name}.pkl", buffer)
 
 
 def _write_in_background(
@@ -281,7 +281,7 @@ def _write_in_background(
     with contextlib.ExitStack() as stack:
         if captured.streams_buffers:
             begun = stack.enter_context(_committing(algorithm, target, for_run, at_once=True))
-            _stream_buffers(algorithm, begun)
+            buffers.write(algorithm, begun)
         unfinished = stack.pop_all()
 
     def write_out() -> None:

@@ -30,16 +30,21 @@ def hand_over(
     `returned` is what `save_checkpoint` gave to stock's `save`, which Tune calls for a stock class.
     """
     _seal_additions(algorithm, os.path.abspath(folder), returned)
-    hooks = [getattr(each, "_check_saved", None) for each in callbacks_of(algorithm)]
-    checks = [hook(algorithm, folder) for hook in hooks if hook]
+    checks = check_saved(algorithm, locate(folder))
     _skip_stored_numbers(algorithm._storage)
     result = store()
     stored = locate(result.checkpoint)
     if not reader.is_whole(stored):
         raise CheckpointError(f"Tune did not store the checkpoint in {stored}.")
-    for check in filter(None, checks):
+    for check in checks:
         result.metrics[SAVED_CHECK] = check
     return result
+
+
+def check_saved(algorithm: Algorithm, place: Location) -> list[dict[str, Any]]:
+    """The summaries of the checks of a checkpoint that was just written."""
+    hooks = [getattr(each, "_check_saved", None) for each in callbacks_of(algorithm)]
+    return [summary for hook in hooks if hook and (summary := hook(algorithm, place))]
 
 
 @contextlib.contextmanager

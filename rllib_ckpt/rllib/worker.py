@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,8 @@ from rllib_ckpt.rllib.parts import baseline, scopes
 from rllib_ckpt.rllib.ray_internals import compat, origins
 from rllib_ckpt.rllib.ray_types import PolicySpec, SampleBatch
 from rllib_ckpt.rllib.simulators import nesting, snapshot
+
+_is_saving = ContextVar("is_saving", default=False)
 
 
 class SamplerOutputs:
@@ -34,8 +37,6 @@ class SamplerOutputs:
 
 
 class WorkerMixin(compat.Mixin):
-    _ckpt_saving = False
-
     def __init__(self, **kwargs: Any) -> None:
         config, creator = kwargs.get("config"), kwargs["env_creator"]
         if config is None or not options_of(config).exact_resume:
@@ -68,16 +69,16 @@ class WorkerMixin(compat.Mixin):
         return SortedSet(super().get_policies_to_train(batch))
 
     def get_state(self) -> dict[str, Any]:
-        self._ckpt_saving = True
+        token = _is_saving.set(True)
         try:
             with origins.hidden_from_overrides(self, "get_state"):
                 return super().get_state()
         finally:
-            self._ckpt_saving = False
+            _is_saving.reset(token)
 
     def get_filters(self, flush_after: bool = False) -> dict[str, Any]:
         """Stock flushes them in `get_state`, so that saving changes the run."""
-        return super().get_filters(flush_after and not self._ckpt_saving)
+        return super().get_filters(flush_after and not _is_saving.get())
 
 
 def _watched_env(creator: Callable[[EnvContext], object], context: EnvContext) -> object:

@@ -57,7 +57,7 @@ def state_of(value: Any) -> Any:
     if has_state_dict(value):
         return value.state_dict()
     if type(value) is dict or isinstance(value, defaultdict):  # a factory is code, not state
-        return {key: state_of(item) for key, item in value.items()}
+        return {key: state_of(item) for key, item in list(value.items())}
     if type(value) is list:
         return [state_of(item) for item in value]
     if isinstance(value, set) and type(value).__module__.startswith("rllib_ckpt."):

@@ -82,7 +82,7 @@ def brief(value: Any) -> Any:
         return f"{str(value.dtype).removeprefix('torch.')} {kind} {list(value.shape)}"
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, bool | int | float):
+    if type(value) in (bool, int, float):
         return value
     if isinstance(value, dict | list | tuple | deque) and len(value) > 4:
         return f"{type(value).__name__} of {len(value)}"

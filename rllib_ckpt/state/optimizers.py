@@ -52,6 +52,20 @@ def restore_optimizer(
                 set_hyperparameter(group, key, value)
 
 
+def rebase(
+    schedulers: list[Any],
+    optimizer: torch.optim.Optimizer,
+    then: OptimizerStart,
+    now: OptimizerStart,
+) -> None:
+    """Restored schedulers go on from a changed lr. One such as `CyclicLR` may have its own base."""
+    starts = zip(optimizer.param_groups, then["groups"], now["groups"], strict=False)
+    for position, (group, old, new) in enumerate(starts):
+        if then["class"] != now["class"] or old.get("lr") != new.get("lr"):
+            for scheduler in (each for each in schedulers if hasattr(each, "base_lrs")):
+                scheduler.base_lrs[position] = group.get("initial_lr", group["lr"])
+
+
 def set_hyperparameter(group: dict[str, Any], key: str, value: Any) -> None:
     group[key] = value
     if key == "lr" and "initial_lr" in group:  # which torch's schedulers start from

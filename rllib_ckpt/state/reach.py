@@ -68,11 +68,11 @@ def attributes(obj: Any) -> dict[str, Any] | None:
 def _held(name: str, obj: Any) -> Iterator[Named]:
     kind = type(obj)
     if issubclass(kind, dict):
-        for key, value in dict.items(obj):
+        for key, value in list(dict.items(obj)):  # another thread may be adding to it
             yield "", key
             yield _name(key), value
     elif issubclass(kind, list | tuple | deque | set | frozenset):
-        yield from ((name, item) for item in obj)
+        yield from ((name, item) for item in list(obj))
     elif issubclass(kind, np.ndarray) and obj.dtype == object:
         yield from ((name, item) for item in obj.flat)
     elif kind is types.MethodType:

@@ -2,12 +2,16 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
 
 from rllib_ckpt.schema import Rngs
+
+T = TypeVar("T")
 
 
 def get_rngs() -> Rngs:
@@ -45,6 +49,31 @@ def rngs_preserved(seed: int | None = None) -> Iterator[None]:
         yield
     finally:
         set_rngs(before)
+
+
+def sampled_twice(call: Callable[[], T]) -> tuple[T, T]:
+    """Two results of `call`, from two seeds if it draws from the global generators.
+
+    Only then are those seeded and put back, which would repeat what another thread has drawn. No
+    generator tells who drew from it. It was `call` if they move each time that it runs, and stand
+    still while this thread sleeps for longer.
+    """
+    start, began, results = get_rngs(), time.perf_counter(), []
+    now = start
+    for turn in range(4):
+        results.append(call())
+        before, now = now, get_rngs()
+        if now == before:
+            return results[0], results[0]
+        if turn == 1:
+            time.sleep(max(time.perf_counter() - began, 0.03))
+            if get_rngs() != now:
+                return results[0], results[1]
+    set_rngs(start)
+    with rngs_preserved(seed=0):
+        first = call()
+    with rngs_preserved(seed=1):
+        return first, call()
 
 
 def _bytes(data: bytes) -> torch.Tensor:

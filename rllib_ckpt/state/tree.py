@@ -20,11 +20,14 @@ def path_text(path: Path) -> str:
 
 
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """A container's keys and values, or None for a leaf."""
+    """A container's keys and values as they are now, or None for a leaf.
+
+    Another thread may add to it during a walk, but not during a call of `list`.
+    """
     if isinstance(node, dict):
-        return node.items()
+        return list(node.items())
     if isinstance(node, _SEQUENCES):
-        return enumerate(node)
+        return enumerate(list(node))
     return None
 
 
@@ -41,12 +44,11 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
 
     `PLAIN` values inside a container, which are most of a state, stay without a call.
     """
-    items = children(node)
-    if items is None:
+    if not isinstance(node, (dict, *_SEQUENCES)):
         return function(path, node)
     # A shallow copy keeps the subclass, a default factory and a maxlen.
     rebuilt = list(node) if isinstance(node, tuple) else copy.copy(node)
-    for key, value in items:
+    for key, value in children(rebuilt) or ():
         if type(value) not in PLAIN:
             rebuilt[key] = map_leaves(function, value, (*path, key))
     if isinstance(node, tuple):

@@ -88,9 +88,28 @@ def digest_of(tensor: torch.Tensor) -> bytes:
     return xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy().data)
 
 
-def non_finite(module: Any) -> list[str]:
-    parameters = dict(getattr(module, "named_parameters", list)()).items()
-    return [name for name, each in parameters if is_non_finite(each, each.requires_grad)]
+def note_placeholders(network: object) -> None:
+    """At the build. A parameter that does not train may start as NaN, as two of DreamerV3's do."""
+    if isinstance(network, torch.nn.Module):
+        fixed = [(name, p) for name, p in network.named_parameters() if not p.requires_grad]
+        vars(network)["_ckpt_placeholders"] = [name for name, p in fixed if is_non_finite(p, False)]
+
+
+def judged_weights(network: object) -> dict[str, torch.nn.Parameter]:
+    """Those in which NaN is damage. If the build was not seen, any fixed one may be a placeholder."""
+    if not isinstance(network, torch.nn.Module):
+        return {}
+    placeholders = vars(network).get("_ckpt_placeholders")
+    return {
+        name: each
+        for name, each in network.named_parameters()
+        if each.requires_grad or (placeholders is not None and name not in placeholders)
+    }
+
+
+def non_finite(network: object) -> list[str]:
+    weights = judged_weights(network).items()
+    return [name for name, each in weights if is_non_finite(each, each.requires_grad)]
 
 
 def is_non_finite(weight: torch.Tensor, trains: bool) -> bool:

@@ -1,6 +1,7 @@
 """The check for a Policy, a Learner or an RLModule that has no Algorithm around it."""
 
 import copy
+import functools
 import tempfile
 from pathlib import Path
 from typing import TypeAlias
@@ -9,13 +10,14 @@ from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_internals import draining, pickling, remote, versions
 from rllib_ckpt.rllib.ray_types import Learner, Policy, RLModule
-from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import POLICY_STATE
-from rllib_ckpt.verification import obstacles, steps
+from rllib_ckpt.verification import steps
 from rllib_ckpt.verification.behaviour import Trial
-from rllib_ckpt.verification.isolation import Isolation
-from rllib_ckpt.verification.judge import judge, quiet
+from rllib_ckpt.verification.judge import judge
+from rllib_ckpt.verification.obstacles import NotChecked
 from rllib_ckpt.verification.on_cpu import on_cpu
+from rllib_ckpt.verification.process import client, mirror
+from rllib_ckpt.verification.rebuilding import BUILD_SECONDS
 from rllib_ckpt.verification.report import Report
 from rllib_ckpt.verification.twin import Side, scrambled
 
@@ -23,41 +25,46 @@ Part: TypeAlias = Policy | Learner | RLModule
 
 
 def check_alone(part: Part) -> Report:
-    """We did not see `part` being built, so its twin is a second one."""
     report = Report(type(part).__name__)
-    with rngs_preserved(), quiet():
+
+    def take() -> client.Job | None:
+        if isinstance(part, Learner):
+            draining.drain_thread(part, remote.longest_wait(part.config))
+        if not steps.saves(report, lambda: _save(part, folder), None):
+            return None
+        return functools.partial(_compare, _frozen(part), folder, report), BUILD_SECONDS
+
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
         try:
-            _check(part, report)
-        except Exception as error:
-            report.not_checked("the checkpoint", obstacles.explained(error))
+            found = client.run(take)
+            return report if found is None else found
+        except NotChecked as error:
+            report.not_checked("the checkpoint", str(error))
     return report
 
 
-def _check(part: Part, report: Report) -> None:
-    def side_of(frozen: Frozen) -> Side:
-        role = "learner" if isinstance(part, Learner) else "alone"
-        return Side(**{role: thaw(frozen)}).as_one_process()
+def _compare(live: Frozen, folder: str, report: Report) -> Report:
+    """In the check process. We did not see the part being built, so its twin is a second one."""
 
-    if isinstance(part, Learner):
-        draining.drain_thread(part, remote.longest_wait(part.config))
-    live = _frozen(part)
-    isolation = Isolation(live.code)
-    with isolation.entered(), on_cpu():
-        second = _built_like(part)
+    def side_of(frozen: Frozen) -> Side:
+        part = thaw(frozen)
+        return Side(**{"learner" if isinstance(part, Learner) else "alone": part}).as_one_process()
+
+    with on_cpu():
+        second = _built_like(thaw(live))
     try:
         original, twin = side_of(live), side_of(_frozen(second))
     finally:
         if isinstance(second, Learner):
             versions.shut_down(second)
-    target = twin.learner if isinstance(part, Learner) else twin.alone
-    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
-        if not steps.saves(report, lambda: _save(part, folder), None, []):
-            return
-        with scrambled(twin, original), isolation.entered(), on_cpu():
-            restored = steps.restores(report, lambda: _restore(target, folder), [])
+    target = twin.alone if twin.learner is None else twin.learner
+    mirror.afresh()
+    with scrambled(twin, original), on_cpu():
+        restored = steps.restores(report, lambda: _restore(target, folder))
     if restored:
-        trial = Trial(lambda: side_of(live), isolation)
+        trial = Trial(lambda: side_of(live))
         judge(original, twin, trial.run_copy(), trial, report)
+    return report
 
 
 def _frozen(part: Part) -> Frozen:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,21 +11,22 @@ import torch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
 from rllib_ckpt.rllib import probe
-from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.copying import stand_ins
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules
 from rllib_ckpt.rllib.parts.ownership import is_users
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals.origins import is_users_module
 from rllib_ckpt.rllib.ray_internals.shortages import is_of_memory
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Learner, MultiAgentBatch, Policy
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.verification import garbage, obstacles, playback
-from rllib_ckpt.verification.isolation import Isolation
+from rllib_ckpt.verification import obstacles, playback
 from rllib_ckpt.verification.on_cpu import on_cpu
+from rllib_ckpt.verification.process import mirror
+from rllib_ckpt.verification.snapshot import Snapshot
 from rllib_ckpt.verification.twin import Live, Side
 
 Results = dict[str, Any]  # of each stage, by name
@@ -42,12 +44,11 @@ class Failure:
 class Trial:
     """Gives every side the same inputs, which it takes from the first side that it runs."""
 
-    def __init__(
-        self, another_copy: Callable[[], Side], isolation: Isolation, live: Live | None = None
-    ) -> None:
+    def __init__(self, another_copy: Callable[[], Side], live: Live | None = None) -> None:
         """`live` is the `Live` of an Algorithm, or None for a part that is checked alone."""
-        self.another_copy, self.isolation = another_copy, isolation
+        self.another_copy = another_copy
         self.live: Any = live
+        self.is_plain = live is not None and _is_plain(live.snapshot)
         self.inputs: dict[str, Any] | None = None
         self.batches: Frozen | None = None
         self.samples: Frozen | None = None
@@ -56,7 +57,7 @@ class Trial:
     def run_copy(self) -> Results:
         """Of the live side. The copy is freed at once."""
         results = self.run(self.another_copy())
-        garbage.collect_newest()
+        gc.collect(0)
         return results
 
     def run(self, side: Side) -> Results:
@@ -76,8 +77,8 @@ class Trial:
             stages["update/played episode"] = lambda side: copy_of(self._learn_from_samples(side))
         if side.learner is not None or side.policies():
             stages["update"] = self._learn_from_batches
-        is_plain = self.live and self.live.is_all_cpu and not self.isolation.has_users_code
-        with self.isolation.entered(), on_cpu(may_name_devices=not is_plain):
+        mirror.afresh()
+        with on_cpu(may_name_devices=not self.is_plain):
             for owner in (side.learner, side.runner):
                 modules.warm_up(owner)
             results = {name: _attempt(stage, side) for name, stage in stages.items()}
@@ -99,7 +100,7 @@ class Trial:
             batches = {**self._played_inputs(side), **self._last_batches()}
             probes = {name: probe.record(net, batches.get(name)) for name, net in networks.items()}
             self.inputs = {name: each["inputs"] for name, each in probes.items() if each}
-        return {name: probe.outputs(networks[name], each) for name, each in self.inputs.items()}
+        return {name: probe.outputs(networks[name], x)[0] for name, x in self.inputs.items()}
 
     def _last_batches(self) -> dict[str, Any]:
         return thaw(self.batches) if self.batches else {}
@@ -117,7 +118,7 @@ class Trial:
         samples = thaw(self.samples)
         if side.learner is None:
             return _learn_policies(side, samples, playback.EXPLORED)
-        if buffers.of(self.live.algorithm):
+        if self.live.snapshot.has_buffer:
             samples = _as_replayed(samples, side.learner.config)
         with _fragment_length(vars(side.learner.config), playback.EXPLORED):
             return _learn(side, episodes=samples)
@@ -133,7 +134,14 @@ class Trial:
         return _learn(side, batch=MultiAgentBatch(batches, steps))
 
 
+def _is_plain(snapshot: Snapshot) -> bool:
+    """Whether nothing in it can name a device other than the CPU."""
+    code = [base for each in snapshot.code for base in getattr(each, "__mro__", [each])]
+    return snapshot.is_all_cpu and not any(is_users_module(each.__module__) for each in code)
+
+
 def _attempt(stage: Callable[[Side], Any], side: Side) -> Any:
+    mirror.step()
     with stand_ins.watching([]) as used:
         try:
             with rngs_preserved(seed=0):

@@ -6,6 +6,7 @@ from collections import deque
 import numpy as np
 from ray.util.timer import _Timer
 
+from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.parts import ownership
 from rllib_ckpt.rllib.ray_internals.handles import is_handle
 from rllib_ckpt.rllib.ray_types import ReplayBuffer
@@ -78,4 +79,6 @@ def _pickled(items: list[object] | deque[object]) -> bytes:
 
 
 def _holds_handle(value: object) -> bool:
-    return not isinstance(value, list | deque) and any(is_handle(x) for _, x in reachable(value))
+    return not isinstance(value, list | deque) and any(
+        is_handle(x) or isinstance(x, Absent) for _, x in reachable(value)
+    )

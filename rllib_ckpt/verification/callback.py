@@ -1,19 +1,24 @@
 """The check, during training."""
 
+import contextlib
 import dataclasses
 import re
 import sys
+import threading
 from typing import Any
 
 from rllib_ckpt.errors import logger, shortened
-from rllib_ckpt.rllib import adopting
+from rllib_ckpt.rllib import adopting, loading
+from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.rllib.parts.ownership import is_framework
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, RLlibCallback
+from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification import playback, unchanged
 from rllib_ckpt.verification.check import check, preview
+from rllib_ckpt.verification.process import client
 from rllib_ckpt.verification.report import CheckFailed, Report
 
 RESULT_KEY = "checkpoint_check"
@@ -41,7 +46,15 @@ class VerifyCallback(RLlibCallback):
         }
         Options(**self._ckpt_given)
 
+    @staticmethod
+    def _before_build(config: AlgorithmConfig) -> None:
+        """Called by the mixin, so that the check process starts while the actors do."""
+        if options_of(config).verify_every:
+            client.start()
+
     def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
+        if self._options(algorithm).verify_every:
+            client.start()
         adopting.adopt(algorithm)
         if _has_own_result_hook(algorithm):
             self._check_after_hooks(algorithm)
@@ -93,11 +106,16 @@ class VerifyCallback(RLlibCallback):
 
         algorithm.log_result = log_result
 
-    def _check_saved(self, algorithm: Algorithm, folder: str) -> dict[str, Any] | None:
-        """Called with each checkpoint that a trial is about to hand to Tune."""
-        if not self._options(algorithm).verify_every:
+    def _check_saved(self, algorithm: Algorithm, place: Location) -> dict[str, Any] | None:
+        """Called with each checkpoint that a trial is about to hand to Tune, and each that the
+        user's own `save_checkpoint` has written."""
+        if not self._options(algorithm).verify_every or not _stands_still(algorithm):
             return None
-        return self._judge(algorithm, check(algorithm, with_buffers=False, saved=folder))
+        local = (
+            contextlib.nullcontext(place.path) if place.is_local else loading.opened(place, False)
+        )
+        with local as folder:
+            return self._judge(algorithm, check(algorithm, with_buffers=False, saved=folder))
 
     def _judge(self, algorithm: Algorithm, report: Report) -> dict[str, Any]:
         if not report.ok and self._options(algorithm).on_mismatch == "raise":
@@ -116,6 +134,14 @@ class VerifyCallback(RLlibCallback):
         declared = {name: getattr(self, name) for name in _OPTIONS if hasattr(self, name)}
         options = options_of(algorithm.config)
         return dataclasses.replace(options, **{**declared, **getattr(self, "_ckpt_given", {})})
+
+
+def _stands_still(algorithm: Algorithm) -> bool:
+    """Not for a save within a build, a restore, a step or a check, as a signal handler's may be."""
+    checkpointer = checkpointer_of(algorithm)
+    is_busy = isinstance(checkpointer.activity, Transaction) or compat.is_inside(algorithm, "step")
+    is_mine = checkpointer.trainer in (None, threading.get_ident()) and not client.is_in_use_here()
+    return "_ckpt_as_built" in vars(algorithm) and is_mine and not is_busy
 
 
 def _has_own_result_hook(algorithm: Algorithm) -> bool:

@@ -1,49 +1,46 @@
-"""Save a live Algorithm, restore it into a twin, and compare the two."""
+"""The half of a check that runs in the training process: save the Algorithm, and take a snapshot.
+
+`comparing.py` is the other half.
+"""
 
 import contextlib
-import copy
+import dataclasses
 import functools
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
 
 from rllib_ckpt.errors import UsageError, logger
-from rllib_ckpt.rllib import adopting, building, save
+from rllib_ckpt.rllib import adopting, as_built, building, churn, save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import buffers, in_flight
-from rllib_ckpt.rllib.copying import as_built, hiding
-from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.rllib.copying.copies import freeze
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import connectors
-from rllib_ckpt.rllib.ray_internals import draining, names, remote
+from rllib_ckpt.rllib.ray_internals import compat, draining, names, remote
+from rllib_ckpt.rllib.ray_internals.origins import is_overridden
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.rllib.stacks import old
 from rllib_ckpt.state.compare import Difference
-from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
-from rllib_ckpt.verification import (
-    drawn,
-    env_trial,
-    garbage,
-    obstacles,
-    overrides,
-    rebuilding,
-    steps,
-    unchanged,
-)
-from rllib_ckpt.verification.behaviour import Trial
-from rllib_ckpt.verification.buffers import judge as judge_buffer
-from rllib_ckpt.verification.isolation import Isolation
-from rllib_ckpt.verification.judge import judge, quiet
-from rllib_ckpt.verification.on_cpu import on_cpu
+from rllib_ckpt.verification import env_trial, steps, unchanged, views
+from rllib_ckpt.verification.comparing import Comparison, Finding, Request
+from rllib_ckpt.verification.judge import FINITE
+from rllib_ckpt.verification.obstacles import NotChecked, attempt
+from rllib_ckpt.verification.process import client
 from rllib_ckpt.verification.report import Report
-from rllib_ckpt.verification.twin import Live, Side, scrambled, twin_of
+from rllib_ckpt.verification.snapshot import Snapshot
 
 # Each finds one more frozen module that plays in the check's episode, or that a loss reads.
 _ATTEMPTS = 10
+_LEAST_SECONDS = 5.0
+# The methods that only a real save calls, each with the one that reads what it wrote.
+_OF_REAL_SAVES = {
+    "save": "restore",
+    "save_checkpoint": "load_checkpoint",
+    "save_to_path": "restore_from_path",
+}
 
 
 def preview(algorithm: Algorithm) -> Report:
@@ -75,162 +72,130 @@ def check(
     if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
         report.skipped.append(f"the replay buffer, as {buffers.SETTING} is off")
         with_buffers = False
-    with garbage.collected(), contextlib.ExitStack() as stack:
-        folder = saved
+    with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(rngs_preserved())
-            stack.enter_context(quiet())
-            names.require(names.FOR_CHECKS)
-            remote.require_learners(algorithm.learner_group)
-            draining.drain(algorithm)
-            if not (may_leave_out and _passes_without_unchanged(algorithm, report)):
-                if folder is None:
-                    folder = stack.enter_context(_scratch_folder())
-                    stack.enter_context(overrides.attributes_preserved(algorithm))
-                _check_all(algorithm, folder, saved is not None, with_buffers, report)
+            with attempt():
+                names.require(names.FOR_CHECKS)
+                remote.require_learners(algorithm.learner_group)
+                draining.drain(algorithm)
+                folder = saved or os.path.join(stack.enter_context(_scratch()), "checkpoint")
+            request = Request(folder, saved is not None, with_buffers)
+            found = _without_unchanged(algorithm, request) if may_leave_out else None
+            report.add(found or _of_all(algorithm, request))
             if with_envs and not is_preview:
-                _try_envs(algorithm, report)
-        except Exception as error:
-            report.not_checked("the checkpoint", obstacles.explained(error))
-        report.seconds = time.perf_counter() - started  # for the report that is kept
-        if folder and not report.ok and not is_preview:
+                with attempt():
+                    _try_envs(algorithm, report)
+        except NotChecked as error:
+            report.not_checked("the checkpoint", str(error))
+        report.seconds = time.perf_counter() - started
+        if not report.ok and not is_preview:
             _keep(algorithm, folder, report)
-    report.seconds = time.perf_counter() - started
     return report
 
 
-@contextlib.contextmanager
-def _scratch_folder() -> Iterator[str]:
-    with tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True) as scratch:
-        yield os.path.join(scratch, "checkpoint")
+def saves_itself(algorithm: Algorithm) -> bool:
+    """Whether it has methods of the user's that only a real save calls."""
+    return is_overridden(algorithm, *_OF_REAL_SAVES)
 
 
-def _check_all(
-    algorithm: Algorithm, folder: str, is_saved: bool, with_buffers: bool, report: Report
-) -> None:
-    passed, used = unchanged.passed_in(algorithm), list[str]()
-    passed.fingerprints = {}
-    if not (is_saved or _saves(algorithm, folder, with_buffers, report, used)):
-        return
-    if _compare(algorithm, folder, with_buffers, report, used) and report.complete:
-        with _or_else_all():
-            passed.fingerprints = unchanged.frozen_members(algorithm)
+def _scratch() -> tempfile.TemporaryDirectory[str]:
+    return tempfile.TemporaryDirectory(prefix="rllib_ckpt", ignore_cleanup_errors=True)
 
 
-def _passes_without_unchanged(algorithm: Algorithm, report: Report) -> bool:
-    """It adds to `report` only if so. Any other verdict is for a check of everything to give."""
+def _of_all(algorithm: Algorithm, request: Request) -> Report:
+    # The user's `save` has not ended when the checkpoint that it asked for is checked.
+    skipped = ["save"] if request.is_saved else list(_OF_REAL_SAVES)
+    if own := [name for name in skipped if is_overridden(algorithm, name)]:
+        readers = tuple(_OF_REAL_SAVES[name] for name in skipped)
+        request = dataclasses.replace(request, stock_methods=readers)
     passed = unchanged.passed_in(algorithm)
-    if not passed.fingerprints:
-        return False
-    with _or_else_all():
-        frozen, needed = unchanged.frozen_members(algorithm), passed.needed
-        for attempt in range(_ATTEMPTS):
-            if not (without := passed.unchanged(frozen) - needed):
-                break
-            try:
-                found = _check_without(algorithm, without, frozen)
-            except hiding.Needed as error:
-                # What the last check needed is asked for again if this one needs it too.
-                needed = error.ids | needed if attempt else error.ids
-                garbage.collect_newest()
-                continue
-            if found is None:
-                break
+    passed.fingerprints = {}
+    report, is_same, _ = _compare(algorithm, request)
+    if is_same and report.complete:
+        passed.fingerprints = unchanged.frozen_members(algorithm)
+    if own:  # which may save what is missing here, so that this is no evidence
+        doubtful = [d for d in report.differences if d.path != "save" and d.expected != FINITE]
+        report.differences = [each for each in report.differences if each not in doubtful]
+        report.notes = []
+        if doubtful:
+            why = f"it differs unless your `{own[0]}` saves it, which only a real save calls."
+            report.not_checked(doubtful[0].path, why)
+    return report
+
+
+def _without_unchanged(algorithm: Algorithm, request: Request) -> Report | None:
+    """Only a green one. Any other verdict is for a check of everything to give."""
+    passed = unchanged.passed_in(algorithm)
+    needed, frozen = passed.needed, passed.fingerprints and unchanged.frozen_members(algorithm)
+    for turn in range(_ATTEMPTS):
+        if not (without := passed.unchanged(frozen) - needed):
+            break
+        try:
+            partial = dataclasses.replace(request, without=without, frozen=frozenset(frozen))
+            found = _compare(algorithm, partial)
+        except views.Needed as error:
+            found = Finding(Report(""), needed=error.ids)
+        except NotChecked:
+            logger.debug("The check cannot leave out frozen modules.", exc_info=True)
+            break
+        if found.is_same and found.report.complete:
             passed.fingerprints, passed.needed = frozen, needed
-            report.checked, report.unchanged = found.checked, tuple(sorted(without))
-            report.notes += found.notes
-            report.skipped += found.skipped
-            return True
-    garbage.collect_newest()
-    return False
+            found.report.unchanged = tuple(sorted(without))
+            return found.report
+        if not found.needed:
+            break
+        # What the last check needed is asked for again if this one needs it too.
+        needed = found.needed | needed if turn else found.needed
+    return None
 
 
-@contextlib.contextmanager
-def _or_else_all() -> Iterator[None]:
-    try:
-        yield
-    except Exception:
-        logger.debug("The check cannot leave out frozen modules, and compares all.", exc_info=True)
+def _compare(algorithm: Algorithm, request: Request) -> Finding:
+    report = Report("")
+    return client.run(lambda: _take(algorithm, request, report)) or Finding(report)
 
 
-def _check_without(
-    algorithm: Algorithm, without: frozenset[str], frozen: Collection[str]
-) -> Report | None:
-    """None unless it is green, and the sides are the same."""
-    report, used = Report(""), list[str]()
-    with _scratch_folder() as folder, hiding.hidden(algorithm, without):
-        if not _saves(algorithm, folder, False, report, used):
-            return None
-        is_same = _compare(algorithm, folder, False, report, used, without, frozen)
-    return report if is_same and report.complete else None
-
-
-def _saves(
-    algorithm: Algorithm, folder: str, with_buffers: bool, report: Report, used: list[str]
-) -> bool:
-    pipelines = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
-    pipelines += connectors.pipelines_of(algorithm.env_runner).values()
-    learner = getattr(algorithm.learner_group, "_learner", None)
-    pipelines.append(getattr(learner, "_learner_connector", None))
-    arguments = [each.get_ctor_args_and_kwargs() for each in pipelines if each is not None]
-    made_from = type(algorithm), algorithm.config, arguments
-    with overrides.files_preserved(algorithm, os.path.dirname(folder)):
-        return steps.saves(report, lambda: _save(algorithm, folder, with_buffers), made_from, used)
-
-
-def _save(algorithm: Algorithm, folder: str, with_buffers: bool) -> None:
-    hidden = {} if with_buffers else buffers.of(algorithm)
-    with contextlib.ExitStack() as stack:
-        for name, buffer in hidden.items():
-            stack.callback(setattr, algorithm, name, buffer)
-            setattr(algorithm, name, None)
-        if hasattr(algorithm, "_ckpt"):
-            save.with_overrides(algorithm, locate(folder), durable=False, purpose="check")
-            return
-        # Stock's save flushes the old stack's filters.
-        for each in getattr(algorithm.env_runner, "filters", {}).values():
-            stack.callback(vars(each).update, copy.copy(vars(each)))
-        os.mkdir(folder)
-        algorithm.save_checkpoint(folder)
-
-
-def _compare(
-    algorithm: Algorithm,
-    folder: str,
-    with_buffers: bool,
-    report: Report,
-    used: list[str],
-    without: Collection[str] = (),
-    frozen: Collection[str] = (),
-) -> bool:
-    """`without` are those of the `frozen` modules that are hidden. Returns what `judge` does."""
-    left_out = algorithm._ckpt.left_out if hasattr(algorithm, "_ckpt") else []
+def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job | None:
+    started, checkpointer = time.perf_counter(), getattr(algorithm, "_ckpt", None)
+    view = views.of_algorithm(algorithm, request.without, request.with_buffers)
+    before = checkpointer.before_save if checkpointer and request.is_saved else churn.of(view)
+    if not (request.is_saved or _saves(view, request, report)):
+        return None
+    left_out = checkpointer.left_out if checkpointer else []
     for name, index in left_out:
         runner = f"EnvRunner {index} of evaluation" if name == "eval" else f"EnvRunner {index}"
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
-    live = Live(algorithm, _samplers(built, left_out))
-    if without:
-        unchanged.require_unreferenced(algorithm, live.index)
-    is_copy = built is not None
-    built = built or rebuilding.rebuilt(live, live.view())
-    isolation = Isolation([type(algorithm), *live.code, *built.algorithm.code])
-    trial = Trial(live.copy, isolation, live)
-    expected = trial.run_copy()  # before the twin is made, so that only one of them takes memory
-    original, twin = live.view(), twin_of(live, built, with_buffers, without, frozen)
-    as_new = drawn.redrawn(twin, built) if is_copy else contextlib.nullcontext()
-    with as_new, scrambled(twin, original), isolation.entered(), on_cpu():
-        restored = steps.restores(report, lambda: twin.algorithm.restore(folder), used, folder)
-    if not restored:
-        return False
-    _lend_unsaved_policies(original, twin, report)
-    is_same = judge(original, twin, expected, trial, report)
-    if with_buffers:
-        for name, buffer in buffers.of(algorithm).items():
-            judge_buffer(name, buffer, getattr(twin.algorithm, name), report)
-        if buffers.of(algorithm):
-            report.checked.append("replay buffer")
-    return is_same
+    snapshot = Snapshot(view, _samplers(built, left_out))
+    snapshot.has_buffer = bool(buffers.of(algorithm))
+    if request.without:
+        views.require_unreferenced(view, snapshot.index)
+    filled = freeze(buffers.of(algorithm) if request.with_buffers else {}, borrow=True)
+    job = Comparison(
+        request, snapshot, built, filled, churn.changed(before, churn.of(view)), report
+    )
+    # No step does more than an iteration does, or than to read back what was just taken.
+    seconds = algorithm._time_total / max(algorithm.iteration, 1)
+    seconds += 20 * (time.perf_counter() - started)
+    return job, max(seconds * (1 if snapshot.is_all_cpu else 20), _LEAST_SECONDS)
+
+
+def _saves(view: Algorithm, request: Request, report: Report) -> bool:
+    pipelines = [getattr(view, name, None) for name in connectors.PIPELINES]
+    pipelines += connectors.pipelines_of(view.env_runner).values()
+    learner = getattr(view.learner_group, "_learner", None)
+    pipelines.append(getattr(learner, "_learner_connector", None))
+    arguments = [each.get_ctor_args_and_kwargs() for each in pipelines if each is not None]
+    return steps.saves(report, lambda: _save(view, request), (type(view), view.config, arguments))
+
+
+def _save(view: Algorithm, request: Request) -> None:
+    if hasattr(view, "_ckpt"):
+        save.for_check(view, request.folder, request.with_buffers, not request.without)
+    elif compat.is_new_stack(view.config):
+        Algorithm.save_to_path(view, request.folder)
+    else:
+        os.mkdir(request.folder)
+        Algorithm.save_checkpoint(view, request.folder)
 
 
 def _samplers(built: as_built.AsBuilt | None, left_out: list[tuple[str, int]]) -> list[int] | None:
@@ -256,13 +221,6 @@ def _try_envs(algorithm: Algorithm, report: Report) -> None:
         report.not_checked("whether the env resumes exactly", f"{verdict.obstacle}.")
     elif verdict:
         report.checked.append("env")
-
-
-def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:
-    for policy_id, policy in live.policies().items():
-        if old.is_left_out(live.runner, policy_id):
-            twin.runner.policy_map[policy_id] = thaw(freeze(policy))
-            report.skipped.append(f"{policy_id}, as checkpoint_trainable_policies_only is on")
 
 
 def _keep(algorithm: Algorithm, folder: str, report: Report) -> None:

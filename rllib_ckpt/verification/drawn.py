@@ -4,13 +4,12 @@ A new process may draw others. The twin is a copy, and so has the live run's own
 """
 
 import contextlib
-import re
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 
-from rllib_ckpt.rllib.copying.as_built import AsBuilt
+from rllib_ckpt.rllib.as_built import AsBuilt
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import usage
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
@@ -18,16 +17,12 @@ from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, RLModuleSpec
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
 from rllib_ckpt.verification import survey
-from rllib_ckpt.verification.isolation import Isolation
+from rllib_ckpt.verification.members import kept_for
 from rllib_ckpt.verification.on_cpu import on_cpu
+from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.twin import Side
 
 _SAMPLE = 256
-# The functions that draw, but not those that only fill a layer's weights, such as `normal_`.
-_DRAWING = re.compile(
-    r"rand\w*|default_rng|Generator|RandomState|rvs|normal|uniform|choice|shuffle|bernoulli"
-    r"|multinomial"
-)
 
 
 @contextlib.contextmanager
@@ -78,11 +73,11 @@ def disturb(arrays: list[torch.Tensor]) -> None:
 
 def _redraw_networks(twin: Side, built: AsBuilt) -> set[int]:
     """Returns the ids of the attribute holders in the networks that could be built again."""
-    holders = set()
+    holders, known = set(), kept_for(built.token)
     for name, network in twin.networks().items():
-        if name not in built.drawn:
-            built.drawn[name] = _draw_again(twin, name)
-        if (drawn := built.drawn[name]) is None:
+        if name not in known:
+            known[name] = _draw_again(twin, name, built.seconds)
+        if (drawn := known[name]) is None:
             continue
         for each in (network, twin.acting().get(name)):
             slots, values = survey.of_network(each), thaw(drawn)
@@ -92,21 +87,17 @@ def _redraw_networks(twin: Side, built: AsBuilt) -> set[int]:
     return holders
 
 
-def _draw_again(twin: Side, name: str) -> Frozen | None:
+def _draw_again(twin: Side, name: str, seconds: float) -> Frozen | None:
     """The unsaved attributes in which two builds differ. None if the network is not built again."""
     network = twin.networks()[name]
     layers = network.modules() if isinstance(network, torch.nn.Module) else []
-    classes = {type(layer) for layer in layers if is_users_class(type(layer))}
-    if not classes:
+    if not any(is_users_class(type(layer)) for layer in layers):
         return None
-    isolation, mine = Isolation(classes), _unsaved(network)
-    looks_drawn = arrays_in([slot.value for slot in mine.values()])
-    if not looks_drawn and not any(map(_DRAWING.fullmatch, isolation.names)):
-        return None
-    builds, is_seeded = [], twin.algorithm.config.seed is not None
+    builds, mine, is_seeded = [], _unsaved(network), twin.algorithm.config.seed is not None
     for seed in (1, 1 if is_seeded else 2):
+        mirror.afresh(seconds)
         try:
-            with isolation.entered(), on_cpu(), rngs_preserved(seed):
+            with on_cpu(), rngs_preserved(seed):
                 builds.append(_unsaved(_built_again(twin, name)))
         except Exception:
             return None  # which leaves it to the doubts

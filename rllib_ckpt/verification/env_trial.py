@@ -1,25 +1,28 @@
 """For `exact_resume`: whether an env that is saved and restored goes on as it would have.
 
 The trial runs in a fork of the env's process. That is a copy of the env, native parts and globals
-included, for which no constructor runs. The fork is cut off from files, sockets and programs.
+included, for which no constructor runs. It is cut off from files, sockets, programs and shared memory.
 """
 
 import contextlib
 import copy
+import ctypes
 import functools
 import gc
+import mmap
+import multiprocessing
 import os
-import pickle
-import select
+import re
 import signal
 import sys
-import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from rllib_ckpt import systems
 from rllib_ckpt.rllib.components import envs, in_flight
 from rllib_ckpt.rllib.ray_internals import relinking
 from rllib_ckpt.rllib.ray_internals.handles import is_handle
@@ -30,15 +33,18 @@ from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import get_rngs, set_rngs
+from rllib_ckpt.verification.process import shield
 
 _SECONDS = 20
 _STEPS = 12  # before the save, after it, and after the next reset
 # The beginnings of Python's audit events for calls that reach beyond the process.
 _OUTWARD = (
-    *("socket.", "subprocess.", "sqlite3.", "shutil.", "tempfile.", "os.system", "os.fork"),
-    *("os.exec", "os.posix_spawn", "os.kill", "os.remove", "os.rename", "os.mkdir", "os.rmdir"),
-    *("os.link", "os.symlink", "os.truncate"),
+    *(*shield.OUTWARD, "sqlite3.", "shutil.", "tempfile.", "os.remove", "os.rename", "os.mkdir"),
+    *("os.rmdir", "os.link", "os.symlink", "os.truncate"),
 )
+_MAPS = Path("/proc/self/maps")
+_LARGEST_COPIED = 64 << 20
+_MAP_FIXED = 0x10
 
 
 class Verdict(NamedTuple):
@@ -61,7 +67,7 @@ def _skip(env: Env) -> Verdict:
 
 
 def _of_env(env: Env, outside: Links) -> Verdict:
-    if not hasattr(os, "fork"):
+    if not hasattr(os, "fork") or not _MAPS.exists():
         return Verdict(obstacle="this system cannot copy a process")
     ends, inside = relinking.names_of(outside), nesting.nested(env)
     for each in inside.values():
@@ -149,36 +155,54 @@ class _ReachedOut(BaseException):
 
 
 def _in_fork(trial: Callable[[], Verdict]) -> Verdict:
-    reading, writing = os.pipe()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of a fork in a process with threads
-        child = os.fork()
-    if child == 0:
+    reading, writing = multiprocessing.Pipe(duplex=False)
+    if (child := os.fork()) == 0:
         try:
-            os.write(writing, pickle.dumps(_cut_off(trial, writing)))
+            writing.send(_cut_off(trial, writing.fileno()))
         finally:
             os._exit(0)
-    os.close(writing)
+    writing.close()
     try:
-        if not select.select([reading], [], [], _SECONDS)[0]:
+        if not reading.poll(_SECONDS):
             return Verdict(obstacle=f"the trial on a copy took more than {_SECONDS} s")
-        answer = os.read(reading, 1 << 16)
-        return pickle.loads(answer) if answer else Verdict(obstacle="its copy crashed")
+        return reading.recv()
+    except EOFError:
+        return Verdict(obstacle="its copy crashed, or wrote to a large array that the run shares")
     finally:
-        os.close(reading)
+        reading.close()
         with contextlib.suppress(OSError):
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
 
 
+def _unshare_memory() -> None:
+    """A fork still shares what was mapped as shared. Each such mapping becomes a copy, or
+    read-only if it is large or a device's."""
+    libc = ctypes.CDLL(None)
+    for line in _MAPS.read_text(errors="replace").splitlines():
+        span, rights, *rest = line.split(maxsplit=5)
+        if rights[1] != "w" or rights[3] != "s":
+            continue
+        start, end = (int(each, 16) for each in span.split("-"))
+        place = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
+        if end - start > _LARGEST_COPIED or re.match("/dev/(?!shm|zero)|anon_inode", rest[-1]):
+            libc.mprotect(*place, mmap.PROT_READ)
+            continue
+        data = ctypes.string_at(start, end - start)
+        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+        libc.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
+        ctypes.memmove(start, data, len(data))
+
+
 def _cut_off(trial: Callable[[], Verdict], pipe: int) -> Verdict:
     def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-        if writes or event.startswith(_OUTWARD):
+        if shield.opens_to_write(event, arguments) or event.startswith(_OUTWARD):
             raise _ReachedOut(event)
 
     try:
         gc.disable()  # a destructor might remove the run's files
+        systems.resource.setrlimit(systems.resource.RLIMIT_CORE, (0, 0))
+        _unshare_memory()
         null = os.open(os.devnull, os.O_RDWR)
         for descriptor in map(int, os.listdir("/dev/fd")):
             if descriptor not in (pipe, null):

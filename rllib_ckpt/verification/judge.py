@@ -1,13 +1,9 @@
 """Comparing a live side with a restored one, and telling faults from harmless leftovers."""
 
-import contextlib
 import dataclasses
-import logging
-import warnings
-from collections.abc import Iterable, Iterator
+import gc
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
-
-import torch
 
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import baseline
@@ -15,12 +11,13 @@ from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, path_text
 from rllib_ckpt.state.weights import non_finite
-from rllib_ckpt.verification import drawn, garbage, obstacles, survey
+from rllib_ckpt.verification import drawn, obstacles, survey
 from rllib_ckpt.verification.behaviour import Failure, Results, Trial
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.survey import Kind
 from rllib_ckpt.verification.twin import Side
 
+FINITE = "finite weights"
 _PER_STAGE = 3  # one cause changes every output, so a few stand for all
 _EXPERIMENTS = 24
 _REPEATS = 12  # code that tosses a coin gives the same result twice by luck
@@ -39,15 +36,22 @@ class _Suspect(NamedTuple):
     is_excluded: bool
 
 
-def judge(original: Side, twin: Side, expected: Results, trial: Trial, report: Report) -> bool:
+def judge(
+    original: Side,
+    twin: Side,
+    expected: Results,
+    trial: Trial,
+    report: Report,
+    churning: Collection[str] = (),
+) -> bool:
     """Adds to `report`, and uses both sides up. `original` is not run: `expected` is what a copy
-    of it has done in the `trial`.
+    of it has done in the `trial`. The `churning` attributes have changed since they were saved.
 
     Returns whether all that the trial runs is the same, even in attributes that have not mattered.
     """
-    suspects, values = _compare_state(original, twin, report)
+    suspects, values = _compare_state(original, twin, report, churning)
     original.let_go()
-    garbage.collect_newest()
+    gc.collect(0)
     changes = _compare_behaviour(expected, trial.run(twin), trial, report)
     culprits = _culprits(thaw(values), suspects, expected, trial) if changes else []
     reasons = _reasons(twin)
@@ -71,26 +75,6 @@ def judge(original: Side, twin: Side, expected: Results, trial: Trial, report: R
     return report.ok and not any(map(survey.is_run, [*suspects, *doubts]))
 
 
-@contextlib.contextmanager
-def quiet() -> Iterator[None]:
-    """The copies would repeat RLlib's warnings, and compile their models again."""
-    loggers = [logging.getLogger(name) for name in ("ray.rllib", "ray.tune", "ray._common")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with (
-            warnings.catch_warnings(),
-            torch.compiler.set_stance("force_eager"),
-            torch.enable_grad(),
-        ):
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
-
-
 def _reasons(twin: Side) -> dict[str, str]:
     """Why the checkpoint, by its own account, lacks an attribute. It decides no verdict."""
     homes = [twin.algorithm, twin.learner, twin.runner, *twin.policies().values()]
@@ -99,13 +83,13 @@ def _reasons(twin: Side) -> dict[str, str]:
 
 
 def _compare_state(
-    original: Side, twin: Side, report: Report
+    original: Side, twin: Side, report: Report, churning: Collection[str]
 ) -> tuple[dict[Path, _Suspect], Frozen]:
     """Reports what was learned and differs. Returns the other differences, and the twin's values
     for them."""
     for name, network in original.networks().items():
         for key in non_finite(network):
-            report.differences.append(Difference(f"{name}/{key}", "finite weights", "NaN or Inf"))
+            report.differences.append(Difference(f"{name}/{key}", FINITE, "NaN or Inf"))
     before, after = survey.survey(original), survey.survey(twin)
     survey.lend_stand_ins(before, after)
     for path, kind in {**survey.uncopied(after), **survey.uncopied(before)}.items():
@@ -113,10 +97,12 @@ def _compare_state(
     suspects = {}
     for path, found in survey.differences(before, after).items():
         slot = before.get(path) or after[path]
-        if slot.kind is Kind.LEARNED:
+        name = f"{type(slot.holder).__name__}.{slot.name}"
+        if name in churning and path in before and path in after:
+            survey.replace(after[path], path, {path: thaw(freeze(slot.value))})
+        elif slot.kind is Kind.LEARNED:
             report.differences += found
         else:
-            name = f"{type(slot.holder).__name__}.{slot.name}"
             suspects[path] = _Suspect(found[0], name, slot.name in excluded(slot.holder))
     report.checked.append("state")
     return suspects, freeze({path: after[path].value for path in suspects if path in after})

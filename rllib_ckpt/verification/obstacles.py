@@ -1,8 +1,11 @@
 """Why a step of the check could not be done, in words that say what to do about it."""
 
+import contextlib
 import os
 import tempfile
+from collections.abc import Iterator
 
+from rllib_ckpt import interrupts
 from rllib_ckpt.errors import Unavailable, shortened
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.ray_internals.shortages import is_of_disk, is_of_memory, shortage_in
@@ -10,8 +13,25 @@ from rllib_ckpt.rllib.ray_internals.shortages import is_of_disk, is_of_memory, s
 _WITHOUT_COPIES = "`rllib_ckpt.testing.assert_resumes_exactly` tests a real resume instead."
 
 
+class NotChecked(Exception):
+    """Its text says why, and what to do."""
+
+
+@contextlib.contextmanager
+def attempt() -> Iterator[None]:
+    """For work in the training process. Signals wait, so that no handler's error is taken for one
+    of the check's."""
+    with interrupts.held():
+        try:
+            yield
+        except Exception as error:
+            raise NotChecked(explained(error)) from error
+
+
 def explained(error: BaseException, used: list[str] | None = None) -> str:
     """`used` names the stand-ins that the user's code touched before the error."""
+    if isinstance(error, NotChecked):
+        return str(error)
     cause = shortage_in(error)
     if cause is not None and is_of_memory(cause):
         return (

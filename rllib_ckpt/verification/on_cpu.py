@@ -1,10 +1,6 @@
-"""Keeping copies on the CPU, also where their code names another device.
-
-So the check takes no GPU memory, and opens no CUDA context in a process that has none.
-"""
+"""Keeping copies on the CPU, also where their code names a device that the check process lacks."""
 
 import contextlib
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,27 +12,20 @@ from rllib_ckpt.state.placement import CPU
 
 _TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to)
 _LEAVE_THE_CPU = (torch.Tensor.cuda, torch.Tensor.pin_memory)
-# Before each step, these ask the accelerator for its stream. The second is the earlier name.
-_HEALTH_CHECKS = ("_accelerator_graph_capture_health_check", "_cuda_graph_capture_health_check")
 
 
 @contextlib.contextmanager
 def on_cpu(may_name_devices: bool = True) -> Iterator[None]:
-    """For this thread. Looking at each call of torch's is slow, and RLlib's own code names only the
-    devices that the run has."""
-    thread = threading.get_ident()
-
-    def before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        if threading.get_ident() != thread:
-            return
-        vars(optimizer).update(dict.fromkeys(_HEALTH_CHECKS, _no_check))
-        for group in optimizer.param_groups:
-            if group.get("capturable"):  # which a CPU refuses
-                group["capturable"] = False
-
+    """Looking at each call of torch's is slow, and RLlib's own code names only the run's devices."""
     redirect = _Redirect() if may_name_devices else contextlib.nullcontext()
-    with register_optimizer_step_pre_hook(before_step), redirect:
+    with register_optimizer_step_pre_hook(_before_step), redirect:
         yield
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups:
+        if group.get("capturable"):  # which a CPU refuses
+            group["capturable"] = False
 
 
 class _Redirect(TorchFunctionMode):
@@ -64,7 +53,3 @@ def _is_device(value: object) -> bool:
 def _is_meta(device: object) -> bool:
     """That one holds no data, and torch itself uses it to build layers."""
     return str(device) == "meta"
-
-
-def _no_check() -> None:
-    pass

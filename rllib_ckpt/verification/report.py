@@ -56,6 +56,11 @@ class Report:
         self.skipped.append(f"{shortened(what, 140)}: {why}")
         self.complete = False
 
+    def add(self, other: "Report") -> None:
+        for name in ("differences", "notes", "skipped", "checked", "unchanged"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        self.complete &= other.complete
+
     def to_dict(self) -> dict[str, Any]:
         lists = {
             name: [item.to_dict() for item in getattr(self, name)]

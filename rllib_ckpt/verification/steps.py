@@ -17,37 +17,31 @@ from rllib_ckpt.verification.report import Report
 
 # The twin has one runner and no actors.
 _LACKING = re.compile(r"(eval_)?(env_runner_group|workers)|eval_env_runner|foreach_\w+")
+_OF_THE_PROCESS = re.compile(r"CUDA|NVIDIA|ImportError|NameError|NameNotFound|ModuleNotFound")
 
 
-def saves(report: Report, save: Callable[[], object], made_from: object, used: list[str]) -> bool:
-    """`made_from` has the classes and arguments that stock's checkpoints hold too.
-
-    `used` gets what the save was denied, such as a file outside the checkpoint. Pass it on to
-    `restores`, which may miss that file.
-    """
-    with stand_ins.watching(used):
-        try:
-            save()
-        except Exception as error:
-            if shortage_in(error) or used:
-                report.not_checked("the save", obstacles.explained(error, used))
-            elif not _pickles(made_from):
-                report.not_checked(
-                    "the save",
-                    f"this run cannot be saved, by stock RLlib either ({obstacles.brief(error)}). "
-                    "Take what does not pickle out of the config, its classes' globals and the "
-                    "connectors' arguments.",
-                )
-            else:
-                report.differences.append(_failed("save", error))
-            return False
+def saves(report: Report, save: Callable[[], object], made_from: object) -> bool:
+    """`made_from` has the classes and arguments that stock's checkpoints hold too."""
+    try:
+        save()
+    except Exception as error:
+        if shortage_in(error):
+            report.not_checked("the save", obstacles.explained(error))
+        elif not _pickles(made_from):
+            report.not_checked(
+                "the save",
+                f"this run cannot be saved, by stock RLlib either ({obstacles.brief(error)}). "
+                "Take what does not pickle out of the config, its classes' globals and the "
+                "connectors' arguments.",
+            )
+        else:
+            report.differences.append(_failed("save", error))
+        return False
     return True
 
 
-def restores(
-    report: Report, restore: Callable[[], object], used: list[str], folder: str | None = None
-) -> bool:
-    with stand_ins.watching(used):
+def restores(report: Report, restore: Callable[[], object], folder: str | None = None) -> bool:
+    with stand_ins.watching(used := list[str]()):
         try:
             restore()
         except Exception as error:
@@ -58,6 +52,8 @@ def restores(
                 shortage = FileNotFoundError("the checkpoint was removed during the check")
             if _needs_actors(error):
                 used.append("its other runners or actors")
+            if _OF_THE_PROCESS.search(f"{type(error).__name__} {error}"):
+                used.append("a GPU, or something else that the training process has")
             if shortage or obstacles.blames_stand_in(error, used):
                 report.not_checked("the restore", obstacles.explained(shortage or error, used))
             else:

@@ -16,6 +16,7 @@ from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.metrics import Metric
 
+from rllib_ckpt.reading.results import as_float
 from rllib_ckpt.rllib.copying.copies import LOCKS
 from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, settings
@@ -174,7 +175,7 @@ def _algorithm(algorithm: Algorithm) -> Iterator[tuple[Path, Slot]]:
     yield ("algorithm", "counters"), Slot(counts if saved else {})
     for path, stats in leaves(algorithm.metrics.stats):
         if any(str(key).endswith("_lifetime") for key in path) and isinstance(stats.peek(), Real):
-            yield ("algorithm", "metrics", *path), Slot(float(stats.peek()))
+            yield ("algorithm", "metrics", *path), Slot(as_float(stats.peek()))
     if hasattr(algorithm, "_ckpt"):  # or nothing tells what a new one would hold
         yield from _fields(algorithm, ("algorithm",), own_attributes(algorithm))
         yield from _callbacks(algorithm, ("algorithm",))

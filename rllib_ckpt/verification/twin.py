@@ -6,7 +6,6 @@ The twin is the Algorithm as it was built, with no env or actor.
 import contextlib
 import copy
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -15,29 +14,17 @@ import torch
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from rllib_ckpt.errors import Unavailable
-from rllib_ckpt.rllib.checkpointer import Checkpointer
-from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.copying.as_built import (
-    AsBuilt,
-    freeze_algorithm,
-    freeze_learner,
-    freeze_runner,
-)
-from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, thaw
+from rllib_ckpt.rllib.as_built import AsBuilt
+from rllib_ckpt.rllib.copying.copies import Code, freeze, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.learner import untrained_ids
-from rllib_ckpt.rllib.parts import connectors, modules
+from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.parts.ownership import is_framework, own_attributes
-from rllib_ckpt.rllib.plans import RestoreRequest
-from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
     EnvRunner,
-    EnvRunnerGroup,
     Learner,
-    LearnerGroup,
     Policy,
     RLlibCallback,
     RLModule,
@@ -45,7 +32,8 @@ from rllib_ckpt.rllib.ray_types import (
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.tree import Path
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.verification import playback
+from rllib_ckpt.verification import members
+from rllib_ckpt.verification.snapshot import Snapshot
 
 _OF_A_SYNC = ("get_state", "set_state", "state_dict", "load_state_dict")
 _RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
@@ -113,49 +101,23 @@ class Side:
 
 
 class Live:
-    """The live Algorithm's Learner and one runner that samples, frozen at one moment."""
+    """The live side, made from a snapshot."""
 
-    def __init__(self, algorithm: Algorithm, choice: list[int] | None = None) -> None:
-        """`choice` has the worker indices of the remote runners that may be looked at."""
-        self.algorithm = algorithm
-        groups = remote.runner_groups(algorithm)
-        self.group_name = next(iter(groups), "")
-        self.group: Any = groups.get(self.group_name)
-        self.index = 0  # of the runner that is frozen
-        self._learner: Frozen | None = None
-        self._runner: Frozen | None = None
-        self.observations: list[Any] = []
-        if new := compat.is_new_stack(algorithm.config):
-            self._learner = remote.on_first_learner(algorithm.learner_group, freeze_learner)
-        if self.group is None:
-            return
-        if choice is None:
-            choice = sorted(self.group.healthy_worker_ids())
-        index, seen = _first_answer(self.group, [*choice, 0], with_runner=new)
-        self.observations, self.spaces = thaw(seen[0])
-        if new:
-            self.index, self._runner = index, seen[1]
-        else:  # the local worker is the one that learns
-            self._runner = remote.on_runners(self.group, freeze_runner, only=[0])[0]
-
-    @property
-    def code(self) -> list[Code]:
-        return [each for frozen in (self._learner, self._runner) if frozen for each in frozen.code]
-
-    @property
-    def is_all_cpu(self) -> bool:
-        return all(frozen.is_all_cpu for frozen in (self._learner, self._runner) if frozen)
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.algorithm = snapshot.shells(thaw(snapshot.own))[0]
+        self.observations, self.spaces = thaw(snapshot.seen)
 
     def copy(self) -> Side:
         return self._side(to_read=False)
 
     def view(self) -> Side:
-        """A copy that must not be run, since what learns in it has the live tensors' memory."""
-        return self._side(to_read=not any(map(_may_edit_weights, self.code)))
+        """A copy that must not be run, since what learns in it has the snapshot's memory."""
+        return self._side(to_read=not any(map(_may_edit_weights, self.snapshot.code)))
 
     def _side(self, to_read: bool) -> Side:
-        learner = self._learner and thaw(self._learner, to_read)
-        runner = self._runner and thaw(self._runner, to_read and learner is None)
+        learner = self.snapshot.learner and thaw(self.snapshot.learner, to_read)
+        runner = self.snapshot.runner and thaw(self.snapshot.runner, to_read and learner is None)
         if learner is not None and getattr(runner, "module", None) is not None:
             self._catch_up(runner, learner, shares=to_read)
         return Side(self.algorithm, learner, runner).as_one_process()
@@ -164,14 +126,12 @@ class Live:
         """What RLlib's next sync would send. A runner that lags behind is no fault of a save."""
         with sharing_memory(shares):
             weights = modules.get_all(learner.module, None, None, inference_only=True)
-        if self.group_name == "train" and learner.config.is_multi_agent:
+        if self.snapshot.group_name == "train" and learner.config.is_multi_agent:
             untrained = untrained_ids(learner)
             weights = {name: each for name, each in weights.items() if name not in untrained}
         runner.set_state({"rl_module": weights})
-        if runner.worker_index and not hasattr(self.algorithm, "_ckpt"):
-            for name, field in connectors.PIPELINES.items():
-                central = getattr(self.algorithm.env_runner, field, getattr(self.algorithm, name))
-                getattr(runner, field).set_state(copy.deepcopy(central.get_state()))
+        for field, state in self.snapshot.central.items():
+            getattr(runner, field).set_state(copy.deepcopy(state))
 
 
 def _may_edit_weights(code: Code) -> bool:
@@ -182,42 +142,33 @@ def _may_edit_weights(code: Code) -> bool:
     return any(name in vars(base) for base in bases for name in _OF_A_SYNC)
 
 
-def _first_answer(group: EnvRunnerGroup, indices: list[int], with_runner: bool) -> tuple[int, Any]:
-    job = functools.partial(_look_around, with_runner=with_runner)
-    for index in indices:
-        answers = remote.on_runners(group, job, only=[index])
-        if index in answers:
-            return index, answers[index]
-    raise Unavailable("No EnvRunner answers. The next check tries again.")
-
-
-def _look_around(runner: EnvRunner, with_runner: bool) -> tuple[Frozen, Frozen | None]:
-    seen = freeze((playback.recent(runner), playback.env_spaces(runner)))
-    return seen, freeze_runner(runner) if with_runner else None
-
-
-def twin_of(
-    live: Live,
-    built: AsBuilt,
-    with_buffers: bool,
-    without: Collection[str],
-    frozen: Collection[str],
-) -> Side:
+def twin_of(live: Live, built: AsBuilt, without: Collection[str], frozen: Collection[str]) -> Side:
     """`without` are those of the `frozen` modules or policies that the check leaves out."""
-    algorithm = live.algorithm
-    twin = Side(_shell(algorithm, built))
-    for name in (name for name in buffers.NAMES if hasattr(algorithm, name)):
-        wanted = with_buffers and name in buffers.of(algorithm)
-        setattr(twin.algorithm, name, buffers.empty_like(algorithm, name) if wanted else None)
+    snapshot, (config, callbacks, users) = live.snapshot, thaw(built.algorithm)
+    if set(own_attributes(live.algorithm)) - users.keys():  # as at the end of an `__init__`
+        users = {**thaw(snapshot.own)[2], **users}
+    use_no_resources(config)
+    config["callbacks_on_checkpoint_loaded"] = None
+    if snapshot.settings is None:  # stock's restore would fire the user's
+        callbacks = RLlibCallback()
+    algorithm, learners, runners = snapshot.shells((config, callbacks, users))
+    lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
+    vars(algorithm).update(
+        _counters=defaultdict(int), _iteration=0, metrics=MetricsLogger(root=True)
+    )
+    algorithm.metrics.stats_cls_lookup = lookup
+    twin = Side(algorithm)
     if built.learner is not None:
-        twin.learner = built.copy(None, without, frozen)
-        twin.algorithm.learner_group = _learner_group(algorithm.learner_group, twin)
-    if live.group is not None:
-        twin.runner = _as_twin(built.copy(live.index, without, frozen))
-        group = copy.copy(live.group)
-        group._worker_manager, group._local_env_runner = FaultTolerantActorManager(), twin.runner
-        prefix = "" if live.group_name == "train" else "eval_"
-        setattr(twin.algorithm, f"{prefix}env_runner_group", group)
+        twin.learner = members.copy_without(built.learner, (built.token, None), without, frozen)
+        learners._learner, learners.config = twin.learner, config.copy(copy_frozen=False)
+        algorithm.learner_group = learners
+    if runners is not None:
+        key = built.token, snapshot.index
+        runner = members.copy_without(built.runners[snapshot.index], key, without, frozen)
+        twin.runner = runners._local_env_runner = _as_twin(runner)
+        runners._worker_manager, runners._remote_config = FaultTolerantActorManager(), runner.config
+        prefix = "" if snapshot.group_name == "train" else "eval_"
+        setattr(algorithm, f"{prefix}env_runner_group", runners)
     return twin.as_one_process()
 
 
@@ -245,39 +196,6 @@ def scrambled(twin: Side, like: Side) -> Iterator[None]:
         if isinstance(mine := twin.networks().get(name), torch.nn.Module):
             for new, old in zip(mine.parameters(), network.parameters(), strict=False):
                 new.requires_grad_(old.requires_grad)
-
-
-def _shell(algorithm: Algorithm, built: AsBuilt) -> Algorithm:
-    config, callbacks, users = thaw(built.algorithm)
-    if set(own_attributes(algorithm)) - users.keys():  # set later, as at the end of an `__init__`
-        users = {**thaw(freeze_algorithm(algorithm))[2], **users}
-    use_no_resources(config)
-    config["callbacks_on_checkpoint_loaded"] = None
-    twin = object.__new__(type(algorithm))
-    vars(twin).update(vars(algorithm))
-    vars(twin).pop("_ckpt_baseline", None)
-    vars(twin).update(users, config=config, _counters=defaultdict(int), _iteration=0, _storage=None)
-    twin.metrics = MetricsLogger(root=True)
-    twin.metrics.stats_cls_lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
-    # `twin_of` fills in a group for the Learner and one for a runner. The rest stays out of reach.
-    twin.learner_group = twin.env_runner_group = twin.eval_env_runner_group = None
-    twin.offline_eval_runner_group = twin._aggregator_actor_manager = None
-    twin.env_to_module_connector = twin.module_to_env_connector = None
-    if hasattr(algorithm, "_learner_thread"):
-        twin._learner_thread = None
-    twin.callbacks = RLlibCallback()  # stock's restore would fire the user's
-    if live := getattr(algorithm, "_ckpt", None):
-        twin._ckpt = Checkpointer(dict(live.initial_settings), RestoreRequest("check"))
-        twin.callbacks = callbacks
-    return twin
-
-
-def _learner_group(live: LearnerGroup, twin: Side) -> LearnerGroup:
-    group = copy.copy(live)
-    group._is_shut_down = True  # or its destructor would end the live Learners
-    group._learner, group._workers, group._worker_manager = twin.learner, None, None
-    group.config = twin.algorithm.config.copy(copy_frozen=False)
-    return group
 
 
 def _as_twin(runner: EnvRunner) -> EnvRunner:

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 from collections.abc import Collection
 
-from rllib_ckpt.rllib.copying import as_built, fingerprints, hiding, members
-from rllib_ckpt.rllib.copying.members import Holder
+from rllib_ckpt.errors import logger
+from rllib_ckpt.rllib import as_built
 from rllib_ckpt.rllib.learner import between_updates, untrained_ids
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.parts.ownership import is_framework
@@ -13,12 +13,15 @@ from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_internals.origins import is_overridden
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
 from rllib_ckpt.rllib.stacks import old
+from rllib_ckpt.verification import fingerprints, members
+from rllib_ckpt.verification.members import Holder
+from rllib_ckpt.verification.obstacles import NotChecked, attempt
 
 Fingerprints = dict[str, bytes]  # by module or policy
 
 # The user's own may treat a member differently from one save to the next, or expect all members.
 _SAVING_AND_RESTORING = (
-    *("save_checkpoint", "save_to_path", "get_state", "__getstate__", "get_weights"),
+    *("save", "save_checkpoint", "save_to_path", "get_state", "__getstate__", "get_weights"),
     *("restore", "load_checkpoint", "restore_from_path", "set_state", "__setstate__"),
     *("set_weights", "state_dict", "load_state_dict"),
 )
@@ -44,6 +47,15 @@ def forget(algorithm: Algorithm) -> None:
 
 def frozen_members(algorithm: Algorithm) -> Fingerprints:
     """Those that a check might leave out, as its Learner and runner hold them now."""
+    try:
+        with attempt():
+            return _frozen_members(algorithm)
+    except NotChecked:
+        logger.debug("The check cannot leave out frozen modules, and compares all.", exc_info=True)
+        return {}
+
+
+def _frozen_members(algorithm: Algorithm) -> Fingerprints:
     built = as_built.of(algorithm) if hasattr(algorithm, "_ckpt") else None
     if built is None or is_overridden(algorithm, *_SAVING_AND_RESTORING):
         return {}
@@ -56,17 +68,6 @@ def frozen_members(algorithm: Algorithm) -> Fingerprints:
     acting, unfit = remote.on_runners(algorithm.env_runner_group, job, only=[index])[index]
     names = {*learned, *acting} - unfit
     return {name: learned.get(name, b"") + acting.get(name, b"") for name in names}
-
-
-def require_unreferenced(algorithm: Algorithm, runner_index: int) -> None:
-    """While members are hidden."""
-    found = hiding.referred_to(algorithm)
-    if algorithm.learner_group is not None:
-        found |= remote.on_first_learner(algorithm.learner_group, hiding.referred_to)
-    group = algorithm.env_runner_group
-    found |= remote.on_runners(group, hiding.referred_to, only=[runner_index])[runner_index]
-    if found:
-        raise hiding.Needed(found)
 
 
 def _runner_index(algorithm: Algorithm, built: as_built.AsBuilt) -> int:
@@ -89,7 +90,7 @@ def _of_worker(worker: EnvRunner) -> Fingerprints:
         return {}
     names = [name for name in members.ids_of(worker) if not trains(name, None)]
     saved = {name for name in names if not old.is_left_out(worker, name)}
-    return _of(worker, saved - hiding.in_batches_under_way(worker))
+    return _of(worker, saved)
 
 
 def _of(holder: Holder, names: Collection[str]) -> Fingerprints:

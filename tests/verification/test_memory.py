@@ -6,11 +6,13 @@ import weakref
 import pytest
 import torch
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
-from rllib_ckpt.verification import behaviour, twin
+from rllib_ckpt.verification import twin
+from rllib_ckpt.verification.snapshot import Snapshot
 from tests.configs import STACKS, brief, optimizer_of, same, weights_of
 from tests.verification.verdicts import assert_passed
 
@@ -25,27 +27,25 @@ def tensors_in(optimizer):
     return [*optimizer.state, *(each["exp_avg"] for each in optimizer.state.values())]
 
 
-@pytest.mark.parametrize("stack", STACKS)
-def test_each_side_is_freed_before_the_next_one_runs(build, stack, monkeypatch):
-    algorithm, run, earlier, alive = build(brief("PPO", stack), 1), behaviour.Trial.run, [], []
+class Tracked(PPOTorchLearner):
+    def compute_loss_for_module(self, **kwargs):
+        # On a library's module, which outlasts a check in its process.
+        alive = vars(torch).setdefault("learners_that_ran", weakref.WeakSet())
+        alive.add(self)
+        assert len(alive) == 1
+        return super().compute_loss_for_module(**kwargs)
 
-    def watched(trial, side):
-        alive.append(sum(each() is not None for each in earlier))
-        earlier.extend(map(weakref.ref, [side.runner, *tensors_in(optimizer_in(side))]))
-        return run(trial, side)
 
-    monkeypatch.setattr(behaviour.Trial, "run", watched)
-    full_collections = gc.get_stats()[2]["collections"]
-    assert_passed(rc.verify(algorithm))
-    assert alive == [0, 0] and len(earlier) > 10
-    assert not any(each() is not None for each in earlier)
-    assert gc.isenabled() and gc.get_stats()[2]["collections"] == full_collections
+def test_each_side_is_freed_before_the_next_one_runs(build):
+    algorithm = build(brief().training(learner_class=Tracked), 1)
+    for _ in range(2):
+        assert_passed(rc.verify(algorithm))
 
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_only_the_side_that_is_never_run_has_the_live_memory(build, stack):
     algorithm = build(brief("PPO", stack), 1)
-    live = twin.Live(algorithm)
+    live = twin.Live(Snapshot(algorithm))
     mine, viewed, copied = (
         {tensor.data_ptr() for tensor in tensors_in(optimizer)}
         for optimizer in (optimizer_of(algorithm), *map(optimizer_in, [live.view(), live.copy()]))

@@ -10,9 +10,9 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.copying import hiding, members
+from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.ray_internals.versions import RAY
-from rllib_ckpt.verification import behaviour
+from rllib_ckpt.verification import members
 from rllib_ckpt.verification.check import check
 from tests.configs import STACKS, brief, learner_of, same, weights_of
 from tests.verification.verdicts import assert_passed
@@ -60,20 +60,18 @@ def add(algorithm, name):
 
 @pytest.mark.ray_version
 @pytest.mark.parametrize("stack", STACKS)
-def test_the_opponent_and_the_update_are_still_tried(build, stack, monkeypatch, tmp_path):
+def test_the_opponent_and_the_update_are_still_tried(build, stack, tmp_path):
     algorithm = build(league(stack), verify_every=1)
     assert [algorithm.train()["checkpoint_check"]["unchanged"] for _ in range(3)] == [0, 3, 3]
-    run, results = behaviour.Trial.run, []
-    monkeypatch.setattr(behaviour.Trial, "run", lambda *a: results.append(run(*a)) or results[-1])
     report = periodic(algorithm)
     assert report.unchanged == IDLE and report.checked == ["state", "forward", "update"]
     assert "not compared again, as frozen and unchanged since a check: p2, p3, p4" in str(report)
-    assert [list(each["forward/networks"]) for each in results] == [["p0", "p1"]] * 2
-    assert all(each["forward/greedy"]["actions"][0].keys() == {"left", "right"} for each in results)
     algorithm.save(tmp_path)
     for whole in (rc.verify(algorithm), check(algorithm, False, saved=str(tmp_path))):
         assert_passed(whole)
-        assert whole.unchanged == () and len(results[-1]["forward/networks"]) == 5
+        assert whole.unchanged == ()
+    swap_activation(network_of(algorithm, "p1"))
+    assert "forward/networks/p1" in str([each.path for each in periodic(algorithm).differences])
 
 
 @pytest.mark.parametrize("stack", STACKS)
@@ -200,16 +198,24 @@ def test_stashed_policies_stay_stashed(build):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-def test_another_thread_still_finds_a_hidden_module(build, stack):
-    algorithm, found = build(league(stack)), []
-    network = network_of(algorithm, "p3")
-    with pytest.raises(KeyboardInterrupt), hiding.hidden(algorithm, frozenset(IDLE)):
-        assert sorted(members.ids_of(holder_of(algorithm))) == ["p0", "p1"]
-        thread = threading.Thread(target=lambda: found.append(network_of(algorithm, "p3")))
-        thread.start()
+def test_a_save_during_a_check_has_what_that_leaves_out(build, stack, tmp_path, monkeypatch):
+    algorithm, write, seen = build(league(stack), 1), save._write, []
+    periodic(algorithm)
+
+    def interrupted(*args):
+        monkeypatch.setattr(save, "_write", write)
+        seen.append(len(members.ids_of(holder_of(algorithm))))
+        algorithm.save(tmp_path / "handler")
+        (thread := threading.Thread(target=algorithm.save, args=[tmp_path / "thread"])).start()
         thread.join()
-        raise KeyboardInterrupt
-    assert found == [network] and len(members.ids_of(holder_of(algorithm))) == 5
+        write(*args)
+
+    monkeypatch.setattr(save, "_write", interrupted)
+    assert left_out(algorithm) == IDLE and seen == [5]
+    for name in ("handler", "thread"):
+        (restored := build(league(stack, seed=2))).restore(tmp_path / name)
+        assert same(weights_of(restored), weights_of(algorithm))
+        assert "probe of p3" in rc.verify(tmp_path / name).checked
 
 
 def by_turns(agent, episode, *args, **kwargs):

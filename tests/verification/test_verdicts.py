@@ -7,7 +7,6 @@ import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import pandas
 import pytest
@@ -127,23 +126,9 @@ class TellingEvaluation(rc.PPO):
         self.eval_env_runner_group.foreach_env_runner(lambda runner: setattr(runner, "level", 1))
 
 
-class SavingByWayOfTemp(rc.PPO):
-    def save_checkpoint(self, checkpoint_dir):
-        super().save_checkpoint(checkpoint_dir)
-        (draft := Path(tempfile.mkdtemp(), "extra.txt")).write_text("extra")
-        draft.rename(Path(checkpoint_dir, draft.name))
-
-    def load_checkpoint(self, checkpoint_dir):
-        super().load_checkpoint(checkpoint_dir)
-        Path(checkpoint_dir, "extra.txt").read_text()
-
-
-@pytest.mark.parametrize(
-    "cls, lacking", [(TellingEvaluation, "other runners"), (SavingByWayOfTemp, "a file")]
-)
-def test_an_override_that_needs_more_than_the_check_has_is_no_alarm(build, said, cls, lacking):
-    (config := brief().evaluation(evaluation_interval=9)).algo_class = cls
-    assert_goes_on_unchecked(build(config, verify_every=1), said, "the restore", lacking)
+def test_an_override_that_needs_more_than_the_check_has_is_no_alarm(build, said):
+    (config := brief().evaluation(evaluation_interval=9)).algo_class = TellingEvaluation
+    assert_goes_on_unchecked(build(config, verify_every=1), said, "the restore", "other runners")
 
 
 def test_a_connectors_argument_that_does_not_pickle(build, said):

@@ -30,7 +30,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> tuple[Commit, Commit]:
 
     def commit() -> None:
         # Code that rolls its own run back must go on knowing that it did, and to which checkpoint.
-        if not compat.is_inside_train(algorithm):
+        if not compat.is_inside(algorithm, "train"):
             changes.put(scopes.of_algorithm(algorithm), saved.get("changes"), has_moved(kinds))
         put_callbacks(algorithm, saved["callbacks"], has_moved(kinds))
         put(algorithm, saved["algorithm"], has_moved(kinds))

@@ -9,6 +9,7 @@ from numbers import Real
 from ray.rllib.evaluation.metrics import RolloutMetrics
 
 from rllib_ckpt import schema
+from rllib_ckpt.reading.results import as_float
 from rllib_ckpt.rllib.ray_types import Algorithm
 
 
@@ -20,7 +21,7 @@ def capture(algorithm: Algorithm) -> list[schema.PastEpisode]:
             "reward": float(episode.episode_reward),
             "agents": [(str(a), p, float(r)) for (a, p), r in episode.agent_rewards.items()],
             "custom": {
-                name: float(value)
+                name: as_float(value)
                 for name, value in episode.custom_metrics.items()
                 if isinstance(name, str) and isinstance(value, Real)
             },

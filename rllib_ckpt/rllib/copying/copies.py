@@ -1,9 +1,10 @@
 """Copies of live objects, made without asking them for their state or running their set-up code.
 
-The check works on copies alone, on the CPU and in the Algorithm's process. So it cannot change
-the run, needs no GPU memory, and compares two results of the same kernels.
+The check works on copies alone, on the CPU. So it needs no GPU memory, and compares two results of
+the same kernels.
 """
 
+import copy
 import dataclasses
 import functools
 import io
@@ -12,26 +13,39 @@ import threading
 import types
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
+from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.policy.policy_map import PolicyMap
 from torch.nn.utils import parametrize
 
 from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat, pickling
 from rllib_ckpt.rllib.ray_internals.handles import is_handle_class
-from rllib_ckpt.rllib.ray_internals.origins import has_own_pickle_hooks, is_users_class
+from rllib_ckpt.rllib.ray_internals.origins import (
+    has_own_pickle_hooks,
+    is_users_class,
+    is_users_module,
+)
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner, Learner, Policy
 from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.tree import attributes, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
-# A check holds one side, its gradients, what its update needs, and the other side's results.
-_COPIES_IN_A_CHECK = 3
+# An attribute of a view of a live object: by the id of each original, what takes its place.
+VIEWS = "_ckpt_views"
+# The snapshot, one side, its gradients and what its update needs, and the other side's results.
+_COPIES_IN_A_CHECK = 4
 _ALWAYS_FITS = 64 << 20
+_CACHED = type(functools.cache(len))
+_SMALLEST_BORROWED = 4096
+_LARGEST_CLONED = 1 << 20
+# A network may refer to these, and they are no part of it.
+_AROUND_A_NETWORK = (torch.device, Catalog, AlgorithmConfig, Learner, Policy, EnvRunner, gym.Env)
 _is_handle_class = functools.lru_cache(maxsize=1024)(is_handle_class)
 
 Code = type | types.FunctionType
@@ -50,39 +64,63 @@ class Frozen:
     data: bytes
     code: list[Code]
     tensors: list[Values]
+    arrays: list[np.ndarray]  # the bytes of numpy's, if they are borrowed
     is_all_cpu: bool  # whether the original had no tensor or device of another kind
 
+    def fields(self, code: object) -> tuple[Any, ...]:
+        """For another process, with `code` in the form in which it travels."""
+        return self.data, code, list(map(_as_array, self.tensors)), self.arrays, self.is_all_cpu
+
     def __reduce__(self) -> Reduced:
-        """For another process, which may know a class only by value."""
-        arrays = list(map(_as_array, self.tensors))
-        return _arrived, (self.data, _pickled(*self.code), arrays, self.is_all_cpu)
+        """For the Algorithm's process, which may know a class only by value."""
+        return _arrived, self.fields(_pickled(*self.code))
 
 
+@pickling.steadily
 def freeze(
     obj: object,
-    without: Iterable[object] = (),
-    blank: Iterable[torch.Tensor] = (),
-    limit: int | None = None,
+    without: Collection[object] = (),
+    blank: Collection[torch.Tensor] = (),
     borrow: bool = False,
 ) -> Frozen:
     """The copies hold stand-ins for what is in `without`, and zeros for the tensors in `blank`.
 
-    More bytes than `limit`, or by default than a check has room for, are a MemoryError. With
-    `borrow`, the tensors stay where they are, and must not change while the result is in use.
+    More bytes than a check has room for are a MemoryError. With `borrow`, tensors and arrays stay
+    where they are, and must not change while the result is in use.
     """
-    copier = _Copier(file := _Limited(limit))
+    file = _Counting()
+    copier = Copier(file, file.lend if borrow else None)
     copier.left_out = {id(each) for each in without}
     copier.blank = set(map(memory_of, blank))
+    copier.views = getattr(obj, "__dict__", {}).get(VIEWS, {})
     copier.dump(obj)
     tensors = [each if borrow else _as_array(each, copied=True) for each in copier.tensors]
-    return Frozen(file.getvalue(), copier.code, tensors, copier.is_all_cpu)
+    return Frozen(file.getvalue(), copier.code, tensors, file.arrays, copier.is_all_cpu)
 
 
 def thaw(frozen: Frozen, to_read: bool = False) -> Any:
-    """A copy that is only `to_read` shares the memory of its tensors with `frozen`."""
-    unpickler = _Thawer(io.BytesIO(frozen.data))
+    """A copy that is only `to_read` shares the memory of its tensors and arrays with `frozen`."""
+    arrays = [each if to_read else each.copy() for each in frozen.arrays]
+    unpickler = _Thawer(io.BytesIO(frozen.data), buffers=arrays)
     unpickler.frozen, unpickler.to_read = frozen, to_read
     return unpickler.load()
+
+
+@pickling.steadily
+def to_run(network: torch.nn.Module) -> Any:
+    """A copy for a forward pass, on the network's own devices and with its large weights."""
+    (copier := _NetworkCopier(file := io.BytesIO())).dump(network)
+    return thaw(Frozen(file.getvalue(), copier.code, [], [], copier.is_all_cpu))
+
+
+def shallow(obj: Any, **changes: object) -> Any:
+    """Another object with the same attributes but for `changes`. No destructor ends it."""
+    return made_of(type(obj), {**vars(obj), **changes})
+
+
+def made_of(cls: type, fields: dict[str, Any]) -> Any:
+    _set_fields(obj := _empty(cls), fields)
+    return obj
 
 
 def require_room(size: int) -> None:
@@ -92,22 +130,28 @@ def require_room(size: int) -> None:
         raise MemoryError(f"its copies need at least {needed >> 20} MB, and {free >> 20} are free")
 
 
-class _Limited(io.BytesIO):
-    def __init__(self, limit: int | None) -> None:
+class _Counting(io.BytesIO):
+    def __init__(self) -> None:
         super().__init__()
-        self.limit, self.size, self.approved = limit, 0, 0
+        self.size, self.approved, self.arrays = 0, 0, list[np.ndarray]()
 
     def write(self, data: Any) -> int:
         self.count(memoryview(data).nbytes)
         return super().write(data)
 
+    def lend(self, buffer: pickle.PickleBuffer) -> bool:
+        """Returns whether it is to be written after all."""
+        if len(data := buffer.raw()) < _SMALLEST_BORROWED:
+            return True
+        self.count(len(data))
+        self.arrays.append(np.frombuffer(data, np.uint8))
+        return False
+
     def count(self, more: int) -> None:
-        self.size = size = self.size + more
-        if self.limit is not None and size > self.limit:
-            raise MemoryError(f"it is larger than {self.limit} bytes")
-        if size > self.approved:
-            require_room(size)
-            self.approved = size + _ALWAYS_FITS
+        self.size += more
+        if self.size > self.approved:
+            require_room(self.size)
+            self.approved = self.size + _ALWAYS_FITS
 
 
 class _Memory:
@@ -117,13 +161,18 @@ class _Memory:
         self.tensor = tensor
 
 
-class _Copier(pickling.Pickler):
-    def __init__(self, file: io.BytesIO, by_reference: bool = True) -> None:
-        super().__init__(file)
-        self.file, self.by_reference = file, by_reference
+class Copier(pickling.Pickler):
+    """It refers to code by its place in `code`, except in a pickle of that list itself."""
+
+    def __init__(
+        self, file: io.BytesIO, lend: Callable[[Any], bool] | None = None, is_of_code: bool = False
+    ) -> None:
+        super().__init__(file, lend)
+        self.file, self.is_of_code = file, is_of_code
+        self.views: dict[int, object] = {}
         self.left_out: set[int] = set()
         self.blank: set[object] = set()
-        self.code: list[Code] = []
+        self.code: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self.memories: dict[object, _Memory] = {}
         self.is_all_cpu = True
@@ -136,6 +185,16 @@ class _Copier(pickling.Pickler):
             return self._code(obj)
         if id(obj) in self.left_out:
             return Absent, ()
+        if id(obj) in self.views:
+            return same, (self.views[id(obj)],)
+        if kind is Frozen:
+            return Frozen, obj.fields(obj.code)
+        if kind is object:  # a marker, which code looks for with `is`
+            return _marker, (id(obj),)
+        if kind is _CACHED and is_users_module(obj.__module__):  # which would go by its name
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is np.memmap:  # whose pickle would read all of it at once
+            require_room(obj.nbytes)
         if kind in LOCKS:
             return threading.RLock, ()
         if _is_handle_class(kind):
@@ -158,13 +217,16 @@ class _Copier(pickling.Pickler):
 
     def _code(self, obj: Code) -> Reduced:
         if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
-            return _same, (obj._torchdynamo_orig_callable,)
-        if not self.by_reference or obj in (_code_at, _tensor_at):
+            return same, (obj._torchdynamo_orig_callable,)
+        if self.is_of_code or obj in (_code_at, _tensor_at):
             return super().reducer_override(obj)
         if not isinstance(obj, type):  # a lambda is copied, so that it refers to the copies
             by_value = super().reducer_override(obj)
             if by_value is not NotImplemented:
                 return by_value
+        return self._kept(obj)
+
+    def _kept(self, obj: object) -> Reduced:
         self.code.append(obj)
         return _code_at, (len(self.code) - 1,)
 
@@ -172,11 +234,33 @@ class _Copier(pickling.Pickler):
         layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
         if memory_of(tensor) in self.blank:
             return _laid_out, (*layout, None)
-        if not isinstance(self.file, _Limited):  # a class's own, on its way to another process
+        if not isinstance(self.file, _Counting):  # a class's own, on its way to another process
             return _laid_out, (*layout, _as_array(tensor))
         self.file.count(tensor.nbytes)
         self.tensors.append(tensor.detach())
         return _tensor_at, (*layout, len(self.tensors) - 1)
+
+
+class _NetworkCopier(Copier):
+    def reducer_override(self, obj: Any) -> Reduced:
+        if type(obj) is OrderedDict or isinstance(obj, type):
+            return super().reducer_override(obj)
+        if isinstance(obj, (*_AROUND_A_NETWORK, torch.jit.ScriptFunction, np.memmap)):
+            return self._kept(obj)
+        if torch.is_tensor(obj) and not torch.nn.parameter.is_lazy(obj):
+            is_weight = isinstance(obj, torch.nn.Parameter)
+            if type(obj) is torch.nn.Parameter and obj.numel() * obj.itemsize <= _LARGEST_CLONED:
+                return self._kept(torch.nn.Parameter(obj.detach().clone(), obj.requires_grad))
+            return self._kept(obj if is_weight else obj.detach().clone())
+        if isinstance(obj, torch.jit.ScriptModule):
+            return self._kept(copy.deepcopy(obj))
+        if type(obj).__name__ == "OptimizedModule":  # which would be compiled anew
+            return same, (obj._orig_mod,)
+        reduced = super().reducer_override(obj)
+        # Such as a session of an inference engine. An iterator would be used up.
+        if isinstance(reduced, tuple) and reduced[0] is Uncopied and not isinstance(obj, Iterator):
+            return self._kept(obj)
+        return reduced
 
 
 class _Thawer(pickling.Unpickler):
@@ -204,7 +288,7 @@ def _torch_or_rllib(obj: Any) -> Reduced:
     if isinstance(obj, torch.Generator) and obj.device.type != "cpu":
         return Uncopied, (f"{obj.device.type} Generator",)
     if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
-        return _same, (obj.module,)
+        return same, (obj.module,)
     if isinstance(obj, torch.jit.ScriptFunction):
         return _scripted, (obj.save_to_buffer({}), {})
     if isinstance(obj, torch.jit.ScriptModule):
@@ -261,7 +345,8 @@ def _by_fields(obj: object, fields: dict[str, Any]) -> Reduced:
 
 
 def _empty(cls: type) -> object:
-    return object.__new__(_without_destructor(cls) if _has_destructor(cls) else cls)
+    cls = _without_destructor(cls) if _has_destructor(cls) else cls
+    return dict.__new__(cls) if issubclass(cls, dict) else object.__new__(cls)
 
 
 @functools.cache
@@ -343,10 +428,20 @@ def _code_at(position: int) -> Code:
     raise pickle.UnpicklingError("Only `thaw` knows the code that a frozen object refers to.")
 
 
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _marker(address: int) -> object:
+    return object()
+
+
 @functools.lru_cache(maxsize=8)
+@pickling.steadily
 def _pickled(*code: Code) -> bytes:
     """An actor's class goes by value, which is slow. A process that knows it leaves it as it is."""
-    _Copier(file := io.BytesIO(), by_reference=False).dump(list(code))
+    Copier(file := io.BytesIO(), is_of_code=True).dump(list(code))
     return file.getvalue()
 
 
@@ -355,10 +450,9 @@ def _unpickled(code: bytes) -> list[Code]:
     return pickling.loads(code)
 
 
-def _arrived(data: bytes, code: bytes, tensors: list[Values], is_all_cpu: bool) -> Frozen:
-    require_room(len(data) + sum(each.nbytes for each in tensors))
-    return Frozen(data, _unpickled(code), tensors, is_all_cpu)
+def _arrived(data: bytes, code: bytes, *rest: Any) -> Frozen:
+    return Frozen(data, _unpickled(code), *rest)
 
 
-def _same(obj: Callable[..., Any]) -> Callable[..., Any]:
+def same(obj: object) -> object:
     return obj

@@ -23,6 +23,7 @@ from rllib_ckpt.state import attributes, reach
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.merging import shapes_of
 from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
+from rllib_ckpt.state.weights import note_placeholders
 
 LIMIT = 64 << 20  # of one attribute that is not listed, in bytes
 
@@ -111,6 +112,8 @@ def record(scope: Scope) -> None:
     baseline.starts = starts
     if not baseline.has_been_restored:
         baseline.requires_grad = freezing.flags_of(scope.networks())
+        for network in scope.networks().values():
+            note_placeholders(network)
     if scope.owners:
         given = {k: v for k, v in scope.settings().items() if k not in settings.MULTI_AGENT}
         baseline.settings = {path_text(path): repr(value) for path, value in leaves(given)}

@@ -43,4 +43,4 @@ def _held(obj: object) -> Iterable[tuple[Any, object]]:
         return [*obj._modules.items(), *obj._parameters.items()]
     if isinstance(obj, torch.optim.Optimizer):
         return ()
-    return children(obj) or (reach.attributes(obj) or {}).items()
+    return children(obj) or children(reach.attributes(obj)) or ()

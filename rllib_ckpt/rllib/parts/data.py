@@ -22,6 +22,7 @@ from rllib_ckpt.rllib import ray_types
 from rllib_ckpt.rllib.ray_internals import relinking
 from rllib_ckpt.rllib.ray_internals.handles import is_handle
 from rllib_ckpt.rllib.ray_internals.origins import has_own_pickle_hooks
+from rllib_ckpt.rllib.ray_internals.pickling import steadily
 from rllib_ckpt.rllib.ray_internals.relinking import Links, Names
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.weights import digest_of
@@ -56,6 +57,7 @@ class Dump:
     found: frozenset[int]  # the ids of those objects in it that were sought
 
 
+@steadily
 def dump(
     value: object, names: Names, limit: int | None = None, sought: Collection[int] = ()
 ) -> Dump:
@@ -93,7 +95,7 @@ def pickles(
 ) -> bool:
     """Whether it pickles, with its state and without a handle. Its own hooks are trusted."""
     try:
-        _pickle(_Lenient(_Counter(limit), names, refused), value)
+        steadily(lambda: _pickle(_Lenient(_Counter(limit), names, refused), value))()
     except NotData:
         return False
     return True

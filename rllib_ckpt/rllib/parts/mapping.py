@@ -37,7 +37,7 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
     if function_texts.is_same(saved["described"], _described(_live(holder), links)):
         return
     algorithm = _algorithm_of(holder)
-    is_rollback = algorithm is not None and compat.is_inside_train(algorithm)
+    is_rollback = algorithm is not None and compat.is_inside(algorithm, "train")
     if is_rollback or not scopes.saves_unlisted(holder.config):  # the callbacks stay as they are
         links = {}
     try:

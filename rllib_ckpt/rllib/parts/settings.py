@@ -60,11 +60,11 @@ def describe(
     if isinstance(value, enum.Enum):
         return str(value)
     if depth and isinstance(value, Mapping):
-        return {str(key): inner(item) for key, item in value.items()}
+        return {str(key): inner(item) for key, item in list(value.items())}
     if depth and isinstance(value, list | tuple):
         return [inner(item) for item in value]
     if depth and isinstance(value, set | frozenset):
-        return sorted(map(inner, value), key=str)
+        return sorted(map(inner, list(value)), key=str)
     if depth and isinstance(value, functools.partial):
         return inner([value.func, value.args, value.keywords])
     if depth and isinstance(value, types.FunctionType):

@@ -11,6 +11,7 @@ from ray._private.utils import estimate_available_memory
 from ray.train._internal.session import _TrainingResult as TrainingResult  # noqa: F401
 from ray.tune import Trainable
 
+from rllib_ckpt import systems
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.state.rng import rngs_preserved
 
@@ -60,14 +61,14 @@ def all_policies_loaded(worker: object) -> Iterator[None]:
 
 
 def free_memory() -> int:
-    """In bytes, within a container's limit."""
-    return int(estimate_available_memory())
+    """In bytes, within every limit on this process. Ray reads only the outermost cgroup's."""
+    return min([int(estimate_available_memory()), *systems.room_in_cgroups()])
 
 
-def is_inside_train(algorithm: Algorithm) -> bool:
-    """Whether the caller is the Algorithm's own step, or one of its callbacks."""
+def is_inside(algorithm: Algorithm, method: str) -> bool:
+    """Whether this thread is within a call of that method of the Algorithm's."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(f.f_code.co_name == "train" and f.f_locals.get("self") is algorithm for f in frames)
+    return any(f.f_code.co_name == method and f.f_locals.get("self") is algorithm for f in frames)
 
 
 def calling_from_checkpoint() -> dict[str, Any] | None:

@@ -56,8 +56,11 @@ def is_users_module(name: str | None) -> bool:
     file = getattr(sys.modules.get(package), "__file__", None)
     if file is None:  # a namespace package, or code that came by value
         return True
-    installed = {"site-packages", "dist-packages"}.intersection(Path(file).parts)
-    return not installed and not file.startswith(sysconfig.get_path("stdlib"))
+    return not is_installed(file) and not file.startswith(sysconfig.get_path("stdlib"))
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
 def package_of(code: object) -> str:

@@ -1,8 +1,12 @@
 """Pickle as RLlib does it, less two of its side effects."""
 
+import functools
 import io
 import pickle
-from typing import Any, BinaryIO
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, BinaryIO, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -16,12 +20,29 @@ from rllib_ckpt.state import numpy_pickles
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CHANGED = re.compile(r"(changed size|keys changed|mutated) during iteration")
+_is_contended = ContextVar("is_contended", default=False)
+
 
 class Pickler(cloudpickle.Pickler):
     """Writes no tensor that is bound to a device, however deep in an object it lies."""
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, protocol=5)
+    def __init__(self, file: Any, buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self._file, self._buffer_callback = file, buffer_callback
+
+    def dump(self, obj: object) -> None:
+        if not _is_contended.get():
+            return super().dump(obj)
+        steady: Any = _SteadyPickler(self._file, 5, buffer_callback=self._buffer_callback)
+        for hook in ("reducer_override", "persistent_id", "dispatch_table"):
+            if hasattr(type(self), hook):
+                setattr(steady, hook, getattr(self, hook))
+        steady.dump(obj)
+        self.memo = steady.memo
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor) and (obj.device.type != "cpu" or not obj.is_leaf):
@@ -32,6 +53,40 @@ class Pickler(cloudpickle.Pickler):
         if numpy_pickles.IS_NUMPY_1 and (generator := numpy_pickles.reduce_generator(obj)):
             return generator
         return super().reducer_override(obj)
+
+
+class _SteadyPickler(pickle._Pickler):
+    """Python's slow one, which lets us copy each container before its items are written."""
+
+    def _batch_appends(self, items: Any, *args: Any) -> None:
+        super()._batch_appends(list(items), *args)  # type: ignore[misc]
+
+    def _batch_setitems(self, items: Any, *args: Any) -> None:
+        super()._batch_setitems(list(items), *args)  # type: ignore[misc]
+
+    def _save_set(self, obj: set[Any]) -> None:
+        self.save_reduce(set, (list(obj),), obj=obj)  # type: ignore[attr-defined]
+
+    dispatch = {**pickle._Pickler.dispatch, set: _save_set}  # type: ignore[dict-item]  # noqa: RUF012
+
+
+def steadily(write: Callable[P, T]) -> Callable[P, T]:
+    """For a function that pickles live objects, and starts over if a thread changes a container."""
+
+    @functools.wraps(write)
+    def patient(*args: P.args, **kwargs: P.kwargs) -> T:
+        for attempt in range(4):  # a deque can still change just before it is copied
+            token = _is_contended.set(attempt > 0)
+            try:
+                return write(*args, **kwargs)
+            except Exception as error:
+                if attempt == 3 or not _CHANGED.search(str(error)):
+                    raise
+            finally:
+                _is_contended.reset(token)
+        raise AssertionError
+
+    return patient
 
 
 class _FilePickler(Pickler):
@@ -64,6 +119,7 @@ class Unpickler(pickle.Unpickler):
         return super().load()
 
 
+@steadily
 def dumps(obj: object, outside: dict[str, Any] | None = None) -> bytes:
     """Objects in `outside` are stored by name, and `loads` is given their counterparts."""
     names = {id(value): name for name, value in (outside or {}).items() if value is not None}
@@ -86,6 +142,7 @@ def loads(data: bytes, outside: dict[str, Any] | None = None) -> Any:
     return Resolving(io.BytesIO(data)).load()
 
 
+@steadily
 def write(sink: Sink, name: str, obj: object) -> None:
     with sink.open(name) as stream:
         try:

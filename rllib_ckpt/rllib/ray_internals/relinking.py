@@ -70,6 +70,7 @@ def names_of(links: Links) -> Names:
     return {id(value): name for name, value in links.items() if value is not None}
 
 
+@pickling.steadily
 def dumps(obj: object, links: Links) -> bytes:
     _ThoroughPickler(file := io.BytesIO(), names_of(links)).dump(obj)
     return file.getvalue()

@@ -115,7 +115,9 @@ def on_each_learner(
     if group.is_local:
         return [job_of(0)(group._learner)]
     actors = group._worker_manager.actors()
-    calls = {rank: _submit(actors[rank], job_of(rank)) for rank in actors if only in (None, rank)}
+    calls = {
+        rank: _submit(actors[rank], job_of(rank), group) for rank in actors if only in (None, rank)
+    }
     seconds = group.config.env_runner_restore_timeout_s  # RLlib has no timeout for Learners
     outcomes, results = _gather(calls, seconds), []
     for rank in calls:
@@ -190,7 +192,7 @@ def _run(
     if group.local_env_runner is not None and 0 in jobs:
         with compat.all_policies_loaded(group.local_env_runner):
             results[0] = jobs[0](group.local_env_runner)
-    calls = {index: _submit(actors[index], jobs[index]) for index in sorted(jobs) if index}
+    calls = {index: _submit(actors[index], jobs[index], group) for index in sorted(jobs) if index}
     for index, outcome in _from_runners(group, calls, seconds).items():
         results[index] = _unwrap(outcome, f"EnvRunner {index}")
     return results
@@ -228,8 +230,12 @@ def _from_runners(
     return answers
 
 
-def _submit(actor: ray.actor.ActorHandle, function: Job[Result]) -> ray.ObjectRef:
-    return actor.apply.remote(functools.partial(_guarded, function))
+def _submit(
+    actor: ray.actor.ActorHandle, function: Job[Result], group: object = None
+) -> ray.ObjectRef:
+    """A view of a group has the function that gives the same view of each of its actors."""
+    view = getattr(group, "_ckpt_view", None)
+    return actor.apply.remote(functools.partial(_guarded, function, view))
 
 
 def _gather(calls: dict[int, ray.ObjectRef], seconds: float) -> dict[int, Any]:
@@ -247,8 +253,9 @@ def _gather(calls: dict[int, ray.ObjectRef], seconds: float) -> dict[int, Any]:
     return outcomes
 
 
-def _guarded(function: Job[Result], actor: object) -> _Outcome:
+def _guarded(function: Job[Result], view: Job[object] | None, actor: object) -> _Outcome:
     try:
+        actor = view(actor) if view else actor
         with compat.all_policies_loaded(actor):
             result = function(actor)
         return None, result if isinstance(result, Bulk) else pickling.dumps(result)

@@ -1,6 +1,7 @@
 """All in which saves and restores differ between RLlib's two API stacks."""
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
 import torch
@@ -72,6 +73,9 @@ class Stack(Protocol):
         self, algorithm: Algorithm, request: SaveRequest
     ) -> tuple[schema.Networks, Digests | None]:
         """The digests name a multi-agent Learner's modules or the policies, empty if they train."""
+
+    def without_updates(self, algorithm: Algorithm) -> AbstractContextManager[object]:
+        """For a save by another thread, whose files must hold the weights that its probe saw."""
 
     def trained_digests(self, algorithm: Algorithm) -> Digests:
         """Of the networks for which `capture` gives none."""

@@ -49,6 +49,11 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     return networks, digests
 
 
+def without_updates(algorithm: Algorithm) -> contextlib.AbstractContextManager[object]:
+    learner = algorithm.learner_group._learner  # None if it is an actor
+    return getattr(learner, "_ckpt_updating", contextlib.nullcontext())
+
+
 def trained_digests(algorithm: Algorithm) -> Digests:
     return remote.on_first_learner(algorithm.learner_group, in_learner.trained_digests)
 

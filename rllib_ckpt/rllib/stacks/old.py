@@ -1,6 +1,7 @@
 """The old API stack: an Algorithm's policies, on its central worker and on those that act."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal
 
@@ -36,6 +37,15 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
     known: Digests = {policy_id: {} for policy_id in central.policy_map}
     return probe.capture(runners.models_of(saved), batches, request), known
+
+
+@contextlib.contextmanager
+def without_updates(algorithm: Algorithm) -> Iterator[None]:
+    draining.drain(algorithm)  # whose thread needs the locks
+    with contextlib.ExitStack() as stack:
+        for _, each in sorted(algorithm.env_runner.policy_map.cache.items()):
+            stack.enter_context(getattr(each, "_lock", contextlib.nullcontext()))
+        yield
 
 
 def trained_digests(algorithm: Algorithm) -> Digests:

@@ -6,20 +6,19 @@ So a check needs none of the user's set-up code, and its twin has all that this 
 import dataclasses
 import functools
 import itertools
-import warnings
-from collections.abc import Collection, Iterable
+import os
+import time
+from collections.abc import Iterable
 
 import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.components import envs
-from rllib_ckpt.rllib.copying import members
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.parts.ownership import own_attributes
 from rllib_ckpt.rllib.ray_internals import compat, remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
-from rllib_ckpt.state.rng import rngs_preserved
 
 # What a runner has for sampling and not for acting.
 _SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io_context")
@@ -29,48 +28,21 @@ _RUNNERS_KEPT = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class _Apart:
-    """A Learner or runner without some of its modules or policies, and each of those."""
-
-    rest: Frozen
-    staying: frozenset[str]  # the members in `rest`
-    taken: dict[str, Frozen]
-
-
-@dataclasses.dataclass(frozen=True)
 class AsBuilt:
     """The networks' weights are left out, since the check scrambles them anyway."""
 
     algorithm: Frozen  # its config, its callbacks and the user's attributes
     learner: Frozen | None
     runners: dict[int, Frozen]  # of the first group, by worker index
-    # By network: what further builds of it have drawn, once a check has needed to know.
-    drawn: dict[str, Frozen | None] = dataclasses.field(default_factory=dict)
-    # By worker index, and None for the Learner: once a check has left out one of its members.
-    apart: dict[int | None, _Apart] = dataclasses.field(default_factory=dict)
-
-    def copy(
-        self, index: int | None, without: Collection[str], frozen: Collection[str]
-    ) -> members.Holder:
-        """Of a runner, or of the Learner for None. `without` are some of the `frozen` members."""
-        whole = self.learner if index is None else self.runners[index]
-        assert whole is not None
-        if not without:
-            return thaw(whole)
-        if index not in self.apart or not self.apart[index].staying.isdisjoint(without):
-            self.apart[index] = _taken_apart(thaw(whole), frozen)
-        holder = thaw(self.apart[index].rest)
-        for member, entries in self.apart[index].taken.items():
-            if member not in without:
-                members.put_in(holder, thaw(entries))
-        return holder
+    seconds: float  # that the build took
+    # Under which the check process keeps what it has worked out from this.
+    token: bytes = dataclasses.field(default_factory=lambda: os.urandom(16))
 
 
 def record(algorithm: Algorithm) -> None:
     """Keeps an `AsBuilt` on the Algorithm, or else the error, for the first check to tell."""
     try:
-        with rngs_preserved():
-            algorithm._ckpt_as_built = _take(algorithm)
+        algorithm._ckpt_as_built = _take(algorithm)
     except Exception as error:
         algorithm._ckpt_as_built = error.with_traceback(None)
 
@@ -99,13 +71,13 @@ def of(algorithm: Algorithm) -> AsBuilt | None:
 def freeze_algorithm(algorithm: Algorithm) -> Frozen:
     users = {name: vars(algorithm)[name] for name in own_attributes(algorithm)}
     groups = [algorithm.learner_group, *remote.runner_groups(algorithm).values()]
-    return _freeze((algorithm.config, algorithm.callbacks, users), groups, [])
+    return freeze((algorithm.config, algorithm.callbacks, users), groups)
 
 
 def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
     """With its `weights`, the result borrows the live tensors, and lasts until the run goes on."""
     feeds = [getattr(learner, "_learner_thread_in_queue", None), learner.iterator]
-    return _freeze(learner, feeds, [] if weights else modules.of(learner).values(), weights)
+    return blanked(learner, feeds, [] if weights else modules.of(learner).values(), weights)
 
 
 def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
@@ -119,17 +91,21 @@ def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
         loaded = [batch for stack in getattr(policy, "_loaded_batches", ()) for batch in stack]
         without += [b for b in loaded if b is not getattr(policy, "_ckpt_batch", None)]
     learning = [*modules.of(runner).values(), *policies]
-    return _freeze(runner, without, [] if weights else learning, weights)
+    return blanked(runner, without, [] if weights else learning, weights)
 
 
-def _taken_apart(holder: members.Holder, ids: Collection[str]) -> _Apart:
-    taken = {
-        member: _freeze(entries, [], blank=[entries[0][1]])
-        for member, entries in members.take_out(holder, ids).items()
-    }
-    policies = getattr(holder, "policy_map", {}).values()
-    rest = _freeze(holder, [], blank=[*modules.of(holder).values(), *policies])
-    return _Apart(rest, frozenset(members.ids_of(holder)), taken)
+def blanked(
+    obj: object, without: list[object], blank: Iterable[object], borrow: bool = False
+) -> Frozen:
+    """The weights of the modules and policies in `blank` are left out."""
+    weights = [
+        tensor
+        for member in blank
+        for network in _networks_of(member)
+        for tensor in network.state_dict(keep_vars=True).values()
+        if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
+    ]
+    return freeze(obj, without, weights, borrow)
 
 
 def _networks_of(member: object) -> list[torch.nn.Module]:
@@ -155,20 +131,5 @@ def _take(algorithm: Algorithm) -> AsBuilt:
         samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT] if learner else []
         on_runner = functools.partial(freeze_runner, weights=False)
         frozen = remote.on_runners(group, on_runner, only=[0, *samplers])
-    return AsBuilt(freeze_algorithm(algorithm), learner, frozen)
-
-
-def _freeze(
-    obj: object, without: Iterable[object], blank: Iterable[object], borrow: bool = False
-) -> Frozen:
-    """The weights of the modules and policies in `blank` are left out."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # such as those of TorchScript's deprecation
-        weights = [
-            tensor
-            for member in blank
-            for network in _networks_of(member)
-            for tensor in network.state_dict(keep_vars=True).values()
-            if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
-        ]
-        return freeze(obj, without, weights, borrow=borrow)
+    seconds = time.time() - algorithm._start_time
+    return AsBuilt(freeze_algorithm(algorithm), learner, frozen, seconds)

@@ -17,14 +17,14 @@ import torch
 import xxhash
 from ray.rllib.core.models.catalog import Catalog
 
-from rllib_ckpt.rllib.copying import members
 from rllib_ckpt.rllib.copying.copies import LOCKS, Reduced
-from rllib_ckpt.rllib.copying.hiding import WHOLES
-from rllib_ckpt.rllib.copying.members import Holder
 from rllib_ckpt.rllib.ray_internals.handles import is_handle_class
 from rllib_ckpt.rllib.ray_types import Learner, Policy
 from rllib_ckpt.state.tree import attributes, slot_names
 from rllib_ckpt.state.weights import digest_of
+from rllib_ckpt.verification import members
+from rllib_ckpt.verification.members import Holder
+from rllib_ckpt.verification.views import WHOLES
 
 # Code, what belongs to others, and what only describes how to build a network.
 _BY_IDENTITY = (

@@ -1,9 +1,13 @@
 """What a Learner or runner holds for one module or policy, and in which of its tables."""
 
+import functools
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 from typing import Any, NamedTuple, TypeAlias
 
+from rllib_ckpt.rllib.as_built import blanked
+from rllib_ckpt.rllib.copying.copies import Frozen, thaw
+from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner
 
 Holder: TypeAlias = Learner | EnvRunner
@@ -20,10 +24,6 @@ _BY_OPTIMIZER = ("_optimizer_parameters", "_optimizer_lr_schedules")
 class Place(NamedTuple):
     table: str  # the path of a dict from the holder
     key: Hashable
-
-
-# A member outside of its holder.
-Entries = list[tuple[Place, object]]
 
 
 def ids_of(holder: Holder) -> list[str]:
@@ -52,17 +52,41 @@ def table_of(holder: Holder, path: str) -> Any:
     return operator.attrgetter(path)(holder)
 
 
-def take_out(holder: Holder, members: Iterable[str]) -> dict[str, Entries]:
-    """Of a copy. Members that it lacks are passed over."""
-    taken = {
+def copy_without(
+    whole: Frozen, key: Hashable, without: Collection[str], frozen: Collection[str]
+) -> Holder:
+    """Of a holder as it was built. `without` are some of its `frozen` members.
+
+    It is taken apart once, and kept under `key`, so that no later check thaws those members.
+    """
+    if not without:
+        return thaw(whole)
+    kept = kept_for(key)
+    if not kept or not kept["staying"].isdisjoint(without):
+        kept |= _taken_apart(thaw(whole), frozen)
+    holder = thaw(kept["rest"])
+    for member in (each for each in kept["taken"] if each not in without):
+        for place, value in thaw(kept["taken"][member]):
+            table_of(holder, place.table)[place.key] = value
+    return holder
+
+
+@functools.lru_cache(maxsize=16)
+def kept_for(key: Hashable) -> dict[str, Any]:
+    """What the check process keeps from one check of an Algorithm to the next."""
+    return {}
+
+
+def _taken_apart(holder: Holder, members: Collection[str]) -> dict[str, Any]:
+    entries = {
         member: [(at, table_of(holder, at.table)[at.key]) for at in places(holder, member)]
         for member in set(ids_of(holder)).intersection(members)
     }
-    for place in {place for entries in taken.values() for place, _ in entries}:
+    for place in {place for each in entries.values() for place, _ in each}:
         del table_of(holder, place.table)[place.key]
-    return taken
-
-
-def put_in(holder: Holder, entries: Entries) -> None:
-    for place, value in entries:
-        table_of(holder, place.table)[place.key] = value
+    staying = [*modules.of(holder).values(), *getattr(holder, POLICIES, {}).values()]
+    return {
+        "taken": {member: blanked(each, [], [each[0][1]]) for member, each in entries.items()},
+        "rest": blanked(holder, [], staying),
+        "staying": set(ids_of(holder)),
+    }

@@ -1,0 +1,145 @@
+"""How a job and the user's code go to the check process.
+
+That code goes by value. To import it there would run it again, find a file that was edited since,
+and miss what the script has set. Its variables stay behind until `mirror.py` asks for one, so a data
+set that the check does not read is never sent.
+"""
+
+import abc
+import io
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from ray.cloudpickle.cloudpickle import _dynamic_class_reduce
+from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_initialized
+from ray.tune.registry import _global_registry, _make_key
+
+from rllib_ckpt.rllib.copying.copies import Code, Copier, Reduced, freeze, same, shallow
+from rllib_ckpt.rllib.ray_internals import origins, pickling
+from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.verification.obstacles import brief
+from rllib_ckpt.verification.process import mirror
+
+_OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+# Python reads these from a function's globals without asking.
+_OF_A_MODULE = ("__name__", "__package__", "__file__")
+
+
+class Sender:
+    """For one job. It only reads. Each public method but `pack` answers a question of `mirror`'s."""
+
+    def __init__(self, libraries: frozenset[str]) -> None:
+        self._libraries = libraries
+        self._values: list[object] = []  # which keeps each id in use
+        self.holders: dict[int, Mapping[str, Any]] = {}  # of variables
+        self.sent: dict[int, object] = {}  # the code
+        self.names: set[str] = set()  # all that the sent functions use
+
+    def pack(self, value: object) -> tuple[Any, ...]:
+        frozen = freeze(value, borrow=True)
+        return frozen.fields(self._pickled(frozen.code))
+
+    def variable(self, holder: int, name: str) -> tuple[int, list[str], object] | None:
+        """Its id, the submodules that code may reach through it, and its parcel or an error."""
+        if name in ("__spec__", "__loader__") or name not in self.holders.get(holder, ()):
+            return None
+        self._values.append(value := self.holders[holder][name])
+        inside = self._submodules(value.__name__) if isinstance(value, types.ModuleType) else []
+        try:
+            # A pickle holds a singleton by its name, and this is where that name leads.
+            is_named = origins.has_own_pickle_hooks(type(value)) and not isinstance(value, type)
+            is_named = is_named and isinstance(value.__reduce_ex__(5), str)
+            return id(value), inside, self.pack(shallow(value) if is_named else value)
+        except Exception as error:
+            return id(value), inside, brief(error)
+
+    def module(self, name: str) -> tuple[Any, list[str] | None] | None:
+        """Its namespace and its `__path__`, if it is the user's."""
+        if name not in sys.modules or not self.is_users(name):
+            return None
+        variables = vars(sys.modules[name])
+        path = list(variables["__path__"]) if "__path__" in variables else None
+        return self.namespace(variables), path
+
+    def registered(self, category: str, name: str) -> bytes | None:
+        """Such as a custom model. Ray's own `get` would replace the methods of the live class."""
+        if not _internal_kv_initialized():
+            return _global_registry._to_flush.get((category, name))
+        return _internal_kv_get(_make_key(_global_registry.prefix, category, name))
+
+    def namespace(self, variables: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
+        self.holders[id(variables)] = variables
+        return id(variables), {name: variables[name] for name in _OF_A_MODULE if name in variables}
+
+    def is_users(self, module: str | None) -> bool:
+        """A compiled module has to be imported, and so has a library wherever it lies."""
+        if module == "__main__":
+            return True
+        file = getattr(sys.modules.get(module or ""), "__file__", None) or ".py"
+        is_library = (module or "").partition(".")[0] in self._libraries or origins.is_installed(
+            file
+        )
+        return origins.is_users_module(module) and file.endswith(".py") and not is_library
+
+    @pickling.steadily
+    def _pickled(self, code: list[Code]) -> bytes:
+        (pickler := _CodePickler(file := io.BytesIO(), self)).dump(code)
+        self.sent |= pickler.written
+        return file.getvalue()
+
+    def _submodules(self, package: str) -> list[str]:
+        found = [each for name in self.names if (each := f"{package}.{name}") in sys.modules]
+        return found + [inner for each in found for inner in self._submodules(each)]
+
+
+class _CodePickler(Copier):
+    def __init__(self, file: io.BytesIO, sender: Sender) -> None:
+        super().__init__(file, is_of_code=True)
+        self.sender, self.written = sender, dict[int, object]()
+
+    def _code(self, obj: Code) -> Reduced:
+        if id(obj) in self.sender.sent:
+            return mirror.once, (id(obj),)
+        if isinstance(obj, type) and "__ray_actor_class__" in vars(obj):  # it only wraps methods
+            return same, (vars(obj)["__ray_actor_class__"],)
+        if self.sender.is_users(obj.__module__):
+            return self._class(obj) if isinstance(obj, type) else self._function(obj)
+        return super()._code(obj)
+
+    def _class(self, cls: type) -> Reduced:
+        self.written[id(cls)] = cls
+        make, arguments, (fields, slots), *rest = _dynamic_class_reduce(cls)
+        fields.pop("__init_subclass__", None)  # what it did to a subclass is in that one's fields
+        if type(cls) in (type, abc.ABCMeta):  # another metaclass may read them
+            namespace = self.sender.namespace(vars(cls))
+            for name in [name for name, value in fields.items() if _is_variable(name, value)]:
+                fields[name] = mirror.ClassVariable(namespace, name)
+        return mirror.once, (id(cls), make, *arguments), (fields, slots), *rest
+
+    def _function(self, function: types.FunctionType) -> Reduced:
+        self.written[id(function)] = function
+        codes, cells = [function.__code__], function.__closure__ or ()
+        for code in codes:
+            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+            self.sender.names.update(code.co_names)
+        home: Any = function.__globals__.get("__name__")
+        # The wrapper that a library's decorator has made uses that library's own variables.
+        if self.sender.is_users(home) or home not in sys.modules:
+            home = self.sender.namespace(function.__globals__)
+        arguments = codes[0], home, list(map(id, cells))
+        fields = {name: getattr(function, name) for name in _OF_A_FUNCTION} | vars(function)
+        held = {i: cell.cell_contents for i, cell in enumerate(cells) if _is_filled(cell)}
+        made = id(function), mirror.function, *arguments
+        return mirror.once, made, (fields, held), None, None, mirror.fill_function
+
+
+def _is_variable(name: str, value: object) -> bool:
+    is_code = callable(value) or hasattr(type(value), "__get__")
+    is_ours = name.startswith(("__", "_abc_", "checkpoint_"))
+    return not (is_code or is_ours or type(value) in PLAIN or isinstance(value, tuple))
+
+
+def _is_filled(cell: types.CellType) -> bool:
+    return cell != types.CellType()
