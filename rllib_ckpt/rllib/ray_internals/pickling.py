@@ -39,7 +39,7 @@ class Pickler(cloudpickle.Pickler):
             return super().dump(obj)
         steady: Any = _SteadyPickler(self._file, 5, buffer_callback=self._buffer_callback)
         for hook in ("reducer_override", "persistent_id", "dispatch_table"):
-            if hasattr(type(self), hook):
+            if hasattr(self, hook):
                 setattr(steady, hook, getattr(self, hook))
         steady.dump(obj)
         self.memo = steady.memo
