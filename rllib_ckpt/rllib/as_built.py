@@ -71,7 +71,7 @@ def of(algorithm: Algorithm) -> AsBuilt | None:
 def freeze_algorithm(algorithm: Algorithm) -> Frozen:
     users = {name: vars(algorithm)[name] for name in own_attributes(algorithm)}
     groups = [algorithm.learner_group, *remote.runner_groups(algorithm).values()]
-    return freeze((algorithm.config, algorithm.callbacks, users), groups)
+    return freeze((algorithm.config, algorithm.callbacks, users), groups, view=algorithm)
 
 
 def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
@@ -101,14 +101,14 @@ def blanked(
     weights = [
         tensor
         for member in blank
-        for network in _networks_of(member)
+        for network in networks_of(member)
         for tensor in network.state_dict(keep_vars=True).values()
         if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
     ]
-    return freeze(obj, without, weights, borrow)
+    return freeze(obj, without, weights, borrow, view=obj)
 
 
-def _networks_of(member: object) -> list[torch.nn.Module]:
+def networks_of(member: object) -> list[torch.nn.Module]:
     found = [member]
     if isinstance(member, Policy):
         found = [getattr(member, name, None) for name in ("model", "unwrapped_model")]

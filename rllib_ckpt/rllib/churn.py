@@ -1,7 +1,7 @@
 """Which of the user's attributes change while a checkpoint is taken and checked.
 
-A thread of the user's may write to one at any time. It then differs from its saved value, though the
-save was right.
+A thread of the user's may write to one at any time. It then differs from its saved value, though
+the save was right.
 """
 
 from rllib_ckpt.rllib.parts import changes, scopes

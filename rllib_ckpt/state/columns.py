@@ -38,8 +38,7 @@ def encode_apart(
 ) -> tuple[Column, list[Column]]:
     """The columns of the attributes and dict keys in `keys` are given apart from the rest."""
     encoder = _Encoder(treatment, keys)
-    with no_collection():
-        return encoder.column([value]), encoder.apart
+    return encoder.column([value]), encoder.apart
 
 
 def decode(column: Column, apart: Sequence[Column] = ()) -> Any:

@@ -61,8 +61,8 @@ def rebase(
     """Restored schedulers go on from a changed lr. One such as `CyclicLR` may have its own base."""
     starts = zip(optimizer.param_groups, then["groups"], now["groups"], strict=False)
     for position, (group, old, new) in enumerate(starts):
-        if then["class"] != now["class"] or old.get("lr") != new.get("lr"):
-            for scheduler in (each for each in schedulers if hasattr(each, "base_lrs")):
+        for scheduler in (each for each in schedulers if hasattr(each, "base_lrs")):
+            if scheduler.base_lrs[position] == old.get("lr") != new.get("lr"):
                 scheduler.base_lrs[position] = group.get("initial_lr", group["lr"])
 
 

@@ -96,7 +96,7 @@ def note_placeholders(network: object) -> None:
 
 
 def judged_weights(network: object) -> dict[str, torch.nn.Parameter]:
-    """Those in which NaN is damage. If the build was not seen, any fixed one may be a placeholder."""
+    """Those in which NaN is damage. After an unseen build, any fixed one may be a placeholder."""
     if not isinstance(network, torch.nn.Module):
         return {}
     placeholders = vars(network).get("_ckpt_placeholders")

@@ -69,6 +69,8 @@ def check(
         report.not_checked("the guarantees of `enable`", f"{adopting.NOT_ADOPTED}.")
     with_envs = checkpointer is not None and options_of(algorithm.config).exact_resume
     with_envs = with_envs and (with_buffers or not checkpointer_of(algorithm).has_tried_envs)
+    if with_buffers and saved is None and saves_itself(algorithm):
+        report.skipped.append("your own save_checkpoint, which only a real save calls")
     if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
         report.skipped.append(f"the replay buffer, as {buffers.SETTING} is off")
         with_buffers = False
@@ -133,8 +135,6 @@ def _without_unchanged(algorithm: Algorithm, request: Request) -> Report | None:
         try:
             partial = dataclasses.replace(request, without=without, frozen=frozenset(frozen))
             found = _compare(algorithm, partial)
-        except views.Needed as error:
-            found = Finding(Report(""), needed=error.ids)
         except NotChecked:
             logger.debug("The check cannot leave out frozen modules.", exc_info=True)
             break
@@ -166,9 +166,6 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
     snapshot = Snapshot(view, _samplers(built, left_out))
-    snapshot.has_buffer = bool(buffers.of(algorithm))
-    if request.without:
-        views.require_unreferenced(view, snapshot.index)
     filled = freeze(buffers.of(algorithm) if request.with_buffers else {}, borrow=True)
     job = Comparison(
         request, snapshot, built, filled, churn.changed(before, churn.of(view)), report

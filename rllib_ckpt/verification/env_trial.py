@@ -1,7 +1,8 @@
 """For `exact_resume`: whether an env that is saved and restored goes on as it would have.
 
 The trial runs in a fork of the env's process. That is a copy of the env, native parts and globals
-included, for which no constructor runs. It is cut off from files, sockets, programs and shared memory.
+included, for which no constructor runs. It is cut off from files, sockets, programs and shared
+memory.
 """
 
 import contextlib

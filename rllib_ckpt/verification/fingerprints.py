@@ -16,20 +16,20 @@ import gymnasium as gym
 import torch
 import xxhash
 from ray.rllib.core.models.catalog import Catalog
+from ray.rllib.policy.policy_map import PolicyMap
 
 from rllib_ckpt.rllib.copying.copies import LOCKS, Reduced
 from rllib_ckpt.rllib.ray_internals.handles import is_handle_class
-from rllib_ckpt.rllib.ray_types import Learner, Policy
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, Learner, Policy
 from rllib_ckpt.state.tree import attributes, slot_names
 from rllib_ckpt.state.weights import digest_of
 from rllib_ckpt.verification import members
 from rllib_ckpt.verification.members import Holder
-from rllib_ckpt.verification.views import WHOLES
 
 # Code, what belongs to others, and what only describes how to build a network.
 _BY_IDENTITY = (
     *(type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, *LOCKS),
-    *(*WHOLES, gym.Space, Catalog),
+    *(Algorithm, AlgorithmConfig, Learner, EnvRunner, PolicyMap, gym.Space, Catalog),
 )
 # Unlike an address, a token is not used again for the object that replaces this one.
 _tokens: weakref.WeakKeyDictionary[object, bytes] = weakref.WeakKeyDictionary()

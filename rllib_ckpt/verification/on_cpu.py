@@ -16,7 +16,7 @@ _LEAVE_THE_CPU = (torch.Tensor.cuda, torch.Tensor.pin_memory)
 
 @contextlib.contextmanager
 def on_cpu(may_name_devices: bool = True) -> Iterator[None]:
-    """Looking at each call of torch's is slow, and RLlib's own code names only the run's devices."""
+    """Looking at each call of torch's is slow, and RLlib's own code names no other device."""
     redirect = _Redirect() if may_name_devices else contextlib.nullcontext()
     with register_optimizer_step_pre_hook(_before_step), redirect:
         yield

@@ -72,7 +72,7 @@ class Snapshot:
         return all(frozen.is_all_cpu for frozen in (self.learner, self.runner) if frozen)
 
     def shells(self, own: tuple[Any, Any, dict[str, Any]]) -> list[Any]:
-        """An Algorithm with the values that `freeze_algorithm` takes, and its groups apart from it."""
+        """An Algorithm with what `freeze_algorithm` takes, and its two groups apart from it."""
         algorithm, *groups = (each and made_of(*each) for each in thaw(self.wiring))
         vars(algorithm).update(own[2], config=own[0], callbacks=own[1])
         if self.settings is not None:

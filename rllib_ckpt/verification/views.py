@@ -1,32 +1,30 @@
 """Views of live objects, from which a check's snapshot is taken.
 
-A view is another object with the same attributes, but for those that the request leaves out, or that
-a save would change. Nobody else sees it.
+A view is another object with the same attributes, but for those that the request leaves out or
+that a save would change. Nobody else sees it.
 """
 
 import copy
+import dataclasses
 import functools
+import operator
 import sys
 from collections import defaultdict, deque
 from collections.abc import Collection
 from typing import Any
 
-import torch
 from ray.rllib.policy.policy_map import PolicyMap
 
+from rllib_ckpt.rllib.as_built import networks_of
 from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.copying.copies import VIEWS, shallow
-from rllib_ckpt.rllib.parts import ownership, scopes
-from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib.copying.copies import SUBSTITUTES, shallow
+from rllib_ckpt.rllib.parts import ownership
 from rllib_ckpt.rllib.ray_internals.origins import is_overridden
-from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, Learner
-from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.verification import members
 from rllib_ckpt.verification.members import Holder
 
-# A reference to one of these is no reference to the members in it.
-WHOLES = (Algorithm, AlgorithmConfig, Learner, EnvRunner, PolicyMap)
 _CONTAINERS = (list, dict, set, deque)
 # Where each group holds its part in this process.
 _GROUPS = {
@@ -79,22 +77,31 @@ class _Lacking(dict[str, Any]):
         raise Needed([key]) if key in self.hidden else KeyError(key)
 
 
-class _Originals(dict[int, object]):
+@dataclasses.dataclass
+class _Needing:
+    member: str
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return dict, ()  # a copy has no use for them
+        return operator.getitem, (_Listing({}, {self.member: None}), self.member)
+
+
+class _Substitutes(functools.partial[dict[int, object]]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # a copy has no use for them
 
 
 def of_algorithm(algorithm: Algorithm, without: frozenset[str], with_buffers: bool) -> Algorithm:
-    """`without` are modules or policies. The Algorithm itself serves if it is to be saved whole, and
-    by this package's code alone."""
+    """`without` are modules or policies. The Algorithm itself serves if it is to be saved whole,
+    and by this package's code alone."""
     is_enabled = hasattr(algorithm, "_ckpt")
     if is_enabled and not without and not is_overridden(algorithm, "get_state", "__getstate__"):
         return algorithm
     own = ownership.own_values(algorithm).items()
     view = shallow(algorithm, **{n: copy.copy(v) for n, v in own if type(v) in _CONTAINERS})
     if not with_buffers and not is_enabled:  # stock's save takes no request
-        vars(view).update(dict.fromkeys(buffers.of(algorithm)))
+        view.config = shallow(algorithm.config, **{buffers.SETTING: False})
     of_part = functools.partial(_of_holder, without=without) if without else None
+    parts: list[_Substitutes] = []
     for name, field in _GROUPS.items():
         if (group := getattr(algorithm, name, None)) is None:
             continue
@@ -105,70 +112,16 @@ def of_algorithm(algorithm: Algorithm, without: frozenset[str], with_buffers: bo
         # Or the destructor of a LearnerGroup would end the live Learners.
         changes = {field: local, "_ckpt_view": of_part, "_is_shut_down": True}
         vars(view)[name] = shallow(group, **changes)
+        parts += [vars(local)[SUBSTITUTES]] if local is not None and without else []
+    vars(view)[SUBSTITUTES] = _Substitutes(lambda: {k: v for p in parts for k, v in p().items()})
     return view
-
-
-def require_unreferenced(view: Algorithm, runner_index: int) -> None:
-    """Raises `Needed` for the members left out of which an attribute of the user's holds a part.
-
-    A save would take that part for data of the attribute's own, as a real save does not.
-    """
-    found = _referred_to(view)
-    if view.learner_group is not None:
-        found |= remote.on_first_learner(view.learner_group, _referred_to)
-    found |= remote.on_runners(view.env_runner_group, _referred_to, [runner_index])[runner_index]
-    if found:
-        raise Needed(found)
-
-
-def _referred_to(owner: Holder | Algorithm) -> set[str]:
-    holders = [owner]
-    if isinstance(owner, Algorithm):
-        holders = [getattr(getattr(owner, n), field, None) for n, field in _GROUPS.items()]
-    listings = [_listing_of(holder) for holder in holders]
-    objects = [each for scope in _scopes_of(owner) for each in scope.owners.values()]
-    values = [ownership.own_values(each) for each in objects]
-    ends = {id(each) for each in (*objects, *listings)}
-    reached = reachable(values, lambda obj: issubclass(type(obj), WHOLES) or id(obj) in ends)
-    parts = {id(obj) for _, obj in reached if issubclass(type(obj), torch.nn.Module | torch.Tensor)}
-    if not parts:
-        return set()
-    return {
-        name
-        for listing in listings
-        for name, member in getattr(listing, "hidden", {}).items()
-        if not parts.isdisjoint(map(id, _parts_of(member)))
-    }
-
-
-def _scopes_of(owner: Holder | Algorithm) -> list[scopes.Scope]:
-    if isinstance(owner, Algorithm):
-        return [scopes.of_algorithm(owner)]
-    if isinstance(owner, Learner):
-        return [scopes.of_learner(owner)]
-    policies = getattr(owner, "policy_map", {}).values()
-    return [scopes.of_runner(owner), *map(scopes.of_policy, policies)]
-
-
-def _parts_of(member: object) -> list[object]:
-    network = getattr(member, "model", None) if hasattr(member, "_optimizers") else member
-    if not isinstance(network, torch.nn.Module):
-        return []
-    return [*network.modules(), *network.parameters(), *network.buffers()]
-
-
-def _listing_of(holder: Holder) -> object:
-    if hasattr(holder, members.POLICIES):
-        return holder.policy_map.cache
-    return getattr(getattr(holder, "module", None), "_rl_modules", None)
 
 
 def _of_holder(holder: Holder, without: frozenset[str]) -> Holder:
     view, keys = shallow(holder), defaultdict[str, set[Any]](set)
-    vars(view)[VIEWS] = originals = _Originals({id(holder): view})
-    for member in without.intersection(members.ids_of(holder)):
-        for place in members.places(holder, member):
-            keys[place.table].add(place.key)
+    originals, without = {id(holder): view}, without.intersection(members.ids_of(holder))
+    for place in (place for member in without for place in members.places(holder, member)):
+        keys[place.table].add(place.key)
     if members.MODULES in keys:
         name = next(name for name, value in vars(holder).items() if value is holder.module)
         vars(view)[name] = originals[id(holder.module)] = shallow(holder.module)
@@ -182,7 +135,21 @@ def _of_holder(holder: Holder, without: frozenset[str]) -> Holder:
         owner, _, name = path.rpartition(".")
         table = _Listing(shown, rest) if path == members.MODULES else shown
         vars(view.module if owner else view)[name] = table
+    vars(view)[SUBSTITUTES] = _Substitutes(lambda: originals | _weights_left_out(view))
     return view
+
+
+def _weights_left_out(view: Holder) -> dict[int, object]:
+    """A save takes one that the user's attribute holds for that attribute's own data, as a real
+    save does not. So a copy that holds one asks for its member."""
+    listing = getattr(getattr(view, "module", None), "_rl_modules", None)
+    listing = view.policy_map.cache if hasattr(view, members.POLICIES) else listing
+    return {
+        id(weight): _Needing(name)
+        for name, member in getattr(listing, "hidden", {}).items()
+        for network in networks_of(member)
+        for weight in (*network.parameters(), *network.buffers())
+    }
 
 
 def _of_policies(policies: PolicyMap, left_out: set[str]) -> PolicyMap:

@@ -1,7 +1,11 @@
 """Envs of users' own: each comes back exactly, or the run says that it does not, and goes on."""
 
+import contextlib
+import mmap
+import multiprocessing
 import os
 import random
+import resource
 import threading
 import time
 from pathlib import Path
@@ -202,3 +206,30 @@ def test_only_an_episode_that_began_unrecorded_is_lost(build, stack, tmp_path, s
     algorithm.save(tmp_path)
     (restored := build(config, exact_resume=True)).restore(tmp_path)
     assert steps_of(restored) == steps_of(algorithm) > 0
+
+
+shared = {}
+
+
+class Visited(Native):
+    def step(self, action):
+        for counter in shared.values():
+            counter[0] += 1
+        return super().step(action)
+
+
+def test_the_trial_changes_no_shared_memory_and_minds_no_open_files(build, tmp_path, monkeypatch):
+    monkeypatch.setitem(shared, "file", np.memmap(tmp_path / "visits", np.int64, "w+", shape=1))
+    monkeypatch.setitem(shared, "anonymous", np.frombuffer(mmap.mmap(-1, 8), np.int64))
+    monkeypatch.setitem(shared, "array", multiprocessing.RawArray("q", 1))
+    algorithm = build(tiny().environment(Visited), 1, exact_resume=True)
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.ExitStack() as stack:
+        stack.callback(resource.setrlimit, resource.RLIMIT_NOFILE, limits)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limits[0], 4096), limits[1]))
+        for _ in range(2000):
+            stack.enter_context(open(os.devnull))
+        assert "env" in rc.verify(algorithm).checked
+    monkeypatch.setitem(shared, "large", np.frombuffer(mmap.mmap(-1, 80 << 20), np.int64))
+    assert "shares" in rc.verify(algorithm).skipped[0]
+    assert [counter[0] for counter in shared.values()] == [64, 64, 64, 0]

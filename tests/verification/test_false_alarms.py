@@ -2,12 +2,14 @@
 
 import random
 import warnings
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from ray.rllib.algorithms.ppo import PPO
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
@@ -15,6 +17,7 @@ from ray.rllib.core.rl_module.torch import TorchRLModule
 from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import nn
 from torch.nn.utils import parametrizations, prune
+from torch.optim.lr_scheduler import CyclicLR, LinearLR
 
 import rllib_ckpt as rc
 from tests.configs import STACKS, brief, learner_of, same, weights_of
@@ -227,3 +230,55 @@ def test_a_stock_league_whose_build_we_never_saw(build, stack):
     add_rival(algorithm)
     report = rc.verify(algorithm)
     assert report.complete and "update" in report.checked, report
+
+
+def test_an_untrained_dreamers_nan_is_no_damage(build, tmp_path, said):
+    (algorithm := build(brief("DreamerV3"))).save(tmp_path)
+    assert rc.verify(algorithm).ok and rc.verify(tmp_path).ok and said() == []
+
+
+class Unset(nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer, self.scale = layer, nn.Parameter(torch.ones(2), requires_grad=False)
+        self.best = nn.Parameter(torch.tensor([0.0, torch.nan]), requires_grad=False)
+
+    def forward(self, obs):
+        return self.layer(obs)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_fixed_parameter_may_hold_nan_only_if_it_was_built_so(build, stack, monkeypatch):
+    monkeypatch.setitem(PARTS, "unset", Unset)
+    assert_green((algorithm := build(with_part(stack, "unset"), verify_every=1)).train())
+    owner = learner_of(algorithm)
+    (owner.model if stack == "old" else owner.module["default_policy"]).pi.scale[0] = torch.nan
+    assert [each.path for each in rc.verify(algorithm).differences] == ["default_policy/pi.scale"]
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_result_may_hold_a_number_that_no_float_can(build, stack, tmp_path):
+    class Counting(RLlibCallback):
+        def on_train_result(self, *, result, **kwargs):
+            result.update(states=2**1024, debt=-(2**1024))
+
+    algorithm = build(brief("PPO", stack).callbacks(Counting), verify_every=1)
+    (result,) = rc.Run(tmp_path, every=1).train(algorithm, 1)
+    assert_green(result)
+    assert rc.verify(tmp_path).ok
+
+
+@pytest.mark.parametrize("lr", [3e-3, 1e-3])
+def test_a_scheduler_keeps_its_own_base_unless_the_lr_has_changed(build, lr, tmp_path):
+    def config(lr):
+        cyclic = partial(CyclicLR, base_lr=1e-5, max_lr=1e-2, step_size_up=5, cycle_momentum=False)
+        return brief(lr=lr).experimental(_torch_lr_scheduler_classes=[LinearLR, cyclic])
+
+    def bases(algorithm):
+        (schedulers,) = learner_of(algorithm)._lr_schedulers["default_policy"].values()
+        return [each.base_lrs[0] for each in schedulers]
+
+    assert_green((saved := build(config(3e-3), verify_every=1)).train())
+    saved.save(tmp_path)
+    (restored := build(config(lr))).restore(tmp_path)
+    assert bases(restored) == (bases(saved) if lr == 3e-3 else [lr, bases(saved)[1]])

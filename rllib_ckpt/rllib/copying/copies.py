@@ -36,8 +36,8 @@ from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.tree import attributes, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
-# An attribute of a view of a live object: by the id of each original, what takes its place.
-VIEWS = "_ckpt_views"
+# An attribute of a view of a live object. It gives, by id, what takes an object's place in a copy.
+SUBSTITUTES = "_ckpt_substitutes"
 # The snapshot, one side, its gradients and what its update needs, and the other side's results.
 _COPIES_IN_A_CHECK = 4
 _ALWAYS_FITS = 64 << 20
@@ -72,8 +72,9 @@ class Frozen:
         return self.data, code, list(map(_as_array, self.tensors)), self.arrays, self.is_all_cpu
 
     def __reduce__(self) -> Reduced:
-        """For the Algorithm's process, which may know a class only by value."""
-        return _arrived, self.fields(_pickled(*self.code))
+        # Ray's subclass for an actor only wraps methods, and is slow to pickle.
+        code = [vars(each).get("__ray_actor_class__", each) for each in self.code]
+        return Frozen, self.fields(code)
 
 
 @pickling.steadily
@@ -82,6 +83,7 @@ def freeze(
     without: Collection[object] = (),
     blank: Collection[torch.Tensor] = (),
     borrow: bool = False,
+    view: object = None,
 ) -> Frozen:
     """The copies hold stand-ins for what is in `without`, and zeros for the tensors in `blank`.
 
@@ -92,7 +94,7 @@ def freeze(
     copier = Copier(file, file.lend if borrow else None)
     copier.left_out = {id(each) for each in without}
     copier.blank = set(map(memory_of, blank))
-    copier.views = getattr(obj, "__dict__", {}).get(VIEWS, {})
+    copier.substitutes = getattr(view, SUBSTITUTES, dict)()
     copier.dump(obj)
     tensors = [each if borrow else _as_array(each, copied=True) for each in copier.tensors]
     return Frozen(file.getvalue(), copier.code, tensors, file.arrays, copier.is_all_cpu)
@@ -162,14 +164,10 @@ class _Memory:
 
 
 class Copier(pickling.Pickler):
-    """It refers to code by its place in `code`, except in a pickle of that list itself."""
-
-    def __init__(
-        self, file: io.BytesIO, lend: Callable[[Any], bool] | None = None, is_of_code: bool = False
-    ) -> None:
+    def __init__(self, file: io.BytesIO, lend: Callable[[Any], bool] | None = None) -> None:
         super().__init__(file, lend)
-        self.file, self.is_of_code = file, is_of_code
-        self.views: dict[int, object] = {}
+        self.file = file
+        self.substitutes: dict[int, object] = {}
         self.left_out: set[int] = set()
         self.blank: set[object] = set()
         self.code: list[Any] = []
@@ -185,10 +183,8 @@ class Copier(pickling.Pickler):
             return self._code(obj)
         if id(obj) in self.left_out:
             return Absent, ()
-        if id(obj) in self.views:
-            return same, (self.views[id(obj)],)
-        if kind is Frozen:
-            return Frozen, obj.fields(obj.code)
+        if id(obj) in self.substitutes:
+            return same, (self.substitutes[id(obj)],)
         if kind is object:  # a marker, which code looks for with `is`
             return _marker, (id(obj),)
         if kind is _CACHED and is_users_module(obj.__module__):  # which would go by its name
@@ -218,7 +214,7 @@ class Copier(pickling.Pickler):
     def _code(self, obj: Code) -> Reduced:
         if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
             return same, (obj._torchdynamo_orig_callable,)
-        if self.is_of_code or obj in (_code_at, _tensor_at):
+        if obj in (_code_at, _tensor_at):
             return super().reducer_override(obj)
         if not isinstance(obj, type):  # a lambda is copied, so that it refers to the copies
             by_value = super().reducer_override(obj)
@@ -435,23 +431,6 @@ def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callabl
 @functools.lru_cache(maxsize=4096)
 def _marker(address: int) -> object:
     return object()
-
-
-@functools.lru_cache(maxsize=8)
-@pickling.steadily
-def _pickled(*code: Code) -> bytes:
-    """An actor's class goes by value, which is slow. A process that knows it leaves it as it is."""
-    Copier(file := io.BytesIO(), is_of_code=True).dump(list(code))
-    return file.getvalue()
-
-
-@functools.lru_cache(maxsize=8)
-def _unpickled(code: bytes) -> list[Code]:
-    return pickling.loads(code)
-
-
-def _arrived(data: bytes, code: bytes, *rest: Any) -> Frozen:
-    return Frozen(data, _unpickled(code), *rest)
 
 
 def same(obj: object) -> object:

@@ -5,7 +5,7 @@ import io
 import pickle
 import re
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any, BinaryIO, ParamSpec, TypeVar
 
 import numpy as np
@@ -17,6 +17,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import foreign_paths
 from rllib_ckpt.rllib.ray_internals import other_python, versions
 from rllib_ckpt.state import numpy_pickles
+from rllib_ckpt.state.tree import PLAIN
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
@@ -24,7 +25,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _CHANGED = re.compile(r"(changed size|keys changed|mutated) during iteration")
-_is_contended = ContextVar("is_contended", default=False)
+# The quick pickler asks no hook about these.
+_UNASKED = {*PLAIN, bytes, bytearray, tuple, list, dict, set, frozenset, pickle.PickleBuffer}
+_retries = ContextVar("retries", default=0)
 
 
 class Pickler(cloudpickle.Pickler):
@@ -35,12 +38,14 @@ class Pickler(cloudpickle.Pickler):
         self._file, self._buffer_callback = file, buffer_callback
 
     def dump(self, obj: object) -> None:
-        if not _is_contended.get():
+        if not _retries.get():
             return super().dump(obj)
         steady: Any = _SteadyPickler(self._file, 5, buffer_callback=self._buffer_callback)
-        for hook in ("reducer_override", "persistent_id", "dispatch_table"):
-            if hasattr(self, hook):
-                setattr(steady, hook, getattr(self, hook))
+        steady.dispatch_table = self.dispatch_table
+        steady.persistent_id = getattr(self, "persistent_id", steady.persistent_id)
+        steady.reducer_override = lambda each: (
+            NotImplemented if type(each) in _UNASKED else self.reducer_override(each)
+        )
         steady.dump(obj)
         self.memo = steady.memo
 
@@ -75,16 +80,14 @@ def steadily(write: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(write)
     def patient(*args: P.args, **kwargs: P.kwargs) -> T:
-        for attempt in range(4):  # a deque can still change just before it is copied
-            token = _is_contended.set(attempt > 0)
-            try:
-                return write(*args, **kwargs)
-            except Exception as error:
-                if attempt == 3 or not _CHANGED.search(str(error)):
-                    raise
-            finally:
-                _is_contended.reset(token)
-        raise AssertionError
+        try:
+            return write(*args, **kwargs)
+        except Exception as error:
+            # There is more than one retry, as a deque can still change just before it is copied.
+            if _retries.get() == 3 or not _CHANGED.search(str(error)):
+                raise
+        (context := copy_context()).run(_retries.set, _retries.get() + 1)
+        return context.run(patient, *args, **kwargs)
 
     return patient
 
@@ -120,26 +123,13 @@ class Unpickler(pickle.Unpickler):
 
 
 @steadily
-def dumps(obj: object, outside: dict[str, Any] | None = None) -> bytes:
-    """Objects in `outside` are stored by name, and `loads` is given their counterparts."""
-    names = {id(value): name for name, value in (outside or {}).items() if value is not None}
-
-    class Naming(Pickler):
-        def persistent_id(self, obj: object) -> str | None:
-            return names.get(id(obj))
-
-    file = io.BytesIO()
-    pickler = Naming(file) if names else Pickler(file)  # asking about each object is slow
-    pickler.dump(obj)
+def dumps(obj: object) -> bytes:
+    Pickler(file := io.BytesIO()).dump(obj)
     return file.getvalue()
 
 
-def loads(data: bytes, outside: dict[str, Any] | None = None) -> Any:
-    class Resolving(Unpickler):
-        def persistent_load(self, name: str) -> object:
-            return (outside or {})[name]
-
-    return Resolving(io.BytesIO(data)).load()
+def loads(data: bytes) -> Any:
+    return Unpickler(io.BytesIO(data)).load()
 
 
 @steadily

@@ -1,11 +1,13 @@
 """How a job and the user's code go to the check process.
 
 That code goes by value. To import it there would run it again, find a file that was edited since,
-and miss what the script has set. Its variables stay behind until `mirror.py` asks for one, so a data
-set that the check does not read is never sent.
+and miss what the script has set. Its variables stay behind until `mirror.py` asks for one, so a
+data set that the check does not read is never sent.
 """
 
 import abc
+import contextlib
+import dataclasses
 import io
 import sys
 import types
@@ -16,9 +18,9 @@ from ray.cloudpickle.cloudpickle import _dynamic_class_reduce
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_initialized
 from ray.tune.registry import _global_registry, _make_key
 
-from rllib_ckpt.rllib.copying.copies import Code, Copier, Reduced, freeze, same, shallow
+from rllib_ckpt.rllib.copying.copies import Code, Copier, Reduced, freeze, made_of
 from rllib_ckpt.rllib.ray_internals import origins, pickling
-from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.state.tree import PLAIN, attributes
 from rllib_ckpt.verification.obstacles import brief
 from rllib_ckpt.verification.process import mirror
 
@@ -28,7 +30,7 @@ _OF_A_MODULE = ("__name__", "__package__", "__file__")
 
 
 class Sender:
-    """For one job. It only reads. Each public method but `pack` answers a question of `mirror`'s."""
+    """For one job. `variable`, `module` and `registered` answer the check process's questions."""
 
     def __init__(self, libraries: frozenset[str]) -> None:
         self._libraries = libraries
@@ -49,9 +51,9 @@ class Sender:
         inside = self._submodules(value.__name__) if isinstance(value, types.ModuleType) else []
         try:
             # A pickle holds a singleton by its name, and this is where that name leads.
-            is_named = origins.has_own_pickle_hooks(type(value)) and not isinstance(value, type)
-            is_named = is_named and isinstance(value.__reduce_ex__(5), str)
-            return id(value), inside, self.pack(shallow(value) if is_named else value)
+            kind: type = type(value)
+            is_named = origins.has_own_pickle_hooks(kind) and _is_pickled_by_name(value)
+            return id(value), inside, self.pack(_ByFields(value) if is_named else value)
         except Exception as error:
             return id(value), inside, brief(error)
 
@@ -96,17 +98,15 @@ class Sender:
 
 class _CodePickler(Copier):
     def __init__(self, file: io.BytesIO, sender: Sender) -> None:
-        super().__init__(file, is_of_code=True)
+        super().__init__(file)
         self.sender, self.written = sender, dict[int, object]()
 
     def _code(self, obj: Code) -> Reduced:
         if id(obj) in self.sender.sent:
             return mirror.once, (id(obj),)
-        if isinstance(obj, type) and "__ray_actor_class__" in vars(obj):  # it only wraps methods
-            return same, (vars(obj)["__ray_actor_class__"],)
         if self.sender.is_users(obj.__module__):
             return self._class(obj) if isinstance(obj, type) else self._function(obj)
-        return super()._code(obj)
+        return pickling.Pickler.reducer_override(self, obj)
 
     def _class(self, cls: type) -> Reduced:
         self.written[id(cls)] = cls
@@ -133,6 +133,20 @@ class _CodePickler(Copier):
         held = {i: cell.cell_contents for i, cell in enumerate(cells) if _is_filled(cell)}
         made = id(function), mirror.function, *arguments
         return mirror.once, made, (fields, held), None, None, mirror.fill_function
+
+
+@dataclasses.dataclass
+class _ByFields:
+    value: object
+
+    def __reduce__(self) -> Reduced:
+        return mirror.once, (id(self.value), made_of, type(self.value), attributes(self.value))
+
+
+def _is_pickled_by_name(value: object) -> bool:
+    with contextlib.suppress(Exception):
+        return isinstance(value.__reduce_ex__(5), str)
+    return False
 
 
 def _is_variable(name: str, value: object) -> bool:
