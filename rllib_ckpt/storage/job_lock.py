@@ -10,10 +10,8 @@ from pathlib import Path
 from rllib_ckpt import systems
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.storage import disk
-from rllib_ckpt.storage.flocked_file import FlockedFile
 from rllib_ckpt.storage.location import Location, io_errors
-from rllib_ckpt.storage.lock_file import LockFile
-from rllib_ckpt.storage.locks import HAS_FLOCK
+from rllib_ckpt.storage.locks import HAS_FLOCK, FlockedFile, LockFile
 
 _FILE = ".rllib_ckpt.lock"  # not the folder itself, which readers lock
 # It names the job, for the refusal of another. On Windows, nobody can read a locked file.

@@ -1,4 +1,4 @@
-"""Locks on folders. Each gives False if it is not to wait and another holds it.
+"""Locks on folders and files. Each gives False if it is not to wait and another holds it.
 
 On POSIX the folder itself is locked, so that reading writes nothing and works where nothing may be
 written. That is our own call of `flock`: filelock locks only files and shares none, and portalocker
@@ -17,7 +17,7 @@ from collections.abc import Iterator
 import xxhash
 
 from rllib_ckpt.storage.names import DRAFT
-from rllib_ckpt.systems import fcntl
+from rllib_ckpt.systems import after_fork, fcntl
 
 # In the folder for temporary files, since a reader may not be able to write to the checkpoint's.
 LOCK_FILES = "rllib_ckpt-locks"
@@ -25,9 +25,10 @@ LOCK_FILES = "rllib_ckpt-locks"
 Lock = contextlib.AbstractContextManager[bool]
 
 HAS_FLOCK = hasattr(fcntl, "flock") and hasattr(os, "O_DIRECTORY")
+_held: set["FlockedFile"] = set()
 
 
-def on_folder(folder: str, exclusive: bool, wait: bool = True) -> Lock:
+def on_folder(folder: str, exclusive: bool, wait: bool) -> Lock:
     return (_flock if HAS_FLOCK else _by_files)(folder, exclusive, wait)
 
 
@@ -105,8 +106,106 @@ def _enter(gate: str, exclusive: bool, stack: contextlib.ExitStack) -> bool:
 
 
 def _take(path: str, stack: contextlib.ExitStack) -> bool:
-    # Not at the top: filelock takes a tenth of a second to import, which POSIX readers can spare.
-    from rllib_ckpt.storage.lock_file import LockFile
-
     stack.callback((lock := LockFile(path)).release)
     return lock.take()
+
+
+class FlockedFile:
+    """A `LockFile` for systems with `flock`. A fork holds nothing, and a release removes the file.
+
+    Users bring their own release of `filelock`. On these systems, some of its releases leave the
+    file behind, and others remove it in a way that lets two holders in.
+    """
+
+    _descriptor: int
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    @property
+    def is_held(self) -> bool:
+        return self in _held
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its file was deleted, so that it keeps nobody out."""
+        return self.is_held and not _is_at(self.path, self._descriptor)
+
+    def take(self) -> bool:
+        """False if another holds it. On a mount without locks it is True, and keeps nobody out."""
+        while True:
+            descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                os.close(descriptor)
+                return False
+            except OSError:  # a mount without locks
+                break
+            if _is_at(self.path, descriptor):
+                break
+            os.close(descriptor)  # the last holder removed it in between
+        self._descriptor = descriptor
+        _held.add(self)
+        return True
+
+    def release(self) -> None:
+        if not self.is_held:
+            return
+        if not self.is_lost:
+            with contextlib.suppress(OSError):
+                os.unlink(self.path)  # first, or it might be the next holder's
+        _held.remove(self)
+        os.close(self._descriptor)
+
+
+def _is_at(path: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
+def _forget_in_fork() -> None:
+    """An env's subprocess that outlives a killed job would keep the next one out."""
+    while _held:
+        os.close(_held.pop()._descriptor)
+
+
+after_fork(_forget_in_fork)
+
+
+class LockFile:
+    """An exclusive lock by the `filelock` library, for systems without `flock`."""
+
+    def __init__(self, path: str) -> None:
+        import filelock  # not at the top: POSIX readers can spare its tenth of a second
+
+        self.path, self._busy = path, filelock.Timeout
+        self._lock = filelock.FileLock(path, thread_local=False)
+
+    @property
+    def is_held(self) -> bool:
+        return self._lock.is_locked
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether its file was deleted, so that it keeps nobody out."""
+        return self.is_held and not os.path.exists(self.path)
+
+    def take(self) -> bool:
+        """False if another holds it. On a mount without locks it is True, and nothing is held."""
+        return self._try() or self._try()  # the first may only clear what a killed holder left
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def _try(self) -> bool:
+        try:
+            self._lock.acquire(timeout=0)
+        except self._busy:
+            return False
+        except OSError as error:
+            if error.filename:  # it cannot even be created
+                raise
+        return True

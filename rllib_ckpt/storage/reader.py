@@ -259,11 +259,11 @@ def on_disk(source: Source, buffers: bool = True) -> Iterator[Source]:
             yield downloaded
 
 
-def locked(folder: Location, exclusive: bool = False) -> contextlib.AbstractContextManager[object]:
+def locked(folder: Location, exclusive: bool = False, wait: bool = True) -> locks.Lock:
     """Readers share it, and a save has it alone while it changes the checkpoint."""
     if not folder.is_local or names.is_scratch(folder.name):  # a draft is its writer's alone
-        return contextlib.nullcontext()
-    return locks.on_folder(folder.path, exclusive)
+        return contextlib.nullcontext(True)
+    return locks.on_folder(folder.path, exclusive, wait)
 
 
 def whole(home: Location) -> Location:

@@ -8,7 +8,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 
-from rllib_ckpt.storage import disk, locks, manifest, reader
+from rllib_ckpt.storage import disk, manifest, reader
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_scratch
 
@@ -50,10 +50,7 @@ def clear(folder: Location) -> None:
 
 def delete(checkpoint: Location) -> None:
     """The user's own files in it stay. So does all of it, for now, if it is being read."""
-    exclusive: locks.Lock = contextlib.nullcontext(True)
-    if checkpoint.is_local:
-        exclusive = locks.on_folder(checkpoint.path, exclusive=True, wait=False)
-    with exclusive as is_free:
+    with reader.locked(checkpoint, exclusive=True, wait=False) as is_free:
         if is_free:
             mark(checkpoint)
             _delete_own_files(checkpoint)
