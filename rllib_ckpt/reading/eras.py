@@ -1,6 +1,5 @@
 """Any RLlib checkpoint from Ray 1.4 on, as one `view.Checkpoint`. Imports no ray."""
 
-import posixpath
 import re
 from typing import Any
 
@@ -169,10 +168,9 @@ def _likely_algorithm(checkpoint: Checkpoint) -> str | None:
 
 def _algorithm_of_trial(checkpoint: Checkpoint) -> str | None:
     """Tune and RLlib start the name of a trial's folder with it, as in PPO_CartPole-v0_0."""
-    source = checkpoint.folder.source
-    home = source.origin.parent if source.is_one_file else source.origin
+    home = checkpoint.folder.source.home
     for folder in (home, home.parent):
-        first, separator, _ = posixpath.basename(folder.path).partition("_")
+        first, separator, _ = folder.name.partition("_")
         name = first.removesuffix("Trainer").replace("Impala", "IMPALA")
         if separator and name in _ALGORITHMS:
             return name

@@ -37,10 +37,9 @@ class Folder:
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._contents:
-            where = self.source.origin if self.source.is_one_file else self.source.origin / name
             with self.source.open(name) as file:
                 self._contents[name] = formats.read(
-                    file, str(where), self.findings, self.trusted, self.nested
+                    file, str(self.source.home / name), self.findings, self.trusted, self.nested
                 )
         return self._contents[name]
 

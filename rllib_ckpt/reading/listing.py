@@ -107,8 +107,7 @@ def _from_manifest(entry: Entry, files: Location, stated: Manifest) -> None:
     for name, file in stated["files"].items():
         if name not in sizes:
             raise DamageError.missing(entry.place, name)
-        if sizes[name] != file["size"]:
-            raise DamageError(entry.place, name, f"{file['size']} bytes", f"{sizes[name]} bytes")
+        manifest.match_size(entry.place, name, file, sizes[name])
     if weights := stated.get("non_finite"):
         entry.health, entry.problem = "non-finite", f"NaN or Inf in {weights[0]}"
     stated["files"] = {}  # thousands of entries are held at a time

@@ -113,7 +113,7 @@ def _counters(saved: dict) -> dict[str, int]:
 
 def _beside(folder: Folder, *names: str) -> Any:
     """The contents of the first of `names` that there is. One may start with `../`."""
-    home = folder.source.origin.parent if folder.source.is_one_file else folder.source.origin
+    home = folder.source.home
     for name in names:
         if name in folder.names:
             return folder[name]

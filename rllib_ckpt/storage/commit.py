@@ -93,7 +93,7 @@ def _upload(draft: Draft, target: Location) -> None:
     names, stale = draft.seal(), manifest.listed(target)
     for name in reversed(names):
         copy_file(locate(draft.folder) / name, target / name)
-    for name in stale - set(names):
+    for name in stale.keys() - names:
         with contextlib.suppress(OSError):
             target.fs.delete_file((target / name).path)
     # From a killed save to the same folder through a mount. Readers would prefer it to this one.

@@ -64,13 +64,13 @@ def read(folder: Location, origin: Location | None = None) -> Manifest | None:
     return parse(Manifest, manifest, origin / MANIFEST)
 
 
-def listed(folder: Location) -> set[str]:
+def listed(folder: Location) -> dict[str, FileEntry]:
     """The files of the checkpoint that is there now: the only ones that a save may delete."""
     try:
         stated = read(folder) if (folder / MANIFEST).exists() else None
     except CheckpointError:
-        return set()
-    return set(stated["files"]) if stated else set()
+        return {}
+    return stated["files"] if stated else {}
 
 
 def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
@@ -99,20 +99,20 @@ def measure_stream(file: BinaryIO) -> FileEntry:
 
 
 def match(origin: object, name: str, stated: FileEntry, actual: FileEntry) -> None:
-    if actual["size"] != stated["size"]:
-        raise DamageError(origin, name, f"{stated['size']} bytes", f"{actual['size']} bytes")
+    match_size(origin, name, stated, actual["size"])
     if actual["xxh3"] != stated["xxh3"]:
         raise DamageError(origin, name, f"checksum {stated['xxh3']}", actual["xxh3"])
 
 
-def check(folder: Location) -> Manifest | None:
-    """The manifest, once every file has matched it. It takes no lock, as a writer may hold it."""
-    if (manifest := read(folder)) is None:
-        return None
-    for name, stated in manifest["files"].items():
-        with io_errors(f"read {folder / name}"), stream(folder, name, folder) as file:
-            match(folder, name, stated, measure_stream(file))
-    return manifest
+def match_size(origin: object, name: str, stated: FileEntry, size: int) -> None:
+    if size != stated["size"]:
+        raise DamageError(origin, name, f"{stated['size']} bytes", f"{size} bytes")
+
+
+def check(folder: Location, name: str, stated: FileEntry) -> None:
+    """Read a file and match it. It takes no lock, as a writer may hold it."""
+    with io_errors(f"read {folder / name}"), stream(folder, name, folder) as file:
+        match(folder, name, stated, measure_stream(file))
 
 
 def _own_checksum(manifest: Manifest) -> str:

@@ -53,7 +53,7 @@ def commit(draft: str, target: str, names: list[str], durable: bool) -> None:
 def publish(target: str, names: list[str], durable: bool) -> None:
     """Put the files of a whole PENDING in RLlib's places. It is safe to repeat after a kill."""
     pending = os.path.join(target, PENDING)
-    for name in manifest.listed(locate(target)) - set(names):
+    for name in manifest.listed(locate(target)).keys() - names:
         with contextlib.suppress(OSError):
             os.unlink(os.path.join(target, name))
             os.removedirs(os.path.dirname(os.path.join(target, name)))  # only if empty

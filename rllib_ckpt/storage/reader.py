@@ -76,6 +76,11 @@ class Source:
         return self.place.path
 
     @property
+    def home(self) -> Location:
+        """`origin`, or the folder around it if it is one file."""
+        return self.origin.parent if self.is_one_file else self.origin
+
+    @property
     def names(self) -> list[str]:
         """The checkpoint's own files."""
         return list(self.sizes if self.entries is None else self.entries)
@@ -147,7 +152,7 @@ class Source:
                 return io.BytesIO(file.read()), []
             stated, stamp = self.entries[name], self._stamp(name)
             digest = None if self._has_matched(name, stamp) else xxhash.xxh3_128()
-            self._match_size(name, file.seek(0, os.SEEK_END))
+            manifest.match_size(self, name, stated, file.seek(0, os.SEEK_END))
             file.seek(0)
             pieces, buffers = [], []
             for start, length in stated.get("arrays", []):
@@ -179,7 +184,7 @@ class Source:
         Without `buffers`, the files of a replay buffer need only be there and have their size.
         """
         found = [self._bad_manifest] if self._bad_manifest else []
-        for name in self.entries or ():
+        for name, stated in (self.entries or {}).items():
             if name in self._checked or not wanted(name):
                 continue
             try:
@@ -187,7 +192,7 @@ class Source:
                     with self._stream(name) as file:
                         self._check(name, file)
                 elif (info := (self.place / name).info()).is_file:
-                    self._match_size(name, info.size)
+                    manifest.match_size(self, name, stated, info.size)
                 else:
                     found.append(DamageError.missing(self, name))
             except DamageError as error:
@@ -209,10 +214,6 @@ class Source:
         if stamp:
             self._matches.add((stamp, actual["xxh3"]))
 
-    def _match_size(self, name: str, size: int) -> None:
-        stated = (self.entries or {})[name]
-        manifest.match(self, name, stated, {**stated, "size": size})
-
     def _has_matched(self, name: str, stamp: stamps.Stamp | None) -> bool:
         if has_matched := (stamp, (self.entries or {})[name]["xxh3"]) in self._matches:
             self._checked.add(name)
@@ -227,7 +228,7 @@ class Source:
         if name in self._blobs:
             yield io.BytesIO(self._blobs[name].data)
             return
-        folder = self.origin.parent if self.is_one_file else self.origin
+        folder = self.home
         with io_errors(f"read {folder / name}"), manifest.stream(self.place, name, folder) as file:
             yield file
 
@@ -279,9 +280,13 @@ def whole(home: Location) -> Location:
 def is_whole(folder: Location) -> bool:
     """Whether it has a manifest, and matches it. Only damage shows a part: other errors raise."""
     try:
-        return (folder / MANIFEST).exists() and manifest.check(folder) is not None
+        if not (folder / MANIFEST).exists() or (stated := manifest.read(folder)) is None:
+            return False
+        for name, entry in stated["files"].items():
+            manifest.check(folder, name, entry)
     except DamageError:
         return False
+    return True
 
 
 def without_arrays(entry: FileEntry, read: Callable[[int, int], bytes]) -> bytes:

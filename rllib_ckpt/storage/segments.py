@@ -91,11 +91,9 @@ class SegmentWriter:
 
     def _is_intact(self, name: str) -> bool:
         """Every byte is read, since a failing disk changes neither a file's size nor its time."""
-        draft, stated = locate(self._draft.folder), self._draft.entries[name]
         try:
-            with manifest.stream(draft, name, draft) as file:
-                manifest.match(draft, name, stated, manifest.measure_stream(file))
-        except (CheckpointError, OSError):
+            manifest.check(locate(self._draft.folder), name, self._draft.entries[name])
+        except CheckpointError:
             return False
         return True
 
@@ -160,11 +158,5 @@ def _stem(name: str) -> str:
 
 
 def _by_stem(checkpoint: Location) -> dict[str, tuple[Location, FileEntry]]:
-    try:
-        stated = manifest.read(checkpoint)
-    except CheckpointError:
-        return {}
-    files = stated["files"] if stated else {}
-    return {
-        _stem(name): (checkpoint / name, entry) for name, entry in files.items() if is_segment(name)
-    }
+    files = manifest.listed(checkpoint).items()
+    return {_stem(name): (checkpoint / name, entry) for name, entry in files if is_segment(name)}

@@ -59,7 +59,7 @@ def delete(checkpoint: Location) -> None:
 
 
 def _delete_own_files(checkpoint: Location) -> None:
-    present, own = set(checkpoint.files()), manifest.listed(checkpoint)
+    present, own = set(checkpoint.files()), set(manifest.listed(checkpoint))
     # Without the first, not even stock RLlib opens the rest. The last lists what is left to do.
     for name in [ALGORITHM_STATE, *sorted(own - {ALGORITHM_STATE, MANIFEST}), MANIFEST]:
         if name in present:
