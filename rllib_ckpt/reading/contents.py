@@ -2,16 +2,16 @@
 
 import collections
 import re
+from numbers import Real
 from typing import Any
 
 import numpy as np
 import xxhash
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras
-from rllib_ckpt.reading.attributes import values_of
 from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.incidentals import is_episodes, without_incidentals
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import children
@@ -23,6 +23,16 @@ _NOT_STATE = re.compile(
     r"(.*/)?(class_and_ctor_args\.pkl|\w*metadata\.json|rllib_(checkpoint|ckpt)\.json|.*tune_metadata)"
 )
 _CLOCK = re.compile(r"(?<!life)time(?!step)|throughput|duration|(^|--)sample$")
+# What differs between the checkpoints of two equal runs: clocks, and what each process draws.
+_EVERYWHERE = ("_time_total", "_next_unroll_id")
+# By a key that tells the kind of object: its keys that are left out.
+_BY_KIND = {
+    "t_started": ("_start_time", "_last_step_time"),  # an episode of the new stack
+    "env_t_started": ("_start_time", "_last_step_time"),  # one with several agents
+    "buffer_structs": ("unroll_id",),  # the old stack's collector, which counts by process
+    "agent_index": ("unroll_id",),  # its columns
+    "clear_on_reduce": ("_hist", "_is_tensor"),  # a metric before Ray 2.53
+}
 
 
 def contents(folder: Folder) -> Any:
@@ -120,9 +130,9 @@ class _Plain:
             return node
         if id(node) in self.open:
             return "<cycle>"
-        parts = _parts(node) if is_space or isinstance(node, Record) else values_of(node)
-        metrics = "metrics" if is_episodes(parts) else "metrics_logger"
-        parts = without_incidentals(parts)
+        parts = _parts(node) if is_space or isinstance(node, Record) else _values_of(node)
+        metrics = "metrics" if _is_episodes(parts) else "metrics_logger"
+        parts = _without_incidentals(parts)
         self.repeats += len(parts) * (id(node) in self.seen)
         if self.repeats > MAX_REPEATS:
             raise OverflowError
@@ -181,3 +191,53 @@ def _code_parts(record: Record) -> list[Any]:
     inner = sorted(record.fields.items(), key=lambda item: str(item[0])) if record.embedded else []
     kept = [value for _, value in inner if isinstance(value, Record | tuple)]
     return [record.name, *kept, *(record.args or ())]
+
+
+def _is_episodes(node: Any) -> bool:
+    return isinstance(node, dict) and node.keys() >= schema.Episodes.__required_keys__
+
+
+def _without_incidentals(node: Any) -> Any:
+    """One level of a checkpoint's contents."""
+    if not isinstance(node, dict):
+        return node
+    dropped = {*_EVERYWHERE}.union(*(keys for kind, keys in _BY_KIND.items() if kind in node))
+    if node.get("multi_agent_episode_id") is not None:
+        dropped.add("id_")  # an agent's part of an episode gets its id from the system
+    if _is_episodes(node):
+        dropped.add("spaces")  # so may a space's generator get its seed
+    kept = {key: value for key, value in node.items() if key not in dropped}
+    if "_agent_ids" in node:  # RLlib's PettingZoo wrappers list this set in the order of its hashes
+        lists = (key for key in ("agents", "possible_agents") if isinstance(node.get(key), list))
+        kept |= {key: sorted(node[key], key=str) for key in lists}
+    if "clear_on_reduce" in node and "values" in node:
+        kept["values"] = _values_of_metric(node)
+    return kept
+
+
+def _values_of_metric(metric: dict[str, Any]) -> Any:
+    if metric.get("_is_tensor"):  # the last update's losses, which RLlib saves and never loads
+        return []
+    values = metric["values"]
+    is_total = metric.get("reduce") == "sum" and isinstance(values, list)
+    if is_total and all(isinstance(each, Real) for each in values):
+        return [float(np.nansum(values))]  # a restore splits it into other terms
+    return values
+
+
+def _values_of(node: Any) -> Any:
+    """Of a `schema.Changes`, the attributes without the record of how they were built."""
+    if not isinstance(node, dict) or not node.keys() >= schema.Changes.__required_keys__:
+        return node
+    found = {"requires_grad": node["requires_grad"]} if node.get("requires_grad") else {}
+    for key, entry in fields_of(node["objects"]).items():
+        entry = fields_of(entry)
+        values = {**fields_of(entry.get("plain")), **fields_of(entry.get("pickled"))}
+        values.pop(schema.ORIGINS, None)
+        if isinstance(entry.get("pickled"), bytes):
+            values["<pickled>"] = entry["pickled"]
+        if entry.get("tensors"):
+            values["<tensors>"] = entry["tensors"]
+        if values:
+            found[key] = values
+    return found

@@ -15,9 +15,8 @@ from typing import IO, Any
 import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, explained
-from rllib_ckpt.reading import arrays
+from rllib_ckpt.reading import arrays, limits
 from rllib_ckpt.reading.limits import MAX_LAYERS, BoundedFile, Budget, OverLimit, member_bytes
-from rllib_ckpt.reading.nesting import TOO_DEEP, open_nested
 from rllib_ckpt.reading.records import Findings, Record
 from rllib_ckpt.reading.trusted import TrustedUnpickler
 from rllib_ckpt.reading.unpickler import JOBLIB_ARRAY, Unpickler
@@ -66,9 +65,9 @@ def read(
     with explained(problem, "Check the path, or fetch the file again."):
         try:
             data = reader.read(source)
-            return open_nested(data, reader.deepest, reader.parse_nested, budget)
+            return limits.open_nested(data, reader.deepest, reader.parse_nested, budget)
         except (OverLimit, RecursionError) as error:
-            reason = str(error) if isinstance(error, OverLimit) else TOO_DEEP
+            reason = str(error) if isinstance(error, OverLimit) else limits.TOO_DEEP
             if "size of" in reason:
                 reason += ". If you trust it, `load(path, trusted=True)` lifts this"
             raise CheckpointError(f"{name} is refused: {reason}.") from None

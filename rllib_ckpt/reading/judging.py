@@ -14,6 +14,7 @@ from rllib_ckpt.storage import finding, names
 from rllib_ckpt.storage.manifest import DamageError
 
 _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
+_IN_COMPONENT = {names.CONSTRUCTOR: re.escape(names.CONSTRUCTOR), "state.pkl": r"(\w+_)?state\.\w+"}
 _BOUND = re.compile(r"mask|_const$")  # among the weights, and infinite on purpose
 
 
@@ -77,12 +78,9 @@ def _require_components(folder: Folder) -> None:
                 raise DamageError.missing(folder.source, state)
         elif names.NEW_STACK.fullmatch(name) and names.is_rllib_file(name):
             component = posixpath.dirname(name)
-            if not folder.first(re.escape(names.CONSTRUCTOR), under=component):
-                raise DamageError.missing(
-                    folder.source, posixpath.join(component, names.CONSTRUCTOR)
-                )
-            if not folder.first(r"(\w+_)?state\.\w+", under=component):
-                raise DamageError.missing(folder.source, posixpath.join(component, "state.pkl"))
+            for file, pattern in _IN_COMPONENT.items():
+                if not folder.first(pattern, under=component):
+                    raise DamageError.missing(folder.source, posixpath.join(component, file))
 
 
 def _non_finite(checkpoint: Checkpoint | None) -> list[str]:

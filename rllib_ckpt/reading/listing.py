@@ -1,14 +1,18 @@
 """A line about each of many checkpoints, from manifests and file sizes. It reads no weights."""
 
+import contextlib
 import dataclasses
+import json
 import os
+import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import judging, newest, results, unrecorded
+from rllib_ckpt.reading import judging, new_stack, newest, results
 from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.schema import Facts, Manifest
 from rllib_ckpt.storage import finding, manifest, reader
 from rllib_ckpt.storage.location import Location, io_errors
@@ -18,6 +22,7 @@ from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_rllib_file
 Mode = Literal["max", "min"]
 
 _REQUESTS = 16  # to an object store at a time
+_SMALL = 1 << 22  # bytes of a state that holds only a config, counters and metrics
 
 
 @dataclasses.dataclass
@@ -137,10 +142,10 @@ def _from_files(entry: Entry) -> None:
         if file.size == 0 and is_rllib_file(file.base_name) and file.base_name != ".is_checkpoint":
             name = file.path.removeprefix(f"{place.path}/")
             raise DamageError(place, name, "its contents", "an empty file")
-    if any(f.base_name == ALGORITHM_STATE and f.size > unrecorded.SMALL for f in files):
+    if any(f.base_name == ALGORITHM_STATE and f.size > _SMALL for f in files):
         return  # it holds a replay buffer or weights
     judging.require_files(folder := Folder(reader.Source(place)))
-    entry.facts |= unrecorded.from_state(folder)
+    entry.facts |= _from_state(folder)
 
 
 def _completed(trial: list[Entry]) -> list[Entry]:
@@ -149,7 +154,7 @@ def _completed(trial: list[Entry]) -> list[Entry]:
     if not newest.is_tunes(folder):
         return sorted(trial, key=_age)
     if lacking := [entry for entry in trial if "episode_return" not in entry.facts]:
-        logged = unrecorded.TuneResults(folder)
+        logged = _TuneResults(folder)
         for entry in lacking:
             entry.facts = logged.facts_of(entry.place.name, entry.facts) | entry.facts
     if all(finding.number_of(entry.place.name) >= 0 for entry in trial):
@@ -159,3 +164,49 @@ def _completed(trial: list[Entry]) -> list[Entry]:
 
 def _age(entry: Entry) -> tuple[int, float, float]:
     return entry.iteration, newest.place_by_name(entry.place), entry.facts.get("saved_at", 0)
+
+
+def _from_state(folder: Folder) -> Facts:
+    """The iteration, steps and return, from the files that hold no weights."""
+    folder.nested = False
+    state = fields_of(folder.get(r"algorithm_state\.\w+"))
+    tunes = fields_of(folder.get(r".*\.tune_metadata"))  # before Ray 2.7
+    counters = fields_of(state.get("counters")) or new_stack.counters_in(state)
+    steps = counters.get("num_env_steps_sampled", tunes.get("timesteps_total"))
+    last = results.numbers({results.STEPS: steps, **fields_of(tunes.get("last_result"))})
+    facts = results.progress(last)
+    if isinstance(iteration := tunes.get("iteration", state.get(results.ITERATION)), int):
+        facts["iteration"] = iteration
+    return facts
+
+
+class _TuneResults:
+    """A trial's `result.json`, which has a line for each iteration."""
+
+    def __init__(self, trial: Location) -> None:
+        self._lines: dict[int, list[bytes]] = {}
+        self._numbers_are_iterations = True  # as they were before Ray 2.7
+        with contextlib.suppress(CheckpointError):
+            for line in (trial / "result.json").read().splitlines():
+                # Each line repeats the whole config, so only those that are needed are parsed.
+                for iteration in set(re.findall(rb'"training_iteration": ?(\d+)', line)):
+                    self._lines.setdefault(int(iteration), []).append(line)
+                if b'"checkpoint_dir_name"' in line or b'"env_runners"' in line:
+                    self._numbers_are_iterations = False
+
+    def facts_of(self, name: str, known: Facts) -> Facts:
+        iteration = known.get("iteration")
+        if iteration is None and self._numbers_are_iterations:
+            iteration = finding.number_of(name)
+        if iteration is None or not (logged := self._results(iteration)):
+            return {}
+        # A restart or PBT repeats iterations. The one that was saved is the last before the save.
+        before = [each for each in logged if each.get("timestamp", 0) <= known.get("saved_at", 0)]
+        return {"iteration": iteration, **results.progress((before or logged)[-1])}
+
+    def _results(self, iteration: int) -> list[results.Numbers]:
+        found = []
+        for line in self._lines.get(iteration, ()):
+            with contextlib.suppress(ValueError, RecursionError):  # a kill cuts the last line short
+                found.append(results.numbers(fields_of(json.loads(line))))
+        return [each for each in found if each.get(results.ITERATION) == iteration]

@@ -96,17 +96,14 @@ def _ctor(folder: Folder, under: str) -> tuple[Any, tuple, dict[str, Any]]:
 
 def _modules(folder: Folder, under: str) -> dict[str, Module]:
     cls, args, kwargs = _ctor(folder, under)
-    kwargs = dict(fields_of(args[0])) if args and _is_config(args[0]) else kwargs
+    if args and short_name(args[0]).endswith("RLModuleConfig"):
+        kwargs = dict(fields_of(args[0]))
     specs = kwargs.get("rl_module_specs", kwargs.get("modules"))
     if specs is None and folder.first(f"[^/]+/{CONSTRUCTOR}", under=under):
         specs = folder.subfolders(under)  # a MultiRLModule with arguments of its own
     if specs is None:
         return {DEFAULT_ID: _module(cls, kwargs, folder.need("module_state", under))}
     return {key: _modules(folder, posixpath.join(under, key))[DEFAULT_ID] for key in specs}
-
-
-def _is_config(value: Any) -> bool:
-    return short_name(value).endswith("RLModuleConfig")
 
 
 def _module(cls: Any, kwargs: dict[str, Any], weights: dict[str, Any]) -> Module:

@@ -1,6 +1,7 @@
 """The facts that `rllib-ckpt inspect` shows, as plain data."""
 
 import collections
+import contextlib
 import math
 import re
 import sys
@@ -9,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.reading import eras, judging, listing, newest
-from rllib_ckpt.reading.attributes import changed_attributes
 from rllib_ckpt.reading.contents import is_packed_array
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
@@ -19,6 +20,7 @@ from rllib_ckpt.reading.spaces import is_space, to_space
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
 from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.storage.names import KEY, LEARNER
 from rllib_ckpt.storage.reader import Source
 
 _LIBRARIES = {
@@ -48,7 +50,7 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
     root = folder.tree() if source.is_one_file else files
     with explained(f"{source} opens, but holds impossible values", "It may be damaged."):
         facts = _rllib(checkpoint) if checkpoint else _other(root, folder)
-        saved, left_out = changed_attributes(checkpoint) if checkpoint else ({}, {})
+        saved, left_out = _changed_attributes(checkpoint) if checkpoint else ({}, {})
         non_finite = dict(_non_finite(root))
     findings = folder.findings
     return {
@@ -105,6 +107,40 @@ def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
     }
 
 
+def _changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], dict[str, str]]:
+    """The user's saved attributes by object, and why others are not. Like runners count as one."""
+    saved: dict[str, list[str]] = {}
+    left_out: dict[str, str] = {}
+    for holder, changes in _changes(checkpoint):
+        for key, entry in (changes or {}).get("objects", {}).items():
+            where = key if key == holder else f"{holder}/{key}"
+            if names := schema.names_in(entry):
+                saved[where] = sorted({*saved.get(where, ()), *map(str, names)})
+            left_out |= {f"{where}/{name}": str(why) for name, why in entry["left_out"].items()}
+    return saved, left_out
+
+
+def _changes(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
+    extras = checkpoint.state.get(KEY) or {}
+    if "declared" not in extras:
+        return
+    yield "algorithm", extras["declared"][0].get("changes")
+    if checkpoint.stack == "new":
+        with contextlib.suppress(CheckpointError):  # the summary names the damage
+            yield "learner", checkpoint.folder.need("state", LEARNER).get(KEY, {}).get("changes")
+    for policy_id, module in checkpoint.modules.items():
+        yield f"policies/{policy_id}", module.state.get(KEY, {}).get("changes")
+    for packed, _ in extras.get("aggregators", ()):
+        yield "aggregator", packed["changes"]
+    for group, runners in extras["runners"].items():
+        holder = "eval_env_runner" if group == "eval" else "env_runner"
+        for runner in runners.values():
+            yield holder, runner["state"][0].get("changes")
+            yield from ((holder, packed) for packed, _ in runner.get("wrappers", ()))
+            for policy_id, state in runner.get("policies", {}).items():
+                yield f"{holder}/policies/{policy_id}", state.get(KEY, {}).get("changes")
+
+
 def _other(root: Any, folder: Folder) -> dict[str, Any]:
     packages = {name.partition(".")[0] for name in folder.findings.imports}
     library = next((name for package, name in _LIBRARIES.items() if package in packages), None)
@@ -114,16 +150,17 @@ def _other(root: Any, folder: Folder) -> dict[str, Any]:
     optimizers = {}
     for path, node in _walk(root):
         fields, key = fields_of(node), path[-1] if path else None
+        cls = node if isinstance(node, Record) else None
         if isinstance(node, str | int) or (isinstance(node, Record) and node.args is None):
             first.setdefault(key, node)
         elif is_space(node) and (role := re.fullmatch(r"_?(\w+)_space", str(key))):
             spaces[path_text(path[:-1]) or "."][role[1]] = _space(to_space(node))
         elif isinstance(fields.get("param_groups"), list) and isinstance(fields.get("state"), dict):
-            optimizers[path_text(path) or "."] = _optimizer(_class(node), fields)
+            optimizers[path_text(path) or "."] = _optimizer(cls, fields)
         elif not any(path[:n] in modules for n in range(len(path))) and not _in_optimizer(path):
             weights = _weights(node)
             if weights:
-                modules[path] = _module(_class(node), weights)
+                modules[path] = _module(cls, weights)
     algorithm = first.get("algorithm", first.get("policy_class"))
     if library == "tianshou" and isinstance(root, Record):
         algorithm = short_name(root).removesuffix("Policy")
@@ -216,10 +253,6 @@ def _walk(root: Any, skip: Container[str] = ()) -> Iterator[tuple[Path, Any]]:
 def _is_array(value: object) -> bool:
     torch = sys.modules.get("torch")  # imported if a file held a tensor
     return isinstance(value, np.ndarray) or (torch is not None and isinstance(value, torch.Tensor))
-
-
-def _class(node: object) -> Record | None:
-    return node if isinstance(node, Record) else None
 
 
 def _space(space: object) -> str | None:
