@@ -1,20 +1,46 @@
-"""Which agent a module plays. The new stack keeps spaces and filters by agent, not by module."""
+"""One agent out of several: which one a module plays, and whether its connectors need the others.
 
+The new stack keeps spaces and filters by agent, not by module. And a policy is never given the
+other agents' data. Reading a connector's code cannot tell whether it needs them, as it may also
+treat each agent on its own. So copies are tried on random episodes where only the others differ.
+"""
+
+import copy
 import re
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 import tree
+from gymnasium import spaces
+from ray.rllib.connectors.connector import AgentConnector
+from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import (
     AgentToModuleMapping,
     EnvToModulePipeline,
     MeanStdFilter,
 )
+from ray.rllib.connectors.env_to_module.observation_preprocessor import (
+    SingleAgentObservationPreprocessor,
+)
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.reading.records import name_of, short_name
+from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.names import DEFAULT_ID
+
+_AGENT_STEPS, _LEAST_STEPS = 64, 4  # in one episode
+_OWN_SEED, _OTHERS_SEEDS = 0, (1, 2)
+# Shares of an array's largest value. Rounding depends on how many agents are in a batch.
+_ROUNDING, _DRIFT = 1e-5, 0.2
+_OTHER_MODULE = "other_agents"
 
 
 def choose_agent(
@@ -80,3 +106,176 @@ def _ending(name: object) -> str:
     """What "p1", "agent_1" and 1 have in common, or "red" and "red_policy"."""
     number = re.search(r"\d+$", str(name))
     return number[0] if number else re.sub("(?i)policy|agent|module|[_-]", "", str(name))
+
+
+def refuse_readers(
+    checkpoint: Checkpoint,
+    network: MultiRLModule,
+    policy_id: str,
+    agent_id: Hashable,
+    pipelines: tuple[ConnectorPipelineV2, ConnectorPipelineV2],
+) -> None:
+    """`pipelines` are env-to-module and module-to-env. What stays open is noted as assumed."""
+    to_module = pipelines[0]
+    if len(to_module.input_observation_space.spaces) < 2:
+        return
+    for pipeline in pipelines:
+        is_to_module = isinstance(pipeline, EnvToModulePipeline)
+        for at, connector in enumerate(pipeline.connectors):
+            if not _may_read_others(connector):
+                continue
+            # Those before it make its input. On the way to the env, the trial makes up actions.
+            chain = pipeline.connectors[: at + 1] if is_to_module else [connector]
+            trial = _Trial(chain, to_module, network, policy_id, agent_id, not is_to_module)
+            reads = trial.reads_others()
+            if reads:
+                raise CheckpointError(
+                    f"The connector {short_name(connector)} of {checkpoint.folder} reads other "
+                    f"agents' observations or actions for agent {agent_id!r}. A loaded policy is "
+                    "given only its own agent's, so its actions would be wrong. Play this run "
+                    "with `load_algorithm(path).evaluate()`, or have the env put that data into "
+                    "each agent's observation."
+                )
+            if reads is None:
+                _assume_alone(checkpoint, connector)
+
+
+def note_on_old_stack(
+    checkpoint: Checkpoint, saved: Module, connectors: list[AgentConnector]
+) -> None:
+    """The two places in which the old stack shows one agent's observation to another's code."""
+    if saved.config.get("observation_fn") and not saved.connectors:  # which ignore it
+        checkpoint.assumed.append(
+            "its observation_fn, which can read other agents, is assumed to be applied by you"
+        )
+    if list(checkpoint.modules) == [DEFAULT_ID]:
+        return
+    for connector in connectors:
+        if type(connector).__call__ is not AgentConnector.__call__:  # it gets all agents at once
+            _assume_alone(checkpoint, connector)
+
+
+def _assume_alone(checkpoint: Checkpoint, connector: ConnectorV2 | AgentConnector) -> None:
+    checkpoint.assumed.append(
+        f"its connector {short_name(connector)} is assumed to need nothing of the other agents"
+    )
+
+
+def _may_read_others(connector: ConnectorV2) -> bool:
+    is_per_agent = type(connector).__call__ is SingleAgentObservationPreprocessor.__call__
+    return not is_per_agent and not is_rllibs(name_of(connector))
+
+
+class _Trial:
+    def __init__(
+        self,
+        connectors: list[ConnectorV2],
+        to_module: ConnectorPipelineV2,
+        network: MultiRLModule,
+        policy_id: str,
+        agent_id: Hashable,
+        takes_actions: bool,
+    ) -> None:
+        self.connectors, self.network, self.takes_actions = connectors, network, takes_actions
+        self.policy_id, self.agent_id = policy_id, agent_id
+        self.observation_spaces = dict(to_module.input_observation_space.spaces)
+        self.action_spaces = dict(to_module.input_action_space.spaces)
+        self.steps = max(_LEAST_STEPS, _AGENT_STEPS // len(self.observation_spaces))
+
+    def reads_others(self) -> bool | None:
+        """None if the trial cannot tell."""
+        alone = self._results(others_seed=None, seeds=(0, 0, 1))
+        first, second = (self._results(others_seed, seeds=(0,)) for others_seed in _OTHERS_SEEDS)
+        if first is None or second is None:
+            return None
+        if alone is None:
+            return True
+        if _same(alone[0], first[0]) and _same(alone[0], second[0]):
+            return False
+        if not _same(alone[0], alone[1]):  # it learns as it goes
+            if _same(first, second):
+                return False
+            # One such as a shared normaliser only drifts with the others.
+            return None if _same(first, second, tolerance=_DRIFT) else True
+        # The others' mere presence shifts the draws of one that adds noise.
+        is_random = not _same(alone[0], alone[2])
+        return not (is_random and _same(first, second))
+
+    def _results(self, others_seed: int | None, seeds: tuple[int, ...]) -> list[Any] | None:
+        """Of the same episode on one copy, once per seed of the process's generators."""
+        try:
+            connectors, results = copy.deepcopy(self.connectors), []
+            for seed in seeds:
+                with rngs_preserved(seed):
+                    results.append(self._play(connectors, others_seed))
+        except Exception:  # it misses the others, or cannot do with random observations
+            return None
+        return results
+
+    def _play(self, connectors: list[ConnectorV2], others_seed: int | None) -> list[Any]:
+        """What the connectors make for our agent at each step. It is alone without a seed."""
+        agents = [self.agent_id] if others_seed is None else list(self.observation_spaces)
+        draws = {agent: self._draws(agent, others_seed) for agent in agents}
+        episode = MultiAgentEpisode(
+            id_="trial",
+            observation_space={agent: self.observation_spaces[agent] for agent in agents},
+            action_space={agent: self.action_spaces[agent] for agent in agents},
+            agent_to_module_mapping_fn=lambda agent, *_: (
+                self.policy_id if agent == self.agent_id else _OTHER_MODULE
+            ),
+        )
+        shared: dict[str, Any] = {}
+        context = {
+            "rl_module": self.network,
+            "explore": False,
+            "shared_data": shared,
+            "metrics": None,
+        }
+        results = []
+        for t in range(self.steps):
+            obs, actions, rewards = ({a: draws[a][t][i] for a in agents} for i in range(3))
+            if t:
+                episode.add_env_step(obs, actions, rewards)
+            else:
+                episode.add_env_reset(observations=obs)
+            batch: dict[str, Any] = {}
+            if self.takes_actions:
+                for agent, own in episode.agent_episodes.items():
+                    action = copy.deepcopy(draws[agent][t + 1][1])
+                    ConnectorV2.add_batch_item(batch, Columns.ACTIONS, action, own)
+            for connector in connectors:
+                batch = connector(batch=batch, episodes=[episode], **context)
+            observation = episode.agent_episodes[self.agent_id].get_observations(-1)
+            results.append(copy.deepcopy((observation, self._own_part(batch))))
+        return results
+
+    def _draws(self, agent: Hashable, others_seed: int | None) -> list[tuple[Any, Any, float]]:
+        """For each step: the observation, and the action and the reward that led to it."""
+        is_own = others_seed is None or agent == self.agent_id
+        seed = [_OWN_SEED if is_own else others_seed, list(self.observation_spaces).index(agent)]
+        rng = np.random.default_rng(np.array(seed))
+        observations = _seeded(self.observation_spaces[agent], rng)
+        actions = _seeded(self.action_spaces[agent], rng)
+        steps = range(self.steps + 1)
+        return [(observations.sample(), actions.sample(), float(rng.normal())) for _ in steps]
+
+    def _own_part(self, batch: dict[str, Any]) -> Any:
+        """A batch is by column and then by episode, agent and module, until it is by module."""
+        if self.policy_id in batch:
+            return batch[self.policy_id]
+        key = "trial", self.agent_id, self.policy_id
+        return {
+            column: items.get(key) if isinstance(items, dict) else items
+            for column, items in batch.items()
+            if not isinstance(items, dict) or key in items
+        }
+
+
+def _seeded(space: spaces.Space, rng: np.random.Generator) -> spaces.Space:
+    space = copy.deepcopy(space)
+    space.seed(int(rng.integers(2**31)))
+    return space
+
+
+def _same(first: Any, second: Any, tolerance: float = _ROUNDING) -> bool:
+    return not compare(first, second, tolerance=tolerance)

@@ -5,7 +5,7 @@ import importlib.util
 import itertools
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import eras, newest
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.networks import choose
-from rllib_ckpt.serving.normalizing import NormalizingActor
 from rllib_ckpt.serving.observations import fits
 from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.serving.policy import load_policy
@@ -42,8 +41,8 @@ def export(
             return _write_weights(path, draft, options["policy_id"])
         program = Program(load_policy(path, **options)._actor, format == "onnx", details)
         if format == "pt2":
-            return _write_program(program, draft, _write_pt2)
-        return [*_write_program(program, draft, _write_onnx), f"ONNX opset {ONNX_OPSET}."]
+            return _proven(program, _write_pt2(program, draft))
+        return [*_proven(program, _write_onnx(program, draft)), f"ONNX opset {ONNX_OPSET}."]
 
 
 def require_extra(extra: str, packages: list[str], what: str) -> None:
@@ -66,10 +65,8 @@ def drafted(out: Path, name: str) -> Iterator[Path]:
             os.replace(draft, out)
 
 
-def _write_program(
-    program: Program, file: Path, write: Callable[[Program, Path], Runner]
-) -> list[str]:
-    run = write(program, file)
+def _proven(program: Program, run: Runner) -> list[str]:
+    """What the written file holds, once it has been seen to act like the policy."""
     with explained("The export does not run, so it was not written"):
         difference = program.prove(run)
     inputs = [x.numpy() for x in tree.flatten(program.example)]
@@ -82,13 +79,12 @@ def _write_program(
         notes.append("Start each episode with zero state; feed state_out_N back as state_in_N.")
     if program.details and not program.detail_names:
         notes.append("This network has no details to add.")
-    notes += _assumed_order(program.actor)
+    notes += _assumed_order(program.inner)
     return [*notes, f"Compared with load_policy: largest difference {difference:.1e}."]
 
 
 def _assumed_order(actor: Actor) -> list[str]:
     """The old stack joins an OrderedDict's values in the env's order, which no checkpoint has."""
-    actor = actor.inner if isinstance(actor, NormalizingActor) else actor
     space = actor.observation_space
     if not isinstance(actor, OldStackActor) or not isinstance(space, spaces.Dict):
         return []

@@ -22,7 +22,7 @@ from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.details import Q_VALUES, Tensors, copied, soft_q_temperature
 from rllib_ckpt.serving.new_stack import NewStackActor
 from rllib_ckpt.serving.normalizing import NormalizingActor
-from rllib_ckpt.serving.old_stack import HISTORY, OldStackActor
+from rllib_ckpt.serving.old_stack import HISTORY, SCALING, OldStackActor
 
 # Connectors that only carry data between episodes, batches, numpy and torch.
 _PLUMBING = {*DEFAULT_CONNECTORS, *HISTORY} - {"NormalizeAndClipActions"}
@@ -159,7 +159,7 @@ def _old_step(
         memory.push(f"actions {i}", piece)
 
     for kind, connector in _kinds(actor.action_connectors):
-        if kind not in ("NormalizeActionsConnector", "ClipActionsConnector"):
+        if kind not in SCALING:
             raise _unknown(connector)
         fit = ops.unsquash if kind == "NormalizeActionsConnector" else ops.clip
         actions = fit(actions, actor.action_space)

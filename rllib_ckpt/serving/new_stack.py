@@ -18,9 +18,8 @@ from ray.rllib.utils.spaces.space_utils import batch, clip_action, unbatch, unsq
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.serving import ops, other_agents, pipelines
+from rllib_ckpt.serving import agents, ops, pipelines
 from rllib_ckpt.serving.actor import Details
-from rllib_ckpt.serving.agents import choose_agent
 from rllib_ckpt.serving.classes import is_rllibs, real
 from rllib_ckpt.serving.details import ModuleDetails, as_arrays, copied
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding, restore_module
@@ -44,7 +43,7 @@ class NewStackActor:
             self.env_to_module, self.module_to_env = (
                 pipelines.build(checkpoint, each, device) for each in saved
             )
-            self.agent_id = choose_agent(checkpoint, policy_id, agent_id, self.env_to_module)
+            self.agent_id = agents.choose_agent(checkpoint, policy_id, agent_id, self.env_to_module)
             self.network = to_device(self._network(checkpoint), device)
         self.module = self.module_outputs(self.network)
         self.details = ModuleDetails(checkpoint, policy_id, self.module, device)
@@ -60,7 +59,7 @@ class NewStackActor:
         self._has_custom = not all(is_rllibs(type(c).__module__) for c in connectors)
         if self._has_custom and self.agent_id is not None:
             both = self.env_to_module, self.module_to_env
-            other_agents.refuse_readers(checkpoint, self.network, policy_id, self.agent_id, both)
+            agents.refuse_readers(checkpoint, self.network, policy_id, self.agent_id, both)
         self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
         self.remembers = self.module.is_stateful() or any(history) or self._has_custom
         horizon = checkpoint.config.get("episode_lookback_horizon", 0)
@@ -171,12 +170,8 @@ class NewStackActor:
             single.set_observations(new_data=obs, at_indices=-1)
             return episode
         if row not in self._last:
-            self._episodes[row] = episode = self._new_episode()
-            if agent is None:
-                episode.add_env_reset(obs)
-            else:
-                episode.add_env_reset(observations={agent: obs})
-            return episode
+            self._episodes[row] = self._new_episode(obs)
+            return self._episodes[row]
         episode, (action, extra) = self._episodes[row], self._last[row]
         if len(episode) >= _CUT_EVERY:
             episode = self._episodes[row] = episode.cut(len_lookback_buffer=self._lookback)
@@ -186,16 +181,20 @@ class NewStackActor:
         episode.add_env_step(*step[:3], extra_model_outputs=step[3])
         return episode
 
-    def _new_episode(self) -> Any:
-        if self.agent_id is None:
-            return SingleAgentEpisode(
+    def _new_episode(self, obs: Any) -> Any:
+        if (agent := self.agent_id) is None:
+            episode = SingleAgentEpisode(
                 observation_space=self.observation_space, action_space=self.action_space
             )
-        return MultiAgentEpisode(
-            observation_space={self.agent_id: self.observation_space},
-            action_space={self.agent_id: self.action_space},
-            agent_to_module_mapping_fn=lambda *_: self.policy_id,
-        )
+            episode.add_env_reset(obs)
+        else:
+            episode = MultiAgentEpisode(
+                observation_space={agent: self.observation_space},
+                action_space={agent: self.action_space},
+                agent_to_module_mapping_fn=lambda *_: self.policy_id,
+            )
+            episode.add_env_reset(observations={agent: obs})
+        return episode
 
     def _network(self, checkpoint: Checkpoint) -> Any:
         if self.agent_id is None:

@@ -1,6 +1,8 @@
 """Acting with a Policy and its agent and action connectors, as a RolloutWorker does."""
 
 import copy
+import dis
+import inspect
 from collections import OrderedDict
 from operator import itemgetter
 from typing import Any
@@ -12,6 +14,7 @@ from ray.rllib.connectors.agent.mean_std_filter import MeanStdObservationFilterA
 from ray.rllib.connectors.connector import ConnectorContext
 from ray.rllib.connectors.registry import get_connector
 from ray.rllib.models.torch.modules.noisy_layer import NoisyLayer
+from ray.rllib.policy import Policy
 from ray.rllib.policy.sample_batch import SampleBatch, concat_samples
 from ray.rllib.utils.spaces.space_utils import batch, unbatch
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
@@ -20,12 +23,11 @@ from ray.rllib.utils.typing import ActionConnectorDataType, AgentConnectorDataTy
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
-from rllib_ckpt.serving import other_agents
+from rllib_ckpt.serving import agents
 from rllib_ckpt.serving.actor import Details
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.details import FETCHES, PolicyDetails, as_arrays
 from rllib_ckpt.serving.filters import frozen_filter
-from rllib_ckpt.serving.heuristics import drop_unused_views
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding
 from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.old_networks import is_preprocessed
@@ -34,13 +36,17 @@ from rllib_ckpt.state.devices import Device, to_device
 
 _AGENT = "agent"
 HISTORY = ("StateBufferConnector", "ViewRequirementAgentConnector")
+SCALING = {"NormalizeActionsConnector": "normalize_actions", "ClipActionsConnector": "clip_actions"}
 # RLlib's own that need nothing from the file. Its StateBufferConnector would unpickle its state.
-_PLAIN = (
-    *HISTORY,
-    *("ObsPreprocessorConnector", "NormalizeActionsConnector", "ClipActionsConnector"),
-)
+_PLAIN = (*HISTORY, "ObsPreprocessorConnector", *SCALING)
 # Actions are numpy already, and the caller may change them.
 _NEEDLESS = ("ConvertToNumpyConnector", "ImmutableActionsConnector")
+# Every Policy starts with these views. `compute_actions` gets two of them, as these arguments.
+_ARGUMENTS = {
+    SampleBatch.PREV_ACTIONS: "prev_action_batch",
+    SampleBatch.PREV_REWARDS: "prev_reward_batch",
+}
+_BOOKKEEPING = "rewards terminateds truncateds eps_id unroll_id agent_index t".split()  # noqa: SIM905
 
 
 class OldStackActor:
@@ -58,7 +64,7 @@ class OldStackActor:
         self._set_noise(False)
 
         if self.network is None:
-            drop_unused_views(policy)
+            _drop_unused_views(policy)
         views = {k: v for k, v in policy.view_requirements.items() if v.used_for_compute_actions}
         self.views, self.initial_state = views, policy.get_initial_state()
         self._columns = {view.data_col or name for name, view in views.items()}
@@ -72,7 +78,7 @@ class OldStackActor:
             self.agent_connectors, self.action_connectors = (
                 self._connectors(checkpoint, saved, listed[side]) for side in ("agent", "action")
             )
-        other_agents.note_on_old_stack(checkpoint, saved, self.agent_connectors)
+        agents.note_on_old_stack(checkpoint, saved, self.agent_connectors)
         self.remembers = self._uses_history or self._has_custom
 
     def step(
@@ -164,12 +170,11 @@ def _listed(saved: Module, config: dict[str, Any]) -> dict[str, list]:
     """The saved connectors, or the ones that do what the worker did before there were any."""
     pipelines = fields_of(saved.state.get("connector_configs"))
     agent = list(pipelines["agent"][1]) if "agent" in pipelines else _default(saved, config)
-    # These two follow the config, which the caller can change.
-    scaling = {"NormalizeActionsConnector": "normalize", "ClipActionsConnector": "clip"}
-    wanted = [name for name, key in scaling.items() if config[f"{key}_actions"]]
+    # The scaling connectors follow the config, which the caller can change.
+    wanted = [name for name, key in SCALING.items() if config[key]]
     if "action" not in pipelines:
         return {"agent": agent, "action": [(name, None) for name in wanted[:1]]}
-    action = [c for c in pipelines["action"][1] if c[0] not in scaling or c[0] in wanted]
+    action = [c for c in pipelines["action"][1] if c[0] not in SCALING or c[0] in wanted]
     added = [(name, None) for name in wanted if name not in saved.connectors]
     return {"agent": agent, "action": action + added}
 
@@ -212,3 +217,36 @@ def _ordered(obs: Any) -> Any:
     if isinstance(obs, dict):
         return OrderedDict((key, _ordered(value)) for key, value in obs.items())
     return tuple(map(_ordered, obs)) if isinstance(obs, tuple) else obs
+
+
+def _drop_unused_views(policy: Policy) -> None:
+    """Of a Policy without a model, such as a random or scripted one.
+
+    RLlib does so only for a policy with a loss. Any other would need rewards, and a history.
+    """
+    words = _words_in_code(type(policy))
+    if _passes_arguments_on(policy):
+        words |= set(_ARGUMENTS.values())
+    sees_batch = "compute_actions_from_input_dict" in words
+    for name in policy.view_requirements.keys() & {*_ARGUMENTS, *_BOOKKEEPING}:
+        if _ARGUMENTS.get(name) not in words and not (sees_batch and name in words):
+            policy.view_requirements[name].used_for_compute_actions = False
+
+
+def _passes_arguments_on(policy: Policy) -> bool:
+    """Whether `compute_actions` uses its `**kwargs`, in which any other code may look."""
+    method = inspect.unwrap(type(policy).compute_actions)
+    used = tree.flatten([each.argval for each in dis.get_instructions(method)])
+    rest = inspect.getfullargspec(method).varkw
+    return rest is not None and rest in used
+
+
+def _words_in_code(cls: type[Policy]) -> set[str]:
+    """The names of its own methods and all that they use. An unused argument is not among them."""
+    words = []
+    for base in cls.__mro__[: cls.__mro__.index(Policy)]:
+        for name, method in vars(base).items():
+            if inspect.isfunction(method):
+                instructions = dis.get_instructions(inspect.unwrap(method))
+                words += [name, *tree.flatten([each.argval for each in instructions])]
+    return {word.lower() for word in words if isinstance(word, str)}

@@ -1,6 +1,5 @@
 """A checkpoint's ConnectorV2 pipelines, rebuilt with their filters frozen."""
 
-import dataclasses
 import inspect
 from typing import Any
 
@@ -11,7 +10,7 @@ from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.utils import force_list
 
 from rllib_ckpt.reading.records import Record, name_of, short_name
-from rllib_ckpt.reading.view import Checkpoint, Connector, Pipeline
+from rllib_ckpt.reading.view import Checkpoint, Connector, Filter, Pipeline
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import builtin, is_rllibs, real
 from rllib_ckpt.serving.filters import connector_filter, frozen_filter
@@ -33,10 +32,8 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
     """Both pipelines. Offline algorithms and lone modules save none."""
     module, config = checkpoint.modules[policy_id], checkpoint.config
     pipelines = []
-    for name, saved in [
-        (_TO_MODULE, checkpoint.env_to_module),
-        (_TO_ENV, checkpoint.module_to_env),
-    ]:
+    by_name = {_TO_MODULE: checkpoint.env_to_module, _TO_ENV: checkpoint.module_to_env}
+    for name, saved in by_name.items():
         if saved is None or saved.observation_space is None:
             observations = config.get("observation_space") or module.observation_space
             connectors = saved.connectors if saved else []
@@ -138,11 +135,9 @@ def _set_state(connector: Any, state: Any) -> None:
         return
     connector._update_stats = False
     space = connector.input_observation_space
-    if dataclasses.is_dataclass(state):
-        connector._filters = {None: frozen_filter(state, space)}  # type: ignore[arg-type]
+    if isinstance(state, Filter) or not state:  # the old stack's, or none, which is refused
+        connector._filters = {None: frozen_filter(state or None, space)}
         return
-    if not state:
-        raise ValueError("the statistics of its MeanStdFilter are not in the checkpoint")
     connector._filters = {
         agent: frozen_filter(connector_filter(saved), space if agent is None else space[agent])
         for agent, saved in state.items()

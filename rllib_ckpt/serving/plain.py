@@ -216,10 +216,7 @@ def _check(original: Checkpoint, draft: Path) -> str:
 
 @quiet()
 def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
-    actor, rng = (
-        load_policy(path, policy_id, trusted=trusted, wrappers=False)._actor,
-        np.random.default_rng(0),
-    )
-    leaves = ops.leaves(actor.observation_space)
+    actor = load_policy(path, policy_id, trusted=trusted, wrappers=False)._actor
+    leaves, rng = ops.leaves(actor.observation_space), np.random.default_rng(0)
     episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
     return [actor.step([obs], [1.0], False)[0] for obs in episode]

@@ -249,7 +249,4 @@ def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
         known |= {*vars(ALGORITHMS[name if name in ALGORITHMS else "PPO"]()[1])}
     # Not an error, since a whole config of an earlier release has such keys.
     if unknown := sorted(map(str, given.keys() - known)):
-        warnings.warn(
-            printable(f"RLlib has no such settings, so they may do nothing: {', '.join(unknown)}."),
-            stacklevel=3,
-        )
+        _warn(f"RLlib has no such settings, so they may do nothing: {', '.join(unknown)}.", depth=1)

@@ -38,7 +38,7 @@ class Program(torch.nn.Module):
         """`by_name`: the leaves of a Dict become inputs of their own, in the order of names."""
         super().__init__()
         self.actor, self.network, self.details = actor, actor.network, details
-        inner = actor.inner if isinstance(actor, NormalizingActor) else actor
+        self.inner = inner = actor.inner if isinstance(actor, NormalizingActor) else actor
         acting = inner.module if isinstance(inner, NewStackActor) else inner.network
         if not isinstance(acting, torch.nn.Module):
             raise ops.NotExportable("A random or scripted policy, which has no torch network,")
