@@ -9,7 +9,7 @@ import pytest
 from tests.configs import brief
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 SLOW = ("README", "tune", "serving", "runs", "migrating")
 
 
