@@ -6,7 +6,8 @@ from typing import Any
 
 from gymnasium import Space
 
-from rllib_ckpt.api.evaluating import mapping, opponents
+from rllib_ckpt.api import mapping
+from rllib_ckpt.api.evaluating import opponents
 from rllib_ckpt.api.evaluating.envs import check_actions, space_of
 from rllib_ckpt.api.evaluating.opponents import Opponent, RandomMoves, Saved, Scripted
 from rllib_ckpt.api.evaluating.sides import sides_of

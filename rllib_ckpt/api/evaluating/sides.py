@@ -6,15 +6,14 @@ from collections.abc import Hashable
 
 import gymnasium as gym
 
-from rllib_ckpt.api.evaluating import envs, mapping
-from rllib_ckpt.errors import CheckpointError, UsageError, printable
+from rllib_ckpt.api import mapping
+from rllib_ckpt.api.evaluating import envs
+from rllib_ckpt.errors import UsageError, printable
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.serving.networks import trained_ids
-from rllib_ckpt.state.rng import rngs_preserved
 
 Side = tuple[Hashable, ...]
-_DRAWS = 64  # since a mapping function may draw lots
 
 
 def sides_of(checkpoint: Checkpoint, policy_id: str, env: Env) -> list[Side]:
@@ -25,7 +24,7 @@ def sides_of(checkpoint: Checkpoint, policy_id: str, env: Env) -> list[Side]:
             "An opponent needs a multi-agent env with at least two `possible_agents`, and this one "
             f"has {agents or 'none'}."
         )
-    if mapped := _as_mapped(checkpoint, policy_id, agents):
+    if mapped := mapping.sides_played(checkpoint, policy_id, agents):
         return mapped
     if policy_id in agents:
         return [(policy_id,)]
@@ -42,21 +41,6 @@ def sides_of(checkpoint: Checkpoint, policy_id: str, env: Env) -> list[Side]:
         )
         warnings.warn(printable(message), stacklevel=2)
     return sides
-
-
-def _as_mapped(checkpoint: Checkpoint, policy_id: str, agents: list[Hashable]) -> list[Side]:
-    function = mapping.function_of(checkpoint)
-    if not callable(function):
-        return []
-    try:
-        with rngs_preserved(seed=0):
-            drawn = {
-                tuple(a for a in agents if mapping.ask(checkpoint, function, a, seed) == policy_id)
-                for seed in range(_DRAWS)
-            }
-    except CheckpointError:  # it needs a real episode
-        return []
-    return sorted((side for side in drawn if 0 < len(side) < len(agents)), key=str)
 
 
 def _teams(agents: list[Hashable]) -> dict[Hashable, Side]:

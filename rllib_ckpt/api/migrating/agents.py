@@ -8,10 +8,10 @@ from typing import Any
 
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from rllib_ckpt.api.mapping import function_of, modules_playing
 from rllib_ckpt.api.migrating.refusals import refusal
 from rllib_ckpt.api.resuming.job import Job, is_rllibs
 from rllib_ckpt.api.reusing.filters import are_alike
-from rllib_ckpt.api.reusing.mapping import modules_playing
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Filter
@@ -47,7 +47,8 @@ def cast_of(job: Job, env: Env | None) -> Cast:
     if ids == [DEFAULT_ID]:  # by which id the new stack tells a single-agent run
         ids, checkpoint.modules = [SHARED_ID], {SHARED_ID: checkpoint.modules[DEFAULT_ID]}
         job.notes.append(f"{DEFAULT_ID} plays several agents, and is now called {SHARED_ID}")
-    mapping = functools.partial(map_to, ids[0]) if len(ids) == 1 else _mapping(job, agents)
+    function = job.overrides.get("policy_mapping_fn", function_of(checkpoint))
+    mapping = functools.partial(map_to, ids[0]) if len(ids) == 1 else adapted(job, function, agents)
     playing = {agent: modules_playing(mapping, agent) for agent in agents}
     for agent, found in playing.items():
         if not found or not found <= set(ids):
@@ -123,13 +124,6 @@ def filter_by_agent(job: Job, cast: Cast) -> dict[Hashable, str]:
         if not any(are_alike([saved, filters[i]]) for i in chosen.values()):
             raise refusal(f"Policy {policy_id}", "an observation filter and no agent to play")
     return chosen
-
-
-def _mapping(job: Job, agents: list[Hashable]) -> Callable[..., str]:
-    checkpoint = job.checkpoint
-    worker = fields_of(checkpoint.state.get("worker"))
-    saved = worker.get("policy_mapping_fn") or checkpoint.config.get("policy_mapping_fn")
-    return adapted(job, job.overrides.get("policy_mapping_fn", saved), agents)
 
 
 def adapted(job: Job, function: Any, agents: list[Hashable]) -> Callable[..., str]:

@@ -14,8 +14,8 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 from rllib_ckpt.api.evaluating.episodes import play
 from rllib_ckpt.api.evaluating.players import Player, Players
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
+from rllib_ckpt.api.mapping import modules_playing
 from rllib_ckpt.api.migrating.agents import Cast
-from rllib_ckpt.api.reusing.mapping import modules_playing
 from rllib_ckpt.errors import explained
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.simulators.nesting import Env

@@ -12,7 +12,8 @@ from rllib_ckpt.api.migrating import models
 from rllib_ckpt.api.migrating.refusals import refusal
 from rllib_ckpt.api.resuming import states
 from rllib_ckpt.api.resuming.job import Job
-from rllib_ckpt.api.reusing import flattening, live_networks, transplant
+from rllib_ckpt.api.reusing import transplant
+from rllib_ckpt.api.reusing.filters import reordered
 from rllib_ckpt.reading import eras, roles
 from rllib_ckpt.reading.view import Module
 from rllib_ckpt.rllib.learner import between_updates, follow_schedules
@@ -50,15 +51,15 @@ def carry(
     input_orders: dict[str, np.ndarray | None],
     filter_by_agent: dict[Hashable, str],
 ) -> None:
-    modules, shapes = job.checkpoint.modules, transplant.weight_shapes(algorithm)
+    modules, builds = job.checkpoint.modules, transplant.builds(algorithm)
     filters = {
-        agent: flattening.reordered(saved, input_orders[i])
+        agent: reordered(saved, input_orders[i])
         for agent, i in filter_by_agent.items()
         if (saved := modules[i].filter)
     }
     networks, for_learners = transplant.Transplant({}, filters), {}
     for policy_id, policy in policies.items():
-        found = _matches(policy_id, policy, shapes[policy_id], input_orders[policy_id])
+        found = _matches(policy_id, policy, builds[policy_id].shapes, input_orders[policy_id])
         learned = learned_by_policy(modules[policy_id])
         networks.weights[policy_id] = _converted(policy.model.state_dict(), found)
         if "target_model" in learned:
@@ -104,7 +105,7 @@ def _matches(
     return found
 
 
-def _converted(weights: dict[str, Any], found: dict[str, roles.Match]) -> live_networks.Weights:
+def _converted(weights: dict[str, Any], found: dict[str, roles.Match]) -> transplant.Weights:
     return {name: match.convert(to_torch(weights[match.source])) for name, match in found.items()}
 
 
@@ -187,7 +188,7 @@ def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, in
     optimized: dict[int, _Optimized] = {}  # by the parameter's id
     with between_updates(learner):
         for module_id, each in saved.items():
-            parameters = dict(live_networks.networks(learner)[module_id].named_parameters())
+            parameters = dict(transplant.networks(learner)[module_id].named_parameters())
             if hasattr(learner, "curr_log_alpha"):
                 parameters[_TEMPERATURE] = learner.curr_log_alpha[module_id]
             optimized |= {id(parameters[name]): state for name, state in each.optimized.items()}

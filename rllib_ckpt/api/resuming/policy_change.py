@@ -1,29 +1,22 @@
 """`policies=...`: which of the saved policies are dropped, and which new ones start fresh."""
 
-import contextlib
 import copy
-import random
 from collections.abc import Collection
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
-from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
+from rllib_ckpt.api.mapping import agents_mapped_by
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.old_stack import spec_fields
 from rllib_ckpt.reading.records import fields_of
-from rllib_ckpt.rllib.components import buffers, envs
+from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.plans import PolicyChange
-from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
-from rllib_ckpt.rllib.ray_types import EnvRunner
-from rllib_ckpt.rllib.simulators.nesting import agents_of
+from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.stacks import dropping
-from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
-
-_DRAWS = 64  # for each agent, since a mapping function may draw lots
 
 
 def change_policies(job: Job) -> None:
@@ -61,7 +54,7 @@ def change_policies(job: Job) -> None:
 def check_dropped(job: Job, algorithm: Algorithm) -> None:
     """After the restore, which decides on each runner's mapping function."""
     for name, group in remote.runner_groups(algorithm).items():
-        found = set().union(*remote.on_runners(group, _mapped_agents).values())
+        found = set().union(*remote.on_runners(group, agents_mapped_by).values())
         for agent, policy_id in sorted(found, key=str):
             if policy_id in job.policy_change.dropped:
                 place = " in `evaluation_config`" if name == "eval" else ""
@@ -128,28 +121,3 @@ def _choose_trained(job: Job, asked: list[str]) -> None:
             )
         job.notes.append(f"it trains {trained}")
     config["policies_to_train"] = job.overrides["policies_to_train"] = trained
-
-
-def _mapped_agents(runner: EnvRunner) -> set[tuple[object, str]]:
-    """Agents with their policies, as far as the function tells outside a real episode."""
-    is_new = compat.is_new_stack(runner.config)
-    function = (runner.config if is_new else runner).policy_mapping_fn
-    env = next(iter(envs.sub_envs(runner)), None)
-    agents = agents_of(getattr(env, "unwrapped", env))
-    found = set()
-    with rngs_preserved(), contextlib.suppress(Exception):
-        function = pickling.loads(pickling.dumps(function))  # it may count its calls
-        for agent in agents * _DRAWS:
-            with contextlib.suppress(Exception):
-                if is_new:
-                    found.add((agent, function(agent, MultiAgentEpisode())))
-                else:
-                    found.add((agent, function(agent, _Episode(), worker=runner)))
-    return found
-
-
-class _Episode:
-    """What the old stack's mapping functions mostly read of an episode."""
-
-    def __init__(self) -> None:
-        self.episode_id = random.getrandbits(32)

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-import tree
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.policy import Policy
-from ray.rllib.utils.filter import RunningStat
 
 from rllib_ckpt.api.resuming.job import Job, records_in
+from rllib_ckpt.api.reusing.filters import fill
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras, new_stack
 from rllib_ckpt.reading.records import fields_of, short_name
@@ -175,10 +174,8 @@ def _connectors(job: Job, key: str, module: Module, policy: Policy) -> dict[str,
             f"Policy {key}: the {has} has an observation filter and the {lacks} none. "
             "The weights were trained on what the saved one gave, so leave it as it was."
         )
-    if saved := module.filter:
-        stats = [RunningStat.from_state(each.to_state()) for each in saved.stats]
-        filters[0].running_stats = tree.unflatten_as(filters[0].running_stats, stats)
-        filters[0].demean, filters[0].destd, filters[0].clip = saved.demean, saved.destd, saved.clip
+    if module.filter:
+        fill(filters[0], module.filter, is_new_stack=False)
     return {"agent": agent.to_state(), "action": action.to_state()}
 
 

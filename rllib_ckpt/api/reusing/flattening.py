@@ -1,6 +1,5 @@
 """The two API stacks can flatten a Dict observation in different orders."""
 
-import dataclasses
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +7,6 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_ckpt.reading.view import Filter, Stats
 from rllib_ckpt.serving.old_stack import sorting_fits
 
 Place = tuple[Any, ...]  # the keys and indices that lead to a leaf
@@ -29,14 +27,6 @@ def old_positions(space: Any, example: Any = None) -> np.ndarray | None:
     if list(positions) == sorted(positions):
         return None
     return np.concatenate([positions[place] for place in sorted(positions)])
-
-
-def reordered(saved: Filter, positions: np.ndarray | None) -> Filter:
-    # The new stack's filter may also have come before the flattening.
-    if positions is None or [each.mean.shape for each in saved.stats] != [positions.shape]:
-        return saved
-    stats = [Stats(s.count, s.mean[positions], s.sum_of_squares[positions]) for s in saved.stats]
-    return dataclasses.replace(saved, stats=stats)
 
 
 def _leaves_in_old_order(

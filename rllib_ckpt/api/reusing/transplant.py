@@ -1,48 +1,62 @@
-"""Putting weights and filters into every Learner and runner of an Algorithm, or into none."""
+"""Putting weights and filters into every Learner and runner of an Algorithm, or into none.
+
+It works on either API stack. What takes a `Holder` runs in that holder's process.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import ray
+import torch
+from gymnasium import Space
+from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 
 from rllib_ckpt import interrupts
-from rllib_ckpt.api.reusing import live_filters, live_networks
-from rllib_ckpt.api.reusing.live_networks import Holder, Weights
+from rllib_ckpt.api.reusing import filters
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading import roles
+from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.roles import Shape, Shapes
 from rllib_ckpt.reading.view import Filter
+from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_internals import compat, draining, remote
-from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.rllib.stacks import new
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
+from rllib_ckpt.rllib.stacks import new, old_runners
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.weights import load_weights
 
 Result = TypeVar("Result")
+Holder: TypeAlias = EnvRunner | Learner
+Weights = dict[str, torch.Tensor]
 
 
 @dataclasses.dataclass
 class Transplant:
     weights: dict[str, Weights]  # by module
-    filters: dict[Hashable, Filter]  # by the keys of `live_filters.filters`
+    filters: dict[Hashable, Filter]  # by the keys of `filters.held_by`
     # For the target networks of a module, if they are not to be copies of its `weights`.
     target_weights: dict[str, Weights] = dataclasses.field(default_factory=dict)
 
 
-def weight_shapes(algorithm: Algorithm) -> dict[str, Shapes]:
-    return _on_learning_side(algorithm, live_networks.shapes)[0]
+class Build(NamedTuple):
+    """A live network, as far as it bears on what fits into it."""
+
+    shapes: Shapes  # of what it learns, which leaves out its target networks
+    activation: str
+    observation_space: Space  # on the old stack the env's, before the preprocessor
 
 
-def builds(algorithm: Algorithm) -> dict[str, live_networks.Build]:
-    return _on_learning_side(algorithm, live_networks.builds)[0]
+def builds(algorithm: Algorithm) -> dict[str, Build]:
+    return _on_learning_side(algorithm, _builds)[0]
 
 
 def filter_shapes(algorithm: Algorithm) -> dict[Hashable, list[Shape]]:
     found: dict[Hashable, list[Shape]] = {}
     for group in remote.runner_groups(algorithm).values():
-        for shapes in remote.on_runners(group, live_filters.shapes).values():
+        for shapes in remote.on_runners(group, filters.shapes).values():
             found = shapes | found
     return found
 
@@ -58,9 +72,26 @@ def apply(algorithm: Algorithm, transplant: Transplant) -> None:
             raise
         finally:
             _everywhere(algorithm, _drop_undo_steps)
-        _on_learning_side(algorithm, partial(live_networks.clear_moments, names=_names(transplant)))
+        names = {module_id: set(weights) for module_id, weights in transplant.weights.items()}
+        _on_learning_side(algorithm, partial(_clear_moments, names=names))
         if compat.is_new_stack(algorithm.config):
             new.sync_offline_evaluation(algorithm)
+
+
+def activation_in(settings: dict[str, Any]) -> str:
+    """Of the actor's MLP, by an old-stack policy's config or a new-stack model config."""
+    model = fields_of(settings.get("model", settings)) | fields_of(
+        settings.get("policy_model_config")
+    )
+    activation = model.get("fcnet_activation", "tanh") or "linear"
+    name = activation if isinstance(activation, str) else short_name(activation)
+    return name.lower().replace("swish", "silu")
+
+
+def networks(holder: Holder) -> dict[str, torch.nn.Module]:
+    if hasattr(holder, "policy_map"):
+        return old_runners.networks(holder)
+    return {i: each for i, each in modules.of(holder).items() if isinstance(each, torch.nn.Module)}
 
 
 def _send(algorithm: Algorithm, transplant: Transplant) -> None:
@@ -87,26 +118,18 @@ def _put_in_runner(runner: Holder, transplant: Transplant, number: int | None) -
 
 
 def _put_weights(holder: Holder, transplant: Transplant) -> None:
-    for module_id in transplant.weights.keys() & live_networks.networks(holder).keys():
-        online = transplant.weights[module_id]
-        targets = transplant.target_weights.get(module_id, online)
-        for network, weights in live_networks.with_target_networks(
-            holder, module_id, online, targets
-        ):
+    for module_id in transplant.weights.keys() & networks(holder).keys():
+        for network, weights in _with_target_networks(holder, module_id, transplant):
             before = {name: v for name, v in network.state_dict().items() if name in weights}
             _undo_steps(holder).append(partial(load_weights, network, copy_of(before)))
             load_weights(network, {name: weights[name] for name in before})
 
 
 def _put_filters(holder: Holder, transplant: Transplant, is_new_stack: bool) -> None:
-    for key, live in live_filters.filters(holder).items():
+    for key, live in filters.held_by(holder).items():
         if key in transplant.filters:
             _undo_steps(holder).append(partial(vars(live).update, dict(vars(live))))
-            live_filters.fill(live, transplant.filters[key], is_new_stack)
-
-
-def _names(transplant: Transplant) -> dict[str, set[str]]:
-    return {module_id: set(weights) for module_id, weights in transplant.weights.items()}
+            filters.fill(live, transplant.filters[key], is_new_stack)
 
 
 def _undo_steps(holder: Holder) -> list[Callable[[], object]]:
@@ -136,3 +159,63 @@ def _on_learning_side(algorithm: Algorithm, job: remote.Job[Result]) -> list[Res
         return remote.on_learners(algorithm.learner_group, job)
     with compat.all_policies_loaded(algorithm.env_runner):
         return [job(algorithm.env_runner)]
+
+
+def _builds(holder: Holder) -> dict[str, Build]:
+    found, is_old = {}, hasattr(holder, "policy_map")
+    for module_id, network in networks(holder).items():
+        copies = tuple(_target_prefixes(network).values())
+        shapes = {
+            name: tuple(value.shape)
+            for name, value in network.state_dict().items()
+            if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+            if not name.startswith(copies) and not roles.is_setting(name)
+        }
+        owner: Any = holder.policy_map[module_id] if is_old else network
+        settings, space = owner.config if is_old else owner.model_config, owner.observation_space
+        space = getattr(space, "original_space", space)
+        found[module_id] = Build(shapes, activation_in(fields_of(settings)), space)
+    return found
+
+
+def _with_target_networks(
+    holder: Holder, module_id: str, transplant: Transplant
+) -> list[tuple[torch.nn.Module, Weights]]:
+    """Each network that is to change, with its new weights."""
+    network, weights = networks(holder)[module_id], transplant.weights[module_id]
+    for_targets = transplant.target_weights.get(module_id, weights)  # by the online names too
+    if hasattr(holder, "policy_map"):
+        targets = getattr(holder.policy_map[module_id], "target_models", None) or {}
+        return [(network, weights), *((each, for_targets) for each in targets.values())]
+    renamed = {
+        target + name.removeprefix(online): value
+        for online, target in _target_prefixes(network).items()
+        for name, value in for_targets.items()
+        if name.startswith(online)
+    }
+    return [(network, weights | renamed)]
+
+
+def _clear_moments(holder: Holder, names: dict[str, set[str]]) -> None:
+    """What the optimizers have gathered for these parameters was about their earlier values."""
+    for module_id, network in networks(holder).items():
+        if hasattr(holder, "policy_map"):
+            optimizers = getattr(holder.policy_map[module_id], "_optimizers", [])
+        else:
+            optimizers = holder._named_optimizers.values()
+        for name, parameter in network.named_parameters(remove_duplicate=False):
+            if name in names.get(module_id, ()):
+                for optimizer in optimizers:
+                    optimizer.state.pop(parameter, None)
+
+
+def _target_prefixes(network: torch.nn.Module) -> dict[str, str]:
+    """By the start of an online network's names, that of its target network's."""
+    if not isinstance(network, TargetNetworkAPI):
+        return {}
+    try:
+        pairs = network.get_target_network_pairs()
+    except AttributeError:  # a runner's module has none
+        return {}
+    names = {id(each): f"{name}." for name, each in network.named_modules()}
+    return {names[id(a)]: names[id(b)] for a, b in pairs if id(a) in names and id(b) in names}

@@ -1,10 +1,14 @@
 """`warm_start`: weights from anywhere into a new run."""
 
+import glob
 import warnings
+from collections.abc import Hashable
 
-from rllib_ckpt.api.reusing import filters, sources, transplant
-from rllib_ckpt.api.reusing.plan import Plan
-from rllib_ckpt.api.reusing.report import WarmStartReport
+import numpy as np
+
+from rllib_ckpt.api.mapping import modules_playing
+from rllib_ckpt.api.reusing import filters, flattening, sources, transplant
+from rllib_ckpt.api.reusing.report import FILTER, WarmStartReport, full_name, layer_of
 from rllib_ckpt.api.reusing.selection import (
     Modules,
     Patterns,
@@ -12,10 +16,19 @@ from rllib_ckpt.api.reusing.selection import (
     Selection,
     check_rename,
     module_pairs,
+    renamed,
 )
-from rllib_ckpt.errors import UsageError, printable
-from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.api.reusing.transplant import activation_in
+from rllib_ckpt.errors import CheckpointError, Misfit, UsageError, printable
+from rllib_ckpt.reading import roles
+from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.reading.view import Filter, Module
+from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.state.convert import to_torch
+from rllib_ckpt.state.weights import some_names
+
+_SHOWN = 8  # misfits in an error
 
 
 def warm_start(
@@ -55,23 +68,175 @@ def warm_start(
         )
     selection = Selection(only, skip)
     with sources.opened(source) as opened:
-        plan = Plan(target, opened, selection)
+        plan = _Plan(target, opened, selection)
         pairs = module_pairs(modules, plan.shapes, opened)
         check_rename(rename, opened.weights.values())
         for target_id, source_id in pairs.items():
             plan.add(target_id, source_id, rename)
         plan.check()
-    if notes := _notes(plan):  # first, since the caller may have made warnings errors
+    if notes := plan.notes():  # first, since the caller may have made warnings errors
         lines = [f"Warm start from {opened.name}:", *notes]
         warnings.warn("\n- ".join(map(printable, lines)), stacklevel=2)
     transplant.apply(target, plan.transplant)
     return plan.report()
 
 
-def _notes(plan: Plan) -> list[str]:
-    notes = list(plan.warnings)
-    if idle := plan.selection.idle_patterns():
-        notes.append(f"no name of the target matches {', '.join(map(repr, idle))}")
-    if (checkpoint := plan.source.checkpoint) and (left := filters.left_behind(checkpoint)):
-        notes.append(f"it was trained with {', '.join(left)}, whose state is not loaded")
-    return notes
+class _Plan:
+    """Making it does all that can fail, and changes nothing."""
+
+    def __init__(self, target: Algorithm, source: sources.Source, selection: Selection) -> None:
+        self.source, self.selection = source, selection
+        self._config, self._builds = target.config, transplant.builds(target)
+        self.shapes = {i: each.shapes for i, each in self._builds.items() if each.shapes}
+        self.transplant = transplant.Transplant({}, {})
+        self.warnings: list[str] = []
+        self._filter_shapes = transplant.filter_shapes(target)
+        self._sources: dict[str, str] = {}  # by the target's full names
+        self._saved_filters: list[str] = []
+        self._misfits: list[tuple[str, str]] = []  # the pattern that skips it, and what is wrong
+
+    def add(self, target_id: str, source_id: str, rename: Rename) -> None:
+        inputs = self._input_positions(target_id, source_id)
+        self._add_weights(target_id, source_id, rename, inputs)
+        is_wanted = not self.selection.skips(target_id, FILTER)
+        if self.source.checkpoint is None:
+            return
+        self._compare_activations(target_id, self.source.checkpoint.modules[source_id])
+        mapping = self._config.policy_mapping_fn
+        saved = filters.trained_with(self.source.checkpoint, source_id, mapping, self.warnings)
+        if saved:
+            self._saved_filters.append(full_name(source_id, FILTER))
+        if is_wanted and target_id in self.transplant.weights:
+            saved = {agent: filters.reordered(each, inputs) for agent, each in saved.items()}
+            self._add_filters(target_id, source_id, saved)
+
+    def check(self) -> None:
+        if self._misfits:
+            skip = [*self.selection.skip, *dict.fromkeys(pattern for pattern, _ in self._misfits)]
+            problems = list(dict.fromkeys(problem for _, problem in self._misfits))
+            more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
+            raise Misfit(
+                f"Not all of {self.source.name} fits the target, so nothing was loaded:",
+                *problems[:_SHOWN],
+                *more,
+                *self._convolution_advice(),
+                f"To load the rest, pass skip={skip!r}.",
+            )
+        if not self.transplant.weights:
+            report = self.report()
+            raise CheckpointError(
+                f"Nothing in {self.source.name} matches the target, within `only` and `skip`.",
+                f"The source has: {some_names(report.unused)}.",
+                f"The target has: {some_names(report.untouched)}.",
+                "If the names differ, pass rename={source's name or its start: target's}.",
+            )
+
+    def notes(self) -> list[str]:
+        """For the warning."""
+        notes = list(self.warnings)
+        if idle := self.selection.idle_patterns():
+            notes.append(f"no name of the target matches {', '.join(map(repr, idle))}")
+        if (checkpoint := self.source.checkpoint) and (left := filters.left_behind(checkpoint)):
+            notes.append(f"it was trained with {', '.join(left)}, whose state is not loaded")
+        return notes
+
+    def report(self) -> WarmStartReport:
+        theirs = [full_name(i, name) for i, each in self.source.weights.items() for name in each]
+        theirs += dict.fromkeys(self._saved_filters)
+        mine = [full_name(i, name) for i, each in self.shapes.items() for name in each]
+        mine += [full_name(i, FILTER) for i in self.shapes if self._filter_keys(i)]
+        used = set(self._sources.values())
+        unused = [name for name in theirs if name not in used]
+        return WarmStartReport(self._sources, unused, [n for n in mine if n not in self._sources])
+
+    def _add_weights(
+        self, target_id: str, source_id: str, rename: Rename, inputs: np.ndarray | None
+    ) -> None:
+        shapes, weights = self.shapes[target_id], self.source.weights[source_id]
+        names = renamed(weights, rename)
+        found = roles.matches(shapes, {n: tuple(weights[names[n]].shape) for n in names}, inputs)
+        for name in shapes:
+            if not self.selection.takes(target_id, name) or name not in found:
+                continue
+            match, mine = found[name], full_name(target_id, name)
+            theirs = full_name(source_id, names[match.source])
+            if match.shape != shapes[name]:
+                problem = (
+                    f"{mine} has shape {list(shapes[name])}, and the source's {list(match.shape)}"
+                )
+                self._misfits.append((layer_of(glob.escape(mine)), problem))
+                continue
+            value = match.convert(to_torch(weights[names[match.source]]))
+            self.transplant.weights.setdefault(target_id, {})[name] = value
+            self._sources[mine] = theirs
+
+    def _add_filters(self, target_id: str, source_id: str, saved: dict[Hashable, Filter]) -> None:
+        keys, name = self._filter_keys(target_id), full_name(target_id, FILTER)
+        if not saved:
+            if keys:
+                self.warnings.append(
+                    f"{target_id} has a filter, and its weights were trained without one"
+                )
+            return
+        if not self._filter_shapes:
+            self._misfit_filter(name, f"the target has none. {self._how_to_add_a_filter()}")
+        for key in keys:
+            shapes = self._filter_shapes[key]
+            candidates = [saved[key]] if key in saved else list(saved.values())
+            fitting = [c for c in candidates if [s.mean.shape for s in c.stats] == shapes]
+            if not fitting:
+                self._misfit_filter(name, "the target's is for observations of another shape")
+                continue
+            chosen = filters.pooled(fitting)
+            if not filters.are_alike([chosen, self.transplant.filters.setdefault(key, chosen)]):
+                self._misfit_filter(name, f"agent {key!r} gets another module's filter already")
+            self._sources[name] = full_name(source_id, FILTER)
+
+    def _misfit_filter(self, name: str, problem: str) -> None:
+        problem = f"{name}: the weights were trained with a MeanStdFilter, and {problem}"
+        self._misfits.append((glob.escape(name), problem))
+
+    def _how_to_add_a_filter(self) -> str:
+        if not compat.is_new_stack(self._config):
+            return "Give it observation_filter='MeanStdFilter'"
+        arguments = "multi_agent=True" if self._config.is_multi_agent else ""
+        return f"Give it env_to_module_connector=lambda *_: MeanStdFilter({arguments})"
+
+    def _filter_keys(self, module_id: str) -> list[Hashable]:
+        """Those of the target's filters behind which the module acts."""
+        keys = list(self._filter_shapes)
+        if not compat.is_new_stack(self._config):
+            return [key for key in keys if key == module_id]
+        if not self._config.is_multi_agent:
+            return keys
+        playing = {key: modules_playing(self._config.policy_mapping_fn, key) for key in keys}
+        return [key for key in keys if module_id in playing[key] or not playing[key]]
+
+    def _input_positions(self, target_id: str, source_id: str) -> np.ndarray | None:
+        checkpoint, is_new = self.source.checkpoint, compat.is_new_stack(self._config)
+        if checkpoint is None or is_new == (checkpoint.stack == "new"):
+            return None
+        if is_new:
+            return flattening.old_positions(checkpoint.modules[source_id].observation_space)
+        positions = flattening.old_positions(self._builds[target_id].observation_space)
+        return None if positions is None else np.argsort(positions)
+
+    def _compare_activations(self, target_id: str, saved: Module) -> None:
+        """Of RLlib's own MLPs, if the first layer is loaded. Weights do not hold theirs."""
+        first = roles.roles_of(self.shapes[target_id]).get(roles.Role("actor", "0", "weight"), "")
+        loaded = self.transplant.weights.get(target_id, {}).get(first)
+        is_builtin = bool(roles.paths_of({n: tuple(np.shape(v)) for n, v in saved.weights.items()}))
+        mine = self._builds[target_id].activation
+        theirs = activation_in(saved.config or fields_of(saved.kwargs.get("model_config")))
+        if loaded is not None and loaded.ndim == 2 and is_builtin and mine != theirs:
+            self.warnings.append(
+                f"{target_id} uses {mine}, and the weights were trained with {theirs}"
+            )
+
+    def _convolution_advice(self) -> list[str]:
+        theirs = [name for each in self.source.weights.values() for name in each]
+        if compat.is_new_stack(self._config) and any(n.startswith("_convs.") for n in theirs):
+            return [
+                "The old stack does not pad its last convolution: end that filter with 'valid'."
+            ]
+        return []
