@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any, Literal
 
 from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rllib_ckpt.api.enable import enable
 from rllib_ckpt.api.migrating.migrate import migrate
-from rllib_ckpt.api.resuming import other_algorithm, policy_change, states
+from rllib_ckpt.api.resuming import policy_change, states
 from rllib_ckpt.api.resuming.config import build_config
-from rllib_ckpt.api.resuming.job import Job
+from rllib_ckpt.api.resuming.job import Job, is_rllibs
 from rllib_ckpt.api.resuming.resources import fit_to_machine
-from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.api.text import warn
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.rllib.options import Options
 from rllib_ckpt.rllib.parts.settings import MULTI_AGENT
@@ -71,7 +74,8 @@ def load_algorithm(
                 f"{source} is on the new API stack, and cannot move to the old one. "
                 "`rllib_ckpt.warm_start` loads its weights into an old-stack algorithm."
             )
-    job.warn(heading, stacklevel=2)
+    if job.notes:
+        warn(heading, *job.notes)
     return algorithm
 
 
@@ -80,7 +84,7 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
     with explained(f"Cannot build the algorithm of {source}", _ADVICE):
         config = build_config(job)
         refuse_oversized(job.checkpoint)
-        with other_algorithm.refused_on_failure(job, config):
+        with _refused_on_failure(job, config):
             fit_to_machine(job, config)
             algorithm = enable(config, **options).build_algo()
     overridden = job.overrides.keys() & MULTI_AGENT
@@ -89,7 +93,7 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
         # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
         problem = f"Cannot restore the algorithm of {source}"
         with transaction(algorithm, request), reading, explained(problem, _ADVICE):
-            with other_algorithm.refused_on_failure(job, config):
+            with _refused_on_failure(job, config):
                 if states.can_restore(job):
                     algorithm.restore(source.origin)
                 else:
@@ -102,3 +106,29 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
     if lost := states.not_held(job, algorithm):
         job.notes.append(f"it does not hold: {'; '.join(lost)}")
     return algorithm
+
+
+@contextlib.contextmanager
+def _refused_on_failure(job: Job, config: AlgorithmConfig) -> Iterator[None]:
+    """For `algo_class=...` of another algorithm than the saved one. Only close relatives resume.
+
+    One algorithm's settings and state fail in another in ways that name no cause.
+    """
+    try:
+        yield
+    except Exception as error:
+        if "algo_class" not in job.overrides or isinstance(error, UsageError):
+            raise
+        # The user's subclass counts as the nearest of RLlib's algorithms above it.
+        nearest = next(base for base in config.algo_class.__mro__ if is_rllibs(base))
+        if job.checkpoint.algorithm in (None, nearest.__name__):
+            raise
+        # Ours name what does not fit, and RLlib's own checks raise a ValueError.
+        reason = [str(error)] if isinstance(error, CheckpointError | ValueError) else []
+        raise UsageError(
+            f"algo_class={config.algo_class.__name__} cannot resume a checkpoint of "
+            f"{job.checkpoint.algorithm}, whose settings and state do not fit it. To start from "
+            "its weights, build the new algorithm and call "
+            "`rllib_ckpt.warm_start(algorithm, path)`.",
+            *reason,
+        ) from None

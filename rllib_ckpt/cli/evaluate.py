@@ -47,8 +47,8 @@ def command(
         sys.path.append(os.getcwd())  # as for a script that lies there
     for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or pygame complains on a server
         os.environ.setdefault(driver, "dummy")
-    video_file = pictures.video_file(video) if video else None
-    plot_file = pictures.plot_file(plot) if plot else None
+    video_file = pictures.writable(video, "video") if video else None
+    plot_file = pictures.writable(plot, "plot") if plot else None
     skipped: dict[str, str] = {}
     with noise.own_warnings_shown(), noise.stdout_kept_clean(as_json):
         if ranks or plot:

@@ -1,5 +1,7 @@
 """`rllib-ckpt export`."""
 
+from typing import Any
+
 import click
 
 from rllib_ckpt.cli import noise
@@ -9,8 +11,10 @@ from rllib_ckpt.errors import printable
 @click.command("export")
 @click.argument("path")
 @click.argument("out")
-@click.option("--policy", metavar="ID", help="Which policy, if there are several.")
-@click.option("--agent", metavar="ID", help="Whose filter and spaces, if the agents' differ.")
+@click.option("--policy", "policy_id", metavar="ID", help="Which policy, if there are several.")
+@click.option(
+    "--agent", "agent_id", metavar="ID", help="Whose filter and spaces, if the agents' differ."
+)
 @click.option(
     "--format",
     type=click.Choice(["onnx", "pt2", "safetensors", "rllib"]),
@@ -19,16 +23,7 @@ from rllib_ckpt.errors import printable
 @click.option("--trusted", is_flag=True, help="Run the checkpoint's own code where it has any.")
 @click.option("--wrappers", is_flag=True, help="Apply the statistics of normalising env wrappers.")
 @click.option("--details", is_flag=True, help="Add probabilities, values or Q-values as outputs.")
-def command(
-    path: str,
-    out: str,
-    policy: str | None,
-    agent: str | None,
-    format: str | None,
-    trusted: bool,
-    wrappers: bool,
-    details: bool,
-) -> None:
+def command(path: str, out: str, wrappers: bool, **options: Any) -> None:
     """Export a policy, or write a plain RLlib checkpoint.
 
     onnx and pt2 go from raw observation to env action, run without Ray, and are compared with
@@ -39,15 +34,6 @@ def command(
     from rllib_ckpt.api.export import export
 
     with noise.own_warnings_shown():
-        notes = export(
-            path,
-            out,
-            format,
-            policy_id=policy,
-            agent_id=agent,
-            trusted=trusted,
-            wrappers=wrappers or None,
-            details=details,
-        )
+        notes = export(path, out, wrappers=wrappers or None, **options)
     for line in [f"Wrote {out}", *notes]:
         click.echo(printable(line))

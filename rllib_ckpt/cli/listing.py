@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.api import tables
+from rllib_ckpt.api.text import number, score, table
 from rllib_ckpt.errors import printable
 
 _AGES = (("d", 86400), ("h", 3600), ("min", 60))
@@ -47,17 +47,17 @@ def _text(found: dict[str, Any]) -> str:
         if len(scores := [row["score"] for row in rows if row["score"] is not None]) > 1:
             notes += [_TIE] if max(scores) - min(scores) < 1e-9 else []
     notes.append("Health goes by file names and sizes. `rllib-ckpt verify` checks the contents.")
-    text = tables.table(lines, left=(0, count - 2, count - 1))
+    text = table(lines, left=(0, count - 2, count - 1))
     return "\n".join([text, "", *map(printable, notes)])
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
     return [
         row["name"],
-        tables.number(row["iteration"], "d"),
-        tables.number(row["steps"]),
-        tables.score(row["return"]),
-        tables.score(row["score"]),
+        number(row["iteration"], "d"),
+        number(row["steps"]),
+        score(row["return"]),
+        score(row["score"]),
         _size(row["size"]),
         _age(row["age"]),
         row["health"],

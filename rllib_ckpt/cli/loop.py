@@ -15,8 +15,8 @@ from rich.text import Text
 
 from rllib_ckpt.api.running.job import Job
 from rllib_ckpt.api.running.run import Run
-from rllib_ckpt.api.running.scores import ScoreWatch
 from rllib_ckpt.api.running.stopping import Stop
+from rllib_ckpt.api.running.training import ScoreWatch
 from rllib_ckpt.cli.dialect import NO_LIMIT
 from rllib_ckpt.errors import printable
 from rllib_ckpt.reading import results

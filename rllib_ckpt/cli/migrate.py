@@ -36,7 +36,7 @@ def command(path: str, out: str, env: str | None, settings: tuple[str, ...], tru
         overrides = merge(overrides, _parsed(setting))
     noise.silence_ray()
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")  # the runners' start-up chatter
-    from rllib_ckpt.api.migrating.to_folder import migrate_to_folder
+    from rllib_ckpt.api.migrating.migrate import migrate_to_folder
 
     if env or trusted:
         sys.path.append(os.getcwd())  # as for a script that lies there

@@ -4,13 +4,14 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rllib_ckpt.api import tables
 from rllib_ckpt.api.evaluating import opponents
 from rllib_ckpt.api.evaluating.evaluate import evaluate
 from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out
+from rllib_ckpt.api.text import number, score, table
 from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.reading import eras, newest, overview
+from rllib_ckpt.reading import newest, overview
 from rllib_ckpt.reading.listing import Entry
+from rllib_ckpt.serving.policy import opened
 from rllib_ckpt.storage.location import locate
 
 
@@ -44,15 +45,15 @@ def text(path: str, ranked: list[Evaluation], skipped: dict[str, str]) -> str:
     rows[0] += ["won", "drawn", "lost"] if ranked[0].opponent else []
     for place, each in enumerate(ranked, 1):
         error = None if math.isnan(each.standard_error) else each.standard_error
-        counts = tables.number(each.iteration, "d"), tables.number(each.steps)
+        counts = number(each.iteration, "d"), number(each.steps)
         name = each.checkpoint.removeprefix(prefix)
-        rows.append([str(place), name, *counts, tables.score(each.mean), tables.score(error)])
+        rows.append([str(place), name, *counts, score(each.mean), score(error)])
         if each.wins is not None and each.losses is not None:
             draws = len(each.returns) - each.wins - each.losses
             rows[-1] += map(str, (each.wins, draws, each.losses))
     notes = [f"Not played: {name.removeprefix(prefix)}: {why}" for name, why in skipped.items()]
     notes += _verdict(ranked)
-    return "\n".join([tables.table(rows, left=[1]), "", *map(printable, notes)])
+    return "\n".join([table(rows, left=[1]), "", *map(printable, notes)])
 
 
 def _verdict(ranked: list[Evaluation]) -> list[str]:
@@ -73,8 +74,7 @@ def _fixed_opponent(entries: list[Entry], options: dict[str, Any]) -> opponents.
     """One for all, since a policy's id means other weights in each checkpoint, or none yet."""
     for entry in sorted(entries, key=lambda entry: entry.iteration, reverse=True):
         if entry.place.exists() and not newest.faults(entry.place, buffers=False):
-            with newest.opened(entry.place, buffers=False) as source:
-                checkpoint = eras.read(source, trusted=options["trusted"], optimizers=False)
+            with opened(entry.place, options["trusted"]) as checkpoint:
                 return opponents.find(options["opponent"], checkpoint, options["policy_id"])
     return None
 

@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from rllib_ckpt.api.running.stopping import Stop, listening
+from rllib_ckpt.cli import noise
 from rllib_ckpt.errors import UsageError
 
 
@@ -21,16 +22,12 @@ from rllib_ckpt.errors import UsageError
     "--resume", is_flag=True, help="Go on from the newest good checkpoint, if there is one."
 )
 @click.option("--verbose", is_flag=True, help="Show Ray's own log.")
-def command(
-    config_file: str, iterations: int | None, output: str | None, resume: bool, verbose: bool
-) -> None:
+def command(verbose: bool, **arguments: Any) -> None:
     """Train from a YAML file, with checked checkpoints.
 
     Ctrl-C, SIGTERM and SIGUSR1 end the iteration and save. The exit code is then 0 for Ctrl-C, and
     otherwise 128 plus the signal's number.
     """
-    from rllib_ckpt.cli import noise
-
     if not verbose:
         noise.silence_ray()
     with (
@@ -38,19 +35,19 @@ def command(
         contextlib.nullcontext() if verbose else noise.native_log_hidden(),
     ):
         try:
-            _train(config_file, iterations, output, resume, verbose, stop)
+            _train(stop, verbose, **arguments)
         except KeyboardInterrupt:
             if stop.is_urgent or stop.number is None:
                 raise
 
 
 def _train(
+    stop: Stop,
+    verbose: bool,
     config_file: str,
     iterations: int | None,
     output: str | None,
     resume: bool,
-    verbose: bool,
-    stop: Stop,
 ) -> None:
     from rllib_ckpt.cli import runfile
     from rllib_ckpt.storage import job_lock
@@ -84,6 +81,7 @@ def _train(
 def _ray(config: Any, run: dict[str, Any], verbose: bool) -> Iterator[None]:
     """A local Ray with a logical CPU for every actor, so that no config waits for ever."""
     import ray
+    import torch
 
     if ray.is_initialized():
         yield
@@ -92,7 +90,7 @@ def _ray(config: Any, run: dict[str, Any], verbose: bool) -> Iterator[None]:
     options: dict[str, Any] = {"log_to_driver": verbose}
     if "RAY_ADDRESS" not in os.environ:
         wanted = config.algo_class.default_resource_request(config.to_dict()).required_resources
-        if wanted.get("GPU", 0) > (gpus := _gpus()):
+        if wanted.get("GPU", 0) > (gpus := torch.cuda.device_count()):
             raise UsageError(f"The config asks for {wanted['GPU']:g} GPUs, and there are {gpus}.")
         cpus = int(wanted["CPU"] + 0.999) * run.get("pbt", {}).get("trials", 1)
         cpus = max(cpus + 4 * config.is_offline, os.cpu_count() or 1)
@@ -105,9 +103,3 @@ def _ray(config: Any, run: dict[str, Any], verbose: bool) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
-
-
-def _gpus() -> int:
-    import torch
-
-    return torch.cuda.device_count()

@@ -6,7 +6,6 @@ import inspect
 import pkgutil
 import re
 import types
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -16,11 +15,11 @@ from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_ckpt.api.evaluating import petting_zoo
-from rllib_ckpt.errors import UsageError, explained, printable
+from rllib_ckpt.api.text import warn
+from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.records import Record, fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
-from rllib_ckpt.rllib.simulators import nesting
 from rllib_ckpt.rllib.simulators.nesting import Env, innermost, layers
 from rllib_ckpt.serving.classes import real, refusal
 
@@ -54,12 +53,9 @@ def opened(checkpoint: Checkpoint, given: EnvChoice | None, renders: bool) -> It
         env.close()
 
 
-def is_multi_agent(env: Env) -> bool:
-    return any(isinstance(layer, MultiAgentEnv) for layer in layers(env))
-
-
-def agents_of(env: Env) -> list[Hashable]:
-    return nesting.agents_of(_multi_agent_layer(env)) if is_multi_agent(env) else []
+def multi_agent_layer(env: Env) -> Env | None:
+    """Among its wrappers and itself. None for a single-agent env."""
+    return next((layer for layer in layers(env) if isinstance(layer, MultiAgentEnv)), None)
 
 
 def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
@@ -67,18 +63,18 @@ def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
     found = space_of(env, agent, "action")
     if found is None or found == expected:
         return
-    message = printable(f"The policy acts in {expected}, and this env takes {found}.")
+    message = f"The policy acts in {expected}, and this env takes {found}."
     sizes = [getattr(space, "n", 0) for space in (expected, found)]
     if found.shape != expected.shape or not np.array_equal(sizes[0], sizes[1]):
         raise UsageError(message)
-    warnings.warn(f"{message} Wrap the env as it was wrapped in training.", stacklevel=2)
+    warn(f"{message} Wrap the env as it was wrapped in training.")
 
 
 def space_of(env: Env, agent: Hashable, of: str) -> gym.Space | None:
     """Its "action" or "observation" space. A multi-agent env need not tell."""
     if agent is None:
         return getattr(env, f"{of}_space")
-    inner = _multi_agent_layer(env)
+    inner = multi_agent_layer(env)
     by_agent = getattr(inner, f"{of}_spaces", None)
     if by_agent and agent in by_agent:
         return by_agent[agent]
@@ -86,10 +82,6 @@ def space_of(env: Env, agent: Hashable, of: str) -> gym.Space | None:
     if not isinstance(shared, gym.spaces.Dict):
         return shared
     return next((space for name, space in shared.items() if name == agent), None)
-
-
-def _multi_agent_layer(env: Env) -> Env:
-    return next(layer for layer in layers(env) if isinstance(layer, MultiAgentEnv))
 
 
 def _saved(checkpoint: Checkpoint) -> EnvChoice:
@@ -129,7 +121,7 @@ def _make(checkpoint: Checkpoint, choice: EnvChoice, renders: bool) -> Env:
         raise UsageError(f"env must be an id, an env, or what makes one, not {choice!r}.")
     if _takes_config(checkpoint, make):
         return make(_context(checkpoint))
-    if petting_zoo.is_bare(env := make()):
+    if petting_zoo.wrapper_for(env := make()):
         return petting_zoo.configured(env, make, dict(_context(checkpoint)), renders)
     return env
 
@@ -152,8 +144,7 @@ def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:
     if _family(name) == _family(str(checkpoint.config.get("env"))):
         arguments = dict(_context(checkpoint))
     elif unused := fields_of(checkpoint.config.get("env_config")):
-        message = f"{name} is made without the saved env_config ({', '.join(map(str, unused))})."
-        warnings.warn(printable(message), stacklevel=2)
+        warn(f"{name} is made without the saved env_config ({', '.join(map(str, unused))}).")
     arguments.pop("render_mode", None)  # "human" would open a window
     if renders:
         arguments["render_mode"] = "rgb_array"
@@ -210,4 +201,5 @@ def _is_gym_id(name: str) -> bool:
 def _checked(env: Any) -> Env:
     if isinstance(env, gym.vector.VectorEnv) or not hasattr(env, "step"):
         raise UsageError(f"Expected a single env, found a {type(env).__name__}.")
-    return petting_zoo.wrapped(env)
+    wrapper = petting_zoo.wrapper_for(env)
+    return wrapper(env) if wrapper else env

@@ -9,9 +9,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from rllib_ckpt.api.evaluating import envs, opponents, pictures
-from rllib_ckpt.api.evaluating import episodes as playing
+from rllib_ckpt.api.evaluating.episodes import Episode, Players, play
 from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out
-from rllib_ckpt.api.evaluating.players import Players
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.errors import printable, whole_number
 from rllib_ckpt.reading import eras, newest
@@ -57,7 +56,7 @@ def evaluate(
     seed = whole_number("seed", seed, least=0)
     if max_steps is not None:
         max_steps = whole_number("max_steps", max_steps, least=1)
-    film = None if video is None else pictures.video_file(video)
+    film = None if video is None else pictures.writable(video, "video")
     names.require(names.FOR_TOOLS)
     device = check_device(device)
     with rngs_preserved(), contextlib.ExitStack() as stack:
@@ -68,19 +67,16 @@ def evaluate(
             wrapping = Wrapping(checkpoint, made)
             rival = None if opponent is None else opponents.find(opponent, checkpoint, policy_id)
             players = Players(checkpoint, wrapping, policy_id, device, rival)
-            if envs.is_multi_agent(made):
+            if envs.multi_agent_layer(made) is not None:
                 opponents.read_ahead(checkpoint)
             else:
                 players.of(None)
         advance = stack.enter_context(_progress(source.origin.name, episodes))
         played = []
         for index in range(episodes):
-            with contextlib.ExitStack() as filming:
-                show: Callable[[], None] = _nothing
-                if film and index == 0:
-                    show = filming.enter_context(pictures.filming(made, film))
+            with pictures.filming(made, film if index == 0 else None) as show:
                 turn = (seed + index) % 2**32
-                played.append(playing.play(wrapping, players, turn, explore, max_steps, show))
+                played.append(play(wrapping, players, turn, explore, max_steps, show))
             advance()
     warn_of_assumptions(checkpoint)
     if rival and isinstance(rival.player, opponents.Saved):
@@ -91,7 +87,7 @@ def evaluate(
 
 
 def _summed_up(
-    checkpoint: Checkpoint, played: list[playing.Episode], opponent: opponents.Opponent | None
+    checkpoint: Checkpoint, played: list[Episode], opponent: opponents.Opponent | None
 ) -> Evaluation:
     source = checkpoint.folder.source
     agents = dict.fromkeys(a for episode in played for a in episode.returns if a is not None)
@@ -110,9 +106,7 @@ def _summed_up(
     )
 
 
-def _warn_if_uninformative(
-    evaluation: Evaluation, played: list[playing.Episode], explore: bool
-) -> None:
+def _warn_if_uninformative(evaluation: Evaluation, played: list[Episode], explore: bool) -> None:
     if cancels_out(evaluation):
         warnings.warn(
             "What one agent wins, the others lose, so the sum of their returns says nothing about "
@@ -140,7 +134,3 @@ def _progress(title: str, episodes: int) -> Iterator[Callable[[], None]]:
     with Progress(*columns, console=console, **options) as progress:  # type: ignore[arg-type]
         bar = progress.add_task(printable(title), total=episodes)
         yield lambda: progress.advance(bar)
-
-
-def _nothing() -> None:
-    return None

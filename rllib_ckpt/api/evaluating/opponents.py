@@ -1,23 +1,33 @@
-"""Who plays the other agents, when one policy is measured against a fixed opponent."""
+"""Measuring one policy against a fixed opponent: who that is, and which sides the policy takes.
+
+A side is one agent, or a team.
+"""
 
 import copy
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 
+from rllib_ckpt.api import mapping
+from rllib_ckpt.api.evaluating import envs
+from rllib_ckpt.api.text import warn
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import eras, newest
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.rllib.simulators.nesting import Env, agents_of
 from rllib_ckpt.serving.networks import choose, trained_ids
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import is_rllib_file, is_segment
 
 RANDOM = "random"
+Side = tuple[Hashable, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,6 +113,33 @@ def find(given: OpponentChoice, checkpoint: Checkpoint, policy_id: str | None) -
         return _saved(other, its_id)
 
 
+def sides_of(checkpoint: Checkpoint, policy_id: str, env: Env) -> list[Side]:
+    """Those that it had in training, if the mapping function tells. Else all that it fits."""
+    # RLlib's PettingZoo wrappers have a set's order.
+    agents = sorted(agents_of(envs.multi_agent_layer(env)), key=str)
+    if len(agents) < 2:
+        raise UsageError(
+            "An opponent needs a multi-agent env with at least two `possible_agents`, and this one "
+            f"has {agents or 'none'}."
+        )
+    if mapped := mapping.sides_played(checkpoint, policy_id, agents):
+        return mapped
+    if policy_id in agents:
+        return [(policy_id,)]
+    teams = _teams(agents)
+    if policy_id in teams:
+        return [teams[policy_id]]
+    module = checkpoint.modules[policy_id]
+    fits = {side: min(_fit(module, env, agent) for agent in side) for side in teams.values()}
+    sides = [side for side, fit in fits.items() if fit == max(fits.values())]
+    if len(sides) > 1 and len(trained_ids(checkpoint)) > 1 and not checkpoint.folder.trusted:
+        warn(
+            f"The run trains several policies, and {policy_id!r} is assumed to play every side. To "
+            "give it only those that it had in training, pass trusted=True (--trusted)."
+        )
+    return sides
+
+
 def read_ahead(checkpoint: Checkpoint) -> None:
     """An agent's policy is built when it first acts, and by then the files may be pruned."""
     folder = checkpoint.folder
@@ -136,3 +173,25 @@ def _path_and_id(given: Any, checkpoint: Checkpoint) -> tuple[CheckpointPath, st
         f"There is no opponent {os.fspath(given)!r}. Give {RANDOM!r}, one of the policies "
         f"{sorted(checkpoint.modules)}, or a checkpoint as PATH or PATH:ID."
     )
+
+
+def _teams(agents: list[Hashable]) -> dict[Hashable, Side]:
+    """By PettingZoo's way to name them: red_0 and red_1 against blue_0. Or each on its own."""
+    teams: dict[Hashable, Side] = {}
+    for agent in agents:
+        name = re.sub(r"_\d+$", "", str(agent))
+        teams[name] = (*teams.get(name, ()), agent)
+    return teams if len(teams) > 1 else {agent: (agent,) for agent in agents}
+
+
+def _fit(module: Module, env: Env, agent: Hashable) -> tuple[bool, bool]:
+    """Of its actions, and of its observations, whose size a connector may have changed."""
+    actions, observations = (envs.space_of(env, agent, of) for of in ("action", "observation"))
+    return actions == module.action_space, _size(observations) == _size(module.observation_space)
+
+
+def _size(space: object) -> int | None:
+    try:
+        return gym.spaces.flatdim(space)  # type: ignore[arg-type]
+    except (NotImplementedError, ValueError):  # an unknown space, or one of no fixed size
+        return None

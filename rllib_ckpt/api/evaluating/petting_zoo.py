@@ -4,27 +4,22 @@ import contextlib
 import functools
 import inspect
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 
-from rllib_ckpt.errors import printable
+from rllib_ckpt.api.text import warn
 from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.simulators.nesting import Env
 
 _WRAPPERS = {"AECEnv": PettingZooEnv, "ParallelEnv": ParallelPettingZooEnv}
 
 
-def is_bare(env: Env) -> bool:
-    return _wrapper_for(env) is not None
-
-
-def wrapped(env: Env) -> Env:
-    """Any other env stays as it is."""
-    wrapper = _wrapper_for(env)
-    return wrapper(env) if wrapper else env
+def wrapper_for(env: Env) -> type | None:
+    """RLlib's wrapper for a bare PettingZoo env. None for any other env."""
+    bases = (base.__name__ for base in type(env).__mro__ if package_of(base) == "pettingzoo")
+    return next((_WRAPPERS[name] for name in bases if name in _WRAPPERS), None)
 
 
 def game_in(env: Env) -> Env:
@@ -83,11 +78,5 @@ def configured(env: Env, make: Callable[..., Env], settings: dict[str, Any], ren
     try:
         return make(**settings, **drawing)
     except TypeError as error:
-        message = f"The env is made without the saved env_config, which it refuses ({error})."
-        warnings.warn(printable(message), stacklevel=2)
+        warn(f"The env is made without the saved env_config, which it refuses ({error}).")
         return make(**drawing)
-
-
-def _wrapper_for(env: Env) -> type | None:
-    bases = (base.__name__ for base in type(env).__mro__ if package_of(base) == "pettingzoo")
-    return next((_WRAPPERS[name] for name in bases if name in _WRAPPERS), None)

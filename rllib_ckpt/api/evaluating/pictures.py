@@ -5,7 +5,7 @@ import os
 import posixpath
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -22,17 +22,21 @@ _PLOTS = {ending: ["matplotlib"] for ending in (".png", ".svg", ".pdf", ".jpg", 
 _FASTEST_GIF = 20  # milliseconds to a frame. Browsers slow down what is faster.
 
 
-def video_file(out: str | os.PathLike[str]) -> Path:
-    return _writable(out, _VIDEOS, "video")
-
-
-def plot_file(out: str | os.PathLike[str]) -> Path:
-    return _writable(out, _PLOTS, "plot")
+def writable(out: str | os.PathLike[str], extra: Literal["video", "plot"]) -> Path:
+    """Before any episode is played."""
+    file, packages = Path(out).expanduser(), _VIDEOS if extra == "video" else _PLOTS
+    if file.suffix.lower() not in packages or file.is_dir() or is_uri(os.fspath(out)):
+        raise UsageError(f"The {extra} needs a local file that ends in {' or '.join(packages)}.")
+    require_extra(extra, packages[file.suffix.lower()], f"The {extra}")
+    return file
 
 
 @contextlib.contextmanager
-def filming(env: Env, out: Path) -> Iterator[Callable[[], None]]:
-    """Gives a function that adds the env's present picture."""
+def filming(env: Env, out: Path | None) -> Iterator[Callable[[], None]]:
+    """Gives a function that adds the env's present picture, or does nothing without `out`."""
+    if out is None:
+        yield lambda: None
+        return
     import imageio.v2 as imageio
 
     env = petting_zoo.game_in(env)
@@ -82,12 +86,3 @@ def plot(evaluations: list[Evaluation], out: Path) -> None:
         axes.legend(fontsize="small")
     with drafted(out, f"plot{out.suffix.lower()}") as draft:
         figure.savefig(draft, dpi=150)
-
-
-def _writable(out: str | os.PathLike[str], packages: dict[str, list[str]], extra: str) -> Path:
-    """Before any episode is played."""
-    file = Path(out).expanduser()
-    if file.suffix.lower() not in packages or file.is_dir() or is_uri(os.fspath(out)):
-        raise UsageError(f"The {extra} needs a local file that ends in {' or '.join(packages)}.")
-    require_extra(extra, packages[file.suffix.lower()], f"The {extra}")
-    return file

@@ -1,7 +1,6 @@
 """Giving an env's wrappers what they had learned, for as long as it is played in."""
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from gymnasium.wrappers.utils import RunningMeanStd
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import printable
+from rllib_ckpt.api.text import warn
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.simulators import nesting, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env
@@ -52,7 +51,7 @@ class Wrapping:
             self._pairs += zip(present, stated, strict=False)
             self.missing += stated[len(present) :]
             if of == "observation" and len(present) > len(stated):
-                _warn(f"{checkpoint.folder} holds no statistics for the env's {kind.__name__}.")
+                warn(f"{checkpoint.folder} holds no statistics for the env's {kind.__name__}.")
         scaling = [e for e in nesting.layers(env) if isinstance(e, gym.wrappers.NormalizeReward)]
         self._scaling = scaling[-1] if scaling else None
         self.tap = RewardTap(scaling[-1].env) if scaling else None
@@ -87,11 +86,11 @@ def _state_of_own_wrappers(
     changed = {kind for kind in changed if not hasattr(gym.wrappers, kind)}
     own = {type(each).__name__ for each in envs}
     if lacking := sorted(changed - own):
-        _warn(f"The policy was trained with {', '.join(lacking)}, which this env lacks.")
+        warn(f"The policy was trained with {', '.join(lacking)}, which this env lacks.")
     if not changed & own:
         return None
     if not checkpoint.folder.trusted:
-        _warn(
+        warn(
             f"The saved state of {', '.join(sorted(changed & own))} is not applied, as loading it "
             "may run the checkpoint's code. If it bears on actions, pass trusted=True (--trusted)."
         )
@@ -107,7 +106,3 @@ def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
-
-
-def _warn(message: str) -> None:
-    warnings.warn(printable(message), stacklevel=2)

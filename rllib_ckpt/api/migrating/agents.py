@@ -8,6 +8,7 @@ from typing import Any
 
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
+from rllib_ckpt.api.evaluating.envs import multi_agent_layer
 from rllib_ckpt.api.mapping import function_of, modules_playing
 from rllib_ckpt.api.migrating.refusals import refusal
 from rllib_ckpt.api.resuming.job import Job, is_rllibs
@@ -17,11 +18,12 @@ from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Filter
 from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
-from rllib_ckpt.rllib.simulators.nesting import Env, agents_of, layers
+from rllib_ckpt.rllib.simulators.nesting import Env, agents_of
 from rllib_ckpt.serving import classes
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 SHARED_ID = "shared_policy"
+Episode = list[Any]  # one agent's observations
 
 
 @dataclasses.dataclass
@@ -30,20 +32,21 @@ class Cast:
     mapping: Callable[..., str] | None  # None in a single-agent run, whose one agent is None
     playing: dict[Hashable, set[str]]  # by agent
     lacks_spaces: bool = False  # the env states no spaces by agent, as the old stack allowed
+    played: dict[Hashable, list[Episode]] = dataclasses.field(default_factory=dict)  # by agent
 
 
 def cast_of(job: Job, env: Env | None) -> Cast:
     checkpoint = job.checkpoint
-    inner = [each for each in layers(env) if isinstance(each, MultiAgentEnv)] if env else []
+    inner = multi_agent_layer(env) if env else None
     ids = [*checkpoint.modules, *job.policy_change.fresh]
-    if ids == [DEFAULT_ID] and not inner:
+    if ids == [DEFAULT_ID] and inner is None:
         return Cast(ids, None, {None: {DEFAULT_ID}})
-    if not inner:
+    if inner is None:
         raise UsageError(
             f"The policies {ids} need their multi-agent env. Pass it as env=... (--env on the "
             "command line)."
         )
-    agents = agents_of(inner[0]) or list(inner[0].reset()[0])
+    agents = agents_of(inner) or list(inner.reset()[0])
     if ids == [DEFAULT_ID]:  # by which id the new stack tells a single-agent run
         ids, checkpoint.modules = [SHARED_ID], {SHARED_ID: checkpoint.modules[DEFAULT_ID]}
         job.notes.append(f"{DEFAULT_ID} plays several agents, and is now called {SHARED_ID}")
@@ -57,9 +60,9 @@ def cast_of(job: Job, env: Env | None) -> Cast:
                 f"The policy_mapping_fn {problem} agent {agent!r}, and the policies are {ids}. "
                 "Pass `policy_mapping_fn=lambda agent_id, episode, **kwargs: ...`."
             )
-    actions = inner[0].action_spaces or getattr(inner[0].action_space, "spaces", None)
+    actions = inner.action_spaces or getattr(inner.action_space, "spaces", None)
     has_spaces = isinstance(actions, dict) and set(agents) <= set(actions)
-    return Cast(ids, mapping, playing, lacks_spaces=not (has_spaces and inner[0].possible_agents))
+    return Cast(ids, mapping, playing, lacks_spaces=not (has_spaces and inner.possible_agents))
 
 
 def with_spaces_by_agent(job: Job, env: Any, cast: Cast) -> type:

@@ -8,7 +8,7 @@ from ray.tune.registry import get_trainable_cls
 from rllib_ckpt.api.migrating import agents, translating
 from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.connectors import as_seen, set_connectors
-from rllib_ckpt.api.migrating.modules import set_modules
+from rllib_ckpt.api.migrating.models import set_modules
 from rllib_ckpt.api.migrating.translating import OFFLINE, Settings
 from rllib_ckpt.api.resuming import policies as old_policies
 from rllib_ckpt.api.resuming.config import check_overrides, take_last_batch_size
@@ -39,7 +39,9 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
     if cast.mapping is None:
         shared |= by_module.pop(cast.module_ids[0])
     _update(config, shared | _environment(job, config, cast, old))
-    set_modules(job, config, cast, policies, by_module)
+    set_modules(job, config, cast, policies)
+    if overridden := {i: own for i, own in by_module.items() if own}:
+        config.rl_module(algorithm_config_overrides_per_module=overridden)
     set_connectors(job, config, cast)
     if checkpoint.algorithm in ("DQN", "SAC"):
         config.replay_buffer_config = translating.replay_buffer(old, config, bool(cast.mapping))

@@ -1,33 +1,32 @@
 """The order of the steps.
 
 1. Refuse what has no counterpart, by the settings (`refusals`).
-2. Find which policy plays which agent (`agents`), and let the old policies play (`episodes`).
-3. Make the new config (`config`): its settings (`translating`), its `modules` with the old layers
+2. Find which policy plays which agent (`agents`), and let the old policies play (`proof`).
+3. Make the new config (`config`): its settings (`translating`), its modules with the old layers
    (`models`), and its `connectors`.
 4. Build the Algorithm, and give it what was learned (`state`).
 5. Compare it with the old policies on the episodes of step 2 (`proof`).
 """
 
 import contextlib
-from collections.abc import Hashable
 from typing import Any
-
-import numpy as np
 
 from rllib_ckpt.api.enable import enable
 from rllib_ckpt.api.evaluating import envs
-from rllib_ckpt.api.migrating import agents, episodes, proof, refusals, state
+from rllib_ckpt.api.migrating import agents, proof, refusals, state
 from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.config import build_config
-from rllib_ckpt.api.migrating.episodes import Episode
 from rllib_ckpt.api.resuming.job import Job
 from rllib_ckpt.api.resuming.policy_change import change_policies
 from rllib_ckpt.api.resuming.resources import fit_to_machine
-from rllib_ckpt.api.reusing.flattening import old_positions
-from rllib_ckpt.errors import explained
+from rllib_ckpt.api.text import warn
+from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.reading import eras, newest, settings
+from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving.networks import rebuild_network
 from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage.location import CheckpointPath, locate
 
 
 def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
@@ -39,7 +38,7 @@ def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
     problem = f"Cannot move {checkpoint.folder} to the new API stack"
     advice = "Pass an override for the setting at fault, or use `rllib_ckpt.warm_start`."
     with explained(problem, advice), contextlib.ExitStack() as on_failure:
-        cast, played = _play(job)
+        cast = _play(job)
         filter_by_agent = agents.filter_by_agent(job, cast)
         with_networks = [i for i, module in checkpoint.modules.items() if module.weights]
         policies = {i: rebuild_network(checkpoint, i) for i in with_networks}
@@ -47,28 +46,42 @@ def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
         fit_to_machine(job, config)
         algorithm = enable(config, **options).build_algo()
         on_failure.callback(algorithm.stop)
-        orders = {i: _input_order(job, cast, played, i) for i in policies}
-        state.carry(job, algorithm, policies, orders, filter_by_agent)
+        state.carry(job, algorithm, cast, policies, filter_by_agent)
         with rngs_preserved():
-            proven = proof.prove(checkpoint, algorithm, cast, played)
+            proven = proof.prove(checkpoint, algorithm, cast)
         on_failure.pop_all()
     job.notes[:] = dict.fromkeys([*checkpoint.assumed, *job.notes])
     job.notes.append(f"not carried: {'; '.join(state.not_carried(job, algorithm, policies))}")
     return algorithm, proven
 
 
-def _play(job: Job) -> tuple[Cast, dict[Hashable, list[Episode]]]:
+def migrate_to_folder(
+    path: CheckpointPath, out: CheckpointPath, overrides: dict[str, Any], trusted: bool
+) -> str:
+    """What `rllib-ckpt migrate` does. Returns a line about the proof."""
+    names.require(names.FOR_TOOLS)
+    target = locate(out)
+    if target.exists() and (not target.is_dir() or target.entries()):
+        raise UsageError(f"{target} exists. Give the name of a new or an empty folder.")
+    with newest.opened(path) as source:
+        checkpoint = eras.read(source, trusted=trusted, config=overrides)
+        if checkpoint.stack == "new":
+            raise UsageError(f"{source} is on the new API stack already.")
+        job = Job(checkpoint, settings.modernise(overrides))
+        algorithm, proven = migrate(job, {})
+    try:
+        algorithm.save(target)
+    finally:
+        algorithm.stop()
+    warn(f"Moved {source} to the new API stack:", *job.notes, stacklevel=1)
+    return proven
+
+
+def _play(job: Job) -> Cast:
     checkpoint = job.checkpoint
     if checkpoint.config.get("env") is None:
-        return agents.cast_of(job, None), {}
+        return agents.cast_of(job, None)
     with rngs_preserved(), envs.opened(checkpoint, job.overrides.get("env"), False) as env:
         cast = agents.cast_of(job, env)
-        return cast, episodes.played(checkpoint, env, cast)
-
-
-def _input_order(
-    job: Job, cast: Cast, played: dict[Hashable, list[Episode]], policy_id: str
-) -> np.ndarray | None:
-    examples = [played[a][0][0] for a in played if policy_id in cast.playing.get(a, ())]
-    space = job.checkpoint.modules[policy_id].observation_space
-    return old_positions(space, examples[0] if examples else None)
+        proof.record_episodes(checkpoint, env, cast)
+        return cast

@@ -11,11 +11,18 @@ from typing import Any
 
 import torch
 from gymnasium import spaces
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 
+from rllib_ckpt.api.migrating import agents
+from rllib_ckpt.api.migrating.agents import Cast
+from rllib_ckpt.api.migrating.connectors import as_seen
 from rllib_ckpt.api.migrating.refusals import refusal
+from rllib_ckpt.api.resuming.job import Job
 from rllib_ckpt.reading import roles
-from rllib_ckpt.rllib.ray_types import Policy
+from rllib_ckpt.reading.records import fields_of, name_of
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
 
 _PER_PART = re.compile(r"^(cnns|one_hot|flatten\.1)\.|^action_model\.post_fc_stack\.")
@@ -31,11 +38,44 @@ class _Layer:
     is_in_head: bool
 
 
+def set_modules(job: Job, config: AlgorithmConfig, cast: Cast, policies: dict[str, Policy]) -> None:
+    """One for each old policy, and one for each that starts fresh."""
+    specs = {i: _module_spec(i, policy) for i, policy in policies.items()}
+    for spec in specs.values():
+        spec.model_config |= fields_of(job.overrides.get("_model_config"))
+    if cast.mapping is None:
+        [spec] = specs.values()
+        config.rl_module(model_config=spec.model_config)
+        if spec.catalog_class:
+            config.rl_module(rl_module_spec=RLModuleSpec(catalog_class=spec.catalog_class))
+        return
+    like_the_first = next(iter(specs.values()))
+    for module_id in job.policy_change.fresh:
+        specs[module_id] = RLModuleSpec(**vars(like_the_first))
+    for module_id, module in job.checkpoint.modules.items():
+        if module_id not in policies:
+            specs[module_id] = _scripted(module_id, module.cls)
+        specs[module_id].observation_space = as_seen(job, module.observation_space)
+        specs[module_id].action_space = module.action_space
+    trained = agents.trained_ids(job, cast)
+    if trained is None and len(policies) < len(job.checkpoint.modules):
+        trained = [*policies, *job.policy_change.fresh]
+    config.multi_agent(
+        policies={
+            i: PolicySpec(None, specs[i].observation_space, specs[i].action_space)
+            for i in cast.module_ids
+        },
+        policy_mapping_fn=cast.mapping,
+        policies_to_train=trained,
+    )
+    config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs))
+
+
 def shapes_of(policy: Policy) -> roles.Shapes:
     return {name: tuple(value.shape) for name, value in policy.model.state_dict().items()}
 
 
-def module_spec(policy_id: str, policy: Policy) -> RLModuleSpec:
+def _module_spec(policy_id: str, policy: Policy) -> RLModuleSpec:
     shapes, subject = shapes_of(policy), f"Policy {policy_id}"
     paths = roles.paths_of(shapes)
     actor = paths.get("actor", {})
@@ -100,3 +140,10 @@ def _encoder_and_head(layers: list[_Layer]) -> dict[str, Any]:
         model["head_fcnet_hiddens"] = [layer.size for layer in head]
         model["head_fcnet_activation"] = head[0].activation
     return model
+
+
+def _scripted(policy_id: str, cls: object) -> RLModuleSpec:
+    name = cls if isinstance(cls, str) else name_of(cls)
+    if not name.startswith("ray.") or not name.endswith(".RandomPolicy"):
+        raise refusal(f"Policy {policy_id}", f"the class {name}, without a network")
+    return RLModuleSpec(RandomRLModule)

@@ -1,28 +1,76 @@
-"""Comparing a migrated Algorithm with `load_policy` on the old checkpoint."""
+"""Comparing a migrated Algorithm with `load_policy` on the old checkpoint, on the same episodes."""
 
+import collections
+import copy
+import dataclasses
 from collections.abc import Hashable
+from typing import Any
 
 import numpy as np
 import tree
+from gymnasium import Space
+from ray.rllib.utils.spaces.space_utils import unbatch
 
-from rllib_ckpt.api.migrating import episodes
-from rllib_ckpt.api.migrating.agents import Cast
-from rllib_ckpt.api.migrating.episodes import Episode
+from rllib_ckpt.api.evaluating.episodes import Player, Players, play
+from rllib_ckpt.api.evaluating.wrapping import Wrapping
+from rllib_ckpt.api.mapping import modules_playing
+from rllib_ckpt.api.migrating.agents import Cast, Episode
 from rllib_ckpt.api.migrating.refusals import KEEP_THE_WEIGHTS
 from rllib_ckpt.api.reusing.filters import are_alike
+from rllib_ckpt.errors import explained
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.details import DISTRIBUTION_INPUTS, PROBABILITIES
 from rllib_ckpt.serving.live import viewed
 from rllib_ckpt.serving.policy import Policy, build_actor
-from rllib_ckpt.serving.program import largest_gap
+from rllib_ckpt.serving.program import largest_gap, sample
 
+EPISODES, MAX_STEPS = 2, 1000
+_RANDOM_STEPS = 32
 _UNLIKE = "The migrated policy does not act like the old one."
 
 
-def prove(
-    old: Checkpoint, algorithm: Algorithm, cast: Cast, played: dict[Hashable, list[Episode]]
-) -> str:
+@dataclasses.dataclass
+class _Witness:
+    policy: Player
+    seen: Episode
+
+    def act(self, obs: Any, explore: bool, reward: float) -> Any:
+        self.seen.append(copy.deepcopy(obs))
+        return self.policy.act(obs, explore, reward=reward)
+
+
+class _Witnesses(Players):
+    def __init__(self, checkpoint: Checkpoint, wrapping: Wrapping, cast: Cast) -> None:
+        super().__init__(checkpoint, wrapping, None, "cpu")
+        self._cast = cast
+        self.seen: dict[tuple[Hashable, int], Episode] = collections.defaultdict(list)
+
+    def of(self, agent: Hashable) -> Any:
+        return _Witness(super().of(agent), self.seen[agent, self._seed])
+
+    def _mapped(self, agent: Hashable) -> str:
+        """A fresh module has no old policy, so another plays in its place."""
+        if agent not in self._cast.playing:  # the env has not declared it
+            self._cast.playing[agent] = modules_playing(self._cast.mapping, agent)
+        saved = self._cast.playing[agent] & self.checkpoint.modules.keys()
+        return min(saved or self.checkpoint.modules)
+
+
+def record_episodes(checkpoint: Checkpoint, env: Env, cast: Cast) -> None:
+    """Let the old policies play, and keep what each agent saw in `cast.played`."""
+    wrapping = Wrapping(checkpoint, env)
+    witnesses = _Witnesses(checkpoint, wrapping, cast)
+    with explained("The old policy cannot play its env"):
+        for seed in range(EPISODES):
+            play(wrapping, witnesses, seed, False, MAX_STEPS, show=lambda: None)
+    for (agent, _), episode in witnesses.seen.items():
+        cast.played.setdefault(agent, []).append(episode)
+
+
+def prove(old: Checkpoint, algorithm: Algorithm, cast: Cast) -> str:
     """Returns what was compared. The new side is read from a save, as a user will get it."""
     worst, steps = 0.0, 0
     compared: set[str] = set()
@@ -31,17 +79,26 @@ def prove(
             before = Policy(build_actor(old, policy_id, None, "cpu"))
             for agent in _agents(old, cast, policy_id):
                 after = Policy(build_actor(new, policy_id, agent, "cpu"))
-                real = played.get(agent, [])
-                drawn = episodes.drawn(before.observation_space, real[0][0] if real else None)
+                real = cast.played.get(agent, [])
+                drawn = _drawn(before.observation_space, real[0][0] if real else None)
                 for episode in [*real, drawn]:
                     gaps = _compare(policy_id, before, after, episode, old.algorithm == "DQN")
                     worst, steps = max(worst, *gaps.values()), steps + len(episode)
                     compared |= gaps.keys()
-    origin = "whole episodes and random observations" if played else "random observations"
+    origin = "whole episodes and random observations" if cast.played else "random observations"
     return (
         f"Compared with the old policy on {steps:,} steps of {origin} "
         f"({', '.join(sorted(compared))}): largest difference {worst:.1e}."
     )
+
+
+def _drawn(space: Space, like: Any) -> Episode:
+    """From all of the space, where clipping shows. Dicts are ordered `like` the env's."""
+    rng = np.random.default_rng(0)
+    batch = tree.map_structure(lambda leaf: sample(leaf, _RANDOM_STEPS, rng), ops.leaves(space))
+    if like is None:
+        return unbatch(batch)
+    return [tree.unflatten_as(like, tree.flatten(obs)) for obs in unbatch(batch)]
 
 
 def _agents(old: Checkpoint, cast: Cast, policy_id: str) -> list[Hashable]:

@@ -9,10 +9,11 @@ import numpy as np
 import torch
 
 from rllib_ckpt.api.migrating import models
+from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.refusals import refusal
 from rllib_ckpt.api.resuming import states
 from rllib_ckpt.api.resuming.job import Job
-from rllib_ckpt.api.reusing import transplant
+from rllib_ckpt.api.reusing import flattening, transplant
 from rllib_ckpt.api.reusing.filters import reordered
 from rllib_ckpt.reading import eras, roles
 from rllib_ckpt.reading.view import Module
@@ -47,11 +48,12 @@ class _ForLearner:
 def carry(
     job: Job,
     algorithm: Algorithm,
+    cast: Cast,
     policies: dict[str, Policy],
-    input_orders: dict[str, np.ndarray | None],
     filter_by_agent: dict[Hashable, str],
 ) -> None:
     modules, builds = job.checkpoint.modules, transplant.builds(algorithm)
+    input_orders = {i: _input_order(modules[i], cast, i) for i in policies}
     filters = {
         agent: reordered(saved, input_orders[i])
         for agent, i in filter_by_agent.items()
@@ -93,6 +95,11 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
     if job.checkpoint.extras:
         lost.append("the state of envs, their wrappers and your own classes")
     return [*lost, "random number generators and episodes under way"]
+
+
+def _input_order(module: Module, cast: Cast, policy_id: str) -> np.ndarray | None:
+    seen = [each for a, each in cast.played.items() if policy_id in cast.playing.get(a, ())]
+    return flattening.old_positions(module.observation_space, seen[0][0][0] if seen else None)
 
 
 def _matches(

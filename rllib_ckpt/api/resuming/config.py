@@ -1,5 +1,6 @@
 """Today's `AlgorithmConfig` from the config in a checkpoint of any release."""
 
+import copy
 import dataclasses
 import difflib
 import functools
@@ -10,12 +11,12 @@ import gymnasium
 import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
-from rllib_ckpt.api.resuming.module_specs import complete_module_specs
 from rllib_ckpt.api.resuming.no_env import use_saved_spaces
 from rllib_ckpt.api.resuming.policies import policy_specs
 from rllib_ckpt.api.resuming.policy_change import change_policies
@@ -28,6 +29,7 @@ from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.rllib.stacks import seed_paths
 from rllib_ckpt.serving.saved import has_joint_critic
+from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
@@ -75,7 +77,7 @@ def build_config(job: Job) -> Any:
             job.notes.append(f"{key} has its default, since RLlib no longer has {value.name}")
     job.refuse_missing()
     if is_new:
-        complete_module_specs(job, config)
+        _complete_module_specs(job, config)
     if job.is_without_env:
         use_saved_spaces(job, config)
     _check_env(job, config)
@@ -216,6 +218,43 @@ def _module_spec(job: Job, saved: Any) -> Any:
     container = fields_of(saved).get("multi_rl_module_class", MultiRLModule)
     container = MultiRLModule if is_rllibs(container) else container
     return MultiRLModuleSpec(multi_rl_module_class=container, rl_module_specs=specs)
+
+
+def _complete_module_specs(job: Job, config: AlgorithmConfig) -> None:
+    """With what a saved `MultiRLModuleSpec` lacks to build the modules that were added to a run."""
+    multi = config["_rl_module_spec"]
+    if not isinstance(multi, MultiRLModuleSpec) or not isinstance(multi.rl_module_specs, dict):
+        return
+    specs = dict(multi.rl_module_specs)
+    if job.is_current and "_rl_module_spec" not in job.overrides:
+        specs = {key: _as_built(job, config, key, spec) for key, spec in specs.items()}
+    staying = [spec for key, spec in specs.items() if key in config.policies]
+    for module_id in job.policy_change.fresh:
+        specs.setdefault(module_id, _like(staying))
+    config["_rl_module_spec"] = multi = copy.copy(multi)
+    multi.rl_module_specs = specs
+
+
+def _as_built(job: Job, config: AlgorithmConfig, key: str, spec: RLModuleSpec) -> RLModuleSpec:
+    """`add_module` builds from the spec alone, and a new build fills it in from the config."""
+    if (module := job.checkpoint.modules.get(key)) is None or "model_config" not in module.kwargs:
+        return spec
+    built = fields_of(module.kwargs["model_config"])
+    given = fields_of(job.overrides.get("_model_config"))
+    unset = config.model_config.keys() - built.keys() - given.keys()
+    defaults = {name: value for name, value in vars(DefaultModelConfig()).items() if name in unset}
+    if not defaults:
+        return spec
+    return dataclasses.replace(spec, model_config=defaults | fields_of(spec.model_config))
+
+
+def _like(specs: list[RLModuleSpec]) -> RLModuleSpec:
+    """A fresh module has the network that the others share, or else the config's."""
+    networks = [(s.module_class, s.catalog_class, fields_of(s.model_config)) for s in specs]
+    if not networks or any(compare(networks[0], other) for other in networks[1:]):
+        return RLModuleSpec()
+    cls, catalog, model = networks[0]
+    return RLModuleSpec(cls, catalog_class=catalog, model_config=copy.deepcopy(model))
 
 
 def _remake_connectors(job: Job, saved: dict[str, Any]) -> None:

@@ -1,10 +1,9 @@
 """What the steps of one `load_algorithm` share."""
 
 import dataclasses
-import warnings
 from typing import Any
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.plans import PolicyChange
@@ -33,11 +32,6 @@ class Job:
     @property
     def is_without_env(self) -> bool:
         return "env" in self.overrides and self.overrides["env"] is None
-
-    def warn(self, heading: str, stacklevel: int) -> None:
-        if self.notes:
-            message = "\n- ".join(map(printable, [heading, *self.notes]))
-            warnings.warn(message, stacklevel=stacklevel + 1)
 
     def refuse_missing(self) -> None:
         """Name each class that a setting needs, with the override that replaces it."""

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterable
 
-from rllib_ckpt.api.tables import table
+from rllib_ckpt.api.text import table
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 FILTER = "observation_filter"  # the name under which a module's filter is listed

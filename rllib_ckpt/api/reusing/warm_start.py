@@ -1,7 +1,6 @@
 """`warm_start`: weights from anywhere into a new run."""
 
 import glob
-import warnings
 from collections.abc import Hashable
 
 import numpy as np
@@ -19,7 +18,8 @@ from rllib_ckpt.api.reusing.selection import (
     renamed,
 )
 from rllib_ckpt.api.reusing.transplant import activation_in
-from rllib_ckpt.errors import CheckpointError, Misfit, UsageError, printable
+from rllib_ckpt.api.text import warn
+from rllib_ckpt.errors import CheckpointError, Misfit, UsageError
 from rllib_ckpt.reading import roles
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Filter, Module
@@ -75,8 +75,7 @@ def warm_start(
             plan.add(target_id, source_id, rename)
         plan.check()
     if notes := plan.notes():  # first, since the caller may have made warnings errors
-        lines = [f"Warm start from {opened.name}:", *notes]
-        warnings.warn("\n- ".join(map(printable, lines)), stacklevel=2)
+        warn(f"Warm start from {opened.name}:", *notes)
     transplant.apply(target, plan.transplant)
     return plan.report()
 

@@ -93,7 +93,8 @@ class Job:
         unfinished.mark(target)
         try:
             with self.checkpointer.doing(RunSave(target, record, numbers, approve, finish)):
-                self.algorithm.save(_for_overrides(target))
+                # The user's own `save` expects text.
+                self.algorithm.save(target.path if target.is_local else target)
         except Exception:
             self.checkpointer.writer.join()
             self.folder.tidy(Retention(None, None, "max"), iteration)
@@ -116,8 +117,3 @@ class Job:
         self.checkpointer.run_folders[self.key] = self.checkpointer.replaceable = target
         when_written(target)
         self.folder.tidy(self.retention, iteration, target)
-
-
-def _for_overrides(target: Location) -> str | Location:
-    """The user's own `save` expects text."""
-    return target.path if target.is_local else target

@@ -4,19 +4,55 @@ import datetime
 import os
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from typing import Any
 
 from rllib_ckpt.api.running.job import Job
-from rllib_ckpt.api.running.scores import ScoreWatch
 from rllib_ckpt.api.running.stopping import Stop
 from rllib_ckpt.errors import CheckpointError, logger, printable, shortened
-from rllib_ckpt.reading.results import ITERATION
+from rllib_ckpt.reading import results
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_internals import compat, remote
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage.location import Location
 
+# A return is missing until an episode has ended, and a loss until learning starts.
+_PATIENCE = 10
 Results = Generator[dict[str, Any], None, None]
+
+
+class ScoreWatch:
+    """Tells the user when the results lack a metric that they have named."""
+
+    def __init__(self, metric: str | None, consequence: str) -> None:
+        self.metric, self.consequence = metric, consequence
+        self._is_settled = False
+        self._names: set[str] = set()
+        self._count = 0
+
+    def see(self, result: Mapping[str, Any], algorithm: Algorithm, is_last: bool = False) -> None:
+        if self._is_settled or self.metric is None:
+            return
+        self._names |= results.numbers(result).keys()
+        self._count += 1
+        if self.metric in self._names:
+            self._is_settled = True
+        elif is_last or self._count > _PATIENCE + (algorithm.config.evaluation_interval or 0):
+            self._is_settled = True
+            nearest = results.nearest(self.metric, self._names)
+            hint = f" The nearest name is {nearest!r}." if nearest else ""
+            message = f"No result so far has had {self.metric!r}, so {self.consequence}.{hint}"
+            logger.warning("%s", printable(message))
+
+    def may_come_later(self, algorithm: Algorithm) -> bool:
+        """Whether it is one of RLlib's own that the first results lack."""
+        name = (self.metric or "").removeprefix("evaluation/")
+        if name != self.metric and not algorithm.config.evaluation_interval:
+            return False
+        return name.removesuffix("_mean").removesuffix("_max").removesuffix("_min") in (
+            "env_runners/episode_return",
+            "env_runners/episode_len",
+        )
 
 
 class Training:
@@ -80,7 +116,7 @@ class Training:
 
     def _save(self) -> None:
         # The user's loop may have rolled the Algorithm back to another iteration.
-        is_current = self.result and self.result[ITERATION] == self.algorithm.iteration
+        is_current = self.result and self.result[results.ITERATION] == self.algorithm.iteration
         self.job.save(self.result if is_current else None, self._approve, self._note_written)
         self.saved_iteration, self.saved_time = self.algorithm.iteration, time.monotonic()
 
