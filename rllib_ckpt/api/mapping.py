@@ -17,8 +17,9 @@ from rllib_ckpt.rllib.ray_types import EnvRunner
 from rllib_ckpt.rllib.simulators.nesting import agents_of
 from rllib_ckpt.state.rng import rngs_preserved
 
-# How often a function is asked, since it may draw lots.
-_EPISODES, _DRAWS = 32, 64
+# A function may draw lots, so it is asked many times for each agent.
+_EPISODES = 32
+_DRAWS = 64
 
 
 def function_of(checkpoint: Checkpoint) -> Callable[..., str] | None:

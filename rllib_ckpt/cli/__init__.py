@@ -1,6 +1,6 @@
 """The `rllib-ckpt` command. Exit 0: fine, 1: a difference or damage, 2: wrong use.
 
-Each subcommand is a module that defines `command`, and imports ray and torch only when it runs.
+A subcommand imports ray and torch only when it runs.
 """
 
 import io
@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import diff, evaluate, export, inspect, listing, migrate, train, verify
+from rllib_ckpt.cli import commands, inspect, listing, train
 from rllib_ckpt.errors import CheckpointError, UsageError
 
 
@@ -25,10 +25,9 @@ class _Commands(click.Group):
             ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 
-_MODULES = train, listing, inspect, verify, evaluate, diff, export, migrate
-
-
-@click.group(cls=_Commands, commands=[module.command for module in _MODULES])
+@click.group(
+    cls=_Commands, commands=[train.command, listing.command, inspect.command, *commands.ALL]
+)
 @click.version_option(package_name="rllib_ckpt")
 def main() -> None:
     """Train with, list, inspect, verify, evaluate, diff, export and migrate RLlib checkpoints."""

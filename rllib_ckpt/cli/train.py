@@ -22,7 +22,9 @@ from rllib_ckpt.errors import UsageError
     "--resume", is_flag=True, help="Go on from the newest good checkpoint, if there is one."
 )
 @click.option("--verbose", is_flag=True, help="Show Ray's own log.")
-def command(verbose: bool, **arguments: Any) -> None:
+def command(
+    config_file: str, iterations: int | None, output: str | None, resume: bool, verbose: bool
+) -> None:
     """Train from a YAML file, with checked checkpoints.
 
     Ctrl-C, SIGTERM and SIGUSR1 end the iteration and save. The exit code is then 0 for Ctrl-C, and
@@ -35,19 +37,19 @@ def command(verbose: bool, **arguments: Any) -> None:
         contextlib.nullcontext() if verbose else noise.native_log_hidden(),
     ):
         try:
-            _train(stop, verbose, **arguments)
+            _train(config_file, iterations, output, resume, verbose, stop)
         except KeyboardInterrupt:
             if stop.is_urgent or stop.number is None:
                 raise
 
 
 def _train(
-    stop: Stop,
-    verbose: bool,
     config_file: str,
     iterations: int | None,
     output: str | None,
     resume: bool,
+    verbose: bool,
+    stop: Stop,
 ) -> None:
     from rllib_ckpt.cli import runfile
     from rllib_ckpt.storage import job_lock

@@ -92,8 +92,15 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
         return saved
     name = saved if isinstance(saved, str) else name_of(saved)
     # Trust would not help: the checkpoint holds the name alone.
-    if isinstance(saved, str) and not (_is_gym_id(saved) or _may_be_known(saved)):
-        raise _unregistered(saved)
+    is_bare_name = isinstance(saved, str) and "." not in saved and ":" not in saved
+    if is_bare_name and not _is_gym_id(name) and registered_env(name) is None:
+        raise UsageError(
+            f"There is no env {name!r} here, and a checkpoint holds only its name. Call "
+            "`register_env` in this process too, or give the env as env=... (--env on the command "
+            "line): module:function for a function of yours that makes it, package:Id for an id "
+            "that a package registers, or a PettingZoo game such as "
+            "pettingzoo.classic.tictactoe_v3."
+        )
     if not folder.trusted:
         raise UsageError(
             f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or "
@@ -124,19 +131,6 @@ def _make(checkpoint: Checkpoint, choice: EnvChoice, renders: bool) -> Env:
     if petting_zoo.wrapper_for(env := make()):
         return petting_zoo.configured(env, make, dict(_context(checkpoint)), renders)
     return env
-
-
-def _may_be_known(name: str) -> bool:
-    return "." in name or ":" in name or registered_env(name) is not None
-
-
-def _unregistered(name: str) -> UsageError:
-    return UsageError(
-        f"There is no env {name!r} here, and a checkpoint holds only its name. Call `register_env` "
-        "in this process too, or give the env as env=... (--env on the command line): "
-        "module:function for a function of yours that makes it, package:Id for an id that a "
-        "package registers, or a PettingZoo game such as pettingzoo.classic.tictactoe_v3."
-    )
 
 
 def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:

@@ -87,6 +87,14 @@ class Players:
             self.lineup[agent] = policy_id
         return self._built[self.lineup[agent], agent]
 
+    def act(self, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
+        player = self.of(agent)
+        if agent is None:
+            return player.act(obs, explore, reward=reward)
+        # The agents' spaces may differ, and a network knows only its own.
+        with explained(f"{self.lineup[agent] or 'The opponent'} cannot play agent {agent!r}"):
+            return player.act(obs, explore, reward=reward)
+
     def _build(self, policy_id: str | None, agent: Hashable) -> Player:
         if policy_id is not None:
             return self._load(Saved(self.checkpoint, policy_id), agent)
@@ -189,7 +197,7 @@ def play(
         show()
         while not is_over and episode.length != max_steps:
             actions = {
-                agent: _act(players, agent, obs, explore, earned.pop(agent, 0.0))
+                agent: players.act(agent, obs, explore, earned.pop(agent, 0.0))
                 for agent, obs in observations.items()
             }
             if is_multi:
@@ -203,15 +211,6 @@ def play(
             show()
     episode.lineup, episode.side, episode.course = players.lineup, players.side, course.digest()
     return episode
-
-
-def _act(players: Players, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
-    player = players.of(agent)
-    if agent is None:
-        return player.act(obs, explore, reward=reward)
-    # The agents' spaces may differ, and a network knows only its own.
-    with explained(f"{players.lineup[agent] or 'The opponent'} cannot play agent {agent!r}"):
-        return player.act(obs, explore, reward=reward)
 
 
 def _step_one(env: Env, actions: ByAgent) -> tuple[ByAgent, ByAgent, bool]:

@@ -2,7 +2,6 @@
 
 import collections
 import copy
-import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -11,7 +10,7 @@ import tree
 from gymnasium import Space
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from rllib_ckpt.api.evaluating.episodes import Player, Players, play
+from rllib_ckpt.api.evaluating.episodes import Players, play
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.api.mapping import modules_playing
 from rllib_ckpt.api.migrating.agents import Cast, Episode
@@ -32,24 +31,15 @@ _RANDOM_STEPS = 32
 _UNLIKE = "The migrated policy does not act like the old one."
 
 
-@dataclasses.dataclass
-class _Witness:
-    policy: Player
-    seen: Episode
-
-    def act(self, obs: Any, explore: bool, reward: float) -> Any:
-        self.seen.append(copy.deepcopy(obs))
-        return self.policy.act(obs, explore, reward=reward)
-
-
 class _Witnesses(Players):
     def __init__(self, checkpoint: Checkpoint, wrapping: Wrapping, cast: Cast) -> None:
         super().__init__(checkpoint, wrapping, None, "cpu")
         self._cast = cast
         self.seen: dict[tuple[Hashable, int], Episode] = collections.defaultdict(list)
 
-    def of(self, agent: Hashable) -> Any:
-        return _Witness(super().of(agent), self.seen[agent, self._seed])
+    def act(self, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
+        self.seen[agent, self._seed].append(copy.deepcopy(obs))
+        return super().act(agent, obs, explore, reward)
 
     def _mapped(self, agent: Hashable) -> str:
         """A fresh module has no old policy, so another plays in its place."""

@@ -99,7 +99,7 @@ def _send(algorithm: Algorithm, transplant: Transplant) -> None:
     if group is not None:
         shared = transplant if group.is_local else ray.put(transplant)
         number = remote.on_learners(group, partial(_put_in_learner, transplant=shared))[0]
-        _put_filters(algorithm, transplant, is_new_stack=True)
+        _put_filters(algorithm, transplant)
     for runners in remote.runner_groups(algorithm).values():
         remote.send(runners, partial(_put_in_runner, number=number), transplant)
 
@@ -112,7 +112,7 @@ def _put_in_learner(learner: Holder, transplant: Transplant | ray.ObjectRef) -> 
 def _put_in_runner(runner: Holder, transplant: Transplant, number: int | None) -> None:
     """`number` is that of the Learner's last update. The old stack has none."""
     _put_weights(runner, transplant)
-    _put_filters(runner, transplant, is_new_stack=number is not None)
+    _put_filters(runner, transplant)
     if number:  # or it would take earlier weights that are still on their way
         runner._weights_seq_no = number
 
@@ -125,11 +125,11 @@ def _put_weights(holder: Holder, transplant: Transplant) -> None:
             load_weights(network, {name: weights[name] for name in before})
 
 
-def _put_filters(holder: Holder, transplant: Transplant, is_new_stack: bool) -> None:
+def _put_filters(holder: Holder, transplant: Transplant) -> None:
     for key, live in filters.held_by(holder).items():
         if key in transplant.filters:
             _undo_steps(holder).append(partial(vars(live).update, dict(vars(live))))
-            filters.fill(live, transplant.filters[key], is_new_stack)
+            filters.fill(live, transplant.filters[key], compat.is_new_stack(holder.config))
 
 
 def _undo_steps(holder: Holder) -> list[Callable[[], object]]:

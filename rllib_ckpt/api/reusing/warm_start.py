@@ -29,6 +29,7 @@ from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.weights import some_names
 
 _SHOWN = 8  # misfits in an error
+_UNPADDED = "The old stack does not pad its last convolution: end that filter with 'valid'."
 
 
 def warm_start(
@@ -86,6 +87,7 @@ class _Plan:
     def __init__(self, target: Algorithm, source: sources.Source, selection: Selection) -> None:
         self.source, self.selection = source, selection
         self._config, self._builds = target.config, transplant.builds(target)
+        self._is_new = compat.is_new_stack(target.config)
         self.shapes = {i: each.shapes for i, each in self._builds.items() if each.shapes}
         self.transplant = transplant.Transplant({}, {})
         self.warnings: list[str] = []
@@ -114,11 +116,13 @@ class _Plan:
             skip = [*self.selection.skip, *dict.fromkeys(pattern for pattern, _ in self._misfits)]
             problems = list(dict.fromkeys(problem for _, problem in self._misfits))
             more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
+            theirs = [name for each in self.source.weights.values() for name in each]
+            if self._is_new and any(name.startswith("_convs.") for name in theirs):
+                more.append(_UNPADDED)
             raise Misfit(
                 f"Not all of {self.source.name} fits the target, so nothing was loaded:",
                 *problems[:_SHOWN],
                 *more,
-                *self._convolution_advice(),
                 f"To load the rest, pass skip={skip!r}.",
             )
         if not self.transplant.weights:
@@ -196,7 +200,7 @@ class _Plan:
         self._misfits.append((glob.escape(name), problem))
 
     def _how_to_add_a_filter(self) -> str:
-        if not compat.is_new_stack(self._config):
+        if not self._is_new:
             return "Give it observation_filter='MeanStdFilter'"
         arguments = "multi_agent=True" if self._config.is_multi_agent else ""
         return f"Give it env_to_module_connector=lambda *_: MeanStdFilter({arguments})"
@@ -204,7 +208,7 @@ class _Plan:
     def _filter_keys(self, module_id: str) -> list[Hashable]:
         """Those of the target's filters behind which the module acts."""
         keys = list(self._filter_shapes)
-        if not compat.is_new_stack(self._config):
+        if not self._is_new:
             return [key for key in keys if key == module_id]
         if not self._config.is_multi_agent:
             return keys
@@ -212,10 +216,10 @@ class _Plan:
         return [key for key in keys if module_id in playing[key] or not playing[key]]
 
     def _input_positions(self, target_id: str, source_id: str) -> np.ndarray | None:
-        checkpoint, is_new = self.source.checkpoint, compat.is_new_stack(self._config)
-        if checkpoint is None or is_new == (checkpoint.stack == "new"):
+        checkpoint = self.source.checkpoint
+        if checkpoint is None or self._is_new == (checkpoint.stack == "new"):
             return None
-        if is_new:
+        if self._is_new:
             return flattening.old_positions(checkpoint.modules[source_id].observation_space)
         positions = flattening.old_positions(self._builds[target_id].observation_space)
         return None if positions is None else np.argsort(positions)
@@ -231,11 +235,3 @@ class _Plan:
             self.warnings.append(
                 f"{target_id} uses {mine}, and the weights were trained with {theirs}"
             )
-
-    def _convolution_advice(self) -> list[str]:
-        theirs = [name for each in self.source.weights.values() for name in each]
-        if compat.is_new_stack(self._config) and any(n.startswith("_convs.") for n in theirs):
-            return [
-                "The old stack does not pad its last convolution: end that filter with 'valid'."
-            ]
-        return []
