@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from rllib_ckpt.api.migrating import models
+from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.refusals import refusal
 from rllib_ckpt.api.resuming import states
 from rllib_ckpt.api.resuming.job import Job
-from rllib_ckpt.api.reusing import flattening, live_networks, transplant
+from rllib_ckpt.api.reusing import flattening, transplant
+from rllib_ckpt.api.reusing.filters import reordered
 from rllib_ckpt.reading import eras, roles
 from rllib_ckpt.reading.view import Module
 from rllib_ckpt.rllib.learner import between_updates, follow_schedules
@@ -46,19 +48,20 @@ class _ForLearner:
 def carry(
     job: Job,
     algorithm: Algorithm,
+    cast: Cast,
     policies: dict[str, Policy],
-    input_orders: dict[str, np.ndarray | None],
     filter_by_agent: dict[Hashable, str],
 ) -> None:
-    modules, shapes = job.checkpoint.modules, transplant.weight_shapes(algorithm)
+    modules, builds = job.checkpoint.modules, transplant.builds(algorithm)
+    input_orders = {i: _input_order(modules[i], cast, i) for i in policies}
     filters = {
-        agent: flattening.reordered(saved, input_orders[i])
+        agent: reordered(saved, input_orders[i])
         for agent, i in filter_by_agent.items()
         if (saved := modules[i].filter)
     }
     networks, for_learners = transplant.Transplant({}, filters), {}
     for policy_id, policy in policies.items():
-        found = _matches(policy_id, policy, shapes[policy_id], input_orders[policy_id])
+        found = _matches(policy_id, policy, builds[policy_id].shapes, input_orders[policy_id])
         learned = learned_by_policy(modules[policy_id])
         networks.weights[policy_id] = _converted(policy.model.state_dict(), found)
         if "target_model" in learned:
@@ -94,6 +97,11 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
     return [*lost, "random number generators and episodes under way"]
 
 
+def _input_order(module: Module, cast: Cast, policy_id: str) -> np.ndarray | None:
+    seen = [each for a, each in cast.played.items() if policy_id in cast.playing.get(a, ())]
+    return flattening.old_positions(module.observation_space, seen[0][0][0] if seen else None)
+
+
 def _matches(
     policy_id: str, policy: Policy, shapes: roles.Shapes, inputs: np.ndarray | None
 ) -> dict[str, roles.Match]:
@@ -104,7 +112,7 @@ def _matches(
     return found
 
 
-def _converted(weights: dict[str, Any], found: dict[str, roles.Match]) -> live_networks.Weights:
+def _converted(weights: dict[str, Any], found: dict[str, roles.Match]) -> transplant.Weights:
     return {name: match.convert(to_torch(weights[match.source])) for name, match in found.items()}
 
 
@@ -187,7 +195,7 @@ def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, in
     optimized: dict[int, _Optimized] = {}  # by the parameter's id
     with between_updates(learner):
         for module_id, each in saved.items():
-            parameters = dict(live_networks.networks(learner)[module_id].named_parameters())
+            parameters = dict(transplant.networks(learner)[module_id].named_parameters())
             if hasattr(learner, "curr_log_alpha"):
                 parameters[_TEMPERATURE] = learner.curr_log_alpha[module_id]
             optimized |= {id(parameters[name]): state for name, state in each.optimized.items()}
