@@ -5,7 +5,7 @@ import tempfile
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import judging, newest
+from rllib_ckpt.reading import newest
 from rllib_ckpt.reading.contents import contents
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.state.compare import Difference, compare
@@ -34,7 +34,7 @@ def _tree(source: Any, whole: bool, damage: list[Difference]) -> Any:
     if _is_path(source):
         with newest.opened(source, strict=False) as files:
             folder, detail = Folder(files), f"damage in {files}"
-            damage += [as_difference(e, files.origin.name, detail) for e in judging.damage(folder)]
+            damage += [as_difference(e, files.origin.name, detail) for e in newest.damage(folder)]
             return contents(folder)
     if _is_algorithm(source) and whole:
         # Through the files, so that an algorithm and its checkpoint have the same paths.

@@ -17,9 +17,9 @@ from rllib_ckpt.api.resuming.resources import fit_to_machine
 from rllib_ckpt.api.text import warn
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import eras, newest, settings
+from rllib_ckpt.rllib.checkpointer import RestoreRequest
 from rllib_ckpt.rllib.options import Options
 from rllib_ckpt.rllib.parts.settings import MULTI_AGENT
-from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.serving.networks import refuse_oversized

@@ -55,7 +55,7 @@ def evaluate_command(
     the winner, and the exit code is 1 if a checkpoint is damaged.
     """
     noise.silence_ray()
-    from rllib_ckpt.api.evaluating import pictures
+    from rllib_ckpt.api.evaluating import outcome
     from rllib_ckpt.api.evaluating.evaluate import evaluate
     from rllib_ckpt.cli import ranking
     from rllib_ckpt.storage import stamps
@@ -64,8 +64,8 @@ def evaluate_command(
         sys.path.append(os.getcwd())  # as for a script that lies there
     for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or pygame complains on a server
         os.environ.setdefault(driver, "dummy")
-    video_file = pictures.writable(video, "video") if video else None
-    plot_file = pictures.writable(plot, "plot") if plot else None
+    video_file = outcome.writable(video, "video") if video else None
+    plot_file = outcome.writable(plot, "plot") if plot else None
     skipped: dict[str, str] = {}
     with noise.own_warnings_shown(), noise.stdout_kept_clean(as_json):
         if ranks or plot:
@@ -74,7 +74,7 @@ def evaluate_command(
             report = {"checkpoints": [each.to_dict() for each in ranked], "skipped": skipped}
             text = ranking.text(path, ranked, skipped)
             if plot_file:
-                pictures.plot(ranked, plot_file)
+                outcome.plot(ranked, plot_file)
         else:
             evaluation = evaluate(path, video=video_file, **options)
             report, text = evaluation.to_dict(), str(evaluation)

@@ -25,7 +25,7 @@ def command(path: str, as_json: bool) -> None:
     It reads no weights, so health goes by the sizes of the files; `verify` checks their contents.
     Exits with 1 if a checkpoint is damaged.
     """
-    from rllib_ckpt.reading.overview import overview
+    from rllib_ckpt.reading.listing import overview
 
     found = overview(path)
     click.echo(json.dumps(found) if as_json else _text(found))

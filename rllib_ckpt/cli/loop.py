@@ -13,10 +13,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from rllib_ckpt.api.running.job import Job
 from rllib_ckpt.api.running.run import Run
 from rllib_ckpt.api.running.stopping import Stop
-from rllib_ckpt.api.running.training import ScoreWatch
+from rllib_ckpt.api.running.training import Job, ScoreWatch
 from rllib_ckpt.cli.dialect import NO_LIMIT
 from rllib_ckpt.errors import printable
 from rllib_ckpt.reading import results

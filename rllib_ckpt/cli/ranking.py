@@ -9,7 +9,7 @@ from rllib_ckpt.api.evaluating.evaluate import evaluate
 from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out
 from rllib_ckpt.api.text import number, score, table
 from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.reading import newest, overview
+from rllib_ckpt.reading import listing, newest
 from rllib_ckpt.reading.listing import Entry
 from rllib_ckpt.serving.policy import opened
 from rllib_ckpt.storage.location import locate
@@ -20,7 +20,7 @@ def rank(
 ) -> tuple[list[Evaluation], dict[str, str]]:
     """The best first, and why each of the others was not played. `options` are `evaluate`'s."""
     played, skipped = [], {}
-    entries = _agents(overview.entries_at(locate(path)))
+    entries = _agents(listing.entries_at(locate(path)))
     if options["opponent"] is not None:
         options = {**options, "opponent": _fixed_opponent(entries, options)}
     for entry in entries:

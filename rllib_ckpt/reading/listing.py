@@ -5,17 +5,18 @@ import dataclasses
 import json
 import os
 import re
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal
+from typing import Any, Literal
 
-from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import judging, new_stack, newest, results
+from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.reading import new_stack, newest, results
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.schema import Facts, Manifest
 from rllib_ckpt.storage import finding, manifest, reader
-from rllib_ckpt.storage.location import Location, io_errors
+from rllib_ckpt.storage.location import CheckpointPath, Location, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_rllib_file
 
@@ -144,7 +145,7 @@ def _from_files(entry: Entry) -> None:
             raise DamageError(place, name, "its contents", "an empty file")
     if any(f.base_name == ALGORITHM_STATE and f.size > _SMALL for f in files):
         return  # it holds a replay buffer or weights
-    judging.require_files(folder := Folder(reader.Source(place)))
+    newest.require_files(folder := Folder(reader.Source(place)))
     entry.facts |= _from_state(folder)
 
 
@@ -210,3 +211,44 @@ class _TuneResults:
             with contextlib.suppress(ValueError, RecursionError):  # a kill cuts the last line short
                 found.append(results.numbers(fields_of(json.loads(line))))
         return [each for each in found if each.get(results.ITERATION) == iteration]
+
+
+def overview(path: CheckpointPath) -> dict[str, Any]:
+    """What `rllib-ckpt list` shows. Each trial has a newest checkpoint, and all have one best."""
+    entries = entries_at(place := locate(path))
+    recorded = recorded_metric(entries)
+    metric, mode = recorded or (None, "max")
+    best = best_first(entries, metric, mode)[:1]
+    usable = by_trial(entry for entry in entries if entry.is_usable)
+    newest, now = {trial[-1].place.path for trial in usable}, time.time()
+    rows = []
+    for entry in entries:
+        saved_at = entry.facts.get("saved_at")
+        rows.append(
+            {
+                "name": _name_below(place, entry.place),
+                "path": str(entry.place),
+                "iteration": entry.facts.get("iteration"),
+                "steps": entry.facts.get("steps"),
+                "return": entry.score(None),
+                "score": entry.score(metric),
+                "size": entry.size,
+                "age": None if saved_at is None else round(max(now - saved_at, 0), 3),
+                "health": entry.health,
+                "problem": entry.problem or None,
+                "newest": entry.place.path in newest,
+                "best": bool(best) and entry is best[0],
+            }
+        )
+    return {"path": str(place), "best_by": metric, "mode": mode, "checkpoints": rows}
+
+
+def entries_at(place: Location) -> list[Entry]:
+    if not (found := finding.checkpoints(place)):
+        raise UsageError(f"{place} holds no checkpoint.")
+    return entries(found)
+
+
+def _name_below(place: Location, checkpoint: Location) -> str:
+    is_below = checkpoint.path.startswith(f"{place.path}/")
+    return checkpoint.path.removeprefix(f"{place.path}/") if is_below else checkpoint.name

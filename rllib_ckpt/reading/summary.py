@@ -12,7 +12,7 @@ import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, explained
-from rllib_ckpt.reading import eras, judging, listing, newest
+from rllib_ckpt.reading import eras, listing, newest
 from rllib_ckpt.reading.contents import is_packed_array
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
@@ -42,7 +42,7 @@ _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 def summarise(path: CheckpointPath) -> dict[str, Any]:
     with newest.opened(path, strict=False) as source:
         files = (folder := Folder(source)).everything()
-        damage, checkpoint = judging.damage(folder), None
+        damage, checkpoint = newest.damage(folder), None
         try:
             checkpoint = eras.describe(folder)
         except CheckpointError as error:  # what the files import and embed still matters

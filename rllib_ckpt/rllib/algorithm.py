@@ -19,20 +19,19 @@ from rllib_ckpt import interrupts
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import (
     as_built,
-    building,
     layout,
     loading,
+    preparing,
     recovery,
     restore,
     save,
     under_tune,
 )
-from rllib_ckpt.rllib.checkpointer import Checkpointer, Transaction
+from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest, Transaction
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.parts import settings
-from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.preparing import prepare, record_baselines
 from rllib_ckpt.rllib.ray_internals import compat, names, other_python, versions
 from rllib_ckpt.rllib.ray_internals.tune_names import TuneName
@@ -75,7 +74,7 @@ class AlgorithmMixin(compat.AbstractMixin):
                     f"AlgorithmMixin would hide {base.__name__}.{hidden[0]}. Put {base.__name__} "
                     "before the mixin, or use `enable(config)`, which does."
                 )
-        building.notice_end_of_init(cls)
+        preparing.notice_end_of_init(cls)
 
     def __init__(
         self, config: AlgorithmConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
@@ -93,7 +92,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         prepare(self)
         if type(self).__init__ is not AlgorithmMixin.__init__:  # the subclass's is not done yet
             self._ckpt_after_init = record_baselines
-            building.when_built(self, as_built.record_unless_trained)
+            preparing.when_built(self, as_built.record_unless_trained)
 
     def setup(self, config: AlgorithmConfig) -> None:
         self.config["algo_class"] = type(self)

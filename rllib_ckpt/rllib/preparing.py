@@ -1,14 +1,29 @@
-"""What a newly built Algorithm needs so that its run can be repeated and checked."""
+"""What a newly built Algorithm needs so that its run can be repeated and checked.
 
+RLlib has no hook after all `on_algorithm_init` callbacks, or after a subclass's `__init__`. Work
+that has to follow those is done just before the first step, save, restore or check.
+"""
+
+import functools
+from collections.abc import Callable
+
+from rllib_ckpt.errors import logger
 from rllib_ckpt.rllib import as_built, ordering
 from rllib_ckpt.rllib.checkpointer import Checkpointer
-from rllib_ckpt.rllib.classes import combined
+from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.components import aggregators, buffers, envs, in_flight
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import baseline, mapping, scopes, settings
 from rllib_ckpt.rllib.ray_internals import compat, names, remote
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.rllib.ray_internals.origins import package_of
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, ResultDict
 from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.storage.names import KEY
+
+NOT_ADOPTED = (
+    "the config was changed after `enable` and then given to a stock class, which writes stock "
+    "checkpoints. Call `enable` last, or build with `config.algo_class`"
+)
 
 
 def prepare(algorithm: Algorithm) -> None:
@@ -86,3 +101,66 @@ def _sort_sets(holder: Algorithm | EnvRunner) -> None:
     if holder.config.is_multi_agent:
         for callback in scopes.callbacks_of(holder):
             ordering.sort_sets(callback)
+
+
+def adopt(algorithm: Algorithm) -> None:
+    """For one whose class lacks our mixin, as `Tuner("PPO")` makes it. The class does not travel in
+    a config's dict, but the check's callback does. Without `enable`, it stays stock."""
+    config = algorithm.config
+    if hasattr(algorithm, "_ckpt") or config.framework_str != "torch":
+        return
+    part = config.learner_class if compat.is_new_stack(config) else type(algorithm.env_runner)
+    if not is_enabled(algorithm) or fitted(part) is not part:
+        if is_enabled(algorithm):
+            logger.warning("This run is not protected: %s.", NOT_ADOPTED)
+        when_built(algorithm, as_built.record)
+        return
+    # In a Tune trial, Ray's own subclass holds a copy of each of stock's methods.
+    algorithm.__class__ = fitted(getattr(algorithm, "__ray_actor_class__", type(algorithm)))
+    config["algo_class"] = type(algorithm)
+    algorithm._ckpt = Checkpointer(settings.of_config(config))
+    when_built(algorithm, prepare)
+
+
+def is_enabled(algorithm: Algorithm) -> bool:
+    return hasattr(algorithm.config, KEY)
+
+
+def when_built(algorithm: Algorithm, action: Callable[[Algorithm], None]) -> None:
+    if "_ckpt_when_built" in vars(algorithm):
+        return
+
+    def first_step() -> ResultDict:
+        finish_build(algorithm)
+        return type(algorithm).step(algorithm)
+
+    vars(algorithm).update(_ckpt_when_built=(action, first_step), step=first_step)
+
+
+def finish_build(algorithm: Algorithm) -> None:
+    action, first_step = vars(algorithm).pop("_ckpt_when_built", (None, None))
+    if action is None:
+        return
+    if vars(algorithm).get("step") is first_step:
+        del algorithm.step
+    action(algorithm)
+
+
+def notice_end_of_init(cls: type) -> None:
+    """Make the user's `__init__` call the Algorithm's `_ckpt_after_init`, if it has one by then.
+
+    What a script does to the Algorithm after that is a change, and no part of the build.
+    """
+    original = cls.__init__  # type: ignore[misc]
+    if package_of(original) in ("ray", "rllib_ckpt") or hasattr(original, "_ckpt_noticed"):
+        return
+
+    # It names nothing of ours, since the user's class may be pickled by value.
+    @functools.wraps(original)
+    def __init__(self, *args, **kwargs):  # type: ignore[no-untyped-def]
+        original(self, *args, **kwargs)
+        if after_init := vars(self).get("_ckpt_after_init"):
+            after_init(self)
+
+    vars(__init__)["_ckpt_noticed"] = True
+    cls.__init__ = __init__  # type: ignore[misc]

@@ -17,10 +17,9 @@ from ray.rllib.utils.spaces.space_utils import batch as stacked
 from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib.checkpointer import SaveRequest
 from rllib_ckpt.rllib.copying import stand_ins
 from rllib_ckpt.rllib.copying.copies import to_run
-from rllib_ckpt.rllib.plans import SaveRequest
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare
@@ -188,7 +187,7 @@ def _real_inputs(network: Network, batch: StateDict) -> dict[str, Any]:
         if arrays and all(_is_numeric(array) for array in arrays):
             columns[key] = tree.map_structure(lambda a: _rows(a[:_ROWS]), column)
     if hasattr(network, "forward_inference"):
-        if _is_stateful(network) and "state_in" not in columns:
+        if network.is_stateful() and "state_in" not in columns:
             step = tree.map_structure(lambda a: a[:, :1].copy(), columns)
             return _with_initial_state(network, step)
         return columns
@@ -212,17 +211,9 @@ def _sampled_inputs(network: Network) -> dict[str, Any]:
     inputs = tree.map_structure(
         lambda a: _rows(a, narrow=True), {"obs": samples(network.observation_space)}
     )
-    if _is_stateful(network):
+    if network.is_stateful():
         return _with_initial_state(network, tree.map_structure(lambda a: a[:, None].copy(), inputs))
     return inputs
-
-
-def _is_stateful(module: RLModule) -> bool:
-    """RLlib's first answer calls `get_initial_state`, and is then kept."""
-    known = vars(module).get("_is_stateful")
-    if known is not None and compat.is_stock(module.is_stateful):
-        return known
-    return sampled_twice(lambda: to_run(module).is_stateful())[0]
 
 
 def _with_initial_state(module: RLModule, inputs: dict[str, Any]) -> dict[str, Any]:

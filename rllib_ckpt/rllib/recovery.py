@@ -5,10 +5,9 @@ from collections.abc import Callable
 from functools import partial
 
 from rllib_ckpt.rllib import ordering
-from rllib_ckpt.rllib.checkpointer import Owed, checkpointer_of
+from rllib_ckpt.rllib.checkpointer import Owed, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.components import envs, in_flight, runners
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.plans import RestorePlan
 from rllib_ckpt.rllib.preparing import prepare_runner
 from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, EnvRunnerGroup

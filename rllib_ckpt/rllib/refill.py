@@ -21,7 +21,7 @@ import torch
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.state import in_place
-from rllib_ckpt.state.outline import Slot, outline
+from rllib_ckpt.state.in_place import Slot, outline
 from rllib_ckpt.state.placement import is_tensor_at_home
 from rllib_ckpt.state.tree import Path, leaves
 from rllib_ckpt.storage import mapped, reader

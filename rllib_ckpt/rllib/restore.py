@@ -22,10 +22,19 @@ from pyarrow.fs import FileSystem
 from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
-from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading import results
-from rllib_ckpt.rllib import building, layout, recovery, refill, undo
-from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
+from rllib_ckpt.rllib import layout, preparing, recovery, refill
+from rllib_ckpt.rllib.checkpointer import (
+    Commit,
+    FromStock,
+    PolicyChange,
+    RestorePlan,
+    RestoreRequest,
+    SaveRequest,
+    Transaction,
+    checkpointer_of,
+)
 from rllib_ckpt.rllib.components import (
     aggregators,
     attributes,
@@ -36,7 +45,6 @@ from rllib_ckpt.rllib.components import (
 )
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
-from rllib_ckpt.rllib.plans import Commit, FromStock, PolicyChange, RestorePlan, RestoreRequest
 from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
@@ -44,12 +52,21 @@ from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
 from rllib_ckpt.storage.reader import Source
 
 _SETTERS = ("set_state", "__setstate__")
 _OVERRIDABLE = ("load_checkpoint", "restore_from_path", *_SETTERS)
+# Stock's `restore` resets these before it reads a file.
+_TUNE_FIELDS = (
+    *attributes.PROGRESS,
+    "_iteration",
+    "_time_since_restore",
+    "_timesteps_since_restore",
+    "_iterations_since_restore",
+)
 
 
 @contextlib.contextmanager
@@ -64,17 +81,17 @@ def transaction(
     if isinstance(asked, RestoreRequest):
         request = asked
     under_way = Transaction(request or RestoreRequest())
-    building.finish(algorithm)
+    preparing.finish_build(algorithm)
     with interrupts.held():
         with remote.as_checkpoint_error("Restoring"), all_policies_loaded(algorithm.env_runner):
             checkpointer.writer.wait()
             draining.drain(algorithm)
             for group in remote.runner_groups(algorithm).values():
                 remote.retire_silent(group)
-            with undo.released(algorithm):
-                with undo.on_failure(algorithm, under_way), checkpointer.doing(under_way):
+            with _released(algorithm):
+                with _undone_on_failure(algorithm, under_way), checkpointer.doing(under_way):
                     if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may act first
-                        undo.hold(algorithm, under_way)
+                        _hold(algorithm, under_way)
                     yield under_way
                 _finish(under_way.last_steps)
             metrics.recount(algorithm, buffers.of(algorithm).values())
@@ -138,7 +155,7 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
         install_buffers = buffer_restoring.prepare(algorithm, plan)
         has_networks = stack.NETWORKS in state
         interrupts.stop_if_asked(last_chance=True)
-        undo.hold(algorithm, under_way)
+        _hold(algorithm, under_way)
 
         for commit in commits:
             commit()
@@ -287,3 +304,48 @@ def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> Non
         )
     if non_finite := plan.networks.get("non_finite"):
         checkpointer.warn_once(f"The restored {non_finite[0]} holds NaN or Inf.")
+
+
+def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
+    """Keep a copy of the state, before the first change."""
+    if transaction.undo or transaction.request.purpose != "resume":
+        return
+    checkpointer = checkpointer_of(algorithm)
+    with checkpointer.doing(SaveRequest("undo")), sharing_memory(False):
+        state = {**algorithm._state_but_learned(), **stack_of(algorithm).hold(algorithm)}
+
+    def undo() -> None:
+        with checkpointer.doing(Transaction(RestoreRequest("undo"))):
+            algorithm._set_state(state)
+        metrics.recount(algorithm, buffers.of(algorithm).values())
+
+    transaction.undo = undo
+
+
+@contextlib.contextmanager
+def _undone_on_failure(algorithm: Algorithm, transaction: Transaction) -> Iterator[None]:
+    fields, rngs = {name: getattr(algorithm, name) for name in _TUNE_FIELDS}, get_rngs()
+    try:
+        yield
+    except BaseException:
+        try:
+            if transaction.undo:
+                transaction.undo()
+        except BaseException as error:
+            logger.error("The failed restore could not be undone: %s", printable(repr(error)))
+        finally:
+            vars(algorithm).update(fields)
+            set_rngs(rngs)
+        raise
+    finally:
+        transaction.undo = None
+
+
+@contextlib.contextmanager
+def _released(algorithm: Algorithm) -> Iterator[None]:
+    """Afterwards the Learners hold no copy and no file."""
+    try:
+        yield
+    finally:
+        with contextlib.suppress(CheckpointError):  # a dead Learner holds nothing
+            stack_of(algorithm).release(algorithm)

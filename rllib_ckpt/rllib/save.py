@@ -25,13 +25,12 @@ import torch
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.reading import results
-from rllib_ckpt.rllib import building, churn, loading
-from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, checkpointer_of
-from rllib_ckpt.rllib.components import aggregators, attributes, buffers, episode_history, runners
+from rllib_ckpt.rllib import churn, loading, preparing
+from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, SaveRequest, checkpointer_of
+from rllib_ckpt.rllib.components import aggregators, attributes, buffers, runners
 from rllib_ckpt.rllib.later_search import LaterSearch
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import settings
-from rllib_ckpt.rllib.plans import SaveRequest
 from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import stack_of
@@ -140,7 +139,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "runners": runners.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
             }
-        if history := episode_history.capture(algorithm):
+        if history := attributes.capture_history(algorithm):
             extras["episode_history"] = history
         if aggregated := aggregators.capture(algorithm):
             extras["aggregators"] = aggregated
@@ -206,7 +205,7 @@ def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
 
 
 def _request(algorithm: Algorithm, purpose: Literal["memory", "disk", "check"]) -> SaveRequest:
-    building.finish(algorithm)
+    preparing.finish_build(algorithm)
     rngs = get_rngs() if options_of(algorithm.config).exact_resume else None
     return SaveRequest(purpose, rngs=rngs)
 

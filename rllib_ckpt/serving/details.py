@@ -29,8 +29,8 @@ from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.serving.extras import has_joint_critic
 from rllib_ckpt.serving.networks import rebuild_network
-from rllib_ckpt.serving.saved import has_joint_critic
 from rllib_ckpt.state.devices import Device, to_device
 
 PROBABILITIES, DISTRIBUTION_INPUTS = "probabilities", "distribution_inputs"

@@ -1,22 +1,51 @@
-"""What our checkpoints hold beyond RLlib's slots, as far as it bears on actions.
+"""What a checkpoint holds for a network, as far as it bears on actions.
 
-That is the attributes of the user's classes, and each connector's state by position.
+That is its spaces and weights, and in ours also the attributes of the user's classes and each
+connector's state by position.
 """
 
 import types
 from typing import Any
 
+import torch
 from ray.rllib.core.rl_module import RLModule
 from ray.rllib.policy import Policy
 
 from rllib_ckpt import schema
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.records import name_of
-from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.reading.view import Checkpoint, Module, with_later_constants
 from rllib_ckpt.rllib.parts import changes, scopes
-from rllib_ckpt.serving.classes import NeedsTrust, vetted_example
+from rllib_ckpt.rllib.sac_catalogs import IS_SPLIT_TODAY
+from rllib_ckpt.serving.classes import NeedsTrust, real, vetted_example
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import unpack
+from rllib_ckpt.state.weights import check_weights, load_weights
 from rllib_ckpt.storage.names import KEY, LEARNER
+
+
+def spaces_of(checkpoint: Checkpoint, saved: Module) -> tuple[Any, Any]:
+    if saved.observation_space is None or saved.action_space is None:
+        raise UsageError(
+            f"{checkpoint.folder} does not hold the env's spaces. Pass "
+            "config={'observation_space': ..., 'action_space': ...}."
+        )
+    return real((saved.observation_space, saved.action_space), "space", checkpoint)
+
+
+def has_joint_critic(saved: Module) -> bool:
+    """Before Ray 2.55, the new stack's SAC had one MLP over observation and action."""
+    is_continuous = hasattr(saved.action_space, "low")
+    return IS_SPLIT_TODAY and is_continuous and "qf_encoder.net.mlp.0.weight" in saved.weights
+
+
+def fill(checkpoint: Checkpoint, network: torch.nn.Module, weights: dict[str, Any]) -> None:
+    """With all of the weights and no others, unlike RLlib."""
+    built = network.state_dict()
+    weights = with_later_constants(weights, built)
+    advice = "Pass the model settings that it was trained with as config={...}."
+    check_weights(built, weights, f"the network of {checkpoint.folder}", advice)
+    load_weights(network, weights)
 
 
 def restore_module(

@@ -18,8 +18,7 @@ from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import layout, save
 from rllib_ckpt.rllib.algorithm import AlgorithmMixin
-from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.plans import SaveRequest
+from rllib_ckpt.rllib.checkpointer import SaveRequest, checkpointer_of
 from rllib_ckpt.rllib.ray_internals import compat, draining
 from rllib_ckpt.rllib.ray_types import StateDict
 from rllib_ckpt.rllib.stacks import stack_of

@@ -15,8 +15,8 @@ from rllib_ckpt.reading.records import fields_of, has_users_class, name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import is_rllibs, real
+from rllib_ckpt.serving.extras import fill, spaces_of
 from rllib_ckpt.serving.old_networks import build_policy
-from rllib_ckpt.serving.saved import fill, spaces_of
 from rllib_ckpt.state.rng import rngs_preserved
 
 # What may be built: with target networks and critics that were not saved, and some to spare.

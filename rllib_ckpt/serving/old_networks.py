@@ -17,7 +17,7 @@ from rllib_ckpt.reading.records import Record, lineage, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import NeedsTrust, is_rllibs, real, refusal, vetted_example
-from rllib_ckpt.serving.saved import fill, spaces_of
+from rllib_ckpt.serving.extras import fill, spaces_of
 
 # For each algorithm of the old stack, the one whose policy acts for it today.
 _ACTS_AS = {name: name for name in ("PPO", "APPO", "IMPALA", "DQN", "SAC", "CQL", "MARWIL")}

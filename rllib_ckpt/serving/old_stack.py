@@ -27,11 +27,11 @@ from rllib_ckpt.serving import agents
 from rllib_ckpt.serving.actor import Details
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.details import FETCHES, PolicyDetails, as_arrays
-from rllib_ckpt.serving.filters import frozen_filter
+from rllib_ckpt.serving.extras import spaces_of
 from rllib_ckpt.serving.networks import rebuild_network, rebuilding
+from rllib_ckpt.serving.normalizing import frozen_filter
 from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.old_networks import is_preprocessed
-from rllib_ckpt.serving.saved import spaces_of
 from rllib_ckpt.state.devices import Device, to_device
 
 _AGENT = "agent"

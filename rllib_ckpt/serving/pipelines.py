@@ -13,7 +13,7 @@ from rllib_ckpt.reading.records import Record, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Connector, Filter, Pipeline
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import builtin, is_rllibs, real
-from rllib_ckpt.serving.filters import connector_filter, frozen_filter
+from rllib_ckpt.serving.normalizing import connector_filter, frozen_filter
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.devices import Device
 

@@ -1,9 +1,16 @@
-"""A copy of a checkpoint that stock RLlib opens where this package is not installed."""
+"""A copy of a checkpoint that stock RLlib opens where this package is not installed.
+
+Its pickles are taken apart and put together again, with nothing imported or run in between. Unlike
+`reading`, this keeps lambdas and classes. Only pickle's Python implementation has the seams.
+"""
 
 import importlib
+import io
+import pickle
 import shutil
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
 import tree
@@ -16,10 +23,9 @@ from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.serving import ops, pickle_editor
+from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.export import drafted
-from rllib_ckpt.serving.pickle_editor import Call, Name
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.program import quiet, sample
 from rllib_ckpt.state.compare import compare
@@ -55,6 +61,97 @@ _LEFT_OUT = (
 )
 
 
+class Name:
+    """What the pickle would import."""
+
+    def __init__(self, module: str, name: str) -> None:
+        self.module, self.name = module, name
+
+    def __call__(self, *args: Any) -> "Call":
+        return Call(pickle.REDUCE, self, args)
+
+
+class Call:
+    """What the pickle would make, and all that it would then do to it."""
+
+    def __init__(self, opcode: bytes, *operands: Any) -> None:
+        self.opcode, self.operands = opcode, operands
+        self.steps: list[tuple[bytes, tuple]] = []
+
+    def __call__(self, *args: Any) -> "Call":
+        return Call(pickle.REDUCE, self, args)
+
+    def append(self, item: Any) -> None:
+        self.steps.append((pickle.APPEND, (item,)))
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.steps.append((pickle.SETITEM, (key, value)))
+
+    def __setstate__(self, state: Any) -> None:
+        self.steps.append((pickle.BUILD, (state,)))
+
+
+def parse(data: bytes) -> Any:
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def unparse(parsed: Any, swap: Callable[[Any], Any]) -> bytes:
+    """The pickle of `parsed`, with `swap(part)` in the place of each part."""
+    _Pickler(file := io.BytesIO(), swap).dump(parsed)
+    return file.getvalue()
+
+
+class _Unpickler(pickle._Unpickler):
+    dispatch: ClassVar[dict[int, Any]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+
+    def find_class(self, module: str, name: str) -> Name:
+        return Name(module, name)
+
+    def _new(self) -> None:
+        self.stack[-2:] = [Call(pickle.NEWOBJ, *self.stack[-2:])]
+
+    def _new_with_keywords(self) -> None:
+        self.stack[-3:] = [Call(pickle.NEWOBJ_EX, *self.stack[-3:])]
+
+    def _pop(self) -> None:
+        """A call whose result is dropped is how a function or class is given its state."""
+        match dropped := self.stack.pop():
+            case Call(operands=(Name(name=name), (Call() as target, _))) if "setstate" in name:
+                target.steps.append((pickle.POP, (dropped,)))
+
+    dispatch[pickle.NEWOBJ[0]] = _new
+    dispatch[pickle.NEWOBJ_EX[0]] = _new_with_keywords
+    dispatch[pickle.POP[0]] = _pop
+
+
+class _Pickler(pickle._Pickler):
+    def __init__(self: Any, file: io.BytesIO, swap: Callable[[Any], Any]) -> None:
+        super().__init__(file, protocol=5)
+        self._swap = swap
+
+    def save(self: Any, obj: Any, save_persistent_id: bool = True) -> None:
+        obj = self._swap(obj)
+        if id(obj) in self.memo or not isinstance(obj, Name | Call):
+            super().save(obj)  # type: ignore[misc]
+        elif isinstance(obj, Name):
+            self._emit(pickle.STACK_GLOBAL, (obj.module, obj.name))
+            self.memoize(obj)
+        else:
+            self._emit(obj.opcode, obj.operands)
+            if id(obj) in self.memo:  # one of its own operands led back to it
+                self.write(pickle.POP + self.get(self.memo[id(obj)][0]))
+                return
+            self.memoize(obj)
+            for step in obj.steps:
+                self._emit(*step)
+
+    def _emit(self: Any, opcode: bytes, operands: tuple) -> None:
+        for operand in operands:
+            self.save(operand)
+        self.write(opcode)
+
+
 def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
     """Write `checkpoint`, which has today's layout, to the new folder `out`."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -77,10 +174,10 @@ def _rewrite(file: Path, name: str, checkpoint: Checkpoint) -> None:
     if KEY.encode() not in (data := file.read_bytes()):
         return
     with explained(f"{name} is damaged"):
-        parsed = pickle_editor.parse(data)
+        parsed = parse(data)
     if name == ALGORITHM_STATE and checkpoint.stack == "old" and checkpoint.algorithm == "DQN":
         parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
-    file.write_bytes(pickle_editor.unparse(parsed, lambda part: _without_us(part, name)))
+    file.write_bytes(unparse(parsed, lambda part: _without_us(part, name)))
 
 
 def _without_us(part: Any, file: str) -> Any:
@@ -157,14 +254,14 @@ def _stock(ours: Name, file: str) -> Any:
     fitted = getattr(classes, ours.name, None)
     found = [cls for cls in getattr(fitted, "__mro__", ()) if compat.is_stock(cls)]
     # RLlib makes some policy classes in a function, so they can be pickled only by value.
-    return pickle_editor.parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
+    return parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
 
 
 def _by_value(ours: Name) -> Any:
     module = importlib.import_module(_BY_VALUE[ours.name])
     cloudpickle.register_pickle_by_value(module)
     try:
-        return pickle_editor.parse(cloudpickle.dumps(getattr(module, ours.name)))
+        return parse(cloudpickle.dumps(getattr(module, ours.name)))
     finally:
         cloudpickle.unregister_pickle_by_value(module)
 
@@ -186,7 +283,7 @@ def _buildable(algorithm_class: Any) -> Any:
 
     create.__module__ = "__main__"
     members = {"__module__": "__main__", "_create_local_replay_buffer_if_necessary": create}
-    made = pickle_editor.parse(cloudpickle.dumps(type("DQN", (), members)))
+    made = parse(cloudpickle.dumps(type("DQN", (), members)))
     maker, args = made.operands
     made.operands = maker, (*args[:2], (algorithm_class,), *args[3:])
     return made

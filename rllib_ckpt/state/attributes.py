@@ -8,9 +8,8 @@ from typing import Any
 import torch
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.state.optimizers import load_optimizer
+from rllib_ckpt.state.optimizers import load_optimizer, load_scaler, state_of_scaler
 from rllib_ckpt.state.placement import placed_like
-from rllib_ckpt.state.scalers import load_scaler, state_of_scaler
 from rllib_ckpt.state.weights import check_weights
 
 DECLARATION = "checkpoint_attributes"

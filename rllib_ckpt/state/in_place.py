@@ -1,15 +1,21 @@
-"""The live tensors whose memory can take a saved array directly.
+"""Where a pickled state has its large arrays, and the live tensors whose memory can take them.
 
 Such a tensor is then given to `load_state_dict` in the array's place. So that has to be torch's
 own, which only copies or keeps what it is given.
 """
 
+import dataclasses
+import io
+import itertools
+import pickle
+from typing import Any
+
 import numpy as np
 import torch
 
-from rllib_ckpt.state.outline import Slot
 from rllib_ckpt.state.tree import Path
 
+_KEPT = {("numpy", "dtype"), *(("collections", n) for n in ("OrderedDict", "defaultdict", "deque"))}
 _MODULE_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
 _MODULE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _OPTIMIZER_METHODS = ("state_dict", "load_state_dict", "__setstate__")
@@ -19,6 +25,66 @@ _OPTIMIZER_HOOKS = (
     "_optimizer_load_state_dict_pre_hooks",
     "_optimizer_load_state_dict_post_hooks",
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """In the place of the array that is the pickle's out-of-band buffer number `index`."""
+
+    index: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    order: str
+
+
+def outline(pickled: bytes) -> dict[Any, Any]:
+    """The state's containers, plain values and slots. Empty if that cannot be told."""
+    try:
+        found = _Outliner(io.BytesIO(pickled), buffers=itertools.count()).load()
+    except Exception:  # the real load says what is wrong with it, if anything is
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+class _Outliner(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy.") and name == "_frombuffer":
+            return _slot
+        if (module, name) == ("numpy", "ndarray"):
+            return _constructed
+        return super().find_class(module, name) if (module, name) in _KEPT else _Skipped
+
+
+def _slot(buffer: object, dtype: np.dtype, shape: tuple[int, ...], order: str, *_: object) -> Any:
+    return Slot(buffer, dtype, shape, order) if isinstance(buffer, int) else _Skipped
+
+
+def _constructed(
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    buffer: object,
+    offset: int,
+    strides: object,
+    order: str,
+) -> Any:
+    return _slot(buffer, dtype, shape, order or "K")
+
+
+def _ignore(*_: object) -> None:
+    return None
+
+
+class _TakingItems(type):
+    __setitem__ = _ignore
+
+
+class _Skipped(metaclass=_TakingItems):
+    """Stands for any other class, function or object, and takes whatever pickle does to it."""
+
+    __setstate__ = append = extend = add = staticmethod(_ignore)
+
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        return cls
 
 
 def of_module(module: object) -> dict[Path, torch.Tensor]:

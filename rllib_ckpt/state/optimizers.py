@@ -1,10 +1,11 @@
-"""Loading an optimizer's state so that every leaf is what was saved."""
+"""Loading the state of an optimizer or a GradScaler so that every leaf is what was saved."""
 
 import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.amp import GradScaler
 
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.schema import OptimizerStart
@@ -15,6 +16,7 @@ from rllib_ckpt.state.tree import children
 _NUMBERS = (int, float, torch.Tensor)
 # These follow from the device. torch decides by the saved ones where `step` goes.
 _MODES = ("fused", "capturable")
+_CARRIED = "_ckpt_carried"
 
 
 def start_of(optimizer: torch.optim.Optimizer) -> OptimizerStart:
@@ -160,3 +162,16 @@ def _is_simple(value: Any) -> bool:
     if type(value) in (list, tuple, dict):
         return all(_is_simple(child) for _, child in children(value) or ())
     return value is None or isinstance(value, _NUMBERS)
+
+
+def state_of_scaler(scaler: GradScaler) -> dict[str, Any]:
+    return scaler.state_dict() or dict(getattr(scaler, _CARRIED, {}))
+
+
+def load_scaler(scaler: GradScaler, saved: dict[str, Any]) -> None:
+    """Without CUDA a scaler is off: it has an empty state and ignores any other, while one that is
+    on refuses the empty one. So one that is off carries the state on to the next save."""
+    if not scaler.is_enabled():
+        setattr(scaler, _CARRIED, dict(saved))
+    elif saved:
+        scaler.load_state_dict(saved)

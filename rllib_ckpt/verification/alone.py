@@ -11,12 +11,12 @@ from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_internals import draining, pickling, remote, versions
 from rllib_ckpt.rllib.ray_types import Learner, Policy, RLModule
 from rllib_ckpt.storage.names import POLICY_STATE
-from rllib_ckpt.verification import steps
+from rllib_ckpt.verification import obstacles
 from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.judge import judge
 from rllib_ckpt.verification.obstacles import NotChecked
-from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.process import client, mirror
+from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.rebuilding import BUILD_SECONDS
 from rllib_ckpt.verification.report import Report
 from rllib_ckpt.verification.twin import Side, scrambled
@@ -30,7 +30,7 @@ def check_alone(part: Part) -> Report:
     def take() -> client.Job | None:
         if isinstance(part, Learner):
             draining.drain_thread(part, remote.longest_wait(part.config))
-        if not steps.saves(report, lambda: _save(part, folder), None):
+        if not obstacles.saves(report, lambda: _save(part, folder), None):
             return None
         return functools.partial(_compare, _frozen(part), folder, report), BUILD_SECONDS
 
@@ -50,7 +50,7 @@ def _compare(live: Frozen, folder: str, report: Report) -> Report:
         part = thaw(frozen)
         return Side(**{"learner" if isinstance(part, Learner) else "alone": part}).as_one_process()
 
-    with on_cpu():
+    with OnCpu():
         second = _built_like(thaw(live))
     try:
         original, twin = side_of(live), side_of(_frozen(second))
@@ -59,8 +59,8 @@ def _compare(live: Frozen, folder: str, report: Report) -> Report:
             versions.shut_down(second)
     target = twin.alone if twin.learner is None else twin.learner
     mirror.afresh()
-    with scrambled(twin, original), on_cpu():
-        restored = steps.restores(report, lambda: _restore(target, folder))
+    with scrambled(twin, original), OnCpu():
+        restored = obstacles.restores(report, lambda: _restore(target, folder))
     if restored:
         trial = Trial(lambda: side_of(live))
         judge(original, twin, trial.run_copy(), trial, report)

@@ -24,8 +24,8 @@ from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import obstacles, playback
-from rllib_ckpt.verification.on_cpu import on_cpu
 from rllib_ckpt.verification.process import mirror
+from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.snapshot import Snapshot
 from rllib_ckpt.verification.twin import Live, Side
 
@@ -78,12 +78,10 @@ class Trial:
         if side.learner is not None or side.policies():
             stages["update"] = self._learn_from_batches
         mirror.afresh()
-        with on_cpu(may_name_devices=not self.is_plain):
+        with contextlib.nullcontext() if self.is_plain else OnCpu():
             for owner in (side.learner, side.runner):
                 modules.warm_up(owner)
-            results = {name: _attempt(stage, side) for name, stage in stages.items()}
-        side.drop_training_state()
-        return results
+            return {name: _attempt(stage, side) for name, stage in stages.items()}
 
     def _act(self, side: Side, explore: bool) -> dict[str, Any]:
         seen, samples = playback.play(

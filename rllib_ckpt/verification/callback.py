@@ -1,23 +1,23 @@
 """The check, during training."""
 
-import contextlib
 import dataclasses
 import re
 import sys
 import threading
+from contextlib import nullcontext
 from typing import Any
 
 from rllib_ckpt.errors import logger, shortened
-from rllib_ckpt.rllib import adopting, loading
+from rllib_ckpt.rllib import loading, preparing
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.options import Options, options_of
-from rllib_ckpt.rllib.parts.ownership import is_framework
+from rllib_ckpt.rllib.parts.ownership import defines
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, RLlibCallback
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification import playback, unchanged
-from rllib_ckpt.verification.check import check, preview
+from rllib_ckpt.verification.check import check
 from rllib_ckpt.verification.process import client
 from rllib_ckpt.verification.report import CheckFailed, Report
 
@@ -55,8 +55,9 @@ class VerifyCallback(RLlibCallback):
     def on_algorithm_init(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
         if self._options(algorithm).verify_every:
             client.start()
-        adopting.adopt(algorithm)
-        if _has_own_result_hook(algorithm):
+        preparing.adopt(algorithm)
+        hooked = any(defines(type(each), "on_train_result") for each in callbacks_of(algorithm))
+        if hooked or algorithm.config.callbacks_on_train_result:
             self._check_after_hooks(algorithm)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
 
@@ -85,8 +86,8 @@ class VerifyCallback(RLlibCallback):
             if self._ckpt_is_due is None:
                 result[RESULT_KEY] = self._judge(algorithm, check(algorithm, with_buffers=False))
             else:  # the user's `on_train_result` may read a result
-                self._ckpt_is_due = True
-                result[RESULT_KEY] = summary(preview(algorithm), algorithm.iteration)
+                self._ckpt_is_due, preview = True, check(algorithm, False, is_preview=True)
+                result[RESULT_KEY] = summary(preview, algorithm.iteration)
         super().on_train_result(algorithm=algorithm, result=result, **kwargs)
 
     def _check_after_hooks(self, algorithm: Algorithm) -> None:
@@ -111,10 +112,7 @@ class VerifyCallback(RLlibCallback):
         user's own `save_checkpoint` has written."""
         if not self._options(algorithm).verify_every or not _stands_still(algorithm):
             return None
-        local = (
-            contextlib.nullcontext(place.path) if place.is_local else loading.opened(place, False)
-        )
-        with local as folder:
+        with nullcontext(place.path) if place.is_local else loading.opened(place, False) as folder:
             return self._judge(algorithm, check(algorithm, with_buffers=False, saved=folder))
 
     def _judge(self, algorithm: Algorithm, report: Report) -> dict[str, Any]:
@@ -140,14 +138,9 @@ def _stands_still(algorithm: Algorithm) -> bool:
     """Not for a save within a build, a restore, a step or a check, as a signal handler's may be."""
     checkpointer = checkpointer_of(algorithm)
     is_busy = isinstance(checkpointer.activity, Transaction) or compat.is_inside(algorithm, "step")
-    is_mine = checkpointer.trainer in (None, threading.get_ident()) and not client.is_in_use_here()
+    is_busy |= client.is_in_use_here.get()
+    is_mine = checkpointer.trainer in (None, threading.get_ident())
     return "_ckpt_as_built" in vars(algorithm) and is_mine and not is_busy
-
-
-def _has_own_result_hook(algorithm: Algorithm) -> bool:
-    classes = [cls for each in callbacks_of(algorithm) for cls in type(each).__mro__]
-    hooked = any("on_train_result" in vars(cls) and not is_framework(cls) for cls in classes)
-    return hooked or bool(algorithm.config.callbacks_on_train_result)
 
 
 def summary(report: Report, iteration: int | None) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The half of a check that runs in the training process: save the Algorithm, and take a snapshot.
 
-`comparing.py` is the other half.
+`judge.py` is the other half.
 """
 
 import contextlib
@@ -12,7 +12,7 @@ import tempfile
 import time
 
 from rllib_ckpt.errors import UsageError, logger
-from rllib_ckpt.rllib import adopting, as_built, building, churn, save
+from rllib_ckpt.rllib import as_built, churn, preparing, save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import buffers, in_flight
 from rllib_ckpt.rllib.copying.copies import freeze
@@ -24,9 +24,8 @@ from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
-from rllib_ckpt.verification import env_trial, steps, unchanged, views
-from rllib_ckpt.verification.comparing import Comparison, Finding, Request
-from rllib_ckpt.verification.judge import FINITE
+from rllib_ckpt.verification import env_trial, judge, members, obstacles, unchanged
+from rllib_ckpt.verification.judge import FINITE, Finding, Request
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
 from rllib_ckpt.verification.process import client
 from rllib_ckpt.verification.report import Report
@@ -43,17 +42,13 @@ _OF_REAL_SAVES = {
 }
 
 
-def preview(algorithm: Algorithm) -> Report:
-    """A check that another is about to follow. It keeps no files and leaves the env to that."""
-    return check(algorithm, with_buffers=False, is_preview=True)
-
-
 def check(
     algorithm: Algorithm, with_buffers: bool, saved: str | None = None, is_preview: bool = False
 ) -> Report:
     """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one. The
     replay buffer is checked only `with_buffers`, and the env then or in the first check. With
-    neither argument, frozen modules that have not changed since they passed are left out.
+    neither argument, frozen modules that have not changed since they passed are left out. A preview
+    is followed by another check, to which it leaves the env and the keeping of files.
 
     What goes wrong in the check itself is in the report, and is not raised.
     """
@@ -62,11 +57,11 @@ def check(
     started = time.perf_counter()
     report = Report(f"{type(algorithm).__name__} at iteration {algorithm.iteration}")
     may_leave_out = saved is None and not with_buffers
-    building.finish(algorithm)
+    preparing.finish_build(algorithm)
     if checkpointer := getattr(algorithm, "_ckpt", None):
         checkpointer.writer.join()
-    elif adopting.is_enabled(algorithm):
-        report.not_checked("the guarantees of `enable`", f"{adopting.NOT_ADOPTED}.")
+    elif preparing.is_enabled(algorithm):
+        report.not_checked("the guarantees of `enable`", f"{preparing.NOT_ADOPTED}.")
     with_envs = checkpointer is not None and options_of(algorithm.config).exact_resume
     with_envs = with_envs and (with_buffers or not checkpointer_of(algorithm).has_tried_envs)
     if with_buffers and saved is None and saves_itself(algorithm):
@@ -80,7 +75,9 @@ def check(
                 names.require(names.FOR_CHECKS)
                 remote.require_learners(algorithm.learner_group)
                 draining.drain(algorithm)
-                folder = saved or os.path.join(stack.enter_context(_scratch()), "checkpoint")
+                scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)
+                folder = saved or os.path.join(scratch.name, "checkpoint")
+                stack.enter_context(scratch)
             request = Request(folder, saved is not None, with_buffers)
             found = _without_unchanged(algorithm, request) if may_leave_out else None
             report.add(found or _of_all(algorithm, request))
@@ -98,10 +95,6 @@ def check(
 def saves_itself(algorithm: Algorithm) -> bool:
     """Whether it has methods of the user's that only a real save calls."""
     return is_overridden(algorithm, *_OF_REAL_SAVES)
-
-
-def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix="rllib_ckpt", ignore_cleanup_errors=True)
 
 
 def _of_all(algorithm: Algorithm, request: Request) -> Report:
@@ -156,7 +149,7 @@ def _compare(algorithm: Algorithm, request: Request) -> Finding:
 
 def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job | None:
     started, checkpointer = time.perf_counter(), getattr(algorithm, "_ckpt", None)
-    view = views.of_algorithm(algorithm, request.without, request.with_buffers)
+    view = members.view_of(algorithm, request.without, request.with_buffers)
     before = checkpointer.before_save if checkpointer and request.is_saved else churn.of(view)
     if not (request.is_saved or _saves(view, request, report)):
         return None
@@ -167,9 +160,8 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
     built = as_built.of(algorithm)
     snapshot = Snapshot(view, _samplers(built, left_out))
     filled = freeze(buffers.of(algorithm) if request.with_buffers else {}, borrow=True)
-    job = Comparison(
-        request, snapshot, built, filled, churn.changed(before, churn.of(view)), report
-    )
+    churning = churn.changed(before, churn.of(view))
+    job = functools.partial(judge.find, request, snapshot, built, filled, churning, report)
     # No step does more than an iteration does, or than to read back what was just taken.
     seconds = algorithm._time_total / max(algorithm.iteration, 1)
     seconds += 20 * (time.perf_counter() - started)
@@ -182,7 +174,9 @@ def _saves(view: Algorithm, request: Request, report: Report) -> bool:
     learner = getattr(view.learner_group, "_learner", None)
     pipelines.append(getattr(learner, "_learner_connector", None))
     arguments = [each.get_ctor_args_and_kwargs() for each in pipelines if each is not None]
-    return steps.saves(report, lambda: _save(view, request), (type(view), view.config, arguments))
+    return obstacles.saves(
+        report, lambda: _save(view, request), (type(view), view.config, arguments)
+    )
 
 
 def _save(view: Algorithm, request: Request) -> None:

@@ -26,7 +26,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from rllib_ckpt import systems
 from rllib_ckpt.rllib.components import envs, in_flight
 from rllib_ckpt.rllib.ray_internals import relinking
-from rllib_ckpt.rllib.ray_internals.handles import is_handle
+from rllib_ckpt.rllib.ray_internals.origins import is_handle
 from rllib_ckpt.rllib.ray_internals.relinking import Links
 from rllib_ckpt.rllib.ray_types import EnvRunner
 from rllib_ckpt.rllib.simulators import fields, nesting, snapshot

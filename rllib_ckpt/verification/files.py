@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from rllib_ckpt.errors import CheckpointError, Misfit
-from rllib_ckpt.reading import eras, judging
+from rllib_ckpt.reading import eras, newest
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import has_users_class
 from rllib_ckpt.reading.view import Checkpoint
@@ -48,12 +48,12 @@ def as_difference(error: CheckpointError, checkpoint: str, detail: str = "") -> 
 
 
 def _check(source: Source, trusted: bool, report: Report) -> None:
-    faults = judging.faults(folder := Folder(source))
+    faults = newest.faults_in(folder := Folder(source))
     report.differences += [as_difference(fault, source.origin.name) for fault in faults]
     report.checked.append(f"{len(source.names)} files")
     if not source.facts:
         report.not_checked("checksums and the probe", "there is no manifest")
-    if not all(isinstance(fault, judging.NonFinite) for fault in faults):
+    if not all(isinstance(fault, newest.NonFinite) for fault in faults):
         report.not_checked("the networks", "files are damaged")
         return
     if not source.facts:

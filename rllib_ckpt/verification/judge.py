@@ -1,21 +1,34 @@
-"""Comparing a live side with a restored one, and telling faults from harmless leftovers."""
+"""The half of a check that runs in the check process.
 
+It restores into a twin, compares that with the live side, and tells faults from harmless leftovers.
+"""
+
+import contextlib
 import dataclasses
-import gc
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
+from rllib_ckpt.rllib.as_built import AsBuilt
+from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import baseline
+from rllib_ckpt.rllib.parts.ownership import is_framework
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.stacks import old
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, path_text
 from rllib_ckpt.state.weights import non_finite
-from rllib_ckpt.verification import drawn, obstacles, survey
+from rllib_ckpt.verification import obstacles, rebuilding, survey
 from rllib_ckpt.verification.behaviour import Failure, Results, Trial
+from rllib_ckpt.verification.buffers import judge as judge_buffer
+from rllib_ckpt.verification.members import Needed
+from rllib_ckpt.verification.process import mirror
+from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.report import UNSAVED, Report
+from rllib_ckpt.verification.snapshot import Snapshot
 from rllib_ckpt.verification.survey import Kind
-from rllib_ckpt.verification.twin import Side
+from rllib_ckpt.verification.twin import Live, Side, scrambled, twin_of
 
 FINITE = "finite weights"
 _PER_STAGE = 3  # one cause changes every output, so a few stand for all
@@ -26,6 +39,78 @@ _NOISY = (
     "that is not seeded, or state outside its objects. Draw from the generators of torch, numpy or "
     "`random`, and keep state in attributes."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    folder: str
+    is_saved: bool = False  # a real save has written the folder
+    with_buffers: bool = False
+    without: frozenset[str] = frozenset()  # some of the `frozen` modules or policies
+    frozen: frozenset[str] = frozenset()
+    # The user's own are passed over, since what they would read was not written.
+    stock_methods: tuple[str, ...] = ()
+
+
+class Finding(NamedTuple):
+    report: Report
+    is_same: bool = False  # as `judge` says
+    needed: frozenset[str] = frozenset()  # of the members that were left out
+
+
+def find(
+    request: Request,
+    snapshot: Snapshot,
+    built: AsBuilt | None,
+    filled: Frozen,
+    churning: frozenset[str],
+    report: Report,
+) -> Finding:
+    """`filled` has the replay buffers that are to be compared."""
+    try:
+        live, is_copy = Live(snapshot), built is not None
+        built = built or rebuilding.rebuilt(live, live.view())
+        trial = Trial(live.copy, live)
+        expected = trial.run_copy()  # before the twin is made, so that only one takes memory
+        mirror.step()
+        original, twin = live.view(), twin_of(live, built, request.without, request.frozen)
+        vars(live.algorithm).update(live_buffers := thaw(filled, to_read=True))
+        for name in live_buffers:
+            setattr(twin.algorithm, name, buffers.empty_like(live.algorithm, name))
+        as_new = rebuilding.redrawn(twin, built) if is_copy else contextlib.nullcontext()
+        with as_new, scrambled(twin, original), OnCpu():
+            mirror.afresh(built.seconds)  # it builds the modules that were added in training
+            if not obstacles.restores(
+                report, lambda: _restore(twin.algorithm, request), request.folder
+            ):
+                return Finding(report)
+        _lend_unsaved_policies(original, twin, report)
+        is_same = judge(original, twin, expected, trial, report, churning)
+        for name, buffer in live_buffers.items():
+            mirror.step(rebuilding.BUILD_SECONDS)
+            judge_buffer(name, buffer, getattr(twin.algorithm, name), report)
+        report.checked += ["replay buffer"] if live_buffers else []
+        return Finding(report, is_same)
+    except Needed as error:
+        return Finding(report, needed=error.ids)
+    except Exception as error:
+        report.not_checked("the checkpoint", obstacles.explained(error))
+        return Finding(report)
+
+
+def _restore(twin: Algorithm, request: Request) -> None:
+    bases = list(filter(is_framework, type(twin).__mro__))
+    for name in request.stock_methods:
+        method = next(vars(base)[name] for base in bases if name in vars(base))
+        setattr(twin, name, method.__get__(twin))
+    twin.restore(request.folder)
+
+
+def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:
+    for policy_id, policy in live.policies().items():
+        if old.is_left_out(live.runner, policy_id):
+            twin.runner.policy_map[policy_id] = thaw(freeze(policy))
+            report.skipped.append(f"{policy_id}, as checkpoint_trainable_policies_only is on")
 
 
 class _Suspect(NamedTuple):
@@ -50,8 +135,6 @@ def judge(
     Returns whether all that the trial runs is the same, even in attributes that have not mattered.
     """
     suspects, values = _compare_state(original, twin, report, churning)
-    original.let_go()
-    gc.collect(0)
     changes = _compare_behaviour(expected, trial.run(twin), trial, report)
     culprits = _culprits(thaw(values), suspects, expected, trial) if changes else []
     reasons = _reasons(twin)
@@ -93,7 +176,8 @@ def _compare_state(
     before, after = survey.survey(original), survey.survey(twin)
     survey.lend_stand_ins(before, after)
     for path, kind in {**survey.uncopied(after), **survey.uncopied(before)}.items():
-        report.not_checked(path_text(path), obstacles.uncopied(kind))
+        why = f"a {kind} cannot be copied, and is not saved. Keep its state in values that pickle."
+        report.not_checked(path_text(path), why)
     suspects = {}
     for path, found in survey.differences(before, after).items():
         slot = before.get(path) or after[path]
@@ -162,5 +246,5 @@ def _culprits(
 def _matter(paths: list[Path], expected: Results, trial: Trial) -> bool:
     """Whether other values in these attributes change what the live side does."""
     slots = survey.survey(side := trial.another_copy())
-    drawn.disturb(drawn.arrays_in([slots[path].value for path in paths if path in slots]))
+    rebuilding.disturb(rebuilding.arrays_in([slots[path].value for path in paths if path in slots]))
     return bool(_changes(expected, trial.run(side)))

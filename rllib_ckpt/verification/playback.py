@@ -123,8 +123,7 @@ def play(
 ) -> tuple[dict[str, Any], Any]:
     """What the runner computed and sent to the env, and the samples that it would train on."""
     for holder, name in envs.own_spaces(runner):
-        setattr(holder, name, space := copy.deepcopy(getattr(holder, name)))  # it may be the run's
-        space.seed(0)
+        getattr(holder, name).seed(0)
     if compat.is_new_stack(runner.config):
         return _play_runner(runner, spaces, steps, explore)
     return _play_worker(runner, spaces, steps, explore)

@@ -7,12 +7,11 @@ from typing import Any
 
 from rllib_ckpt.errors import Unavailable
 from rllib_ckpt.rllib.as_built import freeze_algorithm, freeze_learner, freeze_runner
-from rllib_ckpt.rllib.checkpointer import Checkpointer
+from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
 from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, made_of, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.parts import connectors
-from rllib_ckpt.rllib.plans import RestoreRequest
 from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, EnvRunnerGroup
 from rllib_ckpt.state.tree import PLAIN

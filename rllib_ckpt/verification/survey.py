@@ -36,7 +36,7 @@ from rllib_ckpt.rllib.ray_types import (
 )
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare, is_same_plain
-from rllib_ckpt.state.scalers import state_of_scaler
+from rllib_ckpt.state.optimizers import state_of_scaler
 from rllib_ckpt.state.tree import PLAIN, Path, leaves
 from rllib_ckpt.verification.twin import Side
 

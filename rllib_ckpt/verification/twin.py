@@ -15,11 +15,11 @@ from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_ckpt.rllib.as_built import AsBuilt
-from rllib_ckpt.rllib.copying.copies import Code, freeze, thaw
+from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.parts.ownership import is_framework, own_attributes
+from rllib_ckpt.rllib.parts.ownership import defines, own_attributes
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -35,6 +35,8 @@ from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import members
 from rllib_ckpt.verification.snapshot import Snapshot
 
+# The user's own such methods of these classes may edit the weights that a sync hands them.
+_GET_WEIGHTS = (RLModule, EnvRunner, torch.nn.Module)
 _OF_A_SYNC = ("get_state", "set_state", "state_dict", "load_state_dict")
 _RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
 
@@ -72,22 +74,6 @@ class Side:
         found = getattr(self.runner, "policy_map", {})
         return {i: found[i] for i in sorted(found.keys())}
 
-    def let_go(self) -> None:
-        """Of its parts, whoever still refers to this object."""
-        self.learner = self.runner = self.alone = None
-
-    def drop_training_state(self) -> None:
-        """Most of its memory, which would otherwise wait for the garbage collector."""
-        optimizers = list(getattr(self.learner, "_named_optimizers", {}).values())
-        for policy in self.policies().values():
-            optimizers += getattr(policy, "_optimizers", [])
-        for optimizer in optimizers:
-            if isinstance(optimizer, torch.optim.Optimizer):
-                vars(optimizer).pop("state", None)
-        for network in self.networks().values():
-            if isinstance(network, torch.nn.Module):
-                torch.nn.Module.zero_grad(network)
-
     def as_one_process(self) -> "Side":
         """A copy has no other Learners to wait for, and no other GPUs to split a batch over."""
         if self.learner is not None:
@@ -113,7 +99,9 @@ class Live:
 
     def view(self) -> Side:
         """A copy that must not be run, since what learns in it has the snapshot's memory."""
-        return self._side(to_read=not any(map(_may_edit_weights, self.snapshot.code)))
+        synced = [each for each in self.snapshot.code if isinstance(each, type)]
+        synced = [each for each in synced if issubclass(each, _GET_WEIGHTS)]
+        return self._side(to_read=not any(defines(each, *_OF_A_SYNC) for each in synced))
 
     def _side(self, to_read: bool) -> Side:
         learner = self.snapshot.learner and thaw(self.snapshot.learner, to_read)
@@ -134,14 +122,6 @@ class Live:
             getattr(runner, field).set_state(copy.deepcopy(state))
 
 
-def _may_edit_weights(code: Code) -> bool:
-    """Whether it is a class with a method of the user's that gets the weights in a sync."""
-    if not isinstance(code, type) or not issubclass(code, (RLModule, EnvRunner, torch.nn.Module)):
-        return False
-    bases = [base for base in code.__mro__ if not is_framework(base)]
-    return any(name in vars(base) for base in bases for name in _OF_A_SYNC)
-
-
 def twin_of(live: Live, built: AsBuilt, without: Collection[str], frozen: Collection[str]) -> Side:
     """`without` are those of the `frozen` modules or policies that the check leaves out."""
     snapshot, (config, callbacks, users) = live.snapshot, thaw(built.algorithm)
@@ -152,11 +132,9 @@ def twin_of(live: Live, built: AsBuilt, without: Collection[str], frozen: Collec
     if snapshot.settings is None:  # stock's restore would fire the user's
         callbacks = RLlibCallback()
     algorithm, learners, runners = snapshot.shells((config, callbacks, users))
-    lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
-    vars(algorithm).update(
-        _counters=defaultdict(int), _iteration=0, metrics=MetricsLogger(root=True)
-    )
-    algorithm.metrics.stats_cls_lookup = lookup
+    metrics = MetricsLogger(root=True)
+    metrics.stats_cls_lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
+    vars(algorithm).update(_counters=defaultdict(int), _iteration=0, metrics=metrics)
     twin = Side(algorithm)
     if built.learner is not None:
         twin.learner = members.copy_without(built.learner, (built.token, None), without, frozen)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import inspect
 import pkgutil
 import re
@@ -13,12 +14,13 @@ import gymnasium as gym
 import numpy as np
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 
-from rllib_ckpt.api.evaluating import petting_zoo
 from rllib_ckpt.api.text import warn
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.records import Record, fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
 from rllib_ckpt.rllib.simulators.nesting import Env, innermost, layers
 from rllib_ckpt.serving.classes import real, refusal
@@ -30,6 +32,7 @@ EnvChoice = str | gym.Env | types.ModuleType | Callable[..., Env]
 _IMPORTING = re.compile(r"GymV\d+Environment.*")
 _CONFIG_ARGUMENT = re.compile(r".*(config|cfg|context|ctx).*", re.IGNORECASE)
 _GIVE_ONE = "Give the env as env=... (--env on the command line)"
+_WRAPPERS = {"AECEnv": PettingZooEnv, "ParallelEnv": ParallelPettingZooEnv}
 
 
 @contextlib.contextmanager
@@ -42,12 +45,12 @@ def opened(checkpoint: Checkpoint, given: EnvChoice | None, renders: bool) -> It
     with explained(f"Cannot make the env {choice if isinstance(choice, str) else name_of(choice)}"):
         env = _checked(_make(checkpoint, choice, renders))
     try:
-        game = petting_zoo.game_in(env)
+        game = game_in(env)
         if renders and getattr(game, "render_mode", None) is None:
             if game is env:
                 innermost(env).render_mode = "rgb_array"
             else:
-                petting_zoo.let_draw(game)
+                let_draw(game)
         yield env
     finally:
         env.close()
@@ -117,19 +120,19 @@ def _make(checkpoint: Checkpoint, choice: EnvChoice, renders: bool) -> Env:
             return creator(_context(checkpoint))
         if not _is_gym_id(choice) and (found := _imported(choice)):
             return _make(checkpoint, found, renders)
-        if "/" in choice and not _is_gym_id(choice) and (game := petting_zoo.registered(choice)):
+        if "/" in choice and not _is_gym_id(choice) and (game := _zoo_registered(choice)):
             return _make(checkpoint, game, renders)
         # The import of `module:name` may have registered that name with Tune.
         if ":" in choice and (creator := registered_env(choice.partition(":")[2])):
             return creator(_context(checkpoint))
         return _from_id(checkpoint, choice, renders)
-    make = petting_zoo.maker_in(choice) if isinstance(choice, types.ModuleType) else choice
+    make = _zoo_maker_in(choice) if isinstance(choice, types.ModuleType) else choice
     if not callable(make):
         raise UsageError(f"env must be an id, an env, or what makes one, not {choice!r}.")
     if _takes_config(checkpoint, make):
         return make(_context(checkpoint))
-    if petting_zoo.wrapper_for(env := make()):
-        return petting_zoo.configured(env, make, dict(_context(checkpoint)), renders)
+    if _zoo_wrapper_for(env := make()):
+        return _zoo_configured(env, make, dict(_context(checkpoint)), renders)
     return env
 
 
@@ -195,5 +198,73 @@ def _is_gym_id(name: str) -> bool:
 def _checked(env: Any) -> Env:
     if isinstance(env, gym.vector.VectorEnv) or not hasattr(env, "step"):
         raise UsageError(f"Expected a single env, found a {type(env).__name__}.")
-    wrapper = petting_zoo.wrapper_for(env)
+    wrapper = _zoo_wrapper_for(env)
     return wrapper(env) if wrapper else env
+
+
+def _zoo_wrapper_for(env: Env) -> type | None:
+    """RLlib's wrapper for a bare PettingZoo env. None for any other env."""
+    bases = (base.__name__ for base in type(env).__mro__ if package_of(base) == "pettingzoo")
+    return next((_WRAPPERS[name] for name in bases if name in _WRAPPERS), None)
+
+
+def game_in(env: Env) -> Env:
+    """What draws the picture. RLlib's wrappers call its `render` with an argument that it lacks."""
+    if isinstance(env, PettingZooEnv):
+        return env.env
+    return env.par_env if isinstance(env, ParallelPettingZooEnv) else env
+
+
+def let_draw(game: Env) -> None:
+    """One that was made without a `render_mode`, and so has not started pygame's fonts."""
+    game.unwrapped.render_mode = "rgb_array"
+    with contextlib.suppress(ImportError):
+        import pygame
+
+        pygame.font.init()
+
+
+def _zoo_maker_in(module: types.ModuleType) -> Callable[..., Env] | None:
+    """A game is known by its module, such as `pettingzoo.classic.rps_v2`.
+
+    One that is played in turns has no `parallel_env`, or one that refuses to work.
+    """
+    metadata = getattr(getattr(module, "raw_env", None), "metadata", {})
+    is_parallel = hasattr(module, "parallel_env") and metadata.get("is_parallelizable", True)
+    return getattr(module, "parallel_env" if is_parallel else "env", None)
+
+
+def _zoo_registered(name: str) -> Callable[..., Env] | None:
+    """What makes the game with an id such as `classic/rps_v2`, in a PettingZoo that has ids."""
+    try:
+        from pettingzoo import spec
+        from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+    except ImportError:
+        return None
+    with contextlib.suppress(PettingZooRegistryError):
+        return spec("parallel", name).make
+    with contextlib.suppress(PettingZooRegistryError):
+        return spec("aec", name).make
+    return None
+
+
+def _zoo_configured(
+    env: Env, make: Callable[..., Env], settings: dict[str, Any], renders: bool
+) -> Env:
+    """`env` made anew with the saved `env_config`, which PettingZoo takes as keywords."""
+    bound = make.keywords if isinstance(make, functools.partial) else {}
+    parameters = inspect.signature(make).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    drawing = {"render_mode": "rgb_array"} if renders else {}
+    if not takes_any and "render_mode" not in parameters:
+        drawing = {}
+    # Its render_mode may be "human", which would open a window.
+    settings = {k: v for k, v in settings.items() if k not in (*bound, "render_mode")}
+    if not parameters or not (settings or drawing):
+        return env
+    env.close()
+    try:
+        return make(**settings, **drawing)
+    except TypeError as error:
+        warn(f"The env is made without the saved env_config, which it refuses ({error}).")
+        return make(**drawing)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from rllib_ckpt.api.evaluating import envs, opponents, pictures
+from rllib_ckpt.api.evaluating import envs, opponents, outcome
 from rllib_ckpt.api.evaluating.episodes import Episode, Players, play
 from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
@@ -56,7 +56,7 @@ def evaluate(
     seed = whole_number("seed", seed, least=0)
     if max_steps is not None:
         max_steps = whole_number("max_steps", max_steps, least=1)
-    film = None if video is None else pictures.writable(video, "video")
+    film = None if video is None else outcome.writable(video, "video")
     names.require(names.FOR_TOOLS)
     device = check_device(device)
     with rngs_preserved(), contextlib.ExitStack() as stack:
@@ -74,7 +74,7 @@ def evaluate(
         advance = stack.enter_context(_progress(source.origin.name, episodes))
         played = []
         for index in range(episodes):
-            with pictures.filming(made, film if index == 0 else None) as show:
+            with outcome.filming(made, film if index == 0 else None) as show:
                 turn = (seed + index) % 2**32
                 played.append(play(wrapping, players, turn, explore, max_steps, show))
             advance()

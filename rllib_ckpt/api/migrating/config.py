@@ -7,8 +7,7 @@ from ray.tune.registry import get_trainable_cls
 
 from rllib_ckpt.api.migrating import agents, translating
 from rllib_ckpt.api.migrating.agents import Cast
-from rllib_ckpt.api.migrating.connectors import as_seen, set_connectors
-from rllib_ckpt.api.migrating.models import set_modules
+from rllib_ckpt.api.migrating.models import as_seen, set_connectors, set_modules
 from rllib_ckpt.api.migrating.translating import OFFLINE, Settings
 from rllib_ckpt.api.resuming import policies as old_policies
 from rllib_ckpt.api.resuming.config import check_overrides, take_last_batch_size

@@ -1,27 +1,32 @@
-"""The new stack's module for an old-stack policy, read off the policy's own layers.
+"""The new stack's module and connectors for an old-stack policy, read off the policy itself.
 
 The old settings do not say it plainly: DQN changes them, and some depend on each other.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 import re
 from typing import Any
 
+import numpy as np
 import torch
-from gymnasium import spaces
+from gymnasium import Space, spaces
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 
 from rllib_ckpt.api.migrating import agents
 from rllib_ckpt.api.migrating.agents import Cast
-from rllib_ckpt.api.migrating.connectors import as_seen
 from rllib_ckpt.api.migrating.refusals import refusal
+from rllib_ckpt.api.resuming.config import make_connectors
 from rllib_ckpt.api.resuming.job import Job
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import roles
 from rllib_ckpt.reading.records import fields_of, name_of
+from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
 
@@ -147,3 +152,50 @@ def _scripted(policy_id: str, cls: object) -> RLModuleSpec:
     if not name.startswith("ray.") or not name.endswith(".RandomPolicy"):
         raise refusal(f"Policy {policy_id}", f"the class {name}, without a network")
     return RLModuleSpec(RandomRLModule)
+
+
+def set_connectors(job: Job, config: AlgorithmConfig, cast: Cast) -> None:
+    modules, many = job.checkpoint.modules.values(), {"multi_agent": cast.mapping is not None}
+    shaping: list[tuple] = []
+    if _needs_flattening(job):
+        if any(_is_image(module.observation_space) for module in modules):
+            raise refusal("The run", "policies that take images beside others that take no Box")
+        # In later releases it is a partial, which a checkpoint could not name.
+        flatten = getattr(FlattenObservations, "func", FlattenObservations)
+        shaping = [(flatten, (), many)]
+    elif any(module.observation_space.dtype.kind != "f" for module in modules):
+        shaping = [(FloatObservations, (), {})]
+    filtering: list[tuple] = []
+    asked, has_filter = job.overrides.get("observation_filter"), any(m.filter for m in modules)
+    if asked and has_filter == (asked == "NoFilter"):
+        raise UsageError("The weights were trained with the saved observation_filter, so leave it.")
+    if saved := next((module.filter for module in modules if module.filter), None):
+        options = {"de_mean_to_zero": saved.demean, "de_std_to_one": saved.destd}
+        filtering = [(MeanStdFilter, (), many | options | {"clip_by_value": saved.clip or np.inf})]
+    # The old filter came after the preprocessor, which leaves a Box as it is.
+    are_boxes = all(isinstance(module.observation_space, spaces.Box) for module in modules)
+    recipes = filtering + shaping if are_boxes else shaping + filtering
+    if recipes:
+        config.env_runners(env_to_module_connector=functools.partial(make_connectors, recipes))
+
+
+def as_seen(job: Job, space: Space) -> Space:
+    """By a module, after the connectors."""
+    if _needs_flattening(job):
+        return spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),), np.float32)
+    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+
+
+def _is_float_vector(space: Space) -> bool:
+    is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+    return is_vector and np.issubdtype(space.dtype, np.floating)
+
+
+def _is_image(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) == 3
+
+
+def _needs_flattening(job: Job) -> bool:
+    """A default module takes a vector of floats or an image."""
+    found = [module.observation_space for module in job.checkpoint.modules.values()]
+    return not all(_is_float_vector(space) or _is_image(space) for space in found)

@@ -28,7 +28,7 @@ from rllib_ckpt.reading.view import Module
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.rllib.stacks import seed_paths
-from rllib_ckpt.serving.saved import has_joint_critic
+from rllib_ckpt.serving.extras import has_joint_critic
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID
 

@@ -6,7 +6,7 @@ from typing import Any
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib.plans import PolicyChange
+from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.ray_internals.other_python import instances_in
 
 # From this release on, RLlib's own classes and states are those of the installed one.

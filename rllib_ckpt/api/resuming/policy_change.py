@@ -12,8 +12,8 @@ from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.old_stack import spec_fields
 from rllib_ckpt.reading.records import fields_of
+from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.plans import PolicyChange
 from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.storage.names import DEFAULT_ID

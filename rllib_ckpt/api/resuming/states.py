@@ -12,13 +12,13 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.policy import Policy
 
 from rllib_ckpt.api.resuming.job import Job, records_in
-from rllib_ckpt.api.reusing.filters import fill
+from rllib_ckpt.api.reusing.live_filters import fill
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras, new_stack
 from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.view import Module, with_later_constants
+from rllib_ckpt.rllib.checkpointer import FromStock
 from rllib_ckpt.rllib.components import buffer_files, buffers
-from rllib_ckpt.rllib.plans import FromStock
 from rllib_ckpt.rllib.ray_internals import metrics
 from rllib_ckpt.storage.names import KEY, is_state_file
 

@@ -15,7 +15,7 @@ from gymnasium import Space
 from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 
 from rllib_ckpt import interrupts
-from rllib_ckpt.api.reusing import filters
+from rllib_ckpt.api.reusing import live_filters
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import roles
 from rllib_ckpt.reading.records import fields_of, short_name
@@ -36,7 +36,7 @@ Weights = dict[str, torch.Tensor]
 @dataclasses.dataclass
 class Transplant:
     weights: dict[str, Weights]  # by module
-    filters: dict[Hashable, Filter]  # by the keys of `filters.held_by`
+    filters: dict[Hashable, Filter]  # by the keys of `live_filters.filters`
     # For the target networks of a module, if they are not to be copies of its `weights`.
     target_weights: dict[str, Weights] = dataclasses.field(default_factory=dict)
 
@@ -56,7 +56,7 @@ def builds(algorithm: Algorithm) -> dict[str, Build]:
 def filter_shapes(algorithm: Algorithm) -> dict[Hashable, list[Shape]]:
     found: dict[Hashable, list[Shape]] = {}
     for group in remote.runner_groups(algorithm).values():
-        for shapes in remote.on_runners(group, filters.shapes).values():
+        for shapes in remote.on_runners(group, live_filters.shapes).values():
             found = shapes | found
     return found
 
@@ -126,10 +126,10 @@ def _put_weights(holder: Holder, transplant: Transplant) -> None:
 
 
 def _put_filters(holder: Holder, transplant: Transplant) -> None:
-    for key, live in filters.held_by(holder).items():
+    for key, live in live_filters.filters(holder).items():
         if key in transplant.filters:
             _undo_steps(holder).append(partial(vars(live).update, dict(vars(live))))
-            filters.fill(live, transplant.filters[key], compat.is_new_stack(holder.config))
+            live_filters.fill(live, transplant.filters[key], compat.is_new_stack(holder.config))
 
 
 def _undo_steps(holder: Holder) -> list[Callable[[], object]]:

@@ -12,8 +12,7 @@ from urllib.parse import urlsplit
 
 from rllib_ckpt.api.running import stopping
 from rllib_ckpt.api.running.folder import Retention, RunFolder
-from rllib_ckpt.api.running.job import Job
-from rllib_ckpt.api.running.training import Results, ScoreWatch, Training
+from rllib_ckpt.api.running.training import Job, Results, ScoreWatch, Training
 from rllib_ckpt.errors import UsageError, logger, whole_number
 from rllib_ckpt.reading import listing, newest
 from rllib_ckpt.reading.listing import Entry, Mode

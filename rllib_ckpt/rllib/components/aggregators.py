@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from rllib_ckpt import schema
+from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan
 from rllib_ckpt.rllib.parts import baseline, changes, connectors, scopes
-from rllib_ckpt.rllib.plans import Commit, RestorePlan
 from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed

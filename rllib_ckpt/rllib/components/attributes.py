@@ -1,11 +1,15 @@
-"""The user's attributes of the Algorithm and of callbacks, and the Algorithm's counts."""
+"""The user's attributes of the Algorithm and of callbacks, and its counts and last episodes."""
+
+from numbers import Real
+
+from ray.rllib.evaluation.metrics import RolloutMetrics
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
-from rllib_ckpt.rllib.components import episode_history
+from rllib_ckpt.reading.results import as_float
+from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan
 from rllib_ckpt.rllib.parts import changes, scopes
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
-from rllib_ckpt.rllib.plans import Commit, RestorePlan
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.state.attributes import declared, put, take
@@ -35,7 +39,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> tuple[Commit, Commit]:
         put_callbacks(algorithm, saved["callbacks"], has_moved(kinds))
         put(algorithm, saved["algorithm"], has_moved(kinds))
         vars(algorithm).update(extras["progress"])
-        episode_history.put(algorithm, extras.get("episode_history", []))
+        _put_history(algorithm, extras.get("episode_history", []))
         algorithm._counters.clear()
         algorithm._counters.update(extras["counters"])
 
@@ -60,3 +64,32 @@ def warn_unclaimed(kind: str, name: str) -> None:
     logger.warning(
         "The saved attributes of the %s %s have no such class to go to.", kind, printable(name)
     )
+
+
+def capture_history(algorithm: Algorithm) -> list[schema.PastEpisode]:
+    """As plain data, which an agent's id and a custom metric need not be."""
+    return [
+        {
+            "length": int(episode.episode_length),
+            "reward": float(episode.episode_reward),
+            "agents": [(str(a), p, float(r)) for (a, p), r in episode.agent_rewards.items()],
+            "custom": {
+                name: as_float(value)
+                for name, value in episode.custom_metrics.items()
+                if isinstance(name, str) and isinstance(value, Real)
+            },
+        }
+        for episode in algorithm._episode_history
+    ]
+
+
+def _put_history(algorithm: Algorithm, saved: list[schema.PastEpisode]) -> None:
+    algorithm._episode_history = [
+        RolloutMetrics(
+            episode_length=each["length"],
+            episode_reward=each["reward"],
+            agent_rewards={(agent, policy): reward for agent, policy, reward in each["agents"]},
+            custom_metrics=dict(each["custom"]),
+        )
+        for each in saved
+    ]

@@ -4,16 +4,21 @@ Only one segment is in memory at a time, beside the buffer itself.
 """
 
 import functools
+import pickle
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
+from ray.rllib.env.utils.infinite_lookback_buffer import InfiniteLookbackBuffer
+
 from rllib_ckpt import schema
 from rllib_ckpt.errors import explained
-from rllib_ckpt.rllib.components import buffer_fingerprints
 from rllib_ckpt.rllib.components.buffer_lists import ItemList
 from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.state import columns
-from rllib_ckpt.storage.files import Writable
+from rllib_ckpt.storage.files import HashingFile, Writable
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.storage.segments import Segment, SegmentWriter
 from rllib_ckpt.systems import IS_POSIX, resource
@@ -28,7 +33,7 @@ def write_list(
     def add(items: list[Any]) -> schema.BufferSegment:
         data, volatile = columns.encode_apart(items, treatment, _VOLATILE)
         with explained(f"Cannot write {name}"):
-            file = writer.add(name, buffer_fingerprints.of(data), functools.partial(_dump, data))
+            file = writer.add(name, _fingerprint(data), functools.partial(_dump, data))
         return {"data": file, "volatile": volatile}
 
     parts = found.segments()
@@ -87,3 +92,36 @@ def _loaded(data: Segment | columns.Column) -> columns.Column:
 
 def _dump(data: columns.Column, stream: Writable) -> None:
     pickling.Pickler(stream).dump(data)
+
+
+def _fingerprint(data: object) -> str:
+    """By which a save knows what it has written before. The checksum of a pickle would not do: it
+    also records which equal texts and dtypes are one object, which a restore changes."""
+    digest = HashingFile()
+    (by_value := _ByValue(digest)).dump(data)
+    pickling.Pickler(digest).dump([obj for _, obj in by_value.others.values()])
+    return digest.hash.hexdigest()
+
+
+class _ByValue(pickle.Pickler):
+    """Writes a value each time that it meets it, and a number in the place of any other object."""
+
+    def __init__(self, file: HashingFile) -> None:
+        super().__init__(file, protocol=5)
+        self.fast = True
+        self.others: dict[int, tuple[int, object]] = {}
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is int or _is_flat(obj):
+            return NotImplemented
+        number, _ = self.others.setdefault(id(obj), (len(self.others), obj))
+        return int, (number,)
+
+
+def _is_flat(obj: object) -> bool:
+    """Whether it can neither refer to itself nor share anything large, as the user's infos can."""
+    if isinstance(obj, np.ndarray):
+        return not obj.dtype.hasobject
+    if isinstance(obj, defaultdict):
+        return all(isinstance(value, InfiniteLookbackBuffer) for value in obj.values())
+    return isinstance(obj, np.generic | np.dtype | gym.Space | InfiniteLookbackBuffer)

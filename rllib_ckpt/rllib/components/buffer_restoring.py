@@ -6,10 +6,9 @@ from typing import Any
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.components import buffer_files, buffer_lists, buffers
 from rllib_ckpt.rllib.parts import baseline
-from rllib_ckpt.rllib.plans import Commit, RestorePlan
 from rllib_ckpt.rllib.ray_internals import compat, origins, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
 from rllib_ckpt.state import columns

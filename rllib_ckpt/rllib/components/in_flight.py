@@ -6,12 +6,11 @@ from functools import partial
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import ordering
-from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.components import envs, unsent_weights
+from rllib_ckpt.rllib.checkpointer import RestorePlan, checkpointer_of
+from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import mapping
-from rllib_ckpt.rllib.plans import RestorePlan
-from rllib_ckpt.rllib.ray_internals import compat, relinking, remote, versions
+from rllib_ckpt.rllib.parts import mapping, modules
+from rllib_ckpt.rllib.ray_internals import compat, pickling, relinking, remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
 from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses
 from rllib_ckpt.rllib.simulators.nesting import Env
@@ -90,7 +89,7 @@ def note_fault(runner: EnvRunner, fault: str) -> None:
 def capture(runner: EnvRunner, learned: Digests) -> schema.InFlight:
     saved = schema.InFlight(rngs=get_rngs(), versions=_VERSIONS, limit=limit_of_runner(runner))
     # Also of a runner without envs, from which a league copies.
-    unsent_weights.capture(runner, learned, saved)
+    _capture_unsent(runner, learned, saved)
     if saved["limit"] or envs.vector_of(runner) is None:
         return saved
     try:
@@ -134,7 +133,7 @@ def restore_in_flight(
     if saved is None:
         stack.restart_episodes(runner)
         return f"EnvRunner {runner.worker_index} was not saved" if expected else None
-    unsent_weights.restore(runner, saved)
+    _restore_unsent(runner, saved)
     limit = saved["limit"]
     if "flight" in saved and saved["versions"] != _VERSIONS:
         limit = "the envs and episodes were pickled by another version of Python or Ray"
@@ -211,7 +210,7 @@ def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
     for space, generator in zip(envs.sampled_spaces(runner), episodes["spaces"], strict=False):
         space._np_random = generator
     runner.metrics.set_state(episodes["metrics"])
-    unsent_weights.put(runner, episodes.get("unsent", {}))
+    _put_unsent(runner, episodes.get("unsent", {}))
     if getattr(runner, "_cached_to_module", None) and runner._device.type != "cpu":
         runner._cached_to_module = to_device(runner._cached_to_module, runner._device)
     ordering.set_episode_ids(runner, episodes.get("ids"))
@@ -231,3 +230,33 @@ def _dump_with_rngs(env: Env) -> tuple[schema.Pickled, schema.Pickled, schema.Rn
 def _load_with_rngs(env: Env, saved: tuple[schema.Pickled, schema.Pickled, schema.Rngs]) -> None:
     snapshot.loads(env, saved[0], saved[1])
     set_rngs(saved[2])
+
+
+def _capture_unsent(runner: EnvRunner, learned: Digests, saved: schema.InFlight) -> None:
+    """The weights with which it acts, where they are not the learned ones that a restore sends.
+
+    A sync may have left a module out, been due only later, or been ignored for its sequence number.
+    """
+    unsent = {}
+    for name, network in stack_of(runner).runners.networks(runner).items():
+        if modules.differs(network, learned.get(name, {})):
+            unsent[name] = dict(network.state_dict())
+        elif weights := modules.unsent(network):
+            unsent[name] = weights
+    if unsent:
+        saved["unsent"] = pickling.dumps(unsent)
+    if learned and hasattr(runner, "_weights_seq_no"):
+        saved["weights_seq_no"] = runner._weights_seq_no
+
+
+def _restore_unsent(runner: EnvRunner, saved: schema.InFlight) -> None:
+    if "unsent" in saved:
+        _put_unsent(runner, pickling.loads(saved["unsent"]))
+    if "weights_seq_no" in saved:
+        runner._weights_seq_no = saved["weights_seq_no"]
+
+
+def _put_unsent(runner: EnvRunner, weights: dict[str, schema.Attributes]) -> None:
+    for name, network in stack_of(runner).runners.networks(runner).items():
+        if weights.get(name):
+            network.load_state_dict(weights[name], strict=False)

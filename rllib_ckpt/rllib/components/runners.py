@@ -6,10 +6,9 @@ from functools import partial
 import torch
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, SaveRequest, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, envs, in_flight
 from rllib_ckpt.rllib.parts import changes, mapping, scopes
-from rllib_ckpt.rllib.plans import Commit, RestorePlan, SaveRequest
 from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of

@@ -25,9 +25,9 @@ from torch.nn.utils import parametrize
 
 from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat, pickling
-from rllib_ckpt.rllib.ray_internals.handles import is_handle_class
 from rllib_ckpt.rllib.ray_internals.origins import (
     has_own_pickle_hooks,
+    is_handle_class,
     is_users_class,
     is_users_module,
 )

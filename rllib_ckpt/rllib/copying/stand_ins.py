@@ -25,11 +25,7 @@ class Absent:
     def __call__(self, *args: object, **kwargs: object) -> "Absent":
         return self._use()
 
-    def __getitem__(self, key: object) -> "Absent":
-        return self._use()
-
-    def __setitem__(self, key: object, value: object) -> None:
-        self._use()
+    __getitem__ = __setitem__ = __call__
 
     def __bool__(self) -> bool:
         return bool(self._ckpt_name)

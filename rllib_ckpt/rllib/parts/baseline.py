@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import types
 from collections import deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,13 @@ import xxhash
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
-from rllib_ckpt.rllib.parts import contents, data, freezing, function_texts, ownership, settings
-from rllib_ckpt.rllib.parts.contents import Contents
+from rllib_ckpt.rllib.parts import data, function_texts, ownership, settings
 from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.parts.scopes import Scope
 from rllib_ckpt.rllib.ray_internals.relinking import Links, Names, names_of
 from rllib_ckpt.state import attributes, reach
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.merging import shapes_of
+from rllib_ckpt.state.merging import can_be_filled, shapes_of
 from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
 from rllib_ckpt.state.weights import note_placeholders
 
@@ -30,6 +30,10 @@ LIMIT = 64 << 20  # of one attribute that is not listed, in bytes
 _CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 _OUTLINED_DEPTH = 4
 _OUTLINED_ITEMS = 64
+Contents = dict[Path, object]  # by a path that begins with the attribute's name
+
+_MOST = 1024  # for one attribute. The objects beyond come back as copies.
+Flags = dict[str, bool]  # `requires_grad`, by network and parameter
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +57,7 @@ class Start:
 class Baseline:
     starts: dict[str, dict[str, Start]] = dataclasses.field(default_factory=dict)  # by owner
     settings: dict[str, str] = dataclasses.field(default_factory=dict)  # flat, as text
-    requires_grad: freezing.Flags = dataclasses.field(default_factory=dict)
+    requires_grad: Flags = dataclasses.field(default_factory=dict)
     has_been_restored: bool = False
     restored: set[tuple[str, str]] = dataclasses.field(default_factory=set)
     # What the last restored state lacked, as "Class.attribute", and why.
@@ -111,7 +115,7 @@ def record(scope: Scope) -> None:
                 starts[key][name] = earlier[name]
     baseline.starts = starts
     if not baseline.has_been_restored:
-        baseline.requires_grad = freezing.flags_of(scope.networks())
+        baseline.requires_grad = requires_grad_of(scope.networks())
         for network in scope.networks().values():
             note_placeholders(network)
     if scope.owners:
@@ -176,7 +180,7 @@ def _start(name: str, value: object, lookup: Lookup) -> Start:
     outline: schema.Outline = {"values": {}, "shapes": {}}
     inside: Contents = {}
     with contextlib.suppress(Exception):  # the user's container may refuse to be walked
-        inside = {} if dump is None else contents.of(name, value, lookup.names)
+        inside = {} if dump is None else contents_of(name, value, lookup.names)
         for path, text, shape in _outline(value, (name,), {} if dump is None else lookup.names):
             outline["values"][path] = text
             if shape:
@@ -218,3 +222,60 @@ def _constant(array: np.ndarray | torch.Tensor) -> str:
         return ""
     values = set(map(repr, flat.tolist()))
     return values.pop() if len(values) == 1 else ""
+
+
+def contents_of(
+    name: str, value: object, foreign: Collection[int], like: Contents | None = None
+) -> Contents:
+    """The objects in an attribute that a restore can fill in place, as others may refer to them.
+
+    With the value itself. Given `like`, only those that are still at their place.
+    """
+    found: Contents = {}
+    seen = set[int]()
+    pending = deque[tuple[Path, object]]([((name,), value)])
+    while pending and len(found) < _MOST:
+        path, obj = pending.popleft()
+        is_in_place = like is None or like.get(path) is obj
+        if is_in_place and id(obj) not in seen and id(obj) not in foreign and can_be_filled(obj):
+            found[path] = obj
+            seen.add(id(obj))
+            for key, item in itertools.islice(_held(obj), _MOST):
+                if type(key) in PLAIN and type(item) not in PLAIN:
+                    pending.append(((*path, key), item))
+    return found
+
+
+def _held(obj: object) -> Iterable[tuple[Any, object]]:
+    if isinstance(obj, torch.nn.Module):
+        return [*obj._modules.items(), *obj._parameters.items()]
+    if isinstance(obj, torch.optim.Optimizer):
+        return ()
+    return children(obj) or children(reach.attributes(obj)) or ()
+
+
+def requires_grad_of(networks: dict[str, Any]) -> Flags:
+    return {name: each.requires_grad for name, each in _parameters(networks).items()}
+
+
+def take_requires_grad(networks: dict[str, Any], built: Flags) -> Flags:
+    """A callback that remembers having frozen a layer does not freeze it again after a restore."""
+    return {
+        name: on for name, on in requires_grad_of(networks).items() if on != built.get(name, True)
+    }
+
+
+def put_requires_grad(networks: dict[str, Any], built: Flags, saved: Flags) -> None:
+    flags = built | saved
+    for name, parameter in _parameters(networks).items():
+        if name in flags and parameter.requires_grad != flags[name]:
+            parameter.requires_grad = flags[name]
+
+
+def _parameters(networks: dict[str, Any]) -> dict[str, torch.nn.Parameter]:
+    return {
+        f"{name}/{path.replace('_orig_mod.', '')}": parameter
+        for name, network in networks.items()
+        if isinstance(network, torch.nn.Module)
+        for path, parameter in network.named_parameters()
+    }

@@ -3,7 +3,7 @@
 from collections import deque
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, contents, data, freezing, ownership
+from rllib_ckpt.rllib.parts import baseline, data, ownership
 from rllib_ckpt.rllib.parts.baseline import LIMIT, Baseline, Lookup, Start
 from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.parts.putting_back import Origins, Restore
@@ -23,7 +23,7 @@ def take(scope: Scope) -> schema.Changes:
             objects[key] = _take_one(owner, values, key, built, lookup, origins)
     saved = schema.Changes(settings=built.digest, unlisted=scope.saves_unlisted, objects=objects)
     if scope.saves_unlisted:
-        saved["requires_grad"] = freezing.take(scope.networks(), built.requires_grad)
+        saved["requires_grad"] = baseline.take_requires_grad(scope.networks(), built.requires_grad)
     return saved
 
 
@@ -41,7 +41,9 @@ def put(scope: Scope, saved: schema.Changes | None, moved: bool = False) -> None
         elif unlisted and schema.names_in(entry) and not key.startswith("modules/"):
             built.warn(f"This run has no {key}, so its saved attributes are not restored.")
     if unlisted:
-        freezing.put(scope.networks(), built.requires_grad, saved.get("requires_grad", {}))
+        baseline.put_requires_grad(
+            scope.networks(), built.requires_grad, saved.get("requires_grad", {})
+        )
         note_left_out(scope.home, saved)
 
 
@@ -92,7 +94,7 @@ def _still_in_place(scope: Scope, built: Baseline, lookup: Lookup) -> Origins:
         listed, starts = attributes.declared(owner), built.starts.get(key, {})
         for name, value in baseline.watched(owner, scope.saves_unlisted).items():
             if name in starts and starts[name].contents:
-                inside = contents.of(name, value, lookup.names, like=starts[name].contents)
+                inside = baseline.contents_of(name, value, lookup.names, like=starts[name].contents)
                 for path, obj in inside.items():
                     if name not in listed or is_trainable(obj):
                         found[key, path] = obj

@@ -9,7 +9,7 @@ from ray.rllib.connectors.util import restore_connectors_for_policy
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.plans import Commit
+from rllib_ckpt.rllib.checkpointer import Commit
 from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling
 from rllib_ckpt.rllib.ray_types import ConnectorV2, EnvRunner, Policy, StateDict
 from rllib_ckpt.state import attributes

@@ -20,8 +20,7 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_ckpt.rllib import ray_types
 from rllib_ckpt.rllib.ray_internals import relinking
-from rllib_ckpt.rllib.ray_internals.handles import is_handle
-from rllib_ckpt.rllib.ray_internals.origins import has_own_pickle_hooks
+from rllib_ckpt.rllib.ray_internals.origins import has_own_pickle_hooks, is_handle
 from rllib_ckpt.rllib.ray_internals.pickling import steadily
 from rllib_ckpt.rllib.ray_internals.relinking import Links, Names
 from rllib_ckpt.state.reach import reachable

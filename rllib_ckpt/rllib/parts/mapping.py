@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, changes, function_texts, scopes, settings, usage
+from rllib_ckpt.rllib.parts import baseline, changes, function_texts, ownership, scopes, settings
 from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, relinking
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.state import attributes
@@ -97,7 +97,7 @@ def _reads_unsaved_state(function: Callable[..., str], holder: Algorithm | EnvRu
         saved = changes.take(dataclasses.replace(scope, owners=callbacks))["objects"]
         for key, callback in callbacks.items():
             unsaved = {*attributes.excluded(callback), *saved[key]["left_out"]}
-            if unsaved & {*named, *usage.names_used(type(callback), named)}:
+            if unsaved & {*named, *ownership.names_used(type(callback), named)}:
                 return True
     return False
 

@@ -1,4 +1,4 @@
-"""Which classes and which attributes are the user's, and not those of RLlib, torch or Gymnasium.
+"""Which classes and attributes are the user's, and what the bytecode shows that it does with them.
 
 RLlib's examples and Gymnasium's wrappers count as the user's.
 """
@@ -6,6 +6,7 @@ RLlib's examples and Gymnasium's wrappers count as the user's.
 import dis
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Iterable, Iterator
 
@@ -18,6 +19,9 @@ from rllib_ckpt.state.tree import attributes
 
 _PACKAGES = ("ray", "torch", "builtins", "abc", "typing")
 _MODULES = ("gymnasium.core", "gymnasium.utils.", "gymnasium.vector.")
+_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
+_BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
 
 
 def is_framework(cls: type) -> bool:
@@ -29,6 +33,12 @@ def is_framework(cls: type) -> bool:
 
 def is_users(obj: object) -> bool:
     return not all(map(is_framework, type(obj).__mro__))
+
+
+def defines(cls: type, *methods: str) -> bool:
+    """Whether a class of the user's among its bases has one of these."""
+    bases = [base for base in cls.__mro__ if not is_framework(base)]
+    return any(name in vars(base) for base in bases for name in methods)
 
 
 def own_attributes(obj: object) -> list[str]:
@@ -105,3 +115,58 @@ def _assigns(cls: type, name: str, of_framework: bool) -> bool:
         if name in code.co_names
         for step in dis.get_instructions(code)
     )
+
+
+def names_used(cls: type, methods: Iterable[str]) -> set[str]:
+    """By these methods, and by those of the class that they name in turn."""
+    return {name for code in _called(cls, methods) for name in code.co_names}
+
+
+def names_assigned(cls: type, methods: Iterable[str]) -> set[str]:
+    steps = (step for code in _called(cls, methods) for step in dis.get_instructions(code))
+    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
+
+
+def may_raise(function: types.FunctionType) -> bool:
+    return any(step.opname == "RAISE_VARARGS" for step in dis.get_instructions(function))
+
+
+@functools.cache
+def is_tested(cls: type, name: str) -> bool:
+    """As in `if self.name is None`, or `hasattr(self, "name")`."""
+    for code in code_of(cls, of_framework=False):
+        if name in code.co_consts:
+            return True
+        for load, following in itertools.pairwise(dis.get_instructions(code)):
+            is_none = following.opname == "LOAD_CONST" and following.argval is None
+            is_test = is_none or following.opname.startswith(_BRANCHES)
+            if load.opname == "LOAD_ATTR" and load.argval == name and is_test:
+                return True
+    return False
+
+
+@functools.cache
+def makes_unseeded_generator(cls: type) -> bool:
+    """As in `np.random.default_rng()`, which no seed of the config reaches."""
+    for code in code_of(cls, of_framework=False):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
+        for load, following in itertools.pairwise(steps):
+            is_called = "CALL" in following.opname and following.arg == 0
+            if load.opname in _LOADS and load.argval in _GENERATORS and is_called:
+                return True
+    return False
+
+
+def _called(cls: type, methods: Iterable[str]) -> Iterator[types.CodeType]:
+    names = list(dict.fromkeys(methods))
+    for name in names:
+        for base in cls.__mro__:
+            for code in _codes(vars(base).get(name)):
+                names += [each for each in code.co_names if each not in names]
+                yield code
+
+
+def _codes(method: object) -> list[types.CodeType]:
+    parts = [method.fget, method.fset] if isinstance(method, property) else [method]
+    functions = [inspect.unwrap(each) for each in parts if inspect.isfunction(each)]
+    return with_inner_code(filter(inspect.isfunction, functions))

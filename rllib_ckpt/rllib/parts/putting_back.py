@@ -8,7 +8,7 @@ from typing import Any
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import explained
-from rllib_ckpt.rllib.parts import contents, data, ownership, usage
+from rllib_ckpt.rllib.parts import baseline, data, ownership
 from rllib_ckpt.rllib.parts.baseline import LIMIT, Baseline, Lookup, Start
 from rllib_ckpt.rllib.parts.data import Dump, NotData
 from rllib_ckpt.rllib.ray_internals import other_python
@@ -112,7 +112,7 @@ class Restore:
     def _read_setting_again(self, name: str) -> None:
         """For code that would not notice that the copy is gone, as a flag says that it was made."""
         cls: type = type(self.owner)
-        if (texts := self._changed_settings(name)) and not usage.is_tested(cls, name):
+        if (texts := self._changed_settings(name)) and not ownership.is_tested(cls, name):
             with contextlib.suppress(ValueError, SyntaxError):  # such as `inf`
                 ownership.set_own(self.owner, name, ast.literal_eval(texts[0]))
 
@@ -163,7 +163,7 @@ class Restore:
                 self.built.warn(f"{subject} its pickle does not load ({error}).")
             else:
                 loaded = self._unpickled(start.dump.pickled, copy_of(start.dump.tensors))
-                inside = contents.of(name, loaded[name], self.lookup.names)
+                inside = baseline.contents_of(name, loaded[name], self.lookup.names)
                 self._merge(loaded, {(self.key, path): obj for path, obj in inside.items()}, ())
 
     def _remove_later_ones(self, spared: set[str]) -> None:

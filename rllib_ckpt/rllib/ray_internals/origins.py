@@ -1,17 +1,37 @@
-"""Telling the user's code from that of libraries."""
+"""Telling the user's code from that of libraries, and a process's handles from a run's state."""
 
 import functools
 import inspect
+import io
+import logging
 import sys
 import sysconfig
+import weakref
 from contextlib import AbstractContextManager
 from pathlib import Path
 
+import ray
+import torch
+from ray.util.metrics import Metric
+
 from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.state.convert import is_sharing, sharing_memory
 
 _OURS = __name__.partition(".")[0]
 _PICKLE_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+_HANDLES = (
+    *(io.IOBase, logging.Logger, logging.Handler, torch.Stream, torch.Event, weakref.finalize),
+    *(ray.actor.ActorHandle, ray.ObjectRef, ray.data.DataIterator, ray.data.Dataset),
+    *(Algorithm, Metric),
+)
+_HANDLE_MODULES = frozenset(
+    {
+        *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"),
+        *("socket", "_socket", "ssl", "select", "selectors", "http", "subprocess", "_contextvars"),
+        *("tempfile", "_csv", "sqlite3", "dbm", "shelve", "mmap", "zipfile", "tarfile", "codecs"),
+    }
+)
 
 
 def is_users_class(cls: type) -> bool:
@@ -65,3 +85,11 @@ def is_installed(file: str) -> bool:
 
 def package_of(code: object) -> str:
     return (getattr(code, "__module__", None) or "").partition(".")[0]
+
+
+def is_handle(obj: object) -> bool:
+    return is_handle_class(type(obj))
+
+
+def is_handle_class(cls: type) -> bool:
+    return issubclass(cls, _HANDLES) or package_of(cls) in _HANDLE_MODULES

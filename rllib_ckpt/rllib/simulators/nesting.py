@@ -8,8 +8,7 @@ import gymnasium as gym
 from ray.rllib.utils.typing import AgentID
 
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_internals.handles import is_handle
-from rllib_ckpt.rllib.ray_internals.origins import package_of
+from rllib_ckpt.rllib.ray_internals.origins import is_handle, package_of
 from rllib_ckpt.state import reach
 from rllib_ckpt.state.tree import PLAIN, children
 

@@ -13,8 +13,7 @@ import numpy as np
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import data
 from rllib_ckpt.rllib.ray_internals import pickling, relinking
-from rllib_ckpt.rllib.ray_internals.handles import is_handle
-from rllib_ckpt.rllib.ray_internals.origins import is_users_class
+from rllib_ckpt.rllib.ray_internals.origins import is_handle, is_users_class
 from rllib_ckpt.rllib.simulators import fields, nesting, quirks
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state.compare import Difference, compare

@@ -1,5 +1,6 @@
 """What an env's wrappers have learned, which is saved with or without `exact_resume`."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable
@@ -8,20 +9,27 @@ import gymnasium as gym
 import numpy as np
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, changes, scopes, usage
+from rllib_ckpt.rllib.parts import baseline, changes, ownership, scopes
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class, package_of
-from rllib_ckpt.rllib.simulators import nesting, outside_edits, quirks
+from rllib_ckpt.rllib.simulators import nesting, quirks
 from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.state import attributes
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
+from rllib_ckpt.state.tree import PLAIN
 
 _CLIPPING = {"np", "numpy", "clip"}
 _DATA_PACKAGES = {*sys.stdlib_module_names, "numpy", "torch", "gymnasium"}
+_SET_FROM_OUTSIDE = (
+    "it was set from outside the env's `step` and `reset`, and only `exact_resume` saves that"
+)
+
+_OWN_DOINGS = ("step", "reset", "seed", "render", "close", "observe")
 
 
 def record(env: Env, saves_unlisted: bool, settings: schema.Settings) -> None:
     nesting.note_places(env)
     baseline.record(_scope(env, saves_unlisted, lambda: settings))
-    outside_edits.record(env)
+    _record_innermost(env)
 
 
 def take(
@@ -29,8 +37,8 @@ def take(
 ) -> tuple[schema.Packed, list[schema.Normalizer]]:
     normalizers = _normalizers(env) if saves_unlisted else []
     saved = changes.take(_scope(env, saves_unlisted))
-    if saves_unlisted and not is_exact and (edited := outside_edits.of(env)):
-        left_out = dict.fromkeys(edited, outside_edits.REASON)
+    if saves_unlisted and not is_exact and (edited := _set_from_outside(env)):
+        left_out = dict.fromkeys(edited, _SET_FROM_OUTSIDE)
         kind = type(nesting.innermost(env)).__name__
         saved["objects"]["env"] = changes.only_left_out(kind, left_out)
     return pack_placed(saved), normalizers
@@ -85,9 +93,9 @@ def _flags_of_reset(wrapper: Env) -> set[str]:
     if not inspect.isfunction(reset):
         return set()
     names = reset.__code__.co_names
-    if "step" not in names and not usage.may_raise(reset):
+    if "step" not in names and not ownership.may_raise(reset):
         return set()
-    own = usage.names_assigned(type(wrapper), ["step", "reset"])
+    own = ownership.names_assigned(type(wrapper), ["step", "reset"])
     flags = {name for name, value in vars(wrapper).items() if type(value) in (bool, np.bool_)}
     return flags.intersection(names, own)
 
@@ -174,3 +182,34 @@ def _clip_bounds(wrapper: Env, shape: tuple[int, ...]) -> tuple[np.ndarray, np.n
     except Exception:  # the user's function, on values that it has never seen
         return None
     return (low, high) if clips else None
+
+
+def _record_innermost(env: Env) -> None:
+    inner = nesting.innermost(env)
+    if package_of(type(inner)) != "pettingzoo":  # whose wrappers set the env's attributes
+        inner.__dict__["_ckpt_first_values"] = _values(inner)
+
+
+def _set_from_outside(env: Env) -> list[str]:
+    """Of the innermost env, as by a curriculum. The callback that set one comes back, and may not
+    set it again, so they are named as left out."""
+    inner = nesting.innermost(env)
+    first, now = vars(inner).get("_ckpt_first_values", {}), _values(inner)
+    cls: type = type(inner)
+    spared = {*attributes.declared(inner), *attributes.excluded(inner), *_set_by_itself(cls)}
+    changed = [name for name, text in first.items() if now.get(name, text) != text]
+    return [name for name in changed if name not in spared]
+
+
+def _values(env: Env) -> dict[str, str]:
+    return {
+        name: repr(value)
+        for name, value in vars(env).items()
+        if (type(value) in PLAIN or issubclass(type(value), np.generic))
+        and not name.startswith("_")
+    }
+
+
+@functools.cache
+def _set_by_itself(cls: type) -> set[str]:
+    return ownership.names_assigned(cls, _OWN_DOINGS)

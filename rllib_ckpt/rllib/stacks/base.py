@@ -7,7 +7,13 @@ from typing import Any, Literal, Protocol
 import torch
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
+from rllib_ckpt.rllib.checkpointer import (
+    Commit,
+    FromStock,
+    RestorePlan,
+    RestoreRequest,
+    SaveRequest,
+)
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage.files import Sink

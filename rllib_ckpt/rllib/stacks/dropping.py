@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.plans import RestorePlan
+from rllib_ckpt.rllib.checkpointer import RestorePlan
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.storage.names import KEY

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import layout, probe, refill
 from rllib_ckpt.rllib import learner as learning
+from rllib_ckpt.rllib.checkpointer import PolicyChange, SaveRequest
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.plans import PolicyChange, SaveRequest
 from rllib_ckpt.rllib.ray_internals import metrics, origins, pickling, remote
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping

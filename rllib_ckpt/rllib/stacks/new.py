@@ -12,11 +12,17 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LI
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.rllib import layout
-from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.checkpointer import (
+    Commit,
+    FromStock,
+    RestorePlan,
+    RestoreRequest,
+    SaveRequest,
+    checkpointer_of,
+)
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.learner import record_baseline
 from rllib_ckpt.rllib.parts import connectors, mapping, settings
-from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, LearnerGroup, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import in_learner

@@ -10,9 +10,15 @@ import torch
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, logger
 from rllib_ckpt.rllib import layout, policy, probe, refill
-from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.checkpointer import (
+    Commit,
+    FromStock,
+    RestorePlan,
+    RestoreRequest,
+    SaveRequest,
+    checkpointer_of,
+)
 from rllib_ckpt.rllib.parts import connectors, modules, settings
-from rllib_ckpt.rllib.plans import Commit, FromStock, RestorePlan, RestoreRequest, SaveRequest
 from rllib_ckpt.rllib.ray_internals import draining, origins, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
 from rllib_ckpt.rllib.stacks import old_runners as runners

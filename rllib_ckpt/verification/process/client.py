@@ -35,9 +35,7 @@ Job = tuple[Callable[[], Any], float]
 class Process:
     def __init__(self) -> None:
         if (free := compat.free_memory()) < _OWN_MEMORY:
-            raise MemoryError(
-                f"its process needs {_OWN_MEMORY >> 20} MB, and {free >> 20} are free"
-            )
+            raise MemoryError(f"it needs {_OWN_MEMORY >> 20} MB, and {free >> 20} are free")
         self.folder = tempfile.mkdtemp(prefix="rllib_ckpt-check-")  # all that it may write to
         self.popen: Any = subprocess.Popen(
             [sys.executable, "-c", _MAIN, *_import_path()],
@@ -126,16 +124,14 @@ class Process:
             yield
         except (EOFError, BrokenPipeError):
             self.stop()
-            raise NotChecked(_HUNG if was_late.is_set() else self._cause_of_death()) from None
+            code = self.popen.returncode
+            cause = self.last_line or ("killed, as for too little memory" if code == -9 else code)
+            ended = f"the check process ended ({cause}). The next check starts another."
+            raise NotChecked(_HUNG if was_late.is_set() else ended) from None
         finally:
             is_over.set()
             if self.is_busy:  # as when a signal handler has raised, in the middle of a message
                 self.stop()
-
-    def _cause_of_death(self) -> str:
-        code = self.popen.returncode
-        cause = self.last_line or ("killed, as for too little memory" if code == -9 else code)
-        return f"the check process ended ({cause}). The next check starts another."
 
 
 _HUNG = (
@@ -144,38 +140,30 @@ _HUNG = (
 )
 _current: Process | None = None
 _turn = threading.Lock()
-_is_in_use = ContextVar("is_in_use", default=False)
+# Whether the caller has interrupted a check, as a signal handler does.
+is_in_use_here = ContextVar("is_in_use_here", default=False)
 
 
 def start() -> None:
     """So that it is warm for the next check, which also tells why it could not start."""
-    if _turn.acquire(blocking=False):
-        try:
-            with contextlib.suppress(NotChecked):
-                _running()
-        finally:
-            _turn.release()
+    if not _turn.locked():
+        with _turn, contextlib.suppress(NotChecked):
+            _running()
 
 
 def run(take: Callable[[], Job | None]) -> Any:
     """As `Process.run`, and one at a time. Raises `NotChecked`."""
-    if is_in_use_here():
+    if is_in_use_here.get():
         raise NotChecked("it was asked for during another check.")
-    token = _is_in_use.set(True)
+    token = is_in_use_here.set(True)
     try:
         with _turn:
-            try:
-                return _running().run(take)
-            except NotChecked:
-                _running()  # so that the next one is warm
-                raise
+            return _running().run(take)
+    except NotChecked:
+        start()
+        raise
     finally:
-        _is_in_use.reset(token)
-
-
-def is_in_use_here() -> bool:
-    """Whether the caller has interrupted a check, as a signal handler does."""
-    return _is_in_use.get()
+        is_in_use_here.reset(token)
 
 
 @atexit.register

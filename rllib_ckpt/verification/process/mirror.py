@@ -96,9 +96,8 @@ def once(key: int, make: Callable[..., Any] | None = None, *arguments: object) -
 
 def function(code: types.CodeType, home: Described | str, cells: list[int]) -> types.FunctionType:
     variables = vars(importlib.import_module(home)) if isinstance(home, str) else _namespace(home)
-    return types.FunctionType(
-        code, variables, closure=tuple(once(c, types.CellType) for c in cells)
-    )
+    closure = tuple(once(key, types.CellType) for key in cells)
+    return types.FunctionType(code, variables, closure=closure)
 
 
 def fill_function(made: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:

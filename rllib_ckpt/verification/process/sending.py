@@ -19,12 +19,14 @@ from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_initiali
 from ray.tune.registry import _global_registry, _make_key
 
 from rllib_ckpt.rllib.copying.copies import Code, Copier, Reduced, freeze, made_of
+from rllib_ckpt.rllib.parts.ownership import with_inner_code
 from rllib_ckpt.rllib.ray_internals import origins, pickling
 from rllib_ckpt.state.tree import PLAIN, attributes
 from rllib_ckpt.verification.obstacles import brief
 from rllib_ckpt.verification.process import mirror
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
+_EMPTY = types.CellType()
 # Python reads these from a function's globals without asking.
 _OF_A_MODULE = ("__name__", "__package__", "__file__")
 
@@ -51,9 +53,7 @@ class Sender:
         inside = self._submodules(value.__name__) if isinstance(value, types.ModuleType) else []
         try:
             # A pickle holds a singleton by its name, and this is where that name leads.
-            kind: type = type(value)
-            is_named = origins.has_own_pickle_hooks(kind) and _is_pickled_by_name(value)
-            return id(value), inside, self.pack(_ByFields(value) if is_named else value)
+            return id(value), inside, self.pack(_ByFields(value) if _is_singleton(value) else value)
         except Exception as error:
             return id(value), inside, brief(error)
 
@@ -120,17 +120,15 @@ class _CodePickler(Copier):
 
     def _function(self, function: types.FunctionType) -> Reduced:
         self.written[id(function)] = function
-        codes, cells = [function.__code__], function.__closure__ or ()
-        for code in codes:
-            codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-            self.sender.names.update(code.co_names)
+        self.sender.names.update(*(code.co_names for code in with_inner_code([function])))
+        cells = function.__closure__ or ()
         home: Any = function.__globals__.get("__name__")
         # The wrapper that a library's decorator has made uses that library's own variables.
         if self.sender.is_users(home) or home not in sys.modules:
             home = self.sender.namespace(function.__globals__)
-        arguments = codes[0], home, list(map(id, cells))
+        arguments = function.__code__, home, list(map(id, cells))
         fields = {name: getattr(function, name) for name in _OF_A_FUNCTION} | vars(function)
-        held = {i: cell.cell_contents for i, cell in enumerate(cells) if _is_filled(cell)}
+        held = {i: cell.cell_contents for i, cell in enumerate(cells) if cell != _EMPTY}
         made = id(function), mirror.function, *arguments
         return mirror.once, made, (fields, held), None, None, mirror.fill_function
 
@@ -143,9 +141,9 @@ class _ByFields:
         return mirror.once, (id(self.value), made_of, type(self.value), attributes(self.value))
 
 
-def _is_pickled_by_name(value: object) -> bool:
+def _is_singleton(value: Any) -> bool:
     with contextlib.suppress(Exception):
-        return isinstance(value.__reduce_ex__(5), str)
+        return origins.has_own_pickle_hooks(value.__class__) and type(value.__reduce_ex__(5)) is str
     return False
 
 
@@ -153,7 +151,3 @@ def _is_variable(name: str, value: object) -> bool:
     is_code = callable(value) or hasattr(type(value), "__get__")
     is_ours = name.startswith(("__", "_abc_", "checkpoint_"))
     return not (is_code or is_ours or type(value) in PLAIN or isinstance(value, tuple))
-
-
-def _is_filled(cell: types.CellType) -> bool:
-    return cell != types.CellType()

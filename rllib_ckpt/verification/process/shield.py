@@ -1,4 +1,4 @@
-"""Keeping the user's code in the check process from changing anything outside of it.
+"""Keeping the user's code in the check process from reaching anything outside of it.
 
 What Python's own functions would write goes nowhere, so that a loss which keeps a log still runs.
 Any other way out is refused.
@@ -19,8 +19,11 @@ from typing import IO, Any
 
 import ray
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.rllib.copying.stand_ins import Absent, note_use
+from rllib_ckpt.state.placement import CPU
 
 Function = Callable[..., Any]
 
@@ -31,6 +34,8 @@ OUTWARD = (
 )
 _OF_FILES = "remove unlink rename replace mkdir rmdir link symlink truncate chmod chown utime"
 _A_FILE = "a file that it changes"
+_TAKE_A_DEVICE = (torch.Tensor.to, torch._C._nn._parse_to)
+_LEAVE_THE_CPU = (torch.Tensor.cuda, torch.Tensor.pin_memory)
 _OPEN = io.open
 _own_folder = pathlib.Path()
 
@@ -57,13 +62,45 @@ def install(own_folder: str) -> None:
         for holder in (module, home, getattr(pathlib, "_normal_accessor", None)):
             if hasattr(holder, name):
                 setattr(holder, name, replacement)
+    register_optimizer_step_pre_hook(_before_step)
     sys.addaudithook(_refuse)
     if sys.platform == "linux":
         _confine_native_code()
 
 
+class OnCpu(TorchFunctionMode):
+    """For code that may name a device. To look at each call of torch's is slow."""
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _LEAVE_THE_CPU:
+            return args[0]
+        if func is torch.device and (not args or _is_device(args[0])):
+            return CPU
+        if func in _TAKE_A_DEVICE:
+            args = [CPU if _is_device(each) else each for each in args]
+        if _is_device(kwargs.get("device")):
+            kwargs["device"] = CPU
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
+        return func(*args, **kwargs)
+
+
 def opens_to_write(event: str, arguments: tuple[Any, ...]) -> bool:
     return event == "open" and bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))
+
+
+def _is_device(value: object) -> bool:
+    """But for "meta", which holds no data, and which torch itself uses to build layers."""
+    return type(value) in (torch.device, str, int) and str(value) != "meta"
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups:
+        if group.get("capturable"):  # which a CPU refuses
+            group["capturable"] = False
 
 
 def _is_foreign(path: object) -> bool:
