@@ -7,10 +7,6 @@ directory, and moves files that are not ours. So everything happens inside the f
 2. The draft becomes PENDING. This is the commit: readers prefer PENDING while it is whole.
 3. Its files are hard-linked or copied into RLlib's usual places, and PENDING is removed.
 
-Some mounts move a folder object by object, and on others we have to. A kill can therefore leave
-a part of PENDING, on its way in or out. It counts only while it matches its own manifest, and the
-folder around it is changed only during that time.
-
 Readers are kept out only during steps 2 and 3, so a save that hangs holds up none. A draft has a
 lock of its own, which tells another save that it was not left by a kill.
 
@@ -19,17 +15,16 @@ upload never matches it.
 """
 
 import contextlib
-import errno
 import os
 import tempfile
 from collections.abc import Iterator
 
-from rllib_ckpt.errors import CheckpointError, UsageError, logger
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.schema import Facts
-from rllib_ckpt.storage import disk, locks, manifest, reader
+from rllib_ckpt.storage import disk, locks, manifest, pending
 from rllib_ckpt.storage.files import FolderSink
 from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
-from rllib_ckpt.storage.names import ALGORITHM_STATE, DRAFT, MANIFEST, PENDING, is_scratch
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, PENDING
 from rllib_ckpt.storage.reader import locked, whole
 
 
@@ -75,8 +70,8 @@ def replacing(target: Location, durable: bool = True, at_once: bool = False) -> 
         with io_errors(action), contextlib.ExitStack() as alone:
             if not at_once:
                 alone.enter_context(locked(target, exclusive=True))
-                publish_pending(target.path, durable)
-            drafting.callback(disk.remove, folder := draft_path(target.path))
+                pending.publish_pending(target.path, durable)
+            drafting.callback(disk.remove, folder := pending.draft_path(target.path))
             drafting.enter_context(locks.new_draft(folder))
         yield (draft := Draft(folder, durable))
         with io_errors(action):
@@ -87,10 +82,10 @@ def replacing(target: Location, durable: bool = True, at_once: bool = False) -> 
                 disk.flush_folders(disk.folders_of(folder, names))
             with locked(target, exclusive=True):
                 if at_once:
-                    publish_pending(target.path, durable, spared=folder)
+                    pending.publish_pending(target.path, durable, spared=folder)
                 _refuse_non_finite(draft, target)
-                commit(folder, target.path, names, durable)
-                publish(target.path, names, durable)
+                pending.commit(folder, target.path, names, durable)
+                pending.publish(target.path, names, durable)
 
 
 def _upload(draft: Draft, target: Location) -> None:
@@ -112,106 +107,4 @@ def _refuse_non_finite(draft: Draft, target: Location) -> None:
         raise CheckpointError(
             f"{draft.facts['non_finite'][0]} holds NaN or Inf, so the checkpoint in {target} "
             "was left as it is. Save to a new folder to keep these weights for study."
-        )
-
-
-def draft_path(target: str) -> str:
-    """An unused name that readers ignore and that the next save removes."""
-    return os.path.join(target, f"{DRAFT}-{os.urandom(4).hex()}")
-
-
-def publish_pending(target: str, durable: bool, spared: str | None = None) -> None:
-    """Finish a killed save if it had committed, and remove what it left but the draft `spared`."""
-    pending = locate(target) / PENDING
-    if reader.is_whole(pending) and (stated := manifest.read(pending)):
-        publish(target, [*stated["files"], MANIFEST], durable)
-    for name in filter(is_scratch, os.listdir(target)):
-        path = os.path.join(target, name)
-        with locks.on_leftover(path) as left:
-            if left and path != spared:  # else it is the draft of a save under way
-                disk.remove(path)
-
-
-def commit(draft: str, target: str, names: list[str], durable: bool) -> None:
-    """Make the sealed `draft` PENDING. `names` are its files, with the manifest last."""
-    pending = os.path.join(target, PENDING)
-    try:
-        os.rename(draft, pending)
-    except OSError as error:
-        if error.errno in (errno.ENOTEMPTY, errno.EEXIST) and os.path.exists(pending):
-            raise  # it is another writer's, on a filesystem without locks
-        try:
-            disk.raise_if_full(error)
-            _move_files(draft, pending, names, durable)
-        except BaseException:
-            disk.remove(pending)
-            raise
-    if durable:
-        disk.flush_folders([target, os.path.dirname(target)])
-
-
-def publish(target: str, names: list[str], durable: bool) -> None:
-    """Put the files of a whole PENDING in RLlib's places. It is safe to repeat after a kill."""
-    pending = os.path.join(target, PENDING)
-    for name in manifest.listed(locate(target)).keys() - names:
-        with contextlib.suppress(OSError):
-            os.unlink(os.path.join(target, name))
-            os.removedirs(os.path.dirname(os.path.join(target, name)))  # only if empty
-    folders = disk.folders_of(target, names)
-    for folder in folders:
-        os.makedirs(folder, exist_ok=True)
-    spare, can_swap = draft_path(target), True
-    # The manifest goes first, as on an object store, so that a mix never matches it.
-    for name in reversed(names):
-        source, place = os.path.join(pending, name), os.path.join(target, name)
-        can_swap = can_swap and _swap_in(source, place, spare, durable)
-        if not can_swap:
-            disk.copy(source, place, durable)
-    if durable:
-        disk.flush_folders(folders)
-    _retire(target, durable)
-
-
-def _move_files(draft: str, pending: str, names: list[str], durable: bool) -> None:
-    folders = disk.folders_of(pending, names)
-    for folder in folders:
-        os.makedirs(folder, exist_ok=True)
-    for name in names:
-        source, place = os.path.join(draft, name), os.path.join(pending, name)
-        if os.path.exists(place) and not os.path.exists(source):
-            continue  # the mount had moved it before it gave up on the folder
-        if not disk.allowed(os.rename, source, place):
-            disk.copy(source, place, durable)
-            disk.remove(source)
-    if durable:
-        disk.flush_folders(folders)
-
-
-def _swap_in(source: str, place: str, spare: str, durable: bool) -> bool:
-    """Give `place` the contents of `source` in one step. False if the mount cannot."""
-    if disk.link(source, place):
-        return True
-    try:
-        if not disk.link(source, spare):
-            disk.copy(source, spare, durable)
-        return disk.allowed(os.replace, spare, place)
-    finally:
-        if os.path.lexists(spare):  # also after a link was renamed onto its twin
-            disk.remove(spare)
-
-
-def _retire(target: str, durable: bool) -> None:
-    pending, done = os.path.join(target, PENDING), draft_path(target)
-    try:
-        os.rename(pending, done)
-    except OSError:
-        disk.remove(pending)
-    if durable:
-        disk.flush_folders([target])
-    disk.remove(done)
-    if os.path.exists(pending):
-        logger.warning(
-            "The checkpoint in %s is saved, but the hidden copies beside it cannot be deleted. "
-            "Allow deleting on the mount, or save to the bucket's URI.",
-            target,
         )

@@ -26,7 +26,6 @@ from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import obstacles, playback
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
-from rllib_ckpt.verification.snapshot import Snapshot
 from rllib_ckpt.verification.twin import Live, Side
 
 Results = dict[str, Any]  # of each stage, by name
@@ -48,7 +47,9 @@ class Trial:
         """`live` is the `Live` of an Algorithm, or None for a part that is checked alone."""
         self.another_copy = another_copy
         self.live: Any = live
-        self.is_plain = live is not None and _is_plain(live.snapshot)
+        code = [base for c in (live.code if live else ()) for base in getattr(c, "__mro__", [c])]
+        is_stock = not any(is_users_module(each.__module__) for each in code)
+        self.is_plain = live and live.snapshot.is_all_cpu and is_stock  # so it names no device
         self.inputs: dict[str, Any] | None = None
         self.batches: Frozen | None = None
         self.samples: Frozen | None = None
@@ -130,12 +131,6 @@ class Trial:
             return _learn_policies(side, batches, None)
         steps = max(map(len, batches.values()))
         return _learn(side, batch=MultiAgentBatch(batches, steps))
-
-
-def _is_plain(snapshot: Snapshot) -> bool:
-    """Whether nothing in it can name a device other than the CPU."""
-    code = [base for each in snapshot.code for base in getattr(each, "__mro__", [each])]
-    return snapshot.is_all_cpu and not any(is_users_module(each.__module__) for each in code)
 
 
 def _attempt(stage: Callable[[Side], Any], side: Side) -> Any:

@@ -108,7 +108,8 @@ def _of_all(algorithm: Algorithm, request: Request) -> Report:
     report, is_same, _ = _compare(algorithm, request)
     if is_same and report.complete:
         passed.fingerprints = unchanged.frozen_members(algorithm)
-    if own:  # which may save what is missing here, so that this is no evidence
+    if own and is_overridden(algorithm, *request.stock_methods, "set_state", "__setstate__"):
+        # Together they may bring back what is missing here, so that this is no evidence.
         doubtful = [d for d in report.differences if d.path != "save" and d.expected != FINITE]
         report.differences = [each for each in report.differences if each not in doubtful]
         report.notes = []

@@ -13,7 +13,6 @@ from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import baseline
 from rllib_ckpt.rllib.parts.ownership import is_framework
-from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.stacks import old
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
@@ -80,9 +79,7 @@ def find(
         as_new = rebuilding.redrawn(twin, built) if is_copy else contextlib.nullcontext()
         with as_new, scrambled(twin, original), OnCpu():
             mirror.afresh(built.seconds)  # it builds the modules that were added in training
-            if not obstacles.restores(
-                report, lambda: _restore(twin.algorithm, request), request.folder
-            ):
+            if not obstacles.restores(report, lambda: _restore(twin, request), request.folder):
                 return Finding(report)
         _lend_unsaved_policies(original, twin, report)
         is_same = judge(original, twin, expected, trial, report, churning)
@@ -92,18 +89,18 @@ def find(
         report.checked += ["replay buffer"] if live_buffers else []
         return Finding(report, is_same)
     except Needed as error:
-        return Finding(report, needed=error.ids)
+        return Finding(report, needed=frozenset(error.args))
     except Exception as error:
         report.not_checked("the checkpoint", obstacles.explained(error))
         return Finding(report)
 
 
-def _restore(twin: Algorithm, request: Request) -> None:
-    bases = list(filter(is_framework, type(twin).__mro__))
+def _restore(twin: Side, request: Request) -> None:
+    bases = list(filter(is_framework, type(algorithm := twin.algorithm).__mro__))
     for name in request.stock_methods:
         method = next(vars(base)[name] for base in bases if name in vars(base))
-        setattr(twin, name, method.__get__(twin))
-    twin.restore(request.folder)
+        setattr(algorithm, name, method.__get__(algorithm))
+    algorithm.restore(request.folder)
 
 
 def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:

@@ -5,7 +5,6 @@ request leaves out or that a save would change. Nobody else sees it.
 """
 
 import copy
-import dataclasses
 import functools
 import operator
 import sys
@@ -42,54 +41,35 @@ _BY_OPTIMIZER = ("_optimizer_parameters", "_optimizer_lr_schedules")
 
 
 class Needed(BaseException):
-    """The check cannot do without these members, which were left out.
+    """The check cannot do without this member, which was left out.
 
     It is no `Exception`, or the check would take it for a failure of the code that asked.
     """
 
-    def __init__(self, ids: Collection[str]) -> None:
-        super().__init__(ids)
-        self.ids = frozenset(ids)
-
 
 class _Listing(dict[str, Any]):
-    """It lists some of the members. Code that asks for another still gets it."""
+    """It lists some of the members. Code that asks for another still gets it, or `Needed` from a
+    copy, whose hidden members are None."""
 
     def __init__(self, shown: dict[str, Any], hidden: dict[str, Any]) -> None:
         super().__init__(shown)
         self.hidden = hidden
 
-    def __contains__(self, key: object) -> bool:
-        return super().__contains__(key) or key in self.hidden
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(key) or (key in self.hidden and self[key] is not None)
 
     def __missing__(self, key: str) -> Any:
+        if self.hidden[key] is None:
+            raise Needed(key)
         return self.hidden[key]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Lacking, (frozenset(self.hidden),), None, None, iter(self.items())
+        return _Listing, ({}, dict.fromkeys(self.hidden)), None, None, iter(self.items())
 
 
-class _Lacking(dict[str, Any]):
-    """The copy of a `_Listing`."""
-
-    def __init__(self, hidden: frozenset[str]) -> None:
-        self.hidden = hidden
-
-    def __contains__(self, key: object) -> bool:
-        if key in self.hidden:
-            raise Needed([str(key)])
-        return super().__contains__(key)
-
-    def __missing__(self, key: str) -> Any:
-        raise Needed([key]) if key in self.hidden else KeyError(key)
-
-
-@dataclasses.dataclass
-class _Needing:
-    member: str
-
+class _Needing(str):
     def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, (_Listing({}, {self.member: None}), self.member)
+        return operator.getitem, (_Listing({}, {str(self): None}), str(self))
 
 
 class _Substitutes(functools.partial[dict[int, object]]):
@@ -166,11 +146,9 @@ def _of_policies(policies: PolicyMap, left_out: set[str]) -> PolicyMap:
         shown = {key: value for key, value in table.items() if key not in left_out}
         return _Listing(shown, {key: value for key, value in table.items() if key in left_out})
 
-    tables = {
-        "cache": listing(policies.cache),
-        "_valid_keys": listing(dict.fromkeys(policies.keys())),
-    }
-    view = shallow(policies, capacity=sys.maxsize, _deque=deque(policies._deque), **tables)
+    view = shallow(policies, capacity=sys.maxsize, _deque=deque(policies._deque))
+    view.cache = listing(policies.cache)
+    view._valid_keys = listing(dict.fromkeys(policies.keys(), True))
     if stashed := [name for name in view.keys() if name not in policies.cache]:  # noqa: SIM118
         with rngs_preserved():  # a network draws its first weights
             for name in stashed:

@@ -23,7 +23,8 @@ from rllib_ckpt.verification.report import Report
 
 # The twin has one runner and no actors.
 _LACKING = re.compile(r"(eval_)?(env_runner_group|workers)|eval_env_runner|foreach_\w+")
-_OF_THE_PROCESS = re.compile(r"CUDA|NVIDIA|ImportError|NameError|NameNotFound|ModuleNotFound")
+# The check process has no GPU, and lacks what the script has registered with a library.
+_OF_THE_PROCESS = "CUDA|NVIDIA|Weights only|(Name|Module)NotFound|(Import|Name|Recursion)Error"
 _WITHOUT_COPIES = "`rllib_ckpt.testing.assert_resumes_exactly` tests a real resume instead."
 
 
@@ -59,7 +60,7 @@ def restores(report: Report, restore: Callable[[], object], folder: str | None =
                 shortage = FileNotFoundError("the checkpoint was removed during the check")
             if _needs_actors(error):
                 used.append("its other runners or actors")
-            if _OF_THE_PROCESS.search(f"{type(error).__name__} {error}"):
+            if re.search(_OF_THE_PROCESS, f"{type(error).__name__} {error}"):
                 used.append("a GPU, or something else that the training process has")
             if shortage or used or re.search("Absent|stand-in for", str(error)):
                 report.not_checked("the restore", explained(shortage or error, used))

@@ -9,7 +9,7 @@ from rllib_ckpt.errors import Unavailable
 from rllib_ckpt.rllib.as_built import freeze_algorithm, freeze_learner, freeze_runner
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
 from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.copying.copies import Code, Frozen, freeze, made_of, thaw
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze, made_of, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.parts import connectors
 from rllib_ckpt.rllib.ray_internals import compat, remote
@@ -61,10 +61,6 @@ class Snapshot:
         for name, field in connectors.PIPELINES.items() if index and self.settings is None else ():
             pipeline = getattr(algorithm.env_runner, field, getattr(algorithm, name))
             self.central[field] = copy.deepcopy(pipeline.get_state())
-
-    @property
-    def code(self) -> list[Code]:
-        return [each for frozen in (self.learner, self.runner) if frozen for each in frozen.code]
 
     @property
     def is_all_cpu(self) -> bool:

@@ -93,13 +93,14 @@ class Live:
         self.snapshot = snapshot
         self.algorithm = snapshot.shells(thaw(snapshot.own))[0]
         self.observations, self.spaces = thaw(snapshot.seen)
+        self.code = [c for part in (snapshot.learner, snapshot.runner) if part for c in part.code]
 
     def copy(self) -> Side:
         return self._side(to_read=False)
 
     def view(self) -> Side:
         """A copy that must not be run, since what learns in it has the snapshot's memory."""
-        synced = [each for each in self.snapshot.code if isinstance(each, type)]
+        synced = [each for each in self.code if isinstance(each, type)]
         synced = [each for each in synced if issubclass(each, _GET_WEIGHTS)]
         return self._side(to_read=not any(defines(each, *_OF_A_SYNC) for each in synced))
 

@@ -206,7 +206,7 @@ class Restless(DefaultPPOTorchRLModule):
         self.stats = types.SimpleNamespace(calls=0, by_name={"seen": []}, total=torch.zeros(1))
         self.stats.generator = np.random.default_rng(0)
         self.steps = torch.nn.Parameter(torch.zeros(()), requires_grad=False)
-        self.hooked = []
+        self.hooked, self.table = [], torch.nn.Embedding(100_000, 4, max_norm=0.1)
         self.vf.register_forward_hook(lambda *_: self.hooked.append(1))
 
     def compute_values(self, batch, embeddings=None):
@@ -214,6 +214,7 @@ class Restless(DefaultPPOTorchRLModule):
         self.stats.by_name["seen"].append(self.stats.generator.random())
         self.stats.total += 1
         self.steps += 1
+        self.table(torch.tensor([len(self.hooked) + 1000 * (not self.training)]))
         if self.model_config["draws"]:
             self.stats.total += 0 * (torch.rand(1) + np.random.rand() + random.random())
         counts = self.stats.calls, sum(self.stats.by_name["seen"]), self.stats.total.item()

@@ -189,3 +189,14 @@ def test_an_actor_that_is_found_by_its_name_is_not_called(build):
     assert report.ok and "named actor" in report.skipped[0]
     assert ray.get(tally.add.remote(0)) == before
     ray.kill(tally)
+
+
+class Announcing(PPO):
+    def save(self, *args, **kwargs):
+        log.warning("saving")
+        return super().save(*args, **kwargs)
+
+
+def test_an_override_with_no_reader_of_its_own_hides_no_fault(build):
+    (config := brief().training(learner_class=PenaltyLearner)).algo_class = Announcing
+    assert not rc.verify(build(config, 1, save_attributes="listed")).ok

@@ -11,6 +11,7 @@ import textwrap
 import threading
 import time
 from dataclasses import dataclass, field
+from typing import Generic, TypeVar
 
 import psutil
 import pytest
@@ -152,8 +153,33 @@ def test_the_limit_of_a_nested_cgroup_is_seen(tmp_path, line, mount, files, monk
     assert compat.free_memory() == 400
 
 
+T = TypeVar("T")
+HALF, KINDS = 0.5, {}
+
+
 class Phase(enum.Enum):
-    EARLY, LATE = 1, 2
+    EARLY, LATE = (1, "slow"), (2, "fast")
+
+    def __init__(self, number, speed):
+        self.speed = speed
+
+
+class Registering(type):
+    def __init__(cls, name, *args):
+        assert name not in KINDS
+        KINDS[name] = cls
+
+
+class Box(Generic[T], metaclass=Registering):
+    __slots__ = ("__held",)
+    sizes = [1, 2]  # noqa: RUF012
+
+    def __init__(self):
+        self.__held = 1
+
+
+class Crate(Box[int]):
+    pass
 
 
 @dataclass
@@ -199,6 +225,7 @@ advance, read = counter()
 class Elaborate(PPOTorchLearner, Registered, name="elaborate"):
     def build(self):
         super().build()
+        self.box = Box()
         self.phase, self.weights, self.limit, self.default = Phase.LATE, Weights(), MISSING, DEFAULT
 
     @torch.no_grad()
@@ -206,6 +233,11 @@ class Elaborate(PPOTorchLearner, Registered, name="elaborate"):
         from tests.verification import test_process
 
         advance()
+        assert self.phase.speed == "fast" and isinstance(self.box, KINDS["Box"])
+        assert [each.__name__ for each in Box.__subclasses__()] == ["Crate"]
+        assert vars(Box)["sizes"] == [1, 2]
+        assert globals().get("KINDS") is vars(test_process)["KINDS"]
+        assert eval("2 * HALF") == 1
         assert given is self.limit is test_process.MISSING and self.default is DEFAULT
         assert isinstance(self.weights, Weights) and read() > 1 - (os.getpid() == TRAINER)
         return scale_of(self.phase) * self.weights.values[0] * read()

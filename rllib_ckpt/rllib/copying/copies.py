@@ -111,7 +111,11 @@ def thaw(frozen: Frozen, to_read: bool = False) -> Any:
 @pickling.steadily
 def to_run(network: torch.nn.Module) -> Any:
     """A copy for a forward pass, on the network's own devices and with its large weights."""
-    (copier := _NetworkCopier(file := io.BytesIO())).dump(network)
+    copier = _NetworkCopier(file := io.BytesIO())
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.max_norm:
+            copier.substitutes[id(layer.weight)] = layer.weight.detach()  # its pass rewrites it
+    copier.dump(network)
     return thaw(Frozen(file.getvalue(), copier.code, [], [], copier.is_all_cpu))
 
 
@@ -239,7 +243,7 @@ class Copier(pickling.Pickler):
 
 class _NetworkCopier(Copier):
     def reducer_override(self, obj: Any) -> Reduced:
-        if type(obj) is OrderedDict or isinstance(obj, type):
+        if type(obj) is OrderedDict or isinstance(obj, type) or id(obj) in self.substitutes:
             return super().reducer_override(obj)
         if isinstance(obj, (*_AROUND_A_NETWORK, torch.jit.ScriptFunction, np.memmap)):
             return self._kept(obj)

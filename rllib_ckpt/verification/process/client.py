@@ -119,7 +119,8 @@ class Process:
                     was_late.set()
                     self.popen.kill()
 
-        threading.Thread(target=watch, name="rllib_ckpt check", daemon=True).start()
+        with attempt():  # no thread starts in an exit handler
+            threading.Thread(target=watch, name="rllib_ckpt check", daemon=True).start()
         try:
             yield
         except (EOFError, BrokenPipeError):

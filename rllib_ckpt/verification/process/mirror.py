@@ -59,7 +59,8 @@ def of_parent(pipe: io.RawIOBase, inbox: queue.SimpleQueue[Any], seconds: float)
         sys.meta_path.remove(_Finder)  # type: ignore[arg-type]
         for name in [name for name, each in sys.modules.items() if isinstance(each, _Module)]:
             del sys.modules[name]
-        _forget_variables()
+        for each in list(_namespaces.values()):
+            each.clear()
         _parent = None
 
 
@@ -80,7 +81,10 @@ def step(more_seconds: float = 0.0) -> None:
 def afresh(more_seconds: float = 0.0) -> None:
     """Begin a step in which the user's globals, classes and closures are as the parent has them."""
     step(more_seconds)
-    _forget_variables()
+    _parent.values.clear()
+    for each in list(_namespaces.values()):
+        each.clear()
+        _namespace(each.described)
     for cls, names in _parent.attributes.items():
         for name in vars(cls).keys() - names - {"__slotnames__", "__annotations__"}:
             delattr(cls, name)
@@ -105,6 +109,14 @@ def fill_function(made: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> No
         setattr(made, name, value)
     for position, value in state[1].items():
         made.__closure__[position].cell_contents = value
+
+
+def fill_class(made: Any, state: tuple[Any, ...]) -> None:
+    """`members` are an Enum's. The subclasses come along, so that `__subclasses__()` has them."""
+    fill, fields, members, _ = state
+    fill(made, fields)
+    for name, values in members.items():
+        vars(made[name]).update(values)
 
 
 class ClassVariable:
@@ -139,18 +151,27 @@ class _Namespace(dict[str, Any]):
             return True
         return _parent is not None and _parent.ask("variable", self.described[0], name) is not None
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
 
 class _Module(types.ModuleType):
+    __slots__ = ("_ckpt_variables",)
+    __dict__ = property(lambda self: self._ckpt_variables)  # type: ignore[assignment]
+
     def __init__(self, name: str, namespace: Described) -> None:
-        vars(self).update(namespace[1], __name__=name, _ckpt_variables=_namespace(namespace))
+        super().__init__(name)
+        object.__setattr__(self, "_ckpt_variables", _namespace(namespace))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self._ckpt_variables:
+        if name not in vars(self):
             raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
-        return self._ckpt_variables[name]
+        return vars(self)[name]
 
     def __setattr__(self, name: str, value: object) -> None:
-        (vars(self) if name.startswith("__") else self._ckpt_variables)[name] = value
+        if name.startswith("__"):  # as `import` sets them
+            return super().__setattr__(name, value)
+        vars(self)[name] = value
 
 
 class _Finder:
@@ -188,15 +209,8 @@ def _namespace(described: Described) -> _Namespace:
     if (found := _namespaces.get(described[0])) is None:
         found = _namespaces[described[0]] = _Namespace()
     found.described = described
-    found.update(described[1], __builtins__=__builtins__)
+    found.update(described[1] | found, __builtins__=__builtins__)
     return found
-
-
-def _forget_variables() -> None:
-    _parent.values.clear()
-    for each in list(_namespaces.values()):
-        each.clear()
-        _namespace(each.described)
 
 
 def _unpacked(parcel: tuple[Any, ...], to_read: bool) -> Any:

@@ -8,17 +8,19 @@ data set that the check does not read is never sent.
 import abc
 import contextlib
 import dataclasses
+import functools
 import io
 import sys
 import types
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NewType, ParamSpec, TypeVar
 
 from ray.cloudpickle.cloudpickle import _dynamic_class_reduce
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_initialized
 from ray.tune.registry import _global_registry, _make_key
 
 from rllib_ckpt.rllib.copying.copies import Code, Copier, Reduced, freeze, made_of
+from rllib_ckpt.rllib.parts import data
 from rllib_ckpt.rllib.parts.ownership import with_inner_code
 from rllib_ckpt.rllib.ray_internals import origins, pickling
 from rllib_ckpt.state.tree import PLAIN, attributes
@@ -27,8 +29,7 @@ from rllib_ckpt.verification.process import mirror
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
 _EMPTY = types.CellType()
-# Python reads these from a function's globals without asking.
-_OF_A_MODULE = ("__name__", "__package__", "__file__")
+_LARGEST_INLINE = 1 << 16
 
 
 class Sender:
@@ -37,7 +38,7 @@ class Sender:
     def __init__(self, libraries: frozenset[str]) -> None:
         self._libraries = libraries
         self._values: list[object] = []  # which keeps each id in use
-        self.holders: dict[int, Mapping[str, Any]] = {}  # of variables
+        self.holders: dict[int, tuple[Mapping[str, Any], dict[str, Any]]] = {}  # of variables
         self.sent: dict[int, object] = {}  # the code
         self.names: set[str] = set()  # all that the sent functions use
 
@@ -47,13 +48,13 @@ class Sender:
 
     def variable(self, holder: int, name: str) -> tuple[int, list[str], object] | None:
         """Its id, the submodules that code may reach through it, and its parcel or an error."""
-        if name in ("__spec__", "__loader__") or name not in self.holders.get(holder, ()):
+        variables, _ = self.holders.get(holder, ({}, {}))
+        if name in ("__spec__", "__loader__") or name not in variables:
             return None
-        self._values.append(value := self.holders[holder][name])
+        self._values.append(value := variables[name])
         inside = self._submodules(value.__name__) if isinstance(value, types.ModuleType) else []
         try:
-            # A pickle holds a singleton by its name, and this is where that name leads.
-            return id(value), inside, self.pack(_ByFields(value) if _is_singleton(value) else value)
+            return id(value), inside, self.pack(_Named(value) if _is_named(value) else value)
         except Exception as error:
             return id(value), inside, brief(error)
 
@@ -72,8 +73,11 @@ class Sender:
         return _internal_kv_get(_make_key(_global_registry.prefix, category, name))
 
     def namespace(self, variables: Mapping[str, Any]) -> tuple[int, dict[str, Any]]:
-        self.holders[id(variables)] = variables
-        return id(variables), {name: variables[name] for name in _OF_A_MODULE if name in variables}
+        """With its numbers and texts, which Python may read without asking, as in `eval`."""
+        if id(variables) not in self.holders:
+            plain = {name: each for name, each in dict(variables).items() if type(each) in PLAIN}
+            self.holders[id(variables)] = variables, plain
+        return id(variables), self.holders[id(variables)][1]
 
     def is_users(self, module: str | None) -> bool:
         """A compiled module has to be imported, and so has a library wherever it lies."""
@@ -110,13 +114,21 @@ class _CodePickler(Copier):
 
     def _class(self, cls: type) -> Reduced:
         self.written[id(cls)] = cls
-        make, arguments, (fields, slots), *rest = _dynamic_class_reduce(cls)
-        fields.pop("__init_subclass__", None)  # what it did to a subclass is in that one's fields
-        if type(cls) in (type, abc.ABCMeta):  # another metaclass may read them
-            namespace = self.sender.namespace(vars(cls))
-            for name in [name for name, value in fields.items() if _is_variable(name, value)]:
-                fields[name] = mirror.ClassVariable(namespace, name)
-        return mirror.once, (id(cls), make, *arguments), (fields, slots), *rest
+        make, arguments, (fields, slots), *_, fill = _dynamic_class_reduce(cls)
+        # The user's hooks for making a class do not run again. What they did is in its fields.
+        kind = next(each for each in type(cls).__mro__ if not self.sender.is_users(each.__module__))
+        if kind in (type, abc.ABCMeta):
+            arguments = functools.partial(kind.__new__, type(cls)), *arguments[1:]
+        for name, value in list(fields.items()):
+            if name == "__init_subclass__" or isinstance(value, types.MemberDescriptorType):
+                del fields[name]
+            elif kind in (type, abc.ABCMeta) and _is_bulky(value):
+                fields[name] = mirror.ClassVariable(self.sender.namespace(vars(cls)), name)
+        members = {name: vars(each) for name, each in getattr(cls, "_member_map_", {}).items()}
+        heirs: list[type] = type.__subclasses__(cls)
+        heirs = [each for each in heirs if "__ray_actor_class__" not in vars(each)]
+        state = fill, (fields, slots), members, heirs
+        return mirror.once, (id(cls), make, *arguments), state, None, None, mirror.fill_class
 
     def _function(self, function: types.FunctionType) -> Reduced:
         self.written[id(function)] = function
@@ -134,20 +146,25 @@ class _CodePickler(Copier):
 
 
 @dataclasses.dataclass
-class _ByFields:
-    value: object
+class _Named:
+    """A value that a pickle holds by its name, for the place where that name leads."""
+
+    value: Any
 
     def __reduce__(self) -> Reduced:
+        if isinstance(self.value, TypeVar | ParamSpec):
+            return mirror.once, (id(self.value), type(self.value), self.value.__name__)
         return mirror.once, (id(self.value), made_of, type(self.value), attributes(self.value))
 
 
-def _is_singleton(value: Any) -> bool:
+def _is_named(value: Any) -> bool:
+    kind: type = type(value)
     with contextlib.suppress(Exception):
-        return origins.has_own_pickle_hooks(value.__class__) and type(value.__reduce_ex__(5)) is str
+        may_be = origins.has_own_pickle_hooks(kind) or kind in (TypeVar, ParamSpec, NewType)
+        return may_be and isinstance(value.__reduce_ex__(5), str)
     return False
 
 
-def _is_variable(name: str, value: object) -> bool:
+def _is_bulky(value: object) -> bool:
     is_code = callable(value) or hasattr(type(value), "__get__")
-    is_ours = name.startswith(("__", "_abc_", "checkpoint_"))
-    return not (is_code or is_ours or type(value) in PLAIN or isinstance(value, tuple))
+    return not (is_code or type(value) in PLAIN or data.pickles(value, {}, _LARGEST_INLINE))
