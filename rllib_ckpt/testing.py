@@ -31,8 +31,7 @@ from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.alone import check_alone
 from rllib_ckpt.verification.check import check, saves_itself
 from rllib_ckpt.verification.report import UNSAVED, Report
-from rllib_ckpt.verification.snapshot import Snapshot
-from rllib_ckpt.verification.twin import Live
+from rllib_ckpt.verification.twin import Live, Snapshot
 
 __all__ = ["assert_pinned_actions", "assert_resumes_exactly", "assert_round_trip"]
 

@@ -14,8 +14,10 @@ import random
 import statistics
 import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
+import psutil
 from timing import Job, extra_memory, local_ray, on_stack, process_memory, race, report, wide_ppo
 
 
@@ -43,6 +45,8 @@ def memory(stack: str, options: argparse.Namespace) -> None:
     import rllib_ckpt as rc
 
     algorithm, state = _trained(wide_ppo(options.parameters, stack)), 12 * options.parameters
+    idle = _check_process().memory_full_info()
+    report(f"{stack}: idle check process, its own / resident", idle.uss, idle.rss, unit="MB")
     with tempfile.TemporaryDirectory() as folder:
         algorithm.save(folder)
         jobs = {
@@ -51,7 +55,7 @@ def memory(stack: str, options: argparse.Namespace) -> None:
             "check of Tune's save": functools.partial(_check, algorithm, folder),
         }
         for name, job in jobs.items():
-            rounds = [(extra_memory(job), _left_by(job)) for _ in range(2)]
+            rounds = [(_extra_memory(job), _left_by(job)) for _ in range(2)]
             peak, left = map(max, zip(*rounds, strict=True))
             report(f"{stack}: {name}, peak / state", peak, state, unit="MB")
             report(f"{stack}: {name}, afterwards / state", left, state, unit="MB")
@@ -82,7 +86,7 @@ def scaling(stack: str, options: argparse.Namespace) -> None:
     jobs = [functools.partial(_check, algorithm) for algorithm in algorithms]
     large, small = race(options.rounds, *jobs)
     report(f"{stack}: time, all / a tenth", large.wall, small.wall)
-    report(f"{stack}: peak memory, all / a tenth", *map(extra_memory, jobs), unit="MB")
+    report(f"{stack}: peak memory, all / a tenth", *map(_extra_memory, jobs), unit="MB")
     for algorithm in algorithms:
         algorithm.stop()
 
@@ -90,9 +94,29 @@ def scaling(stack: str, options: argparse.Namespace) -> None:
 def _trained(config: Any) -> Any:
     import rllib_ckpt as rc
 
+    _check_process()
     algorithm = rc.enable(config, verify_every=0).build_algo()
     algorithm.train()
     return algorithm
+
+
+@functools.cache
+def _check_process() -> psutil.Process:
+    """Once it is warm."""
+    import rllib_ckpt as rc
+
+    (algorithm := rc.enable(wide_ppo(None)).build_algo()).train()
+    algorithm.stop()
+    return next(p for p in psutil.Process().children() if "verification" in " ".join(p.cmdline()))
+
+
+def _extra_memory(job: Job) -> int:
+    """The sum of the peaks in this process and in the check process."""
+    time.sleep(1)  # in which that frees the last check's copies
+    process = _check_process()
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    before = process_memory("VmHWM", process.pid)
+    return extra_memory(job) + process_memory("VmHWM", process.pid) - before
 
 
 def _league_of(size: int, stack: str) -> Any:
@@ -124,12 +148,17 @@ def _require_green(found: Any) -> None:
 
 
 def _left_by(job: Job) -> int:
-    """The resident memory that the job adds for good, with no garbage collection after it."""
+    """The resident memory that the job adds to both processes for good."""
+
+    def resident() -> int:
+        time.sleep(1)
+        return process_memory("VmRSS") + process_memory("VmRSS", _check_process().pid)
+
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)
-    before = process_memory("VmRSS")
+    before = resident()
     job()
-    return process_memory("VmRSS") - before
+    return resident() - before
 
 
 if __name__ == "__main__":

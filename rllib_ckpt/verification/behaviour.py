@@ -51,7 +51,7 @@ class Trial:
         is_stock = not any(is_users_module(each.__module__) for each in code)
         self.is_plain = live and live.snapshot.is_all_cpu and is_stock  # so it names no device
         self.inputs: dict[str, Any] | None = None
-        self.batches: Frozen | None = None
+        self.batches: Any = None  # frozen
         self.samples: Frozen | None = None
         self.needs_episode = True
 
@@ -96,13 +96,10 @@ class Trial:
         """Every network, also one that no agent maps to just now, with its values and Q-values."""
         networks = side.networks()
         if self.inputs is None:
-            batches = {**self._played_inputs(side), **self._last_batches()}
+            batches = {**self._played_inputs(side), **thaw(self.batches)}
             probes = {name: probe.record(net, batches.get(name)) for name, net in networks.items()}
             self.inputs = {name: each["inputs"] for name, each in probes.items() if each}
         return {name: probe.outputs(networks[name], x)[0] for name, x in self.inputs.items()}
-
-    def _last_batches(self) -> dict[str, Any]:
-        return thaw(self.batches) if self.batches else {}
 
     def _played_inputs(self, side: Side) -> dict[str, Any]:
         if side.learner is None:
@@ -124,7 +121,7 @@ class Trial:
 
     def _learn_from_batches(self, side: Side) -> dict[str, Any]:
         """A KL term has no gradient in a first update on an episode that was just played."""
-        batches = self._last_batches()
+        batches = thaw(self.batches)
         if not batches:
             return self._learn_from_samples(side)
         if side.learner is None:

@@ -29,7 +29,7 @@ from rllib_ckpt.verification.judge import FINITE, Finding, Request
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
 from rllib_ckpt.verification.process import client
 from rllib_ckpt.verification.report import Report
-from rllib_ckpt.verification.snapshot import Snapshot
+from rllib_ckpt.verification.twin import Snapshot
 
 # Each finds one more frozen module that plays in the check's episode, or that a loss reads.
 _ATTEMPTS = 10

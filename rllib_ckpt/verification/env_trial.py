@@ -58,13 +58,9 @@ def of_runner(runner: EnvRunner) -> Verdict | None:
     if envs.vector_of(runner) is None or in_flight.limit_of_runner(runner):
         return None
     outside = {} if envs.are_in_subprocesses(runner) else in_flight.outside(runner)
-    others = [_skip] * runner.config.num_envs_per_env_runner
+    others = [lambda _: Verdict()] * runner.config.num_envs_per_env_runner
     verdicts = envs.on_each(runner, functools.partial(_of_env, outside=outside), *others)
     return verdicts[0] if verdicts else None
-
-
-def _skip(env: Env) -> Verdict:
-    return Verdict()
 
 
 def _of_env(env: Env, outside: Links) -> Verdict:

@@ -25,9 +25,8 @@ from rllib_ckpt.verification.members import Needed
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.report import UNSAVED, Report
-from rllib_ckpt.verification.snapshot import Snapshot
 from rllib_ckpt.verification.survey import Kind
-from rllib_ckpt.verification.twin import Live, Side, scrambled, twin_of
+from rllib_ckpt.verification.twin import Live, Side, Snapshot, scrambled, twin_of
 
 FINITE = "finite weights"
 _PER_STAGE = 3  # one cause changes every output, so a few stand for all

@@ -217,7 +217,7 @@ def _runner(side: Side) -> Iterator[tuple[Path, Slot]]:
         is_listing = trained is not None and not callable(trained)
         yield (*path, "policies_to_train"), Slot(sorted(trained) if is_listing else None)
     for module_id, module in modules.of(runner).items():
-        unsent = side.unsent(module_id)
+        unsent = modules.training_only(side.networks().get(module_id))  # which no sync fills
         found = _network(module, (*path, "rl_module", module_id))
         yield from (
             (where, slot) for where, slot in found if not f"{where[-1]}.".startswith(unsent)

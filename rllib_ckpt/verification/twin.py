@@ -1,11 +1,14 @@
-"""The two sides of a check: a copy of the live Algorithm, and the twin that is restored into.
+"""The snapshot that the training process takes, and the two sides that are made from it.
 
-The twin is the Algorithm as it was built, with no env or actor.
+One is a copy of the live Algorithm. The other is the twin that is restored into: the Algorithm as
+it was built, with no env or actor.
 """
 
 import contextlib
 import copy
 import dataclasses
+import functools
+import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -14,31 +17,118 @@ import torch
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
-from rllib_ckpt.rllib.as_built import AsBuilt
-from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.errors import Unavailable
+from rllib_ckpt.rllib.as_built import AsBuilt, freeze_algorithm, freeze_learner, freeze_runner
+from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
+from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.copying.copies import Frozen, freeze, made_of, thaw
 from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.learner import untrained_ids
-from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.parts import connectors, modules
 from rllib_ckpt.rllib.parts.ownership import defines, own_attributes
+from rllib_ckpt.rllib.ray_internals import compat, remote
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
     EnvRunner,
+    EnvRunnerGroup,
     Learner,
     Policy,
     RLlibCallback,
     RLModule,
 )
 from rllib_ckpt.state.convert import sharing_memory
-from rllib_ckpt.state.tree import Path
+from rllib_ckpt.state.tree import PLAIN, Path
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.verification import members
-from rllib_ckpt.verification.snapshot import Snapshot
+from rllib_ckpt.verification import members, playback
 
+# Of the stock attributes of an Algorithm or a group: those that are copied, and those that a copy
+# does without. Any other that is neither plain nor a class gets a stand-in.
+_COPIED = ("_counters", "metrics", "spaces", "evaluation_config", "_module_spec")
+_NONE = (
+    *("learner_group", "env_runner_group", "eval_env_runner_group", "offline_eval_runner_group"),
+    *("_aggregator_actor_manager", "_learner_thread", "_storage", "_workers", "_worker_manager"),
+    *connectors.PIPELINES,
+    *buffers.NAMES,
+)
 # The user's own such methods of these classes may edit the weights that a sync hands them.
 _GET_WEIGHTS = (RLModule, EnvRunner, torch.nn.Module)
 _OF_A_SYNC = ("get_state", "set_state", "state_dict", "load_state_dict")
 _RESOURCES = ("num_learners", "num_gpus", "num_gpus_per_learner", "num_gpus_per_env_runner")
+
+
+class Snapshot:
+    """The Algorithm, its first Learner and one runner that samples, frozen at one moment.
+
+    It borrows the live tensors, and so lasts until the run goes on.
+    """
+
+    def __init__(self, algorithm: Algorithm, choice: list[int] | None = None) -> None:
+        """`choice` has the worker indices of the remote runners that may be looked at."""
+        self.group_name, group = next(iter(remote.runner_groups(algorithm).items()), ("", None))
+        self.own = freeze_algorithm(algorithm)
+        self.wiring = freeze(
+            [_wiring(each) for each in (algorithm, algorithm.learner_group, group)]
+        )
+        self.settings = algorithm._ckpt.initial_settings if hasattr(algorithm, "_ckpt") else None
+        self.has_buffer = bool(buffers.of(algorithm))
+        self.index = 0  # of the runner that is frozen
+        self.learner: Frozen | None = None
+        self.runner: Frozen | None = None
+        self.seen: Frozen = freeze(([], {}))  # its recent observations, and its env's spaces
+        self.central: dict[str, Any] = {}  # the connectors' states that stock sends it next
+        if new := compat.is_new_stack(algorithm.config):
+            self.learner = remote.on_first_learner(algorithm.learner_group, freeze_learner)
+        if group is None:
+            return
+        choice = sorted(group.healthy_worker_ids()) if choice is None else choice
+        index, (self.seen, self.runner) = _first_answer(group, [*choice, 0], with_runner=new)
+        if not new:  # the local worker is the one that learns
+            self.runner = remote.on_runners(group, freeze_runner, only=[0])[0]
+            return
+        self.index = index
+        for name, field in connectors.PIPELINES.items() if index and self.settings is None else ():
+            pipeline = getattr(algorithm.env_runner, field, getattr(algorithm, name))
+            self.central[field] = copy.deepcopy(pipeline.get_state())
+
+    @property
+    def is_all_cpu(self) -> bool:
+        return all(frozen.is_all_cpu for frozen in (self.learner, self.runner) if frozen)
+
+    def shells(self, own: tuple[Any, Any, dict[str, Any]]) -> list[Any]:
+        """An Algorithm with what `freeze_algorithm` takes, and its two groups apart from it."""
+        algorithm, *groups = (each and made_of(*each) for each in thaw(self.wiring))
+        vars(algorithm).update(own[2], config=own[0], callbacks=own[1])
+        if self.settings is not None:
+            activities: Any = {threading.get_ident(): RestoreRequest("check")}
+            algorithm._ckpt = Checkpointer(dict(self.settings), activities)
+        return [algorithm, *groups]
+
+
+def _wiring(obj: object) -> tuple[type, dict[str, Any]] | None:
+    if obj is None:
+        return None
+    fields = {}
+    for name, value in list(vars(obj).items()):
+        if name in _COPIED or type(value) in PLAIN or isinstance(value, type):
+            fields[name] = value
+        elif not name.startswith("_ckpt") and not hasattr(type(obj), name):
+            fields[name] = None if name in _NONE else Absent(name)
+    return type(obj), {**fields, "_is_shut_down": True}  # for the destructor of a LearnerGroup
+
+
+def _first_answer(group: EnvRunnerGroup, indices: list[int], with_runner: bool) -> tuple[int, Any]:
+    job = functools.partial(_look_around, with_runner=with_runner)
+    for index in indices:
+        answers = remote.on_runners(group, job, only=[index])
+        if index in answers:
+            return index, answers[index]
+    raise Unavailable("No EnvRunner answers. The next check tries again.")
+
+
+def _look_around(runner: EnvRunner, with_runner: bool) -> tuple[Frozen, Frozen | None]:
+    seen = freeze((playback.recent(runner), playback.env_spaces(runner)))
+    return seen, freeze_runner(runner) if with_runner else None
 
 
 @dataclasses.dataclass
@@ -63,10 +153,6 @@ class Side:
     def acting(self) -> dict[str, Any]:
         """The modules of a new-stack runner."""
         return modules.of(self.runner)
-
-    def unsent(self, module_id: str) -> tuple[str, ...]:
-        """The parts of a runner's module that it does not use, and no weight sync fills."""
-        return modules.training_only(self.networks().get(module_id))
 
     def policies(self) -> dict[str, Any]:
         if isinstance(self.alone, Policy):

@@ -12,7 +12,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.verification import twin
-from rllib_ckpt.verification.snapshot import Snapshot
+from rllib_ckpt.verification.twin import Snapshot
 from tests.configs import STACKS, brief, optimizer_of, same, weights_of
 from tests.verification.verdicts import assert_passed
 

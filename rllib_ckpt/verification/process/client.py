@@ -38,7 +38,7 @@ class Process:
             raise MemoryError(f"it needs {_OWN_MEMORY >> 20} MB, and {free >> 20} are free")
         self.folder = tempfile.mkdtemp(prefix="rllib_ckpt-check-")  # all that it may write to
         self.popen: Any = subprocess.Popen(
-            [sys.executable, "-c", _MAIN, *_import_path()],
+            [sys.executable, "-c", _MAIN, *map(os.path.abspath, sys.path)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -58,7 +58,7 @@ class Process:
                 if (taken := take()) is None:
                     return None
                 job, seconds = taken
-                settings = os.getcwd(), _import_path(), self._environment()
+                settings = os.getcwd(), sys.path, self._environment()
                 of_torch = torch.get_num_threads(), torch.get_default_dtype()
                 message = settings, of_torch, seconds, sender.pack(job)
             self.is_busy = True
@@ -182,10 +182,6 @@ def _running() -> Process:
         with attempt():
             _current = Process()
     return _current
-
-
-def _import_path() -> list[str]:
-    return [os.path.abspath(each) for each in sys.path]
 
 
 def _forget_in_fork() -> None:
