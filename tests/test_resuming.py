@@ -74,19 +74,22 @@ def test_every_algorithm(build, elsewhere, kind, stack, settings, tmp_path, said
 class DrawingInItsState(PPO):
     def get_state(self, *args, **kwargs):
         torch.rand(1)
-        return super().get_state(*args, **kwargs)
+        state = super().get_state(*args, **kwargs)
+        torch.rand(1)
+        return state
 
 
-def test_a_save_that_draws_changes_neither_the_run_nor_its_resume(build, tmp_path):
-    config = tiny("PPO", "new")
+@pytest.mark.parametrize("stack", ["new", "old"])
+def test_a_resume_goes_on_as_the_run_does_after_a_save_that_draws(build, tmp_path, stack):
+    config = tiny("PPO", stack)
     config.algo_class = DrawingInItsState
     algorithm = build(config, 1, exact_resume=True)
-    before = torch.get_rng_state()
     algorithm.save(tmp_path)
-    assert torch.equal(torch.get_rng_state(), before)
     algorithm.train()
+    trained = weights_of(algorithm)
     algorithm.restore(tmp_path)
-    assert torch.equal(torch.get_rng_state(), before)
+    algorithm.train()
+    assert same(weights_of(algorithm), trained)
 
 
 class AroundNative(CartPoleEnv):

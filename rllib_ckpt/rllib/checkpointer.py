@@ -22,14 +22,9 @@ RunnerId = tuple[str, int]  # its group and its worker index
 @dataclasses.dataclass(frozen=True)
 class SaveRequest:
     purpose: Literal["memory", "disk", "check", "undo"]
-    # For `exact_resume`: the generators as they stood when the save began.
-    rngs: schema.Rngs | None = None
+    exact: bool = False  # with what only `exact_resume` saves
     # For a background save: takes each network by name, to be searched for NaN later.
     search_later: Callable[[str, object], None] | None = None
-
-    @property
-    def exact(self) -> bool:
-        return self.rngs is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,9 +143,8 @@ class Checkpointer:
     # The modules that a restore has added, and whether to the runners too.
     restored_modules: dict[str, bool] = dataclasses.field(default_factory=dict)
     trainer: int | None = None  # the thread of the last iteration
-    before_save: dict[tuple[str, ...], object] = dataclasses.field(
-        default_factory=dict
-    )  # its churn
+    # The churn, as it was before the last save.
+    before_save: dict[tuple[str, ...], object] = dataclasses.field(default_factory=dict)
     has_tried_envs: bool = False  # a check has, for `exact_resume`
     why_inexact: set[str] = dataclasses.field(default_factory=set)  # as its warnings have said
     spaces: dict[str, dict[str, str]] | None = None

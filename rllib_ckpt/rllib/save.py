@@ -131,13 +131,13 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             extras: schema.AlgorithmExtras = {
                 **networks,
                 "format_version": schema.FORMAT_VERSION,
-                "rngs": request.rngs,
                 "settings": settings.record(checkpointer.initial_settings, algorithm.config),
                 "declared": attributes.capture(algorithm),
                 "progress": {name: getattr(algorithm, name) for name in attributes.PROGRESS},
                 "counters": dict(algorithm._counters),
                 "runners": runners.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
+                "rngs": get_rngs() if request.exact else None,
             }
         if history := attributes.capture_history(algorithm):
             extras["episode_history"] = history
@@ -206,8 +206,7 @@ def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
 
 def _request(algorithm: Algorithm, purpose: Literal["memory", "disk", "check"]) -> SaveRequest:
     preparing.finish_build(algorithm)
-    rngs = get_rngs() if options_of(algorithm.config).exact_resume else None
-    return SaveRequest(purpose, rngs=rngs)
+    return SaveRequest(purpose, options_of(algorithm.config).exact_resume)
 
 
 def _capture(
@@ -224,6 +223,8 @@ def _capture(
             request = dataclasses.replace(request, search_later=search.add)
         with checkpointer_of(algorithm).doing(request):
             state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
+        if request.exact and KEY in state:  # the run goes on after what an override has drawn
+            state[KEY]["rngs"] = get_rngs()
         # A background save copies them to memory like all else, if there is surely room.
         if search is not None and buffers.are_small(algorithm):
             found = buffers.capture(algorithm)
