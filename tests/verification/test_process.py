@@ -199,9 +199,9 @@ DATA_SET = {}
 class Registered:
     names = []  # noqa: RUF012
 
-    def __init_subclass__(cls, name=None):
-        assert name is None or name not in cls.names
-        cls.names.append(name)
+    def __init_subclass__(cls, key=None):
+        assert key is None or key not in cls.names
+        cls.names.append(key)
 
 
 @functools.cache
@@ -222,7 +222,7 @@ def counter():
 advance, read = counter()
 
 
-class Elaborate(PPOTorchLearner, Registered, name="elaborate"):
+class Elaborate(PPOTorchLearner, Registered, key="elaborate"):
     def build(self):
         super().build()
         self.box = Box()
