@@ -342,3 +342,26 @@ def test_no_file_of_the_users_runs_again_and_sigkill_leaves_nothing(cluster, tmp
     finally:
         os.kill(int(fork), signal.SIGKILL)
     assert verdict == ["green"] and (tmp_path / "log").read_text() == "imported\nran\n"
+
+
+class Monitor(threading.Thread):
+    scale = 0.5
+
+
+class Monitored(PPOTorchLearner):
+    def build(self):
+        super().build()
+        self.monitor, self.say = Monitor(), print
+
+    def compute_loss_for_module(self, **kwargs):
+        self.say(end="")
+        return super().compute_loss_for_module(**kwargs) * self.monitor.scale
+
+
+@pytest.mark.parametrize("name", ["APPO", "PPO"])
+def test_a_run_is_checked_after_print_was_replaced(build, monkeypatch, name):
+    """Ray does so at a worker's first log, and each thread holds on to the original."""
+    config = brief(name)
+    algorithm = build(config.training(learner_class=Monitored) if name == "PPO" else config, 1)
+    monkeypatch.setattr("builtins.print", functools.partial(print))
+    assert_passed(rc.verify(algorithm))

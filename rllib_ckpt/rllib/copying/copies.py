@@ -4,6 +4,7 @@ The check works on copies alone, on the CPU. So it needs no GPU memory, and comp
 the same kernels.
 """
 
+import builtins
 import copy
 import dataclasses
 import functools
@@ -322,10 +323,12 @@ def _any_object(obj: Any) -> Reduced:
     if _has_destructor(kind) and not is_plain:
         return Absent, (kind.__name__,)
     try:
-        reduced = obj.__reduce_ex__(5)
+        if is_singleton := isinstance(reduced := obj.__reduce_ex__(5), str):
+            pickle.dumps(obj)  # its name may lead elsewhere, as `print` does once Ray replaces it
     except Exception:
+        if kind is types.BuiltinFunctionType and obj.__self__ is builtins:
+            return getattr, (builtins, obj.__name__)
         return Uncopied, (kind.__name__,)
-    is_singleton = isinstance(reduced, str)
     return _by_fields(obj, attributes(obj)) if runs_code and not is_singleton else reduced
 
 
