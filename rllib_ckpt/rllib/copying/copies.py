@@ -1,7 +1,7 @@
 """Copies of live objects, made without asking them for their state or running their set-up code.
 
-The check works on copies alone, on the CPU. So it needs no GPU memory, and compares two results of
-the same kernels.
+The check's are on the CPU, so it needs no GPU memory and compares two results of the same kernels.
+The probe's, from `to_run`, stay on the network's devices.
 """
 
 import builtins
