@@ -14,7 +14,7 @@ from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddi
 
 from rllib_ckpt.errors import CheckpointError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 # By class name and version: what turns a value of that version into one of the next.
 # Versions 2 to 4 only add keys, and version 5 pickles arrays and describes functions anew.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
@@ -127,7 +127,14 @@ class Changes(TypedDict):
 Connector = TypedDict("Connector", {"class": str, "state": dict[str, Any], "kept": Attributes})
 # A new optimizer's class, its plain hyperparameters and, on the new stack, its lr schedule.
 OptimizerStart = TypedDict(
-    "OptimizerStart", {"class": str, "groups": list[Settings], "schedule": NotRequired[Any]}
+    "OptimizerStart",
+    {
+        "class": str,
+        "groups": list[Settings],
+        "schedule": NotRequired[Any],
+        # By group, the name of each parameter in its network. None for one that is outside it.
+        "parameters": NotRequired[list[list[str | None]]],
+    },
 )
 
 
@@ -354,6 +361,13 @@ class PastEpisode(TypedDict):
     custom: dict[str, float]
 
 
+class Applied(TypedDict):
+    """The entries of `renamed` and `start_fresh` that a restore of this run has carried out."""
+
+    renamed: dict[str, str]
+    start_fresh: list[str]
+
+
 class AlgorithmExtras(Networks):
     format_version: int
     settings: SavedSettings
@@ -364,6 +378,8 @@ class AlgorithmExtras(Networks):
     runners: dict[str, dict[int, Runner]]  # "train" and "eval", by worker index
     aggregators: NotRequired[list[Packed]]  # each an Aggregator
     buffer_sizes: dict[str, int]
+    refills_since: NotRequired[int]  # the step at which it resumed without its buffer
+    applied: NotRequired[Applied]
     rngs: Rngs | None  # for `exact_resume`
     buffers: NotRequired[dict[str, Pickled | Buffer]]  # in memory; on disk they are files
     mark: NotRequired[str]  # on disk: it tells a lost manifest from a stock checkpoint

@@ -1,6 +1,7 @@
 """The one line that a user adds."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 from typing import Any, TypeVar
 
 from ray.tune.registry import get_trainable_cls
@@ -24,6 +25,9 @@ def enable(
     *,
     accept_changed_outputs: bool | None = None,
     save_attributes: str | None = None,
+    save_buffer: bool | None = None,
+    renamed: Mapping[str, str] | None = None,
+    start_fresh: Collection[str] | None = None,
 ) -> Config:
     """Add the mixins and the check to a torch `AlgorithmConfig`, and return it.
 
@@ -39,6 +43,10 @@ def enable(
         accept_changed_outputs: Only warn if restored networks give other outputs than when saved.
         save_attributes: Which attributes of your own classes are saved: those that have "changed"
             since the build (the default), or only those "listed" in `checkpoint_attributes`.
+        save_buffer: Save the replay buffer. Default True.
+        renamed: The new name of each saved class, attribute, module or weight that has one.
+        start_fresh: Globs of such names. What matches keeps the value that the build gave it, and
+            may be new, gone or of another shape.
     """
     if not isinstance(config, AlgorithmConfig):
         raise UsageError(f"enable takes an AlgorithmConfig, not {type(config).__name__}.")
@@ -51,6 +59,9 @@ def enable(
         "background": background,
         "accept_changed_outputs": accept_changed_outputs,
         "save_attributes": save_attributes,
+        "save_buffer": save_buffer,
+        "renamed": renamed,
+        "start_fresh": start_fresh,
     }
     given = {name: value for name, value in given.items() if value is not None}
     options = dataclasses.replace(options_of(config), callback=VerifyCallback, **given)

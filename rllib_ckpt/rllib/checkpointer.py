@@ -10,6 +10,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.reading import results
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
+from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.commit import Draft
 from rllib_ckpt.storage.location import Location
@@ -69,6 +70,7 @@ class RestorePlan:
     networks: schema.Networks
     changed: dict[str, tuple[object, object]]  # the user's settings, with the old and new value
     policy_change: PolicyChange = PolicyChange()
+    renaming: Renaming = dataclasses.field(default_factory=Renaming)
 
     def runners(self, group: str) -> dict[int, schema.Runner]:
         return self.extras["runners"].get(group, {}) if self.extras else {}
@@ -154,6 +156,8 @@ class Checkpointer:
     replaceable: Location | None = None  # that checkpoint, until another state is restored
     linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
+    applied: Renaming = dataclasses.field(default_factory=Renaming)  # by this run's restores
+    refills_since: int | None = None  # the step at which it resumed without its buffer
     fallback: str | None = None  # for the next result: that a trial had to go back, and why
 
     def numbers(self, iteration: int) -> results.Numbers:

@@ -1,6 +1,7 @@
 """The options of `enable`, and putting our classes into a config."""
 
 import dataclasses
+from collections.abc import Collection, Mapping
 
 from ray.rllib.algorithms.callbacks import make_multi_callbacks
 from ray.rllib.evaluation.rollout_worker import RolloutWorker
@@ -24,6 +25,9 @@ class Options:
     background: bool = False
     accept_changed_outputs: bool = False
     save_attributes: str = "changed"
+    save_buffer: bool = True
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    start_fresh: Collection[str] = ()
     # The check's callback class. It is here so that a later `config.callbacks()` cannot drop it.
     callback: type | None = None
 
@@ -37,9 +41,20 @@ class Options:
             raise UsageError(
                 f"save_attributes must be 'changed' or 'listed', not {self.save_attributes!r}."
             )
-        for name in ("exact_resume", "background", "accept_changed_outputs"):
+        for name in ("exact_resume", "background", "accept_changed_outputs", "save_buffer"):
             if getattr(self, name) not in (True, False):
                 raise UsageError(f"{name} must be True or False, not {getattr(self, name)!r}.")
+        renamed, fresh = self.renamed, self.start_fresh
+        if not isinstance(renamed, Mapping) or not _are_names([*renamed, *renamed.values()]):
+            raise UsageError(f'renamed must be a dict like {{"Old": "New"}}, not {renamed!r}.')
+        fresh = [fresh] if isinstance(fresh, str) else fresh
+        if not isinstance(fresh, list | tuple | set) or not _are_names(fresh):
+            raise UsageError(f'start_fresh must be a list like ["head.*"], not {fresh!r}.')
+        vars(self).update(renamed=dict(renamed), start_fresh=tuple(sorted(fresh)))
+
+
+def _are_names(names: Collection[object]) -> bool:
+    return all(isinstance(name, str) and name for name in names)
 
 
 def options_of(config: AlgorithmConfig) -> Options:

@@ -44,7 +44,7 @@ from rllib_ckpt.rllib.components import (
     runners,
 )
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import settings
+from rllib_ckpt.rllib.parts import settings, sharing
 from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
@@ -52,6 +52,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
@@ -82,7 +83,7 @@ def transaction(
         request = asked
     under_way = Transaction(request or RestoreRequest())
     preparing.finish_build(algorithm)
-    with interrupts.held():
+    with interrupts.held(), sharing.together("driver"):
         with remote.as_checkpoint_error("Restoring"), all_policies_loaded(algorithm.env_runner):
             checkpointer.writer.wait()
             draining.drain(algorithm)
@@ -138,6 +139,7 @@ def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict
     with transaction(algorithm) as under_way:
         stack, plan = stack_of(algorithm), _plan(algorithm, state, under_way.request)
         plan = _with_overrides(algorithm, plan, under_way.request)
+        plan = dataclasses.replace(plan, renaming=_renaming(algorithm, plan))
         state = plan.state
         put_callbacks, put_attributes = attributes.prepare(algorithm, plan)
         commits: list[Commit] = []
@@ -243,6 +245,23 @@ def _with_overrides(
     return plan
 
 
+def _renaming(algorithm: Algorithm, plan: RestorePlan) -> Renaming:
+    """Less what the saved run has carried out: the line stays in a script that resumes again."""
+    if plan.purpose != "resume" or plan.origin == "partial":
+        return Renaming()
+    options, done = options_of(algorithm.config), _applied(plan)
+    return Renaming(
+        {old: new for old, new in options.renamed.items() if done.renamed.get(old) != new},
+        tuple(glob for glob in options.start_fresh if glob not in done.start_fresh),
+        tuple(glob for glob in options.start_fresh if glob in done.start_fresh),
+    )
+
+
+def _applied(plan: RestorePlan) -> Renaming:
+    saved = plan.extras.get("applied") if plan.extras else None
+    return Renaming(saved["renamed"], tuple(saved["start_fresh"])) if saved else Renaming()
+
+
 def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
     """The keys that stock restores well, which are metrics and counters, and a subclass's."""
     ours = (*stack_of(algorithm).COMPONENTS, "local_replay_buffer", KEY)
@@ -280,6 +299,8 @@ def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> Non
     """Note whose run this now is, and say in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
     checkpointer.last_result, checkpointer.replaceable = {}, None
+    options = options_of(algorithm.config)
+    checkpointer.applied = Renaming(dict(options.renamed), tuple(options.start_fresh))
     if extras:  # a run built from a checkpoint's config is the run that began with the first one
         initial = extras["settings"]["given"]
         for key in (initial.keys() & settings.MULTI_AGENT) - plan.changed.keys():
@@ -290,13 +311,7 @@ def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> Non
         checkpointer.warn_once(
             f"These settings differ from the checkpoint's, and the new values are used: {listing}."
         )
-    had_data = extras is None or any(extras["buffer_sizes"].values())
-    is_left_empty = plan.policy_change.dropped and not dropping.keeps_buffer(algorithm)
-    if buffers.of(algorithm) and had_data and not has_buffers and not is_left_empty:
-        checkpointer.warn_once(
-            f"Resuming without the replay buffer. To keep it, set `{buffers.SETTING}=True` in the "
-            "config that saves and in the one that restores."
-        )
+    buffer_restoring.conclude(algorithm, plan, has_buffers)
     if plan.origin == "stock":
         checkpointer.warn_once(
             "Stock RLlib wrote this checkpoint. What it does not save, such as adaptive "

@@ -11,6 +11,7 @@ from rllib_ckpt.rllib.components import buffer_files, buffer_lists, buffers
 from rllib_ckpt.rllib.parts import baseline
 from rllib_ckpt.rllib.ray_internals import compat, origins, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
+from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.convert import copy_of
@@ -46,6 +47,17 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
             continue
         commits.append(_prepare(algorithm, name, saved, plan))
     return commits
+
+
+def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
+    """Once a whole state is restored."""
+    had_data = plan.extras is None or any(plan.extras["buffer_sizes"].values())
+    is_left_empty = plan.policy_change.dropped and not dropping.keeps_buffer(algorithm)
+    if buffers.of(algorithm) and had_data and not has_buffers and not is_left_empty:
+        checkpointer_of(algorithm).warn_once(
+            f"Resuming without the replay buffer. To keep it, set `{buffers.SETTING}=True` in the "
+            "config that saves and in the one that restores."
+        )
 
 
 def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: RestorePlan) -> Commit:
