@@ -6,7 +6,8 @@
 3. Judge the weights: Tune gets no checkpoint with NaN or Inf. A background writer does this later.
 4. Write the files into a draft, or into memory for the background writer to put into one. A large
    replay buffer always goes straight into the draft.
-5. Commit the draft, as `storage/commit.py` describes.
+5. Commit the draft, as `storage/commit.py` describes. If the disk has no room, steps 4 and 5 are
+   repeated without the replay buffer.
 """
 
 import contextlib
@@ -15,7 +16,8 @@ import importlib.metadata
 import platform
 import time
 from collections.abc import Callable, Iterator
-from typing import Literal
+from functools import partial
+from typing import Literal, TypeVar
 
 import gymnasium
 import numpy as np
@@ -23,7 +25,7 @@ import ray
 import torch
 
 from rllib_ckpt import interrupts, schema
-from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import churn, loading, preparing
 from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, SaveRequest, checkpointer_of
@@ -36,11 +38,13 @@ from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.state.convert import pack, sharing_memory
 from rllib_ckpt.state.rng import get_rngs
-from rllib_ckpt.storage import commit, manifest
+from rllib_ckpt.storage import commit, disk, manifest
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
-from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.names import KEY, is_buffer_file
 from rllib_ckpt.storage.segments import Previous
+
+T = TypeVar("T")
 
 _VERSION = "unknown"  # when run from a checkout
 with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -53,6 +57,10 @@ class _Captured:
     buffers: dict[str, schema.Buffer]
     streams_buffers: bool  # the live ones go straight into the draft, and none are captured
     facts: schema.Facts
+
+    @property
+    def has_buffers(self) -> bool:
+        return "buffers" in self.facts
 
 
 def to_path(
@@ -77,8 +85,8 @@ def to_path(
             if opened and opened.draft.folder == target.path:
                 _write(algorithm, captured, opened.draft)
             elif search is None:
-                with _committing(algorithm, target, for_run) as draft:
-                    _write(algorithm, captured, draft)
+                fill = partial(_write, algorithm, captured)
+                _commit(algorithm, target, for_run, fill, captured.has_buffers)
             else:
                 _write_in_background(algorithm, captured, target, for_run, search)
 
@@ -89,12 +97,10 @@ def for_check(algorithm: Algorithm, folder: str, with_buffers: bool, is_whole: b
     What only `exact_resume` saves refers to all modules, so it is left out unless `is_whole`.
     """
     request = _request(algorithm, "check") if is_whole else SaveRequest("check")
-    with (
-        remote.as_checkpoint_error("Saving"),
-        commit.replacing(locate(folder), False) as draft,
-        sharing.together("driver"),
-    ):
-        _write(algorithm, _capture(algorithm, request, with_buffers=with_buffers), draft)
+    with remote.as_checkpoint_error("Saving"), sharing.together("driver"):
+        captured = _capture(algorithm, request, with_buffers=with_buffers)
+        fill = partial(_write, algorithm, captured)
+        _commit(algorithm, locate(folder), None, fill, captured.has_buffers, durable=False)
 
 
 def with_overrides(algorithm: Algorithm, target: Location, durable: bool = True) -> None:
@@ -106,12 +112,30 @@ def with_overrides(algorithm: Algorithm, target: Location, durable: bool = True)
         checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
         for_run = _run_save(algorithm, target)
-        with _committing(algorithm, target, for_run, durable) as draft:
+
+        def fill(draft: commit.Draft) -> None:
             with checkpointer.doing(OpenDraft(draft)):
                 write_returned(draft, algorithm.save_checkpoint(draft.folder))
             if for_run:
                 for_run.approve()
             draft.facts = draft.facts or facts(algorithm, [], algorithm.iteration)
+
+        _commit(algorithm, target, for_run, fill, bool(buffers.stored(algorithm)), durable)
+
+
+def as_room_allows(target: object, write: Callable[[bool], T], has_buffers: bool) -> T:
+    """`write` is told whether to take the replay buffers. If it fails, it must leave no files."""
+    try:
+        return write(True)
+    except (CheckpointError, OSError) as error:
+        if not has_buffers or not disk.lacks_room(error):
+            raise
+        logger.warning(
+            "There is no room for the replay buffer in %s, so the rest is saved without it. A run "
+            "that resumes from there fills its buffer again before it learns. %s",
+            *map(printable, (target, error)),
+        )
+    return write(False)
 
 
 def write_returned(draft: commit.Draft, returned: object) -> None:
@@ -145,6 +169,8 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             }
         if applied := checkpointer.applied:
             extras["applied"] = {"renamed": applied.renamed, "start_fresh": [*applied.start_fresh]}
+        if checkpointer.refills_since is not None:
+            extras["refills_since"] = checkpointer.refills_since
         if history := attributes.capture_history(algorithm):
             extras["episode_history"] = history
         if aggregated := aggregators.capture(algorithm):
@@ -186,6 +212,24 @@ def _run_save(algorithm: Algorithm, target: Location) -> RunSave | None:
     return None
 
 
+def _commit(
+    algorithm: Algorithm,
+    target: Location,
+    for_run: RunSave | None,
+    fill: Callable[[commit.Draft], None],
+    has_buffers: bool,
+    durable: bool = True,
+) -> None:
+    def write(takes_buffers: bool) -> None:
+        with _committing(algorithm, target, for_run, durable) as draft:
+            draft.takes_buffers = takes_buffers
+            fill(draft)
+
+    as_room_allows(target, write, has_buffers)
+    if for_run:
+        for_run.when_written()
+
+
 @contextlib.contextmanager
 def _committing(
     algorithm: Algorithm,
@@ -200,8 +244,6 @@ def _committing(
             draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
     if draft.durable and "buffers" in draft.facts:
         checkpointer_of(algorithm).linkable = Previous(target, is_flushed=True)
-    if for_run:
-        for_run.when_written()
 
 
 def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
@@ -256,10 +298,17 @@ def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
 
 
 def _write(algorithm: Algorithm, captured: _Captured, draft: commit.Draft) -> None:
+    if not draft.takes_buffers:
+        captured = _Captured(captured.state, {}, False, without_buffers(captured.facts))
     if captured.streams_buffers:
         buffers.write(algorithm, draft)
     _write_captured(algorithm, captured, draft)
     draft.facts = captured.facts
+
+
+def without_buffers(described: schema.Facts) -> schema.Facts:
+    (described := described.copy()).pop("buffers", None)
+    return described
 
 
 def _write_captured(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
@@ -283,20 +332,38 @@ def _write_in_background(
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)
-    begun = None
-    with contextlib.ExitStack() as stack:
-        if captured.streams_buffers:
-            begun = stack.enter_context(_committing(algorithm, target, for_run, at_once=True))
-            buffers.write(algorithm, begun)
-        unfinished = stack.pop_all()
 
-    def write_out() -> None:
-        with unfinished:
-            draft = begun or unfinished.enter_context(_committing(algorithm, target, for_run))
-            draft.add(writer.sink.files)
-            draft.facts = described
+    def begin(takes_buffers: bool) -> tuple[commit.Draft, contextlib.ExitStack] | None:
+        if not takes_buffers:
+            return None
+        with contextlib.ExitStack() as stack:
+            draft = stack.enter_context(_committing(algorithm, target, for_run, at_once=True))
+            buffers.write(algorithm, draft)
+            return draft, stack.pop_all()
+
+    begun, has_buffers = None, captured.has_buffers
+    if captured.streams_buffers and not (begun := as_room_allows(target, begin, has_buffers)):
+        has_buffers = False
+
+    def write_out(takes_buffers: bool) -> None:
+        with contextlib.ExitStack() as stack:
+            if begun and takes_buffers:
+                draft, unfinished = begun
+                stack.enter_context(unfinished)
+            else:
+                draft = stack.enter_context(_committing(algorithm, target, for_run))
+            files, draft.facts = writer.sink.files, described
+            if not (has_buffers and takes_buffers):
+                files = {name: each for name, each in files.items() if not is_buffer_file(name)}
+                draft.facts = without_buffers(described)
+            draft.add(files)
             if non_finite := search.non_finite():
                 _judge_weights(algorithm, non_finite)
                 draft.facts["non_finite"] = non_finite
 
-    writer.start(write_out)
+    def finish() -> None:
+        as_room_allows(target, write_out, has_buffers)
+        if for_run:
+            for_run.when_written()
+
+    writer.start(finish)

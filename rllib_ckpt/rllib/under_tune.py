@@ -3,6 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, logger, printable
@@ -12,7 +13,7 @@ from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.storage import commit, finding, manifest, reader, stamps
+from rllib_ckpt.storage import commit, disk, finding, manifest, reader, stamps
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.names import MANIFEST
 
@@ -32,7 +33,9 @@ def hand_over(
     _seal_additions(algorithm, os.path.abspath(folder), returned)
     checks = check_saved(algorithm, locate(folder))
     _skip_stored_numbers(algorithm._storage)
-    result = store()
+    has_buffers = "buffers" in (manifest.read(locate(folder)) or {})
+    write = partial(_store, algorithm._storage, folder, store)
+    result = save.as_room_allows(algorithm._storage.trial_fs_path, write, has_buffers)
     stored = locate(result.checkpoint)
     if not reader.is_whole(stored):
         raise CheckpointError(f"Tune did not store the checkpoint in {stored}.")
@@ -85,6 +88,35 @@ def _faults(place: Location, buffers: bool) -> list[str]:
     return list(map(str, newest.faults(place, buffers)))
 
 
+def _store(
+    storage: Any, folder: str, store: Callable[[], compat.TrainingResult], takes_buffers: bool
+) -> compat.TrainingResult:
+    if not takes_buffers:
+        _drop_buffers(folder)
+    number = storage.current_checkpoint_index
+    try:
+        return store()
+    except OSError as error:
+        if disk.lacks_room(error) and storage.current_checkpoint_index > number:
+            with contextlib.suppress(OSError):  # the partial copy, which takes the room
+                storage.storage_filesystem.delete_dir(storage.checkpoint_fs_path)
+            storage.current_checkpoint_index = number
+        raise
+
+
+def _drop_buffers(folder: str) -> None:
+    """From the local checkpoint that Tune is to copy."""
+    source, draft = reader.Source(locate(folder)), commit.Draft(folder)
+    for name, entry in (source.entries or {}).items():
+        if source.is_buffer(name):
+            os.unlink(os.path.join(folder, name))
+        else:
+            draft.entries[name] = entry
+    os.unlink(os.path.join(folder, MANIFEST))
+    draft.facts = save.without_buffers(source.facts)
+    draft.seal()
+
+
 def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None:
     """Under stock's `save`, a subclass adds its files after ours are sealed."""
     draft = commit.Draft(folder)
@@ -92,10 +124,12 @@ def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None
     stated = manifest.read(locate(folder))
     if stated and {*stated["files"], MANIFEST} == set(locate(folder).files()):
         return
+    draft.facts = save.facts(algorithm, [], algorithm.iteration)
     if stated:
         os.unlink(os.path.join(folder, MANIFEST))
         draft.entries |= stated["files"]
-    draft.facts = save.facts(algorithm, [], algorithm.iteration)
+        if "buffers" in stated:
+            draft.facts["buffers"] = stated["buffers"]
     draft.seal()
 
 

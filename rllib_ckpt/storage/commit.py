@@ -34,6 +34,7 @@ class Draft(FolderSink):
     def __init__(self, folder: str, durable: bool = False) -> None:
         super().__init__(folder, durable)
         self.facts: Facts = {}
+        self.takes_buffers = True  # unless the disk has no room for the replay buffers
         self.flushed: set[str] = set()  # links to files that are on the disk already
 
     def seal(self) -> list[str]:

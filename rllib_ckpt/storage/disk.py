@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable
 
@@ -13,6 +14,7 @@ def _codes(*names: str) -> set[int]:
 
 
 _FULL = _codes("ENOSPC", "EDQUOT")
+_NO_ROOM = {*_FULL, errno.EFBIG}
 _FAILED = {*_FULL, errno.EIO}
 _UNSUPPORTED = {
     *_codes("EINVAL", "ENOSYS", "ENOTSUP", "EOPNOTSUPP", "ENOTTY"),
@@ -24,6 +26,13 @@ def raise_if_full(error: OSError) -> None:
     """Mounts refuse a rename or a link with any errno, so only a full disk is a failure."""
     if error.errno in _FULL:
         raise error
+
+
+def lacks_room(error: BaseException) -> bool:
+    """Whether a full disk, a quota or a limit on a file's size has caused the error."""
+    # Of an error in another process, only the text arrives.
+    codes = {getattr(error, "errno", None), *map(int, re.findall(r"\[Errno (\d+)\]", str(error)))}
+    return bool(codes & _NO_ROOM) or (error.__cause__ is not None and lacks_room(error.__cause__))
 
 
 def allowed(call: Callable[[str, str], None], source: str, target: str) -> bool:
