@@ -8,6 +8,7 @@ from ray.tune.registry import get_trainable_cls
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.configs import keep_fitted
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.storage.names import KEY
@@ -43,7 +44,8 @@ def enable(
         accept_changed_outputs: Only warn if restored networks give other outputs than when saved.
         save_attributes: Which attributes of your own classes are saved: those that have "changed"
             since the build (the default), or only those "listed" in `checkpoint_attributes`.
-        save_buffer: Save the replay buffer. Default True.
+        save_buffer: Save and restore the replay buffer. Default True, whatever RLlib's
+            `store_buffer_in_checkpoints` says. A run that resumes without it fills it again first.
         renamed: The new name of each saved class, attribute, module or weight that has one.
         start_fresh: Globs of such names. What matches keeps the value that the build gave it, and
             may be new, gone or of another shape.
@@ -69,6 +71,7 @@ def enable(
         config = config.copy(copy_frozen=False)
     config[KEY] = dict(vars(options))
     fit(config)
+    keep_fitted(config)
     named = isinstance(config.algo_class, str)
     config.algo_class = fitted(get_trainable_cls(config.algo_class) if named else config.algo_class)
     return config

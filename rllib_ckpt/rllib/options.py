@@ -16,6 +16,11 @@ from rllib_ckpt.rllib.ray_types import AlgorithmConfig, RLlibCallback
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.names import KEY
 
+NOT_ADOPTED = (
+    "the config was changed after `enable` and then given to a stock class, which writes stock "
+    "checkpoints. Call `enable` last, or build with `config.algo_class`"
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:
@@ -68,7 +73,7 @@ def options_of(config: AlgorithmConfig) -> Options:
 
 
 def fit(config: AlgorithmConfig) -> None:
-    """Runs in `enable`, and again when the Algorithm is built, as the config may have changed."""
+    """Runs in `enable`, and again when the config is handed on or built, as it may have changed."""
     if config.framework_str != "torch":
         raise UsageError(
             f"rllib_ckpt supports torch only, and this config's framework is "
@@ -98,13 +103,28 @@ def fit(config: AlgorithmConfig) -> None:
         config["replay_buffer_config"] = {**settings, "type": kind}
 
 
+def require_callback(config: AlgorithmConfig) -> None:
+    """In the build of a Learner or a worker. Only the callback gives a stock class our mixin."""
+    ours = options_of(config).callback
+    if (
+        ours
+        and not config.in_evaluation
+        and not _is_among(ours, force_list(config.callbacks_class))
+    ):
+        raise UsageError(f"The config's callbacks lack {ours.__name__}: {NOT_ADOPTED}.")
+
+
+def _is_among(ours: type, callbacks: list[object]) -> bool:
+    # `partial(VerifyCallback, ...)` counts too.
+    classes = [getattr(each, "func", each) for each in callbacks]
+    return any(isinstance(cls, type) and issubclass(cls, ours) for cls in classes)
+
+
 def _fit_callbacks(config: AlgorithmConfig) -> None:
     ours, theirs = options_of(config).callback, force_list(config.callbacks_class)
     if ours is None:
         return
-    # `partial(VerifyCallback, ...)` counts too.
-    classes = [getattr(each, "func", each) for each in theirs]
-    if not any(isinstance(cls, type) and issubclass(cls, ours) for cls in classes):
+    if not _is_among(ours, theirs):
         theirs = [ours, *(each for each in theirs if each is not RLlibCallback)]
     if len(theirs) == 1 or compat.is_new_stack(config):
         config["callbacks_class"] = theirs if len(theirs) > 1 else theirs[0]
