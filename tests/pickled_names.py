@@ -25,6 +25,7 @@ BY_MODULE = {
         AlgorithmMixin._create_local_replay_buffer_if_necessary
         AlgorithmMixin._report_class_trainable_checkpoint
         AlgorithmMixin._set_state AlgorithmMixin._state_but_learned AlgorithmMixin.log_result
+        AlgorithmMixin.step AlgorithmMixin.remove_module AlgorithmMixin.add_policy
     """,
     # So is a remote Learner.
     "rllib.learner": """

@@ -173,11 +173,11 @@ def test_a_larger_buffer_takes_the_data(build, stack, tmp_path):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_resuming_without_the_buffer_warns_once(build, stack, tmp_path, said):
-    algorithm = build(tiny("DQN", stack), 1)
+    algorithm = build(tiny("DQN", stack), 1, save_buffer=False)
     algorithm.save(tmp_path)
     algorithm.restore(tmp_path)
     algorithm.restore(tmp_path)
-    assert len(said()) == 1 and "store_buffer_in_checkpoints" in said()[0]
+    assert len(said()) == 1 and "save_buffer" in said()[0]
 
 
 def test_two_connectors_of_one_class(build, tmp_path):

@@ -39,12 +39,9 @@ def test_a_stock_class_gets_the_guarantees(build, stack, cls, tmp_path, said):
         algorithm.stop()
 
 
-def test_a_config_that_lost_our_learner_is_never_green(cluster, said):
-    config = rc.enable(tiny(), on_mismatch="warn").training(learner_class=MyLearner)
-    algorithm = PPO(config=config.to_dict())
-    assert not algorithm.train()["checkpoint_check"]["complete"]
-    assert "not protected" in said()[0] and "Call `enable` last" in said()[0]
-    algorithm.stop()
+def test_a_dict_that_lost_our_learner_is_refused(cluster):
+    with pytest.raises(rc.CheckpointError, match=r"MyLearner lacks our mixin.*Call `enable` last"):
+        PPO(config=rc.enable(tiny()).to_dict() | {"_learner_class": MyLearner})
 
 
 @pytest.mark.slow

@@ -38,6 +38,7 @@ _DEFAULTS = {
 _OPTIONAL: dict[str, Any] = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
 _OPTIONAL |= {"keep": 1, "best": "", "mode": ""}
 _ENABLE = {"verify_every": 10, "on_mismatch": "raise", "save_attributes": "changed"}
+_ENABLE |= {"save_buffer": True}
 _ENABLE |= dict.fromkeys(("exact_resume", "background", "accept_changed_outputs"), False)
 _PBT = {"trials": 4, "perturbation_interval": 2, "mutations": {}}
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu", "swish", "linear", "sigmoid", "gelu")

@@ -19,6 +19,7 @@ from rllib_ckpt import interrupts
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import (
     as_built,
+    gradients,
     layout,
     loading,
     preparing,
@@ -29,22 +30,25 @@ from rllib_ckpt.rllib import (
 )
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest, Transaction
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.components import buffers
+from rllib_ckpt.rllib.components import buffer_refilling
 from rllib_ckpt.rllib.options import fit, options_of
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.preparing import prepare, record_baselines
-from rllib_ckpt.rllib.ray_internals import compat, names, other_python, versions
+from rllib_ckpt.rllib.ray_internals import compat, names, other_python, remote, versions
 from rllib_ckpt.rllib.ray_internals.tune_names import TuneName
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
     EnvRunnerGroup,
     MultiRLModuleSpec,
+    Policy,
     ReplayBuffer,
+    ResultDict,
     StateDict,
 )
 from rllib_ckpt.rllib.stacks import new, old, seed_paths, stack_of
 from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.storage import reader
 from rllib_ckpt.storage.files import NO_MSGPACK
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import KEY
@@ -87,6 +91,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         config = config.get_state() if isinstance(config, AlgorithmConfig) else dict(config or {})
         build = default.from_state if "class" in config else default.update_from_dict
         config = build(config)
+        vars(config).setdefault(KEY, {})  # without `enable`, the options have their defaults
         fit(config)
         super().__init__(config, *args, **kwargs)
         prepare(self)
@@ -100,6 +105,10 @@ class AlgorithmMixin(compat.AbstractMixin):
         if callback := options_of(self.config).callback:
             callback._before_build(self.config)  # type: ignore[attr-defined]
         super().setup(config)
+
+    def step(self) -> ResultDict:
+        with buffer_refilling.postponing(self):
+            return super().step()
 
     def log_result(self, result: dict[str, Any]) -> None:
         self._ckpt.last_result = result  # before the callbacks, which may save
@@ -177,7 +186,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         `policies_to_train`."""
         given = kwargs.pop("config", None)
         with contextlib.ExitStack() as reading:
-            stores = not isinstance(given, AlgorithmConfig) or buffers.are_stored(given)
+            stores = not isinstance(given, AlgorithmConfig) or options_of(given).save_buffer
             source, _ = reading.enter_context(layout.reading(path, filesystem, buffers=stores))
             saved, config = layout.read_constructor(source)
             advice = "`rllib_ckpt.load_algorithm` takes an override for it."
@@ -243,7 +252,22 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def add_module(self, module_id: str, *args: Any, **kwargs: Any) -> MultiRLModuleSpec:
         new.make_room_for(self, module_id)
-        return super().add_module(module_id, *args, **kwargs)
+        if _is_added_again(self, module_id) and module_id in self.config.policies:
+            self.remove_module(module_id, remove_from_env_runners=self.env_runner_group is not None)
+        spec = super().add_module(module_id, *args, **kwargs)
+        gradients.fix_order(self)
+        return spec
+
+    def remove_module(self, module_id: str, *args: Any, **kwargs: Any) -> MultiRLModuleSpec | None:
+        if module_id not in self.config.policies and _is_rebuilding(self):
+            return None  # a saved config already lacks what the build removes
+        return super().remove_module(module_id, *args, **kwargs)
+
+    def add_policy(self, policy_id: str, *args: Any, **kwargs: Any) -> Policy | None:
+        if not compat.is_new_stack(self.config) and _is_added_again(self, policy_id):
+            for group in remote.runner_groups(self).values():
+                remote.send(group, partial(old.runners.set_policies, removed=[policy_id]), {})
+        return super().add_policy(policy_id, *args, **kwargs)
 
     def set_weights(self, weights: StateDict) -> None:
         """Stock's fails on the new stack, and reaches only the local worker on the old."""
@@ -307,7 +331,22 @@ class AlgorithmMixin(compat.AbstractMixin):
                 self.local_replay_buffer = buffer
 
         is_new = compat.is_new_stack(self.config)
-        restore.apply(self, state, super().set_state if is_new else set_old_stock)
+        with restore.transaction(self) as under_way:
+            restore.apply(self, state, super().set_state if is_new else set_old_stock)
+            # Stock's counters say that the buffer was filled long ago.
+            if KEY not in state and state.keys() & {"metrics_logger", "counters"}:
+                under_way.last_steps.append(partial(buffer_refilling.begin_if_empty, self))
+
+
+def _is_added_again(algorithm: Algorithm, member_id: str) -> bool:
+    """A saved config holds what the build had added, and a build from that config adds it again."""
+    return member_id in algorithm._ckpt.initial_settings["policies"] and _is_rebuilding(algorithm)
+
+
+def _is_rebuilding(algorithm: Algorithm) -> bool:
+    """Whether it is being built for a checkpoint that is open."""
+    is_loading = reader.being_read.get() or compat.calling_from_checkpoint()
+    return bool(is_loading) and compat.is_inside(algorithm, "__init__")
 
 
 def _selection(arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequest:

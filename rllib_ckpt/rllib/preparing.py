@@ -7,23 +7,18 @@ that has to follow those is done just before the first step, save, restore or ch
 import functools
 from collections.abc import Callable
 
-from rllib_ckpt.errors import logger
-from rllib_ckpt.rllib import as_built, ordering
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib import as_built, gradients, ordering
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.components import aggregators, buffers, envs, in_flight
-from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.options import NOT_ADOPTED, options_of
 from rllib_ckpt.rllib.parts import baseline, mapping, scopes, settings
 from rllib_ckpt.rllib.ray_internals import compat, names, remote
 from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, ResultDict
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.storage.names import KEY
-
-NOT_ADOPTED = (
-    "the config was changed after `enable` and then given to a stock class, which writes stock "
-    "checkpoints. Call `enable` last, or build with `config.algo_class`"
-)
 
 
 def prepare(algorithm: Algorithm) -> None:
@@ -42,6 +37,8 @@ def prepare(algorithm: Algorithm) -> None:
     if options_of(config).exact_resume:
         in_flight.warn(algorithm, in_flight.limits_of_config(algorithm))
         in_flight.warn(algorithm, limits, loses_envs=True)
+        if buffers.of(algorithm) and not buffers.stored(algorithm):
+            in_flight.warn(algorithm, ["save_buffer is False"])
         _fix_order(algorithm)
     _record_rest(algorithm)
     as_built.record(algorithm)
@@ -56,6 +53,7 @@ def _fix_order(algorithm: Algorithm) -> None:
             buffer.__class__ = combined(type(buffer).__name__, ordering.OrderedReplay, type(buffer))
     if compat.is_asynchronous(algorithm):
         return
+    gradients.fix_order(algorithm)
     for group in (*remote.runner_groups(algorithm).values(), algorithm.learner_group):
         if manager := getattr(group, "_worker_manager", None):
             manager.__class__ = ordering.OrderedActorManager
@@ -110,11 +108,12 @@ def adopt(algorithm: Algorithm) -> None:
     if hasattr(algorithm, "_ckpt") or config.framework_str != "torch":
         return
     part = config.learner_class if compat.is_new_stack(config) else type(algorithm.env_runner)
-    if not is_enabled(algorithm) or fitted(part) is not part:
-        if is_enabled(algorithm):
-            logger.warning("This run is not protected: %s.", NOT_ADOPTED)
+    if not is_enabled(algorithm):
         when_built(algorithm, as_built.record)
         return
+    if fitted(part) is not part:
+        algorithm.cleanup()
+        raise UsageError(f"{part.__name__} lacks our mixin: {NOT_ADOPTED}.")
     # In a Tune trial, Ray's own subclass holds a copy of each of stock's methods.
     algorithm.__class__ = fitted(getattr(algorithm, "__ray_actor_class__", type(algorithm)))
     config["algo_class"] = type(algorithm)

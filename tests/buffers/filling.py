@@ -33,7 +33,7 @@ class Wide(gym.Env):
 
 
 def wide(stack, capacity=CAPACITY, **settings):
-    config = tiny("DQN", stack, store_buffer_in_checkpoints=True, **settings).environment(Wide)
+    config = tiny("DQN", stack, **settings).environment(Wide)
     config.replay_buffer_config["capacity"] = capacity
     return config
 

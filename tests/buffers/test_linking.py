@@ -90,7 +90,7 @@ def test_another_process_links_what_it_has_restored_also_at_its_exit(build, stac
 
 
 def test_a_restored_multi_agent_buffer_is_linked(build, stack, tmp_path):
-    config = tiny("DQN", stack, "multi", store_buffer_in_checkpoints=True)
+    config = tiny("DQN", stack, "multi")
     (saved := build(config, 3)).save(tmp_path / "first")
     (restored := build(config)).restore(tmp_path / "first")
     restored.save(tmp_path / "second")

@@ -24,7 +24,7 @@ BUFFER = "local_replay_buffer.pkl"
 
 
 def config(stack, stores=True):
-    built = tiny("DQN", stack, store_buffer_in_checkpoints=stores)
+    built = rc.enable(tiny("DQN", stack), save_buffer=stores)
     model = {"fcnet_hiddens": [160, 160]}  # pickle then hands the weights over as large arrays
     return built.rl_module(model_config=model) if stack == "new" else built.training(model=model)
 
@@ -90,9 +90,7 @@ WITHOUT_BUFFER = {
     "evaluate --all": lambda run, _: command("evaluate", run, "--all", "--episodes", 1),
     "export": lambda run, _: rc.export(run, run.parent / "policy.safetensors"),
     "warm_start": lambda run, target: rc.warm_start(target(), run),
-    "load_algorithm": lambda run, _: rc.load_algorithm(
-        run / NEWEST, store_buffer_in_checkpoints=False
-    ).stop(),
+    "load_algorithm": lambda run, _: rc.load_algorithm(run / NEWEST, save_buffer=False).stop(),
 }
 WITH_BUFFER = {
     "restore": lambda run, target: target(stores=True).restore(run),

@@ -7,7 +7,14 @@ from typing import Any
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, checkpointer_of
-from rllib_ckpt.rllib.components import buffer_files, buffer_lists, buffers
+from rllib_ckpt.rllib.components import (
+    buffer_files,
+    buffer_lists,
+    buffer_refilling,
+    buffers,
+    in_flight,
+)
+from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import baseline
 from rllib_ckpt.rllib.ray_internals import compat, origins, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
@@ -51,13 +58,21 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
 
 def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
     """Once a whole state is restored."""
-    had_data = plan.extras is None or any(plan.extras["buffer_sizes"].values())
-    is_left_empty = plan.policy_change.dropped and not dropping.keeps_buffer(algorithm)
-    if buffers.of(algorithm) and had_data and not has_buffers and not is_left_empty:
-        checkpointer_of(algorithm).warn_once(
-            f"Resuming without the replay buffer. To keep it, set `{buffers.SETTING}=True` in the "
-            "config that saves and in the one that restores."
-        )
+    checkpointer, extras = checkpointer_of(algorithm), plan.extras
+    checkpointer.refills_since = extras.get("refills_since") if extras else None
+    had_data = extras is None or any(extras["buffer_sizes"].values())
+    if has_buffers or not had_data or not buffers.of(algorithm):
+        return
+    buffer_refilling.begin(algorithm)
+    if plan.policy_change.dropped and not dropping.keeps_buffer(algorithm):
+        return  # `load_algorithm` says so
+    reason = "the checkpoint has none" if buffers.stored(algorithm) else "save_buffer is False"
+    message = f"Resuming without the replay buffer, as {reason}."
+    if steps := buffer_refilling.steps_wanted(algorithm):
+        message += f" Learning goes on once it holds {steps} steps."
+    checkpointer.warn_once(message)
+    if options_of(algorithm.config).exact_resume and buffers.stored(algorithm):
+        in_flight.warn(algorithm, ["the checkpoint has no replay buffer"])
 
 
 def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: RestorePlan) -> Commit:

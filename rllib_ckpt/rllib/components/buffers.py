@@ -24,6 +24,7 @@ from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.merging import is_trainable
 from rllib_ckpt.state.tree import PLAIN, attributes
 from rllib_ckpt.storage.commit import Draft
+from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.segments import SegmentWriter
 
 SETTING = "store_buffer_in_checkpoints"
@@ -47,7 +48,8 @@ def of(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
 
 
 def are_stored(config: AlgorithmConfig) -> bool:
-    return bool(getattr(config, SETTING, False)) or options_of(config).exact_resume
+    """RLlib's own setting counts only on stock. Its default cannot be told from a choice."""
+    return options_of(config).save_buffer if hasattr(config, KEY) else bool(config.get(SETTING))
 
 
 def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
