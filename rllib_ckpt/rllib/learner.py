@@ -17,6 +17,7 @@ from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.rllib.layout import Names
+from rllib_ckpt.rllib.options import require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
 from rllib_ckpt.rllib.parts import baseline, changes, connectors, mapping, modules, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
@@ -53,6 +54,7 @@ class LearnerMixin(compat.Mixin):
     def build(self) -> None:
         if self._is_built:
             return
+        require_callback(self.config)
         self._ckpt_start = settings.scalars(self.config)
         self._ckpt_optimizers: dict[str, schema.OptimizerStart] = {}
         self._ckpt_timestep, self._ckpt_updating = 0, RLock()

@@ -11,7 +11,7 @@ from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
 
 from rllib_ckpt.rllib import policy
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.options import options_of, require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
 from rllib_ckpt.rllib.parts import baseline, scopes
 from rllib_ckpt.rllib.ray_internals import compat, origins
@@ -39,6 +39,8 @@ class SamplerOutputs:
 class WorkerMixin(compat.Mixin):
     def __init__(self, **kwargs: Any) -> None:
         config, creator = kwargs.get("config"), kwargs["env_creator"]
+        if config is not None:
+            require_callback(config)
         if config is None or not options_of(config).exact_resume:
             super().__init__(**kwargs)
             return

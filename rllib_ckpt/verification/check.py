@@ -24,6 +24,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.verification import env_trial, judge, members, obstacles, unchanged
 from rllib_ckpt.verification.judge import FINITE, Finding, Request
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
@@ -60,14 +61,13 @@ def check(
     preparing.finish_build(algorithm)
     if checkpointer := getattr(algorithm, "_ckpt", None):
         checkpointer.writer.join()
-    elif preparing.is_enabled(algorithm):
-        report.not_checked("the guarantees of `enable`", f"{preparing.NOT_ADOPTED}.")
     with_envs = checkpointer is not None and options_of(algorithm.config).exact_resume
     with_envs = with_envs and (with_buffers or not checkpointer_of(algorithm).has_tried_envs)
     if with_buffers and saved is None and saves_itself(algorithm):
         report.skipped.append("your own save_checkpoint, which only a real save calls")
     if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
-        report.skipped.append(f"the replay buffer, as {buffers.SETTING} is off")
+        setting = "save_buffer" if checkpointer else buffers.SETTING
+        report.skipped.append(f"the replay buffer, as {setting} is off")
         with_buffers = False
     with contextlib.ExitStack() as stack:
         try:
@@ -154,6 +154,10 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
     before = checkpointer.before_save if checkpointer and request.is_saved else churn.of(view)
     if not (request.is_saved or _saves(view, request, report)):
         return None
+    is_wanted = checkpointer and request.with_buffers and buffers.of(algorithm)
+    if is_wanted and "buffers" not in Source(locate(request.folder), strict=False).facts:
+        report.not_checked("the replay buffer", "the disk has no room for it.")
+        request = dataclasses.replace(request, with_buffers=False)
     left_out = checkpointer.left_out if checkpointer else []
     for name, index in left_out:
         runner = f"EnvRunner {index} of evaluation" if name == "eval" else f"EnvRunner {index}"
