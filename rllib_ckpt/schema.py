@@ -173,6 +173,7 @@ class PartExtras(TypedDict):
     kept: Attributes  # what it learns outside RLlib's state, and what its class declares
     edits: Edits
     changes: NotRequired[Changes]
+    gradients: NotRequired[dict[str, Any]]  # those that are pending, by network and parameter
     kinds: NotRequired[Kinds]  # of the whole state around it
 
 

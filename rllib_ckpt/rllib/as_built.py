@@ -13,6 +13,7 @@ from collections.abc import Iterable
 import torch
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib import pending_gradients
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze
 from rllib_ckpt.rllib.parts import modules
@@ -105,7 +106,9 @@ def blanked(
         for tensor in network.state_dict(keep_vars=True).values()
         if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
     ]
-    return freeze(obj, without, weights, borrow, view=obj)
+    owners = [obj, *getattr(getattr(obj, "policy_map", None), "cache", {}).values()]
+    spent = [each for owner in owners for each in pending_gradients.spent(owner)]
+    return freeze(obj, without, weights, borrow, view=obj, spent=spent)
 
 
 def networks_of(member: object) -> list[torch.nn.Module]:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import layout
+from rllib_ckpt.rllib import layout, pending_gradients
 from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.options import require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
@@ -209,6 +209,7 @@ def capture_extras(learner: Learner) -> schema.LearnerExtras:
         "kept": learned.take(learner),
         "modules": {module_id: attributes.take(m) for module_id, m in modules.of(learner).items()},
         "connectors": connectors.capture(learner._learner_connector),
+        "gradients": pending_gradients.take(learner),
         "timestep": learner._ckpt_timestep,
         "scheduled": list(getattr(learner, "entropy_coeff_schedulers_per_module", ())),
         "optimizers": learner._ckpt_optimizers,
@@ -241,6 +242,7 @@ def set_extras(learner: Learner, extras: schema.LearnerExtras, moved: bool) -> N
     connectors.restore(pipeline, extras["connectors"], "learner_connector", moved)
     settings.apply_edits(learner._ckpt_start, learner.config, extras["edits"])
     learner._ckpt_timestep = extras["timestep"]
+    pending_gradients.put(learner, extras.get("gradients", {}))
     _follow_entropy_schedules(learner, extras["scheduled"])
 
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.rllib import pending_gradients
 from rllib_ckpt.rllib.copying.copies import shallow
 from rllib_ckpt.rllib.parts import baseline, changes, connectors, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
@@ -124,6 +125,8 @@ class PolicyMixin(compat.Mixin):
                 _set_extras(self, extras, moved)
             else:
                 _mend_stock_state(self, state, outdated)
+            if extras and saved:  # the part that only acts has neither optimizers nor gradients
+                pending_gradients.put(self, extras.get("gradients", {}))
             if not extras or any(then.get(k, v) != v for k, v in now.items()):
                 self.on_global_var_update({"timestep": self.global_timestep})  # the schedules
 
@@ -179,6 +182,7 @@ def _capture_extras(policy: Policy) -> schema.PolicyExtras:
     return {
         "format_version": schema.FORMAT_VERSION,
         "start": _start(policy),
+        "gradients": pending_gradients.take(policy),
         "kept": learned.take(policy),
         "parts": {name: learned.take(part) for name, part in _parts(policy).items()},
         "edits": settings.edits(policy._ckpt_scalars, policy.config),

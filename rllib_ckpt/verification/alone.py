@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import TypeAlias
 
+from rllib_ckpt.rllib import pending_gradients
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_internals import draining, pickling, remote, versions
@@ -68,7 +69,8 @@ def _compare(live: Frozen, folder: str, report: Report) -> Report:
 
 
 def _frozen(part: Part) -> Frozen:
-    return freeze(part, [getattr(part, "_learner_thread_in_queue", None)])
+    feed = getattr(part, "_learner_thread_in_queue", None)
+    return freeze(part, [feed], spent=pending_gradients.spent(part))
 
 
 def _built_like(part: Part) -> Part:

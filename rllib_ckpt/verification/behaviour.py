@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
-from rllib_ckpt.rllib import probe
+from rllib_ckpt.rllib import pending_gradients, probe
 from rllib_ckpt.rllib.copying import stand_ins
 from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules
@@ -183,7 +183,7 @@ def _learn(side: Side, **data: Any) -> dict[str, Any]:
     finally:
         del learner.compute_losses
     loss = {name: torch.as_tensor(value).detach() for name, value in losses.items()}
-    return {"loss": loss, "weights": _weights(side.networks()), **_coefficients(learner)}
+    return {"loss": loss, "weights": _weights(side.networks()), **_carried_on(learner)}
 
 
 def _learn_policies(side: Side, batches: dict[str, Any], length: int | None) -> dict[str, Any]:
@@ -196,7 +196,7 @@ def _learn_policies(side: Side, batches: dict[str, Any], length: int | None) -> 
                 stats = policy.learn_on_batch(batch).get("learner_stats", {})
             loss = {key: value for key, value in stats.items() if "loss" in key}
             weights = _weights({policy_id: policy.model})[policy_id]
-            results[policy_id] = {"loss": loss, "weights": weights, **_coefficients(policy)}
+            results[policy_id] = {"loss": loss, "weights": weights, **_carried_on(policy)}
     return results
 
 
@@ -219,10 +219,18 @@ def _weights(networks: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _coefficients(owner: Learner | Policy) -> dict[str, Any]:
+def _carried_on(owner: Learner | Policy) -> dict[str, Any]:
+    """What an update leaves for the next: coefficients, and gradients that may add up."""
     names = [
         row.name
         for row in learned_attributes.rows(owner)
         if not row.cosmetic and row.name != "target_model"
     ]
-    return copy_of(attributes.take(owner, names))
+    spent = set(map(id, pending_gradients.spent(owner)))
+    gradients = {
+        f"{name}/{position}": each.grad.detach()
+        for name, optimizer in pending_gradients.optimizers_of(owner).items()
+        for position, each in pending_gradients.parameters_of(optimizer).items()
+        if each.grad is not None and id(each) not in spent
+    }
+    return {**copy_of(attributes.take(owner, names)), "gradients": gradients}

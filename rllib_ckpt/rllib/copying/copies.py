@@ -85,9 +85,11 @@ def freeze(
     blank: Collection[torch.Tensor] = (),
     borrow: bool = False,
     view: object = None,
+    spent: Collection[torch.Tensor] = (),
 ) -> Frozen:
     """The copies hold stand-ins for what is in `without`, and zeros for the tensors in `blank`.
 
+    The tensors in `spent` come without their gradients.
     More bytes than a check has room for are a MemoryError. With `borrow`, tensors and arrays stay
     where they are, and must not change while the result is in use.
     """
@@ -95,6 +97,7 @@ def freeze(
     copier = Copier(file, file.lend if borrow else None)
     copier.left_out = {id(each) for each in without}
     copier.blank = set(map(memory_of, blank))
+    copier.spent = set(map(id, spent))
     copier.substitutes = getattr(view, SUBSTITUTES, dict)()
     copier.dump(obj)
     tensors = [each if borrow else _as_array(each, copied=True) for each in copier.tensors]
@@ -175,6 +178,7 @@ class Copier(pickling.Pickler):
         self.substitutes: dict[int, object] = {}
         self.left_out: set[int] = set()
         self.blank: set[object] = set()
+        self.spent: set[int] = set()
         self.code: list[Any] = []
         self.tensors: list[torch.Tensor] = []
         self.memories: dict[object, _Memory] = {}
@@ -208,7 +212,9 @@ class Copier(pickling.Pickler):
             self.is_all_cpu &= (obj if kind is torch.device else obj.device).type == "cpu"
         if _is_plain_tensor(obj):
             memory = self.memories.setdefault(memory_of(obj), _Memory(obj))
-            return _tensor, (memory, kind is torch.nn.Parameter, obj.requires_grad and obj.is_leaf)
+            trains = obj.requires_grad and obj.is_leaf
+            gradient = obj.grad if obj.is_leaf and id(obj) not in self.spent else None
+            return _tensor, (memory, kind is torch.nn.Parameter, trains, gradient)
         reduced = _torch_or_rllib(obj)
         if reduced is NotImplemented:
             reduced = super().reducer_override(obj)
@@ -412,10 +418,12 @@ def _laid_out(
     return tensor.copy_(_as_tensor(data, shape, dtype))
 
 
-def _tensor(memory: torch.Tensor, is_parameter: bool, trains: bool) -> torch.Tensor:
-    if is_parameter:
-        return torch.nn.Parameter(memory, trains)
-    return memory.detach().requires_grad_(trains)
+def _tensor(
+    memory: torch.Tensor, is_parameter: bool, trains: bool, gradient: torch.Tensor | None
+) -> torch.Tensor:
+    tensor = torch.nn.Parameter(memory, trains) if is_parameter else memory.detach()
+    tensor.grad = gradient
+    return tensor.requires_grad_(trains)
 
 
 def _scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> torch.jit.ScriptModule:

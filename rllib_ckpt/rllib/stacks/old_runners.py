@@ -126,7 +126,7 @@ def acting_part(policy_state: StateDict) -> StateDict:
     if KEY in state:
         extras = schema.parse(schema.PolicyExtras, state[KEY], WHERE)
         kept = {name: value for name, value in extras["kept"].items() if name != "target_model"}
-        state[KEY] = {**extras, "kept": kept}
+        state[KEY] = {**extras, "kept": kept, "gradients": {}}
     return copy_of(state)
 
 

@@ -1,0 +1,73 @@
+"""The gradients that a Learner's or a policy's next update may build on.
+
+A gradient is spent if stock's own update is sure to clear it first. Any other counts as pending,
+since only the user's code knows what it does with it.
+"""
+
+import torch
+from torch.optim import Optimizer
+
+from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.parts.ownership import is_users
+from rllib_ckpt.rllib.ray_types import Learner, Policy
+from rllib_ckpt.storage.names import KEY
+
+ByName = dict[str, torch.Tensor]
+
+
+def take(owner: Learner | Policy) -> ByName:
+    found = _unspent(owner).items()
+    return {name: each.grad.detach() for name, each in found if each.grad is not None}
+
+
+def put(owner: Learner | Policy, saved: ByName) -> None:
+    for name, parameter in _unspent(owner).items():
+        if (gradient := saved.get(name)) is None or gradient.shape != parameter.shape:
+            parameter.grad = None
+        else:
+            parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)
+
+
+def spent(owner: object) -> list[torch.Tensor]:
+    """The parameters whose gradients are."""
+    # The old stack clears to zeros, and a zero gradient, unlike none, moves Adam's weights.
+    is_exact = isinstance(owner, Policy) and owner.config.get(KEY, {}).get("exact_resume")
+    if is_users(owner) or is_exact:
+        return []
+    return [
+        parameter
+        for optimizer in optimizers_of(owner).values()
+        if getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad
+        for parameter in parameters_of(optimizer).values()
+    ]
+
+
+def optimizers_of(owner: object) -> dict[str, Optimizer]:
+    """Those that RLlib steps."""
+    numbered = {str(i): each for i, each in enumerate(getattr(owner, "_optimizers", ()))}
+    return getattr(owner, "_named_optimizers", numbered)
+
+
+def parameters_of(optimizer: Optimizer) -> ByName:
+    found = [each for group in optimizer.param_groups for each in group["params"]]
+    return {str(position): each for position, each in enumerate(found)}
+
+
+def _unspent(owner: Learner | Policy) -> ByName:
+    """Each parameter once, by its name in a network if it has one."""
+    networks = {"model": getattr(owner, "model", None)}
+    holders = [*(networks if isinstance(owner, Policy) else modules.of(owner)).items()]
+    holders += sorted(vars(owner).items())  # the user's own networks and optimizers
+    found: ByName = {}
+    for prefix, holder in holders:
+        if isinstance(holder, torch.nn.Module):
+            found |= {f"{prefix}/{name}": each for name, each in holder.named_parameters()}
+    for prefix, holder in [*optimizers_of(owner).items(), *holders]:
+        if isinstance(holder, Optimizer):
+            found |= {f"{prefix}/{name}": each for name, each in parameters_of(holder).items()}
+    seen, unspent = set(map(id, spent(owner))), {}
+    for name, parameter in found.items():
+        if id(parameter) not in seen:
+            seen.add(id(parameter))
+            unspent[name.replace("_orig_mod.", "")] = parameter
+    return unspent
