@@ -106,9 +106,10 @@ def test_the_check_finds_them_lost(build, stack, monkeypatch):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-def test_spent_ones_take_no_room(build, stack):
-    algorithm = build(brief("PPO", stack), 1)
-    assert gradients_of(optimizer_of(algorithm))
+@pytest.mark.parametrize("name", ["PPO", "DQN", "SAC"])
+def test_spent_ones_take_no_room(build, name, stack):
+    algorithm = build(brief(name, stack), 1)
+    assert any(each.grad is not None for each in pending_gradients.spent(learner_of(algorithm)))
     assert learner_of(algorithm).get_state()["rllib_ckpt"]["gradients"] == {}
 
 
@@ -126,13 +127,13 @@ class WithPredictor(PPOTorchLearner):
         super().build()
         self.predictor = torch.nn.Linear(4, 1)
         self.scale = torch.ones(1, requires_grad=True)
-        self.own_optimizer = torch.optim.SGD([*self.predictor.parameters(), self.scale], lr=0.1)
+        self.own = {"aux": torch.optim.SGD([*self.predictor.parameters(), self.scale], lr=0.1)}
         self.calls = 0
 
     def compute_loss_for_module(self, *, batch, **kwargs):
         (self.predictor(batch["obs"]) * self.scale).square().mean().backward()
         self.calls += 1
-        step_at_times(self.calls, self.own_optimizer)
+        step_at_times(self.calls, self.own["aux"])
         return super().compute_loss_for_module(batch=batch, **kwargs)
 
 
@@ -140,7 +141,7 @@ def test_those_of_your_own_network_and_optimizer(build, tmp_path):
     config = brief().learners(learner_class=WithPredictor)
     (saved := build(config, 1)).save(tmp_path)
     (resumed := build(config)).restore(tmp_path)
-    expected, found = (gradients_of(learner_of(each).own_optimizer) for each in (saved, resumed))
+    expected, found = (gradients_of(learner_of(each).own["aux"]) for each in (saved, resumed))
     assert len(expected) == 3 and same(expected, found)
     assert_passed(rc.verify(saved))
 

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.parts.ownership import is_users
 from rllib_ckpt.rllib.ray_types import Learner, Policy
+from rllib_ckpt.state.tree import children
 from rllib_ckpt.storage.names import KEY
 
 ByName = dict[str, torch.Tensor]
@@ -57,7 +58,8 @@ def _unspent(owner: Learner | Policy) -> ByName:
     """Each parameter once, by its name in a network if it has one."""
     networks = {"model": getattr(owner, "model", None)}
     holders = [*(networks if isinstance(owner, Policy) else modules.of(owner)).items()]
-    holders += sorted(vars(owner).items())  # the user's own networks and optimizers
+    for name, value in sorted(vars(owner).items()):  # the user's own networks and optimizers
+        holders += [(name, value), *((f"{name}/{k}", v) for k, v in children(value) or ())]
     found: ByName = {}
     for prefix, holder in holders:
         if isinstance(holder, torch.nn.Module):
