@@ -16,7 +16,6 @@ config:
   min_sample_timesteps_per_iteration: 500
   num_steps_sampled_before_learning_starts: 250
   target_network_update_freq: 100
-  store_buffer_in_checkpoints: true
   hiddens: [64]
   exploration_config:
     epsilon_timesteps: 1500

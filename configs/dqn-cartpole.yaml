@@ -14,7 +14,6 @@ config:
   min_sample_timesteps_per_iteration: 500
   num_steps_sampled_before_learning_starts: 250
   target_network_update_freq: 100
-  store_buffer_in_checkpoints: true
   hiddens: [64]
   epsilon: [[0, 1.0], [1500, 0.05]]
   model_config:
