@@ -46,6 +46,11 @@ class Draft(FolderSink):
             entry = self.entries.get(name)
             unchanged = entry and entry["size"] == os.path.getsize((here / name).path)
             entries[name] = entry if entry and unchanged else manifest.measure(here / name)
+        # A user's `save_checkpoint` may have put a file of its own in the place of a buffer's.
+        replaced = {name for name, entry in self.entries.items() if entries[name] is not entry}
+        if buffers := self.facts.get("buffers"):
+            ours = [name for name in buffers if f"{name}.pkl" not in replaced]
+            self.facts = {**self.facts, "buffers": ours}
         with self.open(MANIFEST) as stream:
             stream.write(manifest.encode(self.facts, entries))
         return [*names, MANIFEST]

@@ -1,5 +1,7 @@
 """The replay buffer is saved unasked, and a run that resumes without it fills it again."""
 
+from pathlib import Path
+
 import pytest
 from ray import cloudpickle as pickle
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -7,7 +9,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
 from tests.buffers.filling import assert_same_buffers
-from tests.configs import STACKS, same, tiny, weights_of
+from tests.configs import STACKS, same, stock_class, tiny, weights_of
 
 SETTING = "num_steps_sampled_before_learning_starts"
 
@@ -106,6 +108,28 @@ def test_a_rollback_learns_from_the_live_buffer(build, stack, tmp_path):
     (algorithm := build(waiting("DQN", stack), 4, save_buffer=False)).save(tmp_path)
     algorithm.restore(tmp_path)
     assert learns(algorithm)
+
+
+class SavesItsOwnBuffer(stock_class("DQN")):
+    def save_checkpoint(self, folder):
+        super().save_checkpoint(folder)
+        state = self.local_replay_buffer.get_state()
+        Path(folder, "local_replay_buffer.pkl").write_bytes(pickle.dumps(state))
+
+    def load_checkpoint(self, folder):
+        super().load_checkpoint(folder)
+        state = pickle.loads(Path(folder, "local_replay_buffer.pkl").read_bytes())
+        self.local_replay_buffer.set_state(state)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("save_buffer", [True, False])
+def test_a_buffer_that_your_own_code_saves(build, stack, save_buffer, tmp_path):
+    config = waiting("DQN", stack)
+    config.algo_class = SavesItsOwnBuffer
+    build(config, 4, save_buffer=save_buffer).save(tmp_path)
+    (resumed := build(config, save_buffer=True)).restore(tmp_path)
+    assert learns(resumed)
 
 
 class SavesWithinTheStep(RLlibCallback):

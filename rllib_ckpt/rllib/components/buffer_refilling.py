@@ -37,6 +37,8 @@ def begin_if_empty(algorithm: Algorithm) -> None:
 def postponing(algorithm: Algorithm) -> Iterator[None]:
     """Around a step. The setting reads higher, and its stored value, which saves take, stays."""
     checkpointer, config = checkpointer_of(algorithm), algorithm.config
+    if checkpointer.refills_since and checkpointer.refills_since == _steps_sampled(algorithm):
+        begin(algorithm)  # the user's own code may have filled the buffer since the restore
     if (since := checkpointer.refills_since) is None:
         yield
         return

@@ -2,7 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger
@@ -32,8 +32,7 @@ _SMALL = 1 << 23  # bytes, of which a second copy does not matter
 def read(algorithm: Algorithm, source: Source) -> dict[str, schema.Buffer]:
     found = {}
     for name in buffers.stored(algorithm):
-        if f"{name}.pkl" in source.names:
-            saved = buffers.unpickled(pickling.read(source, f"{name}.pkl"))
+        if saved := _saved(source, f"{name}.pkl"):
             found[name] = buffer_files.unread(saved, source)
     if origins.is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
         return {name: buffer_files.in_memory(saved) for name, saved in found.items()}
@@ -73,6 +72,18 @@ def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None
     checkpointer.warn_once(message)
     if options_of(algorithm.config).exact_resume and buffers.stored(algorithm):
         in_flight.warn(algorithm, ["the checkpoint has no replay buffer"])
+
+
+def _saved(source: Source, file: str) -> schema.Buffer | None:
+    """None also for a file of the user's own that has this name."""
+    if source.is_buffer(file):
+        return buffers.unpickled(pickling.read(source, file))
+    # Before format 6, a manifest does not always list ours.
+    if file not in source.names or cast(int, source.facts.get("format_version", 0)) >= 6:
+        return None
+    found = pickling.read(source, file)
+    is_ours = isinstance(found, dict) and "columns" in found
+    return buffers.unpickled(found) if is_ours else None
 
 
 def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: RestorePlan) -> Commit:
