@@ -28,6 +28,7 @@ _HOMES = {
     "load_policy": "serving.policy",
     "load_algorithm": "api.load_algorithm",
     "warm_start": "api.reusing.warm_start",
+    "preview": "api.preview",
     "diff": "api.diff",
     "Run": "api.running.run",
     "evaluate": "api.evaluating.evaluate",

@@ -5,6 +5,7 @@ from rllib_ckpt.api.evaluating.evaluate import evaluate as evaluate
 from rllib_ckpt.api.export import export as export
 from rllib_ckpt.api.inspect import inspect as inspect
 from rllib_ckpt.api.load_algorithm import load_algorithm as load_algorithm
+from rllib_ckpt.api.preview import preview as preview
 from rllib_ckpt.api.reusing.warm_start import warm_start as warm_start
 from rllib_ckpt.api.running.run import Run as Run
 from rllib_ckpt.api.tune import TuneCallback as TuneCallback

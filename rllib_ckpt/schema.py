@@ -363,7 +363,7 @@ class PastEpisode(TypedDict):
 
 
 class Applied(TypedDict):
-    """The entries of `renamed` and `start_fresh` that a restore of this run has carried out."""
+    """The entries of `renamed` and `start_fresh` that the saving run was built with."""
 
     renamed: dict[str, str]
     start_fresh: list[str]

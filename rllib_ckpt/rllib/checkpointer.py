@@ -34,6 +34,16 @@ class PolicyChange:
 
     dropped: tuple[str, ...] = ()
     fresh: tuple[str, ...] = ()
+    renamed: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.dropped or self.fresh or self.renamed)
+
+    def new_id(self, saved: str) -> str | None:
+        """None if its state is not restored."""
+        new = self.renamed.get(saved, saved)
+        is_replaced = saved not in self.renamed and saved in self.renamed.values()
+        return None if is_replaced or saved in self.dropped or new in self.fresh else new
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,7 +59,7 @@ class RestoreRequest:
     policies_to_train: Collection[str] | Callable[..., bool] | None = None
     # What `load_algorithm` was told. These settings win even if the saved run began with them.
     overridden: Collection[str] = ()
-    policy_change: PolicyChange = PolicyChange()
+    policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,8 +79,9 @@ class RestorePlan:
     extras: schema.AlgorithmExtras | None  # of a state of ours
     networks: schema.Networks
     changed: dict[str, tuple[object, object]]  # the user's settings, with the old and new value
-    policy_change: PolicyChange = PolicyChange()
+    policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
     renaming: Renaming = dataclasses.field(default_factory=Renaming)
+    refits: bool = False  # a Learner has to rewrite its saved state, as `parts/fitting.py` does
 
     def runners(self, group: str) -> dict[int, schema.Runner]:
         return self.extras["runners"].get(group, {}) if self.extras else {}
@@ -129,6 +140,7 @@ class Owed:
     share: schema.Runner | None
     changed: frozenset[str]
     iteration: int
+    renaming: Renaming
 
 
 Activity = SaveRequest | RunSave | OpenDraft | RestoreRequest | Transaction | None
@@ -156,7 +168,6 @@ class Checkpointer:
     replaceable: Location | None = None  # that checkpoint, until another state is restored
     linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
-    applied: Renaming = dataclasses.field(default_factory=Renaming)  # by this run's restores
     refills_since: int | None = None  # the step at which it resumed without its buffer
     fallback: str | None = None  # for the next result: that a trial had to go back, and why
 

@@ -19,7 +19,16 @@ from rllib_ckpt.rllib import layout, pending_gradients
 from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.options import require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
-from rllib_ckpt.rllib.parts import baseline, changes, connectors, mapping, modules, scopes, settings
+from rllib_ckpt.rllib.parts import (
+    baseline,
+    changes,
+    connectors,
+    fitting,
+    mapping,
+    modules,
+    scopes,
+    settings,
+)
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, metrics, names, origins, versions
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
@@ -212,7 +221,7 @@ def capture_extras(learner: Learner) -> schema.LearnerExtras:
         "gradients": pending_gradients.take(learner),
         "timestep": learner._ckpt_timestep,
         "scheduled": list(getattr(learner, "entropy_coeff_schedulers_per_module", ())),
-        "optimizers": learner._ckpt_optimizers,
+        "optimizers": fitting.starts_of_learner(learner),
         "settings": _settings(learner),
         "edits": settings.edits(learner._ckpt_start, learner.config),
         "changes": changes.take(scopes.of_learner(learner)),
@@ -298,6 +307,9 @@ def _make_lr_schedulers(learner: Learner, saved: dict[str, StateDict]) -> None:
     classes = learner._lr_scheduler_classes or []
     for module_id, by_optimizer in saved.items():
         mine = classes[module_id] if isinstance(classes, dict) else classes
+        if learner._module_optimizers.get(module_id):
+            for name in by_optimizer.keys() - learner._named_optimizers.keys():
+                del by_optimizer[name]  # its optimizer is gone
         for name in by_optimizer.keys() - learner._lr_schedulers.get(module_id, {}).keys():
             made = [cls(learner._named_optimizers[name]) for cls in mine]
             learner._lr_schedulers.setdefault(module_id, {})[name] = made

@@ -10,7 +10,7 @@ from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import pending_gradients
 from rllib_ckpt.rllib.copying.copies import shallow
-from rllib_ckpt.rllib.parts import baseline, changes, connectors, scopes, settings
+from rllib_ckpt.rllib.parts import baseline, changes, connectors, fitting, scopes, settings
 from rllib_ckpt.rllib.parts import learned_attributes as learned
 from rllib_ckpt.rllib.ray_internals import compat, names, origins
 from rllib_ckpt.rllib.ray_types import Policy, SampleBatch, StateDict
@@ -23,10 +23,11 @@ from rllib_ckpt.state.weights import (
     check_weights,
     damaged_by_stock,
     load_weights,
+    named_like,
 )
 from rllib_ckpt.storage.names import KEY
 
-OPTIMIZERS = "_optimizer_variables"
+OPTIMIZERS = fitting.OPTIMIZERS
 WHERE = "A policy's state"
 # These hold no tensors, or none whose kind needs a record.
 _AS_THEY_ARE = ("weights", "policy_spec", "connector_configs")
@@ -67,6 +68,7 @@ class PolicyMixin(compat.Mixin):
         if not compat.is_stock(super().set_weights):
             return super().set_weights(weights)
         live = self.model.state_dict()
+        weights = named_like(live, weights)
         if weights.keys() == live.keys():
             check_weights(live, weights, _name(self))
         else:
@@ -115,6 +117,8 @@ class PolicyMixin(compat.Mixin):
             then = extras["start"]["settings"] if extras else _settings(self, old)
             outdated = learned.outdated(self, then, now)
             values = {**(extras["kept"] if extras else {}), **attributes.take(self, outdated)}
+            if isinstance(target := values.get("target_model"), dict):
+                values["target_model"] = named_like(self.target_model.state_dict(), target)
             _set_optimizers(self, saved, extras)
             if spec:  # the config stays ours: it holds the settings that the user has now
                 plain["policy_spec"] = {**spec, "config": None}
@@ -181,7 +185,7 @@ def _parts(policy: Policy) -> StateDict:
 def _capture_extras(policy: Policy) -> schema.PolicyExtras:
     return {
         "format_version": schema.FORMAT_VERSION,
-        "start": _start(policy),
+        "start": {**_start(policy), "optimizers": fitting.starts_of_policy(policy)},
         "gradients": pending_gradients.take(policy),
         "kept": learned.take(policy),
         "parts": {name: learned.take(part) for name, part in _parts(policy).items()},

@@ -25,8 +25,8 @@ def note_owed(algorithm: Algorithm, plan: RestorePlan) -> None:
             if not manager.is_actor_healthy(index) or remote.is_silent(group, index):
                 manager.set_actor_state(index, healthy=False)
                 share = plan.share(name, index, manager.num_actors())
-                changed = frozenset(plan.changed)
-                owed.setdefault((name, index), Owed(share, changed, algorithm.iteration))
+                due = Owed(share, frozenset(plan.changed), algorithm.iteration, plan.renaming)
+                owed.setdefault((name, index), due)
 
 
 def bring_back(
@@ -54,7 +54,8 @@ def _deliver(algorithm: Algorithm, group: EnvRunnerGroup, index: int, owed: Owed
     if is_late:  # a league may have grown since
         owed = dataclasses.replace(owed, changed=owed.changed | {"policy_mapping_fn"})
     job = partial(_set_runner, owed=owed, catch_up=stack_of(algorithm).catch_up(algorithm))
-    limits = remote.set_up(group, {index: job})
+    with owed.renaming.in_force():
+        limits = remote.set_up(group, {index: job})
     if index in limits and owed.share and options_of(algorithm.config).exact_resume:
         reason = f"EnvRunner {index} was down at the restore" if is_late else limits[index]
         in_flight.warn(algorithm, [reason], loses_envs=not is_late)

@@ -4,6 +4,7 @@
 2. Read (`_read`): every file is checksummed and unpickled, a Learner's in its own process. Large
    arrays that fit a live tensor stay in their files for now (`refill.py`).
 3. Plan (`_plan`): parse our extras, and find whose state it is and which settings have changed.
+   Then fit the state to what the script builds now, or refuse it (`review.py`).
 4. Check (`apply`): each component does all that can fail, and changes nothing. Up to here, Ctrl-C
    stops the restore. After this it waits for the end.
 5. Commit (`apply`): networks, runners and attributes. Then replay the probe. The user's own
@@ -22,13 +23,12 @@ from pyarrow.fs import FileSystem
 from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
-from rllib_ckpt.errors import CheckpointError, logger, printable
+from rllib_ckpt.errors import CheckpointError, Misfit, logger, printable
 from rllib_ckpt.reading import results
-from rllib_ckpt.rllib import layout, preparing, recovery, refill
+from rllib_ckpt.rllib import layout, preparing, recovery, refill, review
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     FromStock,
-    PolicyChange,
     RestorePlan,
     RestoreRequest,
     SaveRequest,
@@ -50,10 +50,11 @@ from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
-from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state import findings
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.renaming import Renaming
-from rllib_ckpt.state.rng import get_rngs, set_rngs
+from rllib_ckpt.state.rng import get_rngs, rngs_preserved, set_rngs
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import ALGORITHM_STATE, KEY
 from rllib_ckpt.storage.reader import Source
@@ -134,54 +135,103 @@ def uses_buffers(algorithm: Algorithm) -> bool:
     return bool(buffers.stored(algorithm))
 
 
+def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], list[str]]:
+    """Steps 2 to 4. Returns what a restore would do, and the lines of its error, if any."""
+    preparing.finish_build(algorithm)
+    checkpointer_of(algorithm).writer.wait()
+    with (
+        remote.as_checkpoint_error("Previewing"),
+        all_policies_loaded(algorithm.env_runner),
+        sharing.together("driver"),
+        rngs_preserved(),
+        _released(algorithm),
+        layout.reading(path, None, buffers=uses_buffers(algorithm)) as (source, _),
+    ):
+        state = _read(algorithm, source, request := RestoreRequest(), in_place=False)
+        plan, found = _planned(algorithm, state, request)
+        with plan.renaming.in_force():
+            plan, found = review.of_state(algorithm, plan, found)
+            if refusal := review.refusal(algorithm, found):
+                return found, refusal
+            try:
+                stack_of(algorithm).prepare(algorithm, plan)
+                runners.prepare(algorithm, plan)
+            except CheckpointError as error:
+                return found, [str(line) for line in error.args]
+    return found, []
+
+
 def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict], None]) -> None:
     """The body of `set_state`."""
     with transaction(algorithm) as under_way:
-        stack, plan = stack_of(algorithm), _plan(algorithm, state, under_way.request)
-        plan = _with_overrides(algorithm, plan, under_way.request)
-        plan = dataclasses.replace(plan, renaming=_renaming(algorithm, plan))
-        state = plan.state
-        put_callbacks, put_attributes = attributes.prepare(algorithm, plan)
-        commits: list[Commit] = []
-        if origins.is_overridden(algorithm, *_SETTERS):  # which may add modules, so it goes first
-            set_stock(_for_stock(algorithm, state))
-        else:
-            commits.append(functools.partial(set_stock, _for_stock(algorithm, state)))
-        commits += [
-            put_callbacks,  # early, since the mapping function may be a callback's method
-            *stack.prepare(algorithm, plan),
-            runners.prepare(algorithm, plan),
-            aggregators.prepare(algorithm, plan),
-            put_attributes,
+        plan, found = _planned(algorithm, state, under_way.request)
+        with plan.renaming.in_force():
+            steps = _check_and_commit(algorithm, plan, found, under_way, set_stock)
+        under_way.last_steps += map(functools.partial(_in_force, plan.renaming), steps)
+
+
+def _check_and_commit(
+    algorithm: Algorithm,
+    plan: RestorePlan,
+    found: list[Finding],
+    under_way: Transaction,
+    set_stock: Callable[[StateDict], None],
+) -> list[Commit]:
+    """Returns the last steps."""
+    stack, commits = stack_of(algorithm), list[Commit]()
+    if origins.is_overridden(algorithm, *_SETTERS):  # which may add modules, so it goes first
+        set_stock(_for_stock(algorithm, plan.state))
+    else:
+        commits.append(functools.partial(set_stock, _for_stock(algorithm, plan.state)))
+    if is_resume := plan.origin != "partial" and plan.purpose == "resume":
+        plan, found = review.of_state(algorithm, plan, found)
+        if refusal := review.refusal(algorithm, found):
+            raise Misfit(*refusal)
+    put_callbacks, put_attributes = attributes.prepare(algorithm, plan)
+    commits += [
+        put_callbacks,  # early, since the mapping function may be a callback's method
+        *stack.prepare(algorithm, plan),
+        runners.prepare(algorithm, plan),
+        aggregators.prepare(algorithm, plan),
+        put_attributes,
+    ]
+    steps = buffer_restoring.prepare(algorithm, plan)
+    has_buffers, has_networks = bool(steps), stack.NETWORKS in plan.state
+    interrupts.stop_if_asked(last_chance=True)
+    _hold(algorithm, under_way)
+
+    for commit in commits:
+        commit()
+    if has_networks and plan.purpose == "resume":  # a check compares more
+        _replay_probe(algorithm, plan)
+
+    if has_buffers and plan.policy_change:
+        steps.append(functools.partial(dropping.from_buffer, algorithm, plan.policy_change))
+    if is_resume:
+        steps += [
+            functools.partial(_conclude, algorithm, plan, found, has_buffers),
+            functools.partial(runners.restore_wrappers, algorithm, plan),
+            functools.partial(in_flight.restore, algorithm, plan, has_buffers),
         ]
-        install_buffers = buffer_restoring.prepare(algorithm, plan)
-        has_networks = stack.NETWORKS in state
-        interrupts.stop_if_asked(last_chance=True)
-        _hold(algorithm, under_way)
+    if has_networks:
+        steps.append(functools.partial(recovery.note_owed, algorithm, plan))
+    return steps
 
-        for commit in commits:
-            commit()
-        if has_networks and plan.purpose == "resume":  # a check compares more
-            _replay_probe(algorithm, plan)
 
-        under_way.last_steps += install_buffers
-        if dropped := plan.policy_change.dropped:
-            under_way.last_steps.append(functools.partial(dropping.from_buffer, algorithm, dropped))
-        if plan.origin != "partial" and plan.purpose == "resume":
-            has_buffers = bool(install_buffers)
-            under_way.last_steps += [
-                functools.partial(_conclude, algorithm, plan, has_buffers),
-                functools.partial(runners.restore_wrappers, algorithm, plan),
-                functools.partial(in_flight.restore, algorithm, plan, has_buffers),
-            ]
-        if has_networks:
-            under_way.last_steps.append(functools.partial(recovery.note_owed, algorithm, plan))
+def _in_force(renaming: Renaming, step: Commit) -> Commit:
+    def run() -> None:
+        with renaming.in_force():
+            step()
+
+    return run
 
 
 def _can_refill(algorithm: Algorithm, source: Source, request: RestoreRequest) -> bool:
-    if not refill.large_files(source) or request.policy_change != PolicyChange():
+    options = options_of(algorithm.config)
+    if request.policy_change or options.renamed or options.start_fresh:
         return False
-    return not origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
+    is_overridden = origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
+    return bool(refill.large_files(source)) and not is_overridden
 
 
 def _read(
@@ -234,19 +284,25 @@ def _changed(
     }
 
 
-def _with_overrides(
-    algorithm: Algorithm, plan: RestorePlan, request: RestoreRequest
-) -> RestorePlan:
+def _planned(
+    algorithm: Algorithm, state: StateDict, request: RestoreRequest
+) -> tuple[RestorePlan, list[Finding]]:
+    """A plan whose state has the modules or policies under the ids that they have now."""
+    plan, found = _plan(algorithm, state, request), list[Finding]()
+    change, overridden = request.policy_change, set(request.overridden)
+    plan = dataclasses.replace(plan, renaming=_renaming(algorithm, plan))
+    if plan.origin != "partial" and plan.purpose == "resume" and not change:
+        change, found = review.of_members(algorithm, plan)
+        if change.dropped or change.renamed:  # the saved ones name what is gone
+            overridden |= {"policies", "policy_mapping_fn", "policies_to_train"}
     initial = checkpointer_of(algorithm).initial_settings
-    changed = {key: (initial[key], initial[key]) for key in request.overridden} | plan.changed
-    plan = dataclasses.replace(plan, changed=changed, policy_change=request.policy_change)
-    if plan.policy_change.dropped:
-        return dropping.from_plan(algorithm, plan)
-    return plan
+    changed = {key: (initial[key], initial[key]) for key in overridden} | plan.changed
+    plan = dataclasses.replace(plan, changed=changed, policy_change=change)
+    return dropping.from_plan(algorithm, plan) if change else plan, found
 
 
 def _renaming(algorithm: Algorithm, plan: RestorePlan) -> Renaming:
-    """Less what the saved run has carried out: the line stays in a script that resumes again."""
+    """Less what the saved run had already: the line stays in a script that resumes again."""
     if plan.purpose != "resume" or plan.origin == "partial":
         return Renaming()
     options, done = options_of(algorithm.config), _applied(plan)
@@ -295,22 +351,18 @@ def _recall_result(algorithm: Algorithm, facts: schema.Facts) -> None:
     checkpointer_of(algorithm).last_result = results.recorded(facts)
 
 
-def _conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
+def _conclude(
+    algorithm: Algorithm, plan: RestorePlan, found: list[Finding], has_buffers: bool
+) -> None:
     """Note whose run this now is, and say in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
     checkpointer.last_result, checkpointer.replaceable = {}, None
-    options = options_of(algorithm.config)
-    checkpointer.applied = Renaming(dict(options.renamed), tuple(options.start_fresh))
     if extras:  # a run built from a checkpoint's config is the run that began with the first one
         initial = extras["settings"]["given"]
         for key in (initial.keys() & settings.MULTI_AGENT) - plan.changed.keys():
             checkpointer.initial_settings[key] = initial[key]
-    found = [d for key, (then, now) in plan.changed.items() for d in compare(then, now, (key,))]
-    if found:
-        listing = ", ".join(f"{d.path} ({d.expected} -> {d.found})" for d in found)
-        checkpointer.warn_once(
-            f"These settings differ from the checkpoint's, and the new values are used: {listing}."
-        )
+    if summary := findings.summary(found):
+        checkpointer.warn_once(summary)
     buffer_restoring.conclude(algorithm, plan, has_buffers)
     if plan.origin == "stock":
         checkpointer.warn_once(

@@ -167,8 +167,8 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
                 "rngs": get_rngs() if request.exact else None,
             }
-        if applied := checkpointer.applied:
-            extras["applied"] = {"renamed": applied.renamed, "start_fresh": [*applied.start_fresh]}
+        if (given := options_of(algorithm.config)).renamed or given.start_fresh:
+            extras["applied"] = {"renamed": {**given.renamed}, "start_fresh": [*given.start_fresh]}
         if checkpointer.refills_since is not None:
             extras["refills_since"] = checkpointer.refills_since
         if history := attributes.capture_history(algorithm):

@@ -85,7 +85,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name
         if isinstance(group, dict):
             group.update({m: live[m] for m in _MODES if m in live})
     exact = []
-    for block in _blocks(saved):
+    for block in blocks(saved):
         exact.append({index: dict(entry) for index, entry in _entries(block)})
         for _, entry in _entries(block):
             for key, value in entry.items():
@@ -100,7 +100,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name
             f"The saved state of optimizer {name} does not fit {type(optimizer).__name__}: "
             f"{error!r}. Build the optimizer as it was when saved."
         ) from error
-    for entries, block in zip(exact, _blocks(optimizer.state_dict()), strict=False):
+    for entries, block in zip(exact, blocks(optimizer.state_dict()), strict=False):
         for index, live in _entries(block):
             for key, value in entries.get(index, {}).items():
                 if torch.is_tensor(value) and torch.is_tensor(live.get(key)):
@@ -115,7 +115,7 @@ def retype(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     Stock stores 0-d tensors as numbers and narrows dtypes. One step of a copy of the optimizer
     shows what they were.
     """
-    for block, model in zip(_blocks(saved), _blocks(_after_one_step(optimizer)), strict=False):
+    for block, model in zip(blocks(saved), blocks(_after_one_step(optimizer)), strict=False):
         pairs = list(zip(block["param_groups"], model["param_groups"], strict=False))
         pairs += [(e, model["state"].get(index, {})) for index, e in _entries(block)]
         for entry, like in pairs:
@@ -142,14 +142,14 @@ def _after_one_step(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         return optimizer.state_dict()
 
 
-def _blocks(node: Any) -> Iterator[dict[str, Any]]:
+def blocks(node: Any) -> Iterator[dict[str, Any]]:
     """Each torch-style state dict in `node`. Wrappers such as Lookahead nest theirs."""
     has_state = isinstance(node, dict) and isinstance(node.get("state"), dict)
     if is_block := has_state and "param_groups" in node:
         yield node
     for key, child in children(node) or ():
         if not (is_block and key in ("state", "param_groups")):
-            yield from _blocks(child)
+            yield from blocks(child)
 
 
 def _entries(block: dict[str, Any]) -> list[tuple[Any, dict[Any, Any]]]:

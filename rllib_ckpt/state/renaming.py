@@ -48,7 +48,10 @@ class Renaming:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        """For `set_state`, whose signature is RLlib's and has no room for it."""
+        """For `set_state`, whose signature is RLlib's and has no room for it.
+
+        It holds in the jobs that are sent to runners and Learners meanwhile, too.
+        """
         token = _current.set(self)
         try:
             yield

@@ -1,6 +1,6 @@
 """A torch module's weights: checked strictly, loaded exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
 from rllib_ckpt.state.convert import sharing_memory, unpack
 
 ADVICE = "Build it with the model settings and spaces that it was saved with."
+_COMPILED = "_orig_mod"
 
 
 class Leftovers(NamedTuple):
@@ -26,10 +27,25 @@ class Leftovers(NamedTuple):
         )
 
 
+def plain_name(name: str) -> str:
+    """Without the level that `torch.compile` adds around a network or a layer."""
+    if not isinstance(name, str) or _COMPILED not in name:
+        return name
+    return ".".join(part for part in name.split(".") if part != _COMPILED)
+
+
+def named_like(live: Iterable[str], weights: dict[str, Any]) -> dict[str, Any]:
+    """`weights` under the `live` names, whichever of the two networks was compiled."""
+    keys = {plain_name(key): key for key in live}
+    named = {keys.get(plain_name(key), key): value for key, value in weights.items()}
+    return weights if named.keys() == weights.keys() else named
+
+
 def check_weights(
     expected: dict[str, Any], found: dict[str, Any], owner: str, advice: str = ADVICE
 ) -> None:
     """Raise, naming the keys, unless `found` has the keys and shapes of `expected`."""
+    found = named_like(expected, found)
     problems = [f"{key} is missing" for key in expected if key not in found]
     problems += [f"{key} is not in the model" for key in found if key not in expected]
     for key, value in expected.items():
@@ -45,6 +61,7 @@ def check_weights(
 
 def check_some_weights(expected: dict[str, Any], found: dict[str, Any], owner: str) -> Leftovers:
     """For a part of a network's weights. Raise if a shape is wrong, or if no key matches."""
+    found = named_like(expected, found)
     shared = [key for key in found if key in expected]
     if not shared:
         raise CheckpointError(
@@ -63,9 +80,9 @@ def some_names(keys: Sequence[Any]) -> str:
 
 def load_weights(module: torch.nn.Module, weights: dict[str, Any]) -> None:
     """Whichever of the module's are given. `check_weights` is the strict part."""
-    with sharing_memory():  # loading copies
-        tensors = unpack(weights, {})
     live = module.state_dict()
+    with sharing_memory():  # loading copies
+        tensors = unpack(named_like(live, weights), {})
     for key, value in tensors.items():
         if torch.is_tensor(live.get(key)) and not torch.is_tensor(value):
             tensors[key] = torch.tensor(value, dtype=live[key].dtype)  # stock's 0-d tensors

@@ -18,7 +18,7 @@ from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_types import Algorithm, Policy, RLModule
 from rllib_ckpt.serving.live import viewed
-from rllib_ckpt.state.weights import some_names
+from rllib_ckpt.state.weights import plain_name, some_names
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -88,8 +88,7 @@ def _nonempty(weights: dict[str, dict[str, Array]]) -> dict[str, dict[str, Array
 
 
 def _learned(network: object) -> dict[str, Array]:
-    # Compiling a model puts a prefix on its names.
-    found = {name.removeprefix("_orig_mod."): v for name, v in _arrays(network, "", set())}
+    found = {plain_name(name): v for name, v in _arrays(network, "", set())}
     return {
         name: value
         for name, value in found.items()

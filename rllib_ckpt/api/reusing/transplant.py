@@ -12,7 +12,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import ray
 import torch
 from gymnasium import Space
-from ray.rllib.core.rl_module.apis import TargetNetworkAPI
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.api.reusing import live_filters
@@ -26,7 +25,7 @@ from rllib_ckpt.rllib.ray_internals import compat, draining, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
 from rllib_ckpt.rllib.stacks import new, old_runners
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.weights import load_weights
+from rllib_ckpt.state.weights import load_weights, plain_name
 
 Result = TypeVar("Result")
 Holder: TypeAlias = EnvRunner | Learner
@@ -120,7 +119,8 @@ def _put_in_runner(runner: Holder, transplant: Transplant, number: int | None) -
 def _put_weights(holder: Holder, transplant: Transplant) -> None:
     for module_id in transplant.weights.keys() & networks(holder).keys():
         for network, weights in _with_target_networks(holder, module_id, transplant):
-            before = {name: v for name, v in network.state_dict().items() if name in weights}
+            weights = {plain_name(name): value for name, value in weights.items()}
+            before = {name: v for name, v in _weights_of(network).items() if name in weights}
             _undo_steps(holder).append(partial(load_weights, network, copy_of(before)))
             load_weights(network, {name: weights[name] for name in before})
 
@@ -164,10 +164,10 @@ def _on_learning_side(algorithm: Algorithm, job: remote.Job[Result]) -> list[Res
 def _builds(holder: Holder) -> dict[str, Build]:
     found, is_old = {}, hasattr(holder, "policy_map")
     for module_id, network in networks(holder).items():
-        copies = tuple(_target_prefixes(network).values())
+        copies = tuple(modules.online_prefixes(network))
         shapes = {
             name: tuple(value.shape)
-            for name, value in network.state_dict().items()
+            for name, value in _weights_of(network).items()
             if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
             if not name.startswith(copies) and not roles.is_setting(name)
         }
@@ -176,6 +176,10 @@ def _builds(holder: Holder) -> dict[str, Build]:
         space = getattr(space, "original_space", space)
         found[module_id] = Build(shapes, activation_in(fields_of(settings)), space)
     return found
+
+
+def _weights_of(network: torch.nn.Module) -> Weights:
+    return {plain_name(name): value for name, value in network.state_dict().items()}
 
 
 def _with_target_networks(
@@ -189,7 +193,7 @@ def _with_target_networks(
         return [(network, weights), *((each, for_targets) for each in targets.values())]
     renamed = {
         target + name.removeprefix(online): value
-        for online, target in _target_prefixes(network).items()
+        for target, online in modules.online_prefixes(network).items()
         for name, value in for_targets.items()
         if name.startswith(online)
     }
@@ -204,18 +208,6 @@ def _clear_moments(holder: Holder, names: dict[str, set[str]]) -> None:
         else:
             optimizers = holder._named_optimizers.values()
         for name, parameter in network.named_parameters(remove_duplicate=False):
-            if name in names.get(module_id, ()):
+            if plain_name(name) in names.get(module_id, ()):
                 for optimizer in optimizers:
                     optimizer.state.pop(parameter, None)
-
-
-def _target_prefixes(network: torch.nn.Module) -> dict[str, str]:
-    """By the start of an online network's names, that of its target network's."""
-    if not isinstance(network, TargetNetworkAPI):
-        return {}
-    try:
-        pairs = network.get_target_network_pairs()
-    except AttributeError:  # a runner's module has none
-        return {}
-    names = {id(each): f"{name}." for name, each in network.named_modules()}
-    return {names[id(a)]: names[id(b)] for a, b in pairs if id(a) in names and id(b) in names}

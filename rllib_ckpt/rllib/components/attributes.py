@@ -13,6 +13,7 @@ from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.state.attributes import declared, put, take
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 
 # Tune's own counts, which stock's `restore` sets to zero when it is given a path.
@@ -93,3 +94,7 @@ def _put_history(algorithm: Algorithm, saved: list[schema.PastEpisode]) -> None:
         )
         for each in saved
     ]
+
+
+def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
+    return []

@@ -19,6 +19,7 @@ from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs
+from rllib_ckpt.state.weights import load_weights
 
 # An exact resume puts back the very envs and episodes, which these settings shaped.
 SHAPING = {"env", "env_config", "num_env_runners", "num_envs_per_env_runner", "policies"}
@@ -259,4 +260,4 @@ def _restore_unsent(runner: EnvRunner, saved: schema.InFlight) -> None:
 def _put_unsent(runner: EnvRunner, weights: dict[str, schema.Attributes]) -> None:
     for name, network in stack_of(runner).runners.networks(runner).items():
         if weights.get(name):
-            network.load_state_dict(weights[name], strict=False)
+            load_weights(network, weights[name])

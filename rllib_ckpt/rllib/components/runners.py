@@ -13,6 +13,7 @@ from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Digests
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed
 
 States = dict[str, dict[int, schema.Runner]]
@@ -124,3 +125,7 @@ def _without_in_flight(saved: schema.Runner) -> schema.Runner:
 
 def _device(runner: EnvRunner) -> torch.device:
     return getattr(runner, "_device", None) or CPU
+
+
+def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
+    return []

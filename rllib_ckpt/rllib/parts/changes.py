@@ -9,6 +9,7 @@ from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.parts.putting_back import Origins, Restore
 from rllib_ckpt.rllib.parts.scopes import Scope
 from rllib_ckpt.state import attributes
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.merging import is_trainable
 from rllib_ckpt.state.reach import reachable
 
@@ -209,3 +210,7 @@ def _copied(value: object, start: Start | None, built: Baseline) -> dict[str, st
     if not is_telling or (start is not None and start.value is not None):
         return {}
     return {name: text for name, text in built.settings.items() if text == repr(value)}
+
+
+def review(scope: Scope, saved: schema.Changes | None) -> list[Finding]:
+    return []

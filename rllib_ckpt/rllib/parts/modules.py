@@ -4,7 +4,7 @@ import copy
 from collections.abc import Iterable
 
 import torch
-from ray.rllib.core.rl_module.apis import InferenceOnlyAPI
+from ray.rllib.core.rl_module.apis import InferenceOnlyAPI, TargetNetworkAPI
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.ray_internals import compat, versions
@@ -20,6 +20,8 @@ from rllib_ckpt.state.weights import (
     damaged_by_stock,
     digest_of,
     load_weights,
+    named_like,
+    plain_name,
 )
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -31,7 +33,7 @@ def get_all(
     if not compat.is_stock(multi.get_state):
         return _users_state(multi, wanted, not_components=unwanted, inference_only=inference_only)
     return {
-        module_id: _get(module, inference_only)
+        module_id: get(module, inference_only)
         for module_id, module in by_id(multi).items()
         if multi._check_component(module_id, wanted, unwanted)
     }
@@ -50,9 +52,9 @@ def check_all(multi: RLModule, weights: StateDict) -> None:
     known = by_id(multi)
     for module_id, state in weights.items():
         if module_id in known and _is_torch(known[module_id]):
-            expected = _expected(known[module_id])
-            advice = versions.CRITIC_ADVICE if versions.critics_differ(expected, state) else ADVICE
-            check_weights(expected, state, f"module {module_id}", advice)
+            wanted = expected(known[module_id])
+            advice = versions.CRITIC_ADVICE if versions.critics_differ(wanted, state) else ADVICE
+            check_weights(wanted, state, f"module {module_id}", advice)
         elif module_id not in known and compat.is_stock(multi.get_state):
             raise _no_such(module_id, known)
 
@@ -68,10 +70,10 @@ def check_some(multi: RLModule, weights: StateDict) -> dict[str, Leftovers]:
     for module_id, module in known.items():
         if not (_is_torch(module) and (state := weights.get(module_id))):
             continue
-        expected, owner = _expected(module), f"module {module_id}"
+        wanted, owner = expected(module), f"module {module_id}"
         # The user's own `set_state` may well take other names than its `get_state` gives.
-        if compat.is_stock(module.set_state) or expected.keys() & state.keys():
-            found[owner] = check_some_weights(expected, state, owner)
+        if compat.is_stock(module.set_state) or wanted.keys() & named_like(wanted, state).keys():
+            found[owner] = check_some_weights(wanted, state, owner)
     return {owner: leftovers for owner, leftovers in found.items() if any(leftovers)}
 
 
@@ -84,7 +86,7 @@ def set_all(module: RLModule, weights: StateDict) -> None:
             _set(each, weights[module_id])
 
 
-def _get(module: RLModule, inference_only: bool) -> StateDict:
+def get(module: RLModule, inference_only: bool) -> StateDict:
     if not _is_torch(module):
         return module.get_state(inference_only=inference_only)
     weights = dict(module.state_dict())
@@ -110,7 +112,7 @@ def _users_state(module: RLModule, *args: object, **kwargs: object) -> StateDict
                 load_weights(network, weights)
 
 
-def _expected(module: RLModule) -> StateDict:
+def expected(module: RLModule) -> StateDict:
     weights = module.state_dict()
     if compat.is_stock(module.get_state):
         return weights
@@ -128,6 +130,8 @@ def _set(module: RLModule, state: StateDict) -> None:
     if _is_torch(module) and compat.is_stock(module.set_state):
         load_weights(module, state)
         return
+    if _is_torch(module) and isinstance(state, dict):
+        state = named_like(module.state_dict(), state)
     module.set_state(copy.deepcopy(state))
     if _is_torch(module):
         load_weights(module, damaged_by_stock(state))
@@ -138,6 +142,18 @@ def training_only(module: RLModule) -> tuple[str, ...]:
     if not isinstance(module, InferenceOnlyAPI) or module.inference_only:
         return ()
     return tuple(f"{name}." for name in module.get_non_inference_attributes())
+
+
+def online_prefixes(network: object) -> dict[str, str]:
+    """By the start of a target network's names, that of the network which it follows."""
+    if not isinstance(network, TargetNetworkAPI):
+        return {}
+    try:
+        pairs = network.get_target_network_pairs()
+    except AttributeError:  # a runner's module has none
+        return {}
+    names = {id(each): f"{plain_name(name)}." for name, each in network.named_modules()}
+    return {names[id(b)]: names[id(a)] for a, b in pairs if id(a) in names and id(b) in names}
 
 
 def unsent(module: RLModule) -> StateDict:
@@ -154,7 +170,7 @@ def digests(module: RLModule) -> dict[str, bytes]:
     """Of each weight that a sync sends."""
     weights, unsent = module.state_dict() if _is_torch(module) else {}, training_only(module)
     return {
-        key: digest_of(value)
+        plain_name(key): digest_of(value)
         for key, value in weights.items()
         if torch.is_tensor(value) and not f"{key}.".startswith(unsent)
     }

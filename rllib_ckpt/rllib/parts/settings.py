@@ -5,19 +5,21 @@ import enum
 import functools
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 import xxhash
 
+from rllib_ckpt.errors import shortened
 from rllib_ckpt.rllib.parts import function_texts
 from rllib_ckpt.rllib.ray_internals import compat, other_python, versions
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
-from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.tree import PLAIN, children
 from rllib_ckpt.state.weights import digest_of
 from rllib_ckpt.storage.names import KEY
 
@@ -26,6 +28,8 @@ Config: TypeAlias = AlgorithmConfig | dict[str, Any]
 # What a run rewrites when it adds or removes a module.
 MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train", "_rl_module_spec")
 _DIGEST = re.compile(r" of \[[\d, ]*\] ~[0-9a-f]{16}")  # of an array, which format 1 did not record
+_HASH = re.compile(r" #[0-9a-f]{8}| ~[0-9a-f]{16}")
+_UNSET = "(not set)"
 _NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
 
 
@@ -139,6 +143,45 @@ def _is_among(value: Any, old: Any, rewritten: Any) -> bool:
         return True
     as_format_1 = _DIGEST.sub("", function_texts.exact_only(repr(value)))
     return as_format_1 in (repr(old), repr(rewritten))
+
+
+def differences(name: str, then: Any, now: Any) -> Iterator[Finding]:
+    """Between two values as `describe` gives them, each under a name that a script would use."""
+    if function_texts.is_same(then, now):
+        return
+    if isinstance(then, dict) and isinstance(now, dict):
+        for key in then | now:
+            inner = f"{name}.{key.lstrip('_')}"
+            yield from differences(inner, then.get(key, _UNSET), now.get(key, _UNSET))
+    elif type(then) is type(now) is list and len(then) == len(now) and _holds_dict(now):
+        if _is_partial(then) and _is_partial(now) and then[0] == now[0]:
+            name = f"{name}.{shown(now[0])}"
+        for old, new in zip(then, now, strict=True):
+            yield from differences(name, old, new)
+    elif (old := shown(then)) != (new := shown(now)):
+        yield Finding("edited", name, f"{shortened(old, 120)} -> {shortened(new, 120)}")
+    else:
+        yield Finding("edited", name, f"the code or data of {shortened(new, 120)} has changed")
+
+
+def shown(value: Any) -> str:
+    """A value as `describe` gives it, without the digests."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {shown(item)}" for key, item in value.items()) + "}"
+    if _is_partial(value):
+        arguments = [*map(shown, value[1]), *(f"{k}={shown(v)}" for k, v in value[2].items())]
+        return f"{shown(value[0])}({', '.join(arguments)})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value))}]"
+    return _HASH.sub("", function_texts.exact_only(str(value))) or "''"
+
+
+def _is_partial(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, list, dict]
+
+
+def _holds_dict(value: Any) -> bool:
+    return isinstance(value, dict) or any(_holds_dict(item) for _, item in children(value) or ())
 
 
 def scalars(config: Config) -> Settings:

@@ -21,6 +21,7 @@ from rllib_ckpt.rllib.ray_types import (
     EnvRunnerGroup,
     LearnerGroup,
 )
+from rllib_ckpt.state import renaming
 
 Result = TypeVar("Result")
 Value = TypeVar("Value")
@@ -235,7 +236,7 @@ def _submit(
 ) -> ray.ObjectRef:
     """A view of a group has the function that gives the same view of each of its actors."""
     view = getattr(group, "_ckpt_view", None)
-    return actor.apply.remote(functools.partial(_guarded, function, view))
+    return actor.apply.remote(functools.partial(_guarded, function, view, renaming.current()))
 
 
 def _gather(calls: dict[int, ray.ObjectRef], seconds: float) -> dict[int, Any]:
@@ -253,10 +254,12 @@ def _gather(calls: dict[int, ray.ObjectRef], seconds: float) -> dict[int, Any]:
     return outcomes
 
 
-def _guarded(function: Job[Result], view: Job[object] | None, actor: object) -> _Outcome:
+def _guarded(
+    function: Job[Result], view: Job[object] | None, names: renaming.Renaming, actor: object
+) -> _Outcome:
     try:
         actor = view(actor) if view else actor
-        with compat.all_policies_loaded(actor):
+        with compat.all_policies_loaded(actor), names.in_force():
             result = function(actor)
         return None, result if isinstance(result, Bulk) else pickling.dumps(result)
     except Exception as error:

@@ -14,8 +14,10 @@ from rllib_ckpt.rllib.checkpointer import (
     RestoreRequest,
     SaveRequest,
 )
+from rllib_ckpt.rllib.parts.fitting import Moves
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
 from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
@@ -26,6 +28,7 @@ Holders = list[tuple[object, tuple[str, ...]]]
 # Which modules or policies are trained. None means all.
 Trainable = Collection[str] | Callable[..., bool] | None
 OfStack = tuple[schema.RunnerStateOfStack, schema.RunnerOfStack]
+Reviewed = tuple[RestorePlan, list[Finding], dict[str, Moves]]
 
 
 class Runners(Protocol):
@@ -100,6 +103,12 @@ class Stack(Protocol):
 
     def as_component(self, component: str, state: StateDict) -> StateDict:
         """An Algorithm's state that holds only this component's."""
+
+    def members(self, algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
+        """The ids of the saved modules or policies, and of the live ones."""
+
+    def review(self, algorithm: Algorithm, plan: RestorePlan) -> Reviewed:
+        """Fits a whole state's networks and optimizers to the live ones, and changes nothing."""
 
     def prepare(self, algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
         """Does all that can be checked, and changes nothing. The result fills RLlib's slots."""

@@ -17,14 +17,15 @@ from rllib_ckpt.rllib import layout, probe, refill
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.checkpointer import PolicyChange, SaveRequest
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
-from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.parts import fitting, modules, scopes
 from rllib_ckpt.rllib.ray_internals import metrics, origins, pickling, remote
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.rllib.stacks.base import Digests
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, renaming
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.state.tree import Path
@@ -49,6 +50,7 @@ class Load:
     needs_all_modules: bool
     keeps_trainable: bool  # the user has changed `policies_to_train`
     policy_change: PolicyChange
+    refits: bool
     timestep: int | None = None
 
 
@@ -158,6 +160,22 @@ def release(learner: Learner) -> None:
     refill.end(learner)
 
 
+def review(
+    learner: Learner, load: Load, specs: dict[str, schema.Pickled]
+) -> tuple[list[Finding], dict[str, fitting.Moves], bool]:
+    """Also returns whether the state needs rewriting. `specs` has those of the saved modules."""
+    state, names = _state_to_load(learner, load), renaming.current()
+    if "optimizer" not in state or (state.get(KEY) or {}).get("inference_only"):
+        return [], {}, False
+    added = [m for m in specs if m not in learner.module] if names else []
+    more = {m: fitting.built_from(pickling.loads(specs[m])[0], inference_only=False) for m in added}
+    fitted = fitting.learner_state(learner, state, names, more)
+    if not origins.is_ours(learner.set_state) and any(each.refusal for each in fitted.findings):
+        fitted = fitting.Fitted(state, [], {})  # the user's own may convert the state first
+    own = fitting.of_attributes(scopes.of_learner(learner), fitted.state, learner._device)
+    return [*fitted.findings, *own], fitted.moves, fitted.state is not state
+
+
 def check(learner: Learner, load: Load, added: list[str], removed: list[str]) -> None:
     """Modules are `added` and `removed` only at the commit."""
     state = _state_to_load(learner, load)
@@ -192,7 +210,7 @@ def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
         attributes.put(_tensors(learner), _staged(learner).get(Staged.RAW, {}))
     if rank:
         with _following(learner, load.policy_change):
-            _set_rank(learner, rank, load.policy_change.dropped)
+            _set_rank(learner, rank, load)
     if KEY not in state and load.timestep is not None:
         learning.follow_schedules(learner, load.timestep)
     if hasattr(learner, "_learner_thread") and newest > learner._weights_seq_no:
@@ -240,9 +258,9 @@ def _has_own_state(owner: object) -> bool:
 
 def _state_to_load(learner: Learner, load: Load) -> StateDict:
     state = dict(_staged(learner)[load.staged])
-    if dropped := load.policy_change.dropped:
-        return dropping.from_learner(state, dropped)
-    return state
+    if load.policy_change:
+        state = dropping.from_learner(state, load.policy_change)
+    return fitting.learner_state(learner, state, renaming.current()).state if load.refits else state
 
 
 @contextlib.contextmanager
@@ -259,17 +277,26 @@ def _following(learner: Learner, change: PolicyChange) -> Iterator[None]:
     yield
     for name, entries in built.items():
         if isinstance(by_module := getattr(learner, name, None), dict):
-            by_module.update(entries)
-            for module_id in change.dropped:
+            # The user's own such dicts come back under the saved ids.
+            for module_id in (m for m in change.dropped if m not in learner.module):
                 by_module.pop(module_id, None)
+            for old, new in change.renamed.items():
+                if old in by_module and old not in learner.module:
+                    by_module[new] = by_module.pop(old)
+            by_module.update(entries)
 
 
-def _set_rank(learner: Learner, rank: schema.Rank, dropped: Collection[str]) -> None:
+def _set_rank(learner: Learner, rank: schema.Rank, load: Load) -> None:
     packed, kinds = rank["state"]
     unpacked = unpack_placed(packed, kinds, learner._device)
     state = schema.parse(schema.RankState, unpacked, "A Learner's state")
-    if dropped:
-        state = dropping.from_rank(state, dropped)
+    if load.policy_change:
+        state = dropping.from_rank(state, load.policy_change)
+    if load.refits:
+        whole = _state_to_load(learner, dataclasses.replace(load, refits=False))
+        whole |= {"optimizer": state["optimizers"], KEY: state["own"]}
+        whole = fitting.learner_state(learner, whole, renaming.current()).state
+        state = {**state, "optimizers": whole["optimizer"], "own": whole[KEY]}
     learning.set_optimizers(learner, state["optimizers"], state["own"])
     learning.set_extras(learner, state["own"], has_moved(kinds, learner._device))
     learner.metrics.set_state(metrics.readable(state["metrics"]))

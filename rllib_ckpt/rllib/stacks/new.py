@@ -22,12 +22,12 @@ from rllib_ckpt.rllib.checkpointer import (
 )
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.learner import record_baseline
-from rllib_ckpt.rllib.parts import connectors, mapping, settings
+from rllib_ckpt.rllib.parts import connectors, fitting, mapping, settings
 from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, LearnerGroup, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.rllib.stacks import new_runners as runners
-from rllib_ckpt.rllib.stacks.base import Digests
+from rllib_ckpt.rllib.stacks.base import Digests, Reviewed
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.storage.files import FolderSink, Sink
@@ -125,6 +125,30 @@ def as_component(component: str, state: StateDict) -> StateDict:
     return layout.nested(component, state)
 
 
+def members(algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
+    live = remote.on_first_learner(algorithm.learner_group, in_learner.module_ids)
+    return plan.networks.get("module_ids", live), live
+
+
+def review(algorithm: Algorithm, plan: RestorePlan) -> Reviewed:
+    if (given := plan.state.get(NETWORKS, {}).get("learner")) is None:
+        return plan, [], {}
+    load = _staged(algorithm, plan, given)
+    job = partial(in_learner.review, load=load, specs=plan.networks.get("specs", {}))
+    findings, moves, refits = remote.on_first_learner(algorithm.learner_group, job)
+    for runner in plan.runners("train").values() if plan.renaming else ():
+        for name, each in runner.get("unshared", {}).items():
+            if "spec" in each and each["weights"]:  # a module that only the runners have
+                module = fitting.built_from(pickling.loads(each["spec"]))
+                match = fitting.of_module(name, module, each["weights"], plan.renaming)
+                findings, moves = (
+                    findings + match.findings(),
+                    moves | fitting.moves_of({name: match}),
+                )
+    state = {**plan.state, NETWORKS: {**plan.state[NETWORKS], "learner": load.staged}}
+    return dataclasses.replace(plan, state=state, refits=refits), findings, moves
+
+
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     slot, commits = plan.state.get(NETWORKS, {}), []
     if unknown := sorted(slot.keys() - {"learner"}):
@@ -186,21 +210,23 @@ def make_room_for(algorithm: Algorithm, module_id: str) -> None:
     algorithm.remove_module(module_id, remove_from_env_runners=on_runners)
 
 
-def _prepare_learners(
+def _staged(
     algorithm: Algorithm, plan: RestorePlan, state: StateDict | in_learner.Staged
-) -> list[Commit]:
+) -> in_learner.Load:
     group = algorithm.learner_group
-    added, removed = _match_modules(algorithm, plan)
     if not isinstance(state, in_learner.Staged):
         given = state if group.is_local else ray.put(state)
         remote.on_learners(group, partial(in_learner.stage_given, state=given))
         state = in_learner.Staged.GIVEN
-    load = in_learner.Load(
-        state,
-        "module_ids" in plan.networks,
-        "policies_to_train" in plan.changed,
-        plan.policy_change,
-    )
+    is_whole, keeps_trainable = "module_ids" in plan.networks, "policies_to_train" in plan.changed
+    return in_learner.Load(state, is_whole, keeps_trainable, plan.policy_change, plan.refits)
+
+
+def _prepare_learners(
+    algorithm: Algorithm, plan: RestorePlan, state: StateDict | in_learner.Staged
+) -> list[Commit]:
+    group, load = algorithm.learner_group, _staged(algorithm, plan, state)
+    added, removed = _match_modules(algorithm, plan)
     remote.on_learners(group, partial(in_learner.check, load=load, added=[*added], removed=removed))
     online = algorithm.env_runner_group is not None
     removals = [

@@ -1,6 +1,7 @@
 """The old API stack: an Algorithm's policies, on its central worker and on those that act."""
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal
@@ -18,11 +19,11 @@ from rllib_ckpt.rllib.checkpointer import (
     SaveRequest,
     checkpointer_of,
 )
-from rllib_ckpt.rllib.parts import connectors, modules, settings
-from rllib_ckpt.rllib.ray_internals import draining, origins, pickling, remote
+from rllib_ckpt.rllib.parts import connectors, fitting, modules, scopes, settings
+from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
 from rllib_ckpt.rllib.stacks import old_runners as runners
-from rllib_ckpt.rllib.stacks.base import Digests
+from rllib_ckpt.rllib.stacks.base import Digests, Reviewed
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
@@ -98,6 +99,34 @@ def as_component(component: str, state: StateDict) -> StateDict:
     return {NETWORKS: {"policy_states": {policy_id: state}}}
 
 
+def members(algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
+    live = sorted(algorithm.env_runner.policy_map.keys())
+    return list(plan.state.get(NETWORKS, {}).get("policy_ids", live)), live
+
+
+def review(algorithm: Algorithm, plan: RestorePlan) -> Reviewed:
+    if not (saved := plan.state.get(NETWORKS)):
+        return plan, [], {}
+    live, states, findings, moves = algorithm.env_runner.policy_map, {}, [], {}
+    for policy_id, state in saved["policy_states"].items():
+        fitted = fitting.Fitted(state, [], {})
+        if policy_id not in live:
+            if plan.renaming.renamed or plan.renaming.start_fresh:  # it is fitted once it is built
+                moves[policy_id] = fitting.Moves({}, {}, is_whole=False)
+        elif isinstance(each := live[policy_id], policy.PolicyMixin):
+            if compat.is_stock(super(policy.PolicyMixin, each).set_weights):
+                found = fitting.policy_state(each, policy_id, state, plan.renaming)
+                # The user's own `set_state` may convert what would be refused.
+                if origins.is_ours(each.set_state) or not any(f.refusal for f in found.findings):
+                    fitted = found
+            findings += fitted.findings
+            findings += fitting.of_attributes(scopes.of_policy(each), fitted.state, each.device)
+        states[policy_id] = fitted.state
+        moves |= fitted.moves
+    state = {**plan.state, NETWORKS: {**saved, "policy_states": states}}
+    return dataclasses.replace(plan, state=state), findings, moves
+
+
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     if not (saved := plan.state.get(NETWORKS)):
         return []
@@ -133,6 +162,8 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
             function = saved.get("policy_mapping_fn") if name == "train" else None
             function = function or plan.state.get("eval_policy_mapping_fn")
             commits.append(partial(remote.send, group, runners.set_mapping, function))
+    if plan.renaming and (added := [i for i in states if i not in live]):
+        commits.append(partial(_send_weights, algorithm, added))  # each drew its own fresh parts
     if plan.purpose == "undo" and saved["raw"]:
         commits.append(partial(_put_raw, algorithm, saved["raw"]))
     return commits

@@ -7,12 +7,13 @@ import torch
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, changes, mapping, scopes
+from rllib_ckpt.rllib.parts import baseline, changes, fitting, mapping, scopes
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.worker import SamplerOutputs
+from rllib_ckpt.state import renaming
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.foreign import ForeignFunction
 from rllib_ckpt.storage.names import KEY
@@ -139,6 +140,10 @@ def set_policies(worker: EnvRunner, policies: dict[str, StateDict], removed: lis
     for policy_id, state in policies.items():
         if policy_id not in worker.policy_map and "policy_spec" in state:
             _add_policy(worker, policy_id, PolicySpec.deserialize(state["policy_spec"]))
+            if (names := renaming.current()) and isinstance(
+                new := worker.policy_map[policy_id], PolicyMixin
+            ):
+                state = fitting.policy_state(new, policy_id, state, names).state
         if policy_id in worker.policy_map:
             worker.policy_map[policy_id].set_state(state)
 

@@ -1,0 +1,62 @@
+"""`preview`: what a restore would do."""
+
+import dataclasses
+
+from rllib_ckpt.api.text import table
+from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.rllib import restore
+from rllib_ckpt.rllib.algorithm import AlgorithmMixin
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.state.findings import Finding, Outcome, rows
+from rllib_ckpt.storage.location import CheckpointPath
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Preview:
+    """Each list holds names. Those of weights and attributes are as `renamed` takes them."""
+
+    _findings: list[Finding]
+    refusal: str  # the error that the restore would raise, or ""
+
+    @property
+    def restored(self) -> list[str]:
+        """What comes from the checkpoint."""
+        return self._names("restored")
+
+    @property
+    def edited(self) -> list[str]:
+        """What the script has changed, and comes from the script."""
+        return self._names("edited")
+
+    @property
+    def new(self) -> list[str]:
+        """What keeps the value that the build gave it."""
+        return self._names("new")
+
+    @property
+    def dropped(self) -> list[str]:
+        """What was saved and has no place in this run."""
+        return self._names("dropped")
+
+    def _names(self, outcome: Outcome) -> list[str]:
+        return list(dict.fromkeys(each.name for each in self._findings if each.outcome == outcome))
+
+    def __repr__(self) -> str:
+        order = ["edited", "new", "dropped", "restored"]
+        found = sorted(rows(self._findings), key=lambda row: order.index(row[0]))
+        text = table([["outcome", "name", "detail"], *map(list, found)], left=range(3))
+        return f"{text}\n\n{self.refusal}" if self.refusal else text
+
+
+def preview(algo: Algorithm, path: CheckpointPath) -> Preview:
+    """What `algo.restore(path)` would do, with nothing changed. The result prints as a table.
+
+    Like a restore, it unpickles the checkpoint, so pass only one that you trust.
+    """
+    if not isinstance(algo, AlgorithmMixin):
+        raise UsageError(
+            f"preview takes an Algorithm that was built from an enabled config, not a "
+            f"{type(algo).__name__}. Call `rllib_ckpt.enable(config).build_algo()`."
+        )
+    found, refusal = restore.preview(algo, path)
+    return Preview(found, "\n  ".join(map(printable, refusal)))

@@ -1,0 +1,123 @@
+"""What a restore is going to do with each thing that was saved or is built. It changes nothing."""
+
+import dataclasses
+import glob
+from typing import Any
+
+from rllib_ckpt.rllib.checkpointer import PolicyChange, RestorePlan, checkpointer_of
+from rllib_ckpt.rllib.components import attributes, buffers, runners
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.parts import fitting, settings
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.stacks import dropping, stack_of
+from rllib_ckpt.schema import Settings
+from rllib_ckpt.state import findings
+from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.renaming import Renaming
+from rllib_ckpt.storage.names import DEFAULT_ID
+
+
+def of_members(algorithm: Algorithm, plan: RestorePlan) -> tuple[PolicyChange, list[Finding]]:
+    """The modules or policies that the script has renamed, added or removed, or starts fresh.
+
+    Those that the saved run added or removed by itself are not the script's doing.
+    """
+    is_edited = plan.origin == "stock" or plan.changed.keys() & settings.MULTI_AGENT
+    if not (names := plan.renaming) and not is_edited:
+        return PolicyChange(), []
+    saved, live = stack_of(algorithm).members(algorithm, plan)
+    then = _configured(plan.extras["settings"]["given"]) if plan.extras else set()
+    now = _configured(checkpointer_of(algorithm).initial_settings) if is_edited else then
+    renamed = {
+        old: new
+        for old, new in names.renamed.items()
+        if old in saved and old != new and (new in live or old not in {*live, *then})
+    }
+    filled = {renamed.get(old, old) for old in saved}
+    fresh = [i for i in live if names.is_fresh(f"{i}/", fits=i in filled)]
+    wanting = [i for i in live if i in now - then and i not in {*filled, *fresh}]
+    gone = [i for i in saved if i not in live and i not in renamed]
+    let_go = [i for i in gone if names.is_fresh(f"{i}/", fits=i not in then - now)]
+    removed = [i for i in gone if i in then - now and i not in let_go]
+
+    found = [Finding("restored", new, was=old) for old, new in renamed.items()]
+    found += [Finding("new", i, "starts fresh") for i in fresh]
+    found += [Finding("dropped", i) for i in (*let_go, *removed)]
+    # A stock checkpoint does not tell which of its members the run had added.
+    candidates = removed if plan.extras else [i for i in gone if i not in let_go]
+    pairs = dict(zip(wanting, candidates, strict=False))
+    for each in wanting:
+        finding = Finding("new", each, refusal=f"The checkpoint has no {each!r}, only {saved}")
+        if each in pairs:
+            found.append(finding._replace(renamed=((pairs[each], each),)))
+        else:
+            found.append(finding._replace(start_fresh=(glob.escape(each),)))
+    return PolicyChange((*let_go, *removed), tuple(fresh), renamed), found
+
+
+def of_state(
+    algorithm: Algorithm, plan: RestorePlan, of_ids: list[Finding]
+) -> tuple[RestorePlan, list[Finding]]:
+    """The plan, with a state as today's networks would have saved it, and all the findings."""
+    plan, of_networks, moves = stack_of(algorithm).review(algorithm, plan)
+    if moves:
+        plan = _with_moves(plan, moves)
+    found = [
+        each
+        for key, (then, now) in plan.changed.items()
+        for each in settings.differences(key.lstrip("_"), then, now)
+    ]
+    found += [*of_ids, *of_networks, *_of_progress(algorithm, plan)]
+    found += [*attributes.review(algorithm, plan), *runners.review(algorithm, plan)]
+    return plan, [*found, *_unused(plan.renaming, found)]
+
+
+def refusal(algorithm: Algorithm, found: list[Finding]) -> list[str]:
+    options = options_of(algorithm.config)
+    return findings.refusal(found, options.renamed, options.start_fresh)
+
+
+def _configured(described: Settings) -> set[str]:
+    spec: Any = described.get("_rl_module_spec")
+    specs = spec.get("rl_module_specs") if isinstance(spec, dict) else None
+    is_by_id = isinstance(specs, dict) and "module_class" not in specs  # and not one spec for all
+    return {*(described.get("policies") or ()), *(specs if specs and is_by_id else ())}
+
+
+def _with_moves(plan: RestorePlan, moves: dict[str, fitting.Moves]) -> RestorePlan:
+    """A network with a fresh or dropped part gives other outputs, so it has no probe."""
+    networks, extras = plan.networks.copy(), plan.extras
+    probes = networks.get("probes", {}).items()
+    networks["probes"] = {m: each for m, each in probes if m not in moves or moves[m].is_whole}
+    if extras:
+        extras = extras.copy()
+        extras["runners"] = {
+            name: {i: fitting.with_runner_moved(each, moves) for i, each in group.items()}
+            for name, group in extras["runners"].items()
+        }
+    return dataclasses.replace(plan, networks=networks, extras=extras)
+
+
+def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
+    found = [Finding("restored", "counters", f"iteration {plan.state.get('training_iteration')}")]
+    for name in buffers.stored(algorithm):
+        if dropping.loses_buffer(algorithm, plan.policy_change):
+            found.append(Finding("dropped", name, "its data names a policy that is gone"))
+        elif name in plan.state or (plan.extras and name in plan.extras.get("buffers", {})):
+            found.append(Finding("restored", name))
+    return found
+
+
+def _unused(renaming: Renaming, found: list[Finding]) -> list[Finding]:
+    """A mistyped glob would restore in silence what was to start fresh."""
+    unused = []
+    for pattern in renaming.start_fresh:
+        alone = Renaming(start_fresh=(pattern,))
+        names = (each.name.rpartition("/") for each in found)
+        if not any(
+            alone.is_fresh(f"{name}/", owner or DEFAULT_ID)
+            or alone.is_fresh(name, owner or DEFAULT_ID)
+            for owner, _, name in names
+        ):
+            unused.append(Finding("edited", "start_fresh", f"{pattern!r} matches nothing"))
+    return unused
