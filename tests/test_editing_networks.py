@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 
 import pytest
 import torch
@@ -35,12 +36,13 @@ EDITIONS = {
     "grown": ["body", "extra", "head", "value"],
     "compiled": ["body", "head", "value"],
 }
+Layer = nn.Linear
 SIZES = {"body": (4, 6), "trunk": (4, 6), "extra": (6, 6), "head": (6, 2), "value": (6, 1)}
 
 
 def make_layers(network, edition):
     for name in EDITIONS[edition]:
-        layer = nn.Linear(*SIZES[name])
+        layer = Layer(*SIZES[name])
         is_compiled = edition == "compiled" and name == "body"
         setattr(
             network,
@@ -143,7 +145,7 @@ def pasted(algorithm, path):
 
 @pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_new_layer_costs_nothing_else(build, stack, remote, tmp_path, said):
-    more = {"num_env_runners": 1, "num_learners": int(stack == "new")} if remote else {}
+    more = {"num_env_runners": 1, "num_learners": 2 * (stack == "new")} if remote else {}
     (saved := build(script(stack, "first", **more), 2)).save(tmp_path / "a")
     weights, state = weights_of(saved), moments(saved)
     saved.stop()
@@ -175,6 +177,27 @@ def test_the_arguments_may_stay_in_the_script(build, stack, resumed, tmp_path, s
     (algorithm := build(script(stack, "grown"), **options)).restore(tmp_path / "b")
     assert same(weights_of(algorithm), weights_of(saved)) and len(said()) == count
     assert same(moments(algorithm), moments(saved))
+
+
+class Counting(nn.Linear):
+    calls = 0
+
+
+def test_a_layers_attributes_go_with_it(build, stack, tmp_path, monkeypatch):
+    def network(algorithm):
+        owner = learner_of(algorithm)
+        return owner.model if stack == "old" else owner.module["default_policy"]
+
+    monkeypatch.setattr(sys.modules[__name__], "Layer", Counting)
+    saved = build(script(stack, "first"), 1)
+    network(saved).body.calls, network(saved).head.calls = torch.arange(3), 7
+    network(saved).body.bias.requires_grad = False
+    saved.save(tmp_path)
+    algorithm = build(script(stack, "renamed"), renamed={"body": "trunk"}, start_fresh=["head.*"])
+    algorithm.restore(tmp_path)
+    assert network(algorithm).head.calls == 0
+    layer = network(algorithm).trunk
+    assert torch.equal(layer.calls, torch.arange(3)) and not layer.bias.requires_grad
 
 
 def test_a_removed_layer_is_refused_until_it_is_named(build, stack, tmp_path):
@@ -288,6 +311,12 @@ def test_a_renamed_policy(build, stack, name, tmp_path, said):
     if (name, stack) == ("PPO", "new"):
         then, now = (learner_of(a).curr_kl_coeffs_per_module for a in (saved, algorithm))
         assert now["main"] == then["p0"] and "p0" not in now
+    if (name, stack) == ("DQN", "new"):
+        algorithm.save(tmp_path / "again")
+        algorithm.restore(tmp_path / "again")
+        then, now = saved.local_replay_buffer, algorithm.local_replay_buffer
+        assert now.get_num_timesteps("main") == then.get_num_timesteps("p0") > 0
+        assert {each.module_for("left") for each in now.episodes} == {"main"}
     assert algorithm.train()["checkpoint_check"]["ok"]
 
 

@@ -1,7 +1,5 @@
 """`preview`: what a restore would do."""
 
-import dataclasses
-
 from rllib_ckpt.api.text import table
 from rllib_ckpt.errors import UsageError, printable
 from rllib_ckpt.rllib import restore
@@ -11,12 +9,12 @@ from rllib_ckpt.state.findings import Finding, Outcome, rows
 from rllib_ckpt.storage.location import CheckpointPath
 
 
-@dataclasses.dataclass(frozen=True, repr=False)
 class Preview:
     """Each list holds names. Those of weights and attributes are as `renamed` takes them."""
 
-    _findings: list[Finding]
-    refusal: str  # the error that the restore would raise, or ""
+    def __init__(self, findings: list[Finding], refusal: str) -> None:
+        self._findings = findings
+        self.refusal = refusal  # the error that the restore would raise, or ""
 
     @property
     def restored(self) -> list[str]:

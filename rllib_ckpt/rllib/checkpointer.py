@@ -42,8 +42,7 @@ class PolicyChange:
     def new_id(self, saved: str) -> str | None:
         """None if its state is not restored."""
         new = self.renamed.get(saved, saved)
-        is_replaced = saved not in self.renamed and saved in self.renamed.values()
-        return None if is_replaced or saved in self.dropped or new in self.fresh else new
+        return None if saved in self.dropped or new in self.fresh else new
 
 
 @dataclasses.dataclass(frozen=True)

@@ -117,7 +117,7 @@ class PolicyMixin(compat.Mixin):
             then = extras["start"]["settings"] if extras else _settings(self, old)
             outdated = learned.outdated(self, then, now)
             values = {**(extras["kept"] if extras else {}), **attributes.take(self, outdated)}
-            if isinstance(target := values.get("target_model"), dict):
+            if (target := values.get("target_model")) and hasattr(self, "target_model"):
                 values["target_model"] = named_like(self.target_model.state_dict(), target)
             _set_optimizers(self, saved, extras)
             if spec:  # the config stays ours: it holds the settings that the user has now

@@ -293,7 +293,7 @@ def _planned(
     plan = dataclasses.replace(plan, renaming=_renaming(algorithm, plan))
     if plan.origin != "partial" and plan.purpose == "resume" and not change:
         change, found = review.of_members(algorithm, plan)
-        if change.dropped or change.renamed:  # the saved ones name what is gone
+        if change.dropped or change.renamed:
             overridden |= {"policies", "policy_mapping_fn", "policies_to_train"}
     initial = checkpointer_of(algorithm).initial_settings
     changed = {key: (initial[key], initial[key]) for key in overridden} | plan.changed

@@ -39,10 +39,15 @@ def of_members(algorithm: Algorithm, plan: RestorePlan) -> tuple[PolicyChange, l
     gone = [i for i in saved if i not in live and i not in renamed]
     let_go = [i for i in gone if names.is_fresh(f"{i}/", fits=i not in then - now)]
     removed = [i for i in gone if i in then - now and i not in let_go]
+    replaced = [i for i in saved if i in renamed.values() and i not in renamed]
+    dropped = (*let_go, *removed, *replaced)
 
     found = [Finding("restored", new, was=old) for old, new in renamed.items()]
     found += [Finding("new", i, "starts fresh") for i in fresh]
-    found += [Finding("dropped", i) for i in (*let_go, *removed)]
+    found += [Finding("dropped", i) for i in dropped]
+    if dropped or renamed:
+        detail = "as in the script, since the saved ones may name a policy that is gone"
+        found.append(Finding("edited", "policy_mapping_fn and policies_to_train", detail))
     # A stock checkpoint does not tell which of its members the run had added.
     candidates = removed if plan.extras else [i for i in gone if i not in let_go]
     pairs = dict(zip(wanting, candidates, strict=False))
@@ -52,7 +57,7 @@ def of_members(algorithm: Algorithm, plan: RestorePlan) -> tuple[PolicyChange, l
             found.append(finding._replace(renamed=((pairs[each], each),)))
         else:
             found.append(finding._replace(start_fresh=(glob.escape(each),)))
-    return PolicyChange((*let_go, *removed), tuple(fresh), renamed), found
+    return PolicyChange(dropped, tuple(fresh), renamed), found
 
 
 def of_state(
@@ -110,14 +115,11 @@ def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
 
 def _unused(renaming: Renaming, found: list[Finding]) -> list[Finding]:
     """A mistyped glob would restore in silence what was to start fresh."""
-    unused = []
-    for pattern in renaming.start_fresh:
+    names = [each.name.rpartition("/") for each in found]
+
+    def matches(pattern: str) -> bool:
         alone = Renaming(start_fresh=(pattern,))
-        names = (each.name.rpartition("/") for each in found)
-        if not any(
-            alone.is_fresh(f"{name}/", owner or DEFAULT_ID)
-            or alone.is_fresh(name, owner or DEFAULT_ID)
-            for owner, _, name in names
-        ):
-            unused.append(Finding("edited", "start_fresh", f"{pattern!r} matches nothing"))
-    return unused
+        return any(alone.is_fresh(f"{name}/", owner or DEFAULT_ID) for owner, _, name in names)
+
+    unused = (pattern for pattern in renaming.start_fresh if not matches(pattern))
+    return [Finding("edited", "start_fresh", f"{each!r} matches nothing") for each in unused]

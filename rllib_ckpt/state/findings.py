@@ -48,7 +48,7 @@ def summary(findings: Iterable[Finding]) -> str:
         entries = [_entry(name, detail) for outcome, name, detail in told if outcome == wanted]
         if entries:
             parts.append(f"{heading}: {'; '.join(_first(entries, _LOGGED))}.")
-    return " ".join(["This run is not as the checkpoint's.", *parts]) if parts else ""
+    return " ".join(["This run differs from the checkpoint's.", *parts]) if parts else ""
 
 
 def refusal(

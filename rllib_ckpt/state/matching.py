@@ -81,11 +81,13 @@ class Match:
                 return target + new.removeprefix(online) if new.startswith(online) else old
         return old
 
-    def renamed_layers(self) -> dict[str, str]:
+    def moved_layers(self) -> dict[str, str | None]:
+        """By saved name, the new one of each layer that has one, or None if it starts fresh."""
         layers = {start for old in self.saved for start in _starts(old)}
         now = {start for name in self.live for start in _starts(name)}
         moved = {old: self.new_name(f"{old}.").removesuffix(".") for old in layers}
-        return {old: new for old, new in moved.items() if new != old and new in now}
+        fresh = dict.fromkeys(old for old in layers if self._is_fresh(f"{moved[old]}.", fits=True))
+        return {old: new for old, new in moved.items() if new != old and new in now} | fresh
 
     def findings(self) -> list[Finding]:
         label, found, is_same = self.network.label, [], self.is_same

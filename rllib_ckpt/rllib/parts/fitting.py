@@ -38,7 +38,7 @@ class Moves(NamedTuple):
     """What became of one network's weights, for the runners' copies of it."""
 
     names: dict[str, str]  # by saved name, the live one
-    layers: dict[str, str]  # the same of the layers that were renamed
+    layers: dict[str, str | None]  # the same of the layers, with None for a fresh one
     is_whole: bool  # it computes what it did
 
     def weights(self, saved: StateDict) -> StateDict:
@@ -134,8 +134,9 @@ def policy_state(policy: Policy, policy_id: str, state: StateDict, renaming: Ren
                 starts = [each.start for each in whole if each.start]
                 extras = {**extras, "start": {**extras["start"], "optimizers": starts}}
     if (moves := moves_of({policy_id: match})) or pairing.has_moved:
-        if extras and _has_names(weights := extras["kept"].get("target_model")):
-            target = matched(policy.target_model, weights)
+        following = getattr(policy, "target_model", None)
+        if extras and following is not None and (weights := extras["kept"].get("target_model")):
+            target = matched(following, weights)
             weights = target.rewritten(copy_of(target.network.weights) if target.fresh else {})
             extras = {**extras, "kept": {**extras["kept"], "target_model": weights}}
         if extras:
@@ -190,10 +191,12 @@ def with_runner_moved(saved: schema.Runner, moves: dict[str, Moves]) -> schema.R
 def with_layers_moved(holder: Any, moves: dict[str, Moves]) -> Any:
     """Extras or a runner's state, with the user's attributes of each layer under its new name."""
 
-    def new_path(owner: str, path: str) -> str:
-        if each := moves.get(owner):
-            path = each.layers.get(path) or each.names.get(path, path)
-        return f"{owner}/{path}" if path else owner
+    def new_path(owner: str, path: str) -> str | None:
+        each = moves.get(owner)
+        if not each or not path:
+            return f"{owner}/{path}".removesuffix("/")
+        new = each.layers.get(path, each.names.get(path, path))
+        return new and f"{owner}/{new}"
 
     return with_networks_named(holder, new_path) if moves else holder
 
@@ -264,7 +267,7 @@ class _Pairing:
         found = {}
         for key, each in live.items():
             if key not in pairs:
-                self.findings.append(Finding("new", _label(key, each.home), quiet=True))
+                self.findings.append(Finding("new", _label(key, each.home), quiet=not saved))
             elif state := self._fit(key, saved[pairs[key]], each):
                 found[key] = state
         for old in (old for old in saved if old not in pairs.values()):
@@ -369,7 +372,7 @@ def _has_names(weights: object) -> bool:
 
 def moves_of(matches: dict[str, Match]) -> dict[str, Moves]:
     return {
-        owner: Moves({old: new for new, old in m.sources.items()}, m.renamed_layers(), m.is_whole)
+        owner: Moves({old: new for new, old in m.sources.items()}, m.moved_layers(), m.is_whole)
         for owner, m in matches.items()
         if not m.is_same
     }

@@ -44,6 +44,7 @@ FOR_TRAINING = {
     # The new stack
     _SINGLE_AGENT: _RUNNER,
     "rllib.env.multi_agent_env_runner.MultiAgentEnvRunner": _RUNNER,
+    "rllib.env.multi_agent_episode.MultiAgentEpisode": "_agent_to_module_mapping",
     "rllib.core.rl_module.multi_rl_module.MultiRLModule": "_rl_modules _check_component()",
     "rllib.core.learner.learner_group.LearnerGroup": "_learner _worker_manager",
     "rllib.core.learner.torch.torch_learner.TorchLearner": """_device _grad_scalers _is_built

@@ -59,6 +59,8 @@ def from_rank(state: schema.RankState, change: PolicyChange) -> schema.RankState
 
 
 def loses_buffer(algorithm: Algorithm, change: PolicyChange) -> bool:
+    if compat.is_a(algorithm.local_replay_buffer, "MultiAgentEpisodeReplayBuffer"):
+        return bool(change.dropped)
     return bool(change.dropped or change.renamed) and not keeps_buffer(algorithm)
 
 
@@ -72,11 +74,17 @@ def keeps_buffer(algorithm: Algorithm) -> bool:
 
 def from_buffer(algorithm: Algorithm, change: PolicyChange) -> None:
     """From the live one, once it is filled. A policy that starts fresh keeps its data."""
-    if keeps_buffer(algorithm):
-        by_id = algorithm.local_replay_buffer.replay_buffers
-        kept = _by_id(by_id, dataclasses.replace(change, fresh=()))
-        by_id.clear()
-        by_id.update(kept)
+    buffer, change = algorithm.local_replay_buffer, dataclasses.replace(change, fresh=())
+    for name, by_id in vars(buffer).items():
+        if isinstance(by_id, dict) and (name == "replay_buffers" or "module" in name):
+            kept = _by_id(by_id, change)
+            by_id.clear()
+            by_id.update(kept)
+    for episode in getattr(buffer, "episodes", ()) if change.renamed else ():
+        mapped = episode._agent_to_module_mapping
+        mapped.update({agent: change.new_id(old) for agent, old in mapped.items()})
+        for each in episode.agent_episodes.values():
+            each.module_id = change.new_id(each.module_id)
 
 
 def _ids(saved: Iterable[str], change: PolicyChange) -> list[str]:

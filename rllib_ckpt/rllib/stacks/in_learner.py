@@ -169,7 +169,8 @@ def review(
         return [], {}, False
     added = [m for m in specs if m not in learner.module] if names else []
     more = {m: fitting.built_from(pickling.loads(specs[m])[0], inference_only=False) for m in added}
-    fitted = fitting.learner_state(learner, state, names, more)
+    with learning.between_updates(learner):
+        fitted = fitting.learner_state(learner, state, names, more)
     if not origins.is_ours(learner.set_state) and any(each.refusal for each in fitted.findings):
         fitted = fitting.Fitted(state, [], {})  # the user's own may convert the state first
     own = fitting.of_attributes(scopes.of_learner(learner), fitted.state, learner._device)

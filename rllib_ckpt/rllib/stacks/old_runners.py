@@ -7,13 +7,14 @@ import torch
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 
 from rllib_ckpt import schema
+from rllib_ckpt.errors import Misfit
 from rllib_ckpt.rllib.parts import baseline, changes, fitting, mapping, scopes
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.worker import SamplerOutputs
-from rllib_ckpt.state import renaming
+from rllib_ckpt.state import findings, renaming
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.foreign import ForeignFunction
 from rllib_ckpt.storage.names import KEY
@@ -140,10 +141,7 @@ def set_policies(worker: EnvRunner, policies: dict[str, StateDict], removed: lis
     for policy_id, state in policies.items():
         if policy_id not in worker.policy_map and "policy_spec" in state:
             _add_policy(worker, policy_id, PolicySpec.deserialize(state["policy_spec"]))
-            if (names := renaming.current()) and isinstance(
-                new := worker.policy_map[policy_id], PolicyMixin
-            ):
-                state = fitting.policy_state(new, policy_id, state, names).state
+            state = _fitted(worker.policy_map[policy_id], policy_id, state)
         if policy_id in worker.policy_map:
             worker.policy_map[policy_id].set_state(state)
 
@@ -181,6 +179,16 @@ def set_weights(worker: EnvRunner, weights: StateDict) -> None:
 def _is_central(worker: EnvRunner) -> bool:
     """Whether this is the worker that learns, whose policies RLlib's slot holds."""
     return worker.worker_index == 0 and not worker.config.in_evaluation
+
+
+def _fitted(added: Policy, policy_id: str, state: StateDict) -> StateDict:
+    """The restore could not review a policy that it had yet to build."""
+    if not (names := renaming.current()) or not isinstance(added, PolicyMixin):
+        return state
+    fitted = fitting.policy_state(added, policy_id, state, names)
+    if lines := findings.refusal(fitted.findings, names.renamed, names.start_fresh):
+        raise Misfit(*lines)
+    return fitted.state
 
 
 def _add_policy(worker: EnvRunner, policy_id: str, spec: PolicySpec) -> None:
