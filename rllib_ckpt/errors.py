@@ -6,6 +6,8 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+from rllib_ckpt import credentials
+
 logger = logging.getLogger("rllib_ckpt")
 
 
@@ -53,8 +55,8 @@ def whole_number(name: str, value: Any, least: int, or_else: str = "") -> int:
 
 
 def printable(text: object) -> str:
-    """`text` with control characters escaped, so that a file cannot drive the terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    """`text` without credentials, and escaped so that a file cannot drive the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in credentials.masked(str(text)))
 
 
 def shortened(text: object, width: int = 200) -> str:

@@ -12,12 +12,16 @@ from typing import Any, Literal, TypeVar
 
 from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddict
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt import migrations
+from rllib_ckpt.errors import CheckpointError, explained
 
 FORMAT_VERSION = 6
 # By class name and version: what turns a value of that version into one of the next.
 # Versions 2 to 4 only add keys, and version 5 pickles arrays and describes functions anew.
-MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {}
+MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {
+    ("Changes", 5): migrations.changes_from_5,
+    ("Buffer", 5): migrations.buffer_from_5,
+}
 
 Attributes = dict[str, Any]  # of one object, by name
 Settings = dict[str, Any]  # of a config, as plain data
@@ -84,41 +88,58 @@ class Probe(TypedDict):
     digest: NotRequired[str]  # of the weights, which the user may edit in a state in memory
 
 
-class Outline(TypedDict):
-    """An attribute as it was built, as text by path. It shows what another config builds anew."""
+class Built(TypedDict):
+    """What the three-way merge needs to know of one object."""
 
-    values: dict[tuple[Any, ...], str]
-    shapes: dict[tuple[Any, ...], str]
+    firsts: dict[str, str]  # by attribute, its Mark as JSON
+    # By attribute: the path of each leaf that has changed, with its first and its last value, as
+    # JSON. None if they are too many.
+    learned: dict[str, str | None]
+    code: str  # these are digests
+    inputs: str
+    settings: str
+    seed: str
+    is_partial: NotRequired[bool]  # `firsts` has some of the leaves, with their values for texts
 
 
-# In the pickle of an object's changed attributes, the key under which it says which of the objects
-# in them were made at the build, and where.
+# Formats 2 to 5 keep the `origins` of a Piece in its pickle, under this key.
 ORIGINS = "<origins>"
+
+
+class Piece(TypedDict):
+    """One attribute, or those that share objects."""
+
+    names: list[str]
+    pickled: Pickled  # the Attributes of those names
+    tensors: list[Any]  # and large arrays, which that pickle refers to by position
+    token: NotRequired[str]
+    again: NotRequired[bool]  # another object has this very piece
+    origins: NotRequired[str]  # as JSON: which objects in it were made at the build, and where
+    same: NotRequired[str]  # as JSON: which objects in it an earlier piece holds too
 
 
 class ChangedAttributes(TypedDict):
     plain: Attributes  # None, numbers and text
-    pickled_names: list[str]
-    pickled: NotRequired[Pickled]  # the Attributes of those names
-    tensors: NotRequired[list[Any]]  # which that pickle refers to by position
+    pieces: list[Piece]
     rebound: list[str]  # those that are no longer the object that was built
     present: list[str]  # all that the object had, saved or not
     unchanged: list[str]
     removed: list[str]
-    outlines: dict[str, Outline]
-    copies: dict[str, dict[str, str]]  # the settings that had an attribute's value, and that value
     left_out: dict[str, str]  # and why
+    lost: dict[str, str]  # data that has changed and cannot be saved, and why
     kind: str  # the object's class
+    built: NotRequired[Built]
 
 
 def names_in(entry: ChangedAttributes) -> list[str]:
-    return [*entry["plain"], *entry["pickled_names"]]
+    return [*entry["plain"], *(name for piece in entry["pieces"] for name in piece["names"])]
 
 
 class Changes(TypedDict):
     """What has changed in the user's objects since they were built."""
 
-    settings: str  # a digest of those that they were built with
+    format_version: int
+    place: str  # the process, whose other Changes may share objects with these
     unlisted: bool  # False under `save_attributes="listed"`
     objects: dict[str, ChangedAttributes]  # by the names of `rllib/parts/scopes.py`
     requires_grad: NotRequired[dict[str, bool]]  # of the parameters for which it has changed
@@ -160,8 +181,8 @@ Buffer = TypedDict(
         "columns": Any,
         "lists": NotRequired[list[BufferList]],
         "metrics": NotRequired[Any],
-        "starts": NotRequired[dict[str, str]],  # the Outline of each of the user's attributes
-        "settings": NotRequired[str],  # as in Changes
+        "format_version": int,
+        "built": NotRequired[Built],  # of the user's attributes
     },
 )
 
@@ -223,6 +244,7 @@ class RunnerStateOfStack(TypedDict, total=False):
     modules: dict[str, Attributes]
     env_config: Pickled | None  # format 1: all of it, if the run has rewritten it
     env_config_edits: Pickled | None  # the keys that the run has set, and those it has removed
+    env_config_built: Built
     steps: int
     env_to_module_connector: list[Connector]
     module_to_env_connector: list[Connector]
@@ -284,6 +306,7 @@ class EnvOutline(TypedDict):
 
     classes: dict[str, tuple[type, Any]]  # by path, each with its constructor's arguments
     recordings: dict[str, Recording]
+    builds: NotRequired[Pickled]  # by path, a Built
 
 
 class InFlight(TypedDict):
@@ -381,6 +404,7 @@ class AlgorithmExtras(Networks):
     buffer_sizes: dict[str, int]
     refills_since: NotRequired[int]  # the step at which it resumed without its buffer
     applied: NotRequired[Applied]
+    folders: NotRequired[list[str]]  # in which the run writes its logs
     rngs: Rngs | None  # for `exact_resume`
     buffers: NotRequired[dict[str, Pickled | Buffer]]  # in memory; on disk they are files
     mark: NotRequired[str]  # on disk: it tells a lost manifest from a stock checkpoint
@@ -391,13 +415,7 @@ Saved = TypeVar("Saved")
 
 def parse(kind: type[Saved], value: object, where: object) -> Saved:
     """`value` as today's `kind`, once it has that class's keys, at every depth."""
-    version = value.get("format_version") if isinstance(value, dict) else None
-    if isinstance(value, dict) and isinstance(version, int):
-        refuse_newer(where, version)
-        for earlier in range(version, FORMAT_VERSION):
-            value = MIGRATIONS.get((kind.__name__, earlier), dict)(value)
-    _check_keys(kind, value, str(where))
-    return typing.cast(Saved, value)
+    return typing.cast(Saved, _check_keys(kind, value, str(where)))
 
 
 def algorithm_extras(found: object) -> AlgorithmExtras | None:
@@ -418,12 +436,25 @@ def later_release(found: str) -> CheckpointError:
     return CheckpointError(f"{found} that this release reads. Upgrade rllib_ckpt.")
 
 
-def _check_keys(kind: Any, value: object, where: str) -> None:
+def _migrated(kind: Any, value: dict[str, Any], where: str) -> dict[str, Any]:
+    """A class that did not say its version before format 6 is of format 5 if it does not."""
+    version = value.get("format_version", 5 if (kind.__name__, 5) in MIGRATIONS else None)
+    if isinstance(version, int):
+        refuse_newer(where, version)
+        for earlier in range(version, FORMAT_VERSION):
+            with explained(f"{where} is not of format version {earlier}"):
+                value = MIGRATIONS.get((kind.__name__, earlier), dict)(value)
+    return value
+
+
+def _check_keys(kind: Any, value: object, where: str) -> object:
+    """Returns it migrated. What it holds stays as it is, since `Kinds` name paths in that."""
     container, items = _parts(kind)
     if is_typeddict(kind):
         if not isinstance(value, dict):
             found = type(value).__name__
             raise CheckpointError(f"{where}: expected a dict, found a {found}.")
+        value = _migrated(kind, value, where)
         for key, item in value.items():
             if key not in kind.__annotations__:
                 raise later_release(f"{where} has the key {key!r}, which is not among the keys")
@@ -440,6 +471,7 @@ def _check_keys(kind: Any, value: object, where: str) -> None:
     elif container in (types.UnionType, typing.Union) and isinstance(value, dict):
         for choice in filter(is_typeddict, items):
             _check_keys(choice, value, where)
+    return value
 
 
 @functools.cache

@@ -37,6 +37,7 @@ BY_MODULE = {
     "rllib.worker": "WorkerMixin",
     "rllib.ordering": "EpisodeId OrderedEpisode OrderedReplay SortedSet",
     "rllib.ray_internals.relinking": "linked",
+    "rllib.parts.data": "set_gradient",
     "state.foreign": "ForeignFunction",
     "verification.callback": "VerifyCallback",
     "cli.configuring": "LearnerWithOptimizer PolicyWithOptimizer",

@@ -304,7 +304,7 @@ def test_a_renamed_policy(build, stack, name, tmp_path, said):
     (algorithm := build(config, verify_every=1, **options)).restore(tmp_path)
     assert same(weights_of(algorithm), replaced(weights_of(saved), "p0/", "main/"))
     assert same(moments(algorithm), replaced(moments(saved), "p0/", "main/"))
-    assert any("Renamed: main: was p0" in line for line in said())
+    assert any("From the checkpoint: main: was p0" in line for line in said())
     if (name, stack) == ("DQN", "old"):
         then, now = (a.local_replay_buffer.replay_buffers for a in (saved, algorithm))
         assert len(now["main"]) == len(then["p0"]) > 0 and "p0" not in now

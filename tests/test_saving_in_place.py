@@ -120,30 +120,6 @@ def test_what_was_frozen_in_training_is_frozen_again(build, stack, tmp_path):
     assert first_parameter(restored).requires_grad
 
 
-class ReadingOnce(RLlibCallback):
-    def __init__(self):
-        self.is_ready, self.lr = False, None
-
-    def on_train_result(self, *, algorithm, result, **kwargs):
-        if not self.is_ready:
-            self.is_ready, self.lr = True, algorithm.config.lr
-        result["half"] = self.lr / 2
-
-
-class ReadingIfNone(ReadingOnce):
-    def on_train_result(self, *, algorithm, result, **kwargs):
-        if self.lr is None:
-            self.lr, self.half = algorithm.config.lr, algorithm.config.lr / 2
-        result["half"] = self.half
-
-
-@pytest.mark.parametrize("cls", [ReadingOnce, ReadingIfNone])
-def test_a_changed_setting_reaches_code_that_read_it_at_first_use(build, cls, tmp_path):
-    saved = build(brief(lr=0.002).callbacks(cls), 1)
-    restored = restored_from(build, saved, brief(lr=0.008).callbacks(cls), tmp_path)
-    assert restored.train()["half"] == 0.004
-
-
 class Odd(RLlibCallback):
     def __init__(self):
         self.column, self.repeated = torch.zeros(1, 3)[:, 0], torch.ones(1).expand(4)

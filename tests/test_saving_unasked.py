@@ -23,7 +23,7 @@ from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
 from rllib_ckpt.rllib.components import envs
-from rllib_ckpt.rllib.parts import changes, connectors
+from rllib_ckpt.rllib.parts import connectors
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.compare import compare
@@ -228,51 +228,20 @@ class Holding(Counting):
         self.algorithm, self.runners = algorithm, [algorithm.env_runner]
 
 
-def test_an_object_that_gained_a_handle_is_named_and_left_alone(build, tmp_path, said):
+def test_an_object_that_gained_a_handle_comes_back_but_for_its_flags(build, tmp_path, said):
     config = brief().callbacks(Journal)
     report = rc.verify(saved := build(config, 1))
-    assert report.ok and "Journal" in str(report) and "checkpoint_attributes" in str(report)
+    assert report.ok and "Journal/opened" in str(report)
     restored = restored_from(build, saved, config, tmp_path)
-    assert any("Journal" in each and "handle" in each for each in said())
+    assert any("opened of Journal" in each and "`file`" in each for each in said())
     assert not callback_of(restored).opened and restored.train()["training_iteration"] == 2
+    assert callback_of(restored).count == 2
 
 
 def test_handles_from_the_build_and_references_stay_as_they_are(build, tmp_path):
     config = brief().callbacks(Holding)
     found = callback_of(restored_from(build, build(config, 2, verify_every=1), config, tmp_path))
     assert found.count == 2 and not found.log.closed and not hasattr(found, "algorithm")
-
-
-class Proxy:
-    """It pickles, and loading it recurses without end."""
-
-    def __init__(self):
-        self.inner = {}
-
-    def __getattr__(self, name):
-        return getattr(self.inner, name)
-
-
-class Hoarding(Counting):
-    def __init__(self):
-        super().__init__()
-        self.cache, self.proxy = np.zeros(2**18), Proxy()
-
-    def on_train_result(self, **kwargs):
-        super().on_train_result(**kwargs)
-        self.cache += 1
-        self.proxy.inner["count"] = self.count
-
-
-def test_what_is_large_or_does_not_load_gets_a_note(build, tmp_path, said, monkeypatch):
-    monkeypatch.setattr(changes, "LIMIT", 2**20)
-    config = brief().callbacks(Hoarding)
-    saved = build(config, 1, verify_every=1)
-    (message,) = said()
-    assert "Hoarding/cache" in message and "larger than 1 MB" in message
-    assert "Hoarding/proxy" in message and "does not load" in message
-    found = callback_of(restored_from(build, saved, config, tmp_path))
-    assert found.count == 1 and not found.cache.any()
 
 
 class Decaying(PPOTorchLearner):

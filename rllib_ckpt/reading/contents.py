@@ -227,17 +227,22 @@ def _values_of_metric(metric: dict[str, Any]) -> Any:
 
 def _values_of(node: Any) -> Any:
     """Of a `schema.Changes`, the attributes without the record of how they were built."""
-    if not isinstance(node, dict) or not node.keys() >= schema.Changes.__required_keys__:
+    if not isinstance(node, dict) or not node.keys() >= {"unlisted", "objects"}:
         return node
     found = {"requires_grad": node["requires_grad"]} if node.get("requires_grad") else {}
     for key, entry in fields_of(node["objects"]).items():
         entry = fields_of(entry)
-        values = {**fields_of(entry.get("plain")), **fields_of(entry.get("pickled"))}
-        values.pop(schema.ORIGINS, None)
-        if isinstance(entry.get("pickled"), bytes):
-            values["<pickled>"] = entry["pickled"]
-        if entry.get("tensors"):
-            values["<tensors>"] = entry["tensors"]
+        values = dict(fields_of(entry.get("plain")))
+        pieces = entry.get("pieces", [entry])  # before format 6, an object had one
+        for piece in map(fields_of, pieces if isinstance(pieces, list) else ()):
+            names = ", ".join(map(str, inside := fields_of(piece.get("pickled"))))
+            values |= {name: inside[name] for name in inside if name != schema.ORIGINS}
+            if isinstance(piece.get("pickled"), bytes):
+                values[f"<pickled {len(values)}>"] = piece["pickled"]
+            if piece.get("tensors"):
+                values[f"<arrays of {names.removesuffix(f', {schema.ORIGINS}')}>"] = piece[
+                    "tensors"
+                ]
         if values:
             found[key] = values
     return found

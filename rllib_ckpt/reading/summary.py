@@ -112,11 +112,13 @@ def _changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], d
     saved: dict[str, list[str]] = {}
     left_out: dict[str, str] = {}
     for holder, changes in _changes(checkpoint):
-        for key, entry in (changes or {}).get("objects", {}).items():
+        objects = schema.parse(schema.Changes, changes, holder)["objects"] if changes else {}
+        for key, entry in objects.items():
             where = key if key == holder else f"{holder}/{key}"
             if names := schema.names_in(entry):
                 saved[where] = sorted({*saved.get(where, ()), *map(str, names)})
-            left_out |= {f"{where}/{name}": str(why) for name, why in entry["left_out"].items()}
+            reasons = entry["left_out"] | entry["lost"]
+            left_out |= {f"{where}/{name}": str(why) for name, why in reasons.items()}
     return saved, left_out
 
 

@@ -15,8 +15,8 @@ from ray.tune import Checkpoint
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from typing_extensions import Self
 
-from rllib_ckpt import interrupts
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt import credentials, interrupts
+from rllib_ckpt.errors import UsageError, logger, printable
 from rllib_ckpt.rllib import (
     as_built,
     gradients,
@@ -89,6 +89,13 @@ class AlgorithmMixin(compat.AbstractMixin):
         if isinstance(config, AlgorithmConfig) and not isinstance(config, type(default)):
             config = config.to_dict()
         config = config.get_state() if isinstance(config, AlgorithmConfig) else dict(config or {})
+        config, lacking = credentials.refilled(config)
+        if lacking:
+            logger.warning(
+                "The checkpoint does not hold the credential %s. Give it as an override to "
+                "`rllib_ckpt.load_algorithm`, or restore into an Algorithm that has it.",
+                printable(", ".join(lacking)),
+            )
         build = default.from_state if "class" in config else default.update_from_dict
         config = build(config)
         vars(config).setdefault(KEY, {})  # without `enable`, the options have their defaults

@@ -11,6 +11,7 @@ import ray
 from pyarrow.fs import FileSystem
 from ray.rllib.utils import checkpoints
 
+from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.rllib import loading
 from rllib_ckpt.rllib.ray_internals import pickling
@@ -26,6 +27,7 @@ Read = Callable[[Source, str], Any]  # gives the state in one file
 
 LEARNER_FOLDER = f"{LEARNER}/"
 _STATE_FILES = (ALGORITHM_STATE, "state.pkl", "module_state.pkl", POLICY_STATE)
+_CONFIGS = ("config", "policy_config", "policy_spec")  # the keys of a state that hold one
 _MSGPACK = ("state.msgpack", "state.msgpck")
 _COMPONENT_FILES = (*_STATE_FILES, CONSTRUCTOR)
 
@@ -43,10 +45,10 @@ def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -
     _write_json(sink, prefix + component.METADATA_FILE_NAME, metadata)
     made_by = {
         "class": type(component),
-        "ctor_args_and_kwargs": component.get_ctor_args_and_kwargs(),
+        "ctor_args_and_kwargs": _travelling(component.get_ctor_args_and_kwargs()),
     }
     pickling.write(sink, prefix + CONSTRUCTOR, made_by)
-    pickling.write(sink, f"{prefix}{component.STATE_FILE_NAME}.pkl", state)
+    pickling.write(sink, f"{prefix}{component.STATE_FILE_NAME}.pkl", _without_secrets(state))
 
 
 def write_policies(sink: Sink, state: dict[str, Any]) -> None:
@@ -58,11 +60,12 @@ def write_policies(sink: Sink, state: dict[str, Any]) -> None:
         "ray_version": ray.__version__,
         "ray_commit": ray.__commit__,
     }
-    worker = dict(state["worker"])
+    state, worker = _without_secrets(state), _without_secrets(state["worker"])
     policies = worker.pop("policy_states")
     for policy_id, policy in policies.items():
         folder = f"policies/{policy_id}/"
-        pickling.write(sink, folder + POLICY_STATE, {**policy, "checkpoint_version": version})
+        policy = {**_without_secrets(policy), "checkpoint_version": version}
+        pickling.write(sink, folder + POLICY_STATE, policy)
         _write_json(sink, folder + INFO, {"type": "Policy", "state_file": POLICY_STATE, **info})
     pickling.write(
         sink, ALGORITHM_STATE, {**state, "worker": worker, "checkpoint_version": version}
@@ -162,6 +165,14 @@ def nested(component: str | None, state: dict[str, Any]) -> dict[str, Any]:
     for name in reversed(component.split("/") if component else []):
         state = {name: state}
     return state
+
+
+def _without_secrets(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: _travelling(value) if key in _CONFIGS else value for key, value in state.items()}
+
+
+def _travelling(settings: object) -> Any:
+    return credentials.without(settings, traceable=True)
 
 
 def _components(source: Source) -> str:

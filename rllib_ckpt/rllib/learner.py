@@ -249,6 +249,7 @@ def set_extras(learner: Learner, extras: schema.LearnerExtras, moved: bool) -> N
                 optimizers.rebase(schedulers, learner._named_optimizers[name], then, now)
     pipeline = learner._learner_connector
     connectors.restore(pipeline, extras["connectors"], "learner_connector", moved)
+    changes.mend(scopes.of_learner(learner), extras.get("changes"))
     settings.apply_edits(learner._ckpt_start, learner.config, extras["edits"])
     learner._ckpt_timestep = extras["timestep"]
     pending_gradients.put(learner, extras.get("gradients", {}))

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.parts.ownership import is_users
 from rllib_ckpt.rllib.ray_types import Learner, Policy
+from rllib_ckpt.state import renaming
 from rllib_ckpt.state.tree import children
 from rllib_ckpt.storage.names import KEY
 
@@ -22,8 +23,14 @@ def take(owner: Learner | Policy) -> ByName:
 
 
 def put(owner: Learner | Policy, saved: ByName) -> None:
+    given, moved = renaming.current(), {}
+    for name in saved:
+        holder, _, path = name.partition("/")
+        path = given.new_name(path, holder := given.new_name(holder))
+        if not given.is_fresh(path, holder):
+            moved[f"{holder}/{path}"] = saved[name]
     for name, parameter in _unspent(owner).items():
-        if (gradient := saved.get(name)) is None or gradient.shape != parameter.shape:
+        if (gradient := moved.get(name)) is None or gradient.shape != parameter.shape:
             parameter.grad = None
         else:
             parameter.grad = gradient.to(parameter.device, parameter.dtype, copy=True)

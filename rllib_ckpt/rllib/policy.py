@@ -197,6 +197,7 @@ def _capture_extras(policy: Policy) -> schema.PolicyExtras:
 def _set_extras(policy: Policy, extras: schema.PolicyExtras, moved: bool) -> None:
     for name, part in _parts(policy).items():
         attributes.put(part, extras["parts"][name] if part is not None else {}, moved)
+    changes.mend(scopes.of_policy(policy), extras.get("changes"))
     settings.apply_edits(policy._ckpt_scalars, policy.config, extras["edits"])
     for target in list(getattr(policy, "target_models", {}).values())[1:]:
         target.load_state_dict(policy.target_model.state_dict())

@@ -72,6 +72,8 @@ def prepare_runner(runner: EnvRunner) -> str | None:
     if options_of(runner.config).exact_resume:
         _sort_sets(runner)
         limit = in_flight.start(runner)
+    if isinstance(getattr(runner, "_callbacks", None), list):
+        runner._callbacks.insert(0, envs.NewEnvs())
     _record_runner(runner)
     return limit
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.checkpointer import Owed, RestorePlan, checkpointer_of
-from rllib_ckpt.rllib.components import envs, in_flight, runners
+from rllib_ckpt.rllib.components import in_flight, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.preparing import prepare_runner
 from rllib_ckpt.rllib.ray_internals import remote
@@ -75,9 +75,12 @@ def _set_runner(runner: EnvRunner, owed: Owed, catch_up: Callable[[EnvRunner], N
     if not owed.share:
         return None
     runners.restore(runner, owed.share, owed.changed)
-    if "wrappers" in owed.share:
-        envs.restore_wrappers(runner, owed.share["wrappers"])
+    runners.restore_envs(runner, owed.share)
     if not options_of(runner.config).exact_resume:
         return None
-    saved = None if in_flight.SHAPING & owed.changed else owed.share.get("exact")
+    saved = (
+        None
+        if in_flight.shaping(runner.config.in_evaluation) & owed.changed
+        else owed.share.get("exact")
+    )
     return in_flight.restore_in_flight(runner, saved)

@@ -40,11 +40,12 @@ from rllib_ckpt.rllib.components import (
     attributes,
     buffer_restoring,
     buffers,
+    homes,
     in_flight,
     runners,
 )
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import settings, sharing
+from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
@@ -84,13 +85,13 @@ def transaction(
         request = asked
     under_way = Transaction(request or RestoreRequest())
     preparing.finish_build(algorithm)
-    with interrupts.held(), sharing.together("driver"):
+    with interrupts.held():
         with remote.as_checkpoint_error("Restoring"), all_policies_loaded(algorithm.env_runner):
             checkpointer.writer.wait()
             draining.drain(algorithm)
             for group in remote.runner_groups(algorithm).values():
                 remote.retire_silent(group)
-            with _released(algorithm):
+            with _released(algorithm), homes.restoring(algorithm):
                 with _undone_on_failure(algorithm, under_way), checkpointer.doing(under_way):
                     if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may act first
                         _hold(algorithm, under_way)
@@ -142,7 +143,7 @@ def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], 
     with (
         remote.as_checkpoint_error("Previewing"),
         all_policies_loaded(algorithm.env_runner),
-        sharing.together("driver"),
+        homes.restoring(algorithm),
         rngs_preserved(),
         _released(algorithm),
         layout.reading(path, None, buffers=uses_buffers(algorithm)) as (source, _),
@@ -306,10 +307,16 @@ def _renaming(algorithm: Algorithm, plan: RestorePlan) -> Renaming:
     if plan.purpose != "resume" or plan.origin == "partial":
         return Renaming()
     options, done = options_of(algorithm.config), _applied(plan)
+    then = plan.extras.get("folders", []) if plan.extras else []
     return Renaming(
         {old: new for old, new in options.renamed.items() if done.renamed.get(old) != new},
         tuple(glob for glob in options.start_fresh if glob not in done.start_fresh),
         tuple(glob for glob in options.start_fresh if glob in done.start_fresh),
+        {
+            old: new
+            for old, new in zip(then, homes.log_folders(algorithm), strict=False)
+            if old != new
+        },
     )
 
 
@@ -378,11 +385,11 @@ def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
     if transaction.undo or transaction.request.purpose != "resume":
         return
     checkpointer = checkpointer_of(algorithm)
-    with checkpointer.doing(SaveRequest("undo")), sharing_memory(False):
+    with checkpointer.doing(SaveRequest("undo")), sharing_memory(False), homes.saving(algorithm):
         state = {**algorithm._state_but_learned(), **stack_of(algorithm).hold(algorithm)}
 
     def undo() -> None:
-        with checkpointer.doing(Transaction(RestoreRequest("undo"))):
+        with checkpointer.doing(Transaction(RestoreRequest("undo"))), homes.restoring(algorithm):
             algorithm._set_state(state)
         metrics.recount(algorithm, buffers.of(algorithm).values())
 

@@ -14,6 +14,7 @@ from rllib_ckpt.schema import Settings
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.renaming import Renaming
+from rllib_ckpt.state.tree import leaves
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 
@@ -67,14 +68,18 @@ def of_state(
     plan, of_networks, moves = stack_of(algorithm).review(algorithm, plan)
     if moves:
         plan = _with_moves(plan, moves)
-    found = [
+    of_settings = [
         each
         for key, (then, now) in plan.changed.items()
         for each in settings.differences(key.lstrip("_"), then, now)
     ]
-    found += [*of_ids, *of_networks, *_of_progress(algorithm, plan)]
+    found = [*of_ids, *of_networks, *_of_progress(algorithm, plan)]
     found += [*attributes.review(algorithm, plan), *runners.review(algorithm, plan)]
-    return plan, [*found, *_unused(plan.renaming, found)]
+    # Each runner, env and policy tells of its own copy of an attribute, and one stands for all.
+    once: dict[object, Finding] = {}
+    for each in [*_equal_to_settings(plan, found), *found]:
+        once.setdefault(each._replace(detail="", is_doubtful=False), each)
+    return plan, [*of_settings, *once.values(), *_unused(plan.renaming, found)]
 
 
 def refusal(algorithm: Algorithm, found: list[Finding]) -> list[str]:
@@ -113,9 +118,28 @@ def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
     return found
 
 
+def _equal_to_settings(plan: RestorePlan, found: list[Finding]) -> list[Finding]:
+    """A learned value stays. If the user's code copied it from a setting, the user has to know."""
+    old = {}
+    for key, (then, now) in plan.changed.items():
+        news = dict(leaves(now, (key,)))
+        for path, value in leaves(then, (key,)):
+            if value not in (None, 0, 1, news.get(path)):
+                old[repr(value)] = ".".join(map(str, path))
+    return [
+        each._replace(
+            detail=f"{each.detail}, which is also the old value of {old[each.detail]}",
+            is_doubtful=True,
+        )
+        for each in found
+        if each.outcome == "restored" and each.detail in old
+    ]
+
+
 def _unused(renaming: Renaming, found: list[Finding]) -> list[Finding]:
     """A mistyped glob would restore in silence what was to start fresh."""
     names = [each.name.rpartition("/") for each in found]
+    names += [each.name.partition(".") for each in found]  # a class and its attribute
 
     def matches(pattern: str) -> bool:
         alone = Renaming(start_fresh=(pattern,))

@@ -29,10 +29,10 @@ from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import churn, loading, preparing
 from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, SaveRequest, checkpointer_of
-from rllib_ckpt.rllib.components import aggregators, attributes, buffers, runners
+from rllib_ckpt.rllib.components import aggregators, attributes, buffers, homes, runners
 from rllib_ckpt.rllib.later_search import LaterSearch
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import settings, sharing
+from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import stack_of
@@ -77,7 +77,7 @@ def to_path(
         if options_of(algorithm.config).verify_every and (opened or algorithm._storage):
             checkpointer.before_save = churn.of(algorithm)  # for the check of this checkpoint
         search = LaterSearch() if background and not opened else None
-        with stack_of(algorithm).without_updates(algorithm), sharing.together("driver"):
+        with stack_of(algorithm).without_updates(algorithm), homes.saving(algorithm):
             captured = _capture(algorithm, _request(algorithm, "disk"), state, search)
             _judge_weights(algorithm, captured.facts["non_finite"])
             if for_run := _run_save(algorithm, target):
@@ -97,7 +97,7 @@ def for_check(algorithm: Algorithm, folder: str, with_buffers: bool, is_whole: b
     What only `exact_resume` saves refers to all modules, so it is left out unless `is_whole`.
     """
     request = _request(algorithm, "check") if is_whole else SaveRequest("check")
-    with remote.as_checkpoint_error("Saving"), sharing.together("driver"):
+    with remote.as_checkpoint_error("Saving"), homes.saving(algorithm):
         captured = _capture(algorithm, request, with_buffers=with_buffers)
         fill = partial(_write, algorithm, captured)
         _commit(algorithm, locate(folder), None, fill, captured.has_buffers, durable=False)
@@ -151,7 +151,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
         request = _request(algorithm, "memory")
     is_seen = origins.is_overridden(algorithm, "get_state", "__getstate__")
     is_written = request.purpose in ("disk", "check")
-    with interrupts.held(), sharing_memory(is_written and not is_seen), sharing.together("driver"):
+    with interrupts.held(), sharing_memory(is_written and not is_seen), homes.saving(algorithm):
         draining.drain(algorithm)
         with compat.all_policies_loaded(algorithm.env_runner):
             state = get_stock_state()
@@ -165,6 +165,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "counters": dict(algorithm._counters),
                 "runners": runners.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
+                "folders": homes.log_folders(algorithm),
                 "rngs": get_rngs() if request.exact else None,
             }
         if (given := options_of(algorithm.config)).renamed or given.start_fresh:

@@ -9,6 +9,7 @@ from gymnasium import spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 from ray.rllib.utils.spaces.simplex import Simplex
 
+from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import Record, short_name
 from rllib_ckpt.reading.spaces import is_space, to_space
@@ -109,6 +110,8 @@ def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
         return {key: real(item, f"{role}.{key}", checkpoint) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(real(item, role, checkpoint) for item in value)
+    if isinstance(value, str) and checkpoint.folder.trusted:  # or it could ask for any variable
+        return credentials.refilled(value)[0]
     value = to_space(value) if is_space(value) else value
     if not isinstance(value, Record):
         return value

@@ -107,6 +107,7 @@ def _put_changes(
         return
     if not checkpoint.folder.trusted:  # their attributes are caches, and not worth a refusal
         owners = {key: each for key, each in owners.items() if not vetted_example(name_of(each))}
+    saved = changes.parsed(saved)
     objects = {key: each for key, each in saved["objects"].items() if key in owners}
     if any(map(schema.names_in, objects.values())) and not checkpoint.folder.trusted:
         raise NeedsTrust(

@@ -17,6 +17,7 @@ import tree
 from ray import cloudpickle
 from ray.rllib.utils.spaces.space_utils import unbatch
 
+from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.records import fields_of
@@ -132,6 +133,9 @@ class _Pickler(pickle._Pickler):
 
     def save(self: Any, obj: Any, save_persistent_id: bool = True) -> None:
         obj = self._swap(obj)
+        if type(obj) is dict and id(obj) not in self.memo:  # earlier formats and stock's hold them
+            texts = {key: value for key, value in obj.items() if isinstance(value, str)}
+            obj.update(credentials.without(texts, traceable=True) if texts else {})
         if id(obj) in self.memo or not isinstance(obj, Name | Call):
             super().save(obj)  # type: ignore[misc]
         elif isinstance(obj, Name):

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.state import log_folders, renaming
 from rllib_ckpt.state.optimizers import load_optimizer, load_scaler, state_of_scaler
 from rllib_ckpt.state.placement import placed_like
-from rllib_ckpt.state.weights import check_weights
+from rllib_ckpt.state.weights import check_weights, named_like
 
 DECLARATION = "checkpoint_attributes"
 
@@ -42,7 +43,12 @@ def take(obj: Any, names: Iterable[str] | None = None) -> dict[str, Any]:
 
 def put(obj: Any, values: dict[str, Any], moved: bool = False) -> None:
     """If the run has `moved` to other devices, a tensor goes where the one that it replaces is."""
+    given, kind = renaming.current(), type(obj).__name__
+    kinds = [*(old for old, new in given.renamed.items() if new == kind), kind]
+    log_folders.follow(values := dict(values))
     for name, saved in values.items():
+        if given.is_fresh(name := given.new_name(name, *kinds), *kinds):
+            continue
         path, _, last = name.rpartition(".")
         holder = operator.attrgetter(path)(obj) if path else obj
         live = getattr(holder, last, None)
@@ -75,6 +81,9 @@ def _merged(live: Any, saved: Any, name: str, moved: bool) -> Any:
     elif has_state_dict(live):
         if isinstance(live, torch.nn.Module):
             check_weights(live.state_dict(), saved, name)
+            saved = (
+                named_like(live.state_dict(), saved) if saved.keys() - live.state_dict() else saved
+            )
         live.load_state_dict(saved)
     elif isinstance(live, dict) and type(saved) is dict:
         for key in [key for key in live if key not in saved]:
@@ -111,7 +120,7 @@ def _is_placeholder(value: Any) -> bool:
 
 def _listed(obj: Any, attribute: str) -> list[str]:
     names: list[str] = []
-    for holder in (*reversed(type(obj).__mro__), obj):
+    for holder in (*reversed((obj if isinstance(obj, type) else type(obj)).__mro__), obj):
         listed = getattr(holder, "__dict__", {}).get(attribute, ())
         names += [listed] if isinstance(listed, str) else listed
     return list(dict.fromkeys(names))

@@ -5,6 +5,7 @@ import enum
 import functools
 import math
 import random
+import re
 import reprlib
 import types
 from collections import deque
@@ -14,12 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
 from rllib_ckpt.state.tree import Path, attributes, children, path_text
 
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 _VALUES = (type(None), bool, int, str, bytes, enum.Enum, set, frozenset, torch.dtype)
 _PIECE = 1 << 16
+_LONGEST_PATH = 128
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 80
 
@@ -37,6 +40,12 @@ class Difference:
     found: Any
     size: float | None = None
     detail: str = ""
+
+    def __post_init__(self) -> None:
+        if credentials.is_marked(self.path.rpartition("/")[2]):
+            for name in ("expected", "found"):
+                if isinstance(value := getattr(self, name), str) and re.search("['\"]", value):
+                    object.__setattr__(self, name, credentials.HIDDEN)
 
     def __str__(self) -> str:
         extras = [f"off by {self.size:.3g}"] if self.size is not None else []
@@ -61,7 +70,16 @@ def compare(
     With a `tolerance`, floats may differ by that share of their array's largest magnitude.
     Values of the `ignored` types count as equal.
     """
-    return list(_Comparison(tolerance, ignored).walk(a, b, path))
+    comparison, found = _Comparison(tolerance, ignored), []
+    stack = [comparison.walk(a, b, path)]  # and no recursion, as a chain may be of any length
+    while stack:
+        if (step := next(stack[-1], None)) is None:
+            stack.pop()
+        elif isinstance(step, Difference):
+            found.append(step)
+        else:
+            stack.append(step)
+    return found
 
 
 def is_same_plain(a: object, b: object) -> bool:
@@ -86,7 +104,10 @@ def brief(value: Any) -> Any:
         return value
     if isinstance(value, dict | list | tuple | deque) and len(value) > 4:
         return f"{type(value).__name__} of {len(value)}"
-    return _SHORT.repr(value)
+    return _SHORT.repr(credentials.without(value))
+
+
+Steps = Iterator["Difference | Steps"]  # what differs, and the walks that are to be taken
 
 
 class _Comparison:
@@ -94,7 +115,7 @@ class _Comparison:
         self.tolerance, self.ignored = tolerance, ignored
         self.open: set[tuple[int, int]] = set()  # ends cycles
 
-    def walk(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
+    def walk(self, a: Any, b: Any, path: Path) -> Steps:
         if is_same_plain(a, b):
             return
         pair = id(a), id(b)
@@ -104,7 +125,7 @@ class _Comparison:
         yield from self._differences(a, b, path)
         self.open.remove(pair)
 
-    def _differences(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
+    def _differences(self, a: Any, b: Any, path: Path) -> Steps:
         # By name, since a class that was pickled by value comes back as another object.
         if type(a).__name__ != type(b).__name__:
             detail = f"{type(a).__name__} became {type(b).__name__}"
@@ -123,17 +144,20 @@ class _Comparison:
         elif type(a).__eq__ is not object.__eq__ and a != b:
             yield Difference(path_text(path), brief(a), brief(b), _gap(a, b))
 
-    def _items(self, a: dict[Any, Any], b: dict[Any, Any], path: Path) -> Iterator[Difference]:
+    def _items(self, a: dict[Any, Any], b: dict[Any, Any], path: Path) -> Steps:
+        if len(path) > _LONGEST_PATH:
+            path = (*path[:16], "...", *path[-16:])
         for key, value in a.items():
             if key in b:
-                yield from self.walk(value, b[key], (*path, key))
+                if not is_same_plain(value, b[key]):
+                    yield self.walk(value, b[key], (*path, key))
             else:
                 yield Difference(path_text((*path, key)), brief(value), "nothing")
         for key, value in b.items():
             if key not in a:
                 yield Difference(path_text((*path, key)), "nothing", brief(value))
 
-    def _arrays(self, a: Any, b: Any, path: Path) -> Iterator[Difference]:
+    def _arrays(self, a: Any, b: Any, path: Path) -> Steps:
         where = path_text(path)
         if hasattr(a, "dtype") and (a.dtype != b.dtype or a.shape != b.shape):
             if isinstance(a, np.generic):  # strings of two lengths

@@ -144,6 +144,8 @@ def _other(leaf: Any, memo: dict[int, Any]) -> Any:
     """A copy of a leaf that is not a tensor. A bound method would drag its owner along."""
     if isinstance(leaf, _ATOMS) or (callable(leaf) and not isinstance(leaf, torch.nn.Module)):
         return leaf
+    if type(leaf) is np.ndarray and leaf.flags.owndata and not leaf.flags.writeable:
+        return leaf
     try:
         return copy.deepcopy(leaf, memo)
     except (TypeError, RuntimeError):  # a lock, a handle: nothing that a copy could protect

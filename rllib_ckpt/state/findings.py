@@ -20,6 +20,7 @@ class Finding(NamedTuple):
     was: str = ""  # the saved name, if it is another
     group: str = ""  # stands for several findings that are alike, such as a layer's
     quiet: bool = False  # an unchanged script has it too, so it is not logged
+    is_doubtful: bool = False  # it is restored, and the user may have expected the script's value
 
 
 def rows(findings: Iterable[Finding]) -> list[tuple[Outcome, str, str]]:
@@ -36,10 +37,14 @@ def rows(findings: Iterable[Finding]) -> list[tuple[Outcome, str, str]]:
 
 def summary(findings: Iterable[Finding]) -> str:
     """One line on all that differs, or none."""
-    told = rows(f for f in findings if not f.quiet and (f.outcome != "restored" or f.was))
+    told = rows(
+        each
+        for each in findings
+        if not each.quiet and (each.outcome != "restored" or each.was or each.is_doubtful)
+    )
     headings = {
         "edited": "Where code or settings differ, the script's are used",
-        "restored": "Renamed",
+        "restored": "From the checkpoint",
         "new": "New",
         "dropped": "Dropped",
     }

@@ -14,11 +14,12 @@ import torch
 
 from rllib_ckpt.state import numpy_pickles, reach
 from rllib_ckpt.state.foreign import ForeignFunction, words_in
-from rllib_ckpt.state.optimizers import load_optimizer, set_hyperparameter
+from rllib_ckpt.state.optimizers import load_optimizer
 from rllib_ckpt.state.placement import placed_like
 from rllib_ckpt.state.tree import Path, attributes
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_DEEPEST = 64  # what lies below comes back as it was loaded
 
 
 def can_be_filled(value: object) -> bool:
@@ -34,12 +35,12 @@ def is_trainable(value: object) -> bool:
 class Merge:
     """For values that were pickled together. Call `fill` for each, and then `relink` on all."""
 
-    def __init__(self, foreign: Collection[int], kept: Collection[Path], moved: bool) -> None:
-        """`foreign` has the ids of live objects to stay out of, and `kept` the paths at which the
-        live value stays. If the run has `moved`, a tensor goes where the one it replaces is."""
-        self._foreign, self._kept, self._moved = foreign, kept, moved
+    def __init__(self, foreign: Collection[int], moved: bool) -> None:
+        """`foreign` has the ids of live objects to stay out of. If the run has `moved`, a tensor
+        goes where the one that it replaces is."""
+        self._foreign, self._moved = foreign, moved
         self._became: dict[int, tuple[object, object]] = {}  # by the id of a loaded object
-        self._filled: set[int] = set()
+        self.filled: set[int] = set()
         self._homes: dict[int, object] = {}  # by the id of a loaded object: the live one to fill
 
     def pair(self, live: object, loaded: object, fill: bool) -> None:
@@ -52,44 +53,52 @@ class Merge:
         elif id(loaded) not in self._homes:
             self._became[id(loaded)] = loaded, live
 
-    def fill(self, live: Any, loaded: Any, path: Path) -> Any:
+    def substitute(self, loaded: object, known: object) -> None:
+        """Say that `loaded` is a copy of an object that is restored already."""
+        if loaded is not known and id(loaded) not in self._homes:
+            self._became[id(loaded)] = loaded, known
+
+    def result_for(self, loaded: object) -> Any:
+        return self._became.get(id(loaded), (None, loaded))[1]
+
+    def fill(self, live: Any, loaded: Any, name: str) -> Any:
         """`live` with the content of `loaded`, or else `loaded`.
 
         Of the objects inside `live`, only those that train or were paired are filled. Any other
         might be shared with a constant, and is replaced.
         """
-        return self._merged(live, loaded, path, in_place=True)
+        return self._merged(live, loaded, (name,), in_place=True)
 
-    def replace(self, live: Any, loaded: Any) -> Any:
+    def rebind(self, live: Any, loaded: Any) -> Any:
+        """For an attribute that no longer holds the object that it was built with."""
+        return self.result_for(loaded) if id(loaded) in self._became else self._placed(live, loaded)
+
+    def _placed(self, live: Any, loaded: Any) -> Any:
         return placed_like(loaded, live) if self._moved else loaded
 
     def relink(self, values: dict[str, Any]) -> None:
         """Where one loaded object refers to another that was poured into a live one."""
-
-        def current(_: str, value: Any) -> Any:
-            return self._became.get(id(value), (None, value))[1]
-
-        if self._became:
+        if any(loaded is not result for loaded, result in self._became.values()):
             holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
-            reach.replace(values, holders, current)
+            reach.replace(values, holders, lambda _, value: self.result_for(value))
 
     def _merged(self, live: Any, loaded: Any, path: Path, in_place: bool = False) -> Any:
-        if id(loaded) in self._homes and path not in self._kept:
+        if id(loaded) in self._homes:
             live, in_place = self._homes[id(loaded)], True
-        if path in self._kept or live is loaded or _is_same_function(live, loaded):
+        if live is loaded or _is_same_function(live, loaded):
             return live
         if id(loaded) in self._became:
             return self._became[id(loaded)][1]
-        is_taken = id(live) in self._foreign or id(live) in self._filled
+        is_taken = id(live) in self._foreign or id(live) in self.filled or len(path) > _DEEPEST
         if is_taken or id(loaded) in self._foreign or not _are_alike(live, loaded):
-            return loaded if is_taken else self.replace(live, loaded)
+            return loaded if is_taken else self._placed(live, loaded)
         in_place = in_place or is_trainable(live)
         target = live if in_place else loaded
         self._became[id(loaded)] = loaded, target
         if in_place:
-            self._filled.add(id(live))
+            self.filled.add(id(live))
         if isinstance(live, torch.optim.Optimizer):
-            self._optimizer(live, loaded, path)
+            load_optimizer(live, loaded.state_dict(), str(path[0]))
         elif isinstance(live, dict):
             self._items(live, loaded, target, path)
         elif isinstance(live, list | deque):
@@ -99,7 +108,7 @@ class Merge:
             target.clear()
             target.extend(items)
         elif isinstance(live, (set, np.ndarray, torch.Tensor, *_GENERATORS)):
-            return _poured(live, loaded) if in_place else self.replace(live, loaded)
+            return _poured(live, loaded) if in_place else self._placed(live, loaded)
         else:
             self._items(vars(live), vars(loaded), vars(target), path)
         return target
@@ -114,23 +123,9 @@ class Merge:
                 items[key] = live[key]
             else:
                 items[key] = self._merged(live[key], value, (*path, key))
-        items |= {key: value for key, value in live.items() if (*path, key) in self._kept}
         target.clear()
         for key, value in items.items():  # a Counter's `update` would add
             target[key] = value
-
-    def _optimizer(
-        self, live: torch.optim.Optimizer, loaded: torch.optim.Optimizer, path: Path
-    ) -> None:
-        kept = [
-            (position, key, value)
-            for position, group in enumerate(live.param_groups)
-            for key, value in group.items()
-            if (*path, position, key) in self._kept
-        ]
-        load_optimizer(live, loaded.state_dict(), str(path[0]))
-        for position, key, value in kept:
-            set_hyperparameter(live.param_groups[position], key, value)
 
 
 def shapes_of(value: torch.nn.Module | torch.optim.Optimizer) -> list[list[int]]:
@@ -190,6 +185,7 @@ def _poured(live: Any, loaded: Any) -> Any:
     elif live.is_leaf and not live.is_inference():
         live.data = loaded.detach().to(live.device)
         live.requires_grad_(loaded.requires_grad)
+        live.grad = None if loaded.grad is None else loaded.grad.to(live.device)
     else:
         return loaded.to(live.device)
     return live

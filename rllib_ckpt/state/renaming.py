@@ -1,4 +1,4 @@
-"""What `renamed=` and `start_fresh=` ask of one restore."""
+"""What has a new name at one restore, and what starts fresh."""
 
 import contextlib
 import dataclasses
@@ -21,6 +21,7 @@ class Renaming:
     start_fresh: tuple[str, ...] = ()
     # Globs that the saved run has carried out. What it has learned since is restored, if it fits.
     spent: tuple[str, ...] = ()
+    folders: dict[str, str] = dataclasses.field(default_factory=dict)  # the saved run's, and ours
 
     def __bool__(self) -> bool:
         return bool(self.renamed or self.start_fresh or self.spent)
@@ -63,7 +64,7 @@ _current: ContextVar[Renaming | None] = ContextVar("renaming", default=None)
 
 
 def current() -> Renaming:
-    return _current.get() or Renaming()
+    return Renaming() if (found := _current.get()) is None else found
 
 
 def _beginnings(name: str) -> list[str]:

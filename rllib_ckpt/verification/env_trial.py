@@ -84,8 +84,8 @@ def _try(env: Env, outside: Links) -> Verdict:
 
         def restore() -> None:
             opened = snapshot.open_up(env, taken.outline, outside)
-            near = opened.envs.values()
-            snapshot.put(opened, relinking.loads(states, {**outside, **opened.envs}, near))
+            links, near = {**outside, **opened.envs}, opened.envs.values()
+            snapshot.put(opened, relinking.loads(states, links, near, relinking.GAP))
             set_rngs(rngs)
 
         return restore

@@ -133,13 +133,16 @@ def judge(
     suspects, values = _compare_state(original, twin, report, churning)
     changes = _compare_behaviour(expected, trial.run(twin), trial, report)
     culprits = _culprits(thaw(values), suspects, expected, trial) if changes else []
-    reasons = _reasons(twin)
+    reasons, lost = _reasons(twin)
+    for name, reason in lost.items():
+        detail = f"{reason}. Make it data that pickles, or name it in `checkpoint_exclude`"
+        report.differences.append(Difference(name, "its value", "nothing", detail=detail))
     for path, (first, name, is_excluded) in suspects.items():
         verdict = f"{UNSAVED}, and it changes behaviour" if path in culprits else UNSAVED
         detail = "; ".join(filter(None, [first.detail, verdict, reasons.pop(name, None)]))
         if path in culprits:
             report.differences.append(dataclasses.replace(first, detail=detail))
-        elif not is_excluded:
+        elif not is_excluded and name not in lost:
             report.notes.append(dataclasses.replace(first, detail=detail))
     for name, reason in reasons.items():  # of what a check has no copy of, such as env wrappers
         report.notes.append(Difference(name, "its value", "nothing", detail=f"{UNSAVED}; {reason}"))
@@ -154,11 +157,12 @@ def judge(
     return report.ok and not any(map(survey.is_run, [*suspects, *doubts]))
 
 
-def _reasons(twin: Side) -> dict[str, str]:
-    """Why the checkpoint, by its own account, lacks an attribute. It decides no verdict."""
+def _reasons(twin: Side) -> tuple[dict[str, str], dict[str, str]]:
+    """Why the checkpoint, by its own account, lacks an attribute: by design, and against it."""
     homes = [twin.algorithm, twin.learner, twin.runner, *twin.policies().values()]
-    found = [baseline.of(home).left_out for home in homes if home is not None]
-    return {name: reason for each in found for name, reason in each.items()}
+    found = [baseline.of(home) for home in homes if home is not None]
+    left_out = {name: reason for each in found for name, reason in each.left_out.items()}
+    return left_out, {name: reason for each in found for name, reason in each.lost.items()}
 
 
 def _compare_state(

@@ -129,12 +129,9 @@ def lengthen(*, algorithm, **kwargs):
 
 
 @pytest.mark.parametrize("exact", [False, True])
-def test_what_a_curriculum_set_in_the_env_is_saved_or_named(build, exact, tmp_path, said):
+def test_what_a_curriculum_set_in_a_librarys_env_comes_back(build, exact, tmp_path, said):
     config = tiny().callbacks(on_train_result=lengthen)
     saved = build(config, 1, exact_resume=exact)
-    noted = [note.path for note in rc.verify(saved).notes]
+    assert rc.verify(saved).notes == []
     restored = restored_from(build, saved, config, tmp_path, exact_resume=exact)
-    if exact:
-        assert env_of(restored).unwrapped.length == 2.0 and noted == said() == []
-    else:
-        assert noted == ["CartPoleEnv.length"] and "lacks length of CartPoleEnv" in said()[-1]
+    assert env_of(restored).unwrapped.length == 2.0 and said() == []

@@ -11,6 +11,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 from rllib_ckpt import schema
 from rllib_ckpt.api.text import warn
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.parts import changes
 from rllib_ckpt.rllib.simulators import nesting, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.serving.normalizing import pooled_normalizers, sampling_runners
@@ -57,7 +58,8 @@ class Wrapping:
         self.tap = RewardTap(scaling[-1].env) if scaling else None
         self._own = _state_of_own_wrappers(checkpoint, inside_out, saved)
         if self._own:
-            wrappers.record(env, saves_unlisted=True, settings={})
+            wrappers.record(env, wrappers.Setup(saves_unlisted=True, settings={}))
+            wrappers.try_out(env, self._own, saves_unlisted=True)
 
     @contextlib.contextmanager
     def episode(self) -> Iterator[None]:
@@ -81,7 +83,10 @@ def _state_of_own_wrappers(
     saved = next((r["wrappers"][0] for r in sampling_runners(checkpoint) if "wrappers" in r), None)
     if saved is None:
         return None
-    changed = {e["kind"] for e in saved[0]["objects"].values() if schema.names_in(e)}
+    objects = {k: v for k, v in saved[0]["objects"].items() if k.startswith("wrappers/")}
+    saved = {**saved[0], "objects": objects}, saved[1]
+    entries = changes.parsed(saved[0])["objects"].values()
+    changed = {entry["kind"] for entry in entries if schema.names_in(entry)}
     changed -= {each["wrapper"] for each in normalizers}
     changed = {kind for kind in changed if not hasattr(gym.wrappers, kind)}
     own = {type(each).__name__ for each in envs}

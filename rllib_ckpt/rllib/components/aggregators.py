@@ -51,3 +51,4 @@ def _restore(actor: Any, saved: schema.Packed) -> None:
     state: schema.Aggregator = unpack_placed(*saved)
     changes.put(scopes.of_aggregator(actor), state["changes"], has_moved(saved[1]))
     connectors.restore(actor._learner_connector, state["connectors"], _WHERE, has_moved(saved[1]))
+    changes.mend(scopes.of_aggregator(actor), state["changes"])

@@ -1,17 +1,18 @@
 """The user's attributes of the Algorithm and of callbacks, and its counts and last episodes."""
 
+from collections.abc import Iterable
 from numbers import Real
 
 from ray.rllib.evaluation.metrics import RolloutMetrics
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.reading.results import as_float
 from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan
 from rllib_ckpt.rllib.parts import changes, scopes
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.state import renaming
 from rllib_ckpt.state.attributes import declared, put, take
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
@@ -35,10 +36,11 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> tuple[Commit, Commit]:
 
     def commit() -> None:
         # Code that rolls its own run back must go on knowing that it did, and to which checkpoint.
-        if not compat.is_inside(algorithm, "train"):
-            changes.put(scopes.of_algorithm(algorithm), saved.get("changes"), has_moved(kinds))
+        found = None if compat.is_inside(algorithm, "train") else saved.get("changes")
+        changes.put(scope := scopes.of_algorithm(algorithm), found, has_moved(kinds))
         put_callbacks(algorithm, saved["callbacks"], has_moved(kinds))
         put(algorithm, saved["algorithm"], has_moved(kinds))
+        changes.mend(scope, saved.get("changes"))
         vars(algorithm).update(extras["progress"])
         _put_history(algorithm, extras.get("episode_history", []))
         algorithm._counters.clear()
@@ -52,19 +54,30 @@ def capture_callbacks(holder: Algorithm | EnvRunner) -> schema.Callbacks:
 
 
 def put_callbacks(holder: Algorithm | EnvRunner, saved: schema.Callbacks, moved: bool) -> None:
-    waiting = callbacks_of(holder)
+    waiting, new_name = callbacks_of(holder), renaming.current().new_name
     for name, values in saved:
-        if match := next((c for c in waiting if type(c).__name__ == name), None):
+        if match := next((c for c in waiting if type(c).__name__ == new_name(name)), None):
             waiting = [c for c in waiting if c is not match]
             put(match, values, moved)
-        else:
-            warn_unclaimed("callback", name)
 
 
-def warn_unclaimed(kind: str, name: str) -> None:
-    logger.warning(
-        "The saved attributes of the %s %s have no such class to go to.", kind, printable(name)
-    )
+def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
+    if plan.extras is None:
+        return []
+    saved: schema.Declared = plan.extras["declared"][0]
+    found = changes.review(scopes.of_algorithm(algorithm), saved.get("changes"))
+    return found + unclaimed(dict(saved["callbacks"]), callbacks_of(algorithm))
+
+
+def unclaimed(saved: Iterable[str], live: Iterable[object]) -> list[Finding]:
+    """The classes whose listed attributes have nowhere to go."""
+    names = (name.partition("#")[0] for name in saved)
+    known, new_name = {type(each).__name__ for each in live}, renaming.current().new_name
+    return [
+        Finding("dropped", n, "this run has no such class")
+        for n in names
+        if new_name(n) not in known
+    ]
 
 
 def capture_history(algorithm: Algorithm) -> list[schema.PastEpisode]:
@@ -94,7 +107,3 @@ def _put_history(algorithm: Algorithm, saved: list[schema.PastEpisode]) -> None:
         )
         for each in saved
     ]
-
-
-def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
-    return []

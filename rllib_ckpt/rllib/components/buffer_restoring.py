@@ -16,11 +16,12 @@ from rllib_ckpt.rllib.components import (
 )
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import baseline
+from rllib_ckpt.rllib.parts.three_way import ThreeWay
 from rllib_ckpt.rllib.ray_internals import compat, origins, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.state import columns
-from rllib_ckpt.state.attributes import excluded
+from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.tree import attributes, leaves
 from rllib_ckpt.storage.reader import Source
@@ -96,8 +97,7 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
     if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
         fields = _added_anew(buffers.empty_like(algorithm, name), fields, saved)
     else:
-        for attribute in _from_config(live, saved):
-            fields.pop(attribute, None)
+        _take_edits(live, fields, saved)
         lists = [each for each in lists if each["path"][0] in fields]
         if _needs_room(name, live, lists, plan):
             later = lists
@@ -170,12 +170,15 @@ def _added_anew(
     return {key: value for key, value in buffers.contents(buffer).items() if key != "rng"}
 
 
-def _from_config(live: ReplayBuffer, saved: schema.Buffer) -> list[str]:
-    """The user's attributes that a changed setting builds otherwise, and those excluded."""
-    built = baseline.of(live)
-    now = {name: repr(start.outline) for name, start in built.starts.get("buffer", {}).items()}
-    then = saved.get("starts", {}) if saved.get("settings") != built.digest else {}
-    return [*(name for name, text in then.items() if now.get(name, text) != text), *excluded(live)]
+def _take_edits(live: ReplayBuffer, fields: schema.Attributes, saved: schema.Buffer) -> None:
+    """What is left out of `fields` stays as the script has built it."""
+    staying = excluded(live)
+    if "built" in saved and (build := baseline.of(live).build_of("buffer")):
+        merge = ThreeWay(type(live).__name__, saved["built"], build, declared(live))
+        merge.apply(fields)
+        staying += [edit.path[0] for edit in merge.edits if len(edit.path) == 1]
+    for name in staying:
+        fields.pop(name, None)
 
 
 def _renewed(episode: object, saved: schema.Buffer) -> object:

@@ -11,12 +11,12 @@ from collections import defaultdict, deque
 import gymnasium as gym
 import numpy as np
 
-from rllib_ckpt import schema
+from rllib_ckpt import credentials, schema
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.components import buffer_files, buffer_lists
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
-from rllib_ckpt.rllib.parts import baseline, data, ownership, scopes
+from rllib_ckpt.rllib.parts import baseline, data, ownership, scopes, three_way
 from rllib_ckpt.rllib.ray_internals import compat, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.state import columns
@@ -123,14 +123,17 @@ def contents(buffer: ReplayBuffer) -> schema.Attributes:
 
 def encode(buffer: ReplayBuffer, fields: schema.Attributes) -> schema.Buffer:
     saved: schema.Buffer = {
+        "format_version": schema.FORMAT_VERSION,
         "class": type(buffer).__name__,
         "capacity": buffer.capacity,
         "ray": versions.RAY,
         "columns": columns.encode(fields, _treatment),
     }
-    if built := baseline.of(buffer).starts.get("buffer"):
-        saved["starts"] = {name: repr(start.outline) for name, start in built.items()}
-        saved["settings"] = baseline.of(buffer).digest
+    if build := baseline.of(buffer).build_of("buffer"):
+        own = {
+            name: value for name, value in ownership.own_values(buffer).items() if name in fields
+        }
+        saved["built"] = three_way.record(build, own, ())
     if versions.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
         saved["metrics"] = buffer.metrics.get_state()
     return saved
@@ -143,7 +146,9 @@ def _left_out(buffer: ReplayBuffer) -> set[str]:
     users, built = ownership.own_values(buffer), baseline.of(buffer).starts.get("buffer")
     code = {name for name, value in users.items() if callable(value) and not is_trainable(value)}
     handles = {n for n, v in users.items() if type(v) not in PLAIN and not _pickles(v)} - code
-    left_out = {*code, *handles, *excluded(buffer)}
+    known = credentials.in_environment()
+    secrets = {name for name, value in users.items() if credentials.is_secret(name, value, known)}
+    left_out = {*code, *handles, *secrets, *excluded(buffer)}
     if built is not None and any(n not in built or built[n].value is None for n in handles):
         left_out |= {name for name, value in users.items() if isinstance(value, bool)}
     return left_out - set(declared(buffer))

@@ -10,18 +10,20 @@ import gymnasium as gym
 import tree
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
-from rllib_ckpt import schema
+from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib.components.attributes import warn_unclaimed
+from rllib_ckpt.rllib.components import attributes
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import changes, modules, scopes, settings
+from rllib_ckpt.rllib.parts import changes, modules, scopes, script, settings, sharing
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import EnvRunner
-from rllib_ckpt.rllib.simulators import nesting, subprocesses, wrappers
+from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env, layers
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.schema import Attributes
+from rllib_ckpt.state import renaming
 from rllib_ckpt.state.attributes import DECLARATION, declared, put, take
+from rllib_ckpt.state.findings import Finding
 
 Result = TypeVar("Result")
 
@@ -41,19 +43,59 @@ def are_in_subprocesses(runner: EnvRunner) -> bool:
     return isinstance(vector_of(runner), gym.vector.AsyncVectorEnv)
 
 
+def local(runner: EnvRunner) -> list[Env]:
+    """Those in the runner's process. The old stack's may be actors."""
+    return [] if are_in_subprocesses(runner) else list(filter(nesting.is_env, sub_envs(runner)))
+
+
 def on_each(runner: EnvRunner, *jobs: Callable[[Env], Result]) -> list[Result]:
     """Runs the jobs, in turn, on the runner's envs, each in the process that it lives in."""
     if are_in_subprocesses(runner):
         count = vector_of(runner).num_envs
         turns = list(itertools.islice(itertools.cycle(jobs), count))
         return subprocesses.on_each(vector_of(runner), turns)
-    found = filter(nesting.is_env, sub_envs(runner))  # the old stack's may be actors
-    return [job(env) for env, job in zip(found, itertools.cycle(jobs))]
+    return [job(env) for env, job in zip(local(runner), itertools.cycle(jobs))]
 
 
-def record_wrappers(runner: EnvRunner) -> None:
-    unlisted, given = scopes.saves_unlisted(runner.config), settings.of_config(runner.config)
-    on_each(runner, partial(wrappers.record, saves_unlisted=unlisted, settings=given))
+class NewEnvs(RLlibCallback):
+    """A curriculum, or an env that has failed, makes the new stack build its envs anew."""
+
+    def on_environment_created(self, *, env_runner: EnvRunner, **kwargs: object) -> None:
+        record_wrappers(env_runner, is_remade=True)
+        if options_of(env_runner.config).exact_resume:
+            on_each(env_runner, snapshot.watch)
+
+
+def record_wrappers(runner: EnvRunner, is_remade: bool = False) -> None:
+    """A restore makes envs anew only for another `env_config`. Otherwise it finds the first ones,
+    so it is from those that a later env has to differ."""
+    config, is_new = runner.config, compat.is_new_stack(runner.config)
+    with sharing.apart():
+        given = {
+            "env_config": credentials.without(settings.describe(config.env_config)),
+            "by": script.of(_maker(runner)),
+        }
+        setup = wrappers.Setup(
+            scopes.saves_unlisted(config),
+            given,
+            scopes.seed_of(runner, config),
+            is_played=is_new and config.is_multi_agent and not config.disable_env_checking,
+            is_exact=options_of(config).exact_resume,
+        )
+        then, firsts = vars(runner).get("_ckpt_first_envs", (None, []))
+        earlier = firsts if is_remade and then == given["env_config"] else []
+        jobs = [partial(wrappers.record, setup=setup, earlier=each) for each in earlier or [{}]]
+        found = on_each(runner, *jobs)
+    if not is_remade:
+        runner._ckpt_first_envs = given["env_config"], found
+
+
+def _maker(runner: EnvRunner) -> object:
+    """The function that makes its envs. The new stack hands that to Gymnasium."""
+    kind = "multi" if runner.config.is_multi_agent else "single"
+    entry_point = getattr(gym.registry.get(f"rllib-{kind}-agent-env-v0"), "entry_point", None)
+    is_new = compat.is_new_stack(runner.config)
+    return getattr(entry_point, "func", None) if is_new else runner.env_creator
 
 
 def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
@@ -69,14 +111,37 @@ def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
 def note_left_out(runner: EnvRunner, saved: schema.Runner) -> None:
     if scopes.saves_unlisted(runner.config):
         for packed, _ in saved.get("wrappers", ()):
-            changes.note_left_out(runner, packed)
+            changes.note_left_out(runner, changes.parsed(packed))
 
 
-def restore_wrappers(runner: EnvRunner, saved: list[schema.Packed]) -> None:
+def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
+    unlisted, listed = scopes.saves_unlisted(runner.config), saved["state"][0]["envs"]
+    jobs = [
+        partial(wrappers.review, saved=s, saves_unlisted=unlisted)
+        for s in saved.get("wrappers", ())
+    ]
+    found = [each for some in (on_each(runner, *jobs) if jobs else ()) for each in some]
+    for env, values in zip(local(runner), listed, strict=False):
+        found += attributes.unclaimed(values, nesting.nested(env).values())
+    return found
+
+
+def restore_wrappers(runner: EnvRunner, saved: list[schema.Packed]) -> str | None:
+    """Returns what to say, if an env cannot take its data."""
+    if not saved:
+        return None
     unlisted = scopes.saves_unlisted(runner.config)
-    jobs = [partial(wrappers.put, saved=each, saves_unlisted=unlisted) for each in saved]
-    if any(on_each(runner, *jobs)):  # a wrapper may also keep count of the episode under way
+
+    def on_all(job: Callable[..., Result]) -> list[Result]:
+        return on_each(runner, *(partial(job, saved=s, saves_unlisted=unlisted) for s in saved))
+
+    with sharing.apart(sharing.Session(is_restore=True)):  # what the trials change is put again
+        has_changed = any(on_all(wrappers.try_out))
+    sharing.current().note_change()
+    messages = on_all(wrappers.put)
+    if has_changed:  # an env or a wrapper also keeps count of the episode under way
         stack_of(runner).runners.restart_episodes(runner)
+    return next(filter(None, messages), None)
 
 
 def capture_attributes(runner: EnvRunner) -> list[dict[str, Attributes]]:
@@ -87,12 +152,13 @@ def capture_attributes(runner: EnvRunner) -> list[dict[str, Attributes]]:
 def put_attributes(runner: EnvRunner, saved: list[dict[str, Attributes]], moved: bool) -> None:
     if not saved or not (found := sub_envs(runner)):
         return
-    for env, values in zip(found, itertools.cycle(saved)):
+    new_name = renaming.current().new_name
+    for env, by_name in zip(found, itertools.cycle(saved)):
+        parts = {name: name.partition("#") for name in by_name}
+        values = {new_name(kind) + "".join(rest): by_name[n] for n, (kind, *rest) in parts.items()}
         for name, each in _by_name(env).items():
             # Format 1 has one entry for all the layers of a class.
             put(each, values.get(name, values.get(type(each).__name__, {})), moved)
-    for name in saved[0].keys() - _by_name(found[0]).keys():
-        warn_unclaimed("env", name)
 
 
 def sampled_spaces(runner: EnvRunner) -> list[gym.Space]:

@@ -4,14 +4,16 @@ import sys
 from collections.abc import Iterable
 from functools import partial
 
+import numpy as np
+
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.checkpointer import RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import mapping, modules
+from rllib_ckpt.rllib.parts import gaps, mapping, modules, ownership, sharing
 from rllib_ckpt.rllib.ray_internals import compat, pickling, relinking, remote, versions
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.rllib.simulators.snapshot import Inexact
@@ -19,26 +21,20 @@ from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs
+from rllib_ckpt.state.tree import children
 from rllib_ckpt.state.weights import load_weights
 
-# An exact resume puts back the very envs and episodes, which these settings shaped.
-SHAPING = {"env", "env_config", "num_env_runners", "num_envs_per_env_runner", "policies"}
-
+_SHAPING = {"env", "env_config", "num_env_runners", "num_envs_per_env_runner", "policies"}
 _VERSIONS = (*sys.version_info[:2], *versions.RAY)
 _WHOLE = "complete_update"
+_FEW = 256
 _REBUILT = ("env_fns", "spec", "metadata")
-_ENVS_LOST = (
-    " Episodes start anew at a restore, and of the envs only their listed attributes and what "
-    "their wrappers have learned come back."
-)
+_ENVS_LOST = " Episodes start anew at a restore. The envs keep what they have learned."
 
 
-class _NewEnvs(RLlibCallback):
-    """A curriculum, or an env that has failed, makes the new stack build its envs anew."""
-
-    def on_environment_created(self, *, env_runner: EnvRunner, **kwargs: object) -> None:
-        envs.record_wrappers(env_runner)
-        envs.on_each(env_runner, snapshot.watch)
+def shaping(is_evaluation: bool) -> set[str]:
+    """An exact resume puts back the very envs and episodes, which these settings shaped."""
+    return _SHAPING | {"evaluation_config"} if is_evaluation else _SHAPING
 
 
 def warn(algorithm: Algorithm, reasons: Iterable[str | None], loses_envs: bool = False) -> None:
@@ -69,8 +65,6 @@ def start(runner: EnvRunner) -> str | None:
     """Once the runner is built. Returns why it cannot resume exactly, if it cannot."""
     if (limit := limit_of_runner(runner)) is None:
         envs.on_each(runner, snapshot.watch)
-        if isinstance(getattr(runner, "_callbacks", None), list):
-            runner._callbacks.insert(0, _NewEnvs())
     return limit
 
 
@@ -107,9 +101,9 @@ def restore(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
     stack, rngs = stack_of(algorithm), plan.extras["rngs"] if plan.extras else None
     is_wanted = options_of(algorithm.config).exact_resume
     if is_wanted and rngs:
-        changed = sorted(SHAPING & plan.changed.keys())
-        warn(algorithm, [f"{setting} has changed" for setting in changed], loses_envs=True)
         for name, group in remote.runner_groups(algorithm).items():
+            changed = sorted(shaping(name == "eval") & plan.changed.keys())
+            warn(algorithm, [f"{setting} has changed" for setting in changed], loses_envs=True)
             saved, jobs = {} if changed else plan.runners(name), {}
             for index in (0, *group.healthy_worker_ids()):
                 state = saved[index].get("exact") if index in saved else None
@@ -157,12 +151,6 @@ def outside(runner: EnvRunner) -> dict[str, object]:
     return {**stack_of(runner).runners.outside(runner), **mapping.links_with_function(runner)}
 
 
-def _local_envs(runner: EnvRunner) -> list[Env]:
-    if envs.are_in_subprocesses(runner):
-        return []
-    return list(filter(nesting.is_env, envs.sub_envs(runner)))
-
-
 def _by_path(found: Iterable[nesting.Nested]) -> dict[str, object]:
     return {f"env {i}{path}": env for i, each in enumerate(found) for path, env in each.items()}
 
@@ -170,9 +158,9 @@ def _by_path(found: Iterable[nesting.Nested]) -> dict[str, object]:
 def _capture_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
     envs.on_each(runner, snapshot.watch)  # the old stack tells nobody of an env that it makes anew
     links, vector = outside(runner), envs.vector_of(runner)
-    snapshots = [snapshot.take(env, links) for env in _local_envs(runner)]
+    snapshots = [snapshot.take(env, links) for env in envs.local(runner)]
     holders = stack_of(runner).runners.episode_holders(runner) or []
-    is_own_env = envs.are_in_subprocesses(runner) or vector in _local_envs(runner)
+    is_own_env = envs.are_in_subprocesses(runner) or vector in envs.local(runner)
     episodes: schema.Episodes = {
         "fields": [{name: getattr(holder, name) for name in names} for holder, names in holders],
         "vector": {}
@@ -186,19 +174,47 @@ def _capture_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
     if envs.are_in_subprocesses(runner):
         saved["elsewhere"] = envs.on_each(runner, _dump_with_rngs)
     saved["outlines"] = [each.outline for each in snapshots]
-    saved["flight"] = relinking.dumps(episodes, links | _by_path(s.envs for s in snapshots))
+    inside = _by_path(each.envs for each in snapshots)
+    if not any(each.is_replayed for each in snapshots):  # which would change them once more
+        holders_of = sharing.current().holders
+        links |= {k: v for k, v in _values_in(inside).items() if len(holders_of[id(v)]) > 1}
+    saved["flight"] = relinking.dumps(episodes, links | inside, _arrays_in(inside))
+
+
+def _values_in(inside: dict[str, object]) -> dict[str, object]:
+    """One that an env shares with others has been restored already, and stays that object."""
+    return {f"{path}.{k}": v for path, env in inside.items() for k, v in vars(env).items()}
+
+
+def _arrays_in(inside: dict[str, object]) -> set[int]:
+    """An env may hand out a view of its own array as an observation, and go on writing to it."""
+    values = [value for name, value in _values_in(inside).items() if "._ckpt" not in name]
+    for _ in range(2):
+        values += [item for each in values for item in _few_parts(each)]
+    arrays = [each for each in values if type(each) is np.ndarray and not each.dtype.hasobject]
+    bases = [(each, relinking.base_of(each)) for each in arrays]
+    return {id(b) for a, b in bases if a.nbytes == b.nbytes and b.flags.c_contiguous}
+
+
+def _few_parts(value: object) -> list[object]:
+    held = vars(value) if ownership.is_users_plain(value) and hasattr(value, "__dict__") else value
+    is_small = isinstance(held, dict | list | tuple) and len(held) <= _FEW
+    return [item for _, item in children(held) or ()] if is_small else []
 
 
 def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
-    links, vector, before = outside(runner), envs.vector_of(runner), _local_envs(runner)
+    links, vector, before = outside(runner), envs.vector_of(runner), envs.local(runner)
     # Format 1 has no outlines. Its envs are inside the pickle, and replace the runner's.
     pairs = zip(before, saved["outlines"], strict=True) if "outlines" in saved else ()
     opened = [snapshot.open_up(env, outline, links) for env, outline in pairs]
     inside = _by_path(each.envs for each in opened)
-    loaded = relinking.loads(saved["flight"], links | inside, near=inside.values())
+    links |= _values_in(inside) | inside
+    loaded = relinking.loads(saved["flight"], links, inside.values(), relinking.GAP)
     episodes = schema.parse(schema.Episodes, loaded, "Their state")
     for each, states in zip(opened, episodes.get("envs", ()), strict=True):
         snapshot.put(each, states)
+    if relinking.has_gaps(saved["flight"]):  # such as in an episode's infos
+        gaps.close(episodes, relinking.names_of(links))
     vars(vector).update(episodes["vector"])
     if "outlines" not in saved:
         envs.close([env for env in before if env is not vector])

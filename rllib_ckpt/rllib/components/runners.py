@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
+from typing import Any
 
 import torch
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, SaveRequest, checkpointer_of
-from rllib_ckpt.rllib.components import attributes, envs, in_flight
+from rllib_ckpt.rllib.components import attributes, envs, homes, in_flight
 from rllib_ckpt.rllib.parts import changes, mapping, scopes
 from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Digests
+from rllib_ckpt.state import findings
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed
 
@@ -44,38 +46,40 @@ def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None)
 
 
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> Commit:
-    def on_each(function: Callable[..., None]) -> None:
-        for name, group in remote.runner_groups(algorithm).items():
-            count, jobs = group.num_remote_env_runners(), {}
-            for index in (0, *group.healthy_worker_ids()):
-                if share := plan.share(name, index, count):
-                    jobs[index] = partial(function, saved=_without_in_flight(share))
-            remote.set_up(group, jobs)
+    _with_shares(algorithm, plan, _check)
+    return partial(_with_shares, algorithm, plan, partial(restore, changed=set(plan.changed)))
 
-    on_each(_check)
-    return partial(on_each, partial(restore, changed=set(plan.changed)))
+
+def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
+    return [each for found in _with_shares(algorithm, plan, _review) for each in found]
 
 
 def restore_wrappers(algorithm: Algorithm, plan: RestorePlan) -> None:
     """Among the last steps, since the episodes that it may end cannot be brought back."""
-    for name, group in remote.runner_groups(algorithm).items():
-        count, jobs = group.num_remote_env_runners(), {}
-        for index in (0, *group.healthy_worker_ids()):
-            if (share := plan.share(name, index, count)) and "wrappers" in share:
-                jobs[index] = partial(envs.restore_wrappers, saved=share["wrappers"])
-        if jobs:
-            remote.set_up(group, jobs)
+    # Each runner says the same, with its own numbers.
+    for messages in zip(*_with_shares(algorithm, plan, restore_envs), strict=True):
+        if message := next(filter(None, messages), None):
+            checkpointer_of(algorithm).warn_once(message)
+
+
+def restore_envs(runner: EnvRunner, saved: schema.Runner) -> list[str | None]:
+    """Returns what is still to be said."""
+    with homes.restoring_runner(runner, is_last=True):
+        found = envs.review(runner, saved) if _makes_envs_anew(saved) else []
+        return [findings.summary(found), envs.restore_wrappers(runner, saved.get("wrappers", []))]
 
 
 def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -> None:
     (packed, kinds), device = saved["state"], _device(runner)
     state: schema.RunnerState = unpack_placed(packed, kinds, device)
     stack, moved = stack_of(runner).runners, has_moved(kinds, device)
-    if "env_config" in changed:
+    if "env_config" in changed and "env_config_built" not in state:  # nothing tells what differs
         state.pop("env_config", None)
         state.pop("env_config_edits", None)
-    stack.restore(runner, saved, state, moved)
+    with homes.restoring_runner(runner, is_last=False):
+        stack.restore(runner, saved, state, moved)
     attributes.put_callbacks(runner, state["callbacks"], moved)
+    changes.mend(scopes.of_runner(runner), state.get("changes"))
     if "policy_mapping_fn" not in changed:
         mapping.restore(runner, state.get("mapping"))
     if "trainable" in state and "policies_to_train" not in changed:
@@ -91,24 +95,52 @@ def only_local(algorithm: Algorithm, saved: States) -> States:
     return {name: {0: saved[name][i]} for name, i in indices.items() if i in saved.get(name, {})}
 
 
+def _with_shares(algorithm: Algorithm, plan: RestorePlan, job: Callable[..., Any]) -> list[Any]:
+    results: list[Any] = []
+    for name, group in remote.runner_groups(algorithm).items():
+        count, jobs = group.num_remote_env_runners(), {}
+        for index in (0, *group.healthy_worker_ids()):
+            if share := plan.share(name, index, count):
+                jobs[index] = partial(job, saved=_without_in_flight(share))
+        results += remote.set_up(group, jobs).values()
+    return results
+
+
 def _capture(
     runner: EnvRunner, exact: bool, digests: Digests | None, learned: Digests
 ) -> schema.Runner:
-    state_of_stack, of_stack = stack_of(runner).runners.capture(runner, digests)
-    state: schema.RunnerState = {
-        **state_of_stack,
-        "callbacks": attributes.capture_callbacks(runner),
-        "envs": envs.capture_attributes(runner),
-        "changes": changes.take(scopes.of_runner(runner)),
-    }
-    if runner.config.is_multi_agent or len(getattr(runner, "policy_map", ())) > 1:
-        state["mapping"] = mapping.capture(runner)
-        state["trainable"] = pickling.dumps(stack_of(runner).runners.trainable(runner))
-    saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
-    envs.capture_wrappers(runner, saved)
-    if exact:
-        saved["exact"] = in_flight.capture(runner, learned)
+    with homes.saving_runner(runner):
+        state_of_stack, of_stack = stack_of(runner).runners.capture(runner, digests)
+        state: schema.RunnerState = {
+            **state_of_stack,
+            "callbacks": attributes.capture_callbacks(runner),
+            "envs": envs.capture_attributes(runner),
+            "changes": changes.take(scopes.of_runner(runner)),
+        }
+        if runner.config.is_multi_agent or len(getattr(runner, "policy_map", ())) > 1:
+            state["mapping"] = mapping.capture(runner)
+            state["trainable"] = pickling.dumps(stack_of(runner).runners.trainable(runner))
+        saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
+        envs.capture_wrappers(runner, saved)
+        if exact:
+            saved["exact"] = in_flight.capture(runner, learned)
     return saved
+
+
+def _review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
+    state = schema.parse(schema.RunnerState, saved["state"][0], "A runner's state")
+    found = changes.review(scopes.of_runner(runner), state.get("changes"))
+    found += stack_of(runner).runners.review(runner, saved)
+    found += attributes.unclaimed(dict(state["callbacks"]), scopes.callbacks_of(runner))
+    of_envs = envs.review(runner, saved)
+    if _makes_envs_anew(saved):
+        of_envs = [each for each in of_envs if each.refusal or each.outcome == "restored"]
+    return found + of_envs
+
+
+def _makes_envs_anew(saved: schema.Runner) -> bool:
+    """For a curriculum's `env_config`. Only those envs show what the script has edited."""
+    return bool(saved["state"][0].get("env_config_edits"))
 
 
 def _check(runner: EnvRunner, saved: schema.Runner) -> None:
@@ -125,7 +157,3 @@ def _without_in_flight(saved: schema.Runner) -> schema.Runner:
 
 def _device(runner: EnvRunner) -> torch.device:
     return getattr(runner, "_device", None) or CPU
-
-
-def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
-    return []

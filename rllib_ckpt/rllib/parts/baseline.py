@@ -4,74 +4,87 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import types
+import weakref
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
 import torch
 import xxhash
 
-from rllib_ckpt import schema
+from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import logger, printable
-from rllib_ckpt.rllib.parts import data, function_texts, ownership, settings
+from rllib_ckpt.rllib.parts import (
+    data,
+    function_texts,
+    gaps,
+    ownership,
+    script,
+    settings,
+    sharing,
+    three_way,
+)
 from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
-from rllib_ckpt.rllib.parts.scopes import Scope
+from rllib_ckpt.rllib.parts.marks import Mark
+from rllib_ckpt.rllib.parts.scopes import Owners, Scope
+from rllib_ckpt.rllib.parts.three_way import Build
 from rllib_ckpt.rllib.ray_internals.relinking import Links, Names, names_of
-from rllib_ckpt.state import attributes, reach
+from rllib_ckpt.state import reach
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.merging import can_be_filled, shapes_of
+from rllib_ckpt.state.merging import can_be_filled
 from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
 from rllib_ckpt.state.weights import note_placeholders
 
-LIMIT = 64 << 20  # of one attribute that is not listed, in bytes
-
-_CODE = (types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
-_OUTLINED_DEPTH = 4
-_OUTLINED_ITEMS = 64
 Contents = dict[Path, object]  # by a path that begins with the attribute's name
+Flags = dict[str, bool]  # `requires_grad`, by network and parameter
+Firsts = dict[str, dict[str, str]]  # by owner and attribute, each Mark as it is stored
 
 _MOST = 1024  # for one attribute. The objects beyond come back as copies.
-Flags = dict[str, bool]  # `requires_grad`, by network and parameter
+
+# By their digests: the copies that are kept for a rollback, each once for all that hold it.
+_copies: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+# A class outlives a run, so a later build finds in it what an earlier run has learned.
+firsts_of_classes: weakref.WeakKeyDictionary[type, dict[str, str]] = weakref.WeakKeyDictionary()
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Start:
     value: Any  # the very object, which may have changed since
-    dump: Dump | NotData | None  # None for a plain value
-    outline: schema.Outline
+    digest: bytes = b""  # empty for a plain value and an obstacle
+    copy: Dump | None = None  # for a rollback
+    obstacle: NotData | None = None
     contents: Contents = dataclasses.field(default_factory=dict)
 
     def is_kept(self, value: object, dump: Dump | None) -> bool:
         """Whether a value with this dump is what was built."""
         if dump is None:
-            return self.dump is None and repr(value) == repr(self.value)
-        if not isinstance(self.dump, Dump) or dump.digest != self.dump.digest:
-            return False
+            return not self.digest and not self.obstacle and repr(value) == repr(self.value)
         # An equal object in its place may be a part of another attribute.
-        return value is self.value or not self.contents or dump.pickled is None
+        return dump.digest == self.digest and (value is self.value or not self.contents)
 
 
 @dataclasses.dataclass
 class Baseline:
+    owners: Owners = dataclasses.field(default_factory=dict)
     starts: dict[str, dict[str, Start]] = dataclasses.field(default_factory=dict)  # by owner
-    settings: dict[str, str] = dataclasses.field(default_factory=dict)  # flat, as text
+    builds: dict[str, Build] = dataclasses.field(default_factory=dict)
     requires_grad: Flags = dataclasses.field(default_factory=dict)
     has_been_restored: bool = False
     restored: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+    inherited: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # and always saved
     # What the last restored state lacked, as "Class.attribute", and why.
     left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    lost: dict[str, str] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
     # By an attribute's name and the classes in it: why its pickle does not load, or None.
     load_errors: dict[tuple[str, frozenset[type]], str | None] = dataclasses.field(
         default_factory=dict
     )
 
-    @property
-    def digest(self) -> str:
-        text = function_texts.exact_only(repr(sorted(self.settings.items())))
-        return xxhash.xxh3_64_hexdigest(text.encode())
+    def build_of(self, key: str) -> Build | None:
+        """None for an object that came in training, and in a copy."""
+        return self.builds.get(key) if key in self.starts else None
 
     def warn(self, message: str) -> None:
         if message not in self.warned:
@@ -82,7 +95,7 @@ class Baseline:
         self, owner: object, name: str, dump: Dump | None, lookup: "Lookup"
     ) -> str | None:
         """A class with its own `__getattr__` or `__new__` may pickle, and then never load."""
-        if dump is None or dump.pickled is None:
+        if dump is None or not dump.kinds:
             return None
         if (name, dump.kinds) not in self.load_errors:
             try:
@@ -102,39 +115,50 @@ def of(home: object) -> Baseline:
     return vars(home)["_ckpt_baseline"]
 
 
-def record(scope: Scope) -> None:
-    """Once the objects are built. A later call moves the baseline, but not past a restore."""
-    baseline, starts = of(scope.home), dict[str, dict[str, Start]]()
-    links = Lookup(scope)
+@sharing.together()
+def record(scope: Scope, earlier: Firsts | None = None) -> None:
+    """Once the objects are built. A later call moves the baseline, but not past a restore.
+
+    Objects that take the place of `earlier` ones count as changed where they differ from those.
+    """
+    baseline, lookup = of(scope.home), Lookup(scope)
+    digest = digest_of_settings(scope.settings()) if scope.owners else ""
+    starts, builds = dict[str, dict[str, Start]](), dict[str, Build]()
     for key, owner in scope.owners.items():
-        earlier, starts[key] = baseline.starts.get(key, {}), {}
-        for name, value in watched(owner, scope.saves_unlisted).items():
+        starts[key], builds[key] = {}, new_build(owner, scope, digest)
+        for name, value in scope.watched(owner).items():
             if (key, name) not in baseline.restored:
-                starts[key][name] = _start(name, value, links)
-            elif name in earlier:
-                starts[key][name] = earlier[name]
-    baseline.starts = starts
+                starts[key][name], builds[key].marks[name] = _start(name, value, lookup)
+            elif name in baseline.starts.get(key, ()):
+                starts[key][name] = baseline.starts[key][name]
+                builds[key].marks[name] = baseline.builds[key].marks[name]
+        known = firsts_of_classes.get(owner) if isinstance(owner, type) else None
+        differing = builds[key].inherit(known or (earlier or {}).get(key, {}))
+        baseline.inherited |= {(key, name) for name in differing}
+    baseline.owners, baseline.starts, baseline.builds = scope.owners, starts, builds
     if not baseline.has_been_restored:
         baseline.requires_grad = requires_grad_of(scope.networks())
         for network in scope.networks().values():
             note_placeholders(network)
-    if scope.owners:
-        given = {k: v for k, v in scope.settings().items() if k not in settings.MULTI_AGENT}
-        baseline.settings = {path_text(path): repr(value) for path, value in leaves(given)}
 
 
-def watched(owner: object, saves_unlisted: bool) -> schema.Attributes:
-    """The owner's attributes that are saved here if they change.
+def new_build(owner: object, scope: Scope, digest: str) -> Build:
+    """Without its marks. The code of a class is told with its instances."""
+    if isinstance(owner, type):
+        return Build({}, settings=digest, seed=scope.seed)
+    defaults = {
+        name: three_way.mark(name, value)
+        for cls in ownership.users_classes(type(owner))
+        for name, value in ownership.class_data(cls).items()
+        if type(value) in (*PLAIN, tuple) or isinstance(value, np.generic)
+    }
+    return Build({}, script.of(type(owner)), digest, scope.seed, defaults, scope.is_played)
 
-    A listed one is saved as the `state_dict` of each module in it. So it is among these too, for
-    a restore that has no such module to load that into.
-    """
-    listed, excluded = attributes.declared(owner), attributes.excluded(owner)
-    found = {}
-    for name, value in ownership.own_values(owner).items():
-        if name in listed or (saves_unlisted and name not in excluded):
-            found[name] = value
-    return found
+
+def digest_of_settings(described: schema.Settings) -> str:
+    given = {k: v for k, v in described.items() if k not in settings.MULTI_AGENT}
+    flat = {path_text(path): repr(value) for path, value in leaves(given)}
+    return xxhash.xxh3_64_hexdigest(function_texts.exact_only(repr(sorted(flat.items()))).encode())
 
 
 class Lookup:
@@ -145,83 +169,83 @@ class Lookup:
 
     @functools.cached_property
     def links(self) -> Links:
-        return {**self._scope.links(), **self._scope.owners}
+        owners = {k: each for k, each in self._scope.owners.items() if not isinstance(each, type)}
+        return {**self._scope.links(), **owners}
 
     @functools.cached_property
     def names(self) -> Names:
         return names_of(self.links)
 
+    @functools.cached_property
+    def _secrets(self) -> credentials.Known:
+        return credentials.in_environment()
+
     def dump(
-        self, name: str, value: object, limit: int | None = LIMIT, sought: Collection[int] = ()
-    ) -> Dump | NotData | None:
-        """None for a plain value, which needs no pickle."""
-        if type(value) in PLAIN and not (isinstance(value, str) and len(value) > LIMIT):
-            return None
-        is_code = issubclass(type(value), (*_CODE, torch.device))
-        if id(value) in self.names or (is_code and not self._is_own_method(value)):
-            return NotData(Obstacle.REFERENCE, type(value).__name__)
+        self, name: str, value: object, contents: Contents | None, is_listed: bool = False
+    ) -> tuple[Dump | NotData | None, dict[Path, object]]:
+        """None for a plain value, which needs no pickle. With the handles that it leaves out.
+
+        `contents` has the objects from the build. If it is None, this is the build.
+        """
+        if not is_listed and credentials.is_secret(name, value, self._secrets):
+            return NotData(Obstacle.SECRET, type(value).__name__), {}
+        if type(value) in PLAIN:
+            return None, {}
+        if id(value) in self.names or isinstance(value, torch.device):
+            return NotData(Obstacle.REFERENCE, type(value).__name__), {}
+        known = sharing.current().results
+        if (key := ("dump", name, is_listed, id(value))) in known:
+            return known[key][1], {}
+
+        def is_built(path: Path, obj: object) -> bool:
+            return contents is None or contents.get(path) is obj
+
         try:
-            return data.dump({name: value}, self.names, limit, sought)
+            try:
+                found = data.dump({name: value}, self.names, with_secrets=is_listed)
+            except NotData as error:
+                can_split = gaps.can_be_split(value) and is_built((name,), value)
+                if error.obstacle is Obstacle.FAULT or not can_split:
+                    raise
+                handles = gaps.handles_in(value, (name,), self.names, is_built)
+                withheld = set(map(id, handles.values()))
+                return data.dump({name: value}, self.names, withheld, is_listed), handles
         except NotData as error:
-            return error.with_traceback(None)
-
-    def _is_own_method(self, value: object) -> bool:
-        """As in `self.phase = self.warm_up`, which says where the run stands."""
-        owners = self._scope.owners.values()
-        return data.is_named_method(value) and any(value.__self__ is each for each in owners)
+            return error.with_traceback(None), {}
+        if not found.has_links:  # whose names mean other objects in another scope
+            known[key] = value, found
+        return found, {}
 
 
-def _start(name: str, value: object, lookup: Lookup) -> Start:
-    dump = lookup.dump(name, value)
+def _start(name: str, value: object, lookup: Lookup) -> tuple[Start, Mark]:
+    dump, handles = lookup.dump(name, value, None)
+    if dump is None:
+        return Start(value), three_way.mark(name, value)
     if isinstance(dump, NotData):
-        return Start(value, dump, {"values": {}, "shapes": {}})
-    if isinstance(dump, Dump):
-        dump = dataclasses.replace(dump, tensors=copy_of(dump.tensors) if dump.pickled else [])
-    outline: schema.Outline = {"values": {}, "shapes": {}}
+        is_data = dump.obstacle is Obstacle.FAULT or gaps.can_be_split(value)
+        is_data |= dump.obstacle is Obstacle.HANDLE and ownership.is_users_plain(value)
+        foreign = lookup.names if is_data else {id(value)}
+        return Start(value, obstacle=dump), three_way.mark(name, value, foreign)
+    foreign = {*lookup.names, *map(id, handles.values())} if handles else lookup.names
     inside: Contents = {}
     with contextlib.suppress(Exception):  # the user's container may refuse to be walked
-        inside = {} if dump is None else contents_of(name, value, lookup.names)
-        for path, text, shape in _outline(value, (name,), {} if dump is None else lookup.names):
-            outline["values"][path] = text
-            if shape:
-                outline["shapes"][path] = shape
-    return Start(value, dump, outline, inside)
+        inside = contents_of(name, value, foreign)
+    copy = copied(dump) if dump.size <= data.LARGE else None
+    return Start(value, dump.digest, copy, None, inside), three_way.mark(name, value, foreign)
 
 
-def _outline(value: Any, path: Path, live: Names) -> Iterator[tuple[Path, str, str]]:
-    """The value and the shape of each part, where a setting may have given it one.
+def copied(dump: Dump) -> Dump:
+    """One that no longer refers to live values."""
 
-    The numbers in an array are left out unless all are the same, since they may be random.
-    """
-    if type(value) in PLAIN or isinstance(value, np.generic):
-        yield path, repr(value)[:200], ""
-    elif isinstance(value, np.ndarray | torch.Tensor):
-        yield path, _constant(value), str(list(value.shape))
-    elif isinstance(value, torch.nn.Module | torch.optim.Optimizer) and id(value) not in live:
-        yield path, "", str(shapes_of(value))
-        for position, group in enumerate(getattr(value, "param_groups", ())):
-            for key in group.keys() - {"params"}:
-                yield (*path, position, key), repr(group[key]), ""
-    else:
-        is_row = isinstance(value, list) and len(value) > 0
-        bound = repr(value.maxlen) if isinstance(value, deque) else ""
-        yield path, bound, str(len(value)) if is_row else ""
-        items = list(children(value) or (reach.attributes(value) or {}).items())
-        is_small = len(path) < _OUTLINED_DEPTH and len(items) <= _OUTLINED_ITEMS
-        if is_small and id(value) not in live and not callable(value):
-            for key, item in items:
-                if type(key) in PLAIN:
-                    yield from _outline(item, (*path, key), live)
+    def copy(each: data.Values) -> data.Values:
+        if torch.is_tensor(each) or data.is_fixed(each):
+            return each if isinstance(each, np.ndarray) else copy_of(each)
+        key = data.digest_of_array(each), each.shape, each.dtype
+        return _copies[key] if key in _copies else _copies.setdefault(key, each.copy("K"))
 
-
-def _constant(array: np.ndarray | torch.Tensor) -> str:
-    if isinstance(array, torch.Tensor) and (array.is_sparse or array.is_meta):
-        return ""
-    flat = array.reshape(-1)
-    if not 0 < len(flat) <= _OUTLINED_ITEMS:
-        return ""
-    values = set(map(repr, flat.tolist()))
-    return values.pop() if len(values) == 1 else ""
+    if (found := _copies.get(dump.digest)) is None:
+        found = dataclasses.replace(dump, tensors=list(map(copy, dump.tensors)), _memo=None)
+    return _copies.setdefault(dump.digest, found)
 
 
 def contents_of(

@@ -1,59 +1,91 @@
 """The attributes of the user's objects that have changed since the build: saved, and put back."""
 
+import dataclasses
+import functools
 from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, data, ownership
-from rllib_ckpt.rllib.parts.baseline import LIMIT, Baseline, Lookup, Start
+from rllib_ckpt.rllib.parts import baseline, data, ownership, pieces, sharing, three_way
+from rllib_ckpt.rllib.parts.baseline import Baseline, Lookup, Start
 from rllib_ckpt.rllib.parts.data import Dump, NotData, Obstacle
-from rllib_ckpt.rllib.parts.putting_back import Origins, Restore
+from rllib_ckpt.rllib.parts.marks import Level
+from rllib_ckpt.rllib.parts.putting_back import Restore, pairs
 from rllib_ckpt.rllib.parts.scopes import Scope
+from rllib_ckpt.rllib.parts.sharing import Session
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.merging import is_trainable
+from rllib_ckpt.state.merging import can_be_filled, is_trainable
 from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.state.tree import Path
+
+_WHERE = "The state of the user's objects"
 
 
 def take(scope: Scope) -> schema.Changes:
     """The tensors in the result are the live ones."""
-    built, lookup, objects = baseline.of(scope.home), Lookup(scope), {}
-    origins = _still_in_place(scope, built, lookup)
-    for key, owner in scope.owners.items():
-        values = baseline.watched(owner, scope.saves_unlisted)
-        if values or ownership.is_users(owner):
-            objects[key] = _take_one(owner, values, key, built, lookup, origins)
-    saved = schema.Changes(settings=built.digest, unlisted=scope.saves_unlisted, objects=objects)
+    built, lookup = baseline.of(scope.home), Lookup(scope)
+    with sharing.together() as session:
+        origins = functools.cache(lambda: pieces.origins(built))
+        objects = {
+            key: _Taking(scope, key, built, lookup).entry(origins)
+            for key, owner in scope.owners.items()
+            if scope.watched(owner) or ownership.is_users(owner) or isinstance(owner, type)
+        }
+    saved = schema.Changes(
+        format_version=schema.FORMAT_VERSION,
+        place=session.place,
+        unlisted=scope.saves_unlisted,
+        objects=objects,
+    )
     if scope.saves_unlisted:
         saved["requires_grad"] = baseline.take_requires_grad(scope.networks(), built.requires_grad)
     return saved
 
 
 def put(scope: Scope, saved: schema.Changes | None, moved: bool = False) -> None:
-    """`saved` is None in a state of format 1."""
+    """`saved` is None in a state of format 1. Call `mend` once the listed attributes are in."""
     if saved is None:
         return
-    built, lookup = baseline.of(scope.home), Lookup(scope)
+    saved, built = parsed(saved), baseline.of(scope.home)
     built.has_been_restored = True
-    unlisted = scope.saves_unlisted and saved["unlisted"]
-    for key, entry in saved["objects"].items():
-        if key in scope.owners:
-            restore = Restore(scope.owners[key], key, entry, built, lookup, moved)
-            restore.run(unlisted, settings_differ=saved["settings"] != built.digest)
-        elif unlisted and schema.names_in(entry) and not key.startswith("modules/"):
-            built.warn(f"This run has no {key}, so its saved attributes are not restored.")
-    if unlisted:
+    with (sharing.together if saved["place"] else sharing.apart)(Session(is_restore=True)):
+        for restore in _restores(scope, saved):
+            restore.run(moved)
+    if scope.saves_unlisted and saved["unlisted"]:
         baseline.put_requires_grad(
             scope.networks(), built.requires_grad, saved.get("requires_grad", {})
         )
         note_left_out(scope.home, saved)
 
 
+def mend(scope: Scope, saved: schema.Changes | None) -> None:
+    """Write the script's edits into the listed attributes, which are restored whole."""
+    if saved is not None and any(map(attributes.declared, scope.owners.values())):
+        for restore in _restores(scope, parsed(saved)):
+            restore.mend()
+
+
+def review(scope: Scope, saved: schema.Changes | None) -> list[Finding]:
+    """What `put` would do."""
+    if saved is None:
+        return []
+    saved = parsed(saved)
+    found = [each for restore in _restores(scope, saved) for each in restore.review()]
+    return [*pairs(scope, saved)[1], *found]
+
+
+def parsed(saved: object) -> schema.Changes:
+    return schema.parse(schema.Changes, saved, _WHERE)
+
+
 def fingerprints(scope: Scope) -> dict[tuple[str, str], object]:
     """Equal at two moments if no attribute that is data has changed in between."""
     lookup, found = Lookup(scope), dict[tuple[str, str], object]()
     for key, owner in scope.owners.items():
-        for name, value in ownership.own_values(owner).items():
-            dump = lookup.dump(name, value)
+        for name, value in scope.own_values(owner).items():
+            dump, _ = lookup.dump(name, value, None)
             found[key, name] = repr(value) if dump is None else getattr(dump, "digest", None)
     return found
 
@@ -62,116 +94,126 @@ def note_left_out(home: object, saved: schema.Changes) -> None:
     built = baseline.of(home)
     for entry in saved["objects"].values():
         by_reason: dict[str, list[str]] = {}
-        for name, reason in entry["left_out"].items():
-            built.left_out[f"{entry['kind']}.{name}"] = reason
-            by_reason.setdefault(reason, []).append(name)
+        for known, reasons in ((built.left_out, entry["left_out"]), (built.lost, entry["lost"])):
+            for name, reason in reasons.items():
+                known[f"{entry['kind']}.{name}"] = reason
+                by_reason.setdefault(reason, []).append(name)
         for reason, names in by_reason.items():
-            built.warn(
-                f"The checkpoint lacks {', '.join(names)} of {entry['kind']}: {reason}. List in "
-                "`checkpoint_attributes` what is to be saved.",
-            )
+            built.warn(f"The checkpoint lacks {', '.join(names)} of {entry['kind']}: {reason}.")
 
 
-def only_left_out(kind: str, left_out: dict[str, str]) -> schema.ChangedAttributes:
-    """For an object of which nothing is saved here."""
-    return schema.ChangedAttributes(
-        kind=kind,
-        plain={},
-        pickled_names=[],
-        rebound=[],
-        present=[],
-        unchanged=[],
-        removed=[],
-        outlines={},
-        copies={},
-        left_out=left_out,
-    )
+def _restores(scope: Scope, saved: schema.Changes) -> list[Restore]:
+    lookup, keys = Lookup(scope), pairs(scope, saved)[0]
+    unlisted = scope.saves_unlisted and saved["unlisted"]
+    return [Restore(scope, keys, key, saved["objects"][key], lookup, unlisted) for key in keys]
 
 
-def _still_in_place(scope: Scope, built: Baseline, lookup: Lookup) -> Origins:
-    """The objects from the build that a restore fills, whatever refers to them."""
-    found = {}
-    for key, owner in scope.owners.items():
-        listed, starts = attributes.declared(owner), built.starts.get(key, {})
-        for name, value in baseline.watched(owner, scope.saves_unlisted).items():
-            if name in starts and starts[name].contents:
-                inside = baseline.contents_of(name, value, lookup.names, like=starts[name].contents)
-                for path, obj in inside.items():
-                    if name not in listed or is_trainable(obj):
-                        found[key, path] = obj
-    return found
+@dataclasses.dataclass
+class _Taking:
+    """Sorts the attributes of one object."""
 
+    scope: Scope
+    key: str
+    built: Baseline
+    lookup: Lookup
 
-def _take_one(
-    owner: object,
-    values: schema.Attributes,
-    key: str,
-    built: Baseline,
-    lookup: Lookup,
-    origins: Origins,
-) -> schema.ChangedAttributes:
-    starts, listed = built.starts.get(key, {}), attributes.declared(owner)
-    changed: dict[str, Dump | None] = {}
-    obstacles: dict[str, NotData | str] = {}
-    unchanged, sought = [], set(map(id, origins.values()))
-    for name, value in values.items():
-        start = starts.get(name)
-        if name in listed and not _needs_objects(value, start):
-            continue
-        dump = lookup.dump(name, value, None if name in listed else LIMIT, sought)
+    def __post_init__(self) -> None:
+        self.owner = self.scope.owners[self.key]
+        self.values, self.listed = self.scope.watched(self.owner), attributes.declared(self.owner)
+        self.starts = self.built.starts.get(self.key, {})
+        self.build = self.built.build_of(self.key)
+        self.changed: dict[str, Dump | None] = {}
+        self.unchanged: list[str] = []
+        self.gained: list[str] = []  # handles and credentials
+        self.handles: dict[Path, object] = {}  # inside the changed ones
+        self.left_out: dict[str, str] = {}
+        self.lost: dict[str, str] = {}
+
+    def entry(self, origins: Callable[[], dict[int, pieces.Origin]]) -> schema.ChangedAttributes:
+        values, starts, changed = self.values, self.starts, self.changed
+        for name, value in values.items():
+            if name not in self.listed or _needs_objects(value, starts.get(name)):
+                self._sort(name, value, starts.get(name))
+        for name in [n for n in changed if self.gained and isinstance(values[n], bool)]:
+            del changed[name]
+            self.left_out[name] = f"it may be a flag for `{self.gained[0]}`, which is not saved"
+        dumps = {name: dump for name, dump in changed.items() if dump is not None}
+        removed = [name for name in starts if not hasattr(self.owner, name)]
+        entry: schema.ChangedAttributes = {
+            "kind": ownership.name_of(self.owner),
+            "plain": {name: values[name] for name in changed if name not in dumps},
+            "pieces": [pieces.take(*each, origins(), self.built) for each in self._grouped(dumps)],
+            "rebound": [name for name in dumps if _is_rebound(values[name], starts.get(name))],
+            "present": list(ownership.own_values(self.owner)),
+            "unchanged": self.unchanged,
+            "removed": removed,
+            "left_out": self.left_out,
+            "lost": self.lost,
+        }
+        if self.build:
+            saved = {n: v for n, v in values.items() if n in changed or n in self.listed}
+            foreign = {*self.lookup.names, *map(id, self.handles.values())} if saved else ()
+            entry["built"] = three_way.record(self.build, saved, removed, foreign)
+        if self.build and isinstance(self.owner, type) and changed:
+            firsts = {name: entry["built"]["firsts"][name] for name in changed if name in starts}
+            baseline.firsts_of_classes.setdefault(self.owner, {}).update(firsts)
+        return entry
+
+    def _sort(self, name: str, value: Any, start: Start | None) -> None:
+        is_listed = name in self.listed
+        dump, handles = self.lookup.dump(name, value, start.contents if start else {}, is_listed)
+        is_inherited = (self.key, name) in self.built.inherited
         if isinstance(dump, NotData):
-            # Of a module that was added in training, nothing is known to be new.
-            if name not in listed and key in built.starts and not _was_obstacle(start):
-                obstacles[name] = dump
-        elif start is not None and start.is_kept(value, dump):
-            unchanged.append(name)
-        elif dump is not None and dump.pickled is None:
-            obstacles[name] = f"it is larger than {LIMIT >> 20} MB"
-        elif name not in listed and (error := built.load_error(owner, name, dump, lookup)):
-            obstacles[name] = f"its pickle does not load ({error})"
+            if not is_listed and self.build:  # of one that came in training, nothing is known
+                self._sort_obstacle(name, value, start, dump)
+            return
+        if start is not None and start.is_kept(value, dump) and not is_inherited:
+            self.unchanged.append(name)
+        elif not is_listed and (
+            error := self.built.load_error(self.owner, name, dump, self.lookup)
+        ):
+            self._lose(name, value, start, f"its pickle does not load ({error})")
+            return
         else:
-            changed[name] = dump
-    unlisted = {name: values[name] for name in changed if name not in listed}
-    left_out = _left_out(obstacles, unlisted)
-    changed = {name: dump for name, dump in changed.items() if name not in left_out}
-    pickled = {name: values[name] for name, dump in changed.items() if dump is not None}
-    entry: schema.ChangedAttributes = {
-        "kind": type(owner).__name__,
-        "plain": {name: values[name] for name in changed if name not in pickled},
-        "pickled_names": list(pickled),
-        "rebound": [name for name in pickled if _is_rebound(values[name], starts.get(name))],
-        "present": list(ownership.own_values(owner)),
-        "unchanged": unchanged,
-        "removed": [name for name in starts if not hasattr(owner, name)],
-        "outlines": {name: starts[name].outline for name in changed if name in starts},
-        "copies": {n: c for n in changed if (c := _copied(values[n], starts.get(n), built))},
-        "left_out": left_out,
-    }
-    if pickled:  # together, since an optimizer refers to the parameters of a module beside it
-        dumps = [dump for dump in changed.values() if dump is not None]
-        held = {each for dump in dumps for each in dump.found}
-        tops = [(key, (name,)) for name in pickled]  # of which `rebound` tells
-        if inside := {at: obj for at, obj in origins.items() if id(obj) in held and at not in tops}:
-            pickled[schema.ORIGINS] = inside
-        dump = dumps[0]
-        if len(pickled) > 1:
-            dump = data.dump(pickled, lookup.names)
-        entry["pickled"], entry["tensors"] = dump.pickled or b"", dump.tensors
-    return entry
+            self.changed[name] = dump
+            self.handles |= handles
+        is_drawn = (
+            self.build and name in self.unchanged and self.build.marks[name].level >= Level.DRAWN
+        )
+        if can_be_filled(value) and not is_drawn:
+            sharing.current().holders[id(value)].add(id(self.scope.home))
 
+    def _sort_obstacle(self, name: str, value: Any, start: Start | None, found: NotData) -> None:
+        was_there = start is not None and start.obstacle is not None
+        if not was_there:
+            self.gained.append(name)
+        if found.obstacle is Obstacle.FAULT:
+            self._lose(name, value, start, f"it is {found}")
+        elif start is None or value is not start.value:
+            return
+        elif found.obstacle is Obstacle.HANDLE and (was_there or _holds_numbers(value)):
+            self._lose(name, value, start, f"its data lies with {found}")
+        elif not was_there and _holds_numbers(value):
+            self.left_out[name] = f"it holds {found}"
 
-def _left_out(obstacles: dict[str, NotData | str], changed: schema.Attributes) -> dict[str, str]:
-    """What is not saved of an object that has gained things which cannot be, and why."""
-    left_out = {}
-    for name, obstacle in obstacles.items():
-        if isinstance(obstacle, str):
-            left_out[name] = obstacle
-        elif obstacle.obstacle is Obstacle.HANDLE:
-            reason = f"the object gained {obstacle} in `{name}` after it was built"
-            return dict.fromkeys(changed, reason)
-        for flag in (each for each, value in changed.items() if isinstance(value, bool)):
-            left_out[flag] = f"it may be a flag for `{name}`, which is not saved"
-    return left_out
+    def _lose(self, name: str, value: Any, start: Start | None, reason: str) -> None:
+        """The simulator in an env is at the start of an episode after a restore in any case."""
+        is_stream = start is not None and value is start.value and isinstance(value, Iterator)
+        if self.scope.is_replayed or (self.key.startswith("env/") and not is_stream):
+            return
+        first = self.build.marks.get(name) if self.build else None
+        if three_way.has_changed(first, name, value, self.lookup.names):
+            self.lost[name] = reason
+
+    def _grouped(self, dumps: dict[str, Dump]) -> list[tuple[list[str], Dump]]:
+        joined = pieces.overlapping(dumps)
+        found = [([name], dump) for name, dump in dumps.items() if name not in joined]
+        if joined:
+            values = {name: self.values[name] for name in joined}
+            withheld = set(map(id, self.handles.values()))
+            is_listed = set(joined) <= set(self.listed)
+            found.append((joined, data.dump(values, self.lookup.names, withheld, is_listed)))
+        return found
 
 
 def _needs_objects(value: object, start: Start | None) -> bool:
@@ -193,8 +235,11 @@ def _items_in(value: object) -> list[object]:
     return found
 
 
-def _was_obstacle(start: Start | None) -> bool:
-    return start is not None and isinstance(start.dump, NotData)
+def _holds_numbers(value: object) -> bool:
+    """Whether a container holds more than handles."""
+    rows = [each for each in _items_in(value) if isinstance(each, dict | list | tuple | deque)]
+    items = (item for row in rows for item in (row.values() if isinstance(row, dict) else row))
+    return any(type(item) in (int, float) or hasattr(type(item), "dtype") for item in items)
 
 
 def _is_rebound(value: object, start: Start | None) -> bool:
@@ -202,15 +247,3 @@ def _is_rebound(value: object, start: Start | None) -> bool:
     if start is None or start.value is None:  # an optimizer may hold what was made since
         return not any(is_trainable(each) for each in _items_in(value))
     return value is not start.value
-
-
-def _copied(value: object, start: Start | None, built: Baseline) -> dict[str, str]:
-    """The settings that a value may have been read from, at its first use."""
-    is_telling = isinstance(value, str) or (isinstance(value, float) and value not in (0, 1))
-    if not is_telling or (start is not None and start.value is not None):
-        return {}
-    return {name: text for name, text in built.settings.items() if text == repr(value)}
-
-
-def review(scope: Scope, saved: schema.Changes | None) -> list[Finding]:
-    return []

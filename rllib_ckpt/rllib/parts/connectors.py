@@ -12,7 +12,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.checkpointer import Commit
 from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling
 from rllib_ckpt.rllib.ray_types import ConnectorV2, EnvRunner, Policy, StateDict
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, renaming
 
 Pipeline = Literal["env_to_module_connector", "module_to_env_connector"]
 # By their names in a state and on an Algorithm: where a new-stack runner holds them.
@@ -46,10 +46,10 @@ def match(
     pipeline: ConnectorV2 | None, saved: list[schema.Connector], where: str
 ) -> list[tuple[ConnectorV2, schema.Connector]]:
     """Each saved state with the connector that it goes to."""
-    waiting, pairs = list(saved), []
+    waiting, pairs, new_name = list(saved), [], renaming.current().new_name
     for connector in flat(pipeline):
         name = type(connector).__name__
-        entry = next((each for each in waiting if each["class"] == name), None)
+        entry = next((each for each in waiting if new_name(each["class"]) == name), None)
         if entry is not None:
             waiting = [each for each in waiting if each is not entry]
             pairs.append((connector, entry))

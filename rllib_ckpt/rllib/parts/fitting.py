@@ -20,7 +20,6 @@ from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.matching import Match, Network
 from rllib_ckpt.state.optimizer_matching import Names, Parameters, Place, Saved
-from rllib_ckpt.state.placement import unpack_placed
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, leaves
@@ -156,13 +155,9 @@ def built_from(spec: Any, **fields: object) -> RLModule:
         return dataclasses.replace(spec, **fields).build()
 
 
-def of_attributes(scope: Scope, state: StateDict, device: torch.device) -> list[Finding]:
+def of_attributes(scope: Scope, state: StateDict) -> list[Finding]:
     """About the user's attributes in a Learner's or a policy's state."""
-    if "changes" not in (extras := state.get(KEY) or {}):
-        return []
-    with sharing_memory():
-        unpacked = unpack_placed({KEY: {"changes": extras["changes"]}}, extras["kinds"], device)
-    return changes.review(scope, unpacked[KEY]["changes"])
+    return changes.review(scope, (state.get(KEY) or {}).get("changes"))
 
 
 def with_runner_moved(saved: schema.Runner, moves: dict[str, Moves]) -> schema.Runner:

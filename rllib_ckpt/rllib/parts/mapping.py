@@ -4,15 +4,13 @@ A league's function often refers to the callback that made it, and reads and cha
 It is restored with the live callback if that state comes back too, and otherwise with a copy.
 """
 
-import dataclasses
 import weakref
 from collections.abc import Callable
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import baseline, changes, function_texts, ownership, scopes, settings
+from rllib_ckpt.rllib.parts import baseline, function_texts, scopes, settings
 from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, relinking
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
-from rllib_ckpt.state import attributes
 
 
 def of_function(function: Callable[..., str]) -> schema.Mapping:
@@ -24,7 +22,7 @@ def capture(holder: Algorithm | EnvRunner) -> schema.Mapping:
     function, links = _live(holder), _links(holder)
     saved = of_function(function)
     described = _described(function, links)
-    if described != saved["described"] and not _reads_unsaved_state(function, holder):
+    if described != saved["described"] and scopes.saves_unlisted(holder.config):
         saved["described"], saved["linked"] = described, relinking.dumps(function, links)
     return saved
 
@@ -83,23 +81,6 @@ def _links(holder: Algorithm | EnvRunner) -> dict[str, object]:
 def _algorithm_of(holder: Algorithm | EnvRunner) -> Algorithm | None:
     found = vars(holder).get("_ckpt_algorithm", lambda: holder)()
     return found if isinstance(found, Algorithm) else None
-
-
-def _reads_unsaved_state(function: Callable[..., str], holder: Algorithm | EnvRunner) -> bool:
-    if not scopes.saves_unlisted(holder.config):
-        return True
-    homes = [] if isinstance(holder, Algorithm) else [scopes.of_runner(holder)]
-    if (algorithm := _algorithm_of(holder)) is not None:
-        homes.append(scopes.of_algorithm(algorithm))
-    named = function.__code__.co_names if hasattr(function, "__code__") else ()
-    for scope in homes:
-        callbacks = {k: v for k, v in scope.owners.items() if k.startswith("callbacks/")}
-        saved = changes.take(dataclasses.replace(scope, owners=callbacks))["objects"]
-        for key, callback in callbacks.items():
-            unsaved = {*attributes.excluded(callback), *saved[key]["left_out"]}
-            if unsaved & {*named, *ownership.names_used(type(callback), named)}:
-                return True
-    return False
 
 
 def _described(function: Callable[..., str], links: relinking.Links) -> object:

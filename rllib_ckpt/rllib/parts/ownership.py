@@ -1,4 +1,4 @@
-"""Which classes and attributes are the user's, and what the bytecode shows that it does with them.
+"""Which classes and attributes are the user's.
 
 RLlib's examples and Gymnasium's wrappers count as the user's.
 """
@@ -10,9 +10,10 @@ import itertools
 import types
 from collections.abc import Iterable, Iterator
 
+import gymnasium as gym
 import torch
 
-from rllib_ckpt.rllib.ray_internals.origins import is_ours, package_of
+from rllib_ckpt.rllib.ray_internals.origins import is_ours, is_users_class, package_of
 from rllib_ckpt.rllib.ray_types import ModelV2, Policy
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.state.tree import attributes
@@ -21,7 +22,7 @@ _PACKAGES = ("ray", "torch", "builtins", "abc", "typing")
 _MODULES = ("gymnasium.core", "gymnasium.utils.", "gymnasium.vector.")
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
-_BRANCHES = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT")
+_NOT_DATA = ("__", "_ckpt", "_abc_", "checkpoint_attributes", "checkpoint_exclude")
 
 
 def is_framework(cls: type) -> bool:
@@ -33,6 +34,34 @@ def is_framework(cls: type) -> bool:
 
 def is_users(obj: object) -> bool:
     return not all(map(is_framework, type(obj).__mro__))
+
+
+def is_users_plain(obj: object) -> bool:
+    return is_users_class(type(obj)) and type(obj).__new__ is object.__new__
+
+
+def users_classes(cls: type) -> list[type]:
+    """From its bases down to it, with our subclass, which `type(self)` gives to their code.
+
+    Ray's subclass for an actor only wraps their methods.
+    """
+    bases = [base for base in cls.__mro__ if "__ray_actor_class__" not in vars(base)]
+    return [base for base in reversed(bases) if any(map(is_users_class, base.__mro__))]
+
+
+def class_data(cls: type) -> Attributes:
+    """What a class holds besides code, spaces, and the settings that its framework declares."""
+    framework = [base for base in cls.__mro__[1:] if is_framework(base)]
+    return {
+        name: value
+        for name, value in list(vars(cls).items())
+        if not name.startswith(_NOT_DATA) and not any(hasattr(base, name) for base in framework)
+        if not hasattr(type(value), "__get__") and not issubclass(type(value), type | gym.Space)
+    }
+
+
+def name_of(owner: object) -> str:
+    return owner.__name__ if isinstance(owner, type) else type(owner).__name__
 
 
 def defines(cls: type, *methods: str) -> bool:
@@ -48,8 +77,10 @@ def own_attributes(obj: object) -> list[str]:
 
 def own_values(obj: object) -> Attributes:
     """With the buffers that a torch module leaves out of its weights."""
-    values = attributes(obj)
-    found = {name: values[name] for name in own_attributes(obj)}
+    if isinstance(obj, type):
+        return class_data(obj)
+    cls: type = type(obj)
+    found = {name: value for name, value in attributes(obj).items() if _is_own(cls, name)}
     if isinstance(obj, torch.nn.Module):
         found |= {k: v for k, v in obj._buffers.items() if k in obj._non_persistent_buffers_set}
     return found
@@ -60,11 +91,15 @@ def set_own(obj: object, name: str, value: object) -> None:
     if isinstance(obj, torch.nn.Module) and name in obj._buffers:
         obj._buffers[name] = value  # type: ignore[assignment]
     else:
-        object.__setattr__(obj, name, value)
+        (setattr if isinstance(obj, type) else object.__setattr__)(obj, name, value)
 
 
-def is_named_by_user(cls: type, name: str) -> bool:
-    return name in _names(cls, of_framework=False)
+def remove_own(obj: object, name: str) -> None:
+    (delattr if isinstance(obj, type) else object.__delattr__)(obj, name)
+
+
+def is_named_by_user(obj: object, name: str) -> bool:
+    return name in _names(obj if isinstance(obj, type) else type(obj), of_framework=False)
 
 
 def code_of(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
@@ -90,6 +125,8 @@ def with_inner_code(functions: Iterable[types.FunctionType]) -> list[types.CodeT
 def _is_own(cls: type, name: str) -> bool:
     if name.startswith(("_ckpt", "__")):
         return False
+    if any(inspect.isfunction(vars(base).get(name)) for base in filter(is_framework, cls.__mro__)):
+        return False  # something has wrapped that method
     if name in _names(cls, of_framework=True):  # such as `count`, which may be another object's
         return _assigns(cls, name, of_framework=False) and not _assigns(cls, name, True)
     # The old stack's functions set attributes on policies and models from outside.
@@ -101,6 +138,7 @@ def _names(cls: type, of_framework: bool) -> frozenset[str]:
     names = {name for code in code_of(cls, of_framework) for name in code.co_names}
     if not of_framework:  # as in `getattr(self, "best", None)`
         names |= {c for code in code_of(cls, False) for c in code.co_consts if isinstance(c, str)}
+        names |= {name for base in users_classes(cls) for name in class_data(base)}
     elif issubclass(cls, torch.nn.Module):
         names |= vars(torch.nn.Module()).keys()
     return frozenset(names)
@@ -117,34 +155,6 @@ def _assigns(cls: type, name: str, of_framework: bool) -> bool:
     )
 
 
-def names_used(cls: type, methods: Iterable[str]) -> set[str]:
-    """By these methods, and by those of the class that they name in turn."""
-    return {name for code in _called(cls, methods) for name in code.co_names}
-
-
-def names_assigned(cls: type, methods: Iterable[str]) -> set[str]:
-    steps = (step for code in _called(cls, methods) for step in dis.get_instructions(code))
-    return {step.argval for step in steps if step.opname == "STORE_ATTR"}
-
-
-def may_raise(function: types.FunctionType) -> bool:
-    return any(step.opname == "RAISE_VARARGS" for step in dis.get_instructions(function))
-
-
-@functools.cache
-def is_tested(cls: type, name: str) -> bool:
-    """As in `if self.name is None`, or `hasattr(self, "name")`."""
-    for code in code_of(cls, of_framework=False):
-        if name in code.co_consts:
-            return True
-        for load, following in itertools.pairwise(dis.get_instructions(code)):
-            is_none = following.opname == "LOAD_CONST" and following.argval is None
-            is_test = is_none or following.opname.startswith(_BRANCHES)
-            if load.opname == "LOAD_ATTR" and load.argval == name and is_test:
-                return True
-    return False
-
-
 @functools.cache
 def makes_unseeded_generator(cls: type) -> bool:
     """As in `np.random.default_rng()`, which no seed of the config reaches."""
@@ -155,18 +165,3 @@ def makes_unseeded_generator(cls: type) -> bool:
             if load.opname in _LOADS and load.argval in _GENERATORS and is_called:
                 return True
     return False
-
-
-def _called(cls: type, methods: Iterable[str]) -> Iterator[types.CodeType]:
-    names = list(dict.fromkeys(methods))
-    for name in names:
-        for base in cls.__mro__:
-            for code in _codes(vars(base).get(name)):
-                names += [each for each in code.co_names if each not in names]
-                yield code
-
-
-def _codes(method: object) -> list[types.CodeType]:
-    parts = [method.fget, method.fset] if isinstance(method, property) else [method]
-    functions = [inspect.unwrap(each) for each in parts if inspect.isfunction(each)]
-    return with_inner_code(filter(inspect.isfunction, functions))

@@ -18,7 +18,8 @@ from rllib_ckpt.rllib.ray_types import (
     Policy,
     RLlibCallback,
 )
-from rllib_ckpt.schema import Settings
+from rllib_ckpt.schema import Attributes, Settings
+from rllib_ckpt.state import attributes
 from rllib_ckpt.storage.names import KEY
 
 Owners = dict[str, object]
@@ -34,6 +35,23 @@ class Scope:
     settings: Callable[[], Settings] = dict
     links: Callable[[], Links] = dict  # the live objects that their attributes may refer to
     networks: Callable[[], dict[str, Any]] = dict  # those that learn
+    seed: str = ""  # of the process, if it has one
+    own_values: Callable[[object], Attributes] = ownership.own_values
+    is_played: bool = False  # as in `Build`
+    is_replayed: bool = False  # `exact_resume` brings back what does not pickle
+
+    def watched(self, owner: object) -> Attributes:
+        """The owner's attributes that are saved here if they change.
+
+        A listed one is saved as the `state_dict` of each module in it. So it is among these too,
+        for a restore that has no such module to load that into.
+        """
+        listed, excluded = attributes.declared(owner), attributes.excluded(owner)
+        return {
+            name: value
+            for name, value in self.own_values(owner).items()
+            if name in listed or (self.saves_unlisted and name not in excluded)
+        }
 
 
 def of_algorithm(algorithm: Algorithm) -> Scope:
@@ -44,12 +62,14 @@ def of_algorithm(algorithm: Algorithm) -> Scope:
         return found | _links(learner, "learner/") | _links(algorithm.env_runner, "runner/")
 
     owners = {"algorithm": algorithm, **by_class("callbacks", callbacks_of(algorithm))}
-    return Scope(algorithm, owners, *_of_config(algorithm.config), links)
+    owners |= of_classes(owners.values())
+    return dataclasses.replace(of_parts(algorithm, algorithm.config, owners), links=links)
 
 
 def of_learner(learner: Learner) -> Scope:
     owners = {"learner": learner, **of_networks(modules.of(learner))}
     owners |= of_pipeline("learner_connector", learner._learner_connector)
+    owners |= of_classes(owners.values())
     return dataclasses.replace(_of_part(learner, owners), networks=lambda: modules.of(learner))
 
 
@@ -65,12 +85,17 @@ def of_policy(policy: Policy) -> Scope:
 
 
 def of_runner(runner: EnvRunner) -> Scope:
-    """Without its envs, and without the old stack's policies."""
+    """Without its envs. Of the old stack's policies, which are swapped and copied, the classes."""
     owners: Owners = {"runner": runner} if ownership.is_users(runner) else {}
     owners |= of_networks(modules.of(runner)) | by_class("callbacks", callbacks_of(runner))
     for name, pipeline in connectors.pipelines_of(runner).items():
         owners |= of_pipeline(name, pipeline)
-    return _of_part(runner, owners)
+    held = list(owners.values())
+    for policy in getattr(getattr(runner, "policy_map", None), "cache", {}).values():
+        held += of_policy(policy).owners.values()
+    if "_ckpt_algorithm" in vars(runner):  # which is in this process, and has the same callbacks
+        held = [each for each in held if not isinstance(each, RLlibCallback)]
+    return _of_part(runner, owners | of_classes(held))
 
 
 def of_aggregator(actor: Any) -> Scope:
@@ -78,7 +103,22 @@ def of_aggregator(actor: Any) -> Scope:
 
 
 def of_parts(home: object, config: settings.Config, owners: Owners) -> Scope:
-    return Scope(home, owners, *_of_config(config))
+    seed = seed_of(home, config)
+    return Scope(
+        home, owners, saves_unlisted(config), lambda: settings.of_config(config), seed=seed
+    )
+
+
+def seed_of(home: object, config: settings.Config) -> str:
+    seed = config.get("seed")
+    return "" if seed is None else f"{seed} {getattr(home, 'worker_index', 0)}"
+
+
+def of_classes(objects: Iterable[object]) -> Owners:
+    """As `self.history.append(...)` may well change a list that the class holds."""
+    kinds = dict.fromkeys(map(type, objects))
+    classes = dict.fromkeys(cls for kind in kinds for cls in ownership.users_classes(kind))
+    return numbered("classes", classes)
 
 
 def of_networks(networks: dict[str, Any]) -> Owners:
@@ -95,9 +135,13 @@ def of_pipeline(name: str, pipeline: ConnectorV2 | None) -> Owners:
 
 
 def by_class(folder: str, objects: Iterable[object]) -> Owners:
+    return numbered(folder, filter(ownership.is_users, objects))
+
+
+def numbered(folder: str, objects: Iterable[object]) -> Owners:
     found, seen = {}, collections.Counter[str]()
-    for each in filter(ownership.is_users, objects):
-        name = type(each).__name__
+    for each in objects:
+        name = ownership.name_of(each)
         seen[name] += 1
         found[f"{folder}/{name}" + (f"#{seen[name]}" if seen[name] > 1 else "")] = each
     return found
@@ -123,11 +167,7 @@ def network_links(networks: dict[str, Any], prefix: str = "") -> dict[str, objec
 
 
 def _of_part(part: Any, owners: Owners) -> Scope:
-    return Scope(part, owners, *_of_config(part.config), lambda: _links(part))
-
-
-def _of_config(config: settings.Config) -> tuple[bool, Callable[[], Settings]]:
-    return saves_unlisted(config), lambda: settings.of_config(config)
+    return dataclasses.replace(of_parts(part, part.config, owners), links=lambda: _links(part))
 
 
 def _layers(network: object) -> list[tuple[str, object]]:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import xxhash
 
+from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
 from rllib_ckpt.rllib.parts import function_texts
 from rllib_ckpt.rllib.ray_internals import compat, other_python, versions
@@ -35,11 +36,12 @@ _NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_override
 
 def of_config(config: Config) -> Settings:
     values = config if isinstance(config, Mapping) else vars(config)
-    return {
+    described = {
         key: value if type(value) in PLAIN else describe(value)
         for key, value in values.items()
         if key not in _NOT_SETTINGS
     }
+    return credentials.without(described)
 
 
 def describe(
@@ -128,7 +130,7 @@ def record(initial: Settings, config: Config) -> SavedSettings:
 
 def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any]]:
     """Each changed setting's old and new value."""
-    given = dict(saved["given"])
+    given = dict(credentials.without(saved["given"]))  # formats 1 to 5 hold them
     if isinstance(mode := given.get("gym_env_vectorize_mode"), str) and "." not in mode:
         given["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
     return {
@@ -192,6 +194,7 @@ def scalars(config: Config) -> Settings:
 def edits(start: Settings, config: Config) -> Edits:
     """What the run itself, such as a curriculum, wrote into a Learner's or Policy's config."""
     now = scalars(config)
+    start = {key: value for key, value in start.items() if not credentials.is_marked(key)}
     return {k: (v, now[k]) for k, v in start.items() if k in now and now[k] != v and v == v}
 
 

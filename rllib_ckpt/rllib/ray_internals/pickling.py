@@ -5,6 +5,7 @@ import io
 import pickle
 import re
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, BinaryIO, ParamSpec, TypeVar
 
@@ -27,6 +28,8 @@ T = TypeVar("T")
 _CHANGED = re.compile(r"(changed size|keys changed|mutated) during iteration")
 # The quick pickler asks no hook about these.
 _UNASKED = {*PLAIN, bytes, bytearray, tuple, list, dict, set, frozenset, pickle.PickleBuffer}
+_PER_THREAD = 128  # levels of nesting, each of which takes a few frames of a stack
+_DEEPEST = 1 << 20
 _retries = ContextVar("retries", default=0)
 
 
@@ -61,7 +64,25 @@ class Pickler(cloudpickle.Pickler):
 
 
 class _SteadyPickler(pickle._Pickler):
-    """Python's slow one, which lets us copy each container before its items are written."""
+    """Python's slow one, which lets us copy each container before its items are written.
+
+    It goes to any depth, since a new thread has a new stack. The limit on recursion is the whole
+    process's, and so is not ours to raise.
+    """
+
+    depth = 0
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        save = super().save  # type: ignore[misc]
+        self.depth += 1
+        if self.depth > _DEEPEST:
+            raise pickle.PicklingError(f"it nests more than {_DEEPEST:,} levels deep")
+        if self.depth % _PER_THREAD == _PER_THREAD // 2 and type(args[0]) not in PLAIN:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(copy_context().run, save, *args, **kwargs).result()
+        else:
+            save(*args, **kwargs)
+        self.depth -= 1
 
     def _batch_appends(self, items: Any, *args: Any) -> None:
         super()._batch_appends(list(items), *args)  # type: ignore[misc]
@@ -75,8 +96,12 @@ class _SteadyPickler(pickle._Pickler):
     dispatch = {**pickle._Pickler.dispatch, set: _save_set}  # type: ignore[dict-item]  # noqa: RUF012
 
 
+def is_churn(error: Exception) -> bool:
+    return bool(_CHANGED.search(str(error)))
+
+
 def steadily(write: Callable[P, T]) -> Callable[P, T]:
-    """For a function that pickles live objects, and starts over if a thread changes a container."""
+    """For a function that pickles live objects, and starts over with more care if it has to."""
 
     @functools.wraps(write)
     def patient(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -84,7 +109,8 @@ def steadily(write: Callable[P, T]) -> Callable[P, T]:
             return write(*args, **kwargs)
         except Exception as error:
             # There is more than one retry, as a deque can still change just before it is copied.
-            if _retries.get() == 3 or not _CHANGED.search(str(error)):
+            is_deep = RecursionError in (type(error), type(error.__cause__)) and not _retries.get()
+            if _retries.get() == 3 or not (is_deep or is_churn(error)):
                 raise
         (context := copy_context()).run(_retries.set, _retries.get() + 1)
         return context.run(patient, *args, **kwargs)

@@ -8,23 +8,32 @@ import contextlib
 import functools
 import io
 import operator
+import pickle
 import sys
 import types
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
+from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class, is_users_module
+from rllib_ckpt.state import renaming
 from rllib_ckpt.state.reach import reachable
 
 # By name: the live objects that a pickle refers to, and does not hold.
 Links = Mapping[str, Any]
 Names = Mapping[int, str]  # the same, by the id of each
 
-# A class's own pickle changes with its globals, so the first is kept.
-_copies: weakref.WeakKeyDictionary[type, bytes | None] = weakref.WeakKeyDictionary()
+GAP = object()  # where a credential or a handle was
+_GAP_NAME = "<withheld>"
+_ENDS_OF_NAMES = [ending.encode() + pickle.MEMOIZE for ending in credentials.ENDINGS]
+
+# The pickle of a class or a function changes with its globals, so the first is kept.
+_copies: weakref.WeakKeyDictionary[Any, bytes | None] = weakref.WeakKeyDictionary()
 
 
 class MissingLink(CheckpointError):
@@ -44,26 +53,78 @@ class Pickler(pickling.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.names:
             return linked, (self.names[id(obj)],)
-        if issubclass(type(obj), type) and (copy := self._copy_of(obj)) is not None:
+        if _has_name(obj) and (copy := self._copy_of(obj)) is not None:
             return linked, (obj.__module__, obj.__qualname__, copy)
         return super().reducer_override(obj)
 
-    def _copy_of(self, cls: type) -> bytes | None:
-        """For a process that lacks the class. None if it can be imported."""
+    def _copy_of(self, cls: Any) -> bytes | None:
+        """For a process that lacks the class or function. None if it can be imported."""
         if cls not in _copies:
             _copies[cls] = None
-            if is_users_class(cls) and super().reducer_override(cls) is not NotImplemented:
+            is_users = (
+                is_users_class(cls) if isinstance(cls, type) else is_users_module(cls.__module__)
+            )
+            if is_users and super().reducer_override(cls) is not NotImplemented:
                 _copies[cls] = b""
                 with contextlib.suppress(Exception):  # its name will have to do
                     _copies[cls] = pickling.dumps(cls)
         return _copies[cls]
 
 
-class _ThoroughPickler(Pickler):
-    """Also links plain dicts and lists, at the cost of a call for each value."""
+class Withholding(Pickler):
+    """Leaves a gap for each credential and `withheld` object, at the cost of a call per value."""
+
+    with_secrets = False
+
+    def __init__(self, file: Any, names: Names) -> None:
+        super().__init__(file, names)
+        self.withheld: set[int] = set()
+        self._known, self._secrets = credentials.in_environment(), dict[int, object]()
+
+    def persistent_id(self, obj: Any) -> str | None:
+        kind = type(obj)
+        if id(obj) in self.withheld or id(obj) in self._secrets:
+            return _GAP_NAME
+        if self.with_secrets:
+            return None
+        if issubclass(kind, dict):  # an object's attributes come by here as one too
+            for name, value in list(dict.items(obj)):
+                if type(name) is str and credentials.is_secret(name, value, {}):
+                    self._secrets[id(value)] = value
+        return _GAP_NAME if kind is str and credentials.is_secret("", obj, self._known) else None
+
+
+class _ThoroughPickler(Withholding):
+    """Also links plain dicts and lists, and keeps the views of the arrays in `bases` views."""
+
+    bases: Collection[int] = ()
 
     def persistent_id(self, obj: object) -> str | None:
-        return self.names.get(id(obj))
+        return self.names.get(id(obj)) or super().persistent_id(obj)
+
+    def reducer_override(self, obj: Any) -> Any:
+        base = base_of(obj) if type(obj) is np.ndarray and obj.size else obj
+        if base is not obj and id(base) in self.bases:
+            start = obj.__array_interface__["data"][0] - base.__array_interface__["data"][0]
+            return np.ndarray, (obj.shape, obj.dtype, base, start, obj.strides)
+        return super().reducer_override(obj)
+
+
+def base_of(array: np.ndarray) -> np.ndarray:
+    while type(array.base) is np.ndarray:
+        array = array.base
+    return array
+
+
+def may_hold_secret(pickled: bytes) -> bool:
+    """A quick look, after which few values need `Withholding`."""
+    known = [each.encode(errors="surrogatepass") for each in credentials.in_environment()]
+    lower = pickled.lower()
+    return any(each in lower for each in _ENDS_OF_NAMES) or any(each in pickled for each in known)
+
+
+def has_gaps(pickled: bytes) -> bool:
+    return _GAP_NAME.encode() in pickled
 
 
 def names_of(links: Links) -> Names:
@@ -71,31 +132,61 @@ def names_of(links: Links) -> Names:
 
 
 @pickling.steadily
-def dumps(obj: object, links: Links) -> bytes:
-    _ThoroughPickler(file := io.BytesIO(), names_of(links)).dump(obj)
+def dumps(obj: object, links: Links, bases: Collection[int] = ()) -> bytes:
+    (pickler := _ThoroughPickler(file := io.BytesIO(), names_of(links))).bases = bases
+    pickler.dump(obj)
     return file.getvalue()
 
 
-def loads(data: bytes, links: Links, near: Iterable[object]) -> Any:
-    """A class is looked for in the code and the attributes of the objects in `near`."""
-    classes = functools.cache(lambda: _classes_near(near, links))
+def loads(data: bytes, links: Links, near: Iterable[object], gap: object = None) -> Any:
+    return Unpickler(data, links, near, gap).load()
 
-    def find(name: str, qualname: str | None = None, copy: bytes = b"") -> Any:
-        if qualname is not None:
-            return classes().get((name, qualname)) or _in_module(name, qualname, copy)
-        if links.get(name) is None:
-            raise MissingLink(f"it refers to {name}, which this run lacks")
-        return links[name]
 
-    class Unpickler(pickling.Unpickler):
-        def persistent_load(self, name: str) -> object:
-            return find(name)
+class Unpickler(pickling.Unpickler):
+    """A class or a function is looked for in the code and attributes of the objects in `near`."""
 
-        def find_class(self, module: str, name: str) -> Any:
-            is_link = (module, name) == (__name__, linked.__name__)
-            return find if is_link else super().find_class(module, name)
+    def __init__(self, data: bytes, links: Links, near: Iterable[object], gap: object) -> None:
+        super().__init__(io.BytesIO(data))
+        self._links, self._gap = links, gap
+        self._code = functools.cache(lambda: _code_near(near, links))
 
-    return Unpickler(io.BytesIO(data)).load()
+    def persistent_load(self, name: str) -> object:
+        return self._gap if name == _GAP_NAME else self._find(name)
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, linked.__name__):
+            return functools.partial(_find, self._links, self._code)
+        return super().find_class(module, _renamed(name) if is_users_module(module) else name)
+
+    def _find(self, name: str) -> object:
+        return _find(self._links, self._code, name)
+
+
+def _find(
+    links: Links,
+    code: Callable[[], dict[tuple[str, str], Any]],
+    name: str,
+    qualname: str | None = None,
+    copy: bytes = b"",
+) -> Any:
+    if qualname is not None:
+        qualname = _renamed(qualname)
+        return code().get((name, qualname)) or _in_module(name, qualname, copy)
+    if links.get(name) is None:
+        raise MissingLink(f"it refers to {name}, which this run lacks")
+    return links[name]
+
+
+def _renamed(qualname: str) -> str:
+    outer, dot, name = qualname.rpartition(".")
+    return outer + dot + renaming.current().new_name(name)
+
+
+def _has_name(code: Any) -> bool:
+    """Two closures, or two lambdas, of one name are still two functions."""
+    if type(code) is types.FunctionType:
+        return "<lambda>" not in code.__qualname__ and not code.__closure__ and code is not linked
+    return issubclass(type(code), type)
 
 
 def _in_module(module: str, qualname: str, copy: bytes) -> type:
@@ -107,14 +198,15 @@ def _in_module(module: str, qualname: str, copy: bytes) -> type:
     return pickling.loads(copy)
 
 
-def _classes_near(near: Iterable[object], links: Links) -> dict[tuple[str, str], type]:
+def _code_near(near: Iterable[object], links: Links) -> dict[tuple[str, str], Any]:
     """Those that the objects' own code sees. In an actor, or after `from_checkpoint`, that code
     came by value, and its classes are not those of the module that they name."""
     near = list(near)
     ends = {id(each) for each in links.values()} - set(map(id, near))
     held = reachable(near, is_end=lambda obj: id(obj) in ends)
     pending: list[Any] = list({type(obj): None for _, obj in held})
-    seen, found = set[int](), dict[tuple[str, str], type]()
+    pending += [each for each in near if isinstance(each, type)]
+    seen, found = set[int](), dict[tuple[str, str], Any]()
     while pending:
         code = pending.pop()
         if id(code) in seen:
@@ -126,6 +218,8 @@ def _classes_near(near: Iterable[object], links: Links) -> dict[tuple[str, str],
         elif isinstance(code, type):
             pending += code.__bases__  # a mixin may be above the user's class
         elif isinstance(code, types.FunctionType) and is_users_module(code.__module__):
+            if _has_name(code):
+                found.setdefault((code.__module__, code.__qualname__), code)
             pending += _variables(code)
         elif isinstance(code, staticmethod | classmethod):
             pending.append(code.__func__)

@@ -14,12 +14,13 @@ import numpy as np
 from ray.rllib.env.env_context import EnvContext
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import data, ownership
+from rllib_ckpt.rllib.parts import data, gaps, ownership
+from rllib_ckpt.rllib.parts.three_way import ThreeWay
 from rllib_ckpt.rllib.ray_internals.origins import is_users_module, package_of
 from rllib_ckpt.rllib.ray_internals.relinking import Links, names_of
 from rllib_ckpt.rllib.simulators import nesting, quirks
 from rllib_ckpt.rllib.simulators.nesting import Env
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, log_folders
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.tree import PLAIN, leaves
 from rllib_ckpt.state.tree import attributes as attributes_of
@@ -46,10 +47,14 @@ def pickling_with(links: Links) -> Test:
     return functools.partial(data.pickles, names=names_of(links))
 
 
+def own_values(env: Env) -> schema.Attributes:
+    return {k: v for k, v in attributes_of(env).items() if not _WIRING.fullmatch(k)}
+
+
 def survey(env: Env, pickles: Test) -> Survey:
     found, quirk, excluded = Survey(), quirks.of(env), attributes.excluded(env)
-    for name, value in attributes_of(env).items():
-        if _WIRING.fullmatch(name) or name in quirk.staying or name in excluded:
+    for name, value in own_values(env).items():
+        if name in quirk.staying or name in excluded:
             continue
         is_view = _is_native_view(value) and _holds_mujoco(env)
         if type(value) in PLAIN or (not is_view and pickles(value)):
@@ -82,15 +87,21 @@ def take(env: Env, found: Survey) -> schema.EnvState:
     return state
 
 
-def put(env: Env, state: schema.EnvState, is_replayed: bool = False) -> None:
+def put(
+    env: Env, state: schema.EnvState, merge: ThreeWay | None, is_replayed: bool = False
+) -> None:
     """A simulator that `is_replayed` may refer to the env's values, so equal ones stay."""
-    live, quirk = attributes_of(env), quirks.of(env)
-    lacking = [name for name in state["opaque"] if live.get(name) is None]
-    for name, value in state["fields"].items():
+    live, quirk, values = attributes_of(env), quirks.of(env), dict(state["fields"])
+    foreign = {*map(id, nesting.nested(env).values()), *map(id, live.values())}
+    gaps.fill(values, live, foreign)
+    log_folders.follow(values, foreign)
+    if merge:
+        merge.apply(values)
+    is_lacking = any(live.get(name) is None for name in state["opaque"])
+    for name, value in values.items():
         # A flag may say that a window or a file is open, which in this process it is not.
         is_flag = isinstance(value, bool) and name not in attributes.declared(env)
-        is_for_window = bool(state["staying"] and _DRAWING.search(name))
-        if is_flag and (is_for_window or _is_set_with(env, name, lacking)):
+        if is_flag and (is_lacking or (state["staying"] and _DRAWING.search(name))):
             continue
         if is_replayed and name in live and _stays_in_replay(live[name], value):
             continue
@@ -103,7 +114,7 @@ def remove_later_ones(env: Env, state: schema.EnvState, pickles: Test) -> None:
     """On a rollback, the env's code must not find what it has set since the save."""
     for name in vars(env).keys() - {*state["fields"], *state["staying"]}:
         is_later = name not in vars(env).get("_ckpt_built_with", ()) and vars(env)[name] is not None
-        is_own = ownership.is_named_by_user(type(env), name) and not _WIRING.fullmatch(name)
+        is_own = ownership.is_named_by_user(env, name) and not _WIRING.fullmatch(name)
         if is_later and is_own and name in survey(env, pickles).fields:
             del env.__dict__[name]
 
@@ -140,16 +151,6 @@ def holds_no_state(value: object) -> bool:
     if isinstance(value, logging.Logger | logging.Handler | EnvContext):
         return True
     return package_of(type(value)) in ("_thread", "_csv")
-
-
-def _is_set_with(env: Env, flag: str, others: list[str]) -> bool:
-    """Whether a method of the env, other than its constructor, names the flag and one of those."""
-    if not others:
-        return False
-    methods = [each for base in type(env).__mro__ for each in vars(base).values()]
-    codes = [each.__code__ for each in methods if inspect.isfunction(each)]
-    named = [set(code.co_names) for code in codes if code.co_name != "__init__"]
-    return any(flag in names and names.intersection(others) for names in named)
 
 
 def _stays_in_replay(live: object, saved: object) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import data
+from rllib_ckpt.rllib.parts.three_way import ThreeWay
 from rllib_ckpt.rllib.ray_internals import pickling, relinking
 from rllib_ckpt.rllib.ray_internals.origins import is_handle, is_users_class
 from rllib_ckpt.rllib.simulators import fields, nesting, quirks
@@ -162,13 +163,13 @@ def is_needed(env: Env) -> bool:
     )
 
 
-def play(env: Env, recording: schema.Recording) -> list[Difference]:
-    """Returns how the env's last result differs from the recorded one."""
+def play(env: Env, recording: schema.Recording, merges: dict[int, ThreeWay]) -> list[Difference]:
+    """Returns how the env's last result differs from the recorded one. `merges` are by env id."""
     recorder, inside = recorder_of(env) or Recorder(env), nesting.nested(env)
-    start = relinking.loads(recording["start"], {}, near=inside.values())
+    start = relinking.loads(recording["start"], {}, inside.values(), relinking.GAP)
     for path, state in start.items():
         if path in inside:
-            fields.put(inside[path], state, is_replayed=True)
+            fields.put(inside[path], state, merges.get(id(inside[path])), is_replayed=True)
             if set_native := quirks.of(inside[path]).set_native:
                 set_native(inside[path], state["native"])
     if before_reset := quirks.of(env).before_reset:

@@ -14,14 +14,19 @@ import gymnasium as gym
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.ray_internals import relinking
+from rllib_ckpt.rllib.parts import three_way
+from rllib_ckpt.rllib.parts.three_way import ThreeWay
+from rllib_ckpt.rllib.ray_internals import pickling, relinking
 from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_internals.relinking import Links
 from rllib_ckpt.rllib.simulators import fields, nesting, quirks, replay
 from rllib_ckpt.rllib.simulators.nesting import Env, Nested
 from rllib_ckpt.rllib.simulators.subprocesses import class_of
+from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
+
+BUILD = "_ckpt_build"  # on an env: how all of its attributes were built
 
 States = dict[str, schema.EnvState]  # by path
 
@@ -38,11 +43,13 @@ class Snapshot(NamedTuple):
     outline: schema.Pickled
     states: States  # whose values are the live ones
     envs: Nested
+    is_replayed: bool
 
 
 class Opened(NamedTuple):
     envs: Nested
     replayed: list[str]  # the paths of the envs that were played again
+    merges: dict[int, ThreeWay]  # by the id of each env
 
 
 def watch(env: Env) -> None:
@@ -65,9 +72,15 @@ def take(env: Env, outside: Links) -> Snapshot:
     envs = nesting.nested(env)
     pickles = fields.pickling_with({**outside, **envs})
     surveys = {path: fields.survey(each, pickles) for path, each in envs.items()}
+    builds = {
+        path: three_way.record(build, surveys[path].fields, (), set(map(id, envs.values())))
+        for path, each in envs.items()
+        if (build := vars(each).get(BUILD))
+    }
     outline: schema.EnvOutline = {
         "classes": {path: (class_of(each), _arguments(each)) for path, each in envs.items()},
         "recordings": _recordings(envs, surveys),
+        "builds": pickling.dumps(builds),  # or a name such as `api_key` would leave a gap in it
     }
     states = {}
     for path, each in envs.items():
@@ -76,15 +89,16 @@ def take(env: Env, outside: Links) -> Snapshot:
             states[path]["own"] = methods[0]()
         if (seen := fields.observed(each)) is not None:
             states[path]["seen"] = seen
-    return Snapshot(relinking.dumps(outline, outside), states, envs)
+    return Snapshot(relinking.dumps(outline, outside), states, envs, bool(outline["recordings"]))
 
 
 def open_up(env: Env, pickled: schema.Pickled, outside: Links) -> Opened:
     loaded = relinking.loads(pickled, outside, near=nesting.nested(env).values())
     outline = schema.parse(schema.EnvOutline, loaded, "An env's state")
+    merges = _merges(env, outline)
     for path, each in nesting.nested(env).items():
         if path in outline["recordings"]:
-            _replay(each, outline["recordings"][path])
+            _replay(each, outline["recordings"][path], merges)
         elif recorder := replay.recorder_of(each):
             recorder.adopt(None)
     live, envs = nesting.nested(env), {}
@@ -95,7 +109,7 @@ def open_up(env: Env, pickled: schema.Pickled, outside: Links) -> Opened:
             envs[path] = _made(cls, arguments)
         else:
             raise Inexact(f"the saved env has a {cls.__name__} where this one has none")
-    return Opened(envs, list(outline["recordings"]))
+    return Opened(envs, list(outline["recordings"]), merges)
 
 
 def put(opened: Opened, states: States) -> None:
@@ -108,7 +122,7 @@ def put(opened: Opened, states: States) -> None:
             fields.remove_later_ones(env, state, pickles)
             if set_native := quirks.of(env).set_native:
                 set_native(env, state["native"])
-        fields.put(env, state, is_replayed)
+        fields.put(env, state, opened.merges.get(id(env)), is_replayed)
     for path, env in reversed(opened.envs.items()):
         if "own" in states[path]:
             _set_own(env, states[path])
@@ -125,7 +139,20 @@ def dumps(env: Env) -> tuple[schema.Pickled, schema.Pickled]:
 
 def loads(env: Env, outline: schema.Pickled, states: schema.Pickled) -> None:
     opened = open_up(env, outline, {})
-    put(opened, relinking.loads(states, opened.envs, near=opened.envs.values()))
+    put(opened, relinking.loads(states, opened.envs, opened.envs.values(), relinking.GAP))
+
+
+def _merges(env: Env, outline: schema.EnvOutline) -> dict[int, ThreeWay]:
+    """An edited env may need what only its `reset` makes, so its episode does not go on."""
+    found, saved = {}, pickling.loads(outline["builds"]) if "builds" in outline else {}
+    for path, each in nesting.nested(env).items():
+        if path in saved and (build := vars(each).get(BUILD)):
+            name, listed = type(each).__name__, attributes.declared(each)
+            found[id(each)] = merge = ThreeWay(name, saved[path], build, listed, is_exact=True)
+            if merge.is_edited:
+                edited = [f.name for f in merge.findings if f.outcome != "restored"]
+                raise Inexact(f"the env was edited ({', '.join(dict.fromkeys(edited[:4]))})")
+    return found
 
 
 def _may_simulate(env: Env) -> bool:
@@ -160,10 +187,10 @@ def _recordings(envs: Nested, surveys: dict[str, fields.Survey]) -> dict[str, sc
     return found
 
 
-def _replay(env: Env, recording: schema.Recording) -> None:
+def _replay(env: Env, recording: schema.Recording, merges: dict[int, ThreeWay]) -> None:
     before = [(each, dict(vars(each))) for each in nesting.nested(env).values()]
     try:
-        _require_same(env, replay.play(env, recording))
+        _require_same(env, replay.play(env, recording, merges))
     except Exception:
         # It holds values from the start of the saved episode, such as an earlier level.
         for each, values in before:

@@ -8,16 +8,19 @@ import gymnasium as gym
 from gymnasium.vector.utils import batch_space, create_empty_array, iterate
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.rllib.parts import sharing
 from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.state import renaming
 
 Result = TypeVar("Result")
 
 
 def _run(env: Env, pickled: bytes) -> bytes:
     try:  # an error would end the process
-        jobs = pickling.loads(pickled)
-        return pickling.dumps((None, jobs[env._ckpt_index](env)))
+        jobs, names = pickling.loads(pickled)
+        with names.in_force(), sharing.apart():  # a fork has inherited that of its parent
+            return pickling.dumps((None, jobs[env._ckpt_index](env)))
     except CheckpointError as error:
         return pickling.dumps((error, None))
     except Exception as error:
@@ -50,7 +53,8 @@ def on_each(vector: gym.vector.AsyncVectorEnv, jobs: list[Callable[[Env], Result
         vector.set_attr("__class__", list(map(_ReachableClass, classes)))
         vector.set_attr("_ckpt_index", list(range(vector.num_envs)))
         vars(vector)["_ckpt_is_reachable"] = True
-    outcomes = list(map(pickling.loads, vector.call("_ckpt_run", pickling.dumps(jobs))))
+    sent = pickling.dumps((jobs, renaming.current()))
+    outcomes = list(map(pickling.loads, vector.call("_ckpt_run", sent)))
     if errors := [error for error, _ in outcomes if error is not None]:
         raise errors[0]
     return [result for _, result in outcomes]

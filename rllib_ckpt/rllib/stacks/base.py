@@ -42,6 +42,9 @@ class Runners(Protocol):
     def check(self, runner: EnvRunner, saved: schema.Runner) -> None:
         """Raises unless `restore` would take it."""
 
+    def review(self, runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
+        """What `restore` would do with that which only this stack has."""
+
     def restore(
         self, runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
     ) -> None:

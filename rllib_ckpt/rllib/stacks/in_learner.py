@@ -173,7 +173,7 @@ def review(
         fitted = fitting.learner_state(learner, state, names, more)
     if not origins.is_ours(learner.set_state) and any(each.refusal for each in fitted.findings):
         fitted = fitting.Fitted(state, [], {})  # the user's own may convert the state first
-    own = fitting.of_attributes(scopes.of_learner(learner), fitted.state, learner._device)
+    own = fitting.of_attributes(scopes.of_learner(learner), fitted.state)
     return [*fitted.findings, *own], fitted.moves, fitted.state is not state
 
 

@@ -1,6 +1,5 @@
 """The new API stack's EnvRunners. All of this runs in a runner's process."""
 
-import dataclasses
 from typing import Any
 
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
@@ -8,14 +7,14 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import ordering
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import changes, connectors, data, mapping, modules, scopes, settings
-from rllib_ckpt.rllib.parts.baseline import LIMIT
-from rllib_ckpt.rllib.ray_internals import other_python, pickling, relinking, versions
+from rllib_ckpt.rllib.parts import changes, connectors, mapping, modules, scopes
+from rllib_ckpt.rllib.ray_internals import other_python, pickling, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
+from rllib_ckpt.rllib.stacks import env_config
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.state import attributes
-from rllib_ckpt.state.convert import copy_of, pack
-from rllib_ckpt.state.tree import PLAIN, map_leaves
+from rllib_ckpt.state.convert import pack
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.weights import load_weights
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -31,7 +30,7 @@ _EPISODE_FIELDS = (
 
 def start(runner: EnvRunner) -> None:
     modules.warm_up(runner)
-    _initial(runner)
+    env_config.initial(runner)
     if options_of(runner.config).exact_resume and hasattr(runner, "_callbacks"):
         ordering.start(runner)
 
@@ -40,7 +39,7 @@ def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
     acting = modules.of(runner)
     state: schema.RunnerStateOfStack = {
         "modules": {module_id: attributes.take(each) for module_id, each in acting.items()},
-        "env_config_edits": _env_config_edits(runner),
+        **env_config.capture(runner),
         "steps": versions.steps_sampled(runner),
     }
     for name, pipeline in connectors.pipelines_of(runner).items():
@@ -57,11 +56,14 @@ def check(runner: EnvRunner, saved: schema.Runner) -> None:
         connectors.match(pipeline, state[name], name)
 
 
+def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
+    return env_config.review(runner, saved["state"][0])
+
+
 def restore(
     runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
 ) -> None:
-    has_env_config = "env_config" in state or "env_config_edits" in state
-    if has_env_config and _restore_env_config(runner, state) and vector_of(runner) is not None:
+    if env_config.restore(runner, state) and vector_of(runner) is not None:
         runner.make_env()
     set_steps(runner, state["steps"])
     for module_id, each in saved.get("unshared", {}).items():
@@ -163,65 +165,3 @@ def _unshared(acting: dict[str, RLModule], digests: Digests) -> dict[str, schema
         if theirs is None:
             found[module_id]["spec"] = pickling.dumps(RLModuleSpec.from_module(module))
     return found
-
-
-@dataclasses.dataclass(frozen=True)
-class _Initial:
-    """A runner's `env_config`, before a curriculum has written into it."""
-
-    values: StateDict
-    described: StateDict
-
-
-def _env_config_edits(runner: EnvRunner) -> schema.Pickled | None:
-    now, initial = runner.config.env_config, _initial(runner).described
-    described = _described(now)
-    changed = {k: v for k, v in now.items() if k not in initial or initial[k] != described[k]}
-    removed = [key for key in initial if key not in now]
-    return relinking.dumps((changed, removed), {}) if changed or removed else None
-
-
-def _restore_env_config(runner: EnvRunner, state: schema.RunnerState) -> bool:
-    """Returns whether the config is now another, so that the envs have to be made anew."""
-    initial, live = _initial(runner).values, runner.config.env_config
-    if edited := state.get("env_config_edits"):
-        changed, removed = relinking.loads(edited, {}, near=[initial, live])
-        wanted = {key: value for key, value in {**initial, **changed}.items() if key not in removed}
-    elif whole := state.get("env_config"):
-        wanted = pickling.loads(whole)
-    else:
-        wanted = initial
-    other_python.refuse(wanted, "The saved env_config", "Restore it with that version of Python.")
-    then, now = _described(wanted), _described(live)
-    if then == now:
-        return False
-    runner.config["env_config"] = {
-        key: live[key] if key in now and now[key] == then[key] else _copied(value)
-        for key, value in wanted.items()
-    }
-    return True
-
-
-def _initial(runner: EnvRunner) -> _Initial:
-    if not isinstance(vars(runner).get("_ckpt_env_config"), _Initial):
-        given = runner.config.env_config
-        runner._ckpt_env_config = _Initial(_copied(dict(given)), _described(given))
-    return runner._ckpt_env_config
-
-
-def _copied(value: object) -> StateDict:
-    """A curriculum may edit an array in place. A data set is not worth a copy."""
-
-    def copied(_: object, leaf: object) -> object:
-        return copy_of(leaf) if not callable(leaf) and data.pickles(leaf, {}, LIMIT) else leaf
-
-    return map_leaves(copied, value)
-
-
-def _described(config: StateDict) -> StateDict:
-    def described(_: object, leaf: object) -> object:
-        if type(leaf) in PLAIN:
-            return leaf
-        return settings.describe(leaf, objects=settings.is_users_object(leaf))
-
-    return {key: repr(map_leaves(described, value)) for key, value in config.items()}

@@ -120,7 +120,7 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> Reviewed:
                 if origins.is_ours(each.set_state) or not any(f.refusal for f in found.findings):
                     fitted = found
             findings += fitted.findings
-            findings += fitting.of_attributes(scopes.of_policy(each), fitted.state, each.device)
+            findings += fitting.of_attributes(scopes.of_policy(each), fitted.state)
         states[policy_id] = fitted.state
         moves |= fitted.moves
     state = {**plan.state, NETWORKS: {**saved, "policy_states": states}}

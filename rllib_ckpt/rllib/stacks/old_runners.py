@@ -16,6 +16,7 @@ from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state import findings, renaming
 from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.foreign import ForeignFunction
 from rllib_ckpt.storage.names import KEY
 
@@ -44,6 +45,11 @@ def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
 
 def check(runner: EnvRunner, saved: schema.Runner) -> None:
     """Its policies are built like those of the central worker, which `old.prepare` checks."""
+
+
+def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
+    """That of the central worker's policies stands for those of the others."""
+    return []
 
 
 def restore(

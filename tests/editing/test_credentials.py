@@ -1,0 +1,116 @@
+"""A credential is not saved, and no message prints it."""
+
+import json
+import os
+
+import gymnasium as gym
+import pytest
+from ray.rllib.callbacks.callbacks import RLlibCallback
+
+import rllib_ckpt as rc
+from rllib_ckpt import credentials
+from rllib_ckpt.rllib.components import envs
+from tests.configs import STACKS, brief
+from tests.test_saving_unasked import callback_of, restored_from
+
+OLD, NEW = "made-up-old-0123456789", "made-up-new-0123456789"
+
+
+def holds(folder, text=OLD):
+    return [each.name for each in folder.rglob("*.*") if text.encode() in each.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    "name", ["token", "HF_TOKEN", "apiKey", "x-api-key", "_db_password", "auth"]
+)
+def test_names_that_mark_one(name):
+    assert credentials.without({name: "s3cret"}) == {name: "<secret>"}
+
+
+@pytest.mark.parametrize(
+    "name", ["obs_key", "pad_token", "token_path", "tokenizer", "author", "PWD"]
+)
+def test_names_that_do_not(name):
+    assert credentials.without({name: "a longer text"}) == {name: "a longer text"}
+
+
+class Notifying(RLlibCallback):
+    def __init__(self):
+        self.session, self.is_signed_in = {"calls": 0}, False
+
+    def on_train_result(self, **kwargs):
+        if not self.is_signed_in:
+            self.is_signed_in, self.what = True, os.environ["DEMO_TOKEN"]
+        self.session.setdefault("header", f"Bearer {self.what}")
+        self.session.setdefault("password", self.what[::-1])
+        self.session["calls"] += 1
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_one_in_a_callback_stays_behind(build, stack, tmp_path, monkeypatch, said):
+    monkeypatch.setenv("DEMO_TOKEN", OLD)
+    report = rc.verify(saved := build(config := brief("PPO", stack).callbacks(Notifying), 1))
+    saved.save(tmp_path)
+    assert report.ok and holds(tmp_path) == holds(tmp_path, OLD[::-1]) == []
+    monkeypatch.setenv("DEMO_TOKEN", NEW)
+    (restored := build(config)).restore(tmp_path)
+    restored.train()
+    session = {"calls": 2, "header": f"Bearer {NEW}", "password": NEW[::-1]}
+    assert callback_of(restored).session == session
+    told = f"{report} {report.to_dict()} {said()}"
+    assert "made-up" not in told and "pu-edam" not in told
+
+
+def test_a_listed_one_is_saved(build, tmp_path):
+    class Listing(RLlibCallback):
+        checkpoint_attributes, token = ("token",), None
+
+    callback_of(saved := build(config := brief().callbacks(Listing))).token = OLD
+    assert callback_of(restored_from(build, saved, config, tmp_path)).token == OLD
+    callback_of(saved).token = NEW
+    (found,) = rc.diff(tmp_path, saved)
+    assert "made-up" not in f"{found} {found.to_dict()}"
+
+
+class Remote(gym.Wrapper):
+    def __init__(self, config):
+        super().__init__(gym.make("CartPole-v1"))
+        self.config, self.api_key = config, config["api_key"]
+
+
+def key_of(algorithm):
+    env = envs.sub_envs(algorithm.env_runner)[0]
+    return env.get_wrapper_attr("api_key"), env.get_wrapper_attr("config")["api_key"]
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_one_in_the_config_can_be_rotated_and_is_nowhere(build, stack, tmp_path, said):
+    def config(key):
+        return brief("PPO", stack).environment(Remote, env_config={"api_key": key})
+
+    saved = build(config(OLD), 1, exact_resume=True)
+    restored = restored_from(build, saved, config(NEW), tmp_path / "saved", exact_resume=True)
+    assert key_of(restored) == (NEW, NEW) and said() == []
+    build(config(OLD), stock=True).save(str(tmp_path / "stock"))
+    for name in ("saved", "stock"):
+        rc.export(tmp_path / name, tmp_path / f"{name}-plain")
+        told = json.dumps(
+            [rc.inspect(tmp_path / name), rc.diff(tmp_path / name, restored)], default=repr
+        )
+        assert holds(tmp_path / f"{name}-plain") == [] and "made-up" not in told
+    assert holds(tmp_path / "saved") == [] and holds(tmp_path / "stock")
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_saved_config_reads_its_variable_again(build, stack, tmp_path, monkeypatch, said):
+    monkeypatch.setenv("SIM_API_KEY", OLD)
+    config = brief("PPO", stack).environment(Remote, env_config={"api_key": OLD})
+    (saved := build(config)).save(tmp_path)
+    monkeypatch.setenv("SIM_API_KEY", NEW)
+    for load in (type(saved).from_checkpoint, rc.load_algorithm):
+        loaded = load(tmp_path)
+        assert key_of(loaded) == (NEW, NEW)
+        loaded.stop()
+    monkeypatch.delenv("SIM_API_KEY")
+    type(saved).from_checkpoint(tmp_path).stop()
+    assert "does not hold the credential api_key" in said()[-1]
