@@ -106,7 +106,7 @@ def _changed(value: Any, name: object, change: Callable[[object, Any], Any], dep
     fields = value if isinstance(value, dict) else _settings_in(value)
     changes = {
         key: new
-        for key, item in list(fields.items())
+        for key, item in dict.copy(fields).items()
         if (new := _changed(item, key, change, depth - 1)) is not item
     }
     if not changes:
@@ -119,4 +119,4 @@ def _changed(value: Any, name: object, change: Callable[[object, Any], Any], dep
 def _settings_in(obj: object) -> dict[str, Any]:
     is_settings = type(obj).__name__.endswith(("Config", "Spec", "Namespace"))
     is_instance = dataclasses.is_dataclass(obj) and not isinstance(obj, type)
-    return getattr(obj, "__dict__", {}) if is_settings or is_instance else {}
+    return dict(getattr(obj, "__dict__", {})) if is_settings or is_instance else {}

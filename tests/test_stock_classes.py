@@ -30,11 +30,11 @@ def test_a_stock_class_gets_the_guarantees(build, stack, cls, tmp_path, said):
     resumed.restore(tmp_path)
     assert_green(resumed.train())
     assert same(weights_of(resumed), weights_of(saved))
-    build(config).restore(tmp_path)
     rebuilt = Algorithm.from_checkpoint(str(tmp_path))
     assert isinstance(rebuilt, cls) and isinstance(rebuilt, rc.AlgorithmMixin)
     assert all("note: algorithm/note" in warning for warning in said())
     assert bool(said()) == (cls is MyPPO)
+    build(config).restore(tmp_path)
     for algorithm in (saved, resumed, rebuilt):
         algorithm.stop()
 

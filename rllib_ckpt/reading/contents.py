@@ -92,8 +92,8 @@ def _with_segments(buffer: Any, files: dict[str, Any]) -> Any:
 def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
     """A policy's copy of the config is cut down to what is its own."""
     state = {k: v for k, v in state.items() if k not in ("config", "training_iteration")}
-    if isinstance(extras := state.get(KEY), dict):  # these two are derived from the rest
-        state[KEY] = {k: v for k, v in extras.items() if k not in ("probes", "settings")}
+    if isinstance(extras := state.get(KEY), dict):  # these are derived from the rest, or no state
+        state[KEY] = {k: v for k, v in extras.items() if k not in ("probes", "settings", "folders")}
     if isinstance(state.get("worker"), dict):
         state["worker"] = {k: v for k, v in state["worker"].items() if k != "policy_config"}
     for module in checkpoint.modules.values():

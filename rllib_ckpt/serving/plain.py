@@ -23,7 +23,7 @@ from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals import compat, relinking
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.export import drafted
@@ -86,7 +86,7 @@ class Call:
         self.steps.append((pickle.APPEND, (item,)))
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.steps.append((pickle.SETITEM, (key, value)))
+        self.steps.append((pickle.SETITEM, (key, _without_secret(key, value))))
 
     def __setstate__(self, state: Any) -> None:
         self.steps.append((pickle.BUILD, (state,)))
@@ -133,9 +133,8 @@ class _Pickler(pickle._Pickler):
 
     def save(self: Any, obj: Any, save_persistent_id: bool = True) -> None:
         obj = self._swap(obj)
-        if type(obj) is dict and id(obj) not in self.memo:  # earlier formats and stock's hold them
-            texts = {key: value for key, value in obj.items() if isinstance(value, str)}
-            obj.update(credentials.without(texts, traceable=True) if texts else {})
+        if type(obj) is dict and id(obj) not in self.memo:
+            obj.update({key: _without_secret(key, value) for key, value in obj.items()})
         if id(obj) in self.memo or not isinstance(obj, Name | Call):
             super().save(obj)  # type: ignore[misc]
         elif isinstance(obj, Name):
@@ -154,6 +153,11 @@ class _Pickler(pickle._Pickler):
         for operand in operands:
             self.save(operand)
         self.write(opcode)
+
+
+def _without_secret(name: object, value: Any) -> Any:
+    """Stock's checkpoints hold them, and so do formats 1 to 5."""
+    return credentials.without(value, name, traceable=True) if isinstance(value, str) else value
 
 
 def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
@@ -175,7 +179,7 @@ def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
 
 
 def _rewrite(file: Path, name: str, checkpoint: Checkpoint) -> None:
-    if KEY.encode() not in (data := file.read_bytes()):
+    if KEY.encode() not in (data := file.read_bytes()) and not relinking.may_hold_secret(data):
         return
     with explained(f"{name} is damaged"):
         parsed = parse(data)

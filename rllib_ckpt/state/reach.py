@@ -68,7 +68,7 @@ def attributes(obj: Any) -> dict[str, Any] | None:
 def _held(name: str, obj: Any) -> Iterator[Named]:
     kind = type(obj)
     if issubclass(kind, dict):
-        for key, value in list(dict.items(obj)):  # another thread may be adding to it
+        for key, value in dict.copy(obj).items():  # another thread may be adding to it
             yield "", key
             yield _name(key), value
     elif issubclass(kind, list | tuple | deque | set | frozenset):

@@ -22,8 +22,11 @@ def path_text(path: Path) -> str:
 def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
     """A container's keys and values as they are now, or None for a leaf.
 
-    Another thread may add to it during a walk, but not during a call of `list`.
+    Another thread may add to it during a walk, and even while its pairs are listed, since making
+    one can start a collection. It cannot while a plain container is copied.
     """
+    if type(node) is dict:
+        return node.copy().items()
     if isinstance(node, dict):
         return list(node.items())
     if isinstance(node, _SEQUENCES):

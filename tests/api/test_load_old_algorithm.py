@@ -50,7 +50,9 @@ def test_a_real_checkpoint_trains_on(samples, tmp_path, name):
     overrides = {"num_env_runners": 0, "min_sample_timesteps_per_iteration": 4}
     if "1.10" in name:  # which saved no config
         overrides["env"] = about["config"]["env"]
-        overrides |= {"learning_starts": 0} if "dqn" in name else {"num_sgd_iter": 1}
+        overrides |= {} if "dqn" in name else {"num_sgd_iter": 1}
+    if "ppo" not in name:  # or it would first fill its buffer again
+        overrides["learning_starts"] = 0
     saved = read_checkpoint(folder)
     with loaded(folder, **overrides) as (algorithm, said):
         assert "it does not hold" in said

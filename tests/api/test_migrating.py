@@ -150,7 +150,9 @@ def test_each_release_gives_its_actions_and_trains_on(name, samples, migrate):
     quick = {"num_env_runners": 0, "min_sample_timesteps_per_iteration": 8}
     if "1.10" in name:  # which saved no config
         quick["env"] = "CartPole-v1"
-        quick |= {"learning_starts": 0} if "dqn" in name else {"num_sgd_iter": 1}
+        quick |= {} if "dqn" in name else {"num_sgd_iter": 1}
+    if "ppo" not in name:  # or it would first fill its buffer again
+        quick["learning_starts"] = 0
     algorithm = migrate(folder / "checkpoint" / about["entry"], **quick)
     policy = rc.load_policy(algorithm)
     actions = [policy.act(obs) for obs in expected["obs"]]

@@ -185,6 +185,8 @@ def test_the_check_passes(build, stack):
 class Looking:
     """Notes what the optimizer holds right after the load, as code that builds on it would."""
 
+    checkpoint_exclude = ("seen",)
+
     def set_state(self, state):
         super().set_state(state)
         if isinstance(self, PPO):

@@ -273,7 +273,7 @@ def test_declared_state_that_cannot_be_kept_is_loud(build, tmp_path, said):
     build(brief().environment(Levels).callbacks(Curriculum)).save(tmp_path)
     build(brief()).restore(tmp_path)
     assert all(
-        any(what in each for each in said()) for what in ("env Levels", "callback Curriculum")
+        f"{name}: this run has no such class" in said()[0] for name in ("Levels", "Curriculum")
     )
     with pytest.raises(rc.CheckpointError, match="another process"):
         build(brief(gym_env_vectorize_mode=gym.VectorizeMode.ASYNC).environment(Levels))

@@ -75,6 +75,8 @@ def test_an_allocation_that_fails_in_the_twin(build, said):
 
 
 class Generating(PPOTorchLearner):
+    checkpoint_exclude = ("weights",)
+
     def build(self):
         super().build()
         self.weights = (0.9**step for step in range(1000))

@@ -126,7 +126,9 @@ def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
     return found
 
 
-def restore_wrappers(runner: EnvRunner, saved: list[schema.Packed]) -> str | None:
+def restore_wrappers(
+    runner: EnvRunner, saved: list[schema.Packed], put_listed: Callable[[], None]
+) -> str | None:
     """Returns what to say, if an env cannot take its data."""
     if not saved:
         return None
@@ -138,6 +140,7 @@ def restore_wrappers(runner: EnvRunner, saved: list[schema.Packed]) -> str | Non
     with sharing.apart(sharing.Session(is_restore=True)):  # what the trials change is put again
         has_changed = any(on_all(wrappers.try_out))
     sharing.current().note_change()
+    put_listed()
     messages = on_all(wrappers.put)
     if has_changed:  # an env or a wrapper also keeps count of the episode under way
         stack_of(runner).runners.restart_episodes(runner)

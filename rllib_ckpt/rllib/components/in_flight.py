@@ -14,7 +14,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import gaps, mapping, modules, ownership, sharing
 from rllib_ckpt.rllib.ray_internals import compat, pickling, relinking, remote, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
-from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses
+from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.rllib.simulators.snapshot import Inexact
 from rllib_ckpt.rllib.stacks import stack_of
@@ -224,6 +224,7 @@ def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
             setattr(holder, name, value)
     if "elsewhere" in saved:
         _put_elsewhere(runner, saved)
+    envs.on_each(runner, wrappers.follow_copies)
     for space, generator in zip(envs.sampled_spaces(runner), episodes["spaces"], strict=False):
         space._np_random = generator
     runner.metrics.set_state(episodes["metrics"])

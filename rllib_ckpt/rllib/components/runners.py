@@ -64,9 +64,16 @@ def restore_wrappers(algorithm: Algorithm, plan: RestorePlan) -> None:
 
 def restore_envs(runner: EnvRunner, saved: schema.Runner) -> list[str | None]:
     """Returns what is still to be said."""
+
+    def put_listed() -> None:
+        (packed, kinds), device = saved["state"], _device(runner)
+        state = unpack_placed({"envs": packed["envs"]}, kinds, device)
+        envs.put_attributes(runner, state["envs"], has_moved(kinds, device))
+
     with homes.restoring_runner(runner, is_last=True):
         found = envs.review(runner, saved) if _makes_envs_anew(saved) else []
-        return [findings.summary(found), envs.restore_wrappers(runner, saved.get("wrappers", []))]
+        message = envs.restore_wrappers(runner, saved.get("wrappers", []), put_listed)
+    return [findings.summary(found), message]
 
 
 def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -> None:

@@ -142,6 +142,18 @@ def record(scope: Scope, earlier: Firsts | None = None) -> None:
             note_placeholders(network)
 
 
+@sharing.apart()
+def follow_copies(scope: Scope) -> None:
+    """Once other objects stand for those from the build. Such a one has not changed either."""
+    baseline, lookup = of(scope.home), Lookup(scope)
+    for key in baseline.starts.keys() & scope.owners.keys():
+        starts = baseline.starts[key]
+        for name, value in scope.own_values(scope.owners[key]).items():
+            is_unchanged = name in starts and (key, name) not in baseline.restored
+            if is_unchanged and value is not starts[name].value:
+                starts[name] = _start(name, value, lookup)[0]
+
+
 def new_build(owner: object, scope: Scope, digest: str) -> Build:
     """Without its marks. The code of a class is told with its instances."""
     if isinstance(owner, type):
@@ -244,7 +256,7 @@ def copied(dump: Dump) -> Dump:
         return _copies[key] if key in _copies else _copies.setdefault(key, each.copy("K"))
 
     if (found := _copies.get(dump.digest)) is None:
-        found = dataclasses.replace(dump, tensors=list(map(copy, dump.tensors)), _memo=None)
+        found = dataclasses.replace(dump, tensors=list(map(copy, dump.tensors)), pickler=None)
     return _copies.setdefault(dump.digest, found)
 
 

@@ -18,7 +18,7 @@ from rllib_ckpt.state import attributes
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.merging import can_be_filled, is_trainable
 from rllib_ckpt.state.reach import reachable
-from rllib_ckpt.state.tree import Path
+from rllib_ckpt.state.tree import Path, children
 
 _WHERE = "The state of the user's objects"
 
@@ -136,7 +136,8 @@ class _Taking:
                 self._sort(name, value, starts.get(name))
         for name in [n for n in changed if self.gained and isinstance(values[n], bool)]:
             del changed[name]
-            self.left_out[name] = f"it may be a flag for `{self.gained[0]}`, which is not saved"
+            if not self.scope.is_replayed and ownership.users_classes(type(self.owner)):
+                self.left_out[name] = f"it may be a flag for `{self.gained[0]}`, which is not saved"
         dumps = {name: dump for name, dump in changed.items() if dump is not None}
         removed = [name for name in starts if not hasattr(self.owner, name)]
         entry: schema.ChangedAttributes = {
@@ -237,8 +238,7 @@ def _items_in(value: object) -> list[object]:
 
 def _holds_numbers(value: object) -> bool:
     """Whether a container holds more than handles."""
-    rows = [each for each in _items_in(value) if isinstance(each, dict | list | tuple | deque)]
-    items = (item for row in rows for item in (row.values() if isinstance(row, dict) else row))
+    items = (item for each in _items_in(value) for _, item in children(each) or ())
     return any(type(item) in (int, float) or hasattr(type(item), "dtype") for item in items)
 
 

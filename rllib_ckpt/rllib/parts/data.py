@@ -73,11 +73,11 @@ class Dump:
     digest: bytes
     kinds: frozenset[type]  # of the objects in it, other than numbers, containers and arrays
     has_links: bool
-    _memo: Any = None  # the pickler's
+    pickler: Any = None
 
     @functools.cached_property
     def memo(self) -> Memo:
-        return self._memo.copy()
+        return self.pickler.memo.copy()
 
     @property
     def size(self) -> int:
@@ -102,13 +102,13 @@ def dump(
     pickler, pickled = _judged(write, _Careful if withheld else _Strict)
     if not withheld and not with_secrets and relinking.may_hold_secret(pickled):
         pickler, pickled = _judged(write, _Careful)
-    digest = xxhash.xxh3_128(pickled)
+    digests = [xxhash.xxh3_128_digest(pickled)]
     for each in pickler.tensors:
         if torch.is_tensor(each) and each.is_meta:
             raise NotData(Obstacle.HANDLE, "a tensor without values")
-        digest.update(digest_of_array(each))
-    kinds = frozenset(pickler.kinds)
-    return Dump(pickled, pickler.tensors, digest.digest(), kinds, pickler.has_links, pickler.memo)
+        digests.append(digest_of_array(each))
+    digest, kinds = xxhash.xxh3_128_digest(b"".join(digests)), frozenset(pickler.kinds)
+    return Dump(pickled, pickler.tensors, digest, kinds, pickler.has_links, pickler)
 
 
 def digest_of_array(array: Values) -> bytes:

@@ -11,6 +11,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib.parts import baseline, function_texts, scopes, settings
 from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, relinking
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.state import attributes
 
 
 def of_function(function: Callable[..., str]) -> schema.Mapping:
@@ -22,7 +23,7 @@ def capture(holder: Algorithm | EnvRunner) -> schema.Mapping:
     function, links = _live(holder), _links(holder)
     saved = of_function(function)
     described = _described(function, links)
-    if described != saved["described"] and scopes.saves_unlisted(holder.config):
+    if described != saved["described"] and not _needs_copy(function, holder, links):
         saved["described"], saved["linked"] = described, relinking.dumps(function, links)
     return saved
 
@@ -81,6 +82,13 @@ def _links(holder: Algorithm | EnvRunner) -> dict[str, object]:
 def _algorithm_of(holder: Algorithm | EnvRunner) -> Algorithm | None:
     found = vars(holder).get("_ckpt_algorithm", lambda: holder)()
     return found if isinstance(found, Algorithm) else None
+
+
+def _needs_copy(function: object, holder: Algorithm | EnvRunner, links: relinking.Links) -> bool:
+    """Whether it names an attribute that a live callback does not get back."""
+    excluded = {name for each in links.values() for name in attributes.excluded(each)}
+    named = getattr(getattr(function, "__code__", None), "co_names", ())
+    return not scopes.saves_unlisted(holder.config) or not excluded.isdisjoint(named)
 
 
 def _described(function: Callable[..., str], links: relinking.Links) -> object:

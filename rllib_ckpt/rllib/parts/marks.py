@@ -73,7 +73,7 @@ def parts_of(value: Any) -> dict[str, tuple[Any, Any]] | None:
     """By token, the keys and values of a dict or of a plain object. None for a leaf."""
     kind = type(value)
     if issubclass(kind, dict):
-        items: list[tuple[Any, Any]] = list(dict.items(value))
+        items: list[tuple[Any, Any]] = list(dict.copy(value).items())
         if not all(_is_lasting(key) for key, _ in items):
             return None
     elif isinstance(value, torch.optim.Optimizer):
@@ -107,6 +107,13 @@ def kind_of(value: object) -> str:
 
 def shown(name: object, value: Any, known: credentials.Known) -> str:
     """As the log prints it."""
+    try:
+        return _shown(name, value, known)
+    except Exception:  # the user's object may refuse to be looked at
+        return f"a {type(value).__name__}"
+
+
+def _shown(name: object, value: Any, known: credentials.Known) -> str:
     kind = type(value)
     if credentials.is_secret(name, value, known):
         return credentials.HIDDEN
@@ -158,9 +165,9 @@ class Marker:
         self.left -= 1
         try:
             found = self._mark(name, value, depth)
-            found.shown = shown(name, value, self.known)
-        except Exception:  # the user's object may refuse to be looked at
-            found = Mark(shown=f"a {type(value).__name__}")
+        except Exception:  # as in `shown`
+            found = Mark()
+        found.shown = shown(name, value, self.known)
         found.key, found.value, found.kind = name, value, kind_of(value)
         return found
 

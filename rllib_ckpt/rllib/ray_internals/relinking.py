@@ -88,7 +88,7 @@ class Withholding(Pickler):
         if self.with_secrets:
             return None
         if issubclass(kind, dict):  # an object's attributes come by here as one too
-            for name, value in list(dict.items(obj)):
+            for name, value in dict.copy(obj).items():
                 if type(name) is str and credentials.is_secret(name, value, {}):
                     self._secrets[id(value)] = value
         return _GAP_NAME if kind is str and credentials.is_secret("", obj, self._known) else None

@@ -118,6 +118,11 @@ def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> str | None:
     )
 
 
+def follow_copies(env: Env) -> None:
+    """After an exact resume, which has put a copy in the place of each attribute."""
+    baseline.follow_copies(_scope(env, saves_unlisted=True))
+
+
 def _put(scope: Scope, saved: schema.Packed, staying: list[Place]) -> None:
     values, unpacked = _values(scope), changes.parsed(unpack_placed(*saved))
     for entry in unpacked["objects"].values():
