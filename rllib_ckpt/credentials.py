@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import enum
 import functools
 import os
 import re
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +18,7 @@ ENDINGS = (
 )
 
 _PLACEHOLDER = re.compile(r"<secret(?: \$(\w+))?>")
+_DRAWN = re.compile(r"(?=.*\d)(?=.*[a-zA-Z])[\w+=-]{20,}")  # under any name that ends with "key"
 _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 # The word before "key", which is otherwise a dict's, and before a language model's "token".
 _KEYS = {"api", "access", "secret", "private", "auth", "license", "account", "wandb", "signing"}
@@ -24,7 +27,8 @@ _SHORTEST = 6
 _SHORTEST_INSIDE = 12  # a shorter one may be a word, so it counts only as a whole string
 _DEEPEST = 12
 
-Known = dict[str, str]  # by its value, the name of each environment variable that is a credential
+Known = dict[str, str]  # each credential, with the name of its environment variable if it has one
+_seen: Known = {}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -35,44 +39,64 @@ def is_marked(name: str) -> bool:
     return last == "apikey" or (last in ENDINGS and not (last == "token" and before in _TOKENS))
 
 
-def in_environment() -> Known:
+def known() -> Known:
     names = [name for name in list(os.environ) if is_marked(name) or name.endswith("_KEY")]
     values = {name: os.environ.get(name, "") for name in names}
-    return {value: name for name, value in values.items() if len(value) >= _SHORTEST}
+    return _seen | {value: name for name, value in values.items() if len(value) >= _SHORTEST}
 
 
-def is_secret(name: object, value: object, known: Known) -> bool:
+def is_secret(name: object, value: Any, secrets: Known) -> bool:
     """Under a name that marks it, a container of strings is one too."""
-    if isinstance(value, str) and known and (value in known or masked(value, known) != value):
+    is_text = isinstance(value, str)
+    if is_text and secrets and (value in secrets or masked(value, secrets) != value):
         return True
-    if not isinstance(name, str) or not is_marked(name):
+    if not isinstance(name, str):
         return False
-    items = list(value.values()) if isinstance(value, dict) else value
-    texts: Any = items if isinstance(items, list | tuple) else [items]
-    is_text = all(isinstance(each, str | bytes) for each in texts)
-    return is_text and any(len(each) >= _SHORTEST for each in texts)
+    if not is_marked(name):
+        return is_text and name.lower().endswith("key") and bool(_DRAWN.fullmatch(value))
+    items: Any = list(value.values()) if isinstance(value, dict) else value
+    items = items if isinstance(items, list | tuple) else [items]
+    texts = [each for each in items if isinstance(each, str | bytes)]
+    is_all = len(texts) == len(items) or name.lower().endswith(("credentials", "secrets"))
+    return is_all and any(len(each) >= _SHORTEST for each in texts)
 
 
-def masked(text: str, known: Known | None = None) -> str:
-    for secret in in_environment() if known is None else known:
+def remember(settings: object) -> None:
+    """Those of a config, so that a copy of one under another name is known too."""
+
+    def note(_: object, item: Any) -> Any:
+        if isinstance(item, str) and len(item) >= _SHORTEST and not _PLACEHOLDER.fullmatch(item):
+            _seen.setdefault(item, "")
+        return item
+
+    def look(key: object, item: Any) -> Any:
+        return _changed(item, key, note, 1) if is_secret(key, item, {}) else item
+
+    _changed(settings, "", look, _DEEPEST)
+
+
+def masked(text: str, secrets: Known | None = None) -> str:
+    for secret in known() if secrets is None else secrets:
         if len(secret) >= _SHORTEST_INSIDE:
             text = text.replace(secret, HIDDEN)
     return text
 
 
-def without(value: Any, name: object = "", traceable: bool = False) -> Any:
+def without(
+    value: Any, name: object = "", traceable: bool = False, secrets: Known | None = None
+) -> Any:
     """`value` with a placeholder for each credential. A `traceable` one names its variable."""
-    known = in_environment()
+    found = known() if secrets is None else secrets
 
     def placeholder(_: object, item: Any) -> Any:
-        if isinstance(item, str) and traceable and item in known:
-            return f"<secret ${known[item]}>"
+        if isinstance(item, str) and traceable and found.get(item):
+            return f"<secret ${found[item]}>"
         return HIDDEN if isinstance(item, str | bytes) else item
 
     def hide(key: object, item: Any) -> Any:
         if isinstance(item, str) and _PLACEHOLDER.fullmatch(item):
             return item if traceable else HIDDEN
-        return _changed(item, key, placeholder, 1) if is_secret(key, item, known) else item
+        return _changed(item, key, placeholder, 1) if is_secret(key, item, found) else item
 
     return _changed(value, name, hide, _DEEPEST)
 
@@ -103,6 +127,9 @@ def _changed(value: Any, name: object, change: Callable[[object, Any], Any], dep
         if all(a is b for a, b in zip(items, value, strict=True)):
             return value
         return getattr(value, "_make", type(value))(items)
+    if isinstance(value, functools.partial):
+        parts = _changed(before := (value.args, value.keywords), "", change, depth - 1)
+        return value if parts is before else functools.partial(value.func, *parts[0], **parts[1])
     fields = value if isinstance(value, dict) else _settings_in(value)
     changes = {
         key: new
@@ -117,6 +144,15 @@ def _changed(value: Any, name: object, change: Callable[[object, Any], Any], dep
 
 
 def _settings_in(obj: object) -> dict[str, Any]:
-    is_settings = type(obj).__name__.endswith(("Config", "Spec", "Namespace"))
-    is_instance = dataclasses.is_dataclass(obj) and not isinstance(obj, type)
-    return dict(getattr(obj, "__dict__", {})) if is_settings or is_instance else {}
+    """Of any other object only the strings, since the rest may lead anywhere."""
+    if isinstance(obj, type | types.ModuleType | types.FunctionType | enum.Enum):
+        return {}
+    try:
+        fields = dict(object.__getattribute__(obj, "__dict__"))
+    except AttributeError:
+        return {}
+    if type(obj).__name__.endswith(("Config", "Spec", "Namespace")) or dataclasses.is_dataclass(
+        obj
+    ):
+        return fields
+    return {name: value for name, value in fields.items() if isinstance(value, str)}

@@ -43,7 +43,7 @@ def _built(outlines: dict[str, Any], names: list[str], settings: str) -> dict[st
     return {
         "firsts": {name: json.dumps(_mark(each, (name,))) for name, each in outlines.items()},
         "learned": dict.fromkeys(names),
-        **dict.fromkeys(("code", "inputs", "seed"), ""),
+        **dict.fromkeys(("code", "inputs", "seed", "place"), ""),
         "settings": settings,
         "is_partial": True,
     }

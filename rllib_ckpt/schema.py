@@ -99,6 +99,7 @@ class Built(TypedDict):
     inputs: str
     settings: str
     seed: str
+    place: str  # the index of its runner, and of its env
     is_partial: NotRequired[bool]  # `firsts` has some of the leaves, with their values for texts
 
 

@@ -10,6 +10,7 @@ import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
@@ -118,12 +119,12 @@ def seating(left, right):
     return lambda agent, *args, **kwargs: left if agent == "left" else right
 
 
-def script_config(stack):
+def script_config(stack, level=0.5):
     """From format 5 on: functions and a class that are pickled by value, as a script's are."""
 
     class Counting(RLlibCallback):
         def __init__(self):
-            self.counts, self.level = collections.defaultdict(lambda: 0), np.float32(0.5)
+            self.counts, self.level = collections.defaultdict(lambda: 0), np.float32(level)
 
         def on_train_result(self, **kwargs):
             self.counts["results"] += 1
@@ -145,6 +146,54 @@ def script_facts(algorithm):
         (optimizer,) = algorithm.get_policy("p0")._optimizers
     lr = optimizer.param_groups[0]["lr"]
     return {"results": callback.counts["results"], "level": callback.level, "lr": lr}
+
+
+VISITS = np.zeros(2**14)
+
+
+class Climbing(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (1,)), gym.spaces.Discrete(2)
+
+    def __init__(self, config):
+        self.level, self.visits = 0, VISITS
+
+    def reset(self, *, seed=None, options=None):
+        return np.ones(1, "f"), {}
+
+    def step(self, action):
+        self.level += 1
+        self.visits[action] += 1
+        return np.ones(1, "f"), 1.0, True, False, {}
+
+
+def merged_config(stack, patience=5):
+    """From format 6 on: first values, an env's own data, a class's data and shared objects."""
+
+    class Waiting(RLlibCallback):
+        history: ClassVar = []
+
+        def __init__(self):
+            self.table = {"patience": patience, "waited": 0}
+
+        def on_train_result(self, *, algorithm, **kwargs):
+            self.table["waited"] += 1
+            self.history.append(algorithm.iteration)
+            self.knobs = envs.sub_envs(algorithm.env_runner)[1].unwrapped.knobs = {"gain": 2.0}
+
+    config = tiny("PPO", stack, num_envs_per_env_runner=2).environment(Climbing)
+    return rc.enable(config.callbacks(Waiting))
+
+
+def merged_facts(algorithm):
+    callback = next(each for each in scopes.callbacks_of(algorithm) if hasattr(each, "table"))
+    first, second = (each.unwrapped for each in envs.sub_envs(algorithm.env_runner))
+    return {
+        "waited": callback.table["waited"],
+        "history": callback.history,
+        "levels": [first.level, second.level],
+        "visits": first.visits,
+        "shared": [first.visits is second.visits, second.knobs is callback.knobs],
+    }
 
 
 def change_seats(algorithm):
@@ -205,6 +254,12 @@ def write(folder):
         algorithm.save(f"{path}-reseated")
         algorithm.train()
         np.savez_compressed(path, **script_facts(algorithm))
+        algorithm.stop()
+    for stack in STACKS:
+        VISITS[:] = 0
+        (algorithm := merged_config(stack).build_algo()).train()
+        algorithm.save(path := folder / f"merged-{stack}")
+        np.savez_compressed(path, **merged_facts(algorithm))
         algorithm.stop()
     algorithm = config_of("PPO-old").build_algo()  # from format 3 on
     results = rc.Run(folder / "run", every=1, keep=1, best=RETURN).train(algorithm, 2)

@@ -19,9 +19,12 @@ from tests.configs import STACKS, learner_of, target_updates, tiny, weights_of
 from tests.formats import (
     KINDS,
     OBSERVATIONS,
+    VISITS,
     buffer_facts,
     config_of,
     facts_of,
+    merged_config,
+    merged_facts,
     own_config,
     own_facts,
     script_config,
@@ -110,6 +113,24 @@ def test_a_script_goes_on_under_any_python(build, folder, stack, said):
     assert script_facts(restored) == dict(np.load(f"{path}.npz"))
     trained = {key[:2] for key, now in weights_of(restored).items() if not now.equal(before[key])}
     assert trained == {"p0"}
+
+
+def test_an_edited_first_value_takes_effect(build, folder):
+    if not (path := folder / "script-new").exists():
+        pytest.skip("Formats 1 to 4 hold no script.")
+    (restored := build(script_config("new", level=0.25))).restore(path)
+    assert script_facts(restored)["level"] == 0.25 and script_facts(restored)["results"] == 2
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_what_envs_and_classes_have_learned_is_merged_with_an_edit(build, folder, stack, said):
+    if not (path := folder / f"merged-{stack}").exists():
+        pytest.skip("Formats 1 to 5 hold neither.")
+    VISITS[:] = 0
+    (restored := build(merged_config(stack, patience=50))).restore(path)
+    found = {name: np.array(value) for name, value in merged_facts(restored).items()}
+    np.testing.assert_equal(found, dict(np.load(f"{path}.npz")))
+    assert found["shared"].all() and "Waiting.table.patience (5 -> 50)" in said()[0]
 
 
 @pytest.mark.parametrize("stack", STACKS)

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.components import envs
@@ -209,6 +210,7 @@ UNSAVABLE = {
     "generator": (lambda: (n for n in range(99)), next),
     "proxy": (Proxy, lambda proxy: proxy.inner.update(count=1)),
     "refusing": (Refusing, lambda value: setattr(value, "total", 1)),
+    "beside a reference": (dict, lambda rows: rows.update(best=(1.5, SingleAgentEpisode()))),
     "beside a lock": (list, lambda rows: rows.append({"score": 1.5, "by": threading.Lock()})),
 }
 

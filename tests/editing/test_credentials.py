@@ -1,10 +1,13 @@
 """A credential is not saved, and no message prints it."""
 
+import functools
 import json
 import os
+import types
 
 import gymnasium as gym
 import pytest
+from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
@@ -32,6 +35,33 @@ def test_names_that_mark_one(name):
 )
 def test_names_that_do_not(name):
     assert credentials.without({name: "a longer text"}) == {name: "a longer text"}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"openai_key": f"{OLD}4"},
+        {"credentials": {"pw": f"{OLD}4", "port": 22}},
+        {"client": types.SimpleNamespace(token=f"{OLD}4")},
+        {"make": functools.partial(dict, api_key=f"{OLD}4")},
+    ],
+)
+def test_other_places_in_a_config(settings):
+    assert "made-up" in repr(settings) and "made-up" not in repr(credentials.without(settings))
+
+
+class Guessing(CartPoleEnv):
+    def __init__(self, config=None):
+        super().__init__()
+
+    def reset(self, **kwargs):
+        self.secret = "banana"
+        return super().reset(**kwargs)
+
+
+def test_a_games_own_secret_is_named_as_why_it_is_not_exact(build, tmp_path, said):
+    build(brief().environment(Guessing), 1, exact_resume=True).save(tmp_path)
+    assert "`secret` of the env Guessing" in said()[0] and "checkpoint_attributes" in said()[0]
 
 
 class Notifying(RLlibCallback):
@@ -75,12 +105,12 @@ def test_a_listed_one_is_saved(build, tmp_path):
 class Remote(gym.Wrapper):
     def __init__(self, config):
         super().__init__(gym.make("CartPole-v1"))
-        self.config, self.api_key = config, config["api_key"]
+        self.config, self.login = config, config["api_key"]
 
 
 def key_of(algorithm):
     env = envs.sub_envs(algorithm.env_runner)[0]
-    return env.get_wrapper_attr("api_key"), env.get_wrapper_attr("config")["api_key"]
+    return env.get_wrapper_attr("login"), env.get_wrapper_attr("config")["api_key"]
 
 
 @pytest.mark.parametrize("stack", STACKS)

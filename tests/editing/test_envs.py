@@ -3,6 +3,7 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from ray import tune
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 import rllib_ckpt as rc
@@ -138,6 +139,63 @@ def test_an_edit_of_env_config_leaves_the_curriculums_key(
     assert ("first 0, saved 9, now 3" in said()[0]) == (floor == 3)
     restored_from(build, saved, config(), tmp_path, exact_resume=exact)
     assert "9 -> 0" not in str(said())
+
+
+class Given(Base):
+    def __init__(self, horizon):
+        self.level, self.horizon = 0, horizon
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_an_edit_of_the_function_that_makes_the_env(build, stack, tmp_path):
+    config = brief("PPO", stack, seed=None).environment("given")
+    tune.register_env("given", lambda _: Given(200))
+    saved = build(config, 1, exact_resume=True)
+    tune.register_env("given", lambda _: Given(300))
+    restored = restored_from(build, saved, config, tmp_path, exact_resume=True)
+    assert envs.sub_envs(restored.env_runner)[0].unwrapped.horizon == 300
+    assert of(restored.env_runner) == of(saved.env_runner)
+
+
+class Dealing(Base):
+    def __init__(self, config=None):
+        self.level = int(self.np_random.integers(999))
+        self.goal = np.float32(self.np_random.integers(9, size=4))
+        self.reset()
+
+    def reset(self, **kwargs):
+        self.hand = {int(self.np_random.integers(99)): 0.5}
+        return super().reset(**kwargs)
+
+    def reward(self):
+        return float(self.goal.sum() + self.level)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_what_a_constructor_draws_is_no_edit(build, stack, tmp_path, said):
+    saved = build(config := brief("PPO", stack).environment(Dealing), 1, exact_resume=True)
+    restored = restored_from(build, saved, config, tmp_path, exact_resume=True)
+    assert last_reward(restored) == last_reward(saved) and said() == []
+
+
+class Loading(Base):
+    def __init__(self, config):
+        self.level, self.year, self.table = 0, config["year"], None
+
+    def reset(self, **kwargs):
+        self.table = self.table or [self.year]
+        return super().reset(**kwargs)
+
+
+def test_what_an_env_has_loaded_under_other_settings_is_named(build, tmp_path, said):
+    def config(year):
+        return brief().environment(Loading, env_config={"year": year})
+
+    restored_from(build, saved := build(config(2023), 1), config(2024), tmp_path)
+    assert "Loading.table: [2023]. If it stems from the old settings" in said()[0]
+    fresh = restored_from(build, saved, config(2024), tmp_path, start_fresh=["Loading.table"])
+    fresh.train()
+    assert envs.sub_envs(fresh.env_runner)[0].unwrapped.table == [2024]
 
 
 FLOOR = [0]

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import random
+import re
 import types
 
 import numpy as np
@@ -148,14 +149,60 @@ def test_keys_come_and_go_with_training_and_with_the_script():
     assert restoring.t == {"used": 1, "gained": 2, "added": 9, (1, 2): 5}
 
 
+def test_an_edit_stays_out_of_the_object_that_a_reference_has_moved_to():
+    def owner(easy):
+        stages = {"easy": {"bar": easy}, "hard": {"bar": 200}}
+        return Owner(stage=stages["easy"], stages=stages)
+
+    then, now = built(saving := owner(10)), built(restoring := owner(20))
+    saving.stage = saving.stages["hard"]
+    resumed(then, now)
+    assert restoring.stages == {"easy": {"bar": 20}, "hard": {"bar": 200}}
+    assert restoring.stage is restoring.stages["hard"]
+
+
+def test_an_object_under_two_names_gets_the_edit_and_keeps_its_count():
+    def owner(bar):
+        return Owner(one=(helper := Plain(n=0, bar=bar)), all=[helper])
+
+    then, now = built(saving := owner(5)), built(restoring := owner(6))
+    saving.one.n = 3
+    resumed(then, now)
+    assert vars(restoring.one) == {"n": 3, "bar": 6} and restoring.all[0] is restoring.one
+
+
+@pytest.mark.parametrize(
+    "first, edited",
+    [
+        ([1 / 3] * 2, [1 / 3] * 3),
+        (re.compile("a"), re.compile("b")),
+        (torch.float16, torch.float32),
+        (np.zeros(2), np.zeros(2, "f")),
+        (np.linspace(0, 1, 7), np.linspace(0, 2, 7)),
+    ],
+)
+def test_any_kind_of_constant_beside_a_counter(first, edited):
+    then = built(saving := Owner(t={"n": 0, "constant": first}))
+    saving.t["n"] = 1
+    resumed(then, built(restoring := Owner(t={"n": 0, "constant": edited}), setting=2))
+    assert restoring.t["n"] == 1 and restoring.t["constant"] is edited
+
+
+def test_another_setting_costs_nothing_that_began_with_a_draw():
+    then = built(saving := Owner(elo=1000 + random.random()))
+    saving.elo += 100
+    resumed(then, built(restoring := Owner(elo=1000 + random.random()), lr=2))
+    assert restoring.elo == saving.elo
+
+
 def test_a_class_default_is_a_first_value():
     def owner(start):
-        return type("Owner", (), {"eps": start, "steps": 0})()
+        return type("Owner", (), {"eps": start, "steps": 0, "t": {"n": 0, "bar": start}})()
 
     then, now = built(saving := owner(1.0)), built(restoring := owner(0.5))
-    saving.eps, saving.steps = 0.25, 7
+    saving.eps, saving.steps, saving.t = 0.25, 7, {**saving.t, "n": 1}
     resumed(then, now)
-    assert (restoring.eps, restoring.steps) == (0.5, 7)
+    assert (restoring.eps, restoring.steps, restoring.t) == (0.5, 7, {"n": 1, "bar": 0.5})
 
 
 def drawn():

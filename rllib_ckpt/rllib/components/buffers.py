@@ -146,7 +146,7 @@ def _left_out(buffer: ReplayBuffer) -> set[str]:
     users, built = ownership.own_values(buffer), baseline.of(buffer).starts.get("buffer")
     code = {name for name, value in users.items() if callable(value) and not is_trainable(value)}
     handles = {n for n, v in users.items() if type(v) not in PLAIN and not _pickles(v)} - code
-    known = credentials.in_environment()
+    known = credentials.known()
     secrets = {name for name, value in users.items() if credentials.is_secret(name, value, known)}
     left_out = {*code, *handles, *secrets, *excluded(buffer)}
     if built is not None and any(n not in built or built[n].value is None for n in handles):

@@ -1,6 +1,7 @@
 """A runner's envs, on both stacks: their wrappers' state, listed attributes and action spaces."""
 
 import contextlib
+import inspect
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -70,32 +71,42 @@ def record_wrappers(runner: EnvRunner, is_remade: bool = False) -> None:
     """A restore makes envs anew only for another `env_config`. Otherwise it finds the first ones,
     so it is from those that a later env has to differ."""
     config, is_new = runner.config, compat.is_new_stack(runner.config)
+    credentials.remember(config.env_config)
     with sharing.apart():
         given = {
-            "env_config": credentials.without(settings.describe(config.env_config)),
+            "env_config": _described(runner),
             "by": script.of(_maker(runner)),
         }
         setup = wrappers.Setup(
             scopes.saves_unlisted(config),
             given,
-            scopes.seed_of(runner, config),
+            scopes.seed_of(config),
             is_played=is_new and config.is_multi_agent and not config.disable_env_checking,
             is_exact=options_of(config).exact_resume,
         )
         then, firsts = vars(runner).get("_ckpt_first_envs", (None, []))
         earlier = firsts if is_remade and then == given["env_config"] else []
-        jobs = [partial(wrappers.record, setup=setup, earlier=each) for each in earlier or [{}]]
+        jobs = [
+            partial(wrappers.record, setup=setup, place=f"{runner.worker_index}.{i}", earlier=each)
+            for i, each in enumerate(earlier or [{}] * config.num_envs_per_env_runner)
+        ]
         found = on_each(runner, *jobs)
     if not is_remade:
         runner._ckpt_first_envs = given["env_config"], found
 
 
 def _maker(runner: EnvRunner) -> object:
-    """The function that makes its envs. The new stack hands that to Gymnasium."""
+    """What makes its envs. Asking Tune would unpickle a creator, and reset its classes' data."""
+    env = runner.config.env
+    if not compat.is_new_stack(runner.config):
+        return runner.env_creator
+    if not isinstance(env, str) or env in gym.registry:
+        return env
     kind = "multi" if runner.config.is_multi_agent else "single"
-    entry_point = getattr(gym.registry.get(f"rllib-{kind}-agent-env-v0"), "entry_point", None)
-    is_new = compat.is_new_stack(runner.config)
-    return getattr(entry_point, "func", None) if is_new else runner.env_creator
+    found = getattr(gym.registry.get(f"rllib-{kind}-agent-env-v0"), "entry_point", None)
+    if inspect.isfunction(found):  # RLlib's lambda around the creator
+        found = inspect.getclosurevars(found).nonlocals.get("entry_point")
+    return found.func if kind == "multi" and isinstance(found, partial) else found
 
 
 def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
@@ -112,6 +123,16 @@ def note_left_out(runner: EnvRunner, saved: schema.Runner) -> None:
     if scopes.saves_unlisted(runner.config):
         for packed, _ in saved.get("wrappers", ()):
             changes.note_left_out(runner, changes.parsed(packed))
+
+
+def are_as_built(runner: EnvRunner) -> bool:
+    """And not made anew from a curriculum's `env_config`."""
+    then, _ = vars(runner).get("_ckpt_first_envs", (_described(runner), []))
+    return then == _described(runner)
+
+
+def _described(runner: EnvRunner) -> object:
+    return credentials.without(settings.describe(runner.config.env_config))
 
 
 def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:

@@ -140,7 +140,7 @@ def _review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
     found += stack_of(runner).runners.review(runner, saved)
     found += attributes.unclaimed(dict(state["callbacks"]), scopes.callbacks_of(runner))
     of_envs = envs.review(runner, saved)
-    if _makes_envs_anew(saved):
+    if _makes_envs_anew(saved) or not envs.are_as_built(runner):
         of_envs = [each for each in of_envs if each.refusal or each.outcome == "restored"]
     return found + of_envs
 

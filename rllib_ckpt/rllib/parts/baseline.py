@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Collection, Iterable
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 import xxhash
@@ -55,6 +56,7 @@ class Start:
     copy: Dump | None = None  # for a rollback
     obstacle: NotData | None = None
     contents: Contents = dataclasses.field(default_factory=dict)
+    handles: Collection[Path] = ()
 
     def is_kept(self, value: object, dump: Dump | None) -> bool:
         """Whether a value with this dump is what was built."""
@@ -156,15 +158,14 @@ def follow_copies(scope: Scope) -> None:
 
 def new_build(owner: object, scope: Scope, digest: str) -> Build:
     """Without its marks. The code of a class is told with its instances."""
-    if isinstance(owner, type):
-        return Build({}, settings=digest, seed=scope.seed)
-    defaults = {
-        name: three_way.mark(name, value)
-        for cls in ownership.users_classes(type(owner))
-        for name, value in ownership.class_data(cls).items()
-        if type(value) in (*PLAIN, tuple) or isinstance(value, np.generic)
-    }
-    return Build({}, script.of(type(owner)), digest, scope.seed, defaults, scope.is_played)
+    build = Build({}, settings=digest, seed=scope.seed, place=scope.place)
+    if not isinstance(owner, type):
+        build.script, build.is_played = script.of(type(owner)), scope.is_played
+        build.is_env = isinstance(owner, gym.Env) or "_ckpt_data" in getattr(owner, "__dict__", ())
+        for cls in ownership.users_classes(type(owner)):
+            for name, value in ownership.class_data(cls).items():
+                build.defaults[name] = three_way.mark(name, value)
+    return build
 
 
 def digest_of_settings(described: schema.Settings) -> str:
@@ -190,7 +191,7 @@ class Lookup:
 
     @functools.cached_property
     def _secrets(self) -> credentials.Known:
-        return credentials.in_environment()
+        return credentials.known()
 
     def dump(
         self, name: str, value: object, contents: Contents | None, is_listed: bool = False
@@ -243,7 +244,9 @@ def _start(name: str, value: object, lookup: Lookup) -> tuple[Start, Mark]:
     with contextlib.suppress(Exception):  # the user's container may refuse to be walked
         inside = contents_of(name, value, foreign)
     copy = copied(dump) if dump.size <= data.LARGE else None
-    return Start(value, dump.digest, copy, None, inside), three_way.mark(name, value, foreign)
+    return Start(value, dump.digest, copy, None, inside, {*handles}), three_way.mark(
+        name, value, foreign
+    )
 
 
 def copied(dump: Dump) -> Dump:

@@ -129,7 +129,7 @@ class _Taking:
         self.left_out: dict[str, str] = {}
         self.lost: dict[str, str] = {}
 
-    def entry(self, origins: Callable[[], dict[int, pieces.Origin]]) -> schema.ChangedAttributes:
+    def entry(self, origins: Callable[[], pieces.Origins]) -> schema.ChangedAttributes:
         values, starts, changed = self.values, self.starts, self.changed
         for name, value in values.items():
             if name not in self.listed or _needs_objects(value, starts.get(name)):
@@ -178,6 +178,10 @@ class _Taking:
         else:
             self.changed[name] = dump
             self.handles |= handles
+            if start and any(
+                _holds_numbers(v) for at, v in handles.items() if at not in start.handles
+            ):
+                self._lose(name, value, start, "a part of its data lies with a handle")
         is_drawn = (
             self.build and name in self.unchanged and self.build.marks[name].level >= Level.DRAWN
         )
@@ -190,12 +194,10 @@ class _Taking:
             self.gained.append(name)
         if found.obstacle is Obstacle.FAULT:
             self._lose(name, value, start, f"it is {found}")
-        elif start is None or value is not start.value:
-            return
-        elif found.obstacle is Obstacle.HANDLE and (was_there or _holds_numbers(value)):
-            self._lose(name, value, start, f"its data lies with {found}")
-        elif not was_there and _holds_numbers(value):
-            self.left_out[name] = f"it holds {found}"
+        elif start is not None:
+            is_same_handle = value is start.value and found.obstacle is Obstacle.HANDLE
+            if is_same_handle if was_there else start.contents and _holds_numbers(value):
+                self._lose(name, value, start, f"its data lies with {found}")
 
     def _lose(self, name: str, value: Any, start: Start | None, reason: str) -> None:
         """The simulator in an env is at the start of an episode after a restore in any case."""

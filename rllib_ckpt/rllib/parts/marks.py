@@ -4,8 +4,10 @@ Two builds of one script may still differ, where they draw numbers or read a clo
 also has a level, which says how much it looks like something that a person typed.
 """
 
+import copyreg
 import dataclasses
 import enum
+import functools
 import json
 import random
 import re
@@ -13,7 +15,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -21,7 +23,7 @@ import torch
 import xxhash
 
 from rllib_ckpt import credentials
-from rllib_ckpt.rllib.parts import data
+from rllib_ckpt.rllib.parts import data, ownership
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.state.foreign import words_in
 from rllib_ckpt.state.merging import shapes_of
@@ -46,7 +48,8 @@ class Mark:
     # These are not stored.
     key: Any = None
     value: Any = None
-    size: int = 0  # of a list
+    count: int = 1  # of the marks in it
+    objects: dict[int, object] | None = None  # of an attribute: those in it, by id
     shown: str = ""
     has_code: bool = False
     stored: str = ""
@@ -79,7 +82,10 @@ def parts_of(value: Any) -> dict[str, tuple[Any, Any]] | None:
     elif isinstance(value, torch.optim.Optimizer):
         items = list(enumerate(value.param_groups))
     elif _is_plain(kind):
-        items = [item for item in attributes(value).items() if not _is_wiring(value, item[0])]
+        fields = {name: getattr(kind, name) for name in _defaults_of(cast(Any, kind))} | attributes(
+            value
+        )
+        items = [item for item in fields.items() if not _is_wiring(value, item[0])]
     else:
         return None
     return {token(key): (key, item) for key, item in items}
@@ -97,11 +103,13 @@ def set_part(holder: Any, key: object, value: object) -> None:
 def remove_part(holder: Any, key: object) -> None:
     if isinstance(holder, dict):
         del holder[key]
-    else:
+    elif key in attributes(holder):  # and not a default of its class
         object.__delattr__(holder, str(key))
 
 
-def kind_of(value: object) -> str:
+def kind_of(value: Any) -> str:
+    if issubclass(type(value), np.ndarray | torch.Tensor):
+        return f"{type(value).__name__} of {value.dtype}"
     return "dict" if issubclass(type(value), dict) else type(value).__name__
 
 
@@ -130,7 +138,7 @@ def _shown(name: object, value: Any, known: credentials.Known) -> str:
         )
         is_plain = len(items) == len(value) and all(type(each) in PLAIN for each in items)
         if is_plain and kind in (dict, list, tuple):
-            return repr(credentials.without(value))[:_WIDEST]
+            return repr(credentials.without(value, secrets=known))[:_WIDEST]
         return f"a {kind.__name__} of {len(value)}"
     return value.__name__ if issubclass(kind, data.CODE) else f"a {kind.__name__}"
 
@@ -158,17 +166,23 @@ class Marker:
 
     def __init__(self, foreign: Collection[int] = (), most: int = sys.maxsize) -> None:
         self.foreign, self.left = foreign, most
-        self.known = credentials.in_environment()
+        self.known = credentials.known()
         self._seen: dict[int, object] = {}
+        self._small: dict[int, Mark] = {}  # by id. Marking a large one again may never end.
 
-    def mark(self, name: object, value: Any, depth: int = 0) -> Mark:
+    def mark(self, name: object, value: Any, depth: int = 0, is_shown: bool = True) -> Mark:
         self.left -= 1
+        if id(value) in self._small:
+            return dataclasses.replace(self._small[id(value)], key=name)
         try:
             found = self._mark(name, value, depth)
         except Exception:  # as in `shown`
             found = Mark()
-        found.shown = shown(name, value, self.known)
+        found.shown = shown(name, value, self.known) if is_shown else ""
         found.key, found.value, found.kind = name, value, kind_of(value)
+        if id(value) in self._seen and found.text and found.count <= _SAMPLED and is_shown:
+            self._small[id(value)] = found
+        found.objects = None if depth else self._seen
         return found
 
     def _mark(self, name: object, value: Any, depth: int) -> Mark:
@@ -187,9 +201,10 @@ class Marker:
             return Mark()
         if issubclass(kind, data.CODE):
             return self._of_code(value, depth)
-        if data.is_foreign(value) or (id(value) in self._seen and kind is not tuple):
+        if data.is_foreign(value) or id(value) in self._seen:
             return Mark()
-        self._seen[id(value)] = value
+        if not issubclass(kind, tuple | frozenset):
+            self._seen[id(value)] = value
         if (parts := parts_of(value)) is not None:
             return self._of_parts(value, parts, depth)
         if issubclass(kind, _ROWS):
@@ -199,7 +214,7 @@ class Marker:
     def _of_parts(self, value: object, parts: dict[str, tuple[Any, Any]], depth: int) -> Mark:
         inner = {name: self.mark(key, item, depth + 1) for name, (key, item) in parts.items()}
         found = _joined(inner.values(), sorted(f"{k}={m.text}{m.shape}" for k, m in inner.items()))
-        found.parts = inner
+        found.parts, found.count = inner, 1 + sum(each.count for each in inner.values())
         if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
             found.shape = str(shapes_of(value))
         return found
@@ -209,13 +224,15 @@ class Marker:
         if len(items) > _SAMPLED and all(type(each) in (int, float, bool) for each in items):
             found = _joined(map(_of_scalar, items[:_SAMPLED]), sorted(items) if is_set else items)
         else:
-            inner = [self.mark("", each, depth + 1) for each in items]
+            inner = [self.mark("", each, depth + 1, is_shown=False) for each in items]
             texts = [each.text + each.shape for each in inner]
             found = _joined(inner, sorted(texts) if is_set else texts)
-        found.shape, found.size = repr(row.maxlen) if isinstance(row, deque) else "", len(items)
+        if isinstance(row, deque | list):
+            found.shape = repr(row.maxlen if isinstance(row, deque) else len(items))
         return found
 
     def _of_array(self, array: Any, depth: int) -> Mark:
+        self._seen[id(array)] = array
         if not _is_readable(array):
             return Mark(shape=_shape(array))
         if array.dtype == object:
@@ -230,7 +247,8 @@ class Marker:
             text = repr(values[0])
         if not all(_is_short(each, digits) for each in values if isinstance(each, float)):
             return Mark(text, _shape(array), level=Level.DRAWN)
-        is_typed = len(set(values)) == 1 < len(values) or "float" in str(array.dtype)
+        has_fraction = any(isinstance(each, float) and each % 1 for each in values)
+        is_typed = has_fraction or len(set(values)) == 1 < len(values) or not any(values)
         return Mark(text, _shape(array), level=Level.TYPED if is_typed else Level.WHOLE)
 
     def _of_code(self, code: Any, depth: int) -> Mark:
@@ -242,6 +260,7 @@ class Marker:
             cells = [c.cell_contents for c in code.__closure__ or () if c != types.CellType()]
             words = sorted(words_in(code.__code__.co_consts, code.__code__.co_names))
             found = self._of_row([code.__name__, words, code.__defaults__, *cells], depth)
+            found.shape = ""
             found.level = Level.TYPED if found.level == Level.WHOLE else found.level
         found.has_code = True
         return found
@@ -256,9 +275,10 @@ class Marker:
         elif isinstance(value, torch.Generator):
             state = [value.get_state()]
         else:
-            state = list(value.__reduce_ex__(4)[1:3])
+            reduce = copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(4))
+            state = [reduced] if isinstance(reduced := reduce(value), str) else list(reduced[1:3])
         found = self._of_row(state, depth)
-        found.has_code &= callable(value)
+        found.shape, found.has_code = "", found.has_code and callable(value)
         if isinstance(value, _GENERATORS):
             found.level = Level.WEIGHTS
         return found
@@ -308,6 +328,14 @@ def _is_lasting(key: object) -> bool:
     if isinstance(key, tuple):
         return all(map(_is_lasting, key))
     return type(key) in PLAIN or isinstance(key, enum.Enum | np.generic)
+
+
+@functools.lru_cache(maxsize=1024)
+def _defaults_of(kind: Any) -> list[str]:
+    found = (
+        item for cls in ownership.users_classes(kind) for item in ownership.class_data(cls).items()
+    )
+    return [name for name, value in found if type(value) in PLAIN]
 
 
 def _is_plain(kind: type) -> bool:

@@ -36,15 +36,20 @@ class Origin(NamedTuple):
     path: Path
 
 
-def origins(built: Baseline) -> dict[int, Origin]:
-    """By id: the objects from the build that a restore fills, whatever refers to them."""
-    session = sharing.current()
+Origins = dict[int, list[Origin]]  # by id
 
-    def of_all() -> dict[int, Origin]:
+
+def origins(built: Baseline) -> Origins:
+    """The objects from the build that a restore fills, whatever refers to them."""
+    session, own = sharing.current(), dict[int, list[Origin]]()
+    for address, origin in _in_place(built, ""):
+        own.setdefault(address, []).append(origin)
+
+    def of_all() -> Origins:
         homes = {name: baseline.of(home) for name, home in session.homes.items()}
-        return {k: v for name, each in homes.items() for k, v in _in_place(each, name)}
+        return {k: [v] for name, each in homes.items() for k, v in _in_place(each, name)}
 
-    return session.once("origins", session, of_all) | dict(_in_place(built, ""))
+    return session.once("origins", session, of_all) | own
 
 
 def overlapping(dumps: dict[str, Dump]) -> list[str]:
@@ -57,13 +62,14 @@ def overlapping(dumps: dict[str, Dump]) -> list[str]:
     return [name for name in dumps if name in found]
 
 
-def take(names: list[str], dump: Dump, built: dict[int, Origin], home: object) -> schema.Piece:
+def take(names: list[str], dump: Dump, built: Origins, home: object) -> schema.Piece:
     session = sharing.current()
     is_again = ("piece", id(dump)) in session.results
     piece = session.once("piece", dump, lambda: _new(names, dump, built, home)).copy()
     if is_again:
         piece["again"] = True
-    if found := sorted((dump.memo[each][0], built[each]) for each in dump.memo.keys() & built):
+    if inside := sorted((dump.memo[each][0], each) for each in dump.memo.keys() & built):
+        found = [(at, origin) for at, address in inside for origin in built[address]]
         piece["origins"] = json.dumps(found)
     return piece
 

@@ -113,9 +113,9 @@ class Restore:
         values = {name: getattr(self.owner, name) for name in edited if hasattr(self.owner, name)}
 
         def built(path: Path, now: Mark) -> object:
-            if _is_constant(now) or (copy := self.starts[path[0]].copy) is None:
+            if _is_constant(now) or not (start := self.starts.get(path[0])) or not start.copy:
                 return now.value
-            return locate(self._thawed(copy).values, path)[1][path[-1]][1]
+            return locate(self._thawed(start.copy).values, path)[1][path[-1]][1]
 
         if self._three_way and values:
             self._three_way.apply(merged := dict(values), built)
@@ -126,10 +126,7 @@ class Restore:
         if self.entry["kind"] != self.kind and self.given.new_name(self.entry["kind"]) == self.kind:
             yield Finding("restored", self.kind, was=self.entry["kind"])
         if self._three_way:
-            is_env = self.key.startswith(("env/", "wrappers/"))  # many of which draw their start
-            yield from (
-                each for each in self._three_way.findings if not (is_env and each.is_doubtful)
-            )
+            yield from self._three_way.findings
             yield from self._three_way.learned()
         for name in self._unchanged():
             if self._lacks_copy(name) and not self._is_as_built(name):

@@ -35,9 +35,10 @@ class Scope:
     settings: Callable[[], Settings] = dict
     links: Callable[[], Links] = dict  # the live objects that their attributes may refer to
     networks: Callable[[], dict[str, Any]] = dict  # those that learn
-    seed: str = ""  # of the process, if it has one
+    seed: str = ""  # these three are as in `Build`
+    place: str = ""
+    is_played: bool = False
     own_values: Callable[[object], Attributes] = ownership.own_values
-    is_played: bool = False  # as in `Build`
     is_replayed: bool = False  # `exact_resume` brings back what does not pickle
 
     def watched(self, owner: object) -> Attributes:
@@ -103,15 +104,13 @@ def of_aggregator(actor: Any) -> Scope:
 
 
 def of_parts(home: object, config: settings.Config, owners: Owners) -> Scope:
-    seed = seed_of(home, config)
-    return Scope(
-        home, owners, saves_unlisted(config), lambda: settings.of_config(config), seed=seed
-    )
+    scope = Scope(home, owners, saves_unlisted(config), lambda: settings.of_config(config))
+    place = str(getattr(home, "worker_index", 0))
+    return dataclasses.replace(scope, seed=seed_of(config), place=place)
 
 
-def seed_of(home: object, config: settings.Config) -> str:
-    seed = config.get("seed")
-    return "" if seed is None else f"{seed} {getattr(home, 'worker_index', 0)}"
+def seed_of(config: settings.Config) -> str:
+    return "" if config.get("seed") is None else str(config.get("seed"))
 
 
 def of_classes(objects: Iterable[object]) -> Owners:

@@ -41,6 +41,7 @@ def of_config(config: Config) -> Settings:
         for key, value in values.items()
         if key not in _NOT_SETTINGS
     }
+    credentials.remember(described)
     return credentials.without(described)
 
 

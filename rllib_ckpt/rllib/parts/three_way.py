@@ -21,6 +21,7 @@ Path = tuple[str, ...]  # an attribute's name, and the tokens of the parts below
 Learned = tuple[Path, str, str]  # with the first and the saved value, as the log shows them
 
 _NOTHING = "nothing"
+_MOVED = "another of the objects that were built"
 _MOST_LEARNED = 2000  # leaves of one attribute. Beyond that, each of them counts as learned.
 _MOST_GAINED = 64
 _LARGEST_UNSAVED = 4096  # bytes of the first values of an attribute that is not saved
@@ -34,6 +35,8 @@ class Build:
     script: Script = dataclasses.field(default_factory=Script)
     settings: str = ""  # a digest
     seed: str = ""  # empty without one
+    place: str = ""  # the index of its runner, and of its env
+    is_env: bool = False
     defaults: dict[str, Mark] = dataclasses.field(default_factory=dict)  # those of its class
     is_played: bool = False  # RLlib's check of an env has stepped it with random actions
 
@@ -46,7 +49,7 @@ class Build:
         pending = [(marks.loads(firsts[name]), self.marks[name]) for name in differing]
         self.marks |= {name: then for name, (then, _) in zip(differing, pending, strict=True)}
         for then, now in pending:  # an edit still gives the values of this build
-            then.key, then.value, then.size, then.shown = now.key, now.value, now.size, _shown(then)
+            then.key, then.value, then.shown = now.key, now.value, _shown(then)
             inner = then.parts or {}
             pending += [(inner[k], each) for k, each in (now.parts or {}).items() if k in inner]
         return differing
@@ -69,9 +72,10 @@ def record(
         firsts[name] = marks.dumps(first, is_whole)
         if name in gone:
             learned[name] = json.dumps([((name,), first.shown, _NOTHING)])
+    built = [each.objects for each in build.marks.values() if each.objects]
     for name, value in values.items():
         known = build.marks.get(name) or build.defaults.get(name)
-        walk = _learned(known, name, value, (name,), Marker(foreign))
+        walk = _learned(known, name, value, (name,), Marker(foreign), built)
         if found := list(itertools.islice(walk, _MOST_LEARNED)):
             learned[name] = json.dumps(found) if len(found) < _MOST_LEARNED else None
     code, inputs = build.script
@@ -82,25 +86,35 @@ def record(
         inputs=inputs,
         settings=build.settings,
         seed=build.seed,
+        place=build.place,
     )
 
 
 def has_changed(first: Mark | None, name: str, value: object, foreign: Collection[int]) -> bool:
-    return any(_learned(first, name, value, (name,), Marker(foreign, _MOST_LEARNED * 10)))
+    return any(_learned(first, name, value, (name,), Marker(foreign, _MOST_LEARNED * 10), []))
 
 
 def _learned(
-    first: Mark | None, key: object, value: Any, path: Path, marker: Marker
+    first: Mark | None,
+    key: object,
+    value: Any,
+    path: Path,
+    marker: Marker,
+    built: list[dict[int, object]],
 ) -> Iterator[Learned]:
+    """`built` has the objects in each attribute at the build, by id."""
+
     def changed() -> Learned:
         return path, first.shown if first else _NOTHING, marks.shown(key, value, marker.known)
 
     if first is None or first.kind != marks.kind_of(value):
         yield changed()
+    elif value is not first.value and any(id(value) in each for each in built):
+        yield path, first.shown, _MOVED  # as in `self.stage = self.stages[1]`
     elif not first.text:
         return
     elif first.parts is None or (parts := marks.parts_of(value)) is None:
-        is_resized = isinstance(value, list) and len(value) != first.size
+        is_resized = isinstance(value, list) and str(len(value)) != first.shape
         now = Mark() if is_resized else marker.mark(key, value)
         if (now.text, now.shape) != (first.text, first.shape):
             yield changed()
@@ -108,7 +122,9 @@ def _learned(
         gained = itertools.islice((each for each in parts if each not in first.parts), _MOST_GAINED)
         for token in (*first.parts, *gained):
             if token in parts:
-                yield from _learned(first.parts.get(token), *parts[token], (*path, token), marker)
+                yield from _learned(
+                    first.parts.get(token), *parts[token], (*path, token), marker, built
+                )
             else:
                 yield (*path, token), first.parts[token].shown, _NOTHING
 
@@ -149,7 +165,9 @@ class ThreeWay:
         inputs = saved["inputs"] or build.script.inputs
         is_same = (inputs, saved["settings"]) == (build.script.inputs, build.settings)
         self._is_same_script = is_same and not self.is_code_edited
+        self._has_same_code = inputs == build.script.inputs and not self.is_code_edited
         self._is_noisy = not build.seed or saved["seed"] != build.seed
+        self._has_moved = saved["place"] not in ("", build.place)
         self._all_learned = {name for name, found in saved["learned"].items() if found is None}
         self._learned = {
             tuple(path): (first, last)
@@ -167,6 +185,8 @@ class ThreeWay:
             self.findings.append(Finding("edited", kind, "its code"))
         self._parts(Mark(kind=kind, parts=firsts), Mark(kind=kind, parts=now), (), ())
         self._start_fresh(now)
+        if build.is_env and saved["settings"] != build.settings and not self._is_partial:
+            self.findings += self._made_later()
 
     def new_name(self, name: str) -> str:
         return self._renaming.new_name(name, *self._kinds)
@@ -225,7 +245,7 @@ class ThreeWay:
                 self.edits.append(Edit((*new, token), mark, only_if_absent=True))
 
     def _walk(self, first: Mark, now: Mark, old: Path, new: Path) -> None:
-        if first is now and not now.has_code:
+        if (first is now and not now.has_code) or self._learned.get(old, ("", ""))[1] == _MOVED:
             return
         kind = self._renaming.new_name(first.kind) or now.kind
         is_alike = kind == now.kind and (first.shape or now.shape) == now.shape
@@ -249,13 +269,15 @@ class ThreeWay:
         heirs: Collection[str] = (),
     ) -> None:
         is_learned, name = self._is_learned(old), self._name(new)
-        if not is_learned and new[0] in self._build.defaults.keys() - self._build.marks.keys():
+        is_default = new[0] in self._build.defaults.keys() - self._build.marks.keys()
+        if is_default and not self._is_learned(old[:1]):
             return  # it is told with the attributes of the class
-        level = _level(first, now, new[-1])
+        level = _level(first, now, new[-1], self._build.is_env)
         then, last = self._learned.get(old) or (_shown(first), "its saved value")
         is_text = now is not None and now.kind == "str"
         if not _is_reshaped(first, now) and self._is_luck(level, is_learned, new[0], is_text):
-            if level == Level.WHOLE and is_learned and new[0] not in self._listed:
+            is_usual = self._is_same_script and (self._build.is_env or level > Level.WHOLE)
+            if level <= Level.FINE and is_learned and not is_usual and new[0] not in self._listed:
                 detail = (
                     f"{last}, as it looks like chance that it starts as {_shown(now)}, not {then}"
                 )
@@ -274,8 +296,9 @@ class ThreeWay:
         elif first is None:
             self.findings.append(Finding("new", name, now.shown, quiet=self._is_same_script))
         else:
+            is_quiet = is_doubtful or (level >= Level.FINE and self._has_same_code)
             detail = f"{then} -> {now.shown}" if then else f"now {now.shown}"
-            self.findings.append(Finding("edited", name, detail, quiet=is_doubtful))
+            self.findings.append(Finding("edited", name, detail, quiet=is_quiet))
 
     def _is_luck(self, level: int, is_learned: bool, attribute: str, is_text: bool) -> bool:
         """Whether two builds differ by chance, so that the saved value stays."""
@@ -284,12 +307,28 @@ class ThreeWay:
             return True
         if is_listed and (level >= Level.FINE or is_text):
             return True
+        if level == Level.FINE and is_learned and self._has_same_code:
+            return True
         if not self._is_same_script:
             return False
         if level >= Level.FINE or (is_played and self._is_exact):
             return True
+        if not self._is_noisy or self._has_moved:  # as with `self.cursor = 1000 * worker_index`
+            return False
         is_kept = is_learned or is_listed or self._is_exact
-        return level == Level.WHOLE and self._is_noisy and is_kept
+        return (level == Level.WHOLE and is_kept) or (is_learned and self._build.is_env)
+
+    def _made_later(self) -> Iterator[Finding]:
+        """Nothing tells what an env has learned from what it has loaded at its first reset."""
+        for (name, *inside), (first, last) in self._learned.items():
+            if (
+                not inside
+                and first in ("None", _NOTHING)
+                and last.startswith(("a ", "an ", "[", "{"))
+            ):
+                detail = f"{last}. If it stems from the old settings, name it in `start_fresh`"
+                if all(edit.path != (name,) for edit in self.edits):
+                    yield Finding("restored", self._name((name,)), detail, is_doubtful=True)
 
     def _dropped(self, path: Path, last: str, heirs: list[Path]) -> Finding:
         name, dotted = self._name(path), ".".join(path)
@@ -354,26 +393,30 @@ def _differ(first: Mark, now: Mark, is_partial: bool) -> bool:
     if _is_reshaped(first, now):
         return True
     if is_partial:  # whose texts are the values themselves, or a deque's bound
-        is_resized = first.shape.isdigit() and now.kind == "list" and int(first.shape) != now.size
-        return is_resized or bool(
-            now.text and first.text not in ("", now.text, now.shown, now.shape)
-        )
+        is_shown = bool(now.text) and not (now.kind == "list" and now.shown.startswith("a "))
+        return is_shown and first.text not in ("", now.text, now.shown, now.shape)
     return first.kind != now.kind or bool(first.text and now.text and first.text != now.text)
 
 
 def _is_reshaped(first: Mark | None, now: Mark | None) -> bool:
-    return bool(first and now and first.shape and now.shape and first.shape != now.shape)
+    """The length of a list may well be drawn."""
+    if first is None or now is None or first.kind == "list":
+        return False
+    return bool(first.shape and now.shape) and first.shape != now.shape
 
 
 def _is_drawn_anew(first: Mark, now: Mark | None) -> bool:
     return now is not None and first.text != now.text and min(first.level, now.level) >= Level.DRAWN
 
 
-def _level(first: Mark | None, now: Mark | None, token: str) -> int:
+def _level(first: Mark | None, now: Mark | None, token: str, is_env: bool) -> int:
     if first and now:
+        if first.kind == "list" and first.shape != now.shape:
+            return min(first.level, now.level, Level.WHOLE)
         is_other_object = now.parts is not None and first.kind != now.kind
         return Level.TYPED if is_other_object else min(first.level, now.level)
-    return Level.FINE if marks.level_of_text(token) == Level.FINE else Level.TYPED
+    level = marks.level_of_text(token)  # of a key that comes or goes
+    return level if level == Level.FINE or is_env else Level.TYPED
 
 
 def _shown(mark: Mark | None) -> str:

@@ -79,7 +79,7 @@ class Withholding(Pickler):
     def __init__(self, file: Any, names: Names) -> None:
         super().__init__(file, names)
         self.withheld: set[int] = set()
-        self._known, self._secrets = credentials.in_environment(), dict[int, object]()
+        self._known, self._secrets = credentials.known(), dict[int, object]()
 
     def persistent_id(self, obj: Any) -> str | None:
         kind = type(obj)
@@ -87,9 +87,10 @@ class Withholding(Pickler):
             return _GAP_NAME
         if self.with_secrets:
             return None
-        if issubclass(kind, dict):  # an object's attributes come by here as one too
-            for name, value in dict.copy(obj).items():
-                if type(name) is str and credentials.is_secret(name, value, {}):
+        # An object's attributes come by here as a dict too, and a header may be a pair.
+        if issubclass(kind, dict) or (kind is tuple and len(obj) == 2):
+            for name, value in [obj] if kind is tuple else dict.copy(obj).items():
+                if type(name) is str and _is_named_secret(name, value, kind):
                     self._secrets[id(value)] = value
         return _GAP_NAME if kind is str and credentials.is_secret("", obj, self._known) else None
 
@@ -110,6 +111,11 @@ class _ThoroughPickler(Withholding):
         return super().reducer_override(obj)
 
 
+def _is_named_secret(name: str, value: object, holder: type) -> bool:
+    is_header = name.lower() in ("authorization", "x-api-key")  # other pairs are just two words
+    return (holder is not tuple or is_header) and credentials.is_secret(name, value, {})
+
+
 def base_of(array: np.ndarray) -> np.ndarray:
     while type(array.base) is np.ndarray:
         array = array.base
@@ -118,7 +124,7 @@ def base_of(array: np.ndarray) -> np.ndarray:
 
 def may_hold_secret(pickled: bytes) -> bool:
     """A quick look, after which few values need `Withholding`."""
-    known = [each.encode(errors="surrogatepass") for each in credentials.in_environment()]
+    known = [each.encode(errors="surrogatepass") for each in credentials.known()]
     lower = pickled.lower()
     return any(each in lower for each in _ENDS_OF_NAMES) or any(each in pickled for each in known)
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import gymnasium as gym
 
-from rllib_ckpt import schema
+from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.parts import three_way
 from rllib_ckpt.rllib.parts.three_way import ThreeWay
@@ -72,6 +72,8 @@ def take(env: Env, outside: Links) -> Snapshot:
     envs = nesting.nested(env)
     pickles = fields.pickling_with({**outside, **envs})
     surveys = {path: fields.survey(each, pickles) for path, each in envs.items()}
+    for path, each in envs.items():
+        _refuse_own_secret(each, surveys[path].fields)
     builds = {
         path: three_way.record(build, surveys[path].fields, (), set(map(id, envs.values())))
         for path, each in envs.items()
@@ -140,6 +142,25 @@ def dumps(env: Env) -> tuple[schema.Pickled, schema.Pickled]:
 def loads(env: Env, outline: schema.Pickled, states: schema.Pickled) -> None:
     opened = open_up(env, outline, {})
     put(opened, relinking.loads(states, opened.envs, opened.envs.values(), relinking.GAP))
+
+
+def _refuse_own_secret(env: Env, values: schema.Attributes) -> None:
+    """Such as the word of a guessing game, which no restore would bring back."""
+    build, known = vars(env).get(BUILD), credentials.known()
+    if build is None:
+        return
+    for name in values.keys() - attributes.declared(env):
+        value, first = values[name], build.marks.get(name)
+        is_new = first is None or first.value is not value
+        if (
+            is_new
+            and credentials.is_secret(name, value, {})
+            and not credentials.is_secret("", value, known)
+        ):
+            raise Inexact(
+                f"`{name}` of the env {type(env).__name__} has changed, and its name marks it as a "
+                "credential. If it is none, list it in `checkpoint_attributes`"
+            )
 
 
 def _merges(env: Env, outline: schema.EnvOutline) -> dict[int, ThreeWay]:

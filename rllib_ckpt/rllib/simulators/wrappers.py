@@ -41,7 +41,7 @@ class _Trial(NamedTuple):
     error: str
 
 
-def record(env: Env, setup: Setup, earlier: Firsts | None = None) -> Firsts:
+def record(env: Env, setup: Setup, place: str = "", earlier: Firsts | None = None) -> Firsts:
     """Returns what an env that later takes its place is to be given as `earlier`."""
     nesting.note_places(env)
     envs = nesting.nested(env)
@@ -51,7 +51,8 @@ def record(env: Env, setup: Setup, earlier: Firsts | None = None) -> Firsts:
     scope = dataclasses.replace(
         _scope(env, setup.saves_unlisted),
         settings=lambda: setup.settings,
-        seed=setup.seed,
+        seed="" if any(map(_has_drawn, envs.values())) else setup.seed,
+        place=place,
         is_played=setup.is_played,
     )
     baseline.record(scope, earlier)
@@ -156,6 +157,12 @@ def _scope(env: Env, saves_unlisted: bool) -> Scope:
     owners = scopes.by_class("wrappers", wrappers) | scopes.by_class("env", recorded)
     owners |= scopes.of_classes(owners.values())
     return Scope(env, owners, saves_unlisted, links=lambda: _links(envs), own_values=_own_values)
+
+
+def _has_drawn(env: Env) -> bool:
+    """From its own generator, which nothing seeds before RLlib's first reset."""
+    built = [name for name, value in vars(env).items() if value is not None]
+    return "_np_random" in vars(env).get("_ckpt_built_with", built)
 
 
 def _innermost(envs: nesting.Nested) -> list[Env]:
