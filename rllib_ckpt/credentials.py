@@ -24,7 +24,7 @@ _WORDS = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _KEYS = {"api", "access", "secret", "private", "auth", "license", "account", "wandb", "signing"}
 _TOKENS = {"pad", "eos", "bos", "unk", "mask", "sep", "cls", "start", "end", "stop", "next", "last"}
 _SHORTEST = 6
-_SHORTEST_INSIDE = 12  # a shorter one may be a word, so it counts only as a whole string
+SHORTEST_INSIDE = 12  # a shorter one may be a word, so it counts only as a whole string
 _DEEPEST = 12
 
 Known = dict[str, str]  # each credential, with the name of its environment variable if it has one
@@ -64,20 +64,17 @@ def is_secret(name: object, value: Any, secrets: Known) -> bool:
 def remember(settings: object) -> None:
     """Those of a config, so that a copy of one under another name is known too."""
 
-    def note(_: object, item: Any) -> Any:
+    def note(item: Any) -> Any:
         if isinstance(item, str) and len(item) >= _SHORTEST and not _PLACEHOLDER.fullmatch(item):
             _seen.setdefault(item, "")
         return item
 
-    def look(key: object, item: Any) -> Any:
-        return _changed(item, key, note, 1) if is_secret(key, item, {}) else item
-
-    _changed(settings, "", look, _DEEPEST)
+    replaced(settings, "", {}, note)
 
 
 def masked(text: str, secrets: Known | None = None) -> str:
     for secret in known() if secrets is None else secrets:
-        if len(secret) >= _SHORTEST_INSIDE:
+        if len(secret) >= SHORTEST_INSIDE:
             text = text.replace(secret, HIDDEN)
     return text
 
@@ -88,17 +85,26 @@ def without(
     """`value` with a placeholder for each credential. A `traceable` one names its variable."""
     found = known() if secrets is None else secrets
 
-    def placeholder(_: object, item: Any) -> Any:
-        if isinstance(item, str) and traceable and found.get(item):
-            return f"<secret ${found[item]}>"
-        return HIDDEN if isinstance(item, str | bytes) else item
+    def placeholder(text: Any) -> str:
+        if traceable and isinstance(text, str) and _PLACEHOLDER.fullmatch(text):
+            return text
+        return f"<secret ${found[text]}>" if traceable and found.get(text) else HIDDEN
 
-    def hide(key: object, item: Any) -> Any:
-        if isinstance(item, str) and _PLACEHOLDER.fullmatch(item):
-            return item if traceable else HIDDEN
-        return _changed(item, key, placeholder, 1) if is_secret(key, item, found) else item
+    return replaced(value, name, found, placeholder)
 
-    return _changed(value, name, hide, _DEEPEST)
+
+def replaced(value: Any, name: object, secrets: Known, by: Callable[[Any], object]) -> Any:
+    """`value` with `by(text)` for the text of each credential or placeholder."""
+
+    def replace(_: object, item: Any) -> Any:
+        return by(item) if isinstance(item, str | bytes) else item
+
+    def look(key: object, item: Any) -> Any:
+        is_placeholder = isinstance(item, str) and _PLACEHOLDER.fullmatch(item)
+        is_found = is_placeholder or is_secret(key, item, secrets)
+        return _changed(item, key, replace, 1) if is_found else item
+
+    return _changed(value, name, look, _DEEPEST)
 
 
 def refilled(value: Any) -> tuple[Any, list[str]]:

@@ -3,10 +3,13 @@
 import functools
 import json
 import os
+import subprocess
+import sys
 import types
 
 import gymnasium as gym
 import pytest
+import ray
 from gymnasium.envs.classic_control import CartPoleEnv
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
@@ -144,3 +147,22 @@ def test_a_saved_config_reads_its_variable_again(build, stack, tmp_path, monkeyp
     monkeypatch.delenv("SIM_API_KEY")
     type(saved).from_checkpoint(tmp_path).stop()
     assert "does not hold the credential api_key" in said()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stack", STACKS)
+def test_those_of_a_script_that_is_pickled_by_value(cluster, stack, tmp_path):
+    def uses(job, token):
+        command = [sys.executable, "-m", "tests.editing.script_with_keys", stack, saved, job]
+        address = ray.get_runtime_context().gcs_address
+        variables = {**os.environ, "DEMO_TOKEN": token, "RAY_ADDRESS": address}
+        done = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=300)
+        assert done.returncode == 0, done.stderr
+        return json.loads(done.stdout.partition("uses ")[2].splitlines()[0])
+
+    saved = tmp_path / "saved"
+    assert uses("save", OLD) == [OLD, "made-up-typed-save", "made-up-own-save", "banana", "save"]
+    rc.export(saved, tmp_path / "plain")
+    assert holds(tmp_path, OLD) == holds(tmp_path, "made-up-typed") == []
+    assert holds(tmp_path, "made-up-own") == [] and rc.verify(saved).ok
+    assert uses("load", NEW) == [NEW, "made-up-typed-load", "made-up-own-load", "banana", "save"]

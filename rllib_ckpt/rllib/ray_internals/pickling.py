@@ -4,6 +4,7 @@ import functools
 import io
 import pickle
 import re
+import types
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
@@ -16,7 +17,7 @@ from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import foreign_paths
-from rllib_ckpt.rllib.ray_internals import other_python, versions
+from rllib_ckpt.rllib.ray_internals import code_secrets, other_python, versions
 from rllib_ckpt.state import numpy_pickles
 from rllib_ckpt.state.tree import PLAIN
 from rllib_ckpt.storage.files import Sink
@@ -118,7 +119,15 @@ def steadily(write: Callable[P, T]) -> Callable[P, T]:
     return patient
 
 
-class _FilePickler(Pickler):
+class _StoringPickler(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduction = super().reducer_override(obj)
+        if issubclass(type(obj), type | types.FunctionType):
+            code_secrets.withhold(obj, reduction)
+        return reduction
+
+
+class _FilePickler(_StoringPickler):
     """RLlib's `from_checkpoint` opens these files by itself, perhaps under another numpy."""
 
     def reducer_override(self, obj: Any) -> Any:
@@ -150,7 +159,7 @@ class Unpickler(pickle.Unpickler):
 
 @steadily
 def dumps(obj: object) -> bytes:
-    Pickler(file := io.BytesIO()).dump(obj)
+    _StoringPickler(file := io.BytesIO()).dump(obj)
     return file.getvalue()
 
 
