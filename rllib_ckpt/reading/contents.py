@@ -31,6 +31,7 @@ _BY_KIND = {
     "env_t_started": ("_start_time", "_last_step_time"),  # one with several agents
     "buffer_structs": ("unroll_id",),  # the old stack's collector, which counts by process
     "agent_index": ("unroll_id",),  # its columns
+    "recordings": ("builds",),  # an env's outline, with its first values in the saving process
     "clear_on_reduce": ("_hist", "_is_tensor"),  # a metric before Ray 2.53
 }
 

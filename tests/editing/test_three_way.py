@@ -221,6 +221,17 @@ def test_what_each_build_draws_anew_is_no_edit(given):
     assert restoring.helper.net.bias.grad.tolist() == [1, 1]
 
 
+@pytest.mark.parametrize("is_edited", [False, True])
+def test_the_order_of_a_set_is_no_edit_of_a_seeded_script(is_edited):
+    def owner(names):
+        return Owner(t={"pool": list(names), "next": names[0]})
+
+    then = built(saving := owner("abc"))
+    saving.t.update(pool=["c", "d"], next="c")
+    resumed(then, built(restoring := owner("bax" if is_edited else "bac")))
+    assert restoring.t == (owner("bax") if is_edited else saving).t
+
+
 def test_an_edited_rate_reaches_an_optimizer_that_keeps_its_moments():
     then, restoring = built(saving := drawn()), drawn()
     restoring.helper.adam.param_groups[0]["lr"] = 0.5

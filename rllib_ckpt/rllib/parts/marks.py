@@ -45,6 +45,7 @@ class Mark:
     kind: str = ""
     level: int = Level.TYPED
     parts: "dict[str, Mark] | None" = None  # of a dict or a plain object
+    words: str = ""  # of a row of strings: a digest that ignores their order
     # These are not stored.
     key: Any = None
     value: Any = None
@@ -145,7 +146,8 @@ def _shown(name: object, value: Any, known: credentials.Known) -> str:
 
 def dumps(mark: Mark, with_parts: bool = True) -> str:
     def row(each: Mark) -> list[object]:
-        return [each.text, each.shape, each.kind, each.level, each.parts if with_parts else None]
+        parts, words = each.parts if with_parts else None, [each.words] if each.words else []
+        return [each.text, each.shape, each.kind, each.level, parts, *words]
 
     if not with_parts:
         return json.dumps(row(mark))
@@ -154,9 +156,9 @@ def dumps(mark: Mark, with_parts: bool = True) -> str:
 
 
 def loads(stored: str) -> Mark:
-    def mark(text: str, shape: str, kind: str, level: int, parts: dict[str, Any] | None) -> Mark:
+    def mark(text: str, shape: str, kind: str, level: int, parts: Any, words: str = "") -> Mark:
         inner = None if parts is None else {key: mark(*row) for key, row in parts.items()}
-        return Mark(text, shape, kind, level, inner)
+        return Mark(text, shape, kind, level, inner, words)
 
     return mark(*json.loads(stored))
 
@@ -227,6 +229,8 @@ class Marker:
             inner = [self.mark("", each, depth + 1, is_shown=False) for each in items]
             texts = [each.text + each.shape for each in inner]
             found = _joined(inner, sorted(texts) if is_set else texts)
+            if len(items) > 1 and not is_set and all(type(each) is str for each in items):
+                found.words = _digest(repr(sorted(texts)))
         if isinstance(row, deque | list):
             found.shape = repr(row.maxlen if isinstance(row, deque) else len(items))
         return found

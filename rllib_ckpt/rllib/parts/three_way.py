@@ -406,7 +406,13 @@ def _is_reshaped(first: Mark | None, now: Mark | None) -> bool:
 
 
 def _is_drawn_anew(first: Mark, now: Mark | None) -> bool:
-    return now is not None and first.text != now.text and min(first.level, now.level) >= Level.DRAWN
+    """The order of a list that was made from a set of strings is drawn too, whatever the seed."""
+    if now is None or first.text == now.text:
+        return False
+    if min(first.level, now.level) >= Level.DRAWN or (first.words and first.words == now.words):
+        return True
+    parts = now.parts or {}
+    return any(_is_drawn_anew(each, parts.get(k)) for k, each in (first.parts or {}).items())
 
 
 def _level(first: Mark | None, now: Mark | None, token: str, is_env: bool) -> int:
