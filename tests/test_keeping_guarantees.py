@@ -33,7 +33,7 @@ CHANGES = {
     "callbacks": lambda config, stack: config,
     "copy": lambda config, stack: copy.deepcopy(config.copy()),
     "class": lambda config, stack: (
-        config.learners(learner_class=MyLearner)
+        config.training(learner_class=MyLearner)
         if stack == "new"
         else config.env_runners(env_runner_cls=MyWorker)
     ),

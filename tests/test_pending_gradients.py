@@ -52,7 +52,7 @@ class WithAccumulatingPolicy(PPO):
 def accumulating(stack, **settings):
     config = brief("PPO", stack, **settings)
     if stack == "new":
-        return config.learners(learner_class=AccumulatingLearner)
+        return config.training(learner_class=AccumulatingLearner)
     config.algo_class = WithAccumulatingPolicy
     return config
 
@@ -138,7 +138,7 @@ class WithPredictor(PPOTorchLearner):
 
 
 def test_those_of_your_own_network_and_optimizer(build, tmp_path):
-    config = brief().learners(learner_class=WithPredictor)
+    config = brief().training(learner_class=WithPredictor)
     (saved := build(config, 1)).save(tmp_path)
     (resumed := build(config)).restore(tmp_path)
     expected, found = (gradients_of(learner_of(each).own["aux"]) for each in (saved, resumed))
