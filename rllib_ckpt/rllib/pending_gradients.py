@@ -16,6 +16,8 @@ from rllib_ckpt.storage.names import KEY
 
 ByName = dict[str, torch.Tensor]
 
+_HOLDERS = (torch.nn.Module, Optimizer)
+
 
 def take(owner: Learner | Policy) -> ByName:
     found = _unspent(owner).items()
@@ -66,7 +68,8 @@ def _unspent(owner: Learner | Policy) -> ByName:
     networks = {"model": getattr(owner, "model", None)}
     holders = [*(networks if isinstance(owner, Policy) else modules.of(owner)).items()]
     for name, value in sorted(vars(owner).items()):  # the user's own networks and optimizers
-        holders += [(name, value), *((f"{name}/{k}", v) for k, v in children(value) or ())]
+        inner = (item for item in children(value) or () if isinstance(item[1], _HOLDERS))
+        holders += [(name, value), *((f"{name}/{key}", each) for key, each in inner)]
     found: ByName = {}
     for prefix, holder in holders:
         if isinstance(holder, torch.nn.Module):
