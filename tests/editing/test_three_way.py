@@ -232,6 +232,13 @@ def test_the_order_of_a_set_is_no_edit_of_a_seeded_script(is_edited):
     assert restoring.t == (owner("bax") if is_edited else saving).t
 
 
+def test_another_setting_costs_no_list_that_was_made_from_a_set():
+    then = built(saving := Owner(pool=["a", "b"], typed=["a", "b"]))
+    saving.pool.append("c")
+    resumed(then, built(restoring := Owner(pool=["b", "a"], typed=["b", "a"]), lr=2))
+    assert vars(restoring) == {"pool": ["a", "b", "c"], "typed": ["b", "a"]}
+
+
 def test_an_edited_rate_reaches_an_optimizer_that_keeps_its_moments():
     then, restoring = built(saving := drawn()), drawn()
     restoring.helper.adam.param_groups[0]["lr"] = 0.5

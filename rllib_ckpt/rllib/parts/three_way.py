@@ -275,7 +275,8 @@ class ThreeWay:
         level = _level(first, now, new[-1], self._build.is_env)
         then, last = self._learned.get(old) or (_shown(first), "its saved value")
         is_text = now is not None and now.kind == "str"
-        if not _is_reshaped(first, now) and self._is_luck(level, is_learned, new[0], is_text):
+        is_luck = not _is_reshaped(first, now) and self._is_luck(level, is_learned, new[0], is_text)
+        if is_luck or (_is_reordered(first, now) and (is_learned or self._is_same_script)):
             is_usual = self._is_same_script and (self._build.is_env or level > Level.WHOLE)
             if level <= Level.FINE and is_learned and not is_usual and new[0] not in self._listed:
                 detail = (
@@ -405,11 +406,15 @@ def _is_reshaped(first: Mark | None, now: Mark | None) -> bool:
     return bool(first.shape and now.shape) and first.shape != now.shape
 
 
+def _is_reordered(first: Mark | None, now: Mark | None) -> bool:
+    """Each process lists a set of strings in an order of its own, whatever the seed."""
+    return first is not None and now is not None and "" != first.words == now.words
+
+
 def _is_drawn_anew(first: Mark, now: Mark | None) -> bool:
-    """The order of a list that was made from a set of strings is drawn too, whatever the seed."""
     if now is None or first.text == now.text:
         return False
-    if min(first.level, now.level) >= Level.DRAWN or (first.words and first.words == now.words):
+    if min(first.level, now.level) >= Level.DRAWN or _is_reordered(first, now):
         return True
     parts = now.parts or {}
     return any(_is_drawn_anew(each, parts.get(k)) for k, each in (first.parts or {}).items())
