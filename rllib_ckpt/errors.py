@@ -29,6 +29,10 @@ class Unavailable(CheckpointError):
     """Something that the work needs is not there, which says nothing about the checkpoint."""
 
 
+class StorageError(CheckpointError):
+    """A disk or a store has failed a request, which says nothing about the checkpoint."""
+
+
 class Misfit(CheckpointError):
     """The saved weights are not those of the network."""
 

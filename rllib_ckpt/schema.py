@@ -15,9 +15,9 @@ from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddi
 from rllib_ckpt import migrations
 from rllib_ckpt.errors import CheckpointError, explained
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 # By class name and version: what turns a value of that version into one of the next.
-# Versions 2 to 4 only add keys, and version 5 pickles arrays and describes functions anew.
+# Versions 2 to 4 and 7 only add keys, and version 5 pickles arrays and describes functions anew.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {
     ("Changes", 5): migrations.changes_from_5,
     ("Buffer", 5): migrations.buffer_from_5,
@@ -45,7 +45,23 @@ class RunRecord(TypedDict):
     name: str  # of the checkpoint's folder
     best: str | None
     mode: Literal["max", "min"]
-    metrics: dict[str, float]  # the finite numbers of the iteration's result
+    metrics: dict[str, float]  # the finite numbers that the iteration has measured
+    keep_best: NotRequired[int]
+    branch: NotRequired[int]  # these two are a `Line`
+    forks: NotRequired[list[list[int]]]
+    goes_on: NotRequired[bool]  # the job had more to train, and the user had not ended it
+
+
+class Git(TypedDict):
+    commit: str
+    clean: bool
+
+
+class Parent(TypedDict):
+    """A checkpoint that an Algorithm has taken its state or its weights from."""
+
+    path: str
+    iteration: int | None
 
 
 class Facts(TypedDict, total=False):
@@ -59,6 +75,10 @@ class Facts(TypedDict, total=False):
     episode_return: float  # the mean that the iteration reported
     saved_at: float  # in seconds since 1970
     run: RunRecord
+    git: Git  # of the user's code, when the Algorithm was built
+    resumed_from: Parent
+    warm_started_from: list[Parent]
+    metadata: dict[str, Any]  # the user's
     buffers: list[str]  # the replay buffers that we saved. A user's file may have such a name too.
 
 

@@ -38,12 +38,6 @@ _OLD_STACK = re.compile(
     r"|optimization|prioritized_replay\w*|preprocessor_pref"
 )
 _STACK_SWITCHES = ("enable_rl_module_and_learner", "_enable_new_api_stack")
-# Metrics of episodes, which have moved below `env_runners`.
-_OF_EPISODES = re.compile(
-    r"(evaluation/)?(?:sampler_results/|env_runner_results/|env_runners/)?"
-    r"(episode_(?:reward|return|len)_(?:mean|min|max)|policy_reward_\w+/.+)"
-)
-_TOTALS = {"timesteps_total": results.STEPS, "episodes_total": "env_runners/num_episodes_lifetime"}
 
 
 class BadSetting(UsageError):
@@ -76,7 +70,7 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
     if isinstance(best := run.get("best"), str):
         if best.startswith("min-"):
             put(run, "mode", "min", "checkpoint_score_attr", path)
-        run["best"] = modern_metric(best.removeprefix("min-"))
+        run["best"] = results.modern(best.removeprefix("min-"))
     for key in ("keep", "best"):
         if run.get(key) is None:
             run.pop(key, None)
@@ -91,12 +85,6 @@ def put(target: dict[Any, Any], key: str, value: Any, written_as: str, where: st
         )
     if target.get(key) is None:
         target[key] = value
-
-
-def modern_metric(name: str) -> str:
-    if found := _OF_EPISODES.fullmatch(name):
-        return f"{found[1] or ''}env_runners/{found[2].replace('episode_reward', 'episode_return')}"
-    return _TOTALS.get(name, name)
 
 
 def _only_experiment(run: dict[Any, Any], known: set[str], path: str) -> dict[Any, Any]:
@@ -174,7 +162,7 @@ def _move_stop(run: dict[Any, Any], path: str) -> None:
         return
     stop: dict[str, Any] = {}
     for name, value in _flat(given).items():
-        put(stop, modern_metric(name), value, name, f"{path}: stop")
+        put(stop, results.modern(name), value, name, f"{path}: stop")
     if results.ITERATION in stop:
         put(run, "iterations", stop.pop(results.ITERATION), "stop.training_iteration", path)
     elif stop:

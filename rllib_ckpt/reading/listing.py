@@ -11,14 +11,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading import new_stack, newest, results
+from rllib_ckpt.reading import lines, new_stack, newest, results
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.schema import Facts, Manifest
 from rllib_ckpt.storage import finding, manifest, reader
 from rllib_ckpt.storage.location import CheckpointPath, Location, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
-from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_rllib_file
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, RESUME_POINT, is_rllib_file
 
 Mode = Literal["max", "min"]
 
@@ -38,6 +38,11 @@ class Entry:
     size: int = 0
     health: Literal["ok", "unchecked", "non-finite", "damaged"] = "ok"
     problem: str = ""
+    is_abandoned: bool = False  # its run has gone back to before it
+
+    @property
+    def is_resume_point(self) -> bool:
+        return self.place.name.startswith(RESUME_POINT)
 
     @property
     def is_usable(self) -> bool:
@@ -52,7 +57,7 @@ class Entry:
         """By default the return. None for NaN too, which is never recorded."""
         if metric is None:
             return self.facts.get("episode_return")
-        return results.recorded(self.facts).get(metric)
+        return results.value_of(metric, results.recorded(self.facts))
 
 
 def entries(found: list[Location]) -> list[Entry]:
@@ -75,6 +80,7 @@ def by_trial(listed: Iterable[Entry]) -> list[list[Entry]]:
 def best_first(listed: Iterable[Entry], metric: str | None, mode: Mode) -> list[Entry]:
     """The usable ones that have a score. Of equals, the later one has trained for longer."""
     scored = [(entry.score(metric), entry) for entry in listed if entry.is_usable]
+    scored = [(score, entry) for score, entry in scored if not entry.is_resume_point]
     sign = 1 if mode == "max" else -1
     signed = [(sign * score, entry) for score, entry in scored if score is not None]
     return [entry for _, entry in sorted(signed, key=lambda pair: pair[0])][::-1]
@@ -83,8 +89,9 @@ def best_first(listed: Iterable[Entry], metric: str | None, mode: Mode) -> list[
 def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
     """What `Run` went by when it last saved a checkpoint that has a score."""
     for entry in reversed(listed):
-        if (record := entry.facts.get("run")) and record["best"] in record["metrics"]:
-            return str(record["best"]), record["mode"]
+        record = entry.facts.get("run")
+        if record and record["best"] and entry.score(record["best"]) is not None:
+            return record["best"], record["mode"]
     return None
 
 
@@ -151,7 +158,9 @@ def _from_files(entry: Entry) -> None:
 
 def _completed(trial: list[Entry]) -> list[Entry]:
     """With what Tune's results add, and in the order that `newest` goes by."""
-    folder = trial[0].place.parent
+    folder, abandoned = trial[0].place.parent, lines.abandoned([each.facts for each in trial])
+    for entry, is_abandoned in zip(trial, abandoned, strict=True):
+        entry.is_abandoned = is_abandoned
     if not newest.is_tunes(folder):
         return sorted(trial, key=_age)
     if lacking := [entry for entry in trial if "episode_return" not in entry.facts]:
@@ -163,8 +172,10 @@ def _completed(trial: list[Entry]) -> list[Entry]:
     return sorted(trial, key=_age)
 
 
-def _age(entry: Entry) -> tuple[int, float, float]:
-    return entry.iteration, newest.place_by_name(entry.place), entry.facts.get("saved_at", 0)
+def _age(entry: Entry) -> tuple[float, ...]:
+    branch, saved_at = lines.Line.of(entry.facts).branch, entry.facts.get("saved_at", 0)
+    place = newest.place_by_name(entry.place)
+    return not entry.is_abandoned, entry.iteration, branch, place, saved_at
 
 
 def _from_state(folder: Folder) -> Facts:

@@ -5,14 +5,16 @@ import heapq
 import math
 import posixpath
 import re
+import sys
 from collections.abc import Iterator
 
 import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
-from rllib_ckpt.reading import eras
+from rllib_ckpt.reading import eras, lines
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.storage import finding, names, reader, stamps
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
@@ -130,10 +132,15 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
     tunes = {path for path, trial in trials.items() if is_tunes(trial)}
     numbered = [c for c in found if c.parent.path in tunes and finding.number_of(c.name) >= 0]
     numbered.sort(key=lambda each: finding.number_of(each.name), reverse=True)
-    others = sorted((each for each in found if each not in numbered), key=_age, reverse=True)
-    if not numbered or not others:  # a merge would open one more checkpoint for its age
-        return numbered or others
-    return list(heapq.merge(numbered, others, key=_age, reverse=True))
+    if not (others := [each for each in found if each not in numbered]):
+        return numbered
+    facts = list(map(_facts, found))
+    ages = {
+        each.path: (not is_abandoned, *_age(each, stated))
+        for each, stated, is_abandoned in zip(found, facts, lines.abandoned(facts), strict=True)
+    }
+    others.sort(key=lambda each: ages[each.path], reverse=True)
+    return list(heapq.merge(numbered, others, key=lambda each: ages[each.path], reverse=True))
 
 
 def faults(checkpoint: Location, buffers: bool = True) -> list[CheckpointError]:
@@ -180,17 +187,18 @@ def _choose(place: Location, found: list[Location], buffers: bool) -> Location:
     return newest_good(place, found, buffers, say_which=True)
 
 
-def _age(checkpoint: Location) -> tuple[float, float, int]:
-    """Its own iteration. Names and times, which a copy changes, only settle a tie."""
-    iteration: object = math.inf  # what cannot tell is tried first, so that its damage is said
+def _facts(checkpoint: Location) -> Facts:
     with contextlib.suppress(CheckpointError), finding.opened(checkpoint) as source:
         if source.facts:
-            iteration = source.facts.get("iteration")
-        elif described := eras.describe(Folder(source), optimizers=False):
+            return source.facts
+        if described := eras.describe(Folder(source), optimizers=False):
             iteration = described.iteration
+            return {"iteration": iteration if isinstance(iteration, int) else -1}
+    return {"iteration": sys.maxsize}  # it is tried first, so that its damage is said
+
+
+def _age(checkpoint: Location, facts: Facts) -> tuple[int, int, float, int]:
+    """Its own iteration. Names and times, which a copy changes, only settle a tie."""
     times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
-    return (
-        iteration if isinstance(iteration, int | float) else -1,
-        place_by_name(checkpoint),
-        max(times, default=0),
-    )
+    branch = lines.Line.of(facts).branch
+    return facts.get("iteration", -1), branch, place_by_name(checkpoint), max(times, default=0)

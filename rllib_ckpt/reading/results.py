@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import re
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
@@ -17,6 +18,12 @@ STEPS = "num_env_steps_sampled_lifetime"
 # The first that a result has counts. An offline run has only the return of its evaluations.
 _RETURNS = (RETURN, "episode_reward_mean", f"evaluation/{RETURN}", "evaluation/episode_reward_mean")
 _STEPS = (STEPS, "timesteps_total")
+# Metrics of episodes, which have moved below `env_runners`.
+_OF_EPISODES = re.compile(
+    r"(evaluation/)?(?:sampler_results/|env_runner_results/|env_runners/)?"
+    r"(episode_(?:reward|return|len)_(?:mean|min|max)|policy_reward_\w+/.+)"
+)
+_TOTALS = {"timesteps_total": STEPS, "episodes_total": "env_runners/num_episodes_lifetime"}
 
 
 def numbers(result: Mapping[Any, Any], prefix: str = "") -> Numbers:
@@ -38,6 +45,18 @@ def as_float(value: Real) -> float:
         return float(value)
     except OverflowError:
         return -math.inf if value < 0 else math.inf
+
+
+def modern(name: str) -> str:
+    """Today's name for a metric of an earlier release."""
+    if found := _OF_EPISODES.fullmatch(name):
+        return f"{found[1] or ''}env_runners/{found[2].replace('episode_reward', 'episode_return')}"
+    return _TOTALS.get(name, name)
+
+
+def value_of(name: str, found: Numbers) -> float | None:
+    """By that name, or else by today's for it."""
+    return found[name] if name in found else found.get(modern(name))
 
 
 def finite(found: Numbers) -> Numbers:

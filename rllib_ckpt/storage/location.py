@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pyarrow
 import pyarrow.fs
 
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import CheckpointError, StorageError, UsageError
 from rllib_ckpt.storage.names import is_inside, is_scratch
 
 
@@ -185,4 +185,4 @@ def io_errors(action: str) -> Iterator[None]:
     try:
         yield
     except (OSError, pyarrow.ArrowException) as error:
-        raise CheckpointError(f"Cannot {action}: {error}") from error
+        raise StorageError(f"Cannot {action}: {error}") from error

@@ -11,6 +11,10 @@ MANIFEST = "rllib_ckpt.json"
 DRAFT = ".rllib_ckpt.draft"
 PENDING = ".rllib_ckpt.next"
 
+# How the folders begin that a `Run` writes: those that it keeps, and the one that rolls on.
+NUMBERED = "checkpoint_"
+RESUME_POINT = "resume_point_"
+
 DEFAULT_ID = "default_policy"
 LEARNER = "learner_group/learner"
 INFO = "rllib_checkpoint.json"

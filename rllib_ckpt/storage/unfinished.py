@@ -10,7 +10,7 @@ from collections.abc import Iterable
 
 from rllib_ckpt.storage import disk, manifest, reader
 from rllib_ckpt.storage.location import Location, io_errors
-from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_scratch
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, NUMBERED, RESUME_POINT, is_scratch
 
 _MARK = ".rllib_ckpt.unfinished-"
 
@@ -29,7 +29,7 @@ def unmark(checkpoint: Location) -> None:
 def marked(names: Iterable[str]) -> list[str]:
     """The checkpoints that have a mark, among the names in a run's folder."""
     found = [name.removeprefix(_MARK) for name in names if name.startswith(_MARK)]
-    return [name for name in found if name.startswith("checkpoint_")]
+    return [name for name in found if name.startswith((NUMBERED, RESUME_POINT))]
 
 
 def is_partial(checkpoint: Location) -> bool:
