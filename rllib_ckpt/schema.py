@@ -50,6 +50,8 @@ class RunRecord(TypedDict):
     branch: NotRequired[int]  # these two are a `Line`
     forks: NotRequired[list[list[int]]]
     goes_on: NotRequired[bool]  # the job had more to train, and the user had not ended it
+    sparse: NotRequired[bool]  # `best` comes only now and then
+    logged: NotRequired[bool]  # `best` comes through the Algorithm's own MetricsLogger
 
 
 class Git(TypedDict):

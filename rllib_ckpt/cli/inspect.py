@@ -68,6 +68,10 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
             if facts.get(key) is not None
         },
         "return": [] if facts["return"] is None else [f"{facts['return']:.2f}"],
+        "git": [_git(facts["git"])] if facts["git"] else [],
+        "resumed from": [_parent(facts["resumed_from"])] if facts["resumed_from"] else [],
+        "warm start": list(map(_parent, facts["warm_started_from"])),
+        "metadata": [shortened(f"{key}: {value}") for key, value in facts["metadata"].items()],
         "spaces": [
             shortened(f"{owner}: {role} {space}", 2 * _WIDTH)
             for owner, spaces in facts["spaces"].items()
@@ -84,6 +88,15 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
         "embedded code": _names(facts["embedded_code"], "named as"),
         "imports": _names(facts["imports"], "of"),
     }
+
+
+def _git(git: dict[str, Any]) -> str:
+    return f"{git['commit']}, {'clean' if git['clean'] else 'with uncommitted changes'}"
+
+
+def _parent(parent: dict[str, Any]) -> str:
+    iteration = parent["iteration"]
+    return _join([parent["path"], None if iteration is None else f"iteration {iteration}"])
 
 
 def _names(names: list[str], relation: str) -> list[str]:

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import os
 import signal
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from ray.rllib.algorithms.algorithm import Algorithm
@@ -13,9 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
+from rllib_ckpt.api.running import limits
+from rllib_ckpt.api.running.job import Job
+from rllib_ckpt.api.running.retention import Retention
 from rllib_ckpt.api.running.run import Run
 from rllib_ckpt.api.running.stopping import Stop
-from rllib_ckpt.api.running.training import Job, ScoreWatch
 from rllib_ckpt.cli.dialect import NO_LIMIT
 from rllib_ckpt.errors import printable
 from rllib_ckpt.reading import results
@@ -23,6 +25,7 @@ from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.ray_internals.remote import as_checkpoint_error
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT
 from rllib_ckpt.verification.callback import RESULT_KEY
 
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
@@ -32,18 +35,19 @@ class _FreshRun(Run):
     """Without --resume, the folder is known to hold no run."""
 
     def _start(self, job: Job) -> None:
-        return None
+        job.join_to_save()
 
 
 def holds_run(folder: Location) -> bool:
     found = finding.checkpoints(folder) if folder.exists() else []
-    return any(c.parent.path == folder.path and c.name.startswith("checkpoint_") for c in found)
+    names = NUMBERED, RESUME_POINT
+    return any(c.parent.path == folder.path and c.name.startswith(names) for c in found)
 
 
 def train(
     config: AlgorithmConfig, file: dict[str, Any], folder: Location, resume: bool, stop: Stop
 ) -> None:
-    retention = {key: file[key] for key in ("keep", "best", "mode") if key in file}
+    retention = {key: file[key] for key in vars(Retention()) if key in file}
     run = (Run if resume else _FreshRun)(folder, file["checkpoint_every"], **retention)
     with as_checkpoint_error(f"Building {file['algorithm']}"):
         algorithm = config.build_algo()
@@ -108,30 +112,15 @@ def log_on_console() -> Iterator[None]:
 
 def _iterate(run: Run, algorithm: Algorithm, file: dict[str, Any]) -> str:
     """Returns which limit of `stop` has ended it, if one has."""
-    last, limits = file["iterations"], file["stop"]
-    if reason := _reached(limits, checkpointer_of(algorithm).last_result):
-        return reason
-    watches = [ScoreWatch(name, "it cannot stop the run") for name in limits]
+    last, stop = None if file["iterations"] == NO_LIMIT else file["iterations"], file["stop"]
     columns = file["algorithm"], BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with (
         Progress(*columns, console=console) as progress,
-        contextlib.closing(run.train(algorithm, last)) as iterations,
+        contextlib.closing(run.train(algorithm, last, stop)) as iterations,
     ):
-        total = None if last == NO_LIMIT else last
-        bar = progress.add_task("", total=total, completed=algorithm.iteration)
+        bar = progress.add_task("", total=last, completed=algorithm.iteration)
         for result in iterations:
             console.print(line(result))
             progress.advance(bar)
-            for watch in watches:
-                watch.see(result, algorithm, is_last=algorithm.iteration == last)
-            if reason := _reached(limits, result):
-                break
-    return reason
-
-
-def _reached(limits: dict[str, float], result: Mapping[str, Any]) -> str:
-    found = results.numbers(result)
-    for name, limit in limits.items():
-        if name in found and found[name] >= limit:
-            return f", as {name} has reached {limit:g}"
-    return ""
+    name = limits.reached(stop, checkpointer_of(algorithm).outcome.reported())
+    return f", as {name} has reached {stop[name]:g}" if name else ""

@@ -12,6 +12,7 @@ from rllib_ckpt.schema import Facts
 Numbers = dict[str, float]  # by their path in the result, as Tune spells it
 
 ITERATION = "training_iteration"
+EVALUATION = "evaluation/"
 RETURN = "env_runners/episode_return_mean"
 STEPS = "num_env_steps_sampled_lifetime"
 
@@ -26,15 +27,22 @@ _OF_EPISODES = re.compile(
 _TOTALS = {"timesteps_total": STEPS, "episodes_total": "env_runners/num_episodes_lifetime"}
 
 
-def numbers(result: Mapping[Any, Any], prefix: str = "") -> Numbers:
-    found: Numbers = {}
+def leaves(result: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
+    found = {}
     for key, value in result.items():
-        name = f"{prefix}{key}"
+        if not isinstance(value, Mapping):
+            found[f"{prefix}{key}"] = value
+        elif f"{prefix}{key}" != "config":
+            found |= leaves(value, f"{prefix}{key}/")
+    return found
+
+
+def numbers(result: Mapping[Any, Any]) -> Numbers:
+    found: Numbers = {}
+    for name, value in leaves(result).items():
         if getattr(value, "shape", None) == () and hasattr(value, "item"):  # an array or a tensor
             value = value.item()
-        if isinstance(value, Mapping) and name != "config":
-            found |= numbers(value, f"{name}/")
-        elif isinstance(value, Real):
+        if isinstance(value, Real):
             found[name] = as_float(value)
     return found
 

@@ -17,6 +17,7 @@ from typing_extensions import Self
 
 from rllib_ckpt import credentials, interrupts
 from rllib_ckpt.errors import UsageError, logger, printable
+from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import (
     as_built,
     gradients,
@@ -114,11 +115,18 @@ class AlgorithmMixin(compat.AbstractMixin):
         super().setup(config)
 
     def step(self) -> ResultDict:
+        self._ckpt.begin_iteration()
         with buffer_refilling.postponing(self):
             return super().step()
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
+        found = super().evaluate(*args, **kwargs)
+        self._ckpt.note_aside(results.numbers({"evaluation": found}))
+        return found
+
     def log_result(self, result: dict[str, Any]) -> None:
-        self._ckpt.last_result = result  # before the callbacks, which may save
+        self._ckpt.begin_iteration()  # the user's own `step` may have gone around ours
+        self._ckpt.outcome.take(self, result)  # before the callbacks, which may save
         self._ckpt.trainer = threading.get_ident()
         if self._ckpt.fallback:
             result[under_tune.FALLBACK], self._ckpt.fallback = self._ckpt.fallback, None

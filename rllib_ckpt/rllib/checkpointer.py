@@ -4,11 +4,13 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, Literal
+from typing import Literal, Protocol
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.reading import results
+from rllib_ckpt.rllib import git
+from rllib_ckpt.rllib.outcome import Outcome
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.storage.background import BackgroundWriter
@@ -59,6 +61,7 @@ class RestoreRequest:
     # What `load_algorithm` was told. These settings win even if the saved run began with them.
     overridden: Collection[str] = ()
     policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
+    lost_segments: frozenset[str] = frozenset()  # of a replay buffer, to go on without
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,8 +112,7 @@ class RunSave:
     """A save that a `Run` has asked for."""
 
     target: Location
-    record: schema.RunRecord
-    numbers: results.Numbers  # of the result that it was given
+    facts: schema.Facts  # what it adds to the manifest
     approve: Callable[[], None]  # may raise, once the state is captured
     when_written: Callable[[], None]  # once the checkpoint is whole on disk
 
@@ -142,6 +144,12 @@ class Owed:
     renaming: Renaming
 
 
+class Job(Protocol):
+    """The Algorithm's part in a `Run`."""
+
+    def note(self, outcome: Outcome) -> None: ...
+
+
 Activity = SaveRequest | RunSave | OpenDraft | RestoreRequest | Transaction | None
 
 
@@ -161,19 +169,39 @@ class Checkpointer:
     has_tried_envs: bool = False  # a check has, for `exact_resume`
     why_inexact: set[str] = dataclasses.field(default_factory=set)  # as its warnings have said
     spaces: dict[str, dict[str, str]] | None = None
-    last_result: dict[str, Any] = dataclasses.field(default_factory=dict)
-    # By the folder of each `Run` that it works in: the checkpoint last written or resumed from.
-    run_folders: dict[str, Location | None] = dataclasses.field(default_factory=dict)
-    replaceable: Location | None = None  # that checkpoint, until another state is restored
+    outcome: Outcome = dataclasses.field(default_factory=Outcome)
+    # Where its code and its weights come from, for each manifest.
+    origins: schema.Facts = dataclasses.field(default_factory=git.facts)
+    jobs: dict[str, Job] = dataclasses.field(default_factory=dict)  # by the run's folder
+    # The checkpoint that a `Run` has last written or resumed from, until another is restored.
+    replaceable: Location | None = None
     linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     refills_since: int | None = None  # the step at which it resumed without its buffer
     fallback: str | None = None  # for the next result: that a trial had to go back, and why
 
+    @property
+    def has_parent(self) -> bool:
+        """Whether it has been restored or warm-started."""
+        return self.outcome.since is not None or "warm_started_from" in self.origins
+
     def numbers(self, iteration: int) -> results.Numbers:
-        """Of that iteration's result, if it is the last one's."""
-        is_last = self.last_result.get(results.ITERATION) == iteration
-        return results.numbers(self.last_result) if is_last else {}
+        """Of that iteration, if it is the last one."""
+        found = self.outcome.reported()
+        return found if found.get(results.ITERATION, iteration) == iteration else {}
+
+    def note_aside(self, numbers: results.Numbers) -> None:
+        self.outcome.aside |= numbers
+
+    def begin_iteration(self) -> None:
+        """Unless one has begun and has no result yet."""
+        if not self.outcome.is_under_way:
+            self.move_on(Outcome(self.outcome.since, is_under_way=True))
+
+    def move_on(self, outcome: Outcome) -> None:
+        for job in self.jobs.values():
+            job.note(self.outcome)
+        self.outcome = outcome
 
     def stop(self) -> None:
         with self.until_stop:

@@ -45,6 +45,7 @@ from rllib_ckpt.rllib.components import (
     runners,
 )
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.outcome import Outcome, Restored
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
@@ -128,7 +129,7 @@ def from_path(
             fill = functools.partial(stack.on_learners, algorithm, refill.fill_optimizers)
             under_way.last_steps.insert(0, fill)
         if not component:
-            under_way.last_steps.append(functools.partial(_recall_result, algorithm, source.facts))
+            under_way.last_steps.append(functools.partial(_recall, algorithm, source))
 
 
 def uses_buffers(algorithm: Algorithm) -> bool:
@@ -246,13 +247,15 @@ def _read(
         )
     state = stack.read(algorithm, source, request, in_place)
     if state.get(KEY):
-        state[KEY] = {**state[KEY], "buffers": buffer_restoring.read(algorithm, source)}
+        found = buffer_restoring.read(algorithm, source, request.lost_segments)
+        state[KEY] = {**state[KEY], "buffers": found}
         if non_finite := source.facts.get("non_finite"):  # a background save notes it only there
             state[KEY]["non_finite"] = non_finite
     elif source.entries is None:
         state[KEY] = stack.from_stock(algorithm, source, state)
     # A Learner checks its own files, and `buffer_restoring` those that it reads.
-    source.check_unread(lambda name: not name.startswith(layout.LEARNER_FOLDER), buffers=False)
+    others = layout.LEARNER_FOLDER, *request.lost_segments
+    source.check_unread(lambda name: not name.startswith(others), buffers=False)
     return state
 
 
@@ -354,8 +357,14 @@ def _finish(steps: list[Commit]) -> None:
             raise
 
 
-def _recall_result(algorithm: Algorithm, facts: schema.Facts) -> None:
-    checkpointer_of(algorithm).last_result = results.recorded(facts)
+def _recall(algorithm: Algorithm, source: Source) -> None:
+    """What only a checkpoint on disk tells."""
+    checkpointer, facts = checkpointer_of(algorithm), source.facts
+    checkpointer.move_on(Outcome(Restored(algorithm.iteration, facts), results.recorded(facts)))
+    checkpointer.origins["resumed_from"] = {"path": str(source), "iteration": algorithm.iteration}
+    checkpointer.origins.pop("warm_started_from", None)
+    if "warm_started_from" in facts:
+        checkpointer.origins["warm_started_from"] = facts["warm_started_from"]
 
 
 def _conclude(
@@ -363,7 +372,8 @@ def _conclude(
 ) -> None:
     """Note whose run this now is, and say in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
-    checkpointer.last_result, checkpointer.replaceable = {}, None
+    checkpointer.move_on(Outcome(Restored(algorithm.iteration)))
+    checkpointer.replaceable = None
     if extras:  # a run built from a checkpoint's config is the run that began with the first one
         initial = extras["settings"]["given"]
         for key in (initial.keys() & settings.MULTI_AGENT) - plan.changed.keys():

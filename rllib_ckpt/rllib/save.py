@@ -201,6 +201,7 @@ def facts(algorithm: Algorithm, non_finite: list[str], iteration: int) -> schema
         "spaces": checkpointer.spaces,
         "non_finite": non_finite,
         "saved_at": round(time.time(), 3),
+        **checkpointer.origins,
         **results.progress(checkpointer.numbers(iteration)),
     }
 
@@ -242,7 +243,7 @@ def _committing(
     with commit.replacing(target, durable, at_once) as draft:
         yield draft
         if for_run:
-            draft.facts |= {**results.progress(for_run.numbers), "run": for_run.record}
+            draft.facts |= for_run.facts
     if draft.durable and "buffers" in draft.facts:
         checkpointer_of(algorithm).linkable = Previous(target, is_flushed=True)
 

@@ -20,6 +20,10 @@ class BackgroundWriter:
         self._done: threading.Event | None = None
         self._error: Exception | None = None
 
+    @property
+    def is_writing(self) -> bool:
+        return self._done is not None and not self._done.is_set()
+
     def start(self, write: Callable[[], None]) -> None:
         def run() -> None:
             try:

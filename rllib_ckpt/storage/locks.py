@@ -10,9 +10,11 @@ A killed holder lets go. Where no lock can be had, the work goes on, and checksu
 import contextlib
 import glob
 import os
+import struct
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import xxhash
 
@@ -135,13 +137,9 @@ class FlockedFile:
         """False if another holds it. On a mount without locks it is True, and keeps nobody out."""
         while True:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+            if not _lock_on_all_nodes(descriptor):
                 os.close(descriptor)
                 return False
-            except OSError:  # a mount without locks
-                break
             if _is_at(self.path, descriptor):
                 break
             os.close(descriptor)  # the last holder removed it in between
@@ -157,6 +155,29 @@ class FlockedFile:
                 os.unlink(self.path)  # first, or it might be the next holder's
         _held.remove(self)
         os.close(self._descriptor)
+
+
+def _lock_on_all_nodes(descriptor: int) -> bool:
+    """On GPFS `flock` holds on one node, and a record lock on all. Some mounts have only `flock`."""
+    if not _is_granted(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
+        return False
+    if sys.platform != "linux":
+        return True
+    # The classic kind would end when the process closes any handle on the file, as a backup does.
+    record = fcntl.fcntl, descriptor, fcntl.F_OFD_SETLK, struct.pack("h30x", fcntl.F_WRLCK)
+    if _is_granted(*record):
+        return True
+    _is_granted(fcntl.flock, descriptor, fcntl.LOCK_UN)  # on NFS, that is itself a record lock
+    return _is_granted(*record)
+
+
+def _is_granted(call: Callable[..., object], *arguments: object) -> bool:
+    """A mount without such locks grants all."""
+    try:
+        call(*arguments)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def _is_at(path: str, descriptor: int) -> bool:

@@ -23,14 +23,17 @@ from rllib_ckpt.errors import CheckpointError, Misfit, UsageError
 from rllib_ckpt.reading import roles
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Filter, Module
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.schema import Parent
 from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.weights import some_names
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 FILTER = "observation_filter"  # the name under which a module's filter is listed
 _SHOWN = 8  # misfits in an error
+_PARENTS = 100  # in a manifest. A league may warm-start an opponent in each iteration.
 _UNPADDED = "The old stack does not pad its last convolution: end that filter with 'valid'."
 
 
@@ -133,6 +136,12 @@ def warm_start(
     if notes := plan.notes():  # first, since the caller may have made warnings errors
         warn(f"Warm start from {opened.name}:", *notes)
     transplant.apply(target, plan.transplant)
+    if hasattr(target, "_ckpt"):
+        origins = checkpointer_of(target).origins
+        iteration = opened.checkpoint.iteration if opened.checkpoint else None
+        parent: Parent = {"path": opened.name, "iteration": iteration}
+        earlier = [each for each in origins.get("warm_started_from", []) if each != parent]
+        origins["warm_started_from"] = [*earlier, parent][-_PARENTS:]
     return plan.report()
 
 

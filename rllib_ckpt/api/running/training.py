@@ -1,191 +1,62 @@
-"""One Algorithm at work in a run's folder: its resume, its saves, and the loop of `Run.train`."""
+"""The loop of `Run.train`: when it saves, and how it ends."""
 
 import datetime
-import functools
 import os
+import signal
 import sys
 import time
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Generator
 from typing import Any
 
-from rllib_ckpt import schema
-from rllib_ckpt.api.running.folder import Retention, RunFolder
+from rllib_ckpt.api.running import limits
+from rllib_ckpt.api.running.job import Job
 from rllib_ckpt.api.running.stopping import Stop
-from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable, shortened
-from rllib_ckpt.reading import listing, newest, results
-from rllib_ckpt.rllib.checkpointer import RunSave, checkpointer_of
+from rllib_ckpt.errors import CheckpointError, logger, printable, shortened
+from rllib_ckpt.reading.results import ITERATION, Numbers
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.outcome import Outcome
 from rllib_ckpt.rllib.ray_internals import compat, remote
-from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.rllib.restore import uses_buffers
-from rllib_ckpt.storage import background, stamps, unfinished
 from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT
 
-# A return is missing until an episode has ended, and a loss until learning starts.
-_PATIENCE = 10
 Results = Generator[dict[str, Any], None, None]
 
-
-class Job:
-    """The caller holds the folder's lock."""
-
-    def __init__(self, folder: RunFolder, retention: Retention, algorithm: Algorithm) -> None:
-        if not hasattr(algorithm, "_ckpt"):
-            raise UsageError(
-                "Run takes an Algorithm that was built from an enabled config, as in "
-                f"`rllib_ckpt.enable(config).build_algo()`, and not a {type(algorithm).__name__}."
-            )
-        self.folder, self.retention, self.algorithm = folder, retention, algorithm
-        self.checkpointer = checkpointer_of(algorithm)
-        place = folder.place
-        self.key = os.path.realpath(place.path) if place.is_local else str(place)
-
-    @property
-    def has_joined(self) -> bool:
-        """Whether the folder's checkpoints are this Algorithm's own past."""
-        return self.key in self.checkpointer.run_folders
-
-    @property
-    def current(self) -> Location | None:
-        """The checkpoint that it has last written or resumed from."""
-        return self.checkpointer.run_folders.get(self.key)
-
-    def leave(self) -> None:
-        self.checkpointer.run_folders.pop(self.key, None)
-
-    @stamps.remembering()
-    def resume(self) -> bool:
-        background.join_all()
-        place, found = self.folder.place, self.folder.found()
-        start = newest.newest_good(place, found, uses_buffers(self.algorithm)) if found else None
-        if start:
-            self.algorithm.restore(start)
-            message = f"Resumed from {start} at iteration {self.algorithm.iteration}."
-        else:
-            message = f"Starting afresh, as {place} holds no checkpoint."
-            if iteration := self.algorithm.iteration:
-                message += f" The Algorithm is at iteration {iteration}, and counts on from there."
-        logger.warning("%s", printable(message))
-        self.checkpointer.run_folders[self.key] = self.checkpointer.replaceable = start
-        self.folder.tidy(self.retention, self.algorithm.iteration)  # the last job may not have
-        return start is not None
-
-    def later_checkpoint(self) -> Location | None:
-        later = [e.place for e in self.folder.entries() if e.iteration > self.algorithm.iteration]
-        buffers = uses_buffers(self.algorithm)
-        return next((place for place in reversed(later) if not newest.faults(place, buffers)), None)
-
-    def save(
-        self,
-        result: Mapping[str, Any] | None = None,
-        approve: Callable[[], None] = lambda: None,
-        when_written: Callable[[Location], None] = lambda _: None,
-    ) -> Location:
-        """`approve` may raise once the state is captured, and then nothing is written."""
-        self.checkpointer.writer.wait()
-        iteration = self.algorithm.iteration
-        if not self.has_joined and (later := self.later_checkpoint()):
-            raise UsageError(
-                f"This Algorithm is at iteration {iteration}, and {later} is later, so the next "
-                "resume would pass over this save. Call `resume` first, or use another folder."
-            )
-        self.checkpointer.run_folders.setdefault(self.key, None)
-        target = self.folder.next_place(iteration, self.checkpointer.replaceable)
-        numbers = self._numbers(result, target)
-        record: schema.RunRecord = {
-            "id": self.folder.run_id(),
-            "name": target.name,
-            "best": self.retention.best,
-            "mode": self.retention.mode,
-            "metrics": results.finite(numbers),
-        }
-        finish = functools.partial(self._finish, target, iteration, when_written)
-        unfinished.mark(target)
-        try:
-            with self.checkpointer.doing(RunSave(target, record, numbers, approve, finish)):
-                # The user's own `save` expects text.
-                self.algorithm.save(target.path if target.is_local else target)
-        except Exception:
-            self.checkpointer.writer.join()
-            self.folder.tidy(Retention(None, None, "max"), iteration)
-            raise
-        return target
-
-    def _numbers(self, result: Mapping[str, Any] | None, target: Location) -> results.Numbers:
-        """A second save of one iteration keeps the scores that the first was given."""
-        earlier, replaceable = {}, self.checkpointer.replaceable
-        if replaceable and replaceable.path == target.path:
-            earlier = results.recorded(listing.entries([target])[0].facts)
-        if result is None:
-            return self.checkpointer.numbers(self.algorithm.iteration) | earlier
-        return earlier | results.numbers(result)
-
-    def _finish(
-        self, target: Location, iteration: int, when_written: Callable[[Location], None]
-    ) -> None:
-        """In the writer's thread, for a background save."""
-        self.checkpointer.run_folders[self.key] = self.checkpointer.replaceable = target
-        when_written(target)
-        self.folder.tidy(self.retention, iteration, target)
-
-
-class ScoreWatch:
-    """Tells the user when the results lack a metric that they have named."""
-
-    def __init__(self, metric: str | None, consequence: str) -> None:
-        self.metric, self.consequence = metric, consequence
-        self._is_settled = False
-        self._names: set[str] = set()
-        self._count = 0
-
-    def see(self, result: Mapping[str, Any], algorithm: Algorithm, is_last: bool = False) -> None:
-        if self._is_settled or self.metric is None:
-            return
-        self._names |= results.numbers(result).keys()
-        self._count += 1
-        if self.metric in self._names:
-            self._is_settled = True
-        elif is_last or self._count > _PATIENCE + (algorithm.config.evaluation_interval or 0):
-            self._is_settled = True
-            nearest = results.nearest(self.metric, self._names)
-            hint = f" The nearest name is {nearest!r}." if nearest else ""
-            message = f"No result so far has had {self.metric!r}, so {self.consequence}.{hint}"
-            logger.warning("%s", printable(message))
-
-    def may_come_later(self, algorithm: Algorithm) -> bool:
-        """Whether it is one of RLlib's own that the first results lack."""
-        name = (self.metric or "").removeprefix("evaluation/")
-        if name != self.metric and not algorithm.config.evaluation_interval:
-            return False
-        return name.removesuffix("_mean").removesuffix("_max").removesuffix("_min") in (
-            "env_runners/episode_return",
-            "env_runners/episode_len",
-        )
+# A kill costs at most the time of 50 saves. The rest is for a save or an iteration that is slower.
+_SAVES_AT_RISK = 40
 
 
 class Training:
     def __init__(
-        self, job: Job, every: int | datetime.timedelta, stop: Stop, scores: ScoreWatch
+        self,
+        job: Job,
+        every: int | datetime.timedelta,
+        ends: Numbers,
+        watch: limits.Watch,
+        stop: Stop,
     ) -> None:
-        self.job, self.algorithm, self.every = job, job.algorithm, every
-        self.stop, self.scores = stop, scores
+        self.job, self.algorithm, self.checkpointer = job, job.algorithm, job.checkpointer
+        self.every, self.ends, self.watch, self.stop = every, ends, watch, stop
         self.is_exact = options_of(self.algorithm.config).exact_resume
         self.has_actors = _has_actors(self.algorithm)
-        self.saved_iteration, self.saved_time = self.algorithm.iteration, time.monotonic()
-        self.result: dict[str, Any] | None = None
+        job.catch_up()
+        is_kept = not (job.head and job.head.name.startswith(RESUME_POINT))
+        # Of the state that needs no numbered checkpoint, or has one.
+        self.kept: Outcome | None = self.checkpointer.outcome if is_kept else None
+        self.kept_at, self.saved_at = time.monotonic(), -float("inf")
+        self.trained: Outcome | None = None
         self.processes = self._runner_processes()
 
-    def results(self, iterations: int) -> Results:
+    def results(self) -> Results:
         stop = self.stop
-        stop.standing, stop.is_training, stop.needs_ray = self.job.current, True, self.has_actors
+        stop.standing, stop.is_training, stop.needs_ray = self.job.head, True, self.has_actors
         try:
-            yield from self._until_end(iterations)
+            yield from self._until_end()
         finally:
             stop.is_training = stop.needs_ray = False
 
-    def _until_end(self, iterations: int) -> Results:
+    def _until_end(self) -> Results:
         try:
-            yield from self._iterate(iterations)
+            missing = yield from self._iterate()
         except GeneratorExit:  # the user's loop has ended early
             if not self.stop.is_urgent and not sys.is_finalizing():
                 self._conclude_early()
@@ -193,40 +64,77 @@ class Training:
         except BaseException as error:
             if self.stop.is_urgent:  # Ray turns what a handler raises into errors of its own
                 raise self.stop.exit() from None
-            self.job.checkpointer.writer.join()
+            self.checkpointer.writer.join()
             if self.stop.number is None or not isinstance(error, Exception):
-                self.job.leave()  # its state is now that of no checkpoint
+                self.job.leave()
                 raise
             self._save_after(error)
         else:
             self._conclude()
         if self.stop.number is not None:
             raise self.stop.exit()
+        if missing:
+            raise type(missing)(*missing.args, f"The run is saved in {self.job.head}")
 
-    def _iterate(self, iterations: int) -> Results:
-        while self.algorithm.iteration < iterations and self.stop.number is None:
+    def _iterate(self) -> Generator[dict[str, Any], None, CheckpointError | None]:
+        """Returns the error for a metric that cannot appear."""
+        while not self._is_done() and self.stop.number is None:
             # The new stack sends its weights through Ray even to a local runner.
             self.stop.needs_ray = self.has_actors or compat.is_new_stack(self.algorithm.config)
-            self.result = self.algorithm.train()
+            began, line = time.monotonic(), self.job.line
+            result = self.algorithm.train()
             self.stop.needs_ray = self.has_actors
+            self.trained = self.checkpointer.outcome
+            self.trained.result = result  # the user's own `train` may have made a copy
             # First, so that what the user's loop does to the Algorithm is in the checkpoint.
-            yield self.result
-            self.scores.see(self.result, self.algorithm)
-            if self._is_due() and self.stop.number is None:
-                self._save()
+            yield result
+            seconds = time.monotonic() - began
+            self.watch.see(self.trained.reported())
+            if self.stop.number is not None:
+                break
+            self.job.catch_up()
+            if missing := self.job.missing_metric(self.watch, self._is_done()):
+                return missing
+            if self._is_worth_keeping():
+                self._save(NUMBERED, goes_on=not self._is_done())
+            elif not self._is_done() and (line != self.job.line or self._is_at_risk(seconds)):
+                self._save(RESUME_POINT, goes_on=True)
+            self.job.announce()
+        return None
 
-    def _is_due(self) -> bool:
-        if self.algorithm.iteration == self.saved_iteration:
-            return False
+    def _is_done(self) -> bool:
+        iteration, outcome = self.algorithm.iteration, self.checkpointer.outcome
+        if self.trained and self.trained.result.get(ITERATION) == iteration:
+            outcome = self.trained  # also if the user's loop has set a state
+        return bool(limits.reached(self.ends, outcome.reported() | {ITERATION: iteration}))
+
+    def _is_worth_keeping(self) -> bool:
+        scores, iteration = self.job.scores, self.algorithm.iteration
+        if (outcome := self.checkpointer.outcome).is_trained:
+            was_sparse, numbers = scores.is_sparse, outcome.measured()
+            scores.see(numbers)
+            if scores.is_sparse and not was_sparse:
+                self.job.keep_resume_point()
+                self.stop.standing = self.job.head
+            if scores.is_sparse and scores.is_new_best(numbers):
+                return True
+        if self.job.plan.retention.is_milestone(iteration):
+            return True
         if isinstance(self.every, datetime.timedelta):
-            return time.monotonic() - self.saved_time >= self.every.total_seconds()
-        return self.algorithm.iteration % self.every == 0
+            return time.monotonic() - self.kept_at >= self.every.total_seconds()
+        return iteration % self.every == 0
 
-    def _save(self) -> None:
-        # The user's loop may have rolled the Algorithm back to another iteration.
-        is_current = self.result and self.result[results.ITERATION] == self.algorithm.iteration
-        self.job.save(self.result if is_current else None, self._approve, self._note_written)
-        self.saved_iteration, self.saved_time = self.algorithm.iteration, time.monotonic()
+    def _is_at_risk(self, seconds: float) -> bool:
+        """Whether a kill at the end of another iteration of that length would cost too much."""
+        if self.checkpointer.writer.is_writing:
+            return False
+        return time.monotonic() - self.saved_at + seconds >= _SAVES_AT_RISK * min(self.job.seconds)
+
+    def _save(self, prefix: str, goes_on: bool) -> None:
+        self.job.save(None, prefix, goes_on, self._approve, self._note_written)
+        self.saved_at = time.monotonic()
+        if prefix == NUMBERED:
+            self.kept, self.kept_at = self.checkpointer.outcome, self.saved_at
 
     def _note_written(self, place: Location) -> None:
         self.stop.standing = place
@@ -245,9 +153,9 @@ class Training:
 
     def _conclude(self) -> None:
         try:
-            if self.algorithm.iteration != self.saved_iteration:
-                self._save()
-            self.job.checkpointer.writer.wait()
+            if self.checkpointer.outcome is not self.kept:
+                self._save(NUMBERED, goes_on=self.stop.number not in (None, signal.SIGINT))
+            self.checkpointer.writer.wait()
         except Exception as error:
             if self.stop.number is None:
                 raise
@@ -255,8 +163,7 @@ class Training:
         else:
             if self.stop.number is not None:
                 self._say_saved()
-            elif self.result is not None:
-                self.scores.see(self.result, self.algorithm, is_last=True)
+            self.job.announce()
 
     def _conclude_early(self) -> None:
         """Python drops what a generator raises when a `break` lets go of it, so this also logs."""
@@ -277,9 +184,9 @@ class Training:
 
     def _say_saved(self) -> None:
         outcome = "Nothing was trained."
-        if self.job.current:
-            outcome = f"Saved to {self.job.current}"
-        if self.job.checkpointer.left_out:
+        if self.job.head:
+            outcome = f"Saved to {self.job.head}"
+        if self.checkpointer.left_out:
             outcome = f"EnvRunners that had ended are left out. {outcome}"
         logger.warning("Stopped at iteration %d. %s", self.algorithm.iteration, printable(outcome))
 

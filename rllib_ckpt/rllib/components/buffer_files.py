@@ -45,9 +45,13 @@ def write_list(
     return {"path": found.path, "segments": segments}
 
 
-def unread(saved: schema.Buffer, source: Source) -> schema.Buffer:
+def unread(saved: schema.Buffer, source: Source, lost: frozenset[str]) -> schema.Buffer:
     """From the buffer's own file. Each segment is read when its items are asked for."""
-    return _with_data(saved, functools.partial(Segment, source))
+    return _with_data(saved, lambda name: None if name in lost else Segment(source, name))
+
+
+def has_gaps(saved: schema.Buffer) -> bool:
+    return any(each["data"] is None for part in saved.get("lists", []) for each in part["segments"])
 
 
 def in_memory(saved: schema.Buffer) -> schema.Buffer:
@@ -57,7 +61,8 @@ def in_memory(saved: schema.Buffer) -> schema.Buffer:
 
 def items_of(saved: schema.BufferList) -> Iterator[Any]:
     for segment in saved["segments"]:
-        yield from columns.decode(_loaded(segment["data"]), segment["volatile"])
+        if segment["data"] is not None:
+            yield from columns.decode(_loaded(segment["data"]), segment["volatile"])
 
 
 def files_of(lists: list[schema.BufferList]) -> list[Segment]:

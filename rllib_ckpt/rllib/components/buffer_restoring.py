@@ -15,7 +15,7 @@ from rllib_ckpt.rllib.components import (
     in_flight,
 )
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import baseline
+from rllib_ckpt.rllib.parts import baseline, ownership
 from rllib_ckpt.rllib.parts.three_way import ThreeWay
 from rllib_ckpt.rllib.ray_internals import compat, origins, pickling, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
@@ -30,11 +30,12 @@ from rllib_ckpt.storage.segments import Previous
 _SMALL = 1 << 23  # bytes, of which a second copy does not matter
 
 
-def read(algorithm: Algorithm, source: Source) -> dict[str, schema.Buffer]:
+def read(algorithm: Algorithm, source: Source, lost: frozenset[str]) -> dict[str, schema.Buffer]:
+    """Without the `lost` segments."""
     found = {}
     for name in buffers.stored(algorithm):
         if saved := _saved(source, f"{name}.pkl"):
-            found[name] = buffer_files.unread(saved, source)
+            found[name] = buffer_files.unread(saved, source, lost)
     if origins.is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
         return {name: buffer_files.in_memory(saved) for name, saved in found.items()}
     return found
@@ -61,6 +62,8 @@ def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
     checkpointer.refills_since = extras.get("refills_since") if extras else None
     had_data = extras is None or any(extras["buffer_sizes"].values())
+    if extras and has_buffers:
+        _conclude_gaps(algorithm, extras)
     if has_buffers or not had_data or not buffers.of(algorithm):
         return
     buffer_refilling.begin(algorithm)
@@ -73,6 +76,20 @@ def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None
     checkpointer.warn_once(message)
     if options_of(algorithm.config).exact_resume and buffers.stored(algorithm):
         in_flight.warn(algorithm, ["the checkpoint has no replay buffer"])
+
+
+def _conclude_gaps(algorithm: Algorithm, extras: schema.AlgorithmExtras) -> None:
+    for name, saved in extras.get("buffers", {}).items():
+        if isinstance(saved, dict) and buffer_files.has_gaps(saved):
+            had, has = extras["buffer_sizes"][name], len(getattr(algorithm, name))
+            buffer_refilling.begin(algorithm)
+            logger.warning(
+                "Segments of the replay buffer are damaged, so it has lost %d of its %d steps. The "
+                "others are added anew, without priorities.",
+                *(had - has, had),
+            )
+            if options_of(algorithm.config).exact_resume:
+                in_flight.warn(algorithm, ["a part of the replay buffer is lost"])
 
 
 def _saved(source: Source, file: str) -> schema.Buffer | None:
@@ -95,7 +112,16 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
         _renewed(episode, saved)
     lists, later = saved.get("lists", []), []
     if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
+        logger.warning(
+            "The replay buffer's class or capacity has changed. Its data is added anew, without "
+            "priorities."
+        )
         fields = _added_anew(buffers.empty_like(algorithm, name), fields, saved)
+    elif buffer_files.has_gaps(saved):
+        _take_edits(live, fields, saved)
+        own = {key: fields[key] for key in fields.keys() & ownership.own_values(live)}
+        fields = _added_anew(buffers.empty_like(algorithm, name), fields, saved)
+        fields |= own if ownership.is_users(live) else {}
     else:
         _take_edits(live, fields, saved)
         lists = [each for each in lists if each["path"][0] in fields]
@@ -157,10 +183,6 @@ def _items(part: schema.BufferList, saved: schema.Buffer) -> Iterator[Any]:
 def _added_anew(
     buffer: ReplayBuffer, fields: schema.Attributes, saved: schema.Buffer
 ) -> schema.Attributes:
-    logger.warning(
-        "The replay buffer's class or capacity has changed. Its data is added anew, without "
-        "priorities."
-    )
     for each in saved.get("lists", []):
         if each["path"] == ("episodes",):  # which the buffer copies, so one at a time
             fields["episodes"] = _items(each, saved)

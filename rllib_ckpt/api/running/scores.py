@@ -1,0 +1,91 @@
+"""A job's view of the metric `best`: how it comes, and which values would be among the best."""
+
+from rllib_ckpt.api.running.folder import RunFolder
+from rllib_ckpt.api.running.retention import Retention
+from rllib_ckpt.reading import listing, results
+from rllib_ckpt.reading.listing import Entry
+from rllib_ckpt.reading.results import Numbers
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.classes import combined
+from rllib_ckpt.rllib.outcome import NotingMetrics
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.schema import Facts
+from rllib_ckpt.storage.location import Location
+
+# RLlib's metrics of training, which the first results lack until there is something to report.
+_OF_TRAINING = ("env_runners/", "learners/", "info/")
+
+
+class Scores:
+    """Attributes:
+    is_sparse: Whether the metric comes only now and then, so that `every` might miss its best.
+    """
+
+    def __init__(self, algorithm: Algorithm, folder: RunFolder, retention: Retention) -> None:
+        self._folder, self._retention = folder, retention
+        self._name = results.modern(retention.best or "")
+        self.is_sparse = self._name.startswith(results.EVALUATION)
+        self._may_lack = self._name.startswith(_OF_TRAINING)
+        self._leaders: list[Entry] | None = None
+        self._noted = _noting(algorithm, self._name) if self._name else {}
+
+    @property
+    def is_logged(self) -> bool:
+        """Whether it comes through the Algorithm's own logger."""
+        return self._noted.get(self._name, False)
+
+    def recall(self, facts: Facts) -> None:
+        """What earlier jobs have found out."""
+        if self._name and "run" in facts and facts["run"]["best"] == self._retention.best:
+            self.is_sparse |= facts["run"].get("sparse", False)
+            self._noted[self._name] |= facts["run"].get("logged", False)
+            self._may_lack &= self._score(facts["run"]["metrics"]) is None
+
+    def see(self, numbers: Numbers) -> None:
+        if self._score(numbers) is not None:
+            self._may_lack = False
+        elif self._name and not self._may_lack:
+            self.is_sparse = True
+
+    def is_new_best(self, numbers: Numbers) -> bool:
+        """Whether it beats one of the `keep_best`."""
+        if (score := self._score(numbers)) is None:
+            return False
+        held = [entry.score(self._retention.best) or 0.0 for entry in self._ranked()]
+        if len(held) < self._retention.keep_best:
+            return True
+        return score > held[-1] if self._retention.mode == "max" else score < held[-1]
+
+    def is_best(self, checkpoint: Location) -> bool:
+        return any(entry.place.path == checkpoint.path for entry in self._ranked()[:1])
+
+    def forget(self) -> None:
+        """When the folder's checkpoints have changed."""
+        self._leaders = None
+
+    def _score(self, numbers: Numbers) -> float | None:
+        best = self._retention.best
+        return results.value_of(best, results.finite(numbers)) if best else None
+
+    def _ranked(self) -> list[Entry]:
+        if self._leaders is None:
+            own = self._folder.own(self._folder.entries())
+            self._leaders = ranked(own, self._retention)[: self._retention.keep_best]
+        return self._leaders
+
+
+def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
+    """The best first, by `best` or else by what the run was given."""
+    metric = (
+        (retention.best, retention.mode) if retention.best else listing.recorded_metric(entries)
+    )
+    return listing.best_first(entries, *metric) if metric else []
+
+
+def _noting(algorithm: Algorithm, name: str) -> dict[str, bool]:
+    logger, checkpointer = algorithm.metrics, checkpointer_of(algorithm)
+    if not isinstance(logger, NotingMetrics):
+        vars(logger).update(_ckpt_noted={}, _ckpt_note=checkpointer.note_aside)
+        logger.__class__ = combined(type(logger).__name__, NotingMetrics, type(logger))
+    logger._ckpt_noted.setdefault(name, False)
+    return logger._ckpt_noted
