@@ -184,7 +184,7 @@ def test_a_mount_without_locks_refuses_no_job(code, tmp_path, monkeypatch):
 
 
 def test_a_job_excludes_and_is_excluded_by_a_plain_flock(tmp_path):
-    """Which is what earlier releases take."""
+    """Which is all that some mounts have."""
     file = tmp_path / ".rllib_ckpt.lock"
     with job_lock.held(locate(tmp_path)), open(file, "rb") as other, pytest.raises(BlockingIOError):
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -192,6 +192,22 @@ def test_a_job_excludes_and_is_excluded_by_a_plain_flock(tmp_path):
         fcntl.flock(other, fcntl.LOCK_EX)
         job_lock.held(locate(tmp_path)).__enter__()
     assert os.listdir(tmp_path) == [file.name]
+
+
+@pytest.mark.parametrize("mount", ["GPFS", "NFS"])
+def test_a_job_excludes_one_on_another_node(mount, tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", fcntl.lockf if mount == "NFS" else lambda *_: None)
+    code = """
+import fcntl, sys
+from rllib_ckpt.storage import job_lock, location
+fcntl.flock = lambda *_: None  # that of the other node is not seen here
+job_lock.held(location.locate(sys.argv[1])).__enter__()
+"""
+    command = [sys.executable, "-c", code, tmp_path]
+    with job_lock.held(locate(tmp_path)):
+        (tmp_path / ".rllib_ckpt.lock").read_bytes()  # as a backup of the folder would
+        assert b"Another job" in subprocess.run(command, capture_output=True).stderr
+    subprocess.run(command, check=True)
 
 
 def test_a_fork_neither_keeps_nor_ends_the_lock_of_a_job(tmp_path):

@@ -158,7 +158,7 @@ class FlockedFile:
 
 
 def _lock_on_all_nodes(descriptor: int) -> bool:
-    """On GPFS `flock` holds on one node, and a record lock on all. Some mounts have only `flock`."""
+    """On GPFS `flock` holds on one node, and a record lock on all. Some mounts lack those."""
     if not _is_granted(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
         return False
     if sys.platform != "linux":

@@ -7,10 +7,13 @@ import os
 import re
 import sys
 import threading
+import time
+import types
 
 import ray
 
 import rllib_ckpt as rc
+from rllib_ckpt.api.running import training
 from tests.configs import tiny
 
 ITERATIONS = 30
@@ -44,12 +47,17 @@ def signal_at(phase, moment, number):
     threading.setprofile(count)
 
 
-def main(address, folder, options, kill=None):
+def main(address, folder, options, kill=None, is_slow=False):
+    """If it `is_slow`, each iteration takes an hour by the run's clock, and none is ever due."""
     ray.init(address, log_to_driver=False, include_dashboard=False)
     algorithm = config_of(**options).build_algo()
-    run = rc.Run(folder, every=2, keep=2, best=RETURN)
+    run = rc.Run(folder, every=1000 if is_slow else 2, keep=2, best=RETURN)
     if kill:
         signal_at(*kill)
+    if is_slow:
+        training.time = types.SimpleNamespace(
+            monotonic=lambda: time.monotonic() + 3600 * algorithm.iteration
+        )
     for result in run.train(algorithm, ITERATIONS if address != "local" else 10**6):
         print("iteration", result["training_iteration"], flush=True)
 

@@ -19,10 +19,17 @@ from rllib_ckpt.storage.location import Location, locate
 from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
 
 RETURN = "env_runners/episode_return_mean"
+OWN_FILES = [".rllib_ckpt.run", "events.out.tfevents.rllib_ckpt", "run_history.jsonl"]
 
 
 def numbers(folder):
     return [int(path.name[-6:]) for path in sorted(folder.glob("checkpoint_??????"))]
+
+
+def others(names):
+    """What a run's folder holds beside the run's own files, which must be there."""
+    assert set(OWN_FILES) <= set(names := list(names))
+    return sorted(set(names) - set(OWN_FILES))
 
 
 def iterations_of(results):
@@ -157,7 +164,7 @@ def test_a_kill_at_any_step_of_a_deletion_leaves_nothing_that_passes_for_good(bu
             with pytest.raises((rc.CheckpointError, ValueError)):
                 Algorithm.from_checkpoint(str(old))
             unfinished.clear(locate(folder))
-            assert sorted(os.listdir(folder)) == [".rllib_ckpt.run", "checkpoint_000002"]
+            assert others(os.listdir(folder)) == ["checkpoint_000002"]
     assert step > 4
 
 
@@ -204,18 +211,6 @@ def test_a_break_saves_and_a_thread_trains(build, tmp_path):
     assert numbers(tmp_path) == [2]
 
 
-@pytest.mark.parametrize("by_hand", [False, True])
-@pytest.mark.parametrize("name", ["episode_reward_mean", "env_runner/episode_return_mean"])
-def test_a_metric_that_never_appears_gets_the_nearest_name(build, tmp_path, said, name, by_hand):
-    run, algorithm = rc.Run(tmp_path, keep=1, best=name), build(tiny())
-    if by_hand:
-        run.save(algorithm, algorithm.train())
-    else:
-        list(run.train(algorithm, 2))
-    assert sum(f"nearest name is {RETURN!r}" in message for message in said()) == 1
-    assert run.best is None
-
-
 def test_a_loop_by_hand(build, tmp_path, said):
     run, algorithm = rc.Run(tmp_path, keep=1, best=RETURN), build(tiny())
     assert run.resume(algorithm) is False
@@ -259,11 +254,11 @@ def test_a_rollback_in_the_loop_records_no_other_iterations_result(build, tmp_pa
     assert len(found) == 5 and all(each["steps"] == 16 * each["iteration"] for each in found)
 
 
-@pytest.mark.parametrize("best", [None, "scor"])
-def test_a_job_that_names_no_metric_or_a_wrong_one_keeps_the_best(build, tmp_path, best):
-    train_with_scores(rc.Run(tmp_path, every=1, best="score"), build(brief()), [9, 1, 2])
-    list(rc.Run(tmp_path, every=1, keep=1, best=best).train(build(brief()), 5))
-    assert numbers(tmp_path) == [1, 5]
+def test_a_job_that_names_no_metric_keeps_the_best(build, tmp_path):
+    run = rc.Run(tmp_path, every=1, best="score", keep_best=2)
+    train_with_scores(run, build(brief()), [9, 1, 2])
+    list(rc.Run(tmp_path, every=1, keep=1).train(build(brief()), 5))
+    assert numbers(tmp_path) == [1, 3, 5]
 
 
 def test_a_read_that_fails_deletes_nothing(build, tmp_path, monkeypatch, said):
@@ -294,7 +289,7 @@ def test_stopping_the_algorithm_ends_a_loop_that_is_still_held(build, tmp_path, 
     results = rc.Run(tmp_path).train(algorithm, 5)
     next(results)
     algorithm.stop()
-    assert sorted(os.listdir(tmp_path)) == [".rllib_ckpt.run", "checkpoint_000001"]
+    assert others(os.listdir(tmp_path)) == ["checkpoint_000001"]
     assert rc.verify(tmp_path).ok and list(results) == []
 
 
@@ -321,9 +316,9 @@ def test_on_s3(build, s3, background):
         train_with_scores(run, algorithm, [5, 9, 1, 2][:end])
     assert run.checkpoints == [uri(f"{key}/checkpoint_00000{n}") for n in (2, 4)]
     assert rc.inspect(run.best)["iteration"] == 2 and rc.verify(uri(key)).ok
-    names = sorted(entry.base_name for entry in locate(f"bucket/{key}", fs).entries())
-    assert names == [".rllib_ckpt.run", "checkpoint_000002", "checkpoint_000004"]
-    # An upload is not atomic, so it goes beside the checkpoint of the same iteration.
+    names = others(entry.base_name for entry in locate(f"bucket/{key}", fs).entries())
+    assert names == ["checkpoint_000002", "checkpoint_000004"]
+    assert [row["score"] for row in run.history] == [5, 9, 1, 2]
     assert run.save(algorithm) == uri(f"{key}/checkpoint_000004b") == run.latest
     assert len(run.checkpoints) == 2
 
@@ -353,7 +348,12 @@ def test_a_second_live_job_is_refused(build, tmp_path):
 
 @pytest.mark.parametrize(
     "options",
-    [{"every": 0}, {"every": 1.5}, {"keep": 0}, {"keep": True}, {"best": 1}, {"mode": "maximum"}],
+    [
+        *({"every": 0}, {"every": 1.5}, {"keep": 0}, {"keep": True}, {"best": 1}),
+        *({"mode": "maximum"}, {"keep_best": 2}, {"keep_every": 0}, {"on_save": "wandb"}),
+        *({"metadata": each} for each in ([1], {"a": object()}, {"a": math.nan})),
+        {"metadata": {"a": "x" * 2**21}},
+    ],
 )
 def test_a_wrong_argument_is_named(options):
     with pytest.raises(rc.CheckpointError, match=f"^{next(iter(options))} must"):

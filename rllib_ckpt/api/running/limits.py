@@ -27,13 +27,13 @@ _FORERUNNERS = {
 def parsed(stop: Mapping[str, Any] | None) -> Numbers:
     if not isinstance(stop, Mapping | None):
         raise UsageError(f'stop must be a dict like {{"time_total_s": 3600}}, not {stop!r}.')
-    limits = {}
+    limits: Numbers = {}
     for name, limit in results.leaves(stop or {}).items():
         if isinstance(limit, datetime.timedelta):
             limit = limit.total_seconds()
-        if not isinstance(limit, Real) or math.isnan(limit := results.as_float(limit)):
+        if not isinstance(limit, Real) or math.isnan(results.as_float(limit)):
             raise UsageError(f"stop must have a number for {name!r}, not {limit!r}.")
-        limits[name] = limit
+        limits[name] = results.as_float(limit)
     return limits
 
 
@@ -88,7 +88,7 @@ class Watch:
             waited = iteration - self._since[name] + 1 - self._interval
             if is_last or waited >= _PATIENCE + self._missing[name][1]:
                 return True
-            return waited == _PATIENCE_WITH_TYPO and self._is_typo(name)
+            return waited >= _PATIENCE_WITH_TYPO and self._is_typo(name)
 
         return [name for name in self._missing if name in self._since and is_overdue(name)]
 

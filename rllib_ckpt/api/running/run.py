@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import errno
 import inspect
 import json
 import os
@@ -18,7 +19,7 @@ from rllib_ckpt.api.running.folder import RunFolder
 from rllib_ckpt.api.running.job import Job, Plan, job_of
 from rllib_ckpt.api.running.retention import Retention
 from rllib_ckpt.api.running.training import Results, Training
-from rllib_ckpt.errors import UsageError, logger, whole_number
+from rllib_ckpt.errors import StorageError, UsageError, logger, whole_number
 from rllib_ckpt.reading import newest
 from rllib_ckpt.reading.listing import Entry, Mode
 from rllib_ckpt.reading.results import ITERATION, Numbers
@@ -29,6 +30,7 @@ from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 # A `Path` in a local folder, and a URI below a URI. This package's calls take each of them.
 RunPath = Path | str | Location
 
+_READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 _MOST_METADATA = 1 << 20  # bytes of JSON, which every listing of the run reads for each checkpoint
 
 # By folder, the job whose `train` is under way. The folder's lock keeps out other processes only.
@@ -106,9 +108,13 @@ class Run:
 
     def resume(self, algorithm: Algorithm) -> bool:
         """Restore the newest good checkpoint. False in an empty run, an error if all are bad."""
-        place = self._folder.place
-        may_write = not place.is_local or not place.exists() or os.access(place.path, os.W_OK)
-        return self._job_by_hand(algorithm, may_write).resume(may_write)
+        try:
+            job = self._job_by_hand(algorithm)
+        except StorageError as error:
+            if getattr(error.__cause__, "errno", None) not in _READ_ONLY:
+                raise
+            return job_of(algorithm, self._folder, self._plan).resume(may_write=False)
+        return job.resume()
 
     def save(self, algorithm: Algorithm, result: Mapping[str, Any] | None = None) -> RunPath:
         """Save now, whatever `every` is, and prune. `result` is by default the last iteration's."""
@@ -178,12 +184,11 @@ class Run:
                 if _training.get(self._folder.key) is job:
                     del _training[self._folder.key]
 
-    def _job_by_hand(self, algorithm: Algorithm, may_write: bool = True) -> Job:
+    def _job_by_hand(self, algorithm: Algorithm) -> Job:
         """A loop of the user's has no end that we see, so the lock lasts as the Algorithm does."""
         job = job_of(algorithm, self._folder, self._plan)
         self._refuse_second(job)
-        if may_write:
-            job.checkpointer.until_stop.enter_context(job_lock.held(self._folder.place))
+        job.checkpointer.until_stop.enter_context(job_lock.held(self._folder.place))
         return job
 
     def _refuse_second(self, job: Job) -> None:

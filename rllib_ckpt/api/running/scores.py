@@ -17,15 +17,18 @@ _OF_TRAINING = ("env_runners/", "learners/", "info/")
 
 
 class Scores:
-    """Attributes:
-    is_sparse: Whether the metric comes only now and then, so that `every` might miss its best.
+    """Of the metric `best`, if the run has one.
+
+    Attributes:
+        has_come: Whether it has had a value.
+        is_sparse: Whether it comes only now and then, so that `every` may miss its best.
     """
 
     def __init__(self, algorithm: Algorithm, folder: RunFolder, retention: Retention) -> None:
         self._folder, self._retention = folder, retention
         self._name = results.modern(retention.best or "")
         self.is_sparse = self._name.startswith(results.EVALUATION)
-        self._may_lack = self._name.startswith(_OF_TRAINING)
+        self.has_come = False
         self._leaders: list[Entry] | None = None
         self._noted = _noting(algorithm, self._name) if self._name else {}
 
@@ -39,12 +42,12 @@ class Scores:
         if self._name and "run" in facts and facts["run"]["best"] == self._retention.best:
             self.is_sparse |= facts["run"].get("sparse", False)
             self._noted[self._name] |= facts["run"].get("logged", False)
-            self._may_lack &= self._score(facts["run"]["metrics"]) is None
+            self.has_come |= self._score(facts["run"]["metrics"]) is not None
 
     def see(self, numbers: Numbers) -> None:
         if self._score(numbers) is not None:
-            self._may_lack = False
-        elif self._name and not self._may_lack:
+            self.has_come = True
+        elif self._name and (self.has_come or not self._name.startswith(_OF_TRAINING)):
             self.is_sparse = True
 
     def is_new_best(self, numbers: Numbers) -> bool:
@@ -76,9 +79,9 @@ class Scores:
 
 def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
     """The best first, by `best` or else by what the run was given."""
-    metric = (
-        (retention.best, retention.mode) if retention.best else listing.recorded_metric(entries)
-    )
+    if retention.best:
+        return listing.best_first(entries, retention.best, retention.mode)
+    metric = listing.recorded_metric(entries)
     return listing.best_first(entries, *metric) if metric else []
 
 

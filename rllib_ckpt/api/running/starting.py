@@ -18,7 +18,7 @@ def choose(folder: Location, own: list[Entry], buffers: bool) -> tuple[Entry, fr
             if reasons:
                 logger.warning("Falling back to %s. %s", printable(entry.place), " ".join(reasons))
             return entry, frozenset()
-        newest.raise_if_unread(faults[0])
+        raise_if_unread(faults[0])
         reasons.append(str(faults[0]))
     for entry in line:
         if "run" in entry.facts and (lost := _lost_segments(entry.place)):
@@ -29,7 +29,7 @@ def choose(folder: Location, own: list[Entry], buffers: bool) -> tuple[Entry, fr
 
 
 def line_from(line: Line, iteration: int, own: list[Entry], least: int = 0) -> Line:
-    """For a state that lies on `line`. It forks if checkpoints, or the branch `least`, are newer."""
+    """For a state that lies on `line`. It forks if a checkpoint or branch `least` is newer."""
     places = [(Line.of(e.facts).branch, e.iteration) for e in own if "run" in e.facts]
     branch, last = max([(least, 0), *places])
     return line.forked(iteration, branch + 1) if (branch, last) > (line.branch, iteration) else line
@@ -48,7 +48,7 @@ def refuse_foreign(folder: Location, entries: list[Entry]) -> None:
 
 
 def refuse_second_rollback(line: Line, own: list[Entry]) -> None:
-    """A script that restores a checkpoint does so again each time that a scheduler relaunches it."""
+    """A script that restores a checkpoint does so again whenever a scheduler relaunches it."""
     head = next((entry for entry in reversed(own) if "run" in entry.facts), None)
     if not head or not line.forks or not head.facts["run"].get("goes_on"):
         return
@@ -59,6 +59,11 @@ def refuse_second_rollback(line: Line, own: list[Entry]) -> None:
             f"{head.iteration}. To go on from {head.place}, take the restore out of the script. "
             "To go back once more, call `run.resume(algo)` before the restore."
         )
+
+
+def raise_if_unread(error: CheckpointError) -> None:
+    if isinstance(error, StorageError) and getattr(error.__cause__, "errno", 0) != 5:
+        raise error
 
 
 def _lost_segments(checkpoint: Location) -> frozenset[str]:
@@ -73,5 +78,5 @@ def _is_bad(source: Source, name: str) -> bool:
     try:
         return bool(source.damage(name.__eq__))
     except StorageError as error:
-        newest.raise_if_unread(error)
+        raise_if_unread(error)
         return True

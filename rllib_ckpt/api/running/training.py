@@ -81,7 +81,7 @@ class Training:
         while not self._is_done() and self.stop.number is None:
             # The new stack sends its weights through Ray even to a local runner.
             self.stop.needs_ray = self.has_actors or compat.is_new_stack(self.algorithm.config)
-            began, line = time.monotonic(), self.job.line
+            began = time.monotonic()
             result = self.algorithm.train()
             self.stop.needs_ray = self.has_actors
             self.trained = self.checkpointer.outcome
@@ -92,12 +92,16 @@ class Training:
             self.watch.see(self.trained.reported())
             if self.stop.number is not None:
                 break
+            line, had_score = self.job.line, self.job.scores.has_come
             self.job.catch_up()
-            if missing := self.job.missing_metric(self.watch, self._is_done()):
+            is_last, is_kept = self._is_done(), self._is_worth_keeping()
+            if missing := self.job.missing_metric(self.watch, is_last):
                 return missing
-            if self._is_worth_keeping():
-                self._save(NUMBERED, goes_on=not self._is_done())
-            elif not self._is_done() and (line != self.job.line or self._is_at_risk(seconds)):
+            # A rollback is to outlast a kill, and a first score may be the only one for long.
+            is_turning_point = (line, had_score) != (self.job.line, self.job.scores.has_come)
+            if is_kept:
+                self._save(NUMBERED, goes_on=not is_last)
+            elif not is_last and (is_turning_point or self._is_at_risk(seconds)):
                 self._save(RESUME_POINT, goes_on=True)
             self.job.announce()
         return None

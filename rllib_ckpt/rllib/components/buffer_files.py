@@ -6,7 +6,7 @@ Only one segment is in memory at a time, beside the buffer itself.
 import functools
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -45,7 +45,7 @@ def write_list(
     return {"path": found.path, "segments": segments}
 
 
-def unread(saved: schema.Buffer, source: Source, lost: frozenset[str]) -> schema.Buffer:
+def unread(saved: schema.Buffer, source: Source, lost: Container[str] = ()) -> schema.Buffer:
     """From the buffer's own file. Each segment is read when its items are asked for."""
     return _with_data(saved, lambda name: None if name in lost else Segment(source, name))
 
