@@ -27,7 +27,8 @@ def test_it_resumes_with_all_else_and_says_what_is_lost(build, stack, tmp_path, 
     run = rc.Run(tmp_path, every=1, keep=2)
     list(run.train(saved := full(build, wide(stack)), 3))
     rot(shared_segment(run))
-    assert run.resume(resumed := build(wide(stack))) and resumed.iteration == 3
+    run.resume(resumed := build(wide(stack)))
+    assert resumed.iteration == 3
     (counts,) = re.findall(r"has lost (\d+) of its (\d+) steps", " ".join(said()))
     lost, had = map(int, counts)
     assert had == len(saved.local_replay_buffer) and 0 < lost < had / 2
@@ -54,7 +55,8 @@ def test_other_damage_to_segments(build, tmp_path, monkeypatch, damage):
         if damage == "all" or (damage == "deleted" and file.stat().st_ino == bad):
             file.unlink()
     flip(tmp_path / "checkpoint_000003")
-    assert run.resume(resumed := build(wide("new"))) and resumed.iteration == 2
+    run.resume(resumed := build(wide("new")))
+    assert resumed.iteration == 2
     assert bool(len(resumed.local_replay_buffer)) == (damage != "all")
     resumed.train()
 

@@ -1,5 +1,6 @@
 """A user's script, which signals itself at a chosen moment. test_signals.py launches it."""
 
+import contextlib
 import functools
 import itertools
 import json
@@ -10,6 +11,7 @@ import threading
 import time
 import types
 
+import psutil
 import ray
 
 import rllib_ckpt as rc
@@ -31,7 +33,7 @@ def config_of(stack, runners=0, exact=True):
     return rc.enable(config, verify_every=0, exact_resume=exact, background=stack == "old")
 
 
-def signal_at(phase, moment, number):
+def signal_at(phase, moment, number, to_all=False):
     calls = itertools.count(1)
 
     @functools.cache
@@ -41,24 +43,26 @@ def signal_at(phase, moment, number):
     def count(frame, event, argument):
         code = frame.f_back.f_code if event == "call" and frame.f_back else frame.f_code
         if event in ("call", "c_call") and is_of_phase(code) and next(calls) == moment:
+            for child in psutil.Process().children(recursive=True) * to_all:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    child.send_signal(number)
             os.kill(os.getpid(), number)
 
     sys.setprofile(count)
     threading.setprofile(count)
 
 
-def main(address, folder, options, kill=None, is_slow=False):
-    """If it `is_slow`, each iteration takes an hour by the run's clock, and none is ever due."""
+def main(address, folder, options, kill=None, every=2):
     ray.init(address, log_to_driver=False, include_dashboard=False)
     algorithm = config_of(**options).build_algo()
-    run = rc.Run(folder, every=1000 if is_slow else 2, keep=2, best=RETURN)
+    run = rc.Run(folder, every=every, keep=2, best=RETURN)
     if kill:
         signal_at(*kill)
-    if is_slow:
-        training.time = types.SimpleNamespace(
-            monotonic=lambda: time.monotonic() + 3600 * algorithm.iteration
-        )
-    for result in run.train(algorithm, ITERATIONS if address != "local" else 10**6):
+    # An iteration takes an hour by the loop's clock, so a kill may cost no more than one.
+    training.time = types.SimpleNamespace(
+        monotonic=lambda: time.monotonic() + 3600 * algorithm.iteration
+    )
+    for result in run.train(algorithm, ITERATIONS if every == 2 else None):
         print("iteration", result["training_iteration"], flush=True)
 
 

@@ -28,8 +28,9 @@ def numbers(folder):
 
 def others(names):
     """What a run's folder holds beside the run's own files, which must be there."""
-    assert set(OWN_FILES) <= set(names := list(names))
-    return sorted(set(names) - set(OWN_FILES))
+    names = set(names)
+    assert names >= set(OWN_FILES)
+    return sorted(names - set(OWN_FILES))
 
 
 def iterations_of(results):

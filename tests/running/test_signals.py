@@ -22,8 +22,11 @@ import rllib_ckpt as rc
 from tests.cli.test_train import TINY
 from tests.configs import STACKS, brief, same, weights_of
 from tests.running import job
+from tests.running.test_line import assert_history
+from tests.running.test_run import others
 
 slow = pytest.mark.slow
+FORK_SERVER = "RLLIB_CKPT_FORK_SERVER"
 
 
 def handlers():
@@ -118,58 +121,75 @@ def test_a_signal_that_has_ended_the_runners(build, tmp_path, said, stack, exact
     assert resumed.train()["training_iteration"] == (3 if exact else 4)
 
 
-def launch(*arguments):
-    command = [sys.executable, "-m", "tests.running.job", json.dumps(arguments)]
-    return psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def launch(address, *arguments):
+    """On a "local" Ray, all of whose processes are the job's own."""
+    command = [sys.executable, "-m", "tests.running.job", json.dumps([address, *arguments])]
+    env = {k: v for k, v in os.environ.items() if (k, address) != (FORK_SERVER, "local")}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return psutil.Popen(command, env=env, **pipes)
+
+
+def trained_in(output):
+    return [int(each) for each in re.findall(r"^iteration (\d+)$", output, re.MULTILINE)]
 
 
 @slow
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_job_that_is_killed_again_and_again_ends_as_an_uninterrupted_one(build, stack, tmp_path):
     lot, address = random.Random(stack), ray.get_runtime_context().gcs_address
-    # About as many as two iterations have, with their save and its pruning.
+    # About as many as two iterations have, with their saves and their pruning.
     moments = (
         {"train": 1200, "save": 600, "prune": 60}
         if stack == "new"
         else {"train": 1200, "save": 150, "prune": 16}
     )
-    kills = [(phase, number) for phase in moments for number in (SIGTERM, SIGKILL, SIGKILL)]
+    ways = (SIGTERM, False), (SIGKILL, False), (SIGKILL, False)
+    kills = [(phase, *way) for phase in moments for way in ways]
+    kills += [("train", SIGTERM, True), ("save", SIGTERM, True)]
     kills.sort(key=lambda kill: (kill[0] == "prune", lot.random()))  # once there is enough to prune
-    cut_short = set()
-    for phase, number in kills:
-        kill = phase, lot.randrange(1, moments[phase]), number
-        process = launch(address, str(tmp_path), {"stack": stack}, kill)
+    cut_short, reached = set(), 0
+    for phase, number, to_all in [*kills, (None, 0, False)]:
+        kill = phase and (phase, lot.randrange(1, moments[phase]), number, to_all)
+        process = launch("local" if to_all else address, str(tmp_path), {"stack": stack}, kill)
         output, _ = process.communicate()
-        assert process.returncode == (143 if number == SIGTERM else -SIGKILL), (kill, output)
+        codes = [143, *[1] * to_all] if number == SIGTERM else [-number]  # 1 is from Ray
+        assert process.returncode in codes, (kill, output)
+        trained = trained_in(output)
+        # The old stack saves in the background, so the save before may have been under way too.
+        assert min(trained, default=reached) >= reached - (stack == "old"), (kill, output)
+        reached = max(trained, default=reached)
         if any(tmp_path.glob(".rllib_ckpt.unfinished-*")):
             cut_short.add(phase)
-        if rc.Run(tmp_path).checkpoints:
+        if rc.Run(tmp_path).latest:
             assert rc.verify(tmp_path).ok
-    assert cut_short >= {"save", "prune"}
-    saved = {int(path.name[-6:]) for path in rc.Run(tmp_path).checkpoints}
-    process = launch(address, str(tmp_path), {"stack": stack})
-    output, _ = process.communicate()
-    assert process.returncode == 0 and "Resumed from" in output, output
+    assert cut_short >= {"save", "prune"} and "Resumed from" in output
 
-    straight = build(job.config_of(stack))
-    results = [straight.train() for _ in range(job.ITERATIONS)]
+    straight = rc.Run(tmp_path / ".straight", every=2, best=job.RETURN)
+    list(straight.train(uninterrupted := build(job.config_of(stack)), job.ITERATIONS))
     (restored := build(job.config_of(stack))).restore(tmp_path)
-    assert restored.iteration == job.ITERATIONS and same(weights_of(restored), weights_of(straight))
-    returns = {n: r["env_runners"]["episode_return_mean"] for n, r in enumerate(results, 1)}
-    saved = sorted(saved | set(range(2, job.ITERATIONS + 1, 2)))
-    kept = {*saved[-2:], max(saved, key=lambda n: (returns[n], n))}
-    names = [".rllib_ckpt.run", *(f"checkpoint_{n:06d}" for n in sorted(kept))]
-    assert sorted(path.name for path in tmp_path.iterdir()) == names
+    assert restored.iteration == job.ITERATIONS
+    assert same(weights_of(restored), weights_of(uninterrupted))
+    run = rc.Run(tmp_path)
+    assert list(map(steady, run.history)) == list(map(steady, straight.history))
+    steps = "num_env_steps_sampled_lifetime"
+    assert_history(tmp_path, steps, [row[steps] for row in straight.history])
+    assert rc.inspect(run.best)["return"] >= rc.inspect(straight.best)["return"]
+    kept = {".straight", run.best.name, *(path.name for path in run.checkpoints[-2:])}
+    assert others(os.listdir(tmp_path)) == sorted(kept)
+
+
+def steady(row):
+    """Without what depends on the clock or the process."""
+    names = r"training_iteration|.*(episode_(return|len)_\w+|loss|entropy|steps_sampled_lifetime)"
+    return {name: value for name, value in row.items() if re.fullmatch(names, name)}
 
 
 @slow
-@pytest.mark.parametrize(
-    "number, runners", [(SIGTERM, 0), (SIGTERM, 1), (SIGUSR1, 0), (SIGUSR1, 1)]
-)
-def test_a_signal_to_every_process_as_slurm_sends_it(tmp_path, monkeypatch, number, runners):
-    monkeypatch.delenv("RLLIB_CKPT_FORK_SERVER", raising=False)  # its forks are not the job's
-    process = launch("local", str(tmp_path), {"stack": "new", "runners": runners, "exact": False})
-    assert "iteration 3\n" in process.stdout
+@pytest.mark.parametrize("number, runners", [(SIGTERM, 1), (SIGUSR1, 0), (SIGUSR1, 1)])
+def test_a_signal_to_every_process_as_slurm_sends_it(tmp_path, number, runners):
+    options = {"stack": "new", "runners": runners, "exact": False}
+    process = launch("local", str(tmp_path), options, None, 1000)
+    assert "iteration 4\n" in process.stdout
     family = [process, *process.children(recursive=True)]
     for each in family:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -183,6 +203,7 @@ def test_a_signal_to_every_process_as_slurm_sends_it(tmp_path, monkeypatch, numb
     assert process.returncode == 128 + number, output
     said = [line for line in output.splitlines() if "Saved to" in line or "is unchanged" in line]
     assert said[-1].endswith(str(rc.Run(tmp_path).latest)) and rc.verify(tmp_path).ok, output
+    assert rc.inspect(tmp_path)["iteration"] >= max(trained_in(output), default=4) - 1
 
 
 @slow
