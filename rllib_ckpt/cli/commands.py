@@ -6,11 +6,9 @@ import sys
 from typing import Any
 
 import click
-import yaml
 
-from rllib_ckpt.cli import noise
-from rllib_ckpt.cli.runfile import Loader
-from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.cli import noise, parsing
+from rllib_ckpt.errors import UsageError, printable, shortened
 from rllib_ckpt.reading.settings import merge
 
 _COUNT = click.IntRange(min=1)
@@ -177,12 +175,11 @@ def migrate_command(
 
 def _parsed(setting: str) -> dict[str, Any]:
     key, equals, text = setting.partition("=")
-    if not key or not equals:
-        raise UsageError(f"--set takes KEY=VALUE, not {setting!r}.")
-    try:
-        value = yaml.load(text, Loader)
-    except yaml.YAMLError as error:
-        raise UsageError(f"--set {key}: {text!r} is no YAML value.") from error
+    if not key or not equals or key.count(".") > parsing.MAX_DEPTH:
+        raise UsageError(f"--set takes KEY=VALUE, not {shortened(repr(setting))}.")
+    if not text.strip(" "):
+        raise UsageError(f"--set {key} has no value. Give one, or write null for none.")
+    value = parsing.load(text, f"--set {key}")
     for part in reversed(key.split(".")):
         value = {part: value}
     return value

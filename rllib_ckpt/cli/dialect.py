@@ -4,7 +4,7 @@ import re
 import sys
 from typing import Any
 
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.errors import UsageError, shortened
 from rllib_ckpt.reading import results
 
 NO_LIMIT = sys.maxsize
@@ -38,11 +38,14 @@ _OLD_STACK = re.compile(
     r"|optimization|prioritized_replay\w*|preprocessor_pref"
 )
 _STACK_SWITCHES = ("enable_rl_module_and_learner", "_enable_new_api_stack")
+_SPACES = re.compile(r"\s+", re.ASCII)
 
 
 class BadSetting(UsageError):
     def __init__(self, where: str, problem: str) -> None:
-        super().__init__(f"{where}: {' '.join(problem.split())}")
+        super().__init__(
+            f"{shortened(where, 500)}: {shortened(_SPACES.sub(' ', problem).strip(), 1000)}"
+        )
 
 
 def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any, Any], list[str]]:
@@ -71,7 +74,7 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
         if best.startswith("min-"):
             put(run, "mode", "min", "checkpoint_score_attr", path)
         run["best"] = results.modern(best.removeprefix("min-"))
-    for key in ("keep", "best"):
+    for key in ("keep", "keep_best", "keep_every", "best"):
         if run.get(key) is None:
             run.pop(key, None)
     return run, notes

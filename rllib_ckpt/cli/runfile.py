@@ -1,15 +1,14 @@
-"""Reading a run's YAML file, with one-line errors. What needs RLlib is in `configuring`."""
+"""The keys of a run's YAML file, with one-line errors. What needs RLlib is in `configuring`."""
 
 import contextlib
 import difflib
-import os
+import math
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
-import yaml
-
-from rllib_ckpt.cli import dialect
+from rllib_ckpt.cli import dialect, parsing
 from rllib_ckpt.cli.dialect import BadSetting
 
 ALGORITHMS = (
@@ -36,11 +35,13 @@ _DEFAULTS = {
     "config": {},
 }
 _OPTIONAL: dict[str, Any] = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
-_OPTIONAL |= {"keep": 1, "best": "", "mode": ""}
+_RETENTION = {"keep": 1, "keep_best": 1, "keep_every": 1, "best": "", "mode": ""}
+_OPTIONAL |= _RETENTION
 _ENABLE = {"verify_every": 10, "on_mismatch": "raise", "save_attributes": "changed"}
 _ENABLE |= {"save_buffer": True}
 _ENABLE |= dict.fromkeys(("exact_resume", "background", "accept_changed_outputs"), False)
 _PBT = {"trials": 4, "perturbation_interval": 2, "mutations": {}}
+_OWN = {*_DEFAULTS, *_OPTIONAL, *_ENABLE, *_PBT}
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu", "swish", "linear", "sigmoid", "gelu")
 CHOICES: dict[str, tuple[str, ...]] = {
     "algorithm": ALGORITHMS,
@@ -60,43 +61,21 @@ CHOICES: dict[str, tuple[str, ...]] = {
     },
 }
 _POSITIVE = re.compile(
-    r"iterations|checkpoint_every|keep|trials|perturbation_interval|.*batch_size.*"
+    r"iterations|checkpoint_every|keep(_best|_every)?|trials|perturbation_interval|.*batch_size.*"
 )
+# RLlib takes None for these, and fails only once it trains.
+_NEVER_NONE = re.compile(
+    r"lr|gamma|lambda_?|tau|clip_param|\w+_coeff|num_(epochs|env_runners|learners|envs_per_\w+)"
+)
+_MOST = {"iterations": math.inf, "checkpoint_every": math.inf, "seed": 2**32 - 1}
 _REAL = ("clip_rewards",)  # RLlib ignores an int
 _SIGNED = re.compile(r"seed|v_m(in|ax)|target_entropy|.*bias.*")
 _SCHEDULE = re.compile(r"(.*_)?lr|epsilon|entropy_coeff|.*_schedule")
 _HOLDS_NUMBERS = re.compile(r".*hiddens|conv_filters|n_step|exploration_config|optimizer")
 
 
-class Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [key.value for key, _ in node.value]
-        for position, (key, _) in enumerate(node.value):
-            if key.value in names[:position]:
-                problem = f"{key.value} is given twice"
-                raise yaml.constructor.ConstructorError(None, None, problem, key.start_mark)
-        return super().construct_mapping(node, deep)
-
-    def construct_decimal(self, node: Any) -> int | str:
-        """YAML 1.1 takes 010 for 8, and 16:9 for 969."""
-        if ":" in node.value:
-            return node.value
-        if re.fullmatch(r"[-+]?[\d_]+", node.value):
-            return int(node.value.replace("_", ""))
-        return self.construct_yaml_int(node)
-
-
-# YAML 1.1 takes 1e-4 for a string.
-Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), "-+.0123456789"
-)
-Loader.add_implicit_resolver("tag:yaml.org,2002:int", re.compile(r"^[-+]?0\d+$"), "-+0")
-Loader.add_constructor("tag:yaml.org,2002:int", Loader.construct_decimal)
-Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile(r"^None$"), "N")
-
-
 def read(path: str) -> dict[str, Any]:
-    run = _parse(path)
+    run = parsing.read(path)
     if not isinstance(run, dict):
         raise BadSetting(path, "expected keys such as `algorithm: PPO` and `env: CartPole-v1`.")
     known = {**_DEFAULTS, **_OPTIONAL}
@@ -107,9 +86,9 @@ def read(path: str) -> dict[str, Any]:
     run["enable"] = checked(run["enable"], _ENABLE, f"{path}: enable.")
     run["stop"] = _unquoted(run["stop"])
     for name, limit in run["stop"].items():
-        if type(limit) not in (int, float):
+        if type(limit) not in (int, float) or limit != limit:  # NaN is never reached
             raise BadSetting(f"{path}: stop.{name}", f"expected a number, found {limit!r}.")
-    if "pbt" in run and (unused := run.keys() & {"keep", "best", "mode"}):
+    if "pbt" in run and (unused := run.keys() & _RETENTION.keys()):
         problem = "a PBT run keeps all checkpoints, as one trial may need another's."
         raise BadSetting(f"{path}: {min(unused)}", problem)
     if "pbt" in run:
@@ -126,7 +105,7 @@ def checked(given: dict[Any, Any], defaults: dict[str, Any], prefix: str) -> dic
 
 def nearest(word: object, valid: Iterable[str]) -> str:
     by_lower = {name.lower(): name for name in valid}
-    best = difflib.get_close_matches(str(word).lower(), by_lower, 1, 0)
+    best = difflib.get_close_matches(str(word)[:100].lower(), by_lower, 1, 0)
     return f"Did you mean {by_lower[best[0]]!r}?"
 
 
@@ -155,7 +134,7 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
     expected = {bool: "true or false", dict: "keys and values", list: "a list"}.get(type(default))
     if key in ("lr", "seed", "epsilon", "grad_clip") or numeric:
         kinds, expected = (int, float, type(None)), "a number"  # many have a None or an "auto"
-        if key in {**_DEFAULTS, **_OPTIONAL, **_ENABLE, **_PBT}:
+        if key in _OWN:
             kinds, expected = (int,), "a whole number"
         elif counts and "gpus" not in key and "cpus" not in key:
             kinds, expected = (int, type(None)), "a whole number"
@@ -163,11 +142,16 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
         kinds, expected = (list, type(None), int if key == "n_step" else list), "a list"
     if type(default) is str and key not in {**_DEFAULTS, **_OPTIONAL} and not numeric:
         kinds = ()
-    if kinds and type(value) not in kinds and (value != "auto" or key in _DEFAULTS):
+    is_auto = value == "auto" and key not in _OWN and not isinstance(default, dict)
+    is_missing = value is None and numeric and _NEVER_NONE.fullmatch(key)
+    if is_missing or (kinds and type(value) not in kinds and not is_auto):
         raise BadSetting(where, f"expected {expected or 'text'}, found {value!r}.")
     least = 1 if _POSITIVE.fullmatch(key) else 0
     if type(value) in (int, float) and not value >= least and not _SIGNED.fullmatch(key):
         raise BadSetting(where, f"expected {least} or more, found {value!r}.")
+    most = _MOST.get(key, sys.maxsize if counts else math.inf)
+    if type(value) is int and value > most:
+        raise BadSetting(where, f"expected {most} or less, found {value!r}.")
     return value
 
 
@@ -193,16 +177,3 @@ def _unquoted(value: Any) -> Any:
             with contextlib.suppress(ValueError):
                 return kind(value)
     return value
-
-
-def _parse(path: str) -> Any:
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            return yaml.load(file.read(), Loader)  # from bytes, it follows a BOM
-    except OSError as error:
-        raise BadSetting(path, f"{error.strerror}.") from error
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        raise BadSetting(f"{path}, line {line}", f"{error.problem}.") from error
-    except yaml.YAMLError as error:
-        raise BadSetting(path, f"not UTF-8 text ({error}).") from error
