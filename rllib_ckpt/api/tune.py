@@ -1,15 +1,18 @@
-"""The checks of all trials, in one place."""
+"""Tune's callback: the checks of all trials in one place, and what a scheduler has been told."""
 
 import json
 import pickle
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ray.tune import Callback
+from ray.tune.schedulers import TrialScheduler
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from rllib_ckpt.api import schedulers
 from rllib_ckpt.errors import CheckpointError, logger, shortened
 from rllib_ckpt.rllib.under_tune import FALLBACK, SAVED_CHECK
 from rllib_ckpt.storage.location import locate
@@ -22,17 +25,35 @@ SUMMARY_FILE = "checkpoint_checks.json"
 class TuneCallback(Callback):
     """Gathers each trial's checks into the experiment's `checkpoint_checks.json`, and a table.
 
-    The checks themselves run in the trials. This only listens, and never raises, which would
-    end the experiment.
+    The checks themselves run in the trials. The hooks never raise, which would end the experiment.
+
+    Args:
+        scheduler: The `ASHAScheduler` or `MedianStoppingRule` that `TuneConfig` is given. Tune
+            saves no scheduler's state, so after `Tuner.restore` this tells it the earlier results.
     """
 
-    def __init__(self) -> None:
+    # On the class, since an experiment may hold a callback that was pickled without them.
+    _scheduler: TrialScheduler | None = None
+    _is_restored = False
+
+    def __init__(self, scheduler: TrialScheduler | None = None) -> None:
+        if scheduler is not None:
+            schedulers.require_covered(scheduler)
         self._checks: dict[str, list[dict[str, Any]]] = {}
+        self._scheduler = scheduler
+        self._told: schedulers.Told = {"results": {}, "saved": {}}
+
+    def on_step_begin(self, *, trials: list[Any], **info: Any) -> None:
+        # `set_state` comes before Tune adds the trials to the scheduler.
+        if self._is_restored:
+            self._is_restored = False
+            self._for_scheduler(schedulers.tell_again, trials)
 
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
         if fallback := result.get(FALLBACK):
             logger.warning("Trial %s: %s", trial.trial_id, fallback)
         self._record(trial, "periodic", lambda: result.get(RESULT_KEY))
+        self._for_scheduler(schedulers.note_result, trial, result)
 
     def on_trial_save(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
@@ -41,6 +62,7 @@ class TuneCallback(Callback):
             return found and {**found, "checkpoint": locate(saved).name}
 
         self._record(trial, "saved", check)
+        self._for_scheduler(schedulers.note_save, trial)
 
     def on_trial_error(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
@@ -74,10 +96,19 @@ class TuneCallback(Callback):
         Console().print(table)
 
     def get_state(self) -> dict[str, Any]:
-        return {"checks": self._checks}
+        return {"checks": self._checks, **({"told": self._told} if self._scheduler else {})}
 
     def set_state(self, state: dict[str, Any]) -> None:
         self._checks = state["checks"]
+        if "told" in state:
+            self._told, self._is_restored = state["told"], True
+
+    def _for_scheduler(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            if self._scheduler:
+                action(self._scheduler, self._told, *args)
+        except Exception as error:
+            logger.warning("TuneCallback could not keep the scheduler's state: %r", error)
 
     def _record(self, trial: Any, kind: str, find: Any, always: bool = False) -> None:
         try:
