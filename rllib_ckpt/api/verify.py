@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading import experiments, newest
+from rllib_ckpt.reading import experiments, live, newest
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm, Location, locate
@@ -18,9 +18,9 @@ def verify(algorithm_or_path: LiveAlgorithm | CheckpointPath, *, trusted: bool =
     A live Algorithm, ours or stock, is saved, restored into a twin, and compared with that.
 
     A path has its files checked and its probe replayed, with no Ray cluster. For a run, trial or
-    experiment folder that is done for each checkpoint, and Tune's own files are checked too. No
-    code from the files is run, so networks of the user's own classes are skipped unless `trusted`
-    is true.
+    experiment folder that is done for each checkpoint, and Tune's own files are checked too. One
+    that a live run is writing or deletes meanwhile is left out. No code from the files is run, so
+    networks of the user's own classes are skipped unless `trusted` is true.
     """
     if hasattr(algorithm_or_path, "save_checkpoint"):
         from rllib_ckpt.verification.check import check  # not at the top: files need no ray
@@ -30,15 +30,20 @@ def verify(algorithm_or_path: LiveAlgorithm | CheckpointPath, *, trusted: bool =
         raise UsageError("verify takes an Algorithm or a path. Build the config first.")
     started, place = time.perf_counter(), locate(algorithm_or_path)
     found = finding.checkpoints(place)
-    of_tune = _damage_of_experiments(place, found)
-    if found or not of_tune:
-        found = newest.ranked(place, found)
-    reports = [check_files(checkpoint, trusted) for checkpoint in found]
-    if found == [place] or not place.is_dir():
-        return reports[0]
+    if found == [place] or (found and not place.is_dir()):
+        report = check_files(found[0], trusted)
+        if not (report.ok and report.complete) and not found[0].exists():
+            raise UsageError(f"{found[0]} was deleted before it could be checked.")
+        return report
+    checked = live.surviving(place, found, lambda fresh: _checked(place, fresh, trusted))
+    newest_first = list(checked.values())[::-1]
+    of_tune = _damage_of_experiments(place, [checkpoint for checkpoint, _ in newest_first])
+    if not checked and not of_tune:
+        raise UsageError(f"{place} holds no checkpoint.")
+    reports = [report for _, report in newest_first]
     by_trial: dict[str, str] = {}
     whole = Report(str(place), checkpoints=reports, complete=all(r.complete for r in reports))
-    for checkpoint, report in zip(found, reports, strict=True):
+    for checkpoint, report in newest_first:
         report.shares_damage = []  # each of them has a report of its own
         name = checkpoint.path.removeprefix(place.path + "/")
         whole.skipped += [f"{name}: {reason}" for reason in report.skipped]
@@ -53,10 +58,24 @@ def verify(algorithm_or_path: LiveAlgorithm | CheckpointPath, *, trusted: bool =
     return whole
 
 
+def _checked(
+    place: Location, found: list[Location], trusted: bool
+) -> dict[str, tuple[Location, Report]]:
+    """By path, the oldest first."""
+
+    def is_good(pair: tuple[Location, Report]) -> bool:
+        checkpoint, report = pair  # where files are gone, a part may be skipped rather than differ
+        return report.ok and (report.complete or not live.is_withdrawn(checkpoint))
+
+    pairs = [
+        live.settled(checkpoint, lambda each: (each, check_files(each, trusted)), is_good)
+        for checkpoint in newest.ranked(place, found)
+    ]
+    return {pair[0].path: pair for pair in reversed(pairs) if pair}
+
+
 def _damage_of_experiments(place: Location, found: list[Location]) -> list[Difference]:
     """`place` may be an experiment, or a folder of several."""
-    if found == [place] or not place.is_dir():
-        return []
     folders = {each.path: each for each in [place, *(c.parent.parent for c in found)]}
     damage = []
     for path, folder in folders.items():

@@ -10,6 +10,7 @@ from rllib_ckpt.errors import printable
 
 _AGES = (("d", 86400), ("h", 3600), ("min", 60))
 _SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+_UNCHECKED = "Unchecked goes by file names and sizes. `rllib-ckpt verify` checks the contents."
 _TIE = (
     "All checkpoints have the same value of that metric, so it does not rank them. "
     "`rllib-ckpt evaluate --all` ranks them by playing. Add --opponent if the returns cancel out."
@@ -22,8 +23,8 @@ _TIE = (
 def command(path: str, as_json: bool) -> None:
     """List the checkpoints of a run, trial or experiment.
 
-    It reads no weights, so health goes by the sizes of the files; `verify` checks their contents.
-    Exits with 1 if a checkpoint is damaged.
+    It hashes the newest, the best and a few more, and only those are "ok". Of the others it
+    compares the files' sizes; `verify` checks them all. Exits with 1 if a checkpoint is damaged.
     """
     from rllib_ckpt.reading.listing import overview
 
@@ -46,9 +47,10 @@ def _text(found: dict[str, Any]) -> str:
         notes.append(f"The best has the {extreme} {found['best_by'] or 'return'} in training.")
         if len(scores := [row["score"] for row in rows if row["score"] is not None]) > 1:
             notes += [_TIE] if max(scores) - min(scores) < 1e-9 else []
-    notes.append("Health goes by file names and sizes. `rllib-ckpt verify` checks the contents.")
+    if any(row["health"] == "unchecked" for row in rows):
+        notes.append(_UNCHECKED)
     text = table(lines, left=(0, count - 2, count - 1))
-    return "\n".join([text, "", *map(printable, notes)])
+    return "\n".join([text, "", *map(printable, notes)]).rstrip("\n")
 
 
 def _cells(row: dict[str, Any]) -> list[str]:
@@ -61,7 +63,7 @@ def _cells(row: dict[str, Any]) -> list[str]:
         _size(row["size"]),
         _age(row["age"]),
         row["health"],
-        ", ".join(mark for mark in ("newest", "best") if row[mark]),
+        ", ".join(mark for mark in ("newest", "best", "abandoned") if row[mark]),
     ]
 
 

@@ -1,5 +1,6 @@
 """`rllib-ckpt evaluate --all`: every checkpoint of a run, on the same seeds."""
 
+import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -8,34 +9,35 @@ from rllib_ckpt.api.evaluating import opponents
 from rllib_ckpt.api.evaluating.evaluate import evaluate
 from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out
 from rllib_ckpt.api.text import number, score, table
-from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.reading import listing, newest
+from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, printable
+from rllib_ckpt.reading import listing, live, newest
 from rllib_ckpt.reading.listing import Entry
 from rllib_ckpt.serving.policy import opened
-from rllib_ckpt.storage.location import locate
+from rllib_ckpt.storage import finding
+from rllib_ckpt.storage.location import Location, locate
 
 
 def rank(
     path: str, video: Path | None, options: dict[str, Any]
 ) -> tuple[list[Evaluation], dict[str, str]]:
     """The best first, and why each of the others was not played. `options` are `evaluate`'s."""
-    played, skipped = [], {}
-    entries = _agents(listing.entries_at(locate(path)))
-    if options["opponent"] is not None:
-        options = {**options, "opponent": _fixed_opponent(entries, options)}
-    for entry in entries:
-        if not entry.place.exists():
-            continue  # a live run has pruned it meanwhile
-        if faults := newest.faults(entry.place, buffers=False):
-            skipped[str(entry.place)] = entry.problem or str(faults[0])
-        else:
-            played.append((evaluate(entry.place, **options), entry.place))
+    place, options = locate(path), dict(options)
+    outcomes = live.surviving(place, finding.checkpoints(place), lambda new: _play(new, options))
+    if not outcomes:
+        raise UsageError(f"{place} holds no checkpoint.")
+    played = [(each, at) for at, each in outcomes.values() if isinstance(each, Evaluation)]
+    skipped = {str(at): each for at, each in outcomes.values() if isinstance(each, str)}
     if not played:
         raise CheckpointError(f"No checkpoint in {path} is good:", *skipped.values())
     played.sort(key=lambda pair: -math.inf if math.isnan(pair[0].mean) else pair[0].mean)
     played.reverse()  # of equals, the later one has trained for longer
-    if video:
-        evaluate(played[0][1], video=video, **{**options, "episodes": 1})
+    film = functools.partial(evaluate, video=video, **{**options, "episodes": 1})
+    while video and live.settled(played[0][1], film) is None:
+        if not (played := played[1:]):
+            raise Unavailable(
+                f"The run in {path} deleted each checkpoint before its video was made. Leave out "
+                "--video, or let the run keep more checkpoints."
+            )
     return [evaluation for evaluation, _ in played], skipped
 
 
@@ -70,13 +72,41 @@ def _verdict(ranked: list[Evaluation]) -> list[str]:
     return [*notes, f"All played the same seeds{against}. The best is {best.checkpoint}"]
 
 
+def _play(
+    found: list[Location], options: dict[str, Any]
+) -> dict[str, tuple[Location, Evaluation | str | None]]:
+    """By path, each one's evaluation or its fault, or None if it is no agent."""
+
+    def play(place: Location) -> Evaluation | str:
+        faults = newest.faults(place, buffers=False)
+        return str(faults[0]) if faults else evaluate(place, **options)
+
+    entries = listing.settled_entries(found)
+    outcomes: dict[str, tuple[Location, Evaluation | str | None]]
+    outcomes = {entry.place.path: (entry.place, None) for entry in entries}
+    if options["opponent"] is not None:
+        options["opponent"] = _fixed_opponent(_agents(entries), options) or options["opponent"]
+    for entry in _agents(entries):
+        outcome = live.settled(entry.place, play, lambda each: isinstance(each, Evaluation))
+        if outcome is None:
+            del outcomes[entry.place.path]
+        else:
+            fault = isinstance(outcome, str) and entry.problem
+            outcomes[entry.place.path] = entry.place, fault or outcome
+    return outcomes
+
+
 def _fixed_opponent(entries: list[Entry], options: dict[str, Any]) -> opponents.Opponent | None:
     """One for all, since a policy's id means other weights in each checkpoint, or none yet."""
-    for entry in sorted(entries, key=lambda entry: entry.iteration, reverse=True):
-        if entry.place.exists() and not newest.faults(entry.place, buffers=False):
-            with opened(entry.place, options["trusted"]) as checkpoint:
-                return opponents.find(options["opponent"], checkpoint, options["policy_id"])
-    return None
+
+    def find(place: Location) -> opponents.Opponent | None:
+        if newest.faults(place, buffers=False):
+            return None
+        with opened(place, options["trusted"]) as checkpoint:
+            return opponents.find(options["opponent"], checkpoint, options["policy_id"])
+
+    latest_first = sorted(entries, key=lambda entry: entry.iteration, reverse=True)
+    return next(filter(None, (live.settled(entry.place, find) for entry in latest_first)), None)
 
 
 def _agents(entries: list[Entry]) -> list[Entry]:

@@ -1,4 +1,4 @@
-"""A line about each of many checkpoints, from manifests and file sizes. It reads no weights."""
+"""A line about each of many checkpoints, from manifests and file sizes. Only `overview` hashes."""
 
 import contextlib
 import dataclasses
@@ -6,37 +6,41 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading import lines, new_stack, newest, results
+from rllib_ckpt.reading import hashing, lines, live, new_stack, newest, results
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.schema import Facts, Manifest
-from rllib_ckpt.storage import finding, manifest, reader
+from rllib_ckpt.storage import finding, manifest, reader, stamps
 from rllib_ckpt.storage.location import CheckpointPath, Location, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, RESUME_POINT, is_rllib_file
 
 Mode = Literal["max", "min"]
+T = TypeVar("T")
 
 _REQUESTS = 16  # to an object store at a time
 _SMALL = 1 << 22  # bytes of a state that holds only a config, counters and metrics
+# What `overview` hashes at most, so that it answers at once for any run.
+_HASHED_BYTES = 256_000_000
+_HASHED_CHECKPOINTS = 20
 
 
 @dataclasses.dataclass
 class Entry:
-    """A checkpoint that is "ok" has every file of its manifest, at the right size.
+    """A checkpoint that is "ok" has matched its checksums.
 
-    One that is "unchecked" has no manifest to go by.
+    One that is "unchecked" has not been hashed, and lacks nothing as far as names and sizes tell.
     """
 
     place: Location
     facts: Facts = dataclasses.field(default_factory=Facts)
     size: int = 0
-    health: Literal["ok", "unchecked", "non-finite", "damaged"] = "ok"
+    health: Literal["ok", "unchecked", "non-finite", "damaged"] = "unchecked"
     problem: str = ""
     is_abandoned: bool = False  # its run has gone back to before it
 
@@ -62,12 +66,12 @@ class Entry:
 
 def entries(found: list[Location]) -> list[Entry]:
     """Trial by trial, the oldest first."""
-    if all(place.is_local for place in found):
-        listed = list(map(_entry, found))
-    else:
-        with ThreadPoolExecutor(_REQUESTS) as pool:
-            listed = list(pool.map(_entry, found))
-    return [entry for trial in by_trial(listed) for entry in _completed(trial)]
+    return _in_order(_each(_entry, found))
+
+
+def settled_entries(found: list[Location]) -> list[Entry]:
+    """As `entries`, without those that a live run is writing or has deleted."""
+    return _in_order(filter(None, _each(_settled_entry, found)))
 
 
 def by_trial(listed: Iterable[Entry]) -> list[list[Entry]]:
@@ -95,6 +99,21 @@ def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
     return None
 
 
+def _each(read: Callable[[Location], T], found: list[Location]) -> list[T]:
+    if all(place.is_local for place in found):
+        return list(map(read, found))
+    with ThreadPoolExecutor(_REQUESTS) as pool:
+        return list(pool.map(read, found))
+
+
+def _in_order(listed: Iterable[Entry]) -> list[Entry]:
+    return [entry for trial in by_trial(listed) for entry in _completed(trial)]
+
+
+def _settled_entry(place: Location) -> Entry | None:
+    return live.settled(place, _entry, lambda entry: entry.health != "damaged")
+
+
 def _entry(place: Location) -> Entry:
     entry = Entry(place)
     try:
@@ -104,12 +123,17 @@ def _entry(place: Location) -> Entry:
                 _from_manifest(entry, files, stated)
             else:
                 _from_files(entry)
-    except DamageError as error:
-        entry.health = "damaged"
-        entry.problem = f"{error.file}: expected {error.expected}, found {error.found}"
     except CheckpointError as error:
-        entry.health, entry.problem = "damaged", str(error)
+        if hashing.is_failed_request(error, place):
+            raise
+        _note_damage(entry, error)
     return entry
+
+
+def _note_damage(entry: Entry, error: CheckpointError) -> None:
+    entry.health, entry.problem = "damaged", str(error)
+    if isinstance(error, DamageError):
+        entry.problem = f"{error.file}: expected {error.expected}, found {error.found}"
 
 
 def _from_manifest(entry: Entry, files: Location, stated: Manifest) -> None:
@@ -140,9 +164,10 @@ def _sizes(folder: Location, names: list[str]) -> dict[str, int]:
 
 
 def _from_files(entry: Entry) -> None:
-    place, entry.health = entry.place, "unchecked"
+    place = entry.place
     infos = place.entries(recursive=True) if place.is_dir() else [place.info()]
-    files = [info for info in infos if info.is_file]
+    if not (files := [info for info in infos if info.is_file]):
+        raise DamageError.missing(place, ALGORITHM_STATE)
     entry.size = sum(file.size for file in files)
     if times := [file.mtime_ns for file in files if file.mtime_ns]:
         entry.facts["saved_at"] = max(times) / 1e9
@@ -226,12 +251,14 @@ class _TuneResults:
 
 def overview(path: CheckpointPath) -> dict[str, Any]:
     """What `rllib-ckpt list` shows. Each trial has a newest checkpoint, and all have one best."""
-    entries = entries_at(place := locate(path))
-    recorded = recorded_metric(entries)
-    metric, mode = recorded or (None, "max")
-    best = best_first(entries, metric, mode)[:1]
-    usable = by_trial(entry for entry in entries if entry.is_usable)
-    newest, now = {trial[-1].place.path for trial in usable}, time.time()
+    place = locate(path)
+    with stamps.remembering():
+        found = live.surviving(place, finding.checkpoints(place), _hashed_entries)
+    if not (entries := _in_order(found.values())):
+        raise UsageError(f"{place} holds no checkpoint.")
+    metric, mode = recorded_metric(entries) or (None, "max")
+    best, now = _best(entries), time.time()
+    newest = {entry.place.path for entry in _newest(entries)}
     rows = []
     for entry in entries:
         saved_at = entry.facts.get("saved_at")
@@ -249,15 +276,51 @@ def overview(path: CheckpointPath) -> dict[str, Any]:
                 "problem": entry.problem or None,
                 "newest": entry.place.path in newest,
                 "best": bool(best) and entry is best[0],
+                "abandoned": entry.is_abandoned,
             }
         )
     return {"path": str(place), "best_by": metric, "mode": mode, "checkpoints": rows}
 
 
-def entries_at(place: Location) -> list[Entry]:
-    if not (found := finding.checkpoints(place)):
-        raise UsageError(f"{place} holds no checkpoint.")
-    return entries(found)
+def _best(listed: list[Entry]) -> list[Entry]:
+    return best_first(listed, *(recorded_metric(listed) or (None, "max")))[:1]
+
+
+def _newest(listed: list[Entry]) -> list[Entry]:
+    """Of each trial, the last saved first."""
+    last = [trial[-1] for trial in by_trial(entry for entry in listed if entry.is_usable)]
+    return sorted(last, key=lambda entry: -entry.facts.get("saved_at", 0))
+
+
+def _hashed_entries(found: list[Location]) -> dict[str, Entry]:
+    """By path. As many as the budget allows become "ok" or "damaged"."""
+    listed = {entry.place.path: entry for entry in settled_entries(found)}
+    budget, tried = hashing.Budget(_HASHED_BYTES), set[str]()
+    while len(tried) < _HASHED_CHECKPOINTS and (entry := _next(list(listed.values()), tried)):
+        tried.add(entry.place.path)
+        checked = live.settled(entry.place, budget.check, lambda each: not each.faults)
+        if checked is None:
+            del listed[entry.place.path]
+        elif checked.faults:
+            _note_damage(entry, checked.faults[0])
+            for other in listed.values():
+                if other.health != "damaged" and (shared := checked.shared_with(other.place)):
+                    _note_damage(other, shared)
+        elif checked.is_hashed:
+            entry.health = "ok"
+    return listed
+
+
+def _next(listed: list[Entry], tried: set[str]) -> Entry | None:
+    """The marked ones come first, and damage moves a mark. Then from the newest back."""
+    newest = _newest(listed)
+    ranks = [pair for trial in by_trial(listed) for pair in enumerate(reversed(trial))]
+    backwards = [entry for _, entry in sorted(ranks, key=lambda pair: pair[0])]
+    for entry in (*newest[:1], *_best(listed), *newest[1:], *backwards):
+        can_be_hashed = entry.place.is_local and "files" in entry.facts
+        if can_be_hashed and entry.health == "unchecked" and entry.place.path not in tried:
+            return entry
+    return None
 
 
 def _name_below(place: Location, checkpoint: Location) -> str:

@@ -1,5 +1,6 @@
 """`rllib-ckpt list`."""
 
+import errno
 import json
 import os
 import shutil
@@ -10,6 +11,11 @@ import pytest
 from ray import tune
 
 import rllib_ckpt as rc
+from rllib_ckpt.errors import StorageError
+from rllib_ckpt.reading import listing
+from rllib_ckpt.storage import finding, manifest
+from rllib_ckpt.storage.location import Location, locate
+from tests.buffers.filling import full, rot, wide
 from tests.cli.test_train import run
 from tests.configs import RELEASES, STACKS, brief, tiny
 
@@ -63,16 +69,74 @@ def test_the_runs_own_metric_and_damage(build, tmp_path):
     assert run("list", tmp_path / "nowhere")[0] == 2
 
 
-def test_it_opens_only_the_manifests_and_imports_neither_ray_nor_torch(build, tmp_path):
+def test_it_imports_neither_ray_nor_torch(build, tmp_path):
     list(rc.Run(tmp_path, every=1).train(build(brief()), 2))
     script = (
-        "import sys; from rllib_ckpt.cli import main; opened = set();"
-        "sys.addaudithook(lambda event, args: event == 'open' and opened.add(str(args[0])));"
+        "import sys; from rllib_ckpt.cli import main;"
         "main(['list', sys.argv[1]], standalone_mode=False);"
-        "print({'ray', 'torch'} & set(sys.modules), [n for n in opened if n.endswith('.pkl')])"
+        "print({'ray', 'torch'} & set(sys.modules))"
     )
     output = subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True)
-    assert output.endswith("set() []\n")
+    assert output.endswith("set()\n")
+
+
+def test_only_what_was_hashed_is_ok_and_the_marks_come_first(build, tmp_path, monkeypatch):
+    algorithm = build(brief())
+    for result in rc.Run(tmp_path, every=1, best="loss", mode="min").train(algorithm, 5):
+        result["loss"] = algorithm.iteration
+    monkeypatch.setattr(listing, "_HASHED_BYTES", 3.5 * listed(tmp_path)[0]["size"])
+    assert column(listed(tmp_path), "health") == ["ok", "unchecked", "unchecked", "ok", "ok"]
+    monkeypatch.undo()
+
+    monkeypatch.setattr(listing, "_HASHED_CHECKPOINTS", 4)
+    for name in ("checkpoint_000001", "checkpoint_000005"):
+        rot(tmp_path / name / "algorithm_state.pkl")
+    rows = listed(tmp_path, code=1)
+    assert column(rows, "health") == ["damaged", "ok", "unchecked", "ok", "damaged"]
+    assert rows[1]["best"] and rows[3]["newest"]
+    entries = listing.entries(finding.checkpoints(locate(tmp_path)))
+    assert {entry.health for entry in entries} == {"unchecked"}
+
+
+def test_a_linked_segment_is_read_once_and_its_damage_is_shared(build, tmp_path, monkeypatch):
+    algorithm = full(build, wide("new"))
+    for name in "abc":
+        algorithm.save(tmp_path / name)
+    segment = max((tmp_path / "c").rglob("segment-*"), key=lambda file: file.stat().st_nlink)
+    assert segment.stat().st_nlink == 3
+    total = sum(column(listed(tmp_path), "size"))
+    monkeypatch.setattr(listing, "_HASHED_BYTES", total - 2 * segment.stat().st_size)
+    assert column(listed(tmp_path), "health") == ["ok"] * 3
+    monkeypatch.setattr(listing, "_HASHED_CHECKPOINTS", 1)
+    rot(segment)
+    rows = listed(tmp_path, code=1)
+    assert column(rows, "health") == ["damaged"] * 3 and not any(column(rows, "newest"))
+    assert all((tmp_path / row["name"] / row["problem"].split(":")[0]).exists() for row in rows)
+
+
+def test_a_failed_request_is_no_damage_but_a_bad_block_is(build, tmp_path, monkeypatch):
+    build(brief()).save(tmp_path)
+
+    def fail(self):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(Location, "open", fail)
+    number = errno.ETIMEDOUT
+    with pytest.raises(StorageError):
+        listing.entries([locate(tmp_path)])
+    number = errno.EIO
+    assert listing.entries([locate(tmp_path)])[0].health == "damaged"
+
+
+def test_one_that_the_run_has_rolled_back_past_is_marked(build, tmp_path):
+    list(rc.Run(tmp_path, every=1).train(build(brief()), 3))
+    stated = manifest.read(locate(second := tmp_path / "checkpoint_000002"))
+    stated["run"] |= {"branch": 1, "forks": [[0, 1]]}
+    (second / "rllib_ckpt.json").write_bytes(manifest.encode(stated, stated["files"]))
+    rows = listed(tmp_path)
+    assert [row["iteration"] for row in rows if row["abandoned"]] == [3]
+    assert [row["iteration"] for row in rows if row["newest"]] == [2]
+    assert run("list", tmp_path)[1].splitlines()[1].endswith("abandoned")
 
 
 @pytest.mark.ray_version

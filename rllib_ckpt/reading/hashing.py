@@ -1,0 +1,67 @@
+"""Matching local checkpoints with their checksums, as far as a budget of bytes allows."""
+
+import contextlib
+import dataclasses
+import errno
+import os
+from pathlib import Path
+
+from rllib_ckpt.errors import CheckpointError, StorageError
+from rllib_ckpt.storage import reader, stamps
+from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.manifest import DamageError
+from rllib_ckpt.storage.names import MANIFEST, is_segment
+
+
+@dataclasses.dataclass
+class Checked:
+    place: Location
+    is_hashed: bool = False
+    faults: list[CheckpointError] = dataclasses.field(default_factory=list)
+
+    def shared_with(self, other: Location) -> DamageError | None:
+        """The fault that `other` has too, by a hard link to a damaged segment."""
+        for fault in self.faults:
+            if isinstance(fault, DamageError) and is_segment(fault.file):
+                with contextlib.suppress(OSError):
+                    damaged = os.stat((self.place / fault.file).path)
+                    for file in Path(other.path).glob(f"{fault.file.rpartition('-')[0]}-*"):
+                        if damaged.st_nlink > 1 and os.path.samestat(damaged, file.stat()):
+                            name = file.relative_to(other.path).as_posix()
+                            return DamageError(other, name, fault.expected, fault.found)
+        return None
+
+
+class Budget:
+    """Within `stamps.remembering`, a file that several checkpoints link is paid for once."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._spent: dict[str, int] = {}  # by checkpoint, so that a second look is not refused
+
+    def check(self, place: Location) -> Checked:
+        """It hashes all of a checkpoint that has a manifest, or nothing."""
+        try:
+            with reader.opened(place) as source:
+                if source.entries is None:
+                    raise DamageError.missing(place, MANIFEST)
+                matches = stamps.matches()
+                cost = sum(
+                    file["size"]
+                    for name, file in source.entries.items()
+                    if (stamps.of((source.place / name).path), file["xxh3"]) not in matches
+                )
+                if place.path not in self._spent and sum(self._spent.values()) + cost > self._size:
+                    return Checked(place)
+                self._spent[place.path] = self._spent.get(place.path, 0) + cost
+                return Checked(place, True, [*source.damage()])
+        except CheckpointError as error:
+            if is_failed_request(error, place):
+                raise
+            return Checked(place, True, [error])
+
+
+def is_failed_request(error: CheckpointError, place: Location) -> bool:
+    """Whether it says nothing about the checkpoint. A local disk's EIO tells of a bad block."""
+    is_bad_block = place.is_local and getattr(error.__cause__, "errno", None) == errno.EIO
+    return isinstance(error, StorageError) and not is_bad_block
