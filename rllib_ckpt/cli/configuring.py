@@ -33,6 +33,8 @@ _TIME_LIMIT = "Limit the episodes in the env, as `env_config: {max_episode_steps
 # Settings that are gone without a trace in the config, and what to do instead.
 _REMOVED = {"horizon": _TIME_LIMIT, "soft_horizon": "Remove it.", "no_done_at_end": "Remove it."}
 _REMOVED["vf_share_layers"] = "Give it under `model`, or under `model_config` on the new stack."
+# How RLlib's config refuses a value.
+_REFUSALS = ValueError, TypeError, AttributeError, AssertionError, NotImplementedError
 _ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
 
 
@@ -61,7 +63,7 @@ def build(run: dict[str, Any], path: str) -> Any:
         enable(config, **run["enable"]).copy().validate()
     except BadSetting:
         raise
-    except (CheckpointError, ValueError, TypeError, AssertionError, NotImplementedError) as error:
+    except (CheckpointError, *_REFUSALS) as error:
         raise BadSetting(path, str(error).split("To suppress all validation")[0]) from error
     return config
 
@@ -97,9 +99,11 @@ def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> di
     if right in settings:
         known = dataclasses.asdict(DefaultModelConfig()) if new else MODEL_DEFAULTS
         settings[right] = checked(settings[right], known, f"{prefix}{right}.")
-    if isinstance(settings.get("evaluation_config"), dict):
-        where = f"{prefix}evaluation_config."
-        settings["evaluation_config"] = _settings(settings["evaluation_config"], config, where)
+    if (nested := settings.get("evaluation_config")) is not None:
+        where = f"{prefix}evaluation_config"
+        if not isinstance(nested, dict):
+            raise BadSetting(where, f"expected keys and values, found {nested!r}.")
+        settings["evaluation_config"] = _settings(nested, config, f"{where}.")
     if buffer := settings.get("replay_buffer_config"):
         known = dict.fromkeys(_BUFFER_KEYS) | {"capacity": 1} | config.replay_buffer_config
         where = f"{prefix}replay_buffer_config."

@@ -14,7 +14,7 @@ from rllib_ckpt.errors import shortened
 
 MAX_DEPTH = 50
 _MAX_SIZE = 1_000_000  # in characters, with each alias written out
-_SIZE_OF_VALUE = 10  # besides its text
+_SIZE_OF_VALUE = 20  # besides its text
 _MAX_DIGITS = 250  # in any base, a float can hold that many
 _TAG = "tag:yaml.org,2002:"
 # With nothing below it, such a key is a section whose lines are commented out.
@@ -135,7 +135,9 @@ class _Loader(yaml.SafeLoader):
         if len(self._path) + depth > MAX_DEPTH:
             raise _refusal(f"values are nested more than {MAX_DEPTH} deep", mark)
         if self._size > _MAX_SIZE:
-            raise _refusal("too many values: with all aliases written out, they pass 1 MB", mark)
+            raise _refusal(
+                "too many values: over 1 MB or about 45,000, counting each alias in full", mark
+            )
 
     def _require_section(self, node: yaml.Node) -> None:
         """An empty value is null in YAML, but more often one that was forgotten."""
