@@ -267,6 +267,21 @@ def write(folder):
     lengths = [episode.episode_length for episode in algorithm._episode_history]
     np.savez_compressed(folder / "run", returns=returns, lengths=lengths)
     algorithm.stop()
+    write_rolled_back(folder / "rolled-back")
+
+
+def write_rolled_back(folder):
+    """From format 7 on: a run that went back from 3 to 1, as a kill in iteration 3 leaves it."""
+    algorithm, live = config_of("PPO-old").build_algo(), folder.with_name("live")
+    for result in rc.Run(live, every=1).train(algorithm, 3):
+        result["mark"] = 0
+    algorithm.restore(live / "checkpoint_000001")
+    for result in rc.Run(live, metadata={"note": "second try"}).train(algorithm, 3):
+        result["mark"] = 1
+        if algorithm.iteration == 3:
+            shutil.copytree(live, folder, ignore=shutil.ignore_patterns("*.lock"))
+    algorithm.stop()
+    shutil.rmtree(live)
 
 
 if __name__ == "__main__":

@@ -49,7 +49,8 @@ BY_MODULE = {
     "api.resuming.config": "make_connectors",
     # The state of a Tune experiment, and the errors of its trials.
     "api.tune": "TuneCallback",
-    "cli.pbt": "Scheduler _Progress",
+    "cli.pbt": "Budget Scheduler _Progress",
+    "api.running.limits": "Watch",
     "errors": "CheckpointError UsageError Unavailable",
     "rllib.probe": "ProbeError",
     "storage.manifest": "DamageError",

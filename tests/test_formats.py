@@ -162,6 +162,19 @@ def test_a_run_goes_on_and_prunes_what_it_wrote(build, folder, tmp_path):
     assert not (tmp_path / "run" / "checkpoint_000002").exists() or run.best.name[-1] == "2"
 
 
+def test_a_run_that_has_gone_back_keeps_its_line_and_its_history(build, folder, tmp_path):
+    if not (folder / "rolled-back").exists():
+        pytest.skip("Formats 1 to 6 hold no rollback.")
+    run = rc.Run(shutil.copytree(folder / "rolled-back", tmp_path / "run"))
+    facts = rc.inspect(run.latest)
+    assert facts["metadata"] == {"note": "second try"} and facts["resumed_from"]["iteration"] == 1
+    algorithm = build(config_of("PPO-old"))
+    assert run.resume(algorithm) and [row["mark"] for row in run.history] == [0, 1]
+    algorithm.restore(tmp_path / "run" / "checkpoint_000003")
+    list(run.train(algorithm, 4))
+    assert [row.get("mark") for row in run.history] == [0, 0, 0, None]
+
+
 WITHOUT_US = """
 import sys
 sys.modules["rllib_ckpt"] = None

@@ -27,7 +27,6 @@ _ELSEWHERE = {
     "local_dir": "give the folder as --output.",
     "storage_path": "give the folder as --output.",
     "upload_dir": "give the URI as --output.",
-    "restore": "give the run's folder as --output, and add --resume.",
     "max_failures": "run the command again with --resume, or use Tune.",
     "num_samples": "a file is one run. Use `pbt`, or Tune with an enabled config.",
     "resources_per_trial": "set the resources in `config`.",

@@ -14,7 +14,6 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from rllib_ckpt.api.running import limits
-from rllib_ckpt.api.running.job import Job
 from rllib_ckpt.api.running.retention import Retention
 from rllib_ckpt.api.running.run import Run
 from rllib_ckpt.api.running.stopping import Stop
@@ -31,11 +30,14 @@ from rllib_ckpt.verification.callback import RESULT_KEY
 console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 
-class _FreshRun(Run):
-    """Without --resume, the folder is known to hold no run."""
-
-    def _start(self, job: Job) -> None:
-        job.join_to_save()
+class _CommandsRun(Run):
+    def begin(self, algorithm: Algorithm, resume: bool) -> None:
+        """Before `train`, for the progress bar. Without --resume, the folder holds no run."""
+        job = self._job_by_hand(algorithm)
+        if resume:
+            job.start()
+        else:
+            job.join_to_save()
 
 
 def holds_run(folder: Location) -> bool:
@@ -48,7 +50,7 @@ def train(
     config: AlgorithmConfig, file: dict[str, Any], folder: Location, resume: bool, stop: Stop
 ) -> None:
     retention = {key: file[key] for key in vars(Retention()) if key in file}
-    run = (Run if resume else _FreshRun)(folder, file["checkpoint_every"], **retention)
+    run = _CommandsRun(folder, file["checkpoint_every"], **retention)
     with as_checkpoint_error(f"Building {file['algorithm']}"):
         algorithm = config.build_algo()
     try:
@@ -56,8 +58,9 @@ def train(
             with contextlib.suppress(OSError):
                 os.rmdir(algorithm.logdir)
             algorithm._logdir = folder.path
-        if resume:
-            run.resume(algorithm)
+        if "restore" in file:
+            algorithm.restore(file["restore"])
+        run.begin(algorithm, resume)
         before = algorithm.iteration
         reason = _iterate(run, algorithm, file)
     finally:

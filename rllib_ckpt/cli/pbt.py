@@ -9,12 +9,12 @@ from ray import tune
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.schedulers import PopulationBasedTraining
 
+from rllib_ckpt.api.running import limits
 from rllib_ckpt.api.running.stopping import OTHER_SIGNALS, Stop
 from rllib_ckpt.api.tune import TuneCallback
 from rllib_ckpt.cli.loop import console, line, say
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading import experiments
-from rllib_ckpt.reading.results import RETURN
+from rllib_ckpt.reading import experiments, results
 from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.storage.location import Location
 
@@ -41,6 +41,24 @@ class _Progress(tune.Callback):
 
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
         console.print(line(result, f"{trial.trial_id}  "))
+
+
+class Budget(tune.Stopper):
+    """A `Run`'s limits, for each trial. A metric that cannot appear ends them all."""
+
+    def __init__(self, ends: results.Numbers, config: AlgorithmConfig) -> None:
+        self.ends = ends
+        self.error: UsageError | None = None
+        self._watch = limits.Watch(dict.fromkeys(ends, ("stop", 0)), config)
+
+    def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
+        self._watch.see(numbers := results.numbers(result))
+        is_last = bool(limits.reached(self.ends, numbers))
+        self.error = self.error or self._watch.error(result[results.ITERATION], (), is_last)
+        return is_last or self.error is not None
+
+    def stop_all(self) -> bool:
+        return False  # which would end the trials without a save
 
 
 class Scheduler(PopulationBasedTraining):
@@ -70,25 +88,30 @@ def train(
     tuner = _tuner(config, run, folder, is_started)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, _AsCtrlC(stop))
-    results = tuner.fit()
+    trials = tuner.fit()
     if stop.number is not None:
         say(f"Stopped. The trials' last checkpoints stand in {folder}")
         raise stop.exit()
-    if errors := results.errors:
+    if errors := trials.errors:
         cause = getattr(errors[0], "cause", errors[0])
         raise CheckpointError(*f"A trial failed: {cause}".split("\n"))
+    if missing := getattr(tuner._local_tuner.get_run_config().stop, "error", None):
+        raise UsageError(*missing.args, f"The trials are saved in {folder}")
     say(f"The trials are in {folder}")
 
 
 def _tuner(config: AlgorithmConfig, run: dict[str, Any], folder: Location, is_started: bool) -> Any:
-    pbt = run["pbt"]
+    pbt, ends = run["pbt"], {results.ITERATION: run["iterations"], **run["stop"]}
     if is_started:
         tuner: Any = tune.Tuner.restore(
             folder.path, config.algo_class, resume_errored=True, storage_filesystem=folder.fs
         )
-        last = tuner._local_tuner.get_run_config().stop["training_iteration"]
-        if last != run["iterations"]:
-            raise UsageError(f"Tune cannot move the end of a PBT run. Give --iterations {last}.")
+        stored = tuner._local_tuner.get_run_config().stop
+        if (first := dict(getattr(stored, "ends", stored))) != ends:
+            raise UsageError(
+                "Tune cannot move the end of a PBT run. Give "
+                f"--iterations {first.pop(results.ITERATION)}, and `stop: {first}`."
+            )
         return tuner
     space = config.to_dict()
     space.update({key: tune.choice(values) for key, values in pbt["mutations"].items()})
@@ -104,7 +127,7 @@ def _tuner(config: AlgorithmConfig, run: dict[str, Any], folder: Location, is_st
         config.algo_class,
         param_space=space,
         tune_config=tune.TuneConfig(
-            metric=RETURN,
+            metric=results.RETURN,
             mode="max",
             scheduler=scheduler,
             num_samples=pbt["trials"],
@@ -114,7 +137,7 @@ def _tuner(config: AlgorithmConfig, run: dict[str, Any], folder: Location, is_st
             name=folder.name,
             storage_path=folder.parent.path,
             storage_filesystem=folder.fs,
-            stop={"training_iteration": run["iterations"], **run["stop"]},
+            stop=Budget(ends, config),
             checkpoint_config=tune.CheckpointConfig(
                 checkpoint_frequency=run["checkpoint_every"], checkpoint_at_end=True
             ),

@@ -36,7 +36,7 @@ _DEFAULTS = {
 }
 _OPTIONAL: dict[str, Any] = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
 _RETENTION = {"keep": 1, "keep_best": 1, "keep_every": 1, "best": "", "mode": ""}
-_OPTIONAL |= _RETENTION
+_OPTIONAL |= {"restore": "", **_RETENTION}
 _ENABLE = {"verify_every": 10, "on_mismatch": "raise", "save_attributes": "changed"}
 _ENABLE |= {"save_buffer": True}
 _ENABLE |= dict.fromkeys(("exact_resume", "background", "accept_changed_outputs"), False)
@@ -91,6 +91,8 @@ def read(path: str) -> dict[str, Any]:
     if "pbt" in run and (unused := run.keys() & _RETENTION.keys()):
         problem = "a PBT run keeps all checkpoints, as one trial may need another's."
         raise BadSetting(f"{path}: {min(unused)}", problem)
+    if "pbt" in run and "restore" in run:
+        raise BadSetting(f"{path}: restore", "give a PBT run's folder as --output, with --resume.")
     if "pbt" in run:
         run["pbt"] = {**_PBT, **checked(run["pbt"], _PBT, f"{path}: pbt.")}
     return run

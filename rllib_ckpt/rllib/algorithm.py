@@ -121,7 +121,7 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
         found = super().evaluate(*args, **kwargs)
-        self._ckpt.note_aside(results.numbers({"evaluation": found}))
+        self._ckpt.outcome.aside.update(results.numbers({"evaluation": found}))
         return found
 
     def log_result(self, result: dict[str, Any]) -> None:

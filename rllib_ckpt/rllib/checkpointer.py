@@ -190,9 +190,6 @@ class Checkpointer:
         found = self.outcome.reported()
         return found if found.get(results.ITERATION, iteration) == iteration else {}
 
-    def note_aside(self, numbers: results.Numbers) -> None:
-        self.outcome.aside |= numbers
-
     def begin_iteration(self) -> None:
         """Unless one has begun and has no result yet."""
         if not self.outcome.is_under_way:
@@ -201,6 +198,9 @@ class Checkpointer:
     def move_on(self, outcome: Outcome) -> None:
         for job in self.jobs.values():
             job.note(self.outcome)
+        # The Algorithm's logger holds on to that dict, and has to stay free of all else of ours.
+        outcome.aside, self.outcome.aside = self.outcome.aside, dict(self.outcome.aside)
+        outcome.aside.clear()
         self.outcome = outcome
 
     def stop(self) -> None:

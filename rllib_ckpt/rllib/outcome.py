@@ -75,11 +75,11 @@ class NotingMetrics(compat.Mixin):
     """Goes before the class of the Algorithm's logger, to see when a metric is logged to it."""
 
     _ckpt_noted: dict[str, bool]  # by the names to look out for: whether they are logged here
-    _ckpt_note: Any  # takes such a name and its value
+    _ckpt_aside: Numbers  # that of the present Outcome
 
     def log_value(self, key: str | tuple[str, ...], *args: Any, **kwargs: Any) -> None:
         super().log_value(key, *args, **kwargs)
         name = "/".join(map(str, key)) if isinstance(key, tuple) else key
         if name in self._ckpt_noted:
             self._ckpt_noted[name] = True
-            self._ckpt_note(results.numbers({name: self.peek(key)}))
+            self._ckpt_aside |= results.numbers({name: self.peek(key)})

@@ -145,6 +145,15 @@ def test_pbt_waits_for_a_first_return_and_keeps_its_end(cluster, tmp_path):
     assert train(tmp_path, text, "--iterations", 1, "--resume", *out)[0] == 0
 
 
+@pytest.mark.slow
+def test_a_pbt_run_ends_at_a_limit_that_cannot_appear(cluster, tmp_path):
+    text = RARELY.replace("exact_resume: true", "verify_every: 0") + PBT + "\nstop: {timestamps: 5}"
+    code, said = train(tmp_path, text, "--output", tmp_path / "out")
+    assert code == 2 and "nearest name is 'timestamp'" in said
+    assert len(rc.verify(tmp_path / "out").newest_good) == 2
+    assert_names_are_pinned(tmp_path / "out")
+
+
 @pytest.mark.parametrize("file", CONFIGS, ids=lambda file: file.stem)
 def test_a_shipped_config_is_valid(file):
     config = configuring.build(runfile.read(str(file)), file.name)

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import random
+import re
 import shutil
 import signal
 import time
@@ -14,6 +15,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import masked_crc32c
 
 import rllib_ckpt as rc
+from tests.cli.test_train import TINY, train
 from tests.configs import STACKS, brief, learner_of, same, weights_of
 from tests.running.test_run import flip, iterations_of, numbers, others
 
@@ -179,6 +181,18 @@ def test_a_checkpoint_of_somebody_else_is_only_started_from_on_request(build, tm
         (algorithm := build(brief())).restore(theirs)
         assert iterations_of(rc.Run(tmp_path / "run", keep=1).train(algorithm, end)) == [end]
     assert rc.verify(theirs).ok
+
+
+def test_a_run_file_starts_from_one_and_goes_back(cluster, tmp_path):
+    text = TINY.replace("{exact_resume: true}", "{verify_every: 0}")
+    assert train(tmp_path, text, "--iterations", 1, "--output", tmp_path / "other")[0] == 0
+    out = "--resume", "--output", (folder := tmp_path / "out")
+    shutil.copytree(tmp_path / "other/checkpoint_000001", folder / "start")
+    code, said = train(tmp_path, text, *out)
+    assert code == 2 and "`restore` in a run file" in said
+    for end, start in (2, "start"), (3, "start"), (3, "checkpoint_000002"):
+        said = train(tmp_path, f"{text}restore: {folder / start}", "--iterations", end, *out)[1]
+        assert re.findall(r"^iteration +(\d)", said, re.MULTILINE) == [str(end)]
 
 
 def test_a_later_one_of_somebody_else_is_passed_over(build, tmp_path):

@@ -38,7 +38,7 @@ class RunFolder:
         if found == [self.place]:
             raise UsageError(f"{self.place} is a checkpoint. A run needs a folder of its own.")
         direct = [each for each in found if each.parent.path == self.place.path]
-        return listing.entries(
+        return listing.settled_entries(
             [each for each in direct if each.name.startswith((NUMBERED, RESUME_POINT))]
             or [each for each in direct if finding.holds(each, ALGORITHM)]
             or [each for each in found if newest.is_tunes(each.parent)]

@@ -21,7 +21,7 @@ from rllib_ckpt.storage.location import Location
 FILE = "run_history.jsonl"
 BRANCH = "run_branch"  # in a row, unless it is 0
 _EVENTS = "events.out.tfevents.rllib_ckpt"
-# The rows that rollbacks have taken out. The user may yet restore a checkpoint of theirs.
+# The rows that were taken out. The user may yet restore a checkpoint that they lead to.
 _ABANDONED = ".rllib_ckpt.abandoned.jsonl"
 
 # Parsing every row would hold up each job of a long run.
@@ -60,8 +60,7 @@ class History:
             rest = list(file)
         with self._abandoned.open() as file:
             back = {_place(text)[0]: text for text in itertools.chain(file, rest) if belongs(text)}
-        # Those of this branch are work that a kill has lost, to which no checkpoint leads.
-        left = [t for t in rest if not belongs(t) and _place(t)[1] not in (line.branch, -1)]
+        left = [text for text in rest if not belongs(text)]
         self._abandoned.append(b"".join([b"\n", *left]) if left else b"")  # a kill may have cut it
         self._abandoned.flush()
         sent = self._cut_events(count)

@@ -1,6 +1,7 @@
 """One Algorithm at work in a run's folder: its resume, its rollbacks, its history and its saves."""
 
 import collections
+import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
@@ -13,7 +14,7 @@ from rllib_ckpt.api.running.history import History
 from rllib_ckpt.api.running.limits import Watch
 from rllib_ckpt.api.running.retention import Retention
 from rllib_ckpt.api.running.scores import Scores
-from rllib_ckpt.errors import UsageError, logger, printable
+from rllib_ckpt.errors import StorageError, UsageError, logger, printable
 from rllib_ckpt.reading import results
 from rllib_ckpt.reading.lines import Line
 from rllib_ckpt.reading.listing import Entry
@@ -129,7 +130,9 @@ class Job:
                 message += f" The Algorithm is at iteration {iteration}, and counts on from there."
         logger.warning("%s", printable(message))
         if may_write:
-            self.catch_up()
+            # A key may only read. A save, which needs more, tries again and raises the error.
+            with contextlib.suppress(StorageError):
+                self.catch_up()
             self.folder.tidy(self.plan.retention, self.algorithm.iteration)  # a kill may have not
         return bool(own)
 

@@ -160,12 +160,9 @@ class Run:
     def _train(self, job: Job, ends: Numbers) -> Results:
         with stopping.listening() as stop, self._alone(job):
             job.use(self._plan)
-            self._start(job)
+            job.start()
             watch = self._watching(job.algorithm, ends)
             yield from Training(job, self._every, ends, watch, stop).results()
-
-    def _start(self, job: Job) -> None:
-        job.start()
 
     def _watching(self, algorithm: Algorithm, ends: Numbers) -> limits.Watch:
         names = dict.fromkeys(ends, ("stop", 0))

@@ -29,7 +29,7 @@ class Scores:
         self._name = results.modern(retention.best or "")
         self.is_sparse = self._name.startswith(results.EVALUATION)
         self.has_come = False
-        self._leaders: list[Entry] | None = None
+        self._leading: list[float] | None = None  # the scores on disk, the best first
         self._noted = _noting(algorithm, self._name) if self._name else {}
 
     @property
@@ -54,27 +54,26 @@ class Scores:
         """Whether it beats one of the `keep_best`."""
         if (score := self._score(numbers)) is None:
             return False
-        held = [entry.score(self._retention.best) or 0.0 for entry in self._ranked()]
-        if len(held) < self._retention.keep_best:
+        count, held = self._retention.keep_best, self._leading
+        if held is None:
+            held = self._leading = [e.score(self._retention.best) or 0.0 for e in self._ranked()]
+        if len(held) < count:
             return True
-        return score > held[-1] if self._retention.mode == "max" else score < held[-1]
+        return score > held[count - 1] if self._retention.mode == "max" else score < held[count - 1]
 
     def is_best(self, checkpoint: Location) -> bool:
         return any(entry.place.path == checkpoint.path for entry in self._ranked()[:1])
 
     def forget(self) -> None:
         """When the folder's checkpoints have changed."""
-        self._leaders = None
+        self._leading = None
 
     def _score(self, numbers: Numbers) -> float | None:
         best = self._retention.best
         return results.value_of(best, results.finite(numbers)) if best else None
 
     def _ranked(self) -> list[Entry]:
-        if self._leaders is None:
-            own = self._folder.own(self._folder.entries())
-            self._leaders = ranked(own, self._retention)[: self._retention.keep_best]
-        return self._leaders
+        return ranked(self._folder.own(self._folder.entries()), self._retention)
 
 
 def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
@@ -88,7 +87,7 @@ def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
 def _noting(algorithm: Algorithm, name: str) -> dict[str, bool]:
     logger, checkpointer = algorithm.metrics, checkpointer_of(algorithm)
     if not isinstance(logger, NotingMetrics):
-        vars(logger).update(_ckpt_noted={}, _ckpt_note=checkpointer.note_aside)
+        vars(logger).update(_ckpt_noted={}, _ckpt_aside=checkpointer.outcome.aside)
         logger.__class__ = combined(type(logger).__name__, NotingMetrics, type(logger))
     logger._ckpt_noted.setdefault(name, False)
     return logger._ckpt_noted

@@ -42,8 +42,8 @@ def refuse_foreign(folder: Location, entries: list[Entry]) -> None:
         raise UsageError(
             f"{folder} holds {place.name}, which this run has not written, and a run resumes only "
             f"from its own checkpoints. To start from it, call `algo.restore({str(place)!r})` or "
-            "`rllib_ckpt.warm_start` before the run. To start afresh, move it into a subfolder or "
-            "use another folder."
+            "`rllib_ckpt.warm_start` before the run, or give it as `restore` in a run file. To "
+            "start afresh, move it into a subfolder or use another folder."
         )
 
 

@@ -85,7 +85,8 @@ class Training:
             result = self.algorithm.train()
             self.stop.needs_ray = self.has_actors
             self.trained = self.checkpointer.outcome
-            self.trained.result = result  # the user's own `train` may have made a copy
+            if self.trained.is_trained:  # and not restored by a callback
+                self.trained.result = result  # the user's own `train` may have made a copy
             # First, so that what the user's loop does to the Algorithm is in the checkpoint.
             yield result
             seconds = time.monotonic() - began

@@ -95,6 +95,8 @@ FOR_TOOLS = {
     "rllib.connectors.agent.obs_preproc.ObsPreprocessorConnector": "_preprocessor",
     "rllib.models.preprocessors.Preprocessor": "_obs_space",
     "tune.schedulers.pbt.PopulationBasedTraining": "_exploit()",
+    "tune.schedulers.async_hyperband.AsyncHyperBandScheduler": "_time_attr",
+    "tune.schedulers.median_stopping_rule.MedianStoppingRule": "_time_attr",
     "tune.tuner.Tuner": "_local_tuner",
 }
 
