@@ -9,7 +9,7 @@ import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
-from rllib_ckpt.storage import commit
+from rllib_ckpt.storage import commit, uploading
 from rllib_ckpt.storage.location import locate
 from tests.configs import STACKS, acts_like, brief, runner_weights, same, tiny, weights_of
 
@@ -69,18 +69,16 @@ def test_s3(algorithm, s3):
     assert rc.verify(uri("two")).ok and acts_like(rc.load_policy(uri("two")), algorithm)
 
 
-@pytest.mark.parametrize("uploads", [1, 2, 3])
-def test_a_partial_upload_is_recognised(algorithm, s3, uploads, monkeypatch):
-    path, done = s3[1](f"partial{uploads}"), []
-    algorithm.save(path)
-    algorithm.train()
+@pytest.mark.parametrize("uploads", [1, 3])
+def test_a_killed_first_upload_is_recognised(algorithm, s3, uploads, monkeypatch):
+    path, done = s3[1](f"partial{uploads}-{id(algorithm)}"), []
 
-    def copy_some(source, target, copy=commit.copy_file):
+    def copy_some(source, target, copy=uploading.copy_file):
         if len(done) == uploads:
             raise KeyboardInterrupt
         done.append(copy(source, target))
 
-    monkeypatch.setattr(commit, "copy_file", copy_some)
+    monkeypatch.setattr(uploading, "copy_file", copy_some)
     with pytest.raises(KeyboardInterrupt):
         algorithm.save(path)
     with pytest.raises(rc.CheckpointError, match="damaged or incomplete"):

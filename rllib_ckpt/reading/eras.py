@@ -9,7 +9,7 @@ from rllib_ckpt.reading import inference, new_stack, old_stack, settings
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of, lineage
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.names import CONSTRUCTOR, KEY
 from rllib_ckpt.storage.reader import Source
 
 # Each era's name, the files that tell it, and its reader. The first row that matches applies.
@@ -84,6 +84,16 @@ def describe(
             new_stack.add_optimizers(checkpoint)
         _identify(checkpoint)
         _configure(checkpoint, settings.modernise(config))
+    return checkpoint
+
+
+def outline(folder: Folder) -> Checkpoint | None:
+    """What the algorithm's own files tell, without any network. None before Ray 2.1."""
+    if not folder.first(r"algorithm_state\.\w+"):
+        return None
+    with explained(f"{folder} is laid out like an RLlib checkpoint, but does not hold one"):
+        checkpoint = (new_stack if CONSTRUCTOR in folder.names else old_stack).outline(folder)
+        _identify(checkpoint)
     return checkpoint
 
 

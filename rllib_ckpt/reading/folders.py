@@ -7,6 +7,7 @@ from typing import Any
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import formats
 from rllib_ckpt.reading.records import Findings
+from rllib_ckpt.storage.location import RequestError
 from rllib_ckpt.storage.manifest import LFS_POINTER, DamageError
 from rllib_ckpt.storage.reader import Source
 
@@ -56,11 +57,15 @@ class Folder:
 
     def need(self, file: str, under: str = "") -> Any:
         """The contents of `file`, under whichever ending its release gave it."""
+        return self[self.require(file, under)]
+
+    def require(self, file: str, under: str = "") -> str:
+        """The name of the file that `need` reads."""
         stem = file.removesuffix(".pkl")
         name = self.first(re.escape(stem) + r"\.(pkl|pt|msgpa?ck)", under=under)
         if name is None:
             raise DamageError.missing(self, posixpath.join(under, f"{stem}.pkl"))
-        return self[name]
+        return name
 
     def subfolders(self, under: str) -> list[str]:
         parts = (n.removeprefix(f"{under}/") for n in self.names if n.startswith(f"{under}/"))
@@ -74,6 +79,8 @@ class Folder:
             try:
                 if is_data or formats.sniff(self.source.head(name)):
                     contents[name] = self[name]
+            except RequestError:
+                raise
             except CheckpointError as error:  # it may be the user's, such as JSON lines
                 is_unfetched = name.endswith(_ARCHIVES) and LFS_POINTER in error.args
                 if name in self.names and (is_data or is_unfetched):

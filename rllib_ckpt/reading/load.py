@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING, Any
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import newest
 from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.storage import reader
+from rllib_ckpt.storage import reader, stamps
 from rllib_ckpt.storage.location import CheckpointPath, locate
 
 if TYPE_CHECKING:
     from rllib_ckpt.state.devices import Device
 
 
+@stamps.remembering()
 def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) -> Any:
     """Open a checkpoint, whatever wrote it and on whichever device.
 

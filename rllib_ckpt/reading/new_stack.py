@@ -10,8 +10,12 @@ from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, short_name
 from rllib_ckpt.reading.spaces import to_space
 from rllib_ckpt.reading.view import Checkpoint, Connector, Module, Pipeline, Stats
+from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import CONSTRUCTOR, DEFAULT_ID, LEARNER
 
+_MODULES = f"{LEARNER}/rl_module"
+_PIPELINES = "env_to_module_connector", "module_to_env_connector"
+_FILTER = "MeanStdFilter"
 # Where each counter has been among the metrics. The first one found is the true one.
 _COUNTERS = {
     "num_env_steps_sampled": ["", "env_runners/"],
@@ -30,21 +34,44 @@ DEFAULT_CONNECTORS = """
 
 def read_tree(folder: Folder) -> Checkpoint:
     """A folder per component, from Ray 2.32 on."""
+    checkpoint = outline(folder)
+    checkpoint.modules = _modules(folder, _MODULES)
+    checkpoint.env_to_module, checkpoint.module_to_env = (
+        _pipeline(checkpoint, name) for name in _PIPELINES
+    )
+    return checkpoint
+
+
+def outline(folder: Folder) -> Checkpoint:
+    """The algorithm without its modules and connectors."""
     cls, args, kwargs = _ctor(folder, "")
     state = folder.need("algorithm_state")
-    checkpoint = Checkpoint(
+    return Checkpoint(
         folder,
         "new",
-        _modules(folder, f"{LEARNER}/rl_module"),
+        {},
         algorithm_class=cls,
         config=settings.modernise(args[0] if args else kwargs["config"]),
         iteration=state.get("training_iteration"),
         counters=counters_in(state),
         state=state,
     )
-    checkpoint.env_to_module = _pipeline(checkpoint, "env_to_module_connector")
-    checkpoint.module_to_env = _pipeline(checkpoint, "module_to_env_connector")
-    return checkpoint
+
+
+def require_parts(folder: Folder) -> None:
+    """Raises if a module, the Learner or a connector's state is missing. It reads no weights."""
+    keys = _module_keys(folder, _MODULES)
+    for under in [_MODULES] if keys is None else [f"{_MODULES}/{key}" for key in keys]:
+        folder.require(CONSTRUCTOR, under)
+    folder.require("state", LEARNER)
+    for name in _PIPELINES:
+        if under := _place_of_pipeline(folder, name):
+            listed = _ctor(folder, under)[2].get("connectors") or ()
+            has_filter = any(short_name(cls) == _FILTER for cls, _, _ in listed)
+            if has_filter and _FILTER not in folder.need("state", under):
+                folder.require("state", f"{under}/{_FILTER}")
+        elif outline(folder).config.get("input_") == "sampler":
+            raise DamageError(folder, "env_runner", "its connectors", "no such folder")
 
 
 def add_optimizers(checkpoint: Checkpoint) -> None:
@@ -95,15 +122,25 @@ def _ctor(folder: Folder, under: str) -> tuple[Any, tuple, dict[str, Any]]:
 
 
 def _modules(folder: Folder, under: str) -> dict[str, Module]:
+    if (keys := _module_keys(folder, under)) is None:
+        cls, kwargs = _module_ctor(folder, under)
+        return {DEFAULT_ID: _module(cls, kwargs, folder.need("module_state", under))}
+    return {key: _modules(folder, posixpath.join(under, key))[DEFAULT_ID] for key in keys}
+
+
+def _module_ctor(folder: Folder, under: str) -> tuple[Any, dict[str, Any]]:
     cls, args, kwargs = _ctor(folder, under)
-    if args and short_name(args[0]).endswith("RLModuleConfig"):
-        kwargs = dict(fields_of(args[0]))
+    has_config = args and short_name(args[0]).endswith("RLModuleConfig")
+    return cls, dict(fields_of(args[0])) if has_config else kwargs
+
+
+def _module_keys(folder: Folder, under: str) -> list[str] | None:
+    """None for a single module."""
+    _, kwargs = _module_ctor(folder, under)
     specs = kwargs.get("rl_module_specs", kwargs.get("modules"))
     if specs is None and folder.first(f"[^/]+/{CONSTRUCTOR}", under=under):
         specs = folder.subfolders(under)  # a MultiRLModule with arguments of its own
-    if specs is None:
-        return {DEFAULT_ID: _module(cls, kwargs, folder.need("module_state", under))}
-    return {key: _modules(folder, posixpath.join(under, key))[DEFAULT_ID] for key in specs}
+    return None if specs is None else list(specs)
 
 
 def _module(cls: Any, kwargs: dict[str, Any], weights: dict[str, Any]) -> Module:
@@ -116,13 +153,16 @@ def _module(cls: Any, kwargs: dict[str, Any], weights: dict[str, Any]) -> Module
     return Module(cls, to_space(observations), to_space(actions), weights, kwargs=kwargs)
 
 
+def _place_of_pipeline(folder: Folder, name: str) -> str | None:
+    # Without a local EnvRunner, the algorithm itself holds the pipelines.
+    places = (f"env_runner/{name}", name)
+    return next((place for place in places if f"{place}/{CONSTRUCTOR}" in folder.names), None)
+
+
 def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
     folder = checkpoint.folder
-    # Without a local EnvRunner, the algorithm itself holds the pipelines.
-    places = [p for p in (f"env_runner/{name}", name) if f"{p}/{CONSTRUCTOR}" in folder.names]
-    if not places:
+    if (under := _place_of_pipeline(folder, name)) is None:
         return None
-    under = places[0]
     _, (observations, actions, *_), kwargs = _ctor(folder, under)
     listed = kwargs.get("connectors")
     if listed is None:
@@ -137,7 +177,7 @@ def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
     for cls, args, kwargs in listed:
         key = short_name(cls)
         state = shared.get(key, {})
-        if key in folder.subfolders(under) or (key == "MeanStdFilter" and key not in shared):
+        if key in folder.subfolders(under) or (key == _FILTER and key not in shared):
             state = folder.need("state", f"{under}/{key}")
         connectors.append(Connector(cls, tuple(args), dict(kwargs), modern_state(state)))
     return Pipeline(to_space(observations), to_space(actions), connectors, under)

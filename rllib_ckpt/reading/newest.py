@@ -10,14 +10,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
-from rllib_ckpt.reading import eras, lines
+from rllib_ckpt.errors import CheckpointError, UsageError, explained, logger, printable
+from rllib_ckpt.reading import eras, lines, new_stack, old_stack
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.storage import finding, names, reader, stamps
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
+from rllib_ckpt.storage.location import is_failed_request as is_failed_request
 from rllib_ckpt.storage.manifest import DamageError
 
 _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
@@ -52,18 +53,21 @@ def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
     try:
         _require_components(folder)
         folder.everything()
-        checkpoint = eras.describe(folder)
+        eras.describe(folder)
     except CheckpointError as error:
-        return [error]
-    if checkpoint and checkpoint.era == "component tree":
-        samples = checkpoint.config.get("input_") == "sampler"
-        if samples and not (checkpoint.env_to_module and checkpoint.module_to_env):
-            return [DamageError(folder.source, "env_runner", "its connectors", "no such folder")]
+        return [as_fault(error)]
     return []
 
 
+def as_fault(error: CheckpointError) -> CheckpointError:
+    """An error that a read has met. A failed request is raised, as it is not the checkpoint's."""
+    if is_failed_request(error):
+        raise error
+    return error
+
+
 def require_files(folder: Folder) -> None:
-    """As far as names tell, for a checkpoint without a manifest."""
+    """As far as names and small files tell, for a checkpoint without a manifest."""
     if _is_hollow(folder):
         raise DamageError.missing(folder.source, names.ALGORITHM_STATE)
     _require_components(folder)
@@ -80,7 +84,7 @@ def _require_components(folder: Folder) -> None:
     if folder.source.is_one_file:
         return
     if folder.first(names.INFO) and not folder.first(r"policy_state\.\w+"):
-        folder.need(names.ALGORITHM_STATE)
+        folder.require(names.ALGORITHM_STATE)
     for name in folder.names:
         if re.fullmatch(r"checkpoint-\d+\.tune_metadata", name):
             if (state := name.removesuffix(".tune_metadata")) not in folder.names:
@@ -90,6 +94,9 @@ def _require_components(folder: Folder) -> None:
             for file, pattern in _IN_COMPONENT.items():
                 if not folder.first(pattern, under=component):
                     raise DamageError.missing(folder.source, posixpath.join(component, file))
+    if folder.first(r"algorithm_state\.\w+"):
+        with explained(f"{folder} is laid out like an RLlib checkpoint, but does not hold one"):
+            (new_stack if names.CONSTRUCTOR in folder.names else old_stack).require_parts(folder)
 
 
 def _non_finite(checkpoint: Checkpoint | None) -> list[str]:
@@ -108,8 +115,8 @@ def opened(
 ) -> Iterator[reader.Source]:
     """What `find` gives, or else that folder, which may be another library's."""
     place = locate(path)
-    found = finding.checkpoints(place)
     with stamps.remembering():
+        found = finding.checkpoints(place)
         chosen = _choose(place, found, buffers) if found else place
         with finding.opened(chosen, strict) as source:
             source.chosen = None if place.is_dir() else place.name
@@ -144,11 +151,12 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
 
 
 def faults(checkpoint: Location, buffers: bool = True) -> list[CheckpointError]:
+    """Why it is no checkpoint to go on from. A failed request is raised."""
     try:
         with finding.opened(checkpoint) as source:
             return faults_in(Folder(source), buffers)
     except CheckpointError as error:
-        return [error]
+        return [as_fault(error)]
 
 
 def newest_good(
@@ -172,7 +180,7 @@ def newest_good(
 
 def is_tunes(trial: Location) -> bool:
     places = zip((trial, trial.parent), _TUNE_FILES, strict=True)
-    return any((folder / name).exists() for folder, names in places for name in names)
+    return any((folder / name).is_visible() for folder, names in places for name in names)
 
 
 def place_by_name(checkpoint: Location) -> float:
@@ -188,12 +196,15 @@ def _choose(place: Location, found: list[Location], buffers: bool) -> Location:
 
 
 def _facts(checkpoint: Location) -> Facts:
-    with contextlib.suppress(CheckpointError), finding.opened(checkpoint) as source:
-        if source.facts:
-            return source.facts
-        if described := eras.describe(Folder(source), optimizers=False):
-            iteration = described.iteration
-            return {"iteration": iteration if isinstance(iteration, int) else -1}
+    try:
+        with finding.opened(checkpoint) as source:
+            if source.facts:
+                return source.facts
+            if described := eras.outline(folder := Folder(source)) or eras.describe(folder):
+                iteration = described.iteration
+                return {"iteration": iteration if isinstance(iteration, int) else -1}
+    except CheckpointError as error:
+        as_fault(error)
     return {"iteration": sys.maxsize}  # it is tried first, so that its damage is said
 
 

@@ -11,7 +11,8 @@ from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import Record, fields_of, short_name
 from rllib_ckpt.reading.spaces import to_space
 from rllib_ckpt.reading.view import Checkpoint, Filter, Module, Stats
-from rllib_ckpt.storage.names import DEFAULT_ID
+from rllib_ckpt.storage.location import RequestError
+from rllib_ckpt.storage.names import DEFAULT_ID, INFO
 from rllib_ckpt.storage.reader import Source
 
 _COUNTERS = {
@@ -75,29 +76,43 @@ def is_before_ray_1_5(checkpoint: Checkpoint) -> bool:
 
 
 def read_folder(folder: Folder) -> Checkpoint:
-    state = folder.need("algorithm_state")
-    worker = fields_of(state.get("worker"))
-    config = settings.modernise(state["config"])
-    ids = folder.subfolders("policies")
-    if not config.get("checkpoint_trainable_policies_only"):
-        ids = list(worker.get("policy_ids", ids))
-    filters = fields_of(worker.get("filters"))
-    modules = {
+    checkpoint = outline(folder)
+    filters = fields_of(fields_of(checkpoint.state.get("worker")).get("filters"))
+    checkpoint.modules = {
         key: _policy(folder.need("policy_state", f"policies/{key}"), None, filters.get(key))
-        for key in ids
+        for key in _policy_ids(checkpoint)
     }
-    metadata = folder.get(r"\.tune_metadata")
+    return checkpoint
+
+
+def outline(folder: Folder) -> Checkpoint:
+    """The algorithm without its policies."""
+    state, metadata = folder.need("algorithm_state"), folder.get(r"\.tune_metadata")
     return Checkpoint(
         folder,
         "old",
-        modules,
+        {},
         ray_version=metadata.get("ray_version"),
         algorithm_class=state.get("algorithm_class"),
-        config=config,
+        config=settings.modernise(state["config"]),
         iteration=state.get("training_iteration", metadata.get("iteration")),
         counters=_counters(state.get("counters", {})),
         state=state,
     )
+
+
+def require_parts(folder: Folder) -> None:
+    """Raises if a policy that was saved is missing. It reads no weights."""
+    saved = folder.get(re.escape(INFO)).get("policy_ids")  # which the first releases lack
+    for key in _policy_ids(outline(folder)) if saved is None else saved:
+        folder.require("policy_state", f"policies/{key}")
+
+
+def _policy_ids(checkpoint: Checkpoint) -> list[str]:
+    present = checkpoint.folder.subfolders("policies")
+    if checkpoint.config.get("checkpoint_trainable_policies_only"):
+        return present
+    return list(fields_of(checkpoint.state.get("worker")).get("policy_ids", present))
 
 
 def read_policy(folder: Folder) -> Checkpoint:
@@ -118,7 +133,7 @@ def _beside(folder: Folder, *names: str) -> Any:
         if name in folder.names:
             return folder[name]
         file = home.parent / name.removeprefix("../") if name.startswith("../") else home / name
-        if file.exists():
+        if file.is_visible():
             neighbour = Folder(Source(file), folder.trusted)
             neighbour.findings = folder.findings
             return neighbour[file.name]
@@ -130,8 +145,8 @@ def _params(folder: Folder) -> Any:
     text = _beside(folder, "params.json", "../params.json")
     try:
         pickled = _beside(folder, "params.pkl", "../params.pkl")
-    except CheckpointError:
-        if text is None:
+    except CheckpointError as error:
+        if text is None or isinstance(error, RequestError):
             raise
         pickled = None
     return pickled if text is None else settings.from_json(text, pickled)

@@ -19,6 +19,7 @@ from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.spaces import is_space, to_space
 from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
+from rllib_ckpt.storage import stamps
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import KEY, LEARNER
 from rllib_ckpt.storage.reader import Source
@@ -39,6 +40,7 @@ _MAY_HOLD_NAN = re.compile(r"torch\.(b?float(?!4)|complex)")
 _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 
 
+@stamps.remembering()
 def summarise(path: CheckpointPath) -> dict[str, Any]:
     with newest.opened(path, strict=False) as source:
         files = (folder := Folder(source)).everything()
@@ -46,7 +48,9 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
         try:
             checkpoint = eras.describe(folder)
         except CheckpointError as error:  # what the files import and embed still matters
-            damage.append(error)
+            damage.append(newest.as_fault(error))
+            with contextlib.suppress(CheckpointError):  # its files are read, so it is that damage
+                checkpoint = eras.outline(folder)
     root = folder.tree() if source.is_one_file else files
     with explained(f"{source} opens, but holds impossible values", "It may be damaged."):
         facts = _rllib(checkpoint) if checkpoint else _other(root, folder)

@@ -20,7 +20,8 @@ from rllib_ckpt.storage.location import Location
 def source_at(place: Location, buffers: bool) -> Iterator[reader.Source]:
     """`buffers` says whether the reader has a use for the replay buffers."""
     for outer in reader.being_read.get():
-        if outer.place == place:  # RLlib's calls hand the folder of a download on to each other
+        # RLlib's calls hand the folder of a download on to each other.
+        if place.is_local and outer.place == place:
             yield reader.Source(place, outer.origin)
             return
     with stamps.remembering():

@@ -55,22 +55,23 @@ def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
     """Around a restore. If Tune has `asked` for a damaged one, the trial's newest good is used."""
     checkpointer = checkpointer_of(algorithm)
     is_outermost = not isinstance(checkpointer.activity, Transaction)
-    try:
-        yield
-    except Exception as error:
-        place = _of_experiment(algorithm, asked) if is_outermost else None
-        buffers = restore.uses_buffers(algorithm)
-        if place is None or not (faults := _faults(place, buffers)):
-            raise
-        found = finding.checkpoints(place.parent) if place.parent.exists() else []
-        others = [each for each in found if each.path != place.path]
-        if not others:
-            raise CheckpointError(f"No checkpoint in {place.parent} is good:", faults[0]) from error
-        with stamps.remembering():
+    with stamps.remembering():
+        try:
+            yield
+        except Exception as error:
+            is_candidate = is_outermost and not newest.is_failed_request(error)
+            place = _of_experiment(algorithm, asked) if is_candidate else None
+            buffers = restore.uses_buffers(algorithm)
+            if place is None or not (faults := _faults(place, buffers)):
+                raise
+            found = finding.checkpoints(place.parent) if place.parent.exists() else []
+            if not (others := [each for each in found if each.path != place.path]):
+                problem = f"No checkpoint in {place.parent} is good:"
+                raise CheckpointError(problem, faults[0]) from error
             algorithm.restore(good := newest.newest_good(place.parent, others, buffers))
-        message = f"Falling back to {good}, at iteration {algorithm.iteration}. {faults[0]}"
-        checkpointer.fallback = printable(message)
-        logger.warning("%s", checkpointer.fallback)
+            message = f"Falling back to {good}, at iteration {algorithm.iteration}. {faults[0]}"
+            checkpointer.fallback = printable(message)
+            logger.warning("%s", checkpointer.fallback)
 
 
 def _of_experiment(algorithm: Algorithm, asked: object) -> Location | None:

@@ -10,8 +10,7 @@ directory, and moves files that are not ours. So everything happens inside the f
 Readers are kept out only during steps 2 and 3, so a save that hangs holds up none. A draft has a
 lock of its own, which tells another save that it was not left by a kill.
 
-For an object store the draft is a local folder. Its manifest is uploaded first, so that a partial
-upload never matches it.
+For an object store the draft is a local folder, and `uploading.py` does steps 2 and 3.
 """
 
 import contextlib
@@ -21,10 +20,10 @@ from collections.abc import Iterator
 
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.schema import Facts
-from rllib_ckpt.storage import disk, locks, manifest, pending
+from rllib_ckpt.storage import disk, locks, manifest, pending, uploading
 from rllib_ckpt.storage.files import FolderSink
-from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
-from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, PENDING
+from rllib_ckpt.storage.location import Location, io_errors, locate
+from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST
 from rllib_ckpt.storage.reader import locked, whole
 
 
@@ -65,7 +64,8 @@ def replacing(target: Location, durable: bool = True, at_once: bool = False) -> 
     if not target.is_local:
         with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
             yield (draft := Draft(folder))
-            _upload(draft, target)
+            _refuse_non_finite(draft, target)
+            uploading.upload(locate(folder), draft.seal(), target)
         return
     if os.path.isfile(target.path):
         raise UsageError(f"Cannot save to {target}: it is a file, and a checkpoint is a folder.")
@@ -92,20 +92,6 @@ def replacing(target: Location, durable: bool = True, at_once: bool = False) -> 
                 _refuse_non_finite(draft, target)
                 pending.commit(folder, target.path, names, durable)
                 pending.publish(target.path, names, durable)
-
-
-def _upload(draft: Draft, target: Location) -> None:
-    _refuse_non_finite(draft, target)
-    names, stale = draft.seal(), manifest.listed(target)
-    for name in reversed(names):
-        copy_file(locate(draft.folder) / name, target / name)
-    for name in stale.keys() - names:
-        with contextlib.suppress(OSError):
-            target.fs.delete_file((target / name).path)
-    # From a killed save to the same folder through a mount. Readers would prefer it to this one.
-    if (target / PENDING).is_dir():
-        with io_errors(f"delete {target / PENDING}"):
-            target.fs.delete_dir((target / PENDING).path)
 
 
 def _refuse_non_finite(draft: Draft, target: Location) -> None:

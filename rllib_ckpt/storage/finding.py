@@ -5,11 +5,9 @@ import posixpath
 import re
 from collections.abc import Iterator
 
-import pyarrow.fs
-
-from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.storage import background, reader, unfinished
-from rllib_ckpt.storage.location import Location
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.storage import background, reader, stamps, unfinished
+from rllib_ckpt.storage.location import Location, unless_refused
 from rllib_ckpt.storage.names import ALGORITHM, COMPONENT, PENDING, is_litter, is_rllib_file
 
 # Where a failed check leaves its evidence, which is never one to resume from.
@@ -31,11 +29,10 @@ def checkpoints(place: Location) -> list[Location]:
 @contextlib.contextmanager
 def opened(checkpoint: Location, strict: bool = True) -> Iterator[reader.Source]:
     """A component's folder has the lock and the checksums of the checkpoint around it."""
-    outer = None
-    with contextlib.suppress(CheckpointError):  # the folder above may not be ours to list
+    with stamps.remembering():
         outer = around(checkpoint)
-    with reader.opened(outer or checkpoint, strict) as source:
-        yield source.below(posixpath.relpath(checkpoint.path, outer.path)) if outer else source
+        with reader.opened(outer or checkpoint, strict) as source:
+            yield source.below(posixpath.relpath(checkpoint.path, outer.path)) if outer else source
 
 
 def around(place: Location) -> Location | None:
@@ -43,14 +40,15 @@ def around(place: Location) -> Location | None:
     if holds(place, ALGORITHM) if place.is_dir() else not is_rllib_file(place.name):
         return None
     found, folder = None, place.parent
-    while folder.path != folder.parent.path:
-        if holds(folder, ALGORITHM):
-            return folder
-        if holds(folder, COMPONENT):
-            found = folder
-        elif folder.name != "policies":
-            break
-        folder = folder.parent
+    with unless_refused():  # the folders above may not be ours to list
+        while folder.path != folder.parent.path:
+            if holds(folder, ALGORITHM):
+                return folder
+            if holds(folder, COMPONENT):
+                found = folder
+            elif folder.name != "policies":
+                break
+            folder = folder.parent
     return found
 
 
@@ -77,7 +75,7 @@ def below(folder: Location, depth: int = _SEARCH_DEPTH) -> list[Location]:
     if not depth:
         return []
     entries = folder.entries()
-    names = [e.base_name for e in entries if e.type == pyarrow.fs.FileType.Directory]
+    names = [e.base_name for e in entries if e.is_dir]
     names = [n for n in sorted(names) if not n.startswith((".", FAILED_CHECK)) and not is_litter(n)]
     for name in unfinished.marked(entry.base_name for entry in entries):
         if name in names and unfinished.is_partial(folder / name):

@@ -1,18 +1,36 @@
-"""Paths as people give them."""
+"""Paths as people give them, and every request that is made to a disk or a store for one."""
 
 import contextlib
 import dataclasses
+import errno
+import functools
 import os
 import posixpath
+import re
+import tempfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Protocol
 from urllib.parse import unquote, urlsplit
 
 import pyarrow
 import pyarrow.fs
+from pyarrow.fs import FileType
 
+from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError, StorageError, UsageError
-from rllib_ckpt.storage.names import is_inside, is_scratch
+from rllib_ckpt.storage import answers, disk, infos
+from rllib_ckpt.storage.fsspec_handler import ExactHandler
+from rllib_ckpt.storage.infos import Info
+from rllib_ckpt.storage.names import DRAFT, is_inside, is_scratch
+
+_CHUNK = 1 << 26  # each read from a store is a request of its own
+_LARGEST_COPY = 5 * 10**9  # that S3 makes in one request
+# pyarrow and most of fsspec give a store's refusal as text alone.
+_REFUSAL = re.compile(r"(access|permission).?denied|forbidden|not authorized|\b403\b", re.I)
+
+
+class RequestError(StorageError):
+    """A request to a filesystem other than the local one has failed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,20 +59,31 @@ class Location:
         paths = os.path if self.is_local else posixpath  # which knows `C:/` for a root
         return Location(self.fs, paths.dirname(self.path))
 
-    def info(self) -> pyarrow.fs.FileInfo:
-        with io_errors(f"reach {self}"):
-            return self.fs.get_file_info(self.path)
+    def info(self) -> Info:
+        if self.is_local:
+            with io_errors(f"reach {self}"):
+                return infos.local(self.path)
+        known = answers.of(self.fs)
+        return known.info(self.path, self._ask_info) if known else self._ask_info()
 
     def exists(self) -> bool:
-        return self.info().type != pyarrow.fs.FileType.NotFound
+        return self.info().type != FileType.NotFound
+
+    def is_visible(self) -> bool:
+        """`exists`, for a place outside the user's path, which may not be ours to look at."""
+        with unless_refused():
+            return self.exists()
+        return False
 
     def is_dir(self) -> bool:
-        return self.info().type == pyarrow.fs.FileType.Directory
+        return self.info().is_dir
 
-    def entries(self, recursive: bool = False) -> list[pyarrow.fs.FileInfo]:
-        selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
-        with io_errors(f"list {self}"):
-            return self.fs.get_file_info(selector)
+    def entries(self, recursive: bool = False) -> list[Info]:
+        if self.is_local:
+            with io_errors(f"list {self}"):
+                return list(infos.in_local_folder(self.path, recursive))
+        ask, known = functools.partial(self._ask_entries, recursive), answers.of(self.fs)
+        return known.entries(self.path, recursive, ask) if known else ask()
 
     def sizes(self) -> dict[str, int]:
         """The size of every file below, by its relative name, but for a save's scratch files."""
@@ -62,7 +91,7 @@ class Location:
         prefix = f"{self.path.rstrip('/')}/".lstrip("/")
         sizes = {}
         for entry in self.entries(recursive=True):
-            if not entry.is_file or entry.path.endswith("/"):  # which marks a folder in a bucket
+            if not entry.is_file:
                 continue
             path = entry.path.lstrip("/")
             name = path.removeprefix(prefix)
@@ -76,19 +105,162 @@ class Location:
         return list(self.sizes())
 
     def open(self) -> BinaryIO:
+        """A local file that can seek: this one, or its download."""
+        if self.is_local or answers.of(self.fs):
+            return open(self.on_disk(), "rb")
+        with contextlib.ExitStack() as on_failure:
+            file: Any = on_failure.enter_context(tempfile.TemporaryFile())
+            self._download(file)
+            on_failure.pop_all()
+        return file
+
+    def on_disk(self) -> str:
+        """Its path, or within `stamps.remembering` that of its download."""
         if self.is_local:
-            return open(self.path, "rb")
-        return self.fs.open_input_stream(self.path, compression=None)
+            return self.path
+        known, key = answers.of(self.fs), answers.key(self.path)
+        assert known
+        if key not in known.downloads:
+            with self._failures(f"copy {self} to {tempfile.gettempdir()}"):
+                descriptor, path = tempfile.mkstemp(prefix="rllib_ckpt")
+                try:
+                    with open(descriptor, "wb") as file:
+                        self._download(file)
+                except BaseException:
+                    disk.remove(path)
+                    raise
+            known.downloads[key] = path
+        return known.downloads[key]
 
     def read(self) -> bytes:
         with io_errors(f"read {self}"), self.open() as stream:
             return stream.read()
 
+    def head(self, length: int) -> bytes:
+        """Its first bytes, without a download of the rest."""
+        with self._failures(f"read {self}"), self._input() as stream:
+            return stream.read(length)
+
     def write(self, data: bytes) -> None:
-        with io_errors(f"write {self}"):
-            _make_parent(self)
-            with self.fs.open_output_stream(self.path, compression=None) as stream:
-                stream.write(data)
+        """If it fails, a file that was there stays as it is, unless a mount cannot rename."""
+        with interrupts.held(), self._changing(f"write {self}"):
+            # A bucket takes an object whole or not at all.
+            if _is_bucket(self.fs) or not data:
+                return self._put(data)
+            spare = self.parent / f"{DRAFT}-{os.urandom(4).hex()}"
+            try:
+                spare._put(data)
+                if spare._move(self):
+                    return None
+            except BaseException:
+                with contextlib.suppress(CheckpointError):
+                    spare.delete()
+                raise
+            self._put(data)
+            with contextlib.suppress(CheckpointError):
+                spare.delete()
+
+    def delete(self) -> None:
+        """A file, if it is there."""
+        with self._changing(f"delete {self}"), contextlib.suppress(FileNotFoundError):
+            (os.unlink if self.is_local else self.fs.delete_file)(self.path)
+
+    def delete_folder(self) -> None:
+        with self._changing(f"delete {self}"), contextlib.suppress(FileNotFoundError):
+            self.fs.delete_dir(self.path)
+
+    def _ask_info(self) -> Info:
+        try:
+            with self._failures(f"reach {self}"):
+                return next(infos.of_store([self.fs.get_file_info(self.path)]))
+        except RequestError as error:
+            if not is_refusal(error):
+                raise
+        # A key for `run/*` may not ask about `run`, nor about a name that is missing. It may list.
+        if self.entries():
+            return Info(self.path, FileType.Directory)
+        beside: list[Info] = []
+        with unless_refused():
+            beside = self.parent.entries()
+        return next((each for each in beside if each.base_name == self.name), Info(self.path))
+
+    def _ask_entries(self, recursive: bool) -> list[Info]:
+        selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
+        with self._failures(f"list {self}"):
+            found = infos.of_store(self.fs.get_file_info(selector))
+            return [each for each in found if answers.key(each.path) != answers.key(self.path)]
+
+    def _download(self, file: BinaryIO) -> None:
+        with self._failures(f"copy {self} to {tempfile.gettempdir()}"):
+            self._pour(file)
+            file.seek(0)
+
+    def _pour(self, target: BinaryIO) -> None:
+        """Not pyarrow's `upload`, which loses a write's error and can then wait for ever."""
+        size, done = self.info().size, 0
+        with self._input() as stream:
+            while chunk := stream.read(_CHUNK):
+                target.write(chunk)
+                done += len(chunk)
+                del chunk  # or two would be in memory
+                interrupts.stop_if_asked()
+        if size and done != size:
+            raise OSError(f"expected {size} bytes, received {done}. Try again.")
+
+    def _input(self) -> BinaryIO:
+        if self.is_local:
+            return open(self.path, "rb")
+        return self.fs.open_input_stream(self.path, compression=None)
+
+    @contextlib.contextmanager
+    def _output(self) -> Iterator[BinaryIO]:
+        self._make_parent()
+        stream: Any
+        if self.is_local:
+            stream = open(self.path, "wb")  # noqa: SIM115
+        else:
+            stream = self.fs.open_output_stream(self.path, compression=None)
+        try:
+            yield stream
+        except BaseException:
+            with contextlib.suppress(Exception):  # which would hide the cause
+                stream.close()
+            raise
+        stream.close()
+
+    def _put(self, data: bytes) -> None:
+        with self._output() as stream:
+            stream.write(data)
+
+    def _move(self, target: "Location") -> bool:
+        """False if the filesystem cannot."""
+        if self.is_local:
+            disk.flush_files([self.path])
+            return disk.allowed(os.replace, self.path, target.path)
+        with contextlib.suppress(NotImplementedError):
+            self.fs.move(self.path, target.path)
+            return True
+        return False
+
+    def _make_parent(self) -> None:
+        if self.is_local:
+            os.makedirs(self.parent.path, exist_ok=True)
+        # Buckets have no folders to make, and a root, whose path is empty, cannot be made.
+        elif not _is_bucket(self.fs) and self.parent.path:
+            with unless_refused(), self._failures(f"create {self.parent}"):
+                self.fs.create_dir(self.parent.path)
+
+    @contextlib.contextmanager
+    def _changing(self, action: str) -> Iterator[None]:
+        try:
+            with self._failures(action):
+                yield
+        finally:
+            if not self.is_local:
+                answers.outdate(self.fs, self.path)
+
+    def _failures(self, action: str) -> contextlib.AbstractContextManager[None]:
+        return io_errors(action) if self.is_local else _request_errors(action)
 
 
 class _TuneCheckpoint(Protocol):
@@ -157,27 +329,34 @@ def _as_listed(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
         path = ""
     handler = getattr(filesystem, "handler", None)
     if isinstance(handler, pyarrow.fs.FSSpecHandler):
+        if type(handler) is pyarrow.fs.FSSpecHandler:
+            filesystem = pyarrow.fs.PyFileSystem(ExactHandler(handler.fs))
         # What fsspec does to each path. Some of its filesystems make a relative one absolute.
         return Location(filesystem, handler.fs._strip_protocol(path))
     if isinstance(filesystem, pyarrow.fs.SubTreeFileSystem):
         # It refuses a listing that spells its base in another way.
         base = _as_listed(filesystem.base_fs, filesystem.base_path)
-        if base.path != filesystem.base_path.rstrip("/"):
+        is_python = isinstance(base.fs, pyarrow.fs.PyFileSystem)
+        if base.path != filesystem.base_path.rstrip("/") or is_python:
             filesystem = pyarrow.fs.SubTreeFileSystem(base.path, base.fs)
     return Location(filesystem, path.rstrip("/"))
 
 
 def copy_file(source: Location, target: Location) -> None:
-    with io_errors(f"copy {source} to {target}"):
-        _make_parent(target)
-        with source.open() as old, target.fs.open_output_stream(target.path, None) as new:
-            new.upload(old)
+    """Within one store, the server copies. A failure may leave a part of `target`."""
+    with target._changing(f"copy {source} to {target}"):
+        if source.fs is target.fs and source.info().size <= _LARGEST_COPY:
+            target._make_parent()
+            with contextlib.suppress(NotImplementedError):
+                return target.fs.copy_file(source.path, target.path)
+        with target._output() as stream:
+            source._pour(stream)
 
 
-def _make_parent(file: Location) -> None:
-    # Buckets have no folders to make, and a root, whose path is empty, cannot be made.
-    if file.fs.type_name not in ("s3", "gcs") and file.parent.path:
-        file.fs.create_dir(file.parent.path)
+def _is_bucket(fs: pyarrow.fs.FileSystem) -> bool:
+    if isinstance(fs, pyarrow.fs.SubTreeFileSystem):
+        return _is_bucket(fs.base_fs)
+    return fs.type_name in ("s3", "gcs")
 
 
 @contextlib.contextmanager
@@ -186,3 +365,38 @@ def io_errors(action: str) -> Iterator[None]:
         yield
     except (OSError, pyarrow.ArrowException) as error:
         raise StorageError(f"Cannot {action}: {error}") from error
+
+
+@contextlib.contextmanager
+def _request_errors(action: str) -> Iterator[None]:
+    """An fsspec filesystem raises whatever its client library does."""
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        raise RequestError(f"Cannot {action}: {type(error).__name__}: {error}") from error
+
+
+def is_failed_request(error: BaseException) -> bool:
+    """Whether it says nothing about the checkpoint. A local disk's bad block does."""
+    if isinstance(error, RequestError):
+        return True
+    return isinstance(error, StorageError) and getattr(error.__cause__, "errno", 0) != errno.EIO
+
+
+def is_refusal(error: StorageError) -> bool:
+    """Whether a permission is lacking, so that trying again would not help."""
+    cause = error.__cause__
+    # Without the quoted paths, which may hold any word.
+    text = re.sub(r"'[^']*'", "", str(cause))
+    return isinstance(cause, PermissionError) or bool(_REFUSAL.search(text))
+
+
+@contextlib.contextmanager
+def unless_refused() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        if not is_refusal(error):
+            raise

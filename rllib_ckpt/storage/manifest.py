@@ -2,19 +2,24 @@
 
 import io
 import json
+import re
 from typing import BinaryIO
 
 import xxhash
 
-from rllib_ckpt.errors import CheckpointError, printable
+from rllib_ckpt.errors import CheckpointError, printable, shortened
 from rllib_ckpt.schema import FORMAT_VERSION, Facts, FileEntry, Manifest, parse, refuse_newer
-from rllib_ckpt.storage.location import Location, io_errors
+from rllib_ckpt.storage import answers, json_types
+from rllib_ckpt.storage.location import Location, RequestError, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_inside
 
 # In the state file of every checkpoint that was written with a manifest.
 MARK = f"sealed by {MANIFEST}"
 LFS_POINTER = "a Git LFS pointer: run `git lfs pull`"
 _POINTER_SIZE = 1024  # at most, by its specification
+LARGEST = 1 << 26  # bytes of a manifest, which is room for 300,000 files
+# What no path can hold. The other surrogates stand for bytes that are not UTF-8.
+_NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
 
 
 class DamageError(CheckpointError):
@@ -38,7 +43,13 @@ class DamageError(CheckpointError):
 
 def encode(facts: Facts, files: dict[str, FileEntry]) -> bytes:
     manifest: Manifest = {"format_version": FORMAT_VERSION, **facts, "files": files}
-    return json.dumps({**manifest, "xxh3": _own_checksum(manifest)}).encode()
+    data = json.dumps({**manifest, "xxh3": _own_checksum(manifest)}).encode()
+    if len(data) > LARGEST:
+        raise CheckpointError(
+            f"{MANIFEST} would have {len(data)} bytes, and no reader takes more than {LARGEST}. "
+            "Save fewer files or less metadata."
+        )
+    return data
 
 
 def read(folder: Location, origin: Location | None = None) -> Manifest | None:
@@ -52,22 +63,42 @@ def read(folder: Location, origin: Location | None = None) -> Manifest | None:
     try:
         with io_errors(f"read {origin / MANIFEST}"), stream(folder, MANIFEST, origin) as file:
             manifest = json.loads(file.read())
-        refuse_newer(origin / MANIFEST, manifest["format_version"])  # which may be summed otherwise
-        stated = manifest.pop("xxh3")
-        outside = [name for name in manifest["files"] if not is_inside(name)]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        if isinstance(version := manifest["format_version"], int):
+            refuse_newer(origin / MANIFEST, version)  # which may be summed otherwise
+        stated, actual = manifest.pop("xxh3"), _own_checksum(manifest)
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise DamageError(origin, MANIFEST, "a manifest", f"something else ({error!r})") from error
-    if stated != (actual := _own_checksum(manifest)):
+    if stated != actual:
         raise DamageError(origin, MANIFEST, f"checksum {stated}", actual)
-    if outside:
-        raise DamageError(origin, MANIFEST, "files inside the checkpoint", outside[0])
-    return parse(Manifest, manifest, origin / MANIFEST)
+    if misfit := json_types.misfit(Manifest, manifest):
+        raise DamageError(origin, MANIFEST, *misfit)
+    parsed = parse(Manifest, manifest, origin / MANIFEST)
+    if misfit := _impossible(parsed):
+        raise DamageError(origin, MANIFEST, *misfit)
+    return parsed
+
+
+def _impossible(manifest: Manifest) -> tuple[str, str] | None:
+    """What was expected and what was found, where the types alone allow too much."""
+    for name, entry in manifest["files"].items():
+        if not is_inside(name) or _NO_NAME.search(name):
+            return "files inside the checkpoint", name
+        end = 0
+        for array in entry.get("arrays", ()):
+            if len(array) != 2 or not end <= array[0] <= (end := sum(array)) <= entry["size"]:
+                return f"places in the file for files/{name}/arrays", shortened(array)
+    forks = manifest["run"].get("forks", []) if "run" in manifest else []
+    if any(len(fork) != 2 for fork in forks):
+        return "pairs for run/forks", shortened(forks)
+    return None
 
 
 def listed(folder: Location) -> dict[str, FileEntry]:
     """The files of the checkpoint that is there now: the only ones that a save may delete."""
     try:
         stated = read(folder) if (folder / MANIFEST).exists() else None
+    except RequestError:
+        raise
     except CheckpointError:
         return {}
     return stated["files"] if stated else {}
@@ -78,9 +109,19 @@ def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
     info = (file := folder / name).info()
     if not info.is_file:  # reading a pipe or a device would never end
         raise DamageError.missing(origin, name)
-    if info.size > _POINTER_SIZE:
-        return file.open()
-    if (data := file.read()).startswith(b"version https://git-lfs"):
+    if name == MANIFEST and info.size > LARGEST:
+        raise DamageError(origin, name, f"at most {LARGEST} bytes", f"{info.size} bytes")
+    try:
+        if info.size > _POINTER_SIZE:
+            return file.open()
+        data = file.read()
+    except RequestError as error:
+        if isinstance(error.__cause__, FileNotFoundError):  # it was deleted after the listing
+            answers.outdate(file.fs, file.path)
+            if not file.exists():
+                raise DamageError.missing(origin, name) from error
+        raise
+    if data.startswith(b"version https://git-lfs"):
         raise DamageError(origin, name, "its contents", LFS_POINTER)
     return io.BytesIO(data)
 

@@ -2,7 +2,8 @@
 
 They are the files that the manifest lists, and each is checked as it is read. So where there is no
 lock, as on an object store, a save that comes in between is an error and never a mix. A file
-that has matched is hashed again only if it may have changed (`stamps.py`).
+that has matched is hashed again only if it may have changed (`stamps.py`), and one in a store is
+downloaded once (`answers.py`).
 """
 
 import contextlib
@@ -19,18 +20,19 @@ from typing import BinaryIO
 import numpy as np
 import xxhash
 
-from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import Facts, FileEntry
-from rllib_ckpt.storage import locks, manifest, names, stamps
+from rllib_ckpt.storage import answers, disk, locks, manifest, names, stamps
 from rllib_ckpt.storage.files import ARRAY_HEADER
-from rllib_ckpt.storage.location import Location, copy_file, io_errors, locate
+from rllib_ckpt.storage.location import Location, RequestError, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
 from rllib_ckpt.storage.writing import CHUNK, aligned
 
 being_read: ContextVar[tuple["Source", ...]] = ContextVar("being_read", default=())
+
+_LARGE = 1 << 22
 
 
 class Source:
@@ -45,7 +47,14 @@ class Source:
         strict: Whether damage is an error. If not, it can be looked into, and `damage` lists it.
     """
 
-    def __init__(self, place: Location, origin: Location | None = None, strict: bool = True):
+    def __init__(
+        self,
+        place: Location,
+        origin: Location | None = None,
+        strict: bool = True,
+        is_stock: bool = False,
+    ) -> None:
+        """With `is_stock`, the state is not read for the mark of a lost manifest."""
         self.origin, self.strict = origin or place, strict
         self.is_one_file = not place.is_dir()
         self.place = place.parent if self.is_one_file else place
@@ -57,7 +66,7 @@ class Source:
         self._checked: set[str] = set()
         self._matches = stamps.matches()
         try:
-            if not self.is_one_file and (stated := manifest.read(place, self.origin)):
+            if not (self.is_one_file or is_stock) and (stated := manifest.read(place, self.origin)):
                 self.facts, self.entries = stated, stated["files"]
         except DamageError as error:
             if strict:
@@ -137,6 +146,8 @@ class Source:
             yield file
 
     def head(self, name: str) -> bytes:
+        if not self.place.is_local and self.sizes[name] > _LARGE and name not in self.names:
+            return (self.place / name).head(64)  # the user's, such as a video
         with self._stream(name) as file:
             return file.read(64)
 
@@ -236,8 +247,16 @@ class Source:
 @contextlib.contextmanager
 def opened(home: Location, strict: bool = True) -> Iterator[Source]:
     """The checkpoint in the folder `home`, safe from writers meanwhile."""
-    with locked(home), _noted(Source(whole(home), home, strict)) as source:
-        yield source
+    with stamps.remembering(), locked(home):
+        if not home.is_local:  # the disk holds the downloads only of checkpoints that are open
+            homes = [home.path, *(each.origin.path for each in being_read.get())]
+            answers.keep_only(
+                lambda path: (
+                    path.endswith(MANIFEST) or any(answers.is_within(path, h) for h in homes)
+                )
+            )
+        with _noted(Source(whole(home), home, strict)) as source:
+            yield source
 
 
 @contextlib.contextmanager
@@ -248,14 +267,14 @@ def on_disk(source: Source, buffers: bool = True) -> Iterator[Source]:
         return
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
         for name, size in source.place.sizes().items():
-            interrupts.stop_if_asked()
-            target = locate(folder) / name
-            if buffers or not source.is_buffer(name):
-                copy_file(source.place / name, target)
-                continue
-            target.write(b"")
-            with io_errors(f"write {target}"):
-                os.truncate(target.path, size)  # all that is checked of it
+            target = os.path.join(folder, name)
+            with io_errors(f"copy {source.place / name} to {folder}"):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                if not buffers and source.is_buffer(name):
+                    with open(target, "wb") as file:
+                        file.truncate(size)  # all that is checked of it
+                elif not disk.link(download := (source.place / name).on_disk(), target):
+                    disk.copy(download, target, durable=False)
         with _noted(Source(locate(folder), source.origin)) as downloaded:
             yield downloaded
 
@@ -270,11 +289,18 @@ def locked(folder: Location, exclusive: bool = False, wait: bool = True) -> lock
 def whole(home: Location) -> Location:
     """Where the files of the checkpoint `home` are to be read."""
     try:
-        is_newer = home.is_dir() and is_whole(home / PENDING)
+        is_newer = home.is_dir() and _may_have_pending(home) and is_whole(home / PENDING)
+    except RequestError:
+        raise
     except CheckpointError:
         # Either a writer has just removed it, or the reader is to meet the same error.
         is_newer = (home / PENDING).exists()
     return home / PENDING if is_newer else home
+
+
+def _may_have_pending(home: Location) -> bool:
+    # In a store, this one request also answers all that a reader will ask about the files.
+    return home.is_local or any(PENDING in each.path for each in home.entries(recursive=True))
 
 
 def is_whole(folder: Location) -> bool:

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from rllib_ckpt.storage import answers
 from rllib_ckpt.systems import IS_POSIX
 
 # Writing to a file, or putting another in its place, changes it.
@@ -20,10 +21,14 @@ _matches: ContextVar[Matches | None] = ContextVar("matches", default=None)
 
 @contextlib.contextmanager
 def remembering() -> Iterator[None]:
-    """All that is opened in the block shares its matches. The next call trusts none of them."""
+    """All that is opened in the block shares its matches, and the `answers` of object stores.
+
+    The next call trusts none of them.
+    """
     token = _matches.set(matches())
     try:
-        yield
+        with answers.kept():
+            yield
     finally:
         _matches.reset(token)
 

@@ -138,8 +138,8 @@ def test_an_unused_buffer_must_be_there_with_its_size(run, target, harm):
 
 
 def test_an_unused_buffer_is_not_downloaded(run, target, monkeypatch):
-    opened, real = [], Location.open
-    monkeypatch.setattr(Location, "open", lambda self: opened.append(self.path) or real(self))
+    opened, real = [], Location.on_disk
+    monkeypatch.setattr(Location, "on_disk", lambda self: opened.append(self.path) or real(self))
     store = pyarrow.fs.PyFileSystem(pyarrow.fs.FSSpecHandler(fsspec.filesystem("file")))
     (algorithm := target()).restore(locate(str(run), store))
     assert algorithm.iteration == 2 and opened and not any(map(is_buffer_file, opened))

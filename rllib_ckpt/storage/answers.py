@@ -1,0 +1,126 @@
+"""What object stores have told one call, so that it asks nothing twice.
+
+Listings count until this process changes something in a store. Downloads are temporary files.
+"""
+
+import contextlib
+import os
+import posixpath
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from pyarrow.fs import FileSystem, FileType
+
+from rllib_ckpt.storage.infos import Info
+
+
+class Answers:
+    """Of one filesystem, by `key` of the path."""
+
+    def __init__(self, fs: FileSystem) -> None:
+        self.fs, self.is_current = fs, True
+        self.downloads: dict[str, str] = {}
+        self._infos: dict[str, Info] = {}
+        self._children: dict[str, dict[str, Info]] = {}
+        self._trees: dict[str, list[Info]] = {}
+
+    def info(self, path: str, ask: Callable[[], Info]) -> Info:
+        if not self.is_current:
+            return ask()
+        if (known := self._known(key(path))) is None:
+            known = self._infos[key(path)] = ask()
+        return known
+
+    def entries(self, path: str, recursive: bool, ask: Callable[[], list[Info]]) -> list[Info]:
+        folder = key(path)
+        if not self.is_current:
+            return ask()
+        if recursive and folder in self._trees:
+            return list(self._trees[folder])
+        if not recursive and folder in self._children:
+            return list(self._children[folder].values())
+        found = ask()
+        children: dict[str, dict[str, Info]] = {folder: {}}
+        for info in found:
+            # Some stores list no folder that only the names of its files imply.
+            while is_below(info.path, folder):
+                parent = posixpath.dirname(info.path)
+                children.setdefault(key(parent), {}).setdefault(info.base_name, info)
+                info = Info(parent, FileType.Directory)
+        self._children |= children
+        if recursive:
+            self._trees[folder] = list(found)
+        return found
+
+    def discard(self, unwanted: Callable[[str], bool]) -> None:
+        """Delete those downloads."""
+        for path in filter(unwanted, list(self.downloads)):
+            with contextlib.suppress(OSError, KeyError):
+                os.unlink(self.downloads.pop(path))
+
+    def _known(self, path: str) -> Info | None:
+        parent, name = posixpath.split(path)
+        if path in self._infos or not name:
+            return self._infos.get(path)
+        if parent in self._children:
+            return self._children[parent].get(name, Info(path))
+        above = self._known(parent)
+        return Info(path) if above and not above.is_dir else None
+
+
+_of_call: ContextVar[list[Answers] | None] = ContextVar("answers", default=None)
+_in_use: set[Answers] = set()  # in any thread
+
+
+@contextlib.contextmanager
+def kept() -> Iterator[None]:
+    """Until the outermost of such blocks ends."""
+    if _of_call.get() is not None:
+        yield
+        return
+    token = _of_call.set(stores := list[Answers]())
+    try:
+        yield
+    finally:
+        _of_call.reset(token)
+        for answers in stores:
+            _in_use.discard(answers)
+            answers.discard(lambda _: True)
+
+
+def of(fs: FileSystem) -> Answers | None:
+    """None outside a block of `kept`."""
+    if (stores := _of_call.get()) is None:
+        return None
+    found = next((each for each in stores if each.fs is fs or each.fs == fs), None)
+    if found is None:
+        stores.append(found := Answers(fs))
+        _in_use.add(found)
+    return found
+
+
+def keep_only(wanted: Callable[[str], bool]) -> None:
+    """Of this call's downloads."""
+    for answers in _of_call.get() or ():
+        answers.discard(lambda path: not wanted(path))
+
+
+def outdate(fs: FileSystem, path: str) -> None:
+    """That file or folder changes."""
+    of(fs)  # also if this call has asked nothing yet
+    for answers in list(_in_use):
+        answers.is_current = False
+        answers.discard(lambda each: is_within(each, path))
+
+
+def key(path: str) -> str:
+    """Filesystems differ in whether the names that they list start with a slash."""
+    return path.strip("/")
+
+
+def is_within(path: str, folder: str) -> bool:
+    return key(path) == key(folder) or is_below(path, folder)
+
+
+def is_below(path: str, folder: str) -> bool:
+    return key(path).startswith(f"{key(folder)}/") if key(folder) else bool(key(path))
