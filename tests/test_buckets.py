@@ -23,7 +23,7 @@ from werkzeug.serving import make_server
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
 from rllib_ckpt.errors import StorageError
-from rllib_ckpt.reading import newest
+from rllib_ckpt.reading import listing
 from rllib_ckpt.storage import location, manifest, stamps
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.names import MANIFEST, PENDING
@@ -44,7 +44,7 @@ class Gate:
         self.requests.append((environ["REQUEST_METHOD"], key))
         if len(self.requests) == self.fails:
             status, code = "400 Bad Request", "Mishap"  # which the client does not try again
-        elif (key or query.get("prefix", [""])[0]).startswith(self.prefix) or "delete" in query:
+        elif (key or query.get("prefix", [""])[0]).startswith(self.prefix):
             return self.app(environ, respond)
         else:
             status, code = "403 Forbidden", "AccessDenied"
@@ -172,7 +172,7 @@ def test_each_request_of_a_save_to_s3_fails_in_turn(algorithm, gate, s3):
 
 @pytest.mark.parametrize("before", ["nothing", "ours", "stock", "only pending", "a partial one"])
 def test_a_failed_save_leaves_the_old_checkpoint_or_the_new(before):
-    store, path = Store(), "/run"
+    store, path = Store(), "/run[1]" if before == "ours" else "/run"
     if before != "nothing":
         save(path, "old", store.fs)
     if before in ("only pending", "a partial one"):
@@ -202,7 +202,7 @@ def test_a_failed_read_is_neither_damage_nor_a_reason_to_fall_back(algorithm):
         algorithm.train()
         algorithm.save(locate(f"/run/{name}", store.fs))
     run = locate("/run", store.fs)
-    for call in (algorithm.restore, rc.inspect, lambda _: newest.faults(run / name)):
+    for call in (algorithm.restore, rc.inspect, rc.verify, listing.overview):
         assert len(list(failing_in_turn(store, lambda call=call: call(run)))) > 5
     store.halves = f"/run/{name}/{STATE}"
     with pytest.raises(StorageError, match=r"expected \d+ bytes, received"):
@@ -271,14 +271,13 @@ def test_a_reader_makes_about_as_many_requests_as_rays_download(build, gate, tmp
         "load_algorithm": lambda: rc.load_algorithm(uri).stop(),
         "load_policy": lambda: rc.load_policy(uri),
         "restore of the run": lambda: algorithm.restore(run),
-        "resume": lambda: rc.Run(run, keep=None).resume(algorithm),
+        "resume of the run": lambda: rc.Run(run, keep=None).resume(algorithm),
     }
     for name, call in calls.items():
         requests = gate.during(call)
-        print("COUNT", name, len(requests), rays)
         downloads = collections.Counter(key for verb, key in requests if verb == "GET" and key)
         assert set(downloads.values()) == {1}, name
-        assert len(requests) <= rays * (1.4 if "res" in name and name != "restore" else 1.1), name
+        assert len(requests) <= rays + (20 if "run" in name else 2), name
 
 
 def test_one_call_keeps_one_download_and_sees_its_own_saves(tmp_path, monkeypatch):
@@ -300,7 +299,8 @@ def test_a_key_for_one_run_or_one_checkpoint_is_enough(build, gate, said):
     for end in (2, 3):
         run, algorithm = rc.Run(gate.uri("jobs/7"), every=1, keep=1), build(config)
         list(run.train(algorithm, end))
-    assert run.checkpoints == [uri := gate.uri("jobs/7/checkpoint_000003")]
+    uri = gate.uri("jobs/7/checkpoint_000003")
+    assert run.checkpoints == [uri]
     for gate.prefix in ("jobs/7/", "jobs/7/checkpoint_000003/"):
         path = gate.uri(gate.prefix)
         assert rc.verify(path).ok and rc.inspect(path)["iteration"] == 3

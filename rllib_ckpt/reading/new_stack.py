@@ -60,9 +60,8 @@ def outline(folder: Folder) -> Checkpoint:
 
 def require_parts(folder: Folder) -> None:
     """Raises if a module, the Learner or a connector's state is missing. It reads no weights."""
-    keys = _module_keys(folder, _MODULES)
-    for under in [_MODULES] if keys is None else [f"{_MODULES}/{key}" for key in keys]:
-        folder.require(CONSTRUCTOR, under)
+    for key in _module_keys(folder, _MODULES) or ():
+        folder.require(CONSTRUCTOR, f"{_MODULES}/{key}")
     folder.require("state", LEARNER)
     for name in _PIPELINES:
         if under := _place_of_pipeline(folder, name):

@@ -29,6 +29,14 @@ class ExactHandler(FSSpecHandler):
         except NotImplementedError:
             self.fs.rm(path)
 
+    def delete_dir(self, path: str) -> None:
+        if glob.escape(path) == path:
+            return super().delete_dir(path)
+        for each in list(self._listed(path, recursive=False, may_be_absent=False)):
+            (self.delete_file if each.is_file else self.delete_dir)(each.path)
+        with contextlib.suppress(FileNotFoundError):  # in a store, it has gone with its files
+            self.fs.rmdir(path)
+
     def move(self, src: str, dest: str) -> None:
         if self.fs.info(src)["type"] == "directory":
             super().move(src, dest)

@@ -57,10 +57,11 @@ def _check(kind: Any) -> _Check:
     return _anything
 
 
-def _of_items(container: type, fields: dict[str, _Check], rest: _Check, value: Any) -> Any:
+def _of_items(container: Any, fields: dict[Any, _Check], rest: _Check, value: Any) -> Any:
     if type(value) is not container:
         return [], _WORDS[container], value
-    for key, item in value.items() if container is dict else enumerate(value):
+    items: Any = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
         if found := fields.get(key, rest)(item):
             return [key, *found[0]], *found[1:]
     return None

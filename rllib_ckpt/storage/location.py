@@ -166,6 +166,16 @@ class Location:
             (os.unlink if self.is_local else self.fs.delete_file)(self.path)
 
     def delete_folder(self) -> None:
+        """With all that it holds."""
+        with unless_refused():
+            return self._delete_folder()
+        # S3 deletes many objects by a request to the bucket, which a key for a prefix may not make.
+        for each in self.entries():
+            inner = self / each.base_name
+            (inner.delete_folder if each.is_dir else inner.delete)()
+        self._delete_folder()
+
+    def _delete_folder(self) -> None:
         with self._changing(f"delete {self}"), contextlib.suppress(FileNotFoundError):
             self.fs.delete_dir(self.path)
 
