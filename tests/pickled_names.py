@@ -26,6 +26,7 @@ BY_MODULE = {
         AlgorithmMixin._report_class_trainable_checkpoint
         AlgorithmMixin._set_state AlgorithmMixin._state_but_learned AlgorithmMixin.log_result
         AlgorithmMixin.step AlgorithmMixin.remove_module AlgorithmMixin.add_policy
+        AlgorithmMixin.evaluate
     """,
     # So is a remote Learner.
     "rllib.learner": """

@@ -73,7 +73,7 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
         if best.startswith("min-"):
             put(run, "mode", "min", "checkpoint_score_attr", path)
         run["best"] = results.modern(best.removeprefix("min-"))
-    for key in ("keep", "keep_best", "keep_every", "best"):
+    for key in ("restore", "keep", "keep_best", "keep_every", "best"):
         if run.get(key) is None:
             run.pop(key, None)
     return run, notes

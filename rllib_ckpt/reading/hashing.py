@@ -2,13 +2,12 @@
 
 import contextlib
 import dataclasses
-import errno
 import os
 from pathlib import Path
 
-from rllib_ckpt.errors import CheckpointError, StorageError
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.storage import reader, stamps
-from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.location import Location, is_failed_request
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import MANIFEST, is_segment
 
@@ -56,12 +55,6 @@ class Budget:
                 self._spent[place.path] = self._spent.get(place.path, 0) + cost
                 return Checked(place, True, [*source.damage()])
         except CheckpointError as error:
-            if is_failed_request(error, place):
+            if is_failed_request(error):
                 raise
             return Checked(place, True, [error])
-
-
-def is_failed_request(error: CheckpointError, place: Location) -> bool:
-    """Whether it says nothing about the checkpoint. A local disk's EIO tells of a bad block."""
-    is_bad_block = place.is_local and getattr(error.__cause__, "errno", None) == errno.EIO
-    return isinstance(error, StorageError) and not is_bad_block

@@ -1,6 +1,7 @@
 """A line about each of many checkpoints, from manifests and file sizes. Only `overview` hashes."""
 
 import contextlib
+import contextvars
 import dataclasses
 import json
 import os
@@ -102,8 +103,9 @@ def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
 def _each(read: Callable[[Location], T], found: list[Location]) -> list[T]:
     if all(place.is_local for place in found):
         return list(map(read, found))
-    with ThreadPoolExecutor(_REQUESTS) as pool:
-        return list(pool.map(read, found))
+    with stamps.remembering(), ThreadPoolExecutor(_REQUESTS) as pool:
+        jobs = [pool.submit(contextvars.copy_context().run, read, each) for each in found]
+        return [job.result() for job in jobs]
 
 
 def _in_order(listed: Iterable[Entry]) -> list[Entry]:
@@ -124,9 +126,7 @@ def _entry(place: Location) -> Entry:
             else:
                 _from_files(entry)
     except CheckpointError as error:
-        if hashing.is_failed_request(error, place):
-            raise
-        _note_damage(entry, error)
+        _note_damage(entry, newest.as_fault(error))
     return entry
 
 
@@ -175,10 +175,11 @@ def _from_files(entry: Entry) -> None:
         if file.size == 0 and is_rllib_file(file.base_name) and file.base_name != ".is_checkpoint":
             name = file.path.removeprefix(f"{place.path}/")
             raise DamageError(place, name, "its contents", "an empty file")
-    if any(f.base_name == ALGORITHM_STATE and f.size > _SMALL for f in files):
-        return  # it holds a replay buffer or weights
-    newest.require_files(folder := Folder(reader.Source(place)))
-    entry.facts |= _from_state(folder)
+    # A large state holds a replay buffer or weights.
+    is_large = any(f.base_name == ALGORITHM_STATE and f.size > _SMALL for f in files)
+    newest.require_files(folder := Folder(reader.Source(place, is_stock=is_large)))
+    if not is_large:
+        entry.facts |= _from_state(folder)
 
 
 def _completed(trial: list[Entry]) -> list[Entry]:
@@ -223,8 +224,8 @@ class _TuneResults:
     def __init__(self, trial: Location) -> None:
         self._lines: dict[int, list[bytes]] = {}
         self._numbers_are_iterations = True  # as they were before Ray 2.7
-        with contextlib.suppress(CheckpointError):
-            for line in (trial / "result.json").read().splitlines():
+        if (file := trial / "result.json").is_visible():
+            for line in file.read().splitlines():
                 # Each line repeats the whole config, so only those that are needed are parsed.
                 for iteration in set(re.findall(rb'"training_iteration": ?(\d+)', line)):
                     self._lines.setdefault(int(iteration), []).append(line)

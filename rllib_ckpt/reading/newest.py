@@ -10,15 +10,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from rllib_ckpt.errors import CheckpointError, UsageError, explained, logger, printable
-from rllib_ckpt.reading import eras, lines, new_stack, old_stack
+from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, explained, logger, printable
+from rllib_ckpt.reading import eras, lines, live, new_stack, old_stack
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.storage import finding, names, reader, stamps
-from rllib_ckpt.storage.location import CheckpointPath, Location, locate
-from rllib_ckpt.storage.location import is_failed_request as is_failed_request
+from rllib_ckpt.storage.location import CheckpointPath, Location, is_failed_request, locate
 from rllib_ckpt.storage.manifest import DamageError
 
 _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
@@ -31,6 +30,11 @@ _TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_m
 class NonFinite(DamageError):
     def __str__(self) -> str:
         return f"{self.folder} has NaN or Inf in {self.file}."
+
+
+class _Replaced(Unavailable):
+    def __str__(self) -> str:
+        return printable(f"{self.args[0]} was deleted while it was being read. Try again.")
 
 
 def faults_in(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
@@ -115,12 +119,21 @@ def opened(
 ) -> Iterator[reader.Source]:
     """What `find` gives, or else that folder, which may be another library's."""
     place = locate(path)
-    with stamps.remembering():
-        found = finding.checkpoints(place)
-        chosen = _choose(place, found, buffers) if found else place
-        with finding.opened(chosen, strict) as source:
+    for looks_left in reversed(range(live.LOOKS)):  # a live run may replace what was found
+        with stamps.remembering(), contextlib.ExitStack() as stack:
+            try:
+                found = finding.checkpoints(place)
+                chosen = _choose(place, found, buffers) if found else place
+                source = stack.enter_context(finding.opened(chosen, strict))
+                if source.is_one_file and not chosen.exists():
+                    raise _Replaced(chosen)
+            except _Replaced:
+                if looks_left:
+                    continue
+                raise
             source.chosen = None if place.is_dir() else place.name
             yield source
+            return
 
 
 def find(place: Location, buffers: bool = True) -> Location:
@@ -168,6 +181,8 @@ def newest_good(
     reasons: list[str] = []
     for candidate in ranked(place, found):
         if errors := faults(candidate, buffers):
+            if live.is_withdrawn(candidate):
+                raise _Replaced(candidate)
             reasons.append(str(errors[0]))
             continue
         if reasons:

@@ -4,7 +4,7 @@ import io
 import os
 from typing import BinaryIO
 
-from rllib_ckpt.errors import logger, printable
+from rllib_ckpt.errors import StorageError, logger
 from rllib_ckpt.storage import disk
 from rllib_ckpt.storage.location import Location, io_errors
 
@@ -36,13 +36,11 @@ class GrowingFile:
     def flush(self) -> None:
         if not self._is_changed or self._is_refused:
             return
-        with io_errors(f"write {self.place}"):
-            if self._held is None:
+        if self._held is None:
+            with io_errors(f"write {self.place}"):
                 disk.flush_files([self.place.path])
-            elif self.place.is_local:
-                self._replace(bytes(self._held))
-            else:
-                self.place.write(bytes(self._held))
+        else:
+            self._write(bytes(self._held))
         self._is_changed = False
 
     def _change(self, size: int | None, data: bytes) -> None:
@@ -60,19 +58,14 @@ class GrowingFile:
             self._held = self._contents()
         self._held[len(self._held) if size is None else size :] = data
 
-    def _replace(self, data: bytes) -> None:
-        spare = f"{self.place.parent.path}/.rllib_ckpt.spare"
+    def _write(self, data: bytes) -> None:
         try:
-            with open(spare, "wb") as file:
-                file.write(data)
-            if not disk.allowed(os.replace, spare, self.place.path):
-                disk.copy(spare, self.place.path, durable=True)
-        except OSError as error:
-            disk.raise_if_full(error)
+            self.place.write(data)
+        except StorageError as error:
+            if not self.place.is_local or disk.lacks_room(error):
+                raise
             self._is_refused = True  # checkpoints need less of a mount, so the run goes on
-            logger.warning("%s", printable(f"{self.place} cannot be kept up to date: {error}"))
-        finally:
-            disk.remove(spare)
+            logger.warning("The file is no longer kept up to date. %s", error)
 
     def _contents(self) -> bytearray:
         return bytearray(self.place.read() if self.place.exists() else b"")

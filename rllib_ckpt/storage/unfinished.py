@@ -23,7 +23,7 @@ def mark(checkpoint: Location) -> None:
 
 
 def unmark(checkpoint: Location) -> None:
-    _delete_file(_mark_of(checkpoint))
+    _mark_of(checkpoint).delete()
 
 
 def marked(names: Iterable[str]) -> list[str]:
@@ -63,7 +63,7 @@ def _delete_own_files(checkpoint: Location) -> None:
     # Without the first, not even stock RLlib opens the rest. The last lists what is left to do.
     for name in [ALGORITHM_STATE, *sorted(own - {ALGORITHM_STATE, MANIFEST}), MANIFEST]:
         if name in present:
-            _delete_file(checkpoint / name)
+            (checkpoint / name).delete()
     if checkpoint.is_local:
         for entry in checkpoint.entries():
             if is_scratch(entry.base_name):
@@ -72,13 +72,7 @@ def _delete_own_files(checkpoint: Location) -> None:
             with contextlib.suppress(OSError):
                 os.rmdir(folder)  # only if empty
     elif checkpoint.is_dir() and not checkpoint.files():
-        with io_errors(f"delete {checkpoint}"):
-            checkpoint.fs.delete_dir(checkpoint.path)
-
-
-def _delete_file(file: Location) -> None:
-    with io_errors(f"delete {file}"), contextlib.suppress(FileNotFoundError):
-        file.fs.delete_file(file.path)
+        checkpoint.delete_folder()
 
 
 def _mark_of(checkpoint: Location) -> Location:

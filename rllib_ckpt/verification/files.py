@@ -23,7 +23,7 @@ def check_files(checkpoint: Location, trusted: bool) -> Report:
         with finding.opened(checkpoint) as source:
             _check(source, trusted, report)
     except CheckpointError as error:
-        report.differences.append(as_difference(error, checkpoint.name))
+        report.differences.append(as_difference(newest.as_fault(error), checkpoint.name))
     _note_sharers(checkpoint, report)
     report.seconds = time.perf_counter() - started
     return report

@@ -149,7 +149,7 @@ def test_a_kill_at_any_step_of_a_deletion_leaves_nothing_that_passes_for_good(bu
         folder, calls = shutil.copytree(tmp_path / "0", tmp_path / str(step)), itertools.count(1)
 
         def kill(frame, event, argument, calls=calls, step=step):
-            if frame.f_code.co_name == "_delete_file" and event == "call" and next(calls) == step:
+            if frame.f_code is Location.delete.__code__ and event == "call" and next(calls) == step:
                 raise Killed
 
         sys.setprofile(kill)

@@ -85,8 +85,10 @@ class RunFolder:
                 self._roll_on(written)
             if retention.keep and not (written and written.name.startswith(RESUME_POINT)):
                 own = [e for e in self._deletable(self.entries()) if not e.is_resume_point]
-                for entry in retention.expendable(own, iteration, self._is_good):
-                    unfinished.delete(entry.place)
+                # Checksums, which cost a download in a bucket, can only save more of them.
+                if retention.expendable(own, iteration, lambda entry: entry.is_usable):
+                    for entry in retention.expendable(own, iteration, self._is_good):
+                        unfinished.delete(entry.place)
         except CheckpointError as error:
             logger.warning("Old checkpoints stay in %s for now. %s", printable(self.place), error)
 

@@ -14,7 +14,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from rllib_ckpt import credentials
-from rllib_ckpt.api.running import history, limits, scores, starting, stopping
+from rllib_ckpt.api.running import history, limits, scores, stopping
 from rllib_ckpt.api.running.folder import RunFolder
 from rllib_ckpt.api.running.job import Job, Plan, job_of
 from rllib_ckpt.api.running.retention import Retention
@@ -212,7 +212,6 @@ class Run:
         for entry in entries:
             if not (faults := newest.faults(entry.place)):
                 return self._as_given(entry.place)
-            starting.raise_if_unread(faults[0])
             logger.warning("%s", faults[0])
         return None
 

@@ -18,7 +18,6 @@ def choose(folder: Location, own: list[Entry], buffers: bool) -> tuple[Entry, fr
             if reasons:
                 logger.warning("Falling back to %s. %s", printable(entry.place), " ".join(reasons))
             return entry, frozenset()
-        raise_if_unread(faults[0])
         reasons.append(str(faults[0]))
     for entry in line:
         if "run" in entry.facts and (lost := _lost_segments(entry.place)):
@@ -61,11 +60,6 @@ def refuse_second_rollback(line: Line, own: list[Entry]) -> None:
         )
 
 
-def raise_if_unread(error: CheckpointError) -> None:
-    if isinstance(error, StorageError) and getattr(error.__cause__, "errno", 0) != 5:
-        raise error
-
-
 def _lost_segments(checkpoint: Location) -> frozenset[str]:
     """None of them if anything else is wrong."""
     with finding.opened(checkpoint) as source:
@@ -78,5 +72,4 @@ def _is_bad(source: Source, name: str) -> bool:
     try:
         return bool(source.damage(name.__eq__))
     except StorageError as error:
-        raise_if_unread(error)
-        return True
+        return bool(newest.as_fault(error))
