@@ -276,7 +276,7 @@ def test_a_reader_makes_about_as_many_requests_as_rays_download(build, gate, tmp
     for name, call in calls.items():
         requests = gate.during(call)
         downloads = collections.Counter(key for verb, key in requests if verb == "GET" and key)
-        assert set(downloads.values()) == {1}, name
+        assert set(downloads.values()) == {1}, (name, downloads)
         assert len(requests) <= rays + (20 if "run" in name else 2), name
 
 

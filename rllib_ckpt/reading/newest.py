@@ -6,7 +6,7 @@ import math
 import posixpath
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -119,19 +119,32 @@ def opened(
 ) -> Iterator[reader.Source]:
     """What `find` gives, or else that folder, which may be another library's."""
     place = locate(path)
-    for looks_left in reversed(range(live.LOOKS)):  # a live run may replace what was found
+
+    def choose() -> Location:
+        found = finding.checkpoints(place)
+        return _choose(place, found, buffers) if found else place
+
+    with held(choose, lambda chosen: finding.opened(chosen, strict)) as source:
+        source.chosen = None if place.is_dir() else place.name
+        yield source
+
+
+@contextlib.contextmanager
+def held(
+    choose: Callable[[], Location],
+    open_: Callable[[Location], contextlib.AbstractContextManager[reader.Source]],
+) -> Iterator[reader.Source]:
+    """It chooses again if a live run deletes the chosen checkpoint before that is open."""
+    for looks_left in reversed(range(live.LOOKS)):
         with stamps.remembering(), contextlib.ExitStack() as stack:
             try:
-                found = finding.checkpoints(place)
-                chosen = _choose(place, found, buffers) if found else place
-                source = stack.enter_context(finding.opened(chosen, strict))
+                source = stack.enter_context(open_(chosen := choose()))
                 if source.is_one_file and not chosen.exists():
                     raise _Replaced(chosen)
             except _Replaced:
                 if looks_left:
                     continue
                 raise
-            source.chosen = None if place.is_dir() else place.name
             yield source
             return
 

@@ -12,7 +12,7 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import newest
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.storage import finding, reader, stamps
+from rllib_ckpt.storage import finding, reader
 from rllib_ckpt.storage.location import Location
 
 
@@ -24,15 +24,14 @@ def source_at(place: Location, buffers: bool) -> Iterator[reader.Source]:
         if place.is_local and outer.place == place:
             yield reader.Source(place, outer.origin)
             return
-    with stamps.remembering():
-        home = newest.find(place, buffers)
-        if not home.is_dir():
+
+    def choose() -> Location:
+        if (home := newest.find(place, buffers)).info().is_file:
             raise UsageError(f"{place} is not an RLlib checkpoint, nor a file in one.")
-        with (
-            reader.opened(finding.around(home) or home) as source,
-            reader.on_disk(source, buffers) as local,
-        ):
-            yield local
+        return finding.around(home) or home
+
+    with newest.held(choose, reader.opened) as source, reader.on_disk(source, buffers) as local:
+        yield local
 
 
 @contextlib.contextmanager

@@ -300,7 +300,8 @@ class Job:
             self._restored, self._joined_at, self._history = restored, restored.iteration, None
             self._say_if_forked(base, restored)
         if self._history is None:
-            self.folder.run_id()  # first, since a history without an id means a copied run
+            if not self.head:
+                self.folder.run_id()  # first, since a history without an id means a copied run
             (record := History(self.folder.place)).go_to(line, self._joined_at)
             self._history = record
         return line, self._history
