@@ -151,9 +151,9 @@ def test_one_command_serves_the_first_launch_and_a_requeue(cluster, tmp_path):
 
 
 def test_keep_and_best_and_a_stop_that_never_comes(cluster, tmp_path):
-    text = TINY + "keep: 1\nbest: training_iteration\nmode: min\nstop: {time_totl_s: 1}"
+    text = TINY + "keep: 1\nbest: training_iteration\nmode: min\nstop: {seconds_total_s: 1}"
     code, said = train(tmp_path, text, "--iterations", 3, "--output", tmp_path / "out")
     assert code == 2 and "nearest name is 'time_total_s'" in said
     assert [path.name[-1] for path in rc.Run(tmp_path / "out").checkpoints] == ["1", "3"]
     options = "--iterations", 3, "--output", tmp_path / "out", "--resume"
-    assert train(tmp_path, text.replace("totl", "total"), *options)[1].endswith("_000001\n")
+    assert train(tmp_path, text.replace("seconds", "time"), *options)[1].endswith("_000001\n")

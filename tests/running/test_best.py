@@ -121,7 +121,7 @@ def test_a_damaged_best_is_kept_beside_the_next_best(build, tmp_path):
     "options, stop, end",
     [
         ({"best": "env_runner/episode_return_mean"}, None, 5),
-        ({}, {"episode_return_men": 5}, 5),
+        ({}, {"episode_return_men": 5}, 1),
         ({"best": EVALUATED}, None, 31),
         ({"best": "luck"}, {"training_iteration": 3}, 3),
     ],
@@ -177,4 +177,4 @@ def test_a_run_file_has_the_same_budgets(cluster, tmp_path):
     code, said = train(tmp_path, text + "stop: {timesteps_total: 320}", *out)
     assert code == 0 and "has reached 320" in said and numbers(tmp_path / "out") == [2, 4, 5]
     code, said = train(tmp_path, text + "stop: {episode_return_men: 5}", "--resume", *out)
-    assert code == 2 and RETURN in said and numbers(tmp_path / "out")[-1] == 10
+    assert code == 2 and RETURN in said and numbers(tmp_path / "out")[-1] == 6

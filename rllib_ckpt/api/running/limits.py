@@ -88,7 +88,8 @@ class Watch:
             waited = iteration - self._since[name] + 1 - self._interval
             if is_last or waited >= _PATIENCE + self._missing[name][1]:
                 return True
-            return waited >= _PATIENCE_WITH_TYPO and self._is_typo(name)
+            # Below a path, its like may come a few iterations apart, as one for each team does.
+            return waited >= (_PATIENCE_WITH_TYPO if "/" in name else 1) and self._is_typo(name)
 
         return [name for name in self._missing if name in self._since and is_overdue(name)]
 
