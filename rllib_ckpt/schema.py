@@ -49,7 +49,8 @@ class RunRecord(TypedDict):
     keep_best: NotRequired[int]
     branch: NotRequired[int]  # these two are a `Line`
     forks: NotRequired[list[list[int]]]
-    goes_on: NotRequired[bool]  # the job had more to train, and the user had not ended it
+    goes_on: NotRequired[bool]  # the run had not reached its end
+    began_with: NotRequired[str]  # the run's checkpoint that the job's script restored at its start
     sparse: NotRequired[bool]  # `best` comes only now and then
     logged: NotRequired[bool]  # `best` comes through the Algorithm's own MetricsLogger
 

@@ -83,11 +83,18 @@ def by_trial(listed: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def best_first(listed: Iterable[Entry], metric: str | None, mode: Mode) -> list[Entry]:
-    """The usable ones that have a score. Of equals, the later one has trained for longer."""
-    scored = [(entry.score(metric), entry) for entry in listed if entry.is_usable]
-    scored = [(score, entry) for score, entry in scored if not entry.is_resume_point]
+    """The usable ones that have a score. Of equals, the later one has trained for longer.
+
+    A state that was saved twice counts once, where it was first saved.
+    """
+    firsts: dict[object, tuple[float | None, Entry]] = {}
+    for entry in listed:
+        if entry.is_usable and not entry.is_resume_point:
+            score, seconds = entry.score(metric), entry.score(results.SECONDS)
+            state = (entry.iteration, seconds, score) if seconds else entry.place.path
+            firsts.setdefault(state, (score, entry))
     sign = 1 if mode == "max" else -1
-    signed = [(sign * score, entry) for score, entry in scored if score is not None]
+    signed = [(sign * score, entry) for score, entry in firsts.values() if score is not None]
     return [entry for _, entry in sorted(signed, key=lambda pair: pair[0])][::-1]
 
 

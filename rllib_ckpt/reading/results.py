@@ -12,6 +12,7 @@ from rllib_ckpt.schema import Facts
 Numbers = dict[str, float]  # by their path in the result, as Tune spells it
 
 ITERATION = "training_iteration"
+SECONDS = "time_total_s"
 EVALUATION = "evaluation/"
 RETURN = "env_runners/episode_return_mean"
 STEPS = "num_env_steps_sampled_lifetime"

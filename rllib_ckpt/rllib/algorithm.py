@@ -17,7 +17,6 @@ from typing_extensions import Self
 
 from rllib_ckpt import credentials, interrupts
 from rllib_ckpt.errors import UsageError, logger, printable
-from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import (
     as_built,
     gradients,
@@ -120,13 +119,13 @@ class AlgorithmMixin(compat.AbstractMixin):
             return super().step()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
-        found = super().evaluate(*args, **kwargs)
-        self._ckpt.outcome.aside.update(results.numbers({"evaluation": found}))
+        self._ckpt.outcome.evaluated = found = super().evaluate(*args, **kwargs)
         return found
 
     def log_result(self, result: dict[str, Any]) -> None:
         self._ckpt.begin_iteration()  # the user's own `step` may have gone around ours
         self._ckpt.outcome.take(self, result)  # before the callbacks, which may save
+        self._ckpt.last_trained = self._ckpt.outcome
         self._ckpt.trainer = threading.get_ident()
         if self._ckpt.fallback:
             result[under_tune.FALLBACK], self._ckpt.fallback = self._ckpt.fallback, None
@@ -286,6 +285,8 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def set_weights(self, weights: StateDict) -> None:
         """Stock's fails on the new stack, and reaches only the local worker on the old."""
+        if hasattr(self, "_ckpt"):
+            self._ckpt.note_new_weights()
         if not compat.is_stock(super().set_weights):
             return super().set_weights(weights)
         with interrupts.held():

@@ -10,7 +10,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import git
-from rllib_ckpt.rllib.outcome import Outcome
+from rllib_ckpt.rllib.outcome import Outcome, Restored
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.storage.background import BackgroundWriter
@@ -170,6 +170,7 @@ class Checkpointer:
     why_inexact: set[str] = dataclasses.field(default_factory=set)  # as its warnings have said
     spaces: dict[str, dict[str, str]] | None = None
     outcome: Outcome = dataclasses.field(default_factory=Outcome)
+    last_trained: Outcome = dataclasses.field(default_factory=Outcome)
     # Where its code and its weights come from, for each manifest.
     origins: schema.Facts = dataclasses.field(default_factory=git.facts)
     jobs: dict[str, Job] = dataclasses.field(default_factory=dict)  # by the run's folder
@@ -193,14 +194,31 @@ class Checkpointer:
     def begin_iteration(self) -> None:
         """Unless one has begun and has no result yet."""
         if not self.outcome.is_under_way:
-            self.move_on(Outcome(self.outcome.since, is_under_way=True))
+            self.move_on(Outcome(self.outcome.since, is_under_way=True, before=self.outcome.result))
+
+    def note_restore(self, restored: Restored, seconds_trained: float) -> None:
+        """The last iteration's own state, which its time tells, gets all its numbers back."""
+        last = self.last_trained
+        clocks = last.result.get(results.ITERATION), last.result.get(results.SECONDS)
+        if clocks == (restored.iteration, seconds_trained):
+            self.move_on(dataclasses.replace(last, since=restored))
+        else:
+            self.move_on(Outcome(restored, results.recorded(restored.facts)))
+
+    def note_new_weights(self) -> None:
+        """A restored state no longer has its checkpoint's scores, nor takes its place."""
+        if not self.outcome.is_trained and not self.outcome.is_under_way:
+            self.move_on(Outcome(self.outcome.since))
+            self.replaceable = None
 
     def move_on(self, outcome: Outcome) -> None:
         for job in self.jobs.values():
             job.note(self.outcome)
         # The Algorithm's logger holds on to that dict, and has to stay free of all else of ours.
-        outcome.aside, self.outcome.aside = self.outcome.aside, dict(self.outcome.aside)
-        outcome.aside.clear()
+        shared, logged = self.outcome.logged, dict(outcome.logged)
+        self.outcome.logged, outcome.logged = dict(shared), shared
+        shared.clear()
+        shared.update(logged)
         self.outcome = outcome
 
     def stop(self) -> None:

@@ -14,6 +14,7 @@ from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.schema import Facts
 
+_OF_RUNNERS = "env_runners/"
 _OF_EPISODES = re.compile(
     r"env_runners/((agent_|module_)?episode_(return|reward|len)|policy_reward|custom_metrics).*"
 )
@@ -37,7 +38,9 @@ class Outcome:
     is_trained: bool = False  # here, and not before a restore
     # The very objects in the result that are from an earlier iteration. The user may replace them.
     repeated: dict[str, object] = dataclasses.field(default_factory=dict)
-    aside: Numbers = dataclasses.field(default_factory=dict)  # measured, and not in the result
+    before: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the last one's result
+    evaluated: object = None  # what `evaluate` has last returned
+    logged: Numbers = dataclasses.field(default_factory=dict)  # by `NotingMetrics`
     given: Numbers = dataclasses.field(default_factory=dict)  # to `Run.save`
 
     def take(self, algorithm: Algorithm, result: Mapping[str, Any]) -> None:
@@ -47,13 +50,20 @@ class Outcome:
         intervals = config.evaluation_interval, config.offline_evaluation_interval
         is_fresh = any(each and algorithm.iteration % each == 0 for each in intervals)
         is_kept = compat.is_new_stack(config) and "evaluation" in algorithm.metrics.stats
-        has_episodes = found.get("env_runners/num_episodes") != 0
+        has_episodes = found.get(f"{_OF_RUNNERS}num_episodes") != 0
+        before = {} if has_episodes else results.numbers(self.before)
         noted = getattr(algorithm.metrics, "_ckpt_noted", {})
+
+        def needs_episodes(name: str, value: object) -> bool:
+            """The user's own may be of episodes or of steps, and RLlib does not tell which."""
+            is_still = name in before and results.numbers({name: value}).get(name) == before[name]
+            return bool(_OF_EPISODES.fullmatch(name)) or (is_still and name.startswith(_OF_RUNNERS))
+
         self.repeated = {
             name: value
             for name, value in found.items()
             if (is_kept and not is_fresh and name.startswith(EVALUATION))
-            or (not has_episodes and _OF_EPISODES.fullmatch(name))
+            or (not has_episodes and needs_episodes(name, value))
             or noted.get(name)
         }
 
@@ -63,11 +73,12 @@ class Outcome:
         fresh = {n: v for n, v in found.items() if self.repeated.get(n, self) is not v}
         if result is not None:
             return results.numbers(fresh)
-        return self.aside | results.numbers(fresh) | self.given
+        aside = results.numbers({"evaluation": self.evaluated}) | self.logged
+        return aside | results.numbers(fresh) | self.given
 
     def reported(self) -> Numbers:
         """With the running means over the training episodes, also if none has ended."""
-        means = {n: v for n, v in self.repeated.items() if _OF_EPISODES.fullmatch(n)}
+        means = {n: v for n, v in self.repeated.items() if n.startswith(_OF_RUNNERS)}
         return results.numbers(means) | self.measured()
 
 
@@ -75,11 +86,11 @@ class NotingMetrics(compat.Mixin):
     """Goes before the class of the Algorithm's logger, to see when a metric is logged to it."""
 
     _ckpt_noted: dict[str, bool]  # by the names to look out for: whether they are logged here
-    _ckpt_aside: Numbers  # that of the present Outcome
+    _ckpt_logged: Numbers  # that of the present Outcome
 
     def log_value(self, key: str | tuple[str, ...], *args: Any, **kwargs: Any) -> None:
         super().log_value(key, *args, **kwargs)
         name = "/".join(map(str, key)) if isinstance(key, tuple) else key
         if name in self._ckpt_noted:
             self._ckpt_noted[name] = True
-            self._ckpt_aside |= results.numbers({name: self.peek(key)})
+            self._ckpt_logged |= results.numbers({name: self.peek(key)})

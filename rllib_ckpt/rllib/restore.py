@@ -24,7 +24,6 @@ from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, Misfit, logger, printable
-from rllib_ckpt.reading import results
 from rllib_ckpt.rllib import layout, preparing, recovery, refill, review
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
@@ -45,7 +44,7 @@ from rllib_ckpt.rllib.components import (
     runners,
 )
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.outcome import Outcome, Restored
+from rllib_ckpt.rllib.outcome import Restored
 from rllib_ckpt.rllib.parts import settings
 from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
@@ -360,7 +359,7 @@ def _finish(steps: list[Commit]) -> None:
 def _recall(algorithm: Algorithm, source: Source) -> None:
     """What only a checkpoint on disk tells."""
     checkpointer, facts = checkpointer_of(algorithm), source.facts
-    checkpointer.move_on(Outcome(Restored(algorithm.iteration, facts), results.recorded(facts)))
+    checkpointer.note_restore(Restored(algorithm.iteration, facts), algorithm._time_total)
     checkpointer.origins["resumed_from"] = {"path": str(source), "iteration": algorithm.iteration}
     checkpointer.origins.pop("warm_started_from", None)
     if "warm_started_from" in facts:
@@ -372,7 +371,7 @@ def _conclude(
 ) -> None:
     """Note whose run this now is, and say in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
-    checkpointer.move_on(Outcome(Restored(algorithm.iteration)))
+    checkpointer.note_restore(Restored(algorithm.iteration), algorithm._time_total)
     checkpointer.replaceable = None
     if extras:  # a run built from a checkpoint's config is the run that began with the first one
         initial = extras["settings"]["given"]

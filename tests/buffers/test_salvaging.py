@@ -8,7 +8,16 @@ import pytest
 
 import rllib_ckpt as rc
 from rllib_ckpt.storage.location import Location
-from tests.buffers.filling import files_of, full, items_of, observations, rot, wide
+from tests.buffers.filling import (
+    CAPACITY,
+    add_steps,
+    files_of,
+    full,
+    items_of,
+    observations,
+    rot,
+    wide,
+)
 from tests.configs import STACKS, same, weights_of
 from tests.running.test_run import flip
 
@@ -59,6 +68,16 @@ def test_other_damage_to_segments(build, tmp_path, monkeypatch, damage):
     assert resumed.iteration == 2
     assert bool(len(resumed.local_replay_buffer)) == (damage != "all")
     resumed.train()
+
+
+def test_a_whole_best_from_long_ago_is_no_reason_to_go_back(build, tmp_path):
+    run = rc.Run(tmp_path, every=1, keep=2, best="training_iteration", mode="min")
+    list(run.train(saved := full(build, wide("new")), 2))
+    add_steps(saved, CAPACITY)
+    list(run.train(saved, 4))
+    rot(shared_segment(run))
+    run.resume(resumed := build(wide("new")))
+    assert resumed.iteration == 4 and rc.verify(run.best).ok
 
 
 def test_in_a_bucket(build, s3):

@@ -104,6 +104,69 @@ def test_a_metric_of_the_users_that_comes_now_and_then(build, tmp_path, backgrou
     assert rc.verify(tmp_path).ok
 
 
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_state_that_the_loop_puts_back_keeps_its_score(build, stack, tmp_path):
+    run, algorithm = rc.Run(tmp_path / "run", 1, 1, "score"), build(brief("PPO", stack))
+    algorithm.save(tmp_path / "untrained")
+    for result, score in zip(run.train(algorithm, 3), [1, 9, 3], strict=True):
+        result["score"], state = score, algorithm.get_state()
+        algorithm.restore(tmp_path / "untrained")
+        algorithm.set_state(state)
+    assert numbers(tmp_path / "run") == [2, 3] and [r["score"] for r in run.history] == [1, 9, 3]
+
+
+def test_a_save_by_another_run_object_leaves_the_loop_as_it_is(build, tmp_path):
+    run, algorithm = rc.Run(tmp_path, 1, 1, "score"), build(brief())
+    for result, score in zip(run.train(algorithm, 4), [1, 2, 9, 3], strict=True):
+        result["score"] = score
+        if score == 1:
+            rc.Run(tmp_path).save(algorithm)
+    assert numbers(tmp_path) == [3, 4]
+
+
+def test_a_copy_of_the_best_displaces_none(build, tmp_path):
+    run, algorithm = rc.Run(tmp_path, 1, 1, "score", keep_best=2), build(brief())
+    train_with_scores(run, algorithm, [8, 9, 1])
+    algorithm.restore(best := run.best)
+    run.save(algorithm)
+    train_with_scores(run, algorithm, [8, 9, 0])
+    assert [each.name[-2:] for each in run.checkpoints] == ["01", "02", "3b"] and run.best == best
+
+
+def test_other_weights_do_not_inherit_a_score(build, tmp_path):
+    train_with_scores(run := rc.Run(tmp_path, 1, 1, "score"), first := build(brief()), [9])
+    run.resume(algorithm := build(brief()))
+    rc.warm_start(algorithm, build(brief(), 2))
+    assert run.save(algorithm) != run.best
+    algorithm.restore(run.best)
+    assert same(weights_of(algorithm), weights_of(first))
+
+
+class Successes(RLlibCallback):
+    def on_episode_end(self, *, episode, metrics_logger, **kwargs):
+        metrics_logger.log_value("success", episode.get_return())  # which later results repeat
+
+
+def test_a_metric_of_the_users_episodes_counts_where_one_has_ended(build, tmp_path):
+    run = rc.Run(tmp_path, every=1, keep=1, best="env_runners/success")
+    list(run.train(build(long(steps=40).callbacks(Successes)), 4))
+    assert numbers(tmp_path) == [3, 4] and run.best.name == "checkpoint_000003"
+
+
+def test_what_a_subclass_adds_to_an_evaluation_counts(build, tmp_path):
+    class Winning(rc.PPO):
+        def evaluate(self, *args, **kwargs):
+            (found := super().evaluate(*args, **kwargs))["win_rate"] = 0.5
+            return found
+
+    (config := long(interval=100)).algo_class = Winning
+    run, algorithm = rc.Run(tmp_path, best="evaluation/win_rate"), build(config)
+    for _ in run.train(algorithm, 2):
+        if algorithm.iteration == 1:
+            algorithm.evaluate()
+    assert run.best.name == "checkpoint_000001"
+
+
 def test_the_best_few_and_each_milestone_stay(build, tmp_path):
     run = rc.Run(tmp_path, every=2, keep=1, best="score", mode="min", keep_best=2, keep_every=5)
     train_with_scores(run, build(brief()), [0, 1, 0, 7, 9, 2, 0, 3, 0, 9, 0, 8, 9])

@@ -8,6 +8,7 @@ import random
 import re
 import shutil
 import signal
+import sys
 import time
 
 import pytest
@@ -152,22 +153,37 @@ def test_a_rollback_lets_the_abandoned_ones_go_once_they_are_passed(build, tmp_p
     assert [each.name[-2:] for each in rc.Run(tmp_path).checkpoints] == ["04", "01", "3b"]
 
 
-def test_a_relaunched_script_does_not_roll_back_again(build, tmp_path):
+@pytest.mark.parametrize("way", ["signal", "error", "by hand", "after a first phase"])
+def test_a_relaunched_script_does_not_roll_back_again(build, tmp_path, way):
     def script(resumes_first=False):
         run, algorithm = rc.Run(tmp_path, every=1), build(brief())
         if resumes_first:
             run.resume(algorithm)
-        algorithm.restore(tmp_path / "checkpoint_000001")
+        if way == "after a first phase":
+            list(run.train(algorithm, 2))
+        algorithm.restore(tmp_path / "checkpoint_000002")
+        if way == "by hand":
+            run.save(algorithm, algorithm.train())
+            sys.exit()
         for _ in run.train(algorithm, 9):
+            if way == "error":
+                sys.exit()
             signal.raise_signal(signal.SIGTERM)
 
     list(rc.Run(tmp_path, every=1).train(build(brief()), 2))
     with pytest.raises(SystemExit):
         script()
-    with pytest.raises(rc.CheckpointError, match=r"000002b, take the restore out"):
+    with pytest.raises(rc.CheckpointError, match=r"000003, take the restore out"):
         script()
     with pytest.raises(SystemExit):
         script(resumes_first=True)
+
+
+def test_the_rows_of_a_run_whose_checkpoints_are_gone_do_not_stay(build, tmp_path):
+    list(rc.Run(tmp_path).train(build(brief()), 2))
+    shutil.rmtree(tmp_path / "checkpoint_000002")
+    list(rc.Run(tmp_path).train(build(brief(), 2), 3))
+    assert iterations_of(rc.Run(tmp_path).history) == [2, 3]  # the Algorithm's own
 
 
 @pytest.mark.parametrize("name", ["opponent", "checkpoint_000003", "trial/checkpoint_000000"])

@@ -137,6 +137,7 @@ def warm_start(
         warn(f"Warm start from {opened.name}:", *notes)
     transplant.apply(target, plan.transplant)
     if hasattr(target, "_ckpt"):
+        checkpointer_of(target).note_new_weights()
         origins = checkpointer_of(target).origins
         iteration = opened.checkpoint.iteration if opened.checkpoint else None
         parent: Parent = {"path": opened.name, "iteration": iteration}

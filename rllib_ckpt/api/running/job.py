@@ -48,7 +48,6 @@ def job_of(algorithm: Algorithm, folder: RunFolder, plan: Plan) -> "Job":
     jobs = checkpointer_of(algorithm).jobs
     if not isinstance(job := jobs.get(folder.key), Job):
         job = jobs[folder.key] = Job(algorithm, folder, plan)
-    job.use(plan)
     return job
 
 
@@ -58,6 +57,7 @@ class Job:
     Attributes:
         line: None until the folder's checkpoints are this Algorithm's own past.
         head: The checkpoint that it has last written or gone on from.
+        is_starting: Until it has trained, or the user has called `resume`.
         seconds: How long each of its last saves took.
     """
 
@@ -70,13 +70,16 @@ class Job:
         self.scores = Scores(algorithm, folder, plan.retention)
         self._restored: Restored | None = None  # the last restore that `line` accounts for
         self._history: History | None = None  # until the files are known to fit `line`
-        self._joined_at = 0
+        self._joined_at, self._began_with = 0, ""
+        self.is_starting = True
         self._unwritten = collections.deque[tuple[Restored | None, Numbers]](maxlen=_MOST_UNWRITTEN)
         self._unannounced: list[tuple[Location, bool]] = []
 
     def use(self, plan: Plan) -> None:
-        if plan.retention != self.plan.retention:
+        if plan.retention.best != self.plan.retention.best:
             self.scores = Scores(self.algorithm, self.folder, plan.retention)
+            self.scores.recall(self._restored.facts if self._restored else {})
+        self.scores.go_by(plan.retention)
         self.plan = plan
 
     def note(self, outcome: Outcome) -> None:
@@ -112,7 +115,9 @@ class Job:
         self.announce()
         place, entries = self.folder.place, self.folder.entries()
         if own := self.folder.own(entries):
-            start, lost = starting.choose(place, own, uses_buffers(self.algorithm))
+            start, lost = starting.choose(
+                place, own, uses_buffers(self.algorithm), self.plan.retention.keep
+            )
             with self.checkpointer.doing(RestoreRequest(lost_segments=lost)):
                 self.algorithm.restore(start.place)
             line = starting.line_from(Line.of(start.facts), start.iteration, own)
@@ -124,7 +129,7 @@ class Job:
         else:
             if not self.checkpointer.has_parent:
                 starting.refuse_foreign(place, entries)
-            self._join(Line(), self.algorithm.iteration)
+            self._join(Line(), -1)  # any rows are those of a run whose checkpoints are gone
             message = f"Starting afresh, as {place} holds no checkpoint of this run."
             if iteration := self.algorithm.iteration:
                 message += f" The Algorithm is at iteration {iteration}, and counts on from there."
@@ -146,6 +151,7 @@ class Job:
                 record.add(line, numbers)
                 self._joined_at = int(numbers[ITERATION])
                 self._unwritten.popleft()
+                self.is_starting = False
             return self._following(self.checkpointer.outcome.since)[1]
         except BaseException:
             self._history = None  # a part of a row may have been written
@@ -155,7 +161,7 @@ class Job:
         self,
         result: Mapping[str, Any] | None = None,
         prefix: str = NUMBERED,
-        goes_on: bool = False,
+        goes_on: bool = True,
         approve: Callable[[], None] = lambda: None,
         when_written: Callable[[Location], None] = lambda _: None,
     ) -> Location:
@@ -168,6 +174,7 @@ class Job:
         given = {} if result is None or result is outcome.result else outcome.measured(result)
         if given and given.setdefault(ITERATION, iteration) == iteration:
             outcome.given |= given
+        began, written, tidied = time.monotonic(), 0.0, 0.0
         self.catch_up().flush()
         target = self.folder.next_place(prefix, iteration, self.checkpointer.replaceable)
         numbers = results.finite(outcome.measured() if self.checkpointer.numbers(iteration) else {})
@@ -175,7 +182,6 @@ class Job:
         if self.plan.metadata:
             facts["metadata"] = self.plan.metadata
         unfinished.mark(target)
-        began, written, tidied = time.monotonic(), 0.0, 0.0
 
         def finish_timed() -> None:  # in the writer's thread, for a background save
             nonlocal written, tidied
@@ -243,6 +249,7 @@ class Job:
             "branch": line.branch,
             "forks": [list(fork) for fork in line.forks],
             "goes_on": goes_on,
+            "began_with": self._began_with,
             "sparse": self.scores.is_sparse,
             "logged": self.scores.is_logged,
         }
@@ -272,10 +279,8 @@ class Job:
     def _join_rolled_back(self, own: list[Entry]) -> None:
         restored = self.checkpointer.outcome.since
         assert restored
-        line = starting.line_from(Line.of(restored.facts), restored.iteration, own)
-        starting.refuse_second_rollback(line, own)
+        line = self._line_after(restored, Line(), own)
         self._join(line, restored.iteration, _entry_of(restored, own))
-        self._say_if_forked(Line.of(restored.facts), restored)
 
     def join_to_save(self) -> None:
         own = self.folder.own(self.folder.entries())
@@ -288,17 +293,15 @@ class Job:
                 "this save would undo that work. Call `resume` first, or use another folder."
             )
         line = Line.of(usable[-1].facts) if usable else Line()
-        self._join(starting.line_from(line, iteration, own), iteration)
+        self._join(starting.line_from(line, iteration, own), iteration if own else -1)
 
     def _following(self, restored: Restored | None) -> tuple[Line, History]:
         """The line and the history, once they account for that restore."""
         line = self.line or Line()
         if restored and restored is not self._restored:
-            own, least = self.folder.own(self.folder.entries()), line.branch
-            base = Line.of(restored.facts) if self.folder.has_written(restored.facts) else line
-            self.line = line = starting.line_from(base, restored.iteration, own, least)
+            own = self.folder.own(self.folder.entries())
+            self.line = line = self._line_after(restored, line, own)
             self._restored, self._joined_at, self._history = restored, restored.iteration, None
-            self._say_if_forked(base, restored)
         if self._history is None:
             if not self.head:
                 self.folder.run_id()  # first, since a history without an id means a copied run
@@ -306,10 +309,19 @@ class Job:
             self._history = record
         return line, self._history
 
-    def _say_if_forked(self, before: Line, restored: Restored) -> None:
-        if self.line != before:
+    def _line_after(self, restored: Restored, present: Line, own: list[Entry]) -> Line:
+        """A state from anywhere but the run's own checkpoints goes on from the `present` line."""
+        base = present
+        if self.folder.has_written(restored.facts):
+            base = Line.of(restored.facts)
+            if self.is_starting:
+                starting.refuse_second_rollback(name := restored.facts["run"]["name"], own)
+                self._began_with = name
+        line = starting.line_from(base, restored.iteration, own, present.branch)
+        if line != base:
             message = "The run goes on from the restored iteration %d, and abandons the later ones."
             logger.warning(message, restored.iteration)
+        return line
 
 
 def _entry_of(restored: Restored, own: list[Entry]) -> Entry | None:

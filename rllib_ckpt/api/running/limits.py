@@ -18,6 +18,7 @@ _PATIENCE_WITH_TYPO, _PATIENCE = 5, 30
 # By how a name begins: a metric before whose first value it cannot be expected.
 _FORERUNNERS = {
     EVALUATION: re.compile(r"evaluation/.*"),
+    f"{EVALUATION}env_runners/": re.compile(re.escape(EVALUATION + results.RETURN)),
     "env_runners/": re.compile(re.escape(results.RETURN)),  # an episode has ended
     "learners/": re.compile(r"learners/.*loss.*"),  # learning has started
     "info/learner/": re.compile(r"info/learner/.*"),

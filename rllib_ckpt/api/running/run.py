@@ -108,13 +108,15 @@ class Run:
 
     def resume(self, algorithm: Algorithm) -> bool:
         """Restore the newest good checkpoint. False in an empty run, an error if all are bad."""
+        job, may_write = job_of(algorithm, self._folder, self._plan), True
         try:
-            job = self._job_by_hand(algorithm)
+            self._job_by_hand(algorithm)
         except StorageError as error:
             if getattr(error.__cause__, "errno", None) not in _READ_ONLY:
                 raise
-            return job_of(algorithm, self._folder, self._plan).resume(may_write=False)
-        return job.resume()
+            may_write = False
+        job.is_starting = False
+        return job.resume(may_write)
 
     def save(self, algorithm: Algorithm, result: Mapping[str, Any] | None = None) -> RunPath:
         """Save now, whatever `every` is, and prune. `result` is by default the last iteration's."""
@@ -122,6 +124,8 @@ class Run:
             raise UsageError(f"result must be what `train()` returned, not {result!r}.")
         job = self._job_by_hand(algorithm)
         place = job.save(result)
+        if self._folder.key in _training:  # the loop does the rest
+            return self._as_given(place)
         if self._on_save is not None:
             job.checkpointer.writer.wait()
             job.announce()
@@ -185,6 +189,8 @@ class Run:
         """A loop of the user's has no end that we see, so the lock lasts as the Algorithm does."""
         job = job_of(algorithm, self._folder, self._plan)
         self._refuse_second(job)
+        if self._folder.key not in _training:  # a call from inside a loop follows the loop's plan
+            job.use(self._plan)
         job.checkpointer.until_stop.enter_context(job_lock.held(self._folder.place))
         return job
 

@@ -37,6 +37,11 @@ class Scores:
         """Whether it comes through the Algorithm's own logger."""
         return self._noted.get(self._name, False)
 
+    def go_by(self, retention: Retention) -> None:
+        """One that has the same `best`."""
+        if retention != self._retention:
+            self._retention, self._leading = retention, None
+
     def recall(self, facts: Facts) -> None:
         """What earlier jobs have found out."""
         if self._name and "run" in facts and facts["run"]["best"] == self._retention.best:
@@ -87,7 +92,7 @@ def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
 def _noting(algorithm: Algorithm, name: str) -> dict[str, bool]:
     logger, checkpointer = algorithm.metrics, checkpointer_of(algorithm)
     if not isinstance(logger, NotingMetrics):
-        vars(logger).update(_ckpt_noted={}, _ckpt_aside=checkpointer.outcome.aside)
+        vars(logger).update(_ckpt_noted={}, _ckpt_logged=checkpointer.outcome.logged)
         logger.__class__ = combined(type(logger).__name__, NotingMetrics, type(logger))
     logger._ckpt_noted.setdefault(name, False)
     return logger._ckpt_noted

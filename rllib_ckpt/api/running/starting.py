@@ -10,18 +10,26 @@ from rllib_ckpt.storage.names import is_segment
 from rllib_ckpt.storage.reader import Source
 
 
-def choose(folder: Location, own: list[Entry], buffers: bool) -> tuple[Entry, frozenset[str]]:
-    """The newest whole one on the run's line, or else the newest that lacks only those segments."""
+def choose(
+    folder: Location, own: list[Entry], buffers: bool, keep: int | None
+) -> tuple[Entry, frozenset[str]]:
+    """The newest whole one on the run's line, or else the newest that lacks only those segments.
+
+    The `keep` newest go first, since one that has stayed as the best may be days older.
+    """
     line, reasons = [entry for entry in reversed(own) if not entry.is_abandoned], list[str]()
-    for entry in line:
-        if not (faults := newest.faults(entry.place, buffers)):
-            if reasons:
-                logger.warning("Falling back to %s. %s", printable(entry.place), " ".join(reasons))
-            return entry, frozenset()
-        reasons.append(str(faults[0]))
-    for entry in line:
-        if "run" in entry.facts and (lost := _lost_segments(entry.place)):
-            return entry, lost
+    recent = keep + line[0].is_resume_point if keep and line else len(line)
+    for group in line[:recent], line[recent:]:
+        for entry in group:
+            if not (faults := newest.faults(entry.place, buffers)):
+                if reasons:
+                    place = printable(entry.place)
+                    logger.warning("Falling back to %s. %s", place, " ".join(reasons))
+                return entry, frozenset()
+            reasons.append(str(faults[0]))
+        for entry in group:
+            if "run" in entry.facts and (lost := _lost_segments(entry.place)):
+                return entry, lost
     if left := [entry.place.name for entry in own if entry.is_abandoned]:
         reasons.append(f"A rollback has abandoned {left[-1]}. To go on from it, restore it first.")
     raise CheckpointError(f"No checkpoint in {folder} is good:", *reasons)
@@ -46,15 +54,12 @@ def refuse_foreign(folder: Location, entries: list[Entry]) -> None:
         )
 
 
-def refuse_second_rollback(line: Line, own: list[Entry]) -> None:
+def refuse_second_rollback(name: str, own: list[Entry]) -> None:
     """A script that restores a checkpoint does so again whenever a scheduler relaunches it."""
     head = next((entry for entry in reversed(own) if "run" in entry.facts), None)
-    if not head or not line.forks or not head.facts["run"].get("goes_on"):
-        return
-    present = Line.of(head.facts)
-    if line != present and line.forks == present.forks:
+    if head and head.facts["run"].get("goes_on") and head.facts["run"].get("began_with") == name:
         raise UsageError(
-            f"The run has gone back to this checkpoint before, and was cut off at iteration "
+            f"The last job began by restoring {name} too, and was cut off at iteration "
             f"{head.iteration}. To go on from {head.place}, take the restore out of the script. "
             "To go back once more, call `run.resume(algo)` before the restore."
         )

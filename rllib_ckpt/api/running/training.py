@@ -2,7 +2,6 @@
 
 import datetime
 import os
-import signal
 import sys
 import time
 from collections.abc import Generator
@@ -43,7 +42,6 @@ class Training:
         # Of the state that needs no numbered checkpoint, or has one.
         self.kept: Outcome | None = self.checkpointer.outcome if is_kept else None
         self.kept_at, self.saved_at = time.monotonic(), -float("inf")
-        self.trained: Outcome | None = None
         self.processes = self._runner_processes()
 
     def results(self) -> Results:
@@ -71,6 +69,7 @@ class Training:
             self._save_after(error)
         else:
             self._conclude()
+        self.job.announce()
         if self.stop.number is not None:
             raise self.stop.exit()
         if missing:
@@ -84,13 +83,13 @@ class Training:
             began = time.monotonic()
             result = self.algorithm.train()
             self.stop.needs_ray = self.has_actors
-            self.trained = self.checkpointer.outcome
-            if self.trained.is_trained:  # and not restored by a callback
-                self.trained.result = result  # the user's own `train` may have made a copy
+            trained = self.checkpointer.outcome
+            if trained.is_trained:  # and not restored by a callback
+                trained.result = result  # the user's own `train` may have made a copy
             # First, so that what the user's loop does to the Algorithm is in the checkpoint.
             yield result
             seconds = time.monotonic() - began
-            self.watch.see(self.trained.reported())
+            self.watch.see(trained.reported())
             if self.stop.number is not None:
                 break
             line, had_score = self.job.line, self.job.scores.has_come
@@ -108,10 +107,8 @@ class Training:
         return None
 
     def _is_done(self) -> bool:
-        iteration, outcome = self.algorithm.iteration, self.checkpointer.outcome
-        if self.trained and self.trained.result.get(ITERATION) == iteration:
-            outcome = self.trained  # also if the user's loop has set a state
-        return bool(limits.reached(self.ends, outcome.reported() | {ITERATION: iteration}))
+        numbers = self.checkpointer.outcome.reported() | {ITERATION: self.algorithm.iteration}
+        return bool(limits.reached(self.ends, numbers))
 
     def _is_worth_keeping(self) -> bool:
         scores, iteration = self.job.scores, self.algorithm.iteration
@@ -159,7 +156,7 @@ class Training:
     def _conclude(self) -> None:
         try:
             if self.checkpointer.outcome is not self.kept:
-                self._save(NUMBERED, goes_on=self.stop.number not in (None, signal.SIGINT))
+                self._save(NUMBERED, goes_on=not self._is_done())
             self.checkpointer.writer.wait()
         except Exception as error:
             if self.stop.number is None:
@@ -168,7 +165,6 @@ class Training:
         else:
             if self.stop.number is not None:
                 self._say_saved()
-            self.job.announce()
 
     def _conclude_early(self) -> None:
         """Python drops what a generator raises when a `break` lets go of it, so this also logs."""
@@ -176,6 +172,11 @@ class Training:
             self._conclude()
         except Exception as error:
             self._say_unsaved(error)
+            raise
+        try:
+            self.job.announce()
+        except Exception as error:
+            logger.warning("The last iteration is saved, and on_save failed (%s).", _reason(error))
             raise
 
     def _save_after(self, error: Exception) -> None:
