@@ -167,6 +167,15 @@ def test_what_a_subclass_adds_to_an_evaluation_counts(build, tmp_path):
     assert run.best.name == "checkpoint_000001"
 
 
+def test_a_first_score_outlasts_a_break_just_after_it(build, tmp_path):
+    run = rc.Run(tmp_path, 100, 1, "score")
+    for result in run.train(build(brief())):
+        if result["training_iteration"] == 2:
+            break
+        result["score"] = 1
+    assert numbers(tmp_path) == [1, 2] and run.best.name == "checkpoint_000001"
+
+
 def test_the_best_few_and_each_milestone_stay(build, tmp_path):
     run = rc.Run(tmp_path, every=2, keep=1, best="score", mode="min", keep_best=2, keep_every=5)
     train_with_scores(run, build(brief()), [0, 1, 0, 7, 9, 2, 0, 3, 0, 9, 0, 8, 9])

@@ -94,12 +94,13 @@ class Training:
                 break
             line, had_score = self.job.line, self.job.scores.has_come
             self.job.catch_up()
-            is_last, is_kept = self._is_done(), self._is_worth_keeping()
+            self._see_score()
+            is_last = self._is_done()
             if missing := self.job.missing_metric(self.watch, is_last):
                 return missing
             # A rollback is to outlast a kill, and a first score may be the only one for long.
             is_turning_point = (line, had_score) != (self.job.line, self.job.scores.has_come)
-            if is_kept:
+            if self._is_due():
                 self._save(NUMBERED, goes_on=not is_last)
             elif not is_last and (is_turning_point or self._is_at_risk(seconds)):
                 self._save(RESUME_POINT, goes_on=True)
@@ -110,16 +111,21 @@ class Training:
         numbers = self.checkpointer.outcome.reported() | {ITERATION: self.algorithm.iteration}
         return bool(limits.reached(self.ends, numbers))
 
-    def _is_worth_keeping(self) -> bool:
-        scores, iteration = self.job.scores, self.algorithm.iteration
-        if (outcome := self.checkpointer.outcome).is_trained:
-            was_sparse, numbers = scores.is_sparse, outcome.measured()
-            scores.see(numbers)
-            if scores.is_sparse and not was_sparse:
+    def _see_score(self) -> None:
+        """Before each save, which would delete a resume point that turns out to hold a best."""
+        scores, outcome = self.job.scores, self.checkpointer.outcome
+        if outcome.is_trained and not scores.is_sparse:
+            scores.see(outcome.measured())
+            if scores.is_sparse:
                 self.job.keep_resume_point()
                 self.stop.standing = self.job.head
-            if scores.is_sparse and scores.is_new_best(numbers):
-                return True
+
+    def _is_due(self) -> bool:
+        """For a numbered checkpoint."""
+        iteration, scores = self.algorithm.iteration, self.job.scores
+        now = self.checkpointer.outcome
+        if scores.is_sparse and now.is_trained and scores.is_new_best(now.measured()):
+            return True
         if self.job.plan.retention.is_milestone(iteration):
             return True
         if isinstance(self.every, datetime.timedelta):
@@ -156,6 +162,7 @@ class Training:
     def _conclude(self) -> None:
         try:
             if self.checkpointer.outcome is not self.kept:
+                self._see_score()
                 self._save(NUMBERED, goes_on=not self._is_done())
             self.checkpointer.writer.wait()
         except Exception as error:
