@@ -7,7 +7,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
@@ -304,7 +304,8 @@ def _hashed_entries(found: list[Location]) -> dict[str, Entry]:
     """By path. As many as the budget allows become "ok" or "damaged"."""
     listed = {entry.place.path: entry for entry in settled_entries(found)}
     budget, tried = hashing.Budget(_HASHED_BYTES), set[str]()
-    while len(tried) < _HASHED_CHECKPOINTS and (entry := _next(list(listed.values()), tried)):
+    queue = _to_hash(list(listed.values()), tried)
+    while len(tried) < _HASHED_CHECKPOINTS and (entry := next(queue, None)):
         tried.add(entry.place.path)
         checked = live.settled(entry.place, budget.check, lambda each: not each.faults)
         if checked is None:
@@ -316,19 +317,20 @@ def _hashed_entries(found: list[Location]) -> dict[str, Entry]:
                     _note_damage(other, shared)
         elif checked.is_hashed:
             entry.health = "ok"
+        if checked is None or checked.faults:  # which may move a mark
+            queue = _to_hash(list(listed.values()), tried)
     return listed
 
 
-def _next(listed: list[Entry], tried: set[str]) -> Entry | None:
-    """The marked ones come first, and damage moves a mark. Then from the newest back."""
+def _to_hash(listed: list[Entry], tried: set[str]) -> Iterator[Entry]:
+    """The marked ones first, and then from the newest back."""
     newest = _newest(listed)
     ranks = [pair for trial in by_trial(listed) for pair in enumerate(reversed(trial))]
     backwards = [entry for _, entry in sorted(ranks, key=lambda pair: pair[0])]
     for entry in (*newest[:1], *_best(listed), *newest[1:], *backwards):
         can_be_hashed = entry.place.is_local and "files" in entry.facts
         if can_be_hashed and entry.health == "unchecked" and entry.place.path not in tried:
-            return entry
-    return None
+            yield entry
 
 
 def _name_below(place: Location, checkpoint: Location) -> str:

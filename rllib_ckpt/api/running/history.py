@@ -40,7 +40,7 @@ class History:
         self._rows, self._events = GrowingFile(folder / FILE), GrowingFile(folder / _EVENTS)
         self._abandoned = GrowingFile(folder / _ABANDONED)
         self._last: Numbers = {}
-        self._unsent: list[Numbers] = []  # to the events
+        self._unsent: list[bytes] = []  # events
 
     def rows(self) -> Iterator[Numbers]:
         return _rows_in(self._rows)
@@ -87,12 +87,12 @@ class History:
             self.go_to(line, iteration - 1)
         self._rows.append(json.dumps(row).encode() + b"\n")
         self._last = row
-        self._unsent.append(row)
+        self._unsent.append(_event(row))
 
     def flush(self) -> None:
         """Before each save. A TensorBoard that is watching thus gets little that a kill undoes."""
         self._rows.flush()
-        self._events.append(b"".join(map(_event, self._unsent)))
+        self._events.append(b"".join(self._unsent))
         self._unsent = []
         self._events.flush()
 
