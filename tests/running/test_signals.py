@@ -175,7 +175,8 @@ def test_a_job_that_is_killed_again_and_again_ends_as_an_uninterrupted_one(build
     assert_history(tmp_path, steps, [row[steps] for row in straight.history])
     assert rc.inspect(run.best)["return"] >= rc.inspect(straight.best)["return"]
     kept = {".straight", run.best.name, *(path.name for path in run.checkpoints[-2:])}
-    assert others(os.listdir(tmp_path)) == sorted(kept)
+    dropped_rows = ".rllib_ckpt.abandoned.jsonl"  # which is there if a kill has cost an iteration
+    assert set(others(os.listdir(tmp_path))) - {dropped_rows} == kept
 
 
 def steady(row):
