@@ -1,13 +1,11 @@
 """Matching local checkpoints with their checksums, as far as a budget of bytes allows."""
 
-import contextlib
 import dataclasses
-import os
-from pathlib import Path
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.storage import reader, stamps
-from rllib_ckpt.storage.location import Location, is_failed_request
+from rllib_ckpt.reading import newest
+from rllib_ckpt.storage import reader, segments, stamps
+from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import MANIFEST, is_segment
 
@@ -21,13 +19,10 @@ class Checked:
     def shared_with(self, other: Location) -> DamageError | None:
         """The fault that `other` has too, by a hard link to a damaged segment."""
         for fault in self.faults:
-            if isinstance(fault, DamageError) and is_segment(fault.file):
-                with contextlib.suppress(OSError):
-                    damaged = os.stat((self.place / fault.file).path)
-                    for file in Path(other.path).glob(f"{fault.file.rpartition('-')[0]}-*"):
-                        if damaged.st_nlink > 1 and os.path.samestat(damaged, file.stat()):
-                            name = file.relative_to(other.path).as_posix()
-                            return DamageError(other, name, fault.expected, fault.found)
+            if not isinstance(fault, DamageError) or not is_segment(fault.file):
+                continue
+            if name := segments.link_in(other.path, self.place, fault.file):
+                return DamageError(other, name, fault.expected, fault.found)
         return None
 
 
@@ -55,6 +50,4 @@ class Budget:
                 self._spent[place.path] = self._spent.get(place.path, 0) + cost
                 return Checked(place, True, [*source.damage()])
         except CheckpointError as error:
-            if is_failed_request(error):
-                raise
-            return Checked(place, True, [error])
+            return Checked(place, True, [newest.as_fault(error)])

@@ -14,7 +14,7 @@ from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import commit, disk, finding, manifest, reader, stamps
-from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.storage.location import Location, is_failed_request, locate
 from rllib_ckpt.storage.names import MANIFEST
 
 # Where a checkpoint's metrics hold the check of its files.
@@ -59,7 +59,7 @@ def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            is_candidate = is_outermost and not newest.is_failed_request(error)
+            is_candidate = is_outermost and not is_failed_request(error)
             place = _of_experiment(algorithm, asked) if is_candidate else None
             buffers = restore.uses_buffers(algorithm)
             if place is None or not (faults := _faults(place, buffers)):

@@ -142,15 +142,19 @@ def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
         return [], 0
     if file.st_nlink == 1:  # also where Windows gives all files the same number
         return [], 0
-    found = []
-    for folder in folders:
-        if folder.name == checkpoint.name or folder.is_symlink():
-            continue
-        with contextlib.suppress(OSError):
-            alike = Path(folder).glob(f"{_stem(name)}-*")
-            if any(os.path.samestat(file, each.stat()) for each in alike):
-                found.append(folder.name)
+    others = [each for each in folders if each.name != checkpoint.name and not each.is_symlink()]
+    found = [each.name for each in others if link_in(each.path, checkpoint, name)]
     return found, max(0, file.st_nlink - 1 - len(found))
+
+
+def link_in(folder: str, checkpoint: Location, name: str) -> str | None:
+    """The name in `folder` of a hard link to that segment of a local checkpoint."""
+    with contextlib.suppress(OSError):
+        file = os.stat((checkpoint / name).path)
+        for each in Path(folder).glob(f"{_stem(name)}-*"):
+            if file.st_nlink > 1 and os.path.samestat(file, each.stat()):
+                return each.relative_to(folder).as_posix()
+    return None
 
 
 def _stem(name: str) -> str:

@@ -53,6 +53,9 @@ class RunFolder:
             if _is_of(run_id, each.facts) or (each.health == "damaged" and not _is_told(each))
         ]
 
+    def own_entries(self) -> list[Entry]:
+        return self.own(self.entries())
+
     def has_written(self, facts: Facts) -> bool:
         return "run" in facts and _is_of(self._stored_id(), facts)
 

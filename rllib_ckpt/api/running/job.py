@@ -103,10 +103,9 @@ class Job:
     def start(self) -> None:
         """Resume, unless it is ahead of the folder, or the user has restored from the run."""
         background.join_all()
-        own = self.folder.own(self.folder.entries())
         if self._is_rolled_back():
-            self._join_rolled_back(own)
-        elif not self.line or self._is_overtaken(own):
+            self._join_rolled_back()
+        elif not self.line or self._is_overtaken():
             self.resume()
 
     @stamps.remembering()
@@ -269,23 +268,23 @@ class Job:
             return False
         return self.folder.has_written(restored.facts)
 
-    def _is_overtaken(self, own: list[Entry]) -> bool:
+    def _is_overtaken(self) -> bool:
         """Whether another job has saved since, and the user has restored nothing."""
         if self.checkpointer.outcome.since is not self._restored or not self.line:
             return False
-        usable = [entry for entry in own if entry.is_usable]
+        usable = [entry for entry in self.folder.own_entries() if entry.is_usable]
         return starting.line_from(self.line, self.algorithm.iteration, usable) != self.line
 
-    def _join_rolled_back(self, own: list[Entry]) -> None:
-        restored = self.checkpointer.outcome.since
+    def _join_rolled_back(self) -> None:
+        restored, own = self.checkpointer.outcome.since, self.folder.own_entries()
         assert restored
         line = self._line_after(restored, Line(), own)
         self._join(line, restored.iteration, _entry_of(restored, own))
 
     def join_to_save(self) -> None:
-        own = self.folder.own(self.folder.entries())
         if self._is_rolled_back():
-            return self._join_rolled_back(own)
+            return self._join_rolled_back()
+        own = self.folder.own_entries()
         iteration, usable = self.algorithm.iteration, [entry for entry in own if entry.is_usable]
         if usable and usable[-1].iteration > iteration:
             raise UsageError(
@@ -299,8 +298,7 @@ class Job:
         """The line and the history, once they account for that restore."""
         line = self.line or Line()
         if restored and restored is not self._restored:
-            own = self.folder.own(self.folder.entries())
-            self.line = line = self._line_after(restored, line, own)
+            self.line = line = self._line_after(restored, line, self.folder.own_entries())
             self._restored, self._joined_at, self._history = restored, restored.iteration, None
         if self._history is None:
             if not self.head:

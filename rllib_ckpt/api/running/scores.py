@@ -78,7 +78,7 @@ class Scores:
         return results.value_of(best, results.finite(numbers)) if best else None
 
     def _ranked(self) -> list[Entry]:
-        return ranked(self._folder.own(self._folder.entries()), self._retention)
+        return ranked(self._folder.own_entries(), self._retention)
 
 
 def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
