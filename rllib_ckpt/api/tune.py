@@ -25,7 +25,7 @@ SUMMARY_FILE = "checkpoint_checks.json"
 class TuneCallback(Callback):
     """Gathers each trial's checks into the experiment's `checkpoint_checks.json`, and a table.
 
-    The checks themselves run in the trials. The hooks never raise, which would end the experiment.
+    The checks themselves run in the trials. Recording them never ends the experiment.
 
     Args:
         scheduler: The `ASHAScheduler` or `MedianStoppingRule` that `TuneConfig` is given. Tune
@@ -104,11 +104,9 @@ class TuneCallback(Callback):
             self._told, self._is_restored = state["told"], True
 
     def _for_scheduler(self, action: Callable[..., None], *args: Any) -> None:
-        try:
-            if self._scheduler:
-                action(self._scheduler, self._told, *args)
-        except Exception as error:
-            logger.warning("TuneCallback could not keep the scheduler's state: %r", error)
+        """An error here ends the experiment, whose scheduler would otherwise decide wrongly."""
+        if self._scheduler:
+            action(self._scheduler, self._told, *args)
 
     def _record(self, trial: Any, kind: str, find: Any, always: bool = False) -> None:
         try:

@@ -4,7 +4,6 @@ import io
 import os
 from typing import BinaryIO
 
-from rllib_ckpt.errors import StorageError, logger
 from rllib_ckpt.storage import disk
 from rllib_ckpt.storage.location import Location, io_errors
 
@@ -15,7 +14,7 @@ class GrowingFile:
     def __init__(self, place: Location) -> None:
         self.place = place
         self._held = None if place.is_local else self._contents()
-        self._is_changed = self._is_refused = False
+        self._is_changed = False
 
     def open(self) -> BinaryIO:
         if self._held is not None:
@@ -34,13 +33,13 @@ class GrowingFile:
             self._change(size, b"")
 
     def flush(self) -> None:
-        if not self._is_changed or self._is_refused:
+        if not self._is_changed:
             return
         if self._held is None:
             with io_errors(f"write {self.place}"):
                 disk.flush_files([self.place.path])
         else:
-            self._write(bytes(self._held))
+            self.place.write(bytes(self._held))
         self._is_changed = False
 
     def _change(self, size: int | None, data: bytes) -> None:
@@ -57,15 +56,6 @@ class GrowingFile:
                     disk.raise_if_full(error)
             self._held = self._contents()
         self._held[len(self._held) if size is None else size :] = data
-
-    def _write(self, data: bytes) -> None:
-        try:
-            self.place.write(data)
-        except StorageError as error:
-            if not self.place.is_local or disk.lacks_room(error):
-                raise
-            self._is_refused = True  # checkpoints need less of a mount, so the run goes on
-            logger.warning("The file is no longer kept up to date. %s", error)
 
     def _contents(self) -> bytearray:
         return bytearray(self.place.read() if self.place.exists() else b"")

@@ -156,9 +156,14 @@ class Location:
                 with contextlib.suppress(CheckpointError):
                     spare.delete()
                 raise
-            self._put(data)
-            with contextlib.suppress(CheckpointError):
-                spare.delete()
+            try:
+                if self.is_local:  # a mount may let a file be deleted, and not overwritten
+                    disk.copy(spare.path, self.path, durable=True)
+                else:
+                    self._put(data)
+            finally:
+                with contextlib.suppress(CheckpointError):
+                    spare.delete()
 
     def delete(self) -> None:
         """A file, if it is there."""

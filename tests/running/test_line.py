@@ -263,6 +263,20 @@ def test_a_mount_that_cannot_change_a_file_gets_the_whole_history(build, tmp_pat
     assert_history(tmp_path, "mark", [2, 2, 3])
 
 
+def test_a_history_that_cannot_be_written_is_an_error(build, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(1, "Operation not permitted")
+
+    list(rc.Run(tmp_path).train(algorithm := build(brief()), 1))
+    monkeypatch.setattr("rllib_ckpt.storage.growing.open", refuse, raising=False)
+    monkeypatch.setattr(os, "replace", refuse)
+    list(rc.Run(tmp_path).train(algorithm, 2))  # it can still be deleted and written anew
+    assert iterations_of(rc.Run(tmp_path).history) == [1, 2]
+    monkeypatch.setattr("rllib_ckpt.storage.disk.copy", refuse)
+    with pytest.raises(rc.CheckpointError, match=r"run_history.jsonl: .*not permitted"):
+        list(rc.Run(tmp_path).train(algorithm, 3))
+
+
 def test_tensorboard_reads_the_events(build, tmp_path):
     reading = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     list(rc.Run(tmp_path).train(build(brief()), 2))
