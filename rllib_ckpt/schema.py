@@ -373,6 +373,8 @@ class Runner(RunnerOfStack):
     wrappers: NotRequired[list[Packed]]  # the Changes of each sub-env
     normalizers: NotRequired[list[list[Normalizer]]]  # of each sub-env
     exact: NotRequired[InFlight]
+    # By `str(agent)`: the policies that have played it under the present mapping function.
+    seats: NotRequired[dict[str, list[str]]]
 
 
 class Aggregator(TypedDict):

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import commands, inspect, listing, train
+from rllib_ckpt.cli import commands, evaluate, inspect, listing, train
 from rllib_ckpt.errors import CheckpointError, UsageError
 
 
@@ -26,7 +26,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[train.command, listing.command, inspect.command, *commands.ALL]
+    cls=_Commands,
+    commands=[train.command, listing.command, inspect.command, evaluate.command, *commands.ALL],
 )
 @click.version_option(package_name="rllib_ckpt")
 def main() -> None:

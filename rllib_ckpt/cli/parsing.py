@@ -5,12 +5,14 @@ import math
 import os
 import re
 import unicodedata
+from collections.abc import Iterable
 from typing import Any
 
 import yaml
 
 from rllib_ckpt.cli.dialect import BadSetting
-from rllib_ckpt.errors import shortened
+from rllib_ckpt.errors import UsageError, shortened
+from rllib_ckpt.reading.settings import merge
 
 MAX_DEPTH = 50
 _MAX_SIZE = 1_000_000  # in characters, with each alias written out
@@ -51,6 +53,22 @@ def load(text: str, where: str) -> Any:
         problem = _invisible(text[index : index + 1]) or _explanation(error)
     line = len(re.findall(r"\r\n?|\n", text[:index])) + 1
     raise BadSetting(f"{where}, line {line}", problem)
+
+
+def assignments(given: Iterable[str], flag: str) -> dict[str, Any]:
+    """The nested dict that a repeated `flag KEY=VALUE` spells, with dots between the keys."""
+    found: dict[str, Any] = {}
+    for setting in given:
+        key, equals, text = setting.partition("=")
+        if not key or not equals or key.count(".") > MAX_DEPTH:
+            raise UsageError(f"{flag} takes KEY=VALUE, not {shortened(repr(setting))}.")
+        if not text.strip(" "):
+            raise UsageError(f"{flag} {key} has no value. Give one, or write null for none.")
+        value = load(text, f"{flag} {key}")
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        found = merge(found, value)
+    return found
 
 
 class _Loader(yaml.SafeLoader):

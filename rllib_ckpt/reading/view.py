@@ -129,7 +129,16 @@ class Checkpoint:
     extras: AlgorithmExtras | None = None  # in a checkpoint of ours
     env_to_module: Pipeline | None = None  # None: not saved
     module_to_env: Pipeline | None = None
-    assumed: list[str] = field(default_factory=list)  # for a warning: what the files did not say
+    # What the files do not say, and actions depend on. Each names the setting that would say it.
+    assumed: list[str] = field(default_factory=list)
+
+    def seats(self, group: Literal["train", "eval"] = "train") -> dict[str, set[str]]:
+        """By `str(agent)`, the policies that have played it. Empty if that is not recorded."""
+        found: dict[str, set[str]] = {}
+        for runner in self.extras["runners"].get(group, {}).values() if self.extras else ():
+            for agent, policies in runner.get("seats", {}).items():
+                found.setdefault(agent, set()).update(policies)
+        return found
 
 
 def with_later_constants(weights: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
