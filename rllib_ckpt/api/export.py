@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.storage.location import CheckpointPath, is_uri
@@ -21,6 +22,7 @@ def export(
     trusted: bool = False,
     wrappers: bool | None = None,
     details: bool = False,
+    config: dict[str, Any] | None = None,
 ) -> list[str]:
     """Write `out` once it is checked, and return some lines about what it holds.
 
@@ -48,22 +50,31 @@ def export(
     if details and format not in ("onnx", "pt2"):
         raise UsageError(f"The {format} format has no outputs for details. Use onnx or pt2.")
     if format == "rllib":
-        return _export_checkpoint(path, file, trusted)
+        if config:
+            raise UsageError(
+                "The rllib format holds the saved config. Pass other settings to `load_algorithm`, "
+                "save, and export that."
+            )
+        return _export_checkpoint(path, file, trusted, wrappers)
     from rllib_ckpt.serving import export  # not at the top: wrong use is told without ray
 
-    options = {"policy_id": policy_id, "agent_id": agent_id, "trusted": trusted}
+    options = {"policy_id": policy_id, "agent_id": agent_id, "trusted": trusted, "config": config}
     return export.export(path, file, format, details=details, wrappers=wrappers, **options)
 
 
-def _export_checkpoint(path: CheckpointPath, out: Path, trusted: bool) -> list[str]:
+def _export_checkpoint(
+    path: CheckpointPath, out: Path, trusted: bool, wrappers: bool | None
+) -> list[str]:
     from rllib_ckpt.api.load_algorithm import load_algorithm
     from rllib_ckpt.api.resuming.config import is_outdated
     from rllib_ckpt.api.resuming.job import Job
     from rllib_ckpt.reading import eras, newest
+    from rllib_ckpt.serving.export import check_as_saved
     from rllib_ckpt.serving.plain import export_plain
 
     with newest.opened(path, buffers=False) as source:
         checkpoint = eras.read(source, trusted=trusted, optimizers=False)
+        check_as_saved(checkpoint, list(checkpoint.modules), wrappers)
         if not is_outdated(Job(checkpoint, {})):
             return export_plain(checkpoint, out)
     if not trusted:

@@ -29,6 +29,7 @@ _ALGORITHMS = {
     **{name: name for name in ("CQL", "TQC", "IQL", "SAC", "R2D2", "DQN", "SimpleQ", "BC")},
     **{name: name for name in ("MARWIL", "DreamerV3", "A2C", "A3C", "TD3", "DDPG", "PG")},
 }
+_CONNECTOR = "_env_to_module_connector"
 
 
 class NotRLlibs(UsageError):
@@ -151,6 +152,9 @@ def _configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
             checkpoint.config = inference.as_before_ray_1_5(checkpoint.algorithm, checkpoint.config)
     checkpoint.config = settings.merge(checkpoint.config, given)
     if checkpoint.stack == "new":
+        is_unsaved = checkpoint.era == "first Learner" and checkpoint.config.get(_CONNECTOR)
+        if is_unsaved and _CONNECTOR not in given:
+            checkpoint.assumed.append("env_to_module_connector (its state was not saved)")
         return
     for module in checkpoint.modules.values():
         module.config = settings.merge(settings.merge(checkpoint.config, module.config), given)
@@ -202,17 +206,9 @@ def _infer(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
         unknown["normalize_actions"] = str(then["normalize_actions"])
     checkpoint.config = {"framework_str": "torch", **inferred}
     supplied = _flat(given)
-    found = [f"{key}={value}" for key, value in _flat(inferred).items() if key not in supplied]
-    assumed = [f"{key}={value}" for key, value in unknown.items() if key not in supplied]
-    if found:
-        checkpoint.assumed.append(
-            "it holds no config and there is no params.json beside it, so these were inferred "
-            f"from its weights and optimizers: {', '.join(found)}"
-        )
-    if assumed:
-        checkpoint.assumed.append(
-            f"these cannot be inferred and were assumed: {', '.join(assumed)}"
-        )
+    checkpoint.assumed += [
+        f"{key} (by default {value})" for key, value in unknown.items() if key not in supplied
+    ]
 
 
 def learner_stats(checkpoint: Checkpoint, policy_id: str) -> dict[str, Any]:

@@ -76,11 +76,15 @@ def unknown(name: str | None, module: Module) -> dict[str, str]:
         found["policy_model_config.fcnet_activation"] = "relu"
     elif _part(module.weights, "_convs"):
         found["model.conv_activation"] = "relu"
-        found["model.conv_filters"] = "RLlib's for this image size"
+        found["model.conv_filters"] = "None, for RLlib's own of this image size"
     else:
         found["model.fcnet_activation"] = "tanh"
     if not isinstance(module.action_space, spaces.Discrete | spaces.MultiDiscrete):
         found["normalize_actions"] = "True"
+    if _extra_lstm_inputs(module) == (1, 1):  # one more input could be either
+        found |= dict.fromkeys(
+            ("model.lstm_use_prev_action", "model.lstm_use_prev_reward"), "False"
+        )
     if name == "DQN" and _q_heads(module).get("num_atoms", 1) > 1:
         found |= {"v_min": "-10", "v_max": "10"}
     return found
@@ -107,14 +111,20 @@ def _lstm(module: Module) -> dict[str, Any]:
     if "lstm.weight_ih_l0" not in module.weights:
         return {}
     config = {"use_lstm": True, "lstm_cell_size": module.weights["lstm.weight_hh_l0"].shape[1]}
-    widths = _widths(module.weights, r"_hidden_layers\.\d+")
-    if widths and module.action_space is not None:
-        extra = module.weights["lstm.weight_ih_l0"].shape[1] - widths[-1]
-        action = int(np.prod(spaces.flatdim(module.action_space)))
-        # One more input could be either, for an action of size 1. The action is the likelier.
+    if sizes := _extra_lstm_inputs(module):
+        extra, action = sizes
         config["lstm_use_prev_action"] = extra >= action
         config["lstm_use_prev_reward"] = extra not in (0, action)
     return config
+
+
+def _extra_lstm_inputs(module: Module) -> tuple[int, int] | None:
+    """How many an LSTM takes besides the last layer's outputs, and the size of an action."""
+    widths = _widths(module.weights, r"_hidden_layers\.\d+")
+    if "lstm.weight_ih_l0" not in module.weights or not widths or module.action_space is None:
+        return None
+    extra = module.weights["lstm.weight_ih_l0"].shape[1] - widths[-1]
+    return extra, int(np.prod(spaces.flatdim(module.action_space)))
 
 
 def _q_heads(module: Module) -> dict[str, Any]:

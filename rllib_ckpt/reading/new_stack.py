@@ -108,8 +108,6 @@ def read_first_learner(folder: Folder) -> Checkpoint:
         weights = folder.get(r"(.*/)?module_state\.(pt|pkl)", under=under)
         checkpoint.modules[key] = _module(Record(spec["module_class"]), config, weights)
         checkpoint.modules[key].filter = policies[key].filter if key in policies else None
-    if checkpoint.config.get("_env_to_module_connector"):
-        checkpoint.assumed.append("its release saved no connector state, so they start afresh")
     checkpoint.counters = checkpoint.counters | counters_in(checkpoint.state)
     return checkpoint
 
@@ -163,12 +161,11 @@ def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
     if (under := _place_of_pipeline(folder, name)) is None:
         return None
     _, (observations, actions, *_), kwargs = _ctor(folder, under)
-    listed = kwargs.get("connectors")
+    listed, is_ordered = kwargs.get("connectors"), True
     if listed is None:
         names = folder.subfolders(under)
         custom = [each for each in names if each not in DEFAULT_CONNECTORS]
-        if len(custom) > 1:
-            checkpoint.assumed.append(f"the order of {name} is not recorded: assumed {custom}")
+        is_ordered = len(custom) < 2
         names = custom + [each for each in DEFAULT_CONNECTORS if each in names]
         listed = [_ctor(folder, f"{under}/{each}") for each in names]
     shared = folder.need("state", under)
@@ -179,7 +176,7 @@ def _pipeline(checkpoint: Checkpoint, name: str) -> Pipeline | None:
         if key in folder.subfolders(under) or (key == _FILTER and key not in shared):
             state = folder.need("state", f"{under}/{key}")
         connectors.append(Connector(cls, tuple(args), dict(kwargs), modern_state(state)))
-    return Pipeline(to_space(observations), to_space(actions), connectors, under)
+    return Pipeline(to_space(observations), to_space(actions), connectors, under, is_ordered)
 
 
 def modern_state(state: Any) -> Any:

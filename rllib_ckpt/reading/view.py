@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import formats
 from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of
@@ -82,6 +83,7 @@ class Pipeline:
     action_space: Any
     connectors: list[Connector]
     folder: str  # where it lies in the checkpoint
+    is_ordered: bool = True  # early releases did not record the order of the user's connectors
 
 
 @dataclass
@@ -131,6 +133,15 @@ class Checkpoint:
     module_to_env: Pipeline | None = None
     # What the files do not say, and actions depend on. Each names the setting that would say it.
     assumed: list[str] = field(default_factory=list)
+    named: str | None = None  # the policy or module whose own folder the user gave
+
+    def require_settings(self, how: str) -> None:
+        """Raise if anything is `assumed`. `how` is the way in which the caller takes settings."""
+        if assumed := "; ".join(dict.fromkeys(self.assumed)):
+            raise UsageError(
+                f"{self.folder} does not record all that its actions depend on: {assumed}. "
+                f"Pass what it was trained with as {how}."
+            )
 
     def seats(self, group: Literal["train", "eval"] = "train") -> dict[str, set[str]]:
         """By `str(agent)`, the policies that have played it. Empty if that is not recorded."""

@@ -24,18 +24,20 @@ from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.convert import to_array, to_torch
-from rllib_ckpt.state.rng import sampled_twice
+from rllib_ckpt.state.rng import get_rngs, rngs_preserved, sampled_twice
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.state.weights import non_finite
 
 Network: TypeAlias = RLModule | ModelV2
 
 _ROWS = 4
+_DRAWS = 256
 # As a share of an output's largest value. Even one CPU sums in another order with other threads,
 # and CUDA multiplies float32 with a 10-bit mantissa by default.
 _TOLERANCE = {"float64": 1e-9, "float32": 1e-4}
 _COARSE_TOLERANCE = 5e-2
 _ACCELERATOR_TOLERANCE = 1e-2
+_ADVICE = "If the change is intended, use `enable(config, accept_changed_outputs=True)`."
 
 
 def capture(networks: Mapping[str, object], batches: StateDict, request: SaveRequest) -> Networks:
@@ -82,7 +84,8 @@ def record(network: object, batch: StateDict | None, digest: bool = False) -> Pr
     return None
 
 
-def replay(network: Network, probe: Probe, name: str) -> list[Difference]:
+def replay(network: Network, probe: Probe, name: str, partly: bool = False) -> list[Difference]:
+    """`partly` is for a network without its critic, which gives only some of the outputs."""
     if "digest" in probe and probe["digest"] != _digest(network):
         return []
     try:
@@ -98,8 +101,30 @@ def replay(network: Network, probe: Probe, name: str) -> list[Difference]:
         tolerance = _COARSE_TOLERANCE
     if {probe["device"], _device(network).type} != {"cpu"}:
         tolerance = max(tolerance, _ACCELERATOR_TOLERANCE)
-    found = {key: found[key] for key in probe["outputs"] if key in found}
-    return compare(probe["outputs"], found, ("probe", name), tolerance)
+    expected = {key: value for key, value in probe["outputs"].items() if key in found or not partly}
+    found = {key: found[key] for key in expected if key in found}
+    differences = compare(expected, found, ("probe", name), tolerance)
+    if differences and _may_be_drawn(network, probe["inputs"], expected, tolerance):
+        return []
+    return differences
+
+
+def _may_be_drawn(
+    network: Network, inputs: dict[str, Any], expected: dict[str, Any], tolerance: float
+) -> bool:
+    """Whether each output comes with some seed.
+
+    A sampled action can come twice by chance, and so be recorded. Another device draws otherwise.
+    """
+    for seed in range(_DRAWS):
+        with rngs_preserved(seed):
+            before = get_rngs()
+            found, _ = _run(to_run(network), inputs)
+            has_drawn = get_rngs() != before
+        expected = {k: v for k, v in expected.items() if compare(v, found.get(k), (), tolerance)}
+        if not expected or not has_drawn:
+            break
+    return not expected
 
 
 class _Precision(TorchFunctionMode):
@@ -118,14 +143,14 @@ class _Precision(TorchFunctionMode):
 
 
 class ProbeError(CheckpointError):
-    def __init__(self, differences: list[Difference]) -> None:
-        super().__init__(differences)
+    def __init__(self, differences: list[Difference], advice: str = _ADVICE) -> None:
+        super().__init__(differences, advice)
 
     def __str__(self) -> str:
         return (
             f"The restored weights give other outputs than when they were saved: {self.args[0][0]}."
-            " The model's settings or code have changed, or it has state that is not saved. If the "
-            "change is intended, use `enable(config, accept_changed_outputs=True)`."
+            f" The model's settings or code have changed, or it has state that is not saved. "
+            f"{self.args[1]}"
         )
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
 
-from rllib_ckpt.rllib import policy
+from rllib_ckpt.rllib import policy, sampled
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of, require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
@@ -38,15 +38,17 @@ class SamplerOutputs:
 
 class WorkerMixin(compat.Mixin):
     def __init__(self, **kwargs: Any) -> None:
-        config, creator = kwargs.get("config"), kwargs["env_creator"]
+        config: Any = kwargs.get("config")
+        creator = kwargs["env_creator"]
         if config is not None:
             require_callback(config)
-        if config is None or not options_of(config).exact_resume:
-            super().__init__(**kwargs)
-            return
-        if not config["remote_worker_envs"]:
+        is_exact = config is not None and options_of(config).exact_resume
+        if is_exact and not config["remote_worker_envs"]:
             kwargs["env_creator"] = partial(_watched_env, creator)
         super().__init__(**kwargs)
+        sampled.watch_loop(self)
+        if not is_exact:
+            return
         self.env_creator = creator
         self.policy_map._valid_keys = SortedSet(self.policy_map._valid_keys)
         if self.sampler is not None:

@@ -6,7 +6,6 @@ treat each agent on its own. So copies are tried on random episodes where only t
 """
 
 import copy
-import re
 from collections.abc import Hashable
 from typing import Any
 
@@ -43,19 +42,22 @@ _ROUNDING, _DRIFT = 1e-5, 0.2
 _OTHER_MODULE = "other_agents"
 
 
-def choose_agent(
+def possible(
     checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, pipeline: EnvToModulePipeline
-) -> Any:
-    """The agent whose observations `pipeline` is to handle, or None in a single-agent run."""
+) -> list[Any]:
+    """The agents that the module may be meant to play, which RLlib's connectors treat alike.
+
+    In a single-agent run that is `[None]`.
+    """
     mappers = pipeline[AgentToModuleMapping]
     if not mappers:
-        return None
+        return [None]
     agents = list(pipeline.input_observation_space.spaces)
     if agent_id is not None:
         named = [agent for agent in agents if str(agent) == str(agent_id)]
         if not named:
             raise UsageError(f"There is no agent {agent_id!r}. The agents: {agents}.")
-        return named[0]
+        return named[:1]
 
     module, seen = checkpoint.modules[policy_id], mappers[0]
     fitting = [
@@ -64,30 +66,34 @@ def choose_agent(
         if seen.input_observation_space[agent] == module.observation_space
         and seen.input_action_space[agent] == module.action_space
     ] or agents
-    fitting = _mapped(checkpoint, policy_id, fitting) or fitting
-    if _treated_alike(fitting, pipeline):
-        return fitting[0]
-    namesakes = [agent for agent in fitting if _ending(agent) == _ending(policy_id)]
-    # A trusted mapping has had its say, and left several.
-    if len(namesakes) == 1 and not callable(checkpoint.config.get("policy_mapping_fn")):
-        checkpoint.assumed.append(
-            f"each agent has its own filter or spaces, and by its name {policy_id!r} is assumed to "
-            f"play agent_id={namesakes[0]!r}"
-        )
-        return namesakes[0]
-    raise UsageError(
-        f"The agents {fitting} each have their own filter or spaces, and any could be the one "
-        f"that {policy_id!r} is to play. Give agent_id (--agent on the command line)."
+    fitting = _played(checkpoint, policy_id, fitting) or fitting
+    if not _treated_alike(fitting, pipeline):
+        raise _which(fitting, policy_id, "each have their own filter or spaces")
+    return fitting
+
+
+def _which(agents: list[Any], policy_id: str, difference: str) -> UsageError:
+    return UsageError(
+        f"The agents {agents} {difference}, and any could be the one that {policy_id!r} is to "
+        "play. Give agent_id (--agent on the command line)."
     )
 
 
-def _mapped(checkpoint: Checkpoint, policy_id: str, agents: list[Any]) -> list[Any]:
-    """Those that the run's own mapping gives to the module. It is callable only if trusted."""
-    mapping: Any = checkpoint.config.get("policy_mapping_fn")
+def _played(checkpoint: Checkpoint, policy_id: str, agents: list[Any]) -> list[Any]:
+    """By the record of the run, and by its mapping function, which is callable only if trusted."""
+    seats, function = checkpoint.seats(), checkpoint.config.get("policy_mapping_fn")
+    return [
+        agent
+        for agent in agents
+        if policy_id in seats.get(str(agent), ()) or policy_id in _asked(function, agent)
+    ]
+
+
+def _asked(function: Any, agent: Hashable) -> set[str]:
     try:
-        return [agent for agent in agents if mapping(agent, MultiAgentEpisode()) == policy_id]
+        return {function(agent, MultiAgentEpisode()) for _ in range(32)}
     except Exception:  # it is a record, or it needs a real episode
-        return []
+        return set()
 
 
 def _treated_alike(agents: list[Any], pipeline: EnvToModulePipeline) -> bool:
@@ -102,42 +108,39 @@ def _treated_alike(agents: list[Any], pipeline: EnvToModulePipeline) -> bool:
     return all(all(map(np.array_equal, each[0], other)) for each in means for other in each)
 
 
-def _ending(name: object) -> str:
-    """What "p1", "agent_1" and 1 have in common, or "red" and "red_policy"."""
-    number = re.search(r"\d+$", str(name))
-    return number[0] if number else re.sub("(?i)policy|agent|module|[_-]", "", str(name))
-
-
 def refuse_readers(
     checkpoint: Checkpoint,
     network: MultiRLModule,
     policy_id: str,
-    agent_id: Hashable,
+    agents: list[Any],
     pipelines: tuple[ConnectorPipelineV2, ConnectorPipelineV2],
 ) -> None:
-    """`pipelines` are env-to-module and module-to-env. What stays open is noted as assumed."""
-    to_module = pipelines[0]
+    """`pipelines` are env-to-module and module-to-env. The first of `agents` is the one to play."""
+    to_module, (agent_id, *others) = pipelines[0], agents
     if len(to_module.input_observation_space.spaces) < 2:
         return
     for pipeline in pipelines:
         is_to_module = isinstance(pipeline, EnvToModulePipeline)
         for at, connector in enumerate(pipeline.connectors):
-            if not _may_read_others(connector):
+            if is_rllibs(name_of(connector)):
                 continue
             # Those before it make its input. On the way to the env, the trial makes up actions.
             chain = pipeline.connectors[: at + 1] if is_to_module else [connector]
             trial = _Trial(chain, to_module, network, policy_id, agent_id, not is_to_module)
-            reads = trial.reads_others()
+            is_per_agent = type(connector).__call__ is SingleAgentObservationPreprocessor.__call__
+            reads = False if is_per_agent else trial.reads_others()
             if reads:
                 raise CheckpointError(
                     f"The connector {short_name(connector)} of {checkpoint.folder} reads other "
                     f"agents' observations or actions for agent {agent_id!r}. A loaded policy is "
-                    "given only its own agent's, so its actions would be wrong. Play this run "
-                    "with `load_algorithm(path).evaluate()`, or have the env put that data into "
-                    "each agent's observation."
+                    "given only its own agent's, so its actions would be wrong. `evaluate` plays "
+                    "all agents together. To serve one, have the env put that data into each "
+                    "agent's observation."
                 )
             if reads is None:
                 _assume_alone(checkpoint, connector)
+            if any(map(trial.tells_from, others)):
+                raise _which(agents, policy_id, f"differ for {short_name(connector)}")
 
 
 def note_on_old_stack(
@@ -145,9 +148,7 @@ def note_on_old_stack(
 ) -> None:
     """The two places in which the old stack shows one agent's observation to another's code."""
     if saved.config.get("observation_fn") and not saved.connectors:  # which ignore it
-        checkpoint.assumed.append(
-            "its observation_fn, which can read other agents, is assumed to be applied by you"
-        )
+        checkpoint.assumed.append("observation_fn (None, once you apply it to each observation)")
     if list(checkpoint.modules) == [DEFAULT_ID]:
         return
     for connector in connectors:
@@ -156,14 +157,10 @@ def note_on_old_stack(
 
 
 def _assume_alone(checkpoint: Checkpoint, connector: ConnectorV2 | AgentConnector) -> None:
-    checkpoint.assumed.append(
-        f"its connector {short_name(connector)} is assumed to need nothing of the other agents"
-    )
-
-
-def _may_read_others(connector: ConnectorV2) -> bool:
-    is_per_agent = type(connector).__call__ is SingleAgentObservationPreprocessor.__call__
-    return not is_per_agent and not is_rllibs(name_of(connector))
+    if (name := short_name(connector)) not in checkpoint.config.get("harmless", ()):
+        checkpoint.assumed.append(
+            f"harmless ([{name!r}], if that connector needs nothing of the other agents)"
+        )
 
 
 class _Trial:
@@ -200,6 +197,12 @@ class _Trial:
         # The others' mere presence shifts the draws of one that adds noise.
         is_random = not _same(alone[0], alone[2])
         return not (is_random and _same(first, second))
+
+    def tells_from(self, other: Hashable) -> bool:
+        """Whether the same episode gives something else if that agent plays it."""
+        swapped = copy.copy(self)
+        swapped.agent_id = other
+        return not _same(self._results(None, seeds=(0,)), swapped._results(None, seeds=(0,)))
 
     def _results(self, others_seed: int | None, seeds: tuple[int, ...]) -> list[Any] | None:
         """Of the same episode on one copy, once per seed of the process's generators."""
@@ -252,7 +255,7 @@ class _Trial:
     def _draws(self, agent: Hashable, others_seed: int | None) -> list[tuple[Any, Any, float]]:
         """For each step: the observation, and the action and the reward that led to it."""
         is_own = others_seed is None or agent == self.agent_id
-        seed = [_OWN_SEED if is_own else others_seed, list(self.observation_spaces).index(agent)]
+        seed = [_OWN_SEED] if is_own else [others_seed, list(self.observation_spaces).index(agent)]
         rng = np.random.default_rng(np.array(seed))
         observations = _seeded(self.observation_spaces[agent], rng)
         actions = _seeded(self.action_spaces[agent], rng)

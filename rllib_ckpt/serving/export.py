@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import itertools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,16 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 import tree
-from gymnasium import spaces
 
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
-from rllib_ckpt.reading import eras, newest
-from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.probe import ProbeError
 from rllib_ckpt.serving.networks import choose
-from rllib_ckpt.serving.observations import fits
-from rllib_ckpt.serving.old_stack import OldStackActor
-from rllib_ckpt.serving.policy import load_policy
+from rllib_ckpt.serving.normalizing import pooled_normalizers
+from rllib_ckpt.serving.policy import load_policy, opened
 from rllib_ckpt.serving.program import Program, Runner, quiet
+from rllib_ckpt.serving.proof import prove
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.location import CheckpointPath, io_errors
 
@@ -38,11 +36,29 @@ def export(
         raise UsageError(f"{out} is a folder. Give the name of the file to write.")
     with drafted(out, f"policy.{format}") as draft:
         if format == "safetensors":
-            return _write_weights(path, draft, options["policy_id"])
+            return _write_weights(path, draft, options)
         program = Program(load_policy(path, **options)._actor, format == "onnx", details)
         if format == "pt2":
             return _proven(program, _write_pt2(program, draft))
         return [*_proven(program, _write_onnx(program, draft)), f"ONNX opset {ONNX_OPSET}."]
+
+
+def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None) -> None:
+    """For the formats that hold the weights as they are, and have no place for wrappers."""
+    saved = [each["wrapper"] for each in pooled_normalizers(checkpoint) if each["of"] != "reward"]
+    if saved and wrappers is None:
+        raise UsageError(
+            f"{checkpoint.folder} was trained with {saved[0]}, and this format has no place for "
+            "its statistics. Export to onnx or pt2 with wrappers=True (--wrappers), or pass "
+            "wrappers=False (--no-wrappers) if your observations are normalised already."
+        )
+    for policy_id in ids:
+        try:
+            prove(checkpoint, policy_id)
+        except ProbeError:
+            raise
+        except CheckpointError:  # its code is not here or not trusted, and the weights need none
+            continue
 
 
 def require_extra(extra: str, packages: list[str], what: str) -> None:
@@ -79,19 +95,7 @@ def _proven(program: Program, run: Runner) -> list[str]:
         notes.append("Start each episode with zero state; feed state_out_N back as state_in_N.")
     if program.details and not program.detail_names:
         notes.append("This network has no details to add.")
-    notes += _assumed_order(program.inner)
     return [*notes, f"Compared with load_policy: largest difference {difference:.1e}."]
-
-
-def _assumed_order(actor: Actor) -> list[str]:
-    """The old stack joins an OrderedDict's values in the env's order, which no checkpoint has."""
-    space = actor.observation_space
-    if not isinstance(actor, OldStackActor) or not isinstance(space, spaces.Dict):
-        return []
-    if not any(fits(*pair) for pair in itertools.combinations(space.values(), 2)):
-        return []
-    keys = sorted(space.spaces) if actor.keys_sorted else list(space.spaces)
-    return [f"If your env returns an OrderedDict, feed its values by position, not by key: {keys}."]
 
 
 def _write_pt2(program: Program, file: Path) -> Runner:
@@ -134,14 +138,15 @@ def _write_onnx(program: Program, file: Path) -> Runner:
     return lambda inputs: session.run(None, dict(zip(program.input_names, inputs, strict=True)))
 
 
-def _write_weights(path: CheckpointPath, file: Path, policy_id: str | None) -> list[str]:
-    """As they were saved. No network is built, so this works for the user's own models too."""
+def _write_weights(path: CheckpointPath, file: Path, options: dict[str, Any]) -> list[str]:
+    """As they were saved. It needs no network, so this works for the user's own models too."""
     import safetensors.torch
 
-    with newest.opened(path, buffers=False) as source:
-        checkpoint = eras.read(source, optimizers=False)
+    with opened(path, options["trusted"], options["config"]) as checkpoint:
+        policy_id = choose(checkpoint, options["policy_id"])
+        check_as_saved(checkpoint, [policy_id], options["wrappers"])
     weights = {}
-    for name, value in checkpoint.modules[choose(checkpoint, policy_id)].weights.items():
+    for name, value in checkpoint.modules[policy_id].weights.items():
         if not torch.is_tensor(value) and np.asarray(value).dtype.kind not in "biuf":
             raise CheckpointError(f"safetensors holds only tensors, and {name} is none.")
         tensor = value if torch.is_tensor(value) else torch.tensor(np.asarray(value))

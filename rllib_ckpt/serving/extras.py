@@ -53,14 +53,16 @@ def restore_module(
 ) -> None:
     """A module that is `to_act` gets a runner's attributes, and any other the Learner's."""
     owners = scopes.of_networks({module_id: module})
-    # The Learner's file is large, so it is read only if there is something to find.
-    if not checkpoint.extras or not (owners or attributes.declared(module)):
+    is_declaring = attributes.declared(module)
+    if not checkpoint.extras or not (owners or is_declaring):
         return
-    extras = _extras(schema.LearnerExtras, checkpoint.folder.need("state", LEARNER))
     links = scopes.network_links({module_id: module})
     acting = _runner_state(checkpoint).get("changes") if to_act else None
-    if attributes.declared(module) or not (acting and owners.keys() & acting["objects"].keys()):
-        _put_changes(checkpoint, owners, links, extras.get("changes"))
+    if acting and not is_declaring and owners.keys() & acting["objects"].keys():
+        _put_changes(checkpoint, owners, links, acting)
+        return  # without the Learner's file, which is large and may have been left behind
+    extras = _extras(schema.LearnerExtras, checkpoint.folder.need("state", LEARNER))
+    _put_changes(checkpoint, owners, links, extras.get("changes"))
     _put_changes(checkpoint, owners, links, acting)
     attributes.put(module, extras["modules"].get(module_id, {}))
 

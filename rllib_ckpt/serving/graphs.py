@@ -140,7 +140,7 @@ def _old_step(
     columns = {"rewards": memory.reward()} if actor.takes_reward else {}
     for kind, connector in _kinds(actor.agent_connectors):
         if kind == "ObsPreprocessorConnector":
-            obs = _preprocess(connector._preprocessor, obs, actor.keys_sorted)
+            obs = _preprocess(connector._preprocessor, actor.in_order(obs))
         elif kind == "MeanStdObservationFilterAgentConnector":
             obs = ops.normalize(obs, connector.filter)
         elif kind == "ClipRewardAgentConnector":
@@ -166,7 +166,7 @@ def _old_step(
     return actions, found
 
 
-def _preprocess(preprocessor: Any, obs: Any, keys_sorted: bool) -> torch.Tensor:
+def _preprocess(preprocessor: Any, obs: Any) -> torch.Tensor:
     kind, space = type(preprocessor), preprocessor._obs_space
     if kind is preprocessors.NoPreprocessor:
         return obs
@@ -175,11 +175,11 @@ def _preprocess(preprocessor: Any, obs: Any, keys_sorted: bool) -> torch.Tensor:
     if kind is preprocessors.AtariRamPreprocessor:
         return (obs.float() - 128) / 128
     if kind is preprocessors.DictFlatteningPreprocessor:
-        obs = [obs[key] for key in (sorted(obs) if keys_sorted else space.spaces)]
+        obs = obs.values()
     elif kind is not preprocessors.TupleFlatteningPreprocessor:
         raise ops.NotExportable(f"The preprocessor {kind.__name__}")
     pairs = zip(preprocessor.preprocessors, obs, strict=True)
-    parts = [_preprocess(each, part, keys_sorted) for each, part in pairs]
+    parts = [_preprocess(each, part) for each, part in pairs]
     return torch.cat([ops.flat(part) for part in parts], 1)
 
 

@@ -62,7 +62,9 @@ def rebuild_network(checkpoint: Checkpoint, policy_id: str, to_act: bool = False
     saved = checkpoint.modules[policy_id]
     # The user's own network may build more than it saves, such as a frozen encoder.
     limit = (
-        contextlib.nullcontext() if _is_users(checkpoint, saved) else _SizeLimit(checkpoint, saved)
+        contextlib.nullcontext()
+        if is_users(checkpoint, policy_id)
+        else _SizeLimit(checkpoint, saved)
     )
     with rebuilding(checkpoint, f"the network of {policy_id!r}"), limit:
         if checkpoint.stack == "old":
@@ -72,9 +74,9 @@ def rebuild_network(checkpoint: Checkpoint, policy_id: str, to_act: bool = False
 
 def refuse_oversized(checkpoint: Checkpoint) -> None:
     """For a caller that has RLlib build the networks, where no limit can be set."""
-    for key, saved in checkpoint.modules.items():
+    for key in checkpoint.modules:
         try:
-            if not _is_users(checkpoint, saved):
+            if not is_users(checkpoint, key):
                 rebuild_network(checkpoint, key, to_act=True)
         except Oversized:
             raise
@@ -104,7 +106,7 @@ def trained_ids(checkpoint: Checkpoint) -> list[str]:
 
 
 def choose(checkpoint: Checkpoint, policy_id: str | None) -> str:
-    ids = list(checkpoint.modules)
+    ids, policy_id = list(checkpoint.modules), policy_id or checkpoint.named
     if policy_id is None and len(acting := acting_ids(checkpoint)) == 1:
         return acting[0]
     if policy_id is None or policy_id not in ids:
@@ -125,8 +127,9 @@ def rebuilding(checkpoint: Checkpoint, what: str) -> Iterator[None]:
         yield
 
 
-def _is_users(checkpoint: Checkpoint, saved: Module) -> bool:
+def is_users(checkpoint: Checkpoint, policy_id: str) -> bool:
     """Whether building it runs the user's code."""
+    saved = checkpoint.modules[policy_id]
     code = [saved.cls, saved.kwargs.get("catalog_class"), saved.config.get("policy_class")]
     is_custom = has_users_class(code) or fields_of(saved.config.get("model")).get("custom_model")
     return checkpoint.folder.trusted and bool(is_custom)

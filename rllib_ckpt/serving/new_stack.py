@@ -19,10 +19,11 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.serving import agents, ops, pipelines
-from rllib_ckpt.serving.actor import Details
+from rllib_ckpt.serving.actor import Details, NoInfo
 from rllib_ckpt.serving.classes import is_rllibs, real
 from rllib_ckpt.serving.details import ModuleDetails, as_arrays, copied
-from rllib_ckpt.serving.networks import rebuild_network, rebuilding, restore_module
+from rllib_ckpt.serving.networks import is_users, rebuild_network, rebuilding, restore_module
+from rllib_ckpt.serving.proof import prove
 from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
 
@@ -43,7 +44,8 @@ class NewStackActor:
             self.env_to_module, self.module_to_env = (
                 pipelines.build(checkpoint, each, device) for each in saved
             )
-            self.agent_id = agents.choose_agent(checkpoint, policy_id, agent_id, self.env_to_module)
+            possible = agents.possible(checkpoint, policy_id, agent_id, self.env_to_module)
+            self.agent_id = possible[0]
             self.network = to_device(self._network(checkpoint), device)
         self.module = self.module_outputs(self.network)
         self.details = ModuleDetails(checkpoint, policy_id, self.module, device)
@@ -59,7 +61,8 @@ class NewStackActor:
         self._has_custom = not all(is_rllibs(type(c).__module__) for c in connectors)
         if self._has_custom and self.agent_id is not None:
             both = self.env_to_module, self.module_to_env
-            agents.refuse_readers(checkpoint, self.network, policy_id, self.agent_id, both)
+            agents.refuse_readers(checkpoint, self.network, policy_id, possible, both)
+        self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
         self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
         self.remembers = self.module.is_stateful() or any(history) or self._has_custom
         horizon = checkpoint.config.get("episode_lookback_horizon", 0)
@@ -110,11 +113,18 @@ class NewStackActor:
         return actions.clamp(-1, 1) if self.action_space.is_bounded() else actions
 
     def step(
-        self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
+        self,
+        observations: list[Any],
+        rewards: list[float],
+        explore: bool,
+        details: bool = False,
+        infos: list[Any] | None = None,
     ) -> tuple[list[Any], Details]:
         if details:
             self.details.critic()  # which may fail, so before any episode moves on
-        episodes = list(map(self._advance, range(len(observations)), observations, rewards))
+        rows = range(len(observations))
+        infos = infos or [NoInfo() for _ in rows]
+        episodes = list(map(self._advance, rows, observations, rewards, infos))
         context = {"rl_module": self.network, "episodes": episodes, "explore": explore}
         inputs = self.env_to_module(batch={}, shared_data=self._shared, **context)
         if not details:
@@ -161,7 +171,7 @@ class NewStackActor:
     def reset(self, row: int) -> None:
         self._last.pop(row, None)
 
-    def _advance(self, row: int, obs: Any, reward: float) -> Any:
+    def _advance(self, row: int, obs: Any, reward: float, info: Any) -> Any:
         """The row's episode with `obs` as its newest observation."""
         agent = self.agent_id
         if not self.remembers and row in self._episodes:  # making one costs a tenth of a step
@@ -170,44 +180,42 @@ class NewStackActor:
             single.set_observations(new_data=obs, at_indices=-1)
             return episode
         if row not in self._last:
-            self._episodes[row] = self._new_episode(obs)
+            self._episodes[row] = self._new_episode(obs, info)
             return self._episodes[row]
         episode, (action, extra) = self._episodes[row], self._last[row]
         if len(episode) >= _CUT_EVERY:
             episode = self._episodes[row] = episode.cut(len_lookback_buffer=self._lookback)
-        step = [obs, action, reward, extra]
+        step = [obs, action, reward, info, extra]
         if agent is not None:
             step = [{agent: part} for part in step]
-        episode.add_env_step(*step[:3], extra_model_outputs=step[3])
+        episode.add_env_step(*step[:4], extra_model_outputs=step[4])
         return episode
 
-    def _new_episode(self, obs: Any) -> Any:
+    def _new_episode(self, obs: Any, info: Any) -> Any:
         if (agent := self.agent_id) is None:
             episode = SingleAgentEpisode(
                 observation_space=self.observation_space, action_space=self.action_space
             )
-            episode.add_env_reset(obs)
+            episode.add_env_reset(obs, info)
         else:
             episode = MultiAgentEpisode(
                 observation_space={agent: self.observation_space},
                 action_space={agent: self.action_space},
                 agent_to_module_mapping_fn=lambda *_: self.policy_id,
             )
-            episode.add_env_reset(observations={agent: obs})
+            episode.add_env_reset(observations={agent: obs}, infos={agent: info})
         return episode
 
     def _network(self, checkpoint: Checkpoint) -> Any:
         if self.agent_id is None:
-            module = rebuild_network(checkpoint, self.policy_id, to_act=True)
+            module = self._proven_module(checkpoint)
             module.framework = "torch"  # RLlib's connectors need one, and a heuristic has none
             return module
         saved = checkpoint.folder.need(CONSTRUCTOR, f"{LEARNER}/rl_module")
         cls = real(saved["class"], "MultiRLModule class", checkpoint)
         if cls is MultiRLModule:
             network = MultiRLModule()
-            network.add_module(
-                self.policy_id, rebuild_network(checkpoint, self.policy_id, to_act=True)
-            )
+            network.add_module(self.policy_id, self._proven_module(checkpoint))
             network.framework = "torch"  # as beside the trained ones, though a heuristic has none
             return network
         # The user's own may pass one module's output to another, as with a shared encoder.
@@ -215,4 +223,11 @@ class NewStackActor:
         network = cls(*args, **kwargs)
         for key in checkpoint.modules:
             restore_module(checkpoint, key, network[key])
+        for key in checkpoint.modules:
+            prove(checkpoint, key, network[key])
         return network
+
+    def _proven_module(self, checkpoint: Checkpoint) -> Any:
+        module = rebuild_network(checkpoint, self.policy_id, to_act=True)
+        prove(checkpoint, self.policy_id, module)
+        return module

@@ -76,6 +76,7 @@ class NormalizingActor:
     def __init__(self, inner: Actor, saved: list[schema.Normalizer]) -> None:
         self.inner, self.network, self.action_space = inner, inner.network, inner.action_space
         self.takes_reward, self.remembers = inner.takes_reward, inner.remembers
+        self.has_users_code = inner.has_users_code
         self.observation_space: Space = inner.observation_space
         self.observations: Scaling | None = None
         self.rewards: Scaling | None = None
@@ -91,16 +92,58 @@ class NormalizingActor:
                 self.observations, self.observation_space = scaling, _raw_space(each)
 
     def step(
-        self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
+        self,
+        observations: list[Any],
+        rewards: list[float],
+        explore: bool,
+        details: bool = False,
+        infos: list[Any] | None = None,
     ) -> tuple[list[Any], Details]:
         if self.observations:
             observations = [self.observations.apply(obs).astype(np.float32) for obs in observations]
         if self.rewards:
             rewards = [float(self.rewards.apply(reward)) for reward in rewards]
-        return self.inner.step(observations, rewards, explore, details)
+        return self.inner.step(observations, rewards, explore, details, infos)
 
     def reset(self, row: int) -> None:
         self.inner.reset(row)
+
+
+def are_applied(
+    checkpoint: Checkpoint, saved: list[schema.Normalizer], wrappers: bool | None
+) -> bool:
+    """Whether the policy is to apply them. Either guess would be silently wrong for someone."""
+    if wrappers is None and saved:
+        inside = ", ".join(name for each in saved for name in each["inside"])
+        raise UsageError(
+            f"{checkpoint.folder} was trained with {_names(saved)}. Pass wrappers=True "
+            f"(--wrappers) to apply the saved statistics to what {inside or 'the bare env'} gives, "
+            "or wrappers=False (--no-wrappers) if your observations are normalised already."
+        )
+    if wrappers and not checkpoint.extras:
+        raise UsageError(
+            f"{checkpoint.folder} was saved by stock RLlib, and so holds no statistics of env "
+            "wrappers. Leave out `wrappers`, and wrap the env as it was wrapped in training."
+        )
+    return bool(wrappers)
+
+
+def normalized(checkpoint: Checkpoint, actor: Actor, saved: list[schema.Normalizer]) -> Actor:
+    """Behind those of the `saved` normalisers that bear on its actions."""
+    if not (found := bearing_on_actions(saved, actor)):
+        return actor
+    actor, harmless = NormalizingActor(actor, found), checkpoint.config.get("harmless", ())
+    if unknown := [n for each in found for n in each.get("unknown", ()) if n not in harmless]:
+        raise UsageError(
+            f"In training, the code of {', '.join(unknown)} came after {_names(found)}. If it "
+            f"leaves observations as they are, pass config={{'harmless': {unknown}}} (--config "
+            "harmless=[...]). Otherwise wrap the env as in training, and pass wrappers=False."
+        )
+    return actor
+
+
+def _names(normalizers: list[schema.Normalizer]) -> str:
+    return " and ".join(dict.fromkeys(each["wrapper"] for each in normalizers))
 
 
 def pooled_normalizers(checkpoint: Checkpoint) -> list[schema.Normalizer]:
@@ -135,8 +178,8 @@ def _require_last(normalizer: schema.Normalizer, saved: list[schema.Normalizer])
     if later:
         raise UsageError(
             f"In training, {later[0]} changed the {normalizer['of']} after "
-            f"{normalizer['wrapper']}, and a checkpoint does not hold that code. Leave out "
-            "`wrappers`, and wrap the env as it was wrapped in training."
+            f"{normalizer['wrapper']}, and a checkpoint does not hold that code. Wrap the env "
+            "as in training, and pass wrappers=False (--no-wrappers)."
         )
 
 

@@ -1,15 +1,17 @@
 """Checking what the caller passes against the env's observation space."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+import tree
 from gymnasium import Space, spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.serving.key_order import order_fits
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -38,6 +40,12 @@ def conform(obs: Any, space: Space, where: str = "obs") -> Any:
     return obs
 
 
+def require_finite(obs: Any) -> None:
+    """For a policy without code of the user's, which might do something about an infinity."""
+    if any(np.isinf(leaf).any() for leaf in tree.flatten(obs) if isinstance(leaf, np.ndarray)):
+        raise _wrong("obs", "holds an infinity", "finite numbers")
+
+
 def split(batch: Any) -> list[Any]:
     """The single observations in a list of them, or in what a vector env returns."""
     if isinstance(batch, Mapping | tuple):
@@ -55,15 +63,18 @@ def split(batch: Any) -> list[Any]:
     return list(batch)
 
 
-def order_fits(space: spaces.Dict, keys: Iterable[Any]) -> bool:
-    """The old stack pairs a dict's values with the subspaces by position, and not by key."""
-    return all(map(fits, space.values(), (space[key] for key in keys)))
-
-
-def fits(slot: Space, given: Space) -> bool:
-    if isinstance(slot, spaces.Box) and given.shape is not None:
-        return bool(np.prod(slot.shape) == np.prod(given.shape))
-    return slot == given
+def split_info(info: dict[str, Any], size: int) -> list[dict[str, Any]]:
+    """From a vector env's, which has a column for each key, and a mask under `_key`."""
+    rows: list[dict[str, Any]] = [{} for _ in range(size)]
+    for key, column in info.items():
+        if str(key).startswith("_") and str(key)[1:] in info:
+            continue
+        values = split_info(column, size) if isinstance(column, dict) else column
+        if not isinstance(values, list | tuple | np.ndarray) or len(values) != size:
+            raise _wrong(f"info[{key!r}]", f"is {column!r:.60}", "one value per row")
+        for row in np.flatnonzero(info.get(f"_{key}", [True] * size)):
+            rows[row][key] = values[row]
+    return rows
 
 
 def _array(obs: Any, space: Space, where: str) -> Any:
@@ -76,6 +87,8 @@ def _array(obs: Any, space: Space, where: str) -> Any:
     if array.shape != space.shape:
         hint = " For a batch, use act_batch." if array.shape[1:] == space.shape else ""
         raise _wrong(where, f"has shape {array.shape}", f"shape {space.shape}", hint)
+    if array.dtype.kind == "f" and np.isnan(array).any():
+        raise _wrong(where, "holds NaN", "numbers")
     result = array.astype(space.dtype)
     # A value outside a Box is only unusual, but one-hot encoding would wrap around.
     if not isinstance(space, spaces.Box) and not (space.contains(result) and (result == obs).all()):

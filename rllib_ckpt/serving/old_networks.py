@@ -22,6 +22,8 @@ from rllib_ckpt.serving.extras import fill, spaces_of
 # For each algorithm of the old stack, the one whose policy acts for it today.
 _ACTS_AS = {name: name for name in ("PPO", "APPO", "IMPALA", "DQN", "SAC", "CQL", "MARWIL")}
 _ACTS_AS |= {"BC": "MARWIL", "A2C": "PPO", "A3C": "PPO", "PG": "PPO", "SimpleQ": "PPO"}
+# RLlib's own policies that are gone or renamed, and acted as those do.
+_EARLIER_NAMES = [f"{name}TorchPolicy" for name in ("A3C", "PG", "SimpleQ", "VTrace", "AsyncPPO")]
 # The settings that decide what RLlib's own policies do when they act.
 _ACTING = """
     model policy_model_config q_model_config exploration_config twin_q _use_beta_distribution
@@ -118,8 +120,8 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
             f"{checkpoint.folder} holds a {name}, which today's RLlib lacks. "
             f"Serve it with the release that wrote it{advice}."
         )
-    if name and name != stock.__name__:
-        checkpoint.assumed.append(f"its policy_class {name} is assumed to act as {stock.__name__}")
+    if name and name not in (stock.__name__, *_EARLIER_NAMES):
+        checkpoint.assumed.append(f"policy_class ({stock.__name__!r}, if {name} acts as that does)")
     return stock
 
 

@@ -3,7 +3,6 @@
 import copy
 import dis
 import inspect
-from collections import OrderedDict
 from operator import itemgetter
 from typing import Any
 
@@ -24,14 +23,15 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving import agents
-from rllib_ckpt.serving.actor import Details
+from rllib_ckpt.serving.actor import Details, NoInfo
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.details import FETCHES, PolicyDetails, as_arrays
 from rllib_ckpt.serving.extras import spaces_of
-from rllib_ckpt.serving.networks import rebuild_network, rebuilding
+from rllib_ckpt.serving.key_order import KeyOrder
+from rllib_ckpt.serving.networks import is_users, rebuild_network, rebuilding
 from rllib_ckpt.serving.normalizing import frozen_filter
-from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.old_networks import is_preprocessed
+from rllib_ckpt.serving.proof import prove
 from rllib_ckpt.state.devices import Device, to_device
 
 _AGENT = "agent"
@@ -50,9 +50,12 @@ _BOOKKEEPING = "rewards terminateds truncateds eps_id unroll_id agent_index t".s
 
 
 class OldStackActor:
-    def __init__(self, checkpoint: Checkpoint, policy_id: str, device: Device) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, policy_id: str, device: Device, from_env: bool
+    ) -> None:
         saved = checkpoint.modules[policy_id]
         policy = rebuild_network(checkpoint, policy_id, to_act=True)
+        prove(checkpoint, policy_id, policy)
         self.policy = to_device(policy, device)
         self.network = getattr(policy, "model", None)  # a heuristic has none
         self.details = PolicyDetails(checkpoint, policy_id, self.policy)
@@ -72,7 +75,8 @@ class OldStackActor:
         self.takes_reward = "rewards" in self._columns
         self._uses_history = list(views) != ["obs"] or list(views["obs"].shift_arr) != [0]
         self._has_custom = False
-        self.keys_sorted = sorting_fits(self.observation_space)
+        self._key_order = KeyOrder(checkpoint, policy_id, self.observation_space, from_env)
+        self._is_flattened = is_preprocessed(saved)
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             listed = _listed(saved, policy.config)
             self.agent_connectors, self.action_connectors = (
@@ -80,21 +84,29 @@ class OldStackActor:
             )
         agents.note_on_old_stack(checkpoint, saved, self.agent_connectors)
         self.remembers = self._uses_history or self._has_custom
+        self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
+
+    def in_order(self, obs: Any) -> Any:
+        """With its dicts' keys as the preprocessor has seen them."""
+        return self._key_order.applied(obs) if self._is_flattened else obs
 
     def step(
-        self, observations: list[Any], rewards: list[float], explore: bool, details: bool = False
+        self,
+        observations: list[Any],
+        rewards: list[float],
+        explore: bool,
+        details: bool = False,
+        infos: list[Any] | None = None,
     ) -> tuple[list[Any], Details]:
         rows = range(len(observations))
         if explore != self._is_noisy:
             self._set_noise(explore)
-        if not self.keys_sorted:
-            observations = [_ordered(obs) for obs in observations]
-        items = [
-            AgentConnectorDataType(
-                row, _AGENT, {"new_obs": obs, "rewards": reward} | self._not_over
-            )
-            for row, obs, reward in zip(rows, observations, rewards, strict=True)
-        ]
+        items = []
+        for row, obs, reward in zip(rows, observations, rewards, strict=True):
+            data = {"new_obs": self.in_order(obs), "rewards": reward} | self._not_over
+            if self._has_custom or "infos" in self._columns:
+                data["infos"] = infos[row] if infos else NoInfo()
+            items.append(AgentConnectorDataType(row, _AGENT, data))
         for connector in self.agent_connectors:
             items = connector(items)
         if self._uses_history:
@@ -199,24 +211,6 @@ def _accept_any_value(preprocessor: Any) -> None:
     preprocessor.check_shape = lambda obs: None
     for part in getattr(preprocessor, "preprocessors", ()):
         _accept_any_value(part)
-
-
-def sorting_fits(space: spaces.Space) -> bool:
-    """RLlib sorts a plain dict's values and pairs them with the subspaces, which it does not sort.
-
-    Where those then do not fit, the env must have given an OrderedDict, which is left unsorted.
-    """
-    if isinstance(space, spaces.Tuple):
-        return all(map(sorting_fits, space))
-    if not isinstance(space, spaces.Dict):
-        return True
-    return order_fits(space, sorted(space.spaces)) and all(map(sorting_fits, space.values()))
-
-
-def _ordered(obs: Any) -> Any:
-    if isinstance(obs, dict):
-        return OrderedDict((key, _ordered(value)) for key, value in obs.items())
-    return tuple(map(_ordered, obs)) if isinstance(obs, tuple) else obs
 
 
 def _drop_unused_views(policy: Policy) -> None:

@@ -9,6 +9,7 @@ from ray.rllib.connectors.module_to_env import ModuleToEnvPipeline
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.utils import force_list
 
+from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.records import Record, name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Connector, Filter, Pipeline
 from rllib_ckpt.serving import extras
@@ -25,7 +26,6 @@ _DEFAULTS = {
         NormalizeAndClipActions ListifyDataForVectorEnv""",
 }
 _SCALING = {"normalize_actions": True, "clip_actions": False}
-_ASSUMED = {f"_{_TO_MODULE}": f"no {_TO_MODULE}", "normalize_actions": "normalize_actions=True"}
 
 
 def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
@@ -42,12 +42,12 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
                 pipeline.connectors = _default_connectors(checkpoint, pipeline)
             saved = pipeline
         pipelines.append(saved)
-    open_points = [text for key, text in _ASSUMED.items() if key not in config]
-    if checkpoint.era == "one module" and open_points:
-        checkpoint.assumed.append(
-            "it is a module without its connectors, so these were assumed: "
-            + ", ".join(open_points)
-        )
+    if checkpoint.era == "one module":  # saved without its connectors
+        if f"_{_TO_MODULE}" not in config:
+            checkpoint.assumed.append(f"{_TO_MODULE} (by default None)")
+        is_discrete = isinstance(module.action_space, spaces.Discrete | spaces.MultiDiscrete)
+        if "normalize_actions" not in config and not is_discrete:
+            checkpoint.assumed.append("normalize_actions (by default True)")
     if module.filter:  # the first releases of this stack still had the old filter
         filtered = Connector(MeanStdFilter, (), {}, module.filter)
         pipelines[0].connectors.insert(0, filtered)
@@ -56,7 +56,7 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
 
 def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
     inputs = real((saved.observation_space, saved.action_space), "space", checkpoint)
-    listed = _with_time_axis(saved.connectors)
+    listed = _with_time_axis(_in_order(checkpoint, saved, device))
     classes = [c.cls if _is_made(c) else real(c.cls, "connector", checkpoint) for c in listed]
     from_config = []
     if not all(is_rllibs(name_of(cls)) or not isinstance(cls, type) for cls in classes):
@@ -142,6 +142,17 @@ def _set_state(connector: Any, state: Any) -> None:
         agent: frozen_filter(connector_filter(saved), space if agent is None else space[agent])
         for agent, saved in state.items()
     }
+
+
+def _in_order(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Connector]:
+    """Where the checkpoint does not record it, the config's function shows it."""
+    if pipeline.is_ordered:
+        return pipeline.connectors
+    made = [short_name(each) for each in _from_config(checkpoint, pipeline, device)]
+    order = [*made, *DEFAULT_CONNECTORS]
+    if others := [name for c in pipeline.connectors if (name := short_name(c.cls)) not in order]:
+        checkpoint.assumed.append(f"{_name(pipeline)} (for the order of {', '.join(others)})")
+    return sorted(pipeline.connectors, key=lambda c: [*others, *order].index(short_name(c.cls)))
 
 
 def _with_time_axis(connectors: list[Connector]) -> list[Connector]:

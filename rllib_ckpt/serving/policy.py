@@ -1,7 +1,8 @@
 """`load_policy`: from a checkpoint to the actions that the env was sent."""
 
 import contextlib
-import warnings
+import math
+import re
 from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
@@ -13,8 +14,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.spaces.space_utils import batch
 
-from rllib_ckpt import schema
-from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
@@ -23,11 +23,22 @@ from rllib_ckpt.serving import live
 from rllib_ckpt.serving.actor import Actor, Details
 from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.new_stack import NewStackActor
-from rllib_ckpt.serving.normalizing import NormalizingActor, bearing_on_actions, pooled_normalizers
-from rllib_ckpt.serving.observations import conform, split
+from rllib_ckpt.serving.normalizing import (
+    are_applied,
+    bearing_on_actions,
+    normalized,
+    pooled_normalizers,
+)
+from rllib_ckpt.serving.observations import conform, require_finite, split, split_info
 from rllib_ckpt.serving.old_stack import OldStackActor
 from rllib_ckpt.state.devices import Device, check_device
-from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm
+from rllib_ckpt.storage import finding
+from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm, locate
+from rllib_ckpt.storage.names import ALGORITHM, LEARNER
+
+_HOW = "config={...} (--config KEY=VALUE on the command line)"
+_OWN_SETTINGS = "policy_class", "key_order", "harmless", "accept_changed_outputs"
+_PART = re.compile(rf"({LEARNER}/rl_module|policies)(/(?P<id>[^/]+))?")
 
 
 class Policy:
@@ -45,7 +56,13 @@ class Policy:
         self._under_way: list[bool] = []  # by row
 
     def act(
-        self, obs: Any, explore: bool = False, *, reward: float | None = None, details: bool = False
+        self,
+        obs: Any,
+        explore: bool = False,
+        *,
+        reward: float | None = None,
+        info: dict[str, Any] | None = None,
+        details: bool = False,
     ) -> Any:
         """The action to send to the env, for an observation just as the env gave it.
 
@@ -53,11 +70,13 @@ class Policy:
             explore: Whether to sample as in training. By default the action is deterministic.
             reward: The reward that came with `obs`. Only a policy that looks at previous rewards
                 needs it, and not for the first observation of an episode.
+            info: The info that came with `obs`. Only a policy whose connectors read it needs it.
             details: Whether to return `(action, details)`. That is a dict of numpy values, with
                 those that the network has of `probabilities`, `distribution_inputs`, `value` and
                 `q_values`.
         """
-        [action], found = self._step([obs], None if reward is None else [reward], explore, details)
+        rewards, infos = ([each] if each is not None else None for each in (reward, info))
+        [action], found = self._step([obs], rewards, infos, explore, details)
         return (action, {name: rows[0] for name, rows in found.items()}) if details else action
 
     def act_batch(
@@ -66,6 +85,7 @@ class Policy:
         explore: bool = False,
         *,
         reward: ArrayLike | None = None,
+        info: list[dict[str, Any]] | dict[str, Any] | None = None,
         details: bool = False,
     ) -> Any:
         """`act` for many episodes at once, one per row, with the actions that a vector env takes.
@@ -73,9 +93,12 @@ class Policy:
         Args:
             obs: What a vector env returns, or a list of single observations.
             reward: One per row.
+            info: What a vector env returns, or a list with one dict per row.
             details: Whether to return `(actions, details)`, each detail with one row per episode.
         """
-        actions, found = self._step(split(obs), reward, explore, details)
+        observations = split(obs)
+        infos = split_info(info, len(observations)) if isinstance(info, dict) else info
+        actions, found = self._step(observations, reward, infos, explore, details)
         return (batch(actions), found) if details else batch(actions)
 
     def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
@@ -97,12 +120,16 @@ class Policy:
             self._under_way[row] = False
 
     def _step(
-        self, observations: list[Any], reward: ArrayLike | None, explore: bool, details: bool
+        self, observations: list[Any], reward: Any, infos: Any, explore: bool, details: bool
     ) -> tuple[list[Any], Details]:
         size, actor = len(observations), self._actor
         if not isinstance(explore, bool | np.bool_):
             raise UsageError(f"explore is {explore!r}, not a bool. Pass a reward as reward=...")
         observations = [conform(obs, self.observation_space) for obs in observations]
+        if not actor.has_users_code:
+            require_finite(observations)
+        if infos is not None and [isinstance(each, dict) for each in infos] != [True] * size:
+            raise UsageError(f"info is {infos!r:.60}, not one dict for each observation.")
         if actor.remembers and any(self._under_way) and size != len(self._under_way):
             raise UsageError(
                 f"{len(self._under_way)} episodes are under way, and {size} observations were "
@@ -117,12 +144,15 @@ class Policy:
             rewards = [0.0] * size
         elif np.size(reward) == size and np.asarray(reward).dtype.kind in "biuf":
             rewards = np.asarray(reward, float).ravel().tolist()
+            if actor.takes_reward and not all(map(math.isfinite, rewards)):
+                raise UsageError(f"reward is {reward!r}, but the policy takes finite numbers.")
         else:
             raise UsageError(f"reward is {reward!r}, not one number for each observation.")
         if not isinstance(details, bool | np.bool_):
             raise UsageError(f"details is {details!r}, not a bool.")
+        result = actor.step(observations, rewards, bool(explore), bool(details), infos)
         self._under_way = [True] * size
-        return actor.step(observations, rewards, bool(explore), bool(details))
+        return result
 
 
 def load_policy(
@@ -148,33 +178,20 @@ def load_policy(
         agent_id: Whose filter and spaces to use, in a multi-agent run of the new API stack where
             the checkpoint does not tell.
         config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones.
-            What had to be inferred or assumed without them is said in a warning.
-        wrappers: Whether to apply the saved statistics of Gymnasium's normalising wrappers, frozen,
-            so that the policy takes what the bare env gives. By default it takes what the wrapped
-            env gives, and a warning says if there are such statistics. False spares that warning.
+            Those that the checkpoint does not record, and that actions depend on, are required.
+        wrappers: Required if the run had Gymnasium's normalising wrappers. True applies their saved
+            statistics, frozen, so that the policy takes raw observations. With False it takes
+            what the wrapped env gives.
     """
     names.require(names.FOR_TOOLS)
-    device, given = check_device(device), settings.modernise(config)
+    device = check_device(device)
     with opened(path, trusted, config) as checkpoint:
         policy_id = choose(checkpoint, policy_id)
-        _check_settings(checkpoint, given)
-        if checkpoint.stack == "new" and (model := given.get("_model_config")):
-            kwargs = checkpoint.modules[policy_id].kwargs
-            kwargs["model_config"] = fields_of(kwargs.get("model_config")) | fields_of(model)
-        actor = build_actor(checkpoint, policy_id, agent_id, device)
-    warn_of_assumptions(checkpoint)
-    found = bearing_on_actions(pooled_normalizers(checkpoint), actor)
-    if wrappers and found:
-        return Policy(normalized(actor, found))
-    if wrappers:
-        _warn("The checkpoint holds no statistics of env wrappers, so none are applied.")
-    elif wrappers is None and found:
-        _warn(
-            f"This policy was trained with {_names(found)}, and takes what the wrapped env "
-            "gives. To apply the saved statistics to raw values instead, pass wrappers=True "
-            "(--wrappers on the command line)."
-        )
-    return Policy(actor)
+        actor = build_actor(checkpoint, policy_id, agent_id, device, from_env=False)
+    saved = bearing_on_actions(pooled_normalizers(checkpoint), actor)
+    if not are_applied(checkpoint, saved, wrappers):
+        return Policy(actor)
+    return Policy(normalized(checkpoint, actor, saved))
 
 
 @contextlib.contextmanager
@@ -183,55 +200,49 @@ def opened(
     trusted: bool = False,
     config: dict[str, Any] | AlgorithmConfig | None = None,
 ) -> Iterator[Checkpoint]:
-    if isinstance(path, Algorithm):
-        with live.viewed(path, config=config) as checkpoint:
-            yield checkpoint
-    else:
-        with newest.opened(path, buffers=False) as source:
-            yield eras.read(source, trusted=trusted, config=config, optimizers=False)
+    """What `load_policy` reads. A policy's own folder brings the checkpoint around it."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(path, Algorithm):
+            checkpoint = stack.enter_context(live.viewed(path, config=config))
+        else:
+            path, named = _whole_and_part(path)
+            source = stack.enter_context(newest.opened(path, buffers=False))
+            checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
+            checkpoint.named = named
+        given = settings.modernise(config)
+        _check_settings(checkpoint, given)
+        if checkpoint.stack == "new" and (model := fields_of(given.get("_model_config"))):
+            for module in checkpoint.modules.values():
+                module.kwargs["model_config"] = fields_of(module.kwargs.get("model_config")) | model
+        yield checkpoint
 
 
 def build_actor(
-    checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device
+    checkpoint: Checkpoint,
+    policy_id: str,
+    agent_id: Hashable,
+    device: Device,
+    from_env: bool = True,
 ) -> Actor:
+    """Proven by the probe. `from_env` says that its observations will come straight from an env."""
+    checkpoint.require_settings(_HOW)
+    actor: Actor
     if checkpoint.stack == "old":
-        return OldStackActor(checkpoint, policy_id, device)
-    return NewStackActor(checkpoint, policy_id, agent_id, device)
-
-
-def warn_of_assumptions(checkpoint: Checkpoint) -> None:
-    if assumed := "; ".join(dict.fromkeys(checkpoint.assumed)):
-        _warn(
-            f"{checkpoint.folder}: {assumed}. If that is wrong, so are the actions: load_policy "
-            "takes config={...} and agent_id.",
-            depth=1,
-        )
-
-
-def normalized(actor: Actor, saved: list[schema.Normalizer]) -> Actor:
-    """Behind those of the `saved` normalisers that bear on its actions."""
-    if not (found := bearing_on_actions(saved, actor)):
-        return actor
-    actor, advice = NormalizingActor(actor, found), []
-    if inside := [name for each in found for name in each["inside"]]:
-        advice.append(f"Pass what {', '.join(inside)} gives, as that came before {_names(found)}.")
-    if unknown := [name for each in found for name in each.get("unknown", ())]:
-        advice.append(
-            f"The code of {', '.join(unknown)} came after {_names(found)}, and is not applied. If "
-            "it changes observations, leave out `wrappers` and wrap the env as in training."
-        )
-    if advice:
-        _warn(" ".join(advice), depth=1)
+        actor = OldStackActor(checkpoint, policy_id, device, from_env)
+    else:
+        actor = NewStackActor(checkpoint, policy_id, agent_id, device)
+    checkpoint.require_settings(_HOW)  # those that only building it shows
     return actor
 
 
-def _names(normalizers: list[schema.Normalizer]) -> str:
-    return " and ".join(dict.fromkeys(each["wrapper"] for each in normalizers))
-
-
-def _warn(message: str, depth: int = 0) -> None:
-    """From so many calls below the public function."""
-    warnings.warn(printable(message), stacklevel=3 + depth)
+def _whole_and_part(path: CheckpointPath) -> tuple[CheckpointPath, str | None]:
+    """Filters, wrappers' statistics and the probe are outside a policy's folder."""
+    place = locate(path)
+    whole = finding.around(place) if place.is_dir() else None
+    part = whole and _PART.fullmatch(place.path.removeprefix(f"{whole.path}/"))
+    if whole and part and finding.holds(whole, ALGORITHM):
+        return whole, part["id"]
+    return path, None
 
 
 def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
@@ -243,10 +254,8 @@ def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
             f"The {checkpoint.stack} API stack reads {right.strip('_')!r}, "
             f"and not {wrong.strip('_')!r}."
         )
-    known = {*checkpoint.saved_config, "policy_class"}
-    if given.keys() - known:
+    unknown = given.keys() - {*checkpoint.saved_config, *_OWN_SETTINGS}
+    if unknown and "env" not in given:  # a whole config of an earlier release has such keys
         name = checkpoint.algorithm
-        known |= {*vars(ALGORITHMS[name if name in ALGORITHMS else "PPO"]()[1])}
-    # Not an error, since a whole config of an earlier release has such keys.
-    if unknown := sorted(map(str, given.keys() - known)):
-        _warn(f"RLlib has no such settings, so they may do nothing: {', '.join(unknown)}.", depth=1)
+        if unknown := unknown - {*vars(ALGORITHMS[name if name in ALGORITHMS else "PPO"]()[1])}:
+            raise UsageError(f"RLlib has no such settings: {', '.join(sorted(map(str, unknown)))}.")

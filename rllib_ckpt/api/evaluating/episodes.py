@@ -120,7 +120,7 @@ class Players:
         check_actions(self.wrapping.env, agent, actor.action_space)
         if missing and checkpoint is not self.checkpoint:
             missing = pooled_normalizers(checkpoint)
-        return Policy(serving.normalized(actor, missing))
+        return Policy(serving.normalized(checkpoint, actor, missing))
 
     def _mapped(self, agent: Hashable) -> str | None:
         checkpoint = self.checkpoint

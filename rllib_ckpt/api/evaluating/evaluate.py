@@ -16,7 +16,6 @@ from rllib_ckpt.errors import printable, whole_number
 from rllib_ckpt.reading import eras, newest
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals import names
-from rllib_ckpt.serving.policy import warn_of_assumptions
 from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath
@@ -78,9 +77,6 @@ def evaluate(
                 turn = (seed + index) % 2**32
                 played.append(play(wrapping, players, turn, explore, max_steps, show))
             advance()
-    warn_of_assumptions(checkpoint)
-    if rival and isinstance(rival.player, opponents.Saved):
-        warn_of_assumptions(rival.player.checkpoint)
     evaluation = _summed_up(checkpoint, played, rival)
     _warn_if_uninformative(evaluation, played, explore)
     return evaluation

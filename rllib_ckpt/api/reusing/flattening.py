@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_ckpt.serving.old_stack import sorting_fits
+from rllib_ckpt.serving.key_order import sorting_fits
 
 Place = tuple[Any, ...]  # the keys and indices that lead to a leaf
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from rllib_ckpt import schema
+from rllib_ckpt.rllib import sampled
 from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, SaveRequest, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, envs, homes, in_flight
 from rllib_ckpt.rllib.parts import changes, mapping, scopes
@@ -89,6 +90,7 @@ def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -
     changes.mend(scopes.of_runner(runner), state.get("changes"))
     if "policy_mapping_fn" not in changed:
         mapping.restore(runner, state.get("mapping"))
+    sampled.restore(runner, saved, with_seats="policy_mapping_fn" not in changed)
     if "trainable" in state and "policies_to_train" not in changed:
         stack.set_trainable(runner, pickling.loads(state["trainable"]))
     envs.note_left_out(runner, saved)
@@ -129,6 +131,7 @@ def _capture(
             state["trainable"] = pickling.dumps(stack_of(runner).runners.trainable(runner))
         saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
         envs.capture_wrappers(runner, saved)
+        sampled.capture(runner, saved)
         if exact:
             saved["exact"] = in_flight.capture(runner, learned)
     return saved

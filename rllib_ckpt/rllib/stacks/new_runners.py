@@ -5,7 +5,7 @@ from typing import Any
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import ordering
+from rllib_ckpt.rllib import ordering, sampled
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import changes, connectors, mapping, modules, scopes
 from rllib_ckpt.rllib.ray_internals import other_python, pickling, versions
@@ -31,6 +31,7 @@ _EPISODE_FIELDS = (
 def start(runner: EnvRunner) -> None:
     modules.warm_up(runner)
     env_config.initial(runner)
+    sampled.watch_episodes(runner)
     if options_of(runner.config).exact_resume and hasattr(runner, "_callbacks"):
         ordering.start(runner)
 

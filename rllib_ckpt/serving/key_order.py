@@ -1,0 +1,92 @@
+"""The order in which the old stack joined the values of a Dict observation.
+
+It pairs them with the subspaces by position: an OrderedDict's as they come, and any other's sorted.
+So the order is the env's, and JSON or inputs by name do not show it.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from ray.rllib.utils.spaces.repeated import Repeated
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.sampled import key_order
+
+
+class KeyOrder:
+    """Of one policy's observations. With `from_env`, a plain dict is known to be the env's own."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, policy_id: str, space: Space, from_env: bool
+    ) -> None:
+        self._folder = str(checkpoint.folder)
+        self._sorted, self._listed = (key_order(_outline(space, k)) for k in (dict, OrderedDict))
+        self._known = checkpoint.config.get("key_order") or self._recorded(checkpoint, policy_id)
+        self._likely: list[str] | None = None
+        if self._known:
+            self._known = list(map(str, self._known))
+            if sorted(self._known) != sorted(self._sorted):
+                raise UsageError(f"key_order is {self._known}, and the keys are {self._sorted}.")
+        elif not sorting_fits(space):  # so the env gave an OrderedDict
+            self._likely = self._listed
+        elif from_env or self._sorted == self._listed:
+            self._likely = self._sorted
+
+    def applied(self, obs: Any, prefix: str = "") -> Any:
+        """`obs` with an OrderedDict for each of its dicts."""
+        if isinstance(obs, tuple | list):
+            return type(obs)(self.applied(item, prefix) for item in obs)
+        if not isinstance(obs, dict):
+            return obs
+        keys = list(obs)
+        if self._known or not isinstance(obs, OrderedDict):
+            order = self._known or self._likely or self._refuse()
+            keys.sort(key=lambda key: order.index(f"{prefix}{key}"))
+        return OrderedDict((key, self.applied(obs[key], f"{prefix}{key}.")) for key in keys)
+
+    def _recorded(self, checkpoint: Checkpoint, policy_id: str) -> list[str]:
+        """A league's new member has not played yet, and will see what the others do."""
+        groups = checkpoint.extras["runners"] if checkpoint.extras else {}
+        runners = groups.get("train", {}).values()
+        seen = {key: order for each in runners for key, order in each.get("key_order", {}).items()}
+        orders = [seen.get(policy_id, []), *seen.values()]
+        return next((order for order in orders if sorted(order) == sorted(self._sorted)), [])
+
+    def _refuse(self) -> list[str]:
+        raise UsageError(
+            f"{self._folder} does not record in which order the policy saw the keys of its "
+            f"observations. Pass config={{'key_order': {self._sorted}}} if the env returned a "
+            f"plain dict, or the order of its OrderedDict, such as {self._listed} "
+            "(--config key_order=[...] on the command line)."
+        )
+
+
+def order_fits(space: spaces.Dict, keys: Iterable[Any]) -> bool:
+    return all(map(_fits, space.values(), (space[key] for key in keys)))
+
+
+def _fits(slot: Space, given: Space) -> bool:
+    if isinstance(slot, spaces.Box) and given.shape is not None:
+        return bool(np.prod(slot.shape) == np.prod(given.shape))
+    return slot == given
+
+
+def sorting_fits(space: Space) -> bool:
+    if isinstance(space, spaces.Tuple):
+        return all(map(sorting_fits, space))
+    if not isinstance(space, spaces.Dict):
+        return True
+    return order_fits(space, sorted(space.spaces)) and all(map(sorting_fits, space.values()))
+
+
+def _outline(space: Space, kind: type[dict]) -> Any:
+    """An observation without its values."""
+    if isinstance(space, spaces.Dict):
+        return kind((key, _outline(part, kind)) for key, part in space.items())
+    if isinstance(space, spaces.Tuple):
+        return [_outline(part, kind) for part in space]
+    return _outline(space.child_space, kind) if isinstance(space, Repeated) else None

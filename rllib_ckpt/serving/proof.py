@@ -1,0 +1,36 @@
+"""Replaying a checkpoint's probe on a rebuilt network, as a restore does on the live one."""
+
+from typing import Any
+
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib import probe
+from rllib_ckpt.serving.networks import rebuild_network
+
+_ADVICE = (
+    "If the change is intended, pass config={'accept_changed_outputs': True} "
+    "(--config accept_changed_outputs=true on the command line)."
+)
+
+
+def prove(checkpoint: Checkpoint, policy_id: str, acting: Any = None) -> None:
+    """Raise a `ProbeError` unless the RLModule or Policy gives the outputs that were saved.
+
+    `acting` is the one that was built to act, if the caller has it. Stock saves no probe.
+    """
+    recorded = checkpoint.extras["probes"].get(policy_id) if checkpoint.extras else None
+    if not recorded or checkpoint.config.get("accept_changed_outputs") is True:
+        return
+    if acting is None:
+        acting = rebuild_network(checkpoint, policy_id, to_act=True)
+    if checkpoint.stack == "old":
+        differences = probe.replay(acting.model, recorded, policy_id)
+    elif differences := probe.replay(acting, recorded, policy_id, partly=acting.inference_only):
+        # It has a runner's attributes, and the probe is of the Learner's.
+        try:
+            learning = rebuild_network(checkpoint, policy_id)
+        except CheckpointError as error:
+            raise probe.ProbeError(differences, _ADVICE) from error
+        differences = probe.replay(learning, recorded, policy_id)
+    if differences:
+        raise probe.ProbeError(differences, _ADVICE)
