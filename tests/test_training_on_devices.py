@@ -1,5 +1,6 @@
 """Runs that train on a second device: torch's `lazy` stand-in, and CUDA where there is one."""
 
+import pickle
 import subprocess
 import sys
 
@@ -14,6 +15,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.components.attributes import callbacks_of
+from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests import devices
 from tests.configs import STACKS, brief, learner_of, optimizer_of, same, tiny, weights_of
@@ -274,3 +276,42 @@ def test_a_driver_without_a_cuda_context_gets_none(tmp_path):
     code = "import ray, sys; ray.init('local', include_dashboard=False); "
     code += "import tests.test_training_on_devices as t; t.train_on_a_remote_gpu(sys.argv[1])"
     subprocess.run([sys.executable, "-c", code, tmp_path], check=True)
+
+
+class Drawing(PPOTorchLearner):
+    def build(self):
+        super().build()
+        self.generator = torch.Generator(self._device).manual_seed(3)
+
+    def compute_loss_for_module(self, **kwargs):
+        noise = torch.rand((), generator=self.generator, device=self._device)
+        return super().compute_loss_for_module(**kwargs) * noise
+
+
+@devices.NEEDS_CUDA
+def test_a_generator_goes_between_gpu_and_cpu(build, tmp_path):
+    gpu, cpu = (
+        build(small().training(learner_class=Drawing).learners(num_gpus_per_learner=n), 1)
+        for n in (1, 0)
+    )
+    assert rc.verify(gpu).ok
+    for source, target in [(gpu, cpu), (cpu, gpu)]:
+        source.save(tmp_path)
+        target.restore(tmp_path)
+        target.train()
+        assert learner_of(target).generator.device.type == learner_of(target)._device.type
+
+
+class FromGpu:
+    def __init__(self, seed):
+        self.state = torch.full((16,), seed, dtype=torch.uint8)
+
+    def __reduce__(self):
+        return torch.Generator, (torch.device("cuda:99"),), (0, 0, self.state)
+
+
+def test_a_generator_of_an_absent_device_goes_on_from_a_seed_of_its_state():
+    loaded = [pickling.loads(pickling.dumps(FromGpu(seed))) for seed in (1, 1, 2)]
+    again = pickle.loads(pickle.dumps(loaded[0]))
+    draws = [torch.rand((), generator=each) for each in (again, *loaded)]
+    assert draws[0] == draws[1] == draws[2] != draws[3] and type(again) is torch.Generator

@@ -8,7 +8,6 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 from gymnasium import Space, spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 
@@ -26,15 +25,13 @@ class KeyOrder:
         self._folder = str(checkpoint.folder)
         self._sorted, self._listed = (key_order(_outline(space, k)) for k in (dict, OrderedDict))
         self._known = checkpoint.config.get("key_order") or self._recorded(checkpoint, policy_id)
-        self._likely: list[str] | None = None
         if self._known:
             self._known = list(map(str, self._known))
             if sorted(self._known) != sorted(self._sorted):
                 raise UsageError(f"key_order is {self._known}, and the keys are {self._sorted}.")
-        elif not sorting_fits(space):  # so the env gave an OrderedDict
-            self._likely = self._listed
-        elif from_env or self._sorted == self._listed:
-            self._likely = self._sorted
+        elif not _is_ambiguous(space):
+            self._known = self._listed
+        self._from_env = from_env
 
     def applied(self, obs: Any, prefix: str = "") -> Any:
         """`obs` with an OrderedDict for each of its dicts."""
@@ -44,7 +41,7 @@ class KeyOrder:
             return obs
         keys = list(obs)
         if self._known or not isinstance(obs, OrderedDict):
-            order = self._known or self._likely or self._refuse()
+            order = self._known or (self._sorted if self._from_env else self._refuse())
             keys.sort(key=lambda key: order.index(f"{prefix}{key}"))
         return OrderedDict((key, self.applied(obs[key], f"{prefix}{key}.")) for key in keys)
 
@@ -60,27 +57,32 @@ class KeyOrder:
         raise UsageError(
             f"{self._folder} does not record in which order the policy saw the keys of its "
             f"observations. Pass config={{'key_order': {self._sorted}}} if the env returned a "
-            f"plain dict, or the order of its OrderedDict, such as {self._listed} "
+            "plain dict, or else the keys in the order of its OrderedDict "
             "(--config key_order=[...] on the command line)."
         )
 
 
 def order_fits(space: spaces.Dict, keys: Iterable[Any]) -> bool:
-    return all(map(_fits, space.values(), (space[key] for key in keys)))
+    return list(map(_slot, space.values())) == [_slot(space[key]) for key in keys]
 
 
-def _fits(slot: Space, given: Space) -> bool:
-    if isinstance(slot, spaces.Box) and given.shape is not None:
-        return bool(np.prod(slot.shape) == np.prod(given.shape))
-    return slot == given
+def _slot(space: Space) -> tuple[bool, int]:
+    """The preprocessor for one space takes the values of another that has the same."""
+    is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    try:
+        return is_index, spaces.flatdim(space)
+    except (NotImplementedError, ValueError):  # it has no fixed size
+        return is_index, -1
 
 
-def sorting_fits(space: Space) -> bool:
-    if isinstance(space, spaces.Tuple):
-        return all(map(sorting_fits, space))
-    if not isinstance(space, spaces.Dict):
-        return True
-    return order_fits(space, sorted(space.spaces)) and all(map(sorting_fits, space.values()))
+def _is_ambiguous(space: Space) -> bool:
+    """Whether another order than the space's own would have trained too."""
+    if isinstance(space, spaces.Dict):
+        parts = list(space.values())
+        return len(set(map(_slot, parts))) < len(parts) or any(map(_is_ambiguous, parts))
+    if isinstance(space, Repeated):
+        return _is_ambiguous(space.child_space)
+    return isinstance(space, spaces.Tuple) and any(map(_is_ambiguous, space))
 
 
 def _outline(space: Space, kind: type[dict]) -> Any:

@@ -225,13 +225,12 @@ def build_actor(
     from_env: bool = True,
 ) -> Actor:
     """Proven by the probe. `from_env` says that its observations will come straight from an env."""
-    checkpoint.require_settings(_HOW)
     actor: Actor
     if checkpoint.stack == "old":
         actor = OldStackActor(checkpoint, policy_id, device, from_env)
     else:
         actor = NewStackActor(checkpoint, policy_id, agent_id, device)
-    checkpoint.require_settings(_HOW)  # those that only building it shows
+    checkpoint.require_settings(_HOW)  # only now, since building shows some of them
     return actor
 
 

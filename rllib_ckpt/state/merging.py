@@ -16,6 +16,7 @@ from rllib_ckpt.state import numpy_pickles, reach
 from rllib_ckpt.state.foreign import ForeignFunction, words_in
 from rllib_ckpt.state.optimizers import load_optimizer
 from rllib_ckpt.state.placement import placed_like
+from rllib_ckpt.state.rng import continue_from
 from rllib_ckpt.state.tree import Path, attributes
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
@@ -138,7 +139,7 @@ def shapes_of(value: torch.nn.Module | torch.optim.Optimizer) -> list[list[int]]
 
 def _are_alike(live: Any, loaded: Any) -> bool:
     """Whether `live` can take the content of `loaded`."""
-    if isinstance(live, set) and isinstance(loaded, set):
+    if any(isinstance(live, kind) and isinstance(loaded, kind) for kind in (set, torch.Generator)):
         return True
     if type(live) is not type(loaded) or isinstance(live, type):
         return False
@@ -148,7 +149,7 @@ def _are_alike(live: Any, loaded: Any) -> bool:
     if isinstance(live, np.random.Generator):
         return type(live.bit_generator) is type(loaded.bit_generator)
     if type(live) in _GENERATORS:
-        return getattr(live, "device", None) == getattr(loaded, "device", None)
+        return True
     if isinstance(live, torch.optim.Optimizer):
         return shapes_of(live) == shapes_of(loaded)
     if isinstance(live, dict | list | deque):
@@ -181,7 +182,7 @@ def _poured(live: Any, loaded: Any) -> Any:
     elif isinstance(live, np.random.RandomState | random.Random):
         live.__setstate__(loaded.__getstate__())  # type: ignore[union-attr]
     elif isinstance(live, torch.Generator):
-        live.set_state(loaded.get_state())
+        continue_from(live, loaded.get_state())
     elif live.is_leaf and not live.is_inference():
         live.data = loaded.detach().to(live.device)
         live.requires_grad_(loaded.requires_grad)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+import xxhash
 
 from rllib_ckpt.schema import Rngs
 
@@ -74,6 +75,14 @@ def sampled_twice(call: Callable[[], T]) -> tuple[T, T]:
         first = call()
     with rngs_preserved(seed=1):
         return first, call()
+
+
+def continue_from(generator: torch.Generator, state: torch.Tensor) -> None:
+    """Each kind of device has its own algorithm, so another's state can only give it a seed."""
+    if state.shape == generator.get_state().shape:
+        generator.set_state(state)
+    else:
+        generator.manual_seed(xxhash.xxh3_64_intdigest(state.numpy().tobytes()))
 
 
 def _bytes(data: bytes) -> torch.Tensor:

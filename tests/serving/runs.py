@@ -291,6 +291,14 @@ def cases(quick, among=CONFIGS):
     return [*(pytest.param(name, marks=pytest.mark.ray_version) for name in quick), *slow]
 
 
+def unrecorded(release):
+    """The settings that a real checkpoint was trained with, and does not hold."""
+    if not release.startswith("ray-1.10"):
+        return {}
+    policy = {"policy_class": "DQNTorchPolicy"} if "adabelief" in release else {}
+    return {"model": {"fcnet_activation": "tanh"}, **policy}
+
+
 def policy_for(name, agent):
     return ROLES[agent] if name.endswith("team") else None
 

@@ -90,30 +90,32 @@ def test_an_offline_algorithm_repeats_the_evaluation(cluster, tmp_path, kind):
     runs.assert_sent(runs.play(rc.load_policy(tmp_path / "checkpoint"), episodes), episodes)
 
 
-@pytest.mark.filterwarnings("ignore:.*holds no config")
 @pytest.mark.parametrize("name", RELEASES)
 def test_an_old_release_gives_its_own_actions(samples, name):
     expected = np.load(samples / "releases" / name / "expected.npz")
-    policy = rc.load_policy(samples / "releases" / name / "checkpoint")
+    policy = rc.load_policy(
+        samples / "releases" / name / "checkpoint", config=runs.unrecorded(name)
+    )
     actions = [policy.act(obs) for obs in expected["obs"]]
     np.testing.assert_allclose(actions, expected["actions"], rtol=0, atol=1e-5)
 
 
-def test_what_is_assumed_is_said_and_can_be_supplied(samples, tmp_path, recwarn):
+def test_what_is_not_recorded_has_to_be_supplied(samples, tmp_path):
     source = samples / "releases" / "ray-1.10.0-ppo-cartpole"
     obs = np.random.default_rng(0).normal(0, 3, (200, 4))
-    with pytest.warns(UserWarning, match="assumed: model.fcnet_activation=tanh"):
-        assumed = rc.load_policy(source / "checkpoint").act_batch(obs)
+    with pytest.raises(
+        rc.CheckpointError, match=r"on: model.fcnet_activation \(by default tanh\)\."
+    ):
+        rc.load_policy(source / "checkpoint")
+    as_trained = rc.load_policy(source / "checkpoint", config=runs.unrecorded(source.name))
 
     model = {"fcnet_hiddens": [16, 16], "fcnet_activation": "relu"}
     trial = shutil.copytree(source / "checkpoint", tmp_path / "trial")
     trial.chmod(0o755)
     given = rc.load_policy(trial, config={"model": model}).act_batch(obs)
-    assert (given != assumed).any()
+    assert (given != as_trained.act_batch(obs)).any()
     (trial / "params.json").write_text(json.dumps({"framework": "torch", "model": model}))
-    recwarn.clear()
     assert (rc.load_policy(trial).act_batch(obs) == given).all()
-    assert not [warning for warning in recwarn if warning.category is UserWarning]
 
 
 def test_a_published_checkpoint_fits_its_env(samples):

@@ -34,11 +34,12 @@ def module_of(algo):
     return learner_of(algo).module["default_policy"]
 
 
-@pytest.mark.filterwarnings("ignore:.*holds no config")
 @pytest.mark.parametrize("name", RELEASES)
 def test_an_old_release_gives_its_own_numbers(samples, name):
     expected = np.load(samples / "releases" / name / "expected.npz")
-    policy = rc.load_policy(samples / "releases" / name / "checkpoint")
+    policy = rc.load_policy(
+        samples / "releases" / name / "checkpoint", config=runs.unrecorded(name)
+    )
     # Only at every third step, so a recurrent state has to advance at the others too.
     for t, obs in enumerate(expected["obs"]):
         if t % 3:

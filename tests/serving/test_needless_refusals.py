@@ -133,7 +133,7 @@ def test_a_scripted_module_saved_alone_acts(tmp_path):
     BeatLastHeuristicRLM(observation_space=Discrete(4), action_space=Discrete(3)).save_to_path(
         tmp_path
     )
-    assert rc.load_policy(tmp_path).act(1) == 2
+    assert rc.load_policy(tmp_path, config={"env_to_module_connector": None}).act(1) == 2
 
 
 @pytest.mark.parametrize("opponent", [FollowsReward, FollowsBatch, Delegates])

@@ -10,6 +10,7 @@ from ray.rllib.connectors.env_to_module.observation_preprocessor import (
 from ray.rllib.connectors.registry import register_connector
 
 import rllib_ckpt as rc
+from rllib_ckpt.errors import UsageError
 from tests.serving import runs
 
 AGENTS = dict.fromkeys(["a", "b"], (runs.VECTOR, runs.TORQUE))
@@ -107,7 +108,6 @@ def test_one_that_reads_others_is_refused(build, connector):
 
 
 @pytest.mark.ray_version
-@pytest.mark.filterwarnings("error:.*other agents")
 def test_one_that_treats_each_agent_alone_acts_as_in_rllib(cluster, tmp_path):
     sent = runs.record(config(EachAlone), tmp_path).sent
     for agent, policy_id in ROLES.items():
@@ -115,16 +115,32 @@ def test_one_that_treats_each_agent_alone_acts_as_in_rllib(cluster, tmp_path):
         runs.assert_sent(runs.play(policy, sent[agent]), sent[agent])
 
 
-@pytest.mark.filterwarnings("error:.*other agents")
 @pytest.mark.parametrize("connector", [Noisy, Rounding])
 def test_noise_is_not_taken_for_other_agents(build, connector):
     algo = build(config(connector))
     assert all(rc.load_policy(algo, each).act(OBS) in runs.TORQUE for each in ROLES.values())
 
 
-def test_what_the_trial_cannot_tell_is_said(build):
-    with pytest.warns(UserWarning, match="Learning is assumed to need nothing of the other agents"):
-        rc.load_policy(build(config(Learning)), "first")
+def test_what_the_trial_cannot_tell_is_asked(build):
+    algo = build(config(Learning))
+    with pytest.raises(UsageError, match=r"harmless \(\['Learning'\], if that connector needs"):
+        rc.load_policy(algo, "first")
+    assert rc.load_policy(algo, "first", config={"harmless": ["Learning"]}).act(OBS) in runs.TORQUE
+
+
+class Tagging(MultiAgentObservationPreprocessor):
+    def preprocess(self, observations, episode):
+        return {agent: obs + (agent == "b") for agent, obs in observations.items()}
+
+
+def test_a_shared_module_needs_its_agent_if_a_connector_tells_them_apart(build):
+    shared = dict.fromkeys(AGENTS, "both")
+    algo = build(runs.team(config(Tagging), shared))
+    with pytest.raises(UsageError, match=r"\['a', 'b'\] differ for Tagging.* Give agent_id"):
+        rc.load_policy(algo)
+    first, second = (rc.load_policy(algo, agent_id=agent) for agent in AGENTS)
+    np.testing.assert_array_equal(first.act(OBS + 1), second.act(OBS))
+    assert rc.load_policy(build(runs.team(config(EachAlone), shared))).act(OBS) in runs.TORQUE
 
 
 class AllAtOnce(AgentConnector):
@@ -144,6 +160,6 @@ def test_an_old_stack_connector_that_gets_all_agents_is_named(build):
     algo = build(runs.team(runs.old(AGENTS, filtered=True, env=runs.Team), ROLES), stock=True)
     pipeline = algo.get_policy("first").agent_connectors
     pipeline.prepend(AllAtOnce(ConnectorContext()))
-    with pytest.warns(UserWarning, match="AllAtOnce is assumed to need nothing") as warned:
+    with pytest.raises(UsageError, match=r"harmless \(\['AllAtOnce'\]"):
         rc.load_policy(algo, "first")
-    assert "MeanStd" not in str(warned[0].message)
+    assert rc.load_policy(algo, "first", config={"harmless": ["AllAtOnce"]}).act(OBS) in runs.TORQUE

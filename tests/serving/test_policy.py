@@ -153,7 +153,7 @@ def test_agents_with_filters_of_their_own_are_told_apart(cluster, tmp_path):
     check(0, "main", agent_id=0)
     check(2, "main", agent_id="2")
     check(1, "p1", trusted=True)
-    with pytest.warns(UserWarning, match="assumed to play agent_id=1"):
+    with pytest.raises(UsageError, match=r"The agents \[0, 1, 2\] .* Give agent_id"):
         check(1, "p1")
     with pytest.raises(UsageError, match=r"The agents \[0, 2\] .* Give agent_id"):
         rc.load_policy(tmp_path, "main", trusted=True)
@@ -219,7 +219,7 @@ def test_weights_that_do_not_fit_are_refused(run, tmp_path):
 def test_a_setting_that_nothing_reads_is_named(run):
     with pytest.raises(UsageError, match="reads 'model_config', and not 'model'"):
         rc.load_policy(run("new-filter").path, config={"model": {"fcnet_activation": "relu"}})
-    with pytest.warns(UserWarning, match="no such settings.*normalise_actions"):
+    with pytest.raises(UsageError, match="no such settings.*normalise_actions"):
         rc.load_policy(run("new-filter").path, config={"normalise_actions": False})
 
 
@@ -233,10 +233,13 @@ def module_in(path):
     return rebuild_network(read_checkpoint(path), "default_policy")
 
 
-def test_a_module_saved_alone_acts_with_a_warning(run, tmp_path):
+def test_a_module_saved_alone_acts_once_its_connectors_are_given(run, tmp_path):
     module_in(run("new-dqn").path).save_to_path(tmp_path)
-    with pytest.warns(UserWarning, match="without its connectors"):
-        policy = rc.load_policy(tmp_path)
+    with pytest.raises(
+        UsageError, match=r"depend on: env_to_module_connector \(by default None\)\."
+    ):
+        rc.load_policy(tmp_path)
+    policy = rc.load_policy(tmp_path, config={"env_to_module_connector": None})
     runs.assert_sent(runs.play(policy, run("new-dqn").episodes), run("new-dqn").episodes)
 
 

@@ -1,7 +1,6 @@
 """A policy that was trained behind Gymnasium's normalising wrappers."""
 
 import copy
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +12,7 @@ from ray import tune
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.components import envs
 from tests.configs import EXPORTS_LSTMS, STACKS, tiny
 
@@ -55,14 +55,12 @@ def trained(build, tmp_path):
 
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("wrap", [normalized, clipped])
-def test_the_statistics_are_applied_only_if_asked_for(trained, wrap, stack):
+def test_the_statistics_are_applied_as_the_caller_says(trained, wrap, stack):
     path, seen = trained(wrap, tiny("PPO", stack))
-    with pytest.warns(UserWarning, match="NormalizeObservation.*wrappers=True") as caught:
-        expected = rc.load_policy(path).act_batch(seen)
-    assert len([each for each in caught if "wrappers=True" in str(each.message)]) == 1
-    with warnings.catch_warnings(record=True) as caught:
-        plain, policy = (rc.load_policy(path, wrappers=wanted) for wanted in (False, True))
-    assert not any("wrappers" in str(each.message) for each in caught)
+    with pytest.raises(UsageError, match="NormalizeObservation.*wrappers=True.*wrappers=False"):
+        rc.load_policy(path)
+    plain, policy = (rc.load_policy(path, wrappers=wanted) for wanted in (False, True))
+    expected = plain.act_batch(seen)
     for _ in range(2):  # they are frozen
         np.testing.assert_allclose(policy.act_batch(RAW), expected, atol=1e-6)
     assert not np.allclose(plain.act_batch(RAW), expected, atol=1e-4)
@@ -81,10 +79,15 @@ def test_an_export_holds_them(trained, format, tmp_path):
     np.testing.assert_allclose(np.reshape(found, expected.shape), expected, atol=1e-5)
 
 
-def test_an_export_without_them_says_so(trained, tmp_path):
+def test_no_export_guesses_whether_observations_are_raw(trained, tmp_path):
     path, _ = trained(normalized)
-    result = CliRunner().invoke(main, ["export", str(path), str(tmp_path / "policy.pt2")])
-    assert result.exit_code == 0 and result.output.count("--wrappers") == 1
+    for name in ("policy.pt2", "policy.safetensors", "plain"):
+        with pytest.raises(UsageError, match="NormalizeObservation.*--wrappers.*--no-wrappers"):
+            rc.export(path, tmp_path / name)
+        assert not (tmp_path / name).exists()
+    rc.export(path, tmp_path / "plain", wrappers=False)
+    with pytest.raises(UsageError, match="saved by stock RLlib, and so holds no statistics"):
+        rc.load_policy(tmp_path / "plain", wrappers=True)
 
 
 def test_a_reward_that_the_policy_reads_is_scaled_too(trained, tmp_path):
@@ -113,11 +116,14 @@ class Doubling(gym.Wrapper):
         return obs * 2, *rest
 
 
-def test_a_later_wrapper_that_may_change_observations_is_named(trained):
-    with pytest.warns(UserWarning, match="Doubling came after NormalizeObservation"):
-        rc.load_policy(trained(lambda env: Doubling(normalized(env)))[0], wrappers=True)
+def test_a_later_wrapper_that_may_change_observations_is_refused(trained):
+    path, _ = trained(lambda env: Doubling(normalized(env)))
+    with pytest.raises(UsageError, match="Doubling came after NormalizeObservation"):
+        rc.load_policy(path, wrappers=True)
+    assert len(rc.load_policy(path, wrappers=True, config={"harmless": ["Doubling"]}).act(RAW[0]))
 
 
-def test_asking_for_statistics_that_are_not_there_is_said(trained):
-    with pytest.warns(UserWarning, match="no statistics"):
-        rc.load_policy(trained(lambda env: env)[0], wrappers=True)
+def test_without_such_wrappers_observations_are_raw_anyway(trained):
+    path, _ = trained(lambda env: env)
+    actions = [rc.load_policy(path, wrappers=each).act_batch(RAW) for each in (None, True)]
+    np.testing.assert_array_equal(*actions)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_ckpt.serving.key_order import sorting_fits
+from rllib_ckpt.serving.key_order import order_fits
 
 Place = tuple[Any, ...]  # the keys and indices that lead to a leaf
 
@@ -21,7 +21,7 @@ def old_positions(space: Any, example: Any = None) -> np.ndarray | None:
     if not isinstance(space, spaces.Dict | spaces.Tuple):
         return None
     positions, start = {}, 0
-    for place, leaf in _leaves_in_old_order(space, example, sorting_fits(space)):
+    for place, leaf in _leaves_in_old_order(space, example, True):
         size = spaces.flatdim(leaf)
         positions[place], start = np.arange(start, start + size), start + size
     if list(positions) == sorted(positions):
@@ -38,7 +38,7 @@ def _leaves_in_old_order(
     elif not isinstance(space, spaces.Dict):
         yield place, space
         return
-    elif not may_sort:
+    elif not order_fits(space, sorted(space.spaces)):
         keys = list(space.spaces)
     else:
         keys = list(example) if isinstance(example, OrderedDict) else sorted(space.spaces)

@@ -15,10 +15,12 @@ import torch
 from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import foreign_paths
 from rllib_ckpt.rllib.ray_internals import code_secrets, other_python, versions
 from rllib_ckpt.state import numpy_pickles
+from rllib_ckpt.state.devices import check_device
+from rllib_ckpt.state.rng import continue_from
 from rllib_ckpt.state.tree import PLAIN
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
@@ -136,6 +138,23 @@ class _FilePickler(_StoringPickler):
         return numpy_pickles.reduce_generator(obj) or super().reducer_override(obj)
 
 
+class _GeneratorOnCpu(torch.Generator):
+    """For one of a device that this machine lacks."""
+
+    def __setstate__(self, state: tuple[int, int | None, torch.Tensor]) -> None:
+        continue_from(self, state[2])
+
+    def __reduce__(self) -> Any:
+        return torch.Generator, *super().__reduce__()[1:]
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    try:
+        return torch.Generator(check_device(device))
+    except UsageError:
+        return _GeneratorOnCpu()
+
+
 class Unpickler(pickle.Unpickler):
     """Reads what other versions of Python, numpy and Ray wrote, and leaves live classes alone.
 
@@ -148,6 +167,8 @@ class Unpickler(pickle.Unpickler):
             return object  # only a setting that this release does not read names it
         module = foreign_paths.public(module)
         found = foreign_paths.usable(numpy_pickles.find_class(super().find_class, module, name))
+        if found is torch.Generator:
+            return _generator
         if name == "_class_setstate":
             return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
         return other_python.guarded(found, module, name) if "cloudpickle" in module else found
