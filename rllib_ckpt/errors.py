@@ -8,7 +8,26 @@ from typing import Any
 
 from rllib_ckpt import credentials
 
-logger = logging.getLogger("rllib_ckpt")
+
+class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
+    """Where no handler is set up, Python prints only warnings. This prints progress there too.
+
+    It sets no level and adds no handler, so a program that configures logging decides alone.
+    """
+
+    def info(self, msg: object, *args: object, **kwargs: Any) -> None:
+        log: logging.Logger = self.logger
+        if log.hasHandlers():
+            log.info(msg, *args, stacklevel=2, **kwargs)
+            return
+        # The root's level is WARNING unless someone has chosen another.
+        is_wanted = log.isEnabledFor(logging.INFO if log.level else logging.WARNING)
+        record = log.makeRecord(log.name, logging.INFO, "", 0, msg, args, None)
+        if is_wanted and log.manager.disable < logging.INFO and log.filter(record):
+            (logging.lastResort or logging.NullHandler()).handle(record)
+
+
+logger = _Log(logging.getLogger("rllib_ckpt"), {})
 
 
 class CheckpointError(Exception):

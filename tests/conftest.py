@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import shutil
 import signal
@@ -159,5 +160,6 @@ def build(cluster):
 
 @pytest.fixture
 def said(caplog):
-    """The package's warnings so far."""
+    """What the package has logged so far: its progress and its warnings."""
+    caplog.set_level(logging.INFO, "rllib_ckpt")
     return lambda: [r.getMessage() for r in caplog.records if r.name == "rllib_ckpt"]

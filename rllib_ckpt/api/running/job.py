@@ -132,7 +132,7 @@ class Job:
             message = f"Starting afresh, as {place} holds no checkpoint of this run."
             if iteration := self.algorithm.iteration:
                 message += f" The Algorithm is at iteration {iteration}, and counts on from there."
-        logger.warning("%s", printable(message))
+        logger.info("%s", printable(message))
         if may_write:
             # A key may only read. A save, which needs more, tries again and raises the error.
             with contextlib.suppress(StorageError):
@@ -318,7 +318,7 @@ class Job:
         line = starting.line_from(base, restored.iteration, own, present.branch)
         if line != base:
             message = "The run goes on from the restored iteration %d, and abandons the later ones."
-            logger.warning(message, restored.iteration)
+            logger.info(message, restored.iteration)
         return line
 
 

@@ -74,9 +74,9 @@ class Stop(interrupts.Patient):
     def _watch(self) -> None:
         """Without its node's processes, Ray hangs, or ends ours with code 1 and no word."""
         if not self.is_training:
-            logger.warning("%s: stopping. A second signal quits at once.", self.name)
+            logger.info("%s: stopping. A second signal quits at once.", self.name)
             return
-        logger.warning(
+        logger.info(
             "%s: stopping after this iteration. A second signal quits without saving. %s",
             *(self.name, self.what_stands()),
         )

@@ -201,7 +201,7 @@ class Training:
             outcome = f"Saved to {self.job.head}"
         if self.checkpointer.left_out:
             outcome = f"EnvRunners that had ended are left out. {outcome}"
-        logger.warning("Stopped at iteration %d. %s", self.algorithm.iteration, printable(outcome))
+        logger.info("Stopped at iteration %d. %s", self.algorithm.iteration, printable(outcome))
 
     def _say_unsaved(self, error: Exception) -> None:
         logger.warning(
