@@ -115,7 +115,7 @@ def refilled(value: Any) -> tuple[Any, list[str]]:
         if not isinstance(item, str) or not (found := _PLACEHOLDER.fullmatch(item)):
             return item
         if not found[1] or found[1] not in os.environ:
-            lacking.append(str(key))
+            lacking.append(f"{key} (${found[1]} is not set)" if found[1] else str(key))
             return item
         return os.environ[found[1]]
 

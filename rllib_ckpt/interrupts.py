@@ -94,7 +94,7 @@ def _receive(handler: Handler, number: int, frame: FrameType | None) -> None:
         if number == _ALARM and not any(signal.getitimer(signal.ITIMER_REAL)):
             signal.setitimer(signal.ITIMER_REAL, _PATIENCE)  # a watchdog barks only once
         if number == SIGINT:
-            logger.warning(
+            logger.info(
                 "Stopping as soon as the save or restore allows. If it hangs, another Ctrl-C after "
                 "%g s stops it at once, which can leave a restore half done.",
                 _PATIENCE,

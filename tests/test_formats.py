@@ -139,8 +139,10 @@ def test_a_function_of_another_python_is_not_run(build, folder, stack, said):
     ours = platform.python_version().rpartition(".")[0]
     if not path.exists() or manifest_of(path)["versions"]["python"].startswith(ours):
         pytest.skip("It holds no functions of another Python.")
-    (restored := build(script_config(stack))).restore(path)
-    assert any("The config's policy_mapping_fn is used" in line for line in said())
+    with pytest.raises(rc.CheckpointError, match=r"config has another.*\['policy_mapping_fn'\]"):
+        build(script_config(stack)).restore(path)
+    (restored := build(script_config(stack), start_fresh=["policy_mapping_fn"])).restore(path)
+    assert "New: policy_mapping_fn" in str(said()) and "matches nothing" not in str(said())
     restored.train()
     with pytest.raises(rc.CheckpointError, match=r"another version of Python.*load_algorithm"):
         type(restored).from_checkpoint(path)

@@ -36,7 +36,7 @@ def test_one_layer_loads_reaches_the_runners_and_is_told_once(build, stack, load
     before = weights_of(algorithm)
     layer = {key: np.ones_like(before[f"default_policy/{key}"])}
     for _ in range(2):
-        load(algorithm, {"default_policy": {**layer, "stranger": np.ones(2)}})
+        load(algorithm, {"default_policy": {**layer, "stranger": np.ones(99)}})
     after = weights_of(algorithm)
     assert changed(before, after) == {f"default_policy/{key}"} and runners_hold(algorithm, after)
     (warning,) = said()
@@ -46,7 +46,23 @@ def test_one_layer_loads_reaches_the_runners_and_is_told_once(build, stack, load
             load(algorithm, {"default_policy": wrong})
     with pytest.raises(rc.CheckpointError, match="nobody"):
         load(algorithm, {"nobody": layer})
+    renamed = {
+        k.replace(key, "head"): 2 * v for k, v in algorithm.get_weights()["default_policy"].items()
+    }
+    with pytest.raises(rc.CheckpointError, match=f"no head, and its {key} .*rename="):
+        load(algorithm, {"default_policy": renamed})
     assert same(weights_of(algorithm), after)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_weights_under_a_wrong_id_are_refused_while_a_policy_gets_none(build, stack):
+    before = weights_of(algorithm := build(brief("PPO", stack, "multi")))
+    given = {key: value + 1 for key, value in algorithm.get_weights()["p0"].items()}
+    with pytest.raises(rc.CheckpointError, match=r"no \w+ pl, and no weights .* p1"):
+        algorithm.set_weights({"p0": given, "pl": given})
+    assert same(weights_of(algorithm), before)
+    algorithm.set_weights({"p0": given, "p1": given, "spare": given})
+    assert changed(before, weights_of(algorithm)) == before.keys()
 
 
 @pytest.mark.parametrize("learners", [0, pytest.param(1, marks=pytest.mark.slow)])

@@ -16,7 +16,7 @@ from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from typing_extensions import Self
 
 from rllib_ckpt import credentials, interrupts
-from rllib_ckpt.errors import UsageError, logger, printable
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import (
     as_built,
     gradients,
@@ -91,10 +91,10 @@ class AlgorithmMixin(compat.AbstractMixin):
         config = config.get_state() if isinstance(config, AlgorithmConfig) else dict(config or {})
         config, lacking = credentials.refilled(config)
         if lacking:
-            logger.warning(
-                "The checkpoint does not hold the credential %s. Give it as an override to "
-                "`rllib_ckpt.load_algorithm`, or restore into an Algorithm that has it.",
-                printable(", ".join(lacking)),
+            raise UsageError(
+                f"The checkpoint does not hold the credential {', '.join(lacking)}. Give it as an "
+                "override, as in `rllib_ckpt.load_algorithm(path, env_config={...})`, or restore "
+                "into an Algorithm that was built with it."
             )
         build = default.from_state if "class" in config else default.update_from_dict
         config = build(config)

@@ -2,17 +2,20 @@
 
 import dataclasses
 import glob
+from collections.abc import Iterator
 from typing import Any
 
 from rllib_ckpt.rllib.checkpointer import PolicyChange, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, buffers, runners
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import fitting, settings
+from rllib_ckpt.rllib.parts import fitting, function_texts, settings
+from rllib_ckpt.rllib.ray_internals import other_python, pickling
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.stacks import dropping, stack_of
 from rllib_ckpt.schema import Settings
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.foreign import words_in
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.tree import leaves
 from rllib_ckpt.storage.names import DEFAULT_ID
@@ -75,6 +78,7 @@ def of_state(
     ]
     found = [*of_ids, *of_networks, *_of_progress(algorithm, plan)]
     found += [*attributes.review(algorithm, plan), *runners.review(algorithm, plan)]
+    found += _of_replaced_functions(algorithm, plan)
     # Each runner, env and policy tells of its own copy of an attribute, and one stands for all.
     once: dict[object, Finding] = {}
     for each in [*_equal_to_settings(plan, found), *found]:
@@ -116,6 +120,42 @@ def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
         elif name in plan.state or (plan.extras and name in plan.extras.get("buffers", {})):
             found.append(Finding("restored", name))
     return found
+
+
+def _of_replaced_functions(algorithm: Algorithm, plan: RestorePlan) -> Iterator[Finding]:
+    """A league replaces these. If another Python saved them, only the config's can run here."""
+    for setting, saved in _saved_functions(algorithm, plan):
+        function = None if setting in plan.changed else other_python.found_in(saved)
+        if function is None or function.name.startswith("ray.rllib."):  # which wraps a list of ids
+            continue
+        # Only this package's record of a mapping function tells more than the words in its code.
+        code = getattr(algorithm.config[setting], "__code__", None)
+        is_same = code is not None and function.words == words_in(code.co_consts, code.co_names)
+        if is_same and (plan.origin == "stock" or setting != "policy_mapping_fn"):
+            continue
+        if plan.renaming.is_fresh(setting, fits=False):
+            yield Finding("new", setting, "as in the script")
+            continue
+        refusal = (
+            f"The saved run's {setting} is {function}, and the config has another. Restore it "
+            f"under that Python, or put that function into the config. To go on with the config's, "
+            f"give `enable` start_fresh={[setting]!r}."
+        )
+        yield Finding("dropped", setting, refusal=refusal)
+
+
+def _saved_functions(algorithm: Algorithm, plan: RestorePlan) -> Iterator[tuple[str, object]]:
+    """By their settings. A mapping function that is recorded as the config's is left out."""
+    states = [each["state"][0] for each in plan.runners("train").values()]
+    for saved in filter(None, (each.get("mapping") for each in (plan.networks, *states))):
+        live = settings.describe(algorithm.config.policy_mapping_fn, objects=True)
+        if not function_texts.is_same(saved["described"], live):
+            yield "policy_mapping_fn", pickling.loads(saved["pickled"])
+    for pickled in filter(None, (each.get("trainable") for each in states)):
+        yield "policies_to_train", pickling.loads(pickled)
+    if plan.origin == "stock" and (worker := plan.state.get("worker")):
+        yield "policy_mapping_fn", worker.get("policy_mapping_fn")
+        yield "policies_to_train", worker.get("is_policy_to_train")
 
 
 def _equal_to_settings(plan: RestorePlan, found: list[Finding]) -> list[Finding]:

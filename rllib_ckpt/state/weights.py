@@ -1,6 +1,6 @@
 """A torch module's weights: checked strictly, loaded exactly."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,8 +59,14 @@ def check_weights(
         raise Misfit(f"The saved weights do not fit {owner}: {listing}. {advice}")
 
 
-def check_some_weights(expected: dict[str, Any], found: dict[str, Any], owner: str) -> Leftovers:
-    """For a part of a network's weights. Raise if a shape is wrong, or if no key matches."""
+def check_some_weights(
+    expected: dict[str, Any], found: dict[str, Any], owner: str, may_rename: bool = False
+) -> Leftovers:
+    """For a part of a network's weights. Raise if a shape is wrong, or if no key matches.
+
+    Also if a weight has no place while one of its shape gets no value, unless the loader
+    `may_rename`: that is a layer under another name, which would stay as it is.
+    """
     found = named_like(expected, found)
     shared = [key for key in found if key in expected]
     if not shared:
@@ -70,7 +76,34 @@ def check_some_weights(expected: dict[str, Any], found: dict[str, Any], owner: s
         )
     check_weights({k: expected[k] for k in shared}, {k: found[k] for k in shared}, owner)
     untouched = tuple(key for key in expected if key not in found)
-    return Leftovers(untouched, unused=tuple(key for key in found if key not in expected))
+    unused = tuple(key for key in found if key not in expected)
+    waiting = {_shape(expected[key]): key for key in reversed(untouched)}
+    for key in () if may_rename else unused:
+        if (shape := _shape(found[key])) is not None and shape in waiting:
+            raise Misfit(
+                f"The given weights do not fit {owner}: it has no {key}, and its {waiting[shape]} "
+                f"of the same shape gets no value. Unused: {some_names(unused)}. Rename these keys "
+                "or leave them out, as `rllib_ckpt.warm_start` does with `rename=` and `only=`."
+            )
+    return Leftovers(untouched, unused)
+
+
+def check_some_ids(expected: Collection[str], found: Collection[str], kind: str) -> Leftovers:
+    """For the weights of some modules or policies. Raise if one looks like another, misnamed."""
+    untouched = [each for each in expected if each not in found]
+    unused = tuple(each for each in found if each not in expected)
+    if unused and untouched:
+        raise Misfit(
+            f"This run has no {kind} {some_names(unused)}, and no weights are given for its "
+            f"{some_names(untouched)}. Rename that id or leave it out. `restore_from_path` takes "
+            f"one {kind} as `component=`, and `rllib_ckpt.warm_start` maps ids with `modules=`."
+        )
+    return Leftovers((), unused)
+
+
+def _shape(value: object) -> tuple[int, ...] | None:
+    is_array = isinstance(value, np.ndarray | torch.Tensor)
+    return np.shape(value) if is_array and not torch.nn.parameter.is_lazy(value) else None
 
 
 def some_names(keys: Sequence[Any]) -> str:

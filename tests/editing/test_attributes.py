@@ -230,13 +230,48 @@ def holding(kind, is_changed=True, exclude=()):
 
 
 @pytest.mark.parametrize("kind", UNSAVABLE)
-def test_data_that_changed_and_cannot_be_saved_fails_the_check(build, kind, tmp_path, said):
+def test_data_that_changed_and_cannot_be_saved_fails_check_and_restore(build, kind, tmp_path):
     with pytest.raises(rc.CheckpointError, match=r"Holding\.value.*checkpoint_exclude"):
         build(holding(kind), 1, verify_every=1)
-    restored_from(build, build(holding(kind), 1), holding(kind), tmp_path)
-    assert any("lacks value of Holding" in each for each in said())
-    assert rc.verify(build(holding(kind, exclude=("value",)), 1)).ok
+    build(holding(kind), 1).save(tmp_path)
+    with pytest.raises(rc.CheckpointError, match=r"lacks it.*start_fresh=\['Holding.value'\]"):
+        build(holding(kind)).restore(tmp_path)
+    (fresh := build(holding(kind), start_fresh=["Holding.value"])).restore(tmp_path)
+    fresh.train()
+    fresh.restore(fresh.save(tmp_path))  # the argument stays in a script that resumes again
+    (excluding := build(holding(kind, exclude=("value",)))).restore(tmp_path)
+    assert excluding.train()["training_iteration"] == 3 and rc.verify(excluding).ok
     assert rc.verify(build(holding(kind, is_changed=False), 1)).ok
+
+
+def test_a_first_value_that_does_not_load_refuses_a_rollback(build, tmp_path):
+    (algorithm := build(holding("proxy"))).save(tmp_path)
+    algorithm.train()
+    with pytest.raises(rc.CheckpointError, match=r"`value` of Holding.*does not load"):
+        algorithm.restore(tmp_path)
+    assert algorithm.iteration == 1
+
+
+class Peer(RLlibCallback):
+    pass
+
+
+class Pairing(RLlibCallback):
+    count = 0
+
+    def on_train_result(self, *, algorithm, **kwargs):
+        self.count += 1
+        self.table = {"wins": 3, "peer": algorithm.callbacks[-1]}
+
+
+def test_data_that_refers_to_what_is_gone_is_refused_and_the_rest_comes_back(build, tmp_path):
+    build(brief().callbacks([Pairing, Peer]), 1).save(tmp_path)
+    refusing = build(config := brief().callbacks([Pairing]))
+    with pytest.raises(rc.CheckpointError, match=r"Peer.*start_fresh=\['Pairing.table'\]"):
+        refusing.restore(tmp_path)
+    assert refusing.iteration == 0 == callback_of(refusing).count
+    (restored := build(config, start_fresh=["Pairing.table"])).restore(tmp_path)
+    assert callback_of(restored).count == 1
 
 
 class Rating:

@@ -135,7 +135,7 @@ def test_one_in_the_config_can_be_rotated_and_is_nowhere(build, stack, tmp_path,
 
 
 @pytest.mark.parametrize("stack", STACKS)
-def test_a_saved_config_reads_its_variable_again(build, stack, tmp_path, monkeypatch, said):
+def test_a_saved_config_reads_its_variable_again(build, stack, tmp_path, monkeypatch):
     monkeypatch.setenv("SIM_API_KEY", OLD)
     config = brief("PPO", stack).environment(Remote, env_config={"api_key": OLD})
     (saved := build(config)).save(tmp_path)
@@ -145,8 +145,8 @@ def test_a_saved_config_reads_its_variable_again(build, stack, tmp_path, monkeyp
         assert key_of(loaded) == (NEW, NEW)
         loaded.stop()
     monkeypatch.delenv("SIM_API_KEY")
-    type(saved).from_checkpoint(tmp_path).stop()
-    assert "does not hold the credential api_key" in said()[-1]
+    with pytest.raises(rc.CheckpointError, match=r"api_key \(\$SIM_API_KEY is not set"):
+        type(saved).from_checkpoint(tmp_path)
 
 
 @pytest.mark.slow

@@ -225,15 +225,18 @@ class Connecting(Base):
 
     def reset(self, **kwargs):
         if self.client < 0:
-            self.client, CONNECTIONS[id(self)] = 0, self
-        assert CONNECTIONS.get(id(self)), "not connected"
+            self.client = len(CONNECTIONS)
+            CONNECTIONS[self.client] = self
+        assert CONNECTIONS[self.client] is self, "not connected"
         return super().reset(**kwargs)
 
 
-def test_an_env_that_cannot_be_reset_with_its_data_trains_on(build, tmp_path, said):
+def test_an_env_that_cannot_be_reset_with_one_value_keeps_the_others(build, tmp_path, said):
     config = brief().environment(Connecting)
-    restored = restored_from(build, build(config, 1), config, tmp_path)
-    assert "cannot be reset with its saved data (AssertionError: not connected" in said()[0]
+    envs.sub_envs((saved := build(config, 1)).env_runner)[0].unwrapped.level = 70
+    restored = restored_from(build, saved, config, tmp_path)
+    assert "cannot be reset with its saved client (AssertionError: not connected" in said()[0]
+    assert envs.sub_envs(restored.env_runner)[0].unwrapped.level == 70
     assert restored.train()["training_iteration"] == 2
 
 

@@ -66,6 +66,8 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
         return []
     saved: schema.Declared = plan.extras["declared"][0]
     found = changes.review(scopes.of_algorithm(algorithm), saved.get("changes"))
+    if compat.is_inside(algorithm, "train"):  # these attributes then stay as they are
+        found = [each for each in found if not each.refusal]
     return found + unclaimed(dict(saved["callbacks"]), callbacks_of(algorithm))
 
 

@@ -15,6 +15,7 @@ from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import (
     ADVICE,
     Leftovers,
+    check_some_ids,
     check_some_weights,
     check_weights,
     damaged_by_stock,
@@ -66,14 +67,15 @@ def check_some(multi: RLModule, weights: StateDict) -> dict[str, Leftovers]:
     if unknown and compat.is_stock(multi.get_state):
         if len(unknown) == len(weights):
             raise _no_such(unknown[0], known)
-        found["the given modules"] = Leftovers(untouched=(), unused=tuple(unknown))
+        found["the given modules"] = check_some_ids(known, weights, "module")
     for module_id, module in known.items():
         if not (_is_torch(module) and (state := weights.get(module_id))):
             continue
         wanted, owner = expected(module), f"module {module_id}"
         # The user's own `set_state` may well take other names than its `get_state` gives.
-        if compat.is_stock(module.set_state) or wanted.keys() & named_like(wanted, state).keys():
-            found[owner] = check_some_weights(wanted, state, owner)
+        may_rename = not compat.is_stock(module.set_state)
+        if not may_rename or wanted.keys() & named_like(wanted, state).keys():
+            found[owner] = check_some_weights(wanted, state, owner, may_rename)
     return {owner: leftovers for owner, leftovers in found.items() if any(leftovers)}
 
 

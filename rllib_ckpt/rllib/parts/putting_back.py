@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import explained
+from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.rllib.parts import baseline, data, gaps, ownership, pieces, sharing
 from rllib_ckpt.rllib.parts.baseline import Lookup
 from rllib_ckpt.rllib.parts.data import Dump
@@ -77,25 +77,20 @@ class Restore:
 
     def run(self, moved: bool) -> None:
         self.moved = moved
-        edited = {edit.path[0] for edit in self._edits if self._takes(edit.path[0])}
-        # The script's value takes the place of these, so their saved ones need not even load.
-        whole = {e.path[0] for e in self._edits if len(e.path) == 1} & edited
+        whole = self._replaced()
         names = {
             old: new
             for old in schema.names_in(self.entry)
             if self._takes(new := self._new_name(old)) and new not in whole
         }
-        try:
-            loaded = self._load(names.keys())
-        except MissingLink as error:
-            self.built.warn(f"The saved state of {self.key} is not restored, as {error}.")
-            return
+        loaded = self._load(names.keys())
+        found = {**self.entry["plain"], **{k: v for x in loaded for k, v in x.values.items()}}
+        names = {old: new for old, new in names.items() if old in found}
         rebuilt = {e.path[0] for e in self._edits if e.now and not _is_constant(e.now)}
         for name in (*self._unchanged(), *(whole | (rebuilt & set(names.values())))):
             self._reset(name)
         if self.unlisted:
             self._remove_later_ones(whole)
-        found = {**self.entry["plain"], **{k: v for x in loaded for k, v in x.values.items()}}
         values = {new: found[old] for old, new in names.items()}
         self._adjust(values)
         self._merge(values, loaded, [self._new_name(name) for name in self.entry["rebound"]])
@@ -128,9 +123,35 @@ class Restore:
         if self._three_way:
             yield from self._three_way.findings
             yield from self._three_way.learned()
-        for name in self._unchanged():
-            if self._lacks_copy(name) and not self._is_as_built(name):
-                yield Finding("dropped", f"{self.kind}.{name}", refusal=self._too_large(name))
+        yield from self._of_lost()
+        for name in sorted({*self._unchanged(), *self._replaced()}):
+            if reason := self._why_not_reset(name):
+                refusal = (
+                    f"`{name}` of {self.kind} has changed in this run, and is to get its first "
+                    f"value back. {reason}, so restore into a new Algorithm, or name it in "
+                    "`checkpoint_exclude`."
+                )
+                yield Finding("dropped", f"{self.kind}.{name}", refusal=refusal)
+
+    def _of_lost(self) -> Iterator[Finding]:
+        """What training had changed, and the save could not take."""
+        for old, reason in self.entry["lost"].items():
+            name = f"{self.kind}.{(new := self._new_name(old))}"
+            if not self._takes(new) or new in self._replaced():
+                continue
+            if self.given.is_fresh(old, self.entry["kind"], self.kind, fits=False):
+                yield Finding("new", name, "it starts fresh")
+                continue
+            refusal = (
+                f"Training had changed {name}, and the checkpoint lacks it: {reason}. To go on "
+                f"without it, give `enable` start_fresh={[name]!r}, or name it in the class's "
+                "`checkpoint_exclude`."
+            )
+            yield Finding("dropped", name, refusal=refusal)
+
+    def _replaced(self) -> set[str]:
+        """The script's value takes the place of these, so their saved ones need not even load."""
+        return {e.path[0] for e in self._edits if len(e.path) == 1 and self._takes(e.path[0])}
 
     @functools.cached_property
     def _three_way(self) -> ThreeWay | None:
@@ -173,9 +194,21 @@ class Restore:
         links = {old: self.scope.owners[key] for old, key in self.keys.items()}
         found = []
         for piece in self.entry["pieces"]:
-            if any(name in names for name in piece["names"]):
-                with explained(f"Cannot load {', '.join(piece['names'])} of {self.kind}", _ADVICE):
+            if not any(name in names for name in piece["names"]):
+                continue
+            problem = f"Cannot load {', '.join(piece['names'])} of {self.kind}"
+            try:
+                with explained(problem, _ADVICE):
                     found.append(pieces.load(piece, {**self.lookup.links, **links}, [self.owner]))
+            except MissingLink as error:
+                if error.name.startswith("envs"):  # a simulator, which the next reset sets up
+                    self.built.warn(f"{problem}, as {error}. It stays as the env has built it.")
+                    continue
+                fresh = [f"{self.kind}.{name}" for name in piece["names"]]
+                raise CheckpointError(
+                    f"{problem}, as {error}. Build the run with that, or go on without the saved "
+                    f"value by giving `enable` start_fresh={fresh!r}."
+                ) from None
         return found
 
     def _adjust(self, values: schema.Attributes) -> None:
@@ -249,12 +282,9 @@ class Restore:
             ownership.set_own(self.owner, name, start.value)
         elif self._is_as_built(name):
             return
-        elif start.copy is None:
-            self.built.warn(self._too_large(name))
-        elif error := self.built.load_error(self.owner, name, start.copy, self.lookup):
-            self.built.warn(
-                f"`{name}` of {self.kind} is not rolled back: it does not load ({error})."
-            )
+        elif start.copy is None or self._load_error(name, start.copy):
+            # `review` has refused this, unless it is an env's simulator or a reset has changed it.
+            self.built.warn(f"`{name}` of {self.kind} stays as the last reset has left it.")
         else:
             loaded = self._thawed(start.copy)
             inside = baseline.contents_of(name, loaded.values[name], self.lookup.names)
@@ -263,11 +293,20 @@ class Restore:
                 gaps.fill(loaded.values, {name: start.value}, self.lookup.names)
             self._merge(loaded.values, [loaded])
 
-    def _too_large(self, name: str) -> str:
-        return (
-            f"`{name}` of {self.kind} had its first value at the save, and has changed since. No "
-            f"copy is kept of a value above {data.LARGE >> 20} MB, so restore into a new Algorithm."
-        )
+    def _why_not_reset(self, name: str) -> str | None:
+        start = self.starts.get(name)
+        if not start or start.obstacle or not start.digest or isinstance(start.value, data.CODE):
+            return None
+        if start.copy is None:
+            reason = f"No copy is kept of a value above {data.LARGE >> 20} MB"
+        elif not self.key.startswith("env/") and (error := self._load_error(name, start.copy)):
+            reason = f"The pickle of that value does not load ({error})"
+        else:
+            return None
+        return None if self._is_as_built(name) else reason
+
+    def _load_error(self, name: str, copy: Dump) -> str | None:
+        return self.built.load_error(self.owner, name, copy, self.lookup)
 
     def _remove_later_ones(self, edited: Collection[str]) -> None:
         """A rollback takes away what the object's code has set since the save."""

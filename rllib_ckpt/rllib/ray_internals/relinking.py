@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 
 from rllib_ckpt import credentials
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib.ray_internals import pickling
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class, is_users_module
 from rllib_ckpt.state import renaming
@@ -39,10 +39,17 @@ _copies: weakref.WeakKeyDictionary[Any, bytes | None] = weakref.WeakKeyDictionar
 class MissingLink(CheckpointError):
     """The loading process has no object of a name that the pickle refers to."""
 
+    @property
+    def name(self) -> str:
+        return self.args[0]
+
+    def __str__(self) -> str:
+        return printable(f"it refers to {self.name}, which this run lacks")
+
 
 def linked(*key: object) -> Any:
     """Pickles name this function. `loads` puts its own in its place."""
-    raise MissingLink(f"only `relinking.loads` can find {key[0]}")
+    raise MissingLink(str(key[0]))
 
 
 class Pickler(pickling.Pickler):
@@ -179,7 +186,7 @@ def _find(
         qualname = _renamed(qualname)
         return code().get((name, qualname)) or _in_module(name, qualname, copy)
     if links.get(name) is None:
-        raise MissingLink(f"it refers to {name}, which this run lacks")
+        raise MissingLink(name)
     return links[name]
 
 

@@ -38,6 +38,7 @@ class Setup(NamedTuple):
 
 class _Trial(NamedTuple):
     staying: list[Place]  # the attributes with whose saved values the env cannot be reset
+    lost: list[str]  # those of them that are no flags
     error: str
 
 
@@ -94,28 +95,48 @@ def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool) -> bool:
     for staying in ([], *([each] for each in flags), flags, flags + own) if flags or own else ():
         if len(errors) > 1:
             _put(scope, saved, [])
-        _set(scope, staying, values)
-        try:
-            with rngs_preserved():
-                env.reset()
-        except Exception as error:
-            errors.append(f"{type(error).__name__}: {error}")
+        if error := _reset_error(env, scope, staying, values):
+            errors.append(error)
             continue
-        is_lost = not set(staying) <= set(flags)
-        env.__dict__["_ckpt_trial"] = _Trial(staying, errors[-1] if is_lost else "")
+        if not set(staying) <= set(flags):
+            staying = _fewest(env, scope, saved, staying)
+        lost = [name for key, name in staying if (key, name) not in flags]
+        env.__dict__["_ckpt_trial"] = _Trial(staying, lost, errors[-1])
         break
     return bool(changed) or before.keys() != now.keys()
 
 
+def _fewest(env: Env, scope: Scope, saved: schema.Packed, staying: list[Place]) -> list[Place]:
+    """After a reset has worked: gives back each saved value with which it still works."""
+    staying, working = list(dict.fromkeys(staying)), _values(scope)
+    for place in list(staying):
+        _put(scope, saved, [])
+        if not _reset_error(env, scope, fewer := [at for at in staying if at != place], working):
+            staying, working = fewer, _values(scope)
+    _set(scope, staying, working)
+    return staying
+
+
+def _reset_error(env: Env, scope: Scope, staying: list[Place], values: dict[Place, Any]) -> str:
+    _set(scope, staying, values)
+    try:
+        with rngs_preserved():
+            env.reset()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return ""
+
+
 def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> str | None:
     """After `try_out`. Returns what to say, if the env cannot take its own data."""
-    trial = vars(env).get("_ckpt_trial") or _Trial([], "")
+    trial = vars(env).get("_ckpt_trial") or _Trial([], [], "")
     _put(_scope(env, saves_unlisted), saved, trial.staying)
-    if not trial.error:
+    if not trial.lost:
         return None
     return (
-        f"The env {nesting.name_of(env)} cannot be reset with its saved data ({trial.error}), so "
-        "it starts without. Name in `checkpoint_exclude` what stands for a connection."
+        f"The env {nesting.name_of(env)} cannot be reset with its saved {', '.join(trial.lost)} "
+        f"({trial.error}), so it sets that up anew. Name in `checkpoint_exclude` what stands for "
+        "a connection."
     )
 
 

@@ -27,7 +27,7 @@ from rllib_ckpt.rllib.stacks.base import Digests, Reviewed
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
-from rllib_ckpt.state.weights import Leftovers
+from rllib_ckpt.state.weights import check_some_ids
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
 
@@ -222,8 +222,8 @@ def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
     known = {i: each for i, each in weights.items() if i in central.policy_map}
     if weights and not known:
         raise _no_such(next(iter(weights)), central)
-    if unknown := tuple(i for i in weights if i not in known):
-        logger.warning("%s", Leftovers((), unknown).message("the given policies"))
+    if (leftovers := check_some_ids(list(central.policy_map), weights, "policy")).unused:
+        logger.warning("%s", leftovers.message("the given policies"))
     draining.drain(algorithm)
     central.set_weights(known)
     _send_weights(algorithm, list(known))
