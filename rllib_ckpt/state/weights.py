@@ -101,9 +101,9 @@ def check_some_ids(expected: Collection[str], found: Collection[str], kind: str)
     return Leftovers((), unused)
 
 
-def _shape(value: object) -> tuple[int, ...] | None:
+def _shape(value: Any) -> tuple[int, ...] | None:
     is_array = isinstance(value, np.ndarray | torch.Tensor)
-    return np.shape(value) if is_array and not torch.nn.parameter.is_lazy(value) else None
+    return tuple(value.shape) if is_array and not torch.nn.parameter.is_lazy(value) else None
 
 
 def some_names(keys: Sequence[Any]) -> str:
