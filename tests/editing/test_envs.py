@@ -2,6 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
+import packaging.version
 import pytest
 from ray import tune
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
@@ -268,3 +269,21 @@ def test_an_env_that_reuses_its_observation_resumes_exactly(cluster, stack, said
     config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *a, **k: "p")
     assert_resumes_exactly(rc.enable(config, exact_resume=True), before=1, after=1)
     assert said() == []
+
+
+class Launching(Base):
+    def __init__(self, config):
+        self.level, self.sim, self.views = 0, None, {}
+
+    def reset(self, **kwargs):
+        self.sim = self.sim or packaging.version.Version("1")  # any library's object will do
+        self.views["main"] = self.sim
+        return super().reset(**kwargs)
+
+
+def test_data_that_refers_to_a_later_simulator_costs_no_other_data(build, tmp_path):
+    config = brief().environment(Launching)
+    envs.sub_envs((saved := build(config, 1)).env_runner)[0].unwrapped.level = 70
+    restored = restored_from(build, saved, config, tmp_path)
+    assert envs.sub_envs(restored.env_runner)[0].unwrapped.level == 70
+    assert restored.train()["training_iteration"] == 2
