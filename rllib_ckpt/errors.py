@@ -10,21 +10,15 @@ from rllib_ckpt import credentials
 
 
 class _Log(logging.LoggerAdapter):  # type: ignore[type-arg]
-    """Where no handler is set up, Python prints only warnings. This prints progress there too.
-
-    It sets no level and adds no handler, so a program that configures logging decides alone.
-    """
+    """Shows progress wherever warnings show, unless the program gives our logger a level."""
 
     def info(self, msg: object, *args: object, **kwargs: Any) -> None:
         log: logging.Logger = self.logger
-        if log.hasHandlers():
-            log.info(msg, *args, stacklevel=2, **kwargs)
-            return
-        # The root's level is WARNING unless someone has chosen another.
         is_wanted = log.isEnabledFor(logging.INFO if log.level else logging.WARNING)
-        record = log.makeRecord(log.name, logging.INFO, "", 0, msg, args, None)
-        if is_wanted and log.manager.disable < logging.INFO and log.filter(record):
-            (logging.lastResort or logging.NullHandler()).handle(record)
+        if is_wanted and log.manager.disable < logging.INFO:
+            record = log.makeRecord(log.name, logging.INFO, "", 0, msg, args, None)
+            # By itself, Python's handler of last resort takes only warnings.
+            (log if log.hasHandlers() else logging.lastResort or log).handle(record)
 
 
 logger = _Log(logging.getLogger("rllib_ckpt"), {})

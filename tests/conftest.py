@@ -1,5 +1,4 @@
 import gc
-import logging
 import os
 import shutil
 import signal
@@ -161,5 +160,4 @@ def build(cluster):
 @pytest.fixture
 def said(caplog):
     """What the package has logged so far: its progress and its warnings."""
-    caplog.set_level(logging.INFO, "rllib_ckpt")
     return lambda: [r.getMessage() for r in caplog.records if r.name == "rllib_ckpt"]

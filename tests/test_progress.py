@@ -13,7 +13,7 @@ BOTH, ONE = ["progress 1", "trouble"], ["trouble"]
     [
         ("", BOTH),
         ("basicConfig(level=INFO, format='%(levelname)s')", ["INFO", "WARNING"]),
-        ("basicConfig(level=WARNING, format='%(message)s')", ONE),
+        ("basicConfig(level=WARNING, format='%(message)s')", BOTH),
         ("getLogger('rllib_ckpt').setLevel(INFO)", BOTH),
         ("getLogger('rllib_ckpt').setLevel(WARNING)", ONE),
         ("getLogger().setLevel(ERROR)", []),

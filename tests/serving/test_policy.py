@@ -219,7 +219,7 @@ def test_weights_that_do_not_fit_are_refused(run, tmp_path):
 def test_a_setting_that_nothing_reads_is_named(run):
     with pytest.raises(UsageError, match="reads 'model_config', and not 'model'"):
         rc.load_policy(run("new-filter").path, config={"model": {"fcnet_activation": "relu"}})
-    with pytest.raises(UsageError, match="no such settings.*normalise_actions"):
+    with pytest.raises(UsageError, match=r"no such settings.*normalise_actions"):
         rc.load_policy(run("new-filter").path, config={"normalise_actions": False})
 
 

@@ -43,7 +43,9 @@ def test_an_edited_network_is_refused_by_every_reader(run, name, edit, monkeypat
     for out in ("policy.pt2", "policy.safetensors", "plain"):
         calls.append(lambda out=out: rc.export(path, tmp_path / out, trusted=True))
     for call in calls:
-        with pytest.raises(probe.ProbeError, match="other outputs.*'accept_changed_outputs': True"):
+        with pytest.raises(
+            probe.ProbeError, match=r"other outputs.*'accept_changed_outputs': True"
+        ):
             call()
     accepted = rc.load_policy(path, trusted=True, config={"accept_changed_outputs": True})
     assert not np.allclose(accepted.act(OBS), before) and not list(tmp_path.iterdir())
@@ -161,7 +163,7 @@ def test_what_is_not_finite_is_an_error_that_leaves_the_state_alone(run, name):
     policy = rc.load_policy(run(name).path)
     for obs, reward, action in run(name).episodes[0]:
         for bad, earned in [([np.nan, 0, 0], 0), ([0, np.inf, 0], 0), (obs, np.nan)]:
-            with pytest.raises(UsageError, match="but the policy takes (finite )?numbers"):
+            with pytest.raises(UsageError, match=r"but the policy takes (finite )?numbers"):
                 policy.act(bad, reward=earned)
         np.testing.assert_allclose(policy.act(obs, reward=reward), action, atol=1e-5)
 
@@ -182,7 +184,7 @@ def test_a_connector_that_reads_info_gets_it_or_asks_for_it(build, is_team):
         agents = dict.fromkeys([0, 1], (runs.VECTOR, runs.TORQUE))
         config = runs.team(runs.new(agents, AddsGoal, env=runs.Team), {0: "p", 1: "p"})
     policy = rc.load_policy(build(config))
-    with pytest.raises(UsageError, match="reads 'goal' from the env's info.* info=..."):
+    with pytest.raises(UsageError, match=r"reads 'goal' from the env's info.* info=..."):
         policy.act(OBS)
     expected = [policy.act(OBS + goal, info={}) for goal in (2, 0)]
     np.testing.assert_array_equal(policy.act(OBS, info={"goal": 2}), expected[0])

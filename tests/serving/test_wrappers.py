@@ -57,7 +57,7 @@ def trained(build, tmp_path):
 @pytest.mark.parametrize("wrap", [normalized, clipped])
 def test_the_statistics_are_applied_as_the_caller_says(trained, wrap, stack):
     path, seen = trained(wrap, tiny("PPO", stack))
-    with pytest.raises(UsageError, match="NormalizeObservation.*wrappers=True.*wrappers=False"):
+    with pytest.raises(UsageError, match=r"NormalizeObservation.*wrappers=True.*wrappers=False"):
         rc.load_policy(path)
     plain, policy = (rc.load_policy(path, wrappers=wanted) for wanted in (False, True))
     expected = plain.act_batch(seen)
@@ -82,7 +82,7 @@ def test_an_export_holds_them(trained, format, tmp_path):
 def test_no_export_guesses_whether_observations_are_raw(trained, tmp_path):
     path, _ = trained(normalized)
     for name in ("policy.pt2", "policy.safetensors", "plain"):
-        with pytest.raises(UsageError, match="NormalizeObservation.*--wrappers.*--no-wrappers"):
+        with pytest.raises(UsageError, match=r"NormalizeObservation.*--wrappers.*--no-wrappers"):
             rc.export(path, tmp_path / name)
         assert not (tmp_path / name).exists()
     rc.export(path, tmp_path / "plain", wrappers=False)

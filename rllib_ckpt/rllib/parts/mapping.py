@@ -55,8 +55,7 @@ def can_run(holder: object, saved: object, setting: str) -> bool:
     """If not, the live value of the setting has to stay, and the user is told."""
     if function := other_python.found_in(saved):
         baseline.of(holder).warn(
-            f"The config's {setting} is used, since the saved one needs {function}. If the run "
-            "had replaced it, as a league does, set it again."
+            f"The config's {setting} is used, since the saved one needs {function}."
         )
     return function is None
 

@@ -60,7 +60,8 @@ FOR_TRAINING = {
     "rllib.env.vector_env.VectorEnvWrapper": "_init_env_state()",
     "rllib.env.multi_agent_env.MultiAgentEnvWrapper": "_init_env_state()",
     "rllib.evaluation.sampler.SyncSampler": "_env_runner _env_runner_obj",
-    "rllib.evaluation.env_runner_v2.EnvRunnerV2": "_active_episodes _batch_builders",
+    "rllib.evaluation.env_runner_v2.EnvRunnerV2": """_active_episodes _batch_builders _worker
+        _process_observations()""",
     "rllib.evaluation.collectors.agent_collector.AgentCollector": "_next_unroll_id",
     "rllib.connectors.agent.state_buffer.StateBufferConnector": "_states",
     "rllib.policy.policy_map.PolicyMap": "_deque _valid_keys _stash_least_used_policy()",
