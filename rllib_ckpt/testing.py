@@ -6,7 +6,6 @@ import json
 import os
 import re
 import tempfile
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -44,8 +43,7 @@ def assert_round_trip(x: Any) -> None:
     """Fail unless saving `x` and restoring it gives the same state, outputs and update.
 
     `x` is an Algorithm, a Policy, a Learner or an RLModule, and is left as it was. A config is
-    built and trained for one iteration first. It fails too if nothing could be compared, and warns
-    if only a part could.
+    built and trained for one iteration first. It fails too if not all could be compared.
     """
     __tracebackhide__ = True
     if isinstance(x, AlgorithmConfig):
@@ -63,10 +61,11 @@ def assert_round_trip(x: Any) -> None:
         raise AssertionError(
             f"The restored state (found) is not the live one (expected).\n{report}"
         )
-    if not report.checked:
-        raise AssertionError(f"Nothing could be compared.\n{report}")
-    if not report.complete:
-        warnings.warn(str(report), stacklevel=2)
+    if not (report.checked and report.complete):
+        raise AssertionError(
+            f"{'Not all' if report.checked else 'Nothing'} could be compared. To accept that for "
+            f"an Algorithm, assert rllib_ckpt.verify(algorithm).ok.\n{report}"
+        )
 
 
 def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> None:
@@ -104,6 +103,7 @@ def assert_pinned_actions(
     agent_id: Any = None,
     observations: Iterable[Any] | None = None,
     trusted: bool = False,
+    config: dict[str, Any] | None = None,
 ) -> None:
     """Fail unless the checkpoint still gives the actions in the JSON file `pin`.
 
@@ -113,13 +113,17 @@ def assert_pinned_actions(
     discrete action.
     """
     __tracebackhide__ = True
-    policy = load_policy(checkpoint, policy_id, trusted=trusted, agent_id=agent_id, wrappers=False)
+    policy = load_policy(
+        checkpoint, policy_id, trusted=trusted, agent_id=agent_id, config=config, wrappers=False
+    )
     file = Path(pin)
     space = copy.deepcopy(policy.observation_space)
     space.seed(0)
     if file.exists():
         pinned = json.loads(file.read_text("utf-8"))
         steps = [_unflattened(space.sample(), step) for step in pinned["observations"]]
+        if observations is not None and pinned["observations"] != [*map(_flattened, observations)]:
+            raise AssertionError(f"{file} pins other observations. Delete it to pin these.")
     else:
         samples = (space.sample() for _ in range(_PINNED_STEPS))
         steps = list(samples if observations is None else observations)

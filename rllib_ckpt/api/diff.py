@@ -2,15 +2,23 @@
 
 import os
 import tempfile
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import newest
 from rllib_ckpt.reading.contents import contents
 from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.summary import weights_in
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.verification.files import as_difference
+
+
+class _Side(NamedTuple):
+    state: Any
+    damage: Sequence[Difference] = ()
+    weights: dict[str, Any] | None = None
 
 
 def diff(a: object, b: object) -> list[Difference]:
@@ -20,27 +28,59 @@ def diff(a: object, b: object) -> list[Difference]:
     `state_dict()`, or nested state. `expected` is the value in `a` and `found` that in `b`.
     Configs are compared too, and timers are not. No code in a checkpoint is run.
     """
-    damage: list[Difference] = []
     # A state dict has no config, and other keys than a checkpoint.
     whole = all(_is_path(each) or _is_algorithm(each) for each in (a, b))
-    trees = [_tree(each, whole, damage) for each in (a, b)]
+    return _differences(_side(a, whole), _side(b, whole))
+
+
+def compared(a: str, b: str) -> tuple[bool | None, list[Difference]]:
+    """Of two paths: whether the weights are identical, if both have some, and `diff(a, b)`."""
+    sides = _read(a, with_weights=True), _read(b, with_weights=True)
+    weights: list[Any] = [each.weights for each in sides]
+    if not all(weights):
+        return None, _differences(*sides)
+    if all(len(each) == 1 for each in weights):  # a module's folder or a file has no policy id
+        weights = [list(each.values()) for each in weights]
+    return not compare(*weights), _differences(*sides)
+
+
+def _differences(a: _Side, b: _Side) -> list[Difference]:
     try:
-        return damage + compare(*trees)
+        return [*a.damage, *b.damage, *compare(a.state, b.state)]
     except RecursionError:
         raise CheckpointError("The states nest too deeply to be compared.") from None
 
 
-def _tree(source: Any, whole: bool, damage: list[Difference]) -> Any:
+def _read(path: Any, with_weights: bool = False) -> _Side:
+    with newest.opened(path, strict=False) as files:
+        folder, detail = Folder(files), f"damage in {files}"
+        state = contents(folder)
+        damage = [as_difference(e, files.origin.name, detail) for e in newest.damage(folder)]
+        networks = weights_in(folder) if with_weights else {}
+    weights = {key: {n: _array(w) for n, w in each.items()} for key, each in networks.items()}
+    return _Side(state, damage, weights)
+
+
+def _array(weight: Any) -> Any:
+    """One writer keeps as a tensor what another keeps as an array."""
+    try:
+        return weight.detach().numpy()
+    except (AttributeError, TypeError, RuntimeError):  # no tensor, or one that numpy cannot hold
+        return weight
+
+
+def _side(source: Any, whole: bool) -> _Side:
     if _is_path(source):
-        with newest.opened(source, strict=False) as files:
-            folder, detail = Folder(files), f"damage in {files}"
-            damage += [as_difference(e, files.origin.name, detail) for e in newest.damage(folder)]
-            return contents(folder)
+        return _read(source)
     if _is_algorithm(source) and whole:
         # Through the files, so that an algorithm and its checkpoint have the same paths.
         with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as scratch:
             _save(source, scratch)
-            return _tree(scratch, whole, [])
+            return _Side(_read(scratch).state)
+    return _Side(_state(source))
+
+
+def _state(source: Any) -> Any:
     if _is_algorithm(source) and not source.config.enable_rl_module_and_learner:
         return source.__getstate__()
     for getter in ("get_state", "state_dict"):

@@ -47,6 +47,8 @@ def verify(algorithm_or_path: LiveAlgorithm | CheckpointPath, *, trusted: bool =
         report.shares_damage = []  # each of them has a report of its own
         name = checkpoint.path.removeprefix(place.path + "/")
         whole.skipped += [f"{name}: {reason}" for reason in report.skipped]
+        whole.unproven += [f"{name}/{network}" for network in report.unproven]
+        whole.needs_trust |= report.needs_trust
         for difference in report.differences:
             whole.differences.append(
                 dataclasses.replace(difference, path=f"{name}/{difference.path}")

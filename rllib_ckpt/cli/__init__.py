@@ -3,7 +3,9 @@
 A subcommand imports ray and torch only when it runs.
 """
 
+import functools
 import io
+import os
 import sys
 from typing import Any
 
@@ -25,10 +27,24 @@ class _Commands(click.Group):
             ctx.exit(2 if isinstance(error, UsageError) else 1)
 
 
-@click.group(
-    cls=_Commands,
-    commands=[train.command, listing.command, inspect.command, evaluate.command, *commands.ALL],
-)
+def _importing_from_here(command: click.Command) -> click.Command:
+    """Where the user asks for their code, it is found as by a script in the current folder."""
+    run: Any = command.callback
+
+    @functools.wraps(run)
+    def callback(**options: Any) -> Any:
+        if command is train.command or options.get("trusted") or options.get("env"):
+            sys.path.insert(0, os.getcwd())
+        return run(**options)
+
+    command.callback = callback
+    return command
+
+
+_ALL = train.command, listing.command, inspect.command, evaluate.command, *commands.ALL
+
+
+@click.group(cls=_Commands, commands=list(map(_importing_from_here, _ALL)))
 @click.version_option(package_name="rllib_ckpt")
 def main() -> None:
     """Train with, list, inspect, verify, evaluate, diff, export and migrate RLlib checkpoints."""

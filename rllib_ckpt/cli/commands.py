@@ -2,13 +2,18 @@
 
 import json
 import os
-import sys
 from typing import Any
 
 import click
 
 from rllib_ckpt.cli import noise, parsing
-from rllib_ckpt.errors import printable
+from rllib_ckpt.errors import UsageError, printable
+
+_WEIGHTS = {
+    True: "The weights are identical.",
+    False: "The weights differ.",
+    None: "The weights cannot be compared: one side has none that can be read.",
+}
 
 
 @click.command("verify")
@@ -16,13 +21,22 @@ from rllib_ckpt.errors import printable
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @click.option("--trusted", is_flag=True, help="Run the checkpoint's own code to replay its probe.")
 def verify_command(path: str, as_json: bool, trusted: bool) -> None:
-    """Check a checkpoint, or each one in a run's folder."""
+    """Check a checkpoint, or each one in a run's folder.
+
+    Exits with 1 if a check fails or a probe cannot run, and with 2 if only --trusted is missing.
+    """
     from rllib_ckpt.api.verify import verify
 
     noise.silence_ray()
     report = verify(path, trusted=trusted)
     click.echo(report.to_json() if as_json else report)
-    raise SystemExit(0 if report.ok else 1)
+    if not report.ok or report.unproven:
+        raise SystemExit(1)
+    if report.needs_trust:
+        raise UsageError(
+            f"The files of {report.subject} are sound, but checking its networks runs the code "
+            "that it names. Pass --trusted if you trust it."
+        )
 
 
 @click.command("diff")
@@ -30,18 +44,23 @@ def verify_command(path: str, as_json: bool, trusted: bool) -> None:
 @click.argument("b")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 def diff_command(a: str, b: str, as_json: bool) -> None:
-    """Show where two checkpoints differ, and by how much.
+    """Say whether two checkpoints have the same weights, and show all that differs.
 
     Configs are compared too, and timers are not. No code in either is run. Exits with 1 if they
     differ.
     """
-    from rllib_ckpt.api.diff import diff
+    from rllib_ckpt.api.diff import compared
 
-    differences = diff(a, b)
+    same_weights, differences = compared(a, b)
     if as_json:
-        report = {"equal": not differences, "differences": [d.to_dict() for d in differences]}
+        report = {
+            "weights_identical": same_weights,
+            "equal": not differences,
+            "differences": [each.to_dict() for each in differences],
+        }
         click.echo(json.dumps(report, indent=2, default=str))
     else:
+        click.echo(_WEIGHTS[same_weights])
         for difference in differences:
             click.echo(str(difference))
         count = len(differences)
@@ -63,20 +82,33 @@ def diff_command(a: str, b: str, as_json: bool) -> None:
     help="By default, from OUT's ending.",
 )
 @click.option("--trusted", is_flag=True, help="Run the checkpoint's own code where it has any.")
-@click.option("--wrappers", is_flag=True, help="Apply the statistics of normalising env wrappers.")
+@click.option(
+    "--wrappers/--no-wrappers",
+    default=None,
+    help="Whether to apply the saved statistics of normalising env wrappers. With them the export "
+    "takes what the bare env gives, and without them what the wrapped env gives.",
+)
+@click.option(
+    "--config",
+    "settings",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="A setting that the checkpoint lacks, as in model.fcnet_activation=relu. Can be repeated.",
+)
 @click.option("--details", is_flag=True, help="Add probabilities, values or Q-values as outputs.")
-def export_command(path: str, out: str, wrappers: bool, **options: Any) -> None:
+def export_command(path: str, out: str, settings: tuple[str, ...], **options: Any) -> None:
     """Export a policy, or write a plain RLlib checkpoint.
 
     onnx and pt2 go from raw observation to env action, run without Ray, and are compared with
     load_policy before they are written. safetensors holds the weights. rllib, which an OUT with
     no ending means, is a checkpoint folder that needs only stock RLlib.
     """
+    config = parsing.assignments(settings, "--config") or None
     noise.silence_ray()
     from rllib_ckpt.api.export import export
 
     with noise.own_warnings_shown():
-        notes = export(path, out, wrappers=wrappers or None, **options)
+        notes = export(path, out, config=config, **options)
     for line in [f"Wrote {out}", *notes]:
         click.echo(printable(line))
 
@@ -106,8 +138,6 @@ def migrate_command(
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")  # the runners' start-up chatter
     from rllib_ckpt.api.migrating.migrate import migrate_to_folder
 
-    if env or trusted:
-        sys.path.append(os.getcwd())  # as for a script that lies there
     with noise.own_warnings_shown(), noise.native_log_hidden():
         proof = migrate_to_folder(path, out, overrides, trusted)
     click.echo(printable(f"Wrote {out}"))

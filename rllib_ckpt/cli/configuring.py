@@ -3,9 +3,7 @@
 import dataclasses
 import importlib
 import inspect
-import os
 import pkgutil
-import sys
 from typing import Any
 
 import gymnasium as gym
@@ -147,7 +145,6 @@ def _env(name: str, where: str) -> Any:
 
 
 def _imported(name: str, where: str) -> type:
-    sys.path.append(os.getcwd())  # as for a script that lies there
     try:
         found = pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
     except (ImportError, AttributeError, ValueError) as error:

@@ -44,7 +44,7 @@ def command(path: str, as_json: bool) -> None:
         click.echo(json.dumps(facts, indent=2, default=str))
     else:
         for title, lines in _sections(facts).items():
-            if len(lines) > _MOST_LINES and title not in ("embedded code", "imports"):
+            if len(lines) > _MOST_LINES and title not in ("damage", "embedded code", "imports"):
                 lines = [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} more"]
             for index, line in enumerate(lines):
                 # Plain text, never markup: all of it may come from the file.

@@ -99,14 +99,15 @@ def line(result: dict[str, Any], label: str = "") -> Text:
 
 @contextlib.contextmanager
 def log_on_console() -> Iterator[None]:
-    """Our warnings, above the progress bar."""
+    """Our progress and warnings, above the progress bar."""
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            console.print(record.getMessage(), style="yellow")
+            is_warning = record.levelno >= logging.WARNING
+            console.print(record.getMessage(), style="yellow" if is_warning else None)
 
     logger = logging.getLogger("rllib_ckpt")
-    logger.addHandler(handler := Handler(logging.WARNING))
+    logger.addHandler(handler := Handler(logging.INFO))
     try:
         yield
     finally:

@@ -26,11 +26,13 @@ class Folder:
     Attributes:
         findings: What the files read so far import and embed.
         nested: Whether to open the byte strings that are pickles themselves.
+        unreadable: By name, why `everything` has left out a file of a source that is not strict.
     """
 
     def __init__(self, source: Source, trusted: bool = False) -> None:
         self.source, self.names, self.trusted = source, source.names, trusted
         self.findings, self.nested = Findings(), True
+        self.unreadable: dict[str, CheckpointError] = {}
         self._contents: dict[str, Any] = {}
 
     def __str__(self) -> str:
@@ -84,8 +86,10 @@ class Folder:
             except CheckpointError as error:  # it may be the user's, such as JSON lines
                 is_unfetched = name.endswith(_ARCHIVES) and LFS_POINTER in error.args
                 if name in self.names and (is_data or is_unfetched):
-                    raise
-        if not contents:
+                    if self.source.strict or self.source.is_one_file:
+                        raise
+                    self.unreadable[name] = error
+        if not contents and not self.unreadable:
             raise UsageError(f"{self} holds no checkpoint.")
         return contents
 

@@ -21,7 +21,6 @@ from rllib_ckpt.storage.location import CheckpointPath, Location, is_failed_requ
 from rllib_ckpt.storage.manifest import DamageError
 
 _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
-_IN_COMPONENT = {names.CONSTRUCTOR: re.escape(names.CONSTRUCTOR), "state.pkl": r"(\w+_)?state\.\w+"}
 _BOUND = re.compile(r"mask|_const$")  # among the weights, and infinite on purpose
 # What Tune writes into a trial's folder, and into the experiment's before the first trial starts.
 _TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_marker")
@@ -30,6 +29,10 @@ _TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_m
 class NonFinite(DamageError):
     def __str__(self) -> str:
         return f"{self.folder} has NaN or Inf in {self.file}."
+
+
+class _NoneIsGood(CheckpointError):
+    pass
 
 
 class _Replaced(Unavailable):
@@ -52,15 +55,17 @@ def faults_in(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
 def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
     """What is missing or changed. Without a manifest, all that RLlib writes must be, and open."""
     found: list[CheckpointError] = [*folder.source.damage(buffers=buffers)]
-    if found or folder.source.facts:
-        return found
-    try:
-        _require_components(folder)
-        folder.everything()
-        eras.describe(folder)
-    except CheckpointError as error:
-        return [as_fault(error)]
-    return []
+    if not found and not folder.source.facts:
+        try:
+            found += _missing(folder)
+            if not found:
+                folder.everything()
+                eras.describe(folder)
+        except CheckpointError as error:
+            found.append(as_fault(error))
+    named = {error.file for error in found if isinstance(error, DamageError)}
+    found += [error for name, error in folder.unreadable.items() if name not in named]
+    return list({str(error): error for error in found}.values())
 
 
 def as_fault(error: CheckpointError) -> CheckpointError:
@@ -74,7 +79,8 @@ def require_files(folder: Folder) -> None:
     """As far as names and small files tell, for a checkpoint without a manifest."""
     if _is_hollow(folder):
         raise DamageError.missing(folder.source, names.ALGORITHM_STATE)
-    _require_components(folder)
+    if missing := _missing(folder):
+        raise missing[0]
 
 
 def _is_hollow(folder: Folder) -> bool:
@@ -84,23 +90,28 @@ def _is_hollow(folder: Folder) -> bool:
     return not is_checkpoint and not source.is_one_file
 
 
-def _require_components(folder: Folder) -> None:
+def _missing(folder: Folder) -> list[DamageError]:
+    """The files that names tell of. If there is none, it raises for one that small files do."""
     if folder.source.is_one_file:
-        return
-    if folder.first(names.INFO) and not folder.first(r"policy_state\.\w+"):
-        folder.require(names.ALGORITHM_STATE)
+        return []
+    absent, components = [], set()
+    if folder.first(names.INFO) and not folder.first(r"(policy|algorithm)_state\.\w+"):
+        absent.append(names.ALGORITHM_STATE)
     for name in folder.names:
         if re.fullmatch(r"checkpoint-\d+\.tune_metadata", name):
             if (state := name.removesuffix(".tune_metadata")) not in folder.names:
-                raise DamageError.missing(folder.source, state)
+                absent.append(state)
         elif names.NEW_STACK.fullmatch(name) and names.is_rllib_file(name):
-            component = posixpath.dirname(name)
-            for file, pattern in _IN_COMPONENT.items():
-                if not folder.first(pattern, under=component):
-                    raise DamageError.missing(folder.source, posixpath.join(component, file))
-    if folder.first(r"algorithm_state\.\w+"):
+            components |= {"", posixpath.dirname(name)}
+    for under in sorted(components):
+        if not folder.first(re.escape(names.CONSTRUCTOR), under=under):
+            absent.append(posixpath.join(under, names.CONSTRUCTOR))
+        if not folder.first(r"(\w+_)?state\.\w+", under=under) and (under or not absent):
+            absent.append(posixpath.join(under, "module_" * ("rl_module" in under) + "state.pkl"))
+    if not absent and folder.first(r"algorithm_state\.\w+"):
         with explained(f"{folder} is laid out like an RLlib checkpoint, but does not hold one"):
             (new_stack if names.CONSTRUCTOR in folder.names else old_stack).require_parts(folder)
+    return [DamageError.missing(folder.source, name) for name in absent]
 
 
 def _non_finite(checkpoint: Checkpoint | None) -> list[str]:
@@ -117,16 +128,34 @@ def _non_finite(checkpoint: Checkpoint | None) -> list[str]:
 def opened(
     path: CheckpointPath, strict: bool = True, buffers: bool = True
 ) -> Iterator[reader.Source]:
-    """What `find` gives, or else that folder, which may be another library's."""
-    place = locate(path)
+    """What `find` gives, or else that folder, which may be another library's.
+
+    Args:
+        strict: False is for looking into damage.
+        buffers: False is for a reader that wants only the policies, and needs no other files.
+    """
+    place, to_act = locate(path), not buffers
 
     def choose() -> Location:
         found = finding.checkpoints(place)
-        return _choose(place, found, buffers) if found else place
+        try:
+            return _choose(place, found, not to_act) if found else place
+        except _NoneIsGood:
+            last = ranked(place, found)[0]
+            if strict and not (to_act and all(map(_bears_only_on_training, faults(last, False)))):
+                raise
+            logger.info("Using %s, the newest of %d.", printable(last), len(found))
+            return last
 
     with held(choose, lambda chosen: finding.opened(chosen, strict)) as source:
         source.chosen = None if place.is_dir() else place.name
+        source.to_act = to_act
         yield source
+
+
+def _bears_only_on_training(fault: CheckpointError) -> bool:
+    file = fault.file if isinstance(fault, DamageError) else ""
+    return file == f"{names.LEARNER}/state.pkl" or names.is_buffer_file(file)
 
 
 @contextlib.contextmanager
@@ -201,9 +230,9 @@ def newest_good(
         if reasons:
             logger.warning("Falling back to %s. %s", printable(candidate), " ".join(reasons))
         elif say_which and len(found) > 1:
-            logger.warning("Using %s, the newest of %d.", printable(candidate), len(found))
+            logger.info("Using %s, the newest of %d.", printable(candidate), len(found))
         return candidate
-    raise CheckpointError(f"No checkpoint in {place} is good:", *reasons)
+    raise _NoneIsGood(f"No checkpoint in {place} is good:", *reasons)
 
 
 def is_tunes(trial: Location) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import re
 import sys
@@ -37,6 +38,8 @@ _LIBRARIES = {
 _MAY_BE_NON_FINITE = {"metrics_logger", "last_result", "train_exec_impl", "config", "low", "high"}
 _MAY_BE_NON_FINITE |= {"ctor_args_and_kwargs", "result.json"}
 _MAY_HOLD_NAN = re.compile(r"torch\.(b?float(?!4)|complex)")
+_OF_NETWORKS = re.compile(r"(learner_group|policies)/.*state\.pkl")
+_RECORDED = ("algorithm", "iteration", "steps")  # in the manifest too
 _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 
 
@@ -44,16 +47,15 @@ _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 def summarise(path: CheckpointPath) -> dict[str, Any]:
     with newest.opened(path, strict=False) as source:
         files = (folder := Folder(source)).everything()
-        damage, checkpoint = newest.damage(folder), None
-        try:
-            checkpoint = eras.describe(folder)
-        except CheckpointError as error:  # what the files import and embed still matters
-            damage.append(newest.as_fault(error))
-            with contextlib.suppress(CheckpointError):  # its files are read, so it is that damage
-                checkpoint = eras.outline(folder)
+        damage = newest.damage(folder)
+        checkpoint = _described(folder, damage)
     root = folder.tree() if source.is_one_file else files
     with explained(f"{source} opens, but holds impossible values", "It may be damaged."):
         facts = _rllib(checkpoint) if checkpoint else _other(root, folder)
+        is_rllibs = checkpoint or source.facts
+        if is_rllibs and not (checkpoint and checkpoint.modules):  # it is incomplete
+            facts |= _networks_in({n: files[n] for n in files if _OF_NETWORKS.fullmatch(n)})
+            facts |= {key: source.facts[key] for key in _RECORDED if key in source.facts}
         saved, left_out = _changed_attributes(checkpoint) if checkpoint else ({}, {})
         non_finite = dict(_non_finite(root))
     findings = folder.findings
@@ -72,11 +74,35 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
         "devices": sorted(findings.devices) or ["cpu"],
         "size": sum(source.sizes.values()),
         "files": source.sizes,
-        "damage": list(dict.fromkeys(map(str, damage))),
+        "damage": list(map(str, damage)),
         "non_finite": non_finite,
         "embedded_code": sorted({record.name for record in findings.code}),
         "imports": sorted(findings.imports),
     }
+
+
+def weights_in(folder: Folder) -> dict[str, dict[str, Any]]:
+    """By network. Empty if it has none, or if they cannot all be read."""
+    try:
+        if checkpoint := eras.describe(folder, optimizers=False):
+            return {str(key): module.weights for key, module in checkpoint.modules.items()}
+        found = {name: weights for name, _, weights in _networks(folder.tree())}
+    except CheckpointError as error:
+        newest.as_fault(error)
+        return {}
+    return {} if folder.unreadable else found
+
+
+def _described(folder: Folder, damage: list[CheckpointError]) -> Checkpoint | None:
+    """As much of it as can be read. What is in the way is added to `damage`, if that is empty."""
+    for read in (eras.describe, functools.partial(eras.describe, optimizers=False), eras.outline):
+        try:
+            return read(folder)
+        except CheckpointError as error:
+            fault = newest.as_fault(error)
+            if not damage:
+                damage.append(fault)
+    return None
 
 
 def _return(source: Source) -> float | None:
@@ -156,21 +182,12 @@ def _other(root: Any, folder: Folder) -> dict[str, Any]:
     library = next((name for package, name in _LIBRARIES.items() if package in packages), None)
     first: dict[Any, Any] = {}  # by key, the first single value under it
     spaces: dict[str, dict[str, Any]] = collections.defaultdict(dict)
-    modules: dict[Path, Any] = {}
-    optimizers = {}
     for path, node in _walk(root):
-        fields, key = fields_of(node), path[-1] if path else None
-        cls = node if isinstance(node, Record) else None
+        key = path[-1] if path else None
         if isinstance(node, str | int) or (isinstance(node, Record) and node.args is None):
             first.setdefault(key, node)
         elif is_space(node) and (role := re.fullmatch(r"_?(\w+)_space", str(key))):
             spaces[path_text(path[:-1]) or "."][role[1]] = _space(to_space(node))
-        elif isinstance(fields.get("param_groups"), list) and isinstance(fields.get("state"), dict):
-            optimizers[path_text(path) or "."] = _optimizer(cls, fields)
-        elif not any(path[:n] in modules for n in range(len(path))) and not _in_optimizer(path):
-            weights = _weights(node)
-            if weights:
-                modules[path] = _module(cls, weights)
     algorithm = first.get("algorithm", first.get("policy_class"))
     if library == "tianshou" and isinstance(root, Record):
         algorithm = short_name(root).removesuffix("Policy")
@@ -181,9 +198,38 @@ def _other(root: Any, folder: Folder) -> dict[str, Any]:
         "iteration": _scalar(first.get("epoch", first.get("_n_updates"))),
         "steps": _scalar(first.get("num_timesteps", first.get("env_step"))),
         "spaces": dict(spaces),
-        "modules": {path_text(path) or ".": facts for path, facts in modules.items()},
-        "optimizers": optimizers,
+        **_networks_in(root),
     }
+
+
+def _networks_in(root: Any) -> dict[str, Any]:
+    return {
+        "modules": {name: _module(cls, weights) for name, cls, weights in _networks(root)},
+        "optimizers": {
+            path_text(path) or ".": _optimizer(_class(node), fields_of(node))
+            for path, node in _walk(root)
+            if _is_optimizer(node)
+        },
+    }
+
+
+def _networks(root: Any) -> Iterator[tuple[str, Record | None, dict[str, Any]]]:
+    """The outermost ones, each with its path, its class and its weights."""
+    found: set[Path] = set()
+    for path, node in _walk(root):
+        is_inner = _in_optimizer(path) or any(path[:n] in found for n in range(len(path)))
+        if not is_inner and (weights := _weights(node)):
+            found.add(path)
+            yield path_text(path) or ".", _class(node), weights
+
+
+def _class(node: object) -> Record | None:
+    return node if isinstance(node, Record) else None
+
+
+def _is_optimizer(node: object) -> bool:
+    fields = fields_of(node)
+    return isinstance(fields.get("param_groups"), list) and isinstance(fields.get("state"), dict)
 
 
 def _in_optimizer(path: Path) -> bool:

@@ -7,9 +7,8 @@ Its pickles are taken apart and put together again, with nothing imported or run
 import importlib
 import io
 import pickle
-import shutil
 from collections.abc import Callable
-from pathlib import Path
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any, ClassVar, TypeGuard
 
 import numpy as np
@@ -19,14 +18,15 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
-from rllib_ckpt.reading import eras
+from rllib_ckpt.reading import eras, newest
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.rllib.ray_internals import compat, relinking
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.export import drafted
+from rllib_ckpt.serving.local_paths import LocalPaths
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.program import quiet, sample
 from rllib_ckpt.state.compare import compare
@@ -93,7 +93,10 @@ class Call:
 
 
 def parse(data: bytes) -> Any:
-    return _Unpickler(io.BytesIO(data)).load()
+    parsed = _Unpickler(file := io.BytesIO(data)).load()
+    if file.read(1):
+        raise pickle.UnpicklingError("there is more after the pickle")
+    return parsed
 
 
 def unparse(parsed: Any, swap: Callable[[Any], Any]) -> bytes:
@@ -164,28 +167,63 @@ def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
     """Write `checkpoint`, which has today's layout, to the new folder `out`."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
-    source = checkpoint.folder.source
+    source, paths = checkpoint.folder.source, LocalPaths()
+    # Unlike a policy, the copy is there to train on.
+    if damage := source.damage(lambda name: not is_buffer_file(name)):
+        raise damage[0]
+    if not source.facts:
+        newest.require_files(checkpoint.folder)
     with drafted(out, "checkpoint") as draft:
         for name in source.sizes:
             if name == MANIFEST or is_buffer_file(name):
                 continue
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            with source.open(name) as old, (draft / name).open("wb") as new:
-                shutil.copyfileobj(old, new)
+            with source.open(name) as file:
+                data = file.read()
             if name.endswith(".pkl") and (is_state_file(name) or name.endswith(CONSTRUCTOR)):
-                _rewrite(draft / name, name, checkpoint)
+                data = _rewritten(data, name, checkpoint, paths)
+            else:
+                data = paths.in_file(_pickle_without_paths(data, paths), source.home / name)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(data)
         note = _check(checkpoint, draft)
-    return [_LEFT_OUT, note] if source.facts else [note]
+    return [*[_LEFT_OUT] * bool(source.facts), *paths.notes(), note]
 
 
-def _rewrite(file: Path, name: str, checkpoint: Checkpoint) -> None:
-    if KEY.encode() not in (data := file.read_bytes()) and not relinking.may_hold_secret(data):
-        return
+def _rewritten(data: bytes, name: str, checkpoint: Checkpoint, paths: LocalPaths) -> bytes:
     with explained(f"{name} is damaged"):
         parsed = parse(data)
     if name == ALGORITHM_STATE and checkpoint.stack == "old" and checkpoint.algorithm == "DQN":
         parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
-    file.write_bytes(unparse(parsed, lambda part: _without_us(part, name)))
+    return unparse(parsed, lambda part: _without_paths(_without_us(part, name), paths))
+
+
+def _without_paths(part: Any, paths: LocalPaths) -> Any:
+    match part:
+        case str():
+            return paths.in_text(part)
+        case bytes():
+            return _pickle_without_paths(part, paths)
+        case {"__file__": file}:
+            part["__file__"] = paths.of_code(file)
+        case Call(operands=(Call(operands=(_, ("CodeType",))) as maker, tuple() as args)):
+            part.operands = maker, tuple(map(paths.of_code, args))
+        case Call(operands=(Name(module="pathlib" | "pathlib._local") as cls, tuple() as parts)):
+            whole = (PureWindowsPath if "Windows" in cls.name else PurePosixPath)(*map(str, parts))
+            part.operands = cls, (paths.in_text(str(whole)),)
+    return part
+
+
+def _pickle_without_paths(data: bytes, paths: LocalPaths) -> bytes:
+    """`data` itself unless it is a pickle that holds one."""
+    if not (data.startswith(pickle.PROTO) and data.endswith(pickle.STOP)):
+        return data
+    try:
+        parsed = parse(data)
+    except Exception:  # an array's bytes may begin and end like that
+        return data
+    before = paths.count
+    rewritten = unparse(parsed, lambda part: _without_paths(part, paths))
+    return rewritten if paths.count > before else data
 
 
 def _without_us(part: Any, file: str) -> Any:

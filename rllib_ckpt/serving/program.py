@@ -87,9 +87,13 @@ class Program(torch.nn.Module):
         shapes = (obs, tuple(rest)) if rest else (obs,)
         try:
             with torch.no_grad(), quiet(), _unchecked_distributions(), _SymbolicLengths():
-                return torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
+                made = torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
         except Exception as error:  # the user's own model can do anything
             raise self.refusal(error) from error
+        for module in made.graph_module.modules():
+            for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+                node.meta.pop("stack_trace", None)  # which names this machine's files
+        return made
 
     def refusal(self, error: BaseException) -> CheckpointError:
         """For an error in tracing the network, or in converting the graph."""

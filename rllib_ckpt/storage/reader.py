@@ -45,6 +45,7 @@ class Source:
         facts: The manifest, or an empty dict.
         entries: The manifest's files, or None if there is no manifest.
         strict: Whether damage is an error. If not, it can be looked into, and `damage` lists it.
+        to_act: Whether only a policy is wanted of it, so that only the files that are read count.
     """
 
     def __init__(
@@ -59,6 +60,7 @@ class Source:
         self.is_one_file = not place.is_dir()
         self.place = place.parent if self.is_one_file else place
         self.chosen: str | None = None
+        self.to_act = False
         self.facts: Facts = {}
         self.entries: dict[str, FileEntry] | None = None
         self._bad_manifest: DamageError | None = None
@@ -211,8 +213,8 @@ class Source:
         return found
 
     def check_unread(self, wanted: Callable[[str], bool] = bool, buffers: bool = True) -> None:
-        """The files that a reader has no use for are part of the checkpoint all the same."""
-        if errors := self.damage(wanted, buffers):
+        """To train on, the files that a reader has no use for must be sound all the same."""
+        if not self.to_act and (errors := self.damage(wanted, buffers)):
             raise errors[0]
 
     def _check(self, name: str, file: BinaryIO) -> None:

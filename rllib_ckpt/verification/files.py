@@ -75,6 +75,7 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
 
     recorded = checkpoint.extras["probes"].get(name) if checkpoint.extras else None
     what = f"the probe of {name}" if checkpoint.folder.source.facts else f"the network of {name}"
+    acts = False
     try:
         try:
             network = rebuild_network(checkpoint, name)
@@ -83,14 +84,18 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
                 raise
             # Critics have changed between releases, so only the part that acts has to fit.
             rebuild_network(checkpoint, name, to_act=True)
+            acts = True
             raise CheckpointError(*error.args) from error
     except NeedsTrust:
         report.not_checked(what, "its code is the user's, so pass trusted=True (--trusted)")
+        report.needs_trust = True
     except CheckpointError as error:
         if isinstance(error, Misfit) and _is_built_as_recorded(checkpoint):
             report.differences.append(Difference(name, "weights that fit", str(error)))
         else:
             report.not_checked(what, str(error))
+            if recorded or (checkpoint.folder.trusted and not acts):
+                report.unproven.append(name)
     else:
         if recorded:
             network = network.model if checkpoint.stack == "old" else network

@@ -44,6 +44,10 @@ class Report:
     unchanged: tuple[str, ...] = ()
     # The checkpoints beside this one that have a hard link to one of its damaged files.
     shares_damage: list[str] = dataclasses.field(default_factory=list)
+    # Of files: whether `trusted` would check more, and the networks that something else kept from
+    # their check. A probe that was never recorded is neither.
+    needs_trust: bool = False
+    unproven: list[str] = dataclasses.field(default_factory=list)
 
     @property
     def ok(self) -> bool:
