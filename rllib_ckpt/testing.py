@@ -43,7 +43,8 @@ def assert_round_trip(x: Any) -> None:
     """Fail unless saving `x` and restoring it gives the same state, outputs and update.
 
     `x` is an Algorithm, a Policy, a Learner or an RLModule, and is left as it was. A config is
-    built and trained for one iteration first. It fails too if not all could be compared.
+    built and trained for one iteration first. It fails too if not all could be compared. Only an
+    Algorithm can sample, so the update of a part is compared if it has kept its last batch.
     """
     __tracebackhide__ = True
     if isinstance(x, AlgorithmConfig):
@@ -54,6 +55,7 @@ def assert_round_trip(x: Any) -> None:
         report = _verified(x)
     elif isinstance(x, Policy | Learner | RLModule):
         report = check_alone(x)
+        report.complete = all("there is no batch" in reason for reason in report.skipped)
     else:
         kinds = "a config, an Algorithm, a Policy, a Learner or an RLModule"
         raise UsageError(f"assert_round_trip takes {kinds}, not {type(x).__name__}.")

@@ -76,6 +76,8 @@ def test_pinned_actions(build, stack, features, tmp_path):
     with pytest.raises(AssertionError, match="Commit it"):
         assert_pinned_actions(checkpoint, pin)
     assert_pinned_actions(checkpoint, pin)
+    with pytest.raises(AssertionError, match="other observations"):
+        assert_pinned_actions(checkpoint, pin, observations=[])
     pinned = json.loads(pin.read_text())
     action = pinned["actions"][5][0]
     if "box" in features:  # another machine's rounding, which is large beside an action near 0

@@ -33,7 +33,7 @@ def _importing_from_here(command: click.Command) -> click.Command:
 
     @functools.wraps(run)
     def callback(**options: Any) -> Any:
-        if command is train.command or options.get("trusted") or options.get("env"):
+        if options.get("trusted") or options.get("env"):
             sys.path.insert(0, os.getcwd())
         return run(**options)
 

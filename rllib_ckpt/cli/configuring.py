@@ -3,7 +3,9 @@
 import dataclasses
 import importlib
 import inspect
+import os
 import pkgutil
+import sys
 from typing import Any
 
 import gymnasium as gym
@@ -37,6 +39,7 @@ _ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
 
 
 def build(run: dict[str, Any], path: str) -> Any:
+    sys.path.insert(0, os.getcwd())  # the file is the user's, and may name their code anywhere
     new = run["api_stack"] == "new"
     if not hasattr(classes, run["algorithm"]):
         raise BadSetting(f"{path}: algorithm", f"Ray {ray.__version__} has no {run['algorithm']}.")

@@ -107,11 +107,14 @@ def log_on_console() -> Iterator[None]:
             console.print(record.getMessage(), style="yellow" if is_warning else None)
 
     logger = logging.getLogger("rllib_ckpt")
-    logger.addHandler(handler := Handler(logging.INFO))
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler := Handler())
     try:
         yield
     finally:
         logger.removeHandler(handler)
+        logger.setLevel(level)
 
 
 def _iterate(run: Run, algorithm: Algorithm, file: dict[str, Any]) -> str:

@@ -1,12 +1,14 @@
 """`load`: the contents of any checkpoint file or folder, as nested data."""
 
+import posixpath
 from typing import TYPE_CHECKING, Any
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import newest
 from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.storage import reader, stamps
-from rllib_ckpt.storage.location import CheckpointPath, locate
+from rllib_ckpt.storage import finding, reader, stamps
+from rllib_ckpt.storage.location import CheckpointPath, Location, locate
+from rllib_ckpt.storage.names import MANIFEST
 
 if TYPE_CHECKING:
     from rllib_ckpt.state.devices import Device
@@ -37,6 +39,8 @@ def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) 
         check_device(device)
     place = locate(path)
     is_file = place.exists() and not place.is_dir()
+    if is_file:
+        _match_with_manifest(place)
     with reader.opened(place) if is_file else newest.opened(place) as source:
         source.check_unread()
         data = (folder := Folder(source, trusted)).tree()
@@ -47,3 +51,13 @@ def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) 
             "Install it, or leave out `trusted=True` to get inert records in its place.",
         )
     return to_device(data, device) if moves else data
+
+
+def _match_with_manifest(file: Location) -> None:
+    """That of the checkpoint around it, if there is one. Its other files do not matter."""
+    if file.name != MANIFEST and (home := finding.around(file)):
+        name = posixpath.relpath(file.path, home.path)
+        with reader.opened(home, strict=False) as source:
+            for error in source.damage(name.__eq__):
+                if error.file == name:
+                    raise CheckpointError(str(error), "To look into it, load a copy of the file.")

@@ -142,7 +142,7 @@ def opened(
             return _choose(place, found, not to_act) if found else place
         except _NoneIsGood:
             last = ranked(place, found)[0]
-            if strict and not (to_act and all(map(_bears_only_on_training, faults(last, False)))):
+            if strict and not (to_act and _can_act(last)):
                 raise
             logger.info("Using %s, the newest of %d.", printable(last), len(found))
             return last
@@ -153,9 +153,15 @@ def opened(
         yield source
 
 
-def _bears_only_on_training(fault: CheckpointError) -> bool:
-    file = fault.file if isinstance(fault, DamageError) else ""
-    return file == f"{names.LEARNER}/state.pkl" or names.is_buffer_file(file)
+def _can_act(checkpoint: Location) -> bool:
+    """Whether the files of its policies are sound, and their weights finite."""
+    try:
+        with finding.opened(checkpoint) as source:
+            described = eras.describe(Folder(source), optimizers=False)
+            return described is not None and not _non_finite(described)
+    except CheckpointError as error:
+        as_fault(error)
+        return False
 
 
 @contextlib.contextmanager

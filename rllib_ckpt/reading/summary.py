@@ -22,7 +22,7 @@ from rllib_ckpt.reading.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
 from rllib_ckpt.storage import stamps
 from rllib_ckpt.storage.location import CheckpointPath
-from rllib_ckpt.storage.names import KEY, LEARNER
+from rllib_ckpt.storage.names import INFO, KEY, LEARNER
 from rllib_ckpt.storage.reader import Source
 
 _LIBRARIES = {
@@ -38,7 +38,7 @@ _LIBRARIES = {
 _MAY_BE_NON_FINITE = {"metrics_logger", "last_result", "train_exec_impl", "config", "low", "high"}
 _MAY_BE_NON_FINITE |= {"ctor_args_and_kwargs", "result.json"}
 _MAY_HOLD_NAN = re.compile(r"torch\.(b?float(?!4)|complex)")
-_OF_NETWORKS = re.compile(r"(learner_group|policies)/.*state\.pkl")
+_WEIGHTS = ("module_state.pkl", "policy_state.pkl/weights")  # where RLlib has them
 _RECORDED = ("algorithm", "iteration", "steps")  # in the manifest too
 _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 
@@ -52,10 +52,11 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
     root = folder.tree() if source.is_one_file else files
     with explained(f"{source} opens, but holds impossible values", "It may be damaged."):
         facts = _rllib(checkpoint) if checkpoint else _other(root, folder)
-        is_rllibs = checkpoint or source.facts
+        is_rllibs = checkpoint or source.facts or INFO in source.names
         if is_rllibs and not (checkpoint and checkpoint.modules):  # it is incomplete
-            facts |= _networks_in({n: files[n] for n in files if _OF_NETWORKS.fullmatch(n)})
-            facts |= {key: source.facts[key] for key in _RECORDED if key in source.facts}
+            facts |= _networks_in(files)
+            facts["modules"] = {k: v for k, v in facts["modules"].items() if k.endswith(_WEIGHTS)}
+            facts |= {key: value for key, value in source.facts.items() if key in _RECORDED}
         saved, left_out = _changed_attributes(checkpoint) if checkpoint else ({}, {})
         non_finite = dict(_non_finite(root))
     findings = folder.findings

@@ -86,7 +86,7 @@ def _path(text: str) -> PurePath:
 
 def _is_local(path: PurePath, usual: set[str]) -> bool:
     """Unlike a name that only looks like one, such as a robot's topic or the end of a URL."""
-    if len(path.parts) < 3 or path.parts[1] in _EVERYWHERE:
+    if len(path.parts) < 3 or (path.parts[1] in _EVERYWHERE and path.parts[2] != "shm"):
         return False
     if path.drive or path.parts[1] in usual:
         return True

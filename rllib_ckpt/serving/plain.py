@@ -19,6 +19,7 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import eras, newest
+from rllib_ckpt.reading.folders import Folder
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import classes
@@ -171,8 +172,8 @@ def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
     # Unlike a policy, the copy is there to train on.
     if damage := source.damage(lambda name: not is_buffer_file(name)):
         raise damage[0]
-    if not source.facts:
-        newest.require_files(checkpoint.folder)
+    if not source.facts and (errors := newest.damage(Folder(source))):
+        raise errors[0]
     with drafted(out, "checkpoint") as draft:
         for name in source.sizes:
             if name == MANIFEST or is_buffer_file(name):

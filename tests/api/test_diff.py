@@ -88,7 +88,7 @@ def test_a_changed_file_is_found_by_path_and_as_damage(tmp_path, cluster):
     assert weight["size"] == pytest.approx(0.25)
 
     same = CliRunner().invoke(main, ["diff", str(tmp_path / "a"), str(tmp_path / "a")])
-    assert (same.exit_code, same.output) == (0, "No differences.\n")
+    assert (same.exit_code, same.output) == (0, "The weights are identical.\nNo differences.\n")
 
 
 def test_states_and_modules():

@@ -58,8 +58,10 @@ def test_one_of_ours_whole_and_damaged(tmp_path, cluster):
     text = inspect(tmp_path, code=1)
     assert "module_state.pkl: expected" in text
     assert "pi.net.mlp.0.bias: 1" in text
-    with pytest.raises(rc.CheckpointError, match=r"module_state\.pkl"):
-        rc.load(tmp_path)
+    for path in (tmp_path, file):
+        with pytest.raises(rc.CheckpointError, match=r"module_state\.pkl"):
+            rc.load(path)
+    assert rc.load(tmp_path / "algorithm_state.pkl")["training_iteration"] == 1
 
 
 def test_a_torch_file_from_a_gpu(tmp_path):

@@ -182,12 +182,16 @@ def test_a_callback_may_save_during_load_algorithm(runs, tmp_path, monkeypatch):
     "older, newer",
     [("checkpoint_000009", "final"), ("iter_9", "iter_12"), ("checkpoint-7", "checkpoint-3")],
 )
-def test_the_newest_goes_by_its_own_iteration(runs, saved, older, newer, tmp_path, said):
+def test_the_newest_goes_by_its_own_iteration(runs, saved, older, newer, tmp_path, caplog):
+    caplog.set_level("INFO", "rllib_ckpt")
     saved.copy(tmp_path / newer, 12)
     for file in saved.copy(tmp_path / older, 9).iterdir():
         file.touch()  # as a clone does
     (algorithm := runs["ours", saved.stack].algorithm).restore(tmp_path)
-    assert algorithm.iteration == 12 and f"Using {tmp_path / newer}," in said()[0]
+    assert algorithm.iteration == 12
+    assert {r.levelname for r in caplog.records if f"Using {tmp_path / newer}," in r.message} == {
+        "INFO"
+    }
     assert rc.verify(tmp_path).newest_good == [str(tmp_path / newer)]
 
 
@@ -212,10 +216,46 @@ def test_all_agree_on_each_file_that_is_spoilt(saved, kind, tmp_path):
     assert len(names) >= 2
     for name in names:
         SPOIL[kind]((path := saved.copy(tmp_path / "checkpoint-2")) / name)
-        assert not rc.verify(path).ok and command("inspect", path).exit_code == 1, name
+        result = command("inspect", path, "--json")
+        assert not rc.verify(path).ok and result.exit_code == 1, name
+        facts = json.loads(result.stdout)
+        assert str(name) in facts["damage"][0]
+        assert len(facts["modules"]) == (str(name) != WEIGHTS[saved.stack]), name
         assert newest.find(locate(tmp_path)) == locate(older), name
     report = rc.verify(tmp_path)
     assert not report.ok and report.newest_good == [str(older)]
+
+
+@pytest.mark.parametrize("kind", SPOIL)
+@pytest.mark.parametrize("writer", ["ours", "stock"])
+def test_only_training_needs_the_optimizers_file(runs, writer, kind, tmp_path):
+    saved, run = runs[writer, "new"], tmp_path / "run"
+    SPOIL[kind]((path := saved.copy(run / "checkpoint_000001")) / "learner_group/learner/state.pkl")
+    whole = saved.folder / "12"
+    assert same(served(path), served(whole)) and same(served(run), served(whole))
+    assert rc.evaluate(path, episodes=1).returns == rc.evaluate(whole, episodes=1).returns
+    rc.export(path, weights := tmp_path / "weights.safetensors")
+    assert command("diff", weights, path).stdout.startswith("The weights are identical.")
+    shown = command("inspect", run).stdout
+    assert "default_policy: " in shown and "learner/state.pkl" in shown
+    for train_on in (runs["ours", "new"].algorithm.restore, lambda p: rc.export(p, run / "plain")):
+        with pytest.raises(rc.CheckpointError, match=r"learner/state\.pkl"):
+            train_on(path)
+    SPOIL[kind](path / WEIGHTS["new"])
+    with pytest.raises(rc.CheckpointError, match=r"module_state\.pkl"):
+        rc.load_policy(path)
+
+
+def test_diff_says_first_whether_the_weights_are_identical(saved, tmp_path):
+    def verdict(other):
+        text, as_json = (command("diff", path, other, *flag).stdout for flag in ([], ["--json"]))
+        return text.splitlines()[0], next(iter(json.loads(as_json).items()))[1]
+
+    edit(path := saved.copy(tmp_path), "algorithm_state.pkl", lambda state: state.update(more=1))
+    assert verdict(saved.folder / "12") == ("The weights are identical.", True)
+    assert verdict(saved.folder / "9") == ("The weights differ.", False)
+    SPOIL["cut"](path / WEIGHTS[saved.stack])
+    assert verdict(saved.folder / "12")[1] is None
 
 
 @pytest.mark.parametrize("name", ["env_runner", "env_runner/env_to_module_connector"])

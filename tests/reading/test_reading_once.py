@@ -127,12 +127,11 @@ def test_only_a_restore_that_uses_a_damaged_buffer_falls_back(run, target, said)
 
 
 @pytest.mark.parametrize("harm", [os.unlink, lambda file: os.truncate(file, 2000)])
-def test_an_unused_buffer_must_be_there_with_its_size(run, target, harm):
+def test_an_unused_buffer_must_be_there_with_its_size_except_to_act(run, target, harm):
     harm(run / NEWEST / BUFFER)
-    algorithm = target()
-    for read in (rc.load_policy, algorithm.restore):
-        with pytest.raises(rc.CheckpointError, match=BUFFER):
-            read(run / NEWEST)
+    rc.load_policy(run / NEWEST)
+    with pytest.raises(rc.CheckpointError, match=BUFFER):
+        (algorithm := target()).restore(run / NEWEST)
     algorithm.restore(run)
     assert algorithm.iteration == 1
 

@@ -88,7 +88,7 @@ class Generating(PPOTorchLearner):
 def test_an_object_that_cannot_be_copied(build, said):
     algorithm = build(brief().training(learner_class=Generating), verify_every=1)
     assert_goes_on_unchecked(algorithm, said, "learner/weights", "generator cannot be copied")
-    with pytest.warns(UserWarning, match="NOT COMPLETE"):
+    with pytest.raises(AssertionError, match="NOT COMPLETE"):
         assert_round_trip(algorithm)
 
 
