@@ -25,7 +25,6 @@ from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.export import drafted
 from rllib_ckpt.serving.local_paths import LocalPaths
 from rllib_ckpt.serving.policy import load_policy
@@ -349,7 +348,7 @@ def _check(original: Checkpoint, draft: Path) -> str:
             continue
         try:
             found = _actions(draft, key, original.folder.trusted)
-        except NeedsTrust:  # a class of ours is now embedded code
+        except UsageError:  # a class of ours is now embedded code, or it lacks what we record
             continue
         if differences := compare(expected, found):
             raise CheckpointError(f"The copy acts differently: {differences[0]}")

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import shutil
 import sys
 
 import pytest
@@ -63,6 +64,13 @@ def test_the_code_comes_from_the_current_folder_with_trust(saved, command, line)
     assert trusted.exit_code == 0, trusted.output
     elsewhere = command(saved / "run", line.format("checkpoint_000000") + " --trusted")
     assert elsewhere.exit_code == 1 and "my_nets" in elsewhere.output
+
+
+def test_ones_own_network_acts_without_the_optimizers_file(saved, command, tmp_path):
+    path = shutil.copytree(saved / "run" / "checkpoint_000000", tmp_path / "lean")
+    (path / "learner_group" / "learner" / "state.pkl").unlink(missing_ok=True)
+    result = command(saved, f"evaluate {path} --episodes 1 --trusted")
+    assert result.exit_code == 0, result.output
 
 
 def test_verify_says_why_a_probe_did_not_run(saved, command):
