@@ -122,15 +122,20 @@ def test_pt2_takes_obs_and_any_batch_size(run, tmp_path):
         np.testing.assert_allclose(module(obs).detach(), policy.act_batch(obs), atol=1e-6)
 
 
-def test_an_order_of_keys_that_the_checkpoint_cannot_tell_is_said(run, tmp_path):
-    result = export(run("old-ordered").path, tmp_path / "policy.pt2")
-    assert "OrderedDict" in result.stdout and "['a', 'b']" in result.stdout
+def test_an_order_of_keys_that_the_checkpoint_cannot_tell_is_given(run, tmp_path):
+    recorded, out = run("old-ordered"), tmp_path / "policy.pt2"
+    assert export(recorded.path, out, "--config", "key_order=[b, a]").exit_code == 0
+    obs, _, sent = recorded.episodes[0][0]
+    action = torch.export.load(out).module()({k: torch.tensor(obs[k])[None] for k in sorted(obs)})
+    np.testing.assert_allclose(action[0].detach(), sent, atol=1e-5)
 
 
-def test_an_old_release_exports_with_its_warning(samples, tmp_path):
+def test_an_old_release_exports_once_it_is_given_its_settings(samples, tmp_path):
     source = samples / "releases" / "ray-1.10.0-dqn-cartpole-adabelief"
     result = export(source / "checkpoint", tmp_path / "policy.pt2")
-    assert "warning:" in result.stderr and "fcnet_activation=tanh" in result.stderr
+    assert result.exit_code == 2 and "--config" in result.stderr
+    settings = "--config", "model.fcnet_activation=tanh", "--config", "policy_class=DQNTorchPolicy"
+    assert export(source / "checkpoint", tmp_path / "policy.pt2", *settings).exit_code == 0
     expected, module = np.load(source / "expected.npz"), torch.export.load(tmp_path / "policy.pt2")
     assert (module.module()(torch.tensor(expected["obs"])).numpy() == expected["actions"]).all()
 
