@@ -39,6 +39,7 @@ _ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
 
 
 def build(run: dict[str, Any], path: str) -> Any:
+    sys.path.insert(0, os.getcwd())  # the file is the user's, and may name their code anywhere
     new = run["api_stack"] == "new"
     if not hasattr(classes, run["algorithm"]):
         raise BadSetting(f"{path}: algorithm", f"Ray {ray.__version__} has no {run['algorithm']}.")
@@ -147,7 +148,6 @@ def _env(name: str, where: str) -> Any:
 
 
 def _imported(name: str, where: str) -> type:
-    sys.path.append(os.getcwd())  # as for a script that lies there
     try:
         found = pkgutil.resolve_name(":".join(name.rsplit(".", 1)))
     except (ImportError, AttributeError, ValueError) as error:

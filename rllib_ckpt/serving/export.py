@@ -127,6 +127,8 @@ def _write_onnx(program: Program, file: Path) -> Runner:
             )
         for value in [*converted.model.graph.inputs, *converted.model.graph.outputs]:
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
+        for node in converted.model.graph:
+            node.metadata_props.clear()  # the conversion's own stack traces
         converted.save(file, external_data=False)
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 3

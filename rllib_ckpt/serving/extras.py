@@ -114,7 +114,7 @@ def _put_changes(
     if any(map(schema.names_in, objects.values())) and not checkpoint.folder.trusted:
         raise NeedsTrust(
             f"{next(iter(objects))} has saved attributes, which only its own code can load. "
-            "Pass trusted=True if you trust the checkpoint."
+            "Pass trusted=True (--trusted) if you trust the checkpoint."
         )
     home = types.SimpleNamespace()
     scope = scopes.Scope(home, owners, saves_unlisted=True, links=lambda: links)
