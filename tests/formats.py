@@ -22,6 +22,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.parts import scopes
 from tests.configs import STACKS, learner_of, optimizer_of, tiny, weights_of
+from tests.serving import runs
 from tests.simulators.envs import Native
 
 KINDS = ["PPO-new", "PPO-old", "DQN-new", "DQN-old"]
@@ -255,6 +256,9 @@ def write(folder):
         algorithm.train()
         np.savez_compressed(path, **script_facts(algorithm))
         algorithm.stop()
+    config = rc.enable(runs.CONFIGS["old-ordered"](), verify_every=0)  # from format 8 on
+    obs, _, action = runs.record(config, folder / "ordered").episodes[0][0]
+    np.savez_compressed(folder / "ordered", **obs, action=action)
     for stack in STACKS:
         VISITS[:] = 0
         (algorithm := merged_config(stack).build_algo()).train()

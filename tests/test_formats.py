@@ -32,6 +32,7 @@ from tests.formats import (
     seating,
     segments_config,
 )
+from tests.reading.views import read_checkpoint
 
 SETS = sorted((Path(__file__).parent / "checkpoints").iterdir())
 # .ci/run and scripts/test-corners have other versions of Python, torch, numpy and Ray write one.
@@ -175,6 +176,19 @@ def test_a_run_that_has_gone_back_keeps_its_line_and_its_history(build, folder, 
     algorithm.restore(tmp_path / "run" / "checkpoint_000003")
     list(run.train(algorithm, 4))
     assert [row.get("mark") for row in run.history] == [0, 0, 0, None]
+
+
+def test_what_sampling_showed_is_there(folder):
+    if not (folder / "ordered").exists():
+        pytest.skip("Formats 1 to 7 record neither the order of keys nor who played.")
+    saved = np.load(folder / "ordered.npz")
+    action = rc.load_policy(folder / "ordered").act({key: saved[key] for key in "ab"})
+    np.testing.assert_allclose(action, saved["action"], atol=1e-5)
+    for stack in STACKS:
+        assert sorted(map(list, read_checkpoint(folder / f"script-{stack}").seats().values())) == [
+            ["p0"],
+            ["p1"],
+        ]
 
 
 WITHOUT_US = """
