@@ -28,12 +28,16 @@ def function_of(checkpoint: Checkpoint) -> Callable[..., str] | None:
     return worker.get("policy_mapping_fn") or checkpoint.config.get("policy_mapping_fn")
 
 
+def episode_id(seed: int) -> EpisodeId:
+    """Of a new-stack episode. Its hash, by which leagues seat players, goes by the seed alone."""
+    return EpisodeId(f"{random.Random(seed).getrandbits(128):032x}")
+
+
 def ask(checkpoint: Checkpoint, function: Callable[..., str], agent: Hashable, seed: int) -> str:
     """Who plays `agent` in the episode with that seed."""
     with explained(f"The run's policy_mapping_fn fails for agent {agent!r}"):
         if checkpoint.stack == "new":
-            name = EpisodeId(f"{random.Random(seed).getrandbits(128):032x}")
-            return function(agent, MultiAgentEpisode(name))
+            return function(agent, MultiAgentEpisode(episode_id(seed)))
         episode = types.SimpleNamespace(episode_id=seed, env_id=0, user_data={})
         return function(agent, episode, worker=None)
 
@@ -42,7 +46,7 @@ def modules_playing(function: object, agent: Hashable) -> set[str]:
     """By a `policy_mapping_fn` of the new stack. Empty if it cannot be asked."""
     if not callable(function):
         return set()
-    episodes = (MultiAgentEpisode(EpisodeId(f"{n:032x}")) for n in range(_EPISODES))
+    episodes = (MultiAgentEpisode(episode_id(n)) for n in range(_EPISODES))
     try:
         with rngs_preserved(seed=0):
             return {function(agent, episode) for episode in episodes}
