@@ -126,12 +126,6 @@ def test_a_role_counts_for_more_than_a_name(build):
     assert {name[:3] for name in rc.warm_start(source, head).loaded} == {"pi."}
 
 
-def test_another_activation_is_warned_of(build):
-    source, target = build(tiny("SAC", "old")), build(plain("SAC"))
-    with pytest.warns(UserWarning, match="uses tanh, and the weights were trained with relu"):
-        rc.warm_start(target, source, only="pi*")
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "stack"), [("BC", "new"), ("BC", "old"), ("MARWIL", "new")])
 def test_ppo_first_evaluates_as_its_offline_start_did(name, stack, build, tmp_path):
@@ -226,8 +220,9 @@ def test_a_checkpoint_of_ray_1(samples, build):
 def test_only_and_skip_choose_and_the_report_says_so(build):
     source, target = build(brief(), 1), build(brief(seed=2))
     before = weights_of(target)
-    with pytest.warns(UserWarning, match="no name of the target matches 'vf_head'"):
-        report = rc.warm_start(target, source, only="encoder", skip=["*critic*", "vf_head"])
+    with pytest.raises(rc.CheckpointError, match="'vf_head' in `skip` matches no name"):
+        rc.warm_start(target, source, skip=["*critic*", "vf_head"])
+    report = rc.warm_start(target, source, only="encoder", skip="*critic*")
     changed = [
         n.split("/")[1] for n, v in weights_of(target).items() if not torch.equal(v, before[n])
     ]
@@ -306,10 +301,14 @@ def test_one_module_goes_into_all_and_several_need_a_choice(build):
         rc.warm_start(single, multi)
 
 
-def test_a_filter_that_the_weights_never_saw_is_warned_of(build):
-    target = build(brief("PPO", "new", "filter"))
-    with pytest.warns(UserWarning, match="trained without one"):
-        assert rc.warm_start(target, build(brief())).untouched == ["observation_filter"]
+def test_a_filter_that_the_weights_never_saw_is_refused(build):
+    source, target = build(brief()), build(brief("PPO", "new", "filter"))
+    with pytest.raises(rc.CheckpointError, match=r"(?s)without one.*skip=\['observation_filter"):
+        rc.warm_start(target, source)
+    with pytest.raises(rc.CheckpointError, match="holds no statistics"):
+        rc.warm_start(target, source.get_weights())
+    report = rc.warm_start(target, source, skip="observation_filter")
+    assert report.untouched == ["observation_filter"]
 
 
 def test_wrong_use_is_named(build, tmp_path):
@@ -317,7 +316,7 @@ def test_wrong_use_is_named(build, tmp_path):
     state, other = target.get_module().state_dict(), {"body.weight": torch.ones(8, 4)}
     for arguments, options, message in [
         ((target, other), {}, r"(?s)Nothing in.*body\.weight.*rename="),
-        ((target, state), {"only": "nothing"}, "Nothing in"),
+        ((target, state), {"only": "nothing"}, "matches no name"),
         ((target, other), {"rename": {"encoder": "body"}}, "source has no 'encoder'"),
         ((target, state), {"modules": {"main": "default_policy"}}, "modules="),
         ((target, state), {"skip": 3}, "skip must be"),

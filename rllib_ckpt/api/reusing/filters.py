@@ -1,58 +1,69 @@
-"""Reading and pooling saved observation filters.
+"""Saved observation filters, and which module acts behind which.
 
 The old stack keeps one per policy, the new one per agent.
 """
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from rllib_ckpt.api.mapping import modules_playing
-from rllib_ckpt.reading.records import short_name
+from rllib_ckpt.api.mapping import function_of, modules_playing
+from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint, Connector, Filter, Stats
-from rllib_ckpt.serving.normalizing import connector_filter, pooled_normalizers
+from rllib_ckpt.serving.normalizing import connector_filter
 from rllib_ckpt.state.compare import compare
 
+Filters = dict[Hashable, Filter]
 
-def trained_with(
-    checkpoint: Checkpoint, module_id: str, targets_mapping: object, notes: list[str]
-) -> dict[Hashable, Filter]:
-    """The filters behind which a saved module has acted, by agent.
 
-    The checkpoint's own `policy_mapping_fn` is code, so the target's has to stand in for it.
-    """
+def by_agent(checkpoint: Checkpoint, module_id: str) -> Filters:
+    """All behind which a saved module could act. None stands for any agent."""
     if saved := checkpoint.modules[module_id].filter:
         return {None: saved}
-    connector = _filter_connector(checkpoint)
-    if connector is None:
-        return {}
-    by_agent = {agent: connector_filter(state) for agent, state in connector.state.items()}
-    mapping = checkpoint.config.get("policy_mapping_fn")
-    played = {
-        agent: saved
-        for agent, saved in by_agent.items()
-        if module_id in modules_playing(mapping if callable(mapping) else targets_mapping, agent)
+    connector = connector_in(checkpoint)
+    return {a: connector_filter(s) for a, s in connector.state.items()} if connector else {}
+
+
+def agents_played(
+    checkpoint: Checkpoint, module_id: str, agents: Iterable[Hashable], at_hand: object
+) -> list[Hashable] | None:
+    """Those of the `agents` that a saved module plays. None if the checkpoint does not tell.
+
+    Args:
+        at_hand: A mapping function that may be asked, if it is the one that the file names.
+    """
+    if len(checkpoint.modules) == 1:
+        return list(agents)
+    function, recorded = function_of(checkpoint), checkpoint.seats()
+    if not recorded and isinstance(function, Record) and function == Record(name_of(at_hand)):
+        function = at_hand
+    playing = {a: recorded.get(str(a), set()) | modules_playing(function, a) for a in agents}
+    return [a for a in playing if module_id in playing[a]] if any(playing.values()) else None
+
+
+def replaced(checkpoint: Checkpoint, filters: Filters) -> Checkpoint:
+    """A copy that has these `filters`, which go by policy on the old stack."""
+    modules = {
+        key: dataclasses.replace(each, filter=filters.get(key, each.filter))
+        for key, each in checkpoint.modules.items()
+        if each.filter
     }
-    played = played or by_agent
-    if (
-        len(checkpoint.modules) > 1
-        and not callable(mapping)
-        and not are_alike([*by_agent.values()])
-    ):
-        notes.append(
-            f"each agent has its own filter, and {module_id!r} is assumed to have played "
-            f"{list(played)}. If not, pass load_algorithm(path) as the source"
-        )
-    return played
+    result = dataclasses.replace(checkpoint, modules=checkpoint.modules | modules)
+    if (connector := connector_in(checkpoint)) and (pipeline := checkpoint.env_to_module):
+        state = {a: _state(filters[a]) if a in filters else s for a, s in connector.state.items()}
+        changed = dataclasses.replace(connector, state=state)
+        listed = [changed if each is connector else each for each in pipeline.connectors]
+        result.env_to_module = dataclasses.replace(pipeline, connectors=listed)
+    return result
 
 
-def pooled(filters: list[Filter]) -> Filter:
-    """As if one filter had seen the observations of all."""
-    if are_alike(filters):
-        return filters[0]
-    stats = [_pooled(list(alike)) for alike in zip(*(each.stats for each in filters), strict=True)]
-    return dataclasses.replace(filters[0], stats=stats)
+def switched_off(checkpoint: Checkpoint, module_id: str) -> Checkpoint:
+    """A copy in which the module gets its observations unfiltered."""
+    off = {
+        a: Filter(False, False, None, f.stats) for a, f in by_agent(checkpoint, module_id).items()
+    }
+    return replaced(checkpoint, {module_id: off[None]} | off if None in off else off)
 
 
 def reordered(saved: Filter, positions: np.ndarray | None) -> Filter:
@@ -68,16 +79,7 @@ def are_alike(filters: list[Filter]) -> bool:
     return not any(compare(first, other) for other in others)
 
 
-def left_behind(checkpoint: Checkpoint) -> list[str]:
-    """What else has learned from the observations, and is not loaded."""
-    pipeline, carried = checkpoint.env_to_module, _filter_connector(checkpoint)
-    connectors = pipeline.connectors if pipeline else []
-    names = [short_name(each.cls) for each in connectors if each.state and each is not carried]
-    normalizers = pooled_normalizers(checkpoint)
-    return names + [each["wrapper"] for each in normalizers if each["of"] == "observation"]
-
-
-def _filter_connector(checkpoint: Checkpoint) -> Connector | None:
+def connector_in(checkpoint: Checkpoint) -> Connector | None:
     """Told by its state, since a subclass's bases are not known without its code."""
     for connector in checkpoint.env_to_module.connectors if checkpoint.env_to_module else []:
         states = connector.state.values() if isinstance(connector.state, dict) else []
@@ -86,8 +88,10 @@ def _filter_connector(checkpoint: Checkpoint) -> Connector | None:
     return None
 
 
-def _pooled(alike: list[Stats]) -> Stats:
-    count = sum(each.count for each in alike)
-    mean = np.sum([each.mean * each.count for each in alike], axis=0) / max(count, 1)
-    squares = [each.sum_of_squares + each.count * (each.mean - mean) ** 2 for each in alike]
-    return Stats(count, mean, np.sum(squares, axis=0))
+def _state(saved: Filter) -> dict[str, object]:
+    return {
+        "de_mean_to_zero": saved.demean,
+        "de_std_to_one": saved.destd,
+        "clip_by_value": saved.clip,
+        "running_stats": [each.to_state() for each in saved.stats],
+    }

@@ -4,29 +4,36 @@ import contextlib
 import dataclasses
 import fnmatch
 import os
+import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.api.reusing.report import full_name
+from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading import eras, newest, roles
 from rllib_ckpt.reading.load import load
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.ray_types import Algorithm, Policy, RLModule
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Policy, RLModule
 from rllib_ckpt.serving.live import viewed
+from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import plain_name, some_names
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import DEFAULT_ID
+
+_STATE = ("wrappers", "connectors")  # which have a name only once they have state
 
 Array = np.ndarray | torch.Tensor
 Origin: TypeAlias = (
     CheckpointPath | Algorithm | RLModule | Policy | torch.nn.Module | Mapping[str, Any]
 )
 Modules = Mapping[str, str] | Iterable[str] | str | None
+Settings: TypeAlias = dict[str, Any] | AlgorithmConfig | None
+Names = Mapping[str, Iterable[str]]  # by module
 Patterns = Iterable[str] | str | None
 Rename = Mapping[str, str] | Callable[[str], str] | None
 
@@ -36,24 +43,34 @@ class Source:
     name: str
     weights: dict[str, dict[str, Array]]  # by module
     checkpoint: Checkpoint | None = None  # of RLlib, which may hold filters too
+    algorithm: Algorithm | None = None
+    networks: dict[str, RLModule] = dataclasses.field(default_factory=dict)  # if it is only those
 
 
 @contextlib.contextmanager
-def opened(origin: Origin) -> Iterator[Source]:
-    """No code of a file is run."""
+def opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
+    """No code of a file is run, unless it is `trusted`."""
     if isinstance(origin, Algorithm):
-        with viewed(origin) as checkpoint:
-            yield _of_checkpoint(checkpoint)
+        with viewed(origin, config=config) as checkpoint:
+            yield dataclasses.replace(_of_checkpoint(checkpoint), algorithm=origin)
     elif isinstance(origin, RLModule):
-        yield _of_data(f"the {type(origin).__name__}", modules.by_id(origin))
+        networks = modules.by_id(origin)
+        source = _of_data(f"the {type(origin).__name__}", networks)
+        yield dataclasses.replace(source, networks=networks)
     elif isinstance(origin, Policy):
-        yield _of_data(f"the {type(origin).__name__}", getattr(origin, "model", None))
+        with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+            name = f"the {type(origin).__name__}"
+            with explained(f"Cannot take a snapshot of {name}"), rngs_preserved():
+                origin.export_checkpoint(folder)
+            with opened(folder, True, config) as source:
+                yield dataclasses.replace(source, name=name)
     elif isinstance(origin, torch.nn.Module | Mapping):
         yield _of_data(f"the {type(origin).__name__}", origin)
     elif isinstance(origin, str | os.PathLike) or _is_tunes(origin):
         with newest.opened(origin, buffers=False) as files:
             try:
-                source = _of_checkpoint(eras.read(files, optimizers=False))
+                read = eras.read(files, trusted=trusted, config=config, optimizers=False)
+                source = _of_checkpoint(read)
             except eras.NotRLlibs:
                 source = _of_data(str(files), load(origin))
             yield source
@@ -146,30 +163,35 @@ class Selection:
     def __init__(self, only: Patterns, skip: Patterns) -> None:
         self._only = None if only is None else _listed("only", only)
         self.skip = [] if skip is None else _listed("skip", skip)
-        self._used: set[str] = set()
 
     def takes(self, module_id: str, name: str) -> bool:
-        is_skipped = self.skips(module_id, name)
-        is_wanted = self._only is None or self._matches(self._only, module_id, name)
-        return is_wanted and not is_skipped
+        is_wanted = self._only is None or _matches(self._only, module_id, name)
+        return is_wanted and not self.skips(module_id, name)
 
     def skips(self, module_id: str, name: str) -> bool:
-        return self._matches(self.skip, module_id, name)
+        return _matches(self.skip, module_id, name)
 
-    def idle_patterns(self) -> list[str]:
-        """Those that have matched no name so far."""
-        return [each for each in [*(self._only or ()), *self.skip] if each not in self._used]
+    def check(self, targets: Names, sources: Names) -> None:
+        """A mistyped pattern would load what was to stay, or leave what was to be loaded."""
+        for patterns, known in ((self._only or [], [targets]), (self.skip, [targets, sources])):
+            listed = [(i, name) for each in known for i, names in each.items() for name in names]
+            for pattern in patterns:
+                is_of_state = patterns is self.skip and pattern.startswith(_STATE)
+                if not is_of_state and not any(_matches([pattern], *each) for each in listed):
+                    mine = [full_name(i, name) for i, names in targets.items() for name in names]
+                    raise UsageError(
+                        f"{pattern!r} in `{'skip' if patterns is self.skip else 'only'}` matches "
+                        f"no name of the target. It has: {some_names(mine)}."
+                    )
 
-    def _matches(self, patterns: list[str], module_id: str, name: str) -> bool:
-        found = {
-            pattern
-            for pattern in patterns
-            for spelling in (name, f"{module_id}/{name}")
-            for widened in (pattern, f"{pattern.rstrip('./')}[./]*")
-            if fnmatch.fnmatchcase(spelling, widened)
-        }
-        self._used |= found
-        return bool(found)
+
+def _matches(patterns: list[str], module_id: str, name: str) -> bool:
+    return any(
+        fnmatch.fnmatchcase(spelling, widened)
+        for pattern in patterns
+        for spelling in (name, f"{module_id}/{name}")
+        for widened in (pattern, f"{pattern.rstrip('./')}[./]*")
+    )
 
 
 def renamed(names: Collection[str], rename: Rename) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Putting weights and filters into every Learner and runner of an Algorithm, or into none.
+"""Putting weights and what goes with them into every Learner and runner, or into none.
 
 It works on either API stack. What takes a `Holder` runs in that holder's process.
 """
@@ -14,13 +14,14 @@ import torch
 from gymnasium import Space
 
 from rllib_ckpt import interrupts
-from rllib_ckpt.api.reusing import live_filters
+from rllib_ckpt.api.reusing import learned, live_filters
+from rllib_ckpt.api.reusing.learned import Learned
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import roles
 from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.roles import Shape, Shapes
 from rllib_ckpt.reading.view import Filter
-from rllib_ckpt.rllib.parts import modules
+from rllib_ckpt.rllib.parts import connectors, modules
 from rllib_ckpt.rllib.ray_internals import compat, draining, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
 from rllib_ckpt.rllib.stacks import new, old_runners
@@ -38,13 +39,14 @@ class Transplant:
     filters: dict[Hashable, Filter]  # by the keys of `live_filters.filters`
     # For the target networks of a module, if they are not to be copies of its `weights`.
     target_weights: dict[str, Weights] = dataclasses.field(default_factory=dict)
+    learned: Learned = dataclasses.field(default_factory=Learned)
 
 
 class Build(NamedTuple):
     """A live network, as far as it bears on what fits into it."""
 
     shapes: Shapes  # of what it learns, which leaves out its target networks
-    activation: str
+    activations: dict[int, str]
     observation_space: Space  # on the old stack the env's, before the preprocessor
 
 
@@ -71,20 +73,28 @@ def apply(algorithm: Algorithm, transplant: Transplant) -> None:
             raise
         finally:
             _everywhere(algorithm, _drop_undo_steps)
+            for group in remote.runner_groups(algorithm).values():
+                remote.on_runners(group, partial(learned.finish, learned=transplant.learned))
         names = {module_id: set(weights) for module_id, weights in transplant.weights.items()}
         _on_learning_side(algorithm, partial(_clear_moments, names=names))
         if compat.is_new_stack(algorithm.config):
             new.sync_offline_evaluation(algorithm)
 
 
-def activation_in(settings: dict[str, Any]) -> str:
-    """Of the actor's MLP, by an old-stack policy's config or a new-stack model config."""
+def activations_in(settings: dict[str, Any]) -> dict[int, str]:
+    """Of the actor's first layer, by its weight's number of axes.
+
+    `settings` is an old-stack policy's config or a new-stack model config.
+    """
     model = fields_of(settings.get("model", settings)) | fields_of(
         settings.get("policy_model_config")
     )
-    activation = model.get("fcnet_activation", "tanh") or "linear"
-    name = activation if isinstance(activation, str) else short_name(activation)
-    return name.lower().replace("swish", "silu")
+    found = {}
+    for axes, key, default in ((2, "fcnet_activation", "tanh"), (4, "conv_activation", "relu")):
+        activation = model.get(key, default) or "linear"
+        name = activation if isinstance(activation, str) else short_name(activation)
+        found[axes] = f"{key}={name.lower().replace('swish', 'silu')!r}"
+    return found
 
 
 def networks(holder: Holder) -> dict[str, torch.nn.Module]:
@@ -99,6 +109,8 @@ def _send(algorithm: Algorithm, transplant: Transplant) -> None:
         shared = transplant if group.is_local else ray.put(transplant)
         number = remote.on_learners(group, partial(_put_in_learner, transplant=shared))[0]
         _put_filters(algorithm, transplant)
+        central = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
+        learned.put_connectors(central, transplant.learned.connectors, _undo_steps(algorithm))
     for runners in remote.runner_groups(algorithm).values():
         remote.send(runners, partial(_put_in_runner, number=number), transplant)
 
@@ -112,6 +124,9 @@ def _put_in_runner(runner: Holder, transplant: Transplant, number: int | None) -
     """`number` is that of the Learner's last update. The old stack has none."""
     _put_weights(runner, transplant)
     _put_filters(runner, transplant)
+    both = connectors.pipelines_of(runner).values()
+    learned.put_connectors(both, transplant.learned.connectors, _undo_steps(runner))
+    learned.put_wrappers(runner, transplant.learned, _undo_steps(runner))
     if number:  # or it would take earlier weights that are still on their way
         runner._weights_seq_no = number
 
@@ -174,7 +189,7 @@ def _builds(holder: Holder) -> dict[str, Build]:
         owner: Any = holder.policy_map[module_id] if is_old else network
         settings, space = owner.config if is_old else owner.model_config, owner.observation_space
         space = getattr(space, "original_space", space)
-        found[module_id] = Build(shapes, activation_in(fields_of(settings)), space)
+        found[module_id] = Build(shapes, activations_in(fields_of(settings)), space)
     return found
 
 
