@@ -107,13 +107,16 @@ def test_layers_match_by_role(source, target, names, build):
     assert_alike(details(source), details(target), *names)
 
 
+@pytest.mark.parametrize("env", [envs.Unsorted, envs.UnsortedAlike])
 @pytest.mark.parametrize("source_stack", STACKS)
-def test_a_dict_that_the_stacks_flatten_in_different_orders(source_stack, build):
-    config = plain("PPO", "new", env=envs.Unsorted, seed=2)
+def test_a_dict_that_the_stacks_flatten_in_different_orders(source_stack, env, build):
+    config = plain("PPO", "new", env=env, seed=2)
     new = build(config.env_runners(env_to_module_connector=lambda *_: FlattenObservations()))
-    old = build(plain("PPO", "old", env=envs.Unsorted))
+    old = build(plain("PPO", "old", env=env))
     rc.warm_start(*((new, old) if source_stack == "old" else (old, new)))
-    assert_alike(details(old), details(new), "distribution_inputs", "value")
+    obs, _ = env().reset(seed=0)
+    found = [rc.load_policy(each).act(obs, details=True)[1] for each in (old, new)]
+    assert_alike(*found, "distribution_inputs", "value")
 
 
 def test_a_role_counts_for_more_than_a_name(build):
@@ -210,7 +213,9 @@ def test_a_files_code_is_not_run(build, tmp_path):
 def test_a_checkpoint_of_ray_1(samples, build):
     folder = samples / "releases" / "ray-1.10.0-ppo-cartpole"
     target = build(plain(model={"fcnet_hiddens": [16, 16]}))
-    rc.warm_start(target, folder / "checkpoint")
+    with pytest.raises(rc.CheckpointError, match=r"model\.fcnet_activation.*config="):
+        rc.warm_start(target, folder / "checkpoint")
+    rc.warm_start(target, folder / "checkpoint", config={"model": {"fcnet_activation": "tanh"}})
     expected = np.load(folder / "expected.npz")
     found = rc.load_policy(target).act_batch(expected["obs"], details=True)[1]
     np.testing.assert_allclose(found["distribution_inputs"], expected["logits"], atol=1e-5)

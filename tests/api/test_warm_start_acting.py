@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.connectors.env_to_module import FlattenObservations
 from ray.rllib.connectors.env_to_module.observation_preprocessor import (
     SingleAgentObservationPreprocessor,
 )
@@ -13,6 +14,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.simulators.nesting import layers
+from tests.api import reuse_envs
 from tests.api.test_warm_start import assert_alike, details, plain, save
 from tests.configs import STACKS, brief, same, weights_of
 
@@ -248,3 +250,11 @@ def test_whose_filter_it_is_is_not_guessed(build, tmp_path):
     assert_acts_alike(source, target, policy_id="p0")
     rc.warm_start(target, path, trusted=True)
     assert_acts_alike(source, target, policy_id="p1")
+
+
+def test_an_order_of_keys_that_is_not_recorded_has_to_be_given(build, tmp_path):
+    config = plain(env=reuse_envs.UnsortedAlike)
+    target = build(config.env_runners(env_to_module_connector=lambda *_: FlattenObservations()))
+    source = build(plain("PPO", "old", env=reuse_envs.UnsortedAlike), stock=True)
+    refused(target, path := save(source, tmp_path / "source"), "config={'key_order'")
+    assert not rc.warm_start(target, path, config={"key_order": ["z", "side", "a"]}).untouched

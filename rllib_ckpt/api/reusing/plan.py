@@ -123,13 +123,15 @@ class Plan:
         return all(full_name(source_id, name) in used for name in self.source.weights[source_id])
 
     def input_positions(self, target_id: str) -> np.ndarray | None:
-        checkpoint = self.source.checkpoint
-        if checkpoint is None or self.is_new == (checkpoint.stack == "new"):
+        saved = self.source.checkpoint
+        if saved is None or self.is_new == (saved.stack == "new"):
             return None
         if self.is_new:
-            saved = checkpoint.modules[self.pairs[target_id]]
-            return flattening.old_positions(saved.observation_space)
-        positions = flattening.old_positions(self.builds[target_id].observation_space)
+            source_id = self.pairs[target_id]
+            saved = flattening.with_key_order(saved, source_id, self.source.algorithm)
+            return flattening.positions_in(saved, source_id)
+        view = flattening.with_key_order(self.view, target_id, self.target)
+        positions = flattening.positions_in(view, target_id)
         return None if positions is None else np.argsort(positions)
 
     def add_weights(self, modules: Modules, rename: Rename) -> None:

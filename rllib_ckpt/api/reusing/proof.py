@@ -201,8 +201,10 @@ def _play(policy: Policy, episodes: list[list[Any]], player: Player) -> Outputs:
     found: dict[str, list[np.ndarray]] = {"actions": []}
     with rngs_preserved(seed=0):
         for observations in episodes:
-            reward = np.linspace(-2, 2, _ROWS)
-            actions, details = policy.act_batch(observations, reward=reward, details=True)
+            reward, info = np.linspace(-2, 2, _ROWS), [dict[str, Any]() for _ in observations]
+            actions, details = policy.act_batch(
+                observations, reward=reward, info=info, details=True
+            )
             found["actions"] += [np.ravel(part) for part in tree.flatten(actions)]
             # DQN's inputs are its Q-values, which an exploration may have scaled.
             name = Q_VALUES if player.checkpoint.algorithm == "DQN" else DISTRIBUTION_INPUTS

@@ -13,16 +13,16 @@ import torch
 
 from rllib_ckpt.api.reusing.report import full_name
 from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.reading import eras, newest, roles
+from rllib_ckpt.reading import eras, roles
 from rllib_ckpt.reading.load import load
 from rllib_ckpt.reading.records import Record, fields_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.parts import modules
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Policy, RLModule
-from rllib_ckpt.serving.live import viewed
+from rllib_ckpt.serving import policy
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import plain_name, some_names
-from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 _STATE = ("wrappers", "connectors")  # which have a name only once they have state
@@ -51,7 +51,7 @@ class Source:
 def opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
     """No code of a file is run, unless it is `trusted`."""
     if isinstance(origin, Algorithm):
-        with viewed(origin, config=config) as checkpoint:
+        with policy.opened(origin, config=config) as checkpoint:
             yield dataclasses.replace(_of_checkpoint(checkpoint), algorithm=origin)
     elif isinstance(origin, RLModule):
         networks = modules.by_id(origin)
@@ -67,12 +67,11 @@ def opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
     elif isinstance(origin, torch.nn.Module | Mapping):
         yield _of_data(f"the {type(origin).__name__}", origin)
     elif isinstance(origin, str | os.PathLike) or _is_tunes(origin):
-        with newest.opened(origin, buffers=False) as files:
+        with contextlib.ExitStack() as stack:
             try:
-                read = eras.read(files, trusted=trusted, config=config, optimizers=False)
-                source = _of_checkpoint(read)
+                source = _of_checkpoint(stack.enter_context(policy.opened(origin, trusted, config)))
             except eras.NotRLlibs:
-                source = _of_data(str(files), load(origin))
+                source = _of_data(str(locate(origin)), load(origin))
             yield source
     else:
         raise UsageError(
@@ -87,7 +86,8 @@ def _is_tunes(origin: object) -> bool:
 
 
 def _of_checkpoint(checkpoint: Checkpoint) -> Source:
-    weights = {key: _learned(module.weights) for key, module in checkpoint.modules.items()}
+    ids = [checkpoint.named] if checkpoint.named in checkpoint.modules else checkpoint.modules
+    weights = {key: _learned(checkpoint.modules[key].weights) for key in ids}
     return Source(str(checkpoint.folder), _nonempty(weights), checkpoint)
 
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import ray
 import torch
-from gymnasium import Space
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.api.reusing import learned, live_filters
@@ -47,7 +46,6 @@ class Build(NamedTuple):
 
     shapes: Shapes  # of what it learns, which leaves out its target networks
     activations: dict[int, str]
-    observation_space: Space  # on the old stack the env's, before the preprocessor
 
 
 def builds(algorithm: Algorithm) -> dict[str, Build]:
@@ -187,9 +185,8 @@ def _builds(holder: Holder) -> dict[str, Build]:
             if not name.startswith(copies) and not roles.is_setting(name)
         }
         owner: Any = holder.policy_map[module_id] if is_old else network
-        settings, space = owner.config if is_old else owner.model_config, owner.observation_space
-        space = getattr(space, "original_space", space)
-        found[module_id] = Build(shapes, activations_in(fields_of(settings)), space)
+        settings = owner.config if is_old else owner.model_config
+        found[module_id] = Build(shapes, activations_in(fields_of(settings)))
     return found
 
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from rllib_ckpt.api.reusing import carrying, filters, proof, sources, transplant
+from rllib_ckpt.api.reusing import carrying, filters, flattening, proof, sources, transplant
 from rllib_ckpt.api.reusing.plan import Plan
 from rllib_ckpt.api.reusing.proof import Player
 from rllib_ckpt.api.reusing.report import WarmStartReport
@@ -123,6 +123,7 @@ def _prove(plan: Plan, target_id: str, is_chosen: bool) -> None:
 def _targets(plan: Plan, target_id: str) -> list[Player]:
     """The module as it will be, in some of its seats."""
     view, loaded = filters.replaced(plan.view, plan.transplant.filters), plan.transplant
+    view = flattening.with_key_order(view, target_id, plan.target)
     if not plan.gets_filter(target_id):
         view = filters.switched_off(view, target_id)
     return [
@@ -153,6 +154,9 @@ def _difference(plan: Plan, players: list[Player]) -> str | None:
             return None
         network = Player(saved, source_id).network() if saved else plan.source.networks[source_id]
         return proof.network_difference(network, players[0])
+    # Between two policies of the old stack, the order is the env's business.
+    asked = plan.source.algorithm or (None if plan.is_new else plan.target)
+    saved = flattening.with_key_order(saved, source_id, asked)
     if not plan.gets_filter(target_id):
         saved = filters.switched_off(saved, source_id)
     for player in players:
