@@ -240,6 +240,13 @@ def test_a_filter_that_an_untouched_module_shares_is_not_replaced(build):
     assert torch.equal(seats(target, "p1"), seats(source, "p1"))
 
 
+def test_a_short_record_of_seats_that_are_drawn_by_lot_is_enough(build, tmp_path):
+    config = plain("PPO", "new", "multi", "shared", "filter")
+    source, target = build(config, 1), build(config.copy().debugging(seed=2))
+    rc.warm_start(target, save(source, tmp_path / "source"))
+    assert_acts_alike(source, target, policy_id="p0", agent_id="right")
+
+
 def test_whose_filter_it_is_is_not_guessed(build, tmp_path):
     config = brief("PPO", "new", "multi", "filter")
     config.multi_agent(policy_mapping_fn=lambda a, *_, **__: "p0" if a == "right" else "p1")

@@ -40,7 +40,7 @@ def add_filters(plan: Plan, agent_id: Hashable) -> None:
             plan.refuse(name, f"the target has a MeanStdFilter, and {_lack(plan, True)}")
         for key in keys if saved else ():
             agent = key if plan.is_new else None
-            plan.givers[target_id, agent] = giver = _giver(plan, source_id, saved, agent, agent_id)
+            plan.givers[target_id, agent] = giver = _giver(plan, target_id, saved, agent, agent_id)
             chosen = filters.reordered(saved[giver], plan.input_positions(target_id))
             if obstacle := _put_filter(plan, target_id, key, chosen, shapes[key]):
                 plan.refuse(name, obstacle)
@@ -78,7 +78,7 @@ def _filter_keys(plan: Plan, module_id: str, shapes: dict[Hashable, list[Shape]]
 
 
 def _giver(
-    plan: Plan, source_id: str, saved: Filters, agent: Hashable, given: Hashable
+    plan: Plan, target_id: str, saved: Filters, agent: Hashable, given: Hashable
 ) -> Hashable:
     """The source's agent whose filter the target's `agent` is to have."""
     if None in saved or plan.source.checkpoint is None:
@@ -87,7 +87,13 @@ def _giver(
         if named := [each for each in saved if str(each) == str(given)]:
             return named[0]
         raise UsageError(f"{plan.source.name} has no agent {given!r}. The agents: {list(saved)}.")
-    mapping = plan.target.config.policy_mapping_fn
+    source_id, mapping = plan.pairs[target_id], plan.target.config.policy_mapping_fn
+    if (
+        source_id == target_id
+        and agent in saved
+        and filters.takes_turns(plan.source.checkpoint, source_id, agent)
+    ):
+        return agent
     played = filters.agents_played(plan.source.checkpoint, source_id, saved, mapping)
     candidates = played or list(saved)
     is_one = filters.are_alike([saved[each] for each in candidates])

@@ -42,6 +42,16 @@ def agents_played(
     return [a for a in playing if module_id in playing[a]] if any(playing.values()) else None
 
 
+def takes_turns(checkpoint: Checkpoint, module_id: str, agent: Hashable) -> bool:
+    """Whether the record shows it sharing a seat with a module that has played `agent`.
+
+    Where seats are drawn by lot, a short record lacks some of each module's.
+    """
+    recorded = checkpoint.seats()
+    others = recorded.get(str(agent), set())
+    return any(module_id in each and each & others for each in recorded.values())
+
+
 def replaced(checkpoint: Checkpoint, filters: Filters) -> Checkpoint:
     """A copy that has these `filters`, which go by policy on the old stack."""
     modules = {
