@@ -229,7 +229,8 @@ def _refuse_unrecorded(plan: Plan, mine: learned.Survey, theirs: learned.Survey)
     """Without `enable`, nothing tells what was learned from what was set."""
     for key in sorted(theirs.data.keys() & mine.data.keys()):
         names, name = _lasting(theirs.data[key], key, mine), _name(key)
-        differences = compare(*({n: s.data[key].get(n) for n in names} for s in (theirs, mine)))
+        expected, found = ({n: s.data[key].get(n) for n in names} for s in (theirs, mine))
+        differences = compare(expected, found)
         plan.theirs += [name] * bool(differences)
         if differences and not _is_skipped(plan, name):
             plan.refuse(
