@@ -57,7 +57,7 @@ def restore_module(
     if not checkpoint.extras or not (owners or is_declaring):
         return
     links = scopes.network_links({module_id: module})
-    acting = _runner_state(checkpoint).get("changes") if to_act else None
+    acting = runner_state(checkpoint).get("changes") if to_act else None
     if acting and not is_declaring and owners.keys() & acting["objects"].keys():
         _put_changes(checkpoint, owners, links, acting)
         return  # without the Learner's file, which is large and may have been left behind
@@ -85,15 +85,15 @@ def learned_by_policy(saved: Module) -> schema.Attributes:
 
 def restore_connectors(checkpoint: Checkpoint, pipeline: str, connectors: list[Any]) -> None:
     if owners := scopes.by_class(pipeline, connectors):
-        _put_changes(checkpoint, owners, {}, _runner_state(checkpoint).get("changes"))
+        _put_changes(checkpoint, owners, {}, runner_state(checkpoint).get("changes"))
 
 
 def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[schema.Connector]:
     """The "state" and the "kept" attributes of each connector called `name`, in order."""
-    return [each for each in _runner_state(checkpoint).get(pipeline, ()) if each["class"] == name]
+    return [each for each in runner_state(checkpoint).get(pipeline, ()) if each["class"] == name]
 
 
-def _runner_state(checkpoint: Checkpoint) -> dict[str, Any]:
+def runner_state(checkpoint: Checkpoint) -> dict[str, Any]:
     """Of one that samples."""
     runners = checkpoint.extras["runners"].get("train") if checkpoint.extras else None
     return unpack(*runners[max(runners)]["state"]) if runners else {}

@@ -150,7 +150,7 @@ def pooled_normalizers(checkpoint: Checkpoint) -> list[schema.Normalizer]:
     """With the statistics of all the envs that trained."""
     runners = sampling_runners(checkpoint)
     envs = [env for runner in runners for env in runner.get("normalizers", ()) if env]
-    return [_pooled(list(alike)) for alike in zip(*envs, strict=False)]
+    return [pooled(list(alike)) for alike in zip(*envs, strict=False)]
 
 
 def bearing_on_actions(saved: list[schema.Normalizer], actor: Actor) -> list[schema.Normalizer]:
@@ -162,7 +162,7 @@ def sampling_runners(checkpoint: Checkpoint) -> list[schema.Runner]:
     return [each for index, each in runners.items() if index] or list(runners.values())
 
 
-def _pooled(alike: list[schema.Normalizer]) -> schema.Normalizer:
+def pooled(alike: list[schema.Normalizer]) -> schema.Normalizer:
     if len(alike) == 1:
         return alike[0]
     counts = [each["count"] for each in alike]

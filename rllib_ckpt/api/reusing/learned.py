@@ -29,7 +29,7 @@ from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.serving import extras, pipelines
 from rllib_ckpt.serving.networks import rebuilding
-from rllib_ckpt.serving.normalizing import _pooled, sampling_runners
+from rllib_ckpt.serving.normalizing import pooled, sampling_runners
 
 Undo = list[Callable[[], object]]
 
@@ -62,7 +62,7 @@ class Survey(NamedTuple):
     data: dict[str, Attributes]  # of the user's wrappers and connectors, if it was asked for
 
     def pooled(self) -> list[schema.Normalizer]:
-        return [_pooled(list(alike)) for alike in zip(*self.normalizers, strict=False)]
+        return [pooled(list(alike)) for alike in zip(*self.normalizers, strict=False)]
 
 
 def survey(algorithm: Algorithm, tried: Collection[str], with_data: bool) -> Survey:
@@ -96,7 +96,7 @@ def state_of_wrappers(checkpoint: Checkpoint, keys: list[str]) -> schema.Packed 
 
 def saved_connectors(checkpoint: Checkpoint) -> dict[str, list[str]]:
     """The new stack's that have learned something, each with the attributes that have changed."""
-    runner, found = extras._runner_state(checkpoint), dict[str, list[str]]()
+    runner, found = extras.runner_state(checkpoint), dict[str, list[str]]()
     objects = changes.parsed(runner["changes"])["objects"] if "changes" in runner else {}
     saved = checkpoint.env_to_module, checkpoint.module_to_env
     for name, pipeline in zip(connectors.PIPELINES, saved, strict=True):
