@@ -10,13 +10,15 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rllib_ckpt.api.enable import enable
 from rllib_ckpt.api.migrating.migrate import migrate
-from rllib_ckpt.api.resuming import policy_change, states
+from rllib_ckpt.api.resuming import no_data, no_env, policy_change, states
 from rllib_ckpt.api.resuming.config import build_config
-from rllib_ckpt.api.resuming.job import Job, is_rllibs
+from rllib_ckpt.api.resuming.job import HOW_TO_SET, Job, is_rllibs
+from rllib_ckpt.api.resuming.known_code import Vetting
 from rllib_ckpt.api.resuming.resources import fit_to_machine
-from rllib_ckpt.api.text import warn
+from rllib_ckpt.api.resuming.trust import require_known_code
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import eras, newest, settings
+from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.rllib.checkpointer import RestoreRequest
 from rllib_ckpt.rllib.options import Options
 from rllib_ckpt.rllib.parts.settings import MULTI_AGENT
@@ -24,35 +26,43 @@ from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.serving.networks import refuse_oversized
 from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.reader import Source
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"callback"}
 _ADVICE = "Pass an override for the setting at fault."
 
 
 def load_algorithm(
-    path: CheckpointPath, *, api_stack: Literal["new", "old"] | None = None, **overrides: Any
+    path: CheckpointPath,
+    *,
+    api_stack: Literal["new", "old"] | None = None,
+    trusted: bool = False,
+    **overrides: Any,
 ) -> Algorithm:
     """Build the Algorithm of a checkpoint from Ray 1.4 on, apply `enable` to it, and restore it.
 
-    It asks for no more CPUs, GPUs and custom resources than are free here. One warning tells what
-    was changed, what had to be inferred, and what the checkpoint did not hold.
-
-    This imports the checkpoint's classes and runs its code, as `Algorithm.from_checkpoint` does.
+    It asks for no more CPUs, GPUs and custom resources than are free here. The log tells what
+    was changed, what was inferred, and what the checkpoint did not hold.
 
     Args:
         path: A checkpoint, a file in one, or a run, trial or experiment folder.
         api_stack: "new" moves an old-stack checkpoint to the new API stack, and compares the new
             policy with the old one before it returns. By default a checkpoint stays on its stack.
+        trusted: Import and run the code that the checkpoint names. RLlib's own classes, this
+            package's, and whatever you pass as an override need no trust.
         **overrides: Config settings, such as `num_env_runners=0`, `lr=1e-4` or `env=MyEnv`, by
             today's names or older ones. Dicts are merged into the saved ones. Also `algo_class`,
             and the options of `enable`. `policies` drops the saved ones that it leaves out, and
             starts new ones fresh. With `env=None` the saved spaces take the env's place.
+            With `input_=None` an offline run does without its data.
 
     Raises:
         CheckpointError: A class cannot be imported, the checkpoint is damaged, is TensorFlow's or
             does not fit the config, the overrides ask for resources that are not there, or the
             new API stack has no counterpart for the old policy.
-        UsageError: `algo_class` is another algorithm, which cannot resume this one.
+        UsageError: It needs `trusted=True`, or an override that the message names. Or
+            `algo_class` is another algorithm, which cannot resume this one.
     """
     names.require(names.FOR_TOOLS)
     if api_stack not in (None, "new", "old"):
@@ -60,14 +70,11 @@ def load_algorithm(
     options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
     with contextlib.ExitStack() as reading:
         source = reading.enter_context(newest.opened(path))
-        checkpoint = eras.read(source, trusted=True, config=overrides)
-        if checkpoint.era == "one module":
-            raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")
-        job = Job(checkpoint, settings.modernise(overrides), list(checkpoint.assumed))
-        if api_stack == "new" and checkpoint.stack == "old":
+        job = _read(source, overrides, trusted, api_stack)
+        if api_stack == "new" and job.checkpoint.stack == "old":
             algorithm, proof = migrate(job, options)
             heading = f"Moved {source} to the new API stack. {proof}"
-        elif api_stack in (None, checkpoint.stack):
+        elif api_stack in (None, job.checkpoint.stack):
             algorithm, heading = _resume(job, options, reading), f"Loaded {source}:"
         else:
             raise UsageError(
@@ -75,14 +82,41 @@ def load_algorithm(
                 "`rllib_ckpt.warm_start` loads its weights into an old-stack algorithm."
             )
     if job.notes:
-        warn(heading, *job.notes)
+        job.log(heading)
     return algorithm
+
+
+def _read(source: Source, overrides: dict[str, Any], trusted: bool, api_stack: str | None) -> Job:
+    """A migration builds from plain settings, so without trust it rebuilds no object at all."""
+    checkpoint = None
+    if api_stack == "new" and not trusted:
+        checkpoint = eras.read(source, config=overrides)
+    if checkpoint is None or checkpoint.stack == "new":
+        findings = None if trusted else Vetting()
+        checkpoint = eras.read(source, trusted=True, config=overrides, findings=findings)
+    if checkpoint.era == "one module":
+        raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")
+    job = Job(checkpoint, settings.modernise(overrides), trusted)
+    # What an earlier `env=None` or `input_=None` has left in the config.
+    for key, module in [("env", no_env), ("input_", no_data), ("offline_data_class", no_data)]:
+        if name_of(checkpoint.saved_config.get(key)).startswith(f"{module.__name__}."):
+            setting = "env" if module is no_env else "input_"
+            job.overrides.setdefault(setting, None)
+            checkpoint.config[key] = job.overrides.get(key)
+    return job
 
 
 def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) -> Algorithm:
     source = job.checkpoint.folder.source
-    with explained(f"Cannot build the algorithm of {source}", _ADVICE):
+    saved_options = fields_of(job.checkpoint.config.get(KEY))
+    with_buffers = (saved_options | options).get("save_buffer") is not False
+    is_offline = job.checkpoint.config.get("input_", "sampler") != "sampler"
+    advice = f"{_ADVICE} If the data cannot be read: {no_data.ADVICE}" if is_offline else _ADVICE
+    with explained(f"Cannot build the algorithm of {source}", advice):
+        if not job.trusted:
+            require_known_code(job, with_buffers)
         config = build_config(job)
+        job.checkpoint.require_settings(HOW_TO_SET)
         refuse_oversized(job.checkpoint)
         with _refused_on_failure(job, config):
             fit_to_machine(job, config)
@@ -97,7 +131,7 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
                 if states.can_restore(job):
                     algorithm.restore(source.origin)
                 else:
-                    algorithm.set_state(states.todays_state(job, algorithm))
+                    algorithm.set_state(states.todays_state(job, algorithm, with_buffers))
             if job.policy_change.dropped:
                 policy_change.check_dropped(job, algorithm)
     except BaseException:

@@ -3,7 +3,7 @@
 import contextlib
 import pickle
 import sys
-import warnings
+from unittest import mock
 
 import pytest
 import ray
@@ -15,6 +15,7 @@ from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
 import rllib_ckpt as rc
+from rllib_ckpt.api.resuming import job
 from rllib_ckpt.api.resuming.resources import fit_resources
 from rllib_ckpt.errors import UsageError
 from tests.configs import as_another_python
@@ -68,16 +69,21 @@ def save(config, folder, ours):
 
 @contextlib.contextmanager
 def loaded(path, **overrides):
-    """The algorithm, and the text of the warning."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        warnings.filterwarnings("ignore", module="gymnasium")
-        quick = {"verify_every": 0, "log_sys_usage": False}
+    """The algorithm, and what `load_algorithm` has logged."""
+    quick = {"verify_every": 0, "log_sys_usage": False, "trusted": True}
+    with logged() as lines:
         algorithm = rc.load_algorithm(path, **quick | overrides)
     try:
-        yield algorithm, "".join(str(w.message) for w in caught if w.category is UserWarning)
+        yield algorithm, "".join(lines)
     finally:
         algorithm.stop()
+
+
+@contextlib.contextmanager
+def logged():
+    with mock.patch.object(job, "logger") as logger:
+        yield (lines := [])
+    lines += [text % tuple(args) for (text, *args), _ in logger.info.call_args_list]
 
 
 @contextlib.contextmanager
@@ -155,6 +161,7 @@ def test_a_checkpoint_from_a_gpu_cluster(tmp_path, new, free):
     cluster = {"num_env_runners": 64, "num_gpus_per_env_runner": 0.5, "num_cpus_per_env_runner": 32}
     cluster |= {"custom_resources_per_env_runner": {"simulator": 1}, "rollout_fragment_length": 500}
     cluster |= {"num_learners": 16, "num_gpus_per_learner": 1} if new else {"num_gpus": 8}
+    cluster |= {"_train_batch_size_per_learner": 8, "minibatch_size": 4} if new else {}
     if new:
         rewrite(
             path / "class_and_ctor_args.pkl",
@@ -169,6 +176,7 @@ def test_a_checkpoint_from_a_gpu_cluster(tmp_path, new, free):
     with only_free(free), loaded(path) as (algorithm, said):
         assert f"num_env_runners: 64 -> {free}" in said
         assert "custom_resources_per_env_runner" in said
+        assert algorithm.config.total_train_batch_size == (16 * 8 if new else 32)
         assert ("num_gpus_per_learner: 1 -> " if new else "num_gpus: 8 -> ") in said
         assert learned(path, algorithm) == []
         assert algorithm.train()["training_iteration"] == 2
@@ -200,7 +208,7 @@ def test_ours_from_remote_actors_onto_a_full_machine(tmp_path, new):
 
 
 def test_wrong_overrides(tmp_path):
-    path = save(ppo(new=True), tmp_path, ours=True)
+    path = save(ppo(new=True).env_runners(env_to_module_connector=None), tmp_path, ours=True)
     for overrides, message in [
         ({"num_env_runners": 999}, "num_env_runners=999.*wait for ever"),
         ({"num_gpus_per_learner": 99}, "num_gpus_per_learner=99"),
@@ -232,7 +240,7 @@ def test_a_class_that_is_gone_is_named_and_can_be_replaced(tmp_path, monkeypatch
         del sys.modules["lost_project"]
 
     with pytest.raises(rc.CheckpointError) as error:
-        rc.load_algorithm(path)
+        rc.load_algorithm(path, trusted=True)
     for name, override in [("MyPPO", "algo_class"), ("Pole", "env"), ("Noisy", "callbacks")]:
         assert error.match(rf"lost_project\.{name} .*`{override}=\.\.\.`")
     replacements = {"env": "CartPole-v1", "callbacks": PPOConfig().callbacks_class}
@@ -258,7 +266,7 @@ def test_a_function_of_another_python_is_named_not_run(tmp_path, new):
     path = save(config, tmp_path, ours=False)
     pickle_as_another_python(path, mapping("ab"))
     with pytest.raises(rc.CheckpointError, match=r"<lambda> .*another Python.*policy_mapping_fn="):
-        rc.load_algorithm(path)
+        rc.load_algorithm(path, trusted=True)
     with loaded(path, policy_mapping_fn=mapping("bb")) as (algorithm, _):
         assert learned(path, algorithm) == []
         algorithm.train()

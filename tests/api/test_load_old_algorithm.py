@@ -22,6 +22,7 @@ from tests.reading.views import read_checkpoint
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUICK = {"num_env_runners": 0, "num_epochs": 1}
+TANH = {"model": {"fcnet_activation": "tanh"}}
 
 
 def state_of(algorithm, folder):
@@ -49,10 +50,12 @@ def test_a_real_checkpoint_trains_on(samples, tmp_path, name):
     about = json.loads((folder / "about.json").read_text())
     overrides = {"num_env_runners": 0, "min_sample_timesteps_per_iteration": 4}
     if "1.10" in name:  # which saved no config
-        overrides["env"] = about["config"]["env"]
+        overrides |= {"env": about["config"]["env"], **TANH}
         overrides |= {} if "dqn" in name else {"num_sgd_iter": 1}
     if "ppo" not in name:  # or it would first fill its buffer again
         overrides["learning_starts"] = 0
+    # These two hold functions of their scripts.
+    overrides["trusted"] = "adabelief" in name or "2.40" in name
     saved = read_checkpoint(folder)
     with loaded(folder, **overrides) as (algorithm, said):
         assert "it does not hold" in said
@@ -88,7 +91,9 @@ def test_remote_runners_add_to_the_saved_filter_once(samples, tmp_path, name):
 def test_adabelief_keeps_its_none_entries(samples, tmp_path):
     folder = samples / "releases" / RELEASES[0]
     expected = json.loads((folder / "about.json").read_text())["param_group"]["buffer"]
-    with loaded(folder, env="CartPole-v1") as (algorithm, said):
+    with pytest.raises(UsageError, match=r"(?s)__main__.adabelief.*trusted=True"):
+        rc.load_algorithm(folder, env="CartPole-v1", **TANH)
+    with loaded(folder, env="CartPole-v1", **TANH) as (algorithm, said):
         assert "AdaBelief" in said
         algorithm.save(str(tmp_path))
     with loaded(tmp_path) as (algorithm, _):  # and it is a checkpoint like any other from here on
@@ -102,9 +107,10 @@ def test_without_a_config(tmp_path):
     file = ray1.write(tmp_path, filter=ray1.mean_std_filter(9, [1.0] * 4, [8.0] * 4))
     with pytest.raises(UsageError, match="Pass `env="):
         rc.load_algorithm(file)
-    with loaded(file, env="CartPole-v1", **QUICK) as (algorithm, said):
-        assert "fcnet_hiddens=[8]" in said
-        assert "fcnet_activation=tanh" in said
+    for stack in ("old", "new"):
+        with pytest.raises(UsageError, match=r"(?s)model.fcnet_activation.*--set"):
+            rc.load_algorithm(file, env="CartPole-v1", api_stack=stack)
+    with loaded(file, env="CartPole-v1", **QUICK, **TANH) as (algorithm, said):
         assert "KL coefficient" in said
         policy = algorithm.get_policy()
         assert policy.kl_coeff == 0.05
@@ -134,11 +140,12 @@ def test_a_tune_trial_with_two_policies(tmp_path):
         },
     }
     (tmp_path / "params.json").write_text(json.dumps(params))
+    with pytest.raises(UsageError, match=r"ignores horizon=10: pass `horizon=None`"):
+        rc.load_algorithm(tmp_path, trusted=True)
     with pytest.raises(rc.CheckpointError, match=r"(?s)lost\.Poles.*env=.*policy_mapping_fn="):
-        rc.load_algorithm(tmp_path)
+        rc.load_algorithm(tmp_path, trusted=True, horizon=None)
     given = {"env": MultiAgentCartPole, "policy_mapping_fn": lambda agent, *_, **__: "ab"[agent]}
-    with loaded(tmp_path, **given) as (algorithm, said):
-        assert "horizon=10" in said
+    with loaded(tmp_path, trusted=False, horizon=None, **given) as (algorithm, _):
         algorithm.train()
         optimizers = [algorithm.get_policy(key)._optimizers[0] for key in "ab"]
     assert [int(each.state_dict()["state"][0]["step"]) for each in optimizers] == [5, 8]
@@ -152,7 +159,7 @@ def test_the_optimizer_is_told_by_its_state(tmp_path):
     optimizer.step()
     state["_optimizer_variables"] = [optimizer.state_dict()]
     file = ray1.write(tmp_path / "known", {"default_policy": state})
-    with loaded(file, env="CartPole-v1", **QUICK) as (algorithm, _):
+    with loaded(file, env="CartPole-v1", **QUICK, **TANH) as (algorithm, _):
         (restored,) = algorithm.get_policy()._optimizers
     assert type(restored) is torch.optim.RMSprop
     assert compare(optimizer.state_dict(), restored.state_dict()) == []
@@ -174,7 +181,7 @@ def test_the_optimizer_is_told_by_its_state(tmp_path):
 )
 def test_refusals(tmp_path, cls, message):
     with pytest.raises(rc.CheckpointError, match=message):
-        rc.load_algorithm(ray1.write(tmp_path, cls=cls), env="CartPole-v1")
+        rc.load_algorithm(ray1.write(tmp_path, cls=cls), env="CartPole-v1", trusted=True)
 
 
 @pytest.mark.skipif(RAY < (2, 55), reason="This Ray has only the earlier critic.")

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import warnings
 
 import gymnasium as gym
 import numpy as np
@@ -16,8 +15,11 @@ from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.api.migrating import models
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.old_input import OldStackPreLearner
+from rllib_ckpt.rllib.simulators.nesting import layers
 from tests.api import reuse_envs as envs
+from tests.api.test_load_algorithm import logged
 from tests.cli.test_train import run
 from tests.configs import RELEASES, TwoCartPoles, brief, learner_of, target_updates, tiny, with_data
 
@@ -27,14 +29,14 @@ WIDE_CONVS = {"conv_filters": [[4, [3, 3], 2], [3, [3, 3], 1]]}  # these leave 2
 
 @pytest.fixture
 def migrate(cluster):
-    """`migrate(path, **overrides)` gives the Algorithm, whose `warning` is what was said."""
+    """`migrate(path, **overrides)` gives the Algorithm, whose `said` is what was logged."""
     made = []
 
     def migrate(path, **overrides):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            made.append(rc.load_algorithm(path, api_stack="new", **{"verify_every": 0} | overrides))
-        [made[-1].warning] = [str(w.message) for w in caught if "new API stack." in str(w.message)]
+        overrides = {"verify_every": 0, "trusted": True} | overrides
+        with logged() as lines:
+            made.append(rc.load_algorithm(path, api_stack="new", **overrides))
+        [made[-1].said] = lines
         return made[-1]
 
     yield migrate
@@ -149,10 +151,11 @@ def test_each_release_gives_its_actions_and_trains_on(name, samples, migrate):
     )
     quick = {"num_env_runners": 0, "min_sample_timesteps_per_iteration": 8}
     if "1.10" in name:  # which saved no config
-        quick["env"] = "CartPole-v1"
+        quick |= {"env": "CartPole-v1", "model": {"fcnet_activation": "tanh"}}
         quick |= {} if "dqn" in name else {"num_sgd_iter": 1}
     if "ppo" not in name:  # or it would first fill its buffer again
         quick["learning_starts"] = 0
+    quick["trusted"] = "adabelief" in name
     algorithm = migrate(folder / "checkpoint" / about["entry"], **quick)
     policy = rc.load_policy(algorithm)
     actions = [policy.act(obs) for obs in expected["obs"]]
@@ -225,7 +228,7 @@ def test_dqn_keeps_its_target_network_and_its_exploration(saved, migrate):
     assert step > 0 and target_updates(learner_of(new)) == {"default_policy": step}
     assert new.config.epsilon == [[0, 1.0], [100, 0.1]]
     assert learner_of(new).get_optimizer().param_groups[0]["eps"] == 1e-3
-    assert "not carried: the replay buffer" in new.warning and "target net" not in new.warning
+    assert "not carried: the replay buffer" in new.said and "target net" not in new.said
 
 
 def test_sac_keeps_its_temperature_and_its_squashed_actions(saved, migrate, tmp_path):
@@ -281,7 +284,7 @@ def test_schedules_of_agent_steps_and_the_mapping_for_evaluation_go_on(saved, mi
     old, path = saved(config, 4)
     new = migrate(path)
     lr = learner_of(new).get_optimizer("p0").param_groups[0]["lr"]
-    assert float(lr) == pytest.approx(old.get_policy("p0").cur_lr) and "by 0.5" in new.warning
+    assert float(lr) == pytest.approx(old.get_policy("p0").cur_lr) and "by 0.5" in new.said
     assert new.evaluation_config.policy_mapping_fn("right", None) == "p0"
 
 
@@ -304,7 +307,9 @@ def test_an_env_that_states_one_agents_spaces(saved, migrate, tmp_path):
 def test_an_offline_run_moves_without_its_files(saved, migrate, tmp_path):
     _, path = saved(with_data(tiny("BC", "old"), tmp_path / "data"), 1)
     shutil.rmtree(tmp_path / "data")
-    assert "until you pass `input_=...`" in migrate(path).warning
+    with pytest.raises(UsageError, match=r"no JSON files.*`input_=None`"):
+        migrate(path)
+    assert_acts_alike(path, migrate(path, input_=None))
 
 
 def test_a_random_opponent_stays_random_and_untrained(saved, migrate):
@@ -319,7 +324,7 @@ def test_the_default_policy_of_several_agents_gets_a_name(saved, migrate):
     new = migrate(
         saved(brief("PPO", "old", "filter", env=TwoCartPoles, disable_env_checking=True))[1]
     )
-    assert "shared_policy" in new.train()["learners"] and "shared_policy" in new.warning
+    assert "shared_policy" in new.train()["learners"] and "shared_policy" in new.said
 
 
 @pytest.mark.slow
@@ -350,10 +355,49 @@ class OldCallback(RLlibCallback):
         pass
 
 
-def test_the_warning_names_what_is_left_behind(saved, migrate):
-    new = migrate(saved(brief("PPO", "old", clip_rewards=True).callbacks(OldCallback))[1])
-    assert "callbacks_class was written for the old stack" in new.warning
-    assert "clip_rewards" in new.warning and new.train()["training_iteration"] == 3
+def test_what_would_be_left_behind_needs_an_override(saved, migrate):
+    config = brief("PPO", "old", exploration_config={"type": "Random"}).callbacks(OldCallback)
+    _, path = saved(config, 0)
+    with pytest.raises(
+        UsageError, match=r"(?s)Random.*exploration_config=.*OldCallback.*callbacks="
+    ):
+        migrate(path)
+    given = {"callbacks": None, "exploration_config": {"type": "StochasticSampling"}}
+    assert migrate(path, trusted=False, **given).train()["training_iteration"] == 1
+
+
+@pytest.mark.parametrize(("name", "clip"), [("PPO", 0.01), ("SAC", True)])
+def test_it_learns_from_clipped_rewards_and_reports_the_real_ones(name, clip, saved, migrate):
+    _, path = saved(brief(name, "old", "box", clip_rewards=clip), 0)
+    new = migrate(path)
+    new.train()
+    learner, episodes = learner_of(new), new.env_runner.sample(num_timesteps=8)
+    batch = learner._learner_connector(
+        rl_module=learner.module, batch={}, episodes=episodes, shared_data={}, metrics=None
+    )
+    assert batch["default_policy"]["rewards"][:8].tolist() == pytest.approx([-clip] * 8)
+    assert len(set(episodes[0].get_rewards()[:8].tolist())) == 8
+    if name == "SAC":
+        with pytest.raises(UsageError, match=r"n_step.*`clip_rewards=False`"):
+            migrate(path, n_step=3)
+
+
+class Normalized(gym.wrappers.NormalizeObservation):
+    def __init__(self, config):
+        super().__init__(gym.make("MountainCar-v0"))
+        self.level = config["level"]
+
+
+@pytest.mark.parametrize("trusted", [True, False])
+def test_a_wrappers_statistics_and_a_level_go_on(trusted, build, migrate, tmp_path):
+    old = build(brief("PPO", "old").environment(Normalized, env_config={"level": 1}), 2)
+    old.env_runner.env.level = 2
+    old.save(str(tmp_path))
+    new = migrate(tmp_path, trusted=trusted, env=Normalized)
+    [env] = [e for e in layers(new.env_runner.env.unwrapped.envs[0]) if isinstance(e, Normalized)]
+    assert env.level == 2
+    assert env.obs_rms.count == old.env_runner.env.obs_rms.count > 32
+    assert np.array_equal(env.obs_rms.mean, old.env_runner.env.obs_rms.mean)
 
 
 class OwnNet(FullyConnectedNetwork):
@@ -388,7 +432,7 @@ def test_the_proof_stops_a_wrong_migration(saved, migrate, monkeypatch):
 def test_without_an_env_it_has_the_saved_spaces(saved, migrate):
     _, path = saved(brief("PPO", "old", "dict", "filter"))
     new = migrate(path, env=None)
-    assert "32 steps of random observations" in new.warning
+    assert "32 steps of random observations" in new.said
     assert_acts_alike(path, new)
 
 

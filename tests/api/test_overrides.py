@@ -33,6 +33,7 @@ from tests.reading.views import read_checkpoint
 pytestmark = pytest.mark.usefixtures("cluster")
 both_stacks = pytest.mark.parametrize("stack", STACKS)
 slow = pytest.mark.slow
+TANH = {"model": {"fcnet_activation": "tanh"}}
 MODULES = "learner_group/learner/rl_module"
 
 
@@ -104,7 +105,7 @@ def test_policies_that_cannot_work_are_refused(tmp_path, stack):
         ({"policies": "p0"}, "takes a set of ids"),
     ]:
         with pytest.raises(UsageError, match=message):
-            rc.load_algorithm(path, **overrides)
+            rc.load_algorithm(path, trusted=True, **overrides)
 
 
 @both_stacks
@@ -166,7 +167,10 @@ def test_policies_of_an_old_release(tmp_path):
     file = ray1.write(tmp_path, {"p0": ray1.ppo_state(8), "p1": ray1.ppo_state(6)})
     env = {"env": tiny("PPO", "old", "multi").env, "num_env_runners": 0, "num_epochs": 1}
     changes = {"policies": {"p1", "new"}, "policy_mapping_fn": mapping("p1", "new")}
-    with loaded(file, train_batch_size=32, minibatch_size=16, **env, **changes) as (algorithm, _):
+    with loaded(file, train_batch_size=32, minibatch_size=16, **env, **changes, **TANH) as (
+        algorithm,
+        _,
+    ):
         assert acting_ids(algorithm.env_runner) == {"p1", "new"}
         assert same(of("p1", weights_of(algorithm)), of("p1", saved_weights(file)))
         algorithm.train()

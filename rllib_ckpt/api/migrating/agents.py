@@ -11,7 +11,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from rllib_ckpt.api.evaluating.envs import multi_agent_layer
 from rllib_ckpt.api.mapping import function_of, modules_playing
 from rllib_ckpt.api.migrating.refusals import refusal
-from rllib_ckpt.api.resuming.job import Job, is_rllibs
+from rllib_ckpt.api.resuming.job import Job, is_rllibs, trained_by
 from rllib_ckpt.api.reusing.filters import are_alike
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.records import Record, fields_of
@@ -92,8 +92,9 @@ def with_spaces_by_agent(job: Job, env: Any, cast: Cast) -> type:
 def trained_ids(job: Job, cast: Cast) -> Any:
     """The worker's word is later than the config's, after `add_policy`."""
     checkpoint = job.checkpoint
-    decides = fields_of(checkpoint.state.get("worker")).get("is_policy_to_train")
-    chosen = decides if callable(decides) else checkpoint.config.get("policies_to_train")
+    decides = trained_by(fields_of(checkpoint.state.get("worker")).get("is_policy_to_train"))
+    is_saved = decides is not None and "policies_to_train" not in job.overrides
+    chosen = decides if is_saved else checkpoint.config.get("policies_to_train")
     if chosen is None or len(cast.module_ids) == 1:
         return None
     chosen = classes.real(chosen, "policies_to_train", checkpoint)

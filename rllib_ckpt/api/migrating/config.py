@@ -7,15 +7,17 @@ from ray.tune.registry import get_trainable_cls
 
 from rllib_ckpt.api.migrating import agents, translating
 from rllib_ckpt.api.migrating.agents import Cast
-from rllib_ckpt.api.migrating.models import as_seen, set_connectors, set_modules
+from rllib_ckpt.api.migrating.models import as_seen, set_clipping, set_connectors, set_modules
 from rllib_ckpt.api.migrating.translating import OFFLINE, Settings
 from rllib_ckpt.api.resuming import policies as old_policies
+from rllib_ckpt.api.resuming import trust
 from rllib_ckpt.api.resuming.config import check_overrides, take_last_batch_size
 from rllib_ckpt.api.resuming.job import Job
+from rllib_ckpt.api.resuming.no_data import ADVICE, settle_input
 from rllib_ckpt.api.resuming.no_env import use_saved_spaces
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import settings
-from rllib_ckpt.reading.records import fields_of, has_users_class, short_name
+from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.optimizing import LearnerWithOptimizer
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy
@@ -47,13 +49,16 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
     if checkpoint.algorithm in OFFLINE:
         _set_input(job, config, old, policies)
     _apply_overrides(job, config)
+    set_clipping(job, config)
+    if checkpoint.algorithm in OFFLINE and job.is_without_data:
+        settle_input(job, config)
     if any("optimizer" in each for each in (shared, *by_module.values())):
         config.optimizer = config.optimizer or {"class": "torch.optim:Adam"}
         base = classes.fitted(config.learner_class)
         config["_learner_class"] = classes.combined(base.__name__, LearnerWithOptimizer, base)
     if config.env is None and config.is_online:
         use_saved_spaces(job, config)
-    job.notes += translating.left_behind(old, job.overrides, checkpoint)
+    job.notes += translating.remarks(old, checkpoint)
     return config
 
 
@@ -67,10 +72,6 @@ def _default_config(job: Job) -> AlgorithmConfig:
             f"algo_class={cls.__name__} cannot resume a checkpoint of {checkpoint.algorithm}. To "
             "start from its weights, call `rllib_ckpt.warm_start(algorithm, path)`."
         )
-    replaced = [each.cls for each in checkpoint.modules.values() if each.weights]
-    replaced += [] if "algo_class" in job.overrides else [checkpoint.algorithm_class]
-    if names := dict.fromkeys(short_name(each) for each in replaced if has_users_class(each)):
-        job.notes.append(f"RLlib's own {stock.__name__} takes the place of {', '.join(names)}")
     config = cls.get_default_config()
     config.algo_class, config.exploration_config = cls, {}
     return config.api_stack(True, True)
@@ -91,10 +92,12 @@ def _of_module(job: Job, config: AlgorithmConfig, policy_id: str, policy: Policy
     if "target_entropy" in module.weights:  # for discrete actions, "auto" has changed its meaning
         own["target_entropy"] = np.asarray(module.weights["target_entropy"]).item()
     states = list(module.optimizers.values())
-    if not states:
-        return own
+    if not states or "class" in fields_of(job.overrides.get("optimizer")):
+        return own | ({"optimizer": job.overrides["optimizer"]} if states else {})
     cls = old_policies.saved_optimizer(job, states, type(policy._optimizers[0]))
     if cls is not torch.optim.Adam:
+        advice = '`optimizer={"class": "module:Class", ...}` with all its arguments'
+        job.refuse_lost([(x, advice) for x in old_policies.unsaved_arguments(job, cls, states[0])])
         arguments = old_policies.optimizer_arguments(cls, states[0])
         arguments.pop("lr", None)
         own["optimizer"] = {"class": f"{cls.__module__}:{cls.__qualname__}", **arguments}
@@ -104,10 +107,11 @@ def _of_module(job: Job, config: AlgorithmConfig, policy_id: str, policy: Policy
 def _environment(job: Job, config: AlgorithmConfig, cast: Cast, old: Settings) -> Settings:
     """The training env has been made once by now, which refuses one that needs trust."""
     checkpoint, evaluation = job.checkpoint, fields_of(old.get("evaluation_config"))
+    for each in (old, evaluation):
+        trust.require_known_code_in(job, each.get("env_config"), "env_config", False)
     for_evaluation = translating.plain(evaluation, config)
     if evaluation.get("env") not in (None, old.get("env")):
-        if not checkpoint.folder.trusted:
-            raise code.refusal(str(evaluation["env"]), "evaluation env", checkpoint)
+        trust.require_known_code_in(job, {"env": evaluation["env"]}, "evaluation_config", True)
         for_evaluation["env"] = code.real(evaluation["env"], "evaluation env", checkpoint)
     if evaluation.get("env_config"):
         for_evaluation["env_config"] = code.real(evaluation["env_config"], "env_config", checkpoint)
@@ -137,11 +141,8 @@ def _set_input(
         config.input_ = old["input_"]
     elif source := translating.offline_input(old):
         _update(config, source)
-    else:
-        job.notes.append(
-            f"there are no JSON files at input_={old.get('input_')!r}, so it cannot train until "
-            "you pass `input_=...`"
-        )
+    elif not job.is_without_data:
+        raise UsageError(f"There are no JSON files at input_={old.get('input_')!r}. {ADVICE}")
 
 
 def _apply_overrides(job: Job, config: AlgorithmConfig) -> None:

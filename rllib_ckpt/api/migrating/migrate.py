@@ -1,6 +1,7 @@
 """The order of the steps.
 
-1. Refuse what has no counterpart, by the settings (`refusals`).
+1. Refuse what has no counterpart, by the settings (`refusals`), and what the run would lose
+   unless an override replaces it (`losses`).
 2. Find which policy plays which agent (`agents`), and let the old policies play (`proof`).
 3. Make the new config (`config`): its settings (`translating`), its modules with the old layers
    (`models`), and its `connectors`.
@@ -13,13 +14,12 @@ from typing import Any
 
 from rllib_ckpt.api.enable import enable
 from rllib_ckpt.api.evaluating import envs
-from rllib_ckpt.api.migrating import agents, proof, refusals, state
+from rllib_ckpt.api.migrating import agents, losses, proof, refusals, state
 from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.config import build_config
-from rllib_ckpt.api.resuming.job import Job
+from rllib_ckpt.api.resuming.job import HOW_TO_SET, Job
 from rllib_ckpt.api.resuming.policy_change import change_policies
 from rllib_ckpt.api.resuming.resources import fit_to_machine
-from rllib_ckpt.api.text import warn
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading import eras, newest, settings
 from rllib_ckpt.rllib.ray_internals import names
@@ -35,6 +35,8 @@ def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
     if "policies" in job.overrides:
         change_policies(job)
     refusals.check(checkpoint)
+    checkpoint.require_settings(HOW_TO_SET)
+    losses.check(job)
     problem = f"Cannot move {checkpoint.folder} to the new API stack"
     advice = "Pass an override for the setting at fault, or use `rllib_ckpt.warm_start`."
     with explained(problem, advice), contextlib.ExitStack() as on_failure:
@@ -50,7 +52,6 @@ def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
         with rngs_preserved():
             proven = proof.prove(checkpoint, algorithm, cast)
         on_failure.pop_all()
-    job.notes[:] = dict.fromkeys([*checkpoint.assumed, *job.notes])
     job.notes.append(f"not carried: {'; '.join(state.not_carried(job, algorithm, policies))}")
     return algorithm, proven
 
@@ -67,13 +68,13 @@ def migrate_to_folder(
         checkpoint = eras.read(source, trusted=trusted, config=overrides)
         if checkpoint.stack == "new":
             raise UsageError(f"{source} is on the new API stack already.")
-        job = Job(checkpoint, settings.modernise(overrides))
+        job = Job(checkpoint, settings.modernise(overrides), trusted)
         algorithm, proven = migrate(job, {})
     try:
         algorithm.save(target)
     finally:
         algorithm.stop()
-    warn(f"Moved {source} to the new API stack:", *job.notes, stacklevel=1)
+    job.log(f"Moved {source} to the new API stack:")
     return proven
 
 

@@ -18,7 +18,7 @@ from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 
-from rllib_ckpt.api.migrating import agents
+from rllib_ckpt.api.migrating import agents, losses
 from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.refusals import refusal
 from rllib_ckpt.api.resuming.config import make_connectors
@@ -26,7 +26,7 @@ from rllib_ckpt.api.resuming.job import Job
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import roles
 from rllib_ckpt.reading.records import fields_of, name_of
-from rllib_ckpt.rllib.migrated import FloatObservations
+from rllib_ckpt.rllib.migrated import ClipRewards, FloatObservations
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
 
@@ -177,6 +177,23 @@ def set_connectors(job: Job, config: AlgorithmConfig, cast: Cast) -> None:
     recipes = filtering + shaping if are_boxes else shaping + filtering
     if recipes:
         config.env_runners(env_to_module_connector=functools.partial(make_connectors, recipes))
+
+
+def set_clipping(job: Job, config: AlgorithmConfig) -> None:
+    """The new stack has `clip_rewards` among its settings, and ignores it."""
+    found = {losses.clipping(job, each) for each in job.checkpoint.modules.values() if each.weights}
+    if found == {False}:
+        return
+    obstacles = {
+        "differs between its policies": len(found) > 1,
+        "cannot be applied to the sums of n_step > 1": getattr(config, "n_step", 1) != 1,
+        "cannot be joined with your learner_connector": config["_learner_connector"],
+    }
+    advice = "`clip_rewards=False` (--set clip_rewards=false), with an env that clips them"
+    job.refuse_lost([(f"clip_rewards {why}", advice) for why, holds in obstacles.items() if holds])
+    limit = None if (clipping := found.pop()) == "sign" else clipping
+    recipes = [(ClipRewards, (), {"limit": limit})]
+    config["_learner_connector"] = functools.partial(make_connectors, recipes)
 
 
 def as_seen(job: Job, space: Space) -> Space:

@@ -7,6 +7,7 @@ import tree
 from gymnasium import spaces
 
 from rllib_ckpt.api.migrating.translating import OFFLINE
+from rllib_ckpt.api.resuming.states import OLD_CONNECTORS
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint, Module
@@ -35,10 +36,6 @@ _IN_CONFIG = {
     "_use_beta_distribution": "a Beta distribution",
 }
 _ATARI_SHAPES = ((128,), (210, 160, 3))  # by which the old stack rescales any observation
-_RLLIBS_CONNECTORS = """ClipRewardAgentConnector ObsPreprocessorConnector StateBufferConnector
-    MeanStdObservationFilterAgentConnector ConcurrentMeanStdObservationFilterAgentConnector
-    ViewRequirementAgentConnector ConvertToNumpyConnector NormalizeActionsConnector
-    ClipActionsConnector ImmutableActionsConnector""".split()  # noqa: SIM905
 
 
 class NoCounterpart(CheckpointError):
@@ -94,7 +91,7 @@ def _in_algorithm(checkpoint: Checkpoint, module: Module) -> list[str]:
 
 
 def _in_observations(module: Module) -> list[str]:
-    found = [f"the connector {c}" for c in module.connectors if c not in _RLLIBS_CONNECTORS]
+    found = [f"the connector {c}" for c in module.connectors if c not in OLD_CONNECTORS]
     if not isinstance(module.observation_space, spaces.Space):
         return found
     if module.filter and _holds_integers(module.observation_space):

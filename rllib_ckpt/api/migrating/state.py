@@ -8,20 +8,24 @@ from typing import Any
 import numpy as np
 import torch
 
+from rllib_ckpt import schema
 from rllib_ckpt.api.migrating import models
 from rllib_ckpt.api.migrating.agents import Cast
 from rllib_ckpt.api.migrating.refusals import refusal
-from rllib_ckpt.api.resuming import states
+from rllib_ckpt.api.resuming import states, trust
 from rllib_ckpt.api.resuming.job import Job
 from rllib_ckpt.api.reusing import flattening, transplant
 from rllib_ckpt.api.reusing.filters import reordered
+from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras, roles
 from rllib_ckpt.reading.view import Module
+from rllib_ckpt.rllib.components.runners import restore_envs
 from rllib_ckpt.rllib.learner import between_updates, follow_schedules
 from rllib_ckpt.rllib.parts import learned_attributes
 from rllib_ckpt.rllib.ray_internals import remote, versions
-from rllib_ckpt.rllib.ray_types import Algorithm, Learner, Policy
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
 from rllib_ckpt.serving.extras import learned_by_policy
+from rllib_ckpt.serving.normalizing import sampling_runners
 from rllib_ckpt.state import optimizers
 from rllib_ckpt.state.convert import copy_of, to_torch
 
@@ -72,6 +76,7 @@ def carry(
         )
     transplant.apply(algorithm, networks)
     _set_counters(job, algorithm)
+    _carry_envs(job, algorithm)
     counters = job.checkpoint.counters
     remote.on_learners(
         algorithm.learner_group, partial(_put, saved=for_learners, counters=counters)
@@ -79,7 +84,7 @@ def carry(
 
 
 def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> list[str]:
-    """For the warning."""
+    """For the log."""
     modules, lost = [job.checkpoint.modules[i] for i in policies], []
     if algorithm.local_replay_buffer is not None:
         lost.append("the replay buffer (it starts empty)")
@@ -93,8 +98,35 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
     ):
         lost.append("the KL coefficient, which was not saved (it is the config's)")
     if job.checkpoint.extras:
-        lost.append("the state of envs, their wrappers and your own classes")
+        lost.append("the attributes of classes that were written for the old stack")
     return [*lost, "random number generators and episodes under way"]
+
+
+def _carry_envs(job: Job, algorithm: Algorithm) -> None:
+    """What they and their wrappers have learned, such as the statistics of observations."""
+    if (
+        not job.checkpoint.extras
+        or job.is_without_env
+        or not (saved := sampling_runners(job.checkpoint))
+    ):
+        return
+    for name, group in remote.runner_groups(algorithm).items():
+        theirs = list(job.checkpoint.extras["runners"].get(name, {}).values())
+        theirs = [each for each in (saved if name == "train" else theirs) if "wrappers" in each]
+        shares = [_of_envs(each) for each in theirs]
+        trust.require_known_code_in(job, shares, "the state of its envs", has_settings=False)
+        answers = remote.on_runners(group, partial(_put_envs, shares=shares)) if shares else {}
+        if problem := next(filter(None, answers.values()), None):
+            raise CheckpointError(problem)
+
+
+def _of_envs(runner: schema.Runner) -> Any:
+    packed, kinds = runner["state"]
+    return {"wrappers": runner["wrappers"], "state": ({"envs": packed["envs"]}, kinds)}
+
+
+def _put_envs(runner: EnvRunner, shares: list[schema.Runner]) -> str | None:
+    return restore_envs(runner, shares[max(runner.worker_index - 1, 0) % len(shares)])[-1]
 
 
 def _input_order(module: Module, cast: Cast, policy_id: str) -> np.ndarray | None:

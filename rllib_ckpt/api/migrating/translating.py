@@ -11,7 +11,8 @@ from typing import Any
 
 from ray.rllib.utils import force_list
 
-from rllib_ckpt.reading.records import fields_of, has_users_class, name_of, short_name
+from rllib_ckpt.api.resuming.trust import ENVIRONMENT_VARIABLES
+from rllib_ckpt.reading.records import fields_of, short_name
 from rllib_ckpt.reading.settings import is_deprecated
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.old_input import OldStackPreLearner
@@ -32,12 +33,8 @@ _NOT_CARRIED = re.compile(
     r"_.*|num_\w*learners?|\w*output\w*|input_\w*|torch_compile\w*|policies_to_train|algo_class"
     r"|env|learner_queue_size|grad_clip_by|worker_index|in_evaluation|\w*_(fn|cls|class|space)"
 )
-_WITHOUT_EFFECT = """clip_rewards horizon soft_horizon no_done_at_end replay_proportion output
-    _separate_vf_optimizer off_policy_estimation_methods logger_config""".split()  # noqa: SIM905
+_REPORTING = ("off_policy_estimation_methods", "logger_config")
 _RESOURCES = ("custom_resources_per_env_runner", "custom_resources_for_main_process")
-_ENVIRONMENT_VARIABLES = ("extra_python_environs_for_driver", "extra_python_environs_for_worker")
-_OLD_CODE = """callbacks_class custom_evaluation_function before_learn_on_batch env_runner_cls
-    env_task_fn callbacks_on_algorithm_init callbacks_on_train_result""".split()  # noqa: SIM905
 
 
 def plain(old: Settings, defaults: AlgorithmConfig) -> Settings:
@@ -53,8 +50,7 @@ def plain(old: Settings, defaults: AlgorithmConfig) -> Settings:
 
 def translated(old: Settings, defaults: AlgorithmConfig, checkpoint: Checkpoint) -> Settings:
     new, algorithm = plain(old, defaults), checkpoint.algorithm
-    carried = _RESOURCES + (_ENVIRONMENT_VARIABLES if checkpoint.folder.trusted else ())
-    new |= {key: old[key] for key in carried if old.get(key)}
+    new |= {key: old[key] for key in _RESOURCES + ENVIRONMENT_VARIABLES if old.get(key)}
     new["grad_clip_by"] = "global_norm"  # the only way of the old stack's torch policies
     for key in ("lr", "entropy_coeff"):
         if old.get(f"{key}_schedule") and key in vars(defaults):
@@ -64,6 +60,8 @@ def translated(old: Settings, defaults: AlgorithmConfig, checkpoint: Checkpoint)
     new["num_gpus_per_learner"] = min(gpus, 1)
     if size := old.get("_train_batch_size_per_learner") or old.get("train_batch_size"):
         new["_train_batch_size_per_learner"] = size // max(new["num_learners"], 1)
+    if isinstance(new.get("minibatch_size"), int):  # which was of all GPUs together
+        new["minibatch_size"] //= max(new["num_learners"], 1)
     if algorithm == "DQN":
         new["epsilon"] = _epsilon(fields_of(old.get("exploration_config")))
     elif algorithm == "SAC":
@@ -106,26 +104,15 @@ def offline_input(old: Settings) -> Settings:
     }
 
 
-def left_behind(old: Settings, given: Settings, checkpoint: Checkpoint) -> list[str]:
-    """For the warning."""
-    old, notes = {key: value for key, value in old.items() if key not in given}, []
-    algorithm, scale = checkpoint.algorithm, _env_steps_per_step(checkpoint)
+def remarks(old: Settings, checkpoint: Checkpoint) -> list[str]:
+    """For the log."""
+    notes, scale = [], _env_steps_per_step(checkpoint)
     if scale != 1 and (old.get("lr_schedule") or old.get("entropy_coeff_schedule")):
         notes.append(
             f"its schedules now count env steps, so their steps were multiplied by {scale:.3g}"
         )
-    if algorithm not in OFFLINE and old.get("input_", "sampler") != "sampler":
-        notes.append(f"it learned from `input_`, and the new stack's {algorithm} samples its env")
-    lost = [*_WITHOUT_EFFECT, *(() if checkpoint.folder.trusted else _ENVIRONMENT_VARIABLES)]
-    if idle := [key for key in lost if old.get(key) and not is_deprecated(old[key])]:
-        notes.append(f"these settings are not carried, or do nothing there: {', '.join(idle)}")
-    for key in _OLD_CODE:
-        if has_users_class(old.get(key)):
-            notes.append(f"{key} was written for the old stack, and is left out")
-    kind = fields_of(old.get("exploration_config")).get("type")
-    name = (kind if isinstance(kind, str) else name_of(kind)).rpartition(".")[2]
-    if kind and name != ("EpsilonGreedy" if algorithm == "DQN" else "StochasticSampling"):
-        notes.append(f"it explores as {algorithm} does by default, and not with {name}")
+    if idle := [key for key in _REPORTING if old.get(key) and not is_deprecated(old[key])]:
+        notes.append(f"it reports without {', '.join(idle)}")
     return notes
 
 

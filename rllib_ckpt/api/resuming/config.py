@@ -17,13 +17,14 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
+from rllib_ckpt.api.resuming.no_data import settle_input
 from rllib_ckpt.api.resuming.no_env import use_saved_spaces
 from rllib_ckpt.api.resuming.policies import policy_specs
 from rllib_ckpt.api.resuming.policy_change import change_policies
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import eras, settings
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
-from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
+from rllib_ckpt.reading.records import fields_of, name_of, short_name
 from rllib_ckpt.reading.view import Module
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
@@ -34,8 +35,13 @@ from rllib_ckpt.storage.names import DEFAULT_ID
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
 _DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
-# Gone from RLlib, with nothing in their place.
-_DROPPED = ("horizon", "soft_horizon", "no_done_at_end", "env_task_fn", "sample_async")
+# Gone from RLlib, and what an env has to do in their place. The last two did nothing by themselves.
+_GONE = {
+    "horizon": "ends its episodes there, as with Gymnasium's TimeLimit",
+    "no_done_at_end": "truncates its episodes and does not terminate them",
+    "env_task_fn": "sets its own task",
+}
+_DROPPED = (*_GONE, "soft_horizon", "sample_async")
 # Classes that RLlib has moved, and that today's default succeeds.
 _SUCCEEDED = re.compile(
     r"DefaultCallbacks|SimpleListCollector|WhatToCompile|Learner$|\.AlgorithmConfig\."
@@ -71,11 +77,10 @@ def build_config(job: Job) -> Any:
             continue
         if not (records := records_in(value)):
             config[key] = settings.merge({key: default}, {key: value})[key]
-        elif not (isinstance(value, Record) and is_rllibs(value)):
+        elif not (is_rllibs(value) and _SUCCEEDED.search(name_of(value))):
             job.missing[key] = records
-        elif not _SUCCEEDED.search(value.name):
-            job.notes.append(f"{key} has its default, since RLlib no longer has {value.name}")
     job.refuse_missing()
+    settle_input(job, config)
     if is_new:
         _complete_module_specs(job, config)
     if job.is_without_env:
@@ -128,9 +133,9 @@ def check_overrides(job: Job, config: AlgorithmConfig) -> None:
 
 def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
     """What renaming, which the reader does, leaves to be done."""
+    job.refuse_lost(without_effect(saved))
     for key in _DROPPED:
-        if (value := saved.pop(key, None)) and not settings.is_deprecated(value):
-            job.notes.append(f"{key}={value} no longer has any effect in RLlib")
+        saved.pop(key, None)
     for key in [key for key in saved if key not in job.overrides]:
         is_stale = key == "env_runner_cls" and is_rllibs(saved[key])
         is_unset = saved[key] is None and key.startswith(("min_", "policy_mapping_fn"))
@@ -151,6 +156,21 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
         take_last_batch_size(job, saved)
     else:
         saved["exploration_config"] = {}
+
+
+def without_effect(saved: dict[str, Any]) -> list[tuple[str, str]]:
+    """The settings that shaped the run's episodes, and that RLlib now ignores."""
+    used = {k: saved[k] for k in _GONE if saved.get(k) and not settings.is_deprecated(saved[k])}
+    spec = gymnasium.registry.get(env) if isinstance(env := saved.get("env"), str) else None
+    if spec and not saved.get("soft_horizon") and used.get("horizon") == spec.max_episode_steps:
+        used.pop("horizon", None)
+    return [
+        (
+            f"RLlib now ignores {key}={value}",
+            f"`{key}=None` (--set {key}=null), with an env that {_GONE[key]}",
+        )
+        for key, value in used.items()
+    ]
 
 
 def _refresh(saved: dict[str, Any]) -> None:

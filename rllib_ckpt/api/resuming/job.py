@@ -1,9 +1,10 @@
 """What the steps of one `load_algorithm` share."""
 
 import dataclasses
+import types
 from typing import Any
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import PolicyChange
@@ -12,13 +13,25 @@ from rllib_ckpt.rllib.ray_internals.other_python import instances_in
 # From this release on, RLlib's own classes and states are those of the installed one.
 _FIRST_CURRENT = (2, 49)
 _OVERRIDES = {"callbacks_class": "callbacks=...", "policies": "policies={id: PolicySpec(MyPolicy)}"}
+# Keys of a state that hold a setting, and that setting.
+STATE_SETTINGS = {
+    "policy_mapping_fn": "policy_mapping_fn",
+    "eval_policy_mapping_fn": "policy_mapping_fn",
+    "agent_to_module_mapping_fn": "policy_mapping_fn",
+    "is_policy_to_train": "policies_to_train",
+    "should_module_be_updated": "policies_to_train",
+    "current_kl_coeff": "kl_coeff",
+}
+HOW_TO_SET = "overrides such as model={...} (--set KEY=VALUE)"
 
 
 @dataclasses.dataclass
 class Job:
     checkpoint: Checkpoint  # with the overrides merged into its config
     overrides: dict[str, Any]  # by today's names
-    notes: list[str] = dataclasses.field(default_factory=list)  # for the warning
+    trusted: bool = False
+    is_safe_to_unpickle: bool = True  # whether `restore` may read the files
+    notes: list[str] = dataclasses.field(default_factory=list)  # for the log
     missing: dict[str, list[Record]] = dataclasses.field(default_factory=dict)  # by setting
     policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
 
@@ -32,6 +45,21 @@ class Job:
     @property
     def is_without_env(self) -> bool:
         return "env" in self.overrides and self.overrides["env"] is None
+
+    @property
+    def is_without_data(self) -> bool:
+        return "input_" in self.overrides and self.overrides["input_"] is None
+
+    def log(self, heading: str) -> None:
+        logger.info("%s", "\n- ".join(map(printable, [heading, *dict.fromkeys(self.notes)])))
+
+    def refuse_lost(self, lost: list[tuple[str, str]]) -> None:
+        """Each is what the run had and would now lack, and the override that says what to do."""
+        if lost:
+            raise UsageError(
+                f"The run of {self.checkpoint.folder} would not go on as it was:",
+                *(f"{what}: pass {override}." for what, override in dict.fromkeys(lost)),
+            )
 
     def refuse_missing(self) -> None:
         """Name each class that a setting needs, with the override that replaces it."""
@@ -60,6 +88,17 @@ class Job:
 def records_in(value: Any) -> list[Record]:
     """What could not be rebuilt within `value`, even in a closure or a class's methods."""
     return instances_in(value, Record)
+
+
+def trained_by(function: Any) -> Any:
+    """RLlib makes a function of `policies_to_train`. If that cannot run here, the ids in it."""
+    if not (isinstance(function, Record) and is_rllibs(function)):
+        return function
+    for cell in function.fields.get("__closure__") or ():
+        held = cell.cell_contents if isinstance(cell, types.CellType) else (cell.args or [None])[0]
+        if isinstance(held, set):
+            return sorted(held, key=str)
+    return None
 
 
 def is_rllibs(value: Any) -> bool:

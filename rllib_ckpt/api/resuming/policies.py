@@ -13,18 +13,21 @@ from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
+from rllib_ckpt.api.resuming.trust import refusal, users_code
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import settings
 from rllib_ckpt.reading.old_stack import spec_fields
-from rllib_ckpt.reading.records import name_of, short_name
+from rllib_ckpt.reading.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.view import Module
 from rllib_ckpt.serving.old_networks import with_python_sizes
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.foreign import words_in
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 _NOT_PER_POLICY = ("policies", "policy_mapping_fn", "policies_to_train", "evaluation_config")
 # State that tells an optimizer from outside torch, should the file not name it.
 _TELLING = {"exp_avg_var": "adabelief_pytorch.AdaBelief"}
+_OWN_POLICY = "`policies={id: PolicySpec(MyPolicy)}` with that class written anew"
 
 
 def policy_specs(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> dict[str, PolicySpec]:
@@ -63,9 +66,7 @@ def _complete_specs(job: Job, specs: dict[str, dict], config: AlgorithmConfig) -
     for key, module in checkpoint.modules.items():
         is_theirs = key in _specified(job)
         records = [] if is_rllibs(module.cls) else records_in(module.cls)
-        # An id alone also replaces a class that is gone, by the default.
-        is_replaced = is_theirs or bool(records and "policies" in job.overrides)
-        is_replaced |= "algo_class" in job.overrides
+        is_replaced = is_theirs or "algo_class" in job.overrides
         if records and not is_replaced:
             job.missing["policies"] = records
         elif not job.is_current:
@@ -109,19 +110,37 @@ def _old_spec(job: Job, module: Module, config: AlgorithmConfig) -> dict[str, An
     if not is_rllibs(config.algo_class):
         return {}
     base = config.algo_class.get_default_policy_class(config)
-    name = module.cls if isinstance(module.cls, str) else short_name(module.cls)
-    if "policy_template" in name_of(module.cls) and name != base.__name__:
-        job.notes.append(f"the code of {name} cannot run here, so {base.__name__} takes its place")
+    if changed := changes_to_template(module.cls):
+        what = f"the code of {short_name(module.cls)} ({', '.join(changed)}) cannot run here"
+        job.refuse_lost([(what, _OWN_POLICY)])
     states = list(module.optimizers.values())
     # RLlib's own policies all use Adam, but for IMPALA's, which go by the config.
     if not states or hasattr(config, "opt_type"):
         return {}
     if (cls := saved_optimizer(job, states, torch.optim.Adam)) is torch.optim.Adam:
         return {}
-    job.notes.append(
-        f"its optimizer is {name_of(cls)}; arguments that are not in its state have their defaults"
-    )
+    job.refuse_lost([(what, _OWN_POLICY) for what in unsaved_arguments(job, cls, states[0])])
+    job.notes.append(f"its optimizer is {name_of(cls)}")
     return {"policy_class": with_optimizer(base, cls, optimizer_arguments(cls, states[0]))}
+
+
+def changes_to_template(cls: object) -> list[str]:
+    """The user's code in a class that `with_updates` made, but for its `optimizer_fn`."""
+    if not isinstance(cls, Record) or "policy_template" not in cls.name:
+        return []
+    methods = {k: v for k, v in cls.fields.items() if k not in ("optimizer", "with_updates")}
+    return list(dict.fromkeys(users_code(Record(cls.name, fields=methods))))
+
+
+def unsaved_arguments(job: Job, cls: type, saved: dict) -> list[str]:
+    """Those of the optimizer that its state lacks, and that the file's code has a word for."""
+    unsaved = inspect.signature(cls).parameters.keys() - saved["param_groups"][0].keys()
+    words: set[str] = set()
+    for function in job.checkpoint.folder.findings.code:
+        if not is_rllibs(function) and (code := function.fields.get("__code__")):
+            words |= words_in(fields_of(code).get("code", ()))
+    found = sorted(unsaved & words - {"print_change_log"})
+    return [f"the state of its {cls.__name__} does not hold {', '.join(found)}"] if found else []
 
 
 def with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
@@ -138,6 +157,8 @@ def saved_optimizer(job: Job, states: list[dict], expected: type) -> type:
         return expected
     slots = _slots(states[0])
     telling = [name for slot, name in _TELLING.items() if slot in slots]
+    if telling and not job.trusted:
+        raise refusal(job, {telling[0]: "the optimizer's state"})
     stock = [torch.optim.Adam, *vars(torch.optim).values()]
     if len(states) == 1:
         for cls in [*map(pydoc.locate, _named(job) + telling), *stock]:
@@ -155,9 +176,9 @@ def saved_optimizer(job: Job, states: list[dict], expected: type) -> type:
 
 def _named(job: Job) -> list[str]:
     """What the files have imported. Without trust, those that may be imported now."""
-    folder = job.checkpoint.folder
-    names = sorted(folder.findings.imports - folder.findings.missing.keys())
-    return [name for name in names if folder.trusted or name.startswith("torch.optim.")]
+    findings = job.checkpoint.folder.findings
+    names = sorted(findings.imports - findings.missing.keys())
+    return [name for name in names if job.trusted or name.startswith("torch.optim.")]
 
 
 def _is_optimizer(cls: object) -> TypeGuard[type]:

@@ -8,7 +8,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
 from rllib_ckpt.api.mapping import agents_mapped_by
-from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
+from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in, trained_by
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.old_stack import spec_fields
 from rllib_ckpt.reading.records import fields_of
@@ -110,9 +110,11 @@ def _choose_trained(job: Job, asked: list[str]) -> None:
         return
     trained = config.get("policies_to_train")
     # The old stack's worker has the current choice, and makes a function of a list.
-    function = fields_of(job.checkpoint.state.get("worker")).get("is_policy_to_train")
-    if function is not None and not records_in(function):
-        trained = [i for i in asked if function(i, None)] if is_rllibs(function) else function
+    chosen = trained_by(fields_of(job.checkpoint.state.get("worker")).get("is_policy_to_train"))
+    if isinstance(chosen, list):
+        trained = [i for i in asked if i in chosen]
+    elif chosen is not None and not records_in(chosen):
+        trained = [i for i in asked if chosen(i, None)] if is_rllibs(chosen) else chosen
     if isinstance(trained, Collection):
         trained = list(dict.fromkeys([*trained, *change.fresh]))
         if not trained:

@@ -38,6 +38,7 @@ def fit_resources(config: AlgorithmConfig, fixed: Collection[str]) -> list[str]:
         if not ray.is_initialized():
             ray.init()  # as building the algorithm would
         fit.cluster()
+    fit.total_batch()
     fit.dependents()
     return [
         f"{key}: {old} -> {config[key]}" for key, old in fit.before.items() if old != config[key]
@@ -199,6 +200,17 @@ class _Fit:
                 config.validate_train_batch_size_vs_rollout_fragment_length()
         except ValueError:
             self.set("rollout_fragment_length", "auto")
+
+    def total_batch(self) -> None:
+        """Each Learner takes its own batch, so fewer of them need larger ones."""
+        config = self.config
+        then, now = (max(n, 1) for n in (self.before.get("num_learners", 0), config.num_learners))
+        if then <= now or not config.enable_rl_module_and_learner:
+            return
+        # Without it, the size is a share of `train_batch_size`. DreamerV3 divides its own.
+        for key in ("_train_batch_size_per_learner", "minibatch_size"):
+            if config[key]:
+                self.set(key, round(config[key] * then / now))
 
 
 def _shortfall(

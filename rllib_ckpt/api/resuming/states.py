@@ -11,7 +11,7 @@ import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.policy import Policy
 
-from rllib_ckpt.api.resuming.job import Job, records_in
+from rllib_ckpt.api.resuming.job import STATE_SETTINGS, Job, is_rllibs, records_in, trained_by
 from rllib_ckpt.api.reusing.live_filters import fill
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading import eras, new_stack
@@ -22,15 +22,10 @@ from rllib_ckpt.rllib.components import buffer_files, buffers
 from rllib_ckpt.rllib.ray_internals import metrics
 from rllib_ckpt.storage.names import KEY, is_state_file
 
-# Keys of a state that hold a setting, and that setting.
-_SETTINGS = {
-    "policy_mapping_fn": "policy_mapping_fn",
-    "eval_policy_mapping_fn": "policy_mapping_fn",
-    "agent_to_module_mapping_fn": "policy_mapping_fn",
-    "is_policy_to_train": "policies_to_train",
-    "should_module_be_updated": "policies_to_train",
-    "current_kl_coeff": "kl_coeff",
-}
+OLD_CONNECTORS = """ClipRewardAgentConnector ObsPreprocessorConnector StateBufferConnector
+    MeanStdObservationFilterAgentConnector ConcurrentMeanStdObservationFilterAgentConnector
+    ViewRequirementAgentConnector ConvertToNumpyConnector NormalizeActionsConnector
+    ClipActionsConnector ImmutableActionsConnector""".split()  # noqa: SIM905
 _RATE = re.compile(r"(\w+_)?lr(_schedule)?|optimization")
 
 
@@ -40,18 +35,26 @@ def can_restore(job: Job) -> bool:
     states = [folder[name] for name in folder.names if is_state_file(name)]
     is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
     is_ours = job.checkpoint.extras is not None  # ours know which settings have changed
-    clashes = any(_RATE.fullmatch(key) or key in _SETTINGS.values() for key in job.overrides)
+    clashes = any(_RATE.fullmatch(key) or key in STATE_SETTINGS.values() for key in job.overrides)
+    is_plain &= job.is_safe_to_unpickle
     return job.is_current and is_plain and (is_ours or not clashes) and not records_in(states)
 
 
 def _without_settings(job: Job, state: dict[str, Any]) -> dict[str, Any]:
     """Less those settings that the config now has a better value for."""
-    return {
-        key: value
-        for key, value in state.items()
-        if key not in _SETTINGS
-        or not (value is None or _SETTINGS[key] in job.overrides or records_in(value))
-    }
+    kept = {key: value for key, value in state.items() if key not in STATE_SETTINGS}
+    for key in state.keys() & STATE_SETTINGS.keys():
+        value, setting = state[key], STATE_SETTINGS[key]
+        if key == "is_policy_to_train" and isinstance(ids := trained_by(value), list):
+            value = ids
+        if value is None or setting in job.overrides:
+            continue
+        if not (records := records_in(value)):
+            kept[key] = value
+        elif not is_rllibs(value):  # the run may have replaced the config's, as a league does
+            job.missing[setting] = records
+    job.refuse_missing()
+    return kept
 
 
 def check_optimizer(saved: dict, optimizer_shapes: list[list[tuple]], name: str) -> None:
@@ -88,7 +91,7 @@ def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[tuple]]:
     return [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
 
 
-def todays_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
+def todays_state(job: Job, algorithm: Algorithm, with_buffers: bool) -> dict[str, Any]:
     folder = job.checkpoint.folder
     if job.checkpoint.stack == "new":
         state = _new_stack_state(job, algorithm)
@@ -99,7 +102,7 @@ def todays_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         stored = {
             name: buffer_files.in_memory(buffer_files.unread(folder[file], folder.source))
             for name, file in files.items()
-            if file in folder.names
+            if with_buffers and file in folder.names
         }
         state[KEY] = {**state[KEY], "buffers": stored}
     return state
@@ -112,7 +115,7 @@ def _old_stack_state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     policies = {}
     for key, module in checkpoint.modules.items():
         policies[key] = _policy_state(job, key, module, runner.policy_map.get(key))
-    mapping = _without_settings(job, {k: v for k, v in worker.items() if k in _SETTINGS})
+    mapping = _without_settings(job, {k: v for k, v in worker.items() if k in STATE_SETTINGS})
     counters = algorithm._counters.copy()
     counters.update(checkpoint.counters)
     return {
@@ -165,8 +168,9 @@ def _connectors(job: Job, key: str, module: Module, policy: Policy) -> dict[str,
     """Today's connectors for the config, with the saved filter in them."""
     agent, action = policy.agent_connectors, policy.action_connectors
     names = {type(each).__name__ for each in agent.connectors + action.connectors}
-    if others := [name for name in module.connectors if name not in names]:
-        job.notes.append(f"policy {key} is without its connectors {', '.join(others)}")
+    if others := [n for n in module.connectors if n not in names and n not in OLD_CONNECTORS]:
+        advice = "`callbacks=...` whose `on_create_policy` adds them"
+        job.refuse_lost([(f"policy {key} had the connectors {', '.join(others)}", advice)])
     filters = [each.filter for each in agent.connectors if hasattr(each, "filter")]
     if bool(filters) != (module.filter is not None):
         has, lacks = ("config", "checkpoint") if filters else ("checkpoint", "config")
@@ -223,6 +227,10 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         key: with_later_constants(module.weights, live.get(key, {}))
         for key, module in checkpoint.modules.items()
     }
+    is_asked = "_env_to_module_connector" in job.overrides
+    if not (checkpoint.env_to_module or is_asked) and _filters_observations(algorithm):
+        what = "its release did not save the statistics of its MeanStdFilter"
+        job.refuse_lost([(what, "`env_to_module_connector=...` to start them afresh")])
     steps = checkpoint.counters.get("num_env_steps_sampled", 0)
     runner: dict[str, Any] = {"num_env_steps_sampled_lifetime": steps}
     for name in ("env_to_module", "module_to_env"):
@@ -236,6 +244,12 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         **({"env_runner": runner} if algorithm.config.is_online else {}),
         "training_iteration": checkpoint.iteration or 0,
     }
+
+
+def _filters_observations(algorithm: Algorithm) -> bool:
+    pipeline = getattr(algorithm, "env_to_module_connector", None)
+    pipeline = pipeline or getattr(algorithm.env_runner, "_env_to_module", None)
+    return any(short_name(each) == "MeanStdFilter" for each in getattr(pipeline, "connectors", ()))
 
 
 def _lifetime_metrics(job: Job) -> dict[str, Any]:
