@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
-from rllib_ckpt.reading.records import Record, name_of
+from rllib_ckpt.reading.records import Record, fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.ray_internals.other_python import instances_in
@@ -94,11 +94,18 @@ def trained_by(function: Any) -> Any:
     """RLlib makes a function of `policies_to_train`. If that cannot run here, the ids in it."""
     if not (isinstance(function, Record) and is_rllibs(function)):
         return function
-    for cell in function.fields.get("__closure__") or ():
-        held = cell.cell_contents if isinstance(cell, types.CellType) else (cell.args or [None])[0]
-        if isinstance(held, set):
-            return sorted(held, key=str)
-    return None
+    return next((sorted(ids, key=str) for ids in closure_of(function) if type(ids) is set), None)
+
+
+def closure_of(function: object) -> list[Any]:
+    """The values in the closure of a function that is a record."""
+    found: list[Any] = []
+    for cell in fields_of(function).get("__closure__") or ():
+        if isinstance(cell, Record):
+            found += cell.args or ()
+        elif cell != types.CellType():
+            found.append(cell.cell_contents)
+    return found
 
 
 def is_rllibs(value: Any) -> bool:

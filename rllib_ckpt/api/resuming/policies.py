@@ -12,7 +12,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.policy.policy import PolicySpec
 
-from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in
+from rllib_ckpt.api.resuming.job import Job, closure_of, is_rllibs, records_in
 from rllib_ckpt.api.resuming.trust import refusal, users_code
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading import settings
@@ -128,8 +128,9 @@ def changes_to_template(cls: object) -> list[str]:
     """The user's code in a class that `with_updates` made, but for its `optimizer_fn`."""
     if not isinstance(cls, Record) or "policy_template" not in cls.name:
         return []
-    methods = {k: v for k, v in cls.fields.items() if k not in ("optimizer", "with_updates")}
-    return list(dict.fromkeys(users_code(Record(cls.name, fields=methods))))
+    held = closure_of(cls.fields.get("optimizer"))
+    makers = [each for each in held if each is not cls and not is_rllibs(each)]
+    return list(dict.fromkeys(users_code(cls, but=makers)))
 
 
 def unsaved_arguments(job: Job, cls: type, saved: dict) -> list[str]:

@@ -13,7 +13,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import lz4.frame
@@ -45,6 +45,7 @@ _ATOMS = (int, float, bool, type(None), np.generic, type)
 # Learners and runners are built from the config, and their own such files are never read.
 _CONSTRUCTORS = re.compile(rf"(.*(rl_module|connector).*/)?{re.escape(CONSTRUCTOR)}")
 _LIBRARIES = {"ray", "torch", "rllib_ckpt", *sys.stdlib_module_names} - {"__main__"}
+_LIVE = (LINKED, "persistent_id")  # these stand for an object of the new Algorithm
 _SHOWN = 8
 ENVIRONMENT_VARIABLES = ("extra_python_environs_for_driver", "extra_python_environs_for_worker")
 
@@ -207,7 +208,7 @@ class _Search:
         """A record never runs. That of a class that RLlib has lost is told of where it matters."""
         if record.embedded:
             names = list(users_code(record))
-        elif record.name in (LINKED, "persistent_id") or record.name.startswith("ray.cloudpickle"):
+        elif record.name in _LIVE or record.name.startswith("ray.cloudpickle"):
             names = [record.name] if record.is_reference else []
         else:
             is_lost = record.name not in getattr(self.job.checkpoint.folder.findings, "refused", ())
@@ -258,10 +259,10 @@ class _Probe(pickle._Unpickler):
         return None
 
 
-def users_code(record: Record) -> Iterator[str]:
+def users_code(record: Record, but: Iterable[object] = ()) -> Iterator[str]:
     """The names of what is not RLlib's or ours, in a class or function that came by value."""
     queue: list[Any] = [record]
-    seen = set()
+    seen = set(map(id, but))
     for each in queue:
         if id(each) in seen or isinstance(each, str | bytes | np.ndarray | types.ModuleType):
             continue
@@ -299,7 +300,7 @@ def _is_imported(text: str, key: object) -> bool:
 def _called_by(partial: functools.partial) -> list[str]:
     """What it would call with arguments of the file's choice, other than a connector's class."""
     name, called = name_of(partial.func), [partial.func]
-    if name.startswith("rllib_ckpt.rllib.migrated.map_"):
+    if name in _LIVE or name.startswith("rllib_ckpt.rllib.migrated.map_"):
         return []
     if name.endswith("resuming.config.make_connectors"):
         called = [recipe[0] for recipe in partial.args[0]]
