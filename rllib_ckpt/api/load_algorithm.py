@@ -92,7 +92,7 @@ def _read(source: Source, overrides: dict[str, Any], trusted: bool, api_stack: s
     if api_stack == "new" and not trusted:
         checkpoint = eras.read(source, config=overrides)
     if checkpoint is None or checkpoint.stack == "new":
-        findings = None if trusted else Vetting()
+        findings = None if trusted else Vetting.of(overrides)
         checkpoint = eras.read(source, trusted=True, config=overrides, findings=findings)
     if checkpoint.era == "one module":
         raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")

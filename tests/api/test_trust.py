@@ -103,6 +103,14 @@ def test_a_users_code_needs_trust_or_an_override(build, tmp_path, ran, stack, ou
         assert ran()
 
 
+def test_the_state_may_hold_the_code_that_is_passed(build, tmp_path):
+    config = tiny("DQN", "new", "multi")
+    build(config, 1, exact_resume=True).save(str(tmp_path))
+    with loaded(tmp_path, env=config.env, policy_mapping_fn=by_agent) as (algorithm, _):
+        assert len(algorithm.local_replay_buffer) > 0
+        assert algorithm.train()["training_iteration"] == 2
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -182,7 +190,7 @@ def test_an_object_in_the_replay_buffer_needs_trust(build, tmp_path):
         assert algorithm.iteration == 1
 
 
-@both_stacks
+@pytest.mark.parametrize("stack", [pytest.param("new", marks=slow), "old"])
 @pytest.mark.parametrize("ours", [True, pytest.param(False, marks=slow)], ids=["ours", "stock"])
 def test_an_offline_run_whose_data_is_gone(build, tmp_path, stack, ours):
     config = with_data(tiny("BC", stack, "eval"), data := tmp_path / "data")

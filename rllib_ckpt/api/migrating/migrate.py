@@ -22,6 +22,7 @@ from rllib_ckpt.api.resuming.policy_change import change_policies
 from rllib_ckpt.api.resuming.resources import fit_to_machine
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading import eras, newest, settings
+from rllib_ckpt.reading.records import Record
 from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving.networks import rebuild_network
@@ -37,6 +38,10 @@ def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
     refusals.check(checkpoint)
     checkpoint.require_settings(HOW_TO_SET)
     losses.check(job)
+    for module in checkpoint.modules.values():
+        # No class of Ray 1.x can be rebuilt, and `check` has seen to what differs from RLlib's.
+        if checkpoint.era == "single file" and module.weights and isinstance(module.cls, Record):
+            module.cls = None
     problem = f"Cannot move {checkpoint.folder} to the new API stack"
     advice = "Pass an override for the setting at fault, or use `rllib_ckpt.warm_start`."
     with explained(problem, advice), contextlib.ExitStack() as on_failure:

@@ -6,12 +6,17 @@ import functools
 import importlib
 import inspect
 import re
+import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.connectors.agent.state_buffer import StateBufferConnector
 from ray.rllib.connectors.agent.view_requirement import ViewRequirementAgentConnector
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt.reading import allowed, arrays, bytecode, embedded, foreign_paths
 from rllib_ckpt.reading.records import Findings, Record, name_of
@@ -90,6 +95,8 @@ class KnownCodeUnpickler(TrustedUnpickler):
         is_helper = module.startswith("ray.cloudpickle.") and embedded.helper(full)
         if is_helper or full in (LINKED, "torch.storage._load_from_bytes"):
             return Record(full)  # `call` does their work
+        if full in self.findings.given:
+            return self.findings.given[full]
         if not is_known(module, name):
             return self._refused(Unpickler.find_class(self, module, name))
         found = vetted_example(full) or super().find_class(module, name)
@@ -166,12 +173,34 @@ class KnownCodeUnpickler(TrustedUnpickler):
 @dataclasses.dataclass
 class Vetting(Findings):
     unpickler: Any = KnownCodeUnpickler
+    given: dict[str, Any] = dataclasses.field(default_factory=dict)  # the caller's code, by name
     refused: set[str] = dataclasses.field(default_factory=set)
+
+    @classmethod
+    def of(cls, overrides: dict[str, Any]) -> "Vetting":
+        code = [each for each in leaves(overrides) if isinstance(each, type | types.FunctionType)]
+        return cls(given={name_of(each): each for each in code if _is_importable(each)})
 
     @property
     def is_plain(self) -> bool:
         """Whether plain pickle would run no more than was run here."""
         return not self.refused and set(self.formats) <= {"pickle", "torch legacy", "json"}
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    """Of overrides."""
+    if isinstance(value, PolicySpec | RLModuleSpec | MultiRLModuleSpec):
+        value = vars(value)
+    if not isinstance(value, dict | list | tuple):
+        yield value
+        return
+    for each in value.values() if isinstance(value, dict) else value:
+        yield from leaves(each)
+
+
+def _is_importable(code: Any) -> bool:
+    """So that plain pickle finds the same."""
+    return getattr(sys.modules.get(code.__module__), code.__qualname__, None) is code
 
 
 def _makes_data(function: Any, args: tuple) -> bool:

@@ -227,10 +227,6 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         key: with_later_constants(module.weights, live.get(key, {}))
         for key, module in checkpoint.modules.items()
     }
-    is_asked = "_env_to_module_connector" in job.overrides
-    if not (checkpoint.env_to_module or is_asked) and _filters_observations(algorithm):
-        what = "its release did not save the statistics of its MeanStdFilter"
-        job.refuse_lost([(what, "`env_to_module_connector=...` to start them afresh")])
     steps = checkpoint.counters.get("num_env_steps_sampled", 0)
     runner: dict[str, Any] = {"num_env_steps_sampled_lifetime": steps}
     for name in ("env_to_module", "module_to_env"):
@@ -244,12 +240,6 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         **({"env_runner": runner} if algorithm.config.is_online else {}),
         "training_iteration": checkpoint.iteration or 0,
     }
-
-
-def _filters_observations(algorithm: Algorithm) -> bool:
-    pipeline = getattr(algorithm, "env_to_module_connector", None)
-    pipeline = pipeline or getattr(algorithm.env_runner, "_env_to_module", None)
-    return any(short_name(each) == "MeanStdFilter" for each in getattr(pipeline, "connectors", ()))
 
 
 def _lifetime_metrics(job: Job) -> dict[str, Any]:

@@ -21,7 +21,7 @@ import numpy as np
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 from rllib_ckpt.api.resuming.job import STATE_SETTINGS, Job
-from rllib_ckpt.api.resuming.known_code import LINKED, Vetting, is_known
+from rllib_ckpt.api.resuming.known_code import LINKED, Vetting, is_known, leaves
 from rllib_ckpt.errors import CheckpointError, UsageError, shortened
 from rllib_ckpt.reading import formats, settings
 from rllib_ckpt.reading.records import Record, fields_of, name_of
@@ -116,7 +116,7 @@ def refusal(job: Job, found: dict[str, str]) -> UsageError:
 
 def _is_plain(job: Job, name: str) -> bool:
     with job.checkpoint.folder.source.open(name) as file:
-        formats.read(file, name, findings := Vetting(), trusted=True, nested=False)
+        formats.read(file, name, findings := Vetting.of(job.overrides), True, nested=False)
     return findings.is_plain
 
 
@@ -124,7 +124,7 @@ class _Search:
     def __init__(self, job: Job, found: dict[str, str] | None = None) -> None:
         self.job, self.found = job, {} if found is None else found
         self.has_replaced = False
-        self._given = {id(each) for each in _leaves(job.overrides)}
+        self._given = {id(each) for each in leaves(job.overrides)}
         self._seen: dict[tuple[int, bool, bool], object] = {}
         self._place, self._replaces = "", False
 
@@ -136,8 +136,9 @@ class _Search:
     def pickled(self, file: Any, place: str, is_text_data: bool = False) -> None:
         """One that plain pickle is going to read."""
         self._place = place
+        findings = Vetting.of(self.job.overrides)
         try:
-            value = formats.read(file, place, findings := Vetting(), trusted=True, nested=False)
+            value = formats.read(file, place, findings, trusted=True, nested=False)
         except CheckpointError:
             if is_text_data and is_buffer_file(place):  # damage, which is no matter of trust
                 raise
@@ -272,7 +273,7 @@ def users_code(record: Record, but: Iterable[object] = ()) -> Iterator[str]:
         name = name_of(each)
         is_library = name.partition(".")[0] in _LIBRARIES and ".rllib.examples." not in name
         is_code = isinstance(each, Record | type | types.FunctionType)
-        if is_code and not is_library and not is_known(*_split(name)):
+        if is_code and not is_library and name not in _LIVE and not is_known(*_split(name)):
             yield name
             continue
         if isinstance(each, Record | types.CellType | dict | list | tuple):
@@ -323,11 +324,3 @@ def _holders(value: Any) -> list[Any]:
     if isinstance(value, functools.partial):
         found += [value.args, value.keywords]
     return found
-
-
-def _leaves(value: Any) -> Iterator[object]:
-    if not isinstance(value, dict | list | tuple):
-        yield value
-        return
-    for each in value.values() if isinstance(value, dict) else value:
-        yield from _leaves(each)
