@@ -169,6 +169,14 @@ def test_a_pickle_within_a_state_needs_trust(stock, tmp_path, ran, value, name):
     assert not ran()
 
 
+def test_weights_that_start_like_a_pickle_are_none(stock, tmp_path):
+    shutil.copytree(stock, path := tmp_path / "checkpoint")
+    bias = {"_value_branch._model.0.bias": np.frombuffer(b"cab=", np.float32)}
+    rewrite(path / "policies/default_policy/policy_state.pkl", lambda s: s["weights"].update(bias))
+    with loaded(path) as (algorithm, _):
+        assert algorithm.iteration == 1
+
+
 def test_an_import_that_leaves_no_trace_in_the_state_is_not_made(stock, tmp_path, ran):
     shutil.copytree(stock, path := tmp_path / "checkpoint")
     file = path / "algorithm_state.pkl"

@@ -254,10 +254,16 @@ class _Imports(Exception):
 
 class _Probe(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise _Imports if re.fullmatch(r"[\w.-]+", module) else pickle.UnpicklingError
+        """Weights and pixels can happen to start like an import, but not like one of a name."""
+        is_name = re.fullmatch(r"[\w.-]+ [A-Za-z_][\w.]*", f"{module} {name}")
+        raise _Imports if is_name else pickle.UnpicklingError
 
     def persistent_load(self, pid: object) -> None:
         return None
+
+    # Python's own would first allocate whatever length the bytes happen to spell.
+    dispatch = dict(pickle._Unpickler.dispatch)  # noqa: RUF012
+    dispatch[pickle.BYTEARRAY8[0]] = dispatch[pickle.BINBYTES8[0]]
 
 
 def users_code(record: Record, but: Iterable[object] = ()) -> Iterator[str]:
