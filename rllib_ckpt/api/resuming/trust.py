@@ -41,11 +41,12 @@ _SETTING_OF = settings.RENAMED | STATE_SETTINGS | {"policy_class": "policies"}
 _SETTING_OF |= {"class": "algo_class", "algorithm_class": "algo_class"}
 _SETTINGS_IN_EXTRAS = ("specs", "spec", "policy_spec", "edits")
 _SETTING_OF_EXTRA = {"mapping": "policy_mapping_fn", "trainable": "policies_to_train"}
-_ATOMS = (int, float, bool, type(None), np.generic, type)
+_ATOMS = (int, float, type(None), np.number, np.bool_, type)
 # Learners and runners are built from the config, and their own such files are never read.
 _CONSTRUCTORS = re.compile(rf"(.*(rl_module|connector).*/)?{re.escape(CONSTRUCTOR)}")
 _LIBRARIES = {"ray", "torch", "rllib_ckpt", *sys.stdlib_module_names} - {"__main__"}
 _LIVE = (LINKED, "persistent_id")  # these stand for an object of the new Algorithm
+_NUMBERS = {int, float, bool, type(None)}
 _SHOWN = 8
 ENVIRONMENT_VARIABLES = ("extra_python_environs_for_driver", "extra_python_environs_for_worker")
 
@@ -154,7 +155,7 @@ class _Search:
 
     def _visit(self, value: Any, key: object, has_settings: bool, is_replaced: bool) -> Any:
         """Returns what is to take the place of a value that an override replaces."""
-        if (isinstance(value, _ATOMS) and not isinstance(value, str)) or id(value) in self._given:
+        if isinstance(value, _ATOMS) or id(value) in self._given:
             return value
         if isinstance(value, str | bytes | bytearray | np.ndarray):
             names = list(self._in_data(value, key, has_settings))
@@ -179,6 +180,8 @@ class _Search:
     def _visit_items(self, holder: Any, key: object, has_settings: bool, is_replaced: bool) -> None:
         is_dict = isinstance(holder, dict)
         for slot, item in list(dict.items(holder) if is_dict else enumerate(holder)):
+            if type(item) in _NUMBERS:  # of which a replay buffer has millions
+                continue
             name = slot if is_dict and isinstance(slot, str) else key
             if name == "input_" and is_dict and isinstance(item, dict):  # a mix, by its keys
                 self._visit(list(item), name, has_settings, is_replaced)
