@@ -45,7 +45,7 @@ BY_MODULE = {
     "api.resuming.joint_critic": "JointCriticCatalog JointEncoder",
     "rllib.optimizing": "LearnerWithOptimizer PolicyWithOptimizer",
     "rllib.sac_catalogs": "JointCriticCatalog JointEncoder OldStackSACCatalog SquashedGaussian",
-    "rllib.migrated": "FloatObservations map_to map_as_on_old_stack",
+    "rllib.migrated": "ClipRewards FloatObservations map_to map_as_on_old_stack",
     "rllib.old_input": "OldStackPreLearner",
     "api.resuming.config": "make_connectors",
     # The state of a Tune experiment, and the errors of its trials.

@@ -268,7 +268,7 @@ def test_a_reader_makes_about_as_many_requests_as_rays_download(build, gate, tmp
     calls = {
         "restore": lambda: algorithm.restore(uri),
         "from_checkpoint": lambda: rc.PPO.from_checkpoint(uri).stop(),
-        "load_algorithm": lambda: rc.load_algorithm(uri).stop(),
+        "load_algorithm": lambda: rc.load_algorithm(uri, trusted=True).stop(),
         "load_policy": lambda: rc.load_policy(uri),
         "restore of the run": lambda: algorithm.restore(run),
         "resume of the run": lambda: rc.Run(run, keep=None).resume(algorithm),

@@ -23,6 +23,7 @@ from tests.formats import (
     buffer_facts,
     config_of,
     facts_of,
+    filtered,
     merged_config,
     merged_facts,
     own_config,
@@ -65,7 +66,8 @@ def test_it_opens_whole_and_trains_on(build, folder, kind):
     # Stock's own unpickles the config first, and an earlier Ray may fail on a later one's.
     is_portable = kind.endswith("new") and manifest_of(path)["format_version"] >= 5
     cls = Algorithm if is_portable or RAY >= (2, 61) else type(restored)
-    rebuilt = [rc.load_algorithm(path), cls.from_checkpoint(str(path))]
+    own = {"env_to_module_connector": filtered} if kind.endswith("new") else {}  # so, no trust
+    rebuilt = [rc.load_algorithm(path, **own), cls.from_checkpoint(str(path))]
     for algorithm in (restored, *rebuilt):
         np.testing.assert_equal({k: np.array(v) for k, v in facts_of(algorithm).items()}, expected)
         if kind == "DQN-new":
@@ -97,7 +99,7 @@ def test_a_buffer_in_segments_comes_back(build, folder, stack):
         pytest.skip("Formats 1 to 3 have no segments.")
     assert len(list(path.glob("local_replay_buffer/*"))) > 1 and rc.verify(path).ok
     (restored := build(segments_config(stack))).restore(path)
-    for algorithm in (restored, rc.load_algorithm(path)):
+    for algorithm in (restored, rc.load_algorithm(path, trusted=True)):
         np.testing.assert_equal(buffer_facts(algorithm), dict(np.load(f"{path}.npz")))
         assert algorithm.train()["training_iteration"] == 6
         algorithm.stop()

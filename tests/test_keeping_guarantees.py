@@ -135,7 +135,11 @@ def members(runner):
 def test_a_member_that_the_build_adds(build, stack, callback, tmp_path):
     config = brief("PPO", stack, "multi", "eval", evaluation_interval=1).callbacks(callback)
     (saved := build(config, 1)).save(tmp_path)
-    for load in (Algorithm.from_checkpoint, rc.PPO.from_checkpoint, rc.load_algorithm):
+    for load in (
+        Algorithm.from_checkpoint,
+        rc.PPO.from_checkpoint,
+        lambda path: rc.load_algorithm(path, trusted=True),
+    ):
         loaded = load(str(tmp_path))
         for runner in ("env_runner", "eval_env_runner"):
             assert not rc.diff(members(getattr(saved, runner)), members(getattr(loaded, runner)))

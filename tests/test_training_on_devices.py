@@ -294,7 +294,8 @@ def test_a_generator_goes_between_gpu_and_cpu(build, tmp_path):
         build(small().training(learner_class=Drawing).learners(num_gpus_per_learner=n), 1)
         for n in (1, 0)
     )
-    assert rc.verify(gpu).ok
+    report = rc.verify(gpu)
+    assert report.ok, str(report)
     for source, target in [(gpu, cpu), (cpu, gpu)]:
         source.save(tmp_path)
         target.restore(tmp_path)

@@ -21,7 +21,7 @@ def test_the_step_count_goes_on(build, tmp_path):
     about.write_text(json.dumps({**json.loads(about.read_text()), "ray_version": "2.40.0"}))
 
     with pytest.warns(UserWarning, match="it does not hold"):
-        algorithm = rc.load_algorithm(tmp_path, verify_every=0)
+        algorithm = rc.load_algorithm(tmp_path, verify_every=0, trusted=True)
     try:
         assert steps(algorithm.train()) == 2 * first > 0
     finally:

@@ -83,7 +83,7 @@ def _export_checkpoint(
             "to be built, which runs its code: pass --trusted if you trust it."
         )
     try:
-        algorithm = load_algorithm(path)
+        algorithm = load_algorithm(path, trusted=True)
     except UsageError as error:  # it asks for an override, which this command cannot pass
         raise UsageError(
             *error.args, "Do so in `load_algorithm`, save, and export that."

@@ -7,7 +7,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading import inference, new_stack, old_stack, settings
 from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.records import fields_of, lineage
+from rllib_ckpt.reading.records import Findings, fields_of, lineage
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.storage.names import CONSTRUCTOR, KEY
 from rllib_ckpt.storage.reader import Source
@@ -42,6 +42,7 @@ def read(
     trusted: bool = False,
     config: dict[str, Any] | None = None,
     optimizers: bool = True,
+    findings: Findings | None = None,
 ) -> Checkpoint:
     """The torch checkpoint in `source`. Some files are read on demand, so keep it open.
 
@@ -51,9 +52,11 @@ def read(
         config: Settings that take the place of the saved ones, by old or new names. They are no
             longer among `.assumed`.
         optimizers: False skips the file with the new stack's optimizer state.
+        findings: Where to note what is found, and with which unpickler a trusted file is read.
     """
     source.check_unread(buffers=False)
     folder = Folder(source, trusted)
+    folder.findings = findings or folder.findings
     # Since Ray 2.1, a pickle within a state is bytes that its owner expects back as such.
     folder.nested = not folder.first(r"algorithm_state\.\w+")
     checkpoint = describe(folder, config, optimizers)

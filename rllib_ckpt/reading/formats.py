@@ -133,7 +133,7 @@ class _Reader:
             self.findings.formats.append(kind)
 
     def unpickle(self, source: BoundedFile, storage: Callable | None = None) -> Any:
-        kind = TrustedUnpickler if self.trusted else Unpickler
+        kind = (self.findings.unpickler or TrustedUnpickler) if self.trusted else Unpickler
         return kind(source, self, storage).load()
 
     def _pickle(self, source: BoundedFile) -> Any:

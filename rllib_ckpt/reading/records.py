@@ -74,6 +74,7 @@ class Findings:
     code: list[Record] = field(default_factory=list)  # classes and functions pickled by value
     devices: set[str] = field(default_factory=set)  # where the tensors were when saved
     missing: dict[str, str] = field(default_factory=dict)  # trusted only: name -> why it failed
+    unpickler: Any = None  # a stricter one, which takes the place of the trusted one
 
 
 def name_of(obj: Any) -> str:

@@ -34,6 +34,22 @@ class FloatObservations(ConnectorV2):
         return batch
 
 
+class ClipRewards(ConnectorV2):
+    """For the Learner. As on the old stack, the episodes and their returns stay as they are."""
+
+    def __init__(self, *args: Any, limit: float | None = None, **kwargs: Any) -> None:
+        """Without a `limit`, each reward becomes its sign."""
+        super().__init__(*args, **kwargs)
+        self.limit = limit
+
+    def __call__(self, *, batch: Any, episodes: list[Any], **kwargs: Any) -> Any:
+        for episode in self.single_agent_episode_iterator(episodes, agents_that_stepped_only=False):
+            raw = np.asarray(episode.get_rewards(slice(0, len(episode))))
+            rewards = np.sign(raw) if self.limit is None else raw.clip(-self.limit, self.limit)
+            self.add_n_batch_items(batch, "rewards", rewards, len(episode), episode)
+        return batch
+
+
 def map_to(module_id: str, *unused: object, **also_unused: object) -> str:
     """A `policy_mapping_fn`, once it is given the one module that plays all agents."""
     return module_id

@@ -48,7 +48,7 @@ _BY_VALUE = {
     for module, names in {
         "rllib.optimizing": "LearnerWithOptimizer PolicyWithOptimizer",
         "rllib.sac_catalogs": "JointCriticCatalog OldStackSACCatalog",
-        "rllib.migrated": "FloatObservations map_to map_as_on_old_stack",
+        "rllib.migrated": "ClipRewards FloatObservations map_to map_as_on_old_stack",
         "rllib.old_input": "OldStackPreLearner",
         "api.resuming.config": "make_connectors",
     }.items()

@@ -74,7 +74,7 @@ import sys, ray, rllib_ckpt as rc
 from rllib_ckpt.rllib.components import buffer_lists
 buffer_lists._SMALLEST = 1 << 15
 ray.init(sys.argv[1])
-algorithm = rc.load_algorithm(sys.argv[2])
+algorithm = rc.load_algorithm(sys.argv[2], trusted=True)
 import atexit
 atexit.register(algorithm.save, sys.argv[3])
 """

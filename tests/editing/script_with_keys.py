@@ -39,6 +39,6 @@ if JOB == "save":
     algo = rc.enable(brief("PPO", STACK).callbacks(Notify), exact_resume=True).build_algo()
     assert algo.train()["checkpoint_check"]["ok"]
     algo.save(FOLDER)
-    rc.load_algorithm(FOLDER).stop()
+    rc.load_algorithm(FOLDER, trusted=True).stop()
 loaded = Algorithm.from_checkpoint(FOLDER)
 print("uses", loaded.train()["uses"])

@@ -140,7 +140,7 @@ def test_a_saved_config_reads_its_variable_again(build, stack, tmp_path, monkeyp
     config = brief("PPO", stack).environment(Remote, env_config={"api_key": OLD})
     (saved := build(config)).save(tmp_path)
     monkeypatch.setenv("SIM_API_KEY", NEW)
-    for load in (type(saved).from_checkpoint, rc.load_algorithm):
+    for load in (type(saved).from_checkpoint, lambda path: rc.load_algorithm(path, trusted=True)):
         loaded = load(tmp_path)
         assert key_of(loaded) == (NEW, NEW)
         loaded.stop()

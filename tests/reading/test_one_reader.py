@@ -172,9 +172,9 @@ class SavingAtOnce(RLlibCallback):
 
 
 @pytest.mark.timeout(60)
-def test_a_callback_may_save_during_load_algorithm(runs, tmp_path, monkeypatch):
+def test_a_callback_may_save_during_load_algorithm(runs, tmp_path, monkeypatch, trusted=True):
     monkeypatch.setenv("SAVE_TO", str(runs["ours", "new"].copy(tmp_path)))
-    rc.load_algorithm(tmp_path, callbacks=SavingAtOnce).stop()
+    rc.load_algorithm(tmp_path, callbacks=SavingAtOnce, trusted=True).stop()
     assert rc.load(tmp_path)["rllib_ckpt.json"]["iteration"] == 112
 
 

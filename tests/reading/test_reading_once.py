@@ -90,12 +90,14 @@ WITHOUT_BUFFER = {
     "evaluate --all": lambda run, _: command("evaluate", run, "--all", "--episodes", 1),
     "export": lambda run, _: rc.export(run, run.parent / "policy.safetensors"),
     "warm_start": lambda run, target: rc.warm_start(target(), run),
-    "load_algorithm": lambda run, _: rc.load_algorithm(run / NEWEST, save_buffer=False).stop(),
+    "load_algorithm": lambda run, _: rc.load_algorithm(
+        run / NEWEST, save_buffer=False, trusted=True
+    ).stop(),
 }
 WITH_BUFFER = {
     "restore": lambda run, target: target(stores=True).restore(run),
     "resume": lambda run, target: rc.Run(run).resume(target(stores=True)),
-    "load_algorithm": lambda run, _: rc.load_algorithm(run).stop(),
+    "load_algorithm": lambda run, _: rc.load_algorithm(run, trusted=True).stop(),
     "load": lambda run, _: rc.load(run),
     "inspect": lambda run, _: rc.inspect(run),
     "verify": lambda run, _: rc.verify(run / NEWEST),

@@ -72,7 +72,7 @@ def test_the_whole_job(build, tmp_path):
     weights = safetensors.torch.load_file(tmp_path / "a.safetensors")
     assert rc.diff(weights, dict(tuned.get_module("first").state_dict())) == []
     tuned.train()
-    resumed = rc.load_algorithm(cut.latest, lr=0.001)
+    resumed = rc.load_algorithm(cut.latest, lr=0.001, trusted=True)
     try:
         assert resumed.train()["checkpoint_check"]["ok"]
         assert "main_v3" in resumed.config.policies

@@ -1,5 +1,6 @@
 """Pickle as RLlib does it, less two of its side effects."""
 
+import contextlib
 import functools
 import io
 import pickle
@@ -61,6 +62,9 @@ class Pickler(cloudpickle.Pickler):
             if isinstance(obj, torch.nn.Parameter):
                 data = torch.nn.Parameter(data, obj.requires_grad)
             return data.__reduce_ex__(5)
+        if isinstance(obj, torch.Generator) and obj.device.type != "cpu":
+            # As text, since the check's process makes the CPU of each `torch.device`.
+            return torch.Generator, (str(obj.device),), obj.__reduce__()[2]
         if numpy_pickles.IS_NUMPY_1 and (generator := numpy_pickles.reduce_generator(obj)):
             return generator
         return super().reducer_override(obj)
@@ -148,11 +152,11 @@ class _GeneratorOnCpu(torch.Generator):
         return torch.Generator, *super().__reduce__()[1:]
 
 
-def _generator(device: torch.device) -> torch.Generator:
-    try:
-        return torch.Generator(check_device(device))
-    except UsageError:
-        return _GeneratorOnCpu()
+def _generator(device: str | torch.device) -> torch.Generator:
+    with contextlib.suppress(UsageError):
+        if str(found := check_device(device)) == str(device):
+            return torch.Generator(found)
+    return _GeneratorOnCpu()
 
 
 class Unpickler(pickle.Unpickler):
