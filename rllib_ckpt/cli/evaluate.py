@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import noise
+from rllib_ckpt.cli import noise, parsing
 from rllib_ckpt.errors import printable
 
 _COUNT = click.IntRange(min=1)
@@ -16,6 +16,9 @@ _COUNT = click.IntRange(min=1)
 @click.command("evaluate")
 @click.argument("path")
 @click.option("--env", metavar="ID", help="A Gymnasium id, a PettingZoo game, or module:function.")
+@click.option("--set", "env_config", metavar="KEY=VALUE", multiple=True, help="Change env_config.")
+@click.option("--fresh-env", is_flag=True, help="Leave the env and its wrappers as they are built.")
+@click.option("--config", metavar="KEY=VALUE", multiple=True, help="Replace a saved setting.")
 @click.option("--episodes", metavar="N", type=_COUNT, default=10, show_default=True)
 @click.option("--seed", metavar="S", type=click.IntRange(min=0), default=0, show_default=True)
 @click.option("--explore", is_flag=True, help="Sample actions as in training.")
@@ -26,6 +29,7 @@ _COUNT = click.IntRange(min=1)
 @click.option(
     "--opponent", metavar="WHO", help="Who plays the other side: random, ID, PATH or PATH:ID."
 )
+@click.option("--side", metavar="AGENT", multiple=True, help="An agent that faces the opponent.")
 @click.option("--max-steps", metavar="N", type=_COUNT, help="Cut longer episodes short.")
 @click.option("--trusted", is_flag=True, help="Run the code that the checkpoint names.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -45,6 +49,9 @@ def command(
 
     if options["env"] or options["trusted"]:
         sys.path.append(os.getcwd())  # as for a script that lies there
+    for name, flag in (("env_config", "--set"), ("config", "--config")):
+        options[name] = parsing.assignments(options[name], flag) or None
+    options["side"] = options["side"] or None
     for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or pygame complains on a server
         os.environ.setdefault(driver, "dummy")
     video_file = outcome.writable(video, "video") if video else None
@@ -54,7 +61,8 @@ def command(
         if ranks or plot:
             with stamps.remembering():
                 ranked, skipped = ranking.rank(path, video_file, options)
-            report = {"checkpoints": [each.to_dict() for each in ranked], "skipped": skipped}
+            checkpoints = [each.to_dict() for each in ranked]
+            report = {"task": ranked[0].task, "checkpoints": checkpoints, "skipped": skipped}
             text = ranking.text(path, ranked, skipped)
             if plot_file:
                 outcome.plot(ranked, plot_file)

@@ -1,4 +1,4 @@
-"""`rllib-ckpt evaluate --all`: every checkpoint of a run, on the same seeds."""
+"""`rllib-ckpt evaluate --all`: every checkpoint of a run, on the same task and seeds."""
 
 import functools
 import math
@@ -7,7 +7,8 @@ from typing import Any
 
 from rllib_ckpt.api.evaluating import opponents
 from rllib_ckpt.api.evaluating.evaluate import evaluate
-from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out
+from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out, task_text
+from rllib_ckpt.api.evaluating.task import Task, evaluated, task_of
 from rllib_ckpt.api.text import number, score, table
 from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, printable
 from rllib_ckpt.reading import listing, live, newest
@@ -54,7 +55,7 @@ def text(path: str, ranked: list[Evaluation], skipped: dict[str, str]) -> str:
             draws = len(each.returns) - each.wins - each.losses
             rows[-1] += map(str, (each.wins, draws, each.losses))
     notes = [f"Not played: {name.removeprefix(prefix)}: {why}" for name, why in skipped.items()]
-    notes += _verdict(ranked)
+    notes += [f"Task: {task_text(ranked[0].task)}", *_verdict(ranked)]
     return "\n".join([table(rows, left=[1]), "", *map(printable, notes)])
 
 
@@ -84,8 +85,8 @@ def _play(
     entries = listing.settled_entries(found)
     outcomes: dict[str, tuple[Location, Evaluation | str | None]]
     outcomes = {entry.place.path: (entry.place, None) for entry in entries}
-    if options["opponent"] is not None:
-        options["opponent"] = _fixed_opponent(_agents(entries), options) or options["opponent"]
+    if not isinstance(options["env"], Task):  # the run may save more while these are played
+        options |= _fixed(_agents(entries), options)
     for entry in _agents(entries):
         outcome = live.settled(entry.place, play, lambda each: isinstance(each, Evaluation))
         if outcome is None:
@@ -96,17 +97,24 @@ def _play(
     return outcomes
 
 
-def _fixed_opponent(entries: list[Entry], options: dict[str, Any]) -> opponents.Opponent | None:
-    """One for all, since a policy's id means other weights in each checkpoint, or none yet."""
+def _fixed(entries: list[Entry], options: dict[str, Any]) -> dict[str, Any]:
+    """The newest one's task and opponent for all.
 
-    def find(place: Location) -> opponents.Opponent | None:
+    Each has its own stage of a curriculum, and its own weights under a policy's id, or none yet.
+    """
+
+    def find(place: Location) -> dict[str, Any] | None:
         if newest.faults(place, buffers=False):
             return None
-        with opened(place, options["trusted"]) as checkpoint:
-            return opponents.find(options["opponent"], checkpoint, options["policy_id"])
+        with opened(place, options["trusted"], options["config"]) as checkpoint:
+            run, rival = evaluated(checkpoint, options["config"]), options["opponent"]
+            return {
+                "env": task_of(run, options["env"], options["env_config"], options["fresh_env"]),
+                "opponent": rival and opponents.find(rival, run, options["policy_id"]),
+            }
 
     latest_first = sorted(entries, key=lambda entry: entry.iteration, reverse=True)
-    return next(filter(None, (live.settled(entry.place, find) for entry in latest_first)), None)
+    return next(filter(None, (live.settled(entry.place, find) for entry in latest_first)), {})
 
 
 def _agents(entries: list[Entry]) -> list[Entry]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import pkgutil
@@ -16,14 +17,13 @@ from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 
-from rllib_ckpt.api.text import warn
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.records import Record, fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
 from rllib_ckpt.rllib.simulators.nesting import Env, innermost, layers
-from rllib_ckpt.serving.classes import real, refusal
+from rllib_ckpt.serving.classes import NeedsTrust, real, refusal
 
 # An id, an import path, an env, a PettingZoo game's module, or a class or function that makes one.
 EnvChoice = str | gym.Env | types.ModuleType | Callable[..., Env]
@@ -35,15 +35,49 @@ _GIVE_ONE = "Give the env as env=... (--env on the command line)"
 _WRAPPERS = {"AECEnv": PettingZooEnv, "ParallelEnv": ParallelPettingZooEnv}
 
 
+@dataclasses.dataclass
+class Recipe:
+    """All that makes an env, but for the choice of it.
+
+    Attributes:
+        worker: The index of the runner that it is for, and the number of remote ones.
+        is_used: Whether the env was given the `env_config`.
+    """
+
+    checkpoint: Checkpoint
+    env_config: dict[str, Any]
+    worker: tuple[int, int] = (0, 0)
+    is_used: bool = False
+
+    def context(self) -> EnvContext:
+        self.is_used = True
+        values = copy.deepcopy(real(self.env_config, "env_config", self.checkpoint))
+        return EnvContext(values, worker_index=self.worker[0], num_workers=self.worker[1])
+
+    def refusal(self, error: Exception) -> UsageError:
+        return UsageError(
+            f"The env does not take the env_config with {list(self.env_config)} ({error}). To do "
+            "without the saved one, pass config={'env_config': None} (--config env_config=null)."
+        )
+
+
+def name_of_choice(choice: object) -> str:
+    if isinstance(choice, types.ModuleType):
+        return choice.__name__
+    return choice if isinstance(choice, str) else name_of(choice)
+
+
 @contextlib.contextmanager
-def opened(checkpoint: Checkpoint, given: EnvChoice | None, renders: bool) -> Iterator[Env]:
-    """An env of the user's is used as it is, and stays open."""
+def opened(source: Checkpoint | Recipe, given: EnvChoice | None, renders: bool) -> Iterator[Env]:
+    """A checkpoint stands for the env of its training. An env of the user's stays open."""
     if hasattr(given, "step") and not isinstance(given, type):
         yield _checked(given)
         return
-    choice = _saved(checkpoint) if given is None else given
-    with explained(f"Cannot make the env {choice if isinstance(choice, str) else name_of(choice)}"):
-        env = _checked(_make(checkpoint, choice, renders))
+    if not isinstance(recipe := source, Recipe):
+        recipe = Recipe(recipe, dict(fields_of(recipe.config.get("env_config"))))
+    choice = _saved(recipe.checkpoint) if given is None else given
+    with explained(f"Cannot make the env {name_of_choice(choice)}"):
+        env = _checked(_make(recipe, choice, renders))
     try:
         game = game_in(env)
         if renders and getattr(game, "render_mode", None) is None:
@@ -64,13 +98,24 @@ def multi_agent_layer(env: Env) -> Env | None:
 def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
     """Observations are checked one by one. An action that does not fit could pass in silence."""
     found = space_of(env, agent, "action")
-    if found is None or found == expected:
-        return
-    message = f"The policy acts in {expected}, and this env takes {found}."
-    sizes = [getattr(space, "n", 0) for space in (expected, found)]
-    if found.shape != expected.shape or not np.array_equal(sizes[0], sizes[1]):
-        raise UsageError(message)
-    warn(f"{message} Wrap the env as it was wrapped in training.")
+    if found is not None and not _takes_alike(found, expected):
+        raise UsageError(
+            f"The policy acts in {expected}, and this env takes {found}. {_GIVE_ONE}, wrapped as "
+            "it was in training."
+        )
+
+
+def _takes_alike(first: Any, second: Any) -> bool:
+    """The type of its numbers makes no difference to an action."""
+    if isinstance(first, gym.spaces.Dict) and isinstance(second, gym.spaces.Dict):
+        keys = first.keys()
+        return keys == second.keys() and all(_takes_alike(first[k], second[k]) for k in keys)
+    if isinstance(first, gym.spaces.Tuple) and isinstance(second, gym.spaces.Tuple):
+        return len(first) == len(second) and all(map(_takes_alike, first, second))
+    return first.shape == second.shape and all(
+        np.allclose(getattr(first, name, 0), getattr(second, name, 0))
+        for name in ("low", "high", "n", "nvec", "start")
+    )
 
 
 def space_of(env: Env, agent: Hashable, of: str) -> gym.Space | None:
@@ -105,7 +150,7 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
             "pettingzoo.classic.tictactoe_v3."
         )
     if not folder.trusted:
-        raise UsageError(
+        raise NeedsTrust(
             f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or "
             "pass trusted=True (--trusted), which imports and runs the checkpoint's code."
         )
@@ -114,34 +159,30 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
     return saved
 
 
-def _make(checkpoint: Checkpoint, choice: EnvChoice, renders: bool) -> Env:
+def _make(recipe: Recipe, choice: EnvChoice, renders: bool) -> Env:
     if isinstance(choice, str):
         if creator := registered_env(choice):  # which RLlib, too, prefers to Gymnasium's
-            return creator(_context(checkpoint))
+            return creator(recipe.context())
         if not _is_gym_id(choice) and (found := _imported(choice)):
-            return _make(checkpoint, found, renders)
+            return _make(recipe, found, renders)
         if "/" in choice and not _is_gym_id(choice) and (game := _zoo_registered(choice)):
-            return _make(checkpoint, game, renders)
+            return _make(recipe, game, renders)
         # The import of `module:name` may have registered that name with Tune.
         if ":" in choice and (creator := registered_env(choice.partition(":")[2])):
-            return creator(_context(checkpoint))
-        return _from_id(checkpoint, choice, renders)
+            return creator(recipe.context())
+        return _from_id(recipe, choice, renders)
     make = _zoo_maker_in(choice) if isinstance(choice, types.ModuleType) else choice
     if not callable(make):
         raise UsageError(f"env must be an id, an env, or what makes one, not {choice!r}.")
-    if _takes_config(checkpoint, make):
-        return make(_context(checkpoint))
+    if _takes_config(recipe.checkpoint, make):
+        return make(recipe.context())
     if _zoo_wrapper_for(env := make()):
-        return _zoo_configured(env, make, dict(_context(checkpoint)), renders)
+        return _zoo_configured(env, make, recipe, renders)
     return env
 
 
-def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:
-    arguments = {}
-    if _family(name) == _family(str(checkpoint.config.get("env"))):
-        arguments = dict(_context(checkpoint))
-    elif unused := fields_of(checkpoint.config.get("env_config")):
-        warn(f"{name} is made without the saved env_config ({', '.join(map(str, unused))}).")
+def _from_id(recipe: Recipe, name: str, renders: bool) -> Env:
+    arguments = dict(recipe.context())
     arguments.pop("render_mode", None)  # "human" would open a window
     if renders:
         arguments["render_mode"] = "rgb_array"
@@ -153,11 +194,10 @@ def _from_id(checkpoint: Checkpoint, name: str, renders: bool) -> Env:
             "package:Id for an id that a package registers, or the import path of a class or "
             "function."
         ) from error
-
-
-def _family(name: str) -> str:
-    """An id without its package and its version."""
-    return re.sub(r"^.*:|-v\d+$", "", name)
+    except TypeError as error:
+        if not recipe.env_config:
+            raise
+        raise recipe.refusal(error) from error
 
 
 def _imported(path: str) -> EnvChoice | None:
@@ -184,11 +224,6 @@ def _takes_config(checkpoint: Checkpoint, make: Callable[..., Env]) -> bool:
     is_saved = name_of(make) == name_of(checkpoint.config.get("env"))
     is_needed = first.default is first.empty
     return is_saved or is_needed or bool(_CONFIG_ARGUMENT.fullmatch(first.name))
-
-
-def _context(checkpoint: Checkpoint) -> EnvContext:
-    saved = real(dict(fields_of(checkpoint.config.get("env_config"))), "env_config", checkpoint)
-    return EnvContext(copy.deepcopy(saved), worker_index=0, num_workers=0)
 
 
 def _is_gym_id(name: str) -> bool:
@@ -248,9 +283,7 @@ def _zoo_registered(name: str) -> Callable[..., Env] | None:
     return None
 
 
-def _zoo_configured(
-    env: Env, make: Callable[..., Env], settings: dict[str, Any], renders: bool
-) -> Env:
+def _zoo_configured(env: Env, make: Callable[..., Env], recipe: Recipe, renders: bool) -> Env:
     """`env` made anew with the saved `env_config`, which PettingZoo takes as keywords."""
     bound = make.keywords if isinstance(make, functools.partial) else {}
     parameters = inspect.signature(make).parameters
@@ -259,12 +292,12 @@ def _zoo_configured(
     if not takes_any and "render_mode" not in parameters:
         drawing = {}
     # Its render_mode may be "human", which would open a window.
-    settings = {k: v for k, v in settings.items() if k not in (*bound, "render_mode")}
-    if not parameters or not (settings or drawing):
+    given = recipe.context() if parameters else {}
+    settings = {k: v for k, v in given.items() if k not in (*bound, "render_mode")}
+    if not (settings or drawing):
         return env
     env.close()
     try:
         return make(**settings, **drawing)
     except TypeError as error:
-        warn(f"The env is made without the saved env_config, which it refuses ({error}).")
-        return make(**drawing)
+        raise recipe.refusal(error) from error

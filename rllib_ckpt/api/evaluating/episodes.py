@@ -1,11 +1,14 @@
 """Playing one episode, in a single-agent or a multi-agent env.
 
-Each agent has its own `Policy`, which remembers its past.
+The agents of a new-stack run act together, through a `JointActor`. Any other agent has its own
+`Policy`, which remembers its past.
 """
 
 import collections
+import copy
 import dataclasses
-from collections.abc import Callable, Hashable
+import functools
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -17,23 +20,26 @@ from rllib_ckpt.api import mapping
 from rllib_ckpt.api.evaluating import opponents
 from rllib_ckpt.api.evaluating.envs import check_actions, multi_agent_layer, space_of
 from rllib_ckpt.api.evaluating.opponents import Opponent, RandomMoves, Saved, Scripted
+from rllib_ckpt.api.evaluating.task import Evaluated
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
-from rllib_ckpt.api.text import warn
 from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.reading.records import name_of
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.rllib.simulators.nesting import Env, agents_of
 from rllib_ckpt.serving import policy as serving
-from rllib_ckpt.serving.classes import refusal
-from rllib_ckpt.serving.networks import acting_ids, choose
-from rllib_ckpt.serving.normalizing import pooled_normalizers
+from rllib_ckpt.serving.joint import (
+    ByAgent,
+    JointActor,
+    Step,
+    agents_known_to,
+    has_users_connectors,
+)
+from rllib_ckpt.serving.networks import choose
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.state.devices import Device
 from rllib_ckpt.state.rng import rngs_preserved
 
 Player = Policy | Scripted
 _ALL = "__all__"
-ByAgent = dict[Hashable, Any]
 
 
 class Players:
@@ -46,58 +52,146 @@ class Players:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        run: Evaluated | Checkpoint,
         wrapping: Wrapping,
         policy_id: str | None,
         device: Device,
         opponent: Opponent | None = None,
+        side: Iterable[Hashable] | None = None,
     ) -> None:
-        self.checkpoint, self.wrapping, self.device = checkpoint, wrapping, device
-        is_plain = policy_id is not None or len(acting_ids(checkpoint)) == 1
-        self._only = choose(checkpoint, policy_id) if is_plain else None
+        """A bare checkpoint plays as in training, each agent with a `Policy` of its own."""
+        is_bare = not isinstance(run, Evaluated)
+        if not isinstance(run, Evaluated):
+            run = Evaluated(run, mapping.Seating(run, mapping.function_of(run)), None, [], (0, 0))
+        self._run, self.checkpoint, self.wrapping, self.device = (
+            run,
+            run.checkpoint,
+            wrapping,
+            device,
+        )
+        only = opponents.only_policy(self.checkpoint) if policy_id is None else policy_id
+        self._only = None if only is None else choose(self.checkpoint, only)
         self._opponent, self._sides = opponent, []
         if opponent:
-            self._only = opponents.contender(checkpoint, policy_id)
-            self._sides = opponents.sides_of(checkpoint, self._only, wrapping.env)
+            self._only = opponents.contender(self.checkpoint, policy_id)
+            self._sides = opponents.sides_of(run, self._only, wrapping.env, side)
         self._built: dict[tuple[str | None, Hashable], Player] = {}
+        # By whether it plays for the opponent.
+        self._joint: dict[bool, tuple[Evaluated, JointActor]] = {}
+        rival = opponent.player if opponent else None
+        for is_rival, each in (
+            (False, run),
+            (True, rival.run if isinstance(rival, Saved) else None),
+        ):
+            if each and not is_bare and self._acts_jointly(each):
+                self._joint[is_rival] = each, JointActor(each.checkpoint, device)
         self.begin_episode(0)
 
     def begin_episode(self, seed: int) -> None:
-        self._seed = seed
+        self._seed, self._has_begun = seed, False
+        self._earned: dict[Hashable, float] = {}  # by each agent since it has last acted
+        self._seated: dict[Hashable, Player] = {}
         self.lineup: dict[Hashable, str | None] = {}
         self.side = self._sides[seed % len(self._sides)] if self._sides else None
 
+    def act_all(self, step: Step, explore: bool) -> ByAgent:
+        """The action of each agent whose turn it is after `step`."""
+        self._infos, self._proposed = step.infos, {}
+        for is_rival, (run, actor) in self._joint.items():
+            with explained(f"The policies of {run.checkpoint.folder} cannot play this env"):
+                if not self._has_begun:
+                    seat = functools.partial(self._seat_jointly, is_rival)
+                    actor.begin(mapping.episode_id(self._seed), step, seat)
+                self._proposed[is_rival] = actor.act(explore)
+        self._has_begun, actions = True, {}
+        for agent, obs in step.observations.items():
+            if step.terminateds.get(agent) or step.truncateds.get(agent):
+                continue
+            if (proposed := self._proposed.get(self._is_rival(agent))) is None:
+                actions[agent] = self.act(agent, obs, explore, self._earned.pop(agent, 0.0))
+            elif agent in proposed:
+                actions[agent] = proposed[agent]
+        return actions
+
+    def observe(self, actions: ByAgent, step: Step, explore: bool) -> None:
+        for agent, reward in step.rewards.items():
+            self._earned[agent] = self._earned.get(agent, 0.0) + _number(reward)
+        for is_rival, (run, actor) in self._joint.items():
+            others = {a: each for a, each in actions.items() if self._is_rival(a) != is_rival}
+            with explained(f"The policies of {run.checkpoint.folder} cannot play this env"):
+                actor.observe(step, others, explore)
+        if getattr(self.wrapping.env, "has_new_life", False) is True:  # see `atari.WholeGames`
+            self.of(None).reset()
+
     def of(self, agent: Hashable) -> Player:
         """The same one throughout an episode. None is the agent of a single-agent env."""
-        if agent not in self.lineup:
+        if agent not in self._seated:
             policy_id = None
-            if self.side is None or agent in self.side:
+            if not self._is_rival(agent):
                 policy_id = choose(self.checkpoint, self._only or self._mapped(agent))
             if (policy_id, agent) not in self._built:
                 self._built[policy_id, agent] = self._build(policy_id, agent)
             player = self._built[policy_id, agent]
-            if any(player is self._built[who, other] for other, who in self.lineup.items()):
+            if any(player is other for other in self._seated.values()):
                 raise UsageError(
                     "A loaded policy remembers one agent's past, and this opponent has to play "
                     "several. Give it as PATH or PATH:ID instead."
                 )
             player.reset()
-            for space in _sampled_spaces(player):
-                space.seed(self._seed * 1000 + len(self.lineup))
-            self.lineup[agent] = policy_id
-        return self._built[self.lineup[agent], agent]
+            self._seed_spaces(_sampler_of(player))
+            self._seated[agent], self.lineup[agent] = player, policy_id
+        return self._seated[agent]
 
     def act(self, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
-        player = self.of(agent)
+        player, info = self.of(agent), self._infos.get(agent, {})
         if agent is None:
-            return player.act(obs, explore, reward=reward)
+            return player.act(obs, explore, reward=reward, info=info)
         # The agents' spaces may differ, and a network knows only its own.
         with explained(f"{self.lineup[agent] or 'The opponent'} cannot play agent {agent!r}"):
-            return player.act(obs, explore, reward=reward)
+            return player.act(obs, explore, reward=reward, info=info)
+
+    def _is_rival(self, agent: Hashable) -> bool:
+        return self.side is not None and agent not in self.side
+
+    def _acts_jointly(self, run: Evaluated) -> bool:
+        """Against an opponent only for the user's connectors, as the other side needs stand-ins."""
+        layer, known = multi_agent_layer(self.wrapping.env), agents_known_to(run.checkpoint)
+        if (
+            layer is None
+            or not known
+            or not known >= set(agents_of(layer))
+            or self.wrapping.missing
+        ):
+            return False
+        return self._opponent is None or has_users_connectors(run.checkpoint)
+
+    def _seat_jointly(self, is_rival: bool, agent: Hashable, episode: object) -> str:
+        """An agent of the other side gets the module that it would have had, and is overruled."""
+        run, actor = self._joint[is_rival]
+        is_own = self._is_rival(agent) == is_rival
+        player = self._opponent.player if self._opponent else None
+        policy_id = player.policy_id if is_rival and isinstance(player, Saved) else self._only
+        if not is_own and isinstance(player, Saved) and player.run is self._run:
+            policy_id = self._only if is_rival else player.policy_id
+        elif policy_id is None or (not is_own and len(run.checkpoint.modules) > 1):
+            policy_id = run.seating.policy_of(agent, self._seed, episode)
+        policy_id = choose(run.checkpoint, policy_id)
+        if is_own:
+            check_actions(self.wrapping.env, agent, actor.action_spaces[agent])
+            check_actions(self.wrapping.env, agent, run.checkpoint.modules[policy_id].action_space)
+            self.lineup[agent] = None if is_rival else policy_id
+        self._seed_spaces(actor.module(policy_id))
+        return policy_id
+
+    def _seed_spaces(self, owner: object) -> None:
+        """A random player draws from its action space, which has a generator of its own."""
+        for name in ("action_space", "action_space_for_sampling", "space"):
+            if isinstance(space := getattr(owner, name, None), Space):
+                space.seed(self._seed * 1000 + len(self.lineup))
 
     def _build(self, policy_id: str | None, agent: Hashable) -> Player:
         if policy_id is not None:
-            return self._load(Saved(self.checkpoint, policy_id), agent)
+            return self._load(Saved(self._run, policy_id), agent)
         assert self._opponent and self._only
         player, env = self._opponent.player, self.wrapping.env
         if player is None:
@@ -110,49 +204,25 @@ class Players:
         return self._load(player, agent) if isinstance(player, Saved) else Scripted(player)
 
     def _load(self, saved: Saved, agent: Hashable) -> Policy:
-        checkpoint, missing = saved.checkpoint, self.wrapping.missing
-        pipeline = checkpoint.env_to_module
-        known = getattr(pipeline.observation_space, "spaces", ()) if pipeline else ()
-        is_known = agent is not None and agent in known
+        checkpoint, missing = saved.run.checkpoint, self.wrapping.missing
+        is_known = agent in agents_known_to(checkpoint)
         actor = serving.build_actor(
             checkpoint, saved.policy_id, agent if is_known else None, self.device
         )
         check_actions(self.wrapping.env, agent, actor.action_space)
-        if missing and checkpoint is not self.checkpoint:
-            missing = pooled_normalizers(checkpoint)
-        return Policy(serving.normalized(checkpoint, actor, missing))
+        if missing and saved.run is not self._run:
+            missing = saved.run.normalizers
+        return Policy(serving.normalized(actor, missing))
 
     def _mapped(self, agent: Hashable) -> str | None:
-        checkpoint = self.checkpoint
-        if agent is None:
-            return None
-        function = mapping.function_of(checkpoint)
-        if callable(function):
-            return mapping.ask(checkpoint, function, agent, self._seed)
-        if checkpoint.folder.trusted:
-            raise refusal(name_of(function), "policy_mapping_fn", checkpoint)
-        if agent in checkpoint.modules:
-            warn(
-                "Each agent is assumed to be played by the policy of its name. To ask the run's "
-                "policy_mapping_fn instead, pass trusted=True (--trusted)."
-            )
-            return str(agent)
-        raise UsageError(
-            f"{checkpoint.folder} holds the policies {sorted(checkpoint.modules)}, and only its "
-            "policy_mapping_fn tells which plays which agent. Pass trusted=True (--trusted) to run "
-            "that code, policy_id (--policy) to let one policy play all agents, or opponent "
-            "(--opponent) to measure one policy against another."
-        )
+        return None if agent is None else self._run.seating.policy_of(agent, self._seed)
 
 
-def _sampled_spaces(player: Player) -> list[Space]:
-    """A random opponent draws from its action space, which has a generator of its own."""
+def _sampler_of(player: Player) -> object:
     if isinstance(player, Scripted):
-        return [player.space] if isinstance(player, RandomMoves) else []
+        return player
     actor: Any = getattr(player._actor, "inner", player._actor)
-    owner = actor.module if hasattr(actor, "module") else actor.policy
-    found = [getattr(owner, name, None) for name in ("action_space", "action_space_for_sampling")]
-    return [space for space in found if isinstance(space, Space)]
+    return actor.module if hasattr(actor, "module") else actor.policy
 
 
 @dataclasses.dataclass
@@ -161,6 +231,7 @@ class Episode:
     length: int = 0
     lineup: dict[Hashable, str | None] = dataclasses.field(default_factory=dict)
     side: tuple[Hashable, ...] | None = None  # the agents that faced the opponent
+    actions: list[ByAgent] = dataclasses.field(default_factory=list)  # if they were asked for
     course: bytes = b""  # with several agents, a digest of all that they saw and did
 
     @property
@@ -183,6 +254,7 @@ def play(
     explore: bool,
     max_steps: int | None,
     show: Callable[[], None],
+    keeps_actions: bool = False,
 ) -> Episode:
     """`show` is called for each state of the env. The process's generators stay as they were."""
     env, is_multi = wrapping.env, multi_agent_layer(wrapping.env) is not None
@@ -190,42 +262,56 @@ def play(
     players.begin_episode(seed)
     course = xxhash.xxh3_64()
     with rngs_preserved(seed), wrapping.episode():
-        first, _ = env.reset(seed=seed)
-        observations: ByAgent = first if is_multi else {None: first}
-        earned: dict[Hashable, float] = {}  # by each agent since it has last acted
-        is_over = False
+        first, info = env.reset(seed=seed)
+        step = (
+            Step(copy.deepcopy(first), {}, {}, {}, info)
+            if is_multi
+            else Step({None: first}, {}, {}, {}, {None: info})
+        )
         show()
-        while not is_over and episode.length != max_steps:
-            actions = {
-                agent: players.act(agent, obs, explore, earned.pop(agent, 0.0))
-                for agent, obs in observations.items()
-            }
+        while not _is_over(step) and episode.length != max_steps:
+            actions = players.act_all(step, explore)
+            if keeps_actions:
+                episode.actions.append(copy.deepcopy(actions))
             if is_multi:
-                for leaf in tree.flatten([*observations.values(), *actions.values()]):
+                for leaf in tree.flatten([*step.observations.values(), *actions.values()]):
                     course.update(np.asarray(leaf).tobytes())
-            observations, rewards, is_over = (_step_all if is_multi else _step_one)(env, actions)
-            for agent, reward in rewards.items():
-                earned[agent] = earned.get(agent, 0.0) + _number(reward)
+            step = _step(env, actions)
+            for agent, reward in step.rewards.items():
                 episode.returns[agent] += wrapping.tap.reward if wrapping.tap else _number(reward)
+            players.observe(actions, step, explore)
             episode.length += 1
             show()
     episode.lineup, episode.side, episode.course = players.lineup, players.side, course.digest()
     return episode
 
 
-def _step_one(env: Env, actions: ByAgent) -> tuple[ByAgent, ByAgent, bool]:
-    obs, reward, terminated, truncated, _ = env.step(actions[None])
-    return {None: obs}, {None: reward}, bool(terminated or truncated)
+def rewards_of(wrapping: Wrapping, seed: int, actions: list[ByAgent]) -> list[ByAgent]:
+    """Of the same actions once more, as far as the episode goes."""
+    found = []
+    with rngs_preserved(seed), wrapping.episode():
+        wrapping.env.reset(seed=seed)
+        for each in copy.deepcopy(actions):
+            step = _step(wrapping.env, each)
+            found.append({**step.rewards, _ALL: _is_over(step)})
+            if _is_over(step):
+                break
+    return found
 
 
-def _step_all(env: Env, actions: ByAgent) -> tuple[ByAgent, ByAgent, bool]:
-    observations, rewards, terminated, truncated, _ = env.step(actions)
-    going = {
-        agent: obs
-        for agent, obs in observations.items()
-        if not terminated.get(agent) and not truncated.get(agent)
-    }
-    return going, rewards, bool(terminated.get(_ALL) or truncated.get(_ALL))
+def _step(env: Env, actions: ByAgent) -> Step:
+    """A copy, as a connector may write into an observation, and an env may use its dicts again."""
+    if None in actions:
+        obs, reward, terminated, truncated, info = env.step(actions[None])
+        return Step(
+            {None: obs}, {None: reward}, {_ALL: terminated}, {_ALL: truncated}, {None: info}
+        )
+    observations, *rest = env.step(actions)
+    return Step(copy.deepcopy(observations), *map(dict, rest))
+
+
+def _is_over(step: Step) -> bool:
+    return bool(step.terminateds.get(_ALL) or step.truncateds.get(_ALL))
 
 
 def _number(reward: Any) -> float:

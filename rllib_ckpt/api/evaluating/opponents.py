@@ -6,22 +6,21 @@ A side is one agent, or a team.
 import copy
 import dataclasses
 import os
-import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 
-from rllib_ckpt.api import mapping
 from rllib_ckpt.api.evaluating import envs
-from rllib_ckpt.api.text import warn
+from rllib_ckpt.api.evaluating.task import Evaluated, evaluated
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading import eras, newest
+from rllib_ckpt.reading.records import fields_of
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.rllib.simulators.nesting import Env, agents_of
-from rllib_ckpt.serving.networks import choose, trained_ids
+from rllib_ckpt.serving.networks import acting_ids, choose, trained_ids
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import is_rllib_file, is_segment
@@ -34,7 +33,7 @@ Side = tuple[Hashable, ...]
 class Saved:
     """One policy of a checkpoint whose files have been read."""
 
-    checkpoint: Checkpoint
+    run: Evaluated
     policy_id: str
 
 
@@ -53,7 +52,7 @@ class Scripted:
     def __init__(self, function: Callable[[Any], Any]) -> None:
         self._function = function
 
-    def act(self, obs: Any, explore: bool, reward: float) -> Any:
+    def act(self, obs: Any, explore: bool, reward: float, info: Any = None) -> Any:
         return self._function(obs)
 
     def reset(self) -> None:
@@ -89,8 +88,9 @@ def contender(checkpoint: Checkpoint, policy_id: str | None) -> str:
     return choose(checkpoint, policy_id)
 
 
-def find(given: OpponentChoice, checkpoint: Checkpoint, policy_id: str | None) -> Opponent:
-    """While `checkpoint` is open. The result needs no files, so it outlasts their pruning."""
+def find(given: OpponentChoice, run: Evaluated, policy_id: str | None) -> Opponent:
+    """While the checkpoint is open. The result needs no files, so it outlasts their pruning."""
+    checkpoint = run.checkpoint
     if isinstance(given, Opponent):
         return given
     if isinstance(given, Policy):
@@ -98,7 +98,7 @@ def find(given: OpponentChoice, checkpoint: Checkpoint, policy_id: str | None) -
     if callable(given):
         return Opponent(getattr(given, "__name__", type(given).__name__), given)
     if isinstance(given, str) and given in checkpoint.modules:
-        return _saved(checkpoint, given)
+        return _saved(run, given)
     if given == RANDOM:
         return Opponent("random moves", None)
     path, its_id = _path_and_id(given, checkpoint)
@@ -110,11 +110,13 @@ def find(given: OpponentChoice, checkpoint: Checkpoint, policy_id: str | None) -
                 f"Name one of the opponent's policies {sorted(other.modules)}, as in "
                 f"{path}:{next(iter(other.modules), 'ID')}."
             )
-        return _saved(other, its_id)
+        return _saved(evaluated(other), its_id)
 
 
-def sides_of(checkpoint: Checkpoint, policy_id: str, env: Env) -> list[Side]:
-    """Those that it had in training, if the mapping function tells. Else all that it fits."""
+def sides_of(
+    run: Evaluated, policy_id: str, env: Env, given: Iterable[Hashable] | None
+) -> list[Side]:
+    """The `given` one, or those that it had in the run. Else the one that alone fits its spaces."""
     # RLlib's PettingZoo wrappers have a set's order.
     agents = sorted(agents_of(envs.multi_agent_layer(env)), key=str)
     if len(agents) < 2:
@@ -122,22 +124,41 @@ def sides_of(checkpoint: Checkpoint, policy_id: str, env: Env) -> list[Side]:
             "An opponent needs a multi-agent env with at least two `possible_agents`, and this one "
             f"has {agents or 'none'}."
         )
-    if mapped := mapping.sides_played(checkpoint, policy_id, agents):
-        return mapped
-    if policy_id in agents:
-        return [(policy_id,)]
-    teams = _teams(agents)
-    if policy_id in teams:
-        return [teams[policy_id]]
-    module = checkpoint.modules[policy_id]
-    fits = {side: min(_fit(module, env, agent) for agent in side) for side in teams.values()}
-    sides = [side for side, fit in fits.items() if fit == max(fits.values())]
-    if len(sides) > 1 and len(trained_ids(checkpoint)) > 1 and not checkpoint.folder.trusted:
-        warn(
-            f"The run trains several policies, and {policy_id!r} is assumed to play every side. To "
-            "give it only those that it had in training, pass trusted=True (--trusted)."
-        )
-    return sides
+    if given is not None:
+        return [_named(agents, given)]
+    checkpoint, had = run.checkpoint, None
+    if only_policy(checkpoint) is None:
+        had = run.seating.sides(policy_id, agents)
+    if proper := [side for side in had or () if 0 < len(side) < len(agents)]:
+        return sorted(proper, key=str)
+    fits = {agent: _fit(checkpoint.modules[policy_id], env, agent) for agent in agents}
+    fitting = tuple(agent for agent in agents if fits[agent] == max(fits.values()))
+    if len(fitting) == 1:
+        return [fitting]
+    is_known = had is not None or only_policy(checkpoint) is not None
+    if is_known and len(agents) == 2:  # it has played both, or is a league's member out of play
+        return [(agent,) for agent in fitting]
+    problem = f"{checkpoint.folder} does not tell which of the agents {agents} are the side of {policy_id!r}."
+    advice = "side=[...] (--side AGENT, once for each agent of a team)"
+    if is_known or callable(run.seating.function):
+        raise UsageError(f"{problem} Pass {advice}.")
+    raise run.seating.refusal(f"{problem} Its policy_mapping_fn may.", advice)
+
+
+def only_policy(checkpoint: Checkpoint) -> str | None:
+    """If the run has no other. The old stack may have saved only those that it trains."""
+    had = fields_of(checkpoint.state.get("worker")).get("policy_ids") or ()
+    acting = acting_ids(checkpoint)
+    return acting[0] if len(acting) == 1 and len(had) <= 1 else None
+
+
+def _named(agents: list[Hashable], given: Iterable[Hashable]) -> Side:
+    is_several = isinstance(given, Iterable) and not isinstance(given, str)
+    names = set(map(str, given if is_several else [given]))
+    side = tuple(agent for agent in agents if str(agent) in names)
+    if len(side) != len(names) or not 0 < len(side) < len(agents):
+        raise UsageError(f"side (--side) must be some of the agents {agents}, not {sorted(names)}.")
+    return side
 
 
 def read_ahead(checkpoint: Checkpoint) -> None:
@@ -149,9 +170,9 @@ def read_ahead(checkpoint: Checkpoint) -> None:
             folder[name]
 
 
-def _saved(checkpoint: Checkpoint, policy_id: str) -> Opponent:
-    read_ahead(checkpoint)
-    return Opponent(f"{policy_id} of {checkpoint.folder}", Saved(checkpoint, policy_id))
+def _saved(run: Evaluated, policy_id: str) -> Opponent:
+    read_ahead(run.checkpoint)
+    return Opponent(f"{policy_id} of {run.checkpoint.folder}", Saved(run, policy_id))
 
 
 def _likely_id(other: Checkpoint, policy_id: str | None) -> str | None:
@@ -173,15 +194,6 @@ def _path_and_id(given: Any, checkpoint: Checkpoint) -> tuple[CheckpointPath, st
         f"There is no opponent {os.fspath(given)!r}. Give {RANDOM!r}, one of the policies "
         f"{sorted(checkpoint.modules)}, or a checkpoint as PATH or PATH:ID."
     )
-
-
-def _teams(agents: list[Hashable]) -> dict[Hashable, Side]:
-    """By PettingZoo's way to name them: red_0 and red_1 against blue_0. Or each on its own."""
-    teams: dict[Hashable, Side] = {}
-    for agent in agents:
-        name = re.sub(r"_\d+$", "", str(agent))
-        teams[name] = (*teams.get(name, ()), agent)
-    return teams if len(teams) > 1 else {agent: (agent,) for agent in agents}
 
 
 def _fit(module: Module, env: Env, agent: Hashable) -> tuple[bool, bool]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import math
 import os
 import posixpath
@@ -11,8 +12,10 @@ from typing import Any, Literal
 
 import numpy as np
 
+from rllib_ckpt import credentials
 from rllib_ckpt.api.evaluating import envs
-from rllib_ckpt.errors import UsageError, explained, printable
+from rllib_ckpt.errors import UsageError, explained, printable, shortened
+from rllib_ckpt.reading.records import name_of
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.serving.export import drafted, require_extra
 from rllib_ckpt.storage.location import is_uri
@@ -20,6 +23,7 @@ from rllib_ckpt.storage.location import is_uri
 # By ending, the packages that write such a file.
 _VIDEOS = {".gif": ["imageio"], ".mp4": ["imageio", "imageio_ffmpeg"]}
 _PLOTS = {ending: ["matplotlib"] for ending in (".png", ".svg", ".pdf", ".jpg", ".jpeg")}
+_MOST_SHOWN, _DEEPEST = 100, 10  # of a value in a task
 _FASTEST_GIF = 20  # milliseconds to a frame. Browsers slow down what is faster.
 
 
@@ -36,6 +40,8 @@ class Evaluation:
         opponent: Who that was, if there was one.
         wins: The episodes in which an agent of the policy's had a higher return than all of the
             opponent's. `losses` are the reverse, and the rest are draws.
+        task: What was played: the "env", its "env_config", and as "state" the numbers and texts
+            that the run had changed in the env, such as a curriculum's level.
     """
 
     checkpoint: str
@@ -48,6 +54,7 @@ class Evaluation:
     opponent: str | None = None
     wins: int | None = None
     losses: int | None = None
+    task: dict[str, Any] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
     def mean(self) -> float:
@@ -78,6 +85,7 @@ class Evaluation:
         error = f" ± {self.standard_error:.2f} (standard error)" if count > 1 else ""
         lines = [
             self.checkpoint + ("" if self.iteration is None else f", iteration {self.iteration}"),
+            f"task: {task_text(self.task)}",
             f"mean return {self.mean:.2f}{error} over {_episodes(count)}, "
             f"from {min(self.returns):.2f} to {max(self.returns):.2f}",
             f"mean length {np.mean(self.lengths):.1f}",
@@ -106,6 +114,29 @@ class Evaluation:
             f"{policy_id} as {agent}: mean return {np.mean(each):.2f} over {_episodes(len(each))}"
             for (policy_id, agent), each in sorted(seats.items())
         ]
+
+
+def described(**task: Any) -> dict[str, Any]:
+    """As JSON can hold it, and without credentials."""
+
+    def plain(value: Any, depth: int = 0) -> Any:
+        if isinstance(value, np.generic | np.ndarray) and value.size <= _MOST_SHOWN:
+            value = value.tolist()
+        if isinstance(value, dict) and depth < _DEEPEST:
+            return {str(key): plain(each, depth + 1) for key, each in value.items()}
+        if isinstance(value, list | tuple) and len(value) <= _MOST_SHOWN and depth < _DEEPEST:
+            return [plain(each, depth + 1) for each in value]
+        if isinstance(value, float) and not math.isfinite(value):
+            return str(value)
+        return value if isinstance(value, str | int | float | None) else f"<{name_of(value)}>"
+
+    return credentials.without(plain(task))
+
+
+def task_text(task: dict[str, Any]) -> str:
+    settings = [*task.get("env_config", {}).items(), *task.get("state", {}).items()]
+    parts = [f"{key}={shortened(json.dumps(value), 60)}" for key, value in settings]
+    return ", ".join([str(task.get("env")), *parts])
 
 
 def cancels_out(evaluation: Evaluation) -> bool:

@@ -1,0 +1,149 @@
+"""Acting for all agents of a new-stack episode at once, as a MultiAgentEnvRunner does.
+
+The agents share the two pipelines and one episode, so a connector sees all of them.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+
+from rllib_ckpt.reading.records import name_of, short_name
+from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
+from rllib_ckpt.serving import pipelines, proof
+from rllib_ckpt.serving.classes import is_rllibs, real
+from rllib_ckpt.serving.networks import acting_ids, rebuild_network, rebuilding, restore_module
+from rllib_ckpt.state.devices import Device, to_device
+from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
+
+ByAgent = dict[Hashable, Any]
+
+
+class Step(NamedTuple):
+    """What a multi-agent env has returned. A reset has only the observations and the infos."""
+
+    observations: ByAgent
+    rewards: ByAgent
+    terminateds: ByAgent
+    truncateds: ByAgent
+    infos: ByAgent
+
+
+def agents_known_to(checkpoint: Checkpoint) -> set[Hashable]:
+    """Those that its pipelines have spaces for. Empty unless they are multi-agent ones."""
+    saved = checkpoint.env_to_module
+    if not saved or "AgentToModuleMapping" not in [short_name(c.cls) for c in saved.connectors]:
+        return set()
+    return set(getattr(saved.observation_space, "spaces", ()))
+
+
+def has_users_connectors(checkpoint: Checkpoint) -> bool:
+    both = filter(None, (checkpoint.env_to_module, checkpoint.module_to_env))
+    return not all(is_rllibs(name_of(each.cls)) for saved in both for each in saved.connectors)
+
+
+class JointActor:
+    """A module is built and proven when it first gets an agent, as a league has many."""
+
+    def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        with rebuilding(checkpoint, "the connectors"):
+            saved = pipelines.saved_or_default(checkpoint, acting_ids(checkpoint)[0])
+            self._to_module, self._to_env = (pipelines.build(checkpoint, s, device) for s in saved)
+            self.network = self._network()
+        checkpoint.require_settings("config={...} (--config KEY=VALUE)")
+        self.action_spaces = dict(self._to_module.input_action_space.spaces)
+        self._proven: set[str] = set()
+        self._shared: dict[str, Any] = {}
+
+    def begin(
+        self, name: str, first: Step, seat: Callable[[Hashable, MultiAgentEpisode], str]
+    ) -> None:
+        """`seat` names an agent's module, once in an episode, and asks for it with `module`."""
+        self._episode = episode = OrderedEpisode(
+            observation_space=dict(self._to_module.input_observation_space.spaces),
+            action_space=self.action_spaces,
+            agent_to_module_mapping_fn=seat,
+        )
+        episode.id_ = name
+        episode.add_env_reset(observations=first.observations, infos=first.infos)
+        episode.agent_episodes = sorted_dict(episode.agent_episodes)
+        self._latest = {Columns.OBS: first.observations, Columns.INFOS: first.infos}
+
+    def act(self, explore: bool) -> ByAgent:
+        """For the env, the action of each agent whose turn it is."""
+        outputs: dict[str, Any] = {}
+        if inputs := self._inputs(explore):
+            with torch.no_grad():
+                if explore:
+                    steps = self._checkpoint.counters.get("num_env_steps_sampled", 0)
+                    outputs = self.network.forward_exploration(inputs, t=steps)
+                else:
+                    outputs = self.network.forward_inference(inputs)
+            outputs = self._to_env(batch=outputs, **self._context(explore))
+        self._actions = outputs.pop(Columns.ACTIONS, [{}])[0]
+        for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, [self._actions])[0]
+        self._extras: dict[Hashable, dict[str, Any]] = {}
+        for column, (by_agent,) in outputs.items():
+            for agent, value in by_agent.items():
+                self._extras.setdefault(agent, {})[column] = value
+        return dict(for_env)
+
+    def observe(self, step: Step, others: ByAgent, explore: bool) -> None:
+        """`others` are the actions that the env was sent in place of ours."""
+        episode, actions = self._episode, {**self._actions, **others}
+        episode.add_env_step(
+            step.observations,
+            actions,
+            step.rewards,
+            step.infos,
+            terminateds=step.terminateds,
+            truncateds=step.truncateds,
+            extra_model_outputs=self._extras,
+        )
+        columns = Columns.OBS, Columns.REWARDS, Columns.TERMINATEDS, Columns.TRUNCATEDS
+        self._latest = dict(zip((*columns, Columns.INFOS), step, strict=True))
+        self._latest[Columns.ACTIONS] = actions
+        if episode.is_done:  # at which a connector may forget it
+            episode.agent_episodes = {a: e for a, e in episode.agent_episodes.items() if len(e)}
+            self._inputs(explore)
+
+    def _inputs(self, explore: bool) -> dict[str, Any]:
+        self._shared["vector_env_episodes_map"] = {}
+        latest = {column: [value] for column, value in self._latest.items()}
+        return self._to_module(batch={}, **self._context(explore), **latest)
+
+    def _context(self, explore: bool) -> dict[str, Any]:
+        return {
+            "rl_module": self.network,
+            "episodes": [self._episode],
+            "explore": explore,
+            "shared_data": self._shared,
+        }
+
+    def module(self, module_id: str) -> Any:
+        if module_id not in self._proven:
+            proof.prove(self._checkpoint, module_id)
+            self._proven.add(module_id)
+        if module_id not in self.network:
+            module = rebuild_network(self._checkpoint, module_id, to_act=True)
+            self.network.add_module(module_id, to_device(module, self._device))
+            self.network.framework = "torch"  # though a heuristic has none
+        return self.network[module_id]
+
+    def _network(self) -> Any:
+        checkpoint = self._checkpoint
+        saved = checkpoint.folder.need(CONSTRUCTOR, f"{LEARNER}/rl_module")
+        cls = real(saved["class"], "MultiRLModule class", checkpoint)
+        if cls is MultiRLModule:
+            return MultiRLModule()
+        # The user's own may pass one module's output to another, as with a shared encoder.
+        args, kwargs = real(saved["ctor_args_and_kwargs"], "MultiRLModule's setting", checkpoint)
+        network = cls(*args, **kwargs)
+        for key in checkpoint.modules:
+            restore_module(checkpoint, key, network[key])
+        return to_device(network, self._device)
