@@ -8,6 +8,7 @@ TITLES = {
     "enabled": "Enabled",
     "restores": "Restores and trains on",
     "serves": "Serves",
+    "evaluates": "Evaluates as RLlib",
     "resumes": "Resumes exactly",
 }
 

@@ -8,12 +8,14 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import ray
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.env.env_context import EnvContext
 from sweep_capture import capture
 from sweep_catalog import EXAMPLES, Example
+from sweep_evaluation import EPISODES, MAX_STEPS, Referee, evaluating
 from sweep_outcomes import Outcome
 
 import rllib_ckpt as rc
@@ -73,6 +75,23 @@ class Stages:
                 reason = str(error).replace(saved.path, "the run")
                 return Outcome("refused", f"{policy_id}: {reason}", str(error))
         return Outcome("yes")
+
+    def evaluates(self) -> Outcome:
+        path = os.path.abspath("evaluated")
+        with _built(rc.enable(evaluating(self._config), verify_every=0)) as algorithm:
+            self._train(algorithm)
+            algorithm.save(path)
+            referee = Referee(algorithm)
+            expected = referee.returns()
+            if referee.returns() != expected:
+                return Outcome("not deterministic", details="RLlib's own returns do not repeat.")
+        try:
+            found = rc.evaluate(path, episodes=EPISODES, max_steps=MAX_STEPS, trusted=True).returns
+        except rc.CheckpointError as error:
+            return Outcome("refused", str(error).replace(path, "the run"), traceback.format_exc())
+        if len(found) == len(expected) and np.allclose(found, expected, rtol=1e-5, atol=1e-5):
+            return Outcome("yes")
+        return Outcome("no", f"{found}, and RLlib has {expected}")
 
     def resumes(self) -> Outcome:
         try:

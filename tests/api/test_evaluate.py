@@ -95,7 +95,6 @@ def test_an_env_may_have_the_name_of_its_module(run, tmp_path, monkeypatch):
     assert rc.evaluate(run, "my_envs.Short", 1).returns == rc.evaluate(run, episodes=1).returns
 
 
-@pytest.mark.filterwarnings("ignore:.*env_config", "ignore:.*Wrap the env")
 @pytest.mark.parametrize(
     "options, message",
     [
@@ -104,6 +103,8 @@ def test_an_env_may_have_the_name_of_its_module(run, tmp_path, monkeypatch):
         ({"env": "Pendulm-v1"}, "no env 'Pendulm-v1'"),
         ({"env": "no.such.Env"}, "does not import"),
         ({"env": 3}, "env must be"),
+        ({"env": short_pendulum(), "env_config": {"g": 1}}, "takes no config"),
+        ({"env_config": {"gravity": 1}}, "--config env_config=null"),
         ({"episodes": 0}, "episodes must be"),
         ({"video": "a.txt"}, r"\.gif or \.mp4"),
     ],
@@ -114,7 +115,7 @@ def test_wrong_use_is_named(run, options, message):
 
 
 def test_an_env_that_differs_from_the_trained_one_is_named(run, build, tmp_path):
-    with pytest.warns(UserWarning, match="this env takes Box.-1.0"):
+    with pytest.raises(rc.CheckpointError, match="this env takes Box.-1.0"):
         rc.evaluate(run, gym.wrappers.RescaleAction(short_pendulum(), -1, 1), episodes=1)
     build(brief("PPO", "new", "multi")).save(tmp_path)
     (env := TwoCartPoles()).action_spaces["right"] = gym.spaces.Discrete(9)
@@ -151,8 +152,7 @@ def test_each_agent_is_played_by_its_policy(build, stack, tmp_path):
     found = rc.evaluate(tmp_path, episodes=3, trusted=True)
     assert found.agent_returns == {"left": expected, "right": expected}
     assert found.returns == [2 * each for each in expected] and found.lengths == expected
-    with pytest.raises(rc.CheckpointError, match="policy_mapping_fn"):
-        rc.evaluate(tmp_path, TwoCartPoles)
+    assert rc.evaluate(tmp_path, TwoCartPoles, episodes=3) == found  # by the record of the seats
     assert len(rc.evaluate(tmp_path, TwoCartPoles, episodes=2, policy_id="p1").returns) == 2
 
 
@@ -165,6 +165,8 @@ def test_latecomers_and_a_random_opponent_repeat(build, tmp_path):
     first, again = (rc.evaluate(tmp_path, Latecomers, 6, trusted=True) for _ in range(2))
     assert first == again and first.agent_returns["host"] == first.lengths
     assert first.agent_returns["left"] == [length - 1 for length in first.lengths]
+    with pytest.raises(rc.CheckpointError, match=r"'p1'\] have played it.*--trusted"):
+        rc.evaluate(tmp_path, Latecomers)
 
 
 class Normalized(gym.wrappers.NormalizeReward):
@@ -207,15 +209,23 @@ def test_a_wrappers_statistics_are_applied_once_and_the_rewards_are_raw(build, s
     assert mine.env.obs_rms.count < 1 and mine.update_running_mean
 
 
-def test_a_wrapper_of_the_users_gets_its_state_or_a_warning(build, tmp_path):
+def test_a_wrapper_of_the_users_gets_its_state(build, tmp_path):
     (algorithm := build(tiny("PPO", "new", "box", lr=0.05).environment(Centred), 1)).save(tmp_path)
     offset = np.float32(envs.sub_envs(algorithm.env_runner)[0].get_wrapper_attr("offset") + 0.5)
     expected = by_hand(rc.load_policy(tmp_path), short_pendulum(), range(2), lambda x: x - offset)
     assert rc.evaluate(tmp_path, episodes=2, trusted=True).returns == pytest.approx(expected)
-    with pytest.warns(UserWarning, match="state of Centred is not applied"):
-        rc.evaluate(tmp_path, Centred, episodes=1)
-    with pytest.warns(UserWarning, match="Centred, which this env lacks"):
+    assert rc.evaluate(tmp_path, Centred, episodes=2).returns == pytest.approx(expected)
+    with pytest.raises(rc.CheckpointError, match="had Centred around its env.*--fresh-env"):
         rc.evaluate(tmp_path, short_pendulum, episodes=1)
+    bare = by_hand(rc.load_policy(tmp_path), short_pendulum(), [0])
+    assert rc.evaluate(tmp_path, short_pendulum, 1, fresh_env=True).returns == pytest.approx(bare)
+
+
+@pytest.mark.parametrize("env", [Centred, Normalized])
+def test_a_wrapper_that_learns_is_refused_without_its_state(run, env):
+    with pytest.raises(rc.CheckpointError, match="--fresh-env"):
+        rc.evaluate(run, env, episodes=1)
+    assert rc.evaluate(run, env, episodes=1, fresh_env=True).lengths == [10]
 
 
 @pytest.mark.parametrize("name", ["a.gif", "new folder/a.MP4"])

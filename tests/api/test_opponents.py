@@ -142,24 +142,30 @@ def test_a_game_that_repeats_is_named(run, recwarn):
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_policy_keeps_the_role_that_it_was_trained_in(build, stack, tmp_path):
     config = duel(stack, policy_mapping_fn=lambda agent, *_, **__: f"p{int(agent == 'left')}")
-    build(config).save(tmp_path)
+    (algorithm := build(config)).save(tmp_path)
     found = rc.evaluate(tmp_path, episodes=4, policy_id="p0", opponent="random", trusted=True)
     assert found.players == [{"left": None, "right": "p0"}] * 4
     found = rc.evaluate(tmp_path, policy_id="p0", opponent=tmp_path, trusted=True)
     assert found.opponent == f"p1 of {tmp_path}"
-    with pytest.warns(UserWarning, match="assumed to play every side"):
+    with pytest.raises(rc.CheckpointError, match="--trusted.*--side"):
         rc.evaluate(tmp_path, Duel, policy_id="p0", opponent="random")
+    algorithm.train()
+    algorithm.save(tmp_path)
+    found = rc.evaluate(tmp_path, Duel, 4, policy_id="p0", opponent="random")
+    assert found.players == [{"left": None, "right": "p0"}] * 4
     with pytest.raises(rc.CheckpointError, match="several policies"):
         rc.evaluate(tmp_path, Duel, opponent="random")
 
 
-def test_teams_go_by_their_names(run):
-    found = rc.evaluate(run, Teams, 2, opponent=lambda obs: 0)
-    sides = [sorted(agent for agent, who in each.items() if who) for each in found.players]
-    assert sides == [["blue_0", "blue_1"], ["red_0", "red_1"]]
-    assert found.returns[0] == sum(found.agent_returns[agent][0] for agent in sides[0])
+def test_a_team_is_not_guessed_by_its_names(run):
+    with pytest.raises(rc.CheckpointError, match="--side"):
+        rc.evaluate(run, Teams, opponent="random")
+    side = ["blue_0", "red_1"]
+    found = rc.evaluate(run, Teams, 1, opponent=lambda obs: 0, side=side)
+    assert sorted(agent for agent, who in found.players[0].items() if who) == side
+    assert found.returns[0] == sum(found.agent_returns[agent][0] for agent in side)
     with pytest.raises(rc.CheckpointError, match="has to play several"):
-        rc.evaluate(run, Teams, opponent=rc.load_policy(run, "p1"))
+        rc.evaluate(run, Teams, opponent=rc.load_policy(run, "p1"), side=side)
 
 
 def test_wrong_use_is_named(run, tmp_path):
@@ -197,7 +203,9 @@ def test_a_pettingzoo_game_may_be_given_in_any_form(build, tmp_path):
     build(config.multi_agent(policy_mapping_fn=by_lot, policies_to_train=["p0"])).save(
         tmp_path / "a"
     )
-    play = functools.partial(rc.evaluate, tmp_path / "a", episodes=4, opponent="random")
+    play = functools.partial(
+        rc.evaluate, tmp_path / "a", episodes=4, opponent="random", trusted=True
+    )
     expected = play("rps")
     assert expected.lengths == [3] * 4 and any(expected.returns)
     forms = [rps, rps.__name__, f"{rps.__name__}:parallel_env", rps.parallel_env(max_cycles=3)]

@@ -111,8 +111,8 @@ class EnvState:
                     plain[name] = values[name]
                 elif not self._is_passing(self._owners[key], name):
                     raise NeedsTrust(
-                        f"{run.checkpoint.folder} holds `{name}` of {entry['kind']}, which only its "
-                        "own code can load. If you trust the checkpoint, pass trusted=True "
+                        f"{run.checkpoint.folder} holds `{name}` of {entry['kind']}, which only "
+                        "its own code can load. If you trust the checkpoint, pass trusted=True "
                         f"(--trusted). Or {_OR_FRESH}."
                     )
         return {**entry, "plain": plain, "pieces": [], "rebound": []}

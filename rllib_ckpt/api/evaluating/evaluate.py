@@ -120,8 +120,8 @@ def _require_task(
 ) -> None:
     if task.changes and not recipe.is_used:
         raise UsageError(
-            f"The env {envs.name_of_choice(task.env)} takes no config, so env_config (--set) cannot "
-            f"change {list(task.changes)}. Give as env (--env) a class or function that takes one."
+            f"The env {envs.name_of_choice(task.env)} takes no config, so env_config (--set) "
+            f"cannot change {list(task.changes)}. Give as env (--env) what takes one."
         )
     if wrapping.unknown and not task.is_fresh:
         raise UsageError(

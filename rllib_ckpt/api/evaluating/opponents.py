@@ -138,7 +138,7 @@ def sides_of(
     is_known = had is not None or only_policy(checkpoint) is not None
     if is_known and len(agents) == 2:  # it has played both, or is a league's member out of play
         return [(agent,) for agent in fitting]
-    problem = f"{checkpoint.folder} does not tell which of the agents {agents} are the side of {policy_id!r}."
+    problem = f"{checkpoint.folder} does not tell which of {agents} are the side of {policy_id!r}."
     advice = "side=[...] (--side AGENT, once for each agent of a team)"
     if is_known or callable(run.seating.function):
         raise UsageError(f"{problem} Pass {advice}.")

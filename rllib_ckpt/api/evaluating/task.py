@@ -91,7 +91,8 @@ def evaluated(
         raise UsageError(
             f"The evaluation_config of {checkpoint.folder} has its own {refused[0].strip('_')}, "
             "which only an Algorithm can apply: use `load_algorithm(path).evaluate()`. To play as "
-            "in training, pass config={'evaluation_config': None} (--config evaluation_config=null)."
+            "in training, pass config={'evaluation_config': None} "
+            "(--config evaluation_config=null)."
         )
     groups = checkpoint.extras["runners"] if checkpoint.extras else {}
     has_own = bool(groups.get("eval")) or any(
