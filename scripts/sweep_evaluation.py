@@ -35,7 +35,7 @@ def evaluating(config: AlgorithmConfig) -> AlgorithmConfig:
 
 
 class Referee(RLlibCallback):
-    """Gives the evaluation runner's episodes their seeds, ids and limit, and notes their returns."""
+    """Gives the evaluation runner's episodes their seeds, ids and limit, and notes the returns."""
 
     def __init__(self, algorithm: Algorithm) -> None:
         self._algorithm, runner = algorithm, algorithm.eval_env_runner

@@ -215,7 +215,7 @@ def test_a_wrapper_of_the_users_gets_its_state(build, tmp_path):
     expected = by_hand(rc.load_policy(tmp_path), short_pendulum(), range(2), lambda x: x - offset)
     assert rc.evaluate(tmp_path, episodes=2, trusted=True).returns == pytest.approx(expected)
     assert rc.evaluate(tmp_path, Centred, episodes=2).returns == pytest.approx(expected)
-    with pytest.raises(rc.CheckpointError, match="had Centred around its env.*--fresh-env"):
+    with pytest.raises(rc.CheckpointError, match=r"had Centred around its env.*--fresh-env"):
         rc.evaluate(tmp_path, short_pendulum, episodes=1)
     bare = by_hand(rc.load_policy(tmp_path), short_pendulum(), [0])
     assert rc.evaluate(tmp_path, short_pendulum, 1, fresh_env=True).returns == pytest.approx(bare)

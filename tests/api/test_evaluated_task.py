@@ -141,7 +141,7 @@ def test_all_play_the_newest_stage_of_a_curriculum(build, tmp_path, monkeypatch)
     env_of(runner).unwrapped.level = Level(8)
     algorithm.save(early)
     assert rc.evaluate(early, trusted=True).mean == 18
-    with pytest.raises(rc.CheckpointError, match="`level` of Stairs.*--trusted"):
+    with pytest.raises(rc.CheckpointError, match=r"`level` of Stairs.*--trusted"):
         rc.evaluate(early, Stairs)
 
 
@@ -181,7 +181,7 @@ def test_the_evaluations_own_env_and_way_to_act(build, stack, overrides, tmp_pat
     found = rc.evaluate(tmp_path, episodes=1, trusted=True).mean
     assert found == own_return(algorithm)
     assert found != rc.evaluate(tmp_path, Echo, config={"evaluation_config": None}).mean
-    with pytest.raises(rc.CheckpointError, match="own env_runner_cls.*evaluation_config=null"):
+    with pytest.raises(rc.CheckpointError, match=r"own env_runner_cls.*evaluation_config=null"):
         rc.evaluate(tmp_path, Echo, config={"evaluation_config": {"env_runner_cls": object}})
 
 

@@ -147,7 +147,7 @@ def test_a_policy_keeps_the_role_that_it_was_trained_in(build, stack, tmp_path):
     assert found.players == [{"left": None, "right": "p0"}] * 4
     found = rc.evaluate(tmp_path, policy_id="p0", opponent=tmp_path, trusted=True)
     assert found.opponent == f"p1 of {tmp_path}"
-    with pytest.raises(rc.CheckpointError, match="--trusted.*--side"):
+    with pytest.raises(rc.CheckpointError, match=r"--trusted.*--side"):
         rc.evaluate(tmp_path, Duel, policy_id="p0", opponent="random")
     algorithm.train()
     algorithm.save(tmp_path)

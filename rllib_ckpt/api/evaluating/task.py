@@ -98,7 +98,7 @@ def evaluated(
     has_own = bool(groups.get("eval")) or any(
         checkpoint.config.get(key) for key in ("evaluation_interval", "evaluation_num_env_runners")
     )
-    has_own &= "evaluation_config" not in given
+    has_own &= given.get("evaluation_config", {}) is not None
     count = checkpoint.config.get(f"{'evaluation_' * has_own}num_env_runners") or 0
     found = groups.get("eval" if has_own else "train", {})
     runners = [each for index, each in sorted(found.items()) if index] or list(found.values())
