@@ -214,6 +214,7 @@ def test_an_atari_game_is_wrapped_and_scored_as_on_the_old_stack(build, tmp_path
     (algorithm := build(config.evaluation(evaluation_duration=1))).save(tmp_path)
     found = rc.evaluate(tmp_path, episodes=1, trusted=True)
     runner = algorithm.eval_env_runner
+    runner.set_weights(algorithm.get_weights())
     reset = runner.env.unwrapped.reset
     runner.env.unwrapped.reset = lambda **_: reset(seed=0)
     while not (games := runner.get_metrics()):

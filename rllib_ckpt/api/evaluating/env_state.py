@@ -91,7 +91,8 @@ class EnvState:
                     f"{run.checkpoint.folder} lacks `{name}` of {entry['kind']}, as {why}. Give an "
                     f"env that has it, and {_OR_FRESH}."
                 )
-            if schema.names_in(entry):
+            # In another's task, a wrapper may have to go back to how it was built.
+            if schema.names_in(entry) or (_is_wrapper(key) and self._task.of is not self._own):
                 found[key] = (
                     entry if run.checkpoint.folder.trusted else self._as_data(run, key, entry)
                 )
