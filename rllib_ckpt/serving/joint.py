@@ -57,7 +57,6 @@ class JointActor:
             self.network = self._network()
         checkpoint.require_settings("config={...} (--config KEY=VALUE)")
         self.action_spaces = dict(self._to_module.input_action_space.spaces)
-        self._proven: set[str] = set()
         self._shared: dict[str, Any] = {}
 
     def begin(
@@ -126,11 +125,9 @@ class JointActor:
         }
 
     def module(self, module_id: str) -> Any:
-        if module_id not in self._proven:
-            proof.prove(self._checkpoint, module_id)
-            self._proven.add(module_id)
         if module_id not in self.network:
             module = rebuild_network(self._checkpoint, module_id, to_act=True)
+            proof.prove(self._checkpoint, module_id, module)
             self.network.add_module(module_id, to_device(module, self._device))
             self.network.framework = "torch"  # though a heuristic has none
         return self.network[module_id]
@@ -146,4 +143,5 @@ class JointActor:
         network = cls(*args, **kwargs)
         for key in checkpoint.modules:
             restore_module(checkpoint, key, network[key])
+            proof.prove(checkpoint, key, network[key])
         return to_device(network, self._device)

@@ -34,6 +34,7 @@ from rllib_ckpt.serving.joint import (
     has_users_connectors,
 )
 from rllib_ckpt.serving.networks import choose
+from rllib_ckpt.serving.normalizing import normalized
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.state.devices import Device
 from rllib_ckpt.state.rng import rngs_preserved
@@ -143,7 +144,8 @@ class Players:
         return self._seated[agent]
 
     def act(self, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
-        player, info = self.of(agent), self._infos.get(agent, {})
+        player, info = self.of(agent), self._infos.get(agent)
+        info = info if isinstance(info, dict) else {}
         if agent is None:
             return player.act(obs, explore, reward=reward, info=info)
         # The agents' spaces may differ, and a network knows only its own.
@@ -212,7 +214,7 @@ class Players:
         check_actions(self.wrapping.env, agent, actor.action_space)
         if missing and saved.run is not self._run:
             missing = saved.run.normalizers
-        return Policy(serving.normalized(actor, missing))
+        return Policy(normalized(checkpoint, actor, missing))
 
     def _mapped(self, agent: Hashable) -> str | None:
         return None if agent is None else self._run.seating.policy_of(agent, self._seed)

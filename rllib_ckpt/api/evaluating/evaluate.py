@@ -21,6 +21,7 @@ from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.errors import UsageError, printable, whole_number
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.rllib.simulators.nesting import nested
 from rllib_ckpt.serving.policy import opened
 from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.state.rng import rngs_preserved
@@ -82,7 +83,7 @@ def evaluate(
         # A save to this checkpoint waits for the end of this block, and so not for the episodes.
         with opened(path, trusted, config) as saved:
             run = evaluated(saved, config, path if isinstance(path, Algorithm) else None)
-            checkpoint = run.checkpoint
+            checkpoint, policy_id = run.checkpoint, policy_id or saved.named
             task = env if isinstance(env, Task) else task_of(run, env, env_config, fresh_env)
             recipe = envs.Recipe(task.of.checkpoint, task.env_config, task.of.worker)
             made = stack.enter_context(envs.opened(recipe, task.env, renders=film is not None))
@@ -122,6 +123,15 @@ def _require_task(
         raise UsageError(
             f"The env {envs.name_of_choice(task.env)} takes no config, so env_config (--set) "
             f"cannot change {list(task.changes)}. Give as env (--env) what takes one."
+        )
+    present = {type(each).__name__ for each in nested(wrapping.env).values()}
+    before = [
+        name for each in wrapping.missing if each["of"] == "observation" for name in each["inside"]
+    ]
+    if lacking := [name for name in before if name not in present]:
+        raise UsageError(
+            f"The statistics in {checkpoint.folder} are of what {lacking[0]} gives, and this env "
+            "has no such wrapper. Give as env (--env) one that is wrapped as in the run."
         )
     if wrapping.unknown and not task.is_fresh:
         raise UsageError(
