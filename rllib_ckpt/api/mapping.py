@@ -10,7 +10,7 @@ from typing import Any
 
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from rllib_ckpt.errors import explained
+from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.records import fields_of, name_of
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.components import envs
@@ -18,7 +18,7 @@ from rllib_ckpt.rllib.ordering import EpisodeId
 from rllib_ckpt.rllib.ray_internals import compat, pickling
 from rllib_ckpt.rllib.ray_types import EnvRunner
 from rllib_ckpt.rllib.simulators.nesting import agents_of
-from rllib_ckpt.serving.classes import NeedsTrust, refusal
+from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.state.rng import rngs_preserved
 
 # A function may draw lots, so it is asked many times for each agent.
@@ -84,7 +84,7 @@ class Seating:
 
     def refusal(self, problem: str, or_else: str) -> Exception:
         if not self.checkpoint.folder.trusted:
-            return NeedsTrust(
+            return UsageError(
                 f"{problem} Pass trusted=True (--trusted) to run that code, or {or_else}."
             )
         return refusal(

@@ -99,7 +99,7 @@ def test_an_env_may_have_the_name_of_its_module(run, tmp_path, monkeypatch):
     "options, message",
     [
         ({"env": "CartPole-v1"}, "this env takes Discrete"),
-        ({"env": "MountainCarContinuous-v0"}, "shape"),
+        ({"env": "MountainCarContinuous-v0"}, "this env takes Box"),
         ({"env": "Pendulm-v1"}, "no env 'Pendulm-v1'"),
         ({"env": "no.such.Env"}, "does not import"),
         ({"env": 3}, "env must be"),
@@ -115,7 +115,7 @@ def test_wrong_use_is_named(run, options, message):
 
 
 def test_an_env_that_differs_from_the_trained_one_is_named(run, build, tmp_path):
-    with pytest.raises(rc.CheckpointError, match="this env takes Box.-1.0"):
+    with pytest.raises(rc.CheckpointError, match=r"this env takes Box\(-1"):
         rc.evaluate(run, gym.wrappers.RescaleAction(short_pendulum(), -1, 1), episodes=1)
     build(brief("PPO", "new", "multi")).save(tmp_path)
     (env := TwoCartPoles()).action_spaces["right"] = gym.spaces.Discrete(9)
@@ -262,10 +262,14 @@ def test_it_starts_no_cluster_and_shows_a_bar_on_a_terminal(run, monkeypatch):
     assert done.stdout == "False\n" and "10/10" in done.stderr
 
 
-@pytest.mark.filterwarnings("ignore:.*inferred")
 @pytest.mark.parametrize("name", RELEASES)
 def test_a_checkpoint_of_an_old_release(samples, name):
     env = "Pendulum-v1" if "pendulum" in name else "CartPole-v1"
     path = samples / "releases" / name
-    expected = by_hand(rc.load_policy(path), gym.make(env), [0])
-    assert rc.evaluate(path, env, episodes=1).returns == pytest.approx(expected)
+    config = {"model": {"fcnet_activation": "tanh"}} if "1.10" in name else None
+    expected = by_hand(rc.load_policy(path, config=config), gym.make(env), [0])
+    assert rc.evaluate(path, env, episodes=1, config=config).returns == pytest.approx(expected)
+    if config:
+        assert "--config KEY=VALUE" in command(path, "--env", env, code=2)
+        flags = "--env", env, "--episodes", 1, "--config", "model.fcnet_activation=tanh", "--json"
+        assert command(path, *flags)["returns"] == pytest.approx(expected)

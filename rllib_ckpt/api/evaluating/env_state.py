@@ -21,7 +21,7 @@ from rllib_ckpt.rllib.parts import changes, ownership, scopes
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.simulators import nesting, quirks, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env
-from rllib_ckpt.serving.classes import NeedsTrust, real
+from rllib_ckpt.serving.classes import real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import unpack
@@ -33,6 +33,7 @@ from rllib_ckpt.state.tree import PLAIN
 Entries = dict[str, schema.ChangedAttributes]  # by the names of `parts/scopes.py`
 _OR_FRESH = "pass fresh_env=True (--fresh-env) to play the env as it is built"
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_STATISTICS = {"obs_rms", "return_rms"}
 _OF_POLICY = (gym.ObservationWrapper, gym.ActionWrapper)
 
 
@@ -111,7 +112,7 @@ class EnvState:
                 if name in values and not _has_records(values[name]):
                     plain[name] = values[name]
                 elif not self._is_passing(self._owners[key], name):
-                    raise NeedsTrust(
+                    raise UsageError(
                         f"{run.checkpoint.folder} holds `{name}` of {entry['kind']}, which only "
                         "its own code can load. If you trust the checkpoint, pass trusted=True "
                         f"(--trusted). Or {_OR_FRESH}."
@@ -277,12 +278,15 @@ def _is_wrapper(key: str) -> bool:
 
 
 def _saved(run: Evaluated) -> Entries:
-    """But for Gymnasium's wrappers, of which only the normalising ones bear on play."""
+    """But for Gymnasium's wrappers, and the statistics of its normalising ones. See `Wrapping`."""
     if run.runner is None or "wrappers" not in run.runner:
         return {}
     saved = changes.parsed(unpack_placed(*run.runner["wrappers"][0]))
+    normalizing = {each["wrapper"] for each in run.normalizers}
     return {
-        key: entry
+        key: {**entry, "pieces": [p for p in entry["pieces"] if _STATISTICS.isdisjoint(p["names"])]}
+        if entry["kind"] in normalizing
+        else entry
         for key, entry in saved["objects"].items()
         if saved["unlisted"] and not hasattr(gym.wrappers, entry["kind"])
     }

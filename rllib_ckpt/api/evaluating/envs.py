@@ -23,7 +23,7 @@ from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
 from rllib_ckpt.rllib.simulators.nesting import Env, innermost, layers
-from rllib_ckpt.serving.classes import NeedsTrust, real, refusal
+from rllib_ckpt.serving.classes import real, refusal
 
 # An id, an import path, an env, a PettingZoo game's module, or a class or function that makes one.
 EnvChoice = str | gym.Env | types.ModuleType | Callable[..., Env]
@@ -150,7 +150,7 @@ def _saved(checkpoint: Checkpoint) -> EnvChoice:
             "pettingzoo.classic.tictactoe_v3."
         )
     if not folder.trusted:
-        raise NeedsTrust(
+        raise UsageError(
             f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or "
             "pass trusted=True (--trusted), which imports and runs the checkpoint's code."
         )
