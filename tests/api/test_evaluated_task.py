@@ -217,6 +217,9 @@ def test_an_atari_game_is_wrapped_and_scored_as_on_the_old_stack(build, tmp_path
     runner.set_weights(algorithm.get_weights())
     reset = runner.env.unwrapped.reset
     runner.env.unwrapped.reset = lambda **_: reset(seed=0)
-    while not (games := runner.get_metrics()):
+    games = []
+    while len(games) < 2:  # the first has begun before
         runner.sample()
-    assert found.returns == [games[0].episode_reward] != [0]
+        games += runner.get_metrics()
+    assert found.returns == [games[1].episode_reward] != [0]
+    assert found.lengths[0] > games[1].episode_length / 2  # all three lives
