@@ -223,7 +223,7 @@ class EnvState:
             ):
                 continue
             packed, kinds = run.runner["state"]
-            saved = next(iter(unpack({"envs": packed["envs"]}, kinds)["envs"]), {})
+            saved: dict[str, Any] = next(iter(unpack({"envs": packed["envs"]}, kinds)["envs"]), {})
             values = saved.get(key.partition("/")[2], {})
             values = {k: v for k, v in values.items() if k.strip("_") not in self._task.changes}
             attributes.put(owner, real(values, f"state of {short_name(owner)}", run.checkpoint))

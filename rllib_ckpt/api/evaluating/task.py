@@ -34,6 +34,7 @@ _CONNECTORS = ("_env_to_module_connector", "_module_to_env_connector")
 _REFUSED = """_rl_module_spec env_runner_cls observation_filter custom_preprocessor
     add_default_connectors_to_env_to_module_pipeline _disable_preprocessor_api
     add_default_connectors_to_module_to_env_pipeline _disable_action_flattening""".split()  # noqa: SIM905
+_SEES_REWARDS = ("lstm_use_prev_reward", "attention_use_n_prev_rewards")
 _MAPPING = "policy_mapping_fn"
 
 
@@ -87,7 +88,7 @@ def evaluated(
         if not _is_same(value, checkpoint.config.get(key))
         and (key == "env_config" or key not in given)
     }
-    if refused := sorted(overrides.keys() & _REFUSED):
+    if refused := _refused(checkpoint, overrides):
         raise UsageError(
             f"The evaluation_config of {checkpoint.folder} has its own {refused[0].strip('_')}, "
             "which only an Algorithm can apply: use `load_algorithm(path).evaluate()`. To play as "
@@ -161,6 +162,16 @@ class _Several:
 def _is_same(first: object, second: object) -> bool:
     is_data = isinstance(first, str | int | float | None)
     return first is second or (is_data and first == second)
+
+
+def _refused(checkpoint: Checkpoint, overrides: dict[str, Any]) -> list[str]:
+    found = sorted(overrides.keys() & _REFUSED)
+    if set(overrides.get("policies") or ()) - checkpoint.modules.keys():
+        found.append("policies")
+    models = [fields_of(each.config.get("model")) for each in checkpoint.modules.values()]
+    if "clip_rewards" in overrides and any(m.get(key) for m in models for key in _SEES_REWARDS):
+        found.append("clip_rewards")
+    return found
 
 
 def _with(checkpoint: Checkpoint, changes: dict[str, Any]) -> Checkpoint:

@@ -49,7 +49,7 @@ class Wrapping:
         self._pairs: list[tuple[Env, schema.Normalizer]] = []
         self.missing: list[schema.Normalizer] = []
         for of, (kind, _) in _NORMALIZERS.items():
-            present = [each for each in inside_out if isinstance(each, kind)]
+            present: list[Env] = [each for each in inside_out if isinstance(each, kind)]
             stated = [each for each in saved if each["of"] == of]
             self._pairs += zip(present, stated, strict=False)
             self.missing += stated[len(present) :]
