@@ -52,6 +52,7 @@ class Referee(RLlibCallback):
             runner.callbacks.on_episode_created = self.on_episode_created
             for policy in runner.policy_map.values():
                 policy.agent_connectors.in_eval()
+                policy.config["explore"] = False  # one that a league has added has its own config
 
     def returns(self) -> list[float]:
         self._returns: list[float] = []
