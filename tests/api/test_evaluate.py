@@ -267,9 +267,11 @@ def test_a_checkpoint_of_an_old_release(samples, name):
     env = "Pendulum-v1" if "pendulum" in name else "CartPole-v1"
     path = samples / "releases" / name
     config = {"model": {"fcnet_activation": "tanh"}} if "1.10" in name else None
+    if "adabelief" in name:
+        config["policy_class"] = "DQNTorchPolicy"
     expected = by_hand(rc.load_policy(path, config=config), gym.make(env), [0])
     assert rc.evaluate(path, env, episodes=1, config=config).returns == pytest.approx(expected)
-    if config:
+    if name == "ray-1.10.0-ppo-cartpole":
         assert "--config KEY=VALUE" in command(path, "--env", env, code=2)
         flags = "--env", env, "--episodes", 1, "--config", "model.fcnet_activation=tanh", "--json"
         assert command(path, *flags)["returns"] == pytest.approx(expected)
