@@ -46,7 +46,12 @@ class Referee(RLlibCallback):
         self._rewind()
         if self._is_new:
             runner._callbacks.insert(0, self)
-            for connector in runner._env_to_module[MeanStdFilter]:
+            # RLlib sends the filters of training only to remote evaluation runners.
+            trained = algorithm.env_runner._env_to_module[MeanStdFilter]
+            for connector, source in zip(
+                runner._env_to_module[MeanStdFilter], trained, strict=True
+            ):
+                connector.set_state(source.get_state())
                 connector._update_stats = False
         else:
             runner.callbacks.on_episode_created = self.on_episode_created

@@ -83,15 +83,17 @@ class Stages:
             algorithm.save(path)
             referee = Referee(algorithm)
             expected = referee.returns()
-            if referee.returns() != expected:
-                return Outcome("not deterministic", details="RLlib's own returns do not repeat.")
+            repeats = referee.returns() == expected
         try:
             found = rc.evaluate(path, episodes=EPISODES, max_steps=MAX_STEPS, trusted=True).returns
         except rc.CheckpointError as error:
             return Outcome("refused", str(error).replace(path, "the run"), traceback.format_exc())
         if len(found) == len(expected) and np.allclose(found, expected, rtol=1e-5, atol=1e-5):
             return Outcome("yes")
-        return Outcome("no", f"{found}, and RLlib has {expected}")
+        difference = f"{found}, and RLlib has {expected}"
+        if not repeats:
+            return Outcome("not deterministic", details=difference)
+        return Outcome("no", difference, difference)
 
     def resumes(self) -> Outcome:
         try:

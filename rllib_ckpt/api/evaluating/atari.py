@@ -11,7 +11,7 @@ from ray.rllib.env.wrappers.atari_wrappers import (
 )
 
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.rllib.simulators.nesting import Env, layers
 
 
 def wrapped(checkpoint: Checkpoint, env: Env, env_config: dict[str, Any]) -> Env:
@@ -29,6 +29,13 @@ def wrapped(checkpoint: Checkpoint, env: Env, env_config: dict[str, Any]) -> Env
     return WholeGames(env, model.get("dim", 84), model.get("framestack", True) is True, skips)
 
 
+def end_game(env: Env) -> None:
+    """Or the next reset would go on with the game under way, and ignore its seed."""
+    for layer in layers(env):
+        if isinstance(layer, EpisodicLifeEnv):
+            layer.was_real_terminated = True
+
+
 class WholeGames(gym.Wrapper):
     """For the policy each life is an episode. RLlib reports the score of the whole game."""
 
@@ -39,7 +46,7 @@ class WholeGames(gym.Wrapper):
         super().__init__(wrap_deepmind(self._score, dim, framestack, noframeskip))
 
     def reset(self, **kwargs: Any) -> Any:
-        get_wrapper_by_cls(self.env, EpisodicLifeEnv).was_real_terminated = True
+        end_game(self.env)
         self._score.earned, self._score.is_over, self.has_new_life = 0.0, False, False
         return self.env.reset(**kwargs)
 

@@ -98,6 +98,7 @@ def evaluate(
                 players.of(None)
         state = EnvState(made, task, run)
         stack.enter_context(state.applied(functools.partial(_trial, wrapping, players)))
+        atari.end_game(made)
         advance = stack.enter_context(_progress(checkpoint.folder.source.origin.name, episodes))
         played = []
         for index in range(episodes):
