@@ -303,6 +303,20 @@ def test_a_generator_goes_between_gpu_and_cpu(build, tmp_path):
         assert learner_of(target).generator.device.type == learner_of(target)._device.type
 
 
+class Shuffling(PPOTorchLearner):
+    def build(self):
+        super().build()
+        self.generator = torch.Generator().manual_seed(3)
+
+
+def test_a_cpu_generator_stays_whole_when_the_run_moves(build, on_other, tmp_path):
+    generator = learner_of(saved := build(small().training(learner_class=Shuffling))).generator
+    torch.rand(5, generator=generator)
+    saved.save(tmp_path)
+    (moved := build(on_other(small().training(learner_class=Shuffling)))).restore(tmp_path)
+    assert learner_of(moved).generator.get_state().equal(generator.get_state())
+
+
 class FromGpu:
     def __init__(self, seed):
         self.state = torch.full((16,), seed, dtype=torch.uint8)

@@ -62,9 +62,10 @@ class Pickler(cloudpickle.Pickler):
             if isinstance(obj, torch.nn.Parameter):
                 data = torch.nn.Parameter(data, obj.requires_grad)
             return data.__reduce_ex__(5)
-        if isinstance(obj, torch.Generator) and obj.device.type != "cpu":
-            # As text, since the check's process makes the CPU of each `torch.device`.
-            return torch.Generator, (str(obj.device),), obj.__reduce__()[2]
+        if type(obj) in (torch.Generator, _GeneratorOnCpu):
+            # The device is text, since the check's process makes the CPU of each `torch.device`.
+            seed, offset, state = obj.__reduce__()[2]
+            return torch.Generator, (str(obj.device),), (seed, offset, _Unmoved(state))
         if numpy_pickles.IS_NUMPY_1 and (generator := numpy_pickles.reduce_generator(obj)):
             return generator
         return super().reducer_override(obj)
@@ -140,6 +141,16 @@ class _FilePickler(_StoringPickler):
         if type(obj) is np.ndarray:
             return numpy_pickles.reduce_array(obj)
         return numpy_pickles.reduce_generator(obj) or super().reducer_override(obj)
+
+
+class _Unmoved:
+    """A generator's state, which must not go to the run's device with the other tensors."""
+
+    def __init__(self, state: torch.Tensor) -> None:
+        self.values = state.tolist()
+
+    def __reduce__(self) -> Any:
+        return torch.ByteTensor, (self.values,)
 
 
 class _GeneratorOnCpu(torch.Generator):
