@@ -15,10 +15,9 @@ from rllib_ckpt.reading.records import name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
 from rllib_ckpt.serving import pipelines, proof
-from rllib_ckpt.serving.classes import is_rllibs, real
-from rllib_ckpt.serving.networks import acting_ids, rebuild_network, rebuilding, restore_module
+from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.serving.networks import acting_ids, rebuilding
 from rllib_ckpt.state.devices import Device, to_device
-from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
 
 ByAgent = dict[Hashable, Any]
 
@@ -54,7 +53,8 @@ class JointActor:
         with rebuilding(checkpoint, "the connectors"):
             saved = pipelines.saved_or_default(checkpoint, acting_ids(checkpoint)[0])
             self._to_module, self._to_env = (pipelines.build(checkpoint, s, device) for s in saved)
-            self.network = self._network()
+            own = proof.own_multi_module(checkpoint)
+            self.network = MultiRLModule() if own is None else to_device(own, device)
         checkpoint.require_settings("config={...} (--config KEY=VALUE)")
         self.action_spaces = dict(self._to_module.input_action_space.spaces)
         self._shared: dict[str, Any] = {}
@@ -126,22 +126,7 @@ class JointActor:
 
     def module(self, module_id: str) -> Any:
         if module_id not in self.network:
-            module = rebuild_network(self._checkpoint, module_id, to_act=True)
-            proof.prove(self._checkpoint, module_id, module)
+            module = proof.proven_module(self._checkpoint, module_id)
             self.network.add_module(module_id, to_device(module, self._device))
             self.network.framework = "torch"  # though a heuristic has none
         return self.network[module_id]
-
-    def _network(self) -> Any:
-        checkpoint = self._checkpoint
-        saved = checkpoint.folder.need(CONSTRUCTOR, f"{LEARNER}/rl_module")
-        cls = real(saved["class"], "MultiRLModule class", checkpoint)
-        if cls is MultiRLModule:
-            return MultiRLModule()
-        # The user's own may pass one module's output to another, as with a shared encoder.
-        args, kwargs = real(saved["ctor_args_and_kwargs"], "MultiRLModule's setting", checkpoint)
-        network = cls(*args, **kwargs)
-        for key in checkpoint.modules:
-            restore_module(checkpoint, key, network[key])
-            proof.prove(checkpoint, key, network[key])
-        return to_device(network, self._device)

@@ -18,14 +18,12 @@ from ray.rllib.utils.spaces.space_utils import batch, clip_action, unbatch, unsq
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
 from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.serving import agents, ops, pipelines
+from rllib_ckpt.serving import agents, ops, pipelines, proof
 from rllib_ckpt.serving.actor import Details, NoInfo
-from rllib_ckpt.serving.classes import is_rllibs, real
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.details import ModuleDetails, as_arrays, copied
-from rllib_ckpt.serving.networks import is_users, rebuild_network, rebuilding, restore_module
-from rllib_ckpt.serving.proof import prove
+from rllib_ckpt.serving.networks import is_users, rebuilding
 from rllib_ckpt.state.devices import Device, to_device
-from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
 
 # An episode is cut down to its last steps now and then, so that one without end takes no memory.
 _CUT_EVERY = 1000
@@ -208,26 +206,9 @@ class NewStackActor:
 
     def _network(self, checkpoint: Checkpoint) -> Any:
         if self.agent_id is None:
-            module = self._proven_module(checkpoint)
-            module.framework = "torch"  # RLlib's connectors need one, and a heuristic has none
-            return module
-        saved = checkpoint.folder.need(CONSTRUCTOR, f"{LEARNER}/rl_module")
-        cls = real(saved["class"], "MultiRLModule class", checkpoint)
-        if cls is MultiRLModule:
+            network = proof.proven_module(checkpoint, self.policy_id)
+        elif (network := proof.own_multi_module(checkpoint)) is None:
             network = MultiRLModule()
-            network.add_module(self.policy_id, self._proven_module(checkpoint))
-            network.framework = "torch"  # as beside the trained ones, though a heuristic has none
-            return network
-        # The user's own may pass one module's output to another, as with a shared encoder.
-        args, kwargs = real(saved["ctor_args_and_kwargs"], "MultiRLModule's setting", checkpoint)
-        network = cls(*args, **kwargs)
-        for key in checkpoint.modules:
-            restore_module(checkpoint, key, network[key])
-        for key in checkpoint.modules:
-            prove(checkpoint, key, network[key])
+            network.add_module(self.policy_id, proof.proven_module(checkpoint, self.policy_id))
+        network.framework = "torch"  # RLlib's connectors need one, and a heuristic has none
         return network
-
-    def _proven_module(self, checkpoint: Checkpoint) -> Any:
-        module = rebuild_network(checkpoint, self.policy_id, to_act=True)
-        prove(checkpoint, self.policy_id, module)
-        return module

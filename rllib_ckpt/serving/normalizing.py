@@ -18,6 +18,11 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.view import Checkpoint, Filter, Stats
 from rllib_ckpt.serving.actor import Actor, Details
 
+_OTHERWISE = (
+    "With an env that is wrapped as in training, `evaluate` plays it, and `load_policy` and "
+    "`export` take wrappers=False (--no-wrappers)."
+)
+
 
 def frozen_filter(saved: Filter | None, space: Space) -> MeanStdFilter:
     """The filter for observations of `space`. Call it with `update=False`."""
@@ -137,7 +142,7 @@ def normalized(checkpoint: Checkpoint, actor: Actor, saved: list[schema.Normaliz
         raise UsageError(
             f"In training, the code of {', '.join(unknown)} came after {_names(found)}. If it "
             f"leaves observations as they are, pass config={{'harmless': {unknown}}} (--config "
-            "harmless=[...]). Otherwise wrap the env as in training, and pass wrappers=False."
+            f"harmless=[...]). {_OTHERWISE}"
         )
     return actor
 
@@ -178,8 +183,7 @@ def _require_last(normalizer: schema.Normalizer, saved: list[schema.Normalizer])
     if later:
         raise UsageError(
             f"In training, {later[0]} changed the {normalizer['of']} after "
-            f"{normalizer['wrapper']}, and a checkpoint does not hold that code. Wrap the env "
-            "as in training, and pass wrappers=False (--no-wrappers)."
+            f"{normalizer['wrapper']}, and a checkpoint does not hold that code. {_OTHERWISE}"
         )
 
 

@@ -225,6 +225,8 @@ class _Strict(_Lenient):
         if id(obj) in self.names:
             self.has_links = True
             return super().reducer_override(obj)
+        if id(obj) in self.of_generators:
+            return super().reducer_override(obj)
         if is_named_method(obj):
             return getattr, (obj.__self__, obj.__name__)  # and not a copy of its code
         if issubclass(kind, _RLLIBS_OWN) or _is_machinery(kind):

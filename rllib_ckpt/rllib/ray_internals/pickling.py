@@ -43,6 +43,8 @@ class Pickler(cloudpickle.Pickler):
     def __init__(self, file: Any, buffer_callback: Callable[[Any], bool] | None = None) -> None:
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._file, self._buffer_callback = file, buffer_callback
+        # By id. A generator's state must not go to the run's device, as other tensors do.
+        self.of_generators: dict[int, torch.Tensor] = {}
 
     def dump(self, obj: object) -> None:
         if not _retries.get():
@@ -57,6 +59,8 @@ class Pickler(cloudpickle.Pickler):
         self.memo = steady.memo
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.of_generators:
+            return torch.ByteTensor, (obj.tolist(),)
         if isinstance(obj, torch.Tensor) and (obj.device.type != "cpu" or not obj.is_leaf):
             data = obj.detach().cpu()
             if isinstance(obj, torch.nn.Parameter):
@@ -64,8 +68,9 @@ class Pickler(cloudpickle.Pickler):
             return data.__reduce_ex__(5)
         if type(obj) in (torch.Generator, _GeneratorOnCpu):
             # The device is text, since the check's process makes the CPU of each `torch.device`.
-            seed, offset, state = obj.__reduce__()[2]
-            return torch.Generator, (str(obj.device),), (seed, offset, _Unmoved(state))
+            state = obj.__reduce__()[2]
+            self.of_generators[id(state[2])] = state[2]
+            return torch.Generator, (str(obj.device),), state
         if numpy_pickles.IS_NUMPY_1 and (generator := numpy_pickles.reduce_generator(obj)):
             return generator
         return super().reducer_override(obj)
@@ -141,16 +146,6 @@ class _FilePickler(_StoringPickler):
         if type(obj) is np.ndarray:
             return numpy_pickles.reduce_array(obj)
         return numpy_pickles.reduce_generator(obj) or super().reducer_override(obj)
-
-
-class _Unmoved:
-    """A generator's state, which must not go to the run's device with the other tensors."""
-
-    def __init__(self, state: torch.Tensor) -> None:
-        self.values = state.tolist()
-
-    def __reduce__(self) -> Any:
-        return torch.ByteTensor, (self.values,)
 
 
 class _GeneratorOnCpu(torch.Generator):
