@@ -31,6 +31,7 @@ from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.records import name_of, short_name
 from rllib_ckpt.reading.view import Checkpoint, Module
 from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.serving.mapping import modules_playing
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
@@ -39,7 +40,6 @@ _AGENT_STEPS, _LEAST_STEPS = 64, 4  # in one episode
 _OWN_SEED, _OTHERS_SEEDS = 0, (1, 2)
 # Shares of an array's largest value. Rounding depends on how many agents are in a batch.
 _ROUNDING, _DRIFT = 1e-5, 0.2
-_OTHER_MODULE = "other_agents"
 
 
 def possible(
@@ -85,15 +85,8 @@ def _played(checkpoint: Checkpoint, policy_id: str, agents: list[Any]) -> list[A
     return [
         agent
         for agent in agents
-        if policy_id in seats.get(str(agent), ()) or policy_id in _asked(function, agent)
+        if policy_id in seats.get(str(agent), ()) or policy_id in modules_playing(function, agent)
     ]
-
-
-def _asked(function: Any, agent: Hashable) -> set[str]:
-    try:
-        return {function(agent, MultiAgentEpisode()) for _ in range(32)}
-    except Exception:  # it is a record, or it needs a real episode
-        return set()
 
 
 def _treated_alike(agents: list[Any], pipeline: EnvToModulePipeline) -> bool:
@@ -175,6 +168,7 @@ class _Trial:
     ) -> None:
         self.connectors, self.network, self.takes_actions = connectors, network, takes_actions
         self.policy_id, self.agent_id = policy_id, agent_id
+        self.others_module = "other_agents"
         self.observation_spaces = dict(to_module.input_observation_space.spaces)
         self.action_spaces = dict(to_module.input_action_space.spaces)
         self.steps = max(_LEAST_STEPS, _AGENT_STEPS // len(self.observation_spaces))
@@ -184,7 +178,10 @@ class _Trial:
         alone = self._results(others_seed=None, seeds=(0, 0, 1))
         first, second = (self._results(others_seed, seeds=(0,)) for others_seed in _OTHERS_SEEDS)
         if first is None or second is None:
-            return None
+            if self.others_module == self.policy_id:
+                return None
+            self.others_module = self.policy_id  # it may know only the run's own modules
+            return self.reads_others()
         if alone is None:
             return True
         if _same(alone[0], first[0]) and _same(alone[0], second[0]):
@@ -224,7 +221,7 @@ class _Trial:
             observation_space={agent: self.observation_spaces[agent] for agent in agents},
             action_space={agent: self.action_spaces[agent] for agent in agents},
             agent_to_module_mapping_fn=lambda agent, *_: (
-                self.policy_id if agent == self.agent_id else _OTHER_MODULE
+                self.policy_id if agent == self.agent_id else self.others_module
             ),
         )
         shared: dict[str, Any] = {}

@@ -16,7 +16,6 @@ import tree
 import xxhash
 from gymnasium import Space
 
-from rllib_ckpt.api import mapping
 from rllib_ckpt.api.evaluating import opponents
 from rllib_ckpt.api.evaluating.envs import check_actions, multi_agent_layer, space_of
 from rllib_ckpt.api.evaluating.opponents import Opponent, RandomMoves, Saved, Scripted
@@ -25,6 +24,7 @@ from rllib_ckpt.api.evaluating.wrapping import Wrapping
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.simulators.nesting import Env, agents_of
+from rllib_ckpt.serving import mapping
 from rllib_ckpt.serving import policy as serving
 from rllib_ckpt.serving.joint import (
     ByAgent,

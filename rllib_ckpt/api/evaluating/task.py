@@ -12,7 +12,6 @@ from ray.rllib.utils import force_list
 from rllib_ckpt import schema
 from rllib_ckpt.api.evaluating import live
 from rllib_ckpt.api.evaluating.envs import EnvChoice
-from rllib_ckpt.api.mapping import Seating, function_of
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading import formats, settings
 from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
@@ -23,6 +22,7 @@ from rllib_ckpt.rllib.ray_internals import relinking
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving import pipelines
 from rllib_ckpt.serving.classes import real, refusal
+from rllib_ckpt.serving.mapping import Seating, function_of
 from rllib_ckpt.serving.networks import rebuilding
 from rllib_ckpt.serving.normalizing import pooled_normalizers
 from rllib_ckpt.state.compare import compare

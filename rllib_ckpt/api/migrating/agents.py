@@ -9,7 +9,6 @@ from typing import Any
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_ckpt.api.evaluating.envs import multi_agent_layer
-from rllib_ckpt.api.mapping import function_of, modules_playing
 from rllib_ckpt.api.migrating.refusals import refusal
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, trained_by
 from rllib_ckpt.api.reusing.filters import are_alike
@@ -20,6 +19,7 @@ from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
 from rllib_ckpt.rllib.simulators.nesting import Env, agents_of
 from rllib_ckpt.serving import classes
+from rllib_ckpt.serving.mapping import function_of, modules_playing
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 SHARED_ID = "shared_policy"

@@ -12,7 +12,6 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.api.evaluating.episodes import Players, play
 from rllib_ckpt.api.evaluating.wrapping import Wrapping
-from rllib_ckpt.api.mapping import modules_playing
 from rllib_ckpt.api.migrating.agents import Cast, Episode
 from rllib_ckpt.api.migrating.refusals import KEEP_THE_WEIGHTS
 from rllib_ckpt.api.reusing.filters import are_alike
@@ -23,6 +22,7 @@ from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.details import DISTRIBUTION_INPUTS, PROBABILITIES
 from rllib_ckpt.serving.live import viewed
+from rllib_ckpt.serving.mapping import modules_playing
 from rllib_ckpt.serving.policy import Policy, build_actor
 from rllib_ckpt.serving.program import largest_gap, sample
 

@@ -7,7 +7,6 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 
-from rllib_ckpt.api.mapping import agents_mapped_by
 from rllib_ckpt.api.resuming.job import Job, is_rllibs, records_in, trained_by
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.old_stack import spec_fields
@@ -16,6 +15,7 @@ from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.components import buffers
 from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.stacks import dropping
+from rllib_ckpt.serving.mapping import agents_mapped_by
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 

@@ -8,9 +8,9 @@ from collections.abc import Hashable, Iterable
 
 import numpy as np
 
-from rllib_ckpt.api.mapping import function_of, modules_playing
 from rllib_ckpt.reading.records import Record, name_of
 from rllib_ckpt.reading.view import Checkpoint, Connector, Filter, Stats
+from rllib_ckpt.serving.mapping import function_of, modules_playing
 from rllib_ckpt.serving.normalizing import connector_filter
 from rllib_ckpt.state.compare import compare
 

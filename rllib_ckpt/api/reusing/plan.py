@@ -7,7 +7,6 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from rllib_ckpt.api.mapping import modules_playing
 from rllib_ckpt.api.reusing import filters, flattening, sources, transplant
 from rllib_ckpt.api.reusing.report import FILTER, WarmStartReport, full_name, layer_of
 from rllib_ckpt.api.reusing.sources import Modules, Rename, Selection, Source
@@ -18,6 +17,7 @@ from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving.live import viewed
+from rllib_ckpt.serving.mapping import modules_playing
 from rllib_ckpt.serving.networks import acting_ids
 from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.weights import some_names
