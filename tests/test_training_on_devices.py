@@ -1,5 +1,6 @@
 """Runs that train on a second device: torch's `lazy` stand-in, and CUDA where there is one."""
 
+import inspect
 import pickle
 import subprocess
 import sys
@@ -181,6 +182,20 @@ class AdamLearner(PPOTorchLearner):
         params = self.get_parameters(self.module[module_id])
         adam = torch.optim.Adam(params, **config.learner_config_dict)
         self.register_optimizer(module_id=module_id, optimizer=adam, params=params)
+
+
+class OwnAdam(torch.optim.Adam):
+    """The check's process has built no optimizer of this class."""
+
+    def step(self):
+        with torch.no_grad():
+            inspect.unwrap(torch.optim.Adam.step)(self)
+
+
+def test_the_check_updates_with_an_optimizer_that_a_cpu_cannot_capture(build):
+    adam = optimizer_of(algorithm := build(small(), 1))
+    adam.__class__, adam.param_groups[0]["capturable"] = OwnAdam, True
+    assert not rc.verify(algorithm).skipped
 
 
 @pytest.mark.parametrize("mode", ["fused", "capturable"])

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import noise
+from rllib_ckpt.cli import noise, parsing
 from rllib_ckpt.errors import printable
 
 _COUNT = click.IntRange(min=1)
@@ -46,6 +46,9 @@ def command(
     from rllib_ckpt.cli import ranking
     from rllib_ckpt.storage import stamps
 
+    for name, flag in (("env_config", "--set"), ("config", "--config")):
+        options[name] = parsing.assignments(options[name], flag) or None
+    options["side"] = options["side"] or None
     for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or pygame complains on a server
         os.environ.setdefault(driver, "dummy")
     video_file = outcome.writable(video, "video") if video else None

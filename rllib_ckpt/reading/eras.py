@@ -29,6 +29,13 @@ _ALGORITHMS = {
     **{name: name for name in ("CQL", "TQC", "IQL", "SAC", "R2D2", "DQN", "SimpleQ", "BC")},
     **{name: name for name in ("MARWIL", "DreamerV3", "A2C", "A3C", "TD3", "DDPG", "PG")},
 }
+# What SAC's two models lack in a whole config comes from RLlib's defaults, and not from SAC's.
+_SAC_MODELS = ("policy_model_config", "q_model_config")
+_PLAIN_MODEL = {
+    "fcnet_hiddens": [256, 256],
+    "fcnet_activation": "tanh",
+    "post_fcnet_activation": "relu",
+}
 _CONNECTOR = "_env_to_module_connector"
 
 
@@ -161,6 +168,10 @@ def _configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
         return
     for module in checkpoint.modules.values():
         module.config = settings.merge(settings.merge(checkpoint.config, module.config), given)
+    if checkpoint.era != "single file":
+        for config in (checkpoint.config, *(each.config for each in checkpoint.modules.values())):
+            for key in config.keys() & _SAC_MODELS:
+                config[key] = _PLAIN_MODEL | fields_of(config[key])
 
 
 def _complete_spaces(checkpoint: Checkpoint, given: dict[str, Any]) -> None:

@@ -79,6 +79,9 @@ class Trial:
         if side.learner is not None or side.policies():
             stages["update"] = self._learn_from_batches
         mirror.afresh()
+        for owner in filter(None, (side.learner, *side.policies().values())):
+            for optimizer in pending_gradients.optimizers_of(owner).values():
+                optimizer._patch_step_function()  # without which a copy's `step` runs no hooks
         with contextlib.nullcontext() if self.is_plain else OnCpu():
             for owner in (side.learner, side.runner):
                 modules.warm_up(owner)

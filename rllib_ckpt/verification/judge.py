@@ -176,7 +176,7 @@ def _compare_state(
     before, after = survey.survey(original), survey.survey(twin)
     survey.lend_stand_ins(before, after)
     for path, kind in {**survey.uncopied(after), **survey.uncopied(before)}.items():
-        why = f"a {kind} cannot be copied, and is not saved. Keep its state in values that pickle."
+        why = f"a {kind} cannot be copied for the check. If it does not pickle, it is not saved."
         report.not_checked(path_text(path), why)
     suspects = {}
     for path, found in survey.differences(before, after).items():

@@ -127,7 +127,9 @@ def test_it_brings_its_weights_and_moments_and_trains_on(case, saved, migrate, t
     is_asynchronous = case in ("APPO", "IMPALA")
     if is_asynchronous:
         old.restore(str(path))  # its thread may have trained on
-    new = migrate(path)
+    new = migrate(
+        path, **{"exploration_config": {"type": "EpsilonGreedy"}} if "soft" in case else {}
+    )
     assert new.config.enable_rl_module_and_learner and new.iteration == 2
     assert type(new.get_module()).__module__.startswith("ray.rllib.algorithms.")
     expected = with_moments(old.get_policy()._optimizers)

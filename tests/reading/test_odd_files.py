@@ -122,6 +122,12 @@ def test_a_variant_is_not_taken_for_the_algorithm_that_its_name_ends_in(name, sh
     assert summarise(ray1.write(tmp_path, cls=f"my.{name}TorchPolicy"))["algorithm"] == shown
 
 
-def test_mappo_acts_as_ppo(tmp_path):
-    with pytest.warns(UserWarning, match="assumed to act as PPOTorchPolicy"):
-        rc.load_policy(ray1.write(tmp_path, cls="my.MAPPOTorchPolicy"))
+def test_mappo_acts_as_ppo_once_the_caller_says_so(tmp_path):
+    path, config = (
+        ray1.write(tmp_path, cls="my.MAPPOTorchPolicy"),
+        {"model": {"fcnet_activation": "tanh"}},
+    )
+    with pytest.raises(rc.CheckpointError, match=r"on: policy_class .'PPOTorchPolicy', if MAPPO"):
+        rc.load_policy(path, config=config)
+    policy = rc.load_policy(path, config=config | {"policy_class": "PPOTorchPolicy"})
+    assert policy.act(policy.observation_space.sample()) in policy.action_space

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
+from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.core.rl_module import RLModuleSpec
 
@@ -192,3 +193,15 @@ def test_a_connector_that_reads_info_gets_it_or_asks_for_it(build, is_team):
     of_vector_env = {"goal": np.float32([2, 9]), "_goal": np.array([True, False])}
     for info in (of_vector_env, [{"goal": 2}, {}]):
         np.testing.assert_allclose(policy.act_batch([OBS, OBS], info=info), expected, atol=1e-6)
+
+
+def test_a_sac_model_config_that_was_replaced_whole_has_rllibs_activation(build, tmp_path):
+    models = {f"{net}_model_config": {"fcnet_hiddens": [6]} for net in ("policy", "q")}
+    config = runs.old((runs.VECTOR, runs.TORQUE), config=SACConfig).update_from_dict(models)
+    (algo := build(config, stock=True)).save(str(tmp_path))
+    expected = algo.compute_single_action(OBS, explore=False)
+    np.testing.assert_allclose(rc.load_policy(tmp_path).act(OBS), expected, atol=1e-6)
+    for stack in ("old", "new"):
+        loaded = rc.load_algorithm(tmp_path, api_stack=stack, trusted=True)
+        np.testing.assert_allclose(rc.load_policy(loaded).act(OBS), expected, atol=1e-6)
+        loaded.stop()
