@@ -362,6 +362,14 @@ class Normalizer(TypedDict):
     unknown: NotRequired[list[str]]  # those outside it that may or may not change it
 
 
+class SetUp(TypedDict):
+    """Of a runner's first env, what a reader cannot see by making one."""
+
+    # By layer and attribute: the value as it was made, and as the build's callbacks left it.
+    given: dict[str, dict[str, tuple[Any, Any]]]
+    shaping: list[str]  # the user's wrappers of observations and actions
+
+
 class RunnerOfStack(TypedDict, total=False):
     inference_only: dict[str, bool]  # new stack, by module
     unshared: dict[str, Unshared]  # new stack
@@ -375,6 +383,9 @@ class Runner(RunnerOfStack):
     exact: NotRequired[InFlight]
     # By `str(agent)`: the policies that have played it under the present mapping function.
     seats: NotRequired[dict[str, list[str]]]
+    seated: NotRequired[int]  # in so many episodes, which are counted up to 100
+    set_up: NotRequired[SetUp]
+    connector_data: NotRequired[dict[str, Attributes]]  # new stack: the numbers in the user's
     # Old stack, by policy: the dotted keys of its observations, as their values were joined.
     key_order: NotRequired[dict[str, list[str]]]
 

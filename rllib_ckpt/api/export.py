@@ -74,9 +74,9 @@ def _export_checkpoint(
 
     with newest.opened(path, buffers=False) as source:
         checkpoint = eras.read(source, trusted=trusted, optimizers=False)
-        check_as_saved(checkpoint, list(checkpoint.modules), wrappers)
+        unproven = check_as_saved(checkpoint, list(checkpoint.modules), wrappers)
         if not is_outdated(Job(checkpoint, {})):
-            return export_plain(checkpoint, out)
+            return export_plain(checkpoint, out) + unproven
     if not trusted:
         raise UsageError(
             f"The installed RLlib cannot open {path} as it is. To convert it, its algorithm has "

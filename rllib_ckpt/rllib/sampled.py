@@ -20,6 +20,7 @@ from rllib_ckpt.rllib.ray_types import EnvRunner
 class _Seen:
     function: object = None  # the mapping function that `seats` are of
     seats: set[tuple[Any, str]] = dataclasses.field(default_factory=set)
+    episodes: int = 0  # that `seats` are of
     observations: dict[str, Any] = dataclasses.field(default_factory=dict)  # each policy's last
     key_order: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # as restored
 
@@ -30,6 +31,7 @@ class _Episodes(RLlibCallback):
         for episode in samples:
             if episode.agent_to_module_mapping_fn is seen.function:
                 seen.seats.update((a, e.module_id) for a, e in episode.agent_episodes.items())
+                seen.episodes += episode.env_t_started == 0
 
 
 class _Loop:
@@ -40,15 +42,18 @@ class _Loop:
 
     def _process_observations(self, unfiltered_obs: Any, **kwargs: Any) -> Any:
         result = super()._process_observations(unfiltered_obs, **kwargs)  # type: ignore[misc]
-        seen = _seen_by(self._worker)
+        seen, begun = _seen_by(self._worker), set()
         for policy_id, items in result[1].items():
             for item in items:
                 episode = self._active_episodes.get(item.env_id)
                 if episode is not None and episode.policy_mapping_fn is seen.function:
                     seen.seats.add((item.agent_id, policy_id))
+                    if episode.length == 0:
+                        begun.add(item.env_id)
                 by_agent = unfiltered_obs.get(item.env_id)  # or the error of an env that failed
                 if isinstance(by_agent, dict) and item.agent_id in by_agent:
                     seen.observations[policy_id] = by_agent[item.agent_id]
+        seen.episodes += len(begun)
         return result
 
 
@@ -68,7 +73,7 @@ def capture(runner: EnvRunner, saved: schema.Runner) -> None:
         seats.setdefault(agent, []).append(policy_id)
     orders = {str(key): key_order(obs) for key, obs in seen.observations.items()}
     if seats:
-        saved["seats"] = seats
+        saved["seats"], saved["seated"] = seats, min(seen.episodes, 100)
     if orders := {key: order for key, order in (seen.key_order | orders).items() if order}:
         saved["key_order"] = dict(sorted(orders.items()))
 
@@ -77,6 +82,7 @@ def restore(runner: EnvRunner, saved: schema.Runner, with_seats: bool) -> None:
     """After the mapping function."""
     seen, seats = _seen_by(runner), saved.get("seats", {}) if with_seats else {}
     seen.seats = {(agent, each) for agent, policies in seats.items() for each in policies}
+    seen.episodes = saved.get("seated", 0) if with_seats else 0
     seen.observations, seen.key_order = {}, dict(saved.get("key_order", {}))
 
 
@@ -99,5 +105,5 @@ def _seen_by(runner: EnvRunner) -> _Seen:
         seen = runner._ckpt_seen = _Seen()
     holder = runner if hasattr(runner, "set_policy_mapping_fn") else runner.config
     if seen.function is not holder.policy_mapping_fn:
-        seen.function, seen.seats = holder.policy_mapping_fn, set()
+        seen.function, seen.seats, seen.episodes = holder.policy_mapping_fn, set(), 0
     return seen

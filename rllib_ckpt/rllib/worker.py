@@ -16,7 +16,7 @@ from rllib_ckpt.rllib.ordering import SortedSet
 from rllib_ckpt.rllib.parts import baseline, scopes
 from rllib_ckpt.rllib.ray_internals import compat, origins
 from rllib_ckpt.rllib.ray_types import PolicySpec, SampleBatch
-from rllib_ckpt.rllib.simulators import nesting, snapshot
+from rllib_ckpt.rllib.simulators import nesting, set_up, snapshot
 
 _is_saving = ContextVar("is_saving", default=False)
 
@@ -43,13 +43,13 @@ class WorkerMixin(compat.Mixin):
         if config is not None:
             require_callback(config)
         is_exact = config is not None and options_of(config).exact_resume
-        if is_exact and not config["remote_worker_envs"]:
-            kwargs["env_creator"] = partial(_watched_env, creator)
+        if creator and config is not None and not config["remote_worker_envs"]:
+            kwargs["env_creator"] = partial(_watched_env, creator, is_exact)
         super().__init__(**kwargs)
+        self.env_creator = creator
         sampled.watch_loop(self)
         if not is_exact:
             return
-        self.env_creator = creator
         self.policy_map._valid_keys = SortedSet(self.policy_map._valid_keys)
         if self.sampler is not None:
             self.sampler._env_runner = SamplerOutputs(self.sampler._env_runner_obj)
@@ -85,9 +85,14 @@ class WorkerMixin(compat.Mixin):
         return super().get_filters(flush_after and not _is_saving.get())
 
 
-def _watched_env(creator: Callable[[EnvContext], object], context: EnvContext) -> object:
+def _watched_env(
+    creator: Callable[[EnvContext], object], is_exact: bool, context: EnvContext
+) -> object:
     """The worker seeds its envs by a reset, which in an Atari game starts the first episode."""
     env = creator(context)
     if nesting.is_env(env):
-        snapshot.watch(env)
+        if not context.vector_index:
+            set_up.note_made(env)
+        if is_exact:
+            snapshot.watch(env)
     return env

@@ -43,8 +43,8 @@ def export(
         return [*_proven(program, _write_onnx(program, draft)), f"ONNX opset {ONNX_OPSET}."]
 
 
-def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None) -> None:
-    """For the formats that hold the weights as they are, and have no place for wrappers."""
+def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None) -> list[str]:
+    """For the formats that hold the weights as they are. Returns what could not be checked."""
     saved = [each["wrapper"] for each in pooled_normalizers(checkpoint) if each["of"] != "reward"]
     if saved and wrappers is None:
         raise UsageError(
@@ -52,13 +52,15 @@ def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None
             "its statistics. Export to onnx or pt2 with wrappers=True (--wrappers), or pass "
             "wrappers=False (--no-wrappers) if your observations are normalised already."
         )
+    unproven = []
     for policy_id in ids:
         try:
             prove(checkpoint, policy_id)
         except ProbeError:
             raise
-        except CheckpointError:  # its code is not here or not trusted, and the weights need none
-            continue
+        except CheckpointError as error:  # the weights are right without their code
+            unproven.append(f"The probe of {policy_id} is not checked: {error}")
+    return unproven
 
 
 def require_extra(extra: str, packages: list[str], what: str) -> None:
@@ -146,7 +148,7 @@ def _write_weights(path: CheckpointPath, file: Path, options: dict[str, Any]) ->
 
     with opened(path, options["trusted"], options["config"]) as checkpoint:
         policy_id = choose(checkpoint, options["policy_id"])
-        check_as_saved(checkpoint, [policy_id], options["wrappers"])
+        unproven = check_as_saved(checkpoint, [policy_id], options["wrappers"])
     weights = {}
     for name, value in checkpoint.modules[policy_id].weights.items():
         if not torch.is_tensor(value) and np.asarray(value).dtype.kind not in "biuf":
@@ -156,4 +158,7 @@ def _write_weights(path: CheckpointPath, file: Path, options: dict[str, Any]) ->
     file.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
     if differences := compare(weights, safetensors.torch.load_file(file)):
         raise CheckpointError(f"The weights changed on their way to the file: {differences[0]}")
-    return [f"{len(weights)} tensors: the weights alone, without filters or action scaling."]
+    return [
+        f"{len(weights)} tensors: the weights alone, without filters or action scaling.",
+        *unproven,
+    ]

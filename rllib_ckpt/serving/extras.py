@@ -4,6 +4,7 @@ That is its spaces and weights, and in ours also the attributes of the user's cl
 connector's state by position.
 """
 
+import copy
 import types
 from typing import Any
 
@@ -85,6 +86,12 @@ def learned_by_policy(saved: Module) -> schema.Attributes:
 
 def restore_connectors(checkpoint: Checkpoint, pipeline: str, connectors: list[Any]) -> None:
     if owners := scopes.by_class(pipeline, connectors):
+        runners = checkpoint.extras["runners"].get("train") if checkpoint.extras else None
+        setting = f"_{pipeline}"
+        if runners and checkpoint.config.get(setting) is checkpoint.saved_config.get(setting):
+            saved = runners[max(runners)].get("connector_data", {})
+            for key in owners.keys() & saved.keys():
+                vars(owners[key]).update(copy.deepcopy(saved[key]))
         _put_changes(checkpoint, owners, {}, runner_state(checkpoint).get("changes"))
 
 

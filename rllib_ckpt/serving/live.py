@@ -13,15 +13,19 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.utils.checkpoints import Checkpointable
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import explained
 from rllib_ckpt.reading import eras
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib import layout, save
 from rllib_ckpt.rllib.algorithm import AlgorithmMixin
 from rllib_ckpt.rllib.checkpointer import SaveRequest, checkpointer_of
-from rllib_ckpt.rllib.ray_internals import compat, draining
-from rllib_ckpt.rllib.ray_types import StateDict
+from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.ray_internals import compat, draining, remote
+from rllib_ckpt.rllib.ray_types import EnvRunner, StateDict
+from rllib_ckpt.rllib.simulators import normalizers
 from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.serving.normalizing import pooled
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage import commit, reader
 from rllib_ckpt.storage.location import Location, locate
@@ -46,6 +50,18 @@ def viewed(
         with rngs_preserved():  # unpickling runs the user's code
             checkpoint = eras.read(source, trusted=True, config=config, optimizers=False)
         yield checkpoint
+
+
+def normalizers_of(algorithm: Algorithm) -> list[schema.Normalizer]:
+    """With the statistics of all its envs that train."""
+    group = remote.runner_groups(algorithm).get("train")
+    found = remote.on_runners(group, _normalizers) if group else {}
+    of_envs = [each for index, ones in found.items() if index or len(found) == 1 for each in ones]
+    return [pooled(list(alike)) for alike in zip(*of_envs, strict=False)]
+
+
+def _normalizers(runner: EnvRunner) -> list[list[schema.Normalizer]]:
+    return envs.on_each(runner, normalizers.of)
 
 
 def _write(algorithm: Algorithm, target: Location) -> None:

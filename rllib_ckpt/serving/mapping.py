@@ -58,7 +58,7 @@ class Seating:
                 return _ask(self.function, self.checkpoint.stack == "new", agent, seed)
         if len(played := self.seats.get(str(agent), set())) == 1:
             return next(iter(played))
-        found = f"{sorted(played)} have played it" if played else "it has no record of that"
+        found = f"{sorted(played)} have played it" if played else "too few episodes are on record"
         raise self.refusal(
             f"Only the policy_mapping_fn of {self.checkpoint.folder} tells which of the policies "
             f"{sorted(self.checkpoint.modules)} plays agent {agent!r}, as {found}.",

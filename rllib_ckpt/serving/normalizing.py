@@ -125,7 +125,7 @@ def are_applied(
             f"(--wrappers) to apply the saved statistics to what {inside or 'the bare env'} gives, "
             "or wrappers=False (--no-wrappers) if your observations are normalised already."
         )
-    if wrappers and not checkpoint.extras:
+    if wrappers and not saved and not checkpoint.extras:
         raise UsageError(
             f"{checkpoint.folder} was saved by stock RLlib, and so holds no statistics of env "
             "wrappers. Leave out `wrappers`, and wrap the env as it was wrapped in training."

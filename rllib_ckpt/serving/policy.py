@@ -188,7 +188,10 @@ def load_policy(
     with opened(path, trusted, config) as checkpoint:
         policy_id = choose(checkpoint, policy_id)
         actor = build_actor(checkpoint, policy_id, agent_id, device, from_env=False)
-    saved = bearing_on_actions(pooled_normalizers(checkpoint), actor)
+    saved = pooled_normalizers(checkpoint)
+    if isinstance(path, Algorithm) and not checkpoint.extras:  # whose snapshot holds none
+        saved = live.normalizers_of(path)
+    saved = bearing_on_actions(saved, actor)
     if not are_applied(checkpoint, saved, wrappers):
         return Policy(actor)
     return Policy(normalized(checkpoint, actor, saved))

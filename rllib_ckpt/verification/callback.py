@@ -10,6 +10,7 @@ from typing import Any
 from rllib_ckpt.errors import logger, shortened
 from rllib_ckpt.rllib import loading, preparing
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
+from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.rllib.parts.ownership import defines
 from rllib_ckpt.rllib.parts.scopes import callbacks_of
@@ -60,6 +61,10 @@ class VerifyCallback(RLlibCallback):
         if hooked or algorithm.config.callbacks_on_train_result:
             self._check_after_hooks(algorithm)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
+
+    def on_environment_created(self, *, env_runner: EnvRunner, **kwargs: Any) -> None:
+        envs.note_made(env_runner)
+        super().on_environment_created(env_runner=env_runner, **kwargs)
 
     def on_checkpoint_loaded(self, *, algorithm: Algorithm, **kwargs: Any) -> None:
         unchanged.forget(algorithm)

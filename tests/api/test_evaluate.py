@@ -152,7 +152,6 @@ def test_each_agent_is_played_by_its_policy(build, stack, tmp_path):
     found = rc.evaluate(tmp_path, episodes=3, trusted=True)
     assert found.agent_returns == {"left": expected, "right": expected}
     assert found.returns == [2 * each for each in expected] and found.lengths == expected
-    assert rc.evaluate(tmp_path, TwoCartPoles, episodes=3) == found  # by the record of the seats
     assert len(rc.evaluate(tmp_path, TwoCartPoles, episodes=2, policy_id="p1").returns) == 2
 
 

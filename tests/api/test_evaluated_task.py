@@ -5,6 +5,8 @@ import dataclasses
 import gymnasium as gym
 import numpy as np
 import pytest
+from ray import tune
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module.observation_preprocessor import (
     MultiAgentObservationPreprocessor,
@@ -223,3 +225,65 @@ def test_an_atari_game_is_wrapped_and_scored_as_on_the_old_stack(build, tmp_path
         games += runner.get_metrics()
     assert found.returns == [games[1].episode_reward] != [0]
     assert found.lengths[0] > games[1].episode_length / 2  # all three lives
+
+
+class SetsUp(RLlibCallback):
+    def on_algorithm_init(self, *, algorithm, **kwargs):
+        envs.sub_envs(algorithm.env_runner)[0].unwrapped.level = 4
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize("stack", STACKS)
+def test_what_a_callback_set_in_the_build_is_part_of_the_task(build, stack, tmp_path):
+    config = brief("PPO", stack, env=Stairs, env_config={"level": 1}).callbacks(SetsUp)
+    (algorithm := build(config)).save(tmp_path)
+    assert rc.evaluate(tmp_path, Stairs, 1).mean == rc.evaluate(algorithm, episodes=1).mean == 4
+    assert rc.evaluate(tmp_path, Stairs, 1, env_config={"level": 2}).mean == 2
+
+
+def test_a_key_undoes_a_curriculum_only_by_naming_its_attribute(build, tmp_path):
+    saved = {"level": 1, "bonus": {}, "unread": 0}
+    config = brief(env=Stairs, env_config=saved)
+    algorithm = build(config.evaluation(evaluation_config={"env_config": {"level": 1}}))
+    envs.sub_envs(algorithm.env_runner)[0].unwrapped.level = 3
+    algorithm.save(tmp_path)
+    assert rc.evaluate(tmp_path, Stairs, 1).mean == 1
+
+    def played(**changes):
+        training = {"evaluation_config": None}
+        return rc.evaluate(tmp_path, Stairs, 1, env_config=changes, config=training).mean
+
+    assert [played(), played(bonus={}), played(unread=1), played(level=1)] == [3, 3, 3, 1]
+    for changes in ({"unread": 0}, {"difficulty": 0}):
+        with pytest.raises(rc.CheckpointError, match=r"had changed Stairs.level.*fresh_env"):
+            played(**changes)
+
+
+class Halving(gym.ObservationWrapper):
+    def observation(self, obs):
+        return obs / 2
+
+
+def halved(config):
+    return Halving(Stairs(config))
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_wrapper_of_observations_is_missed_though_it_has_no_state(build, stack, tmp_path):
+    tune.register_env("halved", halved)
+    config = brief("PPO", stack, env="halved", env_config={"level": 1})
+    build(config.evaluation(evaluation_config=config.to_dict())).save(tmp_path)
+    assert rc.evaluate(tmp_path, halved, 1, trusted=True).mean == 1
+    with pytest.raises(rc.CheckpointError, match="had Halving around its env"):
+        rc.evaluate(tmp_path, Stairs, 1, trusted=True)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_a_few_episodes_do_not_tell_a_mapping(build, stack, tmp_path):
+    (algorithm := build(brief("PPO", stack, "multi"), 1)).save(tmp_path)
+    with pytest.raises(rc.CheckpointError, match=r"too few episodes are on record.*trusted=True"):
+        rc.evaluate(tmp_path, TwoCartPoles, 1)
+    for _ in range(25):
+        algorithm.env_runner.sample()
+    algorithm.save(tmp_path)
+    assert set(rc.evaluate(tmp_path, TwoCartPoles, 1).players[0].values()) == {"p0", "p1"}

@@ -205,3 +205,12 @@ def test_a_sac_model_config_that_was_replaced_whole_has_rllibs_activation(build,
         loaded = rc.load_algorithm(tmp_path, api_stack=stack, trusted=True)
         np.testing.assert_allclose(rc.load_policy(loaded).act(OBS), expected, atol=1e-6)
         loaded.stop()
+
+
+def test_a_connector_has_the_numbers_that_the_build_gave_it(build, tmp_path):
+    config = runs.new((runs.VECTOR, runs.TORQUE))
+    config.env_runners(env_to_module_connector=lambda env, *_: runs.Shifted(by=3.0 if env else 0.0))
+    build(config).save(tmp_path)
+    plain = {"env_to_module_connector": lambda *_: runs.Shifted(by=0.0)}
+    expected = rc.load_policy(tmp_path, trusted=True, config=plain).act(OBS + 3)
+    np.testing.assert_array_equal(rc.load_policy(tmp_path, trusted=True).act(OBS), expected)

@@ -127,3 +127,12 @@ def test_without_such_wrappers_observations_are_raw_anyway(trained):
     path, _ = trained(lambda env: env)
     actions = [rc.load_policy(path, wrappers=each).act_batch(RAW) for each in (None, True)]
     np.testing.assert_array_equal(*actions)
+
+
+def test_a_live_stock_algorithm_has_them_too(build):
+    tune.register_env("wrapped", lambda _: normalized(gym.make("Pendulum-v1")))
+    algorithm = build(tiny().environment("wrapped"), 1, stock=True)
+    with pytest.raises(UsageError, match="wrappers=True"):
+        rc.load_policy(algorithm)
+    plain, policy = (rc.load_policy(algorithm, wrappers=wanted) for wanted in (False, True))
+    assert not np.allclose(plain.act_batch(RAW), policy.act_batch(RAW), atol=1e-4)

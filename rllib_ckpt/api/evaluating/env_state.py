@@ -19,7 +19,7 @@ from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.records import Record, short_name
 from rllib_ckpt.rllib.parts import changes, ownership, scopes
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class
-from rllib_ckpt.rllib.simulators import nesting, quirks, wrappers
+from rllib_ckpt.rllib.simulators import nesting, quirks, set_up, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.serving.classes import real
 from rllib_ckpt.state import attributes
@@ -58,6 +58,8 @@ class EnvState:
         if self._task.is_fresh:
             yield
             return
+        if (built_with := _set_up_of(self._task.of)) and self._makes_its_env():
+            set_up.put(self._env, built_with)
         self._entries = self._loaded(self._own)
         self._require_wrappers()
         others = self._entries if self._task.of is self._own else self._loaded(self._task.of)
@@ -68,6 +70,7 @@ class EnvState:
                 wrappers.record(self._env, wrappers.Setup(saves_unlisted=True, settings={}))
                 self._settle(doubtful, trial)
                 self._start(built)
+                self._refuse_idle_changes(built)
             self._put_listed(self._owners)
             self._first_looks = self._looks()
             yield
@@ -81,10 +84,14 @@ class EnvState:
             self._put({key: self._entries[key] for key in keys})
             self._put_listed(keys)
 
+    def _makes_its_env(self) -> bool:
+        """Whether the env is the one whose attributes are saved."""
+        return not self._task.is_built_by_caller and not self._task.of.has_own_env
+
     def _loaded(self, run: Evaluated) -> Entries:
         found = {}
         for key, entry in _saved(run).items():
-            if key not in self._owners or (self._task.is_built_by_caller and not _is_wrapper(key)):
+            if key not in self._owners or not (self._makes_its_env() or _is_wrapper(key)):
                 continue
             if _is_wrapper(key) and entry["lost"]:
                 name, why = next(iter(entry["lost"].items()))
@@ -136,6 +143,11 @@ class EnvState:
             if _is_wrapper(key) and key not in self._owners and schema.names_in(entry)
         }
         lacking -= {each["wrapper"] for each in self._own.normalizers}
+        if built_with := _set_up_of(self._own):
+            present = {type(each).__name__ for each in self._owners.values()}
+            lacking |= (
+                set(built_with["shaping"]) - present - {n["wrapper"] for n in self._own.normalizers}
+            )
         if lacking:
             raise UsageError(
                 f"The run of {self._own.checkpoint.folder} had {', '.join(sorted(lacking))} around "
@@ -147,7 +159,7 @@ class EnvState:
         own = self._entries
         self._entries = {key: entry for key, entry in own.items() if _is_wrapper(key)}
         for key, entry in of_task.items():
-            if not _is_wrapper(key) and (entry := self._unless_changed(entry)):
+            if not _is_wrapper(key) and (entry := self._unless_changed(self._owners[key], entry)):
                 self._entries[key] = entry
         if of_task is own:
             return {}
@@ -156,15 +168,30 @@ class EnvState:
         ]
         return {key: of_task[key] for key in open_}
 
-    def _unless_changed(self, entry: schema.ChangedAttributes) -> Any:
-        """The merge lets what the caller's `env_config` changes in the env stand. It cannot see a
-        setting that is as at the start, which can only be meant to undo the curriculum."""
-        given, saved = self._task.changes, self._task.of.checkpoint.config["env_config"]
-        is_undone = any(k in saved and not compare(v, saved[k]) for k, v in given.items())
-        if is_undone or (given and "built" not in entry):
+    def _unless_changed(self, owner: object, entry: schema.ChangedAttributes) -> Any:
+        """The merge lets what the caller's `env_config` changes in the env stand. So does an
+        attribute that has the name of a key, or holds that key, whatever its value."""
+        given = self._task.changes
+        if given and "built" not in entry:
             return None
-        plain = {name: v for name, v in entry["plain"].items() if name.strip("_") not in given}
-        return {**entry, "plain": plain}
+        named = {n for n, v in ownership.own_values(owner).items() if _keys_in(n, v) & given.keys()}
+        return {
+            **entry,
+            "plain": {name: v for name, v in entry["plain"].items() if name not in named},
+            "pieces": [each for each in entry["pieces"] if named.isdisjoint(each["names"])],
+        }
+
+    def _refuse_idle_changes(self, built: dict[str, schema.Attributes]) -> None:
+        """A key that leaves a new env as it was may or may not be meant to undo the curriculum."""
+        saved = self._task.of.checkpoint.config["env_config"]
+        named = {key for each in built.values() for n, v in each.items() for key in _keys_in(n, v)}
+        for key, value in self._task.changes.items() if self.shown else ():
+            if key not in named and (key not in saved or not compare(value, saved[key])):
+                raise UsageError(
+                    f"The run had changed {', '.join(self.shown)}, and nothing tells whether "
+                    f"{key}={value!r} is to undo that. To keep it, leave out that key. "
+                    f"Or {_OR_FRESH}."
+                )
 
     def _settle(self, doubtful: Entries, trial: Callable[..., Callable[[], object]]) -> None:
         """A wrapper's state is the task's if the same actions earn other rewards with it."""
@@ -214,7 +241,7 @@ class EnvState:
         for key in keys:
             owner, is_wrapper = self._owners[key], _is_wrapper(key)
             run = self._own if isinstance(owner, _OF_POLICY) else self._task.of
-            is_callers = self._task.is_built_by_caller and not is_wrapper
+            is_callers = not (self._makes_its_env() or is_wrapper)
             if (
                 run.runner is None
                 or is_callers
@@ -273,8 +300,17 @@ def _owners(env: Env) -> dict[str, Any]:
     return owners | scopes.of_classes(owners.values())
 
 
+def _keys_in(name: str, value: object) -> set[Any]:
+    """Those of an `env_config` that an attribute stands for."""
+    return {name.strip("_"), *(value if isinstance(value, dict) else ())}
+
+
 def _is_wrapper(key: str) -> bool:
     return key.startswith("wrappers/")
+
+
+def _set_up_of(run: Evaluated) -> schema.SetUp | None:
+    return run.runner.get("set_up") if run.runner else None
 
 
 def _saved(run: Evaluated) -> Entries:

@@ -12,7 +12,7 @@ from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.parts import ownership, scopes
 from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
-from rllib_ckpt.rllib.simulators import nesting, normalizers, quirks
+from rllib_ckpt.rllib.simulators import nesting, quirks
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state.placement import pack_placed
 from rllib_ckpt.state.tree import PLAIN
@@ -22,32 +22,30 @@ class Seen(NamedTuple):
     env_config: dict[str, Any]
     mapping: Callable[..., str] | None
     runner: schema.Runner | None  # with its first env's data, as a save would have it
-    normalizers: list[schema.Normalizer]
 
 
 def look_at(algorithm: Algorithm, has_own_runners: bool) -> Seen:
-    """At the first runner that evaluates. The statistics are those of training."""
+    """At the first runner that evaluates."""
     seen = {
         name: next(filter(None, remote.on_runners(group, _look).values()), None)
         for name, group in remote.runner_groups(algorithm).items()
     }
     config = algorithm.evaluation_config if has_own_runners else algorithm.config
     found = seen.get("eval" if has_own_runners else "train")
-    found = found or Seen(dict(config.env_config), config.policy_mapping_fn, None, [])
-    return found._replace(normalizers=(seen.get("train") or found).normalizers)
+    found = found or Seen(dict(config.env_config), config.policy_mapping_fn, None)
+    return found
 
 
 def _look(runner: EnvRunner) -> Seen | None:
     is_idle = not runner.worker_index and runner.config.num_env_runners
     if is_idle or not (found := envs.on_each(runner, _data_of)):
         return None
-    packed, statistics = found[0]
     function = getattr(runner, "policy_mapping_fn", runner.config.policy_mapping_fn)
-    saved: schema.Runner = {"state": ({"envs": []}, {}), "wrappers": [packed]}
-    return Seen(dict(runner.config.env_config), function, saved, statistics)
+    saved: schema.Runner = {"state": ({"envs": []}, {}), "wrappers": found[:1]}
+    return Seen(dict(runner.config.env_config), function, saved)
 
 
-def _data_of(env: Env) -> tuple[schema.Packed, list[schema.Normalizer]]:
+def _data_of(env: Env) -> schema.Packed:
     nested, objects = nesting.nested(env), dict[str, schema.ChangedAttributes]()
     for place, is_wrapper in (("wrappers", True), ("env", False)):
         owners = [
@@ -72,7 +70,7 @@ def _data_of(env: Env) -> tuple[schema.Packed, list[schema.Normalizer]]:
     changes = schema.Changes(
         format_version=schema.FORMAT_VERSION, place="", unlisted=True, objects=objects
     )
-    return pack_placed(changes), normalizers.of(env)
+    return pack_placed(changes)
 
 
 def _is_data(value: object) -> bool:

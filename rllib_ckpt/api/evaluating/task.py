@@ -22,8 +22,9 @@ from rllib_ckpt.rllib.ray_internals import relinking
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving import pipelines
 from rllib_ckpt.serving.classes import real, refusal
+from rllib_ckpt.serving.live import normalizers_of
 from rllib_ckpt.serving.mapping import Seating, function_of
-from rllib_ckpt.serving.networks import rebuilding
+from rllib_ckpt.serving.networks import acting_ids, rebuilding
 from rllib_ckpt.serving.normalizing import pooled_normalizers
 from rllib_ckpt.state.compare import compare
 
@@ -36,6 +37,8 @@ _REFUSED = """_rl_module_spec env_runner_cls observation_filter custom_preproces
     add_default_connectors_to_module_to_env_pipeline _disable_action_flattening""".split()  # noqa: SIM905
 _SEES_REWARDS = ("lstm_use_prev_reward", "attention_use_n_prev_rewards")
 _MAPPING = "policy_mapping_fn"
+# A function that draws lots can look fixed in fewer. A policy that never played may be a rare draw.
+_FEW_EPISODES, _MANY_EPISODES = 8, 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +49,7 @@ class Evaluated:
         checkpoint: With the evaluation's settings and connectors in place of those of training.
         runner: What was saved of the first runner that evaluates.
         worker: That runner's index, and the number of remote ones.
+        has_own_env: Whether `runner` is one of training, and the evaluation has another env.
     """
 
     checkpoint: Checkpoint
@@ -53,6 +57,7 @@ class Evaluated:
     runner: schema.Runner | None
     normalizers: list[schema.Normalizer]
     worker: tuple[int, int]
+    has_own_env: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +117,7 @@ def evaluated(
     env_config = _env_config(played, runners)
     if algorithm is not None and not checkpoint.extras:  # whose snapshot holds none of this
         seen = live.look_at(algorithm, has_own)
-        runner, normalizers, env_config = seen.runner, seen.normalizers, seen.env_config
+        runner, normalizers, env_config = seen.runner, normalizers_of(algorithm), seen.env_config
         if _MAPPING not in given and (has_own or _MAPPING not in overrides):
             seating = Seating(checkpoint, seen.mapping)
     if not has_own:  # the curriculum was that of training
@@ -120,7 +125,8 @@ def evaluated(
     if "env_config" in given:
         env_config = {} if given["env_config"] is None else updated(env_config, given["env_config"])
     played.config["env_config"] = env_config
-    return Evaluated(played, seating, runner, normalizers, (min(count, 1), count))
+    has_own_env = not has_own and bool(overrides.get("env") or overrides.get("env_config"))
+    return Evaluated(played, seating, runner, normalizers, (min(count, 1), count), has_own_env)
 
 
 def task_of(
@@ -166,6 +172,8 @@ def _is_same(first: object, second: object) -> bool:
 
 def _refused(checkpoint: Checkpoint, overrides: dict[str, Any]) -> list[str]:
     found = sorted(overrides.keys() & _REFUSED)
+    if (cls := overrides.get("env_runner_cls")) is None or short_name(cls) == "RolloutWorker":
+        found = [key for key in found if key != "env_runner_cls"]  # `enable` sets the outer one
     if set(overrides.get("policies") or ()) - checkpoint.modules.keys():
         found.append("policies")
     models = [fields_of(each.config.get("model")) for each in checkpoint.modules.values()]
@@ -223,11 +231,17 @@ def _seating(
         return Seating(checkpoint, latest or overrides.get(_MAPPING) or function_of(checkpoint))
     assert checkpoint.extras
     seats: dict[str, set[str]] = {}
+    episodes = 0
     for name in ("train", "eval"):  # the evaluation may not have played yet
-        theirs = map(_mapping_of, checkpoint.extras["runners"].get(name, {}).values())
+        group = checkpoint.extras["runners"].get(name, {}).values()
+        theirs = map(_mapping_of, group)
         if any(each and not compare(each["described"], saved["described"]) for each in theirs):
             for agent, policies in checkpoint.seats(name).items():
                 seats.setdefault(agent, set()).update(policies)
+            episodes += sum(each.get("seated", 0) for each in group)
+    have_all_played = set(acting_ids(checkpoint)) <= set[str]().union(*seats.values())
+    if episodes < (_FEW_EPISODES if have_all_played else _MANY_EPISODES):
+        seats = {agent: policies for agent, policies in seats.items() if len(policies) > 1}
     return Seating(checkpoint, read_pickle(checkpoint, saved["pickled"], _MAPPING), seats)
 
 

@@ -18,7 +18,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.parts import changes, modules, scopes, script, settings, sharing
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
-from rllib_ckpt.rllib.simulators import nesting, snapshot, subprocesses, wrappers
+from rllib_ckpt.rllib.simulators import nesting, set_up, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env, layers
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.schema import Attributes
@@ -56,6 +56,11 @@ def on_each(runner: EnvRunner, *jobs: Callable[[Env], Result]) -> list[Result]:
         turns = list(itertools.islice(itertools.cycle(jobs), count))
         return subprocesses.on_each(vector_of(runner), turns)
     return [job(env) for env, job in zip(local(runner), itertools.cycle(jobs))]
+
+
+def note_made(runner: EnvRunner) -> None:
+    for env in local(runner)[:1]:
+        set_up.note_made(env)
 
 
 class NewEnvs(RLlibCallback):
@@ -117,6 +122,8 @@ def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
         saved["wrappers"] = [packed for packed, _ in found]
     if any(normalizers for _, normalizers in found):
         saved["normalizers"] = [normalizers for _, normalizers in found]
+    if unlisted and (first := local(runner)[:1]) and any((seen := set_up.of(*first)).values()):
+        saved["set_up"] = seen
 
 
 def note_left_out(runner: EnvRunner, saved: schema.Runner) -> None:

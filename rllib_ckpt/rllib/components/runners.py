@@ -10,9 +10,10 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib import sampled
 from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, SaveRequest, checkpointer_of
 from rllib_ckpt.rllib.components import attributes, envs, homes, in_flight
-from rllib_ckpt.rllib.parts import changes, mapping, scopes
+from rllib_ckpt.rllib.parts import changes, connectors, mapping, scopes
 from rllib_ckpt.rllib.ray_internals import compat, pickling, remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.rllib.simulators import set_up
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.state import findings
@@ -132,9 +133,22 @@ def _capture(
         saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
         envs.capture_wrappers(runner, saved)
         sampled.capture(runner, saved)
+        if numbers := _connector_data(runner):
+            saved["connector_data"] = numbers
         if exact:
             saved["exact"] = in_flight.capture(runner, learned)
     return saved
+
+
+def _connector_data(runner: EnvRunner) -> dict[str, schema.Attributes]:
+    """For readers, which have neither the env nor the callbacks that the build has used on them."""
+    found = {}
+    if compat.is_new_stack(runner.config) and scopes.saves_unlisted(runner.config):
+        for name, pipeline in connectors.pipelines_of(runner).items():
+            for key, each in scopes.by_class(name, connectors.flat(pipeline)).items():
+                data = set_up.small_data(each).items()
+                found[key] = {k: v for k, v in data if v is not None and not isinstance(v, str)}
+    return {key: values for key, values in found.items() if values}
 
 
 def _review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:

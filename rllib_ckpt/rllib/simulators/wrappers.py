@@ -12,7 +12,7 @@ from rllib_ckpt.rllib.parts import baseline, changes, ownership, scopes, three_w
 from rllib_ckpt.rllib.parts.baseline import Firsts
 from rllib_ckpt.rllib.parts.scopes import Scope
 from rllib_ckpt.rllib.ray_internals.origins import is_users_class, package_of
-from rllib_ckpt.rllib.simulators import fields, nesting, normalizers, quirks, snapshot
+from rllib_ckpt.rllib.simulators import fields, nesting, normalizers, quirks, set_up, snapshot
 from rllib_ckpt.rllib.simulators.nesting import Env
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
@@ -45,6 +45,7 @@ class _Trial(NamedTuple):
 def record(env: Env, setup: Setup, place: str = "", earlier: Firsts | None = None) -> Firsts:
     """Returns what an env that later takes its place is to be given as `earlier`."""
     nesting.note_places(env)
+    set_up.note_built(env)
     envs = nesting.nested(env)
     for each in _innermost(envs):
         built = [name for name, value in vars(each).items() if isinstance(value, _DATA)]
