@@ -1,14 +1,8 @@
-"""Warnings, and tables of up to thousands of rows. Any of their text may come from a file."""
+"""Tables of up to thousands of rows. Any of their text may come from a file."""
 
-import warnings
 from collections.abc import Collection
 
 from rllib_ckpt.errors import printable
-
-
-def warn(message: str, *notes: str, stacklevel: int = 2) -> None:
-    """As `warnings.warn`, with the `notes` as a list below the message."""
-    warnings.warn("\n- ".join(map(printable, [message, *notes])), stacklevel=stacklevel + 1)
 
 
 def table(rows: list[list[str]], left: Collection[int]) -> str:

@@ -51,8 +51,7 @@ def own_warnings_shown() -> Iterator[None]:
             yield
         finally:
             for message in dict.fromkeys(str(warning.message) for warning in caught):
-                for line in f"warning: {message}".split("\n"):
-                    click.echo(printable(line), err=True)
+                click.echo(printable(f"warning: {message}"), err=True)
 
 
 def stdout_kept_clean(wanted: bool) -> contextlib.AbstractContextManager[object]:

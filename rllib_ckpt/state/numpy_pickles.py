@@ -5,7 +5,6 @@ generators. It reads the pickles of 1.26, but 1.26 does not read its pickles.
 """
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -51,11 +50,6 @@ def copy_state(source: Any, target: Any) -> None:
     if IS_NUMPY_1 and source.seed_seq is not None:  # whose state lacks the seed sequence
         type(target).__init__(target, source.seed_seq)
     target.__setstate__(source.__getstate__())
-
-
-def plain_text(text: str) -> str:
-    """A `repr` as numpy 1 gives it. numpy 2 names the type of each scalar."""
-    return re.sub(r"np\.(?:\w+\(([^()]*)\)|(True|False)_)", r"\1\2", text)
 
 
 def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:

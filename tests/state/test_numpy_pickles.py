@@ -97,8 +97,3 @@ def test_strides_that_lead_out_of_the_data_are_refused(tmp_path):
     (file := tmp_path / "value.pkl").write_bytes(pickle.dumps(BeyondItsData()))
     with pytest.raises(rc.CheckpointError):
         rc.load(file)
-
-
-@pytest.mark.parametrize("value", [np.float32(0.5), np.True_, np.int64(3), np.str_("a")])
-def test_a_scalar_has_one_text(value):
-    assert numpy_pickles.plain_text(repr([value])) == repr([value.item()])

@@ -16,7 +16,6 @@ from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
 from rllib_ckpt.rllib.parts import function_texts
 from rllib_ckpt.rllib.ray_internals import compat, other_python, versions
-from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
 from rllib_ckpt.state.findings import Finding
@@ -85,10 +84,6 @@ def describe(
     if depth and objects and hasattr(value, "__dict__") and not _is_library(value):
         return inner([type(value), vars(value)])
     return type(value).__name__
-
-
-def is_users_object(value: object) -> bool:
-    return not callable(value) and is_users_class(type(value))
 
 
 def _digest(array: np.ndarray | torch.Tensor) -> str:
