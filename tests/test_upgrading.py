@@ -10,7 +10,7 @@ from tests.configs import tiny
 pytestmark = pytest.mark.ray_version
 
 
-def test_the_step_count_goes_on(build, tmp_path):
+def test_the_step_count_goes_on(build, tmp_path, said):
     def steps(result):
         return result["env_runners"]["num_env_steps_sampled_lifetime"]
 
@@ -20,9 +20,9 @@ def test_the_step_count_goes_on(build, tmp_path):
     about = tmp_path / "rllib_checkpoint.json"
     about.write_text(json.dumps({**json.loads(about.read_text()), "ray_version": "2.40.0"}))
 
-    with pytest.warns(UserWarning, match="it does not hold"):
-        algorithm = rc.load_algorithm(tmp_path, verify_every=0, trusted=True)
+    algorithm = rc.load_algorithm(tmp_path, verify_every=0, trusted=True)
     try:
+        assert any("it does not hold" in line for line in said())
         assert steps(algorithm.train()) == 2 * first > 0
     finally:
         algorithm.stop()

@@ -51,7 +51,7 @@ def test_without_a_config_it_infers_and_says_what_it_assumes(tmp_path):
     assert checkpoint.config["observation_filter"] == "MeanStdFilter"
     assert checkpoint.modules["default_policy"].filter.stats[0].count == 9
     assert checkpoint.counters["num_env_steps_sampled"] == 512  # not Tune's `timesteps_total`
-    assert "model.fcnet_activation=tanh" in " ".join(checkpoint.assumed)
+    assert checkpoint.assumed == ["model.fcnet_activation (by default tanh)"]
 
     given = read_checkpoint(file, config={"model": {"fcnet_activation": "relu"}})
     assert given.modules["default_policy"].config["model"]["fcnet_activation"] == "relu"

@@ -4,7 +4,7 @@ The old stack keeps one per policy, the new one per agent.
 """
 
 import dataclasses
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable
 
 import numpy as np
 
@@ -26,7 +26,7 @@ def by_agent(checkpoint: Checkpoint, module_id: str) -> Filters:
 
 
 def agents_played(
-    checkpoint: Checkpoint, module_id: str, agents: Iterable[Hashable], at_hand: object
+    checkpoint: Checkpoint, module_id: str, agents: Collection[Hashable], at_hand: object
 ) -> list[Hashable] | None:
     """Those of the `agents` that a saved module plays. None if the checkpoint does not tell.
 
@@ -35,8 +35,11 @@ def agents_played(
     """
     if len(checkpoint.modules) == 1:
         return list(agents)
-    function, recorded = function_of(checkpoint), checkpoint.seats()
-    if not recorded and isinstance(function, Record) and function == Record(name_of(at_hand)):
+    function: object = function_of(checkpoint)
+    recorded = checkpoint.seats()
+    is_named = isinstance(function, Record) and function == Record(name_of(at_hand))
+    # A record that it cannot have made is of a function that has taken its place.
+    if is_named and all(recorded.get(str(a), set()) <= modules_playing(at_hand, a) for a in agents):
         function = at_hand
     playing = {a: recorded.get(str(a), set()) | modules_playing(function, a) for a in agents}
     return [a for a in playing if module_id in playing[a]] if any(playing.values()) else None
