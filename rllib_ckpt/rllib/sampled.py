@@ -12,6 +12,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.classes import combined
+from rllib_ckpt.rllib.parts import mapping
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner
 
@@ -103,7 +104,6 @@ def key_order(obs: object) -> list[str]:
 def _seen_by(runner: EnvRunner) -> _Seen:
     if (seen := vars(runner).get("_ckpt_seen")) is None:
         seen = runner._ckpt_seen = _Seen()
-    holder = runner if hasattr(runner, "set_policy_mapping_fn") else runner.config
-    if seen.function is not holder.policy_mapping_fn:
-        seen.function, seen.seats, seen.episodes = holder.policy_mapping_fn, set(), 0
+    if seen.function is not (function := mapping.live_function(runner)):
+        seen.function, seen.seats, seen.episodes = function, set(), 0
     return seen

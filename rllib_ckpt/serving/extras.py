@@ -86,10 +86,9 @@ def learned_by_policy(saved: Module) -> schema.Attributes:
 
 def restore_connectors(checkpoint: Checkpoint, pipeline: str, connectors: list[Any]) -> None:
     if owners := scopes.by_class(pipeline, connectors):
-        runners = checkpoint.extras["runners"].get("train") if checkpoint.extras else None
-        setting = f"_{pipeline}"
-        if runners and checkpoint.config.get(setting) is checkpoint.saved_config.get(setting):
-            saved = runners[max(runners)].get("connector_data", {})
+        runner, setting = _sampling_runner(checkpoint), f"_{pipeline}"
+        if runner and checkpoint.config.get(setting) is checkpoint.saved_config.get(setting):
+            saved = runner.get("connector_data", {})
             for key in owners.keys() & saved.keys():
                 vars(owners[key]).update(copy.deepcopy(saved[key]))
         _put_changes(checkpoint, owners, {}, runner_state(checkpoint).get("changes"))
@@ -102,8 +101,12 @@ def connector_entries(checkpoint: Checkpoint, pipeline: str, name: str) -> list[
 
 def runner_state(checkpoint: Checkpoint) -> dict[str, Any]:
     """Of one that samples."""
+    return unpack(*runner["state"]) if (runner := _sampling_runner(checkpoint)) else {}
+
+
+def _sampling_runner(checkpoint: Checkpoint) -> schema.Runner | None:
     runners = checkpoint.extras["runners"].get("train") if checkpoint.extras else None
-    return unpack(*runners[max(runners)]["state"]) if runners else {}
+    return runners[max(runners)] if runners else None
 
 
 def _put_changes(

@@ -57,7 +57,7 @@ def normalizers_of(algorithm: Algorithm) -> list[schema.Normalizer]:
     group = remote.runner_groups(algorithm).get("train")
     found = remote.on_runners(group, _normalizers) if group else {}
     of_envs = [each for index, ones in found.items() if index or len(found) == 1 for each in ones]
-    return [pooled(list(alike)) for alike in zip(*of_envs, strict=False)]
+    return pooled(of_envs)
 
 
 def _normalizers(runner: EnvRunner) -> list[list[schema.Normalizer]]:

@@ -154,8 +154,7 @@ def _names(normalizers: list[schema.Normalizer]) -> str:
 def pooled_normalizers(checkpoint: Checkpoint) -> list[schema.Normalizer]:
     """With the statistics of all the envs that trained."""
     runners = sampling_runners(checkpoint)
-    envs = [env for runner in runners for env in runner.get("normalizers", ()) if env]
-    return [pooled(list(alike)) for alike in zip(*envs, strict=False)]
+    return pooled([env for runner in runners for env in runner.get("normalizers", ()) if env])
 
 
 def bearing_on_actions(saved: list[schema.Normalizer], actor: Actor) -> list[schema.Normalizer]:
@@ -167,7 +166,12 @@ def sampling_runners(checkpoint: Checkpoint) -> list[schema.Runner]:
     return [each for index, each in runners.items() if index] or list(runners.values())
 
 
-def pooled(alike: list[schema.Normalizer]) -> schema.Normalizer:
+def pooled(of_envs: list[list[schema.Normalizer]]) -> list[schema.Normalizer]:
+    """As if one env had seen what all have."""
+    return [_as_one(list(alike)) for alike in zip(*of_envs, strict=False)]
+
+
+def _as_one(alike: list[schema.Normalizer]) -> schema.Normalizer:
     if len(alike) == 1:
         return alike[0]
     counts = [each["count"] for each in alike]

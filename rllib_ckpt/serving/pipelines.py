@@ -148,7 +148,7 @@ def _in_order(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> lis
     """Where the checkpoint does not record it, the config's function shows it."""
     if pipeline.is_ordered:
         return pipeline.connectors
-    made = [short_name(each) for each in _from_config(checkpoint, pipeline, device)]
+    made = [short_name(each) for each in made_by_config(checkpoint, pipeline, device)]
     order = [*made, *DEFAULT_CONNECTORS]
     if others := [name for c in pipeline.connectors if (name := short_name(c.cls)) not in order]:
         checkpoint.assumed.append(f"{_name(pipeline)} (for the order of {', '.join(others)})")
@@ -167,12 +167,12 @@ def _with_time_axis(connectors: list[Connector]) -> list[Connector]:
 
 def _default_connectors(checkpoint: Checkpoint, pipeline: Pipeline) -> list[Connector]:
     defaults = [Connector(builtin(n), (), {}, {}) for n in _DEFAULTS[pipeline.folder].split()]
-    custom = [Connector(made, (), {}, {}) for made in _from_config(checkpoint, pipeline, "cpu")]
+    custom = [Connector(made, (), {}, {}) for made in made_by_config(checkpoint, pipeline, "cpu")]
     at = 0 if pipeline.folder == _TO_MODULE else -2
     return [*defaults[:at], *custom, *defaults[at:]]
 
 
-def _from_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:
+def made_by_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:
     """What the config's function for this pipeline makes when there is no env."""
     name = _name(pipeline)
     function = real(checkpoint.config.get(f"_{name}"), name, checkpoint)
@@ -186,7 +186,7 @@ def _from_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> 
 def _try_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:
     """The user's connectors. RLlib records their arguments only if they pass them to its base."""
     try:
-        made = _from_config(checkpoint, pipeline, device)
+        made = made_by_config(checkpoint, pipeline, device)
     except Exception:  # it needs the env, or is code of another Python
         return []
     return [connector for connector in made if not is_rllibs(name_of(connector))]

@@ -9,7 +9,7 @@ import tree
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.components import envs
-from rllib_ckpt.rllib.parts import ownership, scopes
+from rllib_ckpt.rllib.parts import mapping, ownership, scopes
 from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.simulators import nesting, quirks
@@ -26,21 +26,18 @@ class Seen(NamedTuple):
 
 def look_at(algorithm: Algorithm, has_own_runners: bool) -> Seen:
     """At the first runner that evaluates."""
-    seen = {
-        name: next(filter(None, remote.on_runners(group, _look).values()), None)
-        for name, group in remote.runner_groups(algorithm).items()
-    }
+    group = remote.runner_groups(algorithm).get("eval" if has_own_runners else "train")
+    seen = remote.on_runners(group, _look).values() if group else ()
     config = algorithm.evaluation_config if has_own_runners else algorithm.config
-    found = seen.get("eval" if has_own_runners else "train")
-    found = found or Seen(dict(config.env_config), config.policy_mapping_fn, None)
-    return found
+    unseen = Seen(dict(config.env_config), config.policy_mapping_fn, None)
+    return next(filter(None, seen), unseen)
 
 
 def _look(runner: EnvRunner) -> Seen | None:
     is_idle = not runner.worker_index and runner.config.num_env_runners
     if is_idle or not (found := envs.on_each(runner, _data_of)):
         return None
-    function = getattr(runner, "policy_mapping_fn", runner.config.policy_mapping_fn)
+    function = mapping.live_function(runner)
     saved: schema.Runner = {"state": ({"envs": []}, {}), "wrappers": found[:1]}
     return Seen(dict(runner.config.env_config), function, saved)
 

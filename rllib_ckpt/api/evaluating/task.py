@@ -1,13 +1,9 @@
 """What a run was evaluated on: its `evaluation_config`, and what a curriculum has made of that."""
 
 import dataclasses
-import inspect
 import io
 from collections.abc import Mapping
 from typing import Any
-
-from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
-from ray.rllib.utils import force_list
 
 from rllib_ckpt import schema
 from rllib_ckpt.api.evaluating import live
@@ -198,19 +194,15 @@ def _with(checkpoint: Checkpoint, changes: dict[str, Any]) -> Checkpoint:
 def _replace_connectors(checkpoint: Checkpoint, key: str, function: Any) -> None:
     """RLlib gives each of them the state of the training connector of its class."""
     is_to_module = key == _CONNECTORS[0]
-    function = real(function, f"evaluation_config's {key.strip('_')}", checkpoint)
+    checkpoint.config[key] = real(function, f"evaluation_config's {key.strip('_')}", checkpoint)
     with rebuilding(checkpoint, f"the evaluation's {key.strip('_')}"):
         both = pipelines.saved_or_default(checkpoint, next(iter(checkpoint.modules)))
-        saved, made = both[not is_to_module], []
-        if function is not None:
-            spaces = saved.observation_space, saved.action_space
-            args = None, dict.fromkeys((INPUT_ENV_SPACES, INPUT_ENV_SINGLE_SPACES), spaces), "cpu"
-            made = force_list(function(*args[: len(inspect.signature(function).parameters)]))
+        saved = both[not is_to_module]
+        made = pipelines.made_by_config(checkpoint, saved, "cpu")
     states = {short_name(each.cls): each.state for each in saved.connectors}
     listed = [each for each in saved.connectors if short_name(each.cls) in DEFAULT_CONNECTORS]
     at = 0 if is_to_module else -2
     listed[at:at] = [Connector(each, (), {}, states.get(short_name(each), {})) for each in made]
-    checkpoint.config[key] = function
     name = "env_to_module" if is_to_module else "module_to_env"
     setattr(checkpoint, name, dataclasses.replace(saved, connectors=listed))
 

@@ -12,12 +12,8 @@ from rllib_ckpt import schema
 from rllib_ckpt.reading.view import Checkpoint
 from rllib_ckpt.rllib.simulators import nesting
 from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.rllib.simulators.normalizers import KINDS
 from rllib_ckpt.serving.normalizing import pooled_normalizers
-
-_NORMALIZERS = {
-    "observation": (gym.wrappers.NormalizeObservation, "obs_rms"),
-    "reward": (gym.wrappers.NormalizeReward, "return_rms"),
-}
 
 
 class RewardTap(gym.Wrapper):
@@ -48,7 +44,7 @@ class Wrapping:
         inside_out = list(reversed(nesting.nested(env).values()))
         self._pairs: list[tuple[Env, schema.Normalizer]] = []
         self.missing: list[schema.Normalizer] = []
-        for of, (kind, _) in _NORMALIZERS.items():
+        for of, (kind, _) in KINDS.items():
             present: list[Env] = [each for each in inside_out if isinstance(each, kind)]
             stated = [each for each in saved if each["of"] == of]
             self._pairs += zip(present, stated, strict=False)
@@ -66,7 +62,7 @@ class Wrapping:
             for wrapper, saved in self._pairs:
                 running = RunningMeanStd(shape=np.shape(saved["mean"]))
                 running.mean, running.var = saved["mean"], saved["variance"]
-                stack.enter_context(_replaced(wrapper, _NORMALIZERS[saved["of"]][1], running))
+                stack.enter_context(_replaced(wrapper, KINDS[saved["of"]][1], running))
                 stack.enter_context(_replaced(wrapper, "update_running_mean", False))
             if self._scaling:
                 stack.enter_context(_replaced(self._scaling, "env", self.tap))

@@ -25,6 +25,7 @@ from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner
 from rllib_ckpt.rllib.simulators import nesting, normalizers, wrappers
 from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.rllib.simulators.normalizers import KINDS
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.serving import extras, pipelines
@@ -32,11 +33,6 @@ from rllib_ckpt.serving.networks import rebuilding
 from rllib_ckpt.serving.normalizing import pooled, sampling_runners
 
 Undo = list[Callable[[], object]]
-
-_NORMALIZERS = {
-    "observation": (gym.wrappers.NormalizeObservation, "obs_rms"),
-    "reward": (gym.wrappers.NormalizeReward, "return_rms"),
-}
 
 
 class ConnectorState(NamedTuple):
@@ -62,7 +58,7 @@ class Survey(NamedTuple):
     data: dict[str, Attributes]  # of the user's wrappers and connectors, if it was asked for
 
     def pooled(self) -> list[schema.Normalizer]:
-        return [pooled(list(alike)) for alike in zip(*self.normalizers, strict=False)]
+        return pooled(self.normalizers)
 
 
 def survey(algorithm: Algorithm, tried: Collection[str], with_data: bool) -> Survey:
@@ -192,7 +188,7 @@ def _put_in_env(env: Env, learned: Learned) -> None:
         undo += [partial(_set, each, data_of(each)) for each in _own_wrappers(env).values()]
     running: list[tuple[Env, Any, schema.Normalizer]] = []
     for of, saved in learned.normalizers.items():
-        kind, name = _NORMALIZERS[of]
+        kind, name = KINDS[of]
         live = [each for each in reversed(nesting.nested(env).values()) if isinstance(each, kind)]
         for wrapper, each in zip(live, saved, strict=False):
             undo.append(partial(_set, wrapper, data_of(wrapper)))

@@ -20,7 +20,7 @@ def of_function(function: Callable[..., str]) -> schema.Mapping:
 
 
 def capture(holder: Algorithm | EnvRunner) -> schema.Mapping:
-    function, links = _live(holder), _links(holder)
+    function, links = live_function(holder), _links(holder)
     saved = of_function(function)
     described = _described(function, links)
     if described != saved["described"] and not _needs_copy(function, holder, links):
@@ -33,7 +33,7 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
     if saved is None:
         return
     links = _links(holder) if "linked" in saved else {}
-    if function_texts.is_same(saved["described"], _described(_live(holder), links)):
+    if function_texts.is_same(saved["described"], _described(live_function(holder), links)):
         return
     algorithm = _algorithm_of(holder)
     is_rollback = algorithm is not None and compat.is_inside(algorithm, "train")
@@ -67,7 +67,7 @@ def introduce(algorithm: Algorithm, runner: EnvRunner) -> None:
 
 def links_with_function(runner: EnvRunner) -> dict[str, object]:
     """For the episodes under way, each of which holds the function that it began with."""
-    return {**_links(runner), "mapping": _live(runner)}
+    return {**_links(runner), "mapping": live_function(runner)}
 
 
 def _links(holder: Algorithm | EnvRunner) -> dict[str, object]:
@@ -94,7 +94,7 @@ def _described(function: Callable[..., str], links: relinking.Links) -> object:
     return settings.describe(function, objects=True, names=relinking.names_of(links))
 
 
-def _live(holder: Algorithm | EnvRunner) -> Callable[..., str]:
+def live_function(holder: Algorithm | EnvRunner) -> Callable[..., str]:
     if hasattr(holder, "set_policy_mapping_fn"):
         return holder.policy_mapping_fn
     return holder.config.policy_mapping_fn

@@ -8,6 +8,11 @@ from rllib_ckpt.rllib.ray_internals.origins import package_of
 from rllib_ckpt.rllib.simulators import nesting
 from rllib_ckpt.rllib.simulators.nesting import Env
 
+# By what it normalises: the wrapper, and the attribute that holds its statistics.
+KINDS = {
+    "observation": (gym.wrappers.NormalizeObservation, "obs_rms"),
+    "reward": (gym.wrappers.NormalizeReward, "return_rms"),
+}
 _CLIPPING = {"np", "numpy", "clip"}
 
 
