@@ -76,15 +76,15 @@ def test_spawning_goes_on(tmp_path):
 
 
 class Numpy2Array:
-    """Pickles as numpy 2 does, under any numpy."""
+    """Pickles as numpy 2 does, under any numpy, with `max` in the place of numpy's function."""
 
     def __reduce__(self):
-        return print, (CUBE.tobytes(), CUBE.dtype, CUBE.shape, "C")
+        return max, (CUBE.tobytes(), CUBE.dtype, CUBE.shape, "C")
 
 
 def test_an_array_that_numpy_2_pickled():
     data = pickle.dumps(Numpy2Array(), 3)
-    data = data.replace(b"cbuiltins\nprint\n", b"cnumpy._core.numeric\n_frombuffer\n")
+    data = data.replace(b"cbuiltins\nmax\n", b"cnumpy._core.numeric\n_frombuffer\n")
     assert np.array_equal(pickling.loads(data), CUBE)
 
 
