@@ -130,6 +130,15 @@ def constructed(
     return array
 
 
+def viewed(shape: tuple, kind: Any, base: np.ndarray, offset: int, strides: tuple) -> np.ndarray:
+    """A copy of what a view of `base` shows, as the envs of `exact_resume` hold one."""
+    # Indexed, so that no stride of the file's choice reaches numpy. Each byte begins an item here.
+    raw = base.reshape(-1).view(np.uint8)
+    items = np.lib.stride_tricks.sliding_window_view(raw, _real(kind).itemsize)
+    steps = zip(np.indices(shape, sparse=True), strides, strict=True)
+    return items[offset + sum(index * stride for index, stride in steps)].view(kind).reshape(shape)
+
+
 def scalar(kind: Any, data: Any) -> Any:
     if _real(kind).hasobject:
         return data

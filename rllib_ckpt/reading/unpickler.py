@@ -113,6 +113,9 @@ class Unpickler(pickle._Unpickler):
             return made
         if name == "numpy.ndarray" and len(args) == 6 and not _has_record(args):
             return arrays.constructed(*args)
+        if name == "numpy.ndarray" and len(args) == 5 and not _has_record(args):
+            self.budget.spend(arrays.count(args[0]) * args[1].itemsize, "its arrays")
+            return arrays.viewed(*args)
         if name in (_RECONSTRUCT, "numpy.ndarray") and args:
             self.budget.spend(arrays.count(args[name == _RECONSTRUCT]), "its arrays")
         return self.new(function, args, {})

@@ -13,6 +13,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
+from rllib_ckpt.rllib.ray_internals import relinking
 from tests.api.test_opponents import Duel
 from tests.configs import STACKS, brief
 from tests.reading import files
@@ -154,3 +155,19 @@ def test_an_exact_resume_leaves_no_difference(build, stack, many, tmp_path):
     found = paths(rc.diff(tmp_path / "straight", tmp_path / "early"))
     assert any("/flight/envs/" in path for path in found)
     assert any("/flight/fields/" in path for path in found)
+    resumed.restore(tmp_path / "early")  # an env's arrays are now views of what was read
+    assert list(map(str, rc.diff(tmp_path / "early", resumed))) == []
+
+
+BOARD = np.arange(24.0).reshape(2, 3, 4)
+
+
+@pytest.mark.parametrize(
+    "view", [BOARD[:], BOARD[1, ::-1, 1::2], BOARD.T, BOARD[1, 2, 3, ...], BOARD.view("i4")[1]]
+)
+def test_a_view_is_compared_by_what_it_shows(view, tmp_path):
+    (tmp_path / "view").write_bytes(relinking.dumps({"seen": view}, {}, {id(BOARD.base)}))
+    for name, value in {"same": view.copy(), "other": view[...] + np.ones_like(view)}.items():
+        (tmp_path / name).write_bytes(pickle.dumps({"seen": np.asarray(value)}))
+    assert rc.diff(tmp_path / "view", tmp_path / "same") == []
+    assert len(rc.diff(tmp_path / "view", tmp_path / "other")) == 1

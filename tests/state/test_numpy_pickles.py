@@ -88,12 +88,21 @@ def test_an_array_that_numpy_2_pickled():
     assert np.array_equal(pickling.loads(data), CUBE)
 
 
-class BeyondItsData:
+class BeyondItsData(tuple):
     def __reduce__(self):
-        return np.ndarray, ((4,), np.dtype("f8"), bytearray(32), 0, (1 << 20,), None)
+        return np.ndarray, tuple(self)
 
 
-def test_strides_that_lead_out_of_the_data_are_refused(tmp_path):
-    (file := tmp_path / "value.pkl").write_bytes(pickle.dumps(BeyondItsData()))
+@pytest.mark.parametrize(
+    "parts",
+    [
+        ((4,), np.dtype("f8"), bytearray(32), 0, (1 << 20,), None),
+        ((4,), np.dtype("f8"), np.zeros(4), 0, (1 << 20,)),
+        ((1 << 40,), np.dtype("f8"), np.zeros(4), 0, (0,)),
+        ((4,), np.dtype("O"), np.ones(4), 0, (8,)),
+    ],
+)
+def test_strides_that_lead_out_of_the_data_are_refused(parts, tmp_path):
+    (file := tmp_path / "value.pkl").write_bytes(pickle.dumps(BeyondItsData(parts)))
     with pytest.raises(rc.CheckpointError):
         rc.load(file)
