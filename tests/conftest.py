@@ -2,8 +2,6 @@ import gc
 import os
 import shutil
 import signal
-import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -14,7 +12,7 @@ import pytest
 from hypothesis import settings
 
 from scripts.loopback import confine
-from tests.startup import sitecustomize  # noqa: F401 (this process began without it)
+from tests.startup import fork_server, sitecustomize  # noqa: F401 (this process began without it)
 
 ROOT = Path(__file__).parent.parent
 
@@ -63,32 +61,31 @@ def samples():
 
 
 @pytest.fixture(scope="session")
-def fork_server():
-    """Makes Ray's workers start quickly, where forking is safe."""
+def forks():
+    """Makes new processes start quickly, where forking is safe."""
     import ray
     import torch
+
+    from tests.elsewhere import hash_seed
 
     is_old = tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61)  # on 2.49 the forks crash
     if is_old or sys.platform != "linux" or torch.cuda.is_available():
         yield
         return
-    address = os.path.join(tempfile.gettempdir(), "forks")
-    with socket.create_server(address, family=socket.AF_UNIX) as listener:
-        command = [sys.executable, "-m", "fork_server", str(listener.fileno())]
-        server = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=[listener.fileno()])
-    os.environ["RLLIB_CKPT_FORK_SERVER"] = address
-    with server:
+    os.environ[fork_server.ADDRESS] = os.path.join(tempfile.gettempdir(), "forks")
+    with fork_server.running(), fork_server.running(PYTHONHASHSEED=hash_seed()):
         yield
-        server.kill()  # a test's own fork may hold its input open
 
 
 @pytest.fixture(scope="session")
-def start_cluster(fork_server):
+def start_cluster(forks):
     import ray
 
     def start():
         ray.shutdown()
         ray.init("local", num_cpus=8, include_dashboard=False, log_to_driver=False)
+        # It polls the log of every worker that there has ever been, for nobody.
+        ray._private.worker._global_node.kill_log_monitor()
 
     yield start
     ray.shutdown()
@@ -102,7 +99,7 @@ def cluster(start_cluster):
 
 @pytest.fixture(scope="module")
 def elsewhere(cluster):
-    """One process serves a module, since importing RLlib takes longer than most of its tests."""
+    """One process serves a module: without forks, its imports take longer than most tests."""
     import ray
 
     from tests.elsewhere import start

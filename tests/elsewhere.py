@@ -1,5 +1,6 @@
 """Resuming in another process, which walks sets of ids the other way round."""
 
+import functools
 import subprocess
 import sys
 
@@ -28,19 +29,23 @@ class Elsewhere:
             algorithm.stop()
 
 
-def hash_seed_for(orders):
+def backwards():
+    return [order[::-1] for order in eval(ORDERS)]
+
+
+@functools.cache
+def hash_seed():
     command = [sys.executable, "-Sc", f"print({ORDERS})"]
     for seed in map(str, range(100)):
-        if subprocess.check_output(command, env={"PYTHONHASHSEED": seed}) == f"{orders}\n".encode():
+        found = subprocess.check_output(command, env={"PYTHONHASHSEED": seed}, text=True)
+        if found == f"{backwards()}\n":
             return seed
-    pytest.fail(f"No hash seed gives {orders}.")
+    pytest.fail(f"No hash seed gives {backwards()}.")
 
 
 def start():
-    backwards = [order[::-1] for order in eval(ORDERS)]
-    variables = {"PYTHONHASHSEED": hash_seed_for(backwards)}
-    actor = Elsewhere.options(runtime_env={"env_vars": variables}).remote()
-    assert ray.get(actor.orders.remote()) == backwards
+    actor = Elsewhere.options(runtime_env={"env_vars": {"PYTHONHASHSEED": hash_seed()}}).remote()
+    assert ray.get(actor.orders.remote()) == backwards()
     return actor
 
 

@@ -3,7 +3,6 @@
 import gc
 import inspect
 import os
-import sys
 
 # With the default of 700, collecting takes about a seventh of the time that RLlib needs to import.
 gc.set_threshold(100_000)
@@ -24,9 +23,8 @@ def look_up_once(frame, context=1):
 
 inspect.getframeinfo = look_up_once
 
-is_rays_worker = sys.orig_argv[1:] and sys.orig_argv[1].endswith("default_worker.py")
-address = os.environ.get("RLLIB_CKPT_FORK_SERVER")
-if is_rays_worker and address and "PYTHONHASHSEED" not in os.environ:  # a fork has the server's
+if "RLLIB_CKPT_FORK_SERVER" in os.environ:
     import fork_server
 
-    fork_server.hand_over(address)
+    if fork_server.is_wanted():
+        fork_server.hand_over()
