@@ -1,8 +1,8 @@
 """Forks the tests' processes from one that has imported RLlib, which takes seconds each time.
 
 conftest.py runs this file as the server. A new process that `is_wanted` calls `hand_over`, and only
-stands in for its fork from then on: when either of the two ends, so does the other, in the same way.
-Signals are not passed on, so a test that sends one starts its process without the server.
+stands in for its fork from then on: when either of the two ends, so does the other. The fork's exit
+status is passed on and signals are not, so a test that sends one starts its process without forks.
 """
 
 import contextlib
