@@ -24,9 +24,9 @@ from tests.configs import STACKS, brief, same, weights_of
 from tests.running import job
 from tests.running.test_line import assert_history
 from tests.running.test_run import others
+from tests.startup import fork_server
 
 slow = pytest.mark.slow
-FORK_SERVER = "RLLIB_CKPT_FORK_SERVER"
 
 
 def handlers():
@@ -124,7 +124,7 @@ def test_a_signal_that_has_ended_the_runners(build, tmp_path, said, stack, exact
 def launch(address, *arguments):
     """On a "local" Ray, all of whose processes are the job's own."""
     command = [sys.executable, "-m", "tests.running.job", json.dumps([address, *arguments])]
-    env = {k: v for k, v in os.environ.items() if (k, address) != (FORK_SERVER, "local")}
+    env = {k: v for k, v in os.environ.items() if (k, address) != (fork_server.ADDRESS, "local")}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return psutil.Popen(command, env=env, **pipes)
 

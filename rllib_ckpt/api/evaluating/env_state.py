@@ -142,12 +142,10 @@ class EnvState:
             for key, entry in saved
             if _is_wrapper(key) and key not in self._owners and schema.names_in(entry)
         }
-        lacking -= {each["wrapper"] for each in self._own.normalizers}
         if built_with := _set_up_of(self._own):
             present = {type(each).__name__ for each in self._owners.values()}
-            lacking |= (
-                set(built_with["shaping"]) - present - {n["wrapper"] for n in self._own.normalizers}
-            )
+            lacking |= set(built_with["shaping"]) - present
+        lacking -= {each["wrapper"] for each in self._own.normalizers}
         if lacking:
             raise UsageError(
                 f"The run of {self._own.checkpoint.folder} had {', '.join(sorted(lacking))} around "
