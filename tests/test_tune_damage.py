@@ -31,6 +31,16 @@ class Vandal(RLlibCallback):
             raise RuntimeError("crash")
 
 
+class Heard(tune.Callback):
+    """`result.json` may lack some: a retry puts back the copy that Tune last synced."""
+
+    def __init__(self):
+        self.iterations = []
+
+    def on_trial_result(self, result, **info):
+        self.iterations.append(result["training_iteration"])
+
+
 def tuner_of(trainable, config, folder, iterations, **options):
     stop, every = {"training_iteration": iterations}, tune.CheckpointConfig(checkpoint_frequency=1)
     where = tune.RunConfig(
@@ -52,11 +62,12 @@ def tuner_of(trainable, config, folder, iterations, **options):
 def test_a_trial_goes_on_from_its_newest_good_one(build, tmp_path, said, stack, by_name, damage):
     config = tiny("PPO", stack, custom_mark=str(tmp_path / damage)).callbacks(Vandal)
     config = rc.enable(config, verify_every=0, exact_resume=True)
-    options = {"failure_config": tune.FailureConfig(1), "callbacks": [rc.TuneCallback()]}
+    callbacks = [rc.TuneCallback(), heard := Heard()]
+    options = {"failure_config": tune.FailureConfig(1), "callbacks": callbacks}
     trainable = "PPO" if by_name else config.algo_class
     (result,) = tuner_of(trainable, config, tmp_path, 4, **options).fit()
     assert result.error is None
-    assert list(result.metrics_dataframe["training_iteration"]) == [1, 2, 2, 3, 4]
+    assert heard.iterations == [1, 2, 2, 3, 4]
     assert sum("checkpoint_000000, at iteration 1" in message for message in said()) == 1
     assert_ends_as_uninterrupted(build, config, result.path, 4)
 
