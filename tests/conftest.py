@@ -139,6 +139,7 @@ def build(cluster):
     The periodic check is off unless asked for, and `stock=True` leaves the config as it is.
     """
     import rllib_ckpt as rc
+    from rllib_ckpt.rllib.ray_internals import versions
 
     built = []
 
@@ -152,6 +153,8 @@ def build(cluster):
     yield build
     for algorithm in built:
         algorithm.stop()
+        if versions.RAY < (2, 56) and algorithm.learner_group is not None:
+            versions.shut_down(algorithm.learner_group._learner)  # or it slows every later test
 
 
 @pytest.fixture

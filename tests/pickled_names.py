@@ -99,6 +99,8 @@ def names_in(folder):
 
 
 def _imports(data):
+    if b"rllib_ckpt" not in data:
+        return
     pushed, memo = [None], []
     for op, argument, _ in pickletools.genops(data):
         if op.name == "MEMOIZE":
