@@ -63,12 +63,12 @@ def samples():
 @pytest.fixture(scope="session")
 def forks():
     """Makes new processes start quickly, where forking is safe."""
-    import ray
     import torch
 
+    from rllib_ckpt.rllib.ray_internals import versions
     from tests.elsewhere import hash_seed
 
-    is_old = tuple(map(int, ray.__version__.split(".")[:2])) < (2, 61)  # on 2.49 the forks crash
+    is_old = versions.RAY < (2, 61)  # on 2.49 the forks crash
     if is_old or sys.platform != "linux" or torch.cuda.is_available():
         yield
         return
