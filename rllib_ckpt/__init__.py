@@ -5,11 +5,14 @@ importing the package loads neither ray nor torch.
 """
 
 import importlib
+import sys
 
+from rllib_ckpt import moved
 from rllib_ckpt.errors import CheckpointError as CheckpointError
 from rllib_ckpt.systems import load_condas_cpp_library
 
 load_condas_cpp_library()
+sys.meta_path.append(moved.Finder())
 
 _HOMES = {
     "to_torch": "state.convert",
@@ -24,14 +27,14 @@ _HOMES = {
     "verify": "api.verify",
     "Report": "verification.report",
     "VerifyCallback": "verification.callback",
-    "TuneCallback": "api.tune",
+    "TuneCallback": "runs.tune",
     "load_policy": "serving.policy",
-    "load_algorithm": "api.load_algorithm",
-    "warm_start": "api.reusing.warm_start",
+    "load_algorithm": "transfer.load_algorithm",
+    "warm_start": "transfer.warm.warm_start",
     "preview": "api.preview",
     "diff": "api.diff",
-    "Run": "api.running.run",
-    "evaluate": "api.evaluating.evaluate",
+    "Run": "runs.run",
+    "evaluate": "evaluation.evaluate",
     "inspect": "api.inspect",
     "export": "api.export",
 }

@@ -50,7 +50,7 @@ def _built(outlines: dict[str, Any], names: list[str], settings: str) -> dict[st
 
 
 def _mark(outline: dict[str, Any], path: tuple[Any, ...]) -> list[Any]:
-    """As `rllib/parts/marks.py` stores one. Its kind is unknown, and so is its level."""
+    """As `rllib/user_state/marks.py` stores one. Its kind is unknown, and so is its level."""
     text, shape = outline["values"].get(path, ""), outline["shapes"].get(path, "")
     below = [other for other in outline["values"] if other[: len(path)] == path != other]
     keys = dict.fromkeys(other[len(path)] for other in below)

@@ -165,7 +165,7 @@ class Changes(TypedDict):
     format_version: int
     place: str  # the process, whose other Changes may share objects with these
     unlisted: bool  # False under `save_attributes="listed"`
-    objects: dict[str, ChangedAttributes]  # by the names of `rllib/parts/scopes.py`
+    objects: dict[str, ChangedAttributes]  # by the names of `rllib/user_state/scopes.py`
     requires_grad: NotRequired[dict[str, bool]]  # of the parameters for which it has changed
 
 

@@ -18,8 +18,8 @@ from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.copying.copies import freeze, thaw
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.pickling.copies import freeze, thaw
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner, Policy, RLModule
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare

@@ -92,7 +92,7 @@ def fill(algorithm: Any) -> None:
 
 
 def measure(stack: str, env: str, steps: int, rounds: int) -> None:
-    from rllib_ckpt.rllib.components import buffers
+    from rllib_ckpt.rllib.buffers import buffer_saving
 
     algorithm = dqn(stack, env, steps)
     fill(algorithm)
@@ -107,7 +107,7 @@ def measure(stack: str, env: str, steps: int, rounds: int) -> None:
             algorithm.local_replay_buffer.set_state(pickle.load(file))
 
     def empty(_: object = None) -> None:
-        algorithm.local_replay_buffer = buffers.empty_like(algorithm, "local_replay_buffer")
+        algorithm.local_replay_buffer = buffer_saving.empty_like(algorithm, "local_replay_buffer")
         gc.collect()
 
     # Memory comes first, before other work has left freed pages to reuse.

@@ -8,7 +8,7 @@ import argparse
 import gymnasium as gym
 from timing import race, report
 
-from rllib_ckpt.rllib.simulators import snapshot
+from rllib_ckpt.rllib.envs import snapshot
 
 # By id: the arguments.
 SIMULATORS = {

@@ -19,11 +19,11 @@ from ray.rllib.connectors.env_to_module import MeanStdFilter
 from torch.optim.lr_scheduler import LambdaLR
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.components import envs
-from rllib_ckpt.rllib.parts import scopes
+from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.user_state import scopes
 from tests.configs import STACKS, learner_of, optimizer_of, tiny, weights_of
+from tests.envs.envs import Native
 from tests.serving import runs
-from tests.simulators.envs import Native
 
 KINDS = ["PPO-new", "PPO-old", "DQN-new", "DQN-old"]
 RETURN = "env_runners/episode_return_mean"
@@ -67,7 +67,7 @@ def own_config(stack):
 def own_facts(algorithm):
     callbacks = scopes.callbacks_of(algorithm)
     tally = next(each for each in callbacks if isinstance(each, Tally))
-    (env,) = envs.sub_envs(algorithm.env_runner)
+    (env,) = runner_envs.sub_envs(algorithm.env_runner)
     return {
         "results": tally.results,
         "history": tally.history,
@@ -179,7 +179,9 @@ def merged_config(stack, patience=5):
         def on_train_result(self, *, algorithm, **kwargs):
             self.table["waited"] += 1
             self.history.append(algorithm.iteration)
-            self.knobs = envs.sub_envs(algorithm.env_runner)[1].unwrapped.knobs = {"gain": 2.0}
+            self.knobs = runner_envs.sub_envs(algorithm.env_runner)[1].unwrapped.knobs = {
+                "gain": 2.0
+            }
 
     config = tiny("PPO", stack, num_envs_per_env_runner=2).environment(Climbing)
     return rc.enable(config.callbacks(Waiting))
@@ -187,7 +189,7 @@ def merged_config(stack, patience=5):
 
 def merged_facts(algorithm):
     callback = next(each for each in scopes.callbacks_of(algorithm) if hasattr(each, "table"))
-    first, second = (each.unwrapped for each in envs.sub_envs(algorithm.env_runner))
+    first, second = (each.unwrapped for each in runner_envs.sub_envs(algorithm.env_runner))
     return {
         "waited": callback.table["waited"],
         "history": callback.history,

@@ -21,14 +21,14 @@ from click.testing import CliRunner
 import rllib_ckpt as rc
 from rllib_ckpt import interrupts
 from rllib_ckpt.cli import main
-from rllib_ckpt.rllib.components import buffer_restoring
+from rllib_ckpt.rllib.buffers import buffer_restoring
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.storage import commit, reader, stamps, unfinished
 from rllib_ckpt.storage.location import locate
 from tests import windows
 from tests.buffers.filling import assert_same_buffers, wide
 from tests.configs import acts_like, brief, same, weights_of
-from tests.test_mounts import STATE, assert_tidy, read, save
+from tests.storage.test_mounts import STATE, assert_tidy, read, save
 
 
 @contextlib.contextmanager

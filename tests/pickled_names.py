@@ -34,6 +34,16 @@ BY_MODULE = {
         LearnerMixin.after_gradient_based_update LearnerMixin.get_state LearnerMixin.set_state
         LearnerMixin.restore_from_path LearnerMixin._get_optimizer_state LearnerMixin._update
     """,
+    "rllib.pickling.relinking": "linked",
+    "rllib.user_state.data": "set_gradient",
+    "rllib.networks.probe": "ProbeError",
+    "transfer.loading.config": "make_connectors",
+    "transfer.load_algorithm": "load_algorithm",
+    "transfer.warm.warm_start": "warm_start",
+    "evaluation.evaluate": "evaluate",
+    "runs.tune": "TuneCallback",
+    "runs.limits": "Watch",
+    "runs.run": "Run",
     "rllib.policy": "PolicyMixin",
     "rllib.worker": "WorkerMixin",
     "rllib.ordering": "EpisodeId OrderedEpisode OrderedReplay SortedSet",

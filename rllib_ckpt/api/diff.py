@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import newest
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.catalog.summary import weights_in
 from rllib_ckpt.reading.contents import contents
-from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.summary import weights_in
+from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.verification.files import as_difference

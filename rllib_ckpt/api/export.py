@@ -56,7 +56,9 @@ def export(
                 "save, and export that."
             )
         return _export_checkpoint(path, file, trusted, wrappers)
-    from rllib_ckpt.serving import export  # not at the top: wrong use is told without ray
+    from rllib_ckpt.serving.export import (
+        exporting as export,  # not at the top: wrong use is told without ray
+    )
 
     options = {"policy_id": policy_id, "agent_id": agent_id, "trusted": trusted, "config": config}
     return export.export(path, file, format, details=details, wrappers=wrappers, **options)
@@ -65,12 +67,13 @@ def export(
 def _export_checkpoint(
     path: CheckpointPath, out: Path, trusted: bool, wrappers: bool | None
 ) -> list[str]:
-    from rllib_ckpt.api.load_algorithm import load_algorithm
-    from rllib_ckpt.api.resuming.config import is_outdated
-    from rllib_ckpt.api.resuming.job import Job
-    from rllib_ckpt.reading import eras, newest
-    from rllib_ckpt.serving.export import check_as_saved
-    from rllib_ckpt.serving.plain import export_plain
+    from rllib_ckpt.reading.catalog import newest
+    from rllib_ckpt.reading.releases import eras
+    from rllib_ckpt.serving.export.exporting import check_as_saved
+    from rllib_ckpt.serving.export.plain import export_plain
+    from rllib_ckpt.transfer.load_algorithm import load_algorithm
+    from rllib_ckpt.transfer.loading.config import is_outdated
+    from rllib_ckpt.transfer.loading.job import Job
 
     with newest.opened(path, buffers=False) as source:
         checkpoint = eras.read(source, trusted=trusted, optimizers=False)

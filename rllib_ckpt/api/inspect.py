@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rllib_ckpt.reading.summary import summarise
+from rllib_ckpt.reading.catalog.summary import summarise
 from rllib_ckpt.storage.location import CheckpointPath
 
 

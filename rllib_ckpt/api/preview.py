@@ -1,12 +1,12 @@
 """`preview`: what a restore would do."""
 
-from rllib_ckpt.api.text import table
 from rllib_ckpt.errors import UsageError, printable
 from rllib_ckpt.rllib import restore
 from rllib_ckpt.rllib.algorithm import AlgorithmMixin
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.state.findings import Finding, Outcome, rows
 from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.tables import table
 
 
 class Preview:

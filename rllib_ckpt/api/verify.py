@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading import experiments, live, newest
+from rllib_ckpt.reading.catalog import experiments, live, newest
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm, Location, locate

@@ -136,7 +136,7 @@ def migrate_command(
     overrides = ({"env": env} if env else {}) | parsing.assignments(settings, "--set")
     noise.silence_ray()
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")  # the runners' start-up chatter
-    from rllib_ckpt.api.migrating.migrate import migrate_to_folder
+    from rllib_ckpt.transfer.migrating.migrate import migrate_to_folder
 
     with noise.own_warnings_shown(), noise.native_log_hidden():
         proof = migrate_to_folder(path, out, overrides, trusted)

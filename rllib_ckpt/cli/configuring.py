@@ -20,7 +20,7 @@ from rllib_ckpt.api.enable import enable
 from rllib_ckpt.cli.dialect import BadSetting, put
 from rllib_ckpt.cli.runfile import checked, nearest
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.settings import RENAMED, is_deprecated, modernise_buffer
+from rllib_ckpt.reading.releases.settings import RENAMED, is_deprecated, modernise_buffer
 from rllib_ckpt.rllib import classes
 
 # Checkpoints refer to these two by their names here.

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from rllib_ckpt.errors import UsageError, shortened
-from rllib_ckpt.reading import results
+from rllib_ckpt.reading.releases import results
 
 NO_LIMIT = sys.maxsize
 

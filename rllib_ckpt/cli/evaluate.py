@@ -41,9 +41,9 @@ def command(
     the winner, and the exit code is 1 if a checkpoint is damaged.
     """
     noise.silence_ray()
-    from rllib_ckpt.api.evaluating import outcome
-    from rllib_ckpt.api.evaluating.evaluate import evaluate
     from rllib_ckpt.cli import ranking
+    from rllib_ckpt.evaluation import outcome
+    from rllib_ckpt.evaluation.evaluate import evaluate
     from rllib_ckpt.storage import stamps
 
     for name, flag in (("env_config", "--set"), ("config", "--config")):

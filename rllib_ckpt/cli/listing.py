@@ -5,8 +5,8 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.api.text import number, score, table
 from rllib_ckpt.errors import printable
+from rllib_ckpt.tables import number, score, table
 
 _AGES = (("d", 86400), ("h", 3600), ("min", 60))
 _SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
@@ -26,7 +26,7 @@ def command(path: str, as_json: bool) -> None:
     It hashes the newest, the best and a few more, and only those are "ok". Of the others it
     compares the files' sizes; `verify` checks them all. Exits with 1 if a checkpoint is damaged.
     """
-    from rllib_ckpt.reading.listing import overview
+    from rllib_ckpt.reading.catalog.listing import overview
 
     found = overview(path)
     click.echo(json.dumps(found) if as_json else _text(found))

@@ -13,15 +13,15 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from rllib_ckpt.api.running import limits
-from rllib_ckpt.api.running.retention import Retention
-from rllib_ckpt.api.running.run import Run
-from rllib_ckpt.api.running.stopping import Stop
 from rllib_ckpt.cli.dialect import NO_LIMIT
 from rllib_ckpt.errors import printable
-from rllib_ckpt.reading import results
+from rllib_ckpt.reading.releases import results
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.ray_internals.remote import as_checkpoint_error
+from rllib_ckpt.rllib.remote import as_checkpoint_error
+from rllib_ckpt.runs import limits
+from rllib_ckpt.runs.retention import Retention
+from rllib_ckpt.runs.run import Run
+from rllib_ckpt.runs.stopping import Stop
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT

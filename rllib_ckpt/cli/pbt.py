@@ -9,13 +9,14 @@ from ray import tune
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.tune.schedulers import PopulationBasedTraining
 
-from rllib_ckpt.api.running import limits
-from rllib_ckpt.api.running.stopping import OTHER_SIGNALS, Stop
-from rllib_ckpt.api.tune import TuneCallback
 from rllib_ckpt.cli.loop import console, line, say
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading import experiments, results
+from rllib_ckpt.reading.catalog import experiments
+from rllib_ckpt.reading.releases import results
 from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.runs import limits
+from rllib_ckpt.runs.stopping import OTHER_SIGNALS, Stop
+from rllib_ckpt.runs.tune import TuneCallback
 from rllib_ckpt.storage.location import Location
 
 

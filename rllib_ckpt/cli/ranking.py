@@ -5,17 +5,17 @@ import math
 from pathlib import Path
 from typing import Any
 
-from rllib_ckpt.api.evaluating import opponents
-from rllib_ckpt.api.evaluating.evaluate import evaluate
-from rllib_ckpt.api.evaluating.outcome import Evaluation, cancels_out, task_text
-from rllib_ckpt.api.evaluating.task import Task, evaluated, task_of
-from rllib_ckpt.api.text import number, score, table
 from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, printable
-from rllib_ckpt.reading import listing, live, newest
-from rllib_ckpt.reading.listing import Entry
+from rllib_ckpt.evaluation import opponents
+from rllib_ckpt.evaluation.evaluate import evaluate
+from rllib_ckpt.evaluation.outcome import Evaluation, cancels_out, task_text
+from rllib_ckpt.evaluation.task import Task, evaluated, task_of
+from rllib_ckpt.reading.catalog import listing, live, newest
+from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.serving.policy import opened
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.tables import number, score, table
 
 
 def rank(

@@ -9,9 +9,9 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.api.running.stopping import Stop, listening
 from rllib_ckpt.cli import noise
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.runs.stopping import Stop, listening
 
 
 @click.command("train")

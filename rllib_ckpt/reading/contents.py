@@ -10,10 +10,10 @@ import xxhash
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import eras
-from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.records import Record, fields_of
-from rllib_ckpt.reading.view import Checkpoint, unpack_array
+from rllib_ckpt.reading.files.records import Record, fields_of
+from rllib_ckpt.reading.releases import eras
+from rllib_ckpt.reading.releases.folders import Folder
+from rllib_ckpt.reading.releases.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import children
 from rllib_ckpt.storage.names import KEY, is_buffer_file, is_segment, is_state_file
 

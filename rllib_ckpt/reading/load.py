@@ -4,8 +4,8 @@ import posixpath
 from typing import TYPE_CHECKING, Any
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading import newest
-from rllib_ckpt.reading.folders import Folder
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.storage import finding, reader, stamps
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 from rllib_ckpt.storage.names import MANIFEST

@@ -24,17 +24,19 @@ from rllib_ckpt.rllib import (
     loading,
     preparing,
     recovery,
+    remote,
     restore,
     save,
+    settings,
     under_tune,
 )
+from rllib_ckpt.rllib.buffers import buffer_refilling
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest, Transaction
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.components import buffer_refilling
 from rllib_ckpt.rllib.options import fit, options_of
-from rllib_ckpt.rllib.parts import settings
+from rllib_ckpt.rllib.pickling import other_python
 from rllib_ckpt.rllib.preparing import prepare, record_baselines
-from rllib_ckpt.rllib.ray_internals import compat, names, other_python, remote, versions
+from rllib_ckpt.rllib.ray_internals import compat, names, versions
 from rllib_ckpt.rllib.ray_internals.tune_names import TuneName
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,

@@ -13,13 +13,13 @@ from collections.abc import Iterable
 import torch
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib import pending_gradients
-from rllib_ckpt.rllib.components import envs
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze
-from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.parts.ownership import own_attributes
-from rllib_ckpt.rllib.ray_internals import compat, remote, versions
+from rllib_ckpt.rllib import pending_gradients, remote
+from rllib_ckpt.rllib.networks import modules
+from rllib_ckpt.rllib.pickling.copies import Frozen, freeze
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
+from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.user_state.ownership import own_attributes
 
 # What a runner has for sampling and not for acting.
 _SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io_context")
@@ -83,7 +83,7 @@ def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
 
 def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
     """As `freeze_learner`."""
-    without = [*(getattr(runner, name, None) for name in _SAMPLING), *envs.sub_envs(runner)]
+    without = [*(getattr(runner, name, None) for name in _SAMPLING), *runner_envs.sub_envs(runner)]
     for name in _EPISODES:
         held = getattr(runner, name, [])
         without += itertools.chain(*held.values()) if isinstance(held, dict) else held

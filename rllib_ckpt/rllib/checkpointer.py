@@ -8,7 +8,7 @@ from typing import Literal, Protocol
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
-from rllib_ckpt.reading import results
+from rllib_ckpt.reading.releases import results
 from rllib_ckpt.rllib import git
 from rllib_ckpt.rllib.outcome import Outcome, Restored
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
@@ -83,7 +83,7 @@ class RestorePlan:
     changed: dict[str, tuple[object, object]]  # the user's settings, with the old and new value
     policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
     renaming: Renaming = dataclasses.field(default_factory=Renaming)
-    refits: bool = False  # a Learner has to rewrite its saved state, as `parts/fitting.py` does
+    refits: bool = False  # a Learner has to rewrite its saved state, as `fitting.py` does
 
     def runners(self, group: str) -> dict[int, schema.Runner]:
         return self.extras["runners"].get(group, {}) if self.extras else {}

@@ -4,9 +4,9 @@ A thread of the user's may write to one at any time. It then differs from its sa
 the save was right.
 """
 
-from rllib_ckpt.rllib.parts import changes, scopes
-from rllib_ckpt.rllib.ray_internals import remote
+from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
+from rllib_ckpt.rllib.user_state import changes, scopes
 
 # By where its object is, that object's name, and "Class.attribute".
 Digests = dict[tuple[str, ...], object]

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from rllib_ckpt.rllib.components import in_flight
+from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.ray_internals import compat, remote
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, Learner
+from rllib_ckpt.rllib.runners import in_flight
 
 
 def fix_order(algorithm: Algorithm) -> None:

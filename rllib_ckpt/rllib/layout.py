@@ -14,7 +14,7 @@ from ray.rllib.utils import checkpoints
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.rllib import loading
-from rllib_ckpt.rllib.ray_internals import pickling
+from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.files import NO_MSGPACK, Sink
 from rllib_ckpt.storage.location import CheckpointPath, locate
@@ -47,8 +47,8 @@ def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -
         "class": type(component),
         "ctor_args_and_kwargs": _travelling(component.get_ctor_args_and_kwargs()),
     }
-    pickling.write(sink, prefix + CONSTRUCTOR, made_by)
-    pickling.write(sink, f"{prefix}{component.STATE_FILE_NAME}.pkl", _without_secrets(state))
+    pickler.write(sink, prefix + CONSTRUCTOR, made_by)
+    pickler.write(sink, f"{prefix}{component.STATE_FILE_NAME}.pkl", _without_secrets(state))
 
 
 def write_policies(sink: Sink, state: dict[str, Any]) -> None:
@@ -65,11 +65,9 @@ def write_policies(sink: Sink, state: dict[str, Any]) -> None:
     for policy_id, policy in policies.items():
         folder = f"policies/{policy_id}/"
         policy = {**_without_secrets(policy), "checkpoint_version": version}
-        pickling.write(sink, folder + POLICY_STATE, policy)
+        pickler.write(sink, folder + POLICY_STATE, policy)
         _write_json(sink, folder + INFO, {"type": "Policy", "state_file": POLICY_STATE, **info})
-    pickling.write(
-        sink, ALGORITHM_STATE, {**state, "worker": worker, "checkpoint_version": version}
-    )
+    pickler.write(sink, ALGORITHM_STATE, {**state, "worker": worker, "checkpoint_version": version})
     kind = {"type": "Algorithm", "state_file": ALGORITHM_STATE, "policy_ids": list(policies)}
     _write_json(sink, INFO, {**kind, **info})
 
@@ -102,7 +100,7 @@ def reading(
 
 
 def read_tree(
-    source: Source, prefix: str = "", skip: str | None = None, read: Read = pickling.read
+    source: Source, prefix: str = "", skip: str | None = None, read: Read = pickler.read
 ) -> dict[str, Any]:
     """The state of the component at `prefix`, with its sub-components' but for `skip`."""
     names = [name.removeprefix(prefix) for name in source.names if name.startswith(prefix)]
@@ -119,9 +117,9 @@ def read_tree(
 
 
 def read_policies(
-    source: Source, policy_ids: Iterable[str] | None = None, read: Read = pickling.read
+    source: Source, policy_ids: Iterable[str] | None = None, read: Read = pickler.read
 ) -> dict[str, Any]:
-    state = pickling.read(source, ALGORITHM_STATE)
+    state = pickler.read(source, ALGORITHM_STATE)
     worker = state["worker"]
     saved = worker["policy_ids"]
     worker["policy_ids"] = list(saved if policy_ids is None else policy_ids)
@@ -145,9 +143,9 @@ def is_new_stack(source: Source) -> bool:
 def read_constructor(source: Source) -> tuple[type, dict[str, Any]]:
     """The Algorithm's class and its config's state."""
     if is_new_stack(source):
-        saved = pickling.read(source, CONSTRUCTOR)
+        saved = pickler.read(source, CONSTRUCTOR)
         return saved["class"], saved["ctor_args_and_kwargs"][0][0]
-    saved = pickling.read(source, ALGORITHM_STATE)
+    saved = pickler.read(source, ALGORITHM_STATE)
     return saved["algorithm_class"], saved["config"]
 
 

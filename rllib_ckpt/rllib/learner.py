@@ -15,23 +15,15 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import layout, pending_gradients
+from rllib_ckpt.rllib import fitting, layout, mapping, metrics, origins, pending_gradients, settings
 from rllib_ckpt.rllib.layout import Names
+from rllib_ckpt.rllib.networks import connectors, modules
+from rllib_ckpt.rllib.networks import learned_attributes as learned
 from rllib_ckpt.rllib.options import require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
-from rllib_ckpt.rllib.parts import (
-    baseline,
-    changes,
-    connectors,
-    fitting,
-    mapping,
-    modules,
-    scopes,
-    settings,
-)
-from rllib_ckpt.rllib.parts import learned_attributes as learned
-from rllib_ckpt.rllib.ray_internals import compat, metrics, names, origins, versions
+from rllib_ckpt.rllib.ray_internals import compat, names, versions
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
+from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed

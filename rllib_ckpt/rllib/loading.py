@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading import newest
+from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import finding, reader

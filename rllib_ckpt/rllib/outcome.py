@@ -8,8 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rllib_ckpt.reading import results
-from rllib_ckpt.reading.results import EVALUATION, Numbers
+from rllib_ckpt.reading.releases import results
+from rllib_ckpt.reading.releases.results import EVALUATION, Numbers
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.schema import Facts

@@ -7,9 +7,9 @@ since only the user's code knows what it does with it.
 import torch
 from torch.optim import Optimizer
 
-from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.parts.ownership import is_users
+from rllib_ckpt.rllib.networks import modules
 from rllib_ckpt.rllib.ray_types import Learner, Policy
+from rllib_ckpt.rllib.user_state.ownership import is_users
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.tree import children
 from rllib_ckpt.storage.names import KEY

@@ -8,12 +8,13 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import pending_gradients
-from rllib_ckpt.rllib.copying.copies import shallow
-from rllib_ckpt.rllib.parts import baseline, changes, connectors, fitting, scopes, settings
-from rllib_ckpt.rllib.parts import learned_attributes as learned
-from rllib_ckpt.rllib.ray_internals import compat, names, origins
+from rllib_ckpt.rllib import fitting, origins, pending_gradients, settings
+from rllib_ckpt.rllib.networks import connectors
+from rllib_ckpt.rllib.networks import learned_attributes as learned
+from rllib_ckpt.rllib.pickling.copies import shallow
+from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_types import Policy, SampleBatch, StateDict
+from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.state import attributes, optimizers
 from rllib_ckpt.state.convert import copy_of, is_sharing, pack, to_torch
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed

@@ -8,16 +8,17 @@ import functools
 from collections.abc import Callable
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import as_built, gradients, ordering
+from rllib_ckpt.rllib import as_built, gradients, mapping, ordering, remote, settings
+from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined, fitted
-from rllib_ckpt.rllib.components import aggregators, buffers, envs, in_flight
 from rllib_ckpt.rllib.options import NOT_ADOPTED, options_of
-from rllib_ckpt.rllib.parts import baseline, mapping, scopes, settings
-from rllib_ckpt.rllib.ray_internals import compat, names, remote
-from rllib_ckpt.rllib.ray_internals.origins import package_of
+from rllib_ckpt.rllib.origins import package_of
+from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, ResultDict
+from rllib_ckpt.rllib.runners import aggregators, in_flight, runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.storage.names import KEY
 
 
@@ -27,7 +28,7 @@ def prepare(algorithm: Algorithm) -> None:
     config = algorithm.config
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
         algorithm._ckpt = Checkpointer(settings.of_config(config))
-    buffers.seed(algorithm)
+    buffer_saving.seed(algorithm)
     limits: list[str | None] = []
     for group in remote.runner_groups(algorithm).values():
         remote.answering(group, seconds=remote.longest_wait(config))  # they may still be starting
@@ -37,7 +38,7 @@ def prepare(algorithm: Algorithm) -> None:
     if options_of(config).exact_resume:
         in_flight.warn(algorithm, in_flight.limits_of_config(algorithm))
         in_flight.warn(algorithm, limits, loses_envs=True)
-        if buffers.of(algorithm) and not buffers.stored(algorithm):
+        if buffer_saving.of(algorithm) and not buffer_saving.stored(algorithm):
             in_flight.warn(algorithm, ["save_buffer is False"])
         _fix_order(algorithm)
     _record_rest(algorithm)
@@ -48,7 +49,7 @@ def _fix_order(algorithm: Algorithm) -> None:
     _sort_sets(algorithm)
     logger = type(algorithm.metrics)
     algorithm.metrics.__class__ = combined(logger.__name__, ordering.OrderedMetrics, logger)
-    for buffer in buffers.of(algorithm).values():
+    for buffer in buffer_saving.of(algorithm).values():
         if compat.is_a(buffer, "MultiAgentEpisodeReplayBuffer"):
             buffer.__class__ = combined(type(buffer).__name__, ordering.OrderedReplay, type(buffer))
     if compat.is_asynchronous(algorithm):
@@ -65,15 +66,15 @@ def prepare_runner(runner: EnvRunner) -> str | None:
         return None
     runner._ckpt_prepared = True
     stack_of(runner).runners.start(runner)
-    envs.refuse_unreachable_state(runner)
+    runner_envs.refuse_unreachable_state(runner)
     if runner.config.seed is not None:
-        envs.seed_spaces(runner, runner.config.seed)
+        runner_envs.seed_spaces(runner, runner.config.seed)
     limit = None
     if options_of(runner.config).exact_resume:
         _sort_sets(runner)
         limit = in_flight.start(runner)
     if isinstance(getattr(runner, "_callbacks", None), list):
-        runner._callbacks.insert(0, envs.NewEnvs())
+        runner._callbacks.insert(0, runner_envs.NewEnvs())
     _record_runner(runner)
     return limit
 
@@ -87,14 +88,14 @@ def record_baselines(algorithm: Algorithm) -> None:
 
 def _record_runner(runner: EnvRunner) -> None:
     baseline.record(scopes.of_runner(runner))
-    envs.record_wrappers(runner)
+    runner_envs.record_wrappers(runner)
 
 
 def _record_rest(algorithm: Algorithm) -> None:
     stack_of(algorithm).record_baselines(algorithm)
     aggregators.record_baselines(algorithm)
     baseline.record(scopes.of_algorithm(algorithm))
-    buffers.record_baselines(algorithm)
+    buffer_saving.record_baselines(algorithm)
 
 
 def _sort_sets(holder: Algorithm | EnvRunner) -> None:

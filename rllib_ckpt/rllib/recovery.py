@@ -4,13 +4,12 @@ import dataclasses
 from collections.abc import Callable
 from functools import partial
 
-from rllib_ckpt.rllib import ordering
+from rllib_ckpt.rllib import ordering, remote
 from rllib_ckpt.rllib.checkpointer import Owed, RestorePlan, checkpointer_of
-from rllib_ckpt.rllib.components import in_flight, runners
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.preparing import prepare_runner
-from rllib_ckpt.rllib.ray_internals import remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, EnvRunnerGroup
+from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
 
 
@@ -74,8 +73,8 @@ def _set_runner(runner: EnvRunner, owed: Owed, catch_up: Callable[[EnvRunner], N
     catch_up(runner)
     if not owed.share:
         return None
-    runners.restore(runner, owed.share, owed.changed)
-    runners.restore_envs(runner, owed.share)
+    own_state.restore(runner, owed.share, owed.changed)
+    own_state.restore_envs(runner, owed.share)
     if not options_of(runner.config).exact_resume:
         return None
     saved = (

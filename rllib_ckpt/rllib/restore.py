@@ -24,7 +24,18 @@ from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, Misfit, logger, printable
-from rllib_ckpt.rllib import layout, preparing, recovery, refill, review
+from rllib_ckpt.rllib import (
+    draining,
+    layout,
+    metrics,
+    origins,
+    preparing,
+    recovery,
+    remote,
+    review,
+    settings,
+)
+from rllib_ckpt.rllib.buffers import buffer_restoring, buffer_saving
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     FromStock,
@@ -34,23 +45,15 @@ from rllib_ckpt.rllib.checkpointer import (
     Transaction,
     checkpointer_of,
 )
-from rllib_ckpt.rllib.components import (
-    aggregators,
-    attributes,
-    buffer_restoring,
-    buffers,
-    homes,
-    in_flight,
-    runners,
-)
+from rllib_ckpt.rllib.networks import refill
+from rllib_ckpt.rllib.networks.probe import ProbeError
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.outcome import Restored
-from rllib_ckpt.rllib.parts import settings
-from rllib_ckpt.rllib.probe import ProbeError
-from rllib_ckpt.rllib.ray_internals import draining, metrics, origins, remote
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
+from rllib_ckpt.rllib.runners import aggregators, homes, in_flight, own_state
 from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
+from rllib_ckpt.rllib.user_state import algorithm_attributes
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.state.findings import Finding
@@ -64,7 +67,7 @@ _SETTERS = ("set_state", "__setstate__")
 _OVERRIDABLE = ("load_checkpoint", "restore_from_path", *_SETTERS)
 # Stock's `restore` resets these before it reads a file.
 _TUNE_FIELDS = (
-    *attributes.PROGRESS,
+    *algorithm_attributes.PROGRESS,
     "_iteration",
     "_time_since_restore",
     "_timesteps_since_restore",
@@ -97,7 +100,7 @@ def transaction(
                         _hold(algorithm, under_way)
                     yield under_way
                 _finish(under_way.last_steps)
-            metrics.recount(algorithm, buffers.of(algorithm).values())
+            metrics.recount(algorithm, buffer_saving.of(algorithm).values())
         if under_way.has_read_checkpoint and under_way.request.purpose == "resume":
             functions = algorithm.config.callbacks_on_checkpoint_loaded
             kwargs = {"algorithm": algorithm}
@@ -133,7 +136,7 @@ def from_path(
 
 def uses_buffers(algorithm: Algorithm) -> bool:
     """If not, a restore does not read a saved replay buffer, nor mind damage inside it."""
-    return bool(buffers.stored(algorithm))
+    return bool(buffer_saving.stored(algorithm))
 
 
 def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], list[str]]:
@@ -156,7 +159,7 @@ def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], 
                 return found, refusal
             try:
                 stack_of(algorithm).prepare(algorithm, plan)
-                runners.prepare(algorithm, plan)
+                own_state.prepare(algorithm, plan)
             except CheckpointError as error:
                 return found, [str(line) for line in error.args]
     return found, []
@@ -188,11 +191,11 @@ def _check_and_commit(
         plan, found = review.of_state(algorithm, plan, found)
         if refusal := review.refusal(algorithm, found):
             raise Misfit(*refusal)
-    put_callbacks, put_attributes = attributes.prepare(algorithm, plan)
+    put_callbacks, put_attributes = algorithm_attributes.prepare(algorithm, plan)
     commits += [
         put_callbacks,  # early, since the mapping function may be a callback's method
         *stack.prepare(algorithm, plan),
-        runners.prepare(algorithm, plan),
+        own_state.prepare(algorithm, plan),
         aggregators.prepare(algorithm, plan),
         put_attributes,
     ]
@@ -211,7 +214,7 @@ def _check_and_commit(
     if is_resume:
         steps += [
             functools.partial(_conclude, algorithm, plan, found, has_buffers),
-            functools.partial(runners.restore_wrappers, algorithm, plan),
+            functools.partial(own_state.restore_wrappers, algorithm, plan),
             functools.partial(in_flight.restore, algorithm, plan, has_buffers),
         ]
     if has_networks:
@@ -265,7 +268,7 @@ def _plan(algorithm: Algorithm, state: StateDict, request: RestoreRequest) -> Re
         return RestorePlan("stock", request.purpose, state, None, found.networks, changed)
     if extras := schema.algorithm_extras(found):
         if request.purpose == "check":
-            extras = {**extras, "runners": runners.only_local(algorithm, extras["runners"])}
+            extras = {**extras, "runners": own_state.only_local(algorithm, extras["runners"])}
         changed = _changed(algorithm, extras["settings"], request)
         return RestorePlan("ours", request.purpose, state, extras, extras, changed)
     if state.get("worker", {}).get("policy_ids"):  # only a whole state of the old stack lists them
@@ -400,7 +403,7 @@ def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
     def undo() -> None:
         with checkpointer.doing(Transaction(RestoreRequest("undo"))), homes.restoring(algorithm):
             algorithm._set_state(state)
-        metrics.recount(algorithm, buffers.of(algorithm).values())
+        metrics.recount(algorithm, buffer_saving.of(algorithm).values())
 
     transaction.undo = undo
 

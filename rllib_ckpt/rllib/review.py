@@ -5,13 +5,15 @@ import glob
 from collections.abc import Iterator
 from typing import Any
 
+from rllib_ckpt.rllib import fitting, function_texts, settings
+from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import PolicyChange, RestorePlan, checkpointer_of
-from rllib_ckpt.rllib.components import attributes, buffers, runners
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import fitting, function_texts, settings
-from rllib_ckpt.rllib.ray_internals import other_python, pickling
+from rllib_ckpt.rllib.pickling import other_python, pickler
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import dropping, stack_of
+from rllib_ckpt.rllib.user_state import algorithm_attributes
 from rllib_ckpt.schema import Settings
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.findings import Finding
@@ -77,7 +79,7 @@ def of_state(
         for each in settings.differences(key.lstrip("_"), then, now)
     ]
     found = [*of_ids, *of_networks, *_of_progress(algorithm, plan)]
-    found += [*attributes.review(algorithm, plan), *runners.review(algorithm, plan)]
+    found += [*algorithm_attributes.review(algorithm, plan), *own_state.review(algorithm, plan)]
     found += _of_replaced_functions(algorithm, plan)
     # Each runner, env and policy tells of its own copy of an attribute, and one stands for all.
     once: dict[object, Finding] = {}
@@ -114,7 +116,7 @@ def _with_moves(plan: RestorePlan, moves: dict[str, fitting.Moves]) -> RestorePl
 
 def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
     found = [Finding("restored", "counters", f"iteration {plan.state.get('training_iteration')}")]
-    for name in buffers.stored(algorithm):
+    for name in buffer_saving.stored(algorithm):
         if dropping.loses_buffer(algorithm, plan.policy_change):
             found.append(Finding("dropped", name, "its data names a policy that is gone"))
         elif name in plan.state or (plan.extras and name in plan.extras.get("buffers", {})):
@@ -150,9 +152,9 @@ def _saved_functions(algorithm: Algorithm, plan: RestorePlan) -> Iterator[tuple[
     for saved in filter(None, (each.get("mapping") for each in (plan.networks, *states))):
         live = settings.describe(algorithm.config.policy_mapping_fn, objects=True)
         if not function_texts.is_same(saved["described"], live):
-            yield "policy_mapping_fn", pickling.loads(saved["pickled"])
+            yield "policy_mapping_fn", pickler.loads(saved["pickled"])
     for pickled in filter(None, (each.get("trainable") for each in states)):
-        yield "policies_to_train", pickling.loads(pickled)
+        yield "policies_to_train", pickler.loads(pickled)
     if plan.origin == "stock" and (worker := plan.state.get("worker")):
         yield "policy_mapping_fn", worker.get("policy_mapping_fn")
         yield "policies_to_train", worker.get("is_policy_to_train")

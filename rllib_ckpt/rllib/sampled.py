@@ -11,8 +11,8 @@ from typing import Any
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 from rllib_ckpt import schema
+from rllib_ckpt.rllib import mapping
 from rllib_ckpt.rllib.classes import combined
-from rllib_ckpt.rllib.parts import mapping
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner
 

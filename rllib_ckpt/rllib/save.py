@@ -26,16 +26,18 @@ import torch
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger, printable
-from rllib_ckpt.reading import results
-from rllib_ckpt.rllib import churn, loading, preparing
+from rllib_ckpt.reading.releases import results
+from rllib_ckpt.rllib import churn, draining, loading, origins, preparing, remote, settings
+from rllib_ckpt.rllib.buffers import buffer_saving as buffers
 from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, SaveRequest, checkpointer_of
-from rllib_ckpt.rllib.components import aggregators, attributes, buffers, homes, runners
-from rllib_ckpt.rllib.later_search import LaterSearch
+from rllib_ckpt.rllib.networks.later_search import LaterSearch
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import settings
-from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
+from rllib_ckpt.rllib.runners import aggregators, homes, own_state
 from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.rllib.user_state import algorithm_attributes
 from rllib_ckpt.state.convert import pack, sharing_memory
 from rllib_ckpt.state.rng import get_rngs
 from rllib_ckpt.storage import commit, disk, manifest
@@ -140,7 +142,7 @@ def as_room_allows(target: object, write: Callable[[bool], T], has_buffers: bool
 
 def write_returned(draft: commit.Draft, returned: object) -> None:
     if isinstance(returned, dict):
-        pickling.write(draft, "_dict_checkpoint.pkl", returned)
+        pickler.write(draft, "_dict_checkpoint.pkl", returned)
 
 
 def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) -> StateDict:
@@ -160,10 +162,12 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 **networks,
                 "format_version": schema.FORMAT_VERSION,
                 "settings": settings.record(checkpointer.initial_settings, algorithm.config),
-                "declared": attributes.capture(algorithm),
-                "progress": {name: getattr(algorithm, name) for name in attributes.PROGRESS},
+                "declared": algorithm_attributes.capture(algorithm),
+                "progress": {
+                    name: getattr(algorithm, name) for name in algorithm_attributes.PROGRESS
+                },
                 "counters": dict(algorithm._counters),
-                "runners": runners.capture(algorithm, request, digests),
+                "runners": own_state.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
                 "folders": homes.log_folders(algorithm),
                 "rngs": get_rngs() if request.exact else None,
@@ -172,15 +176,13 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             extras["applied"] = {"renamed": {**given.renamed}, "start_fresh": [*given.start_fresh]}
         if checkpointer.refills_since is not None:
             extras["refills_since"] = checkpointer.refills_since
-        if history := attributes.capture_history(algorithm):
+        if history := algorithm_attributes.capture_history(algorithm):
             extras["episode_history"] = history
         if aggregated := aggregators.capture(algorithm):
             extras["aggregators"] = aggregated
         if request.purpose == "memory":
             # On disk the buffers are files of their own.
-            extras["buffers"] = {
-                n: pickling.dumps(b) for n, b in buffers.capture(algorithm).items()
-            }
+            extras["buffers"] = {n: pickler.dumps(b) for n, b in buffers.capture(algorithm).items()}
             if "metrics_logger" in state:  # it may hold CUDA tensors
                 state["metrics_logger"] = pack(state["metrics_logger"])[0]
     return {**state, KEY: extras}
@@ -316,7 +318,7 @@ def without_buffers(described: schema.Facts) -> schema.Facts:
 def _write_captured(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
     stack_of(algorithm).write(algorithm, sink, captured.state)
     for name, buffer in captured.buffers.items():
-        pickling.write(sink, f"{name}.pkl", buffer)
+        pickler.write(sink, f"{name}.pkl", buffer)
 
 
 def _write_in_background(

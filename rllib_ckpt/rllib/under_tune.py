@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, logger, printable
-from rllib_ckpt.reading import newest
+from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.rllib import restore, save
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
-from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.user_state.scopes import callbacks_of
 from rllib_ckpt.storage import commit, disk, finding, manifest, reader, stamps
 from rllib_ckpt.storage.location import Location, is_failed_request, locate
 from rllib_ckpt.storage.names import MANIFEST

@@ -9,14 +9,14 @@ from typing import Any
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
 
-from rllib_ckpt.rllib import policy, sampled
+from rllib_ckpt.rllib import origins, policy, sampled
 from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.envs import nesting, set_up, snapshot
 from rllib_ckpt.rllib.options import options_of, require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
-from rllib_ckpt.rllib.parts import baseline, scopes
-from rllib_ckpt.rllib.ray_internals import compat, origins
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import PolicySpec, SampleBatch
-from rllib_ckpt.rllib.simulators import nesting, set_up, snapshot
+from rllib_ckpt.rllib.user_state import baseline, scopes
 
 _is_saving = ContextVar("is_saving", default=False)
 

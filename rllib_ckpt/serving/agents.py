@@ -28,8 +28,8 @@ from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.records import name_of, short_name
-from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.reading.files.records import name_of, short_name
+from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.mapping import modules_playing
 from rllib_ckpt.state.compare import compare

@@ -22,10 +22,10 @@ from ray.rllib.policy.sample_batch import SampleBatch
 from ray.rllib.utils.exploration import SoftQ
 
 from rllib_ckpt.errors import CheckpointError, Misfit, explained
-from rllib_ckpt.reading import roles
-from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.records import fields_of, has_users_class, name_of
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.files.records import fields_of, has_users_class, name_of
+from rllib_ckpt.reading.releases import roles
+from rllib_ckpt.reading.releases.folders import Folder
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.classes import is_rllibs

@@ -14,10 +14,10 @@ from ray.rllib.policy import Policy
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.records import name_of
-from rllib_ckpt.reading.view import Checkpoint, Module, with_later_constants
-from rllib_ckpt.rllib.parts import changes, scopes
+from rllib_ckpt.reading.files.records import name_of
+from rllib_ckpt.reading.releases.view import Checkpoint, Module, with_later_constants
 from rllib_ckpt.rllib.sac_catalogs import IS_SPLIT_TODAY
+from rllib_ckpt.rllib.user_state import changes, scopes
 from rllib_ckpt.serving.classes import NeedsTrust, real, vetted_example
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import unpack

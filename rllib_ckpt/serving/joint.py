@@ -11,8 +11,8 @@ from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
-from rllib_ckpt.reading.records import name_of, short_name
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.files.records import name_of, short_name
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
 from rllib_ckpt.serving import pipelines, proof
 from rllib_ckpt.serving.classes import is_rllibs

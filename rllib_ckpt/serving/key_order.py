@@ -12,7 +12,7 @@ from gymnasium import Space, spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.sampled import key_order
 
 

@@ -15,15 +15,15 @@ from ray.rllib.utils.checkpoints import Checkpointable
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import explained
-from rllib_ckpt.reading import eras
-from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib import layout, save
+from rllib_ckpt.reading.releases import eras
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib import draining, layout, remote, save
 from rllib_ckpt.rllib.algorithm import AlgorithmMixin
 from rllib_ckpt.rllib.checkpointer import SaveRequest, checkpointer_of
-from rllib_ckpt.rllib.components import envs
-from rllib_ckpt.rllib.ray_internals import compat, draining, remote
+from rllib_ckpt.rllib.envs import normalizers
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, StateDict
-from rllib_ckpt.rllib.simulators import normalizers
+from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.serving.normalizing import pooled
 from rllib_ckpt.state.rng import rngs_preserved
@@ -61,7 +61,7 @@ def normalizers_of(algorithm: Algorithm) -> list[schema.Normalizer]:
 
 
 def _normalizers(runner: EnvRunner) -> list[list[schema.Normalizer]]:
-    return envs.on_each(runner, normalizers.of)
+    return runner_envs.on_each(runner, normalizers.of)
 
 
 def _write(algorithm: Algorithm, target: Location) -> None:

@@ -11,13 +11,14 @@ from typing import Any
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.reading.records import fields_of, name_of
-from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.reading.files.records import fields_of, name_of
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.envs.nesting import agents_of
 from rllib_ckpt.rllib.ordering import EpisodeId
-from rllib_ckpt.rllib.ray_internals import compat, pickling
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner
-from rllib_ckpt.rllib.simulators.nesting import agents_of
+from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.state.rng import rngs_preserved
 
@@ -105,11 +106,11 @@ def agents_mapped_by(runner: EnvRunner) -> set[tuple[object, str]]:
     """Agents with their policies, as far as the function tells outside a real episode."""
     is_new = compat.is_new_stack(runner.config)
     function = (runner.config if is_new else runner).policy_mapping_fn
-    env = next(iter(envs.sub_envs(runner)), None)
+    env = next(iter(runner_envs.sub_envs(runner)), None)
     agents = agents_of(getattr(env, "unwrapped", env))
     found = set()
     with rngs_preserved(), contextlib.suppress(Exception):
-        function = pickling.loads(pickling.dumps(function))  # it may count its calls
+        function = pickler.loads(pickler.dumps(function))  # it may count its calls
         for seed, agent in itertools.product(range(_DRAWS), agents):
             with contextlib.suppress(Exception):
                 found.add((agent, _ask(function, is_new, agent, seed, runner)))

@@ -11,8 +11,8 @@ from ray.rllib.core.rl_module.apis import InferenceOnlyAPI, TargetNetworkAPI
 from ray.rllib.core.rl_module.torch import TorchRLModule
 
 from rllib_ckpt.errors import CheckpointError, Misfit, UsageError, explained
-from rllib_ckpt.reading.records import fields_of, has_users_class, name_of
-from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.reading.files.records import fields_of, has_users_class, name_of
+from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import is_rllibs, real
 from rllib_ckpt.serving.extras import fill, spaces_of

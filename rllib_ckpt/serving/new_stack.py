@@ -17,7 +17,7 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import batch, clip_action, unbatch, unsquash_action
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.serving import agents, ops, pipelines, proof
 from rllib_ckpt.serving.actor import Details, NoInfo
 from rllib_ckpt.serving.classes import is_rllibs

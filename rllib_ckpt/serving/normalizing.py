@@ -15,7 +15,7 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.view import Checkpoint, Filter, Stats
+from rllib_ckpt.reading.releases.view import Checkpoint, Filter, Stats
 from rllib_ckpt.serving.actor import Actor, Details
 
 _OTHERWISE = (

@@ -12,9 +12,9 @@ from ray.rllib.utils import exploration
 from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading import inference, settings
-from rllib_ckpt.reading.records import Record, lineage, name_of, short_name
-from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.reading.files.records import Record, lineage, name_of, short_name
+from rllib_ckpt.reading.releases import inference, settings
+from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import NeedsTrust, is_rllibs, real, refusal, vetted_example
 from rllib_ckpt.serving.extras import fill, spaces_of

@@ -20,8 +20,8 @@ from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 from ray.rllib.utils.typing import ActionConnectorDataType, AgentConnectorDataType
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.records import fields_of, name_of
-from rllib_ckpt.reading.view import Checkpoint, Module
+from rllib_ckpt.reading.files.records import fields_of, name_of
+from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import agents
 from rllib_ckpt.serving.actor import Details, NoInfo
 from rllib_ckpt.serving.classes import refusal

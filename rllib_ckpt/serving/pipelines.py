@@ -9,9 +9,9 @@ from ray.rllib.connectors.module_to_env import ModuleToEnvPipeline
 from ray.rllib.env import INPUT_ENV_SINGLE_SPACES, INPUT_ENV_SPACES
 from ray.rllib.utils import force_list
 
-from rllib_ckpt.reading.new_stack import DEFAULT_CONNECTORS
-from rllib_ckpt.reading.records import Record, name_of, short_name
-from rllib_ckpt.reading.view import Checkpoint, Connector, Filter, Pipeline
+from rllib_ckpt.reading.files.records import Record, name_of, short_name
+from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
+from rllib_ckpt.reading.releases.view import Checkpoint, Connector, Filter, Pipeline
 from rllib_ckpt.serving import extras
 from rllib_ckpt.serving.classes import builtin, is_rllibs, real
 from rllib_ckpt.serving.normalizing import connector_filter, frozen_filter

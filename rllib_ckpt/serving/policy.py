@@ -15,9 +15,10 @@ from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.spaces.space_utils import batch
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading import eras, newest, settings
-from rllib_ckpt.reading.records import fields_of
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.files.records import fields_of
+from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.serving import live
 from rllib_ckpt.serving.actor import Actor, Details

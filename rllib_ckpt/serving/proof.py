@@ -5,8 +5,8 @@ from typing import Any
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.view import Checkpoint
-from rllib_ckpt.rllib import probe
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.serving.classes import real
 from rllib_ckpt.serving.networks import rebuild_network, restore_module
 from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER

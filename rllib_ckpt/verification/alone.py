@@ -6,10 +6,11 @@ import tempfile
 from pathlib import Path
 from typing import TypeAlias
 
-from rllib_ckpt.rllib import pending_gradients
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.ray_internals import draining, pickling, remote, versions
+from rllib_ckpt.rllib import draining, pending_gradients, remote
+from rllib_ckpt.rllib.networks import modules
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Learner, Policy, RLModule
 from rllib_ckpt.storage.names import POLICY_STATE
 from rllib_ckpt.verification import obstacles
@@ -94,13 +95,13 @@ def _built_like(part: Part) -> Part:
 
 def _save(part: Part, folder: str) -> None:
     if isinstance(part, Policy):
-        Path(folder, POLICY_STATE).write_bytes(pickling.dumps(part.get_state()))
+        Path(folder, POLICY_STATE).write_bytes(pickler.dumps(part.get_state()))
     else:
         part.save_to_path(folder)
 
 
 def _restore(twin: Part, folder: str) -> None:
     if isinstance(twin, Policy):
-        twin.set_state(pickling.loads(Path(folder, POLICY_STATE).read_bytes()))
+        twin.set_state(pickler.loads(Path(folder, POLICY_STATE).read_bytes()))
     else:
         twin.restore_from_path(folder)

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 
-from rllib_ckpt.rllib import pending_gradients, probe
-from rllib_ckpt.rllib.copying import stand_ins
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules
-from rllib_ckpt.rllib.parts.ownership import is_users
+from rllib_ckpt.rllib import pending_gradients
+from rllib_ckpt.rllib.networks import connectors, learned_attributes, modules, probe
+from rllib_ckpt.rllib.origins import is_users_module
+from rllib_ckpt.rllib.pickling import stand_ins
+from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_internals.origins import is_users_module
-from rllib_ckpt.rllib.ray_internals.shortages import is_of_memory
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Learner, MultiAgentBatch, Policy
+from rllib_ckpt.rllib.shortages import is_of_memory
+from rllib_ckpt.rllib.user_state.ownership import is_users
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.rng import rngs_preserved

@@ -6,10 +6,10 @@ from collections import deque
 import numpy as np
 from ray.util.timer import _Timer
 
-from rllib_ckpt.rllib.copying.stand_ins import Absent
-from rllib_ckpt.rllib.parts import ownership
-from rllib_ckpt.rllib.ray_internals.origins import is_handle
+from rllib_ckpt.rllib.origins import is_handle
+from rllib_ckpt.rllib.pickling.stand_ins import Absent
 from rllib_ckpt.rllib.ray_types import ReplayBuffer
+from rllib_ckpt.rllib.user_state import ownership
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.reach import reachable

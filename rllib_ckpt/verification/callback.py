@@ -10,12 +10,12 @@ from typing import Any
 from rllib_ckpt.errors import logger, shortened
 from rllib_ckpt.rllib import loading, preparing
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
-from rllib_ckpt.rllib.components import envs
 from rllib_ckpt.rllib.options import Options, options_of
-from rllib_ckpt.rllib.parts.ownership import defines
-from rllib_ckpt.rllib.parts.scopes import callbacks_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.user_state.ownership import defines
+from rllib_ckpt.rllib.user_state.scopes import callbacks_of
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification import playback, unchanged
 from rllib_ckpt.verification.check import check
@@ -63,7 +63,7 @@ class VerifyCallback(RLlibCallback):
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
 
     def on_environment_created(self, *, env_runner: EnvRunner, **kwargs: Any) -> None:
-        envs.note_made(env_runner)
+        runner_envs.note_made(env_runner)
         super().on_environment_created(env_runner=env_runner, **kwargs)
 
     def on_checkpoint_loaded(self, *, algorithm: Algorithm, **kwargs: Any) -> None:

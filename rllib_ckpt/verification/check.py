@@ -12,15 +12,16 @@ import tempfile
 import time
 
 from rllib_ckpt.errors import UsageError, logger
-from rllib_ckpt.rllib import as_built, churn, preparing, save
+from rllib_ckpt.rllib import as_built, churn, draining, preparing, remote, save
+from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.components import buffers, in_flight
-from rllib_ckpt.rllib.copying.copies import freeze
+from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import connectors
-from rllib_ckpt.rllib.ray_internals import compat, draining, names, remote
-from rllib_ckpt.rllib.ray_internals.origins import is_overridden
+from rllib_ckpt.rllib.origins import is_overridden
+from rllib_ckpt.rllib.pickling.copies import freeze
+from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.runners import in_flight
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
@@ -65,8 +66,12 @@ def check(
     with_envs = with_envs and (with_buffers or not checkpointer_of(algorithm).has_tried_envs)
     if with_buffers and saved is None and saves_itself(algorithm):
         report.skipped.append("your own save_checkpoint, which only a real save calls")
-    if with_buffers and buffers.of(algorithm) and not buffers.are_stored(algorithm.config):
-        setting = "save_buffer" if checkpointer else buffers.SETTING
+    if (
+        with_buffers
+        and buffer_saving.of(algorithm)
+        and not buffer_saving.are_stored(algorithm.config)
+    ):
+        setting = "save_buffer" if checkpointer else buffer_saving.SETTING
         report.skipped.append(f"the replay buffer, as {setting} is off")
         with_buffers = False
     with contextlib.ExitStack() as stack:
@@ -154,7 +159,7 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
     before = checkpointer.before_save if checkpointer and request.is_saved else churn.of(view)
     if not (request.is_saved or _saves(view, request, report)):
         return None
-    is_wanted = checkpointer and request.with_buffers and buffers.of(algorithm)
+    is_wanted = checkpointer and request.with_buffers and buffer_saving.of(algorithm)
     if is_wanted and "buffers" not in Source(locate(request.folder), strict=False).facts:
         report.not_checked("the replay buffer", "the disk has no room for it.")
         request = dataclasses.replace(request, with_buffers=False)
@@ -164,7 +169,7 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
     snapshot = Snapshot(view, _samplers(built, left_out))
-    filled = freeze(buffers.of(algorithm) if request.with_buffers else {}, borrow=True)
+    filled = freeze(buffer_saving.of(algorithm) if request.with_buffers else {}, borrow=True)
     churning = churn.changed(before, churn.of(view))
     job = functools.partial(judge.find, request, snapshot, built, filled, churning, report)
     # No step does more than an iteration does, or than to read back what was just taken.

@@ -24,13 +24,13 @@ import torch
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_ckpt import systems
-from rllib_ckpt.rllib.components import envs, in_flight
-from rllib_ckpt.rllib.ray_internals import relinking
-from rllib_ckpt.rllib.ray_internals.origins import is_handle
-from rllib_ckpt.rllib.ray_internals.relinking import Links
+from rllib_ckpt.rllib.envs import fields, nesting, snapshot
+from rllib_ckpt.rllib.envs.nesting import Env
+from rllib_ckpt.rllib.origins import is_handle
+from rllib_ckpt.rllib.pickling import relinking
+from rllib_ckpt.rllib.pickling.relinking import Links
 from rllib_ckpt.rllib.ray_types import EnvRunner
-from rllib_ckpt.rllib.simulators import fields, nesting, snapshot
-from rllib_ckpt.rllib.simulators.nesting import Env
+from rllib_ckpt.rllib.runners import in_flight, runner_envs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import get_rngs, set_rngs
@@ -55,11 +55,11 @@ class Verdict(NamedTuple):
 
 def of_runner(runner: EnvRunner) -> Verdict | None:
     """For its first env. None if it has none, or is known not to resume exactly."""
-    if envs.vector_of(runner) is None or in_flight.limit_of_runner(runner):
+    if runner_envs.vector_of(runner) is None or in_flight.limit_of_runner(runner):
         return None
-    outside = {} if envs.are_in_subprocesses(runner) else in_flight.outside(runner)
+    outside = {} if runner_envs.are_in_subprocesses(runner) else in_flight.outside(runner)
     others = [lambda _: Verdict()] * runner.config.num_envs_per_env_runner
-    verdicts = envs.on_each(runner, functools.partial(_of_env, outside=outside), *others)
+    verdicts = runner_envs.on_each(runner, functools.partial(_of_env, outside=outside), *others)
     return verdicts[0] if verdicts else None
 
 

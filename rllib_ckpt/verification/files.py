@@ -4,10 +4,11 @@ import dataclasses
 import time
 
 from rllib_ckpt.errors import CheckpointError, Misfit
-from rllib_ckpt.reading import eras, newest
-from rllib_ckpt.reading.folders import Folder
-from rllib_ckpt.reading.records import has_users_class
-from rllib_ckpt.reading.view import Checkpoint
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.files.records import has_users_class
+from rllib_ckpt.reading.releases import eras
+from rllib_ckpt.reading.releases.folders import Folder
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage import finding, segments
 from rllib_ckpt.storage.location import Location
@@ -69,7 +70,7 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
     # Not at the top: damage is found without waiting for ray's import.
     import ray
 
-    from rllib_ckpt.rllib import probe
+    from rllib_ckpt.rllib.networks import probe
     from rllib_ckpt.serving.classes import NeedsTrust
     from rllib_ckpt.serving.networks import rebuild_network
 

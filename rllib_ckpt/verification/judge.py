@@ -9,11 +9,11 @@ from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 from rllib_ckpt.rllib.as_built import AsBuilt
-from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.parts import baseline
-from rllib_ckpt.rllib.parts.ownership import is_framework
+from rllib_ckpt.rllib.buffers import buffer_saving
+from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.stacks import old
+from rllib_ckpt.rllib.user_state import baseline
+from rllib_ckpt.rllib.user_state.ownership import is_framework
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.tree import Path, path_text
@@ -74,7 +74,7 @@ def find(
         original, twin = live.view(), twin_of(live, built, request.without, request.frozen)
         vars(live.algorithm).update(live_buffers := thaw(filled, to_read=True))
         for name in live_buffers:
-            setattr(twin.algorithm, name, buffers.empty_like(live.algorithm, name))
+            setattr(twin.algorithm, name, buffer_saving.empty_like(live.algorithm, name))
         as_new = rebuilding.redrawn(twin, built) if is_copy else contextlib.nullcontext()
         with as_new, scrambled(twin, original), OnCpu():
             mirror.afresh(built.seconds)  # it builds the modules that were added in training

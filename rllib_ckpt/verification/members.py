@@ -15,11 +15,12 @@ from typing import Any, NamedTuple, TypeAlias
 from ray.rllib.policy.policy_map import PolicyMap
 
 from rllib_ckpt.rllib.as_built import blanked, networks_of
-from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.copying.copies import SUBSTITUTES, Frozen, shallow, thaw
-from rllib_ckpt.rllib.parts import modules, ownership
-from rllib_ckpt.rllib.ray_internals.origins import is_overridden
+from rllib_ckpt.rllib.buffers import buffer_saving
+from rllib_ckpt.rllib.networks import modules
+from rllib_ckpt.rllib.origins import is_overridden
+from rllib_ckpt.rllib.pickling.copies import SUBSTITUTES, Frozen, shallow, thaw
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
+from rllib_ckpt.rllib.user_state import ownership
 from rllib_ckpt.state.rng import rngs_preserved
 
 _CONTAINERS = (list, dict, set, deque)
@@ -86,7 +87,7 @@ def view_of(algorithm: Algorithm, without: frozenset[str], with_buffers: bool) -
     own = ownership.own_values(algorithm).items()
     view = shallow(algorithm, **{n: copy.copy(v) for n, v in own if type(v) in _CONTAINERS})
     if not with_buffers and not is_enabled:  # stock's save takes no request
-        view.config = shallow(algorithm.config, **{buffers.SETTING: False})
+        view.config = shallow(algorithm.config, **{buffer_saving.SETTING: False})
     of_part = functools.partial(_of_holder, without=without) if without else None
     parts: list[_Substitutes] = []
     for name, field in _GROUPS.items():

@@ -14,10 +14,9 @@ from ray.exceptions import RayError
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import Unavailable, shortened
-from rllib_ckpt.rllib.copying import stand_ins
-from rllib_ckpt.rllib.ray_internals import pickling
-from rllib_ckpt.rllib.ray_internals.origins import is_users_module
-from rllib_ckpt.rllib.ray_internals.shortages import is_of_disk, is_of_memory, shortage_in
+from rllib_ckpt.rllib.origins import is_users_module
+from rllib_ckpt.rllib.pickling import pickler, stand_ins
+from rllib_ckpt.rllib.shortages import is_of_disk, is_of_memory, shortage_in
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.verification.report import Report
 
@@ -89,7 +88,7 @@ def _failed(step: str, error: Exception) -> Difference:
 
 def _pickles(value: object) -> bool:
     try:
-        pickling.dumps(value)
+        pickler.dumps(value)
     except Exception:
         return False
     return True

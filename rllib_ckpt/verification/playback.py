@@ -19,10 +19,10 @@ from ray.rllib.env.vector.sync_vector_multi_agent_env import SyncVectorMultiAgen
 from ray.rllib.evaluation.sampler import SyncSampler
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.envs.nesting import agents_of
 from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
-from rllib_ckpt.rllib.simulators.nesting import agents_of
+from rllib_ckpt.rllib.runners import runner_envs
 
 Spaces = dict[str, Any]  # as a runner's `get_spaces` gives them
 
@@ -51,7 +51,7 @@ def _current_if_known(runner: EnvRunner) -> list[Any]:
 
 def _current(runner: EnvRunner) -> list[Any]:
     """What the envs returned last, before any connector changed it."""
-    vector = envs.vector_of(runner)
+    vector = runner_envs.vector_of(runner)
     if hasattr(vector, "env_states"):
         found = [(state.last_obs, state.last_infos) for state in vector.env_states]
     elif hasattr(vector, "new_obs"):
@@ -122,7 +122,7 @@ def play(
     runner: EnvRunner, spaces: Spaces, steps: list[Any], explore: bool
 ) -> tuple[dict[str, Any], Any]:
     """What the runner computed and sent to the env, and the samples that it would train on."""
-    for holder, name in envs.own_spaces(runner):
+    for holder, name in runner_envs.own_spaces(runner):
         getattr(holder, name).seed(0)
     if compat.is_new_stack(runner.config):
         return _play_runner(runner, spaces, steps, explore)
@@ -168,7 +168,7 @@ def _play_worker(worker: EnvRunner, spaces: Spaces, steps: list[Any], explore: b
         policy.callbacks = worker.callbacks
         policy.config["explore"] = explore
         policy.agent_connectors.reset(0)
-    envs.seed_spaces(worker, 0)
+    runner_envs.seed_spaces(worker, 0)
     sampler = SyncSampler(
         worker=worker,
         env=convert_to_base_env(env),
@@ -189,7 +189,7 @@ def env_spaces(runner: EnvRunner) -> dict[str, Any]:
     """The spaces of one env, which the old stack does not record."""
     if compat.is_new_stack(runner.config):
         return runner.get_spaces()
-    env = next(iter(envs.sub_envs(runner)), None)
+    env = next(iter(runner_envs.sub_envs(runner)), None)
     if not isinstance(env, MultiAgentEnv):
         policy = next(iter(runner.policy_dict.values()))
         return {"__env_single__": (policy.observation_space, policy.action_space)}

@@ -13,12 +13,12 @@ import torch
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 
 from rllib_ckpt.rllib.as_built import AsBuilt, freeze_learner, freeze_runner
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.copying.stand_ins import Absent
-from rllib_ckpt.rllib.parts import ownership
+from rllib_ckpt.rllib.origins import is_users_class
+from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.pickling.stand_ins import Absent
 from rllib_ckpt.rllib.ray_internals import versions
-from rllib_ckpt.rllib.ray_internals.origins import is_users_class
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner, ModelV2, RLModule, RLModuleSpec
+from rllib_ckpt.rllib.user_state import ownership
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
 from rllib_ckpt.verification import survey

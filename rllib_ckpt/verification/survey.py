@@ -16,12 +16,11 @@ from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.metrics import Metric
 
-from rllib_ckpt.reading.results import as_float
-from rllib_ckpt.rllib.copying.copies import LOCKS
-from rllib_ckpt.rllib.copying.stand_ins import Absent, Uncopied
-from rllib_ckpt.rllib.parts import connectors, learned_attributes, modules, settings
-from rllib_ckpt.rllib.parts.ownership import is_users, own_attributes
-from rllib_ckpt.rllib.parts.scopes import callbacks_of
+from rllib_ckpt.reading.releases.results import as_float
+from rllib_ckpt.rllib import settings
+from rllib_ckpt.rllib.networks import connectors, learned_attributes, modules
+from rllib_ckpt.rllib.pickling.copies import LOCKS
+from rllib_ckpt.rllib.pickling.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
@@ -34,6 +33,8 @@ from rllib_ckpt.rllib.ray_types import (
     RLModule,
     RLModuleSpec,
 )
+from rllib_ckpt.rllib.user_state.ownership import is_users, own_attributes
+from rllib_ckpt.rllib.user_state.scopes import callbacks_of
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare, is_same_plain
 from rllib_ckpt.state.optimizers import state_of_scaler

@@ -18,15 +18,15 @@ from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_ckpt.errors import Unavailable
+from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.as_built import AsBuilt, freeze_algorithm, freeze_learner, freeze_runner
+from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
-from rllib_ckpt.rllib.components import buffers
-from rllib_ckpt.rllib.copying.copies import Frozen, freeze, made_of, thaw
-from rllib_ckpt.rllib.copying.stand_ins import Absent
 from rllib_ckpt.rllib.learner import untrained_ids
-from rllib_ckpt.rllib.parts import connectors, modules
-from rllib_ckpt.rllib.parts.ownership import defines, own_attributes
-from rllib_ckpt.rllib.ray_internals import compat, remote
+from rllib_ckpt.rllib.networks import connectors, modules
+from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, made_of, thaw
+from rllib_ckpt.rllib.pickling.stand_ins import Absent
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -37,6 +37,7 @@ from rllib_ckpt.rllib.ray_types import (
     RLlibCallback,
     RLModule,
 )
+from rllib_ckpt.rllib.user_state.ownership import defines, own_attributes
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.tree import PLAIN, Path
 from rllib_ckpt.storage.names import DEFAULT_ID
@@ -49,7 +50,7 @@ _NONE = (
     *("learner_group", "env_runner_group", "eval_env_runner_group", "offline_eval_runner_group"),
     *("_aggregator_actor_manager", "_learner_thread", "_storage", "_workers", "_worker_manager"),
     *connectors.PIPELINES,
-    *buffers.NAMES,
+    *buffer_saving.NAMES,
 )
 # The user's own such methods of these classes may edit the weights that a sync hands them.
 _GET_WEIGHTS = (RLModule, EnvRunner, torch.nn.Module)
@@ -71,7 +72,7 @@ class Snapshot:
             [_wiring(each) for each in (algorithm, algorithm.learner_group, group)]
         )
         self.settings = algorithm._ckpt.initial_settings if hasattr(algorithm, "_ckpt") else None
-        self.has_buffer = bool(buffers.of(algorithm))
+        self.has_buffer = bool(buffer_saving.of(algorithm))
         self.index = 0  # of the runner that is frozen
         self.learner: Frozen | None = None
         self.runner: Frozen | None = None

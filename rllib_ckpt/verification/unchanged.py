@@ -20,15 +20,15 @@ from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.policy.policy_map import PolicyMap
 
 from rllib_ckpt.errors import logger
-from rllib_ckpt.rllib import as_built
-from rllib_ckpt.rllib.copying.copies import LOCKS, Reduced
+from rllib_ckpt.rllib import as_built, remote
 from rllib_ckpt.rllib.learner import between_updates, untrained_ids
-from rllib_ckpt.rllib.parts import modules
-from rllib_ckpt.rllib.parts.ownership import defines, is_framework
-from rllib_ckpt.rllib.ray_internals import compat, remote
-from rllib_ckpt.rllib.ray_internals.origins import is_handle_class, is_overridden
+from rllib_ckpt.rllib.networks import modules
+from rllib_ckpt.rllib.origins import is_handle_class, is_overridden
+from rllib_ckpt.rllib.pickling.copies import LOCKS, Reduced
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, Learner, Policy
 from rllib_ckpt.rllib.stacks import old
+from rllib_ckpt.rllib.user_state.ownership import defines, is_framework
 from rllib_ckpt.state.tree import attributes, slot_names
 from rllib_ckpt.state.weights import digest_of
 from rllib_ckpt.verification import members

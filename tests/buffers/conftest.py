@@ -1,6 +1,6 @@
 import pytest
 
-from rllib_ckpt.rllib.components import buffer_lists, buffer_restoring
+from rllib_ckpt.rllib.buffers import buffer_lists, buffer_restoring
 
 
 @pytest.fixture(autouse=True)

@@ -92,7 +92,7 @@ def test_a_save_in_place(build, background, tmp_path, leave_room):
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("background", [False, True])
 def test_a_limit_on_file_sizes(build, stack, background, tmp_path, said, monkeypatch):
-    monkeypatch.setattr("rllib_ckpt.rllib.components.buffer_lists._WORTH_A_FILE", 1 << 30)
+    monkeypatch.setattr("rllib_ckpt.rllib.buffers.buffer_lists._WORTH_A_FILE", 1 << 30)
     algorithm = full(build, wide(stack), background=background)
     algorithm.save(tmp_path)
     assert rc.verify(tmp_path).ok
@@ -112,7 +112,7 @@ def test_the_check_leaves_out_only_the_buffer(build, stack, monkeypatch):
     def refuse(*args):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr("rllib_ckpt.rllib.components.buffers.write", refuse)
+    monkeypatch.setattr("rllib_ckpt.rllib.buffers.buffer_saving.write", refuse)
     report = rc.verify(build(tiny("DQN", stack), 1))
     assert report.ok and report.checked and "replay buffer" not in report.checked
     assert len(report.skipped) == 1 and "no room" in report.skipped[0]

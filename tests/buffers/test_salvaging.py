@@ -19,7 +19,7 @@ from tests.buffers.filling import (
     wide,
 )
 from tests.configs import STACKS, same, weights_of
-from tests.running.test_run import flip
+from tests.runs.test_run import flip
 
 
 def seen(algorithm):

@@ -13,7 +13,7 @@ import pytest
 from ray.rllib.algorithms.dqn import DQN
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.components import buffer_lists, buffers
+from rllib_ckpt.rllib.buffers import buffer_lists, buffer_saving
 from rllib_ckpt.state import columns
 from rllib_ckpt.storage import reader, segments
 from rllib_ckpt.storage.location import locate
@@ -133,7 +133,7 @@ def test_a_state_that_the_user_has_kept_needs_no_folder(build, stack, tmp_path):
     config.algo_class = Keeping
     (live := build(config)).restore(tmp_path / "saved")
     shutil.rmtree(tmp_path / "saved")
-    live.local_replay_buffer = buffers.empty_like(live, "local_replay_buffer")
+    live.local_replay_buffer = buffer_saving.empty_like(live, "local_replay_buffer")
     live.kept()
     assert_same_buffers(saved, live)
 

@@ -14,7 +14,7 @@ from ray.rllib.algorithms.ppo import PPOConfig
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
-from rllib_ckpt.reading.records import Record
+from rllib_ckpt.reading.files.records import Record
 from tests.reading import files, ray1
 
 

@@ -12,7 +12,7 @@ from ray import tune
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import StorageError
-from rllib_ckpt.reading import listing
+from rllib_ckpt.reading.catalog import listing
 from rllib_ckpt.storage import finding, manifest
 from rllib_ckpt.storage.location import Location, locate
 from tests.buffers.filling import full, rot, wide

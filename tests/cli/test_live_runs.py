@@ -7,7 +7,7 @@ import pytest
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import ranking
-from rllib_ckpt.reading import hashing, newest
+from rllib_ckpt.reading.catalog import hashing, newest
 from rllib_ckpt.rllib import loading
 from rllib_ckpt.storage import finding, unfinished
 from rllib_ckpt.storage.location import locate

@@ -6,7 +6,7 @@ import pickle
 
 import numpy as np
 
-from rllib_ckpt.reading.records import Record
+from rllib_ckpt.reading.files.records import Record
 
 PPO_POLICY = "ray.rllib.agents.ppo.ppo_torch_policy.PPOTorchPolicy"
 

@@ -10,10 +10,10 @@ from gymnasium import spaces
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading import settings
-from rllib_ckpt.reading.records import Record
-from rllib_ckpt.reading.spaces import to_space
-from rllib_ckpt.reading.view import Stats
+from rllib_ckpt.reading.files.records import Record
+from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases.spaces import to_space
+from rllib_ckpt.reading.releases.view import Stats
 from tests.reading import ray1
 from tests.reading.views import read_checkpoint
 

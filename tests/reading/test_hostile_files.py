@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
-from rllib_ckpt.reading import formats, limits
+from rllib_ckpt.reading.files import formats, limits
 from tests.reading import files
 from tests.reading.files import FORMATS, Trap
 

@@ -14,7 +14,7 @@ import torch
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.records import Record
+from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.state.compare import compare
 from tests.configs import as_another_python
 from tests.devices import other  # noqa: F401

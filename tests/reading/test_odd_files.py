@@ -11,7 +11,7 @@ import safetensors.torch
 import torch
 
 import rllib_ckpt as rc
-from rllib_ckpt.reading.summary import summarise
+from rllib_ckpt.reading.catalog.summary import summarise
 from tests.reading import ray1
 from tests.reading.litter import POINTER, SIDECAR
 

@@ -17,7 +17,7 @@ from ray.tune import Checkpoint
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
-from rllib_ckpt.reading import newest
+from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.storage import commit, manifest
 from rllib_ckpt.storage.location import locate
 from tests.configs import STACKS, same, tiny, weights_of

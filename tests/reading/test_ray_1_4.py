@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.records import Record
+from rllib_ckpt.reading.files.records import Record
 from tests.reading import ray1
 from tests.reading.views import read_checkpoint
 

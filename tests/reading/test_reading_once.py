@@ -12,8 +12,8 @@ from click.testing import CliRunner
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
-from rllib_ckpt.reading import newest
-from rllib_ckpt.rllib import refill
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.rllib.networks import refill
 from rllib_ckpt.storage import manifest
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.names import is_buffer_file

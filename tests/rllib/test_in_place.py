@@ -15,7 +15,8 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib import layout, probe, refill
+from rllib_ckpt.rllib import layout
+from rllib_ckpt.rllib.networks import probe, refill
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of

@@ -11,9 +11,9 @@ from ray import cloudpickle
 from ray.rllib.algorithms import algorithm, algorithm_config
 
 import rllib_ckpt as rc
-from rllib_ckpt.reading import bytecode
-from rllib_ckpt.rllib.parts import function_texts, settings
-from rllib_ckpt.rllib.ray_internals import other_python, pickling
+from rllib_ckpt.reading.files import bytecode
+from rllib_ckpt.rllib import function_texts, settings
+from rllib_ckpt.rllib.pickling import other_python, pickler
 from rllib_ckpt.state import merging
 from tests.configs import as_another_python
 
@@ -38,12 +38,12 @@ def scaling(factor):
 
 
 def test_a_foreign_function_keeps_its_name_and_closure_and_does_not_run():
-    data = as_another_python(pickling.dumps({"scale": scaling(3)}), scaling(3))
-    loaded = pickling.loads(pickling.dumps(pickling.loads(data)))
+    data = as_another_python(pickler.dumps({"scale": scaling(3)}), scaling(3))
+    loaded = pickler.loads(pickler.dumps(pickler.loads(data)))
     assert other_python.found_in(loaded).variables == {"factor": 3}
     with pytest.raises(rc.CheckpointError, match=r"scaling.<locals>.<lambda>, which another"):
         loaded["scale"](1)
-    assert other_python.found_in(pickling.loads(pickling.dumps(scaling(3)))) is None
+    assert other_python.found_in(pickler.loads(pickler.dumps(scaling(3)))) is None
 
 
 def test_which_functions_count_as_the_same(monkeypatch):
@@ -67,7 +67,7 @@ def test_which_functions_count_as_the_same(monkeypatch):
 
 def test_one_lambda_is_not_taken_for_another():
     once, hundredfold = eval("lambda x: abs(x) * 1, lambda x: abs(x) * 100")
-    loaded = pickling.loads(as_another_python(pickling.dumps(hundredfold), hundredfold))
+    loaded = pickler.loads(as_another_python(pickler.dumps(hundredfold), hundredfold))
     assert merging._is_same_function(hundredfold, loaded)
     assert not merging._is_same_function(once, loaded)
 
@@ -89,5 +89,5 @@ def test_python_3_11_and_3_12_are_told_apart(version):
 
 def test_a_path_of_python_3_13(tmp_path):
     (file := tmp_path / "a.pkl").write_bytes(b"cpathlib._local\nPosixPath\n(Vlogs/a\ntR.")
-    assert pickling.loads(file.read_bytes()) == rc.load(file, trusted=True) == Path("logs/a")
+    assert pickler.loads(file.read_bytes()) == rc.load(file, trusted=True) == Path("logs/a")
     assert rc.load(file).name == "pathlib.PosixPath"

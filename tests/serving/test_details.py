@@ -13,7 +13,7 @@ from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.api.resuming.joint_critic import JointCriticCatalog
+from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.serving.policy import Policy, build_actor
 from tests.configs import RELEASES, STACKS, brief, learner_of
 from tests.reading.views import read_checkpoint

@@ -14,7 +14,7 @@ from ray.rllib.core.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import probe
+from rllib_ckpt.rllib.networks import probe
 from tests.reading.views import read_checkpoint
 from tests.serving import runs
 

@@ -13,7 +13,7 @@ from ray import tune
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib.components import envs
+from rllib_ckpt.rllib.runners import runner_envs
 from tests.configs import EXPORTS_LSTMS, STACKS, tiny
 
 RAW = np.random.default_rng(0).normal(size=(16, 3)).astype(np.float32) * 4
@@ -42,8 +42,10 @@ def trained(build, tmp_path):
     def trained(wrap, config=None):
         tune.register_env("wrapped", lambda _: wrap(gym.make("Pendulum-v1")))
         (algorithm := build((config or tiny()).environment("wrapped"), 2)).save(tmp_path / "saved")
-        trained.algorithm, (env,) = algorithm, envs.sub_envs(algorithm.env_runner)
-        layers = [each for each in envs.layers(env) if isinstance(each, gym.ObservationWrapper)]
+        trained.algorithm, (env,) = algorithm, runner_envs.sub_envs(algorithm.env_runner)
+        layers = [
+            each for each in runner_envs.layers(env) if isinstance(each, gym.ObservationWrapper)
+        ]
         seen = RAW
         for layer in map(copy.copy, reversed(layers)):
             layer.update_running_mean = False
@@ -94,7 +96,7 @@ def test_a_reward_that_the_policy_reads_is_scaled_too(trained, tmp_path):
     config = tiny("PPO", "old", "lstm")
     config.model["lstm_use_prev_reward"] = True
     path, seen = trained(normalized, config)
-    (env,) = envs.sub_envs(trained.algorithm.env_runner)
+    (env,) = runner_envs.sub_envs(trained.algorithm.env_runner)
     scale = np.sqrt(env.return_rms.var + 1e-8)
     plain, policy = (rc.load_policy(path, wrappers=wanted) for wanted in (False, True))
     for raw, obs in zip(RAW, seen, strict=True):

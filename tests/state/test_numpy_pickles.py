@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.ray_internals import pickling
+from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.state import numpy_pickles
 
 pytestmark = pytest.mark.ray_version
@@ -41,13 +41,13 @@ class Portable(pickle.Unpickler):
 
 
 def written(value):
-    pickling._FilePickler(file := io.BytesIO()).dump(value)
+    pickler._FilePickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
 
 
 def readings(value, folder):
     (file := folder / "value.pkl").write_bytes(data := written(value))
-    return [Portable(io.BytesIO(data)).load(), pickling.loads(data), rc.load(file, trusted=True)]
+    return [Portable(io.BytesIO(data)).load(), pickler.loads(data), rc.load(file, trusted=True)]
 
 
 @pytest.mark.parametrize("name", ARRAYS)
@@ -85,7 +85,7 @@ class Numpy2Array:
 def test_an_array_that_numpy_2_pickled():
     data = pickle.dumps(Numpy2Array(), 3)
     data = data.replace(b"cbuiltins\nmax\n", b"cnumpy._core.numeric\n_frombuffer\n")
-    assert np.array_equal(pickling.loads(data), CUBE)
+    assert np.array_equal(pickler.loads(data), CUBE)
 
 
 class BeyondItsData(tuple):

@@ -22,7 +22,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.parts.scopes import callbacks_of
+from rllib_ckpt.rllib.user_state.scopes import callbacks_of
 from rllib_ckpt.state.rng import get_rngs
 from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
 from tests.verification.test_unchanged import holder_of, league

@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import CyclicLR, LinearLR
 
 import rllib_ckpt as rc
 from tests.configs import STACKS, brief, learner_of, same, weights_of
-from tests.test_self_play import add_rival
+from tests.scenarios.test_self_play import add_rival
 from tests.verification.verdicts import assert_green
 
 

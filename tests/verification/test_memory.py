@@ -10,7 +10,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.copying.copies import freeze, thaw
+from rllib_ckpt.rllib.pickling.copies import freeze, thaw
 from rllib_ckpt.verification import twin
 from rllib_ckpt.verification.twin import Snapshot
 from tests.configs import STACKS, brief, optimizer_of, same, weights_of

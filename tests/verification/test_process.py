@@ -25,7 +25,7 @@ from rllib_ckpt import systems
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.verification.process import client
 from tests.configs import brief
-from tests.test_self_play import add_rival
+from tests.scenarios.test_self_play import add_rival
 from tests.verification.verdicts import assert_green, assert_passed
 
 TRAINER = os.getpid()

@@ -17,7 +17,7 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli.loop import line
-from rllib_ckpt.rllib.copying import copies
+from rllib_ckpt.rllib.pickling import copies
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.testing import assert_round_trip
 from tests.configs import STACKS, brief, tiny

@@ -1,1 +1,1 @@
-"""What depends on Ray's version, its private names and its actors."""
+"""What depends on Ray's version and its private names."""

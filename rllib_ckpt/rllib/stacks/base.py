@@ -14,7 +14,7 @@ from rllib_ckpt.rllib.checkpointer import (
     RestoreRequest,
     SaveRequest,
 )
-from rllib_ckpt.rllib.parts.fitting import Moves
+from rllib_ckpt.rllib.fitting import Moves
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, StateDict
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.findings import Finding

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from rllib_ckpt import schema
+from rllib_ckpt.rllib import fitting
 from rllib_ckpt.rllib.checkpointer import PolicyChange, RestorePlan
-from rllib_ckpt.rllib.parts import fitting
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.storage.names import KEY

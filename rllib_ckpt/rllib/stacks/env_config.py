@@ -3,10 +3,10 @@
 import dataclasses
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.parts import data, gaps, marks, three_way
-from rllib_ckpt.rllib.parts.three_way import Build, ThreeWay
-from rllib_ckpt.rllib.ray_internals import other_python, pickling, relinking
+from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
 from rllib_ckpt.rllib.ray_types import EnvRunner, StateDict
+from rllib_ckpt.rllib.user_state import data, gaps, marks, three_way
+from rllib_ckpt.rllib.user_state.three_way import Build, ThreeWay
 from rllib_ckpt.state import log_folders
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
@@ -56,7 +56,7 @@ def restore(runner: EnvRunner, state: schema.RunnerState) -> bool:
         log_folders.follow(changed)
         wanted = {key: value for key, value in {**first, **changed}.items() if key not in removed}
     elif whole := state.get("env_config"):
-        wanted = pickling.loads(whole)
+        wanted = pickler.loads(whole)
     else:
         wanted = first if "env_config" in state or "env_config_edits" in state else live
     if merge := _merge(runner, state):

@@ -13,15 +13,16 @@ import ray
 from torch.optim import Optimizer
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import layout, probe, refill
+from rllib_ckpt.rllib import fitting, layout, metrics, origins, remote
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.checkpointer import PolicyChange, SaveRequest
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
-from rllib_ckpt.rllib.parts import fitting, modules, scopes
-from rllib_ckpt.rllib.ray_internals import metrics, origins, pickling, remote
+from rllib_ckpt.rllib.networks import modules, probe, refill
+from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.rllib.stacks.base import Digests
+from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state import attributes, renaming
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
@@ -91,7 +92,7 @@ def survey(
         return found, None
     overrides = learner.config.algorithm_config_overrides_per_module
     found["specs"] = {
-        module_id: pickling.dumps((RLModuleSpec.from_module(module), overrides.get(module_id)))
+        module_id: pickler.dumps((RLModuleSpec.from_module(module), overrides.get(module_id)))
         for module_id, module in networks.items()
     }
     untrained = learning.untrained_ids(learner)
@@ -127,7 +128,7 @@ def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
 
 
 def read(learner: Learner, source: Source, in_place: bool) -> StateDict:
-    read_file: layout.Read = pickling.read
+    read_file: layout.Read = pickler.read
     if in_place and not any(_has_own_state(each) for each in (learner, learner.module)):
         read_file = refill.begin(learner, source, _targets(learner)).read
     state = layout.read_tree(source, LEARNER_FOLDER, read=read_file)
@@ -168,7 +169,7 @@ def review(
     if "optimizer" not in state or (state.get(KEY) or {}).get("inference_only"):
         return [], {}, False
     added = [m for m in specs if m not in learner.module] if names else []
-    more = {m: fitting.built_from(pickling.loads(specs[m])[0], inference_only=False) for m in added}
+    more = {m: fitting.built_from(pickler.loads(specs[m])[0], inference_only=False) for m in added}
     with learning.between_updates(learner):
         fitted = fitting.learner_state(learner, state, names, more)
     if not origins.is_ours(learner.set_state) and any(each.refusal for each in fitted.findings):

@@ -11,7 +11,7 @@ from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LI
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger, printable
-from rllib_ckpt.rllib import layout
+from rllib_ckpt.rllib import fitting, layout, mapping, remote, settings
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     FromStock,
@@ -22,8 +22,9 @@ from rllib_ckpt.rllib.checkpointer import (
 )
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.learner import record_baseline
-from rllib_ckpt.rllib.parts import connectors, fitting, mapping, settings
-from rllib_ckpt.rllib.ray_internals import compat, other_python, pickling, remote
+from rllib_ckpt.rllib.networks import connectors
+from rllib_ckpt.rllib.pickling import other_python, pickler
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, LearnerGroup, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.rllib.stacks import new_runners as runners
@@ -112,10 +113,10 @@ def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromSt
         config = layout.read_constructor(source)[1]
         if algorithm.config.is_multi_agent:
             for module_id in module_ids:
-                made = pickling.read(source, f"{folder}{module_id}/{CONSTRUCTOR}")
+                made = pickler.read(source, f"{folder}{module_id}/{CONSTRUCTOR}")
                 spec = RLModuleSpec(made["class"], **made["ctor_args_and_kwargs"][1])
                 overrides = config["algorithm_config_overrides_per_module"].get(module_id)
-                networks["specs"][module_id] = pickling.dumps((spec, overrides))
+                networks["specs"][module_id] = pickler.dumps((spec, overrides))
         if set(config["policies"]) > set(checkpointer_of(algorithm).initial_settings["policies"]):
             networks["mapping"] = mapping.of_function(config["policy_mapping_fn"])
     return FromStock(networks, settings.of_stock(config))
@@ -139,7 +140,7 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> Reviewed:
     for runner in plan.runners("train").values() if plan.renaming else ():
         for name, each in runner.get("unshared", {}).items():
             if "spec" in each and each["weights"]:  # a module that only the runners have
-                module = fitting.built_from(pickling.loads(each["spec"]))
+                module = fitting.built_from(pickler.loads(each["spec"]))
                 match = fitting.of_module(name, module, each["weights"], plan.renaming)
                 findings, moves = (
                     findings + match.findings(),
@@ -261,7 +262,7 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
     for name in (name for name in saved if name not in live):
         if name not in plan.networks.get("specs", {}) or not algorithm.config.is_multi_agent:
             raise CheckpointError(f"The config has no module {name!r}, only {live}.")
-        saved_spec = pickling.loads(plan.networks["specs"][name])
+        saved_spec = pickler.loads(plan.networks["specs"][name])
         advice = "Add that module before the restore."
         other_python.refuse(saved_spec, f"The saved spec of module {name!r}", advice)
         added[name] = partial(add, name, *saved_spec)

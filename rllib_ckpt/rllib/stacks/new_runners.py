@@ -5,13 +5,15 @@ from typing import Any
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import ordering, sampled
+from rllib_ckpt.rllib import mapping, ordering, sampled
+from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.parts import changes, connectors, mapping, modules, scopes
-from rllib_ckpt.rllib.ray_internals import other_python, pickling, versions
+from rllib_ckpt.rllib.pickling import other_python, pickler
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import env_config
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
+from rllib_ckpt.rllib.user_state import changes, scopes
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import pack
 from rllib_ckpt.state.findings import Finding
@@ -69,7 +71,7 @@ def restore(
     set_steps(runner, state["steps"])
     for module_id, each in saved.get("unshared", {}).items():
         if "spec" in each and module_id not in modules.of(runner):
-            runner.module.add_module(module_id, pickling.loads(each["spec"]).build())
+            runner.module.add_module(module_id, pickler.loads(each["spec"]).build())
         if each["weights"] and module_id in (acting := modules.of(runner)):
             load_weights(acting[module_id], each["weights"])
     changes.put(scopes.of_runner(runner), state.get("changes"), moved)
@@ -164,5 +166,5 @@ def _unshared(acting: dict[str, RLModule], digests: Digests) -> dict[str, schema
         if theirs is None or modules.differs(module, theirs):
             found[module_id] = {"weights": pack(dict(getattr(module, "state_dict", dict)()))[0]}
         if theirs is None:
-            found[module_id]["spec"] = pickling.dumps(RLModuleSpec.from_module(module))
+            found[module_id]["spec"] = pickler.dumps(RLModuleSpec.from_module(module))
     return found

@@ -10,7 +10,7 @@ import torch
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, logger
-from rllib_ckpt.rllib import layout, policy, probe, refill
+from rllib_ckpt.rllib import draining, fitting, layout, origins, policy, remote, settings
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     FromStock,
@@ -19,11 +19,13 @@ from rllib_ckpt.rllib.checkpointer import (
     SaveRequest,
     checkpointer_of,
 )
-from rllib_ckpt.rllib.parts import connectors, fitting, modules, scopes, settings
-from rllib_ckpt.rllib.ray_internals import compat, draining, origins, pickling, remote
+from rllib_ckpt.rllib.networks import connectors, modules, probe, refill
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
 from rllib_ckpt.rllib.stacks import old_runners as runners
 from rllib_ckpt.rllib.stacks.base import Digests, Reviewed
+from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
@@ -73,7 +75,7 @@ def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
 def read(
     algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
 ) -> StateDict:
-    central, read_file = algorithm.env_runner, pickling.read
+    central, read_file = algorithm.env_runner, pickler.read
     if in_place and not origins.is_overridden(central, "get_state"):
         targets = {
             layout.policy_file(policy_id): _targets(each)

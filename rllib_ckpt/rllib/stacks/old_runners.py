@@ -8,11 +8,12 @@ from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import Misfit
-from rllib_ckpt.rllib.parts import baseline, changes, fitting, mapping, scopes
+from rllib_ckpt.rllib import fitting, mapping
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
 from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
+from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state import findings, renaming
 from rllib_ckpt.state.convert import copy_of

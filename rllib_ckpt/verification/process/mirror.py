@@ -16,8 +16,8 @@ from typing import Any
 from ray.tune.registry import _global_registry
 
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.rllib.copying.copies import Frozen, thaw
-from rllib_ckpt.rllib.copying.stand_ins import note_use
+from rllib_ckpt.rllib.pickling.copies import Frozen, thaw
+from rllib_ckpt.rllib.pickling.stand_ins import note_use
 from rllib_ckpt.verification.process import wire
 
 Described = tuple[int, dict[str, Any]]  # a namespace's id in the parent, and its first items

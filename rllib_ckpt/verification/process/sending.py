@@ -19,10 +19,11 @@ from ray.cloudpickle.cloudpickle import _dynamic_class_reduce
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_initialized
 from ray.tune.registry import _global_registry, _make_key
 
-from rllib_ckpt.rllib.copying.copies import Code, Copier, Reduced, freeze, made_of
-from rllib_ckpt.rllib.parts import data
-from rllib_ckpt.rllib.parts.ownership import with_inner_code
-from rllib_ckpt.rllib.ray_internals import origins, pickling
+from rllib_ckpt.rllib import origins
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.pickling.copies import Code, Copier, Reduced, freeze, made_of
+from rllib_ckpt.rllib.user_state import data
+from rllib_ckpt.rllib.user_state.ownership import with_inner_code
 from rllib_ckpt.state.tree import PLAIN, attributes
 from rllib_ckpt.verification.obstacles import brief
 from rllib_ckpt.verification.process import mirror
@@ -89,7 +90,7 @@ class Sender:
         )
         return origins.is_users_module(module) and file.endswith(".py") and not is_library
 
-    @pickling.steadily
+    @pickler.steadily
     def _pickled(self, code: list[Code]) -> bytes:
         (pickler := _CodePickler(file := io.BytesIO(), self)).dump(code)
         self.sent |= pickler.written
@@ -110,7 +111,7 @@ class _CodePickler(Copier):
             return mirror.once, (id(obj),)
         if self.sender.is_users(obj.__module__):
             return self._class(obj) if isinstance(obj, type) else self._function(obj)
-        return pickling.Pickler.reducer_override(self, obj)
+        return pickler.Pickler.reducer_override(self, obj)
 
     def _class(self, cls: type) -> Reduced:
         self.written[id(cls)] = cls

@@ -1,0 +1,365 @@
+"""Giving the env and the user's wrappers the attributes that they had in the run.
+
+Those of the env are the task's, such as a curriculum's level. Those of a wrapper of observations or
+actions are the policy's, such as a running mean.
+"""
+
+import contextlib
+import copy
+import random
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.evaluation.task import Evaluated, Task, read_pickle
+from rllib_ckpt.reading.files.records import Record, short_name
+from rllib_ckpt.rllib.envs import nesting, quirks, set_up, wrappers
+from rllib_ckpt.rllib.envs.nesting import Env
+from rllib_ckpt.rllib.origins import is_users_class
+from rllib_ckpt.rllib.user_state import changes, ownership, scopes
+from rllib_ckpt.serving.classes import real
+from rllib_ckpt.state import attributes
+from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.convert import unpack
+from rllib_ckpt.state.placement import pack_placed, unpack_placed
+from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.state.tree import PLAIN
+
+Entries = dict[str, schema.ChangedAttributes]  # by the names of `user_state/scopes.py`
+_OR_FRESH = "pass fresh_env=True (--fresh-env) to play the env as it is built"
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_STATISTICS = {"obs_rms", "return_rms"}
+_OF_POLICY = (gym.ObservationWrapper, gym.ActionWrapper)
+
+
+class EnvState:
+    """For one checkpoint in one task, which may be that of another.
+
+    Attributes:
+        shown: The numbers and texts in which the task differs from a new env.
+    """
+
+    def __init__(self, env: Env, task: Task, own: Evaluated) -> None:
+        self._env, self._task, self._own = env, task, own
+        self._owners = _owners(env)
+        self.shown: dict[str, Any] = {}
+        self._entries: Entries = {}
+        self._first_looks: dict[str, tuple[Any, Any]] = {}
+
+    @contextlib.contextmanager
+    def applied(self, trial: Callable[[], Callable[[], object]]) -> Iterator[None]:
+        """`trial` plays once, and gives a function that repeats those actions and
+        returns the rewards."""
+        if self._task.is_fresh:
+            yield
+            return
+        if (built_with := _set_up_of(self._task.of)) and self._makes_its_env():
+            set_up.put(self._env, built_with)
+        self._entries = self._loaded(self._own)
+        self._require_wrappers()
+        others = self._entries if self._task.of is self._own else self._loaded(self._task.of)
+        doubtful = self._choose(others)
+        with _classes_preserved(self._owners, self._entries):
+            built = {key: ownership.own_values(each) for key, each in self._owners.items()}
+            if self._entries or doubtful:
+                wrappers.record(self._env, wrappers.Setup(saves_unlisted=True, settings={}))
+                self._settle(doubtful, trial)
+                self._start(built)
+                self._refuse_idle_changes(built)
+            self._put_listed(self._owners)
+            self._first_looks = self._looks()
+            yield
+        self._refuse_learners()
+
+    def begin_episode(self) -> None:
+        """What is the policy's starts from the saved state, as the network does. The rest goes on
+        from episode to episode, as in the run."""
+        keys = [key for key in self._entries if isinstance(self._owners[key], _OF_POLICY)]
+        if keys:
+            self._put({key: self._entries[key] for key in keys})
+            self._put_listed(keys)
+
+    def _makes_its_env(self) -> bool:
+        """Whether the env is the one whose attributes are saved."""
+        return not self._task.is_built_by_caller and not self._task.of.has_own_env
+
+    def _loaded(self, run: Evaluated) -> Entries:
+        found = {}
+        for key, entry in _saved(run).items():
+            if key not in self._owners or not (self._makes_its_env() or _is_wrapper(key)):
+                continue
+            if _is_wrapper(key) and entry["lost"]:
+                name, why = next(iter(entry["lost"].items()))
+                raise UsageError(
+                    f"{run.checkpoint.folder} lacks `{name}` of {entry['kind']}, as {why}. Give an "
+                    f"env that has it, and {_OR_FRESH}."
+                )
+            # In another's task, a wrapper may have to go back to how it was built.
+            if schema.names_in(entry) or (_is_wrapper(key) and self._task.of is not self._own):
+                found[key] = (
+                    entry if run.checkpoint.folder.trusted else self._as_data(run, key, entry)
+                )
+        return found
+
+    def _as_data(
+        self, run: Evaluated, key: str, entry: schema.ChangedAttributes
+    ) -> schema.ChangedAttributes:
+        """With its pickles read by the reader that runs no code."""
+        plain = dict(entry["plain"])
+        for piece in entry["pieces"]:
+            values = {}
+            with contextlib.suppress(CheckpointError):  # it refers to other objects
+                values = read_pickle(run.checkpoint, piece["pickled"], entry["kind"])
+            for name in piece["names"]:
+                if name in values and not _has_records(values[name]):
+                    plain[name] = values[name]
+                elif not self._is_passing(self._owners[key], name):
+                    raise UsageError(
+                        f"{run.checkpoint.folder} holds `{name}` of {entry['kind']}, which only "
+                        "its own code can load. If you trust the checkpoint, pass trusted=True "
+                        f"(--trusted). Or {_OR_FRESH}."
+                    )
+        return {**entry, "plain": plain, "pieces": [], "rebound": []}
+
+    def _is_passing(self, owner: object, name: str) -> bool:
+        """Whether it is a matter of chance, or made anew for each episode."""
+        found = []
+        for _ in range(2):
+            with rngs_preserved():
+                self._env.reset(seed=0)
+            found.append(getattr(owner, name, None))
+        return found[0] is None or found[0] is not found[1] or isinstance(found[0], _GENERATORS)
+
+    def _require_wrappers(self) -> None:
+        saved = _saved(self._own).items()
+        lacking = {
+            entry["kind"]
+            for key, entry in saved
+            if _is_wrapper(key) and key not in self._owners and schema.names_in(entry)
+        }
+        if built_with := _set_up_of(self._own):
+            present = {type(each).__name__ for each in self._owners.values()}
+            lacking |= set(built_with["shaping"]) - present
+        lacking -= {each["wrapper"] for each in self._own.normalizers}
+        if lacking:
+            raise UsageError(
+                f"The run of {self._own.checkpoint.folder} had {', '.join(sorted(lacking))} around "
+                f"its env, and this env has not. Wrap it alike, or {_OR_FRESH}."
+            )
+
+    def _choose(self, of_task: Entries) -> Entries:
+        """Takes the task's entries in. Returns those that may as well be the policy's."""
+        own = self._entries
+        self._entries = {key: entry for key, entry in own.items() if _is_wrapper(key)}
+        for key, entry in of_task.items():
+            if not _is_wrapper(key) and (entry := self._unless_changed(self._owners[key], entry)):
+                self._entries[key] = entry
+        if of_task is own:
+            return {}
+        open_ = [
+            k for k in of_task if _is_wrapper(k) and not isinstance(self._owners[k], _OF_POLICY)
+        ]
+        return {key: of_task[key] for key in open_}
+
+    def _unless_changed(self, owner: object, entry: schema.ChangedAttributes) -> Any:
+        """The merge lets what the caller's `env_config` changes in the env stand. So does an
+        attribute that has the name of a key, or holds that key, whatever its value."""
+        given = self._task.changes
+        if given and "built" not in entry:
+            return None
+        named = {n for n, v in ownership.own_values(owner).items() if _keys_in(n, v) & given.keys()}
+        return {
+            **entry,
+            "plain": {name: v for name, v in entry["plain"].items() if name not in named},
+            "pieces": [each for each in entry["pieces"] if named.isdisjoint(each["names"])],
+        }
+
+    def _refuse_idle_changes(self, built: dict[str, schema.Attributes]) -> None:
+        """A key that leaves a new env as it was may or may not be meant to undo the curriculum."""
+        saved = self._task.of.checkpoint.config["env_config"]
+        named = {key for each in built.values() for n, v in each.items() for key in _keys_in(n, v)}
+        for key, value in self._task.changes.items() if self.shown else ():
+            if key not in named and (key not in saved or not compare(value, saved[key])):
+                raise UsageError(
+                    f"The run had changed {', '.join(self.shown)}, and nothing tells whether "
+                    f"{key}={value!r} is to undo that. To keep it, leave out that key. "
+                    f"Or {_OR_FRESH}."
+                )
+
+    def _settle(self, doubtful: Entries, trial: Callable[..., Callable[[], object]]) -> None:
+        """A wrapper's state is the task's if the same actions earn other rewards with it."""
+        if not doubtful:
+            return
+        self._put(self._entries)
+        repeat = trial()
+
+        def rewards(entries: Entries) -> object:
+            self._put(entries)
+            return repeat()
+
+        expected = rewards(self._entries)
+        is_repeatable = rewards(self._entries) == expected
+        for key, entry in doubtful.items():
+            is_reward = isinstance(self._owners[key], gym.RewardWrapper)
+            own = self._entries.get(key)
+            if (
+                own is None
+                or is_reward
+                or (is_repeatable and rewards({**self._entries, key: entry}) != expected)
+            ):
+                self._entries[key] = entry
+                expected = rewards(self._entries)
+
+    def _start(self, built: dict[str, schema.Attributes]) -> None:
+        with self._explained():
+            wrappers.try_out(self._env, _packed(self._entries), saves_unlisted=True)
+        for key, entry in self._entries.items():  # what a reset leaves is not of an episode
+            now = ownership.own_values(self._owners[key])
+            for name, value in entry["plain"].items():
+                values = value, now.get(name), built[key].get(name)
+                is_plain = all(type(each) in PLAIN for each in values)
+                is_lasting = is_plain and values[0] == values[1] != values[2]
+                if is_lasting and not isinstance(self._owners[key], _OF_POLICY):
+                    self.shown[f"{entry['kind']}.{name}"] = value
+        self._put(self._entries)
+
+    def _put(self, entries: Entries) -> None:
+        with self._explained():
+            failure = wrappers.put(self._env, _packed(entries), saves_unlisted=True)
+        if failure:
+            raise UsageError(f"{failure} Or {_OR_FRESH}.")
+
+    def _put_listed(self, keys: Collection[str]) -> None:
+        """Those that a class names in `checkpoint_attributes`."""
+        for key in keys:
+            owner, is_wrapper = self._owners[key], _is_wrapper(key)
+            run = self._own if isinstance(owner, _OF_POLICY) else self._task.of
+            is_callers = not (self._makes_its_env() or is_wrapper)
+            if (
+                run.runner is None
+                or is_callers
+                or isinstance(owner, type)
+                or not attributes.declared(owner)
+            ):
+                continue
+            packed, kinds = run.runner["state"]
+            saved: dict[str, Any] = next(iter(unpack({"envs": packed["envs"]}, kinds)["envs"]), {})
+            values = saved.get(key.partition("/")[2], {})
+            values = {k: v for k, v in values.items() if k.strip("_") not in self._task.changes}
+            attributes.put(owner, real(values, f"state of {short_name(owner)}", run.checkpoint))
+            if not isinstance(owner, _OF_POLICY):
+                plain = {name: v for name, v in values.items() if type(v) in PLAIN}
+                self.shown |= {f"{short_name(owner)}.{name}": v for name, v in plain.items()}
+
+    def _looks(self) -> dict[str, tuple[Any, Any]]:
+        """What goes into and comes out of each of the user's wrappers that was not saved."""
+        found, saved = {}, _saved(self._own)
+        for key, owner in () if self._task.is_built_by_caller else self._owners.items():
+            if (
+                key in saved
+                or not isinstance(owner, gym.Wrapper)
+                or not is_users_class(type(owner))
+            ):
+                continue
+            if attributes.declared(owner) and self._own.runner:
+                continue
+            if hasattr(owner, "obs_rms") and self._own.normalizers:
+                continue
+            if not any(isinstance(each, _GENERATORS) for each in vars(owner).values()):
+                found[key] = _first_observation(owner.env), _first_observation(owner)
+        return found
+
+    def _refuse_learners(self) -> None:
+        for key, (given, made) in self._looks().items():
+            was_given, was_made = self._first_looks[key]
+            if not compare(was_given, given) and compare(was_made, made):
+                raise UsageError(
+                    f"The wrapper {short_name(self._owners[key])} learns from episode to episode, "
+                    f"and {self._own.checkpoint.folder} does not hold what it had learned. Give as "
+                    f"env=... an env whose wrapper has that state, or {_OR_FRESH}."
+                )
+
+    def _explained(self) -> contextlib.AbstractContextManager[None]:
+        problem = f"The env cannot take its state from {self._own.checkpoint.folder}"
+        return explained(problem, f"Give the env of the run, or {_OR_FRESH}.")
+
+
+def _owners(env: Env) -> dict[str, Any]:
+    nested = nesting.nested(env)
+    outer = [each for path, each in nested.items() if nesting.holds_others(path, nested)]
+    inner = [each for path, each in nested.items() if not nesting.holds_others(path, nested)]
+    outer = [each for each in outer if type(each).__name__ not in quirks.EPISODIC_WRAPPERS]
+    owners = scopes.by_class("wrappers", outer) | scopes.by_class("env", inner)
+    return owners | scopes.of_classes(owners.values())
+
+
+def _keys_in(name: str, value: object) -> set[Any]:
+    """Those of an `env_config` that an attribute stands for."""
+    return {name.strip("_"), *(value if isinstance(value, dict) else ())}
+
+
+def _is_wrapper(key: str) -> bool:
+    return key.startswith("wrappers/")
+
+
+def _set_up_of(run: Evaluated) -> schema.SetUp | None:
+    return run.runner.get("set_up") if run.runner else None
+
+
+def _saved(run: Evaluated) -> Entries:
+    """But for Gymnasium's wrappers, and the statistics of its normalising ones. See `Wrapping`."""
+    if run.runner is None or "wrappers" not in run.runner:
+        return {}
+    saved = changes.parsed(unpack_placed(*run.runner["wrappers"][0]))
+    normalizing = {each["wrapper"] for each in run.normalizers}
+    return {
+        key: {**entry, "pieces": [p for p in entry["pieces"] if _STATISTICS.isdisjoint(p["names"])]}
+        if entry["kind"] in normalizing
+        else entry
+        for key, entry in saved["objects"].items()
+        if saved["unlisted"] and not hasattr(gym.wrappers, entry["kind"])
+    }
+
+
+def _packed(entries: Entries) -> schema.Packed:
+    """A copy, as the env goes on to change what it is given."""
+    entries = {
+        key: {**each, "plain": copy.deepcopy(each["plain"])} for key, each in entries.items()
+    }
+    version = schema.FORMAT_VERSION
+    return pack_placed(
+        schema.Changes(format_version=version, place="", unlisted=True, objects=entries)
+    )
+
+
+def _has_records(value: object) -> bool:
+    return any(isinstance(each, Record) for _, each in reachable([value]))
+
+
+def _first_observation(env: Env) -> Any:
+    with rngs_preserved(0):
+        return copy.deepcopy(env.reset(seed=0)[0])
+
+
+@contextlib.contextmanager
+def _classes_preserved(owners: dict[str, Any], entries: Entries) -> Iterator[None]:
+    """A curriculum may keep its level in the env's class, which the caller's process shares."""
+    with contextlib.ExitStack() as stack:
+        for key, entry in entries.items():
+            for name in schema.names_in(entry) if isinstance(cls := owners[key], type) else ():
+                if name in vars(cls):
+                    stack.callback(setattr, cls, name, vars(cls)[name])
+                    setattr(cls, name, copy.deepcopy(vars(cls)[name]))
+                else:
+                    stack.callback(_forget, cls, name)
+        yield
+
+
+def _forget(cls: type, name: str) -> None:
+    with contextlib.suppress(AttributeError):
+        delattr(cls, name)

@@ -1,0 +1,303 @@
+"""The env to play in: the one that the user gives, or the one that the checkpoint names."""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import pkgutil
+import re
+import types
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
+
+from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.reading.files.records import Record, fields_of, name_of
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.envs.nesting import Env, innermost, layers
+from rllib_ckpt.rllib.origins import package_of
+from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
+from rllib_ckpt.serving.classes import real, refusal
+
+# An id, an import path, an env, a PettingZoo game's module, or a class or function that makes one.
+EnvChoice = str | gym.Env | types.ModuleType | Callable[..., Env]
+
+# Gymnasium's ids for envs that import whatever their arguments name.
+_IMPORTING = re.compile(r"GymV\d+Environment.*")
+_CONFIG_ARGUMENT = re.compile(r".*(config|cfg|context|ctx).*", re.IGNORECASE)
+_GIVE_ONE = "Give the env as env=... (--env on the command line)"
+_WRAPPERS = {"AECEnv": PettingZooEnv, "ParallelEnv": ParallelPettingZooEnv}
+
+
+@dataclasses.dataclass
+class Recipe:
+    """All that makes an env, but for the choice of it.
+
+    Attributes:
+        worker: The index of the runner that it is for, and the number of remote ones.
+        is_used: Whether the env was given the `env_config`.
+    """
+
+    checkpoint: Checkpoint
+    env_config: dict[str, Any]
+    worker: tuple[int, int] = (0, 0)
+    is_used: bool = False
+
+    def context(self) -> EnvContext:
+        self.is_used = True
+        values = copy.deepcopy(real(self.env_config, "env_config", self.checkpoint))
+        return EnvContext(values, worker_index=self.worker[0], num_workers=self.worker[1])
+
+    def refusal(self, error: Exception) -> UsageError:
+        return UsageError(
+            f"The env does not take the env_config with {list(self.env_config)} ({error}). To do "
+            "without the saved one, pass config={'env_config': None} (--config env_config=null)."
+        )
+
+
+def name_of_choice(choice: object) -> str:
+    if isinstance(choice, types.ModuleType):
+        return choice.__name__
+    return choice if isinstance(choice, str) else name_of(choice)
+
+
+@contextlib.contextmanager
+def opened(source: Checkpoint | Recipe, given: EnvChoice | None, renders: bool) -> Iterator[Env]:
+    """A checkpoint stands for the env of its training. An env of the user's stays open."""
+    if hasattr(given, "step") and not isinstance(given, type):
+        yield _checked(given)
+        return
+    if not isinstance(recipe := source, Recipe):
+        recipe = Recipe(recipe, dict(fields_of(recipe.config.get("env_config"))))
+    choice = _saved(recipe.checkpoint) if given is None else given
+    with explained(f"Cannot make the env {name_of_choice(choice)}"):
+        env = _checked(_make(recipe, choice, renders))
+    try:
+        game = game_in(env)
+        if renders and getattr(game, "render_mode", None) is None:
+            if game is env:
+                innermost(env).render_mode = "rgb_array"
+            else:
+                let_draw(game)
+        yield env
+    finally:
+        env.close()
+
+
+def multi_agent_layer(env: Env) -> Env | None:
+    """Among its wrappers and itself. None for a single-agent env."""
+    return next((layer for layer in layers(env) if isinstance(layer, MultiAgentEnv)), None)
+
+
+def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
+    """Observations are checked one by one. An action that does not fit could pass in silence."""
+    found = space_of(env, agent, "action")
+    if found is not None and not _takes_alike(found, expected):
+        raise UsageError(
+            f"The policy acts in {expected}, and this env takes {found}. {_GIVE_ONE}, wrapped as "
+            "it was in training."
+        )
+
+
+def _takes_alike(first: Any, second: Any) -> bool:
+    """The type of its numbers makes no difference to an action."""
+    if isinstance(first, gym.spaces.Dict) and isinstance(second, gym.spaces.Dict):
+        keys = first.keys()
+        return keys == second.keys() and all(_takes_alike(first[k], second[k]) for k in keys)
+    if isinstance(first, gym.spaces.Tuple) and isinstance(second, gym.spaces.Tuple):
+        return len(first) == len(second) and all(map(_takes_alike, first, second))
+    return first.shape == second.shape and all(
+        np.allclose(getattr(first, name, 0), getattr(second, name, 0))
+        for name in ("low", "high", "n", "nvec", "start")
+    )
+
+
+def space_of(env: Env, agent: Hashable, of: str) -> gym.Space | None:
+    """Its "action" or "observation" space. A multi-agent env need not tell."""
+    if agent is None:
+        return getattr(env, f"{of}_space")
+    inner = multi_agent_layer(env)
+    by_agent = getattr(inner, f"{of}_spaces", None)
+    if by_agent and agent in by_agent:
+        return by_agent[agent]
+    shared = getattr(inner, f"{of}_space")
+    if not isinstance(shared, gym.spaces.Dict):
+        return shared
+    return next((space for name, space in shared.items() if name == agent), None)
+
+
+def _saved(checkpoint: Checkpoint) -> EnvChoice:
+    saved, folder = checkpoint.config.get("env"), checkpoint.folder
+    if saved is None:
+        raise UsageError(f"{folder} does not name its env. {_GIVE_ONE}.")
+    if isinstance(saved, str) and _is_gym_id(saved) and not _IMPORTING.fullmatch(saved):
+        return saved
+    name = saved if isinstance(saved, str) else name_of(saved)
+    # Trust would not help: the checkpoint holds the name alone.
+    is_bare_name = isinstance(saved, str) and "." not in saved and ":" not in saved
+    if is_bare_name and not _is_gym_id(name) and registered_env(name) is None:
+        raise UsageError(
+            f"There is no env {name!r} here, and a checkpoint holds only its name. Call "
+            "`register_env` in this process too, or give the env as env=... (--env on the command "
+            "line): module:function for a function of yours that makes it, package:Id for an id "
+            "that a package registers, or a PettingZoo game such as "
+            "pettingzoo.classic.tictactoe_v3."
+        )
+    if not folder.trusted:
+        raise UsageError(
+            f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or "
+            "pass trusted=True (--trusted), which imports and runs the checkpoint's code."
+        )
+    if isinstance(saved, Record):
+        raise refusal(name, "env", checkpoint, ", or give the env yourself")
+    return saved
+
+
+def _make(recipe: Recipe, choice: EnvChoice, renders: bool) -> Env:
+    if isinstance(choice, str):
+        if creator := registered_env(choice):  # which RLlib, too, prefers to Gymnasium's
+            return creator(recipe.context())
+        if not _is_gym_id(choice) and (found := _imported(choice)):
+            return _make(recipe, found, renders)
+        if "/" in choice and not _is_gym_id(choice) and (game := _zoo_registered(choice)):
+            return _make(recipe, game, renders)
+        # The import of `module:name` may have registered that name with Tune.
+        if ":" in choice and (creator := registered_env(choice.partition(":")[2])):
+            return creator(recipe.context())
+        return _from_id(recipe, choice, renders)
+    make = _zoo_maker_in(choice) if isinstance(choice, types.ModuleType) else choice
+    if not callable(make):
+        raise UsageError(f"env must be an id, an env, or what makes one, not {choice!r}.")
+    if _takes_config(recipe.checkpoint, make):
+        return make(recipe.context())
+    if _zoo_wrapper_for(env := make()):
+        return _zoo_configured(env, make, recipe, renders)
+    return env
+
+
+def _from_id(recipe: Recipe, name: str, renders: bool) -> Env:
+    arguments = dict(recipe.context())
+    arguments.pop("render_mode", None)  # "human" would open a window
+    if renders:
+        arguments["render_mode"] = "rgb_array"
+    try:
+        return gym.make(name, **arguments)
+    except (gym.error.UnregisteredEnv, gym.error.DeprecatedEnv, ModuleNotFoundError) as error:
+        raise UsageError(
+            f"There is no env {name!r} here ({error}). {_GIVE_ONE}: an id such as CartPole-v1, "
+            "package:Id for an id that a package registers, or the import path of a class or "
+            "function."
+        ) from error
+    except TypeError as error:
+        if not recipe.env_config:
+            raise
+        raise recipe.refusal(error) from error
+
+
+def _imported(path: str) -> EnvChoice | None:
+    """What is at `module.Name` or `module:Name`. None if it may be an id."""
+    module, _, name = path.replace(":", ".").rpartition(".")
+    if not module or (":" not in path and not name.isidentifier()):
+        return None
+    try:
+        parent = pkgutil.resolve_name(module)
+        if ":" in path or hasattr(parent, name):
+            return getattr(parent, name)
+        return pkgutil.resolve_name(path)  # a module that is not imported yet
+    except (ImportError, AttributeError, ValueError) as error:
+        if ":" in path:
+            return None
+        raise UsageError(f"The env {path} does not import ({error}).") from error
+
+
+def _takes_config(checkpoint: Checkpoint, make: Callable[..., Env]) -> bool:
+    """RLlib calls it with the `env_config`, but it may have no place for one."""
+    first = next(iter(inspect.signature(make).parameters.values()), None)
+    if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
+        return False
+    is_saved = name_of(make) == name_of(checkpoint.config.get("env"))
+    is_needed = first.default is first.empty
+    return is_saved or is_needed or bool(_CONFIG_ARGUMENT.fullmatch(first.name))
+
+
+def _is_gym_id(name: str) -> bool:
+    return name in gym.registry or any(f"{name}-v{n}" in gym.registry for n in range(10))
+
+
+def _checked(env: Any) -> Env:
+    if isinstance(env, gym.vector.VectorEnv) or not hasattr(env, "step"):
+        raise UsageError(f"Expected a single env, found a {type(env).__name__}.")
+    wrapper = _zoo_wrapper_for(env)
+    return wrapper(env) if wrapper else env
+
+
+def _zoo_wrapper_for(env: Env) -> type | None:
+    """RLlib's wrapper for a bare PettingZoo env. None for any other env."""
+    bases = (base.__name__ for base in type(env).__mro__ if package_of(base) == "pettingzoo")
+    return next((_WRAPPERS[name] for name in bases if name in _WRAPPERS), None)
+
+
+def game_in(env: Env) -> Env:
+    """What draws the picture. RLlib's wrappers call its `render` with an argument that it lacks."""
+    if isinstance(env, PettingZooEnv):
+        return env.env
+    return env.par_env if isinstance(env, ParallelPettingZooEnv) else env
+
+
+def let_draw(game: Env) -> None:
+    """One that was made without a `render_mode`, and so has not started pygame's fonts."""
+    game.unwrapped.render_mode = "rgb_array"
+    with contextlib.suppress(ImportError):
+        import pygame
+
+        pygame.font.init()
+
+
+def _zoo_maker_in(module: types.ModuleType) -> Callable[..., Env] | None:
+    """A game is known by its module, such as `pettingzoo.classic.rps_v2`.
+
+    One that is played in turns has no `parallel_env`, or one that refuses to work.
+    """
+    metadata = getattr(getattr(module, "raw_env", None), "metadata", {})
+    is_parallel = hasattr(module, "parallel_env") and metadata.get("is_parallelizable", True)
+    return getattr(module, "parallel_env" if is_parallel else "env", None)
+
+
+def _zoo_registered(name: str) -> Callable[..., Env] | None:
+    """What makes the game with an id such as `classic/rps_v2`, in a PettingZoo that has ids."""
+    try:
+        from pettingzoo import spec
+        from pettingzoo.env_registry.exceptions import PettingZooRegistryError
+    except ImportError:
+        return None
+    with contextlib.suppress(PettingZooRegistryError):
+        return spec("parallel", name).make
+    with contextlib.suppress(PettingZooRegistryError):
+        return spec("aec", name).make
+    return None
+
+
+def _zoo_configured(env: Env, make: Callable[..., Env], recipe: Recipe, renders: bool) -> Env:
+    """`env` made anew with the saved `env_config`, which PettingZoo takes as keywords."""
+    bound = make.keywords if isinstance(make, functools.partial) else {}
+    parameters = inspect.signature(make).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    drawing = {"render_mode": "rgb_array"} if renders else {}
+    if not takes_any and "render_mode" not in parameters:
+        drawing = {}
+    # Its render_mode may be "human", which would open a window.
+    given = recipe.context() if parameters else {}
+    settings = {k: v for k, v in given.items() if k not in (*bound, "render_mode")}
+    if not (settings or drawing):
+        return env
+    env.close()
+    try:
+        return make(**settings, **drawing)
+    except TypeError as error:
+        raise recipe.refusal(error) from error

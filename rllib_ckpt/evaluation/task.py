@@ -1,0 +1,272 @@
+"""What a run was evaluated on: its `evaluation_config`, and what a curriculum has made of that."""
+
+import dataclasses
+import io
+from collections.abc import Mapping
+from typing import Any
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.evaluation import live
+from rllib_ckpt.evaluation.envs import EnvChoice
+from rllib_ckpt.reading.files import formats
+from rllib_ckpt.reading.files.records import fields_of, short_name
+from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
+from rllib_ckpt.reading.releases.view import Checkpoint, Connector
+from rllib_ckpt.rllib.pickling import relinking
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.user_state import gaps
+from rllib_ckpt.serving import pipelines
+from rllib_ckpt.serving.classes import real, refusal
+from rllib_ckpt.serving.live import normalizers_of
+from rllib_ckpt.serving.mapping import Seating, function_of
+from rllib_ckpt.serving.networks import acting_ids, rebuilding
+from rllib_ckpt.serving.normalizing import pooled_normalizers
+from rllib_ckpt.state.compare import compare
+
+# The settings of an `evaluation_config` that bear on play. Any other is about sampling or learning.
+_APPLIED = """env env_config normalize_actions clip_actions exploration_config model _model_config
+    preprocessor_pref observation_fn""".split()  # noqa: SIM905
+_CONNECTORS = ("_env_to_module_connector", "_module_to_env_connector")
+_REFUSED = """_rl_module_spec env_runner_cls observation_filter custom_preprocessor
+    add_default_connectors_to_env_to_module_pipeline _disable_preprocessor_api
+    add_default_connectors_to_module_to_env_pipeline _disable_action_flattening""".split()  # noqa: SIM905
+_SEES_REWARDS = ("lstm_use_prev_reward", "attention_use_n_prev_rewards")
+_MAPPING = "policy_mapping_fn"
+# A function that draws lots can look fixed in fewer. A policy that never played may be a rare draw.
+_FEW_EPISODES, _MANY_EPISODES = 8, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Evaluated:
+    """A checkpoint as its run's evaluation saw it. It needs none of its files but the networks'.
+
+    Attributes:
+        checkpoint: With the evaluation's settings and connectors in place of those of training.
+        runner: What was saved of the first runner that evaluates.
+        worker: That runner's index, and the number of remote ones.
+        has_own_env: Whether `runner` is one of training, and the evaluation has another env.
+    """
+
+    checkpoint: Checkpoint
+    seating: Seating
+    runner: schema.Runner | None
+    normalizers: list[schema.Normalizer]
+    worker: tuple[int, int]
+    has_own_env: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """The env of one checkpoint, in which any other can play too.
+
+    Attributes:
+        env: The one that the caller gave.
+        changes: The caller's changes to the `env_config`.
+        is_fresh: Whether the env and its wrappers stay as they are built.
+    """
+
+    of: Evaluated
+    env: EnvChoice | None
+    env_config: dict[str, Any]
+    changes: dict[str, Any]
+    is_fresh: bool
+
+    @property
+    def is_built_by_caller(self) -> bool:
+        return hasattr(self.env, "step") and not isinstance(self.env, type)
+
+
+def evaluated(
+    checkpoint: Checkpoint, config: object = None, algorithm: Algorithm | None = None
+) -> Evaluated:
+    """`config` is what the caller has read it with. `algorithm` is the one that it was taken of."""
+    given = settings.modernise(config)
+    overrides = fields_of(checkpoint.config.get("evaluation_config"))
+    overrides = {
+        key: value
+        for key, value in overrides.items()
+        if not _is_same(value, checkpoint.config.get(key))
+        and (key == "env_config" or key not in given)
+    }
+    if refused := _refused(checkpoint, overrides):
+        raise UsageError(
+            f"The evaluation_config of {checkpoint.folder} has its own {refused[0].strip('_')}, "
+            "which only an Algorithm can apply: use `load_algorithm(path).evaluate()`. To play as "
+            "in training, pass config={'evaluation_config': None} "
+            "(--config evaluation_config=null)."
+        )
+    groups = checkpoint.extras["runners"] if checkpoint.extras else {}
+    has_own = bool(groups.get("eval")) or any(
+        checkpoint.config.get(key) for key in ("evaluation_interval", "evaluation_num_env_runners")
+    )
+    has_own &= given.get("evaluation_config", {}) is not None
+    count = checkpoint.config.get(f"{'evaluation_' * has_own}num_env_runners") or 0
+    found = groups.get("eval" if has_own else "train", {})
+    runners = [each for index, each in sorted(found.items()) if index] or list(found.values())
+
+    played = _with(checkpoint, {key: overrides[key] for key in overrides.keys() & _APPLIED})
+    for key in overrides.keys() & _CONNECTORS if played.stack == "new" else ():
+        _replace_connectors(played, key, overrides[key])
+    seating = _seating(checkpoint, runners, given, overrides, has_own)
+    runner, normalizers = next(iter(runners), None), pooled_normalizers(checkpoint)
+    env_config = _env_config(played, runners)
+    if algorithm is not None and not checkpoint.extras:  # whose snapshot holds none of this
+        seen = live.look_at(algorithm, has_own)
+        runner, normalizers, env_config = seen.runner, normalizers_of(algorithm), seen.env_config
+        if _MAPPING not in given and (has_own or _MAPPING not in overrides):
+            seating = Seating(checkpoint, seen.mapping)
+    if not has_own:  # the curriculum was that of training
+        env_config = updated(env_config, overrides.get("env_config"))
+    if "env_config" in given:
+        env_config = {} if given["env_config"] is None else updated(env_config, given["env_config"])
+    played.config["env_config"] = env_config
+    has_own_env = not has_own and bool(overrides.get("env") or overrides.get("env_config"))
+    return Evaluated(played, seating, runner, normalizers, (min(count, 1), count), has_own_env)
+
+
+def task_of(
+    of: Evaluated, env: EnvChoice | None, changes: Mapping[str, Any] | None, is_fresh: bool
+) -> Task:
+    if not isinstance(changes, Mapping | None):
+        raise UsageError(f"env_config must be a dict, not {changes!r}.")
+    env_config = updated(of.checkpoint.config["env_config"], dict(changes or {}))
+    for key, value in env_config.items():
+        if isinstance(value, _Several):
+            raise UsageError(
+                f"The runners of {of.checkpoint.folder} each have their own {key!r} in env_config: "
+                f"{value.values}. Choose one with env_config={{{key!r}: ...}} (--set {key}=VALUE)."
+            )
+    return Task(of, env, env_config, dict(changes or {}), is_fresh)
+
+
+def updated(base: object, changes: object) -> dict[str, Any]:
+    """As RLlib merges an `env_config`: dicts at every depth, whatever their "type"."""
+    merged = dict(fields_of(base))
+    for key, value in fields_of(changes).items():
+        both = isinstance(merged.get(key), dict) and isinstance(value, dict)
+        merged[key] = updated(merged[key], value) if both else value
+    return merged
+
+
+def read_pickle(checkpoint: Checkpoint, pickled: bytes, what: str) -> Any:
+    """One within the checkpoint. It runs code only if that is trusted."""
+    folder = checkpoint.folder
+    name = f"{what} in {folder}"
+    return formats.read(io.BytesIO(pickled), name, folder.findings, folder.trusted, nested=False)
+
+
+@dataclasses.dataclass
+class _Several:
+    values: list[Any]
+
+
+def _is_same(first: object, second: object) -> bool:
+    is_data = isinstance(first, str | int | float | None)
+    return first is second or (is_data and first == second)
+
+
+def _refused(checkpoint: Checkpoint, overrides: dict[str, Any]) -> list[str]:
+    found = sorted(overrides.keys() & _REFUSED)
+    if (cls := overrides.get("env_runner_cls")) is None or short_name(cls) == "RolloutWorker":
+        found = [key for key in found if key != "env_runner_cls"]  # `enable` sets the outer one
+    if set(overrides.get("policies") or ()) - checkpoint.modules.keys():
+        found.append("policies")
+    models = [fields_of(each.config.get("model")) for each in checkpoint.modules.values()]
+    if "clip_rewards" in overrides and any(m.get(key) for m in models for key in _SEES_REWARDS):
+        found.append("clip_rewards")
+    return found
+
+
+def _with(checkpoint: Checkpoint, changes: dict[str, Any]) -> Checkpoint:
+    config, modules = settings.merge(checkpoint.config, changes), {}
+    config["env_config"] = updated(checkpoint.config.get("env_config"), changes.get("env_config"))
+    for key, module in checkpoint.modules.items():
+        modules[key] = module = dataclasses.replace(module, kwargs=dict(module.kwargs))
+        if checkpoint.stack == "old":
+            module.config = settings.merge(module.config, changes)
+        elif model := changes.get("_model_config"):
+            saved = fields_of(module.kwargs.get("model_config"))
+            module.kwargs["model_config"] = saved | fields_of(model)
+    return dataclasses.replace(checkpoint, config=config, modules=modules)
+
+
+def _replace_connectors(checkpoint: Checkpoint, key: str, function: Any) -> None:
+    """RLlib gives each of them the state of the training connector of its class."""
+    is_to_module = key == _CONNECTORS[0]
+    checkpoint.config[key] = real(function, f"evaluation_config's {key.strip('_')}", checkpoint)
+    with rebuilding(checkpoint, f"the evaluation's {key.strip('_')}"):
+        both = pipelines.saved_or_default(checkpoint, next(iter(checkpoint.modules)))
+        saved = both[not is_to_module]
+        made = pipelines.made_by_config(checkpoint, saved, "cpu")
+    states = {short_name(each.cls): each.state for each in saved.connectors}
+    listed = [each for each in saved.connectors if short_name(each.cls) in DEFAULT_CONNECTORS]
+    at = 0 if is_to_module else -2
+    listed[at:at] = [Connector(each, (), {}, states.get(short_name(each), {})) for each in made]
+    name = "env_to_module" if is_to_module else "module_to_env"
+    setattr(checkpoint, name, dataclasses.replace(saved, connectors=listed))
+
+
+def _seating(
+    checkpoint: Checkpoint,
+    runners: list[schema.Runner],
+    given: dict[str, Any],
+    overrides: dict[str, Any],
+    has_own: bool,
+) -> Seating:
+    """A league replaces the function on the runners, so theirs is the last word."""
+    if _MAPPING in given:
+        return Seating(checkpoint, given[_MAPPING])
+    saved = _mapping_of(runners[0]) if runners else None
+    if saved is None or (_MAPPING in overrides and not has_own):
+        latest = checkpoint.state.get("eval_policy_mapping_fn") if has_own else None
+        return Seating(checkpoint, latest or overrides.get(_MAPPING) or function_of(checkpoint))
+    assert checkpoint.extras
+    seats: dict[str, set[str]] = {}
+    episodes = 0
+    for name in ("train", "eval"):  # the evaluation may not have played yet
+        group = checkpoint.extras["runners"].get(name, {}).values()
+        theirs = map(_mapping_of, group)
+        if any(each and not compare(each["described"], saved["described"]) for each in theirs):
+            for agent, policies in checkpoint.seats(name).items():
+                seats.setdefault(agent, set()).update(policies)
+            episodes += sum(each.get("seated", 0) for each in group)
+    have_all_played = set(acting_ids(checkpoint)) <= set[str]().union(*seats.values())
+    if episodes < (_FEW_EPISODES if have_all_played else _MANY_EPISODES):
+        seats = {agent: policies for agent, policies in seats.items() if len(policies) > 1}
+    return Seating(checkpoint, read_pickle(checkpoint, saved["pickled"], _MAPPING), seats)
+
+
+def _mapping_of(runner: schema.Runner) -> schema.Mapping | None:
+    return runner["state"][0].get("mapping")
+
+
+def _env_config(checkpoint: Checkpoint, runners: list[schema.Runner]) -> dict[str, Any]:
+    first = checkpoint.config["env_config"]
+    configs = [_edited(checkpoint, first, each["state"][0]) for each in runners] or [first]
+    found = {}
+    for key in {key: None for config in configs for key in config}:
+        values = [config.get(key) for config in configs]
+        differ = any(each is not values[0] and compare(values[0], each) for each in values)
+        found[key] = _Several(values) if differ else values[0]
+    return found
+
+
+def _edited(
+    checkpoint: Checkpoint, first: dict[str, Any], state: schema.RunnerState
+) -> dict[str, Any]:
+    what = "curriculum's env_config"
+    if whole := state.get("env_config"):
+        return dict(fields_of(read_pickle(checkpoint, whole, what)))
+    if not (edits := state.get("env_config_edits")):
+        return first
+    if checkpoint.folder.trusted:
+        with explained(f"Cannot load the {what} of {checkpoint.folder}"):
+            changed, removed = relinking.loads(edits, {}, [first], relinking.GAP)
+        gaps.fill(changed, first, ())
+    elif relinking.has_gaps(edits):
+        raise refusal("a credential", what, checkpoint)
+    else:
+        changed, removed = read_pickle(checkpoint, edits, f"The {what}")
+    return {key: value for key, value in {**first, **changed}.items() if key not in removed}

@@ -1,0 +1,1 @@
+"""Many checkpoints at once: listing them, judging them and choosing one."""

@@ -1,0 +1,279 @@
+"""What a good checkpoint is, and which of several is the newest good one."""
+
+import contextlib
+import heapq
+import math
+import posixpath
+import re
+import sys
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, explained, logger, printable
+from rllib_ckpt.reading.catalog import lines, live
+from rllib_ckpt.reading.releases import eras, new_stack, old_stack
+from rllib_ckpt.reading.releases.folders import Folder
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.schema import Facts
+from rllib_ckpt.state.tree import leaves, path_text
+from rllib_ckpt.storage import finding, names, reader, stamps
+from rllib_ckpt.storage.location import CheckpointPath, Location, is_failed_request, locate
+from rllib_ckpt.storage.manifest import DamageError
+
+_EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
+_BOUND = re.compile(r"mask|_const$")  # among the weights, and infinite on purpose
+# What Tune writes into a trial's folder, and into the experiment's before the first trial starts.
+_TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_marker")
+
+
+class NonFinite(DamageError):
+    def __str__(self) -> str:
+        return f"{self.folder} has NaN or Inf in {self.file}."
+
+
+class _NoneIsGood(CheckpointError):
+    pass
+
+
+class _Replaced(Unavailable):
+    def __str__(self) -> str:
+        return printable(f"{self.args[0]} was deleted while it was being read. Try again.")
+
+
+def faults_in(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
+    """Why this is no checkpoint to go on from, with or without its replay `buffers`."""
+    source = folder.source
+    if _is_hollow(folder):
+        return [DamageError.missing(folder.source, names.ALGORITHM_STATE)]
+    found = damage(folder, buffers)
+    weights = source.facts.get("non_finite", [])
+    if not found and not source.facts:
+        weights = _non_finite(eras.describe(folder, optimizers=False))
+    return found + [NonFinite(source, name, "finite weights", "NaN or Inf") for name in weights]
+
+
+def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
+    """What is missing or changed. Without a manifest, all that RLlib writes must be, and open."""
+    found: list[CheckpointError] = [*folder.source.damage(buffers=buffers)]
+    if not found and not folder.source.facts:
+        try:
+            found += _missing(folder)
+            if not found:
+                folder.everything()
+                eras.describe(folder)
+        except CheckpointError as error:
+            found.append(as_fault(error))
+    named = {error.file for error in found if isinstance(error, DamageError)}
+    found += [error for name, error in folder.unreadable.items() if name not in named]
+    return list({str(error): error for error in found}.values())
+
+
+def as_fault(error: CheckpointError) -> CheckpointError:
+    """An error that a read has met. A failed request is raised, as it is not the checkpoint's."""
+    if is_failed_request(error):
+        raise error
+    return error
+
+
+def require_files(folder: Folder) -> None:
+    """As far as names and small files tell, for a checkpoint without a manifest."""
+    if _is_hollow(folder):
+        raise DamageError.missing(folder.source, names.ALGORITHM_STATE)
+    if missing := _missing(folder):
+        raise missing[0]
+
+
+def _is_hollow(folder: Folder) -> bool:
+    """Whether a save or a copy stopped before the first of the files that tell a checkpoint."""
+    source = folder.source
+    is_checkpoint = finding.holds(source.place, names.ALGORITHM, names.COMPONENT, _EARLY)
+    return not is_checkpoint and not source.is_one_file
+
+
+def _missing(folder: Folder) -> list[DamageError]:
+    """The files that names tell of. If there is none, it raises for one that small files do."""
+    if folder.source.is_one_file:
+        return []
+    absent, components = [], set()
+    if folder.first(names.INFO) and not folder.first(r"(policy|algorithm)_state\.\w+"):
+        absent.append(names.ALGORITHM_STATE)
+    for name in folder.names:
+        if re.fullmatch(r"checkpoint-\d+\.tune_metadata", name):
+            if (state := name.removesuffix(".tune_metadata")) not in folder.names:
+                absent.append(state)
+        elif names.NEW_STACK.fullmatch(name) and names.is_rllib_file(name):
+            components |= {"", posixpath.dirname(name)}
+    for under in sorted(components):
+        if not folder.first(re.escape(names.CONSTRUCTOR), under=under):
+            absent.append(posixpath.join(under, names.CONSTRUCTOR))
+        if not folder.first(r"(\w+_)?state\.\w+", under=under) and (under or not absent):
+            absent.append(posixpath.join(under, "module_" * ("rl_module" in under) + "state.pkl"))
+    if not absent and folder.first(r"algorithm_state\.\w+"):
+        with explained(f"{folder} is laid out like an RLlib checkpoint, but does not hold one"):
+            (new_stack if names.CONSTRUCTOR in folder.names else old_stack).require_parts(folder)
+    return [DamageError.missing(folder.source, name) for name in absent]
+
+
+def _non_finite(checkpoint: Checkpoint | None) -> list[str]:
+    weights = {key: m.weights for key, m in checkpoint.modules.items()} if checkpoint else {}
+    return [
+        path_text(path)
+        for path, value in leaves(weights)
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f"
+        if np.isnan(value).any() or (np.isinf(value).any() and not _BOUND.search(str(path[-1])))
+    ]
+
+
+@contextlib.contextmanager
+def opened(
+    path: CheckpointPath, strict: bool = True, buffers: bool = True
+) -> Iterator[reader.Source]:
+    """What `find` gives, or else that folder, which may be another library's.
+
+    Args:
+        strict: False is for looking into damage.
+        buffers: False is for a reader that wants only the policies, and needs no other files.
+    """
+    place, to_act = locate(path), not buffers
+
+    def choose() -> Location:
+        found = finding.checkpoints(place)
+        try:
+            return _choose(place, found, not to_act) if found else place
+        except _NoneIsGood:
+            last = ranked(place, found)[0]
+            if strict and not (to_act and _can_act(last)):
+                raise
+            logger.info("Using %s, the newest of %d.", printable(last), len(found))
+            return last
+
+    with held(choose, lambda chosen: finding.opened(chosen, strict)) as source:
+        source.chosen = None if place.is_dir() else place.name
+        source.to_act = to_act
+        yield source
+
+
+def _can_act(checkpoint: Location) -> bool:
+    """Whether the files of its policies are sound, and their weights finite."""
+    try:
+        with finding.opened(checkpoint) as source:
+            described = eras.describe(Folder(source), optimizers=False)
+            return described is not None and not _non_finite(described)
+    except CheckpointError as error:
+        as_fault(error)
+        return False
+
+
+@contextlib.contextmanager
+def held(
+    choose: Callable[[], Location],
+    open_: Callable[[Location], contextlib.AbstractContextManager[reader.Source]],
+) -> Iterator[reader.Source]:
+    """It chooses again if a live run deletes the chosen checkpoint before that is open."""
+    for looks_left in reversed(range(live.LOOKS)):
+        with stamps.remembering(), contextlib.ExitStack() as stack:
+            try:
+                source = stack.enter_context(open_(chosen := choose()))
+                if source.is_one_file and not chosen.exists():
+                    raise _Replaced(chosen)
+            except _Replaced:
+                if looks_left:
+                    continue
+                raise
+            yield source
+            return
+
+
+def find(place: Location, buffers: bool = True) -> Location:
+    """The checkpoint at or around `place`, or the newest good one below it."""
+    return _choose(place, finding.checkpoints(place), buffers)
+
+
+def ranked(place: Location, found: list[Location]) -> list[Location]:
+    """The checkpoints that were `found` for `place`, newest first."""
+    if not found:
+        raise UsageError(f"{place} holds no checkpoint.")
+    if len(found) == 1:
+        return found
+    # Under PBT the iteration can go backwards, so Tune's numbers say how a trial's follow.
+    trials = {each.parent.path: each.parent for each in found}
+    tunes = {path for path, trial in trials.items() if is_tunes(trial)}
+    numbered = [c for c in found if c.parent.path in tunes and finding.number_of(c.name) >= 0]
+    numbered.sort(key=lambda each: finding.number_of(each.name), reverse=True)
+    if not (others := [each for each in found if each not in numbered]):
+        return numbered
+    facts = list(map(_facts, found))
+    ages = {
+        each.path: (not is_abandoned, *_age(each, stated))
+        for each, stated, is_abandoned in zip(found, facts, lines.abandoned(facts), strict=True)
+    }
+    others.sort(key=lambda each: ages[each.path], reverse=True)
+    return list(heapq.merge(numbered, others, key=lambda each: ages[each.path], reverse=True))
+
+
+def faults(checkpoint: Location, buffers: bool = True) -> list[CheckpointError]:
+    """Why it is no checkpoint to go on from. A failed request is raised."""
+    try:
+        with finding.opened(checkpoint) as source:
+            return faults_in(Folder(source), buffers)
+    except CheckpointError as error:
+        return [as_fault(error)]
+
+
+def newest_good(
+    place: Location, found: list[Location], buffers: bool = True, say_which: bool = False
+) -> Location:
+    """Of the checkpoints that were `found` in the folder `place`. A fallback is always said."""
+    if len(trials := sorted({str(each.parent) for each in found})) > 1:
+        raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:", *trials)
+    reasons: list[str] = []
+    for candidate in ranked(place, found):
+        if errors := faults(candidate, buffers):
+            if live.is_withdrawn(candidate):
+                raise _Replaced(candidate)
+            reasons.append(str(errors[0]))
+            continue
+        if reasons:
+            logger.warning("Falling back to %s. %s", printable(candidate), " ".join(reasons))
+        elif say_which and len(found) > 1:
+            logger.info("Using %s, the newest of %d.", printable(candidate), len(found))
+        return candidate
+    raise _NoneIsGood(f"No checkpoint in {place} is good:", *reasons)
+
+
+def is_tunes(trial: Location) -> bool:
+    places = zip((trial, trial.parent), _TUNE_FILES, strict=True)
+    return any((folder / name).is_visible() for folder, names in places for name in names)
+
+
+def place_by_name(checkpoint: Location) -> float:
+    """Among checkpoints of one iteration. A name without a number, such as "final", is last."""
+    number = re.search(r"\d+$", checkpoint.name)
+    return int(number[0]) if number else math.inf
+
+
+def _choose(place: Location, found: list[Location], buffers: bool) -> Location:
+    if found == [place] or not place.is_dir():
+        return found[0]
+    return newest_good(place, found, buffers, say_which=True)
+
+
+def _facts(checkpoint: Location) -> Facts:
+    try:
+        with finding.opened(checkpoint) as source:
+            if source.facts:
+                return source.facts
+            if described := eras.outline(folder := Folder(source)) or eras.describe(folder):
+                iteration = described.iteration
+                return {"iteration": iteration if isinstance(iteration, int) else -1}
+    except CheckpointError as error:
+        as_fault(error)
+    return {"iteration": sys.maxsize}  # it is tried first, so that its damage is said
+
+
+def _age(checkpoint: Location, facts: Facts) -> tuple[int, int, float, int]:
+    """Its own iteration. Names and times, which a copy changes, only settle a tie."""
+    times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
+    branch = lines.Line.of(facts).branch
+    return facts.get("iteration", -1), branch, place_by_name(checkpoint), max(times, default=0)

@@ -1,0 +1,1 @@
+"""Opening one file of any format without running its code."""

@@ -1,0 +1,1 @@
+"""One view of the checkpoints of all Ray releases."""

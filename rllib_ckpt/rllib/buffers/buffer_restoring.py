@@ -1,0 +1,241 @@
+"""Filling a live replay buffer from a saved one, which may be of another class, size or Ray."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any, cast
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.rllib import origins
+from rllib_ckpt.rllib.buffers import buffer_files, buffer_lists, buffer_refilling, buffer_saving
+from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, checkpointer_of
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
+from rllib_ckpt.rllib.runners import in_flight
+from rllib_ckpt.rllib.stacks import dropping
+from rllib_ckpt.rllib.user_state import baseline, ownership
+from rllib_ckpt.rllib.user_state.three_way import ThreeWay
+from rllib_ckpt.state import columns
+from rllib_ckpt.state.attributes import declared, excluded
+from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.tree import attributes, leaves
+from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.storage.segments import Previous
+
+_SMALL = 1 << 23  # bytes, of which a second copy does not matter
+
+
+def read(algorithm: Algorithm, source: Source, lost: frozenset[str]) -> dict[str, schema.Buffer]:
+    """Without the `lost` segments."""
+    found = {}
+    for name in buffer_saving.stored(algorithm):
+        if saved := _saved(source, f"{name}.pkl"):
+            found[name] = buffer_files.unread(saved, source, lost)
+    if origins.is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
+        return {name: buffer_files.in_memory(saved) for name, saved in found.items()}
+    return found
+
+
+def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+    """One commit for each buffer that the state holds. They cannot be undone."""
+    commits: list[Commit] = []
+    files = plan.extras.get("buffers", {}) if plan.extras else {}
+    for name in buffer_saving.stored(algorithm):
+        if name in files:
+            saved = buffer_saving.unpickled(files[name])
+        elif name in plan.state and plan.origin != "partial":  # stock's slot, on the old stack
+            (filled := buffer_saving.empty_like(algorithm, name)).set_state(
+                copy_of(plan.state[name])
+            )
+            saved = buffer_saving.encode(filled, buffer_saving.contents(filled))
+        else:
+            continue
+        commits.append(_prepare(algorithm, name, saved, plan))
+    return commits
+
+
+def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
+    """Once a whole state is restored."""
+    checkpointer, extras = checkpointer_of(algorithm), plan.extras
+    checkpointer.refills_since = extras.get("refills_since") if extras else None
+    had_data = extras is None or any(extras["buffer_sizes"].values())
+    if extras and has_buffers:
+        _conclude_gaps(algorithm, extras)
+    if has_buffers or not had_data or not buffer_saving.of(algorithm):
+        return
+    buffer_refilling.begin(algorithm)
+    if plan.policy_change.dropped and not dropping.keeps_buffer(algorithm):
+        return  # `load_algorithm` says so
+    reason = (
+        "the checkpoint has none" if buffer_saving.stored(algorithm) else "save_buffer is False"
+    )
+    message = f"Resuming without the replay buffer, as {reason}."
+    if steps := buffer_refilling.steps_wanted(algorithm):
+        message += f" Learning goes on once it holds {steps} steps."
+    checkpointer.warn_once(message)
+    if options_of(algorithm.config).exact_resume and buffer_saving.stored(algorithm):
+        in_flight.warn(algorithm, ["the checkpoint has no replay buffer"])
+
+
+def _conclude_gaps(algorithm: Algorithm, extras: schema.AlgorithmExtras) -> None:
+    for name, saved in extras.get("buffers", {}).items():
+        if isinstance(saved, dict) and buffer_files.has_gaps(saved):
+            had, has = extras["buffer_sizes"][name], len(getattr(algorithm, name))
+            buffer_refilling.begin(algorithm)
+            logger.warning(
+                "Segments of the replay buffer are damaged, so it has lost %d of its %d steps. The "
+                "others are added anew, without priorities.",
+                *(had - has, had),
+            )
+            if options_of(algorithm.config).exact_resume:
+                in_flight.warn(algorithm, ["a part of the replay buffer is lost"])
+
+
+def _saved(source: Source, file: str) -> schema.Buffer | None:
+    """None also for a file of the user's own that has this name."""
+    if source.is_buffer(file):
+        return buffer_saving.unpickled(pickler.read(source, file))
+    # Before format 6, a manifest does not always list ours.
+    if file not in source.names or cast(int, source.facts.get("format_version", 0)) >= 6:
+        return None
+    found = pickler.read(source, file)
+    is_ours = isinstance(found, dict) and "columns" in found
+    return buffer_saving.unpickled(found) if is_ours else None
+
+
+def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: RestorePlan) -> Commit:
+    fields, live = columns.decode(saved["columns"]), getattr(algorithm, name)
+    if ("episodes" in fields) != hasattr(live, "episodes"):
+        raise CheckpointError(f"A saved {saved['class']} cannot fill a {type(live).__name__}.")
+    for episode in fields.get("episodes", ()):
+        _renewed(episode, saved)
+    lists, later = saved.get("lists", []), []
+    if (saved["class"], saved["capacity"]) != (type(live).__name__, live.capacity):
+        logger.warning(
+            "The replay buffer's class or capacity has changed. Its data is added anew, without "
+            "priorities."
+        )
+        fields = _added_anew(buffer_saving.empty_like(algorithm, name), fields, saved)
+    elif buffer_files.has_gaps(saved):
+        _take_edits(live, fields, saved)
+        own = {key: fields[key] for key in fields.keys() & ownership.own_values(live)}
+        fields = _added_anew(buffer_saving.empty_like(algorithm, name), fields, saved)
+        fields |= own if ownership.is_users(live) else {}
+    else:
+        _take_edits(live, fields, saved)
+        lists = [each for each in lists if each["path"][0] in fields]
+        if _needs_room(name, live, lists, plan):
+            later = lists
+            _prove_readable(lists, saved)
+        else:
+            _read_lists(fields, lists, saved)
+
+    def commit() -> None:
+        for each in later:
+            buffer_lists.free(live, each["path"])
+        _read_lists(fields, later, saved)
+        _fill(live, fields)
+        if "metrics" in saved and versions.COUNTS_ARE_METRICS:
+            live.metrics.set_state(saved["metrics"])
+        if files := buffer_files.files_of(lists):
+            checkpointer_of(algorithm).linkable = Previous(files[0].source.origin, is_flushed=False)
+
+    return commit
+
+
+def _needs_room(
+    name: str, live: ReplayBuffer, lists: list[schema.BufferList], plan: RestorePlan
+) -> bool:
+    """Whether the live data is to be freed before the saved data is read."""
+    files = buffer_files.files_of(lists)
+    if plan.extras is None or sum(file.entry["size"] for file in files) < _SMALL:
+        return False
+    is_filled = len(live) > plan.extras["buffer_sizes"][name] / 10
+    return is_filled and buffer_files.can_hold_open(files)
+
+
+def _prove_readable(lists: list[schema.BufferList], saved: schema.Buffer) -> None:
+    """Read everything and keep nothing, so that reading it again cannot fail."""
+    for file in buffer_files.files_of(lists):
+        file.hold_open()
+    for each in lists:
+        deque(_items(each, saved), maxlen=0)
+
+
+def _read_lists(
+    fields: schema.Attributes, lists: list[schema.BufferList], saved: schema.Buffer
+) -> None:
+    for each in lists:
+        items = buffer_lists.at(fields, each["path"])
+        items.clear()  # a commit that Ctrl-C has cut short is repeated
+        with columns.no_collection():
+            items.extend(_items(each, saved))
+
+
+def _items(part: schema.BufferList, saved: schema.Buffer) -> Iterator[Any]:
+    items = buffer_files.items_of(part)
+    if part["path"] == ("episodes",):
+        return (_renewed(episode, saved) for episode in items)
+    return items
+
+
+def _added_anew(
+    buffer: ReplayBuffer, fields: schema.Attributes, saved: schema.Buffer
+) -> schema.Attributes:
+    for each in saved.get("lists", []):
+        if each["path"] == ("episodes",):  # which the buffer copies, so one at a time
+            fields["episodes"] = _items(each, saved)
+        else:
+            _read_lists(fields, [each], saved)
+    _add_again(buffer, fields)
+    return {key: value for key, value in buffer_saving.contents(buffer).items() if key != "rng"}
+
+
+def _take_edits(live: ReplayBuffer, fields: schema.Attributes, saved: schema.Buffer) -> None:
+    """What is left out of `fields` stays as the script has built it."""
+    staying = excluded(live)
+    if "built" in saved and (build := baseline.of(live).build_of("buffer")):
+        merge = ThreeWay(type(live).__name__, saved["built"], build, declared(live))
+        merge.apply(fields)
+        staying += [edit.path[0] for edit in merge.edits if len(edit.path) == 1]
+    for name in staying:
+        fields.pop(name, None)
+
+
+def _renewed(episode: object, saved: schema.Buffer) -> object:
+    """What a lookback buffer derives from its space has had several names."""
+    if saved["ray"] == versions.RAY:
+        return episode
+    singles = getattr(episode, "agent_episodes", {None: episode}).values()
+    for _, value in leaves([attributes(each) for each in (episode, *singles)]):
+        if compat.is_a(value, "InfiniteLookbackBuffer"):
+            vars(value).pop("space_struct", None)
+            value.space = value.space
+    return episode
+
+
+def _fill(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
+    for name, value in fields.items():
+        live = getattr(buffer, name, None)
+        if not isinstance(live, defaultdict):
+            setattr(buffer, name, value)
+            continue
+        live.clear()
+        if name == "replay_buffers":
+            for policy_id, each in value.items():
+                _fill(live[policy_id], each)
+        else:
+            live.update(value)
+
+
+def _add_again(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
+    for episode in fields.get("episodes", ()):
+        buffer.add(episode)
+    items, oldest = fields.get("_storage", []), fields.get("_next_idx", 0)
+    for item in items[oldest:] + items[:oldest]:
+        buffer._add_single_batch(item)
+    for policy_id, each in fields.get("replay_buffers", {}).items():
+        _add_again(buffer.replay_buffers[policy_id], each)
+        buffer._num_added = fields["_num_added"]

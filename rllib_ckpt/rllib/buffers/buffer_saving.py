@@ -1,0 +1,170 @@
+"""Replay buffers, whole: the data, its priorities and the sampler's generator.
+
+Their attributes are taken directly. Stock's `get_state` is slow, and leaves out the generator.
+"""
+
+import functools
+import itertools
+import re
+from collections import defaultdict, deque
+
+import gymnasium as gym
+import numpy as np
+
+from rllib_ckpt import credentials, schema
+from rllib_ckpt.rllib.buffers import buffer_files, buffer_lists
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.ordering import OrderedEpisode
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
+from rllib_ckpt.rllib.user_state import baseline, data, ownership, scopes, three_way
+from rllib_ckpt.state import columns
+from rllib_ckpt.state.attributes import declared, excluded
+from rllib_ckpt.state.merging import is_trainable
+from rllib_ckpt.state.tree import PLAIN, attributes
+from rllib_ckpt.storage.commit import Draft
+from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.segments import SegmentWriter
+
+SETTING = "store_buffer_in_checkpoints"
+# Where an Algorithm holds its buffer. The second is DreamerV3's.
+NAMES = ("local_replay_buffer", "replay_buffer")
+
+_FROM_CONFIG = re.compile(
+    r"capacity|batch_(size_B|length_T)|_alpha|storage_unit|_?metrics.*|.*_timer|underlying_.*"
+    r"|prioritized_replay_.*|replay_(?!buffers).*"
+)
+_SAMPLED = 100
+_BY_FIELD = re.compile(r".*Episode|InfiniteLookbackBuffer|(Sample|MultiAgent)Batch|.*SegmentTree")
+
+
+def of(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
+    """The buffers in use, by attribute. Offline algorithms inherit one that stays empty."""
+    if compat.is_new_stack(algorithm.config) and algorithm.config.is_offline:
+        return {}
+    found = {name: getattr(algorithm, name, None) for name in NAMES}
+    return {name: b for name, b in found.items() if compat.is_a(b, "ReplayBufferInterface")}
+
+
+def are_stored(config: AlgorithmConfig) -> bool:
+    """RLlib's own setting counts only on stock. Its default cannot be told from a choice."""
+    return options_of(config).save_buffer if hasattr(config, KEY) else bool(config.get(SETTING))
+
+
+def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
+    return of(algorithm) if are_stored(algorithm.config) else {}
+
+
+def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
+    """Each in one piece, for a copy in memory."""
+    return {name: encode(buffer, contents(buffer)) for name, buffer in stored(algorithm).items()}
+
+
+def are_small(algorithm: Algorithm) -> bool:
+    """Too small for a segment. The size of a user's own class is unknown."""
+    return not any(
+        ownership.is_users(buffer) or buffer_lists.take_out(buffer, contents(buffer))
+        for buffer in stored(algorithm).values()
+    )
+
+
+def write(algorithm: Algorithm, draft: Draft) -> None:
+    # Only a durable draft becomes the checkpoint itself. Any other is copied, or thrown away.
+    is_linked = draft.durable and algorithm._storage is None
+    writer = SegmentWriter(draft, checkpointer_of(algorithm).linkable if is_linked else None)
+    for name, buffer in stored(algorithm).items():
+        fields = contents(buffer)
+        lists = buffer_lists.take_out(buffer, fields)
+        saved = encode(buffer, fields)
+        if lists:
+            saved["lists"] = [buffer_files.write_list(writer, name, e, _treatment) for e in lists]
+        pickler.write(draft, f"{name}.pkl", saved)
+
+
+def record_baselines(algorithm: Algorithm) -> None:
+    for buffer in stored(algorithm).values():
+        owners = {"buffer": buffer} if ownership.is_users(buffer) else {}
+        baseline.record(scopes.of_parts(buffer, algorithm.config, owners))
+
+
+def unpickled(saved: schema.Pickled | schema.Buffer) -> schema.Buffer:
+    found = pickler.loads(saved) if isinstance(saved, bytes) else saved
+    return schema.parse(schema.Buffer, found, "The replay buffer")
+
+
+def seed(algorithm: Algorithm) -> None:
+    """Stock leaves this generator unseeded, so that no two runs with one seed agree."""
+    for buffer in of(algorithm).values():
+        if algorithm.config.seed is not None and hasattr(buffer, "rng"):
+            buffer.rng = np.random.default_rng(algorithm.config.seed)
+
+
+def empty_like(algorithm: Algorithm, name: str) -> ReplayBuffer:
+    if name == "local_replay_buffer":
+        return algorithm._create_local_replay_buffer_if_necessary(algorithm.config)
+    like = getattr(algorithm, name)
+    shape = {"batch_size_B": like.batch_size_B, "batch_length_T": like.batch_length_T}
+    return type(like)(capacity=like.capacity, **shape)
+
+
+def contents(buffer: ReplayBuffer) -> schema.Attributes:
+    fields, users, left_out = {}, ownership.own_values(buffer), _left_out(buffer)
+    for name, value in attributes(buffer).items():
+        if name == "replay_buffers":
+            fields[name] = {policy_id: contents(each) for policy_id, each in value.items()}
+        elif name in users and ownership.is_users(buffer):
+            if name not in left_out:
+                fields[name] = dict(value) if isinstance(value, defaultdict) else value
+        elif not (_FROM_CONFIG.fullmatch(name) or callable(value) or name.startswith("_ckpt")):
+            fields[name] = dict(value) if isinstance(value, defaultdict) else value
+    return fields
+
+
+def encode(buffer: ReplayBuffer, fields: schema.Attributes) -> schema.Buffer:
+    saved: schema.Buffer = {
+        "format_version": schema.FORMAT_VERSION,
+        "class": type(buffer).__name__,
+        "capacity": buffer.capacity,
+        "ray": versions.RAY,
+        "columns": columns.encode(fields, _treatment),
+    }
+    if build := baseline.of(buffer).build_of("buffer"):
+        own = {
+            name: value for name, value in ownership.own_values(buffer).items() if name in fields
+        }
+        saved["built"] = three_way.record(build, own, ())
+    if versions.COUNTS_ARE_METRICS and hasattr(buffer, "metrics"):
+        saved["metrics"] = buffer.metrics.get_state()
+    return saved
+
+
+def _left_out(buffer: ReplayBuffer) -> set[str]:
+    """The user's attributes that are not saved. The others may be its data, so size is no bar."""
+    if not ownership.is_users(buffer):
+        return set()
+    users, built = ownership.own_values(buffer), baseline.of(buffer).starts.get("buffer")
+    code = {name for name, value in users.items() if callable(value) and not is_trainable(value)}
+    handles = {n for n, v in users.items() if type(v) not in PLAIN and not _pickles(v)} - code
+    known = credentials.known()
+    secrets = {name for name, value in users.items() if credentials.is_secret(name, value, known)}
+    left_out = {*code, *handles, *secrets, *excluded(buffer)}
+    if built is not None and any(n not in built or built[n].value is None for n in handles):
+        left_out |= {name for name, value in users.items() if isinstance(value, bool)}
+    return left_out - set(declared(buffer))
+
+
+def _pickles(value: object) -> bool:
+    """A long sequence is judged by its first items."""
+    if isinstance(value, list | deque):
+        value = list(itertools.islice(value, _SAMPLED))
+    return data.pickles(value, {})
+
+
+@functools.cache
+def _treatment(kind: type) -> str | None:
+    if issubclass(kind, gym.Space):  # every episode holds deep copies of the same spaces
+        return "shared"
+    known = compat.is_stock(kind) and _BY_FIELD.fullmatch(kind.__name__)
+    return "fields" if known or kind is OrderedEpisode else None

@@ -1,1 +1,0 @@
-"""Copies of live objects, for the check."""

@@ -1,0 +1,94 @@
+"""The statistics of Gymnasium's normalising wrappers, with which a policy can act without them."""
+
+import gymnasium as gym
+import numpy as np
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib.envs import nesting
+from rllib_ckpt.rllib.envs.nesting import Env
+from rllib_ckpt.rllib.origins import package_of
+
+# By what it normalises: the wrapper, and the attribute that holds its statistics.
+KINDS = {
+    "observation": (gym.wrappers.NormalizeObservation, "obs_rms"),
+    "reward": (gym.wrappers.NormalizeReward, "return_rms"),
+}
+_CLIPPING = {"np", "numpy", "clip"}
+
+
+def of(env: Env) -> list[schema.Normalizer]:
+    """From the inside out, which is the order in which they apply."""
+    envs, found = nesting.nested(env), []
+    for path, each in reversed(envs.items()):
+        around = [other for top, other in envs.items() if nesting.is_inside(path, top)]
+        if isinstance(each, gym.wrappers.NormalizeObservation):
+            found.append(_of_observations(each, around))
+        elif isinstance(each, gym.wrappers.NormalizeReward):
+            found.append(_of_rewards(each, around))
+    return found
+
+
+def _of_observations(wrapper: Env, around: list[Env]) -> schema.Normalizer:
+    def changes_observations(env: Env) -> bool:
+        if isinstance(env, gym.ObservationWrapper) or not isinstance(env, gym.Wrapper):
+            return True
+        return env.observation_space != env.env.observation_space
+
+    outside = [env for env in reversed(around) if changes_observations(env)]
+    inside = filter(changes_observations, nesting.layers(wrapper.env)[:-1])
+    found = _statistics(wrapper, "observation", wrapper.obs_rms, list(inside))
+    if isinstance(space := wrapper.env.observation_space, gym.spaces.Box):
+        found["space"] = space.low, space.high
+    if outside and (bounds := _clip_bounds(outside[0], np.shape(wrapper.obs_rms.mean))):
+        found["clip"], outside = bounds, outside[1:]
+    if type(wrapper).observation is not gym.wrappers.NormalizeObservation.observation:
+        outside.insert(0, wrapper)
+    found["outside"] = [type(env).__name__ for env in outside]
+    found["unknown"] = [type(env).__name__ for env in around if _has_own_steps(env)]
+    return found
+
+
+def _has_own_steps(wrapper: Env) -> bool:
+    """Gymnasium's own wrappers are of a class that says whether they change observations."""
+    methods = [getattr(type(wrapper), name, None) for name in ("step", "reset")]
+    return any(package_of(method) != "gymnasium" for method in methods)
+
+
+def _of_rewards(wrapper: Env, around: list[Env]) -> schema.Normalizer:
+    inside = [env for env in nesting.layers(wrapper.env) if isinstance(env, gym.RewardWrapper)]
+    found = _statistics(wrapper, "reward", wrapper.return_rms, inside)
+    outside = [env for env in around if isinstance(env, gym.RewardWrapper)]
+    if outside and (bounds := _clip_bounds(outside[-1], ())):
+        found["clip"], outside = bounds, outside[:-1]
+    found["outside"] = [type(env).__name__ for env in outside]
+    return found
+
+
+def _statistics(wrapper: Env, of: str, running: Env, inside: list[Env]) -> schema.Normalizer:
+    return {
+        "wrapper": type(wrapper).__name__,
+        "of": "reward" if of == "reward" else "observation",
+        "mean": np.array(running.mean),
+        "variance": np.array(running.var),
+        "count": float(running.count),
+        "epsilon": float(wrapper.epsilon),
+        "inside": [type(env).__name__ for env in inside],
+        "outside": [],
+    }
+
+
+def _clip_bounds(wrapper: Env, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray] | None:
+    """Those of the usual `TransformObservation(env, lambda obs: np.clip(obs, -10, 10), ...)`."""
+    function = vars(wrapper).get("func")
+    code = getattr(function, "__code__", None)
+    if function is None or code is None or not set(code.co_names) <= _CLIPPING:
+        return None
+    if any(callable(cell.cell_contents) for cell in function.__closure__ or ()):
+        return None
+    try:
+        low, high = (np.array(function(np.full(shape, end))) for end in (-np.inf, np.inf))
+        trials = [np.full(shape, value) for value in (-1e3, -3.7, -0.3, 0.1, 0.9, 4.1, 1e3)]
+        clips = all(np.array_equal(function(x), np.clip(x, low, high)) for x in trials)
+    except Exception:  # the user's function, on values that it has never seen
+        return None
+    return (low, high) if clips else None

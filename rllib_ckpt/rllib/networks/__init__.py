@@ -1,0 +1,1 @@
+"""The state of networks and connectors, and the probe that proves it."""

@@ -1,1 +1,0 @@
-"""The state of what Learners, policies and runners are made of."""

@@ -1,0 +1,1 @@
+"""Pickles and copies of live objects."""

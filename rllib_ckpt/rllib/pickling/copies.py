@@ -1,0 +1,453 @@
+"""Copies of live objects, made without asking them for their state or running their set-up code.
+
+The check's are on the CPU, so it needs no GPU memory and compares two results of the same kernels.
+The probe's, from `to_run`, stay on the network's devices.
+"""
+
+import builtins
+import copy
+import dataclasses
+import functools
+import io
+import pickle
+import threading
+import types
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from ray.rllib.core.models.catalog import Catalog
+from ray.rllib.policy.policy_map import PolicyMap
+from torch.nn.utils import parametrize
+
+from rllib_ckpt.rllib.origins import (
+    has_own_pickle_hooks,
+    is_handle_class,
+    is_users_class,
+    is_users_module,
+)
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.pickling.stand_ins import Absent, Uncopied
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner, Learner, Policy
+from rllib_ckpt.state.convert import memory_of, to_array
+from rllib_ckpt.state.tree import attributes, slot_names
+
+LOCKS = (type(threading.Lock()), type(threading.RLock()))
+# An attribute of a view of a live object. It gives, by id, what takes an object's place in a copy.
+SUBSTITUTES = "_ckpt_substitutes"
+# The snapshot, one side, its gradients and what its update needs, and the other side's results.
+_COPIES_IN_A_CHECK = 4
+_ALWAYS_FITS = 64 << 20
+_CACHED = type(functools.cache(len))
+_SMALLEST_BORROWED = 4096
+_LARGEST_CLONED = 1 << 20
+# A network may refer to these, and they are no part of it.
+_AROUND_A_NETWORK = (torch.device, Catalog, AlgorithmConfig, Learner, Policy, EnvRunner, gym.Env)
+_is_handle_class = functools.lru_cache(maxsize=1024)(is_handle_class)
+
+Code = type | types.FunctionType
+Values = torch.Tensor | np.ndarray  # of one tensor
+Reduced = tuple[Any, ...] | str | types.NotImplementedType
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """From which `thaw` makes any number of copies.
+
+    Classes and importable functions are not copied. `data` refers to them by their place in `code`,
+    and to the values of tensors by their place in `tensors`.
+    """
+
+    data: bytes
+    code: list[Code]
+    tensors: list[Values]
+    arrays: list[np.ndarray]  # the bytes of numpy's, if they are borrowed
+    is_all_cpu: bool  # whether the original had no tensor or device of another kind
+
+    def fields(self, code: object) -> tuple[Any, ...]:
+        """For another process, with `code` in the form in which it travels."""
+        return self.data, code, list(map(_as_array, self.tensors)), self.arrays, self.is_all_cpu
+
+    def __reduce__(self) -> Reduced:
+        # Ray's subclass for an actor only wraps methods, and is slow to pickle.
+        code = [vars(each).get("__ray_actor_class__", each) for each in self.code]
+        return Frozen, self.fields(code)
+
+
+@pickler.steadily
+def freeze(
+    obj: object,
+    without: Collection[object] = (),
+    blank: Collection[torch.Tensor] = (),
+    borrow: bool = False,
+    view: object = None,
+    spent: Collection[torch.Tensor] = (),
+) -> Frozen:
+    """The copies hold stand-ins for what is in `without`, and zeros for the tensors in `blank`.
+
+    The tensors in `spent` come without their gradients.
+    More bytes than a check has room for are a MemoryError. With `borrow`, tensors and arrays stay
+    where they are, and must not change while the result is in use.
+    """
+    file = _Counting()
+    copier = Copier(file, file.lend if borrow else None)
+    copier.left_out = {id(each) for each in without}
+    copier.blank = set(map(memory_of, blank))
+    copier.spent = set(map(id, spent))
+    copier.substitutes = getattr(view, SUBSTITUTES, dict)()
+    copier.dump(obj)
+    tensors = [each if borrow else _as_array(each, copied=True) for each in copier.tensors]
+    return Frozen(file.getvalue(), copier.code, tensors, file.arrays, copier.is_all_cpu)
+
+
+def thaw(frozen: Frozen, to_read: bool = False) -> Any:
+    """A copy that is only `to_read` shares the memory of its tensors and arrays with `frozen`."""
+    arrays = [each if to_read else each.copy() for each in frozen.arrays]
+    unpickler = _Thawer(io.BytesIO(frozen.data), buffers=arrays)
+    unpickler.frozen, unpickler.to_read = frozen, to_read
+    return unpickler.load()
+
+
+@pickler.steadily
+def to_run(network: torch.nn.Module) -> Any:
+    """A copy for a forward pass, on the network's own devices and with its large weights."""
+    copier = _NetworkCopier(file := io.BytesIO())
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.max_norm:
+            copier.substitutes[id(layer.weight)] = layer.weight.detach()  # its pass rewrites it
+    copier.dump(network)
+    return thaw(Frozen(file.getvalue(), copier.code, [], [], copier.is_all_cpu))
+
+
+def shallow(obj: Any, **changes: object) -> Any:
+    """Another object with the same attributes but for `changes`. No destructor ends it."""
+    return made_of(type(obj), {**vars(obj), **changes})
+
+
+def made_of(cls: type, fields: dict[str, Any]) -> Any:
+    _set_fields(obj := _empty(cls), fields)
+    return obj
+
+
+def require_room(size: int) -> None:
+    """The kernel would end a process that takes too much, with no error to catch."""
+    needed = size * _COPIES_IN_A_CHECK
+    if size > _ALWAYS_FITS and needed > (free := compat.free_memory()):
+        raise MemoryError(f"its copies need at least {needed >> 20} MB, and {free >> 20} are free")
+
+
+class _Counting(io.BytesIO):
+    def __init__(self) -> None:
+        super().__init__()
+        self.size, self.approved, self.arrays = 0, 0, list[np.ndarray]()
+
+    def write(self, data: Any) -> int:
+        self.count(memoryview(data).nbytes)
+        return super().write(data)
+
+    def lend(self, buffer: pickle.PickleBuffer) -> bool:
+        """Returns whether it is to be written after all."""
+        if len(data := buffer.raw()) < _SMALLEST_BORROWED:
+            return True
+        self.count(len(data))
+        self.arrays.append(np.frombuffer(data, np.uint8))
+        return False
+
+    def count(self, more: int) -> None:
+        self.size += more
+        if self.size > self.approved:
+            require_room(self.size)
+            self.approved = self.size + _ALWAYS_FITS
+
+
+class _Memory:
+    """The data of one tensor and of its aliases, such as `weight.data`, which stay aliases."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+
+
+class Copier(pickler.Pickler):
+    def __init__(self, file: io.BytesIO, lend: Callable[[Any], bool] | None = None) -> None:
+        super().__init__(file, lend)
+        self.file = file
+        self.substitutes: dict[int, object] = {}
+        self.left_out: set[int] = set()
+        self.blank: set[object] = set()
+        self.spent: set[int] = set()
+        self.code: list[Any] = []
+        self.tensors: list[torch.Tensor] = []
+        self.memories: dict[object, _Memory] = {}
+        self.is_all_cpu = True
+
+    def reducer_override(self, obj: Any) -> Reduced:
+        kind: type = type(obj)
+        if kind is OrderedDict:  # each torch layer has a dozen
+            return NotImplemented
+        if isinstance(obj, (type, types.FunctionType)):
+            return self._code(obj)
+        if id(obj) in self.left_out:
+            return Absent, ()
+        if id(obj) in self.substitutes:
+            return same, (self.substitutes[id(obj)],)
+        if kind is object:  # a marker, which code looks for with `is`
+            return _marker, (id(obj),)
+        if kind is _CACHED and is_users_module(obj.__module__):  # which would go by its name
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
+        if kind is np.memmap:  # whose pickle would read all of it at once
+            require_room(obj.nbytes)
+        if kind in LOCKS:
+            return threading.RLock, ()
+        if _is_handle_class(kind):
+            return Absent, (kind.__name__,)
+        if kind is weakref.ReferenceType:
+            return (Absent, ()) if obj() is None else (weakref.ref, (obj(),))
+        if kind is _Memory:
+            return self._memory(obj.tensor)
+        if kind is torch.device or issubclass(kind, torch.Tensor):
+            self.is_all_cpu &= (obj if kind is torch.device else obj.device).type == "cpu"
+        if _is_plain_tensor(obj):
+            memory = self.memories.setdefault(memory_of(obj), _Memory(obj))
+            trains = obj.requires_grad and obj.is_leaf
+            gradient = obj.grad if obj.is_leaf and id(obj) not in self.spent else None
+            return _tensor, (memory, kind is torch.nn.Parameter, trains, gradient)
+        reduced = _torch_or_rllib(obj)
+        if reduced is NotImplemented:
+            reduced = super().reducer_override(obj)
+        if reduced is NotImplemented and kind not in self.dispatch_table:
+            reduced = _any_object(obj)
+        return reduced
+
+    def _code(self, obj: Code) -> Reduced:
+        if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
+            return same, (obj._torchdynamo_orig_callable,)
+        if obj in (_code_at, _tensor_at):
+            return super().reducer_override(obj)
+        if not isinstance(obj, type):  # a lambda is copied, so that it refers to the copies
+            by_value = super().reducer_override(obj)
+            if by_value is not NotImplemented:
+                return by_value
+        return self._kept(obj)
+
+    def _kept(self, obj: object) -> Reduced:
+        self.code.append(obj)
+        return _code_at, (len(self.code) - 1,)
+
+    def _memory(self, tensor: torch.Tensor) -> Reduced:
+        layout = tuple(tensor.shape), tensor.stride(), tensor.dtype
+        if memory_of(tensor) in self.blank:
+            return _laid_out, (*layout, None)
+        if not isinstance(self.file, _Counting):  # a class's own, on its way to another process
+            return _laid_out, (*layout, _as_array(tensor))
+        self.file.count(tensor.nbytes)
+        self.tensors.append(tensor.detach())
+        return _tensor_at, (*layout, len(self.tensors) - 1)
+
+
+class _NetworkCopier(Copier):
+    def reducer_override(self, obj: Any) -> Reduced:
+        if type(obj) is OrderedDict or isinstance(obj, type) or id(obj) in self.substitutes:
+            return super().reducer_override(obj)
+        if isinstance(obj, (*_AROUND_A_NETWORK, torch.jit.ScriptFunction, np.memmap)):
+            return self._kept(obj)
+        if torch.is_tensor(obj) and not torch.nn.parameter.is_lazy(obj):
+            is_weight = isinstance(obj, torch.nn.Parameter)
+            if type(obj) is torch.nn.Parameter and obj.numel() * obj.itemsize <= _LARGEST_CLONED:
+                return self._kept(torch.nn.Parameter(obj.detach().clone(), obj.requires_grad))
+            return self._kept(obj if is_weight else obj.detach().clone())
+        if isinstance(obj, torch.jit.ScriptModule):
+            return self._kept(copy.deepcopy(obj))
+        if type(obj).__name__ == "OptimizedModule":  # which would be compiled anew
+            return same, (obj._orig_mod,)
+        reduced = super().reducer_override(obj)
+        # Such as a session of an inference engine. An iterator would be used up.
+        if isinstance(reduced, tuple) and reduced[0] is Uncopied and not isinstance(obj, Iterator):
+            return self._kept(obj)
+        return reduced
+
+
+class _Thawer(pickler.Unpickler):
+    frozen: Frozen
+    to_read: bool
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _code_at.__name__):
+            return self.frozen.code.__getitem__
+        if (module, name) == (__name__, _tensor_at.__name__):
+            return functools.partial(_tensor_at, self.frozen.tensors, self.to_read)
+        return super().find_class(module, name)
+
+
+def _is_plain_tensor(obj: Any) -> bool:
+    if type(obj) not in (torch.Tensor, torch.nn.Parameter):
+        return False
+    return obj.layout == torch.strided and not (obj.is_quantized or obj.is_nested)
+
+
+def _torch_or_rllib(obj: Any) -> Reduced:
+    """The objects whose own pickling fails, or gives something else."""
+    if isinstance(obj, torch.device):
+        return torch.device, ("cpu",)
+    if isinstance(obj, torch.Generator) and obj.device.type != "cpu":
+        return Uncopied, (f"{obj.device.type} Generator",)
+    if isinstance(obj, torch.nn.parallel.DistributedDataParallel):
+        return same, (obj.module,)
+    if isinstance(obj, torch.jit.ScriptFunction):
+        return _scripted, (obj.save_to_buffer({}), {})
+    if isinstance(obj, torch.jit.ScriptModule):
+        parameters = obj.named_parameters(remove_duplicate=False)
+        tensors = dict([*parameters, *obj.named_buffers(remove_duplicate=False)])
+        return _scripted, (obj.save_to_buffer(), tensors)
+    if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
+        return _by_fields(obj, vars(obj))
+    if isinstance(obj, torch.optim.Optimizer):
+        # Its own pickling drops attributes, and a scheduler binds `step` to the original.
+        return _by_fields(obj, {name: v for name, v in vars(obj).items() if name != "step"})
+    if isinstance(obj, PolicyMap):
+        fields = {**vars(obj), "_policy_state_refs": {}, "capacity": 10**9}  # all are loaded
+        return PolicyMap, (), fields, None, None, _set_fields
+    return NotImplemented
+
+
+def _any_object(obj: Any) -> Reduced:
+    """By its attributes, if loading or dropping a pickled copy would run the user's code.
+
+    Such code reopens a file, removes a folder, or is an env's constructor.
+    """
+    kind: type = type(obj)
+    is_plain = kind.__new__ is object.__new__
+    runs_code = is_plain and (has_own_pickle_hooks(kind) or _has_destructor(kind))
+    # Unpickling asks an empty proxy for `__setstate__`, which recurses without end.
+    is_proxy = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
+    is_proxy = is_proxy and is_users_class(kind)
+    if (runs_code and _is_part(kind)) or (is_plain and (is_proxy or isinstance(obj, gym.Env))):
+        return _by_fields(obj, attributes(obj))
+    if _has_destructor(kind) and not is_plain:
+        return Absent, (kind.__name__,)
+    try:
+        if is_singleton := isinstance(reduced := obj.__reduce_ex__(5), str):
+            pickle.dumps(obj)  # its name may lead elsewhere, as `print` does once Ray replaces it
+    except Exception:
+        if kind is types.BuiltinFunctionType and obj.__self__ is builtins:
+            return getattr, (builtins, obj.__name__)
+        return Uncopied, (kind.__name__,)
+    return _by_fields(obj, attributes(obj)) if runs_code and not is_singleton else reduced
+
+
+def _is_part(cls: type) -> bool:
+    return issubclass(cls, torch.nn.Module) or any(map(compat.is_stock, cls.__mro__))
+
+
+def _has_destructor(cls: type) -> bool:
+    destructor = getattr(cls, "__del__", None)
+    if not isinstance(destructor, types.FunctionType) or destructor is _do_nothing:
+        return False
+    return not compat.is_stock(destructor)
+
+
+def _by_fields(obj: object, fields: dict[str, Any]) -> Reduced:
+    return _empty, (type(obj),), fields, None, None, _set_fields
+
+
+def _empty(cls: type) -> object:
+    cls = _without_destructor(cls) if _has_destructor(cls) else cls
+    return dict.__new__(cls) if issubclass(cls, dict) else object.__new__(cls)
+
+
+@functools.cache
+def _without_destructor(cls: type) -> type:
+    return type(cls.__name__, (cls,), {"__del__": _do_nothing, "__module__": cls.__module__})
+
+
+def _do_nothing(_: object) -> None:
+    pass
+
+
+def _set_fields(obj: object, fields: dict[str, Any]) -> None:
+    slots = slot_names(type(obj))
+    for name, value in fields.items():
+        if name in slots:
+            object.__setattr__(obj, name, value)
+        else:
+            vars(obj)[name] = value
+
+
+def _as_array(values: Values, copied: bool = False) -> np.ndarray:
+    """Of bytes, where numpy lacks the dtype."""
+    data = to_array(values, copied) if isinstance(values, torch.Tensor) else values
+    if torch.is_tensor(data):
+        return data.contiguous().reshape(-1).view(torch.uint8).numpy()
+    return data
+
+
+def _as_tensor(data: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    source = torch.from_numpy(data if data.flags.writeable else data.copy())
+    return source if source.dtype == dtype else source.view(dtype).reshape(shape)
+
+
+def _tensor_at(
+    tensors: list[Values],
+    to_read: bool,
+    shape: tuple[int, ...],
+    stride: tuple[int, ...],
+    dtype: torch.dtype,
+    position: int,
+) -> torch.Tensor:
+    """`thaw` supplies the first two arguments."""
+    data = _as_array(tensors[position])
+    if to_read and data.size:
+        return _as_tensor(data, shape, dtype)
+    return _laid_out(shape, stride, dtype, data)
+
+
+def _laid_out(
+    shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, data: np.ndarray | None
+) -> torch.Tensor:
+    """In memory of torch's own, laid out as it was: both decide which kernel runs."""
+    reach = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    if reach == torch.Size(shape).numel():
+        tensor = torch.empty_strided(shape, stride, dtype=dtype)
+    else:  # its elements overlap, or lie apart
+        tensor = torch.empty(shape, dtype=dtype)
+    if data is None or not tensor.numel():
+        return tensor.zero_()
+    return tensor.copy_(_as_tensor(data, shape, dtype))
+
+
+def _tensor(
+    memory: torch.Tensor, is_parameter: bool, trains: bool, gradient: torch.Tensor | None
+) -> torch.Tensor:
+    tensor = torch.nn.Parameter(memory, trains) if is_parameter else memory.detach()
+    tensor.grad = gradient
+    return tensor.requires_grad_(trains)
+
+
+def _scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> torch.jit.ScriptModule:
+    """With the very tensors that the copy of the optimizer holds."""
+    module = torch.jit.load(io.BytesIO(saved), map_location="cpu")
+    for name, tensor in tensors.items():
+        *path, last = name.split(".")
+        setattr(functools.reduce(getattr, path, module), last, tensor)
+    return module
+
+
+def _code_at(position: int) -> Code:
+    raise pickle.UnpicklingError("Only `thaw` knows the code that a frozen object refers to.")
+
+
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)
+
+
+@functools.lru_cache(maxsize=4096)
+def _marker(address: int) -> object:
+    return object()
+
+
+def same(obj: object) -> object:
+    return obj

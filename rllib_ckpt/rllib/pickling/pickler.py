@@ -1,0 +1,221 @@
+"""Pickle as RLlib does it, less two of its side effects."""
+
+import contextlib
+import functools
+import io
+import pickle
+import re
+import types
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar, copy_context
+from typing import Any, BinaryIO, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from ray import cloudpickle
+from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
+
+from rllib_ckpt import moved
+from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.reading.files import foreign_paths
+from rllib_ckpt.rllib.pickling import code_secrets, other_python
+from rllib_ckpt.rllib.ray_internals import versions
+from rllib_ckpt.state import numpy_pickles
+from rllib_ckpt.state.devices import check_device
+from rllib_ckpt.state.rng import continue_from
+from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.reader import Source
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_CHANGED = re.compile(r"(changed size|keys changed|mutated) during iteration")
+# The quick pickler asks no hook about these.
+_UNASKED = {*PLAIN, bytes, bytearray, tuple, list, dict, set, frozenset, pickle.PickleBuffer}
+_PER_THREAD = 128  # levels of nesting, each of which takes a few frames of a stack
+_DEEPEST = 1 << 20
+_retries = ContextVar("retries", default=0)
+
+
+class Pickler(cloudpickle.Pickler):
+    """Writes no tensor that is bound to a device, however deep in an object it lies."""
+
+    def __init__(self, file: Any, buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        super().__init__(file, protocol=5, buffer_callback=buffer_callback)
+        self._file, self._buffer_callback = file, buffer_callback
+        # By id. A generator's state must not go to the run's device, as other tensors do.
+        self.of_generators: dict[int, torch.Tensor] = {}
+
+    def dump(self, obj: object) -> None:
+        if not _retries.get():
+            return super().dump(obj)
+        steady: Any = _SteadyPickler(self._file, 5, buffer_callback=self._buffer_callback)
+        steady.dispatch_table = self.dispatch_table
+        steady.persistent_id = getattr(self, "persistent_id", steady.persistent_id)
+        steady.reducer_override = lambda each: (
+            NotImplemented if type(each) in _UNASKED else self.reducer_override(each)
+        )
+        steady.dump(obj)
+        self.memo = steady.memo
+
+    def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in self.of_generators:
+            return torch.ByteTensor, (obj.tolist(),)
+        if isinstance(obj, torch.Tensor) and (obj.device.type != "cpu" or not obj.is_leaf):
+            data = obj.detach().cpu()
+            if isinstance(obj, torch.nn.Parameter):
+                data = torch.nn.Parameter(data, obj.requires_grad)
+            return data.__reduce_ex__(5)
+        if type(obj) in (torch.Generator, _GeneratorOnCpu):
+            # The device is text, since the check's process makes the CPU of each `torch.device`.
+            state = obj.__reduce__()[2]
+            self.of_generators[id(state[2])] = state[2]
+            return torch.Generator, (str(obj.device),), state
+        if numpy_pickles.IS_NUMPY_1 and (generator := numpy_pickles.reduce_generator(obj)):
+            return generator
+        return super().reducer_override(obj)
+
+
+class _SteadyPickler(pickle._Pickler):
+    """Python's slow one, which lets us copy each container before its items are written.
+
+    It goes to any depth, since a new thread has a new stack. The limit on recursion is the whole
+    process's, and so is not ours to raise.
+    """
+
+    depth = 0
+
+    def save(self, *args: Any, **kwargs: Any) -> None:
+        save = super().save  # type: ignore[misc]
+        self.depth += 1
+        if self.depth > _DEEPEST:
+            raise pickle.PicklingError(f"it nests more than {_DEEPEST:,} levels deep")
+        if self.depth % _PER_THREAD == _PER_THREAD // 2 and type(args[0]) not in PLAIN:
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(copy_context().run, save, *args, **kwargs).result()
+        else:
+            save(*args, **kwargs)
+        self.depth -= 1
+
+    def _batch_appends(self, items: Any, *args: Any) -> None:
+        super()._batch_appends(list(items), *args)  # type: ignore[misc]
+
+    def _batch_setitems(self, items: Any, *args: Any) -> None:
+        super()._batch_setitems(list(items), *args)  # type: ignore[misc]
+
+    def _save_set(self, obj: set[Any]) -> None:
+        self.save_reduce(set, (list(obj),), obj=obj)  # type: ignore[attr-defined]
+
+    dispatch = {**pickle._Pickler.dispatch, set: _save_set}  # type: ignore[dict-item]  # noqa: RUF012
+
+
+def is_churn(error: Exception) -> bool:
+    return bool(_CHANGED.search(str(error)))
+
+
+def steadily(write: Callable[P, T]) -> Callable[P, T]:
+    """For a function that pickles live objects, and starts over with more care if it has to."""
+
+    @functools.wraps(write)
+    def patient(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return write(*args, **kwargs)
+        except Exception as error:
+            # There is more than one retry, as a deque can still change just before it is copied.
+            is_deep = RecursionError in (type(error), type(error.__cause__)) and not _retries.get()
+            if _retries.get() == 3 or not (is_deep or is_churn(error)):
+                raise
+        (context := copy_context()).run(_retries.set, _retries.get() + 1)
+        return context.run(patient, *args, **kwargs)
+
+    return patient
+
+
+class _StoringPickler(Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        reduction = super().reducer_override(obj)
+        if issubclass(type(obj), type | types.FunctionType):
+            code_secrets.withhold(obj, reduction)
+        return reduction
+
+
+class _FilePickler(_StoringPickler):
+    """RLlib's `from_checkpoint` opens these files by itself, perhaps under another numpy."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is np.ndarray:
+            return numpy_pickles.reduce_array(obj)
+        return numpy_pickles.reduce_generator(obj) or super().reducer_override(obj)
+
+
+class _GeneratorOnCpu(torch.Generator):
+    """For one of a device that this machine lacks."""
+
+    def __setstate__(self, state: tuple[int, int | None, torch.Tensor]) -> None:
+        continue_from(self, state[2])
+
+    def __reduce__(self) -> Any:
+        return torch.Generator, *super().__reduce__()[1:]
+
+
+def _generator(device: str | torch.device) -> torch.Generator:
+    with contextlib.suppress(UsageError):
+        if str(found := check_device(device)) == str(device):
+            return torch.Generator(found)
+    return _GeneratorOnCpu()
+
+
+class Unpickler(pickle.Unpickler):
+    """Reads what other versions of Python, numpy and Ray wrote, and leaves live classes alone.
+
+    Loading a class that was pickled by value, in the process that defined it, would replace its
+    methods by copies that are cut off from the script's variables.
+    """
+
+    def find_class(self, module: str, name: str) -> Any:
+        if versions.is_later_class(module):
+            return object  # only a setting that this release does not read names it
+        module = moved.today(module)
+        found = foreign_paths.usable(numpy_pickles.find_class(super().find_class, module, name))
+        if found is torch.Generator:
+            return _generator
+        if name == "_class_setstate":
+            return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
+        return other_python.guarded(found, module, name) if "cloudpickle" in module else found
+
+    def load(self) -> Any:
+        self._known = {id(cls): cls for cls in _DYNAMIC_CLASS_TRACKER_BY_ID.values()}
+        return super().load()
+
+
+@steadily
+def dumps(obj: object) -> bytes:
+    _StoringPickler(file := io.BytesIO()).dump(obj)
+    return file.getvalue()
+
+
+def loads(data: bytes) -> Any:
+    return Unpickler(io.BytesIO(data)).load()
+
+
+@steadily
+def write(sink: Sink, name: str, obj: object) -> None:
+    with sink.open(name) as stream:
+        try:
+            _FilePickler(stream).dump(obj)
+        except (TypeError, AttributeError, RuntimeError, pickle.PicklingError) as error:
+            raise CheckpointError(f"Cannot write {name}: {error}") from error
+
+
+def read(source: Source, name: str) -> Any:
+    return parse(source, name, *source.read(name))
+
+
+def parse(source: Source, name: str, stream: BinaryIO, buffers: list[np.ndarray]) -> Any:
+    try:
+        return Unpickler(stream, buffers=buffers).load()
+    except Exception as error:
+        hint = " Make it importable." if isinstance(error, ImportError | AttributeError) else ""
+        raise CheckpointError(f"Cannot read {name} in {source}: {error!r}.{hint}") from error

@@ -1,0 +1,276 @@
+"""Running a function on every runner or Learner, hearing of every failure, and never for ever.
+
+RLlib's own `foreach` calls drop errors, and end a runner in which a function raises.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import RayError
+
+from rllib_ckpt.errors import CheckpointError, Unavailable, logger
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    EnvRunnerGroup,
+    LearnerGroup,
+)
+from rllib_ckpt.rllib.shortages import shortage_in
+from rllib_ckpt.state import renaming
+
+Result = TypeVar("Result")
+Value = TypeVar("Value")
+# A function to run on a runner or a Learner.
+Job = Callable[[Any], Result]
+# A result or an error's text, with the class to raise for the latter.
+_Outcome = tuple[type[CheckpointError] | None, Any]
+
+# A run may give its samples next to no time, and rely on the runners that are quickest.
+_LEAST_PATIENCE = 5.0
+
+
+def runner_groups(algorithm: Algorithm) -> dict[str, EnvRunnerGroup]:
+    found = {"train": algorithm.env_runner_group, "eval": algorithm.eval_env_runner_group}
+    return {name: group for name, group in found.items() if group is not None}
+
+
+def on_runners(
+    group: EnvRunnerGroup | None, job: Job[Result], only: Collection[int] | None = None
+) -> dict[int, Result]:
+    """The results by worker index. A runner that is down or does not answer is left out."""
+    if group is None:
+        return {}
+    indices = [i for i in (0, *answering(group, only)) if only is None or i in only]
+    return _run(group, dict.fromkeys(indices, job), longest_wait(group._remote_config))
+
+
+def set_up(group: EnvRunnerGroup, jobs: Mapping[int, Job[Result]]) -> dict[int, Result]:
+    """For a step of a restore, by worker index. A runner that misses it goes out of service."""
+    retire_silent(group, jobs)
+    present = {i: jobs[i] for i in (0, *group.healthy_worker_ids()) if i in jobs}
+    return _run(group, present, group._remote_config.env_runner_restore_timeout_s)
+
+
+def send(
+    group: EnvRunnerGroup,
+    function: Callable[[EnvRunner, Value], None],
+    value: Value,
+    local: Value | None = None,
+) -> None:
+    """Sets each runner up with `value`, which travels once. The local one may get another."""
+    indices = group.healthy_worker_ids()
+    shared = ray.put(value) if indices else None
+    jobs: dict[int, Job[None]] = {i: lambda each: function(each, ray.get(shared)) for i in indices}
+    set_up(group, {**jobs, 0: lambda each: function(each, value if local is None else local)})
+
+
+def retire_silent(group: EnvRunnerGroup, only: Collection[int] | None = None) -> None:
+    """Or RLlib would wait for them in `add_module`, and later sample with their stale weights."""
+    for index in set(group.healthy_worker_ids()) - set(answering(group, only)):
+        if only is None or index in only:
+            group._worker_manager.set_actor_state(index, healthy=False)
+
+
+def answering(
+    group: EnvRunnerGroup, only: Collection[int] | None = None, seconds: float | None = None
+) -> list[int]:
+    """The remote runners that finish what they are at within the time that RLlib gives a sample.
+
+    Only those get a job. In another's queue, it would run at some moment that nobody knows.
+    """
+    manager = group._worker_manager
+    ids = [i for i in sorted(manager.healthy_actor_ids()) if only is None or i in only]
+    pings = {i: manager.actors()[i].ping.remote() for i in ids if not is_silent(group, i)}
+    return list(_from_runners(group, pings, seconds or _patience(group._remote_config)))
+
+
+def is_silent(group: EnvRunnerGroup, index: int) -> bool:
+    """Whether the actor has still not answered a call that we gave up on."""
+    unanswered = _unanswered(group)
+    if index in unanswered and ray.wait([unanswered[index]], timeout=0, fetch_local=False)[0]:
+        del unanswered[index]
+    return index in unanswered
+
+
+def longest_wait(config: AlgorithmConfig) -> float:
+    return max(_patience(config), config.env_runner_health_probe_timeout_s)
+
+
+def on_learners(group: LearnerGroup, job: Job[Result], only: int | None = None) -> list[Result]:
+    return on_each_learner(group, lambda _: job, only)
+
+
+def on_first_learner(group: LearnerGroup, job: Job[Result]) -> Result:
+    return on_learners(group, job, only=0)[0]
+
+
+def on_each_learner(
+    group: LearnerGroup, job_of: Callable[[int], Job[Result]], only: int | None = None
+) -> list[Result]:
+    """`job_of` gives the job for a rank. The results are in order of rank."""
+    if group.is_local:
+        return [job_of(0)(group._learner)]
+    actors = group._worker_manager.actors()
+    calls = {
+        rank: _submit(actors[rank], job_of(rank), group) for rank in actors if only in (None, rank)
+    }
+    seconds = group.config.env_runner_restore_timeout_s  # RLlib has no timeout for Learners
+    outcomes, results = _gather(calls, seconds), []
+    for rank in calls:
+        if rank not in outcomes:
+            raise Unavailable(
+                f"Learner {rank} did not answer within {seconds:g} s, which is the config's "
+                "`env_runner_restore_timeout_s`."
+            )
+        if isinstance(outcome := outcomes[rank], RayError):
+            raise Unavailable(f"Learner {rank} does not answer: {outcome}") from outcome
+        results.append(_unwrap(outcome, f"Learner {rank}"))
+    return results
+
+
+def on_aggregators(algorithm: Algorithm, jobs: Iterable[Job[Result]]) -> list[Result]:
+    """One job for each aggregator actor that is in service. One that is down is left out."""
+    if (manager := getattr(algorithm, "_aggregator_actor_manager", None)) is None:
+        return []
+    pairs = zip(sorted(manager.healthy_actor_ids()), jobs, strict=False)
+    calls = {index: _submit(manager.actors()[index], job) for index, job in pairs}
+    outcomes, results = _gather(calls, longest_wait(algorithm.config)), []
+    for index in calls:
+        if index not in outcomes or isinstance(outcomes[index], RayError):
+            logger.warning("Aggregator %d does not answer, and is left out.", index)
+        else:
+            results.append(_unwrap(outcomes[index], f"Aggregator {index}"))
+    return results
+
+
+def require_learners(group: LearnerGroup | None) -> None:
+    """For work that can be left undone. An asynchronous run goes on beside a Learner that hangs."""
+    if group is None or group.is_local:
+        return
+    actors, seconds = group._worker_manager.actors(), longest_wait(group.config)
+    pings = {i: _submit(actor, bool) for i, actor in actors.items() if not is_silent(group, i)}
+    answers = _gather(pings, seconds)
+    _unanswered(group).update({rank: call for rank, call in pings.items() if rank not in answers})
+    if silent := sorted(actors.keys() - answers.keys()):
+        raise Unavailable(
+            f"Learner {silent[0]} did not answer within {seconds:g} s. If it is only slow, raise "
+            "the config's `sample_timeout_s`."
+        )
+
+
+def fetched(value: Value | ray.ObjectRef) -> Value:
+    """A large value goes to several actors as one reference, and to a local one as it is."""
+    return ray.get(value) if isinstance(value, ray.ObjectRef) else value
+
+
+@contextlib.contextmanager
+def as_checkpoint_error(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        text = f"{doing} failed: {type(error).__name__}: {error}"
+        raise CheckpointError(*text.split("\n")) from error
+
+
+class Bulk:
+    """A result of plain arrays, which Ray carries without a copy."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def _run(
+    group: EnvRunnerGroup, jobs: Mapping[int, Job[Result]], seconds: float
+) -> dict[int, Result]:
+    results, actors = {}, group._worker_manager.actors()
+    if group.local_env_runner is not None and 0 in jobs:
+        with compat.all_policies_loaded(group.local_env_runner):
+            results[0] = jobs[0](group.local_env_runner)
+    calls = {index: _submit(actors[index], jobs[index], group) for index in sorted(jobs) if index}
+    for index, outcome in _from_runners(group, calls, seconds).items():
+        results[index] = _unwrap(outcome, f"EnvRunner {index}")
+    return results
+
+
+def _patience(config: AlgorithmConfig) -> float:
+    timeout = (
+        config.evaluation_sample_timeout_s if config.in_evaluation else config.sample_timeout_s
+    )
+    if timeout is None:
+        return config.env_runner_health_probe_timeout_s
+    return max(timeout, _LEAST_PATIENCE)
+
+
+def _unanswered(group: EnvRunnerGroup) -> dict[int, ray.ObjectRef]:
+    return vars(group._worker_manager).setdefault("_ckpt_unanswered", {})
+
+
+def _from_runners(
+    group: EnvRunnerGroup, calls: dict[int, ray.ObjectRef], seconds: float
+) -> dict[int, Any]:
+    outcomes, answers = _gather(calls, seconds), {}
+    for index, call in calls.items():
+        if index not in outcomes:
+            logger.warning(
+                "EnvRunner %d did not answer within %g s, and is left out until it does.",
+                *(index, seconds),
+            )
+            _unanswered(group)[index] = call
+        elif isinstance(outcomes[index], RayError):
+            logger.warning("EnvRunner %d is down, and is left out.", index)
+            group._worker_manager.set_actor_state(index, healthy=False)
+        else:
+            answers[index] = outcomes[index]
+    return answers
+
+
+def _submit(
+    actor: ray.actor.ActorHandle, function: Job[Result], group: object = None
+) -> ray.ObjectRef:
+    """A view of a group has the function that gives the same view of each of its actors."""
+    view = getattr(group, "_ckpt_view", None)
+    return actor.apply.remote(functools.partial(_guarded, function, view, renaming.current()))
+
+
+def _gather(calls: dict[int, ray.ObjectRef], seconds: float) -> dict[int, Any]:
+    """Waits for all, so that none is still at work when the caller hears of one's failure."""
+    if not calls:
+        return {}
+    ready, _ = ray.wait(list(calls.values()), num_returns=len(calls), timeout=float(seconds))
+    outcomes = {}
+    for i, call in calls.items():
+        if call in ready:
+            try:
+                outcomes[i] = ray.get(call)
+            except RayError as error:
+                outcomes[i] = error
+    return outcomes
+
+
+def _guarded(
+    function: Job[Result], view: Job[object] | None, names: renaming.Renaming, actor: object
+) -> _Outcome:
+    try:
+        actor = view(actor) if view else actor
+        with compat.all_policies_loaded(actor), names.in_force():
+            result = function(actor)
+        return None, result if isinstance(result, Bulk) else pickler.dumps(result)
+    except Exception as error:
+        ours = isinstance(error, CheckpointError)
+        text = str(error) if ours else f"{type(error).__name__}: {error}"
+        return Unavailable if shortage_in(error) else CheckpointError, text
+
+
+def _unwrap(outcome: _Outcome, who: str) -> Any:
+    error, result = outcome
+    if error:
+        raise error(*f"{who}: {result}".split("\n"))
+    return result if isinstance(result, Bulk) else pickler.loads(result)

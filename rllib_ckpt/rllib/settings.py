@@ -1,0 +1,203 @@
+"""Which settings the user changed between a save and its restore."""
+
+import dataclasses
+import enum
+import functools
+import re
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import xxhash
+
+from rllib_ckpt import credentials
+from rllib_ckpt.errors import shortened
+from rllib_ckpt.rllib import function_texts
+from rllib_ckpt.rllib.pickling import other_python
+from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig
+from rllib_ckpt.schema import Edits, SavedSettings, Settings
+from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.tree import PLAIN, children
+from rllib_ckpt.state.weights import digest_of
+from rllib_ckpt.storage.names import KEY
+
+Config: TypeAlias = AlgorithmConfig | dict[str, Any]
+
+# What a run rewrites when it adds or removes a module.
+MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train", "_rl_module_spec")
+_DIGEST = re.compile(r" of \[[\d, ]*\] ~[0-9a-f]{16}")  # of an array, which format 1 did not record
+_HASH = re.compile(r" #[0-9a-f]{8}| ~[0-9a-f]{16}")
+_UNSET = "(not set)"
+_NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
+
+
+def of_config(config: Config) -> Settings:
+    values = config if isinstance(config, Mapping) else vars(config)
+    described = {
+        key: value if type(value) in PLAIN else describe(value)
+        for key, value in values.items()
+        if key not in _NOT_SETTINGS
+    }
+    credentials.remember(described)
+    return credentials.without(described)
+
+
+def describe(
+    value: Any, depth: int = 6, objects: bool = False, names: Mapping[int, str] | None = None
+) -> Any:
+    """A setting as plain data that is the same in every process.
+
+    Other objects count by their class alone, unless `objects` asks for their attributes too. One
+    whose id is in `names` counts by that name.
+    """
+    if type(value) in PLAIN:
+        return value
+    if names and id(value) in names:
+        return names[id(value)]
+    inner = functools.partial(describe, depth=depth - 1, objects=objects, names=names)
+    if isinstance(value, np.generic | np.ndarray) and (objects or value.size <= 64):
+        return value.tolist()
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return f"{type(value).__name__}{_digest(value)}"
+    if isinstance(value, type):
+        return value.__name__
+    if isinstance(value, enum.Enum):
+        return str(value)
+    if depth and isinstance(value, Mapping):
+        return {str(key): inner(item) for key, item in list(value.items())}
+    if depth and isinstance(value, list | tuple):
+        return [inner(item) for item in value]
+    if depth and isinstance(value, set | frozenset):
+        return sorted(map(inner, list(value)), key=str)
+    if depth and isinstance(value, functools.partial):
+        return inner([value.func, value.args, value.keywords])
+    if depth and isinstance(value, types.FunctionType):
+        return _function(value, inner)
+    if depth and type(value).__name__ == "PolicySpec":  # a config's state holds it as a tuple
+        return describe(list(vars(value).values()), depth, objects)
+    if depth and dataclasses.is_dataclass(value):
+        return inner(vars(value))
+    if depth and objects and isinstance(value, types.MethodType):
+        return inner([value.__func__, value.__self__])
+    if depth and objects and hasattr(value, "__dict__") and not _is_library(value):
+        return inner([type(value), vars(value)])
+    return type(value).__name__
+
+
+def _digest(array: np.ndarray | torch.Tensor) -> str:
+    if isinstance(array, torch.Tensor):
+        content = digest_of(array)
+    else:
+        content = np.ascontiguousarray(array).tobytes() if not array.dtype.hasobject else b""
+    return f" of {list(array.shape)} ~{xxhash.xxh3_64_hexdigest(content)}"
+
+
+def _is_library(value: object) -> bool:
+    return isinstance(value, types.ModuleType) or compat.is_stock(type(value))
+
+
+def _function(function: types.FunctionType, inner: functools.partial[Any]) -> str:
+    code = function.__code__
+    cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
+    values = [function.__defaults__, function.__kwdefaults__, cells]
+    inputs = inner([code.co_consts, code.co_names, *values])
+    text = repr(inputs)
+    if not inner.keywords["objects"]:  # as format 1 has it, since no later digest could match
+        text = _DIGEST.sub("", text)
+    return function_texts.text_of(function, text, repr(inputs[2:]))
+
+
+def of_stock(config: object) -> SavedSettings | None:
+    """From the config in a stock checkpoint, less what `enable` and a run rewrite."""
+    if not isinstance(config, dict):
+        return None
+    rewritten = ("_learner_class", "env_runner_cls", "callbacks_class", *MULTI_AGENT)
+    known = {k: v for k, v in config.items() if k not in rewritten and not other_python.found_in(v)}
+    return {"given": of_config(known), "now": {}}
+
+
+def record(initial: Settings, config: Config) -> SavedSettings:
+    """What the user gave, and those of the settings that the run has rewritten since."""
+    now = of_config(config)
+    return {"given": dict(initial), "now": {k: v for k, v in now.items() if initial.get(k, v) != v}}
+
+
+def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any]]:
+    """Each changed setting's old and new value."""
+    given = dict(credentials.without(saved["given"]))  # formats 1 to 5 hold them
+    if isinstance(mode := given.get("gym_env_vectorize_mode"), str) and "." not in mode:
+        given["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
+    return {
+        key: (old, initial[key])
+        for key, old in given.items()
+        if key in initial and not _is_among(initial[key], old, saved["now"].get(key, old))
+    }
+
+
+def _is_among(value: Any, old: Any, rewritten: Any) -> bool:
+    if function_texts.is_same(old, value) or function_texts.is_same(rewritten, value) or old != old:
+        return True
+    as_format_1 = _DIGEST.sub("", function_texts.exact_only(repr(value)))
+    return as_format_1 in (repr(old), repr(rewritten))
+
+
+def differences(name: str, then: Any, now: Any) -> Iterator[Finding]:
+    """Between two values as `describe` gives them, each under a name that a script would use."""
+    if function_texts.is_same(then, now):
+        return
+    if isinstance(then, dict) and isinstance(now, dict):
+        for key in then | now:
+            inner = f"{name}.{key.lstrip('_')}"
+            yield from differences(inner, then.get(key, _UNSET), now.get(key, _UNSET))
+    elif type(then) is type(now) is list and len(then) == len(now) and _holds_dict(now):
+        if _is_partial(then) and _is_partial(now) and then[0] == now[0]:
+            name = f"{name}.{shown(now[0])}"
+        for old, new in zip(then, now, strict=True):
+            yield from differences(name, old, new)
+    elif (old := shown(then)) != (new := shown(now)):
+        yield Finding("edited", name, f"{shortened(old, 120)} -> {shortened(new, 120)}")
+    else:
+        yield Finding("edited", name, f"the code or data of {shortened(new, 120)} has changed")
+
+
+def shown(value: Any) -> str:
+    """A value as `describe` gives it, without the digests."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {shown(item)}" for key, item in value.items()) + "}"
+    if _is_partial(value):
+        arguments = [*map(shown, value[1]), *(f"{k}={shown(v)}" for k, v in value[2].items())]
+        return f"{shown(value[0])}({', '.join(arguments)})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(shown, value))}]"
+    return _HASH.sub("", function_texts.exact_only(str(value))) or "''"
+
+
+def _is_partial(value: Any) -> bool:
+    return isinstance(value, list) and list(map(type, value)) == [str, list, dict]
+
+
+def _holds_dict(value: Any) -> bool:
+    return isinstance(value, dict) or any(_holds_dict(item) for _, item in children(value) or ())
+
+
+def scalars(config: Config) -> Settings:
+    values = config if isinstance(config, Mapping) else vars(config)
+    return {k: v for k, v in values.items() if type(v) in PLAIN and k not in _NOT_SETTINGS}
+
+
+def edits(start: Settings, config: Config) -> Edits:
+    """What the run itself, such as a curriculum, wrote into a Learner's or Policy's config."""
+    now = scalars(config)
+    start = {key: value for key, value in start.items() if not credentials.is_marked(key)}
+    return {k: (v, now[k]) for k, v in start.items() if k in now and now[k] != v and v == v}
+
+
+def apply_edits(start: Settings, config: Config, saved: Edits) -> None:
+    for key in edits(start, config):
+        config[key] = start[key]
+    for key, (old, new) in saved.items():
+        if key in start and start[key] == old:
+            config[key] = new

@@ -1,0 +1,1 @@
+"""The attributes of the user's objects: finding, saving and merging them."""

@@ -1,0 +1,312 @@
+"""The attributes of the user's objects as they were built, by which a change is known."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import weakref
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+import xxhash
+
+from rllib_ckpt import credentials, schema
+from rllib_ckpt.errors import logger, printable
+from rllib_ckpt.rllib import function_texts, settings
+from rllib_ckpt.rllib.pickling.relinking import Links, Names, names_of
+from rllib_ckpt.rllib.user_state import data, gaps, ownership, script, sharing, three_way
+from rllib_ckpt.rllib.user_state.data import Dump, NotData, Obstacle
+from rllib_ckpt.rllib.user_state.marks import Mark
+from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
+from rllib_ckpt.rllib.user_state.three_way import Build
+from rllib_ckpt.state import reach
+from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.merging import can_be_filled
+from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
+from rllib_ckpt.state.weights import note_placeholders
+
+Contents = dict[Path, object]  # by a path that begins with the attribute's name
+Flags = dict[str, bool]  # `requires_grad`, by network and parameter
+Firsts = dict[str, dict[str, str]]  # by owner and attribute, each Mark as it is stored
+
+_MOST = 1024  # for one attribute. The objects beyond come back as copies.
+
+# By their digests: the copies that are kept for a rollback, each once for all that hold it.
+_copies: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
+# A class outlives a run, so a later build finds in it what an earlier run has learned.
+firsts_of_classes: weakref.WeakKeyDictionary[type, dict[str, str]] = weakref.WeakKeyDictionary()
+
+
+@dataclasses.dataclass
+class Start:
+    value: Any  # the very object, which may have changed since
+    digest: bytes = b""  # empty for a plain value and an obstacle
+    copy: Dump | None = None  # for a rollback
+    obstacle: NotData | None = None
+    contents: Contents = dataclasses.field(default_factory=dict)
+    handles: Collection[Path] = ()
+
+    def is_kept(self, value: object, dump: Dump | None) -> bool:
+        """Whether a value with this dump is what was built."""
+        if dump is None:
+            return not self.digest and not self.obstacle and repr(value) == repr(self.value)
+        # An equal object in its place may be a part of another attribute.
+        return dump.digest == self.digest and (value is self.value or not self.contents)
+
+
+@dataclasses.dataclass
+class Baseline:
+    owners: Owners = dataclasses.field(default_factory=dict)
+    starts: dict[str, dict[str, Start]] = dataclasses.field(default_factory=dict)  # by owner
+    builds: dict[str, Build] = dataclasses.field(default_factory=dict)
+    requires_grad: Flags = dataclasses.field(default_factory=dict)
+    has_been_restored: bool = False
+    restored: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+    inherited: set[tuple[str, str]] = dataclasses.field(default_factory=set)  # and always saved
+    # What the last restored state lacked, as "Class.attribute", and why.
+    left_out: dict[str, str] = dataclasses.field(default_factory=dict)
+    lost: dict[str, str] = dataclasses.field(default_factory=dict)
+    warned: set[str] = dataclasses.field(default_factory=set)
+    # By an attribute's name and the classes in it: why its pickle does not load, or None.
+    load_errors: dict[tuple[str, frozenset[type]], str | None] = dataclasses.field(
+        default_factory=dict
+    )
+
+    def build_of(self, key: str) -> Build | None:
+        """None for an object that came in training, and in a copy."""
+        return self.builds.get(key) if key in self.starts else None
+
+    def warn(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            logger.warning("%s", printable(message))
+
+    def load_error(
+        self, owner: object, name: str, dump: Dump | None, lookup: "Lookup"
+    ) -> str | None:
+        """A class with its own `__getattr__` or `__new__` may pickle, and then never load."""
+        if dump is None or not dump.kinds:
+            return None
+        if (name, dump.kinds) not in self.load_errors:
+            try:
+                data.load(dump.pickled, dump.tensors, lookup.links, near=[owner])
+                self.load_errors[name, dump.kinds] = None
+            except Exception as error:
+                self.load_errors[name, dump.kinds] = type(error).__name__
+        return self.load_errors[name, dump.kinds]
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return dict, ()  # a copy of its holder has no use for it
+
+
+def of(home: object) -> Baseline:
+    if not isinstance(vars(home).get("_ckpt_baseline"), Baseline):
+        vars(home)["_ckpt_baseline"] = Baseline()
+    return vars(home)["_ckpt_baseline"]
+
+
+@sharing.together()
+def record(scope: Scope, earlier: Firsts | None = None) -> None:
+    """Once the objects are built. A later call moves the baseline, but not past a restore.
+
+    Objects that take the place of `earlier` ones count as changed where they differ from those.
+    """
+    baseline, lookup = of(scope.home), Lookup(scope)
+    digest = digest_of_settings(scope.settings()) if scope.owners else ""
+    starts, builds = dict[str, dict[str, Start]](), dict[str, Build]()
+    for key, owner in scope.owners.items():
+        starts[key], builds[key] = {}, new_build(owner, scope, digest)
+        for name, value in scope.watched(owner).items():
+            if (key, name) not in baseline.restored:
+                starts[key][name], builds[key].marks[name] = _start(name, value, lookup)
+            elif name in baseline.starts.get(key, ()):
+                starts[key][name] = baseline.starts[key][name]
+                builds[key].marks[name] = baseline.builds[key].marks[name]
+        known = firsts_of_classes.get(owner) if isinstance(owner, type) else None
+        differing = builds[key].inherit(known or (earlier or {}).get(key, {}))
+        baseline.inherited |= {(key, name) for name in differing}
+    baseline.owners, baseline.starts, baseline.builds = scope.owners, starts, builds
+    if not baseline.has_been_restored:
+        baseline.requires_grad = requires_grad_of(scope.networks())
+        for network in scope.networks().values():
+            note_placeholders(network)
+
+
+@sharing.apart()
+def follow_copies(scope: Scope) -> None:
+    """Once other objects stand for those from the build. Such a one has not changed either."""
+    baseline, lookup = of(scope.home), Lookup(scope)
+    for key in baseline.starts.keys() & scope.owners.keys():
+        starts = baseline.starts[key]
+        for name, value in scope.own_values(scope.owners[key]).items():
+            is_unchanged = name in starts and (key, name) not in baseline.restored
+            if is_unchanged and value is not starts[name].value:
+                starts[name] = _start(name, value, lookup)[0]
+
+
+def new_build(owner: object, scope: Scope, digest: str) -> Build:
+    """Without its marks. The code of a class is told with its instances."""
+    build = Build({}, settings=digest, seed=scope.seed, place=scope.place)
+    if not isinstance(owner, type):
+        build.script, build.is_played = script.of(type(owner)), scope.is_played
+        build.is_env = isinstance(owner, gym.Env) or "_ckpt_data" in getattr(owner, "__dict__", ())
+        for cls in ownership.users_classes(type(owner)):
+            for name, value in ownership.class_data(cls).items():
+                build.defaults[name] = three_way.mark(name, value)
+    return build
+
+
+def digest_of_settings(described: schema.Settings) -> str:
+    given = {k: v for k, v in described.items() if k not in settings.MULTI_AGENT}
+    flat = {path_text(path): repr(value) for path, value in leaves(given)}
+    return xxhash.xxh3_64_hexdigest(function_texts.exact_only(repr(sorted(flat.items()))).encode())
+
+
+class Lookup:
+    """A scope's links, found only if an attribute needs them."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    @functools.cached_property
+    def links(self) -> Links:
+        owners = {k: each for k, each in self._scope.owners.items() if not isinstance(each, type)}
+        return {**self._scope.links(), **owners}
+
+    @functools.cached_property
+    def names(self) -> Names:
+        return names_of(self.links)
+
+    @functools.cached_property
+    def _secrets(self) -> credentials.Known:
+        return credentials.known()
+
+    def dump(
+        self, name: str, value: object, contents: Contents | None, is_listed: bool = False
+    ) -> tuple[Dump | NotData | None, dict[Path, object]]:
+        """None for a plain value, which needs no pickle. With the handles that it leaves out.
+
+        `contents` has the objects from the build. If it is None, this is the build.
+        """
+        if not is_listed and credentials.is_secret(name, value, self._secrets):
+            return NotData(Obstacle.SECRET, type(value).__name__), {}
+        if type(value) in PLAIN:
+            return None, {}
+        if id(value) in self.names or isinstance(value, torch.device):
+            return NotData(Obstacle.REFERENCE, type(value).__name__), {}
+        known = sharing.current().results
+        if (key := ("dump", name, is_listed, id(value))) in known:
+            return known[key][1], {}
+
+        def is_built(path: Path, obj: object) -> bool:
+            return contents is None or contents.get(path) is obj
+
+        try:
+            try:
+                found = data.dump({name: value}, self.names, with_secrets=is_listed)
+            except NotData as error:
+                can_split = gaps.can_be_split(value) and is_built((name,), value)
+                if error.obstacle is Obstacle.FAULT or not can_split:
+                    raise
+                handles = gaps.handles_in(value, (name,), self.names, is_built)
+                withheld = set(map(id, handles.values()))
+                return data.dump({name: value}, self.names, withheld, is_listed), handles
+        except NotData as error:
+            return error.with_traceback(None), {}
+        if not found.has_links:  # whose names mean other objects in another scope
+            known[key] = value, found
+        return found, {}
+
+
+def _start(name: str, value: object, lookup: Lookup) -> tuple[Start, Mark]:
+    dump, handles = lookup.dump(name, value, None)
+    if dump is None:
+        return Start(value), three_way.mark(name, value)
+    if isinstance(dump, NotData):
+        is_data = dump.obstacle is Obstacle.FAULT or gaps.can_be_split(value)
+        is_data |= dump.obstacle is Obstacle.HANDLE and ownership.is_users_plain(value)
+        foreign = lookup.names if is_data else {id(value)}
+        return Start(value, obstacle=dump), three_way.mark(name, value, foreign)
+    foreign = {*lookup.names, *map(id, handles.values())} if handles else lookup.names
+    inside: Contents = {}
+    with contextlib.suppress(Exception):  # the user's container may refuse to be walked
+        inside = contents_of(name, value, foreign)
+    copy = copied(dump) if dump.size <= data.LARGE else None
+    return Start(value, dump.digest, copy, None, inside, {*handles}), three_way.mark(
+        name, value, foreign
+    )
+
+
+def copied(dump: Dump) -> Dump:
+    """One that no longer refers to live values."""
+
+    def copy(each: data.Values) -> data.Values:
+        if torch.is_tensor(each) or data.is_fixed(each):
+            return each if isinstance(each, np.ndarray) else copy_of(each)
+        key = data.digest_of_array(each), each.shape, each.dtype
+        return _copies[key] if key in _copies else _copies.setdefault(key, each.copy("K"))
+
+    if (found := _copies.get(dump.digest)) is None:
+        found = dataclasses.replace(dump, tensors=list(map(copy, dump.tensors)), pickler=None)
+    return _copies.setdefault(dump.digest, found)
+
+
+def contents_of(
+    name: str, value: object, foreign: Collection[int], like: Contents | None = None
+) -> Contents:
+    """The objects in an attribute that a restore can fill in place, as others may refer to them.
+
+    With the value itself. Given `like`, only those that are still at their place.
+    """
+    found: Contents = {}
+    seen = set[int]()
+    pending = deque[tuple[Path, object]]([((name,), value)])
+    while pending and len(found) < _MOST:
+        path, obj = pending.popleft()
+        is_in_place = like is None or like.get(path) is obj
+        if is_in_place and id(obj) not in seen and id(obj) not in foreign and can_be_filled(obj):
+            found[path] = obj
+            seen.add(id(obj))
+            for key, item in itertools.islice(_held(obj), _MOST):
+                if type(key) in PLAIN and type(item) not in PLAIN:
+                    pending.append(((*path, key), item))
+    return found
+
+
+def _held(obj: object) -> Iterable[tuple[Any, object]]:
+    if isinstance(obj, torch.nn.Module):
+        return [*obj._modules.items(), *obj._parameters.items()]
+    if isinstance(obj, torch.optim.Optimizer):
+        return ()
+    return children(obj) or children(reach.attributes(obj)) or ()
+
+
+def requires_grad_of(networks: dict[str, Any]) -> Flags:
+    return {name: each.requires_grad for name, each in _parameters(networks).items()}
+
+
+def take_requires_grad(networks: dict[str, Any], built: Flags) -> Flags:
+    """A callback that remembers having frozen a layer does not freeze it again after a restore."""
+    return {
+        name: on for name, on in requires_grad_of(networks).items() if on != built.get(name, True)
+    }
+
+
+def put_requires_grad(networks: dict[str, Any], built: Flags, saved: Flags) -> None:
+    flags = built | saved
+    for name, parameter in _parameters(networks).items():
+        if name in flags and parameter.requires_grad != flags[name]:
+            parameter.requires_grad = flags[name]
+
+
+def _parameters(networks: dict[str, Any]) -> dict[str, torch.nn.Parameter]:
+    return {
+        f"{name}/{path.replace('_orig_mod.', '')}": parameter
+        for name, network in networks.items()
+        if isinstance(network, torch.nn.Module)
+        for path, parameter in network.named_parameters()
+    }

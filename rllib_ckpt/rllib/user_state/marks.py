@@ -1,0 +1,360 @@
+"""A value, leaf by leaf, as texts that are the same in every process.
+
+Two builds of one script may still differ, where they draw numbers or read a clock. So each leaf
+also has a level, which says how much it looks like something that a person typed.
+"""
+
+import copyreg
+import dataclasses
+import enum
+import functools
+import json
+import random
+import re
+import sys
+import types
+from collections import deque
+from collections.abc import Collection, Iterable
+from typing import Any, cast
+
+import gymnasium as gym
+import numpy as np
+import torch
+import xxhash
+
+from rllib_ckpt import credentials
+from rllib_ckpt.rllib.origins import is_users_class
+from rllib_ckpt.rllib.user_state import data, ownership
+from rllib_ckpt.state.foreign import words_in
+from rllib_ckpt.state.merging import shapes_of
+from rllib_ckpt.state.tree import PLAIN, attributes
+
+
+class Level(enum.IntEnum):
+    TYPED = 0  # None, a short float, code, an array of one value
+    WHOLE = 1  # a bool, a round or small integer, a word
+    FINE = 2  # a number with many digits, a path, an id
+    DRAWN = 3  # many such numbers
+    WEIGHTS = 4  # a parameter or a generator
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Mark:
+    text: str = ""  # empty if nothing is known. Of a string, only a digest.
+    shape: str = ""
+    kind: str = ""
+    level: int = Level.TYPED
+    parts: "dict[str, Mark] | None" = None  # of a dict or a plain object
+    words: str = ""  # of a row of strings: a digest that ignores their order
+    # These are not stored.
+    key: Any = None
+    value: Any = None
+    count: int = 1  # of the marks in it
+    objects: dict[int, object] | None = None  # of an attribute: those in it, by id
+    shown: str = ""
+    has_code: bool = False
+    stored: str = ""
+
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+_ROWS = (list, tuple, deque, set, frozenset)
+_ID = re.compile(r"[/\\]|\d\d:\d\d|(?=[a-f]*\d)[0-9a-f]{6}")
+_DEEPEST = 32
+_SAMPLED = 64
+_WIDEST = 200
+
+
+def token(key: object) -> str:
+    """What stands for a dict's key in a path."""
+    return key if type(key) is str else f"[{key.item() if isinstance(key, np.generic) else key!r}]"
+
+
+def level_of_text(text: str) -> Level:
+    return Level.FINE if _ID.search(text) else Level.WHOLE
+
+
+def parts_of(value: Any) -> dict[str, tuple[Any, Any]] | None:
+    """By token, the keys and values of a dict or of a plain object. None for a leaf."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        items: list[tuple[Any, Any]] = list(dict.copy(value).items())
+        if not all(_is_lasting(key) for key, _ in items):
+            return None
+    elif isinstance(value, torch.optim.Optimizer):
+        items = list(enumerate(value.param_groups))
+    elif _is_plain(kind):
+        fields = {name: getattr(kind, name) for name in _defaults_of(cast(Any, kind))} | attributes(
+            value
+        )
+        items = [item for item in fields.items() if not _is_wiring(value, item[0])]
+    else:
+        return None
+    return {token(key): (key, item) for key, item in items}
+
+
+def set_part(holder: Any, key: object, value: object) -> None:
+    if isinstance(holder, dict):
+        holder[key] = value
+    elif isinstance(holder, torch.optim.Optimizer):
+        holder.param_groups[key] = value  # type: ignore[call-overload]
+    else:
+        object.__setattr__(holder, str(key), value)
+
+
+def remove_part(holder: Any, key: object) -> None:
+    if isinstance(holder, dict):
+        del holder[key]
+    elif key in attributes(holder):  # and not a default of its class
+        object.__delattr__(holder, str(key))
+
+
+def kind_of(value: Any) -> str:
+    if issubclass(type(value), np.ndarray | torch.Tensor):
+        return f"{type(value).__name__} of {value.dtype}"
+    return "dict" if issubclass(type(value), dict) else type(value).__name__
+
+
+def shown(name: object, value: Any, known: credentials.Known) -> str:
+    """As the log prints it."""
+    try:
+        return _shown(name, value, known)
+    except Exception:  # the user's object may refuse to be looked at
+        return f"a {type(value).__name__}"
+
+
+def _shown(name: object, value: Any, known: credentials.Known) -> str:
+    kind = type(value)
+    if credentials.is_secret(name, value, known):
+        return credentials.HIDDEN
+    if kind in PLAIN or issubclass(kind, enum.Enum):
+        return repr(value)[:_WIDEST]
+    if issubclass(kind, np.generic):
+        return str(value)
+    if issubclass(kind, np.ndarray | torch.Tensor):
+        is_small = _is_readable(value) and np.prod(value.shape) <= 8
+        return str(value.tolist()) if is_small else f"an array of {_shape(value)}"
+    if issubclass(kind, (dict, *_ROWS)):
+        items = (
+            list(value.values() if isinstance(value, dict) else value) if len(value) < 65 else ()
+        )
+        is_plain = len(items) == len(value) and all(type(each) in PLAIN for each in items)
+        if is_plain and kind in (dict, list, tuple):
+            return repr(credentials.without(value, secrets=known))[:_WIDEST]
+        return f"a {kind.__name__} of {len(value)}"
+    return value.__name__ if issubclass(kind, data.CODE) else f"a {kind.__name__}"
+
+
+def dumps(mark: Mark, with_parts: bool = True) -> str:
+    def row(each: Mark) -> list[object]:
+        parts, words = each.parts if with_parts else None, [each.words] if each.words else []
+        return [each.text, each.shape, each.kind, each.level, parts, *words]
+
+    if not with_parts:
+        return json.dumps(row(mark))
+    mark.stored = mark.stored or credentials.masked(json.dumps(mark, default=row))
+    return mark.stored
+
+
+def loads(stored: str) -> Mark:
+    def mark(text: str, shape: str, kind: str, level: int, parts: Any, words: str = "") -> Mark:
+        inner = None if parts is None else {key: mark(*row) for key, row in parts.items()}
+        return Mark(text, shape, kind, level, inner, words)
+
+    return mark(*json.loads(stored))
+
+
+class Marker:
+    """Marks one value. It stays out of the objects whose ids are `foreign`."""
+
+    def __init__(self, foreign: Collection[int] = (), most: int = sys.maxsize) -> None:
+        self.foreign, self.left = foreign, most
+        self.known = credentials.known()
+        self._seen: dict[int, object] = {}
+        self._small: dict[int, Mark] = {}  # by id. Marking a large one again may never end.
+
+    def mark(self, name: object, value: Any, depth: int = 0, is_shown: bool = True) -> Mark:
+        self.left -= 1
+        if id(value) in self._small:
+            return dataclasses.replace(self._small[id(value)], key=name)
+        try:
+            found = self._mark(name, value, depth)
+        except Exception:  # as in `shown`
+            found = Mark()
+        found.shown = shown(name, value, self.known) if is_shown else ""
+        found.key, found.value, found.kind = name, value, kind_of(value)
+        if id(value) in self._seen and found.text and found.count <= _SAMPLED and is_shown:
+            self._small[id(value)] = found
+        found.objects = None if depth else self._seen
+        return found
+
+    def _mark(self, name: object, value: Any, depth: int) -> Mark:
+        kind = type(value)
+        if credentials.is_secret(name, value, self.known):
+            return Mark()
+        if kind in PLAIN or issubclass(kind, np.generic):
+            return _of_scalar(value)
+        if issubclass(kind, enum.Enum | gym.Space):
+            return Mark(_digest(value.name if isinstance(value, enum.Enum) else repr(value)))
+        if issubclass(kind, np.ndarray | torch.Tensor) and not data.is_foreign(value):
+            return self._of_array(value, depth)
+        if issubclass(kind, bytes | bytearray):
+            return Mark(_digest(value), level=Level.DRAWN)
+        if depth > _DEEPEST or self.left < 0 or id(value) in self.foreign:
+            return Mark()
+        if issubclass(kind, data.CODE):
+            return self._of_code(value, depth)
+        if data.is_foreign(value) or id(value) in self._seen:
+            return Mark()
+        if not issubclass(kind, tuple | frozenset):
+            self._seen[id(value)] = value
+        if (parts := parts_of(value)) is not None:
+            return self._of_parts(value, parts, depth)
+        if issubclass(kind, _ROWS):
+            return self._of_row(value, depth)
+        return self._of_other(value, depth)
+
+    def _of_parts(self, value: object, parts: dict[str, tuple[Any, Any]], depth: int) -> Mark:
+        inner = {name: self.mark(key, item, depth + 1) for name, (key, item) in parts.items()}
+        found = _joined(inner.values(), sorted(f"{k}={m.text}{m.shape}" for k, m in inner.items()))
+        found.parts, found.count = inner, 1 + sum(each.count for each in inner.values())
+        if isinstance(value, torch.nn.Module | torch.optim.Optimizer):
+            found.shape = str(shapes_of(value))
+        return found
+
+    def _of_row(self, row: Any, depth: int) -> Mark:
+        items, is_set = list(row), isinstance(row, set | frozenset)
+        if len(items) > _SAMPLED and all(type(each) in (int, float, bool) for each in items):
+            found = _joined(map(_of_scalar, items[:_SAMPLED]), sorted(items) if is_set else items)
+        else:
+            inner = [self.mark("", each, depth + 1, is_shown=False) for each in items]
+            texts = [each.text + each.shape for each in inner]
+            found = _joined(inner, sorted(texts) if is_set else texts)
+            if len(items) > 1 and not is_set and all(type(each) is str for each in items):
+                found.words = _digest(repr(sorted(texts)))
+        if isinstance(row, deque | list):
+            found.shape = repr(row.maxlen if isinstance(row, deque) else len(items))
+        return found
+
+    def _of_array(self, array: Any, depth: int) -> Mark:
+        self._seen[id(array)] = array
+        if not _is_readable(array):
+            return Mark(shape=_shape(array))
+        if array.dtype == object:
+            return self._of_row(array.tolist(), depth)
+        text = f"{array.dtype}{data.digest_of_array(array).hex()}"
+        if isinstance(array, torch.nn.Parameter):
+            return Mark(text, _shape(array), level=Level.WEIGHTS)
+        flat = array.detach().reshape(-1) if torch.is_tensor(array) else array.flat
+        sample = flat[:: max(1, len(flat) // _SAMPLED)]
+        values, digits = sample.tolist(), 8 if array.dtype.itemsize > 4 else 4
+        if len(values) == len(flat) <= _SAMPLED and len(set(map(repr, values))) == 1:
+            text = repr(values[0])
+        if not all(_is_short(each, digits) for each in values if isinstance(each, float)):
+            return Mark(text, _shape(array), level=Level.DRAWN)
+        has_fraction = any(isinstance(each, float) and each % 1 for each in values)
+        is_typed = has_fraction or len(set(values)) == 1 < len(values) or not any(values)
+        return Mark(text, _shape(array), level=Level.TYPED if is_typed else Level.WHOLE)
+
+    def _of_code(self, code: Any, depth: int) -> Mark:
+        """One that has a name counts by it alone, since a restore finds it by that name."""
+        name = getattr(code, "__qualname__", code.__name__)
+        found = Mark(_digest(name))
+        if isinstance(code, types.FunctionType) and "<" in name and id(code) not in self._seen:
+            self._seen[id(code)] = code
+            cells = [c.cell_contents for c in code.__closure__ or () if c != types.CellType()]
+            words = sorted(words_in(code.__code__.co_consts, code.__code__.co_names))
+            found = self._of_row([code.__name__, words, code.__defaults__, *cells], depth)
+            found.shape = ""
+            found.level = Level.TYPED if found.level == Level.WHOLE else found.level
+        found.has_code = True
+        return found
+
+    def _of_other(self, value: Any, depth: int) -> Mark:
+        """By what a pickle of it would hold, or by where a generator stands."""
+        if isinstance(value, types.GeneratorType):
+            frame = value.gi_frame
+            state = [frame.f_lasti, *frame.f_locals.values()] if frame else []
+        elif isinstance(value, dict):
+            state = list(value.items())
+        elif isinstance(value, torch.Generator):
+            state = [value.get_state()]
+        else:
+            reduce = copyreg.dispatch_table.get(type(value), lambda each: each.__reduce_ex__(4))
+            state = [reduced] if isinstance(reduced := reduce(value), str) else list(reduced[1:3])
+        found = self._of_row(state, depth)
+        found.shape, found.has_code = "", found.has_code and callable(value)
+        if isinstance(value, _GENERATORS):
+            found.level = Level.WEIGHTS
+        return found
+
+
+def _of_scalar(value: Any) -> Mark:
+    if isinstance(value, str):
+        return Mark(_digest(value), level=level_of_text(value))
+    if isinstance(value, float | np.floating):
+        is_short = _is_short(float(value), 8 if isinstance(value, float) else 4)
+        return Mark(str(value), level=Level.TYPED if is_short else Level.FINE)
+    if value is None:
+        return Mark("None")
+    text = str(value) if not isinstance(value, int) or value.bit_length() < 999 else hex(value)
+    return Mark(text, level=Level.WHOLE if len(text.rstrip("0")) < 6 else Level.FINE)
+
+
+def _is_short(number: float, digits: int) -> bool:
+    """A narrow float is short if it is near a short one."""
+    gap = abs(float(f"{number:.{digits}g}") - number)
+    return not gap > (0 if digits > 4 else abs(number) * 1e-7)
+
+
+def _joined(inner: Iterable[Mark], texts: object) -> Mark:
+    inner = list(inner)
+    levels = [each.level for each in inner]
+    level = max([*levels, Level.DRAWN if levels.count(Level.FINE) > 1 else Level.TYPED])
+    return Mark(_digest(repr(texts)), level=level, has_code=any(each.has_code for each in inner))
+
+
+def _digest(content: str | bytes | bytearray) -> str:
+    raw = content.encode(errors="surrogatepass") if isinstance(content, str) else content
+    return f"#{xxhash.xxh3_64_hexdigest(raw)}"
+
+
+def _shape(array: Any) -> str:
+    return "" if torch.nn.parameter.is_lazy(array) else str(list(array.shape))
+
+
+def _is_readable(array: Any) -> bool:
+    if not torch.is_tensor(array):
+        return not data.is_fixed(array)
+    return not (torch.nn.parameter.is_lazy(array) or array.is_meta) and not array.is_sparse
+
+
+def _is_lasting(key: object) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_is_lasting, key))
+    return type(key) in PLAIN or isinstance(key, enum.Enum | np.generic)
+
+
+@functools.lru_cache(maxsize=1024)
+def _defaults_of(kind: Any) -> list[str]:
+    found = (
+        item for cls in ownership.users_classes(kind) for item in ownership.class_data(cls).items()
+    )
+    return [name for name, value in found if type(value) in PLAIN]
+
+
+def _is_plain(kind: type) -> bool:
+    if kind is types.SimpleNamespace:
+        return True
+    if kind.__new__ is not object.__new__ or not (
+        kind.__dictoffset__ or hasattr(kind, "__slots__")
+    ):
+        return False
+    hooks = ("__getstate__", "__reduce__", "__reduce_ex__")
+    is_hooked = any(hook in vars(base) for base in kind.__mro__[:-1] for hook in hooks)
+    return not is_hooked or is_users_class(kind) or issubclass(kind, torch.nn.Module)
+
+
+def _is_wiring(obj: object, name: str) -> bool:
+    """Ours, and torch's, which differs between its releases."""
+    is_torchs = isinstance(obj, torch.nn.Module) and ("_hook" in name or name.endswith("_set"))
+    return is_torchs or name.startswith("_ckpt")

@@ -1,0 +1,167 @@
+"""Which classes and attributes are the user's.
+
+RLlib's examples and Gymnasium's wrappers count as the user's.
+"""
+
+import dis
+import functools
+import inspect
+import itertools
+import types
+from collections.abc import Iterable, Iterator
+
+import gymnasium as gym
+import torch
+
+from rllib_ckpt.rllib.origins import is_ours, is_users_class, package_of
+from rllib_ckpt.rllib.ray_types import ModelV2, Policy
+from rllib_ckpt.schema import Attributes
+from rllib_ckpt.state.tree import attributes
+
+_PACKAGES = ("ray", "torch", "builtins", "abc", "typing")
+_MODULES = ("gymnasium.core", "gymnasium.utils.", "gymnasium.vector.")
+_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
+_NOT_DATA = ("__", "_ckpt", "_abc_", "checkpoint_attributes", "checkpoint_exclude")
+
+
+def is_framework(cls: type) -> bool:
+    module = getattr(cls, "__module__", None) or "builtins"  # some of Box2D's have none
+    if module.startswith("ray.rllib.examples."):
+        return False
+    return package_of(cls) in _PACKAGES or module.startswith(_MODULES) or is_ours(cls)
+
+
+def is_users(obj: object) -> bool:
+    return not all(map(is_framework, type(obj).__mro__))
+
+
+def is_users_plain(obj: object) -> bool:
+    return is_users_class(type(obj)) and type(obj).__new__ is object.__new__
+
+
+def users_classes(cls: type) -> list[type]:
+    """From its bases down to it, with our subclass, which `type(self)` gives to their code.
+
+    Ray's subclass for an actor only wraps their methods.
+    """
+    bases = [base for base in cls.__mro__ if "__ray_actor_class__" not in vars(base)]
+    return [base for base in reversed(bases) if any(map(is_users_class, base.__mro__))]
+
+
+def class_data(cls: type) -> Attributes:
+    """What a class holds besides code, spaces, and the settings that its framework declares."""
+    framework = [base for base in cls.__mro__[1:] if is_framework(base)]
+    return {
+        name: value
+        for name, value in list(vars(cls).items())
+        if not name.startswith(_NOT_DATA) and not any(hasattr(base, name) for base in framework)
+        if not hasattr(type(value), "__get__") and not issubclass(type(value), type | gym.Space)
+    }
+
+
+def name_of(owner: object) -> str:
+    return owner.__name__ if isinstance(owner, type) else type(owner).__name__
+
+
+def defines(cls: type, *methods: str) -> bool:
+    """Whether a class of the user's among its bases has one of these."""
+    bases = [base for base in cls.__mro__ if not is_framework(base)]
+    return any(name in vars(base) for base in bases for name in methods)
+
+
+def own_attributes(obj: object) -> list[str]:
+    cls: type = type(obj)
+    return [name for name in attributes(obj) if _is_own(cls, name)]
+
+
+def own_values(obj: object) -> Attributes:
+    """With the buffers that a torch module leaves out of its weights."""
+    if isinstance(obj, type):
+        return class_data(obj)
+    cls: type = type(obj)
+    found = {name: value for name, value in attributes(obj).items() if _is_own(cls, name)}
+    if isinstance(obj, torch.nn.Module):
+        found |= {k: v for k, v in obj._buffers.items() if k in obj._non_persistent_buffers_set}
+    return found
+
+
+def set_own(obj: object, name: str, value: object) -> None:
+    """Past any `__setattr__`, which torch's would take for a new layer or parameter."""
+    if isinstance(obj, torch.nn.Module) and name in obj._buffers:
+        obj._buffers[name] = value  # type: ignore[assignment]
+    else:
+        (setattr if isinstance(obj, type) else object.__setattr__)(obj, name, value)
+
+
+def remove_own(obj: object, name: str) -> None:
+    (delattr if isinstance(obj, type) else object.__delattr__)(obj, name)
+
+
+def is_named_by_user(obj: object, name: str) -> bool:
+    return name in _names(obj if isinstance(obj, type) else type(obj), of_framework=False)
+
+
+def code_of(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
+    for base in cls.__mro__:
+        # Ray's subclass for an actor has a wrapper for each method, of whichever base.
+        if is_framework(base) != of_framework or "__ray_actor_class__" in vars(base):
+            continue
+        methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
+        if not is_ours(base):  # whose wrappers are around the user's code
+            methods = [inspect.unwrap(method) for method in methods]
+        yield from with_inner_code(methods)
+
+
+def with_inner_code(functions: Iterable[types.FunctionType]) -> list[types.CodeType]:
+    """The code of the functions, and of the lambdas and comprehensions in them."""
+    codes = [function.__code__ for function in functions]
+    for code in codes:
+        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
+    return codes
+
+
+@functools.cache
+def _is_own(cls: type, name: str) -> bool:
+    if name.startswith(("_ckpt", "__")):
+        return False
+    if any(inspect.isfunction(vars(base).get(name)) for base in filter(is_framework, cls.__mro__)):
+        return False  # something has wrapped that method
+    if name in _names(cls, of_framework=True):  # such as `count`, which may be another object's
+        return _assigns(cls, name, of_framework=False) and not _assigns(cls, name, True)
+    # The old stack's functions set attributes on policies and models from outside.
+    return not issubclass(cls, Policy | ModelV2) or is_named_by_user(cls, name)
+
+
+@functools.cache
+def _names(cls: type, of_framework: bool) -> frozenset[str]:
+    names = {name for code in code_of(cls, of_framework) for name in code.co_names}
+    if not of_framework:  # as in `getattr(self, "best", None)`
+        names |= {c for code in code_of(cls, False) for c in code.co_consts if isinstance(c, str)}
+        names |= {name for base in users_classes(cls) for name in class_data(base)}
+    elif issubclass(cls, torch.nn.Module):
+        names |= vars(torch.nn.Module()).keys()
+    return frozenset(names)
+
+
+def _assigns(cls: type, name: str, of_framework: bool) -> bool:
+    if of_framework and issubclass(cls, torch.nn.Module) and name in vars(torch.nn.Module()):
+        return True
+    return any(
+        step.opname == "STORE_ATTR" and step.argval == name
+        for code in code_of(cls, of_framework)
+        if name in code.co_names
+        for step in dis.get_instructions(code)
+    )
+
+
+@functools.cache
+def makes_unseeded_generator(cls: type) -> bool:
+    """As in `np.random.default_rng()`, which no seed of the config reaches."""
+    for code in code_of(cls, of_framework=False):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
+        for load, following in itertools.pairwise(steps):
+            is_called = "CALL" in following.opname and following.arg == 0
+            if load.opname in _LOADS and load.argval in _GENERATORS and is_called:
+                return True
+    return False

@@ -1,0 +1,253 @@
+"""`Run`, the public face of this package."""
+
+import contextlib
+import dataclasses
+import datetime
+import errno
+import inspect
+import json
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from rllib_ckpt import credentials
+from rllib_ckpt.errors import StorageError, UsageError, logger, whole_number
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.catalog.listing import Entry, Mode
+from rllib_ckpt.reading.releases.results import ITERATION, Numbers
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.runs import history, limits, scores, stopping
+from rllib_ckpt.runs.folder import RunFolder
+from rllib_ckpt.runs.job import Job, Plan, job_of
+from rllib_ckpt.runs.retention import Retention
+from rllib_ckpt.runs.training import Results, Training
+from rllib_ckpt.storage import background, job_lock
+from rllib_ckpt.storage.location import CheckpointPath, Location, locate
+
+# A `Path` in a local folder, and a URI below a URI. This package's calls take each of them.
+RunPath = Path | str | Location
+
+_READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
+_MOST_METADATA = 1 << 20  # bytes of JSON, which every listing of the run reads for each checkpoint
+
+# By folder, the job whose `train` is under way. The folder's lock keeps out other processes only.
+_training: dict[str, Job] = {}
+
+
+class Run:
+    """A folder of checkpoints that a job resumes from, saves to and prunes, and their history.
+
+    Args:
+        folder: A local folder or a URI such as `s3://bucket/run`. It need not exist yet.
+        every: How often `train` saves a numbered checkpoint: in iterations, or as a `timedelta`.
+        keep: How many of the newest checkpoints stay, besides those below. None keeps all.
+        best: The metric that tells the best checkpoint, by its path in a result, such as
+            "env_runners/episode_return_mean".
+        mode: Whether its "max" or its "min" is best.
+        keep_best: How many of the best checkpoints stay.
+        keep_every: Each multiple of this many iterations is saved, and stays.
+        on_save: Called as `on_save(path, is_best)` once a numbered checkpoint is whole on disk.
+        metadata: What JSON can hold, for each checkpoint to record.
+    """
+
+    def __init__(
+        self,
+        folder: CheckpointPath,
+        every: int | datetime.timedelta = 10,
+        keep: int | None = None,
+        best: str | None = None,
+        mode: Mode = "max",
+        keep_best: int = 1,
+        keep_every: int | None = None,
+        on_save: Callable[[Any, bool], object] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(every, datetime.timedelta):
+            every = whole_number("every", every, least=1, or_else=", or a timedelta")
+        elif every < datetime.timedelta(0):
+            raise UsageError(f"every must not be negative, and is {every.total_seconds():g} s.")
+        if on_save is not None and not callable(on_save):
+            raise UsageError(f"on_save must be a function of a path and a bool, not {on_save!r}.")
+        retention = Retention(keep, best, mode, keep_best, keep_every)
+        self._folder = RunFolder(locate(folder))
+        self._uri = folder if isinstance(folder, str) else None
+        self._every, self._on_save = every, on_save
+        self._plan = Plan(retention, None if on_save is None else self._announce, _plain(metadata))
+        self._watch: limits.Watch | None = None  # of the saves by hand
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        """A callback may hold it. All that it knows beyond its arguments is in the folder."""
+        folder, retention = self._as_given(self._folder.place), self._plan.retention
+        rest = *dataclasses.astuple(retention), self._on_save, self._plan.metadata
+        return type(self), (folder, self._every, *rest)
+
+    def train(
+        self,
+        algorithm: Algorithm,
+        iterations: int | None = None,
+        stop: Mapping[str, Any] | None = None,
+    ) -> Results:
+        """Resume or start, and give each iteration's result until the run has reached its end.
+
+        That is after `iterations` in all, or when a metric in `stop` is at or above its limit.
+        An iteration is saved once the body of your loop has run, and the last one always, also
+        after a `break`. On SIGTERM, SIGUSR1 or Ctrl-C, it ends the iteration, saves, and raises
+        `SystemExit` with 128 plus the signal's number, or `KeyboardInterrupt`.
+        """
+        ends = limits.parsed(stop)
+        if iterations is not None:
+            last = whole_number("iterations", iterations, least=0, or_else=", or None")
+            ends[ITERATION] = min(last, ends.get(ITERATION, last))
+        job = job_of(algorithm, self._folder, self._plan)
+        results = self._train(job, ends)
+        job.checkpointer.until_stop.callback(_end_loop, weakref.ref(results))
+        return results
+
+    def resume(self, algorithm: Algorithm) -> bool:
+        """Restore the newest good checkpoint. False in an empty run, an error if all are bad."""
+        job, may_write = job_of(algorithm, self._folder, self._plan), True
+        try:
+            self._job_by_hand(algorithm)
+        except StorageError as error:
+            if getattr(error.__cause__, "errno", None) not in _READ_ONLY:
+                raise
+            may_write = False
+        job.is_starting = False
+        return job.resume(may_write)
+
+    def save(self, algorithm: Algorithm, result: Mapping[str, Any] | None = None) -> RunPath:
+        """Save now, whatever `every` is, and prune. `result` is by default the last iteration's."""
+        if result is not None and not isinstance(result, Mapping):
+            raise UsageError(f"result must be what `train()` returned, not {result!r}.")
+        job = self._job_by_hand(algorithm)
+        place = job.save(result)
+        if self._folder.key in _training:  # the loop does the rest
+            return self._as_given(place)
+        if self._on_save is not None:
+            job.checkpointer.writer.wait()
+            job.announce()
+        self._watch = self._watch or self._watching(algorithm, {})
+        self._watch.see(job.checkpointer.outcome.reported())
+        if missing := job.missing_metric(self._watch):
+            raise UsageError(*missing.args, f"The run is saved in {place}")
+        return self._as_given(place)
+
+    @property
+    def checkpoints(self) -> list[RunPath]:
+        """The numbered ones that have all their files and finite weights, the oldest first."""
+        usable = [e for e in self._entries() if e.is_usable and not e.is_resume_point]
+        return [self._as_given(entry.place) for entry in usable]
+
+    @property
+    def latest(self) -> RunPath | None:
+        """The run's newest checkpoint that matches its checksums.
+
+        Inside the loop over `train` that is a numbered one, since the resume point is soon gone.
+        """
+        entries, is_rolling = self._own_entries(), self._folder.key in _training
+        return self._first_good(e for e in entries[::-1] if not (is_rolling and e.is_resume_point))
+
+    @property
+    def best(self) -> RunPath | None:
+        """The best one that matches its checksums, by `best` or else by what the run was given."""
+        return self._first_good(scores.ranked(self._own_entries(), self._plan.retention))
+
+    @property
+    def history(self) -> list[Numbers]:
+        """For each iteration over all jobs, its finite numbers by their paths in the result."""
+        job = _training.get(self._folder.key)
+        return job.rows() if job else list(history.read(self._folder.place))
+
+    def _train(self, job: Job, ends: Numbers) -> Results:
+        with stopping.listening() as stop, self._alone(job):
+            job.use(self._plan)
+            job.start()
+            watch = self._watching(job.algorithm, ends)
+            yield from Training(job, self._every, ends, watch, stop).results()
+
+    def _watching(self, algorithm: Algorithm, ends: Numbers) -> limits.Watch:
+        names = dict.fromkeys(ends, ("stop", 0))
+        if best := self._plan.retention.best:  # the user may add it only where it is saved
+            names[best] = "best", self._every if isinstance(self._every, int) else 0
+        return limits.Watch(names, algorithm.config)
+
+    @contextlib.contextmanager
+    def _alone(self, job: Job) -> Iterator[None]:
+        self._refuse_second(job)
+        with job_lock.held(self._folder.place):
+            _training[self._folder.key] = job
+            try:
+                yield
+            finally:
+                if _training.get(self._folder.key) is job:
+                    del _training[self._folder.key]
+
+    def _job_by_hand(self, algorithm: Algorithm) -> Job:
+        """A loop of the user's has no end that we see, so the lock lasts as the Algorithm does."""
+        job = job_of(algorithm, self._folder, self._plan)
+        self._refuse_second(job)
+        if self._folder.key not in _training:  # a call from inside a loop follows the loop's plan
+            job.use(self._plan)
+        job.checkpointer.until_stop.enter_context(job_lock.held(self._folder.place))
+        return job
+
+    def _refuse_second(self, job: Job) -> None:
+        self._folder.refuse_file()
+        if _training.get(self._folder.key, job) is not job:
+            raise UsageError(
+                f"Another job is running in {self._folder.place}: a loop over `train` in this "
+                "process. Let it end, or use another folder."
+            )
+
+    def _announce(self, place: Location, is_best: bool) -> None:
+        if self._on_save is not None:
+            self._on_save(self._as_given(place), is_best)
+
+    def _entries(self) -> list[Entry]:
+        background.join_all()
+        return self._folder.entries()
+
+    def _own_entries(self) -> list[Entry]:
+        """All of a folder that no `Run` has written to."""
+        return self._folder.own(entries := self._entries()) or entries
+
+    def _first_good(self, entries: Iterable[Entry]) -> RunPath | None:
+        for entry in entries:
+            if not (faults := newest.faults(entry.place)):
+                return self._as_given(entry.place)
+            logger.warning("%s", faults[0])
+        return None
+
+    def _as_given(self, place: Location) -> RunPath:
+        if place.is_local:
+            return Path(place.path)
+        if self._uri is None:
+            return place
+        parts, below = urlsplit(self._uri), place.path.removeprefix(self._folder.place.path)
+        query = f"?{parts.query}" if parts.query else ""
+        return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}{below}{query}"
+
+
+def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
+    """As it will be read back, and without credentials."""
+
+    def convert(value: Any) -> Any:
+        return value.tolist() if hasattr(value, "tolist") else os.fsdecode(value)
+
+    try:
+        text = json.dumps({**(metadata or {})}, allow_nan=False, default=convert)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"metadata must be a dict of what JSON can hold: {error}") from error
+    if len(text) > _MOST_METADATA:
+        raise UsageError(f"metadata must be at most 1 MB of JSON, and is {len(text):,} bytes.")
+    return credentials.without(json.loads(text))
+
+
+def _end_loop(reference: "weakref.ref[Results]") -> None:
+    """When the Algorithm stops. A loop that the user still holds has not seen its own end."""
+    results = reference()
+    if results is not None and inspect.getgeneratorstate(results) == inspect.GEN_SUSPENDED:
+        results.close()

@@ -1,0 +1,1 @@
+"""Writing a policy in the formats that other programs run."""

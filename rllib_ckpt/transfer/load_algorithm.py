@@ -1,0 +1,169 @@
+"""`load_algorithm`: an Algorithm that trains on from any checkpoint, on this machine."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+from rllib_ckpt.api.enable import enable
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.files.records import fields_of, name_of
+from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.rllib.checkpointer import RestoreRequest
+from rllib_ckpt.rllib.options import Options
+from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.rllib.restore import transaction
+from rllib_ckpt.rllib.settings import MULTI_AGENT
+from rllib_ckpt.serving.networks import refuse_oversized
+from rllib_ckpt.storage.location import CheckpointPath
+from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.transfer.loading import no_data, no_env, policy_change, states
+from rllib_ckpt.transfer.loading.config import build_config
+from rllib_ckpt.transfer.loading.job import HOW_TO_SET, Job, is_rllibs
+from rllib_ckpt.transfer.loading.known_code import Vetting
+from rllib_ckpt.transfer.loading.resources import fit_to_machine
+from rllib_ckpt.transfer.loading.trust import require_known_code
+from rllib_ckpt.transfer.migrating.migrate import migrate
+
+_OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"callback"}
+_ADVICE = "Pass an override for the setting at fault."
+
+
+def load_algorithm(
+    path: CheckpointPath,
+    *,
+    api_stack: Literal["new", "old"] | None = None,
+    trusted: bool = False,
+    **overrides: Any,
+) -> Algorithm:
+    """Build the Algorithm of a checkpoint from Ray 1.4 on, apply `enable` to it, and restore it.
+
+    It asks for no more CPUs, GPUs and custom resources than are free here. The log tells what
+    was changed, what was inferred, and what the checkpoint did not hold.
+
+    Args:
+        path: A checkpoint, a file in one, or a run, trial or experiment folder.
+        api_stack: "new" moves an old-stack checkpoint to the new API stack, and compares the new
+            policy with the old one before it returns. By default a checkpoint stays on its stack.
+        trusted: Import and run the code that the checkpoint names. RLlib's own classes, this
+            package's, and whatever you pass as an override need no trust.
+        **overrides: Config settings, such as `num_env_runners=0`, `lr=1e-4` or `env=MyEnv`, by
+            today's names or older ones. Dicts are merged into the saved ones. Also `algo_class`,
+            and the options of `enable`. `policies` drops the saved ones that it leaves out, and
+            starts new ones fresh. With `env=None` the saved spaces take the env's place.
+            With `input_=None` an offline run does without its data.
+
+    Raises:
+        CheckpointError: A class cannot be imported, the checkpoint is damaged, is TensorFlow's or
+            does not fit the config, the overrides ask for resources that are not there, or the
+            new API stack has no counterpart for the old policy.
+        UsageError: It needs `trusted=True`, or an override that the message names. Or
+            `algo_class` is another algorithm, which cannot resume this one.
+    """
+    names.require(names.FOR_TOOLS)
+    if api_stack not in (None, "new", "old"):
+        raise UsageError(f"api_stack must be 'new' or 'old', not {api_stack!r}.")
+    options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
+    with contextlib.ExitStack() as reading:
+        source = reading.enter_context(newest.opened(path))
+        job = _read(source, overrides, trusted, api_stack)
+        if api_stack == "new" and job.checkpoint.stack == "old":
+            algorithm, proof = migrate(job, options)
+            heading = f"Moved {source} to the new API stack. {proof}"
+        elif api_stack in (None, job.checkpoint.stack):
+            algorithm, heading = _resume(job, options, reading), f"Loaded {source}:"
+        else:
+            raise UsageError(
+                f"{source} is on the new API stack, and cannot move to the old one. "
+                "`rllib_ckpt.warm_start` loads its weights into an old-stack algorithm."
+            )
+    if job.notes:
+        job.log(heading)
+    return algorithm
+
+
+def _read(source: Source, overrides: dict[str, Any], trusted: bool, api_stack: str | None) -> Job:
+    """A migration builds from plain settings, so without trust it rebuilds no object at all."""
+    checkpoint = None
+    if api_stack == "new" and not trusted:
+        checkpoint = eras.read(source, config=overrides)
+    if checkpoint is None or checkpoint.stack == "new":
+        findings = None if trusted else Vetting.of(overrides)
+        checkpoint = eras.read(source, trusted=True, config=overrides, findings=findings)
+    if checkpoint.era == "one module":
+        raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")
+    job = Job(checkpoint, settings.modernise(overrides), trusted)
+    # What an earlier `env=None` or `input_=None` has left in the config.
+    for key, module in [("env", no_env), ("input_", no_data), ("offline_data_class", no_data)]:
+        if name_of(checkpoint.saved_config.get(key)).startswith(f"{module.__name__}."):
+            setting = "env" if module is no_env else "input_"
+            job.overrides.setdefault(setting, None)
+            checkpoint.config[key] = job.overrides.get(key)
+    return job
+
+
+def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) -> Algorithm:
+    source = job.checkpoint.folder.source
+    saved_options = fields_of(job.checkpoint.config.get(KEY))
+    with_buffers = (saved_options | options).get("save_buffer") is not False
+    is_offline = job.checkpoint.config.get("input_", "sampler") != "sampler"
+    advice = f"{_ADVICE} If the data cannot be read: {no_data.ADVICE}" if is_offline else _ADVICE
+    with explained(f"Cannot build the algorithm of {source}", advice):
+        if not job.trusted:
+            require_known_code(job, with_buffers)
+        config = build_config(job)
+        job.checkpoint.require_settings(HOW_TO_SET)
+        refuse_oversized(job.checkpoint)
+        with _refused_on_failure(job, config):
+            fit_to_machine(job, config)
+            algorithm = enable(config, **options).build_algo()
+    overridden = job.overrides.keys() & MULTI_AGENT
+    request = RestoreRequest(overridden=overridden, policy_change=job.policy_change)
+    try:
+        # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
+        problem = f"Cannot restore the algorithm of {source}"
+        with transaction(algorithm, request), reading, explained(problem, _ADVICE):
+            with _refused_on_failure(job, config):
+                if states.can_restore(job):
+                    algorithm.restore(source.origin)
+                else:
+                    algorithm.set_state(states.todays_state(job, algorithm, with_buffers))
+            if job.policy_change.dropped:
+                policy_change.check_dropped(job, algorithm)
+    except BaseException:
+        algorithm.stop()
+        raise
+    if lost := states.not_held(job, algorithm):
+        job.notes.append(f"it does not hold: {'; '.join(lost)}")
+    return algorithm
+
+
+@contextlib.contextmanager
+def _refused_on_failure(job: Job, config: AlgorithmConfig) -> Iterator[None]:
+    """For `algo_class=...` of another algorithm than the saved one. Only close relatives resume.
+
+    One algorithm's settings and state fail in another in ways that name no cause.
+    """
+    try:
+        yield
+    except Exception as error:
+        if "algo_class" not in job.overrides or isinstance(error, UsageError):
+            raise
+        # The user's subclass counts as the nearest of RLlib's algorithms above it.
+        nearest = next(base for base in config.algo_class.__mro__ if is_rllibs(base))
+        if job.checkpoint.algorithm in (None, nearest.__name__):
+            raise
+        # Ours name what does not fit, and RLlib's own checks raise a ValueError.
+        reason = [str(error)] if isinstance(error, CheckpointError | ValueError) else []
+        raise UsageError(
+            f"algo_class={config.algo_class.__name__} cannot resume a checkpoint of "
+            f"{job.checkpoint.algorithm}, whose settings and state do not fit it. To start from "
+            "its weights, build the new algorithm and call "
+            "`rllib_ckpt.warm_start(algorithm, path)`.",
+            *reason,
+        ) from None

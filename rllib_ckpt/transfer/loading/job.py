@@ -1,0 +1,113 @@
+"""What the steps of one `load_algorithm` share."""
+
+import dataclasses
+import types
+from typing import Any
+
+from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
+from rllib_ckpt.reading.files.records import Record, fields_of, name_of
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.checkpointer import PolicyChange
+from rllib_ckpt.rllib.pickling.other_python import instances_in
+
+# From this release on, RLlib's own classes and states are those of the installed one.
+_FIRST_CURRENT = (2, 49)
+_OVERRIDES = {"callbacks_class": "callbacks=...", "policies": "policies={id: PolicySpec(MyPolicy)}"}
+# Keys of a state that hold a setting, and that setting.
+STATE_SETTINGS = {
+    "policy_mapping_fn": "policy_mapping_fn",
+    "eval_policy_mapping_fn": "policy_mapping_fn",
+    "agent_to_module_mapping_fn": "policy_mapping_fn",
+    "is_policy_to_train": "policies_to_train",
+    "should_module_be_updated": "policies_to_train",
+    "current_kl_coeff": "kl_coeff",
+}
+HOW_TO_SET = "overrides such as model={...} (--set KEY=VALUE)"
+
+
+@dataclasses.dataclass
+class Job:
+    checkpoint: Checkpoint  # with the overrides merged into its config
+    overrides: dict[str, Any]  # by today's names
+    trusted: bool = False
+    is_safe_to_unpickle: bool = True  # whether `restore` may read the files
+    notes: list[str] = dataclasses.field(default_factory=list)  # for the log
+    missing: dict[str, list[Record]] = dataclasses.field(default_factory=dict)  # by setting
+    policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
+
+    @property
+    def is_current(self) -> bool:
+        parts = str(self.checkpoint.ray_version).split(".")[:2]
+        release = tuple(int(part) for part in parts if part.isdigit())
+        is_whole = self.checkpoint.era in ("component tree", "policy folders")
+        return is_whole and release >= _FIRST_CURRENT
+
+    @property
+    def is_without_env(self) -> bool:
+        return "env" in self.overrides and self.overrides["env"] is None
+
+    @property
+    def is_without_data(self) -> bool:
+        return "input_" in self.overrides and self.overrides["input_"] is None
+
+    def log(self, heading: str) -> None:
+        logger.info("%s", "\n- ".join(map(printable, [heading, *dict.fromkeys(self.notes)])))
+
+    def refuse_lost(self, lost: list[tuple[str, str]]) -> None:
+        """Each is what the run had and would now lack, and the override that says what to do."""
+        if lost:
+            raise UsageError(
+                f"The run of {self.checkpoint.folder} would not go on as it was:",
+                *(f"{what}: pass {override}." for what, override in dict.fromkeys(lost)),
+            )
+
+    def refuse_missing(self) -> None:
+        """Name each class that a setting needs, with the override that replaces it."""
+        lines = []
+        for key, records in self.missing.items():
+            override = _OVERRIDES.get(key, f"{key.strip('_')}=...")
+            lines.append(f"{self._cause(records)}: pass `{override}` to replace it.")
+        if lines:
+            raise CheckpointError(
+                "The checkpoint needs what cannot be imported or run here:", *lines
+            )
+
+    def _cause(self, records: list[Record]) -> str:
+        reasons = self.checkpoint.folder.findings.missing
+        for record in records:
+            if record.name in reasons:
+                return f"{record.name} ({reasons[record.name]})"
+            if isinstance(code := record.fields.get("__code__"), Record):
+                return f"{record.name} ({reasons.get(code.name)})"
+            for base in record.fields.get("__bases__", ()):
+                if isinstance(base, Record):
+                    return f"{record.name}, a subclass of {self._cause([base])}"
+        return records[0].name
+
+
+def records_in(value: Any) -> list[Record]:
+    """What could not be rebuilt within `value`, even in a closure or a class's methods."""
+    return instances_in(value, Record)
+
+
+def trained_by(function: Any) -> Any:
+    """RLlib makes a function of `policies_to_train`. If that cannot run here, the ids in it."""
+    if not (isinstance(function, Record) and is_rllibs(function)):
+        return function
+    return next((sorted(ids, key=str) for ids in closure_of(function) if type(ids) is set), None)
+
+
+def closure_of(function: object) -> list[Any]:
+    """The values in the closure of a function that is a record."""
+    found: list[Any] = []
+    for cell in fields_of(function).get("__closure__") or ():
+        if isinstance(cell, Record):
+            found += cell.args or ()
+        elif cell != types.CellType():
+            found.append(cell.cell_contents)
+    return found
+
+
+def is_rllibs(value: Any) -> bool:
+    """Whether a class or function, or the name of one, is RLlib's own."""
+    return (value if isinstance(value, str) else name_of(value)).startswith("ray.")

@@ -1,0 +1,125 @@
+"""`policies=...`: which of the saved policies are dropped, and which new ones start fresh."""
+
+import copy
+from collections.abc import Collection
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.files.records import fields_of
+from rllib_ckpt.reading.releases.old_stack import spec_fields
+from rllib_ckpt.rllib import remote
+from rllib_ckpt.rllib.buffers import buffer_saving
+from rllib_ckpt.rllib.checkpointer import PolicyChange
+from rllib_ckpt.rllib.stacks import dropping
+from rllib_ckpt.serving.mapping import agents_mapped_by
+from rllib_ckpt.storage.names import DEFAULT_ID
+from rllib_ckpt.transfer.loading.job import Job, is_rllibs, records_in, trained_by
+
+
+def change_policies(job: Job) -> None:
+    """Make the job's checkpoint and config those of the policies that were asked for."""
+    checkpoint, asked = job.checkpoint, job.overrides["policies"]
+    if not isinstance(asked, dict | set | frozenset | list | tuple) or not asked:
+        raise UsageError(f"policies takes a set of ids or a dict of PolicySpecs, not {asked!r}.")
+    if not isinstance(asked, dict):
+        asked = dict.fromkeys(asked if isinstance(asked, list | tuple) else sorted(asked, key=str))
+    saved = _saved_ids(job)
+    dropped = tuple(i for i in saved if i not in asked)
+    fresh = tuple(i for i in asked if i not in saved)
+    if len(dropped) == len(saved):
+        raise UsageError(
+            f"policies={list(asked)} keeps none of the saved policies {saved}. To give their "
+            "weights to policies of other names, build the new algorithm and call "
+            "`rllib_ckpt.warm_start(algorithm, path)`."
+        )
+    if fresh and saved == [DEFAULT_ID] and checkpoint.stack == "new" and "env" not in job.overrides:
+        raise UsageError(f"policies={list(asked)} needs a multi-agent env. Pass `env=...`.")
+    job.policy_change = PolicyChange(dropped, fresh)
+    checkpoint.modules = {i: each for i, each in checkpoint.modules.items() if i not in dropped}
+    checkpoint.config = _without(checkpoint.config, dropped)
+    checkpoint.config["policies"] = {
+        i: _saved_spec(job, i) if spec is None else spec for i, spec in asked.items()
+    }
+    if dropped:
+        job.notes.append(f"dropped the policies {list(dropped)}")
+    if fresh:
+        job.notes.append(f"the policies {list(fresh)} start fresh")
+    if dropped or fresh:
+        _choose_trained(job, list(asked))
+
+
+def check_dropped(job: Job, algorithm: Algorithm) -> None:
+    """After the restore, which decides on each runner's mapping function."""
+    for name, group in remote.runner_groups(algorithm).items():
+        found = set().union(*remote.on_runners(group, agents_mapped_by).values())
+        for agent, policy_id in sorted(found, key=str):
+            if policy_id in job.policy_change.dropped:
+                place = " in `evaluation_config`" if name == "eval" else ""
+                raise UsageError(
+                    f"The mapping function gives the agent {agent!r} the policy {policy_id!r}, "
+                    f"which `policies` drops. Pass another `policy_mapping_fn`{place}."
+                )
+    if buffer_saving.stored(algorithm) and not dropping.keeps_buffer(algorithm):
+        job.notes.append("the replay buffer starts empty, as its data involves a dropped policy")
+
+
+def _saved_ids(job: Job) -> list[str]:
+    checkpoint = job.checkpoint
+    if checkpoint.stack == "old":  # which may not have saved the weights of all
+        worker = fields_of(checkpoint.state.get("worker"))
+        return list(worker.get("policy_ids", checkpoint.modules))
+    # A module that is no policy, such as a shared encoder or a curiosity model, always stays.
+    policies = checkpoint.saved_config.get("policies") or checkpoint.modules
+    asked = job.overrides["policies"]
+    return list(dict.fromkeys([*policies, *(m for m in checkpoint.modules if m in asked)]))
+
+
+def _saved_spec(job: Job, policy_id: str) -> dict[str, Any]:
+    """For a policy that is given by its id alone."""
+    spec = spec_fields(fields_of(job.checkpoint.saved_config.get("policies")).get(policy_id))
+    return {name: value for name, value in spec.items() if not records_in(value)}
+
+
+def _without(config: dict[str, Any], dropped: Collection[str]) -> dict[str, Any]:
+    """A config or its evaluation overrides, with no setting that names a dropped policy."""
+    config = dict(config)
+    for key in ("policies", "policies_to_train", "algorithm_config_overrides_per_module"):
+        if isinstance(value := config.get(key), dict):
+            config[key] = {i: each for i, each in value.items() if i not in dropped}
+        elif isinstance(value, Collection):
+            config[key] = [i for i in value if i not in dropped]
+    spec = config.get("_rl_module_spec")
+    if isinstance(spec, MultiRLModuleSpec) and isinstance(spec.rl_module_specs, dict):
+        config["_rl_module_spec"] = spec = copy.copy(spec)
+        spec.rl_module_specs = {m: s for m, s in spec.rl_module_specs.items() if m not in dropped}
+    if isinstance(config.get("evaluation_config"), dict):
+        config["evaluation_config"] = _without(config["evaluation_config"], dropped)
+    return config
+
+
+def _choose_trained(job: Job, asked: list[str]) -> None:
+    """Those that were trained and stay, and the fresh ones."""
+    config, change = job.checkpoint.config, job.policy_change
+    if "policies_to_train" in job.overrides:
+        given = job.overrides["policies_to_train"]
+        if isinstance(given, Collection) and (gone := [i for i in given if i in change.dropped]):
+            raise UsageError(f"policies_to_train names {gone[0]!r}, which `policies` drops.")
+        return
+    trained = config.get("policies_to_train")
+    # The old stack's worker has the current choice, and makes a function of a list.
+    chosen = trained_by(fields_of(job.checkpoint.state.get("worker")).get("is_policy_to_train"))
+    if isinstance(chosen, list):
+        trained = [i for i in asked if i in chosen]
+    elif chosen is not None and not records_in(chosen):
+        trained = [i for i in asked if chosen(i, None)] if is_rllibs(chosen) else chosen
+    if isinstance(trained, Collection):
+        trained = list(dict.fromkeys([*trained, *change.fresh]))
+        if not trained:
+            raise UsageError(
+                "`policies` drops every policy that was trained. Pass `policies_to_train=...`."
+            )
+        job.notes.append(f"it trains {trained}")
+    config["policies_to_train"] = job.overrides["policies_to_train"] = trained

@@ -1,0 +1,218 @@
+"""The new stack's module and connectors for an old-stack policy, read off the policy itself.
+
+The old settings do not say it plainly: DQN changes them, and some depend on each other.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+import re
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
+
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.files.records import fields_of, name_of
+from rllib_ckpt.reading.releases import roles
+from rllib_ckpt.rllib.migrated import ClipRewards, FloatObservations
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
+from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
+from rllib_ckpt.transfer.loading.config import make_connectors
+from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.migrating import agents, losses
+from rllib_ckpt.transfer.migrating.agents import Cast
+from rllib_ckpt.transfer.migrating.refusals import refusal
+
+_PER_PART = re.compile(r"^(cnns|one_hot|flatten\.1)\.|^action_model\.post_fc_stack\.")
+# RLlib takes any other by its name in `torch.nn`.
+_ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "silu"}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layer:
+    size: int
+    activation: str
+    conv_filter: list[Any] | None
+    is_in_head: bool
+
+
+def set_modules(job: Job, config: AlgorithmConfig, cast: Cast, policies: dict[str, Policy]) -> None:
+    """One for each old policy, and one for each that starts fresh."""
+    specs = {i: _module_spec(i, policy) for i, policy in policies.items()}
+    for spec in specs.values():
+        spec.model_config |= fields_of(job.overrides.get("_model_config"))
+    if cast.mapping is None:
+        [spec] = specs.values()
+        config.rl_module(model_config=spec.model_config)
+        if spec.catalog_class:
+            config.rl_module(rl_module_spec=RLModuleSpec(catalog_class=spec.catalog_class))
+        return
+    like_the_first = next(iter(specs.values()))
+    for module_id in job.policy_change.fresh:
+        specs[module_id] = RLModuleSpec(**vars(like_the_first))
+    for module_id, module in job.checkpoint.modules.items():
+        if module_id not in policies:
+            specs[module_id] = _scripted(module_id, module.cls)
+        specs[module_id].observation_space = as_seen(job, module.observation_space)
+        specs[module_id].action_space = module.action_space
+    trained = agents.trained_ids(job, cast)
+    if trained is None and len(policies) < len(job.checkpoint.modules):
+        trained = [*policies, *job.policy_change.fresh]
+    config.multi_agent(
+        policies={
+            i: PolicySpec(None, specs[i].observation_space, specs[i].action_space)
+            for i in cast.module_ids
+        },
+        policy_mapping_fn=cast.mapping,
+        policies_to_train=trained,
+    )
+    config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs))
+
+
+def shapes_of(policy: Policy) -> roles.Shapes:
+    return {name: tuple(value.shape) for name, value in policy.model.state_dict().items()}
+
+
+def _module_spec(policy_id: str, policy: Policy) -> RLModuleSpec:
+    shapes, subject = shapes_of(policy), f"Policy {policy_id}"
+    paths = roles.paths_of(shapes)
+    actor = paths.get("actor", {})
+    if any(map(_PER_PART.search, shapes)):
+        raise refusal(subject, "one network for each part of its observation")
+    if "0" not in actor:
+        raise refusal(subject, "no hidden layer")
+    if "output" not in actor:
+        raise refusal(subject, "no linear output layer (no_final_linear)")
+    model = _encoder_and_head(_hidden_layers(policy.model, actor))
+    if "lstm" in actor:
+        model["use_lstm"], model["lstm_cell_size"] = True, policy.model.lstm.hidden_size
+        model["max_seq_len"] = policy.config["model"]["max_seq_len"]
+    if "critic" in paths:
+        model["vf_share_layers"] = paths["critic"].get("0") == actor["0"]
+    if not isinstance(policy.action_space, spaces.Discrete | spaces.MultiDiscrete):
+        model["free_log_std"] = any(name.endswith(".log_std") for name in shapes)
+        model["log_std_clip_param"] = math.inf  # the old stack does not clip it
+    if "log_alpha" not in shapes or "conv_filters" in model:
+        return RLModuleSpec(model_config=model)
+    if "q" not in paths:
+        raise refusal(subject, "a critic with one network for each part of its input")
+    critic = _hidden_layers(policy.model, paths["q"])
+    model["critic_hiddens"] = [layer.size for layer in critic]
+    model["critic_activation"] = critic[0].activation
+    return RLModuleSpec(model_config=model, catalog_class=OldStackSACCatalog)
+
+
+def _hidden_layers(model: torch.nn.Module, path: dict[str, str]) -> list[_Layer]:
+    return [_layer(model, name) for place, name in path.items() if place.isdigit()]
+
+
+def _layer(model: torch.nn.Module, name: str) -> _Layer:
+    """Each lies in a Sequential, after its padding and before its activation."""
+    layer: Any = model.get_submodule(name)
+    block = list(model.get_submodule(name.rpartition(".")[0]).children())
+    activation = "linear" if block[-1] is layer else type(block[-1]).__name__
+    size, conv_filter = len(layer.weight), None
+    if isinstance(layer, torch.nn.Conv2d):
+        padding = "valid" if block[0] is layer else "same"
+        conv_filter = [size, list(layer.kernel_size), list(layer.stride), padding]
+    is_in_head = name.startswith("advantage_module.")
+    return _Layer(size, _ACTIVATIONS.get(activation, activation), conv_filter, is_in_head)
+
+
+def _encoder_and_head(layers: list[_Layer]) -> dict[str, Any]:
+    """A new encoder has one kind of layer and one activation. The head takes what follows."""
+
+    def kind(layer: _Layer) -> tuple[bool, str, bool]:
+        return layer.conv_filter is None, layer.activation, layer.is_in_head
+
+    first = layers[0]
+    encoder = list(itertools.takewhile(lambda layer: kind(layer) == kind(first), layers))
+    model: dict[str, Any] = {}
+    if first.conv_filter:
+        model["conv_filters"] = [layer.conv_filter for layer in encoder]
+        model["conv_activation"] = first.activation
+    else:
+        model["fcnet_hiddens"] = [layer.size for layer in encoder]
+        model["fcnet_activation"] = first.activation
+    if head := layers[len(encoder) :]:
+        model["head_fcnet_hiddens"] = [layer.size for layer in head]
+        model["head_fcnet_activation"] = head[0].activation
+    return model
+
+
+def _scripted(policy_id: str, cls: object) -> RLModuleSpec:
+    name = cls if isinstance(cls, str) else name_of(cls)
+    if not name.startswith("ray.") or not name.endswith(".RandomPolicy"):
+        raise refusal(f"Policy {policy_id}", f"the class {name}, without a network")
+    return RLModuleSpec(RandomRLModule)
+
+
+def set_connectors(job: Job, config: AlgorithmConfig, cast: Cast) -> None:
+    modules, many = job.checkpoint.modules.values(), {"multi_agent": cast.mapping is not None}
+    shaping: list[tuple] = []
+    if _needs_flattening(job):
+        if any(_is_image(module.observation_space) for module in modules):
+            raise refusal("The run", "policies that take images beside others that take no Box")
+        # In later releases it is a partial, which a checkpoint could not name.
+        flatten = getattr(FlattenObservations, "func", FlattenObservations)
+        shaping = [(flatten, (), many)]
+    elif any(module.observation_space.dtype.kind != "f" for module in modules):
+        shaping = [(FloatObservations, (), {})]
+    filtering: list[tuple] = []
+    asked, has_filter = job.overrides.get("observation_filter"), any(m.filter for m in modules)
+    if asked and has_filter == (asked == "NoFilter"):
+        raise UsageError("The weights were trained with the saved observation_filter, so leave it.")
+    if saved := next((module.filter for module in modules if module.filter), None):
+        options = {"de_mean_to_zero": saved.demean, "de_std_to_one": saved.destd}
+        filtering = [(MeanStdFilter, (), many | options | {"clip_by_value": saved.clip or np.inf})]
+    # The old filter came after the preprocessor, which leaves a Box as it is.
+    are_boxes = all(isinstance(module.observation_space, spaces.Box) for module in modules)
+    recipes = filtering + shaping if are_boxes else shaping + filtering
+    if recipes:
+        config.env_runners(env_to_module_connector=functools.partial(make_connectors, recipes))
+
+
+def set_clipping(job: Job, config: AlgorithmConfig) -> None:
+    """The new stack has `clip_rewards` among its settings, and ignores it."""
+    found = {losses.clipping(job, each) for each in job.checkpoint.modules.values() if each.weights}
+    if found == {False}:
+        return
+    obstacles = {
+        "differs between its policies": len(found) > 1,
+        "cannot be applied to the sums of n_step > 1": getattr(config, "n_step", 1) != 1,
+        "cannot be joined with your learner_connector": config["_learner_connector"],
+    }
+    advice = "`clip_rewards=False` (--set clip_rewards=false), with an env that clips them"
+    job.refuse_lost([(f"clip_rewards {why}", advice) for why, holds in obstacles.items() if holds])
+    limit = None if (clipping := found.pop()) == "sign" else clipping
+    recipes = [(ClipRewards, (), {"limit": limit})]
+    config["_learner_connector"] = functools.partial(make_connectors, recipes)
+
+
+def as_seen(job: Job, space: Space) -> Space:
+    """By a module, after the connectors."""
+    if _needs_flattening(job):
+        return spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),), np.float32)
+    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
+
+
+def _is_float_vector(space: Space) -> bool:
+    is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+    return is_vector and np.issubdtype(space.dtype, np.floating)
+
+
+def _is_image(space: Space) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) == 3
+
+
+def _needs_flattening(job: Job) -> bool:
+    """A default module takes a vector of floats or an image."""
+    found = [module.observation_space for module in job.checkpoint.modules.values()]
+    return not all(_is_float_vector(space) or _is_image(space) for space in found)

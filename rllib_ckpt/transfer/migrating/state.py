@@ -1,0 +1,258 @@
+"""Giving a new-stack Algorithm what an old-stack checkpoint has learned."""
+
+import dataclasses
+from collections.abc import Hashable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.releases import eras, roles
+from rllib_ckpt.reading.releases.view import Module
+from rllib_ckpt.rllib import remote
+from rllib_ckpt.rllib.learner import between_updates, follow_schedules
+from rllib_ckpt.rllib.networks import learned_attributes
+from rllib_ckpt.rllib.ray_internals import versions
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
+from rllib_ckpt.rllib.runners.own_state import restore_envs
+from rllib_ckpt.serving.extras import learned_by_policy
+from rllib_ckpt.serving.normalizing import sampling_runners
+from rllib_ckpt.state import optimizers
+from rllib_ckpt.state.convert import copy_of, to_torch
+from rllib_ckpt.transfer.loading import states, trust
+from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.migrating import models
+from rllib_ckpt.transfer.migrating.agents import Cast
+from rllib_ckpt.transfer.migrating.refusals import refusal
+from rllib_ckpt.transfer.warm import flattening, transplant
+from rllib_ckpt.transfer.warm.filters import reordered
+
+_TEMPERATURE = "log_alpha"  # a weight on the old stack, and the Learner's on the new
+_SAMPLED, _TRAINED = "num_env_steps_sampled", "num_env_steps_trained"
+
+
+@dataclasses.dataclass
+class _Optimized:
+    """One parameter's part of an optimizer's state."""
+
+    moments: dict[str, Any]
+    group: dict[str, Any]
+
+
+@dataclasses.dataclass
+class _ForLearner:
+    """Of one module."""
+
+    optimized: dict[str, _Optimized]  # by the new names
+    coefficients: dict[str, float]  # by the Learner's attribute, which is a dict by module
+
+
+def carry(
+    job: Job,
+    algorithm: Algorithm,
+    cast: Cast,
+    policies: dict[str, Policy],
+    filter_by_agent: dict[Hashable, str],
+) -> None:
+    modules, builds = job.checkpoint.modules, transplant.builds(algorithm)
+    input_orders = {i: _input_order(modules[i], cast, i) for i in policies}
+    filters = {
+        agent: reordered(saved, input_orders[i])
+        for agent, i in filter_by_agent.items()
+        if (saved := modules[i].filter)
+    }
+    networks, for_learners = transplant.Transplant({}, filters), {}
+    for policy_id, policy in policies.items():
+        found = _matches(policy_id, policy, builds[policy_id].shapes, input_orders[policy_id])
+        learned = learned_by_policy(modules[policy_id])
+        networks.weights[policy_id] = _converted(policy.model.state_dict(), found)
+        if "target_model" in learned:
+            networks.target_weights[policy_id] = _converted(learned["target_model"], found)
+        for_learners[policy_id] = _ForLearner(
+            _optimized(policy_id, modules[policy_id], policy, found),
+            _coefficients(job, policy_id, learned),
+        )
+    transplant.apply(algorithm, networks)
+    _set_counters(job, algorithm)
+    _carry_envs(job, algorithm)
+    counters = job.checkpoint.counters
+    remote.on_learners(
+        algorithm.learner_group, partial(_put, saved=for_learners, counters=counters)
+    )
+
+
+def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> list[str]:
+    """For the log."""
+    modules, lost = [job.checkpoint.modules[i] for i in policies], []
+    if algorithm.local_replay_buffer is not None:
+        lost.append("the replay buffer (it starts empty)")
+    if not any(module.optimizers for module in modules):
+        lost.append("optimizer state, which was not saved")
+    has_targets = any(hasattr(policy, "target_model") for policy in policies.values())
+    if has_targets and not all("target_model" in learned_by_policy(each) for each in modules):
+        lost.append("target networks, which were not saved (they start as copies)")
+    if algorithm.config.get("use_kl_loss") and not all(
+        _saved_kl(job, i) is not None for i in policies
+    ):
+        lost.append("the KL coefficient, which was not saved (it is the config's)")
+    if job.checkpoint.extras:
+        lost.append("the attributes of classes that were written for the old stack")
+    return [*lost, "random number generators and episodes under way"]
+
+
+def _carry_envs(job: Job, algorithm: Algorithm) -> None:
+    """What they and their wrappers have learned, such as the statistics of observations."""
+    if (
+        not job.checkpoint.extras
+        or job.is_without_env
+        or not (saved := sampling_runners(job.checkpoint))
+    ):
+        return
+    for name, group in remote.runner_groups(algorithm).items():
+        theirs = list(job.checkpoint.extras["runners"].get(name, {}).values())
+        theirs = [each for each in (saved if name == "train" else theirs) if "wrappers" in each]
+        shares = [_of_envs(each) for each in theirs]
+        trust.require_known_code_in(job, shares, "the state of its envs", has_settings=False)
+        answers = remote.on_runners(group, partial(_put_envs, shares=shares)) if shares else {}
+        if problem := next(filter(None, answers.values()), None):
+            raise CheckpointError(problem)
+
+
+def _of_envs(runner: schema.Runner) -> Any:
+    packed, kinds = runner["state"]
+    return {"wrappers": runner["wrappers"], "state": ({"envs": packed["envs"]}, kinds)}
+
+
+def _put_envs(runner: EnvRunner, shares: list[schema.Runner]) -> str | None:
+    return restore_envs(runner, shares[max(runner.worker_index - 1, 0) % len(shares)])[-1]
+
+
+def _input_order(module: Module, cast: Cast, policy_id: str) -> np.ndarray | None:
+    seen = [each for a, each in cast.played.items() if policy_id in cast.playing.get(a, ())]
+    return flattening.old_positions(module.observation_space, seen[0][0][0] if seen else None)
+
+
+def _matches(
+    policy_id: str, policy: Policy, shapes: roles.Shapes, inputs: np.ndarray | None
+) -> dict[str, roles.Match]:
+    found = roles.matches(shapes, models.shapes_of(policy), inputs)
+    for name, shape in shapes.items():
+        if name not in found or found[name].shape != shape:
+            raise refusal(f"Policy {policy_id}", f"layers that do not give {name} {list(shape)}")
+    return found
+
+
+def _converted(weights: dict[str, Any], found: dict[str, roles.Match]) -> transplant.Weights:
+    return {name: match.convert(to_torch(weights[match.source])) for name, match in found.items()}
+
+
+def _optimized(
+    policy_id: str, module: Module, policy: Policy, found: dict[str, roles.Match]
+) -> dict[str, _Optimized]:
+    """A saved optimizer knows its parameters by position. The rebuilt policy's tells the names."""
+    names = {id(parameter): name for name, parameter in policy.model.named_parameters()}
+    found = found | {_TEMPERATURE: roles.Match(_TEMPERATURE, (1,))}
+    optimized = {}
+    for saved, live in zip(module.optimizers.values(), policy._optimizers, strict=False):
+        parameters = [each for group in live.param_groups for each in group["params"]]
+        states.check_optimizer(saved, states.parameter_shapes(live), policy_id)
+        places = [(group, index) for group in saved["param_groups"] for index in group["params"]]
+        for parameter, (group, index) in zip(parameters, places, strict=True):
+            moments = to_torch(saved["state"].get(index, {}))
+            for name, match in found.items():
+                if match.source == names.get(id(parameter)):
+                    converted = _converted_moments(moments, parameter.shape, match)
+                    optimized[name] = _Optimized(converted, group)
+    return optimized
+
+
+def _converted_moments(
+    moments: dict[str, Any], shape: roles.Shape, match: roles.Match
+) -> dict[str, Any]:
+    return {
+        key: match.convert(value) if getattr(value, "shape", None) == shape else value
+        for key, value in moments.items()
+    }
+
+
+def _coefficients(job: Job, policy_id: str, learned: dict[str, Any]) -> dict[str, float]:
+    module = job.checkpoint.modules[policy_id]
+    # The Learner's attribute, the setting from which it starts, and the saved value.
+    rows = [
+        ("curr_kl_coeffs_per_module", "kl_coeff", _saved_kl(job, policy_id)),
+        ("curr_log_alpha", "initial_alpha", module.weights.get(_TEMPERATURE)),
+        (
+            "moving_avg_sqd_adv_norms_per_module",
+            "moving_average_sqd_adv_norm_start",
+            learned.get("_moving_average_sqd_adv_norm"),
+        ),
+    ]
+    return {
+        attribute: np.asarray(value).item()
+        for attribute, setting, value in rows
+        if value is not None and setting not in job.overrides
+    }
+
+
+def _saved_kl(job: Job, policy_id: str) -> float | None:
+    """Ray 1.x has it only among the last training statistics."""
+    last_used = eras.learner_stats(job.checkpoint, policy_id).get("cur_kl_coeff")
+    return job.checkpoint.modules[policy_id].state.get("current_kl_coeff", last_used)
+
+
+def _set_counters(job: Job, algorithm: Algorithm) -> None:
+    counters, config = job.checkpoint.counters, algorithm.config
+    sampled = counters.get(_SAMPLED, 0)
+    sums: dict[tuple[str, ...], int] = {}
+    sums["learners", "__all_modules__", f"{_TRAINED}_lifetime"] = counters.get(_TRAINED, 0)
+    if not config.is_online:
+        sums[f"{_SAMPLED}_lifetime",] = sampled
+    else:
+        sums["env_runners", f"{_SAMPLED}_lifetime"] = sampled
+    if config.is_online and not config.is_multi_agent:
+        sums["env_runners", "num_agent_steps_sampled_lifetime", "default_agent"] = sampled
+    algorithm.set_state(
+        {
+            "metrics_logger": {"stats": states.as_lifetime_metrics(sums)},
+            "training_iteration": job.checkpoint.iteration or 0,
+            "env_runner": {f"{_SAMPLED}_lifetime": sampled},
+        }
+    )
+
+
+def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, int]) -> None:
+    """This runs in the Learner's process."""
+    optimized: dict[int, _Optimized] = {}  # by the parameter's id
+    with between_updates(learner):
+        for module_id, each in saved.items():
+            parameters = dict(transplant.networks(learner)[module_id].named_parameters())
+            if hasattr(learner, "curr_log_alpha"):
+                parameters[_TEMPERATURE] = learner.curr_log_alpha[module_id]
+            optimized |= {id(parameters[name]): state for name, state in each.optimized.items()}
+            for attribute, value in each.coefficients.items():
+                if hasattr(learner, attribute):
+                    getattr(learner, attribute)[module_id].data.fill_(value)
+            target_updated = counters.get("last_target_update_ts", 0)
+            if hasattr(learner, "last_update_ts_by_mid"):
+                learner.last_update_ts_by_mid[module_id] = target_updated
+            elif "last_update_ts_by_mid" in learned_attributes.in_metrics(learner):
+                versions.set_target_updates(learner, {module_id: target_updated})
+        for name, optimizer in learner._named_optimizers.items():
+            _load(optimizer, name, optimized)
+        follow_schedules(learner, counters.get(_SAMPLED, 0))
+
+
+def _load(optimizer: torch.optim.Optimizer, name: str, optimized: dict[int, _Optimized]) -> None:
+    state = optimizer.state_dict()
+    for group, live in zip(state["param_groups"], optimizer.param_groups, strict=True):
+        for index, parameter in zip(group["params"], live["params"], strict=True):
+            if (saved := optimized.get(id(parameter))) is None:
+                continue
+            group |= {k: copy_of(v) for k, v in saved.group.items() if k not in ("params", "lr")}
+            if saved.moments:
+                state["state"][index] = copy_of(saved.moments)
+    optimizers.retype(optimizer, state)
+    optimizers.load_optimizer(optimizer, state, name)
