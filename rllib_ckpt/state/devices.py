@@ -13,7 +13,8 @@ from torch.optim.optimizer import _get_capturable_supported_devices
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.state.reach import attributes, reachable, replace
+from rllib_ckpt.state.reach import reachable, replace
+from rllib_ckpt.state.tree import own_dict
 
 T = TypeVar("T")
 Device = str | int | torch.device
@@ -230,7 +231,7 @@ def _remembered(name: str, value: Any, device: torch.device) -> Any:
 
 def _fix_after_move(obj: Any, device: torch.device) -> None:
     """What an object needs besides new values."""
-    kind, fields = type(obj), attributes(obj)
+    kind, fields = type(obj), own_dict(obj)
     if fields is None:
         return
     if issubclass(kind, torch.nn.RNNBase):

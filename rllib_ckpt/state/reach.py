@@ -15,6 +15,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from rllib_ckpt.state.tree import children, own_dict
+from rllib_ckpt.state.tree import own_dict as attributes  # noqa: F401 (forwards)
+
 # Values that hold nothing, and things that belong to the process rather than to an agent.
 _ATOMS = (str, bytes, int, float, np.generic, enum.Enum, type(None))
 _NOT_ENTERED = (*_ATOMS, type, types.ModuleType, types.FunctionType, logging.Logger)
@@ -57,18 +60,10 @@ def replace(root: Any, holders: list[Named], change: Callable[[str, Any], Any]) 
     return new("", root)
 
 
-def attributes(obj: Any) -> dict[str, Any] | None:
-    """The object's own `__dict__`, if it has one."""
-    try:
-        return object.__getattribute__(obj, "__dict__")
-    except AttributeError:
-        return None
-
-
 def _held(name: str, obj: Any) -> Iterator[Named]:
     kind = type(obj)
     if issubclass(kind, dict):
-        for key, value in dict.copy(obj).items():  # another thread may be adding to it
+        for key, value in children(dict.copy(obj)) or ():  # a subclass's `items` is not run
             yield "", key
             yield _name(key), value
     elif issubclass(kind, list | tuple | deque | set | frozenset):
@@ -82,7 +77,7 @@ def _held(name: str, obj: Any) -> Iterator[Named]:
         yield "", (obj.func, obj.args, obj.keywords)
     elif issubclass(kind, torch.jit.ScriptModule):
         yield from _scripted_tensors(obj)
-    yield "", attributes(obj)
+    yield "", own_dict(obj)
     yield from ((slot.__name__, value) for slot, value in _slots(obj))
 
 

@@ -1,26 +1,33 @@
-"""The one traversal of nested state.
+"""What a value holds: the one step into it, `children`, and the walks of nested state.
 
 dm-tree cannot serve: it sorts dict keys, so it fails on the mixed int and str keys of real
 optimizers, and it drops a deque's `maxlen`.
 """
 
+import contextlib
 import copy
+import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+
+import numpy as np
 
 Path = tuple[Any, ...]
 
 PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, deque)
+_ABSENT = object()
 
 
 def path_text(path: Path) -> str:
     return "/".join(map(str, path))
 
 
-def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
-    """A container's keys and values as they are now, or None for a leaf.
+def children(node: Any, objects: bool = False) -> Iterable[tuple[Any, Any]] | None:
+    """Returns a container's keys and values as they are now, or None for a leaf.
+
+    With `objects`, any other object that has a `__dict__` gives the items of that.
 
     Another thread may add to it during a walk, and even while its pairs are listed, since making
     one can start a collection. It cannot while a plain container is copied.
@@ -31,7 +38,7 @@ def children(node: Any) -> Iterable[tuple[Any, Any]] | None:
         return list(node.items())
     if isinstance(node, _SEQUENCES):
         return enumerate(list(node))
-    return None
+    return children(own_dict(node)) if objects else None
 
 
 def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
@@ -43,7 +50,7 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 
 def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
-    """`node` with `function(path, leaf)` for each leaf, in new containers of the same types.
+    """Returns `node` with `function(path, leaf)` for each leaf, in new, like containers.
 
     `PLAIN` values inside a container, which are most of a state, stay without a call.
     """
@@ -59,8 +66,37 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
     return rebuilt
 
 
+def is_plain_data(value: Any, most: int | None = None) -> bool:
+    """Tells whether `value` is only numbers, texts and arrays, also in containers.
+
+    With `most` it must be small too: three levels deep, with no more items in any part.
+    """
+    if most is not None:
+        return _is_small(value, most, levels=3)
+    kinds = {type(leaf) for _, leaf in leaves(value)} - PLAIN
+    return all(issubclass(kind, np.ndarray | np.generic) for kind in kinds)
+
+
+def _is_small(value: Any, most: int, levels: int) -> bool:
+    if type(value) in (list, tuple, dict):
+        if not levels or len(value) > most:
+            return False
+        return all(_is_small(x, most, levels - 1) for pair in children(value) or () for x in pair)
+    if type(value) is np.ndarray:
+        return value.size <= most and value.dtype.kind in "biuf"
+    return type(value) in PLAIN or isinstance(value, np.number | np.bool_)
+
+
+def own_dict(obj: Any) -> dict[str, Any] | None:
+    """Returns the object's very `__dict__`, if it has one. None of its code runs."""
+    try:
+        return object.__getattribute__(obj, "__dict__")
+    except AttributeError:
+        return None
+
+
 def attributes(obj: Any) -> dict[str, Any]:
-    """An object's own attributes, slots included."""
+    """Returns an object's own attributes, slots included."""
     found = dict(getattr(obj, "__dict__", {}))
     for name in slot_names(type(obj)):
         if hasattr(obj, name):
@@ -74,4 +110,39 @@ def slot_names(cls: type) -> list[str]:
         slots = vars(base).get("__slots__", ())
         names += [slots] if isinstance(slots, str) else slots
     # A class may list as a slot a name that it then defines as a property.
-    return [n for n in names if type(getattr(cls, n, None)).__name__ == "member_descriptor"]
+    return [n for n in names if isinstance(getattr(cls, n, None), types.MemberDescriptorType)]
+
+
+@contextlib.contextmanager
+def preserved(holder: Any, /, *names: str, **given: object) -> Iterator[None]:
+    """Sets `given` for the block. Afterwards those and `names` are as they were, or absent again.
+
+    They are the items of a dict, or the attributes of any other object.
+    """
+    with contextlib.ExitStack() as stack:
+        for name in (*names, *given):
+            stack.callback(_put, holder, name, _own(holder, name))
+        for name, value in given.items():
+            _put(holder, name, value)
+        yield
+
+
+def _own(holder: Any, name: str) -> object:
+    if isinstance(holder, dict):
+        return holder.get(name, _ABSENT)
+    if hasattr(getattr(type(holder), name, None), "__set__"):  # a property or a slot
+        return getattr(holder, name, _ABSENT)
+    return vars(holder).get(name, _ABSENT)
+
+
+def _put(holder: Any, name: str, value: object) -> None:
+    if isinstance(holder, dict):
+        if value is _ABSENT:
+            holder.pop(name, None)
+        else:
+            holder[name] = value
+    elif value is not _ABSENT:
+        setattr(holder, name, value)
+    else:
+        with contextlib.suppress(AttributeError):
+            delattr(holder, name)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 
 from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
 from rllib_ckpt.state.convert import sharing_memory, unpack
+from rllib_ckpt.state.digests import digest_of  # noqa: F401 (forwards)
 
 ADVICE = "Build it with the model settings and spaces that it was saved with."
 _COMPILED = "_orig_mod"
@@ -129,13 +129,6 @@ def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:
         for key, value in weights.items()
         if hasattr(value, "dtype") and not (str(value.dtype).endswith("float32") and value.ndim)
     }
-
-
-def digest_of(tensor: torch.Tensor) -> bytes:
-    flat = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().reshape(-1)
-    if flat.stride(0) != 1:  # such as a column, even of one row
-        flat = flat.clone(memory_format=torch.contiguous_format)
-    return xxhash.xxh3_128_digest(flat.view(torch.uint8).numpy().data)
 
 
 def note_placeholders(network: object) -> None:
