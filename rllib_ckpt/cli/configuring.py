@@ -20,25 +20,31 @@ from rllib_ckpt.api.enable import enable
 from rllib_ckpt.cli.dialect import BadSetting, put
 from rllib_ckpt.cli.runfile import checked, nearest
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.releases.settings import RENAMED, is_deprecated, modernise_buffer
+from rllib_ckpt.reading.releases.settings import (
+    REMOVED,
+    RENAMED,
+    SPELLED,
+    Removed,
+    is_deprecated,
+    modernise_buffer,
+)
 from rllib_ckpt.rllib import classes
 
 # Checkpoints refer to these two by their names here.
 from rllib_ckpt.rllib.optimizing import LearnerWithOptimizer, PolicyWithOptimizer
 from rllib_ckpt.rllib.ray_internals import compat
 
-_ALIASES = {"lambda_": "lambda", "input_": "input", "framework_str": "framework"}
-_ALIASES |= {f"_{name}": name for name in ("model_config", "train_batch_size_per_learner")}
-_TIME_LIMIT = "Limit the episodes in the env, as `env_config: {max_episode_steps: 200}` does."
-# Settings that are gone without a trace in the config, and what to do instead.
-_REMOVED = {"horizon": _TIME_LIMIT, "soft_horizon": "Remove it.", "no_done_at_end": "Remove it."}
-_REMOVED["vf_share_layers"] = "Give it under `model`, or under `model_config` on the new stack."
 # How RLlib's config refuses a value.
 _REFUSALS = ValueError, TypeError, AttributeError, AssertionError, NotImplementedError
 _ONE_OPTIMIZER = ("PPO", "DQN", "APPO", "IMPALA", "BC", "MARWIL")
+_BUFFER_KEYS = """
+    prioritized_replay_alpha prioritized_replay_beta prioritized_replay_eps storage_unit
+    replay_mode replay_sequence_length replay_burn_in worker_side_prioritization
+""".split()  # noqa: SIM905
 
 
 def build(run: dict[str, Any], path: str) -> Any:
+    """Returns the enabled and validated config of a run that `runfile.read` has read."""
     sys.path.insert(0, os.getcwd())  # the file is the user's, and may name their code anywhere
     new = run["api_stack"] == "new"
     if not hasattr(classes, run["algorithm"]):
@@ -70,6 +76,7 @@ def build(run: dict[str, Any], path: str) -> Any:
 
 
 def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> dict[str, Any]:
+    """Returns the `given` settings by today's names, and refuses any that would be ignored."""
     given, defaults = _renamed(given, config, prefix), _defaults(config)
     if (
         isinstance(given.get("replay_buffer_config", {}), dict)
@@ -77,8 +84,8 @@ def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> di
     ):
         modernise_buffer(given)
     for key in given.keys() - defaults.keys():
-        if key in _REMOVED or key in vars(config):
-            advice = _REMOVED.get(key, "Remove it.")
+        if key in REMOVED or key in vars(config):
+            advice = REMOVED.get(key, Removed()).advice
             raise BadSetting(prefix + key, f"RLlib no longer has this setting. {advice}")
     defaults = {k: v for k, v in defaults.items() if not k.startswith("_") or k in given}
     defaults |= {"lambda_": defaults["lambda"]} if "lambda" in defaults else {}
@@ -113,30 +120,24 @@ def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> di
 
 
 def _defaults(config: AlgorithmConfig) -> dict[str, Any]:
-    defaults = {_ALIASES.get(key, key): value for key, value in vars(config).items()}
+    defaults = {SPELLED.get(key, key): value for key, value in vars(config).items()}
     return {key: value for key, value in defaults.items() if not is_deprecated(value)}
 
 
 def _renamed(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> dict[str, Any]:
-    """With today's names for those of earlier releases."""
+    """Gives the settings of earlier releases today's names, and refuses two that disagree."""
     defaults, given = _defaults(config), dict(given)
     if isinstance(given.get("multiagent"), dict):
         given |= given.pop("multiagent")
     for old in [key for key in given if key in RENAMED and key not in defaults]:
-        new = _ALIASES.get(RENAMED[old], RENAMED[old])
+        new = SPELLED.get(RENAMED[old], RENAMED[old])
         if new in defaults and not new.startswith("_"):
             put(given, new, given.pop(old), old, prefix.rstrip("."))
     return given
 
 
-_BUFFER_KEYS = """
-    prioritized_replay_alpha prioritized_replay_beta prioritized_replay_eps storage_unit
-    replay_mode replay_sequence_length replay_burn_in worker_side_prioritization
-""".split()  # noqa: SIM905
-
-
 def _env(name: str, where: str) -> Any:
-    """A Gymnasium id, or the import path of a class."""
+    """Returns a Gymnasium id as it is, or the class that an import path names."""
     if name in gym.registry or ":" in name:
         return name
     if "." in name:

@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from rllib_ckpt.errors import UsageError, shortened
-from rllib_ckpt.reading.releases import results
+from rllib_ckpt.reading.releases import results, settings
 
 NO_LIMIT = sys.maxsize
 
@@ -31,11 +31,6 @@ _ELSEWHERE = {
     "num_samples": "a file is one run. Use `pbt`, or Tune with an enabled config.",
     "resources_per_trial": "set the resources in `config`.",
 }
-# Settings that the new API stack ignores or refuses.
-_OLD_STACK = re.compile(
-    r"model|\w+_schedule|exploration_config|(q|policy)_model_config|Q_model|policy_model"
-    r"|optimization|prioritized_replay\w*|preprocessor_pref"
-)
 _STACK_SWITCHES = ("enable_rl_module_and_learner", "_enable_new_api_stack")
 _SPACES = re.compile(r"\s+", re.ASCII)
 
@@ -48,9 +43,9 @@ class BadSetting(UsageError):
 
 
 def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any, Any], list[str]]:
-    """Also gives what the user should be told. A key that is neither theirs nor `known` stays."""
+    """Returns the run by our keys, and what to tell the user. A key that nobody knows stays."""
     run = _without_searches(_only_experiment(run, known, path), f"{path}: ")
-    is_rllibs, notes = "run" in run, []
+    is_for_rllib, notes = "run" in run, []
     if isinstance(nested := run.get("checkpoint_config"), dict):
         run = {**{key: value for key, value in run.items() if key != "checkpoint_config"}, **nested}
     for key in _IGNORED:
@@ -67,7 +62,7 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
     if (name := run.get("algorithm")) in _REMOVED_ALGORITHMS.split():
         raise BadSetting(f"{path}: algorithm", f"RLlib no longer has {name}.")
     if isinstance(config := run.get("config"), dict):
-        notes = _move_from_config(run, config, is_rllibs, path)
+        notes = _move_from_config(run, config, is_for_rllib, path)
     _move_stop(run, path)
     if isinstance(best := run.get("best"), str):
         if best.startswith("min-"):
@@ -80,7 +75,7 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
 
 
 def put(target: dict[Any, Any], key: str, value: Any, written_as: str, where: str) -> None:
-    """Under today's name, unless that says something else."""
+    """Sets `target[key]` to a value that was `written_as` another key, unless the two disagree."""
     if target.get(key) is not None and value is not None and target[key] != value:
         raise BadSetting(
             where, f"`{key}` is {target[key]!r}, and `{written_as}` is {value!r}. Give one of them."
@@ -123,10 +118,10 @@ def _without_searches(value: Any, prefix: str) -> Any:
 
 
 def _move_from_config(
-    run: dict[Any, Any], config: dict[Any, Any], is_rllibs: bool, path: str
+    run: dict[Any, Any], config: dict[Any, Any], is_for_rllib: bool, path: str
 ) -> list[str]:
-    """The env and the API stack, which are keys of the file here."""
-    for key in [key for key in config if is_rllibs and _OLD_STACK.fullmatch(str(key))]:
+    """Moves the env and the API stack out of `config`, and returns what to tell the user."""
+    for key in [key for key in config if is_for_rllib and _is_of_old_stack(key)]:
         if config[key] in (None, {}):  # it asks for nothing, so it does not tell the stack
             del config[key]
     if config.get("use_pytorch") is True:
@@ -137,18 +132,19 @@ def _move_from_config(
         if isinstance(config.get(switch), bool):
             put(run, "api_stack", "new" if config.pop(switch) else "old", switch, path)
     # Such a file may be from a time when there was only the old stack.
-    if is_rllibs and "api_stack" not in run and (telling := _old_stack_setting(run, config)):
+    if is_for_rllib and "api_stack" not in run and (telling := _old_stack_setting(run, config)):
         run["api_stack"] = "old"
         return [f"Using the old API stack, as only that reads `{telling}`."]
     return []
 
 
 def _old_stack_setting(run: dict[Any, Any], config: dict[Any, Any]) -> str | None:
+    """Returns the first setting that shows the file to be for the old API stack."""
     if "model_config" in config:
         return None
     buffer = config.get("replay_buffer_config")
     buffer = buffer if isinstance(buffer, dict) else {}
-    has_old_keys = any(_OLD_STACK.fullmatch(str(key)) for key in buffer)
+    has_old_keys = any(map(_is_of_old_stack, buffer))
     is_old = {
         "observation_filter": config.get("observation_filter", "NoFilter") != "NoFilter",
         "replay_buffer_config": has_old_keys or "Episode" not in str(buffer.get("type", "Episode")),
@@ -156,25 +152,25 @@ def _old_stack_setting(run: dict[Any, Any], config: dict[Any, Any]) -> str | Non
         "num_gpus": bool(config.get("num_gpus")),
         "train_batch_size": run.get("algorithm") in ("SAC", "CQL"),
     }
-    return next((key for key in config if _OLD_STACK.fullmatch(str(key)) or is_old.get(key)), None)
+    return next((key for key in config if _is_of_old_stack(key) or is_old.get(key)), None)
+
+
+def _is_of_old_stack(key: object) -> bool:
+    """Tells whether the new API stack ignores or refuses the setting, by any release's name."""
+    name = settings.RENAMED.get(str(key), str(key))
+    is_of_a_family = name.endswith("_schedule") or name.startswith("prioritized_replay")
+    return name in settings.OLD_STACK or is_of_a_family
 
 
 def _move_stop(run: dict[Any, Any], path: str) -> None:
     if not isinstance(given := run.get("stop"), dict):
         return
     stop: dict[str, Any] = {}
-    for name, value in _flat(given).items():
+    for where, value in results.leaves(given, "stop/").items():
+        name = where.removeprefix("stop/")
         put(stop, results.modern(name), value, name, f"{path}: stop")
     if results.ITERATION in stop:
         put(run, "iterations", stop.pop(results.ITERATION), "stop.training_iteration", path)
     elif stop:
         run.setdefault("iterations", NO_LIMIT)
     run["stop"] = stop
-
-
-def _flat(nested: dict[Any, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in nested.items():
-        name = f"{prefix}{key}"
-        flat |= _flat(value, f"{name}/") if isinstance(value, dict) else {name: value}
-    return flat

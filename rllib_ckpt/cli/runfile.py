@@ -99,7 +99,7 @@ def read(path: str) -> dict[str, Any]:
 
 
 def checked(given: dict[Any, Any], defaults: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """`given`, if each key is one of `defaults` and each value is of its default's kind."""
+    """Returns `given`, if each key is one of `defaults` and each value is of its default's kind."""
     if unknown := [key for key in given if key not in defaults]:
         raise BadSetting(f"{prefix}{unknown[0]}", f"unknown key. {nearest(unknown[0], defaults)}")
     return {key: _value(key, value, defaults[key], prefix + key) for key, value in given.items()}
@@ -169,7 +169,7 @@ def _schedule(points: list[Any], where: str) -> list[Any]:
 
 
 def _unquoted(value: Any) -> Any:
-    """`value`, with each number in quotes made a number."""
+    """Returns `value` with each number in quotes made a number."""
     if isinstance(value, dict):
         return {key: _unquoted(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -49,6 +49,7 @@ def read(folder, text):
             {"env_runners/episode_len_mean": 9},
         ),
         (HEAD + "stop: {episode_len_mean: 9}", "stop", {"env_runners/episode_len_mean": 9}),
+        (HEAD + "stop: {config: {lr: 1}}", "stop", {"config/lr": 1}),
         ("keep: 3\na: {run: PPO, env: CartPole-v1, verbose: 1}", "keep", 3),
         ("run: PPO\nenv: CartPole-v1\nconfig: {lr_schedule: null, model: {}}", "api_stack", "new"),
         (
@@ -119,6 +120,7 @@ def test_the_buffer_settings_of_ray_1(tmp_path):
         ("run: PPO\nenv: {grid_search: [a, b]}", "env: grid_search"),
         (HEAD + "config: {num_workers: 1, num_env_runners: 2}", "Give one of them"),
         (HEAD + "config: {horizon: 9}", "no longer has this setting"),
+        (HEAD + "config: {sample_async: true}", "no longer has this setting"),
         (HEAD + "config: {grad_clip: none}", "expected a number"),
         (HEAD + "run: DQN", "Give one of them"),
         (HEAD + "iterations: 2\nstop: {training_iteration: 3}", "Give one of them"),

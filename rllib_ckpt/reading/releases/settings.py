@@ -1,7 +1,11 @@
-"""A config of any release, under today's names."""
+"""The table of RLlib's renamed and removed settings, and a config of any release in today's names.
+
+`modernise` is the first of two passes over a saved config, and every reader makes it. The second,
+from the old API stack to the new, is in `transfer/migrating/new_config.py`.
+"""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 from rllib_ckpt.reading.releases.spaces import is_space, to_space
@@ -53,6 +57,9 @@ _NAMES = {
     "enable_rl_module_and_learner": "_enable_new_api_stack _enable_learner_api",
 }
 RENAMED = {old: new for new, olds in _NAMES.items() for old in olds.split()}
+# The attributes that a run file spells in another way.
+SPELLED = {"lambda_": "lambda", "input_": "input", "framework_str": "framework"}
+SPELLED |= {f"_{name}": name for name in ("model_config", "train_batch_size_per_learner")}
 # Before Ray 2.0, these lay beside `replay_buffer_config` and not in it.
 _BUFFER = {
     "buffer_size": "capacity",
@@ -63,10 +70,37 @@ _BUFFER = {
     "replay_sequence_length": "replay_sequence_length",
 }
 _OLD_BUFFER_KEYS = ("learning_starts", "replay_batch_size", "prioritized_replay")
+# The settings that only the old API stack has.
+OLD_STACK = {"model", "q_model_config", "policy_model_config", "preprocessor_pref"}
+OLD_STACK |= {"exploration_config", "optimization", "lr_schedule", "entropy_coeff_schedule"}
+
+
+class Removed(NamedTuple):
+    """A setting that RLlib no longer has."""
+
+    advice: str = "Remove it."  # for a run file that gives it
+    env_must: str = ""  # if it shaped a run's episodes, what an env has to do in its place
+    has_moved: bool = False  # into another setting, so it is not simply left out
+
+
+REMOVED = {
+    "horizon": Removed(
+        "Limit the episodes in the env, as `env_config: {max_episode_steps: 200}` does.",
+        env_must="ends its episodes there, as with Gymnasium's TimeLimit",
+    ),
+    "no_done_at_end": Removed(env_must="truncates its episodes and does not terminate them"),
+    "env_task_fn": Removed(env_must="sets its own task"),
+    "soft_horizon": Removed(),
+    "sample_async": Removed(),
+    "vf_share_layers": Removed(
+        "Give it under `model`, or under `model_config` on the new stack.", has_moved=True
+    ),
+}
+DROPPED = {name for name, removed in REMOVED.items() if not removed.has_moved}
 
 
 def modernise(saved: object) -> dict[str, Any]:
-    """A config dict or `AlgorithmConfig` as a dict by today's names. Unknown names stay."""
+    """Returns a config dict or `AlgorithmConfig` as a dict by today's names. Unknown names stay."""
     fields = dict(fields_of(saved))
     fields |= fields_of(fields.pop("multiagent", None))
     config = {key: value for key, value in fields.items() if key not in RENAMED}
@@ -91,6 +125,7 @@ def modernise(saved: object) -> dict[str, Any]:
 
 
 def modernise_buffer(config: dict[str, Any]) -> None:
+    """Moves the buffer's settings of Ray 1.x into `replay_buffer_config`, in place."""
     buffer = dict(fields_of(config.get("replay_buffer_config")))
     for old, new in _BUFFER.items():
         if config.get(old) is not None and not is_deprecated(config[old]):
@@ -117,11 +152,12 @@ def is_deprecated(value: object) -> bool:
 
 
 def without_deprecated(saved: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Returns the saved settings but for those that today's `defaults` mark as deprecated."""
     return {key: value for key, value in saved.items() if not is_deprecated(defaults.get(key))}
 
 
 def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """`base` with `changes`, nested dicts merged too. A dict of another "type" replaces."""
+    """Returns `base` with `changes`, nested dicts merged too. A dict of another "type" replaces."""
     merged = dict(base)
     for key, value in changes.items():
         old = merged.get(key)
@@ -135,14 +171,28 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _changes_type(old: dict, new: dict) -> bool:
-    if "type" not in old or "type" not in new:
-        return False
-    kinds = (k if isinstance(k, str) else name_of(k) for k in (old["type"], new["type"]))
-    return len({kind.rpartition(".")[2] for kind in kinds}) > 1
+    return "type" in old and "type" in new and type_in(old) != type_in(new)
+
+
+def type_in(section: object) -> str:
+    """Returns the bare name of the class that a section such as `exploration_config` has as "type".
+
+    The section may hold a class, its record, its name or its import path. If none, it is "".
+    """
+    kind = fields_of(section).get("type") or ""
+    return (kind if isinstance(kind, str) else name_of(kind)).rpartition(".")[2]
+
+
+def is_set(config: dict[str, Any], key: str) -> bool:
+    """Tells whether the setting is there, turned on, and not marked as deprecated."""
+    return bool(config.get(key)) and not is_deprecated(config[key])
 
 
 def from_json(value: Any, pickled: Any = None) -> Any:
-    """Tune's params.json has only the `repr` of a class or function; params.pkl may have more."""
+    """Returns Tune's params.json, in which a class or function is only its `repr`, with records.
+
+    Where `pickled`, the content of params.pkl, has more, that is taken.
+    """
     if isinstance(value, dict):
         others = {str(key): item for key, item in fields_of(pickled).items()}
         return {key: from_json(item, others.get(key)) for key, item in value.items()}

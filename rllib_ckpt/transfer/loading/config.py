@@ -35,13 +35,6 @@ from rllib_ckpt.transfer.loading.policy_change import change_policies
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
 _DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
-# Gone from RLlib, and what an env has to do in their place. The last two did nothing by themselves.
-_GONE = {
-    "horizon": "ends its episodes there, as with Gymnasium's TimeLimit",
-    "no_done_at_end": "truncates its episodes and does not terminate them",
-    "env_task_fn": "sets its own task",
-}
-_DROPPED = (*_GONE, "soft_horizon", "sample_async")
 # Classes that RLlib has moved, and that today's default succeeds.
 _SUCCEEDED = re.compile(
     r"DefaultCallbacks|SimpleListCollector|WhatToCompile|Learner$|\.AlgorithmConfig\."
@@ -123,7 +116,7 @@ def check_overrides(job: Job, config: AlgorithmConfig) -> None:
                 f"{key} is no override. To move an old-stack checkpoint to the new API stack, "
                 'pass `api_stack="new"`. There is no way back.'
             )
-    known = {*vars(config), *job.checkpoint.saved_config, *_DROPPED}
+    known = {*vars(config), *job.checkpoint.saved_config, *settings.DROPPED}
     if unknown := sorted(job.overrides.keys() - known):
         names = [*(name for name in known if not name.startswith("_")), *settings.RENAMED]
         close = difflib.get_close_matches(unknown[0], names, n=1)
@@ -134,7 +127,7 @@ def check_overrides(job: Job, config: AlgorithmConfig) -> None:
 def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
     """What renaming, which the reader does, leaves to be done."""
     job.refuse_lost(without_effect(saved))
-    for key in _DROPPED:
+    for key in settings.DROPPED:
         saved.pop(key, None)
     for key in [key for key in saved if key not in job.overrides]:
         is_stale = key == "env_runner_cls" and is_rllibs(saved[key])
@@ -142,9 +135,8 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
         if is_stale or is_unset or (key not in vars(config) and records_in(saved[key])):
             del saved[key]
     for key in ("replay_buffer_config", "exploration_config"):
-        if is_rllibs(kind := fields_of(saved.get(key)).get("type")):
-            name = kind if isinstance(kind, str) else name_of(kind)
-            saved[key] = {**saved[key], "type": name.rpartition(".")[2]}
+        if is_rllibs(fields_of(saved.get(key)).get("type")):  # whose module may have moved
+            saved[key] = {**saved[key], "type": settings.type_in(saved[key])}
     if "replay_buffer_config" in saved and getattr(config, "replay_buffer_config", None):
         capacity = {"capacity": config.replay_buffer_config["capacity"]}
         saved["replay_buffer_config"] = capacity | saved["replay_buffer_config"]
@@ -160,14 +152,15 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
 
 def without_effect(saved: dict[str, Any]) -> list[tuple[str, str]]:
     """The settings that shaped the run's episodes, and that RLlib now ignores."""
-    used = {k: saved[k] for k in _GONE if saved.get(k) and not settings.is_deprecated(saved[k])}
+    gone = {key: removed.env_must for key, removed in settings.REMOVED.items() if removed.env_must}
+    used = {key: saved[key] for key in gone if settings.is_set(saved, key)}
     spec = gymnasium.registry.get(env) if isinstance(env := saved.get("env"), str) else None
     if spec and not saved.get("soft_horizon") and used.get("horizon") == spec.max_episode_steps:
         used.pop("horizon", None)
     return [
         (
             f"RLlib now ignores {key}={value}",
-            f"`{key}=None` (--set {key}=null), with an env that {_GONE[key]}",
+            f"`{key}=None` (--set {key}=null), with an env that {gone[key]}",
         )
         for key, value in used.items()
     ]

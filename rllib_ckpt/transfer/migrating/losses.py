@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import gymnasium
 
-from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class, name_of, short_name
-from rllib_ckpt.reading.releases.settings import is_deprecated
+from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class, short_name
+from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.view import Module
 from rllib_ckpt.transfer.loading import trust
 from rllib_ckpt.transfer.loading.config import without_effect
@@ -51,7 +51,7 @@ def clipping(job: Job, module: Module) -> float | Literal["sign", False]:
 
 def _settings(job: Job, config: Settings) -> _Lost:
     for key, off in _IGNORED.items():
-        if config.get(key) and not is_deprecated(config[key]) and key not in job.overrides:
+        if settings.is_set(config, key) and key not in job.overrides:
             flag = f"--set {key}={'null' if off is None else str(off).lower()}"
             yield f"{key}={config[key]} is not carried", f"`{key}={off}` ({flag}) to do without"
     algorithm = job.checkpoint.algorithm
@@ -61,8 +61,7 @@ def _settings(job: Job, config: Settings) -> _Lost:
             '`input_="sampler"` (--set input_=sampler) to learn from the env',
         )
     default = "EpsilonGreedy" if algorithm == "DQN" else "StochasticSampling"
-    kind = fields_of(config.get("exploration_config")).get("type") or default
-    if (name := (kind if isinstance(kind, str) else name_of(kind)).rpartition(".")[2]) != default:
+    if (name := settings.type_in(config.get("exploration_config")) or default) != default:
         yield (
             f"it explores with {name}, which the new stack lacks",
             f'`exploration_config={{"type": "{default}"}}` '

@@ -11,8 +11,8 @@ from typing import Any
 
 from ray.rllib.utils import force_list
 
-from rllib_ckpt.reading.files.records import fields_of, short_name
-from rllib_ckpt.reading.releases.settings import is_deprecated
+from rllib_ckpt.reading.files.records import fields_of
+from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.old_input import OldStackPreLearner
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
@@ -22,12 +22,12 @@ Settings = dict[str, Any]
 OFFLINE = ("BC", "MARWIL")
 
 # The new stack refuses these, or a rule below replaces them.
-OLD_ONLY = frozenset(
-    """model q_model_config policy_model_config hiddens exploration_config observation_filter
-    lr_schedule entropy_coeff_schedule optimization replay_buffer_config num_gpus simple_optimizer
-    render_env minibatch_buffer_size replay_proportion num_multi_gpu_tower_stacks input_
-    enable_rl_module_and_learner enable_env_runner_and_connector_v2 framework_str""".split()  # noqa: SIM905
-)
+OLD_ONLY = settings.OLD_STACK | {
+    *("hiddens", "observation_filter", "replay_buffer_config", "input_", "render_env"),
+    *("num_gpus", "simple_optimizer", "num_multi_gpu_tower_stacks", "minibatch_buffer_size"),
+    *("replay_proportion", "framework_str"),
+    *("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"),
+}
 # A saved config has these too, but the old stack has not read them, or has meant another thing.
 _NOT_CARRIED = re.compile(
     r"_.*|num_\w*learners?|\w*output\w*|input_\w*|torch_compile\w*|policies_to_train|algo_class"
@@ -43,7 +43,7 @@ def plain(old: Settings, defaults: AlgorithmConfig) -> Settings:
         key: value
         for key, value in old.items()
         if key in vars(defaults) and key not in OLD_ONLY and not _NOT_CARRIED.fullmatch(key)
-        if _is_plain(value) and not is_deprecated(value) and not is_deprecated(defaults[key])
+        if _is_plain(value) and not any(map(settings.is_deprecated, (value, defaults[key])))
         if value is not None or not key.startswith("min_")  # which None no longer turns off
     }
 
@@ -73,9 +73,8 @@ def translated(old: Settings, defaults: AlgorithmConfig, checkpoint: Checkpoint)
 
 def replay_buffer(old: Settings, defaults: AlgorithmConfig, is_multi_agent: bool) -> Settings:
     saved = defaults.replay_buffer_config | fields_of(old.get("replay_buffer_config"))
-    kind = saved["type"] if isinstance(saved["type"], str) else short_name(saved["type"])
     prefix = "MultiAgent" if is_multi_agent else ""
-    if "Prioritized" not in kind:
+    if "Prioritized" not in settings.type_in(saved):
         return {"type": f"{prefix}EpisodeReplayBuffer", "capacity": int(saved["capacity"])}
     return {
         "type": f"{prefix}PrioritizedEpisodeReplayBuffer",
@@ -111,7 +110,7 @@ def remarks(old: Settings, checkpoint: Checkpoint) -> list[str]:
         notes.append(
             f"its schedules now count env steps, so their steps were multiplied by {scale:.3g}"
         )
-    if idle := [key for key in _REPORTING if old.get(key) and not is_deprecated(old[key])]:
+    if idle := [key for key in _REPORTING if settings.is_set(old, key)]:
         notes.append(f"it reports without {', '.join(idle)}")
     return notes
 
