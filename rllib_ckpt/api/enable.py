@@ -1,20 +1,9 @@
 """The one line that a user adds."""
 
-import dataclasses
 from collections.abc import Collection, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
-from ray.tune.registry import get_trainable_cls
-
-from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.configs import keep_fitted
-from rllib_ckpt.rllib.options import fit, options_of
-from rllib_ckpt.rllib.ray_types import AlgorithmConfig
-from rllib_ckpt.storage.names import KEY
-from rllib_ckpt.verification.callback import VerifyCallback
-
-Config = TypeVar("Config", bound=AlgorithmConfig)
+from rllib_ckpt.verification.enabling import Config, enable_with
 
 
 def enable(
@@ -50,10 +39,6 @@ def enable(
         start_fresh: Globs of such names. What matches keeps the value that the build gave it, and
             may be new, gone or of another shape.
     """
-    if not isinstance(config, AlgorithmConfig):
-        raise UsageError(f"enable takes an AlgorithmConfig, not {type(config).__name__}.")
-    if config.algo_class is None:
-        raise UsageError("The config has no algo_class. Start from one such as PPOConfig().")
     given: dict[str, Any] = {
         "verify_every": verify_every,
         "on_mismatch": on_mismatch,
@@ -65,13 +50,4 @@ def enable(
         "renamed": renamed,
         "start_fresh": start_fresh,
     }
-    given = {name: value for name, value in given.items() if value is not None}
-    options = dataclasses.replace(options_of(config), callback=VerifyCallback, **given)
-    if config._is_frozen:  # that of a built Algorithm, which must not change under it
-        config = config.copy(copy_frozen=False)
-    config[KEY] = dict(vars(options))
-    fit(config)
-    keep_fitted(config)
-    named = isinstance(config.algo_class, str)
-    config.algo_class = fitted(get_trainable_cls(config.algo_class) if named else config.algo_class)
-    return config
+    return enable_with(config, given)

@@ -8,7 +8,6 @@ from typing import Any, Literal
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
-from rllib_ckpt.api.enable import enable
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import fields_of, name_of
@@ -29,6 +28,7 @@ from rllib_ckpt.transfer.loading.known_code import Vetting
 from rllib_ckpt.transfer.loading.resources import fit_to_machine
 from rllib_ckpt.transfer.loading.trust import require_known_code
 from rllib_ckpt.transfer.migrating.migrate import migrate
+from rllib_ckpt.verification.enabling import enable_with
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"callback"}
 _ADVICE = "Pass an override for the setting at fault."
@@ -121,7 +121,7 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
         refuse_oversized(job.checkpoint)
         with _refused_on_failure(job, config):
             fit_to_machine(job, config)
-            algorithm = enable(config, **options).build_algo()
+            algorithm = enable_with(config, options).build_algo()
     overridden = job.overrides.keys() & MULTI_AGENT
     request = RestoreRequest(overridden=overridden, policy_change=job.policy_change)
     try:

@@ -12,7 +12,6 @@
 import contextlib
 from typing import Any
 
-from rllib_ckpt.api.enable import enable
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation import envs
 from rllib_ckpt.reading.catalog import newest
@@ -29,6 +28,7 @@ from rllib_ckpt.transfer.loading.resources import fit_to_machine
 from rllib_ckpt.transfer.migrating import agents, losses, proof, refusals, state
 from rllib_ckpt.transfer.migrating.agents import Cast
 from rllib_ckpt.transfer.migrating.config import build_config
+from rllib_ckpt.verification.enabling import enable_with
 
 
 def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
@@ -52,7 +52,7 @@ def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
         policies = {i: rebuild_network(checkpoint, i) for i in with_networks}
         config = build_config(job, cast, policies)
         fit_to_machine(job, config)
-        algorithm = enable(config, **options).build_algo()
+        algorithm = enable_with(config, options).build_algo()
         on_failure.callback(algorithm.stop)
         state.carry(job, algorithm, cast, policies, filter_by_agent)
         with rngs_preserved():
