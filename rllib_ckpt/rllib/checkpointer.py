@@ -20,6 +20,9 @@ from rllib_ckpt.storage.segments import Previous
 
 Commit = Callable[[], object]
 RunnerId = tuple[str, int]  # its group and its worker index
+Digests = dict[str, dict[str, bytes]]  # by module or policy, of each weight
+# Which modules or policies are trained. None means all.
+Trainable = Collection[str] | Callable[..., bool] | None
 
 
 @dataclasses.dataclass(frozen=True)

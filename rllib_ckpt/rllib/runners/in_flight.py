@@ -8,7 +8,7 @@ import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import mapping, ordering, remote
-from rllib_ckpt.rllib.checkpointer import RestorePlan, checkpointer_of
+from rllib_ckpt.rllib.checkpointer import Digests, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.envs import nesting, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.envs.snapshot import Inexact
@@ -19,7 +19,6 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.rllib.user_state import gaps, ownership, sharing
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs
@@ -268,7 +267,7 @@ def _capture_unsent(runner: EnvRunner, learned: Digests, saved: schema.InFlight)
     A sync may have left a module out, been due only later, or been ignored for its sequence number.
     """
     unsent = {}
-    for name, network in stack_of(runner).runners.networks(runner).items():
+    for name, network in stack_of(runner).networks(runner).items():
         if modules.differs(network, learned.get(name, {})):
             unsent[name] = dict(network.state_dict())
         elif weights := modules.unsent(network):
@@ -287,6 +286,6 @@ def _restore_unsent(runner: EnvRunner, saved: schema.InFlight) -> None:
 
 
 def _put_unsent(runner: EnvRunner, weights: dict[str, schema.Attributes]) -> None:
-    for name, network in stack_of(runner).runners.networks(runner).items():
+    for name, network in stack_of(runner).networks(runner).items():
         if weights.get(name):
             load_weights(network, weights[name])

@@ -8,7 +8,13 @@ import torch
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import mapping, remote, sampled
-from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, SaveRequest, checkpointer_of
+from rllib_ckpt.rllib.checkpointer import (
+    Commit,
+    Digests,
+    RestorePlan,
+    SaveRequest,
+    checkpointer_of,
+)
 from rllib_ckpt.rllib.envs import set_up
 from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.pickling import pickler
@@ -16,7 +22,6 @@ from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import homes, in_flight, runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.rllib.user_state import algorithm_attributes, changes, scopes
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.findings import Finding

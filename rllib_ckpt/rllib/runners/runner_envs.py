@@ -34,11 +34,8 @@ def vector_of(runner: EnvRunner) -> Any:
     return stack_of(runner).runners.vector_of(runner)
 
 
-def sub_envs(runner: EnvRunner) -> list[gym.Env]:
-    vector = vector_of(runner)
-    if hasattr(vector, "get_sub_environments"):
-        return list(vector.get_sub_environments())
-    return [] if vector is None else list(getattr(vector, "envs", [vector]))
+def sub_envs(runner: EnvRunner) -> list[Env]:
+    return stack_of(runner).runners.sub_envs(runner)
 
 
 def are_in_subprocesses(runner: EnvRunner) -> bool:

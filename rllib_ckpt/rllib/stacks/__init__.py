@@ -1,11 +1,221 @@
-"""RLlib's two API stacks. Each is a module that has what `base.Stack` lists."""
+"""All in which RLlib's two API stacks differ. `new.py` and `old.py` each have what `Stack` lists.
 
+A *learner* is a Learner, or on the old stack the central worker, whose policies learn. A *holder*
+is a learner or a runner, and its *members* are its RLModules or policies.
+"""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Any, Literal, Protocol
+
+import torch
+from ray.rllib.utils.filter import MeanStdFilter
+
+from rllib_ckpt import schema
+from rllib_ckpt.rllib.checkpointer import (
+    Commit,
+    Digests,
+    FromStock,
+    RestorePlan,
+    RestoreRequest,
+    SaveRequest,
+    Trainable,
+)
+from rllib_ckpt.rllib.fitting import Moves
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
-from rllib_ckpt.rllib.stacks import base, new, old
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    Holder,
+    Policy,
+    StateDict,
+)
+from rllib_ckpt.rllib.remote import Job, Result
+from rllib_ckpt.rllib.stacks import new, old
+from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.reader import Source
 
 
-def stack_of(holder: Algorithm | EnvRunner) -> base.Stack:
-    if compat.is_new_stack(holder.config):
+class Runners(Protocol):
+    """What differs in a runner. Each of these runs in the runner's process."""
+
+    def start(self, runner: EnvRunner) -> None:
+        """Sets up a runner that has just been built."""
+
+    def capture(
+        self, runner: EnvRunner, digests: Digests | None
+    ) -> tuple[schema.RunnerStateOfStack, schema.RunnerOfStack]: ...
+
+    def check(self, runner: EnvRunner, saved: schema.Runner) -> None:
+        """Raises unless `restore` would take `saved`."""
+
+    def review(self, runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
+        """Returns what `restore` would do with the state that only this stack has."""
+
+    def restore(
+        self, runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
+    ) -> None:
+        """Restores what `capture` took. `state` is that of `saved`, unpacked."""
+
+    def trainable(self, runner: EnvRunner) -> Trainable: ...
+
+    def set_trainable(self, runner: EnvRunner, which: Trainable) -> None: ...
+
+    # Playing
+
+    def vector_of(self, runner: EnvRunner) -> Any:
+        """Returns the object that steps all of the runner's envs, or None if it has none."""
+
+    def sub_envs(self, runner: EnvRunner) -> list[Any]: ...
+
+    def episode_holders(self, runner: EnvRunner) -> list[tuple[object, tuple[str, ...]]] | None:
+        """Returns the objects and attributes that hold the episodes under way.
+
+        It is None for a runner that keeps them in its own way.
+        """
+
+    def outside(self, runner: EnvRunner) -> dict[str, object]:
+        """Returns what envs and episodes may refer to, and a restoring runner has its own of."""
+
+    def restart_episodes(self, runner: EnvRunner) -> None:
+        """Makes the next sample begin with a reset of each env."""
+
+
+class Stack(Protocol):
+    """What takes an Algorithm runs in its process, and what takes a holder in the holder's."""
+
+    NAME: Literal["new", "old"]
+    COMPONENTS: tuple[str, ...]  # the keys of RLlib's state that the stack restores
+    NETWORKS: str  # the one of those that holds the networks
+    WRITES_ITSELF: str | None  # the one that `write` fetches, so that it makes no detour
+    NO_CLIP: float | None  # the `clip` of a filter that does not clip
+    SYNCS_THROUGH_RAY: bool  # even a local runner gets its weights from Ray's object store
+
+    @property
+    def runners(self) -> Runners: ...
+
+    # Networks, optimizers and filters
+
+    def members(self, holder: Holder, plan: Any = None) -> Any: ...
+
+    def policies(self, holder: Holder) -> dict[str, Policy]:
+        """Returns the members that are policies, which on the new stack none is."""
+
+    def networks(self, holder: Holder) -> dict[str, torch.nn.Module]:
+        """Returns the torch network of each member that has one."""
+
+    def target_networks(self, holder: Holder, member_id: str) -> list[torch.nn.Module]:
+        """Returns a member's target networks, but for those inside its network."""
+
+    def optimizers(self, learner: Holder, member_id: str) -> list[torch.optim.Optimizer]:
+        """Returns the optimizers that may hold a member's parameters."""
+
+    def model_settings(self, holder: Holder, member_id: str) -> Any:
+        """Returns a policy's config, or a module's model config."""
+
+    def filters(self, holder: Holder | Algorithm) -> dict[Hashable, MeanStdFilter]:
+        """Returns the observation filters: by policy on the old stack, and by agent on the new.
+
+        A single agent's id is None. A new-stack Algorithm holds the filters into which those of
+        its runners are merged.
+        """
+
+    def set_weights(self, algorithm: Algorithm, weights: StateDict) -> None: ...
+
+    def sync_offline_evaluation(self, algorithm: Algorithm) -> None:
+        """Sends the learner's weights to the runners that evaluate on offline data."""
+
+    # Learning
+
+    def on_learners(self, algorithm: Algorithm, job: Job[Result]) -> list[Result]: ...
+
+    def on_first_learner(self, algorithm: Algorithm, job: Job[Result]) -> Result: ...
+
+    def untrained(self, learner: Holder) -> list[str]:
+        """Returns the ids of the members that training does not change."""
+
+    def steps_sampled(self, algorithm: Algorithm) -> int:
+        """Returns the count by which RLlib decides when learning starts."""
+
+    def uses_buffer(self, config: AlgorithmConfig) -> bool:
+        """Tells whether training fills the replay buffer, if the Algorithm has one."""
+
+    def without_updates(self, algorithm: Algorithm) -> AbstractContextManager[object]:
+        """Holds updates off, so that a save from another thread writes what its probe saw."""
+
+    def record_baselines(self, algorithm: Algorithm) -> None:
+        """Records those of the objects that learn, once the user's set-up is done with them."""
+
+    # Saving
+
+    def capture(
+        self, algorithm: Algorithm, request: SaveRequest
+    ) -> tuple[schema.Networks, Digests | None]:
+        """Returns our extras for the networks, and digests for the runners to compare theirs to.
+
+        Those name a multi-agent Learner's modules or the policies, and are empty if they train.
+        """
+
+    def trained_digests(self, algorithm: Algorithm) -> Digests:
+        """Returns the digests that `capture` leaves empty or out."""
+
+    def is_left_out(self, holder: Holder, member_id: str) -> bool:
+        """Tells whether `checkpoint_trainable_policies_only` keeps a member out of a save."""
+
+    def write(self, algorithm: Algorithm, sink: Sink, state: StateDict) -> None: ...
+
+    def whole_state(self, algorithm: Algorithm) -> StateDict:
+        """Returns the state by the method that RLlib has for it, with or without `enable`."""
+
+    def save_as_stock(self, algorithm: Algorithm, folder: str) -> None:
+        """Saves with stock's own code, into a folder that does not exist yet."""
+
+    # Restoring
+
+    def read(
+        self, algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
+    ) -> StateDict:
+        """Reads a whole state. With `in_place`, live tensors may stand in for large arrays."""
+
+    def from_stock(self, algorithm: Algorithm, source: Source, state: StateDict) -> FromStock: ...
+
+    def stock_functions(self, state: StateDict) -> list[tuple[str, object]]:
+        """Returns the mapping function and `policies_to_train` in a stock state, by setting."""
+
+    def as_component(self, component: str, state: StateDict) -> StateDict:
+        """Returns an Algorithm's state that holds only this component's."""
+
+    def saved_and_live_ids(
+        self, algorithm: Algorithm, plan: RestorePlan
+    ) -> tuple[list[str], list[str]]: ...
+
+    def review(
+        self, algorithm: Algorithm, plan: RestorePlan
+    ) -> tuple[RestorePlan, list[Finding], dict[str, Moves]]:
+        """Fits a whole state's networks and optimizers to the live ones, and changes nothing."""
+
+    def prepare(self, algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
+        """Checks all that can be checked, and changes nothing. The result fills RLlib's slots."""
+
+    def replay(self, algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]: ...
+
+    def restore_rngs(self, algorithm: Algorithm, networks: schema.Networks) -> list[str]:
+        """Restores the generators of remote learners. Returns why the result is not exact."""
+
+    def hold(self, algorithm: Algorithm) -> StateDict:
+        """Returns the networks' part of the state that undoes a restore."""
+
+    def release(self, algorithm: Algorithm) -> None:
+        """Drops what `read`, `prepare` and `hold` have left with the learners."""
+
+    def catch_up(self, algorithm: Algorithm) -> Callable[[EnvRunner], None]:
+        """Returns a job that gives a runner which missed a restore the present networks."""
+
+
+def stack_of(owner: Algorithm | Holder | AlgorithmConfig) -> Stack:
+    if compat.is_new_stack(owner if isinstance(owner, AlgorithmConfig) else owner.config):
         return new
     return old

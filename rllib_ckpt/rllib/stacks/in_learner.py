@@ -15,13 +15,12 @@ from torch.optim import Optimizer
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import fitting, layout, metrics, origins, remote
 from rllib_ckpt.rllib import learner as learning
-from rllib_ckpt.rllib.checkpointer import PolicyChange, SaveRequest
+from rllib_ckpt.rllib.checkpointer import Digests, PolicyChange, SaveRequest
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.networks import modules, probe, refill
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
-from rllib_ckpt.rllib.stacks.base import Digests
 from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state import attributes, renaming
 from rllib_ckpt.state.compare import Difference

@@ -2,18 +2,27 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import ray
-from ray.rllib.utils.metrics import ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+import torch
+from ray.rllib.connectors.env_to_module import MeanStdFilter as FilterConnector
+from ray.rllib.utils.filter import MeanStdFilter
+from ray.rllib.utils.metrics import (
+    ENV_RUNNER_RESULTS,
+    NUM_AGENT_STEPS_SAMPLED_LIFETIME,
+    NUM_ENV_STEPS_SAMPLED_LIFETIME,
+)
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.rllib import fitting, layout, mapping, remote, settings
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
+    Digests,
     FromStock,
     RestorePlan,
     RestoreRequest,
@@ -21,16 +30,26 @@ from rllib_ckpt.rllib.checkpointer import (
     checkpointer_of,
 )
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
-from rllib_ckpt.rllib.learner import record_baseline
-from rllib_ckpt.rllib.networks import connectors
+from rllib_ckpt.rllib.learner import record_baseline, untrained_ids
+from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.pickling import other_python, pickler
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, LearnerGroup, RLModuleSpec, StateDict
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    Holder,
+    LearnerGroup,
+    Policy,
+    RLModuleSpec,
+    StateDict,
+)
+from rllib_ckpt.rllib.remote import Job, Result
 from rllib_ckpt.rllib.stacks import in_learner
 from rllib_ckpt.rllib.stacks import new_runners as runners
-from rllib_ckpt.rllib.stacks.base import Digests, Reviewed
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import sharing_memory
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.storage.files import FolderSink, Sink
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import CONSTRUCTOR
@@ -40,7 +59,100 @@ NAME: Literal["new", "old"] = "new"
 NETWORKS = "learner_group"
 WRITES_ITSELF: str | None = NETWORKS
 COMPONENTS: tuple[str, ...] = (NETWORKS, "env_runner", "eval_env_runner", *connectors.PIPELINES)
+NO_CLIP: float | None = math.inf
+SYNCS_THROUGH_RAY = True
 _SLOTS = {"train": "env_runner", "eval": "eval_env_runner"}  # of each group of runners
+
+
+# Networks, optimizers and filters
+
+
+def members(holder: Holder, plan: Any = None) -> Any:
+    return saved_and_live_ids(holder, plan) if plan else modules.of(holder)  # for now
+
+
+def policies(holder: Holder) -> dict[str, Policy]:
+    return {}
+
+
+def networks(holder: Holder) -> dict[str, torch.nn.Module]:
+    return {i: each for i, each in modules.of(holder).items() if isinstance(each, torch.nn.Module)}
+
+
+def target_networks(holder: Holder, member_id: str) -> list[torch.nn.Module]:
+    return []
+
+
+def optimizers(learner: Holder, member_id: str) -> list[torch.optim.Optimizer]:
+    return list(learner._named_optimizers.values())
+
+
+def model_settings(holder: Holder, member_id: str) -> Any:
+    return modules.of(holder)[member_id].model_config
+
+
+def filters(holder: Holder | Algorithm) -> dict[Hashable, MeanStdFilter]:
+    central = getattr(holder, "env_to_module_connector", None)
+    for connector in connectors.flat(getattr(holder, "_env_to_module", central)):
+        if isinstance(connector, FilterConnector):
+            connector.get_state()  # which makes them
+            return connector._filters
+    return {}
+
+
+def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
+    algorithm.set_state({NETWORKS: {"learner": {"rl_module": weights}}})
+
+
+def sync_offline_evaluation(algorithm: Algorithm) -> None:
+    if (group := getattr(algorithm, "offline_eval_runner_group", None)) is not None:
+        seconds = algorithm.config.offline_evaluation_timeout_s
+        group.foreach_runner(
+            lambda runner: setattr(runner, "_weights_seq_no", 0), timeout_seconds=seconds
+        )
+        group.sync_weights(
+            from_worker_or_learner_group=algorithm.learner_group,
+            inference_only=algorithm.config.offline_eval_rl_module_inference_only,
+        )
+
+
+# Learning
+
+
+def on_learners(algorithm: Algorithm, job: Job[Result]) -> list[Result]:
+    return remote.on_learners(algorithm.learner_group, job)
+
+
+def on_first_learner(algorithm: Algorithm, job: Job[Result]) -> Result:
+    return remote.on_first_learner(algorithm.learner_group, job)
+
+
+def untrained(learner: Holder) -> list[str]:
+    return untrained_ids(learner)
+
+
+def steps_sampled(algorithm: Algorithm) -> int:
+    if algorithm.config.count_steps_by == "agent_steps":
+        key = ENV_RUNNER_RESULTS, NUM_AGENT_STEPS_SAMPLED_LIFETIME
+        return int(sum(algorithm.metrics.peek(key, default={}).values()))
+    key = ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
+    return int(algorithm.metrics.peek(key, default=0))
+
+
+def uses_buffer(config: AlgorithmConfig) -> bool:
+    return not config.is_offline  # whose algorithms inherit one that stays empty
+
+
+def without_updates(algorithm: Algorithm) -> contextlib.AbstractContextManager[object]:
+    learner = algorithm.learner_group._learner  # None if it is an actor
+    return getattr(learner, "_ckpt_updating", contextlib.nullcontext())
+
+
+def record_baselines(algorithm: Algorithm) -> None:
+    remote.on_learners(algorithm.learner_group, record_baseline)
+
+
+# Saving
 
 
 def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
@@ -56,13 +168,12 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     return networks, digests
 
 
-def without_updates(algorithm: Algorithm) -> contextlib.AbstractContextManager[object]:
-    learner = algorithm.learner_group._learner  # None if it is an actor
-    return getattr(learner, "_ckpt_updating", contextlib.nullcontext())
-
-
 def trained_digests(algorithm: Algorithm) -> Digests:
     return remote.on_first_learner(algorithm.learner_group, in_learner.trained_digests)
+
+
+def is_left_out(holder: Holder, member_id: str) -> bool:
+    return False
 
 
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
@@ -78,6 +189,17 @@ def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
     else:
         sink.add(remote.on_first_learner(group, in_learner.hand_over).value)
     layout.write_tree(sink, "", algorithm, {**state, NETWORKS: {}})
+
+
+def whole_state(algorithm: Algorithm) -> StateDict:
+    return algorithm.get_state()
+
+
+def save_as_stock(algorithm: Algorithm, folder: str) -> None:
+    Algorithm.save_to_path(algorithm, folder)
+
+
+# Restoring
 
 
 def read(
@@ -99,10 +221,6 @@ def read(
     return state
 
 
-def on_learners(algorithm: Algorithm, job: Callable[[object], None]) -> None:
-    remote.on_learners(algorithm.learner_group, job)
-
-
 def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromStock:
     folder = LEARNER_FOLDER + "rl_module/"
     inside = [name.removeprefix(folder) for name in source.names if name.startswith(folder)]
@@ -122,16 +240,22 @@ def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromSt
     return FromStock(networks, settings.of_stock(config))
 
 
+def stock_functions(state: StateDict) -> list[tuple[str, object]]:
+    return []  # `from_stock` has put the mapping function where our own states have it
+
+
 def as_component(component: str, state: StateDict) -> StateDict:
     return layout.nested(component, state)
 
 
-def members(algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
+def saved_and_live_ids(algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
     live = remote.on_first_learner(algorithm.learner_group, in_learner.module_ids)
     return plan.networks.get("module_ids", live), live
 
 
-def review(algorithm: Algorithm, plan: RestorePlan) -> Reviewed:
+def review(
+    algorithm: Algorithm, plan: RestorePlan
+) -> tuple[RestorePlan, list[Finding], dict[str, fitting.Moves]]:
     if (given := plan.state.get(NETWORKS, {}).get("learner")) is None:
         return plan, [], {}
     load = _staged(algorithm, plan, given)
@@ -185,17 +309,9 @@ def release(algorithm: Algorithm) -> None:
     remote.on_learners(algorithm.learner_group, in_learner.release)
 
 
-def record_baselines(algorithm: Algorithm) -> None:
-    remote.on_learners(algorithm.learner_group, record_baseline)
-
-
 def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
     saved = mapping.capture(algorithm) if algorithm.config.is_multi_agent else None
     return partial(runners.set_weights, weights=_acting_weights(algorithm), saved_mapping=saved)
-
-
-def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
-    algorithm.set_state({NETWORKS: {"learner": {"rl_module": weights}}})
 
 
 def make_room_for(algorithm: Algorithm, module_id: str) -> None:
@@ -277,7 +393,7 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
 def _set_learners(algorithm: Algorithm, plan: RestorePlan, load: in_learner.Load) -> None:
     group, ranks = algorithm.learner_group, plan.networks.get("ranks", [])
     if "metrics_logger" in plan.state:  # a stock state does not say where its schedules stood
-        load = dataclasses.replace(load, timestep=_steps_sampled(algorithm))
+        load = dataclasses.replace(load, timestep=_env_steps(algorithm))
     # The first Learner's own state is in RLlib's slot.
     others = dict(list(enumerate(ranks))[1:]) if len(ranks) == len(group) else {}
     loaded = remote.on_each_learner(
@@ -339,7 +455,7 @@ def _prepare_pipelines(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
 def _set_mapping_and_steps(algorithm: Algorithm, plan: RestorePlan) -> None:
     steps = plan.state.get("env_runner", {}).get(NUM_ENV_STEPS_SAMPLED_LIFETIME)
     if plan.origin != "partial":
-        steps = _steps_sampled(algorithm)
+        steps = _env_steps(algorithm)
     saved = None if "policy_mapping_fn" in plan.changed else plan.networks.get("mapping")
     mapping.restore(algorithm, saved)
     for group in remote.runner_groups(algorithm).values():
@@ -354,19 +470,7 @@ def _acting_weights(algorithm: Algorithm) -> StateDict:
     return {key: state[key] for key in ("rl_module", "weights_seq_no")}
 
 
-def sync_offline_evaluation(algorithm: Algorithm) -> None:
-    if (group := getattr(algorithm, "offline_eval_runner_group", None)) is not None:
-        seconds = algorithm.config.offline_evaluation_timeout_s
-        group.foreach_runner(
-            lambda runner: setattr(runner, "_weights_seq_no", 0), timeout_seconds=seconds
-        )
-        group.sync_weights(
-            from_worker_or_learner_group=algorithm.learner_group,
-            inference_only=algorithm.config.offline_eval_rl_module_inference_only,
-        )
-
-
-def _steps_sampled(algorithm: Algorithm) -> int:
+def _env_steps(algorithm: Algorithm) -> int:
     offline = algorithm.metrics.peek(NUM_ENV_STEPS_SAMPLED_LIFETIME, default=0)
     key = ENV_RUNNER_RESULTS, NUM_ENV_STEPS_SAMPLED_LIFETIME
     return int(algorithm.metrics.peek(key, default=offline))

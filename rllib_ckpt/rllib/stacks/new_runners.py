@@ -6,13 +6,13 @@ from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import mapping, ordering, sampled
+from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import other_python, pickler
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import env_config
-from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.user_state import changes, scopes
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.convert import pack
@@ -38,7 +38,9 @@ def start(runner: EnvRunner) -> None:
         ordering.start(runner)
 
 
-def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
+def capture(
+    runner: EnvRunner, digests: Digests | None
+) -> tuple[schema.RunnerStateOfStack, schema.RunnerOfStack]:
     acting = modules.of(runner)
     state: schema.RunnerStateOfStack = {
         "modules": {module_id: attributes.take(each) for module_id, each in acting.items()},
@@ -90,15 +92,16 @@ def set_trainable(runner: EnvRunner, which: Trainable) -> None:
         runner.config["policies_to_train"] = which
 
 
-def networks(runner: EnvRunner) -> dict[str, RLModule]:
-    return modules.of(runner)
-
-
 def vector_of(runner: EnvRunner) -> Any:
     return getattr(getattr(runner, "env", None), "unwrapped", None)
 
 
-def episode_holders(runner: EnvRunner) -> Holders | None:
+def sub_envs(runner: EnvRunner) -> list[Any]:
+    vector = vector_of(runner)
+    return [] if vector is None else list(getattr(vector, "envs", [vector]))
+
+
+def episode_holders(runner: EnvRunner) -> list[tuple[object, tuple[str, ...]]] | None:
     if not hasattr(runner, "_shared_data"):
         return None
     if runner._shared_data is None:  # some releases set it at the first reset

@@ -2,17 +2,22 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+from ray.rllib.connectors.agent.synced_filter import SyncedFilterAgentConnector
+from ray.rllib.utils.filter import MeanStdFilter
+from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPLED
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, logger
 from rllib_ckpt.rllib import draining, fitting, layout, origins, policy, remote, settings
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
+    Digests,
     FromStock,
     RestorePlan,
     RestoreRequest,
@@ -22,13 +27,21 @@ from rllib_ckpt.rllib.checkpointer import (
 from rllib_ckpt.rllib.networks import connectors, modules, probe, refill
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Policy, StateDict
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    Holder,
+    Policy,
+    StateDict,
+)
+from rllib_ckpt.rllib.remote import Job, Result
 from rllib_ckpt.rllib.stacks import old_runners as runners
-from rllib_ckpt.rllib.stacks.base import Digests, Reviewed
 from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
+from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.weights import check_some_ids
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.reader import Source
@@ -37,15 +50,88 @@ NAME: Literal["new", "old"] = "old"
 NETWORKS = "worker"
 WRITES_ITSELF: str | None = None
 COMPONENTS: tuple[str, ...] = (NETWORKS, "eval_policy_mapping_fn")
+NO_CLIP: float | None = None
+SYNCS_THROUGH_RAY = False
 _ACCESSORS = ("get_state", "set_state", "get_weights", "set_weights")
 
 
-def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
+# Networks, optimizers and filters
+
+
+def members(holder: Holder, plan: Any = None) -> Any:
+    return saved_and_live_ids(holder, plan) if plan else policies(holder)  # for now
+
+
+def policies(holder: Holder) -> dict[str, Policy]:
+    return {i: holder.policy_map[i] for i in sorted(holder.policy_map.keys())}
+
+
+def networks(holder: Holder) -> dict[str, torch.nn.Module]:
+    return runners.networks(holder)
+
+
+def target_networks(holder: Holder, member_id: str) -> list[torch.nn.Module]:
+    return list((getattr(holder.policy_map[member_id], "target_models", None) or {}).values())
+
+
+def optimizers(learner: Holder, member_id: str) -> list[torch.optim.Optimizer]:
+    return list(getattr(learner.policy_map[member_id], "_optimizers", []))
+
+
+def model_settings(holder: Holder, member_id: str) -> Any:
+    return holder.policy_map[member_id].config
+
+
+def filters(holder: Holder | Algorithm) -> dict[Hashable, MeanStdFilter]:
+    return {
+        policy_id: connector.filter
+        for policy_id, each in getattr(holder, "policy_map", {}).items()
+        for connector in connectors.flat(each.agent_connectors)
+        if isinstance(connector, SyncedFilterAgentConnector)
+    }
+
+
+def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
     central = algorithm.env_runner
-    saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
-    batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
-    known: Digests = {policy_id: {} for policy_id in central.policy_map}
-    return probe.capture(runners.models_of(saved), batches, request), known
+    known = {i: each for i, each in weights.items() if i in central.policy_map}
+    if weights and not known:
+        raise _no_such(next(iter(weights)), central)
+    if (leftovers := check_some_ids(list(central.policy_map), weights, "policy")).unused:
+        logger.warning("%s", leftovers.message("the given policies"))
+    draining.drain(algorithm)
+    central.set_weights(known)
+    _send_weights(algorithm, list(known))
+
+
+def sync_offline_evaluation(algorithm: Algorithm) -> None:
+    """The old stack has no such runners."""
+
+
+# Learning
+
+
+def on_learners(algorithm: Algorithm, job: Job[Result]) -> list[Result]:
+    return [on_first_learner(algorithm, job)]
+
+
+def on_first_learner(algorithm: Algorithm, job: Job[Result]) -> Result:
+    with compat.all_policies_loaded(algorithm.env_runner):
+        return job(algorithm.env_runner)
+
+
+def untrained(learner: Holder) -> list[str]:
+    trains = learner.is_policy_to_train
+    return [i for i in learner.policy_map.keys() if trains and not trains(i, None)]  # noqa: SIM118
+
+
+def steps_sampled(algorithm: Algorithm) -> int:
+    by_agent = algorithm.config.count_steps_by == "agent_steps"
+    name = NUM_AGENT_STEPS_SAMPLED if by_agent else NUM_ENV_STEPS_SAMPLED
+    return int(algorithm._counters.get(name, 0))
+
+
+def uses_buffer(config: AlgorithmConfig) -> bool:
+    return True
 
 
 @contextlib.contextmanager
@@ -57,19 +143,47 @@ def without_updates(algorithm: Algorithm) -> Iterator[None]:
         yield
 
 
+def record_baselines(algorithm: Algorithm) -> None:
+    for group in remote.runner_groups(algorithm).values():
+        remote.on_runners(group, runners.record_baselines)
+
+
+# Saving
+
+
+def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
+    central = algorithm.env_runner
+    saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
+    batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
+    known: Digests = {policy_id: {} for policy_id in central.policy_map}
+    return probe.capture(runners.models_of(saved), batches, request), known
+
+
 def trained_digests(algorithm: Algorithm) -> Digests:
     models = runners.networks(algorithm.env_runner)
     return {policy_id: modules.digests(model) for policy_id, model in models.items()}
 
 
-def is_left_out(worker: EnvRunner, policy_id: str) -> bool:
-    if not worker.config.checkpoint_trainable_policies_only or not worker.is_policy_to_train:
+def is_left_out(holder: Holder, member_id: str) -> bool:
+    if not holder.config.checkpoint_trainable_policies_only or not holder.is_policy_to_train:
         return False
-    return not worker.is_policy_to_train(policy_id)
+    return not holder.is_policy_to_train(member_id)
 
 
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
     layout.write_policies(sink, state)
+
+
+def whole_state(algorithm: Algorithm) -> StateDict:
+    return algorithm.__getstate__()
+
+
+def save_as_stock(algorithm: Algorithm, folder: str) -> None:
+    os.mkdir(folder)
+    Algorithm.save_checkpoint(algorithm, folder)
+
+
+# Restoring
 
 
 def read(
@@ -86,12 +200,17 @@ def read(
     return layout.read_policies(source, request.policy_ids, read_file)
 
 
-def on_learners(algorithm: Algorithm, job: Callable[[object], None]) -> None:
-    job(algorithm.env_runner)
-
-
 def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromStock:
     return FromStock(settings=settings.of_stock(state.get("config")))
+
+
+def stock_functions(state: StateDict) -> list[tuple[str, object]]:
+    if not (worker := state.get(NETWORKS)):
+        return []
+    return [
+        ("policy_mapping_fn", worker.get("policy_mapping_fn")),
+        ("policies_to_train", worker.get("is_policy_to_train")),
+    ]
 
 
 def as_component(component: str, state: StateDict) -> StateDict:
@@ -101,12 +220,14 @@ def as_component(component: str, state: StateDict) -> StateDict:
     return {NETWORKS: {"policy_states": {policy_id: state}}}
 
 
-def members(algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
+def saved_and_live_ids(algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
     live = sorted(algorithm.env_runner.policy_map.keys())
     return list(plan.state.get(NETWORKS, {}).get("policy_ids", live)), live
 
 
-def review(algorithm: Algorithm, plan: RestorePlan) -> Reviewed:
+def review(
+    algorithm: Algorithm, plan: RestorePlan
+) -> tuple[RestorePlan, list[Finding], dict[str, fitting.Moves]]:
     if not (saved := plan.state.get(NETWORKS)):
         return plan, [], {}
     live, states, findings, moves = algorithm.env_runner.policy_map, {}, [], {}
@@ -210,25 +331,8 @@ def release(algorithm: Algorithm) -> None:
     refill.end(algorithm.env_runner)
 
 
-def record_baselines(algorithm: Algorithm) -> None:
-    for group in remote.runner_groups(algorithm).values():
-        remote.on_runners(group, runners.record_baselines)
-
-
 def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
     return lambda _: None  # stock's `restore_env_runners` sends the policies
-
-
-def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
-    central = algorithm.env_runner
-    known = {i: each for i, each in weights.items() if i in central.policy_map}
-    if weights and not known:
-        raise _no_such(next(iter(weights)), central)
-    if (leftovers := check_some_ids(list(central.policy_map), weights, "policy")).unused:
-        logger.warning("%s", leftovers.message("the given policies"))
-    draining.drain(algorithm)
-    central.set_weights(known)
-    _send_weights(algorithm, list(known))
 
 
 def _has_plain_state(each: Policy) -> bool:

@@ -9,10 +9,10 @@ from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 from rllib_ckpt import schema
 from rllib_ckpt.errors import Misfit
 from rllib_ckpt.rllib import fitting, mapping
+from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
-from rllib_ckpt.rllib.stacks.base import Digests, Holders, OfStack, Trainable
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state import findings, renaming
@@ -29,7 +29,9 @@ def start(runner: EnvRunner) -> None:
     """`WorkerMixin` has done it."""
 
 
-def capture(runner: EnvRunner, digests: Digests | None) -> OfStack:
+def capture(
+    runner: EnvRunner, digests: Digests | None
+) -> tuple[schema.RunnerStateOfStack, schema.RunnerOfStack]:
     state: schema.RunnerStateOfStack = {
         "timestep": runner.global_vars["timestep"],
         "grad_updates": dict(runner.global_vars["num_grad_updates_per_policy"]),
@@ -83,10 +85,14 @@ def vector_of(runner: EnvRunner) -> Any:
     return runner.async_env
 
 
-def episode_holders(runner: EnvRunner) -> Holders:
+def sub_envs(runner: EnvRunner) -> list[Any]:
+    return [] if runner.async_env is None else list(runner.async_env.get_sub_environments())
+
+
+def episode_holders(runner: EnvRunner) -> list[tuple[object, tuple[str, ...]]]:
     if (sampler := runner.sampler) is None:
         return []
-    found: Holders = [
+    found: list[tuple[object, tuple[str, ...]]] = [
         (runner, ("env",)),
         (sampler._env_runner_obj, _LOOP_FIELDS),
         (AgentCollector, ("_next_unroll_id",)),
