@@ -16,10 +16,11 @@ from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
 from rllib_ckpt.rllib import function_texts
 from rllib_ckpt.rllib.pickling import other_python
-from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
 from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.state.tree import PLAIN, children
 from rllib_ckpt.state.weights import digest_of
 from rllib_ckpt.storage.names import KEY
@@ -96,7 +97,7 @@ def _digest(array: np.ndarray | torch.Tensor) -> str:
 
 
 def _is_library(value: object) -> bool:
-    return isinstance(value, types.ModuleType) or compat.is_stock(type(value))
+    return isinstance(value, types.ModuleType) or is_stock(type(value))
 
 
 def _function(function: types.FunctionType, inner: functools.partial[Any]) -> str:

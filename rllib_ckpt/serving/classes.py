@@ -11,11 +11,12 @@ from ray.rllib.utils.spaces.simplex import Simplex
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.files.records import Record, short_name
+from rllib_ckpt.reading.files.records import Record, name_of, short_name
 from rllib_ckpt.reading.releases.spaces import is_space, to_space
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog, OldStackSACCatalog
+from rllib_ckpt.state.origins import origin
 
 # Where each class is today, below `ray.rllib`. They have moved and been renamed between releases.
 _CONNECTORS = {
@@ -88,9 +89,12 @@ def builtin(name: str) -> Any:
     return getattr(importlib.import_module(f"ray.rllib.{_HOMES[name]}"), name)
 
 
-def is_rllibs(name: str) -> bool:
-    """RLlib's examples are scripts, and count as the user's."""
-    return name.startswith("ray.rllib.") and not name.startswith(_EXAMPLES)
+def is_rllibs(code: object) -> bool:
+    """Tells whether a class or function, its record or its name is RLlib's own.
+
+    RLlib's examples are scripts, and count as the user's.
+    """
+    return origin(code if isinstance(code, str) else name_of(code)) == "ray"
 
 
 def vetted_example(name: str) -> Any:

@@ -19,9 +19,9 @@ import numpy as np
 
 from rllib_ckpt import credentials, moved
 from rllib_ckpt.errors import CheckpointError, printable
-from rllib_ckpt.rllib.origins import is_users_class, is_users_module
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.state import renaming
+from rllib_ckpt.state.origins import is_users_class, is_users_code
 from rllib_ckpt.state.reach import reachable
 
 # By name: the live objects that a pickle refers to, and does not hold.
@@ -68,9 +68,7 @@ class Pickler(pickler.Pickler):
         """For a process that lacks the class or function. None if it can be imported."""
         if cls not in _copies:
             _copies[cls] = None
-            is_users = (
-                is_users_class(cls) if isinstance(cls, type) else is_users_module(cls.__module__)
-            )
+            is_users = is_users_class(cls) if isinstance(cls, type) else is_users_code(cls)
             if is_users and super().reducer_override(cls) is not NotImplemented:
                 _copies[cls] = b""
                 with contextlib.suppress(Exception):  # its name will have to do
@@ -169,7 +167,7 @@ class Unpickler(pickler.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (moved.today(module), name) == (__name__, linked.__name__):
             return functools.partial(_find, self._links, self._code)
-        return super().find_class(module, _renamed(name) if is_users_module(module) else name)
+        return super().find_class(module, _renamed(name) if is_users_code(module) else name)
 
     def _find(self, name: str) -> object:
         return _find(self._links, self._code, name)
@@ -230,7 +228,7 @@ def _code_near(near: Iterable[object], links: Links) -> dict[tuple[str, str], An
             pending += [*code.__bases__, *vars(code).values()]
         elif isinstance(code, type):
             pending += code.__bases__  # a mixin may be above the user's class
-        elif isinstance(code, types.FunctionType) and is_users_module(code.__module__):
+        elif isinstance(code, types.FunctionType) and is_users_code(code):
             if _has_name(code):
                 found.setdefault((code.__module__, code.__qualname__), code)
             pending += _variables(code)

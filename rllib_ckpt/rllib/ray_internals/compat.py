@@ -2,17 +2,26 @@
 
 import abc
 import contextlib
+import io
+import logging
 import sys
 import traceback
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import ray
+import torch
 from ray._private.utils import estimate_available_memory
 from ray.train._internal.session import _TrainingResult as TrainingResult  # noqa: F401
 from ray.tune import Trainable
+from ray.util.metrics import Metric
 
 from rllib_ckpt import systems
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
+from rllib_ckpt.state.convert import is_sharing, sharing_memory
+from rllib_ckpt.state.origins import is_overridden, package_of
+from rllib_ckpt.state.origins import is_stock as is_stock  # (forwards)
 from rllib_ckpt.state.rng import rngs_preserved
 
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
@@ -20,15 +29,23 @@ Mixin: Any = object
 # Python changes an object's class only to one with the same root, and an Algorithm's is ABC.
 AbstractMixin: Any = abc.ABC
 
+_HANDLES = (
+    *(io.IOBase, logging.Logger, logging.Handler, torch.Stream, torch.Event, weakref.finalize),
+    *(ray.actor.ActorHandle, ray.ObjectRef, ray.data.DataIterator, ray.data.Dataset),
+    *(Algorithm, Metric),
+)
+_HANDLE_MODULES = frozenset(
+    {
+        *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"),
+        *("socket", "_socket", "ssl", "select", "selectors", "http", "subprocess", "_contextvars"),
+        *("tempfile", "_csv", "sqlite3", "dbm", "shelve", "mmap", "zipfile", "tarfile", "codecs"),
+    }
+)
+
 
 def is_a(obj: object, name: str) -> bool:
     """`isinstance` by RLlib's class name, which spares importing every algorithm."""
     return any(cls.__name__ == name and is_stock(cls) for cls in type(obj).__mro__)
-
-
-def is_stock(code: object) -> bool:
-    """Whether a class, function or method is Ray's own."""
-    return (getattr(code, "__module__", None) or "").startswith("ray.")
 
 
 def is_new_stack(config: AlgorithmConfig) -> bool:
@@ -37,6 +54,20 @@ def is_new_stack(config: AlgorithmConfig) -> bool:
 
 def is_asynchronous(algorithm: Algorithm) -> bool:
     return is_a(algorithm, "IMPALA")
+
+
+def is_handle(obj: object) -> bool:
+    """Tells whether it belongs to the process, as a file or an actor does, and not to the run."""
+    return is_handle_class(type(obj))
+
+
+def is_handle_class(cls: type) -> bool:
+    return issubclass(cls, _HANDLES) or package_of(cls) in _HANDLE_MODULES
+
+
+def hidden_from_overrides(obj: object, *names: str) -> contextlib.AbstractContextManager[None]:
+    """Keeps live memory out of a state that is being taken, if the user's methods may edit it."""
+    return sharing_memory(is_sharing() and not is_overridden(obj, *names))
 
 
 @contextlib.contextmanager

@@ -11,13 +11,13 @@ from typing import Any, cast
 import ray
 
 from rllib_ckpt.errors import Unavailable
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_internals.versions import (
     COUNTS_ARE_METRICS,
     EPISODES,
     RAY,
     SENDER_REMEMBERS,
 )
+from rllib_ckpt.state.origins import is_stock
 
 _SINGLE_AGENT = "rllib.env.single_agent_env_runner.SingleAgentEnvRunner"
 _RUNNER = f"""{EPISODES} _cached_to_module _callbacks _device _done_episodes_for_metrics
@@ -125,7 +125,7 @@ def require(table: dict[str, str] = FOR_TRAINING) -> None:
             continue
         require_attribute(module, title)
         owner = getattr(module, title)
-        bases = filter(compat.is_stock, getattr(owner, "__mro__", [owner]))
+        bases = filter(is_stock, getattr(owner, "__mro__", [owner]))
         sources = [_names_in(base.__module__) for base in bases]
         for name in names.split():
             if not any(name in each for each in sources):

@@ -13,23 +13,16 @@ from collections.abc import Iterable, Iterator
 import gymnasium as gym
 import torch
 
-from rllib_ckpt.rllib.origins import is_ours, is_users_class, package_of
 from rllib_ckpt.rllib.ray_types import ModelV2, Policy
 from rllib_ckpt.schema import Attributes
+from rllib_ckpt.state.origins import is_framework as is_framework  # (forwards)
+from rllib_ckpt.state.origins import is_ours, is_users_class
+from rllib_ckpt.state.origins import is_overridden as defines  # noqa: F401 (forwards)
 from rllib_ckpt.state.tree import attributes
 
-_PACKAGES = ("ray", "torch", "builtins", "abc", "typing")
-_MODULES = ("gymnasium.core", "gymnasium.utils.", "gymnasium.vector.")
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 _NOT_DATA = ("__", "_ckpt", "_abc_", "checkpoint_attributes", "checkpoint_exclude")
-
-
-def is_framework(cls: type) -> bool:
-    module = getattr(cls, "__module__", None) or "builtins"  # some of Box2D's have none
-    if module.startswith("ray.rllib.examples."):
-        return False
-    return package_of(cls) in _PACKAGES or module.startswith(_MODULES) or is_ours(cls)
 
 
 def is_users(obj: object) -> bool:
@@ -62,12 +55,6 @@ def class_data(cls: type) -> Attributes:
 
 def name_of(owner: object) -> str:
     return owner.__name__ if isinstance(owner, type) else type(owner).__name__
-
-
-def defines(cls: type, *methods: str) -> bool:
-    """Whether a class of the user's among its bases has one of these."""
-    bases = [base for base in cls.__mro__ if not is_framework(base)]
-    return any(name in vars(base) for base in bases for name in methods)
 
 
 def own_attributes(obj: object) -> list[str]:

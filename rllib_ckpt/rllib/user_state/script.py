@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from rllib_ckpt.rllib.origins import is_users_module
 from rllib_ckpt.rllib.user_state import marks, ownership, sharing
+from rllib_ckpt.state.origins import home_of, is_users_code
 
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _MOST = 5000  # values of one global
@@ -43,7 +43,7 @@ def _digests(root: object) -> Script:
         elif id(value) not in seen:
             seen.add(id(value))
             pending += _named_by(value)
-            if isinstance(value, types.FunctionType) and _is_users(value):
+            if isinstance(value, types.FunctionType) and is_users_code(home_of(value)):
                 codes.update(map(_text_of_code, ownership.with_inner_code([value])))
     code, read = (xxhash.xxh3_64_hexdigest(ascii(sorted(x)).encode()) for x in (codes, inputs))
     return Script(f"{_PYTHON} {code}", read)
@@ -61,10 +61,10 @@ def _named_by(code: Any) -> Iterator[tuple[str, object]]:
         yield from [("", code.func), *(("", each) for each in code.args), *code.keywords.items()]
     elif not isinstance(code, types.FunctionType):
         yield "", code.fget if isinstance(code, property) else code.__func__
-    elif (inner := inspect.unwrap(code)) is not code and not _is_users(code):
-        yield "", inner
-    elif _is_users(code):
+    elif is_users_code(home_of(code)):
         yield from _variables(code)
+    elif (inner := inspect.unwrap(code)) is not code:
+        yield "", inner
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, object]]:
@@ -77,7 +77,7 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, object]]:
             value = function.__globals__[name]
             if not isinstance(value, types.ModuleType):
                 yield name, value
-            elif is_users_module(value.__name__):
+            elif is_users_code(value.__name__):
                 yield from (item for item in vars(value).items() if item[0] in code.co_names)
 
 
@@ -88,11 +88,6 @@ def _globals_of(code: types.CodeType) -> frozenset[str]:
 
 def _is_method(value: object) -> bool:
     return issubclass(type(value), (types.FunctionType, *_AROUND))
-
-
-def _is_users(function: types.FunctionType) -> bool:
-    """`functools.wraps` gives a function the module of another, but not its globals."""
-    return is_users_module(function.__globals__.get("__name__", "builtins"))
 
 
 def _text(name: str, value: object) -> str:

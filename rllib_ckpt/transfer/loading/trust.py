@@ -11,7 +11,6 @@ import io
 import os
 import pickle
 import re
-import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
@@ -24,6 +23,7 @@ from rllib_ckpt.errors import CheckpointError, UsageError, shortened
 from rllib_ckpt.reading.files import formats
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.state.origins import origin
 from rllib_ckpt.storage.names import CONSTRUCTOR, KEY, is_buffer_file, is_state_file
 from rllib_ckpt.transfer.loading.job import STATE_SETTINGS, Job
 from rllib_ckpt.transfer.loading.known_code import LINKED, Vetting, is_known, leaves
@@ -45,7 +45,6 @@ _SETTING_OF_EXTRA = {"mapping": "policy_mapping_fn", "trainable": "policies_to_t
 _ATOMS = (int, float, type(None), np.number, np.bool_, type)
 # Learners and runners are built from the config, and their own such files are never read.
 _CONSTRUCTORS = re.compile(rf"(.*(rl_module|connector).*/)?{re.escape(CONSTRUCTOR)}")
-_LIBRARIES = {"ray", "torch", "rllib_ckpt", *sys.stdlib_module_names} - {"__main__"}
 _LIVE = (LINKED, "persistent_id")  # these stand for an object of the new Algorithm
 _NUMBERS = {int, float, bool, type(None)}
 _SHOWN = 8
@@ -281,7 +280,7 @@ def users_code(record: Record, but: Iterable[object] = ()) -> Iterator[str]:
         if isinstance(each, Record) and "code" in each.fields and each.embedded:
             continue  # which has only the name of its function
         name = name_of(each)
-        is_library = name.partition(".")[0] in _LIBRARIES and ".rllib.examples." not in name
+        is_library = origin(name) in ("python", "torch", "ray", "ours")
         is_code = isinstance(each, Record | type | types.FunctionType)
         if is_code and not is_library and name not in _LIVE and not is_known(*_split(name)):
             yield name

@@ -1,0 +1,112 @@
+"""Whose code it is, and whether the user has overridden a method.
+
+`origin` holds the one rule. The functions after it name the groups of its answers that callers
+need. `code` is a class, a function, a method, or the dotted name of a module or of something in it.
+"""
+
+import functools
+import sys
+import sysconfig
+import types
+from pathlib import Path
+from typing import Literal
+
+# An "example" is one of RLlib's, and a "library" is any other installed package.
+Origin = Literal["python", "torch", "ray", "example", "ours", "library", "user"]
+
+_BY_PACKAGE: dict[str, Origin] = dict.fromkeys(("", *sys.stdlib_module_names), "python")
+_BY_PACKAGE |= {"torch": "torch", "ray": "ray", "rllib_ckpt": "ours", "__main__": "user"}
+_EXAMPLES = "ray.rllib.examples."
+# Besides those of Ray, torch and this package, these modules have the bases of the user's classes.
+_WITH_BASES = (
+    *("builtins.", "abc.", "typing."),
+    *("gymnasium.core.", "gymnasium.utils.", "gymnasium.vector."),
+)
+_PICKLE_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
+
+
+def origin(code: object) -> Origin:
+    """Returns whose code it is. A checkpoint's `Record` has to be given as `name_of(record)`."""
+    name = _dotted(code)
+    if name.startswith(_EXAMPLES):
+        return "example"
+    package = name.partition(".")[0]
+    if package in _BY_PACKAGE:
+        return _BY_PACKAGE[package]
+    # A namespace package has no file, and neither has code that came by value.
+    file = getattr(sys.modules.get(package), "__file__", None)
+    return "user" if file is None else _origin_of_file(file)
+
+
+@functools.cache
+def _origin_of_file(file: str) -> Origin:
+    if is_installed(file):
+        return "library"
+    return "python" if file.startswith(sysconfig.get_path("stdlib")) else "user"
+
+
+def is_installed(file: str) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def package_of(code: object) -> str:
+    """Returns the top-level package, for a rule about one particular library."""
+    return _dotted(code).partition(".")[0]
+
+
+def _dotted(code: object) -> str:
+    """Some of Box2D's classes have no module."""
+    return code if type(code) is str else getattr(code, "__module__", None) or ""
+
+
+def is_stock(code: object) -> bool:
+    """Tells whether Ray ships it, be it as an example."""
+    return origin(code) in ("ray", "example")
+
+
+def is_ours(code: object) -> bool:
+    return origin(code) == "ours"
+
+
+def is_users_code(code: object) -> bool:
+    """Tells whether it is of the user's own files, and so of no installed package."""
+    return origin(code) == "user"
+
+
+def is_users_class(cls: type) -> bool:
+    """Also counts a subclass of one of RLlib's classes that lies in an installed package."""
+    whose = origin(cls)
+    if whose in ("ray", "example", "ours"):
+        return False
+    return whose == "user" or any(map(is_stock, cls.__mro__))
+
+
+def is_framework(code: object) -> bool:
+    """Tells whether it is what a user builds on, whose state and behaviour we know.
+
+    RLlib's examples, Gymnasium's wrappers and other libraries are not.
+    """
+    return origin(code) in ("ray", "torch", "ours") or f"{_dotted(code)}.".startswith(_WITH_BASES)
+
+
+def is_overridden(obj: object, *names: str) -> bool:
+    """Tells whether code other than Ray's, torch's and ours has a part in one of these methods.
+
+    `obj` is an object or a class. The code may come before a mixin or after it.
+    """
+    holders = obj.__mro__ if isinstance(obj, type) else (obj, *type(obj).__mro__)
+    found = [vars(each).get(name) for each in holders[:-1] for name in names]
+    code = [method for method in found if method]
+    code += [home_of(method) for method in code if isinstance(method, types.FunctionType)]
+    return any(origin(each) not in ("ray", "torch", "ours") for each in code)
+
+
+def home_of(function: types.FunctionType) -> str:
+    """Returns the module whose variables it uses. `functools.wraps` gives it another's name."""
+    return function.__globals__.get("__name__", "")
+
+
+@functools.cache
+def has_own_pickle_hooks(cls: type) -> bool:
+    hooked = [base for base in cls.__mro__ if any(hook in vars(base) for hook in _PICKLE_HOOKS)]
+    return any(map(is_users_class, hooked))
