@@ -8,12 +8,12 @@ import weakref
 from collections.abc import Callable
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import function_texts, settings
+from rllib_ckpt.rllib import settings
 from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.user_state import baseline, scopes
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, bytecode
 
 
 def of_function(function: Callable[..., str]) -> schema.Mapping:
@@ -35,7 +35,7 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
     if saved is None:
         return
     links = _links(holder) if "linked" in saved else {}
-    if function_texts.is_same(saved["described"], _described(live_function(holder), links)):
+    if settings.is_same(saved["described"], _described(live_function(holder), links)):
         return
     algorithm = _algorithm_of(holder)
     is_rollback = algorithm is not None and compat.is_inside(algorithm, "train")
@@ -88,7 +88,7 @@ def _algorithm_of(holder: Algorithm | EnvRunner) -> Algorithm | None:
 def _needs_copy(function: object, holder: Algorithm | EnvRunner, links: relinking.Links) -> bool:
     """Whether it names an attribute that a live callback does not get back."""
     excluded = {name for each in links.values() for name in attributes.excluded(each)}
-    named = getattr(getattr(function, "__code__", None), "co_names", ())
+    named = bytecode.names_in(function)
     return not scopes.saves_unlisted(holder.config) or not excluded.isdisjoint(named)
 
 

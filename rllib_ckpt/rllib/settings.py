@@ -14,11 +14,11 @@ import xxhash
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
-from rllib_ckpt.rllib import function_texts
 from rllib_ckpt.rllib.pickling import other_python
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
+from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.state.tree import PLAIN, children
@@ -31,6 +31,8 @@ Config: TypeAlias = AlgorithmConfig | dict[str, Any]
 MULTI_AGENT = ("policies", "policy_mapping_fn", "policies_to_train", "_rl_module_spec")
 _DIGEST = re.compile(r" of \[[\d, ]*\] ~[0-9a-f]{16}")  # of an array, which format 1 did not record
 _HASH = re.compile(r" #[0-9a-f]{8}| ~[0-9a-f]{16}")
+_PORTABLE = re.compile(r" \(Python ([\d.]+): ([0-9a-f]{8})\)")
+_BOTH = re.compile(r" #[0-9a-f]{8}" + _PORTABLE.pattern)
 _UNSET = "(not set)"
 _NOT_SETTINGS = {KEY, "class", "algo_class", "_is_frozen", "_per_module_overrides", "_is_atari"}
 
@@ -101,14 +103,44 @@ def _is_library(value: object) -> bool:
 
 
 def _function(function: types.FunctionType, inner: functools.partial[Any]) -> str:
-    code = function.__code__
-    cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
-    values = [function.__defaults__, function.__kwdefaults__, cells]
-    inputs = inner([code.co_consts, code.co_names, *values])
+    """Returns `name #exact (Python 3.12: portable)`, with two digests.
+
+    The exact one covers the bytecode, which differs between versions of Python. The portable one
+    covers only the names, numbers and words in the code, its defaults and its closure. Formats 1
+    to 4 have the exact one alone.
+    """
+    instructions, constants, names = bytecode.parts_of(function)
+    closure = list(bytecode.closure_of(function).values())
+    inputs = inner([constants, names, function.__defaults__, function.__kwdefaults__, closure])
     text = repr(inputs)
     if not inner.keywords["objects"]:  # as format 1 has it, since no later digest could match
         text = _DIGEST.sub("", text)
-    return function_texts.text_of(function, text, repr(inputs[2:]))
+    exact = xxhash.xxh3_64_hexdigest(instructions + exact_only(text).encode())
+    words = sorted(bytecode.words_in(constants, names))
+    portable = xxhash.xxh3_64_hexdigest(f"{words} {_portable_only(repr(inputs[2:]))}".encode())
+    return f"{function.__name__} #{exact[:8]} (Python {bytecode.PYTHON}: {portable[:8]})"
+
+
+def exact_only(text: str) -> str:
+    return _PORTABLE.sub("", text)
+
+
+def _portable_only(text: str) -> str:
+    return _BOTH.sub(r" \2", text)
+
+
+def is_same(saved: object, live: object) -> bool:
+    """Compares two values as `describe` gave them, perhaps under different Pythons."""
+    if isinstance(saved, dict) and isinstance(live, dict):
+        return saved.keys() == live.keys() and all(is_same(saved[key], live[key]) for key in saved)
+    if isinstance(saved, list) and isinstance(live, list):
+        return len(saved) == len(live) and all(map(is_same, saved, live))
+    if not isinstance(saved, str) or not isinstance(live, str):
+        return saved is live or saved == live
+    then, now = _PORTABLE.search(saved), _PORTABLE.search(live)
+    if then and now and then[1] != now[1]:
+        return _portable_only(saved) == _portable_only(live)
+    return exact_only(saved) == exact_only(live)
 
 
 def of_stock(config: object) -> SavedSettings | None:
@@ -139,15 +171,15 @@ def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any
 
 
 def _is_among(value: Any, old: Any, rewritten: Any) -> bool:
-    if function_texts.is_same(old, value) or function_texts.is_same(rewritten, value) or old != old:
+    if is_same(old, value) or is_same(rewritten, value) or old != old:
         return True
-    as_format_1 = _DIGEST.sub("", function_texts.exact_only(repr(value)))
+    as_format_1 = _DIGEST.sub("", exact_only(repr(value)))
     return as_format_1 in (repr(old), repr(rewritten))
 
 
 def differences(name: str, then: Any, now: Any) -> Iterator[Finding]:
     """Between two values as `describe` gives them, each under a name that a script would use."""
-    if function_texts.is_same(then, now):
+    if is_same(then, now):
         return
     if isinstance(then, dict) and isinstance(now, dict):
         for key in then | now:
@@ -173,7 +205,7 @@ def shown(value: Any) -> str:
         return f"{shown(value[0])}({', '.join(arguments)})"
     if isinstance(value, list):
         return f"[{', '.join(map(shown, value))}]"
-    return _HASH.sub("", function_texts.exact_only(str(value))) or "''"
+    return _HASH.sub("", exact_only(str(value))) or "''"
 
 
 def _is_partial(value: Any) -> bool:

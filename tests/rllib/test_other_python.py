@@ -11,10 +11,9 @@ from ray import cloudpickle
 from ray.rllib.algorithms import algorithm, algorithm_config
 
 import rllib_ckpt as rc
-from rllib_ckpt.reading.files import bytecode
-from rllib_ckpt.rllib import function_texts, settings
+from rllib_ckpt.rllib import settings
 from rllib_ckpt.rllib.pickling import other_python, pickler
-from rllib_ckpt.state import merging
+from rllib_ckpt.state import bytecode, merging
 from tests.configs import as_another_python
 
 pytestmark = pytest.mark.ray_version
@@ -30,7 +29,7 @@ def all_code(code):
 @pytest.mark.parametrize("module", [algorithm, algorithm_config, pickle, inspect])
 def test_no_code_of_this_python_is_taken_for_foreign(module):
     for code in all_code(compile(inspect.getsource(module), "/lib/python3.9/a.py", "exec")):
-        assert bytecode.is_ours(cloudpickle.cloudpickle._code_reduce(code)[1]), code
+        assert bytecode.is_this_pythons(cloudpickle.cloudpickle._code_reduce(code)[1]), code
 
 
 def scaling(factor):
@@ -52,17 +51,17 @@ def test_which_functions_count_as_the_same(monkeypatch):
 
     plus, minus, larger = "lambda x: x + 1", "lambda x: x - 1", "lambda x: x + 2"
     saved = described(plus)
-    format_4 = {"mapping": [function_texts.exact_only(saved["mapping"][0])]}
+    format_4 = {"mapping": [settings.exact_only(saved["mapping"][0])]}
     for then in (saved, format_4):
-        assert function_texts.is_same(then, described(plus))
-        assert not function_texts.is_same(then, described(minus))
-    monkeypatch.setattr(function_texts, "_PYTHON", "3.99")
-    assert function_texts.is_same(saved, described(minus))  # only its bytecode differs
-    assert not function_texts.is_same(saved, described(larger))
+        assert settings.is_same(then, described(plus))
+        assert not settings.is_same(then, described(minus))
+    monkeypatch.setattr(bytecode, "PYTHON", "3.99")
+    assert settings.is_same(saved, described(minus))  # only its bytecode differs
+    assert not settings.is_same(saved, described(larger))
     monkeypatch.undo()
     saved = described("lambda agent: 'p0'")
-    monkeypatch.setattr(function_texts, "_PYTHON", "3.99")
-    assert not function_texts.is_same(saved, described("lambda agent: 'p1'"))
+    monkeypatch.setattr(bytecode, "PYTHON", "3.99")
+    assert not settings.is_same(saved, described("lambda agent: 'p1'"))
 
 
 def test_one_lambda_is_not_taken_for_another():
@@ -84,7 +83,7 @@ AMBIGUOUS = {
 def test_python_3_11_and_3_12_are_told_apart(version):
     args = list(cloudpickle.cloudpickle._code_reduce(scaling.__code__)[1])
     args[6] = bytes.fromhex(AMBIGUOUS[version])
-    assert bytecode.is_ours(tuple(args)) == (sys.version_info[:2] == version)
+    assert bytecode.is_this_pythons(tuple(args)) == (sys.version_info[:2] == version)
 
 
 def test_a_path_of_python_3_13(tmp_path):

@@ -11,6 +11,7 @@ import types
 from typing import Any
 
 from rllib_ckpt import credentials
+from rllib_ckpt.state import bytecode
 
 _LONGEST = 1000  # a longer container is data, and is not searched at every save
 
@@ -41,12 +42,12 @@ def withhold(code: Any, reduction: Any) -> None:
         slots["__globals__"][name] = _without(value, name, known, [module])
     for slot in ("__defaults__", "__kwdefaults__"):
         slots[slot] = _without(slots[slot], "", known, [])
-    cells = list(code.__closure__ or ())
-    for index, (name, cell) in enumerate(zip(code.__code__.co_freevars, cells, strict=True)):
-        value = None if cell == types.CellType() else cell.cell_contents
-        if (safe := _without(value, name, known, [])) is not value:
-            cells[index] = types.CellType(safe)
-            slots["__closure__"] = tuple(cells)
+    values = bytecode.closure_of(code)
+    safe = {name: _without(value, name, known, []) for name, value in values.items()}
+    # The other cells stay the same objects, since functions may share them.
+    cells = {k: types.CellType(safe[k]) for k in values if safe[k] is not values[k]}
+    if cells:
+        slots["__closure__"] = tuple((bytecode.cells_of(code) | cells).values())
 
 
 def _without(value: Any, name: str, known: credentials.Known, owners: list[object]) -> Any:

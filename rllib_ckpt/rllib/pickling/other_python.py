@@ -6,14 +6,14 @@ never called, since a restore uses the live config and not the saved one.
 
 import contextlib
 import io
-import types
 from typing import Any, TypeVar
 
 from ray import cloudpickle
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.files import bytecode, embedded
-from rllib_ckpt.state.foreign import ForeignFunction, alive, words_in
+from rllib_ckpt.reading.files import embedded
+from rllib_ckpt.state import bytecode
+from rllib_ckpt.state.bytecode import ForeignFunction
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ def guarded(found: Any, module: str, name: str) -> Any:
     job = embedded.helper(f"{module}.{name}")
 
     def builtin_type(kind: str) -> Any:
-        return _make_code if kind == "CodeType" else found(kind)
+        return bytecode.rebuilt if kind == "CodeType" else found(kind)
 
     def make_function(code: object, *args: object) -> Any:
         return code if isinstance(code, ForeignFunction) else found(code, *args)
@@ -46,7 +46,7 @@ def guarded(found: Any, module: str, name: str) -> Any:
 
 def found_in(value: object) -> ForeignFunction | None:
     """Also in a closure, or among the methods of a class that was pickled by value."""
-    found = instances_in(value, ForeignFunction) if alive else []
+    found = instances_in(value, ForeignFunction) if bytecode.alive else []
     return found[0] if found else None
 
 
@@ -69,10 +69,3 @@ def instances_in(value: object, cls: type[T]) -> list[T]:
     with contextlib.suppress(Exception):  # a live value need not pickle. One from a file does.
         Search(io.BytesIO()).dump(value)
     return found
-
-
-def _make_code(*args: Any) -> types.CodeType | ForeignFunction:
-    if bytecode.is_ours(args):
-        return types.CodeType(*args)
-    words = words_in(constants=args[7], names=args[8])
-    return ForeignFunction(args[11], dict.fromkeys(args[-2]), words)

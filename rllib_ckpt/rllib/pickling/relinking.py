@@ -20,7 +20,7 @@ import numpy as np
 from rllib_ckpt import credentials, moved
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.state import renaming
+from rllib_ckpt.state import bytecode, renaming
 from rllib_ckpt.state.origins import is_users_class, is_users_code
 from rllib_ckpt.state.reach import reachable
 
@@ -231,12 +231,7 @@ def _code_near(near: Iterable[object], links: Links) -> dict[tuple[str, str], An
         elif isinstance(code, types.FunctionType) and is_users_code(code):
             if _has_name(code):
                 found.setdefault((code.__module__, code.__qualname__), code)
-            pending += _variables(code)
+            pending += [*bytecode.closure_of(code).values(), *code.__globals__.values()]
         elif isinstance(code, staticmethod | classmethod):
             pending.append(code.__func__)
     return found
-
-
-def _variables(function: Callable[..., Any]) -> list[object]:
-    cells = [cell for cell in function.__closure__ or () if cell != types.CellType()]
-    return [*(cell.cell_contents for cell in cells), *function.__globals__.values()]

@@ -5,7 +5,6 @@ Each key is a class or function below `ray.`, and a name with brackets is a meth
 
 import functools
 import sys
-import types
 from typing import Any, cast
 
 import ray
@@ -17,6 +16,7 @@ from rllib_ckpt.rllib.ray_internals.versions import (
     RAY,
     SENDER_REMEMBERS,
 )
+from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.origins import is_stock
 
 _SINGLE_AGENT = "rllib.env.single_agent_env_runner.SingleAgentEnvRunner"
@@ -144,7 +144,4 @@ def require_attribute(obj: object, name: str) -> None:
 @functools.cache
 def _names_in(module: str) -> set[str]:
     """As Ray wrote it, whatever was patched since. No class tells its instances' attributes."""
-    codes = [cast(Any, sys.modules[module].__loader__).get_code(module)]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return {name for code in codes for name in code.co_names}
+    return bytecode.names_in(cast(Any, sys.modules[module].__loader__).get_code(module))

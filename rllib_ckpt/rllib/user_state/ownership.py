@@ -3,25 +3,23 @@
 RLlib's examples and Gymnasium's wrappers count as the user's.
 """
 
-import dis
 import functools
 import inspect
-import itertools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import gymnasium as gym
 import torch
 
 from rllib_ckpt.rllib.ray_types import ModelV2, Policy
 from rllib_ckpt.schema import Attributes
+from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.origins import is_framework as is_framework  # (forwards)
 from rllib_ckpt.state.origins import is_ours, is_users_class
 from rllib_ckpt.state.origins import is_overridden as defines  # noqa: F401 (forwards)
 from rllib_ckpt.state.tree import attributes
 
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 _NOT_DATA = ("__", "_ckpt", "_abc_", "checkpoint_attributes", "checkpoint_exclude")
 
 
@@ -34,11 +32,8 @@ def is_users_plain(obj: object) -> bool:
 
 
 def users_classes(cls: type) -> list[type]:
-    """From its bases down to it, with our subclass, which `type(self)` gives to their code.
-
-    Ray's subclass for an actor only wraps their methods.
-    """
-    bases = [base for base in cls.__mro__ if "__ray_actor_class__" not in vars(base)]
+    """Lists them from its bases down to it, with our subclass, which `type(self)` gives them."""
+    bases = [base for base in cls.__mro__ if not _is_for_actor(base)]
     return [base for base in reversed(bases) if any(map(is_users_class, base.__mro__))]
 
 
@@ -89,23 +84,21 @@ def is_named_by_user(obj: object, name: str) -> bool:
     return name in _names(obj if isinstance(obj, type) else type(obj), of_framework=False)
 
 
-def code_of(cls: type, of_framework: bool) -> Iterator[types.CodeType]:
+def _methods(cls: type, of_framework: bool) -> Iterator[types.FunctionType]:
     for base in cls.__mro__:
-        # Ray's subclass for an actor has a wrapper for each method, of whichever base.
-        if is_framework(base) != of_framework or "__ray_actor_class__" in vars(base):
-            continue
-        methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
-        if not is_ours(base):  # whose wrappers are around the user's code
-            methods = [inspect.unwrap(method) for method in methods]
-        yield from with_inner_code(methods)
+        if is_framework(base) == of_framework and not _is_for_actor(base):
+            methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
+            # Our wrappers are around the user's code.
+            yield from methods if is_ours(base) else map(inspect.unwrap, methods)
 
 
-def with_inner_code(functions: Iterable[types.FunctionType]) -> list[types.CodeType]:
-    """The code of the functions, and of the lambdas and comprehensions in them."""
-    codes = [function.__code__ for function in functions]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return codes
+def _is_for_actor(cls: type) -> bool:
+    """Ray's subclass for an actor only has a wrapper for each method, of whichever base."""
+    return "__ray_actor_class__" in vars(cls)
+
+
+def with_inner_code(functions: list[types.FunctionType]) -> list[types.CodeType]:
+    return bytecode.codes_in(*functions)
 
 
 @functools.cache
@@ -122,9 +115,9 @@ def _is_own(cls: type, name: str) -> bool:
 
 @functools.cache
 def _names(cls: type, of_framework: bool) -> frozenset[str]:
-    names = {name for code in code_of(cls, of_framework) for name in code.co_names}
+    names = bytecode.names_in(*_methods(cls, of_framework))
     if not of_framework:  # as in `getattr(self, "best", None)`
-        names |= {c for code in code_of(cls, False) for c in code.co_consts if isinstance(c, str)}
+        names |= bytecode.strings_in(*_methods(cls, of_framework))
         names |= {name for base in users_classes(cls) for name in class_data(base)}
     elif issubclass(cls, torch.nn.Module):
         names |= vars(torch.nn.Module()).keys()
@@ -134,21 +127,10 @@ def _names(cls: type, of_framework: bool) -> frozenset[str]:
 def _assigns(cls: type, name: str, of_framework: bool) -> bool:
     if of_framework and issubclass(cls, torch.nn.Module) and name in vars(torch.nn.Module()):
         return True
-    return any(
-        step.opname == "STORE_ATTR" and step.argval == name
-        for code in code_of(cls, of_framework)
-        if name in code.co_names
-        for step in dis.get_instructions(code)
-    )
+    return bytecode.assigns(_methods(cls, of_framework), name)
 
 
 @functools.cache
 def makes_unseeded_generator(cls: type) -> bool:
-    """As in `np.random.default_rng()`, which no seed of the config reaches."""
-    for code in code_of(cls, of_framework=False):
-        steps = [step for step in dis.get_instructions(code) if step.opname != "PUSH_NULL"]
-        for load, following in itertools.pairwise(steps):
-            is_called = "CALL" in following.opname and following.arg == 0
-            if load.opname in _LOADS and load.argval in _GENERATORS and is_called:
-                return True
-    return False
+    """Tells whether it has a call like `np.random.default_rng()`, which no seed reaches."""
+    return bytecode.calls_without_arguments(_methods(cls, of_framework=False), _GENERATORS)

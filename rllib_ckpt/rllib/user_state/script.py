@@ -1,9 +1,7 @@
 """Digests of the part of the user's script that makes an object: its code, and what that reads."""
 
-import dis
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -11,9 +9,9 @@ from typing import Any, NamedTuple
 import xxhash
 
 from rllib_ckpt.rllib.user_state import marks, ownership, sharing
+from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.origins import home_of, is_users_code
 
-_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _MOST = 5000  # values of one global
 
 
@@ -44,9 +42,9 @@ def _digests(root: object) -> Script:
             seen.add(id(value))
             pending += _named_by(value)
             if isinstance(value, types.FunctionType) and is_users_code(home_of(value)):
-                codes.update(map(_text_of_code, ownership.with_inner_code([value])))
+                codes.update(map(_text_of_code, bytecode.codes_in(value)))
     code, read = (xxhash.xxh3_64_hexdigest(ascii(sorted(x)).encode()) for x in (codes, inputs))
-    return Script(f"{_PYTHON} {code}", read)
+    return Script(f"{bytecode.PYTHON} {code}", read)
 
 
 _AROUND = (staticmethod, classmethod, types.MethodType, property)
@@ -68,22 +66,16 @@ def _named_by(code: Any) -> Iterator[tuple[str, object]]:
 
 
 def _variables(function: types.FunctionType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        if cell != types.CellType():
-            yield name, cell.cell_contents
+    yield from bytecode.closure_of(function).items()
     yield "defaults", (function.__defaults__, function.__kwdefaults__)
-    for code in ownership.with_inner_code([function]):
-        for name in _globals_of(code) & function.__globals__.keys():
+    for code in bytecode.codes_in(function):
+        for name in bytecode.globals_read(code) & function.__globals__.keys():
             value = function.__globals__[name]
             if not isinstance(value, types.ModuleType):
                 yield name, value
             elif is_users_code(value.__name__):
-                yield from (item for item in vars(value).items() if item[0] in code.co_names)
-
-
-@functools.lru_cache(maxsize=4096)
-def _globals_of(code: types.CodeType) -> frozenset[str]:
-    return frozenset(s.argval for s in dis.get_instructions(code) if s.opname == "LOAD_GLOBAL")
+                _, _, names = bytecode.parts_of(code)
+                yield from (item for item in vars(value).items() if item[0] in names)
 
 
 def _is_method(value: object) -> bool:
@@ -98,9 +90,7 @@ def _text(name: str, value: object) -> str:
 
 
 def _text_of_code(code: types.CodeType) -> str:
-    constants = [
-        sorted(map(repr, each)) if isinstance(each, frozenset) else each
-        for each in code.co_consts
-        if not isinstance(each, types.CodeType)
-    ]
-    return repr([code.co_code, constants, code.co_names])
+    instructions, constants, names = bytecode.parts_of(code)
+    own = [each for each in constants if not isinstance(each, types.CodeType)]
+    ordered = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in own]
+    return repr([instructions, ordered, names])

@@ -19,12 +19,13 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt import moved
-from rllib_ckpt.reading.files import allowed, arrays, bytecode, embedded
+from rllib_ckpt.reading.files import allowed, arrays, embedded
 from rllib_ckpt.reading.files.records import Findings, Record, name_of
 from rllib_ckpt.reading.files.trusted import OTHER_PYTHON, TrustedUnpickler
 from rllib_ckpt.reading.files.unpickler import Unpickler
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.serving.classes import vetted_example
+from rllib_ckpt.state import bytecode
 
 LINKED = "rllib_ckpt.rllib.pickling.relinking.linked"
 # Modules whose classes a file may name. It may make their instances, but call no constructor.
@@ -143,8 +144,8 @@ class KnownCodeUnpickler(TrustedUnpickler):
     def _embedded(self, helper: Record, job: str, args: tuple) -> Any:
         """Of what came by value, only RLlib's own lambdas and run-time classes are rebuilt."""
         first = args[0] if args else None
-        if job == "_create_code" and bytecode.is_ours(args):
-            if _digest(code := types.CodeType(*args)) in _lambdas():
+        if job == "_create_code" and bytecode.is_this_pythons(args):
+            if bytecode.fingerprint(code := types.CodeType(*args)) in _lambdas():
                 return code
         elif job == "_make_skeleton_class" and (cls := _installed(*args[1:4])):
             return self._refused(cls)
@@ -159,7 +160,9 @@ class KnownCodeUnpickler(TrustedUnpickler):
             self._functions += [made] if job == "_make_function" else []
             return made
         made = Unpickler.call(self, helper, args)
-        if job == "_create_code" and not bytecode.is_ours(args):  # which no unpickler of ours runs
+        if job == "_create_code" and not bytecode.is_this_pythons(
+            args
+        ):  # which no unpickler of ours runs
             self.findings.missing[made.name] = OTHER_PYTHON
             return made
         is_inert = job in ("_make_function", "_function_setstate") and isinstance(first, Record)
@@ -230,14 +233,5 @@ def _installed(name: str, bases: tuple, attributes: dict) -> type | None:
 
 @functools.cache
 def _lambdas() -> set[tuple]:
-    codes = [function.__code__ for function in _WITH_LAMBDAS]
-    for code in codes:
-        codes += [each for each in code.co_consts if isinstance(each, types.CodeType)]
-    return set(map(_digest, codes[len(_WITH_LAMBDAS) :]))
-
-
-def _digest(code: types.CodeType) -> tuple:
-    """What it does, wherever its file lay."""
-    values = (_digest(c) if isinstance(c, types.CodeType) else repr(c) for c in code.co_consts)
-    handlers = getattr(code, "co_exceptiontable", b"")
-    return code.co_code, handlers, code.co_names, code.co_varnames, code.co_freevars, *values
+    inner = bytecode.codes_in(*_WITH_LAMBDAS)[len(_WITH_LAMBDAS) :]
+    return set(map(bytecode.fingerprint, inner))
