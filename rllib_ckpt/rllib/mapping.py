@@ -1,19 +1,83 @@
-"""The function that maps agents to modules, of an Algorithm or a runner.
+"""The function that maps agents to modules: asking it, and saving and restoring it.
 
 A league's function often refers to the callback that made it, and reads and changes its state.
 It is restored with the live callback if that state comes back too, and otherwise with a copy.
 """
 
+import contextlib
+import random
+import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import settings
+from rllib_ckpt.rllib.ordering import EpisodeId
 from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.state import attributes, bytecode
+from rllib_ckpt.state.rng import rngs_preserved
+
+Seats = dict[Hashable, str]  # who plays each agent in one episode
+
+_DRAWS = 64  # a function may draw lots, so it is asked many times for each agent
+
+
+def ask(function: Any, agent: Hashable, seed: int, stack: str, worker: object = None) -> str:
+    """Returns who plays the agent in a made-up episode, by a call in the manner of that stack."""
+    if stack == "new":
+        return function(agent, MultiAgentEpisode(episode_id(seed)))
+    episode = types.SimpleNamespace(episode_id=seed, env_id=0, user_data={})
+    return function(agent, episode, worker=worker)
+
+
+def episode_id(seed: int) -> EpisodeId:
+    """Returns a new-stack id whose hash, by which leagues seat players, goes by the seed alone."""
+    return EpisodeId(f"{random.Random(seed).getrandbits(128):032x}")
+
+
+def draws(
+    function: object, agents: Sequence[Hashable], stack: str, worker: object = None
+) -> list[Seats]:
+    """Asks for the seats of many episodes, and leaves the process's generators as they were.
+
+    An agent is missing where the function fails. It may be a mere record, need a real episode, or
+    have the other stack's signature.
+    """
+    found: list[Seats] = [{} for _ in range(_DRAWS)]
+    with rngs_preserved(seed=0):
+        for seed, seats in enumerate(found if callable(function) else ()):
+            for agent in agents:
+                with contextlib.suppress(Exception):
+                    seats[agent] = ask(function, agent, seed, stack, worker)
+    return found
+
+
+def draws_in(runner: EnvRunner, agents: Sequence[Hashable]) -> list[Seats]:
+    """Asks a copy of the runner's function, since it may count its calls."""
+    with rngs_preserved():
+        function = pickler.loads(pickler.dumps(live_function(runner)))
+    return draws(function, agents, "old" if _has_own_function(runner) else "new", runner)
+
+
+def modules_playing(function: object, agent: Hashable) -> set[str]:
+    """Returns all that a new-stack function gives the agent, or nothing if it ever fails."""
+    found = draws(function, [agent], "new")
+    return {seats[agent] for seats in found} if all(found) else set()
+
+
+def live_function(holder: Algorithm | EnvRunner) -> Callable[..., str]:
+    return (holder if _has_own_function(holder) else holder.config).policy_mapping_fn
+
+
+def _has_own_function(holder: Algorithm | EnvRunner) -> bool:
+    """A worker of the old stack has one. All others go by their config's."""
+    return hasattr(holder, "set_policy_mapping_fn")
 
 
 def of_function(function: Callable[..., str]) -> schema.Mapping:
@@ -31,7 +95,7 @@ def capture(holder: Algorithm | EnvRunner) -> schema.Mapping:
 
 
 def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None:
-    """An equal function stays, since a copy would be cut off from the variables it reads."""
+    """Keeps an equal function, since a copy would be cut off from the variables it reads."""
     if saved is None:
         return
     links = _links(holder) if "linked" in saved else {}
@@ -47,14 +111,14 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
         function = pickler.loads(saved["pickled"])
     if not can_run(holder, function, "policy_mapping_fn"):
         return
-    if hasattr(holder, "set_policy_mapping_fn"):
+    if _has_own_function(holder):
         holder.set_policy_mapping_fn(function)
     else:
         holder.config["policy_mapping_fn"] = function
 
 
 def can_run(holder: object, saved: object, setting: str) -> bool:
-    """If not, the live value of the setting has to stay, and the user is told."""
+    """Tells whether the saved value runs in this Python, and warns if the live one has to stay."""
     if function := other_python.found_in(saved):
         baseline.of(holder).warn(
             f"The config's {setting} is used, since the saved one needs {function}."
@@ -63,12 +127,12 @@ def can_run(holder: object, saved: object, setting: str) -> bool:
 
 
 def introduce(algorithm: Algorithm, runner: EnvRunner) -> None:
-    """To a runner in its own process, whose function may refer to its callbacks."""
+    """Makes the Algorithm known to its local runner, whose function may refer to its callbacks."""
     runner._ckpt_algorithm = weakref.ref(algorithm)
 
 
 def links_with_function(runner: EnvRunner) -> dict[str, object]:
-    """For the episodes under way, each of which holds the function that it began with."""
+    """Returns the links for episodes under way, each of which holds the function it began with."""
     return {**_links(runner), "mapping": live_function(runner)}
 
 
@@ -86,7 +150,7 @@ def _algorithm_of(holder: Algorithm | EnvRunner) -> Algorithm | None:
 
 
 def _needs_copy(function: object, holder: Algorithm | EnvRunner, links: relinking.Links) -> bool:
-    """Whether it names an attribute that a live callback does not get back."""
+    """Tells whether it names an attribute that a live callback does not get back."""
     excluded = {name for each in links.values() for name in attributes.excluded(each)}
     named = bytecode.names_in(function)
     return not scopes.saves_unlisted(holder.config) or not excluded.isdisjoint(named)
@@ -94,9 +158,3 @@ def _needs_copy(function: object, holder: Algorithm | EnvRunner, links: relinkin
 
 def _described(function: Callable[..., str], links: relinking.Links) -> object:
     return settings.describe(function, objects=True, names=relinking.names_of(links))
-
-
-def live_function(holder: Algorithm | EnvRunner) -> Callable[..., str]:
-    if hasattr(holder, "set_policy_mapping_fn"):
-        return holder.policy_mapping_fn
-    return holder.config.policy_mapping_fn
