@@ -23,7 +23,7 @@ from rllib_ckpt import interrupts
 from rllib_ckpt.cli import main
 from rllib_ckpt.rllib.buffers import buffer_restoring
 from rllib_ckpt.rllib.stacks import in_learner
-from rllib_ckpt.storage import commit, reader, stamps, unfinished
+from rllib_ckpt.storage import commit, reader, remembered, unfinished
 from rllib_ckpt.storage.location import locate
 from tests import windows
 from tests.buffers.filling import assert_same_buffers, wide
@@ -46,7 +46,7 @@ def another_process(block, folder):
     """It stays in a `with` block until it is killed, at the end of this one."""
     code = (
         "import sys, tests.windows; tests.windows.imitate()\n"
-        "from rllib_ckpt.storage import commit, job_lock, location, reader\n"
+        "from rllib_ckpt.storage import commit, location, locks, reader\n"
         f"place = location.locate(sys.argv[1])\nwith {block}: print('in', flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -116,7 +116,7 @@ def env_trial(folder):
 def a_run(folder):
     run = rc.Run(folder, every=1, keep=2)
     with built(brief(), background=True) as algorithm:
-        with another_process("job_lock.held(place)", folder) as other:
+        with another_process("locks.on_run(place)", folder) as other:
             for _ in range(2):
                 with pytest.raises(rc.CheckpointError, match=f"Another job .*process {other.pid}"):
                     run.resume(algorithm)
@@ -212,7 +212,7 @@ def open_files(folder):
 def edits(folder):
     """Windows has no time of change that a writer cannot set back."""
     save(folder, "old")
-    with stamps.remembering(), mock.patch.object(stamps, "os") as its_os:
+    with remembered.remembering(), mock.patch.object(remembered, "os") as its_os:
         its_os.stat.return_value = os.stat(folder / STATE)
         assert read(folder) == "old"
         (folder / STATE).write_bytes((folder / STATE).read_bytes().replace(b"old", b"odd"))

@@ -26,7 +26,7 @@ def command(path: str, as_json: bool) -> None:
     It hashes the newest, the best and a few more, and only those are "ok". Of the others it
     compares the files' sizes; `verify` checks them all. Exits with 1 if a checkpoint is damaged.
     """
-    from rllib_ckpt.reading.catalog.listing import overview
+    from rllib_ckpt.reading.catalog.overview import overview
 
     found = overview(path)
     click.echo(json.dumps(found) if as_json else _text(found))

@@ -12,6 +12,7 @@ import click
 from rllib_ckpt.cli import noise
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.runs.stopping import Stop, listening
+from rllib_ckpt.storage import locks
 
 
 @click.command("train")
@@ -52,7 +53,6 @@ def _train(
     stop: Stop,
 ) -> None:
     from rllib_ckpt.cli import runfile
-    from rllib_ckpt.storage import job_lock
     from rllib_ckpt.storage.location import locate
 
     run = runfile.read(config_file)
@@ -65,7 +65,7 @@ def _train(
 
     config = configuring.build(run, config_file)
     runner: Any = pbt if "pbt" in run else loop
-    with job_lock.held(folder), loop.log_on_console():
+    with locks.on_run(folder), loop.log_on_console():
         if not resume and runner.holds_run(folder):
             raise UsageError(
                 f"{folder} already holds a run. Add --resume, or give another --output."

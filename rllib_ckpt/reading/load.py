@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.releases.folders import Folder
-from rllib_ckpt.storage import finding, reader, stamps
+from rllib_ckpt.storage import finding, reader, remembered
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 from rllib_ckpt.storage.names import MANIFEST
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from rllib_ckpt.state.devices import Device
 
 
-@stamps.remembering()
+@remembered.remembering()
 def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) -> Any:
     """Open a checkpoint, whatever wrote it and on whichever device.
 

@@ -8,7 +8,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import StorageError, UsageError, logger, printable
+from rllib_ckpt.errors import CheckpointError, StorageError, UsageError, logger, printable
+from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.catalog.lines import Line
 from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.reading.releases import results
@@ -17,15 +18,16 @@ from rllib_ckpt.rllib.checkpointer import RestoreRequest, RunSave, checkpointer_
 from rllib_ckpt.rllib.outcome import Outcome, Restored
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.restore import uses_buffers
-from rllib_ckpt.runs import history, starting
+from rllib_ckpt.runs import history
 from rllib_ckpt.runs.folder import RunFolder
 from rllib_ckpt.runs.history import History
 from rllib_ckpt.runs.limits import Watch
 from rllib_ckpt.runs.retention import Retention
 from rllib_ckpt.runs.scores import Scores
-from rllib_ckpt.storage import background, commit, reader, stamps, unfinished
+from rllib_ckpt.storage import background, commit, finding, reader, remembered, unfinished
 from rllib_ckpt.storage.location import Location, copy_file, locate
-from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT
+from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT, is_segment
+from rllib_ckpt.storage.reader import Source
 
 _MOST_UNWRITTEN = 10_000  # rows, for an Algorithm that trains on without its run
 
@@ -108,18 +110,18 @@ class Job:
         elif not self.line or self._is_overtaken():
             self.resume()
 
-    @stamps.remembering()
+    @remembered.remembering()
     def resume(self, may_write: bool = True) -> bool:
         background.join_all()
         self.announce()
         place, entries = self.folder.place, self.folder.entries()
         if own := self.folder.own(entries):
-            start, lost = starting.choose(
+            start, lost = _choose_start(
                 place, own, uses_buffers(self.algorithm), self.plan.retention.keep
             )
             with self.checkpointer.doing(RestoreRequest(lost_segments=lost)):
                 self.algorithm.restore(start.place)
-            line = starting.line_from(Line.of(start.facts), start.iteration, own)
+            line = _line_from(Line.of(start.facts), start.iteration, own)
             self._join(line, self.algorithm.iteration, start)
             self.checkpointer.replaceable = start.place
             message = f"Resumed from {start.place} at iteration {self.algorithm.iteration}."
@@ -127,7 +129,7 @@ class Job:
                 message += f" {entries[-1].place.name} is not this run's, so it was passed over."
         else:
             if not self.checkpointer.has_parent:
-                starting.refuse_foreign(place, entries)
+                _refuse_foreign(place, entries)
             self._join(Line(), -1)  # any rows are those of a run whose checkpoints are gone
             message = f"Starting afresh, as {place} holds no checkpoint of this run."
             if iteration := self.algorithm.iteration:
@@ -273,7 +275,7 @@ class Job:
         if self.checkpointer.outcome.since is not self._restored or not self.line:
             return False
         usable = [entry for entry in self.folder.own_entries() if entry.is_usable]
-        return starting.line_from(self.line, self.algorithm.iteration, usable) != self.line
+        return _line_from(self.line, self.algorithm.iteration, usable) != self.line
 
     def _join_rolled_back(self) -> None:
         restored, own = self.checkpointer.outcome.since, self.folder.own_entries()
@@ -292,7 +294,7 @@ class Job:
                 "this save would undo that work. Call `resume` first, or use another folder."
             )
         line = Line.of(usable[-1].facts) if usable else Line()
-        self._join(starting.line_from(line, iteration, own), iteration if own else -1)
+        self._join(_line_from(line, iteration, own), iteration if own else -1)
 
     def _following(self, restored: Restored | None) -> tuple[Line, History]:
         """The line and the history, once they account for that restore."""
@@ -313,9 +315,9 @@ class Job:
         if self.folder.has_written(restored.facts):
             base = Line.of(restored.facts)
             if self.is_starting:
-                starting.refuse_second_rollback(name := restored.facts["run"]["name"], own)
+                _refuse_second_rollback(name := restored.facts["run"]["name"], own)
                 self._began_with = name
-        line = starting.line_from(base, restored.iteration, own, present.branch)
+        line = _line_from(base, restored.iteration, own, present.branch)
         if line != base:
             message = "The run goes on from the restored iteration %d, and abandons the later ones."
             logger.info(message, restored.iteration)
@@ -324,3 +326,73 @@ class Job:
 
 def _entry_of(restored: Restored, own: list[Entry]) -> Entry | None:
     return next((each for each in own if each.facts.get("run") == restored.facts["run"]), None)
+
+
+def _choose_start(
+    folder: Location, own: list[Entry], buffers: bool, keep: int | None
+) -> tuple[Entry, frozenset[str]]:
+    """The newest whole one on the run's line, or else the newest that lacks only those segments.
+
+    The `keep` newest go first, since one that has stayed as the best may be days older.
+    """
+    line, reasons = [entry for entry in reversed(own) if not entry.is_abandoned], list[str]()
+    recent = keep + line[0].is_resume_point if keep and line else len(line)
+    for group in line[:recent], line[recent:]:
+        for entry in group:
+            if not (faults := newest.faults(entry.place, buffers)):
+                if reasons:
+                    place = printable(entry.place)
+                    logger.warning("Falling back to %s. %s", place, " ".join(reasons))
+                return entry, frozenset()
+            reasons.append(str(faults[0]))
+        for entry in group:
+            if "run" in entry.facts and (lost := _lost_segments(entry.place)):
+                return entry, lost
+    if left := [entry.place.name for entry in own if entry.is_abandoned]:
+        reasons.append(f"A rollback has abandoned {left[-1]}. To go on from it, restore it first.")
+    raise CheckpointError(f"No checkpoint in {folder} is good:", *reasons)
+
+
+def _line_from(line: Line, iteration: int, own: list[Entry], least: int = 0) -> Line:
+    """For a state that lies on `line`. It forks if a checkpoint or branch `least` is newer."""
+    places = [(Line.of(e.facts).branch, e.iteration) for e in own if "run" in e.facts]
+    branch, last = max([(least, 0), *places])
+    return line.forked(iteration, branch + 1) if (branch, last) > (line.branch, iteration) else line
+
+
+def _refuse_foreign(folder: Location, entries: list[Entry]) -> None:
+    """In a folder that has none of a run's own."""
+    if entries:
+        place = entries[-1].place
+        raise UsageError(
+            f"{folder} holds {place.name}, which this run has not written, and a run resumes only "
+            f"from its own checkpoints. To start from it, call `algo.restore({str(place)!r})` or "
+            "`rllib_ckpt.warm_start` before the run, or give it as `restore` in a run file. To "
+            "start afresh, move it into a subfolder or use another folder."
+        )
+
+
+def _refuse_second_rollback(name: str, own: list[Entry]) -> None:
+    """A script that restores a checkpoint does so again whenever a scheduler relaunches it."""
+    head = next((entry for entry in reversed(own) if "run" in entry.facts), None)
+    if head and head.facts["run"].get("goes_on") and head.facts["run"].get("began_with") == name:
+        raise UsageError(
+            f"The last job began by restoring {name} too, and was cut off at iteration "
+            f"{head.iteration}. To go on from {head.place}, take the restore out of the script. "
+            "To go back once more, call `run.resume(algo)` before the restore."
+        )
+
+
+def _lost_segments(checkpoint: Location) -> frozenset[str]:
+    """None of them if anything else is wrong."""
+    with finding.opened(checkpoint) as source:
+        bad = {name for name in source.names if _is_bad(source, name)}
+        is_confined = all(is_segment(name) and source.is_buffer(name) for name in bad)
+        return frozenset(bad if is_confined and not source.facts.get("non_finite") else ())
+
+
+def _is_bad(source: Source, name: str) -> bool:
+    try:
+        return bool(source.damage(name.__eq__))
+    except StorageError as error:
+        return bool(newest.as_fault(error))

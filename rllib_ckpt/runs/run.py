@@ -24,7 +24,7 @@ from rllib_ckpt.runs.folder import RunFolder
 from rllib_ckpt.runs.job import Job, Plan, job_of
 from rllib_ckpt.runs.retention import Retention
 from rllib_ckpt.runs.training import Results, Training
-from rllib_ckpt.storage import background, job_lock
+from rllib_ckpt.storage import background, locks
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 
 # A `Path` in a local folder, and a URI below a URI. This package's calls take each of them.
@@ -177,7 +177,7 @@ class Run:
     @contextlib.contextmanager
     def _alone(self, job: Job) -> Iterator[None]:
         self._refuse_second(job)
-        with job_lock.held(self._folder.place):
+        with locks.on_run(self._folder.place):
             _training[self._folder.key] = job
             try:
                 yield
@@ -191,7 +191,7 @@ class Run:
         self._refuse_second(job)
         if self._folder.key not in _training:  # a call from inside a loop follows the loop's plan
             job.use(self._plan)
-        job.checkpointer.until_stop.enter_context(job_lock.held(self._folder.place))
+        job.checkpointer.until_stop.enter_context(locks.on_run(self._folder.place))
         return job
 
     def _refuse_second(self, job: Job) -> None:

@@ -4,17 +4,17 @@ import json
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ray.tune import Callback
-from ray.tune.schedulers import TrialScheduler
+from ray.tune.schedulers import AsyncHyperBandScheduler, MedianStoppingRule, TrialScheduler
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from rllib_ckpt.errors import CheckpointError, logger, shortened
+from rllib_ckpt.errors import CheckpointError, UsageError, logger, shortened
+from rllib_ckpt.reading.releases import results
 from rllib_ckpt.rllib.under_tune import FALLBACK, SAVED_CHECK
-from rllib_ckpt.runs import schedulers
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.verification.callback import RESULT_KEY, summary
 from rllib_ckpt.verification.report import CheckFailed
@@ -38,22 +38,22 @@ class TuneCallback(Callback):
 
     def __init__(self, scheduler: TrialScheduler | None = None) -> None:
         if scheduler is not None:
-            schedulers.require_covered(scheduler)
+            _require_covered(scheduler)
         self._checks: dict[str, list[dict[str, Any]]] = {}
         self._scheduler = scheduler
-        self._told: schedulers.Told = {"results": {}, "saved": {}}
+        self._told: Told = {"results": {}, "saved": {}}
 
     def on_step_begin(self, *, trials: list[Any], **info: Any) -> None:
         # `set_state` comes before Tune adds the trials to the scheduler.
         if self._is_restored:
             self._is_restored = False
-            self._for_scheduler(schedulers.tell_again, trials)
+            self._for_scheduler(_tell_again, trials)
 
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
         if fallback := result.get(FALLBACK):
             logger.warning("Trial %s: %s", trial.trial_id, fallback)
         self._record(trial, "periodic", lambda: result.get(RESULT_KEY))
-        self._for_scheduler(schedulers.note_result, trial, result)
+        self._for_scheduler(_note_result, trial, result)
 
     def on_trial_save(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
@@ -62,7 +62,7 @@ class TuneCallback(Callback):
             return found and {**found, "checkpoint": locate(saved).name}
 
         self._record(trial, "saved", check)
-        self._for_scheduler(schedulers.note_save, trial)
+        self._for_scheduler(_note_save, trial)
 
     def on_trial_error(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
@@ -140,3 +140,51 @@ class TuneCallback(Callback):
 def _incomplete(checks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """The checks of a resumed experiment may be from a release that had no `complete`."""
     return [check for check in checks if not check.get("complete", not check.get("skipped"))]
+
+
+class Told(TypedDict):
+    """By trial id."""
+
+    results: dict[str, list[results.Numbers]]
+    saved: dict[str, int]  # how many of them lead to the trial's last checkpoint
+
+
+def _require_covered(scheduler: object) -> None:
+    if not isinstance(scheduler, AsyncHyperBandScheduler | MedianStoppingRule):
+        raise UsageError(
+            "TuneCallback brings back the state of an ASHAScheduler or a MedianStoppingRule "
+            f"object, and was given a {type(scheduler).__name__}. Call it without a scheduler."
+        )
+
+
+def _note_result(scheduler: Any, told: Told, trial: Any, result: dict[str, Any]) -> None:
+    numbers = results.numbers(result)
+    # A result that meets `stop` reaches the scheduler only as the trial's last.
+    if not trial.should_stop({**numbers, "done": False}) and (read := _read(scheduler, numbers)):
+        told["results"].setdefault(trial.trial_id, []).append(read)
+
+
+def _note_save(scheduler: Any, told: Told, trial: Any) -> None:
+    told["saved"][trial.trial_id] = len(told["results"].get(trial.trial_id, ()))
+
+
+def _tell_again(scheduler: Any, told: Told, trials: list[Any]) -> None:
+    is_median = isinstance(scheduler, MedianStoppingRule)
+    # The median rule's `on_trial_result` would judge old results, and remember its verdicts.
+    tell = scheduler.on_trial_complete if is_median else scheduler.on_trial_result
+    for trial in trials:
+        earlier = told["results"].get(trial.trial_id, [])
+        if is_median and not trial.is_finished():
+            # The trial will report these again. ASHA counts one result a rung, but a mean all.
+            del earlier[told["saved"].get(trial.trial_id, 0) :]
+        for result in earlier:
+            tell(None, trial, result)
+        last = _read(scheduler, results.numbers(trial.last_result))
+        if last and trial.status == trial.TERMINATED:
+            scheduler.on_trial_complete(None, trial, last)
+
+
+def _read(scheduler: Any, numbers: results.Numbers) -> results.Numbers:
+    """All that the scheduler reads of a result. It passes over one that lacks either."""
+    names = scheduler.metric, scheduler._time_attr
+    return {name: numbers[name] for name in names} if numbers.keys() >= set(names) else {}

@@ -10,15 +10,20 @@ from typing import Any, Protocol
 
 import numpy as np
 import xxhash
+from xxhash import xxh3_128
 
 from rllib_ckpt.schema import FileEntry
-from rllib_ckpt.storage import writing
 from rllib_ckpt.storage.location import io_errors
 from rllib_ckpt.storage.threads import in_threads
+from rllib_ckpt.systems import IS_POSIX, fcntl
 
 ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
 _SMALLEST_ALIGNED = 1 << 20
 _SHARE = 1 << 23  # copied by one thread
+
+CHUNK = 1 << 19  # hashed and copied while it is in the processor's cache
+_SMALLEST_DIRECT = 1 << 23
+_BLOCK = 1 << 26
 
 
 class Writable(Protocol):
@@ -38,7 +43,7 @@ class HashingFile:
 class _Stream:
     """What a pickler writes to. It notes where large arrays land, which pickle hands over whole.
 
-    The largest are moved to the place in a page that they have in memory, for `writing.write`.
+    The largest are moved to the place in a page that they have in memory, for `append`.
     """
 
     def __init__(self, write: Callable[[memoryview], None]) -> None:
@@ -51,7 +56,7 @@ class _Stream:
         view = pickle.PickleBuffer(data).raw()  # type: ignore[arg-type]
         is_array = isinstance(data, pickle.PickleBuffer) and not view.readonly
         if is_array and len(view) >= _SMALLEST_ALIGNED:
-            gap = writing.address_of(view) - self.size - len(self._held)
+            gap = address_of(view) - self.size - len(self._held)
             self._pass_on(self._held[:-ARRAY_HEADER])
             self._pass_on(memoryview(_padding(gap)))
             self._held = self._held[-ARRAY_HEADER:]
@@ -88,7 +93,7 @@ class FolderSink:
         path, digest = os.path.join(self.folder, name), xxhash.xxh3_128()
 
         def write(view: memoryview) -> None:
-            writing.write(file.fileno(), stream.size, view, digest, self.durable)
+            append(file.fileno(), stream.size, view, digest, self.durable)
 
         with io_errors(f"write {name}"):
             if not os.path.isdir(os.path.dirname(path)):
@@ -132,7 +137,7 @@ class MemorySink:
         yield (stream := _Stream(pieces.append))
         stream.flush()
         if len(self._buffers.get(name, ())) < stream.size:
-            self._buffers[name] = writing.aligned(stream.size + stream.size // 32, mmap.PAGESIZE)
+            self._buffers[name] = aligned(stream.size + stream.size // 32, mmap.PAGESIZE)
         data = self._buffers[name][: stream.size]
         self._gather(pieces, data)
         self.files[name] = Held(data, stream.arrays)
@@ -152,7 +157,7 @@ class MemorySink:
             if len(piece) < _SMALLEST_ALIGNED:
                 place[:] = source
                 continue
-            self._copies[writing.address_of(piece), len(piece)] = place
+            self._copies[address_of(piece), len(piece)] = place
             for start in range(0, len(piece), _SHARE):
                 shares.append((place[start : start + _SHARE], source[start : start + _SHARE]))
         in_threads(lambda share: np.copyto(*share), shares)  # training waits for this
@@ -164,3 +169,50 @@ Sink = FolderSink | MemorySink
 NO_MSGPACK = (
     "RLlib's msgpack mode is not supported, as it cannot hold every type. Use the default format."
 )
+
+
+def address_of(view: memoryview | np.ndarray) -> int:
+    return np.frombuffer(view, np.uint8).ctypes.data
+
+
+def aligned(length: int, boundary: int = 64) -> np.ndarray:
+    """New bytes. Torch can adopt them as they are from the default `boundary` on."""
+    block = np.empty(length + boundary, np.uint8)
+    return block[-address_of(block) % boundary :][:length]
+
+
+def append(descriptor: int, offset: int, view: memoryview, digest: xxh3_128, durable: bool) -> None:
+    """Append `view` to a file that has `offset` bytes.
+
+    A `durable` file must reach the disk anyway. So the disk takes a large array straight from
+    memory, if it lies there at the same place in a page as in the file. That is no slower than
+    writing and flushing, and the CPU has only the checksum to do.
+    """
+    is_large = durable and len(view) >= _SMALLEST_DIRECT and IS_POSIX and hasattr(os, "O_DIRECT")
+    if is_large and (address_of(view) - offset) % mmap.PAGESIZE == 0:
+        head = -offset % mmap.PAGESIZE
+        _cached(descriptor, offset, view[:head], digest)
+        done = head + _direct(descriptor, view[head:], digest)
+        offset, view = offset + done, view[done:]
+    _cached(descriptor, offset, view, digest)
+
+
+def _cached(descriptor: int, offset: int, view: memoryview, digest: xxh3_128) -> None:
+    # Chunks that start at round offsets in the file get large pages in the kernel's cache.
+    for start in range(-(offset % CHUNK), len(view), CHUNK):
+        digest.update(chunk := view[max(start, 0) : start + CHUNK])
+        while chunk:
+            chunk = chunk[os.write(descriptor, chunk) :]
+
+
+def _direct(descriptor: int, view: memoryview, digest: xxh3_128) -> int:
+    """Returns how much it wrote. A filesystem may refuse, and a real error comes again later."""
+    done, flags = 0, fcntl.fcntl(descriptor, fcntl.F_GETFL)
+    with contextlib.suppress(OSError):
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, flags | os.O_DIRECT)
+        while size := min(_BLOCK, (len(view) - done) // mmap.PAGESIZE * mmap.PAGESIZE):
+            written = os.write(descriptor, view[done : done + size])
+            digest.update(view[done : done + written])
+            done += written
+    fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
+    return done

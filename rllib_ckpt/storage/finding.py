@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.storage import background, reader, stamps, unfinished
+from rllib_ckpt.storage import background, reader, remembered, unfinished
 from rllib_ckpt.storage.location import Location, unless_refused
 from rllib_ckpt.storage.names import ALGORITHM, COMPONENT, PENDING, is_litter, is_rllib_file
 
@@ -29,7 +29,7 @@ def checkpoints(place: Location) -> list[Location]:
 @contextlib.contextmanager
 def opened(checkpoint: Location, strict: bool = True) -> Iterator[reader.Source]:
     """A component's folder has the lock and the checksums of the checkpoint around it."""
-    with stamps.remembering():
+    with remembered.remembering():
         outer = around(checkpoint)
         with reader.opened(outer or checkpoint, strict) as source:
             yield source.below(posixpath.relpath(checkpoint.path, outer.path)) if outer else source

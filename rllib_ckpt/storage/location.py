@@ -18,9 +18,8 @@ from pyarrow.fs import FileType
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError, StorageError, UsageError
-from rllib_ckpt.storage import answers, disk, infos
-from rllib_ckpt.storage.fsspec_handler import ExactHandler
-from rllib_ckpt.storage.infos import Info
+from rllib_ckpt.storage import disk, filesystems, remembered
+from rllib_ckpt.storage.filesystems import ExactHandler, Info
 from rllib_ckpt.storage.names import DRAFT, is_inside, is_scratch
 
 _CHUNK = 1 << 26  # each read from a store is a request of its own
@@ -62,8 +61,8 @@ class Location:
     def info(self) -> Info:
         if self.is_local:
             with io_errors(f"reach {self}"):
-                return infos.local(self.path)
-        known = answers.of(self.fs)
+                return filesystems.local(self.path)
+        known = remembered.answers_of(self.fs)
         return known.info(self.path, self._ask_info) if known else self._ask_info()
 
     def exists(self) -> bool:
@@ -81,8 +80,8 @@ class Location:
     def entries(self, recursive: bool = False) -> list[Info]:
         if self.is_local:
             with io_errors(f"list {self}"):
-                return list(infos.in_local_folder(self.path, recursive))
-        ask, known = functools.partial(self._ask_entries, recursive), answers.of(self.fs)
+                return list(filesystems.in_local_folder(self.path, recursive))
+        ask, known = functools.partial(self._ask_entries, recursive), remembered.answers_of(self.fs)
         return known.entries(self.path, recursive, ask) if known else ask()
 
     def sizes(self) -> dict[str, int]:
@@ -106,7 +105,7 @@ class Location:
 
     def open(self) -> BinaryIO:
         """A local file that can seek: this one, or its download."""
-        if self.is_local or answers.of(self.fs):
+        if self.is_local or remembered.answers_of(self.fs):
             return open(self.on_disk(), "rb")
         with contextlib.ExitStack() as on_failure:
             file: Any = on_failure.enter_context(tempfile.TemporaryFile())
@@ -115,10 +114,10 @@ class Location:
         return file
 
     def on_disk(self) -> str:
-        """Its path, or within `stamps.remembering` that of its download."""
+        """Its path, or within `remembering` that of its download."""
         if self.is_local:
             return self.path
-        known, key = answers.of(self.fs), answers.key(self.path)
+        known, key = remembered.answers_of(self.fs), remembered.key(self.path)
         assert known
         if key not in known.downloads:
             with self._failures(f"copy {self} to {tempfile.gettempdir()}"):
@@ -187,7 +186,7 @@ class Location:
     def _ask_info(self) -> Info:
         try:
             with self._failures(f"reach {self}"):
-                return next(infos.of_store([self.fs.get_file_info(self.path)]))
+                return next(filesystems.of_store([self.fs.get_file_info(self.path)]))
         except RequestError as error:
             if not is_refusal(error):
                 raise
@@ -202,8 +201,10 @@ class Location:
     def _ask_entries(self, recursive: bool) -> list[Info]:
         selector = pyarrow.fs.FileSelector(self.path, allow_not_found=True, recursive=recursive)
         with self._failures(f"list {self}"):
-            found = infos.of_store(self.fs.get_file_info(selector))
-            return [each for each in found if answers.key(each.path) != answers.key(self.path)]
+            found = filesystems.of_store(self.fs.get_file_info(selector))
+            return [
+                each for each in found if remembered.key(each.path) != remembered.key(self.path)
+            ]
 
     def _download(self, file: BinaryIO) -> None:
         with self._failures(f"copy {self} to {tempfile.gettempdir()}"):
@@ -272,7 +273,7 @@ class Location:
                 yield
         finally:
             if not self.is_local:
-                answers.outdate(self.fs, self.path)
+                remembered.outdate(self.fs, self.path)
 
     def _failures(self, action: str) -> contextlib.AbstractContextManager[None]:
         return io_errors(action) if self.is_local else _request_errors(action)

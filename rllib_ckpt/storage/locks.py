@@ -8,16 +8,23 @@ A killed holder lets go. Where no lock can be had, the work goes on, and checksu
 """
 
 import contextlib
+import dataclasses
 import glob
 import os
+import socket
 import struct
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import xxhash
 
+from rllib_ckpt import systems
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.storage import disk
+from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import DRAFT
 from rllib_ckpt.systems import after_fork, fcntl
 
@@ -28,6 +35,10 @@ Lock = contextlib.AbstractContextManager[bool]
 
 HAS_FLOCK = hasattr(fcntl, "flock") and hasattr(os, "O_DIRECTORY")
 _held: set["FlockedFile"] = set()
+
+_RUN_LOCK = ".rllib_ckpt.lock"  # not the folder itself, which readers lock
+# It names the job, for the refusal of another. On Windows, nobody can read a locked file.
+_HOLDER = _RUN_LOCK if HAS_FLOCK else ".rllib_ckpt.job"
 
 
 def on_folder(folder: str, exclusive: bool, wait: bool) -> Lock:
@@ -230,3 +241,56 @@ class LockFile:
             if error.filename:  # it cannot even be created
                 raise
         return True
+
+
+@dataclasses.dataclass
+class _RunLock:
+    file: FlockedFile | LockFile
+    users: int = 0
+
+
+_run_locks: dict[str, _RunLock] = {}
+systems.after_fork(_run_locks.clear)
+
+
+@contextlib.contextmanager
+def on_run(folder: Location) -> Iterator[None]:
+    """A process may hold it several times over. An object store has no locks."""
+    if not folder.is_local:
+        yield
+        return
+    path = os.path.realpath(folder.path)
+    if path in _run_locks and _run_locks[path].file.is_lost:  # the folder was deleted and made anew
+        _run_locks.pop(path).file.release()
+    if path not in _run_locks:
+        with io_errors(f"write to {folder}"):
+            os.makedirs(folder.path, exist_ok=True)
+            _run_locks[path] = _RunLock(_acquire_run(path))
+    lock = _run_locks[path]
+    lock.users += 1
+    try:
+        yield
+    finally:
+        lock.users -= 1
+        if lock.users == 0 and _run_locks.get(path) is lock:
+            del _run_locks[path]
+            if lock.file.is_held and _HOLDER != _RUN_LOCK:
+                disk.remove(os.path.join(path, _HOLDER))
+            lock.file.release()
+
+
+def _acquire_run(folder: str) -> FlockedFile | LockFile:
+    path, note = os.path.join(folder, _RUN_LOCK), Path(folder, _HOLDER)
+    file = FlockedFile(path) if HAS_FLOCK else LockFile(path)
+    if not file.take():
+        holder = ""
+        with contextlib.suppress(OSError):
+            holder = note.read_bytes()[:200].decode(errors="replace")
+        raise UsageError(
+            f"Another job is running in {folder} ({holder or 'its name is not known'}). "
+            "Wait for its end, or use another folder."
+        )
+    if file.is_held:
+        with contextlib.suppress(OSError):
+            note.write_bytes(f"process {os.getpid()} on {socket.gethostname()}".encode())
+    return file

@@ -1,15 +1,20 @@
 """The manifest: what a checkpoint is, and each file's size and checksum."""
 
+import functools
 import io
 import json
 import re
-from typing import BinaryIO
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, BinaryIO, Literal
 
 import xxhash
+from typing_extensions import get_type_hints, is_typeddict
 
 from rllib_ckpt.errors import CheckpointError, printable, shortened
 from rllib_ckpt.schema import FORMAT_VERSION, Facts, FileEntry, Manifest, parse, refuse_newer
-from rllib_ckpt.storage import answers, json_types
+from rllib_ckpt.storage import remembered
 from rllib_ckpt.storage.location import Location, RequestError, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, is_inside
 
@@ -20,6 +25,21 @@ _POINTER_SIZE = 1024  # at most, by its specification
 LARGEST = 1 << 26  # bytes of a manifest, which is room for 300,000 files
 # What no path can hold. The other surrogates stand for bytes that are not UTF-8.
 _NO_NAME = re.compile(r"[\0\ud800-\udc7f\udd00-\udfff]")
+
+# The path to the first value that does not fit, what belongs there, and that value.
+_Misfit = tuple[list[Any], str, Any]
+_Check = Callable[[Any], _Misfit | None]
+
+_WORDS = {
+    str: "text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+    types.NoneType: "null",
+}
+_LARGEST_NUMBER = 1e300  # a larger whole number overflows as a float
 
 
 class DamageError(CheckpointError):
@@ -70,7 +90,7 @@ def read(folder: Location, origin: Location | None = None) -> Manifest | None:
         raise DamageError(origin, MANIFEST, "a manifest", f"something else ({error!r})") from error
     if stated != actual:
         raise DamageError(origin, MANIFEST, f"checksum {stated}", actual)
-    if misfit := json_types.misfit(Manifest, manifest):
+    if misfit := _wrong_type(Manifest, manifest):
         raise DamageError(origin, MANIFEST, *misfit)
     parsed = parse(Manifest, manifest, origin / MANIFEST)
     if misfit := _impossible(parsed):
@@ -117,7 +137,7 @@ def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
         data = file.read()
     except RequestError as error:
         if isinstance(error.__cause__, FileNotFoundError):  # it was deleted after the listing
-            answers.outdate(file.fs, file.path)
+            remembered.outdate(file.fs, file.path)
             if not file.exists():
                 raise DamageError.missing(origin, name) from error
         raise
@@ -158,3 +178,52 @@ def check(folder: Location, name: str, stated: FileEntry) -> None:
 
 def _own_checksum(manifest: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())
+
+
+def _wrong_type(kind: Any, value: object) -> tuple[str, str] | None:
+    """What was expected under which key, and what was found. Unknown keys are passed over."""
+    if (found := _type_check(kind)(value)) is None:
+        return None
+    path, expected, wrong = found
+    return f"{expected} for {'/'.join(map(str, path))}", shortened(json.dumps(wrong), 60)
+
+
+@functools.cache
+def _type_check(kind: Any) -> _Check:
+    """Made once for each type, since a listing reads thousands of manifests."""
+    origin, args = typing.get_origin(kind), typing.get_args(kind)
+    if is_typeddict(kind):
+        fields = {key: _type_check(each) for key, each in get_type_hints(kind).items()}
+        return functools.partial(_of_items, dict, fields, _anything)
+    if origin in (dict, list):
+        return functools.partial(_of_items, origin, {}, _type_check(args[-1]))
+    if origin is Literal:
+        choices = " or ".join(map(json.dumps, args))
+        return lambda value: None if value in args else ([], choices, value)
+    if origin in (types.UnionType, typing.Union):
+        checks = list(map(_type_check, args))
+        return lambda value: checks[0](value) if all(each(value) for each in checks) else None
+    if kind in (int, float):
+        return functools.partial(_of_number, kind)
+    if kind in _WORDS:
+        return lambda value: None if type(value) is kind else ([], _WORDS[kind], value)
+    return _anything
+
+
+def _of_items(container: Any, fields: dict[Any, _Check], rest: _Check, value: Any) -> Any:
+    if type(value) is not container:
+        return [], _WORDS[container], value
+    items: Any = value.items() if isinstance(value, dict) else enumerate(value)
+    for key, item in items:
+        if found := fields.get(key, rest)(item):
+            return [key, *found[0]], *found[1:]
+    return None
+
+
+def _of_number(kind: type, value: Any) -> _Misfit | None:
+    fits = abs(value) < _LARGEST_NUMBER if type(value) is int else type(value) is kind
+    return None if fits else ([], _WORDS[kind], value)
+
+
+def _anything(value: object) -> None:
+    return None

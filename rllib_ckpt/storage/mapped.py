@@ -17,7 +17,7 @@ import numpy as np
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import FileEntry
-from rllib_ckpt.storage import manifest, stamps
+from rllib_ckpt.storage import manifest, remembered
 from rllib_ckpt.storage.location import io_errors
 from rllib_ckpt.storage.threads import in_threads
 from rllib_ckpt.systems import fcntl
@@ -41,7 +41,7 @@ class MappedFile:
             fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
             fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
             stack.callback(_end_lease, descriptor)
-            self.stamp = stamps.of(descriptor)
+            self.stamp = remembered.stamp_of(descriptor)
             # No MADV_HUGEPAGE: on virtual machines, new huge pages cost more than they save.
             self._map = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
             stack.callback(self._map.close)

@@ -2,8 +2,8 @@
 
 They are the files that the manifest lists, and each is checked as it is read. So where there is no
 lock, as on an object store, a save that comes in between is an error and never a mix. A file
-that has matched is hashed again only if it may have changed (`stamps.py`), and one in a store is
-downloaded once (`answers.py`).
+that has matched is hashed again only if it may have changed, and one in a store is downloaded once
+(`remembered.py`).
 """
 
 import contextlib
@@ -22,13 +22,12 @@ import xxhash
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import Facts, FileEntry
-from rllib_ckpt.storage import answers, disk, locks, manifest, names, stamps
-from rllib_ckpt.storage.files import ARRAY_HEADER
+from rllib_ckpt.storage import disk, locks, manifest, names, remembered
+from rllib_ckpt.storage.files import ARRAY_HEADER, CHUNK, aligned
 from rllib_ckpt.storage.location import Location, RequestError, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
-from rllib_ckpt.storage.writing import CHUNK, aligned
 
 being_read: ContextVar[tuple["Source", ...]] = ContextVar("being_read", default=())
 
@@ -66,7 +65,7 @@ class Source:
         self._bad_manifest: DamageError | None = None
         self._blobs: dict[str, np.ndarray] = {}
         self._checked: set[str] = set()
-        self._matches = stamps.matches()
+        self._matches = remembered.matches()
         try:
             if not (self.is_one_file or is_stock) and (stated := manifest.read(place, self.origin)):
                 self.facts, self.entries = stated, stated["files"]
@@ -221,20 +220,20 @@ class Source:
         if not self._has_matched(name, stamp := self._stamp(name)):
             self._match(name, manifest.measure_stream(file), stamp)
 
-    def _match(self, name: str, actual: FileEntry, stamp: stamps.Stamp | None) -> None:
+    def _match(self, name: str, actual: FileEntry, stamp: remembered.Stamp | None) -> None:
         manifest.match(self, name, (self.entries or {})[name], actual)
         self._checked.add(name)
         if stamp:
             self._matches.add((stamp, actual["xxh3"]))
 
-    def _has_matched(self, name: str, stamp: stamps.Stamp | None) -> bool:
+    def _has_matched(self, name: str, stamp: remembered.Stamp | None) -> bool:
         if has_matched := (stamp, (self.entries or {})[name]["xxh3"]) in self._matches:
             self._checked.add(name)
         return has_matched
 
-    def _stamp(self, name: str) -> stamps.Stamp | None:
+    def _stamp(self, name: str) -> remembered.Stamp | None:
         is_file = self.place.is_local and name not in self._blobs
-        return stamps.of((self.place / name).path) if is_file else None
+        return remembered.stamp_of((self.place / name).path) if is_file else None
 
     @contextlib.contextmanager
     def _stream(self, name: str) -> Iterator[BinaryIO]:
@@ -249,12 +248,12 @@ class Source:
 @contextlib.contextmanager
 def opened(home: Location, strict: bool = True) -> Iterator[Source]:
     """The checkpoint in the folder `home`, safe from writers meanwhile."""
-    with stamps.remembering(), locked(home):
+    with remembered.remembering(), locked(home):
         if not home.is_local:  # the disk holds the downloads only of checkpoints that are open
             homes = [home.path, *(each.origin.path for each in being_read.get())]
-            answers.keep_only(
+            remembered.keep_only(
                 lambda path: (
-                    path.endswith(MANIFEST) or any(answers.is_within(path, h) for h in homes)
+                    path.endswith(MANIFEST) or any(remembered.is_within(path, h) for h in homes)
                 )
             )
         with _noted(Source(whole(home), home, strict)) as source:

@@ -23,7 +23,7 @@ RETURN = "env_runners/episode_return_mean"
 # The code whose calls count as moments of each kind of work.
 PHASES = {
     "train": r"cartpole\.py",
-    "save": r"storage/(commit|pending|writing)\.py",
+    "save": r"storage/(commit\.py|files\.py (append|_cached|_direct))",
     "prune": r"unfinished\.py _delete_own_files",
 }
 

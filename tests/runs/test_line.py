@@ -66,18 +66,18 @@ def test_a_slow_iteration_is_never_repeated(build, stack, tmp_path, monkeypatch)
 
 @pytest.mark.parametrize("background", [False, True])
 def test_quick_iterations_are_saved_every_few_dozen_saves(build, tmp_path, monkeypatch, background):
-    from rllib_ckpt.storage import pending
+    from rllib_ckpt.storage import commit
 
-    algorithm, commit = build(brief("PPO", "old"), background=background), pending.commit
+    algorithm, make_pending = build(brief("PPO", "old"), background=background), commit.make_pending
     clock, passed, saved = time.monotonic, [], []
 
     def slow_commit(draft, target, *rest):
         passed.append(1000)
         saved.append(int(target[-6:]))
-        commit(draft, target, *rest)
+        make_pending(draft, target, *rest)
 
     monkeypatch.setattr(time, "monotonic", lambda: clock() + sum(passed))
-    monkeypatch.setattr(pending, "commit", slow_commit)
+    monkeypatch.setattr(commit, "make_pending", slow_commit)
     for _ in rc.Run(tmp_path, every=1000).train(algorithm, 30):
         rc.Run(tmp_path).checkpoints  # noqa: B018 (it waits for the writer)
         passed.append(4500)

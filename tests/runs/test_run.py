@@ -188,7 +188,7 @@ def test_a_failed_save_deletes_nothing(build, tmp_path, background, monkeypatch)
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(rc.CheckpointError, match="No space"):
-        patch.setattr("rllib_ckpt.storage.writing.write", full)
+        patch.setattr("rllib_ckpt.storage.files.append", full)
         list(run.train(algorithm, 3))
     assert run.checkpoints == [tmp_path / "checkpoint_000001"] and rc.verify(tmp_path).ok
 
@@ -326,8 +326,8 @@ def test_on_s3(build, s3, background):
 
 def test_a_second_live_job_is_refused(build, tmp_path):
     code = (
-        "import sys; from rllib_ckpt.storage import job_lock, location\n"
-        "with job_lock.held(location.locate(sys.argv[1])): print(flush=True); input()"
+        "import sys; from rllib_ckpt.storage import location, locks\n"
+        "with locks.on_run(location.locate(sys.argv[1])): print(flush=True); input()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], **pipes) as other:

@@ -23,8 +23,8 @@ from werkzeug.serving import make_server
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
 from rllib_ckpt.errors import StorageError
-from rllib_ckpt.reading.catalog import listing
-from rllib_ckpt.storage import location, manifest, stamps
+from rllib_ckpt.reading.catalog import overview
+from rllib_ckpt.storage import location, manifest, remembered
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.names import MANIFEST, PENDING
 from tests.configs import STACKS, acts_like, brief, same, weights_of
@@ -202,7 +202,7 @@ def test_a_failed_read_is_neither_damage_nor_a_reason_to_fall_back(algorithm):
         algorithm.train()
         algorithm.save(locate(f"/run/{name}", store.fs))
     run = locate("/run", store.fs)
-    for call in (algorithm.restore, rc.inspect, rc.verify, listing.overview):
+    for call in (algorithm.restore, rc.inspect, rc.verify, overview.overview):
         assert len(list(failing_in_turn(store, lambda call=call: call(run)))) > 5
     store.halves = f"/run/{name}/{STATE}"
     with pytest.raises(StorageError, match=r"expected \d+ bytes, received"):
@@ -285,7 +285,7 @@ def test_one_call_keeps_one_download_and_sees_its_own_saves(tmp_path, monkeypatc
     store = Store()
     for label in "abc":
         save(f"/run/{label}", label, store.fs)
-    with stamps.remembering():
+    with remembered.remembering():
         assert [read(f"/run/{label}", store.fs) for label in "abc"] == list("abc")
         kept = [file for file in tmp_path.iterdir() if b"xxh3" not in file.read_bytes()]
         assert len(kept) == len(names_of("c"))

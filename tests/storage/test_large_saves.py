@@ -10,7 +10,7 @@ import torch
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.networks import later_search
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.storage import writing
+from rllib_ckpt.storage import files
 from rllib_ckpt.storage.files import FolderSink, MemorySink
 from tests.configs import STACKS, optimizer_of, same, weights_of
 from tests.rllib.test_in_place import wide
@@ -18,12 +18,12 @@ from tests.rllib.test_in_place import wide
 
 @pytest.mark.parametrize("through_memory", [False, True])
 def test_large_arrays_go_to_the_disk_from_wherever_they_lie(tmp_path, monkeypatch, through_memory):
-    def direct(descriptor, view, digest, write=writing._direct):
-        places.append(writing.address_of(view) % 4096)
+    def direct(descriptor, view, digest, write=files._direct):
+        places.append(files.address_of(view) % 4096)
         return write(descriptor, view, digest)
 
     places = []
-    monkeypatch.setattr(writing, "_direct", direct)
+    monkeypatch.setattr(files, "_direct", direct)
     block = np.random.default_rng(0).integers(0, 256, 9_000_000, np.uint8)
     state = {"text": "x" * 70_000, "arrays": [block[start:] for start in (0, 1, 5, 4095)]}
     folder, memory = FolderSink(str(tmp_path), durable=True), MemorySink()

@@ -9,7 +9,7 @@ import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
-from rllib_ckpt.storage import commit, uploading
+from rllib_ckpt.storage import commit, reader
 from rllib_ckpt.storage.location import locate
 from tests.configs import STACKS, acts_like, brief, runner_weights, same, tiny, weights_of
 
@@ -73,12 +73,12 @@ def test_s3(algorithm, s3):
 def test_a_killed_first_upload_is_recognised(algorithm, s3, uploads, monkeypatch):
     path, done = s3[1](f"partial{uploads}-{id(algorithm)}"), []
 
-    def copy_some(source, target, copy=uploading.copy_file):
+    def copy_some(source, target, copy=commit.copy_file):
         if len(done) == uploads:
             raise KeyboardInterrupt
         done.append(copy(source, target))
 
-    monkeypatch.setattr(uploading, "copy_file", copy_some)
+    monkeypatch.setattr(commit, "copy_file", copy_some)
     with pytest.raises(KeyboardInterrupt):
         algorithm.save(path)
     with pytest.raises(rc.CheckpointError, match="damaged or incomplete"):
@@ -89,7 +89,7 @@ def test_a_killed_first_upload_is_recognised(algorithm, s3, uploads, monkeypatch
 def test_a_background_save_holds_the_moment_of_the_call(build, stack, tmp_path):
     algorithm = build(tiny("DQN", stack, store_buffer_in_checkpoints=True), 1, background=True)
     weights = weights_of(algorithm)
-    with commit.locked(locate(tmp_path)):  # a reader, for whom the writer has to wait
+    with reader.locked(locate(tmp_path)):  # a reader, for whom the writer has to wait
         algorithm.save(tmp_path)
         algorithm.train()
         assert not list(tmp_path.iterdir())

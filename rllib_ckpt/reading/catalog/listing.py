@@ -1,4 +1,4 @@
-"""A line about each of many checkpoints, from manifests and file sizes. Only `overview` hashes."""
+"""A line about each of many checkpoints, from manifests and file sizes."""
 
 import contextlib
 import contextvars
@@ -6,19 +6,18 @@ import dataclasses
 import json
 import os
 import re
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Literal, TypeVar
+from typing import Literal, TypeVar
 
-from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.catalog import hashing, lines, live, newest
+from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.reading.catalog import lines, newest
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import new_stack, results
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.schema import Facts, Manifest
-from rllib_ckpt.storage import finding, manifest, reader, stamps
-from rllib_ckpt.storage.location import CheckpointPath, Location, io_errors, locate
+from rllib_ckpt.storage import finding, manifest, reader, remembered
+from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, RESUME_POINT, is_rllib_file
 
@@ -27,9 +26,6 @@ T = TypeVar("T")
 
 _REQUESTS = 16  # to an object store at a time
 _SMALL = 1 << 22  # bytes of a state that holds only a config, counters and metrics
-# What `overview` hashes at most, so that it answers at once for any run.
-_HASHED_BYTES = 256_000_000
-_HASHED_CHECKPOINTS = 20
 
 
 @dataclasses.dataclass
@@ -65,15 +61,20 @@ class Entry:
             return self.facts.get("episode_return")
         return results.value_of(metric, results.recorded(self.facts))
 
+    def note_damage(self, error: CheckpointError) -> None:
+        self.health, self.problem = "damaged", str(error)
+        if isinstance(error, DamageError):
+            self.problem = f"{error.file}: expected {error.expected}, found {error.found}"
+
 
 def entries(found: list[Location]) -> list[Entry]:
     """Trial by trial, the oldest first."""
-    return _in_order(_each(_entry, found))
+    return in_order(_each(_entry, found))
 
 
 def settled_entries(found: list[Location]) -> list[Entry]:
     """As `entries`, without those that a live run is writing or has deleted."""
-    return _in_order(filter(None, _each(_settled_entry, found)))
+    return in_order(filter(None, _each(_settled_entry, found)))
 
 
 def by_trial(listed: Iterable[Entry]) -> list[list[Entry]]:
@@ -111,17 +112,17 @@ def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
 def _each(read: Callable[[Location], T], found: list[Location]) -> list[T]:
     if all(place.is_local for place in found):
         return list(map(read, found))
-    with stamps.remembering(), ThreadPoolExecutor(_REQUESTS) as pool:
+    with remembered.remembering(), ThreadPoolExecutor(_REQUESTS) as pool:
         jobs = [pool.submit(contextvars.copy_context().run, read, each) for each in found]
         return [job.result() for job in jobs]
 
 
-def _in_order(listed: Iterable[Entry]) -> list[Entry]:
+def in_order(listed: Iterable[Entry]) -> list[Entry]:
     return [entry for trial in by_trial(listed) for entry in _completed(trial)]
 
 
 def _settled_entry(place: Location) -> Entry | None:
-    return live.settled(place, _entry, lambda entry: entry.health != "damaged")
+    return newest.settled(place, _entry, lambda entry: entry.health != "damaged")
 
 
 def _entry(place: Location) -> Entry:
@@ -134,14 +135,8 @@ def _entry(place: Location) -> Entry:
             else:
                 _from_files(entry)
     except CheckpointError as error:
-        _note_damage(entry, newest.as_fault(error))
+        entry.note_damage(newest.as_fault(error))
     return entry
-
-
-def _note_damage(entry: Entry, error: CheckpointError) -> None:
-    entry.health, entry.problem = "damaged", str(error)
-    if isinstance(error, DamageError):
-        entry.problem = f"{error.file}: expected {error.expected}, found {error.found}"
 
 
 def _from_manifest(entry: Entry, files: Location, stated: Manifest) -> None:
@@ -256,84 +251,3 @@ class _TuneResults:
             with contextlib.suppress(ValueError, RecursionError):  # a kill cuts the last line short
                 found.append(results.numbers(fields_of(json.loads(line))))
         return [each for each in found if each.get(results.ITERATION) == iteration]
-
-
-def overview(path: CheckpointPath) -> dict[str, Any]:
-    """What `rllib-ckpt list` shows. Each trial has a newest checkpoint, and all have one best."""
-    place = locate(path)
-    with stamps.remembering():
-        found = live.surviving(place, finding.checkpoints(place), _hashed_entries)
-    if not (entries := _in_order(found.values())):
-        raise UsageError(f"{place} holds no checkpoint.")
-    metric, mode = recorded_metric(entries) or (None, "max")
-    best, now = _best(entries), time.time()
-    newest = {entry.place.path for entry in _newest(entries)}
-    rows = []
-    for entry in entries:
-        saved_at = entry.facts.get("saved_at")
-        rows.append(
-            {
-                "name": _name_below(place, entry.place),
-                "path": str(entry.place),
-                "iteration": entry.facts.get("iteration"),
-                "steps": entry.facts.get("steps"),
-                "return": entry.score(None),
-                "score": entry.score(metric),
-                "size": entry.size,
-                "age": None if saved_at is None else round(max(now - saved_at, 0), 3),
-                "health": entry.health,
-                "problem": entry.problem or None,
-                "newest": entry.place.path in newest,
-                "best": bool(best) and entry is best[0],
-                "abandoned": entry.is_abandoned,
-            }
-        )
-    return {"path": str(place), "best_by": metric, "mode": mode, "checkpoints": rows}
-
-
-def _best(listed: list[Entry]) -> list[Entry]:
-    return best_first(listed, *(recorded_metric(listed) or (None, "max")))[:1]
-
-
-def _newest(listed: list[Entry]) -> list[Entry]:
-    """Of each trial, the last saved first."""
-    last = [trial[-1] for trial in by_trial(entry for entry in listed if entry.is_usable)]
-    return sorted(last, key=lambda entry: -entry.facts.get("saved_at", 0))
-
-
-def _hashed_entries(found: list[Location]) -> dict[str, Entry]:
-    """By path. As many as the budget allows become "ok" or "damaged"."""
-    listed = {entry.place.path: entry for entry in settled_entries(found)}
-    budget, tried = hashing.Budget(_HASHED_BYTES), set[str]()
-    queue = _to_hash(list(listed.values()), tried)
-    while len(tried) < _HASHED_CHECKPOINTS and (entry := next(queue, None)):
-        tried.add(entry.place.path)
-        checked = live.settled(entry.place, budget.check, lambda each: not each.faults)
-        if checked is None:
-            del listed[entry.place.path]
-        elif checked.faults:
-            _note_damage(entry, checked.faults[0])
-            for other in listed.values():
-                if other.health != "damaged" and (shared := checked.shared_with(other.place)):
-                    _note_damage(other, shared)
-        elif checked.is_hashed:
-            entry.health = "ok"
-        if checked is None or checked.faults:  # which may move a mark
-            queue = _to_hash(list(listed.values()), tried)
-    return listed
-
-
-def _to_hash(listed: list[Entry], tried: set[str]) -> Iterator[Entry]:
-    """The marked ones first, and then from the newest back."""
-    newest = _newest(listed)
-    ranks = [pair for trial in by_trial(listed) for pair in enumerate(reversed(trial))]
-    backwards = [entry for _, entry in sorted(ranks, key=lambda pair: pair[0])]
-    for entry in (*newest[:1], *_best(listed), *newest[1:], *backwards):
-        can_be_hashed = entry.place.is_local and "files" in entry.facts
-        if can_be_hashed and entry.health == "unchecked" and entry.place.path not in tried:
-            yield entry
-
-
-def _name_below(place: Location, checkpoint: Location) -> str:
-    is_below = checkpoint.path.startswith(f"{place.path}/")
-    return checkpoint.path.removeprefix(f"{place.path}/") if is_below else checkpoint.name

@@ -1,4 +1,4 @@
-"""What a good checkpoint is, and which of several is the newest good one."""
+"""What a good checkpoint is, and which of several is the newest good one, also in a live run."""
 
 import contextlib
 import heapq
@@ -7,17 +7,26 @@ import posixpath
 import re
 import sys
 from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import numpy as np
 
-from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, explained, logger, printable
-from rllib_ckpt.reading.catalog import lines, live
+from rllib_ckpt.errors import (
+    CheckpointError,
+    StorageError,
+    Unavailable,
+    UsageError,
+    explained,
+    logger,
+    printable,
+)
+from rllib_ckpt.reading.catalog import lines
 from rllib_ckpt.reading.releases import eras, new_stack, old_stack
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.tree import leaves, path_text
-from rllib_ckpt.storage import finding, names, reader, stamps
+from rllib_ckpt.storage import finding, names, reader, remembered, unfinished
 from rllib_ckpt.storage.location import CheckpointPath, Location, is_failed_request, locate
 from rllib_ckpt.storage.manifest import DamageError
 
@@ -25,6 +34,10 @@ _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one
 _BOUND = re.compile(r"mask|_const$")  # among the weights, and infinite on purpose
 # What Tune writes into a trial's folder, and into the experiment's before the first trial starts.
 _TUNE_FILES = ("params.json", "result.json"), ("tuner.pkl", ".validate_storage_marker")
+
+T = TypeVar("T")
+
+LOOKS = 10
 
 
 class NonFinite(DamageError):
@@ -171,8 +184,8 @@ def held(
     open_: Callable[[Location], contextlib.AbstractContextManager[reader.Source]],
 ) -> Iterator[reader.Source]:
     """It chooses again if a live run deletes the chosen checkpoint before that is open."""
-    for looks_left in reversed(range(live.LOOKS)):
-        with stamps.remembering(), contextlib.ExitStack() as stack:
+    for looks_left in reversed(range(LOOKS)):
+        with remembered.remembering(), contextlib.ExitStack() as stack:
             try:
                 source = stack.enter_context(open_(chosen := choose()))
                 if source.is_one_file and not chosen.exists():
@@ -230,7 +243,7 @@ def newest_good(
     reasons: list[str] = []
     for candidate in ranked(place, found):
         if errors := faults(candidate, buffers):
-            if live.is_withdrawn(candidate):
+            if is_withdrawn(candidate):
                 raise _Replaced(candidate)
             reasons.append(str(errors[0]))
             continue
@@ -277,3 +290,59 @@ def _age(checkpoint: Location, facts: Facts) -> tuple[int, int, float, int]:
     times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
     branch = lines.Line.of(facts).branch
     return facts.get("iteration", -1), branch, place_by_name(checkpoint), max(times, default=0)
+
+
+def is_withdrawn(checkpoint: Location) -> bool:
+    """Whether it is gone, or is a part of one that its run is writing or deleting."""
+    # The mark first: a deletion removes it last, so it cannot slip between the two questions.
+    if checkpoint.name not in unfinished.marked(e.base_name for e in checkpoint.parent.entries()):
+        return not checkpoint.exists()
+    try:
+        return unfinished.is_partial(checkpoint)
+    except StorageError:  # where there is no lock, a file can go while it is being read
+        if unfinished.is_partial(checkpoint):
+            return True
+        raise
+
+
+def settled(
+    checkpoint: Location,
+    read: Callable[[Location], T],
+    is_good: Callable[[T], bool] = lambda result: True,
+) -> T | None:
+    """What `read` gives, or None if it failed since the checkpoint is withdrawn."""
+    for _ in range(2):  # a save may have ended between a bad result and the question
+        try:
+            result = read(checkpoint)
+        except CheckpointError:
+            if is_withdrawn(checkpoint):
+                return None
+            raise
+        if is_good(result):
+            break
+        if is_withdrawn(checkpoint):
+            return None
+    return result
+
+
+def surviving(
+    place: Location, found: list[Location], read: Callable[[list[Location]], dict[str, T]]
+) -> dict[str, T]:
+    """What `read` gives for those that were `found` in `place`, and for any that replaced them.
+
+    `read` gives its results by path, and none for a checkpoint that is withdrawn.
+    """
+    results: dict[str, T] = {}
+    for look in range(LOOKS):
+        if look or not found:  # the only one may have gone during the search
+            found = [each for each in finding.checkpoints(place) if each.path not in results]
+        results |= (new := read(found) if found else {})
+        # Only the first losses are made up for, or a fast run would never let this end.
+        if len(new) == len(found) or (look and new):
+            return results
+    if not results:
+        raise Unavailable(
+            f"Each checkpoint in {place} was being written or deleted when it was read. Try "
+            "again, or let the run keep more checkpoints."
+        )
+    return results

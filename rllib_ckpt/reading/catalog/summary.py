@@ -21,7 +21,7 @@ from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.spaces import is_space, to_space
 from rllib_ckpt.reading.releases.view import Checkpoint, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
-from rllib_ckpt.storage import stamps
+from rllib_ckpt.storage import remembered
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import INFO, KEY, LEARNER
 from rllib_ckpt.storage.reader import Source
@@ -44,7 +44,7 @@ _RECORDED = ("algorithm", "iteration", "steps")  # in the manifest too
 _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 
 
-@stamps.remembering()
+@remembered.remembering()
 def summarise(path: CheckpointPath) -> dict[str, Any]:
     with newest.opened(path, strict=False) as source:
         files = (folder := Folder(source)).everything()

@@ -3,10 +3,12 @@
 import functools
 import pickle
 import types
+from collections.abc import Callable
+from pathlib import Path, PosixPath, PurePath, PurePosixPath, PureWindowsPath, WindowsPath
 from typing import Any
 
 from rllib_ckpt import moved
-from rllib_ckpt.reading.files import allowed, arrays, bytecode, embedded, foreign_paths
+from rllib_ckpt.reading.files import allowed, arrays, bytecode, records
 from rllib_ckpt.reading.files.records import Record, name_of
 from rllib_ckpt.reading.files.unpickler import JOBLIB_ARRAY, Unpickler
 from rllib_ckpt.state import numpy_pickles
@@ -15,6 +17,10 @@ from rllib_ckpt.state import numpy_pickles
 _OURS = {"torch.storage._load_from_bytes", *allowed.DEVICE_TENSORS}
 _POLICY_SPEC = "ray.rllib.policy.policy.PolicySpec"
 OTHER_PYTHON = "it was pickled as the bytecode of another Python version"
+
+_FOREIGN, _PURE = (
+    (WindowsPath, PureWindowsPath) if isinstance(Path(), PosixPath) else (PosixPath, PurePosixPath)
+)
 
 
 class TrustedUnpickler(Unpickler):
@@ -32,10 +38,10 @@ class TrustedUnpickler(Unpickler):
             return Record(full)
         try:
             find = functools.partial(pickle._Unpickler.find_class, self)
-            return foreign_paths.usable(numpy_pickles.find_class(find, module, name))
+            return find_real(find, module, name)
         except Exception as error:  # importing a module runs it
             # The helpers of picklers move between releases; a failure shows in what they make.
-            if not embedded.helper(full):
+            if not records.pickler_helper(full):
                 self._note(full, error)
             return Record(full)
 
@@ -43,9 +49,9 @@ class TrustedUnpickler(Unpickler):
         name = name_of(function)
         if arrays.LISTED_STORAGE.fullmatch(name):  # for the same reason as `_OURS`
             return super().call(function, args)
-        job = embedded.helper(name)
+        job = records.pickler_helper(name)
         if function is types.CodeType and not bytecode.runs_here(args):
-            code = embedded.call("_create_code", args, self.findings)
+            code = records.embedded_by("_create_code", args, self.findings)
             self.findings.missing[code.name] = OTHER_PYTHON
             return code
         if isinstance(function, Record) or (job and _needs_record(args)):
@@ -101,3 +107,19 @@ def _needs_record(args: tuple) -> bool:
     """Whether the code, the class or one of the bases among `args` could not be rebuilt."""
     parts = [arg for arg in args if isinstance(arg, tuple) and len(args) > 2]
     return any(isinstance(arg, Record) for each in (args, *parts) for arg in each)
+
+
+def find_real(find: Callable[[str, str], Any], module: str, name: str) -> Any:
+    """Looks up a name with an unpickler's `find`, as this release, numpy and system know it."""
+    return usable(numpy_pickles.find_class(find, moved.today(module), name))
+
+
+def usable(found: Any) -> Any:
+    """For what an unpickler has looked up. POSIX makes no WindowsPath, nor Windows a PosixPath."""
+    return _path if found is _FOREIGN else found
+
+
+def _path(*parts: str) -> PurePath:
+    """A relative one means the same here. An absolute one names no file of this system."""
+    path = _PURE(*parts)
+    return path if path.anchor else Path(*path.parts)

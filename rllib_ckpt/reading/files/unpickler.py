@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from rllib_ckpt import moved
-from rllib_ckpt.reading.files import allowed, arrays, embedded
+from rllib_ckpt.reading.files import allowed, arrays, records
 from rllib_ckpt.reading.files.limits import BYTES_PER_VALUE, BoundedFile, Budget, check_key
 from rllib_ckpt.reading.files.records import Findings, Record, fields_of, name_of
 
@@ -80,9 +80,9 @@ class Unpickler(pickle._Unpickler):
         full = f"{moved.today(module):s}.{name:s}"
         self.findings.imports.add(full)
         if arrays.TORCH_DTYPE.fullmatch(full):
-            from rllib_ckpt.reading.files import tensors
+            from rllib_ckpt.reading.files import torch_files
 
-            return tensors.dtype(full) or Record(full)
+            return torch_files.dtype(full) or Record(full)
         return Record(full)
 
     def get_extension(self, code: int) -> None:
@@ -110,7 +110,9 @@ class Unpickler(pickle._Unpickler):
             return self.reader.parse(args[0])
         if name in allowed.CALLS and not (name.startswith("numpy.") and _has_record(args)):
             return allowed.CALLS[name](*args)
-        if (job := embedded.helper(name)) and (made := embedded.call(job, args, self.findings)):
+        if (job := records.pickler_helper(name)) and (
+            made := records.embedded_by(job, args, self.findings)
+        ):
             return made
         if name == "numpy.ndarray" and len(args) == 6 and not _has_record(args):
             return arrays.constructed(*args)
@@ -123,21 +125,21 @@ class Unpickler(pickle._Unpickler):
 
     def _torch_call(self, name: str, args: tuple) -> Any:
         """None for a name that is not on the allow-list."""
-        from rllib_ckpt.reading.files import tensors
+        from rllib_ckpt.reading.files import torch_files
 
         if listed := arrays.LISTED_STORAGE.fullmatch(name):
             self.findings.devices.add("cuda" if listed["cuda"] else "cpu")
-            flat = tensors.listed_storage(listed["kind"], *args)
-            return tensors.as_storage(flat) if self.reader.trusted else flat
+            flat = torch_files.listed_storage(listed["kind"], *args)
+            return torch_files.as_storage(flat) if self.reader.trusted else flat
         if name in allowed.DEVICE_TENSORS:
             self.findings.devices.add(f"{args[2]:s}")
-            return tensors.device_tensor(*args)
+            return torch_files.device_tensor(*args)
         if name == "torch._tensor._rebuild_from_type_v2":
             inner = self.call(args[0], args[2])
             if name_of(args[1]) == "torch.Tensor" and not isinstance(inner, Record):
                 return arrays.set_attributes(inner, args[3])
             return Record(name_of(args[1]), (inner,), {"__state__": args[3]})
-        result = tensors.CALLS[name](*args) if name in tensors.CALLS else None
+        result = torch_files.CALLS[name](*args) if name in torch_files.CALLS else None
         if result is not None and name.startswith("torch._utils._rebuild_tensor"):
             self.budget.spend(result.numel() * result.element_size(), "its arrays")
         return result

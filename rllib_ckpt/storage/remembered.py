@@ -1,9 +1,12 @@
-"""What object stores have told one call, so that it asks nothing twice.
+"""What one public call has found out, so that it hashes no file twice and repeats no request.
 
-Listings count until this process changes something in a store. Downloads are temporary files.
+A call may open a checkpoint several times: to choose it, to build an Algorithm and to restore.
+A local file's match counts while its stamp is the same. A store's listings count until this process
+changes something in a store. Downloads are temporary files.
 """
 
 import contextlib
+import dataclasses
 import os
 import posixpath
 from collections.abc import Callable, Iterator
@@ -11,7 +14,56 @@ from contextvars import ContextVar
 
 from pyarrow.fs import FileSystem, FileType
 
-from rllib_ckpt.storage.infos import Info
+from rllib_ckpt.storage.filesystems import Info
+from rllib_ckpt.systems import IS_POSIX
+
+# Writing to a file, or putting another in its place, changes it.
+Stamp = tuple[int, ...]
+# Each stamp with the checksum that the file had under it.
+Matches = set[tuple[Stamp, str]]
+
+
+@dataclasses.dataclass
+class _Call:
+    matches: Matches = dataclasses.field(default_factory=set)
+    stores: list["Answers"] = dataclasses.field(default_factory=list)
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+_in_use: set["Answers"] = set()  # in any thread
+
+
+@contextlib.contextmanager
+def remembering() -> Iterator[None]:
+    """Makes all that is read until the outermost of such blocks ends count as one call."""
+    if _call.get():
+        yield
+        return
+    token = _call.set(call := _Call())
+    try:
+        yield
+    finally:
+        _call.reset(token)
+        for answers in call.stores:
+            _in_use.discard(answers)
+            answers.discard(lambda _: True)
+
+
+def matches() -> Matches:
+    return (_call.get() or _Call()).matches
+
+
+def stamp_of(file: str | int) -> Stamp | None:
+    """By path or descriptor. None where a change may not show, as when times are whole seconds."""
+    if not IS_POSIX:  # Windows gives the time of creation, and a writer can set the other one back
+        return None
+    try:
+        found = os.stat(file)
+    except OSError:
+        return None
+    if found.st_ctime_ns % 10**9 == 0:
+        return None
+    return found.st_dev, found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
 
 
 class Answers:
@@ -68,46 +120,26 @@ class Answers:
         return Info(path) if above and not above.is_dir else None
 
 
-_of_call: ContextVar[list[Answers] | None] = ContextVar("answers", default=None)
-_in_use: set[Answers] = set()  # in any thread
-
-
-@contextlib.contextmanager
-def kept() -> Iterator[None]:
-    """Until the outermost of such blocks ends."""
-    if _of_call.get() is not None:
-        yield
-        return
-    token = _of_call.set(stores := list[Answers]())
-    try:
-        yield
-    finally:
-        _of_call.reset(token)
-        for answers in stores:
-            _in_use.discard(answers)
-            answers.discard(lambda _: True)
-
-
-def of(fs: FileSystem) -> Answers | None:
-    """None outside a block of `kept`."""
-    if (stores := _of_call.get()) is None:
+def answers_of(fs: FileSystem) -> Answers | None:
+    """Returns what that store has told this call, or None outside a block of `remembering`."""
+    if (call := _call.get()) is None:
         return None
-    found = next((each for each in stores if each.fs is fs or each.fs == fs), None)
+    found = next((each for each in call.stores if each.fs is fs or each.fs == fs), None)
     if found is None:
-        stores.append(found := Answers(fs))
+        call.stores.append(found := Answers(fs))
         _in_use.add(found)
     return found
 
 
 def keep_only(wanted: Callable[[str], bool]) -> None:
-    """Of this call's downloads."""
-    for answers in _of_call.get() or ():
+    """Deletes this call's other downloads."""
+    for answers in (_call.get() or _Call()).stores:
         answers.discard(lambda path: not wanted(path))
 
 
 def outdate(fs: FileSystem, path: str) -> None:
     """That file or folder changes."""
-    of(fs)  # also if this call has asked nothing yet
+    answers_of(fs)  # also if this call has asked nothing yet
     for answers in list(_in_use):
         answers.is_current = False
         answers.discard(lambda each: is_within(each, path))
