@@ -46,7 +46,10 @@ def known() -> Known:
 
 
 def is_secret(name: object, value: Any, secrets: Known) -> bool:
-    """Under a name that marks it, a container of strings is one too."""
+    """Tells whether a value is a credential.
+
+    Under a name that marks it, a container of strings is one too.
+    """
     is_text = isinstance(value, str)
     if is_text and secrets and (value in secrets or masked(value, secrets) != value):
         return True
@@ -62,7 +65,7 @@ def is_secret(name: object, value: Any, secrets: Known) -> bool:
 
 
 def remember(settings: object) -> None:
-    """Those of a config, so that a copy of one under another name is known too."""
+    """Notes a config's credentials, so that a copy of one under another name is known too."""
 
     def note(item: Any) -> Any:
         if isinstance(item, str) and len(item) >= _SHORTEST and not _PLACEHOLDER.fullmatch(item):
@@ -82,7 +85,10 @@ def masked(text: str, secrets: Known | None = None) -> str:
 def without(
     value: Any, name: object = "", traceable: bool = False, secrets: Known | None = None
 ) -> Any:
-    """`value` with a placeholder for each credential. A `traceable` one names its variable."""
+    """Returns `value` with a placeholder for each credential.
+
+    A `traceable` one names its variable.
+    """
     found = known() if secrets is None else secrets
 
     def placeholder(text: Any) -> str:
@@ -94,7 +100,7 @@ def without(
 
 
 def replaced(value: Any, name: object, secrets: Known, by: Callable[[Any], object]) -> Any:
-    """`value` with `by(text)` for the text of each credential or placeholder."""
+    """Returns `value` with `by(text)` for the text of each credential or placeholder."""
 
     def replace(_: object, item: Any) -> Any:
         return by(item) if isinstance(item, str | bytes) else item
@@ -108,7 +114,7 @@ def replaced(value: Any, name: object, secrets: Known, by: Callable[[Any], objec
 
 
 def refilled(value: Any) -> tuple[Any, list[str]]:
-    """With the environment's values for the placeholders, and the names of those that it lacks."""
+    """Fills the placeholders from the environment, and also returns the names that it lacks."""
     lacking = []
 
     def refill(key: object, item: Any) -> Any:
@@ -123,7 +129,7 @@ def refilled(value: Any) -> tuple[Any, list[str]]:
 
 
 def _changed(value: Any, name: object, change: Callable[[object, Any], Any], depth: int) -> Any:
-    """Only what holds a changed value is copied."""
+    """Returns the value with changed leaves. Only what holds a changed value is copied."""
     if value is None or type(value) in (bool, int, float):
         return value
     if (new := change(name, value)) is not value or not depth:
@@ -150,7 +156,10 @@ def _changed(value: Any, name: object, change: Callable[[object, Any], Any], dep
 
 
 def _settings_in(obj: object) -> dict[str, Any]:
-    """Of any other object only the strings, since the rest may lead anywhere."""
+    """Finds the settings in a value.
+
+    Of any other object it takes only the strings, since the rest may lead anywhere.
+    """
     if isinstance(obj, type | types.ModuleType | types.FunctionType | enum.Enum):
         return {}
     try:

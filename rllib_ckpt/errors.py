@@ -52,7 +52,10 @@ class Misfit(CheckpointError):
 
 @contextlib.contextmanager
 def explained(problem: str, advice: str = "") -> Iterator[None]:
-    """For work on a file's contents or with the user's code, which can fail in any way at all."""
+    """Turns any error into a CheckpointError.
+
+    It is for work on a file's contents or with the user's code, which can fail in any way at all.
+    """
     try:
         yield
     except CheckpointError:
@@ -65,18 +68,18 @@ def explained(problem: str, advice: str = "") -> Iterator[None]:
 
 
 def whole_number(name: str, value: Any, least: int, or_else: str = "") -> int:
-    """An argument of the user's."""
+    """Returns an argument of the user's as an int, or refuses it."""
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
         raise UsageError(f"{name} must be a whole number from {least} up{or_else}, not {value!r}.")
     return operator.index(value)
 
 
 def printable(text: object) -> str:
-    """`text` without credentials, and escaped so that a file cannot drive the terminal."""
+    """Returns `text` without credentials, and escaped so that a file cannot drive the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in credentials.masked(str(text)))
 
 
 def shortened(text: object, width: int = 200) -> str:
-    """`printable`, with the middle left out if it is longer than `width`."""
+    """Returns `printable(text)`, with the middle left out if it is longer than `width`."""
     text = printable(text)
     return text if len(text) <= width else f"{text[: width * 2 // 3 - 3]}...{text[-(width // 3) :]}"

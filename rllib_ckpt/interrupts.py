@@ -32,7 +32,10 @@ class Patient:
 
 
 class _Hold(threading.local):
-    """Python runs handlers in the main thread only, so the other threads' stays empty."""
+    """The signals that are held back.
+
+    Python runs handlers in the main thread only, so the other threads' stays empty.
+    """
 
     def __init__(self) -> None:
         self.process: int | None = None  # so that a fork in the meantime holds nothing

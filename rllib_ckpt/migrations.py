@@ -10,7 +10,10 @@ _NUMPY_SCALAR = re.compile(r"np\.\w+\((.*)\)|np\.(True|False)_")
 
 
 def changes_from_5(saved: dict[str, Any]) -> dict[str, Any]:
-    """Each object had one pickle, and an outline of the first value of each changed attribute."""
+    """Migrates the user's attributes from format 5.
+
+    There, each object had one pickle, and an outline of the first value of each changed attribute.
+    """
     rest = {key: value for key, value in saved.items() if key != "settings"}
     objects = {key: _object(entry, saved["settings"]) for key, entry in saved["objects"].items()}
     return {**rest, "format_version": 6, "place": "", "objects": objects}
@@ -50,7 +53,7 @@ def _built(outlines: dict[str, Any], names: list[str], settings: str) -> dict[st
 
 
 def _mark(outline: dict[str, Any], path: tuple[Any, ...]) -> list[Any]:
-    """As `rllib/user_state/marks.py` stores one. Its kind is unknown, and so is its level."""
+    """Turns an outline into a stored mark, whose kind and level are unknown."""
     text, shape = outline["values"].get(path, ""), outline["shapes"].get(path, "")
     below = [other for other in outline["values"] if other[: len(path)] == path != other]
     keys = dict.fromkeys(other[len(path)] for other in below)

@@ -293,7 +293,7 @@ class Unshared(TypedDict):
 
 
 class EnvState(TypedDict):
-    """Of one env or wrapper, without those inside it."""
+    """The state of one env or wrapper, without those inside it."""
 
     fields: Attributes  # those that pickle
     staying: list[str]  # those that do not, and stay as the restoring process has them
@@ -363,7 +363,7 @@ class Normalizer(TypedDict):
 
 
 class SetUp(TypedDict):
-    """Of a runner's first env, what a reader cannot see by making one."""
+    """What a reader cannot see of a runner's first env by making one."""
 
     # By layer and attribute: the value as it was made, and as the build's callbacks left it.
     given: dict[str, dict[str, tuple[Any, Any]]]
@@ -407,7 +407,10 @@ class SavedSettings(TypedDict):
 
 
 class Networks(TypedDict, total=False):
-    """About the networks, whose weights are in RLlib's slots. The old stack has the first two."""
+    """Facts about the networks, whose weights are in RLlib's slots.
+
+    The old stack has the first two.
+    """
 
     probes: dict[str, Probe]
     non_finite: list[str]
@@ -453,12 +456,15 @@ Saved = TypeVar("Saved")
 
 
 def parse(kind: type[Saved], value: object, where: object) -> Saved:
-    """`value` as today's `kind`, once it has that class's keys, at every depth."""
+    """Returns `value` as today's `kind`, once it has that class's keys, at every depth."""
     return typing.cast(Saved, _check_keys(kind, value, str(where)))
 
 
 def algorithm_extras(found: object) -> AlgorithmExtras | None:
-    """From our key's value. A stock state that the user gave to `save_to_path` has only a mark."""
+    """Parses our key's value.
+
+    A stock state that the user gave to `save_to_path` has only a mark.
+    """
     if not found or (isinstance(found, dict) and found.keys() <= {"mark", "buffers"}):
         return None
     return parse(AlgorithmExtras, found, "The Algorithm's state")
@@ -476,7 +482,10 @@ def later_release(found: str) -> CheckpointError:
 
 
 def _migrated(kind: Any, value: dict[str, Any], where: str) -> dict[str, Any]:
-    """A class that did not say its version before format 6 is of format 5 if it does not."""
+    """Brings a saved part to today's format.
+
+    A class that did not say its version before format 6 is of format 5 if it does not.
+    """
     version = value.get("format_version", 5 if (kind.__name__, 5) in MIGRATIONS else None)
     if isinstance(version, int):
         refuse_newer(where, version)
@@ -520,7 +529,7 @@ def _parts(kind: Any) -> tuple[Any, tuple[Any, ...]]:
 
 @functools.cache
 def _has_keys(kind: Any) -> bool:
-    """Whether there is anything to check in it. A listing parses thousands of manifests."""
+    """Tells whether a type has any keys to check. A listing parses thousands of manifests."""
     return is_typeddict(kind) or any(map(_has_keys, typing.get_args(kind)))
 
 

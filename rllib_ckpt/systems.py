@@ -35,7 +35,7 @@ _CGROUPS = {
 
 
 def room_in_cgroups(root: Path = Path("/")) -> list[int]:
-    """The free bytes under each memory limit on this process, such as a SLURM job's."""
+    """Returns the free bytes under each memory limit on this process, such as a SLURM job's."""
     found = []
     with contextlib.suppress(OSError):
         for line in (root / "proc/self/cgroup").read_text().splitlines():
@@ -52,12 +52,14 @@ def room_in_cgroups(root: Path = Path("/")) -> list[int]:
 
 
 def signals(*names: str) -> list[signal.Signals]:
-    """Those of them that this system has."""
+    """Returns those of the named signals that this system has."""
     return [getattr(signal, name) for name in names if hasattr(signal, name)]
 
 
 def load_condas_cpp_library() -> None:
-    """pip's pyarrow would load the system's, which can be too old for conda's torch."""
+    """Loads conda's libstdc++ first. pip's pyarrow would load the system's, which can be too old
+    for conda's torch.
+    """
     name = "libstdc++.so.6"
     if os.path.exists(os.path.join(sys.prefix, "lib", name)):
         import ctypes  # not at the top: other environments can spare its time
@@ -67,6 +69,6 @@ def load_condas_cpp_library() -> None:
 
 
 def after_fork(call: Callable[[], None]) -> None:
-    """Have each child of a fork make this call first."""
+    """Has each child of a fork make this call first."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=call)

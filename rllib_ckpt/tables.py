@@ -6,7 +6,7 @@ from rllib_ckpt.errors import printable
 
 
 def table(rows: list[list[str]], left: Collection[int]) -> str:
-    """The columns with the indices `left` hold words, and the others numbers."""
+    """Lays out rows. The columns with the indices `left` hold words, and the others numbers."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []
@@ -24,5 +24,5 @@ def number(value: float | None, form: str = ",") -> str:
 
 
 def score(value: float | None) -> str:
-    """A loss may be far smaller than a return."""
+    """Formats a score. A loss may be far smaller than a return."""
     return number(value, ".2f" if not value or abs(value) >= 0.1 else ".3g")

@@ -28,7 +28,7 @@ class _Commands(click.Group):
 
 
 def _importing_from_here(command: click.Command) -> click.Command:
-    """Where the user asks for their code, it is found as by a script in the current folder."""
+    """Lets a command that is asked to run the user's code find it in the current folder."""
     run: Any = command.callback
 
     @functools.wraps(run)

@@ -32,7 +32,10 @@ console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
 
 class _CommandsRun(Run):
     def begin(self, algorithm: Algorithm, resume: bool) -> None:
-        """Before `train`, for the progress bar. Without --resume, the folder holds no run."""
+        """Resumes before `train`, for the progress bar.
+
+        Without --resume, the folder holds no run.
+        """
         job = self._job_by_hand(algorithm)
         if resume:
             job.start()
@@ -81,7 +84,7 @@ def say(text: str) -> None:
 
 
 def line(result: dict[str, Any], label: str = "") -> Text:
-    """One iteration: its steps, its return and its check."""
+    """Returns the line for one iteration: its steps, its return and its check."""
     progress = results.progress(results.numbers(result))
     shown = f"{progress['episode_return']:.1f}" if "episode_return" in progress else "-"
     steps = progress.get("steps", 0)
@@ -99,7 +102,7 @@ def line(result: dict[str, Any], label: str = "") -> Text:
 
 @contextlib.contextmanager
 def log_on_console() -> Iterator[None]:
-    """Our progress and warnings, above the progress bar."""
+    """Shows our progress and warnings above the progress bar."""
 
     class Handler(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:

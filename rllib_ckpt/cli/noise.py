@@ -14,7 +14,7 @@ from rllib_ckpt.systems import IS_POSIX
 
 
 def silence_ray() -> None:
-    """Call it before ray is imported. Errors still show."""
+    """Hides all of Ray's log but its errors. Call it before ray is imported."""
     os.environ.setdefault("PYTHONWARNINGS", "ignore")
     warnings.simplefilter("ignore")
     # Ray sets its loggers' levels anew at import, at `init` and in each Algorithm.
@@ -23,7 +23,7 @@ def silence_ray() -> None:
 
 @contextlib.contextmanager
 def native_log_hidden() -> Iterator[None]:
-    """Ray's C++ core and its daemons write straight to descriptor 2. Python's stderr stays."""
+    """Hides what Ray's C++ core and daemons write to descriptor 2. Python's stderr stays."""
     encoding, errors = sys.stderr.encoding, sys.stderr.errors
     # On Windows, a log handler's stream fails if its console is taken from under it.
     if sys.stderr is not sys.__stderr__ or (not IS_POSIX and os.isatty(2)):
@@ -43,7 +43,7 @@ def native_log_hidden() -> Iterator[None]:
 
 @contextlib.contextmanager
 def own_warnings_shown() -> Iterator[None]:
-    """This package's, each once and as a plain line, and none of its libraries'."""
+    """Shows this package's warnings, each once and as a plain line, and none of its libraries'."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
         warnings.filterwarnings("always", category=UserWarning, module="rllib_ckpt")
@@ -55,7 +55,7 @@ def own_warnings_shown() -> Iterator[None]:
 
 
 def stdout_kept_clean(wanted: bool) -> contextlib.AbstractContextManager[object]:
-    """An env may print, as pygame does when it is imported."""
+    """Sends prints to stderr. An env may print, as pygame does when it is imported."""
     return contextlib.redirect_stdout(sys.stderr) if wanted else contextlib.nullcontext()
 
 

@@ -56,7 +56,7 @@ def load(text: str, where: str) -> Any:
 
 
 def assignments(given: Iterable[str], flag: str) -> dict[str, Any]:
-    """The nested dict that a repeated `flag KEY=VALUE` spells, with dots between the keys."""
+    """Returns the nested dict that a repeated `flag KEY=VALUE` spells, with dots between the keys."""
     found: dict[str, Any] = {}
     for setting in given:
         key, equals, text = setting.partition("=")
@@ -86,7 +86,9 @@ class _Loader(yaml.SafeLoader):
             raise _refusal(f"this is not valid YAML ({error})", self.get_mark()) from error
 
     def scan_plain(self) -> Any:
-        """YAML takes a non-breaking space for a letter, so all of them end up in unquoted text."""
+        """Looks at unquoted text, where each non-breaking space ends up: YAML takes it for a
+        letter.
+        """
         token: Any = super().scan_plain()
         for index in range(token.start_mark.index, token.end_mark.index):
             if _invisible(self._text[index]):
@@ -94,7 +96,7 @@ class _Loader(yaml.SafeLoader):
         return token
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """It measures the document before aliases and merges make anything of that size."""
+        """Measures the document before aliases and merges make anything of that size."""
         if isinstance(index, yaml.CollectionNode):
             raise _refusal("expected a name as the key, found a list or mapping", index.start_mark)
         event, before = self.peek_event(), self._size
@@ -135,7 +137,7 @@ class _Loader(yaml.SafeLoader):
             raise _refusal(problem, node.start_mark) from error
 
     def construct_decimal(self, node: Any) -> int | str:
-        """YAML 1.1 takes 010 for 8, and 16:9 for 969."""
+        """Reads a number in base 10. YAML 1.1 takes 010 for 8, and 16:9 for 969."""
         if ":" in node.value:
             return node.value
         if len(node.value) > _MAX_DIGITS:
@@ -158,7 +160,7 @@ class _Loader(yaml.SafeLoader):
             )
 
     def _require_section(self, node: yaml.Node) -> None:
-        """An empty value is null in YAML, but more often one that was forgotten."""
+        """Refuses an empty value, which is null in YAML but more often one that was forgotten."""
         if "env_config" not in self._path and not _SECTION.fullmatch(str(self._path[-1])):
             name = ".".join(str(part) for part in self._path if part is not None)
             problem = f"`{name}` has no value. Give one, write null for none, or remove it"
@@ -190,7 +192,7 @@ def _explanation(error: yaml.MarkedYAMLError) -> str:
 
 
 def _invisible(character: str) -> str:
-    """What to say about it, or nothing if it can be seen."""
+    """Returns what to say of a character, or nothing if it can be seen."""
     if character in _LINE_BREAKS or (character.isprintable() and character not in _BLANK_GLYPHS):
         return ""
     common = {"\t": "tab", "\xa0": "non-breaking space"}

@@ -63,7 +63,7 @@ class Budget(tune.Stopper):
 
 
 class Scheduler(PopulationBasedTraining):
-    """Stock's ends a trial early, without an error, if it is exploited in the middle of a save."""
+    """Mends stock's PBT, which silently ends a trial that is exploited in the middle of a save."""
 
     def _exploit(self, tune_controller: Any, trial: Any, trial_to_clone: Any) -> None:
         trial.temporary_state.saving_to = None  # or Tune notes "stop after the next save"

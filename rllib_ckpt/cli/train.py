@@ -81,7 +81,7 @@ def _train(
 
 @contextlib.contextmanager
 def _ray(config: Any, run: dict[str, Any], verbose: bool) -> Iterator[None]:
-    """A local Ray with a logical CPU for every actor, so that no config waits for ever."""
+    """Starts a local Ray with a logical CPU for every actor, so that no config waits for ever."""
     import ray
     import torch
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @remembered.remembering()
 def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) -> Any:
-    """Open a checkpoint, whatever wrote it and on whichever device.
+    """Opens a checkpoint, whatever wrote it and on whichever device.
 
     Args:
         path: A file gives its contents; the format is told by content, not by name. A folder
@@ -54,7 +54,7 @@ def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) 
 
 
 def _match_with_manifest(file: Location) -> None:
-    """That of the checkpoint around it, if there is one. Its other files do not matter."""
+    """Checks one file against the manifest of the checkpoint around it, if there is one."""
     if file.name != MANIFEST and (home := finding.around(file)):
         name = posixpath.relpath(file.path, home.path)
         with reader.opened(home, strict=False) as source:

@@ -32,7 +32,10 @@ class RunFolder:
             raise UsageError(f"{self.place} is a file, and a run needs a folder.")
 
     def entries(self) -> list[Entry]:
-        """What has a name as a run gives them. Without any, other Algorithms, or a Tune trial's."""
+        """Lists the checkpoints that are named as a run's.
+
+        Without any, it lists those of other Algorithms, or of a Tune trial.
+        """
         self.refuse_file()
         found = finding.below(self.place) if self.place.exists() else []
         if found == [self.place]:
@@ -45,7 +48,7 @@ class RunFolder:
         )
 
     def own(self, entries: list[Entry]) -> list[Entry]:
-        """Those that are the run's, or too damaged to tell."""
+        """Returns the entries that are the run's, or too damaged to tell."""
         run_id = self._stored_id(entries)
         return [
             each
@@ -60,14 +63,14 @@ class RunFolder:
         return "run" in facts and _is_of(self._stored_id(), facts)
 
     def run_id(self) -> str:
-        """The first call in a folder gives it one."""
+        """Returns the run's id. The first call in a folder gives it one."""
         if not (run_id := self._id_in_file()):
             run_id = self._stored_id() or uuid.uuid4().hex
             (self.place / _ID_FILE).write(run_id.encode())
         return run_id
 
     def next_place(self, prefix: str, iteration: int, current: Location | None) -> Location:
-        """It replaces no good checkpoint but the job's `current` one."""
+        """Returns where to save, so that no good checkpoint but the job's `current` is replaced."""
         name = f"{prefix}{iteration:06d}"
         letters = (c * n for n in itertools.count(1) for c in string.ascii_lowercase[1:])
         names = itertools.chain([name], (name + letter for letter in letters))
@@ -79,7 +82,10 @@ class RunFolder:
         return self._deletable(listing.entries(points))
 
     def tidy(self, retention: Retention, iteration: int, written: Location | None = None) -> None:
-        """Only while no save is under way. A failure here is no reason to stop training."""
+        """Deletes leftovers and expendable checkpoints.
+
+        Call it only while no save is under way. A failure here is no reason to stop training.
+        """
         try:
             if written:
                 unfinished.unmark(written)
@@ -96,7 +102,7 @@ class RunFolder:
             logger.warning("Old checkpoints stay in %s for now. %s", printable(self.place), error)
 
     def _roll_on(self, written: Location) -> None:
-        """Diverged weights take no good resume point's place."""
+        """Deletes the earlier resume points. Diverged weights take no good resume point's place."""
         (new,) = listing.entries([written])
         self._verified.add(_identity(new))
         for point in self.resume_points():
@@ -108,7 +114,10 @@ class RunFolder:
         return file.read().decode(errors="replace").strip() if file.exists() else ""
 
     def _stored_id(self, entries: list[Entry] | None = None) -> str:
-        """A copy of the whole run that has left out the hidden files is still that run."""
+        """Returns the run's id, if it has one.
+
+        A copy of the whole run that has left out the hidden files is still that run.
+        """
         if (run_id := self._id_in_file()) or not (self.place / history.FILE).exists():
             return run_id
         listed = self.entries() if entries is None else entries
@@ -129,7 +138,7 @@ class RunFolder:
         return any(isinstance(fault, DamageError) for fault in newest.faults(place))
 
     def _deletable(self, entries: list[Entry]) -> list[Entry]:
-        """A renamed one is the user's to keep."""
+        """Returns the entries that the run may delete. A renamed one is the user's to keep."""
         run_id = self._stored_id() if entries else ""
         return [
             each
@@ -156,7 +165,7 @@ def _is_of(run_id: str, facts: Facts) -> bool:
 
 
 def _is_told(entry: Entry) -> bool:
-    """Whether a manifest tells who has written it."""
+    """Tells whether a manifest tells who has written it."""
     return "versions" in entry.facts
 
 

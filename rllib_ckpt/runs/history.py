@@ -34,7 +34,7 @@ def read(folder: Location) -> Iterator[Numbers]:
 
 
 class History:
-    """For the job that holds the folder."""
+    """The files of a run's history, as the job that holds the folder writes them."""
 
     def __init__(self, folder: Location) -> None:
         self._rows, self._events = GrowingFile(folder / FILE), GrowingFile(folder / _EVENTS)
@@ -46,7 +46,7 @@ class History:
         return _rows_in(self._rows)
 
     def go_to(self, line: Line, iteration: int) -> None:
-        """Make it that of `line`, up to that iteration."""
+        """Makes the history that of `line`, up to that iteration."""
 
         def belongs(text: bytes) -> bool:
             number, branch = _place(text)
@@ -75,7 +75,7 @@ class History:
         self._last, self._unsent = _row(text), []
 
     def add(self, line: Line, numbers: Numbers) -> None:
-        """More numbers of the last iteration go into its row."""
+        """Adds a row. More numbers of the last iteration go into its row."""
         iteration, last = int(numbers[ITERATION]), self._last.get(ITERATION, -1)
         row = {ITERATION: iteration, **(self._last if iteration == last else {})}
         row |= {name: _short(value) for name, value in results.finite(numbers).items()}
@@ -90,7 +90,11 @@ class History:
         self._unsent.append(_event(row))
 
     def flush(self) -> None:
-        """Before each save. A TensorBoard that is watching thus gets little that a kill undoes."""
+        """Puts the rows and the events on disk.
+
+        It is called only before a save, so that a TensorBoard that is watching gets little that a
+        kill undoes.
+        """
         self._rows.flush()
         self._events.append(b"".join(self._unsent))
         self._unsent = []
@@ -118,7 +122,7 @@ def _rows_in(rows: GrowingFile) -> Iterator[Numbers]:
 
 
 def _place(text: bytes) -> tuple[int, int]:
-    """A row's iteration and branch, or -1 for both if a kill has cut it short."""
+    """Returns a row's iteration and branch, or -1 for both if a kill has cut it short."""
     iteration, branch = _ITERATION.search(text), _BRANCH.search(text)
     if not iteration or not text.endswith((b"}\n", b"}\r\n")):
         return -1, -1
@@ -137,7 +141,10 @@ def _short(value: float) -> float:
 
 
 def _event(row: Numbers) -> bytes:
-    """As a TFRecord. The library's own writer has a thread, and cannot go on with a file."""
+    """Encodes a row as a TFRecord.
+
+    The library's own writer has a thread, and cannot go on with a file.
+    """
     # Not at the top: a reader of the run can spare the second that this takes.
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c

@@ -54,7 +54,9 @@ def job_of(algorithm: Algorithm, folder: RunFolder, plan: Plan) -> "Job":
 
 
 class Job:
-    """It lasts as its Algorithm does. Who calls it holds the folder's lock.
+    """An Algorithm's work in a run.
+
+    It lasts as its Algorithm does. Who calls it holds the folder's lock.
 
     Attributes:
         line: None until the folder's checkpoints are this Algorithm's own past.
@@ -85,12 +87,15 @@ class Job:
         self.plan = plan
 
     def note(self, outcome: Outcome) -> None:
-        """Also as the Algorithm leaves an iteration, which may be at any time."""
+        """Notes an iteration's numbers.
+
+        The Algorithm also calls it as it leaves an iteration, which may be at any time.
+        """
         if self.line and (outcome.is_trained or outcome.given):
             self._unwritten.append((outcome.since, outcome.reported()))
 
     def rows(self) -> list[Numbers]:
-        """The history up to the present iteration, without a change to any file."""
+        """Returns the history up to the present iteration, without a change to any file."""
         found = list(self._history.rows() if self._history else history.read(self.folder.place))
         found = [row for row in found if row[ITERATION] <= self.algorithm.iteration]
         now = results.finite(self.checkpointer.outcome.reported())
@@ -98,12 +103,12 @@ class Job:
         return [*found, now] if is_new and self.checkpointer.outcome.is_trained else found
 
     def leave(self) -> None:
-        """Its state is that of no checkpoint, so the next `start` resumes."""
+        """Notes that the Algorithm's state is that of no checkpoint, so the next `start` resumes."""
         self.line, self._restored = None, self.checkpointer.outcome.since
         self._unwritten.clear()
 
     def start(self) -> None:
-        """Resume, unless it is ahead of the folder, or the user has restored from the run."""
+        """Resumes, unless the job is ahead of the folder, or the user has restored from the run."""
         background.join_all()
         if self._is_rolled_back():
             self._join_rolled_back()
@@ -143,7 +148,7 @@ class Job:
         return bool(own)
 
     def catch_up(self) -> History:
-        """Bring the line and the history up to the Algorithm's present state."""
+        """Brings the line and the history up to the Algorithm's present state."""
         self.note(self.checkpointer.outcome)
         try:
             while self._unwritten:
@@ -166,7 +171,10 @@ class Job:
         approve: Callable[[], None] = lambda: None,
         when_written: Callable[[Location], None] = lambda _: None,
     ) -> Location:
-        """`approve` may raise once the state is captured, and then nothing is written."""
+        """Saves a checkpoint of the run, and prunes.
+
+        `approve` may raise once the state is captured, and then nothing is written.
+        """
         self.checkpointer.writer.wait()
         self.announce()
         if not self.line:
@@ -205,7 +213,7 @@ class Job:
         return target
 
     def keep_resume_point(self) -> None:
-        """Copy it to a numbered checkpoint, if it is among the best."""
+        """Copies the resume point to a numbered checkpoint, if it is among the best."""
         self.checkpointer.writer.wait()
         for point in self.folder.resume_points():
             record = point.facts["run"]
@@ -222,7 +230,7 @@ class Job:
                 self._finish(target, point.iteration)
 
     def announce(self) -> None:
-        """Call `on_save` for what is on disk by now. Trackers keep their state by thread."""
+        """Calls `on_save` for what is on disk by now. Trackers keep their state by thread."""
         while self._unannounced:
             written = self._unannounced.pop(0)
             if self.plan.on_save:
@@ -264,14 +272,17 @@ class Job:
             self.scores.recall(self._restored.facts)
 
     def _is_rolled_back(self) -> bool:
-        """Another run's checkpoint is only where a script starts, which it does in each job."""
+        """Tells whether the user has restored one of this run's checkpoints.
+
+        Another run's checkpoint is only where a script starts, which it does in each job.
+        """
         restored = self.checkpointer.outcome.since
         if self.line or restored is None or restored is self._restored:
             return False
         return self.folder.has_written(restored.facts)
 
     def _is_overtaken(self) -> bool:
-        """Whether another job has saved since, and the user has restored nothing."""
+        """Tells whether another job has saved since, and the user has restored nothing."""
         if self.checkpointer.outcome.since is not self._restored or not self.line:
             return False
         usable = [entry for entry in self.folder.own_entries() if entry.is_usable]
@@ -297,7 +308,7 @@ class Job:
         self._join(_line_from(line, iteration, own), iteration if own else -1)
 
     def _following(self, restored: Restored | None) -> tuple[Line, History]:
-        """The line and the history, once they account for that restore."""
+        """Returns the line and the history, once they account for that restore."""
         line = self.line or Line()
         if restored and restored is not self._restored:
             self.line = line = self._line_after(restored, line, self.folder.own_entries())
@@ -310,7 +321,10 @@ class Job:
         return line, self._history
 
     def _line_after(self, restored: Restored, present: Line, own: list[Entry]) -> Line:
-        """A state from anywhere but the run's own checkpoints goes on from the `present` line."""
+        """Returns the line after a restore.
+
+        A state from anywhere but the run's own checkpoints goes on from the `present` line.
+        """
         base = present
         if self.folder.has_written(restored.facts):
             base = Line.of(restored.facts)
@@ -331,7 +345,9 @@ def _entry_of(restored: Restored, own: list[Entry]) -> Entry | None:
 def _choose_start(
     folder: Location, own: list[Entry], buffers: bool, keep: int | None
 ) -> tuple[Entry, frozenset[str]]:
-    """The newest whole one on the run's line, or else the newest that lacks only those segments.
+    """Returns the checkpoint to go on from, and the segments that it has lost.
+
+    That is the newest whole one on the run's line, or else the newest that lacks only segments.
 
     The `keep` newest go first, since one that has stayed as the best may be days older.
     """
@@ -354,14 +370,17 @@ def _choose_start(
 
 
 def _line_from(line: Line, iteration: int, own: list[Entry], least: int = 0) -> Line:
-    """For a state that lies on `line`. It forks if a checkpoint or branch `least` is newer."""
+    """Returns the line that goes on from a state on `line`.
+
+    It forks if a checkpoint or branch `least` is newer.
+    """
     places = [(Line.of(e.facts).branch, e.iteration) for e in own if "run" in e.facts]
     branch, last = max([(least, 0), *places])
     return line.forked(iteration, branch + 1) if (branch, last) > (line.branch, iteration) else line
 
 
 def _refuse_foreign(folder: Location, entries: list[Entry]) -> None:
-    """In a folder that has none of a run's own."""
+    """Raises if a folder that has none of a run's own checkpoints has others."""
     if entries:
         place = entries[-1].place
         raise UsageError(
@@ -373,7 +392,10 @@ def _refuse_foreign(folder: Location, entries: list[Entry]) -> None:
 
 
 def _refuse_second_rollback(name: str, own: list[Entry]) -> None:
-    """A script that restores a checkpoint does so again whenever a scheduler relaunches it."""
+    """Raises if the last job began with the same restore, and was cut off.
+
+    A script that restores a checkpoint does so again whenever a scheduler relaunches it.
+    """
     head = next((entry for entry in reversed(own) if "run" in entry.facts), None)
     if head and head.facts["run"].get("goes_on") and head.facts["run"].get("began_with") == name:
         raise UsageError(
@@ -384,7 +406,7 @@ def _refuse_second_rollback(name: str, own: list[Entry]) -> None:
 
 
 def _lost_segments(checkpoint: Location) -> frozenset[str]:
-    """None of them if anything else is wrong."""
+    """Returns a checkpoint's bad segments, or none of them if anything else is wrong."""
     with finding.opened(checkpoint) as source:
         bad = {name for name in source.names if _is_bad(source, name)}
         is_confined = all(is_segment(name) and source.is_buffer(name) for name in bad)

@@ -39,7 +39,7 @@ def parsed(stop: Mapping[str, Any] | None) -> Numbers:
 
 
 def reached(limits: Numbers, numbers: Numbers) -> str | None:
-    """The metric that is at or above its limit."""
+    """Returns the metric that is at or above its limit."""
     for name, limit in limits.items():
         if (value := results.value_of(name, numbers)) is not None and value >= limit:
             return name
@@ -70,7 +70,10 @@ class Watch:
                 self._since[name] = numbers[ITERATION]
 
     def error(self, iteration: int, earlier: Iterable[Numbers], is_last: bool) -> UsageError | None:
-        """`earlier` are the rows of the history, which are read only before there is an error."""
+        """Returns the error for a metric that is overdue.
+
+        `earlier` are the rows of the history, which are read only before there is an error.
+        """
         if not self._overdue(iteration, is_last):
             return None
         for row in earlier:
@@ -102,7 +105,10 @@ class Watch:
         return all(any(map(each.fullmatch, results.finite(self._seen))) for each in forerunners)
 
     def _is_typo(self, name: str) -> bool:
-        """A name that differs in a number may be that of a policy which is still to be added."""
+        """Tells whether a name is nearly one that the results have.
+
+        A name that differs in a number may be that of a policy which is still to be added.
+        """
         others = {each if "/" in name else each.rpartition("/")[2] for each in self._seen}
         near = difflib.get_close_matches(name, others - {name}, 1, 0.93)
         return bool(near) and re.sub(r"\d+", "", near[0]) != re.sub(r"\d+", "", name)

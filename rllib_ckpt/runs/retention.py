@@ -37,14 +37,17 @@ class Retention:
     def expendable(
         self, own: list[Entry], iteration: int, is_good: Callable[[Entry], bool]
     ) -> list[Entry]:
-        """Of those that the run has written, which come oldest first."""
+        """Returns the checkpoints to delete, of the run's `own`, which come oldest first."""
         if self.keep is None or len(own) <= self.keep:
             return []
         if self.best and not listing.best_first(own, self.best, self.mode):
             return []  # any of them may be the one that the user wants
 
         def first(entries: list[Entry], count: int) -> list[Entry]:
-            """A damaged or diverged one takes no good one's place, and may still be of use."""
+            """Returns the first entries and the first good ones.
+
+            A damaged or diverged one takes no good one's place, and may still be of use.
+            """
             return [*entries[:count], *itertools.islice(filter(is_good, entries), count)]
 
         # Later ones are left from before a fallback or a rollback, and have no newer one yet.

@@ -79,7 +79,7 @@ class Run:
         self._watch: limits.Watch | None = None  # of the saves by hand
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        """A callback may hold it. All that it knows beyond its arguments is in the folder."""
+        """Pickles the arguments, as a callback may hold the run. All else is in the folder."""
         folder, retention = self._as_given(self._folder.place), self._plan.retention
         rest = *dataclasses.astuple(retention), self._on_save, self._plan.metadata
         return type(self), (folder, self._every, *rest)
@@ -90,7 +90,7 @@ class Run:
         iterations: int | None = None,
         stop: Mapping[str, Any] | None = None,
     ) -> Results:
-        """Resume or start, and give each iteration's result until the run has reached its end.
+        """Resumes or starts, and yields each iteration's result until the run has reached its end.
 
         That is after `iterations` in all, or when a metric in `stop` is at or above its limit.
         An iteration is saved once the body of your loop has run, and the last one always, also
@@ -107,7 +107,10 @@ class Run:
         return results
 
     def resume(self, algorithm: Algorithm) -> bool:
-        """Restore the newest good checkpoint. False in an empty run, an error if all are bad."""
+        """Restores the newest good checkpoint.
+
+        It returns False in an empty run, and raises if all are bad.
+        """
         job, may_write = job_of(algorithm, self._folder, self._plan), True
         try:
             self._job_by_hand(algorithm)
@@ -119,7 +122,10 @@ class Run:
         return job.resume(may_write)
 
     def save(self, algorithm: Algorithm, result: Mapping[str, Any] | None = None) -> RunPath:
-        """Save now, whatever `every` is, and prune. `result` is by default the last iteration's."""
+        """Saves now, whatever `every` is, and prunes.
+
+        `result` is by default the last iteration's.
+        """
         if result is not None and not isinstance(result, Mapping):
             raise UsageError(f"result must be what `train()` returned, not {result!r}.")
         job = self._job_by_hand(algorithm)
@@ -137,7 +143,7 @@ class Run:
 
     @property
     def checkpoints(self) -> list[RunPath]:
-        """The numbered ones that have all their files and finite weights, the oldest first."""
+        """The numbered checkpoints that have all their files and finite weights, oldest first."""
         usable = [e for e in self._entries() if e.is_usable and not e.is_resume_point]
         return [self._as_given(entry.place) for entry in usable]
 
@@ -152,12 +158,14 @@ class Run:
 
     @property
     def best(self) -> RunPath | None:
-        """The best one that matches its checksums, by `best` or else by what the run was given."""
+        """The best checkpoint that matches its checksums, by `best` or else by what the run was
+        given.
+        """
         return self._first_good(scores.ranked(self._own_entries(), self._plan.retention))
 
     @property
     def history(self) -> list[Numbers]:
-        """For each iteration over all jobs, its finite numbers by their paths in the result."""
+        """The finite numbers of each iteration over all jobs, by their paths in the result."""
         job = _training.get(self._folder.key)
         return job.rows() if job else list(history.read(self._folder.place))
 
@@ -186,7 +194,10 @@ class Run:
                     del _training[self._folder.key]
 
     def _job_by_hand(self, algorithm: Algorithm) -> Job:
-        """A loop of the user's has no end that we see, so the lock lasts as the Algorithm does."""
+        """Returns the job for a loop of the user's.
+
+        Such a loop has no end that we see, so the lock lasts as the Algorithm does.
+        """
         job = job_of(algorithm, self._folder, self._plan)
         self._refuse_second(job)
         if self._folder.key not in _training:  # a call from inside a loop follows the loop's plan
@@ -211,7 +222,7 @@ class Run:
         return self._folder.entries()
 
     def _own_entries(self) -> list[Entry]:
-        """All of a folder that no `Run` has written to."""
+        """Returns the run's entries, or all of a folder that no `Run` has written to."""
         return self._folder.own(entries := self._entries()) or entries
 
     def _first_good(self, entries: Iterable[Entry]) -> RunPath | None:
@@ -232,7 +243,7 @@ class Run:
 
 
 def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
-    """As it will be read back, and without credentials."""
+    """Returns the metadata as it will be read back, and without credentials."""
 
     def convert(value: Any) -> Any:
         return value.tolist() if hasattr(value, "tolist") else os.fsdecode(value)
@@ -247,7 +258,7 @@ def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _end_loop(reference: "weakref.ref[Results]") -> None:
-    """When the Algorithm stops. A loop that the user still holds has not seen its own end."""
+    """Closes a loop that the user still holds when the Algorithm stops."""
     results = reference()
     if results is not None and inspect.getgeneratorstate(results) == inspect.GEN_SUSPENDED:
         results.close()

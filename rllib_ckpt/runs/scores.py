@@ -18,7 +18,7 @@ _OF_TRAINING = ("env_runners/", "learners/", "info/")
 
 
 class Scores:
-    """Of the metric `best`, if the run has one.
+    """The values of the metric `best`, if the run has one.
 
     Attributes:
         has_come: Whether it has had a value.
@@ -39,12 +39,12 @@ class Scores:
         return self._noted.get(self._name, False)
 
     def go_by(self, retention: Retention) -> None:
-        """One that has the same `best`."""
+        """Takes another retention that has the same `best`."""
         if retention != self._retention:
             self._retention, self._leading = retention, None
 
     def recall(self, facts: Facts) -> None:
-        """What earlier jobs have found out."""
+        """Takes over what earlier jobs have found out."""
         if self._name and "run" in facts and facts["run"]["best"] == self._retention.best:
             self.is_sparse |= facts["run"].get("sparse", False)
             self._noted[self._name] |= facts["run"].get("logged", False)
@@ -57,7 +57,7 @@ class Scores:
             self.is_sparse = True
 
     def is_new_best(self, numbers: Numbers) -> bool:
-        """Whether it beats one of the `keep_best`."""
+        """Tells whether a result beats one of the `keep_best`."""
         if (score := self._score(numbers)) is None:
             return False
         count, held = self._retention.keep_best, self._leading
@@ -71,7 +71,7 @@ class Scores:
         return any(entry.place.path == checkpoint.path for entry in self._ranked()[:1])
 
     def forget(self) -> None:
-        """When the folder's checkpoints have changed."""
+        """Forgets the scores on disk, when the folder's checkpoints have changed."""
         self._leading = None
 
     def _score(self, numbers: Numbers) -> float | None:
@@ -83,7 +83,7 @@ class Scores:
 
 
 def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
-    """The best first, by `best` or else by what the run was given."""
+    """Ranks the entries by `best`, or else by what the run was given."""
     if retention.best:
         return listing.best_first(entries, retention.best, retention.mode)
     metric = listing.recorded_metric(entries)

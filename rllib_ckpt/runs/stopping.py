@@ -61,7 +61,7 @@ class Stop(interrupts.Patient):
         return printable(f"The last checkpoint is unchanged: {self.standing}")
 
     def install(self) -> None:
-        """To be repeated after `ray.init`, which takes SIGTERM for itself."""
+        """Handles the signals. Call it again after `ray.init`, which takes SIGTERM for itself."""
         for number in (signal.SIGINT, *OTHER_SIGNALS):
             if (before := signal.signal(number, self)) is not self:
                 self._replaced.setdefault(number, signal.SIG_DFL if before is None else before)
@@ -72,7 +72,10 @@ class Stop(interrupts.Patient):
             signal.signal(*self._replaced.popitem())
 
     def _watch(self) -> None:
-        """Without its node's processes, Ray hangs, or ends ours with code 1 and no word."""
+        """Announces the stop, and ends the process if Ray ends first.
+
+        Without its node's processes, Ray hangs, or ends ours with code 1 and no word.
+        """
         if not self.is_training:
             logger.info("%s: stopping. A second signal quits at once.", self.name)
             return
@@ -125,7 +128,7 @@ def listening() -> Iterator[Stop]:
 
 
 def _send_again(number: int) -> None:
-    """A loop that ends by `break` can raise nothing, so the earlier handler gets it just after."""
+    """Gives a signal to the earlier handler, since a loop that ends by `break` can raise nothing."""
     if systems.IS_POSIX:  # to the process, so that it wakes the main thread
         timer = threading.Timer(0.1, os.kill, [os.getpid(), number])
     else:  # `os.kill` would end the process without calling a handler
@@ -135,7 +138,7 @@ def _send_again(number: int) -> None:
 
 
 def _forget_in_fork() -> None:
-    """An env's subprocess has to end when it is told to."""
+    """Puts the earlier handlers back: an env's subprocess has to end when it is told to."""
     while _listening:
         _listening.pop().put_back()
 

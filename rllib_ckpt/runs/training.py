@@ -113,7 +113,7 @@ class Training:
         return bool(limits.reached(self.ends, numbers))
 
     def _see_score(self) -> None:
-        """Before each save, which would delete a resume point that turns out to hold a best."""
+        """Notes the score before a save, which would delete a resume point that holds a best."""
         scores, outcome = self.job.scores, self.checkpointer.outcome
         if outcome.is_trained and not scores.is_sparse:
             scores.see(outcome.measured())
@@ -122,7 +122,7 @@ class Training:
                 self.stop.standing = self.job.head
 
     def _is_due(self) -> bool:
-        """For a numbered checkpoint."""
+        """Tells whether a numbered checkpoint is due."""
         iteration, scores = self.algorithm.iteration, self.job.scores
         now = self.checkpointer.outcome
         if scores.is_sparse and now.is_trained and scores.is_new_best(now.measured()):
@@ -134,7 +134,7 @@ class Training:
         return iteration % self.every == 0
 
     def _is_at_risk(self, seconds: float) -> bool:
-        """Whether a kill at the end of another iteration of that length would cost too much."""
+        """Tells whether a kill at the end of another iteration of that length would cost too much."""
         if self.checkpointer.writer.is_writing:
             return False
         return time.monotonic() - self.saved_at + seconds >= _SAVES_AT_RISK * min(self.job.seconds)
@@ -149,7 +149,7 @@ class Training:
         self.stop.standing = place
 
     def _approve(self) -> None:
-        """The signal may have ended the runners too, and Ray restarts them without their envs."""
+        """Refuses a save if the signal has ended runners, which Ray restarts without their envs."""
         before, self.processes = self.processes, self._runner_processes()
         if self.stop.number is not None and self.processes != before:
             raise CheckpointError("EnvRunners have ended, so a resume would not be exact")
@@ -175,7 +175,10 @@ class Training:
                 self._say_saved()
 
     def _conclude_early(self) -> None:
-        """Python drops what a generator raises when a `break` lets go of it, so this also logs."""
+        """Saves after a `break`.
+
+        Python drops what a generator raises when a `break` lets go of it, so this also logs.
+        """
         try:
             self._conclude()
         except Exception as error:
@@ -188,7 +191,7 @@ class Training:
             raise
 
     def _save_after(self, error: Exception) -> None:
-        """An iteration or a save has failed after the signal, which has probably caused that."""
+        """Saves if that is sound, after an error that the signal has probably caused."""
         if self.is_exact or isinstance(error, CheckpointError):
             self._say_unsaved(error)
         else:

@@ -104,7 +104,10 @@ class TuneCallback(Callback):
             self._told, self._is_restored = state["told"], True
 
     def _for_scheduler(self, action: Callable[..., None], *args: Any) -> None:
-        """An error here ends the experiment, whose scheduler would otherwise decide wrongly."""
+        """Runs `action` if there is a scheduler.
+
+        An error here ends the experiment, whose scheduler would otherwise decide wrongly.
+        """
         if self._scheduler:
             action(self._scheduler, self._told, *args)
 
@@ -138,12 +141,15 @@ class TuneCallback(Callback):
 
 
 def _incomplete(checks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The checks of a resumed experiment may be from a release that had no `complete`."""
+    """Returns the incomplete checks.
+
+    The checks of a resumed experiment may be from a release that had no `complete`.
+    """
     return [check for check in checks if not check.get("complete", not check.get("skipped"))]
 
 
 class Told(TypedDict):
-    """By trial id."""
+    """What a scheduler has been told, by trial id."""
 
     results: dict[str, list[results.Numbers]]
     saved: dict[str, int]  # how many of them lead to the trial's last checkpoint
@@ -185,6 +191,9 @@ def _tell_again(scheduler: Any, told: Told, trials: list[Any]) -> None:
 
 
 def _read(scheduler: Any, numbers: results.Numbers) -> results.Numbers:
-    """All that the scheduler reads of a result. It passes over one that lacks either."""
+    """Returns all that the scheduler reads of a result.
+
+    It passes over one that lacks either name.
+    """
     names = scheduler.metric, scheduler._time_attr
     return {name: numbers[name] for name in names} if numbers.keys() >= set(names) else {}

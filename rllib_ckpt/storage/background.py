@@ -46,7 +46,7 @@ class BackgroundWriter:
                 interrupts.stop_if_asked()
 
     def wait(self) -> None:
-        """Wait for a write under way, and raise its error, once."""
+        """Waits for a write under way, and raises its error, once."""
         self.join()
         _writing.discard(self)
         error, self._error = self._error, None
@@ -55,13 +55,13 @@ class BackgroundWriter:
 
 
 def join_all() -> None:
-    """Let every write of this process finish, before something reads what it writes."""
+    """Lets every write of this process finish, before something reads what it writes."""
     for writer in list(_writing):
         writer.join()
 
 
 def _forget_in_fork() -> None:
-    """The child has no writing thread to wait for."""
+    """Forgets the writes under way, since the child has no writing thread to wait for."""
     while _writing:
         _writing.pop()._done = None
 

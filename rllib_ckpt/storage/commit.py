@@ -77,7 +77,7 @@ class Draft(FolderSink):
 
 @contextlib.contextmanager
 def replacing(target: Location, durable: bool = True, at_once: bool = False) -> Iterator[Draft]:
-    """A draft that becomes the checkpoint at `target` if the block ends without an error.
+    """Gives a draft that becomes the checkpoint at `target` if the block ends without an error.
 
     With `at_once`, only the end of the block waits for readers, and clears up after a killed save.
     """
@@ -126,12 +126,12 @@ def _refuse_non_finite(draft: Draft, target: Location) -> None:
 
 
 def _draft_path(target: str) -> str:
-    """An unused name that readers ignore and that the next save removes."""
+    """Returns an unused name that readers ignore and that the next save removes."""
     return os.path.join(target, f"{DRAFT}-{os.urandom(4).hex()}")
 
 
 def _finish_killed_save(target: str, durable: bool, spared: str | None = None) -> None:
-    """Finish a killed save if it had committed, and remove what it left but the draft `spared`."""
+    """Finishes a killed save if it had committed, and removes what it left but `spared`."""
     pending = locate(target) / PENDING
     if reader.is_whole(pending) and (stated := manifest.read(pending)):
         _publish(target, [*stated["files"], MANIFEST], durable)
@@ -143,7 +143,7 @@ def _finish_killed_save(target: str, durable: bool, spared: str | None = None) -
 
 
 def make_pending(draft: str, target: str, names: list[str], durable: bool) -> None:
-    """Make the sealed `draft` PENDING. `names` are its files, with the manifest last."""
+    """Makes the sealed `draft` PENDING. `names` are its files, with the manifest last."""
     pending = os.path.join(target, PENDING)
     try:
         os.rename(draft, pending)
@@ -161,7 +161,7 @@ def make_pending(draft: str, target: str, names: list[str], durable: bool) -> No
 
 
 def _publish(target: str, names: list[str], durable: bool) -> None:
-    """Put the files of a whole PENDING in RLlib's places. It is safe to repeat after a kill."""
+    """Puts the files of a whole PENDING in RLlib's places. It is safe to repeat after a kill."""
     pending = os.path.join(target, PENDING)
     for name in manifest.listed(locate(target)).keys() - names:
         with contextlib.suppress(OSError):
@@ -198,7 +198,7 @@ def _move_files(draft: str, pending: str, names: list[str], durable: bool) -> No
 
 
 def _swap_in(source: str, place: str, spare: str, durable: bool) -> bool:
-    """Give `place` the contents of `source` in one step. False if the mount cannot."""
+    """Gives `place` the contents of `source` in one step. False if the mount cannot."""
     if disk.link(source, place):
         return True
     try:
@@ -231,7 +231,7 @@ def _retire(target: str, durable: bool) -> None:
 
 
 def _upload(draft: Location, names: list[str], target: Location) -> None:
-    """`names` are the draft's files, with the manifest last."""
+    """Commits a sealed draft to a store. `names` are the draft's files, with the manifest last."""
     remembered.outdate(target.fs, target.path)
     pending, present = target / PENDING, target.entries()
     if any(each.base_name == PENDING for each in present):
@@ -251,7 +251,7 @@ def _upload(draft: Location, names: list[str], target: Location) -> None:
 
 
 def _send(draft: Location, names: list[str], folder: Location) -> None:
-    """If it fails, it takes back what it has sent, as far as the store lets it."""
+    """Uploads files. If it fails, it takes back what it has sent, as far as the store lets it."""
     try:
         _copy(draft, names, folder)
     except CheckpointError:
@@ -261,7 +261,7 @@ def _send(draft: Location, names: list[str], folder: Location) -> None:
 
 
 def _publish_in_store(names: list[str], target: Location) -> None:
-    """From a whole PENDING. It is safe to repeat."""
+    """Copies the files of a whole PENDING into their places. It is safe to repeat."""
     with _as_allowed(target):  # first, since only the old manifest tells what is stale
         _delete(target, manifest.listed(target).keys() - names)
     _copy(target / PENDING, names[::-1], target)
@@ -281,7 +281,7 @@ def _copy(source: Location, names: list[str], target: Location) -> None:
 
 
 def _delete(folder: Location, names: Collection[str]) -> None:
-    """Those files, and the subfolders that they leave empty."""
+    """Deletes those files, and the subfolders that they leave empty."""
     if not names:
         return
     present, emptied = set(_sizes(folder)), set()
@@ -297,7 +297,10 @@ def _delete(folder: Location, names: Collection[str]) -> None:
 
 
 def _sizes(folder: Location) -> dict[str, int]:
-    """Unlike a reader, a save has no need to mind an odd name in the listing."""
+    """Returns the files' sizes.
+
+    Unlike a reader, a save has no need to mind an odd name in the listing.
+    """
     files = [each for each in folder.entries(recursive=True) if each.is_file]
     prefix = f"{remembered.key(folder.path)}/"
     named = {remembered.key(each.path).removeprefix(prefix): each.size for each in files}
@@ -306,7 +309,7 @@ def _sizes(folder: Location) -> dict[str, int]:
 
 @contextlib.contextmanager
 def _as_allowed(target: Location) -> Iterator[None]:
-    """A key may be allowed to write but not to delete."""
+    """Turns a refusal into a warning, since a key may be allowed to write but not to delete."""
     try:
         yield
     except StorageError as error:

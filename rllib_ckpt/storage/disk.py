@@ -29,14 +29,14 @@ def raise_if_full(error: OSError) -> None:
 
 
 def lacks_room(error: BaseException) -> bool:
-    """Whether a full disk, a quota or a limit on a file's size has caused the error."""
+    """Tells whether a full disk, a quota or a limit on a file's size has caused the error."""
     # Of an error in another process, only the text arrives.
     codes = {getattr(error, "errno", None), *map(int, re.findall(r"\[Errno (\d+)\]", str(error)))}
     return bool(codes & _NO_ROOM) or (error.__cause__ is not None and lacks_room(error.__cause__))
 
 
 def allowed(call: Callable[[str, str], None], source: str, target: str) -> bool:
-    """Try a rename or a link, and tell whether the mount did it."""
+    """Tries a rename or a link, and tells whether the mount did it."""
     try:
         call(source, target)
     except OSError as error:
@@ -46,12 +46,12 @@ def allowed(call: Callable[[str, str], None], source: str, target: str) -> bool:
 
 
 def link(source: str, target: str) -> bool:
-    """Try a hard link, and tell whether there is one."""
+    """Tries a hard link, and tells whether there is one."""
     return hasattr(os, "link") and allowed(os.link, source, target)
 
 
 def copy(source: str, target: str, durable: bool) -> None:
-    """Needs only what every mount can do: write a file from its start to its end."""
+    """Copies a file with only what every mount can do: write it from its start to its end."""
     try:
         os.unlink(target)
     except OSError:  # such as a file that is open, on Windows
@@ -65,7 +65,7 @@ def copy(source: str, target: str, durable: bool) -> None:
 
 
 def remove(path: str) -> None:
-    """Remove a file or a folder, as far as the mount lets us."""
+    """Removes a file or a folder, as far as the mount lets us."""
     try:
         os.unlink(path)
     except OSError:
@@ -73,18 +73,21 @@ def remove(path: str) -> None:
 
 
 def flush_files(paths: Iterable[str]) -> None:
-    """An unknown error may mean that data was lost, so it is raised."""
+    """Flushes files. An unknown error may mean that data was lost, so it is raised."""
     _flush(paths, lambda code: code not in _UNSUPPORTED)
 
 
 def flush_folders(paths: Iterable[str]) -> None:
-    """Many shares cannot flush a folder, and a parent folder may not even be ours to read."""
+    """Flushes folders where it can.
+
+    Many shares cannot flush a folder, and a parent folder may not even be ours to read.
+    """
     if IS_POSIX:  # Windows opens no folder
         _flush(paths, lambda code: code in _FAILED)
 
 
 def folders_of(root: str, names: list[str]) -> list[str]:
-    """`root` and each folder below it that holds one of `names`, parents first."""
+    """Returns `root` and each folder below it that holds one of `names`, parents first."""
     parts = [name.split("/") for name in names]
     return sorted({os.path.join(root, *p[:depth]) for p in parts for depth in range(len(p))})
 
@@ -104,7 +107,7 @@ def _flush(paths: Iterable[str], is_failure: Callable[[int | None], bool]) -> No
 
 
 def _sync(descriptor: int) -> None:
-    """On macOS, `fsync` leaves the data in the drive's own cache."""
+    """Flushes an open file. On macOS, `fsync` leaves the data in the drive's own cache."""
     if hasattr(fcntl, "F_FULLFSYNC"):
         try:
             fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)

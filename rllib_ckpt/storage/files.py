@@ -76,7 +76,7 @@ class _Stream:
 
 
 def _padding(gap: int) -> bytes:
-    """Pickle instructions without effect, as long as `gap` give or take whole pages."""
+    """Returns pickle instructions without effect, as long as `gap` give or take whole pages."""
     zeros = (gap - len(pickle.BINBYTES + pickle.POP) - 4) % mmap.PAGESIZE
     return pickle.BINBYTES + zeros.to_bytes(4, "little") + bytes(zeros) + pickle.POP
 
@@ -146,7 +146,7 @@ class MemorySink:
         self.files.update(files)
 
     def copy_of(self, address: int, length: int) -> np.ndarray | None:
-        """Of the large array that lay at `address`, if one of the files holds it."""
+        """Returns the copy of the large array that lay at `address`, if one of the files holds it."""
         return self._copies.get((address, length))
 
     def _gather(self, pieces: list[memoryview], target: np.ndarray) -> None:
@@ -176,13 +176,13 @@ def address_of(view: memoryview | np.ndarray) -> int:
 
 
 def aligned(length: int, boundary: int = 64) -> np.ndarray:
-    """New bytes. Torch can adopt them as they are from the default `boundary` on."""
+    """Returns new bytes. Torch can adopt them as they are from the default `boundary` on."""
     block = np.empty(length + boundary, np.uint8)
     return block[-address_of(block) % boundary :][:length]
 
 
 def append(descriptor: int, offset: int, view: memoryview, digest: xxh3_128, durable: bool) -> None:
-    """Append `view` to a file that has `offset` bytes.
+    """Appends `view` to a file that has `offset` bytes.
 
     A `durable` file must reach the disk anyway. So the disk takes a large array straight from
     memory, if it lies there at the same place in a page as in the file. That is no slower than

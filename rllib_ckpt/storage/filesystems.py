@@ -61,7 +61,7 @@ def in_local_folder(folder: str, recursive: bool) -> Iterator[Info]:
 
 
 def of_store(found: list[FileInfo]) -> Iterator[Info]:
-    """Without the names that are not UTF-8, which pyarrow cannot open."""
+    """Converts a store's listing, without names that are not UTF-8, which pyarrow cannot open."""
     for each in found:
         with contextlib.suppress(UnicodeDecodeError):
             if each.path.endswith("/"):  # which marks a folder in a bucket

@@ -18,7 +18,10 @@ _SEARCH_DEPTH = 4  # a results folder, an experiment, a trial, a checkpoint
 
 
 def checkpoints(place: Location) -> list[Location]:
-    """The checkpoint that `place` is or lies in, or all below it. Another file is itself."""
+    """Returns the checkpoint that `place` is or lies in, or all below it.
+
+    Another file is itself.
+    """
     if not reader.being_read.get():  # else the write may be waiting for this very thread
         background.join_all()
     if not place.exists():
@@ -28,7 +31,10 @@ def checkpoints(place: Location) -> list[Location]:
 
 @contextlib.contextmanager
 def opened(checkpoint: Location, strict: bool = True) -> Iterator[reader.Source]:
-    """A component's folder has the lock and the checksums of the checkpoint around it."""
+    """Opens a checkpoint.
+
+    A component's folder has the lock and the checksums of the checkpoint around it.
+    """
     with remembered.remembering():
         outer = around(checkpoint)
         with reader.opened(outer or checkpoint, strict) as source:
@@ -36,7 +42,9 @@ def opened(checkpoint: Location, strict: bool = True) -> Iterator[reader.Source]
 
 
 def around(place: Location) -> Location | None:
-    """The checkpoint that a file belongs to: the algorithm's, or else the outermost component."""
+    """Returns the checkpoint that a file belongs to: the algorithm's, or else the outermost
+    component.
+    """
     if holds(place, ALGORITHM) if place.is_dir() else not is_rllib_file(place.name):
         return None
     found, folder = None, place.parent
@@ -53,12 +61,12 @@ def around(place: Location) -> Location | None:
 
 
 def number_of(name: str) -> int:
-    """The number in a name like `checkpoint_000012`, or -1."""
+    """Returns the number in a name like `checkpoint_000012`, or -1."""
     return int(match[1]) if (match := _NUMBERED.fullmatch(name)) else -1
 
 
 def holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
-    """Whether the checkpoint's own files include such a name."""
+    """Tells whether the checkpoint's own files include such a name."""
     entries = folder.entries()
     if any(e.is_file and pattern.fullmatch(e.base_name) for e in entries for pattern in patterns):
         return True
@@ -68,7 +76,10 @@ def holds(folder: Location, *patterns: re.Pattern[str]) -> bool:
 
 
 def below(folder: Location, depth: int = _SEARCH_DEPTH) -> list[Location]:
-    """Unlike `checkpoints`, it does not wait for this process's background saves."""
+    """Returns the checkpoints below a folder.
+
+    Unlike `checkpoints`, it does not wait for this process's background saves.
+    """
     with reader.locked(folder):  # a save may be moving the files
         if holds(folder, ALGORITHM, COMPONENT):
             return [folder]

@@ -9,7 +9,10 @@ from rllib_ckpt.storage.location import Location, io_errors
 
 
 class GrowingFile:
-    """In a bucket, or on a mount that refuses a change, `flush` writes all of it anew."""
+    """A file to append to.
+
+    In a bucket, or on a mount that refuses a change, `flush` writes all of it anew.
+    """
 
     def __init__(self, place: Location) -> None:
         self.place = place

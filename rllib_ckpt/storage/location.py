@@ -69,7 +69,7 @@ class Location:
         return self.info().type != FileType.NotFound
 
     def is_visible(self) -> bool:
-        """`exists`, for a place outside the user's path, which may not be ours to look at."""
+        """Tells whether a place exists that lies outside the user's path, and may be forbidden."""
         with unless_refused():
             return self.exists()
         return False
@@ -85,7 +85,9 @@ class Location:
         return known.entries(self.path, recursive, ask) if known else ask()
 
     def sizes(self) -> dict[str, int]:
-        """The size of every file below, by its relative name, but for a save's scratch files."""
+        """Returns the size of every file below, by its relative name, but for a save's scratch
+        files.
+        """
         # Filesystems differ in whether the names that they list start with a slash.
         prefix = f"{self.path.rstrip('/')}/".lstrip("/")
         sizes = {}
@@ -104,7 +106,7 @@ class Location:
         return list(self.sizes())
 
     def open(self) -> BinaryIO:
-        """A local file that can seek: this one, or its download."""
+        """Opens a local file that can seek: this one, or its download."""
         if self.is_local or remembered.answers_of(self.fs):
             return open(self.on_disk(), "rb")
         with contextlib.ExitStack() as on_failure:
@@ -114,7 +116,7 @@ class Location:
         return file
 
     def on_disk(self) -> str:
-        """Its path, or within `remembering` that of its download."""
+        """Returns its path, or within `remembering` that of its download."""
         if self.is_local:
             return self.path
         known, key = remembered.answers_of(self.fs), remembered.key(self.path)
@@ -136,12 +138,15 @@ class Location:
             return stream.read()
 
     def head(self, length: int) -> bytes:
-        """Its first bytes, without a download of the rest."""
+        """Reads the first bytes, without a download of the rest."""
         with self._failures(f"read {self}"), self._input() as stream:
             return stream.read(length)
 
     def write(self, data: bytes) -> None:
-        """If it fails, a file that was there stays as it is, unless a mount cannot rename."""
+        """Writes the file.
+
+        If it fails, a file that was there stays as it is, unless a mount cannot rename.
+        """
         with interrupts.held(), self._changing(f"write {self}"):
             # A bucket takes an object whole or not at all.
             if _is_bucket(self.fs) or not data:
@@ -165,12 +170,12 @@ class Location:
                     spare.delete()
 
     def delete(self) -> None:
-        """A file, if it is there."""
+        """Deletes the file, if it is there."""
         with self._changing(f"delete {self}"), contextlib.suppress(FileNotFoundError):
             (os.unlink if self.is_local else self.fs.delete_file)(self.path)
 
     def delete_folder(self) -> None:
-        """With all that it holds."""
+        """Deletes the folder with all that it holds."""
         with unless_refused():
             return self._delete_folder()
         # S3 deletes many objects by a request to the bucket, which a key for a prefix may not make.
@@ -212,7 +217,9 @@ class Location:
             file.seek(0)
 
     def _pour(self, target: BinaryIO) -> None:
-        """Not pyarrow's `upload`, which loses a write's error and can then wait for ever."""
+        """Copies the file into `target`. pyarrow's `upload` loses a write's error, and can then
+        wait for ever.
+        """
         size, done = self.info().size, 0
         with self._input() as stream:
             while chunk := stream.read(_CHUNK):
@@ -249,7 +256,7 @@ class Location:
             stream.write(data)
 
     def _move(self, target: "Location") -> bool:
-        """False if the filesystem cannot."""
+        """Moves the file, or returns False if the filesystem cannot."""
         if self.is_local:
             disk.flush_files([self.path])
             return disk.allowed(os.replace, self.path, target.path)
@@ -289,7 +296,10 @@ class _SaveResult(Protocol):
 
 
 class LiveAlgorithm(Protocol):
-    """For a signature that takes one in a path's place. RLlib's class would count as `Any`."""
+    """An Algorithm, for a signature that takes one in a path's place.
+
+    RLlib's class would count as `Any`.
+    """
 
     def save_checkpoint(self, checkpoint_dir: str, /) -> Any: ...
 
@@ -298,7 +308,7 @@ CheckpointPath = str | os.PathLike[str] | Location | _TuneCheckpoint | _SaveResu
 
 
 def locate(path: CheckpointPath, filesystem: pyarrow.fs.FileSystem | None = None) -> Location:
-    """From a str, a Path, a URI, a Tune Checkpoint, or what `Algorithm.save` returned."""
+    """Makes a Location of a str, a Path, a URI, a Tune Checkpoint, or what `save` returned."""
     if isinstance(path, Location):
         return path
     checkpoint: Any = getattr(path, "checkpoint", None) or path
@@ -325,7 +335,7 @@ def locate(path: CheckpointPath, filesystem: pyarrow.fs.FileSystem | None = None
 
 
 def is_uri(text: str) -> bool:
-    """On Windows, `C://runs` is a path."""
+    """Tells a URI from a path. On Windows, `C://runs` is a path."""
     return "://" in text and not os.path.splitdrive(text)[0]
 
 
@@ -339,7 +349,7 @@ def _from_file_uri(uri: str) -> str:
 
 
 def _as_listed(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
-    """Spelled as the filesystem's listings spell it, so that paths can be compared."""
+    """Spells a path as the filesystem's listings do, so that paths can be compared."""
     path = posixpath.normpath(path.replace(os.sep, "/"))
     if path == ".":
         path = ""
@@ -359,7 +369,10 @@ def _as_listed(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
 
 
 def copy_file(source: Location, target: Location) -> None:
-    """Within one store, the server copies. A failure may leave a part of `target`."""
+    """Copies a file.
+
+    Within one store, the server copies. A failure may leave a part of `target`.
+    """
     with target._changing(f"copy {source} to {target}"):
         if source.fs is target.fs and source.info().size <= _LARGEST_COPY:
             target._make_parent()
@@ -385,7 +398,7 @@ def io_errors(action: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _request_errors(action: str) -> Iterator[None]:
-    """An fsspec filesystem raises whatever its client library does."""
+    """Turns any error into a RequestError: fsspec raises whatever a client library does."""
     try:
         yield
     except CheckpointError:
@@ -395,14 +408,14 @@ def _request_errors(action: str) -> Iterator[None]:
 
 
 def is_failed_request(error: BaseException) -> bool:
-    """Whether it says nothing about the checkpoint. A local disk's bad block does."""
+    """Tells whether an error says nothing about the checkpoint. A local disk's bad block does."""
     if isinstance(error, RequestError):
         return True
     return isinstance(error, StorageError) and getattr(error.__cause__, "errno", 0) != errno.EIO
 
 
 def is_refusal(error: StorageError) -> bool:
-    """Whether a permission is lacking, so that trying again would not help."""
+    """Tells whether a permission is lacking, so that trying again would not help."""
     cause = error.__cause__
     # Without the quoted paths, which may hold any word.
     text = re.sub(r"'[^']*'", "", str(cause))

@@ -47,7 +47,7 @@ def on_folder(folder: str, exclusive: bool, wait: bool) -> Lock:
 
 @contextlib.contextmanager
 def new_draft(folder: str) -> Iterator[None]:
-    """Make the folder, with a lock that tells other saves that no kill has left it."""
+    """Makes the folder, with a lock that tells other saves that no kill has left it."""
     if HAS_FLOCK:
         os.mkdir(folder)
         with _flock(folder, exclusive=True, wait=True):
@@ -59,7 +59,10 @@ def new_draft(folder: str) -> Iterator[None]:
 
 
 def on_leftover(path: str) -> Lock:
-    """False for the draft of a save under way, and for its lock file."""
+    """Locks what a save has left.
+
+    It gives False for the draft of a save under way, and for its lock file.
+    """
     return _flock(path, exclusive=True, wait=False) if HAS_FLOCK else _beside(path)
 
 
@@ -80,7 +83,7 @@ def _flock(folder: str, exclusive: bool, wait: bool) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _beside(path: str) -> Iterator[bool]:
-    """Not inside a draft, since a folder that holds an open file cannot be renamed."""
+    """Locks a draft by a file beside it, since a folder that holds an open file cannot be renamed."""
     with contextlib.ExitStack() as stack:
         is_free = True
         if os.path.basename(path).startswith(DRAFT):
@@ -102,7 +105,9 @@ def _by_files(folder: str, exclusive: bool, wait: bool) -> Iterator[bool]:
 
 
 def _enter(gate: str, exclusive: bool, stack: contextlib.ExitStack) -> bool:
-    """A reader passes the gate and holds a file of its own. A writer holds the gate.
+    """Takes a folder's lock files.
+
+    A reader passes the gate and holds a file of its own. A writer holds the gate.
 
     It does not while it waits for readers, since one of them may have to pass it again.
     """
@@ -145,7 +150,10 @@ class FlockedFile:
         return self.is_held and not _is_at(self.path, self._descriptor)
 
     def take(self) -> bool:
-        """False if another holds it. On a mount without locks it is True, and keeps nobody out."""
+        """Takes the lock, or returns False if another holds it.
+
+        On a mount without locks it returns True, and keeps nobody out.
+        """
         while True:
             descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o666)
             if not _lock_on_all_nodes(descriptor):
@@ -169,7 +177,10 @@ class FlockedFile:
 
 
 def _lock_on_all_nodes(descriptor: int) -> bool:
-    """On GPFS `flock` holds on one node, and a record lock on all. Some mounts lack those."""
+    """Takes both kinds of lock.
+
+    On GPFS `flock` holds on one node, and a record lock on all. Some mounts lack those.
+    """
     if not _is_granted(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB):
         return False
     if sys.platform != "linux":
@@ -183,7 +194,7 @@ def _lock_on_all_nodes(descriptor: int) -> bool:
 
 
 def _is_granted(call: Callable[..., object], *arguments: object) -> bool:
-    """A mount without such locks grants all."""
+    """Asks for a lock. A mount without such locks grants all."""
     try:
         call(*arguments)
     except OSError as error:
@@ -199,7 +210,10 @@ def _is_at(path: str, descriptor: int) -> bool:
 
 
 def _forget_in_fork() -> None:
-    """An env's subprocess that outlives a killed job would keep the next one out."""
+    """Closes the locks.
+
+    An env's subprocess that outlives a killed job would keep the next one out.
+    """
     while _held:
         os.close(_held.pop()._descriptor)
 
@@ -226,7 +240,10 @@ class LockFile:
         return self.is_held and not os.path.exists(self.path)
 
     def take(self) -> bool:
-        """False if another holds it. On a mount without locks it is True, and nothing is held."""
+        """Takes the lock, or returns False if another holds it.
+
+        On a mount without locks it returns True, and nothing is held.
+        """
         return self._try() or self._try()  # the first may only clear what a killed holder left
 
     def release(self) -> None:
@@ -255,7 +272,10 @@ systems.after_fork(_run_locks.clear)
 
 @contextlib.contextmanager
 def on_run(folder: Location) -> Iterator[None]:
-    """A process may hold it several times over. An object store has no locks."""
+    """Keeps other jobs out of a run's folder.
+
+    A process may hold it several times over. An object store has no locks.
+    """
     if not folder.is_local:
         yield
         return

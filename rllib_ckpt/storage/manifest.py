@@ -73,7 +73,10 @@ def encode(facts: Facts, files: dict[str, FileEntry]) -> bytes:
 
 
 def read(folder: Location, origin: Location | None = None) -> Manifest | None:
-    """The manifest, or None for a checkpoint that was written without one. Errors name `origin`."""
+    """Returns the manifest, or None for a checkpoint that was written without one.
+
+    Errors name `origin`.
+    """
     origin = origin or folder
     if not (folder / MANIFEST).exists():
         state = folder / ALGORITHM_STATE
@@ -99,7 +102,7 @@ def read(folder: Location, origin: Location | None = None) -> Manifest | None:
 
 
 def _impossible(manifest: Manifest) -> tuple[str, str] | None:
-    """What was expected and what was found, where the types alone allow too much."""
+    """Returns what was expected and what was found, where the types alone allow too much."""
     for name, entry in manifest["files"].items():
         if not is_inside(name) or _NO_NAME.search(name):
             return "files inside the checkpoint", name
@@ -114,7 +117,7 @@ def _impossible(manifest: Manifest) -> tuple[str, str] | None:
 
 
 def listed(folder: Location) -> dict[str, FileEntry]:
-    """The files of the checkpoint that is there now: the only ones that a save may delete."""
+    """Returns the files of the checkpoint that is there now: the only ones that a save may delete."""
     try:
         stated = read(folder) if (folder / MANIFEST).exists() else None
     except RequestError:
@@ -125,7 +128,7 @@ def listed(folder: Location) -> dict[str, FileEntry]:
 
 
 def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
-    """A file of a checkpoint, unless something else has its place."""
+    """Opens a file of a checkpoint, unless something else has its place."""
     info = (file := folder / name).info()
     if not info.is_file:  # reading a pipe or a device would never end
         raise DamageError.missing(origin, name)
@@ -171,7 +174,7 @@ def match_size(origin: object, name: str, stated: FileEntry, size: int) -> None:
 
 
 def check(folder: Location, name: str, stated: FileEntry) -> None:
-    """Read a file and match it. It takes no lock, as a writer may hold it."""
+    """Reads a file and matches it. It takes no lock, as a writer may hold it."""
     with io_errors(f"read {folder / name}"), stream(folder, name, folder) as file:
         match(folder, name, stated, measure_stream(file))
 
@@ -181,7 +184,10 @@ def _own_checksum(manifest: Manifest) -> str:
 
 
 def _wrong_type(kind: Any, value: object) -> tuple[str, str] | None:
-    """What was expected under which key, and what was found. Unknown keys are passed over."""
+    """Returns what was expected under which key, and what was found.
+
+    Unknown keys are passed over.
+    """
     if (found := _type_check(kind)(value)) is None:
         return None
     path, expected, wrong = found
@@ -190,7 +196,7 @@ def _wrong_type(kind: Any, value: object) -> tuple[str, str] | None:
 
 @functools.cache
 def _type_check(kind: Any) -> _Check:
-    """Made once for each type, since a listing reads thousands of manifests."""
+    """Makes the check for a type, once, since a listing reads thousands of manifests."""
     origin, args = typing.get_origin(kind), typing.get_args(kind)
     if is_typeddict(kind):
         fields = {key: _type_check(each) for key, each in get_type_hints(kind).items()}

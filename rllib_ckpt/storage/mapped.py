@@ -49,7 +49,7 @@ class MappedFile:
             self.close = stack.pop_all().close
 
     def measure(self) -> FileEntry:
-        """By plain reads, which fetch what is not cached sooner than page faults do."""
+        """Hashes the file by plain reads, which fetch uncached pages sooner than page faults do."""
         with io_errors(f"read {self.name}"), open(self._descriptor, "rb", closefd=False) as file:
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
             file.seek(0)
@@ -64,7 +64,10 @@ class MappedFile:
             np.copyto(target, np.frombuffer(data, np.uint8))
 
     def require_unchanged(self) -> None:
-        """A writer that comes after this waits for 45 s, by Linux's default."""
+        """Raises if a writer has come.
+
+        A writer that comes after this waits for 45 s, by Linux's default.
+        """
         if fcntl.fcntl(self._descriptor, fcntl.F_GETLEASE) != fcntl.F_RDLCK:
             raise CheckpointError(f"{self.name} was opened for writing while it was being read.")
 
@@ -80,7 +83,7 @@ class MappedFile:
 
 
 class Copy(NamedTuple):
-    """From `start` on, as many bytes as the target has."""
+    """The bytes of a file from `start` on, as many as the target has."""
 
     file: MappedFile
     start: int
@@ -97,7 +100,7 @@ def copy_all(copies: Sequence[Copy]) -> None:
 
 
 def _windows(start: int, stop: int) -> Iterator[tuple[int, int]]:
-    """They end at round offsets, and so cut none of the cache's large pages."""
+    """Cuts a range at round offsets, and so through none of the cache's large pages."""
     for first in range(start - start % _WINDOW, stop, _WINDOW):
         yield max(first, start), min(first + _WINDOW, stop)
 

@@ -34,12 +34,12 @@ _STATE = re.compile(r"(.*/)?((algorithm|module|policy)_)?state\.(pkl|pt|msgpa?ck
 
 
 def is_state_file(name: str) -> bool:
-    """Whether it holds a component's state, in any release from Ray 2.1 on."""
+    """Tells whether a file holds a component's state, in any release from Ray 2.1 on."""
     return bool(_STATE.fullmatch(name))
 
 
 def is_buffer_file(name: str) -> bool:
-    """Whether it has the name of a replay buffer's file, or of a segment."""
+    """Tells whether a name is that of a replay buffer's file, or of a segment."""
     return bool(_BUFFER.fullmatch(name)) or is_segment(name)
 
 
@@ -55,17 +55,17 @@ def is_rllib_file(name: str) -> bool:
 
 
 def is_litter(name: str) -> bool:
-    """Whether it is, or lies in, what macOS or git leaves beside a copy."""
+    """Tells whether a file is, or lies in, what macOS or git leaves beside a copy."""
     return any(part.startswith("._") or part in ("__MACOSX", ".git") for part in name.split("/"))
 
 
 def is_scratch(name: str) -> bool:
-    """Whether it is, or lies in, what a save works with. That is no part of the checkpoint."""
+    """Tells whether a file is, or lies in, what a save works with beside the checkpoint."""
     return any(part == PENDING or part.startswith(DRAFT) for part in name.split("/"))
 
 
 def is_inside(name: str) -> bool:
-    """Whether joining it to a folder gives a path in that folder."""
+    """Tells whether joining a name to a folder gives a path in that folder."""
     name = name.replace(os.sep, "/")
     leaves = [part == ".." or os.path.splitdrive(part)[0] for part in name.split("/")]
     return not posixpath.isabs(name) and not any(leaves)

@@ -54,7 +54,10 @@ class Source:
         strict: bool = True,
         is_stock: bool = False,
     ) -> None:
-        """With `is_stock`, the state is not read for the mark of a lost manifest."""
+        """Reads the manifest.
+
+        With `is_stock`, the state is not read for the mark of a lost manifest.
+        """
         self.origin, self.strict = origin or place, strict
         self.is_one_file = not place.is_dir()
         self.place = place.parent if self.is_one_file else place
@@ -78,7 +81,7 @@ class Source:
         return str(self.origin)
 
     def __getstate__(self) -> dict[str, object]:
-        """A Learner needs only the name of the user's filesystem, which may not pickle."""
+        """Leaves out the user's filesystem, which may not pickle. A Learner needs only its name."""
         return {**vars(self), "origin": Location(self.place.fs, str(self.origin))}
 
     @property
@@ -87,7 +90,7 @@ class Source:
 
     @property
     def home(self) -> Location:
-        """`origin`, or the folder around it if it is one file."""
+        """The checkpoint's folder: `origin`, or the folder around it if that is one file."""
         return self.origin.parent if self.is_one_file else self.origin
 
     @property
@@ -97,7 +100,7 @@ class Source:
 
     @functools.cached_property
     def sizes(self) -> dict[str, int]:
-        """Its own files that are there, and the user's, but none that an earlier save left."""
+        """The sizes of its own files and the user's, but of none that an earlier save left."""
         if self.is_one_file:
             return {self.origin.name: self.origin.info().size}
         sizes = {name: size for name, size in self.place.sizes().items() if not is_litter(name)}
@@ -113,13 +116,13 @@ class Source:
         return sizes
 
     def is_buffer(self, name: str) -> bool:
-        """Whether the manifest lists it as a file of a replay buffer."""
+        """Tells whether the manifest lists a file as one of a replay buffer."""
         buffer = name.partition("/")[0].removesuffix(".pkl")
         is_listed = name in (self.entries or ()) and buffer in self.facts.get("buffers", ())
         return is_listed and names.is_buffer_file(name)
 
     def below(self, part: str) -> "Source":
-        """The component in the subfolder `part`, with the checksums of its files."""
+        """Returns the component in the subfolder `part`, with the checksums of its files."""
         inner = Source(self.place / part, self.origin / part, self.strict)
         listed = [name for name in self.entries or () if name.startswith(f"{part}/")]
         if self.entries and listed:
@@ -127,7 +130,7 @@ class Source:
         return inner
 
     def carried(self, prefix: str) -> "Source":
-        """With the files below `prefix` in memory, for a node that cannot see the folder."""
+        """Returns a copy with the files below `prefix` in memory, for a node without the folder."""
         carried = copy.copy(self)
         carried._blobs, carried._matches = {}, set()
         for name in self.names:
@@ -138,7 +141,7 @@ class Source:
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
-        """A file that can seek, after its checksum has matched."""
+        """Opens a file that can seek, after its checksum has matched."""
         with self._stream(name) as stream:
             file = stream if stream.seekable() else io.BytesIO(stream.read())
             if self.strict and name in (self.entries or ()):
@@ -179,7 +182,7 @@ class Source:
         return io.BytesIO(b"".join(pieces)), buffers
 
     def mapped(self, name: str) -> MappedFile | None:
-        """None for a file that cannot be mapped safely. Call `check_mapped` on it, and `close`."""
+        """Maps a file, if that is safe. Call `check_mapped` on the result, and `close`."""
         with self._stream(name) as file, contextlib.suppress(OSError):
             return MappedFile(file.fileno(), str(self.origin / name))
         return None
@@ -191,7 +194,7 @@ class Source:
     def damage(
         self, wanted: Callable[[str], bool] = bool, buffers: bool = True
     ) -> list[DamageError]:
-        """Each listed file that is missing or changed. Those that were read have matched.
+        """Returns each listed file that is missing or changed. Those that were read have matched.
 
         Without `buffers`, the files of a replay buffer need only be there and have their size.
         """
@@ -212,7 +215,7 @@ class Source:
         return found
 
     def check_unread(self, wanted: Callable[[str], bool] = bool, buffers: bool = True) -> None:
-        """To train on, the files that a reader has no use for must be sound all the same."""
+        """Raises for damage in the files that were not read, unless only a policy is wanted."""
         if not self.to_act and (errors := self.damage(wanted, buffers)):
             raise errors[0]
 
@@ -247,7 +250,7 @@ class Source:
 
 @contextlib.contextmanager
 def opened(home: Location, strict: bool = True) -> Iterator[Source]:
-    """The checkpoint in the folder `home`, safe from writers meanwhile."""
+    """Opens the checkpoint in the folder `home`, and keeps writers out meanwhile."""
     with remembered.remembering(), locked(home):
         if not home.is_local:  # the disk holds the downloads only of checkpoints that are open
             homes = [home.path, *(each.origin.path for each in being_read.get())]
@@ -262,7 +265,7 @@ def opened(home: Location, strict: bool = True) -> Iterator[Source]:
 
 @contextlib.contextmanager
 def on_disk(source: Source, buffers: bool = True) -> Iterator[Source]:
-    """`source` itself, or a temporary download of it, with or without the replay `buffers`."""
+    """Gives `source` itself, or a temporary download of it, with or without the `buffers`."""
     if source.place.is_local:
         yield source
         return
@@ -281,14 +284,14 @@ def on_disk(source: Source, buffers: bool = True) -> Iterator[Source]:
 
 
 def locked(folder: Location, exclusive: bool = False, wait: bool = True) -> locks.Lock:
-    """Readers share it, and a save has it alone while it changes the checkpoint."""
+    """Locks a folder. Readers share it, and a save has it alone while it changes the checkpoint."""
     if not folder.is_local or names.is_scratch(folder.name):  # a draft is its writer's alone
         return contextlib.nullcontext(True)
     return locks.on_folder(folder.path, exclusive, wait)
 
 
 def whole(home: Location) -> Location:
-    """Where the files of the checkpoint `home` are to be read."""
+    """Returns where the files of the checkpoint `home` are to be read."""
     try:
         is_newer = home.is_dir() and _may_have_pending(home) and is_whole(home / PENDING)
     except RequestError:
@@ -305,7 +308,10 @@ def _may_have_pending(home: Location) -> bool:
 
 
 def is_whole(folder: Location) -> bool:
-    """Whether it has a manifest, and matches it. Only damage shows a part: other errors raise."""
+    """Tells whether a folder has a manifest, and matches it.
+
+    Errors other than damage are raised.
+    """
     try:
         if not (folder / MANIFEST).exists() or (stated := manifest.read(folder)) is None:
             return False
@@ -317,7 +323,7 @@ def is_whole(folder: Location) -> bool:
 
 
 def without_arrays(entry: FileEntry, read: Callable[[int, int], bytes]) -> bytes:
-    """A file's pickle, changed to take its large arrays as out-of-band buffers."""
+    """Returns a file's pickle, changed to take its large arrays as out-of-band buffers."""
     pieces, position = [], 0
     for start, length in entry.get("arrays", []):
         pieces += [read(position, start - ARRAY_HEADER), pickle.NEXT_BUFFER]

@@ -54,7 +54,7 @@ def matches() -> Matches:
 
 
 def stamp_of(file: str | int) -> Stamp | None:
-    """By path or descriptor. None where a change may not show, as when times are whole seconds."""
+    """Returns a file's stamp, or None where a change may not show, as with times in whole seconds."""
     if not IS_POSIX:  # Windows gives the time of creation, and a writer can set the other one back
         return None
     try:
@@ -67,7 +67,7 @@ def stamp_of(file: str | int) -> Stamp | None:
 
 
 class Answers:
-    """Of one filesystem, by `key` of the path."""
+    """What one store has answered, by `key` of the path."""
 
     def __init__(self, fs: FileSystem) -> None:
         self.fs, self.is_current = fs, True
@@ -105,7 +105,7 @@ class Answers:
         return found
 
     def discard(self, unwanted: Callable[[str], bool]) -> None:
-        """Delete those downloads."""
+        """Deletes those downloads."""
         for path in filter(unwanted, list(self.downloads)):
             with contextlib.suppress(OSError, KeyError):
                 os.unlink(self.downloads.pop(path))
@@ -138,7 +138,7 @@ def keep_only(wanted: Callable[[str], bool]) -> None:
 
 
 def outdate(fs: FileSystem, path: str) -> None:
-    """That file or folder changes."""
+    """Notes that a file or folder changes."""
     answers_of(fs)  # also if this call has asked nothing yet
     for answers in list(_in_use):
         answers.is_current = False
@@ -146,7 +146,7 @@ def outdate(fs: FileSystem, path: str) -> None:
 
 
 def key(path: str) -> str:
-    """Filesystems differ in whether the names that they list start with a slash."""
+    """Returns a path in one spelling: filesystems differ in whether they list a leading slash."""
     return path.strip("/")
 
 

@@ -65,7 +65,10 @@ class SegmentWriter:
         return name
 
     def drop_damaged(self) -> set[str]:
-        """Remove the links so far whose files have gone bad. Those segments must be added again."""
+        """Removes the links so far whose files have gone bad.
+
+        Those segments must be added again.
+        """
         linked, self._unproven = self._unproven, {}
         verdicts = in_threads(self._is_intact, list(linked))
         damaged = [name for name, is_intact in zip(linked, verdicts, strict=True) if not is_intact]
@@ -90,7 +93,7 @@ class SegmentWriter:
             return disk.link(os.path.realpath(file.path), link)
 
     def _is_intact(self, name: str) -> bool:
-        """Every byte is read, since a failing disk changes neither a file's size nor its time."""
+        """Reads every byte, since a failing disk changes neither a file's size nor its time."""
         try:
             manifest.check(locate(self._draft.folder), name, self._draft.entries[name])
         except CheckpointError:
@@ -99,7 +102,7 @@ class SegmentWriter:
 
 
 class Segment:
-    """One that a checkpoint holds, and that has not been read yet."""
+    """A segment that a checkpoint holds, and that has not been read yet."""
 
     def __init__(self, source: Source, name: str) -> None:
         if source.entries is None or name not in source.entries:
@@ -108,7 +111,7 @@ class Segment:
         self._held: BinaryIO | None = None
 
     def hold_open(self) -> None:
-        """From now on it can be read even after its checkpoint is replaced or deleted."""
+        """Keeps the file readable even after its checkpoint is replaced or deleted."""
         with io_errors(f"read {self.source.origin / self.name}"):
             self._held = manifest.stream(self.source.place, self.name, self.source.origin)
         weakref.finalize(self, self._held.close)
@@ -132,7 +135,7 @@ class Segment:
 
 
 def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
-    """The checkpoints beside this one that link its file `name`, and how many others do."""
+    """Returns the checkpoints beside this one that link its file `name`, and how many others do."""
     if not checkpoint.is_local:
         return [], 0
     try:
@@ -148,7 +151,7 @@ def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
 
 
 def link_in(folder: str, checkpoint: Location, name: str) -> str | None:
-    """The name in `folder` of a hard link to that segment of a local checkpoint."""
+    """Returns the name in `folder` of a hard link to that segment of a local checkpoint."""
     with contextlib.suppress(OSError):
         file = os.stat((checkpoint / name).path)
         for each in Path(folder).glob(f"{_stem(name)}-*"):

@@ -12,7 +12,7 @@ _THREADS = min(4, os.cpu_count() or 1)
 
 
 def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-    """`function` must be safe to call again for an item."""
+    """Maps `function` over the items. It must be safe to call again for an item."""
     if len(items) < 2:
         return list(map(function, items))
     with ThreadPoolExecutor(_THREADS) as pool:

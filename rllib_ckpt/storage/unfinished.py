@@ -27,7 +27,7 @@ def unmark(checkpoint: Location) -> None:
 
 
 def marked(names: Iterable[str]) -> list[str]:
-    """The checkpoints that have a mark, among the names in a run's folder."""
+    """Returns the checkpoints that have a mark, among the names in a run's folder."""
     found = [name.removeprefix(_MARK) for name in names if name.startswith(_MARK)]
     return [name for name in found if name.startswith((NUMBERED, RESUME_POINT))]
 
@@ -40,7 +40,7 @@ def is_partial(checkpoint: Location) -> bool:
 
 
 def clear(folder: Location) -> None:
-    """Remove what killed saves and deletions have left in a run's folder."""
+    """Removes what killed saves and deletions have left in a run's folder."""
     for name in marked(entry.base_name for entry in folder.entries()):
         if is_partial(folder / name):
             delete(folder / name)
@@ -49,7 +49,10 @@ def clear(folder: Location) -> None:
 
 
 def delete(checkpoint: Location) -> None:
-    """The user's own files in it stay. So does all of it, for now, if it is being read."""
+    """Deletes a checkpoint.
+
+    The user's own files in it stay. So does all of it, for now, if it is being read.
+    """
     with reader.locked(checkpoint, exclusive=True, wait=False) as is_free:
         if is_free:
             mark(checkpoint)

@@ -20,7 +20,10 @@ _BY_HAND = "go on from each trial's folder with `rllib_ckpt.load_algorithm`"
 
 
 def damage(experiment: Location) -> list[Difference]:
-    """Each with how to go on as its `detail`. Of each kind of file, Tune reads the last by name."""
+    """Returns the damaged files, each with how to go on as its `detail`.
+
+    Of each kind of file, Tune reads the last by name.
+    """
     names = sorted(entry.base_name for entry in experiment.entries() if entry.is_file)
     found = []
     if _TUNER in names and (fault := _fault(experiment / _TUNER)):

@@ -29,17 +29,17 @@ class Line:
         return Line(branch, (*earlier, (self.branch, iteration)))
 
     def branch_at(self, iteration: int) -> int:
-        """The one that has trained that iteration."""
+        """Returns the branch that has trained that iteration."""
         return next((branch for branch, last in self.forks if iteration <= last), self.branch)
 
     def holds(self, facts: Facts) -> bool:
-        """Whether that checkpoint of the same run lies on it."""
+        """Tells whether that checkpoint of the same run lies on it."""
         branch, iteration = Line.of(facts).branch, facts.get("iteration", 0)
         return branch == self.branch or any(b == branch and iteration <= n for b, n in self.forks)
 
 
 def abandoned(checkpoints: Sequence[Facts]) -> list[bool]:
-    """For each, whether its run has gone back to before it."""
+    """Tells for each checkpoint whether its run has gone back to before it."""
     by_branch = sorted((each for each in checkpoints if "run" in each), key=_branch)
     present = {facts["run"]["id"]: Line.of(facts) for facts in by_branch}
     return ["run" in each and not present[each["run"]["id"]].holds(each) for each in checkpoints]

@@ -52,11 +52,14 @@ class Entry:
 
     @property
     def iteration(self) -> int:
-        """For a damaged one, the number in its name has to do."""
+        """The recorded iteration, or for a damaged checkpoint the number in its name."""
         return self.facts.get("iteration", finding.number_of(self.place.name))
 
     def score(self, metric: str | None) -> float | None:
-        """By default the return. None for NaN too, which is never recorded."""
+        """Returns a metric, by default the return.
+
+        It is None for NaN too, which is never recorded.
+        """
         if metric is None:
             return self.facts.get("episode_return")
         return results.value_of(metric, results.recorded(self.facts))
@@ -68,12 +71,12 @@ class Entry:
 
 
 def entries(found: list[Location]) -> list[Entry]:
-    """Trial by trial, the oldest first."""
+    """Returns an entry for each checkpoint: trial by trial, the oldest first."""
     return in_order(_each(_entry, found))
 
 
 def settled_entries(found: list[Location]) -> list[Entry]:
-    """As `entries`, without those that a live run is writing or has deleted."""
+    """Returns `entries`, without those that a live run is writing or has deleted."""
     return in_order(filter(None, _each(_settled_entry, found)))
 
 
@@ -85,7 +88,7 @@ def by_trial(listed: Iterable[Entry]) -> list[list[Entry]]:
 
 
 def best_first(listed: Iterable[Entry], metric: str | None, mode: Mode) -> list[Entry]:
-    """The usable ones that have a score. Of equals, the later one has trained for longer.
+    """Ranks the usable entries that have a score. Of equals, the later one has trained for longer.
 
     A state that was saved twice counts once, where it was first saved.
     """
@@ -101,7 +104,7 @@ def best_first(listed: Iterable[Entry], metric: str | None, mode: Mode) -> list[
 
 
 def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
-    """What `Run` went by when it last saved a checkpoint that has a score."""
+    """Returns what `Run` went by when it last saved a checkpoint that has a score."""
     for entry in reversed(listed):
         record = entry.facts.get("run")
         if record and record["best"] and entry.score(record["best"]) is not None:
@@ -186,7 +189,7 @@ def _from_files(entry: Entry) -> None:
 
 
 def _completed(trial: list[Entry]) -> list[Entry]:
-    """With what Tune's results add, and in the order that `newest` goes by."""
+    """Adds Tune's results to a trial's entries, and sorts them as `newest.ranked` does."""
     folder, abandoned = trial[0].place.parent, lines.abandoned([each.facts for each in trial])
     for entry, is_abandoned in zip(trial, abandoned, strict=True):
         entry.is_abandoned = is_abandoned
@@ -208,7 +211,7 @@ def _age(entry: Entry) -> tuple[float, ...]:
 
 
 def _from_state(folder: Folder) -> Facts:
-    """The iteration, steps and return, from the files that hold no weights."""
+    """Returns the iteration, steps and return, from the files that hold no weights."""
     folder.nested = False
     state = fields_of(folder.get(r"algorithm_state\.\w+"))
     tunes = fields_of(folder.get(r".*\.tune_metadata"))  # before Ray 2.7

@@ -55,7 +55,7 @@ class _Replaced(Unavailable):
 
 
 def faults_in(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
-    """Why this is no checkpoint to go on from, with or without its replay `buffers`."""
+    """Returns why this is no checkpoint to go on from, with or without its replay `buffers`."""
     source = folder.source
     if _is_hollow(folder):
         return [DamageError.missing(folder.source, names.ALGORITHM_STATE)]
@@ -67,7 +67,10 @@ def faults_in(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
 
 
 def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
-    """What is missing or changed. Without a manifest, all that RLlib writes must be, and open."""
+    """Returns what is missing or changed.
+
+    Without a manifest, all that RLlib writes must be, and open.
+    """
     found: list[CheckpointError] = [*folder.source.damage(buffers=buffers)]
     if not found and not folder.source.facts:
         try:
@@ -83,14 +86,14 @@ def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
 
 
 def as_fault(error: CheckpointError) -> CheckpointError:
-    """An error that a read has met. A failed request is raised, as it is not the checkpoint's."""
+    """Returns a read's error as a fault. A failed request is raised: it is not the checkpoint's."""
     if is_failed_request(error):
         raise error
     return error
 
 
 def require_files(folder: Folder) -> None:
-    """As far as names and small files tell, for a checkpoint without a manifest."""
+    """Raises if names and small files show that a checkpoint without a manifest lacks a file."""
     if _is_hollow(folder):
         raise DamageError.missing(folder.source, names.ALGORITHM_STATE)
     if missing := _missing(folder):
@@ -98,14 +101,14 @@ def require_files(folder: Folder) -> None:
 
 
 def _is_hollow(folder: Folder) -> bool:
-    """Whether a save or a copy stopped before the first of the files that tell a checkpoint."""
+    """Tells whether a save or a copy stopped before the first of the files that tell a checkpoint."""
     source = folder.source
     is_checkpoint = finding.holds(source.place, names.ALGORITHM, names.COMPONENT, _EARLY)
     return not is_checkpoint and not source.is_one_file
 
 
 def _missing(folder: Folder) -> list[DamageError]:
-    """The files that names tell of. If there is none, it raises for one that small files do."""
+    """Returns the missing files that names tell of, or else raises for one that small files do."""
     if folder.source.is_one_file:
         return []
     absent, components = [], set()
@@ -142,7 +145,7 @@ def _non_finite(checkpoint: Checkpoint | None) -> list[str]:
 def opened(
     path: CheckpointPath, strict: bool = True, buffers: bool = True
 ) -> Iterator[reader.Source]:
-    """What `find` gives, or else that folder, which may be another library's.
+    """Gives what `find` gives, or else that folder, which may be another library's.
 
     Args:
         strict: False is for looking into damage.
@@ -168,7 +171,7 @@ def opened(
 
 
 def _can_act(checkpoint: Location) -> bool:
-    """Whether the files of its policies are sound, and their weights finite."""
+    """Tells whether the files of its policies are sound, and their weights finite."""
     try:
         with finding.opened(checkpoint) as source:
             described = eras.describe(Folder(source), optimizers=False)
@@ -183,7 +186,7 @@ def held(
     choose: Callable[[], Location],
     open_: Callable[[Location], contextlib.AbstractContextManager[reader.Source]],
 ) -> Iterator[reader.Source]:
-    """It chooses again if a live run deletes the chosen checkpoint before that is open."""
+    """Opens a chosen checkpoint, and chooses again if a live run deletes it before that."""
     for looks_left in reversed(range(LOOKS)):
         with remembered.remembering(), contextlib.ExitStack() as stack:
             try:
@@ -199,12 +202,12 @@ def held(
 
 
 def find(place: Location, buffers: bool = True) -> Location:
-    """The checkpoint at or around `place`, or the newest good one below it."""
+    """Returns the checkpoint at or around `place`, or the newest good one below it."""
     return _choose(place, finding.checkpoints(place), buffers)
 
 
 def ranked(place: Location, found: list[Location]) -> list[Location]:
-    """The checkpoints that were `found` for `place`, newest first."""
+    """Returns the checkpoints that were `found` for `place`, newest first."""
     if not found:
         raise UsageError(f"{place} holds no checkpoint.")
     if len(found) == 1:
@@ -226,7 +229,7 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
 
 
 def faults(checkpoint: Location, buffers: bool = True) -> list[CheckpointError]:
-    """Why it is no checkpoint to go on from. A failed request is raised."""
+    """Returns why it is no checkpoint to go on from. A failed request is raised."""
     try:
         with finding.opened(checkpoint) as source:
             return faults_in(Folder(source), buffers)
@@ -237,7 +240,7 @@ def faults(checkpoint: Location, buffers: bool = True) -> list[CheckpointError]:
 def newest_good(
     place: Location, found: list[Location], buffers: bool = True, say_which: bool = False
 ) -> Location:
-    """Of the checkpoints that were `found` in the folder `place`. A fallback is always said."""
+    """Returns the newest good one of the checkpoints `found` in `place`, and logs any fallback."""
     if len(trials := sorted({str(each.parent) for each in found})) > 1:
         raise UsageError(f"{place} holds {len(trials)} trials. Name one of them:", *trials)
     reasons: list[str] = []
@@ -261,7 +264,10 @@ def is_tunes(trial: Location) -> bool:
 
 
 def place_by_name(checkpoint: Location) -> float:
-    """Among checkpoints of one iteration. A name without a number, such as "final", is last."""
+    """Orders the checkpoints of one iteration.
+
+    A name without a number, such as "final", is last.
+    """
     number = re.search(r"\d+$", checkpoint.name)
     return int(number[0]) if number else math.inf
 
@@ -286,14 +292,17 @@ def _facts(checkpoint: Location) -> Facts:
 
 
 def _age(checkpoint: Location, facts: Facts) -> tuple[int, int, float, int]:
-    """Its own iteration. Names and times, which a copy changes, only settle a tie."""
+    """Returns a sort key: the iteration.
+
+    Names and times, which a copy changes, only settle a tie.
+    """
     times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
     branch = lines.Line.of(facts).branch
     return facts.get("iteration", -1), branch, place_by_name(checkpoint), max(times, default=0)
 
 
 def is_withdrawn(checkpoint: Location) -> bool:
-    """Whether it is gone, or is a part of one that its run is writing or deleting."""
+    """Tells whether a checkpoint is gone, or is a part of one that its run is writing or deleting."""
     # The mark first: a deletion removes it last, so it cannot slip between the two questions.
     if checkpoint.name not in unfinished.marked(e.base_name for e in checkpoint.parent.entries()):
         return not checkpoint.exists()
@@ -310,7 +319,7 @@ def settled(
     read: Callable[[Location], T],
     is_good: Callable[[T], bool] = lambda result: True,
 ) -> T | None:
-    """What `read` gives, or None if it failed since the checkpoint is withdrawn."""
+    """Returns what `read` gives, or None if it failed since the checkpoint is withdrawn."""
     for _ in range(2):  # a save may have ended between a bad result and the question
         try:
             result = read(checkpoint)
@@ -328,7 +337,8 @@ def settled(
 def surviving(
     place: Location, found: list[Location], read: Callable[[list[Location]], dict[str, T]]
 ) -> dict[str, T]:
-    """What `read` gives for those that were `found` in `place`, and for any that replaced them.
+    """Returns what `read` gives for those that were `found` in `place`, and for any that replaced
+    them.
 
     `read` gives its results by path, and none for a checkpoint that is withdrawn.
     """

@@ -19,7 +19,10 @@ _HASHED_CHECKPOINTS = 20
 
 
 def overview(path: CheckpointPath) -> dict[str, Any]:
-    """What `rllib-ckpt list` shows. Each trial has a newest checkpoint, and all have one best."""
+    """Returns what `rllib-ckpt list` shows.
+
+    Each trial has a newest checkpoint, and all have one best.
+    """
     place = locate(path)
     with remembered.remembering():
         found = newest.surviving(place, finding.checkpoints(place), _hashed_entries)
@@ -56,13 +59,13 @@ def _best(listed: list[Entry]) -> list[Entry]:
 
 
 def _newest(listed: list[Entry]) -> list[Entry]:
-    """Of each trial, the last saved first."""
+    """Returns the newest entry of each trial, the last saved first."""
     last = [trial[-1] for trial in listing.by_trial(entry for entry in listed if entry.is_usable)]
     return sorted(last, key=lambda entry: -entry.facts.get("saved_at", 0))
 
 
 def _hashed_entries(found: list[Location]) -> dict[str, Entry]:
-    """By path. As many as the budget allows become "ok" or "damaged"."""
+    """Returns the entries by path. As many as the budget allows become "ok" or "damaged"."""
     listed = {entry.place.path: entry for entry in listing.settled_entries(found)}
     budget, tried = _Budget(_HASHED_BYTES), set[str]()
     queue = _to_hash(list(listed.values()), tried)
@@ -84,7 +87,7 @@ def _hashed_entries(found: list[Location]) -> dict[str, Entry]:
 
 
 def _to_hash(listed: list[Entry], tried: set[str]) -> Iterator[Entry]:
-    """The marked ones first, and then from the newest back."""
+    """Yields the newest and the best entries first, and then the rest from the newest back."""
     last = _newest(listed)
     ranks = [pair for trial in listing.by_trial(listed) for pair in enumerate(reversed(trial))]
     backwards = [entry for _, entry in sorted(ranks, key=lambda pair: pair[0])]
@@ -106,7 +109,7 @@ class _Checked:
     faults: list[CheckpointError] = dataclasses.field(default_factory=list)
 
     def shared_with(self, other: Location) -> DamageError | None:
-        """The fault that `other` has too, by a hard link to a damaged segment."""
+        """Returns the fault that `other` has too, by a hard link to a damaged segment."""
         for fault in self.faults:
             if not isinstance(fault, DamageError) or not is_segment(fault.file):
                 continue
@@ -116,14 +119,14 @@ class _Checked:
 
 
 class _Budget:
-    """Within `remembering`, a file that several checkpoints link is paid for once."""
+    """The bytes that may be hashed. A file that several checkpoints link is paid for once."""
 
     def __init__(self, size: int) -> None:
         self._size = size
         self._spent: dict[str, int] = {}  # by checkpoint, so that a second look is not refused
 
     def check(self, place: Location) -> _Checked:
-        """It hashes all of a checkpoint that has a manifest, or nothing."""
+        """Hashes all of a checkpoint that has a manifest, or nothing."""
         try:
             with reader.opened(place) as source:
                 if source.entries is None:

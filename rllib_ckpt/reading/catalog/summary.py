@@ -84,7 +84,7 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
 
 
 def weights_in(folder: Folder) -> dict[str, dict[str, Any]]:
-    """By network. Empty if it has none, or if they cannot all be read."""
+    """Returns a checkpoint's weights by network, or none if they cannot all be read."""
     try:
         if checkpoint := eras.describe(folder, optimizers=False):
             return {str(key): module.weights for key, module in checkpoint.modules.items()}
@@ -96,7 +96,7 @@ def weights_in(folder: Folder) -> dict[str, dict[str, Any]]:
 
 
 def _described(folder: Folder, damage: list[CheckpointError]) -> Checkpoint | None:
-    """As much of it as can be read. What is in the way is added to `damage`, if that is empty."""
+    """Returns as much as can be read. What is in the way is added to `damage`, if that is empty."""
     for read in (eras.describe, functools.partial(eras.describe, optimizers=False), eras.outline):
         try:
             return read(folder)
@@ -108,7 +108,7 @@ def _described(folder: Folder, damage: list[CheckpointError]) -> Checkpoint | No
 
 
 def _return(source: Source) -> float | None:
-    """The manifest's, or else that in Tune's results."""
+    """Returns the episode return in the manifest, or else that in Tune's results."""
     if "episode_return" in source.facts or source.is_one_file:
         return source.facts.get("episode_return")
     return listing.entries([source.origin])[0].score(None)
@@ -216,7 +216,7 @@ def _networks_in(root: Any) -> dict[str, Any]:
 
 
 def _networks(root: Any) -> Iterator[tuple[str, Record | None, dict[str, Any]]]:
-    """The outermost ones, each with its path, its class and its weights."""
+    """Yields the outermost networks, each with its path, its class and its weights."""
     found: set[Path] = set()
     for path, node in _walk(root):
         is_inner = _in_optimizer(path) or any(path[:n] in found for n in range(len(path)))
@@ -239,7 +239,7 @@ def _in_optimizer(path: Path) -> bool:
 
 
 def _weights(node: Any) -> dict[str, Any]:
-    """The parameters of a pickled `nn.Module`, or the entries of a state dict."""
+    """Returns the parameters of a pickled `nn.Module`, or the entries of a state dict."""
     if isinstance(node, Record) and "_parameters" in node.fields:
         found = _walk(node, skip={"param_groups", "state"})
         return {path_text(p): v for p, v in found if p[-2:-1] == ("_parameters",) and _is_array(v)}
@@ -290,7 +290,7 @@ def _non_finite(root: Any) -> Iterator[tuple[str, int]]:
 
 
 def _walk(root: Any, skip: Container[str] = ()) -> Iterator[tuple[Path, Any]]:
-    """Every value, a shared one only once, parents first. Code is not looked into."""
+    """Yields every value, a shared one only once, parents first. Code is not looked into."""
     seen, stack = set(), [((), root)]
     while stack:
         path, node = stack.pop()
@@ -318,7 +318,7 @@ def _space(space: object) -> str | None:
 
 
 def _scalar(value: Any) -> Any:
-    """A number or a short text that JSON can hold."""
+    """Returns a number or a short text that JSON can hold."""
     if isinstance(value, np.generic) or (_is_array(value) and math.prod(value.shape) == 1):
         value = value.item()
     if isinstance(value, str | None) or (isinstance(value, int | float) and abs(value) < 1e300):

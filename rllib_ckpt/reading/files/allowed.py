@@ -19,7 +19,7 @@ _FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (int, float, list, d
 
 @functools.lru_cache(maxsize=1024)
 def canonical(name: str) -> str:
-    """One spelling for a name that Python 2 or numpy 1 spelt otherwise."""
+    """Returns today's spelling of a name that Python 2 or numpy 1 spelt otherwise."""
     for old, new in _RENAMED.items():
         if name.startswith(old):
             return new + name.removeprefix(old)
@@ -57,7 +57,7 @@ def _defaultdict(factory: object = None) -> collections.defaultdict:
 
 
 def instance(cls: object, args: tuple) -> Record:
-    """The record of calling `cls`."""
+    """Returns the record of calling `cls`."""
     if not isinstance(cls, Record | type):
         raise ValueError("it calls something that is neither a class nor a function")
     is_reference = isinstance(cls, type) or cls.is_reference

@@ -41,7 +41,7 @@ class RawBytes(np.ndarray):
 
 
 def count(shape: Any) -> int:
-    """The number of elements that `shape` declares."""
+    """Returns the number of elements that `shape` declares."""
     sizes = shape if isinstance(shape, tuple | list) else (shape,)
     if len(sizes) > 64 or not all(isinstance(n, int | np.integer) and n >= 0 for n in sizes):
         raise ValueError("an array has an impossible shape")
@@ -49,7 +49,7 @@ def count(shape: Any) -> int:
 
 
 def dtype(code: object, state: tuple) -> np.dtype | None:
-    """None for a type that is not numpy's own."""
+    """Rebuilds a pickled dtype, or returns None for a type that is not numpy's own."""
     if not isinstance(code, str):
         return None
     if not _TYPE_CODE.fullmatch(code):
@@ -85,7 +85,7 @@ def _raw(data: Any) -> Any:
 
 
 def array(shape: tuple, kind: np.dtype, fortran: bool, data: Any) -> np.ndarray:
-    """The array of pickle protocols 0 to 4, which is writable."""
+    """Returns the array of pickle protocols 0 to 4, which is writable."""
     if kind.hasobject:
         if not isinstance(data, list) or len(data) != count(shape):
             raise ValueError("an array declares another size than it has")
@@ -107,7 +107,7 @@ def _check_size(shape: Any, kind: np.dtype, data: Any) -> None:
 
 
 def from_buffer(data: Any, kind: Any, shape: tuple, order: Any, axes: Any = None) -> np.ndarray:
-    """The array of pickle protocol 5, on the memory of `data`."""
+    """Returns the array of pickle protocol 5, on the memory of `data`."""
     _check_size(shape, _real(kind), _raw(data))
     flat = np.frombuffer(data, kind)
     if order == "K" and axes is not None:
@@ -118,7 +118,7 @@ def from_buffer(data: Any, kind: Any, shape: tuple, order: Any, axes: Any = None
 def constructed(
     shape: tuple, kind: Any, data: Any, offset: Any, strides: Any, order: Any
 ) -> np.ndarray:
-    """The array of `np.ndarray(...)` on the memory of `data`, as our files hold it."""
+    """Returns the array of `np.ndarray(...)` on the memory of `data`, as our files hold it."""
     if strides is None and offset == 0:
         return from_buffer(data, kind, shape, order)
     # Made from its axes, so that no stride of the file's choice reaches numpy.
@@ -131,7 +131,7 @@ def constructed(
 
 
 def viewed(shape: tuple, kind: Any, base: np.ndarray, offset: int, strides: tuple) -> np.ndarray:
-    """A copy of what a view of `base` shows, as the envs of `exact_resume` hold one."""
+    """Returns a copy of what a view of `base` shows, as the envs of `exact_resume` hold one."""
     # Indexed, so that no stride of the file's choice reaches numpy. Each byte begins an item here.
     raw = base.reshape(-1).view(np.uint8)
     items = np.lib.stride_tricks.sliding_window_view(raw, _real(kind).itemsize)
@@ -146,7 +146,7 @@ def scalar(kind: Any, data: Any) -> Any:
 
 
 def set_attributes(obj: Any, state: Any) -> Any:
-    """Give a tensor or an OrderedDict the attributes in `state` that hide none of its own."""
+    """Gives a tensor or an OrderedDict the attributes in `state` that hide none of its own."""
     if not isinstance(state, dict):
         return obj
     for name, value in state.items():

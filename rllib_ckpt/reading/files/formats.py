@@ -41,7 +41,10 @@ _SIGNATURES = {
 
 
 def sniff(head: bytes) -> str | None:
-    """The format of a file that starts with `head`. Pickles of protocol 0 and 1 have no mark."""
+    """Returns the format of a file that starts with `head`.
+
+    Pickles of protocol 0 and 1 have no mark.
+    """
     return next((name for name, mark in _SIGNATURES.items() if re.match(mark, head, re.S)), None)
 
 
@@ -52,7 +55,7 @@ def read(
     trusted: bool = False,
     nested: bool = True,
 ) -> Any:
-    """The contents of an open file, with tensors on the CPU. `name` is for error messages.
+    """Returns the contents of an open file, with tensors on the CPU. `name` is for error messages.
 
     Untrusted, nothing that the file names is imported or run. Trusted, real objects are rebuilt,
     and one that cannot be is left as a `Record` and noted in `findings.missing`. With `nested`,
@@ -84,7 +87,7 @@ class _Reader:
         return self.read(BoundedFile(io.BytesIO(data)))
 
     def parse_nested(self, data: bytes, layers: int) -> tuple[Any, int]:
-        """The contents of `data` if it is a pickle or a torch file, and else `data`."""
+        """Returns the contents of `data` if it is a pickle or a torch file, and else `data`."""
         kind = sniff(data[:32])
         if self.nested and (kind == "pickle" or (kind == "zip" and b"/data.pkl" in data[:300])):
             self._layers = self.deepest = layers
@@ -169,7 +172,7 @@ class _Reader:
         return contents
 
     def _with_pickles(self, data: Any) -> Any:
-        """Stable-Baselines3 keeps in base64 what JSON cannot hold."""
+        """Opens what Stable-Baselines3 keeps in base64, since JSON cannot hold it."""
         if not isinstance(data, dict):
             return data
         for key, value in data.items():
@@ -210,7 +213,7 @@ class _Reader:
 
 
 def _torch_files() -> ModuleType:
-    """Not at the top: a checkpoint of numpy arrays opens without torch."""
+    """Imports the reader of torch's files late, so that numpy's arrays open without torch."""
     from rllib_ckpt.reading.files import torch_files
 
     return torch_files
@@ -224,7 +227,7 @@ def _text(data: bytes) -> str | bytes:
 
 
 def _msgpack_array(entry: dict) -> Any:
-    """An array or scalar as msgpack-numpy writes it, which RLlib's msgpack mode uses."""
+    """Returns an array or scalar as msgpack-numpy writes it, which RLlib's msgpack mode uses."""
     if b"nd" not in entry:
         return entry
     if entry.get(b"kind"):  # structured, or objects in a pickle

@@ -52,7 +52,7 @@ def check_key(key: object) -> None:
 
 
 def member_bytes(archive: zipfile.ZipFile, name: str) -> bytes:
-    """No more than it declares, which `ZipFile.read` would unpack first."""
+    """Reads no more of a zip's member than it declares, unlike `ZipFile.read`."""
     with archive.open(name) as stream:
         return stream.read(archive.getinfo(name).file_size)
 
@@ -91,7 +91,7 @@ class BoundedFile:
 def open_nested(
     data: Any, layers: int, parse: Callable[[bytes, int], tuple[Any, int]], budget: Budget
 ) -> Any:
-    """`data`, with each byte string in it replaced by what `parse` makes of it, within the limits.
+    """Replaces each byte string in `data` by what `parse` makes of it, within the limits.
 
     `layers` counts the files around a value. `parse` takes it, and gives it for the contents.
     """

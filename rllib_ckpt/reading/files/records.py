@@ -82,7 +82,9 @@ class Findings:
 
 
 def name_of(obj: Any) -> str:
-    """The `module.qualname` of a class or function, or of an object's class; real or a record."""
+    """Returns the `module.qualname` of a class or function, or of an object's class; real or a
+    record.
+    """
     if isinstance(obj, Record):
         return obj.name
     named = obj if hasattr(obj, "__qualname__") else type(obj)
@@ -90,19 +92,24 @@ def name_of(obj: Any) -> str:
 
 
 def short_name(obj: object) -> str:
-    """The last part of `name_of`, which stays the same when a class moves to another module."""
+    """Returns the last part of `name_of`, which stays the same when a class moves to another
+    module.
+    """
     return name_of(obj).rpartition(".")[2]
 
 
 def fields_of(obj: object) -> dict[Any, Any]:
-    """The entries of a dict, or the attributes of an object, real or a record. Else empty."""
+    """Returns the entries of a dict, or the attributes of an object, real or a record.
+
+    Else empty.
+    """
     if isinstance(obj, Record):
         return obj.items if isinstance(obj.items, dict) else obj.fields
     return obj if isinstance(obj, dict) else dict(getattr(obj, "__dict__", {}))
 
 
 def lineage(cls: object) -> list[str]:
-    """The names of a class and of those ancestors that can be known, nearest first."""
+    """Returns the names of a class and of those ancestors that can be known, nearest first."""
     names: list[str] = []
     queue, seen = [cls], set()
     for each in queue:
@@ -116,7 +123,7 @@ def lineage(cls: object) -> list[str]:
 
 
 def has_users_class(code: object) -> bool:
-    """Whether a class or function, or any in a list, is more than RLlib's and ours."""
+    """Tells whether a class or function, or any in a list, is more than RLlib's and ours."""
     if isinstance(code, list | tuple):
         return any(map(has_users_class, code))
     if not isinstance(code, Record) and not callable(code):
@@ -133,7 +140,7 @@ def pickler_helper(name: str) -> str | None:
 
 
 def embedded_by(job: str, args: tuple, findings: Findings) -> Any:
-    """What stands for the result of a helper, or None if it is no part of embedding code."""
+    """Returns what stands for the result of a helper, or None if it is no part of embedding code."""
     if job in ("_builtin_type", "_load_type"):
         return Record(f"types.{args[0]:s}")
     if job in ("subimport", "_import_module"):  # a module that embedded code uses

@@ -26,7 +26,7 @@ _IRREGULAR = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu", "F4": "fl
 
 
 class _Storages:
-    """Each storage of one file as a flat CPU tensor, made when the pickle first names it."""
+    """Makes each storage of one file a flat CPU tensor, when the pickle first names it."""
 
     def __init__(self, reader: Reader, available: int, fill: Callable[[str, np.ndarray], None]):
         self.reader, self.available, self.fill = reader, available, fill
@@ -49,7 +49,7 @@ class _Storages:
 
 
 def read_legacy(source: BoundedFile, reader: Reader) -> Any:
-    """The rest of a file whose first pickle was the magic number."""
+    """Reads the rest of a file whose first pickle was the magic number."""
     reader.unpickle(source)  # the format's version
     if not reader.unpickle(source)["little_endian"]:
         raise ValueError("a big-endian machine wrote it")
@@ -113,7 +113,7 @@ def dtype(name: str) -> torch.dtype | None:
 
 
 def lacking(name: str) -> CheckpointError:
-    """For a dtype that a later torch has added. The file is not damaged."""
+    """Returns the error for a dtype that a later torch has added. The file is not damaged."""
     return CheckpointError(
         f"The file holds {name} tensors. Reading it needs a newer torch than {torch.__version__}."
     )
@@ -124,7 +124,7 @@ def storage_dtype(kind: str) -> torch.dtype:
 
 
 def empty_storage(kind: torch.dtype, size: int) -> tuple[Tensor, np.ndarray]:
-    """A flat tensor of `size` bytes, and a buffer to fill it."""
+    """Returns a flat tensor of `size` bytes, and a buffer to fill it."""
     raw = np.empty(size, np.uint8)
     return torch.from_numpy(raw).view(kind) if size else torch.empty(0, dtype=kind), raw
 
@@ -136,7 +136,7 @@ def listed_storage(kind: str, numbers: Any = ()) -> Tensor:
 
 
 def as_storage(flat: Tensor, cls: object = None) -> torch.storage.TypedStorage:
-    """What torch's own rebuilding functions take."""
+    """Returns what torch's own rebuilding functions take."""
     start = flat.storage_offset() * flat.element_size()
     raw = flat.untyped_storage()[start:] if start else flat.untyped_storage()
     kind = getattr(cls, "_dtype", flat.dtype)
@@ -144,7 +144,7 @@ def as_storage(flat: Tensor, cls: object = None) -> torch.storage.TypedStorage:
 
 
 def device_tensor(data: object, kind: object, device: str, requires_grad: bool) -> Tensor:
-    """A tensor from a device without storages, such as XLA or an early MPS, on the CPU."""
+    """Returns a tensor from a device without storages, such as XLA or an early MPS, on the CPU."""
     result = torch.from_numpy(data) if isinstance(data, np.ndarray) else _real(data)
     if not isinstance(kind, torch.dtype):
         raise ValueError("a tensor has no type")
@@ -180,7 +180,7 @@ def _tensor(
 
 
 def _typed_tensor(storage: object, *args: Any) -> Tensor:
-    """A tensor of a dtype that has no storage class."""
+    """Returns a tensor of a dtype that has no storage class."""
     offset, shape, stride, requires_grad, hooks, kind, *metadata = args
     if isinstance(kind, Record) and TORCH_DTYPE.fullmatch(kind.name):
         raise lacking(kind.name.removeprefix("torch."))

@@ -104,7 +104,7 @@ class TrustedUnpickler(Unpickler):
 
 
 def _needs_record(args: tuple) -> bool:
-    """Whether the code, the class or one of the bases among `args` could not be rebuilt."""
+    """Tells whether the code, the class or one of the bases among `args` could not be rebuilt."""
     parts = [arg for arg in args if isinstance(arg, tuple) and len(args) > 2]
     return any(isinstance(arg, Record) for each in (args, *parts) for arg in each)
 
@@ -115,11 +115,14 @@ def find_real(find: Callable[[str, str], Any], module: str, name: str) -> Any:
 
 
 def usable(found: Any) -> Any:
-    """For what an unpickler has looked up. POSIX makes no WindowsPath, nor Windows a PosixPath."""
+    """Replaces another system's class of paths: POSIX makes no WindowsPath, nor the reverse."""
     return _path if found is _FOREIGN else found
 
 
 def _path(*parts: str) -> PurePath:
-    """A relative one means the same here. An absolute one names no file of this system."""
+    """Rebuilds a foreign path.
+
+    A relative one means the same here. An absolute one names no file of this system.
+    """
     path = _PURE(*parts)
     return path if path.anchor else Path(*path.parts)

@@ -65,7 +65,7 @@ class Unpickler(pickle._Unpickler):
         self._memo_size_at: dict[int, int] = {}
 
     def load(self) -> Any:
-        """Python's own loop, less its buffering of frames, which the file does faster."""
+        """Runs Python's own loop, less its buffering of frames, which the file does faster."""
         self.read, self.readline = self.source.file.read, self.source.readline
         self.stack, self.metastack, self.proto = [], [], 0  # type: ignore[var-annotated]
         self.append = self.stack.append
@@ -100,7 +100,7 @@ class Unpickler(pickle._Unpickler):
         return Record("persistent_id", (pid,))
 
     def call(self, function: Any, args: tuple) -> Any:
-        """The result of `function(*args)`, or what stands for it."""
+        """Returns the result of `function(*args)`, or what stands for it."""
         name = allowed.canonical(name_of(function))
         # One long argument can be used any number of times.
         self.budget.spend(sum(map(_cost, args)), "its data")
@@ -124,7 +124,7 @@ class Unpickler(pickle._Unpickler):
         return self.new(function, args, {})
 
     def _torch_call(self, name: str, args: tuple) -> Any:
-        """None for a name that is not on the allow-list."""
+        """Makes a call into torch, or returns None for a name that is not on the allow-list."""
         from rllib_ckpt.reading.files import torch_files
 
         if listed := arrays.LISTED_STORAGE.fullmatch(name):
@@ -145,7 +145,7 @@ class Unpickler(pickle._Unpickler):
         return result
 
     def new(self, cls: Any, args: tuple, kwargs: dict) -> Any:
-        """The result of `cls.__new__(cls, *args, **kwargs)`, or what stands for it."""
+        """Returns the result of `cls.__new__(cls, *args, **kwargs)`, or what stands for it."""
         record = allowed.instance(cls, args)
         if kwargs:
             record.fields["__kwargs__"] = kwargs
@@ -154,7 +154,7 @@ class Unpickler(pickle._Unpickler):
         return record
 
     def build(self, target: Any, state: Any) -> Any:
-        """`target` with `state` set, or the array or dtype that takes its place."""
+        """Returns `target` with `state` set, or the array or dtype that takes its place."""
         if not isinstance(target, Record):
             if not isinstance(target, dict) and not name_of(target).startswith("torch."):
                 raise pickle.UnpicklingError("it sets the state of plain data")
@@ -181,7 +181,7 @@ class Unpickler(pickle._Unpickler):
         return target
 
     def _joblib_array(self, header: dict) -> Any:
-        """joblib puts an array's bytes right after the instruction that builds its wrapper."""
+        """Reads an array, whose bytes joblib puts right after the instruction for its wrapper."""
         if header["dtype"].hasobject:
             return self.reader.unpickle(self.source)
         if header.get("numpy_array_alignment_bytes") is not None:
@@ -224,7 +224,7 @@ class Unpickler(pickle._Unpickler):
                     self.memo[key] = self.stack[-1]
 
     def contents(self, kind: type) -> Any:
-        """What takes the items that are added to the top of the stack."""
+        """Returns what takes the items that are added to the top of the stack."""
         target = self.stack[-1]
         if isinstance(target, Record) and not target.is_reference:
             target.items = kind() if target.items is None else target.items

@@ -49,7 +49,7 @@ def numbers(result: Mapping[Any, Any]) -> Numbers:
 
 
 def as_float(value: Real) -> float:
-    """Infinite for a whole number that no float can hold."""
+    """Converts a number. The result is infinite for a whole number that no float can hold."""
     try:
         return float(value)
     except OverflowError:
@@ -57,14 +57,14 @@ def as_float(value: Real) -> float:
 
 
 def modern(name: str) -> str:
-    """Today's name for a metric of an earlier release."""
+    """Returns today's name for a metric of an earlier release."""
     if found := _OF_EPISODES.fullmatch(name):
         return f"{found[1] or ''}env_runners/{found[2].replace('episode_reward', 'episode_return')}"
     return _TOTALS.get(name, name)
 
 
 def value_of(name: str, found: Numbers) -> float | None:
-    """By that name, or else by today's for it."""
+    """Looks up a metric by that name, or else by today's name for it."""
     return found[name] if name in found else found.get(modern(name))
 
 
@@ -73,7 +73,7 @@ def finite(found: Numbers) -> Numbers:
 
 
 def progress(found: Numbers) -> Facts:
-    """The steps and the return, as far as they are known."""
+    """Returns the steps and the return, as far as they are known."""
     found, facts = finite(found), Facts()
     if steps := [found[name] for name in _STEPS if name in found]:
         facts["steps"] = int(steps[0])
@@ -83,7 +83,7 @@ def progress(found: Numbers) -> Facts:
 
 
 def recorded(facts: Facts) -> Numbers:
-    """What a checkpoint tells of the result that it was saved with."""
+    """Returns what a checkpoint tells of the result that it was saved with."""
     stated = {
         ITERATION: facts.get("iteration"),
         STEPS: facts.get("steps"),
@@ -96,7 +96,7 @@ def recorded(facts: Facts) -> Numbers:
 
 
 def nearest(name: str, names: Iterable[str]) -> str | None:
-    """The last part of a name tells more than the path that leads to it."""
+    """Returns the most similar name. The last part tells more than the path that leads to it."""
 
     def likeness(other: str) -> float:
         whole = difflib.SequenceMatcher(None, name, other).ratio()
