@@ -7,16 +7,29 @@ imports. `records.name_of`, `short_name` and `lineage` work on both.
 import base64
 import io
 import zlib
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Hashable, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, TypeVar
 
 import numpy as np
+import tree
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files import formats
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases.folders import Folder
-from rllib_ckpt.schema import AlgorithmExtras
+from rllib_ckpt.schema import AlgorithmExtras, Normalizer, Runner
+
+T = TypeVar("T")
+
+# RLlib's name for an algorithm, and how its classes have been named. Subclasses come first.
+ALGORITHMS = {
+    "APPO": "(?<![A-Z])APPO|AsyncPPO",
+    "PPO": "PPO",
+    "IMPALA": "IMPALA|Impala|VTrace",
+    **{name: name for name in ("CQL", "TQC", "IQL", "SAC", "R2D2", "DQN", "SimpleQ", "BC")},
+    **{name: name for name in ("MARWIL", "DreamerV3", "A2C", "A3C", "TD3", "DDPG", "PG")},
+}
 
 
 @dataclass
@@ -29,40 +42,98 @@ class Stats:
 
     @classmethod
     def read(cls, saved: Any) -> "Stats":
-        """From a `RunningStat` or its `to_state()`, of any release."""
-        fields = fields_of(saved)
-
-        def get(*names: str) -> Any:
-            return fields[next((name for name in names if name in fields), names[0])]
-
+        """Reads a `RunningStat` or its `to_state()`, of any release."""
         return cls(
-            int(get("num_pushes", "_n", "n")),
-            unpack_array(get("mean_array", "_M")),
-            unpack_array(get("sum_sq_diff_array", "std_array", "_S")),
+            int(_field(saved, "num_pushes", "_n", "n")),
+            unpack_array(_field(saved, "mean_array", "_M")),
+            unpack_array(_field(saved, "sum_sq_diff_array", "std_array", "_S")),
         )
 
-    def to_state(self) -> dict[str, Any]:
-        """What today's `RunningStat.from_state` takes."""
+    def attributes(self) -> dict[str, Any]:
+        """Returns the attributes of today's `RunningStat`, with arrays of their own."""
         return {
             "num_pushes": self.count,
             "num_pushes_delta": 0,
-            "mean_array": _pack_array(self.mean),
+            "mean_array": np.array(self.mean),
             # The new stack merges this from each runner as the mean of its latest observations.
             # From zero, each merge would pull the mean towards zero.
-            "mean_delta_array": _pack_array(self.mean),
-            "sum_sq_diff_array": _pack_array(self.sum_of_squares),
-            "sum_sq_diff_delta_array": _pack_array(np.zeros_like(self.mean)),
+            "mean_delta_array": np.array(self.mean),
+            "sum_sq_diff_array": np.array(self.sum_of_squares),
+            "sum_sq_diff_delta_array": np.zeros_like(self.mean),
         }
+
+    def to_state(self) -> dict[str, Any]:
+        """Returns what today's `RunningStat.from_state` takes."""
+        found = self.attributes().items()
+        return {key: _pack_array(v) if isinstance(v, np.ndarray) else v for key, v in found}
 
 
 @dataclass
 class Filter:
-    """The old stack's `MeanStdFilter`. It sees the observation after the preprocessor."""
+    """RLlib's `MeanStdFilter` as data.
+
+    The old stack keeps one per policy, behind the preprocessor. The new one keeps one per agent.
+    """
 
     demean: bool
     destd: bool
     clip: float | None
     stats: list[Stats]  # one per leaf, in dm-tree's order
+
+    @classmethod
+    def read(cls, saved: Any) -> "Filter":
+        """Reads a `MeanStdFilter`, live or a record, or a connector's state for one.
+
+        It takes the place of RLlib's `from_state`, which unpickles what a file holds.
+        """
+        stats = _field(saved, "running_stats", "rs")
+        if not isinstance(stats, list) or not all(isinstance(each, dict) for each in stats):
+            stats = tree.flatten(stats)
+        return cls(
+            _field(saved, "demean", "de_mean_to_zero"),
+            _field(saved, "destd", "de_std_to_one"),
+            _field(saved, "clip", "clip_by_value"),
+            list(map(Stats.read, stats)),
+        )
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [each.mean.shape for each in self.stats]
+
+    def fill(self, live: Any, no_clip: float | None = None) -> None:
+        """Puts it into a live `MeanStdFilter`, whose `clip` is `no_clip` if it is to have none."""
+        running_stat = type(tree.flatten(live.running_stats)[0])
+        filled = [running_stat() for _ in self.stats]
+        for each, saved in zip(filled, self.stats, strict=True):
+            vars(each).update(saved.attributes())
+        live.running_stats = tree.unflatten_as(live.running_stats, filled)
+        live.demean, live.destd, live.clip = self.demean, self.destd, self.clip or no_clip
+        live.reset_buffer()
+
+    def to_state(self) -> dict[str, Any]:
+        """Returns one agent's part of the state of the new stack's connector."""
+        return {
+            "de_mean_to_zero": self.demean,
+            "de_std_to_one": self.destd,
+            "clip_by_value": self.clip,
+            "running_stats": [each.to_state() for each in self.stats],
+        }
+
+    def is_like(self, *others: "Filter") -> bool:
+        from rllib_ckpt.state.compare import compare  # not at the top: listings need no torch
+
+        return not any(compare(asdict(self), asdict(other)) for other in others)
+
+    def reordered(self, positions: np.ndarray | None) -> "Filter":
+        """Returns the filter for flat observations whose values are taken from `positions`."""
+        # The new stack's filter may also have come before the flattening.
+        if positions is None or self.shapes != [positions.shape]:
+            return self
+        stats = [Stats(s.count, s.mean[positions], s.sum_of_squares[positions]) for s in self.stats]
+        return replace(self, stats=stats)
+
+    def switched_off(self) -> "Filter":
+        return Filter(False, False, None, self.stats)
 
 
 @dataclass
@@ -73,6 +144,16 @@ class Connector:
     args: tuple
     kwargs: dict[str, Any]
     state: Any
+
+    def filters(self) -> dict[Hashable, Filter]:
+        """Returns its filters by agent. None stands for the one agent of a single-agent run."""
+        return {a: Filter.read(s) for a, s in self.state.items()} if self.is_filter else {}
+
+    @property
+    def is_filter(self) -> bool:
+        """Its state tells, since a subclass's bases are not known without its code."""
+        states = self.state.values() if isinstance(self.state, dict) else []
+        return bool(states) and all(isinstance(s, dict) and "running_stats" in s for s in states)
 
 
 @dataclass
@@ -129,6 +210,7 @@ class Checkpoint:
     counters: dict[str, int] = field(default_factory=dict)
     state: dict[str, Any] = field(default_factory=dict)  # the algorithm's own state as saved
     extras: AlgorithmExtras | None = None  # in a checkpoint of ours
+    normalizers_by_env: list[list[Normalizer]] = field(default_factory=list)
     env_to_module: Pipeline | None = None  # None: not saved
     module_to_env: Pipeline | None = None
     # What the files do not say, and actions depend on. Each names the setting that would say it.
@@ -136,7 +218,7 @@ class Checkpoint:
     named: str | None = None  # the policy or module whose own folder the user gave
 
     def require_settings(self, how: str) -> None:
-        """Raise if anything is `assumed`. `how` is the way in which the caller takes settings."""
+        """Raises if anything is `assumed`. `how` says how the caller takes settings."""
         if assumed := "; ".join(dict.fromkeys(self.assumed)):
             raise UsageError(
                 f"{self.folder} does not record all that its actions depend on: {assumed}. "
@@ -144,12 +226,70 @@ class Checkpoint:
             )
 
     def seats(self, group: Literal["train", "eval"] = "train") -> dict[str, set[str]]:
-        """By `str(agent)`, the policies that have played it. Empty if that is not recorded."""
+        """Returns the policies that have played each `str(agent)`, as far as that is recorded."""
         found: dict[str, set[str]] = {}
         for runner in self.extras["runners"].get(group, {}).values() if self.extras else ():
             for agent, policies in runner.get("seats", {}).items():
                 found.setdefault(agent, set()).update(policies)
         return found
+
+    def runners(self, group: Literal["train", "eval"] = "train") -> list[Runner]:
+        """Returns what was saved of the runners that sample. Stock RLlib saves nothing of them."""
+        return sampling(self.extras["runners"].get(group, {})) if self.extras else []
+
+    def normalizers(self) -> list[Normalizer]:
+        """Returns Gymnasium's normalising wrappers, with the statistics of all training envs."""
+        return pooled(self.normalizers_by_env)
+
+    def filters(self, module_id: str) -> dict[Hashable, Filter]:
+        """Returns the filters behind which a module could act, by agent. None is any agent."""
+        if saved := self.modules[module_id].filter:
+            return {None: saved}
+        connector = self._filter_connector()
+        return connector.filters() if connector else {}
+
+    def with_filters(self, filters: Mapping[Hashable, Filter]) -> "Checkpoint":
+        """Returns a copy that has these filters, by policy on the old stack and else by agent."""
+        modules = {
+            key: replace(each, filter=filters.get(key, each.filter)) if each.filter else each
+            for key, each in self.modules.items()
+        }
+        result = replace(self, modules=modules)
+        if (connector := self._filter_connector()) and (pipeline := self.env_to_module):
+            states = {a: each.to_state() for a, each in filters.items() if a in connector.state}
+            changed = replace(connector, state=connector.state | states)
+            listed = [changed if each is connector else each for each in pipeline.connectors]
+            result.env_to_module = replace(pipeline, connectors=listed)
+        return result
+
+    def without_filter(self, module_id: str) -> "Checkpoint":
+        """Returns a copy in which the module gets its observations unfiltered."""
+        off = {agent: each.switched_off() for agent, each in self.filters(module_id).items()}
+        return self.with_filters({module_id: off[None]} | off if None in off else off)
+
+    def _filter_connector(self) -> Connector | None:
+        listed = self.env_to_module.connectors if self.env_to_module else []
+        return next((each for each in listed if each.is_filter), None)
+
+
+def sampling(by_index: Mapping[int, T]) -> list[T]:
+    """Returns the values of the remote runners, or else the local one's, whose index is 0."""
+    return [each for index, each in sorted(by_index.items()) if index] or list(by_index.values())
+
+
+def pooled(of_envs: list[list[Normalizer]]) -> list[Normalizer]:
+    """Returns the normalisers of one env that has seen all that these envs have."""
+    return [_as_one(alike) for alike in zip(*filter(None, of_envs), strict=False)]
+
+
+def _as_one(alike: tuple[Normalizer, ...]) -> Normalizer:
+    if len(alike) == 1:
+        return alike[0]
+    counts = [each["count"] for each in alike]
+    mean = np.average([each["mean"] for each in alike], axis=0, weights=counts)
+    squares = [each["variance"] + (each["mean"] - mean) ** 2 for each in alike]
+    variance = np.average(squares, axis=0, weights=counts)
+    return {**alike[0], "mean": mean, "variance": variance, "count": sum(counts)}
 
 
 def with_later_constants(weights: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
@@ -168,3 +308,9 @@ def _pack_array(array: np.ndarray) -> str:
     buffer = io.BytesIO()
     np.save(buffer, array)
     return base64.b64encode(zlib.compress(buffer.getvalue())).decode()
+
+
+def _field(saved: Any, *names: str) -> Any:
+    """Returns a field by whichever of its names the release gave it."""
+    fields = fields_of(saved)
+    return fields[next((name for name in names if name in fields), names[0])]
