@@ -47,22 +47,22 @@ class Folder:
         return self._contents[name]
 
     def first(self, *patterns: str, under: str = "") -> str | None:
-        """The name of a file in the subfolder `under` that matches the earliest of `patterns`."""
+        """Returns the name of a file in `under` that matches the earliest of `patterns`."""
         prefix = re.escape(f"{under}/" if under else "")
         matches = (n for p in patterns for n in self.names if re.fullmatch(f"{prefix}({p})", n))
         return next(matches, None)
 
     def get(self, *patterns: str, under: str = "") -> Any:
-        """The contents of `first(...)`, or an empty dict."""
+        """Returns the contents of `first(...)`, or an empty dict."""
         name = self.first(*patterns, under=under)
         return {} if name is None else self[name]
 
     def need(self, file: str, under: str = "") -> Any:
-        """The contents of `file`, under whichever ending its release gave it."""
+        """Returns the contents of `file`, under whichever ending its release gave it."""
         return self[self.require(file, under)]
 
     def require(self, file: str, under: str = "") -> str:
-        """The name of the file that `need` reads."""
+        """Returns the name of the file that `need` reads."""
         stem = file.removesuffix(".pkl")
         name = self.first(re.escape(stem) + r"\.(pkl|pt|msgpa?ck)", under=under)
         if name is None:
@@ -74,7 +74,7 @@ class Folder:
         return list(dict.fromkeys(part.partition("/")[0] for part in parts if "/" in part))
 
     def everything(self) -> dict[str, Any]:
-        """By name, the contents of each file that holds data. Logs and the like are left out."""
+        """Returns the contents of each file that holds data, by name, without logs and such."""
         contents = {}
         for name in self.source.sizes:
             is_data = self.source.is_one_file or _DATA_NAME.fullmatch(name)
@@ -94,7 +94,7 @@ class Folder:
         return contents
 
     def tree(self) -> Any:
-        """The contents of a lone file, or a dict of files and subfolders."""
+        """Returns the contents of a lone file, or a dict of files and subfolders."""
         root: dict[str, Any] = {}
         for name, contents in self.everything().items():
             *folders, file = name.split("/")

@@ -11,7 +11,7 @@ from rllib_ckpt.reading.releases.view import unpack_array
 
 
 def to_space(saved: Any) -> Any:
-    """The space that `saved` describes, before any preprocessor. A `Record` for other kinds."""
+    """Returns the saved space, before any preprocessor, or a `Record` for an unknown kind."""
     fields = fields_of(saved)
     if "original_space" in fields:
         return to_space(fields["original_space"])
