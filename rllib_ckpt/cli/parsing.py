@@ -56,7 +56,7 @@ def load(text: str, where: str) -> Any:
 
 
 def assignments(given: Iterable[str], flag: str) -> dict[str, Any]:
-    """Returns the nested dict that a repeated `flag KEY=VALUE` spells, with dots between the keys."""
+    """Returns the nested dict that a repeated `flag KEY=VALUE` spells, with dots between keys."""
     found: dict[str, Any] = {}
     for setting in given:
         key, equals, text = setting.partition("=")

@@ -103,7 +103,7 @@ class Job:
         return [*found, now] if is_new and self.checkpointer.outcome.is_trained else found
 
     def leave(self) -> None:
-        """Notes that the Algorithm's state is that of no checkpoint, so the next `start` resumes."""
+        """Notes that the Algorithm's state is no checkpoint's, so the next `start` resumes."""
         self.line, self._restored = None, self.checkpointer.outcome.since
         self._unwritten.clear()
 

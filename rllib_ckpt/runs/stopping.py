@@ -128,7 +128,7 @@ def listening() -> Iterator[Stop]:
 
 
 def _send_again(number: int) -> None:
-    """Gives a signal to the earlier handler, since a loop that ends by `break` can raise nothing."""
+    """Gives a signal to the earlier handler, since a loop that ends by `break` cannot raise."""
     if systems.IS_POSIX:  # to the process, so that it wakes the main thread
         timer = threading.Timer(0.1, os.kill, [os.getpid(), number])
     else:  # `os.kill` would end the process without calling a handler

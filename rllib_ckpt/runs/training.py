@@ -12,7 +12,7 @@ from rllib_ckpt.reading.releases.results import ITERATION, Numbers
 from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.outcome import Outcome
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.runs import limits
 from rllib_ckpt.runs.job import Job
 from rllib_ckpt.runs.stopping import Stop
@@ -79,8 +79,7 @@ class Training:
     def _iterate(self) -> Generator[dict[str, Any], None, CheckpointError | None]:
         """Returns the error for a metric that cannot appear."""
         while not self._is_done() and self.stop.number is None:
-            # The new stack sends its weights through Ray even to a local runner.
-            self.stop.needs_ray = self.has_actors or compat.is_new_stack(self.algorithm.config)
+            self.stop.needs_ray = self.has_actors or stack_of(self.algorithm).SYNCS_THROUGH_RAY
             began = time.monotonic()
             result = self.algorithm.train()
             self.stop.needs_ray = self.has_actors
@@ -134,7 +133,7 @@ class Training:
         return iteration % self.every == 0
 
     def _is_at_risk(self, seconds: float) -> bool:
-        """Tells whether a kill at the end of another iteration of that length would cost too much."""
+        """Tells whether a kill at the end of another such iteration would cost too much."""
         if self.checkpointer.writer.is_writing:
             return False
         return time.monotonic() - self.saved_at + seconds >= _SAVES_AT_RISK * min(self.job.seconds)

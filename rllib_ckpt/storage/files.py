@@ -146,7 +146,7 @@ class MemorySink:
         self.files.update(files)
 
     def copy_of(self, address: int, length: int) -> np.ndarray | None:
-        """Returns the copy of the large array that lay at `address`, if one of the files holds it."""
+        """Returns the copy of the large array that lay at `address`, if a file holds it."""
         return self._copies.get((address, length))
 
     def _gather(self, pieces: list[memoryview], target: np.ndarray) -> None:

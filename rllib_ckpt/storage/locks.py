@@ -83,7 +83,7 @@ def _flock(folder: str, exclusive: bool, wait: bool) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def _beside(path: str) -> Iterator[bool]:
-    """Locks a draft by a file beside it, since a folder that holds an open file cannot be renamed."""
+    """Locks a draft by a file beside it, since a folder with an open file cannot be renamed."""
     with contextlib.ExitStack() as stack:
         is_free = True
         if os.path.basename(path).startswith(DRAFT):

@@ -117,7 +117,7 @@ def _impossible(manifest: Manifest) -> tuple[str, str] | None:
 
 
 def listed(folder: Location) -> dict[str, FileEntry]:
-    """Returns the files of the checkpoint that is there now: the only ones that a save may delete."""
+    """Returns the files of the checkpoint that is there: the only ones that a save may delete."""
     try:
         stated = read(folder) if (folder / MANIFEST).exists() else None
     except RequestError:

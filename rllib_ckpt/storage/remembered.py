@@ -54,7 +54,7 @@ def matches() -> Matches:
 
 
 def stamp_of(file: str | int) -> Stamp | None:
-    """Returns a file's stamp, or None where a change may not show, as with times in whole seconds."""
+    """Returns a file's stamp, or None where a change may not show, as with whole seconds."""
     if not IS_POSIX:  # Windows gives the time of creation, and a writer can set the other one back
         return None
     try:

@@ -21,8 +21,9 @@ from rllib_ckpt.errors import (
     printable,
 )
 from rllib_ckpt.reading.catalog import lines
-from rllib_ckpt.reading.releases import eras, new_stack, old_stack
+from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
+from rllib_ckpt.reading.releases.stacks import layouts_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.tree import leaves, path_text
@@ -101,7 +102,7 @@ def require_files(folder: Folder) -> None:
 
 
 def _is_hollow(folder: Folder) -> bool:
-    """Tells whether a save or a copy stopped before the first of the files that tell a checkpoint."""
+    """Tells whether a save or a copy stopped before any of the files that tell a checkpoint."""
     source = folder.source
     is_checkpoint = finding.holds(source.place, names.ALGORITHM, names.COMPONENT, _EARLY)
     return not is_checkpoint and not source.is_one_file
@@ -127,7 +128,7 @@ def _missing(folder: Folder) -> list[DamageError]:
             absent.append(posixpath.join(under, "module_" * ("rl_module" in under) + "state.pkl"))
     if not absent and folder.first(r"algorithm_state\.\w+"):
         with explained(f"{folder} is laid out like an RLlib checkpoint, but does not hold one"):
-            (new_stack if names.CONSTRUCTOR in folder.names else old_stack).require_parts(folder)
+            layouts_of(folder).require_parts(folder)
     return [DamageError.missing(folder.source, name) for name in absent]
 
 
@@ -302,7 +303,7 @@ def _age(checkpoint: Location, facts: Facts) -> tuple[int, int, float, int]:
 
 
 def is_withdrawn(checkpoint: Location) -> bool:
-    """Tells whether a checkpoint is gone, or is a part of one that its run is writing or deleting."""
+    """Tells whether a checkpoint is gone, or is part of one that a run is writing or deleting."""
     # The mark first: a deletion removes it last, so it cannot slip between the two questions.
     if checkpoint.name not in unfinished.marked(e.base_name for e in checkpoint.parent.entries()):
         return not checkpoint.exists()

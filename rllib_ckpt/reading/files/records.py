@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rllib_ckpt.errors import printable
-
-_LIBRARY = re.compile(r"(ray(?!\.rllib\.examples)|rllib_ckpt|torch|abc|builtins|typing)\.")
+from rllib_ckpt.state.origins import is_framework
 
 _PICKLER = re.compile(r"(.*\.)?(cloudpickle(_fast)?|dill|_dill)\.(?P<helper>\w+)")
 _TYPES = {"CodeType": "_create_code", "FunctionType": "_make_function"}
@@ -128,7 +127,7 @@ def has_users_class(code: object) -> bool:
         return any(map(has_users_class, code))
     if not isinstance(code, Record) and not callable(code):
         return False
-    return not all(map(_LIBRARY.match, lineage(code) or [name_of(code)]))
+    return not all(map(is_framework, lineage(code) or [name_of(code)]))
 
 
 def pickler_helper(name: str) -> str | None:
@@ -140,7 +139,7 @@ def pickler_helper(name: str) -> str | None:
 
 
 def embedded_by(job: str, args: tuple, findings: Findings) -> Any:
-    """Returns what stands for the result of a helper, or None if it is no part of embedding code."""
+    """Returns what stands for a helper's result, or None if it is no part of embedding code."""
     if job in ("_builtin_type", "_load_type"):
         return Record(f"types.{args[0]:s}")
     if job in ("subimport", "_import_module"):  # a module that embedded code uses
