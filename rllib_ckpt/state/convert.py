@@ -1,22 +1,41 @@
-"""Between live tensors and the arrays that RLlib stores, without loss."""
+"""Converts between live tensors and the arrays that RLlib stores, without loss, and copies states.
+
+`pack` and `unpack` keep what a leaf is. `pack_placed` and `unpack_placed` also keep its kind of
+device. Their `home` is the device of the Learner, policy or runner that the state belongs to. A
+tensor that was at home goes to the home that there is now. Any other returns to its own kind.
+"""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
 
-from rllib_ckpt.state.devices import Device, check_device
-from rllib_ckpt.state.tree import Path, map_leaves
+from rllib_ckpt.errors import UsageError
+from rllib_ckpt.schema import Kinds
+from rllib_ckpt.state.devices import Device, check_device, to_device, to_devices
+from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.state.tree import Path, leaves, map_leaves
 
-# The path of each leaf that is not a plain tensor though stored as an array, and what it is.
-Kinds = dict[str, Any]
+CPU = torch.device("cpu")
 
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, type, np.generic)
-_copying = ContextVar("copying", default=True)
+_sharing = ContextVar("sharing", default=False)
+_KEY = "devices"  # in `Kinds`, whose other keys are paths
+
+
+class _Record(TypedDict):
+    home: str
+    has_cuda: bool
+    away: dict[str, str]  # by path: the tensors that were not at home
+    objects: dict[str, list[str]]  # by path: the tensors inside a leaf, if any was not on the CPU
+
+
+# A state that has no record, as most from a machine without a GPU.
+_ALL_ON_CPU = _Record(home="cpu", has_cuda=False, away={}, objects={})
 
 
 @contextlib.contextmanager
@@ -25,15 +44,15 @@ def sharing_memory(share: bool = True) -> Iterator[None]:
 
     It is a context and not an argument because the calls pass through users' overrides.
     """
-    token = _copying.set(not share)
+    token = _sharing.set(share)
     try:
         yield
     finally:
-        _copying.reset(token)
+        _sharing.reset(token)
 
 
 def is_sharing() -> bool:
-    return not _copying.get()
+    return _sharing.get()
 
 
 def to_torch(state: Any, device: Device = "cpu") -> Any:
@@ -56,7 +75,7 @@ def to_torch(state: Any, device: Device = "cpu") -> Any:
 def pack(state: Any) -> tuple[Any, Kinds]:
     """`state` with arrays for tensors, and the record that lets `unpack` reverse that."""
     kinds: Kinds = {}
-    copied = _copying.get()
+    copied = not is_sharing()
     done: dict[Any, Any] = {}  # tied tensors stay one array, which pickle writes once
     objects: dict[int, Any] = {}
 
@@ -84,7 +103,7 @@ def unpack(
 
     `device` is that of all tensors, or gives the device for each path.
     """
-    copied = _copying.get()
+    copied = not is_sharing()
     done: dict[tuple[int, str | None], Any] = {}
     objects: dict[int, Any] = {}
 
@@ -107,8 +126,66 @@ def unpack(
     return map_leaves(convert, state)
 
 
+def pack_placed(state: Any, home: torch.device = CPU) -> tuple[Any, Kinds]:
+    """`pack`, with a record of the devices."""
+    record = _Record(home=home.type, has_cuda=torch.cuda.is_available(), away={}, objects={})
+    for path, leaf in leaves(state):
+        if torch.is_tensor(leaf):
+            if leaf.device.type != home.type:
+                record["away"][repr(path)] = leaf.device.type
+        elif not _is_code(leaf) and (hasattr(leaf, "__dict__") or hasattr(leaf, "__slots__")):
+            inside = [tensor.device.type for tensor in _tensors_in(leaf)]
+            if set(inside) - {"cpu"}:
+                record["objects"][repr(path)] = inside
+    packed, kinds = pack(state)
+    if record != _ALL_ON_CPU:
+        kinds[_KEY] = record
+    return packed, kinds
+
+
+def unpack_placed(state: Any, kinds: Kinds, home: torch.device = CPU) -> Any:
+    record: _Record = kinds.get(_KEY, _ALL_ON_CPU)
+
+    def device_for(kind: str) -> torch.device:
+        if kind == record["home"]:
+            return home
+        try:
+            return home if kind == home.type else check_device(kind)
+        except UsageError:  # this machine has none
+            return CPU
+
+    def device_at(path: Path) -> torch.device:
+        return device_for(record["away"].get(repr(path), record["home"]))
+
+    state = unpack(state, kinds, device_at)
+    if record["objects"]:
+        for path, leaf in leaves(state):
+            if inside := record["objects"].get(repr(path)):
+                _placed(leaf, list(map(device_for, inside)))
+    return state
+
+
+def has_moved(kinds: Kinds, home: torch.device = CPU) -> bool:
+    """Whether the run has gone to or from an accelerator since the state was saved."""
+    record: _Record = kinds.get(_KEY, _ALL_ON_CPU)
+    return (record["home"], record["has_cuda"]) != (home.type, torch.cuda.is_available())
+
+
+def is_tensor_at_home(kinds: Kinds, path: Path) -> bool:
+    """Whether the array at `path` comes back as a plain tensor on the `home` device."""
+    return repr(path) not in kinds and repr(path) not in kinds.get(_KEY, _ALL_ON_CPU)["away"]
+
+
+def placed_like(value: Any, live: Any) -> Any:
+    """`value`, with its tensors where those of the value that it replaces are."""
+    return _placed(value, [tensor.device for tensor in _tensors_in(live)])
+
+
 def copy_of(state: Any) -> Any:
-    """A copy that shares no memory, even inside `sharing_memory`."""
+    """Returns a copy that shares no memory, even inside `sharing_memory`.
+
+    Its tensors are on the CPU. Code, and what refuses to be copied, stays the very object.
+    """
     with sharing_memory(False):
         packed = pack(state)
     with sharing_memory():
@@ -122,6 +199,14 @@ def to_array(tensor: torch.Tensor, copied: bool = False) -> Any:
         return tensor.resolve_conj().resolve_neg().numpy()
     except TypeError:
         return tensor
+
+
+def memory_of(tensor: torch.Tensor) -> Any:
+    """Equal for two tensors that are the same view of the same memory."""
+    if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
+        return id(tensor)
+    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
+    return tensor.data_ptr() or id(tensor), tensor.device, view
 
 
 def _tensor(leaf: Any, device: str | torch.device, copied: bool) -> torch.Tensor | None:
@@ -141,8 +226,8 @@ def _tensor(leaf: Any, device: str | torch.device, copied: bool) -> torch.Tensor
 
 
 def _other(leaf: Any, memo: dict[int, Any]) -> Any:
-    """A copy of a leaf that is not a tensor. A bound method would drag its owner along."""
-    if isinstance(leaf, _ATOMS) or (callable(leaf) and not isinstance(leaf, torch.nn.Module)):
+    """Returns a copy of a leaf that is not a tensor."""
+    if isinstance(leaf, _ATOMS) or _is_code(leaf):
         return leaf
     if type(leaf) is np.ndarray and leaf.flags.owndata and not leaf.flags.writeable:
         return leaf
@@ -152,9 +237,20 @@ def _other(leaf: Any, memo: dict[int, Any]) -> Any:
         return leaf
 
 
-def memory_of(tensor: torch.Tensor) -> Any:
-    """Equal for two tensors that are the same view of the same memory."""
-    if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
-        return id(tensor)
-    view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    return tensor.data_ptr() or id(tensor), tensor.device, view
+def _is_code(leaf: Any) -> bool:
+    """Tells whether a state only refers to it. A bound method would drag its owner along."""
+    return callable(leaf) and not isinstance(leaf, torch.nn.Module)
+
+
+def _placed(obj: Any, devices: list[torch.device]) -> Any:
+    """`devices` has one for each tensor, in the order in which they are reached."""
+    if len(set(devices)) == 1:
+        return to_device(obj, devices[0])
+    tensors = _tensors_in(obj)
+    if devices and len(tensors) == len(devices):
+        return to_devices(obj, list(zip(tensors, devices, strict=True)))
+    return obj
+
+
+def _tensors_in(obj: Any) -> list[torch.Tensor]:
+    return [held for _, held in reachable(obj) if issubclass(type(held), torch.Tensor)]
