@@ -1,17 +1,23 @@
-"""Restoring large arrays from their files straight into the memory that the live tensors have.
+"""Restores large arrays from their files straight into the memory that the live tensors have.
 
-1. `Refill.read` gives a state in which each such tensor stands in for its saved array.
+1. `begin` maps the files, and `Refill.read` gives a state in which each such tensor stands in for
+   its saved array.
 2. `fill_weights` comes first in the commit, after the undo has copied the old weights.
-3. The state is set as any other. For a tensor that stands in, that changes nothing.
+3. The state is set as any other. For a tensor that stands in, that changes nothing, as long as
+   `load_state_dict` is torch's own, which only copies or keeps what it is given.
 4. `fill_optimizers` comes once nothing else can fail. So their state, which nothing has looked at
    until then, needs no undo.
 
 The user's own `set_state` would see the old values in step 3, so it gets ordinary copies. No state
-ever refers to a file.
+ever refers to a file. A `holder` is the Learner or the central worker, in whose process this runs.
 """
 
 import dataclasses
+import functools
 import io
+import itertools
+import operator
+import pickle
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -20,9 +26,7 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.state import in_place
-from rllib_ckpt.state.in_place import Slot, outline
-from rllib_ckpt.state.placement import is_tensor_at_home
+from rllib_ckpt.state.convert import is_tensor_at_home
 from rllib_ckpt.state.tree import Path, leaves
 from rllib_ckpt.storage import mapped, reader
 from rllib_ckpt.storage.mapped import Copy, MappedFile
@@ -32,6 +36,16 @@ from rllib_ckpt.storage.writing import aligned
 
 SMALLEST_FILE = 1 << 22  # below which a plain read is quicker
 _MOST_FILES = 64  # each stays open to the end
+_KEPT = {("numpy", "dtype"), *(("collections", n) for n in ("OrderedDict", "defaultdict", "deque"))}
+_MODULE_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
+_MODULE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
+_OPTIMIZER_METHODS = ("state_dict", "load_state_dict", "__setstate__")
+_OPTIMIZER_HOOKS = (
+    "_optimizer_state_dict_pre_hooks",
+    "_optimizer_state_dict_post_hooks",
+    "_optimizer_load_state_dict_pre_hooks",
+    "_optimizer_load_state_dict_post_hooks",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,97 +61,71 @@ class _Place(NamedTuple):
     optimizer: torch.optim.Optimizer | None  # None for a weight
 
 
+@dataclasses.dataclass(frozen=True)
+class _Slot:
+    """Stands for the array that is a pickle's out-of-band buffer number `index`."""
+
+    index: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    order: str
+
+
 class Refill:
-    """Of one Learner, or of the old stack's central worker, during one restore."""
+    """Holds one holder's mapped files during a restore, and the copies that are still to make."""
 
     def __init__(self) -> None:
-        self._places: dict[str, dict[Path, _Place]] = {}
-        self._files: dict[str, MappedFile] = {}
+        self.files: dict[str, MappedFile] = {}
+        self.places: dict[str, dict[Path, _Place]] = {}  # by file
+        self.weights: list[Copy] = []
+        self.optimizers: list[tuple[_Place, Copy]] = []
         self._taken: set[int] = set()  # the addresses of the tensors that stand in
-        self._weights: list[Copy] = []
-        self._optimizers: list[tuple[_Place, Copy]] = []
-
-    def open(self, source: reader.Source, targets: dict[str, Targets]) -> None:
-        """Maps and checks the large files of which live tensors can take at least half.
-
-        For any other, as for an optimizer that has no state yet, a plain read is quicker.
-        """
-        for name in [name for name in large_files(source) if name in targets][:_MOST_FILES]:
-            places = _places(targets[name])
-            room = sum(place.tensor.nbytes for place in places.values())
-            if 2 * room >= (source.entries or {})[name]["size"] and (file := source.mapped(name)):
-                self._files[name], self._places[name] = file, places
-        in_threads(lambda each: source.check_mapped(*each), list(self._files.items()))
 
     def read(self, source: reader.Source, name: str) -> Any:
-        """In place of `pickling.read`."""
-        if name not in self._files:
-            return pickler.read(source, name)
-        file, entry = self._files[name], (source.entries or {})[name]
+        """Reads a file as `pickling.read` does, but leaves out what a live tensor will take."""
+        if name not in self.files:
+            return pickling.read(source, name)
+        file, entry = self.files[name], (source.entries or {})[name]
         pickled = reader.without_arrays(entry, file.read)
-        saved = outline(pickled)
-        slots, places = _slots_by_index(saved), _fitting(self._places[name], saved)
+        saved = _outline(pickled)
+        places = _fitting(self.places[name], saved)
+        slots: dict[int, dict[Path, _Slot]] = defaultdict(dict)
+        for path, leaf in leaves(saved):
+            if isinstance(leaf, _Slot):
+                slots[leaf.index][path] = leaf
         buffers, copies = [], []
         standing_in: list[Path] = []
         for index, (start, length) in enumerate(entry["arrays"]):
-            paths = slots.get(index, {})
-            memory = self._take(paths, places, length)
-            if memory is None:
+            if (memory := self._take(slots[index], places, length)) is None:
                 copies.append(Copy(file, start, memory := aligned(length)))
             else:
-                self._defer(Copy(file, start, memory), places[next(iter(paths))])
-                standing_in += paths
+                place = places[next(iter(slots[index]))]
+                if place.optimizer is None:
+                    self.weights.append(Copy(file, start, memory))
+                else:
+                    self.optimizers.append((place, Copy(file, start, memory)))
+                standing_in += slots[index]
             buffers.append(memory)
         mapped.copy_all(copies)
-        state = pickler.parse(source, name, io.BytesIO(pickled), buffers)
+        state = pickling.parse(source, name, io.BytesIO(pickled), buffers)
         for path in standing_in:
-            _set_leaf(state, path, places[path].tensor.detach())
+            parent = functools.reduce(operator.getitem, path[:-1], state)
+            parent[path[-1]] = places[path].tensor.detach()
         return state
 
-    def fill_weights(self) -> None:
-        copies, self._weights = self._weights, []
-        mapped.copy_all(copies)
-
-    def require_unchanged(self) -> None:
-        for file in self._files.values():
-            file.require_unchanged()
-
-    def fill_optimizers(self) -> None:
-        # One that still has the very tensors was not loaded, as when its class has changed.
-        optimizers = {place.optimizer for place, _ in self._optimizers if place.optimizer}
-        kept = {id(t) for each in optimizers for t in in_place.of_optimizer(each).values()}
-        copies = [copy for place, copy in self._optimizers if id(place.tensor) not in kept]
-        try:
-            mapped.copy_all(copies)
-        except CheckpointError as error:
-            raise CheckpointError(
-                f"{error}. The disk has failed since the file was checked, and the restore is half "
-                "done. Restore again before you train."
-            ) from error
-
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
-
     def _take(
-        self, paths: dict[Path, Slot], places: dict[Path, _Place], length: int
+        self, paths: dict[Path, _Slot], places: dict[Path, _Place], length: int
     ) -> np.ndarray | None:
         """The live memory for one array, which has several paths if its tensor was tied."""
         if not paths or not paths.keys() <= places.keys():
             return None
         homes = {(places[path].tensor.data_ptr(), places[path].optimizer) for path in paths}
-        memories = [in_place.memory_for(slot, places[path].tensor) for path, slot in paths.items()]
+        memories = [_memory_for(slot, places[path].tensor) for path, slot in paths.items()]
         fits = all(memory is not None and len(memory) == length for memory in memories)
         if len(homes) > 1 or not fits or (address := homes.pop()[0]) in self._taken:
             return None
         self._taken.add(address)
         return memories[0]
-
-    def _defer(self, copy: Copy, place: _Place) -> None:
-        if place.optimizer is None:
-            self._weights.append(copy)
-        else:
-            self._optimizers.append((place, copy))
 
 
 def large_files(source: reader.Source) -> list[str]:
@@ -146,31 +134,50 @@ def large_files(source: reader.Source) -> list[str]:
     return sorted((n for n in sizes if sizes[n] >= SMALLEST_FILE), key=lambda n: -sizes[n])
 
 
-# `holder` is the Learner or the central worker, in whose process these run.
-
-
 def begin(holder: object, source: reader.Source, targets: dict[str, Targets]) -> Refill:
-    """`targets` is by file."""
+    """Maps and checks the large files of which live tensors can take at least half.
+
+    For any other, as for an optimizer that has no state yet, a plain read is quicker.
+    """
     end(holder)
     refill = vars(holder)["_ckpt_refill"] = Refill()
-    refill.open(source, targets)
+    for name in [name for name in large_files(source) if name in targets][:_MOST_FILES]:
+        places = _places(targets[name])
+        room = sum(place.tensor.nbytes for place in places.values())
+        if 2 * room >= (source.entries or {})[name]["size"] and (file := source.mapped(name)):
+            refill.files[name], refill.places[name] = file, places
+    in_threads(lambda each: source.check_mapped(*each), list(refill.files.items()))
     return refill
 
 
 def fill_weights(holder: object) -> None:
-    _of(holder).fill_weights()
+    refill = _of(holder)
+    copies, refill.weights = refill.weights, []
+    mapped.copy_all(copies)
 
 
 def require_unchanged(holder: object) -> None:
-    _of(holder).require_unchanged()
+    for file in _of(holder).files.values():
+        file.require_unchanged()
 
 
 def fill_optimizers(holder: object) -> None:
-    _of(holder).fill_optimizers()
+    waiting = _of(holder).optimizers
+    # One that still has the very tensors was not loaded, as when its class has changed.
+    optimizers = {place.optimizer for place, _ in waiting if place.optimizer}
+    kept = {id(tensor) for each in optimizers for tensor in _moments(each).values()}
+    try:
+        mapped.copy_all([copy for place, copy in waiting if id(place.tensor) not in kept])
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{error}. The disk has failed since the file was checked, and the restore is half "
+            "done. Restore again before you train."
+        ) from error
 
 
 def end(holder: object) -> None:
-    _of(holder).close()
+    for file in _of(holder).files.values():
+        file.close()
     vars(holder).pop("_ckpt_refill", None)
 
 
@@ -179,15 +186,46 @@ def _of(holder: object) -> Refill:
 
 
 def _places(targets: Targets) -> dict[Path, _Place]:
-    places = {
-        (*prefix, *path): _Place(tensor, None)
-        for prefix, module in targets.modules.items()
-        for path, tensor in in_place.of_module(module).items()
-    }
+    """Returns the live tensors that can be filled, by their paths in the saved state."""
+    places = {}
+    for prefix, module in targets.modules.items():
+        if isinstance(module, torch.nn.Module) and all(
+            _is_torchs_own(each, _MODULE_METHODS, _MODULE_HOOKS) for each in module.modules()
+        ):
+            weights = module.state_dict().items()
+            places |= {(*prefix, key): _Place(t, None) for key, t in weights if _is_block(t)}
     for prefix, optimizer in targets.optimizers.items():
-        for path, tensor in in_place.of_optimizer(optimizer).items():
+        for path, tensor in _moments(optimizer).items():
             places[(*prefix, *path)] = _Place(tensor, optimizer)
     return places
+
+
+def _moments(optimizer: torch.optim.Optimizer) -> dict[Path, torch.Tensor]:
+    """Returns the tensors that can be filled, by their paths in its `state_dict`."""
+    if not _is_torchs_own(optimizer, _OPTIMIZER_METHODS, _OPTIMIZER_HOOKS):
+        return {}
+    return {
+        ("state", index, key): value
+        for index, entry in optimizer.state_dict()["state"].items()
+        if type(entry) is dict
+        for key, value in entry.items()
+        if _is_block(value)
+    }
+
+
+def _is_torchs_own(obj: object, methods: tuple[str, ...], hooks: tuple[str, ...]) -> bool:
+    if any(name in vars(obj) for name in methods) or any(getattr(obj, n, True) for n in hooks):
+        return False
+    owners = [cls for cls in type(obj).__mro__ if any(name in vars(cls) for name in methods)]
+    return all(cls.__module__.startswith(("torch.nn.", "torch.optim.")) for cls in owners)
+
+
+def _is_block(value: object) -> bool:
+    """Whether it is all of a block of CPU memory, and so overlaps no other in part."""
+    if type(value) is not torch.Tensor or value.device.type != "cpu":
+        return False
+    is_dense = value.layout == torch.strided and value.is_contiguous()
+    return is_dense and value.nbytes == value.untyped_storage().nbytes()
 
 
 def _fitting(places: dict[Path, _Place], saved: dict[str, Any]) -> dict[Path, _Place]:
@@ -201,15 +239,62 @@ def _fitting(places: dict[Path, _Place], saved: dict[str, Any]) -> dict[Path, _P
     }
 
 
-def _slots_by_index(saved: dict[str, Any]) -> dict[int, dict[Path, Slot]]:
-    found: dict[int, dict[Path, Slot]] = defaultdict(dict)
-    for path, leaf in leaves(saved):
-        if isinstance(leaf, Slot):
-            found[leaf.index][path] = leaf
-    return found
+def _memory_for(saved: _Slot, live: torch.Tensor) -> np.ndarray | None:
+    """The bytes of `live`, if those of `saved` would make it equal to that."""
+    try:
+        array = live.numpy()
+    except (TypeError, RuntimeError):  # a dtype that numpy lacks, or a lazy conjugate
+        return None
+    if (array.dtype, array.shape, "C") != (saved.dtype, saved.shape, saved.order):
+        return None
+    return array.reshape(-1).view(np.uint8)
 
 
-def _set_leaf(state: Any, path: Path, leaf: torch.Tensor) -> None:
-    for key in path[:-1]:
-        state = state[key]
-    state[path[-1]] = leaf
+def _outline(pickled: bytes) -> dict[Any, Any]:
+    """The state's containers, plain values and slots. Empty if that cannot be told."""
+    try:
+        found = _Outliner(io.BytesIO(pickled), buffers=itertools.count()).load()
+    except Exception:  # the real load says what is wrong with it, if anything is
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+class _Outliner(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy.") and name == "_frombuffer":
+            return _slot
+        if (module, name) == ("numpy", "ndarray"):
+            return _constructed
+        return super().find_class(module, name) if (module, name) in _KEPT else _Skipped
+
+
+def _slot(buffer: object, dtype: np.dtype, shape: tuple[int, ...], order: str, *_: object) -> Any:
+    return _Slot(buffer, dtype, shape, order) if isinstance(buffer, int) else _Skipped
+
+
+def _constructed(
+    shape: tuple[int, ...],
+    dtype: np.dtype,
+    buffer: object,
+    offset: int,
+    strides: object,
+    order: str,
+) -> Any:
+    return _slot(buffer, dtype, shape, order or "K")
+
+
+def _ignore(*_: object) -> None:
+    return None
+
+
+class _TakingItems(type):
+    __setitem__ = _ignore
+
+
+class _Skipped(metaclass=_TakingItems):
+    """Stands for any other class, function or object, and takes whatever pickle does to it."""
+
+    __setstate__ = append = extend = add = staticmethod(_ignore)
+
+    def __new__(cls, *args: object, **kwargs: object) -> Any:
+        return cls
