@@ -1,7 +1,7 @@
-"""A torch module's weights: checked strictly, loaded exactly."""
+"""Checks a torch module's weights, for their fit and for NaN, and loads them exactly."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -161,3 +161,39 @@ def is_non_finite(weight: torch.Tensor, trains: bool) -> bool:
     if torch.nn.parameter.is_lazy(weight) or (data := weight.detach()).sum().isfinite():
         return False
     return bool(data.isnan().any() or (trains and data.isinf().any()))
+
+
+class _Sink(Protocol):
+    def copy_of(self, address: int, length: int) -> np.ndarray | None: ...
+
+
+class LaterSearch:
+    """Searches for NaN and Inf in a background save's writer, on the weights that were copied."""
+
+    def __init__(self) -> None:
+        self._live: dict[str, torch.nn.Parameter] = {}
+        self._suspects: list[tuple[str, torch.Tensor, bool]] = []  # each with whether it trains
+
+    def add(self, name: str, network: object) -> None:
+        self._live |= {f"{name}/{key}": each for key, each in judged_weights(network).items()}
+
+    def let_go(self, sink: _Sink) -> None:
+        """Before training goes on. A weight that is small or on a GPU is searched at once."""
+        for name, weight in self._live.items():
+            copy = _copy_in(sink, weight)
+            if copy is not None:
+                self._suspects.append((name, copy, weight.requires_grad))
+            elif is_non_finite(weight, weight.requires_grad):
+                self._suspects.append((name, weight.detach().cpu().clone(), weight.requires_grad))
+        self._live = {}
+
+    def non_finite(self) -> list[str]:
+        return [name for name, copy, trains in self._suspects if is_non_finite(copy, trains)]
+
+
+def _copy_in(sink: _Sink, weight: torch.nn.Parameter) -> torch.Tensor | None:
+    is_plain = type(weight) is torch.nn.Parameter and weight.layout == torch.strided
+    if not (is_plain and weight.is_cpu and weight.is_contiguous()):
+        return None
+    data = sink.copy_of(weight.data_ptr(), weight.nbytes)
+    return None if data is None else torch.frombuffer(data, dtype=weight.dtype)
