@@ -161,19 +161,19 @@ def test_a_file_that_cannot_be_leased_is_read_as_usual(saved, stack, tmp_path):
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("step", ["open", "fill_weights", "require_unchanged", "fill_optimizers"])
+@pytest.mark.parametrize("step", ["begin", "fill_weights", "require_unchanged", "fill_optimizers"])
 def test_ctrl_c_leaves_the_old_state_or_the_new(saved, stack, step, tmp_path, monkeypatch):
     algorithm, then = saved(wide(stack))
     now, real = learned(algorithm), getattr(refill, step)
 
     def interrupted(*args):
         signal.raise_signal(signal.SIGINT)
-        real(*args)
+        return real(*args)
 
     monkeypatch.setattr(refill, step, interrupted)
     with pytest.raises(KeyboardInterrupt):
         algorithm.restore(tmp_path)
-    assert compare(now if step == "open" else then, learned(algorithm)) == []
+    assert compare(now if step == "begin" else then, learned(algorithm)) == []
     assert is_let_go(tmp_path)
 
 
