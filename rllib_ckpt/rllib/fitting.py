@@ -20,7 +20,7 @@ from rllib_ckpt.rllib.user_state.scopes import Scope
 from rllib_ckpt.state import optimizer_matching
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.matching import Match, Network
+from rllib_ckpt.state.matching import Match
 from rllib_ckpt.state.optimizer_matching import Names, Parameters, Place, Saved
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.rng import rngs_preserved
@@ -116,12 +116,11 @@ def policy_state(policy: Policy, policy_id: str, state: StateDict, renaming: Ren
         return Fitted(state, [], {})
 
     def matched(network: torch.nn.Module, weights: StateDict) -> Match:
-        live = Network(policy_id, label_of(policy_id), network.state_dict())
-        return Match(live, weights, renaming)
+        return Match(policy_id, label_of(policy_id), network.state_dict(), weights, renaming)
 
     match, fitted = matched(model, state["weights"]), dict(state)
     with sharing_memory(False):
-        fitted["weights"] = match.rewritten(pack(match.network.weights)[0] if match.fresh else {})
+        fitted["weights"] = match.rewritten(pack(match.weights)[0] if match.fresh else {})
     pairing = _Pairing({policy_id: model}, {policy_id: match}, renaming)
     if entries := state.get(OPTIMIZERS):
         then = dict(enumerate(extras["start"]["optimizers"] if extras else []))
@@ -138,7 +137,7 @@ def policy_state(policy: Policy, policy_id: str, state: StateDict, renaming: Ren
         following = getattr(policy, "target_model", None)
         if extras and following is not None and (weights := extras["kept"].get("target_model")):
             target = matched(following, weights)
-            weights = target.rewritten(copy_of(target.network.weights) if target.fresh else {})
+            weights = target.rewritten(copy_of(target.weights) if target.fresh else {})
             extras = {**extras, "kept": {**extras["kept"], "target_model": weights}}
         if extras:
             fitted[KEY] = with_layers_moved(extras, {"model": moves[policy_id]} if moves else {})
@@ -148,7 +147,7 @@ def policy_state(policy: Policy, policy_id: str, state: StateDict, renaming: Ren
 
 def of_module(module_id: str, module: RLModule, weights: StateDict, renaming: Renaming) -> Match:
     expected, online = modules.expected(module), modules.online_prefixes(module)
-    return Match(Network(module_id, label_of(module_id), expected, online), weights, renaming)
+    return Match(module_id, label_of(module_id), expected, weights, renaming, online)
 
 
 def built_from(spec: Any, **fields: object) -> RLModule:

@@ -5,37 +5,35 @@ import glob
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import numpy as np
-import torch
-
 from rllib_ckpt.state.convert import memory_of
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.renaming import Renaming
-from rllib_ckpt.state.weights import plain_name
+from rllib_ckpt.state.weights import is_sized, misfit, plain_name
 
 Shape = tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Network:
-    """A live one."""
+@dataclasses.dataclass(eq=False)
+class Match:
+    """Pairs a live network's weights with saved ones, by names without `torch.compile`'s prefix."""
 
-    owner: str  # the id of its module or policy
+    owner: str  # the id of the network's module or policy
     label: str  # what its names begin with in a message: "" if it is the run's only one
-    weights: dict[str, Any]
+    weights: dict[str, Any]  # the live ones, by their own keys
+    saved: dict[str, Any]
+    renaming: Renaming
     # By the start of a target network's names, that of the online network which it follows.
     online: dict[str, str] = dataclasses.field(default_factory=dict)
 
-
-class Match:
-    """All names are without `torch.compile`'s prefix."""
-
-    def __init__(self, network: Network, saved: dict[str, Any], renaming: Renaming) -> None:
-        self.network, self.renaming = network, renaming
-        self.live = {plain_name(key): value for key, value in network.weights.items()}
-        self.saved = {plain_name(key): value for key, value in saved.items()}
+    def __post_init__(self) -> None:
+        self.live = {plain_name(key): value for key, value in self.weights.items()}
+        self.saved = {plain_name(key): value for key, value in self.saved.items()}
         self.places = self._places()  # by live name, the saved one, whatever its shape
-        self.sources = {new: old for new, old in self.places.items() if self._fits(new, old)}
+        self.sources = {
+            new: old
+            for new, old in self.places.items()
+            if not misfit(self.saved[old], self.live[new])
+        }
         self.fresh = {n for n in self.live if self._is_fresh(n, fits=n in self.sources)}
         if self.fresh or len(self.sources) < len(self.live):
             self._follow_ties()
@@ -62,7 +60,7 @@ class Match:
     def rewritten(self, built: dict[str, Any]) -> dict[str, Any]:
         """The weights as this network would have saved them. What does not fit is left in."""
         found = {old: self.saved[old] for old in self.lost}
-        for key in self.network.weights:
+        for key in self.weights:
             if (name := plain_name(key)) in self.fresh:
                 found[key] = built[key]
             elif (old := self.sources.get(name, self.places.get(name))) is not None:
@@ -71,11 +69,11 @@ class Match:
 
     def new_name(self, old: str) -> str:
         """Of a weight or a layer. What is renamed in an online network is so in its target."""
-        owner = self.network.owner
+        owner = self.owner
         earlier = [then for then, now in self.renaming.renamed.items() if now == owner]
         if (new := self.renaming.new_name(old, owner, *earlier)) != old:
             return new
-        for target, online in self.network.online.items():
+        for target, online in self.online.items():
             if old.startswith(target):
                 new = self.renaming.new_name(self._online(old), owner, *earlier)
                 return target + new.removeprefix(online) if new.startswith(online) else old
@@ -90,7 +88,7 @@ class Match:
         return {old: new for old, new in moved.items() if new != old and new in now} | fresh
 
     def findings(self) -> list[Finding]:
-        label, found, is_same = self.network.label, [], self.is_same
+        label, found, is_same = self.label, [], self.is_same
         for name in self.live:
             # The weights of a layer share a row, and those of an unchanged network's parts.
             layer = name.partition(".")[0] if is_same else _layer(name)
@@ -101,8 +99,7 @@ class Match:
             elif name in self.fresh:
                 each = each._replace(detail="starts fresh")
             elif name in self.places:
-                then, now = np.shape(self.saved[self.places[name]]), self.live[name].shape
-                problem = f"has shape {list(then)}, the model's is {list(now)}"
+                problem = misfit(self.saved[self.places[name]], self.live[name])
                 each = each._replace(detail="another shape", refusal=f"{each.name} {problem}")
             else:
                 each = each._replace(refusal=f"{each.name} is missing from the checkpoint")
@@ -125,22 +122,18 @@ class Match:
         staying = {name: name for name in places if name not in moved}
         return staying | {new: old for old, new in moved.items()}
 
-    def _fits(self, new: str, old: str) -> bool:
-        shape = _shape(self.live[new])
-        return shape is None or shape == tuple(np.shape(self.saved[old]))
-
     def _is_fresh(self, name: str, fits: bool) -> bool:
         if not self.renaming.start_fresh and fits:
             return False
         names = {name, self._online(name)}
-        return any(self.renaming.is_fresh(each, self.network.owner, fits=fits) for each in names)
+        return any(self.renaming.is_fresh(each, self.owner, fits=fits) for each in names)
 
     def _may_go(self, old: str) -> bool:
         is_replaced = self.new_name(old) in self.places  # by one that was renamed to it
         return is_replaced or any(self._is_fresh(n, fits=False) for n in (old, self.new_name(old)))
 
     def _online(self, name: str) -> str:
-        for target, online in self.network.online.items():
+        for target, online in self.online.items():
             if name.startswith(target):
                 return online + name.removeprefix(target)
         return name
@@ -149,7 +142,7 @@ class Match:
         """One tensor under several names gets one value."""
         ties: dict[object, list[str]] = {}
         for name, value in self.live.items():
-            if _shape(value) is not None:
+            if is_sized(value):
                 ties.setdefault(memory_of(value), []).append(name)
         for names in (each for each in ties.values() if len(each) > 1):
             filled = [name for name in names if name in self.sources]
@@ -162,14 +155,14 @@ class Match:
 
 def _remedy(match: Match) -> tuple[dict[str, str], tuple[str, ...]]:
     """The entries of `renamed` and `start_fresh` with which the weights would fit."""
-    label, renamed = match.network.label, {}
+    label, renamed = match.label, {}
     for with_targets in (False, True):  # which may follow their online networks unasked
         pairs = _pairs(match, with_targets)
         for old, new in pairs.items():
             old, new = _shortest_rename(old, new, pairs, match.saved)
             renamed[label + old] = label + new
         renaming = dataclasses.replace(match.renaming, renamed=match.renaming.renamed | renamed)
-        match = Match(match.network, match.saved, renaming)
+        match = dataclasses.replace(match, renaming=renaming)
     wrong = [*match.unfilled, *match.lost]
     wrong = [name for name in wrong if match._online(name) not in {*wrong} - {name}]
     globs = (glob.escape(label) + _shortest_glob(name, match.sources) for name in wrong)
@@ -182,8 +175,7 @@ def _pairs(match: Match, with_targets: bool) -> dict[str, str]:
     def layers(names: list[str], weights: dict[str, Any]) -> list[dict[str, Shape]]:
         found: dict[str, dict[str, Shape]] = {}
         for name in (n for n in names if with_targets or match._online(n) == n):
-            shape = _shape(weights[name]) or tuple(getattr(weights[name], "shape", ()))
-            found.setdefault(_layer(name), {})[name] = shape
+            found.setdefault(_layer(name), {})[name] = tuple(getattr(weights[name], "shape", ()))
         return list(found.values())
 
     # A layer of another shape may be a new one, which has pushed the saved one further on.
@@ -244,10 +236,3 @@ def _layer(name: str) -> str:
 
 def _last(name: str) -> str:
     return name.rpartition(".")[2]
-
-
-def _shape(value: object) -> Shape | None:
-    """None if a saved value of any shape will do."""
-    if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-        return tuple(value.shape)
-    return None

@@ -41,6 +41,13 @@ def named_like(live: Iterable[str], weights: dict[str, Any]) -> dict[str, Any]:
     return weights if named.keys() == weights.keys() else named
 
 
+def misfit(saved: Any, live: Any) -> str:
+    """Says why a live weight cannot take the saved value, or nothing if it can."""
+    if not is_sized(live) or (then := tuple(np.shape(saved))) == live.shape:
+        return ""
+    return f"has shape {list(then)}, the model's is {list(live.shape)}"
+
+
 def check_weights(
     expected: dict[str, Any], found: dict[str, Any], owner: str, advice: str = ADVICE
 ) -> None:
@@ -49,10 +56,8 @@ def check_weights(
     problems = [f"{key} is missing" for key in expected if key not in found]
     problems += [f"{key} is not in the model" for key in found if key not in expected]
     for key, value in expected.items():
-        if key in found and torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value):
-            shape = list(np.shape(found[key]))
-            if shape != list(value.shape):
-                problems.append(f"{key} has shape {shape}, the model's is {list(value.shape)}")
+        if key in found and (problem := misfit(found[key], value)):
+            problems.append(f"{key} {problem}")
     if problems:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         listing = "; ".join(problems[:8]) + more
@@ -101,9 +106,13 @@ def check_some_ids(expected: Collection[str], found: Collection[str], kind: str)
     return Leftovers((), unused)
 
 
+def is_sized(value: Any) -> bool:
+    """Tells whether it is a tensor that has its shape. A lazy one takes any."""
+    return torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+
+
 def _shape(value: Any) -> tuple[int, ...] | None:
-    is_array = isinstance(value, np.ndarray | torch.Tensor)
-    return tuple(value.shape) if is_array and not torch.nn.parameter.is_lazy(value) else None
+    return tuple(value.shape) if isinstance(value, np.ndarray) or is_sized(value) else None
 
 
 def some_names(keys: Sequence[Any]) -> str:
