@@ -35,6 +35,8 @@ from rllib_ckpt.rllib.pickling.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner, Learner, Policy
 from rllib_ckpt.state.convert import memory_of, to_array
+from rllib_ckpt.state.digests import bytes_of
+from rllib_ckpt.state.optimizers import fields_to_copy
 from rllib_ckpt.state.tree import attributes, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -306,8 +308,7 @@ def _torch_or_rllib(obj: Any) -> Reduced:
     if isinstance(obj, torch.nn.Module) and parametrize.is_parametrized(obj):
         return _by_fields(obj, vars(obj))
     if isinstance(obj, torch.optim.Optimizer):
-        # Its own pickling drops attributes, and a scheduler binds `step` to the original.
-        return _by_fields(obj, {name: v for name, v in vars(obj).items() if name != "step"})
+        return _by_fields(obj, fields_to_copy(obj))
     if isinstance(obj, PolicyMap):
         fields = {**vars(obj), "_policy_state_refs": {}, "capacity": 10**9}  # all are loaded
         return PolicyMap, (), fields, None, None, _set_fields
@@ -380,9 +381,7 @@ def _set_fields(obj: object, fields: dict[str, Any]) -> None:
 def _as_array(values: Values, copied: bool = False) -> np.ndarray:
     """Of bytes, where numpy lacks the dtype."""
     data = to_array(values, copied) if isinstance(values, torch.Tensor) else values
-    if torch.is_tensor(data):
-        return data.contiguous().reshape(-1).view(torch.uint8).numpy()
-    return data
+    return bytes_of(data) if torch.is_tensor(data) else data
 
 
 def _as_tensor(data: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
