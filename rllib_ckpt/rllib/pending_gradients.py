@@ -7,12 +7,11 @@ since only the user's code knows what it does with it.
 import torch
 from torch.optim import Optimizer
 
-from rllib_ckpt.rllib.networks import modules
+from rllib_ckpt.rllib.networks.stacks import stack_for
 from rllib_ckpt.rllib.ray_types import Learner, Policy
 from rllib_ckpt.rllib.user_state.ownership import is_users
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.tree import children
-from rllib_ckpt.storage.names import KEY
 
 ByName = dict[str, torch.Tensor]
 
@@ -40,9 +39,7 @@ def put(owner: Learner | Policy, saved: ByName) -> None:
 
 def spent(owner: object) -> list[torch.Tensor]:
     """The parameters whose gradients are."""
-    # The old stack clears to zeros, and a zero gradient, unlike none, moves Adam's weights.
-    is_exact = isinstance(owner, Policy) and owner.config.get(KEY, {}).get("exact_resume")
-    if is_users(owner) or is_exact:
+    if is_users(owner) or stack_for(owner).needs_cleared_gradients(owner):
         return []
     return [
         parameter
@@ -53,9 +50,7 @@ def spent(owner: object) -> list[torch.Tensor]:
 
 
 def optimizers_of(owner: object) -> dict[str, Optimizer]:
-    """Those that RLlib steps."""
-    numbered = {str(i): each for i, each in enumerate(getattr(owner, "_optimizers", ()))}
-    return getattr(owner, "_named_optimizers", numbered)
+    return stack_for(owner).optimizers(owner)
 
 
 def parameters_of(optimizer: Optimizer) -> ByName:
@@ -65,8 +60,7 @@ def parameters_of(optimizer: Optimizer) -> ByName:
 
 def _unspent(owner: Learner | Policy) -> ByName:
     """Each parameter once, by its name in a network if it has one."""
-    networks = {"model": getattr(owner, "model", None)}
-    holders = [*(networks if isinstance(owner, Policy) else modules.of(owner)).items()]
+    holders = [*stack_for(owner).networks(owner).items()]
     for name, value in sorted(vars(owner).items()):  # the user's own networks and optimizers
         inner = (item for item in children(value) or () if isinstance(item[1], _HOLDERS))
         holders += [(name, value), *((f"{name}/{key}", each) for key, each in inner)]

@@ -201,6 +201,12 @@ def to_array(tensor: torch.Tensor, copied: bool = False) -> Any:
         return tensor
 
 
+def array_copy(value: Any, narrow: bool = False) -> Any:
+    """Returns a copy as an array. `narrow` makes float32 of float64, as RLlib does for networks."""
+    value = to_array(value, copied=True) if torch.is_tensor(value) else np.array(value)
+    return value.astype(np.float32) if narrow and value.dtype == np.float64 else value
+
+
 def memory_of(tensor: torch.Tensor) -> Any:
     """Equal for two tensors that are the same view of the same memory."""
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):

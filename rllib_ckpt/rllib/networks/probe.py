@@ -12,18 +12,19 @@ import gymnasium as gym
 import numpy as np
 import torch
 import tree
-import xxhash
 from ray.rllib.utils.spaces.space_utils import batch as stacked
 from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.checkpointer import SaveRequest
+from rllib_ckpt.rllib.networks.stacks import stack_for
 from rllib_ckpt.rllib.pickling import stand_ins
 from rllib_ckpt.rllib.pickling.copies import to_run
-from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
+from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare
-from rllib_ckpt.state.convert import to_array, to_torch
+from rllib_ckpt.state.convert import array_copy, to_array, to_torch
+from rllib_ckpt.state.digests import digest_of
 from rllib_ckpt.state.rng import get_rngs, rngs_preserved, sampled_twice
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.state.weights import non_finite
@@ -168,7 +169,7 @@ def _run(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool
     found, tensors = {}, to_torch(inputs, _device(network))
     network.eval()
     with torch.no_grad(), _Precision() as precision:
-        for position, (name, head) in enumerate(_heads(network).items()):
+        for position, (name, head) in enumerate(stack_for(network).heads(network).items()):
             try:
                 found[name] = head(dict(tensors))
             except Exception:
@@ -182,70 +183,23 @@ def _run(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool
     return arrays, precision.is_coarse
 
 
-def _heads(network: Network) -> dict[str, Callable[[Any], Any]]:
-    if hasattr(network, "forward_inference"):
-        names = ("forward_inference", "compute_values", "compute_q_values")
-        return {name: getattr(network, name) for name in names if hasattr(network, name)}
-
-    last: dict[str, Any] = {}
-
-    def forward(inputs: dict[str, Any]) -> Any:
-        states = [inputs[key] for key in inputs if key.startswith("state_in_")]
-        lengths = torch.ones(len(states[0]), dtype=torch.long) if states else None
-        last["out"], state = network(SampleBatch(inputs), states, lengths)
-        return {"model_out": last["out"], "state_out": state}
-
-    return {
-        "forward": forward,
-        "value_function": lambda _: network.value_function(),
-        "q_values": lambda _: network.get_q_value_distributions(last["out"]),
-        "state_value": lambda _: network.get_state_value(last["out"]),
-        "action_model": lambda _: network.get_action_model_outputs(last["out"]),
-        "critic": lambda inputs: network.get_q_values(last["out"], inputs["actions"]),
-    }
-
-
 def _real_inputs(network: Network, batch: StateDict) -> dict[str, Any]:
     columns = {}
     for key, column in dict.items(batch):
         arrays = tree.flatten(column) if key != "infos" else []
         if arrays and all(_is_numeric(array) for array in arrays):
-            columns[key] = tree.map_structure(lambda a: _rows(a[:_ROWS]), column)
-    if hasattr(network, "forward_inference"):
-        if network.is_stateful() and "state_in" not in columns:
-            step = tree.map_structure(lambda a: a[:, :1].copy(), columns)
-            return _with_initial_state(network, step)
-        return columns
-    # The old stack's batch has a state for each sequence, and all else for each step.
-    wanted = {"obs", "actions", *network.view_requirements}
-    columns = {key: column for key, column in columns.items() if key in wanted}
-    rows = min(len(array) for array in tree.flatten(columns))
-    return tree.map_structure(lambda a: _rows(a[:rows], narrow=True), columns)
+            columns[key] = tree.map_structure(lambda a: array_copy(a[:_ROWS]), column)
+    return stack_for(network).inputs_from_batch(network, columns)
 
 
 def _sampled_inputs(network: Network) -> dict[str, Any]:
-    def samples(space: gym.Space) -> Any:
+    def sample(space: gym.Space) -> Any:
         space = copy.deepcopy(space)
         space.seed(0)
-        return stacked([space.sample() for _ in range(_ROWS)])
+        rows = stacked([space.sample() for _ in range(_ROWS)])
+        return tree.map_structure(lambda a: array_copy(a, narrow=True), rows)
 
-    if not hasattr(network, "forward_inference"):
-        views = network.view_requirements.items()
-        inputs = {key: samples(view.space) for key, view in views if view.space is not None}
-        return tree.map_structure(lambda a: _rows(a, narrow=True), inputs)
-    inputs = tree.map_structure(
-        lambda a: _rows(a, narrow=True), {"obs": samples(network.observation_space)}
-    )
-    if network.is_stateful():
-        return _with_initial_state(network, tree.map_structure(lambda a: a[:, None].copy(), inputs))
-    return inputs
-
-
-def _with_initial_state(module: RLModule, inputs: dict[str, Any]) -> dict[str, Any]:
-    rows = len(tree.flatten(inputs["obs"])[0])
-    first, _ = sampled_twice(lambda: to_run(module).get_initial_state())  # DreamerV3 draws it
-    state = tree.map_structure(lambda s: np.stack([_rows(s)] * rows), first)
-    return {**inputs, "state_in": state, "is_first": np.ones(rows, np.float32)}
+    return stack_for(network).inputs_from_spaces(network, sample)
 
 
 def _is_numeric(value: Any) -> bool:
@@ -253,18 +207,9 @@ def _is_numeric(value: Any) -> bool:
     return (array or torch.is_tensor(value)) and value.ndim > 0
 
 
-def _rows(value: Any, narrow: bool = False) -> Any:
-    """A copy. RLlib gives networks float32 for float64, which `narrow` repeats."""
-    value = to_array(value, copied=True) if torch.is_tensor(value) else np.array(value)
-    return value.astype(np.float32) if narrow and value.dtype == np.float64 else value
-
-
 def _device(network: torch.nn.Module) -> torch.device:
     return next((p.device for p in network.parameters()), torch.device("cpu"))
 
 
 def _digest(network: torch.nn.Module) -> str:
-    digest = xxhash.xxh3_128()
-    for value in filter(torch.is_tensor, network.state_dict().values()):
-        digest.update(value.detach().cpu().to_dense().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+    return digest_of(*filter(torch.is_tensor, network.state_dict().values())).hex()
