@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from rllib_ckpt.state.tree import PLAIN, slot_names
+from rllib_ckpt.state.tree import PLAIN, children, slot_names
 
 Column = tuple[Any, ...]
 # What to do with a class: "fields" splits its objects by attribute, "shared" stores one object
@@ -158,14 +158,13 @@ def _repeated_set(equal: Sequence[frozenset[Any]]) -> Column:
 
 def _content(value: Any) -> Hashable:
     """Equal for two objects of equal attributes, apart from a generator that they sample with."""
+    if type(value) in PLAIN:
+        return value
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, dict):
-        return tuple((key, _content(item)) for key, item in value.items() if key != "_np_random")
-    if isinstance(value, list | tuple):
-        return tuple(map(_content, value))
-    if hasattr(value, "__dict__") and not callable(value):
-        return type(value).__qualname__, _content(vars(value))
+    if not callable(value) and (items := children(value, objects=True)) is not None:
+        parts = ((key, _content(item)) for key, item in items if key != "_np_random")
+        return type(value).__qualname__, *parts
     return value if isinstance(value, Hashable) else repr(value)
 
 

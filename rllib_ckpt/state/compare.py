@@ -17,6 +17,7 @@ import torch
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
+from rllib_ckpt.state.digests import bytes_of
 from rllib_ckpt.state.tree import Path, attributes, children, path_text
 
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
@@ -169,7 +170,7 @@ class _Comparison:
         if x.dtype.kind not in "biufc":
             yield from self.walk(x.tolist(), y.tolist(), path)
             return
-        bits = [np.ascontiguousarray(z).reshape(-1).view(np.uint8) for z in (x, y)]
+        bits = bytes_of(x), bytes_of(y)
         if _same_bytes(*bits):
             return
         wrong = (bits[0] != bits[1]).reshape(x.size, -1).any(axis=1)
