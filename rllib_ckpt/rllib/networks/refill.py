@@ -82,9 +82,9 @@ class Refill:
         self._taken: set[int] = set()  # the addresses of the tensors that stand in
 
     def read(self, source: reader.Source, name: str) -> Any:
-        """Reads a file as `pickling.read` does, but leaves out what a live tensor will take."""
+        """Reads a file as `pickler.read` does, but leaves out what a live tensor will take."""
         if name not in self.files:
-            return pickling.read(source, name)
+            return pickler.read(source, name)
         file, entry = self.files[name], (source.entries or {})[name]
         pickled = reader.without_arrays(entry, file.read)
         saved = _outline(pickled)
@@ -107,7 +107,7 @@ class Refill:
                 standing_in += slots[index]
             buffers.append(memory)
         mapped.copy_all(copies)
-        state = pickling.parse(source, name, io.BytesIO(pickled), buffers)
+        state = pickler.parse(source, name, io.BytesIO(pickled), buffers)
         for path in standing_in:
             parent = functools.reduce(operator.getitem, path[:-1], state)
             parent[path[-1]] = places[path].tensor.detach()
