@@ -81,8 +81,10 @@ def _side(source: Any, whole: bool) -> _Side:
 
 
 def _state(source: Any) -> Any:
-    if _is_algorithm(source) and not source.config.enable_rl_module_and_learner:
-        return source.__getstate__()
+    if _is_algorithm(source):
+        from rllib_ckpt.rllib.stacks import stack_of  # not at the top: comparing files needs no ray
+
+        return stack_of(source).whole_state(source)
     for getter in ("get_state", "state_dict"):
         if callable(getattr(source, getter, None)):
             return getattr(source, getter)()

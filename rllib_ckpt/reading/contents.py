@@ -14,6 +14,7 @@ from rllib_ckpt.reading.files.records import Record, fields_of
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint, unpack_array
+from rllib_ckpt.state.origins import origin
 from rllib_ckpt.state.tree import children
 from rllib_ckpt.storage.names import KEY, is_buffer_file, is_segment, is_state_file
 
@@ -167,7 +168,7 @@ def _key(key: Any) -> Any:
     """An object as a key, such as an optimizer's parameter, equals no other. Its kind does."""
     if isinstance(key, Record):
         return repr(key)
-    return "tensor" if type(key).__module__.startswith("torch") else key
+    return "tensor" if origin(type(key)) == "torch" else key
 
 
 def _code(record: Record) -> str:

@@ -11,6 +11,7 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLModule, StateDict
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, pack
+from rllib_ckpt.state.digests import digest_of
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import (
     ADVICE,
@@ -19,7 +20,6 @@ from rllib_ckpt.state.weights import (
     check_some_weights,
     check_weights,
     damaged_by_stock,
-    digest_of,
     load_weights,
     named_like,
     plain_name,

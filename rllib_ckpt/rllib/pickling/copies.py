@@ -24,12 +24,6 @@ from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.policy.policy_map import PolicyMap
 from torch.nn.utils import parametrize
 
-from rllib_ckpt.rllib.origins import (
-    has_own_pickle_hooks,
-    is_handle_class,
-    is_users_class,
-    is_users_module,
-)
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.pickling.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat
@@ -37,6 +31,7 @@ from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner, Learner, Poli
 from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.digests import bytes_of
 from rllib_ckpt.state.optimizers import fields_to_copy
+from rllib_ckpt.state.origins import has_own_pickle_hooks, is_stock, is_users_class, is_users_code
 from rllib_ckpt.state.tree import attributes, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -50,7 +45,7 @@ _SMALLEST_BORROWED = 4096
 _LARGEST_CLONED = 1 << 20
 # A network may refer to these, and they are no part of it.
 _AROUND_A_NETWORK = (torch.device, Catalog, AlgorithmConfig, Learner, Policy, EnvRunner, gym.Env)
-_is_handle_class = functools.lru_cache(maxsize=1024)(is_handle_class)
+_is_handle_class = functools.lru_cache(maxsize=1024)(compat.is_handle_class)
 
 Code = type | types.FunctionType
 Values = torch.Tensor | np.ndarray  # of one tensor
@@ -199,7 +194,7 @@ class Copier(pickler.Pickler):
             return same, (self.substitutes[id(obj)],)
         if kind is object:  # a marker, which code looks for with `is`
             return _marker, (id(obj),)
-        if kind is _CACHED and is_users_module(obj.__module__):  # which would go by its name
+        if kind is _CACHED and is_users_code(obj):  # which would go by its name
             return _cached, (obj.__wrapped__, obj.cache_parameters())
         if kind is np.memmap:  # whose pickle would read all of it at once
             require_room(obj.nbytes)
@@ -326,7 +321,8 @@ def _any_object(obj: Any) -> Reduced:
     # Unpickling asks an empty proxy for `__setstate__`, which recurses without end.
     is_proxy = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
     is_proxy = is_proxy and is_users_class(kind)
-    if (runs_code and _is_part(kind)) or (is_plain and (is_proxy or isinstance(obj, gym.Env))):
+    is_part = runs_code and (issubclass(kind, torch.nn.Module) or any(map(is_stock, kind.__mro__)))
+    if is_part or (is_plain and (is_proxy or isinstance(obj, gym.Env))):
         return _by_fields(obj, attributes(obj))
     if _has_destructor(kind) and not is_plain:
         return Absent, (kind.__name__,)
@@ -340,15 +336,11 @@ def _any_object(obj: Any) -> Reduced:
     return _by_fields(obj, attributes(obj)) if runs_code and not is_singleton else reduced
 
 
-def _is_part(cls: type) -> bool:
-    return issubclass(cls, torch.nn.Module) or any(map(compat.is_stock, cls.__mro__))
-
-
 def _has_destructor(cls: type) -> bool:
     destructor = getattr(cls, "__del__", None)
     if not isinstance(destructor, types.FunctionType) or destructor is _do_nothing:
         return False
-    return not compat.is_stock(destructor)
+    return not is_stock(destructor)
 
 
 def _by_fields(obj: object, fields: dict[str, Any]) -> Reduced:

@@ -5,6 +5,8 @@ import sys
 from collections.abc import Iterator
 from contextvars import ContextVar
 
+from rllib_ckpt.state.origins import is_ours, is_stock
+
 _used: ContextVar[list[str] | None] = ContextVar("used", default=None)
 
 
@@ -45,7 +47,7 @@ class Absent:
 
     def _use(self) -> "Absent":
         caller = sys._getframe(2).f_globals.get("__name__", "")
-        if not caller.startswith(("ray.", "rllib_ckpt.")):
+        if not (is_stock(caller) or is_ours(caller)):
             note_use(f"its {self._ckpt_name}" if self._ckpt_name else "the env")
         return Absent()
 
