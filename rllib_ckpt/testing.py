@@ -145,7 +145,7 @@ def assert_pinned_actions(
 
 
 def _verified(algorithm: Algorithm) -> Report:
-    """A test of the user's own `save_checkpoint` has to call it."""
+    """Checks the Algorithm, through the user's own `save_checkpoint` if it has one."""
     if not saves_itself(algorithm):
         return verify(algorithm)
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
@@ -176,7 +176,7 @@ def _is_repeatable(config: AlgorithmConfig, expected: list[survey.Survey], befor
 
 
 def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:
-    """Now, and after each further iteration."""
+    """Yields its state now, and after each further iteration."""
     for done in range(iterations + 1):
         if done:
             algorithm.train()
@@ -190,7 +190,7 @@ def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:
 
 
 def _without_ids(value: Any, numbers: dict[str, int]) -> Any:
-    """RLlib draws episode ids from the system. They are numbered in the order of appearance."""
+    """Numbers the episode ids, which RLlib draws from the system, in the order of appearance."""
     if isinstance(value, str):
         return _ID.sub(lambda found: f"<id {numbers.setdefault(found[0], len(numbers))}>", value)
     if isinstance(value, dict):

@@ -22,7 +22,7 @@ class _Side(NamedTuple):
 
 
 def diff(a: object, b: object) -> list[Difference]:
-    """The differences between `a` and `b`, each with its path and size. Empty if there is none.
+    """Returns the differences between `a` and `b`, each with its path and size, or an empty list.
 
     Each is a path or URI of a checkpoint, an Algorithm, anything else with `get_state()` or
     `state_dict()`, or nested state. `expected` is the value in `a` and `found` that in `b`.
@@ -34,7 +34,7 @@ def diff(a: object, b: object) -> list[Difference]:
 
 
 def compared(a: str, b: str) -> tuple[bool | None, list[Difference]]:
-    """Of two paths: whether the weights are identical, if both have some, and `diff(a, b)`."""
+    """Returns for two paths whether the weights are identical, if both have some, and the diff."""
     sides = _read(a, with_weights=True), _read(b, with_weights=True)
     weights: list[Any] = [each.weights for each in sides]
     if not all(weights):
@@ -62,7 +62,7 @@ def _read(path: Any, with_weights: bool = False) -> _Side:
 
 
 def _array(weight: Any) -> Any:
-    """One writer keeps as a tensor what another keeps as an array."""
+    """Returns an array if it can, since one writer keeps as a tensor what another does not."""
     try:
         return weight.detach().numpy()
     except (AttributeError, TypeError, RuntimeError):  # no tensor, or one that numpy cannot hold

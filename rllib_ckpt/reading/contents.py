@@ -1,4 +1,4 @@
-"""What is in a checkpoint, as a plain tree that two checkpoints can be compared by."""
+"""Turns a checkpoint into a plain tree that two checkpoints can be compared by."""
 
 import collections
 import re
@@ -38,7 +38,7 @@ _BY_KIND = {
 
 
 def contents(folder: Folder) -> Any:
-    """An RLlib checkpoint's config and state, in the shape of `get_state()`. Else the files."""
+    """Returns an RLlib checkpoint's config and state, shaped as `get_state()`. Else the files."""
     try:
         checkpoint = eras.describe(folder, optimizers=False)
     except CheckpointError:  # an incomplete one can still be compared file by file
@@ -80,7 +80,7 @@ def _rllib(checkpoint: Checkpoint, files: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_segments(buffer: Any, files: dict[str, Any]) -> Any:
-    """Each segment in the place of its name, which differs between equal runs."""
+    """Puts each segment in the place of its name, which differs between equal runs."""
     try:
         lists = [
             {**each, "segments": [{**s, "data": files.get(s["data"])} for s in each["segments"]]}
@@ -92,7 +92,7 @@ def _with_segments(buffer: Any, files: dict[str, Any]) -> Any:
 
 
 def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
-    """A policy's copy of the config is cut down to what is its own."""
+    """Cuts a policy's copy of the config down to what is its own."""
     state = {k: v for k, v in state.items() if k not in ("config", "training_iteration")}
     if isinstance(extras := state.get(KEY), dict):  # these are derived from the rest, or no state
         state[KEY] = {k: v for k, v in extras.items() if k not in ("probes", "settings", "folders")}
@@ -107,7 +107,7 @@ def _without_config(state: dict, checkpoint: Checkpoint) -> dict:
 
 
 def is_packed_array(key: object, value: object) -> bool:
-    """Whether `value` is a filter's statistic or a bound in RLlib's text form."""
+    """Tells whether `value` is a filter's statistic or a bound in RLlib's text form."""
     named = isinstance(key, str) and (key.endswith("_array") or key in ("low", "high"))
     return named and isinstance(value, str) and value.startswith("eJ")
 
@@ -165,14 +165,14 @@ def _parts(obj: Any) -> dict[Any, Any]:
 
 
 def _key(key: Any) -> Any:
-    """An object as a key, such as an optimizer's parameter, equals no other. Its kind does."""
+    """Returns the kind of a key that is an object, such as a parameter, which equals no other."""
     if isinstance(key, Record):
         return repr(key)
     return "tensor" if origin(type(key)) == "torch" else key
 
 
 def _code(record: Record) -> str:
-    """The name, and for embedded code a digest of its instructions and simple constants."""
+    """Returns the name, and for embedded code a digest of its instructions and simple constants."""
     if not record.embedded:
         return record.name
     digest, queue, seen = xxhash.xxh3_64(), [record], set()
@@ -200,7 +200,7 @@ def _is_episodes(node: Any) -> bool:
 
 
 def _without_incidentals(node: Any) -> Any:
-    """One level of a checkpoint's contents."""
+    """Drops from one level of the contents what differs between equal runs."""
     if not isinstance(node, dict):
         return node
     dropped = {*_EVERYWHERE}.union(*(keys for kind, keys in _BY_KIND.items() if kind in node))
@@ -228,7 +228,7 @@ def _values_of_metric(metric: dict[str, Any]) -> Any:
 
 
 def _values_of(node: Any) -> Any:
-    """Of a `schema.Changes`, the attributes without the record of how they were built."""
+    """Reduces a `schema.Changes` to the attributes, without the record of how they were built."""
     if not isinstance(node, dict) or not node.keys() >= {"unlisted", "objects"}:
         return node
     found = {"requires_grad": node["requires_grad"]} if node.get("requires_grad") else {}

@@ -1,4 +1,4 @@
-"""A Learner's or a policy's saved state, rewritten for the networks that the script builds now.
+"""Rewrites a Learner's or a policy's saved state for the networks that the script builds now.
 
 It is as if those networks had saved it, so no loader knows of renames. What still does not fit
 stays as it is: the findings refuse it, and so does the loader's own check.
@@ -53,7 +53,7 @@ def label_of(owner: str) -> str:
 
 
 def starts_of_learner(learner: Learner) -> dict[str, schema.OptimizerStart]:
-    """With the names of the parameters, which are those at the save."""
+    """Returns each optimizer's start, with the names that its parameters have at the save."""
     parameters, live = Parameters(modules.of(learner)), _of_learner(learner)
     return {name: start for name, each in live.items() if (start := parameters.start(each))}
 
@@ -66,7 +66,7 @@ def starts_of_policy(policy: Policy) -> list[schema.OptimizerStart]:
 def learner_state(
     learner: Learner, state: StateDict, renaming: Renaming, more: dict[str, RLModule] | None = None
 ) -> Fitted:
-    """`more` stands for the modules that the restore is going to add."""
+    """Fits a Learner's state. `more` stands for the modules that the restore is going to add."""
     networks, weights = modules.of(learner) | (more or {}), dict(state.get("rl_module", {}))
     matches, findings = {}, []
     for module_id, module in networks.items():
@@ -151,18 +151,18 @@ def moves_of(matches: dict[str, Match]) -> dict[str, Moves]:
 
 
 def built_from(spec: Any, **fields: object) -> RLModule:
-    """A stand-in for a module that the saved run had added."""
+    """Returns a stand-in for a module that the saved run had added."""
     with rngs_preserved():
         return dataclasses.replace(spec, **fields).build()
 
 
 def of_attributes(scope: Scope, state: StateDict) -> list[Finding]:
-    """About the user's attributes in a Learner's or a policy's state."""
+    """Returns the findings about the user's attributes in a Learner's or a policy's state."""
     return changes.review(scope, (state.get(KEY) or {}).get("changes"))
 
 
 def with_runner_moved(saved: schema.Runner, moves: dict[str, Moves]) -> schema.Runner:
-    """A runner's state, whose own weights and layers follow those of the networks that learn."""
+    """Returns a runner's state, whose weights and layers follow the networks that learn."""
 
     def moved(owner: str, weights: StateDict) -> StateDict:
         return moves[owner].weights(weights) if owner in moves else weights
@@ -185,7 +185,7 @@ def with_runner_moved(saved: schema.Runner, moves: dict[str, Moves]) -> schema.R
 
 
 def with_layers_moved(holder: Any, moves: dict[str, Moves]) -> Any:
-    """Extras or a runner's state, with the user's attributes of each layer under its new name."""
+    """Returns extras or a runner's state, with each layer's attributes under its new name."""
 
     def new_path(owner: str, path: str) -> str | None:
         each = moves.get(owner)
@@ -198,7 +198,10 @@ def with_layers_moved(holder: Any, moves: dict[str, Moves]) -> Any:
 
 
 def with_networks_named(holder: Any, new_path: Callable[[str, str], str | None]) -> Any:
-    """`new_path` takes a network's id and a path in it, and gives both, or None to leave it out."""
+    """Renames the entries for the user's attributes of networks and layers.
+
+    `new_path` takes a network's id and a path in it, and gives both, or None to leave it out.
+    """
 
     def rekeyed(entries: dict[str, Any], folder: str) -> dict[str, Any]:
         found = {}
@@ -218,7 +221,7 @@ def with_networks_named(holder: Any, new_path: Callable[[str, str], str | None])
 
 
 def with_kinds(before: StateDict, after: StateDict) -> StateDict:
-    """`after`, a rearranged state, with the record of its arrays under their new paths."""
+    """Returns `after`, a rearranged state, with the record of its arrays under their new paths."""
     if not (extras := after.get(KEY)) or not extras.get("kinds"):
         return after
     return {**after, KEY: {**extras, "kinds": moved_kinds(extras["kinds"], before, after)}}

@@ -1,4 +1,4 @@
-"""The gradients that a Learner's or a policy's next update may build on.
+"""Saves and restores the gradients that a Learner's or a policy's next update may build on.
 
 A gradient is spent if stock's own update is sure to clear it first. Any other counts as pending,
 since only the user's code knows what it does with it.
@@ -38,7 +38,7 @@ def put(owner: Learner | Policy, saved: ByName) -> None:
 
 
 def spent(owner: object) -> list[torch.Tensor]:
-    """The parameters whose gradients are."""
+    """Returns the parameters whose gradients are spent."""
     if is_users(owner) or stack_for(owner).needs_cleared_gradients(owner):
         return []
     return [
@@ -59,7 +59,7 @@ def parameters_of(optimizer: Optimizer) -> ByName:
 
 
 def _unspent(owner: Learner | Policy) -> ByName:
-    """Each parameter once, by its name in a network if it has one."""
+    """Returns each parameter once, by its name in a network if it has one."""
     holders = [*stack_for(owner).networks(owner).items()]
     for name, value in sorted(vars(owner).items()):  # the user's own networks and optimizers
         inner = (item for item in children(value) or () if isinstance(item[1], _HOLDERS))

@@ -1,4 +1,4 @@
-"""Many like objects as a few large arrays, which is how replay buffers are stored.
+"""Stores many like objects, such as a replay buffer's, as a few large arrays.
 
 Pickle visits each of a buffer's million small objects. Here all values that play one role form a
 column, and a column is handled by one call that runs in C. A column is a tuple that starts with
@@ -29,14 +29,14 @@ _LARGEST_COPY = 1 << 25
 
 
 def encode(value: Any, treatment: Treatment) -> Column:
-    """The result shares the memory of large arrays."""
+    """Returns `value` as a column, which shares the memory of large arrays."""
     return encode_apart(value, treatment, ())[0]
 
 
 def encode_apart(
     value: Any, treatment: Treatment, keys: Collection[str]
 ) -> tuple[Column, list[Column]]:
-    """The columns of the attributes and dict keys in `keys` are given apart from the rest."""
+    """Returns the column, and apart from it those of the attributes and dict keys in `keys`."""
     encoder = _Encoder(treatment, keys)
     return encoder.column([value]), encoder.apart
 
@@ -81,7 +81,7 @@ class _Encoder:
         return ("values", list(values))
 
     def _split(self, values: Sequence[Any], keys: list[Any], each: Callable[..., Column]) -> Column:
-        """One column for each distinct key."""
+        """Makes one column for each distinct key."""
         if _all_equal(keys):
             return each(values)
         distinct = {key: code for code, key in enumerate(dict.fromkeys(keys))}
@@ -115,7 +115,7 @@ class _Encoder:
         return ("sequences", kind.__name__, self.column(flat), lengths)
 
     def _dicts(self, values: Sequence[dict[Any, Any]]) -> Column:
-        """Also for subclasses, whose own item access it avoids."""
+        """Takes subclasses too, and avoids their own item access."""
 
         def by_key(part: Sequence[dict[Any, Any]]) -> Column:
             keys = list(part[0])
@@ -151,13 +151,13 @@ class _Encoder:
 
 
 def _repeated_set(equal: Sequence[frozenset[Any]]) -> Column:
-    """A set's own order of texts is another in each process."""
+    """Sorts a set of texts, whose own order is another in each process."""
     is_text = all(type(item) is str for item in equal[0])
     return ("repeat", sorted(equal[0]) if is_text else equal[0], len(equal))
 
 
 def _content(value: Any) -> Hashable:
-    """Equal for two objects of equal attributes, apart from a generator that they sample with."""
+    """Returns a key that is equal for objects of equal attributes, but for a space's generator."""
     if type(value) in PLAIN:
         return value
     if isinstance(value, np.ndarray):
@@ -169,7 +169,7 @@ def _content(value: Any) -> Hashable:
 
 
 def _lengths(values: Sequence[Any]) -> tuple[int, int] | list[int]:
-    """Each length, or the one length and the count."""
+    """Returns each length, or the one length and the count."""
     lengths = list(map(len, values))
     return (lengths[0], len(lengths)) if _all_equal(lengths) else lengths
 
@@ -239,7 +239,7 @@ def _each(function: Callable[..., Any], *arguments: Any) -> None:
 
 @contextlib.contextmanager
 def no_collection() -> Iterator[None]:
-    """The collector would scan the growing heap again and again, and find nothing."""
+    """Pauses the collector, which would scan the growing heap again and again, and find nothing."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""The one comparison: where two nested states differ, and by how much."""
+"""The one comparison, which finds where two nested states differ, and by how much."""
 
 import dataclasses
 import enum
@@ -56,7 +56,7 @@ class Difference:
         return f"{shortened(self.path, 140)}: expected {expected}, found {found}{shortened(tail)}"
 
     def to_dict(self) -> dict[str, Any]:
-        """A form that is strict JSON, which has no NaN or infinity."""
+        """Returns a form that is strict JSON, which has no NaN or infinity."""
         return {
             name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
             for name, value in vars(self).items()
@@ -66,7 +66,7 @@ class Difference:
 def compare(
     a: Any, b: Any, path: Path = (), tolerance: float = 0.0, ignored: tuple[type, ...] = ()
 ) -> list[Difference]:
-    """The differences in type, dtype, shape or bits. Objects compare by their attributes.
+    """Returns the differences in type, dtype, shape or bits. Objects compare by attributes.
 
     With a `tolerance`, floats may differ by that share of their array's largest magnitude.
     Values of the `ignored` types count as equal.
@@ -84,7 +84,7 @@ def compare(
 
 
 def is_same_plain(a: object, b: object) -> bool:
-    """A quick answer for most of a state. If it is False, they may still be the same."""
+    """Answers quickly for most of a state. If it is False, they may still be the same."""
     if a is b:
         return True
     kind = type(a)
@@ -95,7 +95,7 @@ def is_same_plain(a: object, b: object) -> bool:
 
 
 def brief(value: Any) -> Any:
-    """A value as a report shows it."""
+    """Returns a value as a report shows it."""
     if isinstance(value, np.ndarray | torch.Tensor):
         kind = "array" if isinstance(value, np.ndarray) else "tensor"
         return f"{str(value.dtype).removeprefix('torch.')} {kind} {list(value.shape)}"
@@ -190,13 +190,13 @@ class _Comparison:
 
 
 def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    """In pieces, since `==` makes an array as long as its operands."""
+    """Compares in pieces, since `==` makes an array as long as its operands."""
     starts = range(0, len(a), _PIECE)
     return all(a[at : at + _PIECE].tobytes() == b[at : at + _PIECE].tobytes() for at in starts)
 
 
 def _parts(node: Any) -> dict[Any, Any] | None:
-    """What a container or an object is made of, or None for a value."""
+    """Returns what a container or an object is made of, or None for a value."""
     if isinstance(node, _VALUES):
         return None
     if (items := children(node)) is not None:

@@ -40,7 +40,7 @@ _ALL_ON_CPU = _Record(home="cpu", has_cuda=False, away={}, objects={})
 
 @contextlib.contextmanager
 def sharing_memory(share: bool = True) -> Iterator[None]:
-    """Let `pack` and `unpack` alias their input, for a state on its way to or from a file.
+    """Lets `pack` and `unpack` alias their input, for a state on its way to or from a file.
 
     It is a context and not an argument because the calls pass through users' overrides.
     """
@@ -56,7 +56,7 @@ def is_sharing() -> bool:
 
 
 def to_torch(state: Any, device: Device = "cpu") -> Any:
-    """A copy of `state` whose numeric arrays and tensors are tensors on `device`.
+    """Returns a copy of `state` whose numeric arrays and tensors are tensors on `device`.
 
     Dtypes, shapes and container types stay. So does every other leaf: None, strings, bools,
     Python and numpy scalars, and objects.
@@ -73,7 +73,7 @@ def to_torch(state: Any, device: Device = "cpu") -> Any:
 
 
 def pack(state: Any) -> tuple[Any, Kinds]:
-    """`state` with arrays for tensors, and the record that lets `unpack` reverse that."""
+    """Returns `state` with arrays for tensors, and the record that lets `unpack` reverse that."""
     kinds: Kinds = {}
     copied = not is_sharing()
     done: dict[Any, Any] = {}  # tied tensors stay one array, which pickle writes once
@@ -99,7 +99,7 @@ def pack(state: Any) -> tuple[Any, Kinds]:
 def unpack(
     state: Any, kinds: Kinds, device: str | torch.device | Callable[[Path], torch.device] = "cpu"
 ) -> Any:
-    """The state that `pack` was given. An array that `kinds` does not list is a tensor.
+    """Returns the state that `pack` was given. An array that `kinds` does not list is a tensor.
 
     `device` is that of all tensors, or gives the device for each path.
     """
@@ -127,7 +127,7 @@ def unpack(
 
 
 def pack_placed(state: Any, home: torch.device = CPU) -> tuple[Any, Kinds]:
-    """`pack`, with a record of the devices."""
+    """Packs `state`, and adds a record of the devices."""
     record = _Record(home=home.type, has_cuda=torch.cuda.is_available(), away={}, objects={})
     for path, leaf in leaves(state):
         if torch.is_tensor(leaf):
@@ -166,18 +166,18 @@ def unpack_placed(state: Any, kinds: Kinds, home: torch.device = CPU) -> Any:
 
 
 def has_moved(kinds: Kinds, home: torch.device = CPU) -> bool:
-    """Whether the run has gone to or from an accelerator since the state was saved."""
+    """Tells whether the run has gone to or from an accelerator since the state was saved."""
     record: _Record = kinds.get(_KEY, _ALL_ON_CPU)
     return (record["home"], record["has_cuda"]) != (home.type, torch.cuda.is_available())
 
 
 def is_tensor_at_home(kinds: Kinds, path: Path) -> bool:
-    """Whether the array at `path` comes back as a plain tensor on the `home` device."""
+    """Tells whether the array at `path` comes back as a plain tensor on the `home` device."""
     return repr(path) not in kinds and repr(path) not in kinds.get(_KEY, _ALL_ON_CPU)["away"]
 
 
 def placed_like(value: Any, live: Any) -> Any:
-    """`value`, with its tensors where those of the value that it replaces are."""
+    """Returns `value`, with its tensors where those of the value that it replaces are."""
     return _placed(value, [tensor.device for tensor in _tensors_in(live)])
 
 
@@ -193,7 +193,7 @@ def copy_of(state: Any) -> Any:
 
 
 def to_array(tensor: torch.Tensor, copied: bool = False) -> Any:
-    """An array, or a CPU tensor where numpy lacks the dtype or layout (bfloat16, sparse)."""
+    """Returns an array, or a CPU tensor where numpy lacks the dtype or layout, as for bfloat16."""
     tensor = tensor.detach().to("cpu", copy=copied)
     try:
         return tensor.resolve_conj().resolve_neg().numpy()
@@ -208,7 +208,7 @@ def array_copy(value: Any, narrow: bool = False) -> Any:
 
 
 def memory_of(tensor: torch.Tensor) -> Any:
-    """Equal for two tensors that are the same view of the same memory."""
+    """Returns a key that is equal for two tensors that are the same view of the same memory."""
     if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
         return id(tensor)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
@@ -249,7 +249,7 @@ def _is_code(leaf: Any) -> bool:
 
 
 def _placed(obj: Any, devices: list[torch.device]) -> Any:
-    """`devices` has one for each tensor, in the order in which they are reached."""
+    """Moves the tensors in `obj` to `devices`, in the order in which they are reached."""
     if len(set(devices)) == 1:
         return to_device(obj, devices[0])
     tensors = _tensors_in(obj)

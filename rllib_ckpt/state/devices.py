@@ -1,4 +1,4 @@
-"""Move a whole agent to another device."""
+"""Moves a whole agent to another device."""
 
 import contextlib
 import re
@@ -25,7 +25,7 @@ _CPU = torch.device("cpu")
 
 
 def check_device(device: Device) -> torch.device:
-    """`device` as a `torch.device`, or a `UsageError` if this machine does not have it."""
+    """Returns a `torch.device`, or raises `UsageError` if this machine does not have it."""
     try:
         torch.empty(1, device=torch.device(device))
     except Exception as error:  # each backend has its own way to be absent
@@ -39,7 +39,7 @@ def check_device(device: Device) -> torch.device:
 
 
 def to_device(obj: T, device: Device) -> T:
-    """Move everything that `obj` holds to `device`, in place, and return `obj`.
+    """Moves everything that `obj` holds to `device`, in place, and returns `obj`.
 
     That is parameters, buffers, gradients, other tensors, optimizer state and remembered devices,
     through modules, plain objects and containers. Optimizers stay bound to their parameters, and
@@ -73,7 +73,7 @@ def to_device(obj: T, device: Device) -> T:
 
 
 def to_devices(obj: T, targets: list[tuple[torch.Tensor, torch.device]]) -> T:
-    """As `to_device`, with a device for each of the tensors that `obj` holds."""
+    """Moves as `to_device` does, with a device for each of the tensors that `obj` holds."""
     holders = reachable(obj)
     copies: dict[int, torch.Tensor] = {}
     with torch.no_grad():
@@ -89,7 +89,7 @@ def _instances(objects: list[Any], kind: type[T]) -> list[T]:
 
 
 def _host_tensors(obj: Any, device: torch.device) -> Iterator[Any]:
-    """The scalars in `obj` that belong on the CPU, wherever the rest is."""
+    """Yields the scalars in `obj` that belong on the CPU, wherever the rest is."""
     if type(obj).__module__ == "ray.rllib.utils.schedules.scheduler":
         yield from vars(obj).values()  # its `update` assigns CPU data to them
     # The `__dict__` of an optimizer, or its `state_dict()`.
@@ -107,7 +107,7 @@ def _param_groups(state: dict) -> list[dict]:
 
 
 def _modes(device: torch.device) -> dict[str, bool]:
-    """The optimizer modes that keep `step` beside the parameter, and whether `device` has them."""
+    """Tells for each optimizer mode that keeps `step` beside the parameter if `device` has it."""
     return {
         "capturable": device.type in _get_capturable_supported_devices(),
         "fused": device.type in _get_fused_kernels_supported_devices(),
@@ -115,7 +115,7 @@ def _modes(device: torch.device) -> dict[str, bool]:
 
 
 def _copy(tensors: list[torch.Tensor], device: torch.device) -> dict[int, torch.Tensor]:
-    """By id, the data on `device` of each tensor that is elsewhere."""
+    """Returns by id the data on `device` of each tensor that is elsewhere."""
     device = torch.empty(0, device=device).device  # with its index
     copies = {}
     for group in _sharing_memory({id(t): t for t in tensors if t.device != device}):
@@ -139,7 +139,7 @@ def _copy(tensors: list[torch.Tensor], device: torch.device) -> dict[int, torch.
 
 
 def _sharing_memory(tensors: dict[int, torch.Tensor]) -> list[list[torch.Tensor]]:
-    """The tensors in groups that overlap in memory, each ordered by offset."""
+    """Returns the tensors in groups that overlap in memory, each ordered by offset."""
     groups: list[list[torch.Tensor]] = []
     storages = defaultdict(list)
     for t in tensors.values():
@@ -172,7 +172,7 @@ def _end(t: torch.Tensor) -> int:
 
 
 def _view(flat: torch.Tensor, like: torch.Tensor, start: int) -> torch.Tensor:
-    """The view of `flat` that `like` is of its own storage from `start` on."""
+    """Returns the view of `flat` that `like` is of its own storage from `start` on."""
     offset = int(like.storage_offset()) - start
     order = sorted(range(like.dim()), key=like.stride, reverse=True)
     dense = like.permute(order)
@@ -184,7 +184,7 @@ def _view(flat: torch.Tensor, like: torch.Tensor, start: int) -> torch.Tensor:
 
 
 def _adopt(tensors: list[torch.Tensor], copies: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-    """By id, the tensor that takes each one's place, with its gradient."""
+    """Returns by id the tensor that takes each one's place, with its gradient."""
     moved = {}
     grads = {id(t): t.grad for t in tensors if t.is_leaf and t.grad is not None}
     for key, old in {id(t): t for t in tensors if id(t) in copies}.items():
@@ -198,7 +198,7 @@ def _adopt(tensors: list[torch.Tensor], copies: dict[int, torch.Tensor]) -> dict
 
 
 def _with_data(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    """Parameters keep their identity where torch allows, for holders that we cannot reach."""
+    """Keeps a parameter's identity where torch allows, for holders that we cannot reach."""
     is_parameter = isinstance(old, torch.nn.Parameter)
     learned = is_parameter or (old.is_leaf and old.requires_grad)
     if learned and torch._has_compatible_shallow_copy_type(old, data):
@@ -219,7 +219,7 @@ def _with_data(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 def _remembered(name: str, value: Any, device: torch.device) -> Any:
-    """`device` in the form of `value` if that is a remembered device, and else `value`."""
+    """Returns `device` in the form of `value` if that is a remembered device, else `value`."""
     if type(value) is torch.device:
         return device
     if type(value) is str and _DEVICE_TEXT.fullmatch(value) and _DEVICE_NAME.search(name):
@@ -230,7 +230,7 @@ def _remembered(name: str, value: Any, device: torch.device) -> Any:
 
 
 def _fix_after_move(obj: Any, device: torch.device) -> None:
-    """What an object needs besides new values."""
+    """Gives an object what it needs besides new values."""
     kind, fields = type(obj), own_dict(obj)
     if fields is None:
         return
@@ -247,7 +247,7 @@ def _fix_after_move(obj: Any, device: torch.device) -> None:
 
 
 def _set_rlkit_device(kinds: set[type], device: torch.device) -> None:
-    """rlkit and its forks send every input to a device that one of their modules remembers."""
+    """Sets the module variable by which rlkit and its forks send every input to a device."""
     for module in {str(base.__module__) for kind in kinds for base in kind.__mro__}:
         parts = module.split(".")
         for depth in range(1, len(parts) + 1):

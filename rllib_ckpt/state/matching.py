@@ -1,4 +1,4 @@
-"""Which saved weight goes to which weight of a network, and what to say of the others."""
+"""Finds which saved weight goes to which weight of a network, and what to say of the others."""
 
 import dataclasses
 import glob
@@ -45,7 +45,7 @@ class Match:
 
     @property
     def is_whole(self) -> bool:
-        """Whether the network gets all that was saved, and nothing else."""
+        """Tells whether the network gets all that was saved, and nothing else."""
         return not (self.fresh or self.unfilled or self.gone)
 
     @property
@@ -54,11 +54,11 @@ class Match:
 
     @property
     def is_in_order(self) -> bool:
-        """Whether each weight stands where its saved one stood."""
+        """Tells whether each weight stands where its saved one stood."""
         return [self.places.get(name) for name in self.live] == list(self.saved)
 
     def rewritten(self, built: dict[str, Any]) -> dict[str, Any]:
-        """The weights as this network would have saved them. What does not fit is left in."""
+        """Returns the weights as this network would have saved them, and what does not fit."""
         found = {old: self.saved[old] for old in self.lost}
         for key in self.weights:
             if (name := plain_name(key)) in self.fresh:
@@ -68,7 +68,7 @@ class Match:
         return found
 
     def new_name(self, old: str) -> str:
-        """Of a weight or a layer. What is renamed in an online network is so in its target."""
+        """Renames a weight or a layer. What is renamed in an online network is so in its target."""
         owner = self.owner
         earlier = [then for then, now in self.renaming.renamed.items() if now == owner]
         if (new := self.renaming.new_name(old, owner, *earlier)) != old:
@@ -80,7 +80,7 @@ class Match:
         return old
 
     def moved_layers(self) -> dict[str, str | None]:
-        """By saved name, the new one of each layer that has one, or None if it starts fresh."""
+        """Returns by saved name each renamed layer's new one, or None if it starts fresh."""
         layers = {start for old in self.saved for start in _starts(old)}
         now = {start for name in self.live for start in _starts(name)}
         moved = {old: self.new_name(f"{old}.").removesuffix(".") for old in layers}
@@ -139,7 +139,7 @@ class Match:
         return name
 
     def _follow_ties(self) -> None:
-        """One tensor under several names gets one value."""
+        """Gives a tensor that has several names one value."""
         ties: dict[object, list[str]] = {}
         for name, value in self.live.items():
             if is_sized(value):
@@ -154,7 +154,7 @@ class Match:
 
 
 def _remedy(match: Match) -> tuple[dict[str, str], tuple[str, ...]]:
-    """The entries of `renamed` and `start_fresh` with which the weights would fit."""
+    """Returns the entries of `renamed` and `start_fresh` with which the weights would fit."""
     label, renamed = match.label, {}
     for with_targets in (False, True):  # which may follow their online networks unasked
         pairs = _pairs(match, with_targets)
@@ -170,7 +170,7 @@ def _remedy(match: Match) -> tuple[dict[str, str], tuple[str, ...]]:
 
 
 def _pairs(match: Match, with_targets: bool) -> dict[str, str]:
-    """For each saved weight without a place, the new one that stands in its role."""
+    """Returns for each saved weight without a place the new one that stands in its role."""
 
     def layers(names: list[str], weights: dict[str, Any]) -> list[dict[str, Shape]]:
         found: dict[str, dict[str, Shape]] = {}

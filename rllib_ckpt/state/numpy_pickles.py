@@ -1,4 +1,4 @@
-"""Pickles that pass between numpy 1.26 and numpy 2.
+"""Makes pickles pass between numpy 1.26 and numpy 2.
 
 numpy 2 moved the private functions that its pickles name, and changed how it pickles random
 generators. It reads the pickles of 1.26, but 1.26 does not read its pickles.
@@ -21,7 +21,7 @@ _BIT_GENERATORS = (
 
 
 def reduce_array(array: np.ndarray) -> Any:
-    """As numpy's own, but by the public constructor, so that plain `pickle.load` can read it."""
+    """Reduces as numpy does, but by the public constructor, which plain `pickle.load` finds."""
     reduced: Any = array.__reduce_ex__(5)
     if reduced[0].__name__ != "_frombuffer":
         return reduced  # by `_reconstruct`, which both find under either name
@@ -32,7 +32,7 @@ def reduce_array(array: np.ndarray) -> Any:
 
 
 def reduce_generator(obj: Any) -> Any:
-    """By public constructors too, or None for any other object.
+    """Reduces a generator by public constructors too. Returns None for any other object.
 
     It keeps the seed sequence, which `spawn` draws from and numpy 1 would drop.
     """
@@ -46,14 +46,14 @@ def reduce_generator(obj: Any) -> Any:
 
 
 def copy_state(source: Any, target: Any) -> None:
-    """From one bit generator into another, with what `spawn` has counted."""
+    """Copies one bit generator into another, with what `spawn` has counted."""
     if IS_NUMPY_1 and source.seed_seq is not None:  # whose state lacks the seed sequence
         type(target).__init__(target, source.seed_seq)
     target.__setstate__(source.__getstate__())
 
 
 def find_class(find: Callable[[str, str], Any], module: str, name: str) -> Any:
-    """What an unpickler's `find` gives, or under numpy 1 a counterpart of numpy 2's function."""
+    """Returns what `find` gives, or under numpy 1 a counterpart of numpy 2's function."""
     if not (IS_NUMPY_1 and module.startswith("numpy.")):
         return find(module, name)
     if name == "_frombuffer":
@@ -86,7 +86,7 @@ def _new_bit_generator(kind: Any = "MT19937") -> np.random.BitGenerator:
 
 @functools.cache
 def _taking_pairs(kind: type[np.random.BitGenerator]) -> type[np.random.BitGenerator]:
-    """A subclass that takes what numpy 2 pickles: the state together with the seed sequence."""
+    """Returns a subclass that takes what numpy 2 pickles: the state and the seed sequence."""
 
     def set_pair(self: Any, pair: Any) -> None:
         if isinstance(pair, tuple):

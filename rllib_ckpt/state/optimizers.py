@@ -200,7 +200,7 @@ def _text(owner: str, name: str, home: str) -> str:
 
 
 def _saved_names(saved: Saved, now: Names, match: Match | None) -> Names | None:
-    """Stock RLlib and formats 1 to 5 record none, so there the weights must not have moved."""
+    """Returns the recorded names. Stock and formats 1 to 5 have none, so no weight may move."""
     if saved.start and "parameters" in saved.start:
         return saved.start["parameters"]
     if match is None or not match.is_in_order or _sizes(saved.state) != list(map(len, now)):
@@ -219,7 +219,7 @@ def _sizes(state: dict[str, Any]) -> list[int]:
 
 
 def _can_move(saved: Saved, then: Names, live: Live) -> bool:
-    """Whether its state has torch's layout, and no group that only the saved run had added."""
+    """Tells whether its state has torch's layout, and no group that only the saved run added."""
     has_grown = saved.start is not None and len(saved.start["groups"]) < len(then)
     if has_grown and len(then) != len(live.optimizer.param_groups):
         return False
@@ -259,7 +259,7 @@ def _moved(saved: Saved, live: Saved, found: Places) -> Saved:
 
 
 def start_of(optimizer: torch.optim.Optimizer) -> OptimizerStart:
-    """A new optimizer's class and plain hyperparameters, which are the user's settings."""
+    """Returns a new optimizer's class and plain hyperparameters, which are the user's settings."""
 
     def plain(value: Any) -> Any:
         if torch.is_tensor(value) and value.numel() == 1:
@@ -278,7 +278,7 @@ def restore_optimizer(
     then: OptimizerStart | None,
     now: OptimizerStart | None,
 ) -> None:
-    """Load `saved`, but for the settings in which this optimizer's start differs from its start."""
+    """Loads `saved`, but for the settings that differ between the starts `then` and `now`."""
     if then and now and then["class"] != now["class"]:
         logger.warning(
             "Optimizer %s was %s and is now %s: its state is not restored.",
@@ -299,7 +299,7 @@ def rebase(
     then: OptimizerStart,
     now: OptimizerStart,
 ) -> None:
-    """Restored schedulers go on from a changed lr. One such as `CyclicLR` may have its own base."""
+    """Lets restored schedulers go on from a changed lr. A `CyclicLR` may have its own base."""
     starts = zip(optimizer.param_groups, then["groups"], now["groups"], strict=False)
     for position, (group, old, new) in enumerate(starts):
         for scheduler in (each for each in schedulers if hasattr(each, "base_lrs")):
@@ -314,7 +314,7 @@ def set_hyperparameter(group: dict[str, Any], key: str, value: Any) -> None:
 
 
 def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name: str) -> None:
-    """`load_state_dict`, without its damage. `saved` becomes the optimizer's own.
+    """Calls `load_state_dict` without its damage. `saved` becomes the optimizer's own.
 
     torch casts state to the parameter's dtype, garbles strings and rebuilds containers. So it is
     given the simple leaves only, and all are written back afterwards, through `state_dict()`,
@@ -349,7 +349,7 @@ def load_optimizer(optimizer: torch.optim.Optimizer, saved: dict[str, Any], name
 
 
 def retype(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """Give a state from stock RLlib, in place, the types that it lost.
+    """Gives a state from stock RLlib, in place, the types that it lost.
 
     Stock stores 0-d tensors as numbers and narrows dtypes. One step of a copy of the optimizer
     shows what they were.
@@ -366,7 +366,10 @@ def retype(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 
 
 def fields_to_copy(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Its own pickling drops attributes, and a scheduler binds `step` to the original."""
+    """Returns its attributes, of which its own pickle drops some.
+
+    `step` is left out, since a scheduler binds that to the original.
+    """
     return {name: value for name, value in vars(optimizer).items() if name != "step"}
 
 
@@ -385,7 +388,7 @@ def _after_one_step(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
 
 
 def _blocks(node: Any) -> Iterator[dict[str, Any]]:
-    """Each torch-style state dict in `node`. Wrappers such as Lookahead nest theirs."""
+    """Yields each torch-style state dict in `node`. Wrappers such as Lookahead nest theirs."""
     has_state = isinstance(node, dict) and isinstance(node.get("state"), dict)
     if is_block := has_state and "param_groups" in node:
         yield node
@@ -395,7 +398,7 @@ def _blocks(node: Any) -> Iterator[dict[str, Any]]:
 
 
 def _entries(block: dict[str, Any]) -> list[tuple[Any, dict[Any, Any]]]:
-    """The state of each parameter. torch leaves the other keys of `state` alone."""
+    """Returns the state of each parameter. torch leaves the other keys of `state` alone."""
     indices = {index for group in block["param_groups"] for index in group["params"]}
     return [(i, e) for i, e in block["state"].items() if i in indices and isinstance(e, dict)]
 

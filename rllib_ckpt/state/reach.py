@@ -1,4 +1,4 @@
-"""Find every object that an agent holds, and replace values wherever they are held.
+"""Finds every object that an agent holds, and replaces values wherever they are held.
 
 This walks live objects, with their cycles and their identity; a saved state is a tree instead.
 It reads and writes attributes directly, so that no property or `__setattr__` of theirs runs.
@@ -27,7 +27,7 @@ Named = tuple[str, Any]
 
 
 def reachable(root: Any, is_end: Callable[[Any], bool] | None = None) -> list[Named]:
-    """Each object that can be reached from `root`, once, short of those that `is_end` picks."""
+    """Returns each object that `root` leads to, once, short of those that `is_end` picks."""
     found: dict[int, Named] = {}
     pending: list[Named] = [("", root)]
     while pending:
@@ -41,7 +41,7 @@ def reachable(root: Any, is_end: Callable[[Any], bool] | None = None) -> list[Na
 
 
 def replace(root: Any, holders: list[Named], change: Callable[[str, Any], Any]) -> Any:
-    """Put `change(name, value)` in the place of each value in `holders`, and return the root."""
+    """Puts `change(name, value)` in the place of each value in `holders`. Returns the root."""
     rebuilt: dict[int, Any] = {}
 
     def new(name: str, value: Any) -> Any:
@@ -122,7 +122,7 @@ def _same(these: Any, those: Any) -> bool:
 
 
 def _scripted_tensors(module: torch.nn.Module) -> list[Named]:
-    """TorchScript keeps these in C++, out of sight of `__dict__`."""
+    """Returns the tensors that TorchScript keeps in C++, out of sight of `__dict__`."""
     return [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
 
 

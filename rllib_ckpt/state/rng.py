@@ -1,4 +1,4 @@
-"""The random generators of this process."""
+"""Reads, sets and preserves the random generators of this process."""
 
 import contextlib
 import random
@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 
 def get_rngs() -> Rngs:
-    """Every global generator's state, as plain data. In a fork, CUDA counts as not started."""
+    """Returns each global generator's state as plain data. In a fork, CUDA is not started."""
     cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     name, keys, *rest = np.random.get_state()
     return {
@@ -38,7 +38,7 @@ def set_rngs(state: Rngs) -> None:
 
 @contextlib.contextmanager
 def rngs_preserved(seed: int | None = None) -> Iterator[None]:
-    """Whatever the block draws, from `seed` if given, the run's own sequence goes on after it."""
+    """Lets the block draw, from `seed` if given. The run's own sequence goes on after it."""
     before = get_rngs()
     if seed is not None:
         random.seed(seed)
@@ -53,7 +53,7 @@ def rngs_preserved(seed: int | None = None) -> Iterator[None]:
 
 
 def sampled_twice(call: Callable[[], T]) -> tuple[T, T]:
-    """Two results of `call`, from two seeds if it draws from the global generators.
+    """Returns two results of `call`, from two seeds if it draws from the global generators.
 
     Only then are those seeded and put back, which would repeat what another thread has drawn. No
     generator tells who drew from it. It was `call` if they move each time that it runs, and stand
@@ -78,7 +78,7 @@ def sampled_twice(call: Callable[[], T]) -> tuple[T, T]:
 
 
 def continue_from(generator: torch.Generator, state: torch.Tensor) -> None:
-    """Each kind of device has its own algorithm, so another's state can only give it a seed."""
+    """Sets the state. One from another kind of device, and so algorithm, only gives a seed."""
     if state.shape == generator.get_state().shape:
         generator.set_state(state)
     else:

@@ -15,7 +15,7 @@ _COMPILED = "_orig_mod"
 
 
 class Leftovers(NamedTuple):
-    """What a load of some weights did not match."""
+    """Names what a load of some weights did not match."""
 
     untouched: tuple[str, ...]
     unused: tuple[str, ...]
@@ -28,14 +28,14 @@ class Leftovers(NamedTuple):
 
 
 def plain_name(name: str) -> str:
-    """Without the level that `torch.compile` adds around a network or a layer."""
+    """Returns `name` without the level that `torch.compile` adds around a network or a layer."""
     if not isinstance(name, str) or _COMPILED not in name:
         return name
     return ".".join(part for part in name.split(".") if part != _COMPILED)
 
 
 def named_like(live: Iterable[str], weights: dict[str, Any]) -> dict[str, Any]:
-    """`weights` under the `live` names, whichever of the two networks was compiled."""
+    """Returns `weights` under the `live` names, whichever of the two networks was compiled."""
     keys = {plain_name(key): key for key in live}
     named = {keys.get(plain_name(key), key): value for key, value in weights.items()}
     return weights if named.keys() == weights.keys() else named
@@ -51,7 +51,7 @@ def misfit(saved: Any, live: Any) -> str:
 def check_weights(
     expected: dict[str, Any], found: dict[str, Any], owner: str, advice: str = ADVICE
 ) -> None:
-    """Raise, naming the keys, unless `found` has the keys and shapes of `expected`."""
+    """Raises, naming the keys, unless `found` has the keys and shapes of `expected`."""
     found = named_like(expected, found)
     problems = [f"{key} is missing" for key in expected if key not in found]
     problems += [f"{key} is not in the model" for key in found if key not in expected]
@@ -67,7 +67,7 @@ def check_weights(
 def check_some_weights(
     expected: dict[str, Any], found: dict[str, Any], owner: str, may_rename: bool = False
 ) -> Leftovers:
-    """For a part of a network's weights. Raise if a shape is wrong, or if no key matches.
+    """Checks a part of a network's weights. Raises if a shape is wrong, or if no key matches.
 
     Also if a weight has no place while one of its shape gets no value, unless the loader
     `may_rename`: that is a layer under another name, which would stay as it is.
@@ -94,7 +94,7 @@ def check_some_weights(
 
 
 def check_some_ids(expected: Collection[str], found: Collection[str], kind: str) -> Leftovers:
-    """For the weights of some modules or policies. Raise if one looks like another, misnamed."""
+    """Checks the ids of some modules or policies. Raises if one looks like another, misnamed."""
     untouched = [each for each in expected if each not in found]
     unused = tuple(each for each in found if each not in expected)
     if unused and untouched:
@@ -121,7 +121,7 @@ def some_names(keys: Sequence[Any]) -> str:
 
 
 def load_weights(module: torch.nn.Module, weights: dict[str, Any]) -> None:
-    """Whichever of the module's are given. `check_weights` is the strict part."""
+    """Loads whichever of the module's weights are given. `check_weights` is the strict part."""
     live = module.state_dict()
     with sharing_memory():  # loading copies
         tensors = unpack(named_like(live, weights), {})
@@ -132,7 +132,7 @@ def load_weights(module: torch.nn.Module, weights: dict[str, Any]) -> None:
 
 
 def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:
-    """The entries that RLlib's own conversions change: all but float32 with a shape."""
+    """Returns the entries that RLlib's own conversions change: all but float32 with a shape."""
     return {
         key: value
         for key, value in weights.items()
@@ -141,14 +141,17 @@ def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:
 
 
 def note_placeholders(network: object) -> None:
-    """At the build. A parameter that does not train may start as NaN, as two of DreamerV3's do."""
+    """Notes at the build which fixed parameters start as NaN, as two of DreamerV3's do."""
     if isinstance(network, torch.nn.Module):
         fixed = [(name, p) for name, p in network.named_parameters() if not p.requires_grad]
         vars(network)["_ckpt_placeholders"] = [name for name, p in fixed if is_non_finite(p, False)]
 
 
 def judged_weights(network: object) -> dict[str, torch.nn.Parameter]:
-    """Those in which NaN is damage. After an unseen build, any fixed one may be a placeholder."""
+    """Returns the weights in which NaN is damage.
+
+    After a build that we did not see, any fixed one may be a placeholder.
+    """
     if not isinstance(network, torch.nn.Module):
         return {}
     placeholders = vars(network).get("_ckpt_placeholders")
@@ -165,7 +168,7 @@ def non_finite(network: object) -> list[str]:
 
 
 def is_non_finite(weight: torch.Tensor, trains: bool) -> bool:
-    """Whether it holds NaN, or trains and holds Inf. A mask may do so on purpose."""
+    """Tells whether it holds NaN, or trains and holds Inf. A mask may do so on purpose."""
     # A sum needs no memory, and is finite for nearly every healthy tensor.
     if torch.nn.parameter.is_lazy(weight) or (data := weight.detach()).sum().isfinite():
         return False
@@ -187,7 +190,7 @@ class LaterSearch:
         self._live |= {f"{name}/{key}": each for key, each in judged_weights(network).items()}
 
     def let_go(self, sink: _Sink) -> None:
-        """Before training goes on. A weight that is small or on a GPU is searched at once."""
+        """Takes the copies before training goes on. A small or GPU weight is searched at once."""
         for name, weight in self._live.items():
             copy = _copy_in(sink, weight)
             if copy is not None:

@@ -1,4 +1,4 @@
-"""Connectors' state on both stacks."""
+"""Saves and restores the state of connectors."""
 
 import copy
 from typing import Any, Literal
@@ -35,7 +35,7 @@ def flat(pipeline: ConnectorV2 | ConnectorPipeline | None) -> list[ConnectorV2]:
 
 
 def capture(pipeline: ConnectorV2 | None) -> list[schema.Connector]:
-    """By position. Stock goes by class name, so two connectors of one class share one state."""
+    """Returns the states by position. Stock goes by class name, so two of a class share one."""
     return [
         {"class": type(connector).__name__, "state": state, "kept": attributes.take(connector)}
         for connector in flat(pipeline)
@@ -46,7 +46,7 @@ def capture(pipeline: ConnectorV2 | None) -> list[schema.Connector]:
 def match(
     pipeline: ConnectorV2 | None, saved: list[schema.Connector], where: str
 ) -> list[tuple[ConnectorV2, schema.Connector]]:
-    """Each saved state with the connector that it goes to."""
+    """Returns each saved state with the connector that it goes to."""
     waiting, pairs, new_name = list(saved), [], renaming.current().new_name
     for connector in flat(pipeline):
         name = type(connector).__name__
@@ -71,7 +71,7 @@ def restore(
 
 
 def prepare_by_name(pipeline: ConnectorV2, saved: StateDict, where: str, strict: bool) -> Commit:
-    """From RLlib's own slot, which is all that a stock checkpoint has."""
+    """Prepares a restore from RLlib's own slot, which is all that a stock checkpoint has."""
     saved = {name: state for name, state in saved.items() if state}
     if unknown := saved.keys() - {type(each).__name__ for each in pipeline.connectors}:
         raise _mismatch(where, min(unknown), saved=True)
@@ -81,7 +81,7 @@ def prepare_by_name(pipeline: ConnectorV2, saved: StateDict, where: str, strict:
 
 
 def rebuilt(policy: Policy, state: StateDict) -> dict[str, ConnectorPipeline]:
-    """Old stack: new pipelines from `state`, by the policy's attribute, if their filters fit."""
+    """Returns a policy's pipelines anew from `state`, by attribute, if their filters fit."""
     found = {}
     for kind, saved in state.get("connector_configs", {}).items():
         found[f"{kind}_connectors"] = new = restore_connectors_for_policy(policy, _loadable(saved))
@@ -92,8 +92,11 @@ def rebuilt(policy: Policy, state: StateDict) -> dict[str, ConnectorPipeline]:
 
 
 def restore_in_place(policy: Policy, state: StateDict) -> None:
-    """Old stack. Stock takes the new pipelines, which loses the episodes under way and leaves the
-    worker syncing a filter that nothing uses any more."""
+    """Restores into a policy's live pipelines.
+
+    Stock takes the new ones, which loses the episodes under way and leaves the worker syncing a
+    filter that nothing uses any more.
+    """
     for name, new in rebuilt(policy, state).items():
         if (live := getattr(policy, name)) is None:
             setattr(policy, name, new)
@@ -108,7 +111,10 @@ def restore_in_place(policy: Policy, state: StateDict) -> None:
 
 
 def _loadable(saved: tuple[str, Any]) -> tuple[str, Any]:
-    """RLlib unpickles the last outputs of the episodes under way by itself, and with lambdas."""
+    """Drops the last outputs of the episodes under way, if they hold another Python's lambdas.
+
+    RLlib unpickles those by itself.
+    """
     name, state = saved
     if name == "AgentConnectorPipeline":
         return name, [_loadable(each) for each in state]

@@ -63,12 +63,12 @@ def rows(obj: object) -> list[Learned]:
 
 
 def in_metrics(obj: object) -> list[str]:
-    """The attributes that this Ray lacks. They are saved all the same, for a later Ray."""
+    """Returns the attributes that this Ray lacks. They are saved all the same, for a later Ray."""
     return [row.name for row in _rows_of(type(obj)) if row.in_metrics]
 
 
 def take(obj: object) -> Attributes:
-    """The table's attributes of `obj`, and those that its own class declares."""
+    """Returns the table's attributes of `obj`, and those that its own class declares."""
     taken = attributes.take(obj, [*(row.name for row in rows(obj)), *attributes.declared(obj)])
     return {**taken, **{name: versions.target_updates(obj) for name in in_metrics(obj)}}
 
@@ -78,7 +78,7 @@ def settings_read(obj: object) -> set[str]:
 
 
 def outdated(obj: object, then: Settings, now: Settings) -> list[str]:
-    """The attributes that stem from a setting which has changed."""
+    """Returns the attributes that stem from a setting which has changed."""
     changed = {key for key, value in now.items() if not is_same(then.get(key, value), value)}
     return [row.name for row in rows(obj) if changed.intersection(row.settings)]
 

@@ -1,4 +1,4 @@
-"""An RLModule's state, without stock's narrowing of dtypes and lenient loading."""
+"""Gets and sets an RLModule's state, without stock's narrowing of dtypes and lenient loading."""
 
 import copy
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ from rllib_ckpt.storage.names import DEFAULT_ID
 def get_all(
     multi: RLModule, wanted: list[str] | None, unwanted: list[str] | None, inference_only: bool
 ) -> StateDict:
-    """`MultiRLModule.get_state`, for the chosen modules."""
+    """Does what `MultiRLModule.get_state` does, for the chosen modules."""
     if not compat.is_stock(multi.get_state):
         return _users_state(multi, wanted, not_components=unwanted, inference_only=inference_only)
     return {
@@ -49,7 +49,7 @@ def require_all(module_ids: Iterable[str], weights: StateDict) -> None:
 
 
 def check_all(multi: RLModule, weights: StateDict) -> None:
-    """For a whole state: each module that is given must be given whole."""
+    """Checks a whole state, in which each module that is given must be given whole."""
     known = by_id(multi)
     for module_id, state in weights.items():
         if module_id in known and _is_torch(known[module_id]):
@@ -61,7 +61,7 @@ def check_all(multi: RLModule, weights: StateDict) -> None:
 
 
 def check_some(multi: RLModule, weights: StateDict) -> dict[str, Leftovers]:
-    """For weights alone, of which any part may be given. Returns what will not match, by owner."""
+    """Checks weights, of which any part may be given. Returns what will not match, by owner."""
     known, found = by_id(multi), {}
     unknown = [module_id for module_id in weights if module_id not in known]
     if unknown and compat.is_stock(multi.get_state):
@@ -102,7 +102,7 @@ def get(module: RLModule, inference_only: bool) -> StateDict:
 
 
 def _users_state(module: RLModule, *args: object, **kwargs: object) -> StateDict:
-    """Stock's `get_state` gives the user's own the live weights, which it may edit in place."""
+    """Calls the user's `get_state`, and undoes its edits to the live weights that stock gives."""
     is_sync = kwargs.get("inference_only")  # which does to the run what it does on stock
     networks = [each for each in by_id(module).values() if _is_torch(each) and not is_sync]
     before = [copy_of(dict(each.state_dict())) for each in networks]
@@ -140,14 +140,14 @@ def _set(module: RLModule, state: StateDict) -> None:
 
 
 def training_only(module: RLModule) -> tuple[str, ...]:
-    """The prefixes of the weights that runners are not sent."""
+    """Returns the prefixes of the weights that runners are not sent."""
     if not isinstance(module, InferenceOnlyAPI) or module.inference_only:
         return ()
     return tuple(f"{name}." for name in module.get_non_inference_attributes())
 
 
 def online_prefixes(network: object) -> dict[str, str]:
-    """By the start of a target network's names, that of the network which it follows."""
+    """Returns, by the start of a target network's names, that of the network it follows."""
     if not isinstance(network, TargetNetworkAPI):
         return {}
     try:
@@ -159,7 +159,7 @@ def online_prefixes(network: object) -> dict[str, str]:
 
 
 def unsent(module: RLModule) -> StateDict:
-    """The weights of a runner's module that no sync fills, such as a recurrent critic's.
+    """Returns the weights of a runner's module that no sync fills, as a recurrent critic's.
 
     They stay as they were drawn, yet the critic's states reach the train batch.
     """
@@ -169,7 +169,7 @@ def unsent(module: RLModule) -> StateDict:
 
 
 def digests(module: RLModule) -> dict[str, bytes]:
-    """Of each weight that a sync sends."""
+    """Returns the digest of each weight that a sync sends."""
     weights, unsent = module.state_dict() if _is_torch(module) else {}, training_only(module)
     return {
         plain_name(key): digest_of(value)
@@ -179,13 +179,13 @@ def digests(module: RLModule) -> dict[str, bytes]:
 
 
 def differs(module: RLModule, theirs: dict[str, bytes]) -> bool:
-    """Whether it has a weight that another module has too, with other digests."""
+    """Tells whether it has a weight that another module has too, with other digests."""
     mine = digests(module) if theirs else {}
     return any(theirs[key] != mine[key] for key in mine.keys() & theirs.keys())
 
 
 def warm_up(holder: EnvRunner | Learner | None) -> None:
-    """DreamerV3 draws random numbers in its first `is_stateful()`, which is then cached."""
+    """Calls `is_stateful()`, in whose first, cached call DreamerV3 draws random numbers."""
     with rngs_preserved():
         for each in of(holder).values():
             each.is_stateful()
@@ -196,7 +196,7 @@ def of(holder: EnvRunner | Learner | None) -> dict[str, RLModule]:
 
 
 def by_id(module: RLModule | None) -> dict[str, RLModule]:
-    """The members of a MultiRLModule, or the one module."""
+    """Returns the members of a MultiRLModule, or the one module."""
     if module is None:
         return {}
     found = dict(module.items()) if hasattr(module, "_rl_modules") else {DEFAULT_ID: module}

@@ -1,4 +1,4 @@
-"""A few inputs of each network and the outputs they gave, replayed after every restore.
+"""Records a few inputs of each network and their outputs, and replays them after every restore.
 
 Checksums prove that the weights came back. Only this proves that they mean the same: that no
 activation, layer order or line of model code has changed.
@@ -61,7 +61,7 @@ def replay_all(networks: Mapping[str, Network], probes: dict[str, Probe]) -> lis
 
 
 def record(network: object, batch: StateDict | None, digest: bool = False) -> Probe | None:
-    """For an RLModule or a ModelV2, from rows of its last train batch.
+    """Returns the probe of an RLModule or a ModelV2, from rows of its last train batch.
 
     A network that has not trained gets seeded samples of its observation space. `digest` is for
     a state in memory, whose weights the user may edit on purpose.
@@ -86,7 +86,7 @@ def record(network: object, batch: StateDict | None, digest: bool = False) -> Pr
 
 
 def replay(network: Network, probe: Probe, name: str, partly: bool = False) -> list[Difference]:
-    """`partly` is for a network without its critic, which gives only some of the outputs."""
+    """Returns where the outputs differ. `partly` is for a network without its critic."""
     if "digest" in probe and probe["digest"] != _digest(network):
         return []
     try:
@@ -113,7 +113,7 @@ def replay(network: Network, probe: Probe, name: str, partly: bool = False) -> l
 def _may_be_drawn(
     network: Network, inputs: dict[str, Any], expected: dict[str, Any], tolerance: float
 ) -> bool:
-    """Whether each output comes with some seed.
+    """Tells whether each output comes with some seed.
 
     A sampled action can come twice by chance, and so be recorded. Another device draws otherwise.
     """
@@ -156,7 +156,7 @@ class ProbeError(CheckpointError):
 
 
 def outputs(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """The float outputs of every head that runs on `inputs`, and whether 16 bits were used.
+    """Returns the float outputs of each head that runs, and whether 16 bits were used.
 
     Sampled ones are left out, since no other device or release draws the same numbers.
     """
@@ -165,7 +165,7 @@ def outputs(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], b
 
 
 def _run(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
-    """On a copy, since a forward pass may change modes, caches, counters and statistics."""
+    """Runs a copy, since a forward pass may change modes, caches, counters and statistics."""
     found, tensors = {}, to_torch(inputs, _device(network))
     network.eval()
     with torch.no_grad(), _Precision() as precision:

@@ -116,7 +116,7 @@ class Refill:
     def _take(
         self, paths: dict[Path, _Slot], places: dict[Path, _Place], length: int
     ) -> np.ndarray | None:
-        """The live memory for one array, which has several paths if its tensor was tied."""
+        """Returns the live memory for one array, which has several paths if its tensor was tied."""
         if not paths or not paths.keys() <= places.keys():
             return None
         homes = {(places[path].tensor.data_ptr(), places[path].optimizer) for path in paths}
@@ -129,7 +129,7 @@ class Refill:
 
 
 def large_files(source: reader.Source) -> list[str]:
-    """Those that are worth mapping, the largest first."""
+    """Returns the files that are worth mapping, the largest first."""
     sizes = {name: e["size"] for name, e in (source.entries or {}).items() if "arrays" in e}
     return sorted((n for n in sizes if sizes[n] >= SMALLEST_FILE), key=lambda n: -sizes[n])
 
@@ -221,7 +221,7 @@ def _is_torchs_own(obj: object, methods: tuple[str, ...], hooks: tuple[str, ...]
 
 
 def _is_block(value: object) -> bool:
-    """Whether it is all of a block of CPU memory, and so overlaps no other in part."""
+    """Tells whether it is all of a block of CPU memory, and so overlaps no other in part."""
     if type(value) is not torch.Tensor or value.device.type != "cpu":
         return False
     is_dense = value.layout == torch.strided and value.is_contiguous()
@@ -229,7 +229,7 @@ def _is_block(value: object) -> bool:
 
 
 def _fitting(places: dict[Path, _Place], saved: dict[str, Any]) -> dict[Path, _Place]:
-    """An optimizer's leaf comes back as the kind that our extras record, which may be another."""
+    """Drops the places of optimizer leaves that our extras record as another kind or device."""
     extras = saved.get(KEY)
     kinds = extras.get("kinds") if isinstance(extras, dict) else None
     return {
@@ -240,7 +240,7 @@ def _fitting(places: dict[Path, _Place], saved: dict[str, Any]) -> dict[Path, _P
 
 
 def _memory_for(saved: _Slot, live: torch.Tensor) -> np.ndarray | None:
-    """The bytes of `live`, if those of `saved` would make it equal to that."""
+    """Returns the bytes of `live`, if those of `saved` would make it equal to that."""
     try:
         array = live.numpy()
     except (TypeError, RuntimeError):  # a dtype that numpy lacks, or a lazy conjugate
@@ -251,7 +251,7 @@ def _memory_for(saved: _Slot, live: torch.Tensor) -> np.ndarray | None:
 
 
 def _outline(pickled: bytes) -> dict[Any, Any]:
-    """The state's containers, plain values and slots. Empty if that cannot be told."""
+    """Returns the state's containers, plain values and slots. Empty if that cannot be told."""
     try:
         found = _Outliner(io.BytesIO(pickled), buffers=itertools.count()).load()
     except Exception:  # the real load says what is wrong with it, if anything is

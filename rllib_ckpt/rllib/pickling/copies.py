@@ -1,4 +1,4 @@
-"""Copies of live objects, made without asking them for their state or running their set-up code.
+"""Copies live objects, without asking them for their state or running their set-up code.
 
 The check's are on the CPU, so it needs no GPU memory and compares two results of the same kernels.
 The probe's, from `to_run`, stay on the network's devices.
@@ -54,7 +54,7 @@ Reduced = tuple[Any, ...] | str | types.NotImplementedType
 
 @dataclasses.dataclass(frozen=True)
 class Frozen:
-    """From which `thaw` makes any number of copies.
+    """An object at one moment, from which `thaw` makes any number of copies.
 
     Classes and importable functions are not copied. `data` refers to them by their place in `code`,
     and to the values of tensors by their place in `tensors`.
@@ -67,7 +67,7 @@ class Frozen:
     is_all_cpu: bool  # whether the original had no tensor or device of another kind
 
     def fields(self, code: object) -> tuple[Any, ...]:
-        """For another process, with `code` in the form in which it travels."""
+        """Returns the fields for another process, with `code` in the form in which it travels."""
         return self.data, code, list(map(_as_array, self.tensors)), self.arrays, self.is_all_cpu
 
     def __reduce__(self) -> Reduced:
@@ -85,7 +85,7 @@ def freeze(
     view: object = None,
     spent: Collection[torch.Tensor] = (),
 ) -> Frozen:
-    """The copies hold stand-ins for what is in `without`, and zeros for the tensors in `blank`.
+    """Freezes `obj`, with stand-ins for what is in `without` and zeros for what is in `blank`.
 
     The tensors in `spent` come without their gradients.
     More bytes than a check has room for are a MemoryError. With `borrow`, tensors and arrays stay
@@ -103,7 +103,7 @@ def freeze(
 
 
 def thaw(frozen: Frozen, to_read: bool = False) -> Any:
-    """A copy that is only `to_read` shares the memory of its tensors and arrays with `frozen`."""
+    """Returns a copy. One that is only `to_read` shares its tensors and arrays with `frozen`."""
     arrays = [each if to_read else each.copy() for each in frozen.arrays]
     unpickler = _Thawer(io.BytesIO(frozen.data), buffers=arrays)
     unpickler.frozen, unpickler.to_read = frozen, to_read
@@ -112,7 +112,7 @@ def thaw(frozen: Frozen, to_read: bool = False) -> Any:
 
 @pickler.steadily
 def to_run(network: torch.nn.Module) -> Any:
-    """A copy for a forward pass, on the network's own devices and with its large weights."""
+    """Returns a copy for a forward pass, on the same devices and with the same large weights."""
     copier = _NetworkCopier(file := io.BytesIO())
     for layer in network.modules():
         if isinstance(layer, torch.nn.Embedding | torch.nn.EmbeddingBag) and layer.max_norm:
@@ -122,7 +122,7 @@ def to_run(network: torch.nn.Module) -> Any:
 
 
 def shallow(obj: Any, **changes: object) -> Any:
-    """Another object with the same attributes but for `changes`. No destructor ends it."""
+    """Returns an object with the same attributes but for `changes`. No destructor ends it."""
     return made_of(type(obj), {**vars(obj), **changes})
 
 
@@ -132,7 +132,7 @@ def made_of(cls: type, fields: dict[str, Any]) -> Any:
 
 
 def require_room(size: int) -> None:
-    """The kernel would end a process that takes too much, with no error to catch."""
+    """Raises MemoryError before the kernel would end the process, with no error to catch."""
     needed = size * _COPIES_IN_A_CHECK
     if size > _ALWAYS_FITS and needed > (free := compat.free_memory()):
         raise MemoryError(f"its copies need at least {needed >> 20} MB, and {free >> 20} are free")
@@ -287,7 +287,7 @@ def _is_plain_tensor(obj: Any) -> bool:
 
 
 def _torch_or_rllib(obj: Any) -> Reduced:
-    """The objects whose own pickling fails, or gives something else."""
+    """Reduces the objects whose own pickling fails, or gives something else."""
     if isinstance(obj, torch.device):
         return torch.device, ("cpu",)
     if isinstance(obj, torch.Generator) and obj.device.type != "cpu":
@@ -311,7 +311,7 @@ def _torch_or_rllib(obj: Any) -> Reduced:
 
 
 def _any_object(obj: Any) -> Reduced:
-    """By its attributes, if loading or dropping a pickled copy would run the user's code.
+    """Reduces by attributes, if loading or dropping a pickled copy would run the user's code.
 
     Such code reopens a file, removes a folder, or is an env's constructor.
     """
@@ -371,7 +371,7 @@ def _set_fields(obj: object, fields: dict[str, Any]) -> None:
 
 
 def _as_array(values: Values, copied: bool = False) -> np.ndarray:
-    """Of bytes, where numpy lacks the dtype."""
+    """Returns an array of the values, or of their bytes where numpy lacks the dtype."""
     data = to_array(values, copied) if isinstance(values, torch.Tensor) else values
     return bytes_of(data) if torch.is_tensor(data) else data
 
@@ -399,7 +399,7 @@ def _tensor_at(
 def _laid_out(
     shape: tuple[int, ...], stride: tuple[int, ...], dtype: torch.dtype, data: np.ndarray | None
 ) -> torch.Tensor:
-    """In memory of torch's own, laid out as it was: both decide which kernel runs."""
+    """Returns a tensor in torch's own memory, laid out as it was: both decide the kernel."""
     reach = 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     if reach == torch.Size(shape).numel():
         tensor = torch.empty_strided(shape, stride, dtype=dtype)
@@ -419,7 +419,7 @@ def _tensor(
 
 
 def _scripted(saved: bytes, tensors: dict[str, torch.Tensor]) -> torch.jit.ScriptModule:
-    """With the very tensors that the copy of the optimizer holds."""
+    """Loads a module, with the very tensors that the copy of the optimizer holds."""
     module = torch.jit.load(io.BytesIO(saved), map_location="cpu")
     for name, tensor in tensors.items():
         *path, last = name.split(".")
