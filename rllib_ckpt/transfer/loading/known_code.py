@@ -28,42 +28,70 @@ from rllib_ckpt.serving.classes import vetted_example
 from rllib_ckpt.state import bytecode
 
 LINKED = "rllib_ckpt.rllib.pickling.relinking.linked"
-# Modules whose classes a file may name. It may make their instances, but call no constructor.
-_MODULES = re.compile(
-    r"""(?!.*(test|external|client|server|tcp|unity|rendering|__main__))
-    (ray\.rllib\.(agents|algorithms|callbacks|connectors|core|env|evaluation|execution|models
-        |offline|policy|utils)
-    |rllib_ckpt\.(rllib\.(algorithm|classes|learner|migrated|old_input|optimizing|ordering|policy
-        |sac_catalogs|worker)|verification\.callback|cli\.configuring)
-    |gymnasium\.(core|envs|spaces|vector|wrappers)|ale_py\.env
-    |torch\.(nn\.modules\.(activation|linear)|optim)
-    )(\.\w+)*""",
-    re.VERBOSE,
+MAKE_CONNECTORS = "rllib_ckpt.transfer.loading.config.make_connectors"
+
+
+def _any_of(table: dict[str, str]) -> re.Pattern[str]:
+    """Makes one pattern of the names below each prefix. A name may itself be a pattern."""
+    rows = (f"{re.escape(prefix)}\\.({'|'.join(names.split())})" for prefix, names in table.items())
+    return re.compile("|".join(rows))
+
+
+# A file may name the classes of these modules and of those below them. It may make their
+# instances, but call no constructor.
+_MODULES = {
+    "ray.rllib": """agents algorithms callbacks connectors core env evaluation execution models
+        offline policy utils""",
+    "rllib_ckpt.rllib": """algorithm classes learner migrated old_input optimizing ordering policy
+        sac_catalogs worker""",
+    "rllib_ckpt.verification": "callback",
+    "rllib_ckpt.cli": "configuring",
+    "gymnasium": "core envs spaces vector wrappers",
+    "ale_py": "env",
+    "torch": "optim",
+    "torch.nn.modules": "activation linear",
+}
+_KNOWN_MODULE = re.compile(rf"({_any_of(_MODULES).pattern})(\.\w+)*")
+# But not if one of these is in the module's name.
+_NEVER = ("test", "external", "client", "server", "tcp", "unity", "rendering", "__main__")
+_CLASS_NAME = re.compile(r"_?[A-Z]\w*")
+
+_OF_RANDOM = r"Generator RandomState MT19937 PCG64\w* Philox SFC64 \w*SeedSequence __\w+_ctor"
+# These only make data, and so may be called.
+_DATA = _any_of(
+    {
+        "builtins": """bool int float complex str bytes bytearray list tuple dict set frozenset
+            slice range min max sum""",
+        "_codecs": "encode",
+        "_operator": "add",
+        "collections": "OrderedDict defaultdict deque Counter",
+        "datetime": "date datetime timedelta",
+        "functools": "partial",
+        "pathlib": r"\w*Path",
+        "random": "Random",
+        "types": "SimpleNamespace",
+        "packaging.version": "Version",
+        "numpy": r"dtype ndarray bool bool_ int\d+ uint\d+ float\d+",
+        "numpy._core.multiarray": "_reconstruct scalar",
+        "numpy._core.numeric": "_frombuffer",
+        "numpy.random": " ".join(rf"(\w+\.)?{name}" for name in _OF_RANDOM.split()),
+        "torch": r"device Size Tensor \w+Storage bool int\d+ uint\d+ float\d+ bfloat\d+",
+        "torch.storage": r"\w+Storage",
+        "torch._utils": r"_rebuild_tensor _rebuild_tensor_v\d _rebuild_parameter",
+        "mujoco._structs": "MjModel MjData",
+        "ale_py._ale_py": "ALEState",
+        "gym.spaces": r"\w+\.[A-Z]\w+",
+    }
 )
-# Those that only make data, and so may be called.
-_DATA = re.compile(
-    r"""builtins\.(bool|int|float|complex|str|bytes|bytearray|list|tuple|dict|set|frozenset|slice
-        |range|min|max|sum)
-    |_codecs\.encode|_operator\.add|collections\.(OrderedDict|defaultdict|deque|Counter)
-    |functools\.partial|types\.SimpleNamespace|random\.Random|packaging\.version\.Version
-    |datetime\.(date|datetime|timedelta)|pathlib\.\w*Path
-    |numpy\.(dtype|ndarray|bool_?|(u?int|float)\d+|_core\.multiarray\.(_reconstruct|scalar)
-        |_core\.numeric\._frombuffer)
-    |numpy\.random(\.\w+)?\.(Generator|RandomState|MT19937|PCG64\w*|Philox|SFC64|\w*SeedSequence
-        |__\w+_ctor)
-    |torch\.(device|Size|Tensor|\w+Storage|storage\.\w+Storage|b?float\d+|u?int\d+|bool
-        |_utils\._rebuild_(tensor(_v\d)?|parameter))
-    |mujoco\._structs\.Mj(Model|Data)|ale_py\._ale_py\.ALEState
-    |gym\.spaces\.\w+\.[A-Z]\w+""",
-    re.VERBOSE,
-)
-_FUNCTIONS = re.compile(
-    r"""ray\.rllib\.algorithms\.algorithm_config\.AlgorithmConfig\.DEFAULT_\w+_FN
-    |ray\.rllib\.evaluation\.env_runner_v2\.EnvRunnerV2\._new_batch_builder
-    |ray\.rllib\.env\.multi_agent_episode\.MultiAgentEpisode\._\w+
-    |rllib_ckpt\.(rllib\.migrated\.map_\w+|transfer\.loading\.config\.make_connectors)
-    |torch\.nn\.init\.[a-z_]+_""",
-    re.VERBOSE,
+# These functions may be named.
+_FUNCTIONS = _any_of(
+    {
+        "ray.rllib.algorithms.algorithm_config.AlgorithmConfig": r"DEFAULT_\w+_FN",
+        "ray.rllib.evaluation.env_runner_v2.EnvRunnerV2": "_new_batch_builder",
+        "ray.rllib.env.multi_agent_episode.MultiAgentEpisode": r"_\w+",
+        "rllib_ckpt.rllib.migrated": r"map_\w+",
+        "torch.nn.init": "[a-z_]+_",
+    }
 )
 # RLlib pickles the lambdas in these by value.
 _WITH_LAMBDAS = (
@@ -71,15 +99,19 @@ _WITH_LAMBDAS = (
     StateBufferConnector.__init__,
     ViewRequirementAgentConnector.__init__,
 )
-_FUNCTION_HELPERS = ("_make_function", "_make_cell", "_make_empty_cell", "_function_setstate")
 
 
 def is_known(module: str, name: str) -> bool:
-    """By the name alone, so also for a class that today's RLlib no longer has."""
+    """Judges by the name alone, so also a class that today's RLlib no longer has."""
+    module = moved.today(module)
     full = allowed.canonical(f"{module}.{name}")
-    if _DATA.fullmatch(full) or _FUNCTIONS.fullmatch(full) or vetted_example(full):
+    if _DATA.fullmatch(full) or _FUNCTIONS.fullmatch(full) or full == MAKE_CONNECTORS:
         return True
-    return bool(_MODULES.fullmatch(module) and re.fullmatch(r"_?[A-Z]\w*", name))
+    return bool(vetted_example(full) or (_is_known_module(module) and _CLASS_NAME.fullmatch(name)))
+
+
+def _is_known_module(module: str) -> bool:
+    return bool(_KNOWN_MODULE.fullmatch(module)) and not any(word in module for word in _NEVER)
 
 
 class KnownCodeUnpickler(TrustedUnpickler):
@@ -104,7 +136,7 @@ class KnownCodeUnpickler(TrustedUnpickler):
         found = vetted_example(full) or super().find_class(module, name)
         # A module also has the names that it imports.
         home = getattr(found, "__module__", "")
-        is_stranger = _MODULES.fullmatch(module) and not _MODULES.fullmatch(home)
+        is_stranger = _is_known_module(module) and not _is_known_module(home)
         return self._refused(Record(full)) if is_stranger and type(found) is not Record else found
 
     def get_extension(self, code: int) -> None:
@@ -142,7 +174,7 @@ class KnownCodeUnpickler(TrustedUnpickler):
         return super().build(target, state)
 
     def _embedded(self, helper: Record, job: str, args: tuple) -> Any:
-        """Of what came by value, only RLlib's own lambdas and run-time classes are rebuilt."""
+        """Rebuilds only RLlib's own lambdas and run-time classes, of all that came by value."""
         first = args[0] if args else None
         if job == "_create_code" and bytecode.is_this_pythons(args):
             if bytecode.fingerprint(code := types.CodeType(*args)) in _lambdas():
@@ -151,11 +183,7 @@ class KnownCodeUnpickler(TrustedUnpickler):
             return self._refused(cls)
         elif job == "_class_setstate" and isinstance(first, type):
             return self._refused(first)
-        elif (
-            job.endswith("_cell")
-            or (job == "_make_function" and isinstance(first, types.CodeType))
-            or (job == "_function_setstate" and any(first is each for each in self._functions))
-        ) and job in _FUNCTION_HELPERS:
+        elif self._makes_known_function(job, first):
             made = getattr(importlib.import_module("ray.cloudpickle.cloudpickle"), job)(*args)
             self._functions += [made] if job == "_make_function" else []
             return made
@@ -168,6 +196,13 @@ class KnownCodeUnpickler(TrustedUnpickler):
         is_inert = job in ("_make_function", "_function_setstate") and isinstance(first, Record)
         is_inert |= job == "_builtin_type" and first in ("CodeType", "MethodType")
         return made if is_inert else self._refused(made)
+
+    def _makes_known_function(self, job: str, first: object) -> bool:
+        if job == "_make_function":
+            return isinstance(first, types.CodeType)  # all other code is a record
+        if job == "_function_setstate":
+            return any(first is each for each in self._functions)
+        return job in ("_make_cell", "_make_empty_cell")
 
     def _refused(self, found: Any) -> Any:
         self.findings.refused.add(name_of(found))
@@ -187,12 +222,12 @@ class Vetting(Findings):
 
     @property
     def is_plain(self) -> bool:
-        """Whether plain pickle would run no more than was run here."""
+        """Tells whether plain pickle would run no more than was run here."""
         return not self.refused and set(self.formats) <= {"pickle", "torch legacy", "json"}
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    """Of overrides."""
+    """Yields the values in the caller's overrides, also those inside of RLlib's specs."""
     if isinstance(value, PolicySpec | RLModuleSpec | MultiRLModuleSpec):
         value = vars(value)
     if not isinstance(value, dict | list | tuple):
@@ -203,7 +238,7 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def _is_importable(code: Any) -> bool:
-    """So that plain pickle finds the same."""
+    """Tells whether plain pickle would find this very code by its name."""
     return getattr(sys.modules.get(code.__module__), code.__qualname__, None) is code
 
 
@@ -222,7 +257,10 @@ def _makes_data(function: Any, args: tuple) -> bool:
 
 
 def _installed(name: str, bases: tuple, attributes: dict) -> type | None:
-    """Ray subclasses each class of an actor under the same name, and we combine classes."""
+    """Returns the installed class for one that was made at run time, or None.
+
+    Ray subclasses each class of an actor under the same name, and we combine classes.
+    """
     if not all(isinstance(base, type) for base in bases) or not bases:
         return None
     module = attributes.get("__module__")

@@ -26,13 +26,20 @@ from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.state.origins import origin
 from rllib_ckpt.storage.names import CONSTRUCTOR, KEY, is_buffer_file, is_state_file
 from rllib_ckpt.transfer.loading.job import STATE_SETTINGS, Job
-from rllib_ckpt.transfer.loading.known_code import LINKED, Vetting, is_known, leaves
+from rllib_ckpt.transfer.loading.known_code import (
+    LINKED,
+    MAKE_CONNECTORS,
+    Vetting,
+    is_known,
+    leaves,
+)
 
 # The keys under which RLlib takes text for a class, a function or a file that holds a config.
-_IMPORTED = re.compile(
-    r"env|type|callbacks\w*|(\w*_)?(class|cls|fn|function)(_path)?|_args|sample_collector"
-    r"|custom_(model|action_dist|preprocessor)|observation_filter"
+_IMPORTED = (
+    *("env", "type", "_args", "sample_collector", "observation_filter"),
+    *("custom_model", "custom_action_dist", "custom_preprocessor"),
 )
+_IMPORTED_BY_FORM = re.compile(r"callbacks\w*|(\w*_)?(class|cls|fn|function)(_path)?")
 _NO_PLAIN_WORD = re.compile(r"""[.:{"\[]|GymV\d+Environment""")
 _CLASS_PATH = re.compile(r"[\w.-]+\.\w+")
 _DATA_FILE = re.compile(r".*\.(json|parquet|zip|csv|tfrecords?)")
@@ -52,7 +59,10 @@ ENVIRONMENT_VARIABLES = ("extra_python_environs_for_driver", "extra_python_envir
 
 
 def require_known_code(job: Job, with_buffers: bool) -> None:
-    """For a checkpoint that was read with `Vetting`. What an override replaces is made inert."""
+    """Refuses a checkpoint that names other code, and makes inert what an override replaces.
+
+    The checkpoint must have been read with `Vetting`.
+    """
     checkpoint, folder = job.checkpoint, job.checkpoint.folder
     search = _Search(job)
     configs = [checkpoint.config, *(module.config for module in checkpoint.modules.values())]
@@ -82,7 +92,7 @@ def require_known_code(job: Job, with_buffers: bool) -> None:
 
 
 def require_known_code_in(job: Job, value: object, place: str, has_settings: bool) -> None:
-    """For a part of a checkpoint that was read code-free, before it is handed on."""
+    """Refuses a part of a checkpoint that was read code-free, if it names other code."""
     if not job.trusted:
         (search := _Search(job)).run(value, place, False, has_settings)
         if search.found:
@@ -90,20 +100,19 @@ def require_known_code_in(job: Job, value: object, place: str, has_settings: boo
 
 
 def variables_set_by(job: Job, configs: list[dict[str, Any]]) -> dict[str, str]:
-    """Those that need trust, since one such as PYTHONPATH chooses the code that a worker runs."""
+    """Returns the environment variables that need trust, as PYTHONPATH chooses what code runs."""
     found = {}
     evaluations = [fields_of(config.get("evaluation_config")) for config in configs]
     for key in () if job.trusted else ENVIRONMENT_VARIABLES:
+        given = fields_of(job.overrides.get(key)).keys()
         for config in configs + evaluations:
-            for name in (
-                fields_of(config.get(key)).keys() - fields_of(job.overrides.get(key)).keys()
-            ):
+            for name in fields_of(config.get(key)).keys() - given:
                 found[f"the environment variable {name}"] = key
     return found
 
 
 def refusal(job: Job, found: dict[str, str]) -> UsageError:
-    """`found` has the place of each piece of code."""
+    """Returns the error that lists `found`, which has the place of each piece of code."""
     lines = [f"{shortened(name)} (in {shortened(place)})" for name, place in found.items()]
     more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
     return UsageError(
@@ -122,6 +131,8 @@ def _is_plain(job: Job, name: str) -> bool:
 
 
 class _Search:
+    """A walk over saved values, which notes in `found` each piece of code and its place."""
+
     def __init__(self, job: Job, found: dict[str, str] | None = None) -> None:
         self.job, self.found = job, {} if found is None else found
         self.has_replaced = False
@@ -130,12 +141,12 @@ class _Search:
         self._place, self._replaces = "", False
 
     def run(self, value: object, place: str, replaces: bool, has_settings: bool = True) -> None:
-        """With `replaces`, a saved setting that has an override is of no use, and may be code."""
+        """Searches a value. With `replaces`, a saved setting that has an override may be code."""
         self._place, self._replaces = place, replaces
         self._visit(value, "", has_settings, is_replaced=False)
 
     def pickled(self, file: Any, place: str, is_text_data: bool = False) -> None:
-        """One that plain pickle is going to read."""
+        """Searches a file that plain pickle is going to read."""
         self._place = place
         findings = Vetting.of(self.job.overrides)
         try:
@@ -209,7 +220,10 @@ class _Search:
         return setting in self.job.overrides
 
     def _enters(self, record: Record, key: object) -> bool:
-        """A record never runs. That of a class that RLlib has lost is told of where it matters."""
+        """Notes the code that a record stands for, and tells whether to search inside it.
+
+        A record never runs. That of a class that RLlib has lost is told of where it matters.
+        """
         if record.embedded:
             names = list(users_code(record))
         elif record.name in _LIVE or record.name.startswith("ray.cloudpickle"):
@@ -240,7 +254,7 @@ class _Search:
             yield from self._in_pickle(value, key, has_settings)
 
     def _in_pickle(self, data: Any, key: object, has_settings: bool = False) -> Iterator[str]:
-        """Any bytes may be one, whatever they start with."""
+        """Yields the code that the bytes name as a pickle, which any may be, however they start."""
         inner = _Search(self.job)
         try:
             inner._visit(_Probe(io.BytesIO(data)).load(), key, has_settings, False)
@@ -270,7 +284,7 @@ class _Probe(pickle._Unpickler):
 
 
 def users_code(record: Record, but: Iterable[object] = ()) -> Iterator[str]:
-    """The names of what is not RLlib's or ours, in a class or function that came by value."""
+    """Yields the names of what is not RLlib's or ours, in code that came by value."""
     queue: list[Any] = [record]
     seen = set(map(id, but))
     for each in queue:
@@ -301,24 +315,24 @@ def _is_imported(text: str, key: object) -> bool:
         return bool(_CLASS_PATH.fullmatch(text)) and not is_data
     if key == "input_read_method":
         return text not in _READERS
-    if not _IMPORTED.fullmatch(str(key)):
+    if str(key) not in _IMPORTED and not _IMPORTED_BY_FORM.fullmatch(str(key)):
         return False
     text = text.removeprefix("ale_py:") if key == "env" else text
     return bool(_NO_PLAIN_WORD.search(text)) and (key == "env" or not is_known(*_split(text)))
 
 
 def _called_by(partial: functools.partial) -> list[str]:
-    """What it would call with arguments of the file's choice, other than a connector's class."""
+    """Returns what it would call with arguments of the file's choice, but for connectors."""
     name, called = name_of(partial.func), [partial.func]
     if name in _LIVE or name.startswith("rllib_ckpt.rllib.migrated.map_"):
         return []
-    if name.endswith("resuming.config.make_connectors"):
+    if name == MAKE_CONNECTORS:
         called = [recipe[0] for recipe in partial.args[0]]
     return [name_of(c) for c in called if not (isinstance(c, type) and issubclass(c, ConnectorV2))]
 
 
 def _holders(value: Any) -> list[Any]:
-    """The containers of all that `value` holds."""
+    """Returns the containers of all that `value` holds."""
     if isinstance(value, Record):
         return [value.fields, value.args or (), value.items or ()]
     if isinstance(value, types.FunctionType):
