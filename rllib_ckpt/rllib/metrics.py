@@ -15,7 +15,7 @@ _KIND = "stats_cls_identifier"  # which only the later form has
 
 
 def readable(state: StateDict) -> StateDict:
-    """Of metrics in the other form, the counters stay and the rest start afresh.
+    """Returns the state in this Ray's form. Of the other form, only the counters stay.
 
     RLlib's own conversion to the later form fails on some, such as DQN's, and it has none back.
     """
@@ -31,14 +31,14 @@ def readable(state: StateDict) -> StateDict:
 
 
 def counter(total: float) -> StateDict:
-    """In the earlier form, which every release reads."""
+    """Returns the state of a counter in the earlier form, which every release reads."""
     # Ray 2.49 also requires `window`, `ema_coeff` and `_hist`, the last three reduced values.
     form = {"reduce": "sum", "clear_on_reduce": False, "window": None, "ema_coeff": None}
     return {**form, "values": [total], "_hist": [[total]] * 3}
 
 
 def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
-    """After a restore, have the Algorithm take the present totals for those that it saw last."""
+    """Makes a restored Algorithm take the present totals for those that it saw last."""
     if not (COUNTS_ARE_METRICS and compat.is_new_stack(algorithm.config)):
         return
     sums = [*remote.on_learners(algorithm.learner_group, _report), *map(_report, buffers)]

@@ -1,20 +1,26 @@
-"""Looking into RLlib's objects, where it has no call for that."""
+"""Looking into the objects, frames, registry and node of Ray, where it has no call for that."""
 
 import abc
 import contextlib
 import io
 import logging
+import selectors
+import socket
 import sys
+import threading
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import ray
 import torch
 from ray._private.utils import estimate_available_memory
+from ray._private.worker import global_worker
+from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.train._internal.session import _TrainingResult as TrainingResult  # noqa: F401
 from ray.tune import Trainable
+from ray.tune.registry import ENV_CREATOR, _global_registry
 from ray.util.metrics import Metric
 
 from rllib_ckpt import systems
@@ -29,6 +35,7 @@ Mixin: Any = object
 # Python changes an object's class only to one with the same root, and an Algorithm's is ABC.
 AbstractMixin: Any = abc.ABC
 
+_SUFFIX = "_rllib_ckpt"  # of our classes' names in Tune's registry
 _HANDLES = (
     *(io.IOBase, logging.Logger, logging.Handler, torch.Stream, torch.Event, weakref.finalize),
     *(ray.actor.ActorHandle, ray.ObjectRef, ray.data.DataIterator, ray.data.Dataset),
@@ -44,7 +51,7 @@ _HANDLE_MODULES = frozenset(
 
 
 def is_a(obj: object, name: str) -> bool:
-    """`isinstance` by RLlib's class name, which spares importing every algorithm."""
+    """Does `isinstance` by RLlib's class name, which spares importing every algorithm."""
     return any(cls.__name__ == name and is_stock(cls) for cls in type(obj).__mro__)
 
 
@@ -72,8 +79,11 @@ def hidden_from_overrides(obj: object, *names: str) -> contextlib.AbstractContex
 
 @contextlib.contextmanager
 def all_policies_loaded(worker: object) -> Iterator[None]:
-    """With more policies than `policy_map_capacity`, a look at each would evict those in use,
-    and with them the episodes under way."""
+    """Keeps all of a worker's policies in memory for the block.
+
+    With more than `policy_map_capacity`, a look at each would evict those in use, and with them
+    the episodes under way.
+    """
     policies = getattr(worker, "policy_map", None)
     if policies is None or len(policies) <= policies.capacity:
         yield
@@ -92,18 +102,18 @@ def all_policies_loaded(worker: object) -> Iterator[None]:
 
 
 def free_memory() -> int:
-    """In bytes, within every limit on this process. Ray reads only the outermost cgroup's."""
+    """Returns the bytes left within every limit. Ray reads only the outermost cgroup's."""
     return min([int(estimate_available_memory()), *systems.room_in_cgroups()])
 
 
 def is_inside(algorithm: Algorithm, method: str) -> bool:
-    """Whether this thread is within a call of that method of the Algorithm's."""
+    """Tells whether this thread is within a call of that method of the Algorithm's."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return any(f.f_code.co_name == method and f.f_locals.get("self") is algorithm for f in frames)
 
 
 def calling_from_checkpoint() -> dict[str, Any] | None:
-    """The arguments of a running stock `Algorithm.from_checkpoint`.
+    """Returns the arguments of a running stock `Algorithm.from_checkpoint`.
 
     On the old stack it reads the files itself and hands the new Algorithm only their content.
     Its frame is the one place to learn the folder, which holds the manifest and the buffer.
@@ -112,7 +122,7 @@ def calling_from_checkpoint() -> dict[str, Any] | None:
 
 
 def restoring_from() -> object:
-    """What a running stock `Trainable.restore` was given. It hands on only a local copy."""
+    """Returns what a running stock `Trainable.restore` was given. It hands on only a local copy."""
     return (_locals_of("restore", Trainable) or {}).get("checkpoint_result")
 
 
@@ -122,3 +132,50 @@ def _locals_of(method: str, cls: type) -> dict[str, Any] | None:
         if frame.f_code.co_name == method and frame.f_globals is module:
             return dict(frame.f_locals)
     return None
+
+
+def wait_for_death(until: threading.Event) -> None:
+    """Waits for the end of the raylet, the process through which a driver reaches all of Ray.
+
+    Behind Ray Client there is no raylet on this machine, and only `until` ends the wait.
+    """
+    address = getattr(global_worker.node, "raylet_socket_name", None)
+    if address is None or not address.startswith("/") or not hasattr(socket, "AF_UNIX"):
+        until.wait()
+        return
+    with socket.socket(socket.AF_UNIX) as connection, selectors.DefaultSelector() as selector:
+        try:
+            connection.connect(address)
+        except (ConnectionRefusedError, FileNotFoundError):
+            return
+        # It sends nothing to a client that asks for nothing, so only its end makes this readable.
+        selector.register(connection, selectors.EVENT_READ)
+        while not until.is_set() and not selector.select(0.1):
+            continue
+
+
+def registered_env(name: str) -> Callable[[Any], Any] | None:
+    """Returns what `tune.register_env` was given. Asking starts no cluster."""
+    is_known = _global_registry.contains(ENV_CREATOR, name)
+    return _global_registry.get(ENV_CREATOR, name) if is_known else None
+
+
+class TuneName:
+    """Gives one of our classes a `_name`, which Tune prefers to `__name__`.
+
+    Our `PPO` would otherwise replace stock's for everyone who asks the registry for "PPO".
+    """
+
+    def __get__(self, instance: object, owner: type) -> str:
+        if instance is not None or owner.__name__ not in ALGORITHMS:
+            raise AttributeError("_name")
+        return _Suffixed(owner.__name__ + _SUFFIX)
+
+
+class _Suffixed(str):
+    def __ne__(self, other: object) -> bool:
+        """`Tuner.restore` asks this, and experiments of release 0.1 hold the bare name."""
+        return other not in (str(self), self.removesuffix(_SUFFIX))
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)

@@ -118,7 +118,7 @@ if RAY >= (2, 57):
 
 
 def require(table: dict[str, str] = FOR_TRAINING) -> None:
-    """A class that this process has not imported is not in use, and is passed over."""
+    """Raises if a name is missing. A class that was never imported is not in use, and is skipped."""
     for path, names in table.items():
         home, _, title = path.rpartition(".")
         if (module := sys.modules.get(f"ray.{home}")) is None:
@@ -143,5 +143,8 @@ def require_attribute(obj: object, name: str) -> None:
 
 @functools.cache
 def _names_in(module: str) -> set[str]:
-    """As Ray wrote it, whatever was patched since. No class tells its instances' attributes."""
+    """Returns the names in the module as Ray wrote it, whatever was patched since.
+
+    No class tells the attributes of its instances.
+    """
     return bytecode.names_in(cast(Any, sys.modules[module].__loader__).get_code(module))

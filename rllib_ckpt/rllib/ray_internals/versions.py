@@ -29,7 +29,7 @@ CRITIC_ADVICE = (
 
 
 def vectorize_mode(mode: str) -> str:
-    """Earlier releases take it only in capitals, and later ones only in lower case."""
+    """Spells the mode for this Ray: earlier releases take only capitals, later ones lower case."""
     return mode.upper() if str(AlgorithmConfig().gym_env_vectorize_mode).isupper() else mode.lower()
 
 
@@ -39,31 +39,31 @@ def steps_sampled(runner: EnvRunner) -> int:
 
 
 def target_updates(learner: Learner) -> dict[str, int]:
-    """The step of each module's last target update, where `COUNTS_ARE_METRICS`."""
+    """Returns the step of each module's last target update, where `COUNTS_ARE_METRICS`."""
     module_ids = learner.module.keys()
     return {each: learner.metrics.peek((each, _TARGET_UPDATE), default=0) for each in module_ids}
 
 
 def set_target_updates(learner: Learner, steps: dict[str, int]) -> None:
-    """Metrics that a later Ray saved do not bring these back."""
+    """Sets those steps, which the metrics that a later Ray saved do not bring back."""
     for module_id, now in target_updates(learner).items():
         if steps.get(module_id, now) != now:
             learner.metrics.log_value((module_id, _TARGET_UPDATE), steps[module_id], window=1)
 
 
 def critics_differ(built: StateDict, saved: StateDict) -> bool:
-    """Whether one of the weights is that of SAC before Ray 2.55, and the other from then on."""
+    """Tells whether one set of weights is of SAC before Ray 2.55, and the other from then on."""
     joint, split = "qf_encoder.net.mlp.0.weight", "qf_encoder.fusion_layers.0.weight"
     return (joint in built and split in saved) or (split in built and joint in saved)
 
 
 def is_later_class(module: str) -> bool:
-    """Whether it is one of those that a config lists from Ray 2.53 on, and this Ray lacks."""
+    """Tells whether the module has classes that a config lists from Ray 2.53 on, and is missing."""
     return RAY < (2, 53) and module.startswith("ray.rllib.utils.metrics.stats.")
 
 
 def without_metric_classes(config: StateDict) -> StateDict:
-    """A config's state that earlier releases can unpickle. A later one supplies its default."""
+    """Returns a config's state that earlier releases can unpickle. Later ones have a default."""
     classes = config.get(METRIC_CLASSES)
     if classes is not None and classes != getattr(metrics_logger, "DEFAULT_STATS_CLS_LOOKUP", None):
         return config
@@ -71,7 +71,7 @@ def without_metric_classes(config: StateDict) -> StateDict:
 
 
 def shut_down(learner: Learner) -> None:
-    """Before Ray 2.56 nothing ends the learner thread, and it polls for ever."""
+    """Ends the learner thread. Before Ray 2.56 nothing else does, and it polls for ever."""
     thread = getattr(learner, "_learner_thread", None)
     if hasattr(learner, "shutdown"):
         learner.shutdown()
