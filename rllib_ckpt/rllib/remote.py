@@ -1,19 +1,24 @@
-"""Running a function on every runner or Learner, hearing of every failure, and never for ever.
+"""Running a function on every runner or Learner, with a timeout, and hearing of every failure.
 
 RLlib's own `foreach` calls drop errors, and end a runner in which a function raises.
 """
 
 import contextlib
 import functools
+import re
+import sys
+import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import ray
-from ray.exceptions import RayError
+import torch
+from ray.exceptions import ObjectStoreFullError, OutOfDiskError, OutOfMemoryError, RayError
 
 from rllib_ckpt.errors import CheckpointError, Unavailable, logger
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -21,7 +26,6 @@ from rllib_ckpt.rllib.ray_types import (
     EnvRunnerGroup,
     LearnerGroup,
 )
-from rllib_ckpt.rllib.shortages import shortage_in
 from rllib_ckpt.state import renaming
 
 Result = TypeVar("Result")
@@ -33,6 +37,10 @@ _Outcome = tuple[type[CheckpointError] | None, Any]
 
 # A run may give its samples next to no time, and rely on the runners that are quickest.
 _LEAST_PATIENCE = 5.0
+_MEMORY = (MemoryError, torch.OutOfMemoryError, OutOfMemoryError, ObjectStoreFullError)
+# torch raises a plain RuntimeError for these.
+_TORCH_MEMORY = re.compile(r"can't allocate memory|not enough memory|out of memory")
+_TORCH_DISK = re.compile(r"PytorchStreamWriter failed|unexpected pos \d+")
 
 
 def runner_groups(algorithm: Algorithm) -> dict[str, EnvRunnerGroup]:
@@ -43,7 +51,7 @@ def runner_groups(algorithm: Algorithm) -> dict[str, EnvRunnerGroup]:
 def on_runners(
     group: EnvRunnerGroup | None, job: Job[Result], only: Collection[int] | None = None
 ) -> dict[int, Result]:
-    """The results by worker index. A runner that is down or does not answer is left out."""
+    """Returns the results by worker index. A runner that is down or does not answer is left out."""
     if group is None:
         return {}
     indices = [i for i in (0, *answering(group, only)) if only is None or i in only]
@@ -51,7 +59,7 @@ def on_runners(
 
 
 def set_up(group: EnvRunnerGroup, jobs: Mapping[int, Job[Result]]) -> dict[int, Result]:
-    """For a step of a restore, by worker index. A runner that misses it goes out of service."""
+    """Runs a step of a restore, by worker index. A runner that misses it goes out of service."""
     retire_silent(group, jobs)
     present = {i: jobs[i] for i in (0, *group.healthy_worker_ids()) if i in jobs}
     return _run(group, present, group._remote_config.env_runner_restore_timeout_s)
@@ -71,7 +79,10 @@ def send(
 
 
 def retire_silent(group: EnvRunnerGroup, only: Collection[int] | None = None) -> None:
-    """Or RLlib would wait for them in `add_module`, and later sample with their stale weights."""
+    """Takes the runners that do not answer out of service.
+
+    RLlib would otherwise wait for them in `add_module`, and later sample with their stale weights.
+    """
     for index in set(group.healthy_worker_ids()) - set(answering(group, only)):
         if only is None or index in only:
             group._worker_manager.set_actor_state(index, healthy=False)
@@ -80,7 +91,7 @@ def retire_silent(group: EnvRunnerGroup, only: Collection[int] | None = None) ->
 def answering(
     group: EnvRunnerGroup, only: Collection[int] | None = None, seconds: float | None = None
 ) -> list[int]:
-    """The remote runners that finish what they are at within the time that RLlib gives a sample.
+    """Returns the remote runners that finish what they are at in the time of one sample.
 
     Only those get a job. In another's queue, it would run at some moment that nobody knows.
     """
@@ -91,7 +102,7 @@ def answering(
 
 
 def is_silent(group: EnvRunnerGroup, index: int) -> bool:
-    """Whether the actor has still not answered a call that we gave up on."""
+    """Tells whether the actor has still not answered a call that we gave up on."""
     unanswered = _unanswered(group)
     if index in unanswered and ray.wait([unanswered[index]], timeout=0, fetch_local=False)[0]:
         del unanswered[index]
@@ -102,8 +113,10 @@ def longest_wait(config: AlgorithmConfig) -> float:
     return max(_patience(config), config.env_runner_health_probe_timeout_s)
 
 
-def on_learners(group: LearnerGroup, job: Job[Result], only: int | None = None) -> list[Result]:
-    return on_each_learner(group, lambda _: job, only)
+def on_learners(
+    group: LearnerGroup | None, job: Job[Result], only: int | None = None
+) -> list[Result]:
+    return [] if group is None else on_each_learner(group, lambda _: job, only)
 
 
 def on_first_learner(group: LearnerGroup, job: Job[Result]) -> Result:
@@ -113,7 +126,7 @@ def on_first_learner(group: LearnerGroup, job: Job[Result]) -> Result:
 def on_each_learner(
     group: LearnerGroup, job_of: Callable[[int], Job[Result]], only: int | None = None
 ) -> list[Result]:
-    """`job_of` gives the job for a rank. The results are in order of rank."""
+    """Runs the job that `job_of` gives for each rank, and returns the results in that order."""
     if group.is_local:
         return [job_of(0)(group._learner)]
     actors = group._worker_manager.actors()
@@ -135,7 +148,7 @@ def on_each_learner(
 
 
 def on_aggregators(algorithm: Algorithm, jobs: Iterable[Job[Result]]) -> list[Result]:
-    """One job for each aggregator actor that is in service. One that is down is left out."""
+    """Runs one job on each aggregator actor that is in service. One that is down is left out."""
     if (manager := getattr(algorithm, "_aggregator_actor_manager", None)) is None:
         return []
     pairs = zip(sorted(manager.healthy_actor_ids()), jobs, strict=False)
@@ -150,7 +163,10 @@ def on_aggregators(algorithm: Algorithm, jobs: Iterable[Job[Result]]) -> list[Re
 
 
 def require_learners(group: LearnerGroup | None) -> None:
-    """For work that can be left undone. An asynchronous run goes on beside a Learner that hangs."""
+    """Raises if a Learner does not answer, for work that can be left undone.
+
+    An asynchronous run goes on beside a Learner that hangs.
+    """
     if group is None or group.is_local:
         return
     actors, seconds = group._worker_manager.actors(), longest_wait(group.config)
@@ -165,19 +181,8 @@ def require_learners(group: LearnerGroup | None) -> None:
 
 
 def fetched(value: Value | ray.ObjectRef) -> Value:
-    """A large value goes to several actors as one reference, and to a local one as it is."""
+    """Returns a large value, which comes to remote actors as a reference, and else as it is."""
     return ray.get(value) if isinstance(value, ray.ObjectRef) else value
-
-
-@contextlib.contextmanager
-def as_checkpoint_error(doing: str) -> Iterator[None]:
-    try:
-        yield
-    except CheckpointError:
-        raise
-    except Exception as error:
-        text = f"{doing} failed: {type(error).__name__}: {error}"
-        raise CheckpointError(*text.split("\n")) from error
 
 
 class Bulk:
@@ -235,7 +240,7 @@ def _from_runners(
 def _submit(
     actor: ray.actor.ActorHandle, function: Job[Result], group: object = None
 ) -> ray.ObjectRef:
-    """A view of a group has the function that gives the same view of each of its actors."""
+    # A view of a group has the function that gives the same view of each of its actors.
     view = getattr(group, "_ckpt_view", None)
     return actor.apply.remote(functools.partial(_guarded, function, view, renaming.current()))
 
@@ -274,3 +279,90 @@ def _unwrap(outcome: _Outcome, who: str) -> Any:
     if error:
         raise error(*f"{who}: {result}".split("\n"))
     return result if isinstance(result, Bulk) else pickler.loads(result)
+
+
+# Waiting for a learner thread
+
+
+def drain(algorithm: Algorithm) -> None:
+    """Waits until each learner thread of IMPALA or APPO has used up its queued batches."""
+    if not compat.is_asynchronous(algorithm):
+        return
+    job = functools.partial(drain_thread, seconds=longest_wait(algorithm.config))
+    job(algorithm)
+    on_learners(algorithm.learner_group, job)
+
+
+def drain_thread(owner: object, seconds: float) -> None:
+    """Waits for the thread of a Learner or an Algorithm, if it has one.
+
+    Only the caller feeds the thread, so the weights then stand still. The wait goes on for as long
+    as the thread takes up another batch every `seconds`.
+    """
+    thread = getattr(owner, "_learner_thread", None)
+    if thread is None:
+        return
+    threads = [thread, *getattr(owner, "_gpu_loader_threads", [])]
+    threads += [thread.loader_thread] if hasattr(thread, "loader_thread") else []
+    places = [(thread, "_in_queue"), (thread, "inqueue"), (thread, "ready_tower_stacks")]
+    places += [(owner, "_gpu_loader_in_queue")]
+    queues = [getattr(holder, name) for holder, name in places if hasattr(holder, name)]
+    calm, last, deadline = 0, None, 0.0
+    while calm < 2 and thread.is_alive():
+        sizes = [queue.qsize() if hasattr(queue, "qsize") else len(queue) for queue in queues]
+        progress = sizes, getattr(owner, "_weights_seq_no", getattr(thread, "num_steps", 0))
+        if progress != last:
+            last, deadline = progress, time.monotonic() + seconds
+        elif time.monotonic() > deadline:
+            raise Unavailable(
+                f"The learner thread has not finished an update in {seconds:g} s, so its state "
+                "would be torn, and is neither saved nor replaced. If an update takes that long, "
+                "raise the config's `sample_timeout_s`."
+            )
+        idle = not any(sizes) and all(map(_is_waiting, threads))
+        calm = calm + 1 if idle else 0
+        time.sleep(0.002)
+
+
+def _is_waiting(thread: threading.Thread) -> bool:
+    frame = sys._current_frames().get(thread.ident or 0)
+    if frame is None:
+        return True
+    while frame.f_back and frame.f_code.co_filename == threading.__file__:
+        frame = frame.f_back
+    polling = ("step", "__len__") if versions.RAY < (2, 54) else ()
+    return frame.f_code.co_name in ("get", "sample", *polling) and "self" in frame.f_locals
+
+
+# Telling a failure of the machine from one of the checkpoint
+
+
+def shortage_in(error: BaseException) -> BaseException | None:
+    """Returns the error or its cause, if that is a lack of memory, of disk, or of an answer."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, Unavailable) or is_of_memory(cause) or is_of_disk(cause):
+            return cause
+        cause = cause.__cause__
+    return None
+
+
+def is_of_memory(error: BaseException) -> bool:
+    in_torch = isinstance(error, RuntimeError) and _TORCH_MEMORY.search(str(error))
+    return isinstance(error, _MEMORY) or bool(in_torch)
+
+
+def is_of_disk(error: BaseException) -> bool:
+    in_torch = isinstance(error, RuntimeError) and _TORCH_DISK.search(str(error))
+    return isinstance(error, OSError | OutOfDiskError) or bool(in_torch)
+
+
+@contextlib.contextmanager
+def as_checkpoint_error(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except Exception as error:
+        text = f"{doing} failed: {type(error).__name__}: {error}"
+        raise CheckpointError(*text.split("\n")) from error
