@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def guarded(found: Any, module: str, name: str) -> Any:
-    """What an unpickler is to use for a helper of cloudpickle's that it has looked up."""
+    """Returns what an unpickler is to use for a helper of cloudpickle's that it has looked up."""
     job = embedded.helper(f"{module}.{name}")
 
     def builtin_type(kind: str) -> Any:
@@ -45,7 +45,7 @@ def guarded(found: Any, module: str, name: str) -> Any:
 
 
 def found_in(value: object) -> ForeignFunction | None:
-    """Also in a closure, or among the methods of a class that was pickled by value."""
+    """Returns the first such function, be it in a closure or a method of a class in `value`."""
     found = instances_in(value, ForeignFunction) if bytecode.alive else []
     return found[0] if found else None
 
@@ -56,7 +56,7 @@ def refuse(value: object, holder: str, advice: str) -> None:
 
 
 def instances_in(value: object, cls: type[T]) -> list[T]:
-    """Those that a pickle of `value` would hold."""
+    """Returns the instances of `cls` that a pickle of `value` would hold."""
     found = []
 
     class Search(cloudpickle.Pickler):

@@ -1,10 +1,12 @@
-"""Pickle as RLlib does it, less two of its side effects."""
+"""Writing and reading pickles as RLlib does, without devices, credentials and side effects."""
 
 import contextlib
 import functools
 import io
+import os
 import pickle
 import re
+import sys
 import types
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +18,12 @@ import torch
 from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
-from rllib_ckpt import moved
+from rllib_ckpt import credentials, moved
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files import foreign_paths
-from rllib_ckpt.rllib.pickling import code_secrets, other_python
+from rllib_ckpt.rllib.pickling import other_python
 from rllib_ckpt.rllib.ray_internals import versions
-from rllib_ckpt.state import numpy_pickles
+from rllib_ckpt.state import bytecode, numpy_pickles
 from rllib_ckpt.state.devices import check_device
 from rllib_ckpt.state.rng import continue_from
 from rllib_ckpt.state.tree import PLAIN
@@ -36,6 +38,7 @@ _CHANGED = re.compile(r"(changed size|keys changed|mutated) during iteration")
 _UNASKED = {*PLAIN, bytes, bytearray, tuple, list, dict, set, frozenset, pickle.PickleBuffer}
 _PER_THREAD = 128  # levels of nesting, each of which takes a few frames of a stack
 _DEEPEST = 1 << 20
+_LONGEST = 1000  # a longer container is data, and is not searched for credentials at every save
 _retries = ContextVar("retries", default=0)
 
 
@@ -79,7 +82,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 class _SteadyPickler(pickle._Pickler):
-    """Python's slow one, which lets us copy each container before its items are written.
+    """Python's slow pickler, which lets us copy each container before its items are written.
 
     It goes to any depth, since a new thread has a new stack. The limit on recursion is the whole
     process's, and so is not ours to raise.
@@ -116,7 +119,7 @@ def is_churn(error: Exception) -> bool:
 
 
 def steadily(write: Callable[P, T]) -> Callable[P, T]:
-    """For a function that pickles live objects, and starts over with more care if it has to."""
+    """Makes a function that pickles live objects start over with more care if it has to."""
 
     @functools.wraps(write)
     def patient(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -134,15 +137,17 @@ def steadily(write: Callable[P, T]) -> Callable[P, T]:
 
 
 class _StoringPickler(Pickler):
+    """Writes pickles that may end up in a checkpoint."""
+
     def reducer_override(self, obj: Any) -> Any:
         reduction = super().reducer_override(obj)
         if issubclass(type(obj), type | types.FunctionType):
-            code_secrets.withhold(obj, reduction)
+            _withhold_secrets(obj, reduction)
         return reduction
 
 
 class _FilePickler(_StoringPickler):
-    """RLlib's `from_checkpoint` opens these files by itself, perhaps under another numpy."""
+    """Writes files that RLlib's `from_checkpoint` opens by itself, perhaps under another numpy."""
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.ndarray:
@@ -151,7 +156,7 @@ class _FilePickler(_StoringPickler):
 
 
 class _GeneratorOnCpu(torch.Generator):
-    """For one of a device that this machine lacks."""
+    """Stands for the generator of a device that this machine lacks."""
 
     def __setstate__(self, state: tuple[int, int | None, torch.Tensor]) -> None:
         continue_from(self, state[2])
@@ -219,3 +224,69 @@ def parse(source: Source, name: str, stream: BinaryIO, buffers: list[np.ndarray]
     except Exception as error:
         hint = " Make it importable." if isinstance(error, ImportError | AttributeError) else ""
         raise CheckpointError(f"Cannot read {name} in {source}: {error!r}.{hint}") from error
+
+
+# Credentials in code
+
+
+class _Call:
+    """Unpickles as `function(*args)`."""
+
+    def __init__(self, function: Any, *args: object) -> None:
+        self.call = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.call
+
+
+def _withhold_secrets(code: Any, reduction: Any) -> None:
+    """Takes the credentials out of the state in cloudpickle's `reduction`, which is a copy.
+
+    A class or function that goes by value brings its attributes, or its globals, defaults and
+    closure. RLlib opens the pickle without this package, so each credential becomes a call to the
+    standard library that finds it again: in its environment variable, or else in the script that
+    loads the pickle.
+    """
+    if not isinstance(reduction, tuple) or len(reduction) < 3:
+        return
+    attributes, slots = reduction[2]
+    known = credentials.known()
+    module = _Call(dict.get, _Call(getattr, sys, "modules"), code.__module__)
+    if isinstance(code, type):
+        owners = [code, _Call(getattr, module, code.__name__, None)]
+        for name in attributes.keys() - set(getattr(code, "checkpoint_attributes", ())):
+            attributes[name] = _without(attributes[name], name, known, owners)
+        return
+    for name, value in slots["__globals__"].items():
+        slots["__globals__"][name] = _without(value, name, known, [module])
+    for slot in ("__defaults__", "__kwdefaults__"):
+        slots[slot] = _without(slots[slot], "", known, [])
+    values = bytecode.closure_of(code)
+    safe = {name: _without(value, name, known, []) for name, value in values.items()}
+    # The other cells stay the same objects, since functions may share them.
+    cells = {k: types.CellType(safe[k]) for k in values if safe[k] is not values[k]}
+    if cells:
+        slots["__closure__"] = tuple((bytecode.cells_of(code) | cells).values())
+
+
+def _without(value: Any, name: str, known: credentials.Known, owners: list[object]) -> Any:
+    """Returns the value with a `_Call` for each credential.
+
+    `owners` may have an attribute `name` in the loading process. The last that does counts.
+    """
+
+    def stand_in(text: Any) -> object:
+        for secret, variable in known.items() if isinstance(text, str) else ():
+            rest = text.split(secret)  # such as "Bearer "
+            if variable and len(rest) > 1 and not credentials.is_secret("", "".join(rest), known):
+                return _Call(str.join, _Call(os.getenv, variable, f"<secret ${variable}>"), rest)
+        if text not in known and len(text) < credentials.SHORTEST_INSIDE:  # a game's secret word
+            return text
+        found: object = credentials.HIDDEN
+        for owner in owners if text is value else ():
+            found = _Call(getattr, owner, name, found)
+        return found
+
+    if isinstance(value, list | tuple | dict) and len(value) > _LONGEST:
+        return value
+    return credentials.replaced(value, name, known, stand_in)

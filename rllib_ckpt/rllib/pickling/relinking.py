@@ -65,7 +65,7 @@ class Pickler(pickler.Pickler):
         return super().reducer_override(obj)
 
     def _copy_of(self, cls: Any) -> bytes | None:
-        """For a process that lacks the class or function. None if it can be imported."""
+        """Returns a pickle for a process that lacks the code, or None if it can be imported."""
         if cls not in _copies:
             _copies[cls] = None
             is_users = is_users_class(cls) if isinstance(cls, type) else is_users_code(cls)
@@ -128,7 +128,7 @@ def base_of(array: np.ndarray) -> np.ndarray:
 
 
 def may_hold_secret(pickled: bytes) -> bool:
-    """A quick look, after which few values need `Withholding`."""
+    """Takes a quick look, after which few values need `Withholding`."""
     known = [each.encode(errors="surrogatepass") for each in credentials.known()]
     lower = pickled.lower()
     return any(each in lower for each in _ENDS_OF_NAMES) or any(each in pickled for each in known)
@@ -144,8 +144,9 @@ def names_of(links: Links) -> Names:
 
 @pickler.steadily
 def dumps(obj: object, links: Links, bases: Collection[int] = ()) -> bytes:
-    (pickler := _ThoroughPickler(file := io.BytesIO(), names_of(links))).bases = bases
-    pickler.dump(obj)
+    writer = _ThoroughPickler(file := io.BytesIO(), names_of(links))
+    writer.bases = bases
+    writer.dump(obj)
     return file.getvalue()
 
 
@@ -154,23 +155,21 @@ def loads(data: bytes, links: Links, near: Iterable[object], gap: object = None)
 
 
 class Unpickler(pickler.Unpickler):
-    """A class or a function is looked for in the code and attributes of the objects in `near`."""
+    """Looks for a class or a function in the code and attributes of the objects in `near`."""
 
     def __init__(self, data: bytes, links: Links, near: Iterable[object], gap: object) -> None:
         super().__init__(io.BytesIO(data))
-        self._links, self._gap = links, gap
-        self._code = functools.cache(lambda: _code_near(near, links))
+        self._gap = gap
+        code = functools.cache(lambda: _code_near(near, links))
+        self._find = functools.partial(_find, links, code)
 
     def persistent_load(self, name: str) -> object:
         return self._gap if name == _GAP_NAME else self._find(name)
 
     def find_class(self, module: str, name: str) -> Any:
         if (moved.today(module), name) == (__name__, linked.__name__):
-            return functools.partial(_find, self._links, self._code)
+            return self._find
         return super().find_class(module, _renamed(name) if is_users_code(module) else name)
-
-    def _find(self, name: str) -> object:
-        return _find(self._links, self._code, name)
 
 
 def _find(
@@ -210,8 +209,11 @@ def _in_module(module: str, qualname: str, copy: bytes) -> type:
 
 
 def _code_near(near: Iterable[object], links: Links) -> dict[tuple[str, str], Any]:
-    """Those that the objects' own code sees. In an actor, or after `from_checkpoint`, that code
-    came by value, and its classes are not those of the module that they name."""
+    """Returns the user's classes and functions that the objects' own code sees, by their names.
+
+    In an actor, or after `from_checkpoint`, that code came by value, and its classes are not those
+    of the module that they name.
+    """
     near = list(near)
     ends = {id(each) for each in links.values()} - set(map(id, near))
     held = reachable(near, is_end=lambda obj: id(obj) in ends)
