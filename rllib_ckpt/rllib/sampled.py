@@ -36,7 +36,7 @@ class _Episodes(RLlibCallback):
 
 
 class _Loop:
-    """For the old stack's sampling loop, where no callback sees the env's own observations."""
+    """A mixin for the old stack's sampling loop, where no callback sees the env's observations."""
 
     _worker: EnvRunner
     _active_episodes: dict[Any, Any]
@@ -80,7 +80,7 @@ def capture(runner: EnvRunner, saved: schema.Runner) -> None:
 
 
 def restore(runner: EnvRunner, saved: schema.Runner, with_seats: bool) -> None:
-    """After the mapping function."""
+    """Puts back what was seen. The mapping function has to be restored first."""
     seen, seats = _seen_by(runner), saved.get("seats", {}) if with_seats else {}
     seen.seats = {(agent, each) for agent, policies in seats.items() for each in policies}
     seen.episodes = saved.get("seated", 0) if with_seats else 0
@@ -88,7 +88,7 @@ def restore(runner: EnvRunner, saved: schema.Runner, with_seats: bool) -> None:
 
 
 def key_order(obs: object) -> list[str]:
-    """The dotted names of its keys, in the order in which the old stack joins their values.
+    """Returns the dotted names of its keys, in the order in which the old stack joins the values.
 
     That is an OrderedDict's own order, and the sorted one for any other dict.
     """

@@ -1,4 +1,4 @@
-"""Which settings the user changed between a save and its restore."""
+"""Settings and functions as plain data, by which a restore tells what the user has changed."""
 
 import dataclasses
 import enum
@@ -19,10 +19,10 @@ from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
 from rllib_ckpt.state import bytecode
+from rllib_ckpt.state.digests import digest_of
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.state.tree import PLAIN, children
-from rllib_ckpt.state.weights import digest_of
 from rllib_ckpt.storage.names import KEY
 
 Config: TypeAlias = AlgorithmConfig | dict[str, Any]
@@ -51,7 +51,7 @@ def of_config(config: Config) -> Settings:
 def describe(
     value: Any, depth: int = 6, objects: bool = False, names: Mapping[int, str] | None = None
 ) -> Any:
-    """A setting as plain data that is the same in every process.
+    """Returns a setting as plain data that is the same in every process.
 
     Other objects count by their class alone, unless `objects` asks for their attributes too. One
     whose id is in `names` counts by that name.
@@ -69,23 +69,26 @@ def describe(
         return value.__name__
     if isinstance(value, enum.Enum):
         return str(value)
-    if depth and isinstance(value, Mapping):
+    if not depth:
+        return type(value).__name__
+    if isinstance(value, Mapping):
         return {str(key): inner(item) for key, item in list(value.items())}
-    if depth and isinstance(value, list | tuple):
+    if isinstance(value, list | tuple):
         return [inner(item) for item in value]
-    if depth and isinstance(value, set | frozenset):
+    if isinstance(value, set | frozenset):
         return sorted(map(inner, list(value)), key=str)
-    if depth and isinstance(value, functools.partial):
+    if isinstance(value, functools.partial):
         return inner([value.func, value.args, value.keywords])
-    if depth and isinstance(value, types.FunctionType):
+    if isinstance(value, types.FunctionType):
         return _function(value, inner)
-    if depth and type(value).__name__ == "PolicySpec":  # a config's state holds it as a tuple
+    if type(value).__name__ == "PolicySpec":  # a config's state holds it as a tuple
         return describe(list(vars(value).values()), depth, objects)
-    if depth and dataclasses.is_dataclass(value):
+    if dataclasses.is_dataclass(value):
         return inner(vars(value))
-    if depth and objects and isinstance(value, types.MethodType):
+    if objects and isinstance(value, types.MethodType):
         return inner([value.__func__, value.__self__])
-    if depth and objects and hasattr(value, "__dict__") and not _is_library(value):
+    is_library = isinstance(value, types.ModuleType) or is_stock(type(value))
+    if objects and hasattr(value, "__dict__") and not is_library:
         return inner([type(value), vars(value)])
     return type(value).__name__
 
@@ -94,12 +97,8 @@ def _digest(array: np.ndarray | torch.Tensor) -> str:
     if isinstance(array, torch.Tensor):
         content = digest_of(array)
     else:
-        content = np.ascontiguousarray(array).tobytes() if not array.dtype.hasobject else b""
+        content = b"" if array.dtype.hasobject else array.tobytes()
     return f" of {list(array.shape)} ~{xxhash.xxh3_64_hexdigest(content)}"
-
-
-def _is_library(value: object) -> bool:
-    return isinstance(value, types.ModuleType) or is_stock(type(value))
 
 
 def _function(function: types.FunctionType, inner: functools.partial[Any]) -> str:
@@ -144,7 +143,7 @@ def is_same(saved: object, live: object) -> bool:
 
 
 def of_stock(config: object) -> SavedSettings | None:
-    """From the config in a stock checkpoint, less what `enable` and a run rewrite."""
+    """Returns the settings of a stock checkpoint's config, less what `enable` and a run rewrite."""
     if not isinstance(config, dict):
         return None
     rewritten = ("_learner_class", "env_runner_cls", "callbacks_class", *MULTI_AGENT)
@@ -153,13 +152,13 @@ def of_stock(config: object) -> SavedSettings | None:
 
 
 def record(initial: Settings, config: Config) -> SavedSettings:
-    """What the user gave, and those of the settings that the run has rewritten since."""
+    """Returns what the user gave, and the settings that the run has rewritten since."""
     now = of_config(config)
     return {"given": dict(initial), "now": {k: v for k, v in now.items() if initial.get(k, v) != v}}
 
 
 def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any]]:
-    """Each changed setting's old and new value."""
+    """Returns each changed setting's old and new value."""
     given = dict(credentials.without(saved["given"]))  # formats 1 to 5 hold them
     if isinstance(mode := given.get("gym_env_vectorize_mode"), str) and "." not in mode:
         given["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
@@ -178,7 +177,7 @@ def _is_among(value: Any, old: Any, rewritten: Any) -> bool:
 
 
 def differences(name: str, then: Any, now: Any) -> Iterator[Finding]:
-    """Between two values as `describe` gives them, each under a name that a script would use."""
+    """Yields the edits between two described values, each under a name that a script would use."""
     if is_same(then, now):
         return
     if isinstance(then, dict) and isinstance(now, dict):
@@ -197,7 +196,7 @@ def differences(name: str, then: Any, now: Any) -> Iterator[Finding]:
 
 
 def shown(value: Any) -> str:
-    """A value as `describe` gives it, without the digests."""
+    """Returns a described value as text for the user, without the digests."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key}: {shown(item)}" for key, item in value.items()) + "}"
     if _is_partial(value):
@@ -222,7 +221,7 @@ def scalars(config: Config) -> Settings:
 
 
 def edits(start: Settings, config: Config) -> Edits:
-    """What the run itself, such as a curriculum, wrote into a Learner's or Policy's config."""
+    """Returns what the run itself, as in a curriculum, wrote into a Learner's or Policy's config."""
     now = scalars(config)
     start = {key: value for key, value in start.items() if not credentials.is_marked(key)}
     return {k: (v, now[k]) for k, v in start.items() if k in now and now[k] != v and v == v}

@@ -82,7 +82,7 @@ class NeedsTrust(UsageError):
 
 
 def builtin(name: str) -> Any:
-    """RLlib's class of that name, from whichever release, or None."""
+    """Returns RLlib's class of that name, from whichever release, or None."""
     name = _RENAMED.get(name, name)
     if name not in _HOMES:
         return None
@@ -98,7 +98,7 @@ def is_rllibs(code: object) -> bool:
 
 
 def vetted_example(name: str) -> Any:
-    """The installed Ray's class for a full name from any release, or None.
+    """Returns the installed Ray's class for a full name from any release, or None.
 
     The module comes from our table, and never from the name.
     """
@@ -109,7 +109,7 @@ def vetted_example(name: str) -> Any:
 
 
 def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
-    """`value` with RLlib's classes, torch's activations and spaces in place of their records."""
+    """Returns `value` with RLlib's classes, torch's activations and spaces for their records."""
     if type(value) is dict:
         return {key: real(item, f"{role}.{key}", checkpoint) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -119,27 +119,31 @@ def real(value: Any, role: str, checkpoint: Checkpoint) -> Any:
     value = to_space(value) if is_space(value) else value
     if not isinstance(value, Record):
         return value
-    found = None
-    if value.is_reference and is_rllibs(value.name):
-        found = builtin(short_name(value))
-    elif value.is_reference and value.name.startswith(_EXAMPLES):
-        # Not a Policy, which would import the callbacks that its arguments name.
-        found = None if value.name.endswith("Policy") else vetted_example(value.name)
-    elif value.is_reference and value.name.startswith("rllib_ckpt."):
-        found = _OURS.get(short_name(value))
-    elif value.is_reference and _TORCH.fullmatch(value.name):
-        found = getattr(
-            torch.nn.init if ".init." in value.name else torch.nn, short_name(value), None
-        )
-    elif value.args is not None and value.name.startswith(("ray.rllib.", "gymnasium.spaces.")):
-        found = _instance(value, role, checkpoint)
+    found = _named(value) if value.is_reference else _instance(value, role, checkpoint)
     if found is None:
         raise refusal(value.name, role, checkpoint)
     return found
 
 
+def _named(record: Record) -> Any:
+    """Returns the class or function that a record names, if it needs no trust."""
+    name, whose = short_name(record), origin(record.name)
+    if whose == "ray":
+        return builtin(name) if record.name.startswith("ray.rllib.") else None
+    if whose == "example":
+        # Not a Policy, which would import the callbacks that its arguments name.
+        return None if name.endswith("Policy") else vetted_example(record.name)
+    if whose == "ours":
+        return _OURS.get(name)
+    if _TORCH.fullmatch(record.name):
+        return getattr(torch.nn.init if ".init." in record.name else torch.nn, name, None)
+    return None
+
+
 def _instance(record: Record, role: str, checkpoint: Checkpoint) -> Any:
-    """RLlib's model config as a dict, and its own spaces, which the reader does not know."""
+    """Returns RLlib's model config as a dict, or a space that the reader does not know."""
+    if record.args is None or not record.name.startswith(("ray.rllib.", "gymnasium.spaces.")):
+        return None
     kind, fields = short_name(record), record.fields
     if kind == "DefaultModelConfig":
         return real(fields, role, checkpoint)
@@ -155,7 +159,7 @@ def _instance(record: Record, role: str, checkpoint: Checkpoint) -> Any:
 
 
 def refusal(name: str, role: str, checkpoint: Checkpoint, advice: str = "") -> CheckpointError:
-    """Why the code called `name` is not at hand, and what to do."""
+    """Returns the error that says why the code called `name` is not at hand, and what to do."""
     folder = checkpoint.folder
     if not folder.trusted:
         return NeedsTrust(

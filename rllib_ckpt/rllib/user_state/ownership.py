@@ -24,6 +24,7 @@ _NOT_DATA = ("__", "_ckpt", "_abc_", "checkpoint_attributes", "checkpoint_exclud
 
 
 def is_users(obj: object) -> bool:
+    """Tells whether any of its classes is no part of the framework."""
     return not all(map(is_framework, type(obj).__mro__))
 
 
@@ -38,7 +39,7 @@ def users_classes(cls: type) -> list[type]:
 
 
 def class_data(cls: type) -> Attributes:
-    """What a class holds besides code, spaces, and the settings that its framework declares."""
+    """Returns what a class holds besides code, spaces, and the settings that its framework declares."""
     framework = [base for base in cls.__mro__[1:] if is_framework(base)]
     return {
         name: value
@@ -58,7 +59,7 @@ def own_attributes(obj: object) -> list[str]:
 
 
 def own_values(obj: object) -> Attributes:
-    """With the buffers that a torch module leaves out of its weights."""
+    """Returns the user's attributes, with the buffers that are not among a module's weights."""
     if isinstance(obj, type):
         return class_data(obj)
     cls: type = type(obj)
@@ -69,7 +70,7 @@ def own_values(obj: object) -> Attributes:
 
 
 def set_own(obj: object, name: str, value: object) -> None:
-    """Past any `__setattr__`, which torch's would take for a new layer or parameter."""
+    """Sets it past any `__setattr__`, since torch's would take it for a new layer or parameter."""
     if isinstance(obj, torch.nn.Module) and name in obj._buffers:
         obj._buffers[name] = value  # type: ignore[assignment]
     else:

@@ -21,12 +21,12 @@ class Script(NamedTuple):
 
 
 def of(root: object) -> Script:
-    """`root` is a class or a function."""
+    """Returns the digests of a class or a function."""
     return sharing.current().once("script", root, lambda: _digests(root))
 
 
 def is_same_code(saved: str, live: str) -> bool:
-    """The bytecode of another Python tells nothing."""
+    """Compares two digests of code. One from another Python tells nothing, and counts as equal."""
     return saved == live or saved.partition(" ")[0] != live.partition(" ")[0]
 
 
