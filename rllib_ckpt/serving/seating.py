@@ -12,7 +12,7 @@ from rllib_ckpt.rllib import mapping
 from rllib_ckpt.rllib.envs.nesting import agents_of
 from rllib_ckpt.rllib.ray_types import EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.serving.classes import refusal
+from rllib_ckpt.serving.stock_classes import refusal
 
 
 def function_of(checkpoint: Checkpoint) -> Callable[..., str] | None:

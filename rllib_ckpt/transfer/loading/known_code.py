@@ -24,7 +24,7 @@ from rllib_ckpt.reading.files.records import Findings, Record, name_of
 from rllib_ckpt.reading.files.trusted import OTHER_PYTHON, TrustedUnpickler
 from rllib_ckpt.reading.files.unpickler import Unpickler
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.serving.classes import vetted_example
+from rllib_ckpt.serving.stock_classes import vetted_example
 from rllib_ckpt.state import bytecode
 
 LINKED = "rllib_ckpt.rllib.pickling.relinking.linked"
