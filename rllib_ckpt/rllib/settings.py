@@ -221,7 +221,7 @@ def scalars(config: Config) -> Settings:
 
 
 def edits(start: Settings, config: Config) -> Edits:
-    """Returns what the run itself, as in a curriculum, wrote into a Learner's or Policy's config."""
+    """Returns what the run itself, such as a curriculum, wrote into a config."""
     now = scalars(config)
     start = {key: value for key, value in start.items() if not credentials.is_marked(key)}
     return {k: (v, now[k]) for k, v in start.items() if k in now and now[k] != v and v == v}

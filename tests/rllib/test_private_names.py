@@ -52,7 +52,8 @@ def private_names_in(file):
 def test_each_private_name_in_use_is_in_the_table():
     found = [private_names_in(file) for file in SOURCE.rglob("*.py")]
     defined = set().union(*(each for _, each in found))
-    layers = "rllib", "serving", "verification", "api", "cli"  # those that import ray
+    # Those that import ray.
+    layers = "rllib", "serving", "verification", "evaluation", "transfer", "runs", "api", "cli"
     files = [file for layer in layers for file in (SOURCE / layer).rglob("*.py")]
     used = set().union(*(private_names_in(file)[0] for file in files))
     listed = re.findall(r"\w+", Path(names.__file__).read_text() + NOT_RAYS)

@@ -118,7 +118,7 @@ if RAY >= (2, 57):
 
 
 def require(table: dict[str, str] = FOR_TRAINING) -> None:
-    """Raises if a name is missing. A class that was never imported is not in use, and is skipped."""
+    """Raises if a name is missing. It skips a class that is not imported, and so not in use."""
     for path, names in table.items():
         home, _, title = path.rpartition(".")
         if (module := sys.modules.get(f"ray.{home}")) is None:

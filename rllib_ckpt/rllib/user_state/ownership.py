@@ -39,7 +39,7 @@ def users_classes(cls: type) -> list[type]:
 
 
 def class_data(cls: type) -> Attributes:
-    """Returns what a class holds besides code, spaces, and the settings that its framework declares."""
+    """Returns what a class holds besides code, spaces, and the settings of its framework."""
     framework = [base for base in cls.__mro__[1:] if is_framework(base)]
     return {
         name: value
