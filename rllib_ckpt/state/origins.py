@@ -28,14 +28,16 @@ _PICKLE_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 def origin(code: object) -> Origin:
     """Returns whose code it is. A checkpoint's `Record` has to be given as `name_of(record)`."""
     name = _dotted(code)
-    if name.startswith(_EXAMPLES):
-        return "example"
-    package = name.partition(".")[0]
-    if package in _BY_PACKAGE:
-        return _BY_PACKAGE[package]
+    if whose := _origin_of_name(name):
+        return whose
     # A namespace package has no file, and neither has code that came by value.
-    file = getattr(sys.modules.get(package), "__file__", None)
+    file = getattr(sys.modules.get(name.partition(".")[0]), "__file__", None)
     return "user" if file is None else _origin_of_file(file)
+
+
+@functools.lru_cache(4096)
+def _origin_of_name(name: str) -> Origin | None:
+    return "example" if name.startswith(_EXAMPLES) else _BY_PACKAGE.get(name.partition(".")[0])
 
 
 @functools.cache
@@ -61,11 +63,11 @@ def _dotted(code: object) -> str:
 
 def is_stock(code: object) -> bool:
     """Tells whether Ray ships it, be it as an example."""
-    return origin(code) in ("ray", "example")
+    return _origin_of_name(_dotted(code)) in ("ray", "example")
 
 
 def is_ours(code: object) -> bool:
-    return origin(code) == "ours"
+    return _origin_of_name(_dotted(code)) == "ours"
 
 
 def is_users_code(code: object) -> bool:
@@ -86,7 +88,12 @@ def is_framework(code: object) -> bool:
 
     RLlib's examples, Gymnasium's wrappers and other libraries are not.
     """
-    return origin(code) in ("ray", "torch", "ours") or f"{_dotted(code)}.".startswith(_WITH_BASES)
+    return _is_framework(_dotted(code))
+
+
+@functools.lru_cache(4096)
+def _is_framework(name: str) -> bool:
+    return origin(name) in ("ray", "torch", "ours") or f"{name}.".startswith(_WITH_BASES)
 
 
 def is_overridden(obj: object, *names: str) -> bool:

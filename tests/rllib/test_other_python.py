@@ -67,8 +67,8 @@ def test_which_functions_count_as_the_same(monkeypatch):
 def test_one_lambda_is_not_taken_for_another():
     once, hundredfold = eval("lambda x: abs(x) * 1, lambda x: abs(x) * 100")
     loaded = pickler.loads(as_another_python(pickler.dumps(hundredfold), hundredfold))
-    assert merging._is_same_function(hundredfold, loaded)
-    assert not merging._is_same_function(once, loaded)
+    assert merging.Merge((), False).fill(hundredfold, loaded, "scale") is hundredfold
+    assert merging.Merge((), False).fill(once, loaded, "scale") is loaded
 
 
 # `while x: x -= 1` and `lambda agent, *args: f(agent, *args)`. The other of these two versions has
