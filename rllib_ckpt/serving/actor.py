@@ -1,17 +1,79 @@
-"""What `load_policy` and the exporter need from either API stack."""
+"""What `load_policy` and an export need of a policy, on either API stack.
 
+The details of an action have the same names on both. They are computed in torch on a batch, so
+that an export traces the code that `act` runs.
+"""
+
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-from gymnasium import Space
+import torch
+import tree
+from gymnasium import Space, spaces
 
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.files.records import name_of
+from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.classes import is_rllibs
 
+PROBABILITIES, DISTRIBUTION_INPUTS = "probabilities", "distribution_inputs"
+VALUE, Q_VALUES = "value", "q_values"
+
+Tensors = dict[str, torch.Tensor]
 Details = dict[str, np.ndarray]  # each with one row per episode
+
+# Their networks can have a value head, which no loss reaches.
+_WITHOUT_CRITIC = ("BC", "PG", "SimpleQ")
+# The setting that turns the value loss off when it is 0 or False, by algorithm.
+_CRITIC_SWITCHES = {
+    "PPO": ("use_critic", "vf_loss_coeff"),
+    "A2C": ("use_critic", "vf_loss_coeff"),
+    "A3C": ("use_critic", "vf_loss_coeff"),
+    "APPO": ("vf_loss_coeff",),
+    "IMPALA": ("vf_loss_coeff",),
+    "MARWIL": ("beta", "vf_coeff"),
+}
+
+
+class Actor(Protocol):
+    """RLlib's connectors around a network, playing one episode per row."""
+
+    observation_space: Space  # the env's
+    action_space: Space
+    network: Any  # whose weights an export holds
+    acting: Any  # the RLModule or Policy that chooses the actions
+    is_scripted: bool  # whether it has no torch network
+    takes_reward: bool  # whether an action depends on the last reward
+    remembers: bool  # whether an action can depend on earlier steps
+    has_users_code: bool  # in its network or its connectors
+
+    def step(
+        self,
+        observations: list[Any],
+        rewards: list[float],
+        explore: bool,
+        details: bool = False,
+        infos: list[Any] | None = None,
+    ) -> tuple[list[Any], Details]:
+        """Returns each row's action for the env, and the details if they are asked for.
+
+        The first reward of an episode is not used.
+        """
+
+    def trace(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
+        """Does a deterministic `step` on a batch, in torch alone, for an export."""
+
+    def reset(self, row: int) -> None:
+        """Forgets the row's episode."""
+
+    def critic(self) -> Any:
+        """Returns the network that gives the details, if that may be another than `network`."""
 
 
 class NoInfo(dict[Any, Any]):
-    """For an `info` that was not given. An empty one would let a connector go on without it."""
+    """Stands for a missing `info`. An empty one would let a connector go on without it."""
 
     def __bool__(self) -> bool:
         return True
@@ -25,28 +87,36 @@ class NoInfo(dict[Any, Any]):
     get = __contains__ = __getitem__
 
 
-class Actor(Protocol):
-    """RLlib's connectors around a network, playing one episode per row."""
+def as_arrays(details: Tensors) -> dict[str, np.ndarray]:
+    return {name: tensor.detach().cpu().numpy().copy() for name, tensor in details.items()}
 
-    observation_space: Space  # the env's
-    action_space: Space
-    network: Any
-    takes_reward: bool  # whether an action depends on the last reward
-    remembers: bool  # whether an action can depend on earlier steps
-    has_users_code: bool  # in its network or its connectors
 
-    def step(
-        self,
-        observations: list[Any],
-        rewards: list[float],
-        explore: bool,
-        details: bool = False,
-        infos: list[Any] | None = None,
-    ) -> tuple[list[Any], Details]:
-        """Each row's action for the env, and the details, which are empty unless asked for.
+def trains_value(algorithm: str | None, config: dict[str, Any]) -> bool:
+    switches = _CRITIC_SWITCHES.get(algorithm or "", ())
+    return algorithm not in _WITHOUT_CRITIC and all(config.get(key, 1) != 0 for key in switches)
 
-        The first reward of an episode is not used.
-        """
 
-    def reset(self, row: int) -> None:
-        """Forget the row's episode."""
+def is_stock_distribution(distribution: Any) -> bool:
+    """RLlib binds a distribution's arguments with a partial, or with a subclass of its own."""
+    cls: Any = distribution.func if isinstance(distribution, functools.partial) else distribution
+    names = [name_of(base) for base in cls.__mro__]
+    return all(is_rllibs(name) or name.startswith(("abc.", "builtins.")) for name in names)
+
+
+def probabilities(
+    logits: torch.Tensor, space: Space, users_distribution: Callable[[torch.Tensor], Any] | None
+) -> Tensors:
+    """Returns those of each discrete choice, side by side like the logits. Others have none."""
+    if users_distribution and isinstance(space, spaces.Discrete):
+        distribution = users_distribution(logits.clone())
+        first = torch.zeros_like(logits[:, 0], dtype=torch.long)
+        logps = [distribution.logp(first + action) for action in range(int(space.n))]
+        return {PROBABILITIES: torch.stack(logps, 1).exp()}
+    parts = tree.flatten(ops.leaves(space))
+    is_discrete = all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in parts)
+    if users_distribution or not is_discrete:
+        return {}
+    sizes = [int(size) for part in parts for size in ops.choices(part)]
+    if sum(sizes) != logits.shape[-1]:
+        return {}
+    return {PROBABILITIES: torch.cat([part.softmax(-1) for part in logits.split(sizes, -1)], -1)}

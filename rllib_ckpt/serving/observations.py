@@ -1,7 +1,12 @@
-"""Checking what the caller passes against the env's observation space."""
+"""From what the caller passes to the observations that the policy saw in training.
+
+That includes the order of a Dict's keys. The old stack pairs the values with the subspaces by
+position: an OrderedDict's as they come, and any other's sorted. So the order is the env's, and JSON
+or inputs by name do not show it.
+"""
 
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,13 +16,14 @@ from gymnasium import Space, spaces
 from ray.rllib.utils.spaces.repeated import Repeated
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.serving.key_order import order_fits
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.sampled import key_order
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
 def conform(obs: Any, space: Space, where: str = "obs") -> Any:
-    """A copy of `obs` with the types that a vector env would give it, or a `UsageError`."""
+    """Returns a copy of `obs` with the types that a vector env would give it, or refuses it."""
     if isinstance(space, _ARRAYS):
         return _array(obs, space, where)
     if isinstance(space, spaces.Dict):
@@ -41,13 +47,13 @@ def conform(obs: Any, space: Space, where: str = "obs") -> Any:
 
 
 def require_finite(obs: Any) -> None:
-    """For a policy without code of the user's, which might do something about an infinity."""
+    """Refuses an infinity, about which only code of the user's might do something."""
     if any(np.isinf(leaf).any() for leaf in tree.flatten(obs) if isinstance(leaf, np.ndarray)):
         raise _wrong("obs", "holds an infinity", "finite numbers")
 
 
 def split(batch: Any) -> list[Any]:
-    """The single observations in a list of them, or in what a vector env returns."""
+    """Returns the single observations in a list of them, or in what a vector env returns."""
     if isinstance(batch, Mapping | tuple):
         parts = batch.values() if isinstance(batch, Mapping) else batch
         columns = list(map(split, parts))
@@ -64,7 +70,7 @@ def split(batch: Any) -> list[Any]:
 
 
 def split_info(info: dict[str, Any], size: int) -> list[dict[str, Any]]:
-    """From a vector env's, which has a column for each key, and a mask under `_key`."""
+    """Splits a vector env's info, which has a column for each key, and a mask under `_key`."""
     rows: list[dict[str, Any]] = [{} for _ in range(size)]
     for key, column in info.items():
         if str(key).startswith("_") and str(key)[1:] in info:
@@ -104,3 +110,84 @@ def _kind(obs: Any) -> str:
 
 def _wrong(where: str, found: str, expected: str, hint: str = "") -> UsageError:
     return UsageError(f"{where} {found}, but the policy takes {expected}.{hint}")
+
+
+class KeyOrder:
+    """The order in which an old-stack policy saw the keys of its observations.
+
+    With `from_env`, a plain dict is known to be the env's own.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, policy_id: str, space: Space, from_env: bool
+    ) -> None:
+        self._folder = str(checkpoint.folder)
+        self._sorted, self._listed = (key_order(outline(space, k)) for k in (dict, OrderedDict))
+        self._known = checkpoint.config.get("key_order") or self._recorded(checkpoint, policy_id)
+        if self._known:
+            self._known = list(map(str, self._known))
+            if sorted(self._known) != sorted(self._sorted):
+                raise UsageError(f"key_order is {self._known}, and the keys are {self._sorted}.")
+        elif not _is_ambiguous(space):
+            self._known = self._listed
+        self._from_env = from_env
+
+    def applied(self, obs: Any, prefix: str = "") -> Any:
+        """Returns `obs` with an OrderedDict for each of its dicts."""
+        if isinstance(obs, tuple | list):
+            return type(obs)(self.applied(item, prefix) for item in obs)
+        if not isinstance(obs, dict):
+            return obs
+        keys = list(obs)
+        if self._known or not isinstance(obs, OrderedDict):
+            order = self._known or (self._sorted if self._from_env else self._refuse())
+            keys.sort(key=lambda key: order.index(f"{prefix}{key}"))
+        return OrderedDict((key, self.applied(obs[key], f"{prefix}{key}.")) for key in keys)
+
+    def _recorded(self, checkpoint: Checkpoint, policy_id: str) -> list[str]:
+        """A league's new member has not played yet, and will see what the others do."""
+        groups = checkpoint.extras["runners"] if checkpoint.extras else {}
+        runners = groups.get("train", {}).values()
+        seen = {key: order for each in runners for key, order in each.get("key_order", {}).items()}
+        orders = [seen.get(policy_id, []), *seen.values()]
+        return next((order for order in orders if sorted(order) == sorted(self._sorted)), [])
+
+    def _refuse(self) -> list[str]:
+        raise UsageError(
+            f"{self._folder} does not record in which order the policy saw the keys of its "
+            f"observations. Pass config={{'key_order': {self._sorted}}} if the env returned a "
+            "plain dict, or else the keys in the order of its OrderedDict "
+            "(--config key_order=[...] on the command line)."
+        )
+
+
+def order_fits(space: spaces.Dict, keys: Iterable[Any]) -> bool:
+    return list(map(_slot, space.values())) == [_slot(space[key]) for key in keys]
+
+
+def outline(space: Space, kind: type[dict] = dict) -> Any:
+    """Returns an observation without its values, whose dicts are of that `kind`."""
+    if isinstance(space, spaces.Dict):
+        return kind((key, outline(part, kind)) for key, part in space.items())
+    if isinstance(space, spaces.Tuple):
+        return [outline(part, kind) for part in space]
+    return outline(space.child_space, kind) if isinstance(space, Repeated) else None
+
+
+def _slot(space: Space) -> tuple[bool, int]:
+    """The preprocessor for one space takes the values of another that has the same."""
+    is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    try:
+        return is_index, spaces.flatdim(space)
+    except (NotImplementedError, ValueError):  # it has no fixed size
+        return is_index, -1
+
+
+def _is_ambiguous(space: Space) -> bool:
+    """Whether another order than the space's own would have trained too."""
+    if isinstance(space, spaces.Dict):
+        parts = list(space.values())
+        return len(set(map(_slot, parts))) < len(parts) or any(map(_is_ambiguous, parts))
+    if isinstance(space, Repeated):
+        return _is_ambiguous(space.child_space)
+    return isinstance(space, spaces.Tuple) and any(map(_is_ambiguous, space))

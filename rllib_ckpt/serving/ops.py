@@ -1,6 +1,6 @@
 """What RLlib's connectors do in numpy, as torch operations on a batch, so that they export."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -48,22 +48,38 @@ class Memory:
         self.outputs[key] = value.float()
 
     def push(self, key: str, value: torch.Tensor) -> None:
-        """Shift `value` into a history, if one was read under `key`."""
+        """Shifts `value` into a history, if one was read under `key`."""
         if key in self.inputs:
             self.write(key, torch.cat([self.inputs[key][:, 1:], value[:, None].float()], 1))
 
     def window(self, key: str, length: int, newest: torch.Tensor) -> torch.Tensor:
-        """The last `length` values along axis 1, ending with `newest`. Follow with `push`."""
+        """Returns the last `length` values on axis 1, ending with `newest`. Follow with `push`."""
         if length == 1:
             return newest[:, None]
         past = self.read(key, (length - 1, *newest.shape[1:]))
         return torch.cat([past.to(newest.dtype), newest[:, None]], 1)
 
     def reward(self) -> torch.Tensor:
-        """The reward that came with the observation. It is the last input."""
+        """Returns the reward that came with the observation. It is the last input."""
         if self.reward_input is None:
             self.reward_input = torch.zeros(self.size) if self._given is None else self._given[-1]
         return self.scale_reward(self.reward_input) if self.scale_reward else self.reward_input
+
+
+def computing(connectors: list[Any], plumbing: Collection[str]) -> list[tuple[str | None, Any]]:
+    """Returns the connectors that compute something, each with its name if it is RLlib's own.
+
+    `plumbing` names those that only carry data between episodes, batches, numpy and torch.
+    """
+    named = [
+        (type(each).__name__ if type(each).__module__.startswith("ray.rllib.conn") else None, each)
+        for each in connectors
+    ]
+    return [(name, connector) for name, connector in named if name not in plumbing]
+
+
+def unknown(connector: Any) -> NotExportable:
+    return NotExportable(f"The connector {type(connector).__name__}")
 
 
 def leaves(space: Space) -> Any:
@@ -71,7 +87,7 @@ def leaves(space: Space) -> Any:
 
 
 def choices(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
-    """How many values each of its parts has."""
+    """Returns how many values each part of the space has."""
     return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
 
@@ -89,7 +105,7 @@ def flat(x: torch.Tensor, space: Space | None = None) -> torch.Tensor:
 
 
 def normalize(obs: Any, filter: Any) -> Any:
-    """A frozen `ray.rllib.utils.filter.MeanStdFilter`."""
+    """Applies a frozen `ray.rllib.utils.filter.MeanStdFilter`."""
 
     # In float64, like RLlib: a feature that never varied is divided by nearly zero.
     def one(x: torch.Tensor, stats: Any, shape: Any) -> torch.Tensor:

@@ -1,45 +1,37 @@
 """`load_policy`: from a checkpoint to the actions that the env was sent."""
 
-import contextlib
+import dataclasses
 import math
-import re
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+import torch
+from gymnasium import Space, spaces
 from numpy.typing import ArrayLike
-from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.algorithms.registry import ALGORITHMS
 from ray.rllib.utils.spaces.space_utils import batch
 
+from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.catalog import newest
-from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.reading.releases import eras, settings
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals import names
-from rllib_ckpt.serving import live
-from rllib_ckpt.serving.actor import Actor, Details
-from rllib_ckpt.serving.networks import choose
-from rllib_ckpt.serving.new_stack import NewStackActor
-from rllib_ckpt.serving.normalizing import (
-    are_applied,
-    bearing_on_actions,
-    normalized,
-    pooled_normalizers,
-)
+from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.actor import Actor, Details, Tensors
 from rllib_ckpt.serving.observations import conform, require_finite, split, split_info
-from rllib_ckpt.serving.old_stack import OldStackActor
+from rllib_ckpt.serving.opening import (
+    choose,
+    opened,  # (forwards)
+)
+from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.devices import Device, check_device
-from rllib_ckpt.storage import finding
-from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm, locate
-from rllib_ckpt.storage.names import ALGORITHM, LEARNER
+from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm
 
 _HOW = "config={...} (--config KEY=VALUE on the command line)"
-_OWN_SETTINGS = "policy_class", "key_order", "harmless", "accept_changed_outputs"
-_PART = re.compile(rf"({LEARNER}/rl_module|policies)(/(?P<id>[^/]+))?")
+_OTHERWISE = (
+    "With an env that is wrapped as in training, `evaluate` plays it, and `load_policy` and "
+    "`export` take wrappers=False (--no-wrappers)."
+)
 
 
 class Policy:
@@ -189,36 +181,9 @@ def load_policy(
     with opened(path, trusted, config) as checkpoint:
         policy_id = choose(checkpoint, policy_id)
         actor = build_actor(checkpoint, policy_id, agent_id, device, from_env=False)
-    saved = pooled_normalizers(checkpoint)
-    if isinstance(path, Algorithm) and not checkpoint.extras:  # whose snapshot holds none
-        saved = live.normalizers_of(path)
-    saved = bearing_on_actions(saved, actor)
-    if not are_applied(checkpoint, saved, wrappers):
-        return Policy(actor)
-    return Policy(normalized(checkpoint, actor, saved))
-
-
-@contextlib.contextmanager
-def opened(
-    path: CheckpointPath | Algorithm,
-    trusted: bool = False,
-    config: dict[str, Any] | AlgorithmConfig | None = None,
-) -> Iterator[Checkpoint]:
-    """What `load_policy` reads. A policy's own folder brings the checkpoint around it."""
-    with contextlib.ExitStack() as stack:
-        if isinstance(path, Algorithm):
-            checkpoint = stack.enter_context(live.viewed(path, config=config))
-        else:
-            path, named = _whole_and_part(path)
-            source = stack.enter_context(newest.opened(path, buffers=False))
-            checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
-            checkpoint.named = named
-        given = settings.modernise(config)
-        _check_settings(checkpoint, given)
-        if checkpoint.stack == "new" and (model := fields_of(given.get("_model_config"))):
-            for module in checkpoint.modules.values():
-                module.kwargs["model_config"] = fields_of(module.kwargs.get("model_config")) | model
-        yield checkpoint
+    saved = _bearing_on_actions(checkpoint.normalizers(), actor)
+    _check_wrappers(checkpoint, saved, wrappers)
+    return Policy(normalized(checkpoint, actor, saved) if wrappers else actor)
 
 
 def build_actor(
@@ -228,37 +193,135 @@ def build_actor(
     device: Device,
     from_env: bool = True,
 ) -> Actor:
-    """Proven by the probe. `from_env` says that its observations will come straight from an env."""
-    actor: Actor
-    if checkpoint.stack == "old":
-        actor = OldStackActor(checkpoint, policy_id, device, from_env)
-    else:
-        actor = NewStackActor(checkpoint, policy_id, agent_id, device)
+    """Returns a policy's network between its connectors, once the probe has proven it.
+
+    `from_env` says that its observations will come straight from an env.
+    """
+    actor = serving_of(checkpoint).actor(checkpoint, policy_id, agent_id, device, from_env)
     checkpoint.require_settings(_HOW)  # only now, since building shows some of them
     return actor
 
 
-def _whole_and_part(path: CheckpointPath) -> tuple[CheckpointPath, str | None]:
-    """Filters, wrappers' statistics and the probe are outside a policy's folder."""
-    place = locate(path)
-    whole = finding.around(place) if place.is_dir() else None
-    part = whole and _PART.fullmatch(place.path.removeprefix(f"{whole.path}/"))
-    if whole and part and finding.holds(whole, ALGORITHM):
-        return whole, part["id"]
-    return path, None
-
-
-def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
-    """A setting that nothing reads would leave the caller with the actions it meant to change."""
-    is_new = checkpoint.stack == "new"
-    right, wrong = ("_model_config", "model") if is_new else ("model", "_model_config")
-    if given.get(wrong) and right not in given:
+def normalized(checkpoint: Checkpoint, actor: Actor, saved: list[schema.Normalizer]) -> Actor:
+    """Puts the actor behind those of Gymnasium's `saved` normalisers that bear on its actions."""
+    if not (found := _bearing_on_actions(saved, actor)):
+        return actor
+    actor, harmless = _NormalizingActor(actor, found), checkpoint.config.get("harmless", ())
+    if unknown := [n for each in found for n in each.get("unknown", ()) if n not in harmless]:
         raise UsageError(
-            f"The {checkpoint.stack} API stack reads {right.strip('_')!r}, "
-            f"and not {wrong.strip('_')!r}."
+            f"In training, the code of {', '.join(unknown)} came after {_names(found)}. If it "
+            f"leaves observations as they are, pass config={{'harmless': {unknown}}} (--config "
+            f"harmless=[...]). {_OTHERWISE}"
         )
-    unknown = given.keys() - {*checkpoint.saved_config, *_OWN_SETTINGS}
-    if unknown and "env" not in given:  # a whole config of an earlier release has such keys
-        name = checkpoint.algorithm
-        if unknown := unknown - {*vars(ALGORITHMS[name if name in ALGORITHMS else "PPO"]()[1])}:
-            raise UsageError(f"RLlib has no such settings: {', '.join(sorted(map(str, unknown)))}.")
+    return actor
+
+
+class _NormalizingActor:
+    """Takes what the wrappers were given, and passes on what they gave."""
+
+    def __init__(self, inner: Actor, saved: list[schema.Normalizer]) -> None:
+        self.inner, self.network, self.action_space = inner, inner.network, inner.action_space
+        self.takes_reward, self.remembers = inner.takes_reward, inner.remembers
+        self.acting, self.is_scripted = inner.acting, inner.is_scripted
+        self.has_users_code = inner.has_users_code
+        self.observation_space: Space = inner.observation_space
+        self.observations: _Scaling | None = None
+        self.rewards: _Scaling | None = None
+        for each in saved:
+            _require_last(each, saved)
+            # `NormalizeReward` scales, and does not shift.
+            shift = each["mean"] if each["of"] == "observation" else np.zeros_like(each["mean"])
+            scale = np.sqrt(each["variance"] + each["epsilon"])
+            scaling = _Scaling(np.asarray(shift), np.asarray(scale), each.get("clip"))
+            if each["of"] == "reward":
+                self.rewards = scaling
+            else:
+                self.observations, self.observation_space = scaling, _raw_space(each)
+
+    def step(
+        self,
+        observations: list[Any],
+        rewards: list[float],
+        explore: bool,
+        details: bool = False,
+        infos: list[Any] | None = None,
+    ) -> tuple[list[Any], Details]:
+        if self.observations:
+            observations = [self.observations.apply(obs).astype(np.float32) for obs in observations]
+        if self.rewards:
+            rewards = [float(self.rewards.apply(reward)) for reward in rewards]
+        return self.inner.step(observations, rewards, explore, details, infos)
+
+    def trace(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
+        if self.observations:
+            obs = self.observations.trace(obs)
+        if self.rewards:
+            memory.scale_reward = self.rewards.trace
+        return self.inner.trace(obs, memory, details)
+
+    def reset(self, row: int) -> None:
+        self.inner.reset(row)
+
+    def critic(self) -> Any:
+        return self.inner.critic()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Scaling:
+    shift: np.ndarray
+    scale: np.ndarray
+    clip: tuple[np.ndarray, np.ndarray] | None
+
+    def apply(self, value: Any) -> np.ndarray:
+        scaled = (value - self.shift) / self.scale
+        return scaled if self.clip is None else np.clip(scaled, *self.clip)
+
+    def trace(self, value: torch.Tensor) -> torch.Tensor:
+        scaled = (value - torch.tensor(self.shift)) / torch.tensor(self.scale)
+        if self.clip is not None:
+            low, high = (torch.tensor(bound).to(scaled.dtype) for bound in self.clip)
+            scaled = torch.minimum(torch.maximum(scaled, low), high)
+        return scaled.float()
+
+
+def _check_wrappers(
+    checkpoint: Checkpoint, saved: list[schema.Normalizer], wrappers: bool | None
+) -> None:
+    """The caller must say whether to apply them. Either guess would be wrong for someone."""
+    if wrappers is None and saved:
+        inside = ", ".join(name for each in saved for name in each["inside"])
+        raise UsageError(
+            f"{checkpoint.folder} was trained with {_names(saved)}. Pass wrappers=True "
+            f"(--wrappers) to apply the saved statistics to what {inside or 'the bare env'} gives, "
+            "or wrappers=False (--no-wrappers) if your observations are normalised already."
+        )
+    if wrappers and not saved and not checkpoint.extras:
+        raise UsageError(
+            f"{checkpoint.folder} was saved by stock RLlib, and so holds no statistics of env "
+            "wrappers. Leave out `wrappers`, and wrap the env as it was wrapped in training."
+        )
+
+
+def _bearing_on_actions(saved: list[schema.Normalizer], actor: Actor) -> list[schema.Normalizer]:
+    return [each for each in saved if each["of"] == "observation" or actor.takes_reward]
+
+
+def _names(normalizers: list[schema.Normalizer]) -> str:
+    return " and ".join(dict.fromkeys(each["wrapper"] for each in normalizers))
+
+
+def _require_last(normalizer: schema.Normalizer, saved: list[schema.Normalizer]) -> None:
+    later = [*normalizer["outside"]]
+    later += [n["wrapper"] for n in saved if n is not normalizer and n["of"] == normalizer["of"]]
+    if later:
+        raise UsageError(
+            f"In training, {later[0]} changed the {normalizer['of']} after "
+            f"{normalizer['wrapper']}, and a checkpoint does not hold that code. {_OTHERWISE}"
+        )
+
+
+def _raw_space(normalizer: schema.Normalizer) -> spaces.Box:
+    if "space" not in normalizer:
+        return spaces.Box(-np.inf, np.inf, np.shape(normalizer["mean"]), np.float64)
+    low, high = normalizer["space"]
+    return spaces.Box(low, high, dtype=low.dtype)

@@ -15,7 +15,8 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import configuring, main
-from rllib_ckpt.serving import new_stack, old_stack, ops
+from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.stacks import new_acting, old_acting
 from tests.configs import EXPORTS_LSTMS, tiny
 from tests.serving import runs
 
@@ -311,7 +312,7 @@ def test_the_proof_covers_the_details(run, tmp_path, monkeypatch, name, file):
     def shifted(details):
         return {name: tensor.numpy() + 0.01 for name, tensor in details.items()}
 
-    for module in (new_stack, old_stack):
+    for module in (new_acting, old_acting):
         monkeypatch.setattr(module, "as_arrays", shifted)
     with pytest.raises(rc.CheckpointError, match=r"(probabilities|distribution_inputs) at step 0"):
         rc.export(path, tmp_path / "policy.pt2", details=True)

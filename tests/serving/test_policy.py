@@ -13,9 +13,8 @@ from ray.rllib.utils.spaces.space_utils import batch, unbatch, unsquash_action
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.serving import new_stack
 from rllib_ckpt.serving.classes import NeedsTrust
-from rllib_ckpt.serving.networks import rebuild_network
+from rllib_ckpt.serving.stacks import new_acting, rebuild_network
 from tests import devices
 from tests.reading.views import read_checkpoint
 from tests.serving import runs
@@ -67,7 +66,7 @@ def test_the_caller_may_reuse_its_observation_buffer(run):
 
 @pytest.mark.parametrize("name", ["new-frames", "new-previous"])
 def test_an_endless_episode_is_cut_without_effect(run, name, monkeypatch):
-    monkeypatch.setattr(new_stack, "_CUT_EVERY", 2)
+    monkeypatch.setattr(new_acting, "_CUT_EVERY", 2)
     episodes = run(name).episodes
     runs.assert_sent(runs.play(rc.load_policy(run(name).path), episodes), episodes)
 

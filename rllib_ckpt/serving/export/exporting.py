@@ -16,10 +16,9 @@ from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks.probe import ProbeError
 from rllib_ckpt.serving.export.program import Program, Runner, quiet
-from rllib_ckpt.serving.networks import choose
-from rllib_ckpt.serving.normalizing import pooled_normalizers
-from rllib_ckpt.serving.policy import load_policy, opened
-from rllib_ckpt.serving.proof import prove
+from rllib_ckpt.serving.opening import choose, opened
+from rllib_ckpt.serving.policy import load_policy
+from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.location import CheckpointPath, io_errors
 
@@ -45,7 +44,7 @@ def export(
 
 def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None) -> list[str]:
     """For the formats that hold the weights as they are. Returns what could not be checked."""
-    saved = [each["wrapper"] for each in pooled_normalizers(checkpoint) if each["of"] != "reward"]
+    saved = [each["wrapper"] for each in checkpoint.normalizers() if each["of"] != "reward"]
     if saved and wrappers is None:
         raise UsageError(
             f"{checkpoint.folder} was trained with {saved[0]}, and this format has no place for "
@@ -55,7 +54,7 @@ def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None
     unproven = []
     for policy_id in ids:
         try:
-            prove(checkpoint, policy_id)
+            serving_of(checkpoint).networks.prove(checkpoint, policy_id)
         except ProbeError:
             raise
         except CheckpointError as error:  # the weights are right without their code

@@ -15,9 +15,6 @@ from ray.rllib.utils.spaces.space_utils import batch
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
-from rllib_ckpt.serving.export.graphs import step
-from rllib_ckpt.serving.new_stack import NewStackActor
-from rllib_ckpt.serving.normalizing import NormalizingActor
 
 _EXAMPLE_ROWS = 7  # torch takes sizes of 0 and 1 for constants
 _CHECKED_ROWS = (1, 32)
@@ -38,12 +35,10 @@ class Program(torch.nn.Module):
         """`by_name`: the leaves of a Dict become inputs of their own, in the order of names."""
         super().__init__()
         self.actor, self.network, self.details = actor, actor.network, details
-        self.inner = inner = actor.inner if isinstance(actor, NormalizingActor) else actor
-        acting = inner.module if isinstance(inner, NewStackActor) else inner.network
-        if not isinstance(acting, torch.nn.Module):
+        if actor.is_scripted:
             raise ops.NotExportable("A random or scripted policy, which has no torch network,")
-        if details and isinstance(inner, NewStackActor):
-            self.critic = inner.details.critic()  # so that its weights are the program's
+        if details:
+            self.critic = actor.critic()  # so that its weights are the program's
         leaves = ops.leaves(actor.observation_space)
         self.obs_space = _sorted(leaves) if by_name else leaves
         self.action_space = ops.leaves(actor.action_space)
@@ -56,7 +51,7 @@ class Program(torch.nn.Module):
         )
         memory = ops.Memory(_EXAMPLE_ROWS)
         with torch.no_grad():
-            self.detail_names = list(step(actor, obs, memory, details)[1])
+            self.detail_names = list(actor.trace(obs, memory, details)[1])
         self.state = list(memory.inputs.values())
         self.takes_reward = memory.reward_input is not None
         self.example = (obs, *self.state)
@@ -70,7 +65,7 @@ class Program(torch.nn.Module):
 
     def forward(self, obs: Any, *rest: torch.Tensor) -> Any:
         memory = ops.Memory(tree.flatten(obs)[0].shape[0], rest)
-        actions, details = step(self.actor, obs, memory, self.details)
+        actions, details = self.actor.trace(obs, memory, self.details)
         actions = tree.map_structure(
             lambda a, space: a.to(torch.tensor(np.zeros((), space.dtype)).dtype),
             actions,
@@ -96,7 +91,7 @@ class Program(torch.nn.Module):
         return made
 
     def refusal(self, error: BaseException) -> CheckpointError:
-        """For an error in tracing the network, or in converting the graph."""
+        """Explains an error in tracing the network, or in converting the graph."""
         reason = str(error).strip().split("\n")[0][:200]
         what = f"The network {type(self.network).__name__} ({reason})"
         if torch.__version__ >= _TORCH_FOR_MEMORY:
@@ -111,7 +106,7 @@ class Program(torch.nn.Module):
         return tree.map_structure(lambda space: sample(space, rows, rng), self.obs_space)
 
     def prove(self, run: Runner) -> float:
-        """Play episodes on `run` and on RLlib's own connectors; give the largest difference."""
+        """Plays episodes on `run` and on RLlib's own connectors. Returns the largest gap."""
         rng, worst = np.random.default_rng(1), 0.0
         for rows in _CHECKED_ROWS:
             for row in range(rows):
@@ -138,7 +133,7 @@ class Program(torch.nn.Module):
 
 
 def largest_gap(expected: np.ndarray, found: np.ndarray, failure: str, advice: str) -> float:
-    """Raises, with those two texts, if it is over the tolerance."""
+    """Returns the largest difference. Raises with the two texts if it is over the tolerance."""
     if expected.shape != found.shape:
         problem = f"expected shape {expected.shape}, found {found.shape}"
     else:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import tree
 from gymnasium import spaces
-from ray.rllib.connectors.connector import AgentConnector
 from ray.rllib.connectors.connector_pipeline_v2 import ConnectorPipelineV2
 from ray.rllib.connectors.connector_v2 import ConnectorV2
 from ray.rllib.connectors.env_to_module import (
@@ -29,12 +28,12 @@ from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import name_of, short_name
-from rllib_ckpt.reading.releases.view import Checkpoint, Module
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.mapping import modules_playing
 from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.serving.mapping import modules_playing
+from rllib_ckpt.serving.saved_networks import assume_alone
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.storage.names import DEFAULT_ID
 
 _AGENT_STEPS, _LEAST_STEPS = 64, 4  # in one episode
 _OWN_SEED, _OTHERS_SEEDS = 0, (1, 2)
@@ -45,7 +44,7 @@ _ROUNDING, _DRIFT = 1e-5, 0.2
 def possible(
     checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, pipeline: EnvToModulePipeline
 ) -> list[Any]:
-    """The agents that the module may be meant to play, which RLlib's connectors treat alike.
+    """Returns the agents that the module may play, which RLlib's connectors treat alike.
 
     In a single-agent run that is `[None]`.
     """
@@ -80,7 +79,7 @@ def _which(agents: list[Any], policy_id: str, difference: str) -> UsageError:
 
 
 def _played(checkpoint: Checkpoint, policy_id: str, agents: list[Any]) -> list[Any]:
-    """By the record of the run, and by its mapping function, which is callable only if trusted."""
+    """Asks the record of the run, and its mapping function, which is callable only if trusted."""
     seats, function = checkpoint.seats(), checkpoint.config.get("policy_mapping_fn")
     return [
         agent
@@ -108,7 +107,10 @@ def refuse_readers(
     agents: list[Any],
     pipelines: tuple[ConnectorPipelineV2, ConnectorPipelineV2],
 ) -> None:
-    """`pipelines` are env-to-module and module-to-env. The first of `agents` is the one to play."""
+    """Raises if a connector of the user's needs other agents' data, or tells `agents` apart.
+
+    `pipelines` are env-to-module and module-to-env. The first of `agents` is the one to play.
+    """
     to_module, (agent_id, *others) = pipelines[0], agents
     if len(to_module.input_observation_space.spaces) < 2:
         return
@@ -131,32 +133,14 @@ def refuse_readers(
                     "agent's observation."
                 )
             if reads is None:
-                _assume_alone(checkpoint, connector)
+                assume_alone(checkpoint, connector)
             if any(map(trial.tells_from, others)):
                 raise _which(agents, policy_id, f"differ for {short_name(connector)}")
 
 
-def note_on_old_stack(
-    checkpoint: Checkpoint, saved: Module, connectors: list[AgentConnector]
-) -> None:
-    """The two places in which the old stack shows one agent's observation to another's code."""
-    if saved.config.get("observation_fn") and not saved.connectors:  # which ignore it
-        checkpoint.assumed.append("observation_fn (None, once you apply it to each observation)")
-    if list(checkpoint.modules) == [DEFAULT_ID]:
-        return
-    for connector in connectors:
-        if type(connector).__call__ is not AgentConnector.__call__:  # it gets all agents at once
-            _assume_alone(checkpoint, connector)
-
-
-def _assume_alone(checkpoint: Checkpoint, connector: ConnectorV2 | AgentConnector) -> None:
-    if (name := short_name(connector)) not in checkpoint.config.get("harmless", ()):
-        checkpoint.assumed.append(
-            f"harmless ([{name!r}], if that connector needs nothing of the other agents)"
-        )
-
-
 class _Trial:
+    """Plays random episodes on copies of some connectors."""
+
     def __init__(
         self,
         connectors: list[ConnectorV2],
@@ -174,7 +158,7 @@ class _Trial:
         self.steps = max(_LEAST_STEPS, _AGENT_STEPS // len(self.observation_spaces))
 
     def reads_others(self) -> bool | None:
-        """None if the trial cannot tell."""
+        """Returns None if the trial cannot tell."""
         alone = self._results(others_seed=None, seeds=(0, 0, 1))
         first, second = (self._results(others_seed, seeds=(0,)) for others_seed in _OTHERS_SEEDS)
         if first is None or second is None:
@@ -202,7 +186,7 @@ class _Trial:
         return not _same(self._results(None, seeds=(0,)), swapped._results(None, seeds=(0,)))
 
     def _results(self, others_seed: int | None, seeds: tuple[int, ...]) -> list[Any] | None:
-        """Of the same episode on one copy, once per seed of the process's generators."""
+        """Plays the same episode on one copy, once per seed of the process's generators."""
         try:
             connectors, results = copy.deepcopy(self.connectors), []
             for seed in seeds:
@@ -213,7 +197,7 @@ class _Trial:
         return results
 
     def _play(self, connectors: list[ConnectorV2], others_seed: int | None) -> list[Any]:
-        """What the connectors make for our agent at each step. It is alone without a seed."""
+        """Returns what the connectors give our agent at each step. Without a seed it is alone."""
         agents = [self.agent_id] if others_seed is None else list(self.observation_spaces)
         draws = {agent: self._draws(agent, others_seed) for agent in agents}
         episode = MultiAgentEpisode(
@@ -250,7 +234,7 @@ class _Trial:
         return results
 
     def _draws(self, agent: Hashable, others_seed: int | None) -> list[tuple[Any, Any, float]]:
-        """For each step: the observation, and the action and the reward that led to it."""
+        """Draws each step's observation, and the action and the reward that led to it."""
         is_own = others_seed is None or agent == self.agent_id
         seed = [_OWN_SEED] if is_own else [others_seed, list(self.observation_spaces).index(agent)]
         rng = np.random.default_rng(np.array(seed))

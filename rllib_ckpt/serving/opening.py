@@ -1,0 +1,155 @@
+"""From a path or a live Algorithm to a `view.Checkpoint`, and to the policy in it that is meant."""
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+from ray.rllib.algorithms.algorithm import Algorithm
+from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.algorithms.registry import ALGORITHMS
+
+from rllib_ckpt import schema
+from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.files.records import fields_of
+from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.reading.releases.view import Checkpoint, sampling
+from rllib_ckpt.rllib import draining, remote, save
+from rllib_ckpt.rllib.algorithm import AlgorithmMixin
+from rllib_ckpt.rllib.checkpointer import SaveRequest, checkpointer_of
+from rllib_ckpt.rllib.envs import normalizers
+from rllib_ckpt.rllib.ray_types import EnvRunner
+from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.serving.saved_networks import acting_ids
+from rllib_ckpt.serving.stacks import serving_of
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.storage import commit, finding, reader
+from rllib_ckpt.storage.location import CheckpointPath, Location, locate
+from rllib_ckpt.storage.names import ALGORITHM, LEARNER
+
+_OWN_SETTINGS = "policy_class", "key_order", "harmless", "accept_changed_outputs"
+_MODEL_SETTINGS = {"model", "_model_config"}
+_PART = re.compile(rf"({LEARNER}/rl_module|policies)(/(?P<id>[^/]+))?")
+
+
+@contextlib.contextmanager
+def opened(
+    path: CheckpointPath | Algorithm,
+    trusted: bool = False,
+    config: dict[str, Any] | AlgorithmConfig | None = None,
+) -> Iterator[Checkpoint]:
+    """Opens what `load_policy` reads. A policy's own folder brings the checkpoint around it."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(path, Algorithm):
+            checkpoint = stack.enter_context(viewed(path, config=config))
+            if not checkpoint.extras:  # a stock snapshot holds nothing of the envs
+                checkpoint.normalizers_by_env = _normalizers_by_env(path)
+        else:
+            path, named = _whole_and_part(path)
+            source = stack.enter_context(newest.opened(path, buffers=False))
+            checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
+            checkpoint.named = named
+        given = settings.modernise(config)
+        _check_settings(checkpoint, given)
+        if model := fields_of(given.get("_model_config")):
+            for module in checkpoint.modules.values():
+                module.kwargs["model_config"] = fields_of(module.kwargs.get("model_config")) | model
+        yield checkpoint
+
+
+@contextlib.contextmanager
+def viewed(
+    algorithm: Algorithm, *, config: dict[str, Any] | AlgorithmConfig | None = None
+) -> Iterator[Checkpoint]:
+    """Takes a snapshot, and reads it as trusted and without the Learner's optimizers.
+
+    The run is not changed. The Algorithm's own `save` is not used: it would report to Tune, write
+    the replay buffer, and on the stock old stack flush the filters.
+
+    Args:
+        config: Settings that take the place of the Algorithm's.
+    """
+    name = f"the live {type(algorithm).__name__}"
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        target = locate(folder) / "live"
+        with explained(f"Cannot take a snapshot of {name}"), rngs_preserved():
+            _write(algorithm, target)
+        source = reader.Source(target, origin=Location(target.fs, name))
+        with rngs_preserved():  # unpickling runs the user's code
+            checkpoint = eras.read(source, trusted=True, config=config, optimizers=False)
+        yield checkpoint
+
+
+def choose(checkpoint: Checkpoint, policy_id: str | None) -> str:
+    ids, policy_id = list(checkpoint.modules), policy_id or checkpoint.named
+    if policy_id is None and len(acting := acting_ids(checkpoint)) == 1:
+        return acting[0]
+    if policy_id is None or policy_id not in ids:
+        problem = "several policies" if policy_id is None and ids else f"no policy {policy_id!r}"
+        trained = trained_ids(checkpoint)
+        hint = f" The run trains {trained[0]!r}." if len(trained) == 1 < len(ids) else ""
+        raise UsageError(
+            f"{checkpoint.folder} holds {problem}. "
+            f"Give one of {sorted(ids)} as policy_id (--policy on the command line).{hint}"
+        )
+    return ids[ids.index(policy_id)]  # and not numpy's text, from a mapping that draws lots
+
+
+def trained_ids(checkpoint: Checkpoint) -> list[str]:
+    """Returns all that act, unless `policies_to_train` is a list."""
+    trained, acting = checkpoint.config.get("policies_to_train"), acting_ids(checkpoint)
+    if not isinstance(trained, list | tuple | set | frozenset):
+        return acting
+    return [key for key in acting if key in trained]
+
+
+def _whole_and_part(path: CheckpointPath) -> tuple[CheckpointPath, str | None]:
+    """Filters, wrappers' statistics and the probe are outside a policy's folder."""
+    place = locate(path)
+    whole = finding.around(place) if place.is_dir() else None
+    part = whole and _PART.fullmatch(place.path.removeprefix(f"{whole.path}/"))
+    if whole and part and finding.holds(whole, ALGORITHM):
+        return whole, part["id"]
+    return path, None
+
+
+def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    """A setting that nothing reads would leave the caller with the actions it meant to change."""
+    right = serving_of(checkpoint).MODEL_SETTING
+    [wrong] = _MODEL_SETTINGS - {right}
+    if given.get(wrong) and right not in given:
+        raise UsageError(
+            f"The {checkpoint.stack} API stack reads {right.strip('_')!r}, "
+            f"and not {wrong.strip('_')!r}."
+        )
+    unknown = given.keys() - {*checkpoint.saved_config, *_OWN_SETTINGS}
+    if unknown and "env" not in given:  # a whole config of an earlier release has such keys
+        name = checkpoint.algorithm
+        if unknown := unknown - {*vars(ALGORITHMS[name if name in ALGORITHMS else "PPO"]()[1])}:
+            raise UsageError(f"RLlib has no such settings: {', '.join(sorted(map(str, unknown)))}.")
+
+
+def _write(algorithm: Algorithm, target: Location) -> None:
+    networks = serving_of(algorithm).networks
+    draining.drain(algorithm)
+    if not isinstance(algorithm, AlgorithmMixin):
+        networks.write_stock(algorithm, target)
+        return
+    with commit.replacing(target, durable=False) as draft:
+        with checkpointer_of(algorithm).doing(SaveRequest("check")):
+            state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
+        networks.write(algorithm, draft, state)
+        draft.facts = save.facts(algorithm, [], algorithm.iteration)
+
+
+def _normalizers_by_env(algorithm: Algorithm) -> list[list[schema.Normalizer]]:
+    group = remote.runner_groups(algorithm).get("train")
+    found = remote.on_runners(group, _normalizers) if group else {}
+    return [env for runner in sampling(found) for env in runner]
+
+
+def _normalizers(runner: EnvRunner) -> list[list[schema.Normalizer]]:
+    return runner_envs.on_each(runner, normalizers.of)

@@ -1,0 +1,434 @@
+"""Acting with an RLModule and its two connector pipelines, as an EnvRunner does."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import tree
+from gymnasium import spaces
+from gymnasium.spaces import Box
+from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
+from ray.rllib.core.columns import Columns
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
+from ray.rllib.core.rl_module.torch import TorchRLModule
+from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
+from ray.rllib.env.single_agent_episode import SingleAgentEpisode
+from ray.rllib.utils.numpy import convert_to_numpy
+from ray.rllib.utils.spaces.space_utils import batch, clip_action, unbatch, unsquash_action
+from ray.rllib.utils.torch_utils import convert_to_torch_tensor
+
+from rllib_ckpt.reading.files.records import name_of, short_name
+from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.migrated import FloatObservations
+from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
+from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.actor import (
+    Details,
+    NoInfo,
+    Tensors,
+    as_arrays,
+)
+from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.serving.saved_networks import (
+    acting_ids,
+    is_users,
+    rebuilding,
+)
+from rllib_ckpt.serving.stacks import new_agents, new_networks, new_pipelines
+from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
+from rllib_ckpt.state.devices import Device, to_device
+
+MODEL_SETTING = "_model_config"
+networks = new_networks
+
+ByAgent = dict[Hashable, Any]
+
+# An episode is cut down to its last steps now and then, so that one without end takes no memory.
+_CUT_EVERY = 1000
+_LEAST_LOOKBACK = 100
+_PLUMBING = set(DEFAULT_CONNECTORS) - {"NormalizeAndClipActions"}
+
+
+def actor(
+    checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device, from_env: bool
+) -> "ModuleActor":
+    return ModuleActor(checkpoint, policy_id, agent_id, device)
+
+
+class ModuleActor:
+    """In a multi-agent run it plays one agent, through the pipelines that all agents shared."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device
+    ) -> None:
+        self.policy_id = policy_id
+        with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
+            saved = new_pipelines.saved_or_default(checkpoint, policy_id)
+            self.env_to_module, self.module_to_env = (
+                new_pipelines.build(checkpoint, each, device) for each in saved
+            )
+            possible = new_agents.possible(checkpoint, policy_id, agent_id, self.env_to_module)
+            self.agent_id = possible[0]
+            self.network = to_device(self._network(checkpoint), device)
+        self.acting = self._module_outputs(self.network)
+        self.is_scripted = not isinstance(self.acting, torch.nn.Module)
+        self.details = ModuleDetails(checkpoint, policy_id, self.acting, device)
+        self.observation_space = self._agents_part(self.env_to_module.input_observation_space)
+        self.action_space = self._agents_part(self.env_to_module.input_action_space)
+
+        connectors = [*self.env_to_module.connectors, *self.module_to_env.connectors]
+        history = [
+            getattr(connector, name, 0)
+            for connector in connectors
+            for name in ("num_frames", "n_prev_actions", "n_prev_rewards")
+        ]
+        self._has_custom = not all(is_rllibs(type(c).__module__) for c in connectors)
+        if self._has_custom and self.agent_id is not None:
+            both = self.env_to_module, self.module_to_env
+            new_agents.refuse_readers(checkpoint, self.network, policy_id, possible, both)
+        self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
+        self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
+        self.remembers = self.acting.is_stateful() or any(history) or self._has_custom
+        horizon = checkpoint.config.get("episode_lookback_horizon", 0)
+        self._lookback = max(_LEAST_LOOKBACK, horizon, *history)
+        self._timestep = checkpoint.counters.get("num_env_steps_sampled", 0)
+        self._episodes: dict[int, Any] = {}
+        self._last: dict[int, tuple[Any, dict]] = {}  # each row's action and other outputs
+        self._shared: dict[str, Any] = {}
+        scaling = self.module_to_env[NormalizeAndClipActions]
+        # Each starts from the module's actions, so only the last one counts.
+        self.scaling = [c for c in scaling if c.normalize_actions or c.clip_actions][-1:]
+
+    def critic(self) -> Any:
+        return self.details.critic()
+
+    def _agents_part(self, by_agent: Any) -> Any:
+        """Returns the part of a space or of the env's data that is this agent's."""
+        return by_agent if self.agent_id is None else by_agent[self.agent_id]
+
+    def _module_outputs(self, outputs: Any) -> Any:
+        return outputs if self.agent_id is None else outputs[self.policy_id]
+
+    def _forward(self, inputs: Any, explore: bool) -> Any:
+        with torch.no_grad():
+            if explore:
+                return self.network.forward_exploration(inputs, t=self._timestep)
+            # All that it adds is to put every layer in evaluation mode, at every step.
+            if type(self.network).forward_inference is TorchRLModule.forward_inference:
+                return self.network._forward_inference(inputs)
+            return self.network.forward_inference(inputs)
+
+    def _actions_of(self, outputs: dict[str, Any], explore: bool) -> Any:
+        """Is `GetActions` without the log-probabilities, which fail on a batch of mixed actions."""
+        if Columns.ACTIONS in outputs:
+            return outputs[Columns.ACTIONS]
+        logits = outputs[Columns.ACTION_DIST_INPUTS]
+        if explore:
+            return self.acting.get_exploration_action_dist_cls().from_logits(logits).sample()
+        distribution = self.acting.get_inference_action_dist_cls().from_logits(logits)
+        return distribution.to_deterministic().sample()
+
+    def _bounded(self, actions: Any) -> Any:
+        """Clips the module's actions in its own units, as happens on their way to the env."""
+        if not self.scaling or not isinstance(self.action_space, Box):
+            return actions
+        if not self.scaling[0].normalize_actions:
+            return ops.clip(actions.cpu(), self.action_space).to(actions)
+        return actions.clamp(-1, 1) if self.action_space.is_bounded() else actions
+
+    def step(
+        self,
+        observations: list[Any],
+        rewards: list[float],
+        explore: bool,
+        details: bool = False,
+        infos: list[Any] | None = None,
+    ) -> tuple[list[Any], Details]:
+        if details:
+            self.details.critic()  # which may fail, so before any episode moves on
+        rows = range(len(observations))
+        infos = infos or [NoInfo() for _ in rows]
+        episodes = list(map(self._advance, rows, observations, rewards, infos))
+        context = {"rl_module": self.network, "episodes": episodes, "explore": explore}
+        inputs = self.env_to_module(batch={}, shared_data=self._shared, **context)
+        if not details:
+            return self._act(self._forward(inputs, explore), context)[1], {}
+        outputs = self._forward(copied(inputs), explore)
+        chosen, sent = self._act(copied(outputs), context)
+        inputs, outputs = self._module_outputs(inputs), self._module_outputs(outputs)
+        device = getattr(tree.flatten(inputs)[0], "device", None)
+        found = self.details.of(
+            inputs, outputs, self._bounded(convert_to_torch_tensor(chosen, device))
+        )
+        return sent, as_arrays(found)
+
+    def _act(self, outputs: Any, context: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """Returns the batch of the module's actions, and each row's action for the env."""
+        if not self._has_custom:
+            return self._to_env(self._module_outputs(outputs), context["explore"])
+        outputs = self.module_to_env(batch=outputs, shared_data=self._shared, **context)
+        rows = unbatch if self.agent_id is None else list
+        actions = rows(outputs.pop(Columns.ACTIONS))
+        for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, None)
+        for row, action in enumerate(actions):
+            extra = {key: self._agents_part(column[row]) for key, column in outputs.items()}
+            self._last[row] = self._agents_part(action), extra
+        sent = list(map(self._agents_part, actions if for_env is None else rows(for_env)))
+        return batch(list(map(self._agents_part, actions))), sent
+
+    def _to_env(self, outputs: dict[str, Any], explore: bool) -> tuple[Any, list[Any]]:
+        """Does on the whole batch what RLlib's own module-to-env connectors do row by row."""
+        actions = convert_to_numpy(self._actions_of(outputs, explore))
+        if self.acting.is_stateful():
+            actions = tree.map_structure(lambda a: a[:, 0], actions)
+        if self.remembers:
+            state = outputs.get(Columns.STATE_OUT)
+            states = unbatch(convert_to_numpy(state)) if state else None
+            for row, action in enumerate(unbatch(tree.map_structure(np.copy, actions))):
+                self._last[row] = action, {Columns.STATE_OUT: states[row]} if states else {}
+        sent = actions
+        for connector in self.scaling:
+            fit = unsquash_action if connector.normalize_actions else clip_action
+            sent = fit(actions, self._agents_part(connector._action_space_struct))
+        return actions, list(sent) if isinstance(sent, np.ndarray) else unbatch(sent)
+
+    def reset(self, row: int) -> None:
+        self._last.pop(row, None)
+
+    def _advance(self, row: int, obs: Any, reward: float, info: Any) -> Any:
+        """Returns the row's episode with `obs` as its newest observation."""
+        agent = self.agent_id
+        if not self.remembers and row in self._episodes:  # making one costs a tenth of a step
+            episode = self._episodes[row]
+            single = episode if agent is None else episode.agent_episodes[agent]
+            single.set_observations(new_data=obs, at_indices=-1)
+            return episode
+        if row not in self._last:
+            self._episodes[row] = self._new_episode(obs, info)
+            return self._episodes[row]
+        episode, (action, extra) = self._episodes[row], self._last[row]
+        if len(episode) >= _CUT_EVERY:
+            episode = self._episodes[row] = episode.cut(len_lookback_buffer=self._lookback)
+        step = [obs, action, reward, info, extra]
+        if agent is not None:
+            step = [{agent: part} for part in step]
+        episode.add_env_step(*step[:4], extra_model_outputs=step[4])
+        return episode
+
+    def _new_episode(self, obs: Any, info: Any) -> Any:
+        if (agent := self.agent_id) is None:
+            episode = SingleAgentEpisode(
+                observation_space=self.observation_space, action_space=self.action_space
+            )
+            episode.add_env_reset(obs, info)
+        else:
+            episode = MultiAgentEpisode(
+                observation_space={agent: self.observation_space},
+                action_space={agent: self.action_space},
+                agent_to_module_mapping_fn=lambda *_: self.policy_id,
+            )
+            episode.add_env_reset(observations={agent: obs}, infos={agent: info})
+        return episode
+
+    def _network(self, checkpoint: Checkpoint) -> Any:
+        if self.agent_id is None:
+            network = new_networks.proven_module(checkpoint, self.policy_id)
+        elif (network := new_networks.own_multi_module(checkpoint)) is None:
+            network = MultiRLModule()
+            network.add_module(
+                self.policy_id, new_networks.proven_module(checkpoint, self.policy_id)
+            )
+        network.framework = "torch"  # RLlib's connectors need one, and a heuristic has none
+        return network
+
+    def trace(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
+        stacked = None
+        for kind, connector in ops.computing(self.env_to_module.connectors, _PLUMBING):
+            space = self._agents_part(connector.input_observation_space)
+            if isinstance(connector, FloatObservations):
+                obs = obs.float()
+            elif kind == "MeanStdFilter":
+                obs = ops.normalize(obs, connector._filters[self.agent_id])
+            elif kind == "FlattenObservations":
+                obs = _flatten(connector, obs, space, self.agent_id)
+            elif kind == "FrameStacking" and stacked is None:
+                frames = memory.window("frames", connector.num_frames, obs)
+                stacked = torch.cat(frames.unbind(1), 3)
+            elif kind == "PrevActionsPrevRewards":
+                obs = _with_previous(connector, obs, self.action_space, memory)
+            else:
+                raise ops.unknown(connector)
+        memory.push("frames", obs)  # as the last connector left it in the episode
+
+        actions, found = self._trace_module(obs if stacked is None else stacked, memory, details)
+        if "actions" in memory.inputs:
+            memory.push("actions", ops.flat(actions, self.action_space))
+        for kind, connector in ops.computing(self.module_to_env.connectors, _PLUMBING):
+            if kind != "NormalizeAndClipActions":
+                raise ops.unknown(connector)
+        for connector in self.scaling:
+            fit = ops.unsquash if connector.normalize_actions else ops.clip
+            actions = fit(actions, self.action_space)
+        return actions, found
+
+    def _trace_module(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
+        inputs = {Columns.OBS: tree.map_structure(ops.as_input, obs)}
+        initial = tree.map_structure(torch.as_tensor, self.acting.get_initial_state())
+        if initial:
+            # What is carried is the distance from the initial state, so that it starts at zero.
+            inputs[Columns.OBS] = tree.map_structure(lambda x: x[:, None], inputs[Columns.OBS])
+            inputs[Columns.STATE_IN] = tree.map_structure_with_path(
+                lambda path, start: (memory.read(str(path), start.shape) + start).to(start.dtype),
+                tree.map_structure(ops.as_input, initial),
+            )
+        given = copied(inputs) if details else inputs
+        given = given if self.agent_id is None else {self.policy_id: given}
+        outputs = self._module_outputs(self._forward(given, explore=False))
+        actions = self._actions_of(copied(outputs) if details else outputs, explore=False)
+        if initial:
+            tree.map_structure_with_path(
+                lambda path, state, start: memory.write(str(path), state - start),
+                outputs[Columns.STATE_OUT],
+                initial,
+            )
+            actions = tree.map_structure(lambda a: a[:, 0], actions)
+        return actions, self.details.of(inputs, outputs, self._bounded(actions)) if details else {}
+
+
+def _flatten(connector: Any, obs: Any, space: spaces.Space, agent_id: Hashable) -> Any:
+    if agent_id is not None and connector._agent_ids and agent_id not in connector._agent_ids:
+        return obs
+    parts = tree.map_structure(ops.flat, obs, ops.leaves(space))
+    if isinstance(parts, dict):
+        removed = getattr(connector, "_keys_to_remove", ())  # which Ray 2.49 lacks
+        parts = {key: part for key, part in parts.items() if key not in removed}
+    return torch.cat(tree.flatten(parts), 1)
+
+
+def _with_previous(connector: Any, obs: Any, action_space: Any, memory: ops.Memory) -> Any:
+    result = {connector.ORIG_OBS_KEY: obs}
+    if count := connector.n_prev_actions:
+        actions = memory.read("actions", (count, int(action_space.n)))
+        result[connector.PREV_ACTIONS_KEY] = actions.flatten(1)
+    if count := connector.n_prev_rewards:
+        result[connector.PREV_REWARDS_KEY] = memory.window("rewards", count, memory.reward())
+        memory.push("rewards", memory.reward())
+    return result
+
+
+class Step(NamedTuple):
+    """What a multi-agent env has returned. A reset has only the observations and the infos."""
+
+    observations: ByAgent
+    rewards: ByAgent
+    terminateds: ByAgent
+    truncateds: ByAgent
+    infos: ByAgent
+
+
+def agents_known_to(checkpoint: Checkpoint) -> set[Hashable]:
+    """Returns those that its pipelines have spaces for, if these are multi-agent ones."""
+    saved = checkpoint.env_to_module
+    if not saved or "AgentToModuleMapping" not in [short_name(c.cls) for c in saved.connectors]:
+        return set()
+    return set(getattr(saved.observation_space, "spaces", ()))
+
+
+def has_users_connectors(checkpoint: Checkpoint) -> bool:
+    both = filter(None, (checkpoint.env_to_module, checkpoint.module_to_env))
+    return not all(is_rllibs(name_of(each.cls)) for saved in both for each in saved.connectors)
+
+
+class JointActor:
+    """Acts for all agents of an episode at once, as a MultiAgentEnvRunner does.
+
+    The agents share the two pipelines and one episode, so a connector sees all of them. A module
+    is built and proven when it first gets an agent, as a league has many.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
+        self._checkpoint, self._device = checkpoint, device
+        with rebuilding(checkpoint, "the connectors"):
+            saved = new_pipelines.saved_or_default(checkpoint, acting_ids(checkpoint)[0])
+            self._to_module, self._to_env = (
+                new_pipelines.build(checkpoint, s, device) for s in saved
+            )
+            own = new_networks.own_multi_module(checkpoint)
+            self.network = MultiRLModule() if own is None else to_device(own, device)
+        checkpoint.require_settings("config={...} (--config KEY=VALUE)")
+        self.action_spaces = dict(self._to_module.input_action_space.spaces)
+        self._shared: dict[str, Any] = {}
+
+    def begin(
+        self, name: str, first: Step, seat: Callable[[Hashable, MultiAgentEpisode], str]
+    ) -> None:
+        """`seat` names an agent's module, once in an episode, and asks for it with `module`."""
+        self._episode = episode = OrderedEpisode(
+            observation_space=dict(self._to_module.input_observation_space.spaces),
+            action_space=self.action_spaces,
+            agent_to_module_mapping_fn=seat,
+        )
+        episode.id_ = name
+        episode.add_env_reset(observations=first.observations, infos=first.infos)
+        episode.agent_episodes = sorted_dict(episode.agent_episodes)
+        self._latest = {Columns.OBS: first.observations, Columns.INFOS: first.infos}
+
+    def act(self, explore: bool) -> ByAgent:
+        """Returns the env's action for each agent whose turn it is."""
+        outputs: dict[str, Any] = {}
+        if inputs := self._inputs(explore):
+            with torch.no_grad():
+                if explore:
+                    steps = self._checkpoint.counters.get("num_env_steps_sampled", 0)
+                    outputs = self.network.forward_exploration(inputs, t=steps)
+                else:
+                    outputs = self.network.forward_inference(inputs)
+            outputs = self._to_env(batch=outputs, **self._context(explore))
+        self._actions = outputs.pop(Columns.ACTIONS, [{}])[0]
+        for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, [self._actions])[0]
+        self._extras: dict[Hashable, dict[str, Any]] = {}
+        for column, (by_agent,) in outputs.items():
+            for agent, value in by_agent.items():
+                self._extras.setdefault(agent, {})[column] = value
+        return dict(for_env)
+
+    def observe(self, step: Step, others: ByAgent, explore: bool) -> None:
+        """`others` are the actions that the env was sent in place of ours."""
+        episode, actions = self._episode, {**self._actions, **others}
+        episode.add_env_step(
+            step.observations,
+            actions,
+            step.rewards,
+            step.infos,
+            terminateds=step.terminateds,
+            truncateds=step.truncateds,
+            extra_model_outputs=self._extras,
+        )
+        columns = Columns.OBS, Columns.REWARDS, Columns.TERMINATEDS, Columns.TRUNCATEDS
+        self._latest = dict(zip((*columns, Columns.INFOS), step, strict=True))
+        self._latest[Columns.ACTIONS] = actions
+        if episode.is_done:  # at which a connector may forget it
+            episode.agent_episodes = {a: e for a, e in episode.agent_episodes.items() if len(e)}
+            self._inputs(explore)
+
+    def _inputs(self, explore: bool) -> dict[str, Any]:
+        self._shared["vector_env_episodes_map"] = {}
+        latest = {column: [value] for column, value in self._latest.items()}
+        return self._to_module(batch={}, **self._context(explore), **latest)
+
+    def _context(self, explore: bool) -> dict[str, Any]:
+        return {
+            "rl_module": self.network,
+            "episodes": [self._episode],
+            "explore": explore,
+            "shared_data": self._shared,
+        }
+
+    def module(self, module_id: str) -> Any:
+        if module_id not in self.network:
+            module = new_networks.proven_module(self._checkpoint, module_id)
+            self.network.add_module(module_id, to_device(module, self._device))
+            self.network.framework = "torch"  # though a heuristic has none
+        return self.network[module_id]
