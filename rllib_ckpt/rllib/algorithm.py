@@ -9,31 +9,29 @@ from functools import partial
 from typing import Any
 
 from pyarrow.fs import FileSystem
-from ray.rllib.utils import force_list
 from ray.rllib.utils.from_config import from_config
 from ray.tune import Checkpoint
 from ray.tune.result import STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from typing_extensions import Self
 
 from rllib_ckpt import credentials, interrupts
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.errors import UsageError, logger, printable
 from rllib_ckpt.rllib import (
     as_built,
-    gradients,
     layout,
     loading,
     preparing,
     recovery,
-    remote,
     restore,
     save,
     settings,
     under_tune,
 )
 from rllib_ckpt.rllib.buffers import buffer_refilling
-from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest, Transaction
+from rllib_ckpt.rllib.checkpointer import Checkpointer, Transaction, checkpointer_of
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.options import fit, options_of
+from rllib_ckpt.rllib.configs import fit
+from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import other_python
 from rllib_ckpt.rllib.preparing import prepare, record_baselines
 from rllib_ckpt.rllib.ray_internals import compat, names, versions
@@ -48,7 +46,7 @@ from rllib_ckpt.rllib.ray_types import (
     ResultDict,
     StateDict,
 )
-from rllib_ckpt.rllib.stacks import new, old, seed_paths, stack_of
+from rllib_ckpt.rllib.stacks import seed_paths, stack_of, stack_that_wrote
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage import reader
 from rllib_ckpt.storage.files import NO_MSGPACK
@@ -126,7 +124,7 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def log_result(self, result: dict[str, Any]) -> None:
         self._ckpt.begin_iteration()  # the user's own `step` may have gone around ours
-        self._ckpt.outcome.take(self, result)  # before the callbacks, which may save
+        self._ckpt.outcome.take(self, result, stack_of(self).repeats_evaluation(self))
         self._ckpt.last_trained = self._ckpt.outcome
         self._ckpt.trainer = threading.get_ident()
         if self._ckpt.fallback:
@@ -204,7 +202,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         with contextlib.ExitStack() as reading:
             stores = not isinstance(given, AlgorithmConfig) or options_of(given).save_buffer
             source, _ = reading.enter_context(layout.reading(path, filesystem, buffers=stores))
-            saved, config = layout.read_constructor(source)
+            saved, config = stack_that_wrote(source).read_constructor(source)
             advice = "`rllib_ckpt.load_algorithm` takes an override for it."
             other_python.refuse([saved, None if given else config], "The saved config", advice)
             chosen = cls if issubclass(cls, saved) else fitted(saved)
@@ -215,15 +213,7 @@ class AlgorithmMixin(compat.AbstractMixin):
                 config["policies"] = {i: p for i, p in policies if i in kwargs["policy_ids"]}
             algorithm = chosen(config=given or seed_paths.removed(config))
             try:
-                # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
-                if layout.is_new_stack(source):
-                    with restore.transaction(algorithm), reading:
-                        algorithm.restore_from_path(source.folder)
-                else:
-                    request = _selection(kwargs, has_saved_config=given is None)
-                    with restore.transaction(algorithm, request), reading:
-                        restore.from_path(algorithm, source.folder)
-                        old.remap(algorithm, request)
+                _load(algorithm, source.folder, kwargs, given is None, reading)
             except BaseException:
                 algorithm.stop()
                 raise
@@ -239,19 +229,15 @@ class AlgorithmMixin(compat.AbstractMixin):
     def get_state(
         self, components: layout.Names = None, *, not_components: layout.Names = None, **kwargs: Any
     ) -> StateDict:
-        if not compat.is_new_stack(self.config):
-            return self.__getstate__()
-        for name in [*force_list(components), *force_list(not_components)]:
-            _check_component_name(self, name.split("/")[0], always=True)
-        stock = partial(super().get_state, components, not_components=not_components, **kwargs)
-        return save.with_extras(self, stock) if components is None else stock()
+        return stack_of(self).get_state(
+            self, save.with_extras, components, not_components, **kwargs
+        )
 
     def set_state(self, state: StateDict) -> None:
-        if not compat.is_new_stack(self.config):
-            return self.__setstate__(state)
-        for name in state:
-            _check_component_name(self, name, always=len(state) == 1)
-        self._set_state(state)
+        stack_of(self).set_state(self, restore.apply, state)
+
+    # Earlier checkpoints of Tune trials name these two. Nothing calls them.
+    _state_but_learned, _set_state = get_state, set_state
 
     def __getstate__(self) -> StateDict:
         state = save.with_extras(self, super().__getstate__)
@@ -261,17 +247,14 @@ class AlgorithmMixin(compat.AbstractMixin):
     def __setstate__(self, state: StateDict) -> None:
         call = compat.calling_from_checkpoint()
         if call is None or isinstance(self._ckpt.activity, Transaction):
-            return self._set_state(state)
-        with restore.transaction(self, request := _selection(call, has_saved_config=True)):
-            restore.from_path(self, call["checkpoint_info"]["checkpoint_dir"])
-            old.remap(self, request)
+            restore.apply(self, state)
+        else:
+            _load(self, call["checkpoint_info"]["checkpoint_dir"], call, has_saved_config=True)
 
     def add_module(self, module_id: str, *args: Any, **kwargs: Any) -> MultiRLModuleSpec:
-        new.make_room_for(self, module_id)
-        if _is_added_again(self, module_id) and module_id in self.config.policies:
-            self.remove_module(module_id, remove_from_env_runners=self.env_runner_group is not None)
+        _make_room_for(self, module_id)
         spec = super().add_module(module_id, *args, **kwargs)
-        gradients.fix_order(self)
+        preparing.order_gradients(self)
         return spec
 
     def remove_module(self, module_id: str, *args: Any, **kwargs: Any) -> MultiRLModuleSpec | None:
@@ -280,9 +263,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         return super().remove_module(module_id, *args, **kwargs)
 
     def add_policy(self, policy_id: str, *args: Any, **kwargs: Any) -> Policy | None:
-        if not compat.is_new_stack(self.config) and _is_added_again(self, policy_id):
-            for group in remote.runner_groups(self).values():
-                remote.send(group, partial(old.runners.set_policies, removed=[policy_id]), {})
+        _make_room_for(self, policy_id)
         return super().add_policy(policy_id, *args, **kwargs)
 
     def set_weights(self, weights: StateDict) -> None:
@@ -333,52 +314,40 @@ class AlgorithmMixin(compat.AbstractMixin):
             return from_config(ReplayBuffer, spec)  # stock applies `in` to the class, and fails
         return super()._create_local_replay_buffer_if_necessary(config)
 
-    def _state_but_learned(self) -> StateDict:
-        if compat.is_new_stack(self.config):
-            return AlgorithmMixin.get_state(self, not_components=new.NETWORKS)
-        stock = {"counters": copy_of(self._counters), "training_iteration": self.iteration}
-        return save.with_extras(self, stock.copy)
 
-    def _set_state(self, state: StateDict) -> None:
-        def set_old_stock(rest: StateDict) -> None:
-            # Or stock would miss the buffer's data.
-            buffer, self.local_replay_buffer = self.local_replay_buffer, None
-            try:
-                super(AlgorithmMixin, self).__setstate__(rest)
-            finally:
-                self.local_replay_buffer = buffer
-
-        is_new = compat.is_new_stack(self.config)
-        with restore.transaction(self) as under_way:
-            restore.apply(self, state, super().set_state if is_new else set_old_stock)
-            # Stock's counters say that the buffer was filled long ago.
-            if KEY not in state and state.keys() & {"metrics_logger", "counters"}:
-                under_way.last_steps.append(partial(buffer_refilling.begin_if_empty, self))
+def _load(
+    algorithm: Algorithm,
+    folder: str,
+    arguments: dict[str, Any],
+    has_saved_config: bool,
+    reading: contextlib.ExitStack | None = None,
+) -> None:
+    """Restores an Algorithm that `from_checkpoint` has built. `arguments` are that call's."""
+    stack = stack_of(algorithm)
+    request = stack.request_of(arguments, has_saved_config)
+    # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
+    with restore.transaction(algorithm, request), reading or contextlib.nullcontext():
+        stack.load(algorithm, restore.from_path, folder, arguments)
 
 
-def _is_added_again(algorithm: Algorithm, member_id: str) -> bool:
-    """A saved config holds what the build had added, and a build from that config adds it again."""
-    return member_id in algorithm._ckpt.initial_settings["policies"] and _is_rebuilding(algorithm)
+def _make_room_for(algorithm: Algorithm, member_id: str) -> None:
+    """Removes a module or policy that is about to be added, if a checkpoint has brought it."""
+    checkpointer = checkpointer_of(algorithm)
+    # Stock's `restore` drops added modules, so a callback that counts anew can add them again.
+    on_runners = checkpointer.restored_modules.pop(member_id, None)
+    if on_runners is not None and member_id in algorithm.config.policies:
+        logger.warning(
+            "The module %s came back from the checkpoint, and `add_module` now replaces it. If a "
+            "callback counts the league's modules, its counter was not restored.",
+            printable(member_id),
+        )
+        algorithm.remove_module(member_id, remove_from_env_runners=on_runners)
+    # A saved config holds what the build had added, and a build from that config adds it again.
+    if member_id in checkpointer.initial_settings["policies"] and _is_rebuilding(algorithm):
+        stack_of(algorithm).remove_member(algorithm, member_id)
 
 
 def _is_rebuilding(algorithm: Algorithm) -> bool:
     """Whether it is being built for a checkpoint that is open."""
     is_loading = reader.being_read.get() or compat.calling_from_checkpoint()
     return bool(is_loading) and compat.is_inside(algorithm, "__init__")
-
-
-def _selection(arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequest:
-    """From the arguments of the old stack's `from_checkpoint`."""
-    return RestoreRequest(
-        has_saved_config=has_saved_config,
-        policy_ids=arguments.get("policy_ids"),
-        policy_mapping_fn=arguments.get("policy_mapping_fn"),
-        policies_to_train=arguments.get("policies_to_train"),
-    )
-
-
-def _check_component_name(algorithm: Algorithm, name: str, always: bool) -> None:
-    known = [*stack_of(algorithm).COMPONENTS, "metrics_logger", "training_iteration", KEY]
-    known += [component for component, _ in algorithm.get_checkpointable_components()]
-    closed = always and type(algorithm).set_state is AlgorithmMixin.set_state
-    layout.check_component("Algorithm", name, known, closed)

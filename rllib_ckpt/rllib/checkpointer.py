@@ -57,10 +57,7 @@ class RestoreRequest:
     purpose: Literal["resume", "check", "undo"] = "resume"
     # The Algorithm was built from the checkpoint's config, so what differs is stock's rewriting.
     has_saved_config: bool = False
-    # What the old stack's `from_checkpoint` can pick and replace.
-    policy_ids: Collection[str] | None = None
-    policy_mapping_fn: Callable[..., str] | None = None
-    policies_to_train: Collection[str] | Callable[..., bool] | None = None
+    policy_ids: Collection[str] | None = None  # that the old stack's `from_checkpoint` picks
     # What `load_algorithm` was told. These settings win even if the saved run began with them.
     overridden: Collection[str] = ()
     policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)

@@ -25,14 +25,10 @@ _made: dict[tuple[type, ...], type] = {}
 
 def fitted(base: type) -> Any:
     """`base` with the mixin for its kind. Any other class, such as a scripted Policy, as it is."""
-    stock = [cls for cls in base.__mro__ if compat.is_stock(cls)]
-    kind = next((_MIXINS[cls.__name__] for cls in stock if cls.__name__ in _MIXINS), None)
-    if kind is None:
+    mixin = mixin_for(base)
+    if mixin is None or issubclass(base, mixin):
         return base
-    mixin = getattr(importlib.import_module(f"{__package__}.{kind[0]}"), kind[1])
-    if issubclass(base, mixin):
-        return base
-    if issubclass(base, Algorithm) and base is not (parent := _nearest(stock)):
+    if issubclass(base, Algorithm) and base is not (parent := _nearest_stock(base)):
         # The user's `save_checkpoint` comes first, and its `super()` is ours.
         return combined(base.__name__, base, fitted(parent))
     return combined(base.__name__, mixin, base)
@@ -44,8 +40,22 @@ def combined(name: str, *bases: type) -> Any:
     return _made[bases]
 
 
-def _nearest(stock: list[type]) -> type:
-    return next(cls for cls in stock if issubclass(cls, Algorithm))
+def mixin_for(base: type) -> Any:
+    """Returns the mixin for that kind of class, or None. The mixins import this module."""
+    for cls in base.__mro__:
+        if cls.__name__ in _MIXINS and compat.is_stock(cls):
+            module, name = _MIXINS[cls.__name__]
+            return getattr(importlib.import_module(f"{__package__}.{module}"), name)
+    return None
+
+
+def behind_mixin(obj: object) -> Any:
+    """Returns what `super()` gives in a method of the object's mixin."""
+    return super(mixin_for(type(obj)), obj)
+
+
+def _nearest_stock(base: type) -> type:
+    return next(c for c in base.__mro__ if compat.is_stock(c) and issubclass(c, Algorithm))
 
 
 def __getattr__(name: str) -> Any:

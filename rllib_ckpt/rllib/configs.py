@@ -4,10 +4,44 @@ import copy
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.utils import force_list
 from typing_extensions import Self
 
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.classes import combined
-from rllib_ckpt.rllib.options import fit
+from rllib_ckpt.rllib.options import is_among, options_of
+from rllib_ckpt.rllib.ordering import sorted_dict
+from rllib_ckpt.rllib.ray_internals import versions
+from rllib_ckpt.rllib.ray_types import RLlibCallback
+from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.storage.files import NO_MSGPACK
+
+
+def fit(config: AlgorithmConfig) -> None:
+    """Puts our classes into a config: in `enable`, and again when it is handed on or built."""
+    if config.framework_str != "torch":
+        raise UsageError(
+            f"rllib_ckpt supports torch only, and this config's framework is "
+            f"{config.framework_str!r}. TensorFlow is not supported: use config.framework('torch')."
+        )
+    if config._use_msgpack_checkpoints:
+        raise UsageError(f"_use_msgpack_checkpoints: {NO_MSGPACK}")
+    if isinstance(mode := config.gym_env_vectorize_mode, str):
+        config["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
+    if versions.RAY < (2, 53):  # the config may come from a later release's checkpoint
+        vars(config).pop(versions.METRIC_CLASSES, None)
+    options, stack = options_of(config), stack_of(config)
+    if ours := options.callback:
+        callbacks = force_list(config.callbacks_class)
+        if not is_among(ours, callbacks):
+            callbacks = [ours, *(each for each in callbacks if each is not RLlibCallback)]
+        is_alone = len(callbacks) == 1
+        config["callbacks_class"] = (
+            callbacks[0] if is_alone else stack.join_callbacks(ours, callbacks)
+        )
+    if options.exact_resume and isinstance(config.policies, dict):
+        config["policies"] = sorted_dict(config.policies)  # they may have been given as a set
+    stack.fit(config)
 
 
 class Unsaved(AlgorithmConfig):

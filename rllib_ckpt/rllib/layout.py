@@ -136,19 +136,6 @@ def policy_file(policy_id: str) -> str:
     return f"policies/{policy_id}/{POLICY_STATE}"
 
 
-def is_new_stack(source: Source) -> bool:
-    return any(name == CONSTRUCTOR or name.startswith("learner_group/") for name in source.names)
-
-
-def read_constructor(source: Source) -> tuple[type, dict[str, Any]]:
-    """The Algorithm's class and its config's state."""
-    if is_new_stack(source):
-        saved = pickler.read(source, CONSTRUCTOR)
-        return saved["class"], saved["ctor_args_and_kwargs"][0][0]
-    saved = pickler.read(source, ALGORITHM_STATE)
-    return saved["algorithm_class"], saved["config"]
-
-
 def check_component(owner: str, name: object, known: list[str], closed: bool) -> None:
     """A subclass may have names of its own, so unless `closed` only a near miss is an error."""
     if name in known:

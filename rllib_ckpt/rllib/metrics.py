@@ -7,7 +7,6 @@ import numpy as np
 import tree
 
 from rllib_ckpt.rllib import remote
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_internals.versions import COUNTS_ARE_METRICS, RAY, SENDER_REMEMBERS
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 
@@ -39,7 +38,7 @@ def counter(total: float) -> StateDict:
 
 def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
     """Makes a restored Algorithm take the present totals for those that it saw last."""
-    if not (COUNTS_ARE_METRICS and compat.is_new_stack(algorithm.config)):
+    if not COUNTS_ARE_METRICS:
         return
     sums = [*remote.on_learners(algorithm.learner_group, _report), *map(_report, buffers)]
     for group in remote.runner_groups(algorithm).values():

@@ -8,11 +8,14 @@ import random
 from collections.abc import Iterator, Set
 from typing import Any
 
+import torch
+import torch.distributed as dist
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
+from torch.nn.parallel import DistributedDataParallel
 
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
+from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLlibCallback
 
 
 class SortedSet(set[Any]):
@@ -166,3 +169,33 @@ def _ordered(episode: MultiAgentEpisode) -> MultiAgentEpisode:
     episode.__class__ = OrderedEpisode
     episode.agent_episodes = sorted_dict(episode.agent_episodes)
     return episode
+
+
+def order_gradients(learner: Learner) -> str | None:
+    """Makes several Learners add their gradients up in a fixed order. Returns why not, if not.
+
+    DDP sums a bucket of gradients at once, in an order that depends on each number's place in it.
+    It lays its buckets out anew after its first step, which a resumed run takes at another time.
+    """
+    limit = None
+    for module in learner.module.values():
+        if isinstance(module, DistributedDataParallel):
+            hooks = [hook for hook, _ in module._comm_hooks]
+            if not hooks:
+                module.register_comm_hook(module.process_group, _average_each)
+            elif hooks != [_average_each]:
+                limit = "your DDP communication hook sums the gradients of three or more Learners"
+    return limit
+
+
+def _average_each(
+    group: dist.ProcessGroup, bucket: dist.GradBucket
+) -> torch.futures.Future[torch.Tensor]:
+    whole = bucket.buffer().div_(group.size())
+    sums = [dist.all_reduce(each, group=group, async_op=True) for each in bucket.gradients()]
+    for each in sums:
+        each.wait()
+    # A future must know of a GPU, to make its reader wait for the stream.
+    done = torch.futures.Future[torch.Tensor](devices=[whole.device] if whole.is_cuda else None)
+    done.set_result(whole)
+    return done

@@ -43,13 +43,12 @@ class Outcome:
     logged: Numbers = dataclasses.field(default_factory=dict)  # by `NotingMetrics`
     given: Numbers = dataclasses.field(default_factory=dict)  # to `Run.save`
 
-    def take(self, algorithm: Algorithm, result: Mapping[str, Any]) -> None:
+    def take(self, algorithm: Algorithm, result: Mapping[str, Any], is_kept: bool) -> None:
         """Before the user's callbacks have seen the result."""
         self.result, self.given, self.is_trained, self.is_under_way = result, {}, True, False
         found, config = results.leaves(result), algorithm.config
         intervals = config.evaluation_interval, config.offline_evaluation_interval
         is_fresh = any(each and algorithm.iteration % each == 0 for each in intervals)
-        is_kept = compat.is_new_stack(config) and "evaluation" in algorithm.metrics.stats
         has_episodes = found.get(f"{_OF_RUNNERS}num_episodes") != 0
         before = {} if has_episodes else results.numbers(self.before)
         noted = getattr(algorithm.metrics, "_ckpt_noted", {})

@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.rllib import as_built, gradients, mapping, ordering, remote, settings
+from rllib_ckpt.rllib import as_built, mapping, ordering, remote, settings
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined, fitted
@@ -54,10 +54,16 @@ def _fix_order(algorithm: Algorithm) -> None:
             buffer.__class__ = combined(type(buffer).__name__, ordering.OrderedReplay, type(buffer))
     if compat.is_asynchronous(algorithm):
         return
-    gradients.fix_order(algorithm)
+    order_gradients(algorithm)
     for group in (*remote.runner_groups(algorithm).values(), algorithm.learner_group):
         if manager := getattr(group, "_worker_manager", None):
             manager.__class__ = ordering.OrderedActorManager
+
+
+def order_gradients(algorithm: Algorithm) -> None:
+    """Runs after the build, and after a module is added."""
+    if options_of(algorithm.config).exact_resume and not compat.is_asynchronous(algorithm):
+        in_flight.warn(algorithm, stack_of(algorithm).order_gradients(algorithm))
 
 
 def prepare_runner(runner: EnvRunner) -> str | None:
@@ -73,8 +79,7 @@ def prepare_runner(runner: EnvRunner) -> str | None:
     if options_of(runner.config).exact_resume:
         _sort_sets(runner)
         limit = in_flight.start(runner)
-    if isinstance(getattr(runner, "_callbacks", None), list):
-        runner._callbacks.insert(0, runner_envs.NewEnvs())
+    stack_of(runner).runners.add_callback(runner, runner_envs.NewEnvs())
     _record_runner(runner)
     return limit
 
@@ -110,7 +115,7 @@ def adopt(algorithm: Algorithm) -> None:
     config = algorithm.config
     if hasattr(algorithm, "_ckpt") or config.framework_str != "torch":
         return
-    part = config.learner_class if compat.is_new_stack(config) else type(algorithm.env_runner)
+    part = stack_of(algorithm).learner_class(algorithm)
     if not is_enabled(algorithm):
         when_built(algorithm, as_built.record)
         return

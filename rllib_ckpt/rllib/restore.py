@@ -16,8 +16,8 @@
 
 import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 
 from pyarrow.fs import FileSystem
 from ray.rllib.callbacks.utils import make_callback
@@ -33,9 +33,10 @@ from rllib_ckpt.rllib import (
     recovery,
     remote,
     review,
+    save,
     settings,
 )
-from rllib_ckpt.rllib.buffers import buffer_restoring, buffer_saving
+from rllib_ckpt.rllib.buffers import buffer_refilling, buffer_restoring, buffer_saving
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     FromStock,
@@ -52,7 +53,7 @@ from rllib_ckpt.rllib.outcome import Restored
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.runners import aggregators, homes, in_flight, own_state
-from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of
+from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of, stack_that_wrote
 from rllib_ckpt.rllib.user_state import algorithm_attributes
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
@@ -100,7 +101,7 @@ def transaction(
                         _hold(algorithm, under_way)
                     yield under_way
                 _finish(under_way.last_steps)
-            metrics.recount(algorithm, buffer_saving.of(algorithm).values())
+            stack_of(algorithm).recount(algorithm, buffer_saving.of(algorithm).values())
         if under_way.has_read_checkpoint and under_way.request.purpose == "resume":
             functions = algorithm.config.callbacks_on_checkpoint_loaded
             kwargs = {"algorithm": algorithm}
@@ -128,10 +129,10 @@ def from_path(
             algorithm.set_state(state)
         if in_place:
             stack.on_learners(algorithm, refill.require_unchanged)
-            fill = functools.partial(stack.on_learners, algorithm, refill.fill_optimizers)
+            fill = partial(stack.on_learners, algorithm, refill.fill_optimizers)
             under_way.last_steps.insert(0, fill)
         if not component:
-            under_way.last_steps.append(functools.partial(_recall, algorithm, source))
+            under_way.last_steps.append(partial(_recall, algorithm, source))
 
 
 def uses_buffers(algorithm: Algorithm) -> bool:
@@ -165,28 +166,28 @@ def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], 
     return found, []
 
 
-def apply(algorithm: Algorithm, state: StateDict, set_stock: Callable[[StateDict], None]) -> None:
-    """The body of `set_state`."""
+def apply(algorithm: Algorithm, state: StateDict) -> None:
+    """Is the body of `set_state`: steps 3 to 5."""
     with transaction(algorithm) as under_way:
         plan, found = _planned(algorithm, state, under_way.request)
         with plan.renaming.in_force():
-            steps = _check_and_commit(algorithm, plan, found, under_way, set_stock)
-        under_way.last_steps += map(functools.partial(_in_force, plan.renaming), steps)
+            steps = _check_and_commit(algorithm, plan, found, under_way)
+        under_way.last_steps += [partial(_in_force, plan.renaming, step) for step in steps]
+        # Stock's counters say that the buffer was filled long ago.
+        if KEY not in state and state.keys() & {"metrics_logger", "counters"}:
+            under_way.last_steps.append(partial(buffer_refilling.begin_if_empty, algorithm))
 
 
 def _check_and_commit(
-    algorithm: Algorithm,
-    plan: RestorePlan,
-    found: list[Finding],
-    under_way: Transaction,
-    set_stock: Callable[[StateDict], None],
+    algorithm: Algorithm, plan: RestorePlan, found: list[Finding], under_way: Transaction
 ) -> list[Commit]:
     """Returns the last steps."""
     stack, commits = stack_of(algorithm), list[Commit]()
+    set_stock = partial(stack.set_rest, algorithm, _for_stock(algorithm, plan.state))
     if origins.is_overridden(algorithm, *_SETTERS):  # which may add modules, so it goes first
-        set_stock(_for_stock(algorithm, plan.state))
+        set_stock()
     else:
-        commits.append(functools.partial(set_stock, _for_stock(algorithm, plan.state)))
+        commits.append(set_stock)
     if is_resume := plan.origin != "partial" and plan.purpose == "resume":
         plan, found = review.of_state(algorithm, plan, found)
         if refusal := review.refusal(algorithm, found):
@@ -210,24 +211,21 @@ def _check_and_commit(
         _replay_probe(algorithm, plan)
 
     if has_buffers and plan.policy_change:
-        steps.append(functools.partial(dropping.from_buffer, algorithm, plan.policy_change))
+        steps.append(partial(dropping.from_buffer, algorithm, plan.policy_change))
     if is_resume:
         steps += [
-            functools.partial(_conclude, algorithm, plan, found, has_buffers),
-            functools.partial(own_state.restore_wrappers, algorithm, plan),
-            functools.partial(in_flight.restore, algorithm, plan, has_buffers),
+            partial(_conclude, algorithm, plan, found, has_buffers),
+            partial(own_state.restore_wrappers, algorithm, plan),
+            partial(in_flight.restore, algorithm, plan, has_buffers),
         ]
     if has_networks:
-        steps.append(functools.partial(recovery.note_owed, algorithm, plan))
+        steps.append(partial(recovery.note_owed, algorithm, plan))
     return steps
 
 
-def _in_force(renaming: Renaming, step: Commit) -> Commit:
-    def run() -> None:
-        with renaming.in_force():
-            step()
-
-    return run
+def _in_force(renaming: Renaming, step: Commit) -> None:
+    with renaming.in_force():
+        step()
 
 
 def _can_refill(algorithm: Algorithm, source: Source, request: RestoreRequest) -> bool:
@@ -241,10 +239,10 @@ def _can_refill(algorithm: Algorithm, source: Source, request: RestoreRequest) -
 def _read(
     algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
 ) -> StateDict:
-    stack, saved_stack = stack_of(algorithm), "new" if layout.is_new_stack(source) else "old"
-    if ALGORITHM_STATE in source.names and saved_stack != stack.NAME:
+    stack, theirs = stack_of(algorithm), stack_that_wrote(source)
+    if ALGORITHM_STATE in source.names and theirs is not stack:
         raise CheckpointError(
-            f"{source} is from the {saved_stack} API stack, and this config uses the "
+            f"{source} is from the {theirs.NAME} API stack, and this config uses the "
             f"{stack.NAME} one. Set `config.api_stack` to match."
         )
     state = stack.read(algorithm, source, request, in_place)
@@ -396,14 +394,15 @@ def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
     """Keep a copy of the state, before the first change."""
     if transaction.undo or transaction.request.purpose != "resume":
         return
-    checkpointer = checkpointer_of(algorithm)
+    checkpointer, stack = checkpointer_of(algorithm), stack_of(algorithm)
     with checkpointer.doing(SaveRequest("undo")), sharing_memory(False), homes.saving(algorithm):
-        state = {**algorithm._state_but_learned(), **stack_of(algorithm).hold(algorithm)}
+        rest = save.with_extras(algorithm, partial(stack.get_rest, algorithm))
+        state = {**rest, **stack.hold(algorithm)}
 
     def undo() -> None:
         with checkpointer.doing(Transaction(RestoreRequest("undo"))), homes.restoring(algorithm):
-            algorithm._set_state(state)
-        metrics.recount(algorithm, buffer_saving.of(algorithm).values())
+            apply(algorithm, state)
+        stack_of(algorithm).recount(algorithm, buffer_saving.of(algorithm).values())
 
     transaction.undo = undo
 

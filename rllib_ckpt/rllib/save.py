@@ -271,7 +271,7 @@ def _capture(
     """`state` is what the user gave to `save_to_path`. Only a background save has a `search`."""
     found, streams_buffers = {}, False
     if state is None:
-        if search and getattr(algorithm.learner_group, "is_local", True):
+        if search and stack_of(algorithm).local_learner(algorithm) is not None:
             request = dataclasses.replace(request, search_later=search.add)
         with checkpointer_of(algorithm).doing(request):
             state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)

@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager
 from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import sharing
 from rllib_ckpt.rllib.user_state.sharing import Session
 
@@ -40,7 +41,8 @@ def log_folders(algorithm: Algorithm) -> list[str]:
 
 def _of_algorithm(algorithm: Algorithm) -> dict[str, object]:
     found: dict[str, object] = {"algorithm": algorithm}
-    if learner := getattr(algorithm.learner_group, "_learner", None):
+    learner = stack_of(algorithm).local_learner(algorithm)
+    if learner is not None and learner is not algorithm.env_runner:
         found["learner"] = learner
     for group in remote.runner_groups(algorithm).values():
         if group.local_env_runner is not None:
@@ -49,7 +51,7 @@ def _of_algorithm(algorithm: Algorithm) -> dict[str, object]:
 
 
 def _of_runner(runner: EnvRunner) -> dict[str, object]:
-    policies = getattr(getattr(runner, "policy_map", None), "cache", {})
+    policies = stack_of(runner).runners.loaded_policies(runner)
     found = {"": runner, **{f"/policies/{name}": each for name, each in policies.items()}}
     found |= {f"/envs/{index}": each for index, each in enumerate(runner_envs.local(runner))}
     return {_name(runner) + name: each for name, each in found.items()}

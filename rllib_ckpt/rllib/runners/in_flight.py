@@ -115,7 +115,7 @@ def restore(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
         return
     if is_wanted:
         warn(algorithm, ["the checkpoint was written without it"])
-    if has_buffers and stack.NAME == "new":
+    if has_buffers and stack.BUFFERS_HOLD_EPISODES:
         # The episodes under way would not join their beginnings in the restored buffer.
         remote.on_runners(algorithm.env_runner_group, partial(restore_in_flight, saved=None))
 

@@ -126,17 +126,18 @@ def _with_shares(algorithm: Algorithm, plan: RestorePlan, job: Callable[..., Any
 def _capture(
     runner: EnvRunner, exact: bool, digests: Digests | None, learned: Digests
 ) -> schema.Runner:
+    stack = stack_of(runner).runners
     with homes.saving_runner(runner):
-        state_of_stack, of_stack = stack_of(runner).runners.capture(runner, digests)
+        state_of_stack, of_stack = stack.capture(runner, digests)
         state: schema.RunnerState = {
             **state_of_stack,
             "callbacks": algorithm_attributes.capture_callbacks(runner),
             "envs": runner_envs.capture_attributes(runner),
             "changes": changes.take(scopes.of_runner(runner)),
         }
-        if runner.config.is_multi_agent or len(getattr(runner, "policy_map", ())) > 1:
+        if stack.has_mapping(runner):
             state["mapping"] = mapping.capture(runner)
-            state["trainable"] = pickler.dumps(stack_of(runner).runners.trainable(runner))
+            state["trainable"] = pickler.dumps(stack.trainable(runner))
         saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
         runner_envs.capture_wrappers(runner, saved)
         sampled.capture(runner, saved)
@@ -150,7 +151,7 @@ def _capture(
 def _connector_data(runner: EnvRunner) -> dict[str, schema.Attributes]:
     """For readers, which have neither the env nor the callbacks that the build has used on them."""
     found = {}
-    if compat.is_new_stack(runner.config) and scopes.saves_unlisted(runner.config):
+    if scopes.saves_unlisted(runner.config):
         for name, pipeline in connectors.pipelines_of(runner).items():
             for key, each in scopes.by_class(name, connectors.flat(pipeline)).items():
                 data = set_up.small_data(each).items()

@@ -1,7 +1,6 @@
 """A runner's envs, on both stacks: their wrappers' state, listed attributes and action spaces."""
 
 import contextlib
-import inspect
 import itertools
 from collections.abc import Callable
 from functools import partial
@@ -16,7 +15,6 @@ from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import settings
 from rllib_ckpt.rllib.envs import nesting, set_up, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env, layers
-from rllib_ckpt.rllib.networks import modules
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
@@ -73,18 +71,15 @@ class NewEnvs(RLlibCallback):
 def record_wrappers(runner: EnvRunner, is_remade: bool = False) -> None:
     """A restore makes envs anew only for another `env_config`. Otherwise it finds the first ones,
     so it is from those that a later env has to differ."""
-    config, is_new = runner.config, compat.is_new_stack(runner.config)
+    config, stack = runner.config, stack_of(runner).runners
     credentials.remember(config.env_config)
     with sharing.apart():
-        given = {
-            "env_config": _described(runner),
-            "by": script.of(_maker(runner)),
-        }
+        given = {"env_config": _described(runner), "by": script.of(stack.env_maker(runner))}
         setup = wrappers.Setup(
             scopes.saves_unlisted(config),
             given,
             scopes.seed_of(config),
-            is_played=is_new and config.is_multi_agent and not config.disable_env_checking,
+            is_played=stack.plays_at_build(runner),
             is_exact=options_of(config).exact_resume,
         )
         then, firsts = vars(runner).get("_ckpt_first_envs", (None, []))
@@ -96,20 +91,6 @@ def record_wrappers(runner: EnvRunner, is_remade: bool = False) -> None:
         found = on_each(runner, *jobs)
     if not is_remade:
         runner._ckpt_first_envs = given["env_config"], found
-
-
-def _maker(runner: EnvRunner) -> object:
-    """What makes its envs. Asking Tune would unpickle a creator, and reset its classes' data."""
-    env = runner.config.env
-    if not compat.is_new_stack(runner.config):
-        return runner.env_creator
-    if not isinstance(env, str) or env in gym.registry:
-        return env
-    kind = "multi" if runner.config.is_multi_agent else "single"
-    found = getattr(gym.registry.get(f"rllib-{kind}-agent-env-v0"), "entry_point", None)
-    if inspect.isfunction(found):  # RLlib's lambda around the creator
-        found = inspect.getclosurevars(found).nonlocals.get("entry_point")
-    return found.func if kind == "multi" and isinstance(found, partial) else found
 
 
 def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
@@ -192,10 +173,7 @@ def put_attributes(runner: EnvRunner, saved: list[dict[str, Attributes]], moved:
 
 def sampled_spaces(runner: EnvRunner) -> list[gym.Space]:
     """The spaces from which random actions are drawn, each with a generator of its own."""
-    if compat.is_new_stack(runner.config):
-        holders = [getattr(runner, "env", None), *(layers(e)[-1] for e in sub_envs(runner))]
-    else:
-        holders = [getattr(policy, "exploration", None) for policy in _acting(runner)]
+    holders = stack_of(runner).runners.explorers(runner)
     spaces = [getattr(h, name, None) for h in holders for name in ("action_space", "action_spaces")]
     spaces += [getattr(holder, name) for holder, name in own_spaces(runner)]
     structs = [get_base_struct_from_space(s) if isinstance(s, gym.Space) else s for s in spaces]
@@ -206,7 +184,7 @@ def own_spaces(runner: EnvRunner) -> list[tuple[Any, str]]:
     """Where modules and policies hold an action space, from which a random opponent draws."""
     return [
         (holder, name)
-        for holder in _acting(runner)
+        for _, holder in sorted(stack_of(runner).members(runner).items())
         for name, value in vars(holder).items()
         if "action_space" in name and isinstance(value, gym.Space)
     ]
@@ -238,11 +216,6 @@ def close(envs: list[gym.Env]) -> None:
     for env in envs:
         with contextlib.suppress(Exception):  # it is being thrown away
             env.close()
-
-
-def _acting(runner: EnvRunner) -> list[Any]:
-    found = getattr(runner, "policy_map", None) or modules.of(runner)
-    return [found[name] for name in sorted(found.keys())]
 
 
 def _by_name(env: Env) -> dict[str, Env]:

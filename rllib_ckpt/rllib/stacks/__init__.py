@@ -4,7 +4,7 @@ A *learner* is a Learner, or on the old stack the central worker, whose policies
 is a learner or a runner, and its *members* are its RLModules or policies.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any, Literal, Protocol
 
@@ -22,6 +22,7 @@ from rllib_ckpt.rllib.checkpointer import (
     Trainable,
 )
 from rllib_ckpt.rllib.fitting import Moves
+from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
@@ -29,6 +30,7 @@ from rllib_ckpt.rllib.ray_types import (
     EnvRunner,
     Holder,
     Policy,
+    RLlibCallback,
     StateDict,
 )
 from rllib_ckpt.rllib.remote import Job, Result
@@ -36,6 +38,7 @@ from rllib_ckpt.rllib.stacks import new, old
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.names import CONSTRUCTOR
 from rllib_ckpt.storage.reader import Source
 
 
@@ -44,6 +47,15 @@ class Runners(Protocol):
 
     def start(self, runner: EnvRunner) -> None:
         """Sets up a runner that has just been built."""
+
+    def add_callback(self, runner: EnvRunner, callback: RLlibCallback) -> None:
+        """Puts a callback before the user's, if the runner has a list of them."""
+
+    def loaded_policies(self, runner: EnvRunner) -> dict[str, Policy]:
+        """Returns the policies that are in memory, and leaves their order of eviction alone."""
+
+    def has_mapping(self, runner: EnvRunner) -> bool:
+        """Tells whether the mapping function has more than one member to choose from."""
 
     def capture(
         self, runner: EnvRunner, digests: Digests | None
@@ -71,6 +83,15 @@ class Runners(Protocol):
 
     def sub_envs(self, runner: EnvRunner) -> list[Any]: ...
 
+    def env_maker(self, runner: EnvRunner) -> object:
+        """Returns the class, function or name that makes its envs."""
+
+    def plays_at_build(self, runner: EnvRunner) -> bool:
+        """Tells whether RLlib has stepped its envs, to check them."""
+
+    def explorers(self, runner: EnvRunner) -> list[object]:
+        """Returns the objects from whose `action_space` RLlib draws random actions."""
+
     def episode_holders(self, runner: EnvRunner) -> list[tuple[object, tuple[str, ...]]] | None:
         """Returns the objects and attributes that hold the episodes under way.
 
@@ -93,9 +114,20 @@ class Stack(Protocol):
     WRITES_ITSELF: str | None  # the one that `write` fetches, so that it makes no detour
     NO_CLIP: float | None  # the `clip` of a filter that does not clip
     SYNCS_THROUGH_RAY: bool  # even a local runner gets its weights from Ray's object store
+    BUFFERS_HOLD_EPISODES: bool  # and so the beginnings of those under way
 
     @property
     def runners(self) -> Runners: ...
+
+    # Building
+
+    def fit(self, config: AlgorithmConfig) -> None:
+        """Puts the learner's class with our mixin into a config."""
+
+    def join_callbacks(self, ours: type, callbacks: list[Any]) -> object:
+        """Returns the `callbacks_class` that stands for several, among them `ours` or its like."""
+
+    def learner_class(self, algorithm: Algorithm) -> type: ...
 
     # Networks, optimizers and filters
 
@@ -134,6 +166,9 @@ class Stack(Protocol):
 
     def on_first_learner(self, algorithm: Algorithm, job: Job[Result]) -> Result: ...
 
+    def local_learner(self, algorithm: Algorithm) -> Holder | None:
+        """Returns the learner if it is in this process."""
+
     def untrained(self, learner: Holder) -> list[str]:
         """Returns the ids of the members that training does not change."""
 
@@ -143,13 +178,35 @@ class Stack(Protocol):
     def uses_buffer(self, config: AlgorithmConfig) -> bool:
         """Tells whether training fills the replay buffer, if the Algorithm has one."""
 
+    def repeats_evaluation(self, algorithm: Algorithm) -> bool:
+        """Tells whether a result holds the last evaluation, also if its iteration had none."""
+
+    def order_gradients(self, algorithm: Algorithm) -> list[str | None]:
+        """Fixes the order of the sum of the learners' gradients. Returns why not, if it cannot."""
+
     def without_updates(self, algorithm: Algorithm) -> AbstractContextManager[object]:
         """Holds updates off, so that a save from another thread writes what its probe saw."""
 
     def record_baselines(self, algorithm: Algorithm) -> None:
         """Records those of the objects that learn, once the user's set-up is done with them."""
 
+    def remove_member(self, algorithm: Algorithm, member_id: str) -> None:
+        """Removes a module or policy everywhere, if there is one with that id."""
+
     # Saving
+
+    def get_state(
+        self,
+        algorithm: Algorithm,
+        with_extras: Callable[[Algorithm, Callable[[], StateDict]], StateDict],
+        components: Names,
+        not_components: Names,
+        **kwargs: Any,
+    ) -> StateDict:
+        """Is the mixin's `get_state`. `with_extras` adds ours to a whole state of stock's."""
+
+    def get_rest(self, algorithm: Algorithm) -> StateDict:
+        """Returns stock's part of the state that undoes a restore, without the networks."""
 
     def capture(
         self, algorithm: Algorithm, request: SaveRequest
@@ -174,6 +231,29 @@ class Stack(Protocol):
         """Saves with stock's own code, into a folder that does not exist yet."""
 
     # Restoring
+
+    def read_constructor(self, source: Source) -> tuple[type, dict[str, Any]]:
+        """Returns the saved Algorithm's class, and its config's state."""
+
+    def request_of(self, arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequest:
+        """Returns the request that these arguments of `from_checkpoint` make."""
+
+    def load(
+        self,
+        algorithm: Algorithm,
+        from_path: Callable[[Algorithm, str], None],
+        folder: str,
+        arguments: dict[str, Any],
+    ) -> None:
+        """Ends `from_checkpoint`. `from_path` restores without the user's overrides of that."""
+
+    def set_state(
+        self, algorithm: Algorithm, apply: Callable[[Algorithm, StateDict], None], state: StateDict
+    ) -> None:
+        """Is the mixin's `set_state`, which ends in `apply`."""
+
+    def set_rest(self, algorithm: Algorithm, rest: StateDict) -> None:
+        """Has stock restore what is not among the `COMPONENTS`."""
 
     def read(
         self, algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
@@ -205,6 +285,9 @@ class Stack(Protocol):
     def restore_rngs(self, algorithm: Algorithm, networks: schema.Networks) -> list[str]:
         """Restores the generators of remote learners. Returns why the result is not exact."""
 
+    def recount(self, algorithm: Algorithm, buffers: Iterable[object]) -> None:
+        """Makes the counters go on from their restored values."""
+
     def hold(self, algorithm: Algorithm) -> StateDict:
         """Returns the networks' part of the state that undoes a restore."""
 
@@ -217,5 +300,11 @@ class Stack(Protocol):
 
 def stack_of(owner: Algorithm | Holder | AlgorithmConfig) -> Stack:
     if compat.is_new_stack(owner if isinstance(owner, AlgorithmConfig) else owner.config):
+        return new
+    return old
+
+
+def stack_that_wrote(source: Source) -> Stack:
+    if any(name == CONSTRUCTOR or name.startswith(f"{new.NETWORKS}/") for name in source.names):
         return new
     return old

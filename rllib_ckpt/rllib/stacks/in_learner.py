@@ -28,7 +28,7 @@ from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import get_rngs, set_rngs
-from rllib_ckpt.state.tree import Path
+from rllib_ckpt.state.tree import Path, preserved
 from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
@@ -198,15 +198,12 @@ def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
     warnings: list[str] = []
     if load.staged is not Staged.UNDO:
         refill.fill_weights(learner)
-    learner._ckpt_warn = warnings.append
-    try:
-        with (
-            sharing_memory(load.staged is Staged.READ or is_sharing()),
-            _following(learner, load.policy_change),
-        ):
-            learner.set_state(state)
-    finally:
-        del learner._ckpt_warn
+    with (
+        preserved(learner, _ckpt_warn=warnings.append),
+        sharing_memory(load.staged is Staged.READ or is_sharing()),
+        _following(learner, load.policy_change),
+    ):
+        learner.set_state(state)
     if load.staged is Staged.UNDO:
         attributes.put(_tensors(learner), _staged(learner).get(Staged.RAW, {}))
     if rank:

@@ -3,13 +3,15 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, Literal
 
 import ray
 import torch
 from ray.rllib.connectors.env_to_module import MeanStdFilter as FilterConnector
+from ray.rllib.evaluation.rollout_worker import RolloutWorker
+from ray.rllib.utils import force_list
 from ray.rllib.utils.filter import MeanStdFilter
 from ray.rllib.utils.metrics import (
     ENV_RUNNER_RESULTS,
@@ -18,8 +20,8 @@ from ray.rllib.utils.metrics import (
 )
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, logger, printable
-from rllib_ckpt.rllib import fitting, layout, mapping, remote, settings
+from rllib_ckpt.errors import CheckpointError, logger
+from rllib_ckpt.rllib import fitting, layout, mapping, metrics, ordering, remote, settings
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     Digests,
@@ -29,6 +31,7 @@ from rllib_ckpt.rllib.checkpointer import (
     SaveRequest,
     checkpointer_of,
 )
+from rllib_ckpt.rllib.classes import behind_mixin, fitted, mixin_for
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.learner import record_baseline, untrained_ids
 from rllib_ckpt.rllib.networks import connectors, modules
@@ -52,7 +55,7 @@ from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.storage.files import FolderSink, Sink
 from rllib_ckpt.storage.manifest import DamageError
-from rllib_ckpt.storage.names import CONSTRUCTOR
+from rllib_ckpt.storage.names import CONSTRUCTOR, KEY
 from rllib_ckpt.storage.reader import Source
 
 NAME: Literal["new", "old"] = "new"
@@ -61,7 +64,25 @@ WRITES_ITSELF: str | None = NETWORKS
 COMPONENTS: tuple[str, ...] = (NETWORKS, "env_runner", "eval_env_runner", *connectors.PIPELINES)
 NO_CLIP: float | None = math.inf
 SYNCS_THROUGH_RAY = True
+BUFFERS_HOLD_EPISODES = True
 _SLOTS = {"train": "env_runner", "eval": "eval_env_runner"}  # of each group of runners
+
+
+# Building
+
+
+def fit(config: AlgorithmConfig) -> None:
+    config["_learner_class"] = fitted(config.learner_class)
+    if config.env_runner_cls is fitted(RolloutWorker):  # the stack was switched since
+        config["env_runner_cls"] = None
+
+
+def join_callbacks(ours: type, callbacks: list[Any]) -> object:
+    return callbacks
+
+
+def learner_class(algorithm: Algorithm) -> type:
+    return algorithm.config.learner_class
 
 
 # Networks, optimizers and filters
@@ -127,6 +148,10 @@ def on_first_learner(algorithm: Algorithm, job: Job[Result]) -> Result:
     return remote.on_first_learner(algorithm.learner_group, job)
 
 
+def local_learner(algorithm: Algorithm) -> Holder | None:
+    return algorithm.learner_group._learner
+
+
 def untrained(learner: Holder) -> list[str]:
     return untrained_ids(learner)
 
@@ -143,16 +168,49 @@ def uses_buffer(config: AlgorithmConfig) -> bool:
     return not config.is_offline  # whose algorithms inherit one that stays empty
 
 
+def repeats_evaluation(algorithm: Algorithm) -> bool:
+    return "evaluation" in algorithm.metrics.stats
+
+
+def order_gradients(algorithm: Algorithm) -> list[str | None]:
+    if algorithm.config.num_learners <= 2:  # the sum of two has no order
+        return []
+    return on_learners(algorithm, ordering.order_gradients)
+
+
 def without_updates(algorithm: Algorithm) -> contextlib.AbstractContextManager[object]:
-    learner = algorithm.learner_group._learner  # None if it is an actor
-    return getattr(learner, "_ckpt_updating", contextlib.nullcontext())
+    return getattr(local_learner(algorithm), "_ckpt_updating", contextlib.nullcontext())
 
 
 def record_baselines(algorithm: Algorithm) -> None:
-    remote.on_learners(algorithm.learner_group, record_baseline)
+    on_learners(algorithm, record_baseline)
+
+
+def remove_member(algorithm: Algorithm, member_id: str) -> None:
+    if member_id in algorithm.config.policies:
+        is_online = algorithm.env_runner_group is not None
+        algorithm.remove_module(member_id, remove_from_env_runners=is_online)
 
 
 # Saving
+
+
+def get_state(
+    algorithm: Algorithm,
+    with_extras: Callable[[Algorithm, Callable[[], StateDict]], StateDict],
+    components: layout.Names,
+    not_components: layout.Names,
+    **kwargs: Any,
+) -> StateDict:
+    for name in [*force_list(components), *force_list(not_components)]:
+        _check_component_name(algorithm, name.split("/")[0], always=True)
+    get_stock = behind_mixin(algorithm).get_state
+    stock = partial(get_stock, components, not_components=not_components, **kwargs)
+    return with_extras(algorithm, stock) if components is None else stock()
+
+
+def get_rest(algorithm: Algorithm) -> StateDict:
+    return behind_mixin(algorithm).get_state(None, not_components=NETWORKS)
 
 
 def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
@@ -169,7 +227,7 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
 
 
 def trained_digests(algorithm: Algorithm) -> Digests:
-    return remote.on_first_learner(algorithm.learner_group, in_learner.trained_digests)
+    return on_first_learner(algorithm, in_learner.trained_digests)
 
 
 def is_left_out(holder: Holder, member_id: str) -> bool:
@@ -202,6 +260,36 @@ def save_as_stock(algorithm: Algorithm, folder: str) -> None:
 # Restoring
 
 
+def read_constructor(source: Source) -> tuple[type, dict[str, Any]]:
+    saved = pickler.read(source, CONSTRUCTOR)
+    return saved["class"], saved["ctor_args_and_kwargs"][0][0]
+
+
+def request_of(arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequest:
+    return RestoreRequest()
+
+
+def load(
+    algorithm: Algorithm,
+    from_path: Callable[[Algorithm, str], None],
+    folder: str,
+    arguments: dict[str, Any],
+) -> None:
+    algorithm.restore_from_path(folder)
+
+
+def set_state(
+    algorithm: Algorithm, apply: Callable[[Algorithm, StateDict], None], state: StateDict
+) -> None:
+    for name in state:
+        _check_component_name(algorithm, name, always=len(state) == 1)
+    apply(algorithm, state)
+
+
+def set_rest(algorithm: Algorithm, rest: StateDict) -> None:
+    behind_mixin(algorithm).set_state(rest)
+
+
 def read(
     algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
 ) -> StateDict:
@@ -228,7 +316,7 @@ def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromSt
     networks: schema.Networks = {"module_ids": module_ids, "specs": {}}
     config = None
     with contextlib.suppress(CheckpointError):  # stock's `restore` needs none of its classes
-        config = layout.read_constructor(source)[1]
+        config = read_constructor(source)[1]
         if algorithm.config.is_multi_agent:
             for module_id in module_ids:
                 made = pickler.read(source, f"{folder}{module_id}/{CONSTRUCTOR}")
@@ -249,7 +337,7 @@ def as_component(component: str, state: StateDict) -> StateDict:
 
 
 def saved_and_live_ids(algorithm: Algorithm, plan: RestorePlan) -> tuple[list[str], list[str]]:
-    live = remote.on_first_learner(algorithm.learner_group, in_learner.module_ids)
+    live = on_first_learner(algorithm, in_learner.module_ids)
     return plan.networks.get("module_ids", live), live
 
 
@@ -260,7 +348,7 @@ def review(
         return plan, [], {}
     load = _staged(algorithm, plan, given)
     job = partial(in_learner.review, load=load, specs=plan.networks.get("specs", {}))
-    findings, moves, refits = remote.on_first_learner(algorithm.learner_group, job)
+    findings, moves, refits = on_first_learner(algorithm, job)
     for runner in plan.runners("train").values() if plan.renaming else ():
         for name, each in runner.get("unshared", {}).items():
             if "spec" in each and each["weights"]:  # a module that only the runners have
@@ -288,7 +376,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
 
 def replay(algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]:
     job = partial(in_learner.replay, probes=probes)
-    return remote.on_first_learner(algorithm.learner_group, job)
+    return on_first_learner(algorithm, job)
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
@@ -300,13 +388,17 @@ def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
     return []
 
 
+def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
+    metrics.recount(algorithm, buffers)
+
+
 def hold(algorithm: Algorithm) -> StateDict:
-    remote.on_learners(algorithm.learner_group, in_learner.hold)
+    on_learners(algorithm, in_learner.hold)
     return {NETWORKS: {"learner": in_learner.Staged.UNDO}}
 
 
 def release(algorithm: Algorithm) -> None:
-    remote.on_learners(algorithm.learner_group, in_learner.release)
+    on_learners(algorithm, in_learner.release)
 
 
 def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
@@ -314,17 +406,11 @@ def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
     return partial(runners.set_weights, weights=_acting_weights(algorithm), saved_mapping=saved)
 
 
-def make_room_for(algorithm: Algorithm, module_id: str) -> None:
-    """Stock's `restore` drops added modules, so a callback that counts anew can add them again."""
-    on_runners = checkpointer_of(algorithm).restored_modules.pop(module_id, None)
-    if on_runners is None or module_id not in algorithm.config.policies:
-        return
-    logger.warning(
-        "The module %s came back from the checkpoint, and `add_module` now replaces it. If a "
-        "callback counts the league's modules, its counter was not restored.",
-        printable(module_id),
-    )
-    algorithm.remove_module(module_id, remove_from_env_runners=on_runners)
+def _check_component_name(algorithm: Algorithm, name: str, always: bool) -> None:
+    known = [*COMPONENTS, "metrics_logger", "training_iteration", KEY]
+    known += [component for component, _ in algorithm.get_checkpointable_components()]
+    closed = always and type(algorithm).set_state is mixin_for(type(algorithm)).set_state
+    layout.check_component("Algorithm", name, known, closed)
 
 
 def _staged(
@@ -357,7 +443,7 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
     if "module_ids" not in plan.networks:
         return {}, []
     checkpointer, saved = checkpointer_of(algorithm), plan.networks["module_ids"]
-    live = remote.on_first_learner(algorithm.learner_group, in_learner.module_ids)
+    live = on_first_learner(algorithm, in_learner.module_ids)
     samplers = plan.runners("train")
     acting = samplers[max(samplers)].get("inference_only") if samplers else None
 

@@ -1,17 +1,28 @@
 """The new API stack's EnvRunners. All of this runs in a runner's process."""
 
+import inspect
+from functools import partial
 from typing import Any
 
+import gymnasium as gym
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import mapping, ordering, sampled
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
+from rllib_ckpt.rllib.envs.nesting import layers
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import other_python, pickler
 from rllib_ckpt.rllib.ray_internals import versions
-from rllib_ckpt.rllib.ray_types import EnvRunner, RLModule, RLModuleSpec, StateDict
+from rllib_ckpt.rllib.ray_types import (
+    EnvRunner,
+    Policy,
+    RLlibCallback,
+    RLModule,
+    RLModuleSpec,
+    StateDict,
+)
 from rllib_ckpt.rllib.stacks import env_config
 from rllib_ckpt.rllib.user_state import changes, scopes
 from rllib_ckpt.state import attributes
@@ -36,6 +47,19 @@ def start(runner: EnvRunner) -> None:
     sampled.watch_episodes(runner)
     if options_of(runner.config).exact_resume and hasattr(runner, "_callbacks"):
         ordering.start(runner)
+
+
+def add_callback(runner: EnvRunner, callback: RLlibCallback) -> None:
+    if isinstance(getattr(runner, "_callbacks", None), list):
+        runner._callbacks.insert(0, callback)
+
+
+def loaded_policies(runner: EnvRunner) -> dict[str, Policy]:
+    return {}
+
+
+def has_mapping(runner: EnvRunner) -> bool:
+    return runner.config.is_multi_agent
 
 
 def capture(
@@ -99,6 +123,26 @@ def vector_of(runner: EnvRunner) -> Any:
 def sub_envs(runner: EnvRunner) -> list[Any]:
     vector = vector_of(runner)
     return [] if vector is None else list(getattr(vector, "envs", [vector]))
+
+
+def env_maker(runner: EnvRunner) -> object:
+    env = runner.config.env
+    if not isinstance(env, str) or env in gym.registry:
+        return env
+    # Asking Tune would unpickle a creator, and reset its classes' data.
+    kind = "multi" if runner.config.is_multi_agent else "single"
+    found = getattr(gym.registry.get(f"rllib-{kind}-agent-env-v0"), "entry_point", None)
+    if inspect.isfunction(found):  # RLlib's lambda around the creator
+        found = inspect.getclosurevars(found).nonlocals.get("entry_point")
+    return found.func if kind == "multi" and isinstance(found, partial) else found
+
+
+def plays_at_build(runner: EnvRunner) -> bool:
+    return runner.config.is_multi_agent and not runner.config.disable_env_checking
+
+
+def explorers(runner: EnvRunner) -> list[object]:
+    return [getattr(runner, "env", None), *(layers(env)[-1] for env in sub_envs(runner))]
 
 
 def episode_holders(runner: EnvRunner) -> list[tuple[object, tuple[str, ...]]] | None:

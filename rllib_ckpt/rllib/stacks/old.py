@@ -3,12 +3,14 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import partial
 from typing import Any, Literal
 
 import torch
+from ray.rllib.algorithms.callbacks import make_multi_callbacks
 from ray.rllib.connectors.agent.synced_filter import SyncedFilterAgentConnector
+from ray.rllib.evaluation.rollout_worker import RolloutWorker
 from ray.rllib.utils.filter import MeanStdFilter
 from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPLED
 
@@ -24,6 +26,7 @@ from rllib_ckpt.rllib.checkpointer import (
     SaveRequest,
     checkpointer_of,
 )
+from rllib_ckpt.rllib.classes import behind_mixin, combined, fitted
 from rllib_ckpt.rllib.networks import connectors, modules, probe, refill
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
@@ -42,8 +45,10 @@ from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
 from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.tree import preserved
 from rllib_ckpt.state.weights import check_some_ids
 from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.names import ALGORITHM_STATE
 from rllib_ckpt.storage.reader import Source
 
 NAME: Literal["new", "old"] = "old"
@@ -52,7 +57,34 @@ WRITES_ITSELF: str | None = None
 COMPONENTS: tuple[str, ...] = (NETWORKS, "eval_policy_mapping_fn")
 NO_CLIP: float | None = None
 SYNCS_THROUGH_RAY = False
+BUFFERS_HOLD_EPISODES = False
 _ACCESSORS = ("get_state", "set_state", "get_weights", "set_weights")
+
+
+# Building
+
+
+def fit(config: AlgorithmConfig) -> None:
+    config["env_runner_cls"] = fitted(config.env_runner_cls or RolloutWorker)
+    buffer = getattr(config, "replay_buffer_config", None) or {}
+    if "Episode" in (name := str(buffer.get("type"))):
+        # The default buffer is the new stack's, which stock refuses here.
+        kind = f"MultiAgent{'Prioritized' if 'Prioritized' in name else ''}ReplayBuffer"
+        renamed = {"alpha": "prioritized_replay_alpha", "beta": "prioritized_replay_beta"}
+        given = {renamed.get(key, key): value for key, value in buffer.items()}
+        config["replay_buffer_config"] = {**given, "type": kind}
+
+
+def join_callbacks(ours: type, callbacks: list[Any]) -> object:
+    """The old stack takes one class. Ours goes first, and calls `super()`."""
+    others = [each for each in callbacks if each is not ours]
+    single = len(others) == 1 and isinstance(others[0], type)
+    rest = others[0] if single else make_multi_callbacks(others)
+    return combined(rest.__name__, ours, rest) if ours in callbacks else rest
+
+
+def learner_class(algorithm: Algorithm) -> type:
+    return type(algorithm.env_runner)
 
 
 # Networks, optimizers and filters
@@ -119,6 +151,10 @@ def on_first_learner(algorithm: Algorithm, job: Job[Result]) -> Result:
         return job(algorithm.env_runner)
 
 
+def local_learner(algorithm: Algorithm) -> Holder | None:
+    return algorithm.env_runner
+
+
 def untrained(learner: Holder) -> list[str]:
     trains = learner.is_policy_to_train
     return [i for i in learner.policy_map.keys() if trains and not trains(i, None)]  # noqa: SIM118
@@ -132,6 +168,14 @@ def steps_sampled(algorithm: Algorithm) -> int:
 
 def uses_buffer(config: AlgorithmConfig) -> bool:
     return True
+
+
+def repeats_evaluation(algorithm: Algorithm) -> bool:
+    return False
+
+
+def order_gradients(algorithm: Algorithm) -> list[str | None]:
+    return []
 
 
 @contextlib.contextmanager
@@ -148,7 +192,25 @@ def record_baselines(algorithm: Algorithm) -> None:
         remote.on_runners(group, runners.record_baselines)
 
 
+def remove_member(algorithm: Algorithm, member_id: str) -> None:
+    _send_to_all(algorithm, partial(runners.set_policies, removed=[member_id]), {})
+
+
 # Saving
+
+
+def get_state(
+    algorithm: Algorithm,
+    with_extras: Callable[[Algorithm, Callable[[], StateDict]], StateDict],
+    components: layout.Names,
+    not_components: layout.Names,
+    **kwargs: Any,
+) -> StateDict:
+    return algorithm.__getstate__()
+
+
+def get_rest(algorithm: Algorithm) -> StateDict:
+    return {"counters": copy_of(algorithm._counters), "training_iteration": algorithm.iteration}
 
 
 def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
@@ -184,6 +246,39 @@ def save_as_stock(algorithm: Algorithm, folder: str) -> None:
 
 
 # Restoring
+
+
+def read_constructor(source: Source) -> tuple[type, dict[str, Any]]:
+    saved = pickler.read(source, ALGORITHM_STATE)
+    return saved["algorithm_class"], saved["config"]
+
+
+def request_of(arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequest:
+    return RestoreRequest(has_saved_config=has_saved_config, policy_ids=arguments.get("policy_ids"))
+
+
+def load(
+    algorithm: Algorithm,
+    from_path: Callable[[Algorithm, str], None],
+    folder: str,
+    arguments: dict[str, Any],
+) -> None:
+    from_path(algorithm, folder)
+    if (function := arguments.get("policy_mapping_fn")) is not None:
+        _send_to_all(algorithm, runners.set_mapping, function)
+    if (trainable := arguments.get("policies_to_train")) is not None:
+        _send_to_all(algorithm, runners.set_trainable, trainable)
+
+
+def set_state(
+    algorithm: Algorithm, apply: Callable[[Algorithm, StateDict], None], state: StateDict
+) -> None:
+    algorithm.__setstate__(state)
+
+
+def set_rest(algorithm: Algorithm, rest: StateDict) -> None:
+    with preserved(algorithm, local_replay_buffer=None):  # or stock would miss the buffer's data
+        behind_mixin(algorithm).__setstate__(rest)
 
 
 def read(
@@ -292,21 +387,16 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     return commits
 
 
-def remap(algorithm: Algorithm, request: RestoreRequest) -> None:
-    """As the arguments of `from_checkpoint` ask."""
-    for group in remote.runner_groups(algorithm).values():
-        if request.policy_mapping_fn is not None:
-            remote.send(group, runners.set_mapping, request.policy_mapping_fn)
-        if request.policies_to_train is not None:
-            remote.send(group, runners.set_trainable, request.policies_to_train)
-
-
 def replay(algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]:
     return probe.replay_all(runners.models_of(algorithm.env_runner.policy_map), probes)
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
     return []  # the policies learn in the Algorithm's process
+
+
+def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
+    """The Algorithm alone keeps them."""
 
 
 def hold(algorithm: Algorithm) -> StateDict:
@@ -363,9 +453,12 @@ def _put_raw(algorithm: Algorithm, raw: dict[str, schema.Attributes]) -> None:
 
 
 def _send_weights(algorithm: Algorithm, policy_ids: list[str]) -> None:
-    weights = algorithm.env_runner.get_weights(policy_ids)
+    _send_to_all(algorithm, runners.set_weights, algorithm.env_runner.get_weights(policy_ids))
+
+
+def _send_to_all(algorithm: Algorithm, job: Callable[[EnvRunner, Any], None], value: Any) -> None:
     for group in remote.runner_groups(algorithm).values():
-        remote.send(group, runners.set_weights, weights)
+        remote.send(group, job, value)
 
 
 def _match_policies(algorithm: Algorithm, plan: RestorePlan) -> list[str]:

@@ -12,7 +12,7 @@ from rllib_ckpt.rllib import fitting, mapping
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
+from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, RLlibCallback, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state import findings, renaming
@@ -27,6 +27,18 @@ _CONNECTOR_FIELDS = ("_states", "agent_collectors")
 
 def start(runner: EnvRunner) -> None:
     """`WorkerMixin` has done it."""
+
+
+def add_callback(runner: EnvRunner, callback: RLlibCallback) -> None:
+    """A worker has a single one."""
+
+
+def loaded_policies(runner: EnvRunner) -> dict[str, Policy]:
+    return runner.policy_map.cache
+
+
+def has_mapping(runner: EnvRunner) -> bool:
+    return runner.config.is_multi_agent or len(runner.policy_map) > 1
 
 
 def capture(
@@ -87,6 +99,19 @@ def vector_of(runner: EnvRunner) -> Any:
 
 def sub_envs(runner: EnvRunner) -> list[Any]:
     return [] if runner.async_env is None else list(runner.async_env.get_sub_environments())
+
+
+def env_maker(runner: EnvRunner) -> object:
+    return runner.env_creator
+
+
+def plays_at_build(runner: EnvRunner) -> bool:
+    return False
+
+
+def explorers(runner: EnvRunner) -> list[object]:
+    policies = runner.policy_map
+    return [getattr(policies[i], "exploration", None) for i in sorted(policies.keys())]
 
 
 def episode_holders(runner: EnvRunner) -> list[tuple[object, tuple[str, ...]]]:
