@@ -24,11 +24,10 @@ from rllib_ckpt.rllib import (
     recovery,
     restore,
     save,
-    settings,
     under_tune,
 )
 from rllib_ckpt.rllib.buffers import buffer_refilling
-from rllib_ckpt.rllib.checkpointer import Checkpointer, Transaction, checkpointer_of
+from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.configs import fit
 from rllib_ckpt.rllib.options import options_of
@@ -108,7 +107,7 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def setup(self, config: AlgorithmConfig) -> None:
         self.config["algo_class"] = type(self)
-        self._ckpt = Checkpointer(settings.of_config(self.config))
+        preparing.begin(self)
         if callback := options_of(self.config).callback:
             callback._before_build(self.config)  # type: ignore[attr-defined]
         super().setup(config)

@@ -9,7 +9,6 @@ from typing import Literal, Protocol
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.reading.releases import results
-from rllib_ckpt.rllib import git
 from rllib_ckpt.rllib.outcome import Outcome, Restored
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.state.renaming import Renaming
@@ -172,7 +171,7 @@ class Checkpointer:
     outcome: Outcome = dataclasses.field(default_factory=Outcome)
     last_trained: Outcome = dataclasses.field(default_factory=Outcome)
     # Where its code and its weights come from, for each manifest.
-    origins: schema.Facts = dataclasses.field(default_factory=git.facts)
+    origins: schema.Facts = dataclasses.field(default_factory=schema.Facts)
     jobs: dict[str, Job] = dataclasses.field(default_factory=dict)  # by the run's folder
     # The checkpoint that a `Run` has last written or resumed from, until another is restored.
     replaceable: Location | None = None

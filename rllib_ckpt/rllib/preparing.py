@@ -5,7 +5,11 @@ that has to follow those is done just before the first step, save, restore or ch
 """
 
 import functools
+import os
+import subprocess
+import sys
 from collections.abc import Callable
+from pathlib import Path
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import as_built, mapping, ordering, remote, settings
@@ -19,7 +23,39 @@ from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, ResultDict
 from rllib_ckpt.rllib.runners import aggregators, in_flight, runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, scopes
+from rllib_ckpt.schema import Facts
 from rllib_ckpt.storage.names import KEY
+
+# Other files that git does not track, such as the run's own, leave a tree clean.
+_CODE = b".py", b".ipynb", b".yaml", b".yml"
+_GIT_SECONDS = 10
+
+
+def begin(algorithm: Algorithm) -> None:
+    """Gives the Algorithm its Checkpointer, before RLlib's own set-up if that is still to come."""
+    algorithm._ckpt = Checkpointer(settings.of_config(algorithm.config), origins=git_facts())
+
+
+def git_facts() -> Facts:
+    """Describes the repository around the script, or else around the folder it was started in."""
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    folders = [os.environ.get("TUNE_ORIG_WORKING_DIR", ".")]  # a trial works in another
+    if script and not Path(script).is_relative_to(sys.prefix):  # as a command or a Ray worker is
+        folders.insert(0, str(Path(script).parent))
+    status = "status", "--porcelain=2", "--branch", "--untracked-files=all", "-z"
+    for folder in folders:
+        command = ["git", "--no-optional-locks", "-C", folder, *status]
+        try:
+            done = subprocess.run(command, capture_output=True, check=True, timeout=_GIT_SECONDS)
+        except (OSError, subprocess.SubprocessError):  # no git, or no repository
+            continue
+        head, *lines = done.stdout.rstrip(b"\0").split(b"\0")
+        if (commit := head.split()[-1].decode()) != "(initial)":
+            # A header begins with "#", and an untracked file's line with "?".
+            changed = [line for line in lines if not line.startswith((b"#", b"?"))]
+            new = [line for line in lines if line.startswith(b"?") and line.endswith(_CODE)]
+            return {"git": {"commit": commit, "clean": not changed and not new}}
+    return {}
 
 
 def prepare(algorithm: Algorithm) -> None:
@@ -27,7 +63,7 @@ def prepare(algorithm: Algorithm) -> None:
     names.require()
     config = algorithm.config
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
-        algorithm._ckpt = Checkpointer(settings.of_config(config))
+        begin(algorithm)
     buffer_saving.seed(algorithm)
     limits: list[str | None] = []
     for group in remote.runner_groups(algorithm).values():
@@ -125,7 +161,7 @@ def adopt(algorithm: Algorithm) -> None:
     # In a Tune trial, Ray's own subclass holds a copy of each of stock's methods.
     algorithm.__class__ = fitted(getattr(algorithm, "__ray_actor_class__", type(algorithm)))
     config["algo_class"] = type(algorithm)
-    algorithm._ckpt = Checkpointer(settings.of_config(config))
+    begin(algorithm)
     when_built(algorithm, prepare)
 
 
