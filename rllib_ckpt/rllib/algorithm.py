@@ -16,20 +16,10 @@ from typing_extensions import Self
 
 from rllib_ckpt import credentials, interrupts
 from rllib_ckpt.errors import UsageError, logger, printable
-from rllib_ckpt.rllib import (
-    as_built,
-    layout,
-    loading,
-    preparing,
-    recovery,
-    restore,
-    save,
-    under_tune,
-)
+from rllib_ckpt.rllib import as_built, configs, layout, preparing, restore, save, under_tune
 from rllib_ckpt.rllib.buffers import buffer_refilling
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.configs import fit
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import other_python
 from rllib_ckpt.rllib.preparing import prepare, record_baselines
@@ -45,7 +35,8 @@ from rllib_ckpt.rllib.ray_types import (
     ResultDict,
     StateDict,
 )
-from rllib_ckpt.rllib.stacks import seed_paths, stack_of, stack_that_wrote
+from rllib_ckpt.rllib.runners import own_state
+from rllib_ckpt.rllib.stacks import stack_of, stack_that_wrote
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage import reader
 from rllib_ckpt.storage.files import NO_MSGPACK
@@ -98,7 +89,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         build = default.from_state if "class" in config else default.update_from_dict
         config = build(config)
         vars(config).setdefault(KEY, {})  # without `enable`, the options have their defaults
-        fit(config)
+        configs.fit(config)
         super().__init__(config, *args, **kwargs)
         prepare(self)
         if type(self).__init__ is not AlgorithmMixin.__init__:  # the subclass's is not done yet
@@ -169,7 +160,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         with (
             under_tune.falling_back(self, checkpoint_path),
             restore.transaction(self),
-            loading.opened(locate(checkpoint_path), restore.uses_buffers(self)) as folder,
+            layout.opened(locate(checkpoint_path), restore.uses_buffers(self)) as folder,
         ):
             # What `save` returned has metrics, and so has Tune's own.
             metrics = getattr(checkpoint_path, "metrics", None) or {}
@@ -210,7 +201,7 @@ class AlgorithmMixin(compat.AbstractMixin):
             if kwargs.get("policy_ids") is not None:
                 policies = config["policies"].items()
                 config["policies"] = {i: p for i, p in policies if i in kwargs["policy_ids"]}
-            algorithm = chosen(config=given or seed_paths.removed(config))
+            algorithm = chosen(config=given or configs.without_seed_paths(config))
             try:
                 _load(algorithm, source.folder, kwargs, given is None, reading)
             except BaseException:
@@ -222,7 +213,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         """So that stock's `from_checkpoint` too needs no `load_state_path`."""
         args, kwargs = super().get_ctor_args_and_kwargs()
         if args and isinstance(args[0], dict):
-            args = (versions.without_metric_classes(seed_paths.removed(args[0])), *args[1:])
+            args = (versions.without_metric_classes(configs.without_seed_paths(args[0])), *args[1:])
         return args, kwargs
 
     def get_state(
@@ -276,7 +267,7 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def restore_env_runners(self, env_runner_group: EnvRunnerGroup) -> list[int]:
         stock = partial(super().restore_env_runners, env_runner_group)
-        return recovery.bring_back(self, env_runner_group, stock)
+        return own_state.bring_back(self, env_runner_group, stock)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         """For `reuse_actors`. The process is reused, and the Algorithm in it is built anew."""

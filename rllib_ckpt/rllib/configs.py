@@ -4,6 +4,8 @@ import copy
 from typing import Any
 
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.utils import force_list
 from typing_extensions import Self
 
@@ -15,6 +17,12 @@ from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import RLlibCallback
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.storage.files import NO_MSGPACK
+
+# From these a new-stack run took its first weights. RLlib reads the path at every build, while a
+# checkpoint holds every weight and outlives the path.
+_SEED_FIELDS = ("load_state_path", "modules_to_load")
+# The settings that hold specs. A dict of overrides may use either name.
+_SPEC_HOLDERS = ("_rl_module_spec", "rl_module_spec", "evaluation_config")
 
 
 def fit(config: AlgorithmConfig) -> None:
@@ -83,3 +91,36 @@ class _Enabled(Unsaved):
 def keep_fitted(config: AlgorithmConfig) -> None:
     if not isinstance(config, _Enabled):
         config.__class__ = combined(type(config).__name__, _Enabled, type(config))
+
+
+def without_seed_paths(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy of a config's state whose specs load nothing. The given specs stay as they are."""
+    return {
+        key: _without(value) if key in _SPEC_HOLDERS else value for key, value in config.items()
+    }
+
+
+def differs_in_seed_paths_only(then: object, now: object) -> bool:
+    """Of two settings as `settings.describe` gives them."""
+    return _described_without(then) == _described_without(now)
+
+
+def _without(value: Any) -> Any:
+    if isinstance(value, dict):
+        return without_seed_paths(value)
+    if not isinstance(value, AlgorithmConfig | RLModuleSpec | MultiRLModuleSpec):
+        return value
+    value = copy.copy(value)
+    fields = vars(value)
+    fields.update(without_seed_paths(fields))
+    for name in fields.keys() & _SEED_FIELDS:
+        fields[name] = None
+    if isinstance(specs := fields.get("rl_module_specs"), dict):
+        fields["rl_module_specs"] = {module_id: _without(each) for module_id, each in specs.items()}
+    return value
+
+
+def _described_without(value: object) -> object:
+    if not isinstance(value, dict):
+        return value
+    return {key: _described_without(item) for key, item in value.items() if key not in _SEED_FIELDS}

@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import json
+import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -13,11 +14,13 @@ from ray.rllib.utils import checkpoints
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.rllib import loading
+from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.storage import finding
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.storage import finding, reader
 from rllib_ckpt.storage.files import NO_MSGPACK, Sink
-from rllib_ckpt.storage.location import CheckpointPath, locate
+from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, INFO, LEARNER, POLICY_STATE
 from rllib_ckpt.storage.reader import Source
@@ -73,6 +76,38 @@ def write_policies(sink: Sink, state: dict[str, Any]) -> None:
 
 
 @contextlib.contextmanager
+def source_at(place: Location, buffers: bool) -> Iterator[reader.Source]:
+    """`buffers` says whether the reader has a use for the replay buffers."""
+    for outer in reader.being_read.get():
+        # RLlib's calls hand the folder of a download on to each other.
+        if place.is_local and outer.place == place:
+            yield reader.Source(place, outer.origin)
+            return
+
+    def choose() -> Location:
+        if (home := newest.find(place, buffers)).info().is_file:
+            raise UsageError(f"{place} is not an RLlib checkpoint, nor a file in one.")
+        return finding.around(home) or home
+
+    with newest.held(choose, reader.opened) as source, reader.on_disk(source, buffers) as local:
+        yield local
+
+
+@contextlib.contextmanager
+def opened(place: Location, buffers: bool = True) -> Iterator[str]:
+    with source_at(place, buffers) as source:
+        yield source.folder
+
+
+def is_being_loaded(target: Location, algorithm: Algorithm) -> bool:
+    folders = [each.origin.path for each in reader.being_read.get() if each.origin.is_local]
+    is_built = "_ckpt_as_built" in vars(algorithm)
+    if not is_built and (call := compat.calling_from_checkpoint()):
+        folders.append(call["checkpoint_info"]["checkpoint_dir"])
+    return target.is_local and os.path.realpath(target.path) in map(os.path.realpath, folders)
+
+
+@contextlib.contextmanager
 def reading(
     path: CheckpointPath,
     filesystem: FileSystem | None,
@@ -89,7 +124,7 @@ def reading(
     if (component or is_part) and place.is_dir() and (outer := finding.around(place)):
         # A component's own folder, which is what RLlib's `component=` expects.
         place, prefix = outer, posixpath.relpath(place.path, outer.path) + "/"
-    with loading.source_at(place, buffers) as source:
+    with source_at(place, buffers) as source:
         if packed := [name for name in source.names if name.endswith(_MSGPACK)]:
             raise CheckpointError(f"{packed[0]} in {source}: {NO_MSGPACK}")
         if component and any(name.startswith(f"{prefix}{component}/") for name in source.names):

@@ -19,8 +19,8 @@ from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.options import NOT_ADOPTED, options_of
 from rllib_ckpt.rllib.origins import package_of
 from rllib_ckpt.rllib.ray_internals import compat, names
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, ResultDict
-from rllib_ckpt.rllib.runners import aggregators, in_flight, runner_envs
+from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
+from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.schema import Facts
@@ -70,7 +70,7 @@ def prepare(algorithm: Algorithm) -> None:
         remote.answering(group, seconds=remote.longest_wait(config))  # they may still be starting
         if group.local_env_runner is not None:
             mapping.introduce(algorithm, group.local_env_runner)
-        limits += remote.on_runners(group, prepare_runner).values()
+        limits += remote.on_runners(group, own_state.start).values()
     if options_of(config).exact_resume:
         in_flight.warn(algorithm, in_flight.limits_of_config(algorithm))
         in_flight.warn(algorithm, limits, loses_envs=True)
@@ -82,7 +82,7 @@ def prepare(algorithm: Algorithm) -> None:
 
 
 def _fix_order(algorithm: Algorithm) -> None:
-    _sort_sets(algorithm)
+    own_state.sort_sets(algorithm)
     logger = type(algorithm.metrics)
     algorithm.metrics.__class__ = combined(logger.__name__, ordering.OrderedMetrics, logger)
     for buffer in buffer_saving.of(algorithm).values():
@@ -102,47 +102,18 @@ def order_gradients(algorithm: Algorithm) -> None:
         in_flight.warn(algorithm, stack_of(algorithm).order_gradients(algorithm))
 
 
-def prepare_runner(runner: EnvRunner) -> str | None:
-    """Returns why the runner cannot resume exactly, if it is to and cannot."""
-    if vars(runner).get("_ckpt_prepared"):
-        return None
-    runner._ckpt_prepared = True
-    stack_of(runner).runners.start(runner)
-    runner_envs.refuse_unreachable_state(runner)
-    if runner.config.seed is not None:
-        runner_envs.seed_spaces(runner, runner.config.seed)
-    limit = None
-    if options_of(runner.config).exact_resume:
-        _sort_sets(runner)
-        limit = in_flight.start(runner)
-    stack_of(runner).runners.add_callback(runner, runner_envs.NewEnvs())
-    _record_runner(runner)
-    return limit
-
-
 def record_baselines(algorithm: Algorithm) -> None:
     """Again, at the end of a subclass's `__init__`."""
     for group in remote.runner_groups(algorithm).values():
-        remote.on_runners(group, _record_runner)
+        remote.on_runners(group, own_state.record_baseline)
     _record_rest(algorithm)
-
-
-def _record_runner(runner: EnvRunner) -> None:
-    baseline.record(scopes.of_runner(runner))
-    runner_envs.record_wrappers(runner)
 
 
 def _record_rest(algorithm: Algorithm) -> None:
     stack_of(algorithm).record_baselines(algorithm)
-    aggregators.record_baselines(algorithm)
+    own_state.record_aggregators(algorithm)
     baseline.record(scopes.of_algorithm(algorithm))
     buffer_saving.record_baselines(algorithm)
-
-
-def _sort_sets(holder: Algorithm | EnvRunner) -> None:
-    if holder.config.is_multi_agent:
-        for callback in scopes.callbacks_of(holder):
-            ordering.sort_sets(callback)
 
 
 def adopt(algorithm: Algorithm) -> None:

@@ -25,12 +25,12 @@ from ray.rllib.callbacks.utils import make_callback
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, Misfit, logger, printable
 from rllib_ckpt.rllib import (
+    configs,
     draining,
     layout,
     metrics,
     origins,
     preparing,
-    recovery,
     remote,
     review,
     save,
@@ -40,6 +40,7 @@ from rllib_ckpt.rllib.buffers import buffer_refilling, buffer_restoring, buffer_
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     FromStock,
+    Restored,
     RestorePlan,
     RestoreRequest,
     SaveRequest,
@@ -49,11 +50,10 @@ from rllib_ckpt.rllib.checkpointer import (
 from rllib_ckpt.rllib.networks import refill
 from rllib_ckpt.rllib.networks.probe import ProbeError
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.outcome import Restored
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
-from rllib_ckpt.rllib.runners import aggregators, homes, in_flight, own_state
-from rllib_ckpt.rllib.stacks import dropping, seed_paths, stack_of, stack_that_wrote
+from rllib_ckpt.rllib.runners import in_flight, own_state
+from rllib_ckpt.rllib.stacks import dropping, stack_of, stack_that_wrote
 from rllib_ckpt.rllib.user_state import algorithm_attributes
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
@@ -95,7 +95,7 @@ def transaction(
             draining.drain(algorithm)
             for group in remote.runner_groups(algorithm).values():
                 remote.retire_silent(group)
-            with _released(algorithm), homes.restoring(algorithm):
+            with _released(algorithm), own_state.restoring_together(algorithm):
                 with _undone_on_failure(algorithm, under_way), checkpointer.doing(under_way):
                     if origins.is_overridden(algorithm, *_OVERRIDABLE):  # which may act first
                         _hold(algorithm, under_way)
@@ -147,7 +147,7 @@ def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], 
     with (
         remote.as_checkpoint_error("Previewing"),
         all_policies_loaded(algorithm.env_runner),
-        homes.restoring(algorithm),
+        own_state.restoring_together(algorithm),
         rngs_preserved(),
         _released(algorithm),
         layout.reading(path, None, buffers=uses_buffers(algorithm)) as (source, _),
@@ -197,7 +197,7 @@ def _check_and_commit(
         put_callbacks,  # early, since the mapping function may be a callback's method
         *stack.prepare(algorithm, plan),
         own_state.prepare(algorithm, plan),
-        aggregators.prepare(algorithm, plan),
+        own_state.prepare_aggregators(algorithm, plan),
         put_attributes,
     ]
     steps = buffer_restoring.prepare(algorithm, plan)
@@ -219,7 +219,7 @@ def _check_and_commit(
             partial(in_flight.restore, algorithm, plan, has_buffers),
         ]
     if has_networks:
-        steps.append(partial(recovery.note_owed, algorithm, plan))
+        steps.append(partial(own_state.note_owed, algorithm, plan))
     return steps
 
 
@@ -284,7 +284,7 @@ def _changed(
     return {
         key: (then, now)
         for key, (then, now) in changed.items()
-        if not seed_paths.is_only_difference(then, now)
+        if not configs.differs_in_seed_paths_only(then, now)
     }
 
 
@@ -317,7 +317,7 @@ def _renaming(algorithm: Algorithm, plan: RestorePlan) -> Renaming:
         tuple(glob for glob in options.start_fresh if glob in done.start_fresh),
         {
             old: new
-            for old, new in zip(then, homes.log_folders(algorithm), strict=False)
+            for old, new in zip(then, save.log_folders(algorithm), strict=False)
             if old != new
         },
     )
@@ -395,12 +395,19 @@ def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
     if transaction.undo or transaction.request.purpose != "resume":
         return
     checkpointer, stack = checkpointer_of(algorithm), stack_of(algorithm)
-    with checkpointer.doing(SaveRequest("undo")), sharing_memory(False), homes.saving(algorithm):
+    with (
+        checkpointer.doing(SaveRequest("undo")),
+        sharing_memory(False),
+        own_state.saving_together(algorithm),
+    ):
         rest = save.with_extras(algorithm, partial(stack.get_rest, algorithm))
         state = {**rest, **stack.hold(algorithm)}
 
     def undo() -> None:
-        with checkpointer.doing(Transaction(RestoreRequest("undo"))), homes.restoring(algorithm):
+        with (
+            checkpointer.doing(Transaction(RestoreRequest("undo"))),
+            own_state.restoring_together(algorithm),
+        ):
             apply(algorithm, state)
         stack_of(algorithm).recount(algorithm, buffer_saving.of(algorithm).values())
 

@@ -27,7 +27,7 @@ import torch
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading.releases import results
-from rllib_ckpt.rllib import churn, draining, loading, origins, preparing, remote, settings
+from rllib_ckpt.rllib import churn, draining, layout, origins, preparing, remote, settings
 from rllib_ckpt.rllib.buffers import buffer_saving as buffers
 from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, SaveRequest, checkpointer_of
 from rllib_ckpt.rllib.networks.later_search import LaterSearch
@@ -35,7 +35,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
-from rllib_ckpt.rllib.runners import aggregators, homes, own_state
+from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import algorithm_attributes
 from rllib_ckpt.state.convert import pack, sharing_memory
@@ -79,7 +79,7 @@ def to_path(
         if options_of(algorithm.config).verify_every and (opened or algorithm._storage):
             checkpointer.before_save = churn.of(algorithm)  # for the check of this checkpoint
         search = LaterSearch() if background and not opened else None
-        with stack_of(algorithm).without_updates(algorithm), homes.saving(algorithm):
+        with stack_of(algorithm).without_updates(algorithm), own_state.saving_together(algorithm):
             captured = _capture(algorithm, _request(algorithm, "disk"), state, search)
             _judge_weights(algorithm, captured.facts["non_finite"])
             if for_run := _run_save(algorithm, target):
@@ -99,7 +99,7 @@ def for_check(algorithm: Algorithm, folder: str, with_buffers: bool, is_whole: b
     What only `exact_resume` saves refers to all modules, so it is left out unless `is_whole`.
     """
     request = _request(algorithm, "check") if is_whole else SaveRequest("check")
-    with remote.as_checkpoint_error("Saving"), homes.saving(algorithm):
+    with remote.as_checkpoint_error("Saving"), own_state.saving_together(algorithm):
         captured = _capture(algorithm, request, with_buffers=with_buffers)
         fill = partial(_write, algorithm, captured)
         _commit(algorithm, locate(folder), None, fill, captured.has_buffers, durable=False)
@@ -153,7 +153,11 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
         request = _request(algorithm, "memory")
     is_seen = origins.is_overridden(algorithm, "get_state", "__getstate__")
     is_written = request.purpose in ("disk", "check")
-    with interrupts.held(), sharing_memory(is_written and not is_seen), homes.saving(algorithm):
+    with (
+        interrupts.held(),
+        sharing_memory(is_written and not is_seen),
+        own_state.saving_together(algorithm),
+    ):
         draining.drain(algorithm)
         with compat.all_policies_loaded(algorithm.env_runner):
             state = get_stock_state()
@@ -169,7 +173,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "counters": dict(algorithm._counters),
                 "runners": own_state.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
-                "folders": homes.log_folders(algorithm),
+                "folders": log_folders(algorithm),
                 "rngs": get_rngs() if request.exact else None,
             }
         if (given := options_of(algorithm.config)).renamed or given.start_fresh:
@@ -178,7 +182,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             extras["refills_since"] = checkpointer.refills_since
         if history := algorithm_attributes.capture_history(algorithm):
             extras["episode_history"] = history
-        if aggregated := aggregators.capture(algorithm):
+        if aggregated := own_state.capture_aggregators(algorithm):
             extras["aggregators"] = aggregated
         if request.purpose == "memory":
             # On disk the buffers are files of their own.
@@ -206,6 +210,12 @@ def facts(algorithm: Algorithm, non_finite: list[str], iteration: int) -> schema
         **checkpointer.origins,
         **results.progress(checkpointer.numbers(iteration)),
     }
+
+
+def log_folders(algorithm: Algorithm) -> list[str]:
+    """Its own, and in a Tune trial also the one that Tune keeps."""
+    found = [algorithm.logdir, getattr(algorithm._storage, "trial_fs_path", None)]
+    return [str(each).rstrip("/") for each in found if each]
 
 
 def _run_save(algorithm: Algorithm, target: Location) -> RunSave | None:
@@ -251,7 +261,7 @@ def _committing(
 
 
 def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
-    if skipped := loading.is_being_loaded(target, algorithm):
+    if skipped := layout.is_being_loaded(target, algorithm):
         logger.warning("Not saving to %s, as the Algorithm is being loaded from it.", target)
     return skipped
 

@@ -1,33 +1,68 @@
 """What each runner has of its own, besides the weights: stock saves the local runner's only."""
 
+import dataclasses
+import itertools
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 import torch
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import mapping, remote, sampled
+from rllib_ckpt.rllib import mapping, ordering, remote, sampled
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     Digests,
+    Owed,
     RestorePlan,
     SaveRequest,
     checkpointer_of,
 )
 from rllib_ckpt.rllib.envs import set_up
 from rllib_ckpt.rllib.networks import connectors
+from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
-from rllib_ckpt.rllib.runners import homes, in_flight, runner_envs
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, EnvRunnerGroup
+from rllib_ckpt.rllib.runners import in_flight, runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import algorithm_attributes, changes, scopes
+from rllib_ckpt.rllib.user_state import algorithm_attributes, baseline, changes, scopes, sharing
+from rllib_ckpt.rllib.user_state.sharing import Session
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed
 
 States = dict[str, dict[int, schema.Runner]]
+
+
+def start(runner: EnvRunner) -> str | None:
+    """Returns why the runner cannot resume exactly, if it is to and cannot."""
+    if vars(runner).get("_ckpt_prepared"):
+        return None
+    runner._ckpt_prepared = True
+    stack_of(runner).runners.start(runner)
+    runner_envs.refuse_unreachable_state(runner)
+    if runner.config.seed is not None:
+        runner_envs.seed_spaces(runner, runner.config.seed)
+    limit = None
+    if options_of(runner.config).exact_resume:
+        sort_sets(runner)
+        limit = in_flight.start(runner)
+    stack_of(runner).runners.add_callback(runner, runner_envs.NewEnvs())
+    record_baseline(runner)
+    return limit
+
+
+def record_baseline(runner: EnvRunner) -> None:
+    baseline.record(scopes.of_runner(runner))
+    runner_envs.record_wrappers(runner)
+
+
+def sort_sets(holder: Algorithm | EnvRunner) -> None:
+    if holder.config.is_multi_agent:
+        for callback in scopes.callbacks_of(holder):
+            ordering.sort_sets(callback)
 
 
 def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None) -> States:
@@ -79,7 +114,7 @@ def restore_envs(runner: EnvRunner, saved: schema.Runner) -> list[str | None]:
         state = unpack_placed({"envs": packed["envs"]}, kinds, device)
         runner_envs.put_attributes(runner, state["envs"], has_moved(kinds, device))
 
-    with homes.restoring_runner(runner, is_last=True):
+    with _restoring(runner, is_last=True):
         found = runner_envs.review(runner, saved) if _makes_envs_anew(saved) else []
         message = runner_envs.restore_wrappers(runner, saved.get("wrappers", []), put_listed)
     return [findings.summary(found), message]
@@ -92,7 +127,7 @@ def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -
     if "env_config" in changed and "env_config_built" not in state:  # nothing tells what differs
         state.pop("env_config", None)
         state.pop("env_config_edits", None)
-    with homes.restoring_runner(runner, is_last=False):
+    with _restoring(runner, is_last=False):
         stack.restore(runner, saved, state, moved)
     algorithm_attributes.put_callbacks(runner, state["callbacks"], moved)
     changes.mend(scopes.of_runner(runner), state.get("changes"))
@@ -127,7 +162,7 @@ def _capture(
     runner: EnvRunner, exact: bool, digests: Digests | None, learned: Digests
 ) -> schema.Runner:
     stack = stack_of(runner).runners
-    with homes.saving_runner(runner):
+    with _saving(runner):
         state_of_stack, of_stack = stack.capture(runner, digests)
         state: schema.RunnerState = {
             **state_of_stack,
@@ -189,3 +224,173 @@ def _without_in_flight(saved: schema.Runner) -> schema.Runner:
 
 def _device(runner: EnvRunner) -> torch.device:
     return getattr(runner, "_device", None) or CPU
+
+
+# A runner that misses a restore is out of service, and gets its state when it is back.
+
+
+def note_owed(algorithm: Algorithm, plan: RestorePlan) -> None:
+    """After a partial state, such a runner is owed the weights, and still what it was before."""
+    owed, is_whole = checkpointer_of(algorithm).owed, plan.origin != "partial"
+    for name, group in remote.runner_groups(algorithm).items():
+        manager = group._worker_manager
+        for index in manager.actor_ids():
+            if is_whole:
+                owed.pop((name, index), None)
+            if not manager.is_actor_healthy(index) or remote.is_silent(group, index):
+                manager.set_actor_state(index, healthy=False)
+                share = plan.share(name, index, manager.num_actors())
+                due = Owed(share, frozenset(plan.changed), algorithm.iteration, plan.renaming)
+                owed.setdefault((name, index), due)
+
+
+def bring_back(
+    algorithm: Algorithm, group: EnvRunnerGroup, stock: Callable[[], list[int]]
+) -> list[int]:
+    """Around `stock`, which is RLlib's `restore_env_runners`, before each training step."""
+    name = next((n for n, each in remote.runner_groups(algorithm).items() if each is group), None)
+    if name is None:
+        return stock()
+    owed, manager = checkpointer_of(algorithm).owed, group._worker_manager
+    down = set(manager.actor_ids()) - set(manager.healthy_actor_ids())
+    # Stock would wait for a hung one before each step.
+    hung = down and all(remote.is_silent(group, index) for index in down)
+    restored = [] if hung else stock()
+    if restored:
+        remote.set_up(group, dict.fromkeys(restored, _prepare_late))
+    for index in manager.healthy_actor_ids():
+        if (name, index) in owed and _deliver(algorithm, group, index, owed[name, index]):
+            del owed[name, index]
+    return restored
+
+
+def _deliver(algorithm: Algorithm, group: EnvRunnerGroup, index: int, owed: Owed) -> bool:
+    is_late = algorithm.iteration != owed.iteration
+    if is_late:  # a league may have grown since
+        owed = dataclasses.replace(owed, changed=owed.changed | {"policy_mapping_fn"})
+    job = partial(_set_runner, owed=owed, catch_up=stack_of(algorithm).catch_up(algorithm))
+    with owed.renaming.in_force():
+        limits = remote.set_up(group, {index: job})
+    if index in limits and owed.share and options_of(algorithm.config).exact_resume:
+        reason = f"EnvRunner {index} was down at the restore" if is_late else limits[index]
+        in_flight.warn(algorithm, [reason], loses_envs=not is_late)
+    return index in limits
+
+
+def _prepare_late(runner: EnvRunner) -> None:
+    """A restarted runner must not draw the episode ids that it has already used."""
+    start(runner)
+    ordering.set_episode_ids(runner, None)
+
+
+def _set_runner(runner: EnvRunner, owed: Owed, catch_up: Callable[[EnvRunner], None]) -> str | None:
+    """Returns why the runner does not resume exactly, if it is to and does not."""
+    _prepare_late(runner)
+    catch_up(runner)
+    if not owed.share:
+        return None
+    restore(runner, owed.share, owed.changed)
+    restore_envs(runner, owed.share)
+    if not options_of(runner.config).exact_resume:
+        return None
+    saved = (
+        None
+        if in_flight.shaping(runner.config.in_evaluation) & owed.changed
+        else owed.share.get("exact")
+    )
+    return in_flight.restore_in_flight(runner, saved)
+
+
+# The aggregator actors of APPO and IMPALA hold the Learner's connectors in its place.
+
+
+def record_aggregators(algorithm: Algorithm) -> None:
+    remote.on_aggregators(algorithm, itertools.repeat(_record_aggregator))
+
+
+def capture_aggregators(algorithm: Algorithm) -> list[schema.Packed]:
+    return remote.on_aggregators(algorithm, itertools.repeat(_capture_aggregator))
+
+
+def prepare_aggregators(algorithm: Algorithm, plan: RestorePlan) -> Commit:
+    """With more actors than were saved, the states are handed out again from the first."""
+    saved = plan.extras.get("aggregators", []) if plan.extras else []
+    remote.on_aggregators(
+        algorithm, (partial(_check_aggregator, saved=s) for s in itertools.cycle(saved))
+    )
+    jobs = (partial(_restore_aggregator, saved=each) for each in itertools.cycle(saved))
+    return partial(remote.on_aggregators, algorithm, jobs)
+
+
+def _record_aggregator(actor: Any) -> None:
+    baseline.record(scopes.of_aggregator(actor))
+
+
+def _capture_aggregator(actor: Any) -> schema.Packed:
+    state = schema.Aggregator(
+        connectors=connectors.capture(actor._learner_connector),
+        changes=changes.take(scopes.of_aggregator(actor)),
+    )
+    return pack_placed(state)
+
+
+def _check_aggregator(actor: Any, saved: schema.Packed) -> None:
+    state = schema.parse(schema.Aggregator, saved[0], "An aggregator's state")
+    connectors.match(actor._learner_connector, state["connectors"], "learner_connector")
+
+
+def _restore_aggregator(actor: Any, saved: schema.Packed) -> None:
+    state: schema.Aggregator = unpack_placed(*saved)
+    changes.put(scopes.of_aggregator(actor), state["changes"], has_moved(saved[1]))
+    connectors.restore(
+        actor._learner_connector, state["connectors"], "learner_connector", has_moved(saved[1])
+    )
+    changes.mend(scopes.of_aggregator(actor), state["changes"])
+
+
+# The parts of a run that live in one process may share objects, so they make one session.
+
+
+def saving_together(algorithm: Algorithm) -> AbstractContextManager[Session]:
+    return sharing.together(Session("driver", False, lambda: _homes(algorithm)))
+
+
+def restoring_together(algorithm: Algorithm) -> AbstractContextManager[Session]:
+    return sharing.apart(Session("driver", True, lambda: _homes(algorithm)))
+
+
+def _saving(runner: EnvRunner) -> AbstractContextManager[Session]:
+    """A local one is a part of its Algorithm's."""
+    place = f"{_group_name(runner)} {runner.worker_index}"
+    return sharing.together(Session(place, False, lambda: _homes_in(runner)))
+
+
+def _restoring(runner: EnvRunner, is_last: bool) -> AbstractContextManager[Session]:
+    """Its envs are restored in a later job than the rest, which `is_last`."""
+    begun = vars(runner).pop("_ckpt_session", None)
+    session = begun if is_last and begun else Session("", True, lambda: _homes_in(runner))
+    if not is_last:
+        runner._ckpt_session = session
+    return sharing.together(session)
+
+
+def _homes(algorithm: Algorithm) -> dict[str, object]:
+    found: dict[str, object] = {"algorithm": algorithm}
+    learner = stack_of(algorithm).local_learner(algorithm)
+    if learner is not None and learner is not algorithm.env_runner:
+        found["learner"] = learner
+    for group in remote.runner_groups(algorithm).values():
+        if group.local_env_runner is not None:
+            found |= _homes_in(group.local_env_runner)
+    return found
+
+
+def _homes_in(runner: EnvRunner) -> dict[str, object]:
+    policies = stack_of(runner).runners.loaded_policies(runner)
+    found = {"": runner, **{f"/policies/{name}": each for name, each in policies.items()}}
+    found |= {f"/envs/{index}": each for index, each in enumerate(runner_envs.local(runner))}
+    return {_group_name(runner) + name: each for name, each in found.items()}
+
+
+def _group_name(runner: EnvRunner) -> str:
+    return "eval" if runner.config.in_evaluation else "train"
