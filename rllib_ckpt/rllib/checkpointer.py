@@ -10,6 +10,7 @@ from typing import Any, Literal, Protocol
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.reading.releases import results
+from rllib_ckpt.rllib.classes import combined
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.state.renaming import Renaming
@@ -251,6 +252,7 @@ class Checkpointer:
     spaces: dict[str, dict[str, str]] | None = None
     outcome: Outcome = dataclasses.field(default_factory=Outcome)
     last_trained: Outcome = dataclasses.field(default_factory=Outcome)
+    metrics: object = None  # the Algorithm's logger, once `watch` has been given it
     # Where its code and its weights come from, for each manifest.
     origins: schema.Facts = dataclasses.field(default_factory=schema.Facts)
     jobs: dict[str, Job] = dataclasses.field(default_factory=dict)  # by the run's folder
@@ -276,12 +278,18 @@ class Checkpointer:
         if not self.outcome.is_under_way:
             self.move_on(Outcome(self.outcome.since, is_under_way=True, before=self.outcome.result))
 
+    def end_iteration(self, algorithm: Algorithm, result: Mapping[str, Any], is_kept: bool) -> None:
+        """Takes the result, before the callbacks see it. `is_kept` is as in `Outcome.take`."""
+        self.begin_iteration()  # the user's own `step` may have gone around ours
+        self.outcome.take(algorithm, result, is_kept)
+        self.last_trained, self.trainer = self.outcome, threading.get_ident()
+
     def note_restore(self, restored: Restored, seconds_trained: float) -> None:
         """The last iteration's own state, which its time tells, gets all its numbers back."""
         last = self.last_trained
         clocks = last.result.get(results.ITERATION), last.result.get(results.SECONDS)
         if clocks == (restored.iteration, seconds_trained):
-            self.move_on(dataclasses.replace(last, since=restored))
+            self.move_on(dataclasses.replace(last, since=restored, logged=dict(last.logged)))
         else:
             self.move_on(Outcome(restored, results.recorded(restored.facts)))
 
@@ -291,14 +299,21 @@ class Checkpointer:
             self.move_on(Outcome(self.outcome.since))
             self.replaceable = None
 
+    def watch(self, metrics: Any, name: str) -> dict[str, bool]:
+        """Has the Algorithm's logger note a metric. Returns, by name, whether each has come."""
+        if not isinstance(metrics, NotingMetrics):
+            vars(metrics).update(_ckpt_noted={}, _ckpt_logged=self.outcome.logged)
+            metrics.__class__ = combined(type(metrics).__name__, NotingMetrics, type(metrics))
+        self.metrics = metrics
+        metrics._ckpt_noted.setdefault(name, False)
+        return metrics._ckpt_noted
+
     def move_on(self, outcome: Outcome) -> None:
         for job in self.jobs.values():
             job.note(self.outcome)
-        # The Algorithm's logger holds on to that dict, and has to stay free of all else of ours.
-        shared, logged = self.outcome.logged, dict(outcome.logged)
-        self.outcome.logged, outcome.logged = dict(shared), shared
-        shared.clear()
-        shared.update(logged)
+        if isinstance(self.metrics, NotingMetrics):
+            # The logger gets only this dict, since it has to stay free of all else of ours.
+            self.metrics._ckpt_logged = outcome.logged
         self.outcome = outcome
 
     def stop(self) -> None:

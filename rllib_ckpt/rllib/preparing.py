@@ -34,6 +34,7 @@ _GIT_SECONDS = 10
 def begin(algorithm: Algorithm) -> None:
     """Gives the Algorithm its Checkpointer, before RLlib's own set-up if that is still to come."""
     algorithm._ckpt = Checkpointer(settings.of_config(algorithm.config), origins=git_facts())
+    algorithm._ckpt.metrics = getattr(algorithm, "metrics", None)  # for now
 
 
 def git_facts() -> Facts:
