@@ -47,6 +47,7 @@ from rllib_ckpt.storage.names import KEY, is_buffer_file
 from rllib_ckpt.storage.segments import Previous
 
 T = TypeVar("T")
+_Begun = tuple[commit.Draft, contextlib.ExitStack]  # a draft, and what commits it on exit
 
 _VERSION = "unknown"  # when run from a checkout
 with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -233,9 +234,17 @@ def _commit(
     fill: Callable[[commit.Draft], None],
     has_buffers: bool,
     durable: bool = True,
+    begun: _Begun | None = None,
 ) -> None:
+    """Does steps 4 and 5. `fill` writes the files, into the `begun` draft if there is one."""
+
     def write(takes_buffers: bool) -> None:
-        with _committing(algorithm, target, for_run, durable) as draft:
+        if begun and takes_buffers:
+            draft, committing = begun
+        else:
+            committing = contextlib.ExitStack()
+            draft = committing.enter_context(_committing(algorithm, target, for_run, durable))
+        with committing:
             draft.takes_buffers = takes_buffers
             fill(draft)
 
@@ -347,7 +356,7 @@ def _write_in_background(
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)
 
-    def begin(takes_buffers: bool) -> tuple[commit.Draft, contextlib.ExitStack] | None:
+    def begin(takes_buffers: bool) -> _Begun | None:
         if not takes_buffers:
             return None
         with contextlib.ExitStack() as stack:
@@ -359,25 +368,14 @@ def _write_in_background(
     if captured.streams_buffers and not (begun := as_room_allows(target, begin, has_buffers)):
         has_buffers = False
 
-    def write_out(takes_buffers: bool) -> None:
-        with contextlib.ExitStack() as stack:
-            if begun and takes_buffers:
-                draft, unfinished = begun
-                stack.enter_context(unfinished)
-            else:
-                draft = stack.enter_context(_committing(algorithm, target, for_run))
-            files, draft.facts = writer.sink.files, described
-            if not (has_buffers and takes_buffers):
-                files = {name: each for name, each in files.items() if not is_buffer_file(name)}
-                draft.facts = without_buffers(described)
-            draft.add(files)
-            if non_finite := search.non_finite():
-                _judge_weights(algorithm, non_finite)
-                draft.facts["non_finite"] = non_finite
+    def fill(draft: commit.Draft) -> None:
+        files, draft.facts = writer.sink.files, described
+        if not (has_buffers and draft.takes_buffers):
+            files = {name: each for name, each in files.items() if not is_buffer_file(name)}
+            draft.facts = without_buffers(described)
+        draft.add(files)
+        if non_finite := search.non_finite():
+            _judge_weights(algorithm, non_finite)
+            draft.facts["non_finite"] = non_finite
 
-    def finish() -> None:
-        as_room_allows(target, write_out, has_buffers)
-        if for_run:
-            for_run.when_written()
-
-    writer.start(finish)
+    writer.start(partial(_commit, algorithm, target, for_run, fill, has_buffers, begun=begun))
