@@ -17,13 +17,13 @@ from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.options import NOT_ADOPTED, options_of
-from rllib_ckpt.rllib.origins import package_of
 from rllib_ckpt.rllib.ray_internals import compat, names
 from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
 from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.schema import Facts
+from rllib_ckpt.state.origins import is_ours, is_stock
 from rllib_ckpt.storage.names import KEY
 
 # Other files that git does not track, such as the run's own, leave a tree clean.
@@ -167,7 +167,7 @@ def notice_end_of_init(cls: type) -> None:
     What a script does to the Algorithm after that is a change, and no part of the build.
     """
     original = cls.__init__  # type: ignore[misc]
-    if package_of(original) in ("ray", "rllib_ckpt") or hasattr(original, "_ckpt_noticed"):
+    if is_stock(original) or is_ours(original) or hasattr(original, "_ckpt_noticed"):
         return
 
     # It names nothing of ours, since the user's class may be pickled by value.

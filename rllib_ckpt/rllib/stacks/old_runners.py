@@ -19,6 +19,7 @@ from rllib_ckpt.state import findings, renaming
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.foreign import ForeignFunction
+from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.storage.names import KEY
 
 _LOOP_FIELDS = ("_active_episodes", "_batch_builders")
@@ -189,7 +190,7 @@ def trainable(runner: EnvRunner) -> Trainable:
 
 
 def set_trainable(runner: EnvRunner, which: Trainable) -> None:
-    if isinstance(which, ForeignFunction) and which.name.startswith("ray.rllib."):
+    if isinstance(which, ForeignFunction) and is_stock(which.name):
         which = which.variables.get("pols", which)  # the worker wraps a list of ids in a function
     if not mapping.can_run(runner, which, "policies_to_train"):
         return
