@@ -182,8 +182,11 @@ class AlgorithmMixin(compat.AbstractMixin):
     def from_checkpoint(
         cls, path: CheckpointPath, filesystem: FileSystem | None = None, **kwargs: Any
     ) -> Self:
-        """Takes `config=`, and the old stack's `policy_ids`, `policy_mapping_fn` and
-        `policies_to_train`."""
+        """Builds the saved Algorithm and restores it.
+
+        It takes `config=`, and the old stack's `policy_ids`, `policy_mapping_fn` and
+        `policies_to_train`.
+        """
         given = kwargs.pop("config", None)
         with contextlib.ExitStack() as reading:
             stores = not isinstance(given, AlgorithmConfig) or options_of(given).save_buffer
@@ -206,7 +209,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         return algorithm
 
     def get_ctor_args_and_kwargs(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """So that stock's `from_checkpoint` too needs no `load_state_path`."""
+        """Leaves `load_state_path` out, so that stock's `from_checkpoint` needs none either."""
         args, kwargs = super().get_ctor_args_and_kwargs()
         if args and isinstance(args[0], dict):
             args = (versions.without_metric_classes(configs.without_seed_paths(args[0])), *args[1:])
@@ -253,7 +256,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         return super().add_policy(policy_id, *args, **kwargs)
 
     def set_weights(self, weights: StateDict) -> None:
-        """Stock's fails on the new stack, and reaches only the local worker on the old."""
+        """Sets them everywhere. Stock's fails on the new stack, and stays local on the old."""
         if hasattr(self, "_ckpt"):
             self._ckpt.note_new_weights()
         if not compat.is_stock(super().set_weights):
@@ -266,7 +269,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         return own_state.bring_back(self, env_runner_group, stock)
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
-        """For `reuse_actors`. The process is reused, and the Algorithm in it is built anew."""
+        """Builds the Algorithm anew in the same process, for Tune's `reuse_actors`."""
         info, storage = self._trial_info, self._storage
         files = self._stdout_file, self._stderr_file
         self.stop()
@@ -334,6 +337,6 @@ def _make_room_for(algorithm: Algorithm, member_id: str) -> None:
 
 
 def _is_rebuilding(algorithm: Algorithm) -> bool:
-    """Whether it is being built for a checkpoint that is open."""
+    """Tells whether the Algorithm is being built for a checkpoint that is open."""
     is_loading = reader.being_read.get() or compat.calling_from_checkpoint()
     return bool(is_loading) and compat.is_inside(algorithm, "__init__")

@@ -1,4 +1,7 @@
-"""What a save or a restore is asked to do, and what those of one Algorithm share."""
+"""What a save or a restore is asked to do, and the `Checkpointer`: our own state on an Algorithm.
+
+That holds what its saves and restores share, and the `Outcome` of its present weights.
+"""
 
 import contextlib
 import dataclasses
@@ -51,14 +54,17 @@ class PolicyChange:
         return bool(self.dropped or self.fresh or self.renamed)
 
     def new_id(self, saved: str) -> str | None:
-        """None if its state is not restored."""
+        """Returns the id that a saved policy has now, or None if its state is not restored."""
         new = self.renamed.get(saved, saved)
         return None if saved in self.dropped or new in self.fresh else new
 
 
 @dataclasses.dataclass(frozen=True)
 class RestoreRequest:
-    """A "check" goes into a twin, which has nothing to undo, fires no callback and says nothing."""
+    """What a restore is asked to do.
+
+    A "check" goes into a twin, which has nothing to undo, fires no callback and says nothing.
+    """
 
     purpose: Literal["resume", "check", "undo"] = "resume"
     # The Algorithm was built from the checkpoint's config, so what differs is stock's rewriting.
@@ -72,7 +78,7 @@ class RestoreRequest:
 
 @dataclasses.dataclass(frozen=True)
 class FromStock:
-    """In place of our extras in a whole state of stock RLlib: what its files tell of them."""
+    """What the files of a whole state of stock RLlib tell, in place of our extras."""
 
     networks: schema.Networks = dataclasses.field(default_factory=schema.Networks)
     settings: schema.SavedSettings | None = None
@@ -95,7 +101,7 @@ class RestorePlan:
         return self.extras["runners"].get(group, {}) if self.extras else {}
 
     def evaluates(self, member: str) -> bool:
-        """Whether evaluation is to have a module or policy that the saved run had added."""
+        """Tells whether evaluation is to have a module or policy that the saved run had added."""
         saved = self.runners("eval")
         if not saved or self.changed.keys() & {"policy_mapping_fn", "evaluation_config"}:
             return True
@@ -103,7 +109,7 @@ class RestorePlan:
         return member in runner.get("policies", runner["state"][0].get("modules", ()))
 
     def share(self, group: str, index: int, remote_count: int) -> schema.Runner | None:
-        """The saved state for a runner, also when their number has changed."""
+        """Returns the saved state for a runner, also when their number has changed."""
         saved = self.runners(group)
         samplers = [i for i in saved if i] or list(saved)
         if index in saved and (index or remote_count or samplers == [0]):
@@ -125,7 +131,7 @@ class RunSave:
 
 @dataclasses.dataclass(frozen=True)
 class OpenDraft:
-    """To which the user's own `save_checkpoint` may add files."""
+    """A draft to which the user's own `save_checkpoint` may add files."""
 
     draft: Draft
 
@@ -152,7 +158,7 @@ class Owed:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Restored:
-    """One restore of a whole state. That from memory, or from stock's files, has no `facts`."""
+    """One restore of a whole state. One from memory, or from stock's files, has no `facts`."""
 
     iteration: int
     facts: schema.Facts = dataclasses.field(default_factory=schema.Facts)
@@ -160,7 +166,10 @@ class Restored:
 
 @dataclasses.dataclass(eq=False)
 class Outcome:
-    """Of one iteration. The next one, and a restore, begin another."""
+    """The numbers that belong to the present weights. An iteration or a restore begins another.
+
+    RLlib's results repeat what an earlier iteration has measured, and report some things one late.
+    """
 
     since: Restored | None = None
     result: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # the user may add to it
@@ -174,7 +183,10 @@ class Outcome:
     given: results.Numbers = dataclasses.field(default_factory=dict)  # to `Run.save`
 
     def take(self, algorithm: Algorithm, result: Mapping[str, Any], is_kept: bool) -> None:
-        """Before the user's callbacks have seen the result."""
+        """Takes the iteration's result, before the user's callbacks have seen it.
+
+        `is_kept` says that a result holds the last evaluation, also if its iteration had none.
+        """
         self.result, self.given, self.is_trained, self.is_under_way = result, {}, True, False
         found, config = results.leaves(result), algorithm.config
         intervals = config.evaluation_interval, config.offline_evaluation_interval
@@ -184,7 +196,7 @@ class Outcome:
         noted = getattr(algorithm.metrics, "_ckpt_noted", {})
 
         def needs_episodes(name: str, value: object) -> bool:
-            """The user's own may be of episodes or of steps, and RLlib does not tell which."""
+            """Tells whether a metric is of episodes. RLlib does not tell that of the user's own."""
             is_still = name in before and results.numbers({name: value}).get(name) == before[name]
             return bool(_OF_EPISODES.fullmatch(name)) or (is_still and name.startswith(_OF_RUNNERS))
 
@@ -197,7 +209,7 @@ class Outcome:
         }
 
     def measured(self, result: Mapping[str, Any] | None = None) -> results.Numbers:
-        """Of its result, or of a part or a copy of that."""
+        """Returns what this iteration has measured, in its result or in a part or a copy of it."""
         found = results.leaves(self.result if result is None else result)
         fresh = {n: v for n, v in found.items() if self.repeated.get(n, self) is not v}
         if result is not None:
@@ -206,13 +218,13 @@ class Outcome:
         return aside | results.numbers(fresh) | self.given
 
     def reported(self) -> results.Numbers:
-        """With the running means over the training episodes, also if none has ended."""
+        """Returns `measured`, and the running means over the training episodes, however old."""
         means = {n: v for n, v in self.repeated.items() if n.startswith(_OF_RUNNERS)}
         return results.numbers(means) | self.measured()
 
 
 class NotingMetrics(compat.Mixin):
-    """Goes before the class of the Algorithm's logger, to see when a metric is logged to it."""
+    """A mixin for the Algorithm's logger, which sees when a metric is logged to it."""
 
     _ckpt_noted: dict[str, bool]  # by the names to look out for: whether they are logged here
     _ckpt_logged: results.Numbers  # that of the present Outcome
@@ -265,16 +277,16 @@ class Checkpointer:
 
     @property
     def has_parent(self) -> bool:
-        """Whether it has been restored or warm-started."""
+        """Tells whether the Algorithm has been restored or warm-started."""
         return self.outcome.since is not None or "warm_started_from" in self.origins
 
     def numbers(self, iteration: int) -> results.Numbers:
-        """Of that iteration, if it is the last one."""
+        """Returns the numbers of that iteration, if it is the last one."""
         found = self.outcome.reported()
         return found if found.get(results.ITERATION, iteration) == iteration else {}
 
     def begin_iteration(self) -> None:
-        """Unless one has begun and has no result yet."""
+        """Begins a new Outcome, unless an iteration has begun and has no result yet."""
         if not self.outcome.is_under_way:
             self.move_on(Outcome(self.outcome.since, is_under_way=True, before=self.outcome.result))
 
@@ -285,7 +297,7 @@ class Checkpointer:
         self.last_trained, self.trainer = self.outcome, threading.get_ident()
 
     def note_restore(self, restored: Restored, seconds_trained: float) -> None:
-        """The last iteration's own state, which its time tells, gets all its numbers back."""
+        """Begins a new Outcome. The last iteration's state, told by its time, keeps its numbers."""
         last = self.last_trained
         clocks = last.result.get(results.ITERATION), last.result.get(results.SECONDS)
         if clocks == (restored.iteration, seconds_trained):
@@ -294,7 +306,7 @@ class Checkpointer:
             self.move_on(Outcome(restored, results.recorded(restored.facts)))
 
     def note_new_weights(self) -> None:
-        """A restored state no longer has its checkpoint's scores, nor takes its place."""
+        """Notes that a restored state no longer has its checkpoint's scores, nor its place."""
         if not self.outcome.is_trained and not self.outcome.is_under_way:
             self.move_on(Outcome(self.outcome.since))
             self.replaceable = None
@@ -322,7 +334,10 @@ class Checkpointer:
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
-        """RLlib's signatures, and the user's overrides of them, have no room for an argument."""
+        """Sets this thread's activity for the block.
+
+        RLlib's signatures, and the user's overrides of them, have no room for an argument.
+        """
         outer, self.activities[threading.get_ident()] = self.activity, activity
         try:
             yield

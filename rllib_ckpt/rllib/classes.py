@@ -24,7 +24,7 @@ _made: dict[tuple[type, ...], type] = {}
 
 
 def fitted(base: type) -> Any:
-    """`base` with the mixin for its kind. Any other class, such as a scripted Policy, as it is."""
+    """Returns `base` with the mixin for its kind. Another class, as a scripted Policy, stays."""
     mixin = mixin_for(base)
     if mixin is None or issubclass(base, mixin):
         return base

@@ -1,4 +1,4 @@
-"""Subclasses that a live config is given. No state, dict or pickle of the config names them."""
+"""Putting our classes into a config, and taking the paths of its first weights out of it."""
 
 import copy
 from typing import Any
@@ -53,7 +53,7 @@ def fit(config: AlgorithmConfig) -> None:
 
 
 class Unsaved(AlgorithmConfig):
-    """Goes before a config's own class, which is the one that leaves the object."""
+    """A mixin for a live config. No state, dict or pickle of the config names the subclass."""
 
     def to_dict(self) -> dict[str, Any]:
         return self._ckpt_plain().to_dict()
@@ -66,14 +66,14 @@ class Unsaved(AlgorithmConfig):
         return type(plain), (), vars(plain)
 
     def _ckpt_plain(self) -> AlgorithmConfig:
-        """A shallow copy, of the config's own class."""
+        """Returns a shallow copy, of the config's own class."""
         plain = object.__new__(next(c for c in type(self).__mro__ if not issubclass(c, Unsaved)))
         vars(plain).update(vars(self))
         return plain
 
 
 class _Enabled(Unsaved):
-    """Has our classes in it when it is handed on, whatever was set after `enable`.
+    """A config that has our classes in it when it is handed on, whatever was set after `enable`.
 
     Tune and a stock Algorithm take only its dict or its state, and know nothing of `algo_class`.
     """
@@ -94,14 +94,14 @@ def keep_fitted(config: AlgorithmConfig) -> None:
 
 
 def without_seed_paths(config: dict[str, Any]) -> dict[str, Any]:
-    """A copy of a config's state whose specs load nothing. The given specs stay as they are."""
+    """Returns a copy of a config's state whose specs load nothing. The given specs stay."""
     return {
         key: _without(value) if key in _SPEC_HOLDERS else value for key, value in config.items()
     }
 
 
 def differs_in_seed_paths_only(then: object, now: object) -> bool:
-    """Of two settings as `settings.describe` gives them."""
+    """Compares two settings as `settings.describe` gives them, without the seed paths."""
     return _described_without(then) == _described_without(now)
 
 

@@ -1,4 +1,4 @@
-"""RLlib's own folder layouts, written from and read into its state dicts."""
+"""RLlib's own folder layouts: writing its state dicts to them, and opening and reading them."""
 
 import contextlib
 import difflib
@@ -36,7 +36,7 @@ _COMPONENT_FILES = (*_STATE_FILES, CONSTRUCTOR)
 
 
 def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -> None:
-    """New stack: a folder for each `Checkpointable` in `state`, as `save_to_path` lays it out."""
+    """Writes the new stack's layout: a folder for each `Checkpointable` in `state`."""
     state = dict(state)
     for name, part in component.get_checkpointable_components():
         if name in state:
@@ -55,7 +55,7 @@ def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -
 
 
 def write_policies(sink: Sink, state: dict[str, Any]) -> None:
-    """Old stack: the Algorithm's state, and a folder for each policy."""
+    """Writes the old stack's layout: the Algorithm's state, and a folder for each policy."""
     version = checkpoints.CHECKPOINT_VERSION
     info = {
         "checkpoint_version": str(version),
@@ -77,7 +77,10 @@ def write_policies(sink: Sink, state: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def source_at(place: Location, buffers: bool) -> Iterator[reader.Source]:
-    """`buffers` says whether the reader has a use for the replay buffers."""
+    """Opens a checkpoint for a restore: whole, in a local folder, and not saved to meanwhile.
+
+    `buffers` says whether the reader has a use for the replay buffers.
+    """
     for outer in reader.being_read.get():
         # RLlib's calls hand the folder of a download on to each other.
         if place.is_local and outer.place == place:
@@ -100,6 +103,11 @@ def opened(place: Location, buffers: bool = True) -> Iterator[str]:
 
 
 def is_being_loaded(target: Location, algorithm: Algorithm) -> bool:
+    """Tells whether the Algorithm is being built from, or restored from, the folder `target`.
+
+    A callback may save whenever an Algorithm is built. During `from_checkpoint`, that save would
+    wait for our own lock, or replace the checkpoint by untrained weights before it is read.
+    """
     folders = [each.origin.path for each in reader.being_read.get() if each.origin.is_local]
     is_built = "_ckpt_as_built" in vars(algorithm)
     if not is_built and (call := compat.calling_from_checkpoint()):
@@ -115,7 +123,7 @@ def reading(
     is_part: bool = False,
     buffers: bool = True,
 ) -> Iterator[tuple[Source, str]]:
-    """The checkpoint's files, and the prefix of those that `path` and `component` mean.
+    """Gives the checkpoint's files, and the prefix of those that `path` and `component` mean.
 
     `buffers` says whether the reader has a use for the replay buffers.
     """
@@ -137,7 +145,7 @@ def reading(
 def read_tree(
     source: Source, prefix: str = "", skip: str | None = None, read: Read = pickler.read
 ) -> dict[str, Any]:
-    """The state of the component at `prefix`, with its sub-components' but for `skip`."""
+    """Reads the state of the component at `prefix`, with its sub-components' but for `skip`."""
     names = [name.removeprefix(prefix) for name in source.names if name.startswith(prefix)]
     file = next((name for name in _STATE_FILES if name in names), None)
     if file is None:
@@ -172,7 +180,7 @@ def policy_file(policy_id: str) -> str:
 
 
 def check_component(owner: str, name: object, known: list[str], closed: bool) -> None:
-    """A subclass may have names of its own, so unless `closed` only a near miss is an error."""
+    """Refuses an unknown name. A subclass may have its own, so unless `closed` only a near miss."""
     if name in known:
         return
     near = difflib.get_close_matches(str(name), known, 1, 0.85)

@@ -159,7 +159,7 @@ class LearnerMixin(compat.Mixin):
         component: str | None = None,
         filesystem: FileSystem | None = None,
     ) -> None:
-        """Stock would load the modules by themselves first, and not strictly."""
+        """Restores through `set_state`. Stock would load the modules first, and not strictly."""
         reading = layout.reading(path, filesystem, component, is_part=True, buffers=False)
         with reading as (source, prefix), sharing_memory():
             state = layout.nested(component, layout.read_tree(source, prefix))
@@ -204,7 +204,7 @@ def record_baseline(learner: Learner) -> None:
 
 
 def capture_extras(learner: Learner) -> schema.LearnerExtras:
-    """What stock leaves out. Each of several Learners has its own."""
+    """Returns what stock leaves out. Each of several Learners has its own."""
     return {
         "format_version": schema.FORMAT_VERSION,
         "kept": learned.take(learner),
@@ -267,7 +267,10 @@ def set_optimizers(learner: Learner, saved: StateDict, extras: schema.LearnerExt
 
 
 def follow_schedules(learner: Learner, timestep: int) -> None:
-    """After a stock state, whose lr is the saved config's and which has no other schedule."""
+    """Sets each schedule to its value at `timestep`.
+
+    A stock state needs this: its lr is the saved config's, and it has no other schedule.
+    """
     learner._ckpt_timestep = timestep
     if not learner._lr_scheduler_classes:
         for optimizer in learner._named_optimizers.values():
@@ -288,7 +291,7 @@ def _follow_lr_schedule(learner: Learner, optimizer: Optimizer, timestep: int) -
 
 
 def _follow_entropy_schedules(learner: Learner, module_ids: list[str]) -> None:
-    """A schedule's value is a function of the step, so a changed schedule needs no more."""
+    """Makes the schedules anew. Each is a function of the step, so a changed one needs no more."""
     if (schedules := getattr(learner, "entropy_coeff_schedulers_per_module", None)) is not None:
         schedules.clear()
         for module_id in module_ids:
@@ -296,7 +299,10 @@ def _follow_entropy_schedules(learner: Learner, module_ids: list[str]) -> None:
 
 
 def _make_lr_schedulers(learner: Learner, saved: dict[str, StateDict]) -> None:
-    """Stock makes them in the first update. Making one sets the lr, so it precedes the load."""
+    """Makes the schedulers that stock makes in the first update.
+
+    Making one sets the lr, so this precedes the load.
+    """
     classes = learner._lr_scheduler_classes or []
     for module_id, by_optimizer in saved.items():
         mine = classes[module_id] if isinstance(classes, dict) else classes
@@ -315,7 +321,7 @@ def _settings(learner: Learner) -> dict[str, StateDict]:
 
 
 def untrained_ids(learner: Learner) -> list[str]:
-    """The modules that training does not change, and that no weight sync after it sends."""
+    """Returns the modules that training does not change, and that no sync after it sends."""
     ids = list(learner.module.keys())
     if callable(learner.config.policies_to_train):  # which may need a batch to decide
         return [m for m in ids if m not in getattr(learner, "_ckpt_batch", ids)]

@@ -1,4 +1,4 @@
-"""The options of `enable`, and putting our classes into a config."""
+"""The options of `enable`."""
 
 import dataclasses
 import importlib
@@ -58,7 +58,7 @@ def _are_names(names: Collection[object]) -> bool:
 
 
 def options_of(config: AlgorithmConfig) -> Options:
-    """They travel as a plain dict in the config, which Tune copies and checkpoints hold."""
+    """Reads the options from the plain dict in the config, which Tune copies and saves hold."""
     given = getattr(config, KEY, {})
     if unknown := given.keys() - {field.name for field in dataclasses.fields(Options)}:
         raise schema.later_release(
@@ -68,7 +68,10 @@ def options_of(config: AlgorithmConfig) -> Options:
 
 
 def require_callback(config: AlgorithmConfig) -> None:
-    """In the build of a Learner or a worker. Only the callback gives a stock class our mixin."""
+    """Stops the build of a Learner or a worker if the config has lost our callback.
+
+    Only the callback gives a stock class our mixin.
+    """
     ours = options_of(config).callback
     if ours and not config.in_evaluation and not is_among(ours, force_list(config.callbacks_class)):
         raise UsageError(f"The config's callbacks lack {ours.__name__}: {NOT_ADOPTED}.")

@@ -1,4 +1,4 @@
-"""For `exact_resume`: a fixed order wherever RLlib's depends on timing or on string hashes.
+"""For `exact_resume`: a fixed order wherever RLlib's depends on timing, hashes or DDP.
 
 RLlib walks sets of agent and module ids, whose order is another in each process. That order
 decides which agent gets which random numbers, and the rows of a train batch.
@@ -36,7 +36,7 @@ class SortedSet(set[Any]):
 
 
 class EpisodeId(str):
-    """RLlib's leagues seat players by an id's hash, which for a text varies by process."""
+    """An id whose hash is the same in every process. RLlib's leagues seat players by that hash."""
 
     __slots__ = ()
 
@@ -55,7 +55,7 @@ def sorted_dict(by_id: dict[Any, Any]) -> dict[Any, Any]:
 
 
 class OrderedMetrics(compat.Mixin):
-    """Goes before the class of the Algorithm's logger, which adds keys in the order of a set.
+    """A mixin for the Algorithm's logger, which adds keys in the order of a set.
 
     RLlib's league promotes its members in the order of a result's keys.
     """
@@ -71,8 +71,11 @@ def _sorted_inside(node: Any) -> Any:
 
 
 class OrderedActorManager(FaultTolerantActorManager):
-    """Stock returns results as they arrive, and drops a runner's state update when the one
-    before is still under way."""
+    """A manager that returns results by actor id, and waits for each state update.
+
+    Stock returns results as they arrive, and drops a runner's state update when the one before is
+    still under way.
+    """
 
     def _fetch_result(self, **kwargs: Any) -> Any:
         ready, results = super()._fetch_result(**kwargs)
@@ -89,7 +92,7 @@ class OrderedActorManager(FaultTolerantActorManager):
 
 
 class OrderedEpisode(MultiAgentEpisode):
-    """Replay buffers in checkpoints refer to this class by name."""
+    """An episode whose agents are sorted. Replay buffers in checkpoints name this class."""
 
     __slots__ = ()
 
@@ -123,7 +126,7 @@ class OrderedEpisode(MultiAgentEpisode):
 
 
 class OrderedEpisodes(RLlibCallback):
-    """Also draws their ids, which stock takes from the system, from a generator that is saved."""
+    """A callback that orders each new episode, and draws its id from a generator that is saved."""
 
     def on_episode_created(self, *, episode: Any, env_runner: EnvRunner, **kwargs: Any) -> None:
         episode.id_ = f"{env_runner._ckpt_episode_ids.getrandbits(128):032x}"
@@ -132,7 +135,10 @@ class OrderedEpisodes(RLlibCallback):
 
 
 def start(runner: EnvRunner) -> None:
-    """On a new-stack runner. Recorded episodes of two runs with one seed must not share ids."""
+    """Makes a new-stack runner's episodes ordered, and their ids repeatable.
+
+    The ids stay random if episodes are recorded, since two runs with one seed must not share them.
+    """
     config = runner.config
     is_repeatable = config.seed is not None and not config.output
     seed = f"{config.seed} {config.in_evaluation} {runner.worker_index}" if is_repeatable else None
@@ -145,20 +151,20 @@ def episode_ids(runner: EnvRunner) -> random.Random | None:
 
 
 def set_episode_ids(runner: EnvRunner, generator: random.Random | None) -> None:
-    """With None, the ids are from now on such as no run has had."""
+    """Sets the generator of the ids. With None, they are from now on such as no run has had."""
     if episode_ids(runner) is not None:  # only a runner that `start` has seen draws them
         runner._ckpt_episode_ids = generator or random.Random()
 
 
 def sort_sets(callback: RLlibCallback) -> None:
-    """A league draws opponents from its sets of module ids."""
+    """Sorts a callback's sets of module ids, from which a league draws its opponents."""
     for name, value in vars(callback).items():
         if type(value) is set and all(isinstance(item, str) for item in value):
             vars(callback)[name] = SortedSet(value)
 
 
 class OrderedReplay(compat.Mixin):
-    """Goes before the class of a multi-agent episode buffer."""
+    """A mixin for a multi-agent episode buffer, which then samples its modules in order."""
 
     def sample(self, *args: Any, modules_to_sample: Any = None, **kwargs: Any) -> Any:
         modules = modules_to_sample or sorted(self.get_module_ids())

@@ -154,7 +154,7 @@ def check_state(policy: Policy, state: StateDict) -> schema.PolicyExtras | None:
 
 
 def start(policy: Policy) -> None:
-    """Note the settings that a new policy starts from, to tell later which the user changed."""
+    """Notes the settings that a new policy starts from, to tell later which the user changed."""
     names.require()
     if targets := getattr(policy, "target_models", None):
         policy.target_model = next(iter(targets.values()))  # on a GPU, stock trains a copy
@@ -229,7 +229,7 @@ def _name(policy: Policy) -> str:
 
 
 def _minibatch(policy: Policy, offset: int, buffer_index: int) -> SampleBatch | None:
-    """The rows that the first device is about to train on, cut as stock cuts them."""
+    """Returns the rows that the first device is about to train on, cut as stock cuts them."""
     loaded, config = policy._loaded_batches[buffer_index], policy.config
     size = config.get("minibatch_size") or config.get("sgd_minibatch_size")
     size = (size if size and size > 0 else config["train_batch_size"]) // len(policy.devices)
@@ -239,7 +239,7 @@ def _minibatch(policy: Policy, offset: int, buffer_index: int) -> SampleBatch | 
 
 
 def _is_swapped_in(policy: Policy, saved_config: StateDict) -> bool:
-    """Whether a PolicyMap is reusing this object for another policy."""
+    """Tells whether a PolicyMap is reusing this object for another policy."""
     other = saved_config.get("__policy_id") not in (None, policy.config.get("__policy_id"))
     return other and bool(policy.config.get("policy_states_are_swappable"))
 
@@ -257,7 +257,10 @@ class _Stateless:
 
 @contextlib.contextmanager
 def _without_optimizers(policy: Policy) -> Iterator[Policy]:
-    """Stock converts the optimizers' state inline, with no method to override, and can crash."""
+    """Gives a view of the policy whose optimizers have no state.
+
+    Stock converts the optimizers' state inline, with no method to override, and can crash.
+    """
     view = shallow(policy, _optimizers=list(map(_Stateless, policy._optimizers)))
     before = dict(vars(view))
     yield view

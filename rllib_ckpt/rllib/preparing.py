@@ -60,7 +60,7 @@ def git_facts() -> Facts:
 
 
 def prepare(algorithm: Algorithm) -> None:
-    """Seed what stock leaves unseeded, fix the order of things, and keep a copy of the result."""
+    """Seeds what stock leaves unseeded, fixes the order of things, and keeps a copy of it all."""
     names.require()
     config = algorithm.config
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
@@ -98,13 +98,13 @@ def _fix_order(algorithm: Algorithm) -> None:
 
 
 def order_gradients(algorithm: Algorithm) -> None:
-    """Runs after the build, and after a module is added."""
+    """Fixes the order of the Learners' sums: after the build, and after a module is added."""
     if options_of(algorithm.config).exact_resume and not compat.is_asynchronous(algorithm):
         in_flight.warn(algorithm, stack_of(algorithm).order_gradients(algorithm))
 
 
 def record_baselines(algorithm: Algorithm) -> None:
-    """Again, at the end of a subclass's `__init__`."""
+    """Records all baselines again, at the end of a subclass's `__init__`."""
     for group in remote.runner_groups(algorithm).values():
         remote.on_runners(group, own_state.record_baseline)
     _record_rest(algorithm)
@@ -118,8 +118,11 @@ def _record_rest(algorithm: Algorithm) -> None:
 
 
 def adopt(algorithm: Algorithm) -> None:
-    """For one whose class lacks our mixin, as `Tuner("PPO")` makes it. The class does not travel in
-    a config's dict, but the check's callback does. Without `enable`, it stays stock."""
+    """Gives our mixin to an Algorithm whose class lacks it, as `Tuner("PPO")` makes it.
+
+    The class does not travel in a config's dict, but the check's callback does. Without `enable`,
+    the Algorithm stays stock.
+    """
     config = algorithm.config
     if hasattr(algorithm, "_ckpt") or config.framework_str != "torch":
         return
@@ -162,7 +165,7 @@ def finish_build(algorithm: Algorithm) -> None:
 
 
 def notice_end_of_init(cls: type) -> None:
-    """Make the user's `__init__` call the Algorithm's `_ckpt_after_init`, if it has one by then.
+    """Makes the user's `__init__` call the Algorithm's `_ckpt_after_init`, if it has one by then.
 
     What a script does to the Algorithm after that is a change, and no part of the build.
     """

@@ -80,7 +80,7 @@ _TUNE_FIELDS = (
 def transaction(
     algorithm: Algorithm, request: RestoreRequest | None = None
 ) -> Iterator[Transaction]:
-    """If the block raises, the Algorithm is as it was. The outermost of nested blocks decides."""
+    """Leaves the Algorithm as it was if the block raises. The outermost of nested ones decides."""
     checkpointer = checkpointer_of(algorithm)
     if isinstance(asked := checkpointer.activity, Transaction):
         yield asked
@@ -136,12 +136,12 @@ def from_path(
 
 
 def uses_buffers(algorithm: Algorithm) -> bool:
-    """If not, a restore does not read a saved replay buffer, nor mind damage inside it."""
+    """Tells whether a restore reads a saved replay buffer, and so minds damage inside it."""
     return bool(buffer_saving.stored(algorithm))
 
 
 def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], list[str]]:
-    """Steps 2 to 4. Returns what a restore would do, and the lines of its error, if any."""
+    """Does steps 2 to 4. Returns what a restore would do, and the lines of its error, if any."""
     preparing.finish_build(algorithm)
     checkpointer_of(algorithm).writer.wait()
     with (
@@ -167,7 +167,7 @@ def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], 
 
 
 def apply(algorithm: Algorithm, state: StateDict) -> None:
-    """Is the body of `set_state`: steps 3 to 5."""
+    """Does steps 3 to 5, as the body of `set_state`."""
     with transaction(algorithm) as under_way:
         plan, found = _planned(algorithm, state, under_way.request)
         with plan.renaming.in_force():
@@ -260,7 +260,7 @@ def _read(
 
 
 def _plan(algorithm: Algorithm, state: StateDict, request: RestoreRequest) -> RestorePlan:
-    """The one place that tells whose state it is."""
+    """Makes the plan. This is the one place that tells whose state it is."""
     if isinstance(found := state.get(KEY), FromStock):
         changed = _changed(algorithm, found.settings, request)
         return RestorePlan("stock", request.purpose, state, None, found.networks, changed)
@@ -291,7 +291,7 @@ def _changed(
 def _planned(
     algorithm: Algorithm, state: StateDict, request: RestoreRequest
 ) -> tuple[RestorePlan, list[Finding]]:
-    """A plan whose state has the modules or policies under the ids that they have now."""
+    """Returns a plan whose state has the modules or policies under the ids that they have now."""
     plan, found = _plan(algorithm, state, request), list[Finding]()
     change, overridden = request.policy_change, set(request.overridden)
     plan = dataclasses.replace(plan, renaming=_renaming(algorithm, plan))
@@ -306,7 +306,10 @@ def _planned(
 
 
 def _renaming(algorithm: Algorithm, plan: RestorePlan) -> Renaming:
-    """Less what the saved run had already: the line stays in a script that resumes again."""
+    """Returns the options' renaming, less what the saved run had already.
+
+    The line stays in a script that resumes again.
+    """
     if plan.purpose != "resume" or plan.origin == "partial":
         return Renaming()
     options, done = options_of(algorithm.config), _applied(plan)
@@ -329,7 +332,7 @@ def _applied(plan: RestorePlan) -> Renaming:
 
 
 def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
-    """The keys that stock restores well, which are metrics and counters, and a subclass's."""
+    """Returns the keys that stock restores well: metrics, counters, and those of a subclass."""
     ours = (*stack_of(algorithm).COMPONENTS, "local_replay_buffer", KEY)
     rest = {key: value for key, value in state.items() if key not in ours}
     if not is_sharing():
@@ -358,7 +361,7 @@ def _finish(steps: list[Commit]) -> None:
 
 
 def _recall(algorithm: Algorithm, source: Source) -> None:
-    """What only a checkpoint on disk tells."""
+    """Notes what only a checkpoint on disk tells."""
     checkpointer, facts = checkpointer_of(algorithm), source.facts
     checkpointer.note_restore(Restored(algorithm.iteration, facts), algorithm._time_total)
     checkpointer.origins["resumed_from"] = {"path": str(source), "iteration": algorithm.iteration}
@@ -370,7 +373,7 @@ def _recall(algorithm: Algorithm, source: Source) -> None:
 def _conclude(
     algorithm: Algorithm, plan: RestorePlan, found: list[Finding], has_buffers: bool
 ) -> None:
-    """Note whose run this now is, and say in what it differs from the saved one."""
+    """Notes whose run this now is, and says in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
     checkpointer.note_restore(Restored(algorithm.iteration), algorithm._time_total)
     checkpointer.replaceable = None
@@ -391,7 +394,7 @@ def _conclude(
 
 
 def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
-    """Keep a copy of the state, before the first change."""
+    """Keeps a copy of the state, before the first change."""
     if transaction.undo or transaction.request.purpose != "resume":
         return
     checkpointer, stack = checkpointer_of(algorithm), stack_of(algorithm)
@@ -435,7 +438,7 @@ def _undone_on_failure(algorithm: Algorithm, transaction: Transaction) -> Iterat
 
 @contextlib.contextmanager
 def _released(algorithm: Algorithm) -> Iterator[None]:
-    """Afterwards the Learners hold no copy and no file."""
+    """Sees to it that after the block the Learners hold no copy and no file."""
     try:
         yield
     finally:

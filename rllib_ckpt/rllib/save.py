@@ -95,7 +95,7 @@ def to_path(
 
 
 def for_check(algorithm: Algorithm, folder: str, with_buffers: bool, is_whole: bool) -> None:
-    """Past the user's `save_checkpoint`, for which this would count as one of the run's.
+    """Saves past the user's `save_checkpoint`, for which this would count as one of the run's.
 
     What only `exact_resume` saves refers to all modules, so it is left out unless `is_whole`.
     """
@@ -107,7 +107,7 @@ def for_check(algorithm: Algorithm, folder: str, with_buffers: bool, is_whole: b
 
 
 def with_overrides(algorithm: Algorithm, target: Location, durable: bool = True) -> None:
-    """Through `save_checkpoint`, where a subclass may add files, or return a dict for Tune's."""
+    """Saves through `save_checkpoint`, where a subclass may add files or return a dict."""
     if _is_skipped(algorithm, target):
         return
     checkpointer = checkpointer_of(algorithm)
@@ -127,7 +127,10 @@ def with_overrides(algorithm: Algorithm, target: Location, durable: bool = True)
 
 
 def as_room_allows(target: object, write: Callable[[bool], T], has_buffers: bool) -> T:
-    """`write` is told whether to take the replay buffers. If it fails, it must leave no files."""
+    """Calls `write`, and again without the replay buffers if the disk has no room.
+
+    `write` is told whether to take the buffers. If it fails, it must leave no files.
+    """
     try:
         return write(True)
     except (CheckpointError, OSError) as error:
@@ -147,7 +150,7 @@ def write_returned(draft: commit.Draft, returned: object) -> None:
 
 
 def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) -> StateDict:
-    """The body of `get_state`."""
+    """Returns stock's state with our extras, as the body of `get_state`."""
     checkpointer = checkpointer_of(algorithm)
     request = checkpointer.activity
     if not isinstance(request, SaveRequest):
@@ -214,13 +217,13 @@ def facts(algorithm: Algorithm, non_finite: list[str], iteration: int) -> schema
 
 
 def log_folders(algorithm: Algorithm) -> list[str]:
-    """Its own, and in a Tune trial also the one that Tune keeps."""
+    """Returns the Algorithm's own log folder, and in a trial also the one that Tune keeps."""
     found = [algorithm.logdir, getattr(algorithm._storage, "trial_fs_path", None)]
     return [str(each).rstrip("/") for each in found if each]
 
 
 def _run_save(algorithm: Algorithm, target: Location) -> RunSave | None:
-    """The user's own `save` may write a second copy, which is not the run's."""
+    """Returns what a `Run` has asked for. A second copy by the user's `save` is not the run's."""
     activity = checkpointer_of(algorithm).activity
     if isinstance(activity, RunSave) and activity.target.path == target.path:
         return activity
@@ -287,7 +290,7 @@ def _capture(
     search: LaterSearch | None = None,
     with_buffers: bool = True,
 ) -> _Captured:
-    """`state` is what the user gave to `save_to_path`. Only a background save has a `search`."""
+    """Does step 2, unless the user has given a `state`. Only a background save has a `search`."""
     found, streams_buffers = {}, False
     if state is None:
         if search and stack_of(algorithm).local_learner(algorithm) is not None:

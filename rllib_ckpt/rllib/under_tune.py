@@ -26,7 +26,7 @@ FALLBACK = "checkpoint_fallback"
 def hand_over(
     algorithm: Algorithm, folder: str, returned: object, store: Callable[[], compat.TrainingResult]
 ) -> compat.TrainingResult:
-    """Both the folder and Tune's copy are checked, here in the trial.
+    """Has Tune store a checkpoint, and checks both the folder and Tune's copy, here in the trial.
 
     `returned` is what `save_checkpoint` gave to stock's `save`, which Tune calls for a stock class.
     """
@@ -45,14 +45,14 @@ def hand_over(
 
 
 def check_saved(algorithm: Algorithm, place: Location) -> list[dict[str, Any]]:
-    """The summaries of the checks of a checkpoint that was just written."""
+    """Checks a checkpoint that was just written, and returns the summaries."""
     hooks = [getattr(each, "_check_saved", None) for each in callbacks_of(algorithm)]
     return [summary for hook in hooks if hook and (summary := hook(algorithm, place))]
 
 
 @contextlib.contextmanager
 def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
-    """Around a restore. If Tune has `asked` for a damaged one, the trial's newest good is used."""
+    """Restores the trial's newest good checkpoint if the one that Tune `asked` for is damaged."""
     checkpointer = checkpointer_of(algorithm)
     is_outermost = not isinstance(checkpointer.activity, Transaction)
     with stamps.remembering():
@@ -75,7 +75,10 @@ def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
 
 
 def _of_experiment(algorithm: Algorithm, asked: object) -> Location | None:
-    """One from elsewhere is the user's own choice, for which no other may stand in."""
+    """Returns the checkpoint's place if it is in this experiment.
+
+    One from elsewhere is the user's own choice, for which no other may stand in.
+    """
     if algorithm._storage is None or not isinstance(asked, compat.TrainingResult):
         return None
     place, storage = locate(asked), algorithm._storage
@@ -106,7 +109,7 @@ def _store(
 
 
 def _drop_buffers(folder: str) -> None:
-    """From the local checkpoint that Tune is to copy."""
+    """Takes the replay buffers out of the local checkpoint that Tune is to copy."""
     source, draft = reader.Source(locate(folder)), commit.Draft(folder)
     for name, entry in (source.entries or {}).items():
         if source.is_buffer(name):
@@ -119,7 +122,7 @@ def _drop_buffers(folder: str) -> None:
 
 
 def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None:
-    """Under stock's `save`, a subclass adds its files after ours are sealed."""
+    """Seals the folder again if, under stock's `save`, a subclass has added files to ours."""
     draft = commit.Draft(folder)
     save.write_returned(draft, returned)
     stated = manifest.read(locate(folder))
@@ -135,9 +138,10 @@ def _seal_additions(algorithm: Algorithm, folder: str, returned: object) -> None
 
 
 def _skip_stored_numbers(storage: Any) -> None:
-    """Tune numbers a restarted trial's checkpoints on from the last save that its driver heard of.
+    """Moves Tune's checkpoint number past those that are stored.
 
-    It would write over a later one, which under PBT another trial may be about to load.
+    Tune numbers a restarted trial's checkpoints on from the last save that its driver heard of. It
+    would write over a later one, which under PBT another trial may be about to load.
     """
     trial = locate(storage.trial_fs_path, storage.storage_filesystem)
     for entry in trial.entries():

@@ -55,7 +55,7 @@ class WorkerMixin(compat.Mixin):
             self.sampler._env_runner = SamplerOutputs(self.sampler._env_runner_obj)
 
     def _build_policy_map(self, *, policy_dict: dict[str, PolicySpec], **kwargs: Any) -> None:
-        """The default class, a PolicySpec's own and `add_policy` all pass here."""
+        """Adds the mixin to each policy: the default class, a spec's own, and `add_policy`'s."""
         for spec in policy_dict.values():
             spec.policy_class = fitted(spec.policy_class)
         built = kwargs.get("policy")
@@ -81,14 +81,17 @@ class WorkerMixin(compat.Mixin):
             _is_saving.reset(token)
 
     def get_filters(self, flush_after: bool = False) -> dict[str, Any]:
-        """Stock flushes them in `get_state`, so that saving changes the run."""
+        """Flushes none in `get_state`. Stock does, so that its saves change the run."""
         return super().get_filters(flush_after and not _is_saving.get())
 
 
 def _watched_env(
     creator: Callable[[EnvContext], object], is_exact: bool, context: EnvContext
 ) -> object:
-    """The worker seeds its envs by a reset, which in an Atari game starts the first episode."""
+    """Makes an env, and watches it before the worker seeds it.
+
+    The worker does that by a reset, which in an Atari game starts the first episode.
+    """
     env = creator(context)
     if nesting.is_env(env):
         if not context.vector_index:

@@ -34,7 +34,7 @@ _ENVS_LOST = " Episodes start anew at a restore. The envs keep what they have le
 
 
 def shaping(is_evaluation: bool) -> set[str]:
-    """An exact resume puts back the very envs and episodes, which these settings shaped."""
+    """Returns the settings that shaped the envs and episodes which an exact resume puts back."""
     return _SHAPING | {"evaluation_config"} if is_evaluation else _SHAPING
 
 
@@ -63,7 +63,7 @@ def limits_of_config(algorithm: Algorithm) -> list[str]:
 
 
 def start(runner: EnvRunner) -> str | None:
-    """Once the runner is built. Returns why it cannot resume exactly, if it cannot."""
+    """Watches a new runner's envs. Returns why it cannot resume exactly, if it cannot."""
     if (limit := limit_of_runner(runner)) is None:
         runner_envs.on_each(runner, snapshot.watch)
     return limit
@@ -78,7 +78,7 @@ def limit_of_runner(runner: EnvRunner) -> str | None:
 
 
 def note_fault(runner: EnvRunner, fault: str) -> None:
-    """From now on its envs are not saved, so that no restore goes on from a wrong state."""
+    """Stops saving the runner's envs, so that no restore goes on from a wrong state."""
     runner._ckpt_env_fault = fault
 
 
@@ -98,7 +98,7 @@ def capture(runner: EnvRunner, learned: Digests) -> schema.InFlight:
 
 
 def restore(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
-    """The last step. Envs refer to the restored policies, so they cannot be loaded earlier."""
+    """Restores the envs, episodes and generators. This comes last, as envs refer to policies."""
     stack, rngs = stack_of(algorithm), plan.extras["rngs"] if plan.extras else None
     is_wanted = options_of(algorithm.config).exact_resume
     if is_wanted and rngs:
@@ -148,7 +148,7 @@ def restore_in_flight(
 
 
 def outside(runner: EnvRunner) -> dict[str, object]:
-    """What envs and episodes may refer to, and the restoring runner has its own of."""
+    """Returns what envs and episodes may refer to, and the restoring runner has its own of."""
     return {**stack_of(runner).runners.outside(runner), **mapping.links_with_function(runner)}
 
 
@@ -185,12 +185,15 @@ def _capture_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
 
 
 def _values_in(inside: dict[str, object]) -> dict[str, object]:
-    """One that an env shares with others has been restored already, and stays that object."""
+    """Returns the envs' attributes. One that an env shares is restored already, and stays."""
     return {f"{path}.{k}": v for path, env in inside.items() for k, v in vars(env).items()}
 
 
 def _arrays_in(inside: dict[str, object]) -> set[int]:
-    """An env may hand out a view of its own array as an observation, and go on writing to it."""
+    """Returns the ids of the envs' own arrays.
+
+    An env may hand out a view of one as an observation, and go on writing to it.
+    """
     values = [value for name, value in _values_in(inside).items() if "._ckpt" not in name]
     for _ in range(2):
         values += [item for each in values for item in _few_parts(each)]
@@ -262,7 +265,7 @@ def _load_with_rngs(env: Env, saved: tuple[schema.Pickled, schema.Pickled, schem
 
 
 def _capture_unsent(runner: EnvRunner, learned: Digests, saved: schema.InFlight) -> None:
-    """The weights with which it acts, where they are not the learned ones that a restore sends.
+    """Saves the runner's weights where they are not the learned ones, which a restore sends.
 
     A sync may have left a module out, been due only later, or been ignored for its sequence number.
     """

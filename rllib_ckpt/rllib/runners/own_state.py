@@ -1,4 +1,8 @@
-"""What each runner has of its own, besides the weights: stock saves the local runner's only."""
+"""What each runner has of its own, besides the weights: stock saves the local runner's only.
+
+In order: a runner's set-up, its save and its restore, then the runners that miss a restore, the
+aggregator actors, and the objects that the parts of one process share.
+"""
 
 import dataclasses
 import itertools
@@ -37,7 +41,7 @@ States = dict[str, dict[int, schema.Runner]]
 
 
 def start(runner: EnvRunner) -> str | None:
-    """Returns why the runner cannot resume exactly, if it is to and cannot."""
+    """Sets a new runner up. Returns why it cannot resume exactly, if it is to and cannot."""
     if vars(runner).get("_ckpt_prepared"):
         return None
     runner._ckpt_prepared = True
@@ -99,7 +103,7 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
 
 
 def restore_wrappers(algorithm: Algorithm, plan: RestorePlan) -> None:
-    """Among the last steps, since the episodes that it may end cannot be brought back."""
+    """Restores the envs. This comes late, as the episodes that it may end cannot come back."""
     # Each runner says the same, with its own numbers.
     for messages in zip(*_with_shares(algorithm, plan, restore_envs), strict=True):
         if message := next(filter(None, messages), None):
@@ -107,7 +111,7 @@ def restore_wrappers(algorithm: Algorithm, plan: RestorePlan) -> None:
 
 
 def restore_envs(runner: EnvRunner, saved: schema.Runner) -> list[str | None]:
-    """Returns what is still to be said."""
+    """Restores one runner's envs and wrappers. Returns what is still to be said."""
 
     def put_listed() -> None:
         (packed, kinds), device = saved["state"], _device(runner)
@@ -141,7 +145,7 @@ def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -
 
 
 def only_local(algorithm: Algorithm, saved: States) -> States:
-    """For the check's twin, whose one runner stands for the one with the same worker index."""
+    """Returns the states for the check's twin, whose one runner stands for one of the saved."""
     groups = remote.runner_groups(algorithm)
     indices = {name: group.local_env_runner.worker_index or 0 for name, group in groups.items()}
     return {name: {0: saved[name][i]} for name, i in indices.items() if i in saved.get(name, {})}
@@ -184,7 +188,10 @@ def _capture(
 
 
 def _connector_data(runner: EnvRunner) -> dict[str, schema.Attributes]:
-    """For readers, which have neither the env nor the callbacks that the build has used on them."""
+    """Returns the small data of the user's connectors.
+
+    Readers need it, as they have neither the env nor the callbacks that the build has used on them.
+    """
     found = {}
     if scopes.saves_unlisted(runner.config):
         for name, pipeline in connectors.pipelines_of(runner).items():
@@ -206,7 +213,7 @@ def _review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
 
 
 def _makes_envs_anew(saved: schema.Runner) -> bool:
-    """For a curriculum's `env_config`. Only those envs show what the script has edited."""
+    """Tells whether a curriculum has edited `env_config`. Only new envs show the script's edits."""
     return bool(saved["state"][0].get("env_config_edits"))
 
 
@@ -216,7 +223,7 @@ def _check(runner: EnvRunner, saved: schema.Runner) -> None:
 
 
 def _without_in_flight(saved: schema.Runner) -> schema.Runner:
-    """The envs and episodes are large, and go in at the very end of a restore."""
+    """Leaves out the envs and episodes, which are large and go in at the end of a restore."""
     saved = saved.copy()
     saved.pop("exact", None)
     return saved
@@ -230,7 +237,10 @@ def _device(runner: EnvRunner) -> torch.device:
 
 
 def note_owed(algorithm: Algorithm, plan: RestorePlan) -> None:
-    """After a partial state, such a runner is owed the weights, and still what it was before."""
+    """Keeps the state of each runner that is down.
+
+    After a partial state, such a runner is owed the weights, and still what it was before.
+    """
     owed, is_whole = checkpointer_of(algorithm).owed, plan.origin != "partial"
     for name, group in remote.runner_groups(algorithm).items():
         manager = group._worker_manager
@@ -247,7 +257,10 @@ def note_owed(algorithm: Algorithm, plan: RestorePlan) -> None:
 def bring_back(
     algorithm: Algorithm, group: EnvRunnerGroup, stock: Callable[[], list[int]]
 ) -> list[int]:
-    """Around `stock`, which is RLlib's `restore_env_runners`, before each training step."""
+    """Gives each runner that is back what it is owed, before each training step.
+
+    `stock` is RLlib's `restore_env_runners`.
+    """
     name = next((n for n, each in remote.runner_groups(algorithm).items() if each is group), None)
     if name is None:
         return stock()
@@ -278,7 +291,7 @@ def _deliver(algorithm: Algorithm, group: EnvRunnerGroup, index: int, owed: Owed
 
 
 def _prepare_late(runner: EnvRunner) -> None:
-    """A restarted runner must not draw the episode ids that it has already used."""
+    """Sets a restarted runner up. It must not draw the episode ids that it has already used."""
     start(runner)
     ordering.set_episode_ids(runner, None)
 
@@ -313,7 +326,7 @@ def capture_aggregators(algorithm: Algorithm) -> list[schema.Packed]:
 
 
 def prepare_aggregators(algorithm: Algorithm, plan: RestorePlan) -> Commit:
-    """With more actors than were saved, the states are handed out again from the first."""
+    """Checks the saved states. With more actors than were saved, they are handed out again."""
     saved = plan.extras.get("aggregators", []) if plan.extras else []
     remote.on_aggregators(
         algorithm, (partial(_check_aggregator, saved=s) for s in itertools.cycle(saved))
@@ -360,13 +373,13 @@ def restoring_together(algorithm: Algorithm) -> AbstractContextManager[Session]:
 
 
 def _saving(runner: EnvRunner) -> AbstractContextManager[Session]:
-    """A local one is a part of its Algorithm's."""
+    """Gives a runner's session. A local runner is a part of its Algorithm's."""
     place = f"{_group_name(runner)} {runner.worker_index}"
     return sharing.together(Session(place, False, lambda: _homes_in(runner)))
 
 
 def _restoring(runner: EnvRunner, is_last: bool) -> AbstractContextManager[Session]:
-    """Its envs are restored in a later job than the rest, which `is_last`."""
+    """Gives a runner's session, which lasts until the later job for its envs, which `is_last`."""
     begun = vars(runner).pop("_ckpt_session", None)
     session = begun if is_last and begun else Session("", True, lambda: _homes_in(runner))
     if not is_last:

@@ -41,7 +41,7 @@ def are_in_subprocesses(runner: EnvRunner) -> bool:
 
 
 def local(runner: EnvRunner) -> list[Env]:
-    """Those in the runner's process. The old stack's may be actors."""
+    """Returns the envs that are in the runner's process. The old stack's may be actors."""
     return [] if are_in_subprocesses(runner) else list(filter(nesting.is_env, sub_envs(runner)))
 
 
@@ -60,7 +60,7 @@ def note_made(runner: EnvRunner) -> None:
 
 
 class NewEnvs(RLlibCallback):
-    """A curriculum, or an env that has failed, makes the new stack build its envs anew."""
+    """A callback for envs that the new stack makes anew, for a curriculum or after a failure."""
 
     def on_environment_created(self, *, env_runner: EnvRunner, **kwargs: object) -> None:
         record_wrappers(env_runner, is_remade=True)
@@ -69,8 +69,11 @@ class NewEnvs(RLlibCallback):
 
 
 def record_wrappers(runner: EnvRunner, is_remade: bool = False) -> None:
-    """A restore makes envs anew only for another `env_config`. Otherwise it finds the first ones,
-    so it is from those that a later env has to differ."""
+    """Records the baselines of the envs and their wrappers.
+
+    A restore makes envs anew only for another `env_config`. Otherwise it finds the first ones, so
+    it is from those that a later env has to differ.
+    """
     config, stack = runner.config, stack_of(runner).runners
     credentials.remember(config.env_config)
     with sharing.apart():
@@ -112,7 +115,7 @@ def note_left_out(runner: EnvRunner, saved: schema.Runner) -> None:
 
 
 def are_as_built(runner: EnvRunner) -> bool:
-    """And not made anew from a curriculum's `env_config`."""
+    """Tells whether the envs are from the first `env_config`, and not from a curriculum's."""
     then, _ = vars(runner).get("_ckpt_first_envs", (_described(runner), []))
     return then == _described(runner)
 
@@ -172,7 +175,7 @@ def put_attributes(runner: EnvRunner, saved: list[dict[str, Attributes]], moved:
 
 
 def sampled_spaces(runner: EnvRunner) -> list[gym.Space]:
-    """The spaces from which random actions are drawn, each with a generator of its own."""
+    """Returns the spaces from which random actions are drawn, each with a generator of its own."""
     holders = stack_of(runner).runners.explorers(runner)
     spaces = [getattr(h, name, None) for h in holders for name in ("action_space", "action_spaces")]
     spaces += [getattr(holder, name) for holder, name in own_spaces(runner)]
@@ -181,7 +184,7 @@ def sampled_spaces(runner: EnvRunner) -> list[gym.Space]:
 
 
 def own_spaces(runner: EnvRunner) -> list[tuple[Any, str]]:
-    """Where modules and policies hold an action space, from which a random opponent draws."""
+    """Returns where modules and policies hold an action space, from which a random one draws."""
     return [
         (holder, name)
         for _, holder in sorted(stack_of(runner).members(runner).items())

@@ -13,7 +13,7 @@ from rllib_ckpt.storage.names import KEY
 
 
 def from_plan(algorithm: Algorithm, plan: RestorePlan) -> RestorePlan:
-    """All but the Learner's state, which may be in another process."""
+    """Applies the plan's change to all but the Learner's state, which may be elsewhere."""
     change, state, extras = plan.policy_change, dict(plan.state), plan.extras
     networks = _within(plan.networks, change, "probes", "specs")
     if "module_ids" in networks:
@@ -65,7 +65,7 @@ def loses_buffer(algorithm: Algorithm, change: PolicyChange) -> bool:
 
 
 def keeps_buffer(algorithm: Algorithm) -> bool:
-    """Whether it holds each policy's data apart. An episode holds that of all of its agents."""
+    """Tells whether the buffer holds each policy's data apart. An episode holds all agents'."""
     buffer = algorithm.local_replay_buffer
     if not compat.is_a(buffer, "MultiAgentReplayBuffer"):
         return False
@@ -73,7 +73,7 @@ def keeps_buffer(algorithm: Algorithm) -> bool:
 
 
 def from_buffer(algorithm: Algorithm, change: PolicyChange) -> None:
-    """From the live one, once it is filled. A policy that starts fresh keeps its data."""
+    """Applies the change to the live buffer, once filled. A fresh policy keeps its data."""
     buffer, change = algorithm.local_replay_buffer, dataclasses.replace(change, fresh=())
     for name, by_id in vars(buffer).items():
         if isinstance(by_id, dict) and (name == "replay_buffers" or "module" in name):
@@ -96,12 +96,12 @@ def _by_id(saved: dict[str, Any], change: PolicyChange) -> dict[str, Any]:
 
 
 def _within(holder: Any, change: PolicyChange, *keys: str) -> Any:
-    """`keys` are those under which it may have a dict by id."""
+    """Applies the change to the dicts by id that `holder` has under `keys`."""
     return {**holder, **{key: _by_id(holder[key], change) for key in keys if key in holder}}
 
 
 def _prefixed(saved: dict[str, Any], ids: Collection[str], change: PolicyChange) -> dict[str, Any]:
-    """RLlib begins the name of an optimizer with the id of its module, which is among `ids`."""
+    """Applies the change to optimizers' names, which begin with one of the modules' `ids`."""
     found = {}
     for name, value in saved.items():
         old = max((i for i in ids if name.startswith(f"{i}_")), key=len, default="")

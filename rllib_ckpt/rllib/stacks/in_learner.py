@@ -36,7 +36,7 @@ from rllib_ckpt.systems import IS_POSIX
 
 
 class Staged(enum.Enum):
-    """In a state's place for the Learner's, which waits in each Learner's process."""
+    """A stand-in for the Learner's state, which waits in each Learner's process."""
 
     READ = "from its files"
     GIVEN = "by the caller"
@@ -63,7 +63,7 @@ class Loaded(NamedTuple):
 
 
 def identity(_: Learner | None, path: str) -> tuple[str, int, int, int] | None:
-    """Equal in two processes only if `path` is one folder for both.
+    """Returns a value that is equal in two processes only if `path` is one folder for both.
 
     The node's id does not tell: a Ray Client has the head node's, and a disk of its own.
     """
@@ -144,7 +144,7 @@ def stage_given(learner: Learner, state: StateDict | ray.ObjectRef) -> None:
 
 
 def hold(learner: Learner) -> None:
-    """A restore replaces optimizer state and metrics, so only the rest needs a copy."""
+    """Copies the state, but for the optimizers and metrics, which a restore replaces."""
     with sharing_memory():
         state = learner.get_state()
     shared = {key: state.pop(key) for key in ("optimizer", "metrics_logger") if key in state}
@@ -163,7 +163,10 @@ def release(learner: Learner) -> None:
 def review(
     learner: Learner, load: Load, specs: dict[str, schema.Pickled]
 ) -> tuple[list[Finding], dict[str, fitting.Moves], bool]:
-    """Also returns whether the state needs rewriting. `specs` has those of the saved modules."""
+    """Returns the findings, the moves, and whether the state needs rewriting.
+
+    `specs` has those of the saved modules.
+    """
     state, names = _state_to_load(learner, load), renaming.current()
     if "optimizer" not in state or (state.get(KEY) or {}).get("inference_only"):
         return [], {}, False
@@ -178,7 +181,7 @@ def review(
 
 
 def check(learner: Learner, load: Load, added: list[str], removed: list[str]) -> None:
-    """Modules are `added` and `removed` only at the commit."""
+    """Raises unless the state fits, once the commit has `added` and `removed` those modules."""
     state = _state_to_load(learner, load)
     weights = state.get("rl_module", {})
     if load.needs_all_modules:
@@ -263,9 +266,10 @@ def _state_to_load(learner: Learner, load: Load) -> StateDict:
 
 @contextlib.contextmanager
 def _following(learner: Learner, change: PolicyChange) -> Iterator[None]:
-    """A saved dict by module id, such as SAC's temperatures, replaces all that the live one holds.
+    """Makes the Learner's dicts by module id, such as SAC's temperatures, follow the change.
 
-    Afterwards each such dict has its entries for the fresh modules again, and none for the dropped.
+    A saved one replaces all that the live one holds. After the block, each has its entries for the
+    fresh modules again, and none for the dropped.
     """
     built = {
         name: {module_id: value[module_id] for module_id in change.fresh if module_id in value}

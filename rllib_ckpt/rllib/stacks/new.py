@@ -439,7 +439,7 @@ def _prepare_learners(
 
 
 def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, Commit], list[str]]:
-    """The modules that the saved run had added by then, each with what adds it, and removed."""
+    """Returns the modules that the saved run had added, each with what adds it, and removed."""
     if "module_ids" not in plan.networks:
         return {}, []
     checkpointer, saved = checkpointer_of(algorithm), plan.networks["module_ids"]
@@ -500,7 +500,7 @@ def _set_learners(algorithm: Algorithm, plan: RestorePlan, load: in_learner.Load
 
 
 def _prepare_runners_weights(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
-    """Those of a state that has none for the Learner. They last until the next weight sync."""
+    """Checks the runners' weights in a state without the Learner's. They last until a sync."""
     commits: list[Commit] = []
     for name, group in remote.runner_groups(algorithm).items():
         if weights := remote.fetched(plan.state.get(_SLOTS[name], {}).get("rl_module")):
@@ -512,7 +512,7 @@ def _prepare_runners_weights(algorithm: Algorithm, plan: RestorePlan) -> list[Co
 
 
 def _prepare_pipelines(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
-    """From RLlib's slots, for the Algorithm and for each runner that has no state of its own."""
+    """Checks RLlib's connector slots, for the Algorithm and each runner without a saved state."""
 
     def pipelines_in(slot: StateDict) -> StateDict:
         return {name: slot[name] for name in connectors.PIPELINES if name in slot}
@@ -563,7 +563,7 @@ def _env_steps(algorithm: Algorithm) -> int:
 
 
 def _sees(group: LearnerGroup, folder: str, only: int | None = None) -> list[bool]:
-    """For each Learner, whether it has this very folder under the same path."""
+    """Tells for each Learner whether it has this very folder under the same path."""
     look = partial(in_learner.identity, path=folder)
     here = look(None)
     return [bool(there) and there == here for there in remote.on_learners(group, look, only)]

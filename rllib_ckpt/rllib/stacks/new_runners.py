@@ -206,7 +206,10 @@ def _by_module(runner: EnvRunner, weights: StateDict) -> StateDict:
 
 
 def _unshared(acting: dict[str, RLModule], digests: Digests) -> dict[str, schema.Unshared]:
-    """No sync fills an untrained module, so a league's opponent may be on the runners alone."""
+    """Returns the modules that the Learner lacks, or has with other weights.
+
+    No sync fills an untrained module, so a league's opponent may be on the runners alone.
+    """
     found: dict[str, schema.Unshared] = {}
     for module_id, module in acting.items():
         theirs = digests.get(module_id)

@@ -76,7 +76,7 @@ def fit(config: AlgorithmConfig) -> None:
 
 
 def join_callbacks(ours: type, callbacks: list[Any]) -> object:
-    """The old stack takes one class. Ours goes first, and calls `super()`."""
+    """Makes the one class that the old stack takes. Ours goes first, and calls `super()`."""
     others = [each for each in callbacks if each is not ours]
     single = len(others) == 1 and isinstance(others[0], type)
     rest = others[0] if single else make_multi_callbacks(others)
@@ -136,7 +136,7 @@ def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
 
 
 def sync_offline_evaluation(algorithm: Algorithm) -> None:
-    """The old stack has no such runners."""
+    """Does nothing: the old stack has no such runners."""
 
 
 # Learning
@@ -396,11 +396,11 @@ def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
 
 
 def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
-    """The Algorithm alone keeps them."""
+    """Does nothing: the Algorithm alone keeps the counters."""
 
 
 def hold(algorithm: Algorithm) -> StateDict:
-    """A restore replaces the optimizers' tensors, so they need no copy."""
+    """Copies the state, but for the optimizers' tensors, which a restore replaces."""
     with sharing_memory():
         worker = algorithm.env_runner.get_state()
     for policy_id, state in worker["policy_states"].items():

@@ -27,11 +27,11 @@ _CONNECTOR_FIELDS = ("_states", "agent_collectors")
 
 
 def start(runner: EnvRunner) -> None:
-    """`WorkerMixin` has done it."""
+    """Does nothing: `WorkerMixin` has done it."""
 
 
 def add_callback(runner: EnvRunner, callback: RLlibCallback) -> None:
-    """A worker has a single one."""
+    """Does nothing: a worker has a single one."""
 
 
 def loaded_policies(runner: EnvRunner) -> dict[str, Policy]:
@@ -60,11 +60,11 @@ def capture(
 
 
 def check(runner: EnvRunner, saved: schema.Runner) -> None:
-    """Its policies are built like those of the central worker, which `old.prepare` checks."""
+    """Does nothing: the policies are built like the central ones, which `old.prepare` checks."""
 
 
 def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
-    """That of the central worker's policies stands for those of the others."""
+    """Finds nothing: the central worker's policies stand for those of the others."""
     return []
 
 
@@ -161,7 +161,7 @@ def _drop_episodes(runner: EnvRunner) -> None:
 
 
 def acting_part(policy_state: StateDict) -> StateDict:
-    """A policy's state without its networks and optimizers: filter, exploration and counters."""
+    """Returns a policy's state without networks and optimizers: filter, exploration, counters."""
     left_out = ("weights", "policy_spec", OPTIMIZERS)
     state = {key: value for key, value in policy_state.items() if key not in left_out}
     if KEY in state:
@@ -216,12 +216,12 @@ def set_weights(worker: EnvRunner, weights: StateDict) -> None:
 
 
 def _is_central(worker: EnvRunner) -> bool:
-    """Whether this is the worker that learns, whose policies RLlib's slot holds."""
+    """Tells whether this is the worker that learns, whose policies RLlib's slot holds."""
     return worker.worker_index == 0 and not worker.config.in_evaluation
 
 
 def _fitted(added: Policy, policy_id: str, state: StateDict) -> StateDict:
-    """The restore could not review a policy that it had yet to build."""
+    """Fits a state to a policy that the restore has just built, and so could not review."""
     if not (names := renaming.current()) or not isinstance(added, PolicyMixin):
         return state
     fitted = fitting.policy_state(added, policy_id, state, names)
