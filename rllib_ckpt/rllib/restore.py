@@ -343,8 +343,9 @@ def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
 
 
 def _replay_probe(algorithm: Algorithm, plan: RestorePlan) -> None:
-    probes = plan.networks.get("probes")
-    if probes and (differences := stack_of(algorithm).replay(algorithm, probes)):
+    stack, probes = stack_of(algorithm), plan.networks.get("probes", {})
+    job = partial(stack.replay, probes=probes)
+    if probes and (differences := stack.on_first_learner(algorithm, job)):
         if not options_of(algorithm.config).accept_changed_outputs:
             raise ProbeError(differences)
         logger.warning("Accepting changed outputs: %s", differences[0])

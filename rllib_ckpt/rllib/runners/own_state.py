@@ -74,7 +74,8 @@ def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None)
     checkpointer.left_out = []
     learned: Digests = {}
     if request.exact and not compat.is_asynchronous(algorithm):
-        learned = stack_of(algorithm).trained_digests(algorithm)
+        stack = stack_of(algorithm)
+        learned = stack.on_first_learner(algorithm, stack.trained_digests)
     for name, group in remote.runner_groups(algorithm).items():
         if name == "train":
             job = partial(_capture, exact=request.exact, digests=digests, learned=learned)

@@ -216,7 +216,7 @@ class Stack(Protocol):
         Those name a multi-agent Learner's modules or the policies, and are empty if they train.
         """
 
-    def trained_digests(self, algorithm: Algorithm) -> Digests:
+    def trained_digests(self, learner: Holder) -> Digests:
         """Returns the digests that `capture` leaves empty or out."""
 
     def is_left_out(self, holder: Holder, member_id: str) -> bool:
@@ -280,7 +280,7 @@ class Stack(Protocol):
     def prepare(self, algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
         """Checks all that can be checked, and changes nothing. The result fills RLlib's slots."""
 
-    def replay(self, algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]: ...
+    def replay(self, learner: Holder, probes: dict[str, schema.Probe]) -> list[Difference]: ...
 
     def restore_rngs(self, algorithm: Algorithm, networks: schema.Networks) -> list[str]:
         """Restores the generators of remote learners. Returns why the result is not exact."""

@@ -23,7 +23,6 @@ from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state import attributes, renaming
-from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
@@ -96,17 +95,6 @@ def survey(
     }
     untrained = learning.untrained_ids(learner)
     return found, {m: modules.digests(networks[m]) if m in untrained else {} for m in networks}
-
-
-def trained_digests(learner: Learner) -> Digests:
-    untrained = learning.untrained_ids(learner) if learner.config.is_multi_agent else []
-    return {
-        m: modules.digests(each) for m, each in modules.of(learner).items() if m not in untrained
-    }
-
-
-def replay(learner: Learner, probes: dict[str, schema.Probe]) -> list[Difference]:
-    return probe.replay_all(modules.of(learner), probes)
 
 
 def write(learner: Learner, sink: Sink, state: StateDict | None = None) -> None:

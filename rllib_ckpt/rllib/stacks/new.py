@@ -34,7 +34,7 @@ from rllib_ckpt.rllib.checkpointer import (
 from rllib_ckpt.rllib.classes import behind_mixin, fitted, mixin_for
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.learner import record_baseline, untrained_ids
-from rllib_ckpt.rllib.networks import connectors, modules
+from rllib_ckpt.rllib.networks import connectors, modules, probe
 from rllib_ckpt.rllib.pickling import other_python, pickler
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
@@ -226,8 +226,9 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     return networks, digests
 
 
-def trained_digests(algorithm: Algorithm) -> Digests:
-    return on_first_learner(algorithm, in_learner.trained_digests)
+def trained_digests(learner: Holder) -> Digests:
+    frozen = untrained(learner) if learner.config.is_multi_agent else []
+    return {m: modules.digests(each) for m, each in modules.of(learner).items() if m not in frozen}
 
 
 def is_left_out(holder: Holder, member_id: str) -> bool:
@@ -374,9 +375,8 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     return [*commits, partial(_set_mapping_and_steps, algorithm, plan)]
 
 
-def replay(algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]:
-    job = partial(in_learner.replay, probes=probes)
-    return on_first_learner(algorithm, job)
+def replay(learner: Holder, probes: dict[str, schema.Probe]) -> list[Difference]:
+    return probe.replay_all(modules.of(learner), probes)
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:

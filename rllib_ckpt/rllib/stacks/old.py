@@ -221,9 +221,8 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     return probe.capture(runners.models_of(saved), batches, request), known
 
 
-def trained_digests(algorithm: Algorithm) -> Digests:
-    models = runners.networks(algorithm.env_runner)
-    return {policy_id: modules.digests(model) for policy_id, model in models.items()}
+def trained_digests(learner: Holder) -> Digests:
+    return {policy_id: modules.digests(model) for policy_id, model in networks(learner).items()}
 
 
 def is_left_out(holder: Holder, member_id: str) -> bool:
@@ -387,8 +386,8 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
     return commits
 
 
-def replay(algorithm: Algorithm, probes: dict[str, schema.Probe]) -> list[Difference]:
-    return probe.replay_all(runners.models_of(algorithm.env_runner.policy_map), probes)
+def replay(learner: Holder, probes: dict[str, schema.Probe]) -> list[Difference]:
+    return probe.replay_all(runners.models_of(learner.policy_map), probes)
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
