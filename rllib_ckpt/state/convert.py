@@ -16,7 +16,7 @@ import torch
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.schema import Kinds
-from rllib_ckpt.state.devices import Device, check_device, to_device, to_devices
+from rllib_ckpt.state.devices import Device, check_device, tensors_among, to_device, to_devices
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.tree import Path, leaves, map_leaves
 
@@ -134,7 +134,7 @@ def pack_placed(state: Any, home: torch.device = CPU) -> tuple[Any, Kinds]:
             if leaf.device.type != home.type:
                 record["away"][repr(path)] = leaf.device.type
         elif not _is_code(leaf) and (hasattr(leaf, "__dict__") or hasattr(leaf, "__slots__")):
-            inside = [tensor.device.type for tensor in _tensors_in(leaf)]
+            inside = [tensor.device.type for tensor in tensors_among(reachable(leaf))]
             if set(inside) - {"cpu"}:
                 record["objects"][repr(path)] = inside
     packed, kinds = pack(state)
@@ -178,7 +178,7 @@ def is_tensor_at_home(kinds: Kinds, path: Path) -> bool:
 
 def placed_like(value: Any, live: Any) -> Any:
     """Returns `value`, with its tensors where those of the value that it replaces are."""
-    return _placed(value, [tensor.device for tensor in _tensors_in(live)])
+    return _placed(value, [tensor.device for tensor in tensors_among(reachable(live))])
 
 
 def copy_of(state: Any) -> Any:
@@ -252,11 +252,7 @@ def _placed(obj: Any, devices: list[torch.device]) -> Any:
     """Moves the tensors in `obj` to `devices`, in the order in which they are reached."""
     if len(set(devices)) == 1:
         return to_device(obj, devices[0])
-    tensors = _tensors_in(obj)
+    tensors = tensors_among(reachable(obj))
     if devices and len(tensors) == len(devices):
         return to_devices(obj, list(zip(tensors, devices, strict=True)))
     return obj
-
-
-def _tensors_in(obj: Any) -> list[torch.Tensor]:
-    return [held for _, held in reachable(obj) if issubclass(type(held), torch.Tensor)]

@@ -13,7 +13,7 @@ from torch.optim.optimizer import _get_capturable_supported_devices
 from torch.utils._foreach_utils import _get_fused_kernels_supported_devices
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.state.reach import reachable, replace
+from rllib_ckpt.state.reach import Named, reachable, replace
 from rllib_ckpt.state.tree import own_dict
 
 T = TypeVar("T")
@@ -50,7 +50,7 @@ def to_device(obj: T, device: Device) -> T:
     device = check_device(device)
     holders = reachable(obj)
     objects = [held for _, held in holders]
-    tensors = _instances(objects, torch.Tensor)
+    tensors = tensors_among(holders)
     tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
     on_host = {id(t) for held in objects for t in _host_tensors(held, device)}
     if any(t.device.type == "lazy" for t in tensors):
@@ -83,9 +83,9 @@ def to_devices(obj: T, targets: list[tuple[torch.Tensor, torch.device]]) -> T:
     return replace(obj, holders, lambda _, value: moved.get(id(value), value))
 
 
-def _instances(objects: list[Any], kind: type[T]) -> list[T]:
+def tensors_among(found: list[Named]) -> list[torch.Tensor]:
     # Not isinstance, which asks a proxy for its `__class__`.
-    return [obj for obj in objects if issubclass(type(obj), kind)]
+    return [obj for _, obj in found if issubclass(type(obj), torch.Tensor)]
 
 
 def _host_tensors(obj: Any, device: torch.device) -> Iterator[Any]:

@@ -13,9 +13,9 @@ from ray.rllib.models.torch.torch_modelv2 import TorchModelV2
 from torch import nn
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib import fitting
 from rllib_ckpt.rllib.user_state import changes
 from rllib_ckpt.state import renaming
+from rllib_ckpt.state.optimizers import Parameters
 from tests.configs import (
     STACKS,
     brief,
@@ -254,7 +254,7 @@ def test_compiling_never_matters(build, stack, editions, call, tmp_path):
 @pytest.mark.parametrize("stock", [False, True])
 def test_a_checkpoint_without_parameter_names(build, stack, stock, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(fitting, "_named", lambda live, parameters: live.start)
+        patch.setattr(Parameters, "start", lambda _, live: live.start)  # as formats 1 to 5 save
         (saved := build(script(stack, "first"), 1, stock=stock)).save(str(tmp_path))
     (algorithm := build(script(stack, "renamed"), renamed={"body": "trunk"})).restore(tmp_path)
     assert same(replaced(moments(algorithm), "trunk", "body"), moments(saved))

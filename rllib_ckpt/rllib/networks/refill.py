@@ -187,7 +187,7 @@ def _of(holder: object) -> Refill:
 
 def _places(targets: Targets) -> dict[Path, _Place]:
     """Returns the live tensors that can be filled, by their paths in the saved state."""
-    places = {}
+    places: dict[Path, _Place] = {}
     for prefix, module in targets.modules.items():
         if isinstance(module, torch.nn.Module) and all(
             _is_torchs_own(each, _MODULE_METHODS, _MODULE_HOOKS) for each in module.modules()
