@@ -24,7 +24,7 @@ class Finding(NamedTuple):
 
 
 def rows(findings: Iterable[Finding]) -> list[tuple[Outcome, str, str]]:
-    """The outcome, name and detail of each, with one row for a group."""
+    """Returns the outcome, name and detail of each, with one row for a group."""
     found: dict[tuple[Outcome, str, str], list[Finding]] = {}
     for each in dict.fromkeys(findings):
         detail = ", ".join(filter(None, [each.was and f"was {each.was}", each.detail]))
@@ -36,7 +36,7 @@ def rows(findings: Iterable[Finding]) -> list[tuple[Outcome, str, str]]:
 
 
 def summary(findings: Iterable[Finding]) -> str:
-    """One line on all that differs, or none."""
+    """Returns one line on all that differs, or an empty one."""
     told = rows(
         each
         for each in findings
@@ -59,7 +59,7 @@ def summary(findings: Iterable[Finding]) -> str:
 def refusal(
     findings: Iterable[Finding], renamed: Mapping[str, str], start_fresh: Iterable[str]
 ) -> list[str]:
-    """The lines of the error, if any. The arguments to paste include those that were given."""
+    """Returns the lines of the error, if any. Its arguments to paste include the given ones."""
     refused = [each for each in findings if each.refusal]
     if not refused:
         return []

@@ -1,11 +1,16 @@
-"""What has a new name at one restore, and what starts fresh."""
+"""What has a new name at one restore, be it an attribute or a log folder, and what starts fresh."""
 
 import contextlib
 import dataclasses
 import fnmatch
+import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextvars import ContextVar
+from pathlib import PurePath
+from typing import Any
+
+from rllib_ckpt.state import reach
 
 _SEPARATOR = re.compile(r"[./]")
 
@@ -27,17 +32,16 @@ class Renaming:
         return bool(self.renamed or self.start_fresh or self.spent)
 
     def new_name(self, name: str, *owners: str) -> str:
-        """What a saved name is now. It may be given after one of `owners`, its class or module."""
+        """Returns what a saved name is now. A key may begin with an owner: its class or module."""
         for start in reversed(_beginnings(name)):
             for old in (*_qualified(start, owners), start):
                 if old in self.renamed:
-                    return _without(self.renamed[old], owners if old != start else ()) + (
-                        name.removeprefix(start)
-                    )
+                    new = _without(self.renamed[old], owners if old != start else ())
+                    return new + name.removeprefix(start)
         return name
 
     def is_fresh(self, name: str, *owners: str, fits: bool = True) -> bool:
-        """Whether it keeps the value that the build gave it."""
+        """Tells whether a name keeps the value that the build gave it."""
         names = [*owners]
         for start in _beginnings(name):
             names += [start, *_qualified(start, owners)]
@@ -49,7 +53,7 @@ class Renaming:
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
-        """For `set_state`, whose signature is RLlib's and has no room for it.
+        """Makes this the `current` one, since RLlib's `set_state` has no argument for it.
 
         It holds in the jobs that are sent to runners and Learners meanwhile, too.
         """
@@ -78,3 +82,28 @@ def _qualified(name: str, owners: tuple[str, ...]) -> list[str]:
 def _without(name: str, owners: tuple[str, ...]) -> str:
     prefixes = [each for each in _qualified("", owners) if name.startswith(each)]
     return name.removeprefix(prefixes[0]) if prefixes else name
+
+
+def may_name_folder(pickles: Iterable[bytes], plain: Iterable[object]) -> bool:
+    """Tells quickly whether `follow_folders` may find anything. A `Path` is pickled in parts."""
+    names = [os.path.basename(folder) for folder in current().folders]
+    texts = [*pickles, *(os.fsencode(each) for each in plain if isinstance(each, str))]
+    return any(os.fsencode(name) in text for name in names for text in texts)
+
+
+def follow_folders(values: dict[str, Any], foreign: Collection[int] = ()) -> None:
+    """Points each path below the saving run's log folder below that of the restoring run."""
+    if folders := current().folders:
+        holders = reach.reachable(values, lambda x: id(x) in foreign or isinstance(x, PurePath))
+        reach.replace(values, holders, lambda _, value: _followed(value, folders))
+
+
+def _followed(value: Any, folders: dict[str, str]) -> Any:
+    text = str(value) if issubclass(type(value), str | PurePath) else ""
+    for old, new in folders.items():
+        if text == old or text.startswith((f"{old}/", old + os.sep)):
+            moved = new + text.removeprefix(old)
+            if os.path.isdir(new):  # code that has made its folder once does not make it again
+                os.makedirs(moved if os.path.isdir(text) else os.path.dirname(moved), exist_ok=True)
+            return type(value)(moved)
+    return value

@@ -21,8 +21,7 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.rllib.user_state import baseline, data, ownership, scopes, three_way
 from rllib_ckpt.state import columns
-from rllib_ckpt.state.attributes import declared, excluded
-from rllib_ckpt.state.merging import is_trainable
+from rllib_ckpt.state.attributes import declared, excluded, is_trainable
 from rllib_ckpt.state.tree import PLAIN, attributes
 from rllib_ckpt.storage.commit import Draft
 from rllib_ckpt.storage.names import KEY

@@ -7,7 +7,7 @@ from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
 from rllib_ckpt.rllib.ray_types import EnvRunner, StateDict
 from rllib_ckpt.rllib.user_state import data, gaps, marks, three_way
 from rllib_ckpt.rllib.user_state.three_way import Build, ThreeWay
-from rllib_ckpt.state import log_folders
+from rllib_ckpt.state import renaming
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.tree import map_leaves
@@ -53,7 +53,7 @@ def restore(runner: EnvRunner, state: schema.RunnerState) -> bool:
     if edited := state.get("env_config_edits"):
         changed, removed = relinking.loads(edited, {}, [first, live], relinking.GAP)
         gaps.fill(changed, first, ())
-        log_folders.follow(changed)
+        renaming.follow_folders(changed)
         wanted = {key: value for key, value in {**first, **changed}.items() if key not in removed}
     elif whole := state.get("env_config"):
         wanted = pickler.loads(whole)

@@ -24,8 +24,8 @@ from rllib_ckpt.rllib.user_state.marks import Mark
 from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
 from rllib_ckpt.rllib.user_state.three_way import Build
 from rllib_ckpt.state import reach
+from rllib_ckpt.state.attributes import can_be_filled
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.merging import can_be_filled
 from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
 from rllib_ckpt.state.weights import note_placeholders
 

@@ -15,8 +15,8 @@ from rllib_ckpt.rllib.user_state.putting_back import Restore, pairs
 from rllib_ckpt.rllib.user_state.scopes import Scope
 from rllib_ckpt.rllib.user_state.sharing import Session
 from rllib_ckpt.state import attributes
+from rllib_ckpt.state.attributes import can_be_filled, is_trainable
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.merging import can_be_filled, is_trainable
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.tree import Path, children
 

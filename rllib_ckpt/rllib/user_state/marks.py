@@ -25,8 +25,8 @@ import xxhash
 from rllib_ckpt import credentials
 from rllib_ckpt.rllib.origins import is_users_class
 from rllib_ckpt.rllib.user_state import data, ownership
+from rllib_ckpt.state.attributes import shapes_of
 from rllib_ckpt.state.foreign import words_in
-from rllib_ckpt.state.merging import shapes_of
 from rllib_ckpt.state.tree import PLAIN, attributes
 
 

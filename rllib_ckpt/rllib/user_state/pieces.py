@@ -19,8 +19,8 @@ from rllib_ckpt.rllib.user_state import baseline, data, ownership, sharing
 from rllib_ckpt.rllib.user_state.baseline import Baseline
 from rllib_ckpt.rllib.user_state.data import Dump
 from rllib_ckpt.state import attributes
+from rllib_ckpt.state.attributes import Filler, is_trainable
 from rllib_ckpt.state.convert import is_sharing
-from rllib_ckpt.state.merging import Merge, is_trainable
 from rllib_ckpt.state.tree import Path
 
 # Whether these are one object or two makes no difference.
@@ -100,7 +100,7 @@ def load(piece: schema.Piece, links: Links, near: Iterable[object]) -> Loaded:
     return Loaded(values, found, token, memo, json.loads(piece.get("same", "[]")))
 
 
-def unite(loaded: Loaded, merge: Merge) -> Callable[[], None]:
+def unite(loaded: Loaded, merge: Filler) -> Callable[[], None]:
     """Use the objects that other pickles have brought. Call the result after the merge."""
     session = sharing.current()
     own = [(at, loaded.token, at, False) for at in session.objects.get(loaded.token, ())]

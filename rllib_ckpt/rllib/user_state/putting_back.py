@@ -17,10 +17,10 @@ from rllib_ckpt.rllib.user_state.marks import Mark
 from rllib_ckpt.rllib.user_state.pieces import Loaded, Origin
 from rllib_ckpt.rllib.user_state.scopes import Scope
 from rllib_ckpt.rllib.user_state.three_way import Build, Edit, Path, ThreeWay, locate, unclaimed
-from rllib_ckpt.state import attributes, log_folders, renaming
+from rllib_ckpt.state import attributes, renaming
+from rllib_ckpt.state.attributes import Filler
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.merging import Merge
 from rllib_ckpt.state.tree import PLAIN
 
 _ADVICE = (
@@ -215,8 +215,8 @@ class Restore:
         """For the run that they go into: its folder, its handles and its script."""
         pickles = [piece["pickled"] for piece in self.entry["pieces"]]
         foreign = self.lookup.names if pickles else ()
-        if log_folders.may_be_named(pickles, self.entry["plain"].values()):
-            log_folders.follow(values, foreign)
+        if renaming.may_name_folder(pickles, self.entry["plain"].values()):
+            renaming.follow_folders(values, foreign)
         if any(map(relinking.has_gaps, pickles)):
             gaps.fill(values, ownership.own_values(self.owner), foreign)
         if self._three_way:
@@ -226,7 +226,7 @@ class Restore:
         self, values: schema.Attributes, loaded: list[Loaded], rebound: Collection[str] = ()
     ) -> None:
         live = ownership.own_values(self.owner)
-        merge = Merge(self.lookup.names if loaded else (), self.moved)
+        merge = Filler(self.lookup.names if loaded else (), self.moved)
         for origin, copy in (pair for each in loaded for pair in each.origins):
             self._pair(merge, origin, copy, values)
         offers = [pieces.unite(each, merge) for each in loaded]
@@ -238,9 +238,9 @@ class Restore:
             if name in rebound:
                 results[name] = merge.rebind(live.get(name), value)
             elif start is None or start.value is None:
-                results[name] = merge.fill(live.get(name), value, name)
+                results[name] = merge.fill(live.get(name), value, (name,))
             else:
-                results[name] = merge.fill(start.value, value, name)
+                results[name] = merge.fill(start.value, value, (name,))
         merge.relink(results)
         for name, value in results.items():
             ownership.set_own(self.owner, name, value)
@@ -249,7 +249,7 @@ class Restore:
         if values:
             sharing.current().note_change(merge.filled)
 
-    def _pair(self, merge: Merge, origin: Origin, copy: object, names: Collection[str]) -> None:
+    def _pair(self, merge: Filler, origin: Origin, copy: object, names: Collection[str]) -> None:
         home = sharing.current().homes.get(origin.home) if origin.home else self.scope.home
         key, (name, *rest) = _new_key(origin.key), origin.path
         is_own = home is self.scope.home and key == self.key
