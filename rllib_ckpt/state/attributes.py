@@ -188,7 +188,7 @@ class Filler:
             _refill(live, live, state, path, lambda old, new, _: self.load(old, new, path))
         elif isinstance(live, set) and type(state) is set:
             _poured(live, state)
-        elif torch.is_tensor(live) and torch.is_tensor(state) and live.is_leaf and live.requires_grad:
+        elif torch.is_tensor(state) and is_trainable(live) and live.requires_grad:
             name = tree.path_text(path)
             check_weights({name: live}, {name: state}, name)
             live.data = state.detach().to(live.device)  # an optimizer holds this very tensor

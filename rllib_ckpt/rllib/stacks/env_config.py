@@ -5,7 +5,7 @@ import dataclasses
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
 from rllib_ckpt.rllib.ray_types import EnvRunner, StateDict
-from rllib_ckpt.rllib.user_state import data, gaps, marks, three_way
+from rllib_ckpt.rllib.user_state import data, marks, three_way
 from rllib_ckpt.rllib.user_state.three_way import Build, ThreeWay
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.convert import copy_of
@@ -52,7 +52,7 @@ def restore(runner: EnvRunner, state: schema.RunnerState) -> bool:
     first, live = initial(runner).values, runner.config.env_config
     if edited := state.get("env_config_edits"):
         changed, removed = relinking.loads(edited, {}, [first, live], relinking.GAP)
-        gaps.fill(changed, first, ())
+        data.fill_gaps(changed, first, ())
         renaming.follow_folders(changed)
         wanted = {key: value for key, value in {**first, **changed}.items() if key not in removed}
     elif whole := state.get("env_config"):

@@ -18,18 +18,16 @@ from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.rllib import function_texts, settings
 from rllib_ckpt.rllib.pickling.relinking import Links, Names, names_of
-from rllib_ckpt.rllib.user_state import data, gaps, ownership, script, sharing, three_way
-from rllib_ckpt.rllib.user_state.data import Dump, NotData, Obstacle
+from rllib_ckpt.rllib.user_state import data, marks, ownership, script, sharing
+from rllib_ckpt.rllib.user_state.data import Contents, Dump, NotData, Obstacle
 from rllib_ckpt.rllib.user_state.marks import Mark
 from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
 from rllib_ckpt.rllib.user_state.three_way import Build
-from rllib_ckpt.state import reach
 from rllib_ckpt.state.attributes import can_be_filled
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
-from rllib_ckpt.state.weights import note_placeholders
+from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, own_dict, path_text
+from rllib_ckpt.state.weights import note_placeholders, plain_name
 
-Contents = dict[Path, object]  # by a path that begins with the attribute's name
 Flags = dict[str, bool]  # `requires_grad`, by network and parameter
 Firsts = dict[str, dict[str, str]]  # by owner and attribute, each Mark as it is stored
 
@@ -43,6 +41,8 @@ firsts_of_classes: weakref.WeakKeyDictionary[type, dict[str, str]] = weakref.Wea
 
 @dataclasses.dataclass
 class Start:
+    """One attribute as it was built."""
+
     value: Any  # the very object, which may have changed since
     digest: bytes = b""  # empty for a plain value and an obstacle
     copy: Dump | None = None  # for a rollback
@@ -50,8 +50,13 @@ class Start:
     contents: Contents = dataclasses.field(default_factory=dict)
     handles: Collection[Path] = ()
 
+    @property
+    def is_constant(self) -> bool:
+        """Tells whether `value` cannot have changed, so that a rollback needs no copy."""
+        return not self.digest or isinstance(self.value, data.CODE)
+
     def is_kept(self, value: object, dump: Dump | None) -> bool:
-        """Whether a value with this dump is what was built."""
+        """Tells whether a value with this dump is what was built."""
         if dump is None:
             return not self.digest and not self.obstacle and repr(value) == repr(self.value)
         # An equal object in its place may be a part of another attribute.
@@ -60,6 +65,8 @@ class Start:
 
 @dataclasses.dataclass
 class Baseline:
+    """The objects of one scope as they were built, and what restores have done to them."""
+
     owners: Owners = dataclasses.field(default_factory=dict)
     starts: dict[str, dict[str, Start]] = dataclasses.field(default_factory=dict)  # by owner
     builds: dict[str, Build] = dataclasses.field(default_factory=dict)
@@ -77,7 +84,7 @@ class Baseline:
     )
 
     def build_of(self, key: str) -> Build | None:
-        """None for an object that came in training, and in a copy."""
+        """Returns None for an object that came in training, and in a copy."""
         return self.builds.get(key) if key in self.starts else None
 
     def warn(self, message: str) -> None:
@@ -85,19 +92,16 @@ class Baseline:
             self.warned.add(message)
             logger.warning("%s", printable(message))
 
-    def load_error(
-        self, owner: object, name: str, dump: Dump | None, lookup: "Lookup"
-    ) -> str | None:
-        """A class with its own `__getattr__` or `__new__` may pickle, and then never load."""
-        if dump is None or not dump.kinds:
-            return None
-        if (name, dump.kinds) not in self.load_errors:
-            try:
-                data.load(dump.pickled, dump.tensors, lookup.links, near=[owner])
-                self.load_errors[name, dump.kinds] = None
-            except Exception as error:
-                self.load_errors[name, dump.kinds] = type(error).__name__
-        return self.load_errors[name, dump.kinds]
+    def changed_flags(self, networks: dict[str, Any]) -> Flags:
+        """Returns each changed `requires_grad`. A callback freezes a layer once, not per run."""
+        flags = _flags(networks).items()
+        return {name: on for name, on in flags if on != self.requires_grad.get(name, True)}
+
+    def put_flags(self, networks: dict[str, Any], changed: Flags) -> None:
+        flags = self.requires_grad | changed
+        for name, parameter in _parameters(networks).items():
+            if name in flags and parameter.requires_grad != flags[name]:
+                parameter.requires_grad = flags[name]
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return dict, ()  # a copy of its holder has no use for it
@@ -111,7 +115,7 @@ def of(home: object) -> Baseline:
 
 @sharing.together()
 def record(scope: Scope, earlier: Firsts | None = None) -> None:
-    """Once the objects are built. A later call moves the baseline, but not past a restore.
+    """Notes how the objects are built. A later call moves the baseline, but not past a restore.
 
     Objects that take the place of `earlier` ones count as changed where they differ from those.
     """
@@ -131,14 +135,14 @@ def record(scope: Scope, earlier: Firsts | None = None) -> None:
         baseline.inherited |= {(key, name) for name in differing}
     baseline.owners, baseline.starts, baseline.builds = scope.owners, starts, builds
     if not baseline.has_been_restored:
-        baseline.requires_grad = requires_grad_of(scope.networks())
+        baseline.requires_grad = _flags(scope.networks())
         for network in scope.networks().values():
             note_placeholders(network)
 
 
 @sharing.apart()
 def follow_copies(scope: Scope) -> None:
-    """Once other objects stand for those from the build. Such a one has not changed either."""
+    """Takes the objects that now stand for those from the build as unchanged too."""
     baseline, lookup = of(scope.home), Lookup(scope)
     for key in baseline.starts.keys() & scope.owners.keys():
         starts = baseline.starts[key]
@@ -149,14 +153,14 @@ def follow_copies(scope: Scope) -> None:
 
 
 def new_build(owner: object, scope: Scope, digest: str) -> Build:
-    """Without its marks. The code of a class is told with its instances."""
+    """Returns a `Build` without marks. The code of a class is told with its instances."""
     build = Build({}, settings=digest, seed=scope.seed, place=scope.place)
     if not isinstance(owner, type):
         build.script, build.is_played = script.of(type(owner)), scope.is_played
         build.is_env = isinstance(owner, gym.Env) or "_ckpt_data" in getattr(owner, "__dict__", ())
         for cls in ownership.users_classes(type(owner)):
             for name, value in ownership.class_data(cls).items():
-                build.defaults[name] = three_way.mark(name, value)
+                build.defaults[name] = marks.of(name, value)
     return build
 
 
@@ -167,15 +171,15 @@ def digest_of_settings(described: schema.Settings) -> str:
 
 
 class Lookup:
-    """A scope's links, found only if an attribute needs them."""
+    """Pickles the attributes of a scope. It finds the scope's links only if one needs them."""
 
     def __init__(self, scope: Scope) -> None:
-        self._scope = scope
+        self.scope, self.built = scope, of(scope.home)
 
     @functools.cached_property
     def links(self) -> Links:
-        owners = {k: each for k, each in self._scope.owners.items() if not isinstance(each, type)}
-        return {**self._scope.links(), **owners}
+        owners = {k: each for k, each in self.scope.owners.items() if not isinstance(each, type)}
+        return {**self.scope.links(), **owners}
 
     @functools.cached_property
     def names(self) -> Names:
@@ -186,63 +190,59 @@ class Lookup:
         return credentials.known()
 
     def dump(
-        self, name: str, value: object, contents: Contents | None, is_listed: bool = False
-    ) -> tuple[Dump | NotData | None, dict[Path, object]]:
-        """None for a plain value, which needs no pickle. With the handles that it leaves out.
-
-        `contents` has the objects from the build. If it is None, this is the build.
-        """
+        self, name: str, value: object, built: Contents | None = None, is_listed: bool = False
+    ) -> Dump | NotData | None:
+        """Returns an attribute's pickle, or why it has none. None for a plain value."""
         if not is_listed and credentials.is_secret(name, value, self._secrets):
-            return NotData(Obstacle.SECRET, type(value).__name__), {}
+            return NotData(Obstacle.SECRET, type(value).__name__)
         if type(value) in PLAIN:
-            return None, {}
+            return None
         if id(value) in self.names or isinstance(value, torch.device):
-            return NotData(Obstacle.REFERENCE, type(value).__name__), {}
+            return NotData(Obstacle.REFERENCE, type(value).__name__)
         known = sharing.current().results
         if (key := ("dump", name, is_listed, id(value))) in known:
-            return known[key][1], {}
-
-        def is_built(path: Path, obj: object) -> bool:
-            return contents is None or contents.get(path) is obj
-
+            return known[key][1]
         try:
-            try:
-                found = data.dump({name: value}, self.names, with_secrets=is_listed)
-            except NotData as error:
-                can_split = gaps.can_be_split(value) and is_built((name,), value)
-                if error.obstacle is Obstacle.FAULT or not can_split:
-                    raise
-                handles = gaps.handles_in(value, (name,), self.names, is_built)
-                withheld = set(map(id, handles.values()))
-                return data.dump({name: value}, self.names, withheld, is_listed), handles
+            found = data.dump_attribute(name, value, self.names, built, with_secrets=is_listed)
         except NotData as error:
-            return error.with_traceback(None), {}
-        if not found.has_links:  # whose names mean other objects in another scope
+            return error.with_traceback(None)
+        if not found.has_links and not found.handles:  # which are others in another scope
             known[key] = value, found
-        return found, {}
+        return found
+
+    def load_error(self, owner: object, name: str, dump: Dump | None) -> str | None:
+        """Returns why a pickle does not load, as can happen with a `__getattr__` or `__new__`."""
+        if dump is None or not dump.kinds:
+            return None
+        if (key := (name, dump.kinds)) not in (known := self.built.load_errors):
+            try:
+                data.load(dump.pickled, dump.tensors, self.links, near=[owner])
+                known[key] = None
+            except Exception as error:
+                known[key] = type(error).__name__
+        return known[key]
 
 
 def _start(name: str, value: object, lookup: Lookup) -> tuple[Start, Mark]:
-    dump, handles = lookup.dump(name, value, None)
+    dump = lookup.dump(name, value)
     if dump is None:
-        return Start(value), three_way.mark(name, value)
+        return Start(value), marks.of(name, value)
     if isinstance(dump, NotData):
-        is_data = dump.obstacle is Obstacle.FAULT or gaps.can_be_split(value)
+        is_data = dump.obstacle is Obstacle.FAULT or data.can_be_split(value)
         is_data |= dump.obstacle is Obstacle.HANDLE and ownership.is_users_plain(value)
         foreign = lookup.names if is_data else {id(value)}
-        return Start(value, obstacle=dump), three_way.mark(name, value, foreign)
-    foreign = {*lookup.names, *map(id, handles.values())} if handles else lookup.names
-    inside: Contents = {}
+        return Start(value, obstacle=dump), marks.of(name, value, foreign)
+    foreign = {*lookup.names, *map(id, dump.handles.values())} if dump.handles else lookup.names
+    start = Start(value, dump.digest, handles={*dump.handles})
     with contextlib.suppress(Exception):  # the user's container may refuse to be walked
-        inside = contents_of(name, value, foreign)
-    copy = copied(dump) if dump.size <= data.LARGE else None
-    return Start(value, dump.digest, copy, None, inside, {*handles}), three_way.mark(
-        name, value, foreign
-    )
+        start.contents = contents_of(name, value, foreign)
+    if dump.size <= data.LARGE:
+        start.copy = copied(dump)
+    return start, marks.of(name, value, foreign)
 
 
 def copied(dump: Dump) -> Dump:
-    """One that no longer refers to live values."""
+    """Returns a dump that no longer refers to live values."""
 
     def copy(each: data.Values) -> data.Values:
         if torch.is_tensor(each) or data.is_fixed(each):
@@ -251,16 +251,17 @@ def copied(dump: Dump) -> Dump:
         return _copies[key] if key in _copies else _copies.setdefault(key, each.copy("K"))
 
     if (found := _copies.get(dump.digest)) is None:
-        found = dataclasses.replace(dump, tensors=list(map(copy, dump.tensors)), pickler=None)
+        tensors = list(map(copy, dump.tensors))
+        found = dataclasses.replace(dump, tensors=tensors, handles={}, pickler=None)
     return _copies.setdefault(dump.digest, found)
 
 
 def contents_of(
     name: str, value: object, foreign: Collection[int], like: Contents | None = None
 ) -> Contents:
-    """The objects in an attribute that a restore can fill in place, as others may refer to them.
+    """Returns the value and the objects in it that a restore can fill in place.
 
-    With the value itself. Given `like`, only those that are still at their place.
+    Given `like`, it returns only those that are still at their place.
     """
     found: Contents = {}
     seen = set[int]()
@@ -282,30 +283,16 @@ def _held(obj: object) -> Iterable[tuple[Any, object]]:
         return [*obj._modules.items(), *obj._parameters.items()]
     if isinstance(obj, torch.optim.Optimizer):
         return ()
-    return children(obj) or children(reach.attributes(obj)) or ()
+    return children(obj) or children(own_dict(obj)) or ()
 
 
-def requires_grad_of(networks: dict[str, Any]) -> Flags:
+def _flags(networks: dict[str, Any]) -> Flags:
     return {name: each.requires_grad for name, each in _parameters(networks).items()}
-
-
-def take_requires_grad(networks: dict[str, Any], built: Flags) -> Flags:
-    """A callback that remembers having frozen a layer does not freeze it again after a restore."""
-    return {
-        name: on for name, on in requires_grad_of(networks).items() if on != built.get(name, True)
-    }
-
-
-def put_requires_grad(networks: dict[str, Any], built: Flags, saved: Flags) -> None:
-    flags = built | saved
-    for name, parameter in _parameters(networks).items():
-        if name in flags and parameter.requires_grad != flags[name]:
-            parameter.requires_grad = flags[name]
 
 
 def _parameters(networks: dict[str, Any]) -> dict[str, torch.nn.Parameter]:
     return {
-        f"{name}/{path.replace('_orig_mod.', '')}": parameter
+        f"{name}/{plain_name(path)}": parameter
         for name, network in networks.items()
         if isinstance(network, torch.nn.Module)
         for path, parameter in network.named_parameters()

@@ -1,35 +1,52 @@
-"""The attributes of the user's objects that have changed since the build: saved, and put back."""
+"""The attributes of the user's objects that have changed since the build.
 
-import dataclasses
+This module finds and saves them. `putting_back.py` restores those of each object.
+"""
+
+import enum
 import functools
+import json
+import types
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+import torch
+
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.user_state import baseline, data, ownership, pieces, sharing, three_way
+from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.user_state import baseline, data, ownership, scopes, sharing, three_way
 from rllib_ckpt.rllib.user_state.baseline import Baseline, Lookup, Start
 from rllib_ckpt.rllib.user_state.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.user_state.marks import Level
 from rllib_ckpt.rllib.user_state.putting_back import Restore, pairs
 from rllib_ckpt.rllib.user_state.scopes import Scope
-from rllib_ckpt.rllib.user_state.sharing import Session
+from rllib_ckpt.rllib.user_state.sharing import Origin, Session
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.attributes import can_be_filled, is_trainable
+from rllib_ckpt.state.convert import is_sharing
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.reach import reachable
-from rllib_ckpt.state.tree import Path, children
+from rllib_ckpt.state.tree import children
 
-_WHERE = "The state of the user's objects"
+Origins = dict[int, list[Origin]]  # by id
+Fingerprints = dict[tuple[str, ...], object]
+
+# Whether these are one object or two makes no difference.
+_IMMUTABLE = (
+    *(str, bytes, tuple, frozenset, range, enum.Enum, np.generic, np.dtype, torch.dtype),
+    *(types.CodeType, types.CellType, *data.CODE),
+)
 
 
 def take(scope: Scope) -> schema.Changes:
-    """The tensors in the result are the live ones."""
-    built, lookup = baseline.of(scope.home), Lookup(scope)
+    """Returns what has changed in a scope. The tensors in the result are the live ones."""
+    lookup = Lookup(scope)
     with sharing.together() as session:
-        origins = functools.cache(lambda: pieces.origins(built))
+        origins = functools.cache(lambda: _origins(lookup.built))
         objects = {
-            key: _Taking(scope, key, built, lookup).entry(origins)
+            key: _Taking(lookup, key).entry(origins)
             for key, owner in scope.owners.items()
             if scope.watched(owner) or ownership.is_users(owner) or isinstance(owner, type)
         }
@@ -40,12 +57,12 @@ def take(scope: Scope) -> schema.Changes:
         objects=objects,
     )
     if scope.saves_unlisted:
-        saved["requires_grad"] = baseline.take_requires_grad(scope.networks(), built.requires_grad)
+        saved["requires_grad"] = lookup.built.changed_flags(scope.networks())
     return saved
 
 
 def put(scope: Scope, saved: schema.Changes | None, moved: bool = False) -> None:
-    """`saved` is None in a state of format 1. Call `mend` once the listed attributes are in."""
+    """Restores what `take` gave, which format 1 lacks. Call `mend` after the listed attributes."""
     if saved is None:
         return
     saved, built = parsed(saved), baseline.of(scope.home)
@@ -54,21 +71,19 @@ def put(scope: Scope, saved: schema.Changes | None, moved: bool = False) -> None
         for restore in _restores(scope, saved):
             restore.run(moved)
     if scope.saves_unlisted and saved["unlisted"]:
-        baseline.put_requires_grad(
-            scope.networks(), built.requires_grad, saved.get("requires_grad", {})
-        )
+        built.put_flags(scope.networks(), saved.get("requires_grad", {}))
         note_left_out(scope.home, saved)
 
 
 def mend(scope: Scope, saved: schema.Changes | None) -> None:
-    """Write the script's edits into the listed attributes, which are restored whole."""
+    """Writes the script's edits into the listed attributes, which are restored whole."""
     if saved is not None and any(map(attributes.declared, scope.owners.values())):
         for restore in _restores(scope, parsed(saved)):
             restore.mend()
 
 
 def review(scope: Scope, saved: schema.Changes | None) -> list[Finding]:
-    """What `put` would do."""
+    """Returns what `put` would do."""
     if saved is None:
         return []
     saved = parsed(saved)
@@ -77,17 +92,39 @@ def review(scope: Scope, saved: schema.Changes | None) -> list[Finding]:
 
 
 def parsed(saved: object) -> schema.Changes:
-    return schema.parse(schema.Changes, saved, _WHERE)
+    return schema.parse(schema.Changes, saved, "The state of the user's objects")
 
 
 def fingerprints(scope: Scope) -> dict[tuple[str, str], object]:
-    """Equal at two moments if no attribute that is data has changed in between."""
+    """Returns, by owner and attribute, what stays equal as long as data does not change."""
     lookup, found = Lookup(scope), dict[tuple[str, str], object]()
     for key, owner in scope.owners.items():
         for name, value in scope.own_values(owner).items():
-            dump, _ = lookup.dump(name, value, None)
+            dump = lookup.dump(name, value)
             found[key, name] = repr(value) if dump is None else getattr(dump, "digest", None)
     return found
+
+
+def fingerprints_of_run(algorithm: Algorithm) -> Fingerprints:
+    """Returns those of the parts that a check looks at, for `churned`."""
+    found = scopes.on_firsts(algorithm, _named_fingerprints).items()
+    return {(where, *key): each for where, some in found for key, each in some.items()}
+
+
+def _named_fingerprints(scope: Scope) -> Fingerprints:
+    return {
+        (key, f"{type(scope.owners[key]).__name__}.{name}"): each
+        for (key, name), each in fingerprints(scope).items()
+    }
+
+
+def churned(before: Fingerprints, after: Fingerprints) -> frozenset[str]:
+    """Returns each "Class.attribute" that has changed while a checkpoint was taken and checked.
+
+    A thread of the user's may write to one at any time. It then differs from its saved value,
+    though the save was right.
+    """
+    return frozenset(key[-1] for key in before if before[key] != after.get(key, before[key]))
 
 
 def note_left_out(home: object, saved: schema.Changes) -> None:
@@ -105,31 +142,26 @@ def note_left_out(home: object, saved: schema.Changes) -> None:
 def _restores(scope: Scope, saved: schema.Changes) -> list[Restore]:
     lookup, keys = Lookup(scope), pairs(scope, saved)[0]
     unlisted = scope.saves_unlisted and saved["unlisted"]
-    return [Restore(scope, keys, key, saved["objects"][key], lookup, unlisted) for key in keys]
+    return [Restore(lookup, keys, key, saved["objects"][key], unlisted) for key in keys]
 
 
-@dataclasses.dataclass
 class _Taking:
-    """Sorts the attributes of one object."""
+    """Sorts the attributes of one object into changed, unchanged, left out and lost ones."""
 
-    scope: Scope
-    key: str
-    built: Baseline
-    lookup: Lookup
-
-    def __post_init__(self) -> None:
-        self.owner = self.scope.owners[self.key]
+    def __init__(self, lookup: Lookup, key: str) -> None:
+        self.lookup, self.scope, self.built = lookup, lookup.scope, lookup.built
+        self.key, self.owner = key, self.scope.owners[key]
         self.values, self.listed = self.scope.watched(self.owner), attributes.declared(self.owner)
         self.starts = self.built.starts.get(self.key, {})
         self.build = self.built.build_of(self.key)
         self.changed: dict[str, Dump | None] = {}
         self.unchanged: list[str] = []
         self.gained: list[str] = []  # handles and credentials
-        self.handles: dict[Path, object] = {}  # inside the changed ones
+        self.handles: data.Contents = {}  # inside the changed ones
         self.left_out: dict[str, str] = {}
         self.lost: dict[str, str] = {}
 
-    def entry(self, origins: Callable[[], pieces.Origins]) -> schema.ChangedAttributes:
+    def entry(self, origins: Callable[[], Origins]) -> schema.ChangedAttributes:
         values, starts, changed = self.values, self.starts, self.changed
         for name, value in values.items():
             if name not in self.listed or _needs_objects(value, starts.get(name)):
@@ -143,7 +175,7 @@ class _Taking:
         entry: schema.ChangedAttributes = {
             "kind": ownership.name_of(self.owner),
             "plain": {name: values[name] for name in changed if name not in dumps},
-            "pieces": [pieces.take(*each, origins(), self.built) for each in self._grouped(dumps)],
+            "pieces": [_piece(*each, origins(), self.built) for each in self._grouped(dumps)],
             "rebound": [name for name in dumps if _is_rebound(values[name], starts.get(name))],
             "present": list(ownership.own_values(self.owner)),
             "unchanged": self.unchanged,
@@ -162,7 +194,7 @@ class _Taking:
 
     def _sort(self, name: str, value: Any, start: Start | None) -> None:
         is_listed = name in self.listed
-        dump, handles = self.lookup.dump(name, value, start.contents if start else {}, is_listed)
+        dump = self.lookup.dump(name, value, start.contents if start else {}, is_listed)
         is_inherited = (self.key, name) in self.built.inherited
         if isinstance(dump, NotData):
             if not is_listed and self.build:  # of one that came in training, nothing is known
@@ -170,17 +202,13 @@ class _Taking:
             return
         if start is not None and start.is_kept(value, dump) and not is_inherited:
             self.unchanged.append(name)
-        elif not is_listed and (
-            error := self.built.load_error(self.owner, name, dump, self.lookup)
-        ):
+        elif not is_listed and (error := self.lookup.load_error(self.owner, name, dump)):
             self._lose(name, value, start, f"its pickle does not load ({error})")
             return
         else:
-            self.changed[name] = dump
+            self.changed[name], handles = dump, dump.handles if dump else {}
             self.handles |= handles
-            if start and any(
-                _holds_numbers(v) for at, v in handles.items() if at not in start.handles
-            ):
+            if start and any(_holds_numbers(handles[at]) for at in handles.keys() - start.handles):
                 self._lose(name, value, start, "a part of its data lies with a handle")
         is_drawn = (
             self.build and name in self.unchanged and self.build.marks[name].level >= Level.DRAWN
@@ -200,7 +228,7 @@ class _Taking:
                 self._lose(name, value, start, f"its data lies with {found}")
 
     def _lose(self, name: str, value: Any, start: Start | None, reason: str) -> None:
-        """The simulator in an env is at the start of an episode after a restore in any case."""
+        """Notes changed data that cannot be saved. An env's simulator restarts in any case."""
         is_stream = start is not None and value is start.value and isinstance(value, Iterator)
         if self.scope.is_replayed or (self.key.startswith("env/") and not is_stream):
             return
@@ -209,25 +237,28 @@ class _Taking:
             self.lost[name] = reason
 
     def _grouped(self, dumps: dict[str, Dump]) -> list[tuple[list[str], Dump]]:
-        joined = pieces.overlapping(dumps)
-        found = [([name], dump) for name, dump in dumps.items() if name not in joined]
-        if joined:
-            values = {name: self.values[name] for name in joined}
-            withheld = set(map(id, self.handles.values()))
-            is_listed = set(joined) <= set(self.listed)
-            found.append((joined, data.dump(values, self.lookup.names, withheld, is_listed)))
+        """Joins the attributes that share an object, like a module and its optimizer."""
+        holders, linked = dict[int, str](), set[str]()
+        for name, dump in dumps.items() if len(dumps) > 1 else ():
+            for address in _mutable(dump, holders.keys()):
+                linked |= {name, holders[address]}
+            holders |= dict.fromkeys(dump.memo, name)
+        found = [([name], dump) for name, dump in dumps.items() if name not in linked]
+        if values := {name: self.values[name] for name in dumps if name in linked}:
+            is_listed = linked <= set(self.listed)
+            found.append(([*values], data.dump(values, self.lookup.names, self.handles, is_listed)))
         return found
 
 
 def _needs_objects(value: object, start: Start | None) -> bool:
-    """Whether a listed value holds objects with a `state_dict` that a new build may lack."""
+    """Tells whether a listed value holds objects with a `state_dict` that a new build may lack."""
     if start is not None and attributes.has_state_dict(start.value):
         return False
     return any(attributes.has_state_dict(each) for each in _items_in(value))
 
 
 def _items_in(value: object) -> list[object]:
-    """The value and all that its containers hold. They may hold each other, as in a tree."""
+    """Returns the value and all that its containers hold, which may hold each other."""
     found = []
 
     def is_leaf(obj: object) -> bool:
@@ -239,13 +270,82 @@ def _items_in(value: object) -> list[object]:
 
 
 def _holds_numbers(value: object) -> bool:
-    """Whether a container holds more than handles."""
+    """Tells whether a container holds more than handles."""
     items = (item for each in _items_in(value) for _, item in children(each) or ())
     return any(type(item) in (int, float) or hasattr(type(item), "dtype") for item in items)
 
 
 def _is_rebound(value: object, start: Start | None) -> bool:
-    """Whether it is another object than the one that was built, which then must not be filled."""
+    """Tells whether it is another object than the built one, which then must not be filled."""
     if start is None or start.value is None:  # an optimizer may hold what was made since
         return not any(is_trainable(each) for each in _items_in(value))
     return value is not start.value
+
+
+def _piece(names: list[str], dump: Dump, origins: Origins, built: Baseline) -> schema.Piece:
+    """Returns a dump as it is stored, with the places of the objects that others hold too."""
+    session = sharing.current()
+    is_again = ("piece", id(dump)) in session.results
+    piece = session.once("piece", dump, lambda: _new_piece(names, dump, origins, built)).copy()
+    if is_again:
+        piece["again"] = True
+    if inside := sorted((dump.memo[each][0], each) for each in dump.memo.keys() & origins):
+        found = [(at, origin) for at, address in inside for origin in origins[address]]
+        piece["origins"] = json.dumps(found)
+    return piece
+
+
+def _new_piece(names: list[str], dump: Dump, origins: Origins, built: Baseline) -> schema.Piece:
+    session = sharing.current()
+    token = f"{session.place} {len(session.dumps)} {dump.digest.hex()[:8]}"
+    tensors = [each if torch.is_tensor(each) else _apart(each) for each in dump.tensors]
+    piece = schema.Piece(names=names, pickled=dump.pickled, tensors=tensors, token=token)
+    same = {}
+    for other, holder, earlier in session.dumps:
+        for address in _mutable(dump, earlier.memo.keys()):
+            if address not in origins and address not in same:
+                there = earlier.memo[address][0]
+                same[address] = dump.memo[address][0], other, there, holder is built
+    session.dumps.append((token, built, dump))
+    if same:
+        piece["same"] = json.dumps(sorted(same.values()))
+    return piece
+
+
+def _apart(array: np.ndarray) -> np.ndarray:
+    """Copies an array once for all that hold it. `pack` leaves a read-only one as it is."""
+
+    def copy() -> np.ndarray:
+        (found := array.copy("K")).flags.writeable = False
+        return found
+
+    return array if is_sharing() else sharing.current().once("copy", array, copy)
+
+
+def _mutable(dump: Dump, among: Any) -> list[int]:
+    common = dump.memo.keys() & among
+    return [each for each in common if not issubclass(type(dump.memo[each][1]), _IMMUTABLE)]
+
+
+def _origins(built: Baseline) -> Origins:
+    """Returns the objects from the build that a restore fills, whatever refers to them."""
+    session, own = sharing.current(), Origins()
+    for address, origin in _in_place(built, ""):
+        own.setdefault(address, []).append(origin)
+
+    def of_all() -> Origins:
+        homes = {name: baseline.of(home) for name, home in session.homes.items()}
+        return {k: [v] for name, each in homes.items() for k, v in _in_place(each, name)}
+
+    return session.once("origins", session, of_all) | own
+
+
+def _in_place(built: Baseline, home: str) -> Iterator[tuple[int, Origin]]:
+    for key, starts in built.starts.items():
+        owner = built.owners[key]
+        listed, values = attributes.declared(owner), ownership.own_values(owner)
+        for name, start in starts.items():
+            inside = baseline.contents_of(name, values.get(name), (), like=start.contents)
+            for path, obj in inside.items():
+                if name not in listed or is_trainable(obj):
+                    yield id(obj), Origin(home, key, path)

@@ -1,4 +1,8 @@
-"""Whether a value is data, and its pickle if it is."""
+"""One value of the user's: whether it is data, which parts it has, and its pickle.
+
+A handle or a credential inside data leaves a gap in the pickle, which a restore fills with what the
+live value has there.
+"""
 
 import copyreg
 import dataclasses
@@ -8,7 +12,7 @@ import io
 import pickle
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any, TypeGuard
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -23,13 +27,15 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import ray_types
 from rllib_ckpt.rllib.origins import has_own_pickle_hooks, is_handle, is_ours, is_users_class
 from rllib_ckpt.rllib.pickling import pickler, relinking
-from rllib_ckpt.rllib.pickling.relinking import Links, Names
-from rllib_ckpt.rllib.user_state import sharing
-from rllib_ckpt.state.reach import reachable
-from rllib_ckpt.state.weights import digest_of
+from rllib_ckpt.rllib.pickling.relinking import GAP, Links, Names
+from rllib_ckpt.rllib.user_state import ownership, sharing
+from rllib_ckpt.state.digests import digest_of
+from rllib_ckpt.state.reach import reachable, replace
+from rllib_ckpt.state.tree import PLAIN, Path, attributes
 
 CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 LARGE = 64 << 20  # in bytes. No copy of a larger value is kept for a rollback.
+DEEPEST = 32  # levels of parts. What lies below is one leaf.
 
 _SMALLEST_APART = 1 << 16
 _RLLIBS_OWN = (
@@ -56,22 +62,25 @@ class NotData(Exception):
 
 
 Values = torch.Tensor | np.ndarray
-Memo = dict[int, tuple[int, object]]  # by id: an object's place in a pickle, and the object
+Parts = dict[str, tuple[Any, Any]]  # by token: a key or an attribute's name, and its value
+Contents = dict[Path, object]  # the objects in an attribute, by a path that begins with its name
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Dump:
-    """Tensors and large arrays stay outside the pickle, and are stored like any other."""
+    """A value's pickle. Tensors and large arrays stay outside it, and are stored like any other."""
 
     pickled: bytes
     tensors: list[Values]
     digest: bytes
     kinds: frozenset[type]  # of the objects in it, other than numbers, containers and arrays
     has_links: bool
-    pickler: Any = None
+    handles: Contents  # those that it has gaps for
+    pickler: Any
 
     @functools.cached_property
-    def memo(self) -> Memo:
+    def memo(self) -> dict[int, tuple[int, object]]:
+        """Gives each object in the pickle and its place there, by id."""
         return self.pickler.memo.copy()
 
     @property
@@ -80,22 +89,59 @@ class Dump:
         return len(self.pickled) + sum(sizes)
 
 
-def dump(
-    value: object, names: Names, withheld: Collection[int] = (), with_secrets: bool = False
+def dump_attribute(
+    name: str, value: object, names: Names, built: Contents | None, with_secrets: bool
 ) -> Dump:
-    """Raises `NotData`. The objects in `names` may occur inside `value`, and are only named.
+    """Pickles an attribute, with a gap for each handle that a restore will find again.
 
-    Credentials, and the objects whose ids are `withheld`, leave a gap.
+    It finds those whose holders are `built`. Without that argument, all of them count as built.
     """
+    try:
+        return dump({name: value}, names, with_secrets=with_secrets)
+    except NotData as error:
+        if error.obstacle is Obstacle.FAULT or not _is_split(value, (name,), built):
+            raise
+    return dump({name: value}, names, _handles_in(value, (name,), names, built), with_secrets)
+
+
+def _is_split(holder: object, path: Path, built: Contents | None) -> bool:
+    return can_be_split(holder) and (built is None or built.get(path) is holder)
+
+
+def _handles_in(holder: object, path: Path, names: Names, built: Contents | None) -> Contents:
+    found, names = Contents(), {**names, id(holder): "holder"}
+    for key, part in (parts_of(holder) or {}).values():
+        if type(part) in PLAIN or id(part) in names:
+            continue
+        try:
+            dump(part, names, with_secrets=True)
+        except NotData as error:
+            if error.obstacle is Obstacle.FAULT:
+                raise
+            if _is_split(part, (*path, key), built) and len(path) < DEEPEST:
+                found |= _handles_in(part, (*path, key), names, built)
+            else:
+                found[(*path, key)] = part
+    return found
+
+
+def dump(
+    value: object, names: Names, handles: Contents | None = None, with_secrets: bool = False
+) -> Dump:
+    """Pickles a value, or raises `NotData`. The objects in `names` are only named.
+
+    Credentials and the `handles` leave a gap.
+    """
+    handles = handles or {}
 
     def write(kind: type[_Strict]) -> tuple[_Strict, bytes]:
-        (pickler := kind(file := io.BytesIO(), names)).withheld = set(withheld)
-        pickler.with_secrets = with_secrets
+        pickler = kind(file := io.BytesIO(), names)
+        pickler.withheld, pickler.with_secrets = set(map(id, handles.values())), with_secrets
         pickler.dump(value)
         return pickler, file.getvalue()
 
-    pickler, pickled = _judged(write, _Careful if withheld else _Strict)
-    if not withheld and not with_secrets and relinking.may_hold_secret(pickled):
+    pickler, pickled = _judged(write, _Careful if handles else _Strict)
+    if not handles and not with_secrets and relinking.may_hold_secret(pickled):
         pickler, pickled = _judged(write, _Careful)
     digests = [xxhash.xxh3_128_digest(pickled)]
     for each in pickler.tensors:
@@ -103,52 +149,85 @@ def dump(
             raise NotData(Obstacle.HANDLE, "a tensor without values")
         digests.append(digest_of_array(each))
     digest, kinds = xxhash.xxh3_128_digest(b"".join(digests)), frozenset(pickler.kinds)
-    return Dump(pickled, pickler.tensors, digest, kinds, pickler.has_links, pickler)
+    return Dump(pickled, pickler.tensors, digest, kinds, pickler.has_links, handles, pickler)
 
 
 def digest_of_array(array: Values) -> bytes:
-    if torch.is_tensor(array):
+    """Returns a digest of the elements. A large array is read once, however many hold it."""
+    if torch.is_tensor(array) or array.nbytes < _SMALLEST_APART:
         return digest_of(array)
-
-    def digest() -> bytes:
-        content = str(id(array)).encode() if is_fixed(array) else np.ascontiguousarray(array)
-        return xxhash.xxh3_128_digest(np.frombuffer(content, np.uint8).data)
-
-    is_small = array.nbytes < _SMALLEST_APART
-    return digest() if is_small else sharing.current().once("digest", array, digest)
+    if is_fixed(array):
+        return xxhash.xxh3_128_digest(str(id(array)).encode())
+    return sharing.current().once("digest", array, lambda: digest_of(array))
 
 
 def is_fixed(array: np.ndarray) -> bool:
-    """A large array that nothing can write to, such as a mapped data set, is not even read."""
+    """Tells whether an array is large and cannot change, like a mapped data set. It is not read."""
     while isinstance(array.base, np.ndarray) and not array.flags.writeable:
         array = array.base
     return not array.flags.writeable and array.nbytes > LARGE
 
 
 def is_foreign(obj: object) -> bool:
-    """Whether it belongs to the process or to RLlib, and is not looked into."""
+    """Tells whether an object belongs to the process or to RLlib, and is not looked into."""
     kind = type(obj)
     return issubclass(kind, (*_RLLIBS_OWN, np.memmap)) or is_handle(obj) or _is_machinery(kind)
 
 
-def is_named_method(value: object) -> TypeGuard[types.MethodType]:
-    """Whether it is a bound method that its object gives again under that name."""
-    if type(value) is not types.MethodType:
-        return False
-    return getattr(type(value.__self__), value.__name__, None) is value.__func__
+def can_be_split(value: object) -> bool:
+    """Tells whether a value can be saved without the handles in it.
+
+    A library's object that holds a handle is one itself, as is a list of handles.
+    """
+    kind: type = type(value)
+    if isinstance(value, dict | types.SimpleNamespace):
+        return True
+    runs_code = has_own_pickle_hooks(kind) or hasattr(kind, "__del__")
+    return is_users_class(kind) and not runs_code and not is_foreign(value)
 
 
 def load(
     pickled: bytes, tensors: list[Any], links: Links, near: Iterable[object]
 ) -> tuple[Any, dict[int, object]]:
-    """The value, and the objects in it by their places in the pickle."""
+    """Returns the value, and the objects in it by their places in the pickle."""
     numbered = {_tensor_name(position): tensor for position, tensor in enumerate(tensors)}
-    unpickler: Any = relinking.Unpickler(pickled, {**links, **numbered}, near, relinking.GAP)
+    unpickler: Any = relinking.Unpickler(pickled, {**links, **numbered}, near, GAP)
     return unpickler.load(), unpickler.memo.copy()
 
 
+def fill_gaps(loaded: dict[str, Any], live: dict[str, Any], foreign: Collection[int]) -> None:
+    """Gives each gap what is at its place in `live`. Any other goes, or is None in a list."""
+    _fill_gaps(loaded, live, set(foreign), 0)
+    close_gaps(loaded, foreign)
+
+
+def close_gaps(loaded: object, foreign: Collection[int]) -> None:
+    holders = reachable(loaded, is_end=lambda obj: id(obj) in foreign)
+    replace(loaded, holders, lambda _, value: None if value is GAP else value)
+
+
+def _fill_gaps(loaded: object, live: object, seen: set[int], depth: int) -> None:
+    if id(loaded) in seen or depth > DEEPEST or (parts := parts_of(loaded)) is None:
+        return
+    seen.add(id(loaded))
+    lives = parts_of(live) or {}
+    is_lacking = False
+    for token, (key, part) in parts.items():
+        there = lives.get(token, (key, None))[1]
+        is_lacking |= part is GAP and there is None
+        if part is GAP and token not in lives and live is not None:
+            remove_part(loaded, key)
+        elif part is GAP or (type(part) in (list, tuple) and there and any(x is GAP for x in part)):
+            set_part(loaded, key, there)
+        elif type(part) not in PLAIN:
+            _fill_gaps(part, there, seen, depth + 1)
+    for token, (key, part) in parts.items() if is_lacking else ():
+        if isinstance(part, bool) and token in lives:  # it may say that the handle is open
+            set_part(loaded, key, lives[token][1])
+
+
 def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor) -> None:
-    """Pickles name this function."""
+    """Gives a loaded tensor its gradient. Pickles name this function."""
     tensor.grad = gradient.to(tensor.device)
 
 
@@ -158,7 +237,7 @@ def pickles(
     limit: int | None = None,
     refused: Callable[[object], bool] = is_handle,
 ) -> bool:
-    """Whether it pickles, with its state and without a handle. Its own hooks are trusted."""
+    """Tells whether a value pickles with its state and without a handle. Its hooks are trusted."""
     try:
         _judged(lambda: _Lenient(_Counter(limit), names, refused).dump(value))
     except NotData:
@@ -167,6 +246,7 @@ def pickles(
 
 
 def _judged(write: Callable[..., Any], *args: object) -> Any:
+    """Runs a pickler, and turns its failure into `NotData`."""
     try:
         return pickler.steadily(write)(*args)
     except NotData:
@@ -191,6 +271,8 @@ class _Counter:
 
 
 class _Lenient(relinking.Pickler):
+    """Refuses only handles, and objects whose pickle lacks their state."""
+
     def __init__(
         self, file: object, names: Names, refused: Callable[[object], bool] = is_handle
     ) -> None:
@@ -199,12 +281,15 @@ class _Lenient(relinking.Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
-        if id(obj) not in self.names and (self.refused(obj) or _keeps_only_arguments(kind)):
+        lacks_state = getattr(kind, "__getstate__", None) is gym.utils.EzPickle.__getstate__
+        if id(obj) not in self.names and (self.refused(obj) or lacks_state):
             raise NotData(Obstacle.HANDLE, kind.__name__)
         return super().reducer_override(obj)
 
 
 class _Strict(_Lenient):
+    """Refuses all that is not data, and keeps tensors and large arrays out of the pickle."""
+
     def __init__(self, file: object, names: Names) -> None:
         super().__init__(file, names)
         self.tensors: list[Values] = []
@@ -222,7 +307,7 @@ class _Strict(_Lenient):
             return super().reducer_override(obj)
         if id(obj) in self.of_generators:
             return super().reducer_override(obj)
-        if is_named_method(obj):
+        if _is_named_method(obj):
             return getattr, (obj.__self__, obj.__name__)  # and not a copy of its code
         if issubclass(kind, _RLLIBS_OWN) or _is_machinery(kind):
             raise NotData(Obstacle.REFERENCE, kind.__name__)
@@ -247,7 +332,7 @@ class _Strict(_Lenient):
         return reduced
 
     def _hides_handle(self, obj: object) -> bool:
-        """Loading such an object would open its file anew, and dropping one would remove it."""
+        """Tells whether loading a copy would open a file anew, or dropping one remove it."""
         kind: type = type(obj)
         if isinstance(getattr(kind, "__del__", None), types.FunctionType):
             return True
@@ -258,11 +343,18 @@ class _Strict(_Lenient):
 
 
 class _Careful(relinking.Withholding, _Strict):
-    pass
+    """Also leaves gaps, at the cost of a call for each value."""
+
+
+def _is_named_method(value: Any) -> bool:
+    """Tells whether it is a bound method that its object gives again under that name."""
+    if type(value) is not types.MethodType:
+        return False
+    return getattr(type(value.__self__), value.__name__, None) is value.__func__
 
 
 def _may_be_native(kind: type) -> bool:
-    """An iterator that does not pickle is data all the same: it knows where it stands."""
+    # An iterator that does not pickle is data all the same: it knows where it stands.
     return not issubclass(kind, (type, types.FunctionType, Iterator)) and not is_users_class(kind)
 
 
@@ -274,5 +366,71 @@ def _tensor_name(position: int) -> str:
     return f"tensor {position}"
 
 
-def _keeps_only_arguments(cls: type) -> bool:
-    return getattr(cls, "__getstate__", None) is gym.utils.EzPickle.__getstate__
+def parts_of(value: Any) -> Parts | None:
+    """Returns the keys and values of a dict or of a plain object, by token. None for a leaf."""
+    kind: Any = type(value)
+    if issubclass(kind, dict):
+        items: list[tuple[Any, Any]] = list(dict.copy(value).items())
+        if not all(_is_lasting(key) for key, _ in items):
+            return None
+    elif isinstance(value, torch.optim.Optimizer):
+        items = list(enumerate(value.param_groups))
+    elif _is_plain(kind):
+        fields = {name: getattr(kind, name) for name in _defaults_of(kind)} | attributes(value)
+        items = [item for item in fields.items() if not _is_wiring(value, item[0])]
+    else:
+        return None
+    return {_token(key): (key, item) for key, item in items}
+
+
+def set_part(holder: Any, key: object, value: object) -> None:
+    if isinstance(holder, dict):
+        holder[key] = value
+    elif isinstance(holder, torch.optim.Optimizer):
+        holder.param_groups[key] = value  # type: ignore[call-overload]
+    else:
+        object.__setattr__(holder, str(key), value)
+
+
+def remove_part(holder: Any, key: object) -> None:
+    if isinstance(holder, dict):
+        del holder[key]
+    elif key in attributes(holder):  # and not a default of its class
+        object.__delattr__(holder, str(key))
+
+
+def _token(key: object) -> str:
+    """Returns what stands for a dict's key in a path."""
+    return key if type(key) is str else f"[{key.item() if isinstance(key, np.generic) else key!r}]"
+
+
+def _is_lasting(key: object) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_is_lasting, key))
+    return type(key) in PLAIN or isinstance(key, enum.Enum | np.generic)
+
+
+@functools.lru_cache(maxsize=1024)
+def _defaults_of(kind: Any) -> list[str]:
+    found = (
+        item for cls in ownership.users_classes(kind) for item in ownership.class_data(cls).items()
+    )
+    return [name for name, value in found if type(value) in PLAIN]
+
+
+def _is_plain(kind: type) -> bool:
+    if kind is types.SimpleNamespace:
+        return True
+    if kind.__new__ is not object.__new__ or not (
+        kind.__dictoffset__ or hasattr(kind, "__slots__")
+    ):
+        return False
+    hooks = ("__getstate__", "__reduce__", "__reduce_ex__")
+    is_hooked = any(hook in vars(base) for base in kind.__mro__[:-1] for hook in hooks)
+    return not is_hooked or is_users_class(kind) or issubclass(kind, torch.nn.Module)
+
+
+def _is_wiring(obj: object, name: str) -> bool:
+    """Tells whether an attribute is ours, or one of torch's that differ between its releases."""
+    is_torchs = isinstance(obj, torch.nn.Module) and ("_hook" in name or name.endswith("_set"))
+    return is_torchs or name.startswith("_ckpt")

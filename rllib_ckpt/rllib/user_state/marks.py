@@ -7,15 +7,13 @@ also has a level, which says how much it looks like something that a person type
 import copyreg
 import dataclasses
 import enum
-import functools
 import json
-import random
 import re
 import sys
 import types
 from collections import deque
 from collections.abc import Collection, Iterable
-from typing import Any, cast
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -23,11 +21,10 @@ import torch
 import xxhash
 
 from rllib_ckpt import credentials
-from rllib_ckpt.rllib.origins import is_users_class
-from rllib_ckpt.rllib.user_state import data, ownership
-from rllib_ckpt.state.attributes import shapes_of
+from rllib_ckpt.rllib.user_state import data, sharing
+from rllib_ckpt.state.attributes import GENERATORS, shapes_of
 from rllib_ckpt.state.foreign import words_in
-from rllib_ckpt.state.tree import PLAIN, attributes
+from rllib_ckpt.state.tree import PLAIN, children
 
 
 class Level(enum.IntEnum):
@@ -55,57 +52,28 @@ class Mark:
     has_code: bool = False
     stored: str = ""
 
+    def at(self, tokens: Iterable[str]) -> "Mark | None":
+        """Returns the mark of a part, at any depth, if there is one."""
+        found: Mark | None = self
+        for token in tokens:
+            found = (found.parts or {}).get(token) if found else None
+        return found
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+
 _ROWS = (list, tuple, deque, set, frozenset)
+# A path, a time of day, or six hexadecimal digits.
 _ID = re.compile(r"[/\\]|\d\d:\d\d|(?=[a-f]*\d)[0-9a-f]{6}")
-_DEEPEST = 32
 _SAMPLED = 64
 _WIDEST = 200
 
 
-def token(key: object) -> str:
-    """What stands for a dict's key in a path."""
-    return key if type(key) is str else f"[{key.item() if isinstance(key, np.generic) else key!r}]"
+def of(name: str, value: object, foreign: Collection[int] = ()) -> Mark:
+    """Marks an attribute, once for all that hold its value."""
+    return sharing.current().once(("mark", name), value, lambda: Marker(foreign).mark(name, value))
 
 
 def level_of_text(text: str) -> Level:
     return Level.FINE if _ID.search(text) else Level.WHOLE
-
-
-def parts_of(value: Any) -> dict[str, tuple[Any, Any]] | None:
-    """By token, the keys and values of a dict or of a plain object. None for a leaf."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        items: list[tuple[Any, Any]] = list(dict.copy(value).items())
-        if not all(_is_lasting(key) for key, _ in items):
-            return None
-    elif isinstance(value, torch.optim.Optimizer):
-        items = list(enumerate(value.param_groups))
-    elif _is_plain(kind):
-        fields = {name: getattr(kind, name) for name in _defaults_of(cast(Any, kind))} | attributes(
-            value
-        )
-        items = [item for item in fields.items() if not _is_wiring(value, item[0])]
-    else:
-        return None
-    return {token(key): (key, item) for key, item in items}
-
-
-def set_part(holder: Any, key: object, value: object) -> None:
-    if isinstance(holder, dict):
-        holder[key] = value
-    elif isinstance(holder, torch.optim.Optimizer):
-        holder.param_groups[key] = value  # type: ignore[call-overload]
-    else:
-        object.__setattr__(holder, str(key), value)
-
-
-def remove_part(holder: Any, key: object) -> None:
-    if isinstance(holder, dict):
-        del holder[key]
-    elif key in attributes(holder):  # and not a default of its class
-        object.__delattr__(holder, str(key))
 
 
 def kind_of(value: Any) -> str:
@@ -115,7 +83,7 @@ def kind_of(value: Any) -> str:
 
 
 def shown(name: object, value: Any, known: credentials.Known) -> str:
-    """As the log prints it."""
+    """Returns a value as the log prints it."""
     try:
         return _shown(name, value, known)
     except Exception:  # the user's object may refuse to be looked at
@@ -134,11 +102,8 @@ def _shown(name: object, value: Any, known: credentials.Known) -> str:
         is_small = _is_readable(value) and np.prod(value.shape) <= 8
         return str(value.tolist()) if is_small else f"an array of {_shape(value)}"
     if issubclass(kind, (dict, *_ROWS)):
-        items = (
-            list(value.values() if isinstance(value, dict) else value) if len(value) < 65 else ()
-        )
-        is_plain = len(items) == len(value) and all(type(each) in PLAIN for each in items)
-        if is_plain and kind in (dict, list, tuple):
+        is_short = kind in (dict, list, tuple) and len(value) <= _SAMPLED
+        if is_short and all(type(item) in PLAIN for _, item in children(value) or ()):
             return repr(credentials.without(value, secrets=known))[:_WIDEST]
         return f"a {kind.__name__} of {len(value)}"
     return value.__name__ if issubclass(kind, data.CODE) else f"a {kind.__name__}"
@@ -199,7 +164,7 @@ class Marker:
             return self._of_array(value, depth)
         if issubclass(kind, bytes | bytearray):
             return Mark(_digest(value), level=Level.DRAWN)
-        if depth > _DEEPEST or self.left < 0 or id(value) in self.foreign:
+        if depth > data.DEEPEST or self.left < 0 or id(value) in self.foreign:
             return Mark()
         if issubclass(kind, data.CODE):
             return self._of_code(value, depth)
@@ -207,13 +172,13 @@ class Marker:
             return Mark()
         if not issubclass(kind, tuple | frozenset):
             self._seen[id(value)] = value
-        if (parts := parts_of(value)) is not None:
+        if (parts := data.parts_of(value)) is not None:
             return self._of_parts(value, parts, depth)
         if issubclass(kind, _ROWS):
             return self._of_row(value, depth)
         return self._of_other(value, depth)
 
-    def _of_parts(self, value: object, parts: dict[str, tuple[Any, Any]], depth: int) -> Mark:
+    def _of_parts(self, value: object, parts: data.Parts, depth: int) -> Mark:
         inner = {name: self.mark(key, item, depth + 1) for name, (key, item) in parts.items()}
         found = _joined(inner.values(), sorted(f"{k}={m.text}{m.shape}" for k, m in inner.items()))
         found.parts, found.count = inner, 1 + sum(each.count for each in inner.values())
@@ -256,7 +221,7 @@ class Marker:
         return Mark(text, _shape(array), level=Level.TYPED if is_typed else Level.WHOLE)
 
     def _of_code(self, code: Any, depth: int) -> Mark:
-        """One that has a name counts by it alone, since a restore finds it by that name."""
+        """Marks code that has a name by that alone, since a restore finds it by that name."""
         name = getattr(code, "__qualname__", code.__name__)
         found = Mark(_digest(name))
         if isinstance(code, types.FunctionType) and "<" in name and id(code) not in self._seen:
@@ -270,7 +235,7 @@ class Marker:
         return found
 
     def _of_other(self, value: Any, depth: int) -> Mark:
-        """By what a pickle of it would hold, or by where a generator stands."""
+        """Marks an object by what its pickle would hold, and a generator by where it stands."""
         if isinstance(value, types.GeneratorType):
             frame = value.gi_frame
             state = [frame.f_lasti, *frame.f_locals.values()] if frame else []
@@ -283,7 +248,7 @@ class Marker:
             state = [reduced] if isinstance(reduced := reduce(value), str) else list(reduced[1:3])
         found = self._of_row(state, depth)
         found.shape, found.has_code = "", found.has_code and callable(value)
-        if isinstance(value, _GENERATORS):
+        if isinstance(value, GENERATORS):
             found.level = Level.WEIGHTS
         return found
 
@@ -301,7 +266,7 @@ def _of_scalar(value: Any) -> Mark:
 
 
 def _is_short(number: float, digits: int) -> bool:
-    """A narrow float is short if it is near a short one."""
+    """Tells whether a number has few digits. A narrow float need only be near such a one."""
     gap = abs(float(f"{number:.{digits}g}") - number)
     return not gap > (0 if digits > 4 else abs(number) * 1e-7)
 
@@ -326,35 +291,3 @@ def _is_readable(array: Any) -> bool:
     if not torch.is_tensor(array):
         return not data.is_fixed(array)
     return not (torch.nn.parameter.is_lazy(array) or array.is_meta) and not array.is_sparse
-
-
-def _is_lasting(key: object) -> bool:
-    if isinstance(key, tuple):
-        return all(map(_is_lasting, key))
-    return type(key) in PLAIN or isinstance(key, enum.Enum | np.generic)
-
-
-@functools.lru_cache(maxsize=1024)
-def _defaults_of(kind: Any) -> list[str]:
-    found = (
-        item for cls in ownership.users_classes(kind) for item in ownership.class_data(cls).items()
-    )
-    return [name for name, value in found if type(value) in PLAIN]
-
-
-def _is_plain(kind: type) -> bool:
-    if kind is types.SimpleNamespace:
-        return True
-    if kind.__new__ is not object.__new__ or not (
-        kind.__dictoffset__ or hasattr(kind, "__slots__")
-    ):
-        return False
-    hooks = ("__getstate__", "__reduce__", "__reduce_ex__")
-    is_hooked = any(hook in vars(base) for base in kind.__mro__[:-1] for hook in hooks)
-    return not is_hooked or is_users_class(kind) or issubclass(kind, torch.nn.Module)
-
-
-def _is_wiring(obj: object, name: str) -> bool:
-    """Ours, and torch's, which differs between its releases."""
-    is_torchs = isinstance(obj, torch.nn.Module) and ("_hook" in name or name.endswith("_set"))
-    return is_torchs or name.startswith("_ckpt")

@@ -1,21 +1,22 @@
 """Putting the saved attributes of one of the user's objects back into it."""
 
-import dataclasses
 import functools
 import json
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
+
+import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.rllib.pickling import other_python, relinking
-from rllib_ckpt.rllib.pickling.relinking import MissingLink
-from rllib_ckpt.rllib.user_state import baseline, data, gaps, ownership, pieces, sharing
+from rllib_ckpt.rllib.pickling.relinking import Links, MissingLink
+from rllib_ckpt.rllib.user_state import baseline, data, ownership, sharing
 from rllib_ckpt.rllib.user_state.baseline import Lookup
 from rllib_ckpt.rllib.user_state.data import Dump
 from rllib_ckpt.rllib.user_state.marks import Mark
-from rllib_ckpt.rllib.user_state.pieces import Loaded, Origin
 from rllib_ckpt.rllib.user_state.scopes import Scope
+from rllib_ckpt.rllib.user_state.sharing import Origin
 from rllib_ckpt.rllib.user_state.three_way import Build, Edit, Path, ThreeWay, locate, unclaimed
 from rllib_ckpt.state import attributes, renaming
 from rllib_ckpt.state.attributes import Filler
@@ -29,8 +30,20 @@ _ADVICE = (
 )
 
 
+class _Loaded(NamedTuple):
+    """An unpickled piece."""
+
+    values: schema.Attributes
+    origins: list[tuple[Origin, object]]
+    token: str
+    memo: dict[int, object]
+    # A place in this pickle, the token of an earlier one, the place there, and whether both are of
+    # one home. One env's state may go to several, and what was its own must not become shared.
+    same: list[tuple[int, str, int, bool]]
+
+
 def pairs(scope: Scope, saved: schema.Changes) -> tuple[dict[str, str], list[Finding]]:
-    """By the name of each saved object, that of the live one. And what is said of the others."""
+    """Returns the key of the live object for each saved one, and findings on the others."""
     given, objects = renaming.current(), saved["objects"]
     keys = {key: _new_key(key) for key in objects}
     new = [key for key in scope.owners if key not in keys.values()]
@@ -59,23 +72,26 @@ def _new_key(key: str) -> str:
     return f"{folder}/{given.new_name(name)}{mark}{number}"
 
 
-@dataclasses.dataclass
 class Restore:
-    scope: Scope
-    keys: dict[str, str]  # as `pairs` gives them
-    saved_key: str
-    entry: schema.ChangedAttributes
-    lookup: Lookup
-    unlisted: bool
+    """The restore of one object. `keys` are as `pairs` gives them."""
 
-    def __post_init__(self) -> None:
-        self.key, self.built = self.keys[self.saved_key], baseline.of(self.scope.home)
+    def __init__(
+        self,
+        lookup: Lookup,
+        keys: dict[str, str],
+        saved_key: str,
+        entry: schema.ChangedAttributes,
+        unlisted: bool,
+    ) -> None:
+        self.lookup, self.scope, self.built = lookup, lookup.scope, lookup.built
+        self.keys, self.key, self.entry, self.unlisted = keys, keys[saved_key], entry, unlisted
         self.owner, self.starts = self.scope.owners[self.key], self.built.starts.get(self.key, {})
         self.kind, self.given = ownership.name_of(self.owner), renaming.current()
         self.listed = attributes.declared(self.owner)
         self.moved = False
 
     def run(self, moved: bool) -> None:
+        """Loads the saved values, writes the edits into them, and fills the live ones."""
         self.moved = moved
         whole = self._replaced()
         names = {
@@ -93,7 +109,7 @@ class Restore:
             self._remove_later_ones(whole)
         values = {new: found[old] for old, new in names.items()}
         self._adjust(values)
-        self._merge(values, loaded, [self._new_name(name) for name in self.entry["rebound"]])
+        self._fill(values, loaded, [self._new_name(name) for name in self.entry["rebound"]])
         for name in values:  # only now, since an object that is filled keeps its live functions
             value = getattr(self.owner, name, None)
             other_python.refuse(value, f"`{name}` of {self.kind}", _ADVICE)
@@ -103,7 +119,7 @@ class Restore:
             self.built.inherited |= {(self.key, name) for name in values}
 
     def mend(self) -> None:
-        """The values from the build have been overwritten, so their copies serve."""
+        """Edits the listed attributes. Their built values are overwritten, so copies serve."""
         edited = {edit.path[0] for edit in self._edits}.intersection(self.listed)
         values = {name: getattr(self.owner, name) for name in edited if hasattr(self.owner, name)}
 
@@ -134,7 +150,7 @@ class Restore:
                 yield Finding("dropped", f"{self.kind}.{name}", refusal=refusal)
 
     def _of_lost(self) -> Iterator[Finding]:
-        """What training had changed, and the save could not take."""
+        """Refuses what training had changed, and the save could not take."""
         for old, reason in self.entry["lost"].items():
             name = f"{self.kind}.{(new := self._new_name(old))}"
             if not self._takes(new) or new in self._replaced():
@@ -150,7 +166,7 @@ class Restore:
             yield Finding("dropped", name, refusal=refusal)
 
     def _replaced(self) -> set[str]:
-        """The script's value takes the place of these, so their saved ones need not even load."""
+        """Returns the attributes that the script replaces, whose saved values need not load."""
         return {e.path[0] for e in self._edits if len(e.path) == 1 and self._takes(e.path[0])}
 
     @functools.cached_property
@@ -167,12 +183,12 @@ class Restore:
         return self._three_way.edits if self._three_way else []
 
     def _adopt_firsts(self, saved: schema.Built, build: Build) -> None:
-        """A class that came by value from the checkpoint's config was built as it was saved."""
+        """Takes the saved firsts for a class that came by value, and so was built as saved."""
         now = build.marks
         for name, text in saved["learned"].items():
             if name in now and name in saved["firsts"] and text:
-                mark, lasts = now[name], {tuple(path): last for path, _, last in json.loads(text)}
-                if all(_shown_at(mark, path[1:]) == last for path, last in lasts.items()):
+                found = [(now[name].at(path[1:]), last) for path, _, last in json.loads(text)]
+                if all((mark.shown if mark else "nothing") == last for mark, last in found):
                     build.inherit({name: saved["firsts"][name]})
 
     def _new_name(self, name: str) -> str:
@@ -184,13 +200,13 @@ class Restore:
         return self.unlisted and name not in attributes.excluded(self.owner)
 
     def _unchanged(self) -> list[str]:
-        """Several parts of a process may each have saved one class."""
+        """Returns the unchanged attributes, but for those of a class that another part filled."""
         names = filter(self._takes, map(self._new_name, self.entry["unchanged"]))
         return [
             name for name in names if (id(self.owner), name) not in sharing.current().of_classes
         ]
 
-    def _load(self, names: Collection[str]) -> list[Loaded]:
+    def _load(self, names: Collection[str]) -> list[_Loaded]:
         links = {old: self.scope.owners[key] for old, key in self.keys.items()}
         found = []
         for piece in self.entry["pieces"]:
@@ -199,7 +215,7 @@ class Restore:
             problem = f"Cannot load {', '.join(piece['names'])} of {self.kind}"
             try:
                 with explained(problem, _ADVICE):
-                    found.append(pieces.load(piece, {**self.lookup.links, **links}, [self.owner]))
+                    found.append(_load_piece(piece, {**self.lookup.links, **links}, self.owner))
             except MissingLink as error:
                 if error.name.startswith("envs"):  # a simulator, which the next reset sets up
                     self.built.warn(f"{problem}, as {error}. It stays as the env has built it.")
@@ -212,77 +228,69 @@ class Restore:
         return found
 
     def _adjust(self, values: schema.Attributes) -> None:
-        """For the run that they go into: its folder, its handles and its script."""
+        """Fits loaded values to the run that they go into: its folder, handles and script."""
         pickles = [piece["pickled"] for piece in self.entry["pieces"]]
         foreign = self.lookup.names if pickles else ()
         if renaming.may_name_folder(pickles, self.entry["plain"].values()):
             renaming.follow_folders(values, foreign)
         if any(map(relinking.has_gaps, pickles)):
-            gaps.fill(values, ownership.own_values(self.owner), foreign)
+            data.fill_gaps(values, ownership.own_values(self.owner), foreign)
         if self._three_way:
             self._three_way.apply(values)
 
-    def _merge(
-        self, values: schema.Attributes, loaded: list[Loaded], rebound: Collection[str] = ()
+    def _fill(
+        self, values: schema.Attributes, loaded: list[_Loaded], rebound: Collection[str] = ()
     ) -> None:
         live = ownership.own_values(self.owner)
-        merge = Filler(self.lookup.names if loaded else (), self.moved)
+        filler = Filler(self.lookup.names if loaded else (), self.moved)
         for origin, copy in (pair for each in loaded for pair in each.origins):
-            self._pair(merge, origin, copy, values)
-        offers = [pieces.unite(each, merge) for each in loaded]
+            self._pair(filler, origin, copy, values)
+        offers = [_unite(each, filler) for each in loaded]
         results = {}
         for name, value in values.items():
             start = self.starts.get(name)
-            if start and self._lacks_copy(name) and self._is_as_built(name):
-                start.copy = baseline.copied(self._dump(name))  # for the undo of this restore
+            if start and start.digest and not start.copy and (dump := self._dump_if_as_built(name)):
+                start.copy = baseline.copied(dump)  # for the undo of this restore
             if name in rebound:
-                results[name] = merge.rebind(live.get(name), value)
-            elif start is None or start.value is None:
-                results[name] = merge.fill(live.get(name), value, (name,))
+                results[name] = filler.rebind(live.get(name), value)
             else:
-                results[name] = merge.fill(start.value, value, (name,))
-        merge.relink(results)
+                target = live.get(name) if start is None or start.value is None else start.value
+                results[name] = filler.fill(target, value, (name,))
+        filler.relink(results)
         for name, value in results.items():
             ownership.set_own(self.owner, name, value)
         for offer in offers:
             offer()
         if values:
-            sharing.current().note_change(merge.filled)
+            sharing.current().note_change(filler.filled)
 
-    def _pair(self, merge: Filler, origin: Origin, copy: object, names: Collection[str]) -> None:
+    def _pair(self, filler: Filler, origin: Origin, copy: object, names: Collection[str]) -> None:
         home = sharing.current().homes.get(origin.home) if origin.home else self.scope.home
         key, (name, *rest) = _new_key(origin.key), origin.path
         is_own = home is self.scope.home and key == self.key
         name = self._new_name(name) if is_own else name
         start = baseline.of(home).starts.get(key, {}).get(name) if home is not None else None
         if start is not None and (name, *rest) in start.contents:
-            merge.pair(start.contents[(name, *rest)], copy, fill=is_own and name in names)
+            filler.pair(start.contents[(name, *rest)], copy, fill=is_own and name in names)
 
-    def _dump(self, name: str) -> Any:
+    def _dump_if_as_built(self, name: str) -> Dump | None:
         value, start = getattr(self.owner, name, None), self.starts[name]
-        return self.lookup.dump(name, value, start.contents)[0]
+        dump = self.lookup.dump(name, value, start.contents)
+        return dump if isinstance(dump, Dump) and start.is_kept(value, dump) else None
 
-    def _lacks_copy(self, name: str) -> bool:
-        start = self.starts.get(name)
-        return start is not None and bool(start.digest) and start.copy is None
-
-    def _is_as_built(self, name: str) -> bool:
-        value, dump = getattr(self.owner, name, None), self._dump(name)
-        return isinstance(dump, Dump) and self.starts[name].is_kept(value, dump)
-
-    def _thawed(self, copy: Dump) -> Loaded:
+    def _thawed(self, copy: Dump) -> _Loaded:
         piece = schema.Piece(names=[], pickled=copy.pickled, tensors=copy_of(copy.tensors))
-        return pieces.load(piece, self.lookup.links, [self.owner])
+        return _load_piece(piece, self.lookup.links, self.owner)
 
     def _reset(self, name: str) -> None:
-        """Give an attribute the value that it was built with."""
+        """Gives an attribute the value that it was built with."""
         if (start := self.starts.get(name)) is None or start.obstacle:
             return
-        if not start.digest or isinstance(start.value, data.CODE):
+        if start.is_constant:
             ownership.set_own(self.owner, name, start.value)
-        elif self._is_as_built(name):
+        elif self._dump_if_as_built(name):
             return
-        elif start.copy is None or self._load_error(name, start.copy):
+        elif start.copy is None or self.lookup.load_error(self.owner, name, start.copy):
             # `review` has refused this, unless it is an env's simulator or a reset has changed it.
             self.built.warn(f"`{name}` of {self.kind} stays as the last reset has left it.")
         else:
@@ -290,26 +298,25 @@ class Restore:
             inside = baseline.contents_of(name, loaded.values[name], self.lookup.names)
             loaded.origins.extend((Origin("", self.key, at), obj) for at, obj in inside.items())
             if relinking.has_gaps(start.copy.pickled):
-                gaps.fill(loaded.values, {name: start.value}, self.lookup.names)
-            self._merge(loaded.values, [loaded])
+                data.fill_gaps(loaded.values, {name: start.value}, self.lookup.names)
+            self._fill(loaded.values, [loaded])
 
     def _why_not_reset(self, name: str) -> str | None:
         start = self.starts.get(name)
-        if not start or start.obstacle or not start.digest or isinstance(start.value, data.CODE):
+        if not start or start.obstacle or start.is_constant:
             return None
         if start.copy is None:
             reason = f"No copy is kept of a value above {data.LARGE >> 20} MB"
-        elif not self.key.startswith("env/") and (error := self._load_error(name, start.copy)):
+        elif self.key.startswith("env/"):
+            return None
+        elif error := self.lookup.load_error(self.owner, name, start.copy):
             reason = f"The pickle of that value does not load ({error})"
         else:
             return None
-        return None if self._is_as_built(name) else reason
-
-    def _load_error(self, name: str, copy: Dump) -> str | None:
-        return self.built.load_error(self.owner, name, copy, self.lookup)
+        return None if self._dump_if_as_built(name) else reason
 
     def _remove_later_ones(self, edited: Collection[str]) -> None:
-        """A rollback takes away what the object's code has set since the save."""
+        """Takes away, in a rollback, what the object's code has set since the save."""
         spared = {*self.listed, *attributes.excluded(self.owner)}
         present = {*map(self._new_name, self.entry["present"])}.difference(edited)
         removed = {*map(self._new_name, self.entry["removed"])}.difference(edited)
@@ -324,7 +331,41 @@ def _is_constant(mark: Mark) -> bool:
     return type(mark.value) in PLAIN or isinstance(mark.value, data.CODE)
 
 
-def _shown_at(mark: Mark | None, path: Path) -> str:
-    for token in path:
-        mark = (mark.parts or {}).get(token) if mark else None
-    return mark.shown if mark else "nothing"
+def _load_piece(piece: schema.Piece, links: Links, owner: object) -> _Loaded:
+    """Loads a piece once if several objects hold it. Any other gives new objects each time."""
+    session, token = sharing.current(), piece.get("token", "")
+    if piece.get("again"):
+        session.repeated.add(token)
+    if token in session.repeated and token in session.loaded:
+        values, memo, _ = session.loaded[token]
+    else:
+        tensors = [np.array(t) if isinstance(t, np.ndarray) else t for t in piece["tensors"]]
+        values, memo = data.load(piece["pickled"], tensors, links, near=[owner])
+    places = json.loads(piece.get("origins", "[]"))
+    found = [(Origin(home, key, tuple(path)), memo[at]) for at, (home, key, path) in places]
+    found += [(Origin("", *at), obj) for at, obj in values.get(schema.ORIGINS, {}).items()]
+    return _Loaded(values, found, token, memo, json.loads(piece.get("same", "[]")))
+
+
+def _unite(loaded: _Loaded, filler: Filler) -> Callable[[], None]:
+    """Uses the objects that other pieces have brought. Call the result after the filling."""
+    session = sharing.current()
+    own = [(at, loaded.token, at, False) for at in session.objects.get(loaded.token, ())]
+    waiting = []
+    for at, token, there, is_private in (*loaded.same, *own):
+        known = {} if is_private else session.objects.setdefault(token, {})
+        if there not in known and token in session.loaded:
+            _, memo, earlier = session.loaded[token]
+            known[there] = earlier.result_for(memo[there])
+        if there in known:
+            filler.substitute(loaded.memo[at], known[there])
+        else:
+            waiting.append((known, there, loaded.memo[at]))
+
+    def offer() -> None:
+        for known, there, obj in waiting:
+            known[there] = filler.result_for(obj)
+        if loaded.token:
+            session.loaded[loaded.token] = loaded.values, loaded.memo, filler
+
+    return offer

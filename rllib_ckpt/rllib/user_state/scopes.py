@@ -1,14 +1,18 @@
-"""The user's objects in an Algorithm, Learner, policy or runner, each under a lasting name."""
+"""The user's objects in an Algorithm, Learner, policy or runner, each under a lasting name.
+
+This is the one module of `user_state` that knows which parts a run has on each API stack.
+"""
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from ray.rllib.utils import force_list
 
-from rllib_ckpt.rllib import settings
+from rllib_ckpt.rllib import remote, settings
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.pickling.relinking import Links
 from rllib_ckpt.rllib.ray_types import (
@@ -25,6 +29,7 @@ from rllib_ckpt.state import attributes
 from rllib_ckpt.storage.names import KEY
 
 Owners = dict[str, object]
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +49,7 @@ class Scope:
     is_replayed: bool = False  # `exact_resume` brings back what does not pickle
 
     def watched(self, owner: object) -> Attributes:
-        """The owner's attributes that are saved here if they change.
+        """Returns the owner's attributes that are saved here if they change.
 
         A listed one is saved as the `state_dict` of each module in it. So it is among these too,
         for a restore that has no such module to load that into.
@@ -88,13 +93,13 @@ def of_policy(policy: Policy) -> Scope:
 
 
 def of_runner(runner: EnvRunner) -> Scope:
-    """Without its envs. Of the old stack's policies, which are swapped and copied, the classes."""
+    """Leaves out the envs. Of policies, which are swapped and copied, it has only the classes."""
     owners: Owners = {"runner": runner} if ownership.is_users(runner) else {}
     owners |= of_networks(modules.of(runner)) | by_class("callbacks", callbacks_of(runner))
     for name, pipeline in connectors.pipelines_of(runner).items():
         owners |= of_pipeline(name, pipeline)
     held = list(owners.values())
-    for policy in getattr(getattr(runner, "policy_map", None), "cache", {}).values():
+    for policy in _loaded_policies(runner).values():
         held += of_policy(policy).owners.values()
     if "_ckpt_algorithm" in vars(runner):  # which is in this process, and has the same callbacks
         held = [each for each in held if not isinstance(each, RLlibCallback)]
@@ -111,12 +116,35 @@ def of_parts(home: object, config: settings.Config, owners: Owners) -> Scope:
     return dataclasses.replace(scope, seed=seed_of(config), place=place)
 
 
+def on_firsts(algorithm: Algorithm, job: Callable[[Scope], T]) -> dict[str, T]:
+    """Runs a job on the Algorithm, its first Learner, and its local and first remote runner."""
+    found = {"algorithm": job(of_algorithm(algorithm))}
+    if (learners := algorithm.learner_group) is not None:
+        found["learner"] = remote.on_first_learner(learners, functools.partial(_on_learner, job))
+    if group := next(iter(remote.runner_groups(algorithm).values()), None):
+        indices = [0, *sorted(group.healthy_worker_ids())[:1]]
+        results = remote.on_runners(group, functools.partial(_on_runner, job), only=indices)
+        found |= {where: each for some in results.values() for where, each in some.items()}
+    return found
+
+
+def _on_learner(job: Callable[[Scope], T], learner: Learner) -> T:
+    return job(of_learner(learner))
+
+
+def _on_runner(job: Callable[[Scope], T], runner: EnvRunner) -> dict[str, T]:
+    found = {(where := f"runner {runner.worker_index}"): job(of_runner(runner))}
+    for name, policy in getattr(runner, "policy_map", {}).items():
+        found[f"{where}/{name}"] = job(of_policy(policy))
+    return found
+
+
 def seed_of(config: settings.Config) -> str:
     return "" if config.get("seed") is None else str(config.get("seed"))
 
 
 def of_classes(objects: Iterable[object]) -> Owners:
-    """As `self.history.append(...)` may well change a list that the class holds."""
+    """Returns the classes, since `self.history.append(...)` may change a list that one holds."""
     kinds = dict.fromkeys(map(type, objects))
     classes = dict.fromkeys(cls for kind in kinds for cls in ownership.users_classes(kind))
     return numbered("classes", classes)
@@ -171,6 +199,10 @@ def _of_part(part: Any, owners: Owners) -> Scope:
     return dataclasses.replace(of_parts(part, part.config, owners), links=lambda: _links(part))
 
 
+def _loaded_policies(part: object) -> dict[str, Policy]:
+    return getattr(getattr(part, "policy_map", None), "cache", {})
+
+
 def _layers(network: object) -> list[tuple[str, object]]:
     if not isinstance(network, torch.nn.Module):
         return [] if network is None else [("", network)]
@@ -193,6 +225,6 @@ def _links(part: Any, prefix: str = "") -> dict[str, object]:
         found[f"optimizers/{name}"] = optimizer
     networks = {name: getattr(part, name, None) for name in ("model", "target_model")}
     found |= network_links(modules.of(part) or networks)
-    for policy_id, policy in getattr(getattr(part, "policy_map", None), "cache", {}).items():
+    for policy_id, policy in _loaded_policies(part).items():
         found |= _links(policy, f"policies/{policy_id}/")
     return {prefix + name: each for name, each in found.items()}

@@ -1,4 +1,9 @@
-"""What the objects of one process share, over all the parts of one build, save or restore."""
+"""What the objects of one process share, over all the parts of one build, save or restore.
+
+Attributes are pickled in pieces, and one object may lie in several. If it is from the build, it is
+known by its `Origin`, and is filled in place. If it came later, it is known by the first piece that
+holds it.
+"""
 
 import contextlib
 import dataclasses
@@ -6,16 +11,26 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from rllib_ckpt.state.tree import Path
 
 T = TypeVar("T")
 
 
+class Origin(NamedTuple):
+    """Where an object was at the build."""
+
+    home: str  # empty for that of the piece itself
+    key: str  # of the owner
+    path: Path
+
+
 @dataclasses.dataclass
 class Session:
-    """`place` tells the processes of a run apart. Without one, nothing is shared with others."""
+    """One build, save or restore in one process."""
 
-    place: str = ""
+    place: str = ""  # tells the processes of a run apart. Without one, nothing is shared.
     is_restore: bool = False
     # By a lasting name: the parts of this process on which a baseline is kept.
     find_homes: Callable[[], dict[str, object]] = dict
@@ -38,13 +53,13 @@ class Session:
         return self.find_homes()
 
     def once(self, job: object, obj: object, compute: Callable[[], T]) -> T:
-        """The result of a job on one object, however many others hold that object."""
+        """Returns the result of a job on one object, however many others hold that object."""
         if (job, id(obj)) not in self.results:
             self.results[job, id(obj)] = obj, compute()
         return self.results[job, id(obj)][1]
 
     def note_change(self, filled: Collection[int] | None = None) -> None:
-        """Given the ids of the objects that were `filled`, other arrays keep their digests."""
+        """Forgets all results but the digests of arrays whose ids are not among the `filled`."""
         for key in list(self.results):
             if filled is None or key[0] != "digest" or key[1] in filled:
                 del self.results[key]
@@ -62,7 +77,7 @@ def current() -> Session:
 
 @contextlib.contextmanager
 def together(session: Session | None = None) -> Iterator[Session]:
-    """The outermost of nested blocks decides, if both save or both restore."""
+    """Joins the session under way if both save or both restore, and else begins `session`."""
     outer, session = _current.get(), session or Session()
     with apart(outer if outer and outer.is_restore == session.is_restore else session) as found:
         yield found

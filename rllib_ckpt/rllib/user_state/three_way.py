@@ -11,8 +11,9 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.user_state import marks, script, sharing
+from rllib_ckpt.rllib.user_state import data, marks, script
 from rllib_ckpt.rllib.user_state.marks import Level, Mark, Marker
+from rllib_ckpt.rllib.user_state.marks import of as mark  # noqa: F401 (forwards)
 from rllib_ckpt.rllib.user_state.script import Script
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.findings import Finding
@@ -29,7 +30,7 @@ _LARGEST_UNSAVED = 4096  # bytes of the first values of an attribute that is not
 
 @dataclasses.dataclass
 class Build:
-    """How one object was built."""
+    """How one object was built: the first values of the merge, and what made them."""
 
     marks: dict[str, Mark]
     script: Script = dataclasses.field(default_factory=Script)
@@ -44,7 +45,7 @@ class Build:
         return {name: marks.dumps(each) for name, each in self.marks.items()}
 
     def inherit(self, firsts: dict[str, str]) -> list[str]:
-        """Count it as built like an earlier object. Returns the attributes for which it was not."""
+        """Counts it as built like an earlier object. Returns the attributes in which it was not."""
         differing = [n for n, stored in self.firsts().items() if firsts.get(n, stored) != stored]
         pending = [(marks.loads(firsts[name]), self.marks[name]) for name in differing]
         self.marks |= {name: then for name, (then, _) in zip(differing, pending, strict=True)}
@@ -58,14 +59,10 @@ class Build:
         return type(None), ()  # a copy of its holder has no use for it
 
 
-def mark(name: str, value: object, foreign: Collection[int] = ()) -> Mark:
-    return sharing.current().once(("mark", name), value, lambda: Marker(foreign).mark(name, value))
-
-
 def record(
     build: Build, values: schema.Attributes, gone: Collection[str], foreign: Collection[int] = ()
 ) -> schema.Built:
-    """What a merge needs. `values` are those that may have changed."""
+    """Returns what a later merge needs. `values` are those that may have changed."""
     firsts, learned = {}, dict[str, str | None]()
     for name, first in {**build.defaults, **build.marks}.items():
         is_whole = name in values or len(marks.dumps(first)) <= _LARGEST_UNSAVED
@@ -102,7 +99,7 @@ def _learned(
     marker: Marker,
     built: list[dict[int, object]],
 ) -> Iterator[Learned]:
-    """`built` has the objects in each attribute at the build, by id."""
+    """Yields the changed leaves. `built` has the objects in each attribute at the build, by id."""
 
     def changed() -> Learned:
         return path, first.shown if first else _NOTHING, marks.shown(key, value, marker.known)
@@ -113,7 +110,7 @@ def _learned(
         yield path, first.shown, _MOVED  # as in `self.stage = self.stages[1]`
     elif not first.text:
         return
-    elif first.parts is None or (parts := marks.parts_of(value)) is None:
+    elif first.parts is None or (parts := data.parts_of(value)) is None:
         is_resized = isinstance(value, list) and str(len(value)) != first.shape
         now = Mark() if is_resized else marker.mark(key, value)
         if (now.text, now.shape) != (first.text, first.shape):
@@ -136,7 +133,7 @@ class Edit(NamedTuple):
 
 
 class ThreeWay:
-    """The merge for one object.
+    """The merge for one object. It decides from marks alone, so a preview loads no attribute.
 
     Args:
         kind: The name of its class.
@@ -183,36 +180,36 @@ class ThreeWay:
         self._is_noisy |= any(_is_drawn_anew(firsts[name], now.get(name)) for name in firsts)
         if self.is_code_edited:
             self.findings.append(Finding("edited", kind, "its code"))
-        self._parts(Mark(kind=kind, parts=firsts), Mark(kind=kind, parts=now), (), ())
-        self._start_fresh(now)
+        self._parts(Mark(kind=kind, parts=firsts), root := Mark(kind=kind, parts=now), (), ())
+        self._start_fresh(root)
         if build.is_env and saved["settings"] != build.settings and not self._is_partial:
             self.findings += self._made_later()
 
-    def new_name(self, name: str) -> str:
+    def _new_name(self, name: str) -> str:
         return self._renaming.new_name(name, *self._kinds)
 
     def learned(self) -> Iterator[Finding]:
-        """What is restored."""
+        """Yields a finding for each learned leaf that is restored."""
         edited = {edit.path for edit in self.edits}
         for path, (_, last) in self._learned.items():
-            new = (self.new_name(path[0]), *path[1:])
+            new = (self._new_name(path[0]), *path[1:])
             if edited.isdisjoint(new[: end + 1] for end in range(len(new))):
                 was = self._name(path) if new != path else ""
                 yield Finding("restored", self._name(new), last, was=was)
         for name in sorted(self._all_learned - {path[0] for path in edited if len(path) == 1}):
-            yield Finding("restored", self._name((self.new_name(name),)))
+            yield Finding("restored", self._name((self._new_name(name),)))
 
     def apply(
         self, values: schema.Attributes, built: Callable[[Path, Mark], object] | None = None
     ) -> None:
-        """Write the edits into saved values, whose own names are the new ones already."""
+        """Writes the edits into saved values, whose own names are the new ones already."""
         for path, token in self._moves:
             holder, parts = locate(values, path)
             if path[-1] in parts:
                 key, value = parts[path[-1]]
-                marks.remove_part(holder, key)
-                marks.set_part(holder, token, value)
-        found: dict[Path, tuple[Any, dict[str, tuple[Any, Any]]]] = {}
+                data.remove_part(holder, key)
+                data.set_part(holder, token, value)
+        found: dict[Path, tuple[Any, data.Parts]] = {}
         for path, now, only_if_absent in self.edits:
             if path[0] not in values:
                 continue
@@ -220,16 +217,16 @@ class ThreeWay:
             found[path[:-1]] = holder, parts
             key = parts[path[-1]][0] if path[-1] in parts else now and now.key
             if now is None and path[-1] in parts:
-                marks.remove_part(holder, key)
+                data.remove_part(holder, key)
             elif now and holder is not None and not (only_if_absent and path[-1] in parts):
-                marks.set_part(holder, key, built(path, now) if built else now.value)
+                data.set_part(holder, key, built(path, now) if built else now.value)
 
     def _parts(self, first: Mark, now: Mark, old: Path, new: Path) -> None:
-        """`old` is the path in the checkpoint, and `new` the one in the script."""
+        """Merges the parts at a path, which is `old` in the checkpoint and `new` in the script."""
         firsts, nows = first.parts or {}, now.parts or {}
         tokens = {each: self._new_token(each, old, first.kind) for each in firsts}
         taken = set(tokens.values())
-        added = {token: mark for token, mark in nows.items() if token not in taken}
+        added = {token: each for token, each in nows.items() if token not in taken}
         for each, token in tokens.items():
             if token != each and new:
                 self._moves.append(((*new, each), token))
@@ -238,11 +235,11 @@ class ThreeWay:
             elif not self._is_partial:
                 heirs = [k for k, m in added.items() if _has_role(m, firsts[each], first.kind, old)]
                 self._decide(firsts[each], None, (*old, each), (*new, token), heirs)
-        for token, mark in added.items():
+        for token, gained in added.items():
             if not self._is_partial:
-                self._decide(None, mark, (*old, token), (*new, token))
+                self._decide(None, gained, (*old, token), (*new, token))
             elif new:
-                self.edits.append(Edit((*new, token), mark, only_if_absent=True))
+                self.edits.append(Edit((*new, token), gained, only_if_absent=True))
 
     def _walk(self, first: Mark, now: Mark, old: Path, new: Path) -> None:
         if (first is now and not now.has_code) or self._learned.get(old, ("", ""))[1] == _MOVED:
@@ -268,6 +265,7 @@ class ThreeWay:
         new: Path,
         heirs: Collection[str] = (),
     ) -> None:
+        """Notes an edit and its finding for a leaf that differs, unless that is chance."""
         is_learned, name = self._is_learned(old), self._name(new)
         is_default = new[0] in self._build.defaults.keys() - self._build.marks.keys()
         if is_default and not self._is_learned(old[:1]):
@@ -302,7 +300,7 @@ class ThreeWay:
             self.findings.append(Finding("edited", name, detail, quiet=is_quiet))
 
     def _is_luck(self, level: int, is_learned: bool, attribute: str, is_text: bool) -> bool:
-        """Whether two builds differ by chance, so that the saved value stays."""
+        """Tells whether two builds differ by chance. docs/resume.md has these rules as a table."""
         is_listed, is_played = attribute in self._listed, self._build.is_played
         if level == Level.WEIGHTS or (is_learned and (level == Level.DRAWN or is_played)):
             return True
@@ -320,16 +318,13 @@ class ThreeWay:
         return (level == Level.WHOLE and is_kept) or (is_learned and self._build.is_env)
 
     def _made_later(self) -> Iterator[Finding]:
-        """Nothing tells what an env has learned from what it has loaded at its first reset."""
+        """Names what an env may have loaded at its first reset, which looks as if learned."""
         for (name, *inside), (first, last) in self._learned.items():
-            if (
-                not inside
-                and first in ("None", _NOTHING)
-                and last.startswith(("a ", "an ", "[", "{"))
-            ):
+            is_new = not inside and first in ("None", _NOTHING)
+            is_object = last.startswith(("a ", "an ", "[", "{"))
+            if is_new and is_object and all(edit.path != (name,) for edit in self.edits):
                 detail = f"{last}. If it stems from the old settings, name it in `start_fresh`"
-                if all(edit.path != (name,) for edit in self.edits):
-                    yield Finding("restored", self._name((name,)), detail, is_doubtful=True)
+                yield Finding("restored", self._name((name,)), detail, is_doubtful=True)
 
     def _dropped(self, path: Path, last: str, heirs: list[Path]) -> Finding:
         name, dotted = self._name(path), ".".join(path)
@@ -337,18 +332,15 @@ class ThreeWay:
             return Finding("dropped", name, f"it was saved as {last}")
         return unclaimed(name, [self._name(each) for each in heirs])
 
-    def _start_fresh(self, now: dict[str, Mark]) -> None:
+    def _start_fresh(self, now: Mark) -> None:
         if not self._renaming.start_fresh:
             return
         paths = [*self._learned, *((name,) for name in self._all_learned)]
         starts = dict.fromkeys(path[: end + 1] for path in paths for end in range(len(path)))
         fresh = [p for p in starts if self._renaming.is_fresh(".".join(p), *self._kinds)]
         for path in (path for path in fresh if path[:-1] not in fresh):
-            mark: Mark | None = Mark(parts=now)
-            for token in path:
-                mark = (mark.parts or {}).get(token) if mark else None
             self.edits = [each for each in self.edits if each.path[: len(path)] != path]
-            self.edits.append(Edit(path, mark))
+            self.edits.append(Edit(path, now.at(path)))
             self.findings.append(Finding("new", self._name(path), "it starts fresh"))
             self.is_edited = True
 
@@ -358,11 +350,11 @@ class ThreeWay:
 
     def _new_token(self, token: str, path: Path, kind: str) -> str:
         if not path:
-            return self.new_name(token)
+            return self._new_name(token)
         if not self._renaming.renamed:
             return token
         whole = ".".join((*path, token))
-        if (new := self.new_name(whole)).rpartition(".")[2] != whole.rpartition(".")[2]:
+        if (new := self._new_name(whole)).rpartition(".")[2] != whole.rpartition(".")[2]:
             return new.rpartition(".")[2]
         return token if kind == "dict" else self._renaming.new_name(token, kind)
 
@@ -371,7 +363,7 @@ class ThreeWay:
 
 
 def unclaimed(name: str, heirs: list[str]) -> Finding:
-    """For saved state that matches nothing, while something new stands in its role."""
+    """Refuses saved state that matches nothing, while something new stands in its role."""
     return Finding(
         "dropped",
         name,
@@ -381,12 +373,12 @@ def unclaimed(name: str, heirs: list[str]) -> Finding:
     )
 
 
-def locate(values: schema.Attributes, path: Path) -> tuple[Any, dict[str, tuple[Any, Any]]]:
-    """What holds the end of a path, and its parts. None if the path leads nowhere."""
+def locate(values: schema.Attributes, path: Path) -> tuple[Any, data.Parts]:
+    """Returns what holds the end of a path, and its parts. None if the path leads nowhere."""
     holder: Any = values
     for token in path[:-1]:
-        holder = (marks.parts_of(holder) or {}).get(token, (None, None))[1]
-    parts = marks.parts_of(holder)
+        holder = (data.parts_of(holder) or {}).get(token, (None, None))[1]
+    parts = data.parts_of(holder)
     return (None, {}) if parts is None else (holder, parts)
 
 
@@ -400,14 +392,14 @@ def _differ(first: Mark, now: Mark, is_partial: bool) -> bool:
 
 
 def _is_reshaped(first: Mark | None, now: Mark | None) -> bool:
-    """The length of a list may well be drawn."""
+    """Tells whether a shape differs. The length of a list does not count, as it may be drawn."""
     if first is None or now is None or first.kind == "list":
         return False
     return bool(first.shape and now.shape) and first.shape != now.shape
 
 
 def _is_reordered(first: Mark | None, now: Mark | None) -> bool:
-    """Each process lists a set of strings in an order of its own, whatever the seed."""
+    """Tells whether only an order differs, as that of a set of strings does in each process."""
     return first is not None and now is not None and "" != first.words == now.words
 
 
@@ -430,19 +422,19 @@ def _level(first: Mark | None, now: Mark | None, token: str, is_env: bool) -> in
     return level if level == Level.FINE or is_env else Level.TYPED
 
 
-def _shown(mark: Mark | None) -> str:
-    if mark is None:
+def _shown(of: Mark | None) -> str:
+    if of is None:
         return _NOTHING
-    return mark.shown or (mark.text if mark.kind in ("int", "float", "bool", "NoneType") else "")
+    return of.shown or (of.text if of.kind in ("int", "float", "bool", "NoneType") else "")
 
 
 def _has_role(new: Mark, gone: Mark, holder: str, path: Path) -> bool:
-    """A dict's keys are data, and come and go."""
+    """Tells whether `new` may be `gone`, renamed. A dict's keys are data, and come and go."""
     return holder != "dict" and new.kind == gone.kind and (not path or new.text == gone.text)
 
 
 def _of_class(finding: Finding, first: Mark | None, now: Mark) -> Finding:
-    """An object of another class with the very same attributes has most likely been renamed."""
+    """Refuses instead if only the class differs, since that has most likely been renamed."""
     if first and first.parts and now.parts and first.kind != now.kind:
         is_spent = renaming.current().is_fresh(first.kind, fits=False)
         if first.parts.keys() == now.parts.keys() and not is_spent:
