@@ -10,7 +10,7 @@ from rllib_ckpt.tables import table
 
 
 class Preview:
-    """Each list holds names. Those of weights and attributes are as `renamed` takes them."""
+    """What a restore would do. Each list holds names, as `renamed` takes them."""
 
     def __init__(self, findings: list[Finding], refusal: str) -> None:
         self._findings = findings
@@ -47,7 +47,7 @@ class Preview:
 
 
 def preview(algo: Algorithm, path: CheckpointPath) -> Preview:
-    """What `algo.restore(path)` would do, with nothing changed. The result prints as a table.
+    """Tells what `algo.restore(path)` would do, and changes nothing. The result prints as a table.
 
     Like a restore, it unpickles the checkpoint, so pass only one that you trust.
     """

@@ -5,7 +5,7 @@ import glob
 from collections.abc import Iterator
 from typing import Any
 
-from rllib_ckpt.rllib import fitting, function_texts, settings
+from rllib_ckpt.rllib import fitting, settings
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import PolicyChange, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.options import options_of
@@ -16,22 +16,23 @@ from rllib_ckpt.rllib.stacks import dropping, stack_of
 from rllib_ckpt.rllib.user_state import algorithm_attributes
 from rllib_ckpt.schema import Settings
 from rllib_ckpt.state import findings
+from rllib_ckpt.state.bytecode import words_of
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.foreign import words_in
+from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.tree import leaves
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 
 def of_members(algorithm: Algorithm, plan: RestorePlan) -> tuple[PolicyChange, list[Finding]]:
-    """The modules or policies that the script has renamed, added or removed, or starts fresh.
+    """Finds the modules or policies that the script has renamed, added or removed, or starts fresh.
 
     Those that the saved run added or removed by itself are not the script's doing.
     """
     is_edited = plan.origin == "stock" or plan.changed.keys() & settings.MULTI_AGENT
     if not (names := plan.renaming) and not is_edited:
         return PolicyChange(), []
-    saved, live = stack_of(algorithm).members(algorithm, plan)
+    saved, live = stack_of(algorithm).saved_and_live_ids(algorithm, plan)
     then = _configured(plan.extras["settings"]["given"]) if plan.extras else set()
     now = _configured(checkpointer_of(algorithm).initial_settings) if is_edited else then
     renamed = {
@@ -69,7 +70,7 @@ def of_members(algorithm: Algorithm, plan: RestorePlan) -> tuple[PolicyChange, l
 def of_state(
     algorithm: Algorithm, plan: RestorePlan, of_ids: list[Finding]
 ) -> tuple[RestorePlan, list[Finding]]:
-    """The plan, with a state as today's networks would have saved it, and all the findings."""
+    """Returns the plan with its state fitted to today's networks, and all the findings."""
     plan, of_networks, moves = stack_of(algorithm).review(algorithm, plan)
     if moves:
         plan = _with_moves(plan, moves)
@@ -101,7 +102,7 @@ def _configured(described: Settings) -> set[str]:
 
 
 def _with_moves(plan: RestorePlan, moves: dict[str, fitting.Moves]) -> RestorePlan:
-    """A network with a fresh or dropped part gives other outputs, so it has no probe."""
+    """Moves the runners' weights too. A network with a fresh or dropped part loses its probe."""
     networks, extras = plan.networks.copy(), plan.extras
     probes = networks.get("probes", {}).items()
     networks["probes"] = {m: each for m, each in probes if m not in moves or moves[m].is_whole}
@@ -125,14 +126,13 @@ def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
 
 
 def _of_replaced_functions(algorithm: Algorithm, plan: RestorePlan) -> Iterator[Finding]:
-    """A league replaces these. If another Python saved them, only the config's can run here."""
+    """Refuses functions that a league has replaced, if they are of another Python's bytecode."""
     for setting, saved in _saved_functions(algorithm, plan):
         function = None if setting in plan.changed else other_python.found_in(saved)
-        if function is None or function.name.startswith("ray.rllib."):  # which wraps a list of ids
+        if function is None or is_stock(function.name):  # which wraps a list of ids
             continue
         # Only this package's record of a mapping function tells more than the words in its code.
-        code = getattr(algorithm.config[setting], "__code__", None)
-        is_same = code is not None and function.words == words_in(code.co_consts, code.co_names)
+        is_same = function.words == words_of(algorithm.config[setting])
         if is_same and (plan.origin == "stock" or setting != "policy_mapping_fn"):
             continue
         if plan.renaming.is_fresh(setting, fits=False):
@@ -147,21 +147,20 @@ def _of_replaced_functions(algorithm: Algorithm, plan: RestorePlan) -> Iterator[
 
 
 def _saved_functions(algorithm: Algorithm, plan: RestorePlan) -> Iterator[tuple[str, object]]:
-    """By their settings. A mapping function that is recorded as the config's is left out."""
+    """Yields each with its setting, but for a mapping function recorded as the config's."""
     states = [each["state"][0] for each in plan.runners("train").values()]
     for saved in filter(None, (each.get("mapping") for each in (plan.networks, *states))):
         live = settings.describe(algorithm.config.policy_mapping_fn, objects=True)
-        if not function_texts.is_same(saved["described"], live):
+        if not settings.is_same(saved["described"], live):
             yield "policy_mapping_fn", pickler.loads(saved["pickled"])
     for pickled in filter(None, (each.get("trainable") for each in states)):
         yield "policies_to_train", pickler.loads(pickled)
-    if plan.origin == "stock" and (worker := plan.state.get("worker")):
-        yield "policy_mapping_fn", worker.get("policy_mapping_fn")
-        yield "policies_to_train", worker.get("is_policy_to_train")
+    if plan.origin == "stock":
+        yield from stack_of(algorithm).stock_functions(plan.state)
 
 
 def _equal_to_settings(plan: RestorePlan, found: list[Finding]) -> list[Finding]:
-    """A learned value stays. If the user's code copied it from a setting, the user has to know."""
+    """Names each learned value that the user's code may have copied from a changed setting."""
     old = {}
     for key, (then, now) in plan.changed.items():
         news = dict(leaves(now, (key,)))
@@ -179,7 +178,7 @@ def _equal_to_settings(plan: RestorePlan, found: list[Finding]) -> list[Finding]
 
 
 def _unused(renaming: Renaming, found: list[Finding]) -> list[Finding]:
-    """A mistyped glob would restore in silence what was to start fresh."""
+    """Names the globs that match nothing. A mistyped one would restore what was to start fresh."""
     names = [each.name.rpartition("/") for each in found]
     names += [each.name.partition(".") for each in found]  # a class and its attribute
 

@@ -17,8 +17,9 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.state import numpy_pickles, reach, renaming, tree
-from rllib_ckpt.state.foreign import ForeignFunction, words_in
+from rllib_ckpt.state.bytecode import ForeignFunction, words_of
 from rllib_ckpt.state.optimizers import load_optimizer, load_scaler, state_of_scaler
+from rllib_ckpt.state.origins import is_ours
 from rllib_ckpt.state.placement import placed_like
 from rllib_ckpt.state.rng import continue_from
 from rllib_ckpt.state.tree import Path
@@ -70,7 +71,7 @@ def state_of(value: Any) -> Any:
         return {key: state_of(item) for key, item in list(value.items())}
     if type(value) is list:
         return [state_of(item) for item in value]
-    if isinstance(value, set) and type(value).__module__.startswith("rllib_ckpt."):
+    if isinstance(value, set) and is_ours(type(value)):
         return set(value)  # a state opens without this package
     return value
 
@@ -308,6 +309,5 @@ def _is_same_function(live: Any, loaded: Any) -> bool:
         if loaded.name != f"{live.__module__}.{live.__qualname__}" or loaded.variables:
             return False
         # A name tells one function of a script from the others, unless it is that of all lambdas.
-        words = words_in(live.__code__.co_consts, live.__code__.co_names)
-        return live.__name__ != "<lambda>" or loaded.words == words
+        return live.__name__ != "<lambda>" or loaded.words == words_of(live)
     return isinstance(loaded, types.FunctionType) and live.__code__ == loaded.__code__

@@ -41,7 +41,7 @@ def capture(runner: EnvRunner) -> schema.RunnerStateOfStack:
 
 
 def review(runner: EnvRunner, state: schema.RunnerState) -> list[Finding]:
-    """An edit that meets nothing learned is told with the settings."""
+    """Tells what a curriculum has written. Other edits are told with the settings."""
     if (merge := _merge(runner, state)) is None:
         return []
     return [*merge.learned(), *(each for each in merge.findings if "saved" in each.detail)]
@@ -78,7 +78,7 @@ def _merge(runner: EnvRunner, state: schema.RunnerState) -> ThreeWay | None:
 
 
 def _build(values: StateDict) -> Build:
-    """All of it is a setting, so no difference in it is one of chance."""
+    """Marks the config. All of it is a setting, so no difference in it is one of chance."""
     mark = marks.Marker().mark(_NAME, values)
     return Build({_NAME: mark}, settings=mark.text, seed="any")
 
@@ -95,7 +95,7 @@ def _differ(key: object, a: object, b: object) -> bool:
 
 
 def _copied(value: object) -> StateDict:
-    """A curriculum may edit an array in place. A data set is not worth a copy."""
+    """Copies what a curriculum may edit in place, but no code, handle or large data set."""
 
     def copied(_: object, leaf: object) -> object:
         return copy_of(leaf) if not callable(leaf) and data.pickles(leaf, {}, data.LARGE) else leaf

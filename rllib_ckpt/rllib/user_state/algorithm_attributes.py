@@ -28,25 +28,26 @@ def capture(algorithm: Algorithm) -> schema.Packed:
 
 
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> tuple[Commit, Commit]:
-    """What commits the callbacks' attributes, and what the Algorithm's."""
+    """Returns the commit of the callbacks' attributes, and that of the Algorithm's."""
     if (extras := plan.extras) is None:
         return lambda: None, lambda: None
     packed, kinds = extras["declared"]
     saved = schema.parse(schema.Declared, unpack_placed(packed, kinds), "The Algorithm's state")
+    moved = has_moved(kinds)
 
     def commit() -> None:
         # Code that rolls its own run back must go on knowing that it did, and to which checkpoint.
         found = None if compat.is_inside(algorithm, "train") else saved.get("changes")
-        changes.put(scope := scopes.of_algorithm(algorithm), found, has_moved(kinds))
-        put_callbacks(algorithm, saved["callbacks"], has_moved(kinds))
-        put(algorithm, saved["algorithm"], has_moved(kinds))
+        changes.put(scope := scopes.of_algorithm(algorithm), found, moved)
+        put_callbacks(algorithm, saved["callbacks"], moved)
+        put(algorithm, saved["algorithm"], moved)
         changes.mend(scope, saved.get("changes"))
         vars(algorithm).update(extras["progress"])
         _put_history(algorithm, extras.get("episode_history", []))
         algorithm._counters.clear()
         algorithm._counters.update(extras["counters"])
 
-    return lambda: put_callbacks(algorithm, saved["callbacks"], has_moved(kinds)), commit
+    return lambda: put_callbacks(algorithm, saved["callbacks"], moved), commit
 
 
 def capture_callbacks(holder: Algorithm | EnvRunner) -> schema.Callbacks:
@@ -72,7 +73,7 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
 
 
 def unclaimed(saved: Iterable[str], live: Iterable[object]) -> list[Finding]:
-    """The classes whose listed attributes have nowhere to go."""
+    """Names the classes whose listed attributes have nowhere to go."""
     names = (name.partition("#")[0] for name in saved)
     known, new_name = {type(each).__name__ for each in live}, renaming.current().new_name
     return [
@@ -83,7 +84,7 @@ def unclaimed(saved: Iterable[str], live: Iterable[object]) -> list[Finding]:
 
 
 def capture_history(algorithm: Algorithm) -> list[schema.PastEpisode]:
-    """As plain data, which an agent's id and a custom metric need not be."""
+    """Returns the last episodes as plain data, which agent ids and metrics need not be."""
     return [
         {
             "length": int(episode.episode_length),

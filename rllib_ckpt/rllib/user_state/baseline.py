@@ -16,7 +16,7 @@ import xxhash
 
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import logger, printable
-from rllib_ckpt.rllib import function_texts, settings
+from rllib_ckpt.rllib import settings
 from rllib_ckpt.rllib.pickling.relinking import Links, Names, names_of
 from rllib_ckpt.rllib.user_state import data, marks, ownership, script, sharing
 from rllib_ckpt.rllib.user_state.data import Contents, Dump, NotData, Obstacle
@@ -25,7 +25,7 @@ from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
 from rllib_ckpt.rllib.user_state.three_way import Build
 from rllib_ckpt.state.attributes import can_be_filled
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, own_dict, path_text
+from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
 from rllib_ckpt.state.weights import note_placeholders, plain_name
 
 Flags = dict[str, bool]  # `requires_grad`, by network and parameter
@@ -167,7 +167,7 @@ def new_build(owner: object, scope: Scope, digest: str) -> Build:
 def digest_of_settings(described: schema.Settings) -> str:
     given = {k: v for k, v in described.items() if k not in settings.MULTI_AGENT}
     flat = {path_text(path): repr(value) for path, value in leaves(given)}
-    return xxhash.xxh3_64_hexdigest(function_texts.exact_only(repr(sorted(flat.items()))).encode())
+    return xxhash.xxh3_64_hexdigest(settings.exact_only(repr(sorted(flat.items()))).encode())
 
 
 class Lookup:
@@ -283,7 +283,7 @@ def _held(obj: object) -> Iterable[tuple[Any, object]]:
         return [*obj._modules.items(), *obj._parameters.items()]
     if isinstance(obj, torch.optim.Optimizer):
         return ()
-    return children(obj) or children(own_dict(obj)) or ()
+    return children(obj, objects=True) or ()
 
 
 def _flags(networks: dict[str, Any]) -> Flags:

@@ -25,11 +25,12 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import ray_types
-from rllib_ckpt.rllib.origins import has_own_pickle_hooks, is_handle, is_ours, is_users_class
 from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.pickling.relinking import GAP, Links, Names
+from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.user_state import ownership, sharing
 from rllib_ckpt.state.digests import digest_of
+from rllib_ckpt.state.origins import has_own_pickle_hooks, is_ours, is_users_class
 from rllib_ckpt.state.reach import reachable, replace
 from rllib_ckpt.state.tree import PLAIN, Path, attributes
 

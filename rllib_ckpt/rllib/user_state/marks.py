@@ -22,8 +22,8 @@ import xxhash
 
 from rllib_ckpt import credentials
 from rllib_ckpt.rllib.user_state import data, sharing
+from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.attributes import GENERATORS, shapes_of
-from rllib_ckpt.state.foreign import words_in
 from rllib_ckpt.state.tree import PLAIN, children
 
 
@@ -226,8 +226,8 @@ class Marker:
         found = Mark(_digest(name))
         if isinstance(code, types.FunctionType) and "<" in name and id(code) not in self._seen:
             self._seen[id(code)] = code
-            cells = [c.cell_contents for c in code.__closure__ or () if c != types.CellType()]
-            words = sorted(words_in(code.__code__.co_consts, code.__code__.co_names))
+            cells = bytecode.closure_of(code).values()
+            words = sorted(bytecode.words_in([code.__code__]))
             found = self._of_row([code.__name__, words, code.__defaults__, *cells], depth)
             found.shape = ""
             found.level = Level.TYPED if found.level == Level.WHOLE else found.level
