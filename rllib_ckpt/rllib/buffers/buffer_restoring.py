@@ -1,45 +1,55 @@
-"""Filling a live replay buffer from a saved one, which may be of another class, size or Ray."""
+"""Filling a live replay buffer from a saved one, which may be of another class, size or Ray.
 
+A run that resumes without its buffer fills it again before it learns. RLlib alone would not wait:
+it compares a setting with the run's lifetime steps, which a resumed run has long passed.
+"""
+
+import contextlib
+import functools
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any, cast
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import origins
-from rllib_ckpt.rllib.buffers import buffer_files, buffer_lists, buffer_refilling, buffer_saving
+from rllib_ckpt.rllib.buffers import buffer_saving, buffer_segments
 from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, checkpointer_of
+from rllib_ckpt.rllib.configs import Unsaved
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat, versions
-from rllib_ckpt.rllib.ray_types import Algorithm, ReplayBuffer
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.rllib.runners import in_flight
-from rllib_ckpt.rllib.stacks import dropping
+from rllib_ckpt.rllib.stacks import dropping, stack_of
 from rllib_ckpt.rllib.user_state import baseline, ownership
 from rllib_ckpt.rllib.user_state.three_way import ThreeWay
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.state.tree import attributes, leaves
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.storage.segments import Previous
 
+# DreamerV3 has none. It looks at the buffer itself, and samples until that holds a batch.
+_SETTING = "num_steps_sampled_before_learning_starts"
 _SMALL = 1 << 23  # bytes, of which a second copy does not matter
 
 
 def read(algorithm: Algorithm, source: Source, lost: frozenset[str]) -> dict[str, schema.Buffer]:
-    """Without the `lost` segments."""
+    """Reads each buffer's own file. The `lost` segments are left out."""
     found = {}
     for name in buffer_saving.stored(algorithm):
         if saved := _saved(source, f"{name}.pkl"):
-            found[name] = buffer_files.unread(saved, source, lost)
-    if origins.is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
-        return {name: buffer_files.in_memory(saved) for name, saved in found.items()}
+            found[name] = buffer_segments.unread(saved, source, lost)
+    if is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
+        return {name: buffer_segments.in_memory(saved) for name, saved in found.items()}
     return found
 
 
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
-    """One commit for each buffer that the state holds. They cannot be undone."""
+    """Returns one commit for each buffer that the state holds. They cannot be undone."""
     commits: list[Commit] = []
     files = plan.extras.get("buffers", {}) if plan.extras else {}
     for name in buffer_saving.stored(algorithm):
@@ -57,7 +67,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
 
 
 def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None:
-    """Once a whole state is restored."""
+    """Begins a refill and warns, if a whole state that was restored lacked a buffer's data."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
     checkpointer.refills_since = extras.get("refills_since") if extras else None
     had_data = extras is None or any(extras["buffer_sizes"].values())
@@ -65,14 +75,14 @@ def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None
         _conclude_gaps(algorithm, extras)
     if has_buffers or not had_data or not buffer_saving.of(algorithm):
         return
-    buffer_refilling.begin(algorithm)
+    _begin_refill(algorithm)
     if plan.policy_change.dropped and not dropping.keeps_buffer(algorithm):
         return  # `load_algorithm` says so
     reason = (
         "the checkpoint has none" if buffer_saving.stored(algorithm) else "save_buffer is False"
     )
     message = f"Resuming without the replay buffer, as {reason}."
-    if steps := buffer_refilling.steps_wanted(algorithm):
+    if steps := _steps_wanted(algorithm):
         message += f" Learning goes on once it holds {steps} steps."
     checkpointer.warn_once(message)
     if options_of(algorithm.config).exact_resume and buffer_saving.stored(algorithm):
@@ -81,9 +91,9 @@ def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None
 
 def _conclude_gaps(algorithm: Algorithm, extras: schema.AlgorithmExtras) -> None:
     for name, saved in extras.get("buffers", {}).items():
-        if isinstance(saved, dict) and buffer_files.has_gaps(saved):
+        if isinstance(saved, dict) and buffer_segments.has_gaps(saved):
             had, has = extras["buffer_sizes"][name], len(getattr(algorithm, name))
-            buffer_refilling.begin(algorithm)
+            _begin_refill(algorithm)
             logger.warning(
                 "Segments of the replay buffer are damaged, so it has lost %d of its %d steps. The "
                 "others are added anew, without priorities.",
@@ -94,7 +104,7 @@ def _conclude_gaps(algorithm: Algorithm, extras: schema.AlgorithmExtras) -> None
 
 
 def _saved(source: Source, file: str) -> schema.Buffer | None:
-    """None also for a file of the user's own that has this name."""
+    """Returns the buffer in a file. None if there is none, or the file is the user's own."""
     if source.is_buffer(file):
         return buffer_saving.unpickled(pickler.read(source, file))
     # Before format 6, a manifest does not always list ours.
@@ -118,7 +128,7 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
             "priorities."
         )
         fields = _added_anew(buffer_saving.empty_like(algorithm, name), fields, saved)
-    elif buffer_files.has_gaps(saved):
+    elif buffer_segments.has_gaps(saved):
         _take_edits(live, fields, saved)
         own = {key: fields[key] for key in fields.keys() & ownership.own_values(live)}
         fields = _added_anew(buffer_saving.empty_like(algorithm, name), fields, saved)
@@ -133,13 +143,16 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
             _read_lists(fields, lists, saved)
 
     def commit() -> None:
-        for each in later:
-            buffer_lists.free(live, each["path"])
+        for field in {each["path"][0] for each in later}:  # to make room
+            if field == "replay_buffers":
+                live.replay_buffers.clear()
+            else:
+                setattr(live, field, [])
         _read_lists(fields, later, saved)
         _fill(live, fields)
         if "metrics" in saved and versions.COUNTS_ARE_METRICS:
             live.metrics.set_state(saved["metrics"])
-        if files := buffer_files.files_of(lists):
+        if files := buffer_segments.files_of(lists):
             checkpointer_of(algorithm).linkable = Previous(files[0].source.origin, is_flushed=False)
 
     return commit
@@ -148,17 +161,17 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
 def _needs_room(
     name: str, live: ReplayBuffer, lists: list[schema.BufferList], plan: RestorePlan
 ) -> bool:
-    """Whether the live data is to be freed before the saved data is read."""
-    files = buffer_files.files_of(lists)
+    """Tells whether the live data is to be freed before the saved data is read."""
+    files = buffer_segments.files_of(lists)
     if plan.extras is None or sum(file.entry["size"] for file in files) < _SMALL:
         return False
     is_filled = len(live) > plan.extras["buffer_sizes"][name] / 10
-    return is_filled and buffer_files.can_hold_open(files)
+    return is_filled and buffer_segments.can_hold_open(files)
 
 
 def _prove_readable(lists: list[schema.BufferList], saved: schema.Buffer) -> None:
-    """Read everything and keep nothing, so that reading it again cannot fail."""
-    for file in buffer_files.files_of(lists):
+    """Reads everything and keeps nothing, so that reading it again cannot fail."""
+    for file in buffer_segments.files_of(lists):
         file.hold_open()
     for each in lists:
         deque(_items(each, saved), maxlen=0)
@@ -168,14 +181,14 @@ def _read_lists(
     fields: schema.Attributes, lists: list[schema.BufferList], saved: schema.Buffer
 ) -> None:
     for each in lists:
-        items = buffer_lists.at(fields, each["path"])
+        items: Any = functools.reduce(operator.getitem, each["path"], fields)
         items.clear()  # a commit that Ctrl-C has cut short is repeated
         with columns.no_collection():
             items.extend(_items(each, saved))
 
 
 def _items(part: schema.BufferList, saved: schema.Buffer) -> Iterator[Any]:
-    items = buffer_files.items_of(part)
+    items = buffer_segments.items_of(part)
     if part["path"] == ("episodes",):
         return (_renewed(episode, saved) for episode in items)
     return items
@@ -194,7 +207,7 @@ def _added_anew(
 
 
 def _take_edits(live: ReplayBuffer, fields: schema.Attributes, saved: schema.Buffer) -> None:
-    """What is left out of `fields` stays as the script has built it."""
+    """Writes the script's edits into `fields`. What it removes stays as the script built it."""
     staying = excluded(live)
     if "built" in saved and (build := baseline.of(live).build_of("buffer")):
         merge = ThreeWay(type(live).__name__, saved["built"], build, declared(live))
@@ -205,7 +218,7 @@ def _take_edits(live: ReplayBuffer, fields: schema.Attributes, saved: schema.Buf
 
 
 def _renewed(episode: object, saved: schema.Buffer) -> object:
-    """What a lookback buffer derives from its space has had several names."""
+    """Derives anew what a lookback buffer derives from its space, which has had several names."""
     if saved["ray"] == versions.RAY:
         return episode
     singles = getattr(episode, "agent_episodes", {None: episode}).values()
@@ -239,3 +252,49 @@ def _add_again(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
     for policy_id, each in fields.get("replay_buffers", {}).items():
         _add_again(buffer.replay_buffers[policy_id], each)
         buffer._num_added = fields["_num_added"]
+
+
+def _steps_wanted(algorithm: Algorithm) -> int:
+    return vars(algorithm.config).get(_SETTING) or 0
+
+
+def _begin_refill(algorithm: Algorithm) -> None:
+    """Postpones learning from the restored counters on. What the buffer still holds counts."""
+    sampled = stack_of(algorithm).steps_sampled(algorithm) if _steps_wanted(algorithm) else 0
+    since = sampled - _steps_held(algorithm)
+    checkpointer_of(algorithm).refills_since = since if since > 0 else None
+
+
+def refill_if_empty(algorithm: Algorithm) -> None:
+    if buffer_saving.of(algorithm) and not _steps_held(algorithm):
+        _begin_refill(algorithm)
+
+
+@contextlib.contextmanager
+def postponing_learning(algorithm: Algorithm) -> Iterator[None]:
+    """Makes the setting read higher during a step. Its stored value, which saves take, stays."""
+    checkpointer, config, stack = checkpointer_of(algorithm), algorithm.config, stack_of(algorithm)
+    if checkpointer.refills_since and checkpointer.refills_since == stack.steps_sampled(algorithm):
+        _begin_refill(algorithm)  # the user's own code may have filled the buffer since the restore
+    if (since := checkpointer.refills_since) is None:
+        yield
+        return
+
+    def raised(config: AlgorithmConfig) -> int:
+        return vars(config)[_SETTING] + since
+
+    def store(config: AlgorithmConfig, value: int) -> None:
+        vars(config)[_SETTING] = value
+
+    own = type(config)
+    config["__class__"] = type(own.__name__, (Unsaved, own), {_SETTING: property(raised, store)})
+    try:
+        yield
+    finally:
+        config["__class__"] = own
+    if stack.steps_sampled(algorithm) > since + _steps_wanted(algorithm):
+        checkpointer.refills_since = None
+
+
+def _steps_held(algorithm: Algorithm) -> int:
+    return sum(map(len, buffer_saving.of(algorithm).values()))

@@ -1,24 +1,21 @@
-"""Replay buffers, whole: the data, its priorities and the sampler's generator.
+"""Saving replay buffers, whole: the data, its priorities and the sampler's generator.
 
 Their attributes are taken directly. Stock's `get_state` is slow, and leaves out the generator.
 """
 
-import functools
 import itertools
-import re
 from collections import defaultdict, deque
 
-import gymnasium as gym
 import numpy as np
 
 from rllib_ckpt import credentials, schema
-from rllib_ckpt.rllib.buffers import buffer_files, buffer_lists
+from rllib_ckpt.rllib.buffers import buffer_segments
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.ordering import OrderedEpisode
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
+from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, data, ownership, scopes, three_way
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import declared, excluded, is_trainable
@@ -31,24 +28,22 @@ SETTING = "store_buffer_in_checkpoints"
 # Where an Algorithm holds its buffer. The second is DreamerV3's.
 NAMES = ("local_replay_buffer", "replay_buffer")
 
-_FROM_CONFIG = re.compile(
-    r"capacity|batch_(size_B|length_T)|_alpha|storage_unit|_?metrics.*|.*_timer|underlying_.*"
-    r"|prioritized_replay_.*|replay_(?!buffers).*"
-)
+# RLlib's attributes that are not saved: those that stem from the config, and metrics.
+_UNSAVED = ("capacity", "batch_size_B", "batch_length_T", "_alpha", "storage_unit")
+_UNSAVED_PREFIXES = ("underlying_", "prioritized_replay_", "replay_", "metrics", "_metrics")
 _SAMPLED = 100
-_BY_FIELD = re.compile(r".*Episode|InfiniteLookbackBuffer|(Sample|MultiAgent)Batch|.*SegmentTree")
 
 
 def of(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
-    """The buffers in use, by attribute. Offline algorithms inherit one that stays empty."""
-    if compat.is_new_stack(algorithm.config) and algorithm.config.is_offline:
+    """Returns the buffers in use, by attribute."""
+    if not stack_of(algorithm.config).uses_buffer(algorithm.config):
         return {}
     found = {name: getattr(algorithm, name, None) for name in NAMES}
     return {name: b for name, b in found.items() if compat.is_a(b, "ReplayBufferInterface")}
 
 
 def are_stored(config: AlgorithmConfig) -> bool:
-    """RLlib's own setting counts only on stock. Its default cannot be told from a choice."""
+    """Asks RLlib's own setting only on stock, since its default cannot be told from a choice."""
     return options_of(config).save_buffer if hasattr(config, KEY) else bool(config.get(SETTING))
 
 
@@ -57,14 +52,14 @@ def stored(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
 
 
 def capture(algorithm: Algorithm) -> dict[str, schema.Buffer]:
-    """Each in one piece, for a copy in memory."""
+    """Returns each buffer in one piece, for a copy in memory."""
     return {name: encode(buffer, contents(buffer)) for name, buffer in stored(algorithm).items()}
 
 
 def are_small(algorithm: Algorithm) -> bool:
-    """Too small for a segment. The size of a user's own class is unknown."""
+    """Tells whether all are too small for a segment. The size of a user's class is unknown."""
     return not any(
-        ownership.is_users(buffer) or buffer_lists.take_out(buffer, contents(buffer))
+        ownership.is_users(buffer) or buffer_segments.take_out(buffer, contents(buffer))
         for buffer in stored(algorithm).values()
     )
 
@@ -75,10 +70,10 @@ def write(algorithm: Algorithm, draft: Draft) -> None:
     writer = SegmentWriter(draft, checkpointer_of(algorithm).linkable if is_linked else None)
     for name, buffer in stored(algorithm).items():
         fields = contents(buffer)
-        lists = buffer_lists.take_out(buffer, fields)
+        lists = buffer_segments.take_out(buffer, fields)
         saved = encode(buffer, fields)
         if lists:
-            saved["lists"] = [buffer_files.write_list(writer, name, e, _treatment) for e in lists]
+            saved["lists"] = [buffer_segments.write_list(writer, name, *e) for e in lists.items()]
         pickler.write(draft, f"{name}.pkl", saved)
 
 
@@ -94,7 +89,7 @@ def unpickled(saved: schema.Pickled | schema.Buffer) -> schema.Buffer:
 
 
 def seed(algorithm: Algorithm) -> None:
-    """Stock leaves this generator unseeded, so that no two runs with one seed agree."""
+    """Seeds the sampler. Stock does not, so that no two runs with one seed agree."""
     for buffer in of(algorithm).values():
         if algorithm.config.seed is not None and hasattr(buffer, "rng"):
             buffer.rng = np.random.default_rng(algorithm.config.seed)
@@ -109,14 +104,16 @@ def empty_like(algorithm: Algorithm, name: str) -> ReplayBuffer:
 
 
 def contents(buffer: ReplayBuffer) -> schema.Attributes:
-    fields, users, left_out = {}, ownership.own_values(buffer), _left_out(buffer)
+    """Returns the attributes that are saved. They are the live ones."""
+    users = ownership.own_values(buffer) if ownership.is_users(buffer) else {}
+    fields, left_out = {}, _left_out(buffer, users) if users else ()
     for name, value in attributes(buffer).items():
         if name == "replay_buffers":
             fields[name] = {policy_id: contents(each) for policy_id, each in value.items()}
-        elif name in users and ownership.is_users(buffer):
-            if name not in left_out:
-                fields[name] = dict(value) if isinstance(value, defaultdict) else value
-        elif not (_FROM_CONFIG.fullmatch(name) or callable(value) or name.startswith("_ckpt")):
+            continue
+        is_unsaved = name in _UNSAVED or name.startswith(_UNSAVED_PREFIXES)
+        is_wiring = callable(value) or name.startswith("_ckpt") or name.endswith("_timer")
+        if not (name in left_out if name in users else is_unsaved or is_wiring):
             fields[name] = dict(value) if isinstance(value, defaultdict) else value
     return fields
 
@@ -127,7 +124,7 @@ def encode(buffer: ReplayBuffer, fields: schema.Attributes) -> schema.Buffer:
         "class": type(buffer).__name__,
         "capacity": buffer.capacity,
         "ray": versions.RAY,
-        "columns": columns.encode(fields, _treatment),
+        "columns": columns.encode(fields, buffer_segments.treatment),
     }
     if build := baseline.of(buffer).build_of("buffer"):
         own = {
@@ -139,11 +136,9 @@ def encode(buffer: ReplayBuffer, fields: schema.Attributes) -> schema.Buffer:
     return saved
 
 
-def _left_out(buffer: ReplayBuffer) -> set[str]:
-    """The user's attributes that are not saved. The others may be its data, so size is no bar."""
-    if not ownership.is_users(buffer):
-        return set()
-    users, built = ownership.own_values(buffer), baseline.of(buffer).starts.get("buffer")
+def _left_out(buffer: ReplayBuffer, users: schema.Attributes) -> set[str]:
+    """Returns the user's attributes that are not saved. Size is no bar, as one may be its data."""
+    built = baseline.of(buffer).starts.get("buffer")
     code = {name for name, value in users.items() if callable(value) and not is_trainable(value)}
     handles = {n for n, v in users.items() if type(v) not in PLAIN and not _pickles(v)} - code
     known = credentials.known()
@@ -155,15 +150,7 @@ def _left_out(buffer: ReplayBuffer) -> set[str]:
 
 
 def _pickles(value: object) -> bool:
-    """A long sequence is judged by its first items."""
+    """Tells whether a value pickles. A long sequence is judged by its first items."""
     if isinstance(value, list | deque):
         value = list(itertools.islice(value, _SAMPLED))
     return data.pickles(value, {})
-
-
-@functools.cache
-def _treatment(kind: type) -> str | None:
-    if issubclass(kind, gym.Space):  # every episode holds deep copies of the same spaces
-        return "shared"
-    known = compat.is_stock(kind) and _BY_FIELD.fullmatch(kind.__name__)
-    return "fields" if known or kind is OrderedEpisode else None
