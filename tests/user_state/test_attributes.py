@@ -61,6 +61,23 @@ def test_a_renamed_callback_is_refused_with_the_argument_to_paste(build, listed,
         assert (restored.iteration, callback_of(restored).table["waited"]) == (2, waited)
 
 
+class Queueing(RLlibCallback):
+    checkpoint_attributes = ("listed",)
+
+    def __init__(self):
+        self.listed, self.unlisted = {"a": [], "b": []}, {"a": [], "b": []}
+
+
+def test_a_dict_comes_back_in_place_and_in_its_saved_order(build, tmp_path):
+    saving, restoring = (build(brief().callbacks(Queueing)) for _ in range(2))
+    for queue in (callback_of(saving).listed, callback_of(saving).unlisted):
+        queue["a"] = queue.pop("a")
+    saving.save(tmp_path)
+    listed, unlisted = callback_of(restoring).listed, callback_of(restoring).unlisted
+    restoring.restore(str(tmp_path))
+    assert list(listed) == list(unlisted) == ["b", "a"]
+
+
 def test_a_removed_callback_is_dropped_with_one_line(build, tmp_path, said):
     saved = build(brief().callbacks(watching(5, checkpoint_attributes=("table",))), 1)
     assert restored_from(build, saved, brief(), tmp_path).iteration == 1

@@ -28,7 +28,7 @@ SETTING = "store_buffer_in_checkpoints"
 # Where an Algorithm holds its buffer. The second is DreamerV3's.
 NAMES = ("local_replay_buffer", "replay_buffer")
 
-# RLlib's attributes that are not saved: those that stem from the config, and metrics.
+# RLlib's attributes that are not saved: those that stem from the config, metrics and timers.
 _UNSAVED = ("capacity", "batch_size_B", "batch_length_T", "_alpha", "storage_unit")
 _UNSAVED_PREFIXES = ("underlying_", "prioritized_replay_", "replay_", "metrics", "_metrics")
 _SAMPLED = 100
@@ -108,14 +108,17 @@ def contents(buffer: ReplayBuffer) -> schema.Attributes:
     users = ownership.own_values(buffer) if ownership.is_users(buffer) else {}
     fields, left_out = {}, _left_out(buffer, users) if users else ()
     for name, value in attributes(buffer).items():
+        is_saved = name not in left_out if name in users else _is_rllibs_state(name, value)
         if name == "replay_buffers":
             fields[name] = {policy_id: contents(each) for policy_id, each in value.items()}
-            continue
-        is_unsaved = name in _UNSAVED or name.startswith(_UNSAVED_PREFIXES)
-        is_wiring = callable(value) or name.startswith("_ckpt") or name.endswith("_timer")
-        if not (name in left_out if name in users else is_unsaved or is_wiring):
+        elif is_saved:
             fields[name] = dict(value) if isinstance(value, defaultdict) else value
     return fields
+
+
+def _is_rllibs_state(name: str, value: object) -> bool:
+    is_unsaved = name in _UNSAVED or name.startswith(_UNSAVED_PREFIXES) or name.endswith("_timer")
+    return not (is_unsaved or name.startswith("_ckpt") or callable(value))
 
 
 def encode(buffer: ReplayBuffer, fields: schema.Attributes) -> schema.Buffer:

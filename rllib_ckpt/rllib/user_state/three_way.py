@@ -422,10 +422,10 @@ def _level(first: Mark | None, now: Mark | None, token: str, is_env: bool) -> in
     return level if level == Level.FINE or is_env else Level.TYPED
 
 
-def _shown(of: Mark | None) -> str:
-    if of is None:
+def _shown(leaf: Mark | None) -> str:
+    if leaf is None:
         return _NOTHING
-    return of.shown or (of.text if of.kind in ("int", "float", "bool", "NoneType") else "")
+    return leaf.shown or (leaf.text if leaf.kind in ("int", "float", "bool", "NoneType") else "")
 
 
 def _has_role(new: Mark, gone: Mark, holder: str, path: Path) -> bool:
