@@ -10,8 +10,9 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.catalog import newest
-from rllib_ckpt.reading.files.records import fields_of, name_of
+from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.rllib.buffers import buffer_files, buffer_saving
 from rllib_ckpt.rllib.checkpointer import RestoreRequest
 from rllib_ckpt.rllib.options import Options
 from rllib_ckpt.rllib.ray_internals import names
@@ -19,13 +20,14 @@ from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.rllib.settings import MULTI_AGENT
 from rllib_ckpt.serving.networks import refuse_oversized
 from rllib_ckpt.storage.location import CheckpointPath
-from rllib_ckpt.storage.names import KEY
+from rllib_ckpt.storage.names import KEY, is_state_file
 from rllib_ckpt.storage.reader import Source
-from rllib_ckpt.transfer.loading import no_data, no_env, policy_change, states
+from rllib_ckpt.transfer.loading import absent, policies
 from rllib_ckpt.transfer.loading.config import build_config
-from rllib_ckpt.transfer.loading.job import HOW_TO_SET, Job, is_rllibs
+from rllib_ckpt.transfer.loading.job import HOW_TO_SET, STATE_SETTINGS, Job, is_rllibs, records_in
 from rllib_ckpt.transfer.loading.known_code import Vetting
 from rllib_ckpt.transfer.loading.resources import fit_to_machine
+from rllib_ckpt.transfer.loading.stacks import stack_for
 from rllib_ckpt.transfer.loading.trust import require_known_code
 from rllib_ckpt.transfer.migrating.migrate import migrate
 from rllib_ckpt.verification.enabling import enable_with
@@ -88,7 +90,7 @@ def load_algorithm(
 
 
 def _read(source: Source, overrides: dict[str, Any], trusted: bool, api_stack: str | None) -> Job:
-    """A migration builds from plain settings, so without trust it rebuilds no object at all."""
+    """Reads the checkpoint. For a migration without trust it rebuilds no object at all."""
     checkpoint = None
     if api_stack == "new" and not trusted:
         checkpoint = eras.read(source, config=overrides)
@@ -98,21 +100,17 @@ def _read(source: Source, overrides: dict[str, Any], trusted: bool, api_stack: s
     if checkpoint.era == "one module":
         raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")
     job = Job(checkpoint, settings.modernise(overrides), trusted)
-    # What an earlier `env=None` or `input_=None` has left in the config.
-    for key, module in [("env", no_env), ("input_", no_data), ("offline_data_class", no_data)]:
-        if name_of(checkpoint.saved_config.get(key)).startswith(f"{module.__name__}."):
-            setting = "env" if module is no_env else "input_"
-            job.overrides.setdefault(setting, None)
-            checkpoint.config[key] = job.overrides.get(key)
+    absent.forget_stand_ins(job)
     return job
 
 
 def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) -> Algorithm:
+    """Builds the Algorithm on the checkpoint's own stack, and restores it."""
     source = job.checkpoint.folder.source
     saved_options = fields_of(job.checkpoint.config.get(KEY))
     with_buffers = (saved_options | options).get("save_buffer") is not False
     is_offline = job.checkpoint.config.get("input_", "sampler") != "sampler"
-    advice = f"{_ADVICE} If the data cannot be read: {no_data.ADVICE}" if is_offline else _ADVICE
+    advice = f"{_ADVICE} If the data cannot be read: {absent.ADVICE}" if is_offline else _ADVICE
     with explained(f"Cannot build the algorithm of {source}", advice):
         if not job.trusted:
             require_known_code(job, with_buffers)
@@ -129,25 +127,67 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
         problem = f"Cannot restore the algorithm of {source}"
         with transaction(algorithm, request), reading, explained(problem, _ADVICE):
             with _refused_on_failure(job, config):
-                if states.can_restore(job):
+                if _can_restore(job):
                     algorithm.restore(source.origin)
                 else:
-                    algorithm.set_state(states.todays_state(job, algorithm, with_buffers))
+                    algorithm.set_state(_todays_state(job, algorithm, with_buffers))
             if job.policy_change.dropped:
-                policy_change.check_dropped(job, algorithm)
+                policies.check_dropped(job, algorithm)
     except BaseException:
         algorithm.stop()
         raise
-    if lost := states.not_held(job, algorithm):
+    if lost := _not_held(job, algorithm):
         job.notes.append(f"it does not hold: {'; '.join(lost)}")
     return algorithm
 
 
+def _can_restore(job: Job) -> bool:
+    """Tells whether plain pickle reads every state here, and no override is lost to one of them."""
+    folder = job.checkpoint.folder
+    states = [folder[name] for name in folder.names if is_state_file(name)]
+    is_plain = folder.findings.devices <= {"cpu"} and "msgpack" not in folder.findings.formats
+    is_ours = job.checkpoint.extras is not None  # ours know which settings have changed
+    clashes = job.has_new_rate or any(key in job.overrides for key in STATE_SETTINGS.values())
+    is_plain &= job.is_safe_to_unpickle
+    return job.is_current and is_plain and (is_ours or not clashes) and not records_in(states)
+
+
+def _todays_state(job: Job, algorithm: Algorithm, with_buffers: bool) -> dict[str, Any]:
+    """Returns the state that `set_state` takes, from a checkpoint that `restore` cannot read."""
+    folder = job.checkpoint.folder
+    state = stack_for(job.checkpoint).state(job, algorithm)
+    if job.checkpoint.extras:  # we keep replay buffers in files of their own
+        files = {name: f"{name}.pkl" for name in buffer_saving.of(algorithm)}
+        stored = {
+            name: buffer_files.in_memory(buffer_files.unread(folder[file], folder.source))
+            for name, file in files.items()
+            if with_buffers and file in folder.names
+        }
+        state[KEY] = {**state[KEY], "buffers": stored}
+    return state
+
+
+def _not_held(job: Job, algorithm: Algorithm) -> list[str]:
+    """Describes what stock RLlib did not save, or saved in a form that is not read."""
+    checkpoint = job.checkpoint
+    if checkpoint.extras:
+        return []
+    lost = (
+        [] if any(each.optimizers for each in checkpoint.modules.values()) else ["optimizer state"]
+    )
+    has_buffer = job.is_current and "local_replay_buffer" in checkpoint.state
+    if algorithm.local_replay_buffer is not None and not has_buffer:
+        lost.append("replay buffer (it starts empty)")
+    lost += stack_for(checkpoint).not_held(job, algorithm)
+    return [*lost, "random number generators and episodes under way"]
+
+
 @contextlib.contextmanager
 def _refused_on_failure(job: Job, config: AlgorithmConfig) -> Iterator[None]:
-    """For `algo_class=...` of another algorithm than the saved one. Only close relatives resume.
+    """Blames a failure on `algo_class=...`, if that is another algorithm than the saved one.
 
-    One algorithm's settings and state fail in another in ways that name no cause.
+    Only close relatives resume. One algorithm's settings and state fail in another in ways that
+    name no cause.
     """
     try:
         yield

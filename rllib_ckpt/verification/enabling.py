@@ -18,7 +18,7 @@ Config = TypeVar("Config", bound=AlgorithmConfig)
 
 
 def enable_with(config: Config, given: Mapping[str, Any]) -> Config:
-    """Does what `enable` does, with its options in a dict. None stands for one that is not given."""
+    """Does what `enable` does, with its options in a dict, where None means not given."""
     if not isinstance(config, AlgorithmConfig):
         raise UsageError(f"enable takes an AlgorithmConfig, not {type(config).__name__}.")
     if config.algo_class is None:

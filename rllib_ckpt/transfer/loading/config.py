@@ -1,6 +1,5 @@
 """Today's `AlgorithmConfig` from the config in a checkpoint of any release."""
 
-import copy
 import dataclasses
 import difflib
 import functools
@@ -11,27 +10,18 @@ import gymnasium
 import ray
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
-from ray.rllib.core.rl_module.default_model_config import DefaultModelConfig
-from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule, MultiRLModuleSpec
-from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import fields_of, name_of, short_name
-from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
-from rllib_ckpt.reading.releases.view import Module
 from rllib_ckpt.rllib.ray_internals import versions
-from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.rllib.stacks import seed_paths
-from rllib_ckpt.serving.extras import has_joint_critic
-from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.transfer.loading.job import Job, is_rllibs, records_in
-from rllib_ckpt.transfer.loading.no_data import settle_input
-from rllib_ckpt.transfer.loading.no_env import use_saved_spaces
-from rllib_ckpt.transfer.loading.policies import policy_specs
-from rllib_ckpt.transfer.loading.policy_change import change_policies
+from rllib_ckpt.transfer.loading.policies import change_policies, policy_specs
+from rllib_ckpt.transfer.loading.stacks import stack_for
+from rllib_ckpt.transfer.loading.stacks.new_loading import is_outdated as is_outdated
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
 _DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
@@ -41,25 +31,34 @@ _SUCCEEDED = re.compile(
 )
 
 
-def build_config(job: Job) -> Any:
+def build_config(job: Job) -> AlgorithmConfig:
     if "policies" in job.overrides:
         change_policies(job)
     saved = dict(job.checkpoint.config)
     # The user's own spec may seed a fresh module.
     saved |= {k: v for k, v in seed_paths.removed(saved).items() if k not in job.overrides}
-    algorithm = _algorithm_class(job)
-    config = _default_config(job, algorithm)
+    stack = stack_for(job.checkpoint)
+    config = stack.select(_default_config(job, _algorithm_class(job)))
     check_overrides(job, config)
     if not job.is_current:
         _upgrade(job, saved, config)
     _refresh(saved)
     if job.is_without_env and records_in(saved.get("env_config")):  # of the env's own classes
         del saved["env_config"]
-    is_new = job.checkpoint.stack == "new"
-    if is_new and is_outdated(job) and "_rl_module_spec" not in job.overrides:
-        saved["_rl_module_spec"] = _module_spec(job, saved.get("_rl_module_spec"))
+    stack.upgrade(job, saved, config)
     _remake_connectors(job, saved)
     saved["policies"] = policy_specs(job, saved, config)
+    _take(job, saved, config)
+    stack.settle_input(job, config)
+    stack.complete_modules(job, config)
+    if job.is_without_env:
+        stack.use_saved_spaces(job, config)
+    _check_env(job, config)
+    return config
+
+
+def _take(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
+    """Puts the `saved` settings over the defaults, and refuses any that could not be rebuilt."""
     for key, value in saved.items():
         default = vars(config).get(key)
         # `simple_optimizer` looks deprecated, and is worked out anew unless it was forced.
@@ -73,13 +72,6 @@ def build_config(job: Job) -> Any:
         elif not (is_rllibs(value) and _SUCCEEDED.search(name_of(value))):
             job.missing[key] = records
     job.refuse_missing()
-    settle_input(job, config)
-    if is_new:
-        _complete_module_specs(job, config)
-    if job.is_without_env:
-        use_saved_spaces(job, config)
-    _check_env(job, config)
-    return config
 
 
 def _algorithm_class(job: Job) -> Any:
@@ -105,11 +97,11 @@ def _default_config(job: Job, algorithm: Any) -> Any:
     if isinstance(cls, type) and issubclass(cls, type(config)) and not records_in(cls):
         config = cls()
     config.algo_class = algorithm
-    is_new = job.checkpoint.stack == "new"
-    return config.api_stack(is_new, is_new)
+    return config
 
 
 def check_overrides(job: Job, config: AlgorithmConfig) -> None:
+    """Refuses an override that is no setting, or that would switch the API stack."""
     for key in _STACK:
         if job.overrides.get(key, config[key]) != config[key]:
             raise UsageError(
@@ -125,7 +117,7 @@ def check_overrides(job: Job, config: AlgorithmConfig) -> None:
 
 
 def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
-    """What renaming, which the reader does, leaves to be done."""
+    """Does to an earlier release's settings what needs today's defaults, which the reader lacks."""
     job.refuse_lost(without_effect(saved))
     for key in settings.DROPPED:
         saved.pop(key, None)
@@ -142,16 +134,10 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
         saved["replay_buffer_config"] = capacity | saved["replay_buffer_config"]
     # Today's SAC has a default for it, which would hide the saved `train_batch_size`.
     saved.setdefault("_train_batch_size_per_learner", None)
-    model = fields_of(saved.pop("model", None))
-    if job.checkpoint.stack == "old":
-        saved["model"] = settings.without_deprecated(model, config.model)
-        take_last_batch_size(job, saved)
-    else:
-        saved["exploration_config"] = {}
 
 
 def without_effect(saved: dict[str, Any]) -> list[tuple[str, str]]:
-    """The settings that shaped the run's episodes, and that RLlib now ignores."""
+    """Describes the settings that shaped the run's episodes, and that RLlib now ignores."""
     gone = {key: removed.env_must for key, removed in settings.REMOVED.items() if removed.env_must}
     used = {key: saved[key] for key in gone if settings.is_set(saved, key)}
     spec = gymnasium.registry.get(env) if isinstance(env := saved.get("env"), str) else None
@@ -167,7 +153,7 @@ def without_effect(saved: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _refresh(saved: dict[str, Any]) -> None:
-    """What has changed even between recent releases."""
+    """Follows what has changed even between recent releases."""
     if versions.RAY < (2, 53):
         saved.pop(versions.METRIC_CLASSES, None)
     # An unpickled dataclass lacks the fields that were added since.
@@ -182,96 +168,8 @@ def _refresh(saved: dict[str, Any]) -> None:
             queue += [each for each in value.values() if dataclasses.is_dataclass(each)]
 
 
-def take_last_batch_size(job: Job, saved: dict[str, Any]) -> None:
-    checkpoint = job.checkpoint
-    if checkpoint.saved_config:
-        return
-    size = checkpoint.counters.get("num_steps_trained_this_iter")
-    is_plain = checkpoint.algorithm == "PPO" and eras.learner_stats(checkpoint, DEFAULT_ID)
-    if size and is_plain and "train_batch_size" not in saved:
-        saved["train_batch_size"] = size
-        saved.setdefault("minibatch_size", min(size, 128))
-        job.notes.append(f"train_batch_size={size} is the size of its last batch")
-    job.notes.append("every other setting that you did not pass has today's default")
-
-
-def is_outdated(job: Job) -> bool:
-    """Whether the installed RLlib needs our help to build what was saved."""
-    return not job.is_current or any(map(_needs_joint_critic, job.checkpoint.modules.values()))
-
-
-def _needs_joint_critic(module: Module) -> bool:
-    catalog = module.kwargs.get("catalog_class")
-    return has_joint_critic(module) and (catalog is None or is_rllibs(catalog))
-
-
-def _module_spec(job: Job, saved: Any) -> Any:
-    """From the modules as they were built, since a model config's defaults change over time."""
-    specs = {}
-    is_single = list(job.checkpoint.modules) == [DEFAULT_ID]
-    for key, module in job.checkpoint.modules.items():
-        if module.filter is not None:
-            raise CheckpointError(
-                "The checkpoint joins an RLModule with the old stack's observation filter, which "
-                "today's RLlib cannot do. `rllib_ckpt.load` gives its weights and statistics."
-            )
-        model = fields_of(module.kwargs.get("model_config"))
-        catalog = module.kwargs.get("catalog_class")
-        catalog = None if catalog is None or is_rllibs(catalog) else catalog
-        specs[key] = RLModuleSpec(
-            None if is_rllibs(module.cls) else module.cls,
-            observation_space=None if is_single else module.observation_space,
-            action_space=None if is_single else module.action_space,
-            learner_only=bool(module.kwargs.get("learner_only")),
-            model_config={**model, **fields_of(job.overrides.get("_model_config"))},
-            catalog_class=JointCriticCatalog if _needs_joint_critic(module) else catalog,
-        )
-    if is_single:
-        return specs[DEFAULT_ID]
-    container = fields_of(saved).get("multi_rl_module_class", MultiRLModule)
-    container = MultiRLModule if is_rllibs(container) else container
-    return MultiRLModuleSpec(multi_rl_module_class=container, rl_module_specs=specs)
-
-
-def _complete_module_specs(job: Job, config: AlgorithmConfig) -> None:
-    """With what a saved `MultiRLModuleSpec` lacks to build the modules that were added to a run."""
-    multi = config["_rl_module_spec"]
-    if not isinstance(multi, MultiRLModuleSpec) or not isinstance(multi.rl_module_specs, dict):
-        return
-    specs = dict(multi.rl_module_specs)
-    if job.is_current and "_rl_module_spec" not in job.overrides:
-        specs = {key: _as_built(job, config, key, spec) for key, spec in specs.items()}
-    staying = [spec for key, spec in specs.items() if key in config.policies]
-    for module_id in job.policy_change.fresh:
-        specs.setdefault(module_id, _like(staying))
-    config["_rl_module_spec"] = multi = copy.copy(multi)
-    multi.rl_module_specs = specs
-
-
-def _as_built(job: Job, config: AlgorithmConfig, key: str, spec: RLModuleSpec) -> RLModuleSpec:
-    """`add_module` builds from the spec alone, and a new build fills it in from the config."""
-    if (module := job.checkpoint.modules.get(key)) is None or "model_config" not in module.kwargs:
-        return spec
-    built = fields_of(module.kwargs["model_config"])
-    given = fields_of(job.overrides.get("_model_config"))
-    unset = config.model_config.keys() - built.keys() - given.keys()
-    defaults = {name: value for name, value in vars(DefaultModelConfig()).items() if name in unset}
-    if not defaults:
-        return spec
-    return dataclasses.replace(spec, model_config=defaults | fields_of(spec.model_config))
-
-
-def _like(specs: list[RLModuleSpec]) -> RLModuleSpec:
-    """A fresh module has the network that the others share, or else the config's."""
-    networks = [(s.module_class, s.catalog_class, fields_of(s.model_config)) for s in specs]
-    if not networks or any(compare(networks[0], other) for other in networks[1:]):
-        return RLModuleSpec()
-    cls, catalog, model = networks[0]
-    return RLModuleSpec(cls, catalog_class=catalog, model_config=copy.deepcopy(model))
-
-
 def _remake_connectors(job: Job, saved: dict[str, Any]) -> None:
-    """A function from another Python cannot run, but the connectors that it made are recorded."""
+    """Replaces a function that cannot run here with one that makes the recorded connectors."""
     for name in ("env_to_module", "module_to_env"):
         pipeline, key = getattr(job.checkpoint, name), f"_{name}_connector"
         if pipeline and records_in(saved.get(key)):
@@ -285,15 +183,13 @@ def _remake_connectors(job: Job, saved: dict[str, Any]) -> None:
 
 
 def make_connectors(recipes: list[tuple], *unused: Any, **also_unused: Any) -> list[Any]:
-    """Checkpoints refer to this function by name."""
+    """Makes a connector of each recipe. Checkpoints refer to this function by name."""
     return [cls(*args, **kwargs) for cls, args, kwargs in recipes]
 
 
 def _check_env(job: Job, config: AlgorithmConfig) -> None:
     env = config.env
-    has_spaces = config.observation_space is not None
-    if job.is_current and job.checkpoint.stack == "old":  # whose workers need no env
-        has_spaces |= all(spec.observation_space is not None for spec in config.policies.values())
+    has_spaces = stack_for(config).has_spaces(job, config)
     if env is None and config.input_ == "sampler" and not (has_spaces or job.is_without_env):
         raise UsageError("The checkpoint does not name its environment. Pass `env=...`.")
     if not isinstance(env, str) or "." in env or ":" in env:  # these name their own module

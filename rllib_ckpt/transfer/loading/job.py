@@ -1,11 +1,13 @@
 """What the steps of one `load_algorithm` share."""
 
 import dataclasses
+import re
 import types
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
+from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.pickling.other_python import instances_in
@@ -22,6 +24,7 @@ STATE_SETTINGS = {
     "should_module_be_updated": "policies_to_train",
     "current_kl_coeff": "kl_coeff",
 }
+_RATE = re.compile(r"(\w+_)?lr(_schedule)?|optimization")
 HOW_TO_SET = "overrides such as model={...} (--set KEY=VALUE)"
 
 
@@ -37,6 +40,7 @@ class Job:
 
     @property
     def is_current(self) -> bool:
+        """Whether the checkpoint's classes and states are those of the installed RLlib."""
         parts = str(self.checkpoint.ray_version).split(".")[:2]
         release = tuple(int(part) for part in parts if part.isdigit())
         is_whole = self.checkpoint.era in ("component tree", "policy folders")
@@ -50,19 +54,55 @@ class Job:
     def is_without_data(self) -> bool:
         return "input_" in self.overrides and self.overrides["input_"] is None
 
+    @property
+    def has_new_rate(self) -> bool:
+        return any(_RATE.fullmatch(key) for key in self.overrides)
+
+    @property
+    def specified(self) -> set[str]:
+        """The policies for which the user has passed a spec, and not only the id."""
+        given = fields_of(self.overrides.get("policies"))
+        return {key for key, spec in given.items() if spec is not None}
+
+    @property
+    def worker(self) -> dict[str, Any]:
+        """The saved state of the old stack's local worker, which is later than the config."""
+        return fields_of(self.checkpoint.state.get("worker"))
+
     def log(self, heading: str) -> None:
         logger.info("%s", "\n- ".join(map(printable, [heading, *dict.fromkeys(self.notes)])))
 
     def refuse_lost(self, lost: list[tuple[str, str]]) -> None:
-        """Each is what the run had and would now lack, and the override that says what to do."""
+        """Raises if anything is `lost`: what the run had, with the override that says what to do."""
         if lost:
             raise UsageError(
                 f"The run of {self.checkpoint.folder} would not go on as it was:",
                 *(f"{what}: pass {override}." for what, override in dict.fromkeys(lost)),
             )
 
+    def saved_kl(self, policy_id: str) -> float | None:
+        """Returns an old-stack policy's KL coefficient. Ray 1.x has it only in its statistics."""
+        last_used = eras.learner_stats(self.checkpoint, policy_id).get("cur_kl_coeff")
+        return self.checkpoint.modules[policy_id].state.get("current_kl_coeff", last_used)
+
+    def without_settings(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Returns a saved state less the settings that the config has a better value for."""
+        kept = {key: value for key, value in state.items() if key not in STATE_SETTINGS}
+        for key in state.keys() & STATE_SETTINGS.keys():
+            value, setting = state[key], STATE_SETTINGS[key]
+            if key == "is_policy_to_train" and isinstance(ids := trained_by(value), list):
+                value = ids
+            if value is None or setting in self.overrides:
+                continue
+            if not (records := records_in(value)):
+                kept[key] = value
+            elif not is_rllibs(value):  # the run may have replaced the config's, as a league does
+                self.missing[setting] = records
+        self.refuse_missing()
+        return kept
+
     def refuse_missing(self) -> None:
-        """Name each class that a setting needs, with the override that replaces it."""
+        """Raises if a setting needs a `missing` class, and names the override that replaces it."""
         lines = []
         for key, records in self.missing.items():
             override = _OVERRIDES.get(key, f"{key.strip('_')}=...")
@@ -86,19 +126,22 @@ class Job:
 
 
 def records_in(value: Any) -> list[Record]:
-    """What could not be rebuilt within `value`, even in a closure or a class's methods."""
+    """Returns what could not be rebuilt within `value`, even in a closure or a class's methods."""
     return instances_in(value, Record)
 
 
 def trained_by(function: Any) -> Any:
-    """RLlib makes a function of `policies_to_train`. If that cannot run here, the ids in it."""
+    """Returns the ids in RLlib's function for `policies_to_train`, if it cannot run here.
+
+    Anything else is returned as it is.
+    """
     if not (isinstance(function, Record) and is_rllibs(function)):
         return function
     return next((sorted(ids, key=str) for ids in closure_of(function) if type(ids) is set), None)
 
 
 def closure_of(function: object) -> list[Any]:
-    """The values in the closure of a function that is a record."""
+    """Returns the values in the closure of a function that is a record."""
     found: list[Any] = []
     for cell in fields_of(function).get("__closure__") or ():
         if isinstance(cell, Record):

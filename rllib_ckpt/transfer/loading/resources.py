@@ -11,6 +11,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.stacks import stack_for
 
 # Each kind of actor: the settings for how many there are, and the ending of those for their needs.
 _ACTORS = {
@@ -31,7 +32,7 @@ def fit_to_machine(job: Job, config: AlgorithmConfig) -> None:
 
 
 def fit_resources(config: AlgorithmConfig, fixed: Collection[str]) -> list[str]:
-    """Lower what `config` asks for, but for the settings in `fixed`. Returns what was changed."""
+    """Lowers what `config` asks for, but for the settings in `fixed`. Returns what was changed."""
     fit = _Fit(config, fixed)
     fit.local_gpus()
     if _demand(config) or (not config.is_online and config.input_ != "sampler"):
@@ -46,13 +47,13 @@ def fit_resources(config: AlgorithmConfig, fixed: Collection[str]) -> list[str]:
 
 
 def _actors(config: AlgorithmConfig) -> dict[str, int]:
-    """How many of each kind there are. The old stack has no Learners, whatever its config says."""
-    used = [c for c in _ACTORS if c != "num_learners" or config.enable_rl_module_and_learner]
-    return {count: getattr(config, count, 0) or 0 for count in used}
+    """Returns how many actors of each kind there are."""
+    learners, _ = stack_for(config).learning_actors(config)
+    return {count: getattr(config, count, 0) or 0 for count in _ACTORS} | {"num_learners": learners}
 
 
 def _needs(config: AlgorithmConfig, count: str) -> dict[str, float]:
-    """What one actor of the kind asks for."""
+    """Returns what one actor of the kind asks for."""
     kind = _ACTORS[count]
     evaluation = (config.evaluation_config or {}) if count.startswith("evaluation") else {}
 
@@ -65,8 +66,8 @@ def _needs(config: AlgorithmConfig, count: str) -> dict[str, float]:
 
 
 def _demand(config: AlgorithmConfig) -> dict[str, float]:
-    aggregators = config[_AGGREGATORS] if config.enable_rl_module_and_learner else 0
-    total = {"CPU": aggregators * max(config.num_learners, 1)}
+    _, aggregators = stack_for(config).learning_actors(config)
+    total: dict[str, float] = {"CPU": aggregators}
     for count, number in _actors(config).items():
         for name, amount in _needs(config, count).items():
             total[name] = total.get(name, 0) + amount * number
@@ -77,6 +78,7 @@ class _Fit:
     def __init__(self, config: AlgorithmConfig, fixed: Collection[str]) -> None:
         self.config, self.fixed = config, fixed
         self.before: dict[str, Any] = {}
+        self.learners_before = _actors(config)["num_learners"]
 
     def set(self, key: str, value: Any) -> None:
         if key not in self.fixed and hasattr(self.config, key):
@@ -89,7 +91,7 @@ class _Fit:
             self.set(key, limit)
 
     def local_gpus(self) -> None:
-        """What this process itself would use."""
+        """Lowers the GPUs that this process itself would use."""
         config, here = self.config, torch.cuda.device_count()
         is_local = {
             "num_gpus": not config._fake_gpus,
@@ -103,6 +105,7 @@ class _Fit:
         self.lower("local_gpu_idx", max(here - 1, 0))
 
     def cluster(self) -> None:
+        """Lowers the actors' needs and then their numbers, until they fit into what is free."""
         config = self.config
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         if len(nodes) == 1 and not torch.cuda.is_available():  # whatever Ray was told
@@ -168,12 +171,12 @@ class _Fit:
             if all(free.get(k, 0) >= v for k, v in wanted.items()) or time.monotonic() > deadline:
                 break
             time.sleep(0.1)
-        if self.config.input_ != "sampler" and self.config.enable_rl_module_and_learner:
+        if stack_for(self.config).uses_ray_data(self.config):
             free["CPU"] = max(free.get("CPU", 0) - self._fit_data_pipeline(free), 0)
         return free
 
     def _fit_data_pipeline(self, free: dict[str, float]) -> float:
-        """Ray Data waits as well, and needs a CPU to read with. Returns the CPUs to leave it."""
+        """Returns the CPUs to leave to Ray Data, which waits as well and needs one to read with."""
         limit = max(int(free.get("CPU", 0)) - 1, 1)
         mapping = dict(self.config.map_batches_kwargs)
         workers = mapping.get("concurrency", 1)
@@ -187,7 +190,7 @@ class _Fit:
         return cpus + 1
 
     def dependents(self) -> None:
-        """Settings that hold only for the number of actors that they were chosen for."""
+        """Mends the settings that hold only for the number of actors that they were chosen for."""
         config = self.config
         if config.num_env_runners == 0:
             self.set("create_local_env_runner", True)
@@ -202,10 +205,10 @@ class _Fit:
             self.set("rollout_fragment_length", "auto")
 
     def total_batch(self) -> None:
-        """Each Learner takes its own batch, so fewer of them need larger ones."""
+        """Keeps the total batch: each Learner takes its own, so fewer of them need larger ones."""
         config = self.config
-        then, now = (max(n, 1) for n in (self.before.get("num_learners", 0), config.num_learners))
-        if then <= now or not config.enable_rl_module_and_learner:
+        then, now = (max(n, 1) for n in (self.learners_before, _actors(config)["num_learners"]))
+        if then <= now:
             return
         # Without it, the size is a share of `train_batch_size`. DreamerV3 divides its own.
         for key in ("_train_batch_size_per_learner", "minibatch_size"):

@@ -10,7 +10,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.evaluation.envs import multi_agent_layer
-from rllib_ckpt.reading.files.records import Record, fields_of
+from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.reading.releases.view import Filter
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
 from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
@@ -66,7 +66,7 @@ def cast_of(job: Job, env: Env | None) -> Cast:
 
 
 def with_spaces_by_agent(job: Job, env: Any, cast: Cast) -> type:
-    """In place of `config.env`. Each agent has the spaces of a policy that plays it."""
+    """Returns an env class in which each agent has the spaces of a policy that plays it."""
     if isinstance(env, str):
         env = registered_env(env) or pkgutil.resolve_name(":".join(env.rsplit(".", 1)))
     modules = job.checkpoint.modules
@@ -90,9 +90,9 @@ def with_spaces_by_agent(job: Job, env: Any, cast: Cast) -> type:
 
 
 def trained_ids(job: Job, cast: Cast) -> Any:
-    """The worker's word is later than the config's, after `add_policy`."""
+    """Returns `policies_to_train`. After `add_policy`, the worker's is later than the config's."""
     checkpoint = job.checkpoint
-    decides = trained_by(fields_of(checkpoint.state.get("worker")).get("is_policy_to_train"))
+    decides = trained_by(job.worker.get("is_policy_to_train"))
     is_saved = decides is not None and "policies_to_train" not in job.overrides
     chosen = decides if is_saved else checkpoint.config.get("policies_to_train")
     if chosen is None or len(cast.module_ids) == 1:
@@ -108,7 +108,7 @@ def trained_ids(job: Job, cast: Cast) -> Any:
 
 
 def filter_by_agent(job: Job, cast: Cast) -> dict[Hashable, str]:
-    """Whose saved filter each agent gets. The old stack keeps one per policy."""
+    """Returns the policy whose saved filter each agent gets. The old stack keeps one per policy."""
     modules = {i: each for i, each in job.checkpoint.modules.items() if each.weights}
     filters: dict[str, Filter] = {i: each.filter for i, each in modules.items() if each.filter}
     if not filters:
@@ -131,7 +131,7 @@ def filter_by_agent(job: Job, cast: Cast) -> dict[Hashable, str]:
 
 
 def adapted(job: Job, function: Any, agents: list[Hashable]) -> Callable[..., str]:
-    """A `policy_mapping_fn` that the new stack can call."""
+    """Returns a `policy_mapping_fn` that the new stack can call."""
     if isinstance(function, Record) and not is_rllibs(function):
         advice = ", or pass `policy_mapping_fn=...` to `load_algorithm`"
         raise classes.refusal(function.name, "policy_mapping_fn", job.checkpoint, advice)

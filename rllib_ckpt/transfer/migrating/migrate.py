@@ -1,12 +1,11 @@
-"""The order of the steps.
+"""The steps of a migration, in their order.
 
-1. Refuse what has no counterpart, by the settings (`refusals`), and what the run would lose
-   unless an override replaces it (`losses`).
-2. Find which policy plays which agent (`agents`), and let the old policies play (`proof`).
-3. Make the new config (`config`): its settings (`translating`), its modules with the old layers
-   (`models`), and its `connectors`.
-4. Build the Algorithm, and give it what was learned (`state`).
-5. Compare it with the old policies on the episodes of step 2 (`proof`).
+1. Refuse what has no counterpart, and what the run would lose unless an override replaces it
+   (`refusals`).
+2. Find which policy plays which agent (`agents`), and let the old policies play (`acting_alike`).
+3. Translate the settings (`new_config`), with modules and connectors like the old ones (`models`).
+4. Build the Algorithm, and give it what was learned (`learned_state`).
+5. Compare it with the old policies on the episodes of step 2 (`acting_alike`).
 """
 
 import contextlib
@@ -23,24 +22,24 @@ from rllib_ckpt.serving.networks import rebuild_network
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.transfer.loading.job import HOW_TO_SET, Job
-from rllib_ckpt.transfer.loading.policy_change import change_policies
+from rllib_ckpt.transfer.loading.policies import change_policies
 from rllib_ckpt.transfer.loading.resources import fit_to_machine
-from rllib_ckpt.transfer.migrating import agents, losses, proof, refusals, state
+from rllib_ckpt.transfer.migrating import acting_alike, agents, learned_state, refusals
 from rllib_ckpt.transfer.migrating.agents import Cast
-from rllib_ckpt.transfer.migrating.config import build_config
+from rllib_ckpt.transfer.migrating.new_config import build_config
 from rllib_ckpt.verification.enabling import enable_with
 
 
 def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
-    """The Algorithm, with those `options` of `enable`, and a line about its proof."""
+    """Returns the Algorithm, with those `options` of `enable`, and a line about its proof."""
     checkpoint = job.checkpoint
     if "policies" in job.overrides:
         change_policies(job)
-    refusals.check(checkpoint)
+    refusals.require_counterparts(checkpoint)
     checkpoint.require_settings(HOW_TO_SET)
-    losses.check(job)
+    refusals.refuse_losses(job)
     for module in checkpoint.modules.values():
-        # No class of Ray 1.x can be rebuilt, and `check` has seen to what differs from RLlib's.
+        # No class of Ray 1.x can be rebuilt, and what differs from RLlib's has been refused.
         if checkpoint.era == "single file" and module.weights and isinstance(module.cls, Record):
             module.cls = None
     problem = f"Cannot move {checkpoint.folder} to the new API stack"
@@ -54,18 +53,19 @@ def migrate(job: Job, options: dict[str, Any]) -> tuple[Algorithm, str]:
         fit_to_machine(job, config)
         algorithm = enable_with(config, options).build_algo()
         on_failure.callback(algorithm.stop)
-        state.carry(job, algorithm, cast, policies, filter_by_agent)
+        learned_state.carry(job, algorithm, cast, policies, filter_by_agent)
         with rngs_preserved():
-            proven = proof.prove(checkpoint, algorithm, cast)
+            proven = acting_alike.prove(checkpoint, algorithm, cast)
         on_failure.pop_all()
-    job.notes.append(f"not carried: {'; '.join(state.not_carried(job, algorithm, policies))}")
+    lost = learned_state.not_carried(job, algorithm, policies)
+    job.notes.append(f"not carried: {'; '.join(lost)}")
     return algorithm, proven
 
 
 def migrate_to_folder(
     path: CheckpointPath, out: CheckpointPath, overrides: dict[str, Any], trusted: bool
 ) -> str:
-    """What `rllib-ckpt migrate` does. Returns a line about the proof."""
+    """Does what `rllib-ckpt migrate` does, and returns a line about the proof."""
     names.require(names.FOR_TOOLS)
     target = locate(out)
     if target.exists() and (not target.is_dir() or target.entries()):
@@ -90,5 +90,5 @@ def _play(job: Job) -> Cast:
         return agents.cast_of(job, None)
     with rngs_preserved(), envs.opened(checkpoint, job.overrides.get("env"), False) as env:
         cast = agents.cast_of(job, env)
-        proof.record_episodes(checkpoint, env, cast)
+        acting_alike.record_episodes(checkpoint, env, cast)
         return cast

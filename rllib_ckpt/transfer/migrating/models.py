@@ -26,9 +26,9 @@ from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
 from rllib_ckpt.transfer.loading.config import make_connectors
 from rllib_ckpt.transfer.loading.job import Job
-from rllib_ckpt.transfer.migrating import agents, losses
+from rllib_ckpt.transfer.migrating import agents
 from rllib_ckpt.transfer.migrating.agents import Cast
-from rllib_ckpt.transfer.migrating.refusals import refusal
+from rllib_ckpt.transfer.migrating.refusals import clipping, refusal
 
 _PER_PART = re.compile(r"^(cnns|one_hot|flatten\.1)\.|^action_model\.post_fc_stack\.")
 # RLlib takes any other by its name in `torch.nn`.
@@ -44,7 +44,7 @@ class _Layer:
 
 
 def set_modules(job: Job, config: AlgorithmConfig, cast: Cast, policies: dict[str, Policy]) -> None:
-    """One for each old policy, and one for each that starts fresh."""
+    """Gives the config a module for each old policy, and for each that starts fresh."""
     specs = {i: _module_spec(i, policy) for i, policy in policies.items()}
     for spec in specs.values():
         spec.model_config |= fields_of(job.overrides.get("_model_config"))
@@ -114,7 +114,7 @@ def _hidden_layers(model: torch.nn.Module, path: dict[str, str]) -> list[_Layer]
 
 
 def _layer(model: torch.nn.Module, name: str) -> _Layer:
-    """Each lies in a Sequential, after its padding and before its activation."""
+    """Describes a layer, which lies in a Sequential after its padding and before its activation."""
     layer: Any = model.get_submodule(name)
     block = list(model.get_submodule(name.rpartition(".")[0]).children())
     activation = "linear" if block[-1] is layer else type(block[-1]).__name__
@@ -127,7 +127,7 @@ def _layer(model: torch.nn.Module, name: str) -> _Layer:
 
 
 def _encoder_and_head(layers: list[_Layer]) -> dict[str, Any]:
-    """A new encoder has one kind of layer and one activation. The head takes what follows."""
+    """Returns a model config. An encoder has one kind of layer, and the head takes what follows."""
 
     def kind(layer: _Layer) -> tuple[bool, str, bool]:
         return layer.conv_filter is None, layer.activation, layer.is_in_head
@@ -155,6 +155,7 @@ def _scripted(policy_id: str, cls: object) -> RLModuleSpec:
 
 
 def set_connectors(job: Job, config: AlgorithmConfig, cast: Cast) -> None:
+    """Gives the config connectors in the place of the old preprocessor and filter."""
     modules, many = job.checkpoint.modules.values(), {"multi_agent": cast.mapping is not None}
     shaping: list[tuple] = []
     if _needs_flattening(job):
@@ -180,8 +181,8 @@ def set_connectors(job: Job, config: AlgorithmConfig, cast: Cast) -> None:
 
 
 def set_clipping(job: Job, config: AlgorithmConfig) -> None:
-    """The new stack has `clip_rewards` among its settings, and ignores it."""
-    found = {losses.clipping(job, each) for each in job.checkpoint.modules.values() if each.weights}
+    """Clips the rewards in a connector, as the new stack has `clip_rewards` and ignores it."""
+    found = {clipping(job, each) for each in job.checkpoint.modules.values() if each.weights}
     if found == {False}:
         return
     obstacles = {
@@ -191,13 +192,13 @@ def set_clipping(job: Job, config: AlgorithmConfig) -> None:
     }
     advice = "`clip_rewards=False` (--set clip_rewards=false), with an env that clips them"
     job.refuse_lost([(f"clip_rewards {why}", advice) for why, holds in obstacles.items() if holds])
-    limit = None if (clipping := found.pop()) == "sign" else clipping
-    recipes = [(ClipRewards, (), {"limit": limit})]
+    [limit] = found
+    recipes = [(ClipRewards, (), {"limit": None if limit == "sign" else limit})]
     config["_learner_connector"] = functools.partial(make_connectors, recipes)
 
 
 def as_seen(job: Job, space: Space) -> Space:
-    """By a module, after the connectors."""
+    """Returns the space as a module sees it, after the connectors."""
     if _needs_flattening(job):
         return spaces.Box(-np.inf, np.inf, (spaces.flatdim(space),), np.float32)
     return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
@@ -213,6 +214,6 @@ def _is_image(space: Space) -> bool:
 
 
 def _needs_flattening(job: Job) -> bool:
-    """A default module takes a vector of floats or an image."""
+    """Tells whether any observation is neither a vector of floats nor an image."""
     found = [module.observation_space for module in job.checkpoint.modules.values()]
     return not all(_is_float_vector(space) or _is_image(space) for space in found)

@@ -42,7 +42,7 @@ class _Witnesses(Players):
         return super().act(agent, obs, explore, reward)
 
     def _mapped(self, agent: Hashable) -> str:
-        """A fresh module has no old policy, so another plays in its place."""
+        """Returns who plays the agent. A fresh module has no old policy, so another stands in."""
         if agent not in self._cast.playing:  # the env has not declared it
             self._cast.playing[agent] = modules_playing(self._cast.mapping, agent)
         saved = self._cast.playing[agent] & self.checkpoint.modules.keys()
@@ -50,7 +50,7 @@ class _Witnesses(Players):
 
 
 def record_episodes(checkpoint: Checkpoint, env: Env, cast: Cast) -> None:
-    """Let the old policies play, and keep what each agent saw in `cast.played`."""
+    """Lets the old policies play, and keeps what each agent saw in `cast.played`."""
     wrapping = Wrapping(checkpoint, env)
     witnesses = _Witnesses(checkpoint, wrapping, cast)
     with explained("The old policy cannot play its env"):
@@ -61,7 +61,7 @@ def record_episodes(checkpoint: Checkpoint, env: Env, cast: Cast) -> None:
 
 
 def prove(old: Checkpoint, algorithm: Algorithm, cast: Cast) -> str:
-    """Returns what was compared. The new side is read from a save, as a user will get it."""
+    """Compares the two and returns a line about it. The new side is read from a save."""
     worst, steps = 0.0, 0
     compared: set[str] = set()
     with viewed(algorithm) as new:
@@ -83,7 +83,7 @@ def prove(old: Checkpoint, algorithm: Algorithm, cast: Cast) -> str:
 
 
 def _drawn(space: Space, like: Any) -> Episode:
-    """From all of the space, where clipping shows. Dicts are ordered `like` the env's."""
+    """Draws from all of the space, where clipping shows. Dicts are ordered `like` the env's."""
     rng = np.random.default_rng(0)
     batch = tree.map_structure(lambda leaf: sample(leaf, _RANDOM_STEPS, rng), ops.leaves(space))
     if like is None:
@@ -92,7 +92,7 @@ def _drawn(space: Space, like: Any) -> Episode:
 
 
 def _agents(old: Checkpoint, cast: Cast, policy_id: str) -> list[Hashable]:
-    """Those that it plays. For a policy that plays none, one of a policy like it."""
+    """Returns the agents that the policy plays, or else one that a policy like it plays."""
     mine = old.modules[policy_id]
     if own := [agent for agent, playing in cast.playing.items() if policy_id in playing]:
         return own
@@ -110,7 +110,7 @@ def _agents(old: Checkpoint, cast: Cast, policy_id: str) -> list[Hashable]:
 def _compare(
     policy_id: str, before: Policy, after: Policy, episode: Episode, is_dqn: bool
 ) -> dict[str, float]:
-    """The largest difference in the actions, and in each detail that both give."""
+    """Returns the largest difference in the actions, and in each detail that both give."""
     before.reset()
     after.reset()
     gaps: dict[str, float] = {}

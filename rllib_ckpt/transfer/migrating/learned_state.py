@@ -10,7 +10,7 @@ import torch
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.releases import eras, roles
+from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.reading.releases.view import Module
 from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.learner import between_updates, follow_schedules
@@ -22,8 +22,9 @@ from rllib_ckpt.serving.extras import learned_by_policy
 from rllib_ckpt.serving.normalizing import sampling_runners
 from rllib_ckpt.state import optimizers
 from rllib_ckpt.state.convert import copy_of, to_torch
-from rllib_ckpt.transfer.loading import states, trust
+from rllib_ckpt.transfer.loading import saved_optimizers, trust
 from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.stacks.new_loading import as_lifetime_metrics
 from rllib_ckpt.transfer.migrating import models
 from rllib_ckpt.transfer.migrating.agents import Cast
 from rllib_ckpt.transfer.migrating.refusals import refusal
@@ -44,7 +45,7 @@ class _Optimized:
 
 @dataclasses.dataclass
 class _ForLearner:
-    """Of one module."""
+    """What the Learner holds for one module."""
 
     optimized: dict[str, _Optimized]  # by the new names
     coefficients: dict[str, float]  # by the Learner's attribute, which is a dict by module
@@ -57,6 +58,7 @@ def carry(
     policies: dict[str, Policy],
     filter_by_agent: dict[Hashable, str],
 ) -> None:
+    """Gives the Algorithm the weights, filters, counters, env state and optimizer state."""
     modules, builds = job.checkpoint.modules, transplant.builds(algorithm)
     input_orders = {i: _input_order(modules[i], cast, i) for i in policies}
     filters = {
@@ -85,7 +87,7 @@ def carry(
 
 
 def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> list[str]:
-    """For the log."""
+    """Describes for the log what starts afresh."""
     modules, lost = [job.checkpoint.modules[i] for i in policies], []
     if algorithm.local_replay_buffer is not None:
         lost.append("the replay buffer (it starts empty)")
@@ -95,7 +97,7 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
     if has_targets and not all("target_model" in learned_by_policy(each) for each in modules):
         lost.append("target networks, which were not saved (they start as copies)")
     if algorithm.config.get("use_kl_loss") and not all(
-        _saved_kl(job, i) is not None for i in policies
+        job.saved_kl(i) is not None for i in policies
     ):
         lost.append("the KL coefficient, which was not saved (it is the config's)")
     if job.checkpoint.extras:
@@ -104,7 +106,7 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
 
 
 def _carry_envs(job: Job, algorithm: Algorithm) -> None:
-    """What they and their wrappers have learned, such as the statistics of observations."""
+    """Carries what the envs and their wrappers have learned, such as statistics of observations."""
     if (
         not job.checkpoint.extras
         or job.is_without_env
@@ -152,13 +154,16 @@ def _converted(weights: dict[str, Any], found: dict[str, roles.Match]) -> transp
 def _optimized(
     policy_id: str, module: Module, policy: Policy, found: dict[str, roles.Match]
 ) -> dict[str, _Optimized]:
-    """A saved optimizer knows its parameters by position. The rebuilt policy's tells the names."""
+    """Returns each parameter's optimizer state, by its new name.
+
+    A saved optimizer knows its parameters by position. The rebuilt policy's tells the names.
+    """
     names = {id(parameter): name for name, parameter in policy.model.named_parameters()}
     found = found | {_TEMPERATURE: roles.Match(_TEMPERATURE, (1,))}
     optimized = {}
     for saved, live in zip(module.optimizers.values(), policy._optimizers, strict=False):
         parameters = [each for group in live.param_groups for each in group["params"]]
-        states.check_optimizer(saved, states.parameter_shapes(live), policy_id)
+        saved_optimizers.check_optimizer(saved, saved_optimizers.parameter_shapes(live), policy_id)
         places = [(group, index) for group in saved["param_groups"] for index in group["params"]]
         for parameter, (group, index) in zip(parameters, places, strict=True):
             moments = to_torch(saved["state"].get(index, {}))
@@ -182,7 +187,7 @@ def _coefficients(job: Job, policy_id: str, learned: dict[str, Any]) -> dict[str
     module = job.checkpoint.modules[policy_id]
     # The Learner's attribute, the setting from which it starts, and the saved value.
     rows = [
-        ("curr_kl_coeffs_per_module", "kl_coeff", _saved_kl(job, policy_id)),
+        ("curr_kl_coeffs_per_module", "kl_coeff", job.saved_kl(policy_id)),
         ("curr_log_alpha", "initial_alpha", module.weights.get(_TEMPERATURE)),
         (
             "moving_avg_sqd_adv_norms_per_module",
@@ -195,12 +200,6 @@ def _coefficients(job: Job, policy_id: str, learned: dict[str, Any]) -> dict[str
         for attribute, setting, value in rows
         if value is not None and setting not in job.overrides
     }
-
-
-def _saved_kl(job: Job, policy_id: str) -> float | None:
-    """Ray 1.x has it only among the last training statistics."""
-    last_used = eras.learner_stats(job.checkpoint, policy_id).get("cur_kl_coeff")
-    return job.checkpoint.modules[policy_id].state.get("current_kl_coeff", last_used)
 
 
 def _set_counters(job: Job, algorithm: Algorithm) -> None:
@@ -216,7 +215,7 @@ def _set_counters(job: Job, algorithm: Algorithm) -> None:
         sums["env_runners", "num_agent_steps_sampled_lifetime", "default_agent"] = sampled
     algorithm.set_state(
         {
-            "metrics_logger": {"stats": states.as_lifetime_metrics(sums)},
+            "metrics_logger": {"stats": as_lifetime_metrics(sums)},
             "training_iteration": job.checkpoint.iteration or 0,
             "env_runner": {f"{_SAMPLED}_lifetime": sampled},
         }
@@ -224,7 +223,7 @@ def _set_counters(job: Job, algorithm: Algorithm) -> None:
 
 
 def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, int]) -> None:
-    """This runs in the Learner's process."""
+    """Puts the optimizer state and the coefficients into a Learner, in its process."""
     optimized: dict[int, _Optimized] = {}  # by the parameter's id
     with between_updates(learner):
         for module_id, each in saved.items():

@@ -1,0 +1,57 @@
+"""All in which `load_algorithm` differs between RLlib's two API stacks."""
+
+from typing import Any, Protocol
+
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
+from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.stacks import new_loading, old_loading
+
+
+class Loading(Protocol):
+    """The steps, in the order in which a load takes them."""
+
+    def saved_policies(self, job: Job) -> list[str]:
+        """Returns the ids of the saved policies, from which `policies=...` chooses."""
+
+    def check_fresh(self, job: Job, saved: list[str], asked: list[str]) -> None:
+        """Raises if the run cannot take new policies beside the `saved` ones."""
+
+    def select(self, config: AlgorithmConfig) -> AlgorithmConfig:
+        """Switches a default config to this stack."""
+
+    def upgrade(self, job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
+        """Changes the `saved` settings to those with which today's RLlib builds what was saved."""
+
+    def complete_policies(self, job: Job, specs: dict[str, dict], config: AlgorithmConfig) -> None:
+        """Adds to the fields of each `PolicySpec` what was saved beside the config."""
+
+    def settle_input(self, job: Job, config: AlgorithmConfig) -> None:
+        """Refuses offline data that is gone, or does without it if that was asked for."""
+
+    def complete_modules(self, job: Job, config: AlgorithmConfig) -> None:
+        """Adds what the config lacks to build the modules that were added to a run."""
+
+    def use_saved_spaces(self, job: Job, config: AlgorithmConfig) -> None:
+        """Puts the saved spaces in the env's place."""
+
+    def has_spaces(self, job: Job, config: AlgorithmConfig) -> bool:
+        """Tells whether the config can be built without an env."""
+
+    def learning_actors(self, config: AlgorithmConfig) -> tuple[int, int]:
+        """Returns the number of remote Learners, and that of all their aggregator actors."""
+
+    def uses_ray_data(self, config: AlgorithmConfig) -> bool: ...
+
+    def state(self, job: Job, algorithm: Algorithm) -> dict[str, Any]:
+        """Returns the state that today's `set_state` takes, where `restore` cannot read it."""
+
+    def not_held(self, job: Job, algorithm: Algorithm) -> list[str]:
+        """Describes what stock RLlib does not save on this stack."""
+
+
+def stack_for(subject: Checkpoint | AlgorithmConfig) -> Loading:
+    if isinstance(subject, Checkpoint):
+        return new_loading if subject.stack == "new" else old_loading
+    return new_loading if compat.is_new_stack(subject) else old_loading
