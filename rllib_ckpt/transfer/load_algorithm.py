@@ -18,13 +18,14 @@ from rllib_ckpt.rllib.options import Options
 from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.rllib.settings import MULTI_AGENT
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.networks import refuse_oversized
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import KEY, is_state_file
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.transfer.loading import absent, policies
 from rllib_ckpt.transfer.loading.config import build_config
-from rllib_ckpt.transfer.loading.job import HOW_TO_SET, STATE_SETTINGS, Job, is_rllibs, records_in
+from rllib_ckpt.transfer.loading.job import HOW_TO_SET, STATE_SETTINGS, Job, records_in
 from rllib_ckpt.transfer.loading.known_code import Vetting
 from rllib_ckpt.transfer.loading.resources import fit_to_machine
 from rllib_ckpt.transfer.loading.stacks import stack_for

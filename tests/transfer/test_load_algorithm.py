@@ -1,9 +1,9 @@
 """`load_algorithm` on checkpoints of this release, ours and stock."""
 
 import contextlib
+import logging.handlers
 import pickle
 import sys
-from unittest import mock
 
 import pytest
 import ray
@@ -16,7 +16,6 @@ from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.transfer.loading import job
 from rllib_ckpt.transfer.loading.resources import fit_resources
 from tests.configs import as_another_python
 from tests.reading import files
@@ -81,9 +80,15 @@ def loaded(path, **overrides):
 
 @contextlib.contextmanager
 def logged():
-    with mock.patch.object(job, "logger") as logger:
+    """Afterwards, the list has the reports of the loads within."""
+    logger, handler = logging.getLogger("rllib_ckpt"), logging.handlers.BufferingHandler(1000)
+    logger.addHandler(handler)
+    try:
         yield (lines := [])
-    lines += [text % tuple(args) for (text, *args), _ in logger.info.call_args_list]
+    finally:
+        logger.removeHandler(handler)
+    said = [record.getMessage() for record in handler.buffer]
+    lines += [text for text in said if text.startswith(("Loaded ", "Moved "))]
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import torch
 from ray.rllib.algorithms.sac import SACConfig
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+from ray.rllib.examples.rl_modules.classes.lstm_containing_rlm import LSTMContainingRLModule
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
@@ -18,7 +19,7 @@ from rllib_ckpt.state.compare import compare
 from tests.configs import RELEASES
 from tests.reading import ray1
 from tests.reading.views import read_checkpoint
-from tests.transfer.test_load_algorithm import learned, loaded, rewrite, save
+from tests.transfer.test_load_algorithm import learned, loaded, ppo, rewrite, save
 
 pytestmark = pytest.mark.usefixtures("cluster")
 QUICK = {"num_env_runners": 0, "num_epochs": 1}
@@ -182,6 +183,17 @@ def test_the_optimizer_is_told_by_its_state(tmp_path):
 def test_refusals(tmp_path, cls, message):
     with pytest.raises(rc.CheckpointError, match=message):
         rc.load_algorithm(ray1.write(tmp_path, cls=cls), env="CartPole-v1", trusted=True)
+
+
+def test_a_module_from_rllibs_examples_is_not_taken_for_the_default(tmp_path):
+    spec = RLModuleSpec(
+        LSTMContainingRLModule, model_config={"dense_layers": [8], "max_seq_len": 4}
+    )
+    path = save(ppo(new=True).rl_module(rl_module_spec=spec), tmp_path, ours=False)
+    stated = path / "rllib_checkpoint.json"
+    stated.write_text(json.dumps(json.loads(stated.read_text()) | {"ray_version": "2.48.0"}))
+    with loaded(path) as (algorithm, _):
+        assert type(algorithm.get_module()) is LSTMContainingRLModule
 
 
 @pytest.mark.skipif(RAY < (2, 55), reason="This Ray has only the earlier critic.")

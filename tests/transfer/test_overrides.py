@@ -199,6 +199,15 @@ def test_without_an_env_it_has_the_saved_spaces(tmp_path, stack, feature, ours):
         assert algorithm.train()["training_iteration"] == 2
 
 
+def test_the_stand_in_that_an_earlier_release_has_saved_is_still_no_env(tmp_path):
+    path = save(brief("PPO", "new"), tmp_path / "first", ours=False)
+    with loaded(path, env=None) as (algorithm, _):
+        algorithm.config.env.__module__ = "rllib_ckpt.api.resuming.no_env"
+        algorithm.save(str(tmp_path / "second"))
+    with loaded(tmp_path / "second") as (_, said):
+        assert "no environment" in said
+
+
 @both_stacks
 def test_without_an_env_its_code_is_not_needed(tmp_path, monkeypatch, stack):
     (tmp_path / "lost_env.py").write_text(USER_CODE)

@@ -17,6 +17,7 @@ from ray.tune.registry import registry_contains_input
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import fields_of, name_of
+from rllib_ckpt.state.origins import is_ours
 from rllib_ckpt.transfer.loading.job import Job, records_in
 
 ADVICE = (
@@ -32,7 +33,7 @@ def forget_stand_ins(job: Job) -> None:
     for key, setting in [("env", "env"), ("input_", "input_"), ("offline_data_class", "input_")]:
         name = name_of(checkpoint.saved_config.get(key))
         # Their module has changed over time. The env that a migration makes is a real one.
-        if name.startswith("rllib_ckpt.") and (key != "env" or name.endswith(".NoEnv")):
+        if is_ours(name) and (key != "env" or name.endswith(".NoEnv")):
             job.overrides.setdefault(setting, None)
             checkpoint.config[key] = job.overrides.get(key)
 

@@ -18,7 +18,8 @@ from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.stacks import seed_paths
-from rllib_ckpt.transfer.loading.job import Job, is_rllibs, records_in
+from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.transfer.loading.job import Job, records_in
 from rllib_ckpt.transfer.loading.policies import change_policies, policy_specs
 from rllib_ckpt.transfer.loading.stacks import stack_for
 from rllib_ckpt.transfer.loading.stacks.new_loading import is_outdated as is_outdated

@@ -6,11 +6,12 @@ import types
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
-from rllib_ckpt.reading.files.records import Record, fields_of, name_of
+from rllib_ckpt.reading.files.records import Record, fields_of
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.pickling.other_python import instances_in
+from rllib_ckpt.serving.classes import is_rllibs
 
 # From this release on, RLlib's own classes and states are those of the installed one.
 _FIRST_CURRENT = (2, 49)
@@ -73,7 +74,7 @@ class Job:
         logger.info("%s", "\n- ".join(map(printable, [heading, *dict.fromkeys(self.notes)])))
 
     def refuse_lost(self, lost: list[tuple[str, str]]) -> None:
-        """Raises if anything is `lost`: what the run had, with the override that says what to do."""
+        """Raises if anything is `lost`: what the run had, with the override that settles it."""
         if lost:
             raise UsageError(
                 f"The run of {self.checkpoint.folder} would not go on as it was:",
@@ -149,8 +150,3 @@ def closure_of(function: object) -> list[Any]:
         elif cell != types.CellType():
             found.append(cell.cell_contents)
     return found
-
-
-def is_rllibs(value: Any) -> bool:
-    """Whether a class or function, or the name of one, is RLlib's own."""
-    return (value if isinstance(value, str) else name_of(value)).startswith("ray.")

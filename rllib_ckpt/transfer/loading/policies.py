@@ -20,11 +20,11 @@ from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.stacks import dropping
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.mapping import agents_mapped_by
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.transfer.loading.job import (
     Job,
-    is_rllibs,
     records_in,
     trained_by,
 )

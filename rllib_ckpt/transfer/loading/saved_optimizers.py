@@ -12,8 +12,10 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import fields_of
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.state.foreign import words_in
-from rllib_ckpt.transfer.loading.job import Job, is_rllibs
+from rllib_ckpt.state.origins import package_of
+from rllib_ckpt.transfer.loading.job import Job
 from rllib_ckpt.transfer.loading.trust import refusal
 
 # State that tells an optimizer from outside torch, should the file not name it.
@@ -36,7 +38,7 @@ def saved_optimizer(job: Job, states: list[dict], expected: type) -> type:
                 return cls
     findings = job.checkpoint.folder.findings
     absent = sorted(findings.imports & findings.missing.keys())
-    absent = [name for name in telling + absent if not name.startswith(("ray.", "gym."))]
+    absent = [name for name in telling + absent if package_of(name) not in ("ray", "gym")]
     advice = f"Install {absent[0]}, or pass" if absent else "Pass"
     raise CheckpointError(
         f"No optimizer that imports here keeps the saved state {sorted(slots)}. {advice} "

@@ -16,9 +16,10 @@ from rllib_ckpt.rllib.envs.nesting import Env, agents_of
 from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
 from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
 from rllib_ckpt.serving import classes
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.mapping import function_of, modules_playing
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.transfer.loading.job import Job, is_rllibs, trained_by
+from rllib_ckpt.transfer.loading.job import Job, trained_by
 from rllib_ckpt.transfer.migrating.refusals import refusal
 from rllib_ckpt.transfer.warm.filters import are_alike
 

@@ -18,6 +18,7 @@ from rllib_ckpt.rllib.networks import learned_attributes
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
 from rllib_ckpt.rllib.runners.own_state import restore_envs
+from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.serving.extras import learned_by_policy
 from rllib_ckpt.serving.normalizing import sampling_runners
 from rllib_ckpt.state import optimizers
@@ -227,7 +228,7 @@ def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, in
     optimized: dict[int, _Optimized] = {}  # by the parameter's id
     with between_updates(learner):
         for module_id, each in saved.items():
-            parameters = dict(transplant.networks(learner)[module_id].named_parameters())
+            parameters = dict(stack_of(learner).networks(learner)[module_id].named_parameters())
             if hasattr(learner, "curr_log_alpha"):
                 parameters[_TEMPERATURE] = learner.curr_log_alpha[module_id]
             optimized |= {id(parameters[name]): state for name, state in each.optimized.items()}

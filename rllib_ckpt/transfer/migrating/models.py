@@ -24,6 +24,7 @@ from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.rllib.migrated import ClipRewards, FloatObservations
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
+from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.transfer.loading.config import make_connectors
 from rllib_ckpt.transfer.loading.job import Job
 from rllib_ckpt.transfer.migrating import agents
@@ -149,7 +150,7 @@ def _encoder_and_head(layers: list[_Layer]) -> dict[str, Any]:
 
 def _scripted(policy_id: str, cls: object) -> RLModuleSpec:
     name = cls if isinstance(cls, str) else name_of(cls)
-    if not name.startswith("ray.") or not name.endswith(".RandomPolicy"):
+    if not is_stock(name) or not name.endswith(".RandomPolicy"):
         raise refusal(f"Policy {policy_id}", f"the class {name}, without a network")
     return RLModuleSpec(RandomRLModule)
 

@@ -22,13 +22,13 @@ from rllib_ckpt.reading.releases.view import Module, with_later_constants
 from rllib_ckpt.rllib import metrics
 from rllib_ckpt.rllib.checkpointer import FromStock
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.extras import has_joint_critic
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY, is_state_file
 from rllib_ckpt.transfer.loading import absent, saved_optimizers
 from rllib_ckpt.transfer.loading.job import (
     Job,
-    is_rllibs,
 )
 
 _NOWHERE = "no data"  # the new stack tells an offline run by its having an `input_`
@@ -196,7 +196,8 @@ def state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         for key, module in job.checkpoint.modules.items():
             for name, saved in module.optimizers.items():
                 if name in live:  # else the restore names it
-                    saved = saved_optimizers.fitted_state(job, saved, *live[name], name)
+                    groups, shapes = live[name]
+                    saved = saved_optimizers.fitted_state(job, saved, groups, shapes, name)
                 learner["optimizer"][name] = {"module_id": key, "state": saved}
     return tree
 

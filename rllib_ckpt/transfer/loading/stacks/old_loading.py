@@ -14,6 +14,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.releases import eras, settings
 from rllib_ckpt.reading.releases.view import Module
+from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.old_networks import with_python_sizes
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY
@@ -22,7 +23,6 @@ from rllib_ckpt.transfer.loading.job import (
     STATE_SETTINGS,
     Job,
     closure_of,
-    is_rllibs,
     records_in,
 )
 from rllib_ckpt.transfer.loading.trust import users_code
