@@ -24,7 +24,6 @@ from rllib_ckpt.serving.mapping import modules_playing
 from rllib_ckpt.serving.policy import Policy, build_actor
 from rllib_ckpt.transfer.migrating.agents import Cast, Episode
 from rllib_ckpt.transfer.migrating.refusals import KEEP_THE_WEIGHTS
-from rllib_ckpt.transfer.warm.filters import are_alike
 
 EPISODES, MAX_STEPS = 2, 1000
 _RANDOM_STEPS = 32
@@ -101,7 +100,7 @@ def _agents(old: Checkpoint, cast: Cast, policy_id: str) -> list[Hashable]:
         for i, other in old.modules.items()
         if (other.observation_space, other.action_space)
         == (mine.observation_space, mine.action_space)
-        if not mine.filter or (other.filter and are_alike([mine.filter, other.filter]))
+        if not mine.filter or (other.filter and mine.filter.is_like(other.filter))
     }
     agents = [agent for agent, playing in cast.playing.items() if playing & alike]
     return (agents or list(cast.playing))[:1]

@@ -21,7 +21,6 @@ from rllib_ckpt.serving.mapping import function_of, modules_playing
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.transfer.loading.job import Job, trained_by
 from rllib_ckpt.transfer.migrating.refusals import refusal
-from rllib_ckpt.transfer.warm.filters import are_alike
 
 SHARED_ID = "shared_policy"
 Episode = list[Any]  # one agent's observations
@@ -122,11 +121,11 @@ def filter_by_agent(job: Job, cast: Cast) -> dict[Hashable, str]:
     for agent, playing in cast.playing.items():
         if not (theirs := sorted(playing & filters.keys())):
             continue
-        if not are_alike([filters[i] for i in theirs]):
+        if not filters[theirs[0]].is_like(*(filters[i] for i in theirs[1:])):
             raise refusal(f"Agent {agent!r}", f"one observation filter for each of {theirs}")
         chosen[agent] = theirs[0]
     for policy_id, saved in filters.items():
-        if not any(are_alike([saved, filters[i]]) for i in chosen.values()):
+        if not any(saved.is_like(filters[i]) for i in chosen.values()):
             raise refusal(f"Policy {policy_id}", "an observation filter and no agent to play")
     return chosen
 

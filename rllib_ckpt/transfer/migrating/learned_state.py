@@ -20,7 +20,6 @@ from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
 from rllib_ckpt.rllib.runners.own_state import restore_envs
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.serving.extras import learned_by_policy
-from rllib_ckpt.serving.normalizing import sampling_runners
 from rllib_ckpt.state import optimizers
 from rllib_ckpt.state.convert import copy_of, to_torch
 from rllib_ckpt.transfer.loading import saved_optimizers, trust
@@ -30,7 +29,6 @@ from rllib_ckpt.transfer.migrating import models
 from rllib_ckpt.transfer.migrating.agents import Cast
 from rllib_ckpt.transfer.migrating.refusals import refusal
 from rllib_ckpt.transfer.warm import flattening, transplant
-from rllib_ckpt.transfer.warm.filters import reordered
 
 _TEMPERATURE = "log_alpha"  # a weight on the old stack, and the Learner's on the new
 _SAMPLED, _TRAINED = "num_env_steps_sampled", "num_env_steps_trained"
@@ -63,7 +61,7 @@ def carry(
     modules, builds = job.checkpoint.modules, transplant.builds(algorithm)
     input_orders = {i: _input_order(modules[i], cast, i) for i in policies}
     filters = {
-        agent: reordered(saved, input_orders[i])
+        agent: saved.reordered(input_orders[i])
         for agent, i in filter_by_agent.items()
         if (saved := modules[i].filter)
     }
@@ -108,16 +106,12 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
 
 def _carry_envs(job: Job, algorithm: Algorithm) -> None:
     """Carries what the envs and their wrappers have learned, such as statistics of observations."""
-    if (
-        not job.checkpoint.extras
-        or job.is_without_env
-        or not (saved := sampling_runners(job.checkpoint))
-    ):
+    extras, sampling = job.checkpoint.extras, job.checkpoint.runners()
+    if not extras or job.is_without_env or not sampling:
         return
     for name, group in remote.runner_groups(algorithm).items():
-        theirs = list(job.checkpoint.extras["runners"].get(name, {}).values())
-        theirs = [each for each in (saved if name == "train" else theirs) if "wrappers" in each]
-        shares = [_of_envs(each) for each in theirs]
+        theirs = sampling if name == "train" else extras["runners"].get(name, {}).values()
+        shares = [_of_envs(each) for each in theirs if "wrappers" in each]
         trust.require_known_code_in(job, shares, "the state of its envs", has_settings=False)
         answers = remote.on_runners(group, partial(_put_envs, shares=shares)) if shares else {}
         if problem := next(filter(None, answers.values()), None):

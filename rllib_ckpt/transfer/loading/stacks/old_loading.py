@@ -26,7 +26,6 @@ from rllib_ckpt.transfer.loading.job import (
     records_in,
 )
 from rllib_ckpt.transfer.loading.trust import users_code
-from rllib_ckpt.transfer.warm.live_filters import fill
 
 OLD_CONNECTORS = """ClipRewardAgentConnector ObsPreprocessorConnector StateBufferConnector
     MeanStdObservationFilterAgentConnector ConcurrentMeanStdObservationFilterAgentConnector
@@ -275,7 +274,7 @@ def _connectors(job: Job, key: str, module: Module, policy: Policy) -> dict[str,
             "The weights were trained on what the saved one gave, so leave it as it was."
         )
     if module.filter:
-        fill(filters[0], module.filter, is_new_stack=False)
+        module.filter.fill(filters[0])
     return {"agent": agent.to_state(), "action": action.to_state()}
 
 
