@@ -68,6 +68,7 @@ _NEVER_NONE = re.compile(
     r"lr|gamma|lambda_?|tau|clip_param|\w+_coeff|num_(epochs|env_runners|learners|envs_per_\w+)"
 )
 _MOST = {"iterations": math.inf, "checkpoint_every": math.inf, "seed": 2**32 - 1}
+_NUMBERS = ("lr", "seed", "epsilon", "grad_clip")  # whose default may be None or a schedule
 _REAL = ("clip_rewards",)  # RLlib ignores an int
 _SIGNED = re.compile(r"seed|v_m(in|ax)|target_entropy|.*bias.*")
 _SCHEDULE = re.compile(r"(.*_)?lr|epsilon|entropy_coeff|.*_schedule")
@@ -112,49 +113,69 @@ def nearest(word: object, valid: Iterable[str]) -> str:
 
 
 def _value(key: str, value: Any, default: Any, where: str) -> Any:
+    """Returns a setting's value as RLlib takes it, or refuses it."""
     if isinstance(default, dict) and value is None:
         return {}
     may_be_unset = default is None or key.endswith("_activation")
     if key in CHOICES and value not in CHOICES[key] and not (value is None and may_be_unset):
         raise BadSetting(where, f"{value!r} is not valid. {nearest(value, CHOICES[key])}")
-    numeric = type(default) in (int, float) or default == "auto"
-    may_be_number = isinstance(value, str) and (numeric or default is None)
-    scheduled = _SCHEDULE.fullmatch(key)
-    if may_be_number or scheduled or _HOLDS_NUMBERS.fullmatch(key):
-        value = _unquoted(value)
-    if scheduled and isinstance(value, list):
+    value = _converted(key, value, default)
+    if isinstance(value, list) and _SCHEDULE.fullmatch(key):
         return _schedule(value, where)
-    counts = _POSITIVE.fullmatch(key) or key.startswith("num_") or key == "verify_every"
-    is_real = (type(default) is float and not counts) or key in _REAL
-    if type(value) is float and value.is_integer() and not is_real:
-        value = int(value)  # as in 1e5
-    elif type(value) is int and key in _REAL:
-        value = float(value)
-    elif type(value) is list and key == "n_step":
+    if isinstance(value, list) and key == "n_step":
         return tuple(value)  # a range, which RLlib tells by its type
-    kinds: tuple[type, ...] = () if default is None else (type(default),)
-    expected = {bool: "true or false", dict: "keys and values", list: "a list"}.get(type(default))
-    if key in ("lr", "seed", "epsilon", "grad_clip") or numeric:
-        kinds, expected = (int, float, type(None)), "a number"  # many have a None or an "auto"
-        if key in _OWN:
-            kinds, expected = (int,), "a whole number"
-        elif counts and "gpus" not in key and "cpus" not in key:
-            kinds, expected = (int, type(None)), "a whole number"
-    elif isinstance(default, list | tuple):
-        kinds, expected = (list, type(None), int if key == "n_step" else list), "a list"
-    if type(default) is str and key not in {**_DEFAULTS, **_OPTIONAL} and not numeric:
-        kinds = ()
+    kinds, expected = _kinds(key, default)
     is_auto = value == "auto" and key not in _OWN and not isinstance(default, dict)
-    is_missing = value is None and numeric and _NEVER_NONE.fullmatch(key)
-    if is_missing or (kinds and type(value) not in kinds and not is_auto):
-        raise BadSetting(where, f"expected {expected or 'text'}, found {value!r}.")
+    if kinds and type(value) not in kinds and not is_auto:
+        raise BadSetting(where, f"expected {expected}, found {value!r}.")
+    if type(value) in (int, float):
+        _check_range(key, value, where)
+    return value
+
+
+def _converted(key: str, value: Any, default: Any) -> Any:
+    """Returns the value with its numbers out of their quotes, and of the setting's own type."""
+    may_be_number = isinstance(value, str) and (_is_numeric(default) or default is None)
+    if may_be_number or _SCHEDULE.fullmatch(key) or _HOLDS_NUMBERS.fullmatch(key):
+        value = _unquoted(value)
+    if key in _REAL:
+        return float(value) if type(value) is int else value
+    is_real = type(default) is float and not _counts(key)
+    is_whole = type(value) is float and value.is_integer()  # as 1e5 is
+    return int(value) if is_whole and not is_real else value
+
+
+def _kinds(key: str, default: Any) -> tuple[tuple[type, ...], str]:
+    """Returns the types that a setting takes, or none if it takes any, and the words for them."""
+    if _is_numeric(default) or key in _NUMBERS:
+        needs_value = key in _OWN or (_is_numeric(default) and _NEVER_NONE.fullmatch(key))
+        unset = () if needs_value else (type(None),)
+        if key in _OWN or (_counts(key) and "gpus" not in key and "cpus" not in key):
+            return (int, *unset), "a whole number"
+        return (int, float, *unset), "a number"
+    if isinstance(default, list | tuple):
+        return (list, type(None), int if key == "n_step" else list), "a list"
+    if default is None or (type(default) is str and key not in _DEFAULTS | _OPTIONAL):
+        return (), ""
+    words = {bool: "true or false", dict: "keys and values"}
+    return (type(default),), words.get(type(default), "text")
+
+
+def _check_range(key: str, value: float, where: str) -> None:
     least = 1 if _POSITIVE.fullmatch(key) else 0
-    if type(value) in (int, float) and not value >= least and not _SIGNED.fullmatch(key):
+    if not value >= least and not _SIGNED.fullmatch(key):
         raise BadSetting(where, f"expected {least} or more, found {value!r}.")
-    most = _MOST.get(key, sys.maxsize if counts else math.inf)
+    most = _MOST.get(key, sys.maxsize if _counts(key) else math.inf)
     if type(value) is int and value > most:
         raise BadSetting(where, f"expected {most} or less, found {value!r}.")
-    return value
+
+
+def _is_numeric(default: object) -> bool:
+    return type(default) in (int, float) or default == "auto"
+
+
+def _counts(key: str) -> bool:
+    return bool(_POSITIVE.fullmatch(key)) or key.startswith("num_") or key == "verify_every"
 
 
 def _schedule(points: list[Any], where: str) -> list[Any]:

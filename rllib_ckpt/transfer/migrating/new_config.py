@@ -5,9 +5,9 @@ today's names. Numbers and plain words are carried over. Text that RLlib would i
 object, is carried only by a rule of its own, so that a checkpoint that is not trusted runs no code.
 """
 
+import fnmatch
 import glob
 import os
-import re
 from typing import Any
 
 import numpy as np
@@ -41,9 +41,10 @@ _OLD_ONLY = settings.OLD_STACK | {
     *("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"),
 }
 # A saved config has these too, but the old stack has not read them, or has meant another thing.
-_NOT_CARRIED = re.compile(
-    r"_.*|num_\w*learners?|\w*output\w*|input_\w*|torch_compile\w*|policies_to_train|algo_class"
-    r"|env|learner_queue_size|grad_clip_by|worker_index|in_evaluation|\w*_(fn|cls|class|space)"
+_NOT_CARRIED = (
+    *("_*", "num_*learner", "num_*learners", "*output*", "input_*", "torch_compile*"),
+    *("*_fn", "*_cls", "*_class", "*_space", "env", "policies_to_train"),
+    *("learner_queue_size", "grad_clip_by", "worker_index", "in_evaluation"),
 )
 _REPORTING = ("off_policy_estimation_methods", "logger_config")
 _RESOURCES = ("custom_resources_per_env_runner", "custom_resources_for_main_process")
@@ -138,7 +139,8 @@ def _plain(old: Settings, defaults: AlgorithmConfig) -> Settings:
     return {
         key: value
         for key, value in old.items()
-        if key in vars(defaults) and key not in _OLD_ONLY and not _NOT_CARRIED.fullmatch(key)
+        if key in vars(defaults) and key not in _OLD_ONLY
+        if not any(fnmatch.fnmatchcase(key, pattern) for pattern in _NOT_CARRIED)
         if _is_plain(value) and not any(map(settings.is_deprecated, (value, defaults[key])))
         if value is not None or not key.startswith("min_")  # which None no longer turns off
     }
