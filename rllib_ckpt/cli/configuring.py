@@ -20,7 +20,7 @@ from rllib_ckpt.api.enable import enable
 from rllib_ckpt.cli.dialect import BadSetting, put
 from rllib_ckpt.cli.runfile import checked, nearest
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.releases.settings import (
+from rllib_ckpt.reading.releases.setting_names import (
     REMOVED,
     RENAMED,
     SPELLED,

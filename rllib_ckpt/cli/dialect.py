@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 from rllib_ckpt.errors import UsageError, shortened
-from rllib_ckpt.reading.releases import results, settings
+from rllib_ckpt.reading.releases import results, setting_names
 
 NO_LIMIT = sys.maxsize
 
@@ -157,9 +157,9 @@ def _old_stack_setting(run: dict[Any, Any], config: dict[Any, Any]) -> str | Non
 
 def _is_of_old_stack(key: object) -> bool:
     """Tells whether the new API stack ignores or refuses the setting, by any release's name."""
-    name = settings.RENAMED.get(str(key), str(key))
+    name = setting_names.RENAMED.get(str(key), str(key))
     is_of_a_family = name.endswith("_schedule") or name.startswith("prioritized_replay")
-    return name in settings.OLD_STACK or is_of_a_family
+    return name in setting_names.OLD_STACK or is_of_a_family
 
 
 def _move_stop(run: dict[Any, Any], path: str) -> None:

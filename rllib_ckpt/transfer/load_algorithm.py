@@ -11,7 +11,7 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.reading.releases import eras, setting_names
 from rllib_ckpt.rllib.buffers import buffer_files, buffer_saving
 from rllib_ckpt.rllib.checkpointer import RestoreRequest
 from rllib_ckpt.rllib.options import Options
@@ -25,8 +25,8 @@ from rllib_ckpt.storage.names import KEY, is_state_file
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.transfer.loading import absent, policies
 from rllib_ckpt.transfer.loading.config import build_config
-from rllib_ckpt.transfer.loading.job import HOW_TO_SET, STATE_SETTINGS, Job, records_in
 from rllib_ckpt.transfer.loading.known_code import Vetting
+from rllib_ckpt.transfer.loading.load_job import HOW_TO_SET, STATE_SETTINGS, Job, records_in
 from rllib_ckpt.transfer.loading.resources import fit_to_machine
 from rllib_ckpt.transfer.loading.stacks import stack_for
 from rllib_ckpt.transfer.loading.trust import require_known_code
@@ -100,7 +100,7 @@ def _read(source: Source, overrides: dict[str, Any], trusted: bool, api_stack: s
         checkpoint = eras.read(source, trusted=True, config=overrides, findings=findings)
     if checkpoint.era == "one module":
         raise UsageError(f"{source} holds a module and no algorithm. `load_policy` opens it.")
-    job = Job(checkpoint, settings.modernise(overrides), trusted)
+    job = Job(checkpoint, setting_names.modernise(overrides), trusted)
     absent.forget_stand_ins(job)
     return job
 

@@ -18,7 +18,7 @@ from ray.tune.registry import registry_contains_input
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import fields_of, name_of
 from rllib_ckpt.state.origins import is_ours
-from rllib_ckpt.transfer.loading.job import Job, records_in
+from rllib_ckpt.transfer.loading.load_job import Job, records_in
 
 ADVICE = (
     "Pass `input_=...` (--set input_=PATH) with the place of the data, or `input_=None` "

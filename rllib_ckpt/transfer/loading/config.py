@@ -14,12 +14,12 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import fields_of, name_of, short_name
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.stacks import seed_paths
 from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.transfer.loading.job import Job, records_in
+from rllib_ckpt.transfer.loading.load_job import Job, records_in
 from rllib_ckpt.transfer.loading.policies import change_policies, policy_specs
 from rllib_ckpt.transfer.loading.stacks import stack_for
 from rllib_ckpt.transfer.loading.stacks.new_loading import is_outdated as is_outdated
@@ -64,12 +64,12 @@ def _take(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
         default = vars(config).get(key)
         # `simple_optimizer` looks deprecated, and is worked out anew unless it was forced.
         is_forced = key in job.overrides or (key == "simple_optimizer" and value is True)
-        if settings.is_deprecated(default) and not is_forced:
+        if setting_names.is_deprecated(default) and not is_forced:
             continue
         if key in _DERIVED or hasattr(type(config), key):
             continue
         if not (records := records_in(value)):
-            config[key] = settings.merge({key: default}, {key: value})[key]
+            config[key] = setting_names.merge({key: default}, {key: value})[key]
         elif not (is_rllibs(value) and _SUCCEEDED.search(name_of(value))):
             job.missing[key] = records
     job.refuse_missing()
@@ -109,9 +109,9 @@ def check_overrides(job: Job, config: AlgorithmConfig) -> None:
                 f"{key} is no override. To move an old-stack checkpoint to the new API stack, "
                 'pass `api_stack="new"`. There is no way back.'
             )
-    known = {*vars(config), *job.checkpoint.saved_config, *settings.DROPPED}
+    known = {*vars(config), *job.checkpoint.saved_config, *setting_names.DROPPED}
     if unknown := sorted(job.overrides.keys() - known):
-        names = [*(name for name in known if not name.startswith("_")), *settings.RENAMED]
+        names = [*(name for name in known if not name.startswith("_")), *setting_names.RENAMED]
         close = difflib.get_close_matches(unknown[0], names, n=1)
         hint = f" Did you mean {close[0]}?" if close else ""
         raise UsageError(f"{unknown[0]} is no setting of {type(config).__name__}.{hint}")
@@ -120,7 +120,7 @@ def check_overrides(job: Job, config: AlgorithmConfig) -> None:
 def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
     """Does to an earlier release's settings what needs today's defaults, which the reader lacks."""
     job.refuse_lost(without_effect(saved))
-    for key in settings.DROPPED:
+    for key in setting_names.DROPPED:
         saved.pop(key, None)
     for key in [key for key in saved if key not in job.overrides]:
         is_stale = key == "env_runner_cls" and is_rllibs(saved[key])
@@ -129,7 +129,7 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
             del saved[key]
     for key in ("replay_buffer_config", "exploration_config"):
         if is_rllibs(fields_of(saved.get(key)).get("type")):  # whose module may have moved
-            saved[key] = {**saved[key], "type": settings.type_in(saved[key])}
+            saved[key] = {**saved[key], "type": setting_names.type_in(saved[key])}
     if "replay_buffer_config" in saved and getattr(config, "replay_buffer_config", None):
         capacity = {"capacity": config.replay_buffer_config["capacity"]}
         saved["replay_buffer_config"] = capacity | saved["replay_buffer_config"]
@@ -139,8 +139,10 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
 
 def without_effect(saved: dict[str, Any]) -> list[tuple[str, str]]:
     """Describes the settings that shaped the run's episodes, and that RLlib now ignores."""
-    gone = {key: removed.env_must for key, removed in settings.REMOVED.items() if removed.env_must}
-    used = {key: saved[key] for key in gone if settings.is_set(saved, key)}
+    gone = {
+        key: removed.env_must for key, removed in setting_names.REMOVED.items() if removed.env_must
+    }
+    used = {key: saved[key] for key in gone if setting_names.is_set(saved, key)}
     spec = gymnasium.registry.get(env) if isinstance(env := saved.get("env"), str) else None
     if spec and not saved.get("soft_horizon") and used.get("horizon") == spec.max_episode_steps:
         used.pop("horizon", None)

@@ -14,7 +14,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.old_stack import spec_fields
 from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.buffers import buffer_saving
@@ -23,7 +23,7 @@ from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.mapping import agents_mapped_by
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.transfer.loading.job import (
+from rllib_ckpt.transfer.loading.load_job import (
     Job,
     records_in,
     trained_by,
@@ -118,7 +118,7 @@ def policy_specs(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> di
     specs = {key: dict(spec_fields(spec)) for key, spec in given.items()}
     if not job.is_current:
         for key in specs.keys() - job.specified:
-            specs[key] = {"config": settings.modernise(specs[key].get("config"))}
+            specs[key] = {"config": setting_names.modernise(specs[key].get("config"))}
     stack_for(config).complete_policies(job, specs, config)
     mapping = saved.get("policy_mapping_fn")
     is_unknown = mapping is None or (is_rllibs(mapping) and records_in(mapping))

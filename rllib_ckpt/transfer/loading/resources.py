@@ -10,7 +10,7 @@ import torch
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.stacks import stack_for
 
 # Each kind of actor: the settings for how many there are, and the ending of those for their needs.

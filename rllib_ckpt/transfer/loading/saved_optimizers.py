@@ -15,7 +15,7 @@ from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.state.foreign import words_in
 from rllib_ckpt.state.origins import package_of
-from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.trust import refusal
 
 # State that tells an optimizer from outside torch, should the file not name it.

@@ -19,7 +19,7 @@ from rllib_ckpt.serving import classes
 from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.mapping import function_of, modules_playing
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.transfer.loading.job import Job, trained_by
+from rllib_ckpt.transfer.loading.load_job import Job, trained_by
 from rllib_ckpt.transfer.migrating.refusals import refusal
 
 SHARED_ID = "shared_policy"

@@ -23,7 +23,7 @@ from rllib_ckpt.serving.extras import learned_by_policy
 from rllib_ckpt.state import optimizers
 from rllib_ckpt.state.convert import copy_of, to_torch
 from rllib_ckpt.transfer.loading import saved_optimizers, trust
-from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.stacks.new_loading import as_lifetime_metrics
 from rllib_ckpt.transfer.migrating import models
 from rllib_ckpt.transfer.migrating.agents import Cast

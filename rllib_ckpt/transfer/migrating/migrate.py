@@ -15,13 +15,13 @@ from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation import envs
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import Record
-from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.reading.releases import eras, setting_names
 from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving.networks import rebuild_network
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath, locate
-from rllib_ckpt.transfer.loading.job import HOW_TO_SET, Job
+from rllib_ckpt.transfer.loading.load_job import HOW_TO_SET, Job
 from rllib_ckpt.transfer.loading.policies import change_policies
 from rllib_ckpt.transfer.loading.resources import fit_to_machine
 from rllib_ckpt.transfer.migrating import acting_alike, agents, learned_state, refusals
@@ -74,7 +74,7 @@ def migrate_to_folder(
         checkpoint = eras.read(source, trusted=trusted, config=overrides)
         if checkpoint.stack == "new":
             raise UsageError(f"{source} is on the new API stack already.")
-        job = Job(checkpoint, settings.modernise(overrides), trusted)
+        job = Job(checkpoint, setting_names.modernise(overrides), trusted)
         algorithm, proven = migrate(job, {})
     try:
         algorithm.save(target)

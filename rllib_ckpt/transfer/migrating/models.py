@@ -26,7 +26,7 @@ from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.transfer.loading.config import make_connectors
-from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.migrating import agents
 from rllib_ckpt.transfer.migrating.agents import Cast
 from rllib_ckpt.transfer.migrating.refusals import clipping, refusal

@@ -1,8 +1,8 @@
 """The new-stack `AlgorithmConfig` for an old-stack checkpoint.
 
-This is the second pass over a saved config. The first, `reading/releases/settings.py`, has given it
-today's names. Numbers and plain words are carried over. Text that RLlib would import, and any
-object, is carried only by a rule of its own, so that a checkpoint that is not trusted runs no code.
+This is the second pass over a saved config. The first, `reading/releases/setting_names.py`, has
+given it today's names. Numbers and plain words are carried over. Text that RLlib would import, and
+any object, is carried only by a rule of its own, so that an untrusted checkpoint runs no code.
 """
 
 import fnmatch
@@ -17,7 +17,7 @@ from ray.tune.registry import get_trainable_cls
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.old_input import OldStackPreLearner
@@ -26,7 +26,7 @@ from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy
 from rllib_ckpt.serving import classes as code
 from rllib_ckpt.transfer.loading import absent, saved_optimizers, trust
 from rllib_ckpt.transfer.loading.config import check_overrides
-from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.stacks import new_loading, old_loading
 from rllib_ckpt.transfer.migrating import agents
 from rllib_ckpt.transfer.migrating.agents import Cast
@@ -34,7 +34,7 @@ from rllib_ckpt.transfer.migrating.models import as_seen, set_clipping, set_conn
 from rllib_ckpt.transfer.migrating.refusals import OFFLINE, Settings
 
 # The new stack refuses these, or a rule below replaces them.
-_OLD_ONLY = settings.OLD_STACK | {
+_OLD_ONLY = setting_names.OLD_STACK | {
     *("hiddens", "observation_filter", "replay_buffer_config", "input_", "render_env"),
     *("num_gpus", "simple_optimizer", "num_multi_gpu_tower_stacks", "minibatch_buffer_size"),
     *("replay_proportion", "framework_str"),
@@ -76,7 +76,7 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
     # Overrides for the old stack are in the checkpoint's config, and so have been translated.
     done = _OLD_ONLY | _APPLIED
     given = {k: v for k, v in job.overrides.items() if k not in done and k in vars(config)}
-    _update(config, settings.merge({key: config[key] for key in given}, given))
+    _update(config, setting_names.merge({key: config[key] for key in given}, given))
     set_clipping(job, config)
     if checkpoint.algorithm in OFFLINE and job.is_without_data:
         new_loading.settle_input(job, config)
@@ -141,7 +141,7 @@ def _plain(old: Settings, defaults: AlgorithmConfig) -> Settings:
         for key, value in old.items()
         if key in vars(defaults) and key not in _OLD_ONLY
         if not any(fnmatch.fnmatchcase(key, pattern) for pattern in _NOT_CARRIED)
-        if _is_plain(value) and not any(map(settings.is_deprecated, (value, defaults[key])))
+        if _is_plain(value) and not any(map(setting_names.is_deprecated, (value, defaults[key])))
         if value is not None or not key.startswith("min_")  # which None no longer turns off
     }
 
@@ -192,7 +192,7 @@ def _sac_rates(saved: Settings, defaults: AlgorithmConfig) -> Settings:
 def _replay_buffer(old: Settings, defaults: AlgorithmConfig, is_multi_agent: bool) -> Settings:
     saved = defaults.replay_buffer_config | fields_of(old.get("replay_buffer_config"))
     prefix = "MultiAgent" if is_multi_agent else ""
-    if "Prioritized" not in settings.type_in(saved):
+    if "Prioritized" not in setting_names.type_in(saved):
         return {"type": f"{prefix}EpisodeReplayBuffer", "capacity": int(saved["capacity"])}
     return {
         "type": f"{prefix}PrioritizedEpisodeReplayBuffer",
@@ -290,6 +290,6 @@ def _remarks(old: Settings, checkpoint: Checkpoint) -> list[str]:
         notes.append(
             f"its schedules now count env steps, so their steps were multiplied by {scale:.3g}"
         )
-    if idle := [key for key in _REPORTING if settings.is_set(old, key)]:
+    if idle := [key for key in _REPORTING if setting_names.is_set(old, key)]:
         notes.append(f"it reports without {', '.join(idle)}")
     return notes

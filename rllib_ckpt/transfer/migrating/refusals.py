@@ -15,13 +15,13 @@ from ray.rllib.utils import force_list
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class, short_name
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.old_networks import is_preprocessed
 from rllib_ckpt.transfer.loading import trust
 from rllib_ckpt.transfer.loading.config import without_effect
-from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.stacks.old_loading import OLD_CONNECTORS, changes_to_template
 
 Settings = dict[str, Any]
@@ -147,7 +147,7 @@ def refuse_losses(job: Job) -> None:
 
 def _settings(job: Job, config: Settings) -> _Lost:
     for key, off in _IGNORED.items():
-        if settings.is_set(config, key) and key not in job.overrides:
+        if setting_names.is_set(config, key) and key not in job.overrides:
             flag = f"--set {key}={'null' if off is None else str(off).lower()}"
             yield f"{key}={config[key]} is not carried", f"`{key}={off}` ({flag}) to do without"
     algorithm = job.checkpoint.algorithm
@@ -157,7 +157,7 @@ def _settings(job: Job, config: Settings) -> _Lost:
             '`input_="sampler"` (--set input_=sampler) to learn from the env',
         )
     default = "EpsilonGreedy" if algorithm == "DQN" else "StochasticSampling"
-    if (name := settings.type_in(config.get("exploration_config")) or default) != default:
+    if (name := setting_names.type_in(config.get("exploration_config")) or default) != default:
         yield (
             f"it explores with {name}, which the new stack lacks",
             f'`exploration_config={{"type": "{default}"}}` '

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
-from rllib_ckpt.transfer.loading.job import Job
+from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.stacks import new_loading, old_loading
 
 

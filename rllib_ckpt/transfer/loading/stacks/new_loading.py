@@ -27,7 +27,7 @@ from rllib_ckpt.serving.extras import has_joint_critic
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY, is_state_file
 from rllib_ckpt.transfer.loading import absent, saved_optimizers
-from rllib_ckpt.transfer.loading.job import (
+from rllib_ckpt.transfer.loading.load_job import (
     Job,
 )
 

@@ -12,14 +12,14 @@ from ray.rllib.policy import Policy
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of, short_name
-from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.reading.releases import eras, setting_names
 from rllib_ckpt.reading.releases.view import Module
 from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.old_networks import with_python_sizes
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY
 from rllib_ckpt.transfer.loading import absent, saved_optimizers
-from rllib_ckpt.transfer.loading.job import (
+from rllib_ckpt.transfer.loading.load_job import (
     STATE_SETTINGS,
     Job,
     closure_of,
@@ -50,7 +50,9 @@ def select(config: AlgorithmConfig) -> AlgorithmConfig:
 
 def upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
     if not job.is_current:
-        saved["model"] = settings.without_deprecated(fields_of(saved.get("model")), config.model)
+        saved["model"] = setting_names.without_deprecated(
+            fields_of(saved.get("model")), config.model
+        )
         take_last_batch_size(job, saved)
 
 
@@ -96,12 +98,12 @@ def _own_settings(job: Job, module: Module, config: AlgorithmConfig) -> dict[str
     shared = job.checkpoint.config
     special = {
         key: value
-        for key, value in settings.without_deprecated(module.config, vars(config)).items()
+        for key, value in setting_names.without_deprecated(module.config, vars(config)).items()
         if key in vars(config) and key not in _NOT_PER_POLICY and not records_in(value)
         if compare(shared.get(key), value)
     }
     if "model" in special:
-        special["model"] = settings.without_deprecated(special["model"], config.model)
+        special["model"] = setting_names.without_deprecated(special["model"], config.model)
     spaces = {"observation_space": module.observation_space, "action_space": module.action_space}
     return {"config": special, **{key: s for key, s in spaces.items() if not records_in(s)}}
 
