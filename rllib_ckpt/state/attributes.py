@@ -136,12 +136,15 @@ class Filler:
             holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
             reach.replace(values, holders, lambda _, value: self.result_for(value))
 
-    def fill(self, live: Any, loaded: Any, path: Path) -> Any:
+    def fill(self, live: Any, loaded: Any, name: str) -> Any:
         """Returns `live` with the content of `loaded`, or else `loaded`.
 
         Of the objects inside an attribute, only those that train or were paired are filled. Any
         other might be shared with a constant, and is replaced.
         """
+        return self._fill(live, loaded, (name,))
+
+    def _fill(self, live: Any, loaded: Any, path: Path) -> Any:
         is_paired = id(loaded) in self._homes
         live = self._homes.get(id(loaded), live)
         if live is loaded or _is_same_function(live, loaded):
@@ -169,7 +172,7 @@ class Filler:
     def _fill_item(self, live: Any, loaded: Any, path: Path) -> Any:
         key = path[-1]
         is_hooks = isinstance(key, str) and key.startswith("_") and "hooks" in key
-        return live if is_hooks else self.fill(live, loaded, path)  # torch's hooks are code
+        return live if is_hooks else self._fill(live, loaded, path)  # torch's hooks are code
 
     def load(self, live: Any, state: Any, path: Path) -> Any:
         """Returns `live` with the content of what `state_of` gave, or else `state`.

@@ -174,7 +174,11 @@ class Lookup:
     """Pickles the attributes of a scope. It finds the scope's links only if one needs them."""
 
     def __init__(self, scope: Scope) -> None:
-        self.scope, self.built = scope, of(scope.home)
+        self.scope = scope
+
+    @functools.cached_property
+    def built(self) -> Baseline:
+        return of(self.scope.home)  # not before it is needed: a look leaves no baseline behind
 
     @functools.cached_property
     def links(self) -> Links:

@@ -255,7 +255,7 @@ class Restore:
                 results[name] = filler.rebind(live.get(name), value)
             else:
                 target = live.get(name) if start is None or start.value is None else start.value
-                results[name] = filler.fill(target, value, (name,))
+                results[name] = filler.fill(target, value, name)
         filler.relink(results)
         for name, value in results.items():
             ownership.set_own(self.owner, name, value)

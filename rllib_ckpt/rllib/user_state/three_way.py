@@ -159,12 +159,14 @@ class ThreeWay:
         self._renaming, self._moves = renaming.current(), list[tuple[Path, str]]()
         self._kinds = was or kind, kind
         self._is_partial = saved.get("is_partial", False)
+        # What the two builds have in common, by which `_is_luck` tells chance from an edit.
         inputs = saved["inputs"] or build.script.inputs
         is_same = (inputs, saved["settings"]) == (build.script.inputs, build.settings)
         self._is_same_script = is_same and not self.is_code_edited
         self._has_same_code = inputs == build.script.inputs and not self.is_code_edited
         self._is_noisy = not build.seed or saved["seed"] != build.seed
         self._has_moved = saved["place"] not in ("", build.place)
+        # What training has changed: whole attributes, leaves, and the holders of those leaves.
         self._all_learned = {name for name, found in saved["learned"].items() if found is None}
         self._learned = {
             tuple(path): (first, last)
