@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.serving.export.file_formats import FORMATS, PROGRAMS
 from rllib_ckpt.storage.location import CheckpointPath, is_uri
-
-FORMATS = ["onnx", "pt2", "safetensors", "rllib"]
 
 
 def export(
@@ -24,7 +23,7 @@ def export(
     details: bool = False,
     config: dict[str, Any] | None = None,
 ) -> list[str]:
-    """Write `out` once it is checked, and return some lines about what it holds.
+    """Writes `out` once it is checked, and returns some lines about what it holds.
 
     Args:
         format: "onnx", "pt2", "safetensors" or "rllib". By default it is the ending of `out`, and
@@ -35,33 +34,39 @@ def export(
     if is_uri(os.fspath(out)):
         raise UsageError(f"Export to a local path, and not to {out}.")
     file = Path(out).expanduser()
-    if format is not None and format not in FORMATS:
-        raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {format!r}.")
-    format = format or file.suffix.lower().removeprefix(".") or "rllib"
-    if format not in FORMATS:
-        raise UsageError(
-            f"Cannot tell the format from the ending of {out}. "
-            f"Use .onnx, .pt2 or .safetensors, or give --format {'|'.join(FORMATS)}."
-        )
-    if format == "rllib" and (policy_id or agent_id is not None):
-        raise UsageError("The rllib format holds every policy. Leave out --policy and --agent.")
-    if wrappers and format not in ("onnx", "pt2"):
-        raise UsageError(f"The {format} format has no place for wrappers. Use onnx or pt2.")
-    if details and format not in ("onnx", "pt2"):
-        raise UsageError(f"The {format} format has no outputs for details. Use onnx or pt2.")
-    if format == "rllib":
+    format = _format_of(out, format)
+    holds = FORMATS[format].holds
+    if holds == "checkpoint" and (policy_id or agent_id is not None):
+        raise UsageError(f"The {format} format holds every policy. Leave out --policy and --agent.")
+    if wrappers and holds != "program":
+        raise UsageError(f"The {format} format has no place for wrappers. Use {PROGRAMS}.")
+    if details and holds != "program":
+        raise UsageError(f"The {format} format has no outputs for details. Use {PROGRAMS}.")
+    if holds == "checkpoint":
         if config:
             raise UsageError(
-                "The rllib format holds the saved config. Pass other settings to `load_algorithm`, "
-                "save, and export that."
+                f"The {format} format holds the saved config. Pass other settings to "
+                "`load_algorithm`, save, and export that."
             )
         return _export_checkpoint(path, file, trusted, wrappers)
-    from rllib_ckpt.serving.export import (
-        exporting as export,  # not at the top: wrong use is told without ray
-    )
+    # Not at the top: wrong use is told without ray.
+    from rllib_ckpt.serving.export.exporting import export_file
 
     options = {"policy_id": policy_id, "agent_id": agent_id, "trusted": trusted, "config": config}
-    return export.export(path, file, format, details=details, wrappers=wrappers, **options)
+    return export_file(path, file, format, details=details, wrappers=wrappers, **options)
+
+
+def _format_of(out: str | os.PathLike[str], given: str | None) -> str:
+    if given is not None and given not in FORMATS:
+        raise UsageError(f"format must be one of {', '.join(FORMATS)}, not {given!r}.")
+    format = given or Path(out).suffix.lower().removeprefix(".") or "rllib"
+    if format not in FORMATS:
+        *endings, last = (f".{name}" for name in FORMATS if FORMATS[name].holds != "checkpoint")
+        raise UsageError(
+            f"Cannot tell the format from the ending of {out}. "
+            f"Use {', '.join(endings)} or {last}, or give --format {'|'.join(FORMATS)}."
+        )
+    return format
 
 
 def _export_checkpoint(
@@ -69,8 +74,7 @@ def _export_checkpoint(
 ) -> list[str]:
     from rllib_ckpt.reading.catalog import newest
     from rllib_ckpt.reading.releases import eras
-    from rllib_ckpt.serving.export.exporting import check_as_saved
-    from rllib_ckpt.serving.export.plain import export_plain
+    from rllib_ckpt.serving.export.exporting import check_as_saved, export_plain
     from rllib_ckpt.transfer.load_algorithm import load_algorithm
     from rllib_ckpt.transfer.loading.config import is_outdated
     from rllib_ckpt.transfer.loading.job import Job

@@ -1,1 +1,1 @@
-"""Writing a policy in the formats that other programs run."""
+"""Writing a policy for other programs. `file_formats.py` has the table of formats."""

@@ -1,54 +1,99 @@
-"""Writing a checkpoint's policy in a format that other programs run."""
+"""Writes an export as a draft, compares that with the checkpoint, and only then names it."""
 
 import contextlib
+import importlib
 import importlib.util
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import tree
+from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.reading.releases import eras
+from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks.probe import ProbeError
-from rllib_ckpt.serving.export.program import Program, Runner, quiet
+from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.export import plain
+from rllib_ckpt.serving.export.file_formats import FORMATS, PROGRAMS
+from rllib_ckpt.serving.export.local_paths import LocalPaths
+from rllib_ckpt.serving.export.program import Program, Runner, quiet, sample
 from rllib_ckpt.serving.opening import choose, opened
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage.location import CheckpointPath, io_errors
+from rllib_ckpt.storage.location import CheckpointPath, io_errors, locate
+from rllib_ckpt.storage.names import (
+    MANIFEST,
+    is_buffer_file,
+)
+from rllib_ckpt.storage.reader import Source
 
-ONNX_OPSET = 18  # torch's default changes between its releases
-_PACKAGES = {"onnx": ["onnx", "onnxscript", "onnxruntime"], "safetensors": ["safetensors"]}
+_LEFT_OUT = (
+    "Left out, as stock RLlib has no place for them: checksums, a replay buffer, and state that "
+    "stock does not save, such as KL coefficients."
+)
 
 
-def export(
-    path: CheckpointPath, out: Path, format: str, *, details: bool = False, **options: Any
+def export_file(
+    path: CheckpointPath, out: Path, name: str, *, details: bool = False, **options: Any
 ) -> list[str]:
-    """Write `out` once it is checked, and say what it holds. `options` are `load_policy`'s."""
-    require_extra("export", _PACKAGES.get(format, []), f"The {format} format")
+    """Writes `out` in the format `name`, and says what it holds. `options` are `load_policy`'s."""
+    format = FORMATS[name]
+    assert format.write
+    require_extra("export", format.packages, f"The {name} format")
     if out.is_dir():
         raise UsageError(f"{out} is a folder. Give the name of the file to write.")
-    with drafted(out, f"policy.{format}") as draft:
-        if format == "safetensors":
-            return _write_weights(path, draft, options)
-        program = Program(load_policy(path, **options)._actor, format == "onnx", details)
-        if format == "pt2":
-            return _proven(program, _write_pt2(program, draft))
-        return [*_proven(program, _write_onnx(program, draft)), f"ONNX opset {ONNX_OPSET}."]
+    with drafted(out, f"policy.{name}") as draft:
+        if format.holds == "program":
+            program = Program(load_policy(path, **options)._actor, format.by_name, details)
+            with quiet():
+                run = format.write(program, draft)
+            return [*_proven(program, run), *format.notes]
+        weights, unproven = _saved_weights(path, name, options)
+        if differences := compare(weights, format.write(weights, draft)):
+            raise CheckpointError(f"The weights changed on their way to the file: {differences[0]}")
+        held = f"{len(weights)} tensors: the weights alone, without filters or action scaling."
+        return [held, *unproven, *format.notes]
+
+
+def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
+    """Writes `checkpoint`, which has today's layout, to the new folder `out`."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
+    source, paths = checkpoint.folder.source, LocalPaths()
+    # Unlike a policy, the copy is there to train on.
+    if damage := source.damage(lambda name: not is_buffer_file(name)):
+        raise damage[0]
+    if not source.facts and (errors := newest.damage(Folder(source))):
+        raise errors[0]
+    with drafted(out, "checkpoint") as draft:
+        for name in source.sizes:
+            if name == MANIFEST or is_buffer_file(name):
+                continue
+            with source.open(name) as file:
+                data = file.read()
+            data = plain.rewritten(data, name, checkpoint, paths)
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(data)
+        note = _compare_copy(checkpoint, draft)
+    return [*[_LEFT_OUT] * bool(source.facts), *paths.notes(), note]
 
 
 def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None) -> list[str]:
-    """For the formats that hold the weights as they are. Returns what could not be checked."""
+    """Checks a checkpoint whose weights are exported as they are. Returns what it could not."""
     saved = [each["wrapper"] for each in checkpoint.normalizers() if each["of"] != "reward"]
     if saved and wrappers is None:
         raise UsageError(
             f"{checkpoint.folder} was trained with {saved[0]}, and this format has no place for "
-            "its statistics. Export to onnx or pt2 with wrappers=True (--wrappers), or pass "
+            f"its statistics. Export to {PROGRAMS} with wrappers=True (--wrappers), or pass "
             "wrappers=False (--no-wrappers) if your observations are normalised already."
         )
     unproven = []
@@ -62,7 +107,7 @@ def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None
     return unproven
 
 
-def require_extra(extra: str, packages: list[str], what: str) -> None:
+def require_extra(extra: str, packages: Sequence[str], what: str) -> None:
     if missing := [name for name in packages if not importlib.util.find_spec(name)]:
         raise UsageError(
             f"{what} needs {', '.join(missing)}. They are in the `{extra}` extra: "
@@ -72,7 +117,7 @@ def require_extra(extra: str, packages: list[str], what: str) -> None:
 
 @contextlib.contextmanager
 def drafted(out: Path, name: str) -> Iterator[Path]:
-    """A path that becomes `out` if the block ends without an error."""
+    """Gives a path that becomes `out` if the block ends without an error."""
     with io_errors(f"write {out}"):
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
@@ -83,7 +128,7 @@ def drafted(out: Path, name: str) -> Iterator[Path]:
 
 
 def _proven(program: Program, run: Runner) -> list[str]:
-    """What the written file holds, once it has been seen to act like the policy."""
+    """Says what the written file holds, once it has been seen to act like the policy."""
     with explained("The export does not run, so it was not written"):
         difference = program.prove(run)
     inputs = [x.numpy() for x in tree.flatten(program.example)]
@@ -99,65 +144,47 @@ def _proven(program: Program, run: Runner) -> list[str]:
     return [*notes, f"Compared with load_policy: largest difference {difference:.1e}."]
 
 
-def _write_pt2(program: Program, file: Path) -> Runner:
-    exported = program.export()
-    with quiet():
-        torch.export.save(exported, file)
-        module = torch.export.load(file).module()
-
-    def run(inputs: list[np.ndarray]) -> list[np.ndarray]:
-        with torch.no_grad():
-            outputs = module(*tree.unflatten_as(program.example, list(map(torch.tensor, inputs))))
-        return [output.numpy() for output in tree.flatten(outputs)]
-
-    return run
-
-
-def _write_onnx(program: Program, file: Path) -> Runner:
-    import onnxruntime
-
-    exported = program.export()
-    try:
-        with quiet():
-            converted: Any = torch.onnx.export(
-                exported,
-                input_names=program.input_names,
-                output_names=program.output_names,
-                opset_version=ONNX_OPSET,
-                verbose=False,
-            )
-        for value in [*converted.model.graph.inputs, *converted.model.graph.outputs]:
-            value.shape = type(value.shape)(["batch", *value.shape[1:]])
-        for node in converted.model.graph:
-            node.metadata_props.clear()  # the conversion's own stack traces
-        converted.save(file, external_data=False)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-    except OSError:
-        raise
-    except Exception as error:  # an operation that ONNX or its runtime lacks
-        raise program.refusal(error.__cause__ or error) from error
-    return lambda inputs: session.run(None, dict(zip(program.input_names, inputs, strict=True)))
-
-
-def _write_weights(path: CheckpointPath, file: Path, options: dict[str, Any]) -> list[str]:
-    """As they were saved. It needs no network, so this works for the user's own models too."""
-    import safetensors.torch
-
+def _saved_weights(
+    path: CheckpointPath, format: str, options: dict[str, Any]
+) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """Returns them with what could not be checked. The user's own models need no code for it."""
     with opened(path, options["trusted"], options["config"]) as checkpoint:
         policy_id = choose(checkpoint, options["policy_id"])
         unproven = check_as_saved(checkpoint, [policy_id], options["wrappers"])
     weights = {}
     for name, value in checkpoint.modules[policy_id].weights.items():
         if not torch.is_tensor(value) and np.asarray(value).dtype.kind not in "biuf":
-            raise CheckpointError(f"safetensors holds only tensors, and {name} is none.")
+            raise CheckpointError(f"{format} holds only tensors, and {name} is none.")
         tensor = value if torch.is_tensor(value) else torch.tensor(np.asarray(value))
         weights[name] = tensor.clone(memory_format=torch.contiguous_format)  # none may be shared
-    file.write_bytes(safetensors.torch.save(weights, {"format": "pt"}))
-    if differences := compare(weights, safetensors.torch.load_file(file)):
-        raise CheckpointError(f"The weights changed on their way to the file: {differences[0]}")
-    return [
-        f"{len(weights)} tensors: the weights alone, without filters or action scaling.",
-        *unproven,
-    ]
+    return weights, unproven
+
+
+def _compare_copy(original: Checkpoint, draft: Path) -> str:
+    copy = eras.read(Source(locate(draft)))
+    for key, module in original.modules.items():
+        if differences := compare(module.weights, copy.modules[key].weights):
+            raise CheckpointError(f"The copy's weights differ: {differences[0]}")
+    compared = []
+    for key in original.modules:
+        try:
+            expected = _actions(original.folder.source.origin, key, original.folder.trusted)
+        except (CheckpointError, AttributeError):  # it needs trust or an agent, or has odd spaces
+            continue
+        try:
+            found = _actions(draft, key, original.folder.trusted)
+        except UsageError:  # a class of ours is now embedded code, or it lacks what we record
+            continue
+        if differences := compare(expected, found):
+            raise CheckpointError(f"The copy acts differently: {differences[0]}")
+        compared.append(key)
+    acts = f", and the same actions from {', '.join(compared)}" if compared else ""
+    return f"Compared with the original: the same weights{acts}."
+
+
+@quiet()
+def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
+    actor = load_policy(path, policy_id, trusted=trusted, wrappers=False)._actor
+    leaves, rng = ops.leaves(actor.observation_space), np.random.default_rng(0)
+    episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
+    return [actor.step([obs], [1.0], False)[0] for obs in episode]

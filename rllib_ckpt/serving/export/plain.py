@@ -1,4 +1,4 @@
-"""A copy of a checkpoint that stock RLlib opens where this package is not installed.
+"""Rewrites a checkpoint's files, so that stock RLlib opens them without this package.
 
 Its pickles are taken apart and put together again, with nothing imported or run in between. Unlike
 `reading`, this keeps lambdas and classes. Only pickle's Python implementation has the seams.
@@ -8,39 +8,26 @@ import importlib
 import io
 import pickle
 from collections.abc import Callable
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, ClassVar, TypeGuard
 
-import numpy as np
-import tree
 from ray import cloudpickle
-from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt import credentials
-from rllib_ckpt.errors import CheckpointError, UsageError, explained
-from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.reading.releases import eras
-from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.export.exporting import drafted
 from rllib_ckpt.serving.export.local_paths import LocalPaths
-from rllib_ckpt.serving.export.program import quiet, sample
-from rllib_ckpt.serving.policy import load_policy
-from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage.location import CheckpointPath, locate
+from rllib_ckpt.serving.stacks import serving_of
+from rllib_ckpt.state.origins import is_ours
 from rllib_ckpt.storage.names import (
     ALGORITHM_STATE,
     CONSTRUCTOR,
     KEY,
-    MANIFEST,
-    is_buffer_file,
     is_state_file,
 )
-from rllib_ckpt.storage.reader import Source
 
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
 # Code of ours that shapes the algorithm and needs only RLlib, so the copy can carry it.
@@ -57,10 +44,18 @@ _BY_VALUE = {
 }
 # What `exact_resume` puts into a league's callback, which its mapping function refers to.
 _BUILTINS = {"SortedSet": "set", "EpisodeId": "str"}
-_LEFT_OUT = (
-    "Left out, as stock RLlib has no place for them: checksums, a replay buffer, and state that "
-    "stock does not save, such as KL coefficients."
-)
+
+
+def rewritten(data: bytes, name: str, checkpoint: Checkpoint, paths: LocalPaths) -> bytes:
+    """Returns the file `name` without this package, credentials and the machine's paths."""
+    if not (name.endswith(".pkl") and (is_state_file(name) or name.endswith(CONSTRUCTOR))):
+        file = checkpoint.folder.source.home / name
+        return paths.in_file(_pickle_without_paths(data, paths), file)
+    with explained(f"{name} is damaged"):
+        parsed = parse(data)
+    if name == ALGORITHM_STATE and checkpoint.algorithm in serving_of(checkpoint).UNBUILDABLE:
+        parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
+    return unparse(parsed, lambda part: _without_paths(_without_us(part, name), paths))
 
 
 class Name:
@@ -76,8 +71,8 @@ class Name:
 class Call:
     """What the pickle would make, and all that it would then do to it."""
 
-    def __init__(self, opcode: bytes, *operands: Any) -> None:
-        self.opcode, self.operands = opcode, operands
+    def __init__(self, opcode: bytes, function: Any, args: tuple, *keywords: Any) -> None:
+        self.opcode, self.function, self.args, self.keywords = opcode, function, args, keywords
         self.steps: list[tuple[bytes, tuple]] = []
 
     def __call__(self, *args: Any) -> "Call":
@@ -93,6 +88,12 @@ class Call:
         self.steps.append((pickle.BUILD, (state,)))
 
 
+def _callee(part: Any) -> Name:
+    """Returns the function or class that `part` calls. Its name is empty for any other part."""
+    is_named = isinstance(part, Call) and isinstance(part.function, Name)
+    return part.function if is_named else Name("", "")
+
+
 def parse(data: bytes) -> Any:
     parsed = _Unpickler(file := io.BytesIO(data)).load()
     if file.read(1):
@@ -101,7 +102,7 @@ def parse(data: bytes) -> Any:
 
 
 def unparse(parsed: Any, swap: Callable[[Any], Any]) -> bytes:
-    """The pickle of `parsed`, with `swap(part)` in the place of each part."""
+    """Returns the pickle of `parsed`, with `swap(part)` in the place of each part."""
     _Pickler(file := io.BytesIO(), swap).dump(parsed)
     return file.getvalue()
 
@@ -121,9 +122,10 @@ class _Unpickler(pickle._Unpickler):
 
     def _pop(self) -> None:
         """A call whose result is dropped is how a function or class is given its state."""
-        match dropped := self.stack.pop():
-            case Call(operands=(Name(name=name), (Call() as target, _))) if "setstate" in name:
-                target.steps.append((pickle.POP, (dropped,)))
+        dropped = self.stack.pop()
+        sets_state = "setstate" in _callee(dropped).name and len(dropped.args) == 2
+        if sets_state and isinstance(target := dropped.args[0], Call):
+            target.steps.append((pickle.POP, (dropped,)))
 
     dispatch[pickle.NEWOBJ[0]] = _new
     dispatch[pickle.NEWOBJ_EX[0]] = _new_with_keywords
@@ -145,7 +147,7 @@ class _Pickler(pickle._Pickler):
             self._emit(pickle.STACK_GLOBAL, (obj.module, obj.name))
             self.memoize(obj)
         else:
-            self._emit(obj.opcode, obj.operands)
+            self._emit(obj.opcode, (obj.function, obj.args, *obj.keywords))
             if id(obj) in self.memo:  # one of its own operands led back to it
                 self.write(pickle.POP + self.get(self.memo[id(obj)][0]))
                 return
@@ -164,58 +166,29 @@ def _without_secret(name: object, value: Any) -> Any:
     return credentials.without(value, name, traceable=True) if isinstance(value, str) else value
 
 
-def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
-    """Write `checkpoint`, which has today's layout, to the new folder `out`."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
-    source, paths = checkpoint.folder.source, LocalPaths()
-    # Unlike a policy, the copy is there to train on.
-    if damage := source.damage(lambda name: not is_buffer_file(name)):
-        raise damage[0]
-    if not source.facts and (errors := newest.damage(Folder(source))):
-        raise errors[0]
-    with drafted(out, "checkpoint") as draft:
-        for name in source.sizes:
-            if name == MANIFEST or is_buffer_file(name):
-                continue
-            with source.open(name) as file:
-                data = file.read()
-            if name.endswith(".pkl") and (is_state_file(name) or name.endswith(CONSTRUCTOR)):
-                data = _rewritten(data, name, checkpoint, paths)
-            else:
-                data = paths.in_file(_pickle_without_paths(data, paths), source.home / name)
-            (draft / name).parent.mkdir(parents=True, exist_ok=True)
-            (draft / name).write_bytes(data)
-        note = _check(checkpoint, draft)
-    return [*[_LEFT_OUT] * bool(source.facts), *paths.notes(), note]
-
-
-def _rewritten(data: bytes, name: str, checkpoint: Checkpoint, paths: LocalPaths) -> bytes:
-    with explained(f"{name} is damaged"):
-        parsed = parse(data)
-    if name == ALGORITHM_STATE and checkpoint.stack == "old" and checkpoint.algorithm == "DQN":
-        parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
-    return unparse(parsed, lambda part: _without_paths(_without_us(part, name), paths))
-
-
 def _without_paths(part: Any, paths: LocalPaths) -> Any:
-    match part:
-        case str():
-            return paths.in_text(part)
-        case bytes():
-            return _pickle_without_paths(part, paths)
-        case {"__file__": file}:
-            part["__file__"] = paths.of_code(file)
-        case Call(operands=(Call(operands=(_, ("CodeType",))) as maker, tuple() as args)):
-            part.operands = maker, tuple(map(paths.of_code, args))
-        case Call(operands=(Name(module="pathlib" | "pathlib._local") as cls, tuple() as parts)):
-            whole = (PureWindowsPath if "Windows" in cls.name else PurePosixPath)(*map(str, parts))
-            part.operands = cls, (paths.in_text(str(whole)),)
+    if isinstance(part, str):
+        return paths.in_text(part)
+    if isinstance(part, bytes):
+        return _pickle_without_paths(part, paths)
+    if isinstance(part, dict) and "__file__" in part:
+        part["__file__"] = paths.of_code(part["__file__"])
+    elif _is_code(part):
+        part.args = tuple(map(paths.of_code, part.args))
+    elif (cls := _callee(part)).module in ("pathlib", "pathlib._local"):
+        kind = PureWindowsPath if "Windows" in cls.name else PurePosixPath
+        part.args = (paths.in_text(str(kind(*map(str, part.args)))),)
     return part
 
 
+def _is_code(part: object) -> bool:
+    """cloudpickle makes a function's code as `_builtin_type("CodeType")(...)`."""
+    maker = part.function if isinstance(part, Call) else None
+    return isinstance(maker, Call) and maker.args == ("CodeType",)
+
+
 def _pickle_without_paths(data: bytes, paths: LocalPaths) -> bytes:
-    """`data` itself unless it is a pickle that holds one."""
+    """Returns `data` itself unless it is a pickle that holds a path."""
     if not (data.startswith(pickle.PROTO) and data.endswith(pickle.STOP)):
         return data
     try:
@@ -223,12 +196,12 @@ def _pickle_without_paths(data: bytes, paths: LocalPaths) -> bytes:
     except Exception:  # an array's bytes may begin and end like that
         return data
     before = paths.count
-    rewritten = unparse(parsed, lambda part: _without_paths(part, paths))
-    return rewritten if paths.count > before else data
+    changed = unparse(parsed, lambda part: _without_paths(part, paths))
+    return changed if paths.count > before else data
 
 
 def _without_us(part: Any, file: str) -> Any:
-    """Our key is dropped, and our classes give way to the ones that they were made from."""
+    """Drops our key, and replaces our classes with the ones that they were made from."""
     if type(part) is dict:
         part.pop(KEY, None)
         for key, value in part.items():
@@ -241,48 +214,40 @@ def _without_us(part: Any, file: str) -> Any:
     if bases and _is_actor_class(part):
         return _without_us(bases[0], file)
     if bases and any(map(_is_ours, bases)):
-        args = part.operands[1]
         stock = [_stock(base, file) if _is_ours(base) else base for base in bases]
         # A mixin has no stock class, and the callback's is already below the user's.
         others = [base for base in stock if base is not None]
         others = [b for b in others if not _is_plain_callback(b)] or others
-        is_factorys = args[3].get("__module__") == classes.__name__
+        is_factorys = part.args[3].get("__module__") == classes.__name__
         if is_factorys and not any(_is_ours(b) and b.name in _BY_VALUE for b in bases):
             return _without_us(others[0], file)
-        part.operands = part.operands[0], (*args[:2], tuple(others), *args[3:])
+        _set_bases(part, *others)
     elif _is_ours(part):
         return _stock(part, file) or _refuse(part, file)
-    elif isinstance(part, Call) and _imports_us(part):
+    elif _callee(part).name == "subimport" and any(map(is_ours, part.args)):
         _refuse(Name(KEY, ""), file)
     return part
 
 
-def _bases(part: object) -> tuple:
-    """Those of a class that was pickled by value."""
-    match part:
-        case Call(operands=(Name(name="_make_skeleton_class"), (_, _, tuple() as bases, *_))):
-            return bases
-    return ()
+def _bases(part: Any) -> tuple:
+    """Returns those of a class that was pickled by value, and none for any other part."""
+    # Its arguments are the metaclass, the name, the bases, and what `type` is given besides.
+    is_class = _callee(part).name == "_make_skeleton_class" and len(part.args) > 3
+    return part.args[2] if is_class and isinstance(part.args[2], tuple) else ()
+
+
+def _set_bases(cls: Call, *bases: Any) -> None:
+    cls.args = (*cls.args[:2], bases, *cls.args[3:])
 
 
 def _is_actor_class(cls: Call) -> bool:
     """Ray's subclass for an actor, such as a Tune trial, only wraps each method, ours included."""
-    for _, operands in cls.steps:
-        match operands:
-            case (Call(operands=(_, (_, ({"__ray_actor_class__": _}, _)))),):
-                return True
-    return False
-
-
-def _imports_us(call: Call) -> bool:
-    match call:
-        case Call(operands=(Name(name="subimport"), (str() as module,))):
-            return module.partition(".")[0] == KEY
-    return False
+    states = [operands[0].args[1] for opcode, operands in cls.steps if opcode == pickle.POP]
+    return any("__ray_actor_class__" in members for members, _ in states)
 
 
 def _is_ours(part: object) -> TypeGuard[Name]:
-    return isinstance(part, Name) and part.module.partition(".")[0] == KEY
+    return isinstance(part, Name) and is_ours(part.module)
 
 
 def _is_plain_callback(part: object) -> bool:
@@ -331,36 +296,5 @@ def _buildable(algorithm_class: Any) -> Any:
     create.__module__ = "__main__"
     members = {"__module__": "__main__", "_create_local_replay_buffer_if_necessary": create}
     made = parse(cloudpickle.dumps(type("DQN", (), members)))
-    maker, args = made.operands
-    made.operands = maker, (*args[:2], (algorithm_class,), *args[3:])
+    _set_bases(made, algorithm_class)
     return made
-
-
-def _check(original: Checkpoint, draft: Path) -> str:
-    copy = eras.read(Source(locate(draft)))
-    for key, module in original.modules.items():
-        if differences := compare(module.weights, copy.modules[key].weights):
-            raise CheckpointError(f"The copy's weights differ: {differences[0]}")
-    compared = []
-    for key in original.modules:
-        try:
-            expected = _actions(original.folder.source.origin, key, original.folder.trusted)
-        except (CheckpointError, AttributeError):  # it needs trust or an agent, or has odd spaces
-            continue
-        try:
-            found = _actions(draft, key, original.folder.trusted)
-        except UsageError:  # a class of ours is now embedded code, or it lacks what we record
-            continue
-        if differences := compare(expected, found):
-            raise CheckpointError(f"The copy acts differently: {differences[0]}")
-        compared.append(key)
-    acts = f", and the same actions from {', '.join(compared)}" if compared else ""
-    return f"Compared with the original: the same weights{acts}."
-
-
-@quiet()
-def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
-    actor = load_policy(path, policy_id, trusted=trusted, wrappers=False)._actor
-    leaves, rng = ops.leaves(actor.observation_space), np.random.default_rng(0)
-    episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
-    return [actor.step([obs], [1.0], False)[0] for obs in episode]

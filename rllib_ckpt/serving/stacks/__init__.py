@@ -4,7 +4,7 @@
 `old_networks.py` what `Networks` lists.
 """
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, Protocol
 
 from rllib_ckpt.errors import CheckpointError
@@ -43,6 +43,7 @@ class Networks(Protocol):
 
 class Serving(Protocol):
     MODEL_SETTING: str  # the attribute of a config that describes the network
+    UNBUILDABLE: Collection[str]  # the algorithms whose replay buffer stock RLlib fails to build
 
     @property
     def networks(self) -> Networks: ...

@@ -1,6 +1,6 @@
 """Acting with an RLModule and its two connector pipelines, as an EnvRunner does."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
 from rllib_ckpt.state.devices import Device, to_device
 
 MODEL_SETTING = "_model_config"
+UNBUILDABLE: Collection[str] = ()
 networks = new_networks
 
 ByAgent = dict[Hashable, Any]

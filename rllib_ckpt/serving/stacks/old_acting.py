@@ -3,7 +3,7 @@
 import copy
 import dis
 import inspect
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from operator import itemgetter
 from typing import Any
 
@@ -56,6 +56,7 @@ from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import DEFAULT_ID
 
 MODEL_SETTING = "model"
+UNBUILDABLE: Collection[str] = ("DQN",)
 networks = old_networks
 
 _AGENT = "agent"
