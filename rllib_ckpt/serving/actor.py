@@ -14,9 +14,8 @@ import tree
 from gymnasium import Space, spaces
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.files.records import name_of
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.state.origins import origin
 
 PROBABILITIES, DISTRIBUTION_INPUTS = "probabilities", "distribution_inputs"
 VALUE, Q_VALUES = "value", "q_values"
@@ -99,8 +98,7 @@ def trains_value(algorithm: str | None, config: dict[str, Any]) -> bool:
 def is_stock_distribution(distribution: Any) -> bool:
     """RLlib binds a distribution's arguments with a partial, or with a subclass of its own."""
     cls: Any = distribution.func if isinstance(distribution, functools.partial) else distribution
-    names = [name_of(base) for base in cls.__mro__]
-    return all(is_rllibs(name) or name.startswith(("abc.", "builtins.")) for name in names)
+    return all(origin(base) in ("ray", "python") for base in cls.__mro__)
 
 
 def probabilities(

@@ -11,6 +11,7 @@ from ray.rllib.utils.numpy import SMALL_NUMBER
 from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.state.origins import origin
 
 
 class NotExportable(CheckpointError):
@@ -71,10 +72,7 @@ def computing(connectors: list[Any], plumbing: Collection[str]) -> list[tuple[st
 
     `plumbing` names those that only carry data between episodes, batches, numpy and torch.
     """
-    named = [
-        (type(each).__name__ if type(each).__module__.startswith("ray.rllib.conn") else None, each)
-        for each in connectors
-    ]
+    named = [(type(c).__name__ if origin(type(c)) == "ray" else None, c) for c in connectors]
     return [(name, connector) for name, connector in named if name not in plumbing]
 
 

@@ -57,7 +57,7 @@ class Policy:
         info: dict[str, Any] | None = None,
         details: bool = False,
     ) -> Any:
-        """The action to send to the env, for an observation just as the env gave it.
+        """Returns the action to send to the env, for an observation just as the env gave it.
 
         Args:
             explore: Whether to sample as in training. By default the action is deterministic.
@@ -81,7 +81,7 @@ class Policy:
         info: list[dict[str, Any]] | dict[str, Any] | None = None,
         details: bool = False,
     ) -> Any:
-        """`act` for many episodes at once, one per row, with the actions that a vector env takes.
+        """Acts in many episodes at once, one per row, and returns what a vector env takes.
 
         Args:
             obs: What a vector env returns, or a list of single observations.
@@ -95,7 +95,7 @@ class Policy:
         return (batch(actions), found) if details else batch(actions)
 
     def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
-        """Start a new episode: in every row, or in those given by index or by a mask."""
+        """Starts a new episode: in every row, or in those given by index or by a mask."""
         if rows is None:
             for row in range(len(self._under_way)):
                 self._actor.reset(row)
@@ -158,7 +158,7 @@ def load_policy(
     config: dict[str, Any] | AlgorithmConfig | None = None,
     wrappers: bool | None = None,
 ) -> Policy:
-    """A checkpoint's policy, ready to act. It needs no Ray cluster and no env.
+    """Returns a checkpoint's policy, ready to act. It needs no Ray cluster and no env.
 
     Args:
         path: A checkpoint of Ray 1.4 or later, a file in one, or a run, trial or experiment

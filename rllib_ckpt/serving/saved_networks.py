@@ -72,7 +72,7 @@ def rebuilding(checkpoint: Checkpoint, what: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def building(checkpoint: Checkpoint, policy_id: str) -> Iterator[None]:
-    """Is `rebuilding` for a network, which must not be far larger than its saved weights."""
+    """Adds to `rebuilding` that the network must not be far larger than its saved weights."""
     with rebuilding(checkpoint, f"the network of {policy_id!r}"):
         if is_users(checkpoint, policy_id):  # it may build more than it saves, such as an encoder
             yield

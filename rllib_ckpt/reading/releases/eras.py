@@ -1,6 +1,7 @@
 """Any RLlib checkpoint from Ray 1.4 on, as one `view.Checkpoint`. Imports no ray."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 from rllib_ckpt import schema
@@ -10,10 +11,8 @@ from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.stacks import ERAS, layouts_of
 from rllib_ckpt.reading.releases.stacks.old_inference import learner_stats  # noqa: F401 (forwards)
-from rllib_ckpt.reading.releases.view import (
-    ALGORITHMS,
-    Checkpoint,
-)
+from rllib_ckpt.reading.releases.view import ALGORITHMS, Checkpoint
+from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
 
@@ -97,8 +96,8 @@ def _identify(checkpoint: Checkpoint) -> None:
     saved = fields_of(checkpoint.state.get("config"))
     configs = _names(config.get("class")) + _names(saved.get("algo_class"))
     checkpoint.algorithm, checkpoint.variant = (
-        _algorithm([n for n in _names(checkpoint.algorithm_class) if n.startswith("ray.")], "")
-        or _algorithm([name for name in configs if name.startswith("ray.")], "(Config)?")
+        _algorithm(filter(is_stock, _names(checkpoint.algorithm_class)), "")
+        or _algorithm(filter(is_stock, configs), "(Config)?")
         or _algorithm(modules, r"(Rainbow)?(Torch|TF\d?|Tf)\w*(Policy|RLModule)\w*")
         or _algorithm(_names(checkpoint.algorithm_class), "")
         or (None, "")
@@ -117,12 +116,12 @@ def _names(cls: object) -> list[str]:
     return [cls] if isinstance(cls, str) else lineage(cls)
 
 
-def _algorithm(names: list[str], suffix: str) -> tuple[str, str] | None:
+def _algorithm(names: Iterable[str], suffix: str) -> tuple[str, str] | None:
     """Returns RLlib's algorithm, and the letters of a variant of it: MAPPO is ("PPO", "MA").
 
     RLlib's own classes tell first, then the names that the user gave.
     """
-    for name in sorted(names, key=lambda name: not name.startswith("ray.")):
+    for name in sorted(names, key=lambda name: not is_stock(name)):
         for algorithm, spellings in ALGORITHMS.items():
             found = re.search(f"([A-Z]*?)({spellings}){suffix}$", name.rpartition(".")[2])
             if found and name != "abc.ABC":

@@ -30,10 +30,7 @@ from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.location import CheckpointPath, io_errors, locate
-from rllib_ckpt.storage.names import (
-    MANIFEST,
-    is_buffer_file,
-)
+from rllib_ckpt.storage.names import MANIFEST, is_buffer_file
 from rllib_ckpt.storage.reader import Source
 
 _LEFT_OUT = (

@@ -5,6 +5,7 @@ import re
 from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.state.origins import is_installed
 
 _START = r"(?:(?:file|local)://)?(?:/|[A-Z]:[\\/]+)(?=[\w.])"
 # A text that is all path may have spaces. In a longer one, a space ends the path.
@@ -71,7 +72,7 @@ class LocalPaths:
 
     def _below_here(self, path: PurePath) -> str | None:
         is_below = path.is_relative_to(self._here) and len(self._here.parts) > 1
-        is_own = is_below and "site-packages" not in path.parts
+        is_own = is_below and not is_installed(str(path))
         return path.relative_to(self._here).as_posix() if is_own else None
 
     def _ending(self, path: PurePath) -> str:

@@ -22,12 +22,7 @@ from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.serving.export.local_paths import LocalPaths
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.origins import is_ours
-from rllib_ckpt.storage.names import (
-    ALGORITHM_STATE,
-    CONSTRUCTOR,
-    KEY,
-    is_state_file,
-)
+from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, KEY, is_state_file
 
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
 # Code of ours that shapes the algorithm and needs only RLlib, so the copy can carry it.

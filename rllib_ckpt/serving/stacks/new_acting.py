@@ -7,7 +7,6 @@ import numpy as np
 import torch
 import tree
 from gymnasium import spaces
-from gymnasium.spaces import Box
 from ray.rllib.connectors.module_to_env import NormalizeAndClipActions
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
@@ -18,24 +17,15 @@ from ray.rllib.utils.numpy import convert_to_numpy
 from ray.rllib.utils.spaces.space_utils import batch, clip_action, unbatch, unsquash_action
 from ray.rllib.utils.torch_utils import convert_to_torch_tensor
 
-from rllib_ckpt.reading.files.records import name_of, short_name
+from rllib_ckpt.reading.files.records import short_name
 from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.actor import (
-    Details,
-    NoInfo,
-    Tensors,
-    as_arrays,
-)
+from rllib_ckpt.serving.actor import Details, NoInfo, Tensors, as_arrays
 from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.serving.saved_networks import (
-    acting_ids,
-    is_users,
-    rebuilding,
-)
+from rllib_ckpt.serving.saved_networks import acting_ids, is_users, rebuilding
 from rllib_ckpt.serving.stacks import new_agents, new_networks, new_pipelines
 from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
 from rllib_ckpt.state.devices import Device, to_device
@@ -66,10 +56,8 @@ class ModuleActor:
     ) -> None:
         self.policy_id = policy_id
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
-            saved = new_pipelines.saved_or_default(checkpoint, policy_id)
-            self.env_to_module, self.module_to_env = (
-                new_pipelines.build(checkpoint, each, device) for each in saved
-            )
+            both = new_pipelines.build_both(checkpoint, policy_id, device)
+            self.env_to_module, self.module_to_env = both
             possible = new_agents.possible(checkpoint, policy_id, agent_id, self.env_to_module)
             self.agent_id = possible[0]
             self.network = to_device(self._network(checkpoint), device)
@@ -85,9 +73,8 @@ class ModuleActor:
             for connector in connectors
             for name in ("num_frames", "n_prev_actions", "n_prev_rewards")
         ]
-        self._has_custom = not all(is_rllibs(type(c).__module__) for c in connectors)
+        self._has_custom = not all(is_rllibs(c) for c in connectors)
         if self._has_custom and self.agent_id is not None:
-            both = self.env_to_module, self.module_to_env
             new_agents.refuse_readers(checkpoint, self.network, policy_id, possible, both)
         self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
         self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
@@ -100,7 +87,7 @@ class ModuleActor:
         self._shared: dict[str, Any] = {}
         scaling = self.module_to_env[NormalizeAndClipActions]
         # Each starts from the module's actions, so only the last one counts.
-        self.scaling = [c for c in scaling if c.normalize_actions or c.clip_actions][-1:]
+        self._scaling = [c for c in scaling if c.normalize_actions or c.clip_actions][-1:]
 
     def critic(self) -> Any:
         return self.details.critic()
@@ -122,7 +109,7 @@ class ModuleActor:
             return self.network.forward_inference(inputs)
 
     def _actions_of(self, outputs: dict[str, Any], explore: bool) -> Any:
-        """Is `GetActions` without the log-probabilities, which fail on a batch of mixed actions."""
+        """Does `GetActions` without log-probabilities, which fail on a batch of mixed actions."""
         if Columns.ACTIONS in outputs:
             return outputs[Columns.ACTIONS]
         logits = outputs[Columns.ACTION_DIST_INPUTS]
@@ -133,9 +120,9 @@ class ModuleActor:
 
     def _bounded(self, actions: Any) -> Any:
         """Clips the module's actions in its own units, as happens on their way to the env."""
-        if not self.scaling or not isinstance(self.action_space, Box):
+        if not self._scaling or not isinstance(self.action_space, spaces.Box):
             return actions
-        if not self.scaling[0].normalize_actions:
+        if not self._scaling[0].normalize_actions:
             return ops.clip(actions.cpu(), self.action_space).to(actions)
         return actions.clamp(-1, 1) if self.action_space.is_bounded() else actions
 
@@ -190,7 +177,7 @@ class ModuleActor:
             for row, action in enumerate(unbatch(tree.map_structure(np.copy, actions))):
                 self._last[row] = action, {Columns.STATE_OUT: states[row]} if states else {}
         sent = actions
-        for connector in self.scaling:
+        for connector in self._scaling:
             fit = unsquash_action if connector.normalize_actions else clip_action
             sent = fit(actions, self._agents_part(connector._action_space_struct))
         return actions, list(sent) if isinstance(sent, np.ndarray) else unbatch(sent)
@@ -237,10 +224,9 @@ class ModuleActor:
         if self.agent_id is None:
             network = new_networks.proven_module(checkpoint, self.policy_id)
         elif (network := new_networks.own_multi_module(checkpoint)) is None:
+            module = new_networks.proven_module(checkpoint, self.policy_id)
             network = MultiRLModule()
-            network.add_module(
-                self.policy_id, new_networks.proven_module(checkpoint, self.policy_id)
-            )
+            network.add_module(self.policy_id, module)
         network.framework = "torch"  # RLlib's connectors need one, and a heuristic has none
         return network
 
@@ -269,7 +255,7 @@ class ModuleActor:
         for kind, connector in ops.computing(self.module_to_env.connectors, _PLUMBING):
             if kind != "NormalizeAndClipActions":
                 raise ops.unknown(connector)
-        for connector in self.scaling:
+        for connector in self._scaling:
             fit = ops.unsquash if connector.normalize_actions else ops.clip
             actions = fit(actions, self.action_space)
         return actions, found
@@ -339,7 +325,7 @@ def agents_known_to(checkpoint: Checkpoint) -> set[Hashable]:
 
 def has_users_connectors(checkpoint: Checkpoint) -> bool:
     both = filter(None, (checkpoint.env_to_module, checkpoint.module_to_env))
-    return not all(is_rllibs(name_of(each.cls)) for saved in both for each in saved.connectors)
+    return not all(is_rllibs(each.cls) for saved in both for each in saved.connectors)
 
 
 class JointActor:
@@ -352,10 +338,8 @@ class JointActor:
     def __init__(self, checkpoint: Checkpoint, device: Device) -> None:
         self._checkpoint, self._device = checkpoint, device
         with rebuilding(checkpoint, "the connectors"):
-            saved = new_pipelines.saved_or_default(checkpoint, acting_ids(checkpoint)[0])
-            self._to_module, self._to_env = (
-                new_pipelines.build(checkpoint, s, device) for s in saved
-            )
+            first = acting_ids(checkpoint)[0]
+            self._to_module, self._to_env = new_pipelines.build_both(checkpoint, first, device)
             own = new_networks.own_multi_module(checkpoint)
             self.network = MultiRLModule() if own is None else to_device(own, device)
         checkpoint.require_settings("config={...} (--config KEY=VALUE)")

@@ -27,7 +27,7 @@ from ray.rllib.core.rl_module.multi_rl_module import MultiRLModule
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.files.records import name_of, short_name
+from rllib_ckpt.reading.files.records import short_name
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.mapping import modules_playing
 from rllib_ckpt.serving.classes import is_rllibs
@@ -117,7 +117,7 @@ def refuse_readers(
     for pipeline in pipelines:
         is_to_module = isinstance(pipeline, EnvToModulePipeline)
         for at, connector in enumerate(pipeline.connectors):
-            if is_rllibs(name_of(connector)):
+            if is_rllibs(connector):
                 continue
             # Those before it make its input. On the way to the env, the trial makes up actions.
             chain = pipeline.connectors[: at + 1] if is_to_module else [connector]

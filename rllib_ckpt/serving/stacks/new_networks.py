@@ -22,7 +22,7 @@ from ray.rllib.utils.checkpoints import Checkpointable
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, Misfit, explained
-from rllib_ckpt.reading.files.records import fields_of, has_users_class, name_of
+from rllib_ckpt.reading.files.records import fields_of, has_users_class
 from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
@@ -64,7 +64,7 @@ def rebuild(checkpoint: Checkpoint, module_id: str, to_act: bool = False) -> RLM
         cls = real(saved.cls, "RLModule class", checkpoint)
         kwargs = real(saved.kwargs, "RLModule's setting", checkpoint)
         observations, actions = spaces_of(checkpoint, saved)
-        if to_act and is_rllibs(name_of(cls)) and issubclass(cls, InferenceOnlyAPI):
+        if to_act and is_rllibs(cls) and issubclass(cls, InferenceOnlyAPI):
             kwargs["inference_only"] = True
         module = cls(observation_space=observations, action_space=actions, **kwargs)
         _restore(checkpoint, module_id, module, to_act)

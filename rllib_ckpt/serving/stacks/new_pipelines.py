@@ -12,19 +12,10 @@ from ray.rllib.utils import force_list
 
 from rllib_ckpt.reading.files.records import Record, name_of, short_name
 from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
-from rllib_ckpt.reading.releases.view import (
-    Checkpoint,
-    Connector,
-    Filter,
-    Pipeline,
-)
+from rllib_ckpt.reading.releases.view import Checkpoint, Connector, Filter, Pipeline
 from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.serving.classes import builtin, is_rllibs, real
-from rllib_ckpt.serving.saved_networks import (
-    frozen_filter,
-    put_changes,
-    runner_state,
-)
+from rllib_ckpt.serving.saved_networks import frozen_filter, put_changes, runner_state
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.devices import Device
 
@@ -64,12 +55,17 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
     return pipelines
 
 
+def build_both(checkpoint: Checkpoint, policy_id: str, device: Device) -> tuple[Any, Any]:
+    to_module, to_env = saved_or_default(checkpoint, policy_id)
+    return build(checkpoint, to_module, device), build(checkpoint, to_env, device)
+
+
 def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
     inputs = real((saved.observation_space, saved.action_space), "space", checkpoint)
     listed = _with_time_axis(_in_order(checkpoint, saved, device))
     classes = [c.cls if _is_made(c) else real(c.cls, "connector", checkpoint) for c in listed]
     from_config = []
-    if not all(is_rllibs(name_of(cls)) or not isinstance(cls, type) for cls in classes):
+    if not all(is_rllibs(cls) or not isinstance(cls, type) for cls in classes):
         from_config = _try_config(checkpoint, saved, device)
 
     agents = set(inputs[0].spaces) if isinstance(inputs[0], spaces.Dict) else set()
@@ -88,7 +84,7 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
             connectors.append(each.cls)
         elif made:
             connectors.append(from_config.pop(from_config.index(made[0])))
-        elif is_rllibs(name_of(cls)):
+        elif is_rllibs(cls):
             known = inspect.signature(cls).parameters
             kwargs = each.kwargs | changes.get(cls.__name__, {})
             if cls.__name__ == "NormalizeAndClipActions":
@@ -210,4 +206,4 @@ def _try_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> l
         made = made_by_config(checkpoint, pipeline, device)
     except Exception:  # it needs the env, or is code of another Python
         return []
-    return [connector for connector in made if not is_rllibs(name_of(connector))]
+    return [connector for connector in made if not is_rllibs(connector)]

@@ -1,7 +1,6 @@
 """Acting with a Policy and its agent and action connectors, as a RolloutWorker does."""
 
 import copy
-import dis
 import inspect
 from collections.abc import Collection, Hashable
 from operator import itemgetter
@@ -29,13 +28,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import fields_of, name_of
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.actor import (
-    Q_VALUES,
-    Details,
-    NoInfo,
-    Tensors,
-    as_arrays,
-)
+from rllib_ckpt.serving.actor import Q_VALUES, Details, NoInfo, Tensors, as_arrays
 from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.observations import KeyOrder
 from rllib_ckpt.serving.saved_networks import (
@@ -52,6 +45,7 @@ from rllib_ckpt.serving.stacks.old_networks import (
     is_preprocessed,
     soft_q_temperature,
 )
+from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -311,9 +305,8 @@ def _drop_unused_views(policy: Policy) -> None:
 def _passes_arguments_on(policy: Policy) -> bool:
     """Whether `compute_actions` uses its `**kwargs`, in which any other code may look."""
     method = inspect.unwrap(type(policy).compute_actions)
-    used = tree.flatten([each.argval for each in dis.get_instructions(method)])
     rest = inspect.getfullargspec(method).varkw
-    return rest is not None and rest in used
+    return rest is not None and rest in tree.flatten(bytecode.operands_of(method))
 
 
 def _words_in_code(cls: type[Policy]) -> set[str]:
@@ -322,8 +315,7 @@ def _words_in_code(cls: type[Policy]) -> set[str]:
     for base in cls.__mro__[: cls.__mro__.index(Policy)]:
         for name, method in vars(base).items():
             if inspect.isfunction(method):
-                instructions = dis.get_instructions(inspect.unwrap(method))
-                words += [name, *tree.flatten([each.argval for each in instructions])]
+                words += [name, *tree.flatten(bytecode.operands_of(inspect.unwrap(method)))]
     return {word.lower() for word in words if isinstance(word, str)}
 
 
@@ -414,7 +406,7 @@ def _action_history(space: spaces.Space, depth: int, memory: ops.Memory) -> Any:
 def _run_policy(
     policy: Policy, inputs: dict[str, Any], size: int, fetch: bool
 ) -> tuple[Any, list, Tensors]:
-    """Is `Policy._compute_action_helper` without exploration and its turn to numpy."""
+    """Does `Policy._compute_action_helper` without exploration and its turn to numpy."""
     state = state_in = [inputs[key] for key in inputs if key.startswith("state_in_")]
     lengths = torch.ones(size, dtype=torch.long) if state else None
     is_v2 = isinstance(policy, TorchPolicyV2)

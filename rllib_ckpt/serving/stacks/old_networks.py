@@ -20,12 +20,7 @@ from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.files.records import (
-    Record,
-    lineage,
-    name_of,
-    short_name,
-)
+from rllib_ckpt.reading.files.records import Record, lineage, name_of, short_name
 from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.stacks import old_inference
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
@@ -55,6 +50,7 @@ from rllib_ckpt.serving.saved_networks import (
     spaces_of,
 )
 from rllib_ckpt.state import attributes
+from rllib_ckpt.state.origins import is_ours, is_stock
 from rllib_ckpt.storage import commit
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location
@@ -127,9 +123,9 @@ def write_stock(algorithm: Algorithm, target: Location) -> None:
 def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
     observations, actions = spaces_of(checkpoint, saved)
     cls = _policy_class(checkpoint, saved)
-    is_stock = cls is _stock_policy(checkpoint)
-    config = _policy_config(checkpoint, saved, to_act, everything=not is_stock)
-    if to_act and is_stock:  # a process's first optimizer takes seconds to import its parts
+    is_default = cls is _stock_policy(checkpoint)
+    config = _policy_config(checkpoint, saved, to_act, everything=not is_default)
+    if to_act and is_default:  # a process's first optimizer takes seconds to import its parts
         cls = type(cls.__name__, (cls,), {"optimizer": lambda self: []})
     if is_preprocessed(saved):
         flatten = get_preprocessor(observations, include_multi_binary=_has_plain_net(saved))
@@ -144,7 +140,7 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
     if getattr(policy, "model", None) is None:  # a heuristic, whose weights can be anything
         if saved.weights:
             policy.set_weights(saved.state["weights"])
-    elif name_of(type(policy).set_weights).startswith(("ray.", "rllib_ckpt.")):
+    elif is_stock(type(policy).set_weights) or is_ours(type(policy).set_weights):
         fill(checkpoint, policy.model, weights)
     else:
         policy.set_weights(weights)
@@ -208,7 +204,7 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
     # A class of Ray 1.x cannot be rebuilt on any terms, since its bases are gone.
     if isinstance(cls, Record) and checkpoint.era != "single file":
         # Ours that add only a mixin to a stock class are saved by name, and all others by value.
-        theirs = [name for name in lineage(cls) if not name.startswith("rllib_ckpt.")]
+        theirs = [name for name in lineage(cls) if not is_ours(name)]
         if theirs and not is_rllibs(theirs[0]):
             raise refusal(theirs[0], "policy class", checkpoint, advice)
     name = cls if isinstance(cls, str) or cls is None else short_name(cls)

@@ -8,11 +8,7 @@ from gymnasium import spaces
 
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import settings
-from rllib_ckpt.reading.releases.view import (
-    ALGORITHMS,
-    Checkpoint,
-    Module,
-)
+from rllib_ckpt.reading.releases.view import ALGORITHMS, Checkpoint, Module
 
 _Weights = dict[str, Any]
 # Training statistics that tell their algorithm. The first one found applies.

@@ -9,11 +9,7 @@ from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.spaces import to_space
 from rllib_ckpt.reading.releases.stacks import old_inference
-from rllib_ckpt.reading.releases.view import (
-    Checkpoint,
-    Filter,
-    Module,
-)
+from rllib_ckpt.reading.releases.view import Checkpoint, Filter, Module
 from rllib_ckpt.storage.location import RequestError
 from rllib_ckpt.storage.names import DEFAULT_ID, INFO
 from rllib_ckpt.storage.reader import Source
