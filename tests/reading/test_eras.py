@@ -7,13 +7,14 @@ import shutil
 import numpy as np
 import pytest
 from gymnasium import spaces
+from ray.rllib.utils.filter import MeanStdFilter
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.spaces import to_space
-from rllib_ckpt.reading.releases.view import Stats
+from rllib_ckpt.reading.releases.view import Filter, pooled
 from tests.reading import ray1
 from tests.reading.views import read_checkpoint
 
@@ -40,7 +41,25 @@ def test_every_release_gives_what_it_recorded(samples):
 
 
 def _new_stack_stats(checkpoint):
-    return Stats.read(checkpoint.env_to_module.connectors[0].state[None]["running_stats"][0])
+    return checkpoint.filters("default_policy")[None].stats[0]
+
+
+def test_a_filter_is_the_same_from_each_form_and_fills_another():
+    trained, fresh = MeanStdFilter((2,), clip=None), MeanStdFilter((2,), demean=False)
+    for obs in ([1.0, 5.0], [2.0, -3.0], [4.0, 0.5]):
+        trained(obs)
+    saved = Filter.read(trained)
+    assert saved.shapes == [(2,)] and saved.is_like(Filter.read(saved.to_state()))
+    assert not saved.is_like(Filter.read(fresh))
+    saved.fill(fresh)
+    np.testing.assert_array_equal(*(each([90.0, 1.0], update=False) for each in (trained, fresh)))
+    fresh([7.0, 7.0])  # it learns on, in arrays of its own
+    assert saved.is_like(Filter.read(trained))
+
+
+def test_an_env_without_normalisers_does_not_hide_those_of_the_others():
+    first, second = ({"mean": mean, "variance": 1.0, "count": 5.0} for mean in (0.0, 2.0))
+    assert pooled([[first], [], [second]]) == [{"mean": 1.0, "variance": 2.0, "count": 10.0}]
 
 
 def test_without_a_config_it_infers_and_says_what_it_assumes(tmp_path):

@@ -16,6 +16,10 @@ from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
 
+# What follows the algorithm in the name of a network's class, as in DQNRainbowTorchRLModule.
+_NETWORK_ENDING = r"(Rainbow)?(Torch|TF\d?|Tf)\w*(Policy|RLModule)\w*"
+_TENSORFLOW_CLASS = re.compile(r"(TF\d?|Tf)(Policy|RLModule)")
+
 
 class NotRLlibs(UsageError):
     """The files are another library's."""
@@ -98,14 +102,14 @@ def _identify(checkpoint: Checkpoint) -> None:
     checkpoint.algorithm, checkpoint.variant = (
         _algorithm(filter(is_stock, _names(checkpoint.algorithm_class)), "")
         or _algorithm(filter(is_stock, configs), "(Config)?")
-        or _algorithm(modules, r"(Rainbow)?(Torch|TF\d?|Tf)\w*(Policy|RLModule)\w*")
+        or _algorithm(modules, _NETWORK_ENDING)
         or _algorithm(_names(checkpoint.algorithm_class), "")
         or (None, "")
     )
     checkpoint.framework = config.get("framework_str") or "torch"
     weights = [key for module in checkpoint.modules.values() for key in module.weights]
     if checkpoint.framework == "torch" and (
-        any(re.search(r"(TF\d?|Tf)(Policy|RLModule)", name) for name in modules)
+        any(map(_TENSORFLOW_CLASS.search, modules))
         or any(key.endswith(("/kernel", "/kernel:0")) for key in weights)
         or ("0" in weights and not config.get("framework_str"))  # a list, as a heuristic's may be
     ):

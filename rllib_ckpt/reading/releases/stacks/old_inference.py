@@ -1,6 +1,6 @@
 """Infers the algorithm and the settings of old-stack policies, for want of a saved config."""
 
-import re
+import string
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ _TELLING_STATS = {
     "var_gnorm": "IMPALA",
     "policy_entropy": "A2C",
 }
+_HIDDEN = "_hidden_layers."  # followed by a number
+_BIASES = "._model.0.bias", ".b"  # of a plain layer, and of a noisy one
 _PPO_SETTINGS = {"clip_param", "vf_clip_param", "kl_coeff", "kl_target"}
 
 
@@ -136,16 +138,18 @@ def _part(weights: _Weights, name: str) -> _Weights:
 
 
 def _widths(weights: _Weights, layer: str) -> list[int]:
-    """Returns the output sizes of the layers whose names match, plain or noisy, in order."""
-    pattern = re.compile(rf"{layer}\.(_model\.0\.bias|b)")
-    return [len(value) for key, value in weights.items() if pattern.fullmatch(key)]
+    """Returns the output sizes of the layers called `layer`, which may be numbered, in order."""
+    layers = {
+        key.removesuffix(b): v for key, v in weights.items() for b in _BIASES if key.endswith(b)
+    }
+    return [len(bias) for name, bias in layers.items() if name.rstrip(string.digits) == layer]
 
 
 def _layers(weights: _Weights) -> dict[str, Any]:
     if _part(weights, "_convs"):
         dense = [v for k, v in weights.items() if k.startswith("_convs.") and v.ndim == 2]
         return {"post_fcnet_hiddens": [len(weight) for weight in dense]}
-    return {"fcnet_hiddens": _widths(weights, r"_hidden_layers\.\d+")}
+    return {"fcnet_hiddens": _widths(weights, _HIDDEN)}
 
 
 def _lstm(module: Module) -> dict[str, Any]:
@@ -161,7 +165,7 @@ def _lstm(module: Module) -> dict[str, Any]:
 
 def _extra_lstm_inputs(module: Module) -> tuple[int, int] | None:
     """Returns how many inputs an LSTM has besides the last layer's, and the size of an action."""
-    widths = _widths(module.weights, r"_hidden_layers\.\d+")
+    widths = _widths(module.weights, _HIDDEN)
     if "lstm.weight_ih_l0" not in module.weights or not widths or module.action_space is None:
         return None
     extra = module.weights["lstm.weight_ih_l0"].shape[1] - widths[-1]
@@ -171,11 +175,11 @@ def _extra_lstm_inputs(module: Module) -> tuple[int, int] | None:
 def _q_heads(module: Module) -> dict[str, Any]:
     weights = module.weights
     config: dict[str, Any] = {
-        "hiddens": _widths(weights, r"advantage_module\.dueling_A_\d+"),
+        "hiddens": _widths(weights, "advantage_module.dueling_A_"),
         "dueling": bool(_part(weights, "value_module")),
         "noisy": any(key.endswith(".sigma_w") for key in weights),
     }
-    outputs = _widths(weights, r"advantage_module\.A")
+    outputs = _widths(weights, "advantage_module.A")
     if outputs and module.action_space is not None:
         config["num_atoms"] = outputs[0] // int(module.action_space.n)
     return config
