@@ -13,7 +13,6 @@ from ray.rllib.algorithms.registry import ALGORITHMS
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.catalog import newest
-from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras, settings
 from rllib_ckpt.reading.releases.view import Checkpoint, sampling
 from rllib_ckpt.rllib import draining, remote, save
@@ -54,9 +53,7 @@ def opened(
             checkpoint.named = named
         given = settings.modernise(config)
         _check_settings(checkpoint, given)
-        if model := fields_of(given.get("_model_config")):
-            for module in checkpoint.modules.values():
-                module.kwargs["model_config"] = fields_of(module.kwargs.get("model_config")) | model
+        serving_of(checkpoint).networks.configure(checkpoint, given)
         yield checkpoint
 
 

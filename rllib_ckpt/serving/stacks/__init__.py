@@ -22,6 +22,9 @@ from rllib_ckpt.storage.location import Location
 class Networks(Protocol):
     """A network is an RLModule on the new stack, and a Policy on the old."""
 
+    def configure(self, checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+        """Makes the caller's settings count for the networks that will be rebuilt."""
+
     def rebuild(self, checkpoint: Checkpoint, policy_id: str, /, to_act: bool = False) -> Any:
         """See `rebuild_network`."""
 

@@ -58,6 +58,12 @@ from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.names import CONSTRUCTOR, LEARNER
 
 
+def configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    if model := fields_of(given.get("_model_config")):
+        for module in checkpoint.modules.values():
+            module.kwargs["model_config"] = fields_of(module.kwargs.get("model_config")) | model
+
+
 def rebuild(checkpoint: Checkpoint, module_id: str, to_act: bool = False) -> RLModule:
     saved = checkpoint.modules[module_id]
     with building(checkpoint, module_id):

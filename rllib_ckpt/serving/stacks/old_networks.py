@@ -75,6 +75,10 @@ _ALONE = {"num_gpus": 0, "_fake_gpus": False, "num_env_runners": 0, "worker_inde
 FETCHES = (SampleBatch.ACTION_DIST_INPUTS, SampleBatch.VF_PREDS, Q_VALUES)
 
 
+def configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
+    """The reader has already merged them into each policy's config."""
+
+
 def rebuild(checkpoint: Checkpoint, policy_id: str, to_act: bool = False) -> Policy:
     with building(checkpoint, policy_id):
         return _build(checkpoint, checkpoint.modules[policy_id], to_act)
