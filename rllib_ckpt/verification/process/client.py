@@ -20,8 +20,8 @@ import torch
 from rllib_ckpt import systems
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
-from rllib_ckpt.verification.process import wire
-from rllib_ckpt.verification.process.sending import Sender
+from rllib_ckpt.verification.process import server
+from rllib_ckpt.verification.process.mirror import Sender
 
 # Not multiprocessing's spawn, which runs the user's script again.
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__package__} import server; server.main()"
@@ -50,7 +50,7 @@ class Process:
         self.due, self.last_line, self.is_busy = math.inf, "", False
 
     def run(self, take: Callable[[], Job | None]) -> Any:
-        """The result of the job that `take` gives, if it gives one."""
+        """Returns the result of the job that `take` gives, if it gives one."""
         with self._watched():
             self._wait_until_ready()
             sender = Sender(self.libraries)
@@ -87,9 +87,9 @@ class Process:
         if self.libraries:
             return
         self.due, self.is_busy = time.monotonic() + _SECONDS_TO_START, True
-        while (line := self.popen.stdout.readline()) and not line.endswith(wire.READY):
+        while (line := self.popen.stdout.readline()) and not line.endswith(server.READY):
             self.last_line = line.decode(errors="replace").strip()
-        (self.libraries,) = wire.receive(self.popen.stdout)
+        (self.libraries,) = server.receive(self.popen.stdout)
         self.due, self.last_line, self.is_busy = math.inf, "", False
 
     def _converse(self, sender: Sender, message: tuple[Any, ...] | None, seconds: float) -> Any:
@@ -97,8 +97,8 @@ class Process:
         while True:
             self.due = time.monotonic() + allowed
             if message is not None:
-                wire.send(self.popen.stdin, *message)
-            kind, *content = wire.receive(self.popen.stdout)
+                server.send(self.popen.stdin, *message)
+            kind, *content = server.receive(self.popen.stdout)
             self.due, message = math.inf, None
             if kind == "done":
                 return content[0]
@@ -110,7 +110,7 @@ class Process:
 
     @contextlib.contextmanager
     def _watched(self) -> Iterator[None]:
-        """A process that is late is killed, which ends any wait for its pipes."""
+        """Kills a process that is late, which ends any wait for its pipes."""
         is_over, was_late = threading.Event(), threading.Event()
 
         def watch() -> None:
@@ -146,14 +146,14 @@ is_in_use_here = ContextVar("is_in_use_here", default=False)
 
 
 def start() -> None:
-    """So that it is warm for the next check, which also tells why it could not start."""
+    """Starts the process for the next check, which also tells why it could not start."""
     if not _turn.locked():
         with _turn, contextlib.suppress(NotChecked):
             _running()
 
 
 def run(take: Callable[[], Job | None]) -> Any:
-    """As `Process.run`, and one at a time. Raises `NotChecked`."""
+    """Does what `Process.run` does, for one caller at a time. Raises `NotChecked`."""
     if is_in_use_here.get():
         raise NotChecked("it was asked for during another check.")
     token = is_in_use_here.set(True)
@@ -185,7 +185,7 @@ def _running() -> Process:
 
 
 def _forget_in_fork() -> None:
-    """Or the fork would keep the pipe open, by whose end the process knows that its parent's."""
+    """Closes the fork's pipes, since it is by their end that the process knows its parent's."""
     global _current, _turn
     if _current is not None:
         _current.let_go()

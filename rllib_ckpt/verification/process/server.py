@@ -1,6 +1,7 @@
-"""The check process's main loop."""
+"""The check process's main loop, and the messages on its pipes."""
 
 import ctypes
+import functools
 import gc
 import importlib
 import io
@@ -10,6 +11,7 @@ import pickle
 import queue
 import shutil
 import signal
+import struct
 import sys
 import threading
 import warnings
@@ -17,8 +19,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from rllib_ckpt.verification.process import wire
-
+# Ends the line after which the check process prints nothing, and only sends messages.
+READY = b"rllib_ckpt is ready\n"
 # What a first check would otherwise wait for.
 _PRELOADED = (
     *("rllib_ckpt.verification.check", "rllib_ckpt.rllib.algorithm", "ray.rllib.algorithms"),
@@ -50,8 +52,8 @@ def main() -> None:
     torch.compiler.set_stance("force_eager")
     shield.install(folder)
     gc.freeze()
-    outgoing.write(wire.READY)
-    wire.send(outgoing, frozenset(name.partition(".")[0] for name in sys.modules))
+    outgoing.write(READY)
+    send(outgoing, frozenset(name.partition(".")[0] for name in sys.modules))
     while True:
         (directory, sys.path[:], environment), (threads, dtype), seconds, parcel = inbox.get()
         try:
@@ -59,11 +61,11 @@ def main() -> None:
             os.environ.update(environment)
             torch.set_num_threads(threads)
             torch.set_default_dtype(dtype)
-            with mirror.of_parent(outgoing, inbox, seconds):
+            with mirror.of_parent(functools.partial(send, outgoing), inbox, seconds):
                 result = pickle.dumps(mirror.unpack_job(parcel)())
         except Exception as error:
             result = pickle.dumps(obstacles.NotChecked(obstacles.explained(error)))
-        wire.send(outgoing, "done", result)
+        send(outgoing, "done", result)
         del parcel
         gc.collect()
         with suppress(AttributeError, OSError, TypeError):  # glibc keeps freed memory otherwise
@@ -71,10 +73,37 @@ def main() -> None:
 
 
 def _listen(pipe: io.FileIO, inbox: queue.SimpleQueue[tuple[Any, ...]], folder: str) -> None:
-    """The pipe ends when the parent does, however that dies."""
+    """Ends the process with the pipe, which ends when the parent does, however that dies."""
     try:
         while True:
-            inbox.put(wire.receive(pipe))
+            inbox.put(receive(pipe))
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os._exit(0)
+
+
+def send(pipe: io.RawIOBase, *message: object) -> None:
+    """Writes a message. Arrays go from their memory into the pipe, and are not copied."""
+    buffers: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(message, 5, buffer_callback=buffers.append)
+    parts = [memoryview(data), *(each.raw() for each in buffers)]
+    header = struct.pack(f"{len(parts) + 1}Q", len(parts), *map(len, parts))
+    for part in (memoryview(header), *parts):
+        while part:
+            part = part[pipe.write(part) :]
+
+
+def receive(pipe: io.RawIOBase) -> tuple[Any, ...]:
+    """Reads a message. Raises EOFError once the other process has ended."""
+    (count,) = struct.unpack("Q", _read(pipe, 8))
+    data, *buffers = (_read(pipe, n) for n in struct.unpack(f"{count}Q", _read(pipe, 8 * count)))
+    return pickle.loads(data, buffers=buffers)
+
+
+def _read(pipe: io.RawIOBase, size: int) -> bytearray:
+    rest = memoryview(data := bytearray(size))
+    while rest:
+        if not (count := pipe.readinto(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return data

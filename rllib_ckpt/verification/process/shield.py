@@ -41,7 +41,7 @@ _own_folder = pathlib.Path()
 
 
 def install(own_folder: str) -> None:
-    """For good. Files may still be changed in `own_folder`."""
+    """Shields this process for good. Files may still be changed in `own_folder`."""
     global _own_folder
     _own_folder, sys.dont_write_bytecode = pathlib.Path(own_folder).resolve(), True
     replacements: dict[tuple[object, str], Function] = {
@@ -69,7 +69,7 @@ def install(own_folder: str) -> None:
 
 
 class OnCpu(TorchFunctionMode):
-    """For code that may name a device. To look at each call of torch's is slow."""
+    """Keeps code that names a device on the CPU. To look at each call of torch's is slow."""
 
     def __torch_function__(
         self, func: Function, types: Any, args: Any = (), kwargs: Any = None
@@ -93,7 +93,7 @@ def opens_to_write(event: str, arguments: tuple[Any, ...]) -> bool:
 
 
 def _is_device(value: object) -> bool:
-    """But for "meta", which holds no data, and which torch itself uses to build layers."""
+    # "meta" holds no data, and torch itself uses it to build layers.
     return type(value) in (torch.device, str, int) and str(value) != "meta"
 
 
@@ -141,7 +141,7 @@ def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
 
 
 def _confine_native_code() -> None:
-    """With Landlock, which Linux has from 5.13 on and Python has no module for."""
+    """Uses Landlock, which Linux has from 5.13 on and Python has no module for."""
     libc, (create, add_rule, restrict) = ctypes.CDLL(None), (444, 445, 446)
     if (version := libc.syscall(create, None, 0, 1)) < 1:
         return
