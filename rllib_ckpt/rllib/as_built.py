@@ -14,11 +14,11 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import pending_gradients, remote
-from rllib_ckpt.rllib.networks import modules
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze
 from rllib_ckpt.rllib.ray_internals import compat, versions
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Holder, Learner, Policy
 from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state.ownership import own_attributes
 
 # What a runner has for sampling and not for acting.
@@ -30,11 +30,11 @@ _RUNNERS_KEPT = 3
 
 @dataclasses.dataclass(frozen=True)
 class AsBuilt:
-    """The networks' weights are left out, since the check scrambles them anyway."""
+    """The frozen parts. They lack the networks' weights, since the check scrambles them anyway."""
 
     algorithm: Frozen  # its config, its callbacks and the user's attributes
-    learner: Frozen | None
-    runners: dict[int, Frozen]  # of the first group, by worker index
+    learner: Frozen  # the first Learner, or the central worker
+    runners: dict[int, Frozen]  # those of the first group that only act, by worker index
     seconds: float  # that the build took
     # Under which the check process keeps what it has worked out from this.
     token: bytes = dataclasses.field(default_factory=lambda: os.urandom(16))
@@ -49,12 +49,9 @@ def record(algorithm: Algorithm) -> None:
 
 
 def record_unless_trained(algorithm: Algorithm) -> None:
-    """A twin that has learned would hide what a checkpoint loses."""
+    """Records it again, unless it has learned. Such a twin would hide what a checkpoint loses."""
     try:
-        if compat.is_new_stack(algorithm.config):
-            has_trained = remote.on_first_learner(algorithm.learner_group, _has_trained)
-        else:
-            has_trained = any(algorithm.env_runner.foreach_policy(lambda p, _: _has_trained(p)))
+        has_trained = stack_of(algorithm).on_first_learner(algorithm, _has_trained)
     except CheckpointError:
         return  # the earlier record stands
     if not has_trained:
@@ -62,7 +59,7 @@ def record_unless_trained(algorithm: Algorithm) -> None:
 
 
 def of(algorithm: Algorithm) -> AsBuilt | None:
-    """None if we did not see it being built."""
+    """Returns what `record` has kept, or None if we did not see the Algorithm being built."""
     found = vars(algorithm).get("_ckpt_as_built")
     if isinstance(found, Exception):
         raise found.with_traceback(None)
@@ -75,30 +72,35 @@ def freeze_algorithm(algorithm: Algorithm) -> Frozen:
     return freeze((algorithm.config, algorithm.callbacks, users), groups, view=algorithm)
 
 
-def freeze_learner(learner: Learner, weights: bool = True) -> Frozen:
-    """With its `weights`, the result borrows the live tensors, and lasts until the run goes on."""
-    feeds = [getattr(learner, "_learner_thread_in_queue", None), learner.iterator]
-    return blanked(learner, feeds, [] if weights else modules.of(learner).values(), weights)
+def freeze_holder(holder: Holder, weights: bool = True) -> Frozen:
+    """Freezes a Learner or a runner, without what feeds it.
+
+    With its `weights`, the result borrows the live tensors, and lasts until the run goes on.
+    """
+    members = list(stack_of(holder).members(holder).values())
+    if isinstance(holder, Learner):
+        without = [getattr(holder, "_learner_thread_in_queue", None), holder.iterator]
+    else:
+        without = [getattr(holder, name, None) for name in _SAMPLING]
+        without += runner_envs.sub_envs(holder)
+        for name in _EPISODES:
+            held = getattr(holder, name, [])
+            without += itertools.chain(*held.values()) if isinstance(held, dict) else held
+    for member in members:
+        loaded = itertools.chain(*getattr(member, "_loaded_batches", ()))
+        without += [each for each in loaded if each is not getattr(member, "_ckpt_batch", None)]
+    return blanked(holder, without, [] if weights else members, weights)
 
 
-def freeze_runner(runner: EnvRunner, weights: bool = True) -> Frozen:
-    """As `freeze_learner`."""
-    without = [*(getattr(runner, name, None) for name in _SAMPLING), *runner_envs.sub_envs(runner)]
-    for name in _EPISODES:
-        held = getattr(runner, name, [])
-        without += itertools.chain(*held.values()) if isinstance(held, dict) else held
-    policies = list(getattr(runner, "policy_map", {}).values())
-    for policy in policies:
-        loaded = [batch for stack in getattr(policy, "_loaded_batches", ()) for batch in stack]
-        without += [b for b in loaded if b is not getattr(policy, "_ckpt_batch", None)]
-    learning = [*modules.of(runner).values(), *policies]
-    return blanked(runner, without, [] if weights else learning, weights)
+def acts_apart(holder: Algorithm | EnvRunner) -> bool:
+    """Returns whether a check needs a runner beside the learner. A central worker is both."""
+    return compat.is_new_stack(holder.config)
 
 
 def blanked(
     obj: object, without: list[object], blank: Iterable[object], borrow: bool = False
 ) -> Frozen:
-    """The weights of the modules and policies in `blank` are left out."""
+    """Freezes `obj` without the weights of the members in `blank`, and without spent gradients."""
     weights = [
         tensor
         for member in blank
@@ -119,20 +121,18 @@ def networks_of(member: object) -> list[torch.nn.Module]:
     return [each for each in found if isinstance(each, torch.nn.Module)]
 
 
-def _has_trained(part: object) -> bool:
-    batch = getattr(part, "_ckpt_batch", None)
-    return batch is not None and len(batch) > 0
+def _has_trained(learner: Holder) -> bool:
+    parts = [learner, *stack_of(learner).policies(learner).values()]
+    batches = [getattr(part, "_ckpt_batch", None) for part in parts]
+    return any(batch is not None and len(batch) > 0 for batch in batches)
 
 
 def _take(algorithm: Algorithm) -> AsBuilt:
-    learner, frozen = None, {}
-    if compat.is_new_stack(algorithm.config):
-        job = functools.partial(freeze_learner, weights=False)
-        learner = remote.on_first_learner(algorithm.learner_group, job)
-    if (group := next(iter(remote.runner_groups(algorithm).values()), None)) is not None:
-        # On the old stack, the local worker is the one that learns.
-        samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT] if learner else []
-        on_runner = functools.partial(freeze_runner, weights=False)
-        frozen = remote.on_runners(group, on_runner, only=[0, *samplers])
+    job, runners = functools.partial(freeze_holder, weights=False), {}
+    learner = stack_of(algorithm).on_first_learner(algorithm, job)
+    group = next(iter(remote.runner_groups(algorithm).values()), None)
+    if group is not None and acts_apart(algorithm):
+        samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT]
+        runners = remote.on_runners(group, job, only=[0, *samplers])
     seconds = time.time() - algorithm._start_time
-    return AsBuilt(freeze_algorithm(algorithm), learner, frozen, seconds)
+    return AsBuilt(freeze_algorithm(algorithm), learner, runners, seconds)

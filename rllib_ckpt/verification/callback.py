@@ -21,6 +21,7 @@ from rllib_ckpt.verification import playback, unchanged
 from rllib_ckpt.verification.check import check
 from rllib_ckpt.verification.process import client
 from rllib_ckpt.verification.report import CheckFailed, Report
+from rllib_ckpt.verification.twin import remember_step
 
 RESULT_KEY = "checkpoint_check"
 _OPTIONS = ("verify_every", "on_mismatch")
@@ -49,7 +50,7 @@ class VerifyCallback(RLlibCallback):
 
     @staticmethod
     def _before_build(config: AlgorithmConfig) -> None:
-        """Called by the mixin, so that the check process starts while the actors do."""
+        """Starts the check process while the actors start. The mixin calls it."""
         if options_of(config).verify_every:
             client.start()
 
@@ -72,15 +73,15 @@ class VerifyCallback(RLlibCallback):
 
     def on_episode_step(self, *, env_runner: EnvRunner | None = None, **kwargs: Any) -> None:
         super().on_episode_step(**kwargs, **({"env_runner": env_runner} if env_runner else {}))
-        if env_runner and self._ckpt_steps_wanted and compat.is_new_stack(env_runner.config):
+        if env_runner and self._ckpt_steps_wanted:  # the old stack passes a `worker`
             self._ckpt_steps_wanted -= 1
-            playback.remember(env_runner)
+            remember_step(env_runner)
 
     def on_sample_end(self, **kwargs: Any) -> None:
         super().on_sample_end(**kwargs)
         self._ckpt_steps_wanted = playback.STEPS
         if worker := kwargs.get("worker"):  # the old stack has raw observations only between steps
-            playback.remember(worker)
+            remember_step(worker)
 
     def on_train_result(
         self, *, algorithm: Algorithm, result: dict[str, Any], **kwargs: Any
@@ -96,7 +97,7 @@ class VerifyCallback(RLlibCallback):
         super().on_train_result(algorithm=algorithm, result=result, **kwargs)
 
     def _check_after_hooks(self, algorithm: Algorithm) -> None:
-        """The check that counts sees what the user's `on_train_result` leaves, as a save does.
+        """Makes the check that counts see what the user's `on_train_result` leaves, as a save does.
 
         RLlib calls callback functions after all callback objects, so no place in the list is last.
         """
@@ -113,7 +114,7 @@ class VerifyCallback(RLlibCallback):
         algorithm.log_result = log_result
 
     def _check_saved(self, algorithm: Algorithm, place: Location) -> dict[str, Any] | None:
-        """Called with each checkpoint that a trial is about to hand to Tune, and each that the
+        """Checks each checkpoint that a trial is about to hand to Tune, and each that the
         user's own `save_checkpoint` has written."""
         if not self._options(algorithm).verify_every or not _stands_still(algorithm):
             return None
@@ -140,7 +141,7 @@ class VerifyCallback(RLlibCallback):
 
 
 def _stands_still(algorithm: Algorithm) -> bool:
-    """Not for a save within a build, a restore, a step or a check, as a signal handler's may be."""
+    """Returns False within a build, a restore, a step or a check, where a handler may save."""
     checkpointer = checkpointer_of(algorithm)
     is_busy = isinstance(checkpointer.activity, Transaction) or compat.is_inside(algorithm, "step")
     is_busy |= client.is_in_use_here.get()
@@ -149,7 +150,7 @@ def _stands_still(algorithm: Algorithm) -> bool:
 
 
 def summary(report: Report, iteration: int | None) -> dict[str, Any]:
-    """Flat, for Tune's tables and for TensorBoard, which shows the numbers."""
+    """Returns the report as a flat dict, for Tune's tables and for TensorBoard."""
     sizes = [difference.size or 0.0 for difference in report.differences]
     return {
         "ok": report.ok,

@@ -12,26 +12,24 @@ import tempfile
 import time
 
 from rllib_ckpt.errors import UsageError, logger
-from rllib_ckpt.rllib import as_built, churn, draining, preparing, remote, save
+from rllib_ckpt.rllib import as_built, churn, draining, preparing, remote, save, stacks
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.origins import is_overridden
 from rllib_ckpt.rllib.pickling.copies import freeze
-from rllib_ckpt.rllib.ray_internals import compat, names
+from rllib_ckpt.rllib.ray_internals import names
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.rllib.runners import in_flight
-from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.reader import Source
-from rllib_ckpt.verification import env_trial, judge, members, obstacles, unchanged
+from rllib_ckpt.verification import env_trial, judge, obstacles, unchanged
 from rllib_ckpt.verification.judge import FINITE, Finding, Request
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
 from rllib_ckpt.verification.process import client
 from rllib_ckpt.verification.report import Report
-from rllib_ckpt.verification.twin import Snapshot
+from rllib_ckpt.verification.stacks import Part, stack_of
+from rllib_ckpt.verification.twin import BUILD_SECONDS, Snapshot
 
 # Each finds one more frozen module that plays in the check's episode, or that a loss reads.
 _ATTEMPTS = 10
@@ -47,7 +45,9 @@ _OF_REAL_SAVES = {
 def check(
     algorithm: Algorithm, with_buffers: bool, saved: str | None = None, is_preview: bool = False
 ) -> Report:
-    """`saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one. The
+    """Saves the Algorithm, restores that into a twin, and compares the two.
+
+    `saved` is a checkpoint of the Algorithm as it is now, to check in place of a new one. The
     replay buffer is checked only `with_buffers`, and the env then or in the first check. With
     neither argument, frozen modules that have not changed since they passed are left out. A preview
     is followed by another check, to which it leaves the env and the keeping of files.
@@ -88,7 +88,7 @@ def check(
             report.add(found or _of_all(algorithm, request))
             if with_envs and not is_preview:
                 with attempt():
-                    _try_envs(algorithm, report)
+                    env_trial.try_envs(algorithm, report)
         except NotChecked as error:
             report.not_checked("the checkpoint", str(error))
         report.seconds = time.perf_counter() - started
@@ -97,8 +97,27 @@ def check(
     return report
 
 
+def check_alone(part: Part) -> Report:
+    """Checks a Policy, a Learner or an RLModule that has no Algorithm around it."""
+    report = Report(type(part).__name__)
+
+    def take() -> client.Job | None:
+        if not obstacles.saves(report, functools.partial(stack_of(part).saver(part), folder), None):
+            return None
+        job = functools.partial(judge.find_alone, judge.freeze_alone(part), folder, report)
+        return job, BUILD_SECONDS
+
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+        try:
+            found = client.run(take)
+            return report if found is None else found
+        except NotChecked as error:
+            report.not_checked("the checkpoint", str(error))
+    return report
+
+
 def saves_itself(algorithm: Algorithm) -> bool:
-    """Whether it has methods of the user's that only a real save calls."""
+    """Returns whether it has methods of the user's that only a real save calls."""
     return is_overridden(algorithm, *_OF_REAL_SAVES)
 
 
@@ -125,7 +144,7 @@ def _of_all(algorithm: Algorithm, request: Request) -> Report:
 
 
 def _without_unchanged(algorithm: Algorithm, request: Request) -> Report | None:
-    """Only a green one. Any other verdict is for a check of everything to give."""
+    """Returns only a green report. Any other verdict is for a check of everything to give."""
     passed = unchanged.passed_in(algorithm)
     needed, frozen = passed.needed, passed.fingerprints and unchanged.frozen_members(algorithm)
     for turn in range(_ATTEMPTS):
@@ -155,7 +174,7 @@ def _compare(algorithm: Algorithm, request: Request) -> Finding:
 
 def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job | None:
     started, checkpointer = time.perf_counter(), getattr(algorithm, "_ckpt", None)
-    view = members.view_of(algorithm, request.without, request.with_buffers)
+    view = unchanged.view_of(algorithm, request.without, request.with_buffers)
     before = checkpointer.before_save if checkpointer and request.is_saved else churn.of(view)
     if not (request.is_saved or _saves(view, request, report)):
         return None
@@ -168,7 +187,10 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
         runner = f"EnvRunner {index} of evaluation" if name == "eval" else f"EnvRunner {index}"
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
-    snapshot = Snapshot(view, _samplers(built, left_out))
+    choice = None  # any remote runner, or those of which there is both a twin and a saved state
+    if built and built.runners:
+        choice = sorted(built.runners.keys() - {0, *(index for _, index in left_out)})
+    snapshot = Snapshot(view, choice)
     filled = freeze(buffer_saving.of(algorithm) if request.with_buffers else {}, borrow=True)
     churning = churn.changed(before, churn.of(view))
     job = functools.partial(judge.find, request, snapshot, built, filled, churning, report)
@@ -179,53 +201,18 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
 
 
 def _saves(view: Algorithm, request: Request, report: Report) -> bool:
-    pipelines = [getattr(view, name, None) for name in connectors.PIPELINES]
-    pipelines += connectors.pipelines_of(view.env_runner).values()
-    learner = getattr(view.learner_group, "_learner", None)
-    pipelines.append(getattr(learner, "_learner_connector", None))
-    arguments = [each.get_ctor_args_and_kwargs() for each in pipelines if each is not None]
-    return obstacles.saves(
-        report, lambda: _save(view, request), (type(view), view.config, arguments)
-    )
+    def write() -> None:
+        if hasattr(view, "_ckpt"):
+            save.for_check(view, request.folder, request.with_buffers, not request.without)
+        else:
+            stacks.stack_of(view).save_as_stock(view, request.folder)
 
-
-def _save(view: Algorithm, request: Request) -> None:
-    if hasattr(view, "_ckpt"):
-        save.for_check(view, request.folder, request.with_buffers, not request.without)
-    elif compat.is_new_stack(view.config):
-        Algorithm.save_to_path(view, request.folder)
-    else:
-        os.mkdir(request.folder)
-        Algorithm.save_checkpoint(view, request.folder)
-
-
-def _samplers(built: as_built.AsBuilt | None, left_out: list[tuple[str, int]]) -> list[int] | None:
-    """The remote runners of which there is both a twin and a saved state. None for any."""
-    if built is None or built.learner is None:
-        return None
-    missing = {index for _, index in left_out}
-    return [index for index in built.runners if index and index not in missing]
-
-
-def _try_envs(algorithm: Algorithm, report: Report) -> None:
-    """One env of one runner stands for all."""
-    checkpointer_of(algorithm).has_tried_envs = True
-    if (group := algorithm.env_runner_group) is None:
-        return
-    index = min(group.healthy_worker_ids(), default=0)
-    verdict = remote.on_runners(group, env_trial.of_runner, only=[index]).get(index)
-    if verdict and verdict.fault:
-        remote.on_runners(group, functools.partial(in_flight.note_fault, fault=verdict.fault))
-        in_flight.warn(algorithm, [verdict.fault], loses_envs=True)
-        report.notes.append(Difference("env", "the same steps after a restore", verdict.fault))
-    elif verdict and verdict.obstacle:
-        report.not_checked("whether the env resumes exactly", f"{verdict.obstacle}.")
-    elif verdict:
-        report.checked.append("env")
+    arguments = [each.get_ctor_args_and_kwargs() for each in stack_of(view).pipelines(view)]
+    return obstacles.saves(report, write, (type(view), view.config, arguments))
 
 
 def _keep(algorithm: Algorithm, folder: str, report: Report) -> None:
-    """Only the last failure stays, so that a run that goes on cannot fill the disk."""
+    """Keeps the failed checkpoint. Only the last stays, so that a run cannot fill the disk."""
     storage = algorithm._storage
     lasting = (
         storage is not None and locate(storage.trial_fs_path, storage.storage_filesystem).is_local

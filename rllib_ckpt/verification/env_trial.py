@@ -24,17 +24,20 @@ import torch
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 from rllib_ckpt import systems
+from rllib_ckpt.rllib import remote
+from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.envs import fields, nesting, snapshot
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.origins import is_handle
 from rllib_ckpt.rllib.pickling import relinking
 from rllib_ckpt.rllib.pickling.relinking import Links
-from rllib_ckpt.rllib.ray_types import EnvRunner
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import in_flight, runner_envs
-from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.verification.process import shield
+from rllib_ckpt.verification.report import Report
 
 _SECONDS = 20
 _STEPS = 12  # before the save, after it, and after the next reset
@@ -53,8 +56,25 @@ class Verdict(NamedTuple):
     obstacle: str | None = None  # why that could not be tried
 
 
-def of_runner(runner: EnvRunner) -> Verdict | None:
-    """For its first env. None if it has none, or is known not to resume exactly."""
+def try_envs(algorithm: Algorithm, report: Report) -> None:
+    """Adds the verdict to the report. One env of one runner stands for all."""
+    checkpointer_of(algorithm).has_tried_envs = True
+    if (group := algorithm.env_runner_group) is None:
+        return
+    index = min(group.healthy_worker_ids(), default=0)
+    verdict = remote.on_runners(group, _of_runner, only=[index]).get(index)
+    if verdict and verdict.fault:
+        remote.on_runners(group, functools.partial(in_flight.note_fault, fault=verdict.fault))
+        in_flight.warn(algorithm, [verdict.fault], loses_envs=True)
+        report.notes.append(Difference("env", "the same steps after a restore", verdict.fault))
+    elif verdict and verdict.obstacle:
+        report.not_checked("whether the env resumes exactly", f"{verdict.obstacle}.")
+    elif verdict:
+        report.checked.append("env")
+
+
+def _of_runner(runner: EnvRunner) -> Verdict | None:
+    """Tries its first env. Returns None if it has none, or is known not to resume exactly."""
     if runner_envs.vector_of(runner) is None or in_flight.limit_of_runner(runner):
         return None
     outside = {} if runner_envs.are_in_subprocesses(runner) else in_flight.outside(runner)
@@ -173,8 +193,7 @@ def _in_fork(trial: Callable[[], Verdict]) -> Verdict:
 
 
 def _unshare_memory() -> None:
-    """A fork still shares what was mapped as shared. Each such mapping becomes a copy, or
-    read-only if it is large or a device's."""
+    """Makes each mapping that a fork still shares a copy, or read-only if large or a device's."""
     libc = ctypes.CDLL(None)
     for line in _MAPS.read_text(errors="replace").splitlines():
         span, rights, *rest = line.split(maxsplit=5)

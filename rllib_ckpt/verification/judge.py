@@ -5,38 +5,40 @@ It restores into a twin, compares that with the live side, and tells faults from
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Collection
+from typing import NamedTuple
 
-from rllib_ckpt.rllib.as_built import AsBuilt
+import numpy as np
+from ray.util.timer import _Timer
+
+from rllib_ckpt.rllib.as_built import AsBuilt, blanked
 from rllib_ckpt.rllib.buffers import buffer_saving
+from rllib_ckpt.rllib.origins import is_handle
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.stacks import old
-from rllib_ckpt.rllib.user_state import baseline
+from rllib_ckpt.rllib.pickling.stand_ins import Absent
+from rllib_ckpt.rllib.ray_types import ReplayBuffer
+from rllib_ckpt.rllib.user_state import baseline, ownership
 from rllib_ckpt.rllib.user_state.ownership import is_framework
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
-from rllib_ckpt.state.tree import Path, path_text
+from rllib_ckpt.state.digests import digest_of_object
+from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.state.tree import Path, attributes, path_text
 from rllib_ckpt.state.weights import non_finite
-from rllib_ckpt.verification import obstacles, rebuilding, survey
-from rllib_ckpt.verification.behaviour import Failure, Results, Trial
-from rllib_ckpt.verification.buffers import judge as judge_buffer
-from rllib_ckpt.verification.members import Needed
+from rllib_ckpt.verification import behaviour, obstacles, survey
+from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
+from rllib_ckpt.verification.redrawing import redrawn
 from rllib_ckpt.verification.report import UNSAVED, Report
+from rllib_ckpt.verification.stacks import Part, Side, stack_of
 from rllib_ckpt.verification.survey import Kind
-from rllib_ckpt.verification.twin import Live, Side, Snapshot, scrambled, twin_of
+from rllib_ckpt.verification.twin import BUILD_SECONDS, Live, Snapshot, rebuilt, scrambled, twin_of
+from rllib_ckpt.verification.unchanged import Needed
 
 FINITE = "finite weights"
-_PER_STAGE = 3  # one cause changes every output, so a few stand for all
-_EXPERIMENTS = 24
-_REPEATS = 12  # code that tosses a coin gives the same result twice by luck
-_NOISY = (
-    "two runs on copies of the live Algorithm disagree, so its code reads a clock, a generator "
-    "that is not seeded, or state outside its objects. Draw from the generators of torch, numpy or "
-    "`random`, and keep state in attributes."
-)
+_PER_BUFFER = 3  # differences that are shown
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Request:
 
 class Finding(NamedTuple):
     report: Report
-    is_same: bool = False  # as `judge` says
+    is_same: bool = False  # as `_judge` says
     needed: frozenset[str] = frozenset()  # of the members that were left out
 
 
@@ -64,26 +66,25 @@ def find(
     churning: frozenset[str],
     report: Report,
 ) -> Finding:
-    """`filled` has the replay buffers that are to be compared."""
+    """Checks an Algorithm. `filled` has the replay buffers that are to be compared."""
     try:
         live, is_copy = Live(snapshot), built is not None
-        built = built or rebuilding.rebuilt(live, live.view())
-        trial = Trial(live.copy, live)
-        expected = trial.run_copy()  # before the twin is made, so that only one takes memory
+        built, doubts = built or rebuilt(live), list[Path]()
+        trial = Trial(live.copy, live)  # before the twin is made, so that only one takes memory
         mirror.step()
         original, twin = live.view(), twin_of(live, built, request.without, request.frozen)
         vars(live.algorithm).update(live_buffers := thaw(filled, to_read=True))
         for name in live_buffers:
             setattr(twin.algorithm, name, buffer_saving.empty_like(live.algorithm, name))
-        as_new = rebuilding.redrawn(twin, built) if is_copy else contextlib.nullcontext()
+        as_new = redrawn(twin, built, doubts) if is_copy else contextlib.nullcontext()
         with as_new, scrambled(twin, original), OnCpu():
             mirror.afresh(built.seconds)  # it builds the modules that were added in training
             if not obstacles.restores(report, lambda: _restore(twin, request), request.folder):
                 return Finding(report)
-        _lend_unsaved_policies(original, twin, report)
-        is_same = judge(original, twin, expected, trial, report, churning)
+        report.skipped += twin.borrow_unsaved(original)
+        is_same = _judge(original, twin, trial, report, churning, doubts)
         for name, buffer in live_buffers.items():
-            mirror.step(rebuilding.BUILD_SECONDS)
+            mirror.step(BUILD_SECONDS)
             judge_buffer(name, buffer, getattr(twin.algorithm, name), report)
         report.checked += ["replay buffer"] if live_buffers else []
         return Finding(report, is_same)
@@ -102,11 +103,22 @@ def _restore(twin: Side, request: Request) -> None:
     algorithm.restore(request.folder)
 
 
-def _lend_unsaved_policies(live: Side, twin: Side, report: Report) -> None:
-    for policy_id, policy in live.policies().items():
-        if old.is_left_out(live.runner, policy_id):
-            twin.runner.policy_map[policy_id] = thaw(freeze(policy))
-            report.skipped.append(f"{policy_id}, as checkpoint_trainable_policies_only is on")
+def find_alone(live: Frozen, folder: str, report: Report) -> Report:
+    """Checks a part. We did not see it being built, so its twin is a second one."""
+    stack = stack_of(part := thaw(live))
+    with stack.built_like(part) as second:
+        original, restored = thaw(live), thaw(freeze_alone(second))
+    original, twin = stack.side_alone(original), stack.side_alone(restored)
+    mirror.afresh()
+    with scrambled(twin, original), OnCpu():
+        is_restored = obstacles.restores(report, lambda: stack.restore_part(restored, folder))
+    if is_restored:
+        _judge(original, twin, Trial(lambda: stack.side_alone(thaw(live))), report)
+    return report
+
+
+def freeze_alone(part: Part) -> Frozen:
+    return blanked(part, [getattr(part, "_learner_thread_in_queue", None)], [])
 
 
 class _Suspect(NamedTuple):
@@ -117,22 +129,23 @@ class _Suspect(NamedTuple):
     is_excluded: bool
 
 
-def judge(
+def _judge(
     original: Side,
     twin: Side,
-    expected: Results,
     trial: Trial,
     report: Report,
     churning: Collection[str] = (),
+    doubts: Collection[Path] = (),
 ) -> bool:
-    """Adds to `report`, and uses both sides up. `original` is not run: `expected` is what a copy
-    of it has done in the `trial`. The `churning` attributes have changed since they were saved.
+    """Adds to `report`, and uses both sides up. Only copies of `original` are run.
 
-    Returns whether all that the trial runs is the same, even in attributes that have not mattered.
+    The `churning` attributes have changed since they were saved, and for the `doubts` another build
+    might draw other values. Returns whether all that the trial runs is the same, even in attributes
+    that have not mattered.
     """
     suspects, values = _compare_state(original, twin, report, churning)
-    changes = _compare_behaviour(expected, trial.run(twin), trial, report)
-    culprits = _culprits(thaw(values), suspects, expected, trial) if changes else []
+    changes = behaviour.compare_behaviour(twin, trial, report)
+    culprits = behaviour.culprits(thaw(values), suspects, trial) if changes else []
     reasons, lost = _reasons(twin)
     for name, reason in lost.items():
         detail = f"{reason}. Make it data that pickles, or name it in `checkpoint_exclude`"
@@ -147,8 +160,8 @@ def judge(
     for name, reason in reasons.items():  # of what a check has no copy of, such as env wrappers
         report.notes.append(Difference(name, "its value", "nothing", detail=f"{UNSAVED}; {reason}"))
     report.differences += [difference for found in changes.values() for difference in found]
-    doubts = [path for path in twin.doubts if path not in suspects]
-    if doubts and _matter(doubts, expected, trial):
+    doubts = [path for path in doubts if path not in suspects]
+    if doubts and behaviour.matter(doubts, trial):
         report.not_checked(
             ", ".join(map(path_text, doubts[:3])),
             "it is not saved, and if it is drawn at random a new process draws another. List it in "
@@ -158,8 +171,8 @@ def judge(
 
 
 def _reasons(twin: Side) -> tuple[dict[str, str], dict[str, str]]:
-    """Why the checkpoint, by its own account, lacks an attribute: by design, and against it."""
-    homes = [twin.algorithm, twin.learner, twin.runner, *twin.policies().values()]
+    """Returns why the checkpoint says that it lacks an attribute: by design, and against it."""
+    homes = [twin.algorithm, *twin.optimizing(), twin.runner]
     found = [baseline.of(home) for home in homes if home is not None]
     left_out = {name: reason for each in found for name, reason in each.left_out.items()}
     return left_out, {name: reason for each in found for name, reason in each.lost.items()}
@@ -173,7 +186,7 @@ def _compare_state(
     for name, network in original.networks().items():
         for key in non_finite(network):
             report.differences.append(Difference(f"{name}/{key}", FINITE, "NaN or Inf"))
-    before, after = survey.survey(original), survey.survey(twin)
+    before, after = original.survey(), twin.survey()
     survey.lend_stand_ins(before, after)
     for path, kind in {**survey.uncopied(after), **survey.uncopied(before)}.items():
         why = f"a {kind} cannot be copied for the check. If it does not pickle, it is not saved."
@@ -192,59 +205,55 @@ def _compare_state(
     return suspects, freeze({path: after[path].value for path in suspects if path in after})
 
 
-def _compare_behaviour(
-    expected: Results, found: Results, trial: Trial, report: Report
-) -> dict[str, list[Difference]]:
-    changes = _changes(expected, found)
-    for stage, result in found.items():
-        if isinstance(result, Failure) and result.is_shortage:
-            expected[stage] = result
-            changes.pop(stage, None)
-    # More copies of the live side tell noise from a fault. One is enough if the state differs.
-    for _ in range(1 if report.differences else _REPEATS):
-        if not changes:
-            break
-        for stage in _changes(expected, trial.run_copy()):
-            expected[stage] = Failure("", _NOISY)
-            changes.pop(stage, None)
-    for name in ("forward", "update"):
-        stages = {stage: result for stage, result in expected.items() if stage.startswith(name)}
-        failed = {stage: result for stage, result in stages.items() if isinstance(result, Failure)}
-        if len(failed) < len(stages):
-            report.checked.append(name)
-        for stage, failure in failed.items():
-            report.not_checked(stage, failure.explanation)
-    return changes
+def judge_buffer(name: str, live: ReplayBuffer, twin: ReplayBuffer, report: Report) -> None:
+    """Compares two replay buffers by their attributes, and not by what a save takes of them."""
+    if len(live) != len(twin):
+        report.differences += compare(len(live), len(twin), (name, "length"))
+        return
+    found: list[Difference] = []
+    _compare_buffers(live, twin, (name,), found, report)
+    report.differences += found[:_PER_BUFFER]
 
 
-def _changes(expected: Results, found: Results) -> dict[str, list[Difference]]:
-    changes = {}
-    for stage, result in expected.items():
-        if isinstance(result, Failure):
+def _compare_buffers(
+    live: ReplayBuffer, twin: ReplayBuffer, path: Path, found: list[Difference], report: Report
+) -> None:
+    theirs = attributes(twin)
+    users = ownership.own_values(live) if ownership.is_users(live) else {}
+    handles = [name for name, value in users.items() if _holds_handle(value)]
+    for name, value in attributes(live).items():
+        if name.startswith("_ckpt") or name in (*handles, *excluded(live)):
             continue
-        if isinstance(found[stage], Failure):
-            changes[stage] = [Difference(stage, "a result", found[stage].error)]
-        elif each := compare(result, found[stage], (stage,)):
-            changes[stage] = each[:_PER_STAGE]
-    return changes
+        if isinstance(value, _Timer) or (callable(value) and name not in users):
+            continue
+        if name == "replay_buffers" and value.keys() == theirs[name].keys():
+            for key, each in value.items():
+                _compare_buffers(each, theirs[name][key], (*path, key), found, report)
+            continue
+        differences = _compare_values(value, theirs.get(name), (*path, name))
+        if differences and name in users and (callable(value) or handles):
+            report.notes.append(dataclasses.replace(differences[0], detail=UNSAVED))
+        else:
+            found += differences
 
 
-def _culprits(
-    values: dict[Path, Any], suspects: Iterable[Path], expected: Results, trial: Trial
-) -> list[Path]:
-    """The unsaved attributes whose restored value alone changes what the live side does."""
-    found = []
-    for path in [path for path in suspects if path[0] != "algorithm"][:_EXPERIMENTS]:
-        side = trial.another_copy()
-        if (slot := survey.survey(side).get(path)) is not None:
-            survey.replace(slot, path, values)
-            if _changes(expected, trial.run(side)):
-                found.append(path)
-    return found
+def _compare_values(live: object, twin: object, path: Path) -> list[Difference]:
+    if not isinstance(live, list | deque) or type(live) is not type(twin):
+        return compare(live, twin, path, ignored=survey.NOT_STATE)
+    assert isinstance(twin, list | deque)
+    if len(live) != len(twin):
+        return compare(len(live), len(twin), (*path, "length"))
+    with contextlib.suppress(Exception):  # many times quicker than comparing a million values
+        if digest_of_object(live, by_value=True) == digest_of_object(twin, by_value=True):
+            return []
+    for position, (a, b) in enumerate(zip(live, twin, strict=True)):
+        # Each episode has copies of the spaces, whose generators nothing draws from.
+        if differences := compare(a, b, (*path, position), ignored=(np.random.Generator,)):
+            return differences
+    return []
 
 
-def _matter(paths: list[Path], expected: Results, trial: Trial) -> bool:
-    """Whether other values in these attributes change what the live side does."""
-    slots = survey.survey(side := trial.another_copy())
-    rebuilding.disturb(rebuilding.arrays_in([slots[path].value for path in paths if path in slots]))
-    return bool(_changes(expected, trial.run(side)))
+def _holds_handle(value: object) -> bool:
+    return not isinstance(value, list | deque) and any(
+        is_handle(x) or isinstance(x, Absent) for _, x in reachable(value)
+    )

@@ -5,7 +5,6 @@ Any other is explained in words that say what to do about it.
 
 import contextlib
 import os
-import re
 import tempfile
 import traceback
 from collections.abc import Callable, Iterator
@@ -14,21 +13,31 @@ from ray.exceptions import RayError
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import Unavailable, shortened
-from rllib_ckpt.rllib.origins import is_users_module
 from rllib_ckpt.rllib.pickling import pickler, stand_ins
 from rllib_ckpt.rllib.shortages import is_of_disk, is_of_memory, shortage_in
+from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.compare import Difference
+from rllib_ckpt.state.origins import is_ours, is_users_code
 from rllib_ckpt.verification.report import Report
 
-# The twin has one runner and no actors.
-_LACKING = re.compile(r"(eval_)?(env_runner_group|workers)|eval_env_runner|foreach_\w+")
-# The check process has no GPU, and lacks what the script has registered with a library.
-_OF_THE_PROCESS = "CUDA|NVIDIA|Weights only|(Name|Module)NotFound|(Import|Name|Recursion)Error"
+# The twin has one runner and no actors, and so lacks these, and what any `foreach_...` goes over.
+_LACKING = {
+    *("env_runner_group", "eval_env_runner_group", "eval_env_runner"),
+    *("workers", "eval_workers"),
+}
+# Words of errors. The check process has no GPU, and lacks what the script has told a library.
+_OF_THE_PROCESS = (
+    *("CUDA", "NVIDIA", "Weights only", "NameNotFound", "ModuleNotFound"),
+    *("ImportError", "NameError", "RecursionError"),
+)
 _WITHOUT_COPIES = "`rllib_ckpt.testing.assert_resumes_exactly` tests a real resume instead."
 
 
 def saves(report: Report, save: Callable[[], object], made_from: object) -> bool:
-    """`made_from` has the classes and arguments that stock's checkpoints hold too."""
+    """Runs `save`, and returns whether it worked.
+
+    `made_from` has the classes and arguments that stock's checkpoints hold too.
+    """
     try:
         save()
     except Exception as error:
@@ -48,6 +57,7 @@ def saves(report: Report, save: Callable[[], object], made_from: object) -> bool
 
 
 def restores(report: Report, restore: Callable[[], object], folder: str | None = None) -> bool:
+    """Runs `restore`, and returns whether it worked."""
     with stand_ins.watching(used := list[str]()):
         try:
             restore()
@@ -59,9 +69,9 @@ def restores(report: Report, restore: Callable[[], object], folder: str | None =
                 shortage = FileNotFoundError("the checkpoint was removed during the check")
             if _needs_actors(error):
                 used.append("its other runners or actors")
-            if re.search(_OF_THE_PROCESS, f"{type(error).__name__} {error}"):
+            if any(word in f"{type(error).__name__} {error}" for word in _OF_THE_PROCESS):
                 used.append("a GPU, or something else that the training process has")
-            if shortage or used or re.search("Absent|stand-in for", str(error)):
+            if shortage or used or "Absent" in str(error) or "stand-in for" in str(error):
                 report.not_checked("the restore", explained(shortage or error, used))
             else:
                 report.differences.append(_failed("restore", error))
@@ -70,14 +80,15 @@ def restores(report: Report, restore: Callable[[], object], folder: str | None =
 
 
 def _needs_actors(error: BaseException) -> bool:
-    """Whether it came from Ray's core, or from code of the user's that goes through the runners."""
+    """Returns whether it came from Ray's core, or from the user's code that uses the runners."""
     while error.__cause__ is not None:
         error = error.__cause__
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_globals.get("__name__", "")
-        if module.startswith("rllib_ckpt."):
+        if is_ours(module):
             break
-        if is_users_module(module) and any(map(_LACKING.fullmatch, frame.f_code.co_names)):
+        names = bytecode.names_in(frame.f_code) if is_users_code(module) else ()
+        if any(name in _LACKING or name.startswith("foreach_") for name in names):
             return True
     return isinstance(error, RayError)
 
@@ -100,8 +111,10 @@ class NotChecked(Exception):
 
 @contextlib.contextmanager
 def attempt() -> Iterator[None]:
-    """For work in the training process. Signals wait, so that no handler's error is taken for one
-    of the check's."""
+    """Turns an error of work in the training process into `NotChecked`.
+
+    Signals wait, so that no handler's error is taken for one of the check's.
+    """
     with interrupts.held():
         try:
             yield
@@ -110,7 +123,7 @@ def attempt() -> Iterator[None]:
 
 
 def explained(error: BaseException, used: list[str] | None = None) -> str:
-    """`used` names the stand-ins that the user's code touched before the error."""
+    """Returns its cause and remedy. `used` names the stand-ins that the user's code touched."""
     if isinstance(error, NotChecked):
         return str(error)
     cause = shortage_in(error)

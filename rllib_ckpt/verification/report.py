@@ -112,7 +112,7 @@ class Report:
 
 
 def _by_reason(skipped: list[str]) -> list[str]:
-    """A league has the same reason for each of its members."""
+    """Returns one line for each reason. A league has the same one for each of its members."""
     subjects: dict[str, list[str]] = {}
     for line in skipped:
         what, colon, why = line.partition(": ")

@@ -2,8 +2,8 @@
 
 import dataclasses
 import enum
+import fnmatch
 import functools
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from numbers import Real
@@ -17,8 +17,8 @@ from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
 from ray.util.metrics import Metric
 
 from rllib_ckpt.reading.releases.results import as_float
-from rllib_ckpt.rllib import settings
-from rllib_ckpt.rllib.networks import connectors, learned_attributes, modules
+from rllib_ckpt.rllib import pending_gradients, settings
+from rllib_ckpt.rllib.networks import connectors, learned_attributes
 from rllib_ckpt.rllib.pickling.copies import LOCKS
 from rllib_ckpt.rllib.pickling.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat
@@ -37,37 +37,45 @@ from rllib_ckpt.rllib.user_state.ownership import is_users, own_attributes
 from rllib_ckpt.rllib.user_state.scopes import callbacks_of
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare, is_same_plain
+from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.optimizers import state_of_scaler
 from rllib_ckpt.state.tree import PLAIN, Path, leaves
-from rllib_ckpt.verification.twin import Side
 
 # Not state, or surveyed in their own right.
 NOT_STATE = (
     *(Absent, gym.Space, AlgorithmConfig, Catalog, RLModuleSpec, MetricsLogger, Metric),
     *(Learner, RLModule, Policy, ModelV2, EnvRunner, torch.device, *LOCKS),
 )
-# RLlib's and torch's wiring, caches of the last pass, and the episodes under way.
-_WIRING = re.compile(
-    r"_ckpt.*|config|(policy|model)_config|training|_(parameters|buffers|modules)|_.*_hooks?(_.*)?"
-    r"|_ctor_kwargs|_is_stateful|_flat_weight.*|.*_struct|_catalog_ctor_error|_device|devices?"
-    # Learners
-    r"|_module(_spec|_obj|_optimizers)?|_params|_(named_)?optimizers?(_parameters|_lr_schedules)?"
-    r"|_optimizer_name_to_module|_learner_.*|_weights_seq_no|_placement_group|_node|_rank|iterator"
-    r"|_temp_losses|_gpu_loader.*|_agg_event|_(submitted|num)_updates(_lock)?|_model_io_lock"
-    r"|_update_kwargs|_torchdynamo.*|inference_only"
-    r"|_compiled_update_initialized|entropy_coeff_schedulers_per_module|epsilon_schedule"
-    # Policies
-    r"|(unwrapped_|target_)?models?|model_gpu_towers|(agent|action)_connectors|exploration"
-    r"|callbacks|view_requirements|_view_requirements|_loaded_batches|_dummy_batch|tower_stats"
-    r"|_features|_last_(flat_in|output)|_value_out|q_func_vars|target_q_func_vars|_state_inputs"
-    r"|(actor|alpha|alpha_prime)_optim|critic_optims|_is_ratio|[vp]_loss|total_loss"
-    r"|explained_variance|td_error|last_timestep|_states|agent_collectors|timers|_is_training"
+# The names of RLlib's and torch's wiring, of caches of the last pass, and of episodes under way.
+_WIRING_OF = {
+    "networks": """config policy_config model_config training _parameters _buffers _modules
+        _ctor_kwargs _is_stateful _catalog_ctor_error _device device devices inference_only""",
+    "Learners": """_module _module_spec _module_obj _module_optimizers _params _named_optimizers
+        _optimizer _optimizers _optimizer_parameters _optimizer_lr_schedules _update_kwargs
+        _optimizer_name_to_module _weights_seq_no _placement_group _node _rank iterator _temp_losses
+        _agg_event _submitted_updates _submitted_updates_lock _num_updates _num_updates_lock
+        _model_io_lock _compiled_update_initialized entropy_coeff_schedulers_per_module
+        epsilon_schedule""",
+    "policies": """model models unwrapped_model target_model target_models model_gpu_towers
+        agent_connectors action_connectors exploration callbacks view_requirements
+        _view_requirements _loaded_batches _dummy_batch tower_stats _features _last_flat_in
+        _last_output _value_out q_func_vars target_q_func_vars _state_inputs actor_optim alpha_optim
+        alpha_prime_optim critic_optims _is_ratio v_loss p_loss total_loss explained_variance
+        td_error last_timestep _states agent_collectors timers _is_training""",
+}
+_WIRING = frozenset(name for names in _WIRING_OF.values() for name in names.split())
+_WIRING_GLOBS = (
+    *("_ckpt*", "_flat_weight*", "_learner_*", "_gpu_loader*", "_torchdynamo*", "*_struct"),
+    *("_*_hook", "_*_hooks", "_*_hook_*", "_*_hooks_*"),
 )
 # torch's hooks for weight norm, spectral norm and pruning compute `weight` from these at each pass.
 _RECOMPUTED = ("_g", "_orig")
 _ARRAYS = (torch.Tensor, torch.nn.Parameter, np.ndarray)
-# The settings that follow from the process, and the one that `add_module` rewrites.
-_CONFIG_WIRING = re.compile("gpu|num_learners|input|output|worker_index|env_runners|module_spec")
+# In the names of the settings that follow from the process, and of one that `add_module` rewrites.
+_CONFIG_WIRING = (
+    *("gpu", "num_learners", "input", "output", "worker_index", "env_runners"),
+    "module_spec",
+)
 _OPTIMIZER_WIRING = ("state", "param_groups", "defaults", "step", "_opt_called")
 
 
@@ -87,21 +95,15 @@ class Slot:
 
 
 Survey = dict[Path, Slot]
+Slots = Iterator[tuple[Path, Slot]]
 
 
-def survey(side: Side) -> Survey:
-    parts = [_policies(side)]
-    if side.algorithm is not None:
-        parts.append(_algorithm(side.algorithm))
-    if side.learner is not None:
-        parts += [_learner(side.learner), _runner(side)]
-    elif isinstance(side.alone, RLModule):
-        parts += [_network(module, (name,)) for name, module in side.networks().items()]
-    return {path: slot for part in parts for path, slot in part}
+def survey(side: Any) -> Survey:  # until testing.py calls the method
+    return side.survey()
 
 
 def is_run(path: Path) -> bool:
-    """No stage of a check runs the Algorithm or a callback."""
+    """Returns whether a stage of a check runs its holder. None runs the Algorithm or a callback."""
     return path[0] != "algorithm" and path[1:2] != ("callbacks",)
 
 
@@ -125,13 +127,16 @@ def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
 
 
 def _unfolded(value: Any) -> Any:
-    """With each object that learns as its class and what it has learned, without its wiring."""
+    """Returns it with each object that learns as its class and what it has learned."""
     if type(value) in PLAIN or type(value) in _ARRAYS:
         return value
     if isinstance(value, torch.optim.Optimizer):
-        return {"class": type(value).__name__, **{p[0]: s.value for p, s in _optimizer(value, ())}}
+        return {
+            "class": type(value).__name__,
+            **{p[0]: s.value for p, s in of_optimizer(value, ())},
+        }
     if isinstance(value, torch.nn.Module):
-        found = _network(value, (), fields=False)
+        found = of_network(value, (), with_fields=False)
         learned = {path[0]: slot.value for path, slot in found if slot.kind is Kind.LEARNED}
         return {"class": type(value).__name__, **learned}
     if isinstance(value, torch.amp.GradScaler):
@@ -150,7 +155,7 @@ def _unfolded(value: Any) -> Any:
 
 
 def uncopied(found: Survey) -> dict[Path, str]:
-    """The class name of each attribute, or item of one, that refused to be copied."""
+    """Returns the class name of each attribute, or item of one, that refused to be copied."""
     return {
         path: leaf._ckpt_name
         for path, slot in found.items()
@@ -161,7 +166,7 @@ def uncopied(found: Survey) -> dict[Path, str]:
 
 
 def lend_stand_ins(live: Survey, twin: Survey) -> None:
-    """Code that opens its file or starts its actor at first use must not do so for the twin."""
+    """Gives the twin the live side's stand-ins, so that it opens no file and starts no actor."""
     holders = {id(live[path].holder): twin[path].holder for path in live.keys() & twin.keys()}
     for path, slot in live.items():
         is_lacking = path not in twin or twin[path].value is None
@@ -169,102 +174,35 @@ def lend_stand_ins(live: Survey, twin: Survey) -> None:
             vars(holders[id(slot.holder)])[slot.name] = slot.value
 
 
-def _algorithm(algorithm: Algorithm) -> Iterator[tuple[Path, Slot]]:
+def of_algorithm(algorithm: Algorithm | None, saves_counters: bool) -> Slots:
+    if algorithm is None:
+        return
     yield ("algorithm", "training_iteration"), Slot(algorithm.iteration)
     counts = {key: value for key, value in algorithm._counters.items() if value}
-    saved = hasattr(algorithm, "_ckpt") or not compat.is_new_stack(algorithm.config)
-    yield ("algorithm", "counters"), Slot(counts if saved else {})
+    yield ("algorithm", "counters"), Slot(counts if saves_counters else {})
     for path, stats in leaves(algorithm.metrics.stats):
         if any(str(key).endswith("_lifetime") for key in path) and isinstance(stats.peek(), Real):
             yield ("algorithm", "metrics", *path), Slot(as_float(stats.peek()))
     if hasattr(algorithm, "_ckpt"):  # or nothing tells what a new one would hold
-        yield from _fields(algorithm, ("algorithm",), own_attributes(algorithm))
-        yield from _callbacks(algorithm, ("algorithm",))
+        yield from of_fields(algorithm, ("algorithm",), own_attributes(algorithm))
+        yield from of_callbacks(algorithm, ("algorithm",))
 
 
-def _callbacks(holder: Algorithm | EnvRunner, path: Path) -> Iterator[tuple[Path, Slot]]:
+def of_callbacks(holder: Algorithm | EnvRunner, path: Path) -> Slots:
     for callback in callbacks_of(holder):
         where = (*path, "callbacks", type(callback).__name__)
-        yield from _fields(callback, where, own_attributes(callback))
+        yield from of_fields(callback, where, own_attributes(callback))
 
 
-def _learner(learner: Learner) -> Iterator[tuple[Path, Slot]]:
-    path = ("learner",)
-    yield from _fields(learner, path)
-    yield from _config(learner.config, path)
-    trains = {m: learner.should_module_be_updated(m) for m in _ids_if_static(learner)}
-    yield (*path, "should_module_be_updated"), Slot(trains)
-    for module_id, module in modules.of(learner).items():
-        yield from _network(module, (*path, "rl_module", module_id))
-        if hasattr(learner, "entropy_coeff_schedulers_per_module"):
-            schedule = learner.entropy_coeff_schedulers_per_module[module_id]
-            name = (*path, "entropy_coeff_schedulers_per_module", module_id)
-            yield name, Slot(schedule._curr_value, Kind.UNSAVED, schedule, "_curr_value")
-    for name, optimizer in learner._named_optimizers.items():
-        yield from _optimizer(optimizer, (*path, "optimizer", name))
-    yield from _pipeline(learner._learner_connector, (*path, "learner_connector"))
-
-
-def _ids_if_static(learner: Learner) -> list[str]:
-    """A function that decides may need a batch."""
-    return [] if callable(learner.config.policies_to_train) else list(learner.module.keys())
-
-
-def _runner(side: Side) -> Iterator[tuple[Path, Slot]]:
-    path, runner = ("env_runner",), side.runner
-    yield from _callbacks(runner, path)
-    if runner is not None and runner.config.is_multi_agent and hasattr(side.algorithm, "_ckpt"):
-        trained = runner.config.policies_to_train
-        is_listing = trained is not None and not callable(trained)
-        yield (*path, "policies_to_train"), Slot(sorted(trained) if is_listing else None)
-    for module_id, module in modules.of(runner).items():
-        unsent = modules.training_only(side.networks().get(module_id))  # which no sync fills
-        found = _network(module, (*path, "rl_module", module_id))
-        yield from (
-            (where, slot) for where, slot in found if not f"{where[-1]}.".startswith(unsent)
-        )
-    for name, pipeline in connectors.pipelines_of(runner).items():
-        yield from _pipeline(pipeline, (*path, name))
-
-
-def _policies(side: Side) -> Iterator[tuple[Path, Slot]]:
-    if side.learner is None:
-        yield from _callbacks(side.runner, ("worker",))
-    for policy_id, policy in side.policies().items():
-        path = ("policies", policy_id)
-        yield from _fields(policy, path)
-        yield from _config(policy.config, path)
-        yield from _network(getattr(policy, "model", None), (*path, "weights"))
-        target = next(iter(getattr(policy, "target_models", {}).values()), None)
-        yield from _network(target, (*path, "target_model"), fields=False)
-        yield from _exploration(getattr(policy, "exploration", None), (*path, "exploration"))
-        for position, optimizer in enumerate(getattr(policy, "_optimizers", [])):
-            yield from _optimizer(optimizer, (*path, "optimizer", position))
-        for name in ("agent_connectors", "action_connectors"):
-            yield from _pipeline(getattr(policy, name), (*path, name))
-
-
-def _exploration(exploration: object, path: Path) -> Iterator[tuple[Path, Slot]]:
-    for where, slot in _fields(exploration, path):
-        if slot.kind is Kind.UNSAVED and compat.is_a(slot.value, "Exploration"):
-            yield from _exploration(slot.value, where)  # which has wiring of its own
-        else:
-            yield where, slot
-
-
-def _config(config: settings.Config, path: Path) -> Iterator[tuple[Path, Slot]]:
-    """A curriculum may have written into it."""
+def of_config(config: settings.Config, path: Path) -> Slots:
+    """Yields its scalar settings, into which a curriculum may have written."""
     values = config if isinstance(config, dict) else vars(config)
     for name, value in settings.scalars(config).items():
-        if not _CONFIG_WIRING.search(name):
+        if not any(word in name for word in _CONFIG_WIRING):
             yield (*path, "config", name), Slot(value, Kind.UNSAVED, values, name)
 
 
-def of_network(network: object) -> Survey:
-    return dict(_network(network, ()))
-
-
-def _network(network: object, path: Path, fields: bool = True) -> Iterator[tuple[Path, Slot]]:
+def of_network(network: object, path: Path, with_fields: bool = True) -> Slots:
     if not isinstance(network, torch.nn.Module):
         return
     for prefix, layer in network.named_modules():
@@ -275,13 +213,15 @@ def _network(network: object, path: Path, fields: bool = True) -> Iterator[tuple
                 Kind.UNSAVED if unsaved and name not in attributes.declared(layer) else Kind.LEARNED
             )
             yield (*path, prefix + name), Slot(value, kind, layer._buffers, name)
-        if fields and not isinstance(layer, torch.jit.ScriptModule):  # whose own are C++ wiring
-            for (name,), slot in _fields(layer, ()):
+        if with_fields and not isinstance(
+            layer, torch.jit.ScriptModule
+        ):  # whose own are C++ wiring
+            for (name,), slot in of_fields(layer, ()):
                 if not any(name + suffix in layer._parameters for suffix in _RECOMPUTED):
                     yield (*path, prefix + name), slot
 
 
-def _optimizer(optimizer: torch.optim.Optimizer, path: Path) -> Iterator[tuple[Path, Slot]]:
+def of_optimizer(optimizer: torch.optim.Optimizer, path: Path) -> Slots:
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     index = {id(parameter): position for position, parameter in enumerate(parameters)}
     state = {
@@ -292,10 +232,10 @@ def _optimizer(optimizer: torch.optim.Optimizer, path: Path) -> Iterator[tuple[P
     yield (*path, "param_groups"), Slot(groups)
     names = [n for n in vars(optimizer) if n not in _OPTIMIZER_WIRING and not _is_wiring(n)]
     plain = [name for name in names if not isinstance(vars(optimizer)[name], dict)]
-    yield from _fields(optimizer, path, plain)
+    yield from of_fields(optimizer, path, plain)
 
 
-def _pipeline(pipeline: ConnectorV2 | None, path: Path) -> Iterator[tuple[Path, Slot]]:
+def of_pipeline(pipeline: ConnectorV2 | None, path: Path) -> Slots:
     seen: dict[str, int] = defaultdict(int)
     for connector in connectors.flat(pipeline):
         name = type(connector).__name__
@@ -309,10 +249,10 @@ def _pipeline(pipeline: ConnectorV2 | None, path: Path) -> Iterator[tuple[Path, 
         elif compat.is_a(connector, "SyncedFilterAgentConnector"):
             yield (*here, "running_stats"), Slot(getattr(connector.filter, "running_stats", None))
         if is_users(connector):
-            yield from _fields(connector, here, own_attributes(connector))
+            yield from of_fields(connector, here, own_attributes(connector))
 
 
-def _fields(obj: object, path: Path, names: list[str] | None = None) -> Iterator[tuple[Path, Slot]]:
+def of_fields(obj: object, path: Path, names: list[str] | None = None) -> Slots:
     if not hasattr(obj, "__dict__") or isinstance(obj, Absent):
         return
     rows = {row.name: row for row in learned_attributes.rows(obj)}
@@ -330,13 +270,35 @@ def _fields(obj: object, path: Path, names: list[str] | None = None) -> Iterator
 
 @functools.lru_cache(maxsize=4096)
 def _is_wiring(name: str) -> bool:
-    return bool(_WIRING.fullmatch(name))
+    return name in _WIRING or any(fnmatch.fnmatchcase(name, glob) for glob in _WIRING_GLOBS)
 
 
 def replace(slot: Slot, path: Path, values: dict[Path, Any]) -> None:
-    """Give the slot the other side's value, or remove it if that side has none."""
+    """Gives the slot the other side's value, or removes it if that side has none."""
     fields = slot.holder if isinstance(slot.holder, dict) else vars(slot.holder)
     if path in values:
         fields[slot.name] = values[path]
     else:
         del fields[slot.name]
+
+
+def weights(network: object) -> dict[str, torch.Tensor]:
+    found = network.named_parameters() if isinstance(network, torch.nn.Module) else ()
+    return {name: each.detach() for name, each in found}
+
+
+def carried_on(owner: Learner | Policy) -> dict[str, Any]:
+    """Returns what an update leaves for the next: coefficients, and gradients that may add up."""
+    names = [
+        row.name
+        for row in learned_attributes.rows(owner)
+        if not row.cosmetic and row.name != "target_model"
+    ]
+    spent = set(map(id, pending_gradients.spent(owner)))
+    gradients = {
+        f"{name}/{position}": each.grad.detach()
+        for name, optimizer in pending_gradients.optimizers_of(owner).items()
+        for position, each in pending_gradients.parameters_of(optimizer).items()
+        if each.grad is not None and id(each) not in spent
+    }
+    return {**copy_of(attributes.take(owner, names)), "gradients": gradients}

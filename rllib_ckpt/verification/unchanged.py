@@ -1,39 +1,49 @@
-"""Which frozen modules or policies a check has passed, and which of those have not changed.
+"""Leaving out of a check the frozen members that an earlier one passed, if they are unchanged.
 
-A fingerprint reads the attributes and bytes of the live objects, and asks none for its state.
+A **fingerprint** tells that. It reads the attributes and bytes of the live objects, and asks none
+for its state. Nothing is hidden on a live object: the snapshot is taken of a **view**, another
+object with the same attributes, but for those that are left out or that a save would change.
 """
 
+import contextlib
+import copy
 import dataclasses
 import functools
+import operator
 import os
-import pickle
 import types
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Collection
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import gymnasium as gym
 import torch
-import xxhash
 from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.policy.policy_map import PolicyMap
 
 from rllib_ckpt.errors import logger
-from rllib_ckpt.rllib import as_built, remote
-from rllib_ckpt.rllib.learner import between_updates, untrained_ids
-from rllib_ckpt.rllib.networks import modules
+from rllib_ckpt.rllib import as_built
+from rllib_ckpt.rllib.as_built import blanked, networks_of
+from rllib_ckpt.rllib.buffers import buffer_saving
+from rllib_ckpt.rllib.learner import between_updates
 from rllib_ckpt.rllib.origins import is_handle_class, is_overridden
-from rllib_ckpt.rllib.pickling.copies import LOCKS, Reduced
-from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, Learner, Policy
-from rllib_ckpt.rllib.stacks import old
-from rllib_ckpt.rllib.user_state.ownership import defines, is_framework
+from rllib_ckpt.rllib.pickling.copies import LOCKS, SUBSTITUTES, Frozen, shallow, thaw
+from rllib_ckpt.rllib.ray_types import (
+    Algorithm,
+    AlgorithmConfig,
+    EnvRunner,
+    Holder,
+    Learner,
+    Policy,
+)
+from rllib_ckpt.rllib.user_state import ownership
+from rllib_ckpt.rllib.user_state.ownership import defines
+from rllib_ckpt.state import bytecode
+from rllib_ckpt.state.digests import digest_of, digest_of_object
 from rllib_ckpt.state.tree import attributes, slot_names
-from rllib_ckpt.state.weights import digest_of
-from rllib_ckpt.verification import members
-from rllib_ckpt.verification.members import Holder
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
+from rllib_ckpt.verification.stacks import stack_of
 
 Fingerprints = dict[str, bytes]  # by module or policy
 
@@ -48,6 +58,13 @@ _BY_IDENTITY = (
     *(type, types.ModuleType, types.BuiltinFunctionType, types.CodeType, *LOCKS),
     *(Algorithm, AlgorithmConfig, Learner, EnvRunner, PolicyMap, gym.Space, Catalog),
 )
+_CONTAINERS = (list, dict, set, deque)
+# Where each group holds its part in this process.
+_GROUPS = {
+    "learner_group": "_learner",
+    "env_runner_group": "_local_env_runner",
+    "eval_env_runner_group": "_local_env_runner",
+}
 # Unlike an address, a token is not used again for the object that replaces this one.
 _tokens: weakref.WeakKeyDictionary[object, bytes] = weakref.WeakKeyDictionary()
 
@@ -71,7 +88,7 @@ def forget(algorithm: Algorithm) -> None:
 
 
 def frozen_members(algorithm: Algorithm) -> Fingerprints:
-    """Those that a check might leave out, as its Learner and runner hold them now."""
+    """Returns the fingerprints of those that a check might leave out, as they are now."""
     try:
         with attempt():
             return _frozen_members(algorithm)
@@ -84,99 +101,55 @@ def _frozen_members(algorithm: Algorithm) -> Fingerprints:
     built = as_built.of(algorithm) if hasattr(algorithm, "_ckpt") else None
     if built is None or is_overridden(algorithm, *_SAVING_AND_RESTORING):
         return {}
-    if not compat.is_new_stack(algorithm.config):
-        return _of_worker(algorithm.env_runner)
-    if not algorithm.config.is_multi_agent or algorithm.env_runner_group is None:
-        return {}
-    learned, others = remote.on_first_learner(algorithm.learner_group, _of_learner)
-    job, index = functools.partial(_of_runner, but=others), _runner_index(algorithm, built)
-    acting, unfit = remote.on_runners(algorithm.env_runner_group, job, only=[index])[index]
-    names = {*learned, *acting} - unfit
-    return {name: learned.get(name, b"") + acting.get(name, b"") for name in names}
+    found, unfit = defaultdict[str, bytes](bytes), set[str]()
+    for position, run in enumerate(stack_of(algorithm).holders(algorithm, built)):
+        fingerprints, others = run(functools.partial(_of_holder, but=unfit, learns=position == 0))
+        unfit |= others
+        for name, each in fingerprints.items():
+            found[name] += each
+    return {name: each for name, each in found.items() if name not in unfit}
 
 
-def _runner_index(algorithm: Algorithm, built: as_built.AsBuilt) -> int:
-    return min(built.runners.keys() & algorithm.env_runner_group.healthy_worker_ids(), default=0)
+def _of_holder(holder: Holder, but: set[str], learns: bool) -> tuple[Fingerprints, set[str]]:
+    """Returns the fingerprints of the members that may be left out, and the ids of the others."""
+    stack, found = stack_of(holder), {}
+    with between_updates(holder):
+        members = stack.members(holder)
+        classes = {} if is_overridden(holder, *_SAVING_AND_RESTORING) else stack.frozen(holder)
+        unfit = {cls for cls in set(classes.values()) if defines(cls, *_SAVING_AND_RESTORING)}
+        for name in [name for name in classes if name not in but and classes[name] not in unfit]:
+            with contextlib.suppress(Exception):  # a part of it cannot be read
+                found[name] = _fingerprint(holder, name, members[name], learns)
+    return found, members.keys() - found.keys()
 
 
-def _of_learner(learner: Learner) -> tuple[Fingerprints, set[str]]:
-    with between_updates(learner):
-        found = _of(learner, untrained_ids(learner))
-    return found, set(members.ids_of(learner)) - found.keys()
+def _fingerprint(holder: Holder, name: str, member: object, learns: bool) -> bytes:
+    """Returns what is equal at two moments only for the same object with the same bytes."""
+    if isinstance(member, bytes):  # it is in the object store, and cannot change
+        return member
+    token = _tokens.setdefault(member, os.urandom(16))
+    parts = [table[key] for path, table, key in _entries(holder, name)[1:] if path != "_params"]
+    # A weight's version grows with a restore, also with one that changes no byte.
+    weights = (each for network in networks_of(member)[:1] for each in network.parameters())
+    loads = next((each._version for each in weights), None) if learns else None
+    return digest_of_object((token, member, parts, loads), _read)
 
 
-def _of_runner(runner: EnvRunner, but: set[str]) -> tuple[Fingerprints, set[str]]:
-    found = _of(runner, set(members.ids_of(runner)) - but)
-    return found, set(members.ids_of(runner)) - found.keys()
+def _entries(holder: Holder, member: str) -> list[tuple[str, Any, Hashable]]:
+    """Returns the path, the table and the key of all that the holder has of a member."""
+    places = stack_of(holder).places(holder, member)
+    found = [(path, operator.attrgetter(path)(holder), key) for path, key in places]
+    return [(path, table, key) for path, table, key in found if key in (table or ())]
 
 
-def _of_worker(worker: EnvRunner) -> Fingerprints:
-    if (trains := worker.is_policy_to_train) is None:
-        return {}
-    names = [name for name in members.ids_of(worker) if not trains(name, None)]
-    saved = {name for name in names if not old.is_left_out(worker, name)}
-    return _of(worker, saved)
-
-
-def _of(holder: Holder, names: Collection[str]) -> Fingerprints:
-    if is_overridden(holder, *_SAVING_AND_RESTORING):
-        return {}
-    if hasattr(holder, members.POLICIES):
-        classes = {name: spec.policy_class for name, spec in holder.policy_dict.items()}
-        classes |= {name: type(each) for name, each in holder.policy_map.cache.items()}
-    elif is_framework(type(holder.module)):
-        classes = {name: type(each) for name, each in modules.of(holder).items()}
-    else:  # the user's own MultiRLModule may tie its members together
-        return {}
-    unfit = {cls for cls in set(classes.values()) if defines(cls, *_SAVING_AND_RESTORING)}
-    plain = [name for name in names if classes[name] not in unfit]
-    return {name: found for name in plain if (found := _fingerprint(holder, name))}
-
-
-def _fingerprint(holder: Holder, member: str) -> bytes | None:
-    """Equal at two moments only if it is the same object, with the same bytes in all its parts.
-
-    None if a part cannot be read.
-    """
-    policies = getattr(holder, members.POLICIES, None)
-    if policies is not None and member not in policies.cache:
-        return policies._policy_state_refs[member].binary()  # it is stashed, and cannot change
-    first, *others = members.places(holder, member)
-    # Asking the PolicyMap would change its order of eviction.
-    table = members.table_of(holder, first.table) if policies is None else policies.cache
-    parts = [members.table_of(holder, at.table)[at.key] for at in others if at.table != "_params"]
-    learns = policies is not None or isinstance(holder, Learner)
-    digest = xxhash.xxh3_128()
-    try:
-        digest.update(_tokens.setdefault(table[member], os.urandom(16)))
-        loads = _loads_into(table[member]) if learns else None
-        _Reader(types.SimpleNamespace(write=digest.update), 5).dump((table[member], parts, loads))
-    except Exception:
-        return None
-    return digest.digest()
-
-
-def _loads_into(member: object) -> int | None:
-    """It grows with a restore, also with one that changes no byte."""
-    network = getattr(member, "model", None) if isinstance(member, Policy) else member
-    if not isinstance(network, torch.nn.Module):
-        return None
-    return next((each._version for each in network.parameters()), None)
-
-
-class _Reader(pickle.Pickler):
-    """Its pickle is only hashed. Each object is written as an empty list with a state."""
-
-    def reducer_override(self, obj: Any) -> Reduced:
-        kind: type = type(obj)
-        if obj is list or (read := _reader_of(kind)) is None:
-            return NotImplemented
-        return list, (), (id(kind), read(obj))
+def _read(obj: object) -> object:
+    kind: type = type(obj)
+    return NotImplemented if (reader := _reader_of(kind)) is None else (id(kind), reader(obj))
 
 
 @functools.lru_cache(maxsize=1024)
 def _reader_of(kind: type) -> Callable[[Any], object] | None:
-    """None for a class whose state lies in C, of which only its own pickle tells."""
+    """Returns None for a class whose state lies in C, of which only its own pickle tells."""
     if issubclass(kind, torch.Tensor):
         return _tensor
     if issubclass(kind, _BY_IDENTITY) or is_handle_class(kind):
@@ -201,17 +174,12 @@ def _reader_of(kind: type) -> Callable[[Any], object] | None:
 
 
 def _tensor(tensor: torch.Tensor) -> object:
-    if tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous():
-        values = xxhash.xxh3_128_digest(tensor.detach().numpy().data)
-    else:
-        values = digest_of(tensor)
     layout = str(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.get_device()
-    return values, layout, tensor.requires_grad, vars(tensor)
+    return digest_of(tensor), layout, tensor.requires_grad, vars(tensor)
 
 
 def _function(function: types.FunctionType) -> object:
-    cells = [c.cell_contents for c in function.__closure__ or () if c != types.CellType()]
-    return function.__code__, cells, function.__defaults__, vars(function)
+    return function.__code__, bytecode.closure_of(function), function.__defaults__, vars(function)
 
 
 def _mapping(mapping: dict[Any, Any]) -> object:
@@ -220,11 +188,156 @@ def _mapping(mapping: dict[Any, Any]) -> object:
 
 
 def _without_empty_hooks(obj: object) -> object:
-    """Each torch layer has a dozen such dicts."""
+    # Each torch layer has a dozen such dicts.
     return {k: v for k, v in vars(obj).items() if type(v) is not OrderedDict or v}
 
 
 def _policy(policy: Policy) -> object:
-    """Its config lists all other policies, and its baseline is the saver's."""
+    # Its config lists all other policies, and its baseline is the saver's.
     config = {key: value for key, value in policy.config.items() if key != "policies"}
     return {**vars(policy), "config": config, "_ckpt_baseline": None}
+
+
+class Needed(BaseException):
+    """The check cannot do without this member, which was left out.
+
+    It is no `Exception`, or the check would take it for a failure of the code that asked.
+    """
+
+
+class _Listing(dict[str, Any]):
+    """Lists some of the members. Code that asks for another still gets it, or `Needed` from a
+    copy, whose hidden members are None."""
+
+    def __init__(self, shown: dict[str, Any], hidden: dict[str, Any]) -> None:
+        super().__init__(shown)
+        self.hidden = hidden
+
+    @classmethod
+    def of(cls, table: dict[str, Any], without: Collection[str]) -> "_Listing":
+        shown = {key: value for key, value in table.items() if key not in without}
+        return cls(shown, {key: value for key, value in table.items() if key in without})
+
+    def __contains__(self, key: Any) -> bool:
+        return super().__contains__(key) or (key in self.hidden and self[key] is not None)
+
+    def __missing__(self, key: str) -> Any:
+        if self.hidden[key] is None:
+            raise Needed(key)
+        return self.hidden[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Listing, ({}, dict.fromkeys(self.hidden)), None, None, iter(self.items())
+
+
+class _Needing(str):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, (_Listing({}, {str(self): None}), str(self))
+
+
+class _Substitutes(functools.partial[dict[int, object]]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # a copy has no use for them
+
+
+def view_of(algorithm: Algorithm, without: frozenset[str], with_buffers: bool) -> Algorithm:
+    """Returns a view that lacks these members, and that a save may change.
+
+    The Algorithm itself serves if it is to be saved whole, and by this package's code alone.
+    """
+    is_enabled = hasattr(algorithm, "_ckpt")
+    if is_enabled and not without and not is_overridden(algorithm, "get_state", "__getstate__"):
+        return algorithm
+    own = ownership.own_values(algorithm).items()
+    view = shallow(algorithm, **{n: copy.copy(v) for n, v in own if type(v) in _CONTAINERS})
+    if not with_buffers and not is_enabled:  # stock's save takes no request
+        view.config = shallow(algorithm.config, **{buffer_saving.SETTING: False})
+    of_part = functools.partial(_view_of_holder, without=without) if without else None
+    parts: list[_Substitutes] = []
+    for name, field in _GROUPS.items():
+        if (group := getattr(algorithm, name, None)) is None:
+            continue
+        if (local := getattr(group, field)) is not None and without:
+            local = _view_of_holder(local, without)
+        elif hasattr(local, "filters") and not is_enabled:  # which stock's save flushes
+            local = shallow(local, filters={i: copy.copy(f) for i, f in local.filters.items()})
+        # Or the destructor of a LearnerGroup would end the live Learners.
+        changes = {field: local, "_ckpt_view": of_part, "_is_shut_down": True}
+        vars(view)[name] = shallow(group, **changes)
+        parts += [vars(local)[SUBSTITUTES]] if local is not None and without else []
+    vars(view)[SUBSTITUTES] = _Substitutes(lambda: {k: v for p in parts for k, v in p().items()})
+    return view
+
+
+def _view_of_holder(holder: Holder, without: frozenset[str]) -> Holder:
+    stack, view = stack_of(holder), shallow(holder)
+    hidden = {name: each for name, each in stack.members(holder).items() if name in without}
+    originals: dict[int, object] = {id(holder): view}
+    if hidden:
+        container, narrowed = stack.hide(view, functools.partial(_Listing.of, without=hidden))
+        originals[id(container)] = narrowed
+    tables: dict[str, Any] = {}
+    for path, table, key in (each for name in hidden for each in _entries(holder, name)[1:]):
+        if path not in tables:
+            owner, _, name = path.rpartition(".")
+            tables[path] = vars(getattr(view, owner) if owner else view)[name] = copy.copy(table)
+        tables[path].pop(key, None)
+    vars(view)[SUBSTITUTES] = _Substitutes(lambda: originals | _weights_left_out(hidden))
+    return view
+
+
+def _weights_left_out(hidden: dict[str, Any]) -> dict[int, object]:
+    """Returns what makes a copy that holds one of their weights ask for that member.
+
+    A save takes one that the user's attribute holds for that attribute's own data, as a real save
+    does not.
+    """
+    return {
+        id(weight): _Needing(name)
+        for name, member in hidden.items()
+        for network in networks_of(member)
+        for weight in (*network.parameters(), *network.buffers())
+    }
+
+
+def copy_without(
+    whole: Frozen, key: Hashable, without: Collection[str], frozen: Collection[str]
+) -> Holder:
+    """Returns a copy of a holder as it was built, `without` some of its `frozen` members.
+
+    It is taken apart once, and kept under `key`, so that no later check thaws those members.
+    """
+    if not without:
+        return thaw(whole)
+    kept = kept_for(key)
+    if not kept or not kept["staying"].isdisjoint(without):
+        kept |= _taken_apart(thaw(whole), frozen)
+    holder = thaw(kept["rest"])
+    for member in (each for each in kept["taken"] if each not in without):
+        for path, at, value in thaw(kept["taken"][member]):
+            operator.attrgetter(path)(holder)[at] = value
+    return holder
+
+
+@functools.lru_cache(maxsize=16)
+def kept_for(key: Hashable) -> dict[str, Any]:
+    """Returns what the check process keeps from one check of an Algorithm to the next."""
+    return {}
+
+
+def _taken_apart(holder: Holder, frozen: Collection[str]) -> dict[str, Any]:
+    members = dict(stack_of(holder).members(holder))
+    leaving = {name: _entries(holder, name) for name in members if name in frozen}
+    taken = {
+        name: [(path, key, table[key]) for path, table, key in entries]
+        for name, entries in leaving.items()
+    }
+    for _, table, key in (each for entries in leaving.values() for each in entries):
+        if key in table:  # two members may share a parameter
+            del table[key]
+    staying = {name: each for name, each in members.items() if name not in leaving}
+    return {
+        "taken": {name: blanked(each, [], [members[name]]) for name, each in taken.items()},
+        "rest": blanked(holder, [], staying.values()),
+        "staying": set(staying),
+    }

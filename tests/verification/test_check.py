@@ -15,7 +15,7 @@ from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.state.rng import get_rngs
-from rllib_ckpt.verification import playback
+from rllib_ckpt.verification.twin import recent_steps
 from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
 from tests.verification import faults
 
@@ -198,7 +198,7 @@ def test_the_twin_makes_no_env_and_plays_raw_observations(build, stack):
     steps = len(env.seen)
     assert rc.verify(algorithm).ok
     assert (CountedCartPole.made, len(env.seen)) == (made, steps)
-    assert sum(obs.tolist() in env.seen for obs, _ in playback.recent(runner)) >= 3
+    assert sum(obs.tolist() in env.seen for obs, _ in recent_steps(runner)) >= 3
 
 
 class Resourceful(PPOTorchLearner):

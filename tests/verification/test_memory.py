@@ -10,6 +10,7 @@ from ray.rllib.algorithms.ppo.torch.ppo_torch_learner import PPOTorchLearner
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
+from rllib_ckpt.rllib.pending_gradients import optimizers_of
 from rllib_ckpt.rllib.pickling.copies import freeze, thaw
 from rllib_ckpt.verification import twin
 from rllib_ckpt.verification.twin import Snapshot
@@ -18,9 +19,8 @@ from tests.verification.verdicts import assert_passed
 
 
 def optimizer_in(side):
-    if side.learner is None:
-        return side.policies()["default_policy"]._optimizers[0]
-    return side.learner.get_optimizer()
+    (owner,) = side.optimizing()
+    return next(iter(optimizers_of(owner).values()))
 
 
 def tensors_in(optimizer):

@@ -12,7 +12,7 @@ from ray.rllib.policy.policy import PolicySpec
 import rllib_ckpt as rc
 from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.ray_internals.versions import RAY
-from rllib_ckpt.verification import members
+from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.verification.check import check
 from tests.configs import STACKS, brief, learner_of, same, weights_of
 from tests.verification.verdicts import assert_passed
@@ -204,7 +204,7 @@ def test_a_save_during_a_check_has_what_that_leaves_out(build, stack, tmp_path, 
 
     def interrupted(*args):
         monkeypatch.setattr(save, "_write", write)
-        seen.append(len(members.ids_of(holder_of(algorithm))))
+        seen.append(len(stack_of(algorithm).members(holder_of(algorithm))))
         algorithm.save(tmp_path / "handler")
         (thread := threading.Thread(target=algorithm.save, args=[tmp_path / "thread"])).start()
         thread.join()
