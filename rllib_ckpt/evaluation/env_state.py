@@ -17,14 +17,14 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.evaluation.task import Evaluated, Task, read_pickle
 from rllib_ckpt.reading.files.records import Record, short_name
-from rllib_ckpt.rllib.envs import nesting, quirks, set_up, wrappers
+from rllib_ckpt.rllib.envs import nesting, set_up, simulators, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import is_users_class
 from rllib_ckpt.rllib.user_state import changes, ownership, scopes
 from rllib_ckpt.serving.classes import real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import unpack
+from rllib_ckpt.state.origins import is_users_class
 from rllib_ckpt.state.placement import pack_placed, unpack_placed
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import rngs_preserved
@@ -293,7 +293,7 @@ def _owners(env: Env) -> dict[str, Any]:
     nested = nesting.nested(env)
     outer = [each for path, each in nested.items() if nesting.holds_others(path, nested)]
     inner = [each for path, each in nested.items() if not nesting.holds_others(path, nested)]
-    outer = [each for each in outer if type(each).__name__ not in quirks.EPISODIC_WRAPPERS]
+    outer = [each for each in outer if type(each).__name__ not in simulators.EPISODIC_WRAPPERS]
     owners = scopes.by_class("wrappers", outer) | scopes.by_class("env", inner)
     return owners | scopes.of_classes(owners.values())
 

@@ -9,7 +9,7 @@ import tree
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import mapping, remote
-from rllib_ckpt.rllib.envs import nesting, quirks
+from rllib_ckpt.rllib.envs import nesting, simulators
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
@@ -49,7 +49,7 @@ def _data_of(env: Env) -> schema.Packed:
             each
             for path, each in nested.items()
             if nesting.holds_others(path, nested) == is_wrapper
-            if type(each).__name__ not in quirks.EPISODIC_WRAPPERS and ownership.is_users(each)
+            if type(each).__name__ not in simulators.EPISODIC_WRAPPERS and ownership.is_users(each)
         ]
         for key, each in scopes.by_class(place, owners).items():
             values = ownership.own_values(each)

@@ -14,21 +14,23 @@ import numpy as np
 from ray.rllib.env.env_context import EnvContext
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.envs import nesting, quirks
+from rllib_ckpt.rllib.envs import nesting, simulators
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import is_users_module, package_of
 from rllib_ckpt.rllib.pickling.relinking import Links, names_of
 from rllib_ckpt.rllib.user_state import data, gaps, ownership
 from rllib_ckpt.rllib.user_state.three_way import ThreeWay
 from rllib_ckpt.state import attributes, log_folders
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.origins import is_users_code, package_of
 from rllib_ckpt.state.tree import PLAIN, leaves
 from rllib_ckpt.state.tree import attributes as attributes_of
 
 # How the env was made, and our own additions.
-_WIRING = re.compile(
-    r"_ckpt.*|_ezpickle_.*|_saved_kwargs|_?(cached_)?spec|_?metadata|step|reset|env_fns"
+_WIRING = frozenset(
+    {"spec", "_spec", "cached_spec", "_cached_spec", "metadata", "_metadata", "_saved_kwargs"}
+    | {"step", "reset", "env_fns"}
 )
+_WIRING_PREFIXES = ("_ckpt", "_ezpickle_")
 _DRAWING_PACKAGES = ("pygame", "pyglet", "glfw", "OpenGL", "matplotlib", "tkinter", "cv2")
 _DRAWING = re.compile(r"render|viewer|window|screen|display|pygame|isopen", re.IGNORECASE)
 
@@ -48,15 +50,16 @@ def pickling_with(links: Links) -> Test:
 
 
 def own_values(env: Env) -> schema.Attributes:
-    return {k: v for k, v in attributes_of(env).items() if not _WIRING.fullmatch(k)}
+    found = attributes_of(env).items()
+    return {k: v for k, v in found if k not in _WIRING and not k.startswith(_WIRING_PREFIXES)}
 
 
 def survey(env: Env, pickles: Test) -> Survey:
-    found, quirk, excluded = Survey(), quirks.of(env), attributes.excluded(env)
+    found, simulator, excluded = Survey(), simulators.of(env), attributes.excluded(env)
     for name, value in own_values(env).items():
-        if name in quirk.staying or name in excluded:
+        if name in simulator.staying or name in excluded:
             continue
-        is_view = _is_native_view(value) and _holds_mujoco(env)
+        is_view = _is_native_view(value, env)
         if type(value) in PLAIN or (not is_view and pickles(value)):
             found.fields[name] = value
             continue
@@ -76,13 +79,13 @@ def note_built(env: Env) -> None:
 def needs_replay(env: Env, found: Survey) -> bool:
     if state_methods(env, found) or not found.opaque:
         return False
-    return quirks.of(env).needs_replay or not attributes.declared(env)
+    return simulators.of(env).needs_replay or not attributes.declared(env)
 
 
 def take(env: Env, found: Survey) -> schema.EnvState:
     """The values in it are the live ones."""
     state = schema.EnvState(fields=found.fields, staying=found.staying, opaque=found.opaque)
-    if get_native := quirks.of(env).get_native:
+    if get_native := simulators.of(env).get_native:
         state["native"] = get_native(env)
     return state
 
@@ -91,7 +94,7 @@ def put(
     env: Env, state: schema.EnvState, merge: ThreeWay | None, is_replayed: bool = False
 ) -> None:
     """A simulator that `is_replayed` may refer to the env's values, so equal ones stay."""
-    live, quirk, values = attributes_of(env), quirks.of(env), dict(state["fields"])
+    live, simulator, values = attributes_of(env), simulators.of(env), dict(state["fields"])
     foreign = {*map(id, nesting.nested(env).values()), *map(id, live.values())}
     gaps.fill(values, live, foreign)
     log_folders.follow(values, foreign)
@@ -106,22 +109,22 @@ def put(
         if is_replayed and name in live and _stays_in_replay(live[name], value):
             continue
         object.__setattr__(env, name, value)
-    if quirk.after_restore:
-        quirk.after_restore(env)
+    if simulator.after_restore:
+        simulator.after_restore(env)
 
 
 def remove_later_ones(env: Env, state: schema.EnvState, pickles: Test) -> None:
     """On a rollback, the env's code must not find what it has set since the save."""
     for name in vars(env).keys() - {*state["fields"], *state["staying"]}:
         is_later = name not in vars(env).get("_ckpt_built_with", ()) and vars(env)[name] is not None
-        is_own = ownership.is_named_by_user(env, name) and not _WIRING.fullmatch(name)
-        if is_later and is_own and name in survey(env, pickles).fields:
+        is_own = is_later and ownership.is_named_by_user(env, name)
+        if is_own and name in survey(env, pickles).fields:
             del env.__dict__[name]
 
 
 def observed(env: Env) -> object:
     """None for an env that cannot be asked, or has not been reset."""
-    if observe := quirks.of(env).observe:
+    if observe := simulators.of(env).observe:
         with contextlib.suppress(Exception):
             return observe(env)
     return None
@@ -133,7 +136,7 @@ def state_methods(env: Env, found: Survey) -> StateMethods | None:
     if _takes(getter, 1) and _takes(setter, 2):  # MuJoCo's `set_state` takes two arrays
         return env.get_state, env.set_state
     hooks = [getattr(type(env), name, None) for name in ("__getstate__", "__setstate__")]
-    if found.opaque and all(hook and is_users_module(package_of(hook)) for hook in hooks):
+    if found.opaque and all(hook and is_users_code(hook) for hook in hooks):
         # Most such hooks only drop what does not pickle.
         state = env.__getstate__()
         added = (
@@ -154,7 +157,8 @@ def holds_no_state(value: object) -> bool:
 
 
 def _stays_in_replay(live: object, saved: object) -> bool:
-    is_native = any(package_of(type(leaf)) in ("Box2D", "mujoco") for _, leaf in leaves(live))
+    packages = (package_of(type(leaf)) for _, leaf in leaves(live))
+    is_native = any(each in simulators.NATIVE_PACKAGES for each in packages)
     return is_native or not compare(live, saved, ignored=(gym.Space,))
 
 
@@ -167,18 +171,15 @@ def _is_for_drawing(name: str, value: object) -> bool:
     return bool(parts) and all(package_of(type(part)) in _DRAWING_PACKAGES for part in parts)
 
 
-def _is_native_view(value: object) -> bool:
-    """An array over the simulator's own memory, of which a pickle would be a dead copy."""
+def _is_native_view(value: object, env: Env) -> bool:
+    """Tells whether it is an array over the memory of a simulator in `env`."""
     if not isinstance(value, np.ndarray):
         return False
     while isinstance(value, np.ndarray):
         value = value.base
-    return package_of(type(value)) == "mujoco" or type(value).__name__ == "PyCapsule"
-
-
-def _holds_mujoco(env: Env) -> bool:
-    inside = nesting.nested(env).values()
-    return any("mujoco_renderer" in quirks.of(each).staying for each in inside)
+    if package_of(type(value)) != "mujoco" and type(value).__name__ != "PyCapsule":
+        return False
+    return any(simulators.of(each).has_views for each in nesting.nested(env).values())
 
 
 def _takes(function: object, count: int) -> bool:

@@ -7,10 +7,9 @@ from typing import Any
 import gymnasium as gym
 from ray.rllib.utils.typing import AgentID
 
-from rllib_ckpt.rllib.origins import is_handle, package_of
-from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.state import reach
-from rllib_ckpt.state.tree import PLAIN, children
+from rllib_ckpt.rllib.ray_internals.compat import is_handle
+from rllib_ckpt.state.origins import is_stock, package_of
+from rllib_ckpt.state.tree import PLAIN, children, own_dict
 
 Env = Any  # of Gymnasium, RLlib or PettingZoo, which share no base
 Nested = dict[str, Env]  # by the path of attributes that leads to each. The outermost has "".
@@ -24,7 +23,7 @@ _ITEMS = 256
 def is_env(obj: object) -> bool:
     kind = type(obj)
     if issubclass(kind, gym.Env | gym.vector.VectorEnv | gym.utils.EzPickle):
-        return reach.attributes(obj) is not None
+        return own_dict(obj) is not None
     return any((package_of(base), base.__name__) in _BASES for base in kind.__mro__)
 
 
@@ -50,7 +49,7 @@ def nested(env: Env) -> Nested:
             continue
         found[path] = holder
         seen.add(id(holder))
-        built = (reach.attributes(holder) or {}).get("_ckpt_holds", {})
+        built = (own_dict(holder) or {}).get("_ckpt_holds", {})
         for place, each in _held_envs(holder):
             if place == "/env" or built.get(place) == id(each):
                 lasting.append((path + place, each))
@@ -114,12 +113,12 @@ def _held_envs(env: Env) -> Iterator[tuple[str, Env]]:
 def _held(holder: object) -> Iterable[tuple[Any, object]]:
     if isinstance(holder, dict | list | tuple | deque) and not is_env(holder):
         return (children(holder) or ()) if len(holder) <= _ITEMS else ()
-    return (reach.attributes(holder) or {}).items()
+    return (own_dict(holder) or {}).items()
 
 
 def _may_hold_envs(value: object) -> bool:
     if isinstance(value, dict | list | tuple | deque):
         return True
-    is_rllibs = any(map(compat.is_stock, type(value).__mro__))
+    is_rllibs = any(map(is_stock, type(value).__mro__))
     is_library = package_of(type(value)) in ("builtins", "gymnasium", "numpy", "torch")
     return not (is_rllibs or is_library or is_handle(value))

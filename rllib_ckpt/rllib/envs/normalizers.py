@@ -1,12 +1,15 @@
 """The statistics of Gymnasium's normalising wrappers, with which a policy can act without them."""
 
+from typing import Any
+
 import gymnasium as gym
 import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.envs import nesting
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import package_of
+from rllib_ckpt.state import bytecode
+from rllib_ckpt.state.origins import package_of
 
 # By what it normalises: the wrapper, and the attribute that holds its statistics.
 KINDS = {
@@ -79,11 +82,10 @@ def _statistics(wrapper: Env, of: str, running: Env, inside: list[Env]) -> schem
 
 def _clip_bounds(wrapper: Env, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray] | None:
     """Those of the usual `TransformObservation(env, lambda obs: np.clip(obs, -10, 10), ...)`."""
-    function = vars(wrapper).get("func")
-    code = getattr(function, "__code__", None)
-    if function is None or code is None or not set(code.co_names) <= _CLIPPING:
+    function: Any = vars(wrapper).get("func")
+    if not hasattr(function, "__code__") or not bytecode.names_in(function) <= _CLIPPING:
         return None
-    if any(callable(cell.cell_contents) for cell in function.__closure__ or ()):
+    if any(map(callable, bytecode.closure_of(function).values())):
         return None
     try:
         low, high = (np.array(function(np.full(shape, end))) for end in (-np.inf, np.inf))

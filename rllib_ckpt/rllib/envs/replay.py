@@ -11,13 +11,14 @@ import gymnasium as gym
 import numpy as np
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.envs import fields, nesting, quirks
+from rllib_ckpt.rllib.envs import fields, nesting, simulators
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import is_handle, is_users_class
 from rllib_ckpt.rllib.pickling import pickler, relinking
+from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.user_state import data
 from rllib_ckpt.rllib.user_state.three_way import ThreeWay
 from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.origins import is_users_class
 from rllib_ckpt.state.rng import rngs_preserved
 
 # An episode that outgrows either is not recorded further. Atari's longest has 108,000 frames.
@@ -44,7 +45,7 @@ class Recorder:
         self._own_rng: object = None  # as the last call left the env's generator
         self._replaced = {name: vars(env).get(name) for name in ("step", "reset")}
         # The simulators in the table draw from generators of their own.
-        self._watches_rngs = is_users_class(type(env)) or not quirks.of(env).needs_replay
+        self._watches_rngs = is_users_class(type(env)) or not simulators.of(env).needs_replay
         env.__dict__.update(step=self.step, reset=self.reset, _ckpt_recorder=self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +61,7 @@ class Recorder:
             self.recording = {"start": start, "calls": [], "rngs": {}, "draws": {}, "result": None}
         except Exception as error:
             self.trouble = f"its state at the reset does not pickle ({error})"
-        if before_reset := quirks.of(self.env).before_reset:
+        if before_reset := simulators.of(self.env).before_reset:
             before_reset(self.env)
         return self._call("reset", args, kwargs)
 
@@ -170,9 +171,9 @@ def play(env: Env, recording: schema.Recording, merges: dict[int, ThreeWay]) -> 
     for path, state in start.items():
         if path in inside:
             fields.put(inside[path], state, merges.get(id(inside[path])), is_replayed=True)
-            if set_native := quirks.of(inside[path]).set_native:
+            if set_native := simulators.of(inside[path]).set_native:
                 set_native(inside[path], state["native"])
-    if before_reset := quirks.of(env).before_reset:
+    if before_reset := simulators.of(env).before_reset:
         before_reset(env)
     recorder.recording, result = None, None
     with rngs_preserved():

@@ -12,9 +12,9 @@ import numpy as np
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.rllib.envs import nesting
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import is_users_class
 from rllib_ckpt.rllib.user_state import ownership, scopes
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.origins import is_users_class
 from rllib_ckpt.state.tree import PLAIN
 
 _MOST_ITEMS = 256

@@ -14,16 +14,16 @@ import gymnasium as gym
 
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.envs import fields, nesting, quirks, replay
+from rllib_ckpt.rllib.envs import fields, nesting, replay, simulators
 from rllib_ckpt.rllib.envs.nesting import Env, Nested
 from rllib_ckpt.rllib.envs.subprocesses import class_of
-from rllib_ckpt.rllib.origins import package_of
 from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.pickling.relinking import Links
 from rllib_ckpt.rllib.user_state import three_way
 from rllib_ckpt.rllib.user_state.three_way import ThreeWay
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.origins import package_of
 from rllib_ckpt.state.rng import rngs_preserved
 
 BUILD = "_ckpt_build"  # on an env: how all of its attributes were built
@@ -122,7 +122,7 @@ def put(opened: Opened, states: States) -> None:
         is_replayed = any(path == top or nesting.is_inside(path, top) for top in opened.replayed)
         if not is_replayed:
             fields.remove_later_ones(env, state, pickles)
-            if set_native := quirks.of(env).set_native:
+            if set_native := simulators.of(env).set_native:
                 set_native(env, state["native"])
         fields.put(env, state, opened.merges.get(id(env)), is_replayed)
     for path, env in reversed(opened.envs.items()):

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.envs import fields, nesting, normalizers, quirks, set_up, snapshot
+from rllib_ckpt.rllib.envs import fields, nesting, normalizers, set_up, simulators, snapshot
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import is_users_class, package_of
 from rllib_ckpt.rllib.user_state import baseline, changes, ownership, scopes, three_way
 from rllib_ckpt.rllib.user_state.baseline import Firsts
 from rllib_ckpt.rllib.user_state.scopes import Scope
 from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.origins import is_users_class, package_of
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN
@@ -216,5 +216,5 @@ def _links(envs: nesting.Nested) -> dict[str, object]:
 
 def _is_episodic(wrapper: Env) -> bool:
     package = package_of(type(wrapper))
-    is_known = package == "gymnasium" and type(wrapper).__name__ in quirks.EPISODIC_WRAPPERS
+    is_known = package == "gymnasium" and type(wrapper).__name__ in simulators.EPISODIC_WRAPPERS
     return is_known or package == "pettingzoo"

@@ -21,7 +21,6 @@ from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.envs.normalizers import KINDS
 from rllib_ckpt.rllib.networks import connectors
-from rllib_ckpt.rllib.origins import package_of
 from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
@@ -30,6 +29,7 @@ from rllib_ckpt.schema import Attributes
 from rllib_ckpt.serving import extras, pipelines
 from rllib_ckpt.serving.networks import rebuilding
 from rllib_ckpt.serving.normalizing import pooled, sampling_runners
+from rllib_ckpt.state.origins import package_of
 from rllib_ckpt.transfer.warm import filters
 from rllib_ckpt.transfer.warm.trial import data_of, episodic_attributes
 

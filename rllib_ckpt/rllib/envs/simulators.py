@@ -1,17 +1,22 @@
-"""The one table of what a simulator needs beyond a pickle or a replay."""
+"""The table of simulators: what each needs beyond a pickle or a replay.
+
+A new simulator is a row in `TABLE`, and one in `tests/envs/envs.py`. None of them is imported.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import is_users_module, package_of
+from rllib_ckpt.state.origins import is_users_code, package_of
 
 
-class Quirk(NamedTuple):
+class Simulator(NamedTuple):
     # Its state lies in objects that do not pickle, whatever a subclass lists.
     needs_replay: bool = False
     # Attributes that are no state, and stay as the restoring process has them.
     staying: tuple[str, ...] = ()
+    # It hands out arrays over its own memory, of which a pickle would be a dead copy.
+    has_views: bool = False
     before_reset: Callable[[Env], None] | None = None
     after_restore: Callable[[Env], None] | None = None
     # The part of the state that outlasts a reset, through the simulator's own library.
@@ -40,7 +45,7 @@ def _by_library(method: str, *arguments: str) -> Callable[[Env], object]:
 
     def observe(env: Env) -> object:
         function = getattr(type(env), method)
-        if is_users_module(function.__module__):
+        if is_users_code(function):
             return None
         return function(env, *(getattr(env, name) for name in arguments))
 
@@ -49,25 +54,29 @@ def _by_library(method: str, *arguments: str) -> Callable[[Env], object]:
 
 # By the package and the name of a class. Subclasses inherit rows.
 TABLE = {
-    ("gymnasium", "MujocoEnv"): Quirk(
+    ("gymnasium", "MujocoEnv"): Simulator(
         staying=("mujoco_renderer",),
+        has_views=True,
         after_restore=_point_renderer_at_data,
         observe=_by_library("_get_obs"),
     ),
-    ("gymnasium", "LunarLander"): Quirk(needs_replay=True),
-    ("gymnasium", "BipedalWalker"): Quirk(needs_replay=True, before_reset=_new_world),
-    ("gymnasium", "CarRacing"): Quirk(needs_replay=True, before_reset=_new_world),
+    ("gymnasium", "LunarLander"): Simulator(needs_replay=True),
+    ("gymnasium", "BipedalWalker"): Simulator(needs_replay=True, before_reset=_new_world),
+    ("gymnasium", "CarRacing"): Simulator(needs_replay=True, before_reset=_new_world),
     # A copy of ALE's state lacks the action that may stick, so it serves only before a reset.
-    ("ale_py", "AtariEnv"): Quirk(
+    ("ale_py", "AtariEnv"): Simulator(
         needs_replay=True,
         get_native=lambda env: env.ale.cloneState(include_rng=True),
         set_native=lambda env, state: env.ale.restoreState(state),
         observe=lambda env: env.ale.getRAM(),
     ),
-    ("pettingzoo", "BaseWrapper"): Quirk(),
-    ("pettingzoo", "AECEnv"): Quirk(observe=_by_library("observe", "agent_selection")),
-    ("ray", "OpenSpielEnv"): Quirk(observe=lambda env: str(env.state)),
+    ("pettingzoo", "BaseWrapper"): Simulator(),
+    ("pettingzoo", "AECEnv"): Simulator(observe=_by_library("observe", "agent_selection")),
+    ("ray", "OpenSpielEnv"): Simulator(observe=lambda env: str(env.state)),
 }
+
+# A replay makes the objects of these packages again, so no saved copy takes their place.
+NATIVE_PACKAGES = ("Box2D", "mujoco")
 
 # These wrappers know only of the episode under way, so they have nothing to save without it.
 EPISODIC_WRAPPERS = frozenset(
@@ -77,6 +86,7 @@ EPISODIC_WRAPPERS = frozenset(
 )
 
 
-def of(env: Env) -> Quirk:
+def of(env: Env) -> Simulator:
+    """Returns the row of the env's nearest class, or one that needs nothing."""
     keys = [(package_of(base), base.__name__) for base in type(env).__mro__]
-    return next((TABLE[key] for key in keys if key in TABLE), Quirk())
+    return next((TABLE[key] for key in keys if key in TABLE), Simulator())
