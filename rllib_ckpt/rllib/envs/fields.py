@@ -71,7 +71,7 @@ def survey(env: Env, pickles: Test) -> Survey:
 
 
 def note_built(env: Env) -> None:
-    """A handle that an env opens later is missing from the env that a restore finds."""
+    """Notes its attributes. A handle that it opens later is missing from a restore's env."""
     present = {name for name, value in attributes_of(env).items() if value is not None}
     env.__dict__.setdefault("_ckpt_built_with", present)
 
@@ -83,7 +83,7 @@ def needs_replay(env: Env, found: Survey) -> bool:
 
 
 def take(env: Env, found: Survey) -> schema.EnvState:
-    """The values in it are the live ones."""
+    """Returns the env's state, whose values are the live ones."""
     state = schema.EnvState(fields=found.fields, staying=found.staying, opaque=found.opaque)
     if get_native := simulators.of(env).get_native:
         state["native"] = get_native(env)
@@ -93,7 +93,7 @@ def take(env: Env, found: Survey) -> schema.EnvState:
 def put(
     env: Env, state: schema.EnvState, merge: ThreeWay | None, is_replayed: bool = False
 ) -> None:
-    """A simulator that `is_replayed` may refer to the env's values, so equal ones stay."""
+    """Sets its attributes. A simulator that `is_replayed` may refer to them, so equal ones stay."""
     live, simulator, values = attributes_of(env), simulators.of(env), dict(state["fields"])
     foreign = {*map(id, nesting.nested(env).values()), *map(id, live.values())}
     gaps.fill(values, live, foreign)
@@ -114,7 +114,7 @@ def put(
 
 
 def remove_later_ones(env: Env, state: schema.EnvState, pickles: Test) -> None:
-    """On a rollback, the env's code must not find what it has set since the save."""
+    """Removes what the env has set since the save, which it must not find after a rollback."""
     for name in vars(env).keys() - {*state["fields"], *state["staying"]}:
         is_later = name not in vars(env).get("_ckpt_built_with", ()) and vars(env)[name] is not None
         is_own = is_later and ownership.is_named_by_user(env, name)
@@ -123,7 +123,7 @@ def remove_later_ones(env: Env, state: schema.EnvState, pickles: Test) -> None:
 
 
 def observed(env: Env) -> object:
-    """None for an env that cannot be asked, or has not been reset."""
+    """Returns its observation, or None if it cannot be asked or has not been reset."""
     if observe := simulators.of(env).observe:
         with contextlib.suppress(Exception):
             return observe(env)
@@ -131,7 +131,7 @@ def observed(env: Env) -> object:
 
 
 def state_methods(env: Env, found: Survey) -> StateMethods | None:
-    """The env's own way to save itself."""
+    """Returns the env's own methods to save and to restore itself, if it has any."""
     getter, setter = (getattr(type(env), name, None) for name in ("get_state", "set_state"))
     if _takes(getter, 1) and _takes(setter, 2):  # MuJoCo's `set_state` takes two arrays
         return env.get_state, env.set_state
@@ -148,7 +148,7 @@ def state_methods(env: Env, found: Survey) -> StateMethods | None:
 
 
 def holds_no_state(value: object) -> bool:
-    """A lock, a log, or the config, of which each process has its own."""
+    """Tells whether it is a lock, a log or the config, of which each process has its own."""
     if isinstance(value, io.IOBase):
         return value.closed or not value.readable()
     if isinstance(value, logging.Logger | logging.Handler | EnvContext):

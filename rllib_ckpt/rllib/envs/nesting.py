@@ -28,7 +28,7 @@ def is_env(obj: object) -> bool:
 
 
 def agents_of(env: Env) -> list[AgentID]:
-    """Those that it declares. An env of the old API stack may have only a set of ids."""
+    """Returns the agents that it declares. An old-stack env may have only a set of ids."""
     for name in ("possible_agents", "agents"):
         if agents := getattr(env, name, None):
             return list(agents)
@@ -36,7 +36,7 @@ def agents_of(env: Env) -> list[AgentID]:
 
 
 def nested(env: Env) -> Nested:
-    """`env` and all that it holds, from the outside in.
+    """Returns `env` and all that it holds, from the outside in.
 
     An env that is held twice, as by `self.current = self.tasks[i]`, goes by the path that does not
     change: that through the wrappers' `env`, or else the one that it had at the build.
@@ -59,7 +59,7 @@ def nested(env: Env) -> Nested:
 
 
 def note_places(env: Env) -> None:
-    """Once it is built."""
+    """Notes where each env holds the others, once it is built."""
     envs = nested(env)
     for path, holder in envs.items():
         places = {p: id(each) for p, each in _held_envs(holder) if envs.get(path + p) is each}
@@ -76,13 +76,13 @@ def holds_others(path: str, envs: Nested) -> bool:
 
 
 def layers(env: Env) -> list[Env]:
-    """An env's wrappers from the outside in, and the env."""
+    """Returns an env's wrappers from the outside in, and the env."""
     inner = getattr(env, "__dict__", {}).get("env")
     return [env, *(layers(inner) if inner is not None and inner is not env else [])]
 
 
 def innermost(env: Env) -> Env:
-    """An env's `env` may also be a game or a connection."""
+    """Returns the last layer that is an env. An `env` may also be a game or a connection."""
     for inner in layers(env)[1:]:
         if not is_env(inner):
             break
@@ -95,7 +95,7 @@ def name_of(env: Env) -> str:
 
 
 def _held_envs(env: Env) -> Iterator[tuple[str, Env]]:
-    """Those that it holds itself, each under every path that leads to it."""
+    """Yields the envs that it holds itself, each under every path that leads to it."""
     seen = set[int]()
     pending: deque[tuple[str, object, int]] = deque([("", env, 0)])
     while pending:

@@ -1,5 +1,11 @@
-"""The statistics of Gymnasium's normalising wrappers, with which a policy can act without them."""
+"""The statistics of Gymnasium's normalising wrappers: read from an env, and put into another.
 
+With them, a policy can also act without those wrappers.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
@@ -10,9 +16,10 @@ from rllib_ckpt.rllib.envs import nesting
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.origins import package_of
+from rllib_ckpt.state.tree import preserved
 
 # By what it normalises: the wrapper, and the attribute that holds its statistics.
-KINDS = {
+_KINDS = {
     "observation": (gym.wrappers.NormalizeObservation, "obs_rms"),
     "reward": (gym.wrappers.NormalizeReward, "return_rms"),
 }
@@ -20,7 +27,7 @@ _CLIPPING = {"np", "numpy", "clip"}
 
 
 def of(env: Env) -> list[schema.Normalizer]:
-    """From the inside out, which is the order in which they apply."""
+    """Reads the env's normalisers from the inside out, which is the order in which they apply."""
     envs, found = nesting.nested(env), []
     for path, each in reversed(envs.items()):
         around = [other for top, other in envs.items() if nesting.is_inside(path, top)]
@@ -29,6 +36,36 @@ def of(env: Env) -> list[schema.Normalizer]:
         elif isinstance(each, gym.wrappers.NormalizeReward):
             found.append(_of_rewards(each, around))
     return found
+
+
+def paired(
+    env: Env, saved: list[schema.Normalizer]
+) -> list[tuple[Env | None, schema.Normalizer | None]]:
+    """Pairs the env's wrappers with the saved ones of their kind, or with None."""
+    inside_out = list(reversed(nesting.nested(env).values()))
+    found: list[tuple[Env | None, schema.Normalizer | None]] = []
+    for of, (kind, _) in _KINDS.items():
+        present = [each for each in inside_out if isinstance(each, kind)]
+        found += itertools.zip_longest(present, [each for each in saved if each["of"] == of])
+    return found
+
+
+def fill(wrapper: Env, saved: schema.Normalizer) -> None:
+    running = getattr(wrapper, _KINDS[saved["of"]][1])
+    running.mean, running.var = np.array(saved["mean"]), np.array(saved["variance"])
+    running.count, wrapper.epsilon = saved["count"], saved["epsilon"]
+
+
+@contextlib.contextmanager
+def frozen(wrapper: Env, saved: schema.Normalizer) -> Iterator[None]:
+    """Fills it for the block, in which it learns nothing."""
+    running = getattr(wrapper, _KINDS[saved["of"]][1])
+    with (
+        preserved(running, "mean", "var", "count"),
+        preserved(wrapper, "epsilon", update_running_mean=False),
+    ):
+        fill(wrapper, saved)
+        yield
 
 
 def _of_observations(wrapper: Env, around: list[Env]) -> schema.Normalizer:
@@ -52,7 +89,7 @@ def _of_observations(wrapper: Env, around: list[Env]) -> schema.Normalizer:
 
 
 def _has_own_steps(wrapper: Env) -> bool:
-    """Gymnasium's own wrappers are of a class that says whether they change observations."""
+    """Tells whether it may change observations, though its class does not say so."""
     methods = [getattr(type(wrapper), name, None) for name in ("step", "reset")]
     return any(package_of(method) != "gymnasium" for method in methods)
 
@@ -81,7 +118,7 @@ def _statistics(wrapper: Env, of: str, running: Env, inside: list[Env]) -> schem
 
 
 def _clip_bounds(wrapper: Env, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray] | None:
-    """Those of the usual `TransformObservation(env, lambda obs: np.clip(obs, -10, 10), ...)`."""
+    """Returns the bounds of the usual `TransformObservation(env, lambda x: np.clip(x, -9, 9))`."""
     function: Any = vars(wrapper).get("func")
     if not hasattr(function, "__code__") or not bytecode.names_in(function) <= _CLIPPING:
         return None

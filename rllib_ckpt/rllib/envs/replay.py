@@ -49,7 +49,7 @@ class Recorder:
         env.__dict__.update(step=self.step, reset=self.reset, _ckpt_recorder=self)
 
     def __getstate__(self) -> dict[str, Any]:
-        """The user's copy of an env, as for a tree search, has no use for the recording."""
+        """Leaves the recording out of the user's copy of an env, as for a tree search."""
         return {**vars(self), "recording": None}
 
     def reset(self, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +117,7 @@ class Recorder:
         return result
 
     def _note_draws(self, recording: schema.Recording) -> None:
-        """A wrapper such as `StickyAction` draws from the env's generator between steps."""
+        """Notes what a wrapper such as `StickyAction` has drawn from the env's generator."""
         if recording["calls"] and (state := _own_rng(self.env)) != self._own_rng:
             recording["draws"][len(recording["calls"])] = state
             self._size += _DRAW_BYTES
@@ -154,7 +154,7 @@ def recorder_of(env: Env) -> Recorder | None:
 
 
 def is_needed(env: Env) -> bool:
-    """Also for an env that makes a simulator anew in each episode, which nothing else records."""
+    """Tells whether it needs a replay, also for a simulator that it makes anew in each episode."""
     inside = nesting.nested(env)
     pickles = fields.pickling_with(inside)
     return any(
@@ -165,7 +165,7 @@ def is_needed(env: Env) -> bool:
 
 
 def play(env: Env, recording: schema.Recording, merges: dict[int, ThreeWay]) -> list[Difference]:
-    """Returns how the env's last result differs from the recorded one. `merges` are by env id."""
+    """Replays it, and returns how the last result differs from the record. `merges` go by id."""
     recorder, inside = recorder_of(env) or Recorder(env), nesting.nested(env)
     start = relinking.loads(recording["start"], {}, inside.values(), relinking.GAP)
     for path, state in start.items():
@@ -188,7 +188,7 @@ def play(env: Env, recording: schema.Recording, merges: dict[int, ThreeWay]) -> 
 
 
 def _start(env: Env) -> schema.Pickled:
-    """What a reset builds on: generators, counters, a curriculum's level."""
+    """Pickles what a reset builds on: generators, counters, a curriculum's level."""
     states = {}
     for path, each in nesting.nested(env).items():
         if isinstance(each, gym.Env) and not isinstance(each, gym.Wrapper):
@@ -204,12 +204,12 @@ def _is_small_data(value: object) -> bool:
 
 
 def _without_info(result: object) -> object:
-    """An info may hold a clock's reading."""
+    """Drops the info, which may hold a clock's reading."""
     return result[:-1] if isinstance(result, tuple) else result
 
 
 def _own_rng(env: Env) -> dict[str, Any] | None:
-    """The state of the kind of generator that Gymnasium gives an env."""
+    """Returns the state of the kind of generator that Gymnasium gives an env."""
     generator = vars(nesting.innermost(env)).get("_np_random")
     bits = getattr(generator, "bit_generator", None)
     return dict(bits.state) if isinstance(bits, np.random.PCG64) else None

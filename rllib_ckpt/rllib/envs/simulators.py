@@ -27,7 +27,7 @@ class Simulator(NamedTuple):
 
 
 def _new_world(env: Env) -> None:
-    """A Box2D world remembers its earlier bodies in the order in which it finds contacts."""
+    """Replaces a Box2D world, whose earlier bodies bear on the order in which it finds contacts."""
     env._destroy()
     env.world.contactListener = None
     env.world = type(env.world)(gravity=tuple(env.world.gravity))
@@ -41,7 +41,7 @@ def _point_renderer_at_data(env: Env) -> None:
 
 
 def _by_library(method: str, *arguments: str) -> Callable[[Env], object]:
-    """The user's own version of the method may add noise, and so change the run."""
+    """Observes only by the library's method. The user's own may add noise, and change the run."""
 
     def observe(env: Env) -> object:
         function = getattr(type(env), method)
@@ -78,8 +78,8 @@ TABLE = {
 # A replay makes the objects of these packages again, so no saved copy takes their place.
 NATIVE_PACKAGES = ("Box2D", "mujoco")
 
-# These wrappers know only of the episode under way, so they have nothing to save without it.
-EPISODIC_WRAPPERS = frozenset(
+# These wrappers of Gymnasium know only of the episode under way, so they have nothing to save.
+_EPISODIC_WRAPPERS = frozenset(
     """TimeLimit OrderEnforcing PassiveEnvChecker Autoreset DelayObservation StickyAction
     TimeAwareObservation FrameStackObservation MaxAndSkipObservation AtariPreprocessing
     RenderCollection RecordVideo HumanRendering""".split()  # noqa: SIM905
@@ -90,3 +90,10 @@ def of(env: Env) -> Simulator:
     """Returns the row of the env's nearest class, or one that needs nothing."""
     keys = [(package_of(base), base.__name__) for base in type(env).__mro__]
     return next((TABLE[key] for key in keys if key in TABLE), Simulator())
+
+
+def is_episodic(wrapper: Env) -> bool:
+    """Tells whether it is a library's wrapper that knows only of the episode under way."""
+    package = package_of(type(wrapper))
+    is_known = package == "gymnasium" and type(wrapper).__name__ in _EPISODIC_WRAPPERS
+    return is_known or package == "pettingzoo"

@@ -32,7 +32,7 @@ States = dict[str, schema.EnvState]  # by path
 
 
 class Inexact(CheckpointError):
-    """Its text says why, and fits after "because"."""
+    """An env cannot be saved or restored exactly. The text says why, and fits after "because"."""
 
 
 class Unrecorded(Inexact):
@@ -53,7 +53,7 @@ class Opened(NamedTuple):
 
 
 def watch(env: Env) -> None:
-    """Once it is built. Each env is recorded until its first step shows that it need not be."""
+    """Records each env of a new build, until its first step shows that it need not be."""
     nesting.note_places(env)
     envs = nesting.nested(env)
     # These record also what they make later, such as a simulator for each episode.
@@ -68,7 +68,7 @@ def watch(env: Env) -> None:
 
 
 def take(env: Env, outside: Links) -> Snapshot:
-    """Raises `Inexact`. `outside` has what the env may refer to, and a restore has its own of."""
+    """Takes the snapshot, or raises `Inexact`. A restore has its own of what is `outside`."""
     envs = nesting.nested(env)
     pickles = fields.pickling_with({**outside, **envs})
     surveys = {path: fields.survey(each, pickles) for path, each in envs.items()}
@@ -115,7 +115,7 @@ def open_up(env: Env, pickled: schema.Pickled, outside: Links) -> Opened:
 
 
 def put(opened: Opened, states: States) -> None:
-    """Raises `Inexact` if an env is then not as it was saved."""
+    """Fills the envs, and raises `Inexact` if one is then not as it was saved."""
     pickles = fields.pickling_with(opened.envs)
     for path, env in opened.envs.items():
         state = states[path]
@@ -134,7 +134,7 @@ def put(opened: Opened, states: States) -> None:
 
 
 def dumps(env: Env) -> tuple[schema.Pickled, schema.Pickled]:
-    """For an env whose state is not pickled along with a runner's episodes."""
+    """Pickles an env whose state is not pickled along with a runner's episodes."""
     snapshot = take(env, {})
     return snapshot.outline, relinking.dumps(snapshot.states, snapshot.envs)
 
@@ -145,7 +145,7 @@ def loads(env: Env, outline: schema.Pickled, states: schema.Pickled) -> None:
 
 
 def _refuse_own_secret(env: Env, values: schema.Attributes) -> None:
-    """Such as the word of a guessing game, which no restore would bring back."""
+    """Refuses a secret such as the word of a guessing game, which no restore would bring back."""
     build, known = vars(env).get(BUILD), credentials.known()
     if build is None:
         return
@@ -164,7 +164,7 @@ def _refuse_own_secret(env: Env, values: schema.Attributes) -> None:
 
 
 def _merges(env: Env, outline: schema.EnvOutline) -> dict[int, ThreeWay]:
-    """An edited env may need what only its `reset` makes, so its episode does not go on."""
+    """Returns each env's merge. Refuses an edited env, which may need what only a `reset` makes."""
     found, saved = {}, pickler.loads(outline["builds"]) if "builds" in outline else {}
     for path, each in nesting.nested(env).items():
         if path in saved and (build := vars(each).get(BUILD)):
@@ -184,7 +184,7 @@ def _may_simulate(env: Env) -> bool:
 
 
 def _recordings(envs: Nested, surveys: dict[str, fields.Survey]) -> dict[str, schema.Recording]:
-    """Of the outermost envs that have one. A replay of those also plays the envs inside them."""
+    """Returns the outermost recordings. A replay of those also plays the envs inside them."""
     found = {}
     for path, env in envs.items():
         if not fields.needs_replay(env, surveys[path]):
@@ -238,7 +238,7 @@ def _require_same(env: Env, differences: list[Difference]) -> None:
 
 
 def _arguments(env: Env) -> tuple[tuple, dict] | None:
-    """Those of a library's simulator, which cannot be made without its constructor."""
+    """Returns the arguments of a library's simulator, which only its constructor can make."""
     if "_ezpickle_args" not in vars(env):
         return None
     arguments = env._ezpickle_args, env._ezpickle_kwargs
@@ -246,7 +246,7 @@ def _arguments(env: Env) -> tuple[tuple, dict] | None:
 
 
 def _is_made_anew(path: str, live: Nested, outline: schema.EnvOutline) -> bool:
-    """Whether it is inside an env that makes its own, and not in a chain of wrappers."""
+    """Tells whether it is inside an env that makes its own, and not in a chain of wrappers."""
     around = [top for top in outline["classes"] if nesting.is_inside(path, top) and top in live]
     return any(not isinstance(live[top], gym.Wrapper) or _may_simulate(live[top]) for top in around)
 

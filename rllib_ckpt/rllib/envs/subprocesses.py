@@ -42,7 +42,7 @@ class _ReachableClass:
 
 
 def class_of(env: Env) -> type:
-    """As it was made."""
+    """Returns the class that the env was made with."""
     cls: type = type(env)
     return cls.__bases__[0] if "_ckpt_run" in vars(cls) else cls
 
@@ -61,14 +61,14 @@ def on_each(vector: gym.vector.AsyncVectorEnv, jobs: list[Callable[[Env], Result
 
 
 def set_done(vector: gym.vector.AsyncVectorEnv, are_done: list[bool]) -> None:
-    """A process resets its env after a step that says so, and keeps that in a local variable."""
+    """Tells each process whether its env is done, which it keeps in a local variable."""
     on_each(vector, [partial(_pretend_until_step, is_done=is_done) for is_done in are_done])
     vector.reset()
     vector.step(create_empty_array(vector.single_action_space, len(are_done)))
 
 
 def _pretend_until_step(env: Env, is_done: bool) -> None:
-    """The next reset and step leave the env alone, and only say whether it is done."""
+    """Makes the next reset and step leave the env alone, and only say whether it is done."""
     replaced = {name: vars(env)[name] for name in ("reset", "step") if name in vars(env)}
     space = env.observation_space
     blank = next(iterate(batch_space(space), create_empty_array(space, 1)))

@@ -1,36 +1,49 @@
-"""What an env and its wrappers have learned, which is saved with or without `exact_resume`."""
+"""What an env and its wrappers have learned, which is saved with or without `exact_resume`.
 
+A restore, `evaluate` and `warm_start` all give it back by `try_out` and then `put`. What callbacks
+gave an env during the build is its set-up. A restore runs those again, and `evaluate` runs none.
+"""
+
+import contextlib
+import copy
 import dataclasses
 import sys
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 
-from rllib_ckpt import schema
-from rllib_ckpt.rllib.envs import fields, nesting, normalizers, set_up, simulators, snapshot
+from rllib_ckpt import credentials, schema
+from rllib_ckpt.rllib.envs import fields, nesting, normalizers, simulators, snapshot
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.user_state import baseline, changes, ownership, scopes, three_way
+from rllib_ckpt.rllib.user_state import baseline, changes, data, ownership, scopes, three_way
 from rllib_ckpt.rllib.user_state.baseline import Firsts
-from rllib_ckpt.rllib.user_state.scopes import Scope
+from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
+from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.origins import is_users_class, package_of
 from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.state.tree import PLAIN, is_plain_data
 
 _DATA_PACKAGES = {
     *sys.stdlib_module_names,
     *("numpy", "torch", "gymnasium", "ray", "pandas", "scipy", "networkx", "sklearn"),
 }
 _DATA = (np.ndarray, np.generic, dict, list, tuple, set, deque)
+_MOST_ITEMS = 256  # in a part of small data
 
+Entries = dict[str, schema.ChangedAttributes]  # by the keys of `owners_among`
 Place = tuple[str, str]  # an owner and one of its attributes
 
 
 class Setup(NamedTuple):
-    saves_unlisted: bool
-    settings: schema.Settings  # those that make the env
+    """How an env was built. The defaults are for one that no Algorithm of ours has built."""
+
+    saves_unlisted: bool = True
+    settings: schema.Settings = {}  # noqa: RUF012 (those that make the env)
     seed: str = ""
     is_played: bool = False
     is_exact: bool = False
@@ -42,10 +55,75 @@ class _Trial(NamedTuple):
     error: str
 
 
+# The layers of an env, and their data
+
+
+def owners_among(envs: nesting.Nested, only_recorded: bool = False) -> Owners:
+    """Sorts the layers that can have lasting state, under the keys by which it is saved.
+
+    One that holds other envs is "wrappers/Class", and any other "env/Class". What their classes
+    hold is "classes/Class". With `only_recorded`, an env that came after `record` is left out.
+    """
+    holders, inner = [], []
+    for path, each in envs.items():
+        if not nesting.holds_others(path, envs):
+            inner += [each] if not only_recorded or "_ckpt_data" in vars(each) else []
+        elif not simulators.is_episodic(each):
+            holders.append(each)
+    owners = scopes.by_class("wrappers", holders) | scopes.by_class("env", inner)
+    return owners | scopes.of_classes(owners.values())
+
+
+def is_wrapper(key: str) -> bool:
+    return key.startswith("wrappers/")
+
+
+def is_simulators(value: object) -> bool:
+    """Tells whether it is a library's object that is no data, such as a MuJoCo model."""
+    return package_of(type(value)) not in _DATA_PACKAGES and not is_users_class(type(value))
+
+
+def data_of(owner: object, refused: Callable[[object], bool] = nesting.is_env) -> schema.Attributes:
+    """Copies its own attributes, but for spaces, code, and what holds a `refused` object."""
+    found = {}
+    for name, value in ownership.own_values(owner).items():
+        if not callable(value) and not isinstance(value, gym.Space):
+            with contextlib.suppress(Exception):
+                if data.pickles(value, {}, refused=refused):
+                    found[name] = copy.deepcopy(value)
+    return found
+
+
+def small_data(owner: object) -> schema.Attributes:
+    """Copies those of its attributes that may be stored for any reader: plain, short, no secret."""
+    values, secrets = ownership.own_values(owner), credentials.known()
+    found = {name: value for name, value in values.items() if is_plain_data(value, _MOST_ITEMS)}
+    cleared = {name: credentials.without(v, name, secrets=secrets) for name, v in found.items()}
+    return copy.deepcopy({k: v for k, v in found.items() if not compare(v, cleared[k])})
+
+
+def users_entries(saved: object) -> Entries:
+    """Returns a saved state's entries without Gymnasium's wrappers. See `normalizers` for those."""
+    entries = changes.parsed(saved)["objects"].items()
+    return {key: entry for key, entry in entries if not hasattr(gym.wrappers, entry["kind"])}
+
+
+def packed(entries: Entries) -> schema.Packed:
+    """Returns the state that holds these entries: a copy, as an env changes what it is given."""
+    objects: Entries = {k: {**v, "plain": copy.deepcopy(v["plain"])} for k, v in entries.items()}
+    version = schema.FORMAT_VERSION
+    return pack_placed(
+        schema.Changes(format_version=version, place="", unlisted=True, objects=objects)
+    )
+
+
+# Saving and restoring
+
+
 def record(env: Env, setup: Setup, place: str = "", earlier: Firsts | None = None) -> Firsts:
-    """Returns what an env that later takes its place is to be given as `earlier`."""
+    """Notes the env as built. Returns the `earlier` for an env that later takes its place."""
     nesting.note_places(env)
-    set_up.note_built(env)
+    _note_set_up(env)
     envs = nesting.nested(env)
     for each in _innermost(envs):
         built = [name for name, value in vars(each).items() if isinstance(value, _DATA)]
@@ -79,7 +157,7 @@ def review(env: Env, saved: schema.Packed, saves_unlisted: bool) -> list[Finding
     return changes.review(_scope(env, saves_unlisted), saved[0])
 
 
-def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool) -> bool:
+def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool = True) -> bool:
     """Finds what `put` has to leave out. Returns whether the episode under way has ended.
 
     The saved values belong to an episode, and the env is about to start another. A flag among them
@@ -108,7 +186,7 @@ def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool) -> bool:
 
 
 def _fewest(env: Env, scope: Scope, saved: schema.Packed, staying: list[Place]) -> list[Place]:
-    """After a reset has worked: gives back each saved value with which it still works."""
+    """Gives back, after a reset has worked, each saved value with which it still works."""
     staying, working = list(dict.fromkeys(staying)), _values(scope)
     for place in list(staying):
         _put(scope, saved, [])
@@ -128,8 +206,8 @@ def _reset_error(env: Env, scope: Scope, staying: list[Place], values: dict[Plac
     return ""
 
 
-def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> str | None:
-    """After `try_out`. Returns what to say, if the env cannot take its own data."""
+def put(env: Env, saved: schema.Packed, saves_unlisted: bool = True) -> str | None:
+    """Puts the state in, after `try_out`. Returns what to say if the env cannot take its data."""
     trial = vars(env).get("_ckpt_trial") or _Trial([], [], "")
     _put(_scope(env, saves_unlisted), saved, trial.staying)
     if not trial.lost:
@@ -142,7 +220,7 @@ def put(env: Env, saved: schema.Packed, saves_unlisted: bool) -> str | None:
 
 
 def follow_copies(env: Env) -> None:
-    """After an exact resume, which has put a copy in the place of each attribute."""
+    """Moves the baseline to the copies that an exact resume has put in the attributes' place."""
     baseline.follow_copies(_scope(env, saves_unlisted=True))
 
 
@@ -170,19 +248,12 @@ def _set(scope: Scope, places: list[Place], values: dict[Place, Any]) -> None:
 
 def _scope(env: Env, saves_unlisted: bool) -> Scope:
     envs = nesting.nested(env)
-    wrappers = [
-        each
-        for path, each in envs.items()
-        if nesting.holds_others(path, envs) and not _is_episodic(each)
-    ]
-    recorded = [each for each in _innermost(envs) if "_ckpt_data" in vars(each)]
-    owners = scopes.by_class("wrappers", wrappers) | scopes.by_class("env", recorded)
-    owners |= scopes.of_classes(owners.values())
+    owners = owners_among(envs, only_recorded=True)
     return Scope(env, owners, saves_unlisted, links=lambda: _links(envs), own_values=_own_values)
 
 
 def _has_drawn(env: Env) -> bool:
-    """From its own generator, which nothing seeds before RLlib's first reset."""
+    """Tells whether its build drew from its generator, which only RLlib's first reset seeds."""
     built = [name for name, value in vars(env).items() if value is not None]
     return "_np_random" in vars(env).get("_ckpt_built_with", built)
 
@@ -192,7 +263,10 @@ def _innermost(envs: nesting.Nested) -> list[Env]:
 
 
 def _own_values(owner: Any) -> schema.Attributes:
-    """What a library's env makes as it runs is of its episode. A user may set a number on it."""
+    """Returns what may be saved: of a library's env, only numbers and what it was built with.
+
+    What such an env makes as it runs is of its episode. A user may set a number on it.
+    """
     found = ownership.own_values(owner)
     if isinstance(owner, type):
         return found
@@ -203,18 +277,50 @@ def _own_values(owner: Any) -> schema.Attributes:
 
 
 def _links(envs: nesting.Nested) -> dict[str, object]:
-    """The envs, and the simulator objects of the innermost ones, such as a MuJoCo model."""
+    """Names the envs, and the simulator objects of the innermost ones, such as a MuJoCo model."""
     links = {f"envs{path}": each for path, each in envs.items()}
     for path, each in envs.items():
         if not nesting.holds_others(path, envs):
             for name, value in vars(each).items():
-                is_data = package_of(type(value)) in _DATA_PACKAGES or is_users_class(type(value))
-                if not is_data and not name.startswith("_ckpt"):
+                if is_simulators(value) and not name.startswith("_ckpt"):
                     links[f"envs{path}/{name}"] = value
     return links
 
 
-def _is_episodic(wrapper: Env) -> bool:
-    package = package_of(type(wrapper))
-    is_known = package == "gymnasium" and type(wrapper).__name__ in simulators.EPISODIC_WRAPPERS
-    return is_known or package == "pettingzoo"
+# The set-up
+
+
+def note_made(env: Env) -> None:
+    """Notes the env's data before any callback has seen it."""
+    for each in _layers(env).values():
+        vars(each)["_ckpt_made"] = small_data(each)
+
+
+def _note_set_up(env: Env) -> None:
+    for each in _layers(env).values():
+        if (made := vars(each).get("_ckpt_made")) is not None:
+            pairs = {name: (made.get(name), now) for name, now in small_data(each).items()}
+            vars(each)["_ckpt_set_up"] = {name: p for name, p in pairs.items() if compare(*p)}
+
+
+def set_up_of(env: Env) -> schema.SetUp:
+    layers = _layers(env)
+    kinds = gym.ObservationWrapper, gym.ActionWrapper
+    shaping = [type(each) for each in layers.values() if isinstance(each, kinds)]
+    return {
+        "given": {k: v for k, each in layers.items() if (v := vars(each).get("_ckpt_set_up"))},
+        "shaping": [cls.__name__ for cls in shaping if is_users_class(cls)],
+    }
+
+
+def put_set_up(env: Env, saved: schema.SetUp) -> None:
+    """Sets the env up alike, but for what is made otherwise now, as by another `env_config`."""
+    for key, each in _layers(env).items():
+        made = small_data(each)
+        for name, (then, given) in saved["given"].get(key, {}).items():
+            if not compare(then, made.get(name)):
+                ownership.set_own(each, name, copy.deepcopy(given))
+
+
+def _layers(env: Env) -> Owners:
+    return scopes.by_class("layers", nesting.nested(env).values())
