@@ -21,7 +21,7 @@ from rllib_ckpt.tables import number, score, table
 def rank(
     path: str, video: Path | None, options: dict[str, Any]
 ) -> tuple[list[Evaluation], dict[str, str]]:
-    """The best first, and why each of the others was not played. `options` are `evaluate`'s."""
+    """Returns the evaluations, best first, and why others were not played. See `evaluate`."""
     place, options = locate(path), dict(options)
     outcomes = live.surviving(place, finding.checkpoints(place), lambda new: _play(new, options))
     if not outcomes:
@@ -76,7 +76,7 @@ def _verdict(ranked: list[Evaluation]) -> list[str]:
 def _play(
     found: list[Location], options: dict[str, Any]
 ) -> dict[str, tuple[Location, Evaluation | str | None]]:
-    """By path, each one's evaluation or its fault, or None if it is no agent."""
+    """Returns by path each one's evaluation or its fault, or None if it is no agent."""
 
     def play(place: Location) -> Evaluation | str:
         faults = newest.faults(place, buffers=False)
@@ -98,7 +98,7 @@ def _play(
 
 
 def _fixed(entries: list[Entry], options: dict[str, Any]) -> dict[str, Any]:
-    """The newest one's task and opponent for all.
+    """Returns the newest one's task and opponent, for all to play.
 
     Each has its own stage of a curriculum, and its own weights under a policy's id, or none yet.
     """
@@ -118,5 +118,5 @@ def _fixed(entries: list[Entry], options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _agents(entries: list[Entry]) -> list[Entry]:
-    """A lone module that lies beside a run's checkpoints has no iteration, and names no env."""
+    """Leaves out a lone module beside a run's checkpoints, which has no iteration and no env."""
     return [e for e in entries if e.iteration >= 0 or not e.is_usable] or entries

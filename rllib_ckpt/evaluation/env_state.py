@@ -1,5 +1,6 @@
-"""Giving the env and the user's wrappers the attributes that they had in the run.
+"""Giving the env and its wrappers the state that they had in the run.
 
+`Wrapping` does so for Gymnasium's normalising wrappers, and `EnvState` for the user's attributes.
 Those of the env are the task's, such as a curriculum's level. Those of a wrapper of observations or
 actions are the policy's, such as a running mean.
 """
@@ -17,28 +18,78 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.evaluation.task import Evaluated, Task, read_pickle
 from rllib_ckpt.reading.files.records import Record, short_name
-from rllib_ckpt.rllib.envs import nesting, set_up, simulators, wrappers
+from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.user_state import changes, ownership, scopes
+from rllib_ckpt.rllib.envs.wrappers import Entries, is_wrapper
+from rllib_ckpt.rllib.user_state import ownership
 from rllib_ckpt.serving.classes import real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import unpack
 from rllib_ckpt.state.origins import is_users_class
-from rllib_ckpt.state.placement import pack_placed, unpack_placed
+from rllib_ckpt.state.placement import unpack_placed
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.state.tree import PLAIN, preserved
 
-Entries = dict[str, schema.ChangedAttributes]  # by the names of `user_state/scopes.py`
 _OR_FRESH = "pass fresh_env=True (--fresh-env) to play the env as it is built"
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _STATISTICS = {"obs_rms", "return_rms"}
 _OF_POLICY = (gym.ObservationWrapper, gym.ActionWrapper)
 
 
+class _RewardTap(gym.Wrapper):
+    """Reads the reward below `NormalizeReward`, where it means the same for every checkpoint."""
+
+    reward = 0.0
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        self.reward = float(outcome[1])
+        return outcome
+
+
+class Wrapping:
+    """The saved statistics of normalising wrappers, matched with those of `env`.
+
+    Attributes:
+        missing: The saved normalisers that the env lacks, which the policy has to apply itself.
+        unknown: The env's own that have no statistics, neither saved ones nor any from before.
+        tap: Where to read the reward, if the env's own is normalised.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, env: Env) -> None:
+        self.env = env
+        self._pairs: list[tuple[Env, schema.Normalizer]] = []
+        self.missing: list[schema.Normalizer] = []
+        self.unknown: list[Env] = []
+        for wrapper, saved in normalizers.paired(env, checkpoint.normalizers()):
+            if saved and wrapper is not None:
+                self._pairs.append((wrapper, saved))
+            elif saved:
+                self.missing.append(saved)
+            elif (
+                isinstance(wrapper, gym.wrappers.NormalizeObservation) and wrapper.obs_rms.count < 1
+            ):
+                self.unknown.append(wrapper)
+        scaling = [e for e in nesting.layers(env) if isinstance(e, gym.wrappers.NormalizeReward)]
+        self._scaling = scaling[-1] if scaling else None
+        self.tap = _RewardTap(scaling[-1].env) if scaling else None
+
+    @contextlib.contextmanager
+    def episode(self) -> Iterator[None]:
+        """Starts an episode from the saved state, so that it depends on none before it."""
+        with contextlib.ExitStack() as stack:
+            for wrapper, saved in self._pairs:
+                stack.enter_context(normalizers.frozen(wrapper, saved))
+            if self._scaling:
+                stack.enter_context(preserved(self._scaling, env=self.tap))
+            yield
+
+
 class EnvState:
-    """For one checkpoint in one task, which may be that of another.
+    """The user's attributes for one checkpoint in one task, which may be that of another.
 
     Attributes:
         shown: The numbers and texts in which the task differs from a new env.
@@ -46,20 +97,22 @@ class EnvState:
 
     def __init__(self, env: Env, task: Task, own: Evaluated) -> None:
         self._env, self._task, self._own = env, task, own
-        self._owners = _owners(env)
+        self._owners: dict[str, Any] = wrappers.owners_among(nesting.nested(env))
         self.shown: dict[str, Any] = {}
         self._entries: Entries = {}
         self._first_looks: dict[str, tuple[Any, Any]] = {}
 
     @contextlib.contextmanager
     def applied(self, trial: Callable[[], Callable[[], object]]) -> Iterator[None]:
-        """`trial` plays once, and gives a function that repeats those actions and
-        returns the rewards."""
+        """Gives the env its state for the block.
+
+        `trial` plays once, and gives a function that repeats those actions and returns the rewards.
+        """
         if self._task.is_fresh:
             yield
             return
         if (built_with := _set_up_of(self._task.of)) and self._makes_its_env():
-            set_up.put(self._env, built_with)
+            wrappers.put_set_up(self._env, built_with)
         self._entries = self._loaded(self._own)
         self._require_wrappers()
         others = self._entries if self._task.of is self._own else self._loaded(self._task.of)
@@ -67,7 +120,7 @@ class EnvState:
         with _classes_preserved(self._owners, self._entries):
             built = {key: ownership.own_values(each) for key, each in self._owners.items()}
             if self._entries or doubtful:
-                wrappers.record(self._env, wrappers.Setup(saves_unlisted=True, settings={}))
+                wrappers.record(self._env, wrappers.Setup())
                 self._settle(doubtful, trial)
                 self._start(built)
                 self._refuse_idle_changes(built)
@@ -77,30 +130,32 @@ class EnvState:
         self._refuse_learners()
 
     def begin_episode(self) -> None:
-        """What is the policy's starts from the saved state, as the network does. The rest goes on
-        from episode to episode, as in the run."""
+        """Starts what is the policy's from the saved state. The rest goes on, as in the run."""
         keys = [key for key in self._entries if isinstance(self._owners[key], _OF_POLICY)]
         if keys:
             self._put({key: self._entries[key] for key in keys})
             self._put_listed(keys)
 
     def _makes_its_env(self) -> bool:
-        """Whether the env is the one whose attributes are saved."""
+        """Tells whether the env is the one whose attributes are saved."""
         return not self._task.is_built_by_caller and not self._task.of.has_own_env
+
+    def _takes_state(self, key: str) -> bool:
+        return is_wrapper(key) or self._makes_its_env()
 
     def _loaded(self, run: Evaluated) -> Entries:
         found = {}
         for key, entry in _saved(run).items():
-            if key not in self._owners or not (self._makes_its_env() or _is_wrapper(key)):
+            if key not in self._owners or not self._takes_state(key):
                 continue
-            if _is_wrapper(key) and entry["lost"]:
+            if is_wrapper(key) and entry["lost"]:
                 name, why = next(iter(entry["lost"].items()))
                 raise UsageError(
                     f"{run.checkpoint.folder} lacks `{name}` of {entry['kind']}, as {why}. Give an "
                     f"env that has it, and {_OR_FRESH}."
                 )
             # In another's task, a wrapper may have to go back to how it was built.
-            if schema.names_in(entry) or (_is_wrapper(key) and self._task.of is not self._own):
+            if schema.names_in(entry) or (is_wrapper(key) and self._task.of is not self._own):
                 found[key] = (
                     entry if run.checkpoint.folder.trusted else self._as_data(run, key, entry)
                 )
@@ -109,7 +164,7 @@ class EnvState:
     def _as_data(
         self, run: Evaluated, key: str, entry: schema.ChangedAttributes
     ) -> schema.ChangedAttributes:
-        """With its pickles read by the reader that runs no code."""
+        """Returns the entry with its pickles read by the reader that runs no code."""
         plain = dict(entry["plain"])
         for piece in entry["pieces"]:
             values = {}
@@ -127,7 +182,7 @@ class EnvState:
         return {**entry, "plain": plain, "pieces": [], "rebound": []}
 
     def _is_passing(self, owner: object, name: str) -> bool:
-        """Whether it is a matter of chance, or made anew for each episode."""
+        """Tells whether an attribute is a matter of chance, or made anew for each episode."""
         found = []
         for _ in range(2):
             with rngs_preserved():
@@ -140,12 +195,12 @@ class EnvState:
         lacking = {
             entry["kind"]
             for key, entry in saved
-            if _is_wrapper(key) and key not in self._owners and schema.names_in(entry)
+            if is_wrapper(key) and key not in self._owners and schema.names_in(entry)
         }
         if built_with := _set_up_of(self._own):
             present = {type(each).__name__ for each in self._owners.values()}
             lacking |= set(built_with["shaping"]) - present
-        lacking -= {each["wrapper"] for each in self._own.normalizers}
+        lacking -= {each["wrapper"] for each in self._own.checkpoint.normalizers()}
         if lacking:
             raise UsageError(
                 f"The run of {self._own.checkpoint.folder} had {', '.join(sorted(lacking))} around "
@@ -155,20 +210,22 @@ class EnvState:
     def _choose(self, of_task: Entries) -> Entries:
         """Takes the task's entries in. Returns those that may as well be the policy's."""
         own = self._entries
-        self._entries = {key: entry for key, entry in own.items() if _is_wrapper(key)}
+        self._entries = {key: entry for key, entry in own.items() if is_wrapper(key)}
         for key, entry in of_task.items():
-            if not _is_wrapper(key) and (entry := self._unless_changed(self._owners[key], entry)):
+            if not is_wrapper(key) and (entry := self._unless_changed(self._owners[key], entry)):
                 self._entries[key] = entry
         if of_task is own:
             return {}
         open_ = [
-            k for k in of_task if _is_wrapper(k) and not isinstance(self._owners[k], _OF_POLICY)
+            k for k in of_task if is_wrapper(k) and not isinstance(self._owners[k], _OF_POLICY)
         ]
         return {key: of_task[key] for key in open_}
 
     def _unless_changed(self, owner: object, entry: schema.ChangedAttributes) -> Any:
-        """The merge lets what the caller's `env_config` changes in the env stand. So does an
-        attribute that has the name of a key, or holds that key, whatever its value."""
+        """Returns the entry without the attributes that name or hold a key of the caller's.
+
+        The merge lets stand whatever else the caller's `env_config` changes in the env.
+        """
         given = self._task.changes
         if given and "built" not in entry:
             return None
@@ -180,7 +237,7 @@ class EnvState:
         }
 
     def _refuse_idle_changes(self, built: dict[str, schema.Attributes]) -> None:
-        """A key that leaves a new env as it was may or may not be meant to undo the curriculum."""
+        """Refuses a key that leaves a new env as it was, and may be meant to undo a curriculum."""
         saved = self._task.of.checkpoint.config["env_config"]
         named = {key for each in built.values() for n, v in each.items() for key in _keys_in(n, v)}
         for key, value in self._task.changes.items() if self.shown else ():
@@ -192,7 +249,7 @@ class EnvState:
                 )
 
     def _settle(self, doubtful: Entries, trial: Callable[..., Callable[[], object]]) -> None:
-        """A wrapper's state is the task's if the same actions earn other rewards with it."""
+        """Takes a wrapper's state from the task if the same actions earn other rewards with it."""
         if not doubtful:
             return
         self._put(self._entries)
@@ -217,7 +274,7 @@ class EnvState:
 
     def _start(self, built: dict[str, schema.Attributes]) -> None:
         with self._explained():
-            wrappers.try_out(self._env, _packed(self._entries), saves_unlisted=True)
+            wrappers.try_out(self._env, wrappers.packed(self._entries))
         for key, entry in self._entries.items():  # what a reset leaves is not of an episode
             now = ownership.own_values(self._owners[key])
             for name, value in entry["plain"].items():
@@ -230,22 +287,17 @@ class EnvState:
 
     def _put(self, entries: Entries) -> None:
         with self._explained():
-            failure = wrappers.put(self._env, _packed(entries), saves_unlisted=True)
+            failure = wrappers.put(self._env, wrappers.packed(entries))
         if failure:
             raise UsageError(f"{failure} Or {_OR_FRESH}.")
 
     def _put_listed(self, keys: Collection[str]) -> None:
-        """Those that a class names in `checkpoint_attributes`."""
+        """Puts in the attributes that a class names in `checkpoint_attributes`."""
         for key in keys:
-            owner, is_wrapper = self._owners[key], _is_wrapper(key)
+            owner = self._owners[key]
             run = self._own if isinstance(owner, _OF_POLICY) else self._task.of
-            is_callers = not (self._makes_its_env() or is_wrapper)
-            if (
-                run.runner is None
-                or is_callers
-                or isinstance(owner, type)
-                or not attributes.declared(owner)
-            ):
+            is_listing = not isinstance(owner, type) and attributes.declared(owner)
+            if run.runner is None or not is_listing or not self._takes_state(key):
                 continue
             packed, kinds = run.runner["state"]
             saved: dict[str, Any] = next(iter(unpack({"envs": packed["envs"]}, kinds)["envs"]), {})
@@ -257,22 +309,23 @@ class EnvState:
                 self.shown |= {f"{short_name(owner)}.{name}": v for name, v in plain.items()}
 
     def _looks(self) -> dict[str, tuple[Any, Any]]:
-        """What goes into and comes out of each of the user's wrappers that was not saved."""
-        found, saved = {}, _saved(self._own)
-        for key, owner in () if self._task.is_built_by_caller else self._owners.items():
-            if (
-                key in saved
-                or not isinstance(owner, gym.Wrapper)
-                or not is_users_class(type(owner))
-            ):
-                continue
-            if attributes.declared(owner) and self._own.runner:
-                continue
-            if hasattr(owner, "obs_rms") and self._own.normalizers:
-                continue
-            if not any(isinstance(each, _GENERATORS) for each in vars(owner).values()):
-                found[key] = _first_observation(owner.env), _first_observation(owner)
-        return found
+        """Returns what goes into and comes out of each unsaved wrapper that may learn."""
+        if self._task.is_built_by_caller:
+            return {}
+        saved = _saved(self._own)
+        return {
+            key: (_first_observation(owner.env), _first_observation(owner))
+            for key, owner in self._owners.items()
+            if key not in saved and self._may_learn_unsaved(owner)
+        }
+
+    def _may_learn_unsaved(self, owner: Any) -> bool:
+        if not isinstance(owner, gym.Wrapper) or not is_users_class(type(owner)):
+            return False
+        is_listed = attributes.declared(owner) and self._own.runner
+        has_statistics = hasattr(owner, "obs_rms") and self._own.checkpoint.normalizers()
+        draws = any(isinstance(each, _GENERATORS) for each in vars(owner).values())
+        return not (is_listed or has_statistics or draws)
 
     def _refuse_learners(self) -> None:
         for key, (given, made) in self._looks().items():
@@ -289,22 +342,9 @@ class EnvState:
         return explained(problem, f"Give the env of the run, or {_OR_FRESH}.")
 
 
-def _owners(env: Env) -> dict[str, Any]:
-    nested = nesting.nested(env)
-    outer = [each for path, each in nested.items() if nesting.holds_others(path, nested)]
-    inner = [each for path, each in nested.items() if not nesting.holds_others(path, nested)]
-    outer = [each for each in outer if type(each).__name__ not in simulators.EPISODIC_WRAPPERS]
-    owners = scopes.by_class("wrappers", outer) | scopes.by_class("env", inner)
-    return owners | scopes.of_classes(owners.values())
-
-
 def _keys_in(name: str, value: object) -> set[Any]:
-    """Those of an `env_config` that an attribute stands for."""
+    """Returns the keys of an `env_config` that an attribute stands for."""
     return {name.strip("_"), *(value if isinstance(value, dict) else ())}
-
-
-def _is_wrapper(key: str) -> bool:
-    return key.startswith("wrappers/")
 
 
 def _set_up_of(run: Evaluated) -> schema.SetUp | None:
@@ -312,29 +352,17 @@ def _set_up_of(run: Evaluated) -> schema.SetUp | None:
 
 
 def _saved(run: Evaluated) -> Entries:
-    """But for Gymnasium's wrappers, and the statistics of its normalising ones. See `Wrapping`."""
+    """Returns the run's entries, without the statistics that `Wrapping` gives."""
     if run.runner is None or "wrappers" not in run.runner:
         return {}
-    saved = changes.parsed(unpack_placed(*run.runner["wrappers"][0]))
-    normalizing = {each["wrapper"] for each in run.normalizers}
-    return {
-        key: {**entry, "pieces": [p for p in entry["pieces"] if _STATISTICS.isdisjoint(p["names"])]}
-        if entry["kind"] in normalizing
-        else entry
-        for key, entry in saved["objects"].items()
-        if saved["unlisted"] and not hasattr(gym.wrappers, entry["kind"])
-    }
-
-
-def _packed(entries: Entries) -> schema.Packed:
-    """A copy, as the env goes on to change what it is given."""
-    entries = {
-        key: {**each, "plain": copy.deepcopy(each["plain"])} for key, each in entries.items()
-    }
-    version = schema.FORMAT_VERSION
-    return pack_placed(
-        schema.Changes(format_version=version, place="", unlisted=True, objects=entries)
-    )
+    saved = unpack_placed(*run.runner["wrappers"][0])
+    entries = wrappers.users_entries(saved)
+    normalizing = {each["wrapper"] for each in run.checkpoint.normalizers()}
+    for key, entry in entries.items():
+        if entry["kind"] in normalizing:
+            pieces = [each for each in entry["pieces"] if _STATISTICS.isdisjoint(each["names"])]
+            entries[key] = {**entry, "pieces": pieces}
+    return entries if saved["unlisted"] else {}
 
 
 def _has_records(value: object) -> bool:
@@ -348,18 +376,11 @@ def _first_observation(env: Env) -> Any:
 
 @contextlib.contextmanager
 def _classes_preserved(owners: dict[str, Any], entries: Entries) -> Iterator[None]:
-    """A curriculum may keep its level in the env's class, which the caller's process shares."""
+    """Puts back what the classes hold, such as a level, as the caller's process shares them."""
     with contextlib.ExitStack() as stack:
         for key, entry in entries.items():
             for name in schema.names_in(entry) if isinstance(cls := owners[key], type) else ():
+                stack.enter_context(preserved(cls, name))
                 if name in vars(cls):
-                    stack.callback(setattr, cls, name, vars(cls)[name])
                     setattr(cls, name, copy.deepcopy(vars(cls)[name]))
-                else:
-                    stack.callback(_forget, cls, name)
         yield
-
-
-def _forget(cls: type, name: str) -> None:
-    with contextlib.suppress(AttributeError):
-        delattr(cls, name)

@@ -15,6 +15,12 @@ import gymnasium as gym
 import numpy as np
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
+from ray.rllib.env.wrappers.atari_wrappers import (
+    EpisodicLifeEnv,
+    get_wrapper_by_cls,
+    is_atari,
+    wrap_deepmind,
+)
 from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 
 from rllib_ckpt.errors import UsageError, explained
@@ -69,7 +75,7 @@ def name_of_choice(choice: object) -> str:
 
 @contextlib.contextmanager
 def opened(source: Checkpoint | Recipe, given: EnvChoice | None, renders: bool) -> Iterator[Env]:
-    """A checkpoint stands for the env of its training. An env of the user's stays open."""
+    """Makes the env, for a checkpoint that of its training. An env of the user's stays open."""
     if hasattr(given, "step") and not isinstance(given, type):
         yield _checked(given)
         return
@@ -91,12 +97,12 @@ def opened(source: Checkpoint | Recipe, given: EnvChoice | None, renders: bool) 
 
 
 def multi_agent_layer(env: Env) -> Env | None:
-    """Among its wrappers and itself. None for a single-agent env."""
+    """Returns the MultiAgentEnv among its wrappers and itself, or None for a single-agent env."""
     return next((layer for layer in layers(env) if isinstance(layer, MultiAgentEnv)), None)
 
 
 def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
-    """Observations are checked one by one. An action that does not fit could pass in silence."""
+    """Refuses an env whose actions do not fit, as those, unlike observations, pass in silence."""
     found = space_of(env, agent, "action")
     if found is not None and not _takes_alike(found, expected):
         raise UsageError(
@@ -106,7 +112,7 @@ def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
 
 
 def _takes_alike(first: Any, second: Any) -> bool:
-    """The type of its numbers makes no difference to an action."""
+    """Tells whether two spaces take the same actions, whatever the type of their numbers."""
     if isinstance(first, gym.spaces.Dict) and isinstance(second, gym.spaces.Dict):
         keys = first.keys()
         return keys == second.keys() and all(_takes_alike(first[k], second[k]) for k in keys)
@@ -119,7 +125,7 @@ def _takes_alike(first: Any, second: Any) -> bool:
 
 
 def space_of(env: Env, agent: Hashable, of: str) -> gym.Space | None:
-    """Its "action" or "observation" space. A multi-agent env need not tell."""
+    """Returns an agent's "action" or "observation" space. A multi-agent env need not tell."""
     if agent is None:
         return getattr(env, f"{of}_space")
     inner = multi_agent_layer(env)
@@ -201,7 +207,7 @@ def _from_id(recipe: Recipe, name: str, renders: bool) -> Env:
 
 
 def _imported(path: str) -> EnvChoice | None:
-    """What is at `module.Name` or `module:Name`. None if it may be an id."""
+    """Imports `module.Name` or `module:Name`. Returns None if it may be an id."""
     module, _, name = path.replace(":", ".").rpartition(".")
     if not module or (":" not in path and not name.isidentifier()):
         return None
@@ -217,7 +223,7 @@ def _imported(path: str) -> EnvChoice | None:
 
 
 def _takes_config(checkpoint: Checkpoint, make: Callable[..., Env]) -> bool:
-    """RLlib calls it with the `env_config`, but it may have no place for one."""
+    """Tells whether `make` has a place for the `env_config`, with which RLlib calls it."""
     first = next(iter(inspect.signature(make).parameters.values()), None)
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return False
@@ -237,21 +243,24 @@ def _checked(env: Any) -> Env:
     return wrapper(env) if wrapper else env
 
 
+# PettingZoo
+
+
 def _zoo_wrapper_for(env: Env) -> type | None:
-    """RLlib's wrapper for a bare PettingZoo env. None for any other env."""
+    """Returns RLlib's wrapper for a bare PettingZoo env, and None for any other env."""
     bases = (base.__name__ for base in type(env).__mro__ if package_of(base) == "pettingzoo")
     return next((_WRAPPERS[name] for name in bases if name in _WRAPPERS), None)
 
 
 def game_in(env: Env) -> Env:
-    """What draws the picture. RLlib's wrappers call its `render` with an argument that it lacks."""
+    """Returns what draws the picture. RLlib's wrappers give its `render` an argument too many."""
     if isinstance(env, PettingZooEnv):
         return env.env
     return env.par_env if isinstance(env, ParallelPettingZooEnv) else env
 
 
 def let_draw(game: Env) -> None:
-    """One that was made without a `render_mode`, and so has not started pygame's fonts."""
+    """Prepares a game that was made without a `render_mode`, and has not started pygame's fonts."""
     game.unwrapped.render_mode = "rgb_array"
     with contextlib.suppress(ImportError):
         import pygame
@@ -260,7 +269,7 @@ def let_draw(game: Env) -> None:
 
 
 def _zoo_maker_in(module: types.ModuleType) -> Callable[..., Env] | None:
-    """A game is known by its module, such as `pettingzoo.classic.rps_v2`.
+    """Returns what makes the game of a module such as `pettingzoo.classic.rps_v2`.
 
     One that is played in turns has no `parallel_env`, or one that refuses to work.
     """
@@ -270,7 +279,7 @@ def _zoo_maker_in(module: types.ModuleType) -> Callable[..., Env] | None:
 
 
 def _zoo_registered(name: str) -> Callable[..., Env] | None:
-    """What makes the game with an id such as `classic/rps_v2`, in a PettingZoo that has ids."""
+    """Returns what makes a game by its id, such as `classic/rps_v2`, if PettingZoo has ids."""
     try:
         from pettingzoo import spec
         from pettingzoo.env_registry.exceptions import PettingZooRegistryError
@@ -284,7 +293,7 @@ def _zoo_registered(name: str) -> Callable[..., Env] | None:
 
 
 def _zoo_configured(env: Env, make: Callable[..., Env], recipe: Recipe, renders: bool) -> Env:
-    """`env` made anew with the saved `env_config`, which PettingZoo takes as keywords."""
+    """Makes `env` anew with the saved `env_config`, which PettingZoo takes as keywords."""
     bound = make.keywords if isinstance(make, functools.partial) else {}
     parameters = inspect.signature(make).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
@@ -301,3 +310,64 @@ def _zoo_configured(env: Env, make: Callable[..., Env], recipe: Recipe, renders:
         return make(**settings, **drawing)
     except TypeError as error:
         raise recipe.refusal(error) from error
+
+
+# Atari, as the old API stack wraps it and scores a game
+
+
+def with_atari_wrappers(checkpoint: Checkpoint, env: Env, env_config: dict[str, Any]) -> Env:
+    """Returns `env` as a RolloutWorker would have wrapped it, which for most is not at all."""
+    is_deepmind = checkpoint.config.get("preprocessor_pref", "deepmind") == "deepmind"
+    if not is_deepmind or not is_atari(env):
+        return env
+    if get_wrapper_by_cls(env, EpisodicLifeEnv):  # the caller's own
+        return env
+    model = next(iter(checkpoint.modules.values())).config.get("model") or {}
+    release = tuple(map(int, (checkpoint.ray_version or "0").split(".")[:2]))
+    # Before Ray 2.3 the id told whether the env skips frames itself.
+    by_id = release < (2, 3) and "NoFrameskip" in getattr(env.spec, "id", "")
+    skips = by_id or env_config.get("frameskip") == 1
+    return WholeGames(env, model.get("dim", 84), model.get("framestack", True) is True, skips)
+
+
+def end_game(env: Env) -> None:
+    """Ends an Atari game, or the next reset would go on with it, and ignore its seed."""
+    for layer in layers(env):
+        if isinstance(layer, EpisodicLifeEnv):
+            layer.was_real_terminated = True
+
+
+class WholeGames(gym.Wrapper):
+    """Scores the whole game, as RLlib reports it, while for the policy each life is an episode."""
+
+    has_new_life = False
+
+    def __init__(self, env: Env, dim: int, framestack: bool, noframeskip: bool) -> None:
+        self._score = _Score(env)
+        super().__init__(wrap_deepmind(self._score, dim, framestack, noframeskip))
+
+    def reset(self, **kwargs: Any) -> Any:
+        end_game(self.env)
+        self._score.earned, self._score.is_over, self.has_new_life = 0.0, False, False
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        obs, _, terminated, truncated, info = self.env.step(action)
+        self.has_new_life = terminated and not self._score.is_over
+        if self.has_new_life:
+            obs, info = self.env.reset()
+        reward, self._score.earned = self._score.earned, 0.0
+        return obs, reward, self._score.is_over and not truncated, truncated, info
+
+
+class _Score(gym.Wrapper):
+    """Counts the score, also of the steps that the wrappers above take in a reset."""
+
+    earned, is_over = 0.0, False
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        if not self.is_over:
+            self.earned += float(outcome[1])
+            self.is_over = outcome[2] or outcome[3]
+        return outcome

@@ -18,10 +18,10 @@ from gymnasium import Space
 
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation import opponents
+from rllib_ckpt.evaluation.env_state import Wrapping
 from rllib_ckpt.evaluation.envs import check_actions, multi_agent_layer, space_of
 from rllib_ckpt.evaluation.opponents import Opponent, RandomMoves, Saved, Scripted
 from rllib_ckpt.evaluation.task import Evaluated
-from rllib_ckpt.evaluation.wrapping import Wrapping
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
 from rllib_ckpt.serving import mapping
@@ -44,7 +44,7 @@ _ALL = "__all__"
 
 
 class Players:
-    """Which policy plays which agent, in one episode at a time.
+    """Decides which policy plays which agent, in one episode at a time.
 
     Attributes:
         lineup: The policy of each agent that has acted so far, or None for the opponent.
@@ -63,13 +63,9 @@ class Players:
         """A bare checkpoint plays as in training, each agent with a `Policy` of its own."""
         is_bare = not isinstance(run, Evaluated)
         if not isinstance(run, Evaluated):
-            run = Evaluated(run, mapping.Seating(run, mapping.function_of(run)), None, [], (0, 0))
-        self._run, self.checkpoint, self.wrapping, self.device = (
-            run,
-            run.checkpoint,
-            wrapping,
-            device,
-        )
+            run = Evaluated(run, mapping.Seating(run, mapping.function_of(run)))
+        self._run, self.checkpoint = run, run.checkpoint
+        self.wrapping, self.device = wrapping, device
         only = opponents.only_policy(self.checkpoint) if policy_id is None else policy_id
         self._only = None if only is None else choose(self.checkpoint, only)
         self._opponent, self._sides = opponent, []
@@ -80,10 +76,8 @@ class Players:
         # By whether it plays for the opponent.
         self._joint: dict[bool, tuple[Evaluated, JointActor]] = {}
         rival = opponent.player if opponent else None
-        for is_rival, each in (
-            (False, run),
-            (True, rival.run if isinstance(rival, Saved) else None),
-        ):
+        runs = {False: run, True: rival.run if isinstance(rival, Saved) else None}
+        for is_rival, each in runs.items():
             if each and not is_bare and self._acts_jointly(each):
                 self._joint[is_rival] = each, JointActor(each.checkpoint, device)
         self.begin_episode(0)
@@ -96,7 +90,7 @@ class Players:
         self.side = self._sides[seed % len(self._sides)] if self._sides else None
 
     def act_all(self, step: Step, explore: bool) -> ByAgent:
-        """The action of each agent whose turn it is after `step`."""
+        """Returns the action of each agent whose turn it is after `step`."""
         self._infos, self._proposed = step.infos, {}
         for is_rival, (run, actor) in self._joint.items():
             with explained(f"The policies of {run.checkpoint.folder} cannot play this env"):
@@ -121,11 +115,11 @@ class Players:
             others = {a: each for a, each in actions.items() if self._is_rival(a) != is_rival}
             with explained(f"The policies of {run.checkpoint.folder} cannot play this env"):
                 actor.observe(step, others, explore)
-        if getattr(self.wrapping.env, "has_new_life", False) is True:  # see `atari.WholeGames`
+        if getattr(self.wrapping.env, "has_new_life", False) is True:  # see `envs.WholeGames`
             self.of(None).reset()
 
     def of(self, agent: Hashable) -> Player:
-        """The same one throughout an episode. None is the agent of a single-agent env."""
+        """Returns an agent's player in this episode. None is the agent of a single-agent env."""
         if agent not in self._seated:
             policy_id = None
             if not self._is_rival(agent):
@@ -139,7 +133,7 @@ class Players:
                     "several. Give it as PATH or PATH:ID instead."
                 )
             player.reset()
-            self._seed_spaces(_sampler_of(player))
+            self._seed_spaces(player if isinstance(player, Scripted) else player._actor.acting)
             self._seated[agent], self.lineup[agent] = player, policy_id
         return self._seated[agent]
 
@@ -156,19 +150,18 @@ class Players:
         return self.side is not None and agent not in self.side
 
     def _acts_jointly(self, run: Evaluated) -> bool:
-        """Against an opponent only for the user's connectors, as the other side needs stand-ins."""
+        """Tells whether the run's agents act together.
+
+        Against an opponent they do so only for the user's connectors, as it needs stand-ins.
+        """
         layer, known = multi_agent_layer(self.wrapping.env), agents_known_to(run.checkpoint)
-        if (
-            layer is None
-            or not known
-            or not known >= set(agents_of(layer))
-            or self.wrapping.missing
-        ):
+        knows_all = layer is not None and known and known >= set(agents_of(layer))
+        if not knows_all or self.wrapping.missing:
             return False
         return self._opponent is None or has_users_connectors(run.checkpoint)
 
     def _seat_jointly(self, is_rival: bool, agent: Hashable, episode: object) -> str:
-        """An agent of the other side gets the module that it would have had, and is overruled."""
+        """Chooses an agent's module. One of the other side gets its usual one, and is overruled."""
         run, actor = self._joint[is_rival]
         is_own = self._is_rival(agent) == is_rival
         player = self._opponent.player if self._opponent else None
@@ -186,7 +179,7 @@ class Players:
         return policy_id
 
     def _seed_spaces(self, owner: object) -> None:
-        """A random player draws from its action space, which has a generator of its own."""
+        """Seeds the action space from which a random player draws."""
         for name in ("action_space", "action_space_for_sampling", "space"):
             if isinstance(space := getattr(owner, name, None), Space):
                 space.seed(self._seed * 1000 + len(self.lineup))
@@ -213,18 +206,11 @@ class Players:
         )
         check_actions(self.wrapping.env, agent, actor.action_space)
         if missing and saved.run is not self._run:
-            missing = saved.run.normalizers
+            missing = checkpoint.normalizers()
         return Policy(normalized(checkpoint, actor, missing))
 
     def _mapped(self, agent: Hashable) -> str | None:
         return None if agent is None else self._run.seating.policy_of(agent, self._seed)
-
-
-def _sampler_of(player: Player) -> object:
-    if isinstance(player, Scripted):
-        return player
-    actor: Any = getattr(player._actor, "inner", player._actor)
-    return actor.module if hasattr(actor, "module") else actor.policy
 
 
 @dataclasses.dataclass
@@ -242,7 +228,7 @@ class Episode:
 
     @property
     def lead(self) -> float:
-        """Of the side's best agent over the opponent's best."""
+        """The lead of the side's best agent over the opponent's best."""
         side = self.side or ()
         returns = {**dict.fromkeys(self.lineup, 0.0), **self.returns}
         ours = max((r for agent, r in returns.items() if agent in side), default=0.0)
@@ -258,7 +244,7 @@ def play(
     show: Callable[[], None],
     keeps_actions: bool = False,
 ) -> Episode:
-    """`show` is called for each state of the env. The process's generators stay as they were."""
+    """Plays an episode, and calls `show` for each state. The process's generators stay the same."""
     env, is_multi = wrapping.env, multi_agent_layer(wrapping.env) is not None
     episode = Episode(collections.defaultdict(float))
     players.begin_episode(seed)
@@ -289,7 +275,7 @@ def play(
 
 
 def rewards_of(wrapping: Wrapping, seed: int, actions: list[ByAgent]) -> list[ByAgent]:
-    """Of the same actions once more, as far as the episode goes."""
+    """Returns the rewards of the same actions once more, as far as the episode goes."""
     found = []
     with rngs_preserved(seed), wrapping.episode():
         wrapping.env.reset(seed=seed)
@@ -302,7 +288,7 @@ def rewards_of(wrapping: Wrapping, seed: int, actions: list[ByAgent]) -> list[By
 
 
 def _step(env: Env, actions: ByAgent) -> Step:
-    """A copy, as a connector may write into an observation, and an env may use its dicts again."""
+    """Steps and copies: a connector may write into an observation, and an env reuse its dicts."""
     if None in actions:
         obs, reward, terminated, truncated, info = env.step(actions[None])
         return Step(

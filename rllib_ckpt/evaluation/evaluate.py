@@ -13,12 +13,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from rllib_ckpt.errors import UsageError, printable, whole_number
-from rllib_ckpt.evaluation import atari, envs, opponents, outcome
-from rllib_ckpt.evaluation.env_state import EnvState
+from rllib_ckpt.evaluation import envs, opponents, outcome
+from rllib_ckpt.evaluation.env_state import EnvState, Wrapping
 from rllib_ckpt.evaluation.episodes import Episode, Players, play, rewards_of
 from rllib_ckpt.evaluation.outcome import Evaluation, cancels_out
 from rllib_ckpt.evaluation.task import Task, evaluated, task_of
-from rllib_ckpt.evaluation.wrapping import Wrapping
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import nested
 from rllib_ckpt.rllib.ray_internals import names
@@ -87,8 +86,10 @@ def evaluate(
             task = env if isinstance(env, Task) else task_of(run, env, env_config, fresh_env)
             recipe = envs.Recipe(task.of.checkpoint, task.env_config, task.of.worker)
             made = stack.enter_context(envs.opened(recipe, task.env, renders=film is not None))
-            wrapped = atari.wrapped(checkpoint, made, task.env_config)
-            wrapping = Wrapping(checkpoint, wrapped, run.normalizers)
+            wrapped = made
+            if run.wraps_atari:
+                wrapped = envs.with_atari_wrappers(checkpoint, made, task.env_config)
+            wrapping = Wrapping(checkpoint, wrapped)
             _require_task(checkpoint, task, recipe, wrapping)
             rival = None if opponent is None else opponents.find(opponent, run, policy_id)
             players = Players(run, wrapping, policy_id, device, rival, side)
@@ -98,7 +99,7 @@ def evaluate(
                 players.of(None)
         state = EnvState(made, task, run)
         stack.enter_context(state.applied(functools.partial(_trial, wrapping, players)))
-        atari.end_game(made)
+        envs.end_game(made)
         advance = stack.enter_context(_progress(checkpoint.folder.source.origin.name, episodes))
         played = []
         for index in range(episodes):
@@ -192,7 +193,7 @@ def _warn_if_uninformative(evaluation: Evaluation, played: list[Episode], explor
 
 @contextlib.contextmanager
 def _progress(title: str, episodes: int) -> Iterator[Callable[[], None]]:
-    """On a terminal only, and on stderr, so that what is printed can be piped."""
+    """Shows a bar on a terminal only, and on stderr, so that what is printed can be piped."""
     console = Console(stderr=True)
     label = TextColumn("{task.description}", markup=False)
     columns = label, BarColumn(), MofNCompleteColumn(), "episodes", TimeElapsedColumn()

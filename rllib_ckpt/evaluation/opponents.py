@@ -57,11 +57,11 @@ class Scripted:
         return self._function(obs)
 
     def reset(self) -> None:
-        """It has no past that we know of."""
+        """Does nothing, as it has no past that we know of."""
 
 
 class RandomMoves(Scripted):
-    """Only legal ones if the observation has a mask, since an illegal one may forfeit the game."""
+    """Moves at random, and legally if the observation has a mask, so as not to forfeit the game."""
 
     def __init__(self, space: Space) -> None:
         super().__init__(self._draw)
@@ -83,14 +83,14 @@ class RandomMoves(Scripted):
 
 
 def contender(checkpoint: Checkpoint, policy_id: str | None) -> str:
-    """The policy to measure. In self-play, that is the one that is trained."""
+    """Returns the policy to measure. In self-play, that is the one that is trained."""
     if policy_id is None and len(trained := trained_ids(checkpoint)) == 1:
         return trained[0]
     return choose(checkpoint, policy_id)
 
 
 def find(given: OpponentChoice, run: Evaluated, policy_id: str | None) -> Opponent:
-    """While the checkpoint is open. The result needs no files, so it outlasts their pruning."""
+    """Finds the opponent in the open checkpoint. The result outlasts the pruning of its files."""
     checkpoint = run.checkpoint
     if isinstance(given, Opponent):
         return given
@@ -117,7 +117,7 @@ def find(given: OpponentChoice, run: Evaluated, policy_id: str | None) -> Oppone
 def sides_of(
     run: Evaluated, policy_id: str, env: Env, given: Iterable[Hashable] | None
 ) -> list[Side]:
-    """The `given` one, or those that it had in the run. Else the one that alone fits its spaces."""
+    """Returns the `given` side, or those of the run, or else the one that alone fits its spaces."""
     # RLlib's PettingZoo wrappers have a set's order.
     agents = sorted(agents_of(envs.multi_agent_layer(env)), key=str)
     if len(agents) < 2:
@@ -147,7 +147,7 @@ def sides_of(
 
 
 def only_policy(checkpoint: Checkpoint) -> str | None:
-    """If the run has no other. The old stack may have saved only those that it trains."""
+    """Returns the run's one policy, if any. The old stack may have saved only the trained ones."""
     had = fields_of(checkpoint.state.get("worker")).get("policy_ids") or ()
     acting = acting_ids(checkpoint)
     return acting[0] if len(acting) == 1 and len(had) <= 1 else None
@@ -163,7 +163,7 @@ def _named(agents: list[Hashable], given: Iterable[Hashable]) -> Side:
 
 
 def read_ahead(checkpoint: Checkpoint) -> None:
-    """An agent's policy is built when it first acts, and by then the files may be pruned."""
+    """Reads its files. An agent's policy is built when it first acts, maybe after their pruning."""
     folder = checkpoint.folder
     for name in folder.names:
         is_unused = is_segment(name) or name.endswith(("replay_buffer.pkl", ".is_checkpoint"))
@@ -177,7 +177,7 @@ def _saved(run: Evaluated, policy_id: str) -> Opponent:
 
 
 def _likely_id(other: Checkpoint, policy_id: str | None) -> str | None:
-    """The one that is trained, or of two roles that are trained the one that is left."""
+    """Returns the trained policy, or of two roles that are trained the one that is left."""
     ids = trained_ids(other)
     if len(ids) == 2:
         ids = [each for each in ids if each != policy_id]
@@ -185,7 +185,7 @@ def _likely_id(other: Checkpoint, policy_id: str | None) -> str | None:
 
 
 def _path_and_id(given: Any, checkpoint: Checkpoint) -> tuple[CheckpointPath, str | None]:
-    """From `PATH` or `PATH:ID`."""
+    """Splits `PATH` or `PATH:ID`."""
     if not isinstance(given, str | os.PathLike) or locate(given).exists():
         return given, None
     path, _, policy_id = os.fspath(given).rpartition(":")
@@ -198,7 +198,7 @@ def _path_and_id(given: Any, checkpoint: Checkpoint) -> tuple[CheckpointPath, st
 
 
 def _fit(module: Module, env: Env, agent: Hashable) -> tuple[bool, bool]:
-    """Of its actions, and of its observations, whose size a connector may have changed."""
+    """Tells whether an agent's actions fit, and its observations, which a connector may resize."""
     actions, observations = (envs.space_of(env, agent, of) for of in ("action", "observation"))
     return actions == module.action_space, _size(observations) == _size(module.observation_space)
 

@@ -62,13 +62,13 @@ class Evaluation:
 
     @property
     def standard_error(self) -> float:
-        """Of the mean. It is NaN for a single episode."""
+        """The standard error of the mean. It is NaN for a single episode."""
         if len(self.returns) < 2:
             return math.nan
         return float(np.std(self.returns, ddof=1) / math.sqrt(len(self.returns)))
 
     def to_dict(self) -> dict[str, Any]:
-        """For JSON, which has null in place of NaN."""
+        """Returns the figures for JSON, which has null in place of NaN."""
         return {
             **vars(self),
             "mean": _finite(self.mean),
@@ -101,7 +101,7 @@ class Evaluation:
         return "\n".join(map(printable, lines + self._by_policy()))
 
     def _by_policy(self) -> list[str]:
-        """Where policies change seats, an agent's mean mixes them."""
+        """Returns a line for each policy in each seat, where an agent's mean would mix them."""
         seats: dict[tuple[str, str], list[float]] = {}
         for index, lineup in enumerate(self.players):
             for agent, policy_id in lineup.items():
@@ -117,7 +117,7 @@ class Evaluation:
 
 
 def described(**task: Any) -> dict[str, Any]:
-    """As JSON can hold it, and without credentials."""
+    """Returns the task as JSON can hold it, and without credentials."""
 
     def plain(value: Any, depth: int = 0) -> Any:
         if isinstance(value, np.generic | np.ndarray) and value.size <= _MOST_SHOWN:
@@ -140,7 +140,7 @@ def task_text(task: dict[str, Any]) -> str:
 
 
 def cancels_out(evaluation: Evaluation) -> bool:
-    """Whether the agents' returns had the same sum each time, as in a zero-sum game."""
+    """Tells whether the agents' returns had the same sum each time, as in a zero-sum game."""
     by_agent = np.array(list(evaluation.agent_returns.values()))
     if evaluation.opponent is not None or len(by_agent) < 2 or not by_agent.any():
         return False
@@ -158,7 +158,7 @@ def _finite(value: float) -> float | None:
 
 
 def writable(out: str | os.PathLike[str], extra: Literal["video", "plot"]) -> Path:
-    """Before any episode is played."""
+    """Refuses a file that could not be written, before any episode is played."""
     file, packages = Path(out).expanduser(), _VIDEOS if extra == "video" else _PLOTS
     if file.suffix.lower() not in packages or file.is_dir() or is_uri(os.fspath(out)):
         raise UsageError(f"The {extra} needs a local file that ends in {' or '.join(packages)}.")
@@ -198,7 +198,7 @@ def filming(env: Env, out: Path | None) -> Iterator[Callable[[], None]]:
 
 
 def plot(evaluations: list[Evaluation], out: Path) -> None:
-    """A line for each trial, in a band of one standard error."""
+    """Draws a line for each trial, in a band of one standard error."""
     from matplotlib.figure import Figure
 
     has_steps = all(each.steps is not None for each in evaluations)

@@ -7,22 +7,24 @@ from typing import Any
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.evaluation import live
 from rllib_ckpt.evaluation.envs import EnvChoice
 from rllib_ckpt.reading.files import formats
 from rllib_ckpt.reading.files.records import fields_of, short_name
 from rllib_ckpt.reading.releases import settings
 from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.releases.view import Checkpoint, Connector
+from rllib_ckpt.rllib import mapping, remote
+from rllib_ckpt.rllib.envs import nesting, wrappers
+from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.pickling import relinking
-from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.rllib.user_state import gaps
+from rllib_ckpt.rllib.ray_internals.compat import is_handle
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.user_state import gaps, ownership
 from rllib_ckpt.serving import pipelines
 from rllib_ckpt.serving.classes import real, refusal
-from rllib_ckpt.serving.live import normalizers_of
 from rllib_ckpt.serving.mapping import Seating, function_of
 from rllib_ckpt.serving.networks import acting_ids, rebuilding
-from rllib_ckpt.serving.normalizing import pooled_normalizers
 from rllib_ckpt.state.compare import compare
 
 # The settings of an `evaluation_config` that bear on play. Any other is about sampling or learning.
@@ -51,10 +53,13 @@ class Evaluated:
 
     checkpoint: Checkpoint
     seating: Seating
-    runner: schema.Runner | None
-    normalizers: list[schema.Normalizer]
-    worker: tuple[int, int]
+    runner: schema.Runner | None = None
+    worker: tuple[int, int] = (0, 0)
     has_own_env: bool = False
+
+    @property
+    def wraps_atari(self) -> bool:
+        return self.checkpoint.stack == "old"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,7 +86,7 @@ class Task:
 def evaluated(
     checkpoint: Checkpoint, config: object = None, algorithm: Algorithm | None = None
 ) -> Evaluated:
-    """`config` is what the caller has read it with. `algorithm` is the one that it was taken of."""
+    """Applies its evaluation's settings. It was read with `config`, and taken of `algorithm`."""
     given = settings.modernise(config)
     overrides = fields_of(checkpoint.config.get("evaluation_config"))
     overrides = {
@@ -97,33 +102,27 @@ def evaluated(
             "in training, pass config={'evaluation_config': None} "
             "(--config evaluation_config=null)."
         )
-    groups = checkpoint.extras["runners"] if checkpoint.extras else {}
-    has_own = bool(groups.get("eval")) or any(
+    has_own = bool(checkpoint.runners("eval")) or any(
         checkpoint.config.get(key) for key in ("evaluation_interval", "evaluation_num_env_runners")
     )
     has_own &= given.get("evaluation_config", {}) is not None
     count = checkpoint.config.get(f"{'evaluation_' * has_own}num_env_runners") or 0
-    found = groups.get("eval" if has_own else "train", {})
-    runners = [each for index, each in sorted(found.items()) if index] or list(found.values())
+    runners = checkpoint.runners("eval" if has_own else "train")
 
-    played = _with(checkpoint, {key: overrides[key] for key in overrides.keys() & _APPLIED})
-    for key in overrides.keys() & _CONNECTORS if played.stack == "new" else ():
-        _replace_connectors(played, key, overrides[key])
+    played = _with(checkpoint, overrides)
     seating = _seating(checkpoint, runners, given, overrides, has_own)
-    runner, normalizers = next(iter(runners), None), pooled_normalizers(checkpoint)
-    env_config = _env_config(played, runners)
+    runner, env_config = next(iter(runners), None), _env_config(played, runners)
     if algorithm is not None and not checkpoint.extras:  # whose snapshot holds none of this
-        seen = live.look_at(algorithm, has_own)
-        runner, normalizers, env_config = seen.runner, normalizers_of(algorithm), seen.env_config
+        env_config, function, runner = _look_at(algorithm, has_own)
         if _MAPPING not in given and (has_own or _MAPPING not in overrides):
-            seating = Seating(checkpoint, seen.mapping)
+            seating = Seating(checkpoint, function)
     if not has_own:  # the curriculum was that of training
         env_config = updated(env_config, overrides.get("env_config"))
     if "env_config" in given:
         env_config = {} if given["env_config"] is None else updated(env_config, given["env_config"])
     played.config["env_config"] = env_config
     has_own_env = not has_own and bool(overrides.get("env") or overrides.get("env_config"))
-    return Evaluated(played, seating, runner, normalizers, (min(count, 1), count), has_own_env)
+    return Evaluated(played, seating, runner, (min(count, 1), count), has_own_env)
 
 
 def task_of(
@@ -151,7 +150,7 @@ def updated(base: object, changes: object) -> dict[str, Any]:
 
 
 def read_pickle(checkpoint: Checkpoint, pickled: bytes, what: str) -> Any:
-    """One within the checkpoint. It runs code only if that is trusted."""
+    """Reads a pickle within the checkpoint. It runs code only if that is trusted."""
     folder = checkpoint.folder
     name = f"{what} in {folder}"
     return formats.read(io.BytesIO(pickled), name, folder.findings, folder.trusted, nested=False)
@@ -179,21 +178,30 @@ def _refused(checkpoint: Checkpoint, overrides: dict[str, Any]) -> list[str]:
     return found
 
 
-def _with(checkpoint: Checkpoint, changes: dict[str, Any]) -> Checkpoint:
-    config, modules = settings.merge(checkpoint.config, changes), {}
+def _with(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Checkpoint:
+    """Returns a copy that has the evaluation's settings and connectors."""
+    changes = {key: overrides[key] for key in overrides.keys() & _APPLIED}
+    config = settings.merge(checkpoint.config, changes)
     config["env_config"] = updated(checkpoint.config.get("env_config"), changes.get("env_config"))
-    for key, module in checkpoint.modules.items():
-        modules[key] = module = dataclasses.replace(module, kwargs=dict(module.kwargs))
-        if checkpoint.stack == "old":
+    modules = {
+        key: dataclasses.replace(each, kwargs=dict(each.kwargs))
+        for key, each in checkpoint.modules.items()
+    }
+    played = dataclasses.replace(checkpoint, config=config, modules=modules)
+    if checkpoint.stack == "old":  # whose policies each have a whole config
+        for module in modules.values():
             module.config = settings.merge(module.config, changes)
-        elif model := changes.get("_model_config"):
-            saved = fields_of(module.kwargs.get("model_config"))
-            module.kwargs["model_config"] = saved | fields_of(model)
-    return dataclasses.replace(checkpoint, config=config, modules=modules)
+        return played
+    for module in modules.values() if (model := changes.get("_model_config")) else ():
+        saved = fields_of(module.kwargs.get("model_config"))
+        module.kwargs["model_config"] = saved | fields_of(model)
+    for key in overrides.keys() & _CONNECTORS:
+        _replace_connectors(played, key, overrides[key])
+    return played
 
 
 def _replace_connectors(checkpoint: Checkpoint, key: str, function: Any) -> None:
-    """RLlib gives each of them the state of the training connector of its class."""
+    """Gives it the evaluation's connectors, with the state of training's of the same class."""
     is_to_module = key == _CONNECTORS[0]
     checkpoint.config[key] = real(function, f"evaluation_config's {key.strip('_')}", checkpoint)
     with rebuilding(checkpoint, f"the evaluation's {key.strip('_')}"):
@@ -215,7 +223,7 @@ def _seating(
     overrides: dict[str, Any],
     has_own: bool,
 ) -> Seating:
-    """A league replaces the function on the runners, so theirs is the last word."""
+    """Finds who plays whom. A league replaces the runners' function, so theirs is the last word."""
     if _MAPPING in given:
         return Seating(checkpoint, given[_MAPPING])
     saved = _mapping_of(runners[0]) if runners else None
@@ -270,3 +278,48 @@ def _edited(
     else:
         changed, removed = read_pickle(checkpoint, edits, f"The {what}")
     return {key: value for key, value in {**first, **changed}.items() if key not in removed}
+
+
+# What the runners of a live stock Algorithm hold, and its snapshot does not
+
+_Seen = tuple[dict[str, Any], Any, schema.Runner | None]
+
+
+def _look_at(algorithm: Algorithm, has_own_runners: bool) -> _Seen:
+    """Returns the first evaluating runner's `env_config`, mapping function and env's data."""
+    group = remote.runner_groups(algorithm).get("eval" if has_own_runners else "train")
+    seen = remote.on_runners(group, _look).values()
+    config = algorithm.evaluation_config if has_own_runners else algorithm.config
+    return next(filter(None, seen), (dict(config.env_config), config.policy_mapping_fn, None))
+
+
+def _look(runner: EnvRunner) -> _Seen | None:
+    is_idle = not runner.worker_index and runner.config.num_env_runners
+    if is_idle or not (found := runner_envs.on_each(runner, _as_if_saved)):
+        return None
+    saved: schema.Runner = {"state": ({"envs": []}, {}), "wrappers": found[:1]}
+    return dict(runner.config.env_config), mapping.live_function(runner), saved
+
+
+def _as_if_saved(env: Env) -> schema.Packed:
+    """Returns all the data of its layers, since nothing tells which has changed since the build."""
+
+    def is_no_data(obj: object) -> bool:
+        return nesting.is_env(obj) or is_handle(obj) or wrappers.is_simulators(obj)
+
+    entries = {
+        key: schema.ChangedAttributes(
+            kind=type(owner).__name__,
+            plain=wrappers.data_of(owner, is_no_data),
+            present=list(ownership.own_values(owner)),
+            pieces=[],
+            rebound=[],
+            unchanged=[],
+            removed=[],
+            left_out={},
+            lost={},
+        )
+        for key, owner in wrappers.owners_among(nesting.nested(env)).items()
+        if not isinstance(owner, type)
+    }
+    return wrappers.packed(entries)

@@ -206,6 +206,9 @@ def test_a_wrappers_statistics_are_applied_once_and_the_rewards_are_raw(build, s
         found = rc.evaluate(tmp_path, env, episodes=3, trusted=env is None)
         assert found.returns == pytest.approx(expected)
     assert mine.env.obs_rms.count < 1 and mine.update_running_mean
+    mine.env.epsilon = 9.0  # which is a part of what the policy has seen
+    assert rc.evaluate(tmp_path, mine, episodes=3).returns == pytest.approx(expected)
+    assert mine.env.epsilon == 9.0
 
 
 def test_a_wrapper_of_the_users_gets_its_state(build, tmp_path):

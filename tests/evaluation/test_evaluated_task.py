@@ -1,5 +1,6 @@
 """`evaluate` plays the task that a run was evaluated on."""
 
+import collections
 import dataclasses
 
 import gymnasium as gym
@@ -168,6 +169,22 @@ def test_a_live_stock_algorithm(cluster, stack):
     algorithm.stop()
 
 
+class Recalling(gym.RewardWrapper):
+    def __init__(self, config):
+        super().__init__(Stairs(config))
+        self.tips = collections.deque([0], maxlen=1)
+
+    def reward(self, reward):
+        return reward + self.tips[0]
+
+
+def test_a_live_stock_wrapper_gives_any_data_that_a_save_would(cluster):
+    algorithm = stairs(env=Recalling).build_algo()
+    env_of(algorithm.env_runner).get_wrapper_attr("tips").append(5)
+    assert rc.evaluate(algorithm, episodes=1).mean == 6
+    algorithm.stop()
+
+
 @pytest.mark.parametrize(
     "stack, overrides",
     [
@@ -276,6 +293,16 @@ def test_a_wrapper_of_observations_is_missed_though_it_has_no_state(build, stack
     assert rc.evaluate(tmp_path, halved, 1, trusted=True).mean == 1
     with pytest.raises(rc.CheckpointError, match="had Halving around its env"):
         rc.evaluate(tmp_path, Stairs, 1, trusted=True)
+
+
+class DelayObservation(Halving):
+    def __init__(self, config):
+        super().__init__(Stairs(config))
+
+
+def test_a_wrapper_of_the_users_may_have_the_name_of_one_of_gymnasiums(build, tmp_path):
+    build(stairs(env=DelayObservation)).save(tmp_path)
+    assert rc.evaluate(tmp_path, DelayObservation, 1).mean == 1
 
 
 @pytest.mark.parametrize("stack", STACKS)
