@@ -11,7 +11,7 @@ from ray import cloudpickle
 from ray.rllib.connectors.env_to_module import FlattenObservations
 
 import rllib_ckpt as rc
-from rllib_ckpt.transfer.warm import live_filters
+from rllib_ckpt.rllib.stacks import stack_of
 from tests.configs import (
     STACKS,
     brief,
@@ -70,7 +70,7 @@ def test_weights_and_filter_arrive_and_the_run_starts_afresh(
             torch.equal(value, weights_of(target)[name])
             for name, value in runner_weights(runner).items()
         )
-        [live] = live_filters.filters(runner).values()
+        [live] = stack_of(runner).filters(runner).values()
         assert live.running_stats.n > 30
     assert target.iteration == 0 and not optimizer_of(target).state
     assert target.train()["training_iteration"] == 1 and rc.verify(target).ok
@@ -161,7 +161,7 @@ def test_remote_learners_and_runners_have_it(name, stack, build):
 
     def look(runner):
         return runner_weights(runner), [
-            f.running_stats.n for f in live_filters.filters(runner).values()
+            f.running_stats.n for f in stack_of(runner).filters(runner).values()
         ]
 
     [(weights, counts)] = target.env_runner_group.foreach_env_runner(look, local_env_runner=False)
@@ -268,7 +268,7 @@ def test_a_failure_on_the_way_is_undone(build):
     )
 
     def state():
-        count = live_filters.filters(target.env_runner)[None].running_stats.n
+        count = stack_of(target).filters(target.env_runner)[None].running_stats.n
         return weights_of(target), runner_weights(target.env_runner), count
 
     def refuse_once(*_):

@@ -4,6 +4,7 @@ A network is a few paths of layers, each from the observation to one output. A t
 path, its place on that path, and its name in the layer. A shared layer has a role on each path.
 """
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -25,43 +26,57 @@ class Role(NamedTuple):
 class Part(NamedTuple):
     paths: tuple[Path, ...]
     kind: Literal["trunk", "lstm", "head"]
-    old: str  # a pattern for the names of its layers on the old stack
-    new: str
+    old: list[str]  # the names of its layers on the old stack, where # stands for any number
+    new: list[str]
 
 
-_SLIM = r"\._model\.\d"
-_OLD_TRUNK = rf"(_hidden_layers|_convs)\.\d+{_SLIM}"
-_OLD_LOGITS = rf"(_logits|_logits_branch|logits_layer){_SLIM}"
-_LAYER = r"(\.tokenizer)?\.net\.(mlp|0\.cnn)\.\d+"
-_SHARED = r"(encoder\.encoder|encoder|_encoder)"
-_ACTOR, _CRITIC = r"(encoder\.actor_encoder|pi_encoder)", r"encoder\.critic_encoder"
+def _slim(*layers: str) -> list[str]:
+    return [f"{layer}._model.#" for layer in layers]
+
+
+def _old_trunk(prefix: str = "") -> list[str]:
+    return _slim(f"{prefix}_hidden_layers.#", f"{prefix}_convs.#")
+
+
+def _old_logits(prefix: str = "") -> list[str]:
+    return _slim(f"{prefix}_logits", f"{prefix}_logits_branch", f"{prefix}logits_layer")
+
+
+def _nets(*owners: str) -> list[str]:
+    nets = [f"{owner}{part}.net" for owner in owners for part in ("", ".tokenizer")]
+    return [f"{net}.{layer}" for net in nets for layer in ("mlp.#", "0.cnn.#")]
+
+
+_SHARED = "encoder.encoder", "encoder", "_encoder"
+_ACTOR, _CRITIC = ("encoder.actor_encoder", "pi_encoder"), "encoder.critic_encoder"
 _BOTH: tuple[Path, ...] = ("actor", "critic")
 
 # In the order in which data flows. DQN's advantages count as the actor's output.
 TABLE = [
-    Part(_BOTH, "trunk", rf"(flatten\.0\.)?{_OLD_TRUNK}", _SHARED + _LAYER),
-    Part(_BOTH, "trunk", rf"post_fc_stack\.{_OLD_TRUNK}", ""),
-    Part(_BOTH, "lstm", "lstm", rf"{_SHARED}\.lstm"),
-    Part(("actor",), "trunk", rf"action_model\.{_OLD_TRUNK}", _ACTOR + _LAYER),
-    Part(("actor",), "lstm", "", rf"{_ACTOR}\.lstm"),
-    Part(("actor",), "head", rf"advantage_module\.dueling_A_\d+{_SLIM}", ""),
-    Part(("actor",), "head", rf"advantage_module\.A{_SLIM}", "af" + _LAYER),
-    Part(("actor",), "head", rf"(action_model\.)?{_OLD_LOGITS}", "(pi|_pi_head)" + _LAYER),
-    Part(("critic",), "trunk", rf"_value_branch_separate\.\d+{_SLIM}", _CRITIC + _LAYER),
-    Part(("critic",), "lstm", "", rf"{_CRITIC}\.lstm"),
-    Part(("critic",), "head", rf"value_module\.dueling_V_\d+{_SLIM}", ""),
-    Part(
-        ("critic",), "head", rf"(_value_branch|value_layer|value_module\.V){_SLIM}", "vf" + _LAYER
-    ),
-    Part(("q",), "trunk", rf"q_net\.{_OLD_TRUNK}", "qf_encoder" + _LAYER),
-    Part(("q",), "head", rf"q_net\.{_OLD_LOGITS}", "qf" + _LAYER),
-    Part(("twin_q",), "trunk", rf"twin_q_net\.{_OLD_TRUNK}", "qf_twin_encoder" + _LAYER),
-    Part(("twin_q",), "head", rf"twin_q_net\.{_OLD_LOGITS}", "qf_twin" + _LAYER),
+    Part(_BOTH, "trunk", _old_trunk() + _old_trunk("flatten.0."), _nets(*_SHARED)),
+    Part(_BOTH, "trunk", _old_trunk("post_fc_stack."), []),
+    Part(_BOTH, "lstm", ["lstm"], [f"{each}.lstm" for each in _SHARED]),
+    Part(("actor",), "trunk", _old_trunk("action_model."), _nets(*_ACTOR)),
+    Part(("actor",), "lstm", [], [f"{each}.lstm" for each in _ACTOR]),
+    Part(("actor",), "head", _slim("advantage_module.dueling_A_#"), []),
+    Part(("actor",), "head", _slim("advantage_module.A"), _nets("af")),
+    Part(("actor",), "head", _old_logits() + _old_logits("action_model."), _nets("pi", "_pi_head")),
+    Part(("critic",), "trunk", _slim("_value_branch_separate.#"), _nets(_CRITIC)),
+    Part(("critic",), "lstm", [], [f"{_CRITIC}.lstm"]),
+    Part(("critic",), "head", _slim("value_module.dueling_V_#"), []),
+    Part(("critic",), "head", _slim("_value_branch", "value_layer", "value_module.V"), _nets("vf")),
+    Part(("q",), "trunk", _old_trunk("q_net."), _nets("qf_encoder")),
+    Part(("q",), "head", _old_logits("q_net."), _nets("qf")),
+    Part(("twin_q",), "trunk", _old_trunk("twin_q_net."), _nets("qf_twin_encoder")),
+    Part(("twin_q",), "head", _old_logits("twin_q_net."), _nets("qf_twin")),
 ]
-_LOG_STD = re.compile(r"((action_model\.)?_append_free_log_std|pi|_pi_head)\.log_std")
+_LOG_STDS = {
+    f"{owner}.log_std"
+    for owner in ("_append_free_log_std", "action_model._append_free_log_std", "pi", "_pi_head")
+}
 # Kept among the weights, though the config gives them.
 _SETTINGS = ("log_std_clip_param_const", "target_entropy")
-_TARGET_NETWORK = re.compile(r"(_target_(encoder|af|vf)|_old_(encoder|pi)|target_qf\w*)\.")
+_TARGET_NETWORKS = ("_target_encoder", "_target_af", "_target_vf", "_old_encoder", "_old_pi")
 
 
 class Match(NamedTuple):
@@ -72,7 +87,7 @@ class Match(NamedTuple):
     columns: np.ndarray | None = None  # the source's column for each, if their order differs
 
     def convert(self, value: torch.Tensor) -> torch.Tensor:
-        """The source's tensor, or one of its optimizer's moments."""
+        """Converts the source's tensor, or one of its optimizer's moments."""
         value = value.reshape(self.shape)
         return value if self.columns is None else value[:, self.columns]
 
@@ -82,11 +97,12 @@ def is_setting(name: str) -> bool:
 
 
 def is_in_target_network(name: str) -> bool:
-    return bool(_TARGET_NETWORK.match(name))
+    owner, is_inside, _ = name.partition(".")
+    return bool(is_inside) and (owner in _TARGET_NETWORKS or owner.startswith("target_qf"))
 
 
 def paths_of(shapes: Shapes) -> dict[Path, dict[str, str]]:
-    """The layers on each path, in order and by their place."""
+    """Returns the layers on each path, in order and by their place."""
     layers = _layers_in_use(shapes)
     has_own_critic = any(part.paths == ("critic",) and part.kind == "trunk" for part, _ in layers)
     paths: dict[Path, dict[str, str]] = {}
@@ -104,7 +120,7 @@ def paths_of(shapes: Shapes) -> dict[Path, dict[str, str]]:
 
 
 def roles_of(shapes: Shapes) -> dict[Role, str]:
-    """The name of the tensor that has each role. The actor's come first."""
+    """Returns the name of the tensor that has each role. The actor's come first."""
     found = {
         Role(path, place, name.rpartition(".")[2]): name
         for path, layers in paths_of(shapes).items()
@@ -112,11 +128,11 @@ def roles_of(shapes: Shapes) -> dict[Role, str]:
         for name in shapes
         if name.rpartition(".")[0] == layer
     }
-    return found | {Role("actor", "output", "log_std"): n for n in shapes if _LOG_STD.fullmatch(n)}
+    return found | {Role("actor", "output", "log_std"): n for n in shapes if n in _LOG_STDS}
 
 
 def matches(target: Shapes, source: Shapes, inputs: np.ndarray | None = None) -> dict[str, Match]:
-    """For each of the target's tensors that has one: the one of its role, or else its namesake.
+    """Matches each of the target's tensors with the one of its role, or else with its namesake.
 
     Args:
         inputs: For each input of the target, its position among those of the source.
@@ -155,14 +171,20 @@ def _layers_in_use(shapes: Shapes) -> list[tuple[Part, str]]:
     in_order = sorted(names, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
     return [
         (part, name)
-        for part in TABLE
+        for part, pattern in zip(TABLE, _patterns(), strict=True)
         for name in in_order
-        if name and not name.startswith(idle) and re.fullmatch(f"{part.old}|{part.new}", name)
+        if not name.startswith(idle) and pattern.fullmatch(name)
     ]
 
 
+@functools.cache
+def _patterns() -> list[re.Pattern[str]]:
+    spelled = ("|".join(map(re.escape, part.old + part.new)) for part in TABLE)
+    return [re.compile(each.replace(re.escape("#"), r"\d+")) for each in spelled]
+
+
 def _is_convolutional_value(layer: str, shapes: Shapes) -> bool:
-    """The old stack's separate critic for images has no head of its own."""
+    """Tells whether it ends the old stack's separate critic for images, which has no head."""
     is_convolution = len(shapes.get(f"{layer}.weight", ())) == 4
     return is_convolution and layer.startswith("_value_branch_separate")
 
@@ -183,7 +205,7 @@ def _places(layers: list[str], kinds: Sequence[str], shapes: Shapes) -> dict[str
 
 
 def _image_columns(target: str, source: str, shapes: Shapes, path: Path) -> np.ndarray | None:
-    """Before an LSTM, the old stack flattens an image channel by channel, the new by pixel."""
+    """Reorders an LSTM's inputs: the old stack flattens an image by channel, the new by pixel."""
     from_old, to_old = source.startswith("lstm."), target.startswith("lstm.")
     layers = [shapes.get(f"{layer}.weight", ()) for layer in paths_of(shapes)[path].values()]
     channels = [shape[0] for shape in layers if len(shape) == 4]

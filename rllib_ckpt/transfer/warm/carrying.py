@@ -8,14 +8,13 @@ from collections.abc import Hashable, Iterable
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.releases.roles import Shape
-from rllib_ckpt.reading.releases.view import Checkpoint, Filter
-from rllib_ckpt.serving import normalizing
+from rllib_ckpt.reading.releases.view import Checkpoint, Filter, pooled
+from rllib_ckpt.rllib.envs import wrappers
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.transfer.warm import filters, learned, transplant
-from rllib_ckpt.transfer.warm.filters import Filters
-from rllib_ckpt.transfer.warm.plan import Plan
-from rllib_ckpt.transfer.warm.report import FILTER, full_name
+from rllib_ckpt.transfer.warm import learned, transplant
+from rllib_ckpt.transfer.warm.plan import FILTER, Plan
+from rllib_ckpt.transfer.warm.sources import full_name
 
 _NORMALIZERS = {
     "observation": "wrappers.NormalizeObservation",
@@ -24,27 +23,92 @@ _NORMALIZERS = {
 _UNTRUSTED = "loading its state runs the checkpoint's code. If you trust that, pass trusted=True"
 
 
+# Filters
+
+
 def add_filters(plan: Plan, agent_id: Hashable) -> None:
     shapes, checkpoint = transplant.filter_shapes(plan.target), plan.source.checkpoint
-    plan.mine += [full_name(i, FILTER) for i in plan.shapes if _filter_keys(plan, i, shapes)]
+    before = {
+        i: plan.stack.filters_before(i, shapes, plan.seats_of(i)) for i in plan.shapes if shapes
+    }
+    plan.mine += [full_name(i, FILTER) for i, keys in before.items() if keys]
     for target_id, source_id in plan.pairs.items():
-        name, keys = full_name(target_id, FILTER), _filter_keys(plan, target_id, shapes)
-        saved = filters.by_agent(checkpoint, source_id) if checkpoint else {}
+        name, keys = full_name(target_id, FILTER), before.get(target_id, {})
+        saved = checkpoint.filters(source_id) if checkpoint else {}
         plan.theirs += [full_name(source_id, FILTER)] * bool(saved)
         if plan.selection.skips(target_id, FILTER) or not plan.takes_inputs(target_id):
             continue
         if saved and not keys:
             problem = "the weights were trained with a MeanStdFilter, and the target has none"
-            plan.refuse(name, f"{problem}. {_how_to_add_a_filter(plan)}")
+            plan.refuse(name, f"{problem}. {plan.stack.how_to_add_a_filter(plan.target.config)}")
         elif keys and not saved:
             plan.refuse(name, f"the target has a MeanStdFilter, and {_lack(plan, True)}")
-        for key in keys if saved else ():
-            agent = key if plan.is_new else None
+        for key, agent in keys.items() if saved else ():
             plan.givers[target_id, agent] = giver = _giver(plan, target_id, saved, agent, agent_id)
-            chosen = filters.reordered(saved[giver], plan.input_positions(target_id))
+            chosen = saved[giver].reordered(plan.input_positions(target_id))
             if obstacle := _put_filter(plan, target_id, key, chosen, shapes[key]):
                 plan.refuse(name, obstacle)
             plan.loaded[name] = full_name(source_id, FILTER)
+
+
+def _giver(
+    plan: Plan, target_id: str, saved: dict[Hashable, Filter], agent: Hashable, given: Hashable
+) -> Hashable:
+    """Returns the source's agent whose filter the target's `agent` is to have."""
+    checkpoint, source_id = plan.source.checkpoint, plan.pairs[target_id]
+    if None in saved or checkpoint is None:
+        return None
+    if given is not None:
+        if named := [each for each in saved if str(each) == str(given)]:
+            return named[0]
+        raise UsageError(f"{plan.source.name} has no agent {given!r}. The agents: {list(saved)}.")
+    if source_id == target_id and agent in saved and _takes_turns(checkpoint, source_id, agent):
+        return agent
+    played = plan.agents_played(checkpoint, source_id, saved)
+    candidates = played or list(saved)
+    is_one = Filter.is_like(*(saved[each] for each in candidates))
+    if agent in candidates and (played is not None or is_one):
+        return agent
+    if is_one:
+        return candidates[0]
+    problem = f"{source_id!r} has played {candidates}"
+    advice = ""
+    if played is None:
+        problem = f"it does not record which of {candidates} {source_id!r} has played"
+        if not checkpoint.folder.trusted:
+            advice = ", or pass trusted=True to have its policy_mapping_fn asked"
+    raise UsageError(
+        f"Each agent of {plan.source.name} has its own filter, and {problem}. Pass the one whose "
+        f"filter is to be loaded as agent_id{advice}."
+    )
+
+
+def _takes_turns(checkpoint: Checkpoint, module_id: str, agent: Hashable) -> bool:
+    """Tells whether the record shows it sharing a seat with a module that has played `agent`.
+
+    Where seats are drawn by lot, a short record lacks some of each module's.
+    """
+    recorded = checkpoint.seats()
+    others = recorded.get(str(agent), set())
+    return any(module_id in each and each & others for each in recorded.values())
+
+
+def _put_filter(
+    plan: Plan, target_id: str, key: Hashable, chosen: Filter, shapes: list[Shape]
+) -> str | None:
+    """Adds a filter to the plan, or returns why it cannot be loaded."""
+    if chosen.shapes != shapes:
+        return "the target's MeanStdFilter is for observations of another shape than the source's"
+    if not chosen.is_like(plan.transplant.filters.setdefault(key, chosen)):
+        return f"agent {key!r} has one filter, and gets another module's already"
+    if key in plan.seating and (others := plan.bystanders(key)):
+        present = plan.view.filters(target_id)[key]
+        if any(each.count for each in present.stats) and not chosen.is_like(present):
+            return f"agent {key!r} has one filter, {_shared_with(others)}"
+    return None
+
+
+# Wrappers and connectors
 
 
 def add_learned(plan: Plan) -> None:
@@ -55,77 +119,19 @@ def add_learned(plan: Plan) -> None:
     if source.algorithm and checkpoint and not checkpoint.extras:
         theirs = learned.survey(source.algorithm, (), with_data=True)
         mine = learned.survey(plan.target, list(theirs.data), with_data=True)
-        saved = theirs.pooled()
+        saved = pooled(theirs.normalizers)
         _refuse_unrecorded(plan, mine, theirs)
     else:
         tried = list(learned.saved_wrappers(checkpoint)) if checkpoint else []
         mine = learned.survey(plan.target, tried, with_data=False)
-        saved = normalizing.pooled_normalizers(checkpoint) if checkpoint else []
-    present = mine.pooled()
+        saved = checkpoint.normalizers() if checkpoint else []
+    present = pooled(mine.normalizers)
     for of, name in _NORMALIZERS.items():
         wanted, found = ([n for n in each if n["of"] == of] for each in (saved, present))
         _add_normalizers(plan, name, wanted, found)
     if checkpoint:
         _add_wrappers(plan, checkpoint, mine)
         _add_connectors(plan, checkpoint, mine)
-
-
-def _filter_keys(plan: Plan, module_id: str, shapes: dict[Hashable, list[Shape]]) -> list[Hashable]:
-    """Those of the target's filters behind which the module acts."""
-    if not plan.is_new or not shapes:
-        return [key for key in shapes if key == module_id]
-    return [key for key in shapes if not plan.seating or key in plan.seats_of(module_id)]
-
-
-def _giver(
-    plan: Plan, target_id: str, saved: Filters, agent: Hashable, given: Hashable
-) -> Hashable:
-    """The source's agent whose filter the target's `agent` is to have."""
-    if None in saved or plan.source.checkpoint is None:
-        return None
-    if given is not None:
-        if named := [each for each in saved if str(each) == str(given)]:
-            return named[0]
-        raise UsageError(f"{plan.source.name} has no agent {given!r}. The agents: {list(saved)}.")
-    source_id, mapping = plan.pairs[target_id], plan.target.config.policy_mapping_fn
-    if (
-        source_id == target_id
-        and agent in saved
-        and filters.takes_turns(plan.source.checkpoint, source_id, agent)
-    ):
-        return agent
-    played = filters.agents_played(plan.source.checkpoint, source_id, saved, mapping)
-    candidates = played or list(saved)
-    is_one = filters.are_alike([saved[each] for each in candidates])
-    if agent in candidates and (played is not None or is_one):
-        return agent
-    if is_one:
-        return candidates[0]
-    problem = f"{source_id!r} has played {candidates}"
-    advice = ""
-    if played is None:
-        problem = f"it does not record which of {candidates} {source_id!r} has played"
-        if not plan.source.checkpoint.folder.trusted:
-            advice = ", or pass trusted=True to have its policy_mapping_fn asked"
-    raise UsageError(
-        f"Each agent of {plan.source.name} has its own filter, and {problem}. Pass the one whose "
-        f"filter is to be loaded as agent_id{advice}."
-    )
-
-
-def _put_filter(
-    plan: Plan, target_id: str, key: Hashable, chosen: Filter, shapes: list[Shape]
-) -> str | None:
-    """Returns why it cannot be."""
-    if [each.mean.shape for each in chosen.stats] != shapes:
-        return "the target's MeanStdFilter is for observations of another shape than the source's"
-    if not filters.are_alike([chosen, plan.transplant.filters.setdefault(key, chosen)]):
-        return f"agent {key!r} has one filter, and gets another module's already"
-    if key in plan.seating and (others := plan.bystanders(key)):
-        present = filters.by_agent(plan.view, target_id)[key]
-        if any(each.count for each in present.stats) and not filters.are_alike([chosen, present]):
-            return f"agent {key!r} has one filter, {_shared_with(others)}"
-    return None
 
 
 def _add_normalizers(
@@ -146,7 +152,7 @@ def _add_normalizers(
     elif _would_change(saved, present) and (others := plan.bystanders()):
         problem = f"the env has one for all agents, {_shared_with(others)}"
     else:
-        plan.transplant.learned.normalizers[saved[0]["of"]] = saved
+        plan.transplant.normalizers += saved
         plan.loaded[name] = name
         return
     if name == _NORMALIZERS["observation"] or _takes_reward(plan):
@@ -154,7 +160,7 @@ def _add_normalizers(
 
 
 def _setting(normalizers: list[schema.Normalizer]) -> list[dict[str, object]]:
-    """What its statistics do not bring along."""
+    """Returns what their statistics do not bring along."""
     return [
         {"shape": each["mean"].shape, "clip": each.get("clip"), "outside": each["outside"]}
         for each in normalizers
@@ -193,11 +199,11 @@ def _add_wrappers(plan: Plan, checkpoint: Checkpoint, mine: learned.Survey) -> N
         else:
             keys.append(key)
             plan.loaded[name] = name
-    plan.transplant.learned.wrappers = learned.state_of_wrappers(checkpoint, keys)
+    plan.transplant.wrappers = learned.state_of_wrappers(checkpoint, keys)
 
 
 def _add_connectors(plan: Plan, checkpoint: Checkpoint, mine: learned.Survey) -> None:
-    """Whether one that is left out matters shows when the two are compared."""
+    """Adds the user's connectors. Whether one that is left out matters shows in the proof."""
     keys = []
     for key in learned.saved_connectors(checkpoint):
         plan.theirs.append(name := _name(key))
@@ -209,24 +215,24 @@ def _add_connectors(plan: Plan, checkpoint: Checkpoint, mine: learned.Survey) ->
         keys.append(key)
         plan.loaded[name] = name
     if keys:
-        plan.transplant.learned.connectors = learned.state_of_connectors(checkpoint, keys)
+        plan.transplant.connectors = learned.state_of_connectors(checkpoint, keys)
 
 
 def _lasting(names: Iterable[str], key: str, mine: learned.Survey) -> list[str]:
-    """Those of a wrapper's attributes on which an action of a later episode may depend."""
+    """Returns the attributes of a wrapper on which an action of a later episode may depend."""
     episodic = mine.episodic.get(key, set())
     return [] if episodic is None else [name for name in names if name not in episodic]
 
 
 def _may_be_statistics(checkpoint: Checkpoint, entry: schema.ChangedAttributes) -> bool:
-    """Counts are none, nor is the state of a multi-agent env that holds an env for each agent."""
+    """Tells statistics from counts, and from the state of an env that holds one for each agent."""
     is_wrapper = list(checkpoint.modules) == [DEFAULT_ID] or "env" in entry["present"]
     has_floats = any(isinstance(value, float) for value in entry["plain"].values())
     return is_wrapper and (has_floats or bool(entry["pieces"]))
 
 
 def _refuse_unrecorded(plan: Plan, mine: learned.Survey, theirs: learned.Survey) -> None:
-    """Without `enable`, nothing tells what was learned from what was set."""
+    """Refuses any difference, as without `enable` nothing tells the learned from the set."""
     for key in sorted(theirs.data.keys() & mine.data.keys()):
         names, name = _lasting(theirs.data[key], key, mine), _name(key)
         expected, found = ({n: s.data[key].get(n) for n in names} for s in (theirs, mine))
@@ -241,8 +247,8 @@ def _refuse_unrecorded(plan: Plan, mine: learned.Survey, theirs: learned.Survey)
 
 
 def _name(key: str) -> str:
-    folder, _, kind = key.partition("/")
-    return f"{'wrappers' if folder == 'wrappers' else 'connectors'}.{kind}"
+    kind = key.partition("/")[2]
+    return f"wrappers.{kind}" if wrappers.is_wrapper(key) else f"connectors.{kind}"
 
 
 def _is_skipped(plan: Plan, name: str) -> bool:
@@ -262,10 +268,3 @@ def _shared_with(others: list[str]) -> str:
         f"and {', '.join(others)} would act otherwise with the source's. "
         "Load that too, with `modules`"
     )
-
-
-def _how_to_add_a_filter(plan: Plan) -> str:
-    if not plan.is_new:
-        return "Give it observation_filter='MeanStdFilter'"
-    arguments = "multi_agent=True" if plan.target.config.is_multi_agent else ""
-    return f"Give it env_to_module_connector=lambda *_: MeanStdFilter({arguments})"

@@ -23,7 +23,6 @@ from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import plain_name, some_names
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.transfer.warm.report import full_name
 
 _STATE = ("wrappers", "connectors")  # which have a name only once they have state
 
@@ -49,7 +48,7 @@ class Source:
 
 @contextlib.contextmanager
 def opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
-    """No code of a file is run, unless it is `trusted`."""
+    """Opens the source. No code of a file is run, unless it is `trusted`."""
     if isinstance(origin, Algorithm):
         with policy.opened(origin, config=config) as checkpoint:
             yield dataclasses.replace(_of_checkpoint(checkpoint), algorithm=origin)
@@ -81,7 +80,7 @@ def opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
 
 
 def _is_tunes(origin: object) -> bool:
-    """A Tune checkpoint, or what `Algorithm.save` returns."""
+    """Tells whether it is a Tune checkpoint, or what `Algorithm.save` returns."""
     return hasattr(getattr(origin, "checkpoint", origin), "filesystem")
 
 
@@ -92,7 +91,7 @@ def _of_checkpoint(checkpoint: Checkpoint) -> Source:
 
 
 def _of_data(name: str, data: object) -> Source:
-    """One network, or several by name, as in `get_weights()` or `{"model": ..., "epoch": 3}`."""
+    """Reads one network, or several, as in `get_weights()` or `{"model": ..., "epoch": 3}`."""
     if isinstance(data, Mapping) and not any(_is_array(v) and v.ndim for v in data.values()):
         by_module = {str(key): value for key, value in data.items() if not _is_array(value)}
     else:
@@ -114,7 +113,7 @@ def _learned(network: object) -> dict[str, Array]:
 
 
 def _arrays(node: Any, name: str, around: set[int]) -> Iterator[tuple[str, Array]]:
-    """With the names of a `state_dict()`, also in the record of a pickled `nn.Module`."""
+    """Yields arrays by the names of a `state_dict()`, also of a pickled `nn.Module`'s record."""
     if _is_array(node):
         yield name, np.asarray(node) if isinstance(node, np.generic) else node
         return
@@ -136,8 +135,15 @@ def _is_array(value: object) -> bool:
     return is_numpy or torch.is_tensor(value)
 
 
+# What goes where
+
+
+def full_name(module_id: str, name: str) -> str:
+    return name if module_id == DEFAULT_ID else f"{module_id}/{name}"
+
+
 def module_pairs(modules: Modules, targets: Collection[str], source: Source) -> dict[str, str]:
-    """For each of the target's modules that is to be loaded, the source's."""
+    """Returns the source's module for each of the target's that is to be loaded."""
     sources = list(source.weights)
     if not sources:
         raise UsageError(f"{source.name} holds no weights.")
@@ -158,7 +164,7 @@ def module_pairs(modules: Modules, targets: Collection[str], source: Source) -> 
 
 
 class Selection:
-    """`only` and `skip`. A pattern also takes in all that lies below the name that it matches."""
+    """The patterns of `only` and `skip`. Each also takes in all below the name that it matches."""
 
     def __init__(self, only: Patterns, skip: Patterns) -> None:
         self._only = None if only is None else _listed("only", only)
@@ -172,7 +178,7 @@ class Selection:
         return _matches(self.skip, module_id, name)
 
     def check(self, targets: Names, sources: Names) -> None:
-        """A mistyped pattern would load what was to stay, or leave what was to be loaded."""
+        """Refuses a mistyped pattern, which would load what was to stay, or the reverse."""
         for patterns, known in ((self._only or [], [targets]), (self.skip, [targets, sources])):
             listed = [(i, name) for each in known for i, names in each.items() for name in names]
             for pattern in patterns:
@@ -195,7 +201,7 @@ def _matches(patterns: list[str], module_id: str, name: str) -> bool:
 
 
 def renamed(names: Collection[str], rename: Rename) -> dict[str, str]:
-    """By the name that each of the source's weights is to go by, the name that it has."""
+    """Maps the name that each of the source's weights is to go by to the name that it has."""
     if callable(rename):
         new_names = [rename(name) for name in names]
     elif isinstance(rename, Mapping):
@@ -231,7 +237,7 @@ def _with_prefix_replaced(name: str, rename: Mapping[str, str]) -> str:
 
 
 def _parts(prefix: str) -> list[str]:
-    """ "body", "body." and "body.*" mean the same."""
+    """Splits a prefix, so that "body", "body." and "body.*" mean the same."""
     return [part for part in prefix.rstrip("*").split(".") if part]
 
 

@@ -1,45 +1,53 @@
 """Putting weights and what goes with them into every Learner and runner, or into none.
 
-It works on either API stack. What takes a `Holder` runs in that holder's process.
+The migration uses it too. What takes a Learner, a runner or an env runs in its process.
 """
 
 import contextlib
+import copy
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias
 
-import ray
 import torch
 
-from rllib_ckpt import interrupts
+from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import fields_of, short_name
 from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.reading.releases.roles import Shape, Shapes
 from rllib_ckpt.reading.releases.view import Filter
 from rllib_ckpt.rllib import draining, remote
+from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
+from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.networks import connectors, modules
-from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
-from rllib_ckpt.rllib.stacks import new, old_runners
+from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner, Learner
+from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.rllib.user_state import ownership
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.weights import load_weights, plain_name
-from rllib_ckpt.transfer.warm import learned, live_filters
-from rllib_ckpt.transfer.warm.learned import Learned
+from rllib_ckpt.transfer.warm.learned import ConnectorState, own_connectors, own_wrappers
+from rllib_ckpt.transfer.warm.stacks import starting_of
 
-Result = TypeVar("Result")
 Holder: TypeAlias = EnvRunner | Learner
 Weights = dict[str, torch.Tensor]
+Undo = list[Callable[[], object]]
 
 
 @dataclasses.dataclass
 class Transplant:
     weights: dict[str, Weights]  # by module
-    filters: dict[Hashable, Filter]  # by the keys of `live_filters.filters`
+    filters: dict[Hashable, Filter]  # by the keys of `Stack.filters`
     # For the target networks of a module, if they are not to be copies of its `weights`.
     target_weights: dict[str, Weights] = dataclasses.field(default_factory=dict)
-    learned: Learned = dataclasses.field(default_factory=Learned)
+    normalizers: list[schema.Normalizer] = dataclasses.field(default_factory=list)
+    wrappers: schema.Packed | None = None
+    connectors: dict[str, ConnectorState] = dataclasses.field(default_factory=dict)
+
+
+# What would fit
 
 
 class Build(NamedTuple):
@@ -50,38 +58,26 @@ class Build(NamedTuple):
 
 
 def builds(algorithm: Algorithm) -> dict[str, Build]:
-    return _on_learning_side(algorithm, _builds)[0]
+    return stack_of(algorithm).on_learners(algorithm, _builds)[0]
 
 
-def filter_shapes(algorithm: Algorithm) -> dict[Hashable, list[Shape]]:
-    found: dict[Hashable, list[Shape]] = {}
-    for group in remote.runner_groups(algorithm).values():
-        for shapes in remote.on_runners(group, live_filters.shapes).values():
-            found = shapes | found
+def _builds(learner: Holder) -> dict[str, Build]:
+    stack, found = stack_of(learner), {}
+    for module_id, network in stack.networks(learner).items():
+        copies = tuple(modules.online_prefixes(network))
+        shapes = {
+            name: tuple(value.shape)
+            for name, value in _weights_of(network).items()
+            if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
+            if not name.startswith(copies) and not roles.is_setting(name)
+        }
+        settings = fields_of(stack.model_settings(learner, module_id))
+        found[module_id] = Build(shapes, activations_in(settings))
     return found
 
 
-def apply(algorithm: Algorithm, transplant: Transplant) -> None:
-    """The caller has checked the shapes. It works with and without `enable`."""
-    with interrupts.held(), remote.as_checkpoint_error("Loading the weights"):
-        draining.drain(algorithm)
-        try:
-            _send(algorithm, transplant)
-        except BaseException:
-            _everywhere(algorithm, _undo)
-            raise
-        finally:
-            _everywhere(algorithm, _drop_undo_steps)
-            for group in remote.runner_groups(algorithm).values():
-                remote.on_runners(group, partial(learned.finish, learned=transplant.learned))
-        names = {module_id: set(weights) for module_id, weights in transplant.weights.items()}
-        _on_learning_side(algorithm, partial(_clear_moments, names=names))
-        if compat.is_new_stack(algorithm.config):
-            new.sync_offline_evaluation(algorithm)
-
-
 def activations_in(settings: dict[str, Any]) -> dict[int, str]:
-    """Of the actor's first layer, by its weight's number of axes.
+    """Returns the activation of the actor's first layer, by its weight's number of axes.
 
     `settings` is an old-stack policy's config or a new-stack model config.
     """
@@ -96,66 +92,164 @@ def activations_in(settings: dict[str, Any]) -> dict[int, str]:
     return found
 
 
-def networks(holder: Holder) -> dict[str, torch.nn.Module]:
-    if hasattr(holder, "policy_map"):
-        return old_runners.networks(holder)
-    return {i: each for i, each in modules.of(holder).items() if isinstance(each, torch.nn.Module)}
+def filter_shapes(algorithm: Algorithm) -> dict[Hashable, list[Shape]]:
+    found: dict[Hashable, list[Shape]] = {}
+    for group in remote.runner_groups(algorithm).values():
+        for shapes in remote.on_runners(group, _filter_shapes).values():
+            found = shapes | found
+    return found
+
+
+def _filter_shapes(runner: EnvRunner) -> dict[Hashable, list[Shape]]:
+    filters = stack_of(runner).filters(runner)
+    return {key: Filter.read(each).shapes for key, each in filters.items()}
+
+
+# Putting it in
+
+
+def apply(algorithm: Algorithm, transplant: Transplant) -> None:
+    """Loads it, with or without `enable`. The caller has checked the shapes."""
+    stack = stack_of(algorithm)
+    with interrupts.held(), remote.as_checkpoint_error("Loading the weights"):
+        draining.drain(algorithm)
+        try:
+            _send(algorithm, transplant)
+        except BaseException:
+            _everywhere(algorithm, _undo)
+            raise
+        finally:
+            _everywhere(algorithm, _drop_undo_steps)
+            _finish_envs(algorithm, transplant)
+        names = {module_id: set(weights) for module_id, weights in transplant.weights.items()}
+        stack.on_learners(algorithm, partial(_clear_moments, names=names))
+        stack.sync_offline_evaluation(algorithm)
+
+
+def put_connectors(
+    both: Iterable[ConnectorV2 | None], states: dict[str, ConnectorState], undo: Undo
+) -> None:
+    """Loads the user's connectors in `both` pipelines, to the module and to the env."""
+    for key, connector in own_connectors(both).items():
+        if key in states:
+            undo.append(_setting_back(connector))
+            state, values = copy.deepcopy(states[key])
+            if state:
+                connector.set_state(state)
+            _set(connector, values)
 
 
 def _send(algorithm: Algorithm, transplant: Transplant) -> None:
-    group, number = algorithm.learner_group, None
-    if group is not None:
-        shared = transplant if group.is_local else ray.put(transplant)
-        number = remote.on_learners(group, partial(_put_in_learner, transplant=shared))[0]
-        _put_filters(algorithm, transplant)
-        central = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
-        learned.put_connectors(central, transplant.learned.connectors, _undo_steps(algorithm))
+    number = starting_of(algorithm).send_to_learners(algorithm, _put_weights, transplant)
+    # An Algorithm may hold the filters and connectors into which those of its runners are merged.
+    _put_filters(algorithm, transplant)
+    central = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
+    put_connectors(central, transplant.connectors, _undo_steps(algorithm))
     for runners in remote.runner_groups(algorithm).values():
         remote.send(runners, partial(_put_in_runner, number=number), transplant)
 
 
-def _put_in_learner(learner: Holder, transplant: Transplant | ray.ObjectRef) -> int:
-    _put_weights(learner, remote.fetched(transplant))
-    return learner._weights_seq_no
-
-
-def _put_in_runner(runner: Holder, transplant: Transplant, number: int | None) -> None:
-    """`number` is that of the Learner's last update. The old stack has none."""
+def _put_in_runner(runner: EnvRunner, transplant: Transplant, number: int | None) -> None:
     _put_weights(runner, transplant)
     _put_filters(runner, transplant)
-    both = connectors.pipelines_of(runner).values()
-    learned.put_connectors(both, transplant.learned.connectors, _undo_steps(runner))
-    learned.put_wrappers(runner, transplant.learned, _undo_steps(runner))
+    undo = _undo_steps(runner)
+    put_connectors(connectors.pipelines_of(runner).values(), transplant.connectors, undo)
+    if transplant.normalizers or transplant.wrappers:
+        undo.append(partial(runner_envs.on_each, runner, _undo))
+        job = partial(_put_in_env, statistics=transplant.normalizers, saved=transplant.wrappers)
+        runner_envs.on_each(runner, job)
     if number:  # or it would take earlier weights that are still on their way
         runner._weights_seq_no = number
 
 
 def _put_weights(holder: Holder, transplant: Transplant) -> None:
-    for module_id in transplant.weights.keys() & networks(holder).keys():
-        for network, weights in _with_target_networks(holder, module_id, transplant):
-            weights = {plain_name(name): value for name, value in weights.items()}
-            before = {name: v for name, v in _weights_of(network).items() if name in weights}
-            _undo_steps(holder).append(partial(load_weights, network, copy_of(before)))
-            load_weights(network, {name: weights[name] for name in before})
+    stack = stack_of(holder)
+    for module_id in transplant.weights.keys() & stack.networks(holder).keys():
+        network, weights = stack.networks(holder)[module_id], transplant.weights[module_id]
+        for_targets = transplant.target_weights.get(module_id, weights)  # by the online names too
+        inside = {
+            target + name.removeprefix(online): value
+            for target, online in modules.online_prefixes(network).items()
+            for name, value in for_targets.items()
+            if name.startswith(online)
+        }
+        _load(network, weights | inside, _undo_steps(holder))
+        for target_network in stack.target_networks(holder, module_id):
+            _load(target_network, for_targets, _undo_steps(holder))
 
 
-def _put_filters(holder: Holder, transplant: Transplant) -> None:
-    for key, live in live_filters.filters(holder).items():
+def _load(network: torch.nn.Module, weights: Weights, undo: Undo) -> None:
+    weights = {plain_name(name): value for name, value in weights.items()}
+    before = {name: value for name, value in _weights_of(network).items() if name in weights}
+    undo.append(partial(load_weights, network, copy_of(before)))
+    load_weights(network, {name: weights[name] for name in before})
+
+
+def _weights_of(network: torch.nn.Module) -> Weights:
+    return {plain_name(name): value for name, value in network.state_dict().items()}
+
+
+def _put_filters(holder: EnvRunner | Algorithm, transplant: Transplant) -> None:
+    stack = stack_of(holder)
+    for key, live in stack.filters(holder).items():
         if key in transplant.filters:
             _undo_steps(holder).append(partial(vars(live).update, dict(vars(live))))
-            live_filters.fill(live, transplant.filters[key], compat.is_new_stack(holder.config))
+            transplant.filters[key].fill(live, stack.NO_CLIP)
 
 
-def _undo_steps(holder: Holder) -> list[Callable[[], object]]:
+def _put_in_env(env: Env, statistics: list[schema.Normalizer], saved: schema.Packed | None) -> None:
+    paired = normalizers.paired(env, statistics)
+    pairs = [(wrapper, each) for wrapper, each in paired if wrapper is not None and each]
+    _undo_steps(env).extend(_setting_back(wrapper) for wrapper, _ in pairs)
+    if saved:
+        _undo_steps(env).extend(map(_setting_back, own_wrappers(env).values()))
+        if "_ckpt_data" not in vars(nesting.innermost(env)):  # it was built without `enable`
+            wrappers.record(env, wrappers.Setup())
+        wrappers.try_out(env, saved)
+        wrappers.put(env, saved)
+    for wrapper, each in pairs:  # last, since they learn from a reset
+        normalizers.fill(wrapper, each)
+
+
+def _finish_envs(algorithm: Algorithm, transplant: Transplant) -> None:
+    """Runs once the envs have their state, or once that is undone."""
+    were_reset = bool(transplant.wrappers)  # by `try_out`
+
+    def finish(runner: EnvRunner) -> None:
+        runner_envs.on_each(runner, _drop_undo_steps)
+        if were_reset and runner_envs.sub_envs(runner):
+            stack_of(runner).runners.restart_episodes(runner)
+
+    if transplant.normalizers or transplant.wrappers:
+        for group in remote.runner_groups(algorithm).values():
+            remote.on_runners(group, finish)
+
+
+def _clear_moments(learner: Holder, names: dict[str, set[str]]) -> None:
+    """Drops what the optimizers have gathered about the earlier values of these parameters."""
+    stack = stack_of(learner)
+    for module_id, network in stack.networks(learner).items():
+        optimizers = stack.optimizers(learner, module_id)
+        for name, parameter in network.named_parameters(remove_duplicate=False):
+            if plain_name(name) in names.get(module_id, ()):
+                for optimizer in optimizers:
+                    optimizer.state.pop(parameter, None)
+
+
+# Undoing it. An Algorithm, a Learner, a runner and an env each keep their own steps.
+
+
+def _undo_steps(holder: object) -> Undo:
     return vars(holder).setdefault("_ckpt_undo_steps", [])
 
 
-def _undo(holder: Holder) -> None:
-    for step in reversed(_undo_steps(holder)):
-        step()
+def _undo(holder: object) -> None:
+    steps = _undo_steps(holder)
+    while steps:
+        steps.pop()()
 
 
-def _drop_undo_steps(holder: Holder) -> None:
+def _drop_undo_steps(holder: object) -> None:
     vars(holder).pop("_ckpt_undo_steps", None)
 
 
@@ -163,64 +257,18 @@ def _everywhere(algorithm: Algorithm, job: remote.Job[None]) -> None:
     job(algorithm)
     for group in remote.runner_groups(algorithm).values():
         remote.on_runners(group, job)
-    if algorithm.learner_group is not None:
-        with contextlib.suppress(CheckpointError):  # a dead Learner holds nothing
-            remote.on_learners(algorithm.learner_group, job)
+    with contextlib.suppress(CheckpointError):  # a dead Learner holds nothing
+        stack_of(algorithm).on_learners(algorithm, job)
 
 
-def _on_learning_side(algorithm: Algorithm, job: remote.Job[Result]) -> list[Result]:
-    if algorithm.learner_group is not None:
-        return remote.on_learners(algorithm.learner_group, job)
-    with compat.all_policies_loaded(algorithm.env_runner):
-        return [job(algorithm.env_runner)]
+def _setting_back(owner: object) -> Callable[[], None]:
+    return partial(_set, owner, wrappers.data_of(owner))
 
 
-def _builds(holder: Holder) -> dict[str, Build]:
-    found, is_old = {}, hasattr(holder, "policy_map")
-    for module_id, network in networks(holder).items():
-        copies = tuple(modules.online_prefixes(network))
-        shapes = {
-            name: tuple(value.shape)
-            for name, value in _weights_of(network).items()
-            if torch.is_tensor(value) and not torch.nn.parameter.is_lazy(value)
-            if not name.startswith(copies) and not roles.is_setting(name)
-        }
-        owner: Any = holder.policy_map[module_id] if is_old else network
-        settings = owner.config if is_old else owner.model_config
-        found[module_id] = Build(shapes, activations_in(fields_of(settings)))
-    return found
+def _set(owner: object, values: schema.Attributes) -> None:
+    for name, value in values.items():
+        ownership.set_own(owner, name, value)
 
 
-def _weights_of(network: torch.nn.Module) -> Weights:
-    return {plain_name(name): value for name, value in network.state_dict().items()}
-
-
-def _with_target_networks(
-    holder: Holder, module_id: str, transplant: Transplant
-) -> list[tuple[torch.nn.Module, Weights]]:
-    """Each network that is to change, with its new weights."""
-    network, weights = networks(holder)[module_id], transplant.weights[module_id]
-    for_targets = transplant.target_weights.get(module_id, weights)  # by the online names too
-    if hasattr(holder, "policy_map"):
-        targets = getattr(holder.policy_map[module_id], "target_models", None) or {}
-        return [(network, weights), *((each, for_targets) for each in targets.values())]
-    renamed = {
-        target + name.removeprefix(online): value
-        for target, online in modules.online_prefixes(network).items()
-        for name, value in for_targets.items()
-        if name.startswith(online)
-    }
-    return [(network, weights | renamed)]
-
-
-def _clear_moments(holder: Holder, names: dict[str, set[str]]) -> None:
-    """What the optimizers have gathered for these parameters was about their earlier values."""
-    for module_id, network in networks(holder).items():
-        if hasattr(holder, "policy_map"):
-            optimizers = getattr(holder.policy_map[module_id], "_optimizers", [])
-        else:
-            optimizers = holder._named_optimizers.values()
-        for name, parameter in network.named_parameters(remove_duplicate=False):
-            if plain_name(name) in names.get(module_id, ()):
-                for optimizer in optimizers:
-                    optimizer.state.pop(parameter, None)
+def networks(holder: Holder) -> dict[str, torch.nn.Module]:
+    return stack_of(holder).networks(holder)

@@ -11,8 +11,9 @@ from gymnasium import Space, spaces
 from ray.rllib.connectors import util as old_connectors
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import CheckpointError, Misfit, UsageError
 from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class, name_of, short_name
+from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks import probe
@@ -24,13 +25,18 @@ from rllib_ckpt.serving.export.program import largest_gap, sample
 from rllib_ckpt.serving.networks import rebuild_network
 from rllib_ckpt.serving.observations import conform
 from rllib_ckpt.serving.policy import Policy, build_actor
+from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN
 from rllib_ckpt.state.weights import plain_name
-from rllib_ckpt.transfer.warm import learned
+from rllib_ckpt.transfer.warm import learned, transplant
+from rllib_ckpt.transfer.warm.plan import Plan
+from rllib_ckpt.transfer.warm.stacks import starting_of
 
+_SEATS = 4  # in which one module is compared
+_HOW = "config={...}"
 _ROWS, _STEPS = 8, 6
 Outputs = dict[str, np.ndarray]
 
@@ -48,12 +54,14 @@ class Player(NamedTuple):
         checkpoint = dataclasses.replace(self.checkpoint, assumed=[])
         actor: Any = build_actor(checkpoint, self.module_id, self.agent, "cpu")
         if self.connectors:
-            learned.put_connectors([actor.env_to_module, actor.module_to_env], self.connectors, [])
+            transplant.put_connectors(
+                [actor.env_to_module, actor.module_to_env], self.connectors, []
+            )
         return Policy(actor)
 
     def network(self) -> Any:
         built = rebuild_network(self.checkpoint, self.module_id)
-        return built.model if self.checkpoint.stack == "old" else built
+        return serving_of(self.checkpoint).networks.torch_network(built)
 
     def with_weights(self, weights: dict[str, torch.Tensor]) -> "Player":
         saved = self.checkpoint.modules[self.module_id]
@@ -63,8 +71,103 @@ class Player(NamedTuple):
         return self._replace(checkpoint=dataclasses.replace(self.checkpoint, modules=modules))
 
 
-def acts_with(player: Player, names: Collection[str]) -> bool | None:
-    """Whether its actions depend on these tensors. None if it cannot be run."""
+def prove(plan: Plan, target_id: str, is_chosen: bool) -> None:
+    """Raises unless the module would act as its source. Of a part, only the activation is known."""
+    source, source_id = plan.source, plan.pairs[target_id]
+    if source.checkpoint is None and source_id not in source.networks:
+        return
+    players = _targets(plan, target_id)
+    is_whole = _is_whole(plan, players[0], is_chosen)
+    activation = _other_activation(plan, target_id)
+    if source.checkpoint and plan.has_connectors and (is_whole or plan.first_layer(target_id)):
+        source.checkpoint.require_settings(_HOW)
+    try:
+        differs = _first_difference(plan, players) if is_whole else None
+    except NeedsTrust as error:
+        raise NeedsTrust(
+            f"Whether {target_id} would act as the source does is unknown, so nothing was loaded:",
+            *error.args,
+            "To load the weights unproven, pass accept_changed_outputs=True.",
+        ) from None
+    if differs or (activation and not (is_whole and plan.has_connectors)):
+        raise Misfit(
+            f"{target_id} would not act as {source_id} of {source.name} does, "
+            "so nothing was loaded:",
+            *filter(None, [differs, activation]),
+            "Give the target the source's model settings, connectors and action scaling. "
+            "If the change is intended, pass accept_changed_outputs=True.",
+        )
+
+
+def _targets(plan: Plan, target_id: str) -> list[Player]:
+    """Returns the module as it will be, in some of its seats."""
+    loaded = plan.transplant
+    view = plan.stack.with_key_order(plan.view.with_filters(loaded.filters), target_id, plan.target)
+    if not plan.gets_filter(target_id):
+        view = view.without_filter(target_id)
+    player = Player(view, target_id, None, loaded.connectors).with_weights(
+        loaded.weights[target_id]
+    )
+    return [player._replace(agent=agent) for agent in plan.seats_of(target_id)[:_SEATS] or [None]]
+
+
+def _is_whole(plan: Plan, player: Player, is_chosen: bool) -> bool:
+    """Tells whether all that the target acts with is loaded, or all that the source has."""
+    target_id = player.module_id
+    if any(plan.selection.skips(target_id, n) for n in plan.theirs if n.startswith("connectors.")):
+        return False
+    left = plan.shapes[target_id].keys() - plan.transplant.weights[target_id].keys()
+    if not left or (not is_chosen and plan.uses_all_of(target_id)):
+        return True
+    acts = _acts_with(player, left)
+    return not (is_chosen if acts is None else acts)
+
+
+def _first_difference(plan: Plan, players: list[Player]) -> str | None:
+    target_id, saved = players[0].module_id, plan.source.checkpoint
+    source_id = plan.pairs[target_id]
+    if saved is None or not plan.has_connectors:  # it is only a network
+        recorded = plan.stack.probe_of(
+            Player(saved, source_id).network if saved else lambda: plan.source.networks[source_id]
+        )
+        return _replayed(recorded, players[0]) if recorded else None
+    # Within one stack, the order of an observation's keys is the env's business.
+    stack = starting_of(saved)
+    asked = plan.source.algorithm or (plan.target if stack is plan.stack else None)
+    saved = stack.with_key_order(saved, source_id, asked)
+    if not plan.gets_filter(target_id):
+        saved = saved.without_filter(source_id)
+    for player in players:
+        agent = plan.counterpart(target_id, player.agent)
+        if differs := _difference(Player(saved, source_id, agent), player):
+            return differs
+    return None
+
+
+def _other_activation(plan: Plan, target_id: str) -> str | None:
+    """Compares the activations of RLlib's own networks, which their weights do not hold."""
+    source, source_id = plan.source, plan.pairs[target_id]
+    shapes = {name: tuple(np.shape(value)) for name, value in source.weights[source_id].items()}
+    if not (first := plan.first_layer(target_id)) or not roles.paths_of(shapes):
+        return None
+    if source.checkpoint:
+        saved = source.checkpoint.modules[source_id]
+        settings = saved.config or saved.kwargs.get("model_config")
+    else:
+        settings = source.networks[source_id].model_config
+    axes = len(plan.shapes[target_id][first])
+    theirs = transplant.activations_in(fields_of(settings)).get(axes)
+    mine = plan.builds[target_id].activations.get(axes)
+    return (
+        None if mine == theirs else f"the weights were trained with {theirs}, the target has {mine}"
+    )
+
+
+# Two players, side by side
+
+
+def _acts_with(player: Player, names: Collection[str]) -> bool | None:
+    """Tells whether its actions depend on these tensors, or returns None if it cannot be run."""
     saved, draws = player.checkpoint.modules[player.module_id], torch.Generator().manual_seed(0)
     tensors = {
         plain_name(n): to_torch(v) for n, v in saved.weights.items() if plain_name(n) in names
@@ -84,8 +187,8 @@ def acts_with(player: Player, names: Collection[str]) -> bool | None:
     return bool(_gap(expected, found))
 
 
-def difference(source: Player, target: Player) -> str | None:
-    """How the two differ from the env's observations to the env's actions, if they do.
+def _difference(source: Player, target: Player) -> str | None:
+    """Says how the two differ from the env's observations to the env's actions, if they do.
 
     Raises:
         NeedsTrust: Only the source's own code could tell.
@@ -105,19 +208,14 @@ def difference(source: Player, target: Player) -> str | None:
     return _gap(expected, found)
 
 
-def network_difference(source: Any, target: Player) -> str | None:
-    """For a source that is only a network, without what lay between it and the env."""
-    recorded = probe.record(source, None)
-    return _replayed(recorded, target) if recorded else None
-
-
 def _recorded_difference(source: Player, target: Player, error: Exception) -> str | None:
-    """By the checkpoint's probe and settings, for two that cannot be run side by side."""
+    """Compares two that cannot be run side by side, by the checkpoint's probe and settings."""
     saved, mine = source.checkpoint, target.checkpoint
     recorded = saved.extras["probes"].get(source.module_id) if saved.extras else None
-    if isinstance(error, NeedsTrust) and (saved.stack != mine.stack or _is_open(source, recorded)):
+    crosses_stacks = starting_of(saved) is not starting_of(mine)
+    if isinstance(error, NeedsTrust) and (crosses_stacks or _is_open(source, recorded)):
         raise error
-    if saved.stack != mine.stack:
+    if crosses_stacks:
         return f"they cannot be compared ({error})"
     left = learned.saved_connectors(saved).keys() - (target.connectors or {}).keys()
     if left and saved.folder is not mine.folder:
@@ -137,7 +235,7 @@ def _recorded_difference(source: Player, target: Player, error: Exception) -> st
 
 
 def _is_open(player: Player, recorded: Probe | None) -> bool:
-    """Whether it has code of which neither a probe nor a name tells what it does."""
+    """Tells whether it has code of which neither a probe nor a name tells what it does."""
     saved, module = player.checkpoint, player.checkpoint.modules[player.module_id]
     both = filter(None, (saved.env_to_module, saved.module_to_env))
     if has_users_class([each.cls for pipeline in both for each in pipeline.connectors]):
@@ -157,7 +255,7 @@ def _replayed(recorded: Probe, target: Player) -> str | None:
 
 
 def _settings(player: Player) -> dict[str, object]:
-    """All that is recorded of the way from an observation to an action, less the filter."""
+    """Returns all that is recorded of the way from an observation to an action, less the filter."""
     checkpoint = player.checkpoint
     module = checkpoint.modules[player.module_id]
     config = module.config or checkpoint.config
@@ -181,7 +279,7 @@ def _settings(player: Player) -> dict[str, object]:
 
 
 def _plain(value: Any) -> Any:
-    """The same for an object and for its record."""
+    """Returns a form that is the same for an object and for its record."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -190,14 +288,14 @@ def _plain(value: Any) -> Any:
 
 
 def _drawn(space: Space) -> list[list[Any]]:
-    """For each step, an observation for each row."""
+    """Draws, for each step, an observation for each row."""
     rng, leaves = np.random.default_rng(0), ops.leaves(space)
     draws = (tree.map_structure(lambda s: sample(s, _ROWS, rng), leaves) for _ in range(_STEPS))
     return list(map(unbatch, draws))
 
 
 def _play(policy: Policy, episodes: list[list[Any]], player: Player) -> Outputs:
-    """The actions, and what they were chosen from, which shows a difference much sooner."""
+    """Returns the actions, and what they were chosen from, which shows a difference much sooner."""
     found: dict[str, list[np.ndarray]] = {"actions": []}
     with rngs_preserved(seed=0):
         for observations in episodes:
