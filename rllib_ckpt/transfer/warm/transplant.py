@@ -268,7 +268,3 @@ def _setting_back(owner: object) -> Callable[[], None]:
 def _set(owner: object, values: schema.Attributes) -> None:
     for name, value in values.items():
         ownership.set_own(owner, name, value)
-
-
-def networks(holder: Holder) -> dict[str, torch.nn.Module]:
-    return stack_of(holder).networks(holder)
