@@ -66,22 +66,13 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
     return rebuilt
 
 
-def is_plain_data(value: Any, most: int | None = None) -> bool:
-    """Tells whether `value` is only numbers, texts and arrays, also in containers.
-
-    With `most` it must be small too: three levels deep, with no more items in any part.
-    """
-    if most is not None:
-        return _is_small(value, most, levels=3)
-    kinds = {type(leaf) for _, leaf in leaves(value)} - PLAIN
-    return all(issubclass(kind, np.ndarray | np.generic) for kind in kinds)
-
-
-def _is_small(value: Any, most: int, levels: int) -> bool:
+def is_plain_data(value: Any, most: int, levels: int = 3) -> bool:
+    """Tells whether it is only numbers, texts and arrays, with at most `most` items in any part."""
     if type(value) in (list, tuple, dict):
         if not levels or len(value) > most:
             return False
-        return all(_is_small(x, most, levels - 1) for pair in children(value) or () for x in pair)
+        parts = (each for pair in children(value) or () for each in pair)
+        return all(is_plain_data(each, most, levels - 1) for each in parts)
     if type(value) is np.ndarray:
         return value.size <= most and value.dtype.kind in "biuf"
     return type(value) in PLAIN or isinstance(value, np.number | np.bool_)

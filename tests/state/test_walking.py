@@ -27,11 +27,11 @@ def test_an_object_has_children_only_on_request():
     assert children(3, objects=True) is None
 
 
-def test_plain_data_may_have_to_be_small():
+def test_plain_data_has_to_be_small():
     value = {"a": [1, "b", np.zeros(9)]}
-    assert is_plain_data(value) and is_plain_data(value, most=9)
+    assert is_plain_data(value, most=9)
     assert not is_plain_data(value, most=8) and not is_plain_data([[[[1]]]], most=9)
-    assert not is_plain_data([object()])
+    assert not is_plain_data([object()], most=9)
 
 
 def test_what_is_preserved_is_put_back_or_absent_again():
