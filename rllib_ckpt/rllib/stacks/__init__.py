@@ -131,7 +131,7 @@ class Stack(Protocol):
 
     # Networks, optimizers and filters
 
-    def members(self, holder: Holder, plan: Any = None) -> Any: ...
+    def members(self, holder: Holder) -> dict[str, Any]: ...
 
     def policies(self, holder: Holder) -> dict[str, Policy]:
         """Returns the members that are policies, which on the new stack none is."""

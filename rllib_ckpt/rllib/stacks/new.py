@@ -88,8 +88,8 @@ def learner_class(algorithm: Algorithm) -> type:
 # Networks, optimizers and filters
 
 
-def members(holder: Holder, plan: Any = None) -> Any:
-    return saved_and_live_ids(holder, plan) if plan else modules.of(holder)  # for now
+def members(holder: Holder) -> dict[str, Any]:
+    return modules.of(holder)
 
 
 def policies(holder: Holder) -> dict[str, Policy]:

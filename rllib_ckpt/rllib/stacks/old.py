@@ -90,8 +90,8 @@ def learner_class(algorithm: Algorithm) -> type:
 # Networks, optimizers and filters
 
 
-def members(holder: Holder, plan: Any = None) -> Any:
-    return saved_and_live_ids(holder, plan) if plan else policies(holder)  # for now
+def members(holder: Holder) -> dict[str, Any]:
+    return policies(holder)
 
 
 def policies(holder: Holder) -> dict[str, Policy]:
@@ -99,7 +99,8 @@ def policies(holder: Holder) -> dict[str, Policy]:
 
 
 def networks(holder: Holder) -> dict[str, torch.nn.Module]:
-    return runners.networks(holder)
+    models = _models_of(holder.policy_map)
+    return {i: model for i, model in models.items() if isinstance(model, torch.nn.Module)}
 
 
 def target_networks(holder: Holder, member_id: str) -> list[torch.nn.Module]:
@@ -218,7 +219,7 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
     batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
     known: Digests = {policy_id: {} for policy_id in central.policy_map}
-    return probe.capture(runners.models_of(saved), batches, request), known
+    return probe.capture(_models_of(saved), batches, request), known
 
 
 def trained_digests(learner: Holder) -> Digests:
@@ -387,7 +388,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
 
 
 def replay(learner: Holder, probes: dict[str, schema.Probe]) -> list[Difference]:
-    return probe.replay_all(runners.models_of(learner.policy_map), probes)
+    return probe.replay_all(_models_of(learner.policy_map), probes)
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
@@ -422,6 +423,10 @@ def release(algorithm: Algorithm) -> None:
 
 def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
     return lambda _: None  # stock's `restore_env_runners` sends the policies
+
+
+def _models_of(by_id: dict[str, Policy]) -> dict[str, object]:
+    return {policy_id: getattr(each, "model", None) for policy_id, each in by_id.items()}
 
 
 def _has_plain_state(each: Policy) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from ray.rllib.evaluation.collectors.agent_collector import AgentCollector
 
 from rllib_ckpt import schema
@@ -83,15 +82,6 @@ def restore(
         elif policy_id in runner.policy_map:
             policy = runner.policy_map[policy_id]
             policy.set_state({**acting, "weights": policy.get_weights()})
-
-
-def networks(runner: EnvRunner) -> dict[str, torch.nn.Module]:
-    models = models_of(runner.policy_map)
-    return {i: model for i, model in models.items() if isinstance(model, torch.nn.Module)}
-
-
-def models_of(policies: dict[str, Policy]) -> dict[str, object]:
-    return {policy_id: getattr(each, "model", None) for policy_id, each in policies.items()}
 
 
 def vector_of(runner: EnvRunner) -> Any:
