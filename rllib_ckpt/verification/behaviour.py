@@ -18,13 +18,13 @@ from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.origins import is_users_code
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path
-from rllib_ckpt.verification import obstacles, redrawing, survey
+from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.playback import Script
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.report import Report
 from rllib_ckpt.verification.stacks import Side
-from rllib_ckpt.verification.twin import Live
+from rllib_ckpt.verification.twin import Live, arrays_in, disturb
 
 Results = dict[str, Any]  # of each stage, by name
 
@@ -183,5 +183,5 @@ def culprits(values: dict[Path, Any], suspects: Iterable[Path], trial: Trial) ->
 def matter(paths: list[Path], trial: Trial) -> bool:
     """Returns whether other values in these attributes change what the live side does."""
     slots = (side := trial.another_copy()).survey()
-    redrawing.disturb(redrawing.arrays_in([slots[path].value for path in paths if path in slots]))
+    disturb(arrays_in([slots[path].value for path in paths if path in slots]))
     return bool(_changes(trial.expected, trial.run(side)))

@@ -66,11 +66,8 @@ def check(
     with_envs = with_envs and (with_buffers or not checkpointer_of(algorithm).has_tried_envs)
     if with_buffers and saved is None and saves_itself(algorithm):
         report.skipped.append("your own save_checkpoint, which only a real save calls")
-    if (
-        with_buffers
-        and buffer_saving.of(algorithm)
-        and not buffer_saving.are_stored(algorithm.config)
-    ):
+    has_buffers = with_buffers and buffer_saving.of(algorithm)
+    if has_buffers and not buffer_saving.are_stored(algorithm.config):
         setting = "save_buffer" if checkpointer else buffer_saving.SETTING
         report.skipped.append(f"the replay buffer, as {setting} is off")
         with_buffers = False

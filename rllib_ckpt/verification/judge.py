@@ -30,11 +30,18 @@ from rllib_ckpt.verification import behaviour, obstacles, survey
 from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
-from rllib_ckpt.verification.redrawing import redrawn
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.stacks import Part, Side, stack_of
 from rllib_ckpt.verification.survey import Kind
-from rllib_ckpt.verification.twin import BUILD_SECONDS, Live, Snapshot, rebuilt, scrambled, twin_of
+from rllib_ckpt.verification.twin import (
+    BUILD_SECONDS,
+    Live,
+    Snapshot,
+    rebuilt,
+    redrawn,
+    scrambled,
+    twin_of,
+)
 from rllib_ckpt.verification.unchanged import Needed
 
 FINITE = "finite weights"
@@ -108,12 +115,12 @@ def find_alone(live: Frozen, folder: str, report: Report) -> Report:
     stack = stack_of(part := thaw(live))
     with stack.built_like(part) as second:
         original, restored = thaw(live), thaw(freeze_alone(second))
-    original, twin = stack.side_alone(original), stack.side_alone(restored)
+    original, twin = stack.side(None, original, None), stack.side(None, restored, None)
     mirror.afresh()
     with scrambled(twin, original), OnCpu():
         is_restored = obstacles.restores(report, lambda: stack.restore_part(restored, folder))
     if is_restored:
-        _judge(original, twin, Trial(lambda: stack.side_alone(thaw(live))), report)
+        _judge(original, twin, Trial(lambda: stack.side(None, thaw(live), None)), report)
     return report
 
 

@@ -39,7 +39,7 @@ from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare, is_same_plain
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.optimizers import state_of_scaler
-from rllib_ckpt.state.tree import PLAIN, Path, leaves
+from rllib_ckpt.state.tree import PLAIN, Path, children, leaves
 
 # Not state, or surveyed in their own right.
 NOT_STATE = (
@@ -72,10 +72,7 @@ _WIRING_GLOBS = (
 _RECOMPUTED = ("_g", "_orig")
 _ARRAYS = (torch.Tensor, torch.nn.Parameter, np.ndarray)
 # In the names of the settings that follow from the process, and of one that `add_module` rewrites.
-_CONFIG_WIRING = (
-    *("gpu", "num_learners", "input", "output", "worker_index", "env_runners"),
-    "module_spec",
-)
+_CONFIG_WIRING = "gpu num_learners input output worker_index env_runners module_spec"
 _OPTIMIZER_WIRING = ("state", "param_groups", "defaults", "step", "_opt_called")
 
 
@@ -131,10 +128,8 @@ def _unfolded(value: Any) -> Any:
     if type(value) in PLAIN or type(value) in _ARRAYS:
         return value
     if isinstance(value, torch.optim.Optimizer):
-        return {
-            "class": type(value).__name__,
-            **{p[0]: s.value for p, s in of_optimizer(value, ())},
-        }
+        learned = {path[0]: slot.value for path, slot in of_optimizer(value, ())}
+        return {"class": type(value).__name__, **learned}
     if isinstance(value, torch.nn.Module):
         found = of_network(value, (), with_fields=False)
         learned = {path[0]: slot.value for path, slot in found if slot.kind is Kind.LEARNED}
@@ -147,10 +142,10 @@ def _unfolded(value: Any) -> Any:
         return value
     if attributes.has_state_dict(value):
         return {"class": type(value).__name__, "state_dict": _unfolded(value.state_dict())}
-    if type(value) is dict or isinstance(value, defaultdict):
-        return {key: _unfolded(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_unfolded, value))
+    # Not `map_leaves`: a defaultdict has to count as a dict, and other subclasses as they are.
+    if type(value) in (dict, list, tuple) or isinstance(value, defaultdict):
+        items = {key: _unfolded(item) for key, item in children(value) or ()}
+        return items if isinstance(value, dict) else type(value)(items.values())
     return set(value) if isinstance(value, set) else value
 
 
@@ -198,7 +193,7 @@ def of_config(config: settings.Config, path: Path) -> Slots:
     """Yields its scalar settings, into which a curriculum may have written."""
     values = config if isinstance(config, dict) else vars(config)
     for name, value in settings.scalars(config).items():
-        if not any(word in name for word in _CONFIG_WIRING):
+        if not any(word in name for word in _CONFIG_WIRING.split()):
             yield (*path, "config", name), Slot(value, Kind.UNSAVED, values, name)
 
 

@@ -1,7 +1,7 @@
 """The snapshot that the training process takes, and the two sides that are made from it.
 
 One is a copy of the live Algorithm. The other is the twin that is restored into: the Algorithm as
-it was built, with no env or actor.
+it was built, with no env or actor, and with nothing that would be right by luck.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from ray.rllib.utils.actor_manager import FaultTolerantActorManager
 from ray.rllib.utils.metrics.metrics_logger import MetricsLogger
@@ -20,7 +21,8 @@ from rllib_ckpt.rllib import remote, stacks
 from rllib_ckpt.rllib.as_built import AsBuilt, acts_apart, freeze_algorithm, freeze_holder
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
-from rllib_ckpt.rllib.networks import connectors
+from rllib_ckpt.rllib.networks import connectors, modules
+from rllib_ckpt.rllib.origins import is_users_class
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, made_of, thaw
 from rllib_ckpt.rllib.pickling.stand_ins import Absent
 from rllib_ckpt.rllib.ray_types import (
@@ -32,14 +34,18 @@ from rllib_ckpt.rllib.ray_types import (
     RLlibCallback,
     RLModule,
 )
+from rllib_ckpt.rllib.user_state import ownership
 from rllib_ckpt.rllib.user_state.ownership import defines, own_attributes
-from rllib_ckpt.state.tree import PLAIN
-from rllib_ckpt.verification import unchanged
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
+from rllib_ckpt.verification import survey, unchanged
 from rllib_ckpt.verification.playback import STEPS, Step
 from rllib_ckpt.verification.process import mirror
+from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.stacks import Side, stack_of
 
 BUILD_SECONDS = 120.0  # for a build that nobody has timed
+_SAMPLE = 256  # elements, by which an array is taken for a drawn one
 # Of the stock attributes of an Algorithm or a group: those that are copied, and those that a copy
 # does without. Any other that is neither plain nor a class gets a stand-in.
 _COPIED = ("_counters", "metrics", "spaces", "evaluation_config", "_module_spec")
@@ -225,11 +231,132 @@ def scrambled(twin: Side, like: Side) -> Iterator[None]:
                 tensor.uniform_(0.5, 1.0)
             else:
                 tensor.fill_(1)
-    twin.before_restore(like)
+    twin.match_scalers(like)
     yield
-    twin.after_restore(like)
+    acting = twin.acting()
+    for name, module in like.acting().items():
+        if (weights := modules.unsent(module)) and name in acting:
+            acting[name].load_state_dict(weights, strict=False)
     # The user's script may have frozen layers after the build.
     for name, network in like.networks().items():
         if isinstance(mine := twin.networks().get(name), torch.nn.Module):
             for new, old in zip(mine.parameters(), network.parameters(), strict=False):
                 new.requires_grad_(old.requires_grad)
+
+
+@contextlib.contextmanager
+def redrawn(twin: Side, built: AsBuilt, doubts: list[Path]) -> Iterator[None]:
+    """Changes the unsaved values that set-up code drew at random, for the block that restores.
+
+    The twin is a copy of this run's build, and so has them right where another build would not.
+    A network can be built by itself, so the twin's takes what another build has drawn. Any other
+    array that looks drawn goes into `doubts`, unless it is restored or a seed fixes it.
+    """
+    rebuilt = _redraw_networks(twin, built)
+    found = _candidates(twin, without=rebuilt)
+    first = {path: [array.clone() for array in arrays] for path, arrays in found.items()}
+    for arrays in found.values():
+        disturb(arrays)
+    marked = {path: [array.clone() for array in arrays] for path, arrays in found.items()}
+    yield
+    after = twin.survey() if found else {}
+    for path in (path for path in found if path in after):
+        held = {array.data_ptr() for array in arrays_in(after[path].value)}
+        for array, mark, value in zip(found[path], marked[path], first[path], strict=True):
+            if array.data_ptr() in held and torch.equal(array, mark):
+                array.copy_(value)
+                if path not in doubts:
+                    doubts.append(path)
+
+
+def arrays_in(value: object, depth: int = 2) -> list[torch.Tensor]:
+    """Returns the float arrays in a value that look drawn, as tensors that share their memory."""
+    found = []
+    for _, leaf in leaves(value):
+        if isinstance(leaf, survey.NOT_STATE):
+            continue
+        if isinstance(leaf, torch.nn.Module):
+            found += arrays_in(list(leaf.parameters()))
+        elif isinstance(leaf, np.ndarray) and leaf.dtype in (np.float32, np.float64):
+            found += [torch.from_numpy(leaf)] if leaf.flags.carray else []
+        elif torch.is_tensor(leaf) and not torch.nn.parameter.is_lazy(leaf):
+            found += [leaf.detach()] if leaf.is_floating_point() and not leaf.is_sparse else []
+        elif depth and is_users_class(type(leaf)):
+            found += arrays_in(attributes(leaf), depth - 1)
+    return list({array.data_ptr(): array for array in found if _looks_drawn(array)}.values())
+
+
+def disturb(arrays: list[torch.Tensor]) -> None:
+    for array in arrays:
+        array.mul_(-0.7)  # a hash may read only the signs
+
+
+def _redraw_networks(twin: Side, built: AsBuilt) -> set[int]:
+    """Returns the ids of the attribute holders in the networks that could be built again."""
+    holders, known = set(), unchanged.kept_for(built.token)
+    for name, network in twin.networks().items():
+        if name not in known:
+            known[name] = _draw_again(twin, name, built.seconds)
+        if (drawn := known[name]) is None:
+            continue
+        for each in (network, twin.acting().get(name)):
+            slots, values = dict(survey.of_network(each, ())), thaw(drawn)
+            holders |= {id(slot.holder) for slot in slots.values()}
+            for path in values.keys() & slots.keys():
+                survey.replace(slots[path], path, values)
+    return holders
+
+
+def _draw_again(twin: Side, name: str, seconds: float) -> Frozen | None:
+    """Returns the unsaved attributes in which two builds differ, or None if it builds none."""
+    network = twin.networks()[name]
+    layers = network.modules() if isinstance(network, torch.nn.Module) else []
+    if not any(is_users_class(type(layer)) for layer in layers):
+        return None
+    builds, mine, is_seeded = [], _unsaved(network), twin.algorithm.config.seed is not None
+    for seed in (1, 1 if is_seeded else 2):
+        mirror.afresh(seconds)
+        try:
+            with OnCpu(), rngs_preserved(seed):
+                builds.append(_unsaved(twin.build_network(name)))
+        except Exception:
+            return None  # which leaves it to the doubts
+    values = {}
+    for path in survey.differences(*builds).keys() & mine.keys():
+        for build in builds:
+            if path in build and survey.differences({path: mine[path]}, {path: build[path]}):
+                values[path] = build[path].value
+    return freeze(values)
+
+
+def _unsaved(network: object) -> survey.Survey:
+    slots = survey.of_network(network, ())
+    return {path: slot for path, slot in slots if slot.kind is survey.Kind.UNSAVED}
+
+
+def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]:
+    """Returns the arrays that look drawn, in what a check runs and `without` does not list."""
+    found, seen = {}, set[int]()
+    is_seeded = twin.algorithm.config.seed is not None
+    for path, slot in twin.survey().items():
+        holder: type = type(slot.holder)
+        if type(slot.value) in PLAIN:
+            continue
+        if is_seeded and not ownership.makes_unseeded_generator(holder):
+            continue
+        is_run = survey.is_run(path)
+        if slot.kind is survey.Kind.UNSAVED and is_run and id(slot.holder) not in without:
+            arrays = [array for array in arrays_in(slot.value) if array.data_ptr() not in seen]
+            seen.update(array.data_ptr() for array in arrays)
+            if arrays:
+                found[path] = arrays
+    return found
+
+
+def _looks_drawn(array: torch.Tensor) -> bool:
+    # Numbers that people type have few digits, and those of a grid or a schedule are in order.
+    values = array.reshape(-1)[:_SAMPLE].double()
+    if len(values.unique()) < 4 or (values.diff() >= 0).all() or (values.diff() <= 0).all():
+        return False
+    is_short = torch.isclose(values, values.round(decimals=4), rtol=2e-7, atol=0)
+    return bool(is_short.double().mean() < 0.5)

@@ -128,6 +128,7 @@ def _fingerprint(holder: Holder, name: str, member: object, learns: bool) -> byt
     if isinstance(member, bytes):  # it is in the object store, and cannot change
         return member
     token = _tokens.setdefault(member, os.urandom(16))
+    # A Learner's table of parameters has none that the member lacks.
     parts = [table[key] for path, table, key in _entries(holder, name)[1:] if path != "_params"]
     # A weight's version grows with a restore, also with one that changes no byte.
     weights = (each for network in networks_of(member)[:1] for each in network.parameters())
@@ -259,8 +260,8 @@ def view_of(algorithm: Algorithm, without: frozenset[str], with_buffers: bool) -
             continue
         if (local := getattr(group, field)) is not None and without:
             local = _view_of_holder(local, without)
-        elif hasattr(local, "filters") and not is_enabled:  # which stock's save flushes
-            local = shallow(local, filters={i: copy.copy(f) for i, f in local.filters.items()})
+        elif local is not None and not is_enabled:
+            local = stack_of(algorithm).spared(local)
         # Or the destructor of a LearnerGroup would end the live Learners.
         changes = {field: local, "_ckpt_view": of_part, "_is_shut_down": True}
         vars(view)[name] = shallow(group, **changes)

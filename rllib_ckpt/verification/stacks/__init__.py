@@ -91,21 +91,21 @@ class Side(Protocol):
     def build_network(self, name: str) -> Any:
         """Returns another build of one of `networks`."""
 
-    def before_restore(self, live: Any) -> None:
-        """Takes from the live side what depends on the process, and scrambles its state."""
-
-    def after_restore(self, live: Any) -> None:
-        """Takes from the live side the weights that no sync sends."""
+    def match_scalers(self, live: Any) -> None:
+        """Takes the live side's GradScalers, and scrambles their state."""
 
     def borrow_unsaved(self, live: Any) -> list[str]:
         """Takes the members that the config keeps out of checkpoints, and says so of each."""
 
 
 class Stack(Protocol):
-    def side(self, algorithm: Algorithm, learner: Holder, runner: EnvRunner | None) -> Side:
-        """Returns the side that is made of these copies, and readies them for one process."""
+    def side(self, algorithm: Algorithm, learner: Holder | Part, runner: EnvRunner | None) -> Side:
+        """Returns the side that is made of these copies. A part alone stands for the learner."""
 
     # Taking the snapshot.
+
+    def spared(self, holder: Holder) -> Holder:
+        """Returns it, or a view of it with copies of what stock's save would change."""
 
     def pipelines(self, algorithm: Algorithm) -> list[ConnectorV2]:
         """Returns the connector pipelines whose arguments stock's checkpoints hold."""
@@ -146,9 +146,6 @@ class Stack(Protocol):
         """
 
     # Checking a part alone.
-
-    def side_alone(self, part: Part) -> Side:
-        """Returns the side that is made of this copy."""
 
     def saver(self, part: Part) -> Callable[[str], object]:
         """Waits until the part is at rest, and returns what saves it into a folder."""

@@ -231,19 +231,13 @@ class _Side:
     def build_network(self, name: str) -> RLModule:
         return RLModuleSpec.from_module(self.networks()[name]).build()
 
-    def before_restore(self, live: "_Side") -> None:
+    def match_scalers(self, live: "_Side") -> None:
         # Whether a new GradScaler is on depends on the process, and not on the checkpoint.
         for module_id, scaler in (getattr(live.learner, "_grad_scalers", None) or {}).items():
             if isinstance(scaler, torch.amp.GradScaler):
                 self.learner._grad_scalers[module_id] = mine = thaw(freeze(scaler))
                 if mine.is_enabled():
                     mine.load_state_dict({**mine.state_dict(), "scale": 3.0, "_growth_tracker": -1})
-
-    def after_restore(self, live: "_Side") -> None:
-        acting = self.acting()
-        for name, module in live.acting().items():
-            if (weights := modules.unsent(module)) and name in acting:
-                acting[name].load_state_dict(weights, strict=False)
 
     def borrow_unsaved(self, live: "_Side") -> list[str]:
         return []
@@ -289,8 +283,14 @@ def _as_replayed(episodes: list[Any], config: AlgorithmConfig) -> list[Any]:
     )
 
 
-def side(algorithm: Algorithm, learner: Learner, runner: EnvRunner | None) -> _Side:
+def side(algorithm: Algorithm, learner: Learner | RLModule, runner: EnvRunner | None) -> _Side:
+    if isinstance(learner, RLModule):
+        return _LoneModule(learner)
     return _Side(algorithm, learner, runner)
+
+
+def spared(holder: Learner | EnvRunner) -> Learner | EnvRunner:
+    return holder
 
 
 def pipelines(algorithm: Algorithm) -> list[ConnectorV2]:
@@ -366,10 +366,6 @@ def hide(view: Learner | EnvRunner, listing: Callable[[Any], Any]) -> tuple[obje
     name = next(name for name, value in vars(view).items() if value is live)
     vars(view)[name] = shallow(live, _rl_modules=listing(live._rl_modules))
     return live, view.module
-
-
-def side_alone(part: Learner | RLModule) -> _Side:
-    return _Side(None, part, None) if isinstance(part, Learner) else _LoneModule(part)
 
 
 def saver(part: Learner | RLModule) -> Callable[[str], object]:

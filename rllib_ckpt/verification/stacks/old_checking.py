@@ -24,7 +24,7 @@ from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, shallow, thaw
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, ModelV2, Policy
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.stacks.old import is_left_out
+from rllib_ckpt.rllib.stacks import old
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, preserved
 from rllib_ckpt.storage.names import DEFAULT_ID, POLICY_STATE
@@ -35,15 +35,15 @@ from rllib_ckpt.verification.survey import Kind, Slots, Survey
 
 
 class _Side:
-    def __init__(self, algorithm: Algorithm, worker: EnvRunner, alone: Policy = None) -> None:
-        self.algorithm, self.runner, self.alone = algorithm, worker, alone
+    def __init__(self, algorithm: Algorithm, learner: EnvRunner | Policy) -> None:
+        self.algorithm, self.learner = algorithm, learner
+        self.runner: EnvRunner = None if isinstance(learner, Policy) else learner
         for policy in self.optimizing():  # a copy has no other GPUs to split a batch over
             if len(getattr(policy, "devices", ())) > 1:
                 del policy.devices[1:], policy.model_gpu_towers[1:]
 
     def policies(self) -> dict[str, Policy]:
-        found = {DEFAULT_ID: self.alone} if self.runner is None else self.runner.policy_map
-        return {policy_id: found[policy_id] for policy_id in sorted(found.keys())}
+        return {DEFAULT_ID: self.learner} if self.runner is None else old.policies(self.runner)
 
     def networks(self) -> dict[str, Any]:
         return {i: getattr(policy, "model", None) for i, policy in self.policies().items()}
@@ -152,14 +152,13 @@ class _Side:
         model, _ = thaw(freeze(self.policies()[name]))._init_model_and_dist_class()
         return model
 
-    def before_restore(self, live: "_Side") -> None:
-        pass
-
-    def after_restore(self, live: "_Side") -> None:
+    def match_scalers(self, live: "_Side") -> None:
         pass
 
     def borrow_unsaved(self, live: "_Side") -> list[str]:
-        unsaved = {i: each for i, each in live.policies().items() if is_left_out(live.runner, i)}
+        unsaved = {
+            i: each for i, each in live.policies().items() if old.is_left_out(live.runner, i)
+        }
         for policy_id, policy in unsaved.items():
             self.runner.policy_map[policy_id] = thaw(freeze(policy))
         return [f"{name}, as checkpoint_trainable_policies_only is on" for name in unsaved]
@@ -186,8 +185,13 @@ def _of_exploration(exploration: object, path: Path) -> Slots:
             yield where, slot
 
 
-def side(algorithm: Algorithm, learner: EnvRunner, runner: None) -> _Side:
+def side(algorithm: Algorithm, learner: EnvRunner | Policy, runner: None) -> _Side:
     return _Side(algorithm, learner)
+
+
+def spared(holder: EnvRunner) -> EnvRunner:
+    # Stock's save flushes the filters.
+    return shallow(holder, filters={i: copy.copy(each) for i, each in holder.filters.items()})
 
 
 def pipelines(algorithm: Algorithm) -> list[Any]:
@@ -228,12 +232,9 @@ def members(holder: EnvRunner) -> dict[str, Policy | bytes]:
 
 
 def frozen(holder: EnvRunner) -> dict[str, type]:
-    if (trains := holder.is_policy_to_train) is None:
-        return {}
     classes = {name: spec.policy_class for name, spec in holder.policy_dict.items()}
     classes |= {name: type(each) for name, each in holder.policy_map.cache.items()}
-    untrained = [name for name in holder.policy_map if not trains(name, None)]
-    return {name: classes[name] for name in untrained if not is_left_out(holder, name)}
+    return {i: classes[i] for i in old.untrained(holder) if not old.is_left_out(holder, i)}
 
 
 def places(holder: EnvRunner, member: str) -> list[tuple[str, Hashable]]:
@@ -250,10 +251,6 @@ def hide(view: EnvRunner, listing: Callable[[Any], Any]) -> tuple[object, object
             for name in stashed:
                 policies[name]
     return live, policies
-
-
-def side_alone(part: Policy) -> _Side:
-    return _Side(None, None, part)
 
 
 def saver(part: Policy) -> Callable[[str], object]:
