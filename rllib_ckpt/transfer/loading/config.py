@@ -50,10 +50,7 @@ def build_config(job: Job) -> AlgorithmConfig:
     _remake_connectors(job, saved)
     saved["policies"] = policy_specs(job, saved, config)
     _take(job, saved, config)
-    stack.settle_input(job, config)
-    stack.complete_modules(job, config)
-    if job.is_without_env:
-        stack.use_saved_spaces(job, config)
+    stack.complete(job, config)
     _check_env(job, config)
     return config
 

@@ -38,8 +38,7 @@ def change_policies(job: Job) -> None:
         raise UsageError(f"policies takes a set of ids or a dict of PolicySpecs, not {asked!r}.")
     if not isinstance(asked, dict):
         asked = dict.fromkeys(asked if isinstance(asked, list | tuple) else sorted(asked, key=str))
-    stack = stack_for(checkpoint)
-    saved = stack.saved_policies(job)
+    saved = stack_for(checkpoint).saved_policies(job, list(asked))
     dropped = tuple(i for i in saved if i not in asked)
     fresh = tuple(i for i in asked if i not in saved)
     if len(dropped) == len(saved):
@@ -48,8 +47,6 @@ def change_policies(job: Job) -> None:
             "weights to policies of other names, build the new algorithm and call "
             "`rllib_ckpt.warm_start(algorithm, path)`."
         )
-    if fresh:
-        stack.check_fresh(job, saved, list(asked))
     job.policy_change = PolicyChange(dropped, fresh)
     checkpoint.modules = {i: each for i, each in checkpoint.modules.items() if i not in dropped}
     checkpoint.config = _without(checkpoint.config, dropped)

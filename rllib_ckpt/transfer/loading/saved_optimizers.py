@@ -67,7 +67,7 @@ def _fits(cls: type, saved: dict) -> bool:
     parameter.grad = torch.ones(2, 2)
     try:
         with contextlib.redirect_stdout(io.StringIO()):
-            optimizer = cls([parameter], **optimizer_arguments(cls, saved))
+            optimizer = cls([parameter], **_arguments(cls, saved))
         optimizer.step()
     except Exception:  # it is not this one
         return False
@@ -76,7 +76,7 @@ def _fits(cls: type, saved: dict) -> bool:
     return has_settings and _slots(saved) in (set(), _slots(found))
 
 
-def optimizer_arguments(cls: type, saved: dict) -> dict[str, Any]:
+def _arguments(cls: type, saved: dict) -> dict[str, Any]:
     """Returns the arguments with which `cls` has the saved hyperparameters."""
     accepted = inspect.signature(cls).parameters
     arguments = {k: v for k, v in saved["param_groups"][0].items() if k in accepted}
@@ -85,15 +85,16 @@ def optimizer_arguments(cls: type, saved: dict) -> dict[str, Any]:
     return {k: v for k, v in arguments.items() if k not in ("fused", "capturable")} | quiet
 
 
-def unsaved_arguments(job: Job, cls: type, saved: dict) -> list[str]:
-    """Describes the arguments that the state lacks, and that the file's code has a word for."""
+def all_arguments(job: Job, cls: type, saved: dict, advice: str) -> dict[str, Any]:
+    """Returns the optimizer's arguments, unless the file's code names one that the state lacks."""
     unsaved = inspect.signature(cls).parameters.keys() - saved["param_groups"][0].keys()
     words: set[str] = set()
     for function in job.checkpoint.folder.findings.code:
         if not is_rllibs(function) and (code := function.fields.get("__code__")):
             words |= words_in(fields_of(code).get("code", ()))
-    found = sorted(unsaved & words - {"print_change_log"})
-    return [f"the state of its {cls.__name__} does not hold {', '.join(found)}"] if found else []
+    if found := ", ".join(sorted(unsaved & words - {"print_change_log"})):
+        job.refuse_lost([(f"the state of its {cls.__name__} does not hold {found}", advice)])
+    return _arguments(cls, saved)
 
 
 def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[tuple]]:

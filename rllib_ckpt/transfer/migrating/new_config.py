@@ -217,9 +217,7 @@ def _of_module(job: Job, config: AlgorithmConfig, policy_id: str, policy: Policy
     cls = saved_optimizers.saved_optimizer(job, states, type(policy._optimizers[0]))
     if cls is not torch.optim.Adam:
         advice = '`optimizer={"class": "module:Class", ...}` with all its arguments'
-        unsaved = saved_optimizers.unsaved_arguments(job, cls, states[0])
-        job.refuse_lost([(what, advice) for what in unsaved])
-        arguments = saved_optimizers.optimizer_arguments(cls, states[0])
+        arguments = saved_optimizers.all_arguments(job, cls, states[0], advice)
         arguments.pop("lr", None)
         own["optimizer"] = {"class": f"{cls.__module__}:{cls.__qualname__}", **arguments}
     return own

@@ -12,11 +12,8 @@ from rllib_ckpt.transfer.loading.stacks import new_loading, old_loading
 class Loading(Protocol):
     """The steps, in the order in which a load takes them."""
 
-    def saved_policies(self, job: Job) -> list[str]:
-        """Returns the ids of the saved policies, from which `policies=...` chooses."""
-
-    def check_fresh(self, job: Job, saved: list[str], asked: list[str]) -> None:
-        """Raises if the run cannot take new policies beside the `saved` ones."""
+    def saved_policies(self, job: Job, asked: list[str]) -> list[str]:
+        """Returns the ids of the saved policies, if the run can take those `asked` for."""
 
     def select(self, config: AlgorithmConfig) -> AlgorithmConfig:
         """Switches a default config to this stack."""
@@ -27,14 +24,8 @@ class Loading(Protocol):
     def complete_policies(self, job: Job, specs: dict[str, dict], config: AlgorithmConfig) -> None:
         """Adds to the fields of each `PolicySpec` what was saved beside the config."""
 
-    def settle_input(self, job: Job, config: AlgorithmConfig) -> None:
-        """Refuses offline data that is gone, or does without it if that was asked for."""
-
-    def complete_modules(self, job: Job, config: AlgorithmConfig) -> None:
-        """Adds what the config lacks to build the modules that were added to a run."""
-
-    def use_saved_spaces(self, job: Job, config: AlgorithmConfig) -> None:
-        """Puts the saved spaces in the env's place."""
+    def complete(self, job: Job, config: AlgorithmConfig) -> None:
+        """Finishes a config that has the saved settings, also for `env=None` or `input_=None`."""
 
     def has_spaces(self, job: Job, config: AlgorithmConfig) -> bool:
         """Tells whether the config can be built without an env."""

@@ -1,4 +1,4 @@
-"""`load_algorithm` on the new API stack. `Loading` says what each public function does."""
+"""`load_algorithm` on the new API stack. `Loading` says what its members do."""
 
 import copy
 import dataclasses
@@ -34,16 +34,14 @@ from rllib_ckpt.transfer.loading.load_job import (
 _NOWHERE = "no data"  # the new stack tells an offline run by its having an `input_`
 
 
-def saved_policies(job: Job) -> list[str]:
+def saved_policies(job: Job, asked: list[str]) -> list[str]:
     # A module that is no policy, such as a shared encoder or a curiosity model, always stays.
-    checkpoint, asked = job.checkpoint, job.overrides["policies"]
+    checkpoint = job.checkpoint
     policies = checkpoint.saved_config.get("policies") or checkpoint.modules
-    return list(dict.fromkeys([*policies, *(m for m in checkpoint.modules if m in asked)]))
-
-
-def check_fresh(job: Job, saved: list[str], asked: list[str]) -> None:
-    if saved == [DEFAULT_ID] and "env" not in job.overrides:
+    saved = list(dict.fromkeys([*policies, *(m for m in checkpoint.modules if m in asked)]))
+    if saved == [DEFAULT_ID] and set(asked) > {DEFAULT_ID} and "env" not in job.overrides:
         raise UsageError(f"policies={asked} needs a multi-agent env. Pass `env=...`.")
+    return saved
 
 
 def select(config: AlgorithmConfig) -> AlgorithmConfig:
@@ -100,7 +98,15 @@ def complete_policies(job: Job, specs: dict[str, dict], config: AlgorithmConfig)
     """A module's class and settings are in its `RLModuleSpec`."""
 
 
+def complete(job: Job, config: AlgorithmConfig) -> None:
+    settle_input(job, config)
+    _complete_modules(job, config)
+    if job.is_without_env:
+        use_saved_spaces(job, config)
+
+
 def settle_input(job: Job, config: AlgorithmConfig) -> None:
+    """Refuses offline data that is gone, or does without it if that was asked for."""
     if job.is_without_data:
         absent.stop_reading(job, config, {})
         config.input_, config.offline_data_class = _NOWHERE, absent.data_stand_in(OfflineData)
@@ -108,7 +114,8 @@ def settle_input(job: Job, config: AlgorithmConfig) -> None:
         absent.require_data(config)
 
 
-def complete_modules(job: Job, config: AlgorithmConfig) -> None:
+def _complete_modules(job: Job, config: AlgorithmConfig) -> None:
+    """Adds what a saved `MultiRLModuleSpec` lacks to build the modules that a run has added."""
     multi = config["_rl_module_spec"]
     if not isinstance(multi, MultiRLModuleSpec) or not isinstance(multi.rl_module_specs, dict):
         return
@@ -148,6 +155,7 @@ def _like(specs: list[RLModuleSpec]) -> RLModuleSpec:
 
 
 def use_saved_spaces(job: Job, config: AlgorithmConfig) -> None:
+    """Puts the saved spaces in the env's place."""
     spaces = _of_env(job, config)
     if not config.is_multi_agent:
         config.observation_space, config.action_space = spaces

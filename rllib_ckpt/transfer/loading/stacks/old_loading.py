@@ -1,4 +1,4 @@
-"""`load_algorithm` on the old API stack. `Loading` says what each public function does."""
+"""`load_algorithm` on the old API stack. `Loading` says what its members do."""
 
 import copy
 from typing import Any
@@ -35,13 +35,9 @@ _NOT_PER_POLICY = ("policies", "policy_mapping_fn", "policies_to_train", "evalua
 _OWN_POLICY = "`policies={id: PolicySpec(MyPolicy)}` with that class written anew"
 
 
-def saved_policies(job: Job) -> list[str]:
+def saved_policies(job: Job, asked: list[str]) -> list[str]:
     # It may not have saved the weights of all.
     return list(job.worker.get("policy_ids", job.checkpoint.modules))
-
-
-def check_fresh(job: Job, saved: list[str], asked: list[str]) -> None:
-    """Its workers take several policies with any env."""
 
 
 def select(config: AlgorithmConfig) -> AlgorithmConfig:
@@ -124,14 +120,9 @@ def _old_spec(job: Job, module: Module, config: AlgorithmConfig) -> dict[str, An
         return {}
     if (cls := saved_optimizers.saved_optimizer(job, states, torch.optim.Adam)) is torch.optim.Adam:
         return {}
-    unsaved = saved_optimizers.unsaved_arguments(job, cls, states[0])
-    job.refuse_lost([(what, _OWN_POLICY) for what in unsaved])
+    arguments = saved_optimizers.all_arguments(job, cls, states[0], _OWN_POLICY)
     job.notes.append(f"its optimizer is {name_of(cls)}")
-    return {
-        "policy_class": _with_optimizer(
-            base, cls, saved_optimizers.optimizer_arguments(cls, states[0])
-        )
-    }
+    return {"policy_class": _with_optimizer(base, cls, arguments)}
 
 
 def changes_to_template(cls: object) -> list[str]:
@@ -150,10 +141,16 @@ def _with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
     return type(f"{cls.__name__}{base.__name__}", (base,), {"optimizer": optimizer})
 
 
-def settle_input(job: Job, config: AlgorithmConfig) -> None:
-    if not job.is_without_data:
+def complete(job: Job, config: AlgorithmConfig) -> None:
+    if job.is_without_data:
+        _do_without_data(job, config)
+    else:
         absent.require_data(config, is_reader=_is_class_path)
-        return
+    if job.is_without_env:
+        _use_saved_spaces(job, config)
+
+
+def _do_without_data(job: Job, config: AlgorithmConfig) -> None:
     idle: dict[str, Any] = {}
     if fields_of(config.evaluation_config).get("input_") != "sampler":
         idle |= {"evaluation_interval": None, "evaluation_num_env_runners": 0}
@@ -168,11 +165,7 @@ def _is_class_path(text: str) -> bool:
     return is_dotted_name and not text.endswith((".json", ".zip"))
 
 
-def complete_modules(job: Job, config: AlgorithmConfig) -> None:
-    """It has none, and `complete_policies` has seen to the policies."""
-
-
-def use_saved_spaces(job: Job, config: AlgorithmConfig) -> None:
+def _use_saved_spaces(job: Job, config: AlgorithmConfig) -> None:
     modules = job.checkpoint.modules
     # A policy without saved spaces, such as a fresh one, has those that all others share.
     known = [(module.observation_space, module.action_space) for module in modules.values()]
