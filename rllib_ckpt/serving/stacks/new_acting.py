@@ -49,7 +49,10 @@ def actor(
 
 
 class ModuleActor:
-    """In a multi-agent run it plays one agent, through the pipelines that all agents shared."""
+    """Plays an RLModule between its pipelines. See `actor.Actor` for the methods.
+
+    In a multi-agent run it plays one agent, through the pipelines that all agents shared.
+    """
 
     def __init__(
         self, checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device

@@ -79,6 +79,8 @@ def actor(
 
 
 class PolicyActor:
+    """Plays a Policy behind its own connectors. See `actor.Actor` for the methods."""
+
     def __init__(
         self, checkpoint: Checkpoint, policy_id: str, device: Device, from_env: bool
     ) -> None:
@@ -120,7 +122,7 @@ class PolicyActor:
         """The Policy's own model gives the details."""
 
     def _in_order(self, obs: Any) -> Any:
-        """Returns it with its dicts' keys as the preprocessor has seen them."""
+        """Returns `obs` with its dicts' keys as the preprocessor has seen them."""
         return self._key_order.applied(obs) if self._is_flattened else obs
 
     def step(
