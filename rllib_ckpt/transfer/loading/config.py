@@ -22,7 +22,7 @@ from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.transfer.loading.load_job import Job, records_in
 from rllib_ckpt.transfer.loading.policies import change_policies, policy_specs
 from rllib_ckpt.transfer.loading.stacks import stack_for
-from rllib_ckpt.transfer.loading.stacks.new_loading import is_outdated as is_outdated
+from rllib_ckpt.transfer.loading.stacks.new_loading import is_outdated  # noqa: F401 (forwards)
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
 _DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
