@@ -4,12 +4,12 @@ import collections
 import io
 import zipfile
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import numpy as np
 
 from rllib_ckpt.reading.files.arrays import RawBytes
-from rllib_ckpt.reading.files.records import Record
+from rllib_ckpt.reading.files.records import Findings, Record
 
 MAX_DEPTH = 250  # containers within containers; real checkpoints stay under 40
 MAX_LAYERS = 16  # files within files; real checkpoints have up to 3
@@ -86,6 +86,18 @@ class BoundedFile:
     def readinto(self, buffer: bytearray | np.ndarray) -> None:
         if self.file.readinto(buffer) != len(buffer):  # type: ignore[attr-defined]
             raise EOFError("it ends too early")
+
+
+class Reader(Protocol):
+    """What reads a file within these limits. A pickle hands it the files that lie within."""
+
+    findings: Findings
+    budget: Budget
+    trusted: bool
+
+    def parse(self, data: bytes) -> Any: ...
+
+    def unpickle(self, source: BoundedFile, storage: Callable | None = None) -> Any: ...
 
 
 def open_nested(

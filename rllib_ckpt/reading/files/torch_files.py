@@ -15,9 +15,8 @@ from torch import Tensor
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files import arrays
 from rllib_ckpt.reading.files.arrays import STORAGES, TORCH_DTYPE, count, set_attributes
-from rllib_ckpt.reading.files.limits import BoundedFile, member_bytes
+from rllib_ckpt.reading.files.limits import BoundedFile, Reader, member_bytes
 from rllib_ckpt.reading.files.records import Record, short_name
-from rllib_ckpt.reading.files.unpickler import Reader
 
 _CHUNK = 2**20
 # torch's names for safetensors' types, by the letters before the size, or else by the whole name.

@@ -9,30 +9,18 @@ checkpoint that is mostly weights.
 import collections
 import pickle
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
 from rllib_ckpt import moved
 from rllib_ckpt.reading.files import allowed, arrays, records
-from rllib_ckpt.reading.files.limits import BYTES_PER_VALUE, BoundedFile, Budget, check_key
-from rllib_ckpt.reading.files.records import Findings, Record, fields_of, name_of
+from rllib_ckpt.reading.files.limits import BYTES_PER_VALUE, BoundedFile, Reader, check_key
+from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 
 _RECONSTRUCT = "numpy._core.multiarray._reconstruct"
 JOBLIB_ARRAY = ".numpy_pickle.NumpyArrayWrapper"
 _LARGE = 2**16
-
-
-class Reader(Protocol):
-    """What reads a file. A pickle hands it the files that lie within."""
-
-    findings: Findings
-    budget: Budget
-    trusted: bool
-
-    def parse(self, data: bytes) -> Any: ...
-
-    def unpickle(self, source: BoundedFile, storage: Callable | None = None) -> Any: ...
 
 
 class _Dispatch(dict):
