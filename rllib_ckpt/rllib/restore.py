@@ -404,8 +404,7 @@ def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
         sharing_memory(False),
         own_state.saving_together(algorithm),
     ):
-        rest = save.with_extras(algorithm, partial(stack.get_rest, algorithm))
-        state = {**rest, **stack.hold(algorithm)}
+        state = save.with_extras(algorithm, partial(stack.hold, algorithm))
 
     def undo() -> None:
         with (

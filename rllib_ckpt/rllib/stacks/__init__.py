@@ -169,9 +169,6 @@ class Stack(Protocol):
     def local_learner(self, algorithm: Algorithm) -> Holder | None:
         """Returns the learner if it is in this process."""
 
-    def untrained(self, learner: Holder) -> list[str]:
-        """Returns the ids of the members that training does not change."""
-
     def steps_sampled(self, algorithm: Algorithm) -> int:
         """Returns the count by which RLlib decides when learning starts."""
 
@@ -205,9 +202,6 @@ class Stack(Protocol):
     ) -> StateDict:
         """Is the mixin's `get_state`. `with_extras` adds ours to a whole state of stock's."""
 
-    def get_rest(self, algorithm: Algorithm) -> StateDict:
-        """Returns stock's part of the state that undoes a restore, without the networks."""
-
     def capture(
         self, algorithm: Algorithm, request: SaveRequest
     ) -> tuple[schema.Networks, Digests | None]:
@@ -218,9 +212,6 @@ class Stack(Protocol):
 
     def trained_digests(self, learner: Holder) -> Digests:
         """Returns the digests that `capture` leaves empty or out."""
-
-    def is_left_out(self, holder: Holder, member_id: str) -> bool:
-        """Tells whether `checkpoint_trainable_policies_only` keeps a member out of a save."""
 
     def write(self, algorithm: Algorithm, sink: Sink, state: StateDict) -> None: ...
 
@@ -241,15 +232,13 @@ class Stack(Protocol):
     def load(
         self,
         algorithm: Algorithm,
-        from_path: Callable[[Algorithm, str], None],
+        from_path: Callable[..., None],
         folder: str,
-        arguments: dict[str, Any],
+        arguments: StateDict,
     ) -> None:
         """Ends `from_checkpoint`. `from_path` restores without the user's overrides of that."""
 
-    def set_state(
-        self, algorithm: Algorithm, apply: Callable[[Algorithm, StateDict], None], state: StateDict
-    ) -> None:
+    def set_state(self, algorithm: Algorithm, apply: Callable[..., None], state: StateDict) -> None:
         """Is the mixin's `set_state`, which ends in `apply`."""
 
     def set_rest(self, algorithm: Algorithm, rest: StateDict) -> None:
@@ -289,7 +278,7 @@ class Stack(Protocol):
         """Makes the counters go on from their restored values."""
 
     def hold(self, algorithm: Algorithm) -> StateDict:
-        """Returns the networks' part of the state that undoes a restore."""
+        """Returns RLlib's slots of the state that undoes a restore."""
 
     def release(self, algorithm: Algorithm) -> None:
         """Drops what `read`, `prepare` and `hold` have left with the learners."""

@@ -152,10 +152,6 @@ def local_learner(algorithm: Algorithm) -> Holder | None:
     return algorithm.learner_group._learner
 
 
-def untrained(learner: Holder) -> list[str]:
-    return untrained_ids(learner)
-
-
 def steps_sampled(algorithm: Algorithm) -> int:
     if algorithm.config.count_steps_by == "agent_steps":
         key = ENV_RUNNER_RESULTS, NUM_AGENT_STEPS_SAMPLED_LIFETIME
@@ -209,10 +205,6 @@ def get_state(
     return with_extras(algorithm, stock) if components is None else stock()
 
 
-def get_rest(algorithm: Algorithm) -> StateDict:
-    return behind_mixin(algorithm).get_state(None, not_components=NETWORKS)
-
-
 def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
     group, config = algorithm.learner_group, algorithm.config
     survey = partial(in_learner.survey, request=request, is_multi_agent=config.is_multi_agent)
@@ -227,12 +219,8 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
 
 
 def trained_digests(learner: Holder) -> Digests:
-    frozen = untrained(learner) if learner.config.is_multi_agent else []
+    frozen = untrained_ids(learner) if learner.config.is_multi_agent else []
     return {m: modules.digests(each) for m, each in modules.of(learner).items() if m not in frozen}
-
-
-def is_left_out(holder: Holder, member_id: str) -> bool:
-    return False
 
 
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
@@ -271,17 +259,12 @@ def request_of(arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequ
 
 
 def load(
-    algorithm: Algorithm,
-    from_path: Callable[[Algorithm, str], None],
-    folder: str,
-    arguments: dict[str, Any],
+    algorithm: Algorithm, from_path: Callable[..., None], folder: str, arguments: StateDict
 ) -> None:
     algorithm.restore_from_path(folder)
 
 
-def set_state(
-    algorithm: Algorithm, apply: Callable[[Algorithm, StateDict], None], state: StateDict
-) -> None:
+def set_state(algorithm: Algorithm, apply: Callable[..., None], state: StateDict) -> None:
     for name in state:
         _check_component_name(algorithm, name, always=len(state) == 1)
     apply(algorithm, state)
@@ -394,7 +377,8 @@ def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
 
 def hold(algorithm: Algorithm) -> StateDict:
     on_learners(algorithm, in_learner.hold)
-    return {NETWORKS: {"learner": in_learner.Staged.UNDO}}
+    rest = behind_mixin(algorithm).get_state(None, not_components=NETWORKS)
+    return {**rest, NETWORKS: {"learner": in_learner.Staged.UNDO}}
 
 
 def release(algorithm: Algorithm) -> None:

@@ -157,6 +157,7 @@ def local_learner(algorithm: Algorithm) -> Holder | None:
 
 
 def untrained(learner: Holder) -> list[str]:
+    """Returns the ids of the policies that training does not change."""
     trains = learner.is_policy_to_train
     return [i for i in learner.policy_map.keys() if trains and not trains(i, None)]  # noqa: SIM118
 
@@ -210,10 +211,6 @@ def get_state(
     return algorithm.__getstate__()
 
 
-def get_rest(algorithm: Algorithm) -> StateDict:
-    return {"counters": copy_of(algorithm._counters), "training_iteration": algorithm.iteration}
-
-
 def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks, Digests | None]:
     central = algorithm.env_runner
     saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
@@ -227,6 +224,7 @@ def trained_digests(learner: Holder) -> Digests:
 
 
 def is_left_out(holder: Holder, member_id: str) -> bool:
+    """Tells whether `checkpoint_trainable_policies_only` keeps a policy out of a save."""
     if not holder.config.checkpoint_trainable_policies_only or not holder.is_policy_to_train:
         return False
     return not holder.is_policy_to_train(member_id)
@@ -258,10 +256,7 @@ def request_of(arguments: dict[str, Any], has_saved_config: bool) -> RestoreRequ
 
 
 def load(
-    algorithm: Algorithm,
-    from_path: Callable[[Algorithm, str], None],
-    folder: str,
-    arguments: dict[str, Any],
+    algorithm: Algorithm, from_path: Callable[..., None], folder: str, arguments: StateDict
 ) -> None:
     from_path(algorithm, folder)
     if (function := arguments.get("policy_mapping_fn")) is not None:
@@ -270,9 +265,7 @@ def load(
         _send_to_all(algorithm, runners.set_trainable, trainable)
 
 
-def set_state(
-    algorithm: Algorithm, apply: Callable[[Algorithm, StateDict], None], state: StateDict
-) -> None:
+def set_state(algorithm: Algorithm, apply: Callable[..., None], state: StateDict) -> None:
     algorithm.__setstate__(state)
 
 
@@ -414,7 +407,8 @@ def hold(algorithm: Algorithm) -> StateDict:
         if origins.is_overridden(each, "get_state", "get_weights")
         or origins.is_overridden(algorithm.env_runner, "get_state")
     }
-    return {NETWORKS: worker}
+    counters = copy_of(algorithm._counters)
+    return {NETWORKS: worker, "counters": counters, "training_iteration": algorithm.iteration}
 
 
 def release(algorithm: Algorithm) -> None:
