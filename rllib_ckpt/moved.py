@@ -17,15 +17,49 @@ _MOVED = {
     "api.running.limits": "runs.limits",
     "api.running.run": "runs.run",
     "api.tune": "runs.tune",
+    "rllib.components.envs": "rllib.runners.runner_envs",
     "rllib.parts.data": "rllib.user_state.data",
     "rllib.probe": "rllib.networks.probe",
     "rllib.ray_internals.relinking": "rllib.pickling.relinking",
+    "serving.classes": "serving.stock_classes",
+    "state.foreign": "state.bytecode",
 }
-# With a function that uses this package, cloudpickle imports each submodule whose name is among
-# the function's words, as `state.weights` for `self.state` and `net.weights`. It uses none of them.
-_GONE = """
-    api.evaluating api.resuming api.reusing api.running rllib.parts
-"""
+# With a function that uses this package, cloudpickle imports each submodule whose name is among the
+# function's words, such as `state.merging`. So these, and all below them, import as empty ones.
+_GONE = {
+    "api": "evaluating migrating resuming reusing running schedulers tables text",
+    "cli": "diff evaluate export inspect listing migrate train verify",
+    "reading": """
+        allowed arrays attributes bytecode embedded eras experiments folders foreign_paths formats
+        hashing incidentals inference judging limits lines listing live nesting new_stack newest
+        old_stack overview records results roles settings spaces summary tensors torch_files trusted
+        unpickler unrecorded view
+    """,
+    "rllib": """
+        adopting building churn components copying git gradients later_search loading outcome parts
+        plans recovery refill simulators undo
+    """,
+    "rllib.ray_internals": """
+        code_secrets draining handles metrics names node origins other_python pickling remote
+        shortages tune_names
+    """,
+    "rllib.stacks": "base seed_paths",
+    "serving": """
+        agents details extras filters graphs heuristics joint key_order live local_paths mapping
+        networks new_stack normalizing old_networks old_stack other_agents pickle_editor pipelines
+        plain program proof saved
+    """,
+    "state": "in_place log_folders merging optimizer_matching outline placement scalers",
+    "storage": """
+        answers flocked_file fsspec_handler infos job_lock json_types lock_file pending stamps
+        uploading writing
+    """,
+    "verification": """
+        alone buffers drawn effects files garbage isolation members on_cpu overrides rebuilding
+        steps
+    """,
+    "verification.process": "sending wire",
+}
 
 
 def today(module: str) -> str:
@@ -37,11 +71,17 @@ def today(module: str) -> str:
     return module
 
 
+def _was_ours(module: str) -> bool:
+    package, _, name = module.rpartition(".")
+    is_listed = module in _MOVED or name in _GONE.get(package, "").split()
+    return is_listed or (bool(package) and _was_ours(package))
+
+
 class Finder:
     """Imports a moved module as one that hands out the names of its successor."""
 
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
-        if name.startswith(_PACKAGE) and name[len(_PACKAGE) :] in (*_MOVED, *_GONE.split()):
+        if name.startswith(_PACKAGE) and _was_ours(name.removeprefix(_PACKAGE)):
             return ModuleSpec(name, self, is_package=True)  # type: ignore[arg-type]
         return None
 

@@ -27,8 +27,7 @@ from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification import obstacles, survey
-from rllib_ckpt.verification.alone import check_alone
-from rllib_ckpt.verification.check import check, saves_itself
+from rllib_ckpt.verification.check import check, check_alone, saves_itself
 from rllib_ckpt.verification.report import UNSAVED, Report
 from rllib_ckpt.verification.twin import Live, Snapshot
 
@@ -182,7 +181,7 @@ def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:
             algorithm.train()
         try:
             with rngs_preserved():
-                found = survey.survey(Live(Snapshot(algorithm)).copy())
+                found = Live(Snapshot(algorithm)).copy().survey()
                 values = thaw(freeze({path: slot.value for path, slot in found.items()}))
         except Exception as error:
             raise AssertionError(f"Nothing could be compared: {obstacles.brief(error)}") from error

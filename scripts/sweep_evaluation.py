@@ -11,8 +11,8 @@ from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter
 
+from rllib_ckpt.rllib.mapping import episode_id
 from rllib_ckpt.rllib.runners.runner_envs import sub_envs
-from rllib_ckpt.serving.mapping import episode_id
 
 EPISODES, MAX_STEPS = 3, 200
 

@@ -22,8 +22,8 @@ import rllib_ckpt as rc
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.user_state import scopes
 from tests.configs import STACKS, learner_of, optimizer_of, tiny, weights_of
-from tests.envs.envs import Native
 from tests.serving import runs
+from tests.simulators.envs import Native
 
 KINDS = ["PPO-new", "PPO-old", "DQN-new", "DQN-old"]
 RETURN = "env_runners/episode_return_mean"

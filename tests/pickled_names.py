@@ -50,6 +50,7 @@ BY_MODULE = {
     "rllib.ray_internals.relinking": "linked",
     "rllib.parts.data": "set_gradient",
     "state.foreign": "ForeignFunction",
+    "state.bytecode": "ForeignFunction",
     "verification.callback": "VerifyCallback",
     "cli.configuring": "LearnerWithOptimizer PolicyWithOptimizer",
     "api.resuming.joint_critic": "JointCriticCatalog JointEncoder",
@@ -66,6 +67,7 @@ BY_MODULE = {
     "rllib.probe": "ProbeError",
     "storage.manifest": "DamageError",
     "serving.classes": "NeedsTrust",
+    "serving.stock_classes": "NeedsTrust",
     "verification.report": "CheckFailed Report",
     "state.compare": "Difference",
     # After `from rllib_ckpt import load`, code that is pickled by value names the function's home.

@@ -10,7 +10,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 import rllib_ckpt as rc
 from rllib_ckpt.testing import assert_pinned_actions, assert_resumes_exactly, assert_round_trip
 from tests.configs import STACKS, brief, learner_of, same, tiny, weights_of
-from tests.envs.envs import Native
+from tests.simulators.envs import Native
 from tests.verification import faults
 
 

@@ -12,7 +12,7 @@ from rllib_ckpt.reading.contents import contents
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.storage.location import locate
-from rllib_ckpt.verification.files import as_difference
+from rllib_ckpt.verification.on_disk import as_difference
 
 
 class _Side(NamedTuple):

@@ -76,8 +76,8 @@ def _export_checkpoint(
     from rllib_ckpt.reading.releases import eras
     from rllib_ckpt.serving.export.exporting import check_as_saved, export_plain
     from rllib_ckpt.transfer.load_algorithm import load_algorithm
-    from rllib_ckpt.transfer.loading.config import is_outdated
-    from rllib_ckpt.transfer.loading.job import Job
+    from rllib_ckpt.transfer.loading.load_job import Job
+    from rllib_ckpt.transfer.loading.stacks.new_loading import is_outdated
 
     with newest.opened(path, buffers=False) as source:
         checkpoint = eras.read(source, trusted=trusted, optimizers=False)

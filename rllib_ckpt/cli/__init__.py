@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import commands, evaluate, inspect, listing, train
+from rllib_ckpt.cli import commands, evaluate_command, inspect_command, list_command, train_command
 from rllib_ckpt.errors import CheckpointError, UsageError
 
 
@@ -41,7 +41,13 @@ def _importing_from_here(command: click.Command) -> click.Command:
     return command
 
 
-_ALL = train.command, listing.command, inspect.command, evaluate.command, *commands.ALL
+_ALL = (
+    train_command.command,
+    list_command.command,
+    inspect_command.command,
+    evaluate_command.command,
+    *commands.ALL,
+)
 
 
 @click.group(cls=_Commands, commands=list(map(_importing_from_here, _ALL)))

@@ -8,6 +8,7 @@ import click
 
 from rllib_ckpt.cli import noise, parsing
 from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.serving.export.file_formats import FORMATS
 
 _WEIGHTS = {
     True: "The weights are identical.",
@@ -78,7 +79,7 @@ def diff_command(a: str, b: str, as_json: bool) -> None:
 )
 @click.option(
     "--format",
-    type=click.Choice(["onnx", "pt2", "safetensors", "rllib"]),
+    type=click.Choice(list(FORMATS)),
     help="By default, from OUT's ending.",
 )
 @click.option("--trusted", is_flag=True, help="Run the checkpoint's own code where it has any.")

@@ -12,7 +12,7 @@ import yaml
 
 from rllib_ckpt.cli.dialect import BadSetting
 from rllib_ckpt.errors import UsageError, shortened
-from rllib_ckpt.reading.releases.settings import merge
+from rllib_ckpt.reading.releases.setting_names import merge
 
 MAX_DEPTH = 50
 _MAX_SIZE = 1_000_000  # in characters, with each alias written out

@@ -10,9 +10,9 @@ from rllib_ckpt.evaluation import opponents
 from rllib_ckpt.evaluation.evaluate import evaluate
 from rllib_ckpt.evaluation.outcome import Evaluation, cancels_out, task_text
 from rllib_ckpt.evaluation.task import Task, evaluated, task_of
-from rllib_ckpt.reading.catalog import listing, live, newest
+from rllib_ckpt.reading.catalog import listing, newest
 from rllib_ckpt.reading.catalog.listing import Entry
-from rllib_ckpt.serving.policy import opened
+from rllib_ckpt.serving.opening import opened
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.tables import number, score, table
@@ -23,7 +23,7 @@ def rank(
 ) -> tuple[list[Evaluation], dict[str, str]]:
     """Returns the evaluations, best first, and why others were not played. See `evaluate`."""
     place, options = locate(path), dict(options)
-    outcomes = live.surviving(place, finding.checkpoints(place), lambda new: _play(new, options))
+    outcomes = newest.surviving(place, finding.checkpoints(place), lambda new: _play(new, options))
     if not outcomes:
         raise UsageError(f"{place} holds no checkpoint.")
     played = [(each, at) for at, each in outcomes.values() if isinstance(each, Evaluation)]
@@ -33,7 +33,7 @@ def rank(
     played.sort(key=lambda pair: -math.inf if math.isnan(pair[0].mean) else pair[0].mean)
     played.reverse()  # of equals, the later one has trained for longer
     film = functools.partial(evaluate, video=video, **{**options, "episodes": 1})
-    while video and live.settled(played[0][1], film) is None:
+    while video and newest.settled(played[0][1], film) is None:
         if not (played := played[1:]):
             raise Unavailable(
                 f"The run in {path} deleted each checkpoint before its video was made. Leave out "
@@ -88,7 +88,7 @@ def _play(
     if not isinstance(options["env"], Task):  # the run may save more while these are played
         options |= _fixed(_agents(entries), options)
     for entry in _agents(entries):
-        outcome = live.settled(entry.place, play, lambda each: isinstance(each, Evaluation))
+        outcome = newest.settled(entry.place, play, lambda each: isinstance(each, Evaluation))
         if outcome is None:
             del outcomes[entry.place.path]
         else:
@@ -114,7 +114,7 @@ def _fixed(entries: list[Entry], options: dict[str, Any]) -> dict[str, Any]:
             }
 
     latest_first = sorted(entries, key=lambda entry: entry.iteration, reverse=True)
-    return next(filter(None, (live.settled(entry.place, find) for entry in latest_first)), {})
+    return next(filter(None, (newest.settled(entry.place, find) for entry in latest_first)), {})
 
 
 def _agents(entries: list[Entry]) -> list[Entry]:

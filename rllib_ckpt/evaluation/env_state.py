@@ -23,12 +23,11 @@ from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.envs.wrappers import Entries, is_wrapper
 from rllib_ckpt.rllib.user_state import ownership
-from rllib_ckpt.serving.classes import real
+from rllib_ckpt.serving.stock_classes import real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.state.convert import unpack
+from rllib_ckpt.state.convert import unpack, unpack_placed
 from rllib_ckpt.state.origins import is_users_class
-from rllib_ckpt.state.placement import unpack_placed
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, preserved

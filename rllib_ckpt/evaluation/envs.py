@@ -27,8 +27,8 @@ from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, innermost, layers
-from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
-from rllib_ckpt.serving.classes import real, refusal
+from rllib_ckpt.rllib.ray_internals.compat import registered_env
+from rllib_ckpt.serving.stock_classes import real, refusal
 from rllib_ckpt.state.origins import package_of
 
 # An id, an import path, an env, a PettingZoo game's module, or a class or function that makes one.

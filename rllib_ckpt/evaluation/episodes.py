@@ -24,18 +24,18 @@ from rllib_ckpt.evaluation.opponents import Opponent, RandomMoves, Saved, Script
 from rllib_ckpt.evaluation.task import Evaluated
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
-from rllib_ckpt.serving import mapping
+from rllib_ckpt.rllib.mapping import episode_id
 from rllib_ckpt.serving import policy as serving
-from rllib_ckpt.serving.joint import (
+from rllib_ckpt.serving import seating
+from rllib_ckpt.serving.opening import choose
+from rllib_ckpt.serving.policy import Policy, normalized
+from rllib_ckpt.serving.stacks.new_acting import (
     ByAgent,
     JointActor,
     Step,
     agents_known_to,
     has_users_connectors,
 )
-from rllib_ckpt.serving.networks import choose
-from rllib_ckpt.serving.normalizing import normalized
-from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.state.devices import Device
 from rllib_ckpt.state.rng import rngs_preserved
 
@@ -63,7 +63,7 @@ class Players:
         """A bare checkpoint plays as in training, each agent with a `Policy` of its own."""
         is_bare = not isinstance(run, Evaluated)
         if not isinstance(run, Evaluated):
-            run = Evaluated(run, mapping.Seating(run, mapping.function_of(run)))
+            run = Evaluated(run, seating.Seating(run, seating.function_of(run)))
         self._run, self.checkpoint = run, run.checkpoint
         self.wrapping, self.device = wrapping, device
         only = opponents.only_policy(self.checkpoint) if policy_id is None else policy_id
@@ -96,7 +96,7 @@ class Players:
             with explained(f"The policies of {run.checkpoint.folder} cannot play this env"):
                 if not self._has_begun:
                     seat = functools.partial(self._seat_jointly, is_rival)
-                    actor.begin(mapping.episode_id(self._seed), step, seat)
+                    actor.begin(episode_id(self._seed), step, seat)
                 self._proposed[is_rival] = actor.act(explore)
         self._has_begun, actions = True, {}
         for agent, obs in step.observations.items():

@@ -20,8 +20,8 @@ from rllib_ckpt.evaluation.outcome import Evaluation, cancels_out
 from rllib_ckpt.evaluation.task import Task, evaluated, task_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import nested
-from rllib_ckpt.rllib.ray_internals import names
-from rllib_ckpt.serving.policy import opened
+from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.serving.opening import opened
 from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm
@@ -76,7 +76,7 @@ def evaluate(
     if side is not None and opponent is None:
         raise UsageError("side (--side) needs an opponent (--opponent) to play the other agents.")
     film = None if video is None else outcome.writable(video, "video")
-    names.require(names.FOR_TOOLS)
+    private_names.require(private_names.FOR_TOOLS)
     device = check_device(device)
     with rngs_preserved(), contextlib.ExitStack() as stack:
         # A save to this checkpoint waits for the end of this block, and so not for the episodes.

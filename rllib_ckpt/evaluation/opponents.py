@@ -21,8 +21,9 @@ from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
-from rllib_ckpt.serving.networks import acting_ids, choose, trained_ids
+from rllib_ckpt.serving.opening import choose, trained_ids
 from rllib_ckpt.serving.policy import Policy
+from rllib_ckpt.serving.saved_networks import acting_ids
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import is_rllib_file, is_segment
 

@@ -10,8 +10,8 @@ from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation.envs import EnvChoice
 from rllib_ckpt.reading.files import formats
 from rllib_ckpt.reading.files.records import fields_of, short_name
-from rllib_ckpt.reading.releases import settings
-from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
+from rllib_ckpt.reading.releases import setting_names
+from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.releases.view import Checkpoint, Connector
 from rllib_ckpt.rllib import mapping, remote
 from rllib_ckpt.rllib.envs import nesting, wrappers
@@ -20,11 +20,11 @@ from rllib_ckpt.rllib.pickling import relinking
 from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.user_state import gaps, ownership
-from rllib_ckpt.serving import pipelines
-from rllib_ckpt.serving.classes import real, refusal
-from rllib_ckpt.serving.mapping import Seating, function_of
-from rllib_ckpt.serving.networks import acting_ids, rebuilding
+from rllib_ckpt.rllib.user_state import data, ownership
+from rllib_ckpt.serving.saved_networks import acting_ids, rebuilding
+from rllib_ckpt.serving.seating import Seating, function_of
+from rllib_ckpt.serving.stacks import new_pipelines
+from rllib_ckpt.serving.stock_classes import real, refusal
 from rllib_ckpt.state.compare import compare
 
 # The settings of an `evaluation_config` that bear on play. Any other is about sampling or learning.
@@ -87,7 +87,7 @@ def evaluated(
     checkpoint: Checkpoint, config: object = None, algorithm: Algorithm | None = None
 ) -> Evaluated:
     """Applies its evaluation's settings. It was read with `config`, and taken of `algorithm`."""
-    given = settings.modernise(config)
+    given = setting_names.modernise(config)
     overrides = fields_of(checkpoint.config.get("evaluation_config"))
     overrides = {
         key: value
@@ -181,7 +181,7 @@ def _refused(checkpoint: Checkpoint, overrides: dict[str, Any]) -> list[str]:
 def _with(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Checkpoint:
     """Returns a copy that has the evaluation's settings and connectors."""
     changes = {key: overrides[key] for key in overrides.keys() & _APPLIED}
-    config = settings.merge(checkpoint.config, changes)
+    config = setting_names.merge(checkpoint.config, changes)
     config["env_config"] = updated(checkpoint.config.get("env_config"), changes.get("env_config"))
     modules = {
         key: dataclasses.replace(each, kwargs=dict(each.kwargs))
@@ -190,7 +190,7 @@ def _with(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Checkpoint:
     played = dataclasses.replace(checkpoint, config=config, modules=modules)
     if checkpoint.stack == "old":  # whose policies each have a whole config
         for module in modules.values():
-            module.config = settings.merge(module.config, changes)
+            module.config = setting_names.merge(module.config, changes)
         return played
     for module in modules.values() if (model := changes.get("_model_config")) else ():
         saved = fields_of(module.kwargs.get("model_config"))
@@ -205,9 +205,9 @@ def _replace_connectors(checkpoint: Checkpoint, key: str, function: Any) -> None
     is_to_module = key == _CONNECTORS[0]
     checkpoint.config[key] = real(function, f"evaluation_config's {key.strip('_')}", checkpoint)
     with rebuilding(checkpoint, f"the evaluation's {key.strip('_')}"):
-        both = pipelines.saved_or_default(checkpoint, next(iter(checkpoint.modules)))
+        both = new_pipelines.saved_or_default(checkpoint, next(iter(checkpoint.modules)))
         saved = both[not is_to_module]
-        made = pipelines.made_by_config(checkpoint, saved, "cpu")
+        made = new_pipelines.made_by_config(checkpoint, saved, "cpu")
     states = {short_name(each.cls): each.state for each in saved.connectors}
     listed = [each for each in saved.connectors if short_name(each.cls) in DEFAULT_CONNECTORS]
     at = 0 if is_to_module else -2
@@ -272,7 +272,7 @@ def _edited(
     if checkpoint.folder.trusted:
         with explained(f"Cannot load the {what} of {checkpoint.folder}"):
             changed, removed = relinking.loads(edits, {}, [first], relinking.GAP)
-        gaps.fill(changed, first, ())
+        data.fill_gaps(changed, first, ())
     elif relinking.has_gaps(edits):
         raise refusal("a credential", what, checkpoint)
     else:

@@ -16,14 +16,14 @@ from typing_extensions import Self
 from rllib_ckpt import credentials, interrupts
 from rllib_ckpt.errors import UsageError, logger, printable
 from rllib_ckpt.rllib import as_built, configs, layout, preparing, restore, save, under_tune
-from rllib_ckpt.rllib.buffers import buffer_refilling
+from rllib_ckpt.rllib.buffers import buffer_restoring
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import other_python
 from rllib_ckpt.rllib.preparing import prepare, record_baselines
-from rllib_ckpt.rllib.ray_internals import compat, names, versions
-from rllib_ckpt.rllib.ray_internals.tune_names import TuneName
+from rllib_ckpt.rllib.ray_internals import compat, private_names, versions
+from rllib_ckpt.rllib.ray_internals.compat import TuneName
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -36,6 +36,7 @@ from rllib_ckpt.rllib.ray_types import (
 )
 from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import stack_of, stack_that_wrote
+from rllib_ckpt.state import origins
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage import reader
 from rllib_ckpt.storage.files import NO_MSGPACK
@@ -62,7 +63,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         later = cls.__mro__[cls.__mro__.index(AlgorithmMixin) + 1 :]
         for base in later:
             hidden = [name for name in _REPLACED if name in vars(base)]
-            if hidden and not compat.is_stock(base):
+            if hidden and not origins.is_stock(base):
                 raise UsageError(
                     f"AlgorithmMixin would hide {base.__name__}.{hidden[0]}. Put {base.__name__} "
                     "before the mixin, or use `enable(config)`, which does."
@@ -72,7 +73,7 @@ class AlgorithmMixin(compat.AbstractMixin):
     def __init__(
         self, config: AlgorithmConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        names.require()
+        private_names.require()
         # Stock validates the config right away, so a shallow copy gets the mixins first.
         default = self.get_default_config()
         if isinstance(config, AlgorithmConfig) and not isinstance(config, type(default)):
@@ -104,7 +105,7 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def step(self) -> ResultDict:
         self._ckpt.begin_iteration()
-        with buffer_refilling.postponing(self):
+        with buffer_restoring.postponing_learning(self):
             return super().step()
 
     def evaluate(self, *args: Any, **kwargs: Any) -> ResultDict:
@@ -259,7 +260,7 @@ class AlgorithmMixin(compat.AbstractMixin):
         """Sets them everywhere. Stock's fails on the new stack, and stays local on the old."""
         if hasattr(self, "_ckpt"):
             self._ckpt.note_new_weights()
-        if not compat.is_stock(super().set_weights):
+        if not origins.is_stock(super().set_weights):
             return super().set_weights(weights)
         with interrupts.held():
             stack_of(self).set_weights(self, weights)

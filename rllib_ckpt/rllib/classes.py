@@ -10,8 +10,8 @@ from typing import Any
 
 from ray.rllib.algorithms.registry import get_policy_class
 
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.state import origins
 
 _MIXINS = {
     "Algorithm": ("algorithm", "AlgorithmMixin"),
@@ -43,7 +43,7 @@ def combined(name: str, *bases: type) -> Any:
 def mixin_for(base: type) -> Any:
     """Returns the mixin for that kind of class, or None. The mixins import this module."""
     for cls in base.__mro__:
-        if cls.__name__ in _MIXINS and compat.is_stock(cls):
+        if cls.__name__ in _MIXINS and origins.is_stock(cls):
             module, name = _MIXINS[cls.__name__]
             return getattr(importlib.import_module(f"{__package__}.{module}"), name)
     return None
@@ -55,7 +55,7 @@ def behind_mixin(obj: object) -> Any:
 
 
 def _nearest_stock(base: type) -> type:
-    return next(c for c in base.__mro__ if compat.is_stock(c) and issubclass(c, Algorithm))
+    return next(c for c in base.__mro__ if origins.is_stock(c) and issubclass(c, Algorithm))
 
 
 def __getattr__(name: str) -> Any:

@@ -15,18 +15,24 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import fitting, layout, mapping, metrics, origins, pending_gradients, settings
+from rllib_ckpt.rllib import fitting, layout, mapping, metrics, pending_gradients, settings
 from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.networks import learned_attributes as learned
 from rllib_ckpt.rllib.options import require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
-from rllib_ckpt.rllib.ray_internals import compat, names, versions
+from rllib_ckpt.rllib.ray_internals import compat, private_names, versions
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
-from rllib_ckpt.state import attributes, optimizers
-from rllib_ckpt.state.convert import copy_of, sharing_memory, to_torch
-from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
+from rllib_ckpt.state import attributes, optimizers, origins
+from rllib_ckpt.state.convert import (
+    copy_of,
+    has_moved,
+    pack_placed,
+    sharing_memory,
+    to_torch,
+    unpack_placed,
+)
 from rllib_ckpt.state.weights import Leftovers
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import KEY
@@ -50,7 +56,7 @@ class LearnerMixin(compat.Mixin):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        names.require()
+        private_names.require()
 
     def build(self) -> None:
         if self._is_built:
@@ -98,7 +104,7 @@ class LearnerMixin(compat.Mixin):
     def get_state(
         self, components: Names = None, *, not_components: Names = None, **kwargs: Any
     ) -> StateDict:
-        with between_updates(self), origins.hidden_from_overrides(self, "get_state"):
+        with between_updates(self), compat.hidden_from_overrides(self, "get_state"):
             others = [*force_list(not_components), COMPONENT_RL_MODULE]
             state = super().get_state(components, not_components=others, **kwargs)
             if isinstance(trained := state.get("should_module_be_updated"), SortedSet):
@@ -173,7 +179,7 @@ class LearnerMixin(compat.Mixin):
             for name, each in self._named_optimizers.items()
         }
         # A `get_state` that comes after the mixin's gets this before it is packed.
-        return state if compat.is_stock(super().get_state) else copy_of(state)
+        return state if origins.is_stock(super().get_state) else copy_of(state)
 
 
 def check_state(

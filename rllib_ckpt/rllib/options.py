@@ -1,7 +1,6 @@
 """The options of `enable`."""
 
 import dataclasses
-import importlib
 from collections.abc import Collection, Mapping
 
 from ray.rllib.utils import force_list
@@ -81,7 +80,3 @@ def is_among(ours: type, callbacks: list[object]) -> bool:
     # `partial(VerifyCallback, ...)` counts too.
     classes = [getattr(each, "func", each) for each in callbacks]
     return any(isinstance(cls, type) and issubclass(cls, ours) for cls in classes)
-
-
-def fit(config: AlgorithmConfig) -> None:
-    importlib.import_module("rllib_ckpt.rllib.configs").fit(config)  # for now

@@ -8,16 +8,23 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import fitting, origins, pending_gradients, settings
+from rllib_ckpt.rllib import fitting, pending_gradients, settings
 from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.networks import learned_attributes as learned
 from rllib_ckpt.rllib.pickling.copies import shallow
-from rllib_ckpt.rllib.ray_internals import compat, names
+from rllib_ckpt.rllib.ray_internals import compat, private_names
 from rllib_ckpt.rllib.ray_types import Policy, SampleBatch, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
-from rllib_ckpt.state import attributes, optimizers
-from rllib_ckpt.state.convert import copy_of, is_sharing, pack, to_torch
-from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
+from rllib_ckpt.state import attributes, optimizers, origins
+from rllib_ckpt.state.convert import (
+    copy_of,
+    has_moved,
+    is_sharing,
+    pack,
+    pack_placed,
+    to_torch,
+    unpack_placed,
+)
 from rllib_ckpt.state.weights import (
     Leftovers,
     check_some_weights,
@@ -61,12 +68,12 @@ class PolicyMixin(compat.Mixin):
             return super().learn_on_loaded_batch(offset, buffer_index)
 
     def get_weights(self) -> StateDict:
-        if compat.is_stock(super().get_weights):
+        if origins.is_stock(super().get_weights):
             return pack(dict(self.model.state_dict()))[0]
         return super().get_weights() if is_sharing() else copy_of(super().get_weights())
 
     def set_weights(self, weights: StateDict) -> None:
-        if not compat.is_stock(super().set_weights):
+        if not origins.is_stock(super().set_weights):
             return super().set_weights(weights)
         live = self.model.state_dict()
         weights = named_like(live, weights)
@@ -83,7 +90,7 @@ class PolicyMixin(compat.Mixin):
             load_weights(self.model, narrowed)
 
     def get_state(self) -> StateDict:
-        with self._lock, origins.hidden_from_overrides(self, "get_state", "get_weights"):
+        with self._lock, compat.hidden_from_overrides(self, "get_state", "get_weights"):
             with _without_optimizers(self) as view:
                 state = super(PolicyMixin, view).get_state()
             plain = {key: state.pop(key) for key in _AS_THEY_ARE if key in state}
@@ -143,7 +150,7 @@ def check_state(policy: Policy, state: StateDict) -> schema.PolicyExtras | None:
     """Raises unless it fits. Returns our extras, still packed."""
     if "weights" not in state:
         raise CheckpointError("The policy state has no `weights`.")
-    if compat.is_stock(super(PolicyMixin, policy).set_weights):
+    if origins.is_stock(super(PolicyMixin, policy).set_weights):
         check_weights(policy.model.state_dict(), state["weights"], _name(policy))
     if (saved := state.get(OPTIMIZERS)) and len(saved) != len(policy._optimizers):
         raise CheckpointError(
@@ -155,7 +162,7 @@ def check_state(policy: Policy, state: StateDict) -> schema.PolicyExtras | None:
 
 def start(policy: Policy) -> None:
     """Notes the settings that a new policy starts from, to tell later which the user changed."""
-    names.require()
+    private_names.require()
     if targets := getattr(policy, "target_models", None):
         policy.target_model = next(iter(targets.values()))  # on a GPU, stock trains a copy
     policy._ckpt_scalars = settings.scalars(policy.config)

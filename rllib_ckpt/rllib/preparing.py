@@ -17,7 +17,7 @@ from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.options import NOT_ADOPTED, options_of
-from rllib_ckpt.rllib.ray_internals import compat, names
+from rllib_ckpt.rllib.ray_internals import compat, private_names
 from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
 from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
@@ -34,7 +34,6 @@ _GIT_SECONDS = 10
 def begin(algorithm: Algorithm) -> None:
     """Gives the Algorithm its Checkpointer, before RLlib's own set-up if that is still to come."""
     algorithm._ckpt = Checkpointer(settings.of_config(algorithm.config), origins=git_facts())
-    algorithm._ckpt.metrics = getattr(algorithm, "metrics", None)  # for now
 
 
 def git_facts() -> Facts:
@@ -61,7 +60,7 @@ def git_facts() -> Facts:
 
 def prepare(algorithm: Algorithm) -> None:
     """Seeds what stock leaves unseeded, fixes the order of things, and keeps a copy of it all."""
-    names.require()
+    private_names.require()
     config = algorithm.config
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
         begin(algorithm)

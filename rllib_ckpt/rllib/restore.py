@@ -24,19 +24,8 @@ from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, Misfit, logger, printable
-from rllib_ckpt.rllib import (
-    configs,
-    draining,
-    layout,
-    metrics,
-    origins,
-    preparing,
-    remote,
-    review,
-    save,
-    settings,
-)
-from rllib_ckpt.rllib.buffers import buffer_refilling, buffer_restoring, buffer_saving
+from rllib_ckpt.rllib import configs, layout, metrics, preparing, remote, review, save, settings
+from rllib_ckpt.rllib.buffers import buffer_restoring, buffer_saving
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     FromStock,
@@ -55,7 +44,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import dropping, stack_of, stack_that_wrote
 from rllib_ckpt.rllib.user_state import algorithm_attributes
-from rllib_ckpt.state import findings
+from rllib_ckpt.state import findings, origins
 from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.renaming import Renaming
@@ -92,7 +81,7 @@ def transaction(
     with interrupts.held():
         with remote.as_checkpoint_error("Restoring"), all_policies_loaded(algorithm.env_runner):
             checkpointer.writer.wait()
-            draining.drain(algorithm)
+            remote.drain(algorithm)
             for group in remote.runner_groups(algorithm).values():
                 remote.retire_silent(group)
             with _released(algorithm), own_state.restoring_together(algorithm):
@@ -175,7 +164,7 @@ def apply(algorithm: Algorithm, state: StateDict) -> None:
         under_way.last_steps += [partial(_in_force, plan.renaming, step) for step in steps]
         # Stock's counters say that the buffer was filled long ago.
         if KEY not in state and state.keys() & {"metrics_logger", "counters"}:
-            under_way.last_steps.append(partial(buffer_refilling.begin_if_empty, algorithm))
+            under_way.last_steps.append(partial(buffer_restoring.refill_if_empty, algorithm))
 
 
 def _check_and_commit(

@@ -27,19 +27,20 @@ import torch
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading.releases import results
-from rllib_ckpt.rllib import churn, draining, layout, origins, preparing, remote, settings
+from rllib_ckpt.rllib import layout, preparing, remote, settings
 from rllib_ckpt.rllib.buffers import buffer_saving as buffers
 from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, SaveRequest, checkpointer_of
-from rllib_ckpt.rllib.networks.later_search import LaterSearch
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import algorithm_attributes
+from rllib_ckpt.rllib.user_state import algorithm_attributes, changes
+from rllib_ckpt.state import origins
 from rllib_ckpt.state.convert import pack, sharing_memory
 from rllib_ckpt.state.rng import get_rngs
+from rllib_ckpt.state.weights import LaterSearch
 from rllib_ckpt.storage import commit, disk, manifest
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
@@ -78,7 +79,9 @@ def to_path(
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
         if options_of(algorithm.config).verify_every and (opened or algorithm._storage):
-            checkpointer.before_save = churn.of(algorithm)  # for the check of this checkpoint
+            checkpointer.before_save = changes.fingerprints_of_run(
+                algorithm
+            )  # for the check of this checkpoint
         search = LaterSearch() if background and not opened else None
         with stack_of(algorithm).without_updates(algorithm), own_state.saving_together(algorithm):
             captured = _capture(algorithm, _request(algorithm, "disk"), state, search)
@@ -162,7 +165,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
         sharing_memory(is_written and not is_seen),
         own_state.saving_together(algorithm),
     ):
-        draining.drain(algorithm)
+        remote.drain(algorithm)
         with compat.all_policies_loaded(algorithm.env_runner):
             state = get_stock_state()
             networks, digests = stack_of(algorithm).capture(algorithm, request)

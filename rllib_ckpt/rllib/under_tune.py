@@ -13,7 +13,7 @@ from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.user_state.scopes import callbacks_of
-from rllib_ckpt.storage import commit, disk, finding, manifest, reader, stamps
+from rllib_ckpt.storage import commit, disk, finding, manifest, reader, remembered
 from rllib_ckpt.storage.location import Location, is_failed_request, locate
 from rllib_ckpt.storage.names import MANIFEST
 
@@ -55,7 +55,7 @@ def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
     """Restores the trial's newest good checkpoint if the one that Tune `asked` for is damaged."""
     checkpointer = checkpointer_of(algorithm)
     is_outermost = not isinstance(checkpointer.activity, Transaction)
-    with stamps.remembering():
+    with remembered.remembering():
         try:
             yield
         except Exception as error:

@@ -9,9 +9,9 @@ from typing import Any
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
 
-from rllib_ckpt.rllib import origins, policy, sampled
+from rllib_ckpt.rllib import policy, sampled
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.envs import nesting, set_up, snapshot
+from rllib_ckpt.rllib.envs import nesting, snapshot, wrappers
 from rllib_ckpt.rllib.options import options_of, require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
 from rllib_ckpt.rllib.ray_internals import compat
@@ -75,7 +75,7 @@ class WorkerMixin(compat.Mixin):
     def get_state(self) -> dict[str, Any]:
         token = _is_saving.set(True)
         try:
-            with origins.hidden_from_overrides(self, "get_state"):
+            with compat.hidden_from_overrides(self, "get_state"):
                 return super().get_state()
         finally:
             _is_saving.reset(token)
@@ -95,7 +95,7 @@ def _watched_env(
     env = creator(context)
     if nesting.is_env(env):
         if not context.vector_index:
-            set_up.note_made(env)
+            wrappers.note_made(env)
         if is_exact:
             snapshot.watch(env)
     return env

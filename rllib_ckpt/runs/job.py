@@ -14,8 +14,13 @@ from rllib_ckpt.reading.catalog.lines import Line
 from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.reading.releases import results
 from rllib_ckpt.reading.releases.results import ITERATION, Numbers
-from rllib_ckpt.rllib.checkpointer import RestoreRequest, RunSave, checkpointer_of
-from rllib_ckpt.rllib.outcome import Outcome, Restored
+from rllib_ckpt.rllib.checkpointer import (
+    Outcome,
+    Restored,
+    RestoreRequest,
+    RunSave,
+    checkpointer_of,
+)
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.restore import uses_buffers
 from rllib_ckpt.runs import history

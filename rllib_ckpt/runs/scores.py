@@ -5,8 +5,6 @@ from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.reading.releases import results
 from rllib_ckpt.reading.releases.results import Numbers
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.classes import combined
-from rllib_ckpt.rllib.outcome import NotingMetrics
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.runs.folder import RunFolder
 from rllib_ckpt.runs.retention import Retention
@@ -31,7 +29,8 @@ class Scores:
         self.is_sparse = self._name.startswith(results.EVALUATION)
         self.has_come = False
         self._leading: list[float] | None = None  # the scores on disk, the best first
-        self._noted = _noting(algorithm, self._name) if self._name else {}
+        watch = checkpointer_of(algorithm).watch
+        self._noted = watch(algorithm.metrics, self._name) if self._name else {}
 
     @property
     def is_logged(self) -> bool:
@@ -88,12 +87,3 @@ def ranked(entries: list[Entry], retention: Retention) -> list[Entry]:
         return listing.best_first(entries, retention.best, retention.mode)
     metric = listing.recorded_metric(entries)
     return listing.best_first(entries, *metric) if metric else []
-
-
-def _noting(algorithm: Algorithm, name: str) -> dict[str, bool]:
-    logger, checkpointer = algorithm.metrics, checkpointer_of(algorithm)
-    if not isinstance(logger, NotingMetrics):
-        vars(logger).update(_ckpt_noted={}, _ckpt_logged=checkpointer.outcome.logged)
-        logger.__class__ = combined(type(logger).__name__, NotingMetrics, type(logger))
-    logger._ckpt_noted.setdefault(name, False)
-    return logger._ckpt_noted

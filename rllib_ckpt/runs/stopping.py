@@ -86,10 +86,10 @@ class Stop(interrupts.Patient):
         if not self.needs_ray:
             return
         # Not at the top: the command listens before it spends seconds on imports.
-        from rllib_ckpt.rllib.ray_internals import node
+        from rllib_ckpt.rllib.ray_internals import compat
         from rllib_ckpt.storage import background
 
-        node.wait_for_death(until=self._is_over)
+        compat.wait_for_death(until=self._is_over)
         while not self._is_over.is_set():
             if self.needs_ray:
                 background.join_all()

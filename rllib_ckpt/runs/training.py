@@ -10,8 +10,8 @@ from typing import Any
 from rllib_ckpt.errors import CheckpointError, logger, printable, shortened
 from rllib_ckpt.reading.releases.results import ITERATION, Numbers
 from rllib_ckpt.rllib import remote
+from rllib_ckpt.rllib.checkpointer import Outcome
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.outcome import Outcome
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.runs import limits
 from rllib_ckpt.runs.job import Job

@@ -13,9 +13,9 @@ from ray.rllib.algorithms.registry import ALGORITHMS
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.catalog import newest
-from rllib_ckpt.reading.releases import eras, settings
+from rllib_ckpt.reading.releases import eras, setting_names
 from rllib_ckpt.reading.releases.view import Checkpoint, sampling
-from rllib_ckpt.rllib import draining, remote, save
+from rllib_ckpt.rllib import remote, save
 from rllib_ckpt.rllib.algorithm import AlgorithmMixin
 from rllib_ckpt.rllib.checkpointer import SaveRequest, checkpointer_of
 from rllib_ckpt.rllib.envs import normalizers
@@ -51,7 +51,7 @@ def opened(
             source = stack.enter_context(newest.opened(path, buffers=False))
             checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
             checkpoint.named = named
-        given = settings.modernise(config)
+        given = setting_names.modernise(config)
         _check_settings(checkpoint, given)
         serving_of(checkpoint).networks.configure(checkpoint, given)
         yield checkpoint
@@ -131,7 +131,7 @@ def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
 
 def _write(algorithm: Algorithm, target: Location) -> None:
     networks = serving_of(algorithm).networks
-    draining.drain(algorithm)
+    remote.drain(algorithm)
     if not isinstance(algorithm, AlgorithmMixin):
         networks.write_stock(algorithm, target)
         return

@@ -15,14 +15,11 @@ from ray.rllib.utils.spaces.space_utils import batch
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.releases.view import Checkpoint
-from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.rllib.ray_internals import private_names
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor, Details, Tensors
 from rllib_ckpt.serving.observations import conform, require_finite, split, split_info
-from rllib_ckpt.serving.opening import (
-    choose,
-    opened,  # (forwards)
-)
+from rllib_ckpt.serving.opening import choose, opened
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm
@@ -176,7 +173,7 @@ def load_policy(
             statistics, frozen, so that the policy takes raw observations. With False it takes
             what the wrapped env gives.
     """
-    names.require(names.FOR_TOOLS)
+    private_names.require(private_names.FOR_TOOLS)
     device = check_device(device)
     with opened(path, trusted, config) as checkpoint:
         policy_id = choose(checkpoint, policy_id)

@@ -23,7 +23,7 @@ from rllib_ckpt.reading.files.records import fields_of, has_users_class, name_of
 from rllib_ckpt.reading.releases.view import Checkpoint, Filter, Module, with_later_constants
 from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.rllib.user_state import changes, scopes
-from rllib_ckpt.serving.classes import NeedsTrust, real, vetted_example
+from rllib_ckpt.serving.stock_classes import NeedsTrust, real, vetted_example
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import unpack
 from rllib_ckpt.state.rng import rngs_preserved

@@ -18,9 +18,9 @@ import torch
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.state import numpy_pickles, reach, renaming, tree
 from rllib_ckpt.state.bytecode import ForeignFunction, words_of
+from rllib_ckpt.state.convert import placed_like
 from rllib_ckpt.state.optimizers import load_optimizer, load_scaler, state_of_scaler
 from rllib_ckpt.state.origins import is_ours
-from rllib_ckpt.state.placement import placed_like
 from rllib_ckpt.state.rng import continue_from
 from rllib_ckpt.state.tree import Path
 from rllib_ckpt.state.weights import check_weights, named_like

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 
 from rllib_ckpt.state.tree import children, own_dict
-from rllib_ckpt.state.tree import own_dict as attributes  # noqa: F401 (forwards)
 
 # Values that hold nothing, and things that belong to the process rather than to an agent.
 _ATOMS = (str, bytes, int, float, np.generic, enum.Enum, type(None))

@@ -8,7 +8,6 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
 from rllib_ckpt.state.convert import sharing_memory, unpack
-from rllib_ckpt.state.digests import digest_of  # noqa: F401 (forwards)
 
 ADVICE = "Build it with the model settings and spaces that it was saved with."
 _COMPILED = "_orig_mod"

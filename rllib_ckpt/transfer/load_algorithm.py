@@ -12,14 +12,14 @@ from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras, setting_names
-from rllib_ckpt.rllib.buffers import buffer_files, buffer_saving
+from rllib_ckpt.rllib.buffers import buffer_saving, buffer_segments
 from rllib_ckpt.rllib.checkpointer import RestoreRequest
 from rllib_ckpt.rllib.options import Options
-from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.rllib.ray_internals import private_names
 from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.rllib.settings import MULTI_AGENT
-from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.serving.networks import refuse_oversized
+from rllib_ckpt.serving.stacks import refuse_oversized
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import KEY, is_state_file
 from rllib_ckpt.storage.reader import Source
@@ -68,7 +68,7 @@ def load_algorithm(
         UsageError: It needs `trusted=True`, or an override that the message names. Or
             `algo_class` is another algorithm, which cannot resume this one.
     """
-    names.require(names.FOR_TOOLS)
+    private_names.require(private_names.FOR_TOOLS)
     if api_stack not in (None, "new", "old"):
         raise UsageError(f"api_stack must be 'new' or 'old', not {api_stack!r}.")
     options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
@@ -160,7 +160,7 @@ def _todays_state(job: Job, algorithm: Algorithm, with_buffers: bool) -> dict[st
     if job.checkpoint.extras:  # we keep replay buffers in files of their own
         files = {name: f"{name}.pkl" for name in buffer_saving.of(algorithm)}
         stored = {
-            name: buffer_files.in_memory(buffer_files.unread(folder[file], folder.source))
+            name: buffer_segments.in_memory(buffer_segments.unread(folder[file], folder.source))
             for name, file in files.items()
             if with_buffers and file in folder.names
         }

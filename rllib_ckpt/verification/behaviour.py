@@ -11,8 +11,8 @@ from rllib_ckpt.rllib import pending_gradients
 from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.rllib.pickling import stand_ins
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
+from rllib_ckpt.rllib.remote import is_of_memory
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.shortages import is_of_memory
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.origins import is_users_code

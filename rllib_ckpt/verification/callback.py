@@ -8,14 +8,14 @@ from contextlib import nullcontext
 from typing import Any
 
 from rllib_ckpt.errors import logger, shortened
-from rllib_ckpt.rllib import loading, preparing
+from rllib_ckpt.rllib import layout, preparing
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
 from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, RLlibCallback
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.user_state.ownership import defines
 from rllib_ckpt.rllib.user_state.scopes import callbacks_of
+from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.verification import playback, unchanged
 from rllib_ckpt.verification.check import check
@@ -58,7 +58,9 @@ class VerifyCallback(RLlibCallback):
         if self._options(algorithm).verify_every:
             client.start()
         preparing.adopt(algorithm)
-        hooked = any(defines(type(each), "on_train_result") for each in callbacks_of(algorithm))
+        hooked = any(
+            is_overridden(type(each), "on_train_result") for each in callbacks_of(algorithm)
+        )
         if hooked or algorithm.config.callbacks_on_train_result:
             self._check_after_hooks(algorithm)
         super().on_algorithm_init(algorithm=algorithm, **kwargs)
@@ -118,7 +120,7 @@ class VerifyCallback(RLlibCallback):
         user's own `save_checkpoint` has written."""
         if not self._options(algorithm).verify_every or not _stands_still(algorithm):
             return None
-        with nullcontext(place.path) if place.is_local else loading.opened(place, False) as folder:
+        with nullcontext(place.path) if place.is_local else layout.opened(place, False) as folder:
             return self._judge(algorithm, check(algorithm, with_buffers=False, saved=folder))
 
     def _judge(self, algorithm: Algorithm, report: Report) -> dict[str, Any]:

@@ -12,14 +12,15 @@ import tempfile
 import time
 
 from rllib_ckpt.errors import UsageError, logger
-from rllib_ckpt.rllib import as_built, churn, draining, preparing, remote, save, stacks
+from rllib_ckpt.rllib import as_built, preparing, remote, save, stacks
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.origins import is_overridden
 from rllib_ckpt.rllib.pickling.copies import freeze
-from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.rllib.ray_internals import private_names
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.user_state import changes
+from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.storage.finding import FAILED_CHECK
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.reader import Source
@@ -74,9 +75,9 @@ def check(
     with contextlib.ExitStack() as stack:
         try:
             with attempt():
-                names.require(names.FOR_CHECKS)
+                private_names.require(private_names.FOR_CHECKS)
                 remote.require_learners(algorithm.learner_group)
-                draining.drain(algorithm)
+                remote.drain(algorithm)
                 scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)
                 folder = saved or os.path.join(scratch.name, "checkpoint")
                 stack.enter_context(scratch)
@@ -172,7 +173,11 @@ def _compare(algorithm: Algorithm, request: Request) -> Finding:
 def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job | None:
     started, checkpointer = time.perf_counter(), getattr(algorithm, "_ckpt", None)
     view = unchanged.view_of(algorithm, request.without, request.with_buffers)
-    before = checkpointer.before_save if checkpointer and request.is_saved else churn.of(view)
+    before = (
+        checkpointer.before_save
+        if checkpointer and request.is_saved
+        else changes.fingerprints_of_run(view)
+    )
     if not (request.is_saved or _saves(view, request, report)):
         return None
     is_wanted = checkpointer and request.with_buffers and buffer_saving.of(algorithm)
@@ -189,7 +194,7 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
         choice = sorted(built.runners.keys() - {0, *(index for _, index in left_out)})
     snapshot = Snapshot(view, choice)
     filled = freeze(buffer_saving.of(algorithm) if request.with_buffers else {}, borrow=True)
-    churning = churn.changed(before, churn.of(view))
+    churning = changes.churned(before, changes.fingerprints_of_run(view))
     job = functools.partial(judge.find, request, snapshot, built, filled, churning, report)
     # No step does more than an iteration does, or than to read back what was just taken.
     seconds = algorithm._time_total / max(algorithm.iteration, 1)

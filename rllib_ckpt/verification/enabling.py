@@ -8,8 +8,8 @@ from ray.tune.registry import get_trainable_cls
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.classes import fitted
-from rllib_ckpt.rllib.configs import keep_fitted
-from rllib_ckpt.rllib.options import fit, options_of
+from rllib_ckpt.rllib.configs import fit, keep_fitted
+from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification.callback import VerifyCallback

@@ -28,9 +28,9 @@ from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.envs import fields, nesting, snapshot
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.origins import is_handle
 from rllib_ckpt.rllib.pickling import relinking
 from rllib_ckpt.rllib.pickling.relinking import Links
+from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import in_flight, runner_envs
 from rllib_ckpt.state.compare import Difference, compare

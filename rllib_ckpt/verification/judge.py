@@ -14,15 +14,15 @@ from ray.util.timer import _Timer
 
 from rllib_ckpt.rllib.as_built import AsBuilt, blanked
 from rllib_ckpt.rllib.buffers import buffer_saving
-from rllib_ckpt.rllib.origins import is_handle
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.pickling.stand_ins import Absent
+from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.ray_types import ReplayBuffer
 from rllib_ckpt.rllib.user_state import baseline, ownership
-from rllib_ckpt.rllib.user_state.ownership import is_framework
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.digests import digest_of_object
+from rllib_ckpt.state.origins import is_framework
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.tree import Path, attributes, path_text
 from rllib_ckpt.state.weights import non_finite

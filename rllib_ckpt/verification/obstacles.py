@@ -14,7 +14,7 @@ from ray.exceptions import RayError
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import Unavailable, shortened
 from rllib_ckpt.rllib.pickling import pickler, stand_ins
-from rllib_ckpt.rllib.shortages import is_of_disk, is_of_memory, shortage_in
+from rllib_ckpt.rllib.remote import is_of_disk, is_of_memory, shortage_in
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.origins import is_ours, is_users_code

@@ -4,7 +4,7 @@ import dataclasses
 import time
 
 from rllib_ckpt.errors import CheckpointError, Misfit, UsageError
-from rllib_ckpt.reading.catalog import experiments, live, newest
+from rllib_ckpt.reading.catalog import experiments, newest
 from rllib_ckpt.reading.files.records import has_users_class
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
@@ -27,7 +27,7 @@ def check_path(place: Location, trusted: bool) -> Report:
         if not (report.ok and report.complete) and not found[0].exists():
             raise UsageError(f"{found[0]} was deleted before it could be checked.")
         return report
-    checked = live.surviving(place, found, lambda fresh: _checked(place, fresh, trusted))
+    checked = newest.surviving(place, found, lambda fresh: _checked(place, fresh, trusted))
     newest_first = list(checked.values())[::-1]
     of_tune = _damage_of_experiments(place, [checkpoint for checkpoint, _ in newest_first])
     if not checked and not of_tune:
@@ -59,10 +59,10 @@ def _checked(
 
     def is_good(pair: tuple[Location, Report]) -> bool:
         checkpoint, report = pair  # where files are gone, a part may be skipped rather than differ
-        return report.ok and (report.complete or not live.is_withdrawn(checkpoint))
+        return report.ok and (report.complete or not newest.is_withdrawn(checkpoint))
 
     pairs = [
-        live.settled(checkpoint, lambda each: (each, _check_files(each, trusted)), is_good)
+        newest.settled(checkpoint, lambda each: (each, _check_files(each, trusted)), is_good)
         for checkpoint in newest.ranked(place, found)
     ]
     return {pair[0].path: pair for pair in reversed(pairs) if pair}
@@ -133,8 +133,8 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
     import ray
 
     from rllib_ckpt.rllib.networks import probe
-    from rllib_ckpt.serving.classes import NeedsTrust
-    from rllib_ckpt.serving.networks import rebuild_network
+    from rllib_ckpt.serving.stacks import rebuild_network
+    from rllib_ckpt.serving.stock_classes import NeedsTrust
 
     recorded = checkpoint.extras["probes"].get(name) if checkpoint.extras else None
     what = f"the probe of {name}" if checkpoint.folder.source.facts else f"the network of {name}"

@@ -95,10 +95,6 @@ Survey = dict[Path, Slot]
 Slots = Iterator[tuple[Path, Slot]]
 
 
-def survey(side: Any) -> Survey:  # until testing.py calls the method
-    return side.survey()
-
-
 def is_run(path: Path) -> bool:
     """Returns whether a stage of a check runs its holder. None runs the Algorithm or a callback."""
     return path[0] != "algorithm" and path[1:2] != ("callbacks",)

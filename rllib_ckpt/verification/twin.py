@@ -22,7 +22,6 @@ from rllib_ckpt.rllib.as_built import AsBuilt, acts_apart, freeze_algorithm, fre
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
 from rllib_ckpt.rllib.networks import connectors, modules
-from rllib_ckpt.rllib.origins import is_users_class
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, made_of, thaw
 from rllib_ckpt.rllib.pickling.stand_ins import Absent
 from rllib_ckpt.rllib.ray_types import (
@@ -35,7 +34,8 @@ from rllib_ckpt.rllib.ray_types import (
     RLModule,
 )
 from rllib_ckpt.rllib.user_state import ownership
-from rllib_ckpt.rllib.user_state.ownership import defines, own_attributes
+from rllib_ckpt.rllib.user_state.ownership import own_attributes
+from rllib_ckpt.state.origins import is_overridden, is_users_class
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
 from rllib_ckpt.verification import survey, unchanged
@@ -159,7 +159,7 @@ class Live:
         """Returns a copy that must not be run, since its learner has the snapshot's memory."""
         synced = [each for each in self.code if isinstance(each, type)]
         synced = [each for each in synced if issubclass(each, _GET_WEIGHTS)]
-        return self._side(to_read=not any(defines(each, *_OF_A_SYNC) for each in synced))
+        return self._side(to_read=not any(is_overridden(each, *_OF_A_SYNC) for each in synced))
 
     def _side(self, to_read: bool) -> Side:
         learner = thaw(self.snapshot.learner, to_read)

@@ -27,8 +27,8 @@ from rllib_ckpt.rllib import as_built
 from rllib_ckpt.rllib.as_built import blanked, networks_of
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.learner import between_updates
-from rllib_ckpt.rllib.origins import is_handle_class, is_overridden
 from rllib_ckpt.rllib.pickling.copies import LOCKS, SUBSTITUTES, Frozen, shallow, thaw
+from rllib_ckpt.rllib.ray_internals.compat import is_handle_class
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -38,9 +38,9 @@ from rllib_ckpt.rllib.ray_types import (
     Policy,
 )
 from rllib_ckpt.rllib.user_state import ownership
-from rllib_ckpt.rllib.user_state.ownership import defines
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.digests import digest_of, digest_of_object
+from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.state.tree import attributes, slot_names
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
 from rllib_ckpt.verification.stacks import stack_of
@@ -116,7 +116,7 @@ def _of_holder(holder: Holder, but: set[str], learns: bool) -> tuple[Fingerprint
     with between_updates(holder):
         members = stack.members(holder)
         classes = {} if is_overridden(holder, *_SAVING_AND_RESTORING) else stack.frozen(holder)
-        unfit = {cls for cls in set(classes.values()) if defines(cls, *_SAVING_AND_RESTORING)}
+        unfit = {cls for cls in set(classes.values()) if is_overridden(cls, *_SAVING_AND_RESTORING)}
         for name in [name for name in classes if name not in but and classes[name] not in unfit]:
             with contextlib.suppress(Exception):  # a part of it cannot be read
                 found[name] = _fingerprint(holder, name, members[name], learns)

@@ -6,7 +6,7 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 
-from rllib_ckpt.verification.buffers import judge
+from rllib_ckpt.verification.judge import judge_buffer
 from rllib_ckpt.verification.report import Report
 from tests.configs import tiny
 
@@ -61,7 +61,7 @@ def observations(item):
 
 
 def assert_same_buffers(a, b):
-    judge("buffer", a.local_replay_buffer, b.local_replay_buffer, report := Report(""))
+    judge_buffer("buffer", a.local_replay_buffer, b.local_replay_buffer, report := Report(""))
     assert report.differences == [] and len(a.local_replay_buffer) > 0
 
 

@@ -11,7 +11,7 @@ from ray import tune
 from ray.train._internal import storage
 
 import rllib_ckpt as rc
-from rllib_ckpt.storage import writing
+from rllib_ckpt.storage import files
 from tests.buffers.filling import add_steps, assert_same_buffers, full, wide
 from tests.configs import STACKS, same, stock_class, tiny, weights_of
 
@@ -19,14 +19,14 @@ NO_ROOM = "no room for the replay buffer"
 
 
 def size_of(folder):
-    files = {file.stat().st_ino: file.stat() for file in Path(folder).rglob("*") if file.is_file()}
-    return sum(stat.st_size for stat in files.values())
+    found = {file.stat().st_ino: file.stat() for file in Path(folder).rglob("*") if file.is_file()}
+    return sum(stat.st_size for stat in found.values())
 
 
 @pytest.fixture
 def leave_room(monkeypatch, tmp_path):
     """`leave_room(size)`: the test's folder can grow by so many bytes."""
-    write = writing.write
+    write = files.append
 
     def leave_room(size, code=errno.ENOSPC):
         limit = size_of(tmp_path) + size
@@ -36,7 +36,7 @@ def leave_room(monkeypatch, tmp_path):
                 raise OSError(code, os.strerror(code))
             write(descriptor, offset, view, *rest)
 
-        monkeypatch.setattr(writing, "write", limited)
+        monkeypatch.setattr(files, "append", limited)
 
     return leave_room
 

@@ -8,7 +8,7 @@ import pytest
 import rllib_ckpt as rc
 from rllib_ckpt.cli import ranking
 from rllib_ckpt.reading.catalog import newest, overview
-from rllib_ckpt.rllib import loading
+from rllib_ckpt.rllib import layout
 from rllib_ckpt.storage import finding, unfinished
 from rllib_ckpt.storage.location import locate
 from tests.buffers.filling import rot
@@ -106,7 +106,7 @@ def test_one_is_pruned_at_the_last_moment(saves, monkeypatch, command, owner, na
     assert seen(command, folder) == (0, ["checkpoint_000001"])
 
 
-@pytest.mark.parametrize("opened", [newest.opened, lambda at: loading.source_at(locate(at), True)])
+@pytest.mark.parametrize("opened", [newest.opened, lambda at: layout.source_at(locate(at), True)])
 @pytest.mark.parametrize("has_older", [False, True])
 def test_a_reader_of_the_newest_follows_the_run(saves, monkeypatch, said, has_older, opened):
     folder = saves(*["checkpoint_000001"] * has_older, "resume_point_000002")

@@ -20,7 +20,7 @@ from rllib_ckpt.rllib.envs import replay
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests.configs import STACKS, same, tiny, weights_of
-from tests.envs.envs import Native
+from tests.simulators.envs import Native
 
 
 class GlobalNoise(Native):

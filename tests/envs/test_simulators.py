@@ -6,7 +6,7 @@ import pytest
 import rllib_ckpt as rc
 from tests.configs import STACKS, same, weights_of
 from tests.elsewhere import assert_resumes
-from tests.envs.envs import SIMULATORS, config_of
+from tests.simulators.envs import SIMULATORS, config_of
 
 VECTOR = {"num_envs_per_env_runner": 2}
 REMOTE = {"num_env_runners": 2, **VECTOR}

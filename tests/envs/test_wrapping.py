@@ -10,8 +10,8 @@ import rllib_ckpt as rc
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests.configs import STACKS, tiny
-from tests.envs.envs import Native
 from tests.envs.test_proving import Lives
+from tests.simulators.envs import Native
 from tests.user_state.test_saving_unasked import restored_from
 
 

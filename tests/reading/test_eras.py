@@ -12,7 +12,7 @@ from ray.rllib.utils.filter import MeanStdFilter
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import Record
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.spaces import to_space
 from rllib_ckpt.reading.releases.view import Filter, pooled
 from tests.reading import ray1
@@ -141,7 +141,7 @@ def test_spaces_in_rllibs_own_form():
 
 
 def test_old_names_become_todays():
-    config = settings.modernise(
+    config = setting_names.modernise(
         {
             "sgd_minibatch_size": 64,
             "min_iter_time_s": -1,  # deprecated, so it must not hide its successor

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
-from rllib_ckpt.reading.files import formats, limits
+from rllib_ckpt.reading.files import bounds, formats
 from tests.reading import files
 from tests.reading.files import FORMATS, Trap
 
@@ -131,7 +131,7 @@ BOMBS = {
 
 @pytest.mark.parametrize("name", BOMBS)
 def test_a_bomb_is_refused_with_the_limit(name, monkeypatch):
-    monkeypatch.setattr(limits, "MIN_BYTES", 2**24)  # smaller bombs are quicker to make
+    monkeypatch.setattr(bounds, "MIN_BYTES", 2**24)  # smaller bombs are quicker to make
     with pytest.raises(rc.CheckpointError, match=r"is refused: .* over the limit of \d"):
         read(BOMBS[name]())
 
@@ -150,7 +150,7 @@ def test_deep_but_honest_nesting_opens():
 
 
 def test_trusted_lifts_the_size_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MIN_BYTES", 2**20)
+    monkeypatch.setattr(bounds, "MIN_BYTES", 2**20)
     (tmp_path / "zeros").write_bytes(files.joblib_dump(np.zeros(2**20), 9))
     with pytest.raises(rc.CheckpointError, match="trusted=True"):
         rc.load(tmp_path / "zeros")

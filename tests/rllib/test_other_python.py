@@ -13,7 +13,7 @@ from ray.rllib.algorithms import algorithm, algorithm_config
 import rllib_ckpt as rc
 from rllib_ckpt.rllib import settings
 from rllib_ckpt.rllib.pickling import other_python, pickler
-from rllib_ckpt.state import bytecode, merging
+from rllib_ckpt.state import attributes, bytecode
 from tests.configs import as_another_python
 
 pytestmark = pytest.mark.ray_version
@@ -67,8 +67,8 @@ def test_which_functions_count_as_the_same(monkeypatch):
 def test_one_lambda_is_not_taken_for_another():
     once, hundredfold = eval("lambda x: abs(x) * 1, lambda x: abs(x) * 100")
     loaded = pickler.loads(as_another_python(pickler.dumps(hundredfold), hundredfold))
-    assert merging.Merge((), False).fill(hundredfold, loaded, "scale") is hundredfold
-    assert merging.Merge((), False).fill(once, loaded, "scale") is loaded
+    assert attributes.Filler((), False).fill(hundredfold, loaded, "scale") is hundredfold
+    assert attributes.Filler((), False).fill(once, loaded, "scale") is loaded
 
 
 # `while x: x -= 1` and `lambda agent, *args: f(agent, *args)`. The other of these two versions has

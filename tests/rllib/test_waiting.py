@@ -15,7 +15,7 @@ from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib import draining, remote
+from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.user_state.algorithm_attributes import callbacks_of
 from tests.configs import STACKS, brief, runner_weights, same, tiny, weights_of
 from tests.rllib.test_restoring import runners_hold
@@ -115,7 +115,7 @@ def test_a_stuck_learner_thread_gives_no_torn_checkpoint(build, stack, tmp_path,
     config = tiny("APPO", stack, min_sample_timesteps_per_iteration=32)
     config.multi_agent(policies={"default_policy": PolicySpec(StallingPolicy)})
     algorithm = build(config.training(learner_class=StallingLearner), 1)
-    draining.drain(algorithm)
+    remote.drain(algorithm)
     running.clear()
     try:
         algorithm.train()

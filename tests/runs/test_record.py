@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib import git
+from rllib_ckpt.rllib import preparing
 from tests.cli.test_train import run as cli
 from tests.configs import brief
 
@@ -53,9 +53,9 @@ def test_a_checkpoint_tells_where_it_comes_from(build, tmp_path, commit):
 def test_code_that_git_does_not_track_is_a_change(tmp_path, commit, monkeypatch):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "env.py").touch()
-    assert git.facts() == {"git": {"commit": commit, "clean": False}}
+    assert preparing.git_facts() == {"git": {"commit": commit, "clean": False}}
     monkeypatch.setenv("PATH", "")
-    assert git.facts() == {}
+    assert preparing.git_facts() == {}
 
 
 @pytest.mark.parametrize("by_hand", [False, True])

@@ -16,7 +16,7 @@ import pytest
 import ray
 
 import rllib_ckpt as rc
-from rllib_ckpt.storage import job_lock, location, names
+from rllib_ckpt.storage import location, locks, names
 from rllib_ckpt.storage.location import locate
 from tests import windows
 from tests.configs import STACKS, brief, same, weights_of
@@ -178,7 +178,7 @@ def test_a_mount_without_locks_refuses_no_job(code, tmp_path, monkeypatch):
     (tmp_path / ".rllib_ckpt.lock").write_bytes(b"process 1 on a node that is gone")
     monkeypatch.setattr(fcntl, "flock", failing(getattr(errno, code)))
     for _ in range(2):
-        with job_lock.held(locate(tmp_path)):
+        with locks.on_run(locate(tmp_path)):
             save(tmp_path / "checkpoint", "old")
         assert os.listdir(tmp_path) == ["checkpoint"]
 
@@ -186,11 +186,11 @@ def test_a_mount_without_locks_refuses_no_job(code, tmp_path, monkeypatch):
 def test_a_job_excludes_and_is_excluded_by_a_plain_flock(tmp_path):
     """Which is all that some mounts have."""
     file = tmp_path / ".rllib_ckpt.lock"
-    with job_lock.held(locate(tmp_path)), open(file, "rb") as other, pytest.raises(BlockingIOError):
+    with locks.on_run(locate(tmp_path)), open(file, "rb") as other, pytest.raises(BlockingIOError):
         fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
     with open(file, "wb") as other, pytest.raises(rc.CheckpointError, match="Another job"):
         fcntl.flock(other, fcntl.LOCK_EX)
-        job_lock.held(locate(tmp_path)).__enter__()
+        locks.on_run(locate(tmp_path)).__enter__()
     assert os.listdir(tmp_path) == [file.name]
 
 
@@ -199,12 +199,12 @@ def test_a_job_excludes_one_on_another_node(mount, tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", fcntl.lockf if mount == "NFS" else lambda *_: None)
     code = """
 import fcntl, sys
-from rllib_ckpt.storage import job_lock, location
+from rllib_ckpt.storage import location, locks
 fcntl.flock = lambda *_: None  # that of the other node is not seen here
-job_lock.held(location.locate(sys.argv[1])).__enter__()
+locks.on_run(location.locate(sys.argv[1])).__enter__()
 """
     command = [sys.executable, "-c", code, tmp_path]
-    with job_lock.held(locate(tmp_path)):
+    with locks.on_run(locate(tmp_path)):
         (tmp_path / ".rllib_ckpt.lock").read_bytes()  # as a backup of the folder would
         assert b"Another job" in subprocess.run(command, capture_output=True).stderr
     subprocess.run(command, check=True)
@@ -213,8 +213,8 @@ job_lock.held(location.locate(sys.argv[1])).__enter__()
 def test_a_fork_neither_keeps_nor_ends_the_lock_of_a_job(tmp_path):
     code = """
 import gc, os, sys
-from rllib_ckpt.storage import job_lock, location
-with job_lock.held(location.locate(sys.argv[1])):
+from rllib_ckpt.storage import location, locks
+with locks.on_run(location.locate(sys.argv[1])):
     if os.fork():
         input()
 gc.collect()
@@ -225,8 +225,8 @@ input()
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], **pipes) as job:
         job.stdout.readline()  # the fork has left the block, and lives on
         with pytest.raises(rc.CheckpointError, match=f"process {job.pid}"):
-            job_lock.held(locate(tmp_path)).__enter__()
+            locks.on_run(locate(tmp_path)).__enter__()
         job.kill()
         job.wait()
-        with job_lock.held(locate(tmp_path)):
+        with locks.on_run(locate(tmp_path)):
             job.stdin.write(b"\n")

@@ -22,7 +22,7 @@ from ray.rllib.policy.policy import Policy, PolicySpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.reading.files.records import Record
-from rllib_ckpt.serving.classes import NeedsTrust, real
+from rllib_ckpt.serving.stock_classes import NeedsTrust, real
 from tests.configs import STACKS, brief
 from tests.reading.views import read_checkpoint
 from tests.serving import runs

@@ -13,8 +13,8 @@ from ray.rllib.utils.spaces.space_utils import batch, unbatch, unsquash_action
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.serving.classes import NeedsTrust
 from rllib_ckpt.serving.stacks import new_acting, rebuild_network
+from rllib_ckpt.serving.stock_classes import NeedsTrust
 from tests import devices
 from tests.reading.views import read_checkpoint
 from tests.serving import runs

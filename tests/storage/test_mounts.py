@@ -17,7 +17,7 @@ import pytest
 
 import rllib_ckpt as rc
 from rllib_ckpt.reading.catalog import newest
-from rllib_ckpt.rllib import loading
+from rllib_ckpt.rllib import layout
 from rllib_ckpt.storage import commit, reader
 from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import PENDING
@@ -43,7 +43,7 @@ def save(path, label, filesystem=None):
 def read(path, filesystem=None):
     """The checkpoint's label, on which all readers have to agree."""
     place = locate(path, filesystem)
-    with loading.opened(place) as folder:
+    with layout.opened(place) as folder:
         assert reader.is_whole(locate(folder))
         label = pickle.loads(Path(folder, STATE).read_bytes())
     assert not newest.faults(newest.find(place))

@@ -13,8 +13,9 @@ from typing import Literal, TypeVar
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.catalog import lines, newest
 from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.reading.releases import new_stack, results
+from rllib_ckpt.reading.releases import results
 from rllib_ckpt.reading.releases.folders import Folder
+from rllib_ckpt.reading.releases.stacks import new_layouts
 from rllib_ckpt.schema import Facts, Manifest
 from rllib_ckpt.storage import finding, manifest, reader, remembered
 from rllib_ckpt.storage.location import Location, io_errors
@@ -215,7 +216,7 @@ def _from_state(folder: Folder) -> Facts:
     folder.nested = False
     state = fields_of(folder.get(r"algorithm_state\.\w+"))
     tunes = fields_of(folder.get(r".*\.tune_metadata"))  # before Ray 2.7
-    counters = fields_of(state.get("counters")) or new_stack.counters_in(state)
+    counters = fields_of(state.get("counters")) or new_layouts.counters_in(state)
     steps = counters.get("num_env_steps_sampled", tunes.get("timesteps_total"))
     last = results.numbers({results.STEPS: steps, **fields_of(tunes.get("last_result"))})
     facts = results.progress(last)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rllib_ckpt.reading.files import arrays
-from rllib_ckpt.reading.files.limits import check_key
+from rllib_ckpt.reading.files.bounds import check_key
 from rllib_ckpt.reading.files.records import Record, name_of
 
 _RENAMED = {

@@ -15,8 +15,8 @@ from typing import IO, Any
 import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, explained
-from rllib_ckpt.reading.files import arrays, limits
-from rllib_ckpt.reading.files.limits import MAX_LAYERS, BoundedFile, Budget, OverLimit, member_bytes
+from rllib_ckpt.reading.files import arrays, bounds
+from rllib_ckpt.reading.files.bounds import MAX_LAYERS, BoundedFile, Budget, OverLimit, member_bytes
 from rllib_ckpt.reading.files.records import Findings, Record
 from rllib_ckpt.reading.files.trusted import TrustedUnpickler
 from rllib_ckpt.reading.files.unpickler import JOBLIB_ARRAY, Unpickler
@@ -68,9 +68,9 @@ def read(
     with explained(problem, "Check the path, or fetch the file again."):
         try:
             data = reader.read(source)
-            return limits.open_nested(data, reader.deepest, reader.parse_nested, budget)
+            return bounds.open_nested(data, reader.deepest, reader.parse_nested, budget)
         except (OverLimit, RecursionError) as error:
-            reason = str(error) if isinstance(error, OverLimit) else limits.TOO_DEEP
+            reason = str(error) if isinstance(error, OverLimit) else bounds.TOO_DEEP
             if "size of" in reason:
                 reason += ". If you trust it, `load(path, trusted=True)` lifts this"
             raise CheckpointError(f"{name} is refused: {reason}.") from None

@@ -15,7 +15,7 @@ from torch import Tensor
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files import arrays
 from rllib_ckpt.reading.files.arrays import STORAGES, TORCH_DTYPE, count, set_attributes
-from rllib_ckpt.reading.files.limits import BoundedFile, Reader, member_bytes
+from rllib_ckpt.reading.files.bounds import BoundedFile, Reader, member_bytes
 from rllib_ckpt.reading.files.records import Record, short_name
 
 _CHUNK = 2**20

@@ -15,7 +15,7 @@ import numpy as np
 
 from rllib_ckpt import moved
 from rllib_ckpt.reading.files import allowed, arrays, records
-from rllib_ckpt.reading.files.limits import BYTES_PER_VALUE, BoundedFile, Reader, check_key
+from rllib_ckpt.reading.files.bounds import BYTES_PER_VALUE, BoundedFile, Reader, check_key
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 
 _RECONSTRUCT = "numpy._core.multiarray._reconstruct"

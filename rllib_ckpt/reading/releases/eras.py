@@ -7,10 +7,9 @@ from typing import Any
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.files.records import Findings, fields_of, lineage
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.stacks import ERAS, layouts_of
-from rllib_ckpt.reading.releases.stacks.old_inference import learner_stats  # noqa: F401 (forwards)
 from rllib_ckpt.reading.releases.view import ALGORITHMS, Checkpoint
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.storage.names import KEY
@@ -77,7 +76,7 @@ def describe(
         checkpoint.era = name
         _identify(checkpoint)
         checkpoint.saved_config = checkpoint.config
-        layouts_of(checkpoint).complete(checkpoint, settings.modernise(config), optimizers)
+        layouts_of(checkpoint).complete(checkpoint, setting_names.modernise(config), optimizers)
     return checkpoint
 
 

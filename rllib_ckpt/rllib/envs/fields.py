@@ -17,9 +17,9 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib.envs import nesting, simulators
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.pickling.relinking import Links, names_of
-from rllib_ckpt.rllib.user_state import data, gaps, ownership
+from rllib_ckpt.rllib.user_state import data, ownership
 from rllib_ckpt.rllib.user_state.three_way import ThreeWay
-from rllib_ckpt.state import attributes, log_folders
+from rllib_ckpt.state import attributes, renaming
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.origins import is_users_code, package_of
 from rllib_ckpt.state.tree import PLAIN, leaves
@@ -96,8 +96,8 @@ def put(
     """Sets its attributes. A simulator that `is_replayed` may refer to them, so equal ones stay."""
     live, simulator, values = attributes_of(env), simulators.of(env), dict(state["fields"])
     foreign = {*map(id, nesting.nested(env).values()), *map(id, live.values())}
-    gaps.fill(values, live, foreign)
-    log_folders.follow(values, foreign)
+    data.fill_gaps(values, live, foreign)
+    renaming.follow_folders(values, foreign)
     if merge:
         merge.apply(values)
     is_lacking = any(live.get(name) is None for name in state["opaque"])

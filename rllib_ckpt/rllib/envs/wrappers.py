@@ -18,13 +18,13 @@ import numpy as np
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.rllib.envs import fields, nesting, normalizers, simulators, snapshot
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.user_state import baseline, changes, data, ownership, scopes, three_way
+from rllib_ckpt.rllib.user_state import baseline, changes, data, marks, ownership, scopes
 from rllib_ckpt.rllib.user_state.baseline import Firsts
 from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.convert import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.origins import is_users_class, package_of
-from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, is_plain_data
 
@@ -141,7 +141,7 @@ def record(env: Env, setup: Setup, place: str = "", earlier: Firsts | None = Non
     for path, each in envs.items() if setup.is_exact else ():
         each.__dict__[snapshot.BUILD] = builds[path] = baseline.new_build(each, scope, digest)
         for name, value in fields.own_values(each).items():
-            builds[path].marks[name] = three_way.mark(name, value, foreign)
+            builds[path].marks[name] = marks.of(name, value, foreign)
         builds[path].inherit((earlier or {}).get(path, {}))
     return {key: each.firsts() for key, each in builds.items()}
 

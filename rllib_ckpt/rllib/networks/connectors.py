@@ -11,9 +11,8 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.checkpointer import Commit
 from rllib_ckpt.rllib.pickling import other_python, pickler
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import ConnectorV2, EnvRunner, Policy, StateDict
-from rllib_ckpt.state import attributes, renaming
+from rllib_ckpt.state import attributes, origins, renaming
 
 Pipeline = Literal["env_to_module_connector", "module_to_env_connector"]
 # By their names in a state and on an Algorithm: where a new-stack runner holds them.
@@ -54,7 +53,7 @@ def match(
         if entry is not None:
             waiting = [each for each in waiting if each is not entry]
             pairs.append((connector, entry))
-        elif compat.is_stock(connector.get_state) and connector.get_state():
+        elif origins.is_stock(connector.get_state) and connector.get_state():
             raise _mismatch(where, name, saved=False)
     if waiting:
         raise _mismatch(where, waiting[0]["class"], saved=True)
@@ -103,9 +102,9 @@ def restore_in_place(policy: Policy, state: StateDict) -> None:
             continue
         for target, source in zip(_filters(live), _filters(new), strict=True):
             target.filter.sync(source.filter)
-        merged = [c for c in live.connectors if compat.is_stock(type(c))]
+        merged = [c for c in live.connectors if origins.is_stock(type(c))]
         for position, connector in enumerate(new.connectors):
-            if not compat.is_stock(type(connector)):
+            if not origins.is_stock(type(connector)):
                 merged.insert(position, connector)
         live.connectors = merged
 
@@ -124,7 +123,7 @@ def _loadable(saved: tuple[str, Any]) -> tuple[str, Any]:
 
 
 def _filters(pipeline: ConnectorPipeline) -> list[SyncedFilterAgentConnector]:
-    stock = [c for c in pipeline.connectors if compat.is_stock(type(c))]
+    stock = [c for c in pipeline.connectors if origins.is_stock(type(c))]
     return [c for c in stock if isinstance(c, SyncedFilterAgentConnector)]
 
 

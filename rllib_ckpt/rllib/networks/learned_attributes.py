@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
-from rllib_ckpt.rllib.function_texts import is_same
-from rllib_ckpt.rllib.ray_internals import compat, names, versions
+from rllib_ckpt.rllib.ray_internals import private_names, versions
+from rllib_ckpt.rllib.settings import is_same
 from rllib_ckpt.schema import Attributes, Settings
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, origins
 
 
 class Learned(NamedTuple):
@@ -58,7 +58,7 @@ def rows(obj: object) -> list[Learned]:
     found = [row for row in _rows_of(type(obj)) if not row.optional or hasattr(obj, row.name)]
     found = [row for row in found if not row.in_metrics]
     for row in found:
-        names.require_attribute(obj, row.name)
+        private_names.require_attribute(obj, row.name)
     return found
 
 
@@ -84,5 +84,5 @@ def outdated(obj: object, then: Settings, now: Settings) -> list[str]:
 
 
 def _rows_of(cls: type) -> list[Learned]:
-    stock = [base.__name__ for base in cls.__mro__ if compat.is_stock(base)]
+    stock = [base.__name__ for base in cls.__mro__ if origins.is_stock(base)]
     return [row for name in stock for row in TABLE.get(name, [])]

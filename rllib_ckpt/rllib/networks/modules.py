@@ -7,8 +7,9 @@ import torch
 from ray.rllib.core.rl_module.apis import InferenceOnlyAPI, TargetNetworkAPI
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLModule, StateDict
+from rllib_ckpt.state import origins
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of, pack
 from rllib_ckpt.state.digests import digest_of
@@ -31,7 +32,7 @@ def get_all(
     multi: RLModule, wanted: list[str] | None, unwanted: list[str] | None, inference_only: bool
 ) -> StateDict:
     """Does what `MultiRLModule.get_state` does, for the chosen modules."""
-    if not compat.is_stock(multi.get_state):
+    if not origins.is_stock(multi.get_state):
         return _users_state(multi, wanted, not_components=unwanted, inference_only=inference_only)
     return {
         module_id: get(module, inference_only)
@@ -56,7 +57,7 @@ def check_all(multi: RLModule, weights: StateDict) -> None:
             wanted = expected(known[module_id])
             advice = versions.CRITIC_ADVICE if versions.critics_differ(wanted, state) else ADVICE
             check_weights(wanted, state, f"module {module_id}", advice)
-        elif module_id not in known and compat.is_stock(multi.get_state):
+        elif module_id not in known and origins.is_stock(multi.get_state):
             raise _no_such(module_id, known)
 
 
@@ -64,7 +65,7 @@ def check_some(multi: RLModule, weights: StateDict) -> dict[str, Leftovers]:
     """Checks weights, of which any part may be given. Returns what will not match, by owner."""
     known, found = by_id(multi), {}
     unknown = [module_id for module_id in weights if module_id not in known]
-    if unknown and compat.is_stock(multi.get_state):
+    if unknown and origins.is_stock(multi.get_state):
         if len(unknown) == len(weights):
             raise _no_such(unknown[0], known)
         found["the given modules"] = check_some_ids(known, weights, "module")
@@ -73,14 +74,14 @@ def check_some(multi: RLModule, weights: StateDict) -> dict[str, Leftovers]:
             continue
         wanted, owner = expected(module), f"module {module_id}"
         # The user's own `set_state` may well take other names than its `get_state` gives.
-        may_rename = not compat.is_stock(module.set_state)
+        may_rename = not origins.is_stock(module.set_state)
         if not may_rename or wanted.keys() & named_like(wanted, state).keys():
             found[owner] = check_some_weights(wanted, state, owner, may_rename)
     return {owner: leftovers for owner, leftovers in found.items() if any(leftovers)}
 
 
 def set_all(module: RLModule, weights: StateDict) -> None:
-    if hasattr(module, "_rl_modules") and not compat.is_stock(module.set_state):
+    if hasattr(module, "_rl_modules") and not origins.is_stock(module.set_state):
         module.set_state(copy.deepcopy(weights))
         return
     for module_id, each in by_id(module).items():
@@ -92,7 +93,7 @@ def get(module: RLModule, inference_only: bool) -> StateDict:
     if not _is_torch(module):
         return module.get_state(inference_only=inference_only)
     weights = dict(module.state_dict())
-    if not compat.is_stock(module.get_state):  # the user's own, which builds on stock's
+    if not origins.is_stock(module.get_state):  # the user's own, which builds on stock's
         state = _users_state(module, inference_only=inference_only)
         exact = {key: value for key, value in damaged_by_stock(weights).items() if key in state}
         return {**state, **pack(exact)[0]}
@@ -116,7 +117,7 @@ def _users_state(module: RLModule, *args: object, **kwargs: object) -> StateDict
 
 def expected(module: RLModule) -> StateDict:
     weights = module.state_dict()
-    if compat.is_stock(module.get_state):
+    if origins.is_stock(module.get_state):
         return weights
     # The user's `get_state` may add, drop or rename keys.
     return {key: weights.get(key) for key in _users_state(module)}
@@ -129,7 +130,7 @@ def _no_such(module_id: str, known: Iterable[str]) -> CheckpointError:
 
 
 def _set(module: RLModule, state: StateDict) -> None:
-    if _is_torch(module) and compat.is_stock(module.set_state):
+    if _is_torch(module) and origins.is_stock(module.set_state):
         load_weights(module, state)
         return
     if _is_torch(module) and isinstance(state, dict):

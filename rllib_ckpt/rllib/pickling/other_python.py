@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from ray import cloudpickle
 
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.files import embedded
+from rllib_ckpt.reading.files import records
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.bytecode import ForeignFunction
 
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 def guarded(found: Any, module: str, name: str) -> Any:
     """Returns what an unpickler is to use for a helper of cloudpickle's that it has looked up."""
-    job = embedded.helper(f"{module}.{name}")
+    job = records.pickler_helper(f"{module}.{name}")
 
     def builtin_type(kind: str) -> Any:
         return bytecode.rebuilt if kind == "CodeType" else found(kind)

@@ -18,9 +18,9 @@ import torch
 from ray import cloudpickle
 from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
-from rllib_ckpt import credentials, moved
+from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.files import foreign_paths
+from rllib_ckpt.reading.files import trusted
 from rllib_ckpt.rllib.pickling import other_python
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.state import bytecode, numpy_pickles
@@ -182,8 +182,7 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if versions.is_later_class(module):
             return object  # only a setting that this release does not read names it
-        module = moved.today(module)
-        found = foreign_paths.usable(numpy_pickles.find_class(super().find_class, module, name))
+        found = trusted.find_real(super().find_class, module, name)
         if found is torch.Generator:
             return _generator
         if name == "_class_setstate":

@@ -27,7 +27,7 @@ from rllib_ckpt import systems
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.state.convert import is_sharing, sharing_memory
 from rllib_ckpt.state.origins import is_overridden, package_of
-from rllib_ckpt.state.origins import is_stock as is_stock  # (forwards)
+from rllib_ckpt.state.origins import is_stock as is_stock
 from rllib_ckpt.state.rng import rngs_preserved
 
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.

@@ -19,7 +19,7 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import gaps, ownership, sharing
+from rllib_ckpt.rllib.user_state import data, ownership, sharing
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.state.tree import children
@@ -224,7 +224,7 @@ def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
     for each, states in zip(opened, episodes.get("envs", ()), strict=True):
         snapshot.put(each, states)
     if relinking.has_gaps(saved["flight"]):  # such as in an episode's infos
-        gaps.close(episodes, relinking.names_of(links))
+        data.close_gaps(episodes, relinking.names_of(links))
     vars(vector).update(episodes["vector"])
     if "outlines" not in saved:
         runner_envs.close([env for env in before if env is not vector])

@@ -23,7 +23,7 @@ from rllib_ckpt.rllib.checkpointer import (
     SaveRequest,
     checkpointer_of,
 )
-from rllib_ckpt.rllib.envs import set_up
+from rllib_ckpt.rllib.envs import wrappers
 from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
@@ -34,8 +34,8 @@ from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import algorithm_attributes, baseline, changes, scopes, sharing
 from rllib_ckpt.rllib.user_state.sharing import Session
 from rllib_ckpt.state import findings
+from rllib_ckpt.state.convert import CPU, has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.placement import CPU, has_moved, pack_placed, unpack_placed
 
 States = dict[str, dict[int, schema.Runner]]
 
@@ -197,7 +197,7 @@ def _connector_data(runner: EnvRunner) -> dict[str, schema.Attributes]:
     if scopes.saves_unlisted(runner.config):
         for name, pipeline in connectors.pipelines_of(runner).items():
             for key, each in scopes.by_class(name, connectors.flat(pipeline)).items():
-                data = set_up.small_data(each).items()
+                data = wrappers.small_data(each).items()
                 found[key] = {k: v for k, v in data if v is not None and not isinstance(v, str)}
     return {key: values for key, values in found.items() if values}
 

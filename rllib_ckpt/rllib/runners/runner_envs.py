@@ -13,7 +13,7 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import settings
-from rllib_ckpt.rllib.envs import nesting, set_up, snapshot, subprocesses, wrappers
+from rllib_ckpt.rllib.envs import nesting, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env, layers
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_internals import compat
@@ -56,7 +56,7 @@ def on_each(runner: EnvRunner, *jobs: Callable[[Env], Result]) -> list[Result]:
 
 def note_made(runner: EnvRunner) -> None:
     for env in local(runner)[:1]:
-        set_up.note_made(env)
+        wrappers.note_made(env)
 
 
 class NewEnvs(RLlibCallback):
@@ -104,7 +104,11 @@ def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
         saved["wrappers"] = [packed for packed, _ in found]
     if any(normalizers for _, normalizers in found):
         saved["normalizers"] = [normalizers for _, normalizers in found]
-    if unlisted and (first := local(runner)[:1]) and any((seen := set_up.of(*first)).values()):
+    if (
+        unlisted
+        and (first := local(runner)[:1])
+        and any((seen := wrappers.set_up_of(*first)).values())
+    ):
         saved["set_up"] = seen
 
 

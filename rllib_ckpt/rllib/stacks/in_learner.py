@@ -13,7 +13,7 @@ import ray
 from torch.optim import Optimizer
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import fitting, layout, metrics, origins, remote
+from rllib_ckpt.rllib import fitting, layout, metrics, remote
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.checkpointer import Digests, PolicyChange, SaveRequest
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
@@ -22,10 +22,16 @@ from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.rllib.user_state import scopes
-from rllib_ckpt.state import attributes, renaming
-from rllib_ckpt.state.convert import copy_of, is_sharing, sharing_memory
+from rllib_ckpt.state import attributes, origins, renaming
+from rllib_ckpt.state.convert import (
+    copy_of,
+    has_moved,
+    is_sharing,
+    pack_placed,
+    sharing_memory,
+    unpack_placed,
+)
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.state.tree import Path, preserved
 from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink

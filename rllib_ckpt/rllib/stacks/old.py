@@ -16,7 +16,7 @@ from ray.rllib.utils.metrics import NUM_AGENT_STEPS_SAMPLED, NUM_ENV_STEPS_SAMPL
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, logger
-from rllib_ckpt.rllib import draining, fitting, layout, origins, policy, remote, settings
+from rllib_ckpt.rllib import fitting, layout, policy, remote, settings
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     Digests,
@@ -41,7 +41,7 @@ from rllib_ckpt.rllib.ray_types import (
 from rllib_ckpt.rllib.remote import Job, Result
 from rllib_ckpt.rllib.stacks import old_runners as runners
 from rllib_ckpt.rllib.user_state import scopes
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, origins
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
 from rllib_ckpt.state.findings import Finding
@@ -131,7 +131,7 @@ def set_weights(algorithm: Algorithm, weights: StateDict) -> None:
         raise _no_such(next(iter(weights)), central)
     if (leftovers := check_some_ids(list(central.policy_map), weights, "policy")).unused:
         logger.warning("%s", leftovers.message("the given policies"))
-    draining.drain(algorithm)
+    remote.drain(algorithm)
     central.set_weights(known)
     _send_weights(algorithm, list(known))
 
@@ -182,7 +182,7 @@ def order_gradients(algorithm: Algorithm) -> list[str | None]:
 
 @contextlib.contextmanager
 def without_updates(algorithm: Algorithm) -> Iterator[None]:
-    draining.drain(algorithm)  # whose thread needs the locks
+    remote.drain(algorithm)  # whose thread needs the locks
     with contextlib.ExitStack() as stack:
         for _, each in sorted(algorithm.env_runner.policy_map.cache.items()):
             stack.enter_context(getattr(each, "_lock", contextlib.nullcontext()))
@@ -325,7 +325,7 @@ def review(
             if plan.renaming.renamed or plan.renaming.start_fresh:  # it is fitted once it is built
                 moves[policy_id] = fitting.Moves({}, {}, is_whole=False)
         elif isinstance(each := live[policy_id], policy.PolicyMixin):
-            if compat.is_stock(super(policy.PolicyMixin, each).set_weights):
+            if origins.is_stock(super(policy.PolicyMixin, each).set_weights):
                 found = fitting.policy_state(each, policy_id, state, plan.renaming)
                 # The user's own `set_state` may convert what would be refused.
                 if origins.is_ours(each.set_state) or not any(f.refusal for f in found.findings):

@@ -15,9 +15,9 @@ from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, RLlibCallb
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state import findings, renaming
+from rllib_ckpt.state.bytecode import ForeignFunction
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.foreign import ForeignFunction
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.storage.names import KEY
 

@@ -14,8 +14,8 @@ from rllib_ckpt.rllib.user_state import changes, scopes
 from rllib_ckpt.rllib.user_state.scopes import callbacks_of
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.attributes import declared, put, take
+from rllib_ckpt.state.convert import has_moved, pack_placed, unpack_placed
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.placement import has_moved, pack_placed, unpack_placed
 
 # Tune's own counts, which stock's `restore` sets to zero when it is given a path.
 PROGRESS = ("_time_total", "_timesteps_total", "_episodes_total")

@@ -14,9 +14,8 @@ import torch
 from rllib_ckpt.rllib.ray_types import ModelV2, Policy
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.state import bytecode
-from rllib_ckpt.state.origins import is_framework as is_framework  # (forwards)
+from rllib_ckpt.state.origins import is_framework as is_framework
 from rllib_ckpt.state.origins import is_ours, is_users_class
-from rllib_ckpt.state.origins import is_overridden as defines  # noqa: F401 (forwards)
 from rllib_ckpt.state.tree import attributes
 
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
@@ -96,10 +95,6 @@ def _methods(cls: type, of_framework: bool) -> Iterator[types.FunctionType]:
 def _is_for_actor(cls: type) -> bool:
     """Ray's subclass for an actor only has a wrapper for each method, of whichever base."""
     return "__ray_actor_class__" in vars(cls)
-
-
-def with_inner_code(functions: list[types.FunctionType]) -> list[types.CodeType]:
-    return bytecode.codes_in(*functions)
 
 
 @functools.cache

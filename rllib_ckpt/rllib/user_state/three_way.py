@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.user_state import data, marks, script
 from rllib_ckpt.rllib.user_state.marks import Level, Mark, Marker
-from rllib_ckpt.rllib.user_state.marks import of as mark  # noqa: F401 (forwards)
 from rllib_ckpt.rllib.user_state.script import Script
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.findings import Finding

@@ -18,9 +18,9 @@ from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.serving.export.local_paths import LocalPaths
 from rllib_ckpt.serving.stacks import serving_of
+from rllib_ckpt.state import origins
 from rllib_ckpt.state.origins import is_ours
 from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, KEY, is_state_file
 
@@ -259,7 +259,7 @@ def _stock(ours: Name, file: str) -> Any:
     if ours.name.endswith("Mixin"):
         return None
     fitted = getattr(classes, ours.name, None)
-    found = [cls for cls in getattr(fitted, "__mro__", ()) if compat.is_stock(cls)]
+    found = [cls for cls in getattr(fitted, "__mro__", ()) if origins.is_stock(cls)]
     # RLlib makes some policy classes in a function, so they can be pickled only by value.
     return parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
 

@@ -24,10 +24,10 @@ from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Details, NoInfo, Tensors, as_arrays
-from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.saved_networks import acting_ids, is_users, rebuilding
 from rllib_ckpt.serving.stacks import new_agents, new_networks, new_pipelines
 from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.devices import Device, to_device
 
 MODEL_SETTING = "_model_config"

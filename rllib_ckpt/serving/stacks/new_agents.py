@@ -30,8 +30,8 @@ from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import short_name
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.mapping import modules_playing
-from rllib_ckpt.serving.classes import is_rllibs
 from rllib_ckpt.serving.saved_networks import assume_alone
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.rng import rngs_preserved
 

@@ -40,7 +40,6 @@ from rllib_ckpt.serving.actor import (
     probabilities,
     trains_value,
 )
-from rllib_ckpt.serving.classes import is_rllibs, real
 from rllib_ckpt.serving.saved_networks import (
     building,
     fill,
@@ -51,6 +50,7 @@ from rllib_ckpt.serving.saved_networks import (
     runner_state,
     spaces_of,
 )
+from rllib_ckpt.serving.stock_classes import is_rllibs, real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.files import Sink

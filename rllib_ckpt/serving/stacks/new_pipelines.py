@@ -14,8 +14,8 @@ from rllib_ckpt.reading.files.records import Record, name_of, short_name
 from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.releases.view import Checkpoint, Connector, Filter, Pipeline
 from rllib_ckpt.rllib.user_state import scopes
-from rllib_ckpt.serving.classes import builtin, is_rllibs, real
 from rllib_ckpt.serving.saved_networks import frozen_filter, put_changes, runner_state
+from rllib_ckpt.serving.stock_classes import builtin, is_rllibs, real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.devices import Device
 

@@ -29,7 +29,6 @@ from rllib_ckpt.reading.files.records import fields_of, name_of
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Q_VALUES, Details, NoInfo, Tensors, as_arrays
-from rllib_ckpt.serving.classes import refusal
 from rllib_ckpt.serving.observations import KeyOrder
 from rllib_ckpt.serving.saved_networks import (
     assume_alone,
@@ -45,6 +44,7 @@ from rllib_ckpt.serving.stacks.old_networks import (
     is_preprocessed,
     soft_q_temperature,
 )
+from rllib_ckpt.serving.stock_classes import refusal
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import DEFAULT_ID

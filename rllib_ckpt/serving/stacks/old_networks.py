@@ -21,7 +21,7 @@ from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import Record, lineage, name_of, short_name
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.stacks import old_inference
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.rllib import layout
@@ -39,7 +39,6 @@ from rllib_ckpt.serving.actor import (
     probabilities,
     trains_value,
 )
-from rllib_ckpt.serving.classes import NeedsTrust, is_rllibs, real, refusal, vetted_example
 from rllib_ckpt.serving.saved_networks import (
     building,
     fill,
@@ -49,6 +48,7 @@ from rllib_ckpt.serving.saved_networks import (
     refuse_differences,
     spaces_of,
 )
+from rllib_ckpt.serving.stock_classes import NeedsTrust, is_rllibs, real, refusal, vetted_example
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.origins import is_ours, is_stock
 from rllib_ckpt.storage import commit
@@ -251,7 +251,7 @@ def _policy_config(
     if everything:
         others = {k: v for k, v in saved.config.items() if k not in _ACTING}
         config |= {k: v for k, v in others.items() if not isinstance(v, Record)}
-    config = settings.merge(config, copy.deepcopy(real(acting, "setting", checkpoint)))
+    config = setting_names.merge(config, copy.deepcopy(real(acting, "setting", checkpoint)))
     for key in ("_disable_preprocessor_api", "_disable_action_flattening"):
         config["model"][key] = config[key]
     return config | _ALONE | {"in_evaluation": True, "callbacks": None}

@@ -15,14 +15,13 @@ from ray.tune.registry import ENV_CREATOR, _global_registry
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import fields_of, name_of, short_name
 from rllib_ckpt.reading.releases import setting_names
-from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
+from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
+from rllib_ckpt.rllib import configs
 from rllib_ckpt.rllib.ray_internals import versions
-from rllib_ckpt.rllib.stacks import seed_paths
-from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.transfer.loading.load_job import Job, records_in
 from rllib_ckpt.transfer.loading.policies import change_policies, policy_specs
 from rllib_ckpt.transfer.loading.stacks import stack_for
-from rllib_ckpt.transfer.loading.stacks.new_loading import is_outdated  # noqa: F401 (forwards)
 
 _STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
 _DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
@@ -37,7 +36,7 @@ def build_config(job: Job) -> AlgorithmConfig:
         change_policies(job)
     saved = dict(job.checkpoint.config)
     # The user's own spec may seed a fresh module.
-    saved |= {k: v for k, v in seed_paths.removed(saved).items() if k not in job.overrides}
+    saved |= {k: v for k, v in configs.without_seed_paths(saved).items() if k not in job.overrides}
     stack = stack_for(job.checkpoint)
     config = stack.select(_default_config(job, _algorithm_class(job)))
     check_overrides(job, config)

@@ -19,7 +19,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt import moved
-from rllib_ckpt.reading.files import allowed, arrays, embedded
+from rllib_ckpt.reading.files import allowed, arrays, records
 from rllib_ckpt.reading.files.records import Findings, Record, name_of
 from rllib_ckpt.reading.files.trusted import OTHER_PYTHON, TrustedUnpickler
 from rllib_ckpt.reading.files.unpickler import Unpickler
@@ -126,7 +126,7 @@ class KnownCodeUnpickler(TrustedUnpickler):
     def find_class(self, module: str, name: str) -> Any:
         module = moved.today(module)
         full = f"{module}.{name}"
-        is_helper = module.startswith("ray.cloudpickle.") and embedded.helper(full)
+        is_helper = module.startswith("ray.cloudpickle.") and records.pickler_helper(full)
         if is_helper or full in (LINKED, "torch.storage._load_from_bytes"):
             return Record(full)  # `call` does their work
         if full in self.findings.given:
@@ -155,7 +155,7 @@ class KnownCodeUnpickler(TrustedUnpickler):
             return Record(LINKED, args) if is_live else self._refused(Record(".".join(args[:2])))
         if function.name == "types.MethodType" and isinstance(args[0], types.FunctionType):
             return Record(LINKED, args)
-        if job := embedded.helper(function.name):
+        if job := records.pickler_helper(function.name):
             return self._embedded(function, job, args)
         return super().call(function, args)
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
 from rllib_ckpt.reading.files.records import Record, fields_of
-from rllib_ckpt.reading.releases import eras
+from rllib_ckpt.reading.releases.stacks import old_inference
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.pickling.other_python import instances_in
-from rllib_ckpt.serving.classes import is_rllibs
+from rllib_ckpt.serving.stock_classes import is_rllibs
 
 # From this release on, RLlib's own classes and states are those of the installed one.
 _FIRST_CURRENT = (2, 49)
@@ -83,7 +83,7 @@ class Job:
 
     def saved_kl(self, policy_id: str) -> float | None:
         """Returns an old-stack policy's KL coefficient. Ray 1.x has it only in its statistics."""
-        last_used = eras.learner_stats(self.checkpoint, policy_id).get("cur_kl_coeff")
+        last_used = old_inference.learner_stats(self.checkpoint, policy_id).get("cur_kl_coeff")
         return self.checkpoint.modules[policy_id].state.get("current_kl_coeff", last_used)
 
     def without_settings(self, state: dict[str, Any]) -> dict[str, Any]:

@@ -15,13 +15,13 @@ from ray.rllib.policy.policy import PolicySpec
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import setting_names
-from rllib_ckpt.reading.releases.old_stack import spec_fields
+from rllib_ckpt.reading.releases.stacks.old_layouts import spec_fields
 from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.stacks import dropping
-from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.serving.mapping import agents_mapped_by
+from rllib_ckpt.serving.seating import agents_mapped_by
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.transfer.loading.load_job import (
     Job,

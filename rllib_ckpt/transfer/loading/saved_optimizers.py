@@ -12,8 +12,8 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.state.foreign import words_in
+from rllib_ckpt.serving.stock_classes import is_rllibs
+from rllib_ckpt.state.bytecode import words_in
 from rllib_ckpt.state.origins import package_of
 from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.trust import refusal

@@ -22,10 +22,9 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 from rllib_ckpt.errors import CheckpointError, UsageError, shortened
 from rllib_ckpt.reading.files import formats
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.state.origins import origin
 from rllib_ckpt.storage.names import CONSTRUCTOR, KEY, is_buffer_file, is_state_file
-from rllib_ckpt.transfer.loading.job import STATE_SETTINGS, Job
 from rllib_ckpt.transfer.loading.known_code import (
     LINKED,
     MAKE_CONNECTORS,
@@ -33,6 +32,7 @@ from rllib_ckpt.transfer.loading.known_code import (
     is_known,
     leaves,
 )
+from rllib_ckpt.transfer.loading.load_job import STATE_SETTINGS, Job
 
 # The keys under which RLlib takes text for a class, a function or a file that holds a config.
 _IMPORTED = (
@@ -45,7 +45,7 @@ _CLASS_PATH = re.compile(r"[\w.-]+\.\w+")
 _DATA_FILE = re.compile(r".*\.(json|parquet|zip|csv|tfrecords?)")
 _READERS = ("read_parquet", "read_json", "read_csv", "read_text", "read_tfrecords", "read_images")
 _PACKED = "BCJNG"  # how RLlib's compressed observations start: base64 of lz4 of a pickle
-_SETTING_OF = settings.RENAMED | STATE_SETTINGS | {"policy_class": "policies"}
+_SETTING_OF = setting_names.RENAMED | STATE_SETTINGS | {"policy_class": "policies"}
 _SETTING_OF |= {"class": "algo_class", "algorithm_class": "algo_class"}
 _SETTINGS_IN_EXTRAS = ("specs", "spec", "policy_spec", "edits")
 _SETTING_OF_EXTRA = {"mapping": "policy_mapping_fn", "trainable": "policies_to_train"}

@@ -11,16 +11,16 @@ from gymnasium import Space
 from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.errors import explained
+from rllib_ckpt.evaluation.env_state import Wrapping
 from rllib_ckpt.evaluation.episodes import Players, play
-from rllib_ckpt.evaluation.wrapping import Wrapping
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env
+from rllib_ckpt.rllib.mapping import modules_playing
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.details import DISTRIBUTION_INPUTS, PROBABILITIES
+from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, PROBABILITIES
 from rllib_ckpt.serving.export.program import largest_gap, sample
-from rllib_ckpt.serving.live import viewed
-from rllib_ckpt.serving.mapping import modules_playing
+from rllib_ckpt.serving.opening import viewed
 from rllib_ckpt.serving.policy import Policy, build_actor
 from rllib_ckpt.transfer.migrating.agents import Cast, Episode
 from rllib_ckpt.transfer.migrating.refusals import KEEP_THE_WEIGHTS

@@ -13,11 +13,12 @@ from rllib_ckpt.evaluation.envs import multi_agent_layer
 from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.reading.releases.view import Filter
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
+from rllib_ckpt.rllib.mapping import modules_playing
 from rllib_ckpt.rllib.migrated import map_as_on_old_stack, map_to
-from rllib_ckpt.rllib.ray_internals.tune_names import registered_env
-from rllib_ckpt.serving import classes
-from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.serving.mapping import function_of, modules_playing
+from rllib_ckpt.rllib.ray_internals.compat import registered_env
+from rllib_ckpt.serving import stock_classes
+from rllib_ckpt.serving.seating import function_of
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.transfer.loading.load_job import Job, trained_by
 from rllib_ckpt.transfer.migrating.refusals import refusal
@@ -97,7 +98,7 @@ def trained_ids(job: Job, cast: Cast) -> Any:
     chosen = decides if is_saved else checkpoint.config.get("policies_to_train")
     if chosen is None or len(cast.module_ids) == 1:
         return None
-    chosen = classes.real(chosen, "policies_to_train", checkpoint)
+    chosen = stock_classes.real(chosen, "policies_to_train", checkpoint)
     try:
         saved = [
             i for i in checkpoint.modules if (chosen(i, None) if callable(chosen) else i in chosen)
@@ -134,7 +135,7 @@ def adapted(job: Job, function: Any, agents: list[Hashable]) -> Callable[..., st
     """Returns a `policy_mapping_fn` that the new stack can call."""
     if isinstance(function, Record) and not is_rllibs(function):
         advice = ", or pass `policy_mapping_fn=...` to `load_algorithm`"
-        raise classes.refusal(function.name, "policy_mapping_fn", job.checkpoint, advice)
+        raise stock_classes.refusal(function.name, "policy_mapping_fn", job.checkpoint, advice)
     if all(modules_playing(function, agent) for agent in agents):
         return function
     return functools.partial(map_as_on_old_stack, function)

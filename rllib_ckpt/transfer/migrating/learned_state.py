@@ -19,7 +19,7 @@ from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner, Policy
 from rllib_ckpt.rllib.runners.own_state import restore_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.serving.extras import learned_by_policy
+from rllib_ckpt.serving.stacks.old_networks import learned_by_policy
 from rllib_ckpt.state import optimizers
 from rllib_ckpt.state.convert import copy_of, to_torch
 from rllib_ckpt.transfer.loading import saved_optimizers, trust
@@ -28,7 +28,8 @@ from rllib_ckpt.transfer.loading.stacks.new_loading import as_lifetime_metrics
 from rllib_ckpt.transfer.migrating import models
 from rllib_ckpt.transfer.migrating.agents import Cast
 from rllib_ckpt.transfer.migrating.refusals import refusal
-from rllib_ckpt.transfer.warm import flattening, transplant
+from rllib_ckpt.transfer.warm import transplant
+from rllib_ckpt.transfer.warm.stacks import old_starting
 
 _TEMPERATURE = "log_alpha"  # a weight on the old stack, and the Learner's on the new
 _SAMPLED, _TRAINED = "num_env_steps_sampled", "num_env_steps_trained"
@@ -129,7 +130,7 @@ def _put_envs(runner: EnvRunner, shares: list[schema.Runner]) -> str | None:
 
 def _input_order(module: Module, cast: Cast, policy_id: str) -> np.ndarray | None:
     seen = [each for a, each in cast.played.items() if policy_id in cast.playing.get(a, ())]
-    return flattening.old_positions(module.observation_space, seen[0][0][0] if seen else None)
+    return old_starting.old_positions(module.observation_space, seen[0][0][0] if seen else None)
 
 
 def _matches(

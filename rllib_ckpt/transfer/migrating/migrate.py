@@ -16,9 +16,9 @@ from rllib_ckpt.evaluation import envs
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.reading.releases import eras, setting_names
-from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.rllib.ray_internals import private_names
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.serving.networks import rebuild_network
+from rllib_ckpt.serving.stacks import rebuild_network
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.transfer.loading.load_job import HOW_TO_SET, Job
@@ -66,7 +66,7 @@ def migrate_to_folder(
     path: CheckpointPath, out: CheckpointPath, overrides: dict[str, Any], trusted: bool
 ) -> str:
     """Does what `rllib-ckpt migrate` does, and returns a line about the proof."""
-    names.require(names.FOR_TOOLS)
+    private_names.require(private_names.FOR_TOOLS)
     target = locate(out)
     if target.exists() and (not target.is_dir() or target.entries()):
         raise UsageError(f"{target} exists. Give the name of a new or an empty folder.")

@@ -23,7 +23,7 @@ from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.old_input import OldStackPreLearner
 from rllib_ckpt.rllib.optimizing import LearnerWithOptimizer
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy
-from rllib_ckpt.serving import classes as code
+from rllib_ckpt.serving import stock_classes as code
 from rllib_ckpt.transfer.loading import absent, saved_optimizers, trust
 from rllib_ckpt.transfer.loading.config import check_overrides
 from rllib_ckpt.transfer.loading.load_job import Job

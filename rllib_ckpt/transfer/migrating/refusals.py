@@ -18,7 +18,7 @@ from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class,
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.old_networks import is_preprocessed
+from rllib_ckpt.serving.stacks.old_networks import is_preprocessed
 from rllib_ckpt.transfer.loading import trust
 from rllib_ckpt.transfer.loading.config import without_effect
 from rllib_ckpt.transfer.loading.load_job import Job

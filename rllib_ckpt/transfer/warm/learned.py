@@ -23,8 +23,9 @@ from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.user_state import changes, scopes
 from rllib_ckpt.schema import Attributes
-from rllib_ckpt.serving import extras, pipelines
-from rllib_ckpt.serving.networks import rebuilding
+from rllib_ckpt.serving import saved_networks
+from rllib_ckpt.serving.saved_networks import rebuilding
+from rllib_ckpt.serving.stacks import new_pipelines
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.origins import package_of
 from rllib_ckpt.state.rng import rngs_preserved
@@ -66,7 +67,7 @@ def state_of_wrappers(checkpoint: Checkpoint, keys: list[str]) -> schema.Packed 
 
 def saved_connectors(checkpoint: Checkpoint) -> dict[str, list[str]]:
     """Returns the connectors that have learned something, each with its changed attributes."""
-    runner, found = extras.runner_state(checkpoint), dict[str, list[str]]()
+    runner, found = saved_networks.runner_state(checkpoint), dict[str, list[str]]()
     objects = changes.parsed(runner["changes"])["objects"] if "changes" in runner else {}
     saved = checkpoint.env_to_module, checkpoint.module_to_env
     to_module = saved[0].connectors if saved[0] else []
@@ -87,7 +88,7 @@ def state_of_connectors(checkpoint: Checkpoint, keys: list[str]) -> dict[str, Co
     """Rebuilds them as for serving, which needs a trusted checkpoint, and takes their state."""
     saved = checkpoint.env_to_module, checkpoint.module_to_env
     with rebuilding(checkpoint, "the connectors"):
-        built = own_connectors(p and pipelines.build(checkpoint, p, "cpu") for p in saved)
+        built = own_connectors(p and new_pipelines.build(checkpoint, p, "cpu") for p in saved)
     changed, found = saved_connectors(checkpoint), {}
     for key in keys:
         names = {name.partition(".")[0] for name in changed[key]}

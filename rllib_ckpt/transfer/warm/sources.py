@@ -18,7 +18,7 @@ from rllib_ckpt.reading.releases import eras, roles
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks import modules
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Policy, RLModule
-from rllib_ckpt.serving import policy
+from rllib_ckpt.serving import opening
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import plain_name, some_names
 from rllib_ckpt.storage.location import CheckpointPath, locate
@@ -50,7 +50,7 @@ class Source:
 def opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
     """Opens the source. No code of a file is run, unless it is `trusted`."""
     if isinstance(origin, Algorithm):
-        with policy.opened(origin, config=config) as checkpoint:
+        with opening.opened(origin, config=config) as checkpoint:
             yield dataclasses.replace(_of_checkpoint(checkpoint), algorithm=origin)
     elif isinstance(origin, RLModule):
         networks = modules.by_id(origin)
@@ -68,7 +68,9 @@ def opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
     elif isinstance(origin, str | os.PathLike) or _is_tunes(origin):
         with contextlib.ExitStack() as stack:
             try:
-                source = _of_checkpoint(stack.enter_context(policy.opened(origin, trusted, config)))
+                source = _of_checkpoint(
+                    stack.enter_context(opening.opened(origin, trusted, config))
+                )
             except eras.NotRLlibs:
                 source = _of_data(str(locate(origin)), load(origin))
             yield source

@@ -18,7 +18,7 @@ from rllib_ckpt.reading.files.records import fields_of, short_name
 from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.reading.releases.roles import Shape, Shapes
 from rllib_ckpt.reading.releases.view import Filter
-from rllib_ckpt.rllib import draining, remote
+from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.networks import connectors, modules
@@ -112,7 +112,7 @@ def apply(algorithm: Algorithm, transplant: Transplant) -> None:
     """Loads it, with or without `enable`. The caller has checked the shapes."""
     stack = stack_of(algorithm)
     with interrupts.held(), remote.as_checkpoint_error("Loading the weights"):
-        draining.drain(algorithm)
+        remote.drain(algorithm)
         try:
             _send(algorithm, transplant)
         except BaseException:

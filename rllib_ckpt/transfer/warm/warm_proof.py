@@ -14,18 +14,17 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 from rllib_ckpt.errors import CheckpointError, Misfit, UsageError
 from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class, name_of, short_name
 from rllib_ckpt.reading.releases import roles
-from rllib_ckpt.reading.releases.new_stack import DEFAULT_CONNECTORS
+from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.schema import Probe
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.classes import NeedsTrust
-from rllib_ckpt.serving.details import DISTRIBUTION_INPUTS, Q_VALUES
+from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, Q_VALUES
 from rllib_ckpt.serving.export.program import largest_gap, sample
-from rllib_ckpt.serving.networks import rebuild_network
 from rllib_ckpt.serving.observations import conform
 from rllib_ckpt.serving.policy import Policy, build_actor
-from rllib_ckpt.serving.stacks import serving_of
+from rllib_ckpt.serving.stacks import rebuild_network, serving_of
+from rllib_ckpt.serving.stock_classes import NeedsTrust
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.rng import rngs_preserved

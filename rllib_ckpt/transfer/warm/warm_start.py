@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
-from rllib_ckpt.rllib.ray_internals import names
+from rllib_ckpt.rllib.ray_internals import private_names
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.schema import Parent
 from rllib_ckpt.transfer.warm import carrying, sources, transplant, warm_proof
@@ -55,7 +55,7 @@ def warm_start(
         CheckpointError: Something does not fit, the target would not act as the source does,
             nothing matches, or the source cannot be read.
     """
-    names.require(names.FOR_TOOLS)
+    private_names.require(private_names.FOR_TOOLS)
     if not isinstance(target, Algorithm):
         raise UsageError(
             f"The target must be a built Algorithm, not a {type(target).__name__}. "

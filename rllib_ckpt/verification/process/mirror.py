@@ -25,12 +25,12 @@ from ray.cloudpickle.cloudpickle import _dynamic_class_reduce
 from ray.experimental.internal_kv import _internal_kv_get, _internal_kv_initialized
 from ray.tune.registry import _global_registry, _make_key
 
-from rllib_ckpt.rllib import classes, origins
+from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.pickling.copies import Code, Copier, Frozen, Reduced, freeze, made_of, thaw
 from rllib_ckpt.rllib.pickling.stand_ins import note_use
 from rllib_ckpt.rllib.user_state import data
-from rllib_ckpt.state import bytecode
+from rllib_ckpt.state import bytecode, origins
 from rllib_ckpt.state.origins import is_installed, is_users_code
 from rllib_ckpt.state.tree import PLAIN, attributes
 from rllib_ckpt.verification.obstacles import brief

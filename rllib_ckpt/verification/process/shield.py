@@ -23,7 +23,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.rllib.pickling.stand_ins import Absent, note_use
-from rllib_ckpt.state.placement import CPU
+from rllib_ckpt.state.convert import CPU
 
 Function = Callable[..., Any]
 

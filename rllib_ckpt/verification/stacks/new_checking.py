@@ -19,7 +19,7 @@ from ray.rllib.env.vector.sync_vector_multi_agent_env import SyncVectorMultiAgen
 from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisodeReplayBuffer
 from ray.rllib.utils.spaces.space_utils import unbatch
 
-from rllib_ckpt.rllib import draining, remote
+from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.as_built import AsBuilt, freeze_holder
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.networks import connectors, modules
@@ -38,8 +38,9 @@ from rllib_ckpt.rllib.ray_types import (
     RLModuleSpec,
 )
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.user_state.ownership import is_framework, is_users
+from rllib_ckpt.rllib.user_state.ownership import is_users
 from rllib_ckpt.state.convert import sharing_memory
+from rllib_ckpt.state.origins import is_framework
 from rllib_ckpt.state.tree import preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback, survey
@@ -370,7 +371,7 @@ def hide(view: Learner | EnvRunner, listing: Callable[[Any], Any]) -> tuple[obje
 
 def saver(part: Learner | RLModule) -> Callable[[str], object]:
     if isinstance(part, Learner):
-        draining.drain_thread(part, remote.longest_wait(part.config))
+        remote.drain_thread(part, remote.longest_wait(part.config))
     return part.save_to_path
 
 

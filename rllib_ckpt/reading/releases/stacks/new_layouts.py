@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rllib_ckpt.reading.files.records import Record, fields_of, short_name
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.spaces import to_space
 from rllib_ckpt.reading.releases.stacks import old_layouts
@@ -74,7 +74,7 @@ def outline(folder: Folder) -> Checkpoint:
         "new",
         {},
         algorithm_class=cls,
-        config=settings.modernise(args[0] if args else kwargs["config"]),
+        config=setting_names.modernise(args[0] if args else kwargs["config"]),
         iteration=state.get("training_iteration"),
         counters=counters_in(state),
         state=state,
@@ -98,7 +98,7 @@ def require_parts(folder: Folder) -> None:
 def complete(checkpoint: Checkpoint, given: dict[str, Any], optimizers: bool) -> None:
     if optimizers:
         _add_optimizers(checkpoint)
-    checkpoint.config = settings.merge(checkpoint.config, given)
+    checkpoint.config = setting_names.merge(checkpoint.config, given)
     is_unsaved = checkpoint.era == "first Learner" and checkpoint.config.get(_CONNECTOR)
     if is_unsaved and _CONNECTOR not in given:
         checkpoint.assumed.append("env_to_module_connector (its state was not saved)")

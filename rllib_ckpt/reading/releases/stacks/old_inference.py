@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from rllib_ckpt.reading.files.records import fields_of
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.view import ALGORITHMS, Checkpoint, Module
 
 _Weights = dict[str, Any]
@@ -35,7 +35,7 @@ def fill_in(checkpoint: Checkpoint, given: dict[str, Any], is_before_ray_1_5: bo
         for module in checkpoint.modules.values():
             shown = infer(name, module)
             inferred = inferred or shown
-            module.config = settings.merge(shown, module.config)  # a policy's own are saved
+            module.config = setting_names.merge(shown, module.config)  # a policy's own are saved
             known = _dotted(module.config) | _dotted(given)
             unknown |= {k: v for k, v in _unknown(name, module).items() if k not in known}
         checkpoint.config = {"framework_str": "torch", **inferred}

@@ -5,7 +5,7 @@ from typing import Any
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, short_name
-from rllib_ckpt.reading.releases import settings
+from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.spaces import to_space
 from rllib_ckpt.reading.releases.stacks import old_inference
@@ -47,7 +47,7 @@ def read_single_file(folder: Folder) -> Checkpoint | None:
     metadata = _beside(folder, f"{name}.tune_metadata", ".tune_metadata") or {}
     result = metadata.get("last_result") or {}
     config = worker.get("policy_config") or result.get("config") or _params(folder)
-    config = settings.modernise(config)
+    config = setting_names.modernise(config)
     specs = _specs(worker, config)
     number = re.search(r"-(\d+)$", name)
     checkpoint = Checkpoint(
@@ -97,7 +97,7 @@ def outline(folder: Folder) -> Checkpoint:
         {},
         ray_version=metadata.get("ray_version"),
         algorithm_class=state.get("algorithm_class"),
-        config=settings.modernise(state["config"]),
+        config=setting_names.modernise(state["config"]),
         iteration=state.get("training_iteration", metadata.get("iteration")),
         counters=_counters(state.get("counters", {})),
         state=state,
@@ -120,9 +120,11 @@ def complete(checkpoint: Checkpoint, given: dict[str, Any], optimizers: bool) ->
                 setattr(module, name, config.get(name))
     if checkpoint.framework == "torch":
         old_inference.fill_in(checkpoint, given, _is_before_ray_1_5(checkpoint))
-    checkpoint.config = settings.merge(checkpoint.config, given)
+    checkpoint.config = setting_names.merge(checkpoint.config, given)
     for module in modules:
-        module.config = settings.merge(settings.merge(checkpoint.config, module.config), given)
+        module.config = setting_names.merge(
+            setting_names.merge(checkpoint.config, module.config), given
+        )
     if checkpoint.era != "single file":
         for config in (checkpoint.config, *(each.config for each in modules)):
             for key in config.keys() & _SAC_MODELS:
@@ -172,7 +174,7 @@ def _params(folder: Folder) -> Any:
         if text is None or isinstance(error, RequestError):
             raise
         pickled = None
-    return pickled if text is None else settings.from_json(text, pickled)
+    return pickled if text is None else setting_names.from_json(text, pickled)
 
 
 def _specs(worker: dict[str, Any], config: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -219,7 +221,7 @@ def _policy(state: dict, spec: Any, worker_filter: Any) -> Module:
         to_space(spec.get("action_space")),
         state["weights"],
         {str(i): saved for i, saved in enumerate(optimizers)} if type(optimizers) is list else {},
-        settings.modernise(spec.get("config")),
+        setting_names.modernise(spec.get("config")),
         state=state,
     )
     if module.weights is None:  # a scripted policy may have none

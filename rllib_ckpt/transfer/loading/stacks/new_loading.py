@@ -17,13 +17,13 @@ from ray.rllib.offline.offline_data import OfflineData
 
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import fields_of, short_name
-from rllib_ckpt.reading.releases import new_stack
+from rllib_ckpt.reading.releases.stacks import new_layouts
 from rllib_ckpt.reading.releases.view import Module, with_later_constants
 from rllib_ckpt.rllib import metrics
 from rllib_ckpt.rllib.checkpointer import FromStock
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
-from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.serving.extras import has_joint_critic
+from rllib_ckpt.serving.stacks.new_networks import has_joint_critic
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY, is_state_file
 from rllib_ckpt.transfer.loading import absent, saved_optimizers
@@ -259,8 +259,8 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
 def _lifetime_metrics(job: Job) -> dict[str, Any]:
     """Returns the saved counters as today's metrics. Other metrics start afresh."""
     sums = {
-        key: new_stack.lifetime_sum(metric)
-        for key, metric in new_stack.metrics(job.checkpoint.state).items()
+        key: new_layouts.lifetime_sum(metric)
+        for key, metric in new_layouts.metrics(job.checkpoint.state).items()
         if key[0] in ("env_runners", "learners") and metric.get("reduce") == "sum"
         if any(str(part).endswith("_lifetime") for part in key)
     }

@@ -12,10 +12,11 @@ from ray.rllib.policy import Policy
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of, short_name
-from rllib_ckpt.reading.releases import eras, setting_names
+from rllib_ckpt.reading.releases import setting_names
+from rllib_ckpt.reading.releases.stacks import old_inference
 from rllib_ckpt.reading.releases.view import Module
-from rllib_ckpt.serving.classes import is_rllibs
-from rllib_ckpt.serving.old_networks import with_python_sizes
+from rllib_ckpt.serving.stacks.old_networks import with_python_sizes
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY
 from rllib_ckpt.transfer.loading import absent, saved_optimizers
@@ -58,7 +59,7 @@ def take_last_batch_size(job: Job, saved: dict[str, Any]) -> None:
     if checkpoint.saved_config:
         return
     size = checkpoint.counters.get("num_steps_trained_this_iter")
-    is_plain = checkpoint.algorithm == "PPO" and eras.learner_stats(checkpoint, DEFAULT_ID)
+    is_plain = checkpoint.algorithm == "PPO" and old_inference.learner_stats(checkpoint, DEFAULT_ID)
     if size and is_plain and "train_batch_size" not in saved:
         saved["train_batch_size"] = size
         saved.setdefault("minibatch_size", min(size, 128))

@@ -13,7 +13,7 @@ from rllib_ckpt.rllib.mapping import modules_playing
 from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner
 from rllib_ckpt.schema import Probe
-from rllib_ckpt.serving.networks import acting_ids
+from rllib_ckpt.serving.saved_networks import acting_ids
 
 _UNPADDED = "The old stack does not pad its last convolution: end that filter with 'valid'."
 

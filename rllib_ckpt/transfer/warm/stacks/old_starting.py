@@ -17,9 +17,8 @@ from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.sampled import key_order
 from rllib_ckpt.schema import Probe
-from rllib_ckpt.serving.key_order import KeyOrder, order_fits
-from rllib_ckpt.serving.observations import outline
-from rllib_ckpt.serving.old_networks import is_preprocessed
+from rllib_ckpt.serving.observations import KeyOrder, order_fits, outline
+from rllib_ckpt.serving.stacks.old_networks import is_preprocessed
 from rllib_ckpt.state.rng import rngs_preserved
 
 Place = tuple[Any, ...]  # the keys and indices that lead to a leaf

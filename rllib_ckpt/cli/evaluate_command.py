@@ -44,7 +44,7 @@ def command(
     from rllib_ckpt.cli import ranking
     from rllib_ckpt.evaluation import outcome
     from rllib_ckpt.evaluation.evaluate import evaluate
-    from rllib_ckpt.storage import stamps
+    from rllib_ckpt.storage import remembered
 
     for name, flag in (("env_config", "--set"), ("config", "--config")):
         options[name] = parsing.assignments(options[name], flag) or None
@@ -56,7 +56,7 @@ def command(
     skipped: dict[str, str] = {}
     with noise.own_warnings_shown(), noise.stdout_kept_clean(as_json):
         if ranks or plot:
-            with stamps.remembering():
+            with remembered.remembering():
                 ranked, skipped = ranking.rank(path, video_file, options)
             checkpoints = [each.to_dict() for each in ranked]
             report = {"task": ranked[0].task, "checkpoints": checkpoints, "skipped": skipped}

@@ -1,1 +1,0 @@
-from rllib_ckpt.cli.evaluating import *  # noqa: F403 (forwards)

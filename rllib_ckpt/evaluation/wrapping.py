@@ -1,1 +1,0 @@
-from rllib_ckpt.evaluation.env_state import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.reading.releases.stacks.old_layouts import *  # noqa: F403 (forwards)

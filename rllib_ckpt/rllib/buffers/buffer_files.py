@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.buffers.buffer_segments import *  # noqa: F403 (forwards)

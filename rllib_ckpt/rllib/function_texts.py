@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.settings import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.layout import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.checkpointer import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.remote import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.serving.policy import *  # noqa: F403 (forwards)

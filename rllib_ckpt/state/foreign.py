@@ -1,1 +1,0 @@
-from rllib_ckpt.state.bytecode import *  # noqa: F403 (forwards)

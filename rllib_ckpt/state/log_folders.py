@@ -1,1 +1,0 @@
-from rllib_ckpt.state.renaming import follow_folders as follow  # noqa: F401 (forwards)

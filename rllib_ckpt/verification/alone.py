@@ -1,1 +1,0 @@
-from rllib_ckpt.verification.check import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.verification.on_disk import *  # noqa: F403 (forwards)
