@@ -5,6 +5,7 @@ The tests of resuming and of Tune see to it that their files name nothing else.
 
 import importlib
 import importlib.util
+import pickle
 import pkgutil
 
 import pytest
@@ -27,11 +28,23 @@ def test_a_pinned_name_resolves(module):
 
 
 @pytest.mark.parametrize(
-    "module", ["api", "cli", "reading", "rllib", "serving", "state", "state.tree", "storage"]
+    "module",
+    [
+        *("api", "cli", "evaluation", "reading", "rllib", "runs", "serving", "state", "storage"),
+        *("state.tree", "state.merging", "storage.pending", "rllib.parts.settings", "transfer"),
+    ],
 )
 def test_a_module_with_a_common_name_imports(module):
     """Code that uses `rc`, `self.state` and `tree` is pickled with `rllib_ckpt.state.tree`."""
     assert importlib.import_module(f"rllib_ckpt.{module}").__name__ == f"rllib_ckpt.{module}"
+
+
+def test_a_moved_name_is_the_very_object_and_an_unknown_one_is_missing():
+    assert pickle.loads(b"crllib_ckpt.api.tune\nTuneCallback\n.") is rc.TuneCallback
+    with pytest.raises(AttributeError):
+        pickle.loads(b"crllib_ckpt.api.tune\nNothing\n.")
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("rllib_ckpt.api.nothing")
 
 
 def test_names_are_found_wherever_a_pickle_lies(tmp_path):

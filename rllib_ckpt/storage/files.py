@@ -5,8 +5,9 @@ import dataclasses
 import mmap
 import os
 import pickle
-from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import xxhash
@@ -14,7 +15,6 @@ from xxhash import xxh3_128
 
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage.location import io_errors
-from rllib_ckpt.storage.threads import in_threads
 from rllib_ckpt.systems import IS_POSIX, fcntl
 
 ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
@@ -24,6 +24,11 @@ _SHARE = 1 << 23  # copied by one thread
 CHUNK = 1 << 19  # hashed and copied while it is in the processor's cache
 _SMALLEST_DIRECT = 1 << 23
 _BLOCK = 1 << 26
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_THREADS = min(4, os.cpu_count() or 1)
 
 
 class Writable(Protocol):
@@ -216,3 +221,18 @@ def _direct(descriptor: int, view: memoryview, digest: xxh3_128) -> int:
             done += written
     fcntl.fcntl(descriptor, fcntl.F_SETFL, flags)
     return done
+
+
+def in_threads(function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
+    """Maps `function` over the items, and may call it again for one.
+
+    One thread cannot use all of the memory's bandwidth to copy or hash.
+    """
+    if len(items) < 2:
+        return list(map(function, items))
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            results = pool.map(function, items)
+        except RuntimeError:  # no thread starts in an exit handler, from which users do save
+            results = map(function, items)
+        return list(results)

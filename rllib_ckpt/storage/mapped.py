@@ -18,8 +18,8 @@ import numpy as np
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import manifest, remembered
+from rllib_ckpt.storage.files import in_threads
 from rllib_ckpt.storage.location import io_errors
-from rllib_ckpt.storage.threads import in_threads
 from rllib_ckpt.systems import fcntl
 
 _WINDOW = 1 << 23  # mapped by one thread at a time, since mapped pages count as resident memory

@@ -18,12 +18,11 @@ from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import disk, manifest
 from rllib_ckpt.storage.commit import Draft
-from rllib_ckpt.storage.files import FolderSink, Writable
+from rllib_ckpt.storage.files import FolderSink, Writable, in_threads
 from rllib_ckpt.storage.location import Location, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import is_segment
 from rllib_ckpt.storage.reader import Source
-from rllib_ckpt.storage.threads import in_threads
 
 # Of a pickle, without its large arrays. That of a very long episode is read twice instead.
 _LARGEST_COPY = 1 << 25

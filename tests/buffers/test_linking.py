@@ -36,7 +36,7 @@ def test_a_save_links_what_training_has_left_alone(build, stack, background, tmp
     saved.save(tmp_path / "first")
     saved.train()  # which adds, evicts, samples and changes priorities
     saved.save(tmp_path / "second")
-    saved._ckpt.writer.wait()
+    assert rc.verify(tmp_path / "second").ok  # which waits for a background save
     assert 0.75 < linked_share(tmp_path / "second") < 1
     shutil.rmtree(tmp_path / "first")
     (tmp_path / "second").rename(tmp_path / "moved")

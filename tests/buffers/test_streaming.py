@@ -215,5 +215,4 @@ def test_a_resume_from_segments_is_exact(cluster, stack):
 def test_a_background_save_equals_any_other(build, stack, worth_a_file, tmp_path, monkeypatch):
     monkeypatch.setattr(buffer_segments, "_WORTH_A_FILE", worth_a_file)
     (algorithm := build(wide(stack), 1, background=True)).save(tmp_path)
-    algorithm._ckpt.writer.wait()
     assert rc.diff(tmp_path, algorithm) == [] and bool(files_of(tmp_path)) == (worth_a_file == 1)

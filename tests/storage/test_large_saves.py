@@ -94,5 +94,5 @@ def test_training_does_not_wait_for_the_search_of_large_weights(
     threads = []
     monkeypatch.setattr(weights, "is_non_finite", noted)
     (algorithm := build(wide(stack), 1, background=True)).save(tmp_path)
-    algorithm._ckpt.writer.wait()
+    algorithm.stop()
     assert len(threads) == 2 and threading.main_thread() not in threads
