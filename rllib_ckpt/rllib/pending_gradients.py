@@ -7,11 +7,12 @@ since only the user's code knows what it does with it.
 import torch
 from torch.optim import Optimizer
 
-from rllib_ckpt.rllib.networks.stacks import stack_for
+from rllib_ckpt.rllib.networks import modules
 from rllib_ckpt.rllib.ray_types import Learner, Policy
 from rllib_ckpt.rllib.user_state.ownership import is_users
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.tree import children
+from rllib_ckpt.storage.names import KEY
 
 ByName = dict[str, torch.Tensor]
 
@@ -39,7 +40,9 @@ def put(owner: Learner | Policy, saved: ByName) -> None:
 
 def spent(owner: object) -> list[torch.Tensor]:
     """Returns the parameters whose gradients are spent."""
-    if is_users(owner) or stack_for(owner).needs_cleared_gradients(owner):
+    # A policy clears them to zeros, and a zero gradient, unlike none, moves Adam's weights.
+    is_exact = isinstance(owner, Policy) and owner.config.get(KEY, {}).get("exact_resume")
+    if is_users(owner) or is_exact:
         return []
     return [
         parameter
@@ -50,7 +53,9 @@ def spent(owner: object) -> list[torch.Tensor]:
 
 
 def optimizers_of(owner: object) -> dict[str, Optimizer]:
-    return stack_for(owner).optimizers(owner)
+    """Returns the optimizers that RLlib steps: a Learner's by name, and a policy's by position."""
+    numbered = {str(i): each for i, each in enumerate(getattr(owner, "_optimizers", ()))}
+    return getattr(owner, "_named_optimizers", numbered)
 
 
 def parameters_of(optimizer: Optimizer) -> ByName:
@@ -60,7 +65,8 @@ def parameters_of(optimizer: Optimizer) -> ByName:
 
 def _unspent(owner: Learner | Policy) -> ByName:
     """Returns each parameter once, by its name in a network if it has one."""
-    holders = [*stack_for(owner).networks(owner).items()]
+    model = {"model": getattr(owner, "model", None)}
+    holders = [*(model if isinstance(owner, Policy) else modules.of(owner)).items()]
     for name, value in sorted(vars(owner).items()):  # the user's own networks and optimizers
         inner = (item for item in children(value) or () if isinstance(item[1], _HOLDERS))
         holders += [(name, value), *((f"{name}/{key}", each) for key, each in inner)]

@@ -17,10 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.checkpointer import SaveRequest
-from rllib_ckpt.rllib.networks.stacks import stack_for
 from rllib_ckpt.rllib.pickling import stand_ins
 from rllib_ckpt.rllib.pickling.copies import to_run
-from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, StateDict
+from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.convert import array_copy, to_array, to_torch
@@ -169,7 +168,7 @@ def _run(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool
     found, tensors = {}, to_torch(inputs, _device(network))
     network.eval()
     with torch.no_grad(), _Precision() as precision:
-        for position, (name, head) in enumerate(stack_for(network).heads(network).items()):
+        for position, (name, head) in enumerate(_heads(network).items()):
             try:
                 found[name] = head(dict(tensors))
             except Exception:
@@ -183,13 +182,44 @@ def _run(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool
     return arrays, precision.is_coarse
 
 
+def _heads(network: Network) -> dict[str, Callable[[Any], Any]]:
+    """Returns the calls that give its outputs, in order."""
+    if _is_module(network):
+        names = ("forward_inference", "compute_values", "compute_q_values")
+        return {name: getattr(network, name) for name in names if hasattr(network, name)}
+    last: dict[str, Any] = {}
+
+    def forward(inputs: dict[str, Any]) -> Any:
+        states = [inputs[key] for key in inputs if key.startswith("state_in_")]
+        lengths = torch.ones(len(states[0]), dtype=torch.long) if states else None
+        last["out"], state = network(SampleBatch(inputs), states, lengths)
+        return {"model_out": last["out"], "state_out": state}
+
+    return {
+        "forward": forward,
+        "value_function": lambda _: network.value_function(),
+        "q_values": lambda _: network.get_q_value_distributions(last["out"]),
+        "state_value": lambda _: network.get_state_value(last["out"]),
+        "action_model": lambda _: network.get_action_model_outputs(last["out"]),
+        "critic": lambda inputs: network.get_q_values(last["out"], inputs["actions"]),
+    }
+
+
 def _real_inputs(network: Network, batch: StateDict) -> dict[str, Any]:
     columns = {}
     for key, column in dict.items(batch):
         arrays = tree.flatten(column) if key != "infos" else []
         if arrays and all(_is_numeric(array) for array in arrays):
             columns[key] = tree.map_structure(lambda a: array_copy(a[:_ROWS]), column)
-    return stack_for(network).inputs_from_batch(network, columns)
+    if not _is_module(network):
+        wanted = {"obs", "actions", *network.view_requirements}
+        columns = {key: column for key, column in columns.items() if key in wanted}
+        # The batch has a state for each sequence, and all else for each step.
+        rows = min(len(array) for array in tree.flatten(columns))
+        return tree.map_structure(lambda a: array_copy(a[:rows], narrow=True), columns)
+    if network.is_stateful() and "state_in" not in columns:
+        return _with_initial_state(network, tree.map_structure(lambda a: a[:, :1].copy(), columns))
+    return columns
 
 
 def _sampled_inputs(network: Network) -> dict[str, Any]:
@@ -199,7 +229,25 @@ def _sampled_inputs(network: Network) -> dict[str, Any]:
         rows = stacked([space.sample() for _ in range(_ROWS)])
         return tree.map_structure(lambda a: array_copy(a, narrow=True), rows)
 
-    return stack_for(network).inputs_from_spaces(network, sample)
+    if not _is_module(network):
+        views = network.view_requirements.items()
+        return {key: sample(view.space) for key, view in views if view.space is not None}
+    inputs = {"obs": sample(network.observation_space)}
+    if network.is_stateful():
+        return _with_initial_state(network, tree.map_structure(lambda a: a[:, None].copy(), inputs))
+    return inputs
+
+
+def _with_initial_state(module: RLModule, inputs: dict[str, Any]) -> dict[str, Any]:
+    rows = len(tree.flatten(inputs["obs"])[0])
+    first, _ = sampled_twice(lambda: to_run(module).get_initial_state())  # DreamerV3 draws it
+    state = tree.map_structure(lambda s: np.stack([array_copy(s)] * rows), first)
+    return {**inputs, "state_in": state, "is_first": np.ones(rows, np.float32)}
+
+
+def _is_module(network: Network) -> bool:
+    """Tells an RLModule from a ModelV2. A compiled one has another class, and the same methods."""
+    return hasattr(network, "forward_inference")
 
 
 def _is_numeric(value: Any) -> bool:
