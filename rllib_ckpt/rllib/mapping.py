@@ -1,20 +1,24 @@
-"""The function that maps agents to modules: asking it, and saving and restoring it.
+"""The function that maps agents to modules: asking, saving, restoring and watching it.
 
 A league's function often refers to the callback that made it, and reads and changes its state.
 It is restored with the live callback if that state comes back too, and otherwise with a copy.
 """
 
 import contextlib
+import dataclasses
 import random
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.env.multi_agent_episode import MultiAgentEpisode
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import settings
+from rllib_ckpt.rllib.classes import combined
 from rllib_ckpt.rllib.ordering import EpisodeId
 from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
 from rllib_ckpt.rllib.ray_internals import compat
@@ -76,7 +80,7 @@ def live_function(holder: Algorithm | EnvRunner) -> Callable[..., str]:
 
 
 def _has_own_function(holder: Algorithm | EnvRunner) -> bool:
-    """A worker of the old stack has one. All others go by their config's."""
+    """Tells whether it is a worker of the old stack. All others go by their config's function."""
     return hasattr(holder, "set_policy_mapping_fn")
 
 
@@ -89,7 +93,11 @@ def capture(holder: Algorithm | EnvRunner) -> schema.Mapping:
     function, links = live_function(holder), _links(holder)
     saved = of_function(function)
     described = _described(function, links)
-    if described != saved["described"] and not _needs_copy(function, holder, links):
+    if described == saved["described"] or not scopes.saves_unlisted(holder.config):
+        return saved
+    # It needs a copy of a callback if it names an attribute that the live one does not get back.
+    excluded = {name for each in links.values() for name in attributes.excluded(each)}
+    if excluded.isdisjoint(bytecode.names_in(function)):
         saved["described"], saved["linked"] = described, relinking.dumps(function, links)
     return saved
 
@@ -149,12 +157,101 @@ def _algorithm_of(holder: Algorithm | EnvRunner) -> Algorithm | None:
     return found if isinstance(found, Algorithm) else None
 
 
-def _needs_copy(function: object, holder: Algorithm | EnvRunner, links: relinking.Links) -> bool:
-    """Tells whether it names an attribute that a live callback does not get back."""
-    excluded = {name for each in links.values() for name in attributes.excluded(each)}
-    named = bytecode.names_in(function)
-    return not scopes.saves_unlisted(holder.config) or not excluded.isdisjoint(named)
-
-
 def _described(function: Callable[..., str], links: relinking.Links) -> object:
     return settings.describe(function, objects=True, names=relinking.names_of(links))
+
+
+# What only sampling shows: who plays each agent, and the order of the keys in what that one sees.
+# Readers need both. The function is not asked, since a call may change what it does next.
+
+
+@dataclasses.dataclass
+class _Seen:
+    function: object = None  # the mapping function that `seats` are of
+    seats: set[tuple[Any, str]] = dataclasses.field(default_factory=set)
+    episodes: int = 0  # that `seats` are of
+    observations: dict[str, Any] = dataclasses.field(default_factory=dict)  # each policy's last
+    key_order: dict[str, list[str]] = dataclasses.field(default_factory=dict)  # as restored
+
+
+class _Episodes(RLlibCallback):
+    def on_sample_end(self, *, env_runner: EnvRunner, samples: Any, **kwargs: object) -> None:
+        seen = _seen_by(env_runner)
+        for episode in samples:
+            if episode.agent_to_module_mapping_fn is seen.function:
+                seen.seats.update((a, e.module_id) for a, e in episode.agent_episodes.items())
+                seen.episodes += episode.env_t_started == 0
+
+
+class _Loop:
+    """A mixin for the old stack's sampling loop, where no callback sees the env's observations."""
+
+    _worker: EnvRunner
+    _active_episodes: dict[Any, Any]
+
+    def _process_observations(self, unfiltered_obs: Any, **kwargs: Any) -> Any:
+        result = super()._process_observations(unfiltered_obs, **kwargs)  # type: ignore[misc]
+        seen, begun = _seen_by(self._worker), set()
+        for policy_id, items in result[1].items():
+            for item in items:
+                episode = self._active_episodes.get(item.env_id)
+                if episode is not None and episode.policy_mapping_fn is seen.function:
+                    seen.seats.add((item.agent_id, policy_id))
+                    if episode.length == 0:
+                        begun.add(item.env_id)
+                by_agent = unfiltered_obs.get(item.env_id)  # or the error of an env that failed
+                if isinstance(by_agent, dict) and item.agent_id in by_agent:
+                    seen.observations[policy_id] = by_agent[item.agent_id]
+        seen.episodes += len(begun)
+        return result
+
+
+def watch_episodes(runner: EnvRunner) -> None:
+    if compat.is_a(runner, "MultiAgentEnvRunner"):
+        runner._callbacks.insert(0, _Episodes())
+
+
+def watch_loop(worker: EnvRunner) -> None:
+    if loop := getattr(worker.sampler, "_env_runner_obj", None):
+        loop.__class__ = combined(type(loop).__name__, _Loop, type(loop))
+
+
+def capture_seen(runner: EnvRunner, saved: schema.Runner) -> None:
+    seen, seats = _seen_by(runner), dict[str, list[str]]()
+    for agent, policy_id in sorted({(str(a), str(p)) for a, p in seen.seats}):
+        seats.setdefault(agent, []).append(policy_id)
+    orders = {str(key): key_order(obs) for key, obs in seen.observations.items()}
+    if seats:
+        saved["seats"], saved["seated"] = seats, min(seen.episodes, 100)
+    if orders := {key: order for key, order in (seen.key_order | orders).items() if order}:
+        saved["key_order"] = dict(sorted(orders.items()))
+
+
+def restore_seen(runner: EnvRunner, saved: schema.Runner, with_seats: bool) -> None:
+    """Puts back what was seen. The mapping function has to be restored first."""
+    seen, seats = _seen_by(runner), saved.get("seats", {}) if with_seats else {}
+    seen.seats = {(agent, each) for agent, policies in seats.items() for each in policies}
+    seen.episodes = saved.get("seated", 0) if with_seats else 0
+    seen.observations, seen.key_order = {}, dict(saved.get("key_order", {}))
+
+
+def key_order(obs: object) -> list[str]:
+    """Returns the dotted names of its keys, in the order in which the old stack joins the values.
+
+    That is an OrderedDict's own order, and the sorted one for any other dict.
+    """
+    names: list[str] = []
+    if isinstance(obs, Mapping):
+        for key in obs if isinstance(obs, OrderedDict) else sorted(obs):
+            names += [str(key), *(f"{key}.{inner}" for inner in key_order(obs[key]))]
+    elif isinstance(obs, tuple | list):
+        names += [name for item in obs for name in key_order(item)]
+    return list(dict.fromkeys(names))
+
+
+def _seen_by(runner: EnvRunner) -> _Seen:
+    if (seen := vars(runner).get("_ckpt_seen")) is None:
+        seen = runner._ckpt_seen = _Seen()
+    if seen.function is not (function := live_function(runner)):
+        seen.function, seen.seats, seen.episodes = function, set(), 0
+    return seen

@@ -9,7 +9,7 @@ from typing import Any
 from ray.rllib.env.env_context import EnvContext
 from ray.rllib.evaluation.env_runner_v2 import EnvRunnerV2
 
-from rllib_ckpt.rllib import policy, sampled
+from rllib_ckpt.rllib import mapping, policy
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.envs import nesting, snapshot, wrappers
 from rllib_ckpt.rllib.options import options_of, require_callback
@@ -47,7 +47,7 @@ class WorkerMixin(compat.Mixin):
             kwargs["env_creator"] = partial(_watched_env, creator, is_exact)
         super().__init__(**kwargs)
         self.env_creator = creator
-        sampled.watch_loop(self)
+        mapping.watch_loop(self)
         if not is_exact:
             return
         self.policy_map._valid_keys = SortedSet(self.policy_map._valid_keys)

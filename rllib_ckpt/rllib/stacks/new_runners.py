@@ -1,5 +1,6 @@
 """The new API stack's EnvRunners. All of this runs in a runner's process."""
 
+import dataclasses
 import inspect
 from functools import partial
 from typing import Any
@@ -8,12 +9,12 @@ import gymnasium as gym
 from ray.rllib.utils.metrics import NUM_ENV_STEPS_SAMPLED_LIFETIME
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import mapping, ordering, sampled
+from rllib_ckpt.rllib import mapping, ordering
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.envs.nesting import layers
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.pickling import other_python, pickler
+from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import (
     EnvRunner,
@@ -23,11 +24,12 @@ from rllib_ckpt.rllib.ray_types import (
     RLModuleSpec,
     StateDict,
 )
-from rllib_ckpt.rllib.stacks import env_config
-from rllib_ckpt.rllib.user_state import changes, scopes
-from rllib_ckpt.state import attributes
-from rllib_ckpt.state.convert import pack
+from rllib_ckpt.rllib.user_state import changes, data, marks, scopes, three_way
+from rllib_ckpt.rllib.user_state.three_way import Build, ThreeWay
+from rllib_ckpt.state import attributes, renaming
+from rllib_ckpt.state.convert import copy_of, pack
 from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.tree import map_leaves
 from rllib_ckpt.state.weights import load_weights
 from rllib_ckpt.storage.names import DEFAULT_ID
 
@@ -43,8 +45,8 @@ _EPISODE_FIELDS = (
 
 def start(runner: EnvRunner) -> None:
     modules.warm_up(runner)
-    env_config.initial(runner)
-    sampled.watch_episodes(runner)
+    _first_config(runner)
+    mapping.watch_episodes(runner)
     if options_of(runner.config).exact_resume and hasattr(runner, "_callbacks"):
         ordering.start(runner)
 
@@ -68,7 +70,7 @@ def capture(
     acting = modules.of(runner)
     state: schema.RunnerStateOfStack = {
         "modules": {module_id: attributes.take(each) for module_id, each in acting.items()},
-        **env_config.capture(runner),
+        **_capture_config(runner),
         "steps": versions.steps_sampled(runner),
     }
     for name, pipeline in connectors.pipelines_of(runner).items():
@@ -86,13 +88,16 @@ def check(runner: EnvRunner, saved: schema.Runner) -> None:
 
 
 def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
-    return env_config.review(runner, saved["state"][0])
+    """Returns what a curriculum has written. Other edits are told with the settings."""
+    if (merge := _config_merge(runner, saved["state"][0])) is None:
+        return []
+    return [*merge.learned(), *(each for each in merge.findings if "saved" in each.detail)]
 
 
 def restore(
     runner: EnvRunner, saved: schema.Runner, state: schema.RunnerState, moved: bool
 ) -> None:
-    if env_config.restore(runner, state) and vector_of(runner) is not None:
+    if _restore_config(runner, state) and vector_of(runner) is not None:
         runner.make_env()
     set_steps(runner, state["steps"])
     for module_id, each in saved.get("unshared", {}).items():
@@ -218,3 +223,90 @@ def _unshared(acting: dict[str, RLModule], digests: Digests) -> dict[str, schema
         if theirs is None:
             found[module_id]["spec"] = pickler.dumps(RLModuleSpec.from_module(module))
     return found
+
+
+# The `env_config`, into which a curriculum writes before it makes new envs
+
+
+@dataclasses.dataclass(frozen=True)
+class _FirstConfig:
+    values: StateDict
+    build: Build | None  # None in a copy
+
+
+def _first_config(runner: EnvRunner) -> _FirstConfig:
+    if not isinstance(vars(runner).get("_ckpt_env_config"), _FirstConfig):
+        values = _copied(dict(runner.config.env_config))
+        runner._ckpt_env_config = _FirstConfig(values, _marked(values))
+    return runner._ckpt_env_config
+
+
+def _capture_config(runner: EnvRunner) -> schema.RunnerStateOfStack:
+    now, first = dict(runner.config.env_config), _first_config(runner)
+    changed = {
+        key: value
+        for key, value in now.items()
+        if key not in first.values or _differ(key, first.values[key], value)
+    }
+    removed = [key for key in first.values if key not in now]
+    if not changed and not removed:
+        return {"env_config_edits": None}
+    build = first.build or _marked(first.values)
+    return {
+        "env_config_edits": relinking.dumps((changed, removed), {}),
+        "env_config_built": three_way.record(build, {"env_config": now}, ()),
+    }
+
+
+def _restore_config(runner: EnvRunner, state: schema.RunnerState) -> bool:
+    """Returns whether the config is now another, so that the envs have to be made anew."""
+    first, live = _first_config(runner).values, runner.config.env_config
+    if edited := state.get("env_config_edits"):
+        changed, removed = relinking.loads(edited, {}, [first, live], relinking.GAP)
+        data.fill_gaps(changed, first, ())
+        renaming.follow_folders(changed)
+        wanted = {key: value for key, value in {**first, **changed}.items() if key not in removed}
+    elif whole := state.get("env_config"):
+        wanted = pickler.loads(whole)
+    else:
+        wanted = first if "env_config" in state or "env_config_edits" in state else live
+    if merge := _config_merge(runner, state):
+        merge.apply(merged := {"env_config": _copied(wanted)})
+        wanted = merged["env_config"]
+    other_python.refuse(wanted, "The saved env_config", "Restore it with that version of Python.")
+    others = [key for key in wanted if key not in live or _differ(key, live[key], wanted[key])]
+    if not others and live.keys() == wanted.keys():
+        return False
+    runner.config["env_config"] = {
+        k: _copied(wanted[k]) if k in others else live[k] for k in wanted
+    }
+    return True
+
+
+def _config_merge(runner: EnvRunner, state: schema.RunnerState) -> ThreeWay | None:
+    if not (saved := state.get("env_config_built")):
+        return None
+    first = _first_config(runner)
+    return ThreeWay("", saved, first.build or _marked(first.values))
+
+
+def _marked(values: StateDict) -> Build:
+    """Marks the config. All of it is a setting, so no difference in it is one of chance."""
+    mark = marks.Marker().mark("env_config", values)
+    return Build({"env_config": mark}, settings=mark.text, seed="any")
+
+
+def _differ(key: object, a: object, b: object) -> bool:
+    if a is b:
+        return False
+    then, now = (marks.Marker().mark(key, each) for each in (a, b))
+    return (then.text, then.shape, then.kind) != (now.text, now.shape, now.kind)
+
+
+def _copied(value: object) -> StateDict:
+    """Copies what a curriculum may edit in place, but no code, handle or large data set."""
+
+    def copied(_: object, leaf: object) -> object:
+        return copy_of(leaf) if not callable(leaf) and data.pickles(leaf, {}, data.LARGE) else leaf
+
+    return map_leaves(copied, value)
