@@ -17,9 +17,9 @@ from typing import Protocol
 
 import rllib_ckpt as rc
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.stacks import base, old
+from rllib_ckpt.rllib.stacks import Stack, old
 
-class Wider(base.Stack, Protocol):
+class Wider(Stack, Protocol):
     def a_new_method(self) -> None: ...
 
 class Mine(rc.PPO):

@@ -48,7 +48,7 @@ def episode_id(seed: int) -> EpisodeId:
 def draws(
     function: object, agents: Sequence[Hashable], stack: str, worker: object = None
 ) -> list[Seats]:
-    """Asks for the seats of many episodes, and leaves the process's generators as they were.
+    """Returns the seats of many episodes, and leaves the process's generators as they were.
 
     An agent is missing where the function fails. It may be a mere record, need a real episode, or
     have the other stack's signature.
@@ -63,7 +63,7 @@ def draws(
 
 
 def draws_in(runner: EnvRunner, agents: Sequence[Hashable]) -> list[Seats]:
-    """Asks a copy of the runner's function, since it may count its calls."""
+    """Returns the `draws` of a copy of the runner's function, since it may count its calls."""
     with rngs_preserved():
         function = pickler.loads(pickler.dumps(live_function(runner)))
     return draws(function, agents, "old" if _has_own_function(runner) else "new", runner)

@@ -1,7 +1,5 @@
 """The old API stack's mixin."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch.optim import Optimizer
@@ -9,6 +7,7 @@ from torch.optim import Optimizer
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
 from rllib_ckpt.rllib import fitting, pending_gradients, settings
+from rllib_ckpt.rllib.fitting import OPTIMIZERS
 from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.networks import learned_attributes as learned
 from rllib_ckpt.rllib.pickling.copies import shallow
@@ -35,7 +34,6 @@ from rllib_ckpt.state.weights import (
 )
 from rllib_ckpt.storage.names import KEY
 
-OPTIMIZERS = fitting.OPTIMIZERS
 WHERE = "A policy's state"
 # These hold no tensors, or none whose kind needs a record.
 _AS_THEY_ARE = ("weights", "policy_spec", "connector_configs")
@@ -64,7 +62,15 @@ class PolicyMixin(compat.Mixin):
     def learn_on_loaded_batch(self, offset: int = 0, buffer_index: int = 0) -> StateDict:
         with self._lock:  # stock takes it on a CPU only
             if self.device.type != "cpu" or len(self.devices) > 1:  # or it calls `learn_on_batch`
-                self._ckpt_batch = _minibatch(self, offset, buffer_index)
+                # The rows that the first device is about to train on, cut as stock cuts them.
+                loaded, config = self._loaded_batches[buffer_index], self.config
+                size = config.get("minibatch_size") or config.get("sgd_minibatch_size")
+                size = size if size and size > 0 else config["train_batch_size"]
+                size //= len(self.devices)
+                if not loaded or size >= sum(map(len, loaded)):
+                    self._ckpt_batch = next(iter(loaded), None)
+                else:
+                    self._ckpt_batch = loaded[0][offset : offset + size]
             return super().learn_on_loaded_batch(offset, buffer_index)
 
     def get_weights(self) -> StateDict:
@@ -91,8 +97,13 @@ class PolicyMixin(compat.Mixin):
 
     def get_state(self) -> StateDict:
         with self._lock, compat.hidden_from_overrides(self, "get_state", "get_weights"):
-            with _without_optimizers(self) as view:
-                state = super(PolicyMixin, view).get_state()
+            # Stock converts the optimizers' state inline, with no method to override, and can
+            # crash. So it gets a view of the policy whose optimizers have no state.
+            view = shallow(self, _optimizers=list(map(_Stateless, self._optimizers)))
+            before = dict(vars(view))
+            state = super(PolicyMixin, view).get_state()
+            assigned = {n: v for n, v in vars(view).items() if v is not before.get(n, view)}
+            self.__dict__.update(assigned)  # by the user's own `get_state`
             plain = {key: state.pop(key) for key in _AS_THEY_ARE if key in state}
             state[OPTIMIZERS] = [optimizer.state_dict() for optimizer in self._optimizers]
             state, kinds = pack_placed({**state, KEY: _capture_extras(self)}, self.device)
@@ -107,14 +118,14 @@ class PolicyMixin(compat.Mixin):
         extras = check_state(self, state)
         plain = {key: state[key] for key in _AS_THEY_ARE if key in state}
         state = {key: value for key, value in state.items() if key not in plain}
-        saved = state.get(OPTIMIZERS) or []
         moved = extras is not None and has_moved(extras["kinds"], self.device)
         if extras:
             state = unpack_placed(state, extras["kinds"], self.device)
             extras = schema.parse(schema.PolicyExtras, state[KEY], WHERE)
             saved = state.get(OPTIMIZERS) or []
         else:
-            state, saved = copy_of({**state, OPTIMIZERS: []}), to_torch(saved, self.device)
+            saved = to_torch(state.get(OPTIMIZERS) or [], self.device)
+            state = copy_of({**state, OPTIMIZERS: []})
         spec = plain.get("policy_spec") or {}
         old = spec.get("config") or {}
         with self._lock, interrupts.held():
@@ -135,10 +146,10 @@ class PolicyMixin(compat.Mixin):
             attributes.put(self, values, moved)
             if extras:
                 _set_extras(self, extras, moved)
+                if saved:  # the part that only acts has neither optimizers nor gradients
+                    pending_gradients.put(self, extras.get("gradients", {}))
             else:
                 _mend_stock_state(self, state, outdated)
-            if extras and saved:  # the part that only acts has neither optimizers nor gradients
-                pending_gradients.put(self, extras.get("gradients", {}))
             if not extras or any(then.get(k, v) != v for k, v in now.items()):
                 self.on_global_var_update({"timestep": self.global_timestep})  # the schedules
 
@@ -235,16 +246,6 @@ def _name(policy: Policy) -> str:
     return f"policy {policy.config.get('__policy_id', type(policy).__name__)}"
 
 
-def _minibatch(policy: Policy, offset: int, buffer_index: int) -> SampleBatch | None:
-    """Returns the rows that the first device is about to train on, cut as stock cuts them."""
-    loaded, config = policy._loaded_batches[buffer_index], policy.config
-    size = config.get("minibatch_size") or config.get("sgd_minibatch_size")
-    size = (size if size and size > 0 else config["train_batch_size"]) // len(policy.devices)
-    if not loaded or size >= sum(map(len, loaded)):
-        return next(iter(loaded), None)
-    return loaded[0][offset : offset + size]
-
-
 def _is_swapped_in(policy: Policy, saved_config: StateDict) -> bool:
     """Tells whether a PolicyMap is reusing this object for another policy."""
     other = saved_config.get("__policy_id") not in (None, policy.config.get("__policy_id"))
@@ -260,16 +261,3 @@ class _Stateless:
 
     def state_dict(self) -> StateDict:
         return {"state": {}, "param_groups": []}
-
-
-@contextlib.contextmanager
-def _without_optimizers(policy: Policy) -> Iterator[Policy]:
-    """Gives a view of the policy whose optimizers have no state.
-
-    Stock converts the optimizers' state inline, with no method to override, and can crash.
-    """
-    view = shallow(policy, _optimizers=list(map(_Stateless, policy._optimizers)))
-    before = dict(vars(view))
-    yield view
-    # What the user's own `get_state` has assigned.
-    vars(policy).update({n: v for n, v in vars(view).items() if v is not before.get(n, view)})

@@ -85,8 +85,17 @@ def set_all(module: RLModule, weights: StateDict) -> None:
         module.set_state(copy.deepcopy(weights))
         return
     for module_id, each in by_id(module).items():
-        if module_id in weights:
-            _set(each, weights[module_id])
+        if module_id not in weights:
+            continue
+        state = weights[module_id]
+        if not _is_torch(each):
+            each.set_state(copy.deepcopy(state))
+        elif origins.is_stock(each.set_state):
+            load_weights(each, state)
+        else:
+            state = named_like(each.state_dict(), state) if isinstance(state, dict) else state
+            each.set_state(copy.deepcopy(state))
+            load_weights(each, damaged_by_stock(state))
 
 
 def get(module: RLModule, inference_only: bool) -> StateDict:
@@ -127,17 +136,6 @@ def _no_such(module_id: str, known: Iterable[str]) -> CheckpointError:
     return CheckpointError(
         f"There is no module {module_id!r}. The modules are: {', '.join(known)}."
     )
-
-
-def _set(module: RLModule, state: StateDict) -> None:
-    if _is_torch(module) and origins.is_stock(module.set_state):
-        load_weights(module, state)
-        return
-    if _is_torch(module) and isinstance(state, dict):
-        state = named_like(module.state_dict(), state)
-    module.set_state(copy.deepcopy(state))
-    if _is_torch(module):
-        load_weights(module, damaged_by_stock(state))
 
 
 def training_only(module: RLModule) -> tuple[str, ...]:

@@ -88,7 +88,12 @@ class Refill:
         file, entry = self.files[name], (source.entries or {})[name]
         pickled = reader.without_arrays(entry, file.read)
         saved = _outline(pickled)
-        places = _fitting(self.places[name], saved)
+        kinds = saved[KEY].get("kinds") if isinstance(saved.get(KEY), dict) else None
+        places = {  # but for optimizer leaves that our extras record as another kind or device
+            path: place
+            for path, place in self.places[name].items()
+            if place.optimizer is None or (kinds is not None and is_tensor_at_home(kinds, path))
+        }
         slots: dict[int, dict[Path, _Slot]] = defaultdict(dict)
         for path, leaf in leaves(saved):
             if isinstance(leaf, _Slot):
@@ -120,12 +125,18 @@ class Refill:
         if not paths or not paths.keys() <= places.keys():
             return None
         homes = {(places[path].tensor.data_ptr(), places[path].optimizer) for path in paths}
-        memories = [_memory_for(slot, places[path].tensor) for path, slot in paths.items()]
-        fits = all(memory is not None and len(memory) == length for memory in memories)
-        if len(homes) > 1 or not fits or (address := homes.pop()[0]) in self._taken:
+        if len(homes) > 1 or (address := homes.pop()[0]) in self._taken:
             return None
+        for path, slot in paths.items():
+            try:
+                live = places[path].tensor.numpy()
+            except (TypeError, RuntimeError):  # a dtype that numpy lacks, or a lazy conjugate
+                return None
+            is_alike = (live.dtype, live.shape, "C") == (slot.dtype, slot.shape, slot.order)
+            if not is_alike or live.nbytes != length:
+                return None
         self._taken.add(address)
-        return memories[0]
+        return live.reshape(-1).view(np.uint8)
 
 
 def large_files(source: reader.Source) -> list[str]:
@@ -226,28 +237,6 @@ def _is_block(value: object) -> bool:
         return False
     is_dense = value.layout == torch.strided and value.is_contiguous()
     return is_dense and value.nbytes == value.untyped_storage().nbytes()
-
-
-def _fitting(places: dict[Path, _Place], saved: dict[str, Any]) -> dict[Path, _Place]:
-    """Drops the places of optimizer leaves that our extras record as another kind or device."""
-    extras = saved.get(KEY)
-    kinds = extras.get("kinds") if isinstance(extras, dict) else None
-    return {
-        path: place
-        for path, place in places.items()
-        if place.optimizer is None or (kinds is not None and is_tensor_at_home(kinds, path))
-    }
-
-
-def _memory_for(saved: _Slot, live: torch.Tensor) -> np.ndarray | None:
-    """Returns the bytes of `live`, if those of `saved` would make it equal to that."""
-    try:
-        array = live.numpy()
-    except (TypeError, RuntimeError):  # a dtype that numpy lacks, or a lazy conjugate
-        return None
-    if (array.dtype, array.shape, "C") != (saved.dtype, saved.shape, saved.order):
-        return None
-    return array.reshape(-1).view(np.uint8)
 
 
 def _outline(pickled: bytes) -> dict[Any, Any]:

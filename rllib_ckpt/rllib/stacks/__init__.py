@@ -200,7 +200,7 @@ class Stack(Protocol):
         not_components: Names,
         **kwargs: Any,
     ) -> StateDict:
-        """Is the mixin's `get_state`. `with_extras` adds ours to a whole state of stock's."""
+        """Does the mixin's `get_state`. `with_extras` adds ours to a whole state of stock's."""
 
     def capture(
         self, algorithm: Algorithm, request: SaveRequest
@@ -239,10 +239,10 @@ class Stack(Protocol):
         """Ends `from_checkpoint`. `from_path` restores without the user's overrides of that."""
 
     def set_state(self, algorithm: Algorithm, apply: Callable[..., None], state: StateDict) -> None:
-        """Is the mixin's `set_state`, which ends in `apply`."""
+        """Does the mixin's `set_state`, which ends in `apply`."""
 
     def set_rest(self, algorithm: Algorithm, rest: StateDict) -> None:
-        """Has stock restore what is not among the `COMPONENTS`."""
+        """Restores what is not among the `COMPONENTS`, with stock's own code."""
 
     def read(
         self, algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool

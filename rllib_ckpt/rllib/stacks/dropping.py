@@ -132,10 +132,8 @@ def _from_extras(saved: schema.LearnerExtras, change: PolicyChange) -> schema.Le
         owner, slash, rest = (name or "").partition("/")
         return f"{change.renamed.get(owner, owner)}/{rest}" if slash else name
 
-    ids, extras = (
-        saved["modules"],
-        _from_changes(_within(saved, change, "modules", "settings"), change),
-    )
+    ids = saved["modules"]
+    extras = _from_changes(_within(saved, change, "modules", "settings"), change)
     extras["kept"] = kept = {
         name: _by_id(value, change) if type(value) is dict else value
         for name, value in extras["kept"].items()

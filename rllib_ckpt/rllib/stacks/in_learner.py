@@ -6,16 +6,14 @@ import enum
 import os
 import types
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import ray
-from torch.optim import Optimizer
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import fitting, layout, metrics, remote
 from rllib_ckpt.rllib import learner as learning
-from rllib_ckpt.rllib.checkpointer import Digests, PolicyChange, SaveRequest
+from rllib_ckpt.rllib.checkpointer import Digests, PolicyChange, SaveRequest, Trainable
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.networks import modules, probe, refill
 from rllib_ckpt.rllib.pickling import pickler
@@ -33,7 +31,7 @@ from rllib_ckpt.state.convert import (
 )
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.rng import get_rngs, set_rngs
-from rllib_ckpt.state.tree import Path, preserved
+from rllib_ckpt.state.tree import preserved
 from rllib_ckpt.storage.files import FolderSink, MemorySink, Sink
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.reader import Source
@@ -57,14 +55,6 @@ class Load:
     policy_change: PolicyChange
     refits: bool
     timestep: int | None = None
-
-
-class Loaded(NamedTuple):
-    """What the Algorithm needs to know of a state that a Learner has taken."""
-
-    trainable: Collection[str] | Callable[..., bool] | None  # its `policies_to_train`
-    untouched: list[str]  # the untrained modules that the state did not hold
-    warnings: list[str]
 
 
 def identity(_: Learner | None, path: str) -> tuple[str, int, int, int] | None:
@@ -122,8 +112,19 @@ def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
 
 def read(learner: Learner, source: Source, in_place: bool) -> StateDict:
     read_file: layout.Read = pickler.read
-    if in_place and not any(_has_own_state(each) for each in (learner, learner.module)):
-        read_file = refill.begin(learner, source, _targets(learner)).read
+    owners, accessors = (learner, learner.module), ("get_state", "set_state")
+    if in_place and not any(origins.is_overridden(each, *accessors) for each in owners):
+        targets = {
+            f"{LEARNER_FOLDER}rl_module/{module_id}/module_state.pkl": refill.Targets({(): module})
+            for module_id, module in modules.of(learner).items()
+            if not origins.is_overridden(module, *accessors)
+        }
+        if learner._device.type == "cpu":
+            named = learner._named_optimizers.items()
+            targets[f"{LEARNER_FOLDER}state.pkl"] = refill.Targets(
+                optimizers={("optimizer", name, "state"): each for name, each in named}
+            )
+        read_file = refill.begin(learner, source, targets).read
     state = layout.read_tree(source, LEARNER_FOLDER, read=read_file)
     source.check_unread(lambda name: name.startswith(LEARNER_FOLDER))
     return state
@@ -187,7 +188,10 @@ def check(learner: Learner, load: Load, added: list[str], removed: list[str]) ->
         learning.check_state(learner, state)
 
 
-def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
+def restore(
+    learner: Learner, load: Load, rank: schema.Rank | None
+) -> tuple[Trainable, list[str], list[str]]:
+    """Returns `policies_to_train`, the untrained modules that the state lacked, and warnings."""
     state = _state_to_load(learner, load)
     if load.keeps_trainable:
         state.pop("should_module_be_updated", None)
@@ -212,7 +216,7 @@ def restore(learner: Learner, load: Load, rank: schema.Rank | None) -> Loaded:
         # Later weights are still on their way to the runners, which take any higher number.
         learner._weights_seq_no = newest + 1
     untouched = [m for m in learning.untrained_ids(learner) if m not in given]
-    return Loaded(learner.config.policies_to_train, untouched, warnings)
+    return learner.config.policies_to_train, untouched, warnings
 
 
 def get_rank(learner: Learner, request: SaveRequest) -> schema.Rank:
@@ -232,23 +236,6 @@ def get_rank(learner: Learner, request: SaveRequest) -> schema.Rank:
 def restore_rngs(_: Learner, rank: schema.Rank) -> None:
     if rank["rngs"]:
         set_rngs(rank["rngs"])
-
-
-def _targets(learner: Learner) -> dict[str, refill.Targets]:
-    found = {
-        f"{LEARNER_FOLDER}rl_module/{module_id}/module_state.pkl": refill.Targets({(): module})
-        for module_id, module in modules.of(learner).items()
-        if not _has_own_state(module)
-    }
-    if learner._device.type == "cpu":
-        named = learner._named_optimizers.items()
-        optimizers: dict[Path, Optimizer] = {("optimizer", n, "state"): each for n, each in named}
-        found[f"{LEARNER_FOLDER}state.pkl"] = refill.Targets(optimizers=optimizers)
-    return found
-
-
-def _has_own_state(owner: object) -> bool:
-    return origins.is_overridden(owner, "get_state", "set_state")
 
 
 def _state_to_load(learner: Learner, load: Load) -> StateDict:

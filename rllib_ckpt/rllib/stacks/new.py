@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Literal
 
@@ -88,8 +88,7 @@ def learner_class(algorithm: Algorithm) -> type:
 # Networks, optimizers and filters
 
 
-def members(holder: Holder) -> dict[str, Any]:
-    return modules.of(holder)
+members = modules.of
 
 
 def policies(holder: Holder) -> dict[str, Policy]:
@@ -338,20 +337,25 @@ def review(
             if "spec" in each and each["weights"]:  # a module that only the runners have
                 module = fitting.built_from(pickler.loads(each["spec"]))
                 match = fitting.of_module(name, module, each["weights"], plan.renaming)
-                findings, moves = (
-                    findings + match.findings(),
-                    moves | fitting.moves_of({name: match}),
-                )
+                findings = findings + match.findings()
+                moves = moves | fitting.moves_of({name: match})
     state = {**plan.state, NETWORKS: {**plan.state[NETWORKS], "learner": load.staged}}
     return dataclasses.replace(plan, state=state, refits=refits), findings, moves
 
 
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
-    slot, commits = plan.state.get(NETWORKS, {}), []
+    slot, commits = plan.state.get(NETWORKS, {}), list[Commit]()
     if unknown := sorted(slot.keys() - {"learner"}):
         raise CheckpointError(f"learner_group has no component {unknown[0]!r}.")
     if slot.get("learner") is not None:
-        commits += _prepare_learners(algorithm, plan, slot["learner"])
+        load = _staged(algorithm, plan, slot["learner"])
+        added, removed = _match_modules(algorithm, plan)
+        check = partial(in_learner.check, load=load, added=[*added], removed=removed)
+        on_learners(algorithm, check)
+        is_online = algorithm.env_runner_group is not None
+        remove = partial(algorithm.remove_module, remove_from_env_runners=is_online)
+        commits += [*added.values(), *(partial(remove, module_id) for module_id in removed)]
+        commits.append(partial(_set_learners, algorithm, plan, load))
     elif plan.origin == "partial":
         commits += _prepare_runners_weights(algorithm, plan)
     commits += _prepare_pipelines(algorithm, plan)
@@ -371,8 +375,7 @@ def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
     return []
 
 
-def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
-    metrics.recount(algorithm, buffers)
+recount = metrics.recount
 
 
 def hold(algorithm: Algorithm) -> StateDict:
@@ -400,26 +403,12 @@ def _check_component_name(algorithm: Algorithm, name: str, always: bool) -> None
 def _staged(
     algorithm: Algorithm, plan: RestorePlan, state: StateDict | in_learner.Staged
 ) -> in_learner.Load:
-    group = algorithm.learner_group
     if not isinstance(state, in_learner.Staged):
-        given = state if group.is_local else ray.put(state)
-        remote.on_learners(group, partial(in_learner.stage_given, state=given))
+        given = state if algorithm.learner_group.is_local else ray.put(state)
+        on_learners(algorithm, partial(in_learner.stage_given, state=given))
         state = in_learner.Staged.GIVEN
     is_whole, keeps_trainable = "module_ids" in plan.networks, "policies_to_train" in plan.changed
     return in_learner.Load(state, is_whole, keeps_trainable, plan.policy_change, plan.refits)
-
-
-def _prepare_learners(
-    algorithm: Algorithm, plan: RestorePlan, state: StateDict | in_learner.Staged
-) -> list[Commit]:
-    group, load = algorithm.learner_group, _staged(algorithm, plan, state)
-    added, removed = _match_modules(algorithm, plan)
-    remote.on_learners(group, partial(in_learner.check, load=load, added=[*added], removed=removed))
-    online = algorithm.env_runner_group is not None
-    removals = [
-        partial(algorithm.remove_module, m, remove_from_env_runners=online) for m in removed
-    ]
-    return [*added.values(), *removals, partial(_set_learners, algorithm, plan, load)]
 
 
 def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, Commit], list[str]]:
@@ -466,11 +455,11 @@ def _set_learners(algorithm: Algorithm, plan: RestorePlan, load: in_learner.Load
         load = dataclasses.replace(load, timestep=_env_steps(algorithm))
     # The first Learner's own state is in RLlib's slot.
     others = dict(list(enumerate(ranks))[1:]) if len(ranks) == len(group) else {}
-    loaded = remote.on_each_learner(
+    trainable, untouched, warnings = remote.on_each_learner(
         group, lambda i: partial(in_learner.restore, load=load, rank=others.get(i))
     )[0]
-    algorithm.config["policies_to_train"] = group.config["policies_to_train"] = loaded.trainable
-    for warning in loaded.warnings:
+    algorithm.config["policies_to_train"] = group.config["policies_to_train"] = trainable
+    for warning in warnings:
         logger.warning("%s", warning)
     with sharing_memory():
         weights = _acting_weights(algorithm)
@@ -478,7 +467,7 @@ def _set_learners(algorithm: Algorithm, plan: RestorePlan, load: in_learner.Load
     for name, each in remote.runner_groups(algorithm).items():
         sent = dict(weights["rl_module"])
         if name == "train" and algorithm.config.is_multi_agent:
-            for module_id in loaded.untouched:  # whose weights the runners keep, as on stock
+            for module_id in untouched:  # whose weights the runners keep, as on stock
                 sent.pop(module_id, None)
         remote.send(each, runners.set_weights, {**weights, "rl_module": sent})
 
@@ -514,8 +503,8 @@ def _prepare_pipelines(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
         count, indices = group.num_remote_env_runners(), [0, *group.healthy_worker_ids()]
         lacking = [index for index in indices if plan.share(name, index, count) is None]
         saved = {**central, **pipelines_in(plan.state.get(_SLOTS[name], {}))}
-        check = partial(runners.check_pipelines, saved=saved, strict=strict and name == "train")
         if saved:
+            check = partial(runners.check_pipelines, saved=saved, strict=strict and name == "train")
             remote.on_runners(group, check, lacking)
             job = partial(runners.set_pipelines, saved=saved)
             commits.append(partial(remote.set_up, group, dict.fromkeys(lacking, job)))

@@ -27,6 +27,7 @@ from rllib_ckpt.rllib.checkpointer import (
     checkpointer_of,
 )
 from rllib_ckpt.rllib.classes import behind_mixin, combined, fitted
+from rllib_ckpt.rllib.fitting import OPTIMIZERS
 from rllib_ckpt.rllib.networks import connectors, modules, probe, refill
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
@@ -58,7 +59,6 @@ COMPONENTS: tuple[str, ...] = (NETWORKS, "eval_policy_mapping_fn")
 NO_CLIP: float | None = None
 SYNCS_THROUGH_RAY = False
 BUFFERS_HOLD_EPISODES = False
-_ACCESSORS = ("get_state", "set_state", "get_weights", "set_weights")
 
 
 # Building
@@ -90,12 +90,11 @@ def learner_class(algorithm: Algorithm) -> type:
 # Networks, optimizers and filters
 
 
-def members(holder: Holder) -> dict[str, Any]:
-    return policies(holder)
-
-
 def policies(holder: Holder) -> dict[str, Policy]:
     return {i: holder.policy_map[i] for i in sorted(holder.policy_map.keys())}
+
+
+members = policies
 
 
 def networks(holder: Holder) -> dict[str, torch.nn.Module]:
@@ -397,7 +396,7 @@ def hold(algorithm: Algorithm) -> StateDict:
     with sharing_memory():
         worker = algorithm.env_runner.get_state()
     for policy_id, state in worker["policy_states"].items():
-        shared = {key: state.pop(key) for key in (policy.OPTIMIZERS, "policy_spec") if key in state}
+        shared = {key: state.pop(key) for key in (OPTIMIZERS, "policy_spec") if key in state}
         worker["policy_states"][policy_id] = {**copy_of(state), **shared}
     # The user's `get_state` may round what the undo has to put back.
     worker["raw"] = {
@@ -424,24 +423,20 @@ def _models_of(by_id: dict[str, Policy]) -> dict[str, object]:
 
 
 def _has_plain_state(each: Policy) -> bool:
-    return isinstance(each, policy.PolicyMixin) and not origins.is_overridden(each, *_ACCESSORS)
+    accessors = "get_state", "set_state", "get_weights", "set_weights"
+    return isinstance(each, policy.PolicyMixin) and not origins.is_overridden(each, *accessors)
 
 
 def _targets(each: Policy) -> refill.Targets:
     if each.device.type != "cpu":
         return refill.Targets()
-    optimizers = enumerate(each._optimizers)
+    values = each.model.state_dict().values() if isinstance(each.model, torch.nn.Module) else ()
+    dtypes = {v.dtype for v in values if torch.is_tensor(v) and v.is_floating_point()}
     # Stock's `set_weights` rounds to float32, which must not happen to the only copy.
     return refill.Targets(
-        {("weights",): each.model} if _is_float32(each.model) else {},
-        {(policy.OPTIMIZERS, position): optimizer for position, optimizer in optimizers},
+        {("weights",): each.model} if dtypes <= {torch.float32} else {},
+        {(OPTIMIZERS, position): optimizer for position, optimizer in enumerate(each._optimizers)},
     )
-
-
-def _is_float32(model: object) -> bool:
-    values = model.state_dict().values() if isinstance(model, torch.nn.Module) else ()
-    floats = [value for value in values if torch.is_tensor(value) and value.is_floating_point()]
-    return all(value.dtype == torch.float32 for value in floats)
 
 
 def _put_raw(algorithm: Algorithm, raw: dict[str, schema.Attributes]) -> None:

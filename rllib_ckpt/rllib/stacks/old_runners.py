@@ -9,7 +9,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import Misfit
 from rllib_ckpt.rllib import fitting, mapping
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
-from rllib_ckpt.rllib.policy import OPTIMIZERS, WHERE, PolicyMixin
+from rllib_ckpt.rllib.policy import WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, RLlibCallback, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
@@ -152,7 +152,7 @@ def _drop_episodes(runner: EnvRunner) -> None:
 
 def acting_part(policy_state: StateDict) -> StateDict:
     """Returns a policy's state without networks and optimizers: filter, exploration, counters."""
-    left_out = ("weights", "policy_spec", OPTIMIZERS)
+    left_out = ("weights", "policy_spec", fitting.OPTIMIZERS)
     state = {key: value for key, value in policy_state.items() if key not in left_out}
     if KEY in state:
         extras = schema.parse(schema.PolicyExtras, state[KEY], WHERE)
@@ -170,7 +170,12 @@ def set_policies(worker: EnvRunner, policies: dict[str, StateDict], removed: lis
     for policy_id, state in policies.items():
         if policy_id not in worker.policy_map and "policy_spec" in state:
             _add_policy(worker, policy_id, PolicySpec.deserialize(state["policy_spec"]))
-            state = _fitted(worker.policy_map[policy_id], policy_id, state)
+            added, names = worker.policy_map[policy_id], renaming.current()
+            if names and isinstance(added, PolicyMixin):  # the review came before it was built
+                fitted = fitting.policy_state(added, policy_id, state, names)
+                if lines := findings.refusal(fitted.findings, names.renamed, names.start_fresh):
+                    raise Misfit(*lines)
+                state = fitted.state
         if policy_id in worker.policy_map:
             worker.policy_map[policy_id].set_state(state)
 
@@ -208,16 +213,6 @@ def set_weights(worker: EnvRunner, weights: StateDict) -> None:
 def _is_central(worker: EnvRunner) -> bool:
     """Tells whether this is the worker that learns, whose policies RLlib's slot holds."""
     return worker.worker_index == 0 and not worker.config.in_evaluation
-
-
-def _fitted(added: Policy, policy_id: str, state: StateDict) -> StateDict:
-    """Fits a state to a policy that the restore has just built, and so could not review."""
-    if not (names := renaming.current()) or not isinstance(added, PolicyMixin):
-        return state
-    fitted = fitting.policy_state(added, policy_id, state, names)
-    if lines := findings.refusal(fitted.findings, names.renamed, names.start_fresh):
-        raise Misfit(*lines)
-    return fitted.state
 
 
 def _add_policy(worker: EnvRunner, policy_id: str, spec: PolicySpec) -> None:
