@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import commands, evaluate_command, inspect_command, list_command, train_command
+from rllib_ckpt.cli import commands, train_command
 from rllib_ckpt.errors import CheckpointError, UsageError
 
 
@@ -43,10 +43,13 @@ def _importing_from_here(command: click.Command) -> click.Command:
 
 _ALL = (
     train_command.command,
-    list_command.command,
-    inspect_command.command,
-    evaluate_command.command,
-    *commands.ALL,
+    commands.list_command,
+    commands.inspect_command,
+    commands.verify_command,
+    commands.evaluate_command,
+    commands.diff_command,
+    commands.export_command,
+    commands.migrate_command,
 )
 
 

@@ -1,20 +1,51 @@
-"""The subcommands that pass their options to one function of the API, and print its result."""
+"""The subcommands other than `train`. Each calls one function, and prints its result."""
 
+import collections
 import json
 import os
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import click
 
 from rllib_ckpt.cli import noise, parsing
-from rllib_ckpt.errors import UsageError, printable
+from rllib_ckpt.errors import UsageError, printable, shortened
 from rllib_ckpt.serving.export.file_formats import FORMATS
+from rllib_ckpt.tables import number, score, table
 
 _WEIGHTS = {
     True: "The weights are identical.",
     False: "The weights differ.",
     None: "The weights cannot be compared: one side has none that can be read.",
 }
+
+_AGES = (("d", 86400), ("h", 3600), ("min", 60))
+_SIZES = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+_UNCHECKED = "Unchecked goes by file names and sizes. `rllib-ckpt verify` checks the contents."
+_TIE = (
+    "All checkpoints have the same value of that metric, so it does not rank them. "
+    "`rllib-ckpt evaluate --all` ranks them by playing. Add --opponent if the returns cancel out."
+)
+
+# Whose a name is, by its first part.
+_OWNERS = {
+    "ray": "Ray's",
+    "torch": "torch's",
+    "numpy": "numpy's",
+    "gymnasium": "Gymnasium's",
+    "rllib_ckpt": "rllib_ckpt's",
+}
+# Below one of those, these lead to the user's kind of code, or to running any.
+_NOTABLE = re.compile(
+    r"ray\.rllib\.examples\..*|.*\.(os|sys|posix|subprocess|builtins|importlib|shutil|runpy|pickle"
+    r"|ctypes|ctypeslib|socket|hub|load|loads|system|popen|eval|exec|runstring"
+    r"|__(globals|builtins|dict|class|subclasses|import|getattribute)__)\..*"
+)
+_MOST_LINES = 6  # of a section that is only a description
+_WIDTH = 100 - 14
+
+_COUNT = click.IntRange(min=1)
 
 
 @click.command("verify")
@@ -145,4 +176,227 @@ def migrate_command(
     click.echo(printable(proof))
 
 
-ALL = verify_command, diff_command, export_command, migrate_command
+@click.command("list")
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def list_command(path: str, as_json: bool) -> None:
+    """List the checkpoints of a run, trial or experiment.
+
+    It hashes the newest, the best and a few more, and only those are "ok". Of the others it
+    compares the files' sizes; `verify` checks them all. Exits with 1 if a checkpoint is damaged.
+    """
+    from rllib_ckpt.reading.catalog.listing import overview
+
+    found = overview(path)
+    click.echo(json.dumps(found) if as_json else _listing_text(found))
+    if any(row["health"] == "damaged" for row in found["checkpoints"]):
+        raise SystemExit(1)
+
+
+def _listing_text(found: dict[str, Any]) -> str:
+    rows = found["checkpoints"]
+    titles = ["checkpoint", "iteration", "steps", "return", "score", "size", "age", "health", ""]
+    lines = [titles, *map(_cells, rows)]
+    if all(row["score"] == row["return"] for row in rows):
+        lines = [line[:4] + line[5:] for line in lines]
+    count = len(lines[0])
+    notes = [f"{row['name']}: {row['problem']}" for row in rows if row["problem"]]
+    if any(row["best"] for row in rows):
+        extreme = "highest" if found["mode"] == "max" else "lowest"
+        notes.append(f"The best has the {extreme} {found['best_by'] or 'return'} in training.")
+        if len(scores := [row["score"] for row in rows if row["score"] is not None]) > 1:
+            notes += [_TIE] if max(scores) - min(scores) < 1e-9 else []
+    if any(row["health"] == "unchecked" for row in rows):
+        notes.append(_UNCHECKED)
+    text = table(lines, left=(0, count - 2, count - 1))
+    return "\n".join([text, "", *map(printable, notes)]).rstrip("\n")
+
+
+def _cells(row: dict[str, Any]) -> list[str]:
+    return [
+        row["name"],
+        number(row["iteration"], "d"),
+        number(row["steps"]),
+        score(row["return"]),
+        score(row["score"]),
+        _size(row["size"]),
+        _age(row["age"]),
+        row["health"],
+        ", ".join(mark for mark in ("newest", "best", "abandoned") if row[mark]),
+    ]
+
+
+def _size(size: int) -> str:
+    unit, scale = next((pair for pair in _SIZES if size >= pair[1]), ("B", 1))
+    return f"{size / scale:.{int(scale > 1)}f} {unit}"
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, scale = next((pair for pair in _AGES if seconds >= 2 * pair[1]), ("s", 1))
+    return f"{seconds / scale:.0f} {unit}"
+
+
+@click.command("inspect")
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def inspect_command(path: str, as_json: bool) -> None:
+    """Show what a checkpoint holds, without running its code.
+
+    PATH is a checkpoint of RLlib or another library, a file in one, or a run, trial or experiment
+    folder. Exits with 1 if it is damaged or incomplete.
+    """
+    from rllib_ckpt.api.inspect import inspect
+
+    facts = inspect(path)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2, default=str))
+    else:
+        for title, lines in _sections(facts).items():
+            if len(lines) > _MOST_LINES and title not in ("damage", "embedded code", "imports"):
+                lines = [*lines[: _MOST_LINES - 1], f"and {len(lines) - _MOST_LINES + 1} more"]
+            for index, line in enumerate(lines):
+                # Plain text, never markup: all of it may come from the file.
+                click.echo(f"{title * (index == 0):<14}{printable(line)}")
+    if facts["damage"]:
+        raise SystemExit(1)
+
+
+def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
+    stack = facts.get("stack") and f"{facts['stack']} API stack, {facts['framework']}"
+    library = _join([facts["library"] or "unknown", facts["version"]], " ")
+    versions = [f"{name} {version}" for name, version in facts["written_with"].items()]
+    count = len(facts["files"])
+    return {
+        "path": [facts["path"]],
+        "library": [_join([library, stack]), *([_join(versions)] if versions else [])],
+        "format": [_join(facts["formats"])],
+        **{
+            key: [facts[key]]
+            for key in ("algorithm", "env", "iteration", "steps")
+            if facts.get(key) is not None
+        },
+        "return": [] if facts["return"] is None else [f"{facts['return']:.2f}"],
+        "git": [_git(facts["git"])] if facts["git"] else [],
+        "resumed from": [_parent(facts["resumed_from"])] if facts["resumed_from"] else [],
+        "warm start": list(map(_parent, facts["warm_started_from"])),
+        "metadata": [shortened(f"{key}: {value}") for key, value in facts["metadata"].items()],
+        "spaces": [
+            shortened(f"{owner}: {role} {space}", 2 * _WIDTH)
+            for owner, spaces in facts["spaces"].items()
+            for role, space in spaces.items()
+        ],
+        "modules": [f"{name}: {_module(each)}" for name, each in facts["modules"].items()],
+        "optimizers": [f"{name}: {_optimizer(each)}" for name, each in facts["optimizers"].items()],
+        "attributes": [f"{owner}: {_join(names)}" for owner, names in facts["attributes"].items()],
+        "not saved": [f"{name}: {why}" for name, why in facts["attributes_left_out"].items()],
+        "devices": [_join(facts["devices"])],
+        "size": [f"{facts['size']:,} bytes in {count} file{'s' * (count != 1)}"],
+        "damage": facts["damage"],
+        "non-finite": [f"{where}: {n:,}" for where, n in facts["non_finite"].items()] or ["none"],
+        "embedded code": _names(facts["embedded_code"], "named as"),
+        "imports": _names(facts["imports"], "of"),
+    }
+
+
+def _git(git: dict[str, Any]) -> str:
+    return f"{git['commit']}, {'clean' if git['clean'] else 'with uncommitted changes'}"
+
+
+def _parent(parent: dict[str, Any]) -> str:
+    iteration = parent["iteration"]
+    return _join([parent["path"], None if iteration is None else f"iteration {iteration}"])
+
+
+def _names(names: list[str], relation: str) -> list[str]:
+    """Counts those of the libraries that every checkpoint needs, and lists all others in full."""
+    counts, lines = collections.Counter[str](), list[str]()
+    for name in names:
+        owner = _OWNERS.get(name.partition(".")[0])
+        if owner and not _NOTABLE.fullmatch(f"{name}."):
+            counts[owner] += 1
+        elif lines and len(lines[-1]) + len(name) + 2 <= _WIDTH:
+            lines[-1] += f", {name}"
+        else:
+            lines.append(name)
+    if counts:
+        summed = _join(f"{count} {relation} {owner}" for owner, count in counts.most_common())
+        lines.append(f"{'and ' * bool(lines)}{summed} (--json lists all)")
+    return lines or ["none"]
+
+
+def _module(module: dict[str, Any]) -> str:
+    size = f"{module['parameters']:,} parameters in {module['tensors']} tensors"
+    return _join([size, *module["dtypes"], module["class"]])
+
+
+def _optimizer(optimizer: dict[str, Any]) -> str:
+    step = "no step" if optimizer["step"] is None else f"step {optimizer['step']}"
+    state = f"state for {optimizer['parameters_with_state']} of {optimizer['parameters']} tensors"
+    slots = f" ({_join(optimizer['state'])})" if optimizer["state"] else ""
+    return _join([optimizer["class"], f"lr {_join(optimizer['lr'], ' ')}", step, state + slots])
+
+
+def _join(parts: Iterable[Any], separator: str = ", ") -> str:
+    return separator.join(str(part) for part in parts if part is not None)
+
+
+@click.command("evaluate")
+@click.argument("path")
+@click.option("--env", metavar="ID", help="A Gymnasium id, a PettingZoo game, or module:function.")
+@click.option("--set", "env_config", metavar="KEY=VALUE", multiple=True, help="Change env_config.")
+@click.option("--fresh-env", is_flag=True, help="Leave the env and its wrappers as they are built.")
+@click.option("--config", metavar="KEY=VALUE", multiple=True, help="Replace a saved setting.")
+@click.option("--episodes", metavar="N", type=_COUNT, default=10, show_default=True)
+@click.option("--seed", metavar="S", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option("--explore", is_flag=True, help="Sample actions as in training.")
+@click.option("--video", metavar="OUT", help="Write the first episode as .gif or .mp4.")
+@click.option("--all", "ranks", is_flag=True, help="Rank all checkpoints on the same seeds.")
+@click.option("--plot", metavar="OUT", help="Draw return against steps. Implies --all.")
+@click.option("--policy", "policy_id", metavar="ID", help="The one policy that plays.")
+@click.option(
+    "--opponent", metavar="WHO", help="Who plays the other side: random, ID, PATH or PATH:ID."
+)
+@click.option("--side", metavar="AGENT", multiple=True, help="An agent that faces the opponent.")
+@click.option("--max-steps", metavar="N", type=_COUNT, help="Cut longer episodes short.")
+@click.option("--trusted", is_flag=True, help="Run the code that the checkpoint names.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def evaluate_command(
+    path: str, video: str | None, ranks: bool, plot: str | None, as_json: bool, **options: Any
+) -> None:
+    """Play episodes with a checkpoint, and show its mean return.
+
+    PATH is a checkpoint, or a run's folder for its newest good one. With --all, the video is of
+    the winner, and the exit code is 1 if a checkpoint is damaged.
+    """
+    noise.silence_ray()
+    from rllib_ckpt.cli import ranking
+    from rllib_ckpt.evaluation import outcome
+    from rllib_ckpt.evaluation.evaluate import evaluate
+    from rllib_ckpt.storage import remembered
+
+    for name, flag in (("env_config", "--set"), ("config", "--config")):
+        options[name] = parsing.assignments(options[name], flag) or None
+    options["side"] = options["side"] or None
+    for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or pygame complains on a server
+        os.environ.setdefault(driver, "dummy")
+    video_file = outcome.writable(video, "video") if video else None
+    plot_file = outcome.writable(plot, "plot") if plot else None
+    skipped: dict[str, str] = {}
+    with noise.own_warnings_shown(), noise.stdout_kept_clean(as_json):
+        if ranks or plot:
+            with remembered.remembering():
+                ranked, skipped = ranking.rank(path, video_file, options)
+            checkpoints = [each.to_dict() for each in ranked]
+            report = {"task": ranked[0].task, "checkpoints": checkpoints, "skipped": skipped}
+            text = ranking.text(path, ranked, skipped)
+            if plot_file:
+                outcome.plot(ranked, plot_file)
+        else:
+            evaluation = evaluate(path, video=video_file, **options)
+            report, text = evaluation.to_dict(), str(evaluation)
+    written = [printable(f"Wrote {file}") for file in (video, plot) if file]
+    click.echo(json.dumps(report, indent=2) if as_json else "\n".join([text, *written]))
+    if skipped:
+        raise SystemExit(1)

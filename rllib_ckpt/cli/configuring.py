@@ -17,8 +17,8 @@ from ray.rllib.models.catalog import MODEL_DEFAULTS
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt.api.enable import enable
-from rllib_ckpt.cli.dialect import BadSetting, put
-from rllib_ckpt.cli.runfile import checked, nearest
+from rllib_ckpt.cli.parsing import BadSetting
+from rllib_ckpt.cli.runfile import checked, nearest, put
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.releases.setting_names import (
     REMOVED,

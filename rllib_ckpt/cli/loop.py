@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.text import Text
 
-from rllib_ckpt.cli.dialect import NO_LIMIT
+from rllib_ckpt.cli.runfile import NO_LIMIT
 from rllib_ckpt.errors import printable
 from rllib_ckpt.reading.releases import results
 from rllib_ckpt.rllib.checkpointer import checkpointer_of

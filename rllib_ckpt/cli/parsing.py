@@ -10,7 +10,6 @@ from typing import Any
 
 import yaml
 
-from rllib_ckpt.cli.dialect import BadSetting
 from rllib_ckpt.errors import UsageError, shortened
 from rllib_ckpt.reading.releases.setting_names import merge
 
@@ -23,6 +22,12 @@ _TAG = "tag:yaml.org,2002:"
 _SECTION = re.compile(r"stop|enable|optimizer|model|(.*_)?(config|args|kwargs)")
 _LINE_BREAKS = "\r\n\x85\u2028\u2029"
 _BLANK_GLYPHS = "\u034f\u115f\u1160\u2800\u3164\uffa0"  # which Python counts as printable
+
+
+class BadSetting(UsageError):
+    def __init__(self, where: str, problem: str) -> None:
+        problem = re.sub(r"\s+", " ", problem, flags=re.ASCII).strip()
+        super().__init__(f"{shortened(where, 500)}: {shortened(problem, 1000)}")
 
 
 def read(path: str) -> Any:

@@ -12,7 +12,7 @@ from ray import tune
 
 import rllib_ckpt as rc
 from rllib_ckpt.errors import StorageError
-from rllib_ckpt.reading.catalog import listing, overview
+from rllib_ckpt.reading.catalog import listing
 from rllib_ckpt.storage import finding, manifest
 from rllib_ckpt.storage.location import Location, locate
 from tests.buffers.filling import full, rot, wide
@@ -84,11 +84,11 @@ def test_only_what_was_hashed_is_ok_and_the_marks_come_first(build, tmp_path, mo
     algorithm = build(brief())
     for result in rc.Run(tmp_path, every=1, best="loss", mode="min").train(algorithm, 5):
         result["loss"] = algorithm.iteration
-    monkeypatch.setattr(overview, "_HASHED_BYTES", 3.5 * listed(tmp_path)[0]["size"])
+    monkeypatch.setattr(listing, "_HASHED_BYTES", 3.5 * listed(tmp_path)[0]["size"])
     assert column(listed(tmp_path), "health") == ["ok", "unchecked", "unchecked", "ok", "ok"]
     monkeypatch.undo()
 
-    monkeypatch.setattr(overview, "_HASHED_CHECKPOINTS", 4)
+    monkeypatch.setattr(listing, "_HASHED_CHECKPOINTS", 4)
     for name in ("checkpoint_000001", "checkpoint_000005"):
         rot(tmp_path / name / "algorithm_state.pkl")
     rows = listed(tmp_path, code=1)
@@ -105,9 +105,9 @@ def test_a_linked_segment_is_read_once_and_its_damage_is_shared(build, tmp_path,
     segment = max((tmp_path / "c").rglob("segment-*"), key=lambda file: file.stat().st_nlink)
     assert segment.stat().st_nlink == 3
     total = sum(column(listed(tmp_path), "size"))
-    monkeypatch.setattr(overview, "_HASHED_BYTES", total - 2 * segment.stat().st_size)
+    monkeypatch.setattr(listing, "_HASHED_BYTES", total - 2 * segment.stat().st_size)
     assert column(listed(tmp_path), "health") == ["ok"] * 3
-    monkeypatch.setattr(overview, "_HASHED_CHECKPOINTS", 1)
+    monkeypatch.setattr(listing, "_HASHED_CHECKPOINTS", 1)
     rot(segment)
     rows = listed(tmp_path, code=1)
     assert column(rows, "health") == ["damaged"] * 3 and not any(column(rows, "newest"))

@@ -7,7 +7,7 @@ import pytest
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import ranking
-from rllib_ckpt.reading.catalog import newest, overview
+from rllib_ckpt.reading.catalog import listing, newest
 from rllib_ckpt.rllib import layout
 from rllib_ckpt.storage import finding, unfinished
 from rllib_ckpt.storage.location import locate
@@ -92,7 +92,7 @@ def test_one_that_was_named_and_is_pruned_is_no_damage(saves, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "command, owner, name", [("list", overview._Budget, "check"), ("evaluate", ranking, "evaluate")]
+    "command, owner, name", [("list", listing._Budget, "check"), ("evaluate", ranking, "evaluate")]
 )
 def test_one_is_pruned_at_the_last_moment(saves, monkeypatch, command, owner, name):
     folder, original = saves("checkpoint_000001", "checkpoint_000002"), getattr(owner, name)

@@ -13,8 +13,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.reading.releases import setting_names
-from rllib_ckpt.reading.releases.spaces import to_space
-from rllib_ckpt.reading.releases.view import Filter, pooled
+from rllib_ckpt.reading.releases.view import Filter, pooled, to_space
 from tests.reading import ray1
 from tests.reading.views import read_checkpoint
 

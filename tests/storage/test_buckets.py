@@ -23,7 +23,7 @@ from werkzeug.serving import make_server
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
 from rllib_ckpt.errors import StorageError
-from rllib_ckpt.reading.catalog import overview
+from rllib_ckpt.reading.catalog import listing
 from rllib_ckpt.storage import location, manifest, remembered
 from rllib_ckpt.storage.location import Location, locate
 from rllib_ckpt.storage.names import MANIFEST, PENDING
@@ -202,7 +202,7 @@ def test_a_failed_read_is_neither_damage_nor_a_reason_to_fall_back(algorithm):
         algorithm.train()
         algorithm.save(locate(f"/run/{name}", store.fs))
     run = locate("/run", store.fs)
-    for call in (algorithm.restore, rc.inspect, rc.verify, overview.overview):
+    for call in (algorithm.restore, rc.inspect, rc.verify, listing.overview):
         assert len(list(failing_in_turn(store, lambda call=call: call(run)))) > 5
     store.halves = f"/run/{name}/{STATE}"
     with pytest.raises(StorageError, match=r"expected \d+ bytes, received"):

@@ -1,12 +1,13 @@
 """What a good checkpoint is, and which of several is the newest good one, also in a live run."""
 
 import contextlib
+import dataclasses
 import heapq
 import math
 import posixpath
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -20,7 +21,6 @@ from rllib_ckpt.errors import (
     logger,
     printable,
 )
-from rllib_ckpt.reading.catalog import lines
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.stacks import layouts_of
@@ -223,7 +223,7 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
     facts = list(map(_facts, found))
     ages = {
         each.path: (not is_abandoned, *_age(each, stated))
-        for each, stated, is_abandoned in zip(found, facts, lines.abandoned(facts), strict=True)
+        for each, stated, is_abandoned in zip(found, facts, abandoned(facts), strict=True)
     }
     others.sort(key=lambda each: ages[each.path], reverse=True)
     return list(heapq.merge(numbered, others, key=lambda each: ages[each.path], reverse=True))
@@ -298,7 +298,7 @@ def _age(checkpoint: Location, facts: Facts) -> tuple[int, int, float, int]:
     Names and times, which a copy changes, only settle a tie.
     """
     times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
-    branch = lines.Line.of(facts).branch
+    branch = Line.of(facts).branch
     return facts.get("iteration", -1), branch, place_by_name(checkpoint), max(times, default=0)
 
 
@@ -357,3 +357,42 @@ def surviving(
             "again, or let the run keep more checkpoints."
         )
     return results
+
+
+@dataclasses.dataclass(frozen=True)
+class Line:
+    """A branch, and the branches before it, each with its last iteration that leads here."""
+
+    branch: int = 0
+    forks: tuple[tuple[int, int], ...] = ()
+
+    @staticmethod
+    def of(facts: Facts) -> "Line":
+        if "run" not in facts:
+            return Line()
+        forks = tuple((branch, last) for branch, last in facts["run"].get("forks", ()))
+        return Line(facts["run"].get("branch", 0), forks)
+
+    def forked(self, iteration: int, branch: int) -> "Line":
+        earlier = tuple((each, min(last, iteration)) for each, last in self.forks)
+        return Line(branch, (*earlier, (self.branch, iteration)))
+
+    def branch_at(self, iteration: int) -> int:
+        """Returns the branch that has trained that iteration."""
+        return next((branch for branch, last in self.forks if iteration <= last), self.branch)
+
+    def holds(self, facts: Facts) -> bool:
+        """Tells whether that checkpoint of the same run lies on it."""
+        branch, iteration = Line.of(facts).branch, facts.get("iteration", 0)
+        return branch == self.branch or any(b == branch and iteration <= n for b, n in self.forks)
+
+
+def abandoned(checkpoints: Sequence[Facts]) -> list[bool]:
+    """Tells for each checkpoint whether its run has gone back to before it."""
+    by_branch = sorted((each for each in checkpoints if "run" in each), key=_branch)
+    present = {facts["run"]["id"]: Line.of(facts) for facts in by_branch}
+    return ["run" in each and not present[each["run"]["id"]].holds(each) for each in checkpoints]
+
+
+def _branch(facts: Facts) -> int:
+    return facts["run"].get("branch", 0)

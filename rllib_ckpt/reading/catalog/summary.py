@@ -18,8 +18,7 @@ from rllib_ckpt.reading.contents import is_packed_array
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
-from rllib_ckpt.reading.releases.spaces import is_space, to_space
-from rllib_ckpt.reading.releases.view import Checkpoint, unpack_array
+from rllib_ckpt.reading.releases.view import Checkpoint, is_space, to_space, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
 from rllib_ckpt.storage import remembered
 from rllib_ckpt.storage.location import CheckpointPath

@@ -8,13 +8,13 @@ from pathlib import Path, PosixPath, PurePath, PurePosixPath, PureWindowsPath, W
 from typing import Any
 
 from rllib_ckpt import moved
-from rllib_ckpt.reading.files import allowed, arrays, records
+from rllib_ckpt.reading.files import arrays, records, unpickler
 from rllib_ckpt.reading.files.records import Record, name_of
 from rllib_ckpt.reading.files.unpickler import JOBLIB_ARRAY, Unpickler
 from rllib_ckpt.state import bytecode, numpy_pickles
 
 # Ours even here: they would put a tensor on the device that it was saved from.
-_OURS = {"torch.storage._load_from_bytes", *allowed.DEVICE_TENSORS}
+_OURS = {"torch.storage._load_from_bytes", *unpickler.DEVICE_TENSORS}
 _POLICY_SPEC = "ray.rllib.policy.policy.PolicySpec"
 OTHER_PYTHON = "it was pickled as the bytecode of another Python version"
 

@@ -7,6 +7,7 @@ checkpoint that is mostly weights.
 """
 
 import collections
+import functools
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -14,13 +15,20 @@ from typing import Any
 import numpy as np
 
 from rllib_ckpt import moved
-from rllib_ckpt.reading.files import allowed, arrays, records
+from rllib_ckpt.reading.files import arrays, records
 from rllib_ckpt.reading.files.bounds import BYTES_PER_VALUE, BoundedFile, Reader, check_key
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 
 _RECONSTRUCT = "numpy._core.multiarray._reconstruct"
 JOBLIB_ARRAY = ".numpy_pickle.NumpyArrayWrapper"
 _LARGE = 2**16
+
+_RENAMED = {
+    "__builtin__.": "builtins.",
+    "copy_reg.": "copyreg.",
+    "numpy.core.": "numpy._core.",
+}
+_FACTORIES = {f"builtins.{kind.__name__}": kind for kind in (int, float, list, dict, set, str)}
 
 
 class _Dispatch(dict):
@@ -89,15 +97,15 @@ class Unpickler(pickle._Unpickler):
 
     def call(self, function: Any, args: tuple) -> Any:
         """Returns the result of `function(*args)`, or what stands for it."""
-        name = allowed.canonical(name_of(function))
+        name = canonical(name_of(function))
         # One long argument can be used any number of times.
         self.budget.spend(sum(map(_cost, args)), "its data")
         if name.startswith("torch.") and (made := self._torch_call(name, args)) is not None:
             return made
         if name == "torch.storage._load_from_bytes":
             return self.reader.parse(args[0])
-        if name in allowed.CALLS and not (name.startswith("numpy.") and _has_record(args)):
-            return allowed.CALLS[name](*args)
+        if name in CALLS and not (name.startswith("numpy.") and _has_record(args)):
+            return CALLS[name](*args)
         if (job := records.pickler_helper(name)) and (
             made := records.embedded_by(job, args, self.findings)
         ):
@@ -119,7 +127,7 @@ class Unpickler(pickle._Unpickler):
             self.findings.devices.add("cuda" if listed["cuda"] else "cpu")
             flat = torch_files.listed_storage(listed["kind"], *args)
             return torch_files.as_storage(flat) if self.reader.trusted else flat
-        if name in allowed.DEVICE_TENSORS:
+        if name in DEVICE_TENSORS:
             self.findings.devices.add(f"{args[2]:s}")
             return torch_files.device_tensor(*args)
         if name == "torch._tensor._rebuild_from_type_v2":
@@ -134,7 +142,7 @@ class Unpickler(pickle._Unpickler):
 
     def new(self, cls: Any, args: tuple, kwargs: dict) -> Any:
         """Returns the result of `cls.__new__(cls, *args, **kwargs)`, or what stands for it."""
-        record = allowed.instance(cls, args)
+        record = instance(cls, args)
         if kwargs:
             record.fields["__kwargs__"] = kwargs
         if record.name.startswith("numpy."):
@@ -147,7 +155,7 @@ class Unpickler(pickle._Unpickler):
             if not isinstance(target, dict) and not name_of(target).startswith("torch."):
                 raise pickle.UnpicklingError("it sets the state of plain data")
             return arrays.set_attributes(target, state) if hasattr(target, "__dict__") else target
-        name = allowed.canonical(target.name)
+        name = canonical(target.name)
         if target.is_reference:
             raise pickle.UnpicklingError(f"it sets the state of the name {name}")
         if name == "numpy.dtype" and target.args:
@@ -248,12 +256,12 @@ class Unpickler(pickle._Unpickler):
         self._set_items(items)
 
     def _additems(self) -> None:
-        items = allowed.CALLS["builtins.set"](self.pop_mark())
+        items = CALLS["builtins.set"](self.pop_mark())
         self.contents(set).update(items)
 
     def _frozenset(self) -> None:
         items = self.pop_mark()
-        self.stack.append(allowed.CALLS["builtins.frozenset"](items))
+        self.stack.append(CALLS["builtins.frozenset"](items))
 
     def _length(self, width: int) -> int:
         return self.source.require(int.from_bytes(self.source.read(width), "little"))
@@ -308,3 +316,84 @@ def _cost(arg: Any) -> int:
         return len(arg)
     is_container = isinstance(arg, list | tuple | dict | set | frozenset)
     return BYTES_PER_VALUE * len(arg) if is_container else 0
+
+
+@functools.lru_cache(maxsize=1024)
+def canonical(name: str) -> str:
+    """Returns today's spelling of a name that Python 2 or numpy 1 spelt otherwise."""
+    for old, new in _RENAMED.items():
+        if name.startswith(old):
+            return new + name.removeprefix(old)
+    return name
+
+
+def _sequence(items: Any = ()) -> Any:
+    if not isinstance(items, list | tuple | set | frozenset):
+        raise ValueError("a container is made from something that is none")
+    return items
+
+
+def _keys(items: Any = ()) -> Any:
+    for item in _sequence(items):
+        check_key(item)
+    return items
+
+
+def _pairs(pairs: Any = ()) -> Any:
+    if not isinstance(pairs, dict):
+        _keys([_sequence(pair)[0] for pair in _sequence(pairs)])
+    return pairs
+
+
+def _bytes(data: Any = b"", encoding: Any = "latin1") -> bytes:
+    if isinstance(data, str) and encoding in ("latin1", "latin-1"):
+        return data.encode("latin1")
+    if not isinstance(data, bytes | list):
+        raise ValueError("bytes are declared by size or in an unknown encoding")
+    return bytes(data)
+
+
+def _defaultdict(factory: object = None) -> collections.defaultdict:
+    return collections.defaultdict(_FACTORIES.get(canonical(name_of(factory))))
+
+
+def instance(cls: object, args: tuple) -> Record:
+    """Returns the record of calling `cls`."""
+    if not isinstance(cls, Record | type):
+        raise ValueError("it calls something that is neither a class nor a function")
+    is_reference = isinstance(cls, type) or cls.is_reference
+    return Record(name_of(cls), args, None if is_reference else {"__class__": cls})
+
+
+def _reconstructor(cls: Any, base: Any, contents: Any) -> Record:
+    return instance(cls, () if contents is None else (contents,))
+
+
+CALLS: dict[str, Callable[..., Any]] = {
+    "builtins.set": lambda *args: set(_keys(*args)),
+    "builtins.frozenset": lambda *args: frozenset(_keys(*args)),
+    "builtins.list": lambda *args: list(_sequence(*args)),
+    "builtins.tuple": lambda *args: tuple(_sequence(*args)),
+    "builtins.dict": lambda *args: dict(_pairs(*args)),
+    "builtins.bytes": _bytes,
+    "builtins.bytearray": lambda *args: bytearray(_bytes(*args)),
+    "builtins.complex": complex,
+    "builtins.slice": slice,
+    "builtins.range": range,
+    "builtins.xrange": range,
+    "_codecs.encode": _bytes,
+    "collections.OrderedDict": lambda *args: collections.OrderedDict(_pairs(*args)),
+    "collections.Counter": lambda *args: collections.Counter(dict(_pairs(*args))),
+    "collections.defaultdict": _defaultdict,
+    "collections.deque": lambda items=(), size=None: collections.deque(_sequence(items), size),
+    "copyreg._reconstructor": _reconstructor,
+    "copyreg.__newobj__": lambda cls, *args: instance(cls, args),
+    "numpy._core.multiarray.scalar": arrays.scalar,
+    "numpy._core.numeric._frombuffer": arrays.from_buffer,
+}
+# These three take `(data, dtype, device, requires_grad)`.
+DEVICE_TENSORS = {
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor",
+    "torch._utils._rebuild_device_tensor_from_numpy",
+    "torch._utils._rebuild_xla_tensor",
+}

@@ -8,7 +8,7 @@ import re
 from typing import Any, NamedTuple
 
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
-from rllib_ckpt.reading.releases.spaces import is_space, to_space
+from rllib_ckpt.reading.releases.view import is_space, to_space
 
 DEPRECATED = -1  # RLlib's value for a setting that is no longer used
 

@@ -8,9 +8,15 @@ import numpy as np
 from rllib_ckpt.reading.files.records import Record, fields_of, short_name
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.folders import Folder
-from rllib_ckpt.reading.releases.spaces import to_space
 from rllib_ckpt.reading.releases.stacks import old_layouts
-from rllib_ckpt.reading.releases.view import Checkpoint, Connector, Module, Pipeline, Stats
+from rllib_ckpt.reading.releases.view import (
+    Checkpoint,
+    Connector,
+    Module,
+    Pipeline,
+    Stats,
+    to_space,
+)
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import CONSTRUCTOR, DEFAULT_ID, LEARNER
 

@@ -7,9 +7,8 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, short_name
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.folders import Folder
-from rllib_ckpt.reading.releases.spaces import to_space
 from rllib_ckpt.reading.releases.stacks import old_inference
-from rllib_ckpt.reading.releases.view import Checkpoint, Filter, Module
+from rllib_ckpt.reading.releases.view import Checkpoint, Filter, Module, to_space
 from rllib_ckpt.storage.location import RequestError
 from rllib_ckpt.storage.names import DEFAULT_ID, INFO
 from rllib_ckpt.storage.reader import Source
