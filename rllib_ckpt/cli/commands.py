@@ -1,9 +1,11 @@
 """The subcommands other than `train`. Each calls one function, and prints its result."""
 
 import collections
+import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -195,35 +197,27 @@ def list_command(path: str, as_json: bool) -> None:
 
 def _listing_text(found: dict[str, Any]) -> str:
     rows = found["checkpoints"]
-    titles = ["checkpoint", "iteration", "steps", "return", "score", "size", "age", "health", ""]
-    lines = [titles, *map(_cells, rows)]
+    lines = [["checkpoint", "iteration", "steps", "return", "score", "size", "age", "health", ""]]
+    for row in rows:
+        counts = number(row["iteration"], "d"), number(row["steps"])
+        scores = score(row["return"]), score(row["score"])
+        files = _size(row["size"]), _age(row["age"]), row["health"]
+        marks = ", ".join(mark for mark in ("newest", "best", "abandoned") if row[mark])
+        lines.append([row["name"], *counts, *scores, *files, marks])
     if all(row["score"] == row["return"] for row in rows):
         lines = [line[:4] + line[5:] for line in lines]
-    count = len(lines[0])
     notes = [f"{row['name']}: {row['problem']}" for row in rows if row["problem"]]
     if any(row["best"] for row in rows):
         extreme = "highest" if found["mode"] == "max" else "lowest"
         notes.append(f"The best has the {extreme} {found['best_by'] or 'return'} in training.")
-        if len(scores := [row["score"] for row in rows if row["score"] is not None]) > 1:
-            notes += [_TIE] if max(scores) - min(scores) < 1e-9 else []
+        known = [row["score"] for row in rows if row["score"] is not None]
+        if len(known) > 1 and max(known) - min(known) < 1e-9:
+            notes.append(_TIE)
     if any(row["health"] == "unchecked" for row in rows):
         notes.append(_UNCHECKED)
+    count = len(lines[0])
     text = table(lines, left=(0, count - 2, count - 1))
     return "\n".join([text, "", *map(printable, notes)]).rstrip("\n")
-
-
-def _cells(row: dict[str, Any]) -> list[str]:
-    return [
-        row["name"],
-        number(row["iteration"], "d"),
-        number(row["steps"]),
-        score(row["return"]),
-        score(row["score"]),
-        _size(row["size"]),
-        _age(row["age"]),
-        row["health"],
-        ", ".join(mark for mark in ("newest", "best", "abandoned") if row[mark]),
-    ]
 
 
 def _size(size: int) -> str:
@@ -267,7 +261,8 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
     stack = facts.get("stack") and f"{facts['stack']} API stack, {facts['framework']}"
     library = _join([facts["library"] or "unknown", facts["version"]], " ")
     versions = [f"{name} {version}" for name, version in facts["written_with"].items()]
-    count = len(facts["files"])
+    count, git = len(facts["files"]), facts["git"]
+    git_state = "clean" if git and git["clean"] else "with uncommitted changes"
     return {
         "path": [facts["path"]],
         "library": [_join([library, stack]), *([_join(versions)] if versions else [])],
@@ -278,7 +273,7 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
             if facts.get(key) is not None
         },
         "return": [] if facts["return"] is None else [f"{facts['return']:.2f}"],
-        "git": [_git(facts["git"])] if facts["git"] else [],
+        "git": [f"{git['commit']}, {git_state}"] if git else [],
         "resumed from": [_parent(facts["resumed_from"])] if facts["resumed_from"] else [],
         "warm start": list(map(_parent, facts["warm_started_from"])),
         "metadata": [shortened(f"{key}: {value}") for key, value in facts["metadata"].items()],
@@ -298,10 +293,6 @@ def _sections(facts: dict[str, Any]) -> dict[str, list[Any]]:
         "embedded code": _names(facts["embedded_code"], "named as"),
         "imports": _names(facts["imports"], "of"),
     }
-
-
-def _git(git: dict[str, Any]) -> str:
-    return f"{git['commit']}, {'clean' if git['clean'] else 'with uncommitted changes'}"
 
 
 def _parent(parent: dict[str, Any]) -> str:
@@ -384,7 +375,9 @@ def evaluate_command(
     video_file = outcome.writable(video, "video") if video else None
     plot_file = outcome.writable(plot, "plot") if plot else None
     skipped: dict[str, str] = {}
-    with noise.own_warnings_shown(), noise.stdout_kept_clean(as_json):
+    # An env may print, as pygame does when it is imported.
+    prints = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)
+    with noise.own_warnings_shown(), prints:
         if ranks or plot:
             with remembered.remembering():
                 ranked, skipped = ranking.rank(path, video_file, options)

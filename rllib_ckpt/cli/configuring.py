@@ -20,14 +20,8 @@ from rllib_ckpt.api.enable import enable
 from rllib_ckpt.cli.parsing import BadSetting
 from rllib_ckpt.cli.runfile import checked, nearest, put
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.reading.releases.setting_names import (
-    REMOVED,
-    RENAMED,
-    SPELLED,
-    Removed,
-    is_deprecated,
-    modernise_buffer,
-)
+from rllib_ckpt.reading.releases import setting_names
+from rllib_ckpt.reading.releases.setting_names import REMOVED, RENAMED, SPELLED, Removed
 from rllib_ckpt.rllib import classes
 
 # Checkpoints refer to these two by their names here.
@@ -53,15 +47,15 @@ def build(run: dict[str, Any], path: str) -> Any:
     config.api_stack(enable_rl_module_and_learner=new, enable_env_runner_and_connector_v2=new)
     config.environment(_env(run["env"], f"{path}: env"))
     settings = _settings(run["config"], config, f"{path}: config.")
-    where = f"{path}: pbt.mutations."
     if "pbt" in run:
-        run["pbt"]["mutations"] = _renamed(run["pbt"]["mutations"], config, where)
-    for key, values in run.get("pbt", {}).get("mutations", {}).items():
-        if not isinstance(values, list) or not values:
-            raise BadSetting(where + str(key), f"expected a list of values, found {values!r}.")
-        values[:] = [_settings({key: value}, config, where)[key] for value in values]
-    if "pbt" in run and not run["pbt"]["mutations"]:
-        raise BadSetting(f"{path}: pbt", "`mutations` is missing.")
+        where = f"{path}: pbt.mutations."
+        mutations = run["pbt"]["mutations"] = _renamed(run["pbt"]["mutations"], config, where)
+        if not mutations:
+            raise BadSetting(f"{path}: pbt", "`mutations` is missing.")
+        for key, values in mutations.items():
+            if not isinstance(values, list) or not values:
+                raise BadSetting(where + str(key), f"expected a list of values, found {values!r}.")
+            values[:] = [_settings({key: value}, config, where)[key] for value in values]
     try:
         config.rl_module(model_config=settings.pop("model_config", {}))
         config.update_from_dict(settings)
@@ -78,11 +72,9 @@ def build(run: dict[str, Any], path: str) -> Any:
 def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> dict[str, Any]:
     """Returns the `given` settings by today's names, and refuses any that would be ignored."""
     given, defaults = _renamed(given, config, prefix), _defaults(config)
-    if (
-        isinstance(given.get("replay_buffer_config", {}), dict)
-        and "replay_buffer_config" in defaults
-    ):
-        modernise_buffer(given)
+    is_plain = isinstance(given.get("replay_buffer_config", {}), dict)
+    if is_plain and "replay_buffer_config" in defaults:
+        setting_names.modernise_buffer(given)
     for key in given.keys() - defaults.keys():
         if key in REMOVED or key in vars(config):
             advice = REMOVED.get(key, Removed()).advice
@@ -121,7 +113,7 @@ def _settings(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> di
 
 def _defaults(config: AlgorithmConfig) -> dict[str, Any]:
     defaults = {SPELLED.get(key, key): value for key, value in vars(config).items()}
-    return {key: value for key, value in defaults.items() if not is_deprecated(value)}
+    return {key: value for key, value in defaults.items() if not setting_names.is_deprecated(value)}
 
 
 def _renamed(given: dict[str, Any], config: AlgorithmConfig, prefix: str) -> dict[str, Any]:

@@ -54,11 +54,6 @@ def own_warnings_shown() -> Iterator[None]:
                 click.echo(printable(f"warning: {message}"), err=True)
 
 
-def stdout_kept_clean(wanted: bool) -> contextlib.AbstractContextManager[object]:
-    """Sends prints to stderr. An env may print, as pygame does when it is imported."""
-    return contextlib.redirect_stdout(sys.stderr) if wanted else contextlib.nullcontext()
-
-
 class _ErrorsOnly(logging.Logger):
     def isEnabledFor(self, level: int) -> bool:
         wanted = level >= logging.ERROR or self.name.startswith("rllib_ckpt")

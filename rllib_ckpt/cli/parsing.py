@@ -55,7 +55,8 @@ def load(text: str, where: str) -> Any:
         index, problem = error.position, _invisible(text[error.position])
     except yaml.MarkedYAMLError as error:
         index = error.problem_mark.index if error.problem_mark else 0
-        problem = _invisible(text[index : index + 1]) or _explanation(error)
+        said = f"{error.context}: {error.problem}." if error.context else f"{error.problem}."
+        problem = _invisible(text[index : index + 1]) or said
     line = len(re.findall(r"\r\n?|\n", text[:index])) + 1
     raise BadSetting(f"{where}, line {line}", problem)
 
@@ -91,9 +92,7 @@ class _Loader(yaml.SafeLoader):
             raise _refusal(f"this is not valid YAML ({error})", self.get_mark()) from error
 
     def scan_plain(self) -> Any:
-        """Looks at unquoted text, where each non-breaking space ends up: YAML takes it for a
-        letter.
-        """
+        """Checks unquoted text, as YAML takes a non-breaking space for a letter of it."""
         token: Any = super().scan_plain()
         for index in range(token.start_mark.index, token.end_mark.index):
             if _invisible(self._text[index]):
@@ -118,8 +117,12 @@ class _Loader(yaml.SafeLoader):
         else:
             raise _refusal(f"the alias *{event.anchor} is inside its own anchor", event.start_mark)
         self._require_room(self._extents[node][1], event.start_mark)
-        if node.tag == f"{_TAG}null" and not node.value and index is not None:
-            self._require_section(index if isinstance(index, yaml.Node) else node)
+        # An empty value is null in YAML, but more often one that was forgotten.
+        is_empty = node.tag == f"{_TAG}null" and not node.value and index is not None
+        if is_empty and not ("env_config" in self._path or _SECTION.fullmatch(str(self._path[-1]))):
+            name = ".".join(str(part) for part in self._path if part is not None)
+            problem = f"`{name}` has no value. Give one, write null for none, or remove it"
+            raise _refusal(problem, (index if isinstance(index, yaml.Node) else node).start_mark)
         self._path.pop()
         return node
 
@@ -164,13 +167,6 @@ class _Loader(yaml.SafeLoader):
                 "too many values: over 1 MB or about 45,000, counting each alias in full", mark
             )
 
-    def _require_section(self, node: yaml.Node) -> None:
-        """Refuses an empty value, which is null in YAML but more often one that was forgotten."""
-        if "env_config" not in self._path and not _SECTION.fullmatch(str(self._path[-1])):
-            name = ".".join(str(part) for part in self._path if part is not None)
-            problem = f"`{name}` has no value. Give one, write null for none, or remove it"
-            raise _refusal(problem, node.start_mark)
-
 
 # YAML 1.1 takes 1e-4 for a string.
 _Loader.add_implicit_resolver(
@@ -190,10 +186,6 @@ def _children(node: yaml.Node) -> list[yaml.Node]:
 
 def _refusal(problem: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
-
-
-def _explanation(error: yaml.MarkedYAMLError) -> str:
-    return f"{error.context}: {error.problem}." if error.context else f"{error.problem}."
 
 
 def _invisible(character: str) -> str:

@@ -85,9 +85,11 @@ def _play(
     entries = listing.settled_entries(found)
     outcomes: dict[str, tuple[Location, Evaluation | str | None]]
     outcomes = {entry.place.path: (entry.place, None) for entry in entries}
+    # A lone module beside a run's checkpoints has no iteration and no env.
+    agents = [entry for entry in entries if entry.iteration >= 0 or not entry.is_usable] or entries
     if not isinstance(options["env"], Task):  # the run may save more while these are played
-        options |= _fixed(_agents(entries), options)
-    for entry in _agents(entries):
+        options |= _fixed(agents, options)
+    for entry in agents:
         outcome = newest.settled(entry.place, play, lambda each: isinstance(each, Evaluation))
         if outcome is None:
             del outcomes[entry.place.path]
@@ -115,8 +117,3 @@ def _fixed(entries: list[Entry], options: dict[str, Any]) -> dict[str, Any]:
 
     latest_first = sorted(entries, key=lambda entry: entry.iteration, reverse=True)
     return next(filter(None, (newest.settled(entry.place, find) for entry in latest_first)), {})
-
-
-def _agents(entries: list[Entry]) -> list[Entry]:
-    """Leaves out a lone module beside a run's checkpoints, which has no iteration and no env."""
-    return [e for e in entries if e.iteration >= 0 or not e.is_usable] or entries

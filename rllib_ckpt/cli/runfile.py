@@ -15,19 +15,7 @@ from rllib_ckpt.cli import parsing
 from rllib_ckpt.cli.parsing import BadSetting
 from rllib_ckpt.reading.releases import results, setting_names
 
-ALGORITHMS = (
-    "PPO",
-    "DQN",
-    "SAC",
-    "TQC",
-    "APPO",
-    "IMPALA",
-    "BC",
-    "MARWIL",
-    "CQL",
-    "IQL",
-    "DreamerV3",
-)
+_ALGORITHMS = "PPO DQN SAC TQC APPO IMPALA BC MARWIL CQL IQL DreamerV3"
 
 # Each key with its default, or with an example of its type where the key is optional.
 _DEFAULTS = {
@@ -41,14 +29,15 @@ _DEFAULTS = {
 _OPTIONAL: dict[str, Any] = {"algorithm": "", "env": "", "optimizer": {}, "pbt": {}}
 _RETENTION = {"keep": 1, "keep_best": 1, "keep_every": 1, "best": "", "mode": ""}
 _OPTIONAL |= {"restore": "", **_RETENTION}
+_KEYS = _DEFAULTS | _OPTIONAL
 _ENABLE = {"verify_every": 10, "on_mismatch": "raise", "save_attributes": "changed"}
 _ENABLE |= {"save_buffer": True}
 _ENABLE |= dict.fromkeys(("exact_resume", "background", "accept_changed_outputs"), False)
 _PBT = {"trials": 4, "perturbation_interval": 2, "mutations": {}}
-_OWN = {*_DEFAULTS, *_OPTIONAL, *_ENABLE, *_PBT}
+_OWN = {*_KEYS, *_ENABLE, *_PBT}
 _ACTIVATIONS = ("relu", "tanh", "elu", "silu", "swish", "linear", "sigmoid", "gelu")
-CHOICES: dict[str, tuple[str, ...]] = {
-    "algorithm": ALGORITHMS,
+_CHOICES: dict[str, tuple[str, ...]] = {
+    "algorithm": tuple(_ALGORITHMS.split()),
     "api_stack": ("new", "old"),
     "on_mismatch": ("raise", "warn"),
     "save_attributes": ("changed", "listed"),
@@ -80,6 +69,7 @@ _HOLDS_NUMBERS = re.compile(r".*hiddens|conv_filters|n_step|exploration_config|o
 
 NO_LIMIT = sys.maxsize
 
+# What follows is for the files of `rllib train` and Tune.
 _EXPERIMENT_KEYS = {"run", "algorithm", "env", "config"}
 _RENAMED = {
     "run": "algorithm",
@@ -109,9 +99,8 @@ def read(path: str) -> dict[str, Any]:
     run = parsing.read(path)
     if not isinstance(run, dict):
         raise BadSetting(path, "expected keys such as `algorithm: PPO` and `env: CartPole-v1`.")
-    known = {**_DEFAULTS, **_OPTIONAL}
-    run, notes = translate(run, set(known), path)
-    run = {**_DEFAULTS, **checked(run, known, f"{path}: "), "notes": notes}
+    run, notes = _translated(run, path)
+    run = {**_DEFAULTS, **checked(run, _KEYS, f"{path}: "), "notes": notes}
     if missing := [key for key in ("algorithm", "env") if not run.get(key)]:
         raise BadSetting(path, f"`{missing[0]}` is missing.")
     run["enable"] = checked(run["enable"], _ENABLE, f"{path}: enable.")
@@ -119,13 +108,14 @@ def read(path: str) -> dict[str, Any]:
     for name, limit in run["stop"].items():
         if type(limit) not in (int, float) or limit != limit:  # NaN is never reached
             raise BadSetting(f"{path}: stop.{name}", f"expected a number, found {limit!r}.")
-    if "pbt" in run and (unused := run.keys() & _RETENTION.keys()):
+    if "pbt" not in run:
+        return run
+    if unused := run.keys() & _RETENTION.keys():
         problem = "a PBT run keeps all checkpoints, as one trial may need another's."
         raise BadSetting(f"{path}: {min(unused)}", problem)
-    if "pbt" in run and "restore" in run:
+    if "restore" in run:
         raise BadSetting(f"{path}: restore", "give a PBT run's folder as --output, with --resume.")
-    if "pbt" in run:
-        run["pbt"] = {**_PBT, **checked(run["pbt"], _PBT, f"{path}: pbt.")}
+    run["pbt"] = {**_PBT, **checked(run["pbt"], _PBT, f"{path}: pbt.")}
     return run
 
 
@@ -147,19 +137,28 @@ def _value(key: str, value: Any, default: Any, where: str) -> Any:
     if isinstance(default, dict) and value is None:
         return {}
     may_be_unset = default is None or key.endswith("_activation")
-    if key in CHOICES and value not in CHOICES[key] and not (value is None and may_be_unset):
-        raise BadSetting(where, f"{value!r} is not valid. {nearest(value, CHOICES[key])}")
+    if key in _CHOICES and value not in _CHOICES[key] and not (value is None and may_be_unset):
+        raise BadSetting(where, f"{value!r} is not valid. {nearest(value, _CHOICES[key])}")
     value = _converted(key, value, default)
     if isinstance(value, list) and _SCHEDULE.fullmatch(key):
-        return _schedule(value, where)
+        expected = "expected [step, value] pairs of numbers"
+        for point in value or [[]]:
+            is_pair = type(point) is list and len(point) == 2
+            if not is_pair or any(type(x) not in (int, float) for x in point):
+                raise BadSetting(where, f"{expected}, found {point!r}.")
+        return value
     if isinstance(value, list) and key == "n_step":
         return tuple(value)  # a range, which RLlib tells by its type
     kinds, expected = _kinds(key, default)
     is_auto = value == "auto" and key not in _OWN and not isinstance(default, dict)
     if kinds and type(value) not in kinds and not is_auto:
         raise BadSetting(where, f"expected {expected}, found {value!r}.")
-    if type(value) in (int, float):
-        _check_range(key, value, where)
+    least = 1 if _POSITIVE.fullmatch(key) else 0
+    if type(value) in (int, float) and not value >= least and not _SIGNED.fullmatch(key):
+        raise BadSetting(where, f"expected {least} or more, found {value!r}.")
+    most = _MOST.get(key, sys.maxsize if _counts(key) else math.inf)
+    if type(value) is int and value > most:
+        raise BadSetting(where, f"expected {most} or less, found {value!r}.")
     return value
 
 
@@ -185,19 +184,10 @@ def _kinds(key: str, default: Any) -> tuple[tuple[type, ...], str]:
         return (int, float, *unset), "a number"
     if isinstance(default, list | tuple):
         return (list, type(None), int if key == "n_step" else list), "a list"
-    if default is None or (type(default) is str and key not in _DEFAULTS | _OPTIONAL):
+    if default is None or (type(default) is str and key not in _KEYS):
         return (), ""
     words = {bool: "true or false", dict: "keys and values"}
     return (type(default),), words.get(type(default), "text")
-
-
-def _check_range(key: str, value: float, where: str) -> None:
-    least = 1 if _POSITIVE.fullmatch(key) else 0
-    if not value >= least and not _SIGNED.fullmatch(key):
-        raise BadSetting(where, f"expected {least} or more, found {value!r}.")
-    most = _MOST.get(key, sys.maxsize if _counts(key) else math.inf)
-    if type(value) is int and value > most:
-        raise BadSetting(where, f"expected {most} or less, found {value!r}.")
 
 
 def _is_numeric(default: object) -> bool:
@@ -206,17 +196,6 @@ def _is_numeric(default: object) -> bool:
 
 def _counts(key: str) -> bool:
     return bool(_POSITIVE.fullmatch(key)) or key.startswith("num_") or key == "verify_every"
-
-
-def _schedule(points: list[Any], where: str) -> list[Any]:
-    expected = "expected [step, value] pairs of numbers"
-    if not points:
-        raise BadSetting(where, f"{expected}, found [].")
-    for point in points:
-        is_pair = type(point) is list and len(point) == 2
-        if not is_pair or any(type(x) not in (int, float) for x in point):
-            raise BadSetting(where, f"{expected}, found {point!r}.")
-    return points
 
 
 def _unquoted(value: Any) -> Any:
@@ -232,10 +211,10 @@ def _unquoted(value: Any) -> Any:
     return value
 
 
-def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any, Any], list[str]]:
+def _translated(run: dict[Any, Any], path: str) -> tuple[dict[Any, Any], list[str]]:
     """Returns the run by our keys, and what to tell the user. A key that nobody knows stays."""
-    run = _without_searches(_only_experiment(run, known, path), f"{path}: ")
-    is_for_rllib, notes = "run" in run, []
+    run = _without_searches(_only_experiment(run, path), f"{path}: ")
+    is_for_rllib = "run" in run
     if isinstance(nested := run.get("checkpoint_config"), dict):
         run = {**{key: value for key, value in run.items() if key != "checkpoint_config"}, **nested}
     for key in _IGNORED:
@@ -251,8 +230,7 @@ def translate(run: dict[Any, Any], known: set[str], path: str) -> tuple[dict[Any
             put(run, new, NO_LIMIT if (new, value) == ("checkpoint_every", 0) else value, old, path)
     if (name := run.get("algorithm")) in _REMOVED_ALGORITHMS.split():
         raise BadSetting(f"{path}: algorithm", f"RLlib no longer has {name}.")
-    if isinstance(config := run.get("config"), dict):
-        notes = _move_from_config(run, config, is_for_rllib, path)
+    notes = _move_from_config(run, is_for_rllib, path)
     _move_stop(run, path)
     if isinstance(best := run.get("best"), str):
         if best.startswith("min-"):
@@ -274,11 +252,11 @@ def put(target: dict[Any, Any], key: str, value: Any, written_as: str, where: st
         target[key] = value
 
 
-def _only_experiment(run: dict[Any, Any], known: set[str], path: str) -> dict[Any, Any]:
+def _only_experiment(run: dict[Any, Any], path: str) -> dict[Any, Any]:
     named = [
         name
         for name, value in run.items()
-        if name not in known and isinstance(value, dict) and value.keys() & _EXPERIMENT_KEYS
+        if name not in _KEYS and isinstance(value, dict) and value.keys() & _EXPERIMENT_KEYS
     ]
     if not named or run.keys() & _EXPERIMENT_KEYS:
         return run
@@ -307,10 +285,10 @@ def _without_searches(value: Any, prefix: str) -> Any:
     )
 
 
-def _move_from_config(
-    run: dict[Any, Any], config: dict[Any, Any], is_for_rllib: bool, path: str
-) -> list[str]:
+def _move_from_config(run: dict[Any, Any], is_for_rllib: bool, path: str) -> list[str]:
     """Moves the env and the API stack out of `config`, and returns what to tell the user."""
+    if not isinstance(config := run.get("config"), dict):
+        return []
     for key in [key for key in config if is_for_rllib and _is_of_old_stack(key)]:
         if config[key] in (None, {}):  # it asks for nothing, so it does not tell the stack
             del config[key]
