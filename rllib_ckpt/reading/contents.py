@@ -212,19 +212,14 @@ def _without_incidentals(node: Any) -> Any:
     if "_agent_ids" in node:  # RLlib's PettingZoo wrappers list this set in the order of its hashes
         lists = (key for key in ("agents", "possible_agents") if isinstance(node.get(key), list))
         kept |= {key: sorted(node[key], key=str) for key in lists}
-    if "clear_on_reduce" in node and "values" in node:
-        kept["values"] = _values_of_metric(node)
+    if "clear_on_reduce" in node and "values" in node:  # a metric
+        values = node["values"]
+        is_total = node.get("reduce") == "sum" and isinstance(values, list)
+        if node.get("_is_tensor"):  # the last update's losses, which RLlib saves and never loads
+            kept["values"] = []
+        elif is_total and all(isinstance(each, Real) for each in values):
+            kept["values"] = [float(np.nansum(values))]  # a restore splits it into other terms
     return kept
-
-
-def _values_of_metric(metric: dict[str, Any]) -> Any:
-    if metric.get("_is_tensor"):  # the last update's losses, which RLlib saves and never loads
-        return []
-    values = metric["values"]
-    is_total = metric.get("reduce") == "sum" and isinstance(values, list)
-    if is_total and all(isinstance(each, Real) for each in values):
-        return [float(np.nansum(values))]  # a restore splits it into other terms
-    return values
 
 
 def _values_of(node: Any) -> Any:
@@ -237,14 +232,13 @@ def _values_of(node: Any) -> Any:
         values = dict(fields_of(entry.get("plain")))
         pieces = entry.get("pieces", [entry])  # before format 6, an object had one
         for piece in map(fields_of, pieces if isinstance(pieces, list) else ()):
-            names = ", ".join(map(str, inside := fields_of(piece.get("pickled"))))
+            inside = fields_of(piece.get("pickled"))
+            names = ", ".join(map(str, inside)).removesuffix(f", {schema.ORIGINS}")
             values |= {name: inside[name] for name in inside if name != schema.ORIGINS}
             if isinstance(piece.get("pickled"), bytes):
                 values[f"<pickled {len(values)}>"] = piece["pickled"]
             if piece.get("tensors"):
-                values[f"<arrays of {names.removesuffix(f', {schema.ORIGINS}')}>"] = piece[
-                    "tensors"
-                ]
+                values[f"<arrays of {names}>"] = piece["tensors"]
         if values:
             found[key] = values
     return found

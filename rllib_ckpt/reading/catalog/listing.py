@@ -6,6 +6,8 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import itertools
 import json
 import os
 import re
@@ -71,10 +73,7 @@ class Entry:
         return self.facts.get("iteration", finding.number_of(self.place.name))
 
     def score(self, metric: str | None) -> float | None:
-        """Returns a metric, by default the return.
-
-        It is None for NaN too, which is never recorded.
-        """
+        """Returns a metric, by default the return. NaN is never recorded, so it gives None."""
         if metric is None:
             return self.facts.get("episode_return")
         return results.value_of(metric, results.recorded(self.facts))
@@ -87,12 +86,13 @@ class Entry:
 
 def entries(found: list[Location]) -> list[Entry]:
     """Returns an entry for each checkpoint: trial by trial, the oldest first."""
-    return in_order(_each(_entry, found))
+    return _in_order(_each(_entry, found))
 
 
 def settled_entries(found: list[Location]) -> list[Entry]:
     """Returns `entries`, without those that a live run is writing or has deleted."""
-    return in_order(filter(None, _each(_settled_entry, found)))
+    read = functools.partial(newest.settled, read=_entry, is_good=lambda e: e.health != "damaged")
+    return _in_order(filter(None, _each(read, found)))
 
 
 def by_trial(listed: Iterable[Entry]) -> list[list[Entry]]:
@@ -133,14 +133,6 @@ def _each(read: Callable[[Location], T], found: list[Location]) -> list[T]:
     with remembered.remembering(), ThreadPoolExecutor(_REQUESTS) as pool:
         jobs = [pool.submit(contextvars.copy_context().run, read, each) for each in found]
         return [job.result() for job in jobs]
-
-
-def in_order(listed: Iterable[Entry]) -> list[Entry]:
-    return [entry for trial in by_trial(listed) for entry in _completed(trial)]
-
-
-def _settled_entry(place: Location) -> Entry | None:
-    return newest.settled(place, _entry, lambda entry: entry.health != "damaged")
 
 
 def _entry(place: Location) -> Entry:
@@ -203,28 +195,6 @@ def _from_files(entry: Entry) -> None:
         entry.facts |= _from_state(folder)
 
 
-def _completed(trial: list[Entry]) -> list[Entry]:
-    """Adds Tune's results to a trial's entries, and sorts them as `newest.ranked` does."""
-    folder, abandoned = trial[0].place.parent, newest.abandoned([each.facts for each in trial])
-    for entry, is_abandoned in zip(trial, abandoned, strict=True):
-        entry.is_abandoned = is_abandoned
-    if not newest.is_tunes(folder):
-        return sorted(trial, key=_age)
-    if lacking := [entry for entry in trial if "episode_return" not in entry.facts]:
-        logged = _TuneResults(folder)
-        for entry in lacking:
-            entry.facts = logged.facts_of(entry.place.name, entry.facts) | entry.facts
-    if all(finding.number_of(entry.place.name) >= 0 for entry in trial):
-        return sorted(trial, key=lambda entry: finding.number_of(entry.place.name))
-    return sorted(trial, key=_age)
-
-
-def _age(entry: Entry) -> tuple[float, ...]:
-    branch, saved_at = newest.Line.of(entry.facts).branch, entry.facts.get("saved_at", 0)
-    place = newest.place_by_name(entry.place)
-    return not entry.is_abandoned, entry.iteration, branch, place, saved_at
-
-
 def _from_state(folder: Folder) -> Facts:
     """Returns the iteration, steps and return, from the files that hold no weights."""
     folder.nested = False
@@ -239,57 +209,70 @@ def _from_state(folder: Folder) -> Facts:
     return facts
 
 
-class _TuneResults:
-    """A trial's `result.json`, which has a line for each iteration."""
+def _in_order(listed: Iterable[Entry]) -> list[Entry]:
+    """Completes the entries of each trial, and sorts them as `newest.ranked` does, in reverse."""
+    ordered = []
+    for trial in by_trial(listed):
+        abandoned = newest.abandoned([entry.facts for entry in trial])
+        for entry, is_abandoned in zip(trial, abandoned, strict=True):
+            entry.is_abandoned = is_abandoned
+        if is_tunes := newest.is_tunes(trial[0].place.parent):
+            _add_tunes_results([entry for entry in trial if "episode_return" not in entry.facts])
+        if is_tunes and all(finding.number_of(entry.place.name) >= 0 for entry in trial):
+            ordered += sorted(trial, key=lambda entry: finding.number_of(entry.place.name))
+        else:
+            ordered += sorted(trial, key=_age)
+    return ordered
 
-    def __init__(self, trial: Location) -> None:
-        self._lines: dict[int, list[bytes]] = {}
-        self._numbers_are_iterations = True  # as they were before Ray 2.7
-        if (file := trial / "result.json").is_visible():
-            for line in file.read().splitlines():
-                # Each line repeats the whole config, so only those that are needed are parsed.
-                for iteration in set(re.findall(rb'"training_iteration": ?(\d+)', line)):
-                    self._lines.setdefault(int(iteration), []).append(line)
-                if b'"checkpoint_dir_name"' in line or b'"env_runners"' in line:
-                    self._numbers_are_iterations = False
 
-    def facts_of(self, name: str, known: Facts) -> Facts:
-        iteration = known.get("iteration")
-        if iteration is None and self._numbers_are_iterations:
-            iteration = finding.number_of(name)
-        if iteration is None or not (logged := self._results(iteration)):
-            return {}
-        # A restart or PBT repeats iterations. The one that was saved is the last before the save.
-        before = [each for each in logged if each.get("timestamp", 0) <= known.get("saved_at", 0)]
-        return {"iteration": iteration, **results.progress((before or logged)[-1])}
+def _age(entry: Entry) -> tuple[float, ...]:
+    ties = newest.tie_breakers(entry.place, entry.facts)
+    return not entry.is_abandoned, entry.iteration, *ties, entry.facts.get("saved_at", 0)
 
-    def _results(self, iteration: int) -> list[results.Numbers]:
-        found = []
-        for line in self._lines.get(iteration, ()):
+
+def _add_tunes_results(lacking: list[Entry]) -> None:
+    """Completes a trial's entries from its `result.json`, which has a line for each iteration."""
+    if not lacking or not (file := lacking[0].place.parent / "result.json").is_visible():
+        return
+    text = file.read()
+    # Each line repeats the whole config, so only those that are needed are parsed.
+    lines: dict[int, list[bytes]] = {}
+    for line in text.splitlines():
+        for number in set(re.findall(rb'"training_iteration": ?(\d+)', line)):
+            lines.setdefault(int(number), []).append(line)
+    # Before Ray 2.7, the number in a checkpoint's name was its iteration.
+    is_recent = b'"checkpoint_dir_name"' in text or b'"env_runners"' in text
+    for entry in lacking:
+        iteration = entry.facts.get("iteration", -1) if is_recent else entry.iteration
+        logged = []
+        for line in lines.get(iteration, ()):
             with contextlib.suppress(ValueError, RecursionError):  # a kill cuts the last line short
-                found.append(results.numbers(fields_of(json.loads(line))))
-        return [each for each in found if each.get(results.ITERATION) == iteration]
+                logged.append(results.numbers(fields_of(json.loads(line))))
+        logged = [each for each in logged if each.get(results.ITERATION) == iteration]
+        # A restart or PBT repeats iterations. The one that was saved is the last before the save.
+        saved_at = entry.facts.get("saved_at", 0)
+        before = [each for each in logged if each.get("timestamp", 0) <= saved_at]
+        if logged:
+            progress = results.progress((before or logged)[-1])
+            entry.facts = {"iteration": iteration, **progress, **entry.facts}
 
 
 def overview(path: CheckpointPath) -> dict[str, Any]:
-    """Returns what `rllib-ckpt list` shows.
-
-    Each trial has a newest checkpoint, and all have one best.
-    """
+    """Returns what `rllib-ckpt list` shows. Each trial has a newest, and all have one best."""
     place = locate(path)
     with remembered.remembering():
         found = newest.surviving(place, finding.checkpoints(place), _hashed_entries)
-    if not (entries := in_order(found.values())):
+    if not (entries := _in_order(found.values())):
         raise UsageError(f"{place} holds no checkpoint.")
     metric, mode = recorded_metric(entries) or (None, "max")
     best, now = _best(entries), time.time()
     last = {entry.place.path for entry in _newest(entries)}
-    rows = []
+    rows, prefix = [], f"{place.path}/"
     for entry in entries:
-        saved_at = entry.facts.get("saved_at")
+        saved_at, below = entry.facts.get("saved_at"), entry.place.path.removeprefix(prefix)
         rows.append(
             {
-                "name": _name_below(place, entry.place),
+                "name": below if entry.place.path.startswith(prefix) else entry.place.name,
                 "path": str(entry.place),
                 "iteration": entry.facts.get("iteration"),
                 "steps": entry.facts.get("steps"),
@@ -324,17 +307,15 @@ def _hashed_entries(found: list[Location]) -> dict[str, Entry]:
     queue = _to_hash(list(listed.values()), tried)
     while len(tried) < _HASHED_CHECKPOINTS and (entry := next(queue, None)):
         tried.add(entry.place.path)
-        checked = newest.settled(entry.place, budget.check, lambda each: not each.faults)
-        if checked is None:
+        faults = newest.settled(entry.place, budget.check, lambda faults: not faults)
+        if faults is None:
             del listed[entry.place.path]
-        elif checked.faults:
-            entry.note_damage(checked.faults[0])
-            for other in listed.values():
-                if other.health != "damaged" and (shared := checked.shared_with(other.place)):
-                    other.note_damage(shared)
-        elif checked.is_hashed:
+        elif faults:
+            entry.note_damage(faults[0])
+            _share_damage(entry.place, faults, listed.values())
+        elif entry.place.path in budget.spent:
             entry.health = "ok"
-        if checked is None or checked.faults:  # which may move a mark
+        if faults is None or faults:  # which may move a mark
             queue = _to_hash(list(listed.values()), tried)
     return listed
 
@@ -350,25 +331,13 @@ def _to_hash(listed: list[Entry], tried: set[str]) -> Iterator[Entry]:
             yield entry
 
 
-def _name_below(place: Location, checkpoint: Location) -> str:
-    is_below = checkpoint.path.startswith(f"{place.path}/")
-    return checkpoint.path.removeprefix(f"{place.path}/") if is_below else checkpoint.name
-
-
-@dataclasses.dataclass
-class _Checked:
-    place: Location
-    is_hashed: bool = False
-    faults: list[CheckpointError] = dataclasses.field(default_factory=list)
-
-    def shared_with(self, other: Location) -> DamageError | None:
-        """Returns the fault that `other` has too, by a hard link to a damaged segment."""
-        for fault in self.faults:
-            if not isinstance(fault, DamageError) or not is_segment(fault.file):
-                continue
-            if name := segments.link_in(other.path, self.place, fault.file):
-                return DamageError(other, name, fault.expected, fault.found)
-        return None
+def _share_damage(place: Location, faults: list[CheckpointError], others: Iterable[Entry]) -> None:
+    """Notes the damage of a segment in each entry that has a hard link to it."""
+    damaged = [each for each in faults if isinstance(each, DamageError) and is_segment(each.file)]
+    for other, fault in itertools.product(others, damaged):
+        name = other.health != "damaged" and segments.link_in(other.place.path, place, fault.file)
+        if name:
+            other.note_damage(DamageError(other.place, name, fault.expected, fault.found))
 
 
 class _Budget:
@@ -376,10 +345,10 @@ class _Budget:
 
     def __init__(self, size: int) -> None:
         self._size = size
-        self._spent: dict[str, int] = {}  # by checkpoint, so that a second look is not refused
+        self.spent: dict[str, int] = {}  # by checkpoint, so that a second look is not refused
 
-    def check(self, place: Location) -> _Checked:
-        """Hashes all of a checkpoint that has a manifest, or nothing."""
+    def check(self, place: Location) -> list[CheckpointError]:
+        """Returns the faults of a checkpoint. One that costs too much is left out of `spent`."""
         try:
             with reader.opened(place) as source:
                 if source.entries is None:
@@ -391,9 +360,9 @@ class _Budget:
                     if (remembered.stamp_of((source.place / name).path), file["xxh3"])
                     not in matches
                 )
-                if place.path not in self._spent and sum(self._spent.values()) + cost > self._size:
-                    return _Checked(place)
-                self._spent[place.path] = self._spent.get(place.path, 0) + cost
-                return _Checked(place, True, [*source.damage()])
+                if place.path not in self.spent and sum(self.spent.values()) + cost > self._size:
+                    return []
+                self.spent[place.path] = self.spent.get(place.path, 0) + cost
+                return [*source.damage()]
         except CheckpointError as error:
-            return _Checked(place, True, [newest.as_fault(error)])
+            return [newest.as_fault(error)]

@@ -68,10 +68,7 @@ def faults_in(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
 
 
 def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
-    """Returns what is missing or changed.
-
-    Without a manifest, all that RLlib writes must be, and open.
-    """
+    """Returns what is missing or changed. Without a manifest, each of RLlib's files must open."""
     found: list[CheckpointError] = [*folder.source.damage(buffers=buffers)]
     if not found and not folder.source.facts:
         try:
@@ -221,10 +218,11 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
     if not (others := [each for each in found if each not in numbered]):
         return numbered
     facts = list(map(_facts, found))
-    ages = {
-        each.path: (not is_abandoned, *_age(each, stated))
-        for each, stated, is_abandoned in zip(found, facts, abandoned(facts), strict=True)
-    }
+    ages = {}
+    for each, stated, is_abandoned in zip(found, facts, abandoned(facts), strict=True):
+        times = [entry.mtime_ns or 0 for entry in reader.whole(each).entries() if entry.is_file]
+        ties = *tie_breakers(each, stated), max(times, default=0)  # a copy changes names and times
+        ages[each.path] = not is_abandoned, stated.get("iteration", -1), *ties
     others.sort(key=lambda each: ages[each.path], reverse=True)
     return list(heapq.merge(numbered, others, key=lambda each: ages[each.path], reverse=True))
 
@@ -264,13 +262,10 @@ def is_tunes(trial: Location) -> bool:
     return any((folder / name).is_visible() for folder, names in places for name in names)
 
 
-def place_by_name(checkpoint: Location) -> float:
-    """Orders the checkpoints of one iteration.
-
-    A name without a number, such as "final", is last.
-    """
+def tie_breakers(checkpoint: Location, facts: Facts) -> tuple[int, float]:
+    """Orders the checkpoints of one iteration. A name without a number, like "final", is last."""
     number = re.search(r"\d+$", checkpoint.name)
-    return int(number[0]) if number else math.inf
+    return Line.of(facts).branch, int(number[0]) if number else math.inf
 
 
 def _choose(place: Location, found: list[Location], buffers: bool) -> Location:
@@ -290,16 +285,6 @@ def _facts(checkpoint: Location) -> Facts:
     except CheckpointError as error:
         as_fault(error)
     return {"iteration": sys.maxsize}  # it is tried first, so that its damage is said
-
-
-def _age(checkpoint: Location, facts: Facts) -> tuple[int, int, float, int]:
-    """Returns a sort key: the iteration.
-
-    Names and times, which a copy changes, only settle a tie.
-    """
-    times = [entry.mtime_ns or 0 for entry in reader.whole(checkpoint).entries() if entry.is_file]
-    branch = Line.of(facts).branch
-    return facts.get("iteration", -1), branch, place_by_name(checkpoint), max(times, default=0)
 
 
 def is_withdrawn(checkpoint: Location) -> bool:
@@ -338,8 +323,7 @@ def settled(
 def surviving(
     place: Location, found: list[Location], read: Callable[[list[Location]], dict[str, T]]
 ) -> dict[str, T]:
-    """Returns what `read` gives for those that were `found` in `place`, and for any that replaced
-    them.
+    """Returns what `read` gives for those `found` in `place`, and for any that replaced them.
 
     `read` gives its results by path, and none for a checkpoint that is withdrawn.
     """
@@ -361,7 +345,11 @@ def surviving(
 
 @dataclasses.dataclass(frozen=True)
 class Line:
-    """A branch, and the branches before it, each with its last iteration that leads here."""
+    """A branch, and the branches before it, each with its last iteration that leads here.
+
+    A run begins on branch 0. Whenever it goes on from anything but its newest checkpoint, it begins
+    a branch with the next number. So the highest is the present one, whatever the clocks say.
+    """
 
     branch: int = 0
     forks: tuple[tuple[int, int], ...] = ()
@@ -389,10 +377,7 @@ class Line:
 
 def abandoned(checkpoints: Sequence[Facts]) -> list[bool]:
     """Tells for each checkpoint whether its run has gone back to before it."""
-    by_branch = sorted((each for each in checkpoints if "run" in each), key=_branch)
+    of_runs = [each for each in checkpoints if "run" in each]
+    by_branch = sorted(of_runs, key=lambda facts: Line.of(facts).branch)
     present = {facts["run"]["id"]: Line.of(facts) for facts in by_branch}
     return ["run" in each and not present[each["run"]["id"]].holds(each) for each in checkpoints]
-
-
-def _branch(facts: Facts) -> int:
-    return facts["run"].get("branch", 0)

@@ -23,7 +23,6 @@ from rllib_ckpt.state.tree import Path, children, path_text
 from rllib_ckpt.storage import remembered
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import INFO, KEY, LEARNER
-from rllib_ckpt.storage.reader import Source
 
 _LIBRARIES = {
     "stable_baselines3": "stable-baselines3",
@@ -59,11 +58,13 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
             facts |= {key: value for key, value in source.facts.items() if key in _RECORDED}
         saved, left_out = _changed_attributes(checkpoint) if checkpoint else ({}, {})
         non_finite = dict(_non_finite(root))
-    findings = folder.findings
+    findings, episode_return = folder.findings, source.facts.get("episode_return")
+    if "episode_return" not in source.facts and not source.is_one_file:  # Tune's results may tell
+        episode_return = listing.entries([source.origin])[0].score(None)
     return {
         "path": str(source),
         **facts,
-        "return": _return(source),
+        "return": episode_return,
         "attributes": saved,
         "attributes_left_out": left_out,
         "written_with": source.facts.get("versions", {}),
@@ -106,13 +107,6 @@ def _described(folder: Folder, damage: list[CheckpointError]) -> Checkpoint | No
     return None
 
 
-def _return(source: Source) -> float | None:
-    """Returns the episode return in the manifest, or else that in Tune's results."""
-    if "episode_return" in source.facts or source.is_one_file:
-        return source.facts.get("episode_return")
-    return listing.entries([source.origin])[0].score(None)
-
-
 def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
     spaces = {
         str(key): {"observation": _space(m.observation_space), "action": _space(m.action_space)}
@@ -134,8 +128,8 @@ def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
             str(key): _module(module.cls, module.weights)
             for key, module in checkpoint.modules.items()
         },
-        "optimizers": {
-            name if checkpoint.stack == "new" else f"{key}/{name}": _optimizer(None, state)
+        "optimizers": {  # a policy's are only numbered
+            f"{key}/{name}" if name.isdigit() else name: _optimizer(None, state)
             for key, module in checkpoint.modules.items()
             for name, state in module.optimizers.items()
         },
@@ -143,7 +137,7 @@ def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
 
 
 def _changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], dict[str, str]]:
-    """The user's saved attributes by object, and why others are not. Like runners count as one."""
+    """Returns the saved attributes by object, and why others are not. Like runners count once."""
     saved: dict[str, list[str]] = {}
     left_out: dict[str, str] = {}
     for holder, changes in _changes(checkpoint):
@@ -162,9 +156,8 @@ def _changes(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:
     if "declared" not in extras:
         return
     yield "algorithm", extras["declared"][0].get("changes")
-    if checkpoint.stack == "new":
-        with contextlib.suppress(CheckpointError):  # the summary names the damage
-            yield "learner", checkpoint.folder.need("state", LEARNER).get(KEY, {}).get("changes")
+    with contextlib.suppress(CheckpointError):  # there is no Learner, or the summary names damage
+        yield "learner", checkpoint.folder.need("state", LEARNER).get(KEY, {}).get("changes")
     for policy_id, module in checkpoint.modules.items():
         yield f"policies/{policy_id}", module.state.get(KEY, {}).get("changes")
     for packed, _ in extras.get("aggregators", ()):
@@ -204,37 +197,24 @@ def _other(root: Any, folder: Folder) -> dict[str, Any]:
 
 
 def _networks_in(root: Any) -> dict[str, Any]:
-    return {
-        "modules": {name: _module(cls, weights) for name, cls, weights in _networks(root)},
-        "optimizers": {
-            path_text(path) or ".": _optimizer(_class(node), fields_of(node))
-            for path, node in _walk(root)
-            if _is_optimizer(node)
-        },
-    }
+    modules = {name: _module(cls, weights) for name, cls, weights in _networks(root)}
+    optimizers = {}
+    for path, node in _walk(root):
+        saved, cls = fields_of(node), node if isinstance(node, Record) else None
+        if isinstance(saved.get("param_groups"), list) and isinstance(saved.get("state"), dict):
+            optimizers[path_text(path) or "."] = _optimizer(cls, saved)
+    return {"modules": modules, "optimizers": optimizers}
 
 
 def _networks(root: Any) -> Iterator[tuple[str, Record | None, dict[str, Any]]]:
     """Yields the outermost networks, each with its path, its class and its weights."""
     found: set[Path] = set()
     for path, node in _walk(root):
-        is_inner = _in_optimizer(path) or any(path[:n] in found for n in range(len(path)))
+        is_in_optimizer = len(path) > 1 and path[-2] == "state" and not isinstance(path[-1], str)
+        is_inner = is_in_optimizer or any(path[:n] in found for n in range(len(path)))
         if not is_inner and (weights := _weights(node)):
             found.add(path)
-            yield path_text(path) or ".", _class(node), weights
-
-
-def _class(node: object) -> Record | None:
-    return node if isinstance(node, Record) else None
-
-
-def _is_optimizer(node: object) -> bool:
-    fields = fields_of(node)
-    return isinstance(fields.get("param_groups"), list) and isinstance(fields.get("state"), dict)
-
-
-def _in_optimizer(path: Path) -> bool:
-    return len(path) > 1 and path[-2] == "state" and not isinstance(path[-1], str)
+            yield path_text(path) or ".", node if isinstance(node, Record) else None, weights
 
 
 def _weights(node: Any) -> dict[str, Any]:

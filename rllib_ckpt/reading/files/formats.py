@@ -41,10 +41,7 @@ _SIGNATURES = {
 
 
 def sniff(head: bytes) -> str | None:
-    """Returns the format of a file that starts with `head`.
-
-    Pickles of protocol 0 and 1 have no mark.
-    """
+    """Returns the format that a file's `head` shows. Pickles of protocol 0 and 1 have no mark."""
     return next((name for name, mark in _SIGNATURES.items() if re.match(mark, head, re.S)), None)
 
 
@@ -120,7 +117,12 @@ class _Reader:
             return self._zip(zipfile.ZipFile(source.file))
         self.note(kind)
         if kind == "json":
-            return self._with_pickles(json.load(source.file))
+            data = json.load(source.file)
+            # Stable-Baselines3 keeps in base64 what JSON cannot hold.
+            for key, value in data.items() if isinstance(data, dict) else ():
+                if isinstance(value, dict) and ":serialized:" in value:
+                    data[key] = self.parse(base64.b64decode(value[":serialized:"]))
+            return data
         if kind == "npy":
             return self._npy(source)
         if kind == "safetensors":
@@ -170,15 +172,6 @@ class _Reader:
         if all(name.endswith(".npy") for name in names):
             return {name.removesuffix(".npy"): value for name, value in contents.items()}
         return contents
-
-    def _with_pickles(self, data: Any) -> Any:
-        """Opens what Stable-Baselines3 keeps in base64, since JSON cannot hold it."""
-        if not isinstance(data, dict):
-            return data
-        for key, value in data.items():
-            if isinstance(value, dict) and ":serialized:" in value:
-                data[key] = self.parse(base64.b64decode(value[":serialized:"]))
-        return data
 
     def _npy(self, source: BoundedFile) -> Any:
         header: Any = np.lib.format

@@ -81,9 +81,7 @@ class Findings:
 
 
 def name_of(obj: Any) -> str:
-    """Returns the `module.qualname` of a class or function, or of an object's class; real or a
-    record.
-    """
+    """Returns the `module.qualname` of a class, a function or an object's class, or a record's."""
     if isinstance(obj, Record):
         return obj.name
     named = obj if hasattr(obj, "__qualname__") else type(obj)
@@ -91,17 +89,12 @@ def name_of(obj: Any) -> str:
 
 
 def short_name(obj: object) -> str:
-    """Returns the last part of `name_of`, which stays the same when a class moves to another
-    module.
-    """
+    """Returns the last part of `name_of`, which stays when a class moves to another module."""
     return name_of(obj).rpartition(".")[2]
 
 
 def fields_of(obj: object) -> dict[Any, Any]:
-    """Returns the entries of a dict, or the attributes of an object, real or a record.
-
-    Else empty.
-    """
+    """Returns the entries of a dict, or the attributes of an object or a record, if it has any."""
     if isinstance(obj, Record):
         return obj.items if isinstance(obj.items, dict) else obj.fields
     return obj if isinstance(obj, dict) else dict(getattr(obj, "__dict__", {}))
@@ -131,7 +124,7 @@ def has_users_class(code: object) -> bool:
 
 
 def pickler_helper(name: str) -> str | None:
-    """The job of the pickler's helper `name`, wherever its package is vendored."""
+    """Returns the job of the pickler's helper `name`, wherever its package is vendored."""
     if name.startswith("types."):
         return _TYPES.get(name.removeprefix("types."))
     found = _PICKLER.fullmatch(name)

@@ -111,18 +111,11 @@ def _needs_record(args: tuple) -> bool:
 
 def find_real(find: Callable[[str, str], Any], module: str, name: str) -> Any:
     """Looks up a name with an unpickler's `find`, as this release, numpy and system know it."""
-    return usable(numpy_pickles.find_class(find, moved.today(module), name))
-
-
-def usable(found: Any) -> Any:
-    """Replaces another system's class of paths: POSIX makes no WindowsPath, nor the reverse."""
-    return _path if found is _FOREIGN else found
+    found = numpy_pickles.find_class(find, moved.today(module), name)
+    return _path if found is _FOREIGN else found  # POSIX makes no WindowsPath, nor the reverse
 
 
 def _path(*parts: str) -> PurePath:
-    """Rebuilds a foreign path.
-
-    A relative one means the same here. An absolute one names no file of this system.
-    """
+    """Rebuilds another system's path. Only a relative one names a file of this system too."""
     path = _PURE(*parts)
     return path if path.anchor else Path(*path.parts)

@@ -45,7 +45,7 @@ def _text(data: bytes) -> str:
 
 
 class Unpickler(pickle._Unpickler):
-    """Rebuilds what `allowed.CALLS` lists, and makes a `Record` of everything else."""
+    """Rebuilds what `CALLS` lists, and makes a `Record` of everything else."""
 
     stack: list[Any]
     memo: dict[int, Any]
@@ -256,12 +256,12 @@ class Unpickler(pickle._Unpickler):
         self._set_items(items)
 
     def _additems(self) -> None:
-        items = CALLS["builtins.set"](self.pop_mark())
+        items = set(_keys(self.pop_mark()))
         self.contents(set).update(items)
 
     def _frozenset(self) -> None:
         items = self.pop_mark()
-        self.stack.append(CALLS["builtins.frozenset"](items))
+        self.stack.append(frozenset(_keys(items)))
 
     def _length(self, width: int) -> int:
         return self.source.require(int.from_bytes(self.source.read(width), "little"))
@@ -369,6 +369,7 @@ def _reconstructor(cls: Any, base: Any, contents: Any) -> Record:
     return instance(cls, () if contents is None else (contents,))
 
 
+# The allow-list: for each name that a file may call, a function of ours that does the same.
 CALLS: dict[str, Callable[..., Any]] = {
     "builtins.set": lambda *args: set(_keys(*args)),
     "builtins.frozenset": lambda *args: frozenset(_keys(*args)),

@@ -21,7 +21,7 @@ _ARCHIVES = (".zip", ".bin", ".gz", ".tar")
 
 
 class Folder:
-    """By name, the contents of the files of a `Source`.
+    """The contents of the files of a `Source`, by name.
 
     Attributes:
         findings: What the files read so far import and embed.

@@ -4,7 +4,6 @@ A network is a few paths of layers, each from the observation to one output. A t
 path, its place on that path, and its name in the layer. A shared layer has a role on each path.
 """
 
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -169,18 +168,12 @@ def _layers_in_use(shapes: Shapes) -> list[tuple[Part, str]]:
     elif "lstm" in names:
         idle = ("_value_branch_separate",)
     in_order = sorted(names, key=lambda name: [int(n) for n in re.findall(r"\d+", name)])
-    return [
-        (part, name)
-        for part, pattern in zip(TABLE, _patterns(), strict=True)
-        for name in in_order
-        if not name.startswith(idle) and pattern.fullmatch(name)
-    ]
-
-
-@functools.cache
-def _patterns() -> list[re.Pattern[str]]:
-    spelled = ("|".join(map(re.escape, part.old + part.new)) for part in TABLE)
-    return [re.compile(each.replace(re.escape("#"), r"\d+")) for each in spelled]
+    in_use = [name for name in in_order if not name.startswith(idle)]
+    layers = []
+    for part in TABLE:
+        pattern = "|".join(map(re.escape, part.old + part.new)).replace(re.escape("#"), r"\d+")
+        layers += [(part, name) for name in in_use if re.fullmatch(pattern, name)]
+    return layers
 
 
 def _is_convolutional_value(layer: str, shapes: Shapes) -> bool:

@@ -163,15 +163,11 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         old = merged.get(key)
         if key == "_model_config":  # which may be RLlib's dataclass
             old = fields_of(old)
-        both = isinstance(old, dict) and isinstance(value, dict)
-        if both and key != "policies" and not _changes_type(old, value):  # type: ignore[arg-type]
-            value = merge(old, value)  # type: ignore[arg-type]
+        if isinstance(old, dict) and isinstance(value, dict) and key != "policies":
+            changes_type = "type" in old and "type" in value and type_in(old) != type_in(value)
+            value = value if changes_type else merge(old, value)
         merged[key] = value
     return merged
-
-
-def _changes_type(old: dict, new: dict) -> bool:
-    return "type" in old and "type" in new and type_in(old) != type_in(new)
 
 
 def type_in(section: object) -> str:

@@ -134,9 +134,6 @@ class Filter:
         stats = [Stats(s.count, s.mean[positions], s.sum_of_squares[positions]) for s in self.stats]
         return replace(self, stats=stats)
 
-    def switched_off(self) -> "Filter":
-        return Filter(False, False, None, self.stats)
-
 
 @dataclass
 class Connector:
@@ -153,7 +150,7 @@ class Connector:
 
     @property
     def is_filter(self) -> bool:
-        """Its state tells, since a subclass's bases are not known without its code."""
+        """Whether its state is a filter's. A subclass's bases are not known without its code."""
         states = self.state.values() if isinstance(self.state, dict) else []
         return bool(states) and all(isinstance(s, dict) and "running_stats" in s for s in states)
 
@@ -266,7 +263,8 @@ class Checkpoint:
 
     def without_filter(self, module_id: str) -> "Checkpoint":
         """Returns a copy in which the module gets its observations unfiltered."""
-        off = {agent: each.switched_off() for agent, each in self.filters(module_id).items()}
+        filters = self.filters(module_id).items()
+        off = {agent: Filter(False, False, None, each.stats) for agent, each in filters}
         return self.with_filters({module_id: off[None]} | off if None in off else off)
 
     def _filter_connector(self) -> Connector | None:
@@ -295,12 +293,12 @@ def _as_one(alike: tuple[Normalizer, ...]) -> Normalizer:
 
 
 def with_later_constants(weights: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
-    """Later releases keep a setting among the weights. It comes from the `built` network's."""
+    """Adds, from the `built` network's, the setting that later releases keep among the weights."""
     return {k: v for k, v in built.items() if k.endswith("log_std_clip_param_const")} | weights
 
 
 def unpack_array(value: Any) -> np.ndarray:
-    """RLlib writes an array as base64 of zlib of `.npy`."""
+    """Returns an array, which RLlib may have written as base64 of zlib of `.npy`."""
     if isinstance(value, str):
         value = formats.read(io.BytesIO(base64.b64decode(value)), "an array in the checkpoint")
     return np.asarray(value)
@@ -335,7 +333,7 @@ def to_space(saved: Any) -> Any:
 
 
 def is_space(value: Any) -> bool:
-    """Whether `value` is the record of a space that `to_space` can rebuild."""
+    """Tells whether `value` is the record of a space that `to_space` can rebuild."""
     return (
         isinstance(value, Record)
         and value.name.startswith(("gym.spaces.", "gymnasium.spaces."))

@@ -111,7 +111,7 @@ def complete(checkpoint: Checkpoint, given: dict[str, Any], optimizers: bool) ->
 
 
 def _add_optimizers(checkpoint: Checkpoint) -> None:
-    """Optimizers are read apart, since they are two thirds of the bytes and serving needs none."""
+    """Reads the optimizers, which are two thirds of the bytes. Serving needs none of them."""
     folder = checkpoint.folder
     if folder.subfolders(LEARNER):
         saved = folder.need("state", LEARNER).get("optimizer", {})
@@ -121,10 +121,8 @@ def _add_optimizers(checkpoint: Checkpoint) -> None:
     for name, state in saved.items():
         owners = [key for key in checkpoint.modules if name.startswith(f"{key}_")]
         owner = state.get("module_id", max(owners, key=len, default=None))
-        if owner in checkpoint.modules:
-            checkpoint.modules[owner].optimizers[name] = (
-                state["state"] if "module_id" in state else state
-            )
+        if module := checkpoint.modules.get(owner):
+            module.optimizers[name] = state["state"] if "module_id" in state else state
 
 
 def _ctor(folder: Folder, under: str) -> tuple[Any, tuple, dict[str, Any]]:

@@ -118,24 +118,18 @@ def complete(checkpoint: Checkpoint, given: dict[str, Any], optimizers: bool) ->
             if getattr(module, name) is None and not isinstance(config.get(name), str):
                 setattr(module, name, config.get(name))
     if checkpoint.framework == "torch":
-        old_inference.fill_in(checkpoint, given, _is_before_ray_1_5(checkpoint))
+        # Bare weights tell the time before Ray 1.5, whose files record no release.
+        is_single = checkpoint.era == "single file"
+        is_early = is_single and all(map(_is_bare, checkpoint.state["worker"]["state"].values()))
+        old_inference.fill_in(checkpoint, given, is_before_ray_1_5=is_early)
     checkpoint.config = setting_names.merge(checkpoint.config, given)
     for module in modules:
-        module.config = setting_names.merge(
-            setting_names.merge(checkpoint.config, module.config), given
-        )
+        saved = setting_names.merge(checkpoint.config, module.config)
+        module.config = setting_names.merge(saved, given)
     if checkpoint.era != "single file":
         for config in (checkpoint.config, *(each.config for each in modules)):
             for key in config.keys() & _SAC_MODELS:
                 config[key] = _PLAIN_MODEL | fields_of(config[key])
-
-
-def _is_before_ray_1_5(checkpoint: Checkpoint) -> bool:
-    """Whether the policies' states are bare weights, which tells where no release is recorded."""
-    if checkpoint.era != "single file":
-        return False
-    states = checkpoint.state["worker"]["state"].values()
-    return all(map(_is_bare, states))
 
 
 def _policy_ids(checkpoint: Checkpoint) -> list[str]:
@@ -197,21 +191,16 @@ def spec_fields(spec: Any) -> dict[str, Any]:
 
 
 def _is_bare(state: Any) -> bool:
-    """Whether a policy's state is its weights, as before Ray 1.5 and with TensorFlow."""
+    """Tells whether a policy's state is its weights, as before Ray 1.5 and with TensorFlow."""
     return not isinstance(state, dict) or "weights" not in state
 
 
-def _around_weights(bare: Any) -> dict[str, Any]:
-    """Returns the state as later releases lay it out."""
-    if not isinstance(bare, dict):
-        return {"weights": bare}
-    weights = {key: value for key, value in bare.items() if key not in _AMONG_WEIGHTS}
-    return {"weights": weights, **{key: bare[key] for key in _AMONG_WEIGHTS if key in bare}}
-
-
-def _policy(state: dict, spec: Any, worker_filter: Any) -> Module:
-    if _is_bare(state):
-        state = _around_weights(state)
+def _policy(state: Any, spec: Any, worker_filter: Any) -> Module:
+    if not isinstance(state, dict):
+        state = {"weights": state}
+    elif _is_bare(state):  # it gets the layout of later releases
+        weights = {key: value for key, value in state.items() if key not in _AMONG_WEIGHTS}
+        state = {"weights": weights, **{key: state[key] for key in _AMONG_WEIGHTS if key in state}}
     spec = spec_fields(state.get("policy_spec", spec))
     optimizers = state.get("_optimizer_variables")
     module = Module(
