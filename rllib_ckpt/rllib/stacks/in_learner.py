@@ -227,8 +227,8 @@ def get_rank(learner: Learner, request: SaveRequest) -> schema.Rank:
         parameters = learner._optimizer_parameters[learner._named_optimizers[name]]
         if not averaged.issuperset(map(id, parameters)):
             optimizers[name] = entry
-    extras, metrics = learning.capture_extras(learner), learner.metrics.get_state()
-    state = schema.RankState(own=extras, metrics=metrics, optimizers=optimizers)
+    extras = learning.capture_extras(learner)
+    state = schema.RankState(own=extras, metrics=learner.metrics.get_state(), optimizers=optimizers)
     packed = pack_placed(state, learner._device)
     return {"state": packed, "rngs": get_rngs() if request.exact else False}
 
