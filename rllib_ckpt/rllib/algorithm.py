@@ -17,7 +17,7 @@ from rllib_ckpt import credentials, interrupts
 from rllib_ckpt.errors import UsageError, logger, printable
 from rllib_ckpt.rllib import as_built, configs, layout, preparing, restore, save, under_tune
 from rllib_ckpt.rllib.buffers import buffer_restoring
-from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
+from rllib_ckpt.rllib.checkpointer import Transaction
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import other_python
@@ -242,6 +242,15 @@ class AlgorithmMixin(compat.AbstractMixin):
             _load(self, call["checkpoint_info"]["checkpoint_dir"], call, has_saved_config=True)
 
     def add_module(self, module_id: str, *args: Any, **kwargs: Any) -> MultiRLModuleSpec:
+        # Stock's `restore` drops added modules, so a callback that counts anew can add them again.
+        on_runners = self._ckpt.restored_modules.pop(module_id, None)
+        if on_runners is not None and module_id in self.config.policies:
+            logger.warning(
+                "The module %s came back from the checkpoint, and `add_module` now replaces it. If "
+                "a callback counts the league's modules, its counter was not restored.",
+                printable(module_id),
+            )
+            self.remove_module(module_id, remove_from_env_runners=on_runners)
         _make_room_for(self, module_id)
         spec = super().add_module(module_id, *args, **kwargs)
         preparing.order_gradients(self)
@@ -321,19 +330,8 @@ def _load(
 
 
 def _make_room_for(algorithm: Algorithm, member_id: str) -> None:
-    """Removes a module or policy that is about to be added, if a checkpoint has brought it."""
-    checkpointer = checkpointer_of(algorithm)
-    # Stock's `restore` drops added modules, so a callback that counts anew can add them again.
-    on_runners = checkpointer.restored_modules.pop(member_id, None)
-    if on_runners is not None and member_id in algorithm.config.policies:
-        logger.warning(
-            "The module %s came back from the checkpoint, and `add_module` now replaces it. If a "
-            "callback counts the league's modules, its counter was not restored.",
-            printable(member_id),
-        )
-        algorithm.remove_module(member_id, remove_from_env_runners=on_runners)
-    # A saved config holds what the build had added, and a build from that config adds it again.
-    if member_id in checkpointer.initial_settings["policies"] and _is_rebuilding(algorithm):
+    """Removes a module or policy that a saved config holds, and that the build adds again."""
+    if member_id in algorithm._ckpt.initial_settings["policies"] and _is_rebuilding(algorithm):
         stack_of(algorithm).remove_member(algorithm, member_id)
 
 

@@ -28,6 +28,8 @@ from rllib_ckpt.storage.names import KEY
 
 # Other files that git does not track, such as the run's own, leave a tree clean.
 _CODE = b".py", b".ipynb", b".yaml", b".yml"
+# How git begins a header, an untracked file, and a submodule that only has untracked files.
+_NO_CHANGE = b"#", b"?", b"1 .M S..U"
 _GIT_SECONDS = 10
 
 
@@ -51,8 +53,7 @@ def git_facts() -> Facts:
             continue
         head, *lines = done.stdout.rstrip(b"\0").split(b"\0")
         if (commit := head.split()[-1].decode()) != "(initial)":
-            # A header begins with "#", and an untracked file's line with "?".
-            changed = [line for line in lines if not line.startswith((b"#", b"?"))]
+            changed = [line for line in lines if not line.startswith(_NO_CHANGE)]
             new = [line for line in lines if line.startswith(b"?") and line.endswith(_CODE)]
             return {"git": {"commit": commit, "clean": not changed and not new}}
     return {}

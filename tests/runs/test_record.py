@@ -58,6 +58,16 @@ def test_code_that_git_does_not_track_is_a_change(tmp_path, commit, monkeypatch)
     assert preparing.git_facts() == {}
 
 
+def test_untracked_files_in_a_submodule_are_no_change(tmp_path, commit):
+    git = "git", "-c", "user.name=test", "-c", "user.email=test@example.com"
+    for arguments in "clone -q . lib", "add --no-warn-embedded-repo lib", "commit -qm Lib":
+        subprocess.check_call([*git, *arguments.split()], cwd=tmp_path)
+    (tmp_path / "lib" / "log.txt").touch()
+    assert preparing.git_facts()["git"]["clean"]
+    (tmp_path / "lib" / "train.py").write_text("lr = 2")
+    assert not preparing.git_facts()["git"]["clean"]
+
+
 @pytest.mark.parametrize("by_hand", [False, True])
 @pytest.mark.parametrize("background", [False, True])
 def test_on_save_gets_each_whole_checkpoint_in_the_users_thread(
