@@ -21,7 +21,6 @@ from rllib_ckpt.rllib.checkpointer import Transaction
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import other_python
-from rllib_ckpt.rllib.preparing import prepare, record_baselines
 from rllib_ckpt.rllib.ray_internals import compat, private_names, versions
 from rllib_ckpt.rllib.ray_internals.compat import TuneName
 from rllib_ckpt.rllib.ray_types import (
@@ -91,9 +90,9 @@ class AlgorithmMixin(compat.AbstractMixin):
         vars(config).setdefault(KEY, {})  # without `enable`, the options have their defaults
         configs.fit(config)
         super().__init__(config, *args, **kwargs)
-        prepare(self)
+        preparing.prepare(self)
         if type(self).__init__ is not AlgorithmMixin.__init__:  # the subclass's is not done yet
-            self._ckpt_after_init = record_baselines
+            self._ckpt_after_init = preparing.record_baselines
             preparing.when_built(self, as_built.record_unless_trained)
 
     def setup(self, config: AlgorithmConfig) -> None:

@@ -8,7 +8,7 @@ import dataclasses
 import re
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import logger, printable
@@ -129,13 +129,6 @@ class RunSave:
     when_written: Callable[[], None]  # once the checkpoint is whole on disk
 
 
-@dataclasses.dataclass(frozen=True)
-class OpenDraft:
-    """A draft to which the user's own `save_checkpoint` may add files."""
-
-    draft: Draft
-
-
 @dataclasses.dataclass
 class Transaction:
     """A restore under way. The user's overrides may set several states within it."""
@@ -237,13 +230,8 @@ class NotingMetrics(compat.Mixin):
             self._ckpt_logged |= results.numbers({name: self.peek(key)})
 
 
-class Job(Protocol):
-    """The Algorithm's part in a `Run`."""
-
-    def note(self, outcome: Outcome) -> None: ...
-
-
-Activity = SaveRequest | RunSave | OpenDraft | RestoreRequest | Transaction | None
+# A `Draft` is one to which the user's own `save_checkpoint` may add files.
+Activity = SaveRequest | RunSave | Draft | RestoreRequest | Transaction | None
 
 
 @dataclasses.dataclass
@@ -267,18 +255,13 @@ class Checkpointer:
     metrics: object = None  # the Algorithm's logger, once `watch` has been given it
     # Where its code and its weights come from, for each manifest.
     origins: schema.Facts = dataclasses.field(default_factory=schema.Facts)
-    jobs: dict[str, Job] = dataclasses.field(default_factory=dict)  # by the run's folder
+    jobs: dict[str, Any] = dataclasses.field(default_factory=dict)  # of `Run`, by its folder
     # The checkpoint that a `Run` has last written or resumed from, until another is restored.
     replaceable: Location | None = None
     linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     refills_since: int | None = None  # the step at which it resumed without its buffer
     fallback: str | None = None  # for the next result: that a trial had to go back, and why
-
-    @property
-    def has_parent(self) -> bool:
-        """Tells whether the Algorithm has been restored or warm-started."""
-        return self.outcome.since is not None or "warm_started_from" in self.origins
 
     def numbers(self, iteration: int) -> results.Numbers:
         """Returns the numbers of that iteration, if it is the last one."""

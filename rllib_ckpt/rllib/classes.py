@@ -28,9 +28,10 @@ def fitted(base: type) -> Any:
     mixin = mixin_for(base)
     if mixin is None or issubclass(base, mixin):
         return base
-    if issubclass(base, Algorithm) and base is not (parent := _nearest_stock(base)):
+    if issubclass(base, Algorithm) and not origins.is_stock(base):
         # The user's `save_checkpoint` comes first, and its `super()` is ours.
-        return combined(base.__name__, base, fitted(parent))
+        stock = next(c for c in base.__mro__ if origins.is_stock(c) and issubclass(c, Algorithm))
+        return combined(base.__name__, base, fitted(stock))
     return combined(base.__name__, mixin, base)
 
 
@@ -52,10 +53,6 @@ def mixin_for(base: type) -> Any:
 def behind_mixin(obj: object) -> Any:
     """Returns what `super()` gives in a method of the object's mixin."""
     return super(mixin_for(type(obj)), obj)
-
-
-def _nearest_stock(base: type) -> type:
-    return next(c for c in base.__mro__ if origins.is_stock(c) and issubclass(c, Algorithm))
 
 
 def __getattr__(name: str) -> Any:

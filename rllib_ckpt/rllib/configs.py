@@ -43,10 +43,8 @@ def fit(config: AlgorithmConfig) -> None:
         callbacks = force_list(config.callbacks_class)
         if not is_among(ours, callbacks):
             callbacks = [ours, *(each for each in callbacks if each is not RLlibCallback)]
-        is_alone = len(callbacks) == 1
-        config["callbacks_class"] = (
-            callbacks[0] if is_alone else stack.join_callbacks(ours, callbacks)
-        )
+        joined = callbacks[0] if len(callbacks) == 1 else stack.join_callbacks(ours, callbacks)
+        config["callbacks_class"] = joined
     if options.exact_resume and isinstance(config.policies, dict):
         config["policies"] = sorted_dict(config.policies)  # they may have been given as a set
     stack.fit(config)
@@ -100,11 +98,6 @@ def without_seed_paths(config: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def differs_in_seed_paths_only(then: object, now: object) -> bool:
-    """Compares two settings as `settings.describe` gives them, without the seed paths."""
-    return _described_without(then) == _described_without(now)
-
-
 def _without(value: Any) -> Any:
     if isinstance(value, dict):
         return without_seed_paths(value)
@@ -120,7 +113,8 @@ def _without(value: Any) -> Any:
     return value
 
 
-def _described_without(value: object) -> object:
-    if not isinstance(value, dict):
-        return value
-    return {key: _described_without(item) for key, item in value.items() if key not in _SEED_FIELDS}
+def seedless(described: object) -> object:
+    """Returns a setting as `settings.describe` gives it, but without the seed paths."""
+    if not isinstance(described, dict):
+        return described
+    return {key: seedless(item) for key, item in described.items() if key not in _SEED_FIELDS}

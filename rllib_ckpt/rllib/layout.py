@@ -3,7 +3,6 @@
 import contextlib
 import difflib
 import json
-import os
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
@@ -16,8 +15,6 @@ from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.storage import finding, reader
 from rllib_ckpt.storage.files import NO_MSGPACK, Sink
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
@@ -46,10 +43,8 @@ def write_tree(sink: Sink, prefix: str, component: Any, state: dict[str, Any]) -
         component = component.unwrapped()
     metadata = {"checkpoint_version": version, **(component.get_metadata() or {})}
     _write_json(sink, prefix + component.METADATA_FILE_NAME, metadata)
-    made_by = {
-        "class": type(component),
-        "ctor_args_and_kwargs": _travelling(component.get_ctor_args_and_kwargs()),
-    }
+    arguments = credentials.without(component.get_ctor_args_and_kwargs(), traceable=True)
+    made_by = {"class": type(component), "ctor_args_and_kwargs": arguments}
     pickler.write(sink, prefix + CONSTRUCTOR, made_by)
     pickler.write(sink, f"{prefix}{component.STATE_FILE_NAME}.pkl", _without_secrets(state))
 
@@ -102,19 +97,6 @@ def opened(place: Location, buffers: bool = True) -> Iterator[str]:
         yield source.folder
 
 
-def is_being_loaded(target: Location, algorithm: Algorithm) -> bool:
-    """Tells whether the Algorithm is being built from, or restored from, the folder `target`.
-
-    A callback may save whenever an Algorithm is built. During `from_checkpoint`, that save would
-    wait for our own lock, or replace the checkpoint by untrained weights before it is read.
-    """
-    folders = [each.origin.path for each in reader.being_read.get() if each.origin.is_local]
-    is_built = "_ckpt_as_built" in vars(algorithm)
-    if not is_built and (call := compat.calling_from_checkpoint()):
-        folders.append(call["checkpoint_info"]["checkpoint_dir"])
-    return target.is_local and os.path.realpath(target.path) in map(os.path.realpath, folders)
-
-
 @contextlib.contextmanager
 def reading(
     path: CheckpointPath,
@@ -123,10 +105,7 @@ def reading(
     is_part: bool = False,
     buffers: bool = True,
 ) -> Iterator[tuple[Source, str]]:
-    """Gives the checkpoint's files, and the prefix of those that `path` and `component` mean.
-
-    `buffers` says whether the reader has a use for the replay buffers.
-    """
+    """Gives what `source_at` does, and the prefix of the files that `path` and `component` mean."""
     place = locate(path, filesystem)
     prefix = ""
     if (component or is_part) and place.is_dir() and (outer := finding.around(place)):
@@ -138,7 +117,9 @@ def reading(
         if component and any(name.startswith(f"{prefix}{component}/") for name in source.names):
             prefix += f"{component}/"
         elif component and not prefix and ALGORITHM_STATE in source.names:
-            raise UsageError(f"{place} has no component {component!r}. {_components(source)}")
+            folders = {posixpath.dirname(n) for n in source.names if n.endswith(_STATE_FILES)}
+            known = ", ".join(sorted(folders - {""}))
+            raise UsageError(f"{place} has no component {component!r}. It has: {known}.")
         yield source, prefix
 
 
@@ -196,16 +177,8 @@ def nested(component: str | None, state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_secrets(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: _travelling(value) if key in _CONFIGS else value for key, value in state.items()}
-
-
-def _travelling(settings: object) -> Any:
-    return credentials.without(settings, traceable=True)
-
-
-def _components(source: Source) -> str:
-    folders = {posixpath.dirname(n) for n in source.names if n.endswith(_STATE_FILES)} - {""}
-    return f"It has: {', '.join(sorted(folders))}."
+    configs = {k: credentials.without(v, traceable=True) for k, v in state.items() if k in _CONFIGS}
+    return {**state, **configs}
 
 
 def _write_json(sink: Sink, name: str, value: dict[str, object]) -> None:

@@ -146,21 +146,10 @@ def start(runner: EnvRunner) -> None:
     runner._callbacks.insert(0, OrderedEpisodes())  # before any that reads the id
 
 
-def episode_ids(runner: EnvRunner) -> random.Random | None:
-    return vars(runner).get("_ckpt_episode_ids")
-
-
 def set_episode_ids(runner: EnvRunner, generator: random.Random | None) -> None:
     """Sets the generator of the ids. With None, they are from now on such as no run has had."""
-    if episode_ids(runner) is not None:  # only a runner that `start` has seen draws them
+    if "_ckpt_episode_ids" in vars(runner):  # only a runner that `start` has seen draws them
         runner._ckpt_episode_ids = generator or random.Random()
-
-
-def sort_sets(callback: RLlibCallback) -> None:
-    """Sorts a callback's sets of module ids, from which a league draws its opponents."""
-    for name, value in vars(callback).items():
-        if type(value) is set and all(isinstance(item, str) for item in value):
-            vars(callback)[name] = SortedSet(value)
 
 
 class OrderedReplay(compat.Mixin):

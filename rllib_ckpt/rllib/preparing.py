@@ -112,7 +112,7 @@ def record_baselines(algorithm: Algorithm) -> None:
 
 def _record_rest(algorithm: Algorithm) -> None:
     stack_of(algorithm).record_baselines(algorithm)
-    own_state.record_aggregators(algorithm)
+    remote.on_aggregators(algorithm, own_state.record_aggregator)
     baseline.record(scopes.of_algorithm(algorithm))
     buffer_saving.record_baselines(algorithm)
 
@@ -127,7 +127,7 @@ def adopt(algorithm: Algorithm) -> None:
     if hasattr(algorithm, "_ckpt") or config.framework_str != "torch":
         return
     part = stack_of(algorithm).learner_class(algorithm)
-    if not is_enabled(algorithm):
+    if not hasattr(config, KEY):
         when_built(algorithm, as_built.record)
         return
     if fitted(part) is not part:
@@ -138,10 +138,6 @@ def adopt(algorithm: Algorithm) -> None:
     config["algo_class"] = type(algorithm)
     begin(algorithm)
     when_built(algorithm, prepare)
-
-
-def is_enabled(algorithm: Algorithm) -> bool:
-    return hasattr(algorithm.config, KEY)
 
 
 def when_built(algorithm: Algorithm, action: Callable[[Algorithm], None]) -> None:

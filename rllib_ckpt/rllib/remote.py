@@ -5,11 +5,12 @@ RLlib's own `foreach` calls drop errors, and end a runner in which a function ra
 
 import contextlib
 import functools
+import itertools
 import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, TypeVar
 
 import ray
@@ -147,11 +148,11 @@ def on_each_learner(
     return results
 
 
-def on_aggregators(algorithm: Algorithm, jobs: Iterable[Job[Result]]) -> list[Result]:
-    """Runs one job on each aggregator actor that is in service. One that is down is left out."""
+def on_aggregators(algorithm: Algorithm, *jobs: Job[Result]) -> list[Result]:
+    """Runs the jobs, in turn, on the aggregator actors. One that is down is left out."""
     if (manager := getattr(algorithm, "_aggregator_actor_manager", None)) is None:
         return []
-    pairs = zip(sorted(manager.healthy_actor_ids()), jobs, strict=False)
+    pairs = zip(sorted(manager.healthy_actor_ids()), itertools.cycle(jobs))
     calls = {index: _submit(manager.actors()[index], job) for index, job in pairs}
     outcomes, results = _gather(calls, longest_wait(algorithm.config)), []
     for index in calls:

@@ -108,20 +108,24 @@ def from_path(
         transaction(algorithm) as under_way,
         layout.reading(path, filesystem, component, buffers=with_buffers) as (source, prefix),
     ):
-        in_place = not component and _can_refill(algorithm, source, under_way.request)
         if component:
             state = stack.as_component(component.strip("/"), layout.read_tree(source, prefix))
-        else:
-            state = _read(algorithm, source, under_way.request, in_place)
-            under_way.has_read_checkpoint = True
+            with sharing_memory():
+                algorithm.set_state(state)
+            return
+        options, request = options_of(algorithm.config), under_way.request
+        is_edited = request.policy_change or options.renamed or options.start_fresh
+        is_seen = origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
+        in_place = not is_edited and not is_seen and bool(refill.large_files(source))
+        state = _read(algorithm, source, request, in_place)
+        under_way.has_read_checkpoint = True
         with sharing_memory():
             algorithm.set_state(state)
         if in_place:
             stack.on_learners(algorithm, refill.require_unchanged)
             fill = partial(stack.on_learners, algorithm, refill.fill_optimizers)
             under_way.last_steps.insert(0, fill)
-        if not component:
-            under_way.last_steps.append(partial(_recall, algorithm, source))
+        under_way.last_steps.append(partial(_recall, algorithm, source))
 
 
 def uses_buffers(algorithm: Algorithm) -> bool:
@@ -142,7 +146,7 @@ def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], 
         layout.reading(path, None, buffers=uses_buffers(algorithm)) as (source, _),
     ):
         state = _read(algorithm, source, request := RestoreRequest(), in_place=False)
-        plan, found = _planned(algorithm, state, request)
+        plan, found = _plan(algorithm, state, request)
         with plan.renaming.in_force():
             plan, found = review.of_state(algorithm, plan, found)
             if refusal := review.refusal(algorithm, found):
@@ -158,10 +162,10 @@ def preview(algorithm: Algorithm, path: CheckpointPath) -> tuple[list[Finding], 
 def apply(algorithm: Algorithm, state: StateDict) -> None:
     """Does steps 3 to 5, as the body of `set_state`."""
     with transaction(algorithm) as under_way:
-        plan, found = _planned(algorithm, state, under_way.request)
+        plan, found = _plan(algorithm, state, under_way.request)
         with plan.renaming.in_force():
             steps = _check_and_commit(algorithm, plan, found, under_way)
-        under_way.last_steps += [partial(_in_force, plan.renaming, step) for step in steps]
+        under_way.last_steps += [plan.renaming.in_force()(step) for step in steps]
         # Stock's counters say that the buffer was filled long ago.
         if KEY not in state and state.keys() & {"metrics_logger", "counters"}:
             under_way.last_steps.append(partial(buffer_restoring.refill_if_empty, algorithm))
@@ -212,19 +216,6 @@ def _check_and_commit(
     return steps
 
 
-def _in_force(renaming: Renaming, step: Commit) -> None:
-    with renaming.in_force():
-        step()
-
-
-def _can_refill(algorithm: Algorithm, source: Source, request: RestoreRequest) -> bool:
-    options = options_of(algorithm.config)
-    if request.policy_change or options.renamed or options.start_fresh:
-        return False
-    is_overridden = origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
-    return bool(refill.large_files(source)) and not is_overridden
-
-
 def _read(
     algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
 ) -> StateDict:
@@ -248,19 +239,35 @@ def _read(
     return state
 
 
-def _plan(algorithm: Algorithm, state: StateDict, request: RestoreRequest) -> RestorePlan:
-    """Makes the plan. This is the one place that tells whose state it is."""
-    if isinstance(found := state.get(KEY), FromStock):
-        changed = _changed(algorithm, found.settings, request)
-        return RestorePlan("stock", request.purpose, state, None, found.networks, changed)
-    if extras := schema.algorithm_extras(found):
+def _plan(
+    algorithm: Algorithm, state: StateDict, request: RestoreRequest
+) -> tuple[RestorePlan, list[Finding]]:
+    """Returns a plan whose state has the modules or policies under the ids that they have now.
+
+    This is the one place that tells whose state it is.
+    """
+    if isinstance(told := state.get(KEY), FromStock):
+        changed = _changed(algorithm, told.settings, request)
+        plan = RestorePlan("stock", request.purpose, state, None, told.networks, changed)
+    elif extras := schema.algorithm_extras(told):
         if request.purpose == "check":
             extras = {**extras, "runners": own_state.only_local(algorithm, extras["runners"])}
         changed = _changed(algorithm, extras["settings"], request)
-        return RestorePlan("ours", request.purpose, state, extras, extras, changed)
-    if state.get("worker", {}).get("policy_ids"):  # only a whole state of the old stack lists them
-        return RestorePlan("stock", request.purpose, state, None, {}, {})
-    return RestorePlan("partial", request.purpose, state, None, {}, {})
+        plan = RestorePlan("ours", request.purpose, state, extras, extras, changed)
+    else:
+        is_whole = state.get("worker", {}).get("policy_ids")  # only the old stack's lists them
+        plan = RestorePlan("stock" if is_whole else "partial", request.purpose, state, None, {}, {})
+    change, overridden, found = request.policy_change, set(request.overridden), list[Finding]()
+    if plan.origin != "partial" and plan.purpose == "resume":
+        plan = dataclasses.replace(plan, renaming=_renaming(algorithm, plan.extras))
+        if not change:
+            change, found = review.of_members(algorithm, plan)
+            if change.dropped or change.renamed:
+                overridden |= {"policies", "policy_mapping_fn", "policies_to_train"}
+    initial = checkpointer_of(algorithm).initial_settings
+    changed = {key: (initial[key], initial[key]) for key in overridden} | plan.changed
+    plan = dataclasses.replace(plan, changed=changed, policy_change=change)
+    return dropping.from_plan(algorithm, plan) if change else plan, found
 
 
 def _changed(
@@ -273,51 +280,25 @@ def _changed(
     return {
         key: (then, now)
         for key, (then, now) in changed.items()
-        if not configs.differs_in_seed_paths_only(then, now)
+        if configs.seedless(then) != configs.seedless(now)
     }
 
 
-def _planned(
-    algorithm: Algorithm, state: StateDict, request: RestoreRequest
-) -> tuple[RestorePlan, list[Finding]]:
-    """Returns a plan whose state has the modules or policies under the ids that they have now."""
-    plan, found = _plan(algorithm, state, request), list[Finding]()
-    change, overridden = request.policy_change, set(request.overridden)
-    plan = dataclasses.replace(plan, renaming=_renaming(algorithm, plan))
-    if plan.origin != "partial" and plan.purpose == "resume" and not change:
-        change, found = review.of_members(algorithm, plan)
-        if change.dropped or change.renamed:
-            overridden |= {"policies", "policy_mapping_fn", "policies_to_train"}
-    initial = checkpointer_of(algorithm).initial_settings
-    changed = {key: (initial[key], initial[key]) for key in overridden} | plan.changed
-    plan = dataclasses.replace(plan, changed=changed, policy_change=change)
-    return dropping.from_plan(algorithm, plan) if change else plan, found
-
-
-def _renaming(algorithm: Algorithm, plan: RestorePlan) -> Renaming:
+def _renaming(algorithm: Algorithm, extras: schema.AlgorithmExtras | None) -> Renaming:
     """Returns the options' renaming, less what the saved run had already.
 
     The line stays in a script that resumes again.
     """
-    if plan.purpose != "resume" or plan.origin == "partial":
-        return Renaming()
-    options, done = options_of(algorithm.config), _applied(plan)
-    then = plan.extras.get("folders", []) if plan.extras else []
+    options, applied = options_of(algorithm.config), extras.get("applied") if extras else None
+    renamed, fresh = (applied["renamed"], applied["start_fresh"]) if applied else ({}, [])
+    then = extras.get("folders", []) if extras else []
+    folders = zip(then, save.log_folders(algorithm), strict=False)
     return Renaming(
-        {old: new for old, new in options.renamed.items() if done.renamed.get(old) != new},
-        tuple(glob for glob in options.start_fresh if glob not in done.start_fresh),
-        tuple(glob for glob in options.start_fresh if glob in done.start_fresh),
-        {
-            old: new
-            for old, new in zip(then, save.log_folders(algorithm), strict=False)
-            if old != new
-        },
+        {old: new for old, new in options.renamed.items() if renamed.get(old) != new},
+        tuple(glob for glob in options.start_fresh if glob not in fresh),
+        tuple(glob for glob in options.start_fresh if glob in fresh),
+        {old: new for old, new in folders if old != new},
     )
-
-
-def _applied(plan: RestorePlan) -> Renaming:
-    saved = plan.extras.get("applied") if plan.extras else None
-    return Renaming(saved["renamed"], tuple(saved["start_fresh"])) if saved else Renaming()
 
 
 def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
@@ -401,7 +382,7 @@ def _hold(algorithm: Algorithm, transaction: Transaction) -> None:
             own_state.restoring_together(algorithm),
         ):
             apply(algorithm, state)
-        stack_of(algorithm).recount(algorithm, buffer_saving.of(algorithm).values())
+        stack.recount(algorithm, buffer_saving.of(algorithm).values())
 
     transaction.undo = undo
 

@@ -13,6 +13,7 @@
 import contextlib
 import dataclasses
 import importlib.metadata
+import os
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -27,9 +28,9 @@ import torch
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.reading.releases import results
-from rllib_ckpt.rllib import layout, preparing, remote, settings
+from rllib_ckpt.rllib import preparing, remote, settings
 from rllib_ckpt.rllib.buffers import buffer_saving as buffers
-from rllib_ckpt.rllib.checkpointer import OpenDraft, RunSave, SaveRequest, checkpointer_of
+from rllib_ckpt.rllib.checkpointer import RunSave, SaveRequest, checkpointer_of
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
@@ -41,7 +42,7 @@ from rllib_ckpt.state import origins
 from rllib_ckpt.state.convert import pack, sharing_memory
 from rllib_ckpt.state.rng import get_rngs
 from rllib_ckpt.state.weights import LaterSearch
-from rllib_ckpt.storage import commit, disk, manifest
+from rllib_ckpt.storage import commit, disk, manifest, reader
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
 from rllib_ckpt.storage.names import KEY, is_buffer_file
@@ -62,10 +63,6 @@ class _Captured:
     streams_buffers: bool  # the live ones go straight into the draft, and none are captured
     facts: schema.Facts
 
-    @property
-    def has_buffers(self) -> bool:
-        return "buffers" in self.facts
-
 
 def to_path(
     algorithm: Algorithm, target: Location, state: StateDict | None = None, background: bool = False
@@ -73,26 +70,24 @@ def to_path(
     if _is_skipped(algorithm, target):
         return
     checkpointer = checkpointer_of(algorithm)
-    opened = checkpointer.activity if isinstance(checkpointer.activity, OpenDraft) else None
+    opened = checkpointer.activity if isinstance(checkpointer.activity, commit.Draft) else None
     with interrupts.held(), remote.as_checkpoint_error(f"Saving to {target}"):
         if opened is None:
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
         if options_of(algorithm.config).verify_every and (opened or algorithm._storage):
-            checkpointer.before_save = changes.fingerprints_of_run(
-                algorithm
-            )  # for the check of this checkpoint
+            checkpointer.before_save = changes.fingerprints_of_run(algorithm)  # for its check
         search = LaterSearch() if background and not opened else None
         with stack_of(algorithm).without_updates(algorithm), own_state.saving_together(algorithm):
             captured = _capture(algorithm, _request(algorithm, "disk"), state, search)
             _judge_weights(algorithm, captured.facts["non_finite"])
             if for_run := _run_save(algorithm, target):
                 for_run.approve()
-            if opened and opened.draft.folder == target.path:
-                _write(algorithm, captured, opened.draft)
+            if opened and opened.folder == target.path:
+                _write(algorithm, captured, opened)
             elif search is None:
                 fill = partial(_write, algorithm, captured)
-                _commit(algorithm, target, for_run, fill, captured.has_buffers)
+                _commit(algorithm, target, for_run, fill, "buffers" in captured.facts)
             else:
                 _write_in_background(algorithm, captured, target, for_run, search)
 
@@ -106,7 +101,7 @@ def for_check(algorithm: Algorithm, folder: str, with_buffers: bool, is_whole: b
     with remote.as_checkpoint_error("Saving"), own_state.saving_together(algorithm):
         captured = _capture(algorithm, request, with_buffers=with_buffers)
         fill = partial(_write, algorithm, captured)
-        _commit(algorithm, locate(folder), None, fill, captured.has_buffers, durable=False)
+        _commit(algorithm, locate(folder), None, fill, "buffers" in captured.facts, durable=False)
 
 
 def with_overrides(algorithm: Algorithm, target: Location, durable: bool = True) -> None:
@@ -120,7 +115,7 @@ def with_overrides(algorithm: Algorithm, target: Location, durable: bool = True)
         for_run = _run_save(algorithm, target)
 
         def fill(draft: commit.Draft) -> None:
-            with checkpointer.doing(OpenDraft(draft)):
+            with checkpointer.doing(draft):
                 write_returned(draft, algorithm.save_checkpoint(draft.folder))
             if for_run:
                 for_run.approve()
@@ -174,9 +169,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
                 "format_version": schema.FORMAT_VERSION,
                 "settings": settings.record(checkpointer.initial_settings, algorithm.config),
                 "declared": algorithm_attributes.capture(algorithm),
-                "progress": {
-                    name: getattr(algorithm, name) for name in algorithm_attributes.PROGRESS
-                },
+                "progress": {key: getattr(algorithm, key) for key in algorithm_attributes.PROGRESS},
                 "counters": dict(algorithm._counters),
                 "runners": own_state.capture(algorithm, request, digests),
                 "buffer_sizes": {name: len(each) for name, each in buffers.of(algorithm).items()},
@@ -189,7 +182,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             extras["refills_since"] = checkpointer.refills_since
         if history := algorithm_attributes.capture_history(algorithm):
             extras["episode_history"] = history
-        if aggregated := own_state.capture_aggregators(algorithm):
+        if aggregated := remote.on_aggregators(algorithm, own_state.capture_aggregator):
             extras["aggregators"] = aggregated
         if request.purpose == "memory":
             # On disk the buffers are files of their own.
@@ -276,9 +269,19 @@ def _committing(
 
 
 def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
-    if skipped := layout.is_being_loaded(target, algorithm):
+    """Tells whether the Algorithm is being built from, or restored from, the folder `target`.
+
+    A callback may save whenever an Algorithm is built. During `from_checkpoint`, that save would
+    wait for our own lock, or replace the checkpoint by untrained weights before it is read.
+    """
+    folders = [each.origin.path for each in reader.being_read.get() if each.origin.is_local]
+    is_built = "_ckpt_as_built" in vars(algorithm)
+    if not is_built and (call := compat.calling_from_checkpoint()):
+        folders.append(call["checkpoint_info"]["checkpoint_dir"])
+    if target.is_local and os.path.realpath(target.path) in map(os.path.realpath, folders):
         logger.warning("Not saving to %s, as the Algorithm is being loaded from it.", target)
-    return skipped
+        return True
+    return False
 
 
 def _request(algorithm: Algorithm, purpose: Literal["memory", "disk", "check"]) -> SaveRequest:
@@ -370,7 +373,7 @@ def _write_in_background(
             buffers.write(algorithm, draft)
             return draft, stack.pop_all()
 
-    begun, has_buffers = None, captured.has_buffers
+    begun, has_buffers = None, "buffers" in captured.facts
     if captured.streams_buffers and not (begun := as_room_allows(target, begin, has_buffers)):
         has_buffers = False
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, logger, printable
@@ -32,10 +31,24 @@ def hand_over(
     """
     _seal_additions(algorithm, os.path.abspath(folder), returned)
     checks = check_saved(algorithm, locate(folder))
-    _skip_stored_numbers(algorithm._storage)
+    storage = algorithm._storage
+    _skip_stored_numbers(storage)
     has_buffers = "buffers" in (manifest.read(locate(folder)) or {})
-    write = partial(_store, algorithm._storage, folder, store)
-    result = save.as_room_allows(algorithm._storage.trial_fs_path, write, has_buffers)
+
+    def write(takes_buffers: bool) -> compat.TrainingResult:
+        if not takes_buffers:
+            _drop_buffers(folder)
+        number = storage.current_checkpoint_index
+        try:
+            return store()
+        except OSError as error:
+            if disk.lacks_room(error) and storage.current_checkpoint_index > number:
+                with contextlib.suppress(OSError):  # the partial copy, which takes the room
+                    storage.storage_filesystem.delete_dir(storage.checkpoint_fs_path)
+                storage.current_checkpoint_index = number
+            raise
+
+    result = save.as_room_allows(storage.trial_fs_path, write, has_buffers)
     stored = locate(result.checkpoint)
     if not reader.is_whole(stored):
         raise CheckpointError(f"Tune did not store the checkpoint in {stored}.")
@@ -51,7 +64,7 @@ def check_saved(algorithm: Algorithm, place: Location) -> list[dict[str, Any]]:
 
 
 @contextlib.contextmanager
-def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
+def falling_back(algorithm: Algorithm, asked: Any) -> Iterator[None]:
     """Restores the trial's newest good checkpoint if the one that Tune `asked` for is damaged."""
     checkpointer = checkpointer_of(algorithm)
     is_outermost = not isinstance(checkpointer.activity, Transaction)
@@ -59,53 +72,25 @@ def falling_back(algorithm: Algorithm, asked: object) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            is_candidate = is_outermost and not is_failed_request(error)
-            place = _of_experiment(algorithm, asked) if is_candidate else None
-            buffers = restore.uses_buffers(algorithm)
-            if place is None or not (faults := _faults(place, buffers)):
+            storage, buffers = algorithm._storage, restore.uses_buffers(algorithm)
+            is_tunes = storage is not None and isinstance(asked, compat.TrainingResult)
+            if not is_tunes or not is_outermost or is_failed_request(error):
+                raise
+            place = locate(asked)
+            experiment = locate(storage.experiment_fs_path, storage.storage_filesystem)
+            if place.parent.parent.path != experiment.path:
+                raise  # it is the user's own choice, for which no other may stand in
+            faults = newest.faults(place, buffers) if place.exists() else [f"{place} is missing."]
+            if not faults:
                 raise
             found = finding.checkpoints(place.parent) if place.parent.exists() else []
             if not (others := [each for each in found if each.path != place.path]):
                 problem = f"No checkpoint in {place.parent} is good:"
-                raise CheckpointError(problem, faults[0]) from error
+                raise CheckpointError(problem, str(faults[0])) from error
             algorithm.restore(good := newest.newest_good(place.parent, others, buffers))
             message = f"Falling back to {good}, at iteration {algorithm.iteration}. {faults[0]}"
             checkpointer.fallback = printable(message)
             logger.warning("%s", checkpointer.fallback)
-
-
-def _of_experiment(algorithm: Algorithm, asked: object) -> Location | None:
-    """Returns the checkpoint's place if it is in this experiment.
-
-    One from elsewhere is the user's own choice, for which no other may stand in.
-    """
-    if algorithm._storage is None or not isinstance(asked, compat.TrainingResult):
-        return None
-    place, storage = locate(asked), algorithm._storage
-    experiment = locate(storage.experiment_fs_path, storage.storage_filesystem)
-    return place if place.parent.parent.path == experiment.path else None
-
-
-def _faults(place: Location, buffers: bool) -> list[str]:
-    if not place.exists():
-        return [f"{place} is missing."]
-    return list(map(str, newest.faults(place, buffers)))
-
-
-def _store(
-    storage: Any, folder: str, store: Callable[[], compat.TrainingResult], takes_buffers: bool
-) -> compat.TrainingResult:
-    if not takes_buffers:
-        _drop_buffers(folder)
-    number = storage.current_checkpoint_index
-    try:
-        return store()
-    except OSError as error:
-        if disk.lacks_room(error) and storage.current_checkpoint_index > number:
-            with contextlib.suppress(OSError):  # the partial copy, which takes the room
-                storage.storage_filesystem.delete_dir(storage.checkpoint_fs_path)
-            storage.current_checkpoint_index = number
-        raise
 
 
 def _drop_buffers(folder: str) -> None:

@@ -138,7 +138,8 @@ class Job:
             if entries[-1] not in own:
                 message += f" {entries[-1].place.name} is not this run's, so it was passed over."
         else:
-            if not self.checkpointer.has_parent:
+            is_warm = "warm_started_from" in self.checkpointer.origins
+            if self.checkpointer.outcome.since is None and not is_warm:
                 _refuse_foreign(place, entries)
             self._join(Line(), -1)  # any rows are those of a run whose checkpoints are gone
             message = f"Starting afresh, as {place} holds no checkpoint of this run."

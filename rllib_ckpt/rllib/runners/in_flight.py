@@ -62,13 +62,6 @@ def limits_of_config(algorithm: Algorithm) -> list[str]:
     return [reason for reason, applies in causes.items() if applies]
 
 
-def start(runner: EnvRunner) -> str | None:
-    """Watches a new runner's envs. Returns why it cannot resume exactly, if it cannot."""
-    if (limit := limit_of_runner(runner)) is None:
-        runner_envs.on_each(runner, snapshot.watch)
-    return limit
-
-
 def limit_of_runner(runner: EnvRunner) -> str | None:
     if stack_of(runner).runners.episode_holders(runner) is None:
         return f"{type(runner).__name__} does not keep its episodes where RLlib's runners do"
@@ -129,7 +122,10 @@ def restore_in_flight(
     if saved is None:
         stack.restart_episodes(runner)
         return f"EnvRunner {runner.worker_index} was not saved" if expected else None
-    _restore_unsent(runner, saved)
+    if "unsent" in saved:
+        _put_unsent(runner, pickler.loads(saved["unsent"]))
+    if "weights_seq_no" in saved:
+        runner._weights_seq_no = saved["weights_seq_no"]
     limit = saved["limit"]
     if "flight" in saved and saved["versions"] != _VERSIONS:
         limit = "the envs and episodes were pickled by another version of Python or Ray"
@@ -157,20 +153,18 @@ def _by_path(found: Iterable[nesting.Nested]) -> dict[str, object]:
 
 
 def _capture_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
-    runner_envs.on_each(
-        runner, snapshot.watch
-    )  # the old stack tells nobody of an env that it makes anew
+    # The old stack tells nobody of an env that it makes anew.
+    runner_envs.on_each(runner, snapshot.watch)
     links, vector = outside(runner), runner_envs.vector_of(runner)
     snapshots = [snapshot.take(env, links) for env in runner_envs.local(runner)]
     holders = stack_of(runner).runners.episode_holders(runner) or []
     is_own_env = runner_envs.are_in_subprocesses(runner) or vector in runner_envs.local(runner)
+    of_vector = {} if is_own_env else vars(vector)
     episodes: schema.Episodes = {
         "fields": [{name: getattr(holder, name) for name in names} for holder, names in holders],
-        "vector": {}
-        if is_own_env
-        else {k: v for k, v in vars(vector).items() if k not in _REBUILT},
+        "vector": {name: value for name, value in of_vector.items() if name not in _REBUILT},
         "envs": [each.states for each in snapshots],
-        "ids": ordering.episode_ids(runner),
+        "ids": vars(runner).get("_ckpt_episode_ids"),
         "spaces": [space._np_random for space in runner_envs.sampled_spaces(runner)],
         "metrics": runner.metrics.get_state(),
     }
@@ -209,11 +203,8 @@ def _few_parts(value: object) -> list[object]:
 
 
 def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
-    links, vector, before = (
-        outside(runner),
-        runner_envs.vector_of(runner),
-        runner_envs.local(runner),
-    )
+    links, vector = outside(runner), runner_envs.vector_of(runner)
+    before = runner_envs.local(runner)
     # Format 1 has no outlines. Its envs are inside the pickle, and replace the runner's.
     pairs = zip(before, saved["outlines"], strict=True) if "outlines" in saved else ()
     opened = [snapshot.open_up(env, outline, links) for env, outline in pairs]
@@ -235,9 +226,8 @@ def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
     if "elsewhere" in saved:
         _put_elsewhere(runner, saved)
     runner_envs.on_each(runner, wrappers.follow_copies)
-    for space, generator in zip(
-        runner_envs.sampled_spaces(runner), episodes["spaces"], strict=False
-    ):
+    spaces = runner_envs.sampled_spaces(runner)
+    for space, generator in zip(spaces, episodes["spaces"], strict=False):
         space._np_random = generator
     runner.metrics.set_state(episodes["metrics"])
     _put_unsent(runner, episodes.get("unsent", {}))
@@ -247,9 +237,8 @@ def _put_episodes(runner: EnvRunner, saved: schema.InFlight) -> None:
 
 
 def _put_elsewhere(runner: EnvRunner, saved: schema.InFlight) -> None:
-    runner_envs.on_each(
-        runner, *(partial(_load_with_rngs, saved=each) for each in saved["elsewhere"])
-    )
+    jobs = [partial(_load_with_rngs, saved=each) for each in saved["elsewhere"]]
+    runner_envs.on_each(runner, *jobs)
     if not runner._needs_initial_reset:
         are_done = [not episode.is_reset for episode in getattr(runner, versions.EPISODES)]
         subprocesses.set_done(runner_envs.vector_of(runner), are_done)
@@ -279,13 +268,6 @@ def _capture_unsent(runner: EnvRunner, learned: Digests, saved: schema.InFlight)
         saved["unsent"] = pickler.dumps(unsent)
     if learned and hasattr(runner, "_weights_seq_no"):
         saved["weights_seq_no"] = runner._weights_seq_no
-
-
-def _restore_unsent(runner: EnvRunner, saved: schema.InFlight) -> None:
-    if "unsent" in saved:
-        _put_unsent(runner, pickler.loads(saved["unsent"]))
-    if "weights_seq_no" in saved:
-        runner._weights_seq_no = saved["weights_seq_no"]
 
 
 def _put_unsent(runner: EnvRunner, weights: dict[str, schema.Attributes]) -> None:

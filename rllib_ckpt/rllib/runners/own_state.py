@@ -5,7 +5,6 @@ aggregator actors, and the objects that the parts of one process share.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from functools import partial
@@ -23,7 +22,7 @@ from rllib_ckpt.rllib.checkpointer import (
     SaveRequest,
     checkpointer_of,
 )
-from rllib_ckpt.rllib.envs import wrappers
+from rllib_ckpt.rllib.envs import snapshot, wrappers
 from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
@@ -52,7 +51,8 @@ def start(runner: EnvRunner) -> str | None:
     limit = None
     if options_of(runner.config).exact_resume:
         sort_sets(runner)
-        limit = in_flight.start(runner)
+        if (limit := in_flight.limit_of_runner(runner)) is None:
+            runner_envs.on_each(runner, snapshot.watch)
     stack_of(runner).runners.add_callback(runner, runner_envs.NewEnvs())
     record_baseline(runner)
     return limit
@@ -64,9 +64,11 @@ def record_baseline(runner: EnvRunner) -> None:
 
 
 def sort_sets(holder: Algorithm | EnvRunner) -> None:
-    if holder.config.is_multi_agent:
-        for callback in scopes.callbacks_of(holder):
-            ordering.sort_sets(callback)
+    """Sorts the callbacks' sets of module ids, from which a league draws its opponents."""
+    for callback in scopes.callbacks_of(holder) if holder.config.is_multi_agent else ():
+        for name, value in vars(callback).items():
+            if type(value) is set and all(isinstance(item, str) for item in value):
+                vars(callback)[name] = ordering.SortedSet(value)
 
 
 def capture(algorithm: Algorithm, request: SaveRequest, digests: Digests | None) -> States:
@@ -141,7 +143,9 @@ def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -
     sampled.restore(runner, saved, with_seats="policy_mapping_fn" not in changed)
     if "trainable" in state and "policies_to_train" not in changed:
         stack.set_trainable(runner, pickler.loads(state["trainable"]))
-    runner_envs.note_left_out(runner, saved)
+    if scopes.saves_unlisted(runner.config):
+        for of_env, _ in saved.get("wrappers", ()):
+            changes.note_left_out(runner, changes.parsed(of_env))
     runner_envs.put_attributes(runner, state["envs"], moved)
 
 
@@ -166,8 +170,9 @@ def _with_shares(algorithm: Algorithm, plan: RestorePlan, job: Callable[..., Any
 def _capture(
     runner: EnvRunner, exact: bool, digests: Digests | None, learned: Digests
 ) -> schema.Runner:
-    stack = stack_of(runner).runners
-    with _saving(runner):
+    stack, place = stack_of(runner).runners, f"{_group_name(runner)} {runner.worker_index}"
+    # A local runner's session is a part of its Algorithm's.
+    with sharing.together(Session(place, False, lambda: _homes_in(runner))):
         state_of_stack, of_stack = stack.capture(runner, digests)
         state: schema.RunnerState = {
             **state_of_stack,
@@ -307,40 +312,26 @@ def _set_runner(runner: EnvRunner, owed: Owed, catch_up: Callable[[EnvRunner], N
     restore_envs(runner, owed.share)
     if not options_of(runner.config).exact_resume:
         return None
-    saved = (
-        None
-        if in_flight.shaping(runner.config.in_evaluation) & owed.changed
-        else owed.share.get("exact")
-    )
-    return in_flight.restore_in_flight(runner, saved)
+    is_reshaped = in_flight.shaping(runner.config.in_evaluation) & owed.changed
+    return in_flight.restore_in_flight(runner, None if is_reshaped else owed.share.get("exact"))
 
 
 # The aggregator actors of APPO and IMPALA hold the Learner's connectors in its place.
 
 
-def record_aggregators(algorithm: Algorithm) -> None:
-    remote.on_aggregators(algorithm, itertools.repeat(_record_aggregator))
-
-
-def capture_aggregators(algorithm: Algorithm) -> list[schema.Packed]:
-    return remote.on_aggregators(algorithm, itertools.repeat(_capture_aggregator))
-
-
 def prepare_aggregators(algorithm: Algorithm, plan: RestorePlan) -> Commit:
     """Checks the saved states. With more actors than were saved, they are handed out again."""
     saved = plan.extras.get("aggregators", []) if plan.extras else []
-    remote.on_aggregators(
-        algorithm, (partial(_check_aggregator, saved=s) for s in itertools.cycle(saved))
-    )
-    jobs = (partial(_restore_aggregator, saved=each) for each in itertools.cycle(saved))
-    return partial(remote.on_aggregators, algorithm, jobs)
+    remote.on_aggregators(algorithm, *(partial(_check_aggregator, saved=each) for each in saved))
+    jobs = [partial(_restore_aggregator, saved=each) for each in saved]
+    return partial(remote.on_aggregators, algorithm, *jobs)
 
 
-def _record_aggregator(actor: Any) -> None:
+def record_aggregator(actor: Any) -> None:
     baseline.record(scopes.of_aggregator(actor))
 
 
-def _capture_aggregator(actor: Any) -> schema.Packed:
+def capture_aggregator(actor: Any) -> schema.Packed:
     state = schema.Aggregator(
         connectors=connectors.capture(actor._learner_connector),
         changes=changes.take(scopes.of_aggregator(actor)),
@@ -355,10 +346,9 @@ def _check_aggregator(actor: Any, saved: schema.Packed) -> None:
 
 def _restore_aggregator(actor: Any, saved: schema.Packed) -> None:
     state: schema.Aggregator = unpack_placed(*saved)
-    changes.put(scopes.of_aggregator(actor), state["changes"], has_moved(saved[1]))
-    connectors.restore(
-        actor._learner_connector, state["connectors"], "learner_connector", has_moved(saved[1])
-    )
+    moved = has_moved(saved[1])
+    changes.put(scopes.of_aggregator(actor), state["changes"], moved)
+    connectors.restore(actor._learner_connector, state["connectors"], "learner_connector", moved)
     changes.mend(scopes.of_aggregator(actor), state["changes"])
 
 
@@ -371,12 +361,6 @@ def saving_together(algorithm: Algorithm) -> AbstractContextManager[Session]:
 
 def restoring_together(algorithm: Algorithm) -> AbstractContextManager[Session]:
     return sharing.apart(Session("driver", True, lambda: _homes(algorithm)))
-
-
-def _saving(runner: EnvRunner) -> AbstractContextManager[Session]:
-    """Gives a runner's session. A local runner is a part of its Algorithm's."""
-    place = f"{_group_name(runner)} {runner.worker_index}"
-    return sharing.together(Session(place, False, lambda: _homes_in(runner)))
 
 
 def _restoring(runner: EnvRunner, is_last: bool) -> AbstractContextManager[Session]:

@@ -19,7 +19,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import algorithm_attributes, changes, scopes, script, sharing
+from rllib_ckpt.rllib.user_state import algorithm_attributes, scopes, script, sharing
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.attributes import DECLARATION, declared, put, take
@@ -104,18 +104,10 @@ def capture_wrappers(runner: EnvRunner, saved: schema.Runner) -> None:
         saved["wrappers"] = [packed for packed, _ in found]
     if any(normalizers for _, normalizers in found):
         saved["normalizers"] = [normalizers for _, normalizers in found]
-    if (
-        unlisted
-        and (first := local(runner)[:1])
-        and any((seen := wrappers.set_up_of(*first)).values())
-    ):
-        saved["set_up"] = seen
-
-
-def note_left_out(runner: EnvRunner, saved: schema.Runner) -> None:
-    if scopes.saves_unlisted(runner.config):
-        for packed, _ in saved.get("wrappers", ()):
-            changes.note_left_out(runner, changes.parsed(packed))
+    if unlisted and (envs := local(runner)):
+        seen = wrappers.set_up_of(envs[0])
+        if any(seen.values()):
+            saved["set_up"] = seen
 
 
 def are_as_built(runner: EnvRunner) -> bool:
@@ -130,10 +122,8 @@ def _described(runner: EnvRunner) -> object:
 
 def review(runner: EnvRunner, saved: schema.Runner) -> list[Finding]:
     unlisted, listed = scopes.saves_unlisted(runner.config), saved["state"][0]["envs"]
-    jobs = [
-        partial(wrappers.review, saved=s, saves_unlisted=unlisted)
-        for s in saved.get("wrappers", ())
-    ]
+    job = partial(wrappers.review, saves_unlisted=unlisted)
+    jobs = [partial(job, saved=each) for each in saved.get("wrappers", ())]
     found = [each for some in (on_each(runner, *jobs) if jobs else ()) for each in some]
     for env, values in zip(local(runner), listed, strict=False):
         found += algorithm_attributes.unclaimed(values, nesting.nested(env).values())
@@ -162,8 +152,11 @@ def restore_wrappers(
 
 
 def capture_attributes(runner: EnvRunner) -> list[dict[str, Attributes]]:
-    declaring = [_declaring(env) for env in sub_envs(runner)]
-    return [{name: take(each) for name, each in env.items()} for env in declaring if env]
+    found = []
+    for env in sub_envs(runner):
+        if taken := {name: take(each) for name, each in _by_name(env).items() if declared(each)}:
+            found.append(taken)
+    return found
 
 
 def put_attributes(runner: EnvRunner, saved: list[dict[str, Attributes]], moved: bool) -> None:
@@ -232,7 +225,3 @@ def _by_name(env: Env) -> dict[str, Env]:
         names = itertools.chain([kind], (f"{kind}#{n}" for n in itertools.count(2)))
         found[next(name for name in names if name not in found)] = each
     return found
-
-
-def _declaring(env: Env) -> dict[str, Env]:
-    return {name: each for name, each in _by_name(env).items() if declared(each)}
