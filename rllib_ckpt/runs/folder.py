@@ -1,11 +1,11 @@
-"""A run's folder: which checkpoints are its own, where the next one goes, and deleting them."""
+"""A run's folder: its own checkpoints, the one to resume from, the next one's place, pruning."""
 
 import itertools
 import os
 import string
 import uuid
 
-from rllib_ckpt.errors import CheckpointError, UsageError, logger, printable
+from rllib_ckpt.errors import CheckpointError, StorageError, UsageError, logger, printable
 from rllib_ckpt.reading.catalog import listing, newest
 from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.runs import history
@@ -14,7 +14,7 @@ from rllib_ckpt.schema import Facts
 from rllib_ckpt.storage import finding, unfinished
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.manifest import DamageError
-from rllib_ckpt.storage.names import ALGORITHM, NUMBERED, RESUME_POINT
+from rllib_ckpt.storage.names import ALGORITHM, NUMBERED, RESUME_POINT, is_segment
 
 # The run's id, which each checkpoint that it writes repeats in its manifest.
 _ID_FILE = ".rllib_ckpt.run"
@@ -158,6 +158,48 @@ class RunFolder:
         if not faults:
             self._verified.add(_identity(entry))
         return not faults
+
+
+def choose_start(
+    folder: Location, own: list[Entry], buffers: bool, keep: int | None
+) -> tuple[Entry, frozenset[str]]:
+    """Returns the checkpoint to go on from, and the segments that it has lost.
+
+    That is the newest whole one on the run's line, or else the newest that lacks only segments.
+
+    The `keep` newest go first, since one that has stayed as the best may be days older.
+    """
+    line, reasons = [entry for entry in reversed(own) if not entry.is_abandoned], list[str]()
+    recent = keep + line[0].is_resume_point if keep and line else len(line)
+    for group in line[:recent], line[recent:]:
+        for entry in group:
+            if not (faults := newest.faults(entry.place, buffers)):
+                if reasons:
+                    place = printable(entry.place)
+                    logger.warning("Falling back to %s. %s", place, " ".join(reasons))
+                return entry, frozenset()
+            reasons.append(str(faults[0]))
+        for entry in group:
+            if "run" in entry.facts and (lost := _lost_segments(entry.place)):
+                return entry, lost
+    if left := [entry.place.name for entry in own if entry.is_abandoned]:
+        reasons.append(f"A rollback has abandoned {left[-1]}. To go on from it, restore it first.")
+    raise CheckpointError(f"No checkpoint in {folder} is good:", *reasons)
+
+
+def _lost_segments(checkpoint: Location) -> frozenset[str]:
+    """Returns a checkpoint's bad segments, or none of them if anything else is wrong."""
+    with finding.opened(checkpoint) as source:
+        bad = set()
+        for name in source.names:
+            try:
+                fault: object = source.damage(name.__eq__)
+            except StorageError as error:
+                fault = newest.as_fault(error)
+            if fault:
+                bad.add(name)
+        is_confined = all(is_segment(name) and source.is_buffer(name) for name in bad)
+        return frozenset(bad if is_confined and not source.facts.get("non_finite") else ())
 
 
 def _is_of(run_id: str, facts: Facts) -> bool:

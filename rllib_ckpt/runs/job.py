@@ -1,4 +1,4 @@
-"""One Algorithm at work in a run's folder: its resume, its rollbacks, its history and its saves."""
+"""One Algorithm at work in a run's folder: its resume, rollbacks, history, scores and saves."""
 
 import collections
 import contextlib
@@ -8,8 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, StorageError, UsageError, logger, printable
-from rllib_ckpt.reading.catalog import newest
+from rllib_ckpt.errors import StorageError, UsageError, logger, printable
 from rllib_ckpt.reading.catalog.lines import Line
 from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.reading.releases import results
@@ -24,17 +23,16 @@ from rllib_ckpt.rllib.checkpointer import (
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.restore import uses_buffers
 from rllib_ckpt.runs import history
-from rllib_ckpt.runs.folder import RunFolder
+from rllib_ckpt.runs.folder import RunFolder, choose_start
 from rllib_ckpt.runs.history import History
-from rllib_ckpt.runs.limits import Watch
 from rllib_ckpt.runs.retention import Retention
-from rllib_ckpt.runs.scores import Scores
-from rllib_ckpt.storage import background, commit, finding, reader, remembered, unfinished
+from rllib_ckpt.storage import background, commit, reader, remembered, unfinished
 from rllib_ckpt.storage.location import Location, copy_file, locate
-from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT, is_segment
-from rllib_ckpt.storage.reader import Source
+from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT
 
 _MOST_UNWRITTEN = 10_000  # rows, for an Algorithm that trains on without its run
+# RLlib's metrics of training, which the first results lack until there is something to report.
+_OF_TRAINING = ("env_runners/", "learners/", "info/")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +54,56 @@ def job_of(algorithm: Algorithm, folder: RunFolder, plan: Plan) -> "Job":
     if not isinstance(job := jobs.get(folder.key), Job):
         job = jobs[folder.key] = Job(algorithm, folder, plan)
     return job
+
+
+class Scores:
+    """The values of the metric `best`, if the run has one.
+
+    Attributes:
+        has_come: Whether it has had a value.
+        is_sparse: Whether it comes only now and then, so that `every` may miss its best.
+        noted: By name, whether a metric comes through the Algorithm's own logger.
+        leading: The scores on disk, the best first. None once the checkpoints have changed.
+    """
+
+    def __init__(self, algorithm: Algorithm, folder: RunFolder, retention: Retention) -> None:
+        self.folder, self.retention = folder, retention
+        self.name = results.modern(retention.best or "")
+        self.is_sparse = self.name.startswith(results.EVALUATION)
+        self.has_come = False
+        self.leading: list[float] | None = None
+        watch = checkpointer_of(algorithm).watch
+        self.noted = watch(algorithm.metrics, self.name) if self.name else {}
+
+    def recall(self, restored: Restored | None) -> None:
+        """Takes over what earlier jobs have found out."""
+        record = restored.facts.get("run") if restored else None
+        if self.name and record and record["best"] == self.retention.best:
+            self.is_sparse |= record.get("sparse", False)
+            self.noted[self.name] |= record.get("logged", False)
+            self.has_come |= self._score(record["metrics"]) is not None
+
+    def see(self, numbers: Numbers) -> None:
+        if self._score(numbers) is not None:
+            self.has_come = True
+        elif self.name and (self.has_come or not self.name.startswith(_OF_TRAINING)):
+            self.is_sparse = True
+
+    def is_new_best(self, numbers: Numbers) -> bool:
+        """Tells whether a result beats one of the `keep_best`."""
+        if (score := self._score(numbers)) is None:
+            return False
+        count, held = self.retention.keep_best, self.leading
+        if held is None:
+            ranked = self.retention.ranked(self.folder.own_entries())
+            held = self.leading = [entry.score(self.retention.best) or 0.0 for entry in ranked]
+        if len(held) < count:
+            return True
+        return score > held[count - 1] if self.retention.mode == "max" else score < held[count - 1]
+
+    def _score(self, numbers: Numbers) -> float | None:
+        best = self.retention.best
+        return results.value_of(best, results.finite(numbers)) if best else None
 
 
 class Job:
@@ -87,8 +135,9 @@ class Job:
     def use(self, plan: Plan) -> None:
         if plan.retention.best != self.plan.retention.best:
             self.scores = Scores(self.algorithm, self.folder, plan.retention)
-            self.scores.recall(self._restored.facts if self._restored else {})
-        self.scores.go_by(plan.retention)
+            self.scores.recall(self._restored)
+        elif plan.retention != self.plan.retention:
+            self.scores.retention, self.scores.leading = plan.retention, None
         self.plan = plan
 
     def note(self, outcome: Outcome) -> None:
@@ -115,10 +164,14 @@ class Job:
     def start(self) -> None:
         """Resumes, unless the job is ahead of the folder, or the user has restored from the run."""
         background.join_all()
-        if self._is_rolled_back():
-            self._join_rolled_back()
-        elif not self.line or self._is_overtaken():
+        if self._join_if_rolled_back():
+            return
+        if not self.line:
             self.resume()
+        elif self.checkpointer.outcome.since is self._restored:  # the user has restored nothing
+            usable = [entry for entry in self.folder.own_entries() if entry.is_usable]
+            if _line_from(self.line, self.algorithm.iteration, usable) != self.line:
+                self.resume()  # another job has saved since
 
     @remembered.remembering()
     def resume(self, may_write: bool = True) -> bool:
@@ -126,21 +179,27 @@ class Job:
         self.announce()
         place, entries = self.folder.place, self.folder.entries()
         if own := self.folder.own(entries):
-            start, lost = _choose_start(
-                place, own, uses_buffers(self.algorithm), self.plan.retention.keep
-            )
+            keep = self.plan.retention.keep
+            start, lost = choose_start(place, own, uses_buffers(self.algorithm), keep)
             with self.checkpointer.doing(RestoreRequest(lost_segments=lost)):
                 self.algorithm.restore(start.place)
             line = _line_from(Line.of(start.facts), start.iteration, own)
-            self._join(line, self.algorithm.iteration, start)
+            self._join(line, self.algorithm.iteration, start.place)
             self.checkpointer.replaceable = start.place
             message = f"Resumed from {start.place} at iteration {self.algorithm.iteration}."
             if entries[-1] not in own:
                 message += f" {entries[-1].place.name} is not this run's, so it was passed over."
         else:
             is_warm = "warm_started_from" in self.checkpointer.origins
-            if self.checkpointer.outcome.since is None and not is_warm:
-                _refuse_foreign(place, entries)
+            if entries and self.checkpointer.outcome.since is None and not is_warm:
+                other = entries[-1].place
+                raise UsageError(
+                    f"{place} holds {other.name}, which this run has not written, and a run "
+                    "resumes only from its own checkpoints. To start from it, call "
+                    f"`algo.restore({str(other)!r})` or `rllib_ckpt.warm_start` before the run, or "
+                    "give it as `restore` in a run file. To start afresh, move it into a subfolder "
+                    "or use another folder."
+                )
             self._join(Line(), -1)  # any rows are those of a run whose checkpoints are gone
             message = f"Starting afresh, as {place} holds no checkpoint of this run."
             if iteration := self.algorithm.iteration:
@@ -242,15 +301,13 @@ class Job:
             if self.plan.on_save:
                 self.plan.on_save(*written)
 
-    def missing_metric(self, watch: Watch, is_last: bool = False) -> UsageError | None:
-        return watch.error(self.algorithm.iteration, history.read(self.folder.place), is_last)
-
     def _finish(self, target: Location, iteration: int) -> None:
         self.folder.tidy(self.plan.retention, iteration, target)
         if not target.name.startswith(RESUME_POINT):
-            self.scores.forget()
+            self.scores.leading = None
             if self.plan.on_save:
-                self._unannounced.append((target, self.scores.is_best(target)))
+                best = self.plan.retention.ranked(self.folder.own_entries())[:1]
+                self._unannounced.append((target, any(e.place.path == target.path for e in best)))
 
     def _record(self, target: Location, numbers: Numbers, goes_on: bool) -> schema.RunRecord:
         line, retention = self.line or Line(), self.plan.retention
@@ -266,43 +323,34 @@ class Job:
             "goes_on": goes_on,
             "began_with": self._began_with,
             "sparse": self.scores.is_sparse,
-            "logged": self.scores.is_logged,
+            "logged": self.scores.noted.get(self.scores.name, False),
         }
 
-    def _join(self, line: Line, iteration: int, head: Entry | None = None) -> None:
+    def _join(self, line: Line, iteration: int, head: Location | None = None) -> None:
         self.leave()
         self.line, self._joined_at, self._history = line, iteration, None
-        self.head = head.place if head else None
-        self.scores.forget()
-        if self._restored:
-            self.scores.recall(self._restored.facts)
+        self.head, self.scores.leading = head, None
+        self.scores.recall(self._restored)
 
-    def _is_rolled_back(self) -> bool:
-        """Tells whether the user has restored one of this run's checkpoints.
+    def _join_if_rolled_back(self) -> bool:
+        """Joins the run if the user has restored one of its checkpoints, and tells whether so.
 
         Another run's checkpoint is only where a script starts, which it does in each job.
         """
         restored = self.checkpointer.outcome.since
         if self.line or restored is None or restored is self._restored:
             return False
-        return self.folder.has_written(restored.facts)
-
-    def _is_overtaken(self) -> bool:
-        """Tells whether another job has saved since, and the user has restored nothing."""
-        if self.checkpointer.outcome.since is not self._restored or not self.line:
+        if not self.folder.has_written(restored.facts):
             return False
-        usable = [entry for entry in self.folder.own_entries() if entry.is_usable]
-        return _line_from(self.line, self.algorithm.iteration, usable) != self.line
-
-    def _join_rolled_back(self) -> None:
-        restored, own = self.checkpointer.outcome.since, self.folder.own_entries()
-        assert restored
+        own = self.folder.own_entries()
         line = self._line_after(restored, Line(), own)
-        self._join(line, restored.iteration, _entry_of(restored, own))
+        head = next((e.place for e in own if e.facts.get("run") == restored.facts["run"]), None)
+        self._join(line, restored.iteration, head)
+        return True
 
     def join_to_save(self) -> None:
-        if self._is_rolled_back():
-            return self._join_rolled_back()
+        if self._join_if_rolled_back():
+            return
         own = self.folder.own_entries()
         iteration, usable = self.algorithm.iteration, [entry for entry in own if entry.is_usable]
         if usable and usable[-1].iteration > iteration:
@@ -344,37 +392,6 @@ class Job:
         return line
 
 
-def _entry_of(restored: Restored, own: list[Entry]) -> Entry | None:
-    return next((each for each in own if each.facts.get("run") == restored.facts["run"]), None)
-
-
-def _choose_start(
-    folder: Location, own: list[Entry], buffers: bool, keep: int | None
-) -> tuple[Entry, frozenset[str]]:
-    """Returns the checkpoint to go on from, and the segments that it has lost.
-
-    That is the newest whole one on the run's line, or else the newest that lacks only segments.
-
-    The `keep` newest go first, since one that has stayed as the best may be days older.
-    """
-    line, reasons = [entry for entry in reversed(own) if not entry.is_abandoned], list[str]()
-    recent = keep + line[0].is_resume_point if keep and line else len(line)
-    for group in line[:recent], line[recent:]:
-        for entry in group:
-            if not (faults := newest.faults(entry.place, buffers)):
-                if reasons:
-                    place = printable(entry.place)
-                    logger.warning("Falling back to %s. %s", place, " ".join(reasons))
-                return entry, frozenset()
-            reasons.append(str(faults[0]))
-        for entry in group:
-            if "run" in entry.facts and (lost := _lost_segments(entry.place)):
-                return entry, lost
-    if left := [entry.place.name for entry in own if entry.is_abandoned]:
-        reasons.append(f"A rollback has abandoned {left[-1]}. To go on from it, restore it first.")
-    raise CheckpointError(f"No checkpoint in {folder} is good:", *reasons)
-
-
 def _line_from(line: Line, iteration: int, own: list[Entry], least: int = 0) -> Line:
     """Returns the line that goes on from a state on `line`.
 
@@ -383,18 +400,6 @@ def _line_from(line: Line, iteration: int, own: list[Entry], least: int = 0) -> 
     places = [(Line.of(e.facts).branch, e.iteration) for e in own if "run" in e.facts]
     branch, last = max([(least, 0), *places])
     return line.forked(iteration, branch + 1) if (branch, last) > (line.branch, iteration) else line
-
-
-def _refuse_foreign(folder: Location, entries: list[Entry]) -> None:
-    """Raises if a folder that has none of a run's own checkpoints has others."""
-    if entries:
-        place = entries[-1].place
-        raise UsageError(
-            f"{folder} holds {place.name}, which this run has not written, and a run resumes only "
-            f"from its own checkpoints. To start from it, call `algo.restore({str(place)!r})` or "
-            "`rllib_ckpt.warm_start` before the run, or give it as `restore` in a run file. To "
-            "start afresh, move it into a subfolder or use another folder."
-        )
 
 
 def _refuse_second_rollback(name: str, own: list[Entry]) -> None:
@@ -409,18 +414,3 @@ def _refuse_second_rollback(name: str, own: list[Entry]) -> None:
             f"{head.iteration}. To go on from {head.place}, take the restore out of the script. "
             "To go back once more, call `run.resume(algo)` before the restore."
         )
-
-
-def _lost_segments(checkpoint: Location) -> frozenset[str]:
-    """Returns a checkpoint's bad segments, or none of them if anything else is wrong."""
-    with finding.opened(checkpoint) as source:
-        bad = {name for name in source.names if _is_bad(source, name)}
-        is_confined = all(is_segment(name) and source.is_buffer(name) for name in bad)
-        return frozenset(bad if is_confined and not source.facts.get("non_finite") else ())
-
-
-def _is_bad(source: Source, name: str) -> bool:
-    try:
-        return bool(source.damage(name.__eq__))
-    except StorageError as error:
-        return bool(newest.as_fault(error))

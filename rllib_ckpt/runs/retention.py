@@ -34,13 +34,19 @@ class Retention:
     def is_milestone(self, iteration: int) -> bool:
         return self.keep_every is not None and iteration % self.keep_every == 0
 
+    def ranked(self, entries: list[Entry]) -> list[Entry]:
+        """Ranks the entries by `best`, or else by what the run was given."""
+        metric = (self.best, self.mode) if self.best else listing.recorded_metric(entries)
+        return listing.best_first(entries, *metric) if metric else []
+
     def expendable(
         self, own: list[Entry], iteration: int, is_good: Callable[[Entry], bool]
     ) -> list[Entry]:
         """Returns the checkpoints to delete, of the run's `own`, which come oldest first."""
         if self.keep is None or len(own) <= self.keep:
             return []
-        if self.best and not listing.best_first(own, self.best, self.mode):
+        ranked, keep_best = self.ranked(own), self.keep_best
+        if self.best and not ranked:
             return []  # any of them may be the one that the user wants
 
         def first(entries: list[Entry], count: int) -> list[Entry]:
@@ -54,10 +60,10 @@ class Retention:
         kept = [e for e in own if e.iteration > iteration or self.is_milestone(e.iteration)]
         line = {e.iteration: e for e in own if e.iteration <= iteration and not e.is_abandoned}
         kept += first(list(line.values())[::-1], self.keep)
-        if self.best:
-            kept += first(listing.best_first(own, self.best, self.mode), self.keep_best)
-        elif recorded := listing.recorded_metric(own):  # a job without `best` must not cost it
+        # A job without `best` must not cost the run its best.
+        if not self.best and (recorded := listing.recorded_metric(own)):
             records = [e.facts["run"] for e in own if e.facts["run"]["best"] == recorded[0]]
-            kept += first(listing.best_first(own, *recorded), records[-1].get("keep_best", 1))
+            keep_best = records[-1].get("keep_best", 1)
+        kept += first(ranked, keep_best)
         names = {entry.place.name for entry in kept}
         return [entry for entry in own if entry.place.name not in names]

@@ -1,4 +1,4 @@
-"""`Run`, the public face of this package."""
+"""`Run`, and the loop of its `train`."""
 
 import contextlib
 import dataclasses
@@ -7,29 +7,48 @@ import errno
 import inspect
 import json
 import os
+import sys
+import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from rllib_ckpt import credentials
-from rllib_ckpt.errors import StorageError, UsageError, logger, whole_number
+from rllib_ckpt.errors import (
+    CheckpointError,
+    StorageError,
+    UsageError,
+    logger,
+    printable,
+    shortened,
+    whole_number,
+)
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.catalog.listing import Entry, Mode
 from rllib_ckpt.reading.releases.results import ITERATION, Numbers
+from rllib_ckpt.rllib import remote
+from rllib_ckpt.rllib.checkpointer import Outcome
+from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.runs import history, limits, scores, stopping
+from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.runs import history, limits, stopping
 from rllib_ckpt.runs.folder import RunFolder
 from rllib_ckpt.runs.job import Job, Plan, job_of
 from rllib_ckpt.runs.retention import Retention
-from rllib_ckpt.runs.training import Results, Training
 from rllib_ckpt.storage import background, locks
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
+from rllib_ckpt.storage.names import NUMBERED, RESUME_POINT
 
 # A `Path` in a local folder, and a URI below a URI. This package's calls take each of them.
 RunPath = Path | str | Location
+Results = Generator[dict[str, Any], None, None]
+Every = int | datetime.timedelta
 
+# A kill costs at most the time of 50 saves. The rest is for a save or an iteration that is slower.
+_SAVES_AT_RISK = 40
 _READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 _MOST_METADATA = 1 << 20  # bytes of JSON, which every listing of the run reads for each checkpoint
 
@@ -137,7 +156,8 @@ class Run:
             job.announce()
         self._watch = self._watch or self._watching(algorithm, {})
         self._watch.see(job.checkpointer.outcome.reported())
-        if missing := job.missing_metric(self._watch):
+        rows = history.read(self._folder.place)
+        if missing := self._watch.error(algorithm.iteration, rows, is_last=False):
             raise UsageError(*missing.args, f"The run is saved in {place}")
         return self._as_given(place)
 
@@ -158,10 +178,8 @@ class Run:
 
     @property
     def best(self) -> RunPath | None:
-        """The best checkpoint that matches its checksums, by `best` or else by what the run was
-        given.
-        """
-        return self._first_good(scores.ranked(self._own_entries(), self._plan.retention))
+        """The best checkpoint that matches its checksums, by `best` or the recorded metric."""
+        return self._first_good(self._plan.retention.ranked(self._own_entries()))
 
     @property
     def history(self) -> list[Numbers]:
@@ -173,8 +191,12 @@ class Run:
         with stopping.listening() as stop, self._alone(job):
             job.use(self._plan)
             job.start()
-            watch = self._watching(job.algorithm, ends)
-            yield from Training(job, self._every, ends, watch, stop).results()
+            loop = _Training(job, self._every, ends, self._watching(job.algorithm, ends), stop)
+            stop.standing, stop.is_training, stop.needs_ray = job.head, True, loop.has_actors
+            try:
+                yield from loop.results()
+            finally:
+                stop.is_training = stop.needs_ray = False
 
     def _watching(self, algorithm: Algorithm, ends: Numbers) -> limits.Watch:
         names = dict.fromkeys(ends, ("stop", 0))
@@ -240,6 +262,181 @@ class Run:
         parts, below = urlsplit(self._uri), place.path.removeprefix(self._folder.place.path)
         query = f"?{parts.query}" if parts.query else ""
         return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}{below}{query}"
+
+
+class _Training:
+    """The loop of `Run.train`: when it saves, and how it ends."""
+
+    def __init__(
+        self, job: Job, every: Every, ends: Numbers, watch: limits.Watch, stop: stopping.Stop
+    ) -> None:
+        self.job, self.algorithm, self.checkpointer = job, job.algorithm, job.checkpointer
+        self.every, self.ends, self.watch, self.stop = every, ends, watch, stop
+        self.is_exact = options_of(self.algorithm.config).exact_resume
+        groups, learners = remote.runner_groups(self.algorithm), self.algorithm.learner_group
+        has_runners = any(group.num_remote_env_runners() for group in groups.values())
+        self.has_actors = has_runners or (learners is not None and not learners.is_local)
+        job.catch_up()
+        is_kept = not (job.head and job.head.name.startswith(RESUME_POINT))
+        # Of the state that needs no numbered checkpoint, or has one.
+        self.kept: Outcome | None = self.checkpointer.outcome if is_kept else None
+        self.kept_at, self.saved_at = time.monotonic(), -float("inf")
+        self.processes = self._runner_processes()
+
+    def results(self) -> Results:
+        try:
+            missing = yield from self._iterate()
+        except GeneratorExit:  # the user's loop has ended early
+            if not self.stop.is_urgent and not sys.is_finalizing():
+                self._conclude_early()
+            raise
+        except BaseException as error:
+            if self.stop.is_urgent:  # Ray turns what a handler raises into errors of its own
+                raise self.stop.exit() from None
+            self.checkpointer.writer.join()
+            if self.stop.number is None or not isinstance(error, Exception):
+                self.job.leave()
+                raise
+            # The signal has probably caused the error.
+            if self.is_exact or isinstance(error, CheckpointError):
+                self._say_unsaved(error)
+            else:
+                logger.warning("The last iteration failed (%s).", _reason(error))
+                self._conclude()
+            self.job.leave()
+        else:
+            self._conclude()
+        self.job.announce()
+        if self.stop.number is not None:
+            raise self.stop.exit()
+        if missing:
+            raise type(missing)(*missing.args, f"The run is saved in {self.job.head}")
+
+    def _iterate(self) -> Generator[dict[str, Any], None, CheckpointError | None]:
+        """Returns the error for a metric that cannot appear."""
+        while not self._is_done() and self.stop.number is None:
+            self.stop.needs_ray = self.has_actors or stack_of(self.algorithm).SYNCS_THROUGH_RAY
+            began = time.monotonic()
+            result = self.algorithm.train()
+            self.stop.needs_ray = self.has_actors
+            trained = self.checkpointer.outcome
+            if trained.is_trained:  # and not restored by a callback
+                trained.result = result  # the user's own `train` may have made a copy
+            # First, so that what the user's loop does to the Algorithm is in the checkpoint.
+            yield result
+            seconds = time.monotonic() - began
+            self.watch.see(trained.reported())
+            if self.stop.number is not None:
+                break
+            line, had_score = self.job.line, self.job.scores.has_come
+            self.job.catch_up()
+            self._see_score()
+            is_last = self._is_done()
+            rows = history.read(self.job.folder.place)
+            if missing := self.watch.error(self.algorithm.iteration, rows, is_last):
+                return missing
+            # A rollback is to outlast a kill, and a first score may be the only one for long.
+            is_turning_point = (line, had_score) != (self.job.line, self.job.scores.has_come)
+            if self._is_due():
+                self._save(NUMBERED, goes_on=not is_last)
+            elif not is_last and (is_turning_point or self._is_at_risk(seconds)):
+                self._save(RESUME_POINT, goes_on=True)
+            self.job.announce()
+        return None
+
+    def _is_done(self) -> bool:
+        numbers = self.checkpointer.outcome.reported() | {ITERATION: self.algorithm.iteration}
+        return bool(limits.reached(self.ends, numbers))
+
+    def _see_score(self) -> None:
+        """Notes the score before a save, which would delete a resume point that holds a best."""
+        scores, outcome = self.job.scores, self.checkpointer.outcome
+        if outcome.is_trained and not scores.is_sparse:
+            scores.see(outcome.measured())
+            if scores.is_sparse:
+                self.job.keep_resume_point()
+                self.stop.standing = self.job.head
+
+    def _is_due(self) -> bool:
+        """Tells whether a numbered checkpoint is due."""
+        iteration, scores = self.algorithm.iteration, self.job.scores
+        now = self.checkpointer.outcome
+        if scores.is_sparse and now.is_trained and scores.is_new_best(now.measured()):
+            return True
+        if self.job.plan.retention.is_milestone(iteration):
+            return True
+        if isinstance(self.every, datetime.timedelta):
+            return time.monotonic() - self.kept_at >= self.every.total_seconds()
+        return iteration % self.every == 0
+
+    def _is_at_risk(self, seconds: float) -> bool:
+        """Tells whether a kill at the end of another such iteration would cost too much."""
+        if self.checkpointer.writer.is_writing:
+            return False
+        return time.monotonic() - self.saved_at + seconds >= _SAVES_AT_RISK * min(self.job.seconds)
+
+    def _save(self, prefix: str, goes_on: bool) -> None:
+        note_written = partial(setattr, self.stop, "standing")
+        self.job.save(None, prefix, goes_on, self._approve, note_written)
+        self.saved_at = time.monotonic()
+        if prefix == NUMBERED:
+            self.kept, self.kept_at = self.checkpointer.outcome, self.saved_at
+
+    def _approve(self) -> None:
+        """Refuses a save if the signal has ended runners, which Ray restarts without their envs."""
+        before, self.processes = self.processes, self._runner_processes()
+        if self.stop.number is not None and self.processes != before:
+            raise CheckpointError("EnvRunners have ended, so a resume would not be exact")
+
+    def _runner_processes(self) -> list[dict[int, int]]:
+        if not self.is_exact or not self.has_actors:
+            return []
+        groups = remote.runner_groups(self.algorithm).values()
+        return [remote.on_runners(group, lambda _: os.getpid()) for group in groups]
+
+    def _conclude(self) -> None:
+        try:
+            if self.checkpointer.outcome is not self.kept:
+                self._see_score()
+                self._save(NUMBERED, goes_on=not self._is_done())
+            self.checkpointer.writer.wait()
+        except Exception as error:
+            if self.stop.number is None:
+                raise
+            self._say_unsaved(error)
+            return
+        if self.stop.number is not None:
+            said = f"Saved to {self.job.head}" if self.job.head else "Nothing was trained."
+            if self.checkpointer.left_out:
+                said = f"EnvRunners that had ended are left out. {said}"
+            logger.info("Stopped at iteration %d. %s", self.algorithm.iteration, printable(said))
+
+    def _conclude_early(self) -> None:
+        """Saves after a `break`.
+
+        Python drops what a generator raises when a `break` lets go of it, so this also logs.
+        """
+        try:
+            self._conclude()
+        except Exception as error:
+            self._say_unsaved(error)
+            raise
+        try:
+            self.job.announce()
+        except Exception as error:
+            logger.warning("The last iteration is saved, and on_save failed (%s).", _reason(error))
+            raise
+
+    def _say_unsaved(self, error: Exception) -> None:
+        logger.warning(
+            "Stopped at iteration %d, which is not saved (%s). %s",
+            *(self.algorithm.iteration, _reason(error), self.stop.what_stands()),
+        )
+
+
+def _reason(error: Exception) -> str:
+    kind = "" if isinstance(error, CheckpointError) else f"{type(error).__name__}: "
+    return shortened(kind + " ".join(str(error).split()), 300)
 
 
 def _plain(metadata: Mapping[str, Any] | None) -> dict[str, Any]:

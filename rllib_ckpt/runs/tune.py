@@ -2,9 +2,8 @@
 
 import json
 import pickle
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from ray.tune import Callback
 from ray.tune.schedulers import AsyncHyperBandScheduler, MedianStoppingRule, TrialScheduler
@@ -25,7 +24,8 @@ SUMMARY_FILE = "checkpoint_checks.json"
 class TuneCallback(Callback):
     """Gathers each trial's checks into the experiment's `checkpoint_checks.json`, and a table.
 
-    The checks themselves run in the trials. Recording them never ends the experiment.
+    The checks themselves run in the trials. Recording them never ends the experiment. An error in
+    the part for the scheduler does, as that would otherwise decide wrongly.
 
     Args:
         scheduler: The `ASHAScheduler` or `MedianStoppingRule` that `TuneConfig` is given. Tune
@@ -37,23 +37,32 @@ class TuneCallback(Callback):
     _is_restored = False
 
     def __init__(self, scheduler: TrialScheduler | None = None) -> None:
-        if scheduler is not None:
-            _require_covered(scheduler)
+        if not isinstance(scheduler, AsyncHyperBandScheduler | MedianStoppingRule | None):
+            raise UsageError(
+                "TuneCallback brings back the state of an ASHAScheduler or a MedianStoppingRule "
+                f"object, and was given a {type(scheduler).__name__}. Call it without a scheduler."
+            )
         self._checks: dict[str, list[dict[str, Any]]] = {}
         self._scheduler = scheduler
-        self._told: Told = {"results": {}, "saved": {}}
+        # By trial id: what the scheduler was told, and how much of it leads to the last checkpoint.
+        self._told: dict[str, dict[str, Any]] = {"results": {}, "saved": {}}
 
     def on_step_begin(self, *, trials: list[Any], **info: Any) -> None:
         # `set_state` comes before Tune adds the trials to the scheduler.
-        if self._is_restored:
+        if self._is_restored and self._scheduler:
             self._is_restored = False
-            self._for_scheduler(_tell_again, trials)
+            _tell_again(self._scheduler, self._told, trials)
 
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
         if fallback := result.get(FALLBACK):
             logger.warning("Trial %s: %s", trial.trial_id, fallback)
         self._record(trial, "periodic", lambda: result.get(RESULT_KEY))
-        self._for_scheduler(_note_result, trial, result)
+        if self._scheduler:
+            numbers = results.numbers(result)
+            # A result that meets `stop` reaches the scheduler only as the trial's last.
+            is_last = trial.should_stop({**numbers, "done": False})
+            if not is_last and (read := _read(self._scheduler, numbers)):
+                self._told["results"].setdefault(trial.trial_id, []).append(read)
 
     def on_trial_save(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
@@ -62,7 +71,8 @@ class TuneCallback(Callback):
             return found and {**found, "checkpoint": locate(saved).name}
 
         self._record(trial, "saved", check)
-        self._for_scheduler(_note_save, trial)
+        if self._scheduler:
+            self._told["saved"][trial.trial_id] = len(self._told["results"].get(trial.trial_id, ()))
 
     def on_trial_error(self, *, trial: Any, **info: Any) -> None:
         def check() -> dict[str, Any] | None:
@@ -103,14 +113,6 @@ class TuneCallback(Callback):
         if "told" in state:
             self._told, self._is_restored = state["told"], True
 
-    def _for_scheduler(self, action: Callable[..., None], *args: Any) -> None:
-        """Runs `action` if there is a scheduler.
-
-        An error here ends the experiment, whose scheduler would otherwise decide wrongly.
-        """
-        if self._scheduler:
-            action(self._scheduler, self._told, *args)
-
     def _record(self, trial: Any, kind: str, find: Any, always: bool = False) -> None:
         try:
             if check := find():
@@ -141,40 +143,11 @@ class TuneCallback(Callback):
 
 
 def _incomplete(checks: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns the incomplete checks.
-
-    The checks of a resumed experiment may be from a release that had no `complete`.
-    """
+    # The checks of a resumed experiment may be from a release that had no `complete`.
     return [check for check in checks if not check.get("complete", not check.get("skipped"))]
 
 
-class Told(TypedDict):
-    """What a scheduler has been told, by trial id."""
-
-    results: dict[str, list[results.Numbers]]
-    saved: dict[str, int]  # how many of them lead to the trial's last checkpoint
-
-
-def _require_covered(scheduler: object) -> None:
-    if not isinstance(scheduler, AsyncHyperBandScheduler | MedianStoppingRule):
-        raise UsageError(
-            "TuneCallback brings back the state of an ASHAScheduler or a MedianStoppingRule "
-            f"object, and was given a {type(scheduler).__name__}. Call it without a scheduler."
-        )
-
-
-def _note_result(scheduler: Any, told: Told, trial: Any, result: dict[str, Any]) -> None:
-    numbers = results.numbers(result)
-    # A result that meets `stop` reaches the scheduler only as the trial's last.
-    if not trial.should_stop({**numbers, "done": False}) and (read := _read(scheduler, numbers)):
-        told["results"].setdefault(trial.trial_id, []).append(read)
-
-
-def _note_save(scheduler: Any, told: Told, trial: Any) -> None:
-    told["saved"][trial.trial_id] = len(told["results"].get(trial.trial_id, ()))
-
-
-def _tell_again(scheduler: Any, told: Told, trials: list[Any]) -> None:
+def _tell_again(scheduler: Any, told: dict[str, dict[str, Any]], trials: list[Any]) -> None:
     is_median = isinstance(scheduler, MedianStoppingRule)
     # The median rule's `on_trial_result` would judge old results, and remember its verdicts.
     tell = scheduler.on_trial_complete if is_median else scheduler.on_trial_result
@@ -191,9 +164,6 @@ def _tell_again(scheduler: Any, told: Told, trials: list[Any]) -> None:
 
 
 def _read(scheduler: Any, numbers: results.Numbers) -> results.Numbers:
-    """Returns all that the scheduler reads of a result.
-
-    It passes over one that lacks either name.
-    """
+    """Returns all that the scheduler reads of a result. It passes over one that lacks either."""
     names = scheduler.metric, scheduler._time_attr
     return {name: numbers[name] for name in names} if numbers.keys() >= set(names) else {}

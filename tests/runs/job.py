@@ -15,7 +15,7 @@ import psutil
 import ray
 
 import rllib_ckpt as rc
-from rllib_ckpt.runs import training
+from rllib_ckpt.runs import run as loop
 from tests.configs import tiny
 
 ITERATIONS = 30
@@ -59,7 +59,7 @@ def main(address, folder, options, kill=None, every=2):
     if kill:
         signal_at(*kill)
     # An iteration takes an hour by the loop's clock, so a kill may cost no more than one.
-    training.time = types.SimpleNamespace(
+    loop.time = types.SimpleNamespace(
         monotonic=lambda: time.monotonic() + 3600 * algorithm.iteration
     )
     for result in run.train(algorithm, ITERATIONS if every == 2 else None):
