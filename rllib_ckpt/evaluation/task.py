@@ -2,8 +2,12 @@
 
 import dataclasses
 import io
+from collections import deque
 from collections.abc import Mapping
 from typing import Any
+
+import numpy as np
+import torch
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError, explained
@@ -17,7 +21,6 @@ from rllib_ckpt.rllib import mapping, remote
 from rllib_ckpt.rllib.envs import nesting, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.pickling import relinking
-from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.user_state import data, ownership
@@ -26,6 +29,7 @@ from rllib_ckpt.serving.seating import Seating, function_of
 from rllib_ckpt.serving.stacks import new_pipelines
 from rllib_ckpt.serving.stock_classes import real, refusal
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.tree import PLAIN
 
 # The settings of an `evaluation_config` that bear on play. Any other is about sampling or learning.
 _APPLIED = """env env_config normalize_actions clip_actions exploration_config model _model_config
@@ -38,6 +42,7 @@ _SEES_REWARDS = ("lstm_use_prev_reward", "attention_use_n_prev_rewards")
 _MAPPING = "policy_mapping_fn"
 # A function that draws lots can look fixed in fewer. A policy that never played may be a rare draw.
 _FEW_EPISODES, _MANY_EPISODES = 8, 64
+_DEEPEST = 16  # of the containers in a live env's data, which may lead in a circle
 
 
 @dataclasses.dataclass(frozen=True)
@@ -303,23 +308,34 @@ def _look(runner: EnvRunner) -> _Seen | None:
 
 def _as_if_saved(env: Env) -> schema.Packed:
     """Returns all the data of its layers, since nothing tells which has changed since the build."""
-
-    def is_no_data(obj: object) -> bool:
-        return nesting.is_env(obj) or is_handle(obj) or wrappers.is_simulators(obj)
-
-    entries = {
-        key: schema.ChangedAttributes(
-            kind=type(owner).__name__,
-            plain=wrappers.data_of(owner, is_no_data),
-            present=list(ownership.own_values(owner)),
-            pieces=[],
-            rebound=[],
-            unchanged=[],
-            removed=[],
-            left_out={},
-            lost={},
-        )
-        for key, owner in wrappers.owners_among(nesting.nested(env)).items()
-        if not isinstance(owner, type)
-    }
+    entries = {}
+    for key, owner in wrappers.owners_among(nesting.nested(env)).items():
+        if not isinstance(owner, type):
+            values = ownership.own_values(owner)
+            entries[key] = schema.ChangedAttributes(
+                kind=type(owner).__name__,
+                plain={name: value for name, value in values.items() if _is_data(value)},
+                present=list(values),
+                pieces=[],
+                rebound=[],
+                unchanged=[],
+                removed=[],
+                left_out={},
+                lost={},
+            )
     return wrappers.packed(entries)
+
+
+def _is_data(value: Any, depth: int = 0) -> bool:
+    """Tells whether it is numbers, texts and arrays, in containers or one object of the user's.
+
+    Any other object may be a large table, or be shared between attributes, which copies are not.
+    """
+    if not depth and ownership.is_users_plain(value) and not nesting.is_env(value):
+        value = vars(value)
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
+    if isinstance(value, list | tuple | set | deque):
+        return depth < _DEEPEST and all(_is_data(each, depth + 1) for each in value)
+    is_tensor = isinstance(value, torch.Tensor) and value.is_leaf  # deepcopy refuses any other
+    return is_tensor or type(value) in PLAIN or isinstance(value, np.ndarray | np.generic)

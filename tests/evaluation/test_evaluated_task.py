@@ -178,10 +178,26 @@ class Recalling(gym.RewardWrapper):
         return reward + self.tips[0]
 
 
-def test_a_live_stock_wrapper_gives_any_data_that_a_save_would(cluster):
+def test_a_live_stock_wrapper_gives_its_deque(cluster):
     algorithm = stairs(env=Recalling).build_algo()
     env_of(algorithm.env_runner).get_wrapper_attr("tips").append(5)
     assert rc.evaluate(algorithm, episodes=1).mean == 6
+    algorithm.stop()
+
+
+class Sharing(Stairs):
+    def __init__(self, config):
+        super().__init__(config)
+        self.floors = [Level(0)]
+        self.by_name = {"ground": self.floors[0]}
+
+    def step(self, action):
+        return self.seen, float(self.by_name["ground"] is self.floors[0]), True, False, {}
+
+
+def test_the_objects_that_a_live_stock_envs_attributes_share_stay_shared(cluster):
+    algorithm = stairs(env=Sharing).build_algo()
+    assert rc.evaluate(algorithm, episodes=1).mean == 1
     algorithm.stop()
 
 
