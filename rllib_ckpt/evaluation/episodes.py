@@ -26,8 +26,7 @@ from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
 from rllib_ckpt.rllib.mapping import episode_id
 from rllib_ckpt.serving import policy as serving
-from rllib_ckpt.serving import seating
-from rllib_ckpt.serving.opening import choose
+from rllib_ckpt.serving.opening import Seating, choose, function_of
 from rllib_ckpt.serving.policy import Policy, normalized
 from rllib_ckpt.serving.stacks.new_acting import (
     ByAgent,
@@ -63,7 +62,7 @@ class Players:
         """A bare checkpoint plays as in training, each agent with a `Policy` of its own."""
         is_bare = not isinstance(run, Evaluated)
         if not isinstance(run, Evaluated):
-            run = Evaluated(run, seating.Seating(run, seating.function_of(run)))
+            run = Evaluated(run, Seating(run, function_of(run)))
         self._run, self.checkpoint = run, run.checkpoint
         self.wrapping, self.device = wrapping, device
         only = opponents.only_policy(self.checkpoint) if policy_id is None else policy_id

@@ -24,8 +24,8 @@ from rllib_ckpt.rllib.pickling import relinking
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.user_state import data, ownership
+from rllib_ckpt.serving.opening import Seating, function_of
 from rllib_ckpt.serving.saved_networks import acting_ids, rebuilding
-from rllib_ckpt.serving.seating import Seating, function_of
 from rllib_ckpt.serving.stacks import new_pipelines
 from rllib_ckpt.serving.stock_classes import real, refusal
 from rllib_ckpt.state.compare import compare
@@ -334,7 +334,7 @@ def _is_data(value: Any, depth: int = 0) -> bool:
     if not depth and ownership.is_users_plain(value) and not nesting.is_env(value):
         value = vars(value)
     if isinstance(value, dict):
-        value = [*value, *value.values()]
+        value = list(value.values())
     if isinstance(value, list | tuple | set | deque):
         return depth < _DEEPEST and all(_is_data(each, depth + 1) for each in value)
     is_tensor = isinstance(value, torch.Tensor) and value.is_leaf  # deepcopy refuses any other

@@ -14,7 +14,7 @@ from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
-from rllib_ckpt.serving.export.local_paths import LocalPaths
+from rllib_ckpt.serving.export.plain import LocalPaths
 from tests.configs import EXPORTS_LSTMS, STACKS, brief
 from tests.serving import runs
 

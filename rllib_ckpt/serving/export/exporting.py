@@ -23,7 +23,6 @@ from rllib_ckpt.rllib.networks.probe import ProbeError
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.export import plain
 from rllib_ckpt.serving.export.file_formats import FORMATS, PROGRAMS
-from rllib_ckpt.serving.export.local_paths import LocalPaths
 from rllib_ckpt.serving.export.program import Program, Runner, quiet, sample
 from rllib_ckpt.serving.opening import choose, opened
 from rllib_ckpt.serving.policy import load_policy
@@ -65,7 +64,7 @@ def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
     """Writes `checkpoint`, which has today's layout, to the new folder `out`."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UsageError(f"{out} exists. Give the name of a new or an empty folder.")
-    source, paths = checkpoint.folder.source, LocalPaths()
+    source, paths = checkpoint.folder.source, plain.LocalPaths()
     # Unlike a policy, the copy is there to train on.
     if damage := source.damage(lambda name: not is_buffer_file(name)):
         raise damage[0]

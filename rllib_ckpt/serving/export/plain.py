@@ -1,4 +1,4 @@
-"""Rewrites a checkpoint's files, so that stock RLlib opens them without this package.
+"""Rewrites a checkpoint's files without this package, credentials and the machine's paths.
 
 Its pickles are taken apart and put together again, with nothing imported or run in between. Unlike
 `reading`, this keeps lambdas and classes. Only pickle's Python implementation has the seams.
@@ -6,9 +6,11 @@ Its pickles are taken apart and put together again, with nothing imported or run
 
 import importlib
 import io
+import os
 import pickle
+import re
 from collections.abc import Callable
-from pathlib import PurePosixPath, PureWindowsPath
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any, ClassVar, TypeGuard
 
 from ray import cloudpickle
@@ -18,10 +20,9 @@ from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib import classes
-from rllib_ckpt.serving.export.local_paths import LocalPaths
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state import origins
-from rllib_ckpt.state.origins import is_ours
+from rllib_ckpt.state.origins import is_installed, is_ours
 from rllib_ckpt.storage.names import ALGORITHM_STATE, CONSTRUCTOR, KEY, is_state_file
 
 _CALLBACK = ("ray.rllib.callbacks.callbacks", "RLlibCallback")
@@ -40,8 +41,17 @@ _BY_VALUE = {
 # What `exact_resume` puts into a league's callback, which its mapping function refers to.
 _BUILTINS = {"SortedSet": "set", "EpisodeId": "str"}
 
+_START = r"(?:(?:file|local)://)?(?:/|[A-Z]:[\\/]+)(?=[\w.])"
+# A text that is all path may have spaces. In a longer one, a space ends the path.
+_WHOLE = re.compile(rf"{_START}[^\n\"<>|:;]*")
+_INSIDE = re.compile(rf"(?<![\w.~/\\+*)}}\]-]){_START}[^\s\"'<>|:;,()\[\]{{}}]*")
+_IN_BYTES = re.compile(rb"/[\w.-]{3,}/[\w.-]{2,}")
+# The checkpoint may come from another machine, or a folder may be gone by now.
+_USUAL = {"home", "Users", "root", "tmp", "var", "private", "mnt", "Volumes", "scratch", "content"}
+_EVERYWHERE = {"dev", "proc", "sys", "bin"}
 
-def rewritten(data: bytes, name: str, checkpoint: Checkpoint, paths: LocalPaths) -> bytes:
+
+def rewritten(data: bytes, name: str, checkpoint: Checkpoint, paths: "LocalPaths") -> bytes:
     """Returns the file `name` without this package, credentials and the machine's paths."""
     if not (name.endswith(".pkl") and (is_state_file(name) or name.endswith(CONSTRUCTOR))):
         file = checkpoint.folder.source.home / name
@@ -161,7 +171,7 @@ def _without_secret(name: object, value: Any) -> Any:
     return credentials.without(value, name, traceable=True) if isinstance(value, str) else value
 
 
-def _without_paths(part: Any, paths: LocalPaths) -> Any:
+def _without_paths(part: Any, paths: "LocalPaths") -> Any:
     if isinstance(part, str):
         return paths.in_text(part)
     if isinstance(part, bytes):
@@ -182,7 +192,7 @@ def _is_code(part: object) -> bool:
     return isinstance(maker, Call) and maker.args == ("CodeType",)
 
 
-def _pickle_without_paths(data: bytes, paths: LocalPaths) -> bytes:
+def _pickle_without_paths(data: bytes, paths: "LocalPaths") -> bytes:
     """Returns `data` itself unless it is a pickle that holds a path."""
     if not (data.startswith(pickle.PROTO) and data.endswith(pickle.STOP)):
         return data
@@ -293,3 +303,83 @@ def _buildable(algorithm_class: Any) -> Any:
     made = parse(cloudpickle.dumps(type("DQN", (), members)))
     _set_bases(made, algorithm_class)
     return made
+
+
+# The paths of the machine
+
+
+class LocalPaths:
+    """A path below the current folder becomes relative to that, and any other its last part.
+
+    Attributes:
+        count: How often a path has been replaced.
+    """
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._here = Path.cwd()
+        self._short: dict[PurePath, str] = {}
+
+    def in_text(self, text: str) -> str:
+        pattern = _WHOLE if _WHOLE.fullmatch(text) and " /" not in text else _INSIDE
+        return pattern.sub(self._replacement, text)
+
+    def of_code(self, file: object) -> object:
+        """For what may be the name of a function's source file."""
+        if not isinstance(file, str) or not (path := _path(file)).anchor:
+            return file
+        self.count += 1
+        return self._below_here(path) or path.name
+
+    def in_file(self, data: bytes, file: object) -> bytes:
+        """A text is rewritten. A file of any other kind must hold no path."""
+        try:
+            if b"\0" not in data:
+                return _INSIDE.sub(self._replacement, data.decode()).encode()
+        except UnicodeDecodeError:
+            pass
+        for found in map(bytes.decode, _IN_BYTES.findall(data)):
+            if _is_local(PurePosixPath(found), usual=set()):
+                raise CheckpointError(
+                    f"{file} holds a path below {found}, which no export may hold and which "
+                    "cannot be taken out of a file of its kind. Export a checkpoint without it."
+                )
+        return data
+
+    def notes(self) -> list[str]:
+        return [
+            f"{path} is now {short}, relative to the folder where the copy is used."
+            for path, short in self._short.items()
+            if path.name != "algorithm_state.pkl"  # which stock RLlib records, and never uses
+        ]
+
+    def _replacement(self, found: re.Match[str]) -> str:
+        if not _is_local(path := _path(found[0].rpartition("://")[2]), _USUAL):
+            return found[0]
+        self.count += 1
+        if path not in self._short:
+            self._short[path] = self._below_here(path) or self._ending(path)
+        return self._short[path] + "/" * found[0].endswith(("/", "\\"))
+
+    def _below_here(self, path: PurePath) -> str | None:
+        is_below = path.is_relative_to(self._here) and len(self._here.parts) > 1
+        is_own = is_below and not is_installed(str(path))
+        return path.relative_to(self._here).as_posix() if is_own else None
+
+    def _ending(self, path: PurePath) -> str:
+        """The shortest that keeps it apart from the other paths."""
+        endings = ["/".join(path.parts[start:]) for start in range(len(path.parts) - 1, 0, -1)]
+        return next((each for each in endings if each not in self._short.values()), endings[-1])
+
+
+def _path(text: str) -> PurePath:
+    return PurePosixPath(text) if text.startswith("/") else PureWindowsPath(text)
+
+
+def _is_local(path: PurePath, usual: set[str]) -> bool:
+    """Unlike a name that only looks like one, such as a robot's topic or the end of a URL."""
+    if len(path.parts) < 3 or (path.parts[1] in _EVERYWHERE and path.parts[2] != "shm"):
+        return False
+    if path.drive or path.parts[1] in usual:
+        return True
+    return os.path.lexists(os.path.join(*path.parts[:3]))

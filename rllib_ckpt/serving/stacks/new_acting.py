@@ -25,7 +25,7 @@ from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Details, NoInfo, Tensors, as_arrays
 from rllib_ckpt.serving.saved_networks import acting_ids, is_users, rebuilding
-from rllib_ckpt.serving.stacks import new_agents, new_networks, new_pipelines
+from rllib_ckpt.serving.stacks import new_networks, new_pipelines
 from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.devices import Device, to_device
@@ -61,7 +61,7 @@ class ModuleActor:
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
             both = new_pipelines.build_both(checkpoint, policy_id, device)
             self.env_to_module, self.module_to_env = both
-            possible = new_agents.possible(checkpoint, policy_id, agent_id, self.env_to_module)
+            possible = new_pipelines.possible_agents(checkpoint, policy_id, agent_id, both[0])
             self.agent_id = possible[0]
             self.network = to_device(self._network(checkpoint), device)
         self.acting = self._module_outputs(self.network)
@@ -78,7 +78,7 @@ class ModuleActor:
         ]
         self._has_custom = not all(is_rllibs(c) for c in connectors)
         if self._has_custom and self.agent_id is not None:
-            new_agents.refuse_readers(checkpoint, self.network, policy_id, possible, both)
+            new_pipelines.refuse_readers(checkpoint, self.network, policy_id, possible, both)
         self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
         self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
         self.remembers = self.acting.is_stateful() or any(history) or self._has_custom
