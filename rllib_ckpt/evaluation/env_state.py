@@ -170,7 +170,8 @@ class EnvState:
             with contextlib.suppress(CheckpointError):  # it refers to other objects
                 values = read_pickle(run.checkpoint, piece["pickled"], entry["kind"])
             for name in piece["names"]:
-                if name in values and not _has_records(values[name]):
+                inside = (each for _, each in reachable([values.get(name)]))
+                if name in values and not any(isinstance(each, Record) for each in inside):
                     plain[name] = values[name]
                 elif not self._is_passing(self._owners[key], name):
                     raise UsageError(
@@ -362,10 +363,6 @@ def _saved(run: Evaluated) -> Entries:
             pieces = [each for each in entry["pieces"] if _STATISTICS.isdisjoint(each["names"])]
             entries[key] = {**entry, "pieces": pieces}
     return entries if saved["unlisted"] else {}
-
-
-def _has_records(value: object) -> bool:
-    return any(isinstance(each, Record) for _, each in reachable([value]))
 
 
 def _first_observation(env: Env) -> Any:

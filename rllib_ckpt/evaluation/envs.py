@@ -28,6 +28,7 @@ from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, innermost, layers
 from rllib_ckpt.rllib.ray_internals.compat import registered_env
+from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.serving.stock_classes import real, refusal
 from rllib_ckpt.state.origins import package_of
 
@@ -43,7 +44,7 @@ _WRAPPERS = {"AECEnv": PettingZooEnv, "ParallelEnv": ParallelPettingZooEnv}
 
 @dataclasses.dataclass
 class Recipe:
-    """All that makes an env, but for the choice of it.
+    """Holds all that makes an env, but for the choice of it.
 
     Attributes:
         worker: The index of the runner that it is for, and the number of remote ones.
@@ -86,11 +87,15 @@ def opened(source: Checkpoint | Recipe, given: EnvChoice | None, renders: bool) 
         env = _checked(_make(recipe, choice, renders))
     try:
         game = game_in(env)
-        if renders and getattr(game, "render_mode", None) is None:
-            if game is env:
-                innermost(env).render_mode = "rgb_array"
-            else:
-                let_draw(game)
+        is_blind = renders and getattr(game, "render_mode", None) is None
+        if is_blind and game is env:
+            innermost(env).render_mode = "rgb_array"
+        elif is_blind:  # and so has not started pygame's fonts
+            game.unwrapped.render_mode = "rgb_array"
+            with contextlib.suppress(ImportError):
+                import pygame
+
+                pygame.font.init()
         yield env
     finally:
         env.close()
@@ -259,15 +264,6 @@ def game_in(env: Env) -> Env:
     return env.par_env if isinstance(env, ParallelPettingZooEnv) else env
 
 
-def let_draw(game: Env) -> None:
-    """Prepares a game that was made without a `render_mode`, and has not started pygame's fonts."""
-    game.unwrapped.render_mode = "rgb_array"
-    with contextlib.suppress(ImportError):
-        import pygame
-
-        pygame.font.init()
-
-
 def _zoo_maker_in(module: types.ModuleType) -> Callable[..., Env] | None:
     """Returns what makes the game of a module such as `pettingzoo.classic.rps_v2`.
 
@@ -285,10 +281,9 @@ def _zoo_registered(name: str) -> Callable[..., Env] | None:
         from pettingzoo.env_registry.exceptions import PettingZooRegistryError
     except ImportError:
         return None
-    with contextlib.suppress(PettingZooRegistryError):
-        return spec("parallel", name).make
-    with contextlib.suppress(PettingZooRegistryError):
-        return spec("aec", name).make
+    for kind in ("parallel", "aec"):
+        with contextlib.suppress(PettingZooRegistryError):
+            return spec(kind, name).make
     return None
 
 
@@ -297,17 +292,16 @@ def _zoo_configured(env: Env, make: Callable[..., Env], recipe: Recipe, renders:
     bound = make.keywords if isinstance(make, functools.partial) else {}
     parameters = inspect.signature(make).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-    drawing = {"render_mode": "rgb_array"} if renders else {}
-    if not takes_any and "render_mode" not in parameters:
-        drawing = {}
     # Its render_mode may be "human", which would open a window.
     given = recipe.context() if parameters else {}
     settings = {k: v for k, v in given.items() if k not in (*bound, "render_mode")}
-    if not (settings or drawing):
+    if renders and (takes_any or "render_mode" in parameters):
+        settings["render_mode"] = "rgb_array"
+    if not settings:
         return env
     env.close()
     try:
-        return make(**settings, **drawing)
+        return make(**settings)
     except TypeError as error:
         raise recipe.refusal(error) from error
 
@@ -318,7 +312,7 @@ def _zoo_configured(env: Env, make: Callable[..., Env], recipe: Recipe, renders:
 def with_atari_wrappers(checkpoint: Checkpoint, env: Env, env_config: dict[str, Any]) -> Env:
     """Returns `env` as a RolloutWorker would have wrapped it, which for most is not at all."""
     is_deepmind = checkpoint.config.get("preprocessor_pref", "deepmind") == "deepmind"
-    if not is_deepmind or not is_atari(env):
+    if not (serving_of(checkpoint).wraps_atari and is_deepmind and is_atari(env)):
         return env
     if get_wrapper_by_cls(env, EpisodicLifeEnv):  # the caller's own
         return env

@@ -25,9 +25,8 @@ from rllib_ckpt.evaluation.task import Evaluated
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
 from rllib_ckpt.rllib.mapping import episode_id
-from rllib_ckpt.serving import policy as serving
-from rllib_ckpt.serving.opening import Seating, choose, function_of
-from rllib_ckpt.serving.policy import Policy, normalized
+from rllib_ckpt.serving.opening import Seating, choose, function_of, trained_ids
+from rllib_ckpt.serving.policy import Policy, build_actor, normalized
 from rllib_ckpt.serving.stacks.new_acting import (
     ByAgent,
     JointActor,
@@ -59,7 +58,7 @@ class Players:
         opponent: Opponent | None = None,
         side: Iterable[Hashable] | None = None,
     ) -> None:
-        """A bare checkpoint plays as in training, each agent with a `Policy` of its own."""
+        """Lets a bare checkpoint play as in training, each agent with a `Policy` of its own."""
         is_bare = not isinstance(run, Evaluated)
         if not isinstance(run, Evaluated):
             run = Evaluated(run, Seating(run, function_of(run)))
@@ -69,7 +68,9 @@ class Players:
         self._only = None if only is None else choose(self.checkpoint, only)
         self._opponent, self._sides = opponent, []
         if opponent:
-            self._only = opponents.contender(self.checkpoint, policy_id)
+            if policy_id is None and len(trained := trained_ids(self.checkpoint)) == 1:
+                policy_id = trained[0]  # in self-play, that is the one to measure
+            self._only = choose(self.checkpoint, policy_id)
             self._sides = opponents.sides_of(run, self._only, wrapping.env, side)
         self._built: dict[tuple[str | None, Hashable], Player] = {}
         # By whether it plays for the opponent.
@@ -122,7 +123,10 @@ class Players:
         if agent not in self._seated:
             policy_id = None
             if not self._is_rival(agent):
-                policy_id = choose(self.checkpoint, self._only or self._mapped(agent))
+                policy_id = self._only
+                if not policy_id and agent is not None:
+                    policy_id = self._run.seating.policy_of(agent, self._seed)
+                policy_id = choose(self.checkpoint, policy_id)
             if (policy_id, agent) not in self._built:
                 self._built[policy_id, agent] = self._build(policy_id, agent)
             player = self._built[policy_id, agent]
@@ -200,16 +204,11 @@ class Players:
     def _load(self, saved: Saved, agent: Hashable) -> Policy:
         checkpoint, missing = saved.run.checkpoint, self.wrapping.missing
         is_known = agent in agents_known_to(checkpoint)
-        actor = serving.build_actor(
-            checkpoint, saved.policy_id, agent if is_known else None, self.device
-        )
+        actor = build_actor(checkpoint, saved.policy_id, agent if is_known else None, self.device)
         check_actions(self.wrapping.env, agent, actor.action_space)
         if missing and saved.run is not self._run:
             missing = checkpoint.normalizers()
         return Policy(normalized(checkpoint, actor, missing))
-
-    def _mapped(self, agent: Hashable) -> str | None:
-        return None if agent is None else self._run.seating.policy_of(agent, self._seed)
 
 
 @dataclasses.dataclass

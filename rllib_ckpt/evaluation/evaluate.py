@@ -149,7 +149,7 @@ def evaluate(
     device: Device = "cpu",
     trusted: bool = False,
 ) -> Evaluation:
-    """Play the task that a run was evaluated on, with a checkpoint's policies. It needs no cluster.
+    """Plays the task that a run was evaluated on with a checkpoint's policies. It needs no cluster.
 
     Args:
         path: A checkpoint, a run's folder for its newest good one, or a live Algorithm.
@@ -188,9 +188,7 @@ def evaluate(
             task = env if isinstance(env, Task) else task_of(run, env, env_config, fresh_env)
             recipe = envs.Recipe(task.of.checkpoint, task.env_config, task.of.worker)
             made = stack.enter_context(envs.opened(recipe, task.env, renders=film is not None))
-            wrapped = made
-            if run.wraps_atari:
-                wrapped = envs.with_atari_wrappers(checkpoint, made, task.env_config)
+            wrapped = envs.with_atari_wrappers(checkpoint, made, task.env_config)
             wrapping = Wrapping(checkpoint, wrapped)
             _require_task(checkpoint, task, recipe, wrapping)
             rival = None if opponent is None else opponents.find(opponent, run, policy_id)

@@ -21,7 +21,8 @@ from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
-from rllib_ckpt.serving.opening import choose, trained_ids
+from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.opening import trained_ids
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.serving.saved_networks import acting_ids
 from rllib_ckpt.storage.location import CheckpointPath, locate
@@ -72,7 +73,7 @@ class RandomMoves(Scripted):
         space = self.space
         if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
             return space.sample()
-        sizes = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+        sizes = ops.choices(space)
         named = obs.items() if isinstance(obs, Mapping) else ()
         masks = [v for k, v in named if "mask" in str(k) and np.size(v) == sizes.sum()]
         if not masks:
@@ -81,13 +82,6 @@ class RandomMoves(Scripted):
         if isinstance(space, spaces.Discrete):
             return space.sample(parts[0])
         return space.sample(tuple(parts))
-
-
-def contender(checkpoint: Checkpoint, policy_id: str | None) -> str:
-    """Returns the policy to measure. In self-play, that is the one that is trained."""
-    if policy_id is None and len(trained := trained_ids(checkpoint)) == 1:
-        return trained[0]
-    return choose(checkpoint, policy_id)
 
 
 def find(given: OpponentChoice, run: Evaluated, policy_id: str | None) -> Opponent:
@@ -106,7 +100,10 @@ def find(given: OpponentChoice, run: Evaluated, policy_id: str | None) -> Oppone
     path, its_id = _path_and_id(given, checkpoint)
     with newest.opened(path, buffers=False) as source:
         other = eras.read(source, trusted=checkpoint.folder.trusted, optimizers=False)
-        its_id = its_id or _likely_id(other, policy_id)
+        trained = trained_ids(other)
+        if len(trained) == 2:  # two roles, of which the opponent has the one that is left
+            trained = [each for each in trained if each != policy_id]
+        its_id = its_id or (trained[0] if len(trained) == 1 else None)
         if its_id is None or its_id not in other.modules:
             raise UsageError(
                 f"Name one of the opponent's policies {sorted(other.modules)}, as in "
@@ -127,7 +124,12 @@ def sides_of(
             f"has {agents or 'none'}."
         )
     if given is not None:
-        return [_named(agents, given)]
+        is_several = isinstance(given, Iterable) and not isinstance(given, str)
+        names = set(map(str, given if is_several else [given]))
+        named = tuple(agent for agent in agents if str(agent) in names)
+        if len(named) == len(names) and 0 < len(named) < len(agents):
+            return [named]
+        raise UsageError(f"side (--side) must be some of the agents {agents}, not {sorted(names)}.")
     checkpoint, had = run.checkpoint, None
     if only_policy(checkpoint) is None:
         had = run.seating.sides(policy_id, agents)
@@ -154,15 +156,6 @@ def only_policy(checkpoint: Checkpoint) -> str | None:
     return acting[0] if len(acting) == 1 and len(had) <= 1 else None
 
 
-def _named(agents: list[Hashable], given: Iterable[Hashable]) -> Side:
-    is_several = isinstance(given, Iterable) and not isinstance(given, str)
-    names = set(map(str, given if is_several else [given]))
-    side = tuple(agent for agent in agents if str(agent) in names)
-    if len(side) != len(names) or not 0 < len(side) < len(agents):
-        raise UsageError(f"side (--side) must be some of the agents {agents}, not {sorted(names)}.")
-    return side
-
-
 def read_ahead(checkpoint: Checkpoint) -> None:
     """Reads its files. An agent's policy is built when it first acts, maybe after their pruning."""
     folder = checkpoint.folder
@@ -175,14 +168,6 @@ def read_ahead(checkpoint: Checkpoint) -> None:
 def _saved(run: Evaluated, policy_id: str) -> Opponent:
     read_ahead(run.checkpoint)
     return Opponent(f"{policy_id} of {run.checkpoint.folder}", Saved(run, policy_id))
-
-
-def _likely_id(other: Checkpoint, policy_id: str | None) -> str | None:
-    """Returns the trained policy, or of two roles that are trained the one that is left."""
-    ids = trained_ids(other)
-    if len(ids) == 2:
-        ids = [each for each in ids if each != policy_id]
-    return ids[0] if len(ids) == 1 else None
 
 
 def _path_and_id(given: Any, checkpoint: Checkpoint) -> tuple[CheckpointPath, str | None]:

@@ -26,7 +26,7 @@ from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.user_state import data, ownership
 from rllib_ckpt.serving.opening import Seating, function_of
 from rllib_ckpt.serving.saved_networks import acting_ids, rebuilding
-from rllib_ckpt.serving.stacks import new_pipelines
+from rllib_ckpt.serving.stacks import new_pipelines, serving_of
 from rllib_ckpt.serving.stock_classes import real, refusal
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.tree import PLAIN
@@ -34,7 +34,6 @@ from rllib_ckpt.state.tree import PLAIN
 # The settings of an `evaluation_config` that bear on play. Any other is about sampling or learning.
 _APPLIED = """env env_config normalize_actions clip_actions exploration_config model _model_config
     preprocessor_pref observation_fn""".split()  # noqa: SIM905
-_CONNECTORS = ("_env_to_module_connector", "_module_to_env_connector")
 _REFUSED = """_rl_module_spec env_runner_cls observation_filter custom_preprocessor
     add_default_connectors_to_env_to_module_pipeline _disable_preprocessor_api
     add_default_connectors_to_module_to_env_pipeline _disable_action_flattening""".split()  # noqa: SIM905
@@ -61,10 +60,6 @@ class Evaluated:
     runner: schema.Runner | None = None
     worker: tuple[int, int] = (0, 0)
     has_own_env: bool = False
-
-    @property
-    def wraps_atari(self) -> bool:
-        return self.checkpoint.stack == "old"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,7 +141,7 @@ def task_of(
 
 
 def updated(base: object, changes: object) -> dict[str, Any]:
-    """As RLlib merges an `env_config`: dicts at every depth, whatever their "type"."""
+    """Merges as RLlib does an `env_config`: dicts at every depth, whatever their "type"."""
     merged = dict(fields_of(base))
     for key, value in fields_of(changes).items():
         both = isinstance(merged.get(key), dict) and isinstance(value, dict)
@@ -188,26 +183,19 @@ def _with(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Checkpoint:
     changes = {key: overrides[key] for key in overrides.keys() & _APPLIED}
     config = setting_names.merge(checkpoint.config, changes)
     config["env_config"] = updated(checkpoint.config.get("env_config"), changes.get("env_config"))
-    modules = {
-        key: dataclasses.replace(each, kwargs=dict(each.kwargs))
-        for key, each in checkpoint.modules.items()
-    }
-    played = dataclasses.replace(checkpoint, config=config, modules=modules)
-    if checkpoint.stack == "old":  # whose policies each have a whole config
-        for module in modules.values():
-            module.config = setting_names.merge(module.config, changes)
-        return played
-    for module in modules.values() if (model := changes.get("_model_config")) else ():
-        saved = fields_of(module.kwargs.get("model_config"))
-        module.kwargs["model_config"] = saved | fields_of(model)
-    for key in overrides.keys() & _CONNECTORS:
+    played = dataclasses.replace(checkpoint, config=config, modules={})
+    for key, each in checkpoint.modules.items():
+        own = setting_names.merge(each.config, changes)  # a Policy has a whole config
+        played.modules[key] = dataclasses.replace(each, kwargs=dict(each.kwargs), config=own)
+    serving_of(played).networks.configure(played, changes)
+    for key in overrides.keys() & serving_of(played).connector_settings:
         _replace_connectors(played, key, overrides[key])
     return played
 
 
 def _replace_connectors(checkpoint: Checkpoint, key: str, function: Any) -> None:
     """Gives it the evaluation's connectors, with the state of training's of the same class."""
-    is_to_module = key == _CONNECTORS[0]
+    is_to_module = key == "_env_to_module_connector"
     checkpoint.config[key] = real(function, f"evaluation_config's {key.strip('_')}", checkpoint)
     with rebuilding(checkpoint, f"the evaluation's {key.strip('_')}"):
         both = new_pipelines.saved_or_default(checkpoint, next(iter(checkpoint.modules)))
@@ -231,7 +219,7 @@ def _seating(
     """Finds who plays whom. A league replaces the runners' function, so theirs is the last word."""
     if _MAPPING in given:
         return Seating(checkpoint, given[_MAPPING])
-    saved = _mapping_of(runners[0]) if runners else None
+    saved = runners[0]["state"][0].get("mapping") if runners else None
     if saved is None or (_MAPPING in overrides and not has_own):
         latest = checkpoint.state.get("eval_policy_mapping_fn") if has_own else None
         return Seating(checkpoint, latest or overrides.get(_MAPPING) or function_of(checkpoint))
@@ -240,7 +228,7 @@ def _seating(
     episodes = 0
     for name in ("train", "eval"):  # the evaluation may not have played yet
         group = checkpoint.extras["runners"].get(name, {}).values()
-        theirs = map(_mapping_of, group)
+        theirs = (each["state"][0].get("mapping") for each in group)
         if any(each and not compare(each["described"], saved["described"]) for each in theirs):
             for agent, policies in checkpoint.seats(name).items():
                 seats.setdefault(agent, set()).update(policies)
@@ -249,10 +237,6 @@ def _seating(
     if episodes < (_FEW_EPISODES if have_all_played else _MANY_EPISODES):
         seats = {agent: policies for agent, policies in seats.items() if len(policies) > 1}
     return Seating(checkpoint, read_pickle(checkpoint, saved["pickled"], _MAPPING), seats)
-
-
-def _mapping_of(runner: schema.Runner) -> schema.Mapping | None:
-    return runner["state"][0].get("mapping")
 
 
 def _env_config(checkpoint: Checkpoint, runners: list[schema.Runner]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ _CRITIC_SWITCHES = {
 
 
 class Actor(Protocol):
-    """RLlib's connectors around a network, playing one episode per row."""
+    """Plays a network between RLlib's connectors, in one episode per row."""
 
     observation_space: Space  # the env's
     action_space: Space
@@ -96,7 +96,7 @@ def trains_value(algorithm: str | None, config: dict[str, Any]) -> bool:
 
 
 def is_stock_distribution(distribution: Any) -> bool:
-    """RLlib binds a distribution's arguments with a partial, or with a subclass of its own."""
+    """Tells whether it is RLlib's, which binds arguments with a partial or with a subclass."""
     cls: Any = distribution.func if isinstance(distribution, functools.partial) else distribution
     return all(origin(base) in ("ray", "python") for base in cls.__mro__)
 

@@ -121,16 +121,14 @@ class KeyOrder:
     def __init__(
         self, checkpoint: Checkpoint, policy_id: str, space: Space, from_env: bool
     ) -> None:
-        self._folder = str(checkpoint.folder)
-        self._sorted, self._listed = (key_order(outline(space, k)) for k in (dict, OrderedDict))
-        self._known = checkpoint.config.get("key_order") or self._recorded(checkpoint, policy_id)
-        if self._known:
-            self._known = list(map(str, self._known))
-            if sorted(self._known) != sorted(self._sorted):
-                raise UsageError(f"key_order is {self._known}, and the keys are {self._sorted}.")
-        elif not _is_ambiguous(space):
-            self._known = self._listed
-        self._from_env = from_env
+        self._folder, self._from_env = str(checkpoint.folder), from_env
+        self._sorted = key_order(outline(space))
+        known = checkpoint.config.get("key_order") or self._recorded(checkpoint, policy_id)
+        self._known = list(map(str, known))
+        if known and sorted(self._known) != sorted(self._sorted):
+            raise UsageError(f"key_order is {self._known}, and the keys are {self._sorted}.")
+        if not known and not _is_ambiguous(space):
+            self._known = key_order(outline(space, OrderedDict))
 
     def applied(self, obs: Any, prefix: str = "") -> Any:
         """Returns `obs` with an OrderedDict for each of its dicts."""
@@ -140,25 +138,24 @@ class KeyOrder:
             return obs
         keys = list(obs)
         if self._known or not isinstance(obs, OrderedDict):
-            order = self._known or (self._sorted if self._from_env else self._refuse())
+            if not (self._known or self._from_env):
+                raise UsageError(
+                    f"{self._folder} does not record in which order the policy saw the keys of its "
+                    f"observations. Pass config={{'key_order': {self._sorted}}} if the env "
+                    "returned a plain dict, or else the keys in the order of its OrderedDict "
+                    "(--config key_order=[...] on the command line)."
+                )
+            order = self._known or self._sorted
             keys.sort(key=lambda key: order.index(f"{prefix}{key}"))
         return OrderedDict((key, self.applied(obs[key], f"{prefix}{key}.")) for key in keys)
 
     def _recorded(self, checkpoint: Checkpoint, policy_id: str) -> list[str]:
-        """A league's new member has not played yet, and will see what the others do."""
+        """Returns the policy's order, or another's for a league's member that has not played."""
         groups = checkpoint.extras["runners"] if checkpoint.extras else {}
         runners = groups.get("train", {}).values()
         seen = {key: order for each in runners for key, order in each.get("key_order", {}).items()}
         orders = [seen.get(policy_id, []), *seen.values()]
         return next((order for order in orders if sorted(order) == sorted(self._sorted)), [])
-
-    def _refuse(self) -> list[str]:
-        raise UsageError(
-            f"{self._folder} does not record in which order the policy saw the keys of its "
-            f"observations. Pass config={{'key_order': {self._sorted}}} if the env returned a "
-            "plain dict, or else the keys in the order of its OrderedDict "
-            "(--config key_order=[...] on the command line)."
-        )
 
 
 def order_fits(space: spaces.Dict, keys: Iterable[Any]) -> bool:
@@ -175,7 +172,7 @@ def outline(space: Space, kind: type[dict] = dict) -> Any:
 
 
 def _slot(space: Space) -> tuple[bool, int]:
-    """The preprocessor for one space takes the values of another that has the same."""
+    """Returns what two spaces must share for one's preprocessor to take the other's values."""
     is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
     try:
         return is_index, spaces.flatdim(space)
@@ -184,7 +181,7 @@ def _slot(space: Space) -> tuple[bool, int]:
 
 
 def _is_ambiguous(space: Space) -> bool:
-    """Whether another order than the space's own would have trained too."""
+    """Tells whether another order than the space's own would have trained too."""
     if isinstance(space, spaces.Dict):
         parts = list(space.values())
         return len(set(map(_slot, parts))) < len(parts) or any(map(_is_ambiguous, parts))

@@ -52,7 +52,8 @@ def opened(
         if isinstance(path, Algorithm):
             checkpoint = stack.enter_context(viewed(path, config=config))
             if not checkpoint.extras:  # a stock snapshot holds nothing of the envs
-                checkpoint.normalizers_by_env = _normalizers_by_env(path)
+                found = remote.on_runners(remote.runner_groups(path).get("train"), _normalizers)
+                checkpoint.normalizers_by_env = [env for each in sampling(found) for env in each]
         else:
             path, named = _whole_and_part(path)
             source = stack.enter_context(newest.opened(path, buffers=False))
@@ -111,7 +112,7 @@ def trained_ids(checkpoint: Checkpoint) -> list[str]:
 
 
 def _whole_and_part(path: CheckpointPath) -> tuple[CheckpointPath, str | None]:
-    """Filters, wrappers' statistics and the probe are outside a policy's folder."""
+    """Finds the checkpoint around a policy's folder, as filters and the probe are outside that."""
     place = locate(path)
     whole = finding.around(place) if place.is_dir() else None
     part = whole and _PART.fullmatch(place.path.removeprefix(f"{whole.path}/"))
@@ -121,8 +122,8 @@ def _whole_and_part(path: CheckpointPath) -> tuple[CheckpointPath, str | None]:
 
 
 def _check_settings(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
-    """A setting that nothing reads would leave the caller with the actions it meant to change."""
-    right = serving_of(checkpoint).MODEL_SETTING
+    """Refuses a setting that nothing reads, which would leave the actions as they are."""
+    right = serving_of(checkpoint).model_setting
     [wrong] = _MODEL_SETTINGS - {right}
     if given.get(wrong) and right not in given:
         raise UsageError(
@@ -147,12 +148,6 @@ def _write(algorithm: Algorithm, target: Location) -> None:
             state = algorithm.get_state(not_components=stack_of(algorithm).WRITES_ITSELF)
         networks.write(algorithm, draft, state)
         draft.facts = save.facts(algorithm, [], algorithm.iteration)
-
-
-def _normalizers_by_env(algorithm: Algorithm) -> list[list[schema.Normalizer]]:
-    group = remote.runner_groups(algorithm).get("train")
-    found = remote.on_runners(group, _normalizers) if group else {}
-    return [env for runner in sampling(found) for env in runner]
 
 
 def _normalizers(runner: EnvRunner) -> list[list[schema.Normalizer]]:

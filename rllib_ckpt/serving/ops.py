@@ -31,7 +31,7 @@ class Memory:
     """
 
     def __init__(self, size: int, given: Sequence[torch.Tensor] | None = None) -> None:
-        """Without `given`, it is the start of an episode, and the inputs are noted."""
+        """Starts an episode and notes the inputs, unless these are `given`."""
         self.size = size
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
@@ -140,5 +140,5 @@ def _clip(a: torch.Tensor, space: Space) -> torch.Tensor:
 
 
 def as_input(x: torch.Tensor) -> torch.Tensor:
-    """RLlib hands its networks float32 in place of float64."""
+    """Turns float64 into float32, as RLlib does for its networks."""
     return x.float() if x.dtype == torch.float64 else x

@@ -179,7 +179,18 @@ def load_policy(
         policy_id = choose(checkpoint, policy_id)
         actor = build_actor(checkpoint, policy_id, agent_id, device, from_env=False)
     saved = _bearing_on_actions(checkpoint.normalizers(), actor)
-    _check_wrappers(checkpoint, saved, wrappers)
+    if wrappers is None and saved:  # either guess would be wrong for someone
+        inside = ", ".join(name for each in saved for name in each["inside"])
+        raise UsageError(
+            f"{checkpoint.folder} was trained with {_names(saved)}. Pass wrappers=True "
+            f"(--wrappers) to apply the saved statistics to what {inside or 'the bare env'} gives, "
+            "or wrappers=False (--no-wrappers) if your observations are normalised already."
+        )
+    if wrappers and not saved and not checkpoint.extras:
+        raise UsageError(
+            f"{checkpoint.folder} was saved by stock RLlib, and so holds no statistics of env "
+            "wrappers. Leave out `wrappers`, and wrap the env as it was wrapped in training."
+        )
     return Policy(normalized(checkpoint, actor, saved) if wrappers else actor)
 
 
@@ -203,14 +214,22 @@ def normalized(checkpoint: Checkpoint, actor: Actor, saved: list[schema.Normaliz
     """Puts the actor behind those of Gymnasium's `saved` normalisers that bear on its actions."""
     if not (found := _bearing_on_actions(saved, actor)):
         return actor
-    actor, harmless = _NormalizingActor(actor, found), checkpoint.config.get("harmless", ())
+    for each in found:
+        later = [*each["outside"]]
+        later += [n["wrapper"] for n in found if n is not each and n["of"] == each["of"]]
+        if later:
+            raise UsageError(
+                f"In training, {later[0]} changed the {each['of']} after "
+                f"{each['wrapper']}, and a checkpoint does not hold that code. {_OTHERWISE}"
+            )
+    harmless = checkpoint.config.get("harmless", ())
     if unknown := [n for each in found for n in each.get("unknown", ()) if n not in harmless]:
         raise UsageError(
             f"In training, the code of {', '.join(unknown)} came after {_names(found)}. If it "
             f"leaves observations as they are, pass config={{'harmless': {unknown}}} (--config "
             f"harmless=[...]). {_OTHERWISE}"
         )
-    return actor
+    return _NormalizingActor(actor, found)
 
 
 class _NormalizingActor:
@@ -225,15 +244,17 @@ class _NormalizingActor:
         self.observations: _Scaling | None = None
         self.rewards: _Scaling | None = None
         for each in saved:
-            _require_last(each, saved)
-            # `NormalizeReward` scales, and does not shift.
-            shift = each["mean"] if each["of"] == "observation" else np.zeros_like(each["mean"])
-            scale = np.sqrt(each["variance"] + each["epsilon"])
-            scaling = _Scaling(np.asarray(shift), np.asarray(scale), each.get("clip"))
-            if each["of"] == "reward":
-                self.rewards = scaling
+            mean = np.asarray(each["mean"])
+            scale = np.asarray(np.sqrt(each["variance"] + each["epsilon"]))
+            if each["of"] == "reward":  # `NormalizeReward` scales, and does not shift
+                self.rewards = _Scaling(np.zeros_like(mean), scale, each.get("clip"))
+                continue
+            self.observations = _Scaling(mean, scale, each.get("clip"))
+            if "space" in each:
+                low, high = each["space"]
+                self.observation_space = spaces.Box(low, high, dtype=low.dtype)
             else:
-                self.observations, self.observation_space = scaling, _raw_space(each)
+                self.observation_space = spaces.Box(-np.inf, np.inf, mean.shape, np.float64)
 
     def step(
         self,
@@ -281,44 +302,9 @@ class _Scaling:
         return scaled.float()
 
 
-def _check_wrappers(
-    checkpoint: Checkpoint, saved: list[schema.Normalizer], wrappers: bool | None
-) -> None:
-    """The caller must say whether to apply them. Either guess would be wrong for someone."""
-    if wrappers is None and saved:
-        inside = ", ".join(name for each in saved for name in each["inside"])
-        raise UsageError(
-            f"{checkpoint.folder} was trained with {_names(saved)}. Pass wrappers=True "
-            f"(--wrappers) to apply the saved statistics to what {inside or 'the bare env'} gives, "
-            "or wrappers=False (--no-wrappers) if your observations are normalised already."
-        )
-    if wrappers and not saved and not checkpoint.extras:
-        raise UsageError(
-            f"{checkpoint.folder} was saved by stock RLlib, and so holds no statistics of env "
-            "wrappers. Leave out `wrappers`, and wrap the env as it was wrapped in training."
-        )
-
-
 def _bearing_on_actions(saved: list[schema.Normalizer], actor: Actor) -> list[schema.Normalizer]:
     return [each for each in saved if each["of"] == "observation" or actor.takes_reward]
 
 
 def _names(normalizers: list[schema.Normalizer]) -> str:
     return " and ".join(dict.fromkeys(each["wrapper"] for each in normalizers))
-
-
-def _require_last(normalizer: schema.Normalizer, saved: list[schema.Normalizer]) -> None:
-    later = [*normalizer["outside"]]
-    later += [n["wrapper"] for n in saved if n is not normalizer and n["of"] == normalizer["of"]]
-    if later:
-        raise UsageError(
-            f"In training, {later[0]} changed the {normalizer['of']} after "
-            f"{normalizer['wrapper']}, and a checkpoint does not hold that code. {_OTHERWISE}"
-        )
-
-
-def _raw_space(normalizer: schema.Normalizer) -> spaces.Box:
-    if "space" not in normalizer:
-        return spaces.Box(-np.inf, np.inf, np.shape(normalizer["mean"]), np.float64)
-    low, high = normalizer["space"]
-    return spaces.Box(low, high, dtype=low.dtype)

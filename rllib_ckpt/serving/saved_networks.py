@@ -73,12 +73,11 @@ def rebuilding(checkpoint: Checkpoint, what: str) -> Iterator[None]:
 @contextlib.contextmanager
 def building(checkpoint: Checkpoint, policy_id: str) -> Iterator[None]:
     """Adds to `rebuilding` that the network must not be far larger than its saved weights."""
-    with rebuilding(checkpoint, f"the network of {policy_id!r}"):
-        if is_users(checkpoint, policy_id):  # it may build more than it saves, such as an encoder
-            yield
-        else:
-            with _SizeLimit(checkpoint, checkpoint.modules[policy_id]):
-                yield
+    # The user's code may build more than it saves, such as an encoder.
+    is_free, saved = is_users(checkpoint, policy_id), checkpoint.modules[policy_id]
+    limit = contextlib.nullcontext() if is_free else _SizeLimit(checkpoint, saved)
+    with rebuilding(checkpoint, f"the network of {policy_id!r}"), limit:
+        yield
 
 
 def acting_ids(checkpoint: Checkpoint) -> list[str]:
@@ -95,7 +94,7 @@ def acting_ids(checkpoint: Checkpoint) -> list[str]:
 
 
 def is_users(checkpoint: Checkpoint, policy_id: str) -> bool:
-    """Whether building the network runs the user's code."""
+    """Tells whether building the network runs the user's code."""
     saved = checkpoint.modules[policy_id]
     code = [saved.cls, saved.kwargs.get("catalog_class"), saved.config.get("policy_class")]
     is_custom = has_users_class(code) or fields_of(saved.config.get("model")).get("custom_model")

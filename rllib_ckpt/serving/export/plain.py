@@ -58,7 +58,7 @@ def rewritten(data: bytes, name: str, checkpoint: Checkpoint, paths: "LocalPaths
         return paths.in_file(_pickle_without_paths(data, paths), file)
     with explained(f"{name} is damaged"):
         parsed = parse(data)
-    if name == ALGORITHM_STATE and checkpoint.algorithm in serving_of(checkpoint).UNBUILDABLE:
+    if name == ALGORITHM_STATE and checkpoint.algorithm in serving_of(checkpoint).unbuildable:
         parsed["algorithm_class"] = _buildable(parsed["algorithm_class"])
     return unparse(parsed, lambda part: _without_paths(_without_us(part, name), paths))
 
@@ -126,7 +126,7 @@ class _Unpickler(pickle._Unpickler):
         self.stack[-3:] = [Call(pickle.NEWOBJ_EX, *self.stack[-3:])]
 
     def _pop(self) -> None:
-        """A call whose result is dropped is how a function or class is given its state."""
+        """Keeps a call whose result is dropped, if it gives a function or class its state."""
         dropped = self.stack.pop()
         sets_state = "setstate" in _callee(dropped).name and len(dropped.args) == 2
         if sets_state and isinstance(target := dropped.args[0], Call):
@@ -167,7 +167,7 @@ class _Pickler(pickle._Pickler):
 
 
 def _without_secret(name: object, value: Any) -> Any:
-    """Stock's checkpoints hold them, and so do formats 1 to 5."""
+    """Takes out a credential, which stock's checkpoints hold, and so do formats 1 to 5."""
     return credentials.without(value, name, traceable=True) if isinstance(value, str) else value
 
 
@@ -176,20 +176,16 @@ def _without_paths(part: Any, paths: "LocalPaths") -> Any:
         return paths.in_text(part)
     if isinstance(part, bytes):
         return _pickle_without_paths(part, paths)
+    # cloudpickle makes a function's code as `_builtin_type("CodeType")(...)`.
+    maker = part.function if isinstance(part, Call) else None
     if isinstance(part, dict) and "__file__" in part:
         part["__file__"] = paths.of_code(part["__file__"])
-    elif _is_code(part):
+    elif isinstance(maker, Call) and maker.args == ("CodeType",):
         part.args = tuple(map(paths.of_code, part.args))
     elif (cls := _callee(part)).module in ("pathlib", "pathlib._local"):
         kind = PureWindowsPath if "Windows" in cls.name else PurePosixPath
         part.args = (paths.in_text(str(kind(*map(str, part.args)))),)
     return part
-
-
-def _is_code(part: object) -> bool:
-    """cloudpickle makes a function's code as `_builtin_type("CodeType")(...)`."""
-    maker = part.function if isinstance(part, Call) else None
-    return isinstance(maker, Call) and maker.args == ("CodeType",)
 
 
 def _pickle_without_paths(data: bytes, paths: "LocalPaths") -> bytes:
@@ -246,7 +242,7 @@ def _set_bases(cls: Call, *bases: Any) -> None:
 
 
 def _is_actor_class(cls: Call) -> bool:
-    """Ray's subclass for an actor, such as a Tune trial, only wraps each method, ours included."""
+    """Tells whether it is Ray's subclass for an actor or trial, which only wraps each method."""
     states = [operands[0].args[1] for opcode, operands in cls.steps if opcode == pickle.POP]
     return any("__ray_actor_class__" in members for members, _ in states)
 
@@ -265,22 +261,18 @@ def _stock(ours: Name, file: str) -> Any:
     if ours.name in _BUILTINS:
         return Name("builtins", _BUILTINS[ours.name])
     if ours.name in _BY_VALUE:
-        return _by_value(ours)
+        module = importlib.import_module(_BY_VALUE[ours.name])
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            return parse(cloudpickle.dumps(getattr(module, ours.name)))
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
     if ours.name.endswith("Mixin"):
         return None
     fitted = getattr(classes, ours.name, None)
     found = [cls for cls in getattr(fitted, "__mro__", ()) if origins.is_stock(cls)]
     # RLlib makes some policy classes in a function, so they can be pickled only by value.
     return parse(cloudpickle.dumps(found[0])) if found else _refuse(ours, file)
-
-
-def _by_value(ours: Name) -> Any:
-    module = importlib.import_module(_BY_VALUE[ours.name])
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        return parse(cloudpickle.dumps(getattr(module, ours.name)))
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
 
 
 def _refuse(ours: Name, file: str) -> Any:
@@ -291,7 +283,7 @@ def _refuse(ours: Name, file: str) -> Any:
 
 
 def _buildable(algorithm_class: Any) -> Any:
-    """Stock RLlib fails to build old-stack DQN's replay buffer. This subclass travels by value."""
+    """Returns a subclass, by value, that builds the replay buffer on which stock RLlib fails."""
     from ray.rllib.utils.from_config import from_config
     from ray.rllib.utils.replay_buffers import ReplayBuffer
 
@@ -325,14 +317,14 @@ class LocalPaths:
         return pattern.sub(self._replacement, text)
 
     def of_code(self, file: object) -> object:
-        """For what may be the name of a function's source file."""
+        """Shortens what may be the name of a function's source file."""
         if not isinstance(file, str) or not (path := _path(file)).anchor:
             return file
         self.count += 1
         return self._below_here(path) or path.name
 
     def in_file(self, data: bytes, file: object) -> bytes:
-        """A text is rewritten. A file of any other kind must hold no path."""
+        """Rewrites a text, and refuses a file of any other kind that holds a path."""
         try:
             if b"\0" not in data:
                 return _INSIDE.sub(self._replacement, data.decode()).encode()
@@ -357,8 +349,10 @@ class LocalPaths:
         if not _is_local(path := _path(found[0].rpartition("://")[2]), _USUAL):
             return found[0]
         self.count += 1
-        if path not in self._short:
-            self._short[path] = self._below_here(path) or self._ending(path)
+        if path not in self._short:  # the shortest ending that keeps it apart from the others
+            endings = ["/".join(path.parts[start:]) for start in range(len(path.parts) - 1, 0, -1)]
+            free = [each for each in endings if each not in self._short.values()]
+            self._short[path] = self._below_here(path) or (free[0] if free else endings[-1])
         return self._short[path] + "/" * found[0].endswith(("/", "\\"))
 
     def _below_here(self, path: PurePath) -> str | None:
@@ -366,18 +360,13 @@ class LocalPaths:
         is_own = is_below and not is_installed(str(path))
         return path.relative_to(self._here).as_posix() if is_own else None
 
-    def _ending(self, path: PurePath) -> str:
-        """The shortest that keeps it apart from the other paths."""
-        endings = ["/".join(path.parts[start:]) for start in range(len(path.parts) - 1, 0, -1)]
-        return next((each for each in endings if each not in self._short.values()), endings[-1])
-
 
 def _path(text: str) -> PurePath:
     return PurePosixPath(text) if text.startswith("/") else PureWindowsPath(text)
 
 
 def _is_local(path: PurePath, usual: set[str]) -> bool:
-    """Unlike a name that only looks like one, such as a robot's topic or the end of a URL."""
+    """Tells a path from what only looks like one, such as a robot's topic or the end of a URL."""
     if len(path.parts) < 3 or (path.parts[1] in _EVERYWHERE and path.parts[2] != "shm"):
         return False
     if path.drive or path.parts[1] in usual:

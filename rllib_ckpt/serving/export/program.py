@@ -15,6 +15,7 @@ from ray.rllib.utils.spaces.space_utils import batch
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.state.tree import preserved
 
 _EXAMPLE_ROWS = 7  # torch takes sizes of 0 and 1 for constants
 _CHECKED_ROWS = (1, 32)
@@ -29,10 +30,10 @@ Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
 
 
 class Program(torch.nn.Module):
-    """`obs, *state, reward` to `actions, *state, *details`. Each only where it is used."""
+    """Maps `obs, *state, reward` to `actions, *state, *details`, each only where it is used."""
 
     def __init__(self, actor: Actor, by_name: bool, details: bool = False) -> None:
-        """`by_name`: the leaves of a Dict become inputs of their own, in the order of names."""
+        """Traces the actor. With `by_name`, a Dict's leaves are inputs in the order of names."""
         super().__init__()
         self.actor, self.network, self.details = actor, actor.network, details
         if actor.is_scripted:
@@ -80,8 +81,10 @@ class Program(torch.nn.Module):
         rows = {0: torch.export.Dim.DYNAMIC}
         obs, *rest = tree.map_structure(lambda _: rows, self.example)
         shapes = (obs, tuple(rest)) if rest else (obs,)
+        # The checks of a distribution branch on values, which a graph cannot.
+        unchecked = preserved(torch.distributions.Distribution, _validate_args=False)
         try:
-            with torch.no_grad(), quiet(), _unchecked_distributions(), _SymbolicLengths():
+            with torch.no_grad(), quiet(), unchecked, _SymbolicLengths():
                 made = torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
         except Exception as error:  # the user's own model can do anything
             raise self.refusal(error) from error
@@ -163,7 +166,7 @@ def sample(space: Space, rows: int, rng: np.random.Generator) -> np.ndarray:
 
 
 def _sorted(structure: Any) -> Any:
-    """torch numbers a dict's values in their order, and dm-tree in that of their keys."""
+    """Sorts its dicts, as torch numbers their values as they come, and dm-tree by their keys."""
     if isinstance(structure, dict):
         return {key: _sorted(structure[key]) for key in sorted(structure)}
     return tuple(map(_sorted, structure)) if isinstance(structure, tuple) else structure
@@ -194,19 +197,8 @@ class _SymbolicLengths(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _unchecked_distributions() -> Iterator[None]:
-    """Their checks branch on values, which a graph cannot."""
-    before = torch.distributions.Distribution._validate_args
-    torch.distributions.Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        torch.distributions.Distribution.set_default_validate_args(before)
-
-
-@contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """The exporters warn about much that does not matter here; the proof decides."""
+    """Silences the exporters, which warn about much that does not matter. The proof decides."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:

@@ -1,11 +1,11 @@
 """All in which serving differs between RLlib's two API stacks.
 
-`new_acting.py` and `old_acting.py` have what `Serving` lists, and `new_networks.py` and
-`old_networks.py` what `Networks` lists.
+Each has a row of `Serving`. `new_acting.py` and `old_acting.py` have the actors, and
+`new_networks.py` and `old_networks.py` what `Networks` lists.
 """
 
-from collections.abc import Collection, Hashable
-from typing import Any, Protocol
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, Protocol
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.releases.view import Checkpoint
@@ -13,7 +13,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.saved_networks import Oversized, is_users
-from rllib_ckpt.serving.stacks import new_acting, old_acting
+from rllib_ckpt.serving.stacks import new_acting, new_networks, old_acting, old_networks
 from rllib_ckpt.state.devices import Device
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location
@@ -26,7 +26,7 @@ class Networks(Protocol):
         """Makes the caller's settings count for the networks that will be rebuilt."""
 
     def rebuild(self, checkpoint: Checkpoint, policy_id: str, /, to_act: bool = False) -> Any:
-        """See `rebuild_network`."""
+        """Does the work of `rebuild_network`."""
 
     def torch_network(self, built: Any, /) -> Any:
         """Returns the part of a rebuilt network that has its weights."""
@@ -44,29 +44,26 @@ class Networks(Protocol):
         """Writes a checkpoint of a stock Algorithm with all its networks, and changes nothing."""
 
 
-class Serving(Protocol):
-    MODEL_SETTING: str  # the attribute of a config that describes the network
-    UNBUILDABLE: Collection[str]  # the algorithms whose replay buffer stock RLlib fails to build
+class Serving(NamedTuple):
+    actor: Callable[[Checkpoint, str, Hashable, Device, bool], Actor]  # see `policy.build_actor`
+    networks: Networks
+    model_setting: str  # the attribute of a config that describes the network
+    connector_settings: tuple[str, ...] = ()  # those that make its pipelines
+    unbuildable: tuple[str, ...] = ()  # algorithms whose replay buffer stock RLlib fails to build
+    wraps_atari: bool = False  # whether its runners do, unasked
 
-    @property
-    def networks(self) -> Networks: ...
 
-    def actor(
-        self,
-        checkpoint: Checkpoint,
-        policy_id: str,
-        agent_id: Hashable,
-        device: Device,
-        from_env: bool,
-    ) -> Actor:
-        """See `policy.build_actor`."""
+_CONNECTORS = ("_env_to_module_connector", "_module_to_env_connector")
+_STACKS = {
+    "new": Serving(new_acting.ModuleActor, new_networks, "_model_config", _CONNECTORS),
+    "old": Serving(
+        old_acting.PolicyActor, old_networks, "model", unbuildable=("DQN",), wraps_atari=True
+    ),
+}
 
 
 def serving_of(source: Checkpoint | Algorithm) -> Serving:
-    name = source.stack if isinstance(source, Checkpoint) else stack_of(source).NAME
-    if name == "new":
-        return new_acting
-    return old_acting
+    return _STACKS[source.stack if isinstance(source, Checkpoint) else stack_of(source).NAME]
 
 
 def rebuild_network(checkpoint: Checkpoint, policy_id: str, to_act: bool = False) -> Any:

@@ -1,6 +1,6 @@
 """Acting with an RLModule and its two connector pipelines, as an EnvRunner does."""
 
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,22 +30,12 @@ from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.devices import Device, to_device
 
-MODEL_SETTING = "_model_config"
-UNBUILDABLE: Collection[str] = ()
-networks = new_networks
-
 ByAgent = dict[Hashable, Any]
 
 # An episode is cut down to its last steps now and then, so that one without end takes no memory.
 _CUT_EVERY = 1000
 _LEAST_LOOKBACK = 100
 _PLUMBING = set(DEFAULT_CONNECTORS) - {"NormalizeAndClipActions"}
-
-
-def actor(
-    checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device, from_env: bool
-) -> "ModuleActor":
-    return ModuleActor(checkpoint, policy_id, agent_id, device)
 
 
 class ModuleActor:
@@ -55,7 +45,7 @@ class ModuleActor:
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device
+        self, checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device, _: bool
     ) -> None:
         self.policy_id = policy_id
         with rebuilding(checkpoint, f"the connectors of {policy_id!r}"):
@@ -102,15 +92,6 @@ class ModuleActor:
     def _module_outputs(self, outputs: Any) -> Any:
         return outputs if self.agent_id is None else outputs[self.policy_id]
 
-    def _forward(self, inputs: Any, explore: bool) -> Any:
-        with torch.no_grad():
-            if explore:
-                return self.network.forward_exploration(inputs, t=self._timestep)
-            # All that it adds is to put every layer in evaluation mode, at every step.
-            if type(self.network).forward_inference is TorchRLModule.forward_inference:
-                return self.network._forward_inference(inputs)
-            return self.network.forward_inference(inputs)
-
     def _actions_of(self, outputs: dict[str, Any], explore: bool) -> Any:
         """Does `GetActions` without log-probabilities, which fail on a batch of mixed actions."""
         if Columns.ACTIONS in outputs:
@@ -144,9 +125,10 @@ class ModuleActor:
         episodes = list(map(self._advance, rows, observations, rewards, infos))
         context = {"rl_module": self.network, "episodes": episodes, "explore": explore}
         inputs = self.env_to_module(batch={}, shared_data=self._shared, **context)
+        given = copied(inputs) if details else inputs
+        outputs = _forward(self.network, given, explore, self._timestep)
         if not details:
-            return self._act(self._forward(inputs, explore), context)[1], {}
-        outputs = self._forward(copied(inputs), explore)
+            return self._act(outputs, context)[1], {}
         chosen, sent = self._act(copied(outputs), context)
         inputs, outputs = self._module_outputs(inputs), self._module_outputs(outputs)
         device = getattr(tree.flatten(inputs)[0], "device", None)
@@ -275,7 +257,7 @@ class ModuleActor:
             )
         given = copied(inputs) if details else inputs
         given = given if self.agent_id is None else {self.policy_id: given}
-        outputs = self._module_outputs(self._forward(given, explore=False))
+        outputs = self._module_outputs(_forward(self.network, given, False, self._timestep))
         actions = self._actions_of(copied(outputs) if details else outputs, explore=False)
         if initial:
             tree.map_structure_with_path(
@@ -285,6 +267,16 @@ class ModuleActor:
             )
             actions = tree.map_structure(lambda a: a[:, 0], actions)
         return actions, self.details.of(inputs, outputs, self._bounded(actions)) if details else {}
+
+
+def _forward(network: Any, inputs: Any, explore: bool, timestep: int) -> Any:
+    with torch.no_grad():
+        if explore:
+            return network.forward_exploration(inputs, t=timestep)
+        # All that it adds is to put every layer in evaluation mode, at every step.
+        if type(network).forward_inference is TorchRLModule.forward_inference:
+            return network._forward_inference(inputs)
+        return network.forward_inference(inputs)
 
 
 def _flatten(connector: Any, obs: Any, space: spaces.Space, agent_id: Hashable) -> Any:
@@ -352,7 +344,7 @@ class JointActor:
     def begin(
         self, name: str, first: Step, seat: Callable[[Hashable, MultiAgentEpisode], str]
     ) -> None:
-        """`seat` names an agent's module, once in an episode, and asks for it with `module`."""
+        """Starts an episode. `seat` names each agent's module once, and gets it from `module`."""
         self._episode = episode = OrderedEpisode(
             observation_space=dict(self._to_module.input_observation_space.spaces),
             action_space=self.action_spaces,
@@ -367,12 +359,8 @@ class JointActor:
         """Returns the env's action for each agent whose turn it is."""
         outputs: dict[str, Any] = {}
         if inputs := self._inputs(explore):
-            with torch.no_grad():
-                if explore:
-                    steps = self._checkpoint.counters.get("num_env_steps_sampled", 0)
-                    outputs = self.network.forward_exploration(inputs, t=steps)
-                else:
-                    outputs = self.network.forward_inference(inputs)
+            steps = self._checkpoint.counters.get("num_env_steps_sampled", 0)
+            outputs = _forward(self.network, inputs, explore, steps)
             outputs = self._to_env(batch=outputs, **self._context(explore))
         self._actions = outputs.pop(Columns.ACTIONS, [{}])[0]
         for_env = outputs.pop(Columns.ACTIONS_FOR_ENV, [self._actions])[0]
@@ -383,7 +371,7 @@ class JointActor:
         return dict(for_env)
 
     def observe(self, step: Step, others: ByAgent, explore: bool) -> None:
-        """`others` are the actions that the env was sent in place of ours."""
+        """Adds a step, in which the env was sent the actions `others` in place of ours."""
         episode, actions = self._episode, {**self._actions, **others}
         episode.add_env_step(
             step.observations,

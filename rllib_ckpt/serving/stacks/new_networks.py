@@ -143,7 +143,7 @@ def _restore(checkpoint: Checkpoint, module_id: str, module: RLModule, to_act: b
 def _restore_attributes(
     checkpoint: Checkpoint, module_id: str, module: RLModule, to_act: bool
 ) -> None:
-    """A module that is `to_act` gets a runner's attributes, and any other the Learner's."""
+    """Gives a module that is `to_act` a runner's attributes, and any other the Learner's."""
     owners = scopes.of_networks({module_id: module})
     is_declaring = attributes.declared(module)
     if not checkpoint.extras or not (owners or is_declaring):
@@ -254,7 +254,7 @@ def _whole_module(checkpoint: Checkpoint, module_id: str) -> RLModule:
 
 
 def has_joint_critic(saved: Module) -> bool:
-    """Before Ray 2.55, the new stack's SAC had one MLP over observation and action."""
+    """Tells whether it has one MLP over observation and action, as SAC had before Ray 2.55."""
     is_continuous = hasattr(saved.action_space, "low")
     return IS_SPLIT_TODAY and is_continuous and "qf_encoder.net.mlp.0.weight" in saved.weights
 

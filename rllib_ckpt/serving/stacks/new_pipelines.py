@@ -4,6 +4,7 @@ The new stack keeps spaces and filters by agent, not by module, so a policy need
 And it is never given the other agents' data.
 """
 
+import contextlib
 import copy
 import inspect
 from collections.abc import Hashable
@@ -68,7 +69,10 @@ def saved_or_default(checkpoint: Checkpoint, policy_id: str) -> list[Pipeline]:
             connectors = saved.connectors if saved else []
             pipeline = Pipeline(observations, module.action_space, connectors, name)
             if saved is None:
-                pipeline.connectors = _default_connectors(checkpoint, pipeline)
+                listed = list(map(builtin, _DEFAULTS[name].split()))
+                at = 0 if name == _TO_MODULE else -2
+                listed[at:at] = made_by_config(checkpoint, pipeline, "cpu")
+                pipeline.connectors = [Connector(each, (), {}, {}) for each in listed]
             saved = pipeline
         pipelines.append(saved)
     if checkpoint.era == "one module":  # saved without its connectors
@@ -94,7 +98,9 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
     classes = [c.cls if _is_made(c) else real(c.cls, "connector", checkpoint) for c in listed]
     from_config = []
     if not all(is_rllibs(cls) or not isinstance(cls, type) for cls in classes):
-        from_config = _try_config(checkpoint, saved, device)
+        # The arguments of the user's connectors are saved only if they reach RLlib's base.
+        with contextlib.suppress(Exception):  # it needs the env, or is code of another Python
+            from_config = [c for c in made_by_config(checkpoint, saved, device) if not is_rllibs(c)]
 
     agents = set(inputs[0].spaces) if isinstance(inputs[0], spaces.Dict) else set()
     # What the checkpoint has for these is code, or a device that may be absent.
@@ -132,7 +138,7 @@ def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
 
 
 def _scaling(checkpoint: Checkpoint, recorded: dict[str, Any]) -> dict[str, Any]:
-    """The config's word counts where the connector recorded none, or the caller changed it."""
+    """Returns the config's settings that the connector did not record, or the caller changed."""
     now, saved = checkpoint.config, checkpoint.saved_config
     return {
         key: now.get(key, default)
@@ -190,7 +196,7 @@ def _set_state(connector: Any, state: Any) -> None:
 
 
 def _in_order(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Connector]:
-    """Where the checkpoint does not record it, the config's function shows it."""
+    """Sorts the connectors by the config's function, unless the checkpoint records their order."""
     if pipeline.is_ordered:
         return pipeline.connectors
     made = [short_name(each) for each in made_by_config(checkpoint, pipeline, device)]
@@ -201,20 +207,13 @@ def _in_order(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> lis
 
 
 def _with_time_axis(connectors: list[Connector]) -> list[Connector]:
-    """Up to Ray 2.40, the connector that adds the states added the time axis too."""
+    """Adds the connector for the time axis, which up to Ray 2.40 that for the states added."""
     names = [short_name(connector.cls) for connector in connectors]
     if "AddTimeDimToBatchAndZeroPad" in names or "AddStatesFromEpisodesToBatch" not in names:
         return connectors
     at = names.index("AddStatesFromEpisodesToBatch")
     added = Connector(builtin("AddTimeDimToBatchAndZeroPad"), (), {}, {})
     return [*connectors[:at], added, *connectors[at:]]
-
-
-def _default_connectors(checkpoint: Checkpoint, pipeline: Pipeline) -> list[Connector]:
-    defaults = [Connector(builtin(n), (), {}, {}) for n in _DEFAULTS[pipeline.folder].split()]
-    custom = [Connector(made, (), {}, {}) for made in made_by_config(checkpoint, pipeline, "cpu")]
-    at = 0 if pipeline.folder == _TO_MODULE else -2
-    return [*defaults[:at], *custom, *defaults[at:]]
 
 
 def made_by_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:
@@ -226,15 +225,6 @@ def made_by_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -
     both = pipeline.observation_space, pipeline.action_space
     args = None, {INPUT_ENV_SPACES: both, INPUT_ENV_SINGLE_SPACES: both}, device
     return force_list(function(*args[: len(inspect.signature(function).parameters)]))
-
-
-def _try_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:
-    """Makes the user's connectors, whose arguments are saved only if they reach RLlib's base."""
-    try:
-        made = made_by_config(checkpoint, pipeline, device)
-    except Exception:  # it needs the env, or is code of another Python
-        return []
-    return [connector for connector in made if not is_rllibs(connector)]
 
 
 # One agent out of several
@@ -264,7 +254,13 @@ def possible_agents(
         if seen.input_observation_space[agent] == module.observation_space
         and seen.input_action_space[agent] == module.action_space
     ] or agents
-    fitting = _played(checkpoint, policy_id, fitting) or fitting
+    # The run's mapping function is callable only if it is trusted.
+    seats, function = checkpoint.seats(), checkpoint.config.get("policy_mapping_fn")
+    fitting = [
+        agent
+        for agent in fitting
+        if policy_id in seats.get(str(agent), ()) or policy_id in modules_playing(function, agent)
+    ] or fitting
     if not _treated_alike(fitting, pipeline):
         raise _which(fitting, policy_id, "each have their own filter or spaces")
     return fitting
@@ -275,16 +271,6 @@ def _which(agents: list[Any], policy_id: str, difference: str) -> UsageError:
         f"The agents {agents} {difference}, and any could be the one that {policy_id!r} is to "
         "play. Give agent_id (--agent on the command line)."
     )
-
-
-def _played(checkpoint: Checkpoint, policy_id: str, agents: list[Any]) -> list[Any]:
-    """Asks the record of the run, and its mapping function, which is callable only if trusted."""
-    seats, function = checkpoint.seats(), checkpoint.config.get("policy_mapping_fn")
-    return [
-        agent
-        for agent in agents
-        if policy_id in seats.get(str(agent), ()) or policy_id in modules_playing(function, agent)
-    ]
 
 
 def _treated_alike(agents: list[Any], pipeline: EnvToModulePipeline) -> bool:
@@ -382,7 +368,7 @@ class _Trial:
         return not (is_random and _same(first, second))
 
     def tells_from(self, other: Hashable) -> bool:
-        """Whether the same episode gives something else if that agent plays it."""
+        """Tells whether the same episode gives something else if that agent plays it."""
         swapped = copy.copy(self)
         swapped.agent_id = other
         return not _same(self._results(None, seeds=(0,)), swapped._results(None, seeds=(0,)))
@@ -440,13 +426,15 @@ class _Trial:
         is_own = others_seed is None or agent == self.agent_id
         seed = [_OWN_SEED] if is_own else [others_seed, list(self.observation_spaces).index(agent)]
         rng = np.random.default_rng(np.array(seed))
-        observations = _seeded(self.observation_spaces[agent], rng)
-        actions = _seeded(self.action_spaces[agent], rng)
+        observations = copy.deepcopy(self.observation_spaces[agent])
+        actions = copy.deepcopy(self.action_spaces[agent])
+        for space in (observations, actions):
+            space.seed(int(rng.integers(2**31)))
         steps = range(self.steps + 1)
         return [(observations.sample(), actions.sample(), float(rng.normal())) for _ in steps]
 
     def _own_part(self, batch: dict[str, Any]) -> Any:
-        """A batch is by column and then by episode, agent and module, until it is by module."""
+        """Returns our agent's part of a batch, which is by column until it is by module."""
         if self.policy_id in batch:
             return batch[self.policy_id]
         key = "trial", self.agent_id, self.policy_id
@@ -455,12 +443,6 @@ class _Trial:
             for column, items in batch.items()
             if not isinstance(items, dict) or key in items
         }
-
-
-def _seeded(space: spaces.Space, rng: np.random.Generator) -> spaces.Space:
-    space = copy.deepcopy(space)
-    space.seed(int(rng.integers(2**31)))
-    return space
 
 
 def _same(first: Any, second: Any, tolerance: float = _ROUNDING) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from operator import itemgetter
 from typing import Any
 
@@ -49,10 +49,6 @@ from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import DEFAULT_ID
 
-MODEL_SETTING = "model"
-UNBUILDABLE: Collection[str] = ("DQN",)
-networks = old_networks
-
 _AGENT = "agent"
 _HISTORY = ("StateBufferConnector", "ViewRequirementAgentConnector")
 _SCALING = {
@@ -71,18 +67,11 @@ _ARGUMENTS = {
 _BOOKKEEPING = "rewards terminateds truncateds eps_id unroll_id agent_index t".split()  # noqa: SIM905
 
 
-def actor(
-    checkpoint: Checkpoint, policy_id: str, agent_id: Hashable, device: Device, from_env: bool
-) -> "PolicyActor":
-    """A Policy has its own filter and spaces, whichever agent it plays."""
-    return PolicyActor(checkpoint, policy_id, device, from_env)
-
-
 class PolicyActor:
-    """Plays a Policy behind its own connectors. See `actor.Actor` for the methods."""
+    """Plays a Policy, which has its own filter and spaces for any agent. See `actor.Actor`."""
 
     def __init__(
-        self, checkpoint: Checkpoint, policy_id: str, device: Device, from_env: bool
+        self, checkpoint: Checkpoint, policy_id: str, _: Hashable, device: Device, from_env: bool
     ) -> None:
         saved = checkpoint.modules[policy_id]
         policy = old_networks.rebuild(checkpoint, policy_id, to_act=True)
@@ -119,7 +108,7 @@ class PolicyActor:
         self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
 
     def critic(self) -> None:
-        """The Policy's own model gives the details."""
+        """Returns None, as the Policy's own model gives the details."""
 
     def _in_order(self, obs: Any) -> Any:
         """Returns `obs` with its dicts' keys as the preprocessor has seen them."""
@@ -213,7 +202,7 @@ class PolicyActor:
         return as_arrays(self.details.of(*tensors))
 
     def _set_noise(self, on: bool) -> None:
-        """RLlib's noisy layers draw noise even when they are not exploring."""
+        """Switches RLlib's noisy layers, which draw noise even when they are not exploring."""
         self._is_noisy = on
         for scale, trained in self._noise:
             scale.data.copy_(trained * on)
@@ -271,7 +260,7 @@ def _default(saved: Module, config: dict[str, Any]) -> list[tuple[str, Any]]:
 
 
 def _accept_any_value(preprocessor: Any) -> None:
-    """RLlib raises on a value outside the Box, but looks at only every hundredth observation."""
+    """Turns off RLlib's check for values outside the Box, which sees every hundredth only."""
     preprocessor.check_shape = lambda obs: None
     for part in getattr(preprocessor, "preprocessors", ()):
         _accept_any_value(part)
@@ -295,30 +284,21 @@ def _drop_unused_views(policy: Policy) -> None:
 
     RLlib does so only for a policy with a loss. Any other would need rewards, and a history.
     """
-    words = _words_in_code(type(policy))
-    if _passes_arguments_on(policy):
-        words |= set(_ARGUMENTS.values())
+    cls = type(policy)
+    used = []  # its own methods and all that they use, but no unused argument
+    for base in cls.__mro__[: cls.__mro__.index(Policy)]:
+        for name, method in vars(base).items():
+            if inspect.isfunction(method):
+                used += [name, *tree.flatten(bytecode.operands_of(inspect.unwrap(method)))]
+    words = {word.lower() for word in used if isinstance(word, str)}
+    compute = inspect.unwrap(cls.compute_actions)
+    rest = inspect.getfullargspec(compute).varkw
+    if rest is not None and rest in tree.flatten(bytecode.operands_of(compute)):
+        words |= set(_ARGUMENTS.values())  # any other code may look in its `**kwargs`
     sees_batch = "compute_actions_from_input_dict" in words
     for name in policy.view_requirements.keys() & {*_ARGUMENTS, *_BOOKKEEPING}:
         if _ARGUMENTS.get(name) not in words and not (sees_batch and name in words):
             policy.view_requirements[name].used_for_compute_actions = False
-
-
-def _passes_arguments_on(policy: Policy) -> bool:
-    """Whether `compute_actions` uses its `**kwargs`, in which any other code may look."""
-    method = inspect.unwrap(type(policy).compute_actions)
-    rest = inspect.getfullargspec(method).varkw
-    return rest is not None and rest in tree.flatten(bytecode.operands_of(method))
-
-
-def _words_in_code(cls: type[Policy]) -> set[str]:
-    """Returns the names of its own methods and of all that they use, but no unused argument."""
-    words = []
-    for base in cls.__mro__[: cls.__mro__.index(Policy)]:
-        for name, method in vars(base).items():
-            if inspect.isfunction(method):
-                words += [name, *tree.flatten(bytecode.operands_of(inspect.unwrap(method)))]
-    return {word.lower() for word in words if isinstance(word, str)}
 
 
 def _preprocess(preprocessor: Any, obs: Any) -> torch.Tensor:
@@ -380,7 +360,7 @@ def _shifts(policy: Policy, name: str) -> tuple[str, list[int]]:
 
 
 def _obs_history(obs: Any, depth: int, memory: ops.Memory) -> Any:
-    """Before the episode's start, RLlib repeats its first observation."""
+    """Returns the last observations. Before the episode's start, RLlib repeats its first."""
     if not depth:
         return tree.map_structure(lambda x: x[:, None], obs)
     started = memory.read("started", (1,))

@@ -76,7 +76,7 @@ FETCHES = (SampleBatch.ACTION_DIST_INPUTS, SampleBatch.VF_PREDS, Q_VALUES)
 
 
 def configure(checkpoint: Checkpoint, given: dict[str, Any]) -> None:
-    """The reader has already merged them into each policy's config."""
+    """Does nothing, as they are merged into each policy's config already."""
 
 
 def rebuild(checkpoint: Checkpoint, policy_id: str, to_act: bool = False) -> Policy:
@@ -95,7 +95,7 @@ def prove(checkpoint: Checkpoint, policy_id: str, acting: Any = None) -> None:
 
 
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
-    """Also writes the policies that `checkpoint_trainable_policies_only` leaves out."""
+    """Writes all policies, also those that `checkpoint_trainable_policies_only` leaves out."""
     worker, policies = algorithm.env_runner, dict(state["worker"]["policy_states"])
     with compat.all_policies_loaded(worker):
         for policy_id in state["worker"]["policy_ids"]:
@@ -105,7 +105,7 @@ def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
 
 
 def write_stock(algorithm: Algorithm, target: Location) -> None:
-    """Stock's own `__getstate__` would flush the filters."""
+    """Gathers the state itself, as stock's own `__getstate__` would flush the filters."""
     worker = algorithm.env_runner
     state = {
         "algorithm_class": type(algorithm),
@@ -132,7 +132,9 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
     if to_act and is_default:  # a process's first optimizer takes seconds to import its parts
         cls = type(cls.__name__, (cls,), {"optimizer": lambda self: []})
     if is_preprocessed(saved):
-        flatten = get_preprocessor(observations, include_multi_binary=_has_plain_net(saved))
+        # Some releases made a Box of a MultiBinary observation, which gave it a plain net.
+        is_plain = any("_hidden_layers." in key and "flatten" not in key for key in saved.weights)
+        flatten = get_preprocessor(observations, include_multi_binary=is_plain)
         observations = flatten(observations, config["model"]).observation_space
     if config["model"]["lstm_use_prev_action"]:
         actions = with_python_sizes(copy.deepcopy(actions))
@@ -176,13 +178,8 @@ def is_preprocessed(saved: Module) -> bool:
     return not config.get("_disable_preprocessor_api") and bool(config.get("preprocessor_pref", 1))
 
 
-def _has_plain_net(saved: Module) -> bool:
-    """Some releases made a Box of a MultiBinary observation, which gave it this kind of net."""
-    return any("_hidden_layers." in key and "flatten" not in key for key in saved.weights)
-
-
 def with_python_sizes(space: spaces.Space) -> Any:
-    """RLlib adds these up to the size of its LSTM, and today's torch refuses a numpy integer."""
+    """Gives it Python's integers: RLlib adds them up for its LSTM, and torch refuses numpy's."""
     if isinstance(space, spaces.Discrete):
         space.n = int(space.n)  # type: ignore[assignment]
     elif isinstance(space, spaces.MultiDiscrete):
@@ -281,8 +278,15 @@ def _exploration(checkpoint: Checkpoint, config: Any) -> Any:
 def _check_code_by_name(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
     for key, value in config.items():
         if key == "custom_preprocessor" and value:
-            _refuse_preprocessor(checkpoint, value)
-        elif key in _CODE_BY_NAME and value and not isinstance(value, type | Record):
+            # Today's RLlib would ignore it, and act on observations that were never seen.
+            name = value if isinstance(value, str) else name_of(value)
+            raise CheckpointError(
+                f"{checkpoint.folder} uses {name!r} as its custom_preprocessor, and today's RLlib "
+                f"has removed `ModelCatalog.register_custom_preprocessor({name!r}, ...)`. Serve it "
+                "with the release that wrote it, or apply the preprocessor to each observation "
+                "yourself and pass config={'model': {'custom_preprocessor': None}}."
+            )
+        if key in _CODE_BY_NAME and value and not isinstance(value, type | Record):
             _check_registered(checkpoint, key, value)
         elif isinstance(value, dict):
             _check_code_by_name(checkpoint, value)
@@ -303,20 +307,7 @@ def _check_registered(checkpoint: Checkpoint, key: str, name: object) -> None:
         )
 
 
-def _refuse_preprocessor(checkpoint: Checkpoint, name: object) -> None:
-    """Today's RLlib would ignore the setting, and act on observations that were never seen."""
-    name = name if isinstance(name, str) else name_of(name)
-    raise CheckpointError(
-        f"{checkpoint.folder} uses {name!r} as its custom_preprocessor, and today's RLlib has "
-        f"removed `ModelCatalog.register_custom_preprocessor({name!r}, ...)`. Serve it with the "
-        "release that wrote it, or apply the preprocessor to each observation yourself and pass "
-        "config={'model': {'custom_preprocessor': None}}."
-    )
-
-
 class PolicyDetails:
-    """The details of a Policy."""
-
     def __init__(self, checkpoint: Checkpoint, policy_id: str, policy: Policy) -> None:
         self.policy, self._acts_on_q = policy, checkpoint.algorithm == "SimpleQ"
         self._has_value = trains_value(checkpoint.algorithm, checkpoint.modules[policy_id].config)
