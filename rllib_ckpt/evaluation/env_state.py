@@ -312,20 +312,15 @@ class EnvState:
         """Returns what goes into and comes out of each unsaved wrapper that may learn."""
         if self._task.is_built_by_caller:
             return {}
-        saved = _saved(self._own)
-        return {
-            key: (_first_observation(owner.env), _first_observation(owner))
-            for key, owner in self._owners.items()
-            if key not in saved and self._may_learn_unsaved(owner)
-        }
-
-    def _may_learn_unsaved(self, owner: Any) -> bool:
-        if not isinstance(owner, gym.Wrapper) or not is_users_class(type(owner)):
-            return False
-        is_listed = attributes.declared(owner) and self._own.runner
-        has_statistics = hasattr(owner, "obs_rms") and self._own.checkpoint.normalizers()
-        draws = any(isinstance(each, _GENERATORS) for each in vars(owner).values())
-        return not (is_listed or has_statistics or draws)
+        found, saved = {}, _saved(self._own)
+        for key, owner in self._owners.items():
+            if key not in saved and isinstance(owner, gym.Wrapper) and is_users_class(type(owner)):
+                is_listed = attributes.declared(owner) and self._own.runner
+                has_statistics = hasattr(owner, "obs_rms") and self._own.checkpoint.normalizers()
+                draws = any(isinstance(each, _GENERATORS) for each in vars(owner).values())
+                if not (is_listed or has_statistics or draws):
+                    found[key] = _first_observation(owner.env), _first_observation(owner)
+        return found
 
     def _refuse_learners(self) -> None:
         for key, (given, made) in self._looks().items():

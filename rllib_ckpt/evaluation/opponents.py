@@ -9,7 +9,6 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 from gymnasium import Space, spaces
 
@@ -19,9 +18,10 @@ from rllib_ckpt.evaluation.task import Evaluated, evaluated
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras
-from rllib_ckpt.reading.releases.view import Checkpoint, Module
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
 from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.observations import flat_size
 from rllib_ckpt.serving.opening import trained_ids
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.serving.saved_networks import acting_ids
@@ -135,7 +135,11 @@ def sides_of(
         had = run.seating.sides(policy_id, agents)
     if proper := [side for side in had or () if 0 < len(side) < len(agents)]:
         return sorted(proper, key=str)
-    fits = {agent: _fit(checkpoint.modules[policy_id], env, agent) for agent in agents}
+    module, fits = checkpoint.modules[policy_id], {}
+    for agent in agents:  # the actions count first, as a connector may resize the observations
+        acts_alike = envs.space_of(env, agent, "action") == module.action_space
+        size = flat_size(envs.space_of(env, agent, "observation"))
+        fits[agent] = acts_alike, size == flat_size(module.observation_space)
     fitting = tuple(agent for agent in agents if fits[agent] == max(fits.values()))
     if len(fitting) == 1:
         return [fitting]
@@ -181,16 +185,3 @@ def _path_and_id(given: Any, checkpoint: Checkpoint) -> tuple[CheckpointPath, st
         f"There is no opponent {os.fspath(given)!r}. Give {RANDOM!r}, one of the policies "
         f"{sorted(checkpoint.modules)}, or a checkpoint as PATH or PATH:ID."
     )
-
-
-def _fit(module: Module, env: Env, agent: Hashable) -> tuple[bool, bool]:
-    """Tells whether an agent's actions fit, and its observations, which a connector may resize."""
-    actions, observations = (envs.space_of(env, agent, of) for of in ("action", "observation"))
-    return actions == module.action_space, _size(observations) == _size(module.observation_space)
-
-
-def _size(space: object) -> int | None:
-    try:
-        return gym.spaces.flatdim(space)  # type: ignore[arg-type]
-    except (NotImplementedError, ValueError):  # an unknown space, or one of no fixed size
-        return None

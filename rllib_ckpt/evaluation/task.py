@@ -88,20 +88,7 @@ def evaluated(
 ) -> Evaluated:
     """Applies its evaluation's settings. It was read with `config`, and taken of `algorithm`."""
     given = setting_names.modernise(config)
-    overrides = fields_of(checkpoint.config.get("evaluation_config"))
-    overrides = {
-        key: value
-        for key, value in overrides.items()
-        if not _is_same(value, checkpoint.config.get(key))
-        and (key == "env_config" or key not in given)
-    }
-    if refused := _refused(checkpoint, overrides):
-        raise UsageError(
-            f"The evaluation_config of {checkpoint.folder} has its own {refused[0].strip('_')}, "
-            "which only an Algorithm can apply: use `load_algorithm(path).evaluate()`. To play as "
-            "in training, pass config={'evaluation_config': None} "
-            "(--config evaluation_config=null)."
-        )
+    overrides = _overrides(checkpoint, given)
     has_own = bool(checkpoint.runners("eval")) or any(
         checkpoint.config.get(key) for key in ("evaluation_interval", "evaluation_num_env_runners")
     )
@@ -161,12 +148,14 @@ class _Several:
     values: list[Any]
 
 
-def _is_same(first: object, second: object) -> bool:
-    is_data = isinstance(first, str | int | float | None)
-    return first is second or (is_data and first == second)
-
-
-def _refused(checkpoint: Checkpoint, overrides: dict[str, Any]) -> list[str]:
+def _overrides(checkpoint: Checkpoint, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns what the `evaluation_config` changes, and refuses what cannot be applied here."""
+    overrides = {}
+    for key, value in fields_of(checkpoint.config.get("evaluation_config")).items():
+        usual = checkpoint.config.get(key)
+        is_same = value is usual or (isinstance(value, str | int | float) and value == usual)
+        if not is_same and (key == "env_config" or key not in given):
+            overrides[key] = value
     found = sorted(overrides.keys() & _REFUSED)
     if (cls := overrides.get("env_runner_cls")) is None or short_name(cls) == "RolloutWorker":
         found = [key for key in found if key != "env_runner_cls"]  # `enable` sets the outer one
@@ -175,7 +164,14 @@ def _refused(checkpoint: Checkpoint, overrides: dict[str, Any]) -> list[str]:
     models = [fields_of(each.config.get("model")) for each in checkpoint.modules.values()]
     if "clip_rewards" in overrides and any(m.get(key) for m in models for key in _SEES_REWARDS):
         found.append("clip_rewards")
-    return found
+    if found:
+        raise UsageError(
+            f"The evaluation_config of {checkpoint.folder} has its own {found[0].strip('_')}, "
+            "which only an Algorithm can apply: use `load_algorithm(path).evaluate()`. To play as "
+            "in training, pass config={'evaluation_config': None} "
+            "(--config evaluation_config=null)."
+        )
+    return overrides
 
 
 def _with(checkpoint: Checkpoint, overrides: dict[str, Any]) -> Checkpoint:

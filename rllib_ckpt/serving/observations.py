@@ -171,13 +171,16 @@ def outline(space: Space, kind: type[dict] = dict) -> Any:
     return outline(space.child_space, kind) if isinstance(space, Repeated) else None
 
 
-def _slot(space: Space) -> tuple[bool, int]:
+def _slot(space: Space) -> tuple[bool, int | None]:
     """Returns what two spaces must share for one's preprocessor to take the other's values."""
-    is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+    return isinstance(space, spaces.Discrete | spaces.MultiDiscrete), flat_size(space)
+
+
+def flat_size(space: Any) -> int | None:
     try:
-        return is_index, spaces.flatdim(space)
-    except (NotImplementedError, ValueError):  # it has no fixed size
-        return is_index, -1
+        return spaces.flatdim(space)
+    except (NotImplementedError, ValueError):  # an unknown space, or one of no fixed size
+        return None
 
 
 def _is_ambiguous(space: Space) -> bool:

@@ -94,7 +94,7 @@ def build_both(checkpoint: Checkpoint, policy_id: str, device: Device) -> tuple[
 
 def build(checkpoint: Checkpoint, saved: Pipeline, device: Device) -> Any:
     inputs = real((saved.observation_space, saved.action_space), "space", checkpoint)
-    listed = _with_time_axis(_in_order(checkpoint, saved, device))
+    listed = _in_order(checkpoint, saved, device)
     classes = [c.cls if _is_made(c) else real(c.cls, "connector", checkpoint) for c in listed]
     from_config = []
     if not all(is_rllibs(cls) or not isinstance(cls, type) for cls in classes):
@@ -196,24 +196,20 @@ def _set_state(connector: Any, state: Any) -> None:
 
 
 def _in_order(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Connector]:
-    """Sorts the connectors by the config's function, unless the checkpoint records their order."""
-    if pipeline.is_ordered:
-        return pipeline.connectors
-    made = [short_name(each) for each in made_by_config(checkpoint, pipeline, device)]
-    order = [*made, *DEFAULT_CONNECTORS]
-    if others := [name for c in pipeline.connectors if (name := short_name(c.cls)) not in order]:
-        checkpoint.assumed.append(f"{_name(pipeline)} (for the order of {', '.join(others)})")
-    return sorted(pipeline.connectors, key=lambda c: [*others, *order].index(short_name(c.cls)))
-
-
-def _with_time_axis(connectors: list[Connector]) -> list[Connector]:
-    """Adds the connector for the time axis, which up to Ray 2.40 that for the states added."""
-    names = [short_name(connector.cls) for connector in connectors]
-    if "AddTimeDimToBatchAndZeroPad" in names or "AddStatesFromEpisodesToBatch" not in names:
-        return connectors
-    at = names.index("AddStatesFromEpisodesToBatch")
-    added = Connector(builtin("AddTimeDimToBatchAndZeroPad"), (), {}, {})
-    return [*connectors[:at], added, *connectors[at:]]
+    """Returns the connectors as today's RLlib would run them."""
+    listed = list(pipeline.connectors)
+    if not pipeline.is_ordered:  # then the config's function shows the order
+        made = [short_name(each) for each in made_by_config(checkpoint, pipeline, device)]
+        order = [*made, *DEFAULT_CONNECTORS]
+        if others := [name for c in listed if (name := short_name(c.cls)) not in order]:
+            checkpoint.assumed.append(f"{_name(pipeline)} (for the order of {', '.join(others)})")
+        listed.sort(key=lambda c: [*others, *order].index(short_name(c.cls)))
+    # Up to Ray 2.40, the connector that adds the states added the time axis too.
+    names = [short_name(connector.cls) for connector in listed]
+    if "AddStatesFromEpisodesToBatch" in names and "AddTimeDimToBatchAndZeroPad" not in names:
+        added = Connector(builtin("AddTimeDimToBatchAndZeroPad"), (), {}, {})
+        listed.insert(names.index("AddStatesFromEpisodesToBatch"), added)
+    return listed
 
 
 def made_by_config(checkpoint: Checkpoint, pipeline: Pipeline, device: Device) -> list[Any]:

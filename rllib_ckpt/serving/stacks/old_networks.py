@@ -310,11 +310,10 @@ def _check_registered(checkpoint: Checkpoint, key: str, name: object) -> None:
 class PolicyDetails:
     def __init__(self, checkpoint: Checkpoint, policy_id: str, policy: Policy) -> None:
         self.policy, self._acts_on_q = policy, checkpoint.algorithm == "SimpleQ"
-        self._has_value = trains_value(checkpoint.algorithm, checkpoint.modules[policy_id].config)
         self._model = getattr(policy, "model", None)
+        is_trained = trains_value(checkpoint.algorithm, checkpoint.modules[policy_id].config)
         # RLlib's pattern for a centralised critic trains that in place of `value_function`.
-        if hasattr(self._model, "central_value_function"):
-            self._has_value = False
+        self._has_value = is_trained and not hasattr(self._model, "central_value_function")
 
     def of(self, obs: Any, fetches: Tensors, actions: Any) -> Tensors:
         """Takes the model's observations, and the policy's extra fetches and actions."""
