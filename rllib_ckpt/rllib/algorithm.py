@@ -4,6 +4,7 @@ from __future__ import annotations  # or a Tune trial's checkpoints would name t
 
 import contextlib
 import tempfile
+import threading
 from functools import partial
 from typing import Any
 
@@ -112,7 +113,9 @@ class AlgorithmMixin(compat.AbstractMixin):
         return found
 
     def log_result(self, result: dict[str, Any]) -> None:
-        self._ckpt.end_iteration(self, result, stack_of(self).repeats_evaluation(self))
+        self._ckpt.begin_iteration()  # the user's own `step` may have gone around ours
+        self._ckpt.outcome.take(self, result, stack_of(self).repeats_evaluation(self))
+        self._ckpt.last_trained, self._ckpt.trainer = self._ckpt.outcome, threading.get_ident()
         if self._ckpt.fallback:
             result[under_tune.FALLBACK], self._ckpt.fallback = self._ckpt.fallback, None
         super().log_result(result)

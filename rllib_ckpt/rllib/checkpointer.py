@@ -273,12 +273,6 @@ class Checkpointer:
         if not self.outcome.is_under_way:
             self.move_on(Outcome(self.outcome.since, is_under_way=True, before=self.outcome.result))
 
-    def end_iteration(self, algorithm: Algorithm, result: Mapping[str, Any], is_kept: bool) -> None:
-        """Takes the result, before the callbacks see it. `is_kept` is as in `Outcome.take`."""
-        self.begin_iteration()  # the user's own `step` may have gone around ours
-        self.outcome.take(algorithm, result, is_kept)
-        self.last_trained, self.trainer = self.outcome, threading.get_ident()
-
     def note_restore(self, restored: Restored, seconds_trained: float) -> None:
         """Begins a new Outcome. The last iteration's state, told by its time, keeps its numbers."""
         last = self.last_trained

@@ -78,7 +78,8 @@ class History:
         """Adds a row. More numbers of the last iteration go into its row."""
         iteration, last = int(numbers[ITERATION]), self._last.get(ITERATION, -1)
         row = {ITERATION: iteration, **(self._last if iteration == last else {})}
-        row |= {name: _short(value) for name, value in results.finite(numbers).items()}
+        for name, value in results.finite(numbers).items():
+            row[name] = int(value) if value % 1 == 0 and abs(value) < 2**53 else value
         if branch := line.branch_at(iteration):
             row[BRANCH] = branch
         if row == self._last:
@@ -136,15 +137,8 @@ def _row(text: bytes) -> Numbers:
     return {}
 
 
-def _short(value: float) -> float:
-    return int(value) if value % 1 == 0 and abs(value) < 2**53 else value
-
-
 def _event(row: Numbers) -> bytes:
-    """Encodes a row as a TFRecord.
-
-    The library's own writer has a thread, and cannot go on with a file.
-    """
+    """Encodes a row as a TFRecord. The library's writer has a thread, and cannot append."""
     # Not at the top: a reader of the run can spare the second that this takes.
     from tensorboardX.proto.event_pb2 import Event
     from tensorboardX.record_writer import masked_crc32c

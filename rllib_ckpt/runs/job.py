@@ -107,9 +107,7 @@ class Scores:
 
 
 class Job:
-    """An Algorithm's work in a run.
-
-    It lasts as its Algorithm does. Who calls it holds the folder's lock.
+    """An Algorithm's work in a run, for as long as it lives. Who calls it holds the folder's lock.
 
     Attributes:
         line: None until the folder's checkpoints are this Algorithm's own past.
@@ -141,10 +139,7 @@ class Job:
         self.plan = plan
 
     def note(self, outcome: Outcome) -> None:
-        """Notes an iteration's numbers.
-
-        The Algorithm also calls it as it leaves an iteration, which may be at any time.
-        """
+        """Notes an iteration's numbers. The Algorithm also calls it, whenever it leaves one."""
         if self.line and (outcome.is_trained or outcome.given):
             self._unwritten.append((outcome.since, outcome.reported()))
 

@@ -141,10 +141,7 @@ class Run:
         return job.resume(may_write)
 
     def save(self, algorithm: Algorithm, result: Mapping[str, Any] | None = None) -> RunPath:
-        """Saves now, whatever `every` is, and prunes.
-
-        `result` is by default the last iteration's.
-        """
+        """Saves now, whatever `every` is, and prunes. `result` defaults to the last iteration's."""
         if result is not None and not isinstance(result, Mapping):
             raise UsageError(f"result must be what `train()` returned, not {result!r}.")
         job = self._job_by_hand(algorithm)

@@ -46,10 +46,6 @@ class Stop(interrupts.Patient):
     def note(self, number: int) -> None:
         self.is_urgent, self.number = self.number is not None, number
 
-    @property
-    def name(self) -> str:
-        return "Ctrl-C" if self.number == signal.SIGINT else signal.Signals(self.number or 0).name
-
     def exit(self) -> BaseException:
         if self.number == signal.SIGINT:
             return KeyboardInterrupt()
@@ -76,12 +72,13 @@ class Stop(interrupts.Patient):
 
         Without its node's processes, Ray hangs, or ends ours with code 1 and no word.
         """
+        name = "Ctrl-C" if self.number == signal.SIGINT else signal.Signals(self.number or 0).name
         if not self.is_training:
-            logger.info("%s: stopping. A second signal quits at once.", self.name)
+            logger.info("%s: stopping. A second signal quits at once.", name)
             return
         logger.info(
             "%s: stopping after this iteration. A second signal quits without saving. %s",
-            *(self.name, self.what_stands()),
+            *(name, self.what_stands()),
         )
         if not self.needs_ray:
             return

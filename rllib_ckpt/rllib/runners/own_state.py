@@ -278,22 +278,20 @@ def bring_back(
     if restored:
         remote.set_up(group, dict.fromkeys(restored, _prepare_late))
     for index in manager.healthy_actor_ids():
-        if (name, index) in owed and _deliver(algorithm, group, index, owed[name, index]):
-            del owed[name, index]
+        if (due := owed.get((name, index))) is None:
+            continue
+        if is_late := algorithm.iteration != due.iteration:  # a league may have grown since
+            due = dataclasses.replace(due, changed=due.changed | {"policy_mapping_fn"})
+        job = partial(_set_runner, owed=due, catch_up=stack_of(algorithm).catch_up(algorithm))
+        with due.renaming.in_force():
+            limits = remote.set_up(group, {index: job})
+        if index not in limits:
+            continue
+        del owed[name, index]
+        if due.share and options_of(algorithm.config).exact_resume:
+            reason = f"EnvRunner {index} was down at the restore" if is_late else limits[index]
+            in_flight.warn(algorithm, [reason], loses_envs=not is_late)
     return restored
-
-
-def _deliver(algorithm: Algorithm, group: EnvRunnerGroup, index: int, owed: Owed) -> bool:
-    is_late = algorithm.iteration != owed.iteration
-    if is_late:  # a league may have grown since
-        owed = dataclasses.replace(owed, changed=owed.changed | {"policy_mapping_fn"})
-    job = partial(_set_runner, owed=owed, catch_up=stack_of(algorithm).catch_up(algorithm))
-    with owed.renaming.in_force():
-        limits = remote.set_up(group, {index: job})
-    if index in limits and owed.share and options_of(algorithm.config).exact_resume:
-        reason = f"EnvRunner {index} was down at the restore" if is_late else limits[index]
-        in_flight.warn(algorithm, [reason], loses_envs=not is_late)
-    return index in limits
 
 
 def _prepare_late(runner: EnvRunner) -> None:
