@@ -190,7 +190,7 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
         report.not_checked(runner, "it is down or does not answer, so its own state is not saved.")
     built = as_built.of(algorithm)
     choice = None  # any remote runner, or those of which there is both a twin and a saved state
-    if built and built.runners:
+    if built and as_built.acts_apart(algorithm):
         choice = sorted(built.runners.keys() - {0, *(index for _, index in left_out)})
     snapshot = Snapshot(view, choice)
     filled = freeze(buffer_saving.of(algorithm) if request.with_buffers else {}, borrow=True)

@@ -15,7 +15,6 @@ from rllib_ckpt import interrupts
 from rllib_ckpt.errors import Unavailable, shortened
 from rllib_ckpt.rllib.pickling import pickler, stand_ins
 from rllib_ckpt.rllib.remote import is_of_disk, is_of_memory, shortage_in
-from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.origins import is_ours, is_users_code
 from rllib_ckpt.verification.report import Report
@@ -87,7 +86,8 @@ def _needs_actors(error: BaseException) -> bool:
         module = frame.f_globals.get("__name__", "")
         if is_ours(module):
             break
-        names = bytecode.names_in(frame.f_code) if is_users_code(module) else ()
+        # Not those of its inner functions, which have frames of their own if they are running.
+        names = frame.f_code.co_names if is_users_code(module) else ()
         if any(name in _LACKING or name.startswith("foreach_") for name in names):
             return True
     return isinstance(error, RayError)

@@ -133,6 +133,21 @@ def test_an_override_that_needs_more_than_the_check_has_is_no_alarm(build, said)
     assert_goes_on_unchecked(build(config, verify_every=1), said, "the restore", "other runners")
 
 
+class DefiningAHelper(rc.PPO):
+    def load_checkpoint(self, checkpoint_dir):
+        def never_called():
+            self.env_runner_group.foreach_env_runner(print)
+
+        super().load_checkpoint(checkpoint_dir)
+        raise KeyError("never_written")
+
+
+def test_an_inner_function_that_did_not_run_excuses_no_restore(build):
+    (config := brief()).algo_class = DefiningAHelper
+    with pytest.raises(rc.CheckpointError, match=r"(?s)restore: expected no error.*never_written"):
+        build(config, 1, verify_every=1)
+
+
 def test_a_connectors_argument_that_does_not_pickle(build, said):
     class Locking(ConnectorV2):
         def __init__(self, *, lock):
