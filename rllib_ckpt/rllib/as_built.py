@@ -42,8 +42,15 @@ class AsBuilt:
 
 def record(algorithm: Algorithm) -> None:
     """Keeps an `AsBuilt` on the Algorithm, or else the error, for the first check to tell."""
+    job, runners = functools.partial(freeze_holder, weights=False), {}
     try:
-        algorithm._ckpt_as_built = _take(algorithm)
+        learner = stack_of(algorithm).on_first_learner(algorithm, job)
+        group = next(iter(remote.runner_groups(algorithm).values()), None)
+        if group is not None and acts_apart(algorithm):
+            samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT]
+            runners = remote.on_runners(group, job, only=[0, *samplers])
+        seconds = time.time() - algorithm._start_time
+        algorithm._ckpt_as_built = AsBuilt(freeze_algorithm(algorithm), learner, runners, seconds)
     except Exception as error:
         algorithm._ckpt_as_built = error.with_traceback(None)
 
@@ -92,6 +99,11 @@ def freeze_holder(holder: Holder, weights: bool = True) -> Frozen:
     return blanked(holder, without, [] if weights else members, weights)
 
 
+def freeze_alone(part: object) -> Frozen:
+    """Freezes a Policy, a Learner or an RLModule that has no Algorithm around it."""
+    return blanked(part, [getattr(part, "_learner_thread_in_queue", None)], [])
+
+
 def acts_apart(holder: Algorithm | EnvRunner) -> bool:
     """Returns whether a check needs a runner beside the learner. A central worker is both."""
     return compat.is_new_stack(holder.config)
@@ -125,14 +137,3 @@ def _has_trained(learner: Holder) -> bool:
     parts = [learner, *stack_of(learner).policies(learner).values()]
     batches = [getattr(part, "_ckpt_batch", None) for part in parts]
     return any(batch is not None and len(batch) > 0 for batch in batches)
-
-
-def _take(algorithm: Algorithm) -> AsBuilt:
-    job, runners = functools.partial(freeze_holder, weights=False), {}
-    learner = stack_of(algorithm).on_first_learner(algorithm, job)
-    group = next(iter(remote.runner_groups(algorithm).values()), None)
-    if group is not None and acts_apart(algorithm):
-        samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT]
-        runners = remote.on_runners(group, job, only=[0, *samplers])
-    seconds = time.time() - algorithm._start_time
-    return AsBuilt(freeze_algorithm(algorithm), learner, runners, seconds)

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rllib_ckpt.rllib import pending_gradients
-from rllib_ckpt.rllib.networks import probe
+from rllib_ckpt.rllib.networks import connectors, modules, probe
 from rllib_ckpt.rllib.pickling import stand_ins
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.remote import is_of_memory
 from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.user_state.ownership import is_users
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.origins import is_users_code
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path
 from rllib_ckpt.verification import obstacles, survey
-from rllib_ckpt.verification.playback import Script
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.report import Report
@@ -72,7 +72,10 @@ class Trial:
     def run(self, side: Side) -> Results:
         """Returns the result of each stage, and uses the side up."""
         if self.batches is None:
-            self.batches, self.needs_episode = freeze(side.batches()), side.needs_episode()
+            self.batches = freeze(batches := side.batches())
+            # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
+            pipeline = connectors.flat(getattr(side.learner, "_learner_connector", None))
+            self.needs_episode = not batches or any(map(is_users, pipeline))
         stages: dict[str, Callable[[Side], Any]] = {}
         if side.runner is not None:
             stages["forward/exploring"] = lambda side: self._act(side, explore=True)
@@ -88,13 +91,14 @@ class Trial:
             for optimizer in pending_gradients.optimizers_of(owner).values():
                 optimizer._patch_step_function()  # without which a copy's `step` runs no hooks
         with contextlib.nullcontext() if self.is_plain else OnCpu():
-            side.warm_up()
+            modules.warm_up(side.learner)
+            modules.warm_up(side.runner)
             return {name: _attempt(stage, side) for name, stage in stages.items()}
 
     def _act(self, side: Side, explore: bool) -> dict[str, Any]:
         for holder, name in runner_envs.own_spaces(side.runner):
             getattr(holder, name).seed(0)
-        seen, samples = side.play(Script(self.live.spaces, self.live.steps, explore))
+        seen, samples = side.play(self.live.spaces, self.live.steps, explore)
         if explore and self.samples is None:
             self.samples = freeze(samples)
         return copy.deepcopy(seen)

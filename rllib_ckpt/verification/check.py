@@ -15,6 +15,7 @@ from rllib_ckpt.errors import UsageError, logger
 from rllib_ckpt.rllib import as_built, preparing, remote, save, stacks
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling.copies import freeze
 from rllib_ckpt.rllib.ray_internals import private_names
@@ -102,7 +103,7 @@ def check_alone(part: Part) -> Report:
     def take() -> client.Job | None:
         if not obstacles.saves(report, functools.partial(stack_of(part).saver(part), folder), None):
             return None
-        job = functools.partial(judge.find_alone, judge.freeze_alone(part), folder, report)
+        job = functools.partial(judge.find_alone, as_built.freeze_alone(part), folder, report)
         return job, BUILD_SECONDS
 
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
@@ -209,7 +210,11 @@ def _saves(view: Algorithm, request: Request, report: Report) -> bool:
         else:
             stacks.stack_of(view).save_as_stock(view, request.folder)
 
-    arguments = [each.get_ctor_args_and_kwargs() for each in stack_of(view).pipelines(view)]
+    pipelines = [getattr(view, name, None) for name in connectors.PIPELINES]
+    pipelines += connectors.pipelines_of(view.env_runner).values()
+    learner = getattr(view.learner_group, "_learner", None)
+    pipelines.append(getattr(learner, "_learner_connector", None))
+    arguments = [each.get_ctor_args_and_kwargs() for each in pipelines if each is not None]
     return obstacles.saves(report, write, (type(view), view.config, arguments))
 
 

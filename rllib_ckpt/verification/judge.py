@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from ray.util.timer import _Timer
 
-from rllib_ckpt.rllib.as_built import AsBuilt, blanked
+from rllib_ckpt.rllib.as_built import AsBuilt
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.pickling.stand_ins import Absent
@@ -31,7 +31,7 @@ from rllib_ckpt.verification.behaviour import Trial
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.report import UNSAVED, Report
-from rllib_ckpt.verification.stacks import Part, Side, stack_of
+from rllib_ckpt.verification.stacks import Side, stack_of
 from rllib_ckpt.verification.survey import Kind
 from rllib_ckpt.verification.twin import (
     BUILD_SECONDS,
@@ -113,19 +113,14 @@ def _restore(twin: Side, request: Request) -> None:
 def find_alone(live: Frozen, folder: str, report: Report) -> Report:
     """Checks a part. We did not see it being built, so its twin is a second one."""
     stack = stack_of(part := thaw(live))
-    with stack.built_like(part) as second:
-        original, restored = thaw(live), thaw(freeze_alone(second))
-    original, twin = stack.side(None, original, None), stack.side(None, restored, None)
+    restored = thaw(stack.built_like(part))
+    original, twin = stack.side(None, thaw(live), None), stack.side(None, restored, None)
     mirror.afresh()
     with scrambled(twin, original), OnCpu():
         is_restored = obstacles.restores(report, lambda: stack.restore_part(restored, folder))
     if is_restored:
         _judge(original, twin, Trial(lambda: stack.side(None, thaw(live), None)), report)
     return report
-
-
-def freeze_alone(part: Part) -> Frozen:
-    return blanked(part, [getattr(part, "_learner_thread_in_queue", None)], [])
 
 
 class _Suspect(NamedTuple):

@@ -4,7 +4,7 @@ So the whole way to the env-ready action is RLlib's real one, whatever connector
 """
 
 import copy
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -22,24 +22,16 @@ AS_ONE_FRAGMENT = {"rollout_fragment_length": EXPLORED}  # V-trace cuts a batch 
 NOT_OUTPUTS = ("eps_id", "unroll_id", "infos", "weights_seq_no")
 
 
-class Script(NamedTuple):
-    """One episode to play."""
-
-    spaces: Spaces
-    steps: list[Step]  # if there are none, samples of the observation space serve
-    explore: bool
-
-    def env(self, is_multi_agent: bool) -> "_Playback":
-        """Returns an env that shows the steps, and keeps the actions that it gets."""
-        return _MultiAgentPlayback(self) if is_multi_agent else _Playback(self)
+def env_of(spaces: Spaces, steps: list[Step], explore: bool, is_multi_agent: bool) -> "_Playback":
+    """Returns an env that shows the steps, or else samples of its space, and keeps its actions."""
+    return (_MultiAgentPlayback if is_multi_agent else _Playback)(spaces, steps, explore)
 
 
 class _Playback(gym.Env):
     observation_space: Any
     action_space: Any
 
-    def __init__(self, script: Script) -> None:
-        spaces, steps, explore = script
+    def __init__(self, spaces: Spaces, steps: list[Step], explore: bool) -> None:
         self.observation_space, self.action_space = copy.deepcopy(spaces["__env_single__"])
         self.observation_space.seed(0)
         self.steps = steps or [(self.observation_space.sample(), {}) for _ in range(STEPS)]
@@ -61,8 +53,8 @@ class _Playback(gym.Env):
 
 
 class _MultiAgentPlayback(_Playback, MultiAgentEnv):
-    def __init__(self, script: Script) -> None:
-        _Playback.__init__(self, script)
+    def __init__(self, spaces: Spaces, steps: list[Step], explore: bool) -> None:
+        _Playback.__init__(self, spaces, steps, explore)
         self.observation_spaces = dict(self.observation_space.items())
         self.action_spaces = dict(self.action_space.items())
         self.agents = self.possible_agents = list(self.observation_spaces)
@@ -77,7 +69,7 @@ class _MultiAgentPlayback(_Playback, MultiAgentEnv):
 
 
 class Quiet(RLlibCallback):
-    """In place of the user's callbacks. A mapping function may hash the episode's random id."""
+    """Replaces the user's callbacks, and the episode's random id, which a mapping may hash."""
 
     def on_episode_created(self, *, episode: Any, **kwargs: Any) -> None:
         if hasattr(episode, "id_"):

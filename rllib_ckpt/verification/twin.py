@@ -152,22 +152,18 @@ class Live:
         self.steps, self.spaces = thaw(snapshot.seen)
         self.code = [c for part in (snapshot.learner, snapshot.runner) if part for c in part.code]
 
-    def copy(self) -> Side:
-        return self._side(to_read=False)
+    def copy(self, to_read: bool = False) -> Side:
+        learner = thaw(self.snapshot.learner, to_read)
+        runner = self.snapshot.runner and thaw(self.snapshot.runner)
+        if self.snapshot.sync:  # a runner that lags behind is no fault of a save
+            self.snapshot.sync(learner, runner, shares=to_read)
+        return stack_of(self.algorithm).side(self.algorithm, learner, runner)
 
     def view(self) -> Side:
         """Returns a copy that must not be run, since its learner has the snapshot's memory."""
         synced = [each for each in self.code if isinstance(each, type)]
         synced = [each for each in synced if issubclass(each, _GET_WEIGHTS)]
-        return self._side(to_read=not any(is_overridden(each, *_OF_A_SYNC) for each in synced))
-
-    def _side(self, to_read: bool) -> Side:
-        learner = thaw(self.snapshot.learner, to_read)
-        runner = self.snapshot.runner and thaw(self.snapshot.runner)
-        side = stack_of(self.algorithm).side(self.algorithm, learner, runner)
-        # A runner that lags behind is no fault of a save.
-        side.catch_up(self.snapshot.sync, shares=to_read)
-        return side
+        return self.copy(to_read=not any(is_overridden(each, *_OF_A_SYNC) for each in synced))
 
 
 def rebuilt(live: Live) -> AsBuilt:
@@ -201,7 +197,9 @@ def twin_of(live: Live, built: AsBuilt, without: Collection[str], frozen: Collec
     learner = copy_of(built.learner, None)
     runner = snapshot.runner and copy_of(built.runners[snapshot.index], snapshot.index)
     twin = stack_of(algorithm).side(algorithm, learner, runner)
-    twin.join(learners)
+    if learners is not None:
+        learners._learner, learners.config = learner, config.copy(copy_frozen=False)
+        algorithm.learner_group = learners
     if (runner := twin.runner) is not None:
         runner.make_env = Absent()
         # An old-stack policy that the restore adds would construct the user's callbacks.
@@ -222,7 +220,7 @@ def _use_no_resources(config: AlgorithmConfig) -> None:
 @contextlib.contextmanager
 def scrambled(twin: Side, like: Side) -> Iterator[None]:
     """Scrambles the weights for the block that restores, so that none passes for right by luck."""
-    for network in (*twin.networks().values(), *twin.acting().values(), *twin.targets()):
+    for network in (*twin.networks().values(), *modules.of(twin.runner).values(), *twin.targets()):
         tensors = network.state_dict().values() if isinstance(network, torch.nn.Module) else []
         for tensor in filter(torch.is_tensor, tensors):
             if tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
@@ -231,10 +229,15 @@ def scrambled(twin: Side, like: Side) -> Iterator[None]:
                 tensor.uniform_(0.5, 1.0)
             else:
                 tensor.fill_(1)
-    twin.match_scalers(like)
+    # Whether a new GradScaler is on depends on the process, and not on the checkpoint.
+    for name, scaler in (getattr(like.learner, "_grad_scalers", None) or {}).items():
+        if isinstance(scaler, torch.amp.GradScaler):
+            twin.learner._grad_scalers[name] = copied = thaw(freeze(scaler))
+            if copied.is_enabled():
+                copied.load_state_dict({**copied.state_dict(), "scale": 3.0, "_growth_tracker": -1})
     yield
-    acting = twin.acting()
-    for name, module in like.acting().items():
+    acting = modules.of(twin.runner)
+    for name, module in modules.of(like.runner).items():
         if (weights := modules.unsent(module)) and name in acting:
             acting[name].load_state_dict(weights, strict=False)
     # The user's script may have frozen layers after the build.
@@ -299,7 +302,7 @@ def _redraw_networks(twin: Side, built: AsBuilt) -> set[int]:
             known[name] = _draw_again(twin, name, built.seconds)
         if (drawn := known[name]) is None:
             continue
-        for each in (network, twin.acting().get(name)):
+        for each in (network, modules.of(twin.runner).get(name)):
             slots, values = dict(survey.of_network(each, ())), thaw(drawn)
             holders |= {id(slot.holder) for slot in slots.values()}
             for path in values.keys() & slots.keys():

@@ -260,8 +260,8 @@ def view_of(algorithm: Algorithm, without: frozenset[str], with_buffers: bool) -
             continue
         if (local := getattr(group, field)) is not None and without:
             local = _view_of_holder(local, without)
-        elif local is not None and not is_enabled:
-            local = stack_of(algorithm).spared(local)
+        elif hasattr(local, "filters") and not is_enabled:  # which stock's save flushes
+            local = shallow(local, filters={i: copy.copy(f) for i, f in local.filters.items()})
         # Or the destructor of a LearnerGroup would end the live Learners.
         changes = {field: local, "_ckpt_view": of_part, "_is_shut_down": True}
         vars(view)[name] = shallow(group, **changes)

@@ -5,7 +5,6 @@ do in `rllib/stacks`.
 """
 
 from collections.abc import Callable, Hashable
-from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeAlias
 
 from rllib_ckpt.rllib.as_built import AsBuilt
@@ -14,15 +13,13 @@ from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
-    ConnectorV2,
     EnvRunner,
     Holder,
     Learner,
-    LearnerGroup,
     Policy,
     RLModule,
 )
-from rllib_ckpt.verification.playback import Script, Spaces, Step
+from rllib_ckpt.verification.playback import Spaces, Step
 from rllib_ckpt.verification.stacks import new_checking, old_checking
 from rllib_ckpt.verification.survey import Survey
 
@@ -33,13 +30,11 @@ class Side(Protocol):
     """One of the two copies that the check process compares: the live side, or the twin."""
 
     algorithm: Algorithm  # None around a part that is checked alone
+    learner: Holder  # or the Learner or Policy that is checked alone
     runner: EnvRunner  # the one that acts, or None in some offline runs
 
     def networks(self) -> dict[str, Any]:
         """Returns the networks that learn, by module or policy id."""
-
-    def acting(self) -> dict[str, Any]:
-        """Returns the runner's own copies of those networks."""
 
     def targets(self) -> list[Any]:
         """Returns the target networks that lie outside of those."""
@@ -52,11 +47,8 @@ class Side(Protocol):
 
     # Running it, which uses it up.
 
-    def warm_up(self) -> None:
-        """Fills the caches whose first use draws random numbers."""
-
-    def play(self, script: Script) -> tuple[dict[str, Any], Any]:
-        """Returns what the runner computed and sent to the env, and its samples."""
+    def play(self, spaces: Spaces, steps: list[Step], explore: bool) -> tuple[dict[str, Any], Any]:
+        """Plays an episode. Returns what the runner computed and sent the env, and its samples."""
 
     def played_inputs(self, samples: Frozen | None) -> dict[str, Any]:
         """Returns a batch for each network that has played."""
@@ -64,35 +56,21 @@ class Side(Protocol):
     def batches(self) -> dict[str, Any]:
         """Returns the last minibatch of each network."""
 
-    def needs_episode(self) -> bool:
-        """Returns whether an update on those would leave some of the user's code untried."""
-
     def learn_from_samples(self, samples: Any, is_replayed: bool) -> dict[str, Any]:
         """Returns the losses of an update on what `play` gave, and what it leaves behind."""
 
     def learn_from_batches(self, batches: dict[str, Any]) -> dict[str, Any]:
         """Returns the same of an update on what `batches` gave."""
 
-    # Of the live side.
-
-    def catch_up(self, sync: Any, shares: bool) -> None:
-        """Gives the runner what `Stack.next_sync` returned, and the weights that learn."""
+    # Making the twin.
 
     def build_anew(
         self, config: AlgorithmConfig, of_runner: AlgorithmConfig, spaces: Spaces
     ) -> tuple[Frozen, Frozen | None]:
         """Builds its holders again, and returns them as `as_built` would have kept them."""
 
-    # Of the twin.
-
-    def join(self, group: LearnerGroup | None) -> None:
-        """Gives the Algorithm its LearnerGroup, with the side's Learner in it."""
-
     def build_network(self, name: str) -> Any:
         """Returns another build of one of `networks`."""
-
-    def match_scalers(self, live: Any) -> None:
-        """Takes the live side's GradScalers, and scrambles their state."""
 
     def borrow_unsaved(self, live: Any) -> list[str]:
         """Takes the members that the config keeps out of checkpoints, and says so of each."""
@@ -104,20 +82,14 @@ class Stack(Protocol):
 
     # Taking the snapshot.
 
-    def spared(self, holder: Holder) -> Holder:
-        """Returns it, or a view of it with copies of what stock's save would change."""
-
-    def pipelines(self, algorithm: Algorithm) -> list[ConnectorV2]:
-        """Returns the connector pipelines whose arguments stock's checkpoints hold."""
-
     def last_steps(self, runner: EnvRunner) -> list[Step]:
         """Returns what each env returned last, before any connector changed it."""
 
     def env_spaces(self, runner: EnvRunner) -> Spaces:
         """Returns the spaces of the runner's envs, for `Side.play` and `Side.build_anew`."""
 
-    def next_sync(self, algorithm: Algorithm, index: int) -> Any:
-        """Returns what RLlib's next sync would send to this runner, apart from weights."""
+    def next_sync(self, algorithm: Algorithm, index: int) -> Callable[..., None] | None:
+        """Returns what does RLlib's next sync to this runner, given a copy of each holder."""
 
     # Leaving frozen members out.
 
@@ -153,8 +125,8 @@ class Stack(Protocol):
     def restore_part(self, part: Part, folder: str) -> None:
         """Restores what `saver` has saved."""
 
-    def built_like(self, part: Part) -> AbstractContextManager[Part]:
-        """Builds a second such part, which lasts for the block."""
+    def built_like(self, part: Part) -> Frozen:
+        """Builds a second such part, and freezes it."""
 
 
 def stack_of(x: Algorithm | Holder | Part) -> Stack:

@@ -3,11 +3,10 @@
 The Protocols in `__init__.py` say what each public function and method does.
 """
 
-import contextlib
 import copy
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -20,31 +19,28 @@ from ray.rllib.utils.replay_buffers import EpisodeReplayBuffer, MultiAgentEpisod
 from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.rllib import remote
-from rllib_ckpt.rllib.as_built import AsBuilt, freeze_holder
+from rllib_ckpt.rllib.as_built import AsBuilt, freeze_alone, freeze_holder
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.networks import connectors, modules
-from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, shallow, thaw
+from rllib_ckpt.rllib.pickling.copies import Frozen, shallow
 from rllib_ckpt.rllib.pickling.stand_ins import Absent
 from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
-    ConnectorV2,
     EnvRunner,
     Learner,
-    LearnerGroup,
     MultiAgentBatch,
     RLModule,
     RLModuleSpec,
 )
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.user_state.ownership import is_users
 from rllib_ckpt.state.convert import sharing_memory
 from rllib_ckpt.state.origins import is_framework
 from rllib_ckpt.state.tree import preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback, survey
-from rllib_ckpt.verification.playback import Script, Spaces, Step
+from rllib_ckpt.verification.playback import Spaces, Step
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.survey import Kind, Slot, Slots, Survey
 
@@ -52,11 +48,6 @@ from rllib_ckpt.verification.survey import Kind, Slot, Slots, Survey
 _BY_ID = ("_module_optimizers", "_lr_schedulers", "_grad_scalers")
 _BY_NAME = ("_named_optimizers", "_optimizer_name_to_module", "_ckpt_optimizers")
 _BY_OPTIMIZER = ("_optimizer_parameters", "_optimizer_lr_schedules")
-
-
-class _Sync(NamedTuple):
-    is_for_training: bool  # and not for evaluation
-    connectors: dict[str, Any]  # their states, by the runner's attribute
 
 
 class _Side:
@@ -68,9 +59,6 @@ class _Side:
 
     def networks(self) -> dict[str, RLModule]:
         return modules.of(self.learner)
-
-    def acting(self) -> dict[str, RLModule]:
-        return modules.of(self.runner)
 
     def targets(self) -> list[Any]:
         return []
@@ -109,7 +97,7 @@ class _Side:
             trained = runner.config.policies_to_train
             is_listing = trained is not None and not callable(trained)
             yield (*path, "policies_to_train"), Slot(sorted(trained) if is_listing else None)
-        for module_id, module in self.acting().items():
+        for module_id, module in modules.of(runner).items():
             unsent = modules.training_only(self.networks().get(module_id))  # which no sync fills
             for where, slot in survey.of_network(module, (*path, "rl_module", module_id)):
                 if not f"{where[-1]}.".startswith(unsent):
@@ -117,13 +105,9 @@ class _Side:
         for name, pipeline in connectors.pipelines_of(runner).items():
             yield from survey.of_pipeline(pipeline, (*path, name))
 
-    def warm_up(self) -> None:
-        modules.warm_up(self.learner)
-        modules.warm_up(self.runner)
-
-    def play(self, script: Script) -> tuple[dict[str, Any], Any]:
+    def play(self, spaces: Spaces, steps: list[Step], explore: bool) -> tuple[dict[str, Any], Any]:
         runner, many = self.runner, self.runner.config.is_multi_agent
-        env, runner.num_envs = script.env(many), 1
+        env, runner.num_envs = playback.env_of(spaces, steps, explore, many), 1
         if many:
             runner.env = SyncVectorMultiAgentEnv([lambda: env])
         else:
@@ -135,7 +119,7 @@ class _Side:
         runner.config["restart_failed_sub_environments"] = False  # which would make a real env
         # Not a subclass's `sample`, which may write files.
         stock = MultiAgentEnvRunner if many else SingleAgentEnvRunner
-        episodes = stock.sample(runner, num_episodes=1, explore=script.explore)
+        episodes = stock.sample(runner, num_episodes=1, explore=explore)
         if many:
             seen = {agent: _outputs(each) for agent, each in episodes[0].agent_episodes.items()}
         else:
@@ -149,15 +133,19 @@ class _Side:
     def batches(self) -> dict[str, Any]:
         return getattr(self.learner, "_ckpt_batch", {})
 
-    def needs_episode(self) -> bool:
-        # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
-        pipeline = connectors.flat(getattr(self.learner, "_learner_connector", None))
-        return not self.batches() or any(map(is_users, pipeline))
-
     def learn_from_samples(self, samples: Any, is_replayed: bool) -> dict[str, Any]:
-        config = self.learner.config
+        config, many = self.learner.config, self.learner.config.is_multi_agent
         if is_replayed:
-            samples = _as_replayed(samples, config)
+            buffer = MultiAgentEpisodeReplayBuffer() if many else EpisodeReplayBuffer()
+            buffer.rng = np.random.default_rng(0)
+            buffer.add(samples)
+            samples = buffer.sample(
+                num_items=playback.EXPLORED,
+                n_step=1,
+                batch_length_T=0,
+                gamma=config.gamma,
+                sample_episodes=True,
+            )
         with preserved(vars(config), **playback.AS_ONE_FRAGMENT):
             return self._learn(episodes=samples)
 
@@ -186,18 +174,6 @@ class _Side:
         weights = {name: survey.weights(each) for name, each in self.networks().items()}
         return {"loss": loss, "weights": weights, **survey.carried_on(learner)}
 
-    def catch_up(self, sync: _Sync, shares: bool) -> None:
-        if getattr(self.runner, "module", None) is None:
-            return
-        with sharing_memory(shares):
-            weights = modules.get_all(self.learner.module, None, None, inference_only=True)
-        if sync.is_for_training and self.learner.config.is_multi_agent:
-            untrained = untrained_ids(self.learner)
-            weights = {name: each for name, each in weights.items() if name not in untrained}
-        self.runner.set_state({"rl_module": weights})
-        for field, state in sync.connectors.items():
-            getattr(self.runner, field).set_state(copy.deepcopy(state))
-
     def build_anew(
         self, config: AlgorithmConfig, of_runner: AlgorithmConfig, spaces: Spaces
     ) -> tuple[Frozen, Frozen | None]:
@@ -218,27 +194,16 @@ class _Side:
             vars(env).update(single_observation_space=one[0], single_action_space=one[1])
             vars(env).update(observation_space=every[0], action_space=every[1], unwrapped=env)
 
-        added = {i: (m.observation_space, m.action_space) for i, m in self.acting().items()}
+        acting = modules.of(self.runner)
+        added = {i: (each.observation_space, each.action_space) for i, each in acting.items()}
         runner.make_env, known = lend_env, {**added, **self.algorithm.spaces}
         with OnCpu():
             runner.__init__(config=of_runner, worker_index=self.runner.worker_index, spaces=known)
         del runner.make_env
         return learner, freeze_holder(runner, weights=False)
 
-    def join(self, group: LearnerGroup) -> None:
-        group._learner, group.config = self.learner, self.algorithm.config.copy(copy_frozen=False)
-        self.algorithm.learner_group = group
-
     def build_network(self, name: str) -> RLModule:
         return RLModuleSpec.from_module(self.networks()[name]).build()
-
-    def match_scalers(self, live: "_Side") -> None:
-        # Whether a new GradScaler is on depends on the process, and not on the checkpoint.
-        for module_id, scaler in (getattr(live.learner, "_grad_scalers", None) or {}).items():
-            if isinstance(scaler, torch.amp.GradScaler):
-                self.learner._grad_scalers[module_id] = mine = thaw(freeze(scaler))
-                if mine.is_enabled():
-                    mine.load_state_dict({**mine.state_dict(), "scale": 3.0, "_growth_tracker": -1})
 
     def borrow_unsaved(self, live: "_Side") -> list[str]:
         return []
@@ -271,34 +236,10 @@ def _outputs(episode: Any) -> dict[str, Any]:
     return {"observations": episode.get_observations(), **outputs}
 
 
-def _as_replayed(episodes: list[Any], config: AlgorithmConfig) -> list[Any]:
-    buffer = MultiAgentEpisodeReplayBuffer() if config.is_multi_agent else EpisodeReplayBuffer()
-    buffer.rng = np.random.default_rng(0)
-    buffer.add(episodes)
-    return buffer.sample(
-        num_items=playback.EXPLORED,
-        n_step=1,
-        batch_length_T=0,
-        gamma=config.gamma,
-        sample_episodes=True,
-    )
-
-
 def side(algorithm: Algorithm, learner: Learner | RLModule, runner: EnvRunner | None) -> _Side:
     if isinstance(learner, RLModule):
         return _LoneModule(learner)
     return _Side(algorithm, learner, runner)
-
-
-def spared(holder: Learner | EnvRunner) -> Learner | EnvRunner:
-    return holder
-
-
-def pipelines(algorithm: Algorithm) -> list[ConnectorV2]:
-    found = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
-    found += connectors.pipelines_of(algorithm.env_runner).values()
-    found.append(getattr(algorithm.learner_group._learner, "_learner_connector", None))
-    return [each for each in found if each is not None]
 
 
 def last_steps(runner: EnvRunner) -> list[Step]:
@@ -317,13 +258,28 @@ def env_spaces(runner: EnvRunner) -> Spaces:
     return runner.get_spaces()
 
 
-def next_sync(algorithm: Algorithm, index: int) -> _Sync:
+def next_sync(algorithm: Algorithm, index: int) -> Callable[..., None]:
     states = {}
     if index and not hasattr(algorithm, "_ckpt"):  # stock saves only the central connectors
         for name, field in connectors.PIPELINES.items():
             pipeline = getattr(algorithm.env_runner, field, getattr(algorithm, name))
             states[field] = copy.deepcopy(pipeline.get_state())
-    return _Sync(algorithm.env_runner_group is not None, states)
+    return functools.partial(_sync, states, algorithm.env_runner_group is not None)
+
+
+def _sync(
+    states: dict[str, Any], is_for_training: bool, learner: Learner, runner: EnvRunner, shares: bool
+) -> None:
+    if getattr(runner, "module", None) is None:
+        return
+    with sharing_memory(shares):
+        weights = modules.get_all(learner.module, None, None, inference_only=True)
+    if is_for_training and learner.config.is_multi_agent:
+        untrained = untrained_ids(learner)
+        weights = {name: each for name, each in weights.items() if name not in untrained}
+    runner.set_state({"rl_module": weights})
+    for field, state in states.items():
+        getattr(runner, field).set_state(copy.deepcopy(state))
 
 
 def holders(algorithm: Algorithm, built: AsBuilt) -> list[Callable[[Any], Any]]:
@@ -379,8 +335,7 @@ def restore_part(part: Learner | RLModule, folder: str) -> None:
     part.restore_from_path(folder)
 
 
-@contextlib.contextmanager
-def built_like(part: Learner | RLModule) -> Iterator[Learner | RLModule]:
+def built_like(part: Learner | RLModule) -> Frozen:
     args, kwargs = part.get_ctor_args_and_kwargs()
     if not isinstance(part, Learner):
         with OnCpu():
@@ -389,14 +344,13 @@ def built_like(part: Learner | RLModule) -> Iterator[Learner | RLModule]:
                 live = modules.by_id(part)[name]
                 if hasattr(live, "make_target_networks") and live._modules.keys() - module._modules:
                     module.make_target_networks()
-        yield second
-        return
+        return freeze_alone(second)
     config = part.config.copy(copy_frozen=False)
     vars(config).update(getattr(part, "_ckpt_start", {}), num_gpus_per_learner=0)
     with OnCpu():
         second = type(part)(config=config, module_spec=kwargs["module_spec"])
         second.build()
     try:
-        yield second
+        return freeze_alone(second)
     finally:
         versions.shut_down(second)

@@ -3,12 +3,11 @@
 The Protocols in `__init__.py` say what each public function and method does.
 """
 
-import contextlib
 import copy
 import pathlib
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +16,7 @@ from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.evaluation.sampler import SyncSampler
 from ray.rllib.utils.debug import update_global_seed_if_necessary
 
-from rllib_ckpt.rllib.as_built import AsBuilt, freeze_holder
+from rllib_ckpt.rllib.as_built import AsBuilt, freeze_alone, freeze_holder
 from rllib_ckpt.rllib.envs.nesting import agents_of
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, shallow, thaw
@@ -29,7 +28,7 @@ from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, preserved
 from rllib_ckpt.storage.names import DEFAULT_ID, POLICY_STATE
 from rllib_ckpt.verification import playback, survey
-from rllib_ckpt.verification.playback import Script, Spaces, Step
+from rllib_ckpt.verification.playback import Spaces, Step
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.survey import Kind, Slots, Survey
 
@@ -48,9 +47,6 @@ class _Side:
     def networks(self) -> dict[str, Any]:
         return {i: getattr(policy, "model", None) for i, policy in self.policies().items()}
 
-    def acting(self) -> dict[str, Any]:
-        return {}
-
     def targets(self) -> list[Any]:
         return [getattr(policy, "target_model", None) for policy in self.optimizing()]
 
@@ -64,15 +60,13 @@ class _Side:
         found.update(survey.of_algorithm(self.algorithm, saves_counters=True))
         return found
 
-    def warm_up(self) -> None:
-        pass
-
-    def play(self, script: Script) -> tuple[dict[str, Any], Any]:
-        worker, env = self.runner, script.env(script.spaces.get("multi_agent", False))
+    def play(self, spaces: Spaces, steps: list[Step], explore: bool) -> tuple[dict[str, Any], Any]:
+        worker = self.runner
+        env = playback.env_of(spaces, steps, explore, spaces.get("multi_agent", False))
         worker.callbacks = playback.Quiet()
         for policy in worker.policy_map.values():
             policy.callbacks = worker.callbacks
-            policy.config["explore"] = script.explore
+            policy.config["explore"] = explore
             policy.agent_connectors.reset(0)
         runner_envs.seed_spaces(worker, 0)
         sampler = SyncSampler(
@@ -97,9 +91,6 @@ class _Side:
         found = {i: getattr(policy, "_ckpt_batch", None) for i, policy in self.policies().items()}
         return {policy_id: batch for policy_id, batch in found.items() if batch is not None}
 
-    def needs_episode(self) -> bool:
-        return not self.batches()
-
     def learn_from_samples(self, samples: Any, is_replayed: bool) -> dict[str, Any]:
         return self._learn(samples, playback.AS_ONE_FRAGMENT)
 
@@ -120,9 +111,6 @@ class _Side:
                     **survey.carried_on(policy),
                 }
         return results
-
-    def catch_up(self, sync: None, shares: bool) -> None:
-        pass
 
     def build_anew(
         self, config: AlgorithmConfig, of_runner: AlgorithmConfig, spaces: Spaces
@@ -145,15 +133,9 @@ class _Side:
             )
         return freeze_holder(worker, weights=False), None
 
-    def join(self, group: None) -> None:
-        pass
-
     def build_network(self, name: str) -> ModelV2:
         model, _ = thaw(freeze(self.policies()[name]))._init_model_and_dist_class()
         return model
-
-    def match_scalers(self, live: "_Side") -> None:
-        pass
 
     def borrow_unsaved(self, live: "_Side") -> list[str]:
         unsaved = {
@@ -189,15 +171,6 @@ def side(algorithm: Algorithm, learner: EnvRunner | Policy, runner: None) -> _Si
     return _Side(algorithm, learner)
 
 
-def spared(holder: EnvRunner) -> EnvRunner:
-    # Stock's save flushes the filters.
-    return shallow(holder, filters={i: copy.copy(each) for i, each in holder.filters.items()})
-
-
-def pipelines(algorithm: Algorithm) -> list[Any]:
-    return []
-
-
 def last_steps(runner: EnvRunner) -> list[Step]:
     vector = runner_envs.vector_of(runner)
     if hasattr(vector, "env_states"):  # of a multi-agent env
@@ -206,7 +179,7 @@ def last_steps(runner: EnvRunner) -> list[Step]:
 
 
 def env_spaces(runner: EnvRunner) -> Spaces:
-    """A worker does not record the spaces of one env."""
+    # A worker does not record the spaces of one env.
     env = next(iter(runner_envs.sub_envs(runner)), None)
     if not isinstance(env, MultiAgentEnv):
         policy = next(iter(runner.policy_dict.values()))
@@ -242,7 +215,7 @@ def places(holder: EnvRunner, member: str) -> list[tuple[str, Hashable]]:
 
 
 def hide(view: EnvRunner, listing: Callable[[Any], Any]) -> tuple[object, object]:
-    """The hidden policies that are stashed in the object store stay there."""
+    # The hidden policies that are stashed in the object store stay there.
     live = view.policy_map
     view.policy_map = policies = shallow(live, capacity=sys.maxsize, _deque=deque(live._deque))
     policies.cache, policies._valid_keys = listing(live.cache), listing(dict.fromkeys(live, True))
@@ -264,9 +237,8 @@ def restore_part(part: Policy, folder: str) -> None:
     part.set_state(pickler.loads(pathlib.Path(folder, POLICY_STATE).read_bytes()))
 
 
-@contextlib.contextmanager
-def built_like(part: Policy) -> Iterator[Policy]:
+def built_like(part: Policy) -> Frozen:
     config = {**part.config, **getattr(part, "_ckpt_scalars", {}), "num_gpus": 0}
     with OnCpu():
         second = type(part)(part.observation_space, part.action_space, config)
-    yield second
+    return freeze_alone(second)
