@@ -20,7 +20,7 @@ from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling.copies import freeze, thaw
-from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner, Policy, RLModule
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
@@ -29,6 +29,7 @@ from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.check import check, check_alone, saves_itself
 from rllib_ckpt.verification.report import UNSAVED, Report
+from rllib_ckpt.verification.stacks import Part
 from rllib_ckpt.verification.twin import Live, Snapshot
 
 __all__ = ["assert_pinned_actions", "assert_resumes_exactly", "assert_round_trip"]
@@ -39,7 +40,7 @@ _TOLERANCE = 1e-4  # of an action, relative above 1
 
 
 def assert_round_trip(x: Any) -> None:
-    """Fail unless saving `x` and restoring it gives the same state, outputs and update.
+    """Fails unless saving `x` and restoring it gives the same state, outputs and update.
 
     `x` is an Algorithm, a Policy, a Learner or an RLModule, and is left as it was. A config is
     built and trained for one iteration first. It fails too if not all could be compared. Only an
@@ -47,12 +48,11 @@ def assert_round_trip(x: Any) -> None:
     """
     __tracebackhide__ = True
     if isinstance(x, AlgorithmConfig):
-        with _built(x) as algorithm:
-            algorithm.train()
+        with _built(x, iterations=1) as algorithm:
             report = _verified(algorithm)
     elif isinstance(x, Algorithm):
         report = _verified(x)
-    elif isinstance(x, Policy | Learner | RLModule):
+    elif isinstance(x, Part):
         report = check_alone(x)
         report.complete = all("there is no batch" in reason for reason in report.skipped)
     else:
@@ -70,15 +70,13 @@ def assert_round_trip(x: Any) -> None:
 
 
 def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> None:
-    """Fail unless a run that is saved after `before` iterations and restored into a new
+    """Fails unless a run that is saved after `before` iterations and restored into a new
     Algorithm has the uninterrupted run's bits for `after` more."""
     __tracebackhide__ = True
     if not isinstance(config, AlgorithmConfig) or before < 0 or after < 1:
         raise UsageError("assert_resumes_exactly takes a config, before >= 0 and after >= 1.")
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
-        with _built(config) as algorithm:
-            for _ in range(before):
-                algorithm.train()
+        with _built(config, before) as algorithm:
             algorithm.save(folder)
             expected = list(_states(algorithm, after))
         with _built(config) as algorithm:
@@ -91,8 +89,11 @@ def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> N
         lines.append("Use enable(config, exact_resume=True).")
     elif reasons := checkpointer_of(algorithm).why_inexact:
         lines.append(f"Cause: {'; '.join(sorted(reasons))}.")
-    elif config.seed is not None and not _is_repeatable(config, expected, before):
-        lines.append("Cause: two uninterrupted runs with this seed differ from each other too.")
+    elif config.seed is not None:
+        with _built(config, before) as algorithm:
+            parting = _first_parting(expected, _states(algorithm, after), before)
+        if parting is not None:
+            lines.append("Cause: two uninterrupted runs with this seed differ from each other too.")
     raise AssertionError("\n".join(lines))
 
 
@@ -106,7 +107,7 @@ def assert_pinned_actions(
     trusted: bool = False,
     config: dict[str, Any] | None = None,
 ) -> None:
-    """Fail unless the checkpoint still gives the actions in the JSON file `pin`.
+    """Fails unless the checkpoint still gives the actions in the JSON file `pin`.
 
     If that file does not exist, it is written and the test fails once: commit it. The actions are
     those of one episode over `observations`, by default seeded samples of the observation space.
@@ -156,22 +157,17 @@ def _verified(algorithm: Algorithm) -> Report:
 
 
 @contextlib.contextmanager
-def _built(config: Any) -> Iterator[Any]:
+def _built(config: Any, iterations: int = 0) -> Iterator[Any]:
     config = config.copy(copy_frozen=False)
     if KEY in vars(config):  # the assertion speaks, and not the periodic check
         config[KEY] = {**config[KEY], "verify_every": 0}
     algorithm = config.build_algo()
     try:
+        for _ in range(iterations):
+            algorithm.train()
         yield algorithm
     finally:
         algorithm.stop()
-
-
-def _is_repeatable(config: AlgorithmConfig, expected: list[survey.Survey], before: int) -> bool:
-    with _built(config) as algorithm:
-        for _ in range(before):
-            algorithm.train()
-        return _first_parting(expected, _states(algorithm, len(expected) - 1), before) is None
 
 
 def _states(algorithm: Any, iterations: int) -> Iterator[survey.Survey]:

@@ -72,34 +72,29 @@ def _array(weight: Any) -> Any:
 def _side(source: Any, whole: bool) -> _Side:
     if _is_path(source):
         return _read(source)
-    if _is_algorithm(source) and whole:
-        # Through the files, so that an algorithm and its checkpoint have the same paths.
-        with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as scratch:
-            _save(source, scratch)
-            return _Side(_read(scratch).state)
-    return _Side(_state(source))
-
-
-def _state(source: Any) -> Any:
     if _is_algorithm(source):
-        from rllib_ckpt.rllib.stacks import stack_of  # not at the top: comparing files needs no ray
-
-        return stack_of(source).whole_state(source)
+        return _Side(_state_of_algorithm(source, whole))
     for getter in ("get_state", "state_dict"):
         if callable(getattr(source, getter, None)):
-            return getattr(source, getter)()
-    return source
+            return _Side(getattr(source, getter)())
+    return _Side(source)
 
 
-def _save(algorithm: Any, folder: str) -> None:
+def _state_of_algorithm(algorithm: Any, whole: bool) -> Any:
     # Not at the top: comparing files needs no ray.
     from rllib_ckpt.rllib.algorithm import AlgorithmMixin
     from rllib_ckpt.rllib.save import with_overrides
+    from rllib_ckpt.rllib.stacks import stack_of
 
-    if isinstance(algorithm, AlgorithmMixin):  # never in the background
-        with_overrides(algorithm, locate(folder), durable=False)
-    else:
-        algorithm.save_checkpoint(folder)
+    if not whole:
+        return stack_of(algorithm).whole_state(algorithm)
+    # Through the files, so that an algorithm and its checkpoint have the same paths.
+    with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as scratch:
+        if isinstance(algorithm, AlgorithmMixin):  # never in the background
+            with_overrides(algorithm, locate(scratch), durable=False)
+        else:
+            algorithm.save_checkpoint(scratch)
+        return _read(scratch).state
 
 
 def _is_path(value: object) -> bool:

@@ -1,9 +1,12 @@
 """The one line that a user adds."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import TypeVar
 
-from rllib_ckpt.verification.enabling import Config, enable_with
+from rllib_ckpt.rllib.ray_types import AlgorithmConfig
+from rllib_ckpt.verification.callback import enable_with
+
+Config = TypeVar("Config", bound=AlgorithmConfig)
 
 
 def enable(
@@ -19,7 +22,7 @@ def enable(
     renamed: Mapping[str, str] | None = None,
     start_fresh: Collection[str] | None = None,
 ) -> Config:
-    """Add the mixins and the check to a torch `AlgorithmConfig`, and return it.
+    """Adds the mixins and the check to a torch `AlgorithmConfig`, and returns it.
 
     The config's own algorithm, policy, Learner and callback classes stay in use. An option that is
     not given keeps its value from an earlier call, or else its default.
@@ -39,7 +42,7 @@ def enable(
         start_fresh: Globs of such names. What matches keeps the value that the build gave it, and
             may be new, gone or of another shape.
     """
-    given: dict[str, Any] = {
+    given = {
         "verify_every": verify_every,
         "on_mismatch": on_mismatch,
         "exact_resume": exact_resume,

@@ -7,7 +7,7 @@ from rllib_ckpt.storage.location import CheckpointPath
 
 
 def inspect(path: CheckpointPath) -> dict[str, Any]:
-    """What `rllib-ckpt inspect --json` prints, as a dict. It runs none of the checkpoint's code.
+    """Returns what `rllib-ckpt inspect --json` prints. It runs none of the checkpoint's code.
 
     Of a damaged or incomplete checkpoint it has what can still be read, and under "damage" what
     is missing or changed.

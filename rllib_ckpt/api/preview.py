@@ -15,26 +15,10 @@ class Preview:
     def __init__(self, findings: list[Finding], refusal: str) -> None:
         self._findings = findings
         self.refusal = refusal  # the error that the restore would raise, or ""
-
-    @property
-    def restored(self) -> list[str]:
-        """What comes from the checkpoint."""
-        return self._names("restored")
-
-    @property
-    def edited(self) -> list[str]:
-        """What the script has changed, and comes from the script."""
-        return self._names("edited")
-
-    @property
-    def new(self) -> list[str]:
-        """What keeps the value that the build gave it."""
-        return self._names("new")
-
-    @property
-    def dropped(self) -> list[str]:
-        """What was saved and has no place in this run."""
-        return self._names("dropped")
+        self.restored = self._names("restored")  # comes from the checkpoint
+        self.edited = self._names("edited")  # the script has changed it, so it comes from there
+        self.new = self._names("new")  # keeps the value that the build gave it
+        self.dropped = self._names("dropped")  # was saved, and has no place in this run
 
     def _names(self, outcome: Outcome) -> list[str]:
         return list(dict.fromkeys(each.name for each in self._findings if each.outcome == outcome))

@@ -7,7 +7,7 @@ from rllib_ckpt.verification.report import Report
 
 
 def verify(algorithm_or_path: LiveAlgorithm | CheckpointPath, *, trusted: bool = False) -> Report:
-    """Check that a checkpoint restores what was saved. It changes nothing.
+    """Checks that a checkpoint restores what was saved. It changes nothing.
 
     A live Algorithm, ours or stock, is saved, restored into a twin, and compared with that.
 

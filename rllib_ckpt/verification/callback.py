@@ -1,15 +1,20 @@
-"""The check, during training."""
+"""The check during training, and `enable`'s work of putting it and the mixins into a config."""
 
 import dataclasses
 import re
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import nullcontext
 from typing import Any
 
-from rllib_ckpt.errors import logger, shortened
+from ray.tune.registry import get_trainable_cls
+
+from rllib_ckpt.errors import UsageError, logger, shortened
 from rllib_ckpt.rllib import layout, preparing
 from rllib_ckpt.rllib.checkpointer import Transaction, checkpointer_of
+from rllib_ckpt.rllib.classes import fitted
+from rllib_ckpt.rllib.configs import fit, keep_fitted
 from rllib_ckpt.rllib.options import Options, options_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, RLlibCallback
@@ -17,6 +22,7 @@ from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.user_state.scopes import callbacks_of
 from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.storage.location import Location
+from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.verification import playback, unchanged
 from rllib_ckpt.verification.check import check
 from rllib_ckpt.verification.process import client
@@ -116,8 +122,7 @@ class VerifyCallback(RLlibCallback):
         algorithm.log_result = log_result
 
     def _check_saved(self, algorithm: Algorithm, place: Location) -> dict[str, Any] | None:
-        """Checks each checkpoint that a trial is about to hand to Tune, and each that the
-        user's own `save_checkpoint` has written."""
+        """Checks a checkpoint that is for Tune, or that the user's `save_checkpoint` wrote."""
         if not self._options(algorithm).verify_every or not _stands_still(algorithm):
             return None
         with nullcontext(place.path) if place.is_local else layout.opened(place, False) as folder:
@@ -143,7 +148,7 @@ class VerifyCallback(RLlibCallback):
 
 
 def _stands_still(algorithm: Algorithm) -> bool:
-    """Returns False within a build, a restore, a step or a check, where a handler may save."""
+    """Tells whether it is outside a build, restore, step and check, where a handler may save."""
     checkpointer = checkpointer_of(algorithm)
     is_busy = isinstance(checkpointer.activity, Transaction) or compat.is_inside(algorithm, "step")
     is_busy |= client.is_in_use_here.get()
@@ -167,3 +172,21 @@ def summary(report: Report, iteration: int | None) -> dict[str, Any]:
         "first_difference": str(report.differences[0]) if report.differences else "",
         "first_skipped": shortened(report.skipped[0], 500) if report.skipped else "",
     }
+
+
+def enable_with(config: AlgorithmConfig, given: Mapping[str, Any]) -> AlgorithmConfig:
+    """Does what `enable` does, with its options in a dict, where None means not given."""
+    if not isinstance(config, AlgorithmConfig):
+        raise UsageError(f"enable takes an AlgorithmConfig, not {type(config).__name__}.")
+    if config.algo_class is None:
+        raise UsageError("The config has no algo_class. Start from one such as PPOConfig().")
+    given = {name: value for name, value in given.items() if value is not None}
+    options = dataclasses.replace(options_of(config), callback=VerifyCallback, **given)
+    if config._is_frozen:  # that of a built Algorithm, which must not change under it
+        config = config.copy(copy_frozen=False)
+    config[KEY] = dict(vars(options))
+    fit(config)
+    keep_fitted(config)
+    named = isinstance(config.algo_class, str)
+    config.algo_class = fitted(get_trainable_cls(config.algo_class) if named else config.algo_class)
+    return config

@@ -116,7 +116,7 @@ def check_alone(part: Part) -> Report:
 
 
 def saves_itself(algorithm: Algorithm) -> bool:
-    """Returns whether it has methods of the user's that only a real save calls."""
+    """Tells whether it has methods of the user's that only a real save calls."""
     return is_overridden(algorithm, *_OF_REAL_SAVES)
 
 
@@ -146,8 +146,9 @@ def _without_unchanged(algorithm: Algorithm, request: Request) -> Report | None:
     """Returns only a green report. Any other verdict is for a check of everything to give."""
     passed = unchanged.passed_in(algorithm)
     needed, frozen = passed.needed, passed.fingerprints and unchanged.frozen_members(algorithm)
+    same = frozenset(name for name in frozen if passed.fingerprints.get(name) == frozen[name])
     for turn in range(_ATTEMPTS):
-        if not (without := passed.unchanged(frozen) - needed):
+        if not (without := same - needed):
             break
         try:
             partial = dataclasses.replace(request, without=without, frozen=frozenset(frozen))
@@ -172,6 +173,7 @@ def _compare(algorithm: Algorithm, request: Request) -> Finding:
 
 
 def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job | None:
+    """Saves, takes the snapshot, and returns the check process's job unless the save failed."""
     started, checkpointer = time.perf_counter(), getattr(algorithm, "_ckpt", None)
     view = unchanged.view_of(algorithm, request.without, request.with_buffers)
     before = (

@@ -168,7 +168,7 @@ class _Player:
 
 
 class _ReachedOut(BaseException):
-    """Past any `except Exception` of the env's."""
+    """Ends a trial that reaches beyond its process, past any `except Exception` of the env's."""
 
 
 def _in_fork(trial: Callable[[], Verdict]) -> Verdict:

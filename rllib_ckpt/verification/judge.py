@@ -1,33 +1,41 @@
 """The half of a check that runs in the check process.
 
-It restores into a twin, compares that with the live side, and tells faults from harmless leftovers.
+It restores into a twin, and compares that with the live side: their state, their outputs, their
+actions and one round of training. Then it tells faults from harmless leftovers.
 """
 
 import contextlib
+import copy
 import dataclasses
+import gc
 from collections import deque
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 from ray.util.timer import _Timer
 
+from rllib_ckpt.rllib import pending_gradients
 from rllib_ckpt.rllib.as_built import AsBuilt
 from rllib_ckpt.rllib.buffers import buffer_saving
+from rllib_ckpt.rllib.networks import connectors, modules, probe
+from rllib_ckpt.rllib.pickling import stand_ins
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
-from rllib_ckpt.rllib.pickling.stand_ins import Absent
 from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.ray_types import ReplayBuffer
+from rllib_ckpt.rllib.remote import is_of_memory
+from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.user_state import baseline, ownership
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.digests import digest_of_object
-from rllib_ckpt.state.origins import is_framework
+from rllib_ckpt.state.origins import is_framework, is_users_code
 from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, attributes, path_text
 from rllib_ckpt.state.weights import non_finite
-from rllib_ckpt.verification import behaviour, obstacles, survey
-from rllib_ckpt.verification.behaviour import Trial
+from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.report import UNSAVED, Report
@@ -37,6 +45,8 @@ from rllib_ckpt.verification.twin import (
     BUILD_SECONDS,
     Live,
     Snapshot,
+    arrays_in,
+    disturb,
     rebuilt,
     redrawn,
     scrambled,
@@ -44,8 +54,18 @@ from rllib_ckpt.verification.twin import (
 )
 from rllib_ckpt.verification.unchanged import Needed
 
+Results = dict[str, Any]  # of each stage, by name
+
 FINITE = "finite weights"
 _PER_BUFFER = 3  # differences that are shown
+_PER_STAGE = 3  # one cause changes every output, so a few stand for all
+_EXPERIMENTS = 24
+_REPEATS = 12  # code that tosses a coin gives the same result twice by luck
+_NOISY = (
+    "two runs on copies of the live Algorithm disagree, so its code reads a clock, a generator "
+    "that is not seeded, or state outside its objects. Draw from the generators of torch, numpy or "
+    "`random`, and keep state in attributes."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +83,102 @@ class Finding(NamedTuple):
     report: Report
     is_same: bool = False  # as `_judge` says
     needed: frozenset[str] = frozenset()  # of the members that were left out
+
+
+@dataclasses.dataclass
+class Failure:
+    """What a stage gives in place of a result."""
+
+    error: str
+    explanation: str  # for when the stage is not checked
+    is_shortage: bool = False
+
+
+class Trial:
+    """Runs a copy of the live side for what is `expected`, and any other on the same inputs."""
+
+    def __init__(self, another_copy: Callable[[], Side], live: Live | None = None) -> None:
+        self.another_copy = another_copy
+        self.live: Any = live  # None for a part that is checked alone
+        code = [base for c in (live.code if live else ()) for base in getattr(c, "__mro__", [c])]
+        is_stock = not any(map(is_users_code, code))
+        self.is_plain = live and live.snapshot.is_all_cpu and is_stock  # so it names no device
+        self.inputs: dict[str, Any] | None = None
+        self.batches: Any = None  # frozen
+        self.samples: Frozen | None = None
+        self.needs_episode = True
+        self.expected = self.run_copy()
+
+    def run_copy(self) -> Results:
+        """Runs another copy of the live side, and frees it at once."""
+        results = self.run(self.another_copy())
+        gc.collect(0)
+        return results
+
+    def run(self, side: Side) -> Results:
+        """Returns the result of each stage, and uses the side up."""
+        if self.batches is None:
+            self.batches = freeze(batches := side.batches())
+            # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
+            pipeline = connectors.flat(getattr(side.learner, "_learner_connector", None))
+            self.needs_episode = not batches or any(map(ownership.is_users, pipeline))
+        stages: dict[str, Callable[[Side], Any]] = {}
+        if side.runner is not None:
+            stages["forward/exploring"] = lambda side: self._act(side, explore=True)
+            stages["forward/greedy"] = lambda side: self._act(side, explore=False)
+        stages["forward/networks"] = self._forward
+        if side.runner is not None and self.needs_episode:
+            # A result holds the side's own weights, which the next stage changes again.
+            stages["update/played episode"] = lambda side: copy_of(self._learn_from_samples(side))
+        if side.optimizing():
+            stages["update"] = self._learn_from_batches
+        mirror.afresh()
+        for owner in side.optimizing():
+            for optimizer in pending_gradients.optimizers_of(owner).values():
+                optimizer._patch_step_function()  # without which a copy's `step` runs no hooks
+        with contextlib.nullcontext() if self.is_plain else OnCpu():
+            modules.warm_up(side.learner)
+            modules.warm_up(side.runner)
+            return {name: _attempt(stage, side) for name, stage in stages.items()}
+
+    def _act(self, side: Side, explore: bool) -> dict[str, Any]:
+        for holder, name in runner_envs.own_spaces(side.runner):
+            getattr(holder, name).seed(0)
+        seen, samples = side.play(self.live.spaces, self.live.steps, explore)
+        if explore and self.samples is None:
+            self.samples = freeze(samples)
+        return copy.deepcopy(seen)
+
+    def _forward(self, side: Side) -> dict[str, Any]:
+        """Runs every network, also one that no agent maps to, with its values and Q-values."""
+        networks = side.networks()
+        if self.inputs is None:
+            batches = {**side.played_inputs(self.samples), **thaw(self.batches)}
+            probes = {name: probe.record(net, batches.get(name)) for name, net in networks.items()}
+            self.inputs = {name: each["inputs"] for name, each in probes.items() if each}
+        return {name: probe.outputs(networks[name], x)[0] for name, x in self.inputs.items()}
+
+    def _learn_from_samples(self, side: Side) -> dict[str, Any]:
+        """Takes the way that runs the Learner's connectors, and is all that a stock run has."""
+        if self.samples is None:
+            raise RuntimeError("there is no batch to train on")
+        return side.learn_from_samples(thaw(self.samples), self.live.snapshot.has_buffer)
+
+    def _learn_from_batches(self, side: Side) -> dict[str, Any]:
+        """Prefers a minibatch: a KL term has no gradient on an episode that was just played."""
+        batches = thaw(self.batches)
+        return side.learn_from_batches(batches) if batches else self._learn_from_samples(side)
+
+
+def _attempt(stage: Callable[[Side], Any], side: Side) -> Any:
+    mirror.step()
+    with stand_ins.watching([]) as used:
+        try:
+            with rngs_preserved(seed=0):
+                return stage(side)
+        except Exception as error:
+            explanation = obstacles.explained(error, used)
+            return Failure(obstacles.brief(error), explanation, is_of_memory(error))
 
 
 def find(
@@ -146,9 +262,13 @@ def _judge(
     that have not mattered.
     """
     suspects, values = _compare_state(original, twin, report, churning)
-    changes = behaviour.compare_behaviour(twin, trial, report)
-    culprits = behaviour.culprits(thaw(values), suspects, trial) if changes else []
-    reasons, lost = _reasons(twin)
+    changes = _compare_behaviour(twin, trial, report)
+    culprits = _culprits(thaw(values), suspects, trial) if changes else []
+    # Why the checkpoint says that it lacks an attribute: by design, and against it.
+    homes = [twin.algorithm, *twin.optimizing(), twin.runner]
+    baselines = [baseline.of(home) for home in homes if home is not None]
+    reasons = {name: reason for each in baselines for name, reason in each.left_out.items()}
+    lost = {name: reason for each in baselines for name, reason in each.lost.items()}
     for name, reason in lost.items():
         detail = f"{reason}. Make it data that pickles, or name it in `checkpoint_exclude`"
         report.differences.append(Difference(name, "its value", "nothing", detail=detail))
@@ -163,7 +283,7 @@ def _judge(
         report.notes.append(Difference(name, "its value", "nothing", detail=f"{UNSAVED}; {reason}"))
     report.differences += [difference for found in changes.values() for difference in found]
     doubts = [path for path in doubts if path not in suspects]
-    if doubts and behaviour.matter(doubts, trial):
+    if doubts and _matter(doubts, trial):
         report.not_checked(
             ", ".join(map(path_text, doubts[:3])),
             "it is not saved, and if it is drawn at random a new process draws another. List it in "
@@ -172,19 +292,10 @@ def _judge(
     return report.ok and not any(map(survey.is_run, [*suspects, *doubts]))
 
 
-def _reasons(twin: Side) -> tuple[dict[str, str], dict[str, str]]:
-    """Returns why the checkpoint says that it lacks an attribute: by design, and against it."""
-    homes = [twin.algorithm, *twin.optimizing(), twin.runner]
-    found = [baseline.of(home) for home in homes if home is not None]
-    left_out = {name: reason for each in found for name, reason in each.left_out.items()}
-    return left_out, {name: reason for each in found for name, reason in each.lost.items()}
-
-
 def _compare_state(
     original: Side, twin: Side, report: Report, churning: Collection[str]
 ) -> tuple[dict[Path, _Suspect], Frozen]:
-    """Reports what was learned and differs. Returns the other differences, and the twin's values
-    for them."""
+    """Reports what was learned and differs. Returns the suspects, and the twin's values of them."""
     for name, network in original.networks().items():
         for key in non_finite(network):
             report.differences.append(Difference(f"{name}/{key}", FINITE, "NaN or Inf"))
@@ -205,6 +316,62 @@ def _compare_state(
             suspects[path] = _Suspect(found[0], name, slot.name in excluded(slot.holder))
     report.checked.append("state")
     return suspects, freeze({path: after[path].value for path in suspects if path in after})
+
+
+def _compare_behaviour(twin: Side, trial: Trial, report: Report) -> dict[str, list[Difference]]:
+    """Runs the twin, and returns by stage how it differs. Reports which stages were checked."""
+    expected, found = trial.expected, trial.run(twin)
+    changes = _changes(expected, found)
+    for stage, result in found.items():
+        if isinstance(result, Failure) and result.is_shortage:
+            expected[stage] = result
+            changes.pop(stage, None)
+    # More copies of the live side tell noise from a fault. One is enough if the state differs.
+    for _ in range(1 if report.differences else _REPEATS):
+        if not changes:
+            break
+        for stage in _changes(expected, trial.run_copy()):
+            expected[stage] = Failure("", _NOISY)
+            changes.pop(stage, None)
+    for name in ("forward", "update"):
+        stages = {stage: result for stage, result in expected.items() if stage.startswith(name)}
+        failed = {stage: result for stage, result in stages.items() if isinstance(result, Failure)}
+        if len(failed) < len(stages):
+            report.checked.append(name)
+        for stage, failure in failed.items():
+            report.not_checked(stage, failure.explanation)
+    return changes
+
+
+def _changes(expected: Results, found: Results) -> dict[str, list[Difference]]:
+    changes = {}
+    for stage, result in expected.items():
+        if isinstance(result, Failure):
+            continue
+        if isinstance(found[stage], Failure):
+            changes[stage] = [Difference(stage, "a result", found[stage].error)]
+        elif each := compare(result, found[stage], (stage,)):
+            changes[stage] = each[:_PER_STAGE]
+    return changes
+
+
+def _culprits(values: dict[Path, Any], suspects: Iterable[Path], trial: Trial) -> list[Path]:
+    """Returns the unsaved attributes whose restored value alone changes what the live side does."""
+    found = []
+    for path in [path for path in suspects if path[0] != "algorithm"][:_EXPERIMENTS]:
+        side = trial.another_copy()
+        if (slot := side.survey().get(path)) is not None:
+            survey.replace(slot, path, values)
+            if _changes(trial.expected, trial.run(side)):
+                found.append(path)
+    return found
+
+
+def _matter(paths: list[Path], trial: Trial) -> bool:
+    """Tells whether other values in these attributes change what the live side does."""
+    slots = (side := trial.another_copy()).survey()
+    disturb(arrays_in([slots[path].value for path in paths if path in slots]))
+    return bool(_changes(trial.expected, trial.run(side)))
 
 
 def judge_buffer(name: str, live: ReplayBuffer, twin: ReplayBuffer, report: Report) -> None:
@@ -257,5 +424,5 @@ def _compare_values(live: object, twin: object, path: Path) -> list[Difference]:
 
 def _holds_handle(value: object) -> bool:
     return not isinstance(value, list | deque) and any(
-        is_handle(x) or isinstance(x, Absent) for _, x in reachable(value)
+        is_handle(x) or isinstance(x, stand_ins.Absent) for _, x in reachable(value)
     )

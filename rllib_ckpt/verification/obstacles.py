@@ -79,7 +79,7 @@ def restores(report: Report, restore: Callable[[], object], folder: str | None =
 
 
 def _needs_actors(error: BaseException) -> bool:
-    """Returns whether it came from Ray's core, or from the user's code that uses the runners."""
+    """Tells whether it came from Ray's core, or from the user's code that uses the runners."""
     while error.__cause__ is not None:
         error = error.__cause__
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
@@ -106,7 +106,7 @@ def _pickles(value: object) -> bool:
 
 
 class NotChecked(Exception):
-    """Its text says why, and what to do."""
+    """The check could not be made. Its text says why, and what to do."""
 
 
 @contextlib.contextmanager

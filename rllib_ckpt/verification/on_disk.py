@@ -87,12 +87,6 @@ def _check_files(checkpoint: Location, trusted: bool) -> Report:
             _check(source, trusted, report)
     except CheckpointError as error:
         report.differences.append(as_difference(newest.as_fault(error), checkpoint.name))
-    _note_sharers(checkpoint, report)
-    report.seconds = time.perf_counter() - started
-    return report
-
-
-def _note_sharers(checkpoint: Location, report: Report) -> None:
     sharers: set[str] = set()
     for position, difference in enumerate(report.differences):
         if is_segment(difference.path):
@@ -102,6 +96,8 @@ def _note_sharers(checkpoint: Location, report: Report) -> None:
                 detail = f"{elsewhere} more hard link(s) to it lie in other folders"
                 report.differences[position] = dataclasses.replace(difference, detail=detail)
     report.shares_damage = [str(checkpoint.parent / name) for name in sorted(sharers)]
+    report.seconds = time.perf_counter() - started
+    return report
 
 
 def as_difference(error: CheckpointError, checkpoint: str, detail: str = "") -> Difference:

@@ -96,7 +96,7 @@ Slots = Iterator[tuple[Path, Slot]]
 
 
 def is_run(path: Path) -> bool:
-    """Returns whether a stage of a check runs its holder. None runs the Algorithm or a callback."""
+    """Tells whether a stage of a check runs its holder. None runs the Algorithm or a callback."""
     return path[0] != "algorithm" and path[1:2] != ("callbacks",)
 
 
@@ -199,14 +199,11 @@ def of_network(network: object, path: Path, with_fields: bool = True) -> Slots:
     for prefix, layer in network.named_modules():
         prefix += "." if prefix else ""
         for name, value in (*layer._parameters.items(), *layer._buffers.items()):
-            unsaved = name in layer._non_persistent_buffers_set
-            kind = (
-                Kind.UNSAVED if unsaved and name not in attributes.declared(layer) else Kind.LEARNED
-            )
+            is_saved = name not in layer._non_persistent_buffers_set
+            kind = Kind.LEARNED if is_saved or name in attributes.declared(layer) else Kind.UNSAVED
             yield (*path, prefix + name), Slot(value, kind, layer._buffers, name)
-        if with_fields and not isinstance(
-            layer, torch.jit.ScriptModule
-        ):  # whose own are C++ wiring
+        # The fields of a ScriptModule are C++ wiring.
+        if with_fields and not isinstance(layer, torch.jit.ScriptModule):
             for (name,), slot in of_fields(layer, ()):
                 if not any(name + suffix in layer._parameters for suffix in _RECOMPUTED):
                     yield (*path, prefix + name), slot

@@ -43,6 +43,7 @@ from rllib_ckpt.verification.playback import STEPS, Step
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu
 from rllib_ckpt.verification.stacks import Side, stack_of
+from rllib_ckpt.verification.survey import Kind
 
 BUILD_SECONDS = 120.0  # for a build that nobody has timed
 _SAMPLE = 256  # elements, by which an array is taken for a drawn one
@@ -88,7 +89,7 @@ class Snapshot:
     """
 
     def __init__(self, algorithm: Algorithm, choice: list[int] | None = None) -> None:
-        """`choice` has the worker indices of the remote runners that may be looked at."""
+        """Freezes them. `choice` has the indices of the remote runners that may be looked at."""
         self.group_name, group = next(iter(remote.runner_groups(algorithm).items()), ("", None))
         self.own = freeze_algorithm(algorithm)
         self.wiring = freeze(
@@ -100,10 +101,7 @@ class Snapshot:
         # The runner's worker index, its recent steps with its env's spaces, and the runner itself.
         self.index, self.seen, self.runner = _first_sampler(group, choice)
         self.sync = stack_of(algorithm).next_sync(algorithm, self.index)
-
-    @property
-    def is_all_cpu(self) -> bool:
-        return all(frozen.is_all_cpu for frozen in (self.learner, self.runner) if frozen)
+        self.is_all_cpu = all(frozen.is_all_cpu for frozen in (self.learner, self.runner) if frozen)
 
     def shells(self, own: tuple[Any, Any, dict[str, Any]]) -> list[Any]:
         """Returns an Algorithm that holds what `freeze_algorithm` takes, and its two groups."""
@@ -255,8 +253,19 @@ def redrawn(twin: Side, built: AsBuilt, doubts: list[Path]) -> Iterator[None]:
     A network can be built by itself, so the twin's takes what another build has drawn. Any other
     array that looks drawn goes into `doubts`, unless it is restored or a seed fixes it.
     """
-    rebuilt = _redraw_networks(twin, built)
-    found = _candidates(twin, without=rebuilt)
+    holders = set()  # the ids of the attribute holders in the networks that could be built again
+    known = unchanged.kept_for(built.token)
+    for name, network in twin.networks().items():
+        if name not in known:
+            known[name] = _draw_again(twin, name, built.seconds)
+        if (drawn := known[name]) is None:
+            continue
+        for each in (network, modules.of(twin.runner).get(name)):
+            slots, values = dict(survey.of_network(each, ())), thaw(drawn)
+            holders |= {id(slot.holder) for slot in slots.values()}
+            for path in values.keys() & slots.keys():
+                survey.replace(slots[path], path, values)
+    found = _candidates(twin, without=holders)
     first = {path: [array.clone() for array in arrays] for path, arrays in found.items()}
     for arrays in found.values():
         disturb(arrays)
@@ -294,22 +303,6 @@ def disturb(arrays: list[torch.Tensor]) -> None:
         array.mul_(-0.7)  # a hash may read only the signs
 
 
-def _redraw_networks(twin: Side, built: AsBuilt) -> set[int]:
-    """Returns the ids of the attribute holders in the networks that could be built again."""
-    holders, known = set(), unchanged.kept_for(built.token)
-    for name, network in twin.networks().items():
-        if name not in known:
-            known[name] = _draw_again(twin, name, built.seconds)
-        if (drawn := known[name]) is None:
-            continue
-        for each in (network, modules.of(twin.runner).get(name)):
-            slots, values = dict(survey.of_network(each, ())), thaw(drawn)
-            holders |= {id(slot.holder) for slot in slots.values()}
-            for path in values.keys() & slots.keys():
-                survey.replace(slots[path], path, values)
-    return holders
-
-
 def _draw_again(twin: Side, name: str, seconds: float) -> Frozen | None:
     """Returns the unsaved attributes in which two builds differ, or None if it builds none."""
     network = twin.networks()[name]
@@ -334,7 +327,7 @@ def _draw_again(twin: Side, name: str, seconds: float) -> Frozen | None:
 
 def _unsaved(network: object) -> survey.Survey:
     slots = survey.of_network(network, ())
-    return {path: slot for path, slot in slots if slot.kind is survey.Kind.UNSAVED}
+    return {path: slot for path, slot in slots if slot.kind is Kind.UNSAVED}
 
 
 def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]:
@@ -347,8 +340,7 @@ def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]
             continue
         if is_seeded and not ownership.makes_unseeded_generator(holder):
             continue
-        is_run = survey.is_run(path)
-        if slot.kind is survey.Kind.UNSAVED and is_run and id(slot.holder) not in without:
+        if slot.kind is Kind.UNSAVED and survey.is_run(path) and id(slot.holder) not in without:
             arrays = [array for array in arrays_in(slot.value) if array.data_ptr() not in seen]
             seen.update(array.data_ptr() for array in arrays)
             if arrays:

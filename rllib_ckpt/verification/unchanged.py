@@ -75,9 +75,6 @@ class Passed:
     # Those that the last check could not do without, such as the opponent in its episode.
     needed: frozenset[str] = frozenset()
 
-    def unchanged(self, now: Fingerprints) -> frozenset[str]:
-        return frozenset(name for name in now if self.fingerprints.get(name) == now[name])
-
 
 def passed_in(algorithm: Algorithm) -> Passed:
     return vars(algorithm).setdefault("_ckpt_passed", Passed())
@@ -89,24 +86,21 @@ def forget(algorithm: Algorithm) -> None:
 
 def frozen_members(algorithm: Algorithm) -> Fingerprints:
     """Returns the fingerprints of those that a check might leave out, as they are now."""
+    found, unfit = defaultdict[str, bytes](bytes), set[str]()
     try:
         with attempt():
-            return _frozen_members(algorithm)
+            built = as_built.of(algorithm) if hasattr(algorithm, "_ckpt") else None
+            if built is None or is_overridden(algorithm, *_SAVING_AND_RESTORING):
+                return {}
+            for position, run in enumerate(stack_of(algorithm).holders(algorithm, built)):
+                job = functools.partial(_of_holder, but=unfit, learns=position == 0)
+                fingerprints, others = run(job)
+                unfit |= others
+                for name, each in fingerprints.items():
+                    found[name] += each
     except NotChecked:
         logger.debug("The check cannot leave out frozen modules, and compares all.", exc_info=True)
         return {}
-
-
-def _frozen_members(algorithm: Algorithm) -> Fingerprints:
-    built = as_built.of(algorithm) if hasattr(algorithm, "_ckpt") else None
-    if built is None or is_overridden(algorithm, *_SAVING_AND_RESTORING):
-        return {}
-    found, unfit = defaultdict[str, bytes](bytes), set[str]()
-    for position, run in enumerate(stack_of(algorithm).holders(algorithm, built)):
-        fingerprints, others = run(functools.partial(_of_holder, but=unfit, learns=position == 0))
-        unfit |= others
-        for name, each in fingerprints.items():
-            found[name] += each
     return {name: each for name, each in found.items() if name not in unfit}
 
 
@@ -150,13 +144,13 @@ def _read(obj: object) -> object:
 
 @functools.lru_cache(maxsize=1024)
 def _reader_of(kind: type) -> Callable[[Any], object] | None:
-    """Returns None for a class whose state lies in C, of which only its own pickle tells."""
+    """Returns what reads such an object, or None if its state lies in C, for its pickle to tell."""
     if issubclass(kind, torch.Tensor):
         return _tensor
     if issubclass(kind, _BY_IDENTITY) or is_handle_class(kind):
         return id
     if kind is types.FunctionType:
-        return _function
+        return lambda f: (f.__code__, bytecode.closure_of(f), f.__defaults__, vars(f))
     if kind is types.MethodType:
         return lambda method: (method.__func__, method.__self__)
     if kind is weakref.ReferenceType:
@@ -175,12 +169,8 @@ def _reader_of(kind: type) -> Callable[[Any], object] | None:
 
 
 def _tensor(tensor: torch.Tensor) -> object:
-    layout = str(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.get_device()
+    layout = id(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.get_device()
     return digest_of(tensor), layout, tensor.requires_grad, vars(tensor)
-
-
-def _function(function: types.FunctionType) -> object:
-    return function.__code__, bytecode.closure_of(function), function.__defaults__, vars(function)
 
 
 def _mapping(mapping: dict[Any, Any]) -> object:
@@ -213,11 +203,6 @@ class _Listing(dict[str, Any]):
     def __init__(self, shown: dict[str, Any], hidden: dict[str, Any]) -> None:
         super().__init__(shown)
         self.hidden = hidden
-
-    @classmethod
-    def of(cls, table: dict[str, Any], without: Collection[str]) -> "_Listing":
-        shown = {key: value for key, value in table.items() if key not in without}
-        return cls(shown, {key: value for key, value in table.items() if key in without})
 
     def __contains__(self, key: Any) -> bool:
         return super().__contains__(key) or (key in self.hidden and self[key] is not None)
@@ -274,8 +259,13 @@ def _view_of_holder(holder: Holder, without: frozenset[str]) -> Holder:
     stack, view = stack_of(holder), shallow(holder)
     hidden = {name: each for name, each in stack.members(holder).items() if name in without}
     originals: dict[int, object] = {id(holder): view}
+
+    def listing(table: dict[str, Any]) -> _Listing:
+        shown = {key: value for key, value in table.items() if key not in hidden}
+        return _Listing(shown, {key: value for key, value in table.items() if key in hidden})
+
     if hidden:
-        container, narrowed = stack.hide(view, functools.partial(_Listing.of, without=hidden))
+        container, narrowed = stack.hide(view, listing)
         originals[id(container)] = narrowed
     tables: dict[str, Any] = {}
     for path, table, key in (each for name in hidden for each in _entries(holder, name)[1:]):

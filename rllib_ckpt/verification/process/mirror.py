@@ -18,7 +18,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NewType, ParamSpec, TypeVar
 
 from ray.cloudpickle.cloudpickle import _dynamic_class_reduce
@@ -205,14 +205,18 @@ _parent: Any = None
 _namespaces: weakref.WeakValueDictionary[int, "_Namespace"] = weakref.WeakValueDictionary()
 
 
-@contextlib.contextmanager
-def of_parent(send: Send, inbox: queue.SimpleQueue[Any], seconds: float) -> Iterator[None]:
+def run_job(
+    parcel: tuple[Any, ...], send: Send, inbox: queue.SimpleQueue[Any], seconds: float
+) -> bytes:
+    """Runs what `Sender.pack` has packed, with the parent's code, and pickles the result."""
     global _parent
     _parent, _global_registry._to_flush = _Parent(send, inbox, seconds), _Registry()
     sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
     try:
         sys.modules["__main__"] = _Module("__main__", _parent.ask("module", "__main__")[0])
-        yield
+        step()
+        _parent.code = parcel[1]
+        return pickle.dumps(_unpacked(parcel, to_read=True)())
     finally:
         faulthandler.cancel_dump_traceback_later()
         sys.meta_path.remove(_Finder)  # type: ignore[arg-type]
@@ -221,12 +225,6 @@ def of_parent(send: Send, inbox: queue.SimpleQueue[Any], seconds: float) -> Iter
         for each in list(_namespaces.values()):
             each.clear()
         _parent = None
-
-
-def unpack_job(parcel: tuple[Any, ...]) -> Callable[[], object]:
-    step()
-    _parent.code = parcel[1]
-    return _unpacked(parcel, to_read=True)
 
 
 def step(more_seconds: float = 0.0) -> None:
@@ -357,7 +355,7 @@ class _Finder:
 
 
 class _Registry(dict[tuple[str, str], bytes]):
-    """Tune's, as a process without Ray keeps it."""
+    """Tune's registry, as a process without Ray keeps it."""
 
     def __missing__(self, key: tuple[str, str]) -> bytes:
         return _parent.ask("registered", *key)

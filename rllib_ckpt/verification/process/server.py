@@ -61,8 +61,7 @@ def main() -> None:
             os.environ.update(environment)
             torch.set_num_threads(threads)
             torch.set_default_dtype(dtype)
-            with mirror.of_parent(functools.partial(send, outgoing), inbox, seconds):
-                result = pickle.dumps(mirror.unpack_job(parcel)())
+            result = mirror.run_job(parcel, functools.partial(send, outgoing), inbox, seconds)
         except Exception as error:
             result = pickle.dumps(obstacles.NotChecked(obstacles.explained(error)))
         send(outgoing, "done", result)
