@@ -16,7 +16,7 @@ from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 
 class FloatObservations(ConnectorV2):
-    """The old stack's CNN turns integer pixels into floats, and the new stack's fails on them."""
+    """Turns integer pixels into floats, as the old stack's CNN did. The new one fails on them."""
 
     def recompute_output_observation_space(
         self, input_observation_space: Space, input_action_space: Space
@@ -35,10 +35,10 @@ class FloatObservations(ConnectorV2):
 
 
 class ClipRewards(ConnectorV2):
-    """For the Learner. As on the old stack, the episodes and their returns stay as they are."""
+    """Clips the Learner's rewards. As on the old stack, the episodes and their returns stay."""
 
     def __init__(self, *args: Any, limit: float | None = None, **kwargs: Any) -> None:
-        """Without a `limit`, each reward becomes its sign."""
+        # Without a `limit`, each reward becomes its sign.
         super().__init__(*args, **kwargs)
         self.limit = limit
 
@@ -51,14 +51,14 @@ class ClipRewards(ConnectorV2):
 
 
 def map_to(module_id: str, *unused: object, **also_unused: object) -> str:
-    """A `policy_mapping_fn`, once it is given the one module that plays all agents."""
+    """Serves as a `policy_mapping_fn`, once it is given the one module that plays all agents."""
     return module_id
 
 
 def map_as_on_old_stack(
     function: Callable[..., str], agent_id: Hashable, episode: Any = None, **unused: object
 ) -> str:
-    """Call a `policy_mapping_fn` with the arguments that the old stack gave it."""
+    """Calls a `policy_mapping_fn` with the arguments that the old stack gave it."""
     number = zlib.crc32(str(getattr(episode, "id_", "")).encode())
     old_episode = types.SimpleNamespace(episode_id=number, env_id=0, user_data={})
     try:

@@ -34,7 +34,7 @@ class JointCriticCatalog(SACCatalog):
 
 
 class SquashedGaussian(sac_catalog.TorchSquashedGaussian):
-    """RLlib's own squashes its samples, and not its deterministic action."""
+    """Also squashes the deterministic action, where RLlib's own squashes only its samples."""
 
     def to_deterministic(self) -> Any:
         deterministic = super().to_deterministic()

@@ -23,8 +23,8 @@ from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import KEY, is_state_file
 from rllib_ckpt.storage.reader import Source
-from rllib_ckpt.transfer.loading import absent, policies
-from rllib_ckpt.transfer.loading.config import build_config
+from rllib_ckpt.transfer.loading import absent
+from rllib_ckpt.transfer.loading.config import build_config, check_dropped
 from rllib_ckpt.transfer.loading.known_code import Vetting
 from rllib_ckpt.transfer.loading.load_job import HOW_TO_SET, STATE_SETTINGS, Job, records_in
 from rllib_ckpt.transfer.loading.resources import fit_to_machine
@@ -133,7 +133,7 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
                 else:
                     algorithm.set_state(_todays_state(job, algorithm, with_buffers))
             if job.policy_change.dropped:
-                policies.check_dropped(job, algorithm)
+                check_dropped(job, algorithm)
     except BaseException:
         algorithm.stop()
         raise
@@ -173,9 +173,8 @@ def _not_held(job: Job, algorithm: Algorithm) -> list[str]:
     checkpoint = job.checkpoint
     if checkpoint.extras:
         return []
-    lost = (
-        [] if any(each.optimizers for each in checkpoint.modules.values()) else ["optimizer state"]
-    )
+    has_optimizers = any(each.optimizers for each in checkpoint.modules.values())
+    lost = [] if has_optimizers else ["optimizer state"]
     has_buffer = job.is_current and "local_replay_buffer" in checkpoint.state
     if algorithm.local_replay_buffer is not None and not has_buffer:
         lost.append("replay buffer (it starts empty)")

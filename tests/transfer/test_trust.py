@@ -1,6 +1,7 @@
 """`load_algorithm` runs the code of a checkpoint only if it is trusted."""
 
 import functools
+import importlib
 import os
 import pickle
 import shutil
@@ -183,6 +184,18 @@ def test_an_import_that_leaves_no_trace_in_the_state_is_not_made(stock, tmp_path
     file.write_bytes(file.read_bytes()[:-1] + b"cmarking\nMark\n0.")
     with loaded(path) as (algorithm, _):
         assert algorithm.iteration == 1 and not ran()
+
+
+def test_a_migrated_run_that_names_an_earlier_module_of_ours_needs_no_trust(tmp_path, monkeypatch):
+    path = save(brief("PPO", "old", "filter"), tmp_path / "old", ours=False)
+    earlier = importlib.import_module("rllib_ckpt.api.resuming.config")
+    with loaded(path, api_stack="new") as (migrated, _), monkeypatch.context() as patch:
+        patch.setattr(earlier.make_connectors, "__module__", earlier.__name__)
+        migrated.save(str(tmp_path / "new"))
+        weights = weights_of(migrated)
+    assert b"api.resuming.config" in (tmp_path / "new/class_and_ctor_args.pkl").read_bytes()
+    with loaded(tmp_path / "new") as (algorithm, _):
+        assert same(weights_of(algorithm), weights)
 
 
 class Note:

@@ -1,30 +1,42 @@
-"""Today's `AlgorithmConfig` from the config in a checkpoint of any release."""
+"""Today's `AlgorithmConfig` from the config in a checkpoint of any release.
 
+With `policies=...`, some of the saved policies are dropped, and new ones start fresh.
+"""
+
+import copy
 import dataclasses
 import difflib
 import functools
 import re
+from collections.abc import Collection
 from typing import Any
 
 import gymnasium
 import ray
+from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
 from ray.rllib.algorithms.registry import ALGORITHMS
+from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
+from ray.rllib.policy.policy import PolicySpec
 from ray.tune.registry import ENV_CREATOR, _global_registry
 
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import fields_of, name_of, short_name
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
-from rllib_ckpt.rllib import configs
+from rllib_ckpt.reading.releases.stacks.old_layouts import spec_fields
+from rllib_ckpt.rllib import configs, remote
+from rllib_ckpt.rllib.buffers import buffer_saving
+from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.ray_internals import versions
+from rllib_ckpt.rllib.stacks import dropping
+from rllib_ckpt.serving.seating import agents_mapped_by
 from rllib_ckpt.serving.stock_classes import is_rllibs
-from rllib_ckpt.transfer.loading.load_job import Job, records_in
-from rllib_ckpt.transfer.loading.policies import change_policies, policy_specs
-from rllib_ckpt.transfer.loading.stacks import stack_for
+from rllib_ckpt.storage.names import DEFAULT_ID
+from rllib_ckpt.transfer.loading.load_job import Job, records_in, trained_by
+from rllib_ckpt.transfer.loading.stacks import SWITCHES, stack_for
 
-_STACK = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
-_DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index", *_STACK}
+_DERIVED = {"class", "algo_class", "_is_frozen", "_per_module_overrides", "worker_index"}
 # Classes that RLlib has moved, and that today's default succeeds.
 _SUCCEEDED = re.compile(
     r"DefaultCallbacks|SimpleListCollector|WhatToCompile|Learner$|\.AlgorithmConfig\."
@@ -37,8 +49,12 @@ def build_config(job: Job) -> AlgorithmConfig:
     saved = dict(job.checkpoint.config)
     # The user's own spec may seed a fresh module.
     saved |= {k: v for k, v in configs.without_seed_paths(saved).items() if k not in job.overrides}
-    stack = stack_for(job.checkpoint)
-    config = stack.select(_default_config(job, _algorithm_class(job)))
+    stack, algorithm = stack_for(job.checkpoint), _algorithm_class(job)
+    config, cls = algorithm.get_default_config(), saved.get("class")
+    if isinstance(cls, type) and issubclass(cls, type(config)) and not records_in(cls):
+        config = cls()
+    config.algo_class = algorithm
+    config.api_stack(stack.IS_NEW, stack.IS_NEW)
     check_overrides(job, config)
     if not job.is_current:
         _upgrade(job, saved, config)
@@ -47,7 +63,7 @@ def build_config(job: Job) -> AlgorithmConfig:
         del saved["env_config"]
     stack.upgrade(job, saved, config)
     _remake_connectors(job, saved)
-    saved["policies"] = policy_specs(job, saved, config)
+    saved["policies"] = _policy_specs(job, saved, config)
     _take(job, saved, config)
     stack.complete(job, config)
     _check_env(job, config)
@@ -62,7 +78,7 @@ def _take(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
         is_forced = key in job.overrides or (key == "simple_optimizer" and value is True)
         if setting_names.is_deprecated(default) and not is_forced:
             continue
-        if key in _DERIVED or hasattr(type(config), key):
+        if key in _DERIVED or key in SWITCHES or hasattr(type(config), key):
             continue
         if not (records := records_in(value)):
             config[key] = setting_names.merge({key: default}, {key: value})[key]
@@ -89,17 +105,9 @@ def _algorithm_class(job: Job) -> Any:
     return ALGORITHMS[name]()[0]
 
 
-def _default_config(job: Job, algorithm: Any) -> Any:
-    config, cls = algorithm.get_default_config(), job.checkpoint.config.get("class")
-    if isinstance(cls, type) and issubclass(cls, type(config)) and not records_in(cls):
-        config = cls()
-    config.algo_class = algorithm
-    return config
-
-
 def check_overrides(job: Job, config: AlgorithmConfig) -> None:
     """Refuses an override that is no setting, or that would switch the API stack."""
-    for key in _STACK:
+    for key in SWITCHES:
         if job.overrides.get(key, config[key]) != config[key]:
             raise UsageError(
                 f"{key} is no override. To move an old-stack checkpoint to the new API stack, "
@@ -135,9 +143,7 @@ def _upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
 
 def without_effect(saved: dict[str, Any]) -> list[tuple[str, str]]:
     """Describes the settings that shaped the run's episodes, and that RLlib now ignores."""
-    gone = {
-        key: removed.env_must for key, removed in setting_names.REMOVED.items() if removed.env_must
-    }
+    gone = {key: row.env_must for key, row in setting_names.REMOVED.items() if row.env_must}
     used = {key: saved[key] for key in gone if setting_names.is_set(saved, key)}
     spec = gymnasium.registry.get(env) if isinstance(env := saved.get("env"), str) else None
     if spec and not saved.get("soft_horizon") and used.get("horizon") == spec.max_episode_steps:
@@ -201,3 +207,113 @@ def _check_env(job: Job, config: AlgorithmConfig) -> None:
             f"The environment {env!r} is not registered here: {error} "
             "Call `ray.tune.register_env` first, or pass `env=...`."
         ) from None
+
+
+# The policies
+
+
+def change_policies(job: Job) -> None:
+    """Makes the job's checkpoint and config those of the policies that were asked for."""
+    checkpoint, asked = job.checkpoint, job.overrides["policies"]
+    if not isinstance(asked, dict | set | frozenset | list | tuple) or not asked:
+        raise UsageError(f"policies takes a set of ids or a dict of PolicySpecs, not {asked!r}.")
+    if not isinstance(asked, dict):
+        asked = dict.fromkeys(asked if isinstance(asked, list | tuple) else sorted(asked, key=str))
+    saved = stack_for(checkpoint).saved_policies(job, list(asked))
+    dropped = tuple(i for i in saved if i not in asked)
+    fresh = tuple(i for i in asked if i not in saved)
+    if len(dropped) == len(saved):
+        raise UsageError(
+            f"policies={list(asked)} keeps none of the saved policies {saved}. To give their "
+            "weights to policies of other names, build the new algorithm and call "
+            "`rllib_ckpt.warm_start(algorithm, path)`."
+        )
+    job.policy_change = PolicyChange(dropped, fresh)
+    checkpoint.modules = {i: each for i, each in checkpoint.modules.items() if i not in dropped}
+    checkpoint.config = _without(checkpoint.config, dropped)
+    checkpoint.config["policies"] = specs = dict(asked)
+    for policy_id in [i for i in asked if asked[i] is None]:  # it is given by its id alone
+        spec = spec_fields(fields_of(checkpoint.saved_config.get("policies")).get(policy_id))
+        specs[policy_id] = {name: value for name, value in spec.items() if not records_in(value)}
+    if dropped:
+        job.notes.append(f"dropped the policies {list(dropped)}")
+    if fresh:
+        job.notes.append(f"the policies {list(fresh)} start fresh")
+    if dropped or fresh:
+        _choose_trained(job, list(asked))
+
+
+def _without(config: dict[str, Any], dropped: Collection[str]) -> dict[str, Any]:
+    """Returns a config or its evaluation overrides with no setting that names a dropped policy."""
+    config = dict(config)
+    for key in ("policies", "policies_to_train", "algorithm_config_overrides_per_module"):
+        if isinstance(value := config.get(key), dict):
+            config[key] = {i: each for i, each in value.items() if i not in dropped}
+        elif isinstance(value, Collection):
+            config[key] = [i for i in value if i not in dropped]
+    spec = config.get("_rl_module_spec")
+    if isinstance(spec, MultiRLModuleSpec) and isinstance(spec.rl_module_specs, dict):
+        config["_rl_module_spec"] = spec = copy.copy(spec)
+        spec.rl_module_specs = {m: s for m, s in spec.rl_module_specs.items() if m not in dropped}
+    if isinstance(config.get("evaluation_config"), dict):
+        config["evaluation_config"] = _without(config["evaluation_config"], dropped)
+    return config
+
+
+def _choose_trained(job: Job, asked: list[str]) -> None:
+    """Sets `policies_to_train` to those that were trained and stay, and the fresh ones."""
+    config, change = job.checkpoint.config, job.policy_change
+    if "policies_to_train" in job.overrides:
+        given = job.overrides["policies_to_train"]
+        if isinstance(given, Collection) and (gone := [i for i in given if i in change.dropped]):
+            raise UsageError(f"policies_to_train names {gone[0]!r}, which `policies` drops.")
+        return
+    trained = config.get("policies_to_train")
+    # The old stack's worker has the current choice, and makes a function of a list.
+    chosen = trained_by(job.worker.get("is_policy_to_train"))
+    if isinstance(chosen, list):
+        trained = [i for i in asked if i in chosen]
+    elif chosen is not None and not records_in(chosen):
+        trained = [i for i in asked if chosen(i, None)] if is_rllibs(chosen) else chosen
+    if isinstance(trained, Collection):
+        trained = list(dict.fromkeys([*trained, *change.fresh]))
+        if not trained:
+            raise UsageError(
+                "`policies` drops every policy that was trained. Pass `policies_to_train=...`."
+            )
+        job.notes.append(f"it trains {trained}")
+    config["policies_to_train"] = job.overrides["policies_to_train"] = trained
+
+
+def _policy_specs(job: Job, saved: dict, config: AlgorithmConfig) -> dict[str, PolicySpec]:
+    given = saved.get("policies") or dict.fromkeys(job.checkpoint.modules)
+    given = given if isinstance(given, dict) else dict.fromkeys(given)
+    specs = {key: dict(spec_fields(spec)) for key, spec in given.items()}
+    if not job.is_current:
+        for key in specs.keys() - job.specified:
+            specs[key] = {"config": setting_names.modernise(specs[key].get("config"))}
+    stack_for(config).complete_policies(job, specs, config)
+    mapping = saved.get("policy_mapping_fn")
+    is_unknown = mapping is None or (is_rllibs(mapping) and records_in(mapping))
+    if list(specs) != [DEFAULT_ID] and is_unknown and not job.is_without_env:
+        raise UsageError(
+            f"The checkpoint has the policies {list(specs)}, "
+            "and does not tell which agent uses which. Pass `policy_mapping_fn=...`."
+        )
+    names = vars(PolicySpec())
+    return {key: PolicySpec(**{n: spec.get(n) for n in names}) for key, spec in specs.items()}
+
+
+def check_dropped(job: Job, algorithm: Algorithm) -> None:
+    """Raises if an agent is mapped to a dropped policy, once the restore has set the mapping."""
+    for name, group in remote.runner_groups(algorithm).items():
+        found = set().union(*remote.on_runners(group, agents_mapped_by).values())
+        for agent, policy_id in sorted(found, key=str):
+            if policy_id in job.policy_change.dropped:
+                place = " in `evaluation_config`" if name == "eval" else ""
+                raise UsageError(
+                    f"The mapping function gives the agent {agent!r} the policy {policy_id!r}, "
+                    f"which `policies` drops. Pass another `policy_mapping_fn`{place}."
+                )
+    if buffer_saving.stored(algorithm) and not dropping.keeps_buffer(algorithm):
+        job.notes.append("the replay buffer starts empty, as its data involves a dropped policy")

@@ -176,7 +176,8 @@ class KnownCodeUnpickler(TrustedUnpickler):
     def _embedded(self, helper: Record, job: str, args: tuple) -> Any:
         """Rebuilds only RLlib's own lambdas and run-time classes, of all that came by value."""
         first = args[0] if args else None
-        if job == "_create_code" and bytecode.is_this_pythons(args):
+        is_other_pythons = job == "_create_code" and not bytecode.is_this_pythons(args)
+        if job == "_create_code" and not is_other_pythons:
             if bytecode.fingerprint(code := types.CodeType(*args)) in _lambdas():
                 return code
         elif job == "_make_skeleton_class" and (cls := _installed(*args[1:4])):
@@ -188,9 +189,7 @@ class KnownCodeUnpickler(TrustedUnpickler):
             self._functions += [made] if job == "_make_function" else []
             return made
         made = Unpickler.call(self, helper, args)
-        if job == "_create_code" and not bytecode.is_this_pythons(
-            args
-        ):  # which no unpickler of ours runs
+        if is_other_pythons:  # which no unpickler of ours runs
             self.findings.missing[made.name] = OTHER_PYTHON
             return made
         is_inert = job in ("_make_function", "_function_setstate") and isinstance(first, Record)
@@ -218,7 +217,12 @@ class Vetting(Findings):
     @classmethod
     def of(cls, overrides: dict[str, Any]) -> "Vetting":
         code = [each for each in leaves(overrides) if isinstance(each, type | types.FunctionType)]
-        return cls(given={name_of(each): each for each in code if _is_importable(each)})
+        # Only what plain pickle would find as this very code, by its name.
+        given = {}
+        for each in code:
+            if getattr(sys.modules.get(each.__module__), each.__qualname__, None) is each:
+                given[name_of(each)] = each
+        return cls(given=given)
 
     @property
     def is_plain(self) -> bool:
@@ -235,11 +239,6 @@ def leaves(value: Any) -> Iterator[Any]:
         return
     for each in value.values() if isinstance(value, dict) else value:
         yield from leaves(each)
-
-
-def _is_importable(code: Any) -> bool:
-    """Tells whether plain pickle would find this very code by its name."""
-    return getattr(sys.modules.get(code.__module__), code.__qualname__, None) is code
 
 
 def _makes_data(function: Any, args: tuple) -> bool:

@@ -48,8 +48,8 @@ def fit_resources(config: AlgorithmConfig, fixed: Collection[str]) -> list[str]:
 
 def _actors(config: AlgorithmConfig) -> dict[str, int]:
     """Returns how many actors of each kind there are."""
-    learners, _ = stack_for(config).learning_actors(config)
-    return {count: getattr(config, count, 0) or 0 for count in _ACTORS} | {"num_learners": learners}
+    used = [key for key in _ACTORS if key != "num_learners" or stack_for(config).HAS_LEARNERS]
+    return {count: getattr(config, count, 0) or 0 for count in used}
 
 
 def _needs(config: AlgorithmConfig, count: str) -> dict[str, float]:
@@ -66,8 +66,8 @@ def _needs(config: AlgorithmConfig, count: str) -> dict[str, float]:
 
 
 def _demand(config: AlgorithmConfig) -> dict[str, float]:
-    _, aggregators = stack_for(config).learning_actors(config)
-    total: dict[str, float] = {"CPU": aggregators}
+    aggregators = config[_AGGREGATORS] if stack_for(config).HAS_LEARNERS else 0
+    total: dict[str, float] = {"CPU": aggregators * max(config.num_learners or 0, 1)}
     for count, number in _actors(config).items():
         for name, amount in _needs(config, count).items():
             total[name] = total.get(name, 0) + amount * number
@@ -78,7 +78,6 @@ class _Fit:
     def __init__(self, config: AlgorithmConfig, fixed: Collection[str]) -> None:
         self.config, self.fixed = config, fixed
         self.before: dict[str, Any] = {}
-        self.learners_before = _actors(config)["num_learners"]
 
     def set(self, key: str, value: Any) -> None:
         if key not in self.fixed and hasattr(self.config, key):
@@ -113,9 +112,6 @@ class _Fit:
         self._fit_one_actor(nodes)
         free = self._free(nodes)
 
-        def fits() -> bool:
-            return not _shortfall(config, free, nodes)
-
         def short(name: str) -> bool:
             return _demand(config).get(name, 0) > free.get(name, 0)
 
@@ -134,7 +130,9 @@ class _Fit:
             steps += [("num_learners", 0)]
         steps += [("num_env_runners", 1), ("evaluation_num_env_runners", 0)]
         for key, least in [*steps, ("num_env_runners", 0), ("num_learners", 0)]:
-            while not fits() and key not in self.fixed and (getattr(config, key, 0) or 0) > least:
+            while key not in self.fixed and (getattr(config, key, 0) or 0) > least:
+                if not _shortfall(config, free, nodes):
+                    break
                 self.set(key, config[key] - 1)
         self.local_gpus()
         if shortfall := _shortfall(config, free, nodes):
@@ -152,9 +150,8 @@ class _Fit:
             self.lower(f"num_cpus_per_{kind}", int(most("CPU")))
             self.lower(f"num_gpus_per_{kind}", int(most("GPU")))
             custom = getattr(self.config, f"custom_resources_per_{kind}", None) or {}
-            self.set(
-                f"custom_resources_per_{kind}", {k: v for k, v in custom.items() if most(k) >= v}
-            )
+            available = {name: amount for name, amount in custom.items() if most(name) >= amount}
+            self.set(f"custom_resources_per_{kind}", available)
         if isinstance(overrides := self.config.evaluation_config, dict):
             others = {k: v for k, v in overrides.items() if "_per_env_runner" not in k}
             needs = _needs(self.config, "evaluation_num_env_runners")
@@ -171,7 +168,7 @@ class _Fit:
             if all(free.get(k, 0) >= v for k, v in wanted.items()) or time.monotonic() > deadline:
                 break
             time.sleep(0.1)
-        if stack_for(self.config).uses_ray_data(self.config):
+        if stack_for(self.config).HAS_LEARNERS and self.config.input_ != "sampler":
             free["CPU"] = max(free.get("CPU", 0) - self._fit_data_pipeline(free), 0)
         return free
 
@@ -207,8 +204,8 @@ class _Fit:
     def total_batch(self) -> None:
         """Keeps the total batch: each Learner takes its own, so fewer of them need larger ones."""
         config = self.config
-        then, now = (max(n, 1) for n in (self.learners_before, _actors(config)["num_learners"]))
-        if then <= now:
+        then, now = (max(n, 1) for n in (self.before.get("num_learners", 0), config.num_learners))
+        if then <= now or not stack_for(config).HAS_LEARNERS:
             return
         # Without it, the size is a share of `train_batch_size`. DreamerV3 divides its own.
         for key in ("_train_batch_size_per_learner", "minibatch_size"):

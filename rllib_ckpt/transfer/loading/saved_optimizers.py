@@ -20,6 +20,7 @@ from rllib_ckpt.transfer.loading.trust import refusal
 
 # State that tells an optimizer from outside torch, should the file not name it.
 _TELLING = {"exp_avg_var": "adabelief_pytorch.AdaBelief"}
+Layout = tuple[list[dict], list[list[tuple]]]  # by group: the hyperparameters, and the shapes
 
 
 def saved_optimizer(job: Job, states: list[dict], expected: type) -> type:
@@ -97,18 +98,20 @@ def all_arguments(job: Job, cls: type, saved: dict, advice: str) -> dict[str, An
     return _arguments(cls, saved)
 
 
-def parameter_shapes(optimizer: torch.optim.Optimizer) -> list[list[tuple]]:
-    return [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
+def layout(optimizer: torch.optim.Optimizer) -> Layout:
+    groups = optimizer.state_dict()["param_groups"]
+    return groups, [[tuple(p.shape) for p in group["params"]] for group in optimizer.param_groups]
 
 
-def check_optimizer(saved: dict, optimizer_shapes: list[list[tuple]], name: str) -> None:
-    """Raises unless the saved state is for parameters of `optimizer_shapes`, which go by group."""
+def check_optimizer(saved: dict, live: Layout, name: str) -> None:
+    """Raises unless the saved state is for parameters of the `live` shapes."""
+    _, shapes = live
     counts = [len(group["params"]) for group in saved["param_groups"]]
-    live_counts = list(map(len, optimizer_shapes))
+    live_counts = list(map(len, shapes))
     indices = [index for group in saved["param_groups"] for index in group["params"]]
     misfits = [
         index
-        for index, shape in zip(indices, itertools.chain(*optimizer_shapes), strict=False)
+        for index, shape in zip(indices, itertools.chain(*shapes), strict=False)
         for value in saved["state"].get(index, {}).values()
         if np.ndim(value) == len(shape) > 0 and 1 not in value.shape and value.shape != shape
     ]
@@ -120,11 +123,11 @@ def check_optimizer(saved: dict, optimizer_shapes: list[list[tuple]], name: str)
         )
 
 
-def fitted_state(job: Job, saved: dict, live: dict, shapes: list, name: str) -> dict:
+def fitted_state(job: Job, saved: dict, live: Layout, name: str) -> dict:
     """Returns the saved state with the hyperparameters that torch has gained since."""
-    check_optimizer(saved, shapes, name)
+    check_optimizer(saved, live, name)
     groups = [
         new | old | ({"lr": new["lr"]} if job.has_new_rate else {})
-        for old, new in zip(saved["param_groups"], live["param_groups"], strict=True)
+        for old, new in zip(saved["param_groups"], live[0], strict=True)
     ]
     return {**saved, "param_groups": groups}

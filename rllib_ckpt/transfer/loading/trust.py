@@ -25,13 +25,8 @@ from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.state.origins import origin
 from rllib_ckpt.storage.names import CONSTRUCTOR, KEY, is_buffer_file, is_state_file
-from rllib_ckpt.transfer.loading.known_code import (
-    LINKED,
-    MAKE_CONNECTORS,
-    Vetting,
-    is_known,
-    leaves,
-)
+from rllib_ckpt.transfer.loading import known_code
+from rllib_ckpt.transfer.loading.known_code import Vetting, is_known
 from rllib_ckpt.transfer.loading.load_job import STATE_SETTINGS, Job
 
 # The keys under which RLlib takes text for a class, a function or a file that holds a config.
@@ -52,7 +47,7 @@ _SETTING_OF_EXTRA = {"mapping": "policy_mapping_fn", "trainable": "policies_to_t
 _ATOMS = (int, float, type(None), np.number, np.bool_, type)
 # Learners and runners are built from the config, and their own such files are never read.
 _CONSTRUCTORS = re.compile(rf"(.*(rl_module|connector).*/)?{re.escape(CONSTRUCTOR)}")
-_LIVE = (LINKED, "persistent_id")  # these stand for an object of the new Algorithm
+_LIVE = (known_code.LINKED, "persistent_id")  # these stand for an object of the new Algorithm
 _NUMBERS = {int, float, bool, type(None)}
 _SHOWN = 8
 ENVIRONMENT_VARIABLES = ("extra_python_environs_for_driver", "extra_python_environs_for_worker")
@@ -136,7 +131,7 @@ class _Search:
     def __init__(self, job: Job, found: dict[str, str] | None = None) -> None:
         self.job, self.found = job, {} if found is None else found
         self.has_replaced = False
-        self._given = {id(each) for each in leaves(job.overrides)}
+        self._given = {id(each) for each in known_code.leaves(job.overrides)}
         self._seen: dict[tuple[int, bool, bool], object] = {}
         self._place, self._replaces = "", False
 
@@ -271,7 +266,7 @@ class _Imports(Exception):
 
 class _Probe(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
-        """Weights and pixels can happen to start like an import, but not like one of a name."""
+        # Weights and pixels can happen to start like an import, but not like one of a name.
         is_name = re.fullmatch(r"[\w.-]+ [A-Za-z_][\w.]*", f"{module} {name}")
         raise _Imports if is_name else pickle.UnpicklingError
 
@@ -326,7 +321,7 @@ def _called_by(partial: functools.partial) -> list[str]:
     name, called = name_of(partial.func), [partial.func]
     if name in _LIVE or name.startswith("rllib_ckpt.rllib.migrated.map_"):
         return []
-    if name == MAKE_CONNECTORS:
+    if name == known_code.MAKE_CONNECTORS:
         called = [recipe[0] for recipe in partial.args[0]]
     return [name_of(c) for c in called if not (isinstance(c, type) and issubclass(c, ConnectorV2))]
 

@@ -1,9 +1,8 @@
 """Giving a new-stack Algorithm what an old-stack checkpoint has learned."""
 
-import dataclasses
 from collections.abc import Hashable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,25 +25,23 @@ from rllib_ckpt.transfer.loading import saved_optimizers, trust
 from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.stacks.new_loading import as_lifetime_metrics
 from rllib_ckpt.transfer.migrating import models
-from rllib_ckpt.transfer.migrating.agents import Cast
+from rllib_ckpt.transfer.migrating.models import Cast
 from rllib_ckpt.transfer.migrating.refusals import refusal
 from rllib_ckpt.transfer.warm import transplant
-from rllib_ckpt.transfer.warm.stacks import old_starting
+from rllib_ckpt.transfer.warm.warm_stacks import old_positions
 
 _TEMPERATURE = "log_alpha"  # a weight on the old stack, and the Learner's on the new
 _SAMPLED, _TRAINED = "num_env_steps_sampled", "num_env_steps_trained"
 
 
-@dataclasses.dataclass
-class _Optimized:
+class _Optimized(NamedTuple):
     """One parameter's part of an optimizer's state."""
 
     moments: dict[str, Any]
     group: dict[str, Any]
 
 
-@dataclasses.dataclass
-class _ForLearner:
+class _ForLearner(NamedTuple):
     """What the Learner holds for one module."""
 
     optimized: dict[str, _Optimized]  # by the new names
@@ -60,7 +57,11 @@ def carry(
 ) -> None:
     """Gives the Algorithm the weights, filters, counters, env state and optimizer state."""
     modules, builds = job.checkpoint.modules, transplant.builds(algorithm)
-    input_orders = {i: _input_order(modules[i], cast, i) for i in policies}
+    input_orders = {}
+    for i in policies:
+        seen = [each for agent, each in cast.played.items() if i in cast.playing.get(agent, ())]
+        example = seen[0][0][0] if seen else None
+        input_orders[i] = old_positions(modules[i].observation_space, example)
     filters = {
         agent: saved.reordered(input_orders[i])
         for agent, i in filter_by_agent.items()
@@ -68,7 +69,12 @@ def carry(
     }
     networks, for_learners = transplant.Transplant({}, filters), {}
     for policy_id, policy in policies.items():
-        found = _matches(policy_id, policy, builds[policy_id].shapes, input_orders[policy_id])
+        shapes = builds[policy_id].shapes
+        found = roles.matches(shapes, models.shapes_of(policy), input_orders[policy_id])
+        for name, shape in shapes.items():
+            if name not in found or found[name].shape != shape:
+                what = f"layers that do not give {name} {list(shape)}"
+                raise refusal(f"Policy {policy_id}", what)
         learned = learned_by_policy(modules[policy_id])
         networks.weights[policy_id] = _converted(policy.model.state_dict(), found)
         if "target_model" in learned:
@@ -80,10 +86,8 @@ def carry(
     transplant.apply(algorithm, networks)
     _set_counters(job, algorithm)
     _carry_envs(job, algorithm)
-    counters = job.checkpoint.counters
-    remote.on_learners(
-        algorithm.learner_group, partial(_put, saved=for_learners, counters=counters)
-    )
+    put = partial(_put, saved=for_learners, counters=job.checkpoint.counters)
+    remote.on_learners(algorithm.learner_group, put)
 
 
 def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> list[str]:
@@ -96,9 +100,7 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
     has_targets = any(hasattr(policy, "target_model") for policy in policies.values())
     if has_targets and not all("target_model" in learned_by_policy(each) for each in modules):
         lost.append("target networks, which were not saved (they start as copies)")
-    if algorithm.config.get("use_kl_loss") and not all(
-        job.saved_kl(i) is not None for i in policies
-    ):
+    if algorithm.config.get("use_kl_loss") and any(job.saved_kl(i) is None for i in policies):
         lost.append("the KL coefficient, which was not saved (it is the config's)")
     if job.checkpoint.extras:
         lost.append("the attributes of classes that were written for the old stack")
@@ -112,35 +114,19 @@ def _carry_envs(job: Job, algorithm: Algorithm) -> None:
         return
     for name, group in remote.runner_groups(algorithm).items():
         theirs = sampling if name == "train" else extras["runners"].get(name, {}).values()
-        shares = [_of_envs(each) for each in theirs if "wrappers" in each]
+        shares: list[Any] = []
+        for runner in [each for each in theirs if "wrappers" in each]:
+            packed, kinds = runner["state"]
+            state = {"envs": packed["envs"]}, kinds
+            shares.append({"wrappers": runner["wrappers"], "state": state})
         trust.require_known_code_in(job, shares, "the state of its envs", has_settings=False)
         answers = remote.on_runners(group, partial(_put_envs, shares=shares)) if shares else {}
         if problem := next(filter(None, answers.values()), None):
             raise CheckpointError(problem)
 
 
-def _of_envs(runner: schema.Runner) -> Any:
-    packed, kinds = runner["state"]
-    return {"wrappers": runner["wrappers"], "state": ({"envs": packed["envs"]}, kinds)}
-
-
 def _put_envs(runner: EnvRunner, shares: list[schema.Runner]) -> str | None:
     return restore_envs(runner, shares[max(runner.worker_index - 1, 0) % len(shares)])[-1]
-
-
-def _input_order(module: Module, cast: Cast, policy_id: str) -> np.ndarray | None:
-    seen = [each for a, each in cast.played.items() if policy_id in cast.playing.get(a, ())]
-    return old_starting.old_positions(module.observation_space, seen[0][0][0] if seen else None)
-
-
-def _matches(
-    policy_id: str, policy: Policy, shapes: roles.Shapes, inputs: np.ndarray | None
-) -> dict[str, roles.Match]:
-    found = roles.matches(shapes, models.shapes_of(policy), inputs)
-    for name, shape in shapes.items():
-        if name not in found or found[name].shape != shape:
-            raise refusal(f"Policy {policy_id}", f"layers that do not give {name} {list(shape)}")
-    return found
 
 
 def _converted(weights: dict[str, Any], found: dict[str, roles.Match]) -> transplant.Weights:
@@ -159,24 +145,19 @@ def _optimized(
     optimized = {}
     for saved, live in zip(module.optimizers.values(), policy._optimizers, strict=False):
         parameters = [each for group in live.param_groups for each in group["params"]]
-        saved_optimizers.check_optimizer(saved, saved_optimizers.parameter_shapes(live), policy_id)
+        saved_optimizers.check_optimizer(saved, saved_optimizers.layout(live), policy_id)
         places = [(group, index) for group in saved["param_groups"] for index in group["params"]]
         for parameter, (group, index) in zip(parameters, places, strict=True):
             moments = to_torch(saved["state"].get(index, {}))
+            shaped = [k for k, v in moments.items() if getattr(v, "shape", None) == parameter.shape]
             for name, match in found.items():
                 if match.source == names.get(id(parameter)):
-                    converted = _converted_moments(moments, parameter.shape, match)
+                    converted = {
+                        key: match.convert(value) if key in shaped else value
+                        for key, value in moments.items()
+                    }
                     optimized[name] = _Optimized(converted, group)
     return optimized
-
-
-def _converted_moments(
-    moments: dict[str, Any], shape: roles.Shape, match: roles.Match
-) -> dict[str, Any]:
-    return {
-        key: match.convert(value) if getattr(value, "shape", None) == shape else value
-        for key, value in moments.items()
-    }
 
 
 def _coefficients(job: Job, policy_id: str, learned: dict[str, Any]) -> dict[str, float]:
@@ -209,13 +190,12 @@ def _set_counters(job: Job, algorithm: Algorithm) -> None:
         sums["env_runners", f"{_SAMPLED}_lifetime"] = sampled
     if config.is_online and not config.is_multi_agent:
         sums["env_runners", "num_agent_steps_sampled_lifetime", "default_agent"] = sampled
-    algorithm.set_state(
-        {
-            "metrics_logger": {"stats": as_lifetime_metrics(sums)},
-            "training_iteration": job.checkpoint.iteration or 0,
-            "env_runner": {f"{_SAMPLED}_lifetime": sampled},
-        }
-    )
+    state = {
+        "metrics_logger": {"stats": as_lifetime_metrics(sums)},
+        "training_iteration": job.checkpoint.iteration or 0,
+        "env_runner": {f"{_SAMPLED}_lifetime": sampled},
+    }
+    algorithm.set_state(state)
 
 
 def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, int]) -> None:

@@ -1,13 +1,16 @@
-"""The new stack's module and connectors for an old-stack policy, read off the policy itself.
+"""The new stack's mapping, modules and connectors for the old stack's policies.
 
-The old settings do not say it plainly: DQN changes them, and some depend on each other.
+The layers are read off the policy itself. The old settings do not say them plainly: DQN changes
+them, and some depend on each other.
 """
 
 import dataclasses
 import functools
 import itertools
 import math
+import pkgutil
 import re
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
@@ -16,24 +19,137 @@ from gymnasium import Space, spaces
 from ray.rllib.connectors.env_to_module import FlattenObservations, MeanStdFilter
 from ray.rllib.core.rl_module.multi_rl_module import MultiRLModuleSpec
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
+from ray.rllib.env.multi_agent_env import MultiAgentEnv
 from ray.rllib.examples.rl_modules.classes.random_rlm import RandomRLModule
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.files.records import fields_of, name_of
+from rllib_ckpt.evaluation.envs import multi_agent_layer
+from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 from rllib_ckpt.reading.releases import roles
-from rllib_ckpt.rllib.migrated import ClipRewards, FloatObservations
+from rllib_ckpt.reading.releases.view import Filter
+from rllib_ckpt.rllib.envs.nesting import Env, agents_of
+from rllib_ckpt.rllib.mapping import modules_playing
+from rllib_ckpt.rllib.migrated import ClipRewards, FloatObservations, map_as_on_old_stack, map_to
+from rllib_ckpt.rllib.ray_internals.compat import registered_env
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
+from rllib_ckpt.serving import stock_classes
+from rllib_ckpt.serving.seating import function_of
+from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.origins import is_stock
+from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.transfer.loading.config import make_connectors
-from rllib_ckpt.transfer.loading.load_job import Job
-from rllib_ckpt.transfer.migrating import agents
-from rllib_ckpt.transfer.migrating.agents import Cast
+from rllib_ckpt.transfer.loading.load_job import Job, trained_by
 from rllib_ckpt.transfer.migrating.refusals import clipping, refusal
+
+SHARED_ID = "shared_policy"
+Episode = list[Any]  # one agent's observations
 
 _PER_PART = re.compile(r"^(cnns|one_hot|flatten\.1)\.|^action_model\.post_fc_stack\.")
 # RLlib takes any other by its name in `torch.nn`.
 _ACTIVATIONS = {"Tanh": "tanh", "ReLU": "relu", "ELU": "elu", "SiLU": "silu"}
+
+
+# Which policy plays which agent
+
+
+@dataclasses.dataclass
+class Cast:
+    module_ids: list[str]  # with those that start fresh
+    mapping: Callable[..., str] | None  # None in a single-agent run, whose one agent is None
+    playing: dict[Hashable, set[str]]  # by agent
+    lacks_spaces: bool = False  # the env states no spaces by agent, as the old stack allowed
+    played: dict[Hashable, list[Episode]] = dataclasses.field(default_factory=dict)  # by agent
+
+
+def cast_of(job: Job, env: Env | None) -> Cast:
+    checkpoint = job.checkpoint
+    inner = multi_agent_layer(env) if env else None
+    ids = [*checkpoint.modules, *job.policy_change.fresh]
+    if ids == [DEFAULT_ID] and inner is None:
+        return Cast(ids, None, {None: {DEFAULT_ID}})
+    if inner is None:
+        raise UsageError(
+            f"The policies {ids} need their multi-agent env. Pass it as env=... (--env on the "
+            "command line)."
+        )
+    agents = agents_of(inner) or list(inner.reset()[0])
+    if ids == [DEFAULT_ID]:  # by which id the new stack tells a single-agent run
+        ids, checkpoint.modules = [SHARED_ID], {SHARED_ID: checkpoint.modules[DEFAULT_ID]}
+        job.notes.append(f"{DEFAULT_ID} plays several agents, and is now called {SHARED_ID}")
+    function = job.overrides.get("policy_mapping_fn", function_of(checkpoint))
+    mapping = functools.partial(map_to, ids[0]) if len(ids) == 1 else adapted(job, function, agents)
+    playing = {agent: modules_playing(mapping, agent) for agent in agents}
+    for agent, found in playing.items():
+        if not found or not found <= set(ids):
+            problem = f"gives {sorted(found, key=str)} for" if found else "fails for"
+            raise UsageError(
+                f"The policy_mapping_fn {problem} agent {agent!r}, and the policies are {ids}. "
+                "Pass `policy_mapping_fn=lambda agent_id, episode, **kwargs: ...`."
+            )
+    actions = inner.action_spaces or getattr(inner.action_space, "spaces", None)
+    has_spaces = isinstance(actions, dict) and set(agents) <= set(actions)
+    return Cast(ids, mapping, playing, lacks_spaces=not (has_spaces and inner.possible_agents))
+
+
+def with_spaces_by_agent(job: Job, env: Any, cast: Cast) -> type:
+    """Returns an env class in which each agent has the spaces of a policy that plays it."""
+    if isinstance(env, str):
+        env = registered_env(env) or pkgutil.resolve_name(":".join(env.rsplit(".", 1)))
+    modules = job.checkpoint.modules
+    players = {a: modules[min(ids & modules.keys() or modules)] for a, ids in cast.playing.items()}
+    observations = {agent: module.observation_space for agent, module in players.items()}
+    actions = {agent: module.action_space for agent, module in players.items()}
+    job.notes.append(f"the env is given the agents {list(players)}, with their policies' spaces")
+
+    class EnvWithSpacesByAgent(MultiAgentEnv):
+        """Makes the user's own env. RLlib takes a class, and this one is pickled by value."""
+
+        def __new__(cls, config: object = None) -> Any:
+            made = env(config)
+            inner = made.unwrapped
+            inner.observation_spaces, inner.action_spaces = dict(observations), dict(actions)
+            inner.possible_agents = list(observations)
+            inner.agents = inner.agents or list(observations)
+            return made
+
+    return EnvWithSpacesByAgent
+
+
+def filter_by_agent(job: Job, cast: Cast) -> dict[Hashable, str]:
+    """Returns the policy whose saved filter each agent gets. The old stack keeps one per policy."""
+    modules = {i: each for i, each in job.checkpoint.modules.items() if each.weights}
+    filters: dict[str, Filter] = {i: each.filter for i, each in modules.items() if each.filter}
+    if not filters:
+        return {}
+    if bare := [i for i in modules if i not in filters]:
+        raise refusal(
+            f"Policy {next(iter(filters))}", f"an observation filter that {bare[0]} lacks"
+        )
+    chosen = {}
+    for agent, playing in cast.playing.items():
+        if not (theirs := sorted(playing & filters.keys())):
+            continue
+        if not filters[theirs[0]].is_like(*(filters[i] for i in theirs[1:])):
+            raise refusal(f"Agent {agent!r}", f"one observation filter for each of {theirs}")
+        chosen[agent] = theirs[0]
+    for policy_id, saved in filters.items():
+        if not any(saved.is_like(filters[i]) for i in chosen.values()):
+            raise refusal(f"Policy {policy_id}", "an observation filter and no agent to play")
+    return chosen
+
+
+def adapted(job: Job, function: Any, agents: list[Hashable]) -> Callable[..., str]:
+    """Returns a `policy_mapping_fn` that the new stack can call."""
+    if isinstance(function, Record) and not is_rllibs(function):
+        advice = ", or pass `policy_mapping_fn=...` to `load_algorithm`"
+        raise stock_classes.refusal(function.name, "policy_mapping_fn", job.checkpoint, advice)
+    if all(modules_playing(function, agent) for agent in agents):
+        return function
+    return functools.partial(map_as_on_old_stack, function)
+
+
+# Modules
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +176,13 @@ def set_modules(job: Job, config: AlgorithmConfig, cast: Cast, policies: dict[st
         specs[module_id] = RLModuleSpec(**vars(like_the_first))
     for module_id, module in job.checkpoint.modules.items():
         if module_id not in policies:
-            specs[module_id] = _scripted(module_id, module.cls)
+            name = module.cls if isinstance(module.cls, str) else name_of(module.cls)
+            if not is_stock(name) or not name.endswith(".RandomPolicy"):
+                raise refusal(f"Policy {module_id}", f"the class {name}, without a network")
+            specs[module_id] = RLModuleSpec(RandomRLModule)
         specs[module_id].observation_space = as_seen(job, module.observation_space)
         specs[module_id].action_space = module.action_space
-    trained = agents.trained_ids(job, cast)
+    trained = _trained_ids(job, cast)
     if trained is None and len(policies) < len(job.checkpoint.modules):
         trained = [*policies, *job.policy_change.fresh]
     config.multi_agent(
@@ -75,6 +194,24 @@ def set_modules(job: Job, config: AlgorithmConfig, cast: Cast, policies: dict[st
         policies_to_train=trained,
     )
     config.rl_module(rl_module_spec=MultiRLModuleSpec(rl_module_specs=specs))
+
+
+def _trained_ids(job: Job, cast: Cast) -> Any:
+    """Returns `policies_to_train`. After `add_policy`, the worker's is later than the config's."""
+    checkpoint = job.checkpoint
+    decides = trained_by(job.worker.get("is_policy_to_train"))
+    is_saved = decides is not None and "policies_to_train" not in job.overrides
+    chosen = decides if is_saved else checkpoint.config.get("policies_to_train")
+    if chosen is None or len(cast.module_ids) == 1:
+        return None
+    chosen = stock_classes.real(chosen, "policies_to_train", checkpoint)
+    try:
+        saved = [
+            i for i in checkpoint.modules if (chosen(i, None) if callable(chosen) else i in chosen)
+        ]
+    except Exception:  # it decides by the batch
+        return chosen
+    return [*saved, *job.policy_change.fresh]
 
 
 def shapes_of(policy: Policy) -> roles.Shapes:
@@ -111,20 +248,19 @@ def _module_spec(policy_id: str, policy: Policy) -> RLModuleSpec:
 
 
 def _hidden_layers(model: torch.nn.Module, path: dict[str, str]) -> list[_Layer]:
-    return [_layer(model, name) for place, name in path.items() if place.isdigit()]
-
-
-def _layer(model: torch.nn.Module, name: str) -> _Layer:
-    """Describes a layer, which lies in a Sequential after its padding and before its activation."""
-    layer: Any = model.get_submodule(name)
-    block = list(model.get_submodule(name.rpartition(".")[0]).children())
-    activation = "linear" if block[-1] is layer else type(block[-1]).__name__
-    size, conv_filter = len(layer.weight), None
-    if isinstance(layer, torch.nn.Conv2d):
-        padding = "valid" if block[0] is layer else "same"
-        conv_filter = [size, list(layer.kernel_size), list(layer.stride), padding]
-    is_in_head = name.startswith("advantage_module.")
-    return _Layer(size, _ACTIVATIONS.get(activation, activation), conv_filter, is_in_head)
+    layers = []
+    for name in [name for place, name in path.items() if place.isdigit()]:
+        # It lies in a Sequential, after its padding and before its activation.
+        layer: Any = model.get_submodule(name)
+        block = list(model.get_submodule(name.rpartition(".")[0]).children())
+        activation = "linear" if block[-1] is layer else type(block[-1]).__name__
+        size, conv_filter = len(layer.weight), None
+        if isinstance(layer, torch.nn.Conv2d):
+            padding = "valid" if block[0] is layer else "same"
+            conv_filter = [size, list(layer.kernel_size), list(layer.stride), padding]
+        activation = _ACTIVATIONS.get(activation, activation)
+        layers.append(_Layer(size, activation, conv_filter, name.startswith("advantage_module.")))
+    return layers
 
 
 def _encoder_and_head(layers: list[_Layer]) -> dict[str, Any]:
@@ -148,11 +284,7 @@ def _encoder_and_head(layers: list[_Layer]) -> dict[str, Any]:
     return model
 
 
-def _scripted(policy_id: str, cls: object) -> RLModuleSpec:
-    name = cls if isinstance(cls, str) else name_of(cls)
-    if not is_stock(name) or not name.endswith(".RandomPolicy"):
-        raise refusal(f"Policy {policy_id}", f"the class {name}, without a network")
-    return RLModuleSpec(RandomRLModule)
+# Connectors
 
 
 def set_connectors(job: Job, config: AlgorithmConfig, cast: Cast) -> None:
@@ -205,16 +337,15 @@ def as_seen(job: Job, space: Space) -> Space:
     return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
 
 
-def _is_float_vector(space: Space) -> bool:
-    is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
-    return is_vector and np.issubdtype(space.dtype, np.floating)
-
-
 def _is_image(space: Space) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 3
 
 
 def _needs_flattening(job: Job) -> bool:
     """Tells whether any observation is neither a vector of floats nor an image."""
-    found = [module.observation_space for module in job.checkpoint.modules.values()]
-    return not all(_is_float_vector(space) or _is_image(space) for space in found)
+    for module in job.checkpoint.modules.values():
+        space = module.observation_space
+        is_vector = isinstance(space, spaces.Box) and len(space.shape) == 1
+        if not (is_vector and np.issubdtype(space.dtype, np.floating)) and not _is_image(space):
+            return True
+    return False

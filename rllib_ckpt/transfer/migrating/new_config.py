@@ -27,18 +27,16 @@ from rllib_ckpt.serving import stock_classes as code
 from rllib_ckpt.transfer.loading import absent, saved_optimizers, trust
 from rllib_ckpt.transfer.loading.config import check_overrides
 from rllib_ckpt.transfer.loading.load_job import Job
-from rllib_ckpt.transfer.loading.stacks import new_loading, old_loading
-from rllib_ckpt.transfer.migrating import agents
-from rllib_ckpt.transfer.migrating.agents import Cast
-from rllib_ckpt.transfer.migrating.models import as_seen, set_clipping, set_connectors, set_modules
+from rllib_ckpt.transfer.loading.stacks import SWITCHES, new_loading, old_loading
+from rllib_ckpt.transfer.migrating import models
+from rllib_ckpt.transfer.migrating.models import Cast
 from rllib_ckpt.transfer.migrating.refusals import OFFLINE, Settings
 
 # The new stack refuses these, or a rule below replaces them.
 _OLD_ONLY = setting_names.OLD_STACK | {
     *("hiddens", "observation_filter", "replay_buffer_config", "input_", "render_env"),
     *("num_gpus", "simple_optimizer", "num_multi_gpu_tower_stacks", "minibatch_buffer_size"),
-    *("replay_proportion", "framework_str"),
-    *("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2"),
+    *("replay_proportion", "framework_str", *SWITCHES),
 }
 # A saved config has these too, but the old stack has not read them, or has meant another thing.
 _NOT_CARRIED = (
@@ -64,11 +62,12 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
     shared = _translated(old, config, checkpoint)
     if cast.mapping is None:
         shared |= by_module.pop(cast.module_ids[0])
-    _update(config, shared | _environment(job, config, cast, old))
-    set_modules(job, config, cast, policies)
+    for key, value in (shared | _environment(job, config, cast, old)).items():
+        config[key] = value
+    models.set_modules(job, config, cast, policies)
     if overridden := {i: own for i, own in by_module.items() if own}:
         config.rl_module(algorithm_config_overrides_per_module=overridden)
-    set_connectors(job, config, cast)
+    models.set_connectors(job, config, cast)
     if checkpoint.algorithm in ("DQN", "SAC"):
         config.replay_buffer_config = _replay_buffer(old, config, bool(cast.mapping))
     if checkpoint.algorithm in OFFLINE:
@@ -76,8 +75,9 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
     # Overrides for the old stack are in the checkpoint's config, and so have been translated.
     done = _OLD_ONLY | _APPLIED
     given = {k: v for k, v in job.overrides.items() if k not in done and k in vars(config)}
-    _update(config, setting_names.merge({key: config[key] for key in given}, given))
-    set_clipping(job, config)
+    for key, value in setting_names.merge({key: config[key] for key in given}, given).items():
+        config[key] = value
+    models.set_clipping(job, config)
     if checkpoint.algorithm in OFFLINE and job.is_without_data:
         new_loading.settle_input(job, config)
     if any("optimizer" in each for each in (shared, *by_module.values())):
@@ -86,7 +86,7 @@ def build_config(job: Job, cast: Cast, policies: dict[str, Policy]) -> Algorithm
         config["_learner_class"] = classes.combined(base.__name__, LearnerWithOptimizer, base)
     if config.env is None and config.is_online:
         new_loading.use_saved_spaces(job, config)
-    job.notes += _remarks(old, checkpoint)
+    _note_changes(job, old)
     return config
 
 
@@ -102,12 +102,7 @@ def _default_config(job: Job) -> AlgorithmConfig:
         )
     config = cls.get_default_config()
     config.algo_class, config.exploration_config = cls, {}
-    return new_loading.select(config)
-
-
-def _update(config: AlgorithmConfig, values: Settings) -> None:
-    for key, value in values.items():
-        config[key] = value
+    return config.api_stack(True, True)
 
 
 def _translated(old: Settings, defaults: AlgorithmConfig, checkpoint: Checkpoint) -> Settings:
@@ -126,9 +121,17 @@ def _translated(old: Settings, defaults: AlgorithmConfig, checkpoint: Checkpoint
     if isinstance(new.get("minibatch_size"), int):  # which was of all GPUs together
         new["minibatch_size"] //= max(new["num_learners"], 1)
     if algorithm == "DQN":
-        new["epsilon"] = _epsilon(fields_of(old.get("exploration_config")))
+        exploration = fields_of(old.get("exploration_config"))
+        first = exploration.get("initial_epsilon", 1.0)
+        last = exploration.get("final_epsilon", 0.02)
+        start = exploration.get("warmup_timesteps", 0)
+        end = start + max(exploration.get("epsilon_timesteps", 10000), 1)
+        warm_up = [[0, first]] if start else []
+        new["epsilon"] = _schedule([*warm_up, [start, first], [end, last]])
     elif algorithm == "SAC":
-        new |= _sac_rates(fields_of(old.get("optimization")), defaults)
+        rates = defaults.optimization | fields_of(old.get("optimization"))
+        new["lr"], new["alpha_lr"] = None, rates["entropy_learning_rate"]
+        new |= {f"{part}_lr": rates[f"{part}_learning_rate"] for part in ("actor", "critic")}
     elif algorithm == "APPO":  # it counted other things
         new.pop("target_network_update_freq", None)
     return new
@@ -169,24 +172,6 @@ def _schedule(points: list[Any], scale: float = 1.0) -> list[list[float]]:
     if schedule[0][0] > 0:  # before its first point, the old stack's has its last value
         schedule = [[0, schedule[-1][1]], [schedule[0][0] - 1, schedule[-1][1]], *schedule]
     return schedule if len(schedule) > 1 else [*schedule, [1, schedule[0][1]]]
-
-
-def _epsilon(exploration: Settings) -> list[list[float]]:
-    first, last = exploration.get("initial_epsilon", 1.0), exploration.get("final_epsilon", 0.02)
-    start = exploration.get("warmup_timesteps", 0)
-    warm_up = [[0, first]] if start else []
-    end = start + max(exploration.get("epsilon_timesteps", 10000), 1)
-    return _schedule([*warm_up, [start, first], [end, last]])
-
-
-def _sac_rates(saved: Settings, defaults: AlgorithmConfig) -> Settings:
-    rates = defaults.optimization | saved
-    return {
-        "lr": None,
-        "actor_lr": rates["actor_learning_rate"],
-        "critic_lr": rates["critic_learning_rate"],
-        "alpha_lr": rates["entropy_learning_rate"],
-    }
 
 
 def _replay_buffer(old: Settings, defaults: AlgorithmConfig, is_multi_agent: bool) -> Settings:
@@ -238,13 +223,13 @@ def _environment(job: Job, config: AlgorithmConfig, cast: Cast, old: Settings) -
     if evaluation.get("env_config"):
         for_evaluation["env_config"] = code.real(evaluation["env_config"], "env_config", checkpoint)
     if cast.mapping and (mapping := evaluation.get("policy_mapping_fn")):
-        for_evaluation["policy_mapping_fn"] = agents.adapted(job, mapping, list(cast.playing))
+        for_evaluation["policy_mapping_fn"] = models.adapted(job, mapping, list(cast.playing))
     handled = {*for_evaluation, "env", "env_config"}
     if lost := [key for key, value in evaluation.items() if value and key not in handled]:
         job.notes.append(f"evaluation_config is without {', '.join(map(str, lost))}")
     env = old.get("env")
     if cast.lacks_spaces:
-        env = agents.with_spaces_by_agent(job, env, cast)
+        env = models.with_spaces_by_agent(job, env, cast)
     return {
         "env": env,
         "env_config": code.real(dict(fields_of(old.get("env_config"))), "env_config", checkpoint),
@@ -256,38 +241,29 @@ def _set_input(
     job: Job, config: AlgorithmConfig, old: Settings, policies: dict[str, Policy]
 ) -> None:
     module = job.checkpoint.modules[next(iter(policies))]
-    config.observation_space = as_seen(job, module.observation_space)
+    config.observation_space = models.as_seen(job, module.observation_space)
     config.action_space = module.action_space
     config.dataset_num_iters_per_learner = config.dataset_num_iters_per_learner or 1
     if "input_read_method" in job.overrides:  # data in one of the new stack's formats
         config.input_ = old["input_"]
-    elif files := _json_files(old):
+        return
+    source, details, files = old.get("input_"), fields_of(old.get("input_config")), []
+    if source != "dataset" or details.get("format") == "json":
+        for path in absent.paths_in(source, details):
+            files += [path] if "://" in path else sorted(glob.glob(os.path.expanduser(path)))
+    if files:
         config.input_, config.prelearner_class = files, OldStackPreLearner
         config.input_read_method, config.input_read_sample_batches = "read_text", True
     elif not job.is_without_data:
-        raise UsageError(
-            f"There are no JSON files at input_={old.get('input_')!r}. {absent.ADVICE}"
-        )
+        raise UsageError(f"There are no JSON files at input_={source!r}. {absent.ADVICE}")
 
 
-def _json_files(old: Settings) -> list[str]:
-    """Returns the files of the old stack's JSON that the run has read."""
-    source, details = old.get("input_"), fields_of(old.get("input_config"))
-    if source == "dataset" and details.get("format") != "json":
-        return []
-    files = []
-    for path in absent.paths_in(source, details):
-        files += [path] if "://" in path else sorted(glob.glob(os.path.expanduser(path)))
-    return files
-
-
-def _remarks(old: Settings, checkpoint: Checkpoint) -> list[str]:
-    """Describes for the log what the translation has changed or left out."""
-    notes, scale = [], _env_steps_per_step(checkpoint)
+def _note_changes(job: Job, old: Settings) -> None:
+    """Notes for the log what the translation has changed or left out."""
+    scale = _env_steps_per_step(job.checkpoint)
     if scale != 1 and (old.get("lr_schedule") or old.get("entropy_coeff_schedule")):
-        notes.append(
+        job.notes.append(
             f"its schedules now count env steps, so their steps were multiplied by {scale:.3g}"
         )
     if idle := [key for key in _REPORTING if setting_names.is_set(old, key)]:
-        notes.append(f"it reports without {', '.join(idle)}")
-    return notes
+        job.notes.append(f"it reports without {', '.join(idle)}")

@@ -1,20 +1,39 @@
 """What has to go with the weights: filters, and the state of wrappers and connectors.
 
 Each is loaded, skipped on request, or refused. What a module that gets no weights acts with stays.
+What takes a runner or an env runs in its process.
 """
 
-from collections.abc import Hashable, Iterable
+import copy
+from collections.abc import Collection, Hashable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import gymnasium as gym
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.reading.files.records import short_name
 from rllib_ckpt.reading.releases.roles import Shape
-from rllib_ckpt.reading.releases.view import Checkpoint, Filter, pooled
-from rllib_ckpt.rllib.envs import wrappers
+from rllib_ckpt.reading.releases.view import Checkpoint, Filter, pooled, sampling
+from rllib_ckpt.rllib import remote
+from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
+from rllib_ckpt.rllib.envs.nesting import Env
+from rllib_ckpt.rllib.envs.wrappers import data_of
+from rllib_ckpt.rllib.networks import connectors
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.rllib.runners import runner_envs
+from rllib_ckpt.rllib.user_state import changes
+from rllib_ckpt.schema import Attributes
+from rllib_ckpt.serving import saved_networks
+from rllib_ckpt.serving.saved_networks import rebuilding
+from rllib_ckpt.serving.stacks import new_pipelines
 from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
-from rllib_ckpt.transfer.warm import learned, transplant
-from rllib_ckpt.transfer.warm.plan import FILTER, Plan
-from rllib_ckpt.transfer.warm.sources import full_name
+from rllib_ckpt.transfer.warm import transplant, warm_stacks
+from rllib_ckpt.transfer.warm.plan import FILTER, Plan, full_name
+from rllib_ckpt.transfer.warm.transplant import ConnectorState, own_connectors, own_wrappers
 
 _NORMALIZERS = {
     "observation": "wrappers.NormalizeObservation",
@@ -22,15 +41,25 @@ _NORMALIZERS = {
 }
 _UNTRUSTED = "loading its state runs the checkpoint's code. If you trust that, pass trusted=True"
 
+_TRIAL_STEPS = 3
+
+
+class Survey(NamedTuple):
+    """A runner's wrappers and connectors."""
+
+    normalizers: list[list[schema.Normalizer]]  # of each env
+    episodic: dict[str, set[str] | None]  # of the user's wrappers that were tried out
+    connectors: list[str]  # the user's
+    data: dict[str, Attributes]  # of the user's wrappers and connectors, if it was asked for
+
 
 # Filters
 
 
 def add_filters(plan: Plan, agent_id: Hashable) -> None:
     shapes, checkpoint = transplant.filter_shapes(plan.target), plan.source.checkpoint
-    before = {
-        i: plan.stack.filters_before(i, shapes, plan.seats_of(i)) for i in plan.shapes if shapes
-    }
+    config, ids = plan.target.config, plan.shapes if shapes else ()
+    before = {i: warm_stacks.filters_before(config, i, shapes, plan.seats_of(i)) for i in ids}
     plan.mine += [full_name(i, FILTER) for i, keys in before.items() if keys]
     for target_id, source_id in plan.pairs.items():
         name, keys = full_name(target_id, FILTER), before.get(target_id, {})
@@ -40,7 +69,7 @@ def add_filters(plan: Plan, agent_id: Hashable) -> None:
             continue
         if saved and not keys:
             problem = "the weights were trained with a MeanStdFilter, and the target has none"
-            plan.refuse(name, f"{problem}. {plan.stack.how_to_add_a_filter(plan.target.config)}")
+            plan.refuse(name, f"{problem}. {warm_stacks.how_to_add_a_filter(config)}")
         elif keys and not saved:
             plan.refuse(name, f"the target has a MeanStdFilter, and {_lack(plan, True)}")
         for key, agent in keys.items() if saved else ():
@@ -62,8 +91,13 @@ def _giver(
         if named := [each for each in saved if str(each) == str(given)]:
             return named[0]
         raise UsageError(f"{plan.source.name} has no agent {given!r}. The agents: {list(saved)}.")
-    if source_id == target_id and agent in saved and _takes_turns(checkpoint, source_id, agent):
-        return agent
+    if source_id == target_id and agent in saved:
+        # Where seats are drawn by lot, a short record lacks some of each module's. So it is enough
+        # that the module shares a seat with one that has played the agent.
+        recorded = checkpoint.seats()
+        others = recorded.get(str(agent), set())
+        if any(source_id in each and each & others for each in recorded.values()):
+            return agent
     played = plan.agents_played(checkpoint, source_id, saved)
     candidates = played or list(saved)
     is_one = Filter.is_like(*(saved[each] for each in candidates))
@@ -81,16 +115,6 @@ def _giver(
         f"Each agent of {plan.source.name} has its own filter, and {problem}. Pass the one whose "
         f"filter is to be loaded as agent_id{advice}."
     )
-
-
-def _takes_turns(checkpoint: Checkpoint, module_id: str, agent: Hashable) -> bool:
-    """Tells whether the record shows it sharing a seat with a module that has played `agent`.
-
-    Where seats are drawn by lot, a short record lacks some of each module's.
-    """
-    recorded = checkpoint.seats()
-    others = recorded.get(str(agent), set())
-    return any(module_id in each and each & others for each in recorded.values())
 
 
 def _put_filter(
@@ -117,13 +141,13 @@ def add_learned(plan: Plan) -> None:
         return
     checkpoint = source.checkpoint
     if source.algorithm and checkpoint and not checkpoint.extras:
-        theirs = learned.survey(source.algorithm, (), with_data=True)
-        mine = learned.survey(plan.target, list(theirs.data), with_data=True)
+        theirs = _survey(source.algorithm, (), with_data=True)
+        mine = _survey(plan.target, list(theirs.data), with_data=True)
         saved = pooled(theirs.normalizers)
         _refuse_unrecorded(plan, mine, theirs)
     else:
-        tried = list(learned.saved_wrappers(checkpoint)) if checkpoint else []
-        mine = learned.survey(plan.target, tried, with_data=False)
+        tried = list(_saved_wrappers(checkpoint)[0]) if checkpoint else []
+        mine = _survey(plan.target, tried, with_data=False)
         saved = checkpoint.normalizers() if checkpoint else []
     present = pooled(mine.normalizers)
     for of, name in _NORMALIZERS.items():
@@ -139,7 +163,7 @@ def _add_normalizers(
 ) -> None:
     plan.theirs += [name] * bool(saved)
     plan.mine += [name] * bool(present)
-    if not (saved or present) or _is_skipped(plan, name):
+    if not (saved or present) or plan.selection.skips(DEFAULT_ID, name):
         return
     if len(saved) == 1:  # as from one agent's env to those of many
         saved = saved * max(len(present), 1)
@@ -182,63 +206,70 @@ def _takes_reward(plan: Plan) -> bool:
     return any(each.get(key) for each in settings for key in keys)
 
 
-def _add_wrappers(plan: Plan, checkpoint: Checkpoint, mine: learned.Survey) -> None:
-    keys = []
-    for key, entry in learned.saved_wrappers(checkpoint).items():
+def _add_wrappers(plan: Plan, checkpoint: Checkpoint, mine: Survey) -> None:
+    entries, saved = _saved_wrappers(checkpoint)
+    objects = {}
+    for key, entry in entries.items():
         plan.theirs.append(name := _name(key))
-        if _is_skipped(plan, name) or not _lasting(schema.names_in(entry), key, mine):
+        lasting = _lasting(schema.names_in(entry), key, mine)
+        if plan.selection.skips(DEFAULT_ID, name) or not lasting:
             continue
         if key not in mine.episodic:
-            if not _may_be_statistics(checkpoint, entry):
-                continue
-            plan.refuse(name, "it has state in the source's env, and the target's env has none")
+            # Counts are no statistics, nor is the state of an env that holds one for each agent.
+            is_wrapper = list(checkpoint.modules) == [DEFAULT_ID] or "env" in entry["present"]
+            has_floats = any(isinstance(value, float) for value in entry["plain"].values())
+            if is_wrapper and (has_floats or entry["pieces"]):
+                plan.refuse(name, "it has state in the source's env, and the target's env has none")
         elif others := plan.bystanders():
             plan.refuse(name, f"the env has one for all agents, {_shared_with(others)}")
         elif not checkpoint.folder.trusted:
             plan.refuse(name, _UNTRUSTED)
         else:
-            keys.append(key)
+            objects[key] = saved[0]["objects"][key]
             plan.loaded[name] = name
-    plan.transplant.wrappers = learned.state_of_wrappers(checkpoint, keys)
+    if objects:
+        plan.transplant.wrappers = {**saved[0], "objects": objects}, saved[1]
 
 
-def _add_connectors(plan: Plan, checkpoint: Checkpoint, mine: learned.Survey) -> None:
+def _add_connectors(plan: Plan, checkpoint: Checkpoint, mine: Survey) -> None:
     """Adds the user's connectors. Whether one that is left out matters shows in the proof."""
-    keys = []
-    for key in learned.saved_connectors(checkpoint):
+    changed, keys = saved_connectors(checkpoint), []
+    for key in changed:
         plan.theirs.append(name := _name(key))
-        if _is_skipped(plan, name) or key not in mine.connectors or plan.bystanders():
+        is_wanted = key in mine.connectors and not plan.selection.skips(DEFAULT_ID, name)
+        if not is_wanted or plan.bystanders():
             continue
         if not checkpoint.folder.trusted:
             plan.refuse(name, _UNTRUSTED)
             continue
         keys.append(key)
         plan.loaded[name] = name
-    if keys:
-        plan.transplant.connectors = learned.state_of_connectors(checkpoint, keys)
+    if not keys:
+        return
+    # Their state is taken from connectors that are rebuilt as for serving.
+    saved = checkpoint.env_to_module, checkpoint.module_to_env
+    with rebuilding(checkpoint, "the connectors"):
+        built = own_connectors(p and new_pipelines.build(checkpoint, p, "cpu") for p in saved)
+    for key in keys:
+        names = {name.partition(".")[0] for name in changed[key]}
+        values = {name: getattr(built[key], name) for name in names}
+        plan.transplant.connectors[key] = ConnectorState(built[key].get_state(), values)
 
 
-def _lasting(names: Iterable[str], key: str, mine: learned.Survey) -> list[str]:
+def _lasting(names: Iterable[str], key: str, mine: Survey) -> list[str]:
     """Returns the attributes of a wrapper on which an action of a later episode may depend."""
     episodic = mine.episodic.get(key, set())
     return [] if episodic is None else [name for name in names if name not in episodic]
 
 
-def _may_be_statistics(checkpoint: Checkpoint, entry: schema.ChangedAttributes) -> bool:
-    """Tells statistics from counts, and from the state of an env that holds one for each agent."""
-    is_wrapper = list(checkpoint.modules) == [DEFAULT_ID] or "env" in entry["present"]
-    has_floats = any(isinstance(value, float) for value in entry["plain"].values())
-    return is_wrapper and (has_floats or bool(entry["pieces"]))
-
-
-def _refuse_unrecorded(plan: Plan, mine: learned.Survey, theirs: learned.Survey) -> None:
+def _refuse_unrecorded(plan: Plan, mine: Survey, theirs: Survey) -> None:
     """Refuses any difference, as without `enable` nothing tells the learned from the set."""
     for key in sorted(theirs.data.keys() & mine.data.keys()):
         names, name = _lasting(theirs.data[key], key, mine), _name(key)
         expected, found = ({n: s.data[key].get(n) for n in names} for s in (theirs, mine))
         differences = compare(expected, found)
         plan.theirs += [name] * bool(differences)
-        if differences and not _is_skipped(plan, name):
+        if differences and not plan.selection.skips(DEFAULT_ID, name):
             plan.refuse(
                 name,
                 f"the source's differs from the target's ({differences[0]}). To have what it "
@@ -249,10 +280,6 @@ def _refuse_unrecorded(plan: Plan, mine: learned.Survey, theirs: learned.Survey)
 def _name(key: str) -> str:
     kind = key.partition("/")[2]
     return f"wrappers.{kind}" if wrappers.is_wrapper(key) else f"connectors.{kind}"
-
-
-def _is_skipped(plan: Plan, name: str) -> bool:
-    return plan.selection.skips(DEFAULT_ID, name)
 
 
 def _lack(plan: Plan, is_always_saved: bool) -> str:
@@ -268,3 +295,111 @@ def _shared_with(others: list[str]) -> str:
         f"and {', '.join(others)} would act otherwise with the source's. "
         "Load that too, with `modules`"
     )
+
+
+# What they have learned, in a checkpoint. They go by keys in `scopes`, as in "wrappers/Scale".
+
+
+def _saved_wrappers(checkpoint: Checkpoint) -> tuple[dict[str, schema.ChangedAttributes], Any]:
+    """Returns the user's wrappers whose state has changed, and the saved state of all."""
+    saved = next((r["wrappers"][0] for r in checkpoint.runners() if "wrappers" in r), None)
+    entries = wrappers.users_entries(saved[0]) if saved else {}
+    changed = {k: v for k, v in entries.items() if wrappers.is_wrapper(k) and schema.names_in(v)}
+    return changed, saved
+
+
+def saved_connectors(checkpoint: Checkpoint) -> dict[str, list[str]]:
+    """Returns the connectors that have learned something, each with its changed attributes."""
+    runner, found = saved_networks.runner_state(checkpoint), dict[str, list[str]]()
+    objects = changes.parsed(runner["changes"])["objects"] if "changes" in runner else {}
+    saved = checkpoint.env_to_module, checkpoint.module_to_env
+    to_module = saved[0].connectors if saved[0] else []
+    its_filter = next((each for each in to_module if each.is_filter), None)
+    for name, pipeline in zip(connectors.PIPELINES, saved, strict=True):
+        classes = []
+        for each in pipeline.connectors if pipeline else ():
+            classes.append(kind := short_name(each.cls))
+            key = f"{name}/{kind}" + (f"#{n}" if (n := classes.count(kind)) > 1 else "")
+            changed = schema.names_in(objects[key]) if key in objects else []
+            changed += [n for e in runner.get(name, ()) if e["class"] == kind for n in e["kept"]]
+            if (each.state or changed) and each is not its_filter:
+                found[key] = changed
+    return found
+
+
+# What they have learned, in a live Algorithm
+
+
+def _survey(algorithm: Algorithm, tried: Collection[str], with_data: bool) -> Survey:
+    """Surveys the runners that sample, or those that evaluate if there are no others."""
+    job, found = partial(_survey_runner, tried=tried, with_data=with_data), list[Survey]()
+    for group in remote.runner_groups(algorithm).values():
+        found = sampling(remote.on_runners(group, job))
+        if any(each.normalizers for each in found):
+            break
+    of_envs = [env for each in found for env in each.normalizers]
+    return found[0]._replace(normalizers=of_envs) if found else Survey([], {}, [], {})
+
+
+def _survey_runner(runner: EnvRunner, tried: Collection[str], with_data: bool) -> Survey:
+    own = own_connectors(connectors.pipelines_of(runner).values())
+    found = runner_envs.on_each(runner, partial(_survey_env, tried=tried, with_data=with_data))
+    first = found[0] if found else Survey([], {}, [], {})
+    data = {key: data_of(each) for key, each in own.items() if with_data and not each.get_state()}
+    of_envs = [env for each in found for env in each.normalizers]
+    return Survey(of_envs, first.episodic, list(own), first.data | data)
+
+
+def _survey_env(env: Env, tried: Collection[str], with_data: bool) -> Survey:
+    own = own_wrappers(env)
+    episodic = {key: _episodic_attributes(own[key]) for key in own if key in tried}
+    data = {key: data_of(each) for key, each in own.items() if with_data}
+    return Survey([normalizers.of(env)], episodic, [], data)
+
+
+# Trying out a copy of a wrapper, to see which of its attributes an action can depend on
+
+
+class _Echo(gym.Env):
+    """Stands for what the wrapper wraps, and starts each episode alike."""
+
+    def __init__(self, env: Env) -> None:
+        spaces = copy.deepcopy((env.observation_space, env.action_space))
+        self.observation_space, self.action_space = spaces
+        self.first = self.obs = self.observation_space.sample()
+        self.action = None
+
+    def reset(self, **_: Any) -> Any:
+        return copy.deepcopy(self.first), {}
+
+    def step(self, action: Any) -> Any:
+        self.obs, self.action = self.observation_space.sample(), action
+        return copy.deepcopy(self.obs), 0.0, False, False, {}
+
+
+def _episodic_attributes(wrapper: Env) -> set[str] | None:
+    """Returns the attributes that steps change and a reset sets back, such as a stack of frames.
+
+    None if no attribute matters, as it passes observations and actions on like a counter.
+    """
+    held = {id(each): each for each in vars(wrapper).values() if nesting.is_env(each)}
+    if isinstance(wrapper, gym.RewardWrapper) or len(held) != 1:  # or an env made of others
+        return None
+    [(address, env)] = held.items()
+    try:
+        with rngs_preserved():
+            inner = _Echo(env)
+            copied = copy.deepcopy(wrapper, {address: inner})
+            changed, start = compare(copied.reset()[0], inner.first), data_of(copied)
+            for _ in range(_TRIAL_STEPS):
+                action = inner.action_space.sample()
+                changed += compare(copied.step(copy.deepcopy(action))[0], inner.obs)
+                changed += compare(action, inner.action)
+            end = data_of(copied)
+            copied.reset()
+    except Exception:  # it needs the real env
+        return set()
+    if not changed and not isinstance(wrapper, gym.ObservationWrapper | gym.ActionWrapper):
+        return None
+    again = data_of(copied)
+    return {n for n, v in start.items() if compare(v, end.get(n)) and not compare(v, again.get(n))}

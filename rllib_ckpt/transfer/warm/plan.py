@@ -2,31 +2,49 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import functools
 import glob
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from itertools import chain
 
 import numpy as np
+import torch
 
-from rllib_ckpt.errors import CheckpointError, Misfit
+from rllib_ckpt.errors import CheckpointError, Misfit, UsageError
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of
 from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.mapping import modules_playing
-from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.ray_types import Algorithm, RLModule
 from rllib_ckpt.serving.opening import viewed
 from rllib_ckpt.serving.saved_networks import acting_ids
 from rllib_ckpt.serving.seating import function_of
 from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.weights import some_names
+from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.tables import table
-from rllib_ckpt.transfer.warm import sources, transplant
-from rllib_ckpt.transfer.warm.sources import Modules, Rename, Selection, Source, full_name
-from rllib_ckpt.transfer.warm.stacks import starting_of
+from rllib_ckpt.transfer.warm import transplant, warm_stacks
 
 FILTER = "observation_filter"  # the name under which a module's filter is listed
 _SHOWN = 8  # misfits in an error
 _BLIND = "RandomRLModule"  # it does not look at its observations
+_STATE = ("wrappers", "connectors")  # which have a name only once they have state
+
+Array = np.ndarray | torch.Tensor
+Modules = Mapping[str, str] | Iterable[str] | str | None
+Names = Mapping[str, Iterable[str]]  # by module
+Patterns = Iterable[str] | str | None
+Rename = Mapping[str, str] | Callable[[str], str] | None
+
+
+@dataclasses.dataclass
+class Source:
+    name: str
+    weights: dict[str, dict[str, Array]]  # by module
+    checkpoint: Checkpoint | None = None  # of RLlib, which may hold filters too
+    algorithm: Algorithm | None = None
+    networks: dict[str, RLModule] = dataclasses.field(default_factory=dict)  # if it is only those
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -62,6 +80,34 @@ class WarmStartReport:
         )
 
 
+class Selection:
+    """The patterns of `only` and `skip`. Each also takes in all below the name that it matches."""
+
+    def __init__(self, only: Patterns, skip: Patterns) -> None:
+        self._only = None if only is None else _listed("only", only)
+        self.skip = [] if skip is None else _listed("skip", skip)
+
+    def takes(self, module_id: str, name: str) -> bool:
+        is_wanted = self._only is None or _matches(self._only, module_id, name)
+        return is_wanted and not self.skips(module_id, name)
+
+    def skips(self, module_id: str, name: str) -> bool:
+        return _matches(self.skip, module_id, name)
+
+    def check(self, targets: Names, sources: Names) -> None:
+        """Refuses a mistyped pattern, which would load what was to stay, or the reverse."""
+        for patterns, known in ((self._only or [], [targets]), (self.skip, [targets, sources])):
+            listed = [(i, name) for each in known for i, names in each.items() for name in names]
+            for pattern in patterns:
+                is_of_state = patterns is self.skip and pattern.startswith(_STATE)
+                if not is_of_state and not any(_matches([pattern], *each) for each in listed):
+                    mine = [full_name(i, name) for i, names in targets.items() for name in names]
+                    raise UsageError(
+                        f"{pattern!r} in `{'skip' if patterns is self.skip else 'only'}` matches "
+                        f"no name of the target. It has: {some_names(mine)}."
+                    )
+
+
 class Plan:
     """The weights that are to be loaded. `carrying` adds what goes with them.
 
@@ -76,10 +122,9 @@ class Plan:
         self, target: Algorithm, source: Source, selection: Selection, exits: contextlib.ExitStack
     ) -> None:
         self.target, self.source, self.selection, self._exits = target, source, selection, exits
-        self.builds, self.stack = transplant.builds(target), starting_of(target)
-        self.has_connectors = (
-            source.checkpoint is not None and source.checkpoint.era != "one module"
-        )
+        self.builds = transplant.builds(target)
+        saved = source.checkpoint
+        self.has_connectors = saved is not None and saved.era != "one module"
         self.shapes = {i: each.shapes for i, each in self.builds.items() if each.shapes}
         self.transplant = transplant.Transplant({}, {})
         self.pairs: dict[str, str] = {}
@@ -99,7 +144,7 @@ class Plan:
     @functools.cached_property
     def seating(self) -> dict[Hashable, set[str]]:
         """The modules that may play each agent, if the target is multi-agent on the new stack."""
-        return self.stack.seating(self.target.config, lambda: self.view)
+        return warm_stacks.seating(self.target.config, lambda: self.view)
 
     def seats_of(self, target_id: str) -> list[Hashable]:
         """Returns the agents that a module may play. One that plays none may come to play any."""
@@ -150,32 +195,22 @@ class Plan:
 
     def takes_inputs(self, target_id: str) -> bool:
         """Tells whether the layer that the actor's observations meet may be among the loaded."""
-        is_known = "actor" in roles.paths_of(self.shapes[target_id])
-        return (
-            bool(self.first_layer(target_id)) if is_known else target_id in self.transplant.weights
-        )
-
-    def gets_filter(self, target_id: str) -> bool:
-        return full_name(target_id, FILTER) in self.loaded
-
-    def uses_all_of(self, target_id: str) -> bool:
-        source_id, used = self.pairs[target_id], set(self.loaded.values())
-        return all(full_name(source_id, name) in used for name in self.source.weights[source_id])
+        if "actor" in roles.paths_of(self.shapes[target_id]):
+            return bool(self.first_layer(target_id))
+        return target_id in self.transplant.weights
 
     def input_positions(self, target_id: str) -> np.ndarray | None:
-        saved = self.source.checkpoint
-        if saved is None or (other := starting_of(saved)) is self.stack:
+        if (saved := self.source.checkpoint) is None:
             return None
-        theirs = other.input_positions(lambda: saved, self.pairs[target_id], self.source.algorithm)
-        mine = self.stack.input_positions(lambda: self.view, target_id, self.target)
-        return theirs if mine is None else np.argsort(mine)
+        theirs = saved, self.pairs[target_id], self.source.algorithm
+        return warm_stacks.input_positions(self.target, lambda: self.view, target_id, theirs)
 
     def add_weights(self, modules: Modules, rename: Rename) -> None:
-        self.pairs = sources.module_pairs(modules, self.shapes, self.source)
-        sources.check_rename(rename, self.source.weights.values())
+        self.pairs = _module_pairs(modules, self.shapes, self.source)
+        _check_rename(rename, self.source.weights.values())
         for target_id, source_id in self.pairs.items():
             shapes, weights = self.shapes[target_id], self.source.weights[source_id]
-            names = sources.renamed(weights, rename)
+            names = _renamed(weights, rename)
             theirs = {name: tuple(weights[names[name]].shape) for name in names}
             matches = roles.matches(shapes, theirs, self.input_positions(target_id))
             for name, match in matches.items():
@@ -183,10 +218,8 @@ class Plan:
                     continue
                 mine = full_name(target_id, name)
                 if match.shape != shapes[name]:
-                    problem = (
-                        f"has shape {list(shapes[name])}, and the source's {list(match.shape)}"
-                    )
-                    self._misfits.append((_layer_of(glob.escape(mine)), f"{mine} {problem}"))
+                    both = f"{list(shapes[name])}, and the source's {list(match.shape)}"
+                    self._misfits.append((_layer_of(glob.escape(mine)), f"{mine} has shape {both}"))
                     continue
                 value = match.convert(to_torch(weights[names[match.source]]))
                 self.transplant.weights.setdefault(target_id, {})[name] = value
@@ -205,7 +238,7 @@ class Plan:
             skip = [*self.selection.skip, *dict.fromkeys(pattern for pattern, _ in self._misfits)]
             problems = list(dict.fromkeys(problem for _, problem in self._misfits))
             more = [f"and {len(problems) - _SHOWN} more"] if len(problems) > _SHOWN else []
-            more += self.stack.advice_on_misfits(n for each in theirs.values() for n in each)
+            more += warm_stacks.advice_on_misfits(self.target.config, chain(*theirs.values()))
             raise Misfit(
                 f"Not all of {self.source.name} fits the target, so nothing was loaded:",
                 *problems[:_SHOWN],
@@ -244,3 +277,90 @@ def _short(names: list[str], loaded: Iterable[str]) -> list[str]:
         f"{m}/*" if slash and m not in modules else m + slash + rest for m, slash, rest in parts
     )
     return list(dict.fromkeys(short))
+
+
+# The arguments that say what goes where
+
+
+def full_name(module_id: str, name: str) -> str:
+    return name if module_id == DEFAULT_ID else f"{module_id}/{name}"
+
+
+def _module_pairs(modules: Modules, targets: Collection[str], source: Source) -> dict[str, str]:
+    """Returns the source's module for each of the target's that is to be loaded."""
+    sources = list(source.weights)
+    if not sources:
+        raise UsageError(f"{source.name} holds no weights.")
+    if modules is None:
+        ids = [each for each in targets if each in sources] or list(targets)
+    else:
+        ids = _listed("modules", modules)
+    pairs = {each: sources[0] if len(sources) == 1 else each for each in ids}
+    if isinstance(modules, Mapping):
+        pairs = dict(modules)
+    if pairs and pairs.keys() <= set(targets) and set(pairs.values()) <= set(sources):
+        return pairs
+    raise UsageError(
+        f"The target has the modules {list(targets)}, and {source.name} has {sources}. "
+        "Say which goes where, as modules={target's id: source's id}"
+        + ("." if modules is None else f", which {modules!r} does not.")
+    )
+
+
+def _matches(patterns: list[str], module_id: str, name: str) -> bool:
+    return any(
+        fnmatch.fnmatchcase(spelling, widened)
+        for pattern in patterns
+        for spelling in (name, f"{module_id}/{name}")
+        for widened in (pattern, f"{pattern.rstrip('./')}[./]*")
+    )
+
+
+def _renamed(names: Collection[str], rename: Rename) -> dict[str, str]:
+    """Maps the name that each of the source's weights is to go by to the name that it has."""
+    if callable(rename):
+        new_names = [rename(name) for name in names]
+    elif isinstance(rename, Mapping):
+        new_names = [_with_prefix_replaced(name, rename) for name in names]
+    elif rename is None:
+        new_names = list(names)
+    else:
+        raise UsageError(f"rename must be a dict or a function, not {rename!r}.")
+    # A weight that was renamed takes the place of one that has that name already.
+    pairs = sorted(zip(new_names, names, strict=True), key=lambda pair: pair[0] != pair[1])
+    return dict(pairs)
+
+
+def _check_rename(rename: Rename, weights: Iterable[Mapping[str, Array]]) -> None:
+    if not isinstance(rename, Mapping):
+        return
+    names = [name for each in weights for name in each]
+    for old, new in rename.items():
+        if not isinstance(old, str) or not isinstance(new, str):
+            raise UsageError(f"rename must map names to names, not {old!r} to {new!r}.")
+        parts = _parts(old)
+        if not any(name.split(".")[: len(parts)] == parts for name in names):
+            raise UsageError(
+                f"rename goes from the source's names to the target's, and the source has no "
+                f"{old!r}. It has: {some_names(names)}."
+            )
+
+
+def _with_prefix_replaced(name: str, rename: Mapping[str, str]) -> str:
+    for old in sorted(rename, key=len, reverse=True):
+        start, parts = _parts(old), name.split(".")
+        if parts[: len(start)] == start:
+            return ".".join([*_parts(rename[old]), *parts[len(start) :]])
+    return name
+
+
+def _parts(prefix: str) -> list[str]:
+    """Splits a prefix, so that "body", "body." and "body.*" mean the same."""
+    return [part for part in prefix.rstrip("*").split(".") if part]
+
+
+def _listed(argument: str, given: Iterable[str] | str) -> list[str]:
+    listed = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if not all(isinstance(each, str) for each in listed):
+        raise UsageError(f"{argument} must be a string or a list of strings, not {given!r}.")
+    return listed

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from ray.rllib.connectors.env_to_module import MeanStdFilter
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError
@@ -25,15 +26,20 @@ from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner, Learner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import ownership
+from rllib_ckpt.rllib.user_state import ownership, scopes
 from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.origins import package_of
 from rllib_ckpt.state.weights import load_weights, plain_name
-from rllib_ckpt.transfer.warm.learned import ConnectorState, own_connectors, own_wrappers
-from rllib_ckpt.transfer.warm.stacks import starting_of
+from rllib_ckpt.transfer.warm.warm_stacks import send_to_learners
 
 Holder: TypeAlias = EnvRunner | Learner
 Weights = dict[str, torch.Tensor]
 Undo = list[Callable[[], object]]
+
+
+class ConnectorState(NamedTuple):
+    state: Any  # what its `get_state` gives
+    attributes: schema.Attributes
 
 
 @dataclasses.dataclass
@@ -81,9 +87,8 @@ def activations_in(settings: dict[str, Any]) -> dict[int, str]:
 
     `settings` is an old-stack policy's config or a new-stack model config.
     """
-    model = fields_of(settings.get("model", settings)) | fields_of(
-        settings.get("policy_model_config")
-    )
+    model = fields_of(settings.get("model", settings))
+    model = model | fields_of(settings.get("policy_model_config"))
     found = {}
     for axes, key, default in ((2, "fcnet_activation", "tanh"), (4, "conv_activation", "relu")):
         activation = model.get(key, default) or "linear"
@@ -105,6 +110,18 @@ def _filter_shapes(runner: EnvRunner) -> dict[Hashable, list[Shape]]:
     return {key: Filter.read(each).shapes for key, each in filters.items()}
 
 
+def own_connectors(both: Iterable[ConnectorV2 | None]) -> dict[str, Any]:
+    found: scopes.Owners = {}
+    for name, pipeline in zip(connectors.PIPELINES, both, strict=True):
+        found |= scopes.of_pipeline(name, pipeline)
+    return {key: each for key, each in found.items() if not isinstance(each, MeanStdFilter)}
+
+
+def own_wrappers(env: Env) -> dict[str, Env]:
+    found = wrappers.owners_among(nesting.nested(env)).items()
+    return {k: v for k, v in found if wrappers.is_wrapper(k) and package_of(type(v)) != "gymnasium"}
+
+
 # Putting it in
 
 
@@ -120,7 +137,10 @@ def apply(algorithm: Algorithm, transplant: Transplant) -> None:
             raise
         finally:
             _everywhere(algorithm, _drop_undo_steps)
-            _finish_envs(algorithm, transplant)
+            if transplant.normalizers or transplant.wrappers:
+                finish = partial(_finish_envs, were_reset=bool(transplant.wrappers))  # by `try_out`
+                for group in remote.runner_groups(algorithm).values():
+                    remote.on_runners(group, finish)
         names = {module_id: set(weights) for module_id, weights in transplant.weights.items()}
         stack.on_learners(algorithm, partial(_clear_moments, names=names))
         stack.sync_offline_evaluation(algorithm)
@@ -140,7 +160,7 @@ def put_connectors(
 
 
 def _send(algorithm: Algorithm, transplant: Transplant) -> None:
-    number = starting_of(algorithm).send_to_learners(algorithm, _put_weights, transplant)
+    number = send_to_learners(algorithm, _put_weights, transplant)
     # An Algorithm may hold the filters and connectors into which those of its runners are merged.
     _put_filters(algorithm, transplant)
     central = [getattr(algorithm, name, None) for name in connectors.PIPELINES]
@@ -211,18 +231,11 @@ def _put_in_env(env: Env, statistics: list[schema.Normalizer], saved: schema.Pac
         normalizers.fill(wrapper, each)
 
 
-def _finish_envs(algorithm: Algorithm, transplant: Transplant) -> None:
-    """Runs once the envs have their state, or once that is undone."""
-    were_reset = bool(transplant.wrappers)  # by `try_out`
-
-    def finish(runner: EnvRunner) -> None:
-        runner_envs.on_each(runner, _drop_undo_steps)
-        if were_reset and runner_envs.sub_envs(runner):
-            stack_of(runner).runners.restart_episodes(runner)
-
-    if transplant.normalizers or transplant.wrappers:
-        for group in remote.runner_groups(algorithm).values():
-            remote.on_runners(group, finish)
+def _finish_envs(runner: EnvRunner, were_reset: bool) -> None:
+    """Lets the runner go on, once its envs have their state or that is undone."""
+    runner_envs.on_each(runner, _drop_undo_steps)
+    if were_reset and runner_envs.sub_envs(runner):
+        stack_of(runner).runners.restart_episodes(runner)
 
 
 def _clear_moments(learner: Holder, names: dict[str, set[str]]) -> None:

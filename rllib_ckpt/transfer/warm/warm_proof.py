@@ -30,9 +30,8 @@ from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN
 from rllib_ckpt.state.weights import plain_name
-from rllib_ckpt.transfer.warm import learned, transplant
-from rllib_ckpt.transfer.warm.plan import Plan
-from rllib_ckpt.transfer.warm.stacks import starting_of
+from rllib_ckpt.transfer.warm import carrying, transplant, warm_stacks
+from rllib_ckpt.transfer.warm.plan import FILTER, Plan, full_name
 
 _SEATS = 4  # in which one module is compared
 _HOW = "config={...}"
@@ -46,16 +45,15 @@ class Player(NamedTuple):
     checkpoint: Checkpoint
     module_id: str
     agent: Hashable = None
-    connectors: dict[str, learned.ConnectorState] | None = None  # in place of the saved states
+    connectors: dict[str, transplant.ConnectorState] | None = None  # in place of the saved states
 
     def policy(self) -> Policy:
         # Building one adds to what is assumed.
         checkpoint = dataclasses.replace(self.checkpoint, assumed=[])
         actor: Any = build_actor(checkpoint, self.module_id, self.agent, "cpu")
         if self.connectors:
-            transplant.put_connectors(
-                [actor.env_to_module, actor.module_to_env], self.connectors, []
-            )
+            both = actor.env_to_module, actor.module_to_env
+            transplant.put_connectors(both, self.connectors, [])
         return Policy(actor)
 
     def network(self) -> Any:
@@ -101,12 +99,12 @@ def prove(plan: Plan, target_id: str, is_chosen: bool) -> None:
 def _targets(plan: Plan, target_id: str) -> list[Player]:
     """Returns the module as it will be, in some of its seats."""
     loaded = plan.transplant
-    view = plan.stack.with_key_order(plan.view.with_filters(loaded.filters), target_id, plan.target)
-    if not plan.gets_filter(target_id):
+    view = plan.view.with_filters(loaded.filters)
+    view = warm_stacks.with_key_order(view, target_id, plan.target)
+    if full_name(target_id, FILTER) not in plan.loaded:
         view = view.without_filter(target_id)
-    player = Player(view, target_id, None, loaded.connectors).with_weights(
-        loaded.weights[target_id]
-    )
+    player = Player(view, target_id, None, loaded.connectors)
+    player = player.with_weights(loaded.weights[target_id])
     return [player._replace(agent=agent) for agent in plan.seats_of(target_id)[:_SEATS] or [None]]
 
 
@@ -116,7 +114,9 @@ def _is_whole(plan: Plan, player: Player, is_chosen: bool) -> bool:
     if any(plan.selection.skips(target_id, n) for n in plan.theirs if n.startswith("connectors.")):
         return False
     left = plan.shapes[target_id].keys() - plan.transplant.weights[target_id].keys()
-    if not left or (not is_chosen and plan.uses_all_of(target_id)):
+    source_id = plan.pairs[target_id]
+    theirs = {full_name(source_id, name) for name in plan.source.weights[source_id]}
+    if not left or (not is_chosen and theirs <= set(plan.loaded.values())):
         return True
     acts = _acts_with(player, left)
     return not (is_chosen if acts is None else acts)
@@ -124,17 +124,16 @@ def _is_whole(plan: Plan, player: Player, is_chosen: bool) -> bool:
 
 def _first_difference(plan: Plan, players: list[Player]) -> str | None:
     target_id, saved = players[0].module_id, plan.source.checkpoint
-    source_id = plan.pairs[target_id]
+    source_id, config, networks = plan.pairs[target_id], plan.target.config, plan.source.networks
     if saved is None or not plan.has_connectors:  # it is only a network
-        recorded = plan.stack.probe_of(
-            Player(saved, source_id).network if saved else lambda: plan.source.networks[source_id]
-        )
+        network = Player(saved, source_id).network if saved else lambda: networks[source_id]
+        recorded = warm_stacks.probe_of(config, network)
         return _replayed(recorded, players[0]) if recorded else None
     # Within one stack, the order of an observation's keys is the env's business.
-    stack = starting_of(saved)
-    asked = plan.source.algorithm or (plan.target if stack is plan.stack else None)
-    saved = stack.with_key_order(saved, source_id, asked)
-    if not plan.gets_filter(target_id):
+    is_across = warm_stacks.is_across_stacks(config, saved)
+    asked = plan.source.algorithm or (None if is_across else plan.target)
+    saved = warm_stacks.with_key_order(saved, source_id, asked)
+    if full_name(target_id, FILTER) not in plan.loaded:
         saved = saved.without_filter(source_id)
     for player in players:
         agent = plan.counterpart(target_id, player.agent)
@@ -157,9 +156,9 @@ def _other_activation(plan: Plan, target_id: str) -> str | None:
     axes = len(plan.shapes[target_id][first])
     theirs = transplant.activations_in(fields_of(settings)).get(axes)
     mine = plan.builds[target_id].activations.get(axes)
-    return (
-        None if mine == theirs else f"the weights were trained with {theirs}, the target has {mine}"
-    )
+    if mine == theirs:
+        return None
+    return f"the weights were trained with {theirs}, the target has {mine}"
 
 
 # Two players, side by side
@@ -211,12 +210,12 @@ def _recorded_difference(source: Player, target: Player, error: Exception) -> st
     """Compares two that cannot be run side by side, by the checkpoint's probe and settings."""
     saved, mine = source.checkpoint, target.checkpoint
     recorded = saved.extras["probes"].get(source.module_id) if saved.extras else None
-    crosses_stacks = starting_of(saved) is not starting_of(mine)
+    crosses_stacks = serving_of(saved) is not serving_of(mine)
     if isinstance(error, NeedsTrust) and (crosses_stacks or _is_open(source, recorded)):
         raise error
     if crosses_stacks:
         return f"they cannot be compared ({error})"
-    left = learned.saved_connectors(saved).keys() - (target.connectors or {}).keys()
+    left = carrying.saved_connectors(saved).keys() - (target.connectors or {}).keys()
     if left and saved.folder is not mine.folder:
         return f"the state of {min(left)} cannot be loaded"
     expected, found = _settings(source), _settings(target)
@@ -227,9 +226,9 @@ def _recorded_difference(source: Player, target: Player, error: Exception) -> st
             del expected["network"], found["network"]
         except CheckpointError:  # the target's cannot be rebuilt
             pass
-    differing = (name for name in expected if expected[name] != found[name])
-    if name := next(differing, None):
-        return f"{name}: expected {expected[name]}, found {found[name]}"
+    for name in expected:
+        if expected[name] != found[name]:
+            return f"{name}: expected {expected[name]}, found {found[name]}"
     return None
 
 

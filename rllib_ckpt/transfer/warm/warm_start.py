@@ -1,23 +1,53 @@
 """`warm_start`: weights from anywhere into a new run."""
 
 import contextlib
-from collections.abc import Hashable
+import dataclasses
+import os
+import tempfile
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Any, TypeAlias
 
-from rllib_ckpt.errors import UsageError
+import numpy as np
+import torch
+
+from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.reading.files.records import Record, fields_of
+from rllib_ckpt.reading.load import load
+from rllib_ckpt.reading.releases import eras, roles
+from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
+from rllib_ckpt.rllib.networks.modules import by_id
 from rllib_ckpt.rllib.ray_internals import private_names
-from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Policy, RLModule
 from rllib_ckpt.schema import Parent
-from rllib_ckpt.transfer.warm import carrying, sources, transplant, warm_proof
-from rllib_ckpt.transfer.warm.plan import Plan, WarmStartReport
-from rllib_ckpt.transfer.warm.sources import Modules, Patterns, Rename, Selection, Settings
+from rllib_ckpt.serving import opening
+from rllib_ckpt.state.rng import rngs_preserved
+from rllib_ckpt.state.weights import plain_name
+from rllib_ckpt.storage.location import CheckpointPath, locate
+from rllib_ckpt.storage.names import DEFAULT_ID
+from rllib_ckpt.transfer.warm import carrying, transplant, warm_proof
+from rllib_ckpt.transfer.warm.plan import (
+    Array,
+    Modules,
+    Patterns,
+    Plan,
+    Rename,
+    Selection,
+    Source,
+    WarmStartReport,
+)
 
 _PARENTS = 100  # in a manifest. A league may warm-start an opponent in each iteration.
+
+Origin: TypeAlias = (
+    CheckpointPath | Algorithm | RLModule | Policy | torch.nn.Module | Mapping[str, Any]
+)
+Settings: TypeAlias = dict[str, Any] | AlgorithmConfig | None
 
 
 def warm_start(
     target: Algorithm,
-    source: sources.Origin,
+    source: Origin,
     *,
     modules: Modules = None,
     only: Patterns = None,
@@ -63,7 +93,7 @@ def warm_start(
         )
     selection = Selection(only, skip)
     with contextlib.ExitStack() as stack:
-        opened = stack.enter_context(sources.opened(source, trusted, config))
+        opened = stack.enter_context(_opened(source, trusted, config))
         plan = Plan(target, opened, selection, stack)
         plan.add_weights(modules, rename)
         carrying.add_filters(plan, agent_id)
@@ -81,3 +111,90 @@ def warm_start(
         earlier = [each for each in origins.get("warm_started_from", []) if each != parent]
         origins["warm_started_from"] = [*earlier, parent][-_PARENTS:]
     return plan.report()
+
+
+# The weights in whatever is given
+
+
+@contextlib.contextmanager
+def _opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
+    """Opens the source. No code of a file is run, unless it is `trusted`."""
+    # A Tune checkpoint, or what `Algorithm.save` returns.
+    is_tunes = hasattr(getattr(origin, "checkpoint", origin), "filesystem")
+    if isinstance(origin, Algorithm):
+        with opening.opened(origin, config=config) as checkpoint:
+            yield dataclasses.replace(_of_checkpoint(checkpoint), algorithm=origin)
+    elif isinstance(origin, RLModule):
+        networks = by_id(origin)
+        source = _of_data(f"the {type(origin).__name__}", networks)
+        yield dataclasses.replace(source, networks=networks)
+    elif isinstance(origin, Policy):
+        with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
+            name = f"the {type(origin).__name__}"
+            with explained(f"Cannot take a snapshot of {name}"), rngs_preserved():
+                origin.export_checkpoint(folder)
+            with _opened(folder, True, config) as source:
+                yield dataclasses.replace(source, name=name)
+    elif isinstance(origin, torch.nn.Module | Mapping):
+        yield _of_data(f"the {type(origin).__name__}", origin)
+    elif isinstance(origin, str | os.PathLike) or is_tunes:
+        with contextlib.ExitStack() as stack:
+            try:
+                checkpoint = stack.enter_context(opening.opened(origin, trusted, config))
+                source = _of_checkpoint(checkpoint)
+            except eras.NotRLlibs:
+                source = _of_data(str(locate(origin)), load(origin))
+            yield source
+    else:
+        raise UsageError(
+            "The source must be a checkpoint's path, an Algorithm, a module or a state dict, "
+            f"not a {type(origin).__name__}."
+        )
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> Source:
+    ids = [checkpoint.named] if checkpoint.named in checkpoint.modules else checkpoint.modules
+    weights = {key: _learned(checkpoint.modules[key].weights) for key in ids}
+    return Source(str(checkpoint.folder), {i: w for i, w in weights.items() if w}, checkpoint)
+
+
+def _of_data(name: str, data: object) -> Source:
+    """Reads one network, or several, as in `get_weights()` or `{"model": ..., "epoch": 3}`."""
+    if isinstance(data, Mapping) and not any(_is_array(v) and v.ndim for v in data.values()):
+        by_module = {str(key): value for key, value in data.items() if not _is_array(value)}
+    else:
+        by_module = {DEFAULT_ID: data}
+    weights = {key: _learned(each) for key, each in by_module.items()}
+    return Source(name, {i: w for i, w in weights.items() if w})
+
+
+def _learned(network: object) -> dict[str, Array]:
+    found = {plain_name(name): v for name, v in _arrays(network, "", set())}
+    return {
+        name: value
+        for name, value in found.items()
+        if not roles.is_setting(name) and not roles.is_in_target_network(name)
+    }
+
+
+def _arrays(node: Any, name: str, around: set[int]) -> Iterator[tuple[str, Array]]:
+    """Yields arrays by the names of a `state_dict()`, also of a pickled `nn.Module`'s record."""
+    if _is_array(node):
+        yield name, np.asarray(node) if isinstance(node, np.generic) else node
+        return
+    parts: Mapping[Any, Any] = {}
+    if isinstance(node, torch.nn.Module):
+        parts = node.state_dict()
+    elif isinstance(node, Record) and "_parameters" in node.fields:
+        kinds = ("_parameters", "_buffers", "_modules")
+        parts = {k: v for kind in kinds for k, v in fields_of(node.fields.get(kind)).items()}
+    elif isinstance(node, Mapping) and "param_groups" not in node:
+        parts = node
+    if id(node) not in around:
+        for key, part in parts.items():
+            yield from _arrays(part, f"{name}.{key}" if name else str(key), around | {id(node)})
+
+
+def _is_array(value: object) -> bool:
+    is_numpy = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc"
+    return is_numpy or torch.is_tensor(value)

@@ -8,15 +8,17 @@ from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.transfer.loading.load_job import Job
 from rllib_ckpt.transfer.loading.stacks import new_loading, old_loading
 
+SWITCHES = ("enable_rl_module_and_learner", "enable_env_runner_and_connector_v2")
+
 
 class Loading(Protocol):
     """The steps, in the order in which a load takes them."""
 
+    IS_NEW: bool  # the value of both `SWITCHES`
+    HAS_LEARNERS: bool  # and aggregators and Ray Data. A config has their settings in any case.
+
     def saved_policies(self, job: Job, asked: list[str]) -> list[str]:
         """Returns the ids of the saved policies, if the run can take those `asked` for."""
-
-    def select(self, config: AlgorithmConfig) -> AlgorithmConfig:
-        """Switches a default config to this stack."""
 
     def upgrade(self, job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
         """Changes the `saved` settings to those with which today's RLlib builds what was saved."""
@@ -29,11 +31,6 @@ class Loading(Protocol):
 
     def has_spaces(self, job: Job, config: AlgorithmConfig) -> bool:
         """Tells whether the config can be built without an env."""
-
-    def learning_actors(self, config: AlgorithmConfig) -> tuple[int, int]:
-        """Returns the number of remote Learners, and that of all their aggregator actors."""
-
-    def uses_ray_data(self, config: AlgorithmConfig) -> bool: ...
 
     def state(self, job: Job, algorithm: Algorithm) -> dict[str, Any]:
         """Returns the state that today's `set_state` takes, where `restore` cannot read it."""

@@ -27,10 +27,9 @@ from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY, is_state_file
 from rllib_ckpt.transfer.loading import absent, saved_optimizers
-from rllib_ckpt.transfer.loading.load_job import (
-    Job,
-)
+from rllib_ckpt.transfer.loading.load_job import Job
 
+IS_NEW = HAS_LEARNERS = True
 _NOWHERE = "no data"  # the new stack tells an offline run by its having an `input_`
 
 
@@ -42,10 +41,6 @@ def saved_policies(job: Job, asked: list[str]) -> list[str]:
     if saved == [DEFAULT_ID] and set(asked) > {DEFAULT_ID} and "env" not in job.overrides:
         raise UsageError(f"policies={asked} needs a multi-agent env. Pass `env=...`.")
     return saved
-
-
-def select(config: AlgorithmConfig) -> AlgorithmConfig:
-    return config.api_stack(True, True)
 
 
 def upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
@@ -95,7 +90,7 @@ def _module_spec(job: Job, saved: Any) -> Any:
 
 
 def complete_policies(job: Job, specs: dict[str, dict], config: AlgorithmConfig) -> None:
-    """A module's class and settings are in its `RLModuleSpec`."""
+    """Adds nothing: a module's class and settings are in its `RLModuleSpec`."""
 
 
 def complete(job: Job, config: AlgorithmConfig) -> None:
@@ -156,19 +151,7 @@ def _like(specs: list[RLModuleSpec]) -> RLModuleSpec:
 
 def use_saved_spaces(job: Job, config: AlgorithmConfig) -> None:
     """Puts the saved spaces in the env's place."""
-    spaces = _of_env(job, config)
-    if not config.is_multi_agent:
-        config.observation_space, config.action_space = spaces
-    runner = config.env_runner_cls or SingleAgentEnvRunner
-    # RLlib's own runners always make an env.
-    if needs_env := issubclass(runner, SingleAgentEnvRunner | MultiAgentEnvRunner):
-        config.env = absent.env_stand_in(*spaces, config.is_multi_agent)
-        config.disable_env_checking = True  # the check plays a step
-    absent.stop_sampling(job, config, needs_env)
-
-
-def _of_env(job: Job, config: AlgorithmConfig) -> absent.Spaces:
-    """Returns the env's spaces, by agent for several. A module's own are after the connectors."""
+    # They go by agent, for several. A module's own are those after the connectors.
     pipeline, modules = job.checkpoint.env_to_module, job.checkpoint.modules
     if pipeline is not None:
         saved = pipeline.observation_space, pipeline.action_space
@@ -179,20 +162,19 @@ def _of_env(job: Job, config: AlgorithmConfig) -> absent.Spaces:
         )
     else:
         saved = modules[DEFAULT_ID].observation_space, modules[DEFAULT_ID].action_space
-    return absent.first_known(config, (config.observation_space, config.action_space), saved)
+    spaces = absent.first_known(config, (config.observation_space, config.action_space), saved)
+    if not config.is_multi_agent:
+        config.observation_space, config.action_space = spaces
+    runner = config.env_runner_cls or SingleAgentEnvRunner
+    # RLlib's own runners always make an env.
+    if needs_env := issubclass(runner, SingleAgentEnvRunner | MultiAgentEnvRunner):
+        config.env = absent.env_stand_in(*spaces, config.is_multi_agent)
+        config.disable_env_checking = True  # the check plays a step
+    absent.stop_sampling(job, config, needs_env)
 
 
 def has_spaces(job: Job, config: AlgorithmConfig) -> bool:
     return config.observation_space is not None
-
-
-def learning_actors(config: AlgorithmConfig) -> tuple[int, int]:
-    learners = config.num_learners or 0
-    return learners, config.num_aggregator_actors_per_learner * max(learners, 1)
-
-
-def uses_ray_data(config: AlgorithmConfig) -> bool:
-    return config.input_ != "sampler"
 
 
 def state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
@@ -204,20 +186,13 @@ def state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         for key, module in job.checkpoint.modules.items():
             for name, saved in module.optimizers.items():
                 if name in live:  # else the restore names it
-                    groups, shapes = live[name]
-                    saved = saved_optimizers.fitted_state(job, saved, groups, shapes, name)
+                    saved = saved_optimizers.fitted_state(job, saved, live[name], name)
                 learner["optimizer"][name] = {"module_id": key, "state": saved}
     return tree
 
 
-def _optimizers_of(learner: Any) -> dict[str, tuple[dict, list]]:
-    return {
-        name: (
-            {"param_groups": each.state_dict()["param_groups"]},
-            saved_optimizers.parameter_shapes(each),
-        )
-        for name, each in learner._named_optimizers.items()
-    }
+def _optimizers_of(learner: Any) -> dict[str, saved_optimizers.Layout]:
+    return {name: saved_optimizers.layout(each) for name, each in learner._named_optimizers.items()}
 
 
 def _saved_tree(job: Job) -> dict[str, Any]:
@@ -242,6 +217,15 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
     }
     steps = checkpoint.counters.get("num_env_steps_sampled", 0)
     runner: dict[str, Any] = {"num_env_steps_sampled_lifetime": steps}
+    # Only the counters go on. Other metrics start afresh.
+    sums = {
+        key: new_layouts.lifetime_sum(metric)
+        for key, metric in new_layouts.metrics(checkpoint.state).items()
+        if key[0] in ("env_runners", "learners") and metric.get("reduce") == "sum"
+        if any(str(part).endswith("_lifetime") for part in key)
+    }
+    if steps:
+        sums["env_runners", "num_env_steps_sampled_lifetime"] = steps
     for name in ("env_to_module", "module_to_env"):
         if pipeline := getattr(checkpoint, name):
             states = {short_name(c.cls): c.state for c in pipeline.connectors if c.state}
@@ -251,22 +235,9 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
         **({KEY: FromStock()} if checkpoint.env_to_module else {}),
         "learner_group": {"learner": {"rl_module": weights}},
         **({"env_runner": runner} if algorithm.config.is_online else {}),
-        "metrics_logger": {"stats": _lifetime_metrics(job)},
+        "metrics_logger": {"stats": as_lifetime_metrics(sums)},
         "training_iteration": checkpoint.iteration or 0,
     }
-
-
-def _lifetime_metrics(job: Job) -> dict[str, Any]:
-    """Returns the saved counters as today's metrics. Other metrics start afresh."""
-    sums = {
-        key: new_layouts.lifetime_sum(metric)
-        for key, metric in new_layouts.metrics(job.checkpoint.state).items()
-        if key[0] in ("env_runners", "learners") and metric.get("reduce") == "sum"
-        if any(str(part).endswith("_lifetime") for part in key)
-    }
-    if steps := job.checkpoint.counters.get("num_env_steps_sampled"):
-        sums["env_runners", "num_env_steps_sampled_lifetime"] = steps
-    return as_lifetime_metrics(sums)
 
 
 def as_lifetime_metrics(sums: Mapping[tuple[str, ...], float]) -> dict[str, Any]:

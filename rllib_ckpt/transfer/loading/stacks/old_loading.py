@@ -20,14 +20,11 @@ from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY
 from rllib_ckpt.transfer.loading import absent, saved_optimizers
-from rllib_ckpt.transfer.loading.load_job import (
-    STATE_SETTINGS,
-    Job,
-    closure_of,
-    records_in,
-)
+from rllib_ckpt.transfer.loading.load_job import STATE_SETTINGS, Job, closure_of, records_in
+from rllib_ckpt.transfer.loading.saved_optimizers import layout
 from rllib_ckpt.transfer.loading.trust import users_code
 
+IS_NEW = HAS_LEARNERS = False
 OLD_CONNECTORS = """ClipRewardAgentConnector ObsPreprocessorConnector StateBufferConnector
     MeanStdObservationFilterAgentConnector ConcurrentMeanStdObservationFilterAgentConnector
     ViewRequirementAgentConnector ConvertToNumpyConnector NormalizeActionsConnector
@@ -41,15 +38,10 @@ def saved_policies(job: Job, asked: list[str]) -> list[str]:
     return list(job.worker.get("policy_ids", job.checkpoint.modules))
 
 
-def select(config: AlgorithmConfig) -> AlgorithmConfig:
-    return config.api_stack(False, False)
-
-
 def upgrade(job: Job, saved: dict[str, Any], config: AlgorithmConfig) -> None:
     if not job.is_current:
-        saved["model"] = setting_names.without_deprecated(
-            fields_of(saved.get("model")), config.model
-        )
+        model = fields_of(saved.get("model"))
+        saved["model"] = setting_names.without_deprecated(model, config.model)
         take_last_batch_size(job, saved)
 
 
@@ -144,21 +136,17 @@ def _with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
 
 def complete(job: Job, config: AlgorithmConfig) -> None:
     if job.is_without_data:
-        _do_without_data(job, config)
+        idle: dict[str, Any] = {}
+        if fields_of(config.evaluation_config).get("input_") != "sampler":
+            idle |= {"evaluation_interval": None, "evaluation_num_env_runners": 0}
+            idle |= {"off_policy_estimation_methods": {}, "evaluation_parallel_to_training": False}
+        absent.stop_reading(job, config, idle)
+        reader = absent.data_stand_in(InputReader)
+        config.input_, config.input_config = lambda context: reader(), {}
     else:
         absent.require_data(config, is_reader=_is_class_path)
     if job.is_without_env:
         _use_saved_spaces(job, config)
-
-
-def _do_without_data(job: Job, config: AlgorithmConfig) -> None:
-    idle: dict[str, Any] = {}
-    if fields_of(config.evaluation_config).get("input_") != "sampler":
-        idle |= {"evaluation_interval": None, "evaluation_num_env_runners": 0}
-        idle |= {"off_policy_estimation_methods": {}, "evaluation_parallel_to_training": False}
-    absent.stop_reading(job, config, idle)
-    reader = absent.data_stand_in(InputReader)
-    config.input_, config.input_config = lambda context: reader(), {}
 
 
 def _is_class_path(text: str) -> bool:
@@ -185,14 +173,6 @@ def _use_saved_spaces(job: Job, config: AlgorithmConfig) -> None:
 def has_spaces(job: Job, config: AlgorithmConfig) -> bool:
     by_policy = all(spec.observation_space is not None for spec in config.policies.values())
     return config.observation_space is not None or (job.is_current and by_policy)
-
-
-def learning_actors(config: AlgorithmConfig) -> tuple[int, int]:
-    return 0, 0  # whatever its config says
-
-
-def uses_ray_data(config: AlgorithmConfig) -> bool:
-    return False
 
 
 def state(job: Job, algorithm: Algorithm) -> dict[str, Any]:
@@ -240,17 +220,10 @@ def _policy_state(job: Job, key: str, module: Module, policy: Policy) -> dict[st
         if (kl := job.saved_kl(key)) is not None and "kl_coeff" not in job.overrides:
             state.setdefault("current_kl_coeff", float(kl))
     if len(module.optimizers) == len(policy._optimizers):
+        pairs = zip(module.optimizers.items(), policy._optimizers, strict=True)
         state["_optimizer_variables"] = [
-            saved_optimizers.fitted_state(
-                job,
-                saved,
-                live.state_dict(),
-                saved_optimizers.parameter_shapes(live),
-                f"{key}/{name}",
-            )
-            for (name, saved), live in zip(
-                module.optimizers.items(), policy._optimizers, strict=True
-            )
+            saved_optimizers.fitted_state(job, saved, layout(live), f"{key}/{name}")
+            for (name, saved), live in pairs
         ]
     return state
 
