@@ -102,15 +102,19 @@ def is_overridden(obj: object, *names: str) -> bool:
     `obj` is an object or a class. The code may come before a mixin or after it.
     """
     holders = obj.__mro__ if isinstance(obj, type) else (obj, *type(obj).__mro__)
-    found = [vars(each).get(name) for each in holders[:-1] for name in names]
-    code = [method for method in found if method]
-    code += [home_of(method) for method in code if isinstance(method, types.FunctionType)]
-    return any(origin(each) not in ("ray", "torch", "ours") for each in code)
+    modules = set()
+    for fields in map(vars, holders[:-1]):
+        for name in fields.keys() & names:
+            if method := fields[name]:
+                modules.add(_dotted(method))
+            if type(method) is types.FunctionType:
+                modules.add(home_of(method))
+    return not {"ray", "torch", "ours"}.issuperset(map(_origin_of_name, modules))
 
 
 def home_of(function: types.FunctionType) -> str:
     """Returns the module whose variables it uses. `functools.wraps` gives it another's name."""
-    return function.__globals__.get("__name__", "")
+    return function.__globals__.get("__name__") or ""
 
 
 @functools.cache

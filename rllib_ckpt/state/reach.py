@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_ckpt.state.tree import children, own_dict
+from rllib_ckpt.state.tree import own_dict
 
 # Values that hold nothing, and things that belong to the process rather than to an agent.
 _ATOMS = (str, bytes, int, float, np.generic, enum.Enum, type(None))
@@ -62,7 +62,7 @@ def replace(root: Any, holders: list[Named], change: Callable[[str, Any], Any]) 
 def _held(name: str, obj: Any) -> Iterator[Named]:
     kind = type(obj)
     if issubclass(kind, dict):
-        for key, value in children(dict.copy(obj)) or ():  # a subclass's `items` is not run
+        for key, value in dict.copy(obj).items():  # a subclass's `items` is not run
             yield "", key
             yield _name(key), value
     elif issubclass(kind, list | tuple | deque | set | frozenset):
