@@ -18,7 +18,7 @@ import torch
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.state import numpy_pickles, reach, renaming, tree
 from rllib_ckpt.state.bytecode import ForeignFunction, words_of
-from rllib_ckpt.state.convert import placed_like
+from rllib_ckpt.state.devices import devices_in, to_devices
 from rllib_ckpt.state.optimizers import load_optimizer, load_scaler, state_of_scaler
 from rllib_ckpt.state.origins import is_ours
 from rllib_ckpt.state.rng import continue_from
@@ -88,7 +88,7 @@ def put(obj: Any, states: dict[str, Any], moved: bool = False) -> None:
         path, _, last = name.rpartition(".")
         holder = operator.attrgetter(path)(obj) if path else obj
         live = getattr(holder, last, None)
-        if (value := filler.load(live, state, (name,))) is not live or not hasattr(holder, last):
+        if (value := filler.load(live, state, name)) is not live or not hasattr(holder, last):
             setattr(holder, last, value)
 
 
@@ -136,15 +136,15 @@ class Filler:
             holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
             reach.replace(values, holders, lambda _, value: self.result_for(value))
 
-    def fill(self, live: Any, loaded: Any, name: str) -> Any:
+    def fill(self, live: Any, loaded: Any, *path: Any) -> Any:
         """Returns `live` with the content of `loaded`, or else `loaded`.
 
         Of the objects inside an attribute, only those that train or were paired are filled. Any
         other might be shared with a constant, and is replaced.
         """
-        return self._fill(live, loaded, (name,))
-
-    def _fill(self, live: Any, loaded: Any, path: Path) -> Any:
+        key = path[-1]
+        if len(path) > 1 and isinstance(key, str) and key.startswith("_") and "hooks" in key:
+            return live  # torch's hooks are code
         is_paired = id(loaded) in self._homes
         live = self._homes.get(id(loaded), live)
         if live is loaded or _is_same_function(live, loaded):
@@ -162,34 +162,28 @@ class Filler:
         if isinstance(live, torch.optim.Optimizer):
             load_optimizer(live, loaded.state_dict(), str(path[0]))
         elif isinstance(live, dict | list | deque):
-            _refill(target, live, loaded, path, self._fill_item)
+            _refill(target, live, loaded, path, self.fill)
         elif isinstance(live, (set, np.ndarray, torch.Tensor, *GENERATORS)):
             return _poured(live, loaded) if target is live else self._placed(live, loaded)
         else:
-            _refill(vars(target), vars(live), vars(loaded), path, self._fill_item)
+            _refill(vars(target), vars(live), vars(loaded), path, self.fill)
         return target
 
-    def _fill_item(self, live: Any, loaded: Any, path: Path) -> Any:
-        key = path[-1]
-        is_hooks = isinstance(key, str) and key.startswith("_") and "hooks" in key
-        return live if is_hooks else self._fill(live, loaded, path)  # torch's hooks are code
-
-    def load(self, live: Any, state: Any, path: Path) -> Any:
+    def load(self, live: Any, state: Any, *path: Any) -> Any:
         """Returns `live` with the content of what `state_of` gave, or else `state`.
 
         Such a state does not tell which of its containers were one object, so each is filled.
         """
         if has_state_dict(live):
-            # The state may be from before the object was made.
             if state is None or (type(state) in (list, tuple) and not state):
-                return state
+                return state  # from before the object was made
             _load_state_dict(live, state, tree.path_text(path))
         elif isinstance(live, dict) and type(state) is dict:
             if getattr(live, "default_factory", None):  # which makes the objects to load into
                 live.update({key: live[key] for key in state})
             _refill(live, live, state, path, self.load)
         elif type(live) is list and type(state) is list:
-            _refill(live, live, state, path, lambda old, new, _: self.load(old, new, path))
+            _refill(live, live, state, path, lambda old, new, *_: self.load(old, new, *path))
         elif isinstance(live, set) and type(state) is set:
             _poured(live, state)
         elif torch.is_tensor(state) and is_trainable(live) and live.requires_grad:
@@ -201,16 +195,14 @@ class Filler:
         return live
 
     def _placed(self, live: Any, loaded: Any) -> Any:
-        return placed_like(loaded, live) if self._moved else loaded
+        return to_devices(loaded, devices_in(live)) if self._moved else loaded
 
 
-def _refill(
-    target: Any, live: Any, loaded: Any, path: Path, fill: Callable[[Any, Any, Path], Any]
-) -> None:
+def _refill(target: Any, live: Any, loaded: Any, path: Path, fill: Callable[..., Any]) -> None:
     """Gives a container the items of `loaded`, in their order, each filled into that of `live`."""
     if isinstance(target, dict):
         items = {
-            key: fill(live[key], item, (*path, key)) if key in live else item
+            key: fill(live[key], item, *path, key) if key in live else item
             for key, item in loaded.items()
         }
         target.clear()
@@ -219,7 +211,7 @@ def _refill(
     else:
         row = list(loaded)
         for position, (old, new) in enumerate(zip(live, loaded, strict=False)):
-            row[position] = fill(old, new, (*path, position))
+            row[position] = fill(old, new, *path, position)
         target.clear()
         target.extend(row)
 

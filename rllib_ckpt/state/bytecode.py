@@ -11,7 +11,7 @@ import sys
 import types
 import weakref
 from collections.abc import Collection, Iterable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from rllib_ckpt.errors import CheckpointError
 
@@ -50,8 +50,7 @@ alive: weakref.WeakSet[ForeignFunction] = weakref.WeakSet()
 
 
 def codes_in(*functions: Any) -> list[types.CodeType]:
-    """Returns the code of each function or code object, and then that of the lambdas and
-    comprehensions in them. Any other callable has none."""
+    """Returns their code objects, and then the inner ones. Any other callable has none."""
     found = [getattr(each, "__code__", each) for each in functions]
     codes = [each for each in found if isinstance(each, types.CodeType)]
     for code in codes:
@@ -126,7 +125,7 @@ def words_of(function: object) -> set[str] | None:
 
 
 def words_in(constants: Iterable[object], names: Iterable[str] = ()) -> set[str]:
-    """Does the same for the parts of a code object."""
+    """Returns what `words_of` does, from the parts of a code object."""
     words = set(names)
     for constant in constants:
         # Inner code counts too, since Python 3.12 merges a comprehension's into its function's.
@@ -165,15 +164,8 @@ _NO_NEXT = {"RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"}
 _NO_NEXT |= {"JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT"}
 
 
-class _Instruction(NamedTuple):
-    start: int
-    end: int
-    number: int
-    argument: int | None
-
-
 def runs_here(code_args: tuple) -> bool:
-    """Judges by the instructions, and by the name of the source file."""
+    """Tells whether the instructions, and the name of the source file, are this Python's."""
     if not is_this_pythons(code_args):
         return False
     written_by = re.search(r"/python3\.(\d+)/", str(code_args[10]))
@@ -189,31 +181,18 @@ def rebuilt(*code_args: Any) -> types.CodeType | ForeignFunction:
 
 
 def is_this_pythons(code_args: tuple) -> bool:
-    """Judges by the instructions alone, so it holds for all code that this Python has compiled."""
+    """Tells it by the instructions alone, so it holds for all that this Python has compiled."""
     is_310 = sys.version_info < (3, 11)
     if len(code_args) != (16 if is_310 else 18) or not isinstance(code := code_args[6], bytes):
         return False
-    return _spans(code_args[13], code) if is_310 else _has_our_instructions(code)
-
-
-def _spans(line_table: object, code: bytes) -> bool:
-    """Python 3.10 lists the length of each line's code. 3.8 and 3.9 list where each starts."""
-    return isinstance(line_table, bytes) and sum(line_table[::2]) == len(code)
+    if is_310:  # which lists the length of each line's code. 3.8 and 3.9 list where each starts.
+        return isinstance(lines := code_args[13], bytes) and sum(lines[::2]) == len(code)
+    return _has_our_instructions(code)
 
 
 @functools.lru_cache(4096)  # a check loads the same functions again and again
 def _has_our_instructions(code: bytes) -> bool:
-    """From 3.11 on, each release numbers its instructions and sizes their caches differently."""
-    instructions = _decoded(code)
-    if instructions is None:
-        return False
-    numbers = {each.number for each in instructions}
-    if dis.opmap["RESUME"] not in numbers:
-        return False
-    return numbers.isdisjoint(_RENUMBERED) or _returns_with_an_empty_stack(instructions)
-
-
-def _decoded(code: bytes) -> list[_Instruction] | None:
+    """Decodes it. From 3.11 on, each release has its own numbers and sizes of caches."""
     caches: Any = opcode._inline_cache_entries  # type: ignore[attr-defined]
     instructions, start, extension = [], 0, 0
     while start + 1 < len(code):
@@ -222,14 +201,16 @@ def _decoded(code: bytes) -> list[_Instruction] | None:
         size = 2 * (caches.get(name, 0) if isinstance(caches, dict) else caches[number])
         end = start + 2 + size
         if name[0] == "<" or name == "CACHE" or code[start + 2 : end] != bytes(size):
-            return None
-        has_argument = number >= dis.HAVE_ARGUMENT
-        instructions.append(_Instruction(start, end, number, argument if has_argument else None))
+            return False
+        instructions.append((start, end, number, argument if number >= dis.HAVE_ARGUMENT else None))
         start, extension = end, argument << 8 if name == "EXTENDED_ARG" else 0
-    return instructions
+    numbers = {number for _, _, number, _ in instructions}
+    if dis.opmap["RESUME"] not in numbers:
+        return False
+    return numbers.isdisjoint(_RENUMBERED) or _returns_with_an_empty_stack(instructions)
 
 
-def _returns_with_an_empty_stack(instructions: list[_Instruction]) -> bool:
+def _returns_with_an_empty_stack(instructions: list[tuple[int, int, int, int | None]]) -> bool:
     """Follows every way through the code, except those by its exception handlers."""
     depths = {0: 0}  # by the start of an instruction
     for start, end, number, argument in instructions:

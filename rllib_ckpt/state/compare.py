@@ -123,10 +123,6 @@ class _Comparison:
         if pair in self.open or isinstance(a, self.ignored) or isinstance(b, self.ignored):
             return
         self.open.add(pair)
-        yield from self._differences(a, b, path)
-        self.open.remove(pair)
-
-    def _differences(self, a: Any, b: Any, path: Path) -> Steps:
         # By name, since a class that was pickled by value comes back as another object.
         if type(a).__name__ != type(b).__name__:
             detail = f"{type(a).__name__} became {type(b).__name__}"
@@ -144,16 +140,16 @@ class _Comparison:
             yield from self._items(parts, _parts(b) or {}, path)
         elif type(a).__eq__ is not object.__eq__ and a != b:
             yield Difference(path_text(path), brief(a), brief(b), _gap(a, b))
+        self.open.remove(pair)
 
     def _items(self, a: dict[Any, Any], b: dict[Any, Any], path: Path) -> Steps:
         if len(path) > _LONGEST_PATH:
             path = (*path[:16], "...", *path[-16:])
         for key, value in a.items():
-            if key in b:
-                if not is_same_plain(value, b[key]):
-                    yield self.walk(value, b[key], (*path, key))
-            else:
+            if key not in b:
                 yield Difference(path_text((*path, key)), brief(value), "nothing")
+            elif not is_same_plain(value, b[key]):
+                yield self.walk(value, b[key], (*path, key))
         for key, value in b.items():
             if key not in a:
                 yield Difference(path_text((*path, key)), "nothing", brief(value))
@@ -170,10 +166,12 @@ class _Comparison:
         if x.dtype.kind not in "biufc":
             yield from self.walk(x.tolist(), y.tolist(), path)
             return
-        bits = bytes_of(x), bytes_of(y)
-        if _same_bytes(*bits):
+        then, now = bytes_of(x), bytes_of(y)
+        # In pieces, since `==` makes an array as long as its operands.
+        pieces = (slice(at, at + _PIECE) for at in range(0, len(then), _PIECE))
+        if all(then[piece].tobytes() == now[piece].tobytes() for piece in pieces):
             return
-        wrong = (bits[0] != bits[1]).reshape(x.size, -1).any(axis=1)
+        wrong = (then != now).reshape(x.size, -1).any(axis=1)
         wide = np.result_type(x.dtype, np.float64)
         u, v = x.reshape(-1).astype(wide), y.reshape(-1).astype(wide)
         with np.errstate(all="ignore"):
@@ -187,12 +185,6 @@ class _Comparison:
             index = [int(i) for i in np.unravel_index(worst, x.shape)]
             detail = f"{wrong.sum()} of {x.size} differ, most at {index}" if x.size > 1 else ""
             yield Difference(where, _shown(x, worst), _shown(y, worst), float(gaps[worst]), detail)
-
-
-def _same_bytes(a: np.ndarray, b: np.ndarray) -> bool:
-    """Compares in pieces, since `==` makes an array as long as its operands."""
-    starts = range(0, len(a), _PIECE)
-    return all(a[at : at + _PIECE].tobytes() == b[at : at + _PIECE].tobytes() for at in starts)
 
 
 def _parts(node: Any) -> dict[Any, Any] | None:

@@ -16,8 +16,7 @@ import torch
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.schema import Kinds
-from rllib_ckpt.state.devices import Device, check_device, tensors_among, to_device, to_devices
-from rllib_ckpt.state.reach import reachable
+from rllib_ckpt.state.devices import Device, check_device, devices_in, to_devices
 from rllib_ckpt.state.tree import Path, leaves, map_leaves
 
 CPU = torch.device("cpu")
@@ -96,18 +95,13 @@ def pack(state: Any) -> tuple[Any, Kinds]:
     return map_leaves(convert, state), kinds
 
 
-def unpack(
-    state: Any, kinds: Kinds, device: str | torch.device | Callable[[Path], torch.device] = "cpu"
-) -> Any:
-    """Returns the state that `pack` was given. An array that `kinds` does not list is a tensor.
-
-    `device` is that of all tensors, or gives the device for each path.
-    """
+def unpack(state: Any, kinds: Kinds, device_at: Callable[[Path], Device] = lambda _: CPU) -> Any:
+    """Returns the state that `pack` was given. An array that `kinds` does not list is a tensor."""
     copied = not is_sharing()
     done: dict[tuple[int, str | None], Any] = {}
     objects: dict[int, Any] = {}
 
-    def rebuild(leaf: Any, kind: str | None, device: str | torch.device) -> Any:
+    def rebuild(leaf: Any, kind: str | None, device: Device) -> Any:
         tensor = None if kind == "array" else _tensor(leaf, device, copied)
         if tensor is None:
             return _other(leaf, objects) if copied else leaf
@@ -120,7 +114,7 @@ def unpack(
             return leaf
         key = id(leaf), kinds.get(repr(path))
         if key not in done:
-            done[key] = rebuild(leaf, key[1], device(path) if callable(device) else device)
+            done[key] = rebuild(leaf, key[1], device_at(path))
         return done[key]
 
     return map_leaves(convert, state)
@@ -134,7 +128,7 @@ def pack_placed(state: Any, home: torch.device = CPU) -> tuple[Any, Kinds]:
             if leaf.device.type != home.type:
                 record["away"][repr(path)] = leaf.device.type
         elif not _is_code(leaf) and (hasattr(leaf, "__dict__") or hasattr(leaf, "__slots__")):
-            inside = [tensor.device.type for tensor in tensors_among(reachable(leaf))]
+            inside = [device.type for device in devices_in(leaf)]
             if set(inside) - {"cpu"}:
                 record["objects"][repr(path)] = inside
     packed, kinds = pack(state)
@@ -154,14 +148,12 @@ def unpack_placed(state: Any, kinds: Kinds, home: torch.device = CPU) -> Any:
         except UsageError:  # this machine has none
             return CPU
 
-    def device_at(path: Path) -> torch.device:
-        return device_for(record["away"].get(repr(path), record["home"]))
-
-    state = unpack(state, kinds, device_at)
+    away, at_home = record["away"], record["home"]
+    state = unpack(state, kinds, lambda path: device_for(away.get(repr(path), at_home)))
     if record["objects"]:
         for path, leaf in leaves(state):
             if inside := record["objects"].get(repr(path)):
-                _placed(leaf, list(map(device_for, inside)))
+                to_devices(leaf, list(map(device_for, inside)))
     return state
 
 
@@ -174,11 +166,6 @@ def has_moved(kinds: Kinds, home: torch.device = CPU) -> bool:
 def is_tensor_at_home(kinds: Kinds, path: Path) -> bool:
     """Tells whether the array at `path` comes back as a plain tensor on the `home` device."""
     return repr(path) not in kinds and repr(path) not in kinds.get(_KEY, _ALL_ON_CPU)["away"]
-
-
-def placed_like(value: Any, live: Any) -> Any:
-    """Returns `value`, with its tensors where those of the value that it replaces are."""
-    return _placed(value, [tensor.device for tensor in tensors_among(reachable(live))])
 
 
 def copy_of(state: Any) -> Any:
@@ -215,7 +202,7 @@ def memory_of(tensor: torch.Tensor) -> Any:
     return tensor.data_ptr() or id(tensor), tensor.device, view
 
 
-def _tensor(leaf: Any, device: str | torch.device, copied: bool) -> torch.Tensor | None:
+def _tensor(leaf: Any, device: Device, copied: bool) -> torch.Tensor | None:
     if isinstance(leaf, torch.Tensor):
         return leaf.detach().to(device, copy=copied)
     if not isinstance(leaf, np.ndarray) or leaf.dtype.kind not in "biufc":
@@ -246,13 +233,3 @@ def _other(leaf: Any, memo: dict[int, Any]) -> Any:
 def _is_code(leaf: Any) -> bool:
     """Tells whether a state only refers to it. A bound method would drag its owner along."""
     return callable(leaf) and not isinstance(leaf, torch.nn.Module)
-
-
-def _placed(obj: Any, devices: list[torch.device]) -> Any:
-    """Moves the tensors in `obj` to `devices`, in the order in which they are reached."""
-    if len(set(devices)) == 1:
-        return to_device(obj, devices[0])
-    tensors = tensors_among(reachable(obj))
-    if devices and len(tensors) == len(devices):
-        return to_devices(obj, list(zip(tensors, devices, strict=True)))
-    return obj

@@ -50,7 +50,7 @@ def to_device(obj: T, device: Device) -> T:
     device = check_device(device)
     holders = reachable(obj)
     objects = [held for _, held in holders]
-    tensors = tensors_among(holders)
+    tensors = _tensors_among(holders)
     tensors += [t.grad for t in tensors if t.is_leaf and t.grad is not None]
     on_host = {id(t) for held in objects for t in _host_tensors(held, device)}
     if any(t.device.type == "lazy" for t in tensors):
@@ -72,18 +72,31 @@ def to_device(obj: T, device: Device) -> T:
     return obj
 
 
-def to_devices(obj: T, targets: list[tuple[torch.Tensor, torch.device]]) -> T:
-    """Moves as `to_device` does, with a device for each of the tensors that `obj` holds."""
-    holders = reachable(obj)
+def to_devices(obj: T, devices: list[torch.device]) -> T:
+    """Moves the tensors in `obj` to what `devices_in` gave for a like object.
+
+    If those are several, and not one for each tensor, nothing moves.
+    """
+    if len(set(devices)) == 1:
+        return to_device(obj, devices[0])
+    tensors = _tensors_among(holders := reachable(obj))
+    if not devices or len(tensors) != len(devices):
+        return obj
     copies: dict[int, torch.Tensor] = {}
     with torch.no_grad():
-        for target in {device for _, device in targets}:
-            copies |= _copy([tensor for tensor, device in targets if device == target], target)
-        moved = _adopt([tensor for tensor, _ in targets], copies)
+        for target in set(devices):
+            bound = zip(tensors, devices, strict=True)
+            copies |= _copy([tensor for tensor, device in bound if device == target], target)
+        moved = _adopt(tensors, copies)
     return replace(obj, holders, lambda _, value: moved.get(id(value), value))
 
 
-def tensors_among(found: list[Named]) -> list[torch.Tensor]:
+def devices_in(obj: object) -> list[torch.device]:
+    """Returns the device of each tensor in `obj`, in the order in which they are reached."""
+    return [tensor.device for tensor in _tensors_among(reachable(obj))]
+
+
+def _tensors_among(found: list[Named]) -> list[torch.Tensor]:
     # Not isinstance, which asks a proxy for its `__class__`.
     return [obj for _, obj in found if issubclass(type(obj), torch.Tensor)]
 

@@ -52,7 +52,7 @@ def summary(findings: Iterable[Finding]) -> str:
     for wanted, heading in headings.items():
         entries = [_entry(name, detail) for outcome, name, detail in told if outcome == wanted]
         if entries:
-            parts.append(f"{heading}: {'; '.join(_first(entries, _LOGGED))}.")
+            parts.append(f"{heading}: {'; '.join(first_few(entries, _LOGGED))}.")
     return " ".join(["This run differs from the checkpoint's.", *parts]) if parts else ""
 
 
@@ -63,7 +63,7 @@ def refusal(
     refused = [each for each in findings if each.refusal]
     if not refused:
         return []
-    reasons = _first(list(dict.fromkeys(each.refusal for each in refused)), _SHOWN)
+    reasons = first_few(list(dict.fromkeys(each.refusal for each in refused)))
     pairs = {old: new for each in refused for old, new in each.renamed}
     globs = [glob for each in refused for glob in each.start_fresh]
     arguments = [f"renamed={ {**renamed, **pairs}!r}"] if pairs else []
@@ -83,6 +83,6 @@ def _entry(name: str, detail: str) -> str:
     return f"{name}: {detail}" if detail else name
 
 
-def _first(entries: list[str], count: int) -> list[str]:
+def first_few(entries: list[str], count: int = _SHOWN) -> list[str]:
     more = [f"and {len(entries) - count} more"] if len(entries) > count else []
     return [*entries[:count], *more]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import glob
+import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -9,8 +10,6 @@ from rllib_ckpt.state.convert import memory_of
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.weights import is_sized, misfit, plain_name
-
-Shape = tuple[int, ...]
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,7 +27,12 @@ class Match:
     def __post_init__(self) -> None:
         self.live = {plain_name(key): value for key, value in self.weights.items()}
         self.saved = {plain_name(key): value for key, value in self.saved.items()}
-        self.places = self._places()  # by live name, the saved one, whatever its shape
+        moved = {old: self.new_name(old) for old in self.saved} if self.renaming.renamed else {}
+        # A name that this network still has, with no such new one, was renamed in another.
+        moved = {old: new for old, new in moved.items() if new != old and new in self.live}
+        staying = {name: name for name in self.saved if name in self.live and name not in moved}
+        # By live name, the saved one, whatever its shape.
+        self.places = staying | {new: old for old, new in moved.items()}
         self.sources = {
             new: old
             for new, old in self.places.items()
@@ -94,8 +98,9 @@ class Match:
             layer = name.partition(".")[0] if is_same else _layer(name)
             each = Finding("new", label + name, group=f"{label}{layer}.*")
             if (old := self.sources.get(name)) is not None:
-                was = "" if old == name else old if _last(old) != _last(name) else _layer(old)
-                each = each._replace(outcome="restored", was=was and label + was)
+                is_alike = old.rpartition(".")[2] == name.rpartition(".")[2]
+                was = "" if old == name else label + (_layer(old) if is_alike else old)
+                each = each._replace(outcome="restored", was=was)
             elif name in self.fresh:
                 each = each._replace(detail="starts fresh")
             elif name in self.places:
@@ -113,14 +118,6 @@ class Match:
             first = next(position for position, each in enumerate(found) if each.refusal)
             found[first] = found[first]._replace(renamed=(*renamed.items(),), start_fresh=globs)
         return found
-
-    def _places(self) -> dict[str, str]:
-        places = {name: name for name in self.saved if name in self.live}
-        moved = {old: self.new_name(old) for old in self.saved} if self.renaming.renamed else {}
-        # A name that this network still has, with no such new one, was renamed in another.
-        moved = {old: new for old, new in moved.items() if new != old and new in self.live}
-        staying = {name: name for name in places if name not in moved}
-        return staying | {new: old for old, new in moved.items()}
 
     def _is_fresh(self, name: str, fits: bool) -> bool:
         if not self.renaming.start_fresh and fits:
@@ -172,11 +169,17 @@ def _remedy(match: Match) -> tuple[dict[str, str], tuple[str, ...]]:
 def _pairs(match: Match, with_targets: bool) -> dict[str, str]:
     """Returns for each saved weight without a place the new one that stands in its role."""
 
-    def layers(names: list[str], weights: dict[str, Any]) -> list[dict[str, Shape]]:
-        found: dict[str, dict[str, Shape]] = {}
+    def layers(names: list[str], weights: dict[str, Any]) -> list[dict[str, tuple]]:
+        found: dict[str, dict[str, tuple]] = {}
         for name in (n for n in names if with_targets or match._online(n) == n):
             found.setdefault(_layer(name), {})[name] = tuple(getattr(weights[name], "shape", ()))
         return list(found.values())
+
+    def distance(old: str, new: str) -> tuple[int, int]:
+        """Ranks by how many last parts of the names are alike, and then by their positions."""
+        ends = zip(reversed(old.split(".")), reversed(new.split(".")), strict=False)
+        common_end = list(itertools.takewhile(lambda pair: pair[0] == pair[1], ends))
+        return -len(common_end), abs(list(match.live).index(new) - list(match.saved).index(old))
 
     # A layer of another shape may be a new one, which has pushed the saved one further on.
     unfit = {_layer(name) for name in match.unfilled if name in match.places}
@@ -187,15 +190,7 @@ def _pairs(match: Match, with_targets: bool) -> dict[str, str]:
     for old in layers([*match.lost, *(match.places[name] for name in shifted)], match.saved):
         alike = [new for new in free if list(new.values()) == list(old.values())]
         if alike:
-            name, position = next(iter(old)), list(match.saved).index(next(iter(old)))
-            order = list(match.live)
-            best = min(
-                alike,
-                key=lambda new: (
-                    -_common_end(name, first := next(iter(new))),
-                    abs(order.index(first) - position),
-                ),
-            )
+            best = min(alike, key=lambda new: distance(next(iter(old)), next(iter(new))))
             free.remove(best)
             pairs |= zip(old, best, strict=True)
     return pairs
@@ -225,14 +220,5 @@ def _starts(name: str) -> Iterator[str]:
     return (".".join(parts[:count]) for count in range(1, len(parts)))
 
 
-def _common_end(a: str, b: str) -> int:
-    ends = list(zip(reversed(a.split(".")), reversed(b.split(".")), strict=False))
-    return next((count for count, (x, y) in enumerate(ends) if x != y), len(ends))
-
-
 def _layer(name: str) -> str:
     return name.rpartition(".")[0] or name
-
-
-def _last(name: str) -> str:
-    return name.rpartition(".")[2]

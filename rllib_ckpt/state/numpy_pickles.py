@@ -78,10 +78,8 @@ def _from_buffer(
 
 
 def _new_bit_generator(kind: Any = "MT19937") -> np.random.BitGenerator:
-    """numpy 1 gives the name of the class, and numpy 2 the class."""
-    if isinstance(kind, str):
-        return getattr(np.random, kind)()
-    return _taking_pairs(kind)()
+    # numpy 1 gives the name of the class, and numpy 2 the class.
+    return getattr(np.random, kind)() if isinstance(kind, str) else _taking_pairs(kind)()
 
 
 @functools.cache
@@ -100,7 +98,7 @@ def _taking_pairs(kind: type[np.random.BitGenerator]) -> type[np.random.BitGener
 
 
 def _new_generator(kind: type, bits: Any = "MT19937", *_: object) -> object:
-    """numpy 1 gives the name of the bit generator's class, and numpy 2 the bit generator."""
+    # numpy 1 gives the name of the bit generator's class, and numpy 2 the bit generator.
     if isinstance(bits, str):
         return kind(_new_bit_generator(bits))
     plain = type(bits).__bases__[0](bits.seed_seq)

@@ -134,7 +134,10 @@ class Pairing:
         elif places == _in_place(then):
             is_known, places = True, None
         else:
-            is_known = _can_move(saved, then, live)
+            # It can move if it has torch's layout, and no group that only the saved run added.
+            has_grown = saved.start is not None and len(saved.start["groups"]) < len(then)
+            lacks_group = has_grown and len(then) != len(live.optimizer.param_groups)
+            is_known = not lacks_group and _sizes(saved.state) == list(map(len, then))
         if self._is_fresh(key, live.home, fits=is_known):
             self.findings.append(Finding("new", name, "starts fresh"))
             self.has_moved = True
@@ -149,8 +152,13 @@ class Pairing:
 
     def _places(self, saved: Saved, live: Live) -> tuple[Names | None, Places | None]:
         """Returns the saved parameters' names and where each live one is among them, if known."""
-        now = self.parameters.names(live)
-        if (then := _saved_names(saved, now, self.matches.get(live.home))) is None:
+        now, match = self.parameters.names(live), self.matches.get(live.home)
+        if saved.start and "parameters" in saved.start:
+            then = saved.start["parameters"]
+        elif match and match.is_in_order and _sizes(saved.state) == list(map(len, now)):
+            # Stock and formats 1 to 5 record no names, so no weight may have moved.
+            then = [[name and match.places.get(name, name) for name in group] for group in now]
+        else:
             return None, None
         if then == now and self.is_same:
             return then, _in_place(then)
@@ -163,18 +171,16 @@ class Pairing:
         def place(parameter: object, name: str | None) -> Place | None:
             if name is None:
                 return unnamed.pop(0)
-            olds = self._former_names(parameter, live.home)
-            return next((named[old] for old in olds if old in named), None)
+            for owner, key in self.parameters.of(parameter, live.home):
+                found = self.matches.get(owner)
+                # One that is new or starts fresh has no source.
+                old = found.sources.get(key) if found and key in found.live else key
+                if old and _text(owner, old, live.home) in named:
+                    return named[_text(owner, old, live.home)]
+            return None
 
         groups = zip(live.optimizer.param_groups, now, strict=True)
         return then, [list(map(place, group["params"], names)) for group, names in groups]
-
-    def _former_names(self, parameter: object, home: str) -> Iterator[str]:
-        """Yields the names under which it was saved: none if it is new or starts fresh."""
-        for owner, name in self.parameters.of(parameter, home):
-            match = self.matches.get(owner)
-            if old := match.sources.get(name) if match and name in match.live else name:
-                yield _text(owner, old, home)
 
     def _has_no_use(self, saved: Saved) -> bool:
         """Tells whether none of the weights that it trained is restored."""
@@ -199,15 +205,6 @@ def _text(owner: str, name: str, home: str) -> str:
     return name if owner == home else f"{owner}/{name}"
 
 
-def _saved_names(saved: Saved, now: Names, match: Match | None) -> Names | None:
-    """Returns the recorded names. Stock and formats 1 to 5 have none, so no weight may move."""
-    if saved.start and "parameters" in saved.start:
-        return saved.start["parameters"]
-    if match is None or not match.is_in_order or _sizes(saved.state) != list(map(len, now)):
-        return None
-    return [[name and match.places.get(name, name) for name in group] for group in now]
-
-
 def _in_place(names: Names) -> Places:
     return [[(g, i) for i in range(len(group))] for g, group in enumerate(names)]
 
@@ -216,14 +213,6 @@ def _sizes(state: dict[str, Any]) -> list[int]:
     """Returns the sizes of its groups. An optimizer with a state of its own making has none."""
     block = next(_blocks(state), None)
     return [len(group["params"]) for group in block["param_groups"]] if block else []
-
-
-def _can_move(saved: Saved, then: Names, live: Live) -> bool:
-    """Tells whether its state has torch's layout, and no group that only the saved run added."""
-    has_grown = saved.start is not None and len(saved.start["groups"]) < len(then)
-    if has_grown and len(then) != len(live.optimizer.param_groups):
-        return False
-    return _sizes(saved.state) == list(map(len, then))
 
 
 def _moved(saved: Saved, live: Saved, found: Places) -> Saved:
@@ -414,8 +403,8 @@ def state_of_scaler(scaler: GradScaler) -> dict[str, Any]:
 
 
 def load_scaler(scaler: GradScaler, saved: dict[str, Any]) -> None:
-    """Without CUDA a scaler is off: it has an empty state and ignores any other, while one that is
-    on refuses the empty one. So one that is off carries the state on to the next save."""
+    # Without CUDA a scaler is off: it has an empty state and ignores any other, while one that is
+    # on refuses the empty one. So one that is off carries the state on to the next save.
     if not scaler.is_enabled():
         setattr(scaler, _CARRIED, dict(saved))
     elif saved:

@@ -57,7 +57,7 @@ def package_of(code: object) -> str:
 
 
 def _dotted(code: object) -> str:
-    """Some of Box2D's classes have no module."""
+    # Some of Box2D's classes have no module.
     return code if type(code) is str else getattr(code, "__module__", None) or ""
 
 
@@ -76,7 +76,7 @@ def is_users_code(code: object) -> bool:
 
 
 def is_users_class(cls: type) -> bool:
-    """Also counts a subclass of one of RLlib's classes that lies in an installed package."""
+    """Tells whether it is the user's code, or an installed subclass of one of RLlib's classes."""
     whose = origin(cls)
     if whose in ("ray", "example", "ours"):
         return False

@@ -35,9 +35,10 @@ class Renaming:
         """Returns what a saved name is now. A key may begin with an owner: its class or module."""
         for start in reversed(_beginnings(name)):
             for old in (*_qualified(start, owners), start):
-                if old in self.renamed:
-                    new = _without(self.renamed[old], owners if old != start else ())
-                    return new + name.removeprefix(start)
+                if (new := self.renamed.get(old)) is not None:
+                    prefixes = _qualified("", owners) if old != start else []
+                    owner = next(filter(new.startswith, prefixes), "")
+                    return new.removeprefix(owner) + name.removeprefix(start)
         return name
 
     def is_fresh(self, name: str, *owners: str, fits: bool = True) -> bool:
@@ -77,11 +78,6 @@ def _beginnings(name: str) -> list[str]:
 
 def _qualified(name: str, owners: tuple[str, ...]) -> list[str]:
     return [f"{owner}{separator}{name}" for owner in owners for separator in "./"]
-
-
-def _without(name: str, owners: tuple[str, ...]) -> str:
-    prefixes = [each for each in _qualified("", owners) if name.startswith(each)]
-    return name.removeprefix(prefixes[0]) if prefixes else name
 
 
 def may_name_folder(pickles: Iterable[bytes], plain: Iterable[object]) -> bool:

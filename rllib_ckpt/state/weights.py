@@ -8,6 +8,7 @@ import torch
 
 from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
 from rllib_ckpt.state.convert import sharing_memory, unpack
+from rllib_ckpt.state.findings import first_few
 
 ADVICE = "Build it with the model settings and spaces that it was saved with."
 _COMPILED = "_orig_mod"
@@ -58,8 +59,7 @@ def check_weights(
         if key in found and (problem := misfit(found[key], value)):
             problems.append(f"{key} {problem}")
     if problems:
-        more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
-        listing = "; ".join(problems[:8]) + more
+        listing = "; ".join(first_few(problems))
         raise Misfit(f"The saved weights do not fit {owner}: {listing}. {advice}")
 
 
@@ -146,7 +146,7 @@ def note_placeholders(network: object) -> None:
         vars(network)["_ckpt_placeholders"] = [name for name, p in fixed if is_non_finite(p, False)]
 
 
-def judged_weights(network: object) -> dict[str, torch.nn.Parameter]:
+def _judged_weights(network: object) -> dict[str, torch.nn.Parameter]:
     """Returns the weights in which NaN is damage.
 
     After a build that we did not see, any fixed one may be a placeholder.
@@ -162,7 +162,7 @@ def judged_weights(network: object) -> dict[str, torch.nn.Parameter]:
 
 
 def non_finite(network: object) -> list[str]:
-    weights = judged_weights(network).items()
+    weights = _judged_weights(network).items()
     return [name for name, each in weights if is_non_finite(each, each.requires_grad)]
 
 
@@ -186,13 +186,16 @@ class LaterSearch:
         self._suspects: list[tuple[str, torch.Tensor, bool]] = []  # each with whether it trains
 
     def add(self, name: str, network: object) -> None:
-        self._live |= {f"{name}/{key}": each for key, each in judged_weights(network).items()}
+        self._live |= {f"{name}/{key}": each for key, each in _judged_weights(network).items()}
 
     def let_go(self, sink: _Sink) -> None:
         """Takes the copies before training goes on. A small or GPU weight is searched at once."""
         for name, weight in self._live.items():
-            copy = _copy_in(sink, weight)
-            if copy is not None:
+            is_plain = type(weight) is torch.nn.Parameter and weight.layout == torch.strided
+            is_block = is_plain and weight.is_cpu and weight.is_contiguous()
+            data = sink.copy_of(weight.data_ptr(), weight.nbytes) if is_block else None
+            if data is not None:
+                copy = torch.frombuffer(data, dtype=weight.dtype)
                 self._suspects.append((name, copy, weight.requires_grad))
             elif is_non_finite(weight, weight.requires_grad):
                 self._suspects.append((name, weight.detach().cpu().clone(), weight.requires_grad))
@@ -200,11 +203,3 @@ class LaterSearch:
 
     def non_finite(self) -> list[str]:
         return [name for name, copy, trains in self._suspects if is_non_finite(copy, trains)]
-
-
-def _copy_in(sink: _Sink, weight: torch.nn.Parameter) -> torch.Tensor | None:
-    is_plain = type(weight) is torch.nn.Parameter and weight.layout == torch.strided
-    if not (is_plain and weight.is_cpu and weight.is_contiguous()):
-        return None
-    data = sink.copy_of(weight.data_ptr(), weight.nbytes)
-    return None if data is None else torch.frombuffer(data, dtype=weight.dtype)

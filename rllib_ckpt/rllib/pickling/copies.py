@@ -162,11 +162,11 @@ class _Counting(io.BytesIO):
             self.approved = self.size + _ALWAYS_FITS
 
 
+@dataclasses.dataclass
 class _Memory:
     """The data of one tensor and of its aliases, such as `weight.data`, which stay aliases."""
 
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+    tensor: torch.Tensor
 
 
 class Copier(pickler.Pickler):
@@ -208,7 +208,8 @@ class Copier(pickler.Pickler):
             return self._memory(obj.tensor)
         if kind is torch.device or issubclass(kind, torch.Tensor):
             self.is_all_cpu &= (obj if kind is torch.device else obj.device).type == "cpu"
-        if _is_plain_tensor(obj):
+        is_plain = kind in (torch.Tensor, torch.nn.Parameter)
+        if is_plain and obj.layout == torch.strided and not (obj.is_quantized or obj.is_nested):
             memory = self.memories.setdefault(memory_of(obj), _Memory(obj))
             trains = obj.requires_grad and obj.is_leaf
             gradient = obj.grad if obj.is_leaf and id(obj) not in self.spent else None
@@ -278,12 +279,6 @@ class _Thawer(pickler.Unpickler):
         if (module, name) == (__name__, _tensor_at.__name__):
             return functools.partial(_tensor_at, self.frozen.tensors, self.to_read)
         return super().find_class(module, name)
-
-
-def _is_plain_tensor(obj: Any) -> bool:
-    if type(obj) not in (torch.Tensor, torch.nn.Parameter):
-        return False
-    return obj.layout == torch.strided and not (obj.is_quantized or obj.is_nested)
 
 
 def _torch_or_rllib(obj: Any) -> Reduced:
@@ -389,7 +384,7 @@ def _tensor_at(
     dtype: torch.dtype,
     position: int,
 ) -> torch.Tensor:
-    """`thaw` supplies the first two arguments."""
+    """Makes a tensor of frozen values. `thaw` supplies the first two arguments."""
     data = _as_array(tensors[position])
     if to_read and data.size:
         return _as_tensor(data, shape, dtype)

@@ -82,7 +82,7 @@ class Pickler(cloudpickle.Pickler):
 
 
 class _SteadyPickler(pickle._Pickler):
-    """Python's slow pickler, which lets us copy each container before its items are written.
+    """Copies each container before its items are written, as only Python's slow pickler can.
 
     It goes to any depth, since a new thread has a new stack. The limit on recursion is the whole
     process's, and so is not ours to raise.

@@ -30,6 +30,7 @@ Names = Mapping[int, str]  # the same, by the id of each
 
 GAP = object()  # where a credential or a handle was
 _GAP_NAME = "<withheld>"
+_HEADERS = ("authorization", "x-api-key")  # other pairs are just two words
 _ENDS_OF_NAMES = [ending.encode() + pickle.MEMOIZE for ending in credentials.ENDINGS]
 
 # The pickle of a class or a function changes with its globals, so the first is kept.
@@ -95,13 +96,14 @@ class Withholding(Pickler):
         # An object's attributes come by here as a dict too, and a header may be a pair.
         if issubclass(kind, dict) or (kind is tuple and len(obj) == 2):
             for name, value in [obj] if kind is tuple else dict.copy(obj).items():
-                if type(name) is str and _is_named_secret(name, value, kind):
+                is_named = type(name) is str and (kind is not tuple or name.lower() in _HEADERS)
+                if is_named and credentials.is_secret(name, value, {}):
                     self._secrets[id(value)] = value
         return _GAP_NAME if kind is str and credentials.is_secret("", obj, self._known) else None
 
 
 class _ThoroughPickler(Withholding):
-    """Also links plain dicts and lists, and keeps the views of the arrays in `bases` views."""
+    """Links also plain dicts and lists, and keeps the views of the arrays in `bases` views."""
 
     bases: Collection[int] = ()
 
@@ -114,11 +116,6 @@ class _ThoroughPickler(Withholding):
             start = obj.__array_interface__["data"][0] - base.__array_interface__["data"][0]
             return np.ndarray, (obj.shape, obj.dtype, base, start, obj.strides)
         return super().reducer_override(obj)
-
-
-def _is_named_secret(name: str, value: object, holder: type) -> bool:
-    is_header = name.lower() in ("authorization", "x-api-key")  # other pairs are just two words
-    return (holder is not tuple or is_header) and credentials.is_secret(name, value, {})
 
 
 def base_of(array: np.ndarray) -> np.ndarray:
@@ -179,12 +176,20 @@ def _find(
     qualname: str | None = None,
     copy: bytes = b"",
 ) -> Any:
-    if qualname is not None:
-        qualname = _renamed(qualname)
-        return code().get((name, qualname)) or _in_module(name, qualname, copy)
-    if links.get(name) is None:
-        raise MissingLink(name)
-    return links[name]
+    """Returns the link `name`, or else the class or function `qualname` of the module `name`."""
+    if qualname is None:
+        if links.get(name) is None:
+            raise MissingLink(name)
+        return links[name]
+    qualname = _renamed(qualname)
+    if found := code().get((name, qualname)):
+        return found
+    try:
+        return operator.attrgetter(qualname)(sys.modules[name])
+    except (KeyError, AttributeError):
+        if not copy:
+            raise
+    return pickler.loads(copy)
 
 
 def _renamed(qualname: str) -> str:
@@ -193,19 +198,10 @@ def _renamed(qualname: str) -> str:
 
 
 def _has_name(code: Any) -> bool:
-    """Two closures, or two lambdas, of one name are still two functions."""
+    """Tells whether its name identifies it. Two closures or lambdas may have the same."""
     if type(code) is types.FunctionType:
         return "<lambda>" not in code.__qualname__ and not code.__closure__ and code is not linked
     return issubclass(type(code), type)
-
-
-def _in_module(module: str, qualname: str, copy: bytes) -> type:
-    try:
-        return operator.attrgetter(qualname)(sys.modules[module])
-    except (KeyError, AttributeError):
-        if not copy:
-            raise
-    return pickler.loads(copy)
 
 
 def _code_near(near: Iterable[object], links: Links) -> dict[tuple[str, str], Any]:

@@ -11,9 +11,10 @@ _used: ContextVar[list[str] | None] = ContextVar("used", default=None)
 
 
 class Absent:
-    """It does nothing. It is true, so that `if not self.file` opens no file.
+    """Stands for what must not be copied, such as a file or an actor, and does nothing.
 
-    One without a name is false. That is what the attributes and calls of any other give.
+    It is true, so that `if not self.file` opens no file. One without a name is false. That is what
+    the attributes and calls of any other give.
     """
 
     def __init__(self, name: str = "") -> None:

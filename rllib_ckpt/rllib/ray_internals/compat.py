@@ -26,8 +26,7 @@ from ray.util.metrics import Metric
 from rllib_ckpt import systems
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.state.convert import is_sharing, sharing_memory
-from rllib_ckpt.state.origins import is_overridden, package_of
-from rllib_ckpt.state.origins import is_stock as is_stock
+from rllib_ckpt.state.origins import is_overridden, is_stock, package_of
 from rllib_ckpt.state.rng import rngs_preserved
 
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
@@ -174,7 +173,7 @@ class TuneName:
 
 class _Suffixed(str):
     def __ne__(self, other: object) -> bool:
-        """`Tuner.restore` asks this, and experiments of release 0.1 hold the bare name."""
+        # `Tuner.restore` asks this, and experiments of release 0.1 hold the bare name.
         return other not in (str(self), self.removesuffix(_SUFFIX))
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
