@@ -1,23 +1,28 @@
-"""The one comparison, which finds where two nested states differ, and by how much."""
+"""Tells whether two values are the same.
+
+`compare` finds where two nested states differ, and by how much. A digest tells whether a tensor or
+an object is the same without keeping it.
+"""
 
 import dataclasses
 import enum
 import functools
 import math
+import pickle
 import random
 import re
 import reprlib
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
-from rllib_ckpt.state.digests import bytes_of
 from rllib_ckpt.state.tree import Path, attributes, children, path_text
 
 _CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
@@ -233,3 +238,62 @@ def _gap(a: Any, b: Any) -> float | None:
         return abs(float(a) - float(b)) if numbers else None
     except (TypeError, ValueError, RuntimeError, OverflowError):
         return None
+
+
+# Digests
+
+
+def bytes_of(array: np.ndarray | torch.Tensor) -> np.ndarray:
+    """Returns the bytes of the elements, in row-major order. It copies them only if it must."""
+    if not isinstance(array, torch.Tensor):
+        return np.frombuffer(np.ascontiguousarray(array), np.uint8)
+    try:
+        return array.detach().numpy().ravel().view(np.uint8)
+    except (TypeError, RuntimeError):  # a device, dtype or layout that numpy lacks
+        flat = array.detach().cpu().to_dense().resolve_conj().resolve_neg().reshape(-1)
+    if flat.stride(0) != 1:  # such as a column, even of one row
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).numpy()
+
+
+def digest_of(*arrays: np.ndarray | torch.Tensor) -> bytes:
+    """Returns a digest of the elements, without their dtype and shape. Checkpoints store it."""
+    digest = xxhash.xxh3_128()
+    for array in arrays:
+        digest.update(bytes_of(array).data)
+    return digest.digest()
+
+
+def digest_of_object(
+    obj: object, read: Callable[[Any], object] | None = None, by_value: bool = False
+) -> bytes:
+    """Returns a digest of the pickle of `obj`, and raises what pickle raises.
+
+    `read` is asked about every object but builtin scalars and containers. It gives what stands for
+    that object, or `NotImplemented` to leave it to pickle. With `by_value` it does not matter which
+    equal values are one object, and there must be no cycle.
+    """
+    file = _Hashing()
+    pickler = pickle.Pickler(file, 5) if read is None else _Reading(file, read)
+    pickler.fast = by_value
+    pickler.dump(obj)
+    return file.hash.digest()
+
+
+class _Hashing:
+    def __init__(self) -> None:
+        self.hash = xxhash.xxh3_128()
+
+    def write(self, data: Any) -> None:
+        self.hash.update(pickle.PickleBuffer(data).raw())
+
+
+class _Reading(pickle.Pickler):
+    def __init__(self, file: _Hashing, read: Callable[[Any], object]) -> None:
+        super().__init__(file, 5)
+        self.read = read
+
+    def reducer_override(self, obj: Any) -> Any:
+        if obj is list or (content := self.read(obj)) is NotImplemented:
+            return NotImplemented
+        return list, (), (content,)  # as a state, since that may refer back to the object

@@ -19,11 +19,10 @@ from rllib_ckpt.schema import OptimizerStart
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.matching import Match
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import children, map_leaves
-from rllib_ckpt.state.weights import plain_name
+from rllib_ckpt.state.weights import Match, plain_name
 
 Names = list[list[str | None]]  # by group. None is for a parameter outside the networks.
 Place = tuple[int, int]  # a group, and a position in it

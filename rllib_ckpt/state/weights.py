@@ -1,14 +1,18 @@
-"""Checks a torch module's weights, for their fit and for NaN, and loads them exactly."""
+"""A network's weights: whether saved ones fit, which goes where, loading them, and finding NaN."""
 
-from collections.abc import Collection, Iterable, Sequence
+import dataclasses
+import glob
+import itertools
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 
 from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
-from rllib_ckpt.state.convert import sharing_memory, unpack
-from rllib_ckpt.state.findings import first_few
+from rllib_ckpt.state.convert import memory_of, sharing_memory, unpack
+from rllib_ckpt.state.findings import Finding, first_few
+from rllib_ckpt.state.renaming import Renaming
 
 ADVICE = "Build it with the model settings and spaces that it was saved with."
 _COMPILED = "_orig_mod"
@@ -137,6 +141,224 @@ def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:
         for key, value in weights.items()
         if hasattr(value, "dtype") and not (str(value.dtype).endswith("float32") and value.ndim)
     }
+
+
+# Which saved weight goes where, and what to say of the others
+
+
+@dataclasses.dataclass(eq=False)
+class Match:
+    """Pairs a live network's weights with saved ones, by names without `torch.compile`'s prefix."""
+
+    owner: str  # the id of the network's module or policy
+    label: str  # what its names begin with in a message: "" if it is the run's only one
+    weights: dict[str, Any]  # the live ones, by their own keys
+    saved: dict[str, Any]
+    renaming: Renaming
+    # By the start of a target network's names, that of the online network which it follows.
+    online: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.live = {plain_name(key): value for key, value in self.weights.items()}
+        self.saved = {plain_name(key): value for key, value in self.saved.items()}
+        moved = {old: self.new_name(old) for old in self.saved} if self.renaming.renamed else {}
+        # A name that this network still has, with no such new one, was renamed in another.
+        moved = {old: new for old, new in moved.items() if new != old and new in self.live}
+        staying = {name: name for name in self.saved if name in self.live and name not in moved}
+        # By live name, the saved one, whatever its shape.
+        self.places = staying | {new: old for old, new in moved.items()}
+        self.sources = {
+            new: old
+            for new, old in self.places.items()
+            if not misfit(self.saved[old], self.live[new])
+        }
+        self.fresh = {n for n in self.live if self._is_fresh(n, fits=n in self.sources)}
+        if self.fresh or len(self.sources) < len(self.live):
+            self._follow_ties()
+        self.sources = {new: old for new, old in self.sources.items() if new not in self.fresh}
+        self.unfilled = [n for n in self.live if n not in self.sources and n not in self.fresh]
+        placed = set(self.places.values())
+        self.gone = [old for old in self.saved if old not in placed]
+        self.lost = [old for old in self.gone if not self._may_go(old)]
+
+    @property
+    def is_whole(self) -> bool:
+        """Tells whether the network gets all that was saved, and nothing else."""
+        return not (self.fresh or self.unfilled or self.gone)
+
+    @property
+    def is_same(self) -> bool:
+        return self.is_whole and all(new == old for new, old in self.sources.items())
+
+    @property
+    def is_in_order(self) -> bool:
+        """Tells whether each weight stands where its saved one stood."""
+        return [self.places.get(name) for name in self.live] == list(self.saved)
+
+    def rewritten(self, built: dict[str, Any]) -> dict[str, Any]:
+        """Returns the weights as this network would have saved them, and what does not fit."""
+        found = {old: self.saved[old] for old in self.lost}
+        for key in self.weights:
+            if (name := plain_name(key)) in self.fresh:
+                found[key] = built[key]
+            elif (old := self.sources.get(name, self.places.get(name))) is not None:
+                found[key] = self.saved[old]
+        return found
+
+    def new_name(self, old: str) -> str:
+        """Renames a weight or a layer. What is renamed in an online network is so in its target."""
+        owner = self.owner
+        earlier = [then for then, now in self.renaming.renamed.items() if now == owner]
+        if (new := self.renaming.new_name(old, owner, *earlier)) != old:
+            return new
+        for target, online in self.online.items():
+            if old.startswith(target):
+                new = self.renaming.new_name(self._online(old), owner, *earlier)
+                return target + new.removeprefix(online) if new.startswith(online) else old
+        return old
+
+    def moved_layers(self) -> dict[str, str | None]:
+        """Returns by saved name each renamed layer's new one, or None if it starts fresh."""
+        layers = {start for old in self.saved for start in _starts(old)}
+        now = {start for name in self.live for start in _starts(name)}
+        moved = {old: self.new_name(f"{old}.").removesuffix(".") for old in layers}
+        fresh = dict.fromkeys(old for old in layers if self._is_fresh(f"{moved[old]}.", fits=True))
+        return {old: new for old, new in moved.items() if new != old and new in now} | fresh
+
+    def findings(self) -> list[Finding]:
+        label, found, is_same = self.label, [], self.is_same
+        for name in self.live:
+            # The weights of a layer share a row, and those of an unchanged network's parts.
+            layer = name.partition(".")[0] if is_same else _layer(name)
+            each = Finding("new", label + name, group=f"{label}{layer}.*")
+            if (old := self.sources.get(name)) is not None:
+                is_alike = old.rpartition(".")[2] == name.rpartition(".")[2]
+                was = "" if old == name else label + (_layer(old) if is_alike else old)
+                each = each._replace(outcome="restored", was=was)
+            elif name in self.fresh:
+                each = each._replace(detail="starts fresh")
+            elif name in self.places:
+                problem = misfit(self.saved[self.places[name]], self.live[name])
+                each = each._replace(detail="another shape", refusal=f"{each.name} {problem}")
+            else:
+                each = each._replace(refusal=f"{each.name} is missing from the checkpoint")
+            found.append(each)
+        for old in self.gone:
+            refusal = f"{label}{old} is not in the model" if old in self.lost else ""
+            group = f"{label}{_layer(old)}.*"
+            found.append(Finding("dropped", label + old, refusal=refusal, group=group))
+        if self.unfilled or self.lost:
+            renamed, globs = _remedy(self)
+            first = next(position for position, each in enumerate(found) if each.refusal)
+            found[first] = found[first]._replace(renamed=(*renamed.items(),), start_fresh=globs)
+        return found
+
+    def _is_fresh(self, name: str, fits: bool) -> bool:
+        if not self.renaming.start_fresh and fits:
+            return False
+        names = {name, self._online(name)}
+        return any(self.renaming.is_fresh(each, self.owner, fits=fits) for each in names)
+
+    def _may_go(self, old: str) -> bool:
+        is_replaced = self.new_name(old) in self.places  # by one that was renamed to it
+        return is_replaced or any(self._is_fresh(n, fits=False) for n in (old, self.new_name(old)))
+
+    def _online(self, name: str) -> str:
+        for target, online in self.online.items():
+            if name.startswith(target):
+                return online + name.removeprefix(target)
+        return name
+
+    def _follow_ties(self) -> None:
+        """Gives a tensor that has several names one value."""
+        ties: dict[object, list[str]] = {}
+        for name, value in self.live.items():
+            if is_sized(value):
+                ties.setdefault(memory_of(value), []).append(name)
+        for names in (each for each in ties.values() if len(each) > 1):
+            filled = [name for name in names if name in self.sources]
+            if self.fresh.intersection(filled or names):
+                self.fresh.update(names)
+            elif filled:
+                self.fresh.difference_update(names)
+                self.sources = dict.fromkeys(names, self.sources[filled[0]]) | self.sources
+
+
+def _remedy(match: Match) -> tuple[dict[str, str], tuple[str, ...]]:
+    """Returns the entries of `renamed` and `start_fresh` with which the weights would fit."""
+    label, renamed = match.label, {}
+    for with_targets in (False, True):  # which may follow their online networks unasked
+        pairs = _pairs(match, with_targets)
+        for old, new in pairs.items():
+            old, new = _shortest_rename(old, new, pairs, match.saved)
+            renamed[label + old] = label + new
+        renaming = dataclasses.replace(match.renaming, renamed=match.renaming.renamed | renamed)
+        match = dataclasses.replace(match, renaming=renaming)
+    wrong = [*match.unfilled, *match.lost]
+    wrong = [name for name in wrong if match._online(name) not in {*wrong} - {name}]
+    globs = (glob.escape(label) + _shortest_glob(name, match.sources) for name in wrong)
+    return renamed, tuple(dict.fromkeys(globs))
+
+
+def _pairs(match: Match, with_targets: bool) -> dict[str, str]:
+    """Returns for each saved weight without a place the new one that stands in its role."""
+
+    def layers(names: list[str], weights: dict[str, Any]) -> list[dict[str, tuple]]:
+        found: dict[str, dict[str, tuple]] = {}
+        for name in (n for n in names if with_targets or match._online(n) == n):
+            found.setdefault(_layer(name), {})[name] = tuple(getattr(weights[name], "shape", ()))
+        return list(found.values())
+
+    def distance(old: str, new: str) -> tuple[int, int]:
+        """Ranks by how many last parts of the names are alike, and then by their positions."""
+        ends = zip(reversed(old.split(".")), reversed(new.split(".")), strict=False)
+        common_end = list(itertools.takewhile(lambda pair: pair[0] == pair[1], ends))
+        return -len(common_end), abs(list(match.live).index(new) - list(match.saved).index(old))
+
+    # A layer of another shape may be a new one, which has pushed the saved one further on.
+    unfit = {_layer(name) for name in match.unfilled if name in match.places}
+    shifted = [name for name in match.places if _layer(name) in unfit]
+    wanting = [name for name in match.live if name in match.unfilled or name in shifted]
+    free = layers(wanting, match.live)
+    pairs: dict[str, str] = {}
+    for old in layers([*match.lost, *(match.places[name] for name in shifted)], match.saved):
+        alike = [new for new in free if list(new.values()) == list(old.values())]
+        if alike:
+            best = min(alike, key=lambda new: distance(next(iter(old)), next(iter(new))))
+            free.remove(best)
+            pairs |= zip(old, best, strict=True)
+    return pairs
+
+
+def _shortest_rename(
+    old: str, new: str, pairs: dict[str, str], saved: Collection[str]
+) -> tuple[str, str]:
+    for start in _starts(old):
+        if new.endswith(rest := old.removeprefix(start)):
+            other = new.removesuffix(rest)
+            below = (name for name in saved if name.startswith(f"{start}."))
+            if all(pairs.get(name) == other + name.removeprefix(start) for name in below):
+                return start, other
+    return old, new
+
+
+def _shortest_glob(name: str, kept: Collection[str]) -> str:
+    for start in _starts(name):
+        if not any(each.startswith(f"{start}.") for each in kept):
+            return f"{glob.escape(start)}.*"
+    return glob.escape(name)
+
+
+def _starts(name: str) -> Iterator[str]:
+    parts = name.split(".")
+    return (".".join(parts[:count]) for count in range(1, len(parts)))
+
+
+def _layer(name: str) -> str:
+    return name.rpartition(".")[0] or name
+
+
+# NaN and Inf
 
 
 def note_placeholders(network: object) -> None:

@@ -12,7 +12,7 @@ from ray.rllib.algorithms import algorithm, algorithm_config
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib import settings
-from rllib_ckpt.rllib.pickling import other_python, pickler
+from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.state import attributes, bytecode
 from tests.configs import as_another_python
 
@@ -39,10 +39,10 @@ def scaling(factor):
 def test_a_foreign_function_keeps_its_name_and_closure_and_does_not_run():
     data = as_another_python(pickler.dumps({"scale": scaling(3)}), scaling(3))
     loaded = pickler.loads(pickler.dumps(pickler.loads(data)))
-    assert other_python.found_in(loaded).variables == {"factor": 3}
+    assert pickler.foreign_in(loaded).variables == {"factor": 3}
     with pytest.raises(rc.CheckpointError, match=r"scaling.<locals>.<lambda>, which another"):
         loaded["scale"](1)
-    assert other_python.found_in(pickler.loads(pickler.dumps(scaling(3)))) is None
+    assert pickler.foreign_in(pickler.loads(pickler.dumps(scaling(3)))) is None
 
 
 def test_which_functions_count_as_the_same(monkeypatch):

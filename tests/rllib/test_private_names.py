@@ -10,13 +10,13 @@ from ray.rllib.core.learner.learner import Learner
 from ray.rllib.policy.policy_map import PolicyMap
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from tests.configs import tiny
 
 SOURCE = Path(rc.__file__).parent
 pytestmark = pytest.mark.ray_version
 
-TABLES = [private_names.FOR_TRAINING, private_names.FOR_CHECKS, private_names.FOR_TOOLS]
+TABLES = [versions.FOR_TRAINING, versions.FOR_CHECKS, versions.FOR_TOOLS]
 # Private names of Python, torch and gymnasium.
 NOT_RAYS = """_C _buffers _current_frames _getframe _modules _nn _non_persistent_buffers_set
     _np_random _parameters _parse_to _torchdynamo_orig_callable _version
@@ -28,9 +28,9 @@ NOT_RAYS = """_C _buffers _current_frames _getframe _modules _nn _non_persistent
 def test_this_ray_has_each_name(table):
     for path in table:
         importlib.import_module(f"ray.{path.rpartition('.')[0]}")
-    private_names.require(table)
+    versions.require(table)
     with pytest.raises(rc.CheckpointError, match=r"PolicyMap\._gone.* in Ray"):
-        private_names.require({**table, "rllib.policy.policy_map.PolicyMap": "_deque _gone"})
+        versions.require({**table, "rllib.policy.policy_map.PolicyMap": "_deque _gone"})
 
 
 def private_names_in(file):
@@ -56,7 +56,8 @@ def test_each_private_name_in_use_is_in_the_table():
     layers = "rllib", "serving", "verification", "evaluation", "transfer", "runs", "api", "cli"
     files = [file for layer in layers for file in (SOURCE / layer).rglob("*.py")]
     used = set().union(*(private_names_in(file)[0] for file in files))
-    listed = re.findall(r"\w+", Path(private_names.__file__).read_text() + NOT_RAYS)
+    tables = Path(versions.__file__).read_text().partition("# Ray's private names")[2]
+    listed = re.findall(r"\w+", tables + NOT_RAYS)
     assert len(used) > 60 and used - defined - set(listed) == set()
 
 
@@ -67,6 +68,6 @@ def test_a_missing_method_stops_the_build(build, monkeypatch):
 
 
 def test_a_name_that_only_the_check_needs_leaves_the_run_unchecked(build, monkeypatch):
-    monkeypatch.setitem(private_names.FOR_CHECKS, f"{Learner.__module__[4:]}.Learner", "_gone")
+    monkeypatch.setitem(versions.FOR_CHECKS, f"{Learner.__module__[4:]}.Learner", "_gone")
     result = build(tiny(), verify_every=1).train()["checkpoint_check"]
     assert result["ok"] and not result["complete"] and "_gone" in result["first_skipped"]

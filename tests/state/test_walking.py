@@ -5,7 +5,7 @@ import pytest
 import torch
 import xxhash
 
-from rllib_ckpt.state.digests import digest_of, digest_of_object
+from rllib_ckpt.state.compare import digest_of, digest_of_object
 from rllib_ckpt.state.tree import children, is_plain_data, preserved
 
 

@@ -5,16 +5,19 @@ The probe's, from `to_run`, stay on the network's devices.
 """
 
 import builtins
+import contextlib
 import copy
 import dataclasses
 import functools
 import io
 import pickle
+import sys
 import threading
 import types
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import gymnasium as gym
@@ -25,13 +28,18 @@ from ray.rllib.policy.policy_map import PolicyMap
 from torch.nn.utils import parametrize
 
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.rllib.pickling.stand_ins import Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner, Learner, Policy
+from rllib_ckpt.state.compare import bytes_of
 from rllib_ckpt.state.convert import memory_of, to_array
-from rllib_ckpt.state.digests import bytes_of
 from rllib_ckpt.state.optimizers import fields_to_copy
-from rllib_ckpt.state.origins import has_own_pickle_hooks, is_stock, is_users_class, is_users_code
+from rllib_ckpt.state.origins import (
+    has_own_pickle_hooks,
+    is_ours,
+    is_stock,
+    is_users_class,
+    is_users_code,
+)
 from rllib_ckpt.state.tree import attributes, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
@@ -46,6 +54,7 @@ _LARGEST_CLONED = 1 << 20
 # A network may refer to these, and they are no part of it.
 _AROUND_A_NETWORK = (torch.device, Catalog, AlgorithmConfig, Learner, Policy, EnvRunner, gym.Env)
 _is_handle_class = functools.lru_cache(maxsize=1024)(compat.is_handle_class)
+_used: ContextVar[list[str] | None] = ContextVar("used", default=None)
 
 Code = type | types.FunctionType
 Values = torch.Tensor | np.ndarray  # of one tensor
@@ -437,3 +446,69 @@ def _marker(address: int) -> object:
 
 def same(obj: object) -> object:
     return obj
+
+
+# What a copy holds in place of files, actors and other things that must not be copied
+
+
+class Absent:
+    """Stands for what must not be copied, such as a file or an actor, and does nothing.
+
+    It is true, so that `if not self.file` opens no file. One without a name is false. That is what
+    the attributes and calls of any other give.
+    """
+
+    def __init__(self, name: str = "") -> None:
+        self._ckpt_name = name
+
+    def __getattr__(self, name: str) -> "Absent":
+        if name.startswith(("__", "_ckpt")):
+            raise AttributeError(name)
+        return self._use()
+
+    def __call__(self, *args: object, **kwargs: object) -> "Absent":
+        return self._use()
+
+    __getitem__ = __setitem__ = __call__
+
+    def __bool__(self) -> bool:
+        return bool(self._ckpt_name)
+
+    def __iter__(self) -> Iterator[object]:
+        self._use()
+        return iter(())
+
+    def __enter__(self) -> "Absent":
+        return self
+
+    def __exit__(self, *args: object) -> None:
+        pass
+
+    def __repr__(self) -> str:
+        return f"<stand-in for {self._ckpt_name or 'a part of the run'}>"
+
+    def _use(self) -> "Absent":
+        caller = sys._getframe(2).f_globals.get("__name__", "")
+        if not (is_stock(caller) or is_ours(caller)):
+            note_use(f"its {self._ckpt_name}" if self._ckpt_name else "the env")
+        return Absent()
+
+
+class Uncopied(Absent):
+    """Stands for what refuses to be copied, and may well hold state: a generator, a C++ object."""
+
+
+@contextlib.contextmanager
+def watching_stand_ins(used: list[str]) -> Iterator[list[str]]:
+    """Adds to `used` the names of the stand-ins that the user's code touches in the block."""
+    token = _used.set(used)
+    try:
+        yield used
+    finally:
+        _used.reset(token)
+
+
+def note_use(name: str) -> None:
+    used = _used.get()
+    if used is not None and name not in used:
+        used.append(name)

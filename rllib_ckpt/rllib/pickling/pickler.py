@@ -1,4 +1,4 @@
-"""Writing and reading pickles as RLlib does, without devices, credentials and side effects."""
+"""Writes and reads pickles as RLlib does, without devices, credentials and side effects."""
 
 import contextlib
 import functools
@@ -20,10 +20,10 @@ from ray.cloudpickle.cloudpickle import _DYNAMIC_CLASS_TRACKER_BY_ID
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.files import trusted
-from rllib_ckpt.rllib.pickling import other_python
+from rllib_ckpt.reading.files import records, trusted
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.state import bytecode, numpy_pickles
+from rllib_ckpt.state.bytecode import ForeignFunction
 from rllib_ckpt.state.devices import check_device
 from rllib_ckpt.state.rng import continue_from
 from rllib_ckpt.state.tree import PLAIN
@@ -187,7 +187,7 @@ class Unpickler(pickle.Unpickler):
             return _generator
         if name == "_class_setstate":
             return lambda cls, state: cls if id(cls) in self._known else found(cls, state)
-        return other_python.guarded(found, module, name) if "cloudpickle" in module else found
+        return _guarded(found, module, name) if "cloudpickle" in module else found
 
     def load(self) -> Any:
         self._known = {id(cls): cls for cls in _DYNAMIC_CLASS_TRACKER_BY_ID.values()}
@@ -289,3 +289,61 @@ def _without(value: Any, name: str, known: credentials.Known, owners: list[objec
     if isinstance(value, list | tuple | dict) and len(value) > _LONGEST:
         return value
     return credentials.replaced(value, name, known, stand_in)
+
+
+# Functions that another version of Python pickled by value, such as lambdas. Their bytecode would
+# crash this interpreter, so each is loaded as a `ForeignFunction`. Most are never called, since a
+# restore uses the live config and not the saved one.
+
+
+def _guarded(found: Any, module: str, name: str) -> Any:
+    """Returns what an unpickler is to use for a helper of cloudpickle's that it has looked up."""
+    job = records.pickler_helper(f"{module}.{name}")
+
+    def builtin_type(kind: str) -> Any:
+        return bytecode.rebuilt if kind == "CodeType" else found(kind)
+
+    def make_function(code: object, *args: object) -> Any:
+        return code if isinstance(code, ForeignFunction) else found(code, *args)
+
+    def fill_function(function: object, state: tuple[dict, dict]) -> None:
+        if not isinstance(function, ForeignFunction):
+            return found(function, state)
+        function.name = f"{state[1]['__module__']}.{state[1]['__qualname__']}"
+        for variable, cell in zip(function.variables, state[1]["__closure__"] or (), strict=False):
+            with contextlib.suppress(ValueError):  # an empty cell
+                function.variables[variable] = cell.cell_contents
+
+    helpers = {
+        "_builtin_type": builtin_type,
+        "_make_function": make_function,
+        "_function_setstate": fill_function,
+    }
+    return helpers.get(job or "", found)
+
+
+def foreign_in(value: object) -> ForeignFunction | None:
+    """Returns the first such function, be it in a closure or a method of a class in `value`."""
+    found = instances_in(value, ForeignFunction) if bytecode.alive else []
+    return found[0] if found else None
+
+
+def refuse_foreign(value: object, holder: str, advice: str) -> None:
+    if function := foreign_in(value):
+        raise CheckpointError(f"{holder} holds {function}, so it cannot run here. {advice}")
+
+
+def instances_in(value: object, cls: type[T]) -> list[T]:
+    """Returns the instances of `cls` that a pickle of `value` would hold."""
+    found = []
+
+    class Search(cloudpickle.Pickler):
+        def persistent_id(self, obj: Any) -> str | None:
+            if type(obj) is cls:
+                found.append(obj)
+            is_array = hasattr(type(obj), "__array__")
+            return "skipped" if type(obj) is cls or is_array else None
+
+    with contextlib.suppress(Exception):  # a live value need not pickle. One from a file does.
+        Search(io.BytesIO()).dump(value)
+    return found

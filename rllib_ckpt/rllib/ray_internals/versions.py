@@ -1,8 +1,13 @@
-"""How Ray's releases differ."""
+"""All that a new release of Ray may change: how releases differ, and the private names we use."""
+
+import functools
+import sys
+from typing import Any, cast
 
 import ray
 from ray.rllib.utils.metrics import metrics_logger
 
+from rllib_ckpt.errors import Unavailable
 from rllib_ckpt.rllib.ray_types import (
     AlgorithmConfig,
     EnvRunner,
@@ -10,6 +15,8 @@ from rllib_ckpt.rllib.ray_types import (
     MultiAgentBatch,
     StateDict,
 )
+from rllib_ckpt.state import bytecode
+from rllib_ckpt.state.origins import is_stock
 
 RAY = tuple(map(int, ray.__version__.split(".")[:2]))
 # Where a new-stack runner holds its episodes under way.
@@ -81,3 +88,137 @@ def shut_down(learner: Learner) -> None:
         thread.stopped, queue = True, thread._in_queue
         wake = queue.add if hasattr(queue, "add") else queue.append
         wake(MultiAgentBatch({}, 0))
+
+
+# Ray's private names. A Ray that lacks one gets a clear error. Each key is a class or function
+# below `ray.`, and a name with brackets is a method.
+
+_SINGLE_AGENT = "rllib.env.single_agent_env_runner.SingleAgentEnvRunner"
+_RUNNER = f"""{EPISODES} _cached_to_module _callbacks _device _done_episodes_for_metrics
+    _env_to_module _module_to_env _needs_initial_reset _ongoing_episodes_for_metrics _shared_data
+    _weights_seq_no"""
+_POLICY = "_loaded_batches _lock _optimizers"
+
+FOR_TRAINING = {
+    "rllib.algorithms.algorithm.Algorithm": """_counters _episodes_total _iteration _storage
+        _episode_history _iterations_since_restore _stderr_file _stdout_file _time_since_restore
+        _time_total _timesteps_since_restore _timesteps_total _trial_info restore_env_runners()
+        _aggregator_actor_manager _create_local_replay_buffer_if_necessary()
+        _report_class_trainable_checkpoint()""",
+    "rllib.algorithms.algorithm_config.AlgorithmConfig": """_is_atari _is_frozen _learner_class
+        _per_module_overrides _rl_module_spec _torch_grad_scaler_class _torch_lr_scheduler_classes
+        _use_msgpack_checkpoints""",
+    "train._internal.storage.StorageContext": "current_checkpoint_index",
+    "rllib.utils.actor_manager.FaultTolerantActorManager": "_fetch_result()",
+    "rllib.utils.replay_buffers.replay_buffer.ReplayBuffer": """_next_idx _storage
+        _add_single_batch()""",
+    "rllib.utils.replay_buffers.multi_agent_replay_buffer.MultiAgentReplayBuffer": "_num_added",
+    "rllib.utils.replay_buffers.episode_replay_buffer.EpisodeReplayBuffer": "_num_episodes_evicted",
+    "rllib.env.env_runner_group.EnvRunnerGroup": "_remote_config _worker_manager",
+    # The new stack
+    _SINGLE_AGENT: _RUNNER,
+    "rllib.env.multi_agent_env_runner.MultiAgentEnvRunner": _RUNNER,
+    "rllib.env.multi_agent_episode.MultiAgentEpisode": "_agent_to_module_mapping",
+    "rllib.core.rl_module.multi_rl_module.MultiRLModule": "_rl_modules _check_component()",
+    "rllib.core.learner.learner_group.LearnerGroup": "_learner _worker_manager",
+    "rllib.core.learner.torch.torch_learner.TorchLearner": """_device _grad_scalers _is_built
+        _learner_connector _lr_scheduler_classes _lr_schedulers _module_optimizers _named_optimizers
+        _optimizer_lr_schedules _optimizer_name_to_module _optimizer_parameters _weights_seq_no
+        _check_component() _get_optimizer_state() _get_subcomponents() _update()""",
+    "rllib.algorithms.impala.impala_learner.IMPALALearner": """_gpu_loader_in_queue _learner_thread
+        _gpu_loader_threads _learner_thread_in_queue""",
+    "rllib.algorithms.impala.impala_learner._LearnerThread": "_in_queue _update_method",
+    # The old stack
+    "rllib.algorithms.callbacks.make_multi_callbacks": "_callback_list",
+    "rllib.evaluation.rollout_worker.RolloutWorker": "_build_policy_map()",
+    "rllib.env.vector_env.VectorEnvWrapper": "_init_env_state()",
+    "rllib.env.multi_agent_env.MultiAgentEnvWrapper": "_init_env_state()",
+    "rllib.evaluation.sampler.SyncSampler": "_env_runner _env_runner_obj",
+    "rllib.evaluation.env_runner_v2.EnvRunnerV2": """_active_episodes _batch_builders _worker
+        _process_observations()""",
+    "rllib.evaluation.collectors.agent_collector.AgentCollector": "_next_unroll_id",
+    "rllib.connectors.agent.state_buffer.StateBufferConnector": "_states",
+    "rllib.policy.policy_map.PolicyMap": "_deque _valid_keys _stash_least_used_policy()",
+    "rllib.policy.torch_policy.TorchPolicy": _POLICY,
+    "rllib.policy.torch_policy_v2.TorchPolicyV2": _POLICY,
+    "rllib.algorithms.impala.impala.IMPALA": "_learner_thread",
+}
+
+# Without one of these, a run goes on and is not checked.
+FOR_CHECKS = {
+    "rllib.env.env_runner_group.EnvRunnerGroup": "_local_env_runner",
+    "rllib.core.learner.learner_group.LearnerGroup": "_is_shut_down _workers",
+    "rllib.core.learner.learner.Learner": "_module_spec _params",
+    "rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter": "_filters _init_new_filters()",
+    "rllib.env.multi_agent_env.MultiAgentEnv": "_agent_ids",
+    "rllib.env.vector.sync_vector_multi_agent_env.SyncVectorMultiAgentEnv": "_infos _observations",
+    "tune.trainable.trainable.Trainable": "_start_time",
+    "tune.registry._Registry": "_to_flush",
+    "rllib.policy.policy_map.PolicyMap": "_policy_state_refs",
+    "rllib.policy.torch_policy_v2.TorchPolicyV2": "_init_model_and_dist_class()",
+    "rllib.utils.schedules.scheduler.Scheduler": "_curr_value",
+}
+
+# For `load_policy`, `load_algorithm`, export and the command line.
+FOR_TOOLS = {
+    "rllib.algorithms.algorithm.Algorithm": "_logdir",
+    "rllib.algorithms.algorithm_config.AlgorithmConfig": "_fake_gpus _train_batch_size_per_learner",
+    "rllib.algorithms.sac.sac_catalog.SACCatalog": "_model_config_dict",
+    "rllib.core.rl_module.rl_module.RLModule": "_forward_inference()",
+    "rllib.connectors.env_to_module.mean_std_filter.MeanStdFilter": "_filters _update_stats",
+    "rllib.connectors.module_to_env.NormalizeAndClipActions": "_action_space_struct",
+    "rllib.connectors.agent.obs_preproc.ObsPreprocessorConnector": "_preprocessor",
+    "rllib.models.preprocessors.Preprocessor": "_obs_space",
+    "tune.schedulers.pbt.PopulationBasedTraining": "_exploit()",
+    "tune.schedulers.async_hyperband.AsyncHyperBandScheduler": "_time_attr",
+    "tune.schedulers.median_stopping_rule.MedianStoppingRule": "_time_attr",
+    "tune.tuner.Tuner": "_local_tuner",
+}
+
+# Those that only some releases have.
+if COUNTS_ARE_METRICS:
+    _SEEN = "_reduce_history" if SENDER_REMEMBERS else "_prev_merge_values"
+    FOR_TRAINING["rllib.utils.metrics.stats.Stats"] = f"_clear_on_reduce _reduce_method {_SEEN}"
+if RAY >= (2, 52):
+    FOR_TOOLS["rllib.connectors.common.flatten_observations.FlattenObservations"] = (
+        "_keys_to_remove"
+    )
+if RAY >= (2, 54):
+    FOR_TRAINING["rllib.algorithms.impala.impala_learner.IMPALALearner"] += " _model_io_lock"
+if RAY >= (2, 55):
+    FOR_TOOLS["rllib.algorithms.sac.sac_catalog.SACCatalog"] += " _build_qf_encoder_continuous()"
+if RAY >= (2, 57):
+    FOR_CHECKS[_SINGLE_AGENT] = "_env_runner_state_server"
+
+
+def require(table: dict[str, str] = FOR_TRAINING) -> None:
+    """Raises if a name is missing. It skips a class that is not imported, and so not in use."""
+    for path, names in table.items():
+        home, _, title = path.rpartition(".")
+        if (module := sys.modules.get(f"ray.{home}")) is None:
+            continue
+        require_attribute(module, title)
+        owner = getattr(module, title)
+        bases = filter(is_stock, getattr(owner, "__mro__", [owner]))
+        sources = [_names_in(base.__module__) for base in bases]
+        for name in names.split():
+            if not any(name in each for each in sources):
+                require_attribute(owner, name.removesuffix("()"))
+
+
+def require_attribute(obj: object, name: str) -> None:
+    if not hasattr(obj, name):
+        owner = getattr(obj, "__name__", type(obj).__name__)
+        raise Unavailable(
+            f"rllib_ckpt needs `{owner}.{name}`, which it does not find in Ray {ray.__version__}. "
+            "Install a Ray release that this rllib_ckpt declares."
+        )
+
+
+@functools.cache
+def _names_in(module: str) -> set[str]:
+    """Returns the names in the module as Ray wrote it, whatever was patched since.
+
+    No class tells the attributes of its instances.
+    """
+    return bytecode.names_in(cast(Any, sys.modules[module].__loader__).get_code(module))
