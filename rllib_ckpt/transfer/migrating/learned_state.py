@@ -41,13 +41,6 @@ class _Optimized(NamedTuple):
     group: dict[str, Any]
 
 
-class _ForLearner(NamedTuple):
-    """What the Learner holds for one module."""
-
-    optimized: dict[str, _Optimized]  # by the new names
-    coefficients: dict[str, float]  # by the Learner's attribute, which is a dict by module
-
-
 def carry(
     job: Job,
     algorithm: Algorithm,
@@ -67,7 +60,7 @@ def carry(
         for agent, i in filter_by_agent.items()
         if (saved := modules[i].filter)
     }
-    networks, for_learners = transplant.Transplant({}, filters), {}
+    networks, moments, coefficients = transplant.Transplant({}, filters), {}, {}
     for policy_id, policy in policies.items():
         shapes = builds[policy_id].shapes
         found = roles.matches(shapes, models.shapes_of(policy), input_orders[policy_id])
@@ -79,14 +72,13 @@ def carry(
         networks.weights[policy_id] = _converted(policy.model.state_dict(), found)
         if "target_model" in learned:
             networks.target_weights[policy_id] = _converted(learned["target_model"], found)
-        for_learners[policy_id] = _ForLearner(
-            _optimized(policy_id, modules[policy_id], policy, found),
-            _coefficients(job, policy_id, learned),
-        )
+        moments[policy_id] = _optimized(policy_id, modules[policy_id], policy, found)
+        coefficients[policy_id] = _coefficients(job, policy_id, learned)
     transplant.apply(algorithm, networks)
     _set_counters(job, algorithm)
     _carry_envs(job, algorithm)
-    put = partial(_put, saved=for_learners, counters=job.checkpoint.counters)
+    counters = job.checkpoint.counters
+    put = partial(_put, moments=moments, coefficients=coefficients, counters=counters)
     remote.on_learners(algorithm.learner_group, put)
 
 
@@ -162,7 +154,7 @@ def _optimized(
 
 def _coefficients(job: Job, policy_id: str, learned: dict[str, Any]) -> dict[str, float]:
     module = job.checkpoint.modules[policy_id]
-    # The Learner's attribute, the setting from which it starts, and the saved value.
+    # The Learner's attribute (a dict by module), the setting that starts it, and the saved value.
     rows = [
         ("curr_kl_coeffs_per_module", "kl_coeff", job.saved_kl(policy_id)),
         ("curr_log_alpha", "initial_alpha", module.weights.get(_TEMPERATURE)),
@@ -198,16 +190,18 @@ def _set_counters(job: Job, algorithm: Algorithm) -> None:
     algorithm.set_state(state)
 
 
-def _put(learner: Learner, saved: dict[str, _ForLearner], counters: dict[str, int]) -> None:
-    """Puts the optimizer state and the coefficients into a Learner, in its process."""
+def _put(
+    learner: Learner, moments: dict[str, dict], coefficients: dict[str, dict], counters: dict
+) -> None:
+    """Puts each module's optimizer state and coefficients into a Learner, in its process."""
     optimized: dict[int, _Optimized] = {}  # by the parameter's id
     with between_updates(learner):
-        for module_id, each in saved.items():
+        for module_id, by_name in moments.items():
             parameters = dict(stack_of(learner).networks(learner)[module_id].named_parameters())
             if hasattr(learner, "curr_log_alpha"):
                 parameters[_TEMPERATURE] = learner.curr_log_alpha[module_id]
-            optimized |= {id(parameters[name]): state for name, state in each.optimized.items()}
-            for attribute, value in each.coefficients.items():
+            optimized |= {id(parameters[name]): state for name, state in by_name.items()}
+            for attribute, value in coefficients[module_id].items():
                 if hasattr(learner, attribute):
                     getattr(learner, attribute)[module_id].data.fill_(value)
             target_updated = counters.get("last_target_update_ts", 0)

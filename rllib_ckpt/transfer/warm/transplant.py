@@ -8,7 +8,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from ray.rllib.connectors.env_to_module import MeanStdFilter
@@ -23,7 +23,7 @@ from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.networks import connectors, modules
-from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner, Learner
+from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner, Holder
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import ownership, scopes
@@ -32,7 +32,6 @@ from rllib_ckpt.state.origins import package_of
 from rllib_ckpt.state.weights import load_weights, plain_name
 from rllib_ckpt.transfer.warm.warm_stacks import send_to_learners
 
-Holder: TypeAlias = EnvRunner | Learner
 Weights = dict[str, torch.Tensor]
 Undo = list[Callable[[], object]]
 
