@@ -11,6 +11,7 @@
 import collections
 import contextlib
 import copy
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -33,7 +34,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, PROBABILITIES
 from rllib_ckpt.serving.export.program import largest_gap, sample
-from rllib_ckpt.serving.opening import viewed
+from rllib_ckpt.serving.opening import Seating, viewed
 from rllib_ckpt.serving.policy import Policy, build_actor
 from rllib_ckpt.serving.stacks import rebuild_network
 from rllib_ckpt.state.rng import rngs_preserved
@@ -112,13 +113,14 @@ class _Witnesses(Players):
     def __init__(self, checkpoint: Checkpoint, wrapping: Wrapping, cast: Cast) -> None:
         super().__init__(checkpoint, wrapping, None, "cpu")
         self._cast = cast
+        self._run = dataclasses.replace(self._run, seating=Seating(checkpoint, self._mapped))
         self.seen: dict[tuple[Hashable, int], Episode] = collections.defaultdict(list)
 
     def act(self, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
         self.seen[agent, self._seed].append(copy.deepcopy(obs))
         return super().act(agent, obs, explore, reward)
 
-    def _mapped(self, agent: Hashable) -> str:
+    def _mapped(self, agent: Hashable, *unused: object, **also_unused: object) -> str:
         """Returns who plays the agent. A fresh module has no old policy, so another stands in."""
         if agent not in self._cast.playing:  # the env has not declared it
             self._cast.playing[agent] = modules_playing(self._cast.mapping, agent)
