@@ -43,7 +43,15 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> tuple[Commit, Commit]:
         put(algorithm, saved["algorithm"], moved)
         changes.mend(scope, saved.get("changes"))
         vars(algorithm).update(extras["progress"])
-        _put_history(algorithm, extras.get("episode_history", []))
+        algorithm._episode_history = [
+            RolloutMetrics(
+                episode_length=each["length"],
+                episode_reward=each["reward"],
+                agent_rewards={(agent, policy): reward for agent, policy, reward in each["agents"]},
+                custom_metrics=dict(each["custom"]),
+            )
+            for each in extras.get("episode_history", [])
+        ]
         algorithm._counters.clear()
         algorithm._counters.update(extras["counters"])
 
@@ -97,16 +105,4 @@ def capture_history(algorithm: Algorithm) -> list[schema.PastEpisode]:
             },
         }
         for episode in algorithm._episode_history
-    ]
-
-
-def _put_history(algorithm: Algorithm, saved: list[schema.PastEpisode]) -> None:
-    algorithm._episode_history = [
-        RolloutMetrics(
-            episode_length=each["length"],
-            episode_reward=each["reward"],
-            agent_rewards={(agent, policy): reward for agent, policy, reward in each["agents"]},
-            custom_metrics=dict(each["custom"]),
-        )
-        for each in saved
     ]

@@ -18,7 +18,7 @@ from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.rllib import settings
 from rllib_ckpt.rllib.pickling.relinking import Links, Names, names_of
-from rllib_ckpt.rllib.user_state import data, marks, ownership, script, sharing
+from rllib_ckpt.rllib.user_state import data, marks, scopes, sharing
 from rllib_ckpt.rllib.user_state.data import Contents, Dump, NotData, Obstacle
 from rllib_ckpt.rllib.user_state.marks import Mark
 from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
@@ -84,7 +84,7 @@ class Baseline:
     )
 
     def build_of(self, key: str) -> Build | None:
-        """Returns None for an object that came in training, and in a copy."""
+        """Returns how an owner was built. None for one that came in training, and in a copy."""
         return self.builds.get(key) if key in self.starts else None
 
     def warn(self, message: str) -> None:
@@ -94,7 +94,7 @@ class Baseline:
 
     def changed_flags(self, networks: dict[str, Any]) -> Flags:
         """Returns each changed `requires_grad`. A callback freezes a layer once, not per run."""
-        flags = _flags(networks).items()
+        flags = ((name, each.requires_grad) for name, each in _parameters(networks).items())
         return {name: on for name, on in flags if on != self.requires_grad.get(name, True)}
 
     def put_flags(self, networks: dict[str, Any], changed: Flags) -> None:
@@ -135,8 +135,9 @@ def record(scope: Scope, earlier: Firsts | None = None) -> None:
         baseline.inherited |= {(key, name) for name in differing}
     baseline.owners, baseline.starts, baseline.builds = scope.owners, starts, builds
     if not baseline.has_been_restored:
-        baseline.requires_grad = _flags(scope.networks())
-        for network in scope.networks().values():
+        networks = scope.networks()
+        baseline.requires_grad = {k: v.requires_grad for k, v in _parameters(networks).items()}
+        for network in networks.values():
             note_placeholders(network)
 
 
@@ -156,10 +157,10 @@ def new_build(owner: object, scope: Scope, digest: str) -> Build:
     """Returns a `Build` without marks. The code of a class is told with its instances."""
     build = Build({}, settings=digest, seed=scope.seed, place=scope.place)
     if not isinstance(owner, type):
-        build.script, build.is_played = script.of(type(owner)), scope.is_played
+        build.script, build.is_played = marks.script_of(type(owner)), scope.is_played
         build.is_env = isinstance(owner, gym.Env) or "_ckpt_data" in getattr(owner, "__dict__", ())
-        for cls in ownership.users_classes(type(owner)):
-            for name, value in ownership.class_data(cls).items():
+        for cls in scopes.users_classes(type(owner)):
+            for name, value in scopes.class_data(cls).items():
                 build.defaults[name] = marks.of(name, value)
     return build
 
@@ -233,7 +234,7 @@ def _start(name: str, value: object, lookup: Lookup) -> tuple[Start, Mark]:
         return Start(value), marks.of(name, value)
     if isinstance(dump, NotData):
         is_data = dump.obstacle is Obstacle.FAULT or data.can_be_split(value)
-        is_data |= dump.obstacle is Obstacle.HANDLE and ownership.is_users_plain(value)
+        is_data |= dump.obstacle is Obstacle.HANDLE and scopes.is_users_plain(value)
         foreign = lookup.names if is_data else {id(value)}
         return Start(value, obstacle=dump), marks.of(name, value, foreign)
     foreign = {*lookup.names, *map(id, dump.handles.values())} if dump.handles else lookup.names
@@ -288,10 +289,6 @@ def _held(obj: object) -> Iterable[tuple[Any, object]]:
     if isinstance(obj, torch.optim.Optimizer):
         return ()
     return children(obj, objects=True) or ()
-
-
-def _flags(networks: dict[str, Any]) -> Flags:
-    return {name: each.requires_grad for name, each in _parameters(networks).items()}
 
 
 def _parameters(networks: dict[str, Any]) -> dict[str, torch.nn.Parameter]:

@@ -16,7 +16,7 @@ import torch
 
 from rllib_ckpt import schema
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.rllib.user_state import baseline, data, ownership, scopes, sharing, three_way
+from rllib_ckpt.rllib.user_state import baseline, data, scopes, sharing, three_way
 from rllib_ckpt.rllib.user_state.baseline import Baseline, Lookup, Start
 from rllib_ckpt.rllib.user_state.data import Dump, NotData, Obstacle
 from rllib_ckpt.rllib.user_state.marks import Level
@@ -48,7 +48,7 @@ def take(scope: Scope) -> schema.Changes:
         objects = {
             key: _Taking(lookup, key).entry(origins)
             for key, owner in scope.owners.items()
-            if scope.watched(owner) or ownership.is_users(owner) or isinstance(owner, type)
+            if scope.watched(owner) or scopes.is_users(owner) or isinstance(owner, type)
         }
     saved = schema.Changes(
         format_version=schema.FORMAT_VERSION,
@@ -106,7 +106,7 @@ def fingerprints(scope: Scope) -> dict[tuple[str, str], object]:
 
 
 def fingerprints_of_run(algorithm: Algorithm) -> Fingerprints:
-    """Returns those of the parts that a check looks at, for `churned`."""
+    """Returns the fingerprints of the parts that a check looks at, for `churned`."""
     found = scopes.on_firsts(algorithm, _named_fingerprints).items()
     return {(where, *key): each for where, some in found for key, each in some.items()}
 
@@ -168,16 +168,16 @@ class _Taking:
                 self._sort(name, value, starts.get(name))
         for name in [n for n in changed if self.gained and isinstance(values[n], bool)]:
             del changed[name]
-            if not self.scope.is_replayed and ownership.users_classes(type(self.owner)):
+            if not self.scope.is_replayed and scopes.users_classes(type(self.owner)):
                 self.left_out[name] = f"it may be a flag for `{self.gained[0]}`, which is not saved"
         dumps = {name: dump for name, dump in changed.items() if dump is not None}
         removed = [name for name in starts if not hasattr(self.owner, name)]
         entry: schema.ChangedAttributes = {
-            "kind": ownership.name_of(self.owner),
+            "kind": scopes.name_of(self.owner),
             "plain": {name: values[name] for name in changed if name not in dumps},
             "pieces": [_piece(*each, origins(), self.built) for each in self._grouped(dumps)],
             "rebound": [name for name in dumps if _is_rebound(values[name], starts.get(name))],
-            "present": list(ownership.own_values(self.owner)),
+            "present": list(scopes.own_values(self.owner)),
             "unchanged": self.unchanged,
             "removed": removed,
             "left_out": self.left_out,
@@ -276,7 +276,7 @@ def _holds_numbers(value: object) -> bool:
 
 
 def _is_rebound(value: object, start: Start | None) -> bool:
-    """Tells whether it is another object than the built one, which then must not be filled."""
+    """Tells whether a value is another object than the built one, which then must not be filled."""
     if start is None or start.value is None:  # an optimizer may hold what was made since
         return not any(is_trainable(each) for each in _items_in(value))
     return value is not start.value
@@ -343,7 +343,7 @@ def _origins(built: Baseline) -> Origins:
 def _in_place(built: Baseline, home: str) -> Iterator[tuple[int, Origin]]:
     for key, starts in built.starts.items():
         owner = built.owners[key]
-        listed, values = attributes.declared(owner), ownership.own_values(owner)
+        listed, values = attributes.declared(owner), scopes.own_values(owner)
         for name, start in starts.items():
             inside = baseline.contents_of(name, values.get(name), (), like=start.contents)
             for path, obj in inside.items():

@@ -28,8 +28,9 @@ from rllib_ckpt.rllib import ray_types
 from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.pickling.relinking import GAP, Links, Names
 from rllib_ckpt.rllib.ray_internals.compat import is_handle
-from rllib_ckpt.rllib.user_state import ownership, sharing
+from rllib_ckpt.rllib.user_state import scopes, sharing
 from rllib_ckpt.state.digests import digest_of
+from rllib_ckpt.state.optimizers import fields_to_copy
 from rllib_ckpt.state.origins import has_own_pickle_hooks, is_ours, is_users_class
 from rllib_ckpt.state.reach import reachable, replace
 from rllib_ckpt.state.tree import PLAIN, Path, attributes
@@ -39,6 +40,7 @@ LARGE = 64 << 20  # in bytes. No copy of a larger value is kept for a rollback.
 DEEPEST = 32  # levels of parts. What lies below is one leaf.
 
 _SMALLEST_APART = 1 << 16
+_TENSOR = "tensor {}"  # the link to one that stays outside a pickle
 _RLLIBS_OWN = (
     *(ray_types.Algorithm, ray_types.AlgorithmConfig, ray_types.Learner, ray_types.LearnerGroup),
     *(ray_types.EnvRunner, ray_types.EnvRunnerGroup, ray_types.Policy, ray_types.RLlibCallback),
@@ -172,7 +174,7 @@ def is_fixed(array: np.ndarray) -> bool:
 def is_foreign(obj: object) -> bool:
     """Tells whether an object belongs to the process or to RLlib, and is not looked into."""
     kind = type(obj)
-    return issubclass(kind, (*_RLLIBS_OWN, np.memmap)) or is_handle(obj) or _is_machinery(kind)
+    return issubclass(kind, np.memmap) or _is_machinery(kind) or is_handle(obj)
 
 
 def can_be_split(value: object) -> bool:
@@ -191,7 +193,7 @@ def load(
     pickled: bytes, tensors: list[Any], links: Links, near: Iterable[object]
 ) -> tuple[Any, dict[int, object]]:
     """Returns the value, and the objects in it by their places in the pickle."""
-    numbered = {_tensor_name(position): tensor for position, tensor in enumerate(tensors)}
+    numbered = {_TENSOR.format(position): tensor for position, tensor in enumerate(tensors)}
     unpickler: Any = relinking.Unpickler(pickled, {**links, **numbered}, near, GAP)
     return unpickler.load(), unpickler.memo.copy()
 
@@ -272,7 +274,7 @@ class _Counter:
 
 
 class _Lenient(relinking.Pickler):
-    """Refuses only handles, and objects whose pickle lacks their state."""
+    """Pickles all but handles, and objects whose pickle lacks their state."""
 
     def __init__(
         self, file: object, names: Names, refused: Callable[[object], bool] = is_handle
@@ -308,20 +310,19 @@ class _Strict(_Lenient):
             return super().reducer_override(obj)
         if id(obj) in self.of_generators:
             return super().reducer_override(obj)
-        if _is_named_method(obj):
+        is_method = kind is types.MethodType
+        if is_method and getattr(type(obj.__self__), obj.__name__, None) is obj.__func__:
             return getattr, (obj.__self__, obj.__name__)  # and not a copy of its code
-        if issubclass(kind, _RLLIBS_OWN) or _is_machinery(kind):
+        if _is_machinery(kind):
             raise NotData(Obstacle.REFERENCE, kind.__name__)
         if kind in (torch.Tensor, torch.nn.Parameter, np.ndarray):
             self.tensors.append(obj if getattr(obj, "is_leaf", True) else obj.detach())
-            link = relinking.linked, (_tensor_name(len(self.tensors) - 1),)
+            link = relinking.linked, (_TENSOR.format(len(self.tensors) - 1),)
             gradient = getattr(self.tensors[-1], "grad", None)
             return link if gradient is None else (*link, gradient, None, None, set_gradient)
         self.kinds.add(kind)
         if issubclass(kind, torch.optim.Optimizer):
-            # Its own pickling drops attributes, and a scheduler binds `step` to the original.
-            fields = {name: value for name, value in vars(obj).items() if name != "step"}
-            return copyreg.__newobj__, (kind,), fields  # type: ignore[attr-defined]
+            return copyreg.__newobj__, (kind,), fields_to_copy(obj)  # type: ignore[attr-defined]
         if kind is np.memmap or self._hides_handle(obj):
             raise NotData(Obstacle.HANDLE, kind.__name__)
         reduced = super().reducer_override(obj)
@@ -344,14 +345,7 @@ class _Strict(_Lenient):
 
 
 class _Careful(relinking.Withholding, _Strict):
-    """Also leaves gaps, at the cost of a call for each value."""
-
-
-def _is_named_method(value: Any) -> bool:
-    """Tells whether it is a bound method that its object gives again under that name."""
-    if type(value) is not types.MethodType:
-        return False
-    return getattr(type(value.__self__), value.__name__, None) is value.__func__
+    """Pickles as `_Strict` does and leaves gaps, at the cost of a call for each value."""
 
 
 def _may_be_native(kind: type) -> bool:
@@ -360,11 +354,11 @@ def _may_be_native(kind: type) -> bool:
 
 
 def _is_machinery(kind: type) -> bool:
-    return is_ours(kind) and not issubclass(kind, set)  # but for the sets that keep an order
+    """Tells whether it is RLlib's or ours, but for our sets that keep an order."""
+    return issubclass(kind, _RLLIBS_OWN) or (is_ours(kind) and not issubclass(kind, set))
 
 
-def _tensor_name(position: int) -> str:
-    return f"tensor {position}"
+# The parts of a value
 
 
 def parts_of(value: Any) -> Parts | None:
@@ -413,18 +407,15 @@ def _is_lasting(key: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _defaults_of(kind: Any) -> list[str]:
-    found = (
-        item for cls in ownership.users_classes(kind) for item in ownership.class_data(cls).items()
-    )
-    return [name for name, value in found if type(value) in PLAIN]
+    found = map(scopes.class_data, scopes.users_classes(kind))
+    return [name for each in found for name, value in each.items() if type(value) in PLAIN]
 
 
 def _is_plain(kind: type) -> bool:
     if kind is types.SimpleNamespace:
         return True
-    if kind.__new__ is not object.__new__ or not (
-        kind.__dictoffset__ or hasattr(kind, "__slots__")
-    ):
+    has_fields = kind.__dictoffset__ or hasattr(kind, "__slots__")
+    if kind.__new__ is not object.__new__ or not has_fields:
         return False
     hooks = ("__getstate__", "__reduce__", "__reduce_ex__")
     is_hooked = any(hook in vars(base) for base in kind.__mro__[:-1] for hook in hooks)

@@ -1,4 +1,4 @@
-"""A value, leaf by leaf, as texts that are the same in every process.
+"""A value, leaf by leaf, and the script that made it, as texts that are the same in every process.
 
 Two builds of one script may still differ, where they draw numbers or read a clock. So each leaf
 also has a level, which says how much it looks like something that a person typed.
@@ -7,13 +7,15 @@ also has a level, which says how much it looks like something that a person type
 import copyreg
 import dataclasses
 import enum
+import functools
+import inspect
 import json
 import re
 import sys
 import types
 from collections import deque
-from collections.abc import Collection, Iterable
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -21,10 +23,14 @@ import torch
 import xxhash
 
 from rllib_ckpt import credentials
-from rllib_ckpt.rllib.user_state import data, sharing
+from rllib_ckpt.rllib.user_state import data, scopes, sharing
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.attributes import GENERATORS, shapes_of
+from rllib_ckpt.state.origins import home_of, is_users_code
 from rllib_ckpt.state.tree import PLAIN, children
+
+_MOST_OF_INPUT = 5000  # values of one global
+_METHODS = (types.FunctionType, staticmethod, classmethod, types.MethodType, property)
 
 
 class Level(enum.IntEnum):
@@ -291,3 +297,74 @@ def _is_readable(array: Any) -> bool:
     if not torch.is_tensor(array):
         return not data.is_fixed(array)
     return not (torch.nn.parameter.is_lazy(array) or array.is_meta) and not array.is_sparse
+
+
+# The script: the code of a class or a function, and what that reads
+
+
+class Script(NamedTuple):
+    """The digests of the part of the user's script that makes an object."""
+
+    code: str = ""
+    inputs: str = ""  # the globals, closures, defaults and class attributes that the code names
+
+
+def script_of(root: object) -> Script:
+    """Returns the digests of a class or a function."""
+    return sharing.current().once("script", root, lambda: _digests(root))
+
+
+def _digests(root: object) -> Script:
+    codes, inputs = set[str](), list[str]()
+    pending: list[tuple[str, Any]] = [("", root)]
+    seen = set[int]()
+    for name, value in pending:
+        if not issubclass(type(value), (type, functools.partial, *_METHODS)):
+            mark = functools.partial(_text_of_input, name, value)
+            inputs.append(f"{name}={sharing.current().once(('input', name), value, mark)}")
+        elif id(value) not in seen:
+            seen.add(id(value))
+            pending += _named_by(value)
+            if isinstance(value, types.FunctionType) and is_users_code(home_of(value)):
+                codes.update(map(_text_of_code, bytecode.codes_in(value)))
+    code, read = (xxhash.xxh3_64_hexdigest(ascii(sorted(x)).encode()) for x in (codes, inputs))
+    return Script(f"{bytecode.PYTHON} {code}", read)
+
+
+def _named_by(code: Any) -> Iterator[tuple[str, object]]:
+    if isinstance(code, type):
+        for cls in scopes.users_classes(code):
+            yield from scopes.class_data(cls).items()
+            yield from (item for item in vars(cls).items() if issubclass(type(item[1]), _METHODS))
+    elif isinstance(code, functools.partial):
+        yield from [("", code.func), *(("", each) for each in code.args), *code.keywords.items()]
+    elif not isinstance(code, types.FunctionType):
+        yield "", code.fget if isinstance(code, property) else code.__func__
+    elif is_users_code(home_of(code)):
+        yield from _variables(code)
+    elif (inner := inspect.unwrap(code)) is not code:
+        yield "", inner
+
+
+def _variables(function: types.FunctionType) -> Iterator[tuple[str, object]]:
+    yield from bytecode.closure_of(function).items()
+    yield "defaults", (function.__defaults__, function.__kwdefaults__)
+    for code in bytecode.codes_in(function):
+        for name in bytecode.globals_read(code) & function.__globals__.keys():
+            value = function.__globals__[name]
+            if not isinstance(value, types.ModuleType):
+                yield name, value
+            elif is_users_code(value.__name__):
+                _, _, names = bytecode.parts_of(code)
+                yield from (item for item in vars(value).items() if item[0] in names)
+
+
+def _text_of_input(name: str, value: object) -> str:
+    return Marker(most=_MOST_OF_INPUT).mark(name, value).text
+
+
+def _text_of_code(code: types.CodeType) -> str:
+    instructions, constants, names = bytecode.parts_of(code)
+    own = [each for each in constants if not isinstance(each, types.CodeType)]
+    ordered = [sorted(map(repr, each)) if isinstance(each, frozenset) else each for each in own]
+    return repr([instructions, ordered, names])

@@ -11,7 +11,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, explained
 from rllib_ckpt.rllib.pickling import other_python, relinking
 from rllib_ckpt.rllib.pickling.relinking import Links, MissingLink
-from rllib_ckpt.rllib.user_state import baseline, data, ownership, sharing
+from rllib_ckpt.rllib.user_state import baseline, data, scopes, sharing
 from rllib_ckpt.rllib.user_state.baseline import Lookup
 from rllib_ckpt.rllib.user_state.data import Dump
 from rllib_ckpt.rllib.user_state.marks import Mark
@@ -58,7 +58,7 @@ def pairs(scope: Scope, saved: schema.Changes) -> tuple[dict[str, str], list[Fin
             builds = baseline.of(scope.home).builds
             heirs = [k for k in heirs if k in builds and builds[k].marks.keys() & built["firsts"]]
         if heirs and not given.is_fresh(name, fits=False):
-            found.append(unclaimed(name, [ownership.name_of(scope.owners[k]) for k in heirs]))
+            found.append(unclaimed(name, [scopes.name_of(scope.owners[k]) for k in heirs]))
         else:
             found.append(Finding("dropped", name, "this run has no such class"))
     return {old: key for old, key in keys.items() if key in scope.owners}, found
@@ -86,7 +86,7 @@ class Restore:
         self.lookup, self.scope, self.built = lookup, lookup.scope, lookup.built
         self.keys, self.key, self.entry, self.unlisted = keys, keys[saved_key], entry, unlisted
         self.owner, self.starts = self.scope.owners[self.key], self.built.starts.get(self.key, {})
-        self.kind, self.given = ownership.name_of(self.owner), renaming.current()
+        self.kind, self.given = scopes.name_of(self.owner), renaming.current()
         self.listed = attributes.declared(self.owner)
         self.moved = False
 
@@ -139,7 +139,20 @@ class Restore:
         if self._three_way:
             yield from self._three_way.findings
             yield from self._three_way.learned()
-        yield from self._of_lost()
+        # What training had changed, and the save could not take, is refused.
+        for old, why in self.entry["lost"].items():
+            name = f"{self.kind}.{(new := self._new_name(old))}"
+            if not self._takes(new) or new in self._replaced():
+                continue
+            if self.given.is_fresh(old, self.entry["kind"], self.kind, fits=False):
+                yield Finding("new", name, "it starts fresh")
+                continue
+            refusal = (
+                f"Training had changed {name}, and the checkpoint lacks it: {why}. To go on "
+                f"without it, give `enable` start_fresh={[name]!r}, or name it in the class's "
+                "`checkpoint_exclude`."
+            )
+            yield Finding("dropped", name, refusal=refusal)
         for name in sorted({*self._unchanged(), *self._replaced()}):
             if reason := self._why_not_reset(name):
                 refusal = (
@@ -148,22 +161,6 @@ class Restore:
                     "`checkpoint_exclude`."
                 )
                 yield Finding("dropped", f"{self.kind}.{name}", refusal=refusal)
-
-    def _of_lost(self) -> Iterator[Finding]:
-        """Refuses what training had changed, and the save could not take."""
-        for old, reason in self.entry["lost"].items():
-            name = f"{self.kind}.{(new := self._new_name(old))}"
-            if not self._takes(new) or new in self._replaced():
-                continue
-            if self.given.is_fresh(old, self.entry["kind"], self.kind, fits=False):
-                yield Finding("new", name, "it starts fresh")
-                continue
-            refusal = (
-                f"Training had changed {name}, and the checkpoint lacks it: {reason}. To go on "
-                f"without it, give `enable` start_fresh={[name]!r}, or name it in the class's "
-                "`checkpoint_exclude`."
-            )
-            yield Finding("dropped", name, refusal=refusal)
 
     def _replaced(self) -> set[str]:
         """Returns the attributes that the script replaces, whose saved values need not load."""
@@ -234,14 +231,14 @@ class Restore:
         if renaming.may_name_folder(pickles, self.entry["plain"].values()):
             renaming.follow_folders(values, foreign)
         if any(map(relinking.has_gaps, pickles)):
-            data.fill_gaps(values, ownership.own_values(self.owner), foreign)
+            data.fill_gaps(values, scopes.own_values(self.owner), foreign)
         if self._three_way:
             self._three_way.apply(values)
 
     def _fill(
         self, values: schema.Attributes, loaded: list[_Loaded], rebound: Collection[str] = ()
     ) -> None:
-        live = ownership.own_values(self.owner)
+        live = scopes.own_values(self.owner)
         filler = Filler(self.lookup.names if loaded else (), self.moved)
         for origin, copy in (pair for each in loaded for pair in each.origins):
             self._pair(filler, origin, copy, values)
@@ -258,7 +255,7 @@ class Restore:
                 results[name] = filler.fill(target, value, name)
         filler.relink(results)
         for name, value in results.items():
-            ownership.set_own(self.owner, name, value)
+            scopes.set_own(self.owner, name, value)
         for offer in offers:
             offer()
         if values:
@@ -287,7 +284,7 @@ class Restore:
         if (start := self.starts.get(name)) is None or start.obstacle:
             return
         if start.is_constant:
-            ownership.set_own(self.owner, name, start.value)
+            scopes.set_own(self.owner, name, start.value)
         elif self._dump_if_as_built(name):
             return
         elif start.copy is None or self.lookup.load_error(self.owner, name, start.copy):
@@ -322,9 +319,9 @@ class Restore:
         removed = {*map(self._new_name, self.entry["removed"])}.difference(edited)
         for name in self.scope.own_values(self.owner).keys() - present - spared:
             was_built = name in self.starts or self.key not in self.built.starts
-            is_later = not was_built and ownership.is_named_by_user(self.owner, name)
+            is_later = not was_built and scopes.is_named_by_user(self.owner, name)
             if is_later or name in removed:
-                ownership.remove_own(self.owner, name)
+                scopes.remove_own(self.owner, name)
 
 
 def _is_constant(mark: Mark) -> bool:

@@ -1,14 +1,18 @@
-"""The user's objects in an Algorithm, Learner, policy or runner, each under a lasting name.
+"""What is the user's: which classes and attributes, and which objects in each part of a run.
 
-This is the one module of `user_state` that knows which parts a run has on each API stack.
+RLlib's examples and Gymnasium's wrappers count as the user's. This is the one module of
+`user_state` that knows which parts a run has on each API stack.
 """
 
 import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable
+import inspect
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import gymnasium as gym
 import torch
 from ray.rllib.utils import force_list
 
@@ -20,16 +24,135 @@ from rllib_ckpt.rllib.ray_types import (
     ConnectorV2,
     EnvRunner,
     Learner,
+    ModelV2,
     Policy,
     RLlibCallback,
 )
-from rllib_ckpt.rllib.user_state import ownership
 from rllib_ckpt.schema import Attributes, Settings
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import bytecode
+from rllib_ckpt.state.attributes import declared, excluded
+from rllib_ckpt.state.origins import is_framework, is_ours, is_users_class
+from rllib_ckpt.state.tree import attributes
 from rllib_ckpt.storage.names import KEY
+
+_GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
+_NOT_DATA = ("__", "_ckpt", "_abc_", "checkpoint_attributes", "checkpoint_exclude")
 
 Owners = dict[str, object]
 T = TypeVar("T")
+
+
+# The user's classes and attributes
+
+
+def is_users(obj: object) -> bool:
+    """Tells whether any of its classes is no part of the framework."""
+    return not all(map(is_framework, type(obj).__mro__))
+
+
+def is_users_plain(obj: object) -> bool:
+    return is_users_class(type(obj)) and type(obj).__new__ is object.__new__
+
+
+def users_classes(cls: type) -> list[type]:
+    """Lists the user's classes from the bases down, with our subclass, which `type(self)` gives."""
+    bases = [base for base in cls.__mro__ if not _is_for_actor(base)]
+    return [base for base in reversed(bases) if any(map(is_users_class, base.__mro__))]
+
+
+def class_data(cls: type) -> Attributes:
+    """Returns what a class holds besides code, spaces, and the settings of its framework."""
+    framework = [base for base in cls.__mro__[1:] if is_framework(base)]
+    return {
+        name: value
+        for name, value in list(vars(cls).items())
+        if not name.startswith(_NOT_DATA) and not any(hasattr(base, name) for base in framework)
+        if not hasattr(type(value), "__get__") and not issubclass(type(value), type | gym.Space)
+    }
+
+
+def name_of(owner: object) -> str:
+    return owner.__name__ if isinstance(owner, type) else type(owner).__name__
+
+
+def own_attributes(obj: object) -> list[str]:
+    cls: type = type(obj)
+    return [name for name in attributes(obj) if _is_own(cls, name)]
+
+
+def own_values(obj: object) -> Attributes:
+    """Returns the user's attributes, with the buffers that are not among a module's weights."""
+    if isinstance(obj, type):
+        return class_data(obj)
+    cls: type = type(obj)
+    found = {name: value for name, value in attributes(obj).items() if _is_own(cls, name)}
+    if isinstance(obj, torch.nn.Module):
+        found |= {k: v for k, v in obj._buffers.items() if k in obj._non_persistent_buffers_set}
+    return found
+
+
+def set_own(obj: object, name: str, value: object) -> None:
+    """Sets an attribute past `__setattr__`, as torch's would take it for a layer or a parameter."""
+    if isinstance(obj, torch.nn.Module) and name in obj._buffers:
+        obj._buffers[name] = value  # type: ignore[assignment]
+    else:
+        (setattr if isinstance(obj, type) else object.__setattr__)(obj, name, value)
+
+
+def remove_own(obj: object, name: str) -> None:
+    (delattr if isinstance(obj, type) else object.__delattr__)(obj, name)
+
+
+def is_named_by_user(obj: object, name: str) -> bool:
+    return name in _names(obj if isinstance(obj, type) else type(obj), of_framework=False)
+
+
+def _methods(cls: type, of_framework: bool) -> Iterator[types.FunctionType]:
+    for base in cls.__mro__:
+        if is_framework(base) == of_framework and not _is_for_actor(base):
+            methods = [each for each in vars(base).values() if isinstance(each, types.FunctionType)]
+            # Our wrappers are around the user's code.
+            yield from methods if is_ours(base) else map(inspect.unwrap, methods)
+
+
+def _is_for_actor(cls: type) -> bool:
+    """Tells whether it is Ray's subclass for an actor, which only wraps each method of a base."""
+    return "__ray_actor_class__" in vars(cls)
+
+
+@functools.cache
+def _is_own(cls: type, name: str) -> bool:
+    if name.startswith(("_ckpt", "__")):
+        return False
+    if any(inspect.isfunction(vars(base).get(name)) for base in filter(is_framework, cls.__mro__)):
+        return False  # something has wrapped that method
+    if name in _names(cls, of_framework=True):  # such as `count`, which may be another object's
+        if not bytecode.assigns(_methods(cls, of_framework=False), name):
+            return False
+        is_torchs = issubclass(cls, torch.nn.Module) and name in vars(torch.nn.Module())
+        return not is_torchs and not bytecode.assigns(_methods(cls, of_framework=True), name)
+    # The old stack's functions set attributes on policies and models from outside.
+    return not issubclass(cls, Policy | ModelV2) or is_named_by_user(cls, name)
+
+
+@functools.cache
+def _names(cls: type, of_framework: bool) -> frozenset[str]:
+    names = bytecode.names_in(*_methods(cls, of_framework))
+    if not of_framework:  # as in `getattr(self, "best", None)`
+        names |= bytecode.strings_in(*_methods(cls, of_framework))
+        names |= {name for base in users_classes(cls) for name in class_data(base)}
+    elif issubclass(cls, torch.nn.Module):
+        names |= vars(torch.nn.Module()).keys()
+    return frozenset(names)
+
+
+@functools.cache
+def makes_unseeded_generator(cls: type) -> bool:
+    """Tells whether it has a call like `np.random.default_rng()`, which no seed reaches."""
+    return bytecode.calls_without_arguments(_methods(cls, of_framework=False), _GENERATORS)
+
+
+# The user's objects in an Algorithm, Learner, policy or runner, each under a lasting name
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +168,7 @@ class Scope:
     seed: str = ""  # these three are as in `Build`
     place: str = ""
     is_played: bool = False
-    own_values: Callable[[object], Attributes] = ownership.own_values
+    own_values: Callable[[object], Attributes] = own_values
     is_replayed: bool = False  # `exact_resume` brings back what does not pickle
 
     def watched(self, owner: object) -> Attributes:
@@ -54,11 +177,11 @@ class Scope:
         A listed one is saved as the `state_dict` of each module in it. So it is among these too,
         for a restore that has no such module to load that into.
         """
-        listed, excluded = attributes.declared(owner), attributes.excluded(owner)
+        listed, left_out = declared(owner), excluded(owner)
         return {
             name: value
             for name, value in self.own_values(owner).items()
-            if name in listed or (self.saves_unlisted and name not in excluded)
+            if name in listed or (self.saves_unlisted and name not in left_out)
         }
 
 
@@ -71,30 +194,30 @@ def of_algorithm(algorithm: Algorithm) -> Scope:
 
     owners = {"algorithm": algorithm, **by_class("callbacks", callbacks_of(algorithm))}
     owners |= of_classes(owners.values())
-    return dataclasses.replace(of_parts(algorithm, algorithm.config, owners), links=links)
+    return of_parts(algorithm, algorithm.config, owners, links=links)
 
 
 def of_learner(learner: Learner) -> Scope:
     owners = {"learner": learner, **of_networks(modules.of(learner))}
     owners |= of_pipeline("learner_connector", learner._learner_connector)
     owners |= of_classes(owners.values())
-    return dataclasses.replace(_of_part(learner, owners), networks=lambda: modules.of(learner))
+    return of_parts(learner, learner.config, owners, networks=lambda: modules.of(learner))
 
 
 def of_policy(policy: Policy) -> Scope:
-    owners: Owners = {"policy": policy} if ownership.is_users(policy) else {}
+    owners: Owners = {"policy": policy} if is_users(policy) else {}
     networks = {"model": getattr(policy, "model", None)}
     owners |= of_networks(networks)
     owners |= by_class("exploration", [getattr(policy, "exploration", None)])
     owners |= by_class("callbacks", callbacks_of(policy))
     for name in ("agent_connectors", "action_connectors"):
         owners |= of_pipeline(name, getattr(policy, name, None))
-    return dataclasses.replace(_of_part(policy, owners), networks=lambda: networks)
+    return of_parts(policy, policy.config, owners, networks=lambda: networks)
 
 
 def of_runner(runner: EnvRunner) -> Scope:
-    """Leaves out the envs. Of policies, which are swapped and copied, it has only the classes."""
-    owners: Owners = {"runner": runner} if ownership.is_users(runner) else {}
+    """Returns its scope, without the envs. Of policies, which are swapped, it has the classes."""
+    owners: Owners = {"runner": runner} if is_users(runner) else {}
     owners |= of_networks(modules.of(runner)) | by_class("callbacks", callbacks_of(runner))
     for name, pipeline in connectors.pipelines_of(runner).items():
         owners |= of_pipeline(name, pipeline)
@@ -103,33 +226,30 @@ def of_runner(runner: EnvRunner) -> Scope:
         held += of_policy(policy).owners.values()
     if "_ckpt_algorithm" in vars(runner):  # which is in this process, and has the same callbacks
         held = [each for each in held if not isinstance(each, RLlibCallback)]
-    return _of_part(runner, owners | of_classes(held))
+    return of_parts(runner, runner.config, owners | of_classes(held))
 
 
 def of_aggregator(actor: Any) -> Scope:
-    return _of_part(actor, of_pipeline("learner_connector", actor._learner_connector))
+    return of_parts(actor, actor.config, of_pipeline("learner_connector", actor._learner_connector))
 
 
-def of_parts(home: object, config: settings.Config, owners: Owners) -> Scope:
-    scope = Scope(home, owners, saves_unlisted(config), lambda: settings.of_config(config))
-    place = str(getattr(home, "worker_index", 0))
-    return dataclasses.replace(scope, seed=seed_of(config), place=place)
+def of_parts(home: object, config: settings.Config, owners: Owners, **more: Any) -> Scope:
+    """Returns the scope of one part of a run. Unless `more` has others, its links are its own."""
+    more.setdefault("links", lambda: _links(home))
+    more.update(seed=seed_of(config), place=str(getattr(home, "worker_index", 0)))
+    return Scope(home, owners, saves_unlisted(config), lambda: settings.of_config(config), **more)
 
 
 def on_firsts(algorithm: Algorithm, job: Callable[[Scope], T]) -> dict[str, T]:
     """Runs a job on the Algorithm, its first Learner, and its local and first remote runner."""
     found = {"algorithm": job(of_algorithm(algorithm))}
     if (learners := algorithm.learner_group) is not None:
-        found["learner"] = remote.on_first_learner(learners, functools.partial(_on_learner, job))
+        found["learner"] = remote.on_first_learner(learners, lambda each: job(of_learner(each)))
     if group := next(iter(remote.runner_groups(algorithm).values()), None):
         indices = [0, *sorted(group.healthy_worker_ids())[:1]]
         results = remote.on_runners(group, functools.partial(_on_runner, job), only=indices)
         found |= {where: each for some in results.values() for where, each in some.items()}
     return found
-
-
-def _on_learner(job: Callable[[Scope], T], learner: Learner) -> T:
-    return job(of_learner(learner))
 
 
 def _on_runner(job: Callable[[Scope], T], runner: EnvRunner) -> dict[str, T]:
@@ -146,7 +266,7 @@ def seed_of(config: settings.Config) -> str:
 def of_classes(objects: Iterable[object]) -> Owners:
     """Returns the classes, since `self.history.append(...)` may change a list that one holds."""
     kinds = dict.fromkeys(map(type, objects))
-    classes = dict.fromkeys(cls for kind in kinds for cls in ownership.users_classes(kind))
+    classes = dict.fromkeys(cls for kind in kinds for cls in users_classes(kind))
     return numbered("classes", classes)
 
 
@@ -154,7 +274,7 @@ def of_networks(networks: dict[str, Any]) -> Owners:
     found = {}
     for name, network in networks.items():
         for path, layer in _layers(network):
-            if ownership.is_users(layer):
+            if is_users(layer):
                 found["/".join(filter(None, ["modules", name, path]))] = layer
     return found
 
@@ -164,13 +284,13 @@ def of_pipeline(name: str, pipeline: ConnectorV2 | None) -> Owners:
 
 
 def by_class(folder: str, objects: Iterable[object]) -> Owners:
-    return numbered(folder, filter(ownership.is_users, objects))
+    return numbered(folder, filter(is_users, objects))
 
 
 def numbered(folder: str, objects: Iterable[object]) -> Owners:
     found, seen = {}, collections.Counter[str]()
     for each in objects:
-        name = ownership.name_of(each)
+        name = name_of(each)
         seen[name] += 1
         found[f"{folder}/{name}" + (f"#{seen[name]}" if seen[name] > 1 else "")] = each
     return found
@@ -193,10 +313,6 @@ def network_links(networks: dict[str, Any], prefix: str = "") -> dict[str, objec
             parts += network.named_parameters()
         found |= {f"{prefix}networks/{name}/{path}": part for path, part in parts}
     return found
-
-
-def _of_part(part: Any, owners: Owners) -> Scope:
-    return dataclasses.replace(of_parts(part, part.config, owners), links=lambda: _links(part))
 
 
 def _loaded_policies(part: object) -> dict[str, Policy]:

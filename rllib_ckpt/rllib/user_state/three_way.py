@@ -11,9 +11,8 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.user_state import data, marks, script
-from rllib_ckpt.rllib.user_state.marks import Level, Mark, Marker
-from rllib_ckpt.rllib.user_state.script import Script
+from rllib_ckpt.rllib.user_state import data, marks
+from rllib_ckpt.rllib.user_state.marks import Level, Mark, Marker, Script
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.findings import Finding
 
@@ -152,7 +151,9 @@ class ThreeWay:
     ) -> None:
         self.edits: list[Edit] = []
         self.findings: list[Finding] = []
-        self.is_code_edited = not script.is_same_code(saved["code"], build.script.code)
+        # A digest of code begins with the version of its Python, and tells nothing under another.
+        is_comparable = saved["code"].partition(" ")[0] == build.script.code.partition(" ")[0]
+        self.is_code_edited = is_comparable and saved["code"] != build.script.code
         self.is_edited = self.is_code_edited  # beyond doubt
         self._kind, self._build, self._listed, self._is_exact = kind, build, listed, is_exact
         self._renaming, self._moves = renaming.current(), list[tuple[Path, str]]()
