@@ -71,8 +71,8 @@ def test_data_that_was_edited_in_place_is_written_anew(build, stack, tmp_path):
 
 RESUMED = """
 import sys, ray, rllib_ckpt as rc
-from rllib_ckpt.rllib.buffers import buffer_segments
-buffer_segments._SMALLEST = 1 << 15
+from rllib_ckpt.rllib.buffers import buffer_saving
+buffer_saving._SMALLEST = 1 << 15
 ray.init(sys.argv[1])
 algorithm = rc.load_algorithm(sys.argv[2], trusted=True)
 import atexit

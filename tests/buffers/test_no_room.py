@@ -92,7 +92,7 @@ def test_a_save_in_place(build, background, tmp_path, leave_room):
 @pytest.mark.parametrize("stack", STACKS)
 @pytest.mark.parametrize("background", [False, True])
 def test_a_limit_on_file_sizes(build, stack, background, tmp_path, said, monkeypatch):
-    monkeypatch.setattr("rllib_ckpt.rllib.buffers.buffer_segments._WORTH_A_FILE", 1 << 30)
+    monkeypatch.setattr("rllib_ckpt.rllib.buffers.buffer_saving._WORTH_A_FILE", 1 << 30)
     algorithm = full(build, wide(stack), background=background)
     algorithm.save(tmp_path)
     assert rc.verify(tmp_path).ok

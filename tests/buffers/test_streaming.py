@@ -13,7 +13,7 @@ import pytest
 from ray.rllib.algorithms.dqn import DQN
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.buffers import buffer_saving, buffer_segments
+from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.state import columns
 from rllib_ckpt.storage import reader, segments
 from rllib_ckpt.storage.location import locate
@@ -213,6 +213,6 @@ def test_a_resume_from_segments_is_exact(cluster, stack):
 
 @pytest.mark.parametrize("worth_a_file", [1, 1 << 30])
 def test_a_background_save_equals_any_other(build, stack, worth_a_file, tmp_path, monkeypatch):
-    monkeypatch.setattr(buffer_segments, "_WORTH_A_FILE", worth_a_file)
+    monkeypatch.setattr(buffer_saving, "_WORTH_A_FILE", worth_a_file)
     (algorithm := build(wide(stack), 1, background=True)).save(tmp_path)
     assert rc.diff(tmp_path, algorithm) == [] and bool(files_of(tmp_path)) == (worth_a_file == 1)

@@ -8,12 +8,12 @@ import contextlib
 import functools
 import operator
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, cast
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib.buffers import buffer_saving, buffer_segments
+from rllib_ckpt.errors import CheckpointError, explained, logger
+from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.configs import Unsaved
 from rllib_ckpt.rllib.options import options_of
@@ -22,7 +22,7 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.rllib.runners import in_flight
 from rllib_ckpt.rllib.stacks import dropping, stack_of
-from rllib_ckpt.rllib.user_state import baseline, ownership
+from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.rllib.user_state.three_way import ThreeWay
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import declared, excluded
@@ -30,7 +30,8 @@ from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.state.tree import attributes, leaves
 from rllib_ckpt.storage.reader import Source
-from rllib_ckpt.storage.segments import Previous
+from rllib_ckpt.storage.segments import Previous, Segment
+from rllib_ckpt.systems import IS_POSIX, resource
 
 # DreamerV3 has none. It looks at the buffer itself, and samples until that holds a batch.
 _SETTING = "num_steps_sampled_before_learning_starts"
@@ -41,10 +42,16 @@ def read(algorithm: Algorithm, source: Source, lost: frozenset[str]) -> dict[str
     """Reads each buffer's own file. The `lost` segments are left out."""
     found = {}
     for name in buffer_saving.stored(algorithm):
-        if saved := _saved(source, f"{name}.pkl"):
-            found[name] = buffer_segments.unread(saved, source, lost)
+        is_listed = source.is_buffer(file := f"{name}.pkl")
+        if not is_listed and file not in source.names:
+            continue
+        # Before format 6, a manifest does not always list ours. Any other file is the user's own.
+        if is_listed or cast(int, source.facts.get("format_version", 0)) < 6:
+            saved = pickler.read(source, file)
+            if is_listed or (isinstance(saved, dict) and "columns" in saved):
+                found[name] = unread(buffer_saving.unpickled(saved), source, lost)
     if is_overridden(algorithm, "set_state", "__setstate__"):  # which may keep the state
-        return {name: buffer_segments.in_memory(saved) for name, saved in found.items()}
+        return {name: in_memory(saved) for name, saved in found.items()}
     return found
 
 
@@ -56,9 +63,8 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
         if name in files:
             saved = buffer_saving.unpickled(files[name])
         elif name in plan.state and plan.origin != "partial":  # stock's slot, on the old stack
-            (filled := buffer_saving.empty_like(algorithm, name)).set_state(
-                copy_of(plan.state[name])
-            )
+            filled = buffer_saving.empty_like(algorithm, name)
+            filled.set_state(copy_of(plan.state[name]))
             saved = buffer_saving.encode(filled, buffer_saving.contents(filled))
         else:
             continue
@@ -70,9 +76,21 @@ def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None
     """Begins a refill and warns, if a whole state that was restored lacked a buffer's data."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
     checkpointer.refills_since = extras.get("refills_since") if extras else None
-    had_data = extras is None or any(extras["buffer_sizes"].values())
-    if extras and has_buffers:
-        _conclude_gaps(algorithm, extras)
+    sizes = extras["buffer_sizes"] if extras else {}
+    had_data = extras is None or any(sizes.values())
+    is_exact = options_of(algorithm.config).exact_resume
+    files = extras.get("buffers", {}) if extras and has_buffers else {}
+    for name, saved in files.items():
+        if isinstance(saved, dict) and _has_gaps(saved):
+            had, has = sizes[name], len(getattr(algorithm, name))
+            _begin_refill(algorithm)
+            logger.warning(
+                "Segments of the replay buffer are damaged, so it has lost %d of its %d steps. The "
+                "others are added anew, without priorities.",
+                *(had - has, had),
+            )
+            if is_exact:
+                in_flight.warn(algorithm, ["a part of the replay buffer is lost"])
     if has_buffers or not had_data or not buffer_saving.of(algorithm):
         return
     _begin_refill(algorithm)
@@ -85,34 +103,45 @@ def conclude(algorithm: Algorithm, plan: RestorePlan, has_buffers: bool) -> None
     if steps := _steps_wanted(algorithm):
         message += f" Learning goes on once it holds {steps} steps."
     checkpointer.warn_once(message)
-    if options_of(algorithm.config).exact_resume and buffer_saving.stored(algorithm):
+    if is_exact and buffer_saving.stored(algorithm):
         in_flight.warn(algorithm, ["the checkpoint has no replay buffer"])
 
 
-def _conclude_gaps(algorithm: Algorithm, extras: schema.AlgorithmExtras) -> None:
-    for name, saved in extras.get("buffers", {}).items():
-        if isinstance(saved, dict) and buffer_segments.has_gaps(saved):
-            had, has = extras["buffer_sizes"][name], len(getattr(algorithm, name))
-            _begin_refill(algorithm)
-            logger.warning(
-                "Segments of the replay buffer are damaged, so it has lost %d of its %d steps. The "
-                "others are added anew, without priorities.",
-                *(had - has, had),
-            )
-            if options_of(algorithm.config).exact_resume:
-                in_flight.warn(algorithm, ["a part of the replay buffer is lost"])
+def unread(saved: schema.Buffer, source: Source, lost: Container[str] = ()) -> schema.Buffer:
+    """Returns a buffer from its own file, whose segments are read once they are asked for."""
+    return _with_data(saved, lambda name: None if name in lost else Segment(source, name))
 
 
-def _saved(source: Source, file: str) -> schema.Buffer | None:
-    """Returns the buffer in a file. None if there is none, or the file is the user's own."""
-    if source.is_buffer(file):
-        return buffer_saving.unpickled(pickler.read(source, file))
-    # Before format 6, a manifest does not always list ours.
-    if file not in source.names or cast(int, source.facts.get("format_version", 0)) >= 6:
-        return None
-    found = pickler.read(source, file)
-    is_ours = isinstance(found, dict) and "columns" in found
-    return buffer_saving.unpickled(found) if is_ours else None
+def _has_gaps(saved: schema.Buffer) -> bool:
+    return any(each["data"] is None for part in saved.get("lists", []) for each in part["segments"])
+
+
+def in_memory(saved: schema.Buffer) -> schema.Buffer:
+    """Returns a buffer that no longer needs its checkpoint."""
+    return _with_data(saved, _loaded)
+
+
+def _files_of(lists: list[schema.BufferList]) -> list[Segment]:
+    """Returns the segments that are still to be read."""
+    found = [each["data"] for part in lists for each in part["segments"]]
+    return [data for data in found if isinstance(data, Segment)]
+
+
+def _with_data(saved: schema.Buffer, change: Callable[[Any], Any]) -> schema.Buffer:
+    lists: list[schema.BufferList] = []
+    for part in saved.get("lists", []):
+        segments = [each.copy() for each in part["segments"]]
+        for segment in segments:
+            segment["data"] = change(segment["data"])
+        lists.append({**part, "segments": segments})
+    return {**saved, "lists": lists}
+
+
+def _loaded(data: Segment | columns.Column) -> columns.Column:
+    if not isinstance(data, Segment):
+        return data
+    with data.open() as (file, arrays), explained(f"Cannot read {data.name} in {data.source}"):
+        return pickler.Unpickler(file, buffers=arrays).load()
 
 
 def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: RestorePlan) -> Commit:
@@ -128,17 +157,21 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
             "priorities."
         )
         fields = _added_anew(buffer_saving.empty_like(algorithm, name), fields, saved)
-    elif buffer_segments.has_gaps(saved):
+    elif _has_gaps(saved):
         _take_edits(live, fields, saved)
-        own = {key: fields[key] for key in fields.keys() & ownership.own_values(live)}
+        own = {key: fields[key] for key in fields.keys() & scopes.own_values(live)}
         fields = _added_anew(buffer_saving.empty_like(algorithm, name), fields, saved)
-        fields |= own if ownership.is_users(live) else {}
+        fields |= own if scopes.is_users(live) else {}
     else:
         _take_edits(live, fields, saved)
         lists = [each for each in lists if each["path"][0] in fields]
         if _needs_room(name, live, lists, plan):
             later = lists
-            _prove_readable(lists, saved)
+            # Everything is read and nothing kept, so that reading it again cannot fail.
+            for file in _files_of(lists):
+                file.hold_open()
+            for each in lists:
+                deque(_items(each, saved), maxlen=0)
         else:
             _read_lists(fields, lists, saved)
 
@@ -152,7 +185,7 @@ def _prepare(algorithm: Algorithm, name: str, saved: schema.Buffer, plan: Restor
         _fill(live, fields)
         if "metrics" in saved and versions.COUNTS_ARE_METRICS:
             live.metrics.set_state(saved["metrics"])
-        if files := buffer_segments.files_of(lists):
+        if files := _files_of(lists):
             checkpointer_of(algorithm).linkable = Previous(files[0].source.origin, is_flushed=False)
 
     return commit
@@ -162,19 +195,14 @@ def _needs_room(
     name: str, live: ReplayBuffer, lists: list[schema.BufferList], plan: RestorePlan
 ) -> bool:
     """Tells whether the live data is to be freed before the saved data is read."""
-    files = buffer_segments.files_of(lists)
+    files = _files_of(lists)
     if plan.extras is None or sum(file.entry["size"] for file in files) < _SMALL:
         return False
-    is_filled = len(live) > plan.extras["buffer_sizes"][name] / 10
-    return is_filled and buffer_segments.can_hold_open(files)
-
-
-def _prove_readable(lists: list[schema.BufferList], saved: schema.Buffer) -> None:
-    """Reads everything and keeps nothing, so that reading it again cannot fail."""
-    for file in buffer_segments.files_of(lists):
-        file.hold_open()
-    for each in lists:
-        deque(_items(each, saved), maxlen=0)
+    if not IS_POSIX or resource is None:  # on Windows, open files could not be deleted
+        return False
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    can_hold_open = len(files) < limit // 2 and all(file.source.place.is_local for file in files)
+    return can_hold_open and len(live) > plan.extras["buffer_sizes"][name] / 10
 
 
 def _read_lists(
@@ -188,10 +216,10 @@ def _read_lists(
 
 
 def _items(part: schema.BufferList, saved: schema.Buffer) -> Iterator[Any]:
-    items = buffer_segments.items_of(part)
-    if part["path"] == ("episodes",):
-        return (_renewed(episode, saved) for episode in items)
-    return items
+    for segment in part["segments"]:
+        if segment["data"] is not None:
+            for item in columns.decode(_loaded(segment["data"]), segment["volatile"]):
+                yield _renewed(item, saved) if part["path"] == ("episodes",) else item
 
 
 def _added_anew(
@@ -252,6 +280,9 @@ def _add_again(buffer: ReplayBuffer, fields: schema.Attributes) -> None:
     for policy_id, each in fields.get("replay_buffers", {}).items():
         _add_again(buffer.replay_buffers[policy_id], each)
         buffer._num_added = fields["_num_added"]
+
+
+# Refilling
 
 
 def _steps_wanted(algorithm: Algorithm) -> int:
