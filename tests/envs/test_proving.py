@@ -16,7 +16,7 @@ import pytest
 from gymnasium.envs.classic_control import CartPoleEnv
 
 import rllib_ckpt as rc
-from rllib_ckpt.rllib.envs import replay
+from rllib_ckpt.rllib.envs import snapshot
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests.configs import STACKS, same, tiny, weights_of
@@ -134,7 +134,7 @@ class Endless(Native):
 
 @pytest.mark.parametrize("stack", STACKS)
 def test_the_recording_of_an_endless_episode_is_bounded(build, stack, tmp_path, said, monkeypatch):
-    monkeypatch.setattr(replay, "MAX_STEPS", 100)
+    monkeypatch.setattr(snapshot, "MAX_STEPS", 100)
     config = tiny("PPO", stack).environment(Endless)
     (saved := build(config, 1, exact_resume=True)).save(tmp_path)
     assert said() == []
@@ -142,7 +142,8 @@ def test_the_recording_of_an_endless_episode_is_bounded(build, stack, tmp_path, 
     saved.train()
     saved.save(tmp_path)
     assert "outgrown the 100 steps" in said()[0]
-    assert replay.recorder_of(runner_envs.sub_envs(saved.env_runner)[0].unwrapped).recording is None
+    env = runner_envs.sub_envs(saved.env_runner)[0].unwrapped
+    assert snapshot.recorder_of(env).recording is None
     (restored := build(config, exact_resume=True)).restore(tmp_path)
     assert restored.train()["training_iteration"] == 3 and steps_of(restored) == one_iteration
 

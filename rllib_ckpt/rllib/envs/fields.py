@@ -17,7 +17,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib.envs import nesting, simulators
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.pickling.relinking import Links, names_of
-from rllib_ckpt.rllib.user_state import data, ownership
+from rllib_ckpt.rllib.user_state import data, scopes
 from rllib_ckpt.rllib.user_state.three_way import ThreeWay
 from rllib_ckpt.state import attributes, renaming
 from rllib_ckpt.state.compare import compare
@@ -71,7 +71,7 @@ def survey(env: Env, pickles: Test) -> Survey:
 
 
 def note_built(env: Env) -> None:
-    """Notes its attributes. A handle that it opens later is missing from a restore's env."""
+    """Notes an env's attributes. A handle that it opens later is missing from a restore's env."""
     present = {name for name, value in attributes_of(env).items() if value is not None}
     env.__dict__.setdefault("_ckpt_built_with", present)
 
@@ -93,7 +93,7 @@ def take(env: Env, found: Survey) -> schema.EnvState:
 def put(
     env: Env, state: schema.EnvState, merge: ThreeWay | None, is_replayed: bool = False
 ) -> None:
-    """Sets its attributes. A simulator that `is_replayed` may refer to them, so equal ones stay."""
+    """Sets an env's attributes. Equal ones stay if it `is_replayed`, as it may refer to them."""
     live, simulator, values = attributes_of(env), simulators.of(env), dict(state["fields"])
     foreign = {*map(id, nesting.nested(env).values()), *map(id, live.values())}
     data.fill_gaps(values, live, foreign)
@@ -117,7 +117,7 @@ def remove_later_ones(env: Env, state: schema.EnvState, pickles: Test) -> None:
     """Removes what the env has set since the save, which it must not find after a rollback."""
     for name in vars(env).keys() - {*state["fields"], *state["staying"]}:
         is_later = name not in vars(env).get("_ckpt_built_with", ()) and vars(env)[name] is not None
-        is_own = is_later and ownership.is_named_by_user(env, name)
+        is_own = is_later and scopes.is_named_by_user(env, name)
         if is_own and name in survey(env, pickles).fields:
             del env.__dict__[name]
 

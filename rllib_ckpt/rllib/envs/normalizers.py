@@ -58,7 +58,7 @@ def fill(wrapper: Env, saved: schema.Normalizer) -> None:
 
 @contextlib.contextmanager
 def frozen(wrapper: Env, saved: schema.Normalizer) -> Iterator[None]:
-    """Fills it for the block, in which it learns nothing."""
+    """Gives a wrapper the saved statistics for the block, in which it learns nothing."""
     running = getattr(wrapper, _KINDS[saved["of"]][1])
     with (
         preserved(running, "mean", "var", "count"),
@@ -84,14 +84,12 @@ def _of_observations(wrapper: Env, around: list[Env]) -> schema.Normalizer:
     if type(wrapper).observation is not gym.wrappers.NormalizeObservation.observation:
         outside.insert(0, wrapper)
     found["outside"] = [type(env).__name__ for env in outside]
-    found["unknown"] = [type(env).__name__ for env in around if _has_own_steps(env)]
+    found["unknown"] = [  # these may change observations, though their classes do not say so
+        kind.__name__
+        for kind in map(type, around)
+        if any(package_of(getattr(kind, name, None)) != "gymnasium" for name in ("step", "reset"))
+    ]
     return found
-
-
-def _has_own_steps(wrapper: Env) -> bool:
-    """Tells whether it may change observations, though its class does not say so."""
-    methods = [getattr(type(wrapper), name, None) for name in ("step", "reset")]
-    return any(package_of(method) != "gymnasium" for method in methods)
 
 
 def _of_rewards(wrapper: Env, around: list[Env]) -> schema.Normalizer:

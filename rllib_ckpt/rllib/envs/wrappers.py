@@ -6,7 +6,7 @@ gave an env during the build is its set-up. A restore runs those again, and `eva
 
 import contextlib
 import copy
-import dataclasses
+import functools
 import sys
 from collections import deque
 from collections.abc import Callable
@@ -18,7 +18,7 @@ import numpy as np
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.rllib.envs import fields, nesting, normalizers, simulators, snapshot
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.rllib.user_state import baseline, changes, data, marks, ownership, scopes
+from rllib_ckpt.rllib.user_state import baseline, changes, data, marks, scopes
 from rllib_ckpt.rllib.user_state.baseline import Firsts
 from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
 from rllib_ckpt.state.compare import compare
@@ -47,12 +47,6 @@ class Setup(NamedTuple):
     seed: str = ""
     is_played: bool = False
     is_exact: bool = False
-
-
-class _Trial(NamedTuple):
-    staying: list[Place]  # the attributes with whose saved values the env cannot be reset
-    lost: list[str]  # those of them that are no flags
-    error: str
 
 
 # The layers of an env, and their data
@@ -86,7 +80,7 @@ def is_simulators(value: object) -> bool:
 def data_of(owner: object, refused: Callable[[object], bool] = nesting.is_env) -> schema.Attributes:
     """Copies its own attributes, but for spaces, code, and what holds a `refused` object."""
     found = {}
-    for name, value in ownership.own_values(owner).items():
+    for name, value in scopes.own_values(owner).items():
         if not callable(value) and not isinstance(value, gym.Space):
             with contextlib.suppress(Exception):
                 if data.pickles(value, {}, refused=refused):
@@ -96,7 +90,7 @@ def data_of(owner: object, refused: Callable[[object], bool] = nesting.is_env) -
 
 def small_data(owner: object) -> schema.Attributes:
     """Copies those of its attributes that may be stored for any reader: plain, short, no secret."""
-    values, secrets = ownership.own_values(owner), credentials.known()
+    values, secrets = scopes.own_values(owner), credentials.known()
     found = {name: value for name, value in values.items() if is_plain_data(value, _MOST_ITEMS)}
     cleared = {name: credentials.without(v, name, secrets=secrets) for name, v in found.items()}
     return copy.deepcopy({k: v for k, v in found.items() if not compare(v, cleared[k])})
@@ -123,13 +117,17 @@ def packed(entries: Entries) -> schema.Packed:
 def record(env: Env, setup: Setup, place: str = "", earlier: Firsts | None = None) -> Firsts:
     """Notes the env as built. Returns the `earlier` for an env that later takes its place."""
     nesting.note_places(env)
-    _note_set_up(env)
     envs = nesting.nested(env)
-    for each in _innermost(envs):
-        built = [name for name, value in vars(each).items() if isinstance(value, _DATA)]
-        each.__dict__["_ckpt_data"] = frozenset(built)
-    scope = dataclasses.replace(
-        _scope(env, setup.saves_unlisted),
+    for path, each in envs.items():
+        if (made := vars(each).get("_ckpt_made")) is not None:
+            pairs = {name: (made.get(name), now) for name, now in small_data(each).items()}
+            each.__dict__["_ckpt_set_up"] = {name: p for name, p in pairs.items() if compare(*p)}
+        if not nesting.holds_others(path, envs):
+            built = [name for name, value in vars(each).items() if isinstance(value, _DATA)]
+            each.__dict__["_ckpt_data"] = frozenset(built)
+    scope = _scope(
+        env,
+        setup.saves_unlisted,
         settings=lambda: setup.settings,
         seed="" if any(map(_has_drawn, envs.values())) else setup.seed,
         place=place,
@@ -149,7 +147,7 @@ def record(env: Env, setup: Setup, place: str = "", earlier: Firsts | None = Non
 def take(
     env: Env, saves_unlisted: bool, is_exact: bool
 ) -> tuple[schema.Packed, list[schema.Normalizer]]:
-    scope = dataclasses.replace(_scope(env, saves_unlisted), is_replayed=is_exact)
+    scope = _scope(env, saves_unlisted, is_replayed=is_exact)
     return pack_placed(changes.take(scope)), normalizers.of(env) if saves_unlisted else []
 
 
@@ -179,8 +177,9 @@ def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool = True) -> bool
             continue
         if not set(staying) <= set(flags):
             staying = _fewest(env, scope, saved, staying)
+        # The attributes with whose saved values it cannot be reset, those that are no flags, why.
         lost = [name for key, name in staying if (key, name) not in flags]
-        env.__dict__["_ckpt_trial"] = _Trial(staying, lost, errors[-1])
+        env.__dict__["_ckpt_trial"] = staying, lost, errors[-1]
         break
     return bool(changed) or before.keys() != now.keys()
 
@@ -208,13 +207,13 @@ def _reset_error(env: Env, scope: Scope, staying: list[Place], values: dict[Plac
 
 def put(env: Env, saved: schema.Packed, saves_unlisted: bool = True) -> str | None:
     """Puts the state in, after `try_out`. Returns what to say if the env cannot take its data."""
-    trial = vars(env).get("_ckpt_trial") or _Trial([], [], "")
-    _put(_scope(env, saves_unlisted), saved, trial.staying)
-    if not trial.lost:
+    staying, lost, error = vars(env).get("_ckpt_trial") or ([], [], "")
+    _put(_scope(env, saves_unlisted), saved, staying)
+    if not lost:
         return None
     return (
-        f"The env {nesting.name_of(env)} cannot be reset with its saved {', '.join(trial.lost)} "
-        f"({trial.error}), so it sets that up anew. Name in `checkpoint_exclude` what stands for "
+        f"The env {nesting.name_of(env)} cannot be reset with its saved {', '.join(lost)} "
+        f"({error}), so it sets that up anew. Name in `checkpoint_exclude` what stands for "
         "a connection."
     )
 
@@ -241,15 +240,15 @@ def _values(scope: Scope) -> dict[Place, Any]:
 def _set(scope: Scope, places: list[Place], values: dict[Place, Any]) -> None:
     for key, name in places:
         if (key, name) in values:
-            ownership.set_own(scope.owners[key], name, values[key, name])
+            scopes.set_own(scope.owners[key], name, values[key, name])
         elif name in vars(scope.owners[key]):
-            ownership.remove_own(scope.owners[key], name)
+            scopes.remove_own(scope.owners[key], name)
 
 
-def _scope(env: Env, saves_unlisted: bool) -> Scope:
+def _scope(env: Env, saves_unlisted: bool, **more: Any) -> Scope:
     envs = nesting.nested(env)
-    owners = owners_among(envs, only_recorded=True)
-    return Scope(env, owners, saves_unlisted, links=lambda: _links(envs), own_values=_own_values)
+    owners, links = owners_among(envs, only_recorded=True), functools.partial(_links, envs)
+    return Scope(env, owners, saves_unlisted, links=links, own_values=_own_values, **more)
 
 
 def _has_drawn(env: Env) -> bool:
@@ -258,20 +257,16 @@ def _has_drawn(env: Env) -> bool:
     return "_np_random" in vars(env).get("_ckpt_built_with", built)
 
 
-def _innermost(envs: nesting.Nested) -> list[Env]:
-    return [each for path, each in envs.items() if not nesting.holds_others(path, envs)]
-
-
 def _own_values(owner: Any) -> schema.Attributes:
     """Returns what may be saved: of a library's env, only numbers and what it was built with.
 
     What such an env makes as it runs is of its episode. A user may set a number on it.
     """
-    found = ownership.own_values(owner)
+    found = scopes.own_values(owner)
     if isinstance(owner, type):
         return found
     found = {name: value for name, value in fields.own_values(owner).items() if name in found}
-    if "_ckpt_data" not in vars(owner) or ownership.users_classes(type(owner)):
+    if "_ckpt_data" not in vars(owner) or scopes.users_classes(type(owner)):
         return found
     return {k: v for k, v in found.items() if type(v) in PLAIN or k in owner._ckpt_data}
 
@@ -296,13 +291,6 @@ def note_made(env: Env) -> None:
         vars(each)["_ckpt_made"] = small_data(each)
 
 
-def _note_set_up(env: Env) -> None:
-    for each in _layers(env).values():
-        if (made := vars(each).get("_ckpt_made")) is not None:
-            pairs = {name: (made.get(name), now) for name, now in small_data(each).items()}
-            vars(each)["_ckpt_set_up"] = {name: p for name, p in pairs.items() if compare(*p)}
-
-
 def set_up_of(env: Env) -> schema.SetUp:
     layers = _layers(env)
     kinds = gym.ObservationWrapper, gym.ActionWrapper
@@ -319,7 +307,7 @@ def put_set_up(env: Env, saved: schema.SetUp) -> None:
         made = small_data(each)
         for name, (then, given) in saved["given"].get(key, {}).items():
             if not compare(then, made.get(name)):
-                ownership.set_own(each, name, copy.deepcopy(given))
+                scopes.set_own(each, name, copy.deepcopy(given))
 
 
 def _layers(env: Env) -> Owners:
