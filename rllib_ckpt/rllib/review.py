@@ -73,7 +73,16 @@ def of_state(
     """Returns the plan with its state fitted to today's networks, and all the findings."""
     plan, of_networks, moves = stack_of(algorithm).review(algorithm, plan)
     if moves:
-        plan = _with_moves(plan, moves)
+        # The runners' weights move too. A network with a fresh or dropped part loses its probe.
+        networks, extras = plan.networks.copy(), plan.extras and plan.extras.copy()
+        probes = networks.get("probes", {}).items()
+        networks["probes"] = {m: each for m, each in probes if m not in moves or moves[m].is_whole}
+        if extras:
+            extras["runners"] = {
+                name: {i: fitting.with_runner_moved(each, moves) for i, each in group.items()}
+                for name, group in extras["runners"].items()
+            }
+        plan = dataclasses.replace(plan, networks=networks, extras=extras)
     of_settings = [
         each
         for key, (then, now) in plan.changed.items()
@@ -99,20 +108,6 @@ def _configured(described: Settings) -> set[str]:
     specs = spec.get("rl_module_specs") if isinstance(spec, dict) else None
     is_by_id = isinstance(specs, dict) and "module_class" not in specs  # and not one spec for all
     return {*(described.get("policies") or ()), *(specs if specs and is_by_id else ())}
-
-
-def _with_moves(plan: RestorePlan, moves: dict[str, fitting.Moves]) -> RestorePlan:
-    """Moves the runners' weights too. A network with a fresh or dropped part loses its probe."""
-    networks, extras = plan.networks.copy(), plan.extras
-    probes = networks.get("probes", {}).items()
-    networks["probes"] = {m: each for m, each in probes if m not in moves or moves[m].is_whole}
-    if extras:
-        extras = extras.copy()
-        extras["runners"] = {
-            name: {i: fitting.with_runner_moved(each, moves) for i, each in group.items()}
-            for name, group in extras["runners"].items()
-        }
-    return dataclasses.replace(plan, networks=networks, extras=extras)
 
 
 def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:

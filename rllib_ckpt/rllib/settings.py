@@ -64,7 +64,11 @@ def describe(
     if isinstance(value, np.generic | np.ndarray) and (objects or value.size <= 64):
         return value.tolist()
     if isinstance(value, np.ndarray | torch.Tensor):
-        return f"{type(value).__name__}{_digest(value)}"
+        if isinstance(value, torch.Tensor):
+            content = digest_of(value)
+        else:
+            content = b"" if value.dtype.hasobject else value.tobytes()
+        return f"{type(value).__name__} of {list(value.shape)} ~{xxhash.xxh3_64_hexdigest(content)}"
     if isinstance(value, type):
         return value.__name__
     if isinstance(value, enum.Enum):
@@ -91,14 +95,6 @@ def describe(
     if objects and hasattr(value, "__dict__") and not is_library:
         return inner([type(value), vars(value)])
     return type(value).__name__
-
-
-def _digest(array: np.ndarray | torch.Tensor) -> str:
-    if isinstance(array, torch.Tensor):
-        content = digest_of(array)
-    else:
-        content = b"" if array.dtype.hasobject else array.tobytes()
-    return f" of {list(array.shape)} ~{xxhash.xxh3_64_hexdigest(content)}"
 
 
 def _function(function: types.FunctionType, inner: functools.partial[Any]) -> str:
@@ -162,18 +158,17 @@ def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any
     given = dict(credentials.without(saved["given"]))  # formats 1 to 5 hold them
     if isinstance(mode := given.get("gym_env_vectorize_mode"), str) and "." not in mode:
         given["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)
-    return {
-        key: (old, initial[key])
-        for key, old in given.items()
-        if key in initial and not _is_among(initial[key], old, saved["now"].get(key, old))
-    }
-
-
-def _is_among(value: Any, old: Any, rewritten: Any) -> bool:
-    if is_same(old, value) or is_same(rewritten, value) or old != old:
-        return True
-    as_format_1 = _DIGEST.sub("", exact_only(repr(value)))
-    return as_format_1 in (repr(old), repr(rewritten))
+    found = {}
+    for key, old in given.items():
+        if key not in initial:
+            continue
+        new, rewritten = initial[key], saved["now"].get(key, old)
+        if is_same(old, new) or is_same(rewritten, new) or old != old:
+            continue
+        as_format_1 = _DIGEST.sub("", exact_only(repr(new)))
+        if as_format_1 not in (repr(old), repr(rewritten)):
+            found[key] = old, new
+    return found
 
 
 def differences(name: str, then: Any, now: Any) -> Iterator[Finding]:
