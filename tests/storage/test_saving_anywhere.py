@@ -113,12 +113,12 @@ def test_a_failed_background_save_is_raised_once(build, call, tmp_path):
 def test_exit_waits_for_a_background_save(tmp_path):
     code = f"""
 import threading, rllib_ckpt as rc
-from rllib_ckpt.storage import commit, location
+from rllib_ckpt.storage import location, reader
 from tests.configs import tiny
 algorithm = rc.enable(tiny(), background=True).build_algo()
-(reader := commit.locked(location.locate({str(tmp_path)!r}))).__enter__()
+(lock := reader.locked(location.locate({str(tmp_path)!r}))).__enter__()
 algorithm.save({str(tmp_path)!r})
-timer = threading.Timer(2, reader.__exit__, (None, None, None))
+timer = threading.Timer(2, lock.__exit__, (None, None, None))
 timer.daemon = True
 timer.start()
 """
