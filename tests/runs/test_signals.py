@@ -74,7 +74,7 @@ def test_a_second_signal_does_not_wait_for_a_save(build, tmp_path, monkeypatch):
     with pytest.raises(SystemExit, match="138"):
         for _ in run.train(algorithm, 9):
             if algorithm.iteration == 3:
-                name = "rllib_ckpt.storage.commit.commit"
+                name = "rllib_ckpt.storage.commit.make_pending"
                 monkeypatch.setattr(name, lambda *_: signal.raise_signal(SIGUSR1) or pytest.fail())
     assert run.checkpoints == [tmp_path / "checkpoint_000002"] and rc.verify(tmp_path).ok
 
