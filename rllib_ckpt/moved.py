@@ -28,7 +28,7 @@ _MOVED = {
 # function's words, such as `state.merging`. So these, and all below them, import as empty ones.
 _GONE = {
     "api": "evaluating migrating resuming reusing running schedulers tables text",
-    "cli": "diff evaluate export inspect listing migrate train verify",
+    "cli": "dialect diff evaluate export inspect listing migrate train verify",
     "reading": """
         allowed arrays attributes bytecode embedded eras experiments folders foreign_paths formats
         hashing incidentals inference judging limits lines listing live nesting new_stack newest
@@ -37,26 +37,26 @@ _GONE = {
     """,
     "rllib": """
         adopting building churn components copying git gradients later_search loading outcome parts
-        plans recovery refill simulators undo
+        plans recovery refill sampled simulators undo
     """,
     "rllib.ray_internals": """
         code_secrets draining handles metrics names node origins other_python pickling remote
         shortages tune_names
     """,
-    "rllib.stacks": "base seed_paths",
+    "rllib.stacks": "base env_config seed_paths",
     "serving": """
         agents details extras filters graphs heuristics joint key_order live local_paths mapping
         networks new_stack normalizing old_networks old_stack other_agents pickle_editor pipelines
         plain program proof saved
     """,
-    "state": "in_place log_folders merging optimizer_matching outline placement scalers",
+    "state": "in_place log_folders matching merging optimizer_matching outline placement scalers",
     "storage": """
         answers flocked_file fsspec_handler infos job_lock json_types lock_file pending stamps
-        uploading writing
+        threads uploading writing
     """,
     "verification": """
-        alone buffers drawn effects files garbage isolation members on_cpu overrides rebuilding
-        steps
+        alone behaviour buffers drawn effects files garbage isolation members on_cpu overrides
+        rebuilding steps
     """,
     "verification.process": "sending wire",
 }

@@ -363,8 +363,8 @@ def evaluate_command(
     """
     noise.silence_ray()
     from rllib_ckpt.cli import ranking
-    from rllib_ckpt.evaluation import outcome
-    from rllib_ckpt.evaluation.evaluate import evaluate
+    from rllib_ckpt.evaluation.evaluate import evaluate, writable
+    from rllib_ckpt.evaluation.evaluate import plot as draw
     from rllib_ckpt.storage import remembered
 
     for name, flag in (("env_config", "--set"), ("config", "--config")):
@@ -372,8 +372,8 @@ def evaluate_command(
     options["side"] = options["side"] or None
     for driver in ("SDL_AUDIODRIVER", "SDL_VIDEODRIVER"):  # or pygame complains on a server
         os.environ.setdefault(driver, "dummy")
-    video_file = outcome.writable(video, "video") if video else None
-    plot_file = outcome.writable(plot, "plot") if plot else None
+    video_file = writable(video, "video") if video else None
+    plot_file = writable(plot, "plot") if plot else None
     skipped: dict[str, str] = {}
     # An env may print, as pygame does when it is imported.
     prints = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)
@@ -385,7 +385,7 @@ def evaluate_command(
             report = {"task": ranked[0].task, "checkpoints": checkpoints, "skipped": skipped}
             text = ranking.text(path, ranked, skipped)
             if plot_file:
-                outcome.plot(ranked, plot_file)
+                draw(ranked, plot_file)
         else:
             evaluation = evaluate(path, video=video_file, **options)
             report, text = evaluation.to_dict(), str(evaluation)

@@ -13,7 +13,7 @@ from rllib_ckpt.cli.loop import console, line, say
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.catalog import experiments
 from rllib_ckpt.reading.releases import results
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.runs import limits
 from rllib_ckpt.runs.stopping import OTHER_SIGNALS, Stop
 from rllib_ckpt.runs.tune import TuneCallback
@@ -79,7 +79,7 @@ def train(
 ) -> None:
     if stop.number is not None:
         raise stop.exit()
-    private_names.require(private_names.FOR_TOOLS)
+    versions.require(versions.FOR_TOOLS)
     os.environ.setdefault("TUNE_DISABLE_STRICT_METRIC_CHECKING", "1")  # as for `require_attrs`
     is_started = resume and holds_run(folder)
     if resume and not is_started:

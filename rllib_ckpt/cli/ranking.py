@@ -7,8 +7,7 @@ from typing import Any
 
 from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, printable
 from rllib_ckpt.evaluation import opponents
-from rllib_ckpt.evaluation.evaluate import evaluate
-from rllib_ckpt.evaluation.outcome import Evaluation, cancels_out, task_text
+from rllib_ckpt.evaluation.evaluate import Evaluation, cancels_out, evaluate, task_text
 from rllib_ckpt.evaluation.task import Task, evaluated, task_of
 from rllib_ckpt.reading.catalog import listing, newest
 from rllib_ckpt.reading.catalog.listing import Entry

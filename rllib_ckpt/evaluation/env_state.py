@@ -22,7 +22,7 @@ from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.envs.wrappers import Entries, is_wrapper
-from rllib_ckpt.rllib.user_state import ownership
+from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.serving.stock_classes import real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import compare
@@ -117,7 +117,7 @@ class EnvState:
         others = self._entries if self._task.of is self._own else self._loaded(self._task.of)
         doubtful = self._choose(others)
         with _classes_preserved(self._owners, self._entries):
-            built = {key: ownership.own_values(each) for key, each in self._owners.items()}
+            built = {key: scopes.own_values(each) for key, each in self._owners.items()}
             if self._entries or doubtful:
                 wrappers.record(self._env, wrappers.Setup())
                 self._settle(doubtful, trial)
@@ -229,7 +229,7 @@ class EnvState:
         given = self._task.changes
         if given and "built" not in entry:
             return None
-        named = {n for n, v in ownership.own_values(owner).items() if _keys_in(n, v) & given.keys()}
+        named = {n for n, v in scopes.own_values(owner).items() if _keys_in(n, v) & given.keys()}
         return {
             **entry,
             "plain": {name: v for name, v in entry["plain"].items() if name not in named},
@@ -276,7 +276,7 @@ class EnvState:
         with self._explained():
             wrappers.try_out(self._env, wrappers.packed(self._entries))
         for key, entry in self._entries.items():  # what a reset leaves is not of an episode
-            now = ownership.own_values(self._owners[key])
+            now = scopes.own_values(self._owners[key])
             for name, value in entry["plain"].items():
                 values = value, now.get(name), built[key].get(name)
                 is_plain = all(type(each) in PLAIN for each in values)

@@ -27,7 +27,7 @@ from rllib_ckpt.evaluation.task import Task, evaluated, task_of
 from rllib_ckpt.reading.files.records import name_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import Env, nested
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.serving.export.exporting import drafted, require_extra
 from rllib_ckpt.serving.opening import opened
 from rllib_ckpt.state.devices import Device, check_device
@@ -178,7 +178,7 @@ def evaluate(
     if side is not None and opponent is None:
         raise UsageError("side (--side) needs an opponent (--opponent) to play the other agents.")
     film = None if video is None else writable(video, "video")
-    private_names.require(private_names.FOR_TOOLS)
+    versions.require(versions.FOR_TOOLS)
     device = check_device(device)
     with rngs_preserved(), contextlib.ExitStack() as stack:
         # A save to this checkpoint waits for the end of this block, and so not for the episodes.

@@ -23,7 +23,7 @@ from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.pickling import relinking
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.user_state import data, ownership
+from rllib_ckpt.rllib.user_state import data, scopes
 from rllib_ckpt.serving.opening import Seating, function_of
 from rllib_ckpt.serving.saved_networks import acting_ids, rebuilding
 from rllib_ckpt.serving.stacks import new_pipelines, serving_of
@@ -291,7 +291,7 @@ def _as_if_saved(env: Env) -> schema.Packed:
     entries = {}
     for key, owner in wrappers.owners_among(nesting.nested(env)).items():
         if not isinstance(owner, type):
-            values = ownership.own_values(owner)
+            values = scopes.own_values(owner)
             entries[key] = schema.ChangedAttributes(
                 kind=type(owner).__name__,
                 plain={name: value for name, value in values.items() if _is_data(value)},
@@ -311,7 +311,7 @@ def _is_data(value: Any, depth: int = 0) -> bool:
 
     Any other object may be a large table, or be shared between attributes, which copies are not.
     """
-    if not depth and ownership.is_users_plain(value) and not nesting.is_env(value):
+    if not depth and scopes.is_users_plain(value) and not nesting.is_env(value):
         value = vars(value)
     if isinstance(value, dict):
         value = list(value.values())

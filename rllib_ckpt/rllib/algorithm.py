@@ -21,8 +21,8 @@ from rllib_ckpt.rllib.buffers import buffer_restoring
 from rllib_ckpt.rllib.checkpointer import Transaction
 from rllib_ckpt.rllib.classes import fitted
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.pickling import other_python
-from rllib_ckpt.rllib.ray_internals import compat, private_names, versions
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_internals.compat import TuneName
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
@@ -73,7 +73,7 @@ class AlgorithmMixin(compat.AbstractMixin):
     def __init__(
         self, config: AlgorithmConfig | dict[str, Any] | None = None, *args: Any, **kwargs: Any
     ) -> None:
-        private_names.require()
+        versions.require()
         # Stock validates the config right away, so a shallow copy gets the mixins first.
         default = self.get_default_config()
         if isinstance(config, AlgorithmConfig) and not isinstance(config, type(default)):
@@ -196,7 +196,7 @@ class AlgorithmMixin(compat.AbstractMixin):
             source, _ = reading.enter_context(layout.reading(path, filesystem, buffers=stores))
             saved, config = stack_that_wrote(source).read_constructor(source)
             advice = "`rllib_ckpt.load_algorithm` takes an override for it."
-            other_python.refuse([saved, None if given else config], "The saved config", advice)
+            pickler.refuse_foreign([saved, None if given else config], "The saved config", advice)
             chosen = cls if issubclass(cls, saved) else fitted(saved)
             if not issubclass(chosen, cls):
                 raise UsageError(f"{path} holds a {saved.__name__}, which is no {cls.__name__}.")

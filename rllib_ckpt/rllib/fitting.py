@@ -19,12 +19,11 @@ from rllib_ckpt.rllib.user_state import changes
 from rllib_ckpt.rllib.user_state.scopes import Scope
 from rllib_ckpt.state.convert import copy_of, pack, sharing_memory
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.matching import Match
 from rllib_ckpt.state.optimizers import Live, Pairing, Parameters, Saved
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, leaves
-from rllib_ckpt.state.weights import plain_name
+from rllib_ckpt.state.weights import Match, plain_name
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY
 
 OPTIMIZERS = "_optimizer_variables"  # in a policy's state

@@ -15,13 +15,13 @@ from torch.optim import Optimizer
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import fitting, layout, mapping, metrics, pending_gradients, settings
+from rllib_ckpt.rllib import fitting, layout, mapping, pending_gradients, settings
 from rllib_ckpt.rllib.layout import Names
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.networks import learned_attributes as learned
 from rllib_ckpt.rllib.options import require_callback
 from rllib_ckpt.rllib.ordering import SortedSet
-from rllib_ckpt.rllib.ray_internals import compat, private_names, versions
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Learner, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.state import attributes, optimizers, origins
@@ -56,7 +56,7 @@ class LearnerMixin(compat.Mixin):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        private_names.require()
+        versions.require()
 
     def build(self) -> None:
         if self._is_built:
@@ -137,7 +137,7 @@ class LearnerMixin(compat.Mixin):
         if not extras:
             state = copy_of(state)
         if "metrics_logger" in state:
-            state["metrics_logger"] = metrics.readable(state["metrics_logger"])
+            state["metrics_logger"] = versions.readable_metrics(state["metrics_logger"])
         if not mapping.can_run(self, state.get("should_module_be_updated"), "policies_to_train"):
             del state["should_module_be_updated"]
         with between_updates(self), interrupts.held():

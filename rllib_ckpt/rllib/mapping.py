@@ -20,7 +20,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib import settings
 from rllib_ckpt.rllib.classes import combined
 from rllib_ckpt.rllib.ordering import EpisodeId
-from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
+from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.user_state import baseline, scopes
@@ -127,7 +127,7 @@ def restore(holder: Algorithm | EnvRunner, saved: schema.Mapping | None) -> None
 
 def can_run(holder: object, saved: object, setting: str) -> bool:
     """Tells whether the saved value runs in this Python, and warns if the live one has to stay."""
-    if function := other_python.found_in(saved):
+    if function := pickler.foreign_in(saved):
         baseline.of(holder).warn(
             f"The config's {setting} is used, since the saved one needs {function}."
         )

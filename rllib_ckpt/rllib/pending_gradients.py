@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from rllib_ckpt.rllib.networks import modules
 from rllib_ckpt.rllib.ray_types import Learner, Policy
-from rllib_ckpt.rllib.user_state.ownership import is_users
+from rllib_ckpt.rllib.user_state.scopes import is_users
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.tree import children
 from rllib_ckpt.storage.names import KEY

@@ -11,7 +11,7 @@ from rllib_ckpt.rllib.fitting import OPTIMIZERS
 from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.networks import learned_attributes as learned
 from rllib_ckpt.rllib.pickling.copies import shallow
-from rllib_ckpt.rllib.ray_internals import compat, private_names
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Policy, SampleBatch, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.state import attributes, optimizers, origins
@@ -173,7 +173,7 @@ def check_state(policy: Policy, state: StateDict) -> schema.PolicyExtras | None:
 
 def start(policy: Policy) -> None:
     """Notes the settings that a new policy starts from, to tell later which the user changed."""
-    private_names.require()
+    versions.require()
     if targets := getattr(policy, "target_models", None):
         policy.target_model = next(iter(targets.values()))  # on a GPU, stock trains a copy
     policy._ckpt_scalars = settings.scalars(policy.config)

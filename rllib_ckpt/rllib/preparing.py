@@ -17,7 +17,7 @@ from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined, fitted
 from rllib_ckpt.rllib.options import NOT_ADOPTED, options_of
-from rllib_ckpt.rllib.ray_internals import compat, private_names
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
 from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
@@ -61,7 +61,7 @@ def git_facts() -> Facts:
 
 def prepare(algorithm: Algorithm) -> None:
     """Seeds what stock leaves unseeded, fixes the order of things, and keeps a copy of it all."""
-    private_names.require()
+    versions.require()
     config = algorithm.config
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
         begin(algorithm)

@@ -24,7 +24,7 @@ from ray.rllib.callbacks.utils import make_callback
 
 from rllib_ckpt import interrupts, schema
 from rllib_ckpt.errors import CheckpointError, Misfit, logger, printable
-from rllib_ckpt.rllib import configs, layout, metrics, preparing, remote, review, save, settings
+from rllib_ckpt.rllib import configs, layout, preparing, remote, review, save, settings
 from rllib_ckpt.rllib.buffers import buffer_restoring, buffer_saving
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
@@ -39,6 +39,7 @@ from rllib_ckpt.rllib.checkpointer import (
 from rllib_ckpt.rllib.networks import refill
 from rllib_ckpt.rllib.networks.probe import ProbeError
 from rllib_ckpt.rllib.options import options_of
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_internals.compat import all_policies_loaded
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.rllib.runners import in_flight, own_state
@@ -308,7 +309,7 @@ def _for_stock(algorithm: Algorithm, state: StateDict) -> StateDict:
     if not is_sharing():
         rest |= {key: copy_of(rest[key]) for key in rest.keys() & {"metrics_logger", "counters"}}
     if "metrics_logger" in rest:
-        rest["metrics_logger"] = metrics.readable(rest["metrics_logger"])
+        rest["metrics_logger"] = versions.readable_metrics(rest["metrics_logger"])
     return rest
 
 

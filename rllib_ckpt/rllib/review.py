@@ -9,7 +9,7 @@ from rllib_ckpt.rllib import fitting, settings
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import PolicyChange, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.pickling import other_python, pickler
+from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import dropping, stack_of
@@ -123,7 +123,7 @@ def _of_progress(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
 def _of_replaced_functions(algorithm: Algorithm, plan: RestorePlan) -> Iterator[Finding]:
     """Refuses functions that a league has replaced, if they are of another Python's bytecode."""
     for setting, saved in _saved_functions(algorithm, plan):
-        function = None if setting in plan.changed else other_python.found_in(saved)
+        function = None if setting in plan.changed else pickler.foreign_in(saved)
         if function is None or is_stock(function.name):  # which wraps a list of ids
             continue
         # Only this package's record of a mapping function tells more than the words in its code.

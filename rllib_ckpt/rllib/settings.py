@@ -14,12 +14,12 @@ import xxhash
 
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import shortened
-from rllib_ckpt.rllib.pickling import other_python
+from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig
 from rllib_ckpt.schema import Edits, SavedSettings, Settings
 from rllib_ckpt.state import bytecode
-from rllib_ckpt.state.digests import digest_of
+from rllib_ckpt.state.compare import digest_of
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.state.tree import PLAIN, children
@@ -143,7 +143,7 @@ def of_stock(config: object) -> SavedSettings | None:
     if not isinstance(config, dict):
         return None
     rewritten = ("_learner_class", "env_runner_cls", "callbacks_class", *MULTI_AGENT)
-    known = {k: v for k, v in config.items() if k not in rewritten and not other_python.found_in(v)}
+    known = {k: v for k, v in config.items() if k not in rewritten and not pickler.foreign_in(v)}
     return {"given": of_config(known), "now": {}}
 
 

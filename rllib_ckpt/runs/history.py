@@ -12,7 +12,7 @@ import re
 import struct
 from collections.abc import Iterator
 
-from rllib_ckpt.reading.catalog.lines import Line
+from rllib_ckpt.reading.catalog.newest import Line
 from rllib_ckpt.reading.releases import results
 from rllib_ckpt.reading.releases.results import ITERATION, Numbers
 from rllib_ckpt.storage.growing import GrowingFile

@@ -9,8 +9,8 @@ from typing import Any
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import StorageError, UsageError, logger, printable
-from rllib_ckpt.reading.catalog.lines import Line
 from rllib_ckpt.reading.catalog.listing import Entry
+from rllib_ckpt.reading.catalog.newest import Line
 from rllib_ckpt.reading.releases import results
 from rllib_ckpt.reading.releases.results import ITERATION, Numbers
 from rllib_ckpt.rllib.checkpointer import (

@@ -17,7 +17,7 @@ from ray.rllib.utils.spaces.repeated import Repeated
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.releases.view import Checkpoint
-from rllib_ckpt.rllib.sampled import key_order
+from rllib_ckpt.rllib.mapping import key_order
 
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

@@ -15,7 +15,7 @@ from ray.rllib.utils.spaces.space_utils import batch
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.releases.view import Checkpoint
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor, Details, Tensors
 from rllib_ckpt.serving.observations import conform, require_finite, split, split_info
@@ -173,7 +173,7 @@ def load_policy(
             statistics, frozen, so that the policy takes raw observations. With False it takes
             what the wrapped env gives.
     """
-    private_names.require(private_names.FOR_TOOLS)
+    versions.require(versions.FOR_TOOLS)
     device = check_device(device)
     with opened(path, trusted, config) as checkpoint:
         policy_id = choose(checkpoint, policy_id)

@@ -12,8 +12,7 @@ from ray.rllib.utils.spaces.simplex import Simplex
 from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import Record, name_of, short_name
-from rllib_ckpt.reading.releases.spaces import is_space, to_space
-from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.reading.releases.view import Checkpoint, is_space, to_space
 from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog, OldStackSACCatalog
 from rllib_ckpt.state.origins import origin

@@ -12,10 +12,10 @@ from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras, setting_names
-from rllib_ckpt.rllib.buffers import buffer_saving, buffer_segments
+from rllib_ckpt.rllib.buffers import buffer_restoring, buffer_saving
 from rllib_ckpt.rllib.checkpointer import RestoreRequest
 from rllib_ckpt.rllib.options import Options
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.restore import transaction
 from rllib_ckpt.rllib.settings import MULTI_AGENT
 from rllib_ckpt.serving.stacks import refuse_oversized
@@ -31,7 +31,7 @@ from rllib_ckpt.transfer.loading.resources import fit_to_machine
 from rllib_ckpt.transfer.loading.stacks import stack_for
 from rllib_ckpt.transfer.loading.trust import require_known_code
 from rllib_ckpt.transfer.migrating.migrate import migrate
-from rllib_ckpt.verification.enabling import enable_with
+from rllib_ckpt.verification.callback import enable_with
 
 _OPTIONS = {field.name for field in dataclasses.fields(Options)} - {"callback"}
 _ADVICE = "Pass an override for the setting at fault."
@@ -68,7 +68,7 @@ def load_algorithm(
         UsageError: It needs `trusted=True`, or an override that the message names. Or
             `algo_class` is another algorithm, which cannot resume this one.
     """
-    private_names.require(private_names.FOR_TOOLS)
+    versions.require(versions.FOR_TOOLS)
     if api_stack not in (None, "new", "old"):
         raise UsageError(f"api_stack must be 'new' or 'old', not {api_stack!r}.")
     options = {key: overrides.pop(key) for key in _OPTIONS & overrides.keys()}
@@ -160,7 +160,7 @@ def _todays_state(job: Job, algorithm: Algorithm, with_buffers: bool) -> dict[st
     if job.checkpoint.extras:  # we keep replay buffers in files of their own
         files = {name: f"{name}.pkl" for name in buffer_saving.of(algorithm)}
         stored = {
-            name: buffer_segments.in_memory(buffer_segments.unread(folder[file], folder.source))
+            name: buffer_restoring.in_memory(buffer_restoring.unread(folder[file], folder.source))
             for name, file in files.items()
             if with_buffers and file in folder.names
         }

@@ -18,7 +18,7 @@ from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.networks import connectors
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling.copies import freeze
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.user_state import changes
 from rllib_ckpt.state.origins import is_overridden
@@ -76,7 +76,7 @@ def check(
     with contextlib.ExitStack() as stack:
         try:
             with attempt():
-                private_names.require(private_names.FOR_CHECKS)
+                versions.require(versions.FOR_CHECKS)
                 remote.require_learners(algorithm.learner_group)
                 remote.drain(algorithm)
                 scratch = tempfile.TemporaryDirectory("", "rllib_ckpt", ignore_cleanup_errors=True)

@@ -19,17 +19,16 @@ from rllib_ckpt.rllib import pending_gradients
 from rllib_ckpt.rllib.as_built import AsBuilt
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.networks import connectors, modules, probe
-from rllib_ckpt.rllib.pickling import stand_ins
+from rllib_ckpt.rllib.pickling import copies
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, thaw
 from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.ray_types import ReplayBuffer
 from rllib_ckpt.rllib.remote import is_of_memory
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.user_state import baseline, ownership
+from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.state.attributes import excluded
-from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.compare import Difference, compare, digest_of_object
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.digests import digest_of_object
 from rllib_ckpt.state.origins import is_framework, is_users_code
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import rngs_preserved
@@ -121,7 +120,7 @@ class Trial:
             self.batches = freeze(batches := side.batches())
             # A train batch is already past the Learner's connectors, and RLlib's own keep nothing.
             pipeline = connectors.flat(getattr(side.learner, "_learner_connector", None))
-            self.needs_episode = not batches or any(map(ownership.is_users, pipeline))
+            self.needs_episode = not batches or any(map(scopes.is_users, pipeline))
         stages: dict[str, Callable[[Side], Any]] = {}
         if side.runner is not None:
             stages["forward/exploring"] = lambda side: self._act(side, explore=True)
@@ -172,7 +171,7 @@ class Trial:
 
 def _attempt(stage: Callable[[Side], Any], side: Side) -> Any:
     mirror.step()
-    with stand_ins.watching([]) as used:
+    with copies.watching_stand_ins([]) as used:
         try:
             with rngs_preserved(seed=0):
                 return stage(side)
@@ -388,7 +387,7 @@ def _compare_buffers(
     live: ReplayBuffer, twin: ReplayBuffer, path: Path, found: list[Difference], report: Report
 ) -> None:
     theirs = attributes(twin)
-    users = ownership.own_values(live) if ownership.is_users(live) else {}
+    users = scopes.own_values(live) if scopes.is_users(live) else {}
     handles = [name for name, value in users.items() if _holds_handle(value)]
     for name, value in attributes(live).items():
         if name.startswith("_ckpt") or name in (*handles, *excluded(live)):
@@ -424,5 +423,5 @@ def _compare_values(live: object, twin: object, path: Path) -> list[Difference]:
 
 def _holds_handle(value: object) -> bool:
     return not isinstance(value, list | deque) and any(
-        is_handle(x) or isinstance(x, stand_ins.Absent) for _, x in reachable(value)
+        is_handle(x) or isinstance(x, copies.Absent) for _, x in reachable(value)
     )

@@ -13,7 +13,7 @@ from ray.exceptions import RayError
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import Unavailable, shortened
-from rllib_ckpt.rllib.pickling import pickler, stand_ins
+from rllib_ckpt.rllib.pickling import copies, pickler
 from rllib_ckpt.rllib.remote import is_of_disk, is_of_memory, shortage_in
 from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.state.origins import is_ours, is_users_code
@@ -57,7 +57,7 @@ def saves(report: Report, save: Callable[[], object], made_from: object) -> bool
 
 def restores(report: Report, restore: Callable[[], object], folder: str | None = None) -> bool:
     """Runs `restore`, and returns whether it worked."""
-    with stand_ins.watching(used := list[str]()):
+    with copies.watching_stand_ins(used := list[str]()):
         try:
             restore()
         except Exception as error:

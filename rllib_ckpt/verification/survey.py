@@ -19,8 +19,7 @@ from ray.util.metrics import Metric
 from rllib_ckpt.reading.releases.results import as_float
 from rllib_ckpt.rllib import pending_gradients, settings
 from rllib_ckpt.rllib.networks import connectors, learned_attributes
-from rllib_ckpt.rllib.pickling.copies import LOCKS
-from rllib_ckpt.rllib.pickling.stand_ins import Absent, Uncopied
+from rllib_ckpt.rllib.pickling.copies import LOCKS, Absent, Uncopied
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
@@ -33,8 +32,7 @@ from rllib_ckpt.rllib.ray_types import (
     RLModule,
     RLModuleSpec,
 )
-from rllib_ckpt.rllib.user_state.ownership import is_users, own_attributes
-from rllib_ckpt.rllib.user_state.scopes import callbacks_of
+from rllib_ckpt.rllib.user_state.scopes import callbacks_of, is_users, own_attributes
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare, is_same_plain
 from rllib_ckpt.state.convert import copy_of

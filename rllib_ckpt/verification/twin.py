@@ -22,8 +22,7 @@ from rllib_ckpt.rllib.as_built import AsBuilt, acts_apart, freeze_algorithm, fre
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
 from rllib_ckpt.rllib.networks import connectors, modules
-from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, made_of, thaw
-from rllib_ckpt.rllib.pickling.stand_ins import Absent
+from rllib_ckpt.rllib.pickling.copies import Absent, Frozen, freeze, made_of, thaw
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -33,8 +32,8 @@ from rllib_ckpt.rllib.ray_types import (
     RLlibCallback,
     RLModule,
 )
-from rllib_ckpt.rllib.user_state import ownership
-from rllib_ckpt.rllib.user_state.ownership import own_attributes
+from rllib_ckpt.rllib.user_state import scopes
+from rllib_ckpt.rllib.user_state.scopes import own_attributes
 from rllib_ckpt.state.origins import is_overridden, is_users_class
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
@@ -338,7 +337,7 @@ def _candidates(twin: Side, without: set[int]) -> dict[Path, list[torch.Tensor]]
         holder: type = type(slot.holder)
         if type(slot.value) in PLAIN:
             continue
-        if is_seeded and not ownership.makes_unseeded_generator(holder):
+        if is_seeded and not scopes.makes_unseeded_generator(holder):
             continue
         if slot.kind is Kind.UNSAVED and survey.is_run(path) and id(slot.holder) not in without:
             arrays = [array for array in arrays_in(slot.value) if array.data_ptr() not in seen]

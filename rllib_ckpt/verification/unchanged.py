@@ -37,9 +37,9 @@ from rllib_ckpt.rllib.ray_types import (
     Learner,
     Policy,
 )
-from rllib_ckpt.rllib.user_state import ownership
+from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state import bytecode
-from rllib_ckpt.state.digests import digest_of, digest_of_object
+from rllib_ckpt.state.compare import digest_of, digest_of_object
 from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.state.tree import attributes, slot_names
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
@@ -234,7 +234,7 @@ def view_of(algorithm: Algorithm, without: frozenset[str], with_buffers: bool) -
     is_enabled = hasattr(algorithm, "_ckpt")
     if is_enabled and not without and not is_overridden(algorithm, "get_state", "__getstate__"):
         return algorithm
-    own = ownership.own_values(algorithm).items()
+    own = scopes.own_values(algorithm).items()
     view = shallow(algorithm, **{n: copy.copy(v) for n, v in own if type(v) in _CONTAINERS})
     if not with_buffers and not is_enabled:  # stock's save takes no request
         view.config = shallow(algorithm.config, **{buffer_saving.SETTING: False})

@@ -9,7 +9,6 @@ import copy
 import functools
 import sys
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import gymnasium as gym
@@ -77,13 +76,13 @@ def is_simulators(value: object) -> bool:
     return package_of(type(value)) not in _DATA_PACKAGES and not is_users_class(type(value))
 
 
-def data_of(owner: object, refused: Callable[[object], bool] = nesting.is_env) -> schema.Attributes:
-    """Copies its own attributes, but for spaces, code, and what holds a `refused` object."""
+def data_of(owner: object) -> schema.Attributes:
+    """Copies its own attributes, but for spaces, code, and what holds an env."""
     found = {}
     for name, value in scopes.own_values(owner).items():
         if not callable(value) and not isinstance(value, gym.Space):
             with contextlib.suppress(Exception):
-                if data.pickles(value, {}, refused=refused):
+                if data.pickles(value, {}, refused=nesting.is_env):
                     found[name] = copy.deepcopy(value)
     return found
 

@@ -10,7 +10,7 @@ from ray.rllib.connectors.util import restore_connectors_for_policy
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.checkpointer import Commit
-from rllib_ckpt.rllib.pickling import other_python, pickler
+from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_types import ConnectorV2, EnvRunner, Policy, StateDict
 from rllib_ckpt.state import attributes, origins, renaming
 
@@ -117,7 +117,7 @@ def _loadable(saved: tuple[str, Any]) -> tuple[str, Any]:
     name, state = saved
     if name == "AgentConnectorPipeline":
         return name, [_loadable(each) for each in state]
-    if name == "StateBufferConnector" and state and other_python.found_in(pickler.loads(state)):
+    if name == "StateBufferConnector" and state and pickler.foreign_in(pickler.loads(state)):
         return name, None
     return saved
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from rllib_ckpt.rllib.ray_internals import private_names, versions
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.settings import is_same
 from rllib_ckpt.schema import Attributes, Settings
 from rllib_ckpt.state import attributes, origins
@@ -58,7 +58,7 @@ def rows(obj: object) -> list[Learned]:
     found = [row for row in _rows_of(type(obj)) if not row.optional or hasattr(obj, row.name)]
     found = [row for row in found if not row.in_metrics]
     for row in found:
-        private_names.require_attribute(obj, row.name)
+        versions.require_attribute(obj, row.name)
     return found
 
 

@@ -10,9 +10,8 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import EnvRunner, Learner, RLModule, StateDict
 from rllib_ckpt.state import origins
-from rllib_ckpt.state.compare import compare
+from rllib_ckpt.state.compare import compare, digest_of
 from rllib_ckpt.state.convert import copy_of, pack
-from rllib_ckpt.state.digests import digest_of
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.weights import (
     ADVICE,

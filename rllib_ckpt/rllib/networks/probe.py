@@ -17,13 +17,12 @@ from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.checkpointer import SaveRequest
-from rllib_ckpt.rllib.pickling import stand_ins
+from rllib_ckpt.rllib.pickling import copies
 from rllib_ckpt.rllib.pickling.copies import to_run
 from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
-from rllib_ckpt.state.compare import Difference, compare
+from rllib_ckpt.state.compare import Difference, compare, digest_of
 from rllib_ckpt.state.convert import array_copy, to_array, to_torch
-from rllib_ckpt.state.digests import digest_of
 from rllib_ckpt.state.rng import get_rngs, rngs_preserved, sampled_twice
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.state.weights import non_finite
@@ -89,7 +88,7 @@ def replay(network: Network, probe: Probe, name: str, partly: bool = False) -> l
     if "digest" in probe and probe["digest"] != _digest(network):
         return []
     try:
-        with stand_ins.watching(used := list[str]()):
+        with copies.watching_stand_ins(used := list[str]()):
             found, is_coarse = outputs(network, probe["inputs"])
     except Exception as error:
         if used:  # the network needs what its copy lacks, which says nothing about the weights

@@ -29,10 +29,9 @@ from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.state.convert import is_tensor_at_home
 from rllib_ckpt.state.tree import Path, leaves
 from rllib_ckpt.storage import mapped, reader
-from rllib_ckpt.storage.files import aligned
+from rllib_ckpt.storage.files import aligned, in_threads
 from rllib_ckpt.storage.mapped import Copy, MappedFile
 from rllib_ckpt.storage.names import KEY
-from rllib_ckpt.storage.threads import in_threads
 
 SMALLEST_FILE = 1 << 22  # below which a plain read is quicker
 _MOST_FILES = 64  # each stays open to the end

@@ -4,7 +4,9 @@ import functools
 import sys
 from typing import Any, cast
 
+import numpy as np
 import ray
+import tree
 from ray.rllib.utils.metrics import metrics_logger
 
 from rllib_ckpt.errors import Unavailable
@@ -222,3 +224,54 @@ def _names_in(module: str) -> set[str]:
     No class tells the attributes of its instances.
     """
     return bytecode.names_in(cast(Any, sys.modules[module].__loader__).get_code(module))
+
+
+# The new stack's metrics, which hold its counters, and which Ray 2.53 stores in another form
+
+_METRIC_KIND = "stats_cls_identifier"  # which only the later form has
+
+
+def readable_metrics(state: StateDict) -> StateDict:
+    """Returns a state of metrics in this Ray's form. Of the other form, only the counters stay.
+
+    RLlib's own conversion to the later form fails on some, such as DQN's, and it has none back.
+    """
+    stats, is_later = state["stats"], RAY >= (2, 53)
+    if all((_METRIC_KIND in each) == is_later for each in stats.values()):
+        return state
+    if not is_later:
+        totals = {key: each for key, each in stats.items() if each[_METRIC_KIND] == "lifetime_sum"}
+        return {"stats": {key: counter_state(each["lifetime_sum"]) for key, each in totals.items()}}
+    sums = {key: each for key, each in stats.items() if each["reduce"] == "sum"}
+    lifetime = {key: each for key, each in sums.items() if "_lifetime" in key}
+    return {"stats": {key: {**each, "clear_on_reduce": False} for key, each in lifetime.items()}}
+
+
+def counter_state(total: float) -> StateDict:
+    """Returns the state of a counter in the earlier form, which every release reads."""
+    # Ray 2.49 also requires `window`, `ema_coeff` and `_hist`, the last three reduced values.
+    form = {"reduce": "sum", "clear_on_reduce": False, "window": None, "ema_coeff": None}
+    return {**form, "values": [total], "_hist": [[total]] * 3}
+
+
+def report_totals(sender: object) -> dict[str, float]:
+    """Makes a sender count its totals as reported, or returns them for `take_totals`."""
+    if not SENDER_REMEMBERS:
+        return {total.id_: total.peek() for total in _totals(sender)}
+    for total in _totals(sender):
+        total._reduce_history.append([np.nansum(total.values)])
+    return {}
+
+
+def take_totals(algorithm: object, reports: list[dict[str, float]]) -> None:
+    """Makes a restored Algorithm take the present totals for those that it saw last."""
+    for total in _totals(algorithm):
+        if SENDER_REMEMBERS:
+            total.values.append(0)  # a sender's first report turns the last value into NaN
+        else:
+            total._prev_merge_values.update(item for each in reports for item in each.items())
+
+
+def _totals(owner: object) -> list[Any]:
+    found = tree.flatten(owner.metrics.stats) if hasattr(owner, "metrics") else []
+    return [each for each in found if each._reduce_method == "sum" and not each._clear_on_reduce]

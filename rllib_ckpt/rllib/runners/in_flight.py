@@ -9,7 +9,7 @@ import numpy as np
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import mapping, ordering, remote
 from rllib_ckpt.rllib.checkpointer import Digests, RestorePlan, checkpointer_of
-from rllib_ckpt.rllib.envs import nesting, snapshot, subprocesses, wrappers
+from rllib_ckpt.rllib.envs import nesting, snapshot, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.envs.snapshot import Inexact
 from rllib_ckpt.rllib.networks import modules
@@ -19,7 +19,7 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import data, ownership, sharing
+from rllib_ckpt.rllib.user_state import data, scopes, sharing
 from rllib_ckpt.state.devices import to_device
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.state.tree import children
@@ -197,7 +197,7 @@ def _arrays_in(inside: dict[str, object]) -> set[int]:
 
 
 def _few_parts(value: object) -> list[object]:
-    held = vars(value) if ownership.is_users_plain(value) and hasattr(value, "__dict__") else value
+    held = vars(value) if scopes.is_users_plain(value) and hasattr(value, "__dict__") else value
     is_small = isinstance(held, dict | list | tuple) and len(held) <= _FEW
     return [item for _, item in children(held) or ()] if is_small else []
 
@@ -241,7 +241,7 @@ def _put_elsewhere(runner: EnvRunner, saved: schema.InFlight) -> None:
     runner_envs.on_each(runner, *jobs)
     if not runner._needs_initial_reset:
         are_done = [not episode.is_reset for episode in getattr(runner, versions.EPISODES)]
-        subprocesses.set_done(runner_envs.vector_of(runner), are_done)
+        nesting.set_done(runner_envs.vector_of(runner), are_done)
 
 
 def _dump_with_rngs(env: Env) -> tuple[schema.Pickled, schema.Pickled, schema.Rngs]:

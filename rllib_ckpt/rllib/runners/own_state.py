@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import mapping, ordering, remote, sampled
+from rllib_ckpt.rllib import mapping, ordering, remote
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     Digests,
@@ -53,7 +53,8 @@ def start(runner: EnvRunner) -> str | None:
         sort_sets(runner)
         if (limit := in_flight.limit_of_runner(runner)) is None:
             runner_envs.on_each(runner, snapshot.watch)
-    stack_of(runner).runners.add_callback(runner, runner_envs.NewEnvs())
+    if isinstance(getattr(runner, "_callbacks", None), list):  # a RolloutWorker has just one
+        runner._callbacks.insert(0, runner_envs.NewEnvs())
     record_baseline(runner)
     return limit
 
@@ -140,7 +141,7 @@ def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -
     changes.mend(scopes.of_runner(runner), state.get("changes"))
     if "policy_mapping_fn" not in changed:
         mapping.restore(runner, state.get("mapping"))
-    sampled.restore(runner, saved, with_seats="policy_mapping_fn" not in changed)
+    mapping.restore_seen(runner, saved, with_seats="policy_mapping_fn" not in changed)
     if "trainable" in state and "policies_to_train" not in changed:
         stack.set_trainable(runner, pickler.loads(state["trainable"]))
     if scopes.saves_unlisted(runner.config):
@@ -185,7 +186,7 @@ def _capture(
             state["trainable"] = pickler.dumps(stack.trainable(runner))
         saved: schema.Runner = {**of_stack, "state": pack_placed(state, _device(runner))}
         runner_envs.capture_wrappers(runner, saved)
-        sampled.capture(runner, saved)
+        mapping.capture_seen(runner, saved)
         if numbers := _connector_data(runner):
             saved["connector_data"] = numbers
         if exact:

@@ -13,13 +13,13 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import settings
-from rllib_ckpt.rllib.envs import nesting, snapshot, subprocesses, wrappers
+from rllib_ckpt.rllib.envs import nesting, snapshot, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env, layers
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import algorithm_attributes, scopes, script, sharing
+from rllib_ckpt.rllib.user_state import algorithm_attributes, marks, scopes, sharing
 from rllib_ckpt.schema import Attributes
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.attributes import DECLARATION, declared, put, take
@@ -50,7 +50,7 @@ def on_each(runner: EnvRunner, *jobs: Callable[[Env], Result]) -> list[Result]:
     if are_in_subprocesses(runner):
         count = vector_of(runner).num_envs
         turns = list(itertools.islice(itertools.cycle(jobs), count))
-        return subprocesses.on_each(vector_of(runner), turns)
+        return nesting.in_subprocesses(vector_of(runner), turns)
     return [job(env) for env, job in zip(local(runner), itertools.cycle(jobs))]
 
 
@@ -77,7 +77,7 @@ def record_wrappers(runner: EnvRunner, is_remade: bool = False) -> None:
     config, stack = runner.config, stack_of(runner).runners
     credentials.remember(config.env_config)
     with sharing.apart():
-        given = {"env_config": _described(runner), "by": script.of(stack.env_maker(runner))}
+        given = {"env_config": _described(runner), "by": marks.script_of(stack.env_maker(runner))}
         setup = wrappers.Setup(
             scopes.saves_unlisted(config),
             given,

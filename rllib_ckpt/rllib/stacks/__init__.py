@@ -30,7 +30,6 @@ from rllib_ckpt.rllib.ray_types import (
     EnvRunner,
     Holder,
     Policy,
-    RLlibCallback,
     StateDict,
 )
 from rllib_ckpt.rllib.remote import Job, Result
@@ -47,9 +46,6 @@ class Runners(Protocol):
 
     def start(self, runner: EnvRunner) -> None:
         """Sets up a runner that has just been built."""
-
-    def add_callback(self, runner: EnvRunner, callback: RLlibCallback) -> None:
-        """Puts a callback before the user's, if the runner has a list of them."""
 
     def loaded_policies(self, runner: EnvRunner) -> dict[str, Policy]:
         """Returns the policies that are in memory, and leaves their order of eviction alone."""

@@ -11,12 +11,13 @@ from collections.abc import Iterator
 import ray
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib import fitting, layout, metrics, remote
+from rllib_ckpt.rllib import fitting, layout, remote
 from rllib_ckpt.rllib import learner as learning
 from rllib_ckpt.rllib.checkpointer import Digests, PolicyChange, SaveRequest, Trainable
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.networks import modules, probe, refill
 from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.rllib.user_state import scopes
@@ -282,7 +283,7 @@ def _set_rank(learner: Learner, rank: schema.Rank, load: Load) -> None:
         state = {**state, "optimizers": whole["optimizer"], "own": whole[KEY]}
     learning.set_optimizers(learner, state["optimizers"], state["own"])
     learning.set_extras(learner, state["own"], has_moved(kinds, learner._device))
-    learner.metrics.set_state(metrics.readable(state["metrics"]))
+    learner.metrics.set_state(versions.readable_metrics(state["metrics"]))
 
 
 def _tensors(learner: Learner) -> types.SimpleNamespace:

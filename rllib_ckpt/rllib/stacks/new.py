@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, Literal
 
@@ -21,7 +21,7 @@ from ray.rllib.utils.metrics import (
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, logger
-from rllib_ckpt.rllib import fitting, layout, mapping, metrics, ordering, remote, settings
+from rllib_ckpt.rllib import fitting, layout, mapping, ordering, remote, settings
 from rllib_ckpt.rllib.checkpointer import (
     Commit,
     Digests,
@@ -35,8 +35,8 @@ from rllib_ckpt.rllib.classes import behind_mixin, fitted, mixin_for
 from rllib_ckpt.rllib.layout import LEARNER_FOLDER
 from rllib_ckpt.rllib.learner import record_baseline, untrained_ids
 from rllib_ckpt.rllib.networks import connectors, modules, probe
-from rllib_ckpt.rllib.pickling import other_python, pickler
-from rllib_ckpt.rllib.ray_internals import compat
+from rllib_ckpt.rllib.pickling import pickler
+from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -375,7 +375,14 @@ def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
     return []
 
 
-recount = metrics.recount
+def recount(algorithm: Algorithm, buffers: Iterable[object]) -> None:
+    if not versions.COUNTS_ARE_METRICS:
+        return
+    report = versions.report_totals
+    reports = [*on_learners(algorithm, report), *map(report, buffers)]
+    for group in remote.runner_groups(algorithm).values():
+        reports += remote.on_runners(group, report).values()
+    versions.take_totals(algorithm, reports)
 
 
 def hold(algorithm: Algorithm) -> StateDict:
@@ -439,7 +446,7 @@ def _match_modules(algorithm: Algorithm, plan: RestorePlan) -> tuple[dict[str, C
             raise CheckpointError(f"The config has no module {name!r}, only {live}.")
         saved_spec = pickler.loads(plan.networks["specs"][name])
         advice = "Add that module before the restore."
-        other_python.refuse(saved_spec, f"The saved spec of module {name!r}", advice)
+        pickler.refuse_foreign(saved_spec, f"The saved spec of module {name!r}", advice)
         added[name] = partial(add, name, *saved_spec)
     if plan.origin != "ours" or not algorithm.config.is_multi_agent:
         return added, []

@@ -14,12 +14,11 @@ from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.envs.nesting import layers
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.pickling import other_python, pickler, relinking
+from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import (
     EnvRunner,
     Policy,
-    RLlibCallback,
     RLModule,
     RLModuleSpec,
     StateDict,
@@ -49,11 +48,6 @@ def start(runner: EnvRunner) -> None:
     mapping.watch_episodes(runner)
     if options_of(runner.config).exact_resume and hasattr(runner, "_callbacks"):
         ordering.start(runner)
-
-
-def add_callback(runner: EnvRunner, callback: RLlibCallback) -> None:
-    if isinstance(getattr(runner, "_callbacks", None), list):
-        runner._callbacks.insert(0, callback)
 
 
 def loaded_policies(runner: EnvRunner) -> dict[str, Policy]:
@@ -117,7 +111,7 @@ def trainable(runner: EnvRunner) -> Trainable:
 
 
 def set_trainable(runner: EnvRunner, which: Trainable) -> None:
-    if not other_python.found_in(which):  # of which the Learner warns
+    if not pickler.foreign_in(which):  # of which the Learner warns
         runner.config["policies_to_train"] = which
 
 
@@ -273,7 +267,9 @@ def _restore_config(runner: EnvRunner, state: schema.RunnerState) -> bool:
     if merge := _config_merge(runner, state):
         merge.apply(merged := {"env_config": _copied(wanted)})
         wanted = merged["env_config"]
-    other_python.refuse(wanted, "The saved env_config", "Restore it with that version of Python.")
+    pickler.refuse_foreign(
+        wanted, "The saved env_config", "Restore it with that version of Python."
+    )
     others = [key for key in wanted if key not in live or _differ(key, live[key], wanted[key])]
     if not others and live.keys() == wanted.keys():
         return False

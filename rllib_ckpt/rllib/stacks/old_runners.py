@@ -11,7 +11,7 @@ from rllib_ckpt.rllib import fitting, mapping
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.policy import WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, RLlibCallback, StateDict
+from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state import findings, renaming
@@ -27,10 +27,6 @@ _CONNECTOR_FIELDS = ("_states", "agent_collectors")
 
 def start(runner: EnvRunner) -> None:
     """Does nothing: `WorkerMixin` has done it."""
-
-
-def add_callback(runner: EnvRunner, callback: RLlibCallback) -> None:
-    """Does nothing: a worker has a single one."""
 
 
 def loaded_policies(runner: EnvRunner) -> dict[str, Policy]:

@@ -29,7 +29,7 @@ from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.pickling.relinking import GAP, Links, Names
 from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.user_state import scopes, sharing
-from rllib_ckpt.state.digests import digest_of
+from rllib_ckpt.state.compare import digest_of
 from rllib_ckpt.state.optimizers import fields_to_copy
 from rllib_ckpt.state.origins import has_own_pickle_hooks, is_ours, is_users_class
 from rllib_ckpt.state.reach import reachable, replace

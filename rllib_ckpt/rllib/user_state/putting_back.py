@@ -9,7 +9,7 @@ import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, explained
-from rllib_ckpt.rllib.pickling import other_python, relinking
+from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.pickling.relinking import Links, MissingLink
 from rllib_ckpt.rllib.user_state import baseline, data, scopes, sharing
 from rllib_ckpt.rllib.user_state.baseline import Lookup
@@ -112,7 +112,7 @@ class Restore:
         self._fill(values, loaded, [self._new_name(name) for name in self.entry["rebound"]])
         for name in values:  # only now, since an object that is filled keeps its live functions
             value = getattr(self.owner, name, None)
-            other_python.refuse(value, f"`{name}` of {self.kind}", _ADVICE)
+            pickler.refuse_foreign(value, f"`{name}` of {self.kind}", _ADVICE)
         self.built.restored |= {(self.key, name) for name in values}
         if isinstance(self.owner, type):
             sharing.current().of_classes |= {(id(self.owner), name) for name in values}

@@ -30,7 +30,7 @@ from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import PolicyChange
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.stacks import dropping
-from rllib_ckpt.serving.seating import agents_mapped_by
+from rllib_ckpt.serving.opening import agents_mapped_by
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.transfer.loading.load_job import Job, records_in, trained_by

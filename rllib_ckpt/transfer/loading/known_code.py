@@ -19,7 +19,7 @@ from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 from rllib_ckpt import moved
-from rllib_ckpt.reading.files import allowed, arrays, records
+from rllib_ckpt.reading.files import arrays, records, unpickler
 from rllib_ckpt.reading.files.records import Findings, Record, name_of
 from rllib_ckpt.reading.files.trusted import OTHER_PYTHON, TrustedUnpickler
 from rllib_ckpt.reading.files.unpickler import Unpickler
@@ -104,7 +104,7 @@ _WITH_LAMBDAS = (
 def is_known(module: str, name: str) -> bool:
     """Judges by the name alone, so also a class that today's RLlib no longer has."""
     module = moved.today(module)
-    full = allowed.canonical(f"{module}.{name}")
+    full = unpickler.canonical(f"{module}.{name}")
     if _DATA.fullmatch(full) or _FUNCTIONS.fullmatch(full) or full == MAKE_CONNECTORS:
         return True
     return bool(vetted_example(full) or (_is_known_module(module) and _CLASS_NAME.fullmatch(name)))
@@ -250,7 +250,7 @@ def _makes_data(function: Any, args: tuple) -> bool:
     elif not inspect.isroutine(function):
         # Under numpy 1, its random generators are made by partials of ours.
         return name_of(getattr(function, "func", None)).endswith("numpy_pickles._new_generator")
-    name = allowed.canonical(name_of(function))
+    name = unpickler.canonical(name_of(function))
     is_ours = name.startswith(("rllib_ckpt.state.numpy_pickles.", "rllib_ckpt.reading."))
     return is_ours or bool(_DATA.fullmatch(name) or arrays.LISTED_STORAGE.fullmatch(name))
 

@@ -10,7 +10,7 @@ from rllib_ckpt.reading.files.records import Record, fields_of
 from rllib_ckpt.reading.releases.stacks import old_inference
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import PolicyChange
-from rllib_ckpt.rllib.pickling.other_python import instances_in
+from rllib_ckpt.rllib.pickling.pickler import instances_in
 from rllib_ckpt.serving.stock_classes import is_rllibs
 
 # From this release on, RLlib's own classes and states are those of the installed one.

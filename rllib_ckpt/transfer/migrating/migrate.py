@@ -29,7 +29,7 @@ from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.reading.releases import eras, setting_names
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.mapping import modules_playing
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, PROBABILITIES
@@ -45,7 +45,7 @@ from rllib_ckpt.transfer.loading.resources import fit_to_machine
 from rllib_ckpt.transfer.migrating import learned_state, models, refusals
 from rllib_ckpt.transfer.migrating.models import Cast, Episode
 from rllib_ckpt.transfer.migrating.new_config import build_config
-from rllib_ckpt.verification.enabling import enable_with
+from rllib_ckpt.verification.callback import enable_with
 
 _EPISODES, _MAX_STEPS = 2, 1000
 _RANDOM_STEPS = 32
@@ -88,7 +88,7 @@ def migrate_to_folder(
     path: CheckpointPath, out: CheckpointPath, overrides: dict[str, Any], trusted: bool
 ) -> str:
     """Does what `rllib-ckpt migrate` does, and returns a line about the proof."""
-    private_names.require(private_names.FOR_TOOLS)
+    versions.require(versions.FOR_TOOLS)
     target = locate(out)
     if target.exists() and (not target.is_dir() or target.entries()):
         raise UsageError(f"{target} exists. Give the name of a new or an empty folder.")

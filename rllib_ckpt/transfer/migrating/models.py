@@ -34,7 +34,7 @@ from rllib_ckpt.rllib.ray_internals.compat import registered_env
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, Policy, PolicySpec
 from rllib_ckpt.rllib.sac_catalogs import OldStackSACCatalog
 from rllib_ckpt.serving import stock_classes
-from rllib_ckpt.serving.seating import function_of
+from rllib_ckpt.serving.opening import function_of
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.storage.names import DEFAULT_ID

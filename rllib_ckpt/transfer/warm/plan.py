@@ -17,9 +17,8 @@ from rllib_ckpt.reading.releases import roles
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.mapping import modules_playing
 from rllib_ckpt.rllib.ray_types import Algorithm, RLModule
-from rllib_ckpt.serving.opening import viewed
+from rllib_ckpt.serving.opening import function_of, viewed
 from rllib_ckpt.serving.saved_networks import acting_ids
-from rllib_ckpt.serving.seating import function_of
 from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.weights import some_names
 from rllib_ckpt.storage.names import DEFAULT_ID

@@ -26,7 +26,7 @@ from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.ray_types import Algorithm, ConnectorV2, EnvRunner, Holder
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import ownership, scopes
+from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.origins import package_of
 from rllib_ckpt.state.weights import load_weights, plain_name
@@ -279,4 +279,4 @@ def _setting_back(owner: object) -> Callable[[], None]:
 
 def _set(owner: object, values: schema.Attributes) -> None:
     for name, value in values.items():
-        ownership.set_own(owner, name, value)
+        scopes.set_own(owner, name, value)

@@ -17,12 +17,11 @@ from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib import remote
-from rllib_ckpt.rllib.mapping import modules_playing
+from rllib_ckpt.rllib.mapping import key_order, modules_playing
 from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.rllib.ray_internals.compat import is_new_stack
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner
 from rllib_ckpt.rllib.runners import runner_envs
-from rllib_ckpt.rllib.sampled import key_order
 from rllib_ckpt.schema import Probe
 from rllib_ckpt.serving.observations import KeyOrder, order_fits, outline
 from rllib_ckpt.serving.saved_networks import acting_ids

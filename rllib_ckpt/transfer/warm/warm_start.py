@@ -17,7 +17,7 @@ from rllib_ckpt.reading.releases import eras, roles
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.networks.modules import by_id
-from rllib_ckpt.rllib.ray_internals import private_names
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Policy, RLModule
 from rllib_ckpt.schema import Parent
 from rllib_ckpt.serving import opening
@@ -85,7 +85,7 @@ def warm_start(
         CheckpointError: Something does not fit, the target would not act as the source does,
             nothing matches, or the source cannot be read.
     """
-    private_names.require(private_names.FOR_TOOLS)
+    versions.require(versions.FOR_TOOLS)
     if not isinstance(target, Algorithm):
         raise UsageError(
             f"The target must be a built Algorithm, not a {type(target).__name__}. "

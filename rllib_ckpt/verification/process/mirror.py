@@ -27,8 +27,16 @@ from ray.tune.registry import _global_registry, _make_key
 
 from rllib_ckpt.rllib import classes
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.rllib.pickling.copies import Code, Copier, Frozen, Reduced, freeze, made_of, thaw
-from rllib_ckpt.rllib.pickling.stand_ins import note_use
+from rllib_ckpt.rllib.pickling.copies import (
+    Code,
+    Copier,
+    Frozen,
+    Reduced,
+    freeze,
+    made_of,
+    note_use,
+    thaw,
+)
 from rllib_ckpt.rllib.user_state import data
 from rllib_ckpt.state import bytecode, origins
 from rllib_ckpt.state.origins import is_installed, is_users_code

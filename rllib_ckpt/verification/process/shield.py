@@ -22,7 +22,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from rllib_ckpt.rllib.pickling.stand_ins import Absent, note_use
+from rllib_ckpt.rllib.pickling.copies import Absent, note_use
 from rllib_ckpt.state.convert import CPU
 
 Function = Callable[..., Any]

@@ -22,8 +22,7 @@ from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.as_built import AsBuilt, freeze_alone, freeze_holder
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.networks import connectors, modules
-from rllib_ckpt.rllib.pickling.copies import Frozen, shallow
-from rllib_ckpt.rllib.pickling.stand_ins import Absent
+from rllib_ckpt.rllib.pickling.copies import Absent, Frozen, shallow
 from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,

@@ -19,8 +19,8 @@ from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import fields_of, short_name
 from rllib_ckpt.reading.releases.stacks import new_layouts
 from rllib_ckpt.reading.releases.view import Module, with_later_constants
-from rllib_ckpt.rllib import metrics
 from rllib_ckpt.rllib.checkpointer import FromStock
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
 from rllib_ckpt.serving.stacks.new_networks import has_joint_critic
 from rllib_ckpt.serving.stock_classes import is_rllibs
@@ -241,7 +241,7 @@ def _upgraded_tree(job: Job, algorithm: Algorithm) -> dict[str, Any]:
 
 
 def as_lifetime_metrics(sums: Mapping[tuple[str, ...], float]) -> dict[str, Any]:
-    return {"--".join(map(str, key)): metrics.counter(total) for key, total in sums.items()}
+    return {"--".join(map(str, key)): versions.counter_state(total) for key, total in sums.items()}
 
 
 def not_held(job: Job, algorithm: Algorithm) -> list[str]:

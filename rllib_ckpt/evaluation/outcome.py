@@ -1,1 +1,0 @@
-from rllib_ckpt.evaluation.evaluate import *  # noqa: F403 (forwards)

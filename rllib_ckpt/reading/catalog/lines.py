@@ -1,1 +1,0 @@
-from rllib_ckpt.reading.catalog.newest import *  # noqa: F403 (forwards)

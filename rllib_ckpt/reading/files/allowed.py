@@ -1,1 +1,0 @@
-from rllib_ckpt.reading.files.unpickler import *  # noqa: F403 (forwards)

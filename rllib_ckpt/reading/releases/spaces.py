@@ -1,1 +1,0 @@
-from rllib_ckpt.reading.releases.view import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.buffers.buffer_restoring import *  # noqa: F403 (forwards)

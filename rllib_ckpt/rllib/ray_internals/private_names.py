@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.ray_internals.versions import *  # noqa: F403 (forwards)

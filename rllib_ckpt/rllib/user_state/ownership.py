@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.user_state.scopes import *  # noqa: F403 (forwards)

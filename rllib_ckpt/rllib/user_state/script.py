@@ -1,1 +1,0 @@
-from rllib_ckpt.rllib.user_state.marks import script_of as of  # noqa: F401 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.serving.opening import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.state.compare import *  # noqa: F403 (forwards)

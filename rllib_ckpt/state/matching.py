@@ -1,1 +1,0 @@
-from rllib_ckpt.state.weights import *  # noqa: F403 (forwards)

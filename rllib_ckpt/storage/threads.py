@@ -1,1 +1,0 @@
-from rllib_ckpt.storage.files import *  # noqa: F403 (forwards)

@@ -1,1 +1,0 @@
-from rllib_ckpt.verification.callback import *  # noqa: F403 (forwards)
