@@ -21,6 +21,7 @@ _MOVED = {
     "rllib.parts.data": "rllib.user_state.data",
     "rllib.probe": "rllib.networks.probe",
     "rllib.ray_internals.relinking": "rllib.pickling.relinking",
+    "rllib.simulators.replay": "rllib.envs.snapshot",
     "serving.classes": "serving.stock_classes",
     "state.foreign": "state.bytecode",
 }

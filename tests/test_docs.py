@@ -40,6 +40,15 @@ def test_the_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
+def test_the_files_that_the_architecture_and_the_source_name_exist():
+    source = sorted((ROOT / "rllib_ckpt").rglob("*.py"))
+    paths = [*source, *(ROOT / "tests").rglob("*.py"), *(ROOT / "scripts").glob("*.py")]
+    known = "".join(f"{path.as_posix()}\n" for path in paths)
+    for file in [ROOT / "docs" / "architecture.md", *source]:
+        named = re.findall(r"`([\w/]+\.py)`", file.read_text(encoding="utf-8"))
+        assert [name for name in named if f"/{name}\n" not in known] == [], file
+
+
 def texts_in(file):
     """Each string in the code but the docstrings, with "..." for an f-string's values."""
     nodes = list(ast.walk(ast.parse(file.read_text(encoding="utf-8"))))

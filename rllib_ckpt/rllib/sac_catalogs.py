@@ -34,7 +34,7 @@ class JointCriticCatalog(SACCatalog):
 
 
 class SquashedGaussian(sac_catalog.TorchSquashedGaussian):
-    """Also squashes the deterministic action, where RLlib's own squashes only its samples."""
+    """A Gaussian that also squashes the deterministic action. RLlib's squashes only samples."""
 
     def to_deterministic(self) -> Any:
         deterministic = super().to_deterministic()

@@ -1,6 +1,4 @@
-"""The one module that reads bytecode: what code mentions, whether two pieces of it are the same,
-and whether pickled code is this Python's.
-"""
+"""The one reader of bytecode: what code mentions, whether it is the same and runs here."""
 
 import dis
 import functools

@@ -273,14 +273,16 @@ def digest_of_object(
     that object, or `NotImplemented` to leave it to pickle. With `by_value` it does not matter which
     equal values are one object, and there must be no cycle.
     """
-    file = _Hashing()
+    file = HashingFile()
     pickler = pickle.Pickler(file, 5) if read is None else _Reading(file, read)
     pickler.fast = by_value
     pickler.dump(obj)
     return file.hash.digest()
 
 
-class _Hashing:
+class HashingFile:
+    """What a pickler writes to when only the hash of its pickle is wanted."""
+
     def __init__(self) -> None:
         self.hash = xxhash.xxh3_128()
 
@@ -289,7 +291,7 @@ class _Hashing:
 
 
 class _Reading(pickle.Pickler):
-    def __init__(self, file: _Hashing, read: Callable[[Any], object]) -> None:
+    def __init__(self, file: HashingFile, read: Callable[[Any], object]) -> None:
         super().__init__(file, 5)
         self.read = read
 

@@ -35,16 +35,6 @@ class Writable(Protocol):
     def write(self, data: Any, /) -> object: ...
 
 
-class HashingFile:
-    """What a pickler writes to when only the hash of its pickle is wanted."""
-
-    def __init__(self) -> None:
-        self.hash = xxhash.xxh3_128()
-
-    def write(self, data: bytes | pickle.PickleBuffer) -> None:
-        self.hash.update(pickle.PickleBuffer(data).raw())
-
-
 class _Stream:
     """What a pickler writes to. It notes where large arrays land, which pickle hands over whole.
 

@@ -156,7 +156,7 @@ class Source:
             return file.read(64)
 
     def read(self, name: str) -> tuple[BinaryIO, list[np.ndarray]]:
-        """A local pickle's stream and its out-of-band buffers, after the checksum has matched.
+        """Returns a local pickle's stream and out-of-band buffers, after its checksum has matched.
 
         Large arrays go straight into the memory that they will keep, in one pass over the file.
         """

@@ -117,7 +117,7 @@ class Segment:
 
     @contextlib.contextmanager
     def open(self) -> Iterator[tuple[BinaryIO, list[np.ndarray]]]:
-        """The pickle and its out-of-band buffers, after the checksum has matched."""
+        """Gives the pickle and its out-of-band buffers, after the checksum has matched."""
         copied = self.entry["size"] - sum(length for _, length in self.entry.get("arrays", []))
         if self._held:
             with io_errors(f"read {self.source.origin / self.name}"):

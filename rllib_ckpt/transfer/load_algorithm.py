@@ -44,7 +44,7 @@ def load_algorithm(
     trusted: bool = False,
     **overrides: Any,
 ) -> Algorithm:
-    """Build the Algorithm of a checkpoint from Ray 1.4 on, apply `enable` to it, and restore it.
+    """Builds the Algorithm of a checkpoint from Ray 1.4 on, applies `enable`, and restores it.
 
     It asks for no more CPUs, GPUs and custom resources than are free here. The log tells what
     was changed, what was inferred, and what the checkpoint did not hold.

@@ -129,7 +129,7 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
     import ray
 
     from rllib_ckpt.rllib.networks import probe
-    from rllib_ckpt.serving.stacks import rebuild_network
+    from rllib_ckpt.serving.stacks import rebuild_network, serving_of
     from rllib_ckpt.serving.stock_classes import NeedsTrust
 
     recorded = checkpoint.extras["probes"].get(name) if checkpoint.extras else None
@@ -157,7 +157,7 @@ def _check_network(checkpoint: Checkpoint, name: str, report: Report) -> None:
                 report.unproven.append(name)
     else:
         if recorded:
-            network = network.model if checkpoint.stack == "old" else network
+            network = serving_of(checkpoint).networks.torch_network(network)
             report.differences += probe.replay(network, recorded, name)
             report.checked.append(f"probe of {name}")
         elif checkpoint.folder.source.facts and checkpoint.modules[name].weights:

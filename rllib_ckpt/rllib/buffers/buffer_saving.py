@@ -34,10 +34,10 @@ from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, data, scopes, three_way
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import declared, excluded, is_trainable
+from rllib_ckpt.state.compare import HashingFile
 from rllib_ckpt.state.origins import is_stock
 from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
 from rllib_ckpt.storage.commit import Draft
-from rllib_ckpt.storage.files import HashingFile
 from rllib_ckpt.storage.names import KEY
 from rllib_ckpt.storage.segments import SegmentWriter
 

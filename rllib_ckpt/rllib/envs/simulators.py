@@ -1,6 +1,6 @@
 """The table of simulators: what each needs beyond a pickle or a replay.
 
-A new simulator is a row in `TABLE`, and one in `tests/envs/envs.py`. None of them is imported.
+A new simulator is a row in `TABLE`, and one in `tests/simulators/envs.py`. None is imported.
 """
 
 from collections.abc import Callable

@@ -58,7 +58,7 @@ def warm_start(
     trusted: bool = False,
     accept_changed_outputs: bool = False,
 ) -> WarmStartReport:
-    """Load weights into `target`, with what was learned about the observations that they take.
+    """Loads weights into `target`, with what was learned about the observations that they take.
 
     Weights match by name, and those of RLlib's own networks also by role, across algorithms and
     API stacks. Target networks follow, and every Learner and runner has the result. No counter,
