@@ -19,7 +19,6 @@ from typing import Any
 
 import gymnasium as gym
 import torch
-import xxhash
 from ray.rllib.core.models.catalog import Catalog
 from ray.rllib.policy.policy_map import PolicyMap
 
@@ -170,12 +169,8 @@ def _reader_of(kind: type) -> Callable[[Any], object] | None:
 
 
 def _tensor(tensor: torch.Tensor) -> object:
-    if tensor.is_cpu and tensor.dtype is torch.float32 and tensor.is_contiguous():
-        values = xxhash.xxh3_128_digest(tensor.detach().numpy().data)  # quicker for small ones
-    else:
-        values = digest_of(tensor)
     layout = id(tensor.dtype), tuple(tensor.shape), tensor.stride(), tensor.get_device()
-    return values, layout, tensor.requires_grad, vars(tensor)
+    return digest_of(tensor), layout, tensor.requires_grad, vars(tensor)
 
 
 def _mapping(mapping: dict[Any, Any]) -> object:
