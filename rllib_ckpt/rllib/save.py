@@ -40,8 +40,8 @@ from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import algorithm_attributes, changes
 from rllib_ckpt.state import origins
 from rllib_ckpt.state.convert import pack, sharing_memory
+from rllib_ckpt.state.divergence import LaterSearch
 from rllib_ckpt.state.rng import get_rngs
-from rllib_ckpt.state.weights import LaterSearch
 from rllib_ckpt.storage import commit, disk, manifest, reader
 from rllib_ckpt.storage.files import Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate

@@ -29,11 +29,11 @@ from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.state.attributes import excluded
 from rllib_ckpt.state.compare import Difference, compare, digest_of_object
 from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.divergence import non_finite
 from rllib_ckpt.state.origins import is_framework, is_users_code
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, attributes, path_text
-from rllib_ckpt.state.weights import non_finite
 from rllib_ckpt.verification import obstacles, survey
 from rllib_ckpt.verification.process import mirror
 from rllib_ckpt.verification.process.shield import OnCpu

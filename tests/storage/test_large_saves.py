@@ -9,7 +9,7 @@ import torch
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.state import weights
+from rllib_ckpt.state import divergence
 from rllib_ckpt.storage import files
 from rllib_ckpt.storage.files import FolderSink, MemorySink
 from tests.configs import STACKS, optimizer_of, same, weights_of
@@ -57,7 +57,7 @@ def weight_of(algorithm, choose):
 def test_a_background_save_judges_the_weights_that_it_saved(
     build, stack, choose, tmp_path, monkeypatch, said
 ):
-    def held_back(search, non_finite=weights.LaterSearch.non_finite):
+    def held_back(search, non_finite=divergence.LaterSearch.non_finite):
         assert changed.wait(30)
         changed.clear()
         return non_finite(search)
@@ -69,7 +69,7 @@ def test_a_background_save_judges_the_weights_that_it_saved(
         algorithm._ckpt.writer.wait()
 
     changed = threading.Event()
-    monkeypatch.setattr(weights.LaterSearch, "non_finite", held_back)
+    monkeypatch.setattr(divergence.LaterSearch, "non_finite", held_back)
     algorithm = build(wide(stack), 1, background=True)
     save_and_set(tmp_path / "good", torch.nan)
     assert said() == [] and rc.verify(tmp_path / "good").ok
@@ -86,13 +86,13 @@ def test_a_background_save_judges_the_weights_that_it_saved(
 def test_training_does_not_wait_for_the_search_of_large_weights(
     build, stack, tmp_path, monkeypatch
 ):
-    def noted(weight, trains, is_non_finite=weights.is_non_finite):
+    def noted(weight, trains, is_non_finite=divergence.is_non_finite):
         if weight.numel() > 10**5:
             threads.append(threading.current_thread())
         return is_non_finite(weight, trains)
 
     threads = []
-    monkeypatch.setattr(weights, "is_non_finite", noted)
+    monkeypatch.setattr(divergence, "is_non_finite", noted)
     (algorithm := build(wide(stack), 1, background=True)).save(tmp_path)
     algorithm.stop()
     assert len(threads) == 2 and threading.main_thread() not in threads

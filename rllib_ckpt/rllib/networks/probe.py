@@ -23,9 +23,9 @@ from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare, digest_of
 from rllib_ckpt.state.convert import array_copy, to_array, to_torch
+from rllib_ckpt.state.divergence import non_finite
 from rllib_ckpt.state.rng import get_rngs, rngs_preserved, sampled_twice
 from rllib_ckpt.state.tree import leaves, path_text
-from rllib_ckpt.state.weights import non_finite
 
 Network: TypeAlias = RLModule | ModelV2
 

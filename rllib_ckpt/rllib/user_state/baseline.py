@@ -25,8 +25,9 @@ from rllib_ckpt.rllib.user_state.scopes import Owners, Scope
 from rllib_ckpt.rllib.user_state.three_way import Build
 from rllib_ckpt.state.attributes import can_be_filled
 from rllib_ckpt.state.convert import copy_of
+from rllib_ckpt.state.divergence import note_placeholders
 from rllib_ckpt.state.tree import PLAIN, Path, children, leaves, path_text
-from rllib_ckpt.state.weights import note_placeholders, plain_name
+from rllib_ckpt.state.weights import plain_name
 
 Flags = dict[str, bool]  # `requires_grad`, by network and parameter
 Firsts = dict[str, dict[str, str]]  # by owner and attribute, each Mark as it is stored
