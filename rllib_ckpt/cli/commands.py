@@ -364,7 +364,6 @@ def evaluate_command(
     noise.silence_ray()
     from rllib_ckpt.cli import ranking
     from rllib_ckpt.evaluation.evaluate import evaluate, writable
-    from rllib_ckpt.evaluation.evaluate import plot as draw
     from rllib_ckpt.storage import remembered
 
     for name, flag in (("env_config", "--set"), ("config", "--config")):
@@ -385,7 +384,7 @@ def evaluate_command(
             report = {"task": ranked[0].task, "checkpoints": checkpoints, "skipped": skipped}
             text = ranking.text(path, ranked, skipped)
             if plot_file:
-                draw(ranked, plot_file)
+                ranking.plot(ranked, plot_file)
         else:
             evaluation = evaluate(path, video=video_file, **options)
             report, text = evaluation.to_dict(), str(evaluation)

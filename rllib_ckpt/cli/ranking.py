@@ -2,8 +2,11 @@
 
 import functools
 import math
+import posixpath
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, Unavailable, UsageError, printable
 from rllib_ckpt.evaluation import opponents
@@ -11,6 +14,7 @@ from rllib_ckpt.evaluation.evaluate import Evaluation, cancels_out, evaluate, ta
 from rllib_ckpt.evaluation.task import Task, evaluated, task_of
 from rllib_ckpt.reading.catalog import listing, newest
 from rllib_ckpt.reading.catalog.listing import Entry
+from rllib_ckpt.serving.export.exporting import drafted
 from rllib_ckpt.serving.opening import opened
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location, locate
@@ -116,3 +120,29 @@ def _fixed(entries: list[Entry], options: dict[str, Any]) -> dict[str, Any]:
 
     latest_first = sorted(entries, key=lambda entry: entry.iteration, reverse=True)
     return next(filter(None, (newest.settled(entry.place, find) for entry in latest_first)), {})
+
+
+def plot(evaluations: list[Evaluation], out: Path) -> None:
+    """Draws a line for each trial, in a band of one standard error."""
+    from matplotlib.figure import Figure
+
+    has_steps = all(each.steps is not None for each in evaluations)
+    trials: dict[str, list[tuple[float, float, float]]] = {}
+    for each in evaluations:
+        position = each.steps if has_steps else each.iteration
+        point = position or 0, each.mean, each.standard_error
+        trials.setdefault(posixpath.dirname(each.checkpoint), []).append(point)
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.subplots()
+    for trial, points in trials.items():
+        x, mean, error = np.array(sorted(points)).T
+        label = printable(posixpath.basename(trial)).replace("$", r"\$")
+        axes.plot(x, mean, marker="o", label=label)
+        axes.fill_between(x, mean - error, mean + error, alpha=0.2)
+    axes.set_xlabel("env steps" if has_steps else "iteration")
+    axes.set_ylabel(f"mean return of {len(evaluations[0].returns)} episodes")
+    axes.grid(alpha=0.3)
+    if len(trials) > 1:
+        axes.legend(fontsize="small")
+    with drafted(out, f"plot{out.suffix.lower()}") as draft:
+        figure.savefig(draft, dpi=150)

@@ -1,4 +1,4 @@
-"""`evaluate`, and what it gives: its figures, a video, and a plot of return against steps."""
+"""`evaluate`, and what it gives: its figures and a video."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,6 @@ import functools
 import json
 import math
 import os
-import posixpath
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -344,9 +343,6 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-# The video and the plot
-
-
 def writable(out: str | os.PathLike[str], extra: Literal["video", "plot"]) -> Path:
     """Refuses a file that could not be written, before any episode is played."""
     file, packages = Path(out).expanduser(), _VIDEOS if extra == "video" else _PLOTS
@@ -385,29 +381,3 @@ def filming(env: Env, out: Path | None) -> Iterator[Callable[[], None]]:
         imageio.get_writer(draft, mode="I", **options) as writer,
     ):
         yield add_frame
-
-
-def plot(evaluations: list[Evaluation], out: Path) -> None:
-    """Draws a line for each trial, in a band of one standard error."""
-    from matplotlib.figure import Figure
-
-    has_steps = all(each.steps is not None for each in evaluations)
-    trials: dict[str, list[tuple[float, float, float]]] = {}
-    for each in evaluations:
-        position = each.steps if has_steps else each.iteration
-        point = position or 0, each.mean, each.standard_error
-        trials.setdefault(posixpath.dirname(each.checkpoint), []).append(point)
-    figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
-    for trial, points in trials.items():
-        x, mean, error = np.array(sorted(points)).T
-        label = printable(posixpath.basename(trial)).replace("$", r"\$")
-        axes.plot(x, mean, marker="o", label=label)
-        axes.fill_between(x, mean - error, mean + error, alpha=0.2)
-    axes.set_xlabel("env steps" if has_steps else "iteration")
-    axes.set_ylabel(f"mean return of {len(evaluations[0].returns)} episodes")
-    axes.grid(alpha=0.3)
-    if len(trials) > 1:
-        axes.legend(fontsize="small")
-    with drafted(out, f"plot{out.suffix.lower()}") as draft:
-        figure.savefig(draft, dpi=150)
