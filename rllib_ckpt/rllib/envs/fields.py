@@ -115,7 +115,8 @@ def put(
 
 def remove_later_ones(env: Env, state: schema.EnvState, pickles: Test) -> None:
     """Removes what the env has set since the save, which it must not find after a rollback."""
-    for name in vars(env).keys() - {*state["fields"], *state["staying"]}:
+    saved = {*state["fields"], *state["staying"]}
+    for name in (vars(env).keys() & own_values(env)) - saved:
         is_later = name not in vars(env).get("_ckpt_built_with", ()) and vars(env)[name] is not None
         is_own = is_later and scopes.is_named_by_user(env, name)
         if is_own and name in survey(env, pickles).fields:

@@ -21,7 +21,7 @@ T = TypeVar("T")
 Env = Any  # of Gymnasium, RLlib or PettingZoo, which share no base
 Nested = dict[str, Env]  # by the path of attributes that leads to each. The outermost has "".
 
-_BASES = {("pettingzoo", "AECEnv"), ("pettingzoo", "ParallelEnv"), ("gym", "Env")}
+_BASES = {"AECEnv": "pettingzoo", "ParallelEnv": "pettingzoo", "Env": "gym"}
 # How far to look between one env and the next. Anything beyond is taken for data.
 _DEPTH = 4
 _ITEMS = 256
@@ -31,7 +31,8 @@ def is_env(obj: object) -> bool:
     kind = type(obj)
     if issubclass(kind, gym.Env | gym.vector.VectorEnv | gym.utils.EzPickle):
         return own_dict(obj) is not None
-    return any((package_of(base), base.__name__) in _BASES for base in kind.__mro__)
+    named_so = (base for base in kind.__mro__ if base.__name__ in _BASES)
+    return any(package_of(base) == _BASES[base.__name__] for base in named_so)
 
 
 def agents_of(env: Env) -> list[AgentID]:
