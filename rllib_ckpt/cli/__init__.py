@@ -1,6 +1,6 @@
 """The `rllib-ckpt` command. Exit 0: fine, 1: a difference or damage, 2: wrong use.
 
-A subcommand imports ray and torch only when it runs.
+A subcommand imports numpy, ray and torch only when it runs, so that `--help` is quick.
 """
 
 import functools

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from rllib_ckpt.cli import noise, parsing
+from rllib_ckpt.cli import noise
 from rllib_ckpt.errors import UsageError, printable, shortened
 from rllib_ckpt.serving.export.file_formats import FORMATS
 from rllib_ckpt.tables import number, score, table
@@ -137,6 +137,8 @@ def export_command(path: str, out: str, settings: tuple[str, ...], **options: An
     load_policy before they are written. safetensors holds the weights. rllib, which an OUT with
     no ending means, is a checkpoint folder that needs only stock RLlib.
     """
+    from rllib_ckpt.cli import parsing
+
     config = parsing.assignments(settings, "--config") or None
     noise.silence_ray()
     from rllib_ckpt.api.export import export
@@ -167,6 +169,8 @@ def migrate_command(
     The new policy is compared with the old one before the new folder OUT is written. PATH stays as
     it is.
     """
+    from rllib_ckpt.cli import parsing
+
     overrides = ({"env": env} if env else {}) | parsing.assignments(settings, "--set")
     noise.silence_ray()
     os.environ.setdefault("RAY_LOG_TO_DRIVER", "0")  # the runners' start-up chatter
@@ -362,7 +366,7 @@ def evaluate_command(
     the winner, and the exit code is 1 if a checkpoint is damaged.
     """
     noise.silence_ray()
-    from rllib_ckpt.cli import ranking
+    from rllib_ckpt.cli import parsing, ranking
     from rllib_ckpt.evaluation.evaluate import evaluate, writable
     from rllib_ckpt.storage import remembered
 

@@ -12,7 +12,6 @@ import click
 from rllib_ckpt.cli import noise
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.runs.stopping import Stop, listening
-from rllib_ckpt.storage import locks
 
 
 @click.command("train")
@@ -53,6 +52,7 @@ def _train(
     stop: Stop,
 ) -> None:
     from rllib_ckpt.cli import runfile
+    from rllib_ckpt.storage import locks
     from rllib_ckpt.storage.location import locate
 
     run = runfile.read(config_file)

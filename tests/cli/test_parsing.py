@@ -81,6 +81,15 @@ def test_the_answer_does_not_wait_for_ray(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", script, file], text=True) == "2 False\n"
 
 
+def test_the_help_does_not_wait_for_numpy():
+    script = (
+        "import sys; from rllib_ckpt.cli import main;"
+        "main(['--help'], standalone_mode=False);"
+        "print({'numpy', 'yaml'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).endswith("set()\n")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_what_is_meant_stays(tmp_path, encoding):
     text = FREE + (
