@@ -1,9 +1,10 @@
 """The package's errors and logger, and the one way to print text that came from a file."""
 
 import contextlib
+import importlib.util
 import logging
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rllib_ckpt import credentials
@@ -83,3 +84,11 @@ def shortened(text: object, width: int = 200) -> str:
     """Returns `printable(text)`, with the middle left out if it is longer than `width`."""
     text = printable(text)
     return text if len(text) <= width else f"{text[: width * 2 // 3 - 3]}...{text[-(width // 3) :]}"
+
+
+def require_extra(extra: str, packages: Sequence[str], what: str) -> None:
+    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
+        raise UsageError(
+            f"{what} needs {', '.join(missing)}. They are in the `{extra}` extra: "
+            f"pip install '.[{extra}]' in a clone, or pip install {' '.join(missing)}"
+        )

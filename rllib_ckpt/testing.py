@@ -16,12 +16,14 @@ import tree
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.evaluation.shipping import observed
 from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling.copies import freeze, thaw
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
-from rllib_ckpt.serving.policy import load_policy
+from rllib_ckpt.serving import building
+from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import locate
@@ -110,30 +112,29 @@ def assert_pinned_actions(
     """Fails unless the checkpoint still gives the actions in the JSON file `pin`.
 
     If that file does not exist, it is written and the test fails once: commit it. The actions are
-    those of one episode over `observations`, by default seeded samples of the observation space.
+    those of one episode over `observations`, which by default come from where those of `export` do.
     The checkpoint's files and probe are verified too, which catches a change too small to flip a
     discrete action.
     """
     __tracebackhide__ = True
-    policy = load_policy(
-        checkpoint, policy_id, trusted=trusted, agent_id=agent_id, config=config, wrappers=False
-    )
-    file = Path(pin)
+    options = {"policy_id": policy_id, "agent_id": agent_id, "config": config, "wrappers": False}
+    loaded = building.load(checkpoint, trusted, **options)
+    policy, file = Policy(loaded.actor), Path(pin)
     space = copy.deepcopy(policy.observation_space)
-    space.seed(0)
     if file.exists():
         pinned = json.loads(file.read_text("utf-8"))
         steps = [_unflattened(space.sample(), step) for step in pinned["observations"]]
         if observations is not None and pinned["observations"] != [*map(_flattened, observations)]:
             raise AssertionError(f"{file} pins other observations. Delete it to pin these.")
     else:
-        samples = (space.sample() for _ in range(_PINNED_STEPS))
-        steps = list(samples if observations is None else observations)
+        seen = observed(loaded, observations)
+        seen = seen._replace(steps=seen.steps[: _PINNED_STEPS if observations is None else None])
+        steps = seen.steps
     actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]
     if not file.exists():
         pinned = {"observations": list(map(_flattened, steps)), "actions": actions}
         file.write_text(json.dumps(pinned) + "\n", "utf-8")
-        raise AssertionError(f"Recorded {len(actions)} actions in {file}. Commit it and run again.")
+        raise AssertionError(f"Recorded the actions for {seen} in {file}. Commit it and run again.")
     if not actions:
         raise AssertionError(f"Nothing could be compared: {file} holds no observation.")
     report = verify(checkpoint, trusted=trusted)

@@ -2,11 +2,11 @@
 
 import os
 import tempfile
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.errors import UsageError, require_extra
 from rllib_ckpt.serving.export.file_formats import FORMATS, PROGRAMS
 from rllib_ckpt.storage.location import CheckpointPath, is_uri
 
@@ -22,6 +22,8 @@ def export(
     wrappers: bool | None = None,
     details: bool = False,
     config: dict[str, Any] | None = None,
+    names: Mapping[str, str] | None = None,
+    observations: Iterable[Any] | None = None,
 ) -> list[str]:
     """Writes `out` once it is checked, and returns some lines about what it holds.
 
@@ -29,7 +31,9 @@ def export(
         format: "onnx", "pt2", "safetensors" or "rllib". By default it is the ending of `out`, and
             "rllib" if there is none.
         details: Whether "onnx" and "pt2" also give the details of `act`, as their last outputs.
-            The other arguments are those of `load_policy`.
+        names: The user's name for some of their inputs and outputs, by ours.
+        observations: Those to trace and prove them on. By default they come from the env, or else
+            the checkpoint. The other arguments are those of `load_policy`.
     """
     if is_uri(os.fspath(out)):
         raise UsageError(f"Export to a local path, and not to {out}.")
@@ -42,6 +46,14 @@ def export(
         raise UsageError(f"The {format} format has no place for wrappers. Use {PROGRAMS}.")
     if details and holds != "program":
         raise UsageError(f"The {format} format has no outputs for details. Use {PROGRAMS}.")
+    if (names or observations is not None) and holds != "program":
+        raise UsageError(f"The {format} format has no inputs to name or to feed. Use {PROGRAMS}.")
+    if names and not (
+        isinstance(names, Mapping) and all(isinstance(n, str) and n for n in names.values())
+    ):
+        raise UsageError(
+            f"names must map our names to yours, as {{'obs': 'x'}} does, not {names!r}."
+        )
     if holds == "checkpoint":
         if config:
             raise UsageError(
@@ -49,11 +61,26 @@ def export(
                 "`load_algorithm`, save, and export that."
             )
         return _export_checkpoint(path, file, trusted, wrappers)
+    require_extra("export", FORMATS[format].packages, f"The {format} format")
+    if file.is_dir():
+        raise UsageError(f"{out} is a folder. Give the name of the file to write.")
     # Not at the top: wrong use is told without ray.
-    from rllib_ckpt.serving.export.exporting import export_file
+    from rllib_ckpt.evaluation import shipping
+    from rllib_ckpt.serving import building
+    from rllib_ckpt.serving.export import exporting, program
+    from rllib_ckpt.state.rng import rngs_preserved
 
-    options = {"policy_id": policy_id, "agent_id": agent_id, "trusted": trusted, "config": config}
-    return export_file(path, file, format, details=details, wrappers=wrappers, **options)
+    options: dict[str, Any] = {"policy_id": policy_id, "agent_id": agent_id, "config": config}
+    options |= {"trusted": trusted, "wrappers": wrappers}
+    if holds == "weights":
+        return exporting.export_weights(path, file, format, **options)
+    loaded = building.load(path, **options)
+    program.require_traceable(loaded.actor)
+    with rngs_preserved():
+        seen, about = shipping.observed(loaded, observations), shipping.about(loaded, wrappers)
+        return exporting.export_program(
+            loaded.actor, seen, about, file, format, details=details, names=names or {}
+        )
 
 
 def _format_of(out: str | os.PathLike[str], given: str | None) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from rllib_ckpt.cli import commands, train_command
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import CheckpointError, UsageError, printable
 
 
 class _Commands(click.Group):
@@ -41,15 +41,36 @@ def _importing_from_here(command: click.Command) -> click.Command:
     return command
 
 
+def _with_best(command: click.Command, *paths: str) -> click.Command:
+    """Adds `--best`, which puts its best checkpoint in the place of each run's folder."""
+    run: Any = command.callback
+
+    @functools.wraps(run)
+    def callback(best: bool, **options: Any) -> Any:
+        if best and (options.get("ranks") or options.get("plot")):
+            raise UsageError("--best takes one checkpoint, and --all and --plot take all.")
+        for name in paths if best else ():
+            from rllib_ckpt.reading.catalog.listing import best_in
+
+            options[name] = best_in(options[name])
+            click.echo(printable(f"The best is {options[name]}"), err=True)
+        return run(**options)
+
+    help = "Take a run's best checkpoint, which `list` marks, and not its newest."
+    command.params.append(click.Option(["--best"], is_flag=True, help=help))
+    command.callback = callback
+    return command
+
+
 _ALL = (
     train_command.command,
     commands.list_command,
-    commands.inspect_command,
-    commands.verify_command,
-    commands.evaluate_command,
-    commands.diff_command,
-    commands.export_command,
-    commands.migrate_command,
+    _with_best(commands.inspect_command, "path"),
+    _with_best(commands.verify_command, "path"),
+    _with_best(commands.evaluate_command, "path"),
+    _with_best(commands.diff_command, "a", "b"),
+    _with_best(commands.export_command, "path"),
+    _with_best(commands.migrate_command, "path"),
 )
 
 

@@ -130,6 +130,9 @@ def diff_command(a: str, b: str, as_json: bool) -> None:
     help="A setting that the checkpoint lacks, as in model.fcnet_activation=relu. Can be repeated.",
 )
 @click.option("--details", is_flag=True, help="Add probabilities, values or Q-values as outputs.")
+@click.option(
+    "--name", "names", metavar="OURS=THEIRS", multiple=True, help="Rename an input or an output."
+)
 def export_command(path: str, out: str, settings: tuple[str, ...], **options: Any) -> None:
     """Export a policy, or write a plain RLlib checkpoint.
 
@@ -140,6 +143,10 @@ def export_command(path: str, out: str, settings: tuple[str, ...], **options: An
     from rllib_ckpt.cli import parsing
 
     config = parsing.assignments(settings, "--config") or None
+    pairs = [each.partition("=")[::2] for each in options["names"]]
+    if len(names := dict(pairs)) < len(pairs) or not all(names.values()):
+        raise UsageError("--name takes OURS=THEIRS, as in obs=obs_0, and once for each name.")
+    options["names"] = names
     noise.silence_ray()
     from rllib_ckpt.api.export import export
 
@@ -362,11 +369,11 @@ def evaluate_command(
 ) -> None:
     """Play episodes with a checkpoint, and show its mean return.
 
-    PATH is a checkpoint, or a run's folder for its newest good one. With --all, the video is of
-    the winner, and the exit code is 1 if a checkpoint is damaged.
+    PATH is a checkpoint, a run's folder for its newest good one, or an exported file. With --all,
+    the video is of the winner, and the exit code is 1 if a checkpoint is damaged.
     """
     noise.silence_ray()
-    from rllib_ckpt.cli import parsing, ranking
+    from rllib_ckpt.cli import parsing
     from rllib_ckpt.evaluation.evaluate import evaluate, writable
     from rllib_ckpt.storage import remembered
 
@@ -382,6 +389,8 @@ def evaluate_command(
     prints = contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout)
     with noise.own_warnings_shown(), prints:
         if ranks or plot:
+            from rllib_ckpt.cli import ranking  # which imports ray, as an exported file must not
+
             with remembered.remembering():
                 ranked, skipped = ranking.rank(path, video_file, options)
             checkpoints = [each.to_dict() for each in ranked]

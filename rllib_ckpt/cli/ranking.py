@@ -14,10 +14,9 @@ from rllib_ckpt.evaluation.evaluate import Evaluation, cancels_out, evaluate, ta
 from rllib_ckpt.evaluation.task import Task, evaluated, task_of
 from rllib_ckpt.reading.catalog import listing, newest
 from rllib_ckpt.reading.catalog.listing import Entry
-from rllib_ckpt.serving.export.exporting import drafted
 from rllib_ckpt.serving.opening import opened
 from rllib_ckpt.storage import finding
-from rllib_ckpt.storage.location import Location, locate
+from rllib_ckpt.storage.location import Location, drafted, locate
 from rllib_ckpt.tables import number, score, table
 
 

@@ -1,25 +1,28 @@
-"""Giving the env and its wrappers the state that they had in the run.
+"""Giving the env and its wrappers the attributes of the user's that they had in the run.
 
-`Wrapping` does so for Gymnasium's normalising wrappers, and `EnvState` for the user's attributes.
 Those of the env are the task's, such as a curriculum's level. Those of a wrapper of observations or
 actions are the policy's, such as a running mean.
 """
 
 import contextlib
 import copy
-import random
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.evaluation.task import Evaluated, Task, read_pickle
+from rllib_ckpt.evaluation.wrapping import (
+    GENERATORS,
+    OF_POLICY,
+    OR_FRESH,
+    is_passing,
+    require_wrappers,
+)
 from rllib_ckpt.reading.files.records import Record, short_name
-from rllib_ckpt.reading.releases.view import Checkpoint
-from rllib_ckpt.rllib.envs import nesting, normalizers, wrappers
+from rllib_ckpt.rllib.envs import nesting, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.envs.wrappers import Entries, is_wrapper
 from rllib_ckpt.rllib.user_state import scopes
@@ -32,59 +35,7 @@ from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import PLAIN, preserved
 
-_OR_FRESH = "pass fresh_env=True (--fresh-env) to play the env as it is built"
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _STATISTICS = {"obs_rms", "return_rms"}
-_OF_POLICY = (gym.ObservationWrapper, gym.ActionWrapper)
-
-
-class _RewardTap(gym.Wrapper):
-    """Reads the reward below `NormalizeReward`, where it means the same for every checkpoint."""
-
-    reward = 0.0
-
-    def step(self, action: Any) -> Any:
-        outcome = self.env.step(action)
-        self.reward = float(outcome[1])
-        return outcome
-
-
-class Wrapping:
-    """The saved statistics of normalising wrappers, matched with those of `env`.
-
-    Attributes:
-        missing: The saved normalisers that the env lacks, which the policy has to apply itself.
-        unknown: The env's own that have no statistics, neither saved ones nor any from before.
-        tap: Where to read the reward, if the env's own is normalised.
-    """
-
-    def __init__(self, checkpoint: Checkpoint, env: Env) -> None:
-        self.env = env
-        self._pairs: list[tuple[Env, schema.Normalizer]] = []
-        self.missing: list[schema.Normalizer] = []
-        self.unknown: list[Env] = []
-        for wrapper, saved in normalizers.paired(env, checkpoint.normalizers()):
-            if saved and wrapper is not None:
-                self._pairs.append((wrapper, saved))
-            elif saved:
-                self.missing.append(saved)
-            elif (
-                isinstance(wrapper, gym.wrappers.NormalizeObservation) and wrapper.obs_rms.count < 1
-            ):
-                self.unknown.append(wrapper)
-        scaling = [e for e in nesting.layers(env) if isinstance(e, gym.wrappers.NormalizeReward)]
-        self._scaling = scaling[-1] if scaling else None
-        self.tap = _RewardTap(scaling[-1].env) if scaling else None
-
-    @contextlib.contextmanager
-    def episode(self) -> Iterator[None]:
-        """Starts an episode from the saved state, so that it depends on none before it."""
-        with contextlib.ExitStack() as stack:
-            for wrapper, saved in self._pairs:
-                stack.enter_context(normalizers.frozen(wrapper, saved))
-            if self._scaling:
-                stack.enter_context(preserved(self._scaling, env=self.tap))
-            yield
 
 
 class EnvState:
@@ -110,7 +61,7 @@ class EnvState:
         if self._task.is_fresh:
             yield
             return
-        if (built_with := _set_up_of(self._task.of)) and self._makes_its_env():
+        if (built_with := set_up_of(self._task.of)) and self._makes_its_env():
             wrappers.put_set_up(self._env, built_with)
         self._entries = self._loaded(self._own)
         self._require_wrappers()
@@ -130,7 +81,7 @@ class EnvState:
 
     def begin_episode(self) -> None:
         """Starts what is the policy's from the saved state. The rest goes on, as in the run."""
-        keys = [key for key in self._entries if isinstance(self._owners[key], _OF_POLICY)]
+        keys = [key for key in self._entries if isinstance(self._owners[key], OF_POLICY)]
         if keys:
             self._put({key: self._entries[key] for key in keys})
             self._put_listed(keys)
@@ -144,14 +95,14 @@ class EnvState:
 
     def _loaded(self, run: Evaluated) -> Entries:
         found = {}
-        for key, entry in _saved(run).items():
+        for key, entry in saved_entries(run).items():
             if key not in self._owners or not self._takes_state(key):
                 continue
             if is_wrapper(key) and entry["lost"]:
                 name, why = next(iter(entry["lost"].items()))
                 raise UsageError(
                     f"{run.checkpoint.folder} lacks `{name}` of {entry['kind']}, as {why}. Give an "
-                    f"env that has it, and {_OR_FRESH}."
+                    f"env that has it, and {OR_FRESH}."
                 )
             # In another's task, a wrapper may have to go back to how it was built.
             if schema.names_in(entry) or (is_wrapper(key) and self._task.of is not self._own):
@@ -164,48 +115,19 @@ class EnvState:
         self, run: Evaluated, key: str, entry: schema.ChangedAttributes
     ) -> schema.ChangedAttributes:
         """Returns the entry with its pickles read by the reader that runs no code."""
-        plain = dict(entry["plain"])
-        for piece in entry["pieces"]:
-            values = {}
-            with contextlib.suppress(CheckpointError):  # it refers to other objects
-                values = read_pickle(run.checkpoint, piece["pickled"], entry["kind"])
-            for name in piece["names"]:
-                inside = (each for _, each in reachable([values.get(name)]))
-                if name in values and not any(isinstance(each, Record) for each in inside):
-                    plain[name] = values[name]
-                elif not self._is_passing(self._owners[key], name):
-                    raise UsageError(
-                        f"{run.checkpoint.folder} holds `{name}` of {entry['kind']}, which only "
-                        "its own code can load. If you trust the checkpoint, pass trusted=True "
-                        f"(--trusted). Or {_OR_FRESH}."
-                    )
+        plain = data_in(run, entry)
+        for name in schema.names_in(entry):
+            if name not in plain and not is_passing(self._env, self._owners[key], name):
+                raise UsageError(
+                    f"{run.checkpoint.folder} holds `{name}` of {entry['kind']}, which only "
+                    "its own code can load. If you trust the checkpoint, pass trusted=True "
+                    f"(--trusted). Or {OR_FRESH}."
+                )
         return {**entry, "plain": plain, "pieces": [], "rebound": []}
 
-    def _is_passing(self, owner: object, name: str) -> bool:
-        """Tells whether an attribute is a matter of chance, or made anew for each episode."""
-        found = []
-        for _ in range(2):
-            with rngs_preserved():
-                self._env.reset(seed=0)
-            found.append(getattr(owner, name, None))
-        return found[0] is None or found[0] is not found[1] or isinstance(found[0], _GENERATORS)
-
     def _require_wrappers(self) -> None:
-        saved = _saved(self._own).items()
-        lacking = {
-            entry["kind"]
-            for key, entry in saved
-            if is_wrapper(key) and key not in self._owners and schema.names_in(entry)
-        }
-        if built_with := _set_up_of(self._own):
-            present = {type(each).__name__ for each in self._owners.values()}
-            lacking |= set(built_with["shaping"]) - present
-        lacking -= {each["wrapper"] for each in self._own.checkpoint.normalizers()}
-        if lacking:
-            raise UsageError(
-                f"The run of {self._own.checkpoint.folder} had {', '.join(sorted(lacking))} around "
-                f"its env, and this env has not. Wrap it alike, or {_OR_FRESH}."
-            )
+        present = {type(each).__name__ for each in self._owners.values()}
+        require_wrappers(self._own.checkpoint.folder, needed_wrappers(self._own) - present)
 
     def _choose(self, of_task: Entries) -> Entries:
         """Takes the task's entries in. Returns those that may as well be the policy's."""
@@ -216,9 +138,7 @@ class EnvState:
                 self._entries[key] = entry
         if of_task is own:
             return {}
-        open_ = [
-            k for k in of_task if is_wrapper(k) and not isinstance(self._owners[k], _OF_POLICY)
-        ]
+        open_ = [k for k in of_task if is_wrapper(k) and not isinstance(self._owners[k], OF_POLICY)]
         return {key: of_task[key] for key in open_}
 
     def _unless_changed(self, owner: object, entry: schema.ChangedAttributes) -> Any:
@@ -245,7 +165,7 @@ class EnvState:
                 raise UsageError(
                     f"The run had changed {', '.join(self.shown)}, and nothing tells whether "
                     f"{key}={value!r} is to undo that. To keep it, leave out that key. "
-                    f"Or {_OR_FRESH}."
+                    f"Or {OR_FRESH}."
                 )
 
     def _settle(self, doubtful: Entries, trial: Callable[..., Callable[[], object]]) -> None:
@@ -281,7 +201,7 @@ class EnvState:
                 values = value, now.get(name), built[key].get(name)
                 is_plain = all(type(each) in PLAIN for each in values)
                 is_lasting = is_plain and values[0] == values[1] != values[2]
-                if is_lasting and not isinstance(self._owners[key], _OF_POLICY):
+                if is_lasting and not isinstance(self._owners[key], OF_POLICY):
                     self.shown[f"{entry['kind']}.{name}"] = value
         self._put(self._entries)
 
@@ -289,22 +209,20 @@ class EnvState:
         with self._explained():
             failure = wrappers.put(self._env, wrappers.packed(entries))
         if failure:
-            raise UsageError(f"{failure} Or {_OR_FRESH}.")
+            raise UsageError(f"{failure} Or {OR_FRESH}.")
 
     def _put_listed(self, keys: Collection[str]) -> None:
         """Puts in the attributes that a class names in `checkpoint_attributes`."""
         for key in keys:
             owner = self._owners[key]
-            run = self._own if isinstance(owner, _OF_POLICY) else self._task.of
+            run = self._own if isinstance(owner, OF_POLICY) else self._task.of
             is_listing = not isinstance(owner, type) and attributes.declared(owner)
             if run.runner is None or not is_listing or not self._takes_state(key):
                 continue
-            packed, kinds = run.runner["state"]
-            saved: dict[str, Any] = next(iter(unpack({"envs": packed["envs"]}, kinds)["envs"]), {})
-            values = saved.get(key.partition("/")[2], {})
+            values = listed_by(run).get(key.partition("/")[2], {})
             values = {k: v for k, v in values.items() if k.strip("_") not in self._task.changes}
             attributes.put(owner, real(values, f"state of {short_name(owner)}", run.checkpoint))
-            if not isinstance(owner, _OF_POLICY):
+            if not isinstance(owner, OF_POLICY):
                 plain = {name: v for name, v in values.items() if type(v) in PLAIN}
                 self.shown |= {f"{short_name(owner)}.{name}": v for name, v in plain.items()}
 
@@ -312,12 +230,12 @@ class EnvState:
         """Returns what goes into and comes out of each unsaved wrapper that may learn."""
         if self._task.is_built_by_caller:
             return {}
-        found, saved = {}, _saved(self._own)
+        found, saved = {}, saved_entries(self._own)
         for key, owner in self._owners.items():
             if key not in saved and isinstance(owner, gym.Wrapper) and is_users_class(type(owner)):
                 is_listed = attributes.declared(owner) and self._own.runner
                 has_statistics = hasattr(owner, "obs_rms") and self._own.checkpoint.normalizers()
-                draws = any(isinstance(each, _GENERATORS) for each in vars(owner).values())
+                draws = any(isinstance(each, GENERATORS) for each in vars(owner).values())
                 if not (is_listed or has_statistics or draws):
                     found[key] = _first_observation(owner.env), _first_observation(owner)
         return found
@@ -329,12 +247,37 @@ class EnvState:
                 raise UsageError(
                     f"The wrapper {short_name(self._owners[key])} learns from episode to episode, "
                     f"and {self._own.checkpoint.folder} does not hold what it had learned. Give as "
-                    f"env=... an env whose wrapper has that state, or {_OR_FRESH}."
+                    f"env=... an env whose wrapper has that state, or {OR_FRESH}."
                 )
 
     def _explained(self) -> contextlib.AbstractContextManager[None]:
         problem = f"The env cannot take its state from {self._own.checkpoint.folder}"
-        return explained(problem, f"Give the env of the run, or {_OR_FRESH}.")
+        return explained(problem, f"Give the env of the run, or {OR_FRESH}.")
+
+
+def data_in(run: Evaluated, entry: schema.ChangedAttributes) -> schema.Attributes:
+    """Returns those of its attributes that are read without other objects."""
+    found = dict(entry["plain"])
+    for piece in entry["pieces"]:
+        with contextlib.suppress(CheckpointError):
+            for name, value in read_pickle(run.checkpoint, piece["pickled"], entry["kind"]).items():
+                if not any(isinstance(each, Record) for _, each in reachable([value])):
+                    found[name] = value
+    return found
+
+
+def needed_wrappers(run: Evaluated) -> set[str]:
+    """Names the user's wrappers that had state, or that change observations or actions."""
+    saved = saved_entries(run).items()
+    needed = {entry["kind"] for key, entry in saved if is_wrapper(key) and schema.names_in(entry)}
+    needed |= set(built_with["shaping"] if (built_with := set_up_of(run)) else ())
+    return needed - {each["wrapper"] for each in run.checkpoint.normalizers()}
+
+
+def listed_by(run: Evaluated) -> dict[str, schema.Attributes]:
+    """Returns by class the attributes that the first env names in `checkpoint_attributes`."""
+    packed, kinds = run.runner["state"] if run.runner else ({"envs": []}, {})
+    return next(iter(unpack({"envs": packed["envs"]}, kinds)["envs"]), {})
 
 
 def _keys_in(name: str, value: object) -> set[Any]:
@@ -342,11 +285,11 @@ def _keys_in(name: str, value: object) -> set[Any]:
     return {name.strip("_"), *(value if isinstance(value, dict) else ())}
 
 
-def _set_up_of(run: Evaluated) -> schema.SetUp | None:
+def set_up_of(run: Evaluated) -> schema.SetUp | None:
     return run.runner.get("set_up") if run.runner else None
 
 
-def _saved(run: Evaluated) -> Entries:
+def saved_entries(run: Evaluated) -> Entries:
     """Returns the run's entries, without the statistics that `Wrapping` gives."""
     if run.runner is None or "wrappers" not in run.runner:
         return {}

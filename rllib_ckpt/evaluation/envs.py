@@ -1,4 +1,7 @@
-"""The env to play in: the one that the user gives, or the one that the checkpoint names."""
+"""The env to play in: the one that the user gives, or the one that was saved.
+
+Ray is imported only for an env that needs it, since an exported file plays without.
+"""
 
 import contextlib
 import copy
@@ -7,30 +10,18 @@ import functools
 import inspect
 import pkgutil
 import re
+import sys
 import types
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from ray.rllib.env.env_context import EnvContext
-from ray.rllib.env.multi_agent_env import MultiAgentEnv
-from ray.rllib.env.wrappers.atari_wrappers import (
-    EpisodicLifeEnv,
-    get_wrapper_by_cls,
-    is_atari,
-    wrap_deepmind,
-)
-from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv, PettingZooEnv
 
-from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.reading.files.records import Record, fields_of, name_of
-from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.reading.files.records import fields_of, name_of
 from rllib_ckpt.rllib.envs.nesting import Env, innermost, layers
-from rllib_ckpt.rllib.ray_internals.compat import registered_env
-from rllib_ckpt.serving.stacks import serving_of
-from rllib_ckpt.serving.stock_classes import real, refusal
-from rllib_ckpt.state.origins import package_of
+from rllib_ckpt.state.origins import is_a, package_of
 
 # An id, an import path, an env, a PettingZoo game's module, or a class or function that makes one.
 EnvChoice = str | gym.Env | types.ModuleType | Callable[..., Env]
@@ -39,27 +30,52 @@ EnvChoice = str | gym.Env | types.ModuleType | Callable[..., Env]
 _IMPORTING = re.compile(r"GymV\d+Environment.*")
 _CONFIG_ARGUMENT = re.compile(r".*(config|cfg|context|ctx).*", re.IGNORECASE)
 _GIVE_ONE = "Give the env as env=... (--env on the command line)"
-_WRAPPERS = {"AECEnv": PettingZooEnv, "ParallelEnv": ParallelPettingZooEnv}
+_WRAPPERS = {"AECEnv": "PettingZooEnv", "ParallelEnv": "ParallelPettingZooEnv"}
+
+
+class _Context(dict[str, Any]):
+    """Stands for RLlib's `EnvContext`."""
+
+    def __init__(self, values: dict[str, Any], **place: int) -> None:
+        super().__init__(values)
+        vars(self).update(place, vector_index=0, remote=False, recreated_worker=False)
 
 
 @dataclasses.dataclass
 class Recipe:
-    """Holds all that makes an env, but for the choice of it.
+    """Holds all that makes an env, but for the caller's choice of it.
 
     Attributes:
+        saved: The env that `source`, a checkpoint or a file, names.
+        real: Returns a saved value with that role as it was in the run, or refuses it.
         worker: The index of the runner that it is for, and the number of remote ones.
         is_used: Whether the env was given the `env_config`.
     """
 
-    checkpoint: Checkpoint
+    source: str
+    trusted: bool
+    saved: Any
     env_config: dict[str, Any]
+    real: Callable[[Any, str], Any]
     worker: tuple[int, int] = (0, 0)
     is_used: bool = False
 
-    def context(self) -> EnvContext:
+    def context(self) -> dict[str, Any]:
         self.is_used = True
-        values = copy.deepcopy(real(self.env_config, "env_config", self.checkpoint))
-        return EnvContext(values, worker_index=self.worker[0], num_workers=self.worker[1])
+        values = copy.deepcopy(self.real(self.env_config, "env_config"))
+        kind = getattr(sys.modules.get("ray.rllib.env.env_context"), "EnvContext", _Context)
+        return kind(values, worker_index=self.worker[0], num_workers=self.worker[1])
+
+    def require_used(self, changes: Mapping[str, Any] | None, given: EnvChoice | None) -> None:
+        if changes and not self.is_used:
+            raise UsageError(
+                f"The env {name_of_choice(given)} takes no config, so env_config (--set) "
+                f"cannot change {list(changes)}. Give as env (--env) what takes one."
+            )
+
+    def task(self, given: EnvChoice | None, state: dict[str, Any]) -> dict[str, Any]:
+        env = name_of_choice(self.saved if given is None else given)
+        return {"env": env, "env_config": self.env_config if self.is_used else {}, "state": state}
 
     def refusal(self, error: Exception) -> UsageError:
         return UsageError(
@@ -74,15 +90,34 @@ def name_of_choice(choice: object) -> str:
     return choice if isinstance(choice, str) else name_of(choice)
 
 
+def updated(base: object, changes: object) -> dict[str, Any]:
+    """Merges as RLlib does an `env_config`: dicts at every depth, whatever their "type"."""
+    merged = dict(fields_of(base))
+    for key, value in fields_of(changes).items():
+        both = isinstance(merged.get(key), dict) and isinstance(value, dict)
+        merged[key] = updated(merged[key], value) if both else value
+    return merged
+
+
+def registered_env(name: str) -> Callable[[Any], Env] | None:
+    if "ray.tune" not in sys.modules:  # then nothing has been registered
+        return None
+    from rllib_ckpt.rllib.ray_internals import compat
+
+    return compat.registered_env(name)
+
+
+def is_built(choice: object) -> bool:
+    return hasattr(choice, "step") and not isinstance(choice, type)
+
+
 @contextlib.contextmanager
-def opened(source: Checkpoint | Recipe, given: EnvChoice | None, renders: bool) -> Iterator[Env]:
-    """Makes the env, for a checkpoint that of its training. An env of the user's stays open."""
-    if hasattr(given, "step") and not isinstance(given, type):
+def opened(recipe: Recipe, given: EnvChoice | None, renders: bool) -> Iterator[Env]:
+    """Makes the env. One that the user has built stays open."""
+    if is_built(given):
         yield _checked(given)
         return
-    if not isinstance(recipe := source, Recipe):
-        recipe = Recipe(recipe, dict(fields_of(recipe.config.get("env_config"))))
-    choice = _saved(recipe.checkpoint) if given is None else given
+    choice = _saved(recipe) if given is None else given
     with explained(f"Cannot make the env {name_of_choice(choice)}"):
         env = _checked(_make(recipe, choice, renders))
     try:
@@ -103,7 +138,7 @@ def opened(source: Checkpoint | Recipe, given: EnvChoice | None, renders: bool) 
 
 def multi_agent_layer(env: Env) -> Env | None:
     """Returns the MultiAgentEnv among its wrappers and itself, or None for a single-agent env."""
-    return next((layer for layer in layers(env) if isinstance(layer, MultiAgentEnv)), None)
+    return next((layer for layer in layers(env) if is_a(layer, "MultiAgentEnv")), None)
 
 
 def check_actions(env: Env, agent: Hashable, expected: gym.Space) -> None:
@@ -143,31 +178,32 @@ def space_of(env: Env, agent: Hashable, of: str) -> gym.Space | None:
     return next((space for name, space in shared.items() if name == agent), None)
 
 
-def _saved(checkpoint: Checkpoint) -> EnvChoice:
-    saved, folder = checkpoint.config.get("env"), checkpoint.folder
+def _saved(recipe: Recipe) -> EnvChoice:
+    saved, folder = recipe.saved, recipe.source
     if saved is None:
         raise UsageError(f"{folder} does not name its env. {_GIVE_ONE}.")
     if isinstance(saved, str) and _is_gym_id(saved) and not _IMPORTING.fullmatch(saved):
         return saved
     name = saved if isinstance(saved, str) else name_of(saved)
-    # Trust would not help: the checkpoint holds the name alone.
+    # Trust would not help: the name alone was saved.
     is_bare_name = isinstance(saved, str) and "." not in saved and ":" not in saved
     if is_bare_name and not _is_gym_id(name) and registered_env(name) is None:
         raise UsageError(
-            f"There is no env {name!r} here, and a checkpoint holds only its name. Call "
+            f"There is no env {name!r} here, and only its name was saved. Call "
             "`register_env` in this process too, or give the env as env=... (--env on the command "
             "line): module:function for a function of yours that makes it, package:Id for an id "
             "that a package registers, or a PettingZoo game such as "
             "pettingzoo.classic.tictactoe_v3."
         )
-    if not folder.trusted:
+    if not recipe.trusted:
         raise UsageError(
             f"The env of {folder} is {name}, which is not a plain Gymnasium id. {_GIVE_ONE}, or "
-            "pass trusted=True (--trusted), which imports and runs the checkpoint's code."
+            "pass trusted=True (--trusted), which imports and runs that code."
         )
-    if isinstance(saved, Record):
-        raise refusal(name, "env", checkpoint, ", or give the env yourself")
-    return saved
+    try:
+        return recipe.real(saved, "env")
+    except CheckpointError as error:
+        raise CheckpointError(*error.args, "Or give the env yourself.") from None
 
 
 def _make(recipe: Recipe, choice: EnvChoice, renders: bool) -> Env:
@@ -185,7 +221,7 @@ def _make(recipe: Recipe, choice: EnvChoice, renders: bool) -> Env:
     make = _zoo_maker_in(choice) if isinstance(choice, types.ModuleType) else choice
     if not callable(make):
         raise UsageError(f"env must be an id, an env, or what makes one, not {choice!r}.")
-    if _takes_config(recipe.checkpoint, make):
+    if _takes_config(recipe, make):
         return make(recipe.context())
     if _zoo_wrapper_for(env := make()):
         return _zoo_configured(env, make, recipe, renders)
@@ -227,12 +263,12 @@ def _imported(path: str) -> EnvChoice | None:
         raise UsageError(f"The env {path} does not import ({error}).") from error
 
 
-def _takes_config(checkpoint: Checkpoint, make: Callable[..., Env]) -> bool:
+def _takes_config(recipe: Recipe, make: Callable[..., Env]) -> bool:
     """Tells whether `make` has a place for the `env_config`, with which RLlib calls it."""
     first = next(iter(inspect.signature(make).parameters.values()), None)
     if first is None or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD):
         return False
-    is_saved = name_of(make) == name_of(checkpoint.config.get("env"))
+    is_saved = name_of(make) == name_of_choice(recipe.saved)
     is_needed = first.default is first.empty
     return is_saved or is_needed or bool(_CONFIG_ARGUMENT.fullmatch(first.name))
 
@@ -244,24 +280,25 @@ def _is_gym_id(name: str) -> bool:
 def _checked(env: Any) -> Env:
     if isinstance(env, gym.vector.VectorEnv) or not hasattr(env, "step"):
         raise UsageError(f"Expected a single env, found a {type(env).__name__}.")
-    wrapper = _zoo_wrapper_for(env)
-    return wrapper(env) if wrapper else env
+    if wrapper := _zoo_wrapper_for(env):
+        return pkgutil.resolve_name(f"ray.rllib.env.wrappers.pettingzoo_env:{wrapper}")(env)
+    return env
 
 
 # PettingZoo
 
 
-def _zoo_wrapper_for(env: Env) -> type | None:
-    """Returns RLlib's wrapper for a bare PettingZoo env, and None for any other env."""
+def _zoo_wrapper_for(env: Env) -> str | None:
+    """Names RLlib's wrapper for a bare PettingZoo env, and None for any other env."""
     bases = (base.__name__ for base in type(env).__mro__ if package_of(base) == "pettingzoo")
     return next((_WRAPPERS[name] for name in bases if name in _WRAPPERS), None)
 
 
 def game_in(env: Env) -> Env:
     """Returns what draws the picture. RLlib's wrappers give its `render` an argument too many."""
-    if isinstance(env, PettingZooEnv):
+    if is_a(env, "PettingZooEnv"):
         return env.env
-    return env.par_env if isinstance(env, ParallelPettingZooEnv) else env
+    return env.par_env if is_a(env, "ParallelPettingZooEnv") else env
 
 
 def _zoo_maker_in(module: types.ModuleType) -> Callable[..., Env] | None:
@@ -309,25 +346,24 @@ def _zoo_configured(env: Env, make: Callable[..., Env], recipe: Recipe, renders:
 # Atari, as the old API stack wraps it and scores a game
 
 
-def with_atari_wrappers(checkpoint: Checkpoint, env: Env, env_config: dict[str, Any]) -> Env:
+def with_atari_wrappers(env: Env, how: dict[str, Any] | None, env_config: dict[str, Any]) -> Env:
     """Returns `env` as a RolloutWorker would have wrapped it, which for most is not at all."""
-    is_deepmind = checkpoint.config.get("preprocessor_pref", "deepmind") == "deepmind"
-    if not (serving_of(checkpoint).wraps_atari and is_deepmind and is_atari(env)):
+    is_wrapped = any(is_a(layer, "EpisodicLifeEnv") for layer in layers(env))  # by the caller
+    if (
+        not how
+        or is_wrapped
+        or "AtariEnv<ALE" not in str(env)
+        or len(env.observation_space.shape) < 3
+    ):
         return env
-    if get_wrapper_by_cls(env, EpisodicLifeEnv):  # the caller's own
-        return env
-    model = next(iter(checkpoint.modules.values())).config.get("model") or {}
-    release = tuple(map(int, (checkpoint.ray_version or "0").split(".")[:2]))
-    # Before Ray 2.3 the id told whether the env skips frames itself.
-    by_id = release < (2, 3) and "NoFrameskip" in getattr(env.spec, "id", "")
-    skips = by_id or env_config.get("frameskip") == 1
-    return WholeGames(env, model.get("dim", 84), model.get("framestack", True) is True, skips)
+    by_id = how["skips_by_id"] and "NoFrameskip" in getattr(env.spec, "id", "")
+    return WholeGames(env, how["dim"], how["framestack"], by_id or env_config.get("frameskip") == 1)
 
 
 def end_game(env: Env) -> None:
     """Ends an Atari game, or the next reset would go on with it, and ignore its seed."""
     for layer in layers(env):
-        if isinstance(layer, EpisodicLifeEnv):
+        if is_a(layer, "EpisodicLifeEnv"):
             layer.was_real_terminated = True
 
 
@@ -337,6 +373,8 @@ class WholeGames(gym.Wrapper):
     has_new_life = False
 
     def __init__(self, env: Env, dim: int, framestack: bool, noframeskip: bool) -> None:
+        from ray.rllib.env.wrappers.atari_wrappers import wrap_deepmind
+
         self._score = _Score(env)
         super().__init__(wrap_deepmind(self._score, dim, framestack, noframeskip))
 

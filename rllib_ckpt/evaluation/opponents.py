@@ -1,35 +1,31 @@
-"""Measuring one policy against a fixed opponent: who that is, and which sides the policy takes.
+"""Finding in a checkpoint a policy's opponent, and the sides that the policy takes."""
 
-A side is one agent, or a team.
-"""
-
-import copy
 import dataclasses
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-import numpy as np
-from gymnasium import Space, spaces
-
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.evaluation import envs
+from rllib_ckpt.evaluation.players import (
+    RANDOM,
+    Opponent,
+    OpponentChoice,
+    Side,
+    best_fitting,
+    named_side,
+    ready_made,
+    seats_in,
+)
 from rllib_ckpt.evaluation.task import Evaluated, evaluated
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import fields_of
 from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.view import Checkpoint
-from rllib_ckpt.rllib.envs.nesting import Env, agents_of
-from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.observations import flat_size
+from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.serving.opening import trained_ids
-from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.serving.saved_networks import acting_ids
 from rllib_ckpt.storage.location import CheckpointPath, locate
 from rllib_ckpt.storage.names import is_rllib_file, is_segment
-
-RANDOM = "random"
-Side = tuple[Hashable, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,63 +36,13 @@ class Saved:
     policy_id: str
 
 
-@dataclasses.dataclass(frozen=True)
-class Opponent:
-    name: str
-    player: Saved | Policy | Callable[[Any], Any] | None  # None plays at random
-
-
-OpponentChoice = CheckpointPath | Policy | Callable[[Any], Any] | Opponent
-
-
-class Scripted:
-    """A function from an observation to an action, in a `Policy`'s place."""
-
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
-
-    def act(self, obs: Any, explore: bool, reward: float, info: Any = None) -> Any:
-        return self._function(obs)
-
-    def reset(self) -> None:
-        """Does nothing, as it has no past that we know of."""
-
-
-class RandomMoves(Scripted):
-    """Moves at random, and legally if the observation has a mask, so as not to forfeit the game."""
-
-    def __init__(self, space: Space) -> None:
-        super().__init__(self._draw)
-        self.space = copy.deepcopy(space)  # the env's generator stays its own
-
-    def _draw(self, obs: Any) -> Any:
-        space = self.space
-        if not isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-            return space.sample()
-        sizes = ops.choices(space)
-        named = obs.items() if isinstance(obs, Mapping) else ()
-        masks = [v for k, v in named if "mask" in str(k) and np.size(v) == sizes.sum()]
-        if not masks:
-            return space.sample()
-        parts = np.split((np.ravel(masks[0]) > 0).astype(np.int8), np.cumsum(sizes)[:-1])
-        if isinstance(space, spaces.Discrete):
-            return space.sample(parts[0])
-        return space.sample(tuple(parts))
-
-
 def find(given: OpponentChoice, run: Evaluated, policy_id: str | None) -> Opponent:
     """Finds the opponent in the open checkpoint. The result outlasts the pruning of its files."""
     checkpoint = run.checkpoint
-    if isinstance(given, Opponent):
-        return given
-    if isinstance(given, Policy):
-        return Opponent("the given policy", given)
-    if callable(given):
-        return Opponent(getattr(given, "__name__", type(given).__name__), given)
     if isinstance(given, str) and given in checkpoint.modules:
         return _saved(run, given)
-    if given == RANDOM:
-        return Opponent("random moves", None)
+    if ready := ready_made(given, checkpoint.folder.trusted):
+        return ready
     path, its_id = _path_and_id(given, checkpoint)
     with newest.opened(path, buffers=False) as source:
         other = eras.read(source, trusted=checkpoint.folder.trusted, optimizers=False)
@@ -116,31 +62,16 @@ def sides_of(
     run: Evaluated, policy_id: str, env: Env, given: Iterable[Hashable] | None
 ) -> list[Side]:
     """Returns the `given` side, or those of the run, or else the one that alone fits its spaces."""
-    # RLlib's PettingZoo wrappers have a set's order.
-    agents = sorted(agents_of(envs.multi_agent_layer(env)), key=str)
-    if len(agents) < 2:
-        raise UsageError(
-            "An opponent needs a multi-agent env with at least two `possible_agents`, and this one "
-            f"has {agents or 'none'}."
-        )
+    agents = seats_in(env)
     if given is not None:
-        is_several = isinstance(given, Iterable) and not isinstance(given, str)
-        names = set(map(str, given if is_several else [given]))
-        named = tuple(agent for agent in agents if str(agent) in names)
-        if len(named) == len(names) and 0 < len(named) < len(agents):
-            return [named]
-        raise UsageError(f"side (--side) must be some of the agents {agents}, not {sorted(names)}.")
+        return [named_side(agents, given)]
     checkpoint, had = run.checkpoint, None
     if only_policy(checkpoint) is None:
         had = run.seating.sides(policy_id, agents)
     if proper := [side for side in had or () if 0 < len(side) < len(agents)]:
         return sorted(proper, key=str)
-    module, fits = checkpoint.modules[policy_id], {}
-    for agent in agents:  # the actions count first, as a connector may resize the observations
-        acts_alike = envs.space_of(env, agent, "action") == module.action_space
-        size = flat_size(envs.space_of(env, agent, "observation"))
-        fits[agent] = acts_alike, size == flat_size(module.observation_space)
-    fitting = tuple(agent for agent in agents if fits[agent] == max(fits.values()))
+    module = checkpoint.modules[policy_id]
+    fitting = best_fitting(env, agents, module.observation_space, module.action_space)
     if len(fitting) == 1:
         return [fitting]
     is_known = had is not None or only_policy(checkpoint) is not None

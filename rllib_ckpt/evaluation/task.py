@@ -1,6 +1,7 @@
 """What a run was evaluated on: its `evaluation_config`, and what a curriculum has made of that."""
 
 import dataclasses
+import functools
 import io
 from collections import deque
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ import torch
 
 from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.evaluation.envs import EnvChoice
+from rllib_ckpt.evaluation.envs import EnvChoice, Recipe, is_built, updated
 from rllib_ckpt.reading.files import formats
 from rllib_ckpt.reading.files.records import fields_of, short_name
 from rllib_ckpt.reading.releases import setting_names
@@ -80,7 +81,7 @@ class Task:
 
     @property
     def is_built_by_caller(self) -> bool:
-        return hasattr(self.env, "step") and not isinstance(self.env, type)
+        return is_built(self.env)
 
 
 def evaluated(
@@ -115,8 +116,6 @@ def evaluated(
 def task_of(
     of: Evaluated, env: EnvChoice | None, changes: Mapping[str, Any] | None, is_fresh: bool
 ) -> Task:
-    if not isinstance(changes, Mapping | None):
-        raise UsageError(f"env_config must be a dict, not {changes!r}.")
     env_config = updated(of.checkpoint.config["env_config"], dict(changes or {}))
     for key, value in env_config.items():
         if isinstance(value, _Several):
@@ -127,13 +126,26 @@ def task_of(
     return Task(of, env, env_config, dict(changes or {}), is_fresh)
 
 
-def updated(base: object, changes: object) -> dict[str, Any]:
-    """Merges as RLlib does an `env_config`: dicts at every depth, whatever their "type"."""
-    merged = dict(fields_of(base))
-    for key, value in fields_of(changes).items():
-        both = isinstance(merged.get(key), dict) and isinstance(value, dict)
-        merged[key] = updated(merged[key], value) if both else value
-    return merged
+def recipe_of(checkpoint: Checkpoint, env_config: dict[str, Any] | None = None) -> Recipe:
+    """Returns what makes its env, by default with the saved `env_config`."""
+    config, folder = checkpoint.config, checkpoint.folder
+    env_config = dict(fields_of(config.get("env_config"))) if env_config is None else env_config
+    made_real = functools.partial(real, checkpoint=checkpoint)
+    return Recipe(str(folder), folder.trusted, config.get("env"), env_config, made_real)
+
+
+def atari_wrapping(checkpoint: Checkpoint) -> dict[str, Any] | None:
+    """Returns how its runners wrap an Atari game, if they do so unasked."""
+    is_deepmind = checkpoint.config.get("preprocessor_pref", "deepmind") == "deepmind"
+    if not (serving_of(checkpoint).wraps_atari and is_deepmind):
+        return None
+    model = next(iter(checkpoint.modules.values())).config.get("model") or {}
+    release = tuple(map(int, (checkpoint.ray_version or "0").split(".")[:2]))
+    return {
+        "dim": model.get("dim", 84),
+        "framestack": model.get("framestack", True) is True,
+        "skips_by_id": release < (2, 3),  # whose ids told whether the env skips frames itself
+    }
 
 
 def read_pickle(checkpoint: Checkpoint, pickled: bytes, what: str) -> Any:

@@ -25,6 +25,7 @@ from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
 from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.state import attributes, bytecode
+from rllib_ckpt.state.origins import is_a
 from rllib_ckpt.state.rng import rngs_preserved
 
 Seats = dict[Hashable, str]  # who plays each agent in one episode
@@ -207,7 +208,7 @@ class _Loop:
 
 
 def watch_episodes(runner: EnvRunner) -> None:
-    if compat.is_a(runner, "MultiAgentEnvRunner"):
+    if is_a(runner, "MultiAgentEnvRunner"):
         runner._callbacks.insert(0, _Episodes())
 
 

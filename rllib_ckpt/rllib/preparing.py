@@ -23,7 +23,7 @@ from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.schema import Facts
-from rllib_ckpt.state.origins import is_ours, is_stock
+from rllib_ckpt.state.origins import is_a, is_ours, is_stock
 from rllib_ckpt.storage.names import KEY
 
 # Other files that git does not track, such as the run's own, leave a tree clean.
@@ -87,7 +87,7 @@ def _fix_order(algorithm: Algorithm) -> None:
     logger = type(algorithm.metrics)
     algorithm.metrics.__class__ = combined(logger.__name__, ordering.OrderedMetrics, logger)
     for buffer in buffer_saving.of(algorithm).values():
-        if compat.is_a(buffer, "MultiAgentEpisodeReplayBuffer"):
+        if is_a(buffer, "MultiAgentEpisodeReplayBuffer"):
             buffer.__class__ = combined(type(buffer).__name__, ordering.OrderedReplay, type(buffer))
     if compat.is_asynchronous(algorithm):
         return

@@ -4,6 +4,7 @@ The details of an action have the same names on both. They are computed in torch
 that an export traces the code that `act` runs.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -14,7 +15,10 @@ import tree
 from gymnasium import Space, spaces
 
 from rllib_ckpt.errors import UsageError
+from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.observations import choices, leaves
+from rllib_ckpt.state.compare import digest_of, digest_of_object
 from rllib_ckpt.state.origins import origin
 
 PROBABILITIES, DISTRIBUTION_INPUTS = "probabilities", "distribution_inputs"
@@ -36,17 +40,15 @@ _CRITIC_SWITCHES = {
 }
 
 
-class Actor(Protocol):
-    """Plays a network between RLlib's connectors, in one episode per row."""
+class Stepper(Protocol):
+    """What a `Policy` acts with, in one episode per row."""
 
     observation_space: Space  # the env's
     action_space: Space
-    network: Any  # whose weights an export holds
-    acting: Any  # the RLModule or Policy that chooses the actions
-    is_scripted: bool  # whether it has no torch network
     takes_reward: bool  # whether an action depends on the last reward
     remembers: bool  # whether an action can depend on earlier steps
     has_users_code: bool  # in its network or its connectors
+    digest: str  # tells its episodes from those of another
 
     def step(
         self,
@@ -61,11 +63,25 @@ class Actor(Protocol):
         The first reward of an episode is not used.
         """
 
-    def trace(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
-        """Does a deterministic `step` on a batch, in torch alone, for an export."""
-
     def reset(self, row: int) -> None:
         """Forgets the row's episode."""
+
+    def get_episode(self, row: int) -> Any:
+        """Returns what it remembers of a row that is under way, as arrays in containers."""
+
+    def set_episodes(self, saved: dict[int, Any]) -> None:
+        """Takes those by row in place of all its own. If it raises, nothing has changed."""
+
+
+class Actor(Stepper, Protocol):
+    """Plays a network between RLlib's connectors."""
+
+    network: Any  # whose weights an export holds
+    acting: Any  # the RLModule or Policy that chooses the actions
+    is_scripted: bool  # whether it has no torch network
+
+    def trace(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
+        """Does a deterministic `step` on a batch, in torch alone, for an export."""
 
     def critic(self) -> Any:
         """Returns the network that gives the details, if that may be another than `network`."""
@@ -84,6 +100,34 @@ class NoInfo(dict[Any, Any]):
         )
 
     get = __contains__ = __getitem__
+
+
+class OwnState:
+    """Tells whether the user's connectors keep something of their own, outside the episodes."""
+
+    def __init__(self, connectors: list[Any]) -> None:
+        self._connectors = [each for each in connectors if origin(type(each)) != "ray"]
+        self._built = self._digests()
+
+    def refuse(self) -> None:
+        for _, kind, name, _ in self._digests() - self._built:
+            raise UsageError(
+                f"The connector {kind} changes its own `{name}` as it acts, which is in no "
+                "episode's state. Keep that in the episode's custom_data, or pickle the policy."
+            )
+
+    def _digests(self) -> set[tuple[int, str, str, bytes]]:
+        found = set()
+        for at, each in enumerate(self._connectors):
+            for name, value in scopes.own_values(each).items():
+                with contextlib.suppress(Exception):  # code or a handle, which is no such state
+                    found.add((at, type(each).__name__, name, digest_of_object(value, None, True)))
+        return found
+
+
+def digest_of_weights(network: Any) -> str:
+    weights = network.state_dict().values() if isinstance(network, torch.nn.Module) else ()
+    return digest_of(*filter(torch.is_tensor, weights)).hex()
 
 
 def as_arrays(details: Tensors) -> dict[str, np.ndarray]:
@@ -110,11 +154,11 @@ def probabilities(
         first = torch.zeros_like(logits[:, 0], dtype=torch.long)
         logps = [distribution.logp(first + action) for action in range(int(space.n))]
         return {PROBABILITIES: torch.stack(logps, 1).exp()}
-    parts = tree.flatten(ops.leaves(space))
+    parts = tree.flatten(leaves(space))
     is_discrete = all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in parts)
     if users_distribution or not is_discrete:
         return {}
-    sizes = [int(size) for part in parts for size in ops.choices(part)]
+    sizes = [int(size) for part in parts for size in choices(part)]
     if sum(sizes) != logits.shape[-1]:
         return {}
     return {PROBABILITIES: torch.cat([part.softmax(-1) for part in logits.split(sizes, -1)], -1)}

@@ -1,28 +1,21 @@
-"""From what the caller passes to the observations that the policy saw in training.
-
-That includes the order of a Dict's keys. The old stack pairs the values with the subspaces by
-position: an OrderedDict's as they come, and any other's sorted. So the order is the env's, and JSON
-or inputs by name do not show it.
-"""
+"""From what the caller passes to the observations that the policy saw in training."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import tree
 from gymnasium import Space, spaces
-from ray.rllib.utils.spaces.repeated import Repeated
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.releases.view import Checkpoint
-from rllib_ckpt.rllib.mapping import key_order
+from rllib_ckpt.state.origins import is_a
 
+ByAgent = dict[Hashable, Any]
 _ARRAYS = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-def conform(obs: Any, space: Space, where: str = "obs") -> Any:
+def conform(obs: Any, space: Any, where: str = "obs") -> Any:
     """Returns a copy of `obs` with the types that a vector env would give it, or refuses it."""
     if isinstance(space, _ARRAYS):
         return _array(obs, space, where)
@@ -39,7 +32,7 @@ def conform(obs: Any, space: Space, where: str = "obs") -> Any:
             found = f"has {len(obs)} items" if isinstance(obs, tuple | list) else _kind(obs)
             raise _wrong(where, found, f"a tuple of {len(space)}")
         return tuple(conform(obs[i], sub, f"{where}[{i}]") for i, sub in enumerate(space))
-    if isinstance(space, Repeated):
+    if is_a(space, "Repeated"):
         if not isinstance(obs, list | np.ndarray) or len(obs) > space.max_len:
             raise _wrong(where, f"is {obs!r:.60}", f"a list of at most {space.max_len}")
         return [conform(item, space.child_space, f"{where}[{i}]") for i, item in enumerate(obs)]
@@ -85,7 +78,7 @@ def split_info(info: dict[str, Any], size: int) -> list[dict[str, Any]]:
 
 def _array(obs: Any, space: Space, where: str) -> Any:
     try:
-        array = np.asarray(obs.detach().cpu() if isinstance(obs, torch.Tensor) else obs)
+        array = np.asarray(obs.detach().cpu() if hasattr(obs, "detach") else obs)
     except ValueError:  # rows of unequal length
         array = np.array(None)
     if array.dtype.kind not in "biuf":
@@ -112,66 +105,11 @@ def _wrong(where: str, found: str, expected: str, hint: str = "") -> UsageError:
     return UsageError(f"{where} {found}, but the policy takes {expected}.{hint}")
 
 
-class KeyOrder:
-    """The order in which an old-stack policy saw the keys of its observations.
-
-    With `from_env`, a plain dict is known to be the env's own.
-    """
-
-    def __init__(
-        self, checkpoint: Checkpoint, policy_id: str, space: Space, from_env: bool
-    ) -> None:
-        self._folder, self._from_env = str(checkpoint.folder), from_env
-        self._sorted = key_order(outline(space))
-        known = checkpoint.config.get("key_order") or self._recorded(checkpoint, policy_id)
-        self._known = list(map(str, known))
-        if known and sorted(self._known) != sorted(self._sorted):
-            raise UsageError(f"key_order is {self._known}, and the keys are {self._sorted}.")
-        if not known and not _is_ambiguous(space):
-            self._known = key_order(outline(space, OrderedDict))
-
-    def applied(self, obs: Any, prefix: str = "") -> Any:
-        """Returns `obs` with an OrderedDict for each of its dicts."""
-        if isinstance(obs, tuple | list):
-            return type(obs)(self.applied(item, prefix) for item in obs)
-        if not isinstance(obs, dict):
-            return obs
-        keys = list(obs)
-        if self._known or not isinstance(obs, OrderedDict):
-            if not (self._known or self._from_env):
-                raise UsageError(
-                    f"{self._folder} does not record in which order the policy saw the keys of its "
-                    f"observations. Pass config={{'key_order': {self._sorted}}} if the env "
-                    "returned a plain dict, or else the keys in the order of its OrderedDict "
-                    "(--config key_order=[...] on the command line)."
-                )
-            order = self._known or self._sorted
-            keys.sort(key=lambda key: order.index(f"{prefix}{key}"))
-        return OrderedDict((key, self.applied(obs[key], f"{prefix}{key}.")) for key in keys)
-
-    def _recorded(self, checkpoint: Checkpoint, policy_id: str) -> list[str]:
-        """Returns the policy's order, or another's for a league's member that has not played."""
-        groups = checkpoint.extras["runners"] if checkpoint.extras else {}
-        runners = groups.get("train", {}).values()
-        seen = {key: order for each in runners for key, order in each.get("key_order", {}).items()}
-        orders = [seen.get(policy_id, []), *seen.values()]
-        return next((order for order in orders if sorted(order) == sorted(self._sorted)), [])
-
-
 def order_fits(space: spaces.Dict, keys: Iterable[Any]) -> bool:
-    return list(map(_slot, space.values())) == [_slot(space[key]) for key in keys]
+    return list(map(slot_of, space.values())) == [slot_of(space[key]) for key in keys]
 
 
-def outline(space: Space, kind: type[dict] = dict) -> Any:
-    """Returns an observation without its values, whose dicts are of that `kind`."""
-    if isinstance(space, spaces.Dict):
-        return kind((key, outline(part, kind)) for key, part in space.items())
-    if isinstance(space, spaces.Tuple):
-        return [outline(part, kind) for part in space]
-    return outline(space.child_space, kind) if isinstance(space, Repeated) else None
-
-
-def _slot(space: Space) -> tuple[bool, int | None]:
+def slot_of(space: Space) -> tuple[bool, int | None]:
     """Returns what two spaces must share for one's preprocessor to take the other's values."""
     return isinstance(space, spaces.Discrete | spaces.MultiDiscrete), flat_size(space)
 
@@ -183,11 +121,23 @@ def flat_size(space: Any) -> int | None:
         return None
 
 
-def _is_ambiguous(space: Space) -> bool:
-    """Tells whether another order than the space's own would have trained too."""
+def leaves(space: Space) -> Any:
+    """Returns the space as dicts and tuples of its parts."""
     if isinstance(space, spaces.Dict):
-        parts = list(space.values())
-        return len(set(map(_slot, parts))) < len(parts) or any(map(_is_ambiguous, parts))
-    if isinstance(space, Repeated):
-        return _is_ambiguous(space.child_space)
-    return isinstance(space, spaces.Tuple) and any(map(_is_ambiguous, space))
+        return {key: leaves(part) for key, part in space.items()}
+    return tuple(map(leaves, space)) if isinstance(space, spaces.Tuple) else space
+
+
+def choices(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
+    """Returns how many values each part of the space has."""
+    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+
+
+class Step(NamedTuple):
+    """What a multi-agent env has returned. A reset has only the observations and the infos."""
+
+    observations: ByAgent
+    rewards: ByAgent
+    terminateds: ByAgent
+    truncateds: ByAgent
+    infos: ByAgent

@@ -8,9 +8,9 @@ import torch
 import tree
 from gymnasium import Space, spaces
 from ray.rllib.utils.numpy import SMALL_NUMBER
-from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 
 from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.serving.observations import choices, leaves
 from rllib_ckpt.state.origins import origin
 
 
@@ -30,12 +30,14 @@ class Memory:
     Each piece is float32, has the batch as its first axis, and is zero when an episode starts.
     """
 
-    def __init__(self, size: int, given: Sequence[torch.Tensor] | None = None) -> None:
-        """Starts an episode and notes the inputs, unless these are `given`."""
+    def __init__(
+        self, size: int, given: Sequence[torch.Tensor] | None = None, fed: dict | None = None
+    ) -> None:
+        """Starts an episode and notes the inputs, unless these are `given` and `fed`."""
         self.size = size
         self.inputs: dict[str, torch.Tensor] = {}
         self.outputs: dict[str, torch.Tensor] = {}
-        self.reward_input: torch.Tensor | None = None
+        self.fed: dict[str, torch.Tensor] = fed or {}  # the caller's inputs after the state
         self.scale_reward: Callable[[torch.Tensor], torch.Tensor] | None = None
         self._given = None if given is None else list(given)
 
@@ -60,11 +62,18 @@ class Memory:
         past = self.read(key, (length - 1, *newest.shape[1:]))
         return torch.cat([past.to(newest.dtype), newest[:, None]], 1)
 
+    def started(self) -> torch.Tensor:
+        """Returns a column that is 0 at an episode's first step, and then 1."""
+        self.write("started", torch.ones_like(started := self.read("started", (1,))))
+        return started
+
     def reward(self) -> torch.Tensor:
-        """Returns the reward that came with the observation. It is the last input."""
-        if self.reward_input is None:
-            self.reward_input = torch.zeros(self.size) if self._given is None else self._given[-1]
-        return self.scale_reward(self.reward_input) if self.scale_reward else self.reward_input
+        """Returns the reward that came with the observation."""
+        reward = self.fed.setdefault("reward", torch.zeros(self.size))
+        return self.scale_reward(reward) if self.scale_reward else reward
+
+    def noise(self, shape: Sequence[int]) -> torch.Tensor:
+        return self.fed.setdefault("noise", torch.zeros(shape))
 
 
 def computing(connectors: list[Any], plumbing: Collection[str]) -> list[tuple[str | None, Any]]:
@@ -78,15 +87,6 @@ def computing(connectors: list[Any], plumbing: Collection[str]) -> list[tuple[st
 
 def unknown(connector: Any) -> NotExportable:
     return NotExportable(f"The connector {type(connector).__name__}")
-
-
-def leaves(space: Space) -> Any:
-    return get_base_struct_from_space(space)
-
-
-def choices(space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
-    """Returns how many values each part of the space has."""
-    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
 
 
 def one_hot(x: torch.Tensor, space: spaces.Discrete | spaces.MultiDiscrete) -> torch.Tensor:
@@ -105,16 +105,24 @@ def flat(x: torch.Tensor, space: Space | None = None) -> torch.Tensor:
 def normalize(obs: Any, filter: Any) -> Any:
     """Applies a frozen `ray.rllib.utils.filter.MeanStdFilter`."""
 
-    # In float64, like RLlib: a feature that never varied is divided by nearly zero.
     def one(x: torch.Tensor, stats: Any, shape: Any) -> torch.Tensor:
         if shape is None:
             return x
         y = x.double()
-        y = y - torch.tensor(stats.mean) if filter.demean else y
+        y = centred(y, stats.mean) if filter.demean else y
         y = y / torch.tensor(stats.std + SMALL_NUMBER).double() if filter.destd else y
         return (y.clamp(-filter.clip, filter.clip) if filter.clip else y).to(x.dtype)
 
     return tree.map_structure_up_to(obs, one, obs, filter.running_stats, filter.shape)
+
+
+def centred(x: torch.Tensor, mean: np.ndarray) -> torch.Tensor:
+    """Subtracts in two parts, which keeps float64's accuracy when the graph is made float32.
+
+    A feature that has hardly varied is then divided by nearly zero.
+    """
+    coarse = np.asarray(mean, np.float32).astype(mean.dtype)
+    return x - torch.tensor(coarse) - torch.tensor(mean - coarse)
 
 
 def unsquash(actions: Any, space: Space) -> Any:

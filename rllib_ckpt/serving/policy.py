@@ -1,34 +1,37 @@
-"""`load_policy`: from a checkpoint to the actions that the env was sent."""
+"""`load_policy`: from a checkpoint or an exported file to the actions that the env was sent."""
 
-import dataclasses
+import io
 import math
+import pickle
+import threading
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import cloudpickle
 import numpy as np
-import torch
-from gymnasium import Space, spaces
+import tree
+from gymnasium import Space
 from numpy.typing import ArrayLike
-from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
-from ray.rllib.utils.spaces.space_utils import batch
 
-from rllib_ckpt import schema
-from rllib_ckpt.errors import UsageError
-from rllib_ckpt.reading.releases.view import Checkpoint
-from rllib_ckpt.rllib.ray_internals import versions
-from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.actor import Actor, Details, Tensors
+from rllib_ckpt.errors import UsageError, explained
+from rllib_ckpt.serving import exported
+from rllib_ckpt.serving.as_json import decode, encode
 from rllib_ckpt.serving.observations import conform, require_finite, split, split_info
-from rllib_ckpt.serving.opening import choose, opened
-from rllib_ckpt.serving.stacks import serving_of
-from rllib_ckpt.state.devices import Device, check_device
 from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm
 
-_HOW = "config={...} (--config KEY=VALUE on the command line)"
-_OTHERWISE = (
-    "With an env that is wrapped as in training, `evaluate` plays it, and `load_policy` and "
-    "`export` take wrappers=False (--no-wrappers)."
-)
+if TYPE_CHECKING:
+    from ray.rllib.algorithms.algorithm_config import AlgorithmConfig
+
+    from rllib_ckpt.serving.actor import Details, Stepper
+    from rllib_ckpt.state.devices import Device
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Takes the classes that RLlib makes as it builds, and the lock of an old-stack Policy."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        is_lock = type(obj).__name__ in ("RLock", "lock") and type(obj).__module__ == "_thread"
+        return (threading.RLock, ()) if is_lock else super().reducer_override(obj)
 
 
 class Policy:
@@ -37,11 +40,13 @@ class Policy:
     Attributes:
         observation_space: The env's, before any filter or flattening.
         action_space: The env's.
+        source: Where it came from: the `path`, and what the checkpoint records of its run.
     """
 
-    def __init__(self, actor: Actor) -> None:
+    def __init__(self, actor: "Stepper", source: dict[str, Any] | None = None) -> None:
         self.observation_space: Space = actor.observation_space
         self.action_space: Space = actor.action_space
+        self.source = source or {}
         self._actor = actor
         self._under_way: list[bool] = []  # by row
 
@@ -89,7 +94,8 @@ class Policy:
         observations = split(obs)
         infos = split_info(info, len(observations)) if isinstance(info, dict) else info
         actions, found = self._step(observations, reward, infos, explore, details)
-        return (batch(actions), found) if details else batch(actions)
+        batch = tree.map_structure(lambda *rows: np.array(rows), *actions)
+        return (batch, found) if details else batch
 
     def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
         """Starts a new episode: in every row, or in those given by index or by a mask."""
@@ -109,9 +115,39 @@ class Policy:
             self._actor.reset(row)
             self._under_way[row] = False
 
+    def get_state(self) -> dict[str, Any]:
+        """Returns all that it remembers of the episodes under way, as `json.dumps` takes it."""
+        actor = self._actor
+        rows = enumerate(self._under_way if actor.remembers else ())
+        with explained("The episodes of this policy cannot be given as JSON"):
+            episodes = [encode(actor.get_episode(row)) if is_on else None for row, is_on in rows]
+        return {"policy": actor.digest, "episodes": episodes}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes in place of its episodes those that `get_state` gave, in any copy of the policy."""
+        if not isinstance(state, dict) or state.keys() != {"policy", "episodes"}:
+            raise UsageError(f"Expected what get_state() returned, found {state!r:.60}.")
+        if state["policy"] != self._actor.digest:
+            raise UsageError(
+                "This state is of another policy, or of another file of it. Call reset() to start "
+                "a new episode."
+            )
+        with explained("This state has changed since get_state() returned it"):
+            episodes = decode(state["episodes"])
+            self._actor.set_episodes({row: e for row, e in enumerate(episodes) if e is not None})
+        self._under_way = [each is not None for each in episodes]
+
+    def __getstate__(self) -> bytes:
+        with explained("This policy holds an object of yours that does not pickle"):
+            _Pickler(file := io.BytesIO()).dump(vars(self))
+        return file.getvalue()
+
+    def __setstate__(self, pickled: bytes) -> None:
+        vars(self).update(pickle.loads(pickled))
+
     def _step(
         self, observations: list[Any], reward: Any, infos: Any, explore: bool, details: bool
-    ) -> tuple[list[Any], Details]:
+    ) -> tuple[list[Any], "Details"]:
         size, actor = len(observations), self._actor
         if not isinstance(explore, bool | np.bool_):
             raise UsageError(f"explore is {explore!r}, not a bool. Pass a reward as reward=...")
@@ -148,19 +184,20 @@ class Policy:
 def load_policy(
     path: CheckpointPath | LiveAlgorithm,
     policy_id: str | None = None,
-    device: Device = "cpu",
+    device: "Device" = "cpu",
     trusted: bool = False,
     *,
     agent_id: Hashable = None,
-    config: dict[str, Any] | AlgorithmConfig | None = None,
+    config: "dict[str, Any] | AlgorithmConfig | None" = None,
     wrappers: bool | None = None,
 ) -> Policy:
-    """Returns a checkpoint's policy, ready to act. It needs no Ray cluster and no env.
+    """Returns the policy of a checkpoint or an exported file, ready to act. It needs no Ray cluster and no env.
 
     Args:
         path: A checkpoint of Ray 1.4 or later, a file in one, or a run, trial or experiment
             folder for its newest good checkpoint. Or a live Algorithm, of which the policy is a
-            snapshot. Its code is already running, so it needs no `trusted`.
+            snapshot. Its code is already running, so it needs no `trusted`. Or an onnx or pt2 file
+            of `export`, which takes only `trusted`. A pt2 file needs that.
         policy_id: Which policy or module, if there are several.
         device: Where the network runs. Observations and actions are numpy on any.
         trusted: Whether to import and run the code that the checkpoint names. RLlib's own models
@@ -173,138 +210,11 @@ def load_policy(
             statistics, frozen, so that the policy takes raw observations. With False it takes
             what the wrapped env gives.
     """
-    versions.require(versions.FOR_TOOLS)
-    device = check_device(device)
-    with opened(path, trusted, config) as checkpoint:
-        policy_id = choose(checkpoint, policy_id)
-        actor = build_actor(checkpoint, policy_id, agent_id, device, from_env=False)
-    saved = _bearing_on_actions(checkpoint.normalizers(), actor)
-    if wrappers is None and saved:  # either guess would be wrong for someone
-        inside = ", ".join(name for each in saved for name in each["inside"])
-        raise UsageError(
-            f"{checkpoint.folder} was trained with {_names(saved)}. Pass wrappers=True "
-            f"(--wrappers) to apply the saved statistics to what {inside or 'the bare env'} gives, "
-            "or wrappers=False (--no-wrappers) if your observations are normalised already."
-        )
-    if wrappers and not saved and not checkpoint.extras:
-        raise UsageError(
-            f"{checkpoint.folder} was saved by stock RLlib, and so holds no statistics of env "
-            "wrappers. Leave out `wrappers`, and wrap the env as it was wrapped in training."
-        )
-    return Policy(normalized(checkpoint, actor, saved) if wrappers else actor)
+    options = {"policy_id": policy_id, "agent_id": agent_id, "config": config, "wrappers": wrappers}
+    if exported.is_export(path):
+        actor = exported.load(path, trusted, device, **options)
+        return Policy(actor, actor.source)
+    from rllib_ckpt.serving import building  # which imports ray and torch
 
-
-def build_actor(
-    checkpoint: Checkpoint,
-    policy_id: str,
-    agent_id: Hashable,
-    device: Device,
-    from_env: bool = True,
-) -> Actor:
-    """Returns a policy's network between its connectors, once the probe has proven it.
-
-    `from_env` says that its observations will come straight from an env.
-    """
-    actor = serving_of(checkpoint).actor(checkpoint, policy_id, agent_id, device, from_env)
-    checkpoint.require_settings(_HOW)  # only now, since building shows some of them
-    return actor
-
-
-def normalized(checkpoint: Checkpoint, actor: Actor, saved: list[schema.Normalizer]) -> Actor:
-    """Puts the actor behind those of Gymnasium's `saved` normalisers that bear on its actions."""
-    if not (found := _bearing_on_actions(saved, actor)):
-        return actor
-    for each in found:
-        later = [*each["outside"]]
-        later += [n["wrapper"] for n in found if n is not each and n["of"] == each["of"]]
-        if later:
-            raise UsageError(
-                f"In training, {later[0]} changed the {each['of']} after "
-                f"{each['wrapper']}, and a checkpoint does not hold that code. {_OTHERWISE}"
-            )
-    harmless = checkpoint.config.get("harmless", ())
-    if unknown := [n for each in found for n in each.get("unknown", ()) if n not in harmless]:
-        raise UsageError(
-            f"In training, the code of {', '.join(unknown)} came after {_names(found)}. If it "
-            f"leaves observations as they are, pass config={{'harmless': {unknown}}} (--config "
-            f"harmless=[...]). {_OTHERWISE}"
-        )
-    return _NormalizingActor(actor, found)
-
-
-class _NormalizingActor:
-    """Takes what the wrappers were given, and passes on what they gave."""
-
-    def __init__(self, inner: Actor, saved: list[schema.Normalizer]) -> None:
-        self.inner, self.network, self.action_space = inner, inner.network, inner.action_space
-        self.takes_reward, self.remembers = inner.takes_reward, inner.remembers
-        self.acting, self.is_scripted = inner.acting, inner.is_scripted
-        self.has_users_code = inner.has_users_code
-        self.observation_space: Space = inner.observation_space
-        self.observations: _Scaling | None = None
-        self.rewards: _Scaling | None = None
-        for each in saved:
-            mean = np.asarray(each["mean"])
-            scale = np.asarray(np.sqrt(each["variance"] + each["epsilon"]))
-            if each["of"] == "reward":  # `NormalizeReward` scales, and does not shift
-                self.rewards = _Scaling(np.zeros_like(mean), scale, each.get("clip"))
-                continue
-            self.observations = _Scaling(mean, scale, each.get("clip"))
-            if "space" in each:
-                low, high = each["space"]
-                self.observation_space = spaces.Box(low, high, dtype=low.dtype)
-            else:
-                self.observation_space = spaces.Box(-np.inf, np.inf, mean.shape, np.float64)
-
-    def step(
-        self,
-        observations: list[Any],
-        rewards: list[float],
-        explore: bool,
-        details: bool = False,
-        infos: list[Any] | None = None,
-    ) -> tuple[list[Any], Details]:
-        if self.observations:
-            observations = [self.observations.apply(obs).astype(np.float32) for obs in observations]
-        if self.rewards:
-            rewards = [float(self.rewards.apply(reward)) for reward in rewards]
-        return self.inner.step(observations, rewards, explore, details, infos)
-
-    def trace(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
-        if self.observations:
-            obs = self.observations.trace(obs)
-        if self.rewards:
-            memory.scale_reward = self.rewards.trace
-        return self.inner.trace(obs, memory, details)
-
-    def reset(self, row: int) -> None:
-        self.inner.reset(row)
-
-    def critic(self) -> Any:
-        return self.inner.critic()
-
-
-@dataclasses.dataclass(frozen=True)
-class _Scaling:
-    shift: np.ndarray
-    scale: np.ndarray
-    clip: tuple[np.ndarray, np.ndarray] | None
-
-    def apply(self, value: Any) -> np.ndarray:
-        scaled = (value - self.shift) / self.scale
-        return scaled if self.clip is None else np.clip(scaled, *self.clip)
-
-    def trace(self, value: torch.Tensor) -> torch.Tensor:
-        scaled = (value - torch.tensor(self.shift)) / torch.tensor(self.scale)
-        if self.clip is not None:
-            low, high = (torch.tensor(bound).to(scaled.dtype) for bound in self.clip)
-            scaled = torch.minimum(torch.maximum(scaled, low), high)
-        return scaled.float()
-
-
-def _bearing_on_actions(saved: list[schema.Normalizer], actor: Actor) -> list[schema.Normalizer]:
-    return [each for each in saved if each["of"] == "observation" or actor.takes_reward]
-
-
-def _names(normalizers: list[schema.Normalizer]) -> str:
-    return " and ".join(dict.fromkeys(each["wrapper"] for each in normalizers))
+    loaded = building.load(path, trusted, device, **options)  # type: ignore[arg-type]
+    return Policy(loaded.actor, loaded.source)

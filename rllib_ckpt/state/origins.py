@@ -5,9 +5,12 @@ need. `code` is a class, a function, a method, or the dotted name of a module or
 """
 
 import functools
+import io
+import logging
 import sys
 import sysconfig
 import types
+import weakref
 from pathlib import Path
 from typing import Literal
 
@@ -21,6 +24,14 @@ _EXAMPLES = "ray.rllib.examples."
 _WITH_BASES = (
     *("builtins.", "abc.", "typing."),
     *("gymnasium.core.", "gymnasium.utils.", "gymnasium.vector."),
+)
+_HANDLES = (io.IOBase, logging.Logger, logging.Handler, weakref.finalize)
+_HANDLE_MODULES = frozenset(
+    {
+        *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"),
+        *("socket", "_socket", "ssl", "select", "selectors", "http", "subprocess", "_contextvars"),
+        *("tempfile", "_csv", "sqlite3", "dbm", "shelve", "mmap", "zipfile", "tarfile", "codecs"),
+    }
 )
 _PICKLE_HOOKS = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__")
 
@@ -64,6 +75,15 @@ def _dotted(code: object) -> str:
 def is_stock(code: object) -> bool:
     """Tells whether Ray ships it, be it as an example."""
     return _origin_of_name(_dotted(code)) in ("ray", "example")
+
+
+def is_a(obj: object, name: str) -> bool:
+    """Does `isinstance` by RLlib's class name, which spares importing every algorithm."""
+    return any(cls.__name__ == name and is_stock(cls) for cls in type(obj).__mro__)
+
+
+def is_pythons_handle(cls: type) -> bool:
+    return issubclass(cls, _HANDLES) or package_of(cls) in _HANDLE_MODULES
 
 
 def is_ours(code: object) -> bool:

@@ -1,13 +1,14 @@
-"""Reads, sets and preserves the random generators of this process."""
+"""Reads, sets and preserves the random generators of this process. It does not import torch."""
 
 import contextlib
+import functools
 import random
+import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 import xxhash
 
 from rllib_ckpt.schema import Rngs
@@ -17,12 +18,13 @@ T = TypeVar("T")
 
 def get_rngs() -> Rngs:
     """Returns each global generator's state as plain data. In a fork, CUDA is not started."""
-    cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    torch = sys.modules.get("torch")
+    cuda = torch.cuda.get_rng_state_all() if torch and torch.cuda.is_initialized() else []
     name, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
         "numpy": (name, np.asarray(keys).tobytes(), *rest),
-        "torch": torch.get_rng_state().numpy().tobytes(),
+        "torch": torch.get_rng_state().numpy().tobytes() if torch else b"",
         "cuda": [state.numpy().tobytes() for state in cuda],
     }
 
@@ -31,9 +33,11 @@ def set_rngs(state: Rngs) -> None:
     random.setstate(state["python"])
     name, keys, position, has_gauss, gauss = state["numpy"]
     np.random.set_state((name, np.frombuffer(keys, np.uint32), position, has_gauss, gauss))
-    torch.set_rng_state(_bytes(state["torch"]))
-    for device, data in enumerate(state["cuda"][: torch.cuda.device_count()]):
-        torch.cuda.set_rng_state(_bytes(data), device)
+    if state["torch"] and (torch := sys.modules.get("torch")):
+        tensor = functools.partial(torch.frombuffer, dtype=torch.uint8)
+        torch.set_rng_state(tensor(bytearray(state["torch"])))
+        for device, data in enumerate(state["cuda"][: torch.cuda.device_count()]):
+            torch.cuda.set_rng_state(tensor(bytearray(data)), device)
 
 
 @contextlib.contextmanager
@@ -43,9 +47,10 @@ def rngs_preserved(seed: int | None = None) -> Iterator[None]:
     if seed is not None:
         random.seed(seed)
         np.random.seed(seed)
-        torch.default_generator.manual_seed(seed)
-        if before["cuda"]:
-            torch.cuda.manual_seed_all(seed)
+        if torch := sys.modules.get("torch"):
+            torch.default_generator.manual_seed(seed)
+            if before["cuda"]:
+                torch.cuda.manual_seed_all(seed)
     try:
         yield
     finally:
@@ -77,13 +82,9 @@ def sampled_twice(call: Callable[[], T]) -> tuple[T, T]:
         return first, call()
 
 
-def continue_from(generator: torch.Generator, state: torch.Tensor) -> None:
-    """Sets the state. One from another kind of device, and so algorithm, only gives a seed."""
+def continue_from(generator: Any, state: Any) -> None:
+    """Sets a torch generator's state. One from another kind of device only gives a seed."""
     if state.shape == generator.get_state().shape:
         generator.set_state(state)
     else:
         generator.manual_seed(xxhash.xxh3_64_intdigest(state.numpy().tobytes()))
-
-
-def _bytes(data: bytes) -> torch.Tensor:
-    return torch.frombuffer(bytearray(data), dtype=torch.uint8)

@@ -9,6 +9,7 @@ import posixpath
 import re
 import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 from urllib.parse import unquote, urlsplit
 
@@ -429,3 +430,15 @@ def unless_refused() -> Iterator[None]:
     except StorageError as error:
         if not is_refusal(error):
             raise
+
+
+@contextlib.contextmanager
+def drafted(out: Path, name: str) -> Iterator[Path]:
+    """Gives a path that becomes `out` if the block ends without an error."""
+    with io_errors(f"write {out}"):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
+            yield (draft := Path(scratch, name))
+            if draft.is_dir() and out.is_dir():
+                out.rmdir()  # Windows replaces no folder, not even an empty one
+            os.replace(draft, out)

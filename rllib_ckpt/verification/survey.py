@@ -20,7 +20,6 @@ from rllib_ckpt.reading.releases.results import as_float
 from rllib_ckpt.rllib import pending_gradients, settings
 from rllib_ckpt.rllib.networks import connectors, learned_attributes
 from rllib_ckpt.rllib.pickling.copies import LOCKS, Absent, Uncopied
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -37,6 +36,7 @@ from rllib_ckpt.state import attributes
 from rllib_ckpt.state.compare import Difference, compare, is_same_plain
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.optimizers import state_of_scaler
+from rllib_ckpt.state.origins import is_a
 from rllib_ckpt.state.tree import PLAIN, Path, children, leaves
 
 # Not state, or surveyed in their own right.
@@ -227,12 +227,12 @@ def of_pipeline(pipeline: ConnectorV2 | None, path: Path) -> Slots:
         name = type(connector).__name__
         seen[name] += 1
         here = (*path, name if seen[name] == 1 else f"{name}#{seen[name]}")
-        if compat.is_a(connector, "MeanStdFilter"):
+        if is_a(connector, "MeanStdFilter"):
             if connector._filters is None:
                 connector._init_new_filters()
             stats = {agent: each.running_stats for agent, each in connector._filters.items()}
             yield (*here, "running_stats"), Slot(stats.get(None, stats))
-        elif compat.is_a(connector, "SyncedFilterAgentConnector"):
+        elif is_a(connector, "SyncedFilterAgentConnector"):
             yield (*here, "running_stats"), Slot(getattr(connector.filter, "running_stats", None))
         if is_users(connector):
             yield from of_fields(connector, here, own_attributes(connector))

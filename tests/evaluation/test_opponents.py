@@ -13,7 +13,7 @@ from ray.rllib.env.wrappers.pettingzoo_env import ParallelPettingZooEnv
 from ray.tune import register_env
 
 import rllib_ckpt as rc
-from rllib_ckpt.evaluation.opponents import RandomMoves
+from rllib_ckpt.evaluation.players import RandomMoves
 from tests.cli.test_train import run as cli
 from tests.configs import STACKS, brief, by_lot
 from tests.evaluation.test_evaluate import command

@@ -14,7 +14,8 @@ from ray.rllib.core.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.rllib.sac_catalogs import JointCriticCatalog
-from rllib_ckpt.serving.policy import Policy, build_actor
+from rllib_ckpt.serving.building import build_actor
+from rllib_ckpt.serving.policy import Policy
 from tests.configs import RELEASES, STACKS, brief, learner_of
 from tests.reading.views import read_checkpoint
 from tests.serving import runs

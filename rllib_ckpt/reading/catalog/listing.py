@@ -290,6 +290,30 @@ def overview(path: CheckpointPath) -> dict[str, Any]:
     return {"path": str(place), "best_by": metric, "mode": mode, "checkpoints": rows}
 
 
+def best_in(path: CheckpointPath) -> str:
+    """Returns the path of the best checkpoint, or of the only one. It must not be damaged."""
+    found = overview(path)
+    rows, sign = found["checkpoints"], 1 if found["mode"] == "max" else -1
+    best = next((row for row in rows if row["best"] or len(rows) == 1), None)
+    if best is None:
+        raise UsageError(
+            f"No good checkpoint in {found['path']} has a score. Name one, or let `rllib-ckpt "
+            "evaluate --all` rank them by playing."
+        )
+    for row in rows:
+        if (
+            row["health"] == "damaged"
+            and row is not best
+            and sign * (row["score"] or 0) > sign * best["score"]
+            and row["score"] is not None
+        ):
+            raise CheckpointError(
+                f"The best checkpoint, {row['path']}, is damaged ({row['problem']}). The best good "
+                f"one is {best['path']}."
+            )
+    return best["path"]
+
+
 def _best(listed: list[Entry]) -> list[Entry]:
     return best_first(listed, *(recorded_metric(listed) or (None, "max")))[:1]
 

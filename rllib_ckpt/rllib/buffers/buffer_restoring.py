@@ -18,7 +18,7 @@ from rllib_ckpt.rllib.checkpointer import Commit, RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.configs import Unsaved
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.rllib.runners import in_flight
 from rllib_ckpt.rllib.stacks import dropping, stack_of
@@ -27,7 +27,7 @@ from rllib_ckpt.rllib.user_state.three_way import ThreeWay
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.convert import copy_of
-from rllib_ckpt.state.origins import is_overridden
+from rllib_ckpt.state.origins import is_a, is_overridden
 from rllib_ckpt.state.tree import attributes, leaves
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.storage.segments import Previous, Segment
@@ -251,7 +251,7 @@ def _renewed(episode: object, saved: schema.Buffer) -> object:
         return episode
     singles = getattr(episode, "agent_episodes", {None: episode}).values()
     for _, value in leaves([attributes(each) for each in (episode, *singles)]):
-        if compat.is_a(value, "InfiniteLookbackBuffer"):
+        if is_a(value, "InfiniteLookbackBuffer"):
             vars(value).pop("space_struct", None)
             value.space = value.space
     return episode

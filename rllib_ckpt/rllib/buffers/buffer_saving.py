@@ -28,14 +28,14 @@ from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.ordering import OrderedEpisode
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ReplayBuffer
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, data, scopes, three_way
 from rllib_ckpt.state import columns
 from rllib_ckpt.state.attributes import declared, excluded, is_trainable
 from rllib_ckpt.state.compare import HashingFile
-from rllib_ckpt.state.origins import is_stock
+from rllib_ckpt.state.origins import is_a, is_stock
 from rllib_ckpt.state.tree import PLAIN, Path, attributes, leaves
 from rllib_ckpt.storage.commit import Draft
 from rllib_ckpt.storage.names import KEY
@@ -75,7 +75,7 @@ def of(algorithm: Algorithm) -> dict[str, ReplayBuffer]:
     if not stack_of(algorithm.config).uses_buffer(algorithm.config):
         return {}
     found = {name: getattr(algorithm, name, None) for name in NAMES}
-    return {name: b for name, b in found.items() if compat.is_a(b, "ReplayBufferInterface")}
+    return {name: b for name, b in found.items() if is_a(b, "ReplayBufferInterface")}
 
 
 def are_stored(config: AlgorithmConfig) -> bool:

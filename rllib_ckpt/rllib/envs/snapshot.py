@@ -21,7 +21,7 @@ import numpy as np
 
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import CheckpointError
-from rllib_ckpt.rllib.envs import fields, nesting, simulators
+from rllib_ckpt.rllib.envs import fields, nesting, simulators, subprocesses
 from rllib_ckpt.rllib.envs.nesting import Env, Nested, is_inside
 from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.pickling.relinking import Links
@@ -94,7 +94,7 @@ def take(env: Env, outside: Links) -> Snapshot:
         if "_ezpickle_args" in vars(each):  # of a simulator, which only its constructor can make
             arguments = each._ezpickle_args, each._ezpickle_kwargs
             arguments = arguments if data.pickles(arguments, {}) else None
-        classes[path] = nesting.class_of(each), arguments
+        classes[path] = subprocesses.class_of(each), arguments
     builds = {
         path: three_way.record(build, surveys[path].fields, (), set(map(id, envs.values())))
         for path, each in envs.items()

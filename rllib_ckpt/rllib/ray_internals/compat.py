@@ -2,14 +2,11 @@
 
 import abc
 import contextlib
-import io
-import logging
 import selectors
 import socket
 import sys
 import threading
 import traceback
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,7 +23,7 @@ from ray.util.metrics import Metric
 from rllib_ckpt import systems
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.state.convert import is_sharing, sharing_memory
-from rllib_ckpt.state.origins import is_overridden, is_stock, package_of
+from rllib_ckpt.state.origins import is_a, is_overridden, is_pythons_handle
 from rllib_ckpt.state.rng import rngs_preserved
 
 # The base of our mixins. It tells a type checker that RLlib's class supplies the rest.
@@ -36,22 +33,9 @@ AbstractMixin: Any = abc.ABC
 
 _SUFFIX = "_rllib_ckpt"  # of our classes' names in Tune's registry
 _HANDLES = (
-    *(io.IOBase, logging.Logger, logging.Handler, torch.Stream, torch.Event, weakref.finalize),
     *(ray.actor.ActorHandle, ray.ObjectRef, ray.data.DataIterator, ray.data.Dataset),
-    *(Algorithm, Metric),
+    *(Algorithm, Metric, torch.Stream, torch.Event),
 )
-_HANDLE_MODULES = frozenset(
-    {
-        *("threading", "_thread", "queue", "_queue", "multiprocessing", "concurrent", "asyncio"),
-        *("socket", "_socket", "ssl", "select", "selectors", "http", "subprocess", "_contextvars"),
-        *("tempfile", "_csv", "sqlite3", "dbm", "shelve", "mmap", "zipfile", "tarfile", "codecs"),
-    }
-)
-
-
-def is_a(obj: object, name: str) -> bool:
-    """Does `isinstance` by RLlib's class name, which spares importing every algorithm."""
-    return any(cls.__name__ == name and is_stock(cls) for cls in type(obj).__mro__)
 
 
 def is_new_stack(config: AlgorithmConfig) -> bool:
@@ -68,7 +52,7 @@ def is_handle(obj: object) -> bool:
 
 
 def is_handle_class(cls: type) -> bool:
-    return issubclass(cls, _HANDLES) or package_of(cls) in _HANDLE_MODULES
+    return issubclass(cls, _HANDLES) or is_pythons_handle(cls)
 
 
 def hidden_from_overrides(obj: object, *names: str) -> contextlib.AbstractContextManager[None]:

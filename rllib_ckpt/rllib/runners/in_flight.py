@@ -9,7 +9,7 @@ import numpy as np
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import mapping, ordering, remote
 from rllib_ckpt.rllib.checkpointer import Digests, RestorePlan, checkpointer_of
-from rllib_ckpt.rllib.envs import nesting, snapshot, wrappers
+from rllib_ckpt.rllib.envs import nesting, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.rllib.envs.snapshot import Inexact
 from rllib_ckpt.rllib.networks import modules
@@ -21,6 +21,7 @@ from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import data, scopes, sharing
 from rllib_ckpt.state.devices import to_device
+from rllib_ckpt.state.origins import is_a
 from rllib_ckpt.state.rng import get_rngs, set_rngs
 from rllib_ckpt.state.tree import children
 from rllib_ckpt.state.weights import load_weights
@@ -65,7 +66,7 @@ def limits_of_config(algorithm: Algorithm) -> list[str]:
 def limit_of_runner(runner: EnvRunner) -> str | None:
     if stack_of(runner).runners.episode_holders(runner) is None:
         return f"{type(runner).__name__} does not keep its episodes where RLlib's runners do"
-    if compat.is_a(runner_envs.vector_of(runner), "RemoteBaseEnv"):
+    if is_a(runner_envs.vector_of(runner), "RemoteBaseEnv"):
         return "the envs run in actors of their own"
     return vars(runner).get("_ckpt_env_fault")
 
@@ -241,7 +242,7 @@ def _put_elsewhere(runner: EnvRunner, saved: schema.InFlight) -> None:
     runner_envs.on_each(runner, *jobs)
     if not runner._needs_initial_reset:
         are_done = [not episode.is_reset for episode in getattr(runner, versions.EPISODES)]
-        nesting.set_done(runner_envs.vector_of(runner), are_done)
+        subprocesses.set_done(runner_envs.vector_of(runner), are_done)
 
 
 def _dump_with_rngs(env: Env) -> tuple[schema.Pickled, schema.Pickled, schema.Rngs]:

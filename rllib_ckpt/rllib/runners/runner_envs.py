@@ -13,10 +13,9 @@ from ray.rllib.utils.spaces.space_utils import get_base_struct_from_space
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib import settings
-from rllib_ckpt.rllib.envs import nesting, snapshot, wrappers
+from rllib_ckpt.rllib.envs import nesting, snapshot, subprocesses, wrappers
 from rllib_ckpt.rllib.envs.nesting import Env, layers
 from rllib_ckpt.rllib.options import options_of
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, RLlibCallback
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import algorithm_attributes, marks, scopes, sharing
@@ -24,6 +23,7 @@ from rllib_ckpt.schema import Attributes
 from rllib_ckpt.state import renaming
 from rllib_ckpt.state.attributes import DECLARATION, declared, put, take
 from rllib_ckpt.state.findings import Finding
+from rllib_ckpt.state.origins import is_a
 
 Result = TypeVar("Result")
 
@@ -50,7 +50,7 @@ def on_each(runner: EnvRunner, *jobs: Callable[[Env], Result]) -> list[Result]:
     if are_in_subprocesses(runner):
         count = vector_of(runner).num_envs
         turns = list(itertools.islice(itertools.cycle(jobs), count))
-        return nesting.in_subprocesses(vector_of(runner), turns)
+        return subprocesses.in_subprocesses(vector_of(runner), turns)
     return [job(env) for env, job in zip(local(runner), itertools.cycle(jobs))]
 
 
@@ -200,7 +200,7 @@ def refuse_unreachable_state(runner: EnvRunner) -> None:
     if isinstance(vector, gym.vector.AsyncVectorEnv):
         declares = any(vector.call("has_wrapper_attr", DECLARATION))
         setting = "gym_env_vectorize_mode='sync'"
-    elif compat.is_a(vector, "RemoteBaseEnv"):
+    elif is_a(vector, "RemoteBaseEnv"):
         declares = any(hasattr(layer, DECLARATION) for layer in layers(runner.env))
         setting = "remote_worker_envs=False"
     else:

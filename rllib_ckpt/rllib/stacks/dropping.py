@@ -7,8 +7,8 @@ from typing import Any
 from rllib_ckpt import schema
 from rllib_ckpt.rllib import fitting
 from rllib_ckpt.rllib.checkpointer import PolicyChange, RestorePlan
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
+from rllib_ckpt.state.origins import is_a
 from rllib_ckpt.storage.names import KEY
 
 
@@ -59,7 +59,7 @@ def from_rank(state: schema.RankState, change: PolicyChange) -> schema.RankState
 
 
 def loses_buffer(algorithm: Algorithm, change: PolicyChange) -> bool:
-    if compat.is_a(algorithm.local_replay_buffer, "MultiAgentEpisodeReplayBuffer"):
+    if is_a(algorithm.local_replay_buffer, "MultiAgentEpisodeReplayBuffer"):
         return bool(change.dropped)
     return bool(change.dropped or change.renamed) and not keeps_buffer(algorithm)
 
@@ -67,7 +67,7 @@ def loses_buffer(algorithm: Algorithm, change: PolicyChange) -> bool:
 def keeps_buffer(algorithm: Algorithm) -> bool:
     """Tells whether the buffer holds each policy's data apart. An episode holds all agents'."""
     buffer = algorithm.local_replay_buffer
-    if not compat.is_a(buffer, "MultiAgentReplayBuffer"):
+    if not is_a(buffer, "MultiAgentReplayBuffer"):
         return False
     return "independent" in str(buffer.replay_mode).lower()
 

@@ -10,7 +10,6 @@ from rllib_ckpt.errors import Misfit
 from rllib_ckpt.rllib import fitting, mapping
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.policy import WHERE, PolicyMixin
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.rllib.worker import SamplerOutputs
@@ -18,7 +17,7 @@ from rllib_ckpt.state import findings, renaming
 from rllib_ckpt.state.bytecode import ForeignFunction
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.origins import is_stock
+from rllib_ckpt.state.origins import is_a, is_stock
 from rllib_ckpt.storage.names import KEY
 
 _LOOP_FIELDS = ("_active_episodes", "_batch_builders")
@@ -132,10 +131,10 @@ def outside(runner: EnvRunner) -> dict[str, object]:
 def restart_episodes(runner: EnvRunner) -> None:
     _drop_episodes(runner)
     vector = runner.async_env
-    if compat.is_a(vector, "VectorEnvWrapper"):
+    if is_a(vector, "VectorEnvWrapper"):
         vector._init_env_state(None)
         vector.first_reset_done = False
-    elif compat.is_a(vector, "MultiAgentEnvWrapper"):
+    elif is_a(vector, "MultiAgentEnvWrapper"):
         vector._init_env_state(None)
         vector.terminateds, vector.truncateds = set(), set()
 

@@ -1,18 +1,12 @@
 """Writes an export as a draft, compares that with the checkpoint, and only then names it."""
 
-import contextlib
-import importlib
-import importlib.util
-import os
-import tempfile
-from collections.abc import Iterator, Sequence
+import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-import tree
-from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.catalog import newest
@@ -20,15 +14,17 @@ from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks.probe import ProbeError
-from rllib_ckpt.serving import ops
+from rllib_ckpt.serving import exported
+from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.export import plain
 from rllib_ckpt.serving.export.file_formats import FORMATS, PROGRAMS
-from rllib_ckpt.serving.export.program import Program, Runner, quiet, sample
+from rllib_ckpt.serving.export.program import Program, quiet
+from rllib_ckpt.serving.export.proof import Observed, invented, prove, takes
 from rllib_ckpt.serving.opening import choose, opened
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.compare import compare
-from rllib_ckpt.storage.location import CheckpointPath, io_errors, locate
+from rllib_ckpt.storage.location import CheckpointPath, drafted, locate
 from rllib_ckpt.storage.names import MANIFEST, is_buffer_file
 from rllib_ckpt.storage.reader import Source
 
@@ -38,26 +34,54 @@ _LEFT_OUT = (
 )
 
 
-def export_file(
-    path: CheckpointPath, out: Path, name: str, *, details: bool = False, **options: Any
+def export_program(
+    actor: Actor, observed: Observed, about: dict[str, Any], out: Path, name: str, **options: Any
 ) -> list[str]:
+    """Writes `out` in the format `name`, and says what it holds. `options` are `Program`'s."""
+    format, trials = FORMATS[name], [observed]
+    assert format.write
+    # Invented ones reach further into the space, and as test vectors give away no data.
+    if observed.origin != "invented" and not (observed.origin == "given" and actor.has_users_code):
+        trials += filter(partial(takes, actor), [invented(actor.observation_space)])
+    program = Program(actor, observed, format.by_name, **options)
+    about = {"version": exported.VERSION, **about, **program.description(trials[-1])}
+    with drafted(out, f"policy.{name}") as draft, quiet():
+        format.write(program, json.dumps(about, allow_nan=False), draft)
+        with program.explaining():  # an operation that the runtime lacks
+            file = exported.FileActor(draft.read_bytes(), draft.name, check=False)
+        with explained("The policy fails, so its export was not written"):
+            difference = max(prove(actor, file, each) for each in trials)
+        file.check()
+    inputs = [
+        f"{x['name']} {x['dtype']}[{', '.join(map(str, x['shape']))}]" for x in about["inputs"]
+    ]
+    notes = [f"inputs: {', '.join(inputs)}", f"outputs: {', '.join(program.output_names)}"]
+    if program.state:
+        notes.append("Start each episode with zero state; feed each state back as the next input.")
+    if "noise" in program.fed:
+        notes.append("Feed Gumbel noise to sample as RLlib does, or zeros for the likeliest state.")
+    if program.details and not program.detail_names:
+        notes.append("This network has no details to add.")
+    if trials[-1].origin != "invented":
+        notes.append("The file holds some of these observations, as its test vectors.")
+    on = " and ".join(map(str, trials))
+    return [
+        *notes,
+        f"Compared with load_policy on {on}: largest difference {difference:.1e}.",
+        *format.notes,
+    ]
+
+
+def export_weights(path: CheckpointPath, out: Path, name: str, **options: Any) -> list[str]:
     """Writes `out` in the format `name`, and says what it holds. `options` are `load_policy`'s."""
     format = FORMATS[name]
     assert format.write
-    require_extra("export", format.packages, f"The {name} format")
-    if out.is_dir():
-        raise UsageError(f"{out} is a folder. Give the name of the file to write.")
     with drafted(out, f"policy.{name}") as draft:
-        if format.holds == "program":
-            program = Program(load_policy(path, **options)._actor, format.by_name, details)
-            with quiet():
-                run = format.write(program, draft)
-            return [*_proven(program, run), *format.notes]
         weights, unproven = _saved_weights(path, name, options)
         if differences := compare(weights, format.write(weights, draft)):
             raise CheckpointError(f"The weights changed on their way to the file: {differences[0]}")
-        held = f"{len(weights)} tensors: the weights alone, without filters or action scaling."
-        return [held, *unproven, *format.notes]
+    held = f"{len(weights)} tensors: the weights alone, without filters or action scaling."
+    return [held, *unproven, *format.notes]
 
 
 def export_plain(checkpoint: Checkpoint, out: Path) -> list[str]:
@@ -103,43 +127,6 @@ def check_as_saved(checkpoint: Checkpoint, ids: list[str], wrappers: bool | None
     return unproven
 
 
-def require_extra(extra: str, packages: Sequence[str], what: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise UsageError(
-            f"{what} needs {', '.join(missing)}. They are in the `{extra}` extra: "
-            f"pip install '.[{extra}]' in a clone, or pip install {' '.join(missing)}"
-        )
-
-
-@contextlib.contextmanager
-def drafted(out: Path, name: str) -> Iterator[Path]:
-    """Gives a path that becomes `out` if the block ends without an error."""
-    with io_errors(f"write {out}"):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".export", dir=out.parent) as scratch:
-            yield (draft := Path(scratch, name))
-            if draft.is_dir() and out.is_dir():
-                out.rmdir()  # Windows replaces no folder, not even an empty one
-            os.replace(draft, out)
-
-
-def _proven(program: Program, run: Runner) -> list[str]:
-    """Says what the written file holds, once it has been seen to act like the policy."""
-    with explained("The export does not run, so it was not written"):
-        difference = program.prove(run)
-    inputs = [x.numpy() for x in tree.flatten(program.example)]
-    described = [
-        f"{name} {x.dtype}[{', '.join(['batch', *map(str, x.shape[1:])])}]"
-        for name, x in zip(program.input_names, inputs, strict=True)
-    ]
-    notes = [f"inputs: {', '.join(described)}", f"outputs: {', '.join(program.output_names)}"]
-    if program.state:
-        notes.append("Start each episode with zero state; feed state_out_N back as state_in_N.")
-    if program.details and not program.detail_names:
-        notes.append("This network has no details to add.")
-    return [*notes, f"Compared with load_policy: largest difference {difference:.1e}."]
-
-
 def _saved_weights(
     path: CheckpointPath, format: str, options: dict[str, Any]
 ) -> tuple[dict[str, torch.Tensor], list[str]]:
@@ -181,6 +168,5 @@ def _compare_copy(original: Checkpoint, draft: Path) -> str:
 @quiet()
 def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
     actor = load_policy(path, policy_id, trusted=trusted, wrappers=False)._actor
-    leaves, rng = ops.leaves(actor.observation_space), np.random.default_rng(0)
-    episode = unbatch(tree.map_structure(lambda space: sample(space, 8, rng), leaves))
+    episode = invented(actor.observation_space, 8).steps
     return [actor.step([obs], [1.0], False)[0] for obs in episode]

@@ -8,8 +8,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
+from rllib_ckpt.storage.names import KEY
+
 if TYPE_CHECKING:
-    from rllib_ckpt.serving.export.program import Program, Runner
+    from rllib_ckpt.serving.export.program import Program
 
 ONNX_OPSET = 18  # torch's default changes between its releases
 
@@ -18,62 +20,51 @@ class Format(NamedTuple):
     """One way to export a policy.
 
     Attributes:
-        holds: A "program" goes from raw observation to env action, and `write(program, file)`
-            returns a `Runner` of the file. For "weights", `write(weights, file)` returns those
-            that it reads back. A "checkpoint" is a folder, whose files `plain.py` rewrites.
+        holds: A "program" goes from raw observation to env action, and has a reader in
+            `serving/exported.py`. For "weights", `write(weights, file)` returns those that it
+            reads back. A "checkpoint" is a folder, whose files `plain.py` rewrites.
         packages: Those of the `export` extra that it needs.
         by_name: Whether each leaf of a Dict observation is an input of its own.
         notes: What the user is told about each such file.
     """
 
     holds: Literal["program", "weights", "checkpoint"]
-    write: Callable[[Any, Path], Any] | None = None
+    write: Callable[..., Any] | None = None
     packages: tuple[str, ...] = ()
     by_name: bool = False
     notes: tuple[str, ...] = ()
 
 
-def _write_onnx(program: "Program", file: Path) -> "Runner":
-    import onnxruntime
+def _write_onnx(program: "Program", description: str, file: Path) -> None:
     import torch
 
-    exported = program.export()
-    try:
+    names = {"input_names": program.input_names, "output_names": program.output_names}
+    with program.explaining():  # an operation that ONNX lacks
         converted: Any = torch.onnx.export(
-            exported,
-            input_names=program.input_names,
-            output_names=program.output_names,
+            program.export(),
             opset_version=ONNX_OPSET,
             verbose=False,
+            **names,  # type: ignore[arg-type]
         )
-        for value in [*converted.model.graph.inputs, *converted.model.graph.outputs]:
+        graph = converted.model.graph
+        for value in [*graph.inputs, *graph.outputs]:
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
-        for node in converted.model.graph:
+        for node in graph:
             node.metadata_props.clear()  # the conversion's own stack traces
-        converted.save(file, external_data=False)
-        options = onnxruntime.SessionOptions()
-        options.log_severity_level = 3
-        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-    except OSError:
-        raise
-    except Exception as error:  # an operation that ONNX or its runtime lacks
-        raise program.refusal(error.__cause__ or error) from error
-    return lambda inputs: session.run(None, dict(zip(program.input_names, inputs, strict=True)))
+            if program.is_float32 and any(str(each.dtype) == "DOUBLE" for each in node.outputs):
+                raise TypeError(f"its {node.op_type} needs float64")
+    converted.model.metadata_props[KEY] = description
+    converted.save(file, external_data=False)
 
 
-def _write_pt2(program: "Program", file: Path) -> "Runner":
+def _write_pt2(program: "Program", description: str, file: Path) -> None:
     import torch
     import tree
 
-    torch.export.save(program.export(), file)
-    module = torch.export.load(file).module()
-
-    def run(inputs: list[Any]) -> list[Any]:
-        with torch.no_grad():
-            outputs = module(*tree.unflatten_as(program.example, list(map(torch.tensor, inputs))))
-        return [output.numpy() for output in tree.flatten(outputs)]
-
-    return run
+    made = program.export()
+    # The file holds them, and they may be the user's data.
+    made.example_inputs = tree.map_structure(torch.zeros_like, made.example_inputs)
+    torch.export.save(made, file, extra_files={KEY: description})
 
 
 def _write_safetensors(weights: dict[str, Any], file: Path) -> dict[str, Any]:

@@ -1,77 +1,86 @@
-"""A policy as one torch module, from raw observation to env action, and the proof that it is."""
+"""A policy as one torch module, from raw observation to env action, and its graph."""
 
 import contextlib
+import inspect
+import io
+import itertools
 import logging
+import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import tree
-from gymnasium import Space, spaces
-from ray.rllib.utils.spaces.space_utils import batch
+from gymnasium import Space
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.serving.as_json import encode
+from rllib_ckpt.serving.export.proof import ROWS, Observed
+from rllib_ckpt.serving.observations import leaves
+from rllib_ckpt.state.origins import origin
 from rllib_ckpt.state.tree import preserved
 
 _EXAMPLE_ROWS = 7  # torch takes sizes of 0 and 1 for constants
-_CHECKED_ROWS = (1, 32)
-_CHECKED_STEPS = 8
-_TOLERANCE = 1e-4
+_TEST_VALUES = 2**13  # in the inputs of the test vectors, unless one row has more
 _TORCH_FOR_MEMORY = "2.13"  # the oldest that has been seen to export LSTMs and attention
-_UNLIKE = "The export does not act like load_policy, so it was not written."
-_ADVICE = "Check that the weights are finite and that the model draws no random numbers."
 
-# Takes the flat inputs and gives the flat outputs, in the order of their names.
-Runner = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
+
+def require_traceable(actor: Actor) -> None:
+    if actor.is_scripted:
+        raise ops.NotExportable("A random or scripted policy, which has no torch network,")
+    for space in tree.flatten([leaves(actor.observation_space), leaves(actor.action_space)]):
+        if space.shape is None or space.dtype is None:
+            raise ops.NotExportable(f"The space {type(space).__name__}, which has no fixed shape,")
 
 
 class Program(torch.nn.Module):
-    """Maps `obs, *state, reward` to `actions, *state, *details`, each only where it is used."""
+    """Maps `obs, *state, reward, noise` to `actions, *state, *details`, each only if it is used.
 
-    def __init__(self, actor: Actor, by_name: bool, details: bool = False) -> None:
+    Attributes:
+        names: By our name for each flat input and then output, the one that it has in the file.
+    """
+
+    def __init__(
+        self,
+        actor: Actor,
+        observed: Observed,
+        by_name: bool,
+        details: bool,
+        names: Mapping[str, str],
+    ) -> None:
         """Traces the actor. With `by_name`, a Dict's leaves are inputs in the order of names."""
         super().__init__()
         self.actor, self.network, self.details = actor, actor.network, details
-        if actor.is_scripted:
-            raise ops.NotExportable("A random or scripted policy, which has no torch network,")
         if details:
             self.critic = actor.critic()  # so that its weights are the program's
-        leaves = ops.leaves(actor.observation_space)
-        self.obs_space = _sorted(leaves) if by_name else leaves
-        self.action_space = ops.leaves(actor.action_space)
-        for space in tree.flatten([self.obs_space, self.action_space]):
-            if space.shape is None or space.dtype is None:
-                raise ops.NotExportable(f"The space {type(space).__name__}")
+        parts = leaves(actor.observation_space)
+        self.obs_space = _sorted(parts) if by_name else parts
+        self.action_space = leaves(actor.action_space)
 
-        obs = tree.map_structure(
-            torch.tensor, self._observations(_EXAMPLE_ROWS, np.random.default_rng(0))
-        )
+        obs = self._stacked(next(observed.batches(_EXAMPLE_ROWS, 1)))
         memory = ops.Memory(_EXAMPLE_ROWS)
-        with torch.no_grad():
+        with torch.no_grad(), self.explaining():
             self.detail_names = list(actor.trace(obs, memory, details)[1])
-        self.state = list(memory.inputs.values())
-        self.takes_reward = memory.reward_input is not None
-        self.example = (obs, *self.state)
+        self.state, self.fed = list(memory.inputs.values()), memory.fed
+        self.example = (obs, *self.state, *self.fed.values())
         numbers = range(len(self.state))
-        self.input_names = _names("obs", self.obs_space) + [f"state_in_{i}" for i in numbers]
-        if self.takes_reward:
-            self.example += (memory.reward_input,)
-            self.input_names.append("reward")
-        self.output_names = _names("actions", self.action_space)
-        self.output_names += [f"state_out_{i}" for i in numbers] + self.detail_names
+        inputs = [*_names("obs", self.obs_space), *(f"state_in_{i}" for i in numbers), *self.fed]
+        outputs = _names("actions", self.action_space) + [f"state_out_{i}" for i in numbers]
+        self.names = _renamed([*inputs, *outputs, *self.detail_names], names)
+        self.input_names = list(self.names.values())[: len(inputs)]
+        self.output_names = list(self.names.values())[len(inputs) :]
+        kinds = tree.flatten([obs, tree.map_structure(_like, self.action_space)])
+        self.is_float32 = all(x.dtype != torch.float64 for x in (*kinds, *self.parameters()))
 
     def forward(self, obs: Any, *rest: torch.Tensor) -> Any:
-        memory = ops.Memory(tree.flatten(obs)[0].shape[0], rest)
+        fed = dict(zip(self.fed, rest[len(self.state) :], strict=True))
+        memory = ops.Memory(tree.flatten(obs)[0].shape[0], rest, fed)
         actions, details = self.actor.trace(obs, memory, self.details)
-        actions = tree.map_structure(
-            lambda a, space: a.to(torch.tensor(np.zeros((), space.dtype)).dtype),
-            actions,
-            self.action_space,
-        )
+        actions = tree.map_structure(lambda a, s: a.to(_like(s).dtype), actions, self.action_space)
         others = [memory.outputs[key] for key in memory.inputs]
         # DQN gives one tensor under two names, and each needs an output of its own.
         others += [details[name].clone() for name in self.detail_names]
@@ -83,86 +92,107 @@ class Program(torch.nn.Module):
         shapes = (obs, tuple(rest)) if rest else (obs,)
         # The checks of a distribution branch on values, which a graph cannot.
         unchecked = preserved(torch.distributions.Distribution, _validate_args=False)
-        try:
-            with torch.no_grad(), quiet(), unchecked, _SymbolicLengths():
-                made = torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
-        except Exception as error:  # the user's own model can do anything
-            raise self.refusal(error) from error
+        with self.explaining(), torch.no_grad(), unchecked, _SymbolicLengths():
+            made = torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
         for module in made.graph_module.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 node.meta.pop("stack_trace", None)  # which names this machine's files
+                if self.is_float32:
+                    node.args, node.kwargs, node.meta["val"] = torch.fx.node.map_aggregate(
+                        (node.args, node.kwargs, node.meta.get("val")), _as_float32
+                    )
+        for tensors in (made.state_dict, made.constants) if self.is_float32 else ():
+            tensors.update({name: _as_float32(each) for name, each in tensors.items()})
+        made.graph_module.recompile()
         return made
 
-    def refusal(self, error: BaseException) -> CheckpointError:
-        """Explains an error in tracing the network, or in converting the graph."""
-        reason = str(error).strip().split("\n")[0][:200]
-        what = f"The network {type(self.network).__name__} ({reason})"
-        if torch.__version__ >= _TORCH_FOR_MEMORY:
-            return ops.NotExportable(what)
-        return ops.NotExportable(
-            what,
-            f"A network with an LSTM or attention needs a newer torch than {torch.__version__}, "
-            f"such as {_TORCH_FOR_MEMORY}.",
-        )
+    def description(self, observed: Observed) -> dict[str, Any]:
+        """Returns its inputs and outputs, and as test vectors those of an episode's second step."""
+        size = sum(x[0].numel() for x in tree.flatten(self.example))
+        rows, rng = min(max(_TEST_VALUES // size, 1), ROWS), np.random.default_rng(0)
+        state = [torch.zeros(rows, *piece.shape[1:]) for piece in self.state]
+        for batch in itertools.islice(observed.batches(rows, 2), 2):
+            fed = [torch.tensor(rng.normal(size=(rows, *x.shape[1:]))) for x in self.fed.values()]
+            given = (self._stacked(batch), *state, *(each.float() for each in fed))
+            inputs = [each.numpy().copy() for each in tree.flatten(given)]
+            with torch.no_grad(), self.explaining():
+                outputs = tree.flatten(self(*given))
+            state = outputs[len(tree.flatten(self.action_space)) :][: len(state)]
+        arrays = [*inputs, *(each.numpy() for each in outputs)]
+        tensors = [
+            {"name": name, "role": role, "dtype": x.dtype.name, "shape": ["batch", *x.shape[1:]]}
+            for (role, name), x in zip(self.names.items(), arrays, strict=True)
+        ]
+        count = len(inputs)
+        return {
+            "observation_space": encode(self.actor.observation_space),
+            "action_space": encode(self.actor.action_space),
+            "inputs": tensors[:count],
+            "outputs": tensors[count:],
+            "details": self.detail_names if self.details else None,
+            "has_users_code": self.actor.has_users_code,
+            "test": {"inputs": encode(arrays[:count]), "outputs": encode(arrays[count:])},
+        }
 
-    def _observations(self, rows: int, rng: np.random.Generator) -> Any:
-        return tree.map_structure(lambda space: sample(space, rows, rng), self.obs_space)
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Cuts an error in tracing or converting down to its reason and the user's line."""
+        try:
+            with quiet():
+                yield
+        except (CheckpointError, OSError):
+            raise
+        except Exception as error:  # the user's own model can do anything
+            cause = error.__cause__ or error
+            reason = f"{type(cause).__name__}: {cause}".strip().split("\n")[0][:200]
+            place, advice = _users_line(self.network, error), []
+            if torch.__version__ < _TORCH_FOR_MEMORY:
+                advice.append(
+                    f"A network with an LSTM or attention needs a newer torch than "
+                    f"{torch.__version__}, such as {_TORCH_FOR_MEMORY}."
+                )
+            raise ops.NotExportable(f"The network {place} ({reason})", *advice) from None
 
-    def prove(self, run: Runner) -> float:
-        """Plays episodes on `run` and on RLlib's own connectors. Returns the largest gap."""
-        rng, worst = np.random.default_rng(1), 0.0
-        for rows in _CHECKED_ROWS:
-            for row in range(rows):
-                self.actor.reset(row)
-            state = [np.zeros((rows, *piece.shape[1:]), np.float32) for piece in self.state]
-            # Long enough for the deepest history to fill, and then to shift.
-            depth = max((piece.shape[1] for piece in state if piece.ndim > 2), default=0)
-            for t in range(_CHECKED_STEPS + min(depth, 100)):
-                obs = self._observations(rows, rng)
-                reward = rng.normal(0, 2.0 * bool(t), rows).astype(np.float32)
-                singles = [tree.map_structure(lambda x, i=i: x[i].copy(), obs) for i in range(rows)]
-                actions, details = self.actor.step(singles, list(reward), False, self.details)
-                expected = dict(zip(self.output_names, tree.flatten(batch(actions)), strict=False))
-                inputs = [*tree.flatten(obs), *state]
-                outputs = run([*inputs, reward] if self.takes_reward else inputs)
-                found = dict(zip(self.output_names, outputs, strict=True))
-                if differing := details.keys() ^ set(self.detail_names):
-                    raise ops.NotExportable(f"The policy's own {', '.join(sorted(differing))}")
-                state = [found[f"state_out_{i}"] for i in range(len(state))]
-                for name, want in (expected | details).items():
-                    gap = largest_gap(want, found[name], f"{_UNLIKE} {name} at step {t}", _ADVICE)
-                    worst = max(worst, gap)
-        return worst
-
-
-def largest_gap(expected: np.ndarray, found: np.ndarray, failure: str, advice: str) -> float:
-    """Returns the largest difference. Raises with the two texts if it is over the tolerance."""
-    if expected.shape != found.shape:
-        problem = f"expected shape {expected.shape}, found {found.shape}"
-    else:
-        with np.errstate(invalid="ignore"):  # a masked action's logit may be -inf on both sides
-            gaps = np.where(expected == found, 0, np.abs(expected.astype(float) - found))
-        if (np.isfinite(gaps) & (gaps <= _TOLERANCE * np.maximum(1, np.abs(expected)))).all():
-            return float(gaps.max())
-        at = gaps.argmax()
-        problem = f"expected {expected.flat[at]}, found {found.flat[at]}"
-    raise CheckpointError(f"{failure}: {problem}. {advice}")
+    def _stacked(self, observations: list[Any]) -> Any:
+        columns = zip(*map(tree.flatten, observations), strict=True)
+        return tree.unflatten_as(self.obs_space, [torch.tensor(np.array(c)) for c in columns])
 
 
-def sample(space: Space, rows: int, rng: np.random.Generator) -> np.ndarray:
-    shape = (rows, *(space.shape or ()))
-    if isinstance(space, spaces.Box):
-        # Envs write "unbounded" as the largest float too, where no network is of any use.
-        low, high = (bound.astype(float) for bound in (space.low, space.high))
-        bounded = (np.abs(low) < 1e6) & (np.abs(high) < 1e6)
-        inside = rng.uniform(np.where(bounded, low, 0), np.where(bounded, high, 0), shape)
-        values = np.where(bounded, inside, rng.normal(size=shape).clip(low, high))
-        return (values if np.issubdtype(space.dtype, np.floating) else values.round()).astype(
-            space.dtype
-        )
-    sizes = 2 if isinstance(space, spaces.MultiBinary) else getattr(space, "nvec", None)
-    values = rng.integers(space.n if sizes is None else sizes, size=shape)  # type: ignore[attr-defined]
-    return (values + getattr(space, "start", 0)).astype(space.dtype)
+def _users_line(network: Any, error: BaseException | None) -> str:
+    """Names the user's innermost line in the error, or else the first of the user's methods."""
+    ours, found = ("python", "torch", "ray", "ours"), []
+    own = [m for m in network.modules() if origin(type(m)) not in ours]
+    for function in vars(type(own[0])).values() if own else ():
+        if inspect.isfunction(function) and "forward" in function.__name__:
+            found.append((function.__code__.co_filename, function.__code__.co_firstlineno))
+    names = {base.__module__ for each in own for base in type(each).__mro__} - {"builtins"}
+    while error:
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            home = frame.f_globals.get("__name__", "")
+            if origin(home) in ("user", "example") or (home in names and origin(home) not in ours):
+                found.append((frame.f_code.co_filename, line))
+        error = error.__cause__
+    name = type(own[0] if own else network).__name__
+    return "{} at {}, line {}".format(name, *found[-1]) if found else name
+
+
+def _renamed(ours: list[str], names: Mapping[str, str]) -> dict[str, str]:
+    if unknown := [name for name in names if name not in ours]:
+        raise UsageError(f"names (--name) has {unknown[0]!r}, and the export has only {ours}.")
+    found = {name: names.get(name, name) for name in ours}
+    if len(set(found.values())) < len(ours):
+        raise UsageError(f"names (--name) gives two tensors one name: {found}.")
+    return found
+
+
+def _like(space: Space) -> torch.Tensor:
+    return torch.tensor(np.zeros((), space.dtype))
+
+
+def _as_float32(value: Any) -> Any:
+    if torch.is_tensor(value) and value.dtype == torch.float64:
+        return value.float()
+    return torch.float32 if value is torch.float64 else value
 
 
 def _sorted(structure: Any) -> Any:
@@ -193,16 +223,18 @@ class _SymbolicLengths(torch.overrides.TorchFunctionMode):
         if func is torch.Tensor.repeat and asked is not None:
             first, *others = tree.flatten(args[1:])
             args = args[0], [asked if first == asked.node.hint else first, *others]
+        if func is torch.einsum and any(x.is_floating_point() for x in tree.flatten(args[1:])):
+            args = args[0], *(x * 1.0 for x in tree.flatten(args[1:]))  # ONNX's takes one dtype
         return func(*args, **kwargs or {})
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Silences the exporters, which warn about much that does not matter. The proof decides."""
+    """Silences the exporters, which warn about much and print whole graphs. The proof decides."""
     before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
             warnings.simplefilter("ignore")
             yield
     finally:

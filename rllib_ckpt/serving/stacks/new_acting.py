@@ -1,7 +1,7 @@
 """Acting with an RLModule and its two connector pipelines, as an EnvRunner does."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,19 +23,25 @@ from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.migrated import FloatObservations
 from rllib_ckpt.rllib.ordering import OrderedEpisode, sorted_dict
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.actor import Details, NoInfo, Tensors, as_arrays
+from rllib_ckpt.serving.actor import (
+    Details,
+    NoInfo,
+    OwnState,
+    Tensors,
+    as_arrays,
+    digest_of_weights,
+)
+from rllib_ckpt.serving.observations import ByAgent, Step, leaves
 from rllib_ckpt.serving.saved_networks import acting_ids, is_users, rebuilding
-from rllib_ckpt.serving.stacks import new_networks, new_pipelines
+from rllib_ckpt.serving.stacks import latents, new_networks, new_pipelines
 from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.devices import Device, to_device
 
-ByAgent = dict[Hashable, Any]
-
 # An episode is cut down to its last steps now and then, so that one without end takes no memory.
 _CUT_EVERY = 1000
 _LEAST_LOOKBACK = 100
-_PLUMBING = set(DEFAULT_CONNECTORS) - {"NormalizeAndClipActions"}
+_PLUMBING = {*DEFAULT_CONNECTORS, "WriteObservationsToEpisodes"} - {"NormalizeAndClipActions"}
 
 
 class ModuleActor:
@@ -72,6 +78,8 @@ class ModuleActor:
         self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
         self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
         self.remembers = self.acting.is_stateful() or any(history) or self._has_custom
+        self.digest = digest_of_weights(self.network) if self.remembers else ""
+        self._own_state, self._history = OwnState(connectors), max(history)
         horizon = checkpoint.config.get("episode_lookback_horizon", 0)
         self._lookback = max(_LEAST_LOOKBACK, horizon, *history)
         self._timestep = checkpoint.counters.get("num_env_steps_sampled", 0)
@@ -170,25 +178,71 @@ class ModuleActor:
     def reset(self, row: int) -> None:
         self._last.pop(row, None)
 
+    def get_episode(self, row: int) -> Any:
+        """Returns the steps that the connectors can look back on. The user's may read any."""
+        self._own_state.refuse()
+        single = self._single(self._episodes[row])
+        count = len(single.actions.data)
+        start = 0 if self._has_custom else max(count - self._history, 0)
+        infos = [None if isinstance(each, NoInfo) else each for each in single.infos.data]
+        seen = list(zip(single.observations.data, infos, strict=True))
+        extras = single.extra_model_outputs.items()
+        steps = [
+            (single.actions.data[t], single.rewards.data[t], {k: v.data[t] for k, v in extras})
+            for t in range(start, count)
+        ]
+        saved = {"seen": [(obs, None) for obs, _ in seen[start:]], "steps": steps}
+        if self._has_custom:
+            saved |= {
+                "seen": seen,
+                "custom_data": [self._episodes[row].custom_data, single.custom_data],
+            }
+            saved["cut"] = single.t_started, single.actions.lookback
+        return saved | {"last": self._last[row]}
+
+    def set_episodes(self, saved: dict[int, Any]) -> None:
+        last = {row: each["last"] for row, each in saved.items()}
+        self._episodes, self._last = (
+            {row: self._replayed(each) for row, each in saved.items()},
+            last,
+        )
+
+    def _replayed(self, saved: Any) -> Any:
+        first, *seen = [(obs, NoInfo() if info is None else info) for obs, info in saved["seen"]]
+        episode, (t, lookback) = self._new_episode(*first), saved.get("cut", (0, 0))
+        for at, (obs, info) in enumerate(seen):
+            action, reward, extra = saved["steps"][at]
+            self._add_step(episode, obs, action, reward, info, extra)
+            if at + 1 == lookback:
+                episode = episode.cut(len_lookback_buffer=lookback)
+                self._single(episode).t_started = self._single(episode).t = t
+        for each, data in zip(
+            (episode, self._single(episode)), saved.get("custom_data", ()), strict=False
+        ):
+            each.custom_data.update(data)
+        return episode
+
+    def _single(self, episode: Any) -> SingleAgentEpisode:
+        return episode if self.agent_id is None else episode.agent_episodes[self.agent_id]
+
     def _advance(self, row: int, obs: Any, reward: float, info: Any) -> Any:
         """Returns the row's episode with `obs` as its newest observation."""
-        agent = self.agent_id
         if not self.remembers and row in self._episodes:  # making one costs a tenth of a step
-            episode = self._episodes[row]
-            single = episode if agent is None else episode.agent_episodes[agent]
-            single.set_observations(new_data=obs, at_indices=-1)
-            return episode
+            self._single(self._episodes[row]).set_observations(new_data=obs, at_indices=-1)
+            return self._episodes[row]
         if row not in self._last:
             self._episodes[row] = self._new_episode(obs, info)
             return self._episodes[row]
         episode, (action, extra) = self._episodes[row], self._last[row]
         if len(episode) >= _CUT_EVERY:
             episode = self._episodes[row] = episode.cut(len_lookback_buffer=self._lookback)
-        step = [obs, action, reward, info, extra]
-        if agent is not None:
-            step = [{agent: part} for part in step]
-        episode.add_env_step(*step[:4], extra_model_outputs=step[4])
+        self._add_step(episode, obs, action, reward, info, extra)
         return episode
+
+    def _add_step(self, episode: Any, *step: Any) -> None:
+        if self.agent_id is not None:
+            step = tuple({self.agent_id: part} for part in step)
+        episode.add_env_step(*step[:4], extra_model_outputs=step[4])
 
     def _new_episode(self, obs: Any, info: Any) -> Any:
         if (agent := self.agent_id) is None:
@@ -216,7 +270,7 @@ class ModuleActor:
         return network
 
     def trace(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
-        stacked = None
+        stacked, others = None, {}
         for kind, connector in ops.computing(self.env_to_module.connectors, _PLUMBING):
             space = self._agents_part(connector.input_observation_space)
             if isinstance(connector, FloatObservations):
@@ -230,11 +284,15 @@ class ModuleActor:
                 stacked = torch.cat(frames.unbind(1), 3)
             elif kind == "PrevActionsPrevRewards":
                 obs = _with_previous(connector, obs, self.action_space, memory)
+            elif kind == "AddIsFirstsToBatch":
+                others["is_first"] = 1 - memory.started()[:, 0]
             else:
                 raise ops.unknown(connector)
         memory.push("frames", obs)  # as the last connector left it in the episode
 
-        actions, found = self._trace_module(obs if stacked is None else stacked, memory, details)
+        obs = tree.map_structure(ops.as_input, obs if stacked is None else stacked)
+        with latents.drawn_from(self.acting, memory.noise):
+            actions, found = self._trace_module({Columns.OBS: obs, **others}, memory, details)
         if "actions" in memory.inputs:
             memory.push("actions", ops.flat(actions, self.action_space))
         for kind, connector in ops.computing(self.module_to_env.connectors, _PLUMBING):
@@ -245,9 +303,10 @@ class ModuleActor:
             actions = fit(actions, self.action_space)
         return actions, found
 
-    def _trace_module(self, obs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
-        inputs = {Columns.OBS: tree.map_structure(ops.as_input, obs)}
+    def _trace_module(self, inputs: Any, memory: ops.Memory, details: bool) -> tuple[Any, Tensors]:
         initial = tree.map_structure(torch.as_tensor, self.acting.get_initial_state())
+        if "is_first" in inputs:  # DreamerV3, which then puts in its initial state itself
+            initial = tree.map_structure(lambda start: torch.zeros(start.shape), initial)
         if initial:
             # What is carried is the distance from the initial state, so that it starts at zero.
             inputs[Columns.OBS] = tree.map_structure(lambda x: x[:, None], inputs[Columns.OBS])
@@ -282,7 +341,7 @@ def _forward(network: Any, inputs: Any, explore: bool, timestep: int) -> Any:
 def _flatten(connector: Any, obs: Any, space: spaces.Space, agent_id: Hashable) -> Any:
     if agent_id is not None and connector._agent_ids and agent_id not in connector._agent_ids:
         return obs
-    parts = tree.map_structure(ops.flat, obs, ops.leaves(space))
+    parts = tree.map_structure(ops.flat, obs, leaves(space))
     if isinstance(parts, dict):
         removed = getattr(connector, "_keys_to_remove", ())  # which Ray 2.49 lacks
         parts = {key: part for key, part in parts.items() if key not in removed}
@@ -298,16 +357,6 @@ def _with_previous(connector: Any, obs: Any, action_space: Any, memory: ops.Memo
         result[connector.PREV_REWARDS_KEY] = memory.window("rewards", count, memory.reward())
         memory.push("rewards", memory.reward())
     return result
-
-
-class Step(NamedTuple):
-    """What a multi-agent env has returned. A reset has only the observations and the infos."""
-
-    observations: ByAgent
-    rewards: ByAgent
-    terminateds: ByAgent
-    truncateds: ByAgent
-    infos: ByAgent
 
 
 def agents_known_to(checkpoint: Checkpoint) -> set[Hashable]:

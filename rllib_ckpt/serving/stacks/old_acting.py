@@ -28,8 +28,17 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import fields_of, name_of
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
 from rllib_ckpt.serving import ops
-from rllib_ckpt.serving.actor import Q_VALUES, Details, NoInfo, Tensors, as_arrays
-from rllib_ckpt.serving.observations import KeyOrder
+from rllib_ckpt.serving.actor import (
+    Q_VALUES,
+    Details,
+    NoInfo,
+    OwnState,
+    Tensors,
+    as_arrays,
+    digest_of_weights,
+)
+from rllib_ckpt.serving.key_order import KeyOrder
+from rllib_ckpt.serving.observations import leaves
 from rllib_ckpt.serving.saved_networks import (
     assume_alone,
     frozen_filter,
@@ -106,6 +115,8 @@ class PolicyActor:
         _note_other_agents(checkpoint, saved, self.agent_connectors)
         self.remembers = self._uses_history or self._has_custom
         self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
+        self.digest = digest_of_weights(self.network) if self.remembers else ""
+        self._own_state = OwnState(self.agent_connectors + self.action_connectors)
 
     def critic(self) -> None:
         """Returns None, as the Policy's own model gives the details."""
@@ -192,6 +203,32 @@ class PolicyActor:
     def reset(self, row: int) -> None:
         for connector in self.agent_connectors:
             connector.reset(row)
+
+    def get_episode(self, row: int) -> Any:
+        """Returns the last outputs, and the steps that RLlib has kept for the model's views."""
+        self._own_state.refuse()
+        if not self._uses_history:
+            return ()
+        last, collector = (each[row][_AGENT] for each in self._histories())
+        infos = [{} if isinstance(each, NoInfo) else each for each in collector.buffers["infos"][0]]
+        padded = sorted(collector.data_cols_with_dummy_values)
+        return last, collector.buffers | {"infos": [infos]}, collector.buffer_structs, padded
+
+    def set_episodes(self, saved: dict[int, Any]) -> None:
+        if not self._uses_history:
+            return
+        parts = {row: (a, dict(b), dict(c), set(d)) for row, (a, b, c, d) in saved.items()}
+        lasts, collectors = self._histories()
+        lasts.clear()
+        collectors.clear()
+        for row, (last, *kept) in parts.items():
+            lasts[row][_AGENT], each = last, collectors[row][_AGENT]
+            each.buffers, each.buffer_structs, each.data_cols_with_dummy_values = kept
+            each.episode_id = row
+
+    def _histories(self) -> tuple[Any, Any]:
+        by_name = {type(each).__name__: each for each in self.agent_connectors}
+        return by_name[_HISTORY[0]]._states, by_name[_HISTORY[1]].agent_collectors
 
     def _details(self, obs: Any, extra: dict[str, Any], actions: Any) -> Details:
         fetches = {key: extra[key] for key in FETCHES if key in extra}
@@ -305,6 +342,8 @@ def _preprocess(preprocessor: Any, obs: Any) -> torch.Tensor:
     kind, space = type(preprocessor), preprocessor._obs_space
     if kind is preprocessors.NoPreprocessor:
         return obs
+    if kind is preprocessors.MultiBinaryPreprocessor:
+        return obs.float()
     if kind is preprocessors.OneHotPreprocessor:
         return ops.one_hot(obs - torch.tensor(space.start), space)
     if kind is preprocessors.AtariRamPreprocessor:
@@ -363,8 +402,7 @@ def _obs_history(obs: Any, depth: int, memory: ops.Memory) -> Any:
     """Returns the last observations. Before the episode's start, RLlib repeats its first."""
     if not depth:
         return tree.map_structure(lambda x: x[:, None], obs)
-    started = memory.read("started", (1,))
-    memory.write("started", torch.ones_like(started))
+    started = memory.started()
 
     def one(path: tuple, x: torch.Tensor) -> torch.Tensor:
         window = memory.window(f"obs {path}", depth + 1, x)
@@ -376,7 +414,7 @@ def _obs_history(obs: Any, depth: int, memory: ops.Memory) -> Any:
 
 
 def _action_history(space: spaces.Space, depth: int, memory: ops.Memory) -> Any:
-    structure = ops.leaves(space)
+    structure = leaves(space)
     pieces = []
     for i, leaf in enumerate(tree.flatten(structure)):
         piece = memory.read(f"actions {i}", (depth, *leaf.shape))

@@ -22,8 +22,10 @@ from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation import envs
-from rllib_ckpt.evaluation.env_state import Wrapping
-from rllib_ckpt.evaluation.episodes import Players, play
+from rllib_ckpt.evaluation.episodes import play
+from rllib_ckpt.evaluation.of_checkpoint import SavedPlayers
+from rllib_ckpt.evaluation.task import recipe_of
+from rllib_ckpt.evaluation.wrapping import Wrapping
 from rllib_ckpt.reading.catalog import newest
 from rllib_ckpt.reading.files.records import Record
 from rllib_ckpt.reading.releases import eras, setting_names
@@ -33,9 +35,11 @@ from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, PROBABILITIES
-from rllib_ckpt.serving.export.program import largest_gap, sample
+from rllib_ckpt.serving.building import build_actor
+from rllib_ckpt.serving.export.proof import sample
+from rllib_ckpt.serving.exported import largest_gap
 from rllib_ckpt.serving.opening import Seating, viewed
-from rllib_ckpt.serving.policy import Policy, build_actor
+from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.serving.stacks import rebuild_network
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import CheckpointPath, locate
@@ -109,7 +113,7 @@ def migrate_to_folder(
 # The proof
 
 
-class _Witnesses(Players):
+class _Witnesses(SavedPlayers):
     def __init__(self, checkpoint: Checkpoint, wrapping: Wrapping, cast: Cast) -> None:
         super().__init__(checkpoint, wrapping, None, "cpu")
         self._cast = cast
@@ -133,9 +137,12 @@ def _play(job: Job) -> Cast:
     checkpoint = job.checkpoint
     if checkpoint.config.get("env") is None:
         return models.cast_of(job, None)
-    with rngs_preserved(), envs.opened(checkpoint, job.overrides.get("env"), False) as env:
+    with (
+        rngs_preserved(),
+        envs.opened(recipe_of(checkpoint), job.overrides.get("env"), False) as env,
+    ):
         cast = models.cast_of(job, env)
-        wrapping = Wrapping(checkpoint, env)
+        wrapping = Wrapping(checkpoint.normalizers(), env)
         witnesses = _Witnesses(checkpoint, wrapping, cast)
         with explained("The old policy cannot play its env"):
             for seed in range(_EPISODES):

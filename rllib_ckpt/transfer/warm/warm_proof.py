@@ -20,9 +20,11 @@ from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.schema import Probe
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, Q_VALUES
-from rllib_ckpt.serving.export.program import largest_gap, sample
+from rllib_ckpt.serving.building import build_actor
+from rllib_ckpt.serving.export.proof import sample
+from rllib_ckpt.serving.exported import largest_gap
 from rllib_ckpt.serving.observations import conform
-from rllib_ckpt.serving.policy import Policy, build_actor
+from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.serving.stacks import rebuild_network, serving_of
 from rllib_ckpt.serving.stock_classes import NeedsTrust
 from rllib_ckpt.state.compare import compare

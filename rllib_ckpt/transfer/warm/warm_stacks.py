@@ -23,7 +23,8 @@ from rllib_ckpt.rllib.ray_internals.compat import is_new_stack
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, Learner
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.schema import Probe
-from rllib_ckpt.serving.observations import KeyOrder, order_fits, outline
+from rllib_ckpt.serving.key_order import KeyOrder, outline
+from rllib_ckpt.serving.observations import order_fits
 from rllib_ckpt.serving.saved_networks import acting_ids
 from rllib_ckpt.serving.stacks.old_networks import is_preprocessed
 from rllib_ckpt.state.rng import rngs_preserved

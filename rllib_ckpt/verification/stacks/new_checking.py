@@ -23,7 +23,7 @@ from rllib_ckpt.rllib.as_built import AsBuilt, freeze_alone, freeze_holder
 from rllib_ckpt.rllib.learner import untrained_ids
 from rllib_ckpt.rllib.networks import connectors, modules
 from rllib_ckpt.rllib.pickling.copies import Absent, Frozen, shallow
-from rllib_ckpt.rllib.ray_internals import compat, versions
+from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -35,7 +35,7 @@ from rllib_ckpt.rllib.ray_types import (
 )
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.state.convert import sharing_memory
-from rllib_ckpt.state.origins import is_framework
+from rllib_ckpt.state.origins import is_a, is_framework
 from rllib_ckpt.state.tree import preserved
 from rllib_ckpt.storage.names import DEFAULT_ID
 from rllib_ckpt.verification import playback, survey
@@ -166,7 +166,7 @@ class _Side:
             trained: peek(("learners", "__all_modules__", trained), default=0),
         }
         # IMPALA's own `update` only queues the batch for a thread.
-        update = Learner.update if compat.is_a(learner, "IMPALALearner") else type(learner).update
+        update = Learner.update if is_a(learner, "IMPALALearner") else type(learner).update
         with preserved(learner, compute_losses=recorded):
             update(learner, timesteps=timesteps, **data)
         loss = {name: torch.as_tensor(value).detach() for name, value in losses.items()}

@@ -20,10 +20,10 @@ from rllib_ckpt.rllib.as_built import AsBuilt, freeze_alone, freeze_holder
 from rllib_ckpt.rllib.envs.nesting import agents_of
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.pickling.copies import Frozen, freeze, shallow, thaw
-from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, EnvRunner, ModelV2, Policy
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import old
+from rllib_ckpt.state.origins import is_a
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import Path, preserved
 from rllib_ckpt.storage.names import DEFAULT_ID, POLICY_STATE
@@ -161,7 +161,7 @@ def _of_policy(policy: Policy, path: Path) -> Slots:
 
 def _of_exploration(exploration: object, path: Path) -> Slots:
     for where, slot in survey.of_fields(exploration, path):
-        if slot.kind is Kind.UNSAVED and compat.is_a(slot.value, "Exploration"):
+        if slot.kind is Kind.UNSAVED and is_a(slot.value, "Exploration"):
             yield from _of_exploration(slot.value, where)  # which has wiring of its own
         else:
             yield where, slot
