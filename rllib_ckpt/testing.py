@@ -23,7 +23,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling.copies import freeze, thaw
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.serving import building
-from rllib_ckpt.serving.policy import Policy
+from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.storage.location import locate
@@ -117,9 +117,13 @@ def assert_pinned_actions(
     discrete action.
     """
     __tracebackhide__ = True
-    options = {"policy_id": policy_id, "agent_id": agent_id, "config": config, "wrappers": False}
-    loaded = building.load(checkpoint, trusted, **options)
-    policy, file = Policy(loaded.actor), Path(pin)
+    options: dict[str, Any] = {
+        "policy_id": policy_id,
+        "agent_id": agent_id,
+        "config": config,
+        "wrappers": False,
+    }
+    policy, file = load_policy(checkpoint, trusted=trusted, **options), Path(pin)
     space = copy.deepcopy(policy.observation_space)
     if file.exists():
         pinned = json.loads(file.read_text("utf-8"))
@@ -127,14 +131,19 @@ def assert_pinned_actions(
         if observations is not None and pinned["observations"] != [*map(_flattened, observations)]:
             raise AssertionError(f"{file} pins other observations. Delete it to pin these.")
     else:
-        seen = observed(loaded, observations)
-        seen = seen._replace(steps=seen.steps[: _PINNED_STEPS if observations is None else None])
-        steps = seen.steps
+        first, *rest = observed(building.load(checkpoint, trusted, **options), observations)
+        steps = first.steps
+        if observations is None:
+            steps = [obs for each in (first, *rest) for obs in each.steps][:_PINNED_STEPS]
+        real = 0 if first.origin == "invented" else min(len(first.steps), len(steps))
     actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]
     if not file.exists():
         pinned = {"observations": list(map(_flattened, steps)), "actions": actions}
         file.write_text(json.dumps(pinned) + "\n", "utf-8")
-        raise AssertionError(f"Recorded the actions for {seen} in {file}. Commit it and run again.")
+        raise AssertionError(
+            f"Recorded {len(actions)} actions in {file}, for {real} real observations and "
+            f"{len(steps) - real} invented ones. Commit it and run again."
+        )
     if not actions:
         raise AssertionError(f"Nothing could be compared: {file} holds no observation.")
     report = verify(checkpoint, trusted=trusted)

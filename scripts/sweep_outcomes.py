@@ -9,6 +9,7 @@ TITLES = {
     "restores": "Restores and trains on",
     "serves": "Serves",
     "evaluates": "Evaluates as RLlib",
+    "ships": "Plays as ONNX",
     "resumes": "Resumes exactly",
 }
 

@@ -95,6 +95,30 @@ class Stages:
             return Outcome("not deterministic", details=difference)
         return Outcome("no", difference, difference)
 
+    def ships(self) -> Outcome:
+        saved, file = self._checkpoint(), os.path.abspath("policy.onnx")
+        trained = self._config.policies_to_train
+        ids = [
+            each for each in saved.policy_ids if callable(trained) or each in (trained or [each])
+        ]
+        options: dict[str, Any] = {"episodes": EPISODES, "max_steps": MAX_STEPS, "trusted": True}
+        agents = self._config.is_multi_agent and rc.evaluate(saved.path, **options).players[0]
+        if agents and len(saved.policy_ids) > 1:  # a file is one policy
+            side = [agent for agent, playing in agents.items() if playing in ids][:1]
+            ids, options = [agents[side[0]]], options | {"opponent": "random", "side": side}
+        try:
+            agent_id = options.get("side", [None])[0]
+            rc.export(saved.path, file, policy_id=ids[0], agent_id=agent_id, trusted=True)
+            found = rc.evaluate(file, **options).returns
+        except rc.CheckpointError as error:
+            reason = str(error).replace(saved.path, "the run")
+            return Outcome("refused", reason, traceback.format_exc())
+        expected = rc.evaluate(saved.path, policy_id=ids[0], **options).returns
+        if found == expected:
+            return Outcome("yes")
+        gap = np.max(np.abs(np.subtract(found, expected)) / np.maximum(1, np.abs(expected)))
+        return Outcome("yes" if gap < 1e-4 else "no", f"within {gap:.0e}", f"{found}, {expected}")
+
     def resumes(self) -> Outcome:
         try:
             assert_resumes_exactly(

@@ -1,6 +1,7 @@
 """What an export takes from the run's env: real observations, and the task to play the file on."""
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import json
@@ -14,7 +15,7 @@ import tree
 from gymnasium import Space, spaces
 
 from rllib_ckpt import credentials, schema
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.evaluation import env_state, envs
 from rllib_ckpt.evaluation.episodes import play
 from rllib_ckpt.evaluation.players import Players, RandomMoves
@@ -26,7 +27,7 @@ from rllib_ckpt.rllib.envs.wrappers import is_wrapper
 from rllib_ckpt.serving.as_json import encode
 from rllib_ckpt.serving.building import Loaded
 from rllib_ckpt.serving.export.plain import LocalPaths
-from rllib_ckpt.serving.export.proof import Observed, invented
+from rllib_ckpt.serving.export.proof import ROWS, Observed, invented
 from rllib_ckpt.serving.observations import conform, split
 from rllib_ckpt.serving.opening import Seating
 from rllib_ckpt.serving.stock_classes import real
@@ -36,20 +37,34 @@ _FROM_ENV, _EPISODE_STEPS, _MOST_GIVEN = 128, 64, 4096
 _WORDS, _MOST_CHARACTERS = re.compile(r"[\w +-]{0,30}"), 4096
 
 
-def observed(loaded: Loaded, given: Iterable[Any] | None) -> Observed:
-    """Returns the `given` observations, or else the env's, the checkpoint's, or invented ones."""
-    space = loaded.actor.observation_space
+def observed(loaded: Loaded, given: Iterable[Any] | None) -> list[Observed]:
+    """Returns the `given` observations, or else the env's or the checkpoint's, and invented ones.
+
+    Those reach further into the space, and give away no data. The user's network may refuse them.
+    """
+    actor, space = loaded.actor, loaded.actor.observation_space
     if given is not None:
         is_batch = isinstance(given, Mapping) or not isinstance(given, Iterable)
         rows = enumerate(itertools.islice(split(given) if is_batch else given, _MOST_GIVEN))
-        if not (steps := [conform(obs, space, f"observations[{at}]") for at, obs in rows]):
+        found = Observed([conform(obs, space, f"observations[{at}]") for at, obs in rows], "given")
+        if not found.steps:
             raise UsageError("observations is empty. Give at least one, or None.")
-        return Observed(steps, "given")
-    if steps := _from_env(loaded):
-        return Observed(steps, "the env's")
-    return (
-        Observed(steps, "the checkpoint's") if (steps := _from_probe(loaded)) else invented(space)
-    )
+        if actor.has_users_code:
+            return [found]
+    elif not (found := Observed(_from_env(loaded), "the env's")).steps:
+        found = Observed(_from_probe(loaded), "the checkpoint's")
+    problem = "The policy fails on invented observations, and no real ones are at hand"
+    try:
+        with explained(problem, "Pass some as observations=[...], or let it make its env."):
+            made_up = invented(space)
+            for batch in made_up.batches(ROWS, 1):
+                actions, _ = actor.step(copy.deepcopy(batch), [0.0] * ROWS, False)
+                tree.map_structure(np.asarray_chkfinite, actions)
+    except CheckpointError:
+        if not found.steps:
+            raise
+        return [found]
+    return [found, made_up] if found.steps else [made_up]
 
 
 class _Onlooker(Players):

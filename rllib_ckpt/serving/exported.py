@@ -14,7 +14,7 @@ import xxhash
 from rllib_ckpt.errors import CheckpointError, UsageError, explained, require_extra
 from rllib_ckpt.serving.as_json import decode
 from rllib_ckpt.serving.observations import leaves
-from rllib_ckpt.storage.location import io_errors, locate
+from rllib_ckpt.storage.location import locate
 from rllib_ckpt.storage.names import KEY
 
 VERSION = 1  # of the description, which a file holds under `KEY`
@@ -70,8 +70,9 @@ def load(path: Any, trusted: bool, device: object, **others: object) -> "FileAct
             f"torch can run code when it loads {file}. If you trust the file, pass trusted=True "
             "(--trusted). An onnx file needs no trust."
         )
-    with io_errors(f"read {file}"):
-        return FileActor(file.read(), str(file))
+    if not file.exists():
+        raise UsageError(f"{file} does not exist.")
+    return FileActor(file.read(), str(file))
 
 
 class FileActor:

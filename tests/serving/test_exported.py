@@ -49,7 +49,7 @@ def pendulum(cluster, tmp_path_factory):
     algo = rc.enable(config, verify_every=0).build_algo()
     metadata = {"data": f"{folder}/logs.csv", "version": "v1.2"}
     job = rc.Run(folder / "run", every=1, best="training_iteration", mode="min", metadata=metadata)
-    job.train(algo, 2)
+    list(job.train(algo, 2))
     algo.stop()
     names = [each for pair in RENAMED.items() for each in ("--name", "=".join(pair))]
     result = command("export", folder / "run", folder / "policy.onnx", "--best", *names)
@@ -194,7 +194,7 @@ def test_best_is_refused_if_it_is_damaged_or_unknown(pendulum, build, tmp_path):
     (folder / "checkpoint_000001" / "algorithm_state.pkl").write_bytes(b"cut")
     result = command("inspect", folder, "--best")
     assert result.exit_code == 1 and "checkpoint_000001, is damaged" in result.stderr
-    algo = build(rc.enable(tiny(), verify_every=0), 0)
+    algo = build(tiny())
     for name in "ab":
         algo.save(tmp_path / "untrained" / name)
     assert "has a score" in command("inspect", tmp_path / "untrained", "--best").stderr
@@ -283,7 +283,7 @@ class Precise(DefaultPPOTorchRLModule):
 
 def saved(build, module, path, iterations=1):
     config = tiny().environment(Slots).rl_module(rl_module_spec=RLModuleSpec(module))
-    build(rc.enable(config, verify_every=0), iterations).save(path)
+    build(config, iterations).save(path)
     return path
 
 
@@ -295,14 +295,12 @@ def test_observations_are_the_callers_or_the_envs_or_the_checkpoints(build, tmp_
         ({"config": {"env": "gone"}}, "4 real observations (the checkpoint's):"),
     ]:
         assert origin in " ".join(rc.export(path, out, trusted=True, **options))
-    with pytest.raises(AssertionError, match=r"32 real observations \(the env's\)"):
+    with pytest.raises(AssertionError, match="32 real observations and 0 invented"):
         assert_pinned_actions(path, tmp_path / "pin.json", trusted=True)
     assert_pinned_actions(path, tmp_path / "pin.json", trusted=True)
 
     untrained = saved(build, Counting, tmp_path / "untrained", iterations=0)
-    with pytest.raises(
-        rc.CheckpointError, match=r"no whole number(?s:.*)invented(?s:.*)observations="
-    ):
+    with pytest.raises(rc.CheckpointError, match=r"invented.*no whole number.*observations="):
         rc.export(untrained, out, trusted=True, config={"env": "gone"})
 
 
@@ -337,7 +335,7 @@ def test_a_network_that_needs_float64_is_refused(build, tmp_path):
 def test_dreamer_exports_with_its_noise_as_an_input(build, tmp_path, env, file):
     config = DreamerV3Config().environment(env).debugging(seed=0)
     config.training(model_size="nano", batch_size_B=2, batch_length_T=8, horizon_H=3)
-    build(rc.enable(config, verify_every=0), 0).save(path := tmp_path / "saved")
+    build(config, 0).save(path := tmp_path / "saved")
     assert "noise float32[batch, 4, 4]" in rc.export(path, file := tmp_path / file)[0]
     found, expected = (
         rc.evaluate(each, episodes=4, max_steps=30, trusted=True) for each in (file, path)
@@ -353,5 +351,6 @@ def test_dreamer_exports_with_its_noise_as_an_input(build, tmp_path, env, file):
     torch.manual_seed(0)
     own = layer(inputs)
     torch.manual_seed(0)
-    with latents.drawn_from(module, lambda shape: -torch.empty(shape).exponential_().log()):
+    noise = -torch.empty(own.shape).exponential_().log()
+    with latents.drawn_from(module, lambda shape: noise):
         torch.testing.assert_close(layer(inputs), own)

@@ -1,7 +1,6 @@
 """Writes an export as a draft, compares that with the checkpoint, and only then names it."""
 
 import json
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.export import plain
 from rllib_ckpt.serving.export.file_formats import FORMATS, PROGRAMS
 from rllib_ckpt.serving.export.program import Program, quiet
-from rllib_ckpt.serving.export.proof import Observed, invented, prove, takes
+from rllib_ckpt.serving.export.proof import Observed, invented, prove
 from rllib_ckpt.serving.opening import choose, opened
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.stacks import serving_of
@@ -35,15 +34,17 @@ _LEFT_OUT = (
 
 
 def export_program(
-    actor: Actor, observed: Observed, about: dict[str, Any], out: Path, name: str, **options: Any
+    actor: Actor,
+    trials: list[Observed],
+    about: dict[str, Any],
+    out: Path,
+    name: str,
+    **options: Any,
 ) -> list[str]:
     """Writes `out` in the format `name`, and says what it holds. `options` are `Program`'s."""
-    format, trials = FORMATS[name], [observed]
+    format = FORMATS[name]
     assert format.write
-    # Invented ones reach further into the space, and as test vectors give away no data.
-    if observed.origin != "invented" and not (observed.origin == "given" and actor.has_users_code):
-        trials += filter(partial(takes, actor), [invented(actor.observation_space)])
-    program = Program(actor, observed, format.by_name, **options)
+    program = Program(actor, trials[0], format.by_name, **options)
     about = {"version": exported.VERSION, **about, **program.description(trials[-1])}
     with drafted(out, f"policy.{name}") as draft, quiet():
         format.write(program, json.dumps(about, allow_nan=False), draft)

@@ -47,8 +47,11 @@ def _write_onnx(program: "Program", description: str, file: Path) -> None:
             **names,  # type: ignore[arg-type]
         )
         graph = converted.model.graph
-        for value in [*graph.inputs, *graph.outputs]:
+        for value in (outer := [*graph.inputs, *graph.outputs]):
             value.shape = type(value.shape)(["batch", *value.shape[1:]])
+        for value in [*graph.initializers.values(), *(v for node in graph for v in node.outputs)]:
+            if value.name in program.names.values() and value not in outer:
+                value.name += "/inner"
         for node in graph:
             node.metadata_props.clear()  # the conversion's own stack traces
             if program.is_float32 and any(str(each.dtype) == "DOUBLE" for each in node.outputs):

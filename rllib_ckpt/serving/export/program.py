@@ -98,9 +98,7 @@ class Program(torch.nn.Module):
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
                 node.meta.pop("stack_trace", None)  # which names this machine's files
                 if self.is_float32:
-                    node.args, node.kwargs, node.meta["val"] = torch.fx.node.map_aggregate(
-                        (node.args, node.kwargs, node.meta.get("val")), _as_float32
-                    )
+                    _make_float32(node)
         for tensors in (made.state_dict, made.constants) if self.is_float32 else ():
             tensors.update({name: _as_float32(each) for name, each in tensors.items()})
         made.graph_module.recompile()
@@ -187,6 +185,12 @@ def _renamed(ours: list[str], names: Mapping[str, str]) -> dict[str, str]:
 
 def _like(space: Space) -> torch.Tensor:
     return torch.tensor(np.zeros((), space.dtype))
+
+
+def _make_float32(node: torch.fx.Node) -> None:
+    node.meta["val"] = torch.fx.node.map_aggregate(node.meta.get("val"), _as_float32)
+    if any(each is torch.float64 for each in (*node.args, *node.kwargs.values())):
+        node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _as_float32)
 
 
 def _as_float32(value: Any) -> Any:

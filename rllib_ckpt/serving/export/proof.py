@@ -1,6 +1,5 @@
 """Playing an exported file and its policy side by side, and the observations to do that on."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -42,14 +41,6 @@ def invented(space: Space, count: int = ROWS * _STEPS) -> Observed:
     batch = tree.map_structure(lambda part: sample(part, count, rng), parts)
     rows = zip(*tree.flatten(batch), strict=True)
     return Observed([tree.unflatten_as(parts, row) for row in rows], "invented")
-
-
-def takes(actor: Actor, observed: Observed) -> bool:
-    """Tells whether the policy gives numbers for them. The user's network may refuse them."""
-    with contextlib.suppress(Exception):
-        steps = [actor.step(each, [0.0] * ROWS, False)[0] for each in observed.batches(ROWS, 1)]
-        return all(np.isfinite(each).all() for each in tree.flatten(steps))
-    return False
 
 
 def prove(actor: Actor, file: FileActor, observed: Observed) -> float:
