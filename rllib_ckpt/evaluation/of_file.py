@@ -133,14 +133,10 @@ def _normalize_once(
         )
     if normalizes and actor.takes_reward and wrapping.tap:
         raise UsageError(f"{path} normalises rewards itself. Give an env (--env) that does not.")
-    outer = layers(wrapping.env)
-    found = [
-        at for at, each in enumerate(outer) if isinstance(each, gym.wrappers.NormalizeObservation)
-    ]
-    for each in outer[: found[-1] + 1] if normalizes and found else ():
-        if isinstance(
-            each, gym.wrappers.TransformObservation
-        ):  # the normaliser, or a clip after it
+    is_after = False  # the normaliser, where an export has allowed only a clip
+    for each in reversed(layers(wrapping.env)) if normalizes else ():
+        is_after |= isinstance(each, gym.wrappers.NormalizeObservation)
+        if is_after and isinstance(each, gym.ObservationWrapper):
             stack.enter_context(preserved(each, observation=lambda obs: obs))
 
 
