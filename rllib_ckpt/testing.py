@@ -117,25 +117,20 @@ def assert_pinned_actions(
     discrete action.
     """
     __tracebackhide__ = True
-    options: dict[str, Any] = {
-        "policy_id": policy_id,
-        "agent_id": agent_id,
-        "config": config,
-        "wrappers": False,
-    }
-    policy, file = load_policy(checkpoint, trusted=trusted, **options), Path(pin)
+    options: dict[str, Any] = {"policy_id": policy_id, "agent_id": agent_id, "config": config}
+    policy, file = load_policy(checkpoint, trusted=trusted, wrappers=False, **options), Path(pin)
     space = copy.deepcopy(policy.observation_space)
     if file.exists():
         pinned = json.loads(file.read_text("utf-8"))
         steps = [_unflattened(space.sample(), step) for step in pinned["observations"]]
         if observations is not None and pinned["observations"] != [*map(_flattened, observations)]:
             raise AssertionError(f"{file} pins other observations. Delete it to pin these.")
+    elif observations is None:
+        found = observed(building.load(checkpoint, trusted, wrappers=False, **options), None)
+        steps = [obs for each in found for obs in each.steps][:_PINNED_STEPS]
+        real = min(len(steps), sum(len(each.steps) for each in found if each.origin != "invented"))
     else:
-        first, *rest = observed(building.load(checkpoint, trusted, **options), observations)
-        steps = first.steps
-        if observations is None:
-            steps = [obs for each in (first, *rest) for obs in each.steps][:_PINNED_STEPS]
-        real = 0 if first.origin == "invented" else min(len(first.steps), len(steps))
+        real = len(steps := list(observations))
     actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]
     if not file.exists():
         pinned = {"observations": list(map(_flattened, steps)), "actions": actions}

@@ -7,6 +7,7 @@ wall time.
 """
 
 import argparse
+import json
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +68,23 @@ def by_hand_old(algo: Any) -> tuple[Act, Callable[[], None]]:
     return act, lambda: policy.agent_connectors.reset("env")
 
 
+class Stateless:
+    """Sends the state through JSON text at every step, as a server without memory does."""
+
+    def __init__(self, policy: Any) -> None:
+        self.policy = policy
+
+    def reset(self) -> None:
+        self.policy.reset()
+        self.state = json.dumps(self.policy.get_state())
+
+    def act(self, obs: Any) -> Any:
+        self.policy.set_state(json.loads(self.state))
+        action = self.policy.act(obs)
+        self.state = json.dumps(self.policy.get_state())
+        return action
+
+
 def measure(stack: str, kind: str, path: str, rounds: int) -> None:
     import numpy as np
     from ray.rllib.algorithms.algorithm import Algorithm
@@ -90,6 +108,16 @@ def measure(stack: str, kind: str, path: str, rounds: int) -> None:
     times = race(5 * rounds, lambda: episode(policy.act, policy.reset), lambda: episode(*stock))
     report(f"act, {stack} stack, {kind}", *(t.wall / len(observations) for t in times))
 
+    rc.export(path, file := f"{path}/../policy.onnx")
+    shipped = rc.load_policy(file)
+    times = race(5 * rounds, lambda: episode(shipped.act, shipped.reset), lambda: episode(*stock))
+    report(f"act with ONNX, {stack} stack, {kind}", *(t.wall / len(observations) for t in times))
+
+    for name, each in {"checkpoint": policy, "ONNX": shipped}.items() if kind == "LSTM" else ():
+        served = Stateless(each)
+        times = race(5 * rounds, lambda s=served: episode(s.act, s.reset), lambda: episode(*stock))
+        report(f"stateless, {stack} stack, {name}", *(t.wall / len(observations) for t in times))
+
     if kind == "filter":
         loads = (lambda: rc.load_policy(path)), (lambda: Algorithm.from_checkpoint(path))
         times = race(rounds, *loads, after=lambda x: isinstance(x, Algorithm) and x.stop())
@@ -104,7 +132,7 @@ def main() -> None:
         for stack in ["new", "old"]:
             for kind in ["plain", "filter", "LSTM"]:
                 with tempfile.TemporaryDirectory() as path:
-                    measure(stack, kind, path, rounds)
+                    measure(stack, kind, f"{path}/checkpoint", rounds)
 
 
 if __name__ == "__main__":

@@ -48,12 +48,9 @@ def export(
         raise UsageError(f"The {format} format has no outputs for details. Use {PROGRAMS}.")
     if (names or observations is not None) and holds != "program":
         raise UsageError(f"The {format} format has no inputs to name or to feed. Use {PROGRAMS}.")
-    if names and not (
-        isinstance(names, Mapping) and all(isinstance(n, str) and n for n in names.values())
-    ):
-        raise UsageError(
-            f"names must map our names to yours, as {{'obs': 'x'}} does, not {names!r}."
-        )
+    theirs = names.values() if isinstance(names, Mapping) else [None]
+    if names and not all(isinstance(name, str) and name for name in theirs):
+        raise UsageError(f"names must map our names to yours, as in {{'obs': 'x'}}: {names!r}.")
     if holds == "checkpoint":
         if config:
             raise UsageError(

@@ -64,7 +64,7 @@ class EnvState:
         if (built_with := set_up_of(self._task.of)) and self._makes_its_env():
             wrappers.put_set_up(self._env, built_with)
         self._entries = self._loaded(self._own)
-        self._require_wrappers()
+        require_wrappers(self._own.checkpoint.folder, needed_wrappers(self._own), self._env)
         others = self._entries if self._task.of is self._own else self._loaded(self._task.of)
         doubtful = self._choose(others)
         with _classes_preserved(self._owners, self._entries):
@@ -124,10 +124,6 @@ class EnvState:
                     f"(--trusted). Or {OR_FRESH}."
                 )
         return {**entry, "plain": plain, "pieces": [], "rebound": []}
-
-    def _require_wrappers(self) -> None:
-        present = {type(each).__name__ for each in self._owners.values()}
-        require_wrappers(self._own.checkpoint.folder, needed_wrappers(self._own) - present)
 
     def _choose(self, of_task: Entries) -> Entries:
         """Takes the task's entries in. Returns those that may as well be the policy's."""

@@ -20,6 +20,21 @@ from rllib_ckpt.state.rng import rngs_preserved
 _ALL = "__all__"
 
 
+class Request(NamedTuple):
+    """The arguments of `evaluate` that say what is played. `renders` is for a video."""
+
+    env: Any
+    env_config: dict[str, Any]
+    fresh_env: bool
+    opponent: Any
+    side: Any
+    config: Any
+    policy_id: str | None
+    device: Any
+    trusted: bool
+    renders: bool
+
+
 class Stage(NamedTuple):
     """All that is ready to play episodes, for a checkpoint or an exported file."""
 

@@ -25,7 +25,7 @@ from rllib_ckpt.errors import (
     whole_number,
 )
 from rllib_ckpt.evaluation import envs
-from rllib_ckpt.evaluation.episodes import Episode, Stage, play
+from rllib_ckpt.evaluation.episodes import Episode, Request, Stage, play
 from rllib_ckpt.evaluation.players import OpponentChoice
 from rllib_ckpt.reading.files.records import name_of
 from rllib_ckpt.rllib.envs.nesting import Env
@@ -191,8 +191,9 @@ def evaluate(
         from rllib_ckpt.evaluation.of_file import staged
     else:
         from rllib_ckpt.evaluation.of_checkpoint import staged
-    task = env, env_config, fresh_env, opponent, side, film is not None
-    with rngs_preserved(), staged(path, *task, trusted, config, policy_id, device) as stage:
+    task = env, dict(env_config or {}), fresh_env, opponent, side
+    asked = Request(*task, config, policy_id, device, trusted, renders=film is not None)
+    with rngs_preserved(), staged(path, asked) as stage:
         envs.end_game(stage.env)
         played, players = [], stage.players
         with _progress(posixpath.basename(stage.source["path"]), episodes) as advance:

@@ -5,19 +5,18 @@ The agents of a new-stack run act together, through a `JointActor`.
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-from gymnasium import Space
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_ckpt.errors import explained
 from rllib_ckpt.evaluation import envs, opponents
 from rllib_ckpt.evaluation.env_state import EnvState
 from rllib_ckpt.evaluation.envs import check_actions, multi_agent_layer
-from rllib_ckpt.evaluation.episodes import Stage, play, rewards_of
+from rllib_ckpt.evaluation.episodes import Request, Stage, play, rewards_of
 from rllib_ckpt.evaluation.opponents import Saved
-from rllib_ckpt.evaluation.players import Opponent, OpponentChoice, Players
+from rllib_ckpt.evaluation.players import Opponent, Player, Players
 from rllib_ckpt.evaluation.task import (
     Evaluated,
     Task,
@@ -43,36 +42,27 @@ _TRIAL_STEPS = 1000
 
 
 @contextlib.contextmanager
-def staged(
-    path: Any,
-    env: envs.EnvChoice | Task | None,
-    env_config: Mapping[str, Any] | None,
-    fresh_env: bool,
-    opponent: OpponentChoice | None,
-    side: Iterable[Hashable] | None,
-    renders: bool,
-    trusted: bool,
-    config: Any,
-    policy_id: str | None,
-    device: Device,
-) -> Iterator[Stage]:
+def staged(path: Any, asked: Request) -> Iterator[Stage]:
     versions.require(versions.FOR_TOOLS)
-    device = check_device(device)
+    device, env, config = check_device(asked.device), asked.env, asked.config
     with contextlib.ExitStack() as stack:
         # A save to this checkpoint waits for the end of this block, and so not for the episodes.
-        with opened(path, trusted, config) as saved:
+        with opened(path, asked.trusted, config) as saved:
             run = evaluated(saved, config, path if isinstance(path, Algorithm) else None)
-            checkpoint, policy_id = run.checkpoint, policy_id or saved.named
-            task = env if isinstance(env, Task) else task_of(run, env, env_config, fresh_env)
+            checkpoint, policy_id = run.checkpoint, asked.policy_id or saved.named
+            changes = asked.env_config, asked.fresh_env
+            task = env if isinstance(env, Task) else task_of(run, env, *changes)
             recipe = recipe_of(task.of.checkpoint, task.env_config)
             recipe.worker = task.of.worker
-            made = stack.enter_context(envs.opened(recipe, task.env, renders))
+            made = stack.enter_context(envs.opened(recipe, task.env, asked.renders))
             recipe.require_used(task.changes, task.env)
             wrapped = envs.with_atari_wrappers(made, atari_wrapping(checkpoint), task.env_config)
             wrapping = Wrapping(checkpoint.normalizers(), wrapped)
             wrapping.require_statistics(checkpoint.folder, task.is_fresh)
-            rival = None if opponent is None else opponents.find(opponent, run, policy_id)
-            players = SavedPlayers(run, wrapping, policy_id, device, rival, side)
+            rival = (
+                None if asked.opponent is None else opponents.find(asked.opponent, run, policy_id)
+            )
+            players = SavedPlayers(run, wrapping, policy_id, device, rival, asked.side)
             if envs.multi_agent_layer(made) is not None:
                 opponents.read_ahead(checkpoint)
             elif isinstance(alone := players.of(None), Policy):  # to draw what its export does
@@ -114,7 +104,7 @@ class SavedPlayers(Players):
                 policy_id = trained[0]  # in self-play, that is the one to measure
             self._only = choose(self.checkpoint, policy_id)
             sides = opponents.sides_of(run, self._only, wrapping.env, side)
-        super().__init__(wrapping, opponent, sides)
+        super().__init__(wrapping, self.checkpoint.modules.get(self._only or ""), opponent, sides)
         # By whether it plays for the opponent.
         self._joint: dict[bool, tuple[Evaluated, JointActor]] = {}
         rival = opponent.player if opponent else None
@@ -143,9 +133,6 @@ class SavedPlayers(Players):
         if self._only or agent is None:
             return choose(self.checkpoint, self._only)
         return choose(self.checkpoint, self._run.seating.policy_of(agent, self._seed))
-
-    def _action_space(self) -> Space:
-        return self.checkpoint.modules[choose(self.checkpoint, self._only)].action_space
 
     def _acts_jointly(self, run: Evaluated) -> bool:
         """Tells whether the run's agents act together.
@@ -176,8 +163,10 @@ class SavedPlayers(Players):
         self._seed_spaces(actor.module(policy_id))
         return policy_id
 
-    def _load(self, policy_id: str | None, agent: Hashable) -> Policy:
-        saved = Saved(self._run, policy_id) if policy_id else self.opponent.player  # type: ignore[union-attr]
+    def _load(self, policy_id: str | None, agent: Hashable) -> Player:
+        saved = Saved(self._run, policy_id) if policy_id else self.opponent and self.opponent.player
+        if not isinstance(saved, Saved):
+            return super()._load(policy_id, agent)
         checkpoint, missing = saved.run.checkpoint, self.wrapping.missing
         is_known = agent in agents_known_to(checkpoint)
         actor = build_actor(checkpoint, saved.policy_id, agent if is_known else None, self.device)

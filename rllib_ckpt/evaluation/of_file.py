@@ -3,23 +3,14 @@
 import contextlib
 import copy
 import functools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 
 from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.evaluation import envs
-from rllib_ckpt.evaluation.episodes import Stage
-from rllib_ckpt.evaluation.players import (
-    OpponentChoice,
-    Players,
-    Side,
-    best_fitting,
-    named_side,
-    ready_made,
-    seats_in,
-)
+from rllib_ckpt.evaluation import envs, players
+from rllib_ckpt.evaluation.episodes import Request, Stage
 from rllib_ckpt.evaluation.wrapping import (
     OF_POLICY,
     OR_FRESH,
@@ -30,99 +21,62 @@ from rllib_ckpt.evaluation.wrapping import (
 from rllib_ckpt.rllib.envs.nesting import Env, layers, nested
 from rllib_ckpt.serving import exported
 from rllib_ckpt.serving.as_json import decode
-from rllib_ckpt.serving.policy import Policy
+from rllib_ckpt.serving.exported import FileActor
 from rllib_ckpt.state.tree import PLAIN, preserved
 
 
 @contextlib.contextmanager
-def staged(
-    path: Any,
-    env: Any,
-    env_config: Mapping[str, Any] | None,
-    fresh_env: bool,
-    opponent: OpponentChoice | None,
-    side: Iterable[Hashable] | None,
-    renders: bool,
-    trusted: bool,
-    config: Any,
-    policy_id: str | None,
-    device: Any,
-) -> Iterator[Stage]:
-    is_bare = config == {"env_config": None}
-    actor = exported.load(
-        path, trusted, device, config=None if is_bare else config, policy_id=policy_id
-    )
-    task, changes = actor.about["task"], dict(env_config or {})
+def staged(path: Any, asked: Request) -> Iterator[Stage]:
+    env, changes, is_bare = asked.env, asked.env_config, asked.config == {"env_config": None}
+    unfit = {"config": None if is_bare else asked.config, "policy_id": asked.policy_id}
+    actor = exported.load(path, asked.trusted, asked.device, **unfit)
+    task, saved = actor.about["task"], actor.about["task"]["env_config"]
 
     def real(value: Any, role: str) -> Any:
-        if role == "env_config" and not is_bare and (keys := task["withheld"] - changes.keys()):
+        if role == "env_config" and not is_bare and (keys := saved["withheld"] - changes.keys()):
             raise UsageError(
                 f"{path} does not hold {sorted(keys)} of its env_config. Pass them as "
                 "env_config={...} (--set KEY=VALUE)."
             )
         return value
 
-    settings = envs.updated({} if is_bare else decode(task["env_config"]), changes)
-    recipe = envs.Recipe(str(path), trusted, task["env"], settings, real, task["worker"])
-    with envs.opened(recipe, env, renders) as made, contextlib.ExitStack() as stack:
+    settings = envs.updated({} if is_bare else decode(saved["values"]), changes)
+    recipe = envs.Recipe(str(path), asked.trusted, task["env"], settings, real, task["worker"])
+    with envs.opened(recipe, env, asked.renders) as made, contextlib.ExitStack() as stack:
         recipe.require_used(changes, env)
         wrapped = envs.with_atari_wrappers(made, task["atari"], settings)
         wrapping = Wrapping(decode(task["normalizers"]), wrapped)
-        wrapping.require_statistics(path, fresh_env)
+        wrapping.require_statistics(path, asked.fresh_env)
         _normalize_once(actor, wrapping, stack)
-        values = [] if fresh_env else _attributes(actor, made, envs.is_built(env), changes)
-        with explained(
-            f"The env cannot take its state from {path}", f"Give the env of the run, or {OR_FRESH}."
-        ):
+        values = [] if asked.fresh_env else _attributes(actor, wrapping, asked)
+        with explained(f"The env cannot take its state from {path}", f"To go on, {OR_FRESH}."):
             shown = _lasting(made, values)
         if shown and changes:
             raise UsageError(
                 f"The run had changed {', '.join(shown)}, and nothing tells whether env_config is "
                 f"to undo that. Leave it out, or {OR_FRESH}."
             )
-        of_policy = [each for each in values if isinstance(each[0], OF_POLICY)]
-        players = _FilePlayers(actor, wrapping, opponent, side, trusted)
-        yield Stage(
-            made, players, functools.partial(_put, of_policy), actor.source, recipe.task(env, shown)
-        )
+        anew = functools.partial(_put, [each for each in values if isinstance(each[0], OF_POLICY)])
+        seated = players.Players(wrapping, actor, *_opposition(actor, made, asked))
+        yield Stage(made, seated, anew, actor.source, recipe.task(env, shown))
 
 
-class _FilePlayers(Players):
-    """Lets the file play every agent that the opponent does not."""
-
-    def __init__(
-        self, actor: exported.FileActor, wrapping: Wrapping, given: Any, side: Any, trusted: bool
-    ) -> None:
-        self._actor, opponent, sides = actor, None, list[Side]()
-        if given is not None:
-            if not (opponent := ready_made(given, trusted)):
-                raise UsageError(
-                    f"A file plays against 'random' or another file, not {given!r}. Export that."
-                )
-            agents = seats_in(wrapping.env)
-            if side is None and len(agents) > 2:
-                raise UsageError(f"Name the policy's agents among {agents} as side=[...] (--side).")
-            own = [agent for agent in agents if str(agent) in actor.about["task"]["agents"]]
-            fitting = best_fitting(
-                wrapping.env, own or agents, actor.observation_space, actor.action_space
-            )
-            sides = [(agent,) for agent in fitting] if side is None else [named_side(agents, side)]
-        super().__init__(wrapping, opponent, sides)
-
-    def _policy_of(self, agent: Hashable) -> str:
-        return self._actor.source["policy_id"]
-
-    def _action_space(self) -> gym.Space:
-        return self._actor.action_space
-
-    def _load(self, policy_id: str | None, agent: Hashable) -> Policy:
-        envs.check_actions(self.wrapping.env, agent, self._actor.action_space)
-        return Policy(self._actor.another())
+def _opposition(actor: FileActor, env: Env, asked: Request) -> tuple[Any, list[players.Side]]:
+    """Returns the opponent, and the sides that the file takes against it."""
+    if asked.opponent is None:
+        return None, []
+    if not (opponent := players.ready_made(asked.opponent, asked.trusted)):
+        raise UsageError(f"A file does not play against {asked.opponent!r}. Export that too.")
+    agents = players.seats_in(env)
+    if asked.side is not None:
+        return opponent, [players.named_side(agents, asked.side)]
+    if len(agents) > 2:
+        raise UsageError(f"Name the policy's agents among {agents} as side=[...] (--side).")
+    own = [agent for agent in agents if str(agent) in actor.about["task"]["agents"]] or agents
+    return opponent, [(agent,) for agent in players.best_fitting(env, own, actor)]
 
 
-def _normalize_once(
-    actor: exported.FileActor, wrapping: Wrapping, stack: contextlib.ExitStack
-) -> None:
+def _normalize_once(actor: FileActor, wrapping: Wrapping, stack: contextlib.ExitStack) -> None:
     """Lets either the file or the env apply the statistics, as the file was exported."""
     path, normalizes = actor.source["path"], actor.about["task"]["wrappers"]
     bearing = [each for each in wrapping.missing if each["of"] != "reward" or actor.takes_reward]
@@ -143,18 +97,16 @@ def _normalize_once(
 _Values = list[tuple[object, str, Any]]  # a layer of the env, an attribute, and its saved value
 
 
-def _attributes(
-    actor: exported.FileActor, env: Env, is_built: bool, changes: dict[str, Any]
-) -> _Values:
+def _attributes(actor: FileActor, wrapping: Wrapping, asked: Request) -> _Values:
     """Returns what the run had changed in the env and the user's wrappers."""
     path, task, found = actor.source["path"], actor.about["task"], []
-    present = list(nested(env).values())
-    require_wrappers(path, set(task["needs"]) - {type(each).__name__ for each in present})
+    require_wrappers(path, task["needs"], env := wrapping.env)
+    present, changes = list(nested(env).values()), asked.env_config
     for key, saved in task["state"].items():
         kind, _, number = key.partition("#")
         alike = [each for each in present if kind in (cls.__name__ for cls in type(each).__mro__)]
         for owner in alike[int(number or 1) - 1 :][:1]:
-            if is_built and not isinstance(owner, gym.Wrapper):
+            if envs.is_built(asked.env) and not isinstance(owner, gym.Wrapper):
                 continue
             for name in saved["withheld"]:
                 if not is_passing(env, owner, name):
@@ -173,13 +125,12 @@ def _lasting(env: Env, values: _Values) -> dict[str, Any]:
     _put(values)
     if values:
         env.reset(seed=0)
-    found: dict[str, Any] = {}
+    found = {}
     for (owner, name, saved), first in zip(values, built, strict=True):
         three = saved, getattr(owner, name, None), first
-        if all(type(each) in PLAIN for each in three) and three[0] == three[1] != three[2]:
-            found |= (
-                {} if isinstance(owner, OF_POLICY) else {f"{type(owner).__name__}.{name}": saved}
-            )
+        is_lasting = all(type(each) in PLAIN for each in three) and three[0] == three[1] != three[2]
+        if is_lasting and not isinstance(owner, OF_POLICY):
+            found[f"{type(owner).__name__}.{name}"] = saved
     _put(values)
     return found
 

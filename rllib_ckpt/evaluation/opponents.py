@@ -70,8 +70,7 @@ def sides_of(
         had = run.seating.sides(policy_id, agents)
     if proper := [side for side in had or () if 0 < len(side) < len(agents)]:
         return sorted(proper, key=str)
-    module = checkpoint.modules[policy_id]
-    fitting = best_fitting(env, agents, module.observation_space, module.action_space)
+    fitting = best_fitting(env, agents, checkpoint.modules[policy_id])
     if len(fitting) == 1:
         return [fitting]
     is_known = had is not None or only_policy(checkpoint) is not None

@@ -3,7 +3,6 @@
 A side is one agent, or a team.
 """
 
-import abc
 import copy
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -16,9 +15,9 @@ from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation.envs import check_actions, multi_agent_layer, space_of
 from rllib_ckpt.evaluation.wrapping import Wrapping
 from rllib_ckpt.rllib.envs.nesting import Env, agents_of
-from rllib_ckpt.serving.exported import FileActor, is_export
+from rllib_ckpt.serving import exported
 from rllib_ckpt.serving.observations import ByAgent, Step, choices, flat_size
-from rllib_ckpt.serving.policy import Policy, load_policy
+from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.storage.location import CheckpointPath
 
 RANDOM = "random"
@@ -28,7 +27,7 @@ Side = tuple[Hashable, ...]
 @dataclasses.dataclass(frozen=True)
 class Opponent:
     name: str
-    player: Any  # a `Policy`, a function, a checkpoint's `Saved`, or None to play at random
+    player: Any  # a `Policy`, a function, a `FileActor`, a checkpoint's `Saved`, or None for random
 
 
 OpponentChoice = CheckpointPath | Policy | Callable[[Any], Any] | Opponent
@@ -72,8 +71,10 @@ class RandomMoves(Scripted):
 Player = Policy | Scripted
 
 
-class Players(abc.ABC):
+class Players:
     """Lets each agent act with a player of its own, in one episode at a time.
+
+    A file plays every agent that the opponent does not. A checkpoint has its own subclass.
 
     Attributes:
         lineup: The policy of each agent that has acted so far, or None for the opponent.
@@ -81,24 +82,13 @@ class Players(abc.ABC):
     """
 
     def __init__(
-        self, wrapping: Wrapping, opponent: Opponent | None = None, sides: Iterable[Side] = ()
+        self, wrapping: Wrapping, own: Any, opponent: Opponent | None, sides: list[Side]
     ) -> None:
-        self.wrapping, self.opponent, self._sides = wrapping, opponent, list(sides)
+        """Takes as `own` the measured policy's `FileActor`, or else what has its `action_space`."""
+        self.wrapping, self.opponent, self._sides, self._own = wrapping, opponent, sides, own
         self._built: dict[tuple[str | None, Hashable], Player] = {}
         self._proposed: dict[bool, ByAgent] = {}  # of a side that acts jointly, by `_is_rival`
         self.begin_episode(0)
-
-    @abc.abstractmethod
-    def _policy_of(self, agent: Hashable) -> str:
-        """Names the policy of an agent that the opponent does not play."""
-
-    @abc.abstractmethod
-    def _load(self, policy_id: str | None, agent: Hashable) -> Player:
-        """Returns a player that is that policy, or for None an opponent that is `Saved`."""
-
-    @abc.abstractmethod
-    def _action_space(self) -> Space:
-        """Returns the measured policy's, for an env that does not tell its agents'."""
 
     def begin_episode(self, seed: int) -> None:
         self._seed, self._has_begun = seed, False
@@ -160,18 +150,25 @@ class Players(abc.ABC):
             if isinstance(space := getattr(owner, name, None), Space):
                 space.seed(self._seed * 1000 + len(self.lineup))
 
+    def _policy_of(self, agent: Hashable) -> str:
+        return self._own.source["policy_id"]
+
+    def _load(self, policy_id: str | None, agent: Hashable) -> Player:
+        """Returns a player of that policy, or for None of the opponent's."""
+        actor = self.opponent.player if self.opponent and not policy_id else self._own
+        check_actions(self.wrapping.env, agent, actor.action_space)
+        return Policy(actor.another())
+
     def _build(self, policy_id: str | None, agent: Hashable) -> Player:
         if policy_id is not None or not self.opponent:
             return self._load(policy_id, agent)
         player, env = self.opponent.player, self.wrapping.env
         if player is None:
             space = space_of(env, agent, "action")
-            return RandomMoves(self._action_space() if space is None else space)
+            return RandomMoves(self._own.action_space if space is None else space)
         if isinstance(player, Policy):
             check_actions(env, agent, player.action_space)
-            return (
-                Policy(player._actor.another()) if isinstance(player._actor, FileActor) else player
-            )
+            return player
         return Scripted(player) if callable(player) else self._load(None, agent)
 
 
@@ -183,8 +180,8 @@ def ready_made(given: OpponentChoice, trusted: bool) -> Opponent | None:
         return Opponent("the given policy", given)
     if callable(given):
         return Opponent(getattr(given, "__name__", type(given).__name__), given)
-    if is_export(given):
-        return Opponent(str(given), load_policy(given, trusted=trusted))
+    if exported.is_export(given):
+        return Opponent(str(given), exported.load(given, trusted, "cpu"))
     return Opponent("random moves", None) if given == RANDOM else None
 
 
@@ -208,8 +205,8 @@ def named_side(agents: list[Hashable], given: Iterable[Hashable]) -> Side:
     raise UsageError(f"side (--side) must be some of the agents {agents}, not {sorted(names)}.")
 
 
-def best_fitting(env: Env, agents: list[Hashable], observations: Space, actions: Space) -> Side:
-    fits = {}
+def best_fitting(env: Env, agents: list[Hashable], policy: Any) -> Side:
+    fits, observations, actions = {}, policy.observation_space, policy.action_space
     for agent in agents:  # the actions count first, as a connector may resize the observations
         size = flat_size(space_of(env, agent, "observation"))
         fits[agent] = space_of(env, agent, "action") == actions, size == flat_size(observations)

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 import tree
-from gymnasium import Space, spaces
+from gymnasium import spaces
 
 from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.evaluation import env_state, envs
 from rllib_ckpt.evaluation.episodes import play
-from rllib_ckpt.evaluation.players import Players, RandomMoves
+from rllib_ckpt.evaluation.players import Opponent, Players
 from rllib_ckpt.evaluation.task import Evaluated, atari_wrapping, evaluated, recipe_of
 from rllib_ckpt.evaluation.wrapping import Wrapping
 from rllib_ckpt.reading.files.records import fields_of
@@ -68,26 +68,16 @@ def observed(loaded: Loaded, given: Iterable[Any] | None) -> list[Observed]:
 
 
 class _Onlooker(Players):
-    """Moves at random, and notes the observations that the policy takes."""
+    """Lets every agent move at random, and notes the observations that the policy takes."""
 
     def __init__(self, wrapping: Wrapping, loaded: Loaded, seen: list[Any]) -> None:
-        super().__init__(wrapping)
-        self._actor, self._seen = loaded.actor, seen
+        super().__init__(wrapping, loaded.actor, Opponent("random moves", None), sides=[()])
+        self._seen = seen
 
     def act(self, agent: Hashable, obs: Any, explore: bool, reward: float) -> Any:
         with contextlib.suppress(UsageError):  # it is for another kind of agent
-            self._seen.append(conform(obs, self._actor.observation_space))
+            self._seen.append(conform(obs, self._own.observation_space))
         return super().act(agent, obs, explore, reward)
-
-    def _policy_of(self, agent: Hashable) -> str:
-        return "random"
-
-    def _action_space(self) -> Space:
-        return self._actor.action_space
-
-    def _load(self, policy_id: str | None, agent: Hashable) -> RandomMoves:
-        space = envs.space_of(self.wrapping.env, agent, "action")
-        return RandomMoves(self._action_space() if space is None else space)
 
 
 def _from_env(loaded: Loaded) -> list[Any]:
@@ -115,9 +105,8 @@ def _from_probe(loaded: Loaded) -> list[Any]:
         rows = tree.map_structure(lambda each: each[:, 0], rows)
     with contextlib.suppress(Exception):
         if isinstance(rows, np.ndarray) and rows.shape[1:] != space.shape:
-            rows = [
-                spaces.unflatten(space, row) for row in rows if len(row) == spaces.flatdim(space)
-            ]
+            flat = rows.reshape(len(rows), spaces.flatdim(space))
+            rows = [spaces.unflatten(space, row) for row in flat]
         return [conform(row, space) for row in split(rows)]
     return []
 
@@ -129,22 +118,17 @@ def about(loaded: Loaded, wrappers: bool | None) -> dict[str, Any]:
     source = json.loads(json.dumps(source), object_hook=_without_paths, parse_constant=str)
     own = fields_of(checkpoint.config.get("evaluation_config"))
     own = {key: own[key] for key in own.keys() & {"env", "env_config"}}  # the rest is the policy's
+    config = checkpoint.config | {"evaluation_config": own}
     try:
-        run = evaluated(
-            dataclasses.replace(checkpoint, config=checkpoint.config | {"evaluation_config": own})
-        )
-        settings = _shipped(run.checkpoint.config["env_config"], checkpoint)
+        run = evaluated(dataclasses.replace(checkpoint, config=config))
+        settings = run.checkpoint.config["env_config"]
     except CheckpointError:  # its curriculum needs trust
         run = Evaluated(checkpoint, Seating(checkpoint, None))
-        settings = {
-            "values": encode({}),
-            "withheld": list(map(str, recipe_of(checkpoint).env_config)),
-        }
+        settings = dict.fromkeys(recipe_of(checkpoint).env_config, ...)
     env = run.checkpoint.config.get("env")
     task = {
         "env": env and LocalPaths().in_text(envs.name_of_choice(env)),
-        "env_config": settings["values"],
-        "withheld": settings["withheld"],
+        "env_config": _shipped(settings, checkpoint),
         "worker": run.worker,
         "state": {kind: _shipped(each, checkpoint) for kind, each in _changed(run).items() if each},
         "needs": sorted(env_state.needed_wrappers(run)),
@@ -189,7 +173,4 @@ def _shipped(saved: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
             texts = [each for each in tree.flatten(data) if isinstance(each, str)]
             if len(json.dumps(data)) <= _MOST_CHARACTERS and all(map(_WORDS.fullmatch, texts)):
                 values[name] = value
-    return {
-        "values": encode(values),
-        "withheld": [str(name) for name in saved if name not in values],
-    }
+    return {"values": encode(values), "withheld": sorted(map(str, saved.keys() - values.keys()))}

@@ -84,8 +84,8 @@ class Wrapping:
             )
 
 
-def require_wrappers(source: object, lacking: Collection[str]) -> None:
-    if lacking:
+def require_wrappers(source: object, needed: Collection[str], env: Env) -> None:
+    if lacking := set(needed) - {type(each).__name__ for each in nesting.nested(env).values()}:
         raise UsageError(
             f"The run of {source} had {', '.join(sorted(lacking))} around "
             f"its env, and this env has not. Wrap it alike, or {OR_FRESH}."

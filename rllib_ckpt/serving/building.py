@@ -24,7 +24,7 @@ _OTHERWISE = (
     "With an env that is wrapped as in training, `evaluate` plays it, and `load_policy` and "
     "`export` take wrappers=False (--no-wrappers)."
 )
-_PROVENANCE = "versions", "saved_at", "git", "resumed_from", "warm_started_from", "metadata"
+_PROVENANCE = "saved_at", "git", "resumed_from", "warm_started_from", "metadata"
 
 
 class Loaded(NamedTuple):
@@ -187,4 +187,5 @@ def source_of(checkpoint: Checkpoint) -> dict[str, Any]:
         "iteration": checkpoint.iteration,
         "steps": facts.get("steps", checkpoint.counters.get("num_env_steps_sampled")),
         **{key: facts.get(key) for key in _PROVENANCE},
+        "versions": facts.get("versions", {"ray": checkpoint.ray_version}),
     }

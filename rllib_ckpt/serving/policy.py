@@ -191,7 +191,7 @@ def load_policy(
     config: "dict[str, Any] | AlgorithmConfig | None" = None,
     wrappers: bool | None = None,
 ) -> Policy:
-    """Returns the policy of a checkpoint or an exported file, ready to act. It needs no Ray cluster and no env.
+    """Returns the policy of a checkpoint or an exported file. It needs no cluster and no env.
 
     Args:
         path: A checkpoint of Ray 1.4 or later, a file in one, or a run, trial or experiment

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -19,7 +20,7 @@ from ray.rllib.core.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
-from rllib_ckpt.serving import as_json, building
+from rllib_ckpt.serving import as_json, building, exported
 from rllib_ckpt.serving.stacks import latents
 from rllib_ckpt.testing import assert_pinned_actions
 from tests.configs import EXPORTS_LSTMS, tiny
@@ -336,7 +337,8 @@ def test_dreamer_exports_with_its_noise_as_an_input(build, tmp_path, env, file):
     config = DreamerV3Config().environment(env).debugging(seed=0)
     config.training(model_size="nano", batch_size_B=2, batch_length_T=8, horizon_H=3)
     build(config, 0).save(path := tmp_path / "saved")
-    assert "noise float32[batch, 4, 4]" in rc.export(path, file := tmp_path / file)[0]
+    file = tmp_path / file
+    assert "noise float32[batch, 4, 4]" in rc.export(path, file)[0]
     found, expected = (
         rc.evaluate(each, episodes=4, max_steps=30, trusted=True) for each in (file, path)
     )
@@ -354,3 +356,12 @@ def test_dreamer_exports_with_its_noise_as_an_input(build, tmp_path, env, file):
     noise = -torch.empty(own.shape).exponential_().log()
     with latents.drawn_from(module, lambda shape: noise):
         torch.testing.assert_close(layer(inputs), own)
+
+
+def test_a_file_of_each_version_of_the_description_acts_and_plays():
+    for version in range(1, exported.VERSION + 1):
+        file = Path(__file__).parents[1] / "checkpoints" / "exports" / f"version-{version}.onnx"
+        expected = json.loads(file.with_suffix(".json").read_text())
+        found = rc.evaluate(file, episodes=2, max_steps=20)
+        np.testing.assert_allclose(found.returns, expected["returns"], rtol=1e-4)
+        assert (found.task, found.iteration) == (expected["task"], expected["iteration"])

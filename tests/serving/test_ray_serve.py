@@ -28,7 +28,7 @@ def deployment():
         def __init__(self, path):
             from ray.serve._private import replica
 
-            # Once this returns, a replica opens a port on every interface, and has no setting for it.
+            # Once this returns, a replica opens a port on every interface. No setting stops it.
             replica.add_port_to_grpc_server = lambda server, _: server.add_insecure_port(
                 "127.0.0.1:0"
             )

@@ -300,13 +300,8 @@ def best_in(path: CheckpointPath) -> str:
             f"No good checkpoint in {found['path']} has a score. Name one, or let `rllib-ckpt "
             "evaluate --all` rank them by playing."
         )
-    for row in rows:
-        if (
-            row["health"] == "damaged"
-            and row is not best
-            and sign * (row["score"] or 0) > sign * best["score"]
-            and row["score"] is not None
-        ):
+    for row in (row for row in rows if row["health"] == "damaged" and row["score"] is not None):
+        if row is not best and sign * row["score"] > sign * best["score"]:
             raise CheckpointError(
                 f"The best checkpoint, {row['path']}, is damaged ({row['problem']}). The best good "
                 f"one is {best['path']}."

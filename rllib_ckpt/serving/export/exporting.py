@@ -34,12 +34,7 @@ _LEFT_OUT = (
 
 
 def export_program(
-    actor: Actor,
-    trials: list[Observed],
-    about: dict[str, Any],
-    out: Path,
-    name: str,
-    **options: Any,
+    actor: Actor, trials: list[Observed], about: dict, out: Path, name: str, **options: Any
 ) -> list[str]:
     """Writes `out` in the format `name`, and says what it holds. `options` are `Program`'s."""
     format = FORMATS[name]
@@ -53,9 +48,8 @@ def export_program(
         with explained("The policy fails, so its export was not written"):
             difference = max(prove(actor, file, each) for each in trials)
         file.check()
-    inputs = [
-        f"{x['name']} {x['dtype']}[{', '.join(map(str, x['shape']))}]" for x in about["inputs"]
-    ]
+    shapes = [(x["name"], x["dtype"], ", ".join(map(str, x["shape"]))) for x in about["inputs"]]
+    inputs = [f"{name} {dtype}[{shape}]" for name, dtype, shape in shapes]
     notes = [f"inputs: {', '.join(inputs)}", f"outputs: {', '.join(program.output_names)}"]
     if program.state:
         notes.append("Start each episode with zero state; feed each state back as the next input.")
@@ -66,11 +60,8 @@ def export_program(
     if trials[-1].origin != "invented":
         notes.append("The file holds some of these observations, as its test vectors.")
     on = " and ".join(map(str, trials))
-    return [
-        *notes,
-        f"Compared with load_policy on {on}: largest difference {difference:.1e}.",
-        *format.notes,
-    ]
+    notes.append(f"Compared with load_policy on {on}: largest difference {difference:.1e}.")
+    return [*notes, *format.notes]
 
 
 def export_weights(path: CheckpointPath, out: Path, name: str, **options: Any) -> list[str]:

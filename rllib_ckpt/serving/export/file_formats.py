@@ -38,14 +38,10 @@ class Format(NamedTuple):
 def _write_onnx(program: "Program", description: str, file: Path) -> None:
     import torch
 
-    names = {"input_names": program.input_names, "output_names": program.output_names}
+    names: Any = {"input_names": program.input_names, "output_names": program.output_names}
     with program.explaining():  # an operation that ONNX lacks
-        converted: Any = torch.onnx.export(
-            program.export(),
-            opset_version=ONNX_OPSET,
-            verbose=False,
-            **names,  # type: ignore[arg-type]
-        )
+        made = program.export()
+        converted: Any = torch.onnx.export(made, opset_version=ONNX_OPSET, verbose=False, **names)
         graph = converted.model.graph
         for value in (outer := [*graph.inputs, *graph.outputs]):
             value.shape = type(value.shape)(["batch", *value.shape[1:]])

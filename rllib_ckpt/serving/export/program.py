@@ -45,12 +45,7 @@ class Program(torch.nn.Module):
     """
 
     def __init__(
-        self,
-        actor: Actor,
-        observed: Observed,
-        by_name: bool,
-        details: bool,
-        names: Mapping[str, str],
+        self, actor: Actor, observed: Observed, by_name: bool, details: bool, names: Mapping
     ) -> None:
         """Traces the actor. With `by_name`, a Dict's leaves are inputs in the order of names."""
         super().__init__()

@@ -191,21 +191,15 @@ class ModuleActor:
             (single.actions.data[t], single.rewards.data[t], {k: v.data[t] for k, v in extras})
             for t in range(start, count)
         ]
-        saved = {"seen": [(obs, None) for obs, _ in seen[start:]], "steps": steps}
+        saved: Any = {"seen": [(obs, None) for obs, _ in seen[start:]], "steps": steps}
         if self._has_custom:
-            saved |= {
-                "seen": seen,
-                "custom_data": [self._episodes[row].custom_data, single.custom_data],
-            }
-            saved["cut"] = single.t_started, single.actions.lookback
+            saved["seen"], saved["cut"] = seen, (single.t_started, single.actions.lookback)
+            saved["custom_data"] = self._episodes[row].custom_data, single.custom_data
         return saved | {"last": self._last[row]}
 
     def set_episodes(self, saved: dict[int, Any]) -> None:
-        last = {row: each["last"] for row, each in saved.items()}
-        self._episodes, self._last = (
-            {row: self._replayed(each) for row, each in saved.items()},
-            last,
-        )
+        episodes = {row: self._replayed(each) for row, each in saved.items()}
+        self._last, self._episodes = {row: each["last"] for row, each in saved.items()}, episodes
 
     def _replayed(self, saved: Any) -> Any:
         first, *seen = [(obs, NoInfo() if info is None else info) for obs, info in saved["seen"]]
@@ -216,10 +210,9 @@ class ModuleActor:
             if at + 1 == lookback:
                 episode = episode.cut(len_lookback_buffer=lookback)
                 self._single(episode).t_started = self._single(episode).t = t
-        for each, data in zip(
-            (episode, self._single(episode)), saved.get("custom_data", ()), strict=False
-        ):
-            each.custom_data.update(data)
+        whole, own = saved.get("custom_data", ({}, {}))
+        episode.custom_data.update(whole)
+        self._single(episode).custom_data.update(own)
         return episode
 
     def _single(self, episode: Any) -> SingleAgentEpisode:

@@ -210,7 +210,7 @@ class PolicyActor:
         if not self._uses_history:
             return ()
         last, collector = (each[row][_AGENT] for each in self._histories())
-        infos = [{} if isinstance(each, NoInfo) else each for each in collector.buffers["infos"][0]]
+        infos: Any = [{} if isinstance(x, NoInfo) else x for x in collector.buffers["infos"][0]]
         padded = sorted(collector.data_cols_with_dummy_values)
         return last, collector.buffers | {"infos": [infos]}, collector.buffer_structs, padded
 
