@@ -126,9 +126,9 @@ def assert_pinned_actions(
         if observations is not None and pinned["observations"] != [*map(_flattened, observations)]:
             raise AssertionError(f"{file} pins other observations. Delete it to pin these.")
     elif observations is None:
-        found = observed(building.load(checkpoint, trusted, wrappers=False, **options), None)
-        steps = [obs for each in found for obs in each.steps][:_PINNED_STEPS]
-        real = min(len(steps), sum(len(each.steps) for each in found if each.origin != "invented"))
+        seen = observed(building.load(checkpoint, trusted, wrappers=False, **options), None)
+        steps = [obs for each in seen for obs in each.steps][:_PINNED_STEPS]
+        real = min(len(steps), sum(len(each.steps) for each in seen if each.origin != "invented"))
     else:
         real = len(steps := list(observations))
     actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]

@@ -1,5 +1,6 @@
 """An exported file stands alone: it describes itself, and acts and plays as its checkpoint."""
 
+import functools
 import json
 import pickle
 import shutil
@@ -13,10 +14,12 @@ import onnx
 import onnxruntime
 import pytest
 import torch
+import tree
 from click.testing import CliRunner
 from ray.rllib.algorithms.dreamerv3 import DreamerV3Config
 from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPPOTorchRLModule
 from ray.rllib.core.rl_module import RLModuleSpec
+from ray.rllib.utils.spaces.simplex import Simplex
 
 import rllib_ckpt as rc
 from rllib_ckpt.cli import main
@@ -360,8 +363,23 @@ def test_dreamer_exports_with_its_noise_as_an_input(build, tmp_path, env, file):
 
 def test_a_file_of_each_version_of_the_description_acts_and_plays():
     for version in range(1, exported.VERSION + 1):
-        file = Path(__file__).parents[1] / "checkpoints" / "exports" / f"version-{version}.onnx"
+        file = Path(__file__).parents[1] / "exports" / f"version-{version}.onnx"
         expected = json.loads(file.with_suffix(".json").read_text())
         found = rc.evaluate(file, episodes=2, max_steps=20)
         np.testing.assert_allclose(found.returns, expected["returns"], rtol=1e-4)
         assert (found.task, found.iteration) == (expected["task"], expected["iteration"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: runs.new((runs.VECTOR, runs.CHOICE), config=runs.SACConfig),
+        lambda: runs.old((runs.VECTOR, Simplex((3,)))),
+    ],
+    ids=["discrete SAC", "Dirichlet"],
+)
+def test_rllibs_networks_with_calls_that_onnx_lacks_export(build, tmp_path, make):
+    rc.export(algo := build(make()), file := tmp_path / "policy.onnx", details=True)
+    found, expected = (rc.load_policy(x).act([1, 2, 3], details=True) for x in (file, algo))
+    tree.map_structure(functools.partial(np.testing.assert_allclose, atol=1e-5), found, expected)

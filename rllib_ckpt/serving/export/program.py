@@ -87,7 +87,7 @@ class Program(torch.nn.Module):
         shapes = (obs, tuple(rest)) if rest else (obs,)
         # The checks of a distribution branch on values, which a graph cannot.
         unchecked = preserved(torch.distributions.Distribution, _validate_args=False)
-        with self.explaining(), torch.no_grad(), unchecked, _SymbolicLengths():
+        with self.explaining(), torch.no_grad(), unchecked, _SymbolicLengths(), _Strict():
             made = torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
         for module in made.graph_module.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
@@ -133,7 +133,7 @@ class Program(torch.nn.Module):
         try:
             with quiet():
                 yield
-        except (CheckpointError, OSError):
+        except (ops.NotExportable, UsageError, OSError):
             raise
         except Exception as error:  # the user's own model can do anything
             cause = error.__cause__ or error
@@ -222,8 +222,21 @@ class _SymbolicLengths(torch.overrides.TorchFunctionMode):
         if func is torch.Tensor.repeat and asked is not None:
             first, *others = tree.flatten(args[1:])
             args = args[0], [asked if first == asked.node.hint else first, *others]
+        return func(*args, **kwargs or {})
+
+
+class _Strict(torch.overrides.TorchFunctionMode):
+    """Rewrites the calls in RLlib's own networks that torch allows, and a graph does not."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch._is_all_true:  # the Dirichlet distribution insists on its checks
+            return True
+        if func in (torch.squeeze, torch.Tensor.squeeze):  # discrete SAC's, of a longer axis
+            dim = args[1] if args[1:] else (kwargs or {}).get("dim")
+            if type(dim) is int and args[0].dim() and args[0].shape[dim] != 1:
+                return args[0]
         if func is torch.einsum and any(x.is_floating_point() for x in tree.flatten(args[1:])):
-            args = args[0], *(x * 1.0 for x in tree.flatten(args[1:]))  # ONNX's takes one dtype
+            args = args[0], *(x * 1.0 for x in tree.flatten(args[1:]))  # DreamerV3 mixes dtypes
         return func(*args, **kwargs or {})
 
 
