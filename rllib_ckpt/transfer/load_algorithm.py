@@ -62,9 +62,9 @@ def load_algorithm(
             With `input_=None` an offline run does without its data.
 
     Raises:
-        CheckpointError: A class cannot be imported, the checkpoint is damaged, is TensorFlow's or
-            does not fit the config, the overrides ask for resources that are not there, or the
-            new API stack has no counterpart for the old policy.
+        CheckpointError: A class cannot be imported, the checkpoint is damaged or does not fit the
+            config, the overrides ask for resources that are not there, or the old policy has no
+            counterpart in torch or on the new API stack.
         UsageError: It needs `trusted=True`, or an override that the message names. Or
             `algo_class` is another algorithm, which cannot resume this one.
     """

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.files.records import Findings, fields_of, lineage
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.folders import Folder
@@ -32,7 +32,7 @@ def read(
     optimizers: bool = True,
     findings: Findings | None = None,
 ) -> Checkpoint:
-    """Reads the torch checkpoint in `source`. Some files are read on demand, so keep it open.
+    """Reads the checkpoint in `source` as torch's. Some files are read on demand, so keep it open.
 
     Args:
         trusted: Whether to import the classes and run the code in the files. What cannot be
@@ -47,14 +47,9 @@ def read(
     folder.findings = findings or folder.findings
     # Since Ray 2.1, a pickle within a state is bytes that its owner expects back as such.
     folder.nested = not folder.first(r"algorithm_state\.\w+")
-    checkpoint = describe(folder, config, optimizers)
+    checkpoint = describe(folder, config, optimizers, as_torch=True)
     if checkpoint is None:
         raise NotRLlibs(f"{source} is no RLlib checkpoint. `rllib_ckpt.load` opens other files.")
-    if checkpoint.framework != "torch":
-        raise CheckpointError(
-            f"{source} is a TensorFlow checkpoint (framework {checkpoint.framework}), "
-            "and only torch is supported. `rllib_ckpt.load` gives its weights as arrays."
-        )
     checkpoint.extras = schema.algorithm_extras(checkpoint.state.get(KEY))
     for runner in checkpoint.runners():
         checkpoint.normalizers_by_env += runner.get("normalizers", ())
@@ -62,7 +57,7 @@ def read(
 
 
 def describe(
-    folder: Folder, config: dict[str, Any] | None = None, optimizers: bool = True
+    folder: Folder, config: object = None, optimizers: bool = True, as_torch: bool = False
 ) -> Checkpoint | None:
     """Reads `folder`, whatever its framework. Returns None if it is not RLlib's."""
     era = next(((name, read) for name, files, read in ERAS if folder.first(files)), None)
@@ -76,7 +71,12 @@ def describe(
         checkpoint.era = name
         _identify(checkpoint)
         checkpoint.saved_config = checkpoint.config
-        layouts_of(checkpoint).complete(checkpoint, setting_names.modernise(config), optimizers)
+        given = setting_names.modernise(config)
+        if as_torch and checkpoint.framework != "torch":
+            from rllib_ckpt.reading.releases import tensorflow  # listings need no torch
+
+            tensorflow.convert(checkpoint, given)
+        layouts_of(checkpoint).complete(checkpoint, given, optimizers)
     return checkpoint
 
 

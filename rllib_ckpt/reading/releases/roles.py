@@ -69,6 +69,19 @@ TABLE = [
     Part(("twin_q",), "trunk", _old_trunk("twin_q_net."), _nets("qf_twin_encoder")),
     Part(("twin_q",), "head", _old_logits("twin_q_net."), _nets("qf_twin")),
 ]
+# A path's hidden layers and its output, in TensorFlow (which counts from 1) and on the old stack.
+TENSORFLOW = {
+    "mlp": (("fc_#", "fc_out"), ("_hidden_layers.#", "_logits")),
+    "mlp value": (("fc_value_#", "value_out"), ("_value_branch_separate.#", "_value_branch")),
+    "cnn": (("conv#", "conv_out"), ("_convs.#", "_logits")),
+    "cnn value": (("conv_value_#", "conv_value_out"), ("_value_branch_separate.#",) * 2),
+    "parts": (("", "logits"), ("", "logits_layer")),
+    "parts value": (("", "value_out"), ("", "value_layer")),
+    "lstm": (("lstm", "logits"), ("lstm", "_logits_branch")),
+    "lstm value": (("", "values"), ("", "_value_branch")),
+    "dqn": (("hidden", "dense"), ("advantage_module.dueling_A_#", "advantage_module.A")),
+    "dqn value": (("dense", "dense"), ("value_module.dueling_V_#", "value_module.V")),
+}
 _LOG_STDS = {
     f"{owner}.log_std"
     for owner in ("_append_free_log_std", "action_model._append_free_log_std", "pi", "_pi_head")
@@ -89,6 +102,23 @@ class Match(NamedTuple):
         """Converts the source's tensor, or one of its optimizer's moments."""
         value = value.reshape(self.shape)
         return value if self.columns is None else value[:, self.columns]
+
+
+def tensors_of(keras: str, layer: str) -> dict[str, str]:
+    """Returns torch's name for each variable of a Keras layer, by a pattern for its name there."""
+    start, bare = rf"/{keras}(_\d+)*", layer.removesuffix("._model.0")
+    if keras == "noisy":
+        return {f"_{name}": f"{bare}.{name}" for name in ("sigma_w", "sigma_b", "w", "b")}
+    if keras == "lstm":
+        names = {"kernel": "weight_ih", "recurrent_kernel": "weight_hh", "bias": "bias_ih"}
+        return {rf"{start}/(\w+/)?{k}": f"{bare}.{name}_l0" for k, name in names.items()}
+    plain = {f"{start}/kernel": f"{layer}.weight", f"{start}/bias": f"{layer}.bias"}
+    return {start: layer} if keras in ("log_std", "log_alpha") else plain
+
+
+def from_keras(kernel: np.ndarray | torch.Tensor) -> np.ndarray:
+    """Returns a kernel with torch's axes. An LSTM's four gates are in the same order in both."""
+    return np.asarray(kernel).transpose((3, 2, 0, 1) if kernel.ndim == 4 else None).copy()
 
 
 def is_setting(name: str) -> bool:

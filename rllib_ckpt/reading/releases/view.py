@@ -198,6 +198,7 @@ class Checkpoint:
     era: str = ""
     ray_version: str | None = None
     framework: str = "torch"
+    was_tensorflow: bool = False  # and `eras.read` has converted it
     algorithm: str | None = None  # RLlib's name for it, such as "PPO", also for a subclass
     variant: str = ""  # the letters before that in its class's name, as in MAPPO
     algorithm_class: Any = None
@@ -293,8 +294,9 @@ def _as_one(alike: tuple[Normalizer, ...]) -> Normalizer:
 
 
 def with_later_constants(weights: dict[str, Any], built: dict[str, Any]) -> dict[str, Any]:
-    """Adds, from the `built` network's, the setting that later releases keep among the weights."""
-    return {k: v for k, v in built.items() if k.endswith("log_std_clip_param_const")} | weights
+    """Adds, from the `built` network's, the settings that today's torch keeps among the weights."""
+    settings = "log_std_clip_param_const", "target_entropy"
+    return {k: v for k, v in built.items() if k.endswith(settings)} | weights
 
 
 def unpack_array(value: Any) -> np.ndarray:

@@ -26,6 +26,7 @@ STATE_SETTINGS = {
     "current_kl_coeff": "kl_coeff",
 }
 _RATE = re.compile(r"(\w+_)?lr(_schedule)?|optimization")
+_CONVERTED = "its weights are converted from TensorFlow to torch, and the optimizer starts afresh"
 HOW_TO_SET = "overrides such as model={...} (--set KEY=VALUE)"
 
 
@@ -45,7 +46,7 @@ class Job:
         parts = str(self.checkpoint.ray_version).split(".")[:2]
         release = tuple(int(part) for part in parts if part.isdigit())
         is_whole = self.checkpoint.era in ("component tree", "policy folders")
-        return is_whole and release >= _FIRST_CURRENT
+        return is_whole and release >= _FIRST_CURRENT and not self.checkpoint.was_tensorflow
 
     @property
     def is_without_env(self) -> bool:
@@ -71,7 +72,8 @@ class Job:
         return fields_of(self.checkpoint.state.get("worker"))
 
     def log(self, heading: str) -> None:
-        logger.info("%s", "\n- ".join(map(printable, [heading, *dict.fromkeys(self.notes)])))
+        notes = dict.fromkeys([_CONVERTED] * self.checkpoint.was_tensorflow + self.notes)
+        logger.info("%s", "\n- ".join(map(printable, [heading, *notes])))
 
     def refuse_lost(self, lost: list[tuple[str, str]]) -> None:
         """Raises if anything is `lost`: what the run had, with the override that settles it."""

@@ -88,10 +88,10 @@ def not_carried(job: Job, algorithm: Algorithm, policies: dict[str, Policy]) -> 
     if algorithm.local_replay_buffer is not None:
         lost.append("the replay buffer (it starts empty)")
     if not any(module.optimizers for module in modules):
-        lost.append("optimizer state, which was not saved")
+        lost.append("optimizer state, as none of torch's was saved")
     has_targets = any(hasattr(policy, "target_model") for policy in policies.values())
     if has_targets and not all("target_model" in learned_by_policy(each) for each in modules):
-        lost.append("target networks, which were not saved (they start as copies)")
+        lost.append("target networks, as none of torch's were saved (they start as copies)")
     if algorithm.config.get("use_kl_loss") and any(job.saved_kl(i) is None for i in policies):
         lost.append("the KL coefficient, which was not saved (it is the config's)")
     if job.checkpoint.extras:

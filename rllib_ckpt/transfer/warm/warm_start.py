@@ -13,7 +13,7 @@ import torch
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.reading.files.records import Record, fields_of
 from rllib_ckpt.reading.load import load
-from rllib_ckpt.reading.releases import eras, roles
+from rllib_ckpt.reading.releases import eras, roles, tensorflow
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.networks.modules import by_id
@@ -93,7 +93,7 @@ def warm_start(
         )
     selection = Selection(only, skip)
     with contextlib.ExitStack() as stack:
-        opened = stack.enter_context(_opened(source, trusted, config))
+        opened = stack.enter_context(_opened(source, trusted, config, rename))
         plan = Plan(target, opened, selection, stack)
         plan.add_weights(modules, rename)
         carrying.add_filters(plan, agent_id)
@@ -117,7 +117,7 @@ def warm_start(
 
 
 @contextlib.contextmanager
-def _opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]:
+def _opened(origin: Origin, trusted: bool, config: Settings, rename: Rename) -> Iterator[Source]:
     """Opens the source. No code of a file is run, unless it is `trusted`."""
     # A Tune checkpoint, or what `Algorithm.save` returns.
     is_tunes = hasattr(getattr(origin, "checkpoint", origin), "filesystem")
@@ -133,7 +133,7 @@ def _opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]
             name = f"the {type(origin).__name__}"
             with explained(f"Cannot take a snapshot of {name}"), rngs_preserved():
                 origin.export_checkpoint(folder)
-            with _opened(folder, True, config) as source:
+            with _opened(folder, True, config, rename) as source:
                 yield dataclasses.replace(source, name=name)
     elif isinstance(origin, torch.nn.Module | Mapping):
         yield _of_data(f"the {type(origin).__name__}", origin)
@@ -144,6 +144,10 @@ def _opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]
                 source = _of_checkpoint(checkpoint)
             except eras.NotRLlibs:
                 source = _of_data(str(locate(origin)), load(origin))
+            except tensorflow.NotConverted as error:
+                if rename is None:
+                    raise
+                source = _of_checkpoint(error.checkpoint)
             yield source
     else:
         raise UsageError(
@@ -154,7 +158,7 @@ def _opened(origin: Origin, trusted: bool, config: Settings) -> Iterator[Source]
 
 def _of_checkpoint(checkpoint: Checkpoint) -> Source:
     ids = [checkpoint.named] if checkpoint.named in checkpoint.modules else checkpoint.modules
-    weights = {key: _learned(checkpoint.modules[key].weights) for key in ids}
+    weights = {i: _learned(checkpoint.modules[i].weights, checkpoint.framework) for i in ids}
     return Source(str(checkpoint.folder), {i: w for i, w in weights.items() if w}, checkpoint)
 
 
@@ -168,10 +172,10 @@ def _of_data(name: str, data: object) -> Source:
     return Source(name, {i: w for i, w in weights.items() if w})
 
 
-def _learned(network: object) -> dict[str, Array]:
+def _learned(network: object, framework: str = "torch") -> dict[str, Array]:
     found = {plain_name(name): v for name, v in _arrays(network, "", set())}
     return {
-        name: value
+        name: roles.from_keras(value) if framework != "torch" or "/kernel" in name else value
         for name, value in found.items()
         if not roles.is_setting(name) and not roles.is_in_target_network(name)
     }

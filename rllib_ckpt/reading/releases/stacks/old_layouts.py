@@ -13,10 +13,8 @@ from rllib_ckpt.storage.location import RequestError
 from rllib_ckpt.storage.names import DEFAULT_ID, INFO
 from rllib_ckpt.storage.reader import Source
 
-_COUNTERS = {
-    "num_steps_sampled": "num_env_steps_sampled",
-    "num_steps_trained": "num_env_steps_trained",
-}
+_SAMPLED = "num_env_steps_sampled"
+_COUNTERS = {"num_steps_sampled": _SAMPLED, "num_steps_trained": "num_env_steps_trained"}
 _SPEC_FIELDS = ("policy_class", "observation_space", "action_space", "config")
 # Before Ray 1.5, a policy's state was its weights with these among them.
 _AMONG_WEIGHTS = ("_optimizer_variables", "_exploration_state")
@@ -67,8 +65,8 @@ def read_single_file(folder: Folder) -> Checkpoint | None:
     # Tune's own `timesteps_total` counts trained steps in these releases.
     counters = state.get("train_exec_impl", {}).get("counters") or result.get("counters")
     sampled = max(module.state.get("global_timestep", 0) for module in checkpoint.modules.values())
-    counters = counters or result.get("info") or {"num_steps_sampled": sampled}
-    checkpoint.counters = _counters(counters)
+    sampled = sampled or metadata.get("timesteps_total") or 0
+    checkpoint.counters = _counters(counters or result.get("info") or {_SAMPLED: sampled})
     return checkpoint
 
 
@@ -200,15 +198,17 @@ def _policy(state: Any, spec: Any, worker_filter: Any) -> Module:
         state = {"weights": state}
     elif _is_bare(state):  # it gets the layout of later releases
         weights = {key: value for key, value in state.items() if key not in _AMONG_WEIGHTS}
+        weights = weights.get("_state", weights)  # eager TensorFlow's
         state = {"weights": weights, **{key: state[key] for key in _AMONG_WEIGHTS if key in state}}
     spec = spec_fields(state.get("policy_spec", spec))
-    optimizers = state.get("_optimizer_variables")
+    optimizers = state.get("_optimizer_variables")  # TensorFlow's are no list of dicts
+    is_torch = type(optimizers) is list and all(isinstance(each, dict) for each in optimizers)
     module = Module(
         spec.get("policy_class"),
         to_space(spec.get("observation_space")),
         to_space(spec.get("action_space")),
         state["weights"],
-        {str(i): saved for i, saved in enumerate(optimizers)} if type(optimizers) is list else {},
+        {str(i): saved for i, saved in enumerate(optimizers)} if is_torch else {},
         setting_names.modernise(spec.get("config")),
         state=state,
     )

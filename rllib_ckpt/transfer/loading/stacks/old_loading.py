@@ -14,7 +14,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.stacks import old_inference
-from rllib_ckpt.reading.releases.view import Module
+from rllib_ckpt.reading.releases.view import Module, with_later_constants
 from rllib_ckpt.serving.stacks.old_networks import with_python_sizes
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.compare import compare
@@ -215,6 +215,8 @@ def _policy_state(job: Job, key: str, module: Module, policy: Policy) -> dict[st
             return state
     else:
         state.pop("policy_spec", None)
+        if job.checkpoint.was_tensorflow and module.weights:
+            state["weights"] = with_later_constants(module.weights, policy.get_weights())
         state["connector_configs"] = _connectors(job, key, module, policy)
         state.setdefault("global_timestep", job.checkpoint.counters.get("num_env_steps_sampled", 0))
         if (kl := job.saved_kl(key)) is not None and "kl_coeff" not in job.overrides:
