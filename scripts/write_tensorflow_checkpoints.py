@@ -3,8 +3,8 @@
     python scripts/write_tensorflow_checkpoints.py OUT tf|tf2 [CASE ...]
 
 It runs in an environment of its own, with an old Ray and TensorFlow, and starts no cluster.
-tests/checkpoints/tensorflow.tar.xz holds some of its folders, from Python 3.9 with Ray 1.13.0 and
-TensorFlow 2.9.3, and with Ray 2.9.3 and TensorFlow 2.13.1.
+tests/transfer/tensorflow.tar.xz holds some of its folders, from Ray 1.13.0 with TensorFlow 2.9.3,
+Ray 2.9.3 with TensorFlow 2.13.1, and Ray 2.34.0 with TensorFlow 2.15.1.
 """
 
 import json

@@ -109,10 +109,10 @@ def test_several_trials_are_listed(tmp_path):
             call(tmp_path)
 
 
-def test_tensorflow_is_refused_but_opens(tmp_path):
+def test_an_incomplete_tensorflow_network_is_refused_but_opens(tmp_path):
     state = {"weights": {"default_policy/fc_1/kernel": np.ones((4, 8))}}
     file = ray1.write(tmp_path, {"default_policy": state}, cls="my.Policy")
-    with pytest.raises(rc.CheckpointError, match="TensorFlow"):
+    with pytest.raises(rc.CheckpointError, match=r"TensorFlow.*no array for .*bias"):
         read_checkpoint(file)
     assert rc.load(file)["worker"]["state"]["default_policy"].keys() == {"weights"}
 

@@ -109,9 +109,9 @@ def tensors_of(keras: str, layer: str) -> dict[str, str]:
     start, bare = rf"/{keras}(_\d+)*", layer.removesuffix("._model.0")
     if keras == "noisy":
         return {f"_{name}": f"{bare}.{name}" for name in ("sigma_w", "sigma_b", "w", "b")}
-    if keras == "lstm":
+    if keras == "lstm":  # TensorFlow 1 names no cell, and its gates are hard sigmoids
         names = {"kernel": "weight_ih", "recurrent_kernel": "weight_hh", "bias": "bias_ih"}
-        return {rf"{start}/(\w+/)?{k}": f"{bare}.{name}_l0" for k, name in names.items()}
+        return {rf"{start}/lstm_cell\w*/{k}": f"{bare}.{name}_l0" for k, name in names.items()}
     plain = {f"{start}/kernel": f"{layer}.weight", f"{start}/bias": f"{layer}.bias"}
     return {start: layer} if keras in ("log_std", "log_alpha") else plain
 

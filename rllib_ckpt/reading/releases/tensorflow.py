@@ -32,13 +32,15 @@ class NotConverted(CheckpointError):
 
 def convert(checkpoint: Checkpoint, given: Values) -> None:
     """Gives each policy torch's weights, class and framework, and no optimizer state."""
-    modules, converted, is_new = checkpoint.modules, {}, checkpoint.stack == "new"
+    modules, converted = checkpoint.modules, {}
     for key, module in modules.items():
         try:
-            converted[key] = _weights(checkpoint, module, given) if module.weights or is_new else {}
+            if checkpoint.stack == "new" or checkpoint.config.get("enable_rl_module_and_learner"):
+                raise NotConverted("an RLModule of the new API stack")
+            converted[key] = module.weights and _weights(checkpoint, module, given)
         except NotConverted as error:
-            problem = f"{checkpoint.folder} is TensorFlow's and cannot be converted: {key} has"
-            error.args, error.checkpoint = (f"{problem} {error}.", _ADVICE), checkpoint
+            problem = f"{checkpoint.folder} is a TensorFlow checkpoint that cannot be converted:"
+            error.args, error.checkpoint = (f"{problem} {key} has {error}.", _ADVICE), checkpoint
             raise
     for key, module in modules.items():
         module.weights = module.state["weights"] = converted[key]
@@ -52,8 +54,6 @@ def convert(checkpoint: Checkpoint, given: Values) -> None:
 
 
 def _weights(checkpoint: Checkpoint, module: Module, given: Values) -> Values:
-    if checkpoint.stack == "new":
-        raise NotConverted(f"an RLModule of the new API stack, {short_name(module.cls)}")
     saved, config = module.weights, _shown(checkpoint.algorithm, list(module.weights))
     for each in (checkpoint.config, module.config, given):
         config = setting_names.merge(config, each)

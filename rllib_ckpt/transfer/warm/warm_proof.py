@@ -71,10 +71,7 @@ class Player(NamedTuple):
 def prove(plan: Plan, target_id: str, is_chosen: bool) -> None:
     """Raises unless the module would act as its source. Of a part, only the activation is known."""
     source, source_id = plan.source, plan.pairs[target_id]
-    if (
-        getattr(source.checkpoint, "framework", None) != "torch"
-        and source_id not in source.networks
-    ):
+    if getattr(source.checkpoint, "framework", "") != "torch" and source_id not in source.networks:
         return
     players = _targets(plan, target_id)
     is_whole = _is_whole(plan, players[0], is_chosen)
