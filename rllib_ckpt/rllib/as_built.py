@@ -19,7 +19,7 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Holder, Learner, Policy
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state.scopes import own_attributes
+from rllib_ckpt.rllib.user_state.scopes import loaded_policies, own_attributes
 
 # What a runner has for sampling and not for acting.
 _SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io_context")
@@ -120,7 +120,7 @@ def blanked(
         for tensor in network.state_dict(keep_vars=True).values()
         if torch.is_tensor(tensor) and not torch.nn.parameter.is_lazy(tensor)
     ]
-    owners = [obj, *getattr(getattr(obj, "policy_map", None), "cache", {}).values()]
+    owners = [obj, *loaded_policies(obj).values()]
     spent = [each for owner in owners for each in pending_gradients.spent(owner)]
     return freeze(obj, without, weights, borrow, view=obj, spent=spent)
 

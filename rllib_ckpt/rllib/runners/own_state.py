@@ -383,7 +383,7 @@ def _homes(algorithm: Algorithm) -> dict[str, object]:
 
 
 def _homes_in(runner: EnvRunner) -> dict[str, object]:
-    policies = stack_of(runner).runners.loaded_policies(runner)
+    policies = scopes.loaded_policies(runner)
     found = {"": runner, **{f"/policies/{name}": each for name, each in policies.items()}}
     found |= {f"/envs/{index}": each for index, each in enumerate(runner_envs.local(runner))}
     return {_group_name(runner) + name: each for name, each in found.items()}

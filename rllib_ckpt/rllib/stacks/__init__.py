@@ -47,9 +47,6 @@ class Runners(Protocol):
     def start(self, runner: EnvRunner) -> None:
         """Sets up a runner that has just been built."""
 
-    def loaded_policies(self, runner: EnvRunner) -> dict[str, Policy]:
-        """Returns the policies that are in memory, and leaves their order of eviction alone."""
-
     def has_mapping(self, runner: EnvRunner) -> bool:
         """Tells whether the mapping function has more than one member to choose from."""
 

@@ -18,7 +18,6 @@ from rllib_ckpt.rllib.pickling import pickler, relinking
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import (
     EnvRunner,
-    Policy,
     RLModule,
     RLModuleSpec,
     StateDict,
@@ -48,10 +47,6 @@ def start(runner: EnvRunner) -> None:
     mapping.watch_episodes(runner)
     if options_of(runner.config).exact_resume and hasattr(runner, "_callbacks"):
         ordering.start(runner)
-
-
-def loaded_policies(runner: EnvRunner) -> dict[str, Policy]:
-    return {}
 
 
 def has_mapping(runner: EnvRunner) -> bool:

@@ -10,7 +10,7 @@ from rllib_ckpt.errors import Misfit
 from rllib_ckpt.rllib import fitting, mapping
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
 from rllib_ckpt.rllib.policy import WHERE, PolicyMixin
-from rllib_ckpt.rllib.ray_types import EnvRunner, Policy, PolicySpec, StateDict
+from rllib_ckpt.rllib.ray_types import EnvRunner, PolicySpec, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
 from rllib_ckpt.rllib.worker import SamplerOutputs
 from rllib_ckpt.state import findings, renaming
@@ -26,10 +26,6 @@ _CONNECTOR_FIELDS = ("_states", "agent_collectors")
 
 def start(runner: EnvRunner) -> None:
     """Does nothing: `WorkerMixin` has done it."""
-
-
-def loaded_policies(runner: EnvRunner) -> dict[str, Policy]:
-    return runner.policy_map.cache
 
 
 def has_mapping(runner: EnvRunner) -> bool:

@@ -222,7 +222,7 @@ def of_runner(runner: EnvRunner) -> Scope:
     for name, pipeline in connectors.pipelines_of(runner).items():
         owners |= of_pipeline(name, pipeline)
     held = list(owners.values())
-    for policy in _loaded_policies(runner).values():
+    for policy in loaded_policies(runner).values():
         held += of_policy(policy).owners.values()
     if "_ckpt_algorithm" in vars(runner):  # which is in this process, and has the same callbacks
         held = [each for each in held if not isinstance(each, RLlibCallback)]
@@ -315,7 +315,8 @@ def network_links(networks: dict[str, Any], prefix: str = "") -> dict[str, objec
     return found
 
 
-def _loaded_policies(part: object) -> dict[str, Policy]:
+def loaded_policies(part: object) -> dict[str, Policy]:
+    """Returns the policies that are in memory, and leaves their order of eviction alone."""
     return getattr(getattr(part, "policy_map", None), "cache", {})
 
 
@@ -341,6 +342,6 @@ def _links(part: Any, prefix: str = "") -> dict[str, object]:
         found[f"optimizers/{name}"] = optimizer
     networks = {name: getattr(part, name, None) for name in ("model", "target_model")}
     found |= network_links(modules.of(part) or networks)
-    for policy_id, policy in _loaded_policies(part).items():
+    for policy_id, policy in loaded_policies(part).items():
         found |= _links(policy, f"policies/{policy_id}/")
     return {prefix + name: each for name, each in found.items()}
