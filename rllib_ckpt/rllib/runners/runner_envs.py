@@ -219,9 +219,5 @@ def close(envs: list[gym.Env]) -> None:
 
 
 def _by_name(env: Env) -> dict[str, Env]:
-    found: dict[str, Env] = {}
-    for each in nesting.nested(env).values():
-        kind = type(each).__name__
-        names = itertools.chain([kind], (f"{kind}#{n}" for n in itertools.count(2)))
-        found[next(name for name in names if name not in found)] = each
-    return found
+    numbered = scopes.numbered("", nesting.nested(env).values())
+    return {key.removeprefix("/"): each for key, each in numbered.items()}
