@@ -305,13 +305,13 @@ def saves_unlisted(config: settings.Config) -> bool:
     return (config.get(KEY) or {}).get("save_attributes") != "listed"
 
 
-def network_links(networks: dict[str, Any], prefix: str = "") -> dict[str, object]:
+def network_links(networks: dict[str, Any]) -> dict[str, object]:
     found: dict[str, object] = {}
     for name, network in networks.items():
         parts = _layers(network)
         if isinstance(network, torch.nn.Module):
             parts += network.named_parameters()
-        found |= {f"{prefix}networks/{name}/{path}": part for path, part in parts}
+        found |= {f"networks/{name}/{path}": part for path, part in parts}
     return found
 
 
