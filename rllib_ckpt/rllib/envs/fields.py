@@ -140,10 +140,9 @@ def state_methods(env: Env, found: Survey) -> StateMethods | None:
     if found.opaque and all(hook and is_users_code(hook) for hook in hooks):
         # Most such hooks only drop what does not pickle.
         state = env.__getstate__()
-        added = (
-            [v for k, v in state.items() if k not in found.fields] if type(state) is dict else []
-        )
-        if type(state) is not dict or any(value is not None for value in added):
+        if type(state) is not dict or any(
+            value is not None for name, value in state.items() if name not in found.fields
+        ):
             return env.__getstate__, env.__setstate__
     return None
 
