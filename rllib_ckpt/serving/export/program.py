@@ -15,7 +15,7 @@ import torch
 import tree
 from gymnasium import Space
 
-from rllib_ckpt.errors import CheckpointError, UsageError
+from rllib_ckpt.errors import UsageError
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.as_json import encode
