@@ -153,22 +153,19 @@ class Location:
             if _is_bucket(self.fs) or not data:
                 return self._put(data)
             spare = self.parent / f"{DRAFT}-{os.urandom(4).hex()}"
+            is_moved = False
             try:
                 spare._put(data)
-                if spare._move(self):
+                if is_moved := spare._move(self):
                     return None
-            except BaseException:
-                with contextlib.suppress(CheckpointError):
-                    spare.delete()
-                raise
-            try:
                 if self.is_local:  # a mount may let a file be deleted, and not overwritten
                     disk.copy(spare.path, self.path, durable=True)
                 else:
                     self._put(data)
             finally:
-                with contextlib.suppress(CheckpointError):
-                    spare.delete()
+                if not is_moved:
+                    with contextlib.suppress(CheckpointError):
+                        spare.delete()
 
     def delete(self) -> None:
         """Deletes the file, if it is there."""
