@@ -93,8 +93,10 @@ def read(folder: Location, origin: Location | None = None) -> Manifest | None:
         raise DamageError(origin, MANIFEST, "a manifest", f"something else ({error!r})") from error
     if stated != actual:
         raise DamageError(origin, MANIFEST, f"checksum {stated}", actual)
-    if misfit := _wrong_type(Manifest, manifest):
-        raise DamageError(origin, MANIFEST, *misfit)
+    if wrong_type := _type_check(Manifest)(manifest):  # unknown keys are passed over
+        path, expected, value = wrong_type
+        key, found = "/".join(map(str, path)), shortened(json.dumps(value), 60)
+        raise DamageError(origin, MANIFEST, f"{expected} for {key}", found)
     parsed = parse(Manifest, manifest, origin / MANIFEST)
     if misfit := _impossible(parsed):
         raise DamageError(origin, MANIFEST, *misfit)
@@ -181,17 +183,6 @@ def check(folder: Location, name: str, stated: FileEntry) -> None:
 
 def _own_checksum(manifest: Manifest) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(manifest, sort_keys=True).encode())
-
-
-def _wrong_type(kind: Any, value: object) -> tuple[str, str] | None:
-    """Returns what was expected under which key, and what was found.
-
-    Unknown keys are passed over.
-    """
-    if (found := _type_check(kind)(value)) is None:
-        return None
-    path, expected, wrong = found
-    return f"{expected} for {'/'.join(map(str, path))}", shortened(json.dumps(wrong), 60)
 
 
 @functools.cache
