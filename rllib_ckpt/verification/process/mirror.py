@@ -47,7 +47,6 @@ Described = tuple[int, dict[str, Any]]  # a namespace's id in the parent, and it
 Send = Callable[..., None]  # writes a message to the parent
 
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__")
-_EMPTY = types.CellType()
 _LARGEST_INLINE = 1 << 16
 
 
@@ -157,7 +156,7 @@ class _CodePickler(Copier):
             home = self.sender.namespace(function.__globals__)
         arguments = function.__code__, home, list(map(id, cells))
         fields = {name: getattr(function, name) for name in _OF_A_FUNCTION} | vars(function)
-        held = {i: cell.cell_contents for i, cell in enumerate(cells) if cell != _EMPTY}
+        held = bytecode.closure_of(function)
         made = id(function), _made_function, *arguments
         return _once, made, (fields, held), None, None, _fill_function
 
@@ -271,11 +270,11 @@ def _made_function(
     return types.FunctionType(code, variables, closure=closure)
 
 
-def _fill_function(made: Any, state: tuple[dict[str, Any], dict[int, Any]]) -> None:
+def _fill_function(made: Any, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     for name, value in state[0].items():
         setattr(made, name, value)
-    for position, value in state[1].items():
-        made.__closure__[position].cell_contents = value
+    for name, value in state[1].items():
+        bytecode.cells_of(made)[name].cell_contents = value
 
 
 def _fill_class(made: Any, state: tuple[Any, ...]) -> None:
