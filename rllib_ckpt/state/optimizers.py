@@ -129,7 +129,6 @@ class Pairing:
         then, places = self._places(saved, live)
         if then is None or places is None:
             is_known = match is None or match.is_same or (match.is_whole and match.is_in_order)
-            places = None
         elif places == _in_place(then):
             is_known, places = True, None
         else:
