@@ -215,8 +215,8 @@ def _translated(run: dict[Any, Any], path: str) -> tuple[dict[Any, Any], list[st
     """Returns the run by our keys, and what to tell the user. A key that nobody knows stays."""
     run = _without_searches(_only_experiment(run, path), f"{path}: ")
     is_for_rllib = "run" in run
-    if isinstance(nested := run.get("checkpoint_config"), dict):
-        run = {**{key: value for key, value in run.items() if key != "checkpoint_config"}, **nested}
+    if isinstance(run.get("checkpoint_config"), dict):
+        run |= run.pop("checkpoint_config")
     for key in _IGNORED:
         run.pop(key, None)
     if run.get("num_samples") == 1:
@@ -244,12 +244,12 @@ def _translated(run: dict[Any, Any], path: str) -> tuple[dict[Any, Any], list[st
 
 def put(target: dict[Any, Any], key: str, value: Any, written_as: str, where: str) -> None:
     """Sets `target[key]` to a value that was `written_as` another key, unless the two disagree."""
-    if target.get(key) is not None and value is not None and target[key] != value:
+    if target.get(key) is None:
+        target[key] = value
+    elif value is not None and target[key] != value:
         raise BadSetting(
             where, f"`{key}` is {target[key]!r}, and `{written_as}` is {value!r}. Give one of them."
         )
-    if target.get(key) is None:
-        target[key] = value
 
 
 def _only_experiment(run: dict[Any, Any], path: str) -> dict[Any, Any]:
