@@ -116,6 +116,8 @@ class Stages:
         expected = rc.evaluate(saved.path, policy_id=ids[0], **options).returns
         if found == expected:
             return Outcome("yes")
+        if rc.evaluate(saved.path, policy_id=ids[0], **options).returns != expected:
+            return Outcome("not deterministic", details=f"{found}, {expected}")
         gap = np.max(np.abs(np.subtract(found, expected)) / np.maximum(1, np.abs(expected)))
         return Outcome("yes" if gap < 1e-4 else "no", f"within {gap:.0e}", f"{found}, {expected}")
 

@@ -277,6 +277,14 @@ class Branching(DefaultPPOTorchRLModule):
         return obs / 3 if obs.max() > 1 else obs
 
 
+class Counted(DefaultPPOTorchRLModule):
+    def _forward(self, batch, **kwargs):
+        return super()._forward({"obs": self._scaled(batch["obs"])}, **kwargs)
+
+    def _scaled(self, obs):
+        return obs * torch.tensor([[2.0]] * obs.shape[0])
+
+
 class Precise(DefaultPPOTorchRLModule):
     offset = 1e8
 
@@ -318,13 +326,14 @@ def test_the_callers_observations_stay_out_of_the_file(pendulum, tmp_path, file)
     assert secret.tobytes() not in data and b"0.765432" not in data
 
 
-def test_a_network_that_cannot_be_traced_gets_its_line(build, tmp_path, capfd):
-    path = saved(build, Branching, tmp_path / "saved")
+@pytest.mark.parametrize("module", [Branching, Counted])
+def test_a_network_that_cannot_be_traced_gets_its_line(build, tmp_path, capfd, module):
+    path = saved(build, module, tmp_path / "saved")
     capfd.readouterr()
     with pytest.raises(rc.CheckpointError) as caught:
         rc.export(path, tmp_path / "policy.onnx", trusted=True)
-    line = Branching._scaled.__code__.co_firstlineno + 1
-    assert f"Branching at {__file__}, line {line} " in str(caught.value)
+    line = module._scaled.__code__.co_firstlineno + 1
+    assert f"{module.__name__} at {__file__}, line {line} " in str(caught.value)
     assert len(str(caught.value)) < 700 and "aten" not in "".join(capfd.readouterr())
 
 

@@ -13,7 +13,6 @@ import numpy as np
 import onnxruntime
 import pytest
 import tree
-from ray.rllib.algorithms.ppo import PPOTorchPolicy
 from ray.rllib.utils.filter import NoFilter
 
 import rllib_ckpt as rc
@@ -152,6 +151,7 @@ def test_the_users_own_model_is_refused_and_goes_by_rename(kept, build):
         ("1.13.0-tf-cnn", {"model": {"post_fcnet_hiddens": [6]}}, "post_fcnet_hiddens"),
         ("1.13.0-tf-cnn", {"model": {"conv_filters": [[3, 1, 2], [3, 4, 1]]}}, "a stride above"),
         ("1.13.0-tf2-dqn_plain", {"dueling": True}, r"hiddens=\[\]"),
+        ("2.9.3-tf2-lstm", {"framework": "tfe"}, "may be TensorFlow 1"),
         ("2.9.3-tf2-dqn", {"exploration_config": {"type": "ParameterNoise"}}, "layer norms"),
     ],
 )
@@ -165,6 +165,12 @@ def test_an_lstm_of_tensorflow_1_is_refused(kept, tmp_path):
     state = {"weights": {name.replace("lstm_cell/", ""): v for name, v in weights.items()}}
     with pytest.raises(rc.CheckpointError, match=r"no array for lstm\.weight_ih"):
         rc.load_policy(ray1.write(tmp_path, {"default_policy": state}))
+
+
+def test_a_passed_framework_says_what_it_was(kept, cluster):
+    path, expected = kept("2.9.3-tf2-lstm")
+    with loaded(path, framework="tf2") as (algorithm, _):
+        assert_plays(rc.load_policy(algorithm), expected["steps"]["default_policy"])
 
 
 def test_inspect_and_load_show_the_file_as_it_is(kept):
@@ -184,7 +190,6 @@ def test_an_early_release_acts_once_its_settings_are_passed(kept, tmp_path):
     assert rc.inspect(tmp_path)["steps"] == 2500
     env = gym.make("CartPole-v1")
     config = {"observation_space": env.observation_space, "action_space": env.action_space}
-    config["policy_class"] = PPOTorchPolicy
     with pytest.raises(UsageError, match=r"model\.fcnet_activation"):
         rc.load_policy(tmp_path, config=config)
     policy = rc.load_policy(tmp_path, config=config | {"model": TANH})

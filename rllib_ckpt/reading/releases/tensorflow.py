@@ -50,6 +50,7 @@ def convert(checkpoint: Checkpoint, given: Values) -> None:
             module.cls = fields_of(module.state.get("policy_spec"))["policy_class"] = None
     for config in filter(None, [checkpoint.config, *(each.config for each in modules.values())]):
         config["framework_str"] = "torch"
+    given.pop("framework_str", None)  # which told what it was
     checkpoint.framework, checkpoint.was_tensorflow = "torch", True
 
 
@@ -75,6 +76,8 @@ def _weights(checkpoint: Checkpoint, module: Module, given: Values) -> Values:
         return _taken(saved, [*layers, ("log_alpha", "log_alpha")])
     if checkpoint.algorithm == "DQN" or "hiddens" in config:
         return _dqn(saved, config, seen)
+    if "0" in saved and config["model"].get("use_lstm") and config.get("framework_str") != "tf2":
+        raise NotConverted("an LSTM that may be TensorFlow 1's. If not, pass framework='tf2'")
     return _fit_lstm(_taken(saved, _model(seen, config["model"])), config["model"], actions)
 
 

@@ -74,7 +74,8 @@ class Program(torch.nn.Module):
     def forward(self, obs: Any, *rest: torch.Tensor) -> Any:
         fed = dict(zip(self.fed, rest[len(self.state) :], strict=True))
         memory = ops.Memory(tree.flatten(obs)[0].shape[0], rest, fed)
-        actions, details = self.actor.trace(obs, memory, self.details)
+        with _Strict(memory.size):
+            actions, details = self.actor.trace(obs, memory, self.details)
         actions = tree.map_structure(lambda a, s: a.to(_like(s).dtype), actions, self.action_space)
         others = [memory.outputs[key] for key in memory.inputs]
         # DQN gives one tensor under two names, and each needs an output of its own.
@@ -87,7 +88,7 @@ class Program(torch.nn.Module):
         shapes = (obs, tuple(rest)) if rest else (obs,)
         # The checks of a distribution branch on values, which a graph cannot.
         unchecked = preserved(torch.distributions.Distribution, _validate_args=False)
-        with self.explaining(), torch.no_grad(), unchecked, _SymbolicLengths(), _Strict():
+        with self.explaining(), torch.no_grad(), unchecked, _SymbolicLengths():
             made = torch.export.export(self, self.example, dynamic_shapes=shapes, strict=False)
         for module in made.graph_module.modules():
             for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
@@ -228,7 +229,14 @@ class _SymbolicLengths(torch.overrides.TorchFunctionMode):
 class _Strict(torch.overrides.TorchFunctionMode):
     """Rewrites the calls in RLlib's own networks that torch allows, and a graph does not."""
 
+    def __init__(self, rows: Any) -> None:
+        super().__init__()
+        self._rows = rows
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # torch would tell only at the end, when the user's line is no longer known.
+        if isinstance(self._rows, torch.SymInt) and self._rows.node.expr.is_number:
+            raise ValueError("here or just before, it fixes the size of the batch")
         if func is torch._is_all_true:  # the Dirichlet distribution insists on its checks
             return True
         if func in (torch.squeeze, torch.Tensor.squeeze):  # discrete SAC's, of a longer axis

@@ -37,6 +37,7 @@ from rllib_ckpt.serving.stacks import latents, new_networks, new_pipelines
 from rllib_ckpt.serving.stacks.new_networks import ModuleDetails, copied
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.devices import Device, to_device
+from rllib_ckpt.state.origins import is_a
 
 # An episode is cut down to its last steps now and then, so that one without end takes no memory.
 _CUT_EVERY = 1000
@@ -300,6 +301,8 @@ class ModuleActor:
         initial = tree.map_structure(torch.as_tensor, self.acting.get_initial_state())
         if "is_first" in inputs:  # DreamerV3, which then puts in its initial state itself
             initial = tree.map_structure(lambda start: torch.zeros(start.shape), initial)
+        if initial and is_a(self.acting, "ModelV2ToRLModule"):  # or it makes a list of them
+            inputs[Columns.SEQ_LENS] = torch.ones(memory.size)
         if initial:
             # What is carried is the distance from the initial state, so that it starts at zero.
             inputs[Columns.OBS] = tree.map_structure(lambda x: x[:, None], inputs[Columns.OBS])

@@ -191,7 +191,11 @@ def with_python_sizes(space: spaces.Space) -> Any:
 
 
 def _stock_policy(checkpoint: Checkpoint) -> Any:
-    name = _ACTS_AS.get(checkpoint.algorithm or "")
+    # Without a known algorithm, TensorFlow's arrays have been read as a policy gradient's network.
+    is_plain = (
+        checkpoint.was_tensorflow or checkpoint.config.get("policy_class") == "PPOTorchPolicy"
+    )
+    name = _ACTS_AS.get(checkpoint.algorithm or "PPO" * is_plain)
     return name and get_policy_class(f"{name.replace('IMPALA', 'Impala')}TorchPolicy")
 
 
@@ -209,7 +213,7 @@ def _policy_class(checkpoint: Checkpoint, saved: Module) -> Any:
         if theirs and not is_rllibs(theirs[0]):
             raise refusal(theirs[0], "policy class", checkpoint, advice)
     name = cls if isinstance(cls, str) or cls is None else short_name(cls)
-    if name is None and checkpoint.algorithm is None:
+    if name is None and checkpoint.algorithm is None and not checkpoint.was_tensorflow:
         raise CheckpointError(
             f"{checkpoint.folder} does not tell its algorithm. Pass a policy class that acts like "
             "it: config={'policy_class': ...}."

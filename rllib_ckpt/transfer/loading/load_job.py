@@ -40,6 +40,10 @@ class Job:
     missing: dict[str, list[Record]] = dataclasses.field(default_factory=dict)  # by setting
     policy_change: PolicyChange = dataclasses.field(default_factory=PolicyChange)
 
+    def __post_init__(self) -> None:
+        if self.checkpoint.was_tensorflow:
+            self.overrides.pop("framework_str", None)  # which told what it was
+
     @property
     def is_current(self) -> bool:
         """Whether the checkpoint's classes and states are those of the installed RLlib."""
