@@ -1,5 +1,6 @@
 """Arrays, containers and spaces as strict JSON, and back with their types. It holds no code."""
 
+import base64
 import math
 from collections import OrderedDict
 from typing import Any
@@ -21,9 +22,15 @@ _SPACES = {
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "dict": dict, "OrderedDict": OrderedDict}
 
 
-def encode(value: Any) -> Any:
-    """Returns what `json.dumps` takes, or raises a TypeError. A dict is a list of its pairs."""
+def encode(value: Any, packs: bool = False) -> Any:
+    """Returns what `json.dumps` takes, or raises a TypeError. A dict is a list of its pairs.
+
+    With `packs`, an array is its bytes in base64, which is many times as quick as its numbers.
+    """
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        if packs:
+            data = base64.b64encode(value.tobytes()).decode()
+            return {"dtype": value.dtype.str, "shape": list(value.shape), "base64": data}
         flat = [x if math.isfinite(x) else str(x) for x in value.ravel().tolist()]
         return {"dtype": value.dtype.name, "shape": list(value.shape), "values": flat}
     if isinstance(value, float) and not math.isfinite(value):
@@ -31,10 +38,10 @@ def encode(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if type(value) is list:
-        return list(map(encode, value))
+        return [encode(item, packs) for item in value]
     if type(value) in _CONTAINERS.values():
         items = map(list, value.items()) if isinstance(value, dict) else value
-        return {type(value).__name__: list(map(encode, items))}
+        return {type(value).__name__: [encode(item, packs) for item in items]}
     if is_a(value, "Simplex"):  # which only RLlib has
         return encode(spaces.Box(0, 1, value.shape, value.dtype))
     for name, arguments in _SPACES.items():
@@ -51,6 +58,9 @@ def decode(data: Any) -> Any:
     if "space" in data:
         arguments = {key: decode(data[key]) for key in _SPACES[data["space"]]}
         return getattr(spaces, data["space"])(**arguments)
+    if "base64" in data:
+        flat = np.frombuffer(bytearray(base64.b64decode(data["base64"])), data["dtype"])
+        return flat.reshape(data["shape"])[()]
     if "values" in data:
         return np.array(data["values"], data["dtype"]).reshape(data["shape"])[()]
     [(kind, items)] = data.items()

@@ -120,8 +120,8 @@ class Policy:
         actor = self._actor
         rows = enumerate(self._under_way if actor.remembers else ())
         with explained("The episodes of this policy cannot be given as JSON"):
-            episodes = [encode(actor.get_episode(row)) if is_on else None for row, is_on in rows]
-        return {"policy": actor.digest, "episodes": episodes}
+            episodes = [actor.get_episode(row) if is_on else None for row, is_on in rows]
+            return {"policy": actor.digest, "episodes": encode(episodes, packs=True)}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Takes in place of its episodes those that `get_state` gave, in any copy of the policy."""

@@ -144,7 +144,7 @@ def test_a_wrong_state_is_refused_and_changes_nothing(run):
     (policy, _), (other, _) = loaded(run, "new-lstm"), loaded(run, "new-previous")
     policy.act([1, 2, 3]), other.act([1, 2, 3])
     before = policy.get_state()
-    cut_short = json.loads(json.dumps(before).replace('8], "values"', '9], "values"'))
+    cut_short = json.loads(json.dumps(before).replace('8], "base64"', '9], "base64"'))
     for state, message in [
         (other.get_state(), "another policy"),
         (json.dumps(before), "Expected what get_state"),

@@ -237,8 +237,9 @@ def test_it_acts_as_the_run_did_on_replicas_that_keep_nothing(run, tmp_path, nam
         {"a": (1, [np.float32([[np.nan, 0.1]]), np.True_]), 3: None, "values": np.int64(2**62 + 1)},
     ],
 )
-def test_json_gives_a_value_back(value):
-    found = as_json.decode(json.loads(json.dumps(as_json.encode(value), allow_nan=False)))
+@pytest.mark.parametrize("packs", [False, True])
+def test_json_gives_a_value_back(value, packs):
+    found = as_json.decode(json.loads(json.dumps(as_json.encode(value, packs), allow_nan=False)))
     assert repr(found) == repr(value)
 
 

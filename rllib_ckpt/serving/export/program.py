@@ -234,9 +234,6 @@ class _Strict(torch.overrides.TorchFunctionMode):
         self._rows = rows
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # torch would tell only at the end, when the user's line is no longer known.
-        if isinstance(self._rows, torch.SymInt) and self._rows.node.expr.is_number:
-            raise ValueError("here or just before, it fixes the size of the batch")
         if func is torch._is_all_true:  # the Dirichlet distribution insists on its checks
             return True
         if func in (torch.squeeze, torch.Tensor.squeeze):  # discrete SAC's, of a longer axis
@@ -245,7 +242,11 @@ class _Strict(torch.overrides.TorchFunctionMode):
                 return args[0]
         if func is torch.einsum and any(x.is_floating_point() for x in tree.flatten(args[1:])):
             args = args[0], *(x * 1.0 for x in tree.flatten(args[1:]))  # DreamerV3 mixes dtypes
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        # torch would tell only at the end, when the user's line is no longer known.
+        if isinstance(self._rows, torch.SymInt) and self._rows.node.expr.is_number:
+            raise ValueError("here or just before, it fixes the size of the batch")
+        return result
 
 
 @contextlib.contextmanager
