@@ -245,6 +245,7 @@ class _Strict(torch.overrides.TorchFunctionMode):
         result = func(*args, **kwargs or {})
         # torch would tell only at the end, when the user's line is no longer known.
         if isinstance(self._rows, torch.SymInt) and self._rows.node.expr.is_number:
+            self._rows = None  # or it would raise again while that error unwinds
             raise ValueError("here or just before, it fixes the size of the batch")
         return result
 
