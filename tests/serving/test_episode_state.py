@@ -53,6 +53,7 @@ def test_replicas_that_keep_nothing_act_as_the_run_did(run, name):
     runs.assert_sent(play_in_turns(replicas, episodes), episodes)
 
 
+@pytest.mark.slow
 def test_a_pickle_goes_on_with_its_episode_in_another_process(run):
     jobs = []
     for name in ("new-dict", "new-shared", "old-lstm"):
