@@ -30,7 +30,7 @@ def test_custom_algorithms_policies_and_connectors_pass_every_stage():
     ]
     run = sweep(*names)
     for name in names:
-        row = f"| `{name}` | yes | green | yes | yes | yes | yes |"
+        row = f"| `{name}` | yes | green | yes | yes | yes | yes | yes |"
         assert row in run.stdout, run.stdout + run.stderr
     assert run.returncode == 0
 

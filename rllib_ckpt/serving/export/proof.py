@@ -38,7 +38,7 @@ class Observed(NamedTuple):
 
 def invented(space: Space, count: int = ROWS * _STEPS) -> Observed:
     rng, parts = np.random.default_rng(0), leaves(space)
-    batch = tree.map_structure(lambda part: sample(part, count, rng), parts)
+    batch = tree.map_structure(lambda part: _sample(part, count, rng), parts)
     rows = zip(*tree.flatten(batch), strict=True)
     return Observed([tree.unflatten_as(parts, row) for row in rows], "invented")
 
@@ -71,7 +71,7 @@ def prove(actor: Actor, file: FileActor, observed: Observed) -> float:
     return worst
 
 
-def sample(space: Space, rows: int, rng: np.random.Generator) -> np.ndarray:
+def _sample(space: Space, rows: int, rng: np.random.Generator) -> np.ndarray:
     shape = (rows, *(space.shape or ()))
     if isinstance(space, spaces.Box):
         # Envs write "unbounded" as the largest float too, where no network is of any use.

@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 import tree
 from gymnasium import Space
-from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation import envs
@@ -33,10 +32,9 @@ from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.mapping import modules_playing
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm
-from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, PROBABILITIES
 from rllib_ckpt.serving.building import build_actor
-from rllib_ckpt.serving.export.proof import sample
+from rllib_ckpt.serving.export.proof import invented
 from rllib_ckpt.serving.exported import largest_gap
 from rllib_ckpt.serving.opening import Seating, viewed
 from rllib_ckpt.serving.policy import Policy
@@ -176,11 +174,8 @@ def _prove(old: Checkpoint, algorithm: Algorithm, cast: Cast) -> str:
 
 def _drawn(space: Space, like: Any) -> Episode:
     """Draws from all of the space, where clipping shows. Dicts are ordered `like` the env's."""
-    rng = np.random.default_rng(0)
-    batch = tree.map_structure(lambda leaf: sample(leaf, _RANDOM_STEPS, rng), ops.leaves(space))
-    if like is None:
-        return unbatch(batch)
-    return [tree.unflatten_as(like, tree.flatten(obs)) for obs in unbatch(batch)]
+    steps = invented(space, _RANDOM_STEPS).steps
+    return steps if like is None else [tree.unflatten_as(like, tree.flatten(obs)) for obs in steps]
 
 
 def _agents(old: Checkpoint, cast: Cast, policy_id: str) -> list[Hashable]:

@@ -17,7 +17,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class, short_name
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
-from rllib_ckpt.serving import ops
+from rllib_ckpt.serving.observations import leaves
 from rllib_ckpt.serving.stacks.old_networks import is_preprocessed
 from rllib_ckpt.transfer.loading import trust
 from rllib_ckpt.transfer.loading.config import without_effect
@@ -118,7 +118,7 @@ def _in_observations(module: Module) -> list[str]:
         return found
     if module.filter and _holds_integers(module.observation_space):
         found.append("an observation filter whose output is rounded to the integers of its Box")
-    for leaf in tree.flatten(ops.leaves(module.observation_space)):
+    for leaf in tree.flatten(leaves(module.observation_space)):
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete) and leaf.start.any():
             found.append(f"observations of {leaf}, which do not start at 0")
         if leaf.shape in _ATARI_SHAPES and is_preprocessed(module):

@@ -9,7 +9,6 @@ import torch
 import tree
 from gymnasium import Space, spaces
 from ray.rllib.connectors import util as old_connectors
-from ray.rllib.utils.spaces.space_utils import unbatch
 
 from rllib_ckpt.errors import CheckpointError, Misfit, UsageError
 from rllib_ckpt.reading.files.records import Record, fields_of, has_users_class, name_of, short_name
@@ -18,10 +17,9 @@ from rllib_ckpt.reading.releases.stacks.new_layouts import DEFAULT_CONNECTORS
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks import probe
 from rllib_ckpt.schema import Probe
-from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import DISTRIBUTION_INPUTS, Q_VALUES
 from rllib_ckpt.serving.building import build_actor
-from rllib_ckpt.serving.export.proof import sample
+from rllib_ckpt.serving.export.proof import invented
 from rllib_ckpt.serving.exported import largest_gap
 from rllib_ckpt.serving.observations import conform
 from rllib_ckpt.serving.policy import Policy
@@ -289,9 +287,8 @@ def _plain(value: Any) -> Any:
 
 def _drawn(space: Space) -> list[list[Any]]:
     """Draws, for each step, an observation for each row."""
-    rng, leaves = np.random.default_rng(0), ops.leaves(space)
-    draws = (tree.map_structure(lambda s: sample(s, _ROWS, rng), leaves) for _ in range(_STEPS))
-    return list(map(unbatch, draws))
+    steps = invented(space, _ROWS * _STEPS).steps
+    return [steps[t::_STEPS] for t in range(_STEPS)]
 
 
 def _play(policy: Policy, episodes: list[list[Any]], player: Player) -> Outputs:
