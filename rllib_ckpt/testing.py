@@ -23,6 +23,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling.copies import freeze, thaw
 from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig
 from rllib_ckpt.serving import building
+from rllib_ckpt.serving.exported import is_export
 from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.rng import rngs_preserved
@@ -117,6 +118,10 @@ def assert_pinned_actions(
     discrete action.
     """
     __tracebackhide__ = True
+    if is_export(checkpoint):
+        raise UsageError(
+            f"{checkpoint} holds test vectors, which `load_policy` checks. Pin its checkpoint."
+        )
     options: dict[str, Any] = {"policy_id": policy_id, "agent_id": agent_id, "config": config}
     policy, file = load_policy(checkpoint, trusted=trusted, wrappers=False, **options), Path(pin)
     space = copy.deepcopy(policy.observation_space)
@@ -131,7 +136,8 @@ def assert_pinned_actions(
         real = min(len(steps), sum(len(each.steps) for each in seen if each.origin != "invented"))
     else:
         real = len(steps := list(observations))
-    actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]
+    with rngs_preserved(0):  # DreamerV3 always samples
+        actions = [_flattened(policy.act(obs, reward=0.0)) for obs in steps]
     if not file.exists():
         pinned = {"observations": list(map(_flattened, steps)), "actions": actions}
         file.write_text(json.dumps(pinned) + "\n", "utf-8")

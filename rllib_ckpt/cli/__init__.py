@@ -47,13 +47,24 @@ def _with_best(command: click.Command, *paths: str) -> click.Command:
 
     @functools.wraps(run)
     def callback(best: bool, **options: Any) -> Any:
-        if best and (options.get("ranks") or options.get("plot")):
-            raise UsageError("--best takes one checkpoint, and --all and --plot take all.")
-        for name in paths if best else ():
-            from rllib_ckpt.reading.catalog.listing import best_in
+        from rllib_ckpt.reading.catalog.listing import best_in
 
-            options[name] = best_in(options[name])
-            click.echo(printable(f"The best is {options[name]}"), err=True)
+        takes_all = options.get("ranks") or options.get("plot")
+        if best and takes_all:
+            raise UsageError("--best takes one checkpoint, and --all and --plot take all.")
+        for name in paths:
+            is_file = options[name].lower().endswith((".onnx", ".pt2")) and os.path.isfile(
+                options[name]
+            )
+            if is_file and (command.name != "evaluate" or best or takes_all):
+                raise UsageError(
+                    f"{options[name]} is an export, and no checkpoint. `evaluate` plays it."
+                )
+            if best:
+                options[name], why = best_in(options[name])
+                click.echo(
+                    printable(f"The best, by {why} in training, is {options[name]}"), err=True
+                )
         return run(**options)
 
     help = "Take a run's best checkpoint, which `list` marks, and not its newest."

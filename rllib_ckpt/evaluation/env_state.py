@@ -18,7 +18,6 @@ from rllib_ckpt.evaluation.wrapping import (
     GENERATORS,
     OF_POLICY,
     OR_FRESH,
-    is_passing,
     require_wrappers,
 )
 from rllib_ckpt.reading.files.records import Record, short_name
@@ -117,7 +116,7 @@ class EnvState:
         """Returns the entry with its pickles read by the reader that runs no code."""
         plain = data_in(run, entry)
         for name in schema.names_in(entry):
-            if name not in plain and not is_passing(self._env, self._owners[key], name):
+            if name not in plain and not _is_passing(self._env, self._owners[key], name):
                 raise UsageError(
                     f"{run.checkpoint.folder} holds `{name}` of {entry['kind']}, which only "
                     "its own code can load. If you trust the checkpoint, pass trusted=True "
@@ -249,6 +248,16 @@ class EnvState:
     def _explained(self) -> contextlib.AbstractContextManager[None]:
         problem = f"The env cannot take its state from {self._own.checkpoint.folder}"
         return explained(problem, f"Give the env of the run, or {OR_FRESH}.")
+
+
+def _is_passing(env: Env, owner: object, name: str) -> bool:
+    """Tells whether an attribute is a matter of chance, or made anew for each episode."""
+    found = []
+    for _ in range(2):
+        with rngs_preserved():
+            env.reset(seed=0)
+        found.append(getattr(owner, name, None))
+    return found[0] is None or found[0] is not found[1] or isinstance(found[0], GENERATORS)
 
 
 def data_in(run: Evaluated, entry: schema.ChangedAttributes) -> schema.Attributes:

@@ -12,10 +12,10 @@ from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.evaluation import envs, players
 from rllib_ckpt.evaluation.episodes import Request, Stage
 from rllib_ckpt.evaluation.wrapping import (
+    GENERATORS,
     OF_POLICY,
     OR_FRESH,
     Wrapping,
-    is_passing,
     require_wrappers,
 )
 from rllib_ckpt.rllib.envs.nesting import Env, layers, nested
@@ -36,7 +36,7 @@ def staged(path: Any, asked: Request) -> Iterator[Stage]:
         if role == "env_config" and not is_bare and (keys := saved["withheld"] - changes.keys()):
             raise UsageError(
                 f"{path} does not hold {sorted(keys)} of its env_config. Pass them as "
-                "env_config={...} (--set KEY=VALUE)."
+                "env_config={...} (--set KEY=VALUE), or all of it with config={'env_config': None}."
             )
         return value
 
@@ -70,10 +70,13 @@ def _opposition(actor: FileActor, env: Env, asked: Request) -> tuple[Any, list[p
     agents = players.seats_in(env)
     if asked.side is not None:
         return opponent, [players.named_side(agents, asked.side)]
-    if len(agents) > 2:
+    task = actor.about["task"]
+    had = task["only"] or task["agents"]
+    own = [agent for agent in agents if had is None or str(agent) in had]
+    fitting = players.best_fitting(env, own or agents, actor)
+    if len(agents) > 2 or not (own or len(fitting) == 1):
         raise UsageError(f"Name the policy's agents among {agents} as side=[...] (--side).")
-    own = [agent for agent in agents if str(agent) in actor.about["task"]["agents"]] or agents
-    return opponent, [(agent,) for agent in players.best_fitting(env, own, actor)]
+    return opponent, [(agent,) for agent in fitting]
 
 
 def _normalize_once(actor: FileActor, wrapping: Wrapping, stack: contextlib.ExitStack) -> None:
@@ -109,7 +112,7 @@ def _attributes(actor: FileActor, wrapping: Wrapping, asked: Request) -> _Values
             if envs.is_built(asked.env) and not isinstance(owner, gym.Wrapper):
                 continue
             for name in saved["withheld"]:
-                if not is_passing(env, owner, name):
+                if not _is_reset(env, owner, name):
                     raise UsageError(
                         f"The run had changed `{name}` of {kind}, which {path} does not hold. Give "
                         f"an env that has it, and {OR_FRESH}."
@@ -119,12 +122,24 @@ def _attributes(actor: FileActor, wrapping: Wrapping, asked: Request) -> _Values
     return found
 
 
+def _is_reset(env: Env, owner: object, name: str) -> bool:
+    """Tells whether an attribute is a matter of chance, or a reset gives it a value of its own."""
+    if isinstance(getattr(owner, name, None), GENERATORS):
+        return True
+    with contextlib.suppress(Exception), preserved(owner, **{name: (other := object())}):
+        env.reset(seed=0)
+        return getattr(owner, name) is not other
+    return False
+
+
 def _lasting(env: Env, values: _Values) -> dict[str, Any]:
     """Puts them in, and returns the task's numbers and texts that differ and outlast a reset."""
+    if not values:
+        return {}
+    env.reset(seed=0)
     built = [getattr(owner, name, None) for owner, name, _ in values]
     _put(values)
-    if values:
-        env.reset(seed=0)
+    env.reset(seed=0)
     found = {}
     for (owner, name, saved), first in zip(values, built, strict=True):
         three = saved, getattr(owner, name, None), first
@@ -137,4 +152,5 @@ def _lasting(env: Env, values: _Values) -> dict[str, Any]:
 
 def _put(values: _Values) -> None:
     for owner, name, value in values:
-        vars(owner)[name] = copy.deepcopy(value)
+        if not (isinstance(value, gym.Space) and value == getattr(owner, name, None)):
+            vars(owner)[name] = copy.deepcopy(value)

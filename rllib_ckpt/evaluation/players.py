@@ -157,6 +157,11 @@ class Players:
         """Returns a player of that policy, or for None of the opponent's."""
         actor = self.opponent.player if self.opponent and not policy_id else self._own
         check_actions(self.wrapping.env, agent, actor.action_space)
+        if (only := actor.about["task"]["only"]) and str(agent) not in only:
+            raise UsageError(
+                f"{actor.source['path']} has the filter of agent {', '.join(only)}, and agent "
+                f"{agent!r} had another. Let it play its own side (--side) against an opponent."
+            )
         return Policy(actor.another())
 
     def _build(self, policy_id: str | None, agent: Hashable) -> Player:

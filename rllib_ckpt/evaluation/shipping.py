@@ -10,6 +10,7 @@ import re
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import tree
 from gymnasium import spaces
@@ -18,6 +19,7 @@ from rllib_ckpt import credentials, schema
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.evaluation import env_state, envs
 from rllib_ckpt.evaluation.episodes import play
+from rllib_ckpt.evaluation.opponents import only_policy
 from rllib_ckpt.evaluation.players import Opponent, Players
 from rllib_ckpt.evaluation.task import Evaluated, atari_wrapping, evaluated, recipe_of
 from rllib_ckpt.evaluation.wrapping import Wrapping
@@ -31,10 +33,15 @@ from rllib_ckpt.serving.export.proof import ROWS, Observed, invented
 from rllib_ckpt.serving.observations import conform, split
 from rllib_ckpt.serving.opening import Seating
 from rllib_ckpt.serving.stock_classes import real
+from rllib_ckpt.verification.process import forking
 
 _FROM_ENV, _EPISODE_STEPS, _MOST_GIVEN = 128, 64, 4096
 # A file goes to strangers. Any longer or other text may be a path, an address or a secret.
 _WORDS, _MOST_CHARACTERS = re.compile(r"[\w +-]{0,30}"), 4096
+_NOTE = re.compile(
+    rf"{_WORDS.pattern}|v?\d+(\.\d+){{1,2}}|[0-9a-f]{{40}}"
+)  # or a version or a commit
+_PRIVATE = re.compile(r"(?i)(?<![a-z])(pw|user|host|port|login|e?mail)(?![a-z])|passw|token|secret")
 
 
 def observed(loaded: Loaded, given: Iterable[Any] | None) -> list[Observed]:
@@ -45,6 +52,8 @@ def observed(loaded: Loaded, given: Iterable[Any] | None) -> list[Observed]:
     actor, space = loaded.actor, loaded.actor.observation_space
     if given is not None:
         is_batch = isinstance(given, Mapping) or not isinstance(given, Iterable)
+        if isinstance(space, spaces.Tuple) and isinstance(given, tuple):  # one array for each part
+            is_batch = not all(isinstance(each, tuple | list) for each in given)
         rows = enumerate(itertools.islice(split(given) if is_batch else given, _MOST_GIVEN))
         found = Observed([conform(obs, space, f"observations[{at}]") for at, obs in rows], "given")
         if not found.steps:
@@ -81,8 +90,23 @@ class _Onlooker(Players):
 
 
 def _from_env(loaded: Loaded) -> list[Any]:
+    """Plays Gymnasium's own envs here. Any other may have side effects, and so plays in a fork."""
+    name = loaded.checkpoint.config.get("env")
+    creator = envs.registered_env(name) if isinstance(name, str) else None
+    entry = getattr(gym.registry.get(name), "entry_point", "") if isinstance(name, str) else ""
+    if not creator and str(entry).startswith(("gymnasium.envs.", "ale_py.")):
+        return _played(loaded)
+
+    def apart() -> list[Any]:
+        envs.registered_env = {name: creator}.get  # type: ignore[assignment]  # Ray is out of reach
+        return _played(loaded)
+
+    return forking.isolated(apart, lambda why: []) if forking.is_possible() else []
+
+
+def _played(loaded: Loaded) -> list[Any]:
     checkpoint, recipe, seen = loaded.checkpoint, recipe_of(loaded.checkpoint), list[Any]()
-    # It may need trust or a server, or fail on a random move.
+    # It may need trust, or fail on a random move.
     with contextlib.suppress(Exception), envs.opened(recipe, None, renders=False) as env:
         env = envs.with_atari_wrappers(env, atari_wrapping(checkpoint), recipe.env_config)
         players = _Onlooker(wrapping := Wrapping(checkpoint.normalizers(), env), loaded, seen)
@@ -115,7 +139,10 @@ def about(loaded: Loaded, wrappers: bool | None) -> dict[str, Any]:
     """Returns the `source` and the `task` of a file's description."""
     checkpoint, source = loaded.checkpoint, dict(loaded.source)
     source["checkpoint"] = posixpath.basename(source.pop("path"))
-    source = json.loads(json.dumps(source), object_hook=_without_paths, parse_constant=str)
+    source["env"] = source["env"] and LocalPaths().in_text(source["env"])
+    notes = source["metadata"] or {}
+    source["metadata"] = {k: v for k, v in notes.items() if _is_public([k, v], _NOTE)}
+    source = json.loads(json.dumps(source), object_hook=_without_path, parse_constant=str)
     own = fields_of(checkpoint.config.get("evaluation_config"))
     own = {key: own[key] for key in own.keys() & {"env", "env_config"}}  # the rest is the policy's
     config = checkpoint.config | {"evaluation_config": own}
@@ -135,17 +162,31 @@ def about(loaded: Loaded, wrappers: bool | None) -> dict[str, Any]:
         "normalizers": encode(checkpoint.normalizers()),
         "wrappers": bool(wrappers),
         "atari": atari_wrapping(checkpoint),
-        "agents": [a for a, ids in checkpoint.seats().items() if source["policy_id"] in ids],
+        **_seats(loaded, run),
     }
     return {"source": source, "task": task}
 
 
-def _without_paths(fields: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(path := fields.get("path"), str):  # a parent's, which may be in a bucket
-        fields["path"] = posixpath.basename(path)
-    return tree.map_structure(
-        lambda x: LocalPaths().in_text(x) if isinstance(x, str) else x, fields
+def _without_path(fields: dict[str, Any]) -> dict[str, Any]:
+    """Cuts a parent's path, which may be in a bucket, to its last part."""
+    return (
+        fields | {"path": posixpath.basename(fields["path"])}
+        if "iteration" in fields and "path" in fields
+        else fields
     )
+
+
+def _seats(loaded: Loaded, run: Evaluated) -> dict[str, Any]:
+    """Returns the `agents` that it has played, and those that it is `only` for. None is any."""
+    checkpoint, policy_id = loaded.checkpoint, loaded.source["policy_id"]
+    played = [agent for agent, ids in run.seating.seats.items() if policy_id in ids]
+    filters = checkpoint.filters(policy_id)
+    own = filters.get(loaded.actor.agent_id)
+    alike = [str(agent) for agent, each in filters.items() if own and each.is_like(own)]
+    return {
+        "agents": None if only_policy(checkpoint) else played,
+        "only": alike if own and len(alike) < len(filters) else None,
+    }
 
 
 def _changed(run: Evaluated) -> dict[str, dict[str, Any]]:
@@ -169,8 +210,15 @@ def _shipped(saved: dict[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     values = {}
     for name, value in saved.items():
         with contextlib.suppress(TypeError, CheckpointError, RecursionError):
-            data = encode(value := credentials.without(real(value, name, checkpoint), name))
-            texts = [each for each in tree.flatten(data) if isinstance(each, str)]
-            if len(json.dumps(data)) <= _MOST_CHARACTERS and all(map(_WORDS.fullmatch, texts)):
+            value = credentials.without(real(value, name, checkpoint), name)
+            if _is_public([name, encode(value)], _WORDS):
                 values[name] = value
-    return {"values": encode(values), "withheld": sorted(map(str, saved.keys() - values.keys()))}
+    others = [LocalPaths().in_text(str(name)) for name in saved if name not in values]
+    return {"values": encode(values), "withheld": others}
+
+
+def _is_public(data: Any, allowed: re.Pattern[str]) -> bool:
+    text = json.dumps(data, ensure_ascii=False)
+    words = re.findall(r'"((?:[^"\\]|\\.)*)"', text)  # its keys too
+    is_plain = all(map(allowed.fullmatch, words)) and not _PRIVATE.search(text)
+    return is_plain and len(text) <= _MOST_CHARACTERS

@@ -12,7 +12,6 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.envs import nesting, normalizers
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.state.rng import rngs_preserved
 from rllib_ckpt.state.tree import preserved
 
 OR_FRESH = "pass fresh_env=True (--fresh-env) to play the env as it is built"
@@ -90,13 +89,3 @@ def require_wrappers(source: object, needed: Collection[str], env: Env) -> None:
             f"The run of {source} had {', '.join(sorted(lacking))} around "
             f"its env, and this env has not. Wrap it alike, or {OR_FRESH}."
         )
-
-
-def is_passing(env: Env, owner: object, name: str) -> bool:
-    """Tells whether an attribute is a matter of chance, or made anew for each episode."""
-    found = []
-    for _ in range(2):
-        with rngs_preserved():
-            env.reset(seed=0)
-        found.append(getattr(owner, name, None))
-    return found[0] is None or found[0] is not found[1] or isinstance(found[0], GENERATORS)

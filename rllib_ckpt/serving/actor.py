@@ -76,6 +76,7 @@ class Stepper(Protocol):
 class Actor(Stepper, Protocol):
     """Plays a network between RLlib's connectors."""
 
+    agent_id: Any  # whose filter it has, where the agents have their own
     network: Any  # whose weights an export holds
     acting: Any  # the RLModule or Policy that chooses the actions
     is_scripted: bool  # whether it has no torch network

@@ -111,7 +111,8 @@ class _NormalizingActor:
         self.inner, self.network, self.action_space = inner, inner.network, inner.action_space
         self.takes_reward, self.remembers = inner.takes_reward, inner.remembers
         self.acting, self.is_scripted = inner.acting, inner.is_scripted
-        self.has_users_code, self.digest = inner.has_users_code, inner.digest
+        self.has_users_code, self.agent_id = inner.has_users_code, inner.agent_id
+        self.digest = f"{inner.digest} normalizing"
         self.reset, self.critic = inner.reset, inner.critic
         self.get_episode, self.set_episodes = inner.get_episode, inner.set_episodes
         self.observation_space: Space = inner.observation_space

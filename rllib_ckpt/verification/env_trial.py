@@ -1,29 +1,16 @@
 """For `exact_resume`: whether an env that is saved and restored goes on as it would have.
 
 The trial runs in a fork of the env's process. That is a copy of the env, native parts and globals
-included, for which no constructor runs. It is cut off from files, sockets, programs and shared
-memory.
+included, for which no constructor runs.
 """
 
-import contextlib
 import copy
-import ctypes
 import functools
-import gc
-import mmap
-import multiprocessing
-import os
-import re
-import signal
-import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
-from rllib_ckpt import systems
 from rllib_ckpt.rllib import remote
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.envs import fields, nesting, snapshot
@@ -36,19 +23,10 @@ from rllib_ckpt.rllib.runners import in_flight, runner_envs
 from rllib_ckpt.state.compare import Difference, compare
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.rng import get_rngs, set_rngs
-from rllib_ckpt.verification.process import shield
+from rllib_ckpt.verification.process import forking
 from rllib_ckpt.verification.report import Report
 
-_SECONDS = 20
 _STEPS = 12  # before the save, after it, and after the next reset
-# The beginnings of Python's audit events for calls that reach beyond the process.
-_OUTWARD = (
-    *(*shield.OUTWARD, "sqlite3.", "shutil.", "tempfile.", "os.remove", "os.rename", "os.mkdir"),
-    *("os.rmdir", "os.link", "os.symlink", "os.truncate"),
-)
-_MAPS = Path("/proc/self/maps")
-_LARGEST_COPIED = 64 << 20
-_MAP_FIXED = 0x10
 
 
 class Verdict(NamedTuple):
@@ -84,7 +62,7 @@ def _of_runner(runner: EnvRunner) -> Verdict | None:
 
 
 def _of_env(env: Env, outside: Links) -> Verdict:
-    if not hasattr(os, "fork") or not _MAPS.exists():
+    if not forking.is_possible():
         return Verdict(obstacle="this system cannot copy a process")
     ends, inside = relinking.names_of(outside), nesting.nested(env)
     for each in inside.values():
@@ -94,7 +72,7 @@ def _of_env(env: Env, outside: Links) -> Verdict:
             held = reachable(getattr(each, name), lambda x: id(x) in ends or nesting.is_env(x))
             if any(is_handle(x) and not fields.holds_no_state(x) for _, x in held):
                 return Verdict(obstacle=f"a copy of it would share its `{name}`")
-    return _in_fork(lambda: _try(env, outside))
+    return forking.isolated(lambda: _try(env, outside), lambda why: Verdict(obstacle=why))
 
 
 def _try(env: Env, outside: Links) -> Verdict:
@@ -165,69 +143,3 @@ class _Player:
         if isinstance(obs, dict) and "action_mask" in obs and hasattr(space, "n"):
             return space.sample(mask=obs["action_mask"].astype("int8"))
         return space.sample()
-
-
-class _ReachedOut(BaseException):
-    """Ends a trial that reaches beyond its process, past any `except Exception` of the env's."""
-
-
-def _in_fork(trial: Callable[[], Verdict]) -> Verdict:
-    reading, writing = multiprocessing.Pipe(duplex=False)
-    if (child := os.fork()) == 0:
-        try:
-            writing.send(_cut_off(trial, writing.fileno()))
-        finally:
-            os._exit(0)
-    writing.close()
-    try:
-        if not reading.poll(_SECONDS):
-            return Verdict(obstacle=f"the trial on a copy took more than {_SECONDS} s")
-        return reading.recv()
-    except EOFError:
-        return Verdict(obstacle="its copy crashed, or wrote to a large array that the run shares")
-    finally:
-        reading.close()
-        with contextlib.suppress(OSError):
-            os.kill(child, signal.SIGKILL)
-            os.waitpid(child, 0)
-
-
-def _unshare_memory() -> None:
-    """Makes each mapping that a fork still shares a copy, or read-only if large or a device's."""
-    libc = ctypes.CDLL(None)
-    for line in _MAPS.read_text(errors="replace").splitlines():
-        span, rights, *rest = line.split(maxsplit=5)
-        if rights[1] != "w" or rights[3] != "s":
-            continue
-        start, end = (int(each, 16) for each in span.split("-"))
-        place = ctypes.c_void_p(start), ctypes.c_size_t(end - start)
-        if end - start > _LARGEST_COPIED or re.match("/dev/(?!shm|zero)|anon_inode", rest[-1]):
-            libc.mprotect(*place, mmap.PROT_READ)
-            continue
-        data = ctypes.string_at(start, end - start)
-        flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-        libc.mmap(*place, mmap.PROT_READ | mmap.PROT_WRITE, flags, -1, ctypes.c_long(0))
-        ctypes.memmove(start, data, len(data))
-
-
-def _cut_off(trial: Callable[[], Verdict], pipe: int) -> Verdict:
-    def refuse(event: str, arguments: tuple[Any, ...]) -> None:
-        if shield.opens_to_write(event, arguments) or event.startswith(_OUTWARD):
-            raise _ReachedOut(event)
-
-    try:
-        gc.disable()  # a destructor might remove the run's files
-        systems.resource.setrlimit(systems.resource.RLIMIT_CORE, (0, 0))
-        _unshare_memory()
-        null = os.open(os.devnull, os.O_RDWR)
-        for descriptor in map(int, os.listdir("/dev/fd")):
-            if descriptor not in (pipe, null):
-                os.dup2(null, descriptor)
-        sys.dont_write_bytecode = True
-        torch.set_num_threads(1)  # its pool of threads is not copied
-        sys.addaudithook(refuse)
-        return trial()
-    except _ReachedOut as event:
-        return Verdict(obstacle=f"a copy of it would have side effects ({event})")
-    except BaseException as error:
-        return Verdict(obstacle=f"its copy raised {type(error).__name__}: {error}"[:500])

@@ -1,5 +1,10 @@
 """`evaluate` of an exported file gives the returns of its checkpoint, or says what it lacks."""
 
+import enum
+import re
+import sys
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -7,7 +12,7 @@ from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
 
 import rllib_ckpt as rc
-from tests.configs import tiny
+from tests.configs import STACKS, tiny
 
 PLAY = {"episodes": 3, "max_steps": 20, "trusted": True}
 
@@ -50,7 +55,7 @@ class Maps(Curriculum):
 class Mapped(Stairs):
     def __init__(self, config):
         super().__init__(config)
-        self.map = "maps/easy.txt"
+        self.map = None
 
 
 def normalized(config):
@@ -87,20 +92,75 @@ def test_it_plays_the_stage_that_the_curriculum_had_reached(build, tmp_path):
         rc.evaluate(file, env_config={"pay": 2}, **PLAY)
 
 
+class Mode(enum.IntEnum):
+    HARD = 1
+
+
 def test_it_holds_no_path_address_or_secret_and_asks_for_them(build, tmp_path):
-    private = {"log": "db.internal:5432", "api_key": "hunter2hunter2"}
+    private = {"log": "db.internal:5432", "api_key": "hunter2hunter2", "user": "alice"}
+    private |= {"sim": {"password": 24681357}, "kind": Mode.HARD}
     config = tiny().environment(Mapped, env_config={"pay": 2, "mode": "hard", **private})
     path, file = shipped(build, config.callbacks(Maps), tmp_path, trusted=True)
-    assert not [
-        text for text in (*private.values(), "maps/hard") if text.encode() in file.read_bytes()
-    ]
-    with pytest.raises(rc.CheckpointError, match=r"does not hold \['api_key', 'log'\]"):
+    texts = "db.internal", "hunter2", "alice", "24681357", "maps/hard"
+    assert not [text for text in texts if text.encode() in file.read_bytes()]
+    with pytest.raises(rc.CheckpointError, match=re.escape(f"does not hold {sorted(private)}")):
         rc.evaluate(file, **PLAY)
     with pytest.raises(rc.CheckpointError, match="changed `map` of Mapped"):
         rc.evaluate(file, env_config=private, **PLAY)
-    assert_alike(
-        *(rc.evaluate(each, env_config=private, fresh_env=True, **PLAY) for each in (file, path))
-    )
+    options = {"env_config": private, "fresh_env": True, **PLAY}
+    assert_alike(*(rc.evaluate(each, **options) for each in (file, path)))
+
+
+class Meddling(Stairs):
+    made = 0
+
+    def __init__(self, config):
+        super().__init__(config)
+        Meddling.made += 1
+        if Meddling.made > config.get("licences", 99):
+            sys.exit("no licence left")
+        if "file" in config:
+            Path(config["file"]).write_text("new run")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only there is the user's env played.")
+def test_the_env_that_an_export_plays_changes_nothing(build, tmp_path, monkeypatch):
+    log = tmp_path / "log"
+    for env_config, is_played in [
+        ({}, True),
+        ({"file": str(log)}, False),
+        ({"licences": 1}, False),
+    ]:
+        monkeypatch.setattr(Meddling, "made", 0)
+        algo = build(tiny().environment(Meddling, env_config=env_config))
+        log.write_text("days of training")
+        notes = " ".join(rc.export(algo, tmp_path / "policy.pt2"))
+        assert ("the env's" in notes) == is_played
+        assert (Meddling.made, log.read_text()) == (1, "days of training")
+
+
+@pytest.mark.parametrize("stack", STACKS)
+def test_an_env_of_gymnasiums_has_no_curriculum(build, tmp_path, stack):
+    path, file = shipped(build, tiny("PPO", stack, "box"), tmp_path)
+    assert_alike(*(rc.evaluate(each, env_config={"g": 2.0}, **PLAY) for each in (file, path)))
+
+
+def test_it_plays_only_the_agent_whose_filter_it_has(build, tmp_path):
+    config = tiny("PPO", "new", "multi", "filter")
+    config.multi_agent(policies=["both"], policy_mapping_fn=lambda *_, **__: "both")
+    last = max(config.env({}).possible_agents)
+    path, file = shipped(build, config, tmp_path, agent_id=last)
+    with pytest.raises(rc.CheckpointError, match=f"has the filter of agent {last}"):
+        rc.evaluate(file, **PLAY)
+    expected = rc.evaluate(path, opponent="random", side=[last], **PLAY)
+    assert_alike(rc.evaluate(file, opponent="random", **PLAY), expected)
+
+
+def test_it_does_not_guess_its_side(build, tmp_path):
+    build(tiny("PPO", "new", "multi"), 1, stock=True).save(str(tmp_path / "stock"))
+    rc.export(tmp_path / "stock", file := tmp_path / "policy.pt2", policy_id="p1")
+    with pytest.raises(rc.CheckpointError, match="as side="):
+        rc.evaluate(file, opponent="random", **PLAY)
 
 
 @pytest.mark.parametrize("wrappers", [True, False])

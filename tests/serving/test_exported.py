@@ -51,7 +51,12 @@ def pendulum(cluster, tmp_path_factory):
     config = tiny().environment("Pendulum-v1", env_config={"g": 2.0})
     config.env_runners(env_to_module_connector=lambda *_: runs.Filter())
     algo = rc.enable(config, verify_every=0).build_algo()
-    metadata = {"data": f"{folder}/logs.csv", "version": "v1.2"}
+    metadata = {
+        "data": f"{folder}/logs.csv",
+        str(folder): 1,
+        "flags": "--token abc",
+        "version": "v1.2",
+    }
     job = rc.Run(folder / "run", every=1, best="training_iteration", mode="min", metadata=metadata)
     list(job.train(algo, 2))
     algo.stop()
@@ -70,7 +75,7 @@ def test_it_describes_itself_and_holds_no_path(pendulum):
     assert policy.observation_space == gym.make("Pendulum-v1").observation_space
     assert policy.action_space == gym.make("Pendulum-v1").action_space
     expected = {"path": str(file), "checkpoint": "checkpoint_000001", "iteration": 1}
-    expected |= {"env": "Pendulum-v1", "metadata": {"data": "logs.csv", "version": "v1.2"}}
+    expected |= {"env": "Pendulum-v1", "metadata": {"version": "v1.2"}}
     assert policy.source.items() >= expected.items()
     assert policy.source["versions"] == rc.load_policy(job.best).source["versions"]
     assert str(file.parent).encode() not in file.read_bytes()
@@ -191,6 +196,7 @@ def test_best_is_in_every_command_that_takes_a_checkpoint(pendulum, tmp_path):
     assert "checkpoint_000001" in verified and "checkpoint_000002" not in verified
     assert "checkpoint_000001" in command("migrate", folder, tmp_path / "out", "--best").stderr
     assert command("evaluate", folder, "--best", "--all").exit_code == 2
+    assert "is an export" in command("inspect", pendulum[1]).stderr
 
 
 def test_best_is_refused_if_it_is_damaged_or_unknown(pendulum, build, tmp_path):
@@ -232,6 +238,7 @@ def test_it_acts_as_the_run_did_on_replicas_that_keep_nothing(run, tmp_path, nam
         runs.NESTED,
         runs.SORTED,
         runs.PIXELS,
+        gym.spaces.Box(0, 1, (2,), bool),
         gym.spaces.Box(np.float32([-np.inf, 0]), np.inf),
         gym.spaces.Dict({2: gym.spaces.Discrete(3, start=-1), 1: gym.spaces.MultiBinary([2, 2])}),
         {"a": (1, [np.float32([[np.nan, 0.1]]), np.True_]), 3: None, "values": np.int64(2**62 + 1)},
@@ -241,6 +248,14 @@ def test_it_acts_as_the_run_did_on_replicas_that_keep_nothing(run, tmp_path, nam
 def test_json_gives_a_value_back(value, packs):
     found = as_json.decode(json.loads(json.dumps(as_json.encode(value, packs), allow_nan=False)))
     assert repr(found) == repr(value)
+
+
+def test_observations_may_be_a_batch_of_tuples(build, tmp_path):
+    space = gym.spaces.Tuple([runs.VECTOR, gym.spaces.Box(-np.inf, np.inf, (1,), np.int64)])
+    algo = build(runs.new((space, runs.CHOICE), runs.Flatten))
+    for given in ((np.ones((5, 3)), np.ones((5, 1))), ((np.ones(3), [1]),) * 5):
+        assert "5 real" in " ".join(rc.export(algo, tmp_path / "a.pt2", observations=given))
+    assert not rc.load_policy(tmp_path / "a.pt2", trusted=True).observation_space[1].is_bounded()
 
 
 # The user's own networks
@@ -356,6 +371,10 @@ def test_dreamer_exports_with_its_noise_as_an_input(build, tmp_path, env, file):
         rc.evaluate(each, episodes=4, max_steps=30, trusted=True) for each in (file, path)
     )
     np.testing.assert_allclose(found.returns, expected.returns, rtol=1e-4)
+
+    with pytest.raises(AssertionError, match="Commit it"):
+        assert_pinned_actions(path, tmp_path / "pin.json")
+    assert_pinned_actions(path, tmp_path / "pin.json")
 
     # With the numbers that torch would have drawn, it chooses RLlib's own sample.
     module = building.load(

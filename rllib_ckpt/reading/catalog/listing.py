@@ -290,8 +290,8 @@ def overview(path: CheckpointPath) -> dict[str, Any]:
     return {"path": str(place), "best_by": metric, "mode": mode, "checkpoints": rows}
 
 
-def best_in(path: CheckpointPath) -> str:
-    """Returns the path of the best checkpoint, or of the only one. It must not be damaged."""
+def best_in(path: CheckpointPath) -> tuple[str, str]:
+    """Returns the path of the best checkpoint, or of the only one, and what it is best by."""
     found = overview(path)
     rows, sign = found["checkpoints"], 1 if found["mode"] == "max" else -1
     best = next((row for row in rows if row["best"] or len(rows) == 1), None)
@@ -306,7 +306,7 @@ def best_in(path: CheckpointPath) -> str:
                 f"The best checkpoint, {row['path']}, is damaged ({row['problem']}). The best good "
                 f"one is {best['path']}."
             )
-    return best["path"]
+    return best["path"], f"the {'highest' if sign > 0 else 'lowest'} {found['best_by'] or 'return'}"
 
 
 def _best(listed: list[Entry]) -> list[Entry]:

@@ -79,6 +79,8 @@ _BOOKKEEPING = "rewards terminateds truncateds eps_id unroll_id agent_index t".s
 class PolicyActor:
     """Plays a Policy, which has its own filter and spaces for any agent. See `actor.Actor`."""
 
+    agent_id = None
+
     def __init__(
         self, checkpoint: Checkpoint, policy_id: str, _: Hashable, device: Device, from_env: bool
     ) -> None:
