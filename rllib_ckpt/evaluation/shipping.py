@@ -32,6 +32,7 @@ from rllib_ckpt.serving.export.plain import LocalPaths
 from rllib_ckpt.serving.export.proof import ROWS, Observed, invented
 from rllib_ckpt.serving.observations import conform, split
 from rllib_ckpt.serving.opening import Seating
+from rllib_ckpt.serving.stacks.new_acting import agents_known_to
 from rllib_ckpt.serving.stock_classes import real
 from rllib_ckpt.verification.process import forking
 
@@ -180,6 +181,8 @@ def _seats(loaded: Loaded, run: Evaluated) -> dict[str, Any]:
     """Returns the `agents` that it has played, and those that it is `only` for. None is any."""
     checkpoint, policy_id = loaded.checkpoint, loaded.source["policy_id"]
     played = [agent for agent, ids in run.seating.seats.items() if policy_id in ids]
+    if sides := run.seating.sides(policy_id, sorted(agents_known_to(checkpoint), key=str)):
+        played = sorted({str(agent) for side in sides for agent in side}) or played
     filters = checkpoint.filters(policy_id)
     own = filters.get(loaded.actor.agent_id)
     alike = [str(agent) for agent, each in filters.items() if own and each.is_like(own)]

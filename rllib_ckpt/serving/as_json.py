@@ -69,12 +69,8 @@ def decode(data: Any) -> Any:
 
 def _argument(space: spaces.Space, name: str) -> Any:
     value = getattr(space, name)
-    if name in ("low", "high"):
-        is_bound = getattr(space, "bounded_below" if name == "low" else "bounded_above")
-        if not is_bound.all():  # which an integer's bound does not show
-            value = np.where(is_bound, value, -np.inf if name == "low" else np.inf)
-        if len(np.unique(value)) == 1:  # as for every pixel of an image
-            return value.flat[0].item() + 0  # and a Box takes no bool
+    if name in ("low", "high") and len(np.unique(value)) == 1:  # as for every pixel of an image
+        return value.flat[0].item() + 0  # and a Box takes no bool
     if isinstance(value, dict):  # Gymnasium would sort a plain one
         return OrderedDict(value)
     return value.name if name == "dtype" else value

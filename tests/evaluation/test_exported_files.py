@@ -178,7 +178,7 @@ def test_observations_are_normalised_once(build, tmp_path, wrappers):
 def test_it_plays_all_agents_or_a_side_or_the_opponent(build, tmp_path):
     config = tiny("PPO", "new", "multi", "lstm")
     policy_id = min(config.policies)
-    path, file = shipped(build, config, tmp_path, policy_id=policy_id)
+    path, file = shipped(build, config, tmp_path, policy_id=policy_id, trusted=True)
     for options in ({}, {"opponent": "random"}, {"opponent": file}):
         expected = rc.evaluate(path, policy_id=policy_id, **options, **PLAY)
         assert_alike(rc.evaluate(file, **options, **PLAY), expected)

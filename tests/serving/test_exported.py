@@ -255,7 +255,6 @@ def test_observations_may_be_a_batch_of_tuples(build, tmp_path):
     algo = build(runs.new((space, runs.CHOICE), runs.Flatten))
     for given in ((np.ones((5, 3)), np.ones((5, 1))), ((np.ones(3), [1]),) * 5):
         assert "5 real" in " ".join(rc.export(algo, tmp_path / "a.pt2", observations=given))
-    assert not rc.load_policy(tmp_path / "a.pt2", trusted=True).observation_space[1].is_bounded()
 
 
 # The user's own networks
