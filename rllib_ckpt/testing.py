@@ -16,7 +16,7 @@ import tree
 
 from rllib_ckpt.api.verify import verify
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.evaluation.shipping import observed
+from rllib_ckpt.evaluation.observing import observed
 from rllib_ckpt.rllib import save
 from rllib_ckpt.rllib.checkpointer import checkpointer_of
 from rllib_ckpt.rllib.options import options_of

@@ -62,7 +62,7 @@ def export(
     if file.is_dir():
         raise UsageError(f"{out} is a folder. Give the name of the file to write.")
     # Not at the top: wrong use is told without ray.
-    from rllib_ckpt.evaluation import shipping
+    from rllib_ckpt.evaluation import observing, shipping
     from rllib_ckpt.serving import building
     from rllib_ckpt.serving.export import exporting, program
     from rllib_ckpt.state.rng import rngs_preserved
@@ -74,7 +74,7 @@ def export(
     loaded = building.load(path, **options)
     program.require_traceable(loaded.actor)
     with rngs_preserved():
-        seen, about = shipping.observed(loaded, observations), shipping.about(loaded, wrappers)
+        seen, about = observing.observed(loaded, observations), shipping.about(loaded, wrappers)
         return exporting.export_program(
             loaded.actor, seen, about, file, format, details=details, names=names or {}
         )

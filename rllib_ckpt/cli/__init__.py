@@ -53,18 +53,13 @@ def _with_best(command: click.Command, *paths: str) -> click.Command:
         if best and takes_all:
             raise UsageError("--best takes one checkpoint, and --all and --plot take all.")
         for name in paths:
-            is_file = options[name].lower().endswith((".onnx", ".pt2")) and os.path.isfile(
-                options[name]
-            )
-            if is_file and (command.name != "evaluate" or best or takes_all):
-                raise UsageError(
-                    f"{options[name]} is an export, and no checkpoint. `evaluate` plays it."
-                )
+            path = options[name]
+            is_export = path.lower().endswith((".onnx", ".pt2")) and os.path.isfile(path)
+            if is_export and (command.name != "evaluate" or best or takes_all):
+                raise UsageError(f"{path} is an export, and no checkpoint. `evaluate` plays it.")
             if best:
-                options[name], why = best_in(options[name])
-                click.echo(
-                    printable(f"The best, by {why} in training, is {options[name]}"), err=True
-                )
+                options[name], why = best_in(path)
+                click.echo(printable(f"The best, by {why}, is {options[name]}"), err=True)
         return run(**options)
 
     help = "Take a run's best checkpoint, which `list` marks, and not its newest."

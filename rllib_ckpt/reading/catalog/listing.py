@@ -306,7 +306,8 @@ def best_in(path: CheckpointPath) -> tuple[str, str]:
                 f"The best checkpoint, {row['path']}, is damaged ({row['problem']}). The best good "
                 f"one is {best['path']}."
             )
-    return best["path"], f"the {'highest' if sign > 0 else 'lowest'} {found['best_by'] or 'return'}"
+    extreme = "highest" if sign > 0 else "lowest"
+    return best["path"], f"the {extreme} {found['best_by'] or 'return'} in training"
 
 
 def _best(listed: list[Entry]) -> list[Entry]:
