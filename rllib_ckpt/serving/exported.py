@@ -2,7 +2,7 @@
 
 import io
 import json
-import os
+import re
 from collections.abc import Callable, Sequence
 from pathlib import PurePath
 from typing import Any
@@ -54,8 +54,10 @@ _READERS = {".onnx": read_onnx, ".pt2": read_pt2}
 
 
 def is_export(path: object) -> bool:
-    is_named_so = isinstance(path, str | os.PathLike) and PurePath(path).suffix.lower() in _READERS
-    return is_named_so and not locate(path).is_dir()  # type: ignore[arg-type]
+    # Tune's Checkpoint is an `os.PathLike` that raises, and a URI may end in a query.
+    if not isinstance(path, str | PurePath) or not re.search(r"(?i)\.(onnx|pt2)($|\?)", str(path)):
+        return False
+    return not locate(path).is_dir()
 
 
 def load(path: Any, trusted: bool, device: object, **others: object) -> "FileActor":

@@ -114,6 +114,14 @@ assert not {{"ray", "torch", "onnx"}} & sys.modules.keys()
     )
 
 
+def test_it_loads_from_a_bucket(pendulum, s3):
+    fs, uri = s3
+    with fs.open_output_stream("bucket/shipped/policy.onnx") as stream:
+        stream.write(pendulum[1].read_bytes())
+    found, expected = (rc.load_policy(each) for each in (uri("shipped/policy.onnx"), pendulum[1]))
+    assert found.act([0, 1, 0]) == expected.act([0, 1, 0]) and "test@" not in found.source["path"]
+
+
 def test_a_changed_or_foreign_file_is_refused(pendulum, tmp_path):
     model, out = onnx.load(pendulum[1]), tmp_path / "other.onnx"
     weight = max(model.graph.initializer, key=lambda each: len(each.raw_data))
