@@ -48,14 +48,15 @@ def _with_best(command: click.Command, *paths: str) -> click.Command:
     @functools.wraps(run)
     def callback(best: bool, **options: Any) -> Any:
         from rllib_ckpt.reading.catalog.listing import best_in
+        from rllib_ckpt.serving.exported import is_export
 
         takes_all = options.get("ranks") or options.get("plot")
         if best and takes_all:
             raise UsageError("--best takes one checkpoint, and --all and --plot take all.")
         for name in paths:
             path = options[name]
-            is_export = path.lower().endswith((".onnx", ".pt2")) and os.path.isfile(path)
-            if is_export and (command.name != "evaluate" or best or takes_all):
+            wants_checkpoint = command.name != "evaluate" or best or takes_all
+            if wants_checkpoint and os.path.isfile(path) and is_export(path):
                 raise UsageError(f"{path} is an export, and no checkpoint. `evaluate` plays it.")
             if best:
                 options[name], why = best_in(path)

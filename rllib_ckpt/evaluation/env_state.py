@@ -18,6 +18,7 @@ from rllib_ckpt.evaluation.wrapping import (
     GENERATORS,
     OF_POLICY,
     OR_FRESH,
+    is_of_task,
     require_wrappers,
 )
 from rllib_ckpt.reading.files.records import Record, short_name
@@ -193,10 +194,7 @@ class EnvState:
         for key, entry in self._entries.items():  # what a reset leaves is not of an episode
             now = scopes.own_values(self._owners[key])
             for name, value in entry["plain"].items():
-                values = value, now.get(name), built[key].get(name)
-                is_plain = all(type(each) in PLAIN for each in values)
-                is_lasting = is_plain and values[0] == values[1] != values[2]
-                if is_lasting and not isinstance(self._owners[key], OF_POLICY):
+                if is_of_task(self._owners[key], value, now.get(name), built[key].get(name)):
                     self.shown[f"{entry['kind']}.{name}"] = value
         self._put(self._entries)
 

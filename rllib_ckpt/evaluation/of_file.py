@@ -16,13 +16,15 @@ from rllib_ckpt.evaluation.wrapping import (
     OF_POLICY,
     OR_FRESH,
     Wrapping,
+    is_of_task,
     require_wrappers,
 )
 from rllib_ckpt.rllib.envs.nesting import Env, layers, nested
+from rllib_ckpt.rllib.envs.normalizers import bearing_on_actions
 from rllib_ckpt.serving import exported
 from rllib_ckpt.serving.as_json import decode
 from rllib_ckpt.serving.exported import FileActor
-from rllib_ckpt.state.tree import PLAIN, preserved
+from rllib_ckpt.state.tree import preserved
 
 
 @contextlib.contextmanager
@@ -82,7 +84,7 @@ def _opposition(actor: FileActor, env: Env, asked: Request) -> tuple[Any, list[p
 def _normalize_once(actor: FileActor, wrapping: Wrapping, stack: contextlib.ExitStack) -> None:
     """Lets either the file or the env apply the statistics, as the file was exported."""
     path, normalizes = actor.source["path"], actor.about["task"]["wrappers"]
-    bearing = [each for each in wrapping.missing if each["of"] != "reward" or actor.takes_reward]
+    bearing = bearing_on_actions(wrapping.missing, actor.takes_reward)
     if bearing and not normalizes:
         raise UsageError(
             f"{path} takes what {bearing[0]['wrapper']} gives, and this env has no such wrapper. "
@@ -142,9 +144,7 @@ def _lasting(env: Env, values: _Values) -> dict[str, Any]:
     env.reset(seed=0)
     found = {}
     for (owner, name, saved), first in zip(values, built, strict=True):
-        three = saved, getattr(owner, name, None), first
-        is_lasting = all(type(each) in PLAIN for each in three) and three[0] == three[1] != three[2]
-        if is_lasting and not isinstance(owner, OF_POLICY):
+        if is_of_task(owner, saved, getattr(owner, name, None), first):
             found[f"{type(owner).__name__}.{name}"] = saved
     _put(values)
     return found

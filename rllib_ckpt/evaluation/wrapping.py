@@ -12,7 +12,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.rllib.envs import nesting, normalizers
 from rllib_ckpt.rllib.envs.nesting import Env
-from rllib_ckpt.state.tree import preserved
+from rllib_ckpt.state.tree import PLAIN, preserved
 
 OR_FRESH = "pass fresh_env=True (--fresh-env) to play the env as it is built"
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
@@ -69,7 +69,7 @@ class Wrapping:
 
     def require_statistics(self, source: object, is_fresh: bool) -> None:
         inside = (n for each in self.missing if each["of"] == "observation" for n in each["inside"])
-        present = {type(each).__name__ for each in nesting.nested(self.env).values()}
+        present = _class_names(self.env)
         if lacking := [name for name in inside if name not in present]:
             raise UsageError(
                 f"The statistics in {source} are of what {lacking[0]} gives, and this env "
@@ -84,8 +84,18 @@ class Wrapping:
 
 
 def require_wrappers(source: object, needed: Collection[str], env: Env) -> None:
-    if lacking := set(needed) - {type(each).__name__ for each in nesting.nested(env).values()}:
+    if lacking := set(needed) - _class_names(env):
         raise UsageError(
             f"The run of {source} had {', '.join(sorted(lacking))} around "
             f"its env, and this env has not. Wrap it alike, or {OR_FRESH}."
         )
+
+
+def is_of_task(owner: object, saved: object, after_reset: object, built: object) -> bool:
+    """Tells whether an attribute is a number or text of the task that the run changed for good."""
+    is_plain = all(type(each) in PLAIN for each in (saved, after_reset, built))
+    return is_plain and saved == after_reset != built and not isinstance(owner, OF_POLICY)
+
+
+def _class_names(env: Env) -> set[str]:
+    return {type(each).__name__ for each in nesting.nested(env).values()}

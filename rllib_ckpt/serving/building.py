@@ -12,6 +12,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.reading.files.records import name_of
 from rllib_ckpt.reading.releases.view import Checkpoint
+from rllib_ckpt.rllib.envs.normalizers import bearing_on_actions
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor, Details, Tensors
@@ -49,7 +50,7 @@ def load(
     with opened(path, trusted, config) as checkpoint:
         policy_id = choose(checkpoint, policy_id)
         actor = build_actor(checkpoint, policy_id, agent_id, device, from_env=False)
-    saved = _bearing_on_actions(checkpoint.normalizers(), actor)
+    saved = bearing_on_actions(checkpoint.normalizers(), actor.takes_reward)
     if wrappers is None and saved:  # either guess would be wrong for someone
         inside = ", ".join(name for each in saved for name in each["inside"])
         raise UsageError(
@@ -84,7 +85,7 @@ def build_actor(
 
 def normalized(checkpoint: Checkpoint, actor: Actor, saved: list[schema.Normalizer]) -> Actor:
     """Puts the actor behind those of Gymnasium's `saved` normalisers that bear on its actions."""
-    if not (found := _bearing_on_actions(saved, actor)):
+    if not (found := bearing_on_actions(saved, actor.takes_reward)):
         return actor
     for each in found:
         later = [*each["outside"]]
@@ -169,10 +170,6 @@ class _Scaling:
             low, high = (torch.tensor(bound).to(scaled.dtype) for bound in self.clip)
             scaled = torch.minimum(torch.maximum(scaled, low), high)
         return scaled.float()
-
-
-def _bearing_on_actions(saved: list[schema.Normalizer], actor: Actor) -> list[schema.Normalizer]:
-    return [each for each in saved if each["of"] == "observation" or actor.takes_reward]
 
 
 def _names(normalizers: list[schema.Normalizer]) -> str:

@@ -62,6 +62,11 @@ def split(batch: Any) -> list[Any]:
     return list(batch)
 
 
+def stacked(rows: list[Any]) -> Any:
+    """Returns single observations or actions as one batch, as a vector env has them."""
+    return tree.map_structure(lambda *each: np.array(each), *rows)
+
+
 def split_info(info: dict[str, Any], size: int) -> list[dict[str, Any]]:
     """Splits a vector env's info, which has a column for each key, and a mask under `_key`."""
     rows: list[dict[str, Any]] = [{} for _ in range(size)]

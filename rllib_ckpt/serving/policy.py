@@ -9,14 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 import numpy as np
-import tree
 from gymnasium import Space
 from numpy.typing import ArrayLike
 
 from rllib_ckpt.errors import UsageError, explained
 from rllib_ckpt.serving import exported
 from rllib_ckpt.serving.as_json import decode, encode
-from rllib_ckpt.serving.observations import conform, require_finite, split, split_info
+from rllib_ckpt.serving.observations import conform, require_finite, split, split_info, stacked
 from rllib_ckpt.storage.location import CheckpointPath, LiveAlgorithm
 
 if TYPE_CHECKING:
@@ -94,8 +93,7 @@ class Policy:
         observations = split(obs)
         infos = split_info(info, len(observations)) if isinstance(info, dict) else info
         actions, found = self._step(observations, reward, infos, explore, details)
-        batch = tree.map_structure(lambda *rows: np.array(rows), *actions)
-        return (batch, found) if details else batch
+        return (stacked(actions), found) if details else stacked(actions)
 
     def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
         """Starts a new episode: in every row, or in those given by index or by a mask."""

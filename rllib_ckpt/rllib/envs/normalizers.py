@@ -50,6 +50,12 @@ def paired(
     return found
 
 
+def bearing_on_actions(
+    saved: list[schema.Normalizer], takes_reward: bool
+) -> list[schema.Normalizer]:
+    return [each for each in saved if each["of"] == "observation" or takes_reward]
+
+
 def fill(wrapper: Env, saved: schema.Normalizer) -> None:
     running = getattr(wrapper, _KINDS[saved["of"]][1])
     running.mean, running.var = np.array(saved["mean"]), np.array(saved["variance"])

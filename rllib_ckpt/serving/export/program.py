@@ -20,7 +20,7 @@ from rllib_ckpt.serving import ops
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.as_json import encode
 from rllib_ckpt.serving.export.proof import ROWS, Observed
-from rllib_ckpt.serving.observations import leaves
+from rllib_ckpt.serving.observations import leaves, stacked
 from rllib_ckpt.state.origins import origin
 from rllib_ckpt.state.tree import preserved
 
@@ -148,8 +148,8 @@ class Program(torch.nn.Module):
             raise ops.NotExportable(f"The network {place} ({reason})", *advice) from None
 
     def _stacked(self, observations: list[Any]) -> Any:
-        columns = zip(*map(tree.flatten, observations), strict=True)
-        return tree.unflatten_as(self.obs_space, [torch.tensor(np.array(c)) for c in columns])
+        columns = tree.flatten(stacked(observations))
+        return tree.unflatten_as(self.obs_space, list(map(torch.tensor, columns)))
 
 
 def _users_line(network: Any, error: BaseException | None) -> str:

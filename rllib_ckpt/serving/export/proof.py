@@ -9,7 +9,7 @@ from gymnasium import Space, spaces
 
 from rllib_ckpt.serving.actor import Actor
 from rllib_ckpt.serving.exported import FileActor, largest_gap
-from rllib_ckpt.serving.observations import leaves
+from rllib_ckpt.serving.observations import leaves, stacked
 from rllib_ckpt.serving.stacks import latents
 from rllib_ckpt.state.rng import rngs_preserved
 
@@ -62,7 +62,7 @@ def prove(actor: Actor, file: FileActor, observed: Observed) -> float:
                     actions, found = each.step(
                         tree.map_structure(np.copy, batch), rewards, False, details
                     )
-                columns = map(np.array, zip(*map(tree.flatten, actions), strict=True))
+                columns = tree.flatten(stacked(actions))
                 outputs.append(dict(zip(names, columns, strict=False)) | found)
             for name in outputs[0] | outputs[1]:
                 failure = f"{_UNLIKE} On {observed}, {name} at step {t}"
