@@ -258,6 +258,14 @@ def test_json_gives_a_value_back(value, packs):
     assert repr(found) == repr(value)
 
 
+def test_a_feature_that_hardly_varies_is_filtered_as_in_float64(build, tmp_path):
+    space = gym.spaces.Box(1000, 1000.01, (2,))
+    rc.export(algo := build(runs.new((space, runs.TORQUE), runs.Filter), 1), tmp_path / "a.pt2")
+    found, expected = (rc.load_policy(each, trusted=True) for each in (tmp_path / "a.pt2", algo))
+    obs = [1000.002, 1000.007]
+    np.testing.assert_allclose(found.act(obs), expected.act(obs), atol=1e-5)
+
+
 def test_observations_may_be_a_batch_of_tuples(build, tmp_path):
     space = gym.spaces.Tuple([runs.VECTOR, gym.spaces.Box(-np.inf, np.inf, (1,), np.int64)])
     algo = build(runs.new((space, runs.CHOICE), runs.Flatten))
