@@ -24,7 +24,7 @@ from rllib_ckpt.errors import (
     shortened,
     whole_number,
 )
-from rllib_ckpt.evaluation import envs
+from rllib_ckpt.evaluation import atari, envs
 from rllib_ckpt.evaluation.episodes import Episode, Request, Stage, play
 from rllib_ckpt.evaluation.players import OpponentChoice
 from rllib_ckpt.reading.files.records import name_of
@@ -194,7 +194,7 @@ def evaluate(
     task = env, dict(env_config or {}), fresh_env, opponent, side
     asked = Request(*task, config, policy_id, device, trusted, renders=film is not None)
     with rngs_preserved(), staged(path, asked) as stage:
-        envs.end_game(stage.env)
+        atari.end_game(stage.env)
         played, players = [], stage.players
         with _progress(posixpath.basename(stage.source["path"]), episodes) as advance:
             for index in range(episodes):

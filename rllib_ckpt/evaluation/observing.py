@@ -12,7 +12,7 @@ import tree
 from gymnasium import spaces
 
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
-from rllib_ckpt.evaluation import envs
+from rllib_ckpt.evaluation import atari, envs
 from rllib_ckpt.evaluation.episodes import play
 from rllib_ckpt.evaluation.players import Opponent, Players
 from rllib_ckpt.evaluation.task import atari_wrapping, recipe_of
@@ -89,7 +89,7 @@ def _played(loaded: Loaded) -> list[Any]:
     checkpoint, recipe, seen = loaded.checkpoint, recipe_of(loaded.checkpoint), list[Any]()
     # It may need trust, or fail on a random move.
     with contextlib.suppress(Exception), envs.opened(recipe, None, renders=False) as env:
-        env = envs.with_atari_wrappers(env, atari_wrapping(checkpoint), recipe.env_config)
+        env = atari.with_atari_wrappers(env, atari_wrapping(checkpoint), recipe.env_config)
         players = _Onlooker(wrapping := Wrapping(checkpoint.normalizers(), env), loaded, seen)
         for seed in range(_FROM_ENV):
             play(wrapping, players, seed, False, _EPISODE_STEPS, show=lambda: None)

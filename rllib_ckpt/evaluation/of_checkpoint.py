@@ -11,7 +11,7 @@ from typing import Any
 from ray.rllib.algorithms.algorithm import Algorithm
 
 from rllib_ckpt.errors import explained
-from rllib_ckpt.evaluation import envs, opponents
+from rllib_ckpt.evaluation import atari, envs, opponents
 from rllib_ckpt.evaluation.env_state import EnvState
 from rllib_ckpt.evaluation.envs import check_actions, multi_agent_layer
 from rllib_ckpt.evaluation.episodes import Request, Stage, play, rewards_of
@@ -35,7 +35,7 @@ from rllib_ckpt.serving.observations import ByAgent, Step
 from rllib_ckpt.serving.opening import Seating, choose, function_of, opened, trained_ids
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.serving.stacks import latents
-from rllib_ckpt.serving.stacks.new_acting import JointActor, agents_known_to, has_users_connectors
+from rllib_ckpt.serving.stacks.new_joint import JointActor, agents_known_to, has_users_connectors
 from rllib_ckpt.state.devices import Device, check_device
 
 _TRIAL_STEPS = 1000
@@ -56,7 +56,7 @@ def staged(path: Any, asked: Request) -> Iterator[Stage]:
             recipe.worker = task.of.worker
             made = stack.enter_context(envs.opened(recipe, task.env, asked.renders))
             recipe.require_used(task.changes, task.env)
-            wrapped = envs.with_atari_wrappers(made, atari_wrapping(checkpoint), task.env_config)
+            wrapped = atari.with_atari_wrappers(made, atari_wrapping(checkpoint), task.env_config)
             wrapping = Wrapping(checkpoint.normalizers(), wrapped)
             wrapping.require_statistics(checkpoint.folder, task.is_fresh)
             rival = (

@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium as gym
 
 from rllib_ckpt.errors import UsageError, explained
-from rllib_ckpt.evaluation import envs, players
+from rllib_ckpt.evaluation import atari, envs, players
 from rllib_ckpt.evaluation.episodes import Request, Stage
 from rllib_ckpt.evaluation.wrapping import (
     GENERATORS,
@@ -46,7 +46,7 @@ def staged(path: Any, asked: Request) -> Iterator[Stage]:
     recipe = envs.Recipe(str(path), asked.trusted, task["env"], settings, real, task["worker"])
     with envs.opened(recipe, env, asked.renders) as made, contextlib.ExitStack() as stack:
         recipe.require_used(changes, env)
-        wrapped = envs.with_atari_wrappers(made, task["atari"], settings)
+        wrapped = atari.with_atari_wrappers(made, task["atari"], settings)
         wrapping = Wrapping(decode(task["normalizers"]), wrapped)
         wrapping.require_statistics(path, asked.fresh_env)
         _normalize_once(actor, wrapping, stack)

@@ -112,7 +112,7 @@ class Players:
     def observe(self, actions: ByAgent, step: Step, explore: bool) -> None:
         for agent, reward in step.rewards.items():
             self._earned[agent] = self._earned.get(agent, 0.0) + number(reward)
-        if getattr(self.wrapping.env, "has_new_life", False) is True:  # see `envs.WholeGames`
+        if getattr(self.wrapping.env, "has_new_life", False) is True:  # see `atari.WholeGames`
             self.of(None).reset()
 
     def of(self, agent: Hashable) -> Player:

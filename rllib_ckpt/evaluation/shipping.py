@@ -19,7 +19,7 @@ from rllib_ckpt.serving.as_json import encode
 from rllib_ckpt.serving.building import Loaded
 from rllib_ckpt.serving.export.plain import LocalPaths
 from rllib_ckpt.serving.opening import Seating
-from rllib_ckpt.serving.stacks.new_acting import agents_known_to
+from rllib_ckpt.serving.stacks.new_joint import agents_known_to
 from rllib_ckpt.serving.stock_classes import real
 
 # A file goes to strangers. Any longer or other text may be a path, an address or a secret.
