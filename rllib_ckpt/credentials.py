@@ -1,5 +1,6 @@
 """Which strings are credentials, so that none is saved or printed."""
 
+import contextlib
 import copy
 import dataclasses
 import enum
@@ -7,7 +8,8 @@ import functools
 import os
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 HIDDEN = "<secret>"
@@ -26,9 +28,12 @@ _TOKENS = {"pad", "eos", "bos", "unk", "mask", "sep", "cls", "start", "end", "st
 _SHORTEST = 6
 SHORTEST_INSIDE = 12  # a shorter one may be a word, so it counts only as a whole string
 _DEEPEST = 12
+_NUMBERS = frozenset({type(None), bool, int, float})
+_CONTAINERS = frozenset({dict, list, tuple})
 
 Known = dict[str, str]  # each credential, with the name of its environment variable if it has one
 _seen: Known = {}
+_in_environment: ContextVar[Known | None] = ContextVar("in_environment", default=None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,10 +44,24 @@ def is_marked(name: str) -> bool:
     return last == "apikey" or (last in ENDINGS and not (last == "token" and before in _TOKENS))
 
 
+@contextlib.contextmanager
+def looked_up_once() -> Iterator[None]:
+    """Reads the environment only once for the block."""
+    token = _in_environment.set(_of_environment())
+    try:
+        yield
+    finally:
+        _in_environment.reset(token)
+
+
 def known() -> Known:
+    return _seen | (_of_environment() if (found := _in_environment.get()) is None else found)
+
+
+def _of_environment() -> Known:
     names = [name for name in list(os.environ) if is_marked(name) or name.endswith("_KEY")]
     values = {name: os.environ.get(name, "") for name in names}
-    return _seen | {value: name for name, value in values.items() if len(value) >= _SHORTEST}
+    return {value: name for name, value in values.items() if len(value) >= _SHORTEST}
 
 
 def is_secret(name: object, value: Any, secrets: Known) -> bool:
@@ -130,11 +149,11 @@ def refilled(value: Any) -> tuple[Any, list[str]]:
 
 def _changed(value: Any, name: object, change: Callable[[object, Any], Any], depth: int) -> Any:
     """Returns the value with changed leaves. Only what holds a changed value is copied."""
-    if value is None or type(value) in (bool, int, float):
+    if type(value) in _NUMBERS:
         return value
-    if (new := change(name, value)) is not value or not depth:
+    if (new := change(name, value)) is not value or not depth or type(value) is str:
         return new
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [_changed(item, "", change, depth - 1) for item in value]
         if all(a is b for a, b in zip(items, value, strict=True)):
             return value
@@ -146,6 +165,7 @@ def _changed(value: Any, name: object, change: Callable[[object, Any], Any], dep
     changes = {
         key: new
         for key, item in dict.copy(fields).items()
+        if type(item) not in _NUMBERS and (type(item) not in _CONTAINERS or item)
         if (new := _changed(item, key, change, depth - 1)) is not item
     }
     if not changes:
@@ -160,7 +180,7 @@ def _settings_in(obj: object) -> dict[str, Any]:
 
     Of any other object it takes only the strings, since the rest may lead anywhere.
     """
-    if isinstance(obj, type | types.ModuleType | types.FunctionType | enum.Enum):
+    if isinstance(obj, (type, types.ModuleType, types.FunctionType, enum.Enum)):
         return {}
     try:
         fields = dict(object.__getattribute__(obj, "__dict__"))

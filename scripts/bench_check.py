@@ -10,7 +10,6 @@ import argparse
 import ctypes
 import functools
 import gc
-import random
 import statistics
 import tempfile
 import time
@@ -18,7 +17,17 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from timing import Job, extra_memory, local_ray, on_stack, process_memory, race, report, wide_ppo
+from timing import (
+    Job,
+    extra_memory,
+    league_of,
+    local_ray,
+    on_stack,
+    process_memory,
+    race,
+    report,
+    wide_ppo,
+)
 
 
 def iteration(stack: str, options: argparse.Namespace) -> None:
@@ -64,7 +73,7 @@ def memory(stack: str, options: argparse.Namespace) -> None:
 
 def league(stack: str, options: argparse.Namespace) -> None:
     sizes = options.modules, options.modules // 10
-    algorithms = [_trained(_league_of(size, stack)) for size in sizes]
+    algorithms = [_trained(league_of(size, stack)) for size in sizes]
     names = f"{sizes[0]} / {sizes[1]} modules"
     costs = []
     for algorithm in algorithms:
@@ -117,22 +126,6 @@ def _extra_memory(job: Job) -> int:
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")
     before = process_memory("VmHWM", process.pid)
     return extra_memory(job) + process_memory("VmHWM", process.pid) - before
-
-
-def _league_of(size: int, stack: str) -> Any:
-    """One module trains, and in each episode it meets one of the others."""
-    from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
-
-    def seat(agent: int, episode: Any, *args: Any, **kwargs: Any) -> str:
-        return f"p{random.randrange(1, size)}" if agent else "p0"
-
-    config = wide_ppo(None, stack).environment(MultiAgentCartPole, env_config={"num_agents": 2})
-    return config.multi_agent(
-        policies=[f"p{number}" for number in range(size)],
-        policies_to_train=["p0"],
-        policy_mapping_fn=seat,
-        policy_map_capacity=size,
-    )
 
 
 def _check(algorithm: Any, saved: str | None = None) -> Any:

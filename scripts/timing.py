@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import logging
 import os
+import random
 import re
 import resource
 import statistics
@@ -126,6 +127,22 @@ def wide_ppo(parameters: int | None, stack: str = "new") -> Any:
     config = on_stack(PPOConfig(), stack).environment("CartPole-v1").env_runners(num_env_runners=0)
     config.training(train_batch_size=8, minibatch_size=8, num_epochs=1)
     return config.rl_module(model_config=model) if stack == "new" else config.training(model=model)
+
+
+def league_of(size: int, stack: str) -> Any:
+    """One module trains, and in each episode it meets one of the others."""
+    from ray.rllib.examples.envs.classes.multi_agent import MultiAgentCartPole
+
+    def seat(agent: int, episode: Any, *args: Any, **kwargs: Any) -> str:
+        return f"p{random.randrange(1, size)}" if agent else "p0"
+
+    config = wide_ppo(None, stack).environment(MultiAgentCartPole, env_config={"num_agents": 2})
+    return config.multi_agent(
+        policies=[f"p{number}" for number in range(size)],
+        policies_to_train=["p0"],
+        policy_mapping_fn=seat,
+        policy_map_capacity=size,
+    )
 
 
 def on_stack(config: Any, stack: str) -> Any:

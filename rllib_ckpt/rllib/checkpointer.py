@@ -19,6 +19,7 @@ from rllib_ckpt.rllib.ray_types import Algorithm, StateDict
 from rllib_ckpt.state.renaming import Renaming
 from rllib_ckpt.storage.background import BackgroundWriter
 from rllib_ckpt.storage.commit import Draft
+from rllib_ckpt.storage.files import Linkable
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.segments import Previous
 
@@ -259,6 +260,7 @@ class Checkpointer:
     # The checkpoint that a `Run` has last written or resumed from, until another is restored.
     replaceable: Location | None = None
     linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
+    last_files: Linkable | None = None  # those of the last save to a disk
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     refills_since: int | None = None  # the step at which it resumed without its buffer
     fallback: str | None = None  # for the next result: that a trial had to go back, and why

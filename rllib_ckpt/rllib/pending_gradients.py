@@ -4,6 +4,8 @@ A gradient is spent if stock's own update is sure to clear it first. Any other c
 since only the user's code knows what it does with it.
 """
 
+from typing import Any
+
 import torch
 from torch.optim import Optimizer
 
@@ -71,15 +73,22 @@ def _unspent(owner: Learner | Policy) -> ByName:
         inner = (item for item in children(value) or () if isinstance(item[1], _HOLDERS))
         holders += [(name, value), *((f"{name}/{key}", each) for key, each in inner)]
     found: ByName = {}
-    for prefix, holder in holders:
-        if isinstance(holder, torch.nn.Module):
-            found |= {f"{prefix}/{name}": each for name, each in holder.named_parameters()}
-    for prefix, holder in [*optimizers_of(owner).items(), *holders]:
-        if isinstance(holder, Optimizer):
-            found |= {f"{prefix}/{name}": each for name, each in parameters_of(holder).items()}
+    for prefix, holder in _once(holders, torch.nn.Module):
+        found |= {f"{prefix}/{name}": each for name, each in holder.named_parameters()}
+    for prefix, holder in _once([*optimizers_of(owner).items(), *holders], Optimizer):
+        found |= {f"{prefix}/{name}": each for name, each in parameters_of(holder).items()}
     seen, unspent = set(map(id, spent(owner))), {}
     for name, parameter in found.items():
         if id(parameter) not in seen:
             seen.add(id(parameter))
             unspent[name.replace("_orig_mod.", "")] = parameter
     return unspent
+
+
+def _once(holders: list[tuple[str, Any]], cls: type) -> list[tuple[str, Any]]:
+    """Returns each holder of that class under its first name."""
+    found: dict[int, tuple[str, Any]] = {}
+    for name, holder in holders:
+        if isinstance(holder, cls):
+            found.setdefault(id(holder), (name, holder))
+    return list(found.values())

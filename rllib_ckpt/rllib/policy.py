@@ -49,6 +49,7 @@ class PolicyMixin(compat.Mixin):
     _ckpt_start: schema.PolicyStart | None = None
     _ckpt_batch: SampleBatch | None = None  # the last minibatch, for the probe and the check
     _ckpt_warned: frozenset[Leftovers] = frozenset()
+    _ckpt_has_weights = False  # True while a restore sets a state whose weights it has already
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -81,6 +82,8 @@ class PolicyMixin(compat.Mixin):
     def set_weights(self, weights: StateDict) -> None:
         if not origins.is_stock(super().set_weights):
             return super().set_weights(weights)
+        if self._ckpt_has_weights:
+            return
         live = self.model.state_dict()
         weights = named_like(live, weights)
         if weights.keys() == live.keys():

@@ -2,7 +2,8 @@
 
 1. Begin (`transaction`): wait for the background writer and the learner thread.
 2. Read (`_read`): every file is checksummed and unpickled, a Learner's in its own process. Large
-   arrays that fit a live tensor stay in their files for now (`refill.py`).
+   arrays that fit a live tensor stay in their files for now, and a frozen network that has its
+   bytes already is left alone (`refill.py`).
 3. Plan (`_plan`): parse our extras, and find whose state it is and which settings have changed.
    Then fit the state to what the script builds now, or refuse it (`review.py`).
 4. Check (`apply`): each component does all that can fail, and changes nothing. Up to here, Ctrl-C
@@ -117,12 +118,12 @@ def from_path(
         options, request = options_of(algorithm.config), under_way.request
         is_edited = request.policy_change or options.renamed or options.start_fresh
         is_seen = origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
-        in_place = not is_edited and not is_seen and bool(refill.large_files(source))
+        in_place = not is_edited and not is_seen
         state = _read(algorithm, source, request, in_place)
         under_way.has_read_checkpoint = True
         with sharing_memory():
             algorithm.set_state(state)
-        if in_place:
+        if in_place and refill.large_files(source):
             stack.on_learners(algorithm, refill.require_unchanged)
             fill = partial(stack.on_learners, algorithm, refill.fill_optimizers)
             under_way.last_steps.insert(0, fill)

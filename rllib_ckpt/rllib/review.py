@@ -94,7 +94,8 @@ def of_state(
     # Each runner, env and policy tells of its own copy of an attribute, and one stands for all.
     once: dict[object, Finding] = {}
     for each in [*_equal_to_settings(plan, found), *found]:
-        once.setdefault(each._replace(detail="", is_doubtful=False), each)
+        is_bare = not each.detail and not each.is_doubtful
+        once.setdefault(each if is_bare else each._replace(detail="", is_doubtful=False), each)
     return plan, [*of_settings, *once.values(), *_unused(plan.renaming, found)]
 
 

@@ -5,7 +5,8 @@
    copied unless such an override could change it, and a Learner's state stays in its process.
 3. Judge the weights: Tune gets no checkpoint with NaN or Inf. A background writer does this later.
 4. Write the files into a draft, or into memory for the background writer to put into one. A large
-   replay buffer always goes straight into the draft.
+   replay buffer always goes straight into the draft. Its segments, and the files of frozen modules,
+   are linked from the last checkpoint if their bytes are the same.
 5. Commit the draft, as `storage/commit.py` describes. If the disk has no room, steps 4 and 5 are
    repeated without the replay buffer.
 """
@@ -43,7 +44,7 @@ from rllib_ckpt.state.convert import pack, sharing_memory
 from rllib_ckpt.state.divergence import LaterSearch
 from rllib_ckpt.state.rng import get_rngs
 from rllib_ckpt.storage import commit, disk, manifest, reader
-from rllib_ckpt.storage.files import Sink
+from rllib_ckpt.storage.files import Linkable, Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
 from rllib_ckpt.storage.names import KEY, is_buffer_file
 from rllib_ckpt.storage.segments import Previous
@@ -84,9 +85,10 @@ def to_path(
             if for_run := _run_save(algorithm, target):
                 for_run.approve()
             if opened and opened.folder == target.path:
+                # Without links, through which the user's `save_checkpoint` might write.
                 _write(algorithm, captured, opened)
             elif search is None:
-                fill = partial(_write, algorithm, captured)
+                fill = partial(_write, algorithm, captured, linkable=_frozen_files(algorithm))
                 _commit(algorithm, target, for_run, fill, "buffers" in captured.facts)
             else:
                 _write_in_background(algorithm, captured, target, for_run, search)
@@ -154,6 +156,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
     if not isinstance(request, SaveRequest):
         request = _request(algorithm, "memory")
     is_seen = origins.is_overridden(algorithm, "get_state", "__getstate__")
+    config = {} if request.purpose == "undo" else algorithm.config  # an undo sees no edits
     is_written = request.purpose in ("disk", "check")
     with (
         interrupts.held(),
@@ -167,7 +170,7 @@ def with_extras(algorithm: Algorithm, get_stock_state: Callable[[], StateDict]) 
             extras: schema.AlgorithmExtras = {
                 **networks,
                 "format_version": schema.FORMAT_VERSION,
-                "settings": settings.record(checkpointer.initial_settings, algorithm.config),
+                "settings": settings.record(checkpointer.initial_settings, config),
                 "declared": algorithm_attributes.capture(algorithm),
                 "progress": {key: getattr(algorithm, key) for key in algorithm_attributes.PROGRESS},
                 "counters": dict(algorithm._counters),
@@ -266,6 +269,17 @@ def _committing(
             draft.facts |= for_run.facts
     if draft.durable and "buffers" in draft.facts:
         checkpointer_of(algorithm).linkable = Previous(target, is_flushed=True)
+    if draft.durable:
+        checkpointer_of(algorithm).last_files = Linkable(target.path, draft.entries)
+
+
+def _frozen_files(algorithm: Algorithm) -> Linkable | None:
+    """Returns the last save's files of the modules or policies that do not train."""
+    if (last := checkpointer_of(algorithm).last_files) is None:
+        return None
+    folders = set(stack_of(algorithm).frozen_folders(algorithm))
+    entries = {n: each for n, each in last.entries.items() if n.rpartition("/")[0] in folders}
+    return Linkable(last.folder, entries)
 
 
 def _is_skipped(algorithm: Algorithm, target: Location) -> bool:
@@ -329,7 +343,10 @@ def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
         logger.warning("%s holds NaN or Inf. No resume will choose this save.", non_finite[0])
 
 
-def _write(algorithm: Algorithm, captured: _Captured, draft: commit.Draft) -> None:
+def _write(
+    algorithm: Algorithm, captured: _Captured, draft: commit.Draft, linkable: Linkable | None = None
+) -> None:
+    draft.linkable = linkable if draft.durable else None
     if not draft.takes_buffers:
         captured = _Captured(captured.state, {}, False, without_buffers(captured.facts))
     if captured.streams_buffers:
@@ -344,7 +361,8 @@ def without_buffers(described: schema.Facts) -> schema.Facts:
 
 
 def _write_captured(algorithm: Algorithm, captured: _Captured, sink: Sink) -> None:
-    stack_of(algorithm).write(algorithm, sink, captured.state)
+    with pickler.writing_together():
+        stack_of(algorithm).write(algorithm, sink, captured.state)
     for name, buffer in captured.buffers.items():
         pickler.write(sink, f"{name}.pkl", buffer)
 
@@ -361,6 +379,7 @@ def _write_in_background(
     _write_captured(algorithm, captured, writer.sink)
     search.let_go(writer.sink)
     described = captured.facts  # the writer must not keep the whole state alive
+    linkable = _frozen_files(algorithm)
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)
@@ -382,6 +401,7 @@ def _write_in_background(
         if not (has_buffers and draft.takes_buffers):
             files = {name: each for name, each in files.items() if not is_buffer_file(name)}
             draft.facts = without_buffers(described)
+        draft.linkable = linkable if draft.durable else None
         draft.add(files)
         if non_finite := search.non_finite():
             _judge_weights(algorithm, non_finite)

@@ -44,6 +44,8 @@ def of_config(config: Config) -> Settings:
         for key, value in values.items()
         if key not in _NOT_SETTINGS
     }
+    if credentials.without(described) is described:
+        return described
     credentials.remember(described)
     return credentials.without(described)
 
@@ -60,6 +62,8 @@ def describe(
         return value
     if names and id(value) in names:
         return names[id(value)]
+    if depth and type(value) in (dict, list) and not value:  # as many settings are
+        return type(value)()
     inner = functools.partial(describe, depth=depth - 1, objects=objects, names=names)
     if isinstance(value, np.generic | np.ndarray) and (objects or value.size <= 64):
         return value.tolist()
@@ -155,6 +159,8 @@ def record(initial: Settings, config: Config) -> SavedSettings:
 
 def changed(saved: SavedSettings, initial: Settings) -> dict[str, tuple[Any, Any]]:
     """Returns each changed setting's old and new value."""
+    if saved["given"] == initial:
+        return {}
     given = dict(credentials.without(saved["given"]))  # formats 1 to 5 hold them
     if isinstance(mode := given.get("gym_env_vectorize_mode"), str) and "." not in mode:
         given["gym_env_vectorize_mode"] = versions.vectorize_mode(mode)

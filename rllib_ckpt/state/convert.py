@@ -71,14 +71,19 @@ def to_torch(state: Any, device: Device = "cpu") -> Any:
     return map_leaves(convert, state)
 
 
-def pack(state: Any) -> tuple[Any, Kinds]:
-    """Returns `state` with arrays for tensors, and the record that lets `unpack` reverse that."""
+def pack(state: Any, note: Callable[[Path, Any], None] | None = None) -> tuple[Any, Kinds]:
+    """Returns `state` with arrays for tensors, and the record that lets `unpack` reverse that.
+
+    `note` is shown each leaf that is not a plain value.
+    """
     kinds: Kinds = {}
     copied = not is_sharing()
     done: dict[Any, Any] = {}  # tied tensors stay one array, which pickle writes once
     objects: dict[int, Any] = {}
 
     def convert(path: Path, leaf: Any) -> Any:
+        if note:
+            note(path, leaf)
         if isinstance(leaf, np.ndarray):
             kinds[repr(path)] = "array"
         if not isinstance(leaf, torch.Tensor):
@@ -123,15 +128,17 @@ def unpack(state: Any, kinds: Kinds, device_at: Callable[[Path], Device] = lambd
 def pack_placed(state: Any, home: torch.device = CPU) -> tuple[Any, Kinds]:
     """Packs `state`, and adds a record of the devices."""
     record = _Record(home=home.type, has_cuda=torch.cuda.is_available(), away={}, objects={})
-    for path, leaf in leaves(state):
-        if torch.is_tensor(leaf):
+
+    def note(path: Path, leaf: Any) -> None:
+        if isinstance(leaf, torch.Tensor):
             if leaf.device.type != home.type:
                 record["away"][repr(path)] = leaf.device.type
         elif not _is_code(leaf) and (hasattr(leaf, "__dict__") or hasattr(leaf, "__slots__")):
             inside = [device.type for device in devices_in(leaf)]
             if set(inside) - {"cpu"}:
                 record["objects"][repr(path)] = inside
-    packed, kinds = pack(state)
+
+    packed, kinds = pack(state, note)
     if record != _ALL_ON_CPU:
         kinds[_KEY] = record
     return packed, kinds
@@ -181,11 +188,12 @@ def copy_of(state: Any) -> Any:
 
 def to_array(tensor: torch.Tensor, copied: bool = False) -> Any:
     """Returns an array, or a CPU tensor where numpy lacks the dtype or layout, as for bfloat16."""
-    tensor = tensor.detach().to("cpu", copy=copied)
+    if copied or not tensor.is_cpu:
+        tensor = tensor.detach().to("cpu", copy=copied)
     try:
-        return tensor.resolve_conj().resolve_neg().numpy()
+        return tensor.numpy(force=True)
     except TypeError:
-        return tensor
+        return tensor.detach()
 
 
 def array_copy(value: Any, narrow: bool = False) -> Any:
@@ -196,7 +204,7 @@ def array_copy(value: Any, narrow: bool = False) -> Any:
 
 def memory_of(tensor: torch.Tensor) -> Any:
     """Returns a key that is equal for two tensors that are the same view of the same memory."""
-    if tensor.layout != torch.strided or tensor.device.type not in ("cpu", "cuda"):
+    if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
         return id(tensor)
     view = tensor.dtype, tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
     return tensor.data_ptr() or id(tensor), tensor.device, view
@@ -215,7 +223,8 @@ def _tensor(leaf: Any, device: Device, copied: bool) -> torch.Tensor | None:
     except TypeError:  # long double
         return None
     # torch aligns its memory to 64 bytes, and BLAS may round differently on any other.
-    return tensor.to(device, copy=copied or tensor.data_ptr() % 64 != 0)
+    copied = copied or tensor.data_ptr() % 64 != 0
+    return tensor.to(device, copy=copied) if copied or device != CPU else tensor
 
 
 def _other(leaf: Any, memo: dict[int, Any]) -> Any:

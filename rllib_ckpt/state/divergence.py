@@ -1,5 +1,6 @@
 """Finds NaN and Inf in a network's weights, at once or in the writer of a background save."""
 
+import cmath
 from typing import Protocol
 
 import numpy as np
@@ -36,7 +37,7 @@ def non_finite(network: object) -> list[str]:
 def is_non_finite(weight: torch.Tensor, trains: bool) -> bool:
     """Tells whether it holds NaN, or trains and holds Inf. A mask may do so on purpose."""
     # A sum needs no memory, and is finite for nearly every healthy tensor.
-    if torch.nn.parameter.is_lazy(weight) or (data := weight.detach()).sum().isfinite():
+    if torch.nn.parameter.is_lazy(weight) or cmath.isfinite((data := weight.detach()).sum().item()):
         return False
     return bool(data.isnan().any() or (trains and data.isinf().any()))
 

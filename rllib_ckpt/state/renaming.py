@@ -33,7 +33,7 @@ class Renaming:
 
     def new_name(self, name: str, *owners: str) -> str:
         """Returns what a saved name is now. A key may begin with an owner: its class or module."""
-        for start in reversed(_beginnings(name)):
+        for start in reversed(_beginnings(name)) if self.renamed else ():
             for old in (*_qualified(start, owners), start):
                 if (new := self.renamed.get(old)) is not None:
                     prefixes = _qualified("", owners) if old != start else []
@@ -43,6 +43,8 @@ class Renaming:
 
     def is_fresh(self, name: str, *owners: str, fits: bool = True) -> bool:
         """Tells whether a name keeps the value that the build gave it."""
+        if not self:
+            return False
         names = [*owners]
         for start in _beginnings(name):
             names += [start, *_qualified(start, owners)]

@@ -1,6 +1,7 @@
 """A network's weights: whether saved ones fit, which goes where, and loading them."""
 
 import dataclasses
+import functools
 import glob
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -10,12 +11,15 @@ import numpy as np
 import torch
 
 from rllib_ckpt.errors import CheckpointError, Misfit, printable, shortened
-from rllib_ckpt.state.convert import memory_of, sharing_memory, unpack
-from rllib_ckpt.state.findings import Finding, first_few
+from rllib_ckpt.state.compare import digest_of
+from rllib_ckpt.state.convert import memory_of, sharing_memory, to_array, unpack
+from rllib_ckpt.state.findings import Finding, Outcome, first_few
 from rllib_ckpt.state.renaming import Renaming
 
 ADVICE = "Build it with the model settings and spaces that it was saved with."
 _COMPILED = "_orig_mod"
+_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
+_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 
 
 class Leftovers(NamedTuple):
@@ -134,6 +138,45 @@ def load_weights(module: torch.nn.Module, weights: dict[str, Any]) -> None:
     module.load_state_dict(tensors, strict=False)
 
 
+def has_already(module: torch.nn.Module, weights: object) -> bool:
+    """Tells whether loading all of these weights would change nothing."""
+    if not isinstance(weights, dict) or not loads_plainly(module):
+        return False
+    live = module.state_dict()
+    return live.keys() == weights.keys() and all(_is_same(live[k], weights[k]) for k in live)
+
+
+def _is_same(live: object, saved: Any) -> bool:
+    if type(live) is not torch.Tensor or not live.is_cpu or live.layout != torch.strided:
+        return False
+    if type(saved) is torch.Tensor and memory_of(saved) == memory_of(live):
+        return True
+    mine = to_array(live)
+    is_alike = type(saved) is type(mine) and (saved.dtype, saved.shape) == (mine.dtype, mine.shape)
+    return is_alike and digest_of(saved) == digest_of(mine)
+
+
+def loads_plainly(module: object) -> bool:
+    """Tells whether torch's own code alone gets and loads a network's weights."""
+    return isinstance(module, torch.nn.Module) and all(
+        is_torchs_own(each, _METHODS, _HOOKS) for each in module.modules()
+    )
+
+
+def is_torchs_own(obj: object, methods: tuple[str, ...], hooks: tuple[str, ...]) -> bool:
+    """Tells whether torch alone defines these methods, and none of these hooks is set."""
+    fields = vars(obj)
+    kind: type = type(obj)
+    is_hooked = not fields.keys().isdisjoint(methods) or any(fields.get(n, True) for n in hooks)
+    return not is_hooked and _has_from_torch(kind, methods)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_from_torch(cls: type, methods: tuple[str, ...]) -> bool:
+    owners = [base for base in cls.__mro__ if any(name in vars(base) for name in methods)]
+    return all(base.__module__.startswith(("torch.nn.", "torch.optim.")) for base in owners)
+
+
 def damaged_by_stock(weights: dict[str, Any]) -> dict[str, Any]:
     """Returns the entries that RLlib's own conversions change: all but float32 with a shape."""
     return {
@@ -230,11 +273,13 @@ class Match:
         for name in self.live:
             # The weights of a layer share a row, and those of an unchanged network's parts.
             layer = name.partition(".")[0] if is_same else _layer(name)
-            each = Finding("new", label + name, group=f"{label}{layer}.*")
-            if (old := self.sources.get(name)) is not None:
-                is_alike = old.rpartition(".")[2] == name.rpartition(".")[2]
-                was = "" if old == name else label + (_layer(old) if is_alike else old)
-                each = each._replace(outcome="restored", was=was)
+            old = self.sources.get(name)
+            outcome: Outcome = "new" if old is None else "restored"
+            each = Finding(outcome, label + name, group=f"{label}{layer}.*")
+            if old is not None:
+                if old != name:
+                    is_alike = old.rpartition(".")[2] == name.rpartition(".")[2]
+                    each = each._replace(was=label + (_layer(old) if is_alike else old))
             elif name in self.fresh:
                 each = each._replace(detail="starts fresh")
             elif name in self.places:

@@ -88,8 +88,9 @@ def flush_folders(paths: Iterable[str]) -> None:
 
 def folders_of(root: str, names: list[str]) -> list[str]:
     """Returns `root` and each folder below it that holds one of `names`, parents first."""
-    parts = [name.split("/") for name in names]
-    return sorted({os.path.join(root, *p[:depth]) for p in parts for depth in range(len(p))})
+    parts = {tuple(name.split("/")[:-1]) for name in names}
+    inner = {each[:depth] for each in parts for depth in range(len(each) + 1)}
+    return sorted(os.path.join(root, *each) for each in inner)
 
 
 def _flush(paths: Iterable[str], is_failure: Callable[[int | None], bool]) -> None:

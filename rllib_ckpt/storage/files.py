@@ -2,18 +2,22 @@
 
 import contextlib
 import dataclasses
+import io
 import mmap
 import os
 import pickle
+import stat
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import xxhash
 from xxhash import xxh3_128
 
+from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.schema import FileEntry
+from rllib_ckpt.storage import disk, manifest
 from rllib_ckpt.storage.location import io_errors
 from rllib_ckpt.systems import IS_POSIX, fcntl
 
@@ -76,35 +80,100 @@ def _padding(gap: int) -> bytes:
     return pickle.BINBYTES + zeros.to_bytes(4, "little") + bytes(zeros) + pickle.POP
 
 
-class FolderSink:
-    """Writes files below a local folder, and collects their manifest entries."""
+class Linkable(NamedTuple):
+    """Files of an earlier checkpoint that are on the disk, and that a save may share."""
 
-    def __init__(self, folder: str, durable: bool = False) -> None:
-        self.folder, self.durable = folder, durable
+    folder: str
+    entries: dict[str, FileEntry]
+
+
+class FolderSink:
+    """Writes files below a local folder, and collects their manifest entries.
+
+    One that has the name and the bytes of a `linkable` one becomes a hard link to that.
+    """
+
+    def __init__(
+        self, folder: str, durable: bool = False, linkable: Linkable | None = None
+    ) -> None:
+        self.folder, self.durable, self.linkable = folder, durable, linkable
         self.entries: dict[str, FileEntry] = {}
+        self.flushed: set[str] = set()  # links to files that are on the disk already
 
     @contextlib.contextmanager
     def open(self, name: str) -> Iterator[_Stream]:
-        path, digest = os.path.join(self.folder, name), xxhash.xxh3_128()
-
-        def write(view: memoryview) -> None:
-            append(file.fileno(), stream.size, view, digest, self.durable)
-
+        path = os.path.join(self.folder, name)
         with io_errors(f"write {name}"):
             if not os.path.isdir(os.path.dirname(path)):
                 os.makedirs(os.path.dirname(path))
-            with open(path, "wb", buffering=0) as file:
-                yield (stream := _Stream(write))
+            if (earlier := self.linkable) and name in earlier.entries:
+                pieces: list[memoryview] = []
+                yield (stream := _Stream(pieces.append))
                 stream.flush()
-        self.entries[name] = {"size": stream.size, "xxh3": digest.hexdigest()}
+                if not (checksum := self._link(earlier, name, pieces)):
+                    with _Appender(path, self.durable) as file:
+                        for piece in pieces:
+                            file.append(piece)
+            else:
+                with _Appender(path, self.durable) as file:
+                    yield (stream := _Stream(file.append))
+                    stream.flush()
+                checksum = None
+        self.entries[name] = {"size": stream.size, "xxh3": checksum or file.digest.hexdigest()}
         if stream.arrays:
             self.entries[name]["arrays"] = stream.arrays
+
+    def _link(self, earlier: Linkable, name: str, pieces: list[memoryview]) -> str | None:
+        """Returns the checksum, if the earlier file has those bytes and is now linked."""
+        file, path = os.path.join(earlier.folder, name), os.path.join(self.folder, name)
+        stated, digest = earlier.entries[name], xxhash.xxh3_128()
+        for piece in pieces:
+            digest.update(piece)
+        if digest.hexdigest() != stated["xxh3"] or not disk.link(file, path):
+            return None
+        # A link to a symbolic link would depend on the file that it points to.
+        if stat.S_ISREG(os.lstat(path).st_mode):
+            if is_intact(path, stated):
+                self.flushed.add(name)
+                return stated["xxh3"]
+            warn_of_damage(file, earlier.folder)
+        os.unlink(path)
+        return None
 
     def add(self, files: "dict[str, Held]") -> None:
         for name, held in files.items():
             with self.open(name) as stream:
                 stream.write(held.data)
                 stream.arrays = held.arrays
+
+
+class _Appender(io.FileIO):
+    """A new file, which is hashed as it is written."""
+
+    def __init__(self, path: str, durable: bool) -> None:
+        super().__init__(path, "wb")
+        self.durable, self.size, self.digest = durable, 0, xxhash.xxh3_128()
+
+    def append(self, view: memoryview) -> None:
+        append(self.fileno(), self.size, view, self.digest, self.durable)
+        self.size += len(view)
+
+
+def is_intact(path: str, stated: FileEntry) -> bool:
+    """Reads every byte, since a failing disk changes neither a file's size nor its time."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return manifest.measure_stream(file)["xxh3"] == stated["xxh3"]
+    except OSError:
+        return False
+
+
+def warn_of_damage(file: object, checkpoint: object) -> None:
+    logger.warning(
+        "%s is damaged, so this save writes its data anew. `rllib-ckpt verify %s` names the "
+        "other checkpoints that share the damage.",
+        *map(printable, (file, checkpoint)),
+    )
 
 
 @dataclasses.dataclass

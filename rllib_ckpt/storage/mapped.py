@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import xxhash
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import FileEntry
@@ -63,6 +64,10 @@ class MappedFile:
         with self._resident(start, start + len(target)) as data:
             np.copyto(target, np.frombuffer(data, np.uint8))
 
+    def equals(self, start: int, target: np.ndarray) -> bool:
+        with self._resident(start, start + len(target)) as data:
+            return xxhash.xxh3_128_digest(data) == xxhash.xxh3_128_digest(target.data)
+
     def require_unchanged(self) -> None:
         """Raises if a writer has come.
 
@@ -91,12 +96,20 @@ class Copy(NamedTuple):
 
 
 def copy_all(copies: Sequence[Copy]) -> None:
-    parts = [
+    in_threads(lambda part: part.file.copy(part.start, part.target), _parts(copies))
+
+
+def are_done(copies: Sequence[Copy]) -> bool:
+    """Tells whether each target has those bytes already."""
+    return all(part.file.equals(part.start, part.target) for part in _parts(copies))
+
+
+def _parts(copies: Sequence[Copy]) -> list[Copy]:
+    return [
         Copy(file, first, target[first - start : stop - start])
         for file, start, target in copies
         for first, stop in _windows(start, start + len(target))
     ]
-    in_threads(lambda part: part.file.copy(part.start, part.target), parts)
 
 
 def _windows(start: int, stop: int) -> Iterator[tuple[int, int]]:

@@ -6,7 +6,9 @@ into no file that they share.
 """
 
 import contextlib
+import glob
 import os
+import stat
 import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,12 +16,11 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from rllib_ckpt.errors import CheckpointError, logger, printable
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import disk, manifest
 from rllib_ckpt.storage.commit import Draft
-from rllib_ckpt.storage.files import FolderSink, Writable, in_threads
-from rllib_ckpt.storage.location import Location, io_errors, locate
+from rllib_ckpt.storage.files import FolderSink, Writable, in_threads, is_intact, warn_of_damage
+from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import is_segment
 from rllib_ckpt.storage.reader import Source
@@ -76,12 +77,7 @@ class SegmentWriter:
             disk.remove(os.path.join(self._draft.folder, name))
         if damaged:
             file = linked[damaged[0]]
-            logger.warning(
-                "%s is damaged, so this save writes its data anew. `rllib-ckpt verify %s` names "
-                "the other checkpoints that share the damage.",
-                printable(file),
-                printable(file.parent.parent),
-            )
+            warn_of_damage(file, file.parent.parent)
         return set(damaged)
 
     def _link(self, file: Location, name: str) -> bool:
@@ -92,12 +88,8 @@ class SegmentWriter:
             return disk.link(os.path.realpath(file.path), link)
 
     def _is_intact(self, name: str) -> bool:
-        """Reads every byte, since a failing disk changes neither a file's size nor its time."""
-        try:
-            manifest.check(locate(self._draft.folder), name, self._draft.entries[name])
-        except CheckpointError:
-            return False
-        return True
+        path = os.path.join(self._draft.folder, name)
+        return os.path.isfile(path) and is_intact(path, self._draft.entries[name])
 
 
 class Segment:
@@ -142,7 +134,8 @@ def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
         folders = sorted(os.scandir(checkpoint.parent.path), key=lambda entry: entry.name)
     except OSError:
         return [], 0
-    if file.st_nlink == 1:  # also where Windows gives all files the same number
+    # The count of links also tells where Windows gives all files the same number.
+    if file.st_nlink == 1 or not stat.S_ISREG(file.st_mode):
         return [], 0
     others = [each for each in folders if each.name != checkpoint.name and not each.is_symlink()]
     found = [each.name for each in others if link_in(each.path, checkpoint, name)]
@@ -150,10 +143,11 @@ def sharing(checkpoint: Location, name: str) -> tuple[list[str], int]:
 
 
 def link_in(folder: str, checkpoint: Location, name: str) -> str | None:
-    """Returns the name in `folder` of a hard link to that segment of a local checkpoint."""
+    """Returns the name in `folder` of a hard link to that file of a local checkpoint."""
     with contextlib.suppress(OSError):
         file = os.stat((checkpoint / name).path)
-        for each in Path(folder).glob(f"{_stem(name)}-*"):
+        pattern = f"{_stem(name)}-*" if is_segment(name) else glob.escape(name)
+        for each in Path(folder).glob(pattern):
             if file.st_nlink > 1 and os.path.samestat(file, each.stat()):
                 return each.relative_to(folder).as_posix()
     return None

@@ -13,7 +13,6 @@ from rllib_ckpt.state.compare import Difference
 from rllib_ckpt.storage import finding, segments
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.manifest import DamageError
-from rllib_ckpt.storage.names import is_segment
 from rllib_ckpt.storage.reader import Source
 from rllib_ckpt.verification.report import Report
 
@@ -89,12 +88,11 @@ def _check_files(checkpoint: Location, trusted: bool) -> Report:
         report.differences.append(as_difference(newest.as_fault(error), checkpoint.name))
     sharers: set[str] = set()
     for position, difference in enumerate(report.differences):
-        if is_segment(difference.path):
-            beside, elsewhere = segments.sharing(checkpoint, difference.path)
-            sharers.update(beside)
-            if elsewhere:
-                detail = f"{elsewhere} more hard link(s) to it lie in other folders"
-                report.differences[position] = dataclasses.replace(difference, detail=detail)
+        beside, elsewhere = segments.sharing(checkpoint, difference.path)
+        sharers.update(beside)
+        if elsewhere:
+            detail = f"{elsewhere} more hard link(s) to it lie in other folders"
+            report.differences[position] = dataclasses.replace(difference, detail=detail)
     report.shares_damage = [str(checkpoint.parent / name) for name in sorted(sharers)]
     report.seconds = time.perf_counter() - started
     return report

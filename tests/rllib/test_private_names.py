@@ -21,7 +21,8 @@ TABLES = [versions.FOR_TRAINING, versions.FOR_CHECKS, versions.FOR_TOOLS]
 NOT_RAYS = """_C _buffers _current_frames _getframe _modules _nn _non_persistent_buffers_set
     _np_random _parameters _parse_to _torchdynamo_orig_callable _version
     _is_all_true _Pickler _Unpickler _validate_args _destroy _exit _ezpickle_args _ezpickle_kwargs
-    _comm_hooks _member_map_ _normal_accessor _orig_mod _replace _patch_step_function"""
+    _comm_hooks _member_map_ _normal_accessor _orig_mod _replace _patch_step_function
+    _global_forward_hooks _global_forward_pre_hooks"""
 
 
 @pytest.mark.parametrize("table", TABLES)

@@ -5,7 +5,7 @@ activation, layer order or line of model code has changed.
 """
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 import gymnasium as gym
@@ -17,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.checkpointer import SaveRequest
+from rllib_ckpt.rllib.networks import stock_networks
 from rllib_ckpt.rllib.pickling import copies
-from rllib_ckpt.rllib.pickling.copies import to_run
 from rllib_ckpt.rllib.ray_types import ModelV2, RLModule, SampleBatch, StateDict
 from rllib_ckpt.schema import Networks, Probe
 from rllib_ckpt.state.compare import Difference, compare, digest_of
@@ -39,23 +39,45 @@ _ACCELERATOR_TOLERANCE = 1e-2
 _ADVICE = "If the change is intended, use `enable(config, accept_changed_outputs=True)`."
 
 
-def capture(networks: Mapping[str, object], batches: StateDict, request: SaveRequest) -> Networks:
+def capture(
+    networks: Mapping[str, object],
+    batches: StateDict,
+    request: SaveRequest,
+    frozen: Collection[str],
+) -> Networks:
+    """Records the probes. A `frozen` network keeps its last one, if it is known to be the same."""
     found: Networks = {"probes": {}, "non_finite": []}
     if request.purpose in ("undo", "check"):  # whose restore replays nothing
         return found
+    in_memory = request.purpose == "memory"
     for name, network in networks.items():
-        if recorded := record(network, batches.get(name), digest=request.purpose == "memory"):
-            found["probes"][name] = recorded
-        if request.search_later:
+        known = stock_networks.known_of(network) if name in frozen and not in_memory else {}
+        if "probe" not in known:
+            known["probe"] = record(network, batches.get(name), digest=in_memory)
+        if known["probe"]:
+            found["probes"][name] = known["probe"]
+        if "non_finite" not in known and request.search_later:
             request.search_later(name, network)
-        else:
-            found["non_finite"] += [f"{name}/{key}" for key in non_finite(network)]
+            continue
+        if "non_finite" not in known:
+            known["non_finite"] = non_finite(network)
+        found["non_finite"] += [f"{name}/{key}" for key in known["non_finite"]]
     return found
 
 
-def replay_all(networks: Mapping[str, Network], probes: dict[str, Probe]) -> list[Difference]:
-    names = [name for name in networks if name in probes]
-    return [each for name in names for each in replay(networks[name], probes[name], name)]
+def replay_all(
+    networks: Mapping[str, Network], probes: dict[str, Probe], frozen: Collection[str] = ()
+) -> list[Difference]:
+    """Replays the probes, but none that a `frozen` network is known to have given as it is."""
+    found = []
+    for name in (name for name in networks if name in probes):
+        known = stock_networks.known_of(networks[name]) if name in frozen else {}
+        if known.get("probe") and not compare(known["probe"], probes[name]):
+            continue
+        found += replay(networks[name], probes[name], name)
+        if not found and "digest" not in probes[name]:
+            known["probe"] = probes[name]
+    return found
 
 
 def record(network: object, batch: StateDict | None, digest: bool = False) -> Probe | None:
@@ -118,7 +140,7 @@ def _may_be_drawn(
     for seed in range(_DRAWS):
         with rngs_preserved(seed):
             before = get_rngs()
-            found, _ = _run(to_run(network), inputs)
+            found, _ = _run(_to_run(network), inputs)
             has_drawn = get_rngs() != before
         expected = {k: v for k, v in expected.items() if compare(v, found.get(k), (), tolerance)}
         if not expected or not has_drawn:
@@ -158,8 +180,13 @@ def outputs(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], b
 
     Sampled ones are left out, since no other device or release draws the same numbers.
     """
-    (found, is_coarse), (again, _) = sampled_twice(lambda: _run(to_run(network), inputs))
+    (found, is_coarse), (again, _) = sampled_twice(lambda: _run(_to_run(network), inputs))
     return {key: v for key, v in found.items() if not compare(v, again[key])}, is_coarse
+
+
+def _to_run(network: Network) -> Any:
+    copied = stock_networks.copy_to_run(network)
+    return copies.to_run(network) if copied is None else copied
 
 
 def _run(network: Network, inputs: dict[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -239,7 +266,7 @@ def _sampled_inputs(network: Network) -> dict[str, Any]:
 
 def _with_initial_state(module: RLModule, inputs: dict[str, Any]) -> dict[str, Any]:
     rows = len(tree.flatten(inputs["obs"])[0])
-    first, _ = sampled_twice(lambda: to_run(module).get_initial_state())  # DreamerV3 draws it
+    first, _ = sampled_twice(lambda: _to_run(module).get_initial_state())  # DreamerV3 draws it
     state = tree.map_structure(lambda s: np.stack([array_copy(s)] * rows), first)
     return {**inputs, "state_in": state, "is_first": np.ones(rows, np.float32)}
 

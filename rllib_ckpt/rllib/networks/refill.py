@@ -8,6 +8,8 @@
 4. `fill_optimizers` comes once nothing else can fail. So their state, which nothing has looked at
    until then, needs no undo.
 
+A frozen network that has the saved bytes already is left alone: neither copied nor filled.
+
 The user's own `set_state` would see the old values in step 3, so it gets ordinary copies. No state
 ever refers to a file. A `holder` is the Learner or the central worker, in whose process this runs.
 """
@@ -28,6 +30,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.state.convert import is_tensor_at_home
 from rllib_ckpt.state.tree import Path, leaves
+from rllib_ckpt.state.weights import has_already, is_torchs_own, loads_plainly
 from rllib_ckpt.storage import mapped, reader
 from rllib_ckpt.storage.files import aligned, in_threads
 from rllib_ckpt.storage.mapped import Copy, MappedFile
@@ -36,8 +39,6 @@ from rllib_ckpt.storage.names import KEY
 SMALLEST_FILE = 1 << 22  # below which a plain read is quicker
 _MOST_FILES = 64  # each stays open to the end
 _KEPT = {("numpy", "dtype"), *(("collections", n) for n in ("OrderedDict", "defaultdict", "deque"))}
-_MODULE_METHODS = ("state_dict", "load_state_dict", "_load_from_state_dict")
-_MODULE_HOOKS = ("_state_dict_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _OPTIMIZER_METHODS = ("state_dict", "load_state_dict", "__setstate__")
 _OPTIMIZER_HOOKS = (
     "_optimizer_state_dict_pre_hooks",
@@ -78,6 +79,7 @@ class Refill:
         self.places: dict[str, dict[Path, _Place]] = {}  # by file
         self.weights: list[Copy] = []
         self.optimizers: list[tuple[_Place, Copy]] = []
+        self.left_alone: set[str] = set()  # the ids of modules or policies
         self._taken: set[int] = set()  # the addresses of the tensors that stand in
 
     def read(self, source: reader.Source, name: str) -> Any:
@@ -116,6 +118,15 @@ class Refill:
             parent = functools.reduce(operator.getitem, path[:-1], state)
             parent[path[-1]] = places[path].tensor.detach()
         return state
+
+    def leave_alone(self, member_id: str, name: str, network: Any, weights: object) -> bool:
+        """Notes and tells whether a network has the `weights` that were read from a file."""
+        waiting = [each for each in self.weights if each.file is self.files.get(name)]
+        if not has_already(network, weights) or not mapped.are_done(waiting):
+            return False
+        self.weights = [each for each in self.weights if each.file is not self.files.get(name)]
+        self.left_alone.add(member_id)
+        return True
 
     def _take(
         self, paths: dict[Path, _Slot], places: dict[Path, _Place], length: int
@@ -160,6 +171,10 @@ def begin(holder: object, source: reader.Source, targets: dict[str, Targets]) ->
     return refill
 
 
+def left_alone(holder: object) -> set[str]:
+    return _of(holder).left_alone
+
+
 def fill_weights(holder: object) -> None:
     refill = _of(holder)
     copies, refill.weights = refill.weights, []
@@ -199,9 +214,7 @@ def _places(targets: Targets) -> dict[Path, _Place]:
     """Returns the live tensors that can be filled, by their paths in the saved state."""
     places: dict[Path, _Place] = {}
     for prefix, module in targets.modules.items():
-        if isinstance(module, torch.nn.Module) and all(
-            _is_torchs_own(each, _MODULE_METHODS, _MODULE_HOOKS) for each in module.modules()
-        ):
+        if isinstance(module, torch.nn.Module) and loads_plainly(module):
             weights = module.state_dict().items()
             places |= {(*prefix, key): _Place(t, None) for key, t in weights if _is_block(t)}
     for prefix, optimizer in targets.optimizers.items():
@@ -212,7 +225,7 @@ def _places(targets: Targets) -> dict[Path, _Place]:
 
 def _moments(optimizer: torch.optim.Optimizer) -> dict[Path, torch.Tensor]:
     """Returns the tensors that can be filled, by their paths in its `state_dict`."""
-    if not _is_torchs_own(optimizer, _OPTIMIZER_METHODS, _OPTIMIZER_HOOKS):
+    if not is_torchs_own(optimizer, _OPTIMIZER_METHODS, _OPTIMIZER_HOOKS):
         return {}
     return {
         ("state", index, key): value
@@ -221,13 +234,6 @@ def _moments(optimizer: torch.optim.Optimizer) -> dict[Path, torch.Tensor]:
         for key, value in entry.items()
         if _is_block(value)
     }
-
-
-def _is_torchs_own(obj: object, methods: tuple[str, ...], hooks: tuple[str, ...]) -> bool:
-    if any(name in vars(obj) for name in methods) or any(getattr(obj, n, True) for n in hooks):
-        return False
-    owners = [cls for cls in type(obj).__mro__ if any(name in vars(cls) for name in methods)]
-    return all(cls.__module__.startswith(("torch.nn.", "torch.optim.")) for cls in owners)
 
 
 def _is_block(value: object) -> bool:

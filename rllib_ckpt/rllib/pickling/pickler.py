@@ -1,6 +1,7 @@
 """Writes and reads pickles as RLlib does, without devices, credentials and side effects."""
 
 import contextlib
+import dataclasses
 import functools
 import io
 import os
@@ -8,7 +9,7 @@ import pickle
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar, copy_context
 from typing import Any, BinaryIO, ParamSpec, TypeVar
@@ -22,7 +23,7 @@ from rllib_ckpt import credentials
 from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files import records, trusted
 from rllib_ckpt.rllib.ray_internals import versions
-from rllib_ckpt.state import bytecode, numpy_pickles
+from rllib_ckpt.state import bytecode, numpy_pickles, origins
 from rllib_ckpt.state.bytecode import ForeignFunction
 from rllib_ckpt.state.devices import check_device
 from rllib_ckpt.state.rng import continue_from
@@ -39,6 +40,10 @@ _UNASKED = {*PLAIN, bytes, bytearray, tuple, list, dict, set, frozenset, pickle.
 _PER_THREAD = 128  # levels of nesting, each of which takes a few frames of a stack
 _DEEPEST = 1 << 20
 _LONGEST = 1000  # a longer container is data, and is not searched for credentials at every save
+_CODE = (type, types.FunctionType)
+_NEVER_BY_VALUE = {"builtins", "collections", "gymnasium", "numpy", "ray", "torch"}
+# By id, their classes that cloudpickle has looked up, which is most of a small save.
+_by_name: dict[int, object] = {}
 _retries = ContextVar("retries", default=0)
 
 
@@ -140,19 +145,55 @@ class _StoringPickler(Pickler):
     """Writes pickles that may end up in a checkpoint."""
 
     def reducer_override(self, obj: Any) -> Any:
+        if id(obj) in _by_name:
+            return NotImplemented
         reduction = super().reducer_override(obj)
-        if issubclass(type(obj), type | types.FunctionType):
+        if issubclass(type(obj), _CODE):
             _withhold_secrets(obj, reduction)
+            is_named = reduction is NotImplemented and isinstance(obj, type)
+            if is_named and origins.package_of(obj) in _NEVER_BY_VALUE:
+                _by_name[id(obj)] = obj
         return reduction
+
+
+@dataclasses.dataclass
+class _Code:
+    """What the files of one save share of classes and functions."""
+
+    reductions: dict[int, tuple[object, Any]] = dataclasses.field(default_factory=dict)  # by id
+    globals_ref: dict[int, Any] = dataclasses.field(default_factory=dict)  # as cloudpickle has it
+
+
+_code: ContextVar[_Code | None] = ContextVar("code", default=None)
+
+
+@contextlib.contextmanager
+def writing_together() -> Iterator[None]:
+    """Takes code apart only once for the block's files, of which many hold the same config."""
+    token = _code.set(_Code())
+    try:
+        with credentials.looked_up_once():
+            yield
+    finally:
+        _code.reset(token)
 
 
 class _FilePickler(_StoringPickler):
     """Writes files that RLlib's `from_checkpoint` opens by itself, perhaps under another numpy."""
 
+    def __init__(self, file: Any) -> None:
+        super().__init__(file)
+        code = _code.get() or _Code()
+        self._reductions, self.globals_ref = code.reductions, code.globals_ref
+
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is np.ndarray:
             return numpy_pickles.reduce_array(obj)
-        return numpy_pickles.reduce_generator(obj) or super().reducer_override(obj)
+        if not issubclass(type(obj), _CODE):
+            return numpy_pickles.reduce_generator(obj) or super().reducer_override(obj)
+        if id(obj) not in self._reductions:
+            self._reductions[id(obj)] = obj, super().reducer_override(obj)
+        return self._reductions[id(obj)][1]
 
 
 class _GeneratorOnCpu(torch.Generator):

@@ -206,6 +206,9 @@ class Stack(Protocol):
     def trained_digests(self, learner: Holder) -> Digests:
         """Returns the digests that `capture` leaves empty or out."""
 
+    def frozen_folders(self, algorithm: Algorithm) -> list[str]:
+        """Returns the folders in a checkpoint of the modules or policies that do not train."""
+
     def write(self, algorithm: Algorithm, sink: Sink, state: StateDict) -> None: ...
 
     def whole_state(self, algorithm: Algorithm) -> StateDict:

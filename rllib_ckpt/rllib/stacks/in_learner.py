@@ -79,9 +79,9 @@ def module_ids(learner: Learner) -> list[str]:
 def survey(
     learner: Learner, request: SaveRequest, is_multi_agent: bool
 ) -> tuple[schema.Networks, Digests | None]:
-    networks = modules.of(learner)
+    networks, untrained = modules.of(learner), learning.untrained_ids(learner)
     with learning.between_updates(learner):
-        found = probe.capture(networks, learner._ckpt_batch, request)
+        found = probe.capture(networks, learner._ckpt_batch, request, untrained)
     found["module_ids"] = list(networks)
     if not is_multi_agent:
         return found, None
@@ -90,7 +90,6 @@ def survey(
         module_id: pickler.dumps((RLModuleSpec.from_module(module), overrides.get(module_id)))
         for module_id, module in networks.items()
     }
-    untrained = learning.untrained_ids(learner)
     return found, {m: modules.digests(networks[m]) if m in untrained else {} for m in networks}
 
 
@@ -99,9 +98,9 @@ def write(learner: Learner, sink: Sink, state: StateDict | None = None) -> None:
         layout.write_tree(sink, LEARNER_FOLDER, learner, state or learner.get_state())
 
 
-def write_there(learner: Learner, folder: str, durable: bool) -> dict[str, schema.FileEntry]:
-    write(learner, sink := FolderSink(folder, durable))
-    return sink.entries
+def write_there(learner: Learner, sink: FolderSink) -> FolderSink:
+    write(learner, sink)
+    return sink
 
 
 def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
@@ -112,22 +111,27 @@ def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
 
 
 def read(learner: Learner, source: Source, in_place: bool) -> StateDict:
-    read_file: layout.Read = pickler.read
     owners, accessors = (learner, learner.module), ("get_state", "set_state")
+    files, targets, networks = {}, {}, modules.of(learner)
     if in_place and not any(origins.is_overridden(each, *accessors) for each in owners):
-        targets = {
-            f"{LEARNER_FOLDER}rl_module/{module_id}/module_state.pkl": refill.Targets({(): module})
-            for module_id, module in modules.of(learner).items()
+        files = {
+            module_id: f"{LEARNER_FOLDER}rl_module/{module_id}/module_state.pkl"
+            for module_id, module in networks.items()
             if not origins.is_overridden(module, *accessors)
         }
+        targets = {name: refill.Targets({(): networks[m]}) for m, name in files.items()}
         if learner._device.type == "cpu":
             named = learner._named_optimizers.items()
             targets[f"{LEARNER_FOLDER}state.pkl"] = refill.Targets(
                 optimizers={("optimizer", name, "state"): each for name, each in named}
             )
-        read_file = refill.begin(learner, source, targets).read
-    state = layout.read_tree(source, LEARNER_FOLDER, read=read_file)
+    filling = refill.begin(learner, source, targets)
+    state = layout.read_tree(source, LEARNER_FOLDER, read=filling.read)
     source.check_unread(lambda name: name.startswith(LEARNER_FOLDER))
+    weights = state.get("rl_module", {})
+    for m in files.keys() & weights.keys() & {*learning.untrained_ids(learner)}:
+        if filling.leave_alone(m, files[m], networks[m], weights[m]):
+            del weights[m]
     return state
 
 
@@ -141,8 +145,9 @@ def stage_given(learner: Learner, state: StateDict | ray.ObjectRef) -> None:
 
 def hold(learner: Learner) -> None:
     """Copies the state, but for the optimizers and metrics, which a restore replaces."""
+    left_alone = [f"rl_module/{module_id}" for module_id in refill.left_alone(learner)]
     with sharing_memory():
-        state = learner.get_state()
+        state = learner.get_state(not_components=left_alone) if left_alone else learner.get_state()
     shared = {key: state.pop(key) for key in ("optimizer", "metrics_logger") if key in state}
     _staged(learner)[Staged.UNDO] = {**copy_of(state), **shared}
     owners = learner, learner.module, *modules.of(learner).values()
@@ -181,7 +186,7 @@ def check(learner: Learner, load: Load, added: list[str], removed: list[str]) ->
     state = _state_to_load(learner, load)
     weights = state.get("rl_module", {})
     if load.needs_all_modules:
-        unsaved = {*removed, *load.policy_change.fresh}
+        unsaved = {*removed, *load.policy_change.fresh, *refill.left_alone(learner)}
         modules.require_all([m for m in module_ids(learner) if m not in unsaved], weights)
     if added:
         state["rl_module"] = {m: each for m, each in weights.items() if m not in added}
@@ -196,8 +201,8 @@ def restore(
     state = _state_to_load(learner, load)
     if load.keeps_trainable:
         state.pop("should_module_be_updated", None)
-    given, newest = list(state.get("rl_module", ())), learner._weights_seq_no
-    warnings: list[str] = []
+    given = {*state.get("rl_module", ()), *refill.left_alone(learner)}
+    newest, warnings = learner._weights_seq_no, list[str]()
     if load.staged is not Staged.UNDO:
         refill.fill_weights(learner)
     with (

@@ -222,6 +222,11 @@ def trained_digests(learner: Holder) -> Digests:
     return {m: modules.digests(each) for m, each in modules.of(learner).items() if m not in frozen}
 
 
+def frozen_folders(algorithm: Algorithm) -> list[str]:
+    frozen = on_first_learner(algorithm, untrained_ids) if algorithm.config.is_multi_agent else []
+    return [f"{LEARNER_FOLDER}rl_module/{module_id}" for module_id in frozen]
+
+
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
     group = algorithm.learner_group
     if NETWORKS in state:  # `save_to_path(state=...)`
@@ -230,8 +235,10 @@ def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
     elif group.is_local:
         in_learner.write(group._learner, sink)
     elif isinstance(sink, FolderSink) and _sees(group, sink.folder, only=0)[0]:
-        there = partial(in_learner.write_there, folder=sink.folder, durable=sink.durable)
-        sink.entries |= remote.on_first_learner(group, there)
+        there = FolderSink(sink.folder, sink.durable, sink.linkable)
+        there = remote.on_first_learner(group, partial(in_learner.write_there, sink=there))
+        sink.entries |= there.entries
+        sink.flushed |= there.flushed
     else:
         sink.add(remote.on_first_learner(group, in_learner.hand_over).value)
     layout.write_tree(sink, "", algorithm, {**state, NETWORKS: {}})
@@ -363,7 +370,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
 
 
 def replay(learner: Holder, probes: dict[str, schema.Probe]) -> list[Difference]:
-    return probe.replay_all(modules.of(learner), probes)
+    return probe.replay_all(modules.of(learner), probes, untrained_ids(learner))
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:

@@ -215,7 +215,7 @@ def capture(algorithm: Algorithm, request: SaveRequest) -> tuple[schema.Networks
     saved = {i: each for i, each in central.policy_map.items() if not is_left_out(central, i)}
     batches = {i: getattr(each, "_ckpt_batch", None) for i, each in saved.items()}
     known: Digests = {policy_id: {} for policy_id in central.policy_map}
-    return probe.capture(_models_of(saved), batches, request), known
+    return probe.capture(_models_of(saved), batches, request, _frozen(central)), known
 
 
 def trained_digests(learner: Holder) -> Digests:
@@ -227,6 +227,10 @@ def is_left_out(holder: Holder, member_id: str) -> bool:
     if not holder.config.checkpoint_trainable_policies_only or not holder.is_policy_to_train:
         return False
     return not holder.is_policy_to_train(member_id)
+
+
+def frozen_folders(algorithm: Algorithm) -> list[str]:
+    return [f"policies/{policy_id}" for policy_id in _frozen(algorithm.env_runner)]
 
 
 def write(algorithm: Algorithm, sink: Sink, state: StateDict) -> None:
@@ -276,15 +280,17 @@ def set_rest(algorithm: Algorithm, rest: StateDict) -> None:
 def read(
     algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
 ) -> StateDict:
-    central, read_file = algorithm.env_runner, pickler.read
+    central, plain = algorithm.env_runner, {}
     if in_place and not origins.is_overridden(central, "get_state"):
-        targets = {
-            layout.policy_file(policy_id): _targets(each)
-            for policy_id, each in central.policy_map.items()
-            if _has_plain_state(each)
-        }
-        read_file = refill.begin(central, source, targets).read
-    return layout.read_policies(source, request.policy_ids, read_file)
+        plain = {i: each for i, each in central.policy_map.items() if _has_plain_state(each)}
+    large = refill.large_files(source)
+    files = {layout.policy_file(i): each for i, each in plain.items()}
+    filling = refill.begin(central, source, {n: _targets(files[n]) for n in large if n in files})
+    state = layout.read_policies(source, request.policy_ids, filling.read)
+    saved = state[NETWORKS]["policy_states"]
+    for i in plain.keys() & saved.keys() & {*_frozen(central)}:
+        filling.leave_alone(i, layout.policy_file(i), plain[i].model, saved[i].get("weights"))
+    return state
 
 
 def from_stock(algorithm: Algorithm, source: Source, state: StateDict) -> FromStock:
@@ -380,7 +386,7 @@ def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
 
 
 def replay(learner: Holder, probes: dict[str, schema.Probe]) -> list[Difference]:
-    return probe.replay_all(_models_of(learner.policy_map), probes)
+    return probe.replay_all(_models_of(learner.policy_map), probes, _frozen(learner))
 
 
 def restore_rngs(algorithm: Algorithm, networks: schema.Networks) -> list[str]:
@@ -396,7 +402,8 @@ def hold(algorithm: Algorithm) -> StateDict:
     with sharing_memory():
         worker = algorithm.env_runner.get_state()
     for policy_id, state in worker["policy_states"].items():
-        shared = {key: state.pop(key) for key in (OPTIMIZERS, "policy_spec") if key in state}
+        kept = ["weights"] if policy_id in refill.left_alone(algorithm.env_runner) else []
+        shared = {key: state.pop(key) for key in (OPTIMIZERS, "policy_spec", *kept) if key in state}
         worker["policy_states"][policy_id] = {**copy_of(state), **shared}
     # The user's `get_state` may round what the undo has to put back.
     worker["raw"] = {
@@ -416,6 +423,14 @@ def release(algorithm: Algorithm) -> None:
 
 def catch_up(algorithm: Algorithm) -> Callable[[EnvRunner], None]:
     return lambda _: None  # stock's `restore_env_runners` sends the policies
+
+
+def _frozen(central: Holder) -> list[str]:
+    """Does what `untrained` does, without a call to the user's function, which may need a batch."""
+    if origins.is_stock(central.is_policy_to_train):
+        return untrained(central)
+    loaded = central.policy_map.cache.items() if central.is_policy_to_train else ()
+    return [i for i, each in loaded if getattr(each, "_ckpt_batch", None) is None]
 
 
 def _models_of(by_id: dict[str, Policy]) -> dict[str, object]:

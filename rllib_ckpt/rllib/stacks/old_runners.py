@@ -9,6 +9,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.errors import Misfit
 from rllib_ckpt.rllib import fitting, mapping
 from rllib_ckpt.rllib.checkpointer import Digests, Trainable
+from rllib_ckpt.rllib.networks import refill
 from rllib_ckpt.rllib.policy import WHERE, PolicyMixin
 from rllib_ckpt.rllib.ray_types import EnvRunner, PolicySpec, StateDict
 from rllib_ckpt.rllib.user_state import baseline, changes, scopes
@@ -18,6 +19,7 @@ from rllib_ckpt.state.bytecode import ForeignFunction
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.findings import Finding
 from rllib_ckpt.state.origins import is_a, is_stock
+from rllib_ckpt.state.tree import preserved
 from rllib_ckpt.storage.names import KEY
 
 _LOOP_FIELDS = ("_active_episodes", "_batch_builders")
@@ -168,7 +170,9 @@ def set_policies(worker: EnvRunner, policies: dict[str, StateDict], removed: lis
                     raise Misfit(*lines)
                 state = fitted.state
         if policy_id in worker.policy_map:
-            worker.policy_map[policy_id].set_state(state)
+            policy = worker.policy_map[policy_id]
+            with preserved(policy, _ckpt_has_weights=policy_id in refill.left_alone(worker)):
+                policy.set_state(state)
 
 
 def trainable(runner: EnvRunner) -> Trainable:
