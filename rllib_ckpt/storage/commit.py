@@ -14,37 +14,21 @@ its own manifest. The folder around it is changed only during that time.
 Readers are kept out only during steps 2 and 3, so a save that hangs holds up none. A draft has a
 lock of its own, which tells another save that it was not left by a kill.
 
-An object store has no locks or renames. There the draft is a local folder, step 2 is an upload, and
-the store itself copies in step 3. If there is no checkpoint to lose, PENDING is left out.
+`upload.py` has steps 2 and 3 for an object store.
 """
 
 import contextlib
 import errno
 import os
-import posixpath
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
-from rllib_ckpt.errors import CheckpointError, StorageError, UsageError, logger, printable
+from rllib_ckpt.errors import CheckpointError, UsageError, logger
 from rllib_ckpt.schema import Facts
-from rllib_ckpt.storage import disk, locks, manifest, reader, remembered
+from rllib_ckpt.storage import disk, locks, manifest, reader, upload
 from rllib_ckpt.storage.files import FolderSink
-from rllib_ckpt.storage.location import (
-    Location,
-    RequestError,
-    copy_file,
-    io_errors,
-    is_refusal,
-    locate,
-)
-from rllib_ckpt.storage.names import (
-    ALGORITHM_STATE,
-    DRAFT,
-    MANIFEST,
-    PENDING,
-    is_rllib_file,
-    is_scratch,
-)
+from rllib_ckpt.storage.location import Location, io_errors, locate
+from rllib_ckpt.storage.names import ALGORITHM_STATE, DRAFT, MANIFEST, PENDING, is_scratch
 
 
 class Draft(FolderSink):
@@ -85,7 +69,7 @@ def replacing(target: Location, durable: bool = True, at_once: bool = False) -> 
         with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
             yield (draft := Draft(folder))
             _refuse_non_finite(draft, target)
-            _upload(locate(folder), draft.seal(), target)
+            upload.commit(locate(folder), draft.seal(), target)
         return
     if os.path.isfile(target.path):
         raise UsageError(f"Cannot save to {target}: it is a file, and a checkpoint is a folder.")
@@ -225,94 +209,3 @@ def _retire(target: str, durable: bool) -> None:
             "Allow deleting on the mount, or save to the bucket's URI.",
             target,
         )
-
-
-# Steps 2 and 3 in an object store.
-
-
-def _upload(draft: Location, names: list[str], target: Location) -> None:
-    """Commits a sealed draft to a store. `names` are the draft's files, with the manifest last."""
-    remembered.outdate(target.fs, target.path)
-    pending, present = target / PENDING, target.entries()
-    if any(each.base_name == PENDING for each in present):
-        # An earlier save has failed, and this may be the only whole copy.
-        if reader.is_whole(pending) and (stated := manifest.read(pending)):
-            _publish_in_store([*stated["files"], MANIFEST], target)
-        with _as_allowed(target):
-            pending.delete_folder()
-    if not present or not any(name in names or is_rllib_file(name) for name in _sizes(target)):
-        # With the manifest first, a part is never taken for a stock checkpoint.
-        _send(draft, names[::-1], target)
-        return
-    _send(draft, names, pending)
-    _publish_in_store(names, target)
-    with _as_allowed(target):
-        pending.delete_folder()
-
-
-def _send(draft: Location, names: list[str], folder: Location) -> None:
-    """Uploads files. If it fails, it takes back what it has sent, as far as the store lets it."""
-    try:
-        _copy(draft, names, folder)
-    except CheckpointError:
-        with contextlib.suppress(CheckpointError):
-            _delete(folder, names[::-1])
-        raise
-
-
-def _publish_in_store(names: list[str], target: Location) -> None:
-    """Copies the files of a whole PENDING into their places. It is safe to repeat."""
-    with _as_allowed(target):  # first, since only the old manifest tells what is stale
-        _delete(target, manifest.listed(target).keys() - names)
-    _copy(target / PENDING, names[::-1], target)
-
-
-def _copy(source: Location, names: list[str], target: Location) -> None:
-    for name in names:
-        copy_file(source / name, target / name)
-    sent, arrived = _sizes(source), _sizes(target)
-    for name in names:
-        if name not in arrived or arrived[name] != sent.get(name):
-            found = f"{arrived[name]} bytes" if name in arrived else "no such file"
-            raise RequestError(
-                f"Cannot write {target / name}: expected {sent.get(name)} bytes in the store, "
-                f"found {found}. Save again, and let only one job save there."
-            )
-
-
-def _delete(folder: Location, names: Collection[str]) -> None:
-    """Deletes those files, and the subfolders that they leave empty."""
-    if not names:
-        return
-    present, emptied = set(_sizes(folder)), set()
-    for name in names:
-        if name in present:
-            (folder / name).delete()
-        while name := posixpath.dirname(name):
-            emptied.add(name)
-    for inner in sorted(emptied):
-        is_empty = not any(name.startswith(f"{inner}/") for name in present.difference(names))
-        if is_empty and (folder / inner).is_dir():
-            (folder / inner).delete_folder()
-
-
-def _sizes(folder: Location) -> dict[str, int]:
-    """Returns the files' sizes.
-
-    Unlike a reader, a save has no need to mind an odd name in the listing.
-    """
-    files = [each for each in folder.entries(recursive=True) if each.is_file]
-    prefix = f"{remembered.key(folder.path)}/"
-    named = {remembered.key(each.path).removeprefix(prefix): each.size for each in files}
-    return {name: size for name, size in named.items() if not is_scratch(name)}
-
-
-@contextlib.contextmanager
-def _as_allowed(target: Location) -> Iterator[None]:
-    """Turns a refusal into a warning, since a key may be allowed to write but not to delete."""
-    try:
-        yield
-    except StorageError as error:
-        if not is_refusal(error):
-            raise
-        logger.warning("Files of earlier saves stay in %s. %s", printable(target), error)

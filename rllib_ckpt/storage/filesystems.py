@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import pyarrow
-from pyarrow.fs import FileInfo, FileSelector, FileType, FSSpecHandler
+from pyarrow.fs import FileInfo, FileSelector, FileSystem, FileType, FSSpecHandler
 
 
 class Info(NamedTuple):
@@ -69,6 +69,26 @@ def of_store(found: list[FileInfo]) -> Iterator[Info]:
                 yield Info(each.path.rstrip("/"), FileType.Directory if is_there else each.type)
             else:
                 yield Info(each.path, each.type, each.size or 0, each.mtime_ns)
+
+
+def innermost(fs: FileSystem) -> FileSystem:
+    return innermost(fs.base_fs) if isinstance(fs, pyarrow.fs.SubTreeFileSystem) else fs
+
+
+def is_python(fs: FileSystem) -> bool:
+    return isinstance(innermost(fs), pyarrow.fs.PyFileSystem)
+
+
+def takes_threads(fs: FileSystem) -> bool:
+    """Tells whether this is a store that is known to be safe in several threads.
+
+    Of those in Python, only fsspec's asynchronous ones are, such as s3fs, gcsfs and adlfs. Others
+    may have one connection, as FTP has, or wrap a filesystem that has.
+    """
+    if not is_python(fs):
+        return not isinstance(fs, pyarrow.fs.LocalFileSystem)
+    inner = getattr(innermost(fs).handler, "fs", None)
+    return getattr(inner, "async_impl", False) and not hasattr(inner, "fs")
 
 
 class ExactHandler(FSSpecHandler):

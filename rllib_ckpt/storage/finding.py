@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.storage import background, reader, remembered, unfinished
+from rllib_ckpt.storage import background, filesystems, parallel, reader, remembered, unfinished
 from rllib_ckpt.storage.location import Location, unless_refused
 from rllib_ckpt.storage.names import ALGORITHM, COMPONENT, PENDING, is_litter, is_rllib_file
 
@@ -17,6 +17,7 @@ _NUMBERED = re.compile(r"checkpoint[_-](\d+)")
 _SEARCH_DEPTH = 4  # a results folder, an experiment, a trial, a checkpoint
 
 
+@remembered.remembering()
 def checkpoints(place: Location) -> list[Location]:
     """Returns the checkpoint that `place` is or lies in, or all below it.
 
@@ -24,9 +25,23 @@ def checkpoints(place: Location) -> list[Location]:
     """
     if not reader.being_read.get():  # else the write may be waiting for this very thread
         background.join_all()
+    _list_ahead(place)
     if not place.exists():
         raise UsageError(f"{place} does not exist.")
     return below(place) if place.is_dir() else [around(place) or place]
+
+
+def _list_ahead(place: Location) -> None:
+    """Has S3 answer in one round trip what is going to be asked about a checkpoint.
+
+    A folder of another name may hold any number of files, so it is listed to its full depth only
+    where the old stack has its policies.
+    """
+    if filesystems.innermost(place.fs).type_name == "s3":  # others refuse to list a file
+        is_one = number_of(place.name) >= 0
+        listings = [(place, True)] if is_one else [(place, False), (place / "policies", True)]
+        with unless_refused():
+            parallel.each(place.fs, lambda listing: Location.entries(*listing), listings)
 
 
 @contextlib.contextmanager
@@ -92,12 +107,10 @@ def below(folder: Location, depth: int = _SEARCH_DEPTH) -> list[Location]:
         if name in names and unfinished.is_partial(folder / name):
             names.remove(name)
     # A numbered folder counts even when a kill left it without its telling files.
-    inner = {
-        name: [folder / name]
-        if _NUMBERED.fullmatch(name) and "_" in name
-        else below(folder / name, depth - 1)
-        for name in names
-    }
+    inner = {name: [folder / name] for name in names if _NUMBERED.fullmatch(name) and "_" in name}
+    rest = [name for name in names if name not in inner]
+    found = parallel.each(folder.fs, lambda name: below(folder / name, depth - 1), rest)
+    inner |= zip(rest, found, strict=True)
     if any(inner.values()):  # other libraries number theirs with a dash
         inner |= {name: [folder / name] for name in names if _NUMBERED.fullmatch(name)}
     return [checkpoint for name in names for checkpoint in inner[name]]

@@ -8,7 +8,7 @@ import os
 import posixpath
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 from urllib.parse import unquote, urlsplit
@@ -19,11 +19,12 @@ from pyarrow.fs import FileType
 
 from rllib_ckpt import interrupts
 from rllib_ckpt.errors import CheckpointError, StorageError, UsageError
-from rllib_ckpt.storage import disk, filesystems, remembered
+from rllib_ckpt.storage import disk, filesystems, parallel, remembered
 from rllib_ckpt.storage.filesystems import ExactHandler, Info
 from rllib_ckpt.storage.names import DRAFT, is_inside, is_scratch
 
-_CHUNK = 1 << 26  # each read from a store is a request of its own
+CHUNK = 1 << 26  # of a stream that is in memory. Each read from a store is a request of its own.
+RANGE = 1 << 23  # of a file that one of several requests fetches
 _LARGEST_COPY = 5 * 10**9  # that S3 makes in one request
 # pyarrow and most of fsspec give a store's refusal as text alone.
 _REFUSAL = re.compile(r"(access|permission).?denied|forbidden|not authorized|\b403\b", re.I)
@@ -31,6 +32,11 @@ _REFUSAL = re.compile(r"(access|permission).?denied|forbidden|not authorized|\b4
 
 class RequestError(StorageError):
     """A request to a filesystem other than the local one has failed."""
+
+    @property
+    def is_of_missing_file(self) -> bool:
+        """Whether its file was deleted after the listing."""
+        return isinstance(self.__cause__, FileNotFoundError)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +118,9 @@ class Location:
             return open(self.on_disk(), "rb")
         with contextlib.ExitStack() as on_failure:
             file: Any = on_failure.enter_context(tempfile.TemporaryFile())
-            self._download(file)
+            with self._downloading():
+                self._pour(file)
+                file.seek(0)
             on_failure.pop_all()
         return file
 
@@ -120,19 +128,10 @@ class Location:
         """Returns its path, or within `remembering` that of its download."""
         if self.is_local:
             return self.path
-        known, key = remembered.answers_of(self.fs), remembered.key(self.path)
+        known = remembered.answers_of(self.fs)
         assert known
-        if key not in known.downloads:
-            with self._failures(f"copy {self} to {tempfile.gettempdir()}"):
-                descriptor, path = tempfile.mkstemp(prefix="rllib_ckpt")
-                try:
-                    with open(descriptor, "wb") as file:
-                        self._download(file)
-                except BaseException:
-                    disk.remove(path)
-                    raise
-            known.downloads[key] = path
-        return known.downloads[key]
+        download([self])
+        return known.downloads[remembered.key(self.path)]
 
     def read(self) -> bytes:
         with io_errors(f"read {self}"), self.open() as stream:
@@ -209,10 +208,17 @@ class Location:
                 each for each in found if remembered.key(each.path) != remembered.key(self.path)
             ]
 
-    def _download(self, file: BinaryIO) -> None:
-        with self._failures(f"copy {self} to {tempfile.gettempdir()}"):
-            self._pour(file)
-            file.seek(0)
+    def _fetch(self, size: int, start: int | None, path: str) -> None:
+        """Writes the range from `start`, or without one all of the file, into the local `path`."""
+        with self._downloading(), open(path, "r+b") as target:
+            if start is None:
+                return self._pour(target)
+            with self.fs.open_input_file(self.path) as file:
+                _require_size(size, file.size())
+                data = file.read_at(length := min(RANGE, size - start), start)
+            _require_size(length, len(data))
+            target.seek(start)
+            target.write(data)
 
     def _pour(self, target: BinaryIO) -> None:
         """Copies the file into `target`. pyarrow's `upload` loses a write's error, and can then
@@ -220,13 +226,14 @@ class Location:
         """
         size, done = self.info().size, 0
         with self._input() as stream:
-            while chunk := stream.read(_CHUNK):
+            while chunk := stream.read(RANGE if self.is_local else CHUNK):
                 target.write(chunk)
                 done += len(chunk)
+                if done % CHUNK < len(chunk):
+                    target.flush()  # pyarrow queues the parts of an upload without a limit
                 del chunk  # or two would be in memory
-                interrupts.stop_if_asked()
-        if size and done != size:
-            raise OSError(f"expected {size} bytes, received {done}. Try again.")
+                parallel.stop_if_asked()
+        _require_size(size, done)
 
     def _input(self) -> BinaryIO:
         if self.is_local:
@@ -279,6 +286,9 @@ class Location:
         finally:
             if not self.is_local:
                 remembered.outdate(self.fs, self.path)
+
+    def _downloading(self) -> contextlib.AbstractContextManager[None]:
+        return self._failures(f"copy {self} to {tempfile.gettempdir()}")
 
     def _failures(self, action: str) -> contextlib.AbstractContextManager[None]:
         return io_errors(action) if self.is_local else _request_errors(action)
@@ -360,19 +370,46 @@ def _as_listed(filesystem: pyarrow.fs.FileSystem, path: str) -> Location:
     if isinstance(filesystem, pyarrow.fs.SubTreeFileSystem):
         # It refuses a listing that spells its base in another way.
         base = _as_listed(filesystem.base_fs, filesystem.base_path)
-        is_python = isinstance(base.fs, pyarrow.fs.PyFileSystem)
-        if base.path != filesystem.base_path.rstrip("/") or is_python:
+        if base.path != filesystem.base_path.rstrip("/") or filesystems.is_python(base.fs):
             filesystem = pyarrow.fs.SubTreeFileSystem(base.path, base.fs)
     return Location(filesystem, path.rstrip("/"))
 
 
-def copy_file(source: Location, target: Location) -> None:
-    """Copies a file.
+def download(files: Iterable[Location]) -> None:
+    """Downloads files of one store for `on_disk`, many at a time and large ones in ranges.
+
+    Outside `remembering` it does nothing.
+    """
+    files, paths = list(files), dict[str, str]()
+    if not files or files[0].is_local or not (known := remembered.answers_of(fs := files[0].fs)):
+        return
+    # A file in Python may be unable to seek, and reads far ahead.
+    step = CHUNK if (is_stream := filesystems.is_python(fs)) else RANGE
+    jobs: list[tuple[Location, int, int | None, str]] = []
+    try:
+        for file in files:
+            if (key := remembered.key(file.path)) not in known.downloads:
+                with file._downloading():
+                    descriptor, paths[key] = tempfile.mkstemp(prefix="rllib_ckpt")
+                    os.close(descriptor)
+                size = file.info().size
+                starts = [None] if is_stream or not size else range(0, size, RANGE)
+                jobs += [(file, size, start, paths[key]) for start in starts]
+        parallel.each(fs, lambda job: Location._fetch(*job), jobs, lambda job: min(job[1], step))
+    except BaseException:
+        for path in paths.values():
+            disk.remove(path)
+        raise
+    known.downloads |= paths
+
+
+def copy_file(source: Location, target: Location, size: int | None = None) -> None:
+    """Copies a file. Its `size`, if that is known, saves a request.
 
     Within one store, the server copies. A failure may leave a part of `target`.
     """
     with target._changing(f"copy {source} to {target}"):
-        if source.fs is target.fs and source.info().size <= _LARGEST_COPY:
+        if source.fs is target.fs and (size or source.info().size) <= _LARGEST_COPY:
             target._make_parent()
             with contextlib.suppress(NotImplementedError):
                 return target.fs.copy_file(source.path, target.path)
@@ -380,10 +417,13 @@ def copy_file(source: Location, target: Location) -> None:
             source._pour(stream)
 
 
+def _require_size(expected: int, received: int) -> None:
+    if expected and received != expected:
+        raise OSError(f"expected {expected} bytes, received {received}. Try again.")
+
+
 def _is_bucket(fs: pyarrow.fs.FileSystem) -> bool:
-    if isinstance(fs, pyarrow.fs.SubTreeFileSystem):
-        return _is_bucket(fs.base_fs)
-    return fs.type_name in ("s3", "gcs")
+    return filesystems.innermost(fs).type_name in ("s3", "gcs")
 
 
 @contextlib.contextmanager

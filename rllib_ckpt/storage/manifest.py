@@ -118,6 +118,7 @@ def _impossible(manifest: Manifest) -> tuple[str, str] | None:
     return None
 
 
+@remembered.remembering()
 def listed(folder: Location) -> dict[str, FileEntry]:
     """Returns the files of the checkpoint that is there: the only ones that a save may delete."""
     try:
@@ -141,7 +142,7 @@ def stream(folder: Location, name: str, origin: Location) -> BinaryIO:
             return file.open()
         data = file.read()
     except RequestError as error:
-        if isinstance(error.__cause__, FileNotFoundError):  # it was deleted after the listing
+        if error.is_of_missing_file:
             remembered.outdate(file.fs, file.path)
             if not file.exists():
                 raise DamageError.missing(origin, name) from error

@@ -13,7 +13,7 @@ import io
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from typing import BinaryIO
 
@@ -24,7 +24,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import Facts, FileEntry
 from rllib_ckpt.storage import disk, locks, manifest, names, remembered
 from rllib_ckpt.storage.files import ARRAY_HEADER, CHUNK, aligned
-from rllib_ckpt.storage.location import Location, RequestError, io_errors, locate
+from rllib_ckpt.storage.location import RANGE, Location, RequestError, download, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
@@ -199,9 +199,11 @@ class Source:
         Without `buffers`, the files of a replay buffer need only be there and have their size.
         """
         found = [self._bad_manifest] if self._bad_manifest else []
-        for name, stated in (self.entries or {}).items():
-            if name in self._checked or not wanted(name):
-                continue
+        left = {
+            n: e for n, e in (self.entries or {}).items() if n not in self._checked and wanted(n)
+        }
+        fetch(self.place, (name for name in left if buffers or not self.is_buffer(name)))
+        for name, stated in left.items():
             try:
                 if buffers or not self.is_buffer(name):
                     with self._stream(name) as file:
@@ -270,17 +272,44 @@ def on_disk(source: Source, buffers: bool = True) -> Iterator[Source]:
         yield source
         return
     with tempfile.TemporaryDirectory(prefix="rllib_ckpt") as folder:
-        for name, size in source.place.sizes().items():
+        sizes = source.place.sizes()
+        fetch(source.place, (name for name in sizes if buffers or not source.is_buffer(name)))
+        for name, size in sizes.items():
             target = os.path.join(folder, name)
             with io_errors(f"copy {source.place / name} to {folder}"):
                 os.makedirs(os.path.dirname(target), exist_ok=True)
                 if not buffers and source.is_buffer(name):
                     with open(target, "wb") as file:
                         file.truncate(size)  # all that is checked of it
-                elif not disk.link(download := (source.place / name).on_disk(), target):
-                    disk.copy(download, target, durable=False)
+                elif not disk.link(fetched := (source.place / name).on_disk(), target):
+                    disk.copy(fetched, target, durable=False)
         with _noted(Source(locate(folder), source.origin)) as downloaded:
             yield downloaded
+
+
+def fetch(folder: Location, files: Iterable[str]) -> None:
+    """Downloads files side by side, which are about to be read one by one.
+
+    A missing file or an oversized manifest is left for that read to judge.
+    """
+
+    def is_readable(file: Location) -> bool:
+        info = file.info()
+        return info.is_file and (file.name != MANIFEST or info.size <= manifest.LARGEST)
+
+    if not folder.is_local and remembered.answers_of(folder.fs):
+        try:
+            download(filter(is_readable, (folder / name for name in files)))
+        except RequestError as error:
+            if not error.is_of_missing_file:
+                raise
+
+
+def fetch_small(home: Location) -> None:
+    """Downloads the manifest together with RLlib's small files, since most readers want most."""
+    if not home.is_local and home.is_dir() and not _may_have_pending(home):
+        small = [name for name, size in home.sizes().items() if size <= RANGE]
+        fetch(home, (n for n in small if is_rllib_file(n) and not names.is_buffer_file(n)))
 
 
 def locked(folder: Location, exclusive: bool = False, wait: bool = True) -> locks.Lock:
@@ -315,6 +344,7 @@ def is_whole(folder: Location) -> bool:
     try:
         if not (folder / MANIFEST).exists() or (stated := manifest.read(folder)) is None:
             return False
+        fetch(folder, stated["files"])
         for name, entry in stated["files"].items():
             manifest.check(folder, name, entry)
     except DamageError:

@@ -89,9 +89,13 @@ class Answers:
             return ask()
         if recursive and folder in self._trees:
             return list(self._trees[folder])
-        if not recursive and folder in self._children:
-            return list(self._children[folder].values())
-        found = ask()
+        if folder in self._children:
+            found = list(self._children[folder].values())
+            inner = [key(each.path) for each in found if each.is_dir and recursive]
+            if all(each in self._trees for each in inner):
+                return found + [info for each in inner for info in self._trees[each]]
+        if found := ask():
+            self._infos.setdefault(folder, Info(path, FileType.Directory))
         children: dict[str, dict[str, Info]] = {folder: {}}
         for info in found:
             # Some stores list no folder that only the names of its files imply.

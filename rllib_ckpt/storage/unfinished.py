@@ -8,7 +8,7 @@ import contextlib
 import os
 from collections.abc import Iterable
 
-from rllib_ckpt.storage import disk, manifest, reader
+from rllib_ckpt.storage import disk, manifest, parallel, reader
 from rllib_ckpt.storage.location import Location, io_errors
 from rllib_ckpt.storage.names import ALGORITHM_STATE, MANIFEST, NUMBERED, RESUME_POINT, is_scratch
 
@@ -64,9 +64,9 @@ def delete(checkpoint: Location) -> None:
 def _delete_own_files(checkpoint: Location) -> None:
     present, own = set(checkpoint.files()), set(manifest.listed(checkpoint))
     # Without the first, not even stock RLlib opens the rest. The last lists what is left to do.
-    for name in [ALGORITHM_STATE, *sorted(own - {ALGORITHM_STATE, MANIFEST}), MANIFEST]:
-        if name in present:
-            (checkpoint / name).delete()
+    for names in {ALGORITHM_STATE}, own - {ALGORITHM_STATE, MANIFEST}, {MANIFEST}:
+        files = [checkpoint / name for name in sorted(names & present)]
+        parallel.each(checkpoint.fs, Location.delete, files)
     if checkpoint.is_local:
         for entry in checkpoint.entries():
             if is_scratch(entry.base_name):

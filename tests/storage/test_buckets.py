@@ -233,7 +233,7 @@ def test_a_failed_background_upload_is_raised(build):
 
 
 def test_files_move_in_chunks_and_without_a_copy_on_the_server(monkeypatch):
-    monkeypatch.setattr(location, "_CHUNK", 7)
+    monkeypatch.setattr(location, "CHUNK", 7)
     monkeypatch.setattr(Store, "cp_file", super(MemoryFileSystem, Store()).cp_file)
     store = Store()
     for label in ("old", "new"):

@@ -9,7 +9,7 @@ import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
 
 import rllib_ckpt as rc
-from rllib_ckpt.storage import commit, reader
+from rllib_ckpt.storage import reader, upload
 from rllib_ckpt.storage.location import locate
 from tests.configs import STACKS, acts_like, brief, runner_weights, same, tiny, weights_of
 
@@ -73,12 +73,13 @@ def test_s3(algorithm, s3):
 def test_a_killed_first_upload_is_recognised(algorithm, s3, uploads, monkeypatch):
     path, done = s3[1](f"partial{uploads}-{id(algorithm)}"), []
 
-    def copy_some(source, target, copy=commit.copy_file):
-        if len(done) == uploads:
+    def copy_some(source, target, size, copy=upload.copy_file):
+        if len(done) >= uploads:
             raise KeyboardInterrupt
-        done.append(copy(source, target))
+        done.append(target)
+        copy(source, target, size)
 
-    monkeypatch.setattr(commit, "copy_file", copy_some)
+    monkeypatch.setattr(upload, "copy_file", copy_some)
     with pytest.raises(KeyboardInterrupt):
         algorithm.save(path)
     with pytest.raises(rc.CheckpointError, match="damaged or incomplete"):

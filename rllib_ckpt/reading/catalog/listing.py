@@ -4,7 +4,6 @@
 """
 
 import contextlib
-import contextvars
 import dataclasses
 import functools
 import itertools
@@ -13,7 +12,6 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeVar
 
 from rllib_ckpt.errors import CheckpointError, UsageError
@@ -23,7 +21,7 @@ from rllib_ckpt.reading.releases import results
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.stacks import new_layouts
 from rllib_ckpt.schema import Facts, Manifest
-from rllib_ckpt.storage import finding, manifest, reader, remembered, segments
+from rllib_ckpt.storage import finding, manifest, parallel, reader, remembered, segments
 from rllib_ckpt.storage.location import CheckpointPath, Location, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import (
@@ -37,7 +35,6 @@ from rllib_ckpt.storage.names import (
 Mode = Literal["max", "min"]
 T = TypeVar("T")
 
-_REQUESTS = 16  # to an object store at a time
 _SMALL = 1 << 22  # bytes of a state that holds only a config, counters and metrics
 
 # What `overview` hashes at most, so that it answers at once for any run.
@@ -130,9 +127,8 @@ def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
 def _each(read: Callable[[Location], T], found: list[Location]) -> list[T]:
     if all(place.is_local for place in found):
         return list(map(read, found))
-    with remembered.remembering(), ThreadPoolExecutor(_REQUESTS) as pool:
-        jobs = [pool.submit(contextvars.copy_context().run, read, each) for each in found]
-        return [job.result() for job in jobs]
+    with remembered.remembering():
+        return parallel.each(found[0].fs, read, found)
 
 
 def _entry(place: Location) -> Entry:

@@ -27,7 +27,7 @@ from rllib_ckpt.reading.releases.stacks import layouts_of
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.tree import leaves, path_text
-from rllib_ckpt.storage import finding, names, reader, remembered, unfinished
+from rllib_ckpt.storage import finding, names, parallel, reader, remembered, unfinished
 from rllib_ckpt.storage.location import CheckpointPath, Location, is_failed_request, locate
 from rllib_ckpt.storage.manifest import DamageError
 
@@ -72,6 +72,7 @@ def damage(folder: Folder, buffers: bool = True) -> list[CheckpointError]:
     found: list[CheckpointError] = [*folder.source.damage(buffers=buffers)]
     if not found and not folder.source.facts:
         try:
+            reader.fetch(folder.source.place, folder.names)
             found += _missing(folder)
             if not found:
                 folder.everything()
@@ -204,6 +205,7 @@ def find(place: Location, buffers: bool = True) -> Location:
     return _choose(place, finding.checkpoints(place), buffers)
 
 
+@remembered.remembering()
 def ranked(place: Location, found: list[Location]) -> list[Location]:
     """Returns the checkpoints that were `found` for `place`, newest first."""
     if not found:
@@ -217,6 +219,7 @@ def ranked(place: Location, found: list[Location]) -> list[Location]:
     numbered.sort(key=lambda each: finding.number_of(each.name), reverse=True)
     if not (others := [each for each in found if each not in numbered]):
         return numbered
+    parallel.each(place.fs, _fetch_manifest, found)
     facts = list(map(_facts, found))
     ages = {}
     for each, stated, is_abandoned in zip(found, facts, abandoned(facts), strict=True):
@@ -259,7 +262,8 @@ def newest_good(
 
 def is_tunes(trial: Location) -> bool:
     places = zip((trial, trial.parent), _TUNE_FILES, strict=True)
-    return any((folder / name).is_visible() for folder, names in places for name in names)
+    files = ([folder / name for name in names] for folder, names in places)
+    return any(any(parallel.each(trial.fs, Location.is_visible, each)) for each in files)
 
 
 def tie_breakers(checkpoint: Location, facts: Facts) -> tuple[int, float]:
@@ -270,8 +274,14 @@ def tie_breakers(checkpoint: Location, facts: Facts) -> tuple[int, float]:
 
 def _choose(place: Location, found: list[Location], buffers: bool) -> Location:
     if found == [place] or not place.is_dir():
+        reader.fetch_small(place)
         return found[0]
     return newest_good(place, found, buffers, say_which=True)
+
+
+def _fetch_manifest(checkpoint: Location) -> None:
+    if not checkpoint.is_local:
+        reader.fetch(reader.whole(checkpoint), [names.MANIFEST])
 
 
 def _facts(checkpoint: Location) -> Facts:

@@ -20,7 +20,7 @@ from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint, is_space, to_space, unpack_array
 from rllib_ckpt.state.tree import Path, children, path_text
-from rllib_ckpt.storage import remembered
+from rllib_ckpt.storage import reader, remembered
 from rllib_ckpt.storage.location import CheckpointPath
 from rllib_ckpt.storage.names import INFO, KEY, LEARNER
 
@@ -45,6 +45,7 @@ _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 @remembered.remembering()
 def summarise(path: CheckpointPath) -> dict[str, Any]:
     with newest.opened(path, strict=False) as source:
+        reader.fetch(source.place, source.names)
         files = (folder := Folder(source)).everything()
         damage = newest.damage(folder)
         checkpoint = _described(folder, damage)
