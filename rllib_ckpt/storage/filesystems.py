@@ -88,7 +88,8 @@ def takes_threads(fs: FileSystem) -> bool:
     if not is_python(fs):
         return not isinstance(fs, pyarrow.fs.LocalFileSystem)
     inner = getattr(innermost(fs).handler, "fs", None)
-    return getattr(inner, "async_impl", False) and not hasattr(inner, "fs")
+    is_wrapper = hasattr(getattr(inner, "fs", None), "async_impl")
+    return getattr(inner, "async_impl", False) and not is_wrapper
 
 
 class ExactHandler(FSSpecHandler):

@@ -14,6 +14,8 @@ from rllib_ckpt.storage.names import ALGORITHM, COMPONENT, PENDING, is_litter, i
 FAILED_CHECK = "failed_check"
 
 _NUMBERED = re.compile(r"checkpoint[_-](\d+)")
+_ONE = re.compile(r"(checkpoint|resume_point)_\d+[a-z]*")
+_PARTS = ("policies", "learner_group", "env_runner")
 _SEARCH_DEPTH = 4  # a results folder, an experiment, a trial, a checkpoint
 
 
@@ -25,21 +27,21 @@ def checkpoints(place: Location) -> list[Location]:
     """
     if not reader.being_read.get():  # else the write may be waiting for this very thread
         background.join_all()
-    _list_ahead(place)
+    list_ahead(place)
     if not place.exists():
         raise UsageError(f"{place} does not exist.")
     return below(place) if place.is_dir() else [around(place) or place]
 
 
-def _list_ahead(place: Location) -> None:
-    """Has S3 answer in one round trip what is going to be asked about a checkpoint.
+def list_ahead(place: Location) -> None:
+    """Has S3 answer in one round trip what this call is going to ask about a checkpoint.
 
-    A folder of another name may hold any number of files, so it is listed to its full depth only
-    where the old stack has its policies.
+    A folder that is not named like one may hold any number of files, so it is listed to its full
+    depth only where RLlib has its subfolders.
     """
     if filesystems.innermost(place.fs).type_name == "s3":  # others refuse to list a file
-        is_one = number_of(place.name) >= 0
-        listings = [(place, True)] if is_one else [(place, False), (place / "policies", True)]
+        is_one = bool(_ONE.fullmatch(place.name))
+        listings = [(place, is_one), *((place / name, True) for name in _PARTS if not is_one)]
         with unless_refused():
             parallel.each(place.fs, lambda listing: Location.entries(*listing), listings)
 
@@ -56,6 +58,7 @@ def opened(checkpoint: Location, strict: bool = True) -> Iterator[reader.Source]
             yield source.below(posixpath.relpath(checkpoint.path, outer.path)) if outer else source
 
 
+@remembered.remembering()
 def around(place: Location) -> Location | None:
     """Returns the checkpoint that a file belongs to: the algorithm's, or else the outermost
     component.

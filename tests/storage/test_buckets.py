@@ -37,12 +37,15 @@ class Gate:
     def __init__(self):
         self.app, self.requests, self.fails, self.prefix = create_backend_app("s3"), [], None, ""
         self.server = make_server("127.0.0.1", 0, self, threaded=True)
+        self.counting = threading.Lock()
 
     def __call__(self, environ, respond):
         key = environ["PATH_INFO"][1:].partition("/")[2]
         query = parse_qs(environ["QUERY_STRING"], keep_blank_values=True)
-        self.requests.append((environ["REQUEST_METHOD"], key))
-        if len(self.requests) == self.fails:
+        with self.counting:
+            self.requests.append((environ["REQUEST_METHOD"], key))
+            number = len(self.requests)
+        if number == self.fails:
             status, code = "400 Bad Request", "Mishap"  # which the client does not try again
         elif (key or query.get("prefix", [""])[0]).startswith(self.prefix):
             return self.app(environ, respond)

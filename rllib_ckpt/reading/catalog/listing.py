@@ -81,11 +81,13 @@ class Entry:
             self.problem = f"{error.file}: expected {error.expected}, found {error.found}"
 
 
+@remembered.remembering()
 def entries(found: list[Location]) -> list[Entry]:
     """Returns an entry for each checkpoint: trial by trial, the oldest first."""
     return _in_order(_each(_entry, found))
 
 
+@remembered.remembering()
 def settled_entries(found: list[Location]) -> list[Entry]:
     """Returns `entries`, without those that a live run is writing or has deleted."""
     read = functools.partial(newest.settled, read=_entry, is_good=lambda e: e.health != "damaged")
@@ -125,15 +127,14 @@ def recorded_metric(listed: list[Entry]) -> tuple[str, Mode] | None:
 
 
 def _each(read: Callable[[Location], T], found: list[Location]) -> list[T]:
-    if all(place.is_local for place in found):
-        return list(map(read, found))
-    with remembered.remembering():
-        return parallel.each(found[0].fs, read, found)
+    return parallel.each(found[0].fs, read, found) if found else []
 
 
 def _entry(place: Location) -> Entry:
     entry = Entry(place)
     try:
+        if finding.number_of(place.name) >= 0:
+            finding.list_ahead(place)
         with reader.locked(place):
             files = reader.whole(place)
             if (files / MANIFEST).exists() and (stated := manifest.read(files, place)):
