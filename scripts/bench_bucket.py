@@ -1,6 +1,6 @@
 """Restores from a bucket and saves to one: ours against Ray's own transfer plus stock.
 
-    python scripts/bench_bucket.py [--latency 0.03] [--parameters 25000000] [--cases small ...]
+    python scripts/bench_bucket.py [--latency 0.03] [--bandwidth 90e6] [--cases small ...]
 
 The bucket is an S3 in another process, on 127.0.0.1, that waits before each answer and keeps its
 objects in memory. moto needs several milliseconds of CPU for a request, which would be measured
@@ -13,6 +13,7 @@ import functools
 import http.server
 import io
 import itertools
+import math
 import multiprocessing
 import re
 import tempfile
@@ -30,15 +31,16 @@ class Bucket(http.server.BaseHTTPRequestHandler):
     """As much of S3 as pyarrow uses."""
 
     protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
-    latency = 0.0
+    latency, bandwidth = 0.0, math.inf
     objects: dict[str, bytes] = {}  # noqa: RUF012
     parts: dict[str, dict[int, bytes]] = {}  # noqa: RUF012
 
     def answer(self) -> None:
         url, body = urlsplit(self.path), self.body()
         key, query = unquote(url.path)[1:].partition("/")[2], dict(parse_qsl(url.query, True))
-        time.sleep(self.latency)
         status, data = self.on_object(key, query, body) if key else self.on_bucket(query, body)
+        size = len(body) + len(data) * (self.command != "HEAD")
+        time.sleep(self.latency + size / self.bandwidth)
         self.send_response(status)
         self.send_header("Content-Length", str(len(data)))
         self.send_header("ETag", '"0"')
@@ -116,9 +118,9 @@ def unchunked(stream: Any) -> bytes:
 
 
 @contextlib.contextmanager
-def bucket(latency: float) -> Iterator[str]:
+def bucket(latency: float, bandwidth: float) -> Iterator[str]:
     """Gives the bucket's URI, with `{}` for a key."""
-    Bucket.latency = latency
+    Bucket.latency, Bucket.bandwidth = latency, bandwidth
     with Server(("127.0.0.1", 0), Bucket) as server:
         process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
         process.start()
@@ -195,13 +197,14 @@ def measure(name: str, config: Any, uri: str, rounds: int) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--latency", type=float, default=0.03)
+    parser.add_argument("--bandwidth", type=float, default=math.inf, help="bytes/s a connection")
     parser.add_argument("--parameters", type=int, default=25_000_000)
     parser.add_argument("--policies", type=int, default=50)
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--stacks", nargs="+", default=["new", "old"])
     parser.add_argument("--cases", nargs="+", default=CASES, choices=CASES)
     options = parser.parse_args()
-    with bucket(options.latency) as uri, local_ray():
+    with bucket(options.latency, options.bandwidth) as uri, local_ray():
         for stack, case in itertools.product(options.stacks, options.cases):
             if case == "small":
                 measure(f"{stack}, default net", wide_ppo(None, stack), uri, options.rounds)

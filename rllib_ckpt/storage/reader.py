@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import io
+import math
 import os
 import pickle
 import tempfile
@@ -24,7 +25,7 @@ from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.schema import Facts, FileEntry
 from rllib_ckpt.storage import disk, locks, manifest, names, remembered
 from rllib_ckpt.storage.files import ARRAY_HEADER, CHUNK, aligned
-from rllib_ckpt.storage.location import RANGE, Location, RequestError, download, io_errors, locate
+from rllib_ckpt.storage.location import Location, RequestError, download, io_errors, locate
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.mapped import MappedFile
 from rllib_ckpt.storage.names import INFO, MANIFEST, NEW_STACK, PENDING, is_litter, is_rllib_file
@@ -254,13 +255,7 @@ class Source:
 def opened(home: Location, strict: bool = True) -> Iterator[Source]:
     """Opens the checkpoint in the folder `home`, and keeps writers out meanwhile."""
     with remembered.remembering(), locked(home):
-        if not home.is_local:  # the disk holds the downloads only of checkpoints that are open
-            homes = [home.path, *(each.origin.path for each in being_read.get())]
-            remembered.keep_only(
-                lambda path: (
-                    path.endswith(MANIFEST) or any(remembered.is_within(path, h) for h in homes)
-                )
-            )
+        _make_room(home)
         with _noted(Source(whole(home), home, strict)) as source:
             yield source
 
@@ -305,11 +300,23 @@ def fetch(folder: Location, files: Iterable[str]) -> None:
                 raise
 
 
-def fetch_small(home: Location) -> None:
-    """Downloads the manifest together with RLlib's small files, since most readers want most."""
+def fetch_ahead(home: Location, buffers: bool, largest: float = math.inf) -> None:
+    """Downloads RLlib's files together with the manifest, before that can tell which are wanted."""
     if not home.is_local and home.is_dir() and not _may_have_pending(home):
-        small = [name for name, size in home.sizes().items() if size <= RANGE]
-        fetch(home, (n for n in small if is_rllib_file(n) and not names.is_buffer_file(n)))
+        _make_room(home)
+        own = [n for n, size in home.sizes().items() if is_rllib_file(n) and size <= largest]
+        fetch(home, (name for name in own if buffers or not names.is_buffer_file(name)))
+
+
+def _make_room(home: Location) -> None:
+    """Deletes the downloads of all checkpoints but `home` and those that are open."""
+    if not home.is_local:
+        homes = [home.path, *(each.origin.path for each in being_read.get())]
+        remembered.keep_only(
+            lambda path: (
+                path.endswith(MANIFEST) or any(remembered.is_within(path, h) for h in homes)
+            )
+        )
 
 
 def locked(folder: Location, exclusive: bool = False, wait: bool = True) -> locks.Lock:

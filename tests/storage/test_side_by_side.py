@@ -141,6 +141,16 @@ def test_a_large_file_comes_in_ranges(watch, monkeypatch):
     assert restored(place) == files
 
 
+def test_a_reader_fetches_ahead_no_buffer_or_large_file_that_it_may_not_use(watch, monkeypatch):
+    large, buffer = "learner_group/learner/state.pkl", "local_replay_buffer.pkl"
+    write(place := locate(watch.uri("unused")), FILES | {large: bytes(5000), buffer: bytes(99)})
+    monkeypatch.setattr(newest, "RANGE", 4000)
+    for to_act in (True, False):
+        with watch.meet(GET=5), newest.opened(place, buffers=not to_act):
+            fetched = {key.removeprefix("unused/") for key in watch.keys("GET")}
+        assert fetched == {MANIFEST, *FILES, *([] if to_act else [large])}
+
+
 def test_an_upload_waits_for_its_parts(tmp_path, monkeypatch):
     class Target(list):
         def write(self, chunk):

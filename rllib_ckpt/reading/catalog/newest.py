@@ -28,7 +28,7 @@ from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.tree import leaves, path_text
 from rllib_ckpt.storage import finding, names, parallel, reader, remembered, unfinished
-from rllib_ckpt.storage.location import CheckpointPath, Location, is_failed_request, locate
+from rllib_ckpt.storage.location import RANGE, CheckpointPath, Location, is_failed_request, locate
 from rllib_ckpt.storage.manifest import DamageError
 
 _EARLY = re.compile(r"checkpoint|(module|policy)_state\.\w+")  # Ray 1.x, or one network
@@ -153,7 +153,9 @@ def opened(
     place, to_act = locate(path), not buffers
 
     def choose() -> Location:
-        found = finding.checkpoints(place)
+        if (found := finding.checkpoints(place)) == [place]:
+            # A policy needs no optimizer, but a small file costs less than another round trip.
+            reader.fetch_ahead(place, buffers=False, largest=RANGE if to_act else math.inf)
         try:
             return _choose(place, found, not to_act) if found else place
         except _NoneIsGood:
@@ -202,7 +204,9 @@ def held(
 
 def find(place: Location, buffers: bool = True) -> Location:
     """Returns the checkpoint at or around `place`, or the newest good one below it."""
-    return _choose(place, finding.checkpoints(place), buffers)
+    if (found := finding.checkpoints(place)) == [place]:
+        reader.fetch_ahead(place, buffers)
+    return _choose(place, found, buffers)
 
 
 @remembered.remembering()
@@ -274,7 +278,6 @@ def tie_breakers(checkpoint: Location, facts: Facts) -> tuple[int, float]:
 
 def _choose(place: Location, found: list[Location], buffers: bool) -> Location:
     if found == [place] or not place.is_dir():
-        reader.fetch_small(place)
         return found[0]
     return newest_good(place, found, buffers, say_which=True)
 
