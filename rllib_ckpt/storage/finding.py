@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 from rllib_ckpt.errors import UsageError
-from rllib_ckpt.storage import background, reader, remembered, unfinished
+from rllib_ckpt.storage import background, filesystems, parallel, reader, remembered, unfinished
 from rllib_ckpt.storage.location import Location, unless_refused
 from rllib_ckpt.storage.names import ALGORITHM, COMPONENT, PENDING, is_litter, is_rllib_file
 
@@ -14,9 +14,12 @@ from rllib_ckpt.storage.names import ALGORITHM, COMPONENT, PENDING, is_litter, i
 FAILED_CHECK = "failed_check"
 
 _NUMBERED = re.compile(r"checkpoint[_-](\d+)")
+_ONE = re.compile(r"(checkpoint|resume_point)_\d+[a-z]*")
+_PARTS = ("policies", "learner_group", "env_runner")
 _SEARCH_DEPTH = 4  # a results folder, an experiment, a trial, a checkpoint
 
 
+@remembered.remembering()
 def checkpoints(place: Location) -> list[Location]:
     """Returns the checkpoint that `place` is or lies in, or all below it.
 
@@ -24,9 +27,23 @@ def checkpoints(place: Location) -> list[Location]:
     """
     if not reader.being_read.get():  # else the write may be waiting for this very thread
         background.join_all()
+    list_ahead(place)
     if not place.exists():
         raise UsageError(f"{place} does not exist.")
     return below(place) if place.is_dir() else [around(place) or place]
+
+
+def list_ahead(place: Location) -> None:
+    """Has S3 answer in one round trip what this call is going to ask about a checkpoint.
+
+    A folder that is not named like one may hold any number of files, so it is listed to its full
+    depth only where RLlib has its subfolders.
+    """
+    if filesystems.innermost(place.fs).type_name == "s3":  # others refuse to list a file
+        is_one = bool(_ONE.fullmatch(place.name))
+        listings = [(place, is_one), *((place / name, True) for name in _PARTS if not is_one)]
+        with unless_refused():
+            parallel.each(place.fs, lambda listing: Location.entries(*listing), listings)
 
 
 @contextlib.contextmanager
@@ -41,6 +58,7 @@ def opened(checkpoint: Location, strict: bool = True) -> Iterator[reader.Source]
             yield source.below(posixpath.relpath(checkpoint.path, outer.path)) if outer else source
 
 
+@remembered.remembering()
 def around(place: Location) -> Location | None:
     """Returns the checkpoint that a file belongs to: the algorithm's, or else the outermost
     component.
@@ -92,12 +110,10 @@ def below(folder: Location, depth: int = _SEARCH_DEPTH) -> list[Location]:
         if name in names and unfinished.is_partial(folder / name):
             names.remove(name)
     # A numbered folder counts even when a kill left it without its telling files.
-    inner = {
-        name: [folder / name]
-        if _NUMBERED.fullmatch(name) and "_" in name
-        else below(folder / name, depth - 1)
-        for name in names
-    }
+    inner = {name: [folder / name] for name in names if _NUMBERED.fullmatch(name) and "_" in name}
+    rest = [name for name in names if name not in inner]
+    found = parallel.each(folder.fs, lambda name: below(folder / name, depth - 1), rest)
+    inner |= zip(rest, found, strict=True)
     if any(inner.values()):  # other libraries number theirs with a dash
         inner |= {name: [folder / name] for name in names if _NUMBERED.fullmatch(name)}
     return [checkpoint for name in names for checkpoint in inner[name]]
