@@ -41,9 +41,9 @@ def race(rounds: int, *jobs: Job, after: Callable[[Any], Any] = lambda _: None) 
     costs: list[list[tuple[float, float]]] = [[] for _ in jobs]
     for turn in range(rounds + 1):
         for index in ((turn + offset) % len(jobs) for offset in range(len(jobs))):
-            cpu, wall = _cpu_seconds(), time.perf_counter()
+            cpu, wall = cpu_seconds(), time.perf_counter()
             result = jobs[index]()
-            costs[index].append((_cpu_seconds() - cpu, time.perf_counter() - wall))
+            costs[index].append((cpu_seconds() - cpu, time.perf_counter() - wall))
             after(result)
             del result
     return [Cost(*map(statistics.median, zip(*each[1:], strict=True))) for each in costs]
@@ -153,7 +153,7 @@ def on_stack(config: Any, stack: str) -> Any:
     )
 
 
-def _cpu_seconds() -> float:
+def cpu_seconds() -> float:
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
     return time.process_time() + children.ru_utime + children.ru_stime
 

@@ -11,7 +11,7 @@ from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.runs import history
 from rllib_ckpt.runs.retention import Retention
 from rllib_ckpt.schema import Facts
-from rllib_ckpt.storage import finding, unfinished
+from rllib_ckpt.storage import finding, remembered, unfinished
 from rllib_ckpt.storage.location import Location
 from rllib_ckpt.storage.manifest import DamageError
 from rllib_ckpt.storage.names import ALGORITHM, NUMBERED, RESUME_POINT, is_segment
@@ -31,6 +31,7 @@ class RunFolder:
         if self.place.info().is_file:
             raise UsageError(f"{self.place} is a file, and a run needs a folder.")
 
+    @remembered.remembering()
     def entries(self) -> list[Entry]:
         """Lists the checkpoints that are named as a run's.
 

@@ -281,7 +281,11 @@ class Job:
                 self.announce()
                 target = self.folder.next_place(NUMBERED, point.iteration, None)
                 unfinished.mark(target)
-                with reader.opened(point.place) as source, commit.replacing(target) as draft:
+                with (
+                    reader.opened(point.place) as opened,
+                    reader.on_disk(opened) as source,
+                    commit.replacing(target) as draft,
+                ):
                     for name in source.names:
                         copy_file(source.place / name, locate(draft.folder) / name)
                     draft.entries |= source.entries or {}

@@ -32,7 +32,7 @@ from rllib_ckpt.serving.saved_networks import acting_ids
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.serving.stock_classes import refusal
 from rllib_ckpt.state.rng import rngs_preserved
-from rllib_ckpt.storage import commit, finding, reader
+from rllib_ckpt.storage import commit, finding, reader, remembered
 from rllib_ckpt.storage.location import CheckpointPath, Location, locate
 from rllib_ckpt.storage.names import ALGORITHM, LEARNER
 
@@ -55,6 +55,7 @@ def opened(
                 found = remote.on_runners(remote.runner_groups(path).get("train"), _normalizers)
                 checkpoint.normalizers_by_env = [env for each in sampling(found) for env in each]
         else:
+            stack.enter_context(remembered.remembering())
             path, named = _whole_and_part(path)
             source = stack.enter_context(newest.opened(path, buffers=False))
             checkpoint = eras.read(source, trusted=trusted, config=config, optimizers=False)
@@ -113,7 +114,7 @@ def trained_ids(checkpoint: Checkpoint) -> list[str]:
 
 def _whole_and_part(path: CheckpointPath) -> tuple[CheckpointPath, str | None]:
     """Finds the checkpoint around a policy's folder, as filters and the probe are outside that."""
-    place = locate(path)
+    finding.list_ahead(place := locate(path))
     whole = finding.around(place) if place.is_dir() else None
     part = whole and _PART.fullmatch(place.path.removeprefix(f"{whole.path}/"))
     if whole and part and finding.holds(whole, ALGORITHM):

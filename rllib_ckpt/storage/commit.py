@@ -38,7 +38,6 @@ class Draft(FolderSink):
         super().__init__(folder, durable)
         self.facts: Facts = {}
         self.takes_buffers = True  # unless the disk has no room for the replay buffers
-        self.flushed: set[str] = set()  # links to files that are on the disk already
 
     def seal(self) -> list[str]:
         names = (here := locate(self.folder)).files()

@@ -29,7 +29,6 @@ from rllib_ckpt.storage.names import (
     MANIFEST,
     RESUME_POINT,
     is_rllib_file,
-    is_segment,
 )
 
 Mode = Literal["max", "min"]
@@ -349,8 +348,8 @@ def _to_hash(listed: list[Entry], tried: set[str]) -> Iterator[Entry]:
 
 
 def _share_damage(place: Location, faults: list[CheckpointError], others: Iterable[Entry]) -> None:
-    """Notes the damage of a segment in each entry that has a hard link to it."""
-    damaged = [each for each in faults if isinstance(each, DamageError) and is_segment(each.file)]
+    """Notes the damage of a file in each entry that has a hard link to it."""
+    damaged = [each for each in faults if isinstance(each, DamageError)]
     for other, fault in itertools.product(others, damaged):
         name = other.health != "damaged" and segments.link_in(other.place.path, place, fault.file)
         if name:
