@@ -27,6 +27,7 @@ from rllib_ckpt.errors import (
 from rllib_ckpt.evaluation import atari, envs
 from rllib_ckpt.evaluation.episodes import Episode, Request, Stage, play
 from rllib_ckpt.evaluation.players import OpponentChoice
+from rllib_ckpt.evaluation.side_by_side import play_together
 from rllib_ckpt.reading.files.records import name_of
 from rllib_ckpt.rllib.envs.nesting import Env
 from rllib_ckpt.serving.exported import is_export
@@ -195,13 +196,19 @@ def evaluate(
     asked = Request(*task, config, policy_id, device, trusted, renders=film is not None)
     with rngs_preserved(), staged(path, asked) as stage:
         atari.end_game(stage.env)
-        played, players = [], stage.players
+        players, seeds = stage.players, [(seed + index) % 2**32 for index in range(episodes)]
+
+        def alone(index: int) -> Episode:
+            with filming(stage.env, film if index == 0 else None) as show:
+                stage.begin_episode()
+                return play(players.wrapping, players, seeds[index], explore, max_steps, show)
+
         with _progress(posixpath.basename(stage.source["path"]), episodes) as advance:
-            for index in range(episodes):
-                with filming(stage.env, film if index == 0 else None) as show:
-                    turn = (seed + index) % 2**32
-                    stage.begin_episode()
-                    played.append(play(players.wrapping, players, turn, explore, max_steps, show))
+            played = [] if explore else play_together(stage, seeds, max_steps, advance)
+            if played and film:  # once more, so that a video does not change the figures
+                alone(0)
+            for index in range(len(played), episodes):
+                played.append(alone(index))
                 advance()
     evaluation = _summed_up(stage, played)
     _warn_if_uninformative(evaluation, played, explore)

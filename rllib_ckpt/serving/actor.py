@@ -48,6 +48,7 @@ class Stepper(Protocol):
     takes_reward: bool  # whether an action depends on the last reward
     remembers: bool  # whether an action can depend on earlier steps
     has_users_code: bool  # in its network or its connectors
+    acts_by_row: bool  # whether its rows are known to share nothing but the global generators
     digest: str  # tells its episodes from those of another
 
     def step(

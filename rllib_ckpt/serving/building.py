@@ -113,7 +113,7 @@ class _NormalizingActor:
         self.takes_reward, self.remembers = inner.takes_reward, inner.remembers
         self.acting, self.is_scripted = inner.acting, inner.is_scripted
         self.has_users_code, self.agent_id = inner.has_users_code, inner.agent_id
-        self.digest = f"{inner.digest} normalizing"
+        self.digest, self.acts_by_row = f"{inner.digest} normalizing", inner.acts_by_row
         self.reset, self.critic = inner.reset, inner.critic
         self.get_episode, self.set_episodes = inner.get_episode, inner.set_episodes
         self.observation_space: Space = inner.observation_space

@@ -103,6 +103,7 @@ class FileActor:
                 self.check()
         self.takes_reward = "reward" in self._shapes
         self.remembers = bool(states) or self.takes_reward
+        self.acts_by_row = not self.has_users_code
         self.digest = xxhash.xxh3_64_hexdigest(data)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -143,6 +143,12 @@ class Policy:
     def __setstate__(self, pickled: bytes) -> None:
         vars(self).update(pickle.loads(pickled))
 
+    def _keep(self, rows: list[int]) -> None:
+        """Goes on with only those rows, which are under way, and numbers them from 0."""
+        if self._actor.remembers:
+            self._actor.set_episodes(dict(enumerate(map(self._actor.get_episode, rows))))
+        self._under_way = [True] * len(rows)
+
     def _step(
         self, observations: list[Any], reward: Any, infos: Any, explore: bool, details: bool
     ) -> tuple[list[Any], "Details"]:

@@ -75,6 +75,7 @@ class ModuleActor:
         if self._has_custom and self.agent_id is not None:
             new_pipelines.refuse_readers(checkpoint, self.network, policy_id, possible, both)
         self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
+        self.acts_by_row = not (self.has_users_code or self.is_scripted)
         self.takes_reward = any(getattr(c, "n_prev_rewards", 0) for c in connectors)
         self.remembers = self.acting.is_stateful() or any(history) or self._has_custom
         self.digest = digest_of_weights(self.network) if self.remembers else ""

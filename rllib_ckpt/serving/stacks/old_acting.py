@@ -36,6 +36,7 @@ from rllib_ckpt.serving.actor import (
     Tensors,
     as_arrays,
     digest_of_weights,
+    is_stock_distribution,
 )
 from rllib_ckpt.serving.key_order import KeyOrder
 from rllib_ckpt.serving.observations import leaves
@@ -53,7 +54,7 @@ from rllib_ckpt.serving.stacks.old_networks import (
     is_preprocessed,
     soft_q_temperature,
 )
-from rllib_ckpt.serving.stock_classes import refusal
+from rllib_ckpt.serving.stock_classes import is_rllibs, refusal
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.devices import Device, to_device
 from rllib_ckpt.storage.names import DEFAULT_ID
@@ -117,6 +118,11 @@ class PolicyActor:
         _note_other_agents(checkpoint, saved, self.agent_connectors)
         self.remembers = self._uses_history or self._has_custom
         self.has_users_code = self._has_custom or is_users(checkpoint, policy_id)
+        self.acts_by_row = (
+            not (self.has_users_code or self.is_scripted)
+            and is_stock_distribution(policy.dist_class or object)
+            and is_rllibs(policy.exploration)
+        )
         self.digest = digest_of_weights(self.network) if self.remembers else ""
         self._own_state = OwnState(self.agent_connectors + self.action_connectors)
 
