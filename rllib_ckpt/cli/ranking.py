@@ -1,5 +1,6 @@
 """`rllib-ckpt evaluate --all`: every checkpoint of a run, on the same task and seeds."""
 
+import contextlib
 import functools
 import math
 import posixpath
@@ -15,6 +16,7 @@ from rllib_ckpt.evaluation.task import Task, evaluated, task_of
 from rllib_ckpt.reading.catalog import listing, newest
 from rllib_ckpt.reading.catalog.listing import Entry
 from rllib_ckpt.serving.opening import opened
+from rllib_ckpt.serving.spares import Spares
 from rllib_ckpt.storage import finding
 from rllib_ckpt.storage.location import Location, drafted, locate
 from rllib_ckpt.tables import number, score, table
@@ -25,7 +27,9 @@ def rank(
 ) -> tuple[list[Evaluation], dict[str, str]]:
     """Returns the evaluations, best first, and why others were not played. See `evaluate`."""
     place, options = locate(path), dict(options)
-    outcomes = newest.surviving(place, finding.checkpoints(place), lambda new: _play(new, options))
+    with contextlib.closing(Spares()) as spares:
+        play = functools.partial(_play, options=options, spares=spares)
+        outcomes = newest.surviving(place, finding.checkpoints(place), play)
     if not outcomes:
         raise UsageError(f"{place} holds no checkpoint.")
     played = [(each, at) for at, each in outcomes.values() if isinstance(each, Evaluation)]
@@ -76,13 +80,15 @@ def _verdict(ranked: list[Evaluation]) -> list[str]:
 
 
 def _play(
-    found: list[Location], options: dict[str, Any]
+    found: list[Location], options: dict[str, Any], spares: Spares
 ) -> dict[str, tuple[Location, Evaluation | str | None]]:
     """Returns by path each one's evaluation or its fault, or None if it is no agent."""
 
     def play(place: Location) -> Evaluation | str:
-        faults = newest.faults(place, buffers=False)
-        return str(faults[0]) if faults else evaluate(place, **options)
+        if faults := newest.faults(place, buffers=False):
+            return str(faults[0])
+        with spares.turn():
+            return evaluate(place, **options)
 
     entries = listing.settled_entries(found)
     outcomes: dict[str, tuple[Location, Evaluation | str | None]]

@@ -17,14 +17,7 @@ from rllib_ckpt.evaluation.envs import check_actions, multi_agent_layer
 from rllib_ckpt.evaluation.episodes import Request, Stage, play, rewards_of
 from rllib_ckpt.evaluation.opponents import Saved
 from rllib_ckpt.evaluation.players import Opponent, Player, Players
-from rllib_ckpt.evaluation.task import (
-    Evaluated,
-    Task,
-    atari_wrapping,
-    evaluated,
-    recipe_of,
-    task_of,
-)
+from rllib_ckpt.evaluation.task import Evaluated, Task, atari_wrapping, evaluated, task_of
 from rllib_ckpt.evaluation.wrapping import Wrapping
 from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.envs.nesting import agents_of
@@ -34,6 +27,7 @@ from rllib_ckpt.serving.building import build_actor, normalized, source_of
 from rllib_ckpt.serving.observations import ByAgent, Step
 from rllib_ckpt.serving.opening import Seating, choose, function_of, opened, trained_ids
 from rllib_ckpt.serving.policy import Policy
+from rllib_ckpt.serving.spares import made_once
 from rllib_ckpt.serving.stacks import latents
 from rllib_ckpt.serving.stacks.new_joint import JointActor, agents_known_to, has_users_connectors
 from rllib_ckpt.state.devices import Device, check_device
@@ -52,9 +46,8 @@ def staged(path: Any, asked: Request) -> Iterator[Stage]:
             checkpoint, policy_id = run.checkpoint, asked.policy_id or saved.named
             changes = asked.env_config, asked.fresh_env
             task = env if isinstance(env, Task) else task_of(run, env, *changes)
-            recipe = recipe_of(task.of.checkpoint, task.env_config)
-            recipe.worker = task.of.worker
-            made = stack.enter_context(envs.opened(recipe, task.env, asked.renders))
+            recipe, opening = task.recipe, envs.opened(task.recipe, task.env, asked.renders)
+            made = made_once(id(recipe), lambda closing: closing.enter_context(opening), stack)
             recipe.require_used(task.changes, task.env)
             wrapped = atari.with_atari_wrappers(made, atari_wrapping(checkpoint), task.env_config)
             wrapping = Wrapping(checkpoint.normalizers(), wrapped)

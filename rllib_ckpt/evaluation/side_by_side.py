@@ -15,6 +15,7 @@ from rllib_ckpt.errors import logger
 from rllib_ckpt.evaluation.envs import multi_agent_layer
 from rllib_ckpt.evaluation.episodes import Episode, Stage
 from rllib_ckpt.evaluation.players import number
+from rllib_ckpt.reading.files.records import name_of
 from rllib_ckpt.serving.policy import Policy
 from rllib_ckpt.state.rng import get_rngs
 
@@ -33,13 +34,12 @@ class _Copier(pickle.Pickler):
     """Refuses unknown code, a wrapper that goes on learning, and an env that opens a window."""
 
     def reducer_override(self, obj: Any) -> Any:
-        code = obj if hasattr(obj, "__qualname__") else type(obj)
         if (
-            not _KNOWN.fullmatch(name := f"{code.__module__}.{code.__qualname__}")
+            not _KNOWN.fullmatch(name_of(obj))
             or getattr(obj, "update_running_mean", None) is True
             or getattr(obj, "render_mode", None) == "human"
         ):
-            raise pickle.PicklingError(f"The env holds a {name}.")
+            raise pickle.PicklingError(f"The env holds a {name_of(obj)}.")
         return NotImplemented
 
 

@@ -83,6 +83,11 @@ class Task:
     def is_built_by_caller(self) -> bool:
         return is_built(self.env)
 
+    @functools.cached_property
+    def recipe(self) -> Recipe:
+        recipe = recipe_of(self.of.checkpoint, self.env_config)
+        return dataclasses.replace(recipe, worker=self.of.worker)
+
 
 def evaluated(
     checkpoint: Checkpoint, config: object = None, algorithm: Algorithm | None = None

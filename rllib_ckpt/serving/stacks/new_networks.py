@@ -50,6 +50,7 @@ from rllib_ckpt.serving.saved_networks import (
     runner_state,
     spaces_of,
 )
+from rllib_ckpt.serving.spares import made_once
 from rllib_ckpt.serving.stock_classes import is_rllibs, real
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.devices import Device, to_device
@@ -72,7 +73,8 @@ def rebuild(checkpoint: Checkpoint, module_id: str, to_act: bool = False) -> RLM
         observations, actions = spaces_of(checkpoint, saved)
         if to_act and is_rllibs(cls) and issubclass(cls, InferenceOnlyAPI):
             kwargs["inference_only"] = True
-        module = cls(observation_space=observations, action_space=actions, **kwargs)
+        kwargs = {"observation_space": observations, "action_space": actions, **kwargs}
+        module = made_once((cls, kwargs), lambda _: cls(**kwargs))
         _restore(checkpoint, module_id, module, to_act)
     return module
 

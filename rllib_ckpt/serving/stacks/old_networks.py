@@ -48,6 +48,7 @@ from rllib_ckpt.serving.saved_networks import (
     refuse_differences,
     spaces_of,
 )
+from rllib_ckpt.serving.spares import made_once
 from rllib_ckpt.serving.stock_classes import NeedsTrust, is_rllibs, real, refusal, vetted_example
 from rllib_ckpt.state import attributes
 from rllib_ckpt.state.origins import is_ours, is_stock
@@ -129,8 +130,8 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
     cls = _policy_class(checkpoint, saved)
     is_default = cls is _stock_policy(checkpoint)
     config = _policy_config(checkpoint, saved, to_act, everything=not is_default)
-    if to_act and is_default:  # a process's first optimizer takes seconds to import its parts
-        cls = type(cls.__name__, (cls,), {"optimizer": lambda self: []})
+    if to_act and is_default:
+        cls = _without_optimizer(cls)
     if is_preprocessed(saved):
         # Some releases made a Box of a MultiBinary observation, which gave it a plain net.
         is_plain = any("_hidden_layers." in key and "flatten" not in key for key in saved.weights)
@@ -138,7 +139,8 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
         observations = flatten(observations, config["model"]).observation_space
     if config["model"]["lstm_use_prev_action"]:
         actions = with_python_sizes(copy.deepcopy(actions))
-    policy = cls(observations, actions, config)
+    given = observations, actions, config
+    policy = made_once((cls, given), lambda _: cls(*given))
     # Compiling a model puts a prefix on its names.
     weights = {key.removeprefix("_orig_mod."): value for key, value in saved.weights.items()}
     if config["exploration_config"].get("type") != "Curiosity":
@@ -153,6 +155,12 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
     _restore_attributes(checkpoint, saved, policy)
     policy.global_timestep = int(saved.state.get("global_timestep", 0))
     return policy
+
+
+@functools.cache
+def _without_optimizer(cls: type) -> type:
+    """Spares the seconds that a process's first optimizer takes to import its parts."""
+    return type(cls.__name__, (cls,), {"optimizer": lambda self: []})
 
 
 def _restore_attributes(checkpoint: Checkpoint, saved: Module, policy: Policy) -> None:
