@@ -25,7 +25,7 @@ _KNOWN = re.compile(
     r"""gymnasium\.(envs\.(classic_control|toy_text|registration)|spaces)\..*
     | gymnasium\.wrappers\..*\.(TimeLimit|OrderEnforcing|PassiveEnvChecker
         |NormalizeObservation|NormalizeReward|RunningMeanStd)
-    | (numpy|rllib_ckpt|pickle)\..*""",
+    | (numpy|rllib_ckpt)\..* | builtins\.dict""",
     re.VERBOSE,
 )
 
@@ -87,7 +87,7 @@ def _play(
             if not (terminated or truncated or episode.length == max_steps):
                 steps.append((obs, reward, info))
                 going.append(row)
-        if get_rngs() != generators:
+        if (episode.length == 1 or not going) and get_rngs() != generators:
             raise RuntimeError("The rows would share the draws of a global generator.")
         if len(going) < len(rows):
             policy._keep(going)

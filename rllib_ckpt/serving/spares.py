@@ -52,10 +52,11 @@ class Spares:
     def __init__(self) -> None:
         self._idle: list[_Spare] = []
         self._taken: list[_Spare] = []
-        self._shared: bytes | None = None
+        self._shared: bytes | None = None  # of their code's variables, until play changes one
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
+        """Lends to `made_once` in the block. What the block did not take is then closed."""
         token, self._shared = _lender.set(self), self._shared_now()
         try:
             yield
@@ -125,8 +126,8 @@ def _undo(part: Any) -> Callable[[], object]:
     if isinstance(part, torch.Tensor):
         content = part.detach().clone()
         return lambda: part.detach().copy_(content)
-    if type(part) is np.ndarray:
-        return functools.partial(np.copyto, part, part.copy()) if part.flags.writeable else tuple
+    if type(part) is np.ndarray and part.flags.writeable:
+        return functools.partial(np.copyto, part, part.copy())
     if isinstance(part, np.random.Generator):
         return functools.partial(setattr, part.bit_generator, "state", part.bit_generator.state)
     if isinstance(part, np.random.RandomState):
@@ -136,7 +137,7 @@ def _undo(part: Any) -> Callable[[], object]:
     # As pickle tells it, an object that is larger than a plain one has fields in C.
     is_plain = own_dict(part) is not None and type(part).__basicsize__ <= Spares.__basicsize__
     if isinstance(part, _FIXED) or (is_plain and not is_pythons_handle(type(part))):
-        return tuple
+        return lambda: None
     raise TypeError(f"A {type(part).__name__} cannot be put back.")
 
 
