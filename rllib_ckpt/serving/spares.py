@@ -7,6 +7,7 @@ connection or a simulator in C, or if play has changed a class or a global that 
 import contextlib
 import functools
 import random
+import sys
 import threading
 import types
 import weakref
@@ -37,6 +38,7 @@ _FIXED = (
     *(types.MethodType, types.BuiltinFunctionType, np.ufunc, type(threading.RLock())),
     *(weakref.ref, PurePath),
 )
+_OUTSIDE = {"open", "os", "socket", "subprocess", "urlopen", "write_text", "write_bytes"}
 _lender: ContextVar["Spares | None"] = ContextVar("lender", default=None)
 
 
@@ -104,7 +106,7 @@ class _Spare:
         parts = [part for _, part in reachable(made)]
         self.undos: list[Callable[[], object]] = []
         self.code: set[Any] = set()
-        with contextlib.suppress(TypeError):
+        with contextlib.suppress(Exception):
             self.undos = list(map(_undo, parts))
             held = [each for part in parts for each in _items(part) if isinstance(each, _CODE)]
             self.code = set(filter(_is_foreign, {*map(type, parts), *held}))
@@ -123,7 +125,7 @@ def _undo(part: Any) -> Callable[[], object]:
                 fill(part, content)
 
         return refill
-    if isinstance(part, torch.Tensor):
+    if isinstance(part, torch.Tensor) and part.is_contiguous() and not part.is_inference():
         content = part.detach().clone()
         return lambda: part.detach().copy_(content)
     if type(part) is np.ndarray and part.flags.writeable:
@@ -160,19 +162,20 @@ def _as_key(obj: Any) -> object:
 
 def _used_by(obj: Any) -> object:
     """Returns what stands for code in a digest: the values that it can change, if it is foreign."""
-    if isinstance(obj, type) and _is_foreign(obj):
-        return obj.__bases__, {k: v for k, v in vars(obj).items() if not _is_pythons(k, v)}
-    if isinstance(obj, types.FunctionType) and _is_foreign(obj):
-        names = sorted(bytecode.names_in(obj))
-        scopes = [obj.__globals__]
-        scopes += [vars(v) for v in map(scopes[0].get, names) if isinstance(v, types.ModuleType)]
-        values = [
-            each.get(n) for each in scopes if _is_foreign(each.get("__name__")) for n in names
-        ]
-        return values, bytecode.closure_of(obj), obj.__defaults__, vars(obj)
     if isinstance(obj, property | staticmethod | classmethod):
         return getattr(obj, "fget", None), getattr(obj, "__func__", None)
-    return id(obj) if isinstance(obj, (*_CODE, types.ModuleType)) else NotImplemented
+    if not (callable(obj) and _is_foreign(obj)):
+        return id(obj) if isinstance(obj, (*_CODE, types.ModuleType)) else NotImplemented
+    if isinstance(obj, type):
+        return obj.__bases__, {k: v for k, v in vars(obj).items() if not _is_pythons(k, v)}
+    names = sorted(bytecode.names_in(obj))
+    # A constructor does not run again, and may read its data.
+    if not isinstance(obj, _CODE) or (_OUTSIDE.intersection(names) and obj.__name__ != "__init__"):
+        raise TypeError(f"{obj} may keep state in C or outside the process.")
+    found = [obj.__globals__.get(name, sys.modules.get(name)) for name in names]
+    modules = [m for m in found if isinstance(m, types.ModuleType) and _is_foreign(m.__name__)]
+    found += [vars(module).get(name) for module in modules for name in names]
+    return found, bytecode.closure_of(obj), obj.__defaults__, vars(obj)
 
 
 def _is_pythons(name: str, value: object) -> bool:

@@ -132,6 +132,17 @@ class ByGlobal(PendulumEnv):
         return super().reset(**kwargs)
 
 
+class ByFile(PendulumEnv):
+    def __init__(self):
+        super().__init__()
+        open("../ages", "w").close()
+
+    def reset(self, **kwargs):
+        with open("../ages", "a") as file:
+            self.g = file.tell() + file.write("+")
+        return super().reset(**kwargs)
+
+
 class Connected(gym.Wrapper):
     """Only one can be open at a time."""
 
@@ -146,8 +157,11 @@ class Connected(gym.Wrapper):
             end.close()
 
 
-@pytest.mark.parametrize("env, times", [(Ageing, 1), (ByClass, 3), (ByGlobal, 3), (Connected, 3)])
+@pytest.mark.parametrize(
+    "env, times", [(Ageing, 1), (ByClass, 3), (ByGlobal, 3), (ByFile, 3), (Connected, 3)]
+)
 def test_an_env_is_put_back_or_made_anew(run, env, times, made, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
     assert_as_alone(run, "--env", f"{__name__}:{env.__name__}", "--fresh-env")
     assert made == {"env": times, "network": 1} and not os.listdir()
