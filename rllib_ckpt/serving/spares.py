@@ -170,7 +170,8 @@ def _used_by(obj: Any) -> object:
         return obj.__bases__, {k: v for k, v in vars(obj).items() if not _is_pythons(k, v)}
     names = sorted(bytecode.names_in(obj))
     # A constructor does not run again, and may read its data.
-    if not isinstance(obj, _CODE) or (_OUTSIDE.intersection(names) and obj.__name__ != "__init__"):
+    reaches_out = _OUTSIDE.intersection(names) and obj.__name__ != "__init__"
+    if reaches_out or not isinstance(obj, types.FunctionType):
         raise TypeError(f"{obj} may keep state in C or outside the process.")
     found = [obj.__globals__.get(name, sys.modules.get(name)) for name in names]
     modules = [m for m in found if isinstance(m, types.ModuleType) and _is_foreign(m.__name__)]
