@@ -15,7 +15,7 @@ from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddi
 from rllib_ckpt import migrations
 from rllib_ckpt.errors import CheckpointError, explained
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 # By class name and version: what turns a value of that version into one of the next.
 # Versions 2 to 4, 7 and 8 only add keys, and version 5 pickles arrays and describes functions anew.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {

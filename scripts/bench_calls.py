@@ -24,8 +24,10 @@ def config_of(size: str, stack: str) -> Any:
 
     if size == "small":
         config = on_stack(SACConfig(), stack).environment("Pendulum-v1")
+        if stack == "old":
+            config.replay_buffer_config["type"] = "MultiAgentPrioritizedReplayBuffer"
         return config.reporting(min_time_s_per_iteration=0).training(
-            num_steps_sampled_before_learning_starts=90
+            num_steps_sampled_before_learning_starts=99
         )
     model = {"fcnet_hiddens": [700, 700], "use_lstm": True, "max_seq_len": 4}
     config = league_of(12, stack)

@@ -6,6 +6,7 @@ classes that its configs name, such as `filtered` and `Native`, have to stay imp
 
 import collections
 import functools
+import itertools
 import shutil
 import sys
 import tempfile
@@ -102,6 +103,16 @@ def segments_config(stack):
     else:
         config.training(model={"fcnet_hiddens": [1]}, hiddens=[1])
     return rc.enable(config, verify_every=0)
+
+
+def sparse_config(stack):
+    """From format 9 on: a replay buffer of which most priorities and slots are unused."""
+    config = segments_config(stack)
+    config.replay_buffer_config["capacity"] = 5000
+    return config
+
+
+BUFFERS = {"segments": segments_config, "sparse": sparse_config}
 
 
 def buffer_facts(algorithm):
@@ -241,11 +252,11 @@ def write(folder):
         actions = rc.load_policy(path, wrappers=True).act_batch(OBSERVATIONS[:, :2])
         np.savez_compressed(path, **own_facts(algorithm), actions=actions)
         algorithm.stop()
-    for stack in STACKS:
-        algorithm = segments_config(stack).build_algo()
+    for stack, (kind, config_for) in itertools.product(STACKS, BUFFERS.items()):
+        algorithm = config_for(stack).build_algo()
         for _ in range(5):
             algorithm.train()
-        algorithm.save(path := folder / f"segments-{stack}")
+        algorithm.save(path := folder / f"{kind}-{stack}")
         np.savez_compressed(path, **buffer_facts(algorithm))
         algorithm.stop()
     for stack in STACKS:

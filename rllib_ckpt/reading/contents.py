@@ -15,7 +15,7 @@ from rllib_ckpt.reading.releases import eras
 from rllib_ckpt.reading.releases.folders import Folder
 from rllib_ckpt.reading.releases.view import Checkpoint, unpack_array
 from rllib_ckpt.state.origins import origin
-from rllib_ckpt.state.tree import children
+from rllib_ckpt.state.tree import PLAIN, children
 from rllib_ckpt.storage.names import KEY, is_buffer_file, is_segment, is_state_file
 
 MAX_REPEATS = 10**6  # a comparison visits a shared value each time it is met
@@ -139,6 +139,8 @@ class _Plain:
         if self.repeats > MAX_REPEATS:
             raise OverflowError
         self.seen[id(node)] = node
+        if type(node) is list and PLAIN.issuperset(map(type, node)):
+            return node
         self.open.add(id(node))
         result: Any = {}
         for key, value in children(parts) or ():

@@ -8,9 +8,11 @@ its kind. Objects shared between rows come back as equal, separate ones.
 import contextlib
 import functools
 import gc
+import marshal
+import operator
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
-from itertools import accumulate, chain, pairwise, repeat
+from itertools import accumulate, chain, groupby, pairwise, repeat
 from operator import attrgetter, countOf, itemgetter
 from typing import Any
 
@@ -26,6 +28,7 @@ Treatment = Callable[[type], str | None]
 # Joining arrays copies them. Pickle writes one of this many bytes from where it lies.
 _LARGE_ARRAY = 1 << 16
 _LARGEST_COPY = 1 << 25
+_STRETCH = 1024  # values
 
 
 def encode(value: Any, treatment: Treatment) -> Column:
@@ -52,11 +55,25 @@ class _Encoder:
         self.apart: list[Column] = []
 
     def column(self, values: Sequence[Any]) -> Column:
+        """Stores a stretch of unused priorities, or of free slots, as its rule."""
+        if len(values) < 2 * _STRETCH or type(values[0]) not in (int, float):
+            return self._column(values)
+        parts: list[Column] = []
+        values, end = values if type(values) is list else list(values), 0
+        for rule, stretches in groupby(_rules(values)):
+            start, end = end, min(end + _STRETCH * len(list(stretches)), len(values))
+            if rule is None:
+                parts.append(self._column(values[start:end]))
+            else:
+                parts.append((rule[0], values[start], end - start))
+        return ("joined", parts) if len(parts) > 1 else parts[0]
+
+    def _column(self, values: Sequence[Any]) -> Column:
         kinds = set(map(type, values))
         if kinds <= PLAIN:  # pickle is already quick with these
             return ("values", values if type(values) is list else list(values))
         if len(kinds) > 1:
-            return self._split(values, list(map(type, values)), self.column)
+            return self._split(values, list(map(type, values)), self._column)
         (kind,) = kinds
         if kind is np.ndarray:
             return self._arrays(values)
@@ -150,6 +167,28 @@ class _Encoder:
         return ("objects", kind, len(values), slots, fields, items)
 
 
+def _rules(values: Sequence[Any]) -> Iterator[tuple[str, object] | None]:
+    """Yields for each stretch whether it repeats a float or counts up, and from what."""
+    for start in range(0, len(values), _STRETCH):
+        part = values[start : start + _STRETCH]
+        rule: tuple[str, object] | None = None
+        first, last = part[0], part[-1]
+        if type(first) is type(last) is float and first == last:
+            # Unlike `==`, marshal tells 0.0 from 0 and -0.0. It refuses any other object.
+            with contextlib.suppress(ValueError):
+                if marshal.dumps(part, 2) == _filled(bits := marshal.dumps(first, 2), len(part)):
+                    rule = "repeat", bits
+        elif type(first) is type(last) is int and last - first == len(part) - 1:
+            counts = set(map(type, part)) == {int} and part == list(range(first, last + 1))
+            rule = ("count", first - start) if counts else None
+        yield rule
+
+
+@functools.lru_cache(maxsize=8)
+def _filled(bits: bytes, count: int) -> bytes:
+    return marshal.dumps([marshal.loads(bits)] * count, 2)
+
+
 def _repeated_set(equal: Sequence[frozenset[Any]]) -> Column:
     """Sorts a set of texts, whose own order is another in each process."""
     is_text = all(type(item) is str for item in equal[0])
@@ -182,6 +221,8 @@ def _cut(flat: Any, lengths: tuple[int, int] | list[int]) -> list[Any]:
     if isinstance(lengths, tuple):
         if isinstance(flat, np.ndarray):
             return list(flat.reshape(lengths[1], lengths[0], *flat.shape[1:]))
+        if lengths[1] == 1:
+            return [flat]
         lengths = [lengths[0]] * lengths[1]
     return [flat[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
 
@@ -195,6 +236,10 @@ def _values(column: Column, apart: Sequence[Column]) -> list[Any]:
             return values(apart[position])
         case ("repeat", value, count):
             return [value] * count
+        case ("count", first, count):
+            return list(range(first, first + count))
+        case ("joined", parts):
+            return functools.reduce(operator.iadd, map(values, parts), [])
         case ("scalars", array):
             return list(array)
         case ("arrays", array, lengths):

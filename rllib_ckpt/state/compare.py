@@ -93,10 +93,9 @@ def is_same_plain(a: object, b: object) -> bool:
     if a is b:
         return True
     kind = type(a)
-    # 0.0 equals -0.0, whose bits differ.
-    return (
-        kind is type(b) and kind in (int, str, float) and a == b and (kind is not float or a != 0)
-    )
+    if kind is not type(b) or kind not in (int, str, float) or a != b:
+        return False
+    return kind is not float or a != 0 or repr(a) == repr(b)  # 0.0 equals -0.0, whose bits differ
 
 
 def brief(value: Any) -> Any:

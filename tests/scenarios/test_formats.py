@@ -17,6 +17,7 @@ import rllib_ckpt as rc
 from rllib_ckpt.rllib.ray_internals.versions import RAY
 from tests.configs import STACKS, learner_of, target_updates, tiny, weights_of
 from tests.formats import (
+    BUFFERS,
     KINDS,
     OBSERVATIONS,
     VISITS,
@@ -31,7 +32,6 @@ from tests.formats import (
     script_config,
     script_facts,
     seating,
-    segments_config,
 )
 from tests.reading.views import read_checkpoint
 
@@ -94,11 +94,12 @@ def test_unlisted_attributes_and_a_recorded_episode_come_back(build, folder, sta
 
 
 @pytest.mark.parametrize("stack", STACKS)
-def test_a_buffer_in_segments_comes_back(build, folder, stack):
-    if not (path := folder / f"segments-{stack}").exists():
-        pytest.skip("Formats 1 to 3 have no segments.")
+@pytest.mark.parametrize("kind", BUFFERS)
+def test_a_buffer_in_segments_comes_back(build, folder, stack, kind):
+    if not (path := folder / f"{kind}-{stack}").exists():
+        pytest.skip("Formats 1 to 3 have no segments, and 1 to 8 no set with a sparse buffer.")
     assert len(list(path.glob("local_replay_buffer/*"))) > 1 and rc.verify(path).ok
-    (restored := build(segments_config(stack))).restore(path)
+    (restored := build(BUFFERS[kind](stack))).restore(path)
     for algorithm in (restored, rc.load_algorithm(path, trusted=True)):
         np.testing.assert_equal(buffer_facts(algorithm), dict(np.load(f"{path}.npz")))
         assert algorithm.train()["training_iteration"] == 6

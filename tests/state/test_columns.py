@@ -3,6 +3,7 @@ from collections import deque
 
 import gymnasium as gym
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -65,3 +66,27 @@ def test_two_spaces_of_one_shape_stay_apart():
     rows = [{"space": space} for space in (narrow, wide, narrow)]
     encoded = columns.encode(rows, lambda kind: "shared" if issubclass(kind, gym.Space) else None)
     assert columns.decode(encoded) == rows
+
+
+def round_trip(value):
+    return columns.decode(pickle.loads(pickle.dumps(encode(value))))
+
+
+@pytest.mark.parametrize("odd", [0, False, -0.0, np.float64(0), 1.5, None, Step(0.0), 3000.0, 3000])
+@pytest.mark.parametrize("values", [[0.0] * 5000, list(range(5000))], ids=["repeat", "count"])
+def test_one_odd_value_in_a_long_stretch_keeps_its_type_and_bits(values, odd):
+    for position in (0, 1023, 1024, 3000, 4999):
+        edited = [*values[:position], odd, *values[position + 1 :]]
+        assert compare(edited, round_trip(edited)) == []
+
+
+def test_unused_priorities_and_free_slots_take_no_room():
+    trees = {
+        "sum": [0.0] * 500_000,
+        "min": [float("inf")] * 500_000,
+        "free": deque(range(9, 10**6)),
+    }
+    trees["sum"][250_000] = trees["min"][250_000] = np.float64(0.5)
+    trees["free"].append(3)
+    assert len(pickle.dumps(encode(trees))) < 50_000
+    assert round_trip(trees) == trees

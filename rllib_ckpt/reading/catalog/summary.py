@@ -38,6 +38,7 @@ _MAY_BE_NON_FINITE = {"metrics_logger", "last_result", "train_exec_impl", "confi
 _MAY_BE_NON_FINITE |= {"ctor_args_and_kwargs", "result.json"}
 _MAY_HOLD_NAN = re.compile(r"torch\.(b?float(?!4)|complex)")
 _WEIGHTS = ("module_state.pkl", "policy_state.pkl/weights")  # where RLlib has them
+_LONG = 1000
 _RECORDED = ("algorithm", "iteration", "steps")  # in the manifest too
 _BUFFER = re.compile(r".*(_const|running_mean|running_var|num_batches_tracked)")
 
@@ -275,6 +276,8 @@ def _walk(root: Any, skip: Container[str] = ()) -> Iterator[tuple[Path, Any]]:
     while stack:
         path, node = stack.pop()
         items = children(node)
+        if type(node) is list and len(node) > _LONG:  # of whose numbers only NaN is of interest
+            items = [(i, v) for i, v in enumerate(node) if type(v) not in (int, float) or v != v]
         if isinstance(node, Record) and node.args is not None:
             items = [*node.fields.items(), *(children(node.items) or ()), *enumerate(node.args)]
         if items is not None or _is_array(node):

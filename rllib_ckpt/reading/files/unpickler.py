@@ -235,9 +235,7 @@ class Unpickler(pickle._Unpickler):
 
     def _appends(self) -> None:
         items = self.pop_mark()
-        target = self.contents(list)
-        for item in items:
-            target.append(item)
+        self.contents(list).extend(items)
 
     def _set_items(self, items: list) -> None:
         target = self.contents(dict)
