@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import re
 import threading
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, Literal
 
@@ -261,6 +262,8 @@ class Checkpointer:
     replaceable: Location | None = None
     linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
     last_files: Linkable | None = None  # those of the last save to a disk
+    # Those of a `Run`'s last two numbered checkpoints.
+    numbered_files: deque[Linkable] = dataclasses.field(default_factory=lambda: deque(maxlen=2))
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     refills_since: int | None = None  # the step at which it resumed without its buffer
     fallback: str | None = None  # for the next result: that a trial had to go back, and why

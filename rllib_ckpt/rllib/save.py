@@ -46,7 +46,7 @@ from rllib_ckpt.state.rng import get_rngs
 from rllib_ckpt.storage import commit, disk, manifest, reader
 from rllib_ckpt.storage.files import Linkable, Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
-from rllib_ckpt.storage.names import KEY, is_buffer_file
+from rllib_ckpt.storage.names import KEY, MANIFEST, NUMBERED, is_buffer_file
 from rllib_ckpt.storage.segments import Previous
 
 T = TypeVar("T")
@@ -88,7 +88,8 @@ def to_path(
                 # Without links, through which the user's `save_checkpoint` might write.
                 _write(algorithm, captured, opened)
             elif search is None:
-                fill = partial(_write, algorithm, captured, linkable=_frozen_files(algorithm))
+                linkable = _frozen_files(algorithm, target, for_run)
+                fill = partial(_write, algorithm, captured, linkable=linkable)
                 _commit(algorithm, target, for_run, fill, "buffers" in captured.facts)
             else:
                 _write_in_background(algorithm, captured, target, for_run, search)
@@ -267,15 +268,28 @@ def _committing(
         yield draft
         if for_run:
             draft.facts |= for_run.facts
+    checkpointer = checkpointer_of(algorithm)
     if draft.durable and "buffers" in draft.facts:
-        checkpointer_of(algorithm).linkable = Previous(target, is_flushed=True)
+        checkpointer.linkable = Previous(target, is_flushed=True)
     if draft.durable:
-        checkpointer_of(algorithm).last_files = Linkable(target.path, draft.entries)
+        checkpointer.last_files = Linkable(target.path, draft.entries)
+        if for_run and target.name.startswith(NUMBERED):
+            checkpointer.numbered_files.append(checkpointer.last_files)
 
 
-def _frozen_files(algorithm: Algorithm) -> Linkable | None:
-    """Returns the last save's files of the modules or policies that do not train."""
-    if (last := checkpointer_of(algorithm).last_files) is None:
+def _frozen_files(
+    algorithm: Algorithm, target: Location, for_run: RunSave | None
+) -> Linkable | None:
+    """Returns an earlier save's files of the modules or policies that do not train.
+
+    A run's numbered checkpoints take turns between two copies, so that after damage to one there is
+    still a checkpoint to fall back to.
+    """
+    last, both = checkpointer_of(algorithm).last_files, checkpointer_of(algorithm).numbered_files
+    if for_run and target.name.startswith(NUMBERED):
+        kept = [each for each in both if os.path.exists(os.path.join(each.folder, MANIFEST))]
+        last = kept[0] if kept and len(both) == 2 else None
+    if last is None:
         return None
     folders = set(stack_of(algorithm).frozen_folders(algorithm))
     entries = {n: each for n, each in last.entries.items() if n.rpartition("/")[0] in folders}
@@ -379,7 +393,7 @@ def _write_in_background(
     _write_captured(algorithm, captured, writer.sink)
     search.let_go(writer.sink)
     described = captured.facts  # the writer must not keep the whole state alive
-    linkable = _frozen_files(algorithm)
+    linkable = _frozen_files(algorithm, target, for_run)
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)

@@ -167,7 +167,7 @@ class _Encoder:
         return ("objects", kind, len(values), slots, fields, items)
 
 
-def _rules(values: Sequence[Any]) -> Iterator[tuple[str, object] | None]:
+def _rules(values: list[Any]) -> Iterator[tuple[str, object] | None]:
     """Yields for each stretch whether it repeats a float or counts up, and from what."""
     for start in range(0, len(values), _STRETCH):
         part = values[start : start + _STRETCH]

@@ -207,6 +207,17 @@ def test_damage_is_named_with_its_sharers_and_not_passed_on(build, stack, said, 
 
 
 @pytest.mark.parametrize("stack", STACKS)
+def test_a_run_can_still_fall_back_after_damage_to_a_frozen_module(build, stack, tmp_path):
+    list(rc.Run(tmp_path, every=1, keep=3).train(build(league(stack)), 5))
+    third, fourth, fifth = (tmp_path / f"checkpoint_00000{number}" for number in (3, 4, 5))
+    assert linked(third, fifth) == IDLE and not linked(fourth, fifth)
+    with file_of(fifth, "p2").open("r+b") as file:
+        file.write(b"rot")
+    rc.Run(tmp_path).resume(algorithm := build(league(stack)))
+    assert algorithm.iteration == 4
+
+
+@pytest.mark.parametrize("stack", STACKS)
 def test_a_save_over_a_checkpoint_spares_those_that_share_its_files(build, stack, tmp_path):
     algorithm = build(league(stack), 1)
     first, second = saved(algorithm, tmp_path / "a"), saved(algorithm, tmp_path / "b")

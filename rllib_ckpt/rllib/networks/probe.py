@@ -71,11 +71,12 @@ def replay_all(
     """Replays the probes, but none that a `frozen` network is known to have given as it is."""
     found = []
     for name in (name for name in networks if name in probes):
-        known = stock_networks.known_of(networks[name]) if name in frozen else {}
+        is_stored = name in frozen and "digest" not in probes[name]
+        known = stock_networks.known_of(networks[name]) if is_stored else {}
         if known.get("probe") and not compare(known["probe"], probes[name]):
             continue
         found += replay(networks[name], probes[name], name)
-        if not found and "digest" not in probes[name]:
+        if not found:
             known["probe"] = probes[name]
     return found
 

@@ -1,6 +1,8 @@
 """Writes an export as a draft, compares that with the checkpoint, and only then names it."""
 
+import contextlib
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +17,12 @@ from rllib_ckpt.reading.releases.view import Checkpoint
 from rllib_ckpt.rllib.networks.probe import ProbeError
 from rllib_ckpt.serving import exported
 from rllib_ckpt.serving.actor import Actor
+from rllib_ckpt.serving.building import build_actor
 from rllib_ckpt.serving.export import plain
 from rllib_ckpt.serving.export.file_formats import FORMATS, PROGRAMS
 from rllib_ckpt.serving.export.program import Program, quiet
 from rllib_ckpt.serving.export.proof import Observed, invented, prove
 from rllib_ckpt.serving.opening import choose, opened
-from rllib_ckpt.serving.policy import load_policy
 from rllib_ckpt.serving.stacks import serving_of
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.location import CheckpointPath, drafted, locate
@@ -140,25 +142,27 @@ def _compare_copy(original: Checkpoint, draft: Path) -> str:
     for key, module in original.modules.items():
         if differences := compare(module.weights, copy.modules[key].weights):
             raise CheckpointError(f"The copy's weights differ: {differences[0]}")
-    compared = []
-    for key in original.modules:
-        try:
-            expected = _actions(original.folder.source.origin, key, original.folder.trusted)
-        except (CheckpointError, AttributeError):  # it needs trust or an agent, or has odd spaces
-            continue
-        try:
-            found = _actions(draft, key, original.folder.trusted)
-        except UsageError:  # a class of ours is now embedded code, or it lacks what we record
-            continue
-        if differences := compare(expected, found):
-            raise CheckpointError(f"The copy acts differently: {differences[0]}")
-        compared.append(key)
-    acts = f", and the same actions from {', '.join(compared)}" if compared else ""
+    origin, trusted = original.folder.source.origin, original.folder.trusted
+    # One may need trust or an agent, or have odd spaces.
+    expected = _actions(origin, original.modules, trusted, (CheckpointError, AttributeError))
+    # A class of ours may now be embedded code, or the copy may lack what we record.
+    found = _actions(draft, expected, trusted, (UsageError,)) if expected else {}
+    if differences := compare({key: expected[key] for key in found}, found):
+        raise CheckpointError(f"The copy acts differently: {differences[0]}")
+    acts = f", and the same actions from {', '.join(found)}" if found else ""
     return f"Compared with the original: the same weights{acts}."
 
 
 @quiet()
-def _actions(path: CheckpointPath, policy_id: str, trusted: bool) -> list[Any]:
-    actor = load_policy(path, policy_id, trusted=trusted, wrappers=False)._actor
-    episode = invented(actor.observation_space, 8).steps
-    return [actor.step([obs], [1.0], False)[0] for obs in episode]
+def _actions(
+    path: CheckpointPath, ids: Collection[str], trusted: bool, excused: tuple[type[Exception], ...]
+) -> dict[str, list[Any]]:
+    """Returns a few actions of each policy that raises no `excused` error."""
+    found: dict[str, list[Any]] = {}
+    with contextlib.suppress(*excused), opened(path, trusted) as checkpoint:
+        for key in ids:
+            with contextlib.suppress(*excused):
+                actor = build_actor(checkpoint, key, None, torch.device("cpu"), from_env=False)
+                episode = invented(actor.observation_space, 8).steps
+                found[key] = [actor.step([obs], [1.0], False)[0] for obs in episode]
+    return found
