@@ -8,18 +8,21 @@ import functools
 import itertools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
+import numpy as np
 import torch
 
 from rllib_ckpt.errors import CheckpointError
 from rllib_ckpt.rllib import pending_gradients, remote
-from rllib_ckpt.rllib.pickling.copies import Frozen, freeze
+from rllib_ckpt.rllib.pickling.copies import Frozen, Values, freeze
 from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Holder, Learner, Policy
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.rllib.stacks import stack_of
+from rllib_ckpt.rllib.user_state import baseline
 from rllib_ckpt.rllib.user_state.scopes import loaded_policies, own_attributes
+from rllib_ckpt.state import reach
 
 # What a runner has for sampling and not for acting.
 _SAMPLING = ("env", "async_env", "sampler", "input_reader", "output_writer", "io_context")
@@ -30,7 +33,10 @@ _RUNNERS_KEPT = 3
 
 @dataclasses.dataclass(frozen=True)
 class AsBuilt:
-    """The frozen parts. They lack the networks' weights, since the check scrambles them anyway."""
+    """The frozen parts. They lack the networks' weights, since the check scrambles them anyway.
+
+    They also lack the large values of `_constants`, which the check takes from its snapshot.
+    """
 
     algorithm: Frozen  # its config, its callbacks and the user's attributes
     learner: Frozen  # the first Learner, or the central worker
@@ -50,7 +56,8 @@ def record(algorithm: Algorithm) -> None:
             samplers = sorted(group.healthy_worker_ids())[:_RUNNERS_KEPT]
             runners = remote.on_runners(group, job, only=[0, *samplers])
         seconds = time.time() - algorithm._start_time
-        algorithm._ckpt_as_built = AsBuilt(freeze_algorithm(algorithm), learner, runners, seconds)
+        own = freeze_algorithm(algorithm, _constants(algorithm))
+        algorithm._ckpt_as_built = AsBuilt(own, learner, runners, seconds)
     except Exception as error:
         algorithm._ckpt_as_built = error.with_traceback(None)
 
@@ -73,10 +80,12 @@ def of(algorithm: Algorithm) -> AsBuilt | None:
     return found
 
 
-def freeze_algorithm(algorithm: Algorithm) -> Frozen:
+def freeze_algorithm(algorithm: Algorithm, spared: Collection[Values] = ()) -> Frozen:
     users = {name: vars(algorithm)[name] for name in own_attributes(algorithm)}
     groups = [algorithm.learner_group, *remote.runner_groups(algorithm).values()]
-    return freeze((algorithm.config, algorithm.callbacks, users), groups, view=algorithm)
+    return freeze(
+        (algorithm.config, algorithm.callbacks, users), groups, view=algorithm, spared=spared
+    )
 
 
 def freeze_holder(holder: Holder, weights: bool = True) -> Frozen:
@@ -96,7 +105,9 @@ def freeze_holder(holder: Holder, weights: bool = True) -> Frozen:
     for member in members:
         loaded = itertools.chain(*getattr(member, "_loaded_batches", ()))
         without += [each for each in loaded if each is not getattr(member, "_ckpt_batch", None)]
-    return blanked(holder, without, [] if weights else members, weights)
+    if weights:
+        return blanked(holder, without, [], borrow=True)
+    return blanked(holder, without, members, spared=_constants(holder))
 
 
 def freeze_alone(part: object) -> Frozen:
@@ -110,7 +121,11 @@ def acts_apart(holder: Algorithm | EnvRunner) -> bool:
 
 
 def blanked(
-    obj: object, without: list[object], blank: Iterable[object], borrow: bool = False
+    obj: object,
+    without: list[object],
+    blank: Iterable[object],
+    borrow: bool = False,
+    spared: Collection[Values] = (),
 ) -> Frozen:
     """Freezes `obj` without the weights of the members in `blank`, and without spent gradients."""
     weights = [
@@ -122,7 +137,7 @@ def blanked(
     ]
     owners = [obj, *loaded_policies(obj).values()]
     spent = [each for owner in owners for each in pending_gradients.spent(owner)]
-    return freeze(obj, without, weights, borrow, view=obj, spent=spent)
+    return freeze(obj, without, weights, borrow, view=obj, spent=spent, spared=spared)
 
 
 def networks_of(member: object) -> list[torch.nn.Module]:
@@ -131,6 +146,18 @@ def networks_of(member: object) -> list[torch.nn.Module]:
         found = [getattr(member, name, None) for name in ("model", "unwrapped_model")]
         found += getattr(member, "target_models", {}).values()
     return [each for each in found if isinstance(each, torch.nn.Module)]
+
+
+def _constants(holder: Algorithm | Holder) -> list[Values]:
+    """Returns the values whose first content a twin needs only as long as the live side has it.
+
+    If one of an attribute changes, the checkpoint has to bring it. A twin has no env to read any
+    of `env_config`.
+    """
+    homes = [holder, *loaded_policies(holder).values()]
+    found = [each for home in homes for each in baseline.large_values(home)]
+    given = [home.config.get("env_config") for home in homes]
+    return found + reach.instances_in(given, (np.ndarray, torch.Tensor))
 
 
 def _has_trained(learner: Holder) -> bool:

@@ -10,6 +10,7 @@ import random
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,12 @@ from rllib_ckpt.state.weights import check_weights, named_like
 
 DECLARATION = "checkpoint_attributes"
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+TRAINABLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
 _DEEPEST = 64  # what lies below comes back as it was loaded
+_FEW = 16  # items, which are filled sooner than they are searched
+# A live one of these may stay in the place of a loaded one that is not paired with it.
+_MAY_STAY = (*TRAINABLE, types.FunctionType, ForeignFunction)
 
 
 def declared(obj: Any) -> list[str]:
@@ -106,6 +111,7 @@ class Filler:
         self._foreign, self._moved = foreign, moved
         self._became: dict[int, tuple[object, object]] = {}  # by the id of a loaded object
         self._homes: dict[int, object] = {}  # by the id of a loaded object: the live one to fill
+        self._searched = set(foreign)  # the ids of the objects in which nothing is to be filled
         self.filled: set[int] = set()
 
     def pair(self, live: object, loaded: object, fill: bool) -> None:
@@ -132,7 +138,10 @@ class Filler:
 
     def relink(self, values: dict[str, Any]) -> None:
         """Mends the references to loaded objects that were poured into live ones."""
-        if any(loaded is not result for loaded, result in self._became.values()):
+        poured = {at for at, (loaded, result) in self._became.items() if loaded is not result}
+        if poured and any(
+            level.keys() & poured for _, level in reach.levels(values, self._foreign)
+        ):
             holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
             reach.replace(values, holders, lambda _, value: self.result_for(value))
 
@@ -162,12 +171,28 @@ class Filler:
         if isinstance(live, torch.optim.Optimizer):
             load_optimizer(live, loaded.state_dict(), str(path[0]))
         elif isinstance(live, dict | list | deque):
-            _refill(target, live, loaded, path, self.fill)
+            _refill(target, live, loaded, path, self.fill, self._keys_to_fill(live, loaded))
         elif isinstance(live, (set, np.ndarray, torch.Tensor, *GENERATORS)):
             return _poured(live, loaded) if target is live else self._placed(live, loaded)
         else:
             _refill(vars(target), vars(live), vars(loaded), path, self.fill)
         return target
+
+    def _keys_to_fill(self, live: Any, loaded: Any) -> list[Any] | None:
+        """Returns the keys of the paired items, if all others come back as loaded. Else None."""
+        if min(len(live), len(loaded)) <= _FEW or self._moved:
+            return None
+        is_dict = isinstance(loaded, dict)
+        keys, items = (loaded, loaded.values()) if is_dict else (range(len(live)), loaded)
+        are_paired = list(map(self._homes.__contains__, map(id, items)))
+        others, searched = list(compress(items, map(operator.not_, are_paired))), list[int]()
+        for kinds, level in islice(reach.levels(others, self._searched), 1, None):
+            is_known = level.keys() & self._homes.keys() or level.keys() & self._became.keys()
+            if is_known or any(issubclass(kind, _MAY_STAY) for kind in kinds):
+                return None
+            searched += level
+        self._searched.update(searched)
+        return list(compress(keys, are_paired))
 
     def load(self, live: Any, state: Any, *path: Any) -> Any:
         """Returns `live` with the content of what `state_of` gave, or else `state`.
@@ -198,20 +223,29 @@ class Filler:
         return to_devices(loaded, devices_in(live)) if self._moved else loaded
 
 
-def _refill(target: Any, live: Any, loaded: Any, path: Path, fill: Callable[..., Any]) -> None:
-    """Gives a container the items of `loaded`, in their order, each filled into that of `live`."""
+def _refill(
+    target: Any,
+    live: Any,
+    loaded: Any,
+    path: Path,
+    fill: Callable[..., Any],
+    keys: Iterable[Any] | None = None,
+) -> None:
+    """Gives a container the items of `loaded`, in their order, each filled into that of `live`.
+
+    Given `keys`, the other items go in as they are.
+    """
     if isinstance(target, dict):
-        items = {
-            key: fill(live[key], item, *path, key) if key in live else item
-            for key, item in loaded.items()
-        }
+        items = dict(loaded.items())
+        for key in filter(live.__contains__, items if keys is None else keys):
+            items[key] = fill(live[key], items[key], *path, key)
         target.clear()
         for key, item in items.items():  # a Counter's `update` would add
             target[key] = item
     else:
-        row = list(loaded)
-        for position, (old, new) in enumerate(zip(live, loaded, strict=False)):
-            row[position] = fill(old, new, *path, position)
+        olds, row = list(live), list(loaded)
+        for position in range(min(len(olds), len(row))) if keys is None else keys:
+            row[position] = fill(olds[position], row[position], *path, position)
         target.clear()
         target.extend(row)
 

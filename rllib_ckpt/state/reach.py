@@ -6,20 +6,24 @@ It reads and writes attributes directly, so that no property or `__setattr__` of
 
 import enum
 import functools
+import gc
+import itertools
 import logging
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from rllib_ckpt.state.tree import own_dict
+from rllib_ckpt.state.tree import PLAIN, own_dict
 
 # Values that hold nothing, and things that belong to the process rather than to an agent.
 _ATOMS = (str, bytes, int, float, np.generic, enum.Enum, type(None))
 _NOT_ENTERED = (*_ATOMS, type, types.ModuleType, types.FunctionType, logging.Logger)
+
+CONTAINERS = (dict, list, tuple, deque)
 
 # A value and the attribute or key that it is under. A sequence passes its name on to its items.
 Named = tuple[str, Any]
@@ -35,8 +39,50 @@ def reachable(root: Any, is_end: Callable[[Any], bool] | None = None) -> list[Na
             continue
         if is_end is None or not is_end(obj):
             found[id(obj)] = name, obj
-            pending.extend(_held(name, obj))
+            pending += [each for each in _held(name, obj) if type(each[1]) not in PLAIN]
     return list(found.values())
+
+
+def levels(
+    root: Any, ends: Collection[int] = (), through: tuple[type, ...] = (object,)
+) -> Iterator[tuple[set[type], dict[int, Any]]]:
+    """Yields, for each distance from `root`, the classes there and the new objects by their ids.
+
+    It stops short of the ids in `ends`, and looks only into instances of `through`. Unlike
+    `reachable` it gives no names, and is many times quicker, since its loops run in C.
+    """
+    seen: dict[int, Any] = {}
+    held = [root]
+    while kinds := set(map(type, held)):
+        entered = {kind for kind in kinds if not issubclass(kind, _NOT_ENTERED)}
+        held = _of_kinds(held, kinds, entered)
+        level = dict(zip(map(id, held), held, strict=True))
+        for address in (*filter(ends.__contains__, level), *(level.keys() & seen.keys())):
+            level.pop(address, None)
+        seen |= level
+        yield kinds, level
+        held = gc.get_referents(*(holders := among(level.values(), entered, through)))
+        for array in among(holders, entered, (np.ndarray,)):
+            if array.dtype == object:  # whose items the collector does not know
+                held.extend(array.flat)
+
+
+def instances_in(
+    root: Any, bases: tuple[type, ...], through: tuple[type, ...] = (object,)
+) -> list[Any]:
+    """Returns the instances of `bases` that `levels` finds."""
+    found = levels(root, through=through)
+    return [each for kinds, level in found for each in among(level.values(), kinds, bases)]
+
+
+def among(objects: Collection[Any], kinds: set[type], bases: tuple[type, ...]) -> list[Any]:
+    """Returns the instances of `bases` among objects whose classes are `kinds`."""
+    return _of_kinds(objects, kinds, {kind for kind in kinds if issubclass(kind, bases)})
+
+
+def _of_kinds(objects: Collection[Any], kinds: set[type], wanted: set[type]) -> list[Any]:
+    picks = map(wanted.__contains__, map(type, objects)) if wanted else ()
+    return list(objects if wanted == kinds else itertools.compress(objects, picks))
 
 
 def replace(root: Any, holders: list[Named], change: Callable[[str, Any], Any]) -> Any:
@@ -126,11 +172,14 @@ def _scripted_tensors(module: torch.nn.Module) -> list[Named]:
 
 
 def _slots(obj: Any) -> Iterator[tuple[Any, Any]]:
-    for base in type(obj).__mro__:
-        if "__slots__" in vars(base):
-            for slot in vars(base).values():
-                if isinstance(slot, types.MemberDescriptorType):
-                    try:
-                        yield slot, slot.__get__(obj)
-                    except AttributeError:  # never assigned
-                        continue
+    for slot in _slots_of(type(obj)):
+        try:
+            yield slot, slot.__get__(obj)
+        except AttributeError:  # never assigned
+            continue
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: Any) -> list[Any]:
+    fields = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
+    return [each for some in fields for each in some if type(each) is types.MemberDescriptorType]

@@ -1,5 +1,6 @@
 """The state of one side, read from its objects' attributes and never from `get_state()`."""
 
+import contextlib
 import dataclasses
 import enum
 import fnmatch
@@ -19,7 +20,7 @@ from ray.util.metrics import Metric
 from rllib_ckpt.reading.releases.results import as_float
 from rllib_ckpt.rllib import pending_gradients, settings
 from rllib_ckpt.rllib.networks import connectors, learned_attributes
-from rllib_ckpt.rllib.pickling.copies import LOCKS, Absent, Uncopied
+from rllib_ckpt.rllib.pickling.copies import LOCKS, Absent, Uncopied, fingerprint
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -32,7 +33,7 @@ from rllib_ckpt.rllib.ray_types import (
     RLModuleSpec,
 )
 from rllib_ckpt.rllib.user_state.scopes import callbacks_of, is_users, own_attributes
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, reach
 from rllib_ckpt.state.compare import Difference, compare, is_same_plain
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.optimizers import state_of_scaler
@@ -101,7 +102,7 @@ def is_run(path: Path) -> bool:
 def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
     found = {}
     for path in dict.fromkeys([*live, *twin]):
-        if path in live and path in twin and is_same_plain(live[path].value, twin[path].value):
+        if path in live and path in twin and _is_surely_same(live[path], twin[path]):
             continue
         pair = [{path[-1]: side[path].value} if path in side else {} for side in (live, twin)]
         values = [value for side in pair for value in side.values()]
@@ -115,6 +116,20 @@ def differences(live: Survey, twin: Survey) -> dict[Path, list[Difference]]:
         if each := compare(expected, restored, path[:-1], ignored=NOT_STATE):
             found[path] = each
     return found
+
+
+def _is_surely_same(live: Slot, twin: Slot) -> bool:
+    """Answers quickly, also for a long history of the user's. If False, they may be the same."""
+    if is_same_plain(live.value, twin.value):
+        return True
+    if type(live.value) not in (*PLAIN, *_ARRAYS) and is_users(live.holder):
+        with contextlib.suppress(Exception):
+            return fingerprint(live.value, _is_not_state) == fingerprint(twin.value, _is_not_state)
+    return False
+
+
+def _is_not_state(kind: type) -> bool:
+    return issubclass(kind, NOT_STATE) and not issubclass(kind, torch.nn.Module)
 
 
 def _unfolded(value: Any) -> Any:
@@ -148,9 +163,8 @@ def uncopied(found: Survey) -> dict[Path, str]:
     return {
         path: leaf._ckpt_name
         for path, slot in found.items()
-        if slot.kind is Kind.UNSAVED
-        for _, leaf in leaves(slot.value)
-        if isinstance(leaf, Uncopied)
+        if slot.kind is Kind.UNSAVED and type(slot.value) not in PLAIN
+        for leaf in reach.instances_in(slot.value, (Uncopied,), through=reach.CONTAINERS)
     }
 
 

@@ -22,7 +22,7 @@ from rllib_ckpt.rllib.as_built import AsBuilt, acts_apart, freeze_algorithm, fre
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer, RestoreRequest
 from rllib_ckpt.rllib.networks import connectors, modules
-from rllib_ckpt.rllib.pickling.copies import Absent, Frozen, freeze, made_of, thaw
+from rllib_ckpt.rllib.pickling.copies import Absent, Frozen, completed, freeze, made_of, thaw
 from rllib_ckpt.rllib.ray_types import (
     Algorithm,
     AlgorithmConfig,
@@ -176,7 +176,10 @@ def rebuilt(live: Live) -> AsBuilt:
 
 def twin_of(live: Live, built: AsBuilt, without: Collection[str], frozen: Collection[str]) -> Side:
     """Makes the twin. `without` are those of the `frozen` members that the check leaves out."""
-    snapshot, (config, callbacks, users) = live.snapshot, thaw(built.algorithm)
+    snapshot, (config, callbacks, users) = (
+        live.snapshot,
+        thaw(completed(built.algorithm, live.snapshot.own)[0]),
+    )
     if set(own_attributes(live.algorithm)) - users.keys():  # as at the end of an `__init__`
         users = {**thaw(snapshot.own)[2], **users}
     _use_no_resources(config)
@@ -188,11 +191,15 @@ def twin_of(live: Live, built: AsBuilt, without: Collection[str], frozen: Collec
     metrics.stats_cls_lookup = getattr(algorithm.metrics, "stats_cls_lookup", None)
     vars(algorithm).update(_counters=defaultdict(int), _iteration=0, metrics=metrics)
 
-    def copy_of(holder: Frozen, index: int | None) -> Holder:
-        return unchanged.copy_without(holder, (built.token, index), without, frozen)
+    def copy_of(holder: Frozen, now: Frozen, index: int | None) -> Holder:
+        holder, is_whole = completed(holder, now)
+        found = unchanged.copy_without(holder, key := (built.token, index), without, frozen)
+        if not is_whole:  # the next snapshot may have the constants of a member that this lacks
+            unchanged.kept_for(key).clear()
+        return found
 
-    learner = copy_of(built.learner, None)
-    runner = snapshot.runner and copy_of(built.runners[snapshot.index], snapshot.index)
+    learner, index = copy_of(built.learner, snapshot.learner, None), snapshot.index
+    runner = snapshot.runner and copy_of(built.runners[index], snapshot.runner, index)
     twin = stack_of(algorithm).side(algorithm, learner, runner)
     if learners is not None:
         learners._learner, learners.config = learner, config.copy(copy_frozen=False)

@@ -18,7 +18,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -30,7 +30,7 @@ from torch.nn.utils import parametrize
 from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import compat
 from rllib_ckpt.rllib.ray_types import AlgorithmConfig, EnvRunner, Learner, Policy
-from rllib_ckpt.state.compare import bytes_of
+from rllib_ckpt.state.compare import HashingFile, bytes_of, digest_of
 from rllib_ckpt.state.convert import memory_of, to_array
 from rllib_ckpt.state.optimizers import fields_to_copy
 from rllib_ckpt.state.origins import (
@@ -49,6 +49,7 @@ SUBSTITUTES = "_ckpt_substitutes"
 _COPIES_IN_A_CHECK = 4
 _ALWAYS_FITS = 64 << 20
 _CACHED = type(functools.cache(len))
+_EACH_ITS_OWN = (torch.Tensor, torch.nn.Module, np.memmap, _CACHED, *weakref.ProxyTypes)
 _SMALLEST_BORROWED = 4096
 _LARGEST_CLONED = 1 << 20
 # A network may refer to these, and they are no part of it.
@@ -61,6 +62,17 @@ Values = torch.Tensor | np.ndarray  # of one tensor
 Reduced = tuple[Any, ...] | str | types.NotImplementedType
 
 
+class _Spared(NamedTuple):
+    """Stands for the values of a tensor or an array, which `completed` finds again."""
+
+    digest: bytes
+    size: int
+
+    @classmethod
+    def of(cls, values: Values) -> "_Spared":
+        return cls(digest_of(values), values.nbytes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Frozen:
     """An object at one moment, from which `thaw` makes any number of copies.
@@ -71,8 +83,8 @@ class Frozen:
 
     data: bytes
     code: list[Code]
-    tensors: list[Values]
-    arrays: list[np.ndarray]  # the bytes of numpy's, if they are borrowed
+    tensors: list[Any]  # each has `Values`, or is `_Spared`
+    arrays: list[Any]  # the bytes of numpy's, likewise
     is_all_cpu: bool  # whether the original had no tensor or device of another kind
 
     def fields(self, code: object) -> tuple[Any, ...]:
@@ -93,22 +105,27 @@ def freeze(
     borrow: bool = False,
     view: object = None,
     spent: Collection[torch.Tensor] = (),
+    spared: Collection[Values] = (),
 ) -> Frozen:
     """Freezes `obj`, with stand-ins for what is in `without` and zeros for what is in `blank`.
 
-    The tensors in `spent` come without their gradients.
+    The tensors in `spent` come without their gradients. Of those in `spared` only a digest is kept,
+    and the result has to be `completed`.
     More bytes than a check has room for are a MemoryError. With `borrow`, tensors and arrays stay
     where they are, and must not change while the result is in use.
     """
-    file = _Counting()
-    copier = Copier(file, file.lend if borrow else None)
+    file = _Counting(set(map(_memory_of, spared)))
+    copier = Copier(file, file.lend)
     copier.left_out = {id(each) for each in without}
     copier.blank = set(map(memory_of, blank))
     copier.spent = set(map(id, spent))
     copier.substitutes = getattr(view, SUBSTITUTES, dict)()
     copier.dump(obj)
-    tensors = [each if borrow else _as_array(each, copied=True) for each in copier.tensors]
-    return Frozen(file.getvalue(), copier.code, tensors, file.arrays, copier.is_all_cpu)
+    tensors, arrays = copier.tensors, file.arrays
+    if not borrow:
+        tensors = [_as_array(each, copied=True) for each in tensors]
+        arrays = list(map(copy.copy, arrays))
+    return Frozen(file.getvalue(), copier.code, tensors, arrays, copier.is_all_cpu)
 
 
 def thaw(frozen: Frozen, to_read: bool = False) -> Any:
@@ -117,6 +134,33 @@ def thaw(frozen: Frozen, to_read: bool = False) -> Any:
     unpickler = _Thawer(io.BytesIO(frozen.data), buffers=arrays)
     unpickler.frozen, unpickler.to_read = frozen, to_read
     return unpickler.load()
+
+
+def completed(frozen: Frozen, later: Frozen) -> tuple[Frozen, bool]:
+    """Takes the spared values from a later moment of the object. Tells whether it had them all.
+
+    Any that has changed since is lost. It gets a pattern, so that it is not right by luck.
+    """
+    spared = {each for each in (*frozen.tensors, *frozen.arrays) if isinstance(each, _Spared)}
+    sizes = {each.size for each in spared}
+    fitting = (bytes_of(each) for each in (*later.tensors, *later.arrays) if each.nbytes in sizes)
+    found = {_Spared.of(each): each for each in fitting}
+    for each in (lost := spared - found.keys()):
+        found[each] = np.zeros(each.size, np.uint8)
+        found[each][::3] = 1
+    tensors, arrays = (
+        [found[each] if isinstance(each, _Spared) else each for each in some]
+        for some in (frozen.tensors, frozen.arrays)
+    )
+    return dataclasses.replace(frozen, tensors=tensors, arrays=arrays), not lost
+
+
+def fingerprint(obj: object, is_ignored: Callable[[type], bool]) -> bytes:
+    """Returns a digest of all that a copy would hold, but for the instances of ignored classes."""
+    copier = _Fingerprinting(file := HashingFile())
+    copier.is_ignored = is_ignored
+    copier.dump(obj)
+    return file.hash.digest()
 
 
 @pickler.steadily
@@ -148,9 +192,9 @@ def require_room(size: int) -> None:
 
 
 class _Counting(io.BytesIO):
-    def __init__(self) -> None:
+    def __init__(self, spared: set[object]) -> None:
         super().__init__()
-        self.size, self.approved, self.arrays = 0, 0, list[np.ndarray]()
+        self.size, self.approved, self.arrays, self.spared = 0, 0, list[object](), spared
 
     def write(self, data: Any) -> int:
         self.count(memoryview(data).nbytes)
@@ -160,9 +204,14 @@ class _Counting(io.BytesIO):
         """Returns whether it is to be written after all."""
         if len(data := buffer.raw()) < _SMALLEST_BORROWED:
             return True
-        self.count(len(data))
-        self.arrays.append(np.frombuffer(data, np.uint8))
+        self.arrays.append(self.admit(np.frombuffer(data, np.uint8)))
         return False
+
+    def admit(self, values: Values) -> Values | _Spared:
+        if self.spared and _memory_of(values) in self.spared:
+            return _Spared.of(values)
+        self.count(values.nbytes)
+        return values
 
     def count(self, more: int) -> None:
         self.size += more
@@ -179,25 +228,30 @@ class _Memory:
 
 
 class Copier(pickler.Pickler):
-    def __init__(self, file: io.BytesIO, lend: Callable[[Any], bool] | None = None) -> None:
+    def __init__(self, file: object, lend: Callable[[Any], bool] | None = None) -> None:
         super().__init__(file, lend)
         self.file = file
         self.substitutes: dict[int, object] = {}
         self.left_out: set[int] = set()
+        self.is_ignored: Callable[[type], bool] = lambda _: False
         self.blank: set[object] = set()
         self.spent: set[int] = set()
         self.code: list[Any] = []
-        self.tensors: list[torch.Tensor] = []
+        self.tensors: list[Any] = []
         self.memories: dict[object, _Memory] = {}
         self.is_all_cpu = True
+        # By class: how its first instance was reduced, which holds for the others.
+        self._ways: dict[type, Callable[[Any], Reduced]] = {}
 
     def reducer_override(self, obj: Any) -> Reduced:
-        kind: type = type(obj)
+        way = self._ways.get(kind := type(obj))
+        if way and id(obj) not in self.left_out and id(obj) not in self.substitutes:
+            return way(obj)
         if kind is OrderedDict:  # each torch layer has a dozen
             return NotImplemented
         if isinstance(obj, (type, types.FunctionType)):
             return self._code(obj)
-        if id(obj) in self.left_out:
+        if id(obj) in self.left_out or self.is_ignored(kind):
             return Absent, ()
         if id(obj) in self.substitutes:
             return same, (self.substitutes[id(obj)],)
@@ -226,9 +280,12 @@ class Copier(pickler.Pickler):
         reduced = _torch_or_rllib(obj)
         if reduced is NotImplemented:
             reduced = super().reducer_override(obj)
-        if reduced is NotImplemented and kind not in self.dispatch_table:
-            reduced = _any_object(obj)
-        return reduced
+        if reduced is not NotImplemented or kind in self.dispatch_table:
+            return reduced
+        way = _way_for(kind)
+        if not issubclass(kind, _EACH_ITS_OWN):
+            self._ways[kind] = way
+        return way(obj)
 
     def _code(self, obj: Code) -> Reduced:
         if isinstance(obj, types.FunctionType) and hasattr(obj, "_torchdynamo_orig_callable"):
@@ -251,8 +308,7 @@ class Copier(pickler.Pickler):
             return _laid_out, (*layout, None)
         if not isinstance(self.file, _Counting):  # a class's own, on its way to another process
             return _laid_out, (*layout, _as_array(tensor))
-        self.file.count(tensor.nbytes)
-        self.tensors.append(tensor.detach())
+        self.tensors.append(self.file.admit(tensor.detach()))
         return _tensor_at, (*layout, len(self.tensors) - 1)
 
 
@@ -276,6 +332,13 @@ class _NetworkCopier(Copier):
         if isinstance(reduced, tuple) and reduced[0] is Uncopied and not isinstance(obj, Iterator):
             return self._kept(obj)
         return reduced
+
+
+class _Fingerprinting(Copier):
+    """Writes what a copy would hold, with the names of classes and functions in their place."""
+
+    def _code(self, obj: Code) -> Reduced:
+        return NotImplemented if obj is str else (str, (obj.__qualname__,))
 
 
 class _Thawer(pickler.Unpickler):
@@ -314,29 +377,32 @@ def _torch_or_rllib(obj: Any) -> Reduced:
     return NotImplemented
 
 
-def _any_object(obj: Any) -> Reduced:
-    """Reduces by attributes, if loading or dropping a pickled copy would run the user's code.
+def _way_for(kind: type) -> Callable[[Any], Reduced]:
+    """Picks the attributes, if loading or dropping a pickled copy would run the user's code.
 
     Such code reopens a file, removes a folder, or is an env's constructor.
     """
-    kind: type = type(obj)
     is_plain = kind.__new__ is object.__new__
     runs_code = is_plain and (has_own_pickle_hooks(kind) or _has_destructor(kind))
     # Unpickling asks an empty proxy for `__setstate__`, which recurses without end.
     is_proxy = hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__")
     is_proxy = is_proxy and is_users_class(kind)
     is_part = runs_code and (issubclass(kind, torch.nn.Module) or any(map(is_stock, kind.__mro__)))
-    if is_part or (is_plain and (is_proxy or isinstance(obj, gym.Env))):
-        return _by_fields(obj, attributes(obj))
+    if is_part or (is_plain and (is_proxy or issubclass(kind, gym.Env))):
+        return lambda obj: _by_fields(obj, attributes(obj))
     if _has_destructor(kind) and not is_plain:
-        return Absent, (kind.__name__,)
+        return lambda _: (Absent, (kind.__name__,))
+    return functools.partial(_as_pickled, runs_code=True) if runs_code else _as_pickled
+
+
+def _as_pickled(obj: Any, runs_code: bool = False) -> Reduced:
     try:
         if is_singleton := isinstance(reduced := obj.__reduce_ex__(5), str):
             pickle.dumps(obj)  # its name may lead elsewhere, as `print` does once Ray replaces it
     except Exception:
-        if kind is types.BuiltinFunctionType and obj.__self__ is builtins:
+        if type(obj) is types.BuiltinFunctionType and obj.__self__ is builtins:
             return getattr, (builtins, obj.__name__)
-        return Uncopied, (kind.__name__,)
+        return Uncopied, (type(obj).__name__,)
     return _by_fields(obj, attributes(obj)) if runs_code and not is_singleton else reduced
 
 
@@ -374,6 +440,10 @@ def _set_fields(obj: object, fields: dict[str, Any]) -> None:
             vars(obj)[name] = value
 
 
+def _memory_of(values: Values) -> object:
+    return memory_of(values) if torch.is_tensor(values) else (values.ctypes.data, values.nbytes)
+
+
 def _as_array(values: Values, copied: bool = False) -> np.ndarray:
     """Returns an array of the values, or of their bytes where numpy lacks the dtype."""
     data = to_array(values, copied) if isinstance(values, torch.Tensor) else values
@@ -382,7 +452,7 @@ def _as_array(values: Values, copied: bool = False) -> np.ndarray:
 
 def _as_tensor(data: np.ndarray, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
     source = torch.from_numpy(data if data.flags.writeable else data.copy())
-    return source if source.dtype == dtype else source.view(dtype).reshape(shape)
+    return (source if source.dtype == dtype else source.view(dtype)).reshape(shape)
 
 
 def _tensor_at(

@@ -20,9 +20,8 @@ import numpy as np
 from rllib_ckpt import credentials, moved
 from rllib_ckpt.errors import CheckpointError, printable
 from rllib_ckpt.rllib.pickling import pickler
-from rllib_ckpt.state import bytecode, renaming
+from rllib_ckpt.state import bytecode, reach, renaming
 from rllib_ckpt.state.origins import is_users_class, is_users_code
-from rllib_ckpt.state.reach import reachable
 
 # By name: the live objects that a pickle refers to, and does not hold.
 Links = Mapping[str, Any]
@@ -57,11 +56,13 @@ class Pickler(pickler.Pickler):
     def __init__(self, file: Any, names: Names) -> None:
         super().__init__(file)
         self.names = names
+        self.code: list[bytes] = []  # the copies of classes and functions that it has written
 
     def reducer_override(self, obj: Any) -> Any:
         if id(obj) in self.names:
             return linked, (self.names[id(obj)],)
         if _has_name(obj) and (copy := self._copy_of(obj)) is not None:
+            self.code.append(copy)
             return linked, (obj.__module__, obj.__qualname__, copy)
         return super().reducer_override(obj)
 
@@ -88,7 +89,8 @@ class Withholding(Pickler):
         self._known, self._secrets = credentials.known(), dict[int, object]()
 
     def persistent_id(self, obj: Any) -> str | None:
-        kind = type(obj)
+        if (kind := type(obj)) is float or kind is int:
+            return None
         if id(obj) in self.withheld or id(obj) in self._secrets:
             return _GAP_NAME
         if self.with_secrets:
@@ -96,7 +98,9 @@ class Withholding(Pickler):
         # An object's attributes come by here as a dict too, and a header may be a pair.
         if issubclass(kind, dict) or (kind is tuple and len(obj) == 2):
             for name, value in [obj] if kind is tuple else dict.copy(obj).items():
-                is_named = type(name) is str and (kind is not tuple or name.lower() in _HEADERS)
+                if type(name) is not str or type(value) is float or type(value) is int:
+                    continue
+                is_named = kind is not tuple or name.lower() in _HEADERS
                 if is_named and credentials.is_secret(name, value, {}):
                     self._secrets[id(value)] = value
         return _GAP_NAME if kind is str and credentials.is_secret("", obj, self._known) else None
@@ -124,8 +128,10 @@ def base_of(array: np.ndarray) -> np.ndarray:
     return array
 
 
-def may_hold_secret(pickled: bytes) -> bool:
-    """Takes a quick look, after which few values need `Withholding`."""
+def may_hold_secret(pickled: bytes, code: Iterable[bytes]) -> bool:
+    """Takes a quick look, after which few values need `Withholding`. Copies of `code` have none."""
+    for copy in filter(None, code):
+        pickled = pickled.replace(copy, b"", 1)
     known = [each.encode(errors="surrogatepass") for each in credentials.known()]
     lower = pickled.lower()
     return any(each in lower for each in _ENDS_OF_NAMES) or any(each in pickled for each in known)
@@ -157,7 +163,7 @@ class Unpickler(pickler.Unpickler):
     def __init__(self, data: bytes, links: Links, near: Iterable[object], gap: object) -> None:
         super().__init__(io.BytesIO(data))
         self._gap = gap
-        code = functools.cache(lambda: _code_near(near, links))
+        code = functools.cache(functools.partial(_code_near, list(near), links))
         self._find = functools.partial(_find, links, code)
 
     def persistent_load(self, name: str) -> object:
@@ -171,7 +177,7 @@ class Unpickler(pickler.Unpickler):
 
 def _find(
     links: Links,
-    code: Callable[[], dict[tuple[str, str], Any]],
+    code: Callable[[bool], dict[tuple[str, str], Any]],
     name: str,
     qualname: str | None = None,
     copy: bytes = b"",
@@ -182,7 +188,7 @@ def _find(
             raise MissingLink(name)
         return links[name]
     qualname = _renamed(qualname)
-    if found := code().get((name, qualname)):
+    if found := code(False).get((name, qualname)) or code(True).get((name, qualname)):
         return found
     try:
         return operator.attrgetter(qualname)(sys.modules[name])
@@ -204,17 +210,16 @@ def _has_name(code: Any) -> bool:
     return issubclass(type(code), type)
 
 
-def _code_near(near: Iterable[object], links: Links) -> dict[tuple[str, str], Any]:
+def _code_near(near: list[object], links: Links, with_held: bool) -> dict[tuple[str, str], Any]:
     """Returns the user's classes and functions that the objects' own code sees, by their names.
 
     In an actor, or after `from_checkpoint`, that code came by value, and its classes are not those
-    of the module that they name.
+    of the module that they name. To look `with_held` objects takes as long as those are many.
     """
-    near = list(near)
+    pending: list[Any] = [each if isinstance(each, type) else type(each) for each in near]
     ends = {id(each) for each in links.values()} - set(map(id, near))
-    held = reachable(near, is_end=lambda obj: id(obj) in ends)
-    pending: list[Any] = list({type(obj): None for _, obj in held})
-    pending += [each for each in near if isinstance(each, type)]
+    for _, level in reach.levels(near, ends) if with_held else ():
+        pending += dict.fromkeys(map(type, level.values()))
     seen, found = set[int](), dict[tuple[str, str], Any]()
     while pending:
         code = pending.pop()

@@ -33,6 +33,7 @@ Flags = dict[str, bool]  # `requires_grad`, by network and parameter
 Firsts = dict[str, dict[str, str]]  # by owner and attribute, each Mark as it is stored
 
 _MOST = 1024  # for one attribute. The objects beyond come back as copies.
+_BULKY = 1 << 20  # in bytes
 
 # By their digests: the copies that are kept for a rollback, each once for all that hold it.
 _copies: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
@@ -50,6 +51,7 @@ class Start:
     obstacle: NotData | None = None
     contents: Contents = dataclasses.field(default_factory=dict)
     handles: Collection[Path] = ()
+    large: Collection[data.Values] = ()  # its very tensors and arrays, if they take much memory
 
     @property
     def is_constant(self) -> bool:
@@ -112,6 +114,13 @@ def of(home: object) -> Baseline:
     if not isinstance(vars(home).get("_ckpt_baseline"), Baseline):
         vars(home)["_ckpt_baseline"] = Baseline()
     return vars(home)["_ckpt_baseline"]
+
+
+def large_values(home: object) -> list[data.Values]:
+    """Returns the tensors and arrays of the large attributes, which a save takes if they change."""
+    built = vars(home).get("_ckpt_baseline")
+    starts = built.starts.values() if isinstance(built, Baseline) else ()
+    return [each for some in starts for start in some.values() for each in start.large]
 
 
 @sharing.together()
@@ -242,7 +251,9 @@ def _start(name: str, value: object, lookup: Lookup) -> tuple[Start, Mark]:
     start = Start(value, dump.digest, handles={*dump.handles})
     with contextlib.suppress(Exception):  # the user's container may refuse to be walked
         start.contents = contents_of(name, value, foreign)
-    if dump.size <= data.LARGE:
+    if (size := dump.size) > _BULKY:
+        start.large = dump.tensors
+    if size <= data.LARGE:
         start.copy = copied(dump)
     return start, marks.of(name, value, foreign)
 

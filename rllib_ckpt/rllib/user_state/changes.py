@@ -3,11 +3,9 @@
 This module finds and saves them. `putting_back.py` restores those of each object.
 """
 
-import enum
 import functools
+import itertools
 import json
-import types
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,21 +21,14 @@ from rllib_ckpt.rllib.user_state.marks import Level
 from rllib_ckpt.rllib.user_state.putting_back import Restore, pairs
 from rllib_ckpt.rllib.user_state.scopes import Scope
 from rllib_ckpt.rllib.user_state.sharing import Origin, Session
-from rllib_ckpt.state import attributes
+from rllib_ckpt.state import attributes, reach
 from rllib_ckpt.state.attributes import can_be_filled, is_trainable
 from rllib_ckpt.state.convert import is_sharing
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.tree import children
 
-Origins = dict[int, list[Origin]]  # by id
+Origins = dict[int, tuple[object, list[Origin]]]  # by id
 Fingerprints = dict[tuple[str, ...], object]
-
-# Whether these are one object or two makes no difference.
-_IMMUTABLE = (
-    *(str, bytes, tuple, frozenset, range, enum.Enum, np.generic, np.dtype, torch.dtype),
-    *(types.CodeType, types.CellType, *data.CODE),
-)
 
 
 def take(scope: Scope) -> schema.Changes:
@@ -238,11 +229,13 @@ class _Taking:
 
     def _grouped(self, dumps: dict[str, Dump]) -> list[tuple[list[str], Dump]]:
         """Joins the attributes that share an object, like a module and its optimizer."""
-        holders, linked = dict[int, str](), set[str]()
-        for name, dump in dumps.items() if len(dumps) > 1 else ():
-            for address in _mutable(dump, holders.keys()):
+        holders, objects, linked = dict[int, str](), dict[int, object](), set[str]()
+        # By size, so that the objects of the largest are never listed.
+        for smaller, name in itertools.pairwise(sorted(dumps, key=lambda n: len(dumps[n].pickled))):
+            objects |= dumps[smaller].mutable
+            holders |= dict.fromkeys(dumps[smaller].mutable, smaller)
+            for address in dumps[name].places(objects):
                 linked |= {name, holders[address]}
-            holders |= dict.fromkeys(dump.memo, name)
         found = [([name], dump) for name, dump in dumps.items() if name not in linked]
         if values := {name: self.values[name] for name in dumps if name in linked}:
             is_listed = linked <= set(self.listed)
@@ -254,19 +247,12 @@ def _needs_objects(value: object, start: Start | None) -> bool:
     """Tells whether a listed value holds objects with a `state_dict` that a new build may lack."""
     if start is not None and attributes.has_state_dict(start.value):
         return False
-    return any(attributes.has_state_dict(each) for each in _items_in(value))
+    return any(map(attributes.has_state_dict, _items_in(value)))
 
 
-def _items_in(value: object) -> list[object]:
+def _items_in(value: object, wanted: tuple[type, ...] = (object,)) -> list[object]:
     """Returns the value and all that its containers hold, which may hold each other."""
-    found = []
-
-    def is_leaf(obj: object) -> bool:
-        found.append(obj)
-        return not isinstance(obj, dict | list | tuple | deque)
-
-    reachable(value, is_end=is_leaf)
-    return found
+    return reach.instances_in(value, wanted, through=reach.CONTAINERS)
 
 
 def _holds_numbers(value: object) -> bool:
@@ -278,7 +264,7 @@ def _holds_numbers(value: object) -> bool:
 def _is_rebound(value: object, start: Start | None) -> bool:
     """Tells whether a value is another object than the built one, which then must not be filled."""
     if start is None or start.value is None:  # an optimizer may hold what was made since
-        return not any(is_trainable(each) for each in _items_in(value))
+        return not any(map(is_trainable, _items_in(value, attributes.TRAINABLE)))
     return value is not start.value
 
 
@@ -289,8 +275,9 @@ def _piece(names: list[str], dump: Dump, origins: Origins, built: Baseline) -> s
     piece = session.once("piece", dump, lambda: _new_piece(names, dump, origins, built)).copy()
     if is_again:
         piece["again"] = True
-    if inside := sorted((dump.memo[each][0], each) for each in dump.memo.keys() & origins):
-        found = [(at, origin) for at, address in inside for origin in origins[address]]
+    places = dump.places({address: obj for address, (obj, _) in origins.items()})
+    if inside := sorted((at, address) for address, at in places.items()):
+        found = [(at, origin) for at, address in inside for origin in origins[address][1]]
         piece["origins"] = json.dumps(found)
     return piece
 
@@ -302,10 +289,12 @@ def _new_piece(names: list[str], dump: Dump, origins: Origins, built: Baseline) 
     piece = schema.Piece(names=names, pickled=dump.pickled, tensors=tensors, token=token)
     same = {}
     for other, holder, earlier in session.dumps:
-        for address in _mutable(dump, earlier.memo.keys()):
+        smaller, larger = sorted((dump, earlier), key=lambda each: len(each.pickled))
+        common = {address: smaller.mutable[address] for address in larger.places(smaller.mutable)}
+        here, there = dump.places(common), earlier.places(common)
+        for address in common:
             if address not in origins and address not in same:
-                there = earlier.memo[address][0]
-                same[address] = dump.memo[address][0], other, there, holder is built
+                same[address] = here[address], other, there[address], holder is built
     session.dumps.append((token, built, dump))
     if same:
         piece["same"] = json.dumps(sorted(same.values()))
@@ -322,25 +311,20 @@ def _apart(array: np.ndarray) -> np.ndarray:
     return array if is_sharing() else sharing.current().once("copy", array, copy)
 
 
-def _mutable(dump: Dump, among: Any) -> list[int]:
-    common = dump.memo.keys() & among
-    return [each for each in common if not issubclass(type(dump.memo[each][1]), _IMMUTABLE)]
-
-
 def _origins(built: Baseline) -> Origins:
     """Returns the objects from the build that a restore fills, whatever refers to them."""
     session, own = sharing.current(), Origins()
-    for address, origin in _in_place(built, ""):
-        own.setdefault(address, []).append(origin)
+    for obj, origin in _in_place(built, ""):
+        own.setdefault(id(obj), (obj, []))[1].append(origin)
 
     def of_all() -> Origins:
         homes = {name: baseline.of(home) for name, home in session.homes.items()}
-        return {k: [v] for name, each in homes.items() for k, v in _in_place(each, name)}
+        return {id(k): (k, [v]) for name, each in homes.items() for k, v in _in_place(each, name)}
 
     return session.once("origins", session, of_all) | own
 
 
-def _in_place(built: Baseline, home: str) -> Iterator[tuple[int, Origin]]:
+def _in_place(built: Baseline, home: str) -> Iterator[tuple[object, Origin]]:
     for key, starts in built.starts.items():
         owner = built.owners[key]
         listed, values = attributes.declared(owner), scopes.own_values(owner)
@@ -348,4 +332,4 @@ def _in_place(built: Baseline, home: str) -> Iterator[tuple[int, Origin]]:
             inside = baseline.contents_of(name, values.get(name), (), like=start.contents)
             for path, obj in inside.items():
                 if name not in listed or is_trainable(obj):
-                    yield id(obj), Origin(home, key, path)
+                    yield obj, Origin(home, key, path)

@@ -4,15 +4,18 @@ A handle or a credential inside data leaves a gap in the pickle, which a restore
 live value has there.
 """
 
+import contextlib
 import copyreg
 import dataclasses
 import enum
 import functools
 import io
+import itertools
 import pickle
+import pickletools
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -32,7 +35,7 @@ from rllib_ckpt.rllib.user_state import scopes, sharing
 from rllib_ckpt.state.compare import digest_of
 from rllib_ckpt.state.optimizers import fields_to_copy
 from rllib_ckpt.state.origins import has_own_pickle_hooks, is_ours, is_users_class
-from rllib_ckpt.state.reach import reachable, replace
+from rllib_ckpt.state.reach import among, reachable, replace
 from rllib_ckpt.state.tree import PLAIN, Path, attributes
 
 CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
@@ -40,6 +43,12 @@ LARGE = 64 << 20  # in bytes. No copy of a larger value is kept for a rollback.
 DEEPEST = 32  # levels of parts. What lies below is one leaf.
 
 _SMALLEST_APART = 1 << 16
+_BYTES_PER_QUESTION = 1000  # of a pickle, for which listing its objects takes as long
+# Whether these are one object or two makes no difference.
+_IMMUTABLE = (
+    *(str, bytes, tuple, frozenset, range, enum.Enum, np.generic, np.dtype, torch.dtype),
+    *(types.CodeType, types.CellType, *CODE),
+)
 _TENSOR = "tensor {}"  # the link to one that stays outside a pickle
 _RLLIBS_OWN = (
     *(ray_types.Algorithm, ray_types.AlgorithmConfig, ray_types.Learner, ray_types.LearnerGroup),
@@ -86,10 +95,52 @@ class Dump:
         """Gives each object in the pickle and its place there, by id."""
         return self.pickler.memo.copy()
 
+    @functools.cached_property
+    def mutable(self) -> dict[int, object]:
+        """Gives the objects of which it matters whether another pickle holds them too, by id."""
+        kinds = {type(obj) for _, obj in self.memo.values()}
+        kinds = {kind for kind in kinds if not issubclass(kind, _IMMUTABLE)}
+        return {address: obj for address, (_, obj) in self.memo.items() if type(obj) in kinds}
+
+    def places(self, objects: dict[int, object]) -> dict[int, int]:
+        """Returns, by id, the place of each of these objects that the pickle holds."""
+        if "memo" in vars(self) or len(objects) * _BYTES_PER_QUESTION > len(self.pickled):
+            return {address: self.memo[address][0] for address in self.memo.keys() & objects.keys()}
+        found = zip(objects, map(_Recalling(self.pickler).place_of, objects.values()), strict=True)
+        return {address: place for address, place in found if place is not None}
+
     @property
     def size(self) -> int:
         sizes = (t.numel() * t.itemsize if torch.is_tensor(t) else t.nbytes for t in self.tensors)
         return len(self.pickled) + sum(sizes)
+
+
+class _Recalling(pickle.Pickler):
+    """Asks another pickler's memo for single objects, since listing it costs as much as a pickle.
+
+    An object that is in the memo is written as its place there. Any other is given up at once.
+    """
+
+    def __init__(self, other: Any) -> None:
+        self.written: list[bytes] = []
+        super().__init__(types.SimpleNamespace(write=self.written.append), protocol=2)
+        self.memo, self.fast = other.memo, True  # a copy, to which nothing is added
+
+    def place_of(self, obj: object) -> int | None:
+        self.is_inside = False
+        with contextlib.suppress(LookupError):
+            self.dump(obj)
+            _, (opcode, place, _), *_ = pickletools.genops(self.written.pop())
+            return cast(int, place) if opcode.name.endswith("BINGET") else None
+        return None
+
+    def persistent_id(self, obj: object) -> None:
+        if self.is_inside:
+            raise LookupError
+        self.is_inside = True
+
+    def reducer_override(self, obj: object) -> Any:
+        raise LookupError
 
 
 def dump_attribute(
@@ -144,7 +195,7 @@ def dump(
         return pickler, file.getvalue()
 
     pickler, pickled = _judged(write, _Careful if handles else _Strict)
-    if not handles and not with_secrets and relinking.may_hold_secret(pickled):
+    if not handles and not with_secrets and relinking.may_hold_secret(pickled, pickler.code):
         pickler, pickled = _judged(write, _Careful)
     digests = [xxhash.xxh3_128_digest(pickled)]
     for each in pickler.tensors:
@@ -298,13 +349,19 @@ class _Strict(_Lenient):
         self.tensors: list[Values] = []
         self.kinds: set[type] = set()
         self.has_links = False
+        self._searched: dict[int, object] = {}  # for handles, of which they have none
+        self._ordinary: set[type] = set()  # one instance has shown that all pickle by themselves
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
-        if issubclass(kind, np.generic):  # of which there may be millions
-            return NotImplemented
+        if (kind := type(obj)) in self._ordinary and id(obj) not in self.names:
+            try:
+                return obj.__reduce_ex__(5)
+            except _REFUSALS:
+                pass  # it is judged below
         if kind is np.ndarray and (obj.nbytes < _SMALLEST_APART or obj.dtype.kind not in "biufc"):
-            return NotImplemented
+            return obj.__reduce_ex__(5)
+        if issubclass(kind, np.generic):
+            return obj.__reduce_ex__(5)
         if id(obj) in self.names:
             self.has_links = True
             return super().reducer_override(obj)
@@ -326,7 +383,11 @@ class _Strict(_Lenient):
         if kind is np.memmap or self._hides_handle(obj):
             raise NotData(Obstacle.HANDLE, kind.__name__)
         reduced = super().reducer_override(obj)
-        if reduced is NotImplemented and _may_be_native(kind) and kind not in self.dispatch_table:
+        if reduced is not NotImplemented or kind in self.dispatch_table:
+            return reduced
+        if not issubclass(kind, (*CODE, torch.Tensor)) and not has_own_pickle_hooks(kind):
+            self._ordinary.add(kind)
+        if _may_be_native(kind):
             try:
                 return obj.__reduce_ex__(5)
             except _REFUSALS:
@@ -340,7 +401,8 @@ class _Strict(_Lenient):
             return True
         if not has_own_pickle_hooks(kind):
             return False
-        inside = reachable(obj, is_end=lambda each: id(each) in self.names)
+        inside = reachable(obj, is_end=lambda x: id(x) in self.names or id(x) in self._searched)
+        self._searched |= {id(each): each for _, each in inside}
         return any(is_handle(each) for _, each in inside)
 
 
@@ -361,13 +423,16 @@ def _is_machinery(kind: type) -> bool:
 # The parts of a value
 
 
-def parts_of(value: Any) -> Parts | None:
-    """Returns the keys and values of a dict or of a plain object, by token. None for a leaf."""
+def parts_of(value: Any, most: int | None = None) -> Parts | None:
+    """Returns the keys and values of a dict or of a plain object, by token. None for a leaf.
+
+    Of a dict, it returns the first `most`.
+    """
     kind: Any = type(value)
     if issubclass(kind, dict):
-        items: list[tuple[Any, Any]] = list(dict.copy(value).items())
-        if not all(_is_lasting(key) for key, _ in items):
+        if not _are_lasting(copied := dict.copy(value)):
             return None
+        items: list[tuple[Any, Any]] = list(itertools.islice(copied.items(), most))
     elif isinstance(value, torch.optim.Optimizer):
         items = list(enumerate(value.param_groups))
     elif _is_plain(kind):
@@ -399,10 +464,12 @@ def _token(key: object) -> str:
     return key if type(key) is str else f"[{key.item() if isinstance(key, np.generic) else key!r}]"
 
 
-def _is_lasting(key: object) -> bool:
-    if isinstance(key, tuple):
-        return all(map(_is_lasting, key))
-    return type(key) in PLAIN or isinstance(key, enum.Enum | np.generic)
+def _are_lasting(keys: Collection[object]) -> bool:
+    kinds = set(map(type, keys))
+    if not all(issubclass(kind, tuple | enum.Enum | np.generic) for kind in kinds - PLAIN):
+        return False
+    inner = list(itertools.chain.from_iterable(among(keys, kinds, (tuple,))))
+    return not inner or _are_lasting(inner)
 
 
 @functools.lru_cache(maxsize=1024)

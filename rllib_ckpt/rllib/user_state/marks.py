@@ -53,6 +53,7 @@ class Mark:
     key: Any = None
     value: Any = None
     count: int = 1  # of the marks in it
+    length: int | None = None  # of a row
     objects: dict[int, object] | None = None  # of an attribute: those in it, by id
     shown: str = ""
     has_code: bool = False
@@ -181,7 +182,7 @@ class Marker:
         if (parts := data.parts_of(value)) is not None:
             return self._of_parts(value, parts, depth)
         if issubclass(kind, _ROWS):
-            return self._of_row(value, depth)
+            return dataclasses.replace(self._of_row(value, depth), length=len(value))
         return self._of_other(value, depth)
 
     def _of_parts(self, value: object, parts: data.Parts, depth: int) -> Mark:

@@ -108,8 +108,9 @@ def _learned(
         yield path, first.shown, _MOVED  # as in `self.stage = self.stages[1]`
     elif not first.text:
         return
-    elif first.parts is None or (parts := data.parts_of(value)) is None:
+    elif first.parts is None or (parts := _first_parts(first.parts, value)) is None:
         is_resized = isinstance(value, list) and str(len(value)) != first.shape
+        is_resized |= first.length is not None and first.length != len(value)
         now = Mark() if is_resized else marker.mark(key, value)
         if (now.text, now.shape) != (first.text, first.shape):
             yield changed()
@@ -122,6 +123,12 @@ def _learned(
                 )
             else:
                 yield (*path, token), first.parts[token].shown, _NOTHING
+
+
+def _first_parts(firsts: dict[str, Mark], value: object) -> data.Parts | None:
+    """Returns the parts that `_learned` looks at, and not all that a dict has gained."""
+    parts = data.parts_of(value, len(firsts) + _MOST_GAINED)
+    return parts if parts is None or firsts.keys() <= parts.keys() else data.parts_of(value)
 
 
 class Edit(NamedTuple):
