@@ -47,7 +47,8 @@ def excluded(obj: Any) -> list[str]:
 
 def _listed(obj: Any, attribute: str) -> list[str]:
     names: list[str] = []
-    for holder in (*reversed((obj if isinstance(obj, type) else type(obj)).__mro__), obj):
+    cls = obj if isinstance(obj, type) else type(obj)
+    for holder in (*reversed(cls.__mro__ if hasattr(cls, attribute) else ()), obj):
         listed = getattr(holder, "__dict__", {}).get(attribute, ())
         names += [listed] if isinstance(listed, str) else listed
     return list(dict.fromkeys(names))
@@ -111,7 +112,7 @@ class Filler:
         self._foreign, self._moved = foreign, moved
         self._became: dict[int, tuple[object, object]] = {}  # by the id of a loaded object
         self._homes: dict[int, object] = {}  # by the id of a loaded object: the live one to fill
-        self._searched = set(foreign)  # the ids of the objects in which nothing is to be filled
+        self._searched = set(foreign)  # the ids of objects in which nothing is to fill or to mend
         self.filled: set[int] = set()
 
     def pair(self, live: object, loaded: object, fill: bool) -> None:
@@ -139,10 +140,9 @@ class Filler:
     def relink(self, values: dict[str, Any]) -> None:
         """Mends the references to loaded objects that were poured into live ones."""
         poured = {at for at, (loaded, result) in self._became.items() if loaded is not result}
-        if poured and any(
-            level.keys() & poured for _, level in reach.levels(values, self._foreign)
-        ):
-            holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
+        ends = self._searched if self._searched.isdisjoint(poured) else self._foreign
+        if poured and any(level.keys() & poured for _, level in reach.levels(values, ends)):
+            holders = reach.reachable(values, is_end=lambda obj: id(obj) in ends)
             reach.replace(values, holders, lambda _, value: self.result_for(value))
 
     def fill(self, live: Any, loaded: Any, *path: Any) -> Any:
@@ -171,7 +171,9 @@ class Filler:
         if isinstance(live, torch.optim.Optimizer):
             load_optimizer(live, loaded.state_dict(), str(path[0]))
         elif isinstance(live, dict | list | deque):
-            _refill(target, live, loaded, path, self.fill, self._keys_to_fill(live, loaded))
+            if (keys := self._keys_to_fill(live, loaded)) == []:
+                self._searched.add(id(target))
+            _refill(target, live, loaded, path, self.fill, keys)
         elif isinstance(live, (set, np.ndarray, torch.Tensor, *GENERATORS)):
             return _poured(live, loaded) if target is live else self._placed(live, loaded)
         else:

@@ -23,8 +23,6 @@ from rllib_ckpt.state.tree import PLAIN, own_dict
 _ATOMS = (str, bytes, int, float, np.generic, enum.Enum, type(None))
 _NOT_ENTERED = (*_ATOMS, type, types.ModuleType, types.FunctionType, logging.Logger)
 
-CONTAINERS = (dict, list, tuple, deque)
-
 # A value and the attribute or key that it is under. A sequence passes its name on to its items.
 Named = tuple[str, Any]
 

@@ -17,6 +17,7 @@ Path = tuple[Any, ...]
 
 PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, deque)
+CONTAINERS = (dict, *_SEQUENCES)
 _ABSENT = object()
 
 
@@ -46,7 +47,10 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if items is None:
         yield path, node
     for key, value in items or ():
-        yield from leaves(value, (*path, key))
+        if type(value) in PLAIN:
+            yield (*path, key), value
+        else:
+            yield from leaves(value, (*path, key))
 
 
 def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
@@ -54,11 +58,13 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
 
     `PLAIN` values inside a container, which are most of a state, stay without a call.
     """
-    if not isinstance(node, (dict, *_SEQUENCES)):
+    if not isinstance(node, CONTAINERS):
         return function(path, node)
-    # A shallow copy keeps the subclass, a default factory and a maxlen.
-    rebuilt = list(node) if isinstance(node, tuple) else copy.copy(node)
-    for key, value in children(rebuilt) or ():
+    if type(node) is dict or type(node) is list:
+        rebuilt = node.copy()
+    else:  # a shallow copy keeps the subclass, a default factory and a maxlen
+        rebuilt = list(node) if isinstance(node, tuple) else copy.copy(node)
+    for key, value in rebuilt.items() if type(node) is dict else children(rebuilt) or ():
         if type(value) not in PLAIN:
             rebuilt[key] = map_leaves(function, value, (*path, key))
     if isinstance(node, tuple):

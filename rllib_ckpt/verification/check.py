@@ -20,6 +20,7 @@ from rllib_ckpt.rllib.options import options_of
 from rllib_ckpt.rllib.pickling.copies import freeze
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.user_state import changes
 from rllib_ckpt.state.origins import is_overridden
 from rllib_ckpt.storage.finding import FAILED_CHECK
@@ -176,13 +177,14 @@ def _take(algorithm: Algorithm, request: Request, report: Report) -> client.Job 
     """Saves, takes the snapshot, and returns the check process's job unless the save failed."""
     started, checkpointer = time.perf_counter(), getattr(algorithm, "_ckpt", None)
     view = unchanged.view_of(algorithm, request.without, request.with_buffers)
-    before = (
-        checkpointer.before_save
-        if checkpointer and request.is_saved
-        else changes.fingerprints_of_run(view)
-    )
-    if not (request.is_saved or _saves(view, request, report)):
-        return None
+    with own_state.saving_together(view):  # in which each attribute is pickled once
+        before = (
+            checkpointer.before_save
+            if checkpointer and request.is_saved
+            else changes.fingerprints_of_run(view)
+        )
+        if not (request.is_saved or _saves(view, request, report)):
+            return None
     is_wanted = checkpointer and request.with_buffers and buffer_saving.of(algorithm)
     if is_wanted and "buffers" not in Source(locate(request.folder), strict=False).facts:
         report.not_checked("the replay buffer", "the disk has no room for it.")

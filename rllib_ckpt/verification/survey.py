@@ -38,7 +38,7 @@ from rllib_ckpt.state.compare import Difference, compare, is_same_plain
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.state.optimizers import state_of_scaler
 from rllib_ckpt.state.origins import is_a
-from rllib_ckpt.state.tree import PLAIN, Path, children, leaves
+from rllib_ckpt.state.tree import CONTAINERS, PLAIN, Path, children, leaves
 
 # Not state, or surveyed in their own right.
 NOT_STATE = (
@@ -164,7 +164,7 @@ def uncopied(found: Survey) -> dict[Path, str]:
         path: leaf._ckpt_name
         for path, slot in found.items()
         if slot.kind is Kind.UNSAVED and type(slot.value) not in PLAIN
-        for leaf in reach.instances_in(slot.value, (Uncopied,), through=reach.CONTAINERS)
+        for leaf in reach.instances_in(slot.value, (Uncopied,), through=CONTAINERS)
     }
 
 

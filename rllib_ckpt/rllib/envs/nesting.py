@@ -1,5 +1,6 @@
 """Reaching the envs inside an env, under whatever names it holds them. Imports no ray."""
 
+import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -22,6 +23,11 @@ def is_env(obj: object) -> bool:
     kind = type(obj)
     if issubclass(kind, gym.Env | gym.vector.VectorEnv | gym.utils.EzPickle):
         return own_dict(obj) is not None
+    return _is_other_env(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_other_env(kind: Any) -> bool:
     named_so = (base for base in kind.__mro__ if base.__name__ in _BASES)
     return any(package_of(base) == _BASES[base.__name__] for base in named_so)
 
@@ -104,7 +110,7 @@ def _held_envs(env: Env) -> Iterator[tuple[str, Env]]:
                 continue
             if is_env(value):
                 yield f"{path}/{key}", value
-            elif depth < _DEPTH and _may_hold_envs(value):
+            elif depth < _DEPTH and _may_hold_envs(type(value)):
                 seen.add(id(value))
                 pending.append((f"{path}/{key}", value, depth + 1))
 
@@ -115,9 +121,10 @@ def _held(holder: object) -> Iterable[tuple[Any, object]]:
     return (own_dict(holder) or {}).items()
 
 
-def _may_hold_envs(value: object) -> bool:
-    if isinstance(value, dict | list | tuple | deque):
+@functools.lru_cache(maxsize=1024)
+def _may_hold_envs(kind: Any) -> bool:
+    if issubclass(kind, dict | list | tuple | deque):
         return True
-    is_rllibs = any(map(is_stock, type(value).__mro__))
-    is_library = package_of(type(value)) in ("builtins", "gymnasium", "numpy", "torch")
-    return not (is_rllibs or is_library or is_pythons_handle(type(value)))
+    is_rllibs = any(map(is_stock, kind.__mro__))
+    is_library = package_of(kind) in ("builtins", "gymnasium", "numpy", "torch")
+    return not (is_rllibs or is_library or is_pythons_handle(kind))

@@ -241,14 +241,12 @@ class Copier(pickler.Pickler):
         self.memories: dict[object, _Memory] = {}
         self.is_all_cpu = True
         # By class: how its first instance was reduced, which holds for the others.
-        self._ways: dict[type, Callable[[Any], Reduced]] = {}
+        self._ways: dict[type, Callable[[Any], Reduced]] = {OrderedDict: _ordered}
 
     def reducer_override(self, obj: Any) -> Reduced:
         way = self._ways.get(kind := type(obj))
         if way and id(obj) not in self.left_out and id(obj) not in self.substitutes:
             return way(obj)
-        if kind is OrderedDict:  # each torch layer has a dozen
-            return NotImplemented
         if isinstance(obj, (type, types.FunctionType)):
             return self._code(obj)
         if id(obj) in self.left_out or self.is_ignored(kind):
@@ -314,7 +312,9 @@ class Copier(pickler.Pickler):
 
 class _NetworkCopier(Copier):
     def reducer_override(self, obj: Any) -> Reduced:
-        if type(obj) is OrderedDict or isinstance(obj, type) or id(obj) in self.substitutes:
+        if type(obj) is OrderedDict:
+            return _ordered(obj)
+        if isinstance(obj, type) or id(obj) in self.substitutes:
             return super().reducer_override(obj)
         if isinstance(obj, (*_AROUND_A_NETWORK, torch.jit.ScriptFunction, np.memmap)):
             return self._kept(obj)
@@ -377,7 +377,13 @@ def _torch_or_rllib(obj: Any) -> Reduced:
     return NotImplemented
 
 
-def _way_for(kind: type) -> Callable[[Any], Reduced]:
+def _ordered(obj: OrderedDict[Any, Any]) -> Reduced:
+    """Reduces one of the dozen that each torch layer has. Its own method searches for slots."""
+    return obj.__reduce__() if obj or vars(obj) else (OrderedDict, ())
+
+
+@functools.lru_cache(maxsize=1024)
+def _way_for(kind: Any) -> Callable[[Any], Reduced]:
     """Picks the attributes, if loading or dropping a pickled copy would run the user's code.
 
     Such code reopens a file, removes a folder, or is an env's constructor.

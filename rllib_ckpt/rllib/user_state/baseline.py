@@ -97,14 +97,24 @@ class Baseline:
 
     def changed_flags(self, networks: dict[str, Any]) -> Flags:
         """Returns each changed `requires_grad`. A callback freezes a layer once, not per run."""
+        if self._has_none_frozen(networks):
+            return {}
         flags = ((name, each.requires_grad) for name, each in _parameters(networks).items())
         return {name: on for name, on in flags if on != self.requires_grad.get(name, True)}
 
     def put_flags(self, networks: dict[str, Any], changed: Flags) -> None:
+        if not changed and self._has_none_frozen(networks):
+            return
         flags = self.requires_grad | changed
         for name, parameter in _parameters(networks).items():
             if name in flags and parameter.requires_grad != flags[name]:
                 parameter.requires_grad = flags[name]
+
+    def _has_none_frozen(self, networks: dict[str, Any]) -> bool:
+        layers = itertools.chain(*map(scopes.unnamed_layers, networks.values()))
+        found = [each for layer in layers for each in getattr(layer, "_parameters", {}).values()]
+        is_trained = all(each is None or each.requires_grad for each in found)
+        return is_trained and all(self.requires_grad.values())
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return dict, ()  # a copy of its holder has no use for it

@@ -25,7 +25,7 @@ from rllib_ckpt.state import attributes, reach
 from rllib_ckpt.state.attributes import can_be_filled, is_trainable
 from rllib_ckpt.state.convert import is_sharing
 from rllib_ckpt.state.findings import Finding
-from rllib_ckpt.state.tree import children
+from rllib_ckpt.state.tree import CONTAINERS, children
 
 Origins = dict[int, tuple[object, list[Origin]]]  # by id
 Fingerprints = dict[tuple[str, ...], object]
@@ -252,7 +252,7 @@ def _needs_objects(value: object, start: Start | None) -> bool:
 
 def _items_in(value: object, wanted: tuple[type, ...] = (object,)) -> list[object]:
     """Returns the value and all that its containers hold, which may hold each other."""
-    return reach.instances_in(value, wanted, through=reach.CONTAINERS)
+    return reach.instances_in(value, wanted, through=CONTAINERS)
 
 
 def _holds_numbers(value: object) -> bool:

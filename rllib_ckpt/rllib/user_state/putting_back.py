@@ -87,7 +87,10 @@ class Restore:
         self.keys, self.key, self.entry, self.unlisted = keys, keys[saved_key], entry, unlisted
         self.owner, self.starts = self.scope.owners[self.key], self.built.starts.get(self.key, {})
         self.kind, self.given = scopes.name_of(self.owner), renaming.current()
-        self.listed = attributes.declared(self.owner)
+        self.listed, self.excluded = (
+            attributes.declared(self.owner),
+            attributes.excluded(self.owner),
+        )
         self.moved = False
 
     def run(self, moved: bool) -> None:
@@ -189,19 +192,18 @@ class Restore:
                     build.inherit({name: saved["firsts"][name]})
 
     def _new_name(self, name: str) -> str:
-        return self.given.new_name(name, self.entry["kind"], self.kind)
+        return self.given.new_name(name, self.entry["kind"], self.kind) if self.given else name
 
     def _takes(self, name: str) -> bool:
         if name in self.listed:
             return True
-        return self.unlisted and name not in attributes.excluded(self.owner)
+        return self.unlisted and name not in self.excluded
 
     def _unchanged(self) -> list[str]:
         """Returns the unchanged attributes, but for those of a class that another part filled."""
         names = filter(self._takes, map(self._new_name, self.entry["unchanged"]))
-        return [
-            name for name in names if (id(self.owner), name) not in sharing.current().of_classes
-        ]
+        filled = sharing.current().of_classes
+        return [name for name in names if (id(self.owner), name) not in filled]
 
     def _load(self, names: Collection[str]) -> list[_Loaded]:
         links = {old: self.scope.owners[key] for old, key in self.keys.items()}
@@ -314,7 +316,7 @@ class Restore:
 
     def _remove_later_ones(self, edited: Collection[str]) -> None:
         """Takes away, in a rollback, what the object's code has set since the save."""
-        spared = {*self.listed, *attributes.excluded(self.owner)}
+        spared = {*self.listed, *self.excluded}
         present = {*map(self._new_name, self.entry["present"])}.difference(edited)
         removed = {*map(self._new_name, self.entry["removed"])}.difference(edited)
         for name in self.scope.own_values(self.owner).keys() - present - spared:

@@ -47,17 +47,23 @@ T = TypeVar("T")
 
 def is_users(obj: object) -> bool:
     """Tells whether any of its classes is no part of the framework."""
-    return not all(map(is_framework, type(obj).__mro__))
+    return _is_users_kind(type(obj))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_users_kind(cls: Any) -> bool:
+    return not all(map(is_framework, cls.__mro__))
 
 
 def is_users_plain(obj: object) -> bool:
     return is_users_class(type(obj)) and type(obj).__new__ is object.__new__
 
 
-def users_classes(cls: type) -> list[type]:
+@functools.lru_cache(maxsize=1024)
+def users_classes(cls: Any) -> tuple[type, ...]:
     """Lists the user's classes from the bases down, with our subclass, which `type(self)` gives."""
     bases = [base for base in cls.__mro__ if not _is_for_actor(base)]
-    return [base for base in reversed(bases) if any(map(is_users_class, base.__mro__))]
+    return tuple(base for base in reversed(bases) if any(map(is_users_class, base.__mro__)))
 
 
 def class_data(cls: type) -> Attributes:
@@ -273,7 +279,8 @@ def of_classes(objects: Iterable[object]) -> Owners:
 def of_networks(networks: dict[str, Any]) -> Owners:
     found = {}
     for name, network in networks.items():
-        for path, layer in _layers(network):
+        is_stock = not any(map(_is_users_kind, set(map(type, unnamed_layers(network)))))
+        for path, layer in () if is_stock else _layers(network):
             if is_users(layer):
                 found["/".join(filter(None, ["modules", name, path]))] = layer
     return found
@@ -318,6 +325,16 @@ def network_links(networks: dict[str, Any]) -> dict[str, object]:
 def loaded_policies(part: object) -> dict[str, Policy]:
     """Returns the policies that are in memory, and leaves their order of eviction alone."""
     return getattr(getattr(part, "policy_map", None), "cache", {})
+
+
+def unnamed_layers(network: object) -> list[Any]:
+    """Returns a network and its layers, in a fraction of the time that torch takes to name them."""
+    found, seen = [network], set[int]()
+    for layer in found:
+        if (inner := getattr(layer, "_modules", None)) and id(layer) not in seen:
+            seen.add(id(layer))
+            found += inner.values()
+    return found
 
 
 def _layers(network: object) -> list[tuple[str, object]]:
