@@ -6,6 +6,7 @@ optimizers, and it drops a deque's `maxlen`.
 
 import contextlib
 import copy
+import functools
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -101,7 +102,8 @@ def attributes(obj: Any) -> dict[str, Any]:
     return found
 
 
-def slot_names(cls: type) -> list[str]:
+@functools.lru_cache(maxsize=1024)
+def slot_names(cls: Any) -> list[str]:
     names: list[str] = []
     for base in cls.__mro__:
         slots = vars(base).get("__slots__", ())
