@@ -157,7 +157,8 @@ def _constants(holder: Algorithm | Holder) -> list[Values]:
     homes = [holder, *loaded_policies(holder).values()]
     found = [each for home in homes for each in baseline.large_values(home)]
     given = [home.config.get("env_config") for home in homes]
-    return found + reach.instances_in(given, (np.ndarray, torch.Tensor))
+    inside = reach.instances_in(given, (np.ndarray, torch.Tensor))
+    return found + [each for each in inside if not torch.nn.parameter.is_lazy(each)]
 
 
 def _has_trained(learner: Holder) -> bool:

@@ -31,7 +31,6 @@ GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.G
 TRAINABLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
 _DEEPEST = 64  # what lies below comes back as it was loaded
-_FEW = 16  # items, which are filled sooner than they are searched
 # A live one of these may stay in the place of a loaded one that is not paired with it.
 _MAY_STAY = (*TRAINABLE, types.FunctionType, ForeignFunction)
 
@@ -140,9 +139,9 @@ class Filler:
     def relink(self, values: dict[str, Any]) -> None:
         """Mends the references to loaded objects that were poured into live ones."""
         poured = {at for at, (loaded, result) in self._became.items() if loaded is not result}
-        ends = self._searched if self._searched.isdisjoint(poured) else self._foreign
-        if poured and any(level.keys() & poured for _, level in reach.levels(values, ends)):
-            holders = reach.reachable(values, is_end=lambda obj: id(obj) in ends)
+        if poured:
+            ends = self._searched if self._searched.isdisjoint(poured) else self._foreign
+            holders = reach.around(values, poured, ends)
             reach.replace(values, holders, lambda _, value: self.result_for(value))
 
     def fill(self, live: Any, loaded: Any, *path: Any) -> Any:
@@ -182,7 +181,7 @@ class Filler:
 
     def _keys_to_fill(self, live: Any, loaded: Any) -> list[Any] | None:
         """Returns the keys of the paired items, if all others come back as loaded. Else None."""
-        if min(len(live), len(loaded)) <= _FEW or self._moved:
+        if min(len(live), len(loaded)) <= reach.FEW or self._moved:
             return None
         is_dict = isinstance(loaded, dict)
         keys, items = (loaded, loaded.values()) if is_dict else (range(len(live)), loaded)

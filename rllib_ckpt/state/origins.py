@@ -139,7 +139,5 @@ def home_of(function: types.FunctionType) -> str:
 
 @functools.cache
 def has_own_pickle_hooks(cls: type) -> bool:
-    """Tells whether the user wrote one. Those of a frozen dataclass only list its slots."""
-    fields = map(vars, filter(is_users_class, cls.__mro__))
-    hooks = [each[name] for each in fields for name in _PICKLE_HOOKS if name in each]
-    return any(package_of(hook) != "dataclasses" for hook in hooks)
+    hooked = [base for base in cls.__mro__ if any(hook in vars(base) for hook in _PICKLE_HOOKS)]
+    return any(map(is_users_class, hooked))

@@ -17,11 +17,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from rllib_ckpt.state.tree import PLAIN, own_dict
+from rllib_ckpt.state.tree import CONTAINERS, PLAIN, own_dict, per_class
 
 # Values that hold nothing, and things that belong to the process rather than to an agent.
 _ATOMS = (str, bytes, int, float, np.generic, enum.Enum, type(None))
 _NOT_ENTERED = (*_ATOMS, type, types.ModuleType, types.FunctionType, logging.Logger)
+
+FEW = 16  # items, which are sooner walked one by one than searched by `levels`
 
 # A value and the attribute or key that it is under. A sequence passes its name on to its items.
 Named = tuple[str, Any]
@@ -39,6 +41,25 @@ def reachable(root: Any, is_end: Callable[[Any], bool] | None = None) -> list[Na
             found[id(obj)] = name, obj
             pending += [each for each in _held(name, obj) if type(each[1]) not in PLAIN]
     return list(found.values())
+
+
+def around(root: Any, wanted: set[int], ends: Collection[int]) -> list[Named]:
+    """Returns the holders that `replace` needs to reach the `wanted` ids, short of those in `ends`.
+
+    Unlike `reachable`, it passes over the long containers that lead to none of them.
+    """
+    done = set(ends) - wanted
+
+    def is_end(obj: Any) -> bool:
+        if id(obj) in done or id(obj) in ends:
+            return True
+        is_long = issubclass(type(obj), CONTAINERS) and len(obj) > FEW
+        is_idle = is_long and not any(level.keys() & wanted for _, level in levels(obj, done))
+        if id(obj) not in wanted and not issubclass(type(obj), tuple | frozenset):
+            done.add(id(obj))  # a tuple is made anew, so each of its holders has to be found
+        return is_idle
+
+    return reachable(root, is_end)
 
 
 def levels(
@@ -177,7 +198,7 @@ def _slots(obj: Any) -> Iterator[tuple[Any, Any]]:
             continue
 
 
-@functools.lru_cache(maxsize=1024)
-def _slots_of(cls: Any) -> list[Any]:
+@per_class
+def _slots_of(cls: type) -> list[Any]:
     fields = (vars(base).values() for base in cls.__mro__ if "__slots__" in vars(base))
     return [each for some in fields for each in some if type(each) is types.MemberDescriptorType]

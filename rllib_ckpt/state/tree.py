@@ -10,16 +10,22 @@ import functools
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
 Path = tuple[Any, ...]
 
 PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, deque)
 CONTAINERS = (dict, *_SEQUENCES)
 _ABSENT = object()
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Keeps the result for each class, whose instances may be millions."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def path_text(path: Path) -> str:
@@ -62,7 +68,7 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
     if not isinstance(node, CONTAINERS):
         return function(path, node)
     if type(node) is dict or type(node) is list:
-        rebuilt = node.copy()
+        rebuilt: Any = node.copy()
     else:  # a shallow copy keeps the subclass, a default factory and a maxlen
         rebuilt = list(node) if isinstance(node, tuple) else copy.copy(node)
     for key, value in rebuilt.items() if type(node) is dict else children(rebuilt) or ():
@@ -102,8 +108,8 @@ def attributes(obj: Any) -> dict[str, Any]:
     return found
 
 
-@functools.lru_cache(maxsize=1024)
-def slot_names(cls: Any) -> list[str]:
+@per_class
+def slot_names(cls: type) -> list[str]:
     names: list[str] = []
     for base in cls.__mro__:
         slots = vars(base).get("__slots__", ())

@@ -1,6 +1,5 @@
 """Reaching the envs inside an env, under whatever names it holds them. Imports no ray."""
 
-import functools
 from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from rllib_ckpt.state.origins import is_pythons_handle, is_stock, package_of
-from rllib_ckpt.state.tree import PLAIN, children, own_dict
+from rllib_ckpt.state.tree import PLAIN, children, own_dict, per_class
 
 Env = Any  # of Gymnasium, RLlib or PettingZoo, which share no base
 Nested = dict[str, Env]  # by the path of attributes that leads to each. The outermost has "".
@@ -26,8 +25,8 @@ def is_env(obj: object) -> bool:
     return _is_other_env(kind)
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_other_env(kind: Any) -> bool:
+@per_class
+def _is_other_env(kind: type) -> bool:
     named_so = (base for base in kind.__mro__ if base.__name__ in _BASES)
     return any(package_of(base) == _BASES[base.__name__] for base in named_so)
 
@@ -121,8 +120,8 @@ def _held(holder: object) -> Iterable[tuple[Any, object]]:
     return (own_dict(holder) or {}).items()
 
 
-@functools.lru_cache(maxsize=1024)
-def _may_hold_envs(kind: Any) -> bool:
+@per_class
+def _may_hold_envs(kind: type) -> bool:
     if issubclass(kind, dict | list | tuple | deque):
         return True
     is_rllibs = any(map(is_stock, kind.__mro__))

@@ -40,7 +40,7 @@ from rllib_ckpt.state.origins import (
     is_users_class,
     is_users_code,
 )
-from rllib_ckpt.state.tree import attributes, slot_names
+from rllib_ckpt.state.tree import attributes, per_class, slot_names
 
 LOCKS = (type(threading.Lock()), type(threading.RLock()))
 # An attribute of a view of a live object. It gives, by id, what takes an object's place in a copy.
@@ -49,12 +49,13 @@ SUBSTITUTES = "_ckpt_substitutes"
 _COPIES_IN_A_CHECK = 4
 _ALWAYS_FITS = 64 << 20
 _CACHED = type(functools.cache(len))
-_EACH_ITS_OWN = (torch.Tensor, torch.nn.Module, np.memmap, _CACHED, *weakref.ProxyTypes)
+# One instance of these tells nothing about how the next is copied.
+_EACH_ITS_OWN: Any = (torch.Tensor, torch.nn.Module, np.memmap, _CACHED, *weakref.ProxyTypes)
 _SMALLEST_BORROWED = 4096
 _LARGEST_CLONED = 1 << 20
 # A network may refer to these, and they are no part of it.
 _AROUND_A_NETWORK = (torch.device, Catalog, AlgorithmConfig, Learner, Policy, EnvRunner, gym.Env)
-_is_handle_class = functools.lru_cache(maxsize=1024)(compat.is_handle_class)
+_is_handle_class = per_class(compat.is_handle_class)
 _used: ContextVar[list[str] | None] = ContextVar("used", default=None)
 
 Code = type | types.FunctionType
@@ -241,7 +242,7 @@ class Copier(pickler.Pickler):
         self.memories: dict[object, _Memory] = {}
         self.is_all_cpu = True
         # By class: how its first instance was reduced, which holds for the others.
-        self._ways: dict[type, Callable[[Any], Reduced]] = {OrderedDict: _ordered}
+        self._ways: dict[type, Callable[[Any], Any]] = {OrderedDict: _ordered}
 
     def reducer_override(self, obj: Any) -> Reduced:
         way = self._ways.get(kind := type(obj))
@@ -312,8 +313,9 @@ class Copier(pickler.Pickler):
 
 class _NetworkCopier(Copier):
     def reducer_override(self, obj: Any) -> Reduced:
-        if type(obj) is OrderedDict:
-            return _ordered(obj)
+        way = self._ways.get(type(obj))
+        if way and (reduced := way(obj))[0] is not Uncopied:
+            return reduced
         if isinstance(obj, type) or id(obj) in self.substitutes:
             return super().reducer_override(obj)
         if isinstance(obj, (*_AROUND_A_NETWORK, torch.jit.ScriptFunction, np.memmap)):
@@ -382,8 +384,8 @@ def _ordered(obj: OrderedDict[Any, Any]) -> Reduced:
     return obj.__reduce__() if obj or vars(obj) else (OrderedDict, ())
 
 
-@functools.lru_cache(maxsize=1024)
-def _way_for(kind: Any) -> Callable[[Any], Reduced]:
+@per_class
+def _way_for(kind: type) -> Callable[[Any], Reduced]:
     """Picks the attributes, if loading or dropping a pickled copy would run the user's code.
 
     Such code reopens a file, removes a folder, or is an env's constructor.

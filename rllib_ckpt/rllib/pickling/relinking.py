@@ -86,7 +86,9 @@ class Withholding(Pickler):
     def __init__(self, file: Any, names: Names) -> None:
         super().__init__(file, names)
         self.withheld: set[int] = set()
-        self._known, self._secrets = credentials.known(), dict[int, object]()
+        self._secrets: dict[int, object] = {}
+        is_secret = functools.partial(credentials.is_secret, "", secrets=credentials.known())
+        self._is_known = functools.lru_cache(maxsize=256)(is_secret)  # as each key comes again
 
     def persistent_id(self, obj: Any) -> str | None:
         if (kind := type(obj)) is float or kind is int:
@@ -103,7 +105,7 @@ class Withholding(Pickler):
                 is_named = kind is not tuple or name.lower() in _HEADERS
                 if is_named and credentials.is_secret(name, value, {}):
                     self._secrets[id(value)] = value
-        return _GAP_NAME if kind is str and credentials.is_secret("", obj, self._known) else None
+        return _GAP_NAME if kind is str and self._is_known(obj) else None
 
 
 class _ThoroughPickler(Withholding):

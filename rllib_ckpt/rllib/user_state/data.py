@@ -34,9 +34,9 @@ from rllib_ckpt.rllib.ray_internals.compat import is_handle
 from rllib_ckpt.rllib.user_state import scopes, sharing
 from rllib_ckpt.state.compare import digest_of
 from rllib_ckpt.state.optimizers import fields_to_copy
-from rllib_ckpt.state.origins import has_own_pickle_hooks, is_ours, is_users_class
-from rllib_ckpt.state.reach import among, reachable, replace
-from rllib_ckpt.state.tree import PLAIN, Path, attributes
+from rllib_ckpt.state.origins import has_own_pickle_hooks, is_ours, is_users_class, package_of
+from rllib_ckpt.state.reach import among, around, reachable, replace
+from rllib_ckpt.state.tree import PLAIN, Path, attributes, per_class
 
 CODE = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.ModuleType)
 LARGE = 64 << 20  # in bytes. No copy of a larger value is kept for a rollback.
@@ -256,7 +256,7 @@ def fill_gaps(loaded: dict[str, Any], live: dict[str, Any], foreign: Collection[
 
 
 def close_gaps(loaded: object, foreign: Collection[int]) -> None:
-    holders = reachable(loaded, is_end=lambda obj: id(obj) in foreign)
+    holders = around(loaded, {id(GAP)}, foreign)
     replace(loaded, holders, lambda _, value: None if value is GAP else value)
 
 
@@ -332,13 +332,26 @@ class _Lenient(relinking.Pickler):
     ) -> None:
         super().__init__(file, names)
         self.refused = refused
+        self._ordinary: set[type] = set()  # one instance has shown that all pickle by themselves
 
     def reducer_override(self, obj: Any) -> Any:
-        kind = type(obj)
+        if type(obj) in self._ordinary and id(obj) not in self.names:
+            try:
+                return obj.__reduce_ex__(5)
+            except _REFUSALS:
+                pass  # it is judged like a first one
+        return self._reduce(obj)
+
+    def _reduce(self, obj: Any) -> Any:
+        kind: type = type(obj)
         lacks_state = getattr(kind, "__getstate__", None) is gym.utils.EzPickle.__getstate__
         if id(obj) not in self.names and (self.refused(obj) or lacks_state):
             raise NotData(Obstacle.HANDLE, kind.__name__)
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        is_special = issubclass(kind, (*CODE, torch.Tensor)) or kind in self.dispatch_table
+        if reduced is NotImplemented and not is_special and not _has_hooks(kind):
+            self._ordinary.add(kind)
+        return reduced
 
 
 class _Strict(_Lenient):
@@ -350,23 +363,18 @@ class _Strict(_Lenient):
         self.kinds: set[type] = set()
         self.has_links = False
         self._searched: dict[int, object] = {}  # for handles, of which they have none
-        self._ordinary: set[type] = set()  # one instance has shown that all pickle by themselves
 
-    def reducer_override(self, obj: Any) -> Any:
-        if (kind := type(obj)) in self._ordinary and id(obj) not in self.names:
-            try:
-                return obj.__reduce_ex__(5)
-            except _REFUSALS:
-                pass  # it is judged below
+    def _reduce(self, obj: Any) -> Any:
+        kind = type(obj)
         if kind is np.ndarray and (obj.nbytes < _SMALLEST_APART or obj.dtype.kind not in "biufc"):
             return obj.__reduce_ex__(5)
-        if issubclass(kind, np.generic):
+        if issubclass(kind, np.generic):  # of which there may be millions
             return obj.__reduce_ex__(5)
         if id(obj) in self.names:
             self.has_links = True
-            return super().reducer_override(obj)
+            return super()._reduce(obj)
         if id(obj) in self.of_generators:
-            return super().reducer_override(obj)
+            return super()._reduce(obj)
         is_method = kind is types.MethodType
         if is_method and getattr(type(obj.__self__), obj.__name__, None) is obj.__func__:
             return getattr, (obj.__self__, obj.__name__)  # and not a copy of its code
@@ -382,12 +390,8 @@ class _Strict(_Lenient):
             return copyreg.__newobj__, (kind,), fields_to_copy(obj)  # type: ignore[attr-defined]
         if kind is np.memmap or self._hides_handle(obj):
             raise NotData(Obstacle.HANDLE, kind.__name__)
-        reduced = super().reducer_override(obj)
-        if reduced is not NotImplemented or kind in self.dispatch_table:
-            return reduced
-        if not issubclass(kind, (*CODE, torch.Tensor)) and not has_own_pickle_hooks(kind):
-            self._ordinary.add(kind)
-        if _may_be_native(kind):
+        reduced = super()._reduce(obj)
+        if reduced is NotImplemented and _may_be_native(kind) and kind not in self.dispatch_table:
             try:
                 return obj.__reduce_ex__(5)
             except _REFUSALS:
@@ -399,7 +403,7 @@ class _Strict(_Lenient):
         kind: type = type(obj)
         if isinstance(getattr(kind, "__del__", None), types.FunctionType):
             return True
-        if not has_own_pickle_hooks(kind):
+        if not _has_hooks(kind):
             return False
         inside = reachable(obj, is_end=lambda x: id(x) in self.names or id(x) in self._searched)
         self._searched |= {id(each): each for _, each in inside}
@@ -408,6 +412,15 @@ class _Strict(_Lenient):
 
 class _Careful(relinking.Withholding, _Strict):
     """Pickles as `_Strict` does and leaves gaps, at the cost of a call for each value."""
+
+
+@per_class
+def _has_hooks(kind: type) -> bool:
+    """Tells whether the user's code pickles it. A frozen dataclass's only lists its slots."""
+    hooks = (getattr(kind, name, None) for name in ("__getstate__", "__setstate__"))
+    is_made = {*map(package_of, hooks)} == {"dataclasses"} and not kind.__dictoffset__
+    is_made &= (kind.__reduce__, kind.__reduce_ex__) == (object.__reduce__, object.__reduce_ex__)
+    return has_own_pickle_hooks(kind) and not is_made
 
 
 def _may_be_native(kind: type) -> bool:
@@ -472,8 +485,8 @@ def _are_lasting(keys: Collection[object]) -> bool:
     return not inner or _are_lasting(inner)
 
 
-@functools.lru_cache(maxsize=1024)
-def _defaults_of(kind: Any) -> list[str]:
+@per_class
+def _defaults_of(kind: type) -> list[str]:
     found = map(scopes.class_data, scopes.users_classes(kind))
     return [name for each in found for name, value in each.items() if type(value) in PLAIN]
 

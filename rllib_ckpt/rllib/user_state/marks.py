@@ -182,7 +182,8 @@ class Marker:
         if (parts := data.parts_of(value)) is not None:
             return self._of_parts(value, parts, depth)
         if issubclass(kind, _ROWS):
-            return dataclasses.replace(self._of_row(value, depth), length=len(value))
+            (found := self._of_row(value, depth)).length = len(value)
+            return found
         return self._of_other(value, depth)
 
     def _of_parts(self, value: object, parts: data.Parts, depth: int) -> Mark:

@@ -32,7 +32,7 @@ from rllib_ckpt.schema import Attributes, Settings
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.attributes import declared, excluded
 from rllib_ckpt.state.origins import is_framework, is_ours, is_users_class
-from rllib_ckpt.state.tree import attributes
+from rllib_ckpt.state.tree import attributes, per_class
 from rllib_ckpt.storage.names import KEY
 
 _GENERATORS = ("default_rng", "RandomState", "Random", "SystemRandom")
@@ -50,8 +50,8 @@ def is_users(obj: object) -> bool:
     return _is_users_kind(type(obj))
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_users_kind(cls: Any) -> bool:
+@per_class
+def _is_users_kind(cls: type) -> bool:
     return not all(map(is_framework, cls.__mro__))
 
 
@@ -59,8 +59,8 @@ def is_users_plain(obj: object) -> bool:
     return is_users_class(type(obj)) and type(obj).__new__ is object.__new__
 
 
-@functools.lru_cache(maxsize=1024)
-def users_classes(cls: Any) -> tuple[type, ...]:
+@per_class
+def users_classes(cls: type) -> tuple[type, ...]:
     """Lists the user's classes from the bases down, with our subclass, which `type(self)` gives."""
     bases = [base for base in cls.__mro__ if not _is_for_actor(base)]
     return tuple(base for base in reversed(bases) if any(map(is_users_class, base.__mro__)))
