@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import pickle
 import threading
 import tracemalloc
 
@@ -81,6 +82,7 @@ def test_a_pickle_tells_the_same_places_whether_it_is_asked_or_listed():
     inside = [[], {}, {1}, Step(0), np.zeros(2), torch.zeros(2), collections.deque()]
     outside = [[], {}, {1}, Step(0), np.zeros(2), [inside[0]], threading.Lock(), bytearray(1)]
     outside[0].append(outside[0])
+    outside += [pickle.PickleBuffer(bytearray(1)), {Step}, torch.zeros(2)]
     dump = data.dump([inside[:3], history(), inside[3:]], {})
     objects = {id(each): each for each in (*outside, *inside)}
     asked = dump.places(objects)

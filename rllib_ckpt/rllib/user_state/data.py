@@ -128,7 +128,7 @@ class _Recalling(pickle.Pickler):
 
     def place_of(self, obj: object) -> int | None:
         self.is_inside = False
-        with contextlib.suppress(LookupError):
+        with contextlib.suppress(pickle.PicklingError):
             self.dump(obj)
             _, (opcode, place, _), *_ = pickletools.genops(self.written.pop())
             return cast(int, place) if opcode.name.endswith("BINGET") else None
@@ -136,11 +136,11 @@ class _Recalling(pickle.Pickler):
 
     def persistent_id(self, obj: object) -> None:
         if self.is_inside:
-            raise LookupError
+            raise pickle.PicklingError
         self.is_inside = True
 
     def reducer_override(self, obj: object) -> Any:
-        raise LookupError
+        raise pickle.PicklingError
 
 
 def dump_attribute(
