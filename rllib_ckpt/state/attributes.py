@@ -170,7 +170,7 @@ class Filler:
         if isinstance(live, torch.optim.Optimizer):
             load_optimizer(live, loaded.state_dict(), str(path[0]))
         elif isinstance(live, dict | list | deque):
-            if (keys := self._keys_to_fill(live, loaded)) == []:
+            if (keys := self._keys_to_fill(live, loaded, is_inner=len(path) > 1)) == []:
                 self._searched.add(id(target))
             _refill(target, live, loaded, path, self.fill, keys)
         elif isinstance(live, (set, np.ndarray, torch.Tensor, *GENERATORS)):
@@ -179,20 +179,23 @@ class Filler:
             _refill(vars(target), vars(live), vars(loaded), path, self.fill)
         return target
 
-    def _keys_to_fill(self, live: Any, loaded: Any) -> list[Any] | None:
+    def _keys_to_fill(self, live: Any, loaded: Any, is_inner: bool) -> list[Any] | None:
         """Returns the keys of the paired items, if all others come back as loaded. Else None."""
         if min(len(live), len(loaded)) <= reach.FEW or self._moved:
             return None
         is_dict = isinstance(loaded, dict)
         keys, items = (loaded, loaded.values()) if is_dict else (range(len(live)), loaded)
         are_paired = list(map(self._homes.__contains__, map(id, items)))
-        others, searched = list(compress(items, map(operator.not_, are_paired))), list[int]()
-        for kinds, level in islice(reach.levels(others, self._searched), 1, None):
-            is_known = level.keys() & self._homes.keys() or level.keys() & self._became.keys()
+        others, searched = list(compress(items, map(operator.not_, are_paired))), list[set[int]]()
+        for _, ids, kinds in islice(reach.levels(others, self._searched), 1, None):
+            is_known = not (
+                self._homes.keys().isdisjoint(ids) and self._became.keys().isdisjoint(ids)
+            )
             if is_known or any(issubclass(kind, _MAY_STAY) for kind in kinds):
                 return None
-            searched += level
-        self._searched.update(searched)
+            searched.append(ids)
+        if is_inner:  # its many neighbours may all hold one large object
+            self._searched.update(*searched)
         return list(compress(keys, are_paired))
 
     def load(self, live: Any, state: Any, *path: Any) -> Any:

@@ -11,8 +11,8 @@ import itertools
 import logging
 import types
 from collections import deque
-from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Set
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,6 +27,12 @@ FEW = 16  # items, which are sooner walked one by one than searched by `levels`
 
 # A value and the attribute or key that it is under. A sequence passes its name on to its items.
 Named = tuple[str, Any]
+
+
+class Level(NamedTuple):
+    objects: list[Any]
+    ids: set[int]
+    kinds: set[type]  # of those, and of the numbers, texts and code among them
 
 
 def reachable(root: Any, is_end: Callable[[Any], bool] | None = None) -> list[Named]:
@@ -54,7 +60,7 @@ def around(root: Any, wanted: set[int], ends: Collection[int]) -> list[Named]:
         if id(obj) in done or id(obj) in ends:
             return True
         is_long = issubclass(type(obj), CONTAINERS) and len(obj) > FEW
-        is_idle = is_long and not any(level.keys() & wanted for _, level in levels(obj, done))
+        is_idle = is_long and not any(level.ids & wanted for level in levels(obj, done))
         if id(obj) not in wanted and not issubclass(type(obj), tuple | frozenset):
             done.add(id(obj))  # a tuple is made anew, so each of its holders has to be found
         return is_idle
@@ -63,24 +69,25 @@ def around(root: Any, wanted: set[int], ends: Collection[int]) -> list[Named]:
 
 
 def levels(
-    root: Any, ends: Collection[int] = (), through: tuple[type, ...] = (object,)
-) -> Iterator[tuple[set[type], dict[int, Any]]]:
-    """Yields, for each distance from `root`, the classes there and the new objects by their ids.
+    root: Any, ends: Set[int] = frozenset(), through: tuple[type, ...] = (object,)
+) -> Iterator[Level]:
+    """Yields what `root` leads to, each object once, by its distance from there.
 
     It stops short of the ids in `ends`, and looks only into instances of `through`. Unlike
     `reachable` it gives no names, and is many times quicker, since its loops run in C.
     """
-    seen: dict[int, Any] = {}
-    held = [root]
+    seen, held = set[int](), [root]
+    alive = []  # or a new object might get the id of one that a thread has dropped
     while kinds := set(map(type, held)):
         entered = {kind for kind in kinds if not issubclass(kind, _NOT_ENTERED)}
         held = _of_kinds(held, kinds, entered)
-        level = dict(zip(map(id, held), held, strict=True))
-        for address in (*filter(ends.__contains__, level), *(level.keys() & seen.keys())):
-            level.pop(address, None)
-        seen |= level
-        yield kinds, level
-        held = gc.get_referents(*(holders := among(level.values(), entered, through)))
+        if len(ids := set(map(id, held))) < len(held) or ids & seen or ids & ends:
+            ids = ids - seen - ends
+            held = list(map(dict(zip(map(id, held), held, strict=True)).__getitem__, ids))
+        seen |= ids
+        alive.append(held)
+        yield Level(held, ids, kinds)
+        held = gc.get_referents(*(holders := among(held, entered, through)))
         for array in among(holders, entered, (np.ndarray,)):
             if array.dtype == object:  # whose items the collector does not know
                 held.extend(array.flat)
@@ -91,7 +98,7 @@ def instances_in(
 ) -> list[Any]:
     """Returns the instances of `bases` that `levels` finds."""
     found = levels(root, through=through)
-    return [each for kinds, level in found for each in among(level.values(), kinds, bases)]
+    return [each for level in found for each in among(level.objects, level.kinds, bases)]
 
 
 def among(objects: Collection[Any], kinds: set[type], bases: tuple[type, ...]) -> list[Any]:

@@ -246,7 +246,10 @@ class Copier(pickler.Pickler):
 
     def reducer_override(self, obj: Any) -> Reduced:
         way = self._ways.get(kind := type(obj))
-        if way and id(obj) not in self.left_out and id(obj) not in self.substitutes:
+        has_exceptions = self.left_out or self.substitutes  # `id` is slow under the check's audit
+        if way and not (
+            has_exceptions and (id(obj) in self.left_out or id(obj) in self.substitutes)
+        ):
             return way(obj)
         if isinstance(obj, (type, types.FunctionType)):
             return self._code(obj)

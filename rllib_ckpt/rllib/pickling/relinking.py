@@ -220,8 +220,8 @@ def _code_near(near: list[object], links: Links, with_held: bool) -> dict[tuple[
     """
     pending: list[Any] = [each if isinstance(each, type) else type(each) for each in near]
     ends = {id(each) for each in links.values()} - set(map(id, near))
-    for _, level in reach.levels(near, ends) if with_held else ():
-        pending += dict.fromkeys(map(type, level.values()))
+    for level in reach.levels(near, ends) if with_held else ():
+        pending += dict.fromkeys(map(type, level.objects))
     seen, found = set[int](), dict[tuple[str, str], Any]()
     while pending:
         code = pending.pop()

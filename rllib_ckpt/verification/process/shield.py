@@ -134,6 +134,8 @@ def _get(value: object, **_: object) -> object:
 
 
 def _refuse(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "builtins.id":  # of which a walk has one for each object
+        return
     is_outward = event.startswith(OUTWARD)
     if is_outward or (opens_to_write(event, arguments) and _is_foreign(arguments[0])):
         note_use("another process" if is_outward else _A_FILE)
