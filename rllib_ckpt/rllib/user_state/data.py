@@ -208,9 +208,12 @@ def dump(
 
 def digest_of_array(array: Values) -> bytes:
     """Returns a digest of the elements. A large array is read once, however many hold it."""
-    if torch.is_tensor(array) or array.nbytes < _SMALLEST_APART:
+    if torch.is_tensor(array):  # a restore changes tensors in more places than it notes
+        if array.numel() < _SMALLEST_APART or sharing.current().is_restore:
+            return digest_of(array)
+    elif array.nbytes < _SMALLEST_APART:
         return digest_of(array)
-    if is_fixed(array):
+    elif is_fixed(array):
         return xxhash.xxh3_128_digest(str(id(array)).encode())
     return sharing.current().once("digest", array, lambda: digest_of(array))
 
