@@ -10,6 +10,7 @@ import random
 import types
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
+from itertools import compress, islice
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,11 @@ from rllib_ckpt.state.weights import check_weights, named_like
 
 DECLARATION = "checkpoint_attributes"
 GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
+TRAINABLE = (torch.Tensor, torch.nn.Module, torch.optim.Optimizer)
 
 _DEEPEST = 64  # what lies below comes back as it was loaded
+# A live one of these may stay in the place of a loaded one that is not paired with it.
+_MAY_STAY = (*TRAINABLE, types.FunctionType, ForeignFunction)
 
 
 def declared(obj: Any) -> list[str]:
@@ -42,7 +46,8 @@ def excluded(obj: Any) -> list[str]:
 
 def _listed(obj: Any, attribute: str) -> list[str]:
     names: list[str] = []
-    for holder in (*reversed((obj if isinstance(obj, type) else type(obj)).__mro__), obj):
+    cls = obj if isinstance(obj, type) else type(obj)
+    for holder in (*reversed(cls.__mro__ if hasattr(cls, attribute) else ()), obj):
         listed = getattr(holder, "__dict__", {}).get(attribute, ())
         names += [listed] if isinstance(listed, str) else listed
     return list(dict.fromkeys(names))
@@ -106,6 +111,7 @@ class Filler:
         self._foreign, self._moved = foreign, moved
         self._became: dict[int, tuple[object, object]] = {}  # by the id of a loaded object
         self._homes: dict[int, object] = {}  # by the id of a loaded object: the live one to fill
+        self._searched = set(foreign)  # the ids of objects in which nothing is to fill or to mend
         self.filled: set[int] = set()
 
     def pair(self, live: object, loaded: object, fill: bool) -> None:
@@ -132,8 +138,10 @@ class Filler:
 
     def relink(self, values: dict[str, Any]) -> None:
         """Mends the references to loaded objects that were poured into live ones."""
-        if any(loaded is not result for loaded, result in self._became.values()):
-            holders = reach.reachable(values, is_end=lambda obj: id(obj) in self._foreign)
+        poured = {at for at, (loaded, result) in self._became.items() if loaded is not result}
+        if poured:
+            ends = self._searched if self._searched.isdisjoint(poured) else self._foreign
+            holders = reach.around(values, poured, ends)
             reach.replace(values, holders, lambda _, value: self.result_for(value))
 
     def fill(self, live: Any, loaded: Any, *path: Any) -> Any:
@@ -162,12 +170,33 @@ class Filler:
         if isinstance(live, torch.optim.Optimizer):
             load_optimizer(live, loaded.state_dict(), str(path[0]))
         elif isinstance(live, dict | list | deque):
-            _refill(target, live, loaded, path, self.fill)
+            if (keys := self._keys_to_fill(live, loaded, is_inner=len(path) > 1)) == []:
+                self._searched.add(id(target))
+            _refill(target, live, loaded, path, self.fill, keys)
         elif isinstance(live, (set, np.ndarray, torch.Tensor, *GENERATORS)):
             return _poured(live, loaded) if target is live else self._placed(live, loaded)
         else:
             _refill(vars(target), vars(live), vars(loaded), path, self.fill)
         return target
+
+    def _keys_to_fill(self, live: Any, loaded: Any, is_inner: bool) -> list[Any] | None:
+        """Returns the keys of the paired items, if all others come back as loaded. Else None."""
+        if min(len(live), len(loaded)) <= reach.FEW or self._moved:
+            return None
+        is_dict = isinstance(loaded, dict)
+        keys, items = (loaded, loaded.values()) if is_dict else (range(len(live)), loaded)
+        are_paired = list(map(self._homes.__contains__, map(id, items)))
+        others, searched = list(compress(items, map(operator.not_, are_paired))), list[set[int]]()
+        for _, ids, kinds in islice(reach.levels(others, self._searched), 1, None):
+            is_known = not (
+                self._homes.keys().isdisjoint(ids) and self._became.keys().isdisjoint(ids)
+            )
+            if is_known or any(issubclass(kind, _MAY_STAY) for kind in kinds):
+                return None
+            searched.append(ids)
+        if is_inner:  # its many neighbours may all hold one large object
+            self._searched.update(*searched)
+        return list(compress(keys, are_paired))
 
     def load(self, live: Any, state: Any, *path: Any) -> Any:
         """Returns `live` with the content of what `state_of` gave, or else `state`.
@@ -198,20 +227,29 @@ class Filler:
         return to_devices(loaded, devices_in(live)) if self._moved else loaded
 
 
-def _refill(target: Any, live: Any, loaded: Any, path: Path, fill: Callable[..., Any]) -> None:
-    """Gives a container the items of `loaded`, in their order, each filled into that of `live`."""
+def _refill(
+    target: Any,
+    live: Any,
+    loaded: Any,
+    path: Path,
+    fill: Callable[..., Any],
+    keys: Iterable[Any] | None = None,
+) -> None:
+    """Gives a container the items of `loaded`, in their order, each filled into that of `live`.
+
+    Given `keys`, the other items go in as they are.
+    """
     if isinstance(target, dict):
-        items = {
-            key: fill(live[key], item, *path, key) if key in live else item
-            for key, item in loaded.items()
-        }
+        items = dict(loaded.items())
+        for key in filter(live.__contains__, items if keys is None else keys):
+            items[key] = fill(live[key], items[key], *path, key)
         target.clear()
         for key, item in items.items():  # a Counter's `update` would add
             target[key] = item
     else:
-        row = list(loaded)
-        for position, (old, new) in enumerate(zip(live, loaded, strict=False)):
-            row[position] = fill(old, new, *path, position)
+        olds, row = list(live), list(loaded)
+        for position in range(min(len(olds), len(row))) if keys is None else keys:
+            row[position] = fill(olds[position], row[position], *path, position)
         target.clear()
         target.extend(row)
 

@@ -6,18 +6,26 @@ optimizers, and it drops a deque's `maxlen`.
 
 import contextlib
 import copy
+import functools
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+T = TypeVar("T")
 Path = tuple[Any, ...]
 
 PLAIN = frozenset({type(None), bool, int, float, str})
 _SEQUENCES = (list, tuple, deque)
+CONTAINERS = (dict, *_SEQUENCES)
 _ABSENT = object()
+
+
+def per_class(function: Callable[[type], T]) -> Callable[[type], T]:
+    """Keeps the result for each class, whose instances may be millions."""
+    return functools.lru_cache(maxsize=1024)(function)
 
 
 def path_text(path: Path) -> str:
@@ -46,7 +54,10 @@ def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if items is None:
         yield path, node
     for key, value in items or ():
-        yield from leaves(value, (*path, key))
+        if type(value) in PLAIN:
+            yield (*path, key), value
+        else:
+            yield from leaves(value, (*path, key))
 
 
 def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
@@ -54,11 +65,13 @@ def map_leaves(function: Callable[[Path, Any], Any], node: Any, path: Path = ())
 
     `PLAIN` values inside a container, which are most of a state, stay without a call.
     """
-    if not isinstance(node, (dict, *_SEQUENCES)):
+    if not isinstance(node, CONTAINERS):
         return function(path, node)
-    # A shallow copy keeps the subclass, a default factory and a maxlen.
-    rebuilt = list(node) if isinstance(node, tuple) else copy.copy(node)
-    for key, value in children(rebuilt) or ():
+    if type(node) is dict or type(node) is list:
+        rebuilt: Any = node.copy()
+    else:  # a shallow copy keeps the subclass, a default factory and a maxlen
+        rebuilt = list(node) if isinstance(node, tuple) else copy.copy(node)
+    for key, value in rebuilt.items() if type(node) is dict else children(rebuilt) or ():
         if type(value) not in PLAIN:
             rebuilt[key] = map_leaves(function, value, (*path, key))
     if isinstance(node, tuple):
@@ -95,6 +108,7 @@ def attributes(obj: Any) -> dict[str, Any]:
     return found
 
 
+@per_class
 def slot_names(cls: type) -> list[str]:
     names: list[str] = []
     for base in cls.__mro__:

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 
 from rllib_ckpt.state.origins import is_pythons_handle, is_stock, package_of
-from rllib_ckpt.state.tree import PLAIN, children, own_dict
+from rllib_ckpt.state.tree import PLAIN, children, own_dict, per_class
 
 Env = Any  # of Gymnasium, RLlib or PettingZoo, which share no base
 Nested = dict[str, Env]  # by the path of attributes that leads to each. The outermost has "".
@@ -22,6 +22,11 @@ def is_env(obj: object) -> bool:
     kind = type(obj)
     if issubclass(kind, gym.Env | gym.vector.VectorEnv | gym.utils.EzPickle):
         return own_dict(obj) is not None
+    return _is_other_env(kind)
+
+
+@per_class
+def _is_other_env(kind: type) -> bool:
     named_so = (base for base in kind.__mro__ if base.__name__ in _BASES)
     return any(package_of(base) == _BASES[base.__name__] for base in named_so)
 
@@ -104,7 +109,7 @@ def _held_envs(env: Env) -> Iterator[tuple[str, Env]]:
                 continue
             if is_env(value):
                 yield f"{path}/{key}", value
-            elif depth < _DEPTH and _may_hold_envs(value):
+            elif depth < _DEPTH and _may_hold_envs(type(value)):
                 seen.add(id(value))
                 pending.append((f"{path}/{key}", value, depth + 1))
 
@@ -115,9 +120,10 @@ def _held(holder: object) -> Iterable[tuple[Any, object]]:
     return (own_dict(holder) or {}).items()
 
 
-def _may_hold_envs(value: object) -> bool:
-    if isinstance(value, dict | list | tuple | deque):
+@per_class
+def _may_hold_envs(kind: type) -> bool:
+    if issubclass(kind, dict | list | tuple | deque):
         return True
-    is_rllibs = any(map(is_stock, type(value).__mro__))
-    is_library = package_of(type(value)) in ("builtins", "gymnasium", "numpy", "torch")
-    return not (is_rllibs or is_library or is_pythons_handle(type(value)))
+    is_rllibs = any(map(is_stock, kind.__mro__))
+    is_library = package_of(kind) in ("builtins", "gymnasium", "numpy", "torch")
+    return not (is_rllibs or is_library or is_pythons_handle(kind))
