@@ -3,8 +3,8 @@
     python scripts/bench_sizes.py [--modules 40] [--rounds 15] [--stacks new old]
 
 In a league one module trains, and in each episode it plays one of the others, which are frozen.
-Each save goes to a new folder, after an iteration. Each restore follows an iteration too, and so
-takes the trained module back. A "first" save or restore finds every module changed.
+Each save goes to a new folder, after an iteration. Each restore finds the trained module
+changed. A "first" save or restore finds every module changed.
 """
 
 import argparse
@@ -26,19 +26,20 @@ class Side:
 
     def train(self) -> "Side":
         self.algorithm.train()
+        return self.change()
+
+    def change(self, only: str | None = "p0") -> "Side":
+        """Edits weights. On the old stack, stock may crash if it trains on after a restore."""
+        algorithm = self.algorithm
+        if algorithm.config.enable_rl_module_and_learner:
+            networks = dict(algorithm.learner_group._learner.module.items())
+        else:
+            networks = {name: each.model for name, each in algorithm.env_runner.policy_map.items()}
+        for network in [networks[only]] if only in networks else networks.values():
+            for weight in network.parameters():
+                weight.data += 1e-3
         while len(self.folders) > 2:
             shutil.rmtree(self.folders.pop(0))
-        return self
-
-    def change_all(self) -> "Side":
-        """Leaves no module with the bytes that it was saved with."""
-        algorithm = self.train().algorithm
-        if algorithm.config.enable_rl_module_and_learner:
-            networks = algorithm.learner_group._learner.module.values()
-        else:
-            networks = [policy.model for policy in algorithm.env_runner.policy_map.values()]
-        for weight in (each for network in networks for each in network.parameters()):
-            weight.data += 1e-3
         return self
 
     def save(self) -> "Side":
@@ -62,9 +63,7 @@ def measure(stack: str, modules: int, rounds: int) -> list[float]:
     import rllib_ckpt as rc
 
     def config() -> Any:
-        made = league_of(modules, stack) if modules > 1 else wide_ppo(None, stack)
-        # On the old stack, stock cannot go on with an episode that began before a restore.
-        return made.env_runners(batch_mode="complete_episodes")
+        return league_of(modules, stack) if modules > 1 else wide_ppo(None, stack)
 
     def compared(what: str, job: Callable[[Side], Side], after: Callable[[Side], Side]) -> Cost:
         theirs, mine = race(rounds, lambda: job(stock), lambda: job(ours), after=after)
@@ -76,11 +75,11 @@ def measure(stack: str, modules: int, rounds: int) -> list[float]:
         save = compared("save", Side.save, Side.train)
         if modules > 1:
             report(f"{stack}, {modules} module(s): new bytes", *ours.sizes(), unit="MB")
-        restore = compared("restore", Side.restore, Side.train)
-        memory = [extra_memory(ours.save), extra_memory(ours.train().restore)]
+        restore = compared("restore", Side.restore, Side.change)
+        memory = [extra_memory(ours.save), extra_memory(ours.change().restore)]
         if modules > 1:
-            compared("first save", Side.save, Side.change_all)
-            compared("first restore", Side.restore, Side.change_all)
+            compared("first save", Side.save, lambda side: side.change(None))
+            compared("first restore", Side.restore, lambda side: side.change(None))
         for side in (stock, ours):
             side.algorithm.stop()
     return [save.cpu, restore.cpu, *memory]

@@ -76,10 +76,10 @@ def to_path(
         if opened is None:
             checkpointer.writer.wait()
         interrupts.stop_if_asked(last_chance=True)
-        if options_of(algorithm.config).verify_every and (opened or algorithm._storage):
-            checkpointer.before_save = changes.fingerprints_of_run(algorithm)  # for its check
         search = LaterSearch() if background and not opened else None
         with stack_of(algorithm).without_updates(algorithm), own_state.saving_together(algorithm):
+            if options_of(algorithm.config).verify_every and (opened or algorithm._storage):
+                checkpointer.before_save = changes.fingerprints_of_run(algorithm)  # for its check
             captured = _capture(algorithm, _request(algorithm, "disk"), state, search)
             _judge_weights(algorithm, captured.facts["non_finite"])
             if for_run := _run_save(algorithm, target):

@@ -4,7 +4,6 @@ Their forward pass only sets attributes and buffers, and its result depends on n
 network. So the probe's copy may share all else, and what is known of one holds until it changes.
 """
 
-import functools
 import weakref
 from collections import OrderedDict
 from typing import Any
@@ -20,7 +19,7 @@ from ray.rllib.utils.schedules.scheduler import Scheduler
 
 from rllib_ckpt.state.compare import digest_of
 from rllib_ckpt.state.origins import is_a, origin
-from rllib_ckpt.state.tree import PLAIN
+from rllib_ckpt.state.tree import PLAIN, per_class
 
 # What describes a network, and the probe's passes do not change.
 _SHARED = (
@@ -48,7 +47,7 @@ class _Copier:
         self.tensors: list[torch.Tensor] = []
 
     def copy(self, value: Any) -> Any:
-        kind: Any = type(value)
+        kind = type(value)
         if kind in (dict, OrderedDict):
             return kind(self._items(value))
         if kind in _CONTAINERS:
@@ -121,7 +120,7 @@ def _copied(network: object) -> _Copier | None:
     return copier if id(network) in copier.layers else None
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _is_stock_layer(cls: type) -> bool:
     if not issubclass(cls, torch.nn.Module) or issubclass(cls, _REWRITING):
         return False

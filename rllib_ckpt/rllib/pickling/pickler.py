@@ -51,6 +51,9 @@ class Pickler(cloudpickle.Pickler):
     """Writes no tensor that is bound to a device, however deep in an object it lies."""
 
     def __init__(self, file: Any, buffer_callback: Callable[[Any], bool] | None = None) -> None:
+        # As cloudpickle's ChainMap, it would cost a call in Python for each object.
+        tables = reversed(cloudpickle.Pickler.dispatch_table.maps)
+        self.dispatch_table = {kind: each for table in tables for kind, each in table.items()}
         super().__init__(file, protocol=5, buffer_callback=buffer_callback)
         self._file, self._buffer_callback = file, buffer_callback
         # By id. A generator's state must not go to the run's device, as other tensors do.
