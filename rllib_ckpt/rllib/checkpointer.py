@@ -129,6 +129,8 @@ class RunSave:
     facts: schema.Facts  # what it adds to the manifest
     approve: Callable[[], None]  # may raise, once the state is captured
     when_written: Callable[[], None]  # once the checkpoint is whole on disk
+    kind: str  # only checkpoints of one kind share the files of a frozen module
+    copies: int  # of such a file, between which they take turns. With 0 none is shared.
 
 
 @dataclasses.dataclass
@@ -261,9 +263,8 @@ class Checkpointer:
     # The checkpoint that a `Run` has last written or resumed from, until another is restored.
     replaceable: Location | None = None
     linkable: Previous | None = None  # the last checkpoint with a buffer, saved or restored
-    last_files: Linkable | None = None  # those of the last save to a disk
-    # Those of a `Run`'s last two numbered checkpoints.
-    numbered_files: deque[Linkable] = dataclasses.field(default_factory=lambda: deque(maxlen=2))
+    # The files of the last saves to a disk, by a `RunSave`'s kind and copies.
+    lines: dict[tuple[str, int], deque[Linkable]] = dataclasses.field(default_factory=dict)
     until_stop: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
     refills_since: int | None = None  # the step at which it resumed without its buffer
     fallback: str | None = None  # for the next result: that a trial had to go back, and why

@@ -117,7 +117,7 @@ def from_path(
             return
         options, request = options_of(algorithm.config), under_way.request
         is_edited = request.policy_change or options.renamed or options.start_fresh
-        is_seen = origins.is_overridden(algorithm, "restore", *_OVERRIDABLE)
+        is_seen = origins.is_overridden(algorithm, "restore", "remove_module", *_OVERRIDABLE)
         in_place = not is_edited and not is_seen
         state = _read(algorithm, source, request, in_place)
         under_way.has_read_checkpoint = True

@@ -17,6 +17,7 @@ import importlib.metadata
 import os
 import platform
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Literal, TypeVar
@@ -46,7 +47,7 @@ from rllib_ckpt.state.rng import get_rngs
 from rllib_ckpt.storage import commit, disk, manifest, reader
 from rllib_ckpt.storage.files import Linkable, Sink
 from rllib_ckpt.storage.location import Location, io_errors, locate
-from rllib_ckpt.storage.names import KEY, MANIFEST, NUMBERED, is_buffer_file
+from rllib_ckpt.storage.names import KEY, is_buffer_file
 from rllib_ckpt.storage.segments import Previous
 
 T = TypeVar("T")
@@ -88,7 +89,7 @@ def to_path(
                 # Without links, through which the user's `save_checkpoint` might write.
                 _write(algorithm, captured, opened)
             elif search is None:
-                linkable = _frozen_files(algorithm, target, for_run)
+                linkable = _frozen_files(algorithm, for_run)
                 fill = partial(_write, algorithm, captured, linkable=linkable)
                 _commit(algorithm, target, for_run, fill, "buffers" in captured.facts)
             else:
@@ -268,29 +269,23 @@ def _committing(
         yield draft
         if for_run:
             draft.facts |= for_run.facts
-    checkpointer = checkpointer_of(algorithm)
     if draft.durable and "buffers" in draft.facts:
-        checkpointer.linkable = Previous(target, is_flushed=True)
+        checkpointer_of(algorithm).linkable = Previous(target, is_flushed=True)
     if draft.durable:
-        checkpointer.last_files = Linkable(target.path, draft.entries)
-        if for_run and target.name.startswith(NUMBERED):
-            checkpointer.numbered_files.append(checkpointer.last_files)
+        _line_of(algorithm, for_run).append(Linkable(target.path, draft.entries))
 
 
-def _frozen_files(
-    algorithm: Algorithm, target: Location, for_run: RunSave | None
-) -> Linkable | None:
-    """Returns an earlier save's files of the modules or policies that do not train.
+def _line_of(algorithm: Algorithm, for_run: RunSave | None) -> deque[Linkable]:
+    """Returns the files of the last saves of this kind, of which the next may link the oldest."""
+    kind, copies = (for_run.kind, for_run.copies) if for_run else ("", 1)
+    return checkpointer_of(algorithm).lines.setdefault((kind, copies), deque(maxlen=copies))
 
-    A run's numbered checkpoints take turns between two copies, so that after damage to one there is
-    still a checkpoint to fall back to.
-    """
-    last, both = checkpointer_of(algorithm).last_files, checkpointer_of(algorithm).numbered_files
-    if for_run and target.name.startswith(NUMBERED):
-        kept = [each for each in both if os.path.exists(os.path.join(each.folder, MANIFEST))]
-        last = kept[0] if kept and len(both) == 2 else None
-    if last is None:
+
+def _frozen_files(algorithm: Algorithm, for_run: RunSave | None) -> Linkable | None:
+    """Returns an earlier save's files of the modules or policies that do not train."""
+    if not (line := _line_of(algorithm, for_run)) or len(line) != line.maxlen:
         return None
+    last = line[0]
     folders = set(stack_of(algorithm).frozen_folders(algorithm))
     entries = {n: each for n, each in last.entries.items() if n.rpartition("/")[0] in folders}
     return Linkable(last.folder, entries)
@@ -393,7 +388,7 @@ def _write_in_background(
     _write_captured(algorithm, captured, writer.sink)
     search.let_go(writer.sink)
     described = captured.facts  # the writer must not keep the whole state alive
-    linkable = _frozen_files(algorithm, target, for_run)
+    linkable = _frozen_files(algorithm, for_run)
     if target.is_local:
         with io_errors(f"save to {target}"):
             target.fs.create_dir(target.path)

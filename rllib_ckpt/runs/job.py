@@ -260,8 +260,13 @@ class Job:
             self._finish(target, iteration)
             tidied = time.monotonic() - began - written
 
+        # After damage to a shared file, there must still be a checkpoint to fall back to.
+        kind, copies = RESUME_POINT, 1
+        if target.name.startswith(NUMBERED):
+            kind, copies = NUMBERED, 0 if self.plan.retention.keep == 1 else 2
+        asked = RunSave(target, facts, approve, finish_timed, kind, copies)
         try:
-            with self.checkpointer.doing(RunSave(target, facts, approve, finish_timed)):
+            with self.checkpointer.doing(asked):
                 # The user's own `save` expects text.
                 self.algorithm.save(target.path if target.is_local else target)
         except Exception:

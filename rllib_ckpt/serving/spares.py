@@ -24,7 +24,7 @@ from gymnasium import Space
 
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.compare import digest_of_object
-from rllib_ckpt.state.origins import is_pythons_handle, origin, package_of
+from rllib_ckpt.state.origins import is_ours, is_pythons_handle, origin, package_of
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.tree import own_dict
 
@@ -38,7 +38,10 @@ _FIXED = (
     *(types.MethodType, types.BuiltinFunctionType, np.ufunc, type(threading.RLock())),
     *(weakref.ref, PurePath),
 )
-_OUTSIDE = {"open", "os", "socket", "subprocess", "urlopen", "write_text", "write_bytes"}
+_OUTSIDE = {
+    *("open", "os", "socket", "subprocess", "Popen", "urlopen", "connect", "remote", "shutil"),
+    *("write_text", "write_bytes", "touch", "save", "savez", "savetxt", "tofile", "to_csv"),
+}
 _lender: ContextVar["Spares | None"] = ContextVar("lender", default=None)
 
 
@@ -65,7 +68,7 @@ class Spares:
         finally:
             _lender.reset(token)
             is_same = self._is_shared_same()
-            kept = [each for each in self._taken if each.undos and (is_same or not each.code)]
+            kept = [each for each in self._taken if each.is_usable() and (is_same or not each.code)]
             self._taken = [each for each in self._taken if each not in kept]
             self.close()
             self._idle = kept
@@ -111,6 +114,14 @@ class _Spare:
             held = [each for part in parts for each in _items(part) if isinstance(each, _CODE)]
             self.code = set(filter(_is_foreign, {*map(type, parts), *held}))
         self.closing = closing.pop_all()
+
+    def is_usable(self) -> bool:
+        """Tells whether it can be put back, also with what it has come to hold in play."""
+        try:
+            parts = reachable(self.made, lambda part: is_ours(type(part)))
+            return bool(self.undos and [_undo(part) for _, part in parts])
+        except Exception:
+            return False
 
 
 def _undo(part: Any) -> Callable[[], object]:
@@ -174,8 +185,11 @@ def _used_by(obj: Any) -> object:
     if reaches_out or not isinstance(obj, types.FunctionType):
         raise TypeError(f"{obj} may keep state in C or outside the process.")
     found = [obj.__globals__.get(name, sys.modules.get(name)) for name in names]
-    modules = [m for m in found if isinstance(m, types.ModuleType) and _is_foreign(m.__name__)]
-    found += [vars(module).get(name) for module in modules for name in names]
+    seen = set[str]()
+    for each in found:  # which grows, for `package.module.name`
+        if isinstance(each, types.ModuleType) and each.__name__ not in seen:
+            seen.add(each.__name__)
+            found += map(vars(each).get, names if _is_foreign(each.__name__) else ())
     return found, bytecode.closure_of(obj), obj.__defaults__, vars(obj)
 
 

@@ -221,7 +221,7 @@ def _cut(flat: Any, lengths: tuple[int, int] | list[int]) -> list[Any]:
     if isinstance(lengths, tuple):
         if isinstance(flat, np.ndarray):
             return list(flat.reshape(lengths[1], lengths[0], *flat.shape[1:]))
-        if lengths[1] == 1:
+        if lengths[1] == 1:  # a copy of millions of priorities would take long
             return [flat]
         lengths = [lengths[0]] * lengths[1]
     return [flat[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]

@@ -18,7 +18,7 @@ from xxhash import xxh3_128
 from rllib_ckpt.errors import logger, printable
 from rllib_ckpt.schema import FileEntry
 from rllib_ckpt.storage import disk, manifest
-from rllib_ckpt.storage.location import io_errors
+from rllib_ckpt.storage.location import io_errors, locate
 from rllib_ckpt.systems import IS_POSIX, fcntl
 
 ARRAY_HEADER = 9  # pickle's BYTEARRAY8 opcode and a length
@@ -136,7 +136,8 @@ class FolderSink:
             if is_intact(path, stated):
                 self.flushed.add(name)
                 return stated["xxh3"]
-            warn_of_damage(file, earlier.folder)
+            if manifest.listed(locate(earlier.folder)).get(name) == stated:  # it was not replaced
+                warn_of_damage(file, earlier.folder)
         os.unlink(path)
         return None
 

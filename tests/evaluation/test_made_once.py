@@ -4,6 +4,7 @@ import collections
 import os
 import shutil
 import socket
+from socket import socketpair
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +15,7 @@ from ray.rllib.algorithms.ppo.torch.default_ppo_torch_rl_module import DefaultPP
 from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 
 import rllib_ckpt as rc
+import tests.evaluation
 from rllib_ckpt.serving import spares
 from tests.configs import STACKS, brief, tiny
 from tests.evaluation.test_evaluate import Centred, Normalized, command
@@ -132,6 +134,30 @@ class ByGlobal(PendulumEnv):
         return super().reset(**kwargs)
 
 
+class ByPackage(PendulumEnv):
+    def __init__(self):
+        super().__init__()
+        tests.evaluation.test_made_once.AGE = 0
+
+    def reset(self, **kwargs):
+        self.g = tests.evaluation.test_made_once.AGE = tests.evaluation.test_made_once.AGE + 1
+        return super().reset(**kwargs)
+
+
+class Late(PendulumEnv):
+    """Takes what it has to give back only at its first reset."""
+
+    pair = ()
+
+    def reset(self, **kwargs):
+        self.pair = self.pair or socketpair()
+        return super().reset(**kwargs)
+
+    def close(self):
+        for end in self.pair:
+            end.close()
+
+
 class ByFile(PendulumEnv):
     def __init__(self):
         super().__init__()
@@ -158,7 +184,8 @@ class Connected(gym.Wrapper):
 
 
 @pytest.mark.parametrize(
-    "env, times", [(Ageing, 1), (ByClass, 3), (ByGlobal, 3), (ByFile, 3), (Connected, 3)]
+    "env, times",
+    [(Ageing, 1), *((env, 3) for env in (ByClass, ByGlobal, ByPackage, ByFile, Connected, Late))],
 )
 def test_an_env_is_put_back_or_made_anew(run, env, times, made, tmp_path, monkeypatch):
     (tmp_path / "here").mkdir()

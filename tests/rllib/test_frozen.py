@@ -33,6 +33,12 @@ class Exporting(PPO):
         file_of(folder, "p2").write_bytes(b"mine")
 
 
+class Promoting(PPO):
+    def add_module(self, *args, **kwargs):
+        network_of(self, "p2").load_state_dict(network_of(self, "p0").state_dict())
+        return super().add_module(*args, **kwargs)
+
+
 def league(stack, model=None, **settings):
     config = brief("PPO", stack, "multi", **settings)
     if model:
@@ -217,12 +223,33 @@ def test_a_run_can_still_fall_back_after_damage_to_a_frozen_module(build, stack,
     assert algorithm.iteration == 4
 
 
+def test_a_run_that_keeps_one_shares_nothing_with_its_milestones(build, tmp_path):
+    list(rc.Run(tmp_path, every=1, keep=1, keep_every=3).train(build(league("new")), 5))
+    assert not linked(tmp_path / "checkpoint_000003", tmp_path / "checkpoint_000005")
+
+
+def test_a_module_that_is_added_back_may_write_to_a_frozen_one(build, tmp_path):
+    config = league("new")
+    config.algo_class = Promoting
+    algorithm = build(config, 1)
+    spec = RLModuleSpec.from_module(network_of(algorithm, "p0"))
+    algorithm.add_module("champion", spec, new_should_module_be_updated=["p0"])
+    algorithm.train()
+    saved(algorithm, tmp_path)
+    then = weights_of(algorithm)
+    algorithm.remove_module("champion")
+    algorithm.restore(tmp_path)
+    assert same(weights_of(algorithm), then)
+
+
 @pytest.mark.parametrize("stack", STACKS)
-def test_a_save_over_a_checkpoint_spares_those_that_share_its_files(build, stack, tmp_path):
+def test_a_save_over_a_checkpoint_spares_those_that_share_its_files(build, stack, said, tmp_path):
     algorithm = build(league(stack), 1)
     first, second = saved(algorithm, tmp_path / "a"), saved(algorithm, tmp_path / "b")
     saved(build(league(stack, seed=7)), second)
     assert not linked(first, second) and rc.verify(first).ok and rc.verify(second).ok
+    assert rc.verify(saved(algorithm, tmp_path / "c")).ok
+    assert not any("damaged" in line for line in said())
 
 
 def test_nothing_is_linked_where_the_users_code_writes_too(build, tmp_path):

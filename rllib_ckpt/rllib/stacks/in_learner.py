@@ -111,7 +111,7 @@ def hand_over(learner: Learner, state: StateDict | None = None) -> remote.Bulk:
 
 
 def read(learner: Learner, source: Source, in_place: bool) -> StateDict:
-    owners, accessors = (learner, learner.module), ("get_state", "set_state")
+    owners, accessors = (learner, learner.module), ("get_state", "set_state", "remove_module")
     files, targets, networks = {}, {}, modules.of(learner)
     if in_place and not any(origins.is_overridden(each, *accessors) for each in owners):
         files = {
@@ -129,7 +129,9 @@ def read(learner: Learner, source: Source, in_place: bool) -> StateDict:
     state = layout.read_tree(source, LEARNER_FOLDER, read=filling.read)
     source.check_unread(lambda name: name.startswith(LEARNER_FOLDER))
     weights = state.get("rl_module", {})
-    for m in files.keys() & weights.keys() & {*learning.untrained_ids(learner)}:
+    # The user's code, which builds an added module or loads any, might write to another.
+    is_plain = len(files) == len(networks) and weights.keys() <= networks.keys()
+    for m in weights.keys() & {*learning.untrained_ids(learner)} if is_plain else ():
         if filling.leave_alone(m, files[m], networks[m], weights[m]):
             del weights[m]
     return state

@@ -281,14 +281,16 @@ def read(
     algorithm: Algorithm, source: Source, request: RestoreRequest, in_place: bool
 ) -> StateDict:
     central, plain = algorithm.env_runner, {}
-    if in_place and not origins.is_overridden(central, "get_state"):
+    if in_place and not origins.is_overridden(central, "get_state", "remove_policy"):
         plain = {i: each for i, each in central.policy_map.items() if _has_plain_state(each)}
     large = refill.large_files(source)
     files = {layout.policy_file(i): each for i, each in plain.items()}
     filling = refill.begin(central, source, {n: _targets(files[n]) for n in large if n in files})
     state = layout.read_policies(source, request.policy_ids, filling.read)
     saved = state[NETWORKS]["policy_states"]
-    for i in plain.keys() & saved.keys() & {*_frozen(central)}:
+    # The user's code, which builds an added policy or loads any, might write to another.
+    is_plain = len(plain) == len(central.policy_map) and saved.keys() <= plain.keys()
+    for i in saved.keys() & {*_frozen(central)} if is_plain else ():
         filling.leave_alone(i, layout.policy_file(i), plain[i].model, saved[i].get("weights"))
     return state
 
