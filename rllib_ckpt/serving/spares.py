@@ -24,7 +24,7 @@ from gymnasium import Space
 
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.compare import digest_of_object
-from rllib_ckpt.state.origins import is_ours, is_pythons_handle, origin, package_of
+from rllib_ckpt.state.origins import is_pythons_handle, origin, package_of
 from rllib_ckpt.state.reach import reachable
 from rllib_ckpt.state.tree import own_dict
 
@@ -116,12 +116,9 @@ class _Spare:
         self.closing = closing.pop_all()
 
     def is_usable(self) -> bool:
-        """Tells whether it can be put back, also with what it has come to hold in play."""
-        try:
-            parts = reachable(self.made, lambda part: is_ours(type(part)))
-            return bool(self.undos and [_undo(part) for _, part in parts])
-        except Exception:
-            return False
+        """Tells whether it can be put back, and has opened nothing in play that needs closing."""
+        kinds = {type(part) for _, part in reachable(self.made) if not isinstance(part, _FIXED)}
+        return bool(self.undos) and not any(map(is_pythons_handle, kinds))
 
 
 def _undo(part: Any) -> Callable[[], object]:
