@@ -137,10 +137,10 @@ class ByGlobal(PendulumEnv):
 class ByPackage(PendulumEnv):
     def __init__(self):
         super().__init__()
-        tests.evaluation.test_made_once.AGE = 0
+        tests.evaluation.AGE = 0
 
     def reset(self, **kwargs):
-        self.g = tests.evaluation.test_made_once.AGE = tests.evaluation.test_made_once.AGE + 1
+        self.g = tests.evaluation.AGE = tests.evaluation.AGE + 1
         return super().reset(**kwargs)
 
 
