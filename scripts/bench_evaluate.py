@@ -7,16 +7,14 @@ CPU time. `evaluate` is timed whole: it opens and verifies the checkpoint, build
 network, and makes the envs. The loop is given its policy and its env, and only plays.
 """
 
-import argparse
 import functools
-import tempfile
 import time
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from bench_serving import make_config
-from timing import extra_memory, local_ray, race, report
+from timing import extra_memory, on_each_network, race, report
 
 EPISODES, CHECKPOINTS = 32, 8
 
@@ -84,16 +82,5 @@ def measure_all(name: str, run: str, env: Any, rounds: int) -> None:
     report(name, *(t.cpu for t in race(rounds, together, apart)))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    with local_ray():
-        for stack in ["new", "old"]:
-            for kind in ["plain", "filter", "LSTM"]:
-                with tempfile.TemporaryDirectory() as run:
-                    measure(stack, kind, run, rounds)
-
-
 if __name__ == "__main__":
-    main()
+    on_each_network(__doc__, measure)

@@ -6,13 +6,11 @@ Each pair is timed in turns, in one process with Ray already started. The figure
 wall time.
 """
 
-import argparse
 import json
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from timing import local_ray, on_stack, race, report
+from timing import on_each_network, on_stack, race, report
 
 Act = Callable[[Any], Any]
 
@@ -124,16 +122,5 @@ def measure(stack: str, kind: str, path: str, rounds: int) -> None:
         report(f"load_policy, {stack} stack", *(t.wall for t in times))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    rounds = parser.parse_args().rounds
-    with local_ray():
-        for stack in ["new", "old"]:
-            for kind in ["plain", "filter", "LSTM"]:
-                with tempfile.TemporaryDirectory() as path:
-                    measure(stack, kind, f"{path}/checkpoint", rounds)
-
-
 if __name__ == "__main__":
-    main()
+    on_each_network(__doc__, measure)

@@ -1,9 +1,11 @@
 """What the benchmarks share: interleaved timing, peak memory, and a quiet local Ray."""
 
+import argparse
 import contextlib
 import ctypes
 import dataclasses
 import gc
+import itertools
 import logging
 import os
 import random
@@ -115,6 +117,17 @@ def local_ray() -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def on_each_network(description: str, measure: Callable[[str, str, str, int], None]) -> None:
+    """Runs a script's `measure(stack, kind, unused path, rounds)` for each kind of network."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--rounds", type=int, default=3)
+    rounds = parser.parse_args().rounds
+    with local_ray():
+        for stack, kind in itertools.product(["new", "old"], ["plain", "filter", "LSTM"]):
+            with tempfile.TemporaryDirectory() as folder:
+                measure(stack, kind, f"{folder}/saved", rounds)
 
 
 def wide_ppo(parameters: int | None, stack: str = "new") -> Any:

@@ -355,7 +355,7 @@ def _judge_weights(algorithm: Algorithm, non_finite: list[str]) -> None:
 def _write(
     algorithm: Algorithm, captured: _Captured, draft: commit.Draft, linkable: Linkable | None = None
 ) -> None:
-    draft.linkable = linkable if draft.durable else None
+    draft.linkable = linkable
     if not draft.takes_buffers:
         captured = _Captured(captured.state, {}, False, without_buffers(captured.facts))
     if captured.streams_buffers:
@@ -410,7 +410,7 @@ def _write_in_background(
         if not (has_buffers and draft.takes_buffers):
             files = {name: each for name, each in files.items() if not is_buffer_file(name)}
             draft.facts = without_buffers(described)
-        draft.linkable = linkable if draft.durable else None
+        draft.linkable = linkable
         draft.add(files)
         if non_finite := search.non_finite():
             _judge_weights(algorithm, non_finite)

@@ -33,7 +33,9 @@ class Renaming:
 
     def new_name(self, name: str, *owners: str) -> str:
         """Returns what a saved name is now. A key may begin with an owner: its class or module."""
-        for start in reversed(_beginnings(name)) if self.renamed else ():
+        if not self.renamed:
+            return name
+        for start in reversed(_beginnings(name)):
             for old in (*_qualified(start, owners), start):
                 if (new := self.renamed.get(old)) is not None:
                     prefixes = _qualified("", owners) if old != start else []

@@ -5,7 +5,7 @@ import functools
 import glob
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -156,7 +156,7 @@ def _is_same(live: object, saved: Any) -> bool:
     return is_alike and digest_of(saved) == digest_of(mine)
 
 
-def loads_plainly(module: object) -> bool:
+def loads_plainly(module: object) -> TypeGuard[torch.nn.Module]:
     """Tells whether torch's own code alone gets and loads a network's weights."""
     return isinstance(module, torch.nn.Module) and all(
         is_torchs_own(each, _METHODS, _HOOKS) for each in module.modules()

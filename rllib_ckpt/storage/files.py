@@ -90,7 +90,7 @@ class Linkable(NamedTuple):
 class FolderSink:
     """Writes files below a local folder, and collects their manifest entries.
 
-    One that has the name and the bytes of a `linkable` one becomes a hard link to that.
+    If they are `durable`, one with the name and the bytes of a `linkable` one is a hard link to it.
     """
 
     def __init__(
@@ -106,7 +106,7 @@ class FolderSink:
         with io_errors(f"write {name}"):
             if not os.path.isdir(os.path.dirname(path)):
                 os.makedirs(os.path.dirname(path))
-            if (earlier := self.linkable) and name in earlier.entries:
+            if self.durable and (earlier := self.linkable) and name in earlier.entries:
                 pieces: list[memoryview] = []
                 yield (stream := _Stream(pieces.append))
                 stream.flush()

@@ -176,10 +176,8 @@ def rebuilt(live: Live) -> AsBuilt:
 
 def twin_of(live: Live, built: AsBuilt, without: Collection[str], frozen: Collection[str]) -> Side:
     """Makes the twin. `without` are those of the `frozen` members that the check leaves out."""
-    snapshot, (config, callbacks, users) = (
-        live.snapshot,
-        thaw(completed(built.algorithm, live.snapshot.own)[0]),
-    )
+    snapshot = live.snapshot
+    config, callbacks, users = thaw(completed(built.algorithm, snapshot.own)[0])
     if set(own_attributes(live.algorithm)) - users.keys():  # as at the end of an `__init__`
         users = {**thaw(snapshot.own)[2], **users}
     _use_no_resources(config)

@@ -41,7 +41,7 @@ from rllib_ckpt.rllib.user_state import scopes
 from rllib_ckpt.state import bytecode
 from rllib_ckpt.state.compare import digest_of, digest_of_object
 from rllib_ckpt.state.origins import is_overridden
-from rllib_ckpt.state.tree import attributes, slot_names
+from rllib_ckpt.state.tree import attributes, per_class, slot_names
 from rllib_ckpt.verification.obstacles import NotChecked, attempt
 from rllib_ckpt.verification.stacks import stack_of
 
@@ -142,7 +142,7 @@ def _read(obj: object) -> object:
     return NotImplemented if (reader := _reader_of(kind)) is None else (id(kind), reader(obj))
 
 
-@functools.lru_cache(maxsize=1024)
+@per_class
 def _reader_of(kind: type) -> Callable[[Any], object] | None:
     """Returns what reads such an object, or None if its state lies in C, for its pickle to tell."""
     if issubclass(kind, torch.Tensor):

@@ -66,7 +66,7 @@ def capture(
 
 
 def replay_all(
-    networks: Mapping[str, Network], probes: dict[str, Probe], frozen: Collection[str] = ()
+    networks: Mapping[str, Network], probes: dict[str, Probe], frozen: Collection[str]
 ) -> list[Difference]:
     """Replays the probes, but none that a `frozen` network is known to have given as it is."""
     found = []

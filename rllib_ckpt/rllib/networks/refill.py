@@ -214,7 +214,7 @@ def _places(targets: Targets) -> dict[Path, _Place]:
     """Returns the live tensors that can be filled, by their paths in the saved state."""
     places: dict[Path, _Place] = {}
     for prefix, module in targets.modules.items():
-        if isinstance(module, torch.nn.Module) and loads_plainly(module):
+        if loads_plainly(module):
             weights = module.state_dict().items()
             places |= {(*prefix, key): _Place(t, None) for key, t in weights if _is_block(t)}
     for prefix, optimizer in targets.optimizers.items():

@@ -87,10 +87,8 @@ class Restore:
         self.keys, self.key, self.entry, self.unlisted = keys, keys[saved_key], entry, unlisted
         self.owner, self.starts = self.scope.owners[self.key], self.built.starts.get(self.key, {})
         self.kind, self.given = scopes.name_of(self.owner), renaming.current()
-        self.listed, self.excluded = (
-            attributes.declared(self.owner),
-            attributes.excluded(self.owner),
-        )
+        self.listed = attributes.declared(self.owner)
+        self.excluded = attributes.excluded(self.owner)
         self.moved = False
 
     def run(self, moved: bool) -> None:
@@ -192,7 +190,7 @@ class Restore:
                     build.inherit({name: saved["firsts"][name]})
 
     def _new_name(self, name: str) -> str:
-        return self.given.new_name(name, self.entry["kind"], self.kind) if self.given else name
+        return self.given.new_name(name, self.entry["kind"], self.kind)
 
     def _takes(self, name: str) -> bool:
         if name in self.listed:

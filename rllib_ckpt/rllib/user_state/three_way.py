@@ -195,7 +195,7 @@ class ThreeWay:
             self.findings += self._made_later()
 
     def _new_name(self, name: str) -> str:
-        return self._renaming.new_name(name, *self._kinds) if self._renaming else name
+        return self._renaming.new_name(name, *self._kinds)
 
     def learned(self) -> Iterator[Finding]:
         """Yields a finding for each learned leaf that is restored."""
