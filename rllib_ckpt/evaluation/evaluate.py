@@ -85,7 +85,8 @@ class Evaluation:
         """The standard error of the mean. It is NaN for a single episode."""
         if len(self.returns) < 2:
             return math.nan
-        return float(np.std(self.returns, ddof=1) / math.sqrt(len(self.returns)))
+        shifted = np.subtract(self.returns, self.returns[0])  # so that equal returns give exactly 0
+        return float(np.std(shifted, ddof=1) / math.sqrt(len(self.returns)))
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the figures for JSON, which has null in place of NaN."""

@@ -1,5 +1,6 @@
 """`evaluate`, and its command."""
 
+import dataclasses
 import json
 import math
 import random
@@ -64,6 +65,11 @@ def test_it_plays_as_a_loop_over_load_policy_does(build, stack, tmp_path):
     assert found.returns == pytest.approx(expected) and found.lengths == [10] * 3
     assert found.mean == pytest.approx(np.mean(expected))
     assert found.standard_error == pytest.approx(np.std(expected, ddof=1) / math.sqrt(3))
+
+
+def test_equal_returns_have_no_standard_error(run):
+    found = rc.evaluate(run, episodes=1)
+    assert dataclasses.replace(found, returns=[-3.0000000000000013] * 10).standard_error == 0
 
 
 def test_exploring_is_seeded_and_leaves_the_generators_alone(run):
