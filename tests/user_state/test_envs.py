@@ -1,5 +1,7 @@
 """An env keeps what it has learned, and follows its edited code and settings."""
 
+import itertools
+
 import gymnasium as gym
 import numpy as np
 import packaging.version
@@ -8,6 +10,7 @@ from ray import tune
 from ray.rllib.env.multi_agent_env import MultiAgentEnv
 
 import rllib_ckpt as rc
+from rllib_ckpt.rllib.envs import nesting
 from rllib_ckpt.rllib.runners import runner_envs
 from rllib_ckpt.testing import assert_resumes_exactly
 from tests.configs import STACKS, brief, tiny
@@ -181,24 +184,86 @@ def test_what_a_constructor_draws_is_no_edit(build, stack, tmp_path, said):
     assert last_reward(restored) == last_reward(saved) and said() == []
 
 
-class Loading(Base):
+class Loader:
+    def __init__(self, year):
+        self.rows, self.cursor = [year], 0
+
+
+class Episodic(Base):
     def __init__(self, config):
-        self.level, self.year, self.table = 0, config["year"], None
+        self.level, self.year = 0, config["year"]
 
     def reset(self, **kwargs):
-        self.table = self.table or [self.year]
+        self.equal, self.parts, self.object = np.ones(2), {"a": [1]}, Loader(0)
         return super().reset(**kwargs)
 
 
-def test_what_an_env_has_loaded_under_other_settings_is_named(build, tmp_path, said):
+class Loading(Episodic):
+    table = None
+
+    def reset(self, **kwargs):
+        self.table = self.table or [self.year]
+        self.deck = getattr(self, "deck", [self.year, 0])
+        self.deck.reverse()
+        self.loader = getattr(self, "loader", None) or Loader(self.year)
+        self.loader.cursor += 1
+        return super().reset(**kwargs)
+
+
+@pytest.mark.parametrize("stack", STACKS)
+@pytest.mark.parametrize("exact", [False, True])
+def test_what_an_env_has_loaded_under_other_settings_is_named(build, stack, exact, tmp_path, said):
+    def config(year):
+        return brief("PPO", stack).environment(Loading, env_config={"year": year})
+
+    saved = build(config(2023), 1, exact_resume=exact)
+    restored_from(build, saved, config(2024), tmp_path, exact_resume=exact)
+    if stack == "old":  # whose build resets the env, so the merge sees the edit
+        assert "Loading.table: now [2024]" in said()[0] and "From the checkpoint" not in str(said())
+    else:
+        assert "Loading.table: [2023]. If it stems from the old settings" in said()[1]
+        assert "Loading.loader: a Loader." in said()[1] and "Loading.deck" in said()[1]
+        assert said()[1].count("Loading.") == 3
+
+
+def test_what_an_env_has_loaded_is_not_named_if_it_fits_or_starts_fresh(build, tmp_path, said):
     def config(year):
         return brief().environment(Loading, env_config={"year": year})
 
-    restored_from(build, saved := build(config(2023), 1), config(2024), tmp_path)
-    assert "Loading.table: [2023]. If it stems from the old settings" in said()[0]
-    fresh = restored_from(build, saved, config(2024), tmp_path, start_fresh=["Loading.table"])
+    restored_from(build, saved := build(config(2023), 1), config(2023), tmp_path)
+    assert said() == []
+    names = ["Loading.table", "Loading.deck", "Loading.loader"]
+    fresh = restored_from(build, saved, config(2024), tmp_path, start_fresh=names)
     fresh.train()
     assert runner_envs.sub_envs(fresh.env_runner)[0].unwrapped.table == [2024]
+    assert "From the checkpoint" not in str(said())
+
+
+def test_the_state_of_an_episode_is_not_named_after_an_edit(build, tmp_path, said):
+    def config(year):
+        return brief(num_envs_per_env_runner=2).environment(Episodic, env_config={"year": year})
+
+    build(config(2023), 1).save(tmp_path)
+    preview = rc.preview(restored := build(config(2024)), tmp_path)
+    assert "Episodic.equal" in preview.restored and "start_fresh" not in repr(preview)
+    assert not hasattr(runner_envs.sub_envs(restored.env_runner)[0].unwrapped, "t")
+    for _ in range(2):  # the second finds envs that have been reset
+        restored.restore(tmp_path)
+    assert len(said()) == 1 and "From the checkpoint" not in said()[0]
+
+
+def test_what_only_a_remote_evaluation_env_has_loaded_is_named(build, tmp_path, said):
+    def config(year):
+        found = brief().environment(Loading, env_config={"year": 2000})
+        return found.evaluation(
+            evaluation_interval=1,
+            evaluation_duration=1,
+            evaluation_num_env_runners=1,
+            evaluation_config={"env_config": {"year": year}},
+        )
+
+    restored_from(build, build(config(2023), 1), config(2024), tmp_path)
+    assert "Loading.table: [2023]. If" in said()[1] and said()[1].count("Loading.") == 3
 
 
 FLOOR = [0]
@@ -243,6 +308,30 @@ def test_an_env_that_cannot_be_reset_with_one_value_keeps_the_others(build, tmp_
     assert restored.train()["training_iteration"] == 2
 
 
+class ConnectingWrapper(gym.Wrapper):
+    def __init__(self, config):
+        super().__init__(gym.make("CartPole-v1"))
+        self.client, self.resets = None, 0
+
+    def reset(self, **kwargs):
+        self.client, self.resets = self.client or id(self), self.resets + 1
+        assert self.client == id(self), "not connected"
+        return super().reset(**kwargs)
+
+
+def test_a_wrapper_that_cannot_be_reset_with_one_value_keeps_the_others(build, tmp_path, said):
+    def wrapper(algo):
+        envs = nesting.nested(runner_envs.sub_envs(algo.env_runner)[0]).values()
+        return next(each for each in envs if isinstance(each, ConnectingWrapper))
+
+    config = brief().environment(ConnectingWrapper)
+    wrapper(saved := build(config, 1)).resets = 70
+    restored = restored_from(build, saved, config, tmp_path)
+    assert "cannot be reset with its saved client (AssertionError: not connected" in said()[0]
+    assert wrapper(restored).resets >= 70
+    assert restored.train()["training_iteration"] == 2
+
+
 class Drift(MultiAgentEnv):
     """RLlib's check steps it with random actions at the build. It hands out its own array."""
 
@@ -271,6 +360,33 @@ def test_an_env_that_reuses_its_observation_resumes_exactly(cluster, stack, said
     config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *a, **k: "p")
     assert_resumes_exactly(rc.enable(config, exact_resume=True), before=1, after=1)
     assert said() == []
+
+
+class Market(Drift):
+    """RLlib's check resets it at the build, so each build starts with other values."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.noise, self.prices = None, {"a": config["price"]}
+
+    def reset(self, **kwargs):
+        drawn = next(DRAWS)
+        self.way, self.places = np.array([drawn, 0]), {"a": drawn}
+        self.prices["a"] += 1
+        return super().reset(**kwargs)
+
+
+DRAWS = itertools.count()
+
+
+def test_a_multi_agent_env_is_named_for_what_its_reset_keeps(build, tmp_path, said):
+    def config(price):
+        found = brief().environment(Market, env_config={"price": price})
+        return found.multi_agent(policies={"p"}, policy_mapping_fn=lambda *a, **k: "p")
+
+    restored_from(build, build(config(10), 1), config(20), tmp_path)
+    assert "Market.prices.a: 12, as it looks like chance that it starts as 21" in said()[1]
+    assert "Market.way" not in str(said()) and "Market.places" not in str(said())
 
 
 class Launching(Base):

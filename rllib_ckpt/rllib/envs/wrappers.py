@@ -159,6 +159,7 @@ def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool = True) -> bool
 
     The saved values belong to an episode, and the env is about to start another. A flag among them
     may make a wrapper skip its reset, and a number may stand for a connection of the old process.
+    Its resets also show which saved values last, for `doubts_of`.
     """
     scope = _scope(env, saves_unlisted)
     before, values = changes.fingerprints(scope), _values(scope)
@@ -166,41 +167,58 @@ def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool = True) -> bool
     changed = [at for at, now in changes.fingerprints(scope).items() if before.get(at, at) != now]
     now = _values(scope)
     flags = [at for at in changed if type(now[at]) in (bool, np.bool_)]
-    own = [at for at in changed if at[0].startswith("env/")]
-    errors = [""]
-    for staying in ([], *([each] for each in flags), flags, flags + own) if flags or own else ():
+    doubts = {at: text for at, text in changes.doubts(scope, saved[0]).items() if at in now}
+    errors, lasting = [""], set(doubts)
+    trials: tuple[list[Place], ...] = [], *([each] for each in flags), flags, changed
+    for staying in trials if changed or doubts else ():
         if len(errors) > 1:
             _put(scope, saved, [])
-        if error := _reset_error(env, scope, staying, values):
+        if error := _reset_error(env, scope, staying, values, lasting):
             errors.append(error)
             continue
         if not set(staying) <= set(flags):
-            staying = _fewest(env, scope, saved, staying)
+            staying = _fewest(env, scope, saved, staying, lasting)
         # The attributes with whose saved values it cannot be reset, those that are no flags, why.
         lost = [name for key, name in staying if (key, name) not in flags]
         env.__dict__["_ckpt_trial"] = staying, lost, errors[-1]
+        lasting -= set(staying)
         break
+    env.__dict__["_ckpt_doubts"] = {at: doubts[at] if at in lasting else "" for at in doubts}
     return bool(changed) or before.keys() != now.keys()
 
 
-def _fewest(env: Env, scope: Scope, saved: schema.Packed, staying: list[Place]) -> list[Place]:
+def doubts_of(env: Env) -> dict[Place, str]:
+    """Returns what to say of saved values after `try_out`: nothing, of one that did not last."""
+    return env.__dict__.pop("_ckpt_doubts", {})
+
+
+def _fewest(
+    env: Env, scope: Scope, saved: schema.Packed, staying: list[Place], lasting: set[Place]
+) -> list[Place]:
     """Gives back, after a reset has worked, each saved value with which it still works."""
-    staying, working = list(dict.fromkeys(staying)), _values(scope)
-    for place in list(staying):
+    working = _values(scope)
+    for place in staying[:]:
         _put(scope, saved, [])
-        if not _reset_error(env, scope, fewer := [at for at in staying if at != place], working):
+        fewer = [at for at in staying if at != place]
+        if not _reset_error(env, scope, fewer, working, lasting):
             staying, working = fewer, _values(scope)
     _set(scope, staying, working)
     return staying
 
 
-def _reset_error(env: Env, scope: Scope, staying: list[Place], values: dict[Place, Any]) -> str:
+def _reset_error(
+    env: Env, scope: Scope, staying: list[Place], values: dict[Place, Any], lasting: set[Place]
+) -> str:
+    """Resets the env. If that works, it takes from `lasting` the values that were replaced."""
     _set(scope, staying, values)
+    before = _values(scope)
     try:
         with rngs_preserved():
             env.reset()
     except Exception as error:
         return f"{type(error).__name__}: {error}"
+    now = _values(scope)
+    lasting -= {at for at in lasting if at not in staying and now.get(at) is not before.get(at)}
     return ""
 
 

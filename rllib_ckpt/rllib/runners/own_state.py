@@ -108,14 +108,21 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
 
 def restore_wrappers(algorithm: Algorithm, plan: RestorePlan) -> None:
     """Restores the envs. This comes late, as the episodes that it may end cannot come back."""
+    results = _with_shares(algorithm, plan, restore_envs)
     # Each runner says the same, with its own numbers.
-    for messages in zip(*_with_shares(algorithm, plan, restore_envs), strict=True):
+    for messages in zip(*(said for _, *said in results), strict=True):
         if message := next(filter(None, messages), None):
             checkpointer_of(algorithm).warn_once(message)
+    if doubts := {at: text for each, *_ in results for at, text in each.items()}:
+        checkpointer_of(algorithm).warn_once(
+            f"From the checkpoint, and kept by the env's `reset`: {'; '.join(doubts.values())}."
+        )
 
 
-def restore_envs(runner: EnvRunner, saved: schema.Runner) -> list[str | None]:
-    """Restores one runner's envs and wrappers. Returns what is still to be said."""
+def restore_envs(
+    runner: EnvRunner, saved: schema.Runner
+) -> tuple[dict[wrappers.Place, str], str, str | None]:
+    """Restores one runner's envs and wrappers. Returns its doubts, and what else is to be said."""
 
     def put_listed() -> None:
         (packed, kinds), device = saved["state"], _device(runner)
@@ -125,7 +132,8 @@ def restore_envs(runner: EnvRunner, saved: schema.Runner) -> list[str | None]:
     with _restoring(runner, is_last=True):
         found = runner_envs.review(runner, saved) if _makes_envs_anew(saved) else []
         message = runner_envs.restore_wrappers(runner, saved.get("wrappers", []), put_listed)
-    return [findings.summary(found), message]
+    doubts = runner_envs.doubts_of(runner) if saved.get("wrappers") else {}
+    return doubts, findings.summary(found), message
 
 
 def restore(runner: EnvRunner, saved: schema.Runner, changed: Collection[str]) -> None:

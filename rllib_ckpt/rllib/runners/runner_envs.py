@@ -151,6 +151,16 @@ def restore_wrappers(
     return next(filter(None, messages), None)
 
 
+def doubts_of(runner: EnvRunner) -> dict[wrappers.Place, str]:
+    """Returns what to say of the restored values that have outlasted a reset.
+
+    One env's reset may have picked the same object again, so all of them have to agree.
+    """
+    found = [item for each in on_each(runner, wrappers.doubts_of) for item in each.items()]
+    gone = {at for at, text in found if not text}
+    return {at: text for at, text in found if at not in gone}
+
+
 def capture_attributes(runner: EnvRunner) -> list[dict[str, Attributes]]:
     found = []
     for env in sub_envs(runner):

@@ -82,6 +82,12 @@ def review(scope: Scope, saved: schema.Changes | None) -> list[Finding]:
     return [*pairs(scope, saved)[1], *found]
 
 
+def doubts(scope: Scope, saved: schema.Changes) -> dict[tuple[str, str], str]:
+    """Returns, by owner and attribute, what to say of an env's value if it outlasts a reset."""
+    restores = _restores(scope, parsed(saved))
+    return {(each.key, name): text for each in restores for name, text in each.doubts().items()}
+
+
 def parsed(saved: object) -> schema.Changes:
     return schema.parse(schema.Changes, saved, "The state of the user's objects")
 

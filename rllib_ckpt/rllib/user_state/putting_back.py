@@ -163,6 +163,12 @@ class Restore:
                 )
                 yield Finding("dropped", f"{self.kind}.{name}", refusal=refusal)
 
+    def doubts(self) -> dict[str, str]:
+        found = self._three_way.doubts if self._three_way else {}
+        return {
+            n: text for n, text in found.items() if self._takes(n) and n not in self._replaced()
+        }
+
     def _replaced(self) -> set[str]:
         """Returns the attributes that the script replaces, whose saved values need not load."""
         return {e.path[0] for e in self._edits if len(e.path) == 1 and self._takes(e.path[0])}

@@ -21,6 +21,7 @@ Learned = tuple[Path, str, str]  # with the first and the saved value, as the lo
 
 _NOTHING = "nothing"
 _MOVED = "another of the objects that were built"
+_OBJECT = "a ", "an ", "[", "{"  # how the log begins to show one
 _MOST_LEARNED = 2000  # leaves of one attribute. Beyond that, each of them counts as learned.
 _MOST_GAINED = 64
 _LARGEST_UNSAVED = 4096  # bytes of the first values of an attribute that is not saved
@@ -158,6 +159,8 @@ class ThreeWay:
     ) -> None:
         self.edits: list[Edit] = []
         self.findings: list[Finding] = []
+        # By an env's attribute: what to say of it, unless a reset shows that it is an episode's.
+        self.doubts: dict[str, str] = {}
         # A digest of code begins with the version of its Python, and tells nothing under another.
         is_comparable = saved["code"].partition(" ")[0] == build.script.code.partition(" ")[0]
         self.is_code_edited = is_comparable and saved["code"] != build.script.code
@@ -192,7 +195,7 @@ class ThreeWay:
         self._parts(Mark(kind=kind, parts=firsts), root := Mark(kind=kind, parts=now), (), ())
         self._start_fresh(root)
         if build.is_env and saved["settings"] != build.settings and not self._is_partial:
-            self.findings += self._made_later()
+            self.doubts.update(self._made_later())
 
     def _new_name(self, name: str) -> str:
         return self._renaming.new_name(name, *self._kinds)
@@ -289,7 +292,12 @@ class ThreeWay:
                 detail = (
                     f"{last}, as it looks like chance that it starts as {_shown(now)}, not {then}"
                 )
-                self.findings.append(Finding("restored", name, detail, is_doubtful=True))
+                # Of a number, a reset does not show whether it sets it anew or counts on from it.
+                if self._build.is_env and (new[1:] or last.startswith(_OBJECT)):
+                    said = filter(None, [self.doubts.get(new[0]), f"{name}: {detail}"])
+                    self.doubts[new[0]] = "; ".join(said)
+                else:
+                    self.findings.append(Finding("restored", name, detail, is_doubtful=True))
             return
         self.edits.append(Edit(new, now))
         is_doubtful = self._is_same_script and not is_learned and level > Level.TYPED
@@ -326,14 +334,13 @@ class ThreeWay:
         is_kept = is_learned or is_listed or self._is_exact
         return (level == Level.WHOLE and is_kept) or (is_learned and self._build.is_env)
 
-    def _made_later(self) -> Iterator[Finding]:
+    def _made_later(self) -> Iterator[tuple[str, str]]:
         """Names what an env may have loaded at its first reset, which looks as if learned."""
-        for (name, *inside), (first, last) in self._learned.items():
-            is_new = not inside and first in ("None", _NOTHING)
-            is_object = last.startswith(("a ", "an ", "[", "{"))
-            if is_new and is_object and all(edit.path != (name,) for edit in self.edits):
-                detail = f"{last}. If it stems from the old settings, name it in `start_fresh`"
-                yield Finding("restored", self._name((name,)), detail, is_doubtful=True)
+        advice = "If it stems from the old settings, name it in `start_fresh`"
+        for (old, *inside), (first, last) in self._learned.items():
+            if not inside and first in ("None", _NOTHING) and last.startswith(_OBJECT):
+                name = self._new_name(old)
+                yield name, f"{self._name((name,))}: {last}. {advice}"
 
     def _dropped(self, path: Path, last: str, heirs: list[Path]) -> Finding:
         name, dotted = self._name(path), ".".join(path)
