@@ -36,6 +36,7 @@ from rllib_ckpt.rllib.ray_types import (
 )
 from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import stack_of, stack_that_wrote
+from rllib_ckpt.rllib.user_state import used_objects
 from rllib_ckpt.state import origins
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage import reader
@@ -105,6 +106,7 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def step(self) -> ResultDict:
         self._ckpt.begin_iteration()
+        used_objects.note_training(self)
         with buffer_restoring.postponing_learning(self):
             return super().step()
 
@@ -326,6 +328,7 @@ def _load(
     """Restores an Algorithm that `from_checkpoint` has built. `arguments` are that call's."""
     stack = stack_of(algorithm)
     request = stack.request_of(arguments, has_saved_config)
+    algorithm._ckpt.has_used_objects |= has_saved_config
     # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
     with restore.transaction(algorithm, request), reading or contextlib.nullcontext():
         stack.load(algorithm, restore.from_path, folder, arguments)

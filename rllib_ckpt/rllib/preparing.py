@@ -21,7 +21,7 @@ from rllib_ckpt.rllib.ray_internals import compat, versions
 from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
 from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
-from rllib_ckpt.rllib.user_state import baseline, scopes
+from rllib_ckpt.rllib.user_state import baseline, scopes, used_objects
 from rllib_ckpt.schema import Facts
 from rllib_ckpt.state.origins import is_a, is_ours, is_stock
 from rllib_ckpt.storage.names import KEY
@@ -65,6 +65,7 @@ def prepare(algorithm: Algorithm) -> None:
     config = algorithm.config
     if not hasattr(algorithm, "_ckpt"):  # a subclass's `setup` went around the mixin's
         begin(algorithm)
+    used_objects.note_build(algorithm)
     buffer_saving.seed(algorithm)
     limits: list[str | None] = []
     for group in remote.runner_groups(algorithm).values():

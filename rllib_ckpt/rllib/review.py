@@ -13,7 +13,7 @@ from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_types import Algorithm
 from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import dropping, stack_of
-from rllib_ckpt.rllib.user_state import algorithm_attributes
+from rllib_ckpt.rllib.user_state import algorithm_attributes, used_objects
 from rllib_ckpt.schema import Settings
 from rllib_ckpt.state import findings
 from rllib_ckpt.state.bytecode import words_of
@@ -71,6 +71,7 @@ def of_state(
     algorithm: Algorithm, plan: RestorePlan, of_ids: list[Finding]
 ) -> tuple[RestorePlan, list[Finding]]:
     """Returns the plan with its state fitted to today's networks, and all the findings."""
+    of_used = used_objects.review(algorithm, plan)  # first, as it gives the merge its first values
     plan, of_networks, moves = stack_of(algorithm).review(algorithm, plan)
     if moves:
         # The runners' weights move too. A network with a fresh or dropped part loses its probe.
@@ -88,7 +89,7 @@ def of_state(
         for key, (then, now) in plan.changed.items()
         for each in settings.differences(key.lstrip("_"), then, now)
     ]
-    found = [*of_ids, *of_networks, *_of_progress(algorithm, plan)]
+    found = [*of_ids, *of_used, *of_networks, *_of_progress(algorithm, plan)]
     found += [*algorithm_attributes.review(algorithm, plan), *own_state.review(algorithm, plan)]
     found += _of_replaced_functions(algorithm, plan)
     # Each runner, env and policy tells of its own copy of an attribute, and one stands for all.

@@ -121,6 +121,8 @@ def _resume(job: Job, options: dict[str, Any], reading: contextlib.ExitStack) ->
         with _refused_on_failure(job, config):
             fit_to_machine(job, config)
             algorithm = enable_with(config, options).build_algo()
+    # What the caller gives in place of the saved callbacks is the script's, edits and all.
+    algorithm._ckpt.has_used_objects |= "callbacks_class" not in job.overrides
     overridden = job.overrides.keys() & MULTI_AGENT
     request = RestoreRequest(overridden=overridden, policy_change=job.policy_change)
     try:
