@@ -10,6 +10,7 @@ import torch
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.algorithms.dqn.dqn_torch_policy import DQNTorchPolicy
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.core.rl_module.rl_module import RLModuleSpec
 from ray.rllib.policy.policy import PolicySpec
 
 import rllib_ckpt as rc
@@ -238,3 +239,13 @@ def test_a_state_can_be_edited_and_saved(build, tmp_path):
     found = runner_weights(algorithm.env_runner)["default_policy/pi.net.mlp.0.weight"]
     assert np.array_equal(found, weights["pi.net.mlp.0.weight"])
     assert compare(before, state) == []
+
+
+def test_a_rollback_does_not_call_the_modules_that_it_removes_new(build, tmp_path, said):
+    algorithm = build(brief("PPO", "new", "multi"), 1)
+    algorithm.save(str(tmp_path))
+    algorithm.add_module("later", RLModuleSpec.from_module(learner_of(algorithm).module["p0"]))
+    assert not rc.preview(algorithm, tmp_path).new
+    algorithm.restore(str(tmp_path))
+    assert "later" not in learner_of(algorithm).module
+    assert not [line for line in said() if "differs" in line]

@@ -339,6 +339,7 @@ def review(
     load = _staged(algorithm, plan, given)
     job = partial(in_learner.review, load=load, specs=plan.networks.get("specs", {}))
     findings, moves, refits = on_first_learner(algorithm, job)
+    findings = [each for each in findings if not _is_of_later_module(each, plan)]
     for runner in plan.runners("train").values() if plan.renaming else ():
         for name, each in runner.get("unshared", {}).items():
             if "spec" in each and each["weights"]:  # a module that only the runners have
@@ -348,6 +349,14 @@ def review(
                 moves = moves | fitting.moves_of({name: match})
     state = {**plan.state, NETWORKS: {**plan.state[NETWORKS], "learner": load.staged}}
     return dataclasses.replace(plan, state=state, refits=refits), findings, moves
+
+
+def _is_of_later_module(finding: Finding, plan: RestorePlan) -> bool:
+    """Tells whether it calls an optimizer new whose module a rollback is going to remove."""
+    module_id, is_optimizer, _ = finding.name.rpartition("/optimizer:")
+    staying = *plan.networks.get("module_ids", [module_id]), *plan.policy_change.fresh
+    is_new = finding.outcome == "new" and bool(is_optimizer)
+    return is_new and plan.origin == "ours" and module_id not in staying
 
 
 def prepare(algorithm: Algorithm, plan: RestorePlan) -> list[Commit]:
