@@ -13,7 +13,8 @@ _SHOWN = 10
 _WIDTH = 200
 _HOW_TO_SAVE = (
     "To save an attribute of your own, list its name in its class: "
-    '`checkpoint_attributes = ("name",)`.'
+    '`checkpoint_attributes = ("name",)`. If it need not be saved, as a logger or a cache, '
+    "list it in `checkpoint_exclude`."
 )
 UNSAVED = "not saved"
 
