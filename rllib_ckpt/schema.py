@@ -79,6 +79,7 @@ class Facts(TypedDict, total=False):
     saved_at: float  # in seconds since 1970
     run: RunRecord
     git: Git  # of the user's code, when the Algorithm was built
+    replaced_envs: list[str]  # Gymnasium's ids, for which `register_env` had another maker
     resumed_from: Parent
     warm_started_from: list[Parent]
     metadata: dict[str, Any]  # the user's

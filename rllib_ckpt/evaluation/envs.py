@@ -12,7 +12,7 @@ import pkgutil
 import re
 import sys
 import types
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -20,7 +20,7 @@ import numpy as np
 
 from rllib_ckpt.errors import CheckpointError, UsageError, explained
 from rllib_ckpt.reading.files.records import fields_of, name_of
-from rllib_ckpt.rllib.envs.nesting import Env, innermost, layers
+from rllib_ckpt.rllib.envs.nesting import Env, innermost, is_gym_id, layers
 from rllib_ckpt.state.origins import is_a, package_of
 
 # An id, an import path, an env, a PettingZoo game's module, or a class or function that makes one.
@@ -49,6 +49,7 @@ class Recipe:
         saved: The env that `source`, a checkpoint or a file, names.
         real: Returns a saved value with that role as it was in the run, or refuses it.
         worker: The index of the runner that it is for, and the number of remote ones.
+        replaced: Gymnasium's ids under which the run had registered envs of its own.
         is_used: Whether the env was given the `env_config`.
     """
 
@@ -58,6 +59,7 @@ class Recipe:
     env_config: dict[str, Any]
     real: Callable[[Any, str], Any]
     worker: tuple[int, int] = (0, 0)
+    replaced: Collection[str] = ()
     is_used: bool = False
 
     def context(self) -> dict[str, Any]:
@@ -182,12 +184,19 @@ def _saved(recipe: Recipe) -> EnvChoice:
     saved, folder = recipe.saved, recipe.source
     if saved is None:
         raise UsageError(f"{folder} does not name its env. {_GIVE_ONE}.")
-    if isinstance(saved, str) and _is_gym_id(saved) and not _IMPORTING.fullmatch(saved):
+    if isinstance(saved, str) and saved in recipe.replaced and registered_env(saved) is None:
+        raise UsageError(
+            f"The run made its env {saved!r} by `register_env`, and only that name was saved. "
+            "Gymnasium's env of the same name may be another task. Call `register_env` in this "
+            "process too, or give the env as env=... (--env on the command line): module:function "
+            f"for a function of yours that makes it, or {saved} if Gymnasium's is the same."
+        )
+    if isinstance(saved, str) and is_gym_id(saved) and not _IMPORTING.fullmatch(saved):
         return saved
     name = saved if isinstance(saved, str) else name_of(saved)
     # Trust would not help: the name alone was saved.
     is_bare_name = isinstance(saved, str) and "." not in saved and ":" not in saved
-    if is_bare_name and not _is_gym_id(name) and registered_env(name) is None:
+    if is_bare_name and not is_gym_id(name) and registered_env(name) is None:
         raise UsageError(
             f"There is no env {name!r} here, and only its name was saved. Call "
             "`register_env` in this process too, or give the env as env=... (--env on the command "
@@ -210,9 +219,9 @@ def _make(recipe: Recipe, choice: EnvChoice, renders: bool) -> Env:
     if isinstance(choice, str):
         if creator := registered_env(choice):  # which RLlib, too, prefers to Gymnasium's
             return creator(recipe.context())
-        if not _is_gym_id(choice) and (found := _imported(choice)):
+        if not is_gym_id(choice) and (found := _imported(choice)):
             return _make(recipe, found, renders)
-        if "/" in choice and not _is_gym_id(choice) and (game := _zoo_registered(choice)):
+        if "/" in choice and not is_gym_id(choice) and (game := _zoo_registered(choice)):
             return _make(recipe, game, renders)
         # The import of `module:name` may have registered that name with Tune.
         if ":" in choice and (creator := registered_env(choice.partition(":")[2])):
@@ -271,10 +280,6 @@ def _takes_config(recipe: Recipe, make: Callable[..., Env]) -> bool:
     is_saved = name_of(make) == name_of_choice(recipe.saved)
     is_needed = first.default is first.empty
     return is_saved or is_needed or bool(_CONFIG_ARGUMENT.fullmatch(first.name))
-
-
-def _is_gym_id(name: str) -> bool:
-    return name in gym.registry or any(f"{name}-v{n}" in gym.registry for n in range(10))
 
 
 def _checked(env: Any) -> Env:

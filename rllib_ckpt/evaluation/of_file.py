@@ -44,6 +44,7 @@ def staged(path: Any, asked: Request) -> Iterator[Stage]:
 
     settings = envs.updated({} if is_bare else decode(saved["values"]), changes)
     recipe = envs.Recipe(str(path), asked.trusted, task["env"], settings, real, task["worker"])
+    recipe.replaced = task.get("replaced_envs", ())  # which an earlier release's file lacks
     with envs.opened(recipe, env, asked.renders) as made, contextlib.ExitStack() as stack:
         recipe.require_used(changes, env)
         wrapped = atari.with_atari_wrappers(made, task["atari"], settings)

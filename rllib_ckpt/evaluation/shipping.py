@@ -50,6 +50,7 @@ def about(loaded: Loaded, wrappers: bool | None) -> dict[str, Any]:
     task = {
         "env": env and LocalPaths().in_text(envs.name_of_choice(env)),
         "env_config": _shipped(settings, checkpoint),
+        "replaced_envs": [each for each in recipe_of(checkpoint).replaced if each == env],
         "worker": run.worker,
         "state": {kind: _shipped(each, checkpoint) for kind, each in _changed(run).items() if each},
         "needs": sorted(env_state.needed_wrappers(run)),

@@ -136,7 +136,8 @@ def recipe_of(checkpoint: Checkpoint, env_config: dict[str, Any] | None = None) 
     config, folder = checkpoint.config, checkpoint.folder
     env_config = dict(fields_of(config.get("env_config"))) if env_config is None else env_config
     made_real = functools.partial(real, checkpoint=checkpoint)
-    return Recipe(str(folder), folder.trusted, config.get("env"), env_config, made_real)
+    env, replaced = config.get("env"), folder.source.facts.get("replaced_envs", ())
+    return Recipe(str(folder), folder.trusted, env, env_config, made_real, replaced=replaced)
 
 
 def atari_wrapping(checkpoint: Checkpoint) -> dict[str, Any] | None:

@@ -16,9 +16,10 @@ from rllib_ckpt.rllib import as_built, mapping, ordering, remote, settings
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer
 from rllib_ckpt.rllib.classes import combined, fitted
+from rllib_ckpt.rllib.envs import nesting
 from rllib_ckpt.rllib.options import NOT_ADOPTED, options_of
 from rllib_ckpt.rllib.ray_internals import compat, versions
-from rllib_ckpt.rllib.ray_types import Algorithm, ResultDict
+from rllib_ckpt.rllib.ray_types import Algorithm, AlgorithmConfig, ResultDict
 from rllib_ckpt.rllib.runners import in_flight, own_state
 from rllib_ckpt.rllib.stacks import stack_of
 from rllib_ckpt.rllib.user_state import baseline, scopes, used_objects
@@ -35,7 +36,17 @@ _GIT_SECONDS = 10
 
 def begin(algorithm: Algorithm) -> None:
     """Gives the Algorithm its Checkpointer, before RLlib's own set-up if that is still to come."""
-    algorithm._ckpt = Checkpointer(settings.of_config(algorithm.config), origins=git_facts())
+    origins = git_facts()
+    if replaced := _replaced_envs(algorithm.config):
+        origins["replaced_envs"] = replaced
+    algorithm._ckpt = Checkpointer(settings.of_config(algorithm.config), origins=origins)
+
+
+def _replaced_envs(config: AlgorithmConfig) -> list[str]:
+    """Returns its env names for which a reader would take Gymnasium's env, and not the user's."""
+    envs = config.env, (config.evaluation_config or {}).get("env")
+    names = {each for each in envs if isinstance(each, str) and nesting.is_gym_id(each)}
+    return sorted(filter(compat.is_registered_env, names))
 
 
 def git_facts() -> Facts:

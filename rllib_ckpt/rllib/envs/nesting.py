@@ -31,6 +31,11 @@ def _is_other_env(kind: type) -> bool:
     return any(package_of(base) == _BASES[base.__name__] for base in named_so)
 
 
+def is_gym_id(name: str) -> bool:
+    """Tells whether Gymnasium has an env of that name, with or without its version."""
+    return name in gym.registry or any(f"{name}-v{n}" in gym.registry for n in range(10))
+
+
 def agents_of(env: Env) -> list[Any]:
     """Returns the agents that it declares. An old-stack env may have only a set of ids."""
     for name in ("possible_agents", "agents"):

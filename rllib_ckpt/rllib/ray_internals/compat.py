@@ -137,10 +137,14 @@ def wait_for_death(until: threading.Event) -> None:
             continue
 
 
+def is_registered_env(name: str) -> bool:
+    """Tells whether `tune.register_env` was given that name, without unpickling its maker."""
+    return _global_registry.contains(ENV_CREATOR, name)
+
+
 def registered_env(name: str) -> Callable[[Any], Any] | None:
     """Returns what `tune.register_env` was given. Asking starts no cluster."""
-    is_known = _global_registry.contains(ENV_CREATOR, name)
-    return _global_registry.get(ENV_CREATOR, name) if is_known else None
+    return _global_registry.get(ENV_CREATOR, name) if is_registered_env(name) else None
 
 
 class TuneName:

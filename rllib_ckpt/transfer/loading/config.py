@@ -199,9 +199,16 @@ def _check_env(job: Job, config: AlgorithmConfig) -> None:
         raise UsageError("The checkpoint does not name its environment. Pass `env=...`.")
     if not isinstance(env, str) or "." in env or ":" in env:  # these name their own module
         return
+    if _global_registry.contains(ENV_CREATOR, env):
+        return
+    replaced = job.checkpoint.folder.source.facts.get("replaced_envs", ())
+    if env in replaced and "env" not in job.overrides:
+        raise CheckpointError(
+            f"The run made its env {env!r} by `register_env`, and Gymnasium's env of that name may "
+            "be another task. Call `ray.tune.register_env` first, or pass `env=...`."
+        )
     try:
-        if not _global_registry.contains(ENV_CREATOR, env):
-            gymnasium.spec(env)
+        gymnasium.spec(env)
     except gymnasium.error.Error as error:
         raise CheckpointError(
             f"The environment {env!r} is not registered here: {error} "
