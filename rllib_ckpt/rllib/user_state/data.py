@@ -432,8 +432,8 @@ def _may_be_native(kind: type) -> bool:
 
 
 def _is_machinery(kind: type) -> bool:
-    """Tells whether it is RLlib's or ours, but for our sets that keep an order."""
-    return issubclass(kind, _RLLIBS_OWN) or (is_ours(kind) and not issubclass(kind, set))
+    """Tells whether it is RLlib's or ours, but for our ordered sets and episode ids."""
+    return issubclass(kind, _RLLIBS_OWN) or (is_ours(kind) and not issubclass(kind, set | str))
 
 
 # The parts of a value
