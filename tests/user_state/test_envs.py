@@ -389,6 +389,25 @@ def test_a_multi_agent_env_is_named_for_what_its_reset_keeps(build, tmp_path, sa
     assert "Market.way" not in str(said()) and "Market.places" not in str(said())
 
 
+class Auction(Drift):
+    """Its first orders are those of RLlib's check, and differ from build to build."""
+
+    def __init__(self, config):
+        super().__init__()
+        self.noise, self.orders = None, {}
+
+    def step(self, actions):
+        self.orders = self.orders or {f"order {np.random.default_rng().integers(9999)}": True}
+        return super().step(actions)
+
+
+def test_what_rllibs_check_left_in_an_env_is_not_logged_as_an_edit(build, tmp_path, said):
+    config = brief().environment(Auction)
+    config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *a, **k: "p")
+    restored_from(build, build(config, 1), config, tmp_path)
+    assert said() == []
+
+
 class Launching(Base):
     def __init__(self, config):
         self.level, self.sim, self.views = 0, None, {}

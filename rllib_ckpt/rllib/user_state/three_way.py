@@ -302,17 +302,20 @@ class ThreeWay:
         self.edits.append(Edit(new, now))
         is_doubtful = self._is_same_script and not is_learned and level > Level.TYPED
         self.is_edited |= not is_doubtful or _is_reshaped(first, now)
+        # RLlib's check of an env has left whatever its random actions led to.
+        is_leftover = self._is_same_script and self._build.is_played
         if now is None and is_learned:
             self.findings.append(self._dropped(old, last, [(*new[:-1], each) for each in heirs]))
         elif now is None:
-            self.findings.append(Finding("dropped", name, "the script no longer sets it"))
+            detail = "the script no longer sets it"
+            self.findings.append(Finding("dropped", name, detail, quiet=is_leftover))
         elif is_learned:
             detail = f"first {then}, saved {last}, now {now.shown}, which is used"
             self.findings.append(_of_class(Finding("edited", name, detail), first, now))
         elif first is None:
             self.findings.append(Finding("new", name, now.shown, quiet=self._is_same_script))
         else:
-            is_quiet = is_doubtful or (level >= Level.FINE and self._has_same_code)
+            is_quiet = is_doubtful or is_leftover or (level >= Level.FINE and self._has_same_code)
             detail = f"{then} -> {now.shown}" if then else f"now {now.shown}"
             self.findings.append(Finding("edited", name, detail, quiet=is_quiet))
 
