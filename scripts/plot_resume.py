@@ -1,6 +1,6 @@
 """Return against steps for DQN on CartPole: uninterrupted, resumed by stock, and resumed by us.
 
-    python scripts/plot_resume.py [--seeds 3] [--output docs/resume.png]
+    python scripts/plot_resume.py [--seeds 3] [--output docs/contributing/resume.png]
 
 The stock run never uses this package. All have `store_buffer_in_checkpoints=True`.
 """
@@ -75,7 +75,7 @@ def curves(seed: int) -> list[list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--output", default="docs/resume.png")
+    parser.add_argument("--output", default="docs/contributing/resume.png")
     options = parser.parse_args()
     with local_ray():
         runs = np.array([curves(seed) for seed in range(options.seeds)])

@@ -1,6 +1,6 @@
 """Run the installed RLlib's example scripts with `enable`, and print a table of what works.
 
-It exits with 1 if `enable` killed, hung or alarmed on any. See docs/examples.md.
+It exits with 1 if `enable` killed, hung or alarmed on any. See docs/contributing/sweep.md.
 """
 
 import argparse

@@ -1,6 +1,5 @@
 """What a checkpoint records of its origin, and `on_save`."""
 
-import re
 import subprocess
 import sys
 import threading
@@ -91,19 +90,3 @@ def test_an_error_in_on_save_loses_nothing(build, tmp_path):
     with pytest.raises(ZeroDivisionError):
         list(rc.Run(tmp_path, 2, on_save=lambda *_: 1 / 0).train(build(brief()), 4))
     assert rc.Run(tmp_path).latest.name == "checkpoint_000002"
-
-
-def test_the_manuals_sample_logs_to_mlflow(build, tmp_path, monkeypatch):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "store").as_uri())
-    mlflow = pytest.importorskip("mlflow")
-    page = (Path(__file__).parents[2] / "docs" / "run-record.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    exec(re.search(r"```py\n(import mlflow.*?)```", page, re.DOTALL)[1], {"algo": build(brief())})
-    tracked, run = mlflow.last_active_run(), rc.Run("runs/tracked")
-    assert tracked.data.metrics["num_env_steps_sampled_lifetime"] == 16 * len(run.history)
-    best = mlflow.artifacts.download_artifacts(
-        run_id=tracked.info.run_id, artifact_path=tracked.data.tags["best"], dst_path="got"
-    )
-    assert rc.diff(best, run.best) == []

@@ -13,14 +13,13 @@ import pytest
 
 import rllib_ckpt as rc
 from tests.configs import tiny
-from tests.test_docs import ROOT, samples_of
+from tests.manual import samples_of
+from tests.test_docs import DOCS
 
 
 def deployment():
     """Returns the manual's, which also tells its process, and listens on loopback only."""
-    [sample] = [
-        each for each in samples_of(ROOT / "docs" / "serving.md") if "serve.deployment" in each
-    ]
+    [sample] = [each for each in samples_of(DOCS / "shipping.md") if "serve.deployment" in each]
     exec(sample, names := {"rc": rc, "__name__": "__main__"})
     agent = names["Agent"]
 

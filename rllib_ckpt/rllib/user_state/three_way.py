@@ -320,7 +320,7 @@ class ThreeWay:
             self.findings.append(Finding("edited", name, detail, quiet=is_quiet))
 
     def _is_luck(self, level: int, is_learned: bool, attribute: str, is_text: bool) -> bool:
-        """Tells whether two builds differ by chance. docs/resume.md has these rules as a table."""
+        """Tells whether two builds differ by chance. See docs/contributing/architecture.md."""
         is_listed, is_played = attribute in self._listed, self._build.is_played
         if level == Level.WEIGHTS or (is_learned and (level == Level.DRAWN or is_played)):
             return True
