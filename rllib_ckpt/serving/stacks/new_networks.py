@@ -40,6 +40,7 @@ from rllib_ckpt.serving.actor import (
     probabilities,
     trains_value,
 )
+from rllib_ckpt.serving.global_layers import made_own
 from rllib_ckpt.serving.saved_networks import (
     building,
     fill,
@@ -74,7 +75,7 @@ def rebuild(checkpoint: Checkpoint, module_id: str, to_act: bool = False) -> RLM
         if to_act and is_rllibs(cls) and issubclass(cls, InferenceOnlyAPI):
             kwargs["inference_only"] = True
         kwargs = {"observation_space": observations, "action_space": actions, **kwargs}
-        module = made_once((cls, kwargs), lambda _: cls(**kwargs))
+        module = made_once((cls, kwargs), lambda _: made_own(cls(**kwargs), saved.weights))
         _restore(checkpoint, module_id, module, to_act)
     return module
 
@@ -118,7 +119,7 @@ def own_multi_module(checkpoint: Checkpoint) -> MultiRLModule | None:
     if (cls := real(saved["class"], "MultiRLModule class", checkpoint)) is MultiRLModule:
         return None
     args, kwargs = real(saved["ctor_args_and_kwargs"], "MultiRLModule's setting", checkpoint)
-    network = cls(*args, **kwargs)
+    network = made_own(cls(*args, **kwargs), {})
     for key in checkpoint.modules:
         _restore(checkpoint, key, network[key], to_act=True)
     for key in checkpoint.modules:

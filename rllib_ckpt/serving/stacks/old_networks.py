@@ -39,6 +39,7 @@ from rllib_ckpt.serving.actor import (
     probabilities,
     trains_value,
 )
+from rllib_ckpt.serving.global_layers import made_own
 from rllib_ckpt.serving.saved_networks import (
     building,
     fill,
@@ -140,11 +141,11 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
     if config["model"]["lstm_use_prev_action"]:
         actions = with_python_sizes(copy.deepcopy(actions))
     given = observations, actions, config
-    policy = made_once((cls, given), lambda _: cls(*given))
     # Compiling a model puts a prefix on its names.
     weights = {key.removeprefix("_orig_mod."): value for key, value in saved.weights.items()}
     if config["exploration_config"].get("type") != "Curiosity":
         weights = {key: value for key, value in weights.items() if not key.startswith(_CURIOSITY)}
+    policy = made_once((cls, given), lambda _: made_own(cls(*given), weights))
     if getattr(policy, "model", None) is None:  # a heuristic, whose weights can be anything
         if saved.weights:
             policy.set_weights(saved.state["weights"])
