@@ -163,6 +163,8 @@ class Marker:
         kind = type(value)
         if credentials.is_secret(name, value, self.known):
             return Mark()
+        if type(name) is str and name == "_np_random_seed":
+            return Mark()  # Gymnasium's, which it draws anew if a `reset` ignores its seed
         if kind in PLAIN or issubclass(kind, np.generic):
             return _of_scalar(value)
         if issubclass(kind, enum.Enum | gym.Space):
