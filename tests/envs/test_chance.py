@@ -1,6 +1,8 @@
 """Envs that are built a little differently in each process, though nothing was edited."""
 
+import datetime
 import random
+import time
 
 import gymnasium as gym
 import numpy as np
@@ -42,4 +44,31 @@ def test_the_seed_that_it_drew_is_no_edit(build, tmp_path, said, monkeypatch, st
     second.restore(str(tmp_path))
     second.train()
     assert not [each for each in said() if "_np_random_seed" in each]
+    assert same(weights_of(second), weights_of(first))
+
+
+class Logging(Deaf):
+    def __init__(self, config=None):
+        super().__init__()
+        self.log = [self.entry()]
+
+    def entry(self, start=None):
+        return start, time.time()
+
+
+@pytest.mark.parametrize("kind", [datetime.datetime.fromtimestamp, float])
+def test_the_time_at_which_a_script_started_is_no_edit(build, tmp_path, said, monkeypatch, kind):
+    clock = map(kind, [1799090399.123456, 1799090461.654321])
+
+    def config():
+        monkeypatch.setattr(Logging.entry, "__defaults__", (next(clock),))  # as `start=now()`
+        return brief("PPO", "old").environment(Logging, disable_env_checking=True)
+
+    first = build(config(), 1, exact_resume=True)
+    first.save(str(tmp_path))
+    first.train()
+    second = build(config(), exact_resume=True)
+    second.restore(str(tmp_path))
+    second.train()
+    assert not said()
     assert same(weights_of(second), weights_of(first))

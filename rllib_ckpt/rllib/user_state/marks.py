@@ -6,6 +6,7 @@ also has a level, which says how much it looks like something that a person type
 
 import copyreg
 import dataclasses
+import datetime
 import enum
 import functools
 import inspect
@@ -30,6 +31,7 @@ from rllib_ckpt.state.origins import home_of, is_users_code
 from rllib_ckpt.state.tree import PLAIN, children
 
 _MOST_OF_INPUT = 5000  # values of one global
+_EARLIEST, _LATEST = 1.7e9, 4e9  # what `time.time` gives from 2023 to 2096
 _METHODS = (types.FunctionType, staticmethod, classmethod, types.MethodType, property)
 
 
@@ -363,8 +365,22 @@ def _variables(function: types.FunctionType) -> Iterator[tuple[str, object]]:
                 yield from (item for item in vars(value).items() if item[0] in names)
 
 
+class _InputMarker(Marker):
+    """Passes over a clock's reading, which would make the script another one in each process."""
+
+    def _mark(self, name: object, value: Any, depth: int) -> Mark:
+        return Mark("clock") if _is_clock_reading(value) else super()._mark(name, value, depth)
+
+
+def _is_clock_reading(value: object) -> bool:
+    """Tells whether it is a time to the microsecond, as nobody types one but for a day's end."""
+    if type(value) is datetime.datetime:
+        return value.microsecond % 1000 not in (0, 999)
+    return type(value) is float and _EARLIEST < value < _LATEST and round(value, 3) != value
+
+
 def _text_of_input(name: str, value: object) -> str:
-    return Marker(most=_MOST_OF_INPUT).mark(name, value).text
+    return _InputMarker(most=_MOST_OF_INPUT).mark(name, value).text
 
 
 def _text_of_code(code: types.CodeType) -> str:
