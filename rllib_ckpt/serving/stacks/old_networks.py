@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -305,11 +306,23 @@ def _check_code_by_name(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
             _check_code_by_name(checkpoint, value)
 
 
+def unregistered(model: Mapping[str, Any]) -> dict[str, str]:
+    """Returns the model's settings that give a name which is not registered in this process."""
+    names = {key: name for key in _CODE_BY_NAME if isinstance(name := model.get(key), str) and name}
+    return {
+        key: name
+        for key, name in names.items()
+        if not (key == "custom_model" and "." in name)  # which RLlib imports
+        if not _global_registry.contains(_CODE_BY_NAME[key], name)
+    }
+
+
+def how_to_register(key: str, name: object) -> str:
+    return f"Call `ModelCatalog.register_{key}({name!r}, YourClass)` first, as training did."
+
+
 def _check_registered(checkpoint: Checkpoint, key: str, name: object) -> None:
-    # RLlib imports a model whose name has a dot.
-    is_looked_up = isinstance(name, str) and not (key == "custom_model" and "." in name)
-    is_missing = is_looked_up and not _global_registry.contains(_CODE_BY_NAME[key], name)
-    advice = f"Call `ModelCatalog.register_{key}({name!r}, YourClass)` first, as training did."
+    is_missing, advice = unregistered({key: name}), how_to_register(key, name)
     if not checkpoint.folder.trusted:
         error = refusal(repr(name), key, checkpoint)
         raise NeedsTrust(f"{error} {advice}") if is_missing else error

@@ -10,12 +10,12 @@ from ray.rllib.algorithms.registry import get_policy_class
 from ray.rllib.offline.input_reader import InputReader
 from ray.rllib.policy import Policy
 
-from rllib_ckpt.errors import CheckpointError
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.reading.files.records import Record, fields_of, name_of, short_name
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.stacks import old_inference
 from rllib_ckpt.reading.releases.view import Module, with_later_constants
-from rllib_ckpt.serving.stacks.old_networks import with_python_sizes
+from rllib_ckpt.serving.stacks.old_networks import how_to_register, unregistered, with_python_sizes
 from rllib_ckpt.serving.stock_classes import is_rllibs
 from rllib_ckpt.state.compare import compare
 from rllib_ckpt.storage.names import DEFAULT_ID, KEY
@@ -134,7 +134,20 @@ def _with_optimizer(base: type, cls: type, arguments: dict[str, Any]) -> type:
     return type(f"{cls.__name__}{base.__name__}", (base,), {"optimizer": optimizer})
 
 
+def _require_registered(config: AlgorithmConfig) -> None:
+    specs = config.policies.values() if isinstance(config.policies, dict) else [None]
+    for spec in specs:
+        own = spec[-1] if isinstance(spec, tuple | list) else getattr(spec, "config", None)
+        given = own.get("model") if isinstance(own, dict | AlgorithmConfig) else None
+        for key, name in unregistered(config.model | fields_of(given)).items():
+            raise UsageError(
+                f"The run's {key} {name!r} is not registered in this process. "
+                f"{how_to_register(key, name)}"
+            )
+
+
 def complete(job: Job, config: AlgorithmConfig) -> None:
+    _require_registered(config)
     if job.is_without_data:
         idle: dict[str, Any] = {}
         if fields_of(config.evaluation_config).get("input_") != "sampler":

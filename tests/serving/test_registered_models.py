@@ -1,0 +1,41 @@
+"""An old-stack model that a run has registered by name, in a process that has not."""
+
+import numpy as np
+import pytest
+from ray.rllib.models import ModelCatalog
+from ray.rllib.models.torch.fcnet import FullyConnectedNetwork
+from ray.tune.registry import _global_registry
+
+import rllib_ckpt as rc
+from tests.configs import brief
+
+OBS = np.random.default_rng(0).normal(size=(8, 4)).astype(np.float32)
+
+
+class Doubled(FullyConnectedNetwork):
+    def forward(self, input_dict, state, seq_lens):
+        out, state = super().forward(input_dict, state, seq_lens)
+        return 2 * out, state
+
+
+@pytest.fixture
+def saved(build, tmp_path, monkeypatch):
+    """Saves a run, gives its actions, and then hides what it had registered."""
+
+    def saved(name, *features):
+        ModelCatalog.register_custom_model("doubled", Doubled)
+        config = brief(name, "old", *features).training(model={"custom_model": "doubled"})
+        build(config, 1).save(str(tmp_path))
+        expected = rc.load_policy(tmp_path, trusted=True).act_batch(OBS)
+        monkeypatch.setattr(_global_registry, "_prefix", "elsewhere")
+        return expected
+
+    return saved
+
+
+def test_load_algorithm_says_what_to_register(saved, tmp_path):
+    saved("PPO")
+    with pytest.raises(rc.CheckpointError, match=r"register_custom_model\('doubled'"):
+        rc.load_algorithm(tmp_path, trusted=True)
+    ModelCatalog.register_custom_model("doubled", Doubled)
+    rc.load_algorithm(tmp_path, trusted=True).stop()
