@@ -156,7 +156,17 @@ class Players:
     def _load(self, policy_id: str | None, agent: Hashable) -> Player:
         """Returns a player of that policy, or for None of the opponent's."""
         actor = self.opponent.player if self.opponent and not policy_id else self._own
-        check_actions(self.wrapping.env, agent, actor.action_space)
+        try:
+            check_actions(self.wrapping.env, agent, actor.action_space)
+        except UsageError:
+            had = actor.about["task"]["agents"]  # None if its run had no other policy
+            if had is None or agent is None or str(agent) in had or self.opponent:
+                raise
+            raise UsageError(
+                f"{actor.source['path']} is one of several policies, and agent {agent!r} takes "
+                f"other actions than its {actor.action_space}. Give that agent a player as "
+                "opponent=... (--opponent), such as random or another file."
+            ) from None
         if (only := actor.about["task"]["only"]) and str(agent) not in only:
             raise UsageError(
                 f"{actor.source['path']} has the filter of agent {', '.join(only)}, and agent "

@@ -427,3 +427,12 @@ def test_rllibs_networks_with_calls_that_onnx_lacks_export(build, tmp_path, make
     rc.export(algo := build(make()), file := tmp_path / "policy.onnx", details=True)
     found, expected = (rc.load_policy(x).act([1, 2, 3], details=True) for x in (file, algo))
     tree.map_structure(functools.partial(np.testing.assert_allclose, atol=1e-5), found, expected)
+
+
+def test_a_file_asks_for_an_opponent_where_another_agent_has_other_actions(build, tmp_path):
+    config = runs.team(runs.old(runs.AGENTS, env=runs.Team), runs.ROLES)
+    rc.export(build(config, 1), file := tmp_path / "slow.onnx", policy_id="slow")
+    env = runs.Team(config.env_config)
+    with pytest.raises(rc.CheckpointError, match=r"agent 'scout' takes other actions.*--opponent"):
+        rc.evaluate(file, env=env, episodes=1)
+    rc.evaluate(file, env=env, episodes=1, opponent="random")
