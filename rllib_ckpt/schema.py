@@ -241,6 +241,7 @@ class PolicyStart(TypedDict):
 class PolicyExtras(PartExtras):
     start: PolicyStart
     parts: dict[str, Attributes]  # of the model, the exploration and the callbacks
+    registered: NotRequired[dict[str, str]]  # by the name of its `custom_model`: what to import
 
 
 class RankState(TypedDict):

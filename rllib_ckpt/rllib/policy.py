@@ -1,5 +1,6 @@
 """The old API stack's mixin."""
 
+import sys
 from typing import Any
 
 from torch.optim import Optimizer
@@ -205,7 +206,7 @@ def _parts(policy: Policy) -> StateDict:
 
 
 def _capture_extras(policy: Policy) -> schema.PolicyExtras:
-    return {
+    extras: schema.PolicyExtras = {
         "format_version": schema.FORMAT_VERSION,
         "start": {**_start(policy), "optimizers": fitting.starts_of_policy(policy)},
         "gradients": pending_gradients.take(policy),
@@ -214,6 +215,22 @@ def _capture_extras(policy: Policy) -> schema.PolicyExtras:
         "edits": settings.edits(policy._ckpt_scalars, policy.config),
         "changes": changes.take(scopes.of_policy(policy)),
     }
+    if registered := _registered_model(policy):
+        extras["registered"] = registered
+    return extras
+
+
+def _registered_model(policy: Policy) -> dict[str, str]:
+    """Returns the name that stands for its model's class, with where another process imports it."""
+    name = (policy.config.get("model") or {}).get("custom_model")
+    bases = type(getattr(policy, "model", None)).__mro__
+    # RLlib makes a subclass to add an LSTM, or the heads of DQN.
+    cls = next(each for each in bases if origins.origin(each) != "ray")
+    is_users = origins.is_users_class(cls) or origins.origin(cls) == "example"
+    if not isinstance(name, str) or not is_users or cls.__module__ == "__main__":
+        return {}
+    is_found = getattr(sys.modules.get(cls.__module__), cls.__qualname__, None) is cls
+    return {name: f"{cls.__module__}:{cls.__qualname__}"} if is_found else {}
 
 
 def _set_extras(policy: Policy, extras: schema.PolicyExtras, moved: bool) -> None:

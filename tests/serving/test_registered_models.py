@@ -27,7 +27,7 @@ def saved(build, tmp_path, monkeypatch):
         config = brief(name, "old", *features).training(model={"custom_model": "doubled"})
         build(config, 1).save(str(tmp_path))
         expected = rc.load_policy(tmp_path, trusted=True).act_batch(OBS)
-        monkeypatch.setattr(_global_registry, "_prefix", "elsewhere")
+        monkeypatch.setattr(_global_registry, "_prefix", tmp_path.name)
         return expected
 
     return saved
@@ -39,3 +39,21 @@ def test_load_algorithm_says_what_to_register(saved, tmp_path):
         rc.load_algorithm(tmp_path, trusted=True)
     ModelCatalog.register_custom_model("doubled", Doubled)
     rc.load_algorithm(tmp_path, trusted=True).stop()
+
+
+@pytest.mark.ray_version
+@pytest.mark.parametrize("case", ["PPO", "PPO lstm", "DQN"])
+def test_a_trusted_reader_imports_it(saved, tmp_path, case):
+    expected = saved(*case.split())
+    with pytest.raises(rc.CheckpointError, match=f"{__name__}:Doubled.*trusted=True"):
+        rc.load_policy(tmp_path)
+    assert (rc.load_policy(tmp_path, trusted=True).act_batch(OBS) == expected).all()
+
+
+def test_a_class_that_has_moved_can_be_registered(saved, tmp_path, monkeypatch):
+    expected, moved = saved("PPO"), Doubled
+    monkeypatch.delitem(globals(), "Doubled")
+    with pytest.raises(rc.CheckpointError, match=r"does not import.*register_custom_model"):
+        rc.load_policy(tmp_path, trusted=True)
+    ModelCatalog.register_custom_model("doubled", type("Moved", (moved,), {}))
+    assert (rc.load_policy(tmp_path, trusted=True).act_batch(OBS) == expected).all()

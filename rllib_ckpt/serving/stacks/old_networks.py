@@ -3,6 +3,7 @@
 import copy
 import functools
 import importlib
+import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,8 +21,8 @@ from ray.rllib.utils.exploration import SoftQ
 from ray.tune.registry import RLLIB_ACTION_DIST, RLLIB_MODEL, _global_registry
 
 from rllib_ckpt import schema
-from rllib_ckpt.errors import CheckpointError, UsageError
-from rllib_ckpt.reading.files.records import Record, lineage, name_of, short_name
+from rllib_ckpt.errors import CheckpointError, UsageError, explained
+from rllib_ckpt.reading.files.records import Record, fields_of, lineage, name_of, short_name
 from rllib_ckpt.reading.releases import setting_names
 from rllib_ckpt.reading.releases.stacks import old_inference
 from rllib_ckpt.reading.releases.view import Checkpoint, Module
@@ -258,6 +259,8 @@ def _policy_config(
         if to_act and explores.get("type") == "Curiosity":
             explores = explores.get("sub_exploration") or {"type": "StochasticSampling"}
         acting["exploration_config"] = explores
+    if cls := _recorded_model(checkpoint, saved):
+        acting["model"] = acting["model"] | {"custom_model": cls}
     _check_code_by_name(checkpoint, acting)
     if everything:
         others = {k: v for k, v in saved.config.items() if k not in _ACTING}
@@ -287,6 +290,22 @@ def _exploration(checkpoint: Checkpoint, config: Any) -> Any:
         if by_name and not checkpoint.folder.trusted:
             raise refusal(repr(value), f"exploration's {key}", checkpoint)
     return config
+
+
+def _recorded_model(checkpoint: Checkpoint, saved: Module) -> type | None:
+    """Imports the class that the run had registered under a name which this process lacks."""
+    key = "custom_model"
+    name = unregistered(fields_of(saved.config.get("model"))).get(key)
+    if name is None or KEY not in saved.state:
+        return None
+    extras = schema.parse(schema.PolicyExtras, saved.state[KEY], "A network's state")
+    if (path := extras.get("registered", {}).get(name)) is None:
+        return None
+    if not checkpoint.folder.trusted:
+        raise refusal(path, key, checkpoint)
+    problem = f"{checkpoint.folder} uses {path} as its {key}, which does not import"
+    with explained(problem, how_to_register(key, name)):
+        return pkgutil.resolve_name(path)
 
 
 def _check_code_by_name(checkpoint: Checkpoint, config: dict[str, Any]) -> None:
