@@ -269,7 +269,7 @@ def _imported(path: str) -> EnvChoice | None:
     except (ImportError, AttributeError, ValueError) as error:
         if ":" in path:
             return None
-        raise UsageError(f"The env {path} does not import ({error}).") from error
+        raise UsageError(f"The env {path} does not import ({error}). {_GIVE_ONE}.") from error
 
 
 def _takes_config(recipe: Recipe, make: Callable[..., Env]) -> bool:

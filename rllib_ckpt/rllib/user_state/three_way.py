@@ -311,6 +311,7 @@ class ThreeWay:
             self.findings.append(Finding("dropped", name, detail, quiet=is_leftover))
         elif is_learned:
             detail = f"first {then}, saved {last}, now {now.shown}, which is used"
+            detail = detail if then and now.shown else "it starts anew, as the script builds it"
             self.findings.append(_of_class(Finding("edited", name, detail), first, now))
         elif first is None:
             self.findings.append(Finding("new", name, now.shown, quiet=self._is_same_script))
