@@ -15,9 +15,9 @@ from typing_extensions import NotRequired, TypedDict, get_type_hints, is_typeddi
 from rllib_ckpt import migrations
 from rllib_ckpt.errors import CheckpointError, explained
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 # By class name and version: what turns a value of that version into one of the next.
-# Versions 2 to 4, 7 and 8 only add keys, and version 5 pickles arrays and describes functions anew.
+# Versions 2 to 4 and 7 to 10 only add to it. Version 5 pickles arrays and describes functions anew.
 MIGRATIONS: dict[tuple[str, int], Callable[[dict[str, Any]], dict[str, Any]]] = {
     ("Changes", 5): migrations.changes_from_5,
     ("Buffer", 5): migrations.buffer_from_5,

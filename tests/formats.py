@@ -15,8 +15,11 @@ from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
+from ray import tune
 from ray.rllib.callbacks.callbacks import RLlibCallback
 from ray.rllib.connectors.env_to_module import MeanStdFilter
+from ray.rllib.models import ModelCatalog
+from ray.rllib.models.torch.fcnet import FullyConnectedNetwork
 from torch.optim.lr_scheduler import LambdaLR
 
 import rllib_ckpt as rc
@@ -285,6 +288,26 @@ def write(folder):
     np.savez_compressed(folder / "run", returns=returns, lengths=lengths)
     algorithm.stop()
     write_rolled_back(folder / "rolled-back")
+    write_registered(folder / "registered")
+
+
+class Negated(FullyConnectedNetwork):
+    def forward(self, *args):
+        logits, state = super().forward(*args)
+        return -logits, state
+
+
+def write_registered(path):
+    """From format 10 on: a model and an env that the config names as they were registered."""
+    ModelCatalog.register_custom_model("negated", Negated)
+    tune.register_env("CartPole-v0", lambda _: gym.make("CartPole-v1", max_episode_steps=3))
+    config = tiny("PPO", "old").environment("CartPole-v0")
+    config.training(model={"custom_model": "negated"})
+    (algorithm := rc.enable(config, verify_every=0).build_algo()).train()
+    algorithm.save(path)
+    actions, *_ = algorithm.get_policy().compute_actions(OBSERVATIONS, explore=False)
+    np.savez_compressed(path, actions=actions)
+    algorithm.stop()
 
 
 def write_rolled_back(folder):

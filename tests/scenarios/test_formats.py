@@ -35,7 +35,8 @@ from tests.formats import (
 )
 from tests.reading.views import read_checkpoint
 
-SETS = sorted((Path(__file__).parents[1] / "checkpoints").iterdir())
+SETS = (Path(__file__).parents[1] / "checkpoints").iterdir()
+SETS = sorted(SETS, key=lambda path: (len(path.name), path.name))
 # .ci/run and scripts/test-corners have other versions of Python, torch, numpy and Ray write one.
 SETS += [Path(path) for path in [os.environ.get("RLLIB_CKPT_WRITTEN_ELSEWHERE")] if path]
 # CI opens the newest format with the oldest versions too.
@@ -91,6 +92,15 @@ def test_unlisted_attributes_and_a_recorded_episode_come_back(build, folder, sta
         del found["position"], expected["position"]
     np.testing.assert_equal(found, expected)
     assert restored.train()["checkpoint_check"]["ok"]
+
+
+def test_it_tells_what_its_registered_names_stood_for(folder):
+    if not (path := folder / "registered").exists():
+        pytest.skip("Formats 1 to 9 do not record that.")
+    actions = rc.load_policy(path, trusted=True).act_batch(OBSERVATIONS)
+    assert np.array_equal(actions, np.load(f"{path}.npz")["actions"])
+    with pytest.raises(rc.CheckpointError, match="by `register_env`"):
+        rc.evaluate(path, trusted=True)
 
 
 @pytest.mark.parametrize("stack", STACKS)
