@@ -1,4 +1,4 @@
-"""Gives a rebuilt network its own copy of each layer that its class takes from a global.
+"""Gives a rebuilt network its own copy of the layers and data that its class takes from globals.
 
 Policies often share a layer through a module's variable or a class attribute. Every network in the
 process then holds that one object, so filling it would change a live run and each loaded policy.
@@ -11,16 +11,19 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from rllib_ckpt.errors import UsageError
 from rllib_ckpt.state import bytecode, reach
 from rllib_ckpt.state.convert import to_torch
 from rllib_ckpt.state.origins import home_of, is_users_class, origin, package_of
+from rllib_ckpt.state.tree import is_plain_data
 
 T = TypeVar("T")
 
-_LAYERS = (torch.nn.Module, torch.Tensor)
+_LAYERS = (torch.nn.Module, torch.Tensor, np.ndarray)
+_MOST_ITEMS = 10_000  # of a global list or dict that is copied
 _CONSTRUCTORS = {"__init__", "setup"}
 
 
@@ -82,7 +85,7 @@ def _layers_named_by(
     ends: set[int],
     members: Callable[[type], Iterable[reach.Named]],
 ) -> dict[int, reach.Named]:
-    """Returns the layers and tensors that the `members` lead to, by id, with a variable's name."""
+    """Returns the layers and data that the `members` lead to, by id, with a variable's name."""
     packages = {package_of(base) for cls in classes for base in _own_classes(cls)} - {"ray"}
 
     def is_own(module: str) -> bool:
@@ -99,6 +102,8 @@ def _layers_named_by(
         elif type(value) is types.FunctionType:
             pending += _variables(value, is_own) if is_own(home_of(value)) else ()
         else:
+            if type(value) in (list, dict) and is_plain_data(value, _MOST_ITEMS):
+                found[id(value)] = name, value
             for level in reach.levels(value, ends):
                 for each in reach.among(level.objects, level.kinds, _LAYERS):
                     found.setdefault(id(each), (name, each))

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from ray.rllib.core.columns import Columns
 from ray.rllib.core.rl_module import RLModuleSpec
 from ray.rllib.core.rl_module.apis import ValueFunctionAPI
@@ -94,6 +95,29 @@ def test_a_loaded_policy_shares_no_layer_with_a_run_or_another(build, tmp_path, 
     rc.evaluate(tmp_path / "early", episodes=1, trusted=True)
     assert same(weights_of(algo), trained)
     assert (logits(late) == later).all()
+
+
+SCALE, SHIFT = np.ones(4, "f"), {"by": 0.0}
+
+
+class Scaled(Module):
+    def setup(self):
+        super().setup()
+        self.scale, self.shift = SCALE, SHIFT
+
+    def _forward(self, batch, **kwargs):
+        obs = batch[Columns.OBS] * torch.tensor(self.scale) + self.shift["by"]
+        return super()._forward({Columns.OBS: obs})
+
+
+def test_a_loaded_policy_has_its_own_copy_of_global_data(build, tmp_path):
+    algo = build(brief().rl_module(rl_module_spec=RLModuleSpec(Scaled)), 1)
+    SCALE[:], SHIFT["by"] = 2, 0.5
+    algo.save(str(tmp_path))
+    expected = logits(rc.load_policy(algo))
+    SCALE[:], SHIFT["by"] = 3, 1.5
+    assert (logits(rc.load_policy(tmp_path, trusted=True)) == expected).all()
+    assert SCALE[0] == 3 and SHIFT["by"] == 1.5
 
 
 def test_a_global_that_forward_names_is_filled_only_if_no_other_network_has_it(
