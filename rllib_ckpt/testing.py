@@ -45,9 +45,12 @@ _TOLERANCE = 1e-4  # of an action, relative above 1
 def assert_round_trip(x: Any) -> None:
     """Fails unless saving `x` and restoring it gives the same state, outputs and update.
 
-    `x` is an Algorithm, a Policy, a Learner or an RLModule, and is left as it was. A config is
-    built and trained for one iteration first. It fails too if not all could be compared. Only an
-    Algorithm can sample, so the update of a part is compared if it has kept its last batch.
+    `x` is an Algorithm, a Policy, a Learner or an RLModule. It is left as it was, except that your
+    own `save_checkpoint` is called once. A config is built and trained for one iteration first.
+    Only an Algorithm can sample, so the update of a Policy or Learner is compared only once it has
+    trained with its mixin.
+
+    It fails too if not all could be compared. To accept that, assert `verify(algorithm).ok`.
     """
     __tracebackhide__ = True
     if isinstance(x, AlgorithmConfig):
@@ -73,8 +76,19 @@ def assert_round_trip(x: Any) -> None:
 
 
 def assert_resumes_exactly(config: Any, *, before: int = 2, after: int = 2) -> None:
-    """Fails unless a run that is saved after `before` iterations and restored into a new
-    Algorithm has the uninterrupted run's bits for `after` more."""
+    """Fails unless a resumed run has the bits of an uninterrupted one.
+
+    It compares the Algorithm, its first Learner and one EnvRunner, right after the restore and
+    after each further iteration. Random episode ids are ignored. Both runs are in this process, so
+    they share its globals. A failure lists the first values that differ, and as notes the unsaved
+    attributes that are the likely cause. It ends with "Cause:" if a limit of exact resume applies,
+    or if two uninterrupted runs with the config's seed differ too.
+
+    Args:
+        config: As it is trained, so usually after `enable(config, exact_resume=True)`.
+        before: The iterations before the save, which a new Algorithm restores.
+        after: The iterations after it, at least 1.
+    """
     __tracebackhide__ = True
     if not isinstance(config, AlgorithmConfig) or before < 0 or after < 1:
         raise UsageError("assert_resumes_exactly takes a config, before >= 0 and after >= 1.")
@@ -112,10 +126,17 @@ def assert_pinned_actions(
 ) -> None:
     """Fails unless the checkpoint still gives the actions in the JSON file `pin`.
 
-    If that file does not exist, it is written and the test fails once: commit it. The actions are
-    those of one episode over `observations`, which by default come from where those of `export` do.
-    The checkpoint's files and probe are verified too, which catches a change too small to flip a
-    discrete action.
+    An action may differ by 1e-4, which is relative for values above 1. The checkpoint's files and
+    probe are verified too, which catches a change too small to flip a discrete action.
+
+    Args:
+        checkpoint: Its path. An exported file is refused, as it holds test vectors of its own.
+        pin: If this file does not exist, it is written and the test fails once: commit it. To
+            accept a change, delete it.
+        observations: They are played in order, as one episode, and as the policy gets them after
+            any wrappers. By default they are the first 32 of those that `export` uses. If the pin
+            exists, they must be its own.
+        policy_id, agent_id, trusted, config: As for `load_policy`.
     """
     __tracebackhide__ = True
     if is_export(checkpoint):

@@ -10,15 +10,23 @@ from rllib_ckpt.tables import table
 
 
 class Preview:
-    """What a restore would do. Each list holds names, as `renamed` takes them."""
+    """What a restore would do. Each list holds names, as `renamed` and `start_fresh` take them.
+
+    Attributes:
+        restored: What comes from the checkpoint.
+        edited: What the script has changed, and so comes from there.
+        new: What keeps the value that the build gave it.
+        dropped: What was saved, and has no place in this run.
+        refusal: The error that the restore would raise, or "".
+    """
 
     def __init__(self, findings: list[Finding], refusal: str) -> None:
         self._findings = findings
-        self.refusal = refusal  # the error that the restore would raise, or ""
-        self.restored = self._names("restored")  # comes from the checkpoint
-        self.edited = self._names("edited")  # the script has changed it, so it comes from there
-        self.new = self._names("new")  # keeps the value that the build gave it
-        self.dropped = self._names("dropped")  # was saved, and has no place in this run
+        self.refusal = refusal
+        self.restored = self._names("restored")
+        self.edited = self._names("edited")
+        self.new = self._names("new")
+        self.dropped = self._names("dropped")
 
     def _names(self, outcome: Outcome) -> list[str]:
         return list(dict.fromkeys(each.name for each in self._findings if each.outcome == outcome))
@@ -32,6 +40,10 @@ class Preview:
 
 def preview(algo: Algorithm, path: CheckpointPath) -> Preview:
     """Tells what `algo.restore(path)` would do, and changes nothing. The result prints as a table.
+
+    It has the lists of names `restored`, `edited`, `new` and `dropped`, and as `refusal` the error
+    that the restore would raise, or "". It does not compare the networks' outputs, so a restore may
+    still fail on those, as after a change of the activation.
 
     Like a restore, it unpickles the checkpoint, so pass only one that you trust.
     """

@@ -16,7 +16,7 @@ from rllib_ckpt.runs.stopping import Stop, listening
 
 @click.command("train")
 @click.argument("config_file", metavar="CONFIG.yaml")
-@click.option("--iterations", type=click.IntRange(min=1), help="Train up to this iteration.")
+@click.option("--iterations", type=click.IntRange(min=1), help="The total over all launches.")
 @click.option("--output", metavar="DIR", help="The run's folder.  [default: runs/CONFIG]")
 @click.option(
     "--resume", is_flag=True, help="Go on from the newest good checkpoint, if there is one."
@@ -27,8 +27,25 @@ def command(
 ) -> None:
     """Train from a YAML file, with checked checkpoints.
 
-    Ctrl-C, SIGTERM and SIGUSR1 end the iteration and save. The exit code is then 0 for Ctrl-C, and
-    otherwise 128 plus the signal's number.
+    \b
+    The file's keys, with their defaults:
+      algorithm, env        Required. A Gymnasium id or a class's import path.
+      api_stack             new, or old
+      iterations, stop      10, or no limit if there is a stop
+      checkpoint_every      5
+      keep, keep_best, keep_every, best, mode    As for Run
+      restore               A checkpoint to start from, or to go back to
+      enable, config        The options of enable, and RLlib's settings
+      optimizer             A class and its arguments
+      pbt                   trials (4), perturbation_interval (2), mutations
+
+    Modules are looked for in the current folder first. A file for `rllib train` or Tune is read
+    too, if it describes one run. It gets the old API stack if it has a setting that only that one
+    reads, such as `model`. Without --resume, a folder that holds a run is an error.
+
+    Ctrl-C, SIGTERM and SIGUSR1 end the iteration and save. A PBT run saves only Tune's state, so
+    its trials go back to their last checkpoints. The exit code is then 0 for Ctrl-C, and otherwise
+    128 plus the signal's number. A check that is not complete does not change the exit code.
     """
     if not verbose:
         noise.silence_ray()

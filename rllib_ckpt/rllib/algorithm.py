@@ -52,7 +52,15 @@ class AlgorithmMixin(compat.AbstractMixin):
     """Complete, atomic and checked saves and restores for a torch `Algorithm`, on both stacks.
 
     Put it before RLlib's class: `class MySAC(AlgorithmMixin, SAC)`. It adds their mixins to the
-    Learner or the policies, and saves those attributes of your own that change.
+    Learner or the policies, and saves those attributes of your own that change. A class's
+    `checkpoint_attributes` are saved in any case, and its `checkpoint_exclude` are not.
+
+    A whole checkpoint or state must fit the networks exactly. These take a subset of the weights,
+    and warn of the rest: `set_weights`, `set_state` with only weights or an `inference_only` state,
+    `restore_from_path` with a module or policy as its `component`, and a spec's `load_state_path`.
+
+    If your own `save_checkpoint` writes `local_replay_buffer.pkl`, that replaces this package's
+    file. The steps that your `load_checkpoint` puts into the buffer count towards its refill.
     """
 
     # A checkpoint from a Tune trial names each method of this class, so none may be renamed.

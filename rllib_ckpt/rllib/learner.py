@@ -47,6 +47,9 @@ class LearnerMixin(compat.Mixin):
 
     Put it first: `class MyLearner(LearnerMixin, PPOTorchLearner)`. It also saves those attributes
     of your own that change.
+
+    A state keeps each value's type, dtype, shape and bits, and shares no memory with the Learner. A
+    weight that is missing, extra or of another shape is an error, unless only weights are set.
     """
 
     # A checkpoint from a remote Learner names each method of this class, so none may be renamed.

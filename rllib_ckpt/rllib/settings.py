@@ -105,8 +105,9 @@ def _function(function: types.FunctionType, inner: functools.partial[Any]) -> st
     """Returns `name #exact (Python 3.12: portable)`, with two digests.
 
     The exact one covers the bytecode, which differs between versions of Python. The portable one
-    covers only the names, numbers and words in the code, its defaults and its closure. Formats 1
-    to 4 have the exact one alone.
+    covers only the names, numbers and words in the code, its defaults and its closure. So across
+    versions, a change of an operator or of the order of parts is missed. Formats 1 to 4 have the
+    exact one alone.
     """
     instructions, constants, names = bytecode.parts_of(function)
     closure = list(bytecode.closure_of(function).values())

@@ -2,6 +2,9 @@
 
 A row reaches the disk before any checkpoint of its iteration does, so a job only has to drop the
 rows after the one that it goes on from. The events repeat the first rows, one record for each.
+
+In a bucket, each save uploads both files whole, and the job holds them in memory. A row of PPO
+takes 4 to 8 kB in each.
 """
 
 import contextlib

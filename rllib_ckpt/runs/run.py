@@ -59,17 +59,29 @@ _training: dict[str, Job] = {}
 class Run:
     """A folder of checkpoints that a job resumes from, saves to and prunes, and their history.
 
+    It takes Algorithms from an enabled config. Each path that it gives is a `Path`, or a URI if
+    `folder` is one. A local folder is locked while `train` runs, and after `resume` or `save` until
+    the Algorithm stops.
+
     Args:
         folder: A local folder or a URI such as `s3://bucket/run`. It need not exist yet.
-        every: How often `train` saves a numbered checkpoint: in iterations, or as a `timedelta`.
-        keep: How many of the newest checkpoints stay, besides those below. None keeps all.
+        every: `train` saves a numbered checkpoint at each multiple of this many iterations, or
+            once this `timedelta` has passed since the last one.
+        keep: How many of the newest checkpoints stay, besides those below. None keeps all. Files
+            that you have put into a checkpoint are never deleted.
         best: The metric that tells the best checkpoint, by its path in a result, such as
-            "env_runners/episode_return_mean".
+            "env_runners/episode_return_mean", or by an earlier name such as "episode_reward_mean".
+            It counts only in an iteration that measured it: one that evaluated, ended an episode or
+            logged it. NaN and Inf are no score, and nothing is deleted until there is one. A job
+            without `best` keeps the best by the metric of the job before.
         mode: Whether its "max" or its "min" is best.
         keep_best: How many of the best checkpoints stay.
         keep_every: Each multiple of this many iterations is saved, and stays.
-        on_save: Called as `on_save(path, is_best)` once a numbered checkpoint is whole on disk.
-        metadata: What JSON can hold, for each checkpoint to record.
+        on_save: Called as `on_save(path, is_best)` once a numbered checkpoint is whole on disk, and
+            before it can be deleted. With `background=True`, `train` calls it after a later
+            iteration, and `save` waits for the write.
+        metadata: A dict for each checkpoint to record: up to 1 MB of what JSON can hold, paths and
+            numpy values. Credentials are withheld.
     """
 
     def __init__(
@@ -111,10 +123,26 @@ class Run:
     ) -> Results:
         """Resumes or starts, and yields each iteration's result until the run has reached its end.
 
-        That is after `iterations` in all, or when a metric in `stop` is at or above its limit.
-        An iteration is saved once the body of your loop has run, and the last one always, also
-        after a `break`. On SIGTERM, SIGUSR1 or Ctrl-C, it ends the iteration, saves, and raises
-        `SystemExit` with 128 plus the signal's number, or `KeyboardInterrupt`.
+        An iteration is saved once the body of your loop has run. The last one always is, also after
+        a `break`, an error in the body or `algorithm.stop()`. If that save fails after a `break`,
+        there is only a warning, since Python cannot raise there.
+
+        On SIGTERM, SIGUSR1 or Ctrl-C, it ends the iteration, saves, and raises `SystemExit` with
+        128 plus the signal's number, or `KeyboardInterrupt`. If the signal has ended EnvRunners,
+        their state is left out, or with `exact_resume` the iteration is not saved. Your own
+        handlers are put back when the loop ends. Outside the main thread, no signal is handled.
+
+        Args:
+            algorithm: One that was built from an enabled config.
+            iterations: The total over all jobs, so a job in a finished run trains nothing.
+            stop: By metric, named as for `best`, a limit at or above which the run ends, as in
+                `{"num_env_steps_sampled_lifetime": 1e6}`. That of "time_total_s" may be a
+                `timedelta`. Without this and `iterations`, only a signal or a `break` ends it.
+
+        Raises:
+            CheckpointError: After a save, if no result has a metric that `best` or `stop` names.
+                It waits 30 iterations, or up to 5 for a likely typo, from when the metric can be
+                expected. It also waits `evaluation_interval`, and for `best` up to `every` more.
         """
         ends = limits.parsed(stop)
         if iterations is not None:
@@ -126,9 +154,10 @@ class Run:
         return results
 
     def resume(self, algorithm: Algorithm) -> bool:
-        """Restores the newest good checkpoint.
+        """Restores the run's newest good checkpoint, and returns whether there was one.
 
-        It returns False in an empty run, and raises if all are bad.
+        It raises if all are bad, or if the folder has only checkpoints that the run did not write
+        and the Algorithm has not been started from one. It also works in a read-only folder.
         """
         job, may_write = job_of(algorithm, self._folder, self._plan), True
         try:
@@ -141,7 +170,11 @@ class Run:
         return job.resume(may_write)
 
     def save(self, algorithm: Algorithm, result: Mapping[str, Any] | None = None) -> RunPath:
-        """Saves now, whatever `every` is, and prunes. `result` defaults to the last iteration's."""
+        """Saves now, whatever `every` is, prunes, and returns the checkpoint's path.
+
+        `result` defaults to the last iteration's. Without a `resume` first, it raises if the folder
+        holds a later checkpoint. Inside the loop over `train`, it follows that loop's `Run`.
+        """
         if result is not None and not isinstance(result, Mapping):
             raise UsageError(f"result must be what `train()` returned, not {result!r}.")
         job = self._job_by_hand(algorithm)
@@ -166,21 +199,31 @@ class Run:
 
     @property
     def latest(self) -> RunPath | None:
-        """The run's newest checkpoint that matches its checksums.
+        """The run's newest checkpoint that matches its checksums, or None.
 
-        Inside the loop over `train` that is a numbered one, since the resume point is soon gone.
+        After a kill that may be the resume point. Inside the loop over `train` it is a numbered
+        one, since the resume point is soon gone.
         """
         entries, is_rolling = self._own_entries(), self._folder.key in _training
         return self._first_good(e for e in entries[::-1] if not (is_rolling and e.is_resume_point))
 
     @property
     def best(self) -> RunPath | None:
-        """The best checkpoint that matches its checksums, by `best` or the recorded metric."""
+        """The best checkpoint that matches its checksums, or None.
+
+        It goes by `best`, or else by the metric that the run was trained with. It may be one that a
+        rollback has abandoned.
+        """
         return self._first_good(self._plan.retention.ranked(self._own_entries()))
 
     @property
     def history(self) -> list[Numbers]:
-        """The finite numbers of each iteration over all jobs, by their paths in the result."""
+        """The finite numbers of each iteration over all jobs, by their paths in the result.
+
+        An evaluation is only in the row of the iteration that ran it. A row after a rollback or a
+        fallback has a `run_branch`, which counts those. With a loop of your own, rows are written
+        at the next `save`. A run of format 6 or earlier has none from before its next resume.
+        """
         job = _training.get(self._folder.key)
         return job.rows() if job else list(history.read(self._folder.place))
 
@@ -367,7 +410,10 @@ class _Training:
         return iteration % self.every == 0
 
     def _is_at_risk(self, seconds: float) -> bool:
-        """Tells whether a kill at the end of another such iteration would cost too much."""
+        """Tells whether a kill at the end of another such iteration would cost too much.
+
+        It does after a job's first two iterations, whose saves give the time of one.
+        """
         if self.checkpointer.writer.is_writing:
             return False
         return time.monotonic() - self.saved_at + seconds >= _SAVES_AT_RISK * min(self.job.seconds)

@@ -24,12 +24,21 @@ SUMMARY_FILE = "checkpoint_checks.json"
 class TuneCallback(Callback):
     """Gathers each trial's checks into the experiment's `checkpoint_checks.json`, and a table.
 
+    The file has `ok`, `complete` and `trials`. Each trial has `ok`, `complete`, a count of the
+    `failed`, and its `checks`. Those are summaries as `VerifyCallback` gives them, whose `kind` is
+    "periodic", "saved" or "error". The callback also logs each trial's `checkpoint_fallback`, the
+    key by which a result says that the trial went back from a damaged checkpoint.
+
     The checks themselves run in the trials. Recording them never ends the experiment. An error in
     the part for the scheduler does, as that would otherwise decide wrongly.
 
     Args:
         scheduler: The `ASHAScheduler` or `MedianStoppingRule` that `TuneConfig` is given. Tune
             saves no scheduler's state, so after `Tuner.restore` this tells it the earlier results.
+            Leaving it out gives no warning, since Tune does not show a callback the scheduler.
+            ASHA with several `brackets` draws each trial's anew, and the median rule forgets which
+            trials it had paused. HyperBand and PBT are refused: they act on the trials as they take
+            a result, and Tune restores a paused trial as a running one.
     """
 
     # On the class, since an experiment may hold a callback that was pickled without them.

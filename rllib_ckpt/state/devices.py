@@ -42,8 +42,18 @@ def to_device(obj: T, device: Device) -> T:
     """Moves everything that `obj` holds to `device`, in place, and returns `obj`.
 
     That is parameters, buffers, gradients, other tensors, optimizer state and remembered devices,
-    through modules, plain objects and containers. Optimizers stay bound to their parameters, and
-    what shared memory still does. If anything cannot be moved, nothing is.
+    through modules, plain objects, containers, bound methods and partials. Optimizers stay bound to
+    their parameters, and what shared memory still does. During the move, both devices hold it all.
+    If the device is absent or anything cannot be moved, it raises `CheckpointError` and nothing is.
+
+    - A remembered device is a `torch.device`, an int named `device`, or a string such as "cuda:0"
+      under a name such as `device`, `dev` or `map_location`. For an object of rlkit's, that
+      library's global `ptu.device` is set too.
+    - An optimizer's `step` stays on the CPU, unless it is `fused` or `capturable`. Those options
+      are switched off on a device that lacks them.
+    - A tensor that was computed from others is detached. A view of a part of a `lazy` or `xla`
+      tensor gets memory of its own. A `torch.Generator` stays, as each device has its own kind.
+    - Closures, globals, tensors that are class attributes and other processes are not searched.
 
     A tensor or a tuple cannot always be changed in place, so use the result when `obj` is one.
     """

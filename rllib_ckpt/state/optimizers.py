@@ -339,7 +339,7 @@ def retype(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
     """Gives a state from stock RLlib, in place, the types that it lost.
 
     Stock stores 0-d tensors as numbers and narrows dtypes. One step of a copy of the optimizer
-    shows what they were.
+    shows what they were. The precision that was lost stays lost.
     """
     for block, model in zip(_blocks(saved), _blocks(_after_one_step(optimizer)), strict=False):
         pairs = list(zip(block["param_groups"], model["param_groups"], strict=False))

@@ -34,11 +34,31 @@ _OPTIONS = ("verify_every", "on_mismatch")
 
 
 class VerifyCallback(RLlibCallback):
-    """Checks save, restore and forward after the first iteration, and then every `verify_every`.
+    """Checks a save and a restore after the first iteration, and then every `verify_every`.
 
     `enable` adds it. It also works on a stock Algorithm, with `config.callbacks(VerifyCallback)`.
     The options come from its arguments (`functools.partial(VerifyCallback, on_mismatch="warn")`),
     or else from a subclass's attributes of those names, or else from `enable`.
+
+    Training waits while another process compares a restored copy with the live objects. That
+    process starts with the build, and needs about as long as importing RLlib does. If you have an
+    `on_train_result`, the check runs twice: before it, so that it finds a summary in `result`, and
+    after it, on the state that a save would see. Only the second can raise.
+
+    A save that goes to Tune, or through your own `save_checkpoint` or `save_to_path`, is checked
+    too, unless it comes from another thread or interrupts a step or a check. Outside Tune, its
+    checkpoint stays if it fails.
+
+    The summary is `result["checkpoint_check"]`, with these keys:
+        ok, complete, seconds: As in the `Report`.
+        iteration: The one that was checked.
+        differences, notes, skipped, unchanged: How many of each the `Report` has.
+        max_difference: The largest absolute difference, or 0.
+        first_difference, first_skipped: The text of the first, or "".
+
+    Args:
+        verify_every: Iterations between checks, or 0 for none. Default 10.
+        on_mismatch: "raise" (the default) for a `CheckpointError` with a `report`, or "warn".
     """
 
     _ckpt_has_checked = False

@@ -21,13 +21,28 @@ UNSAVED = "not saved"
 
 @dataclasses.dataclass
 class Report:
-    """The result of `verify`.
+    """The result of `verify`. It prints as text, and is true if it is `ok`.
 
-    In a check of an Algorithm, a difference's `expected` is the live value and `found` the
-    restored one. `notes` are unsaved attributes that changed no behaviour, and `skipped` says
-    what was not checked, and why. `ok` means that nothing differs, and `complete` that nothing was
-    skipped but what the config leaves out of checkpoints. `unchanged` names the frozen modules or
-    policies that a check during training did not compare again, since an earlier one passed them.
+    Attributes:
+        subject: What was checked.
+        ok: Whether nothing differs.
+        complete: Whether nothing was skipped but what the config leaves out of checkpoints.
+        differences: Each has a `path`, `expected`, `found`, `size` and `detail`. In a check of an
+            Algorithm, `expected` is the live value and `found` the restored one.
+        notes: Differences that do not fail the check, such as an unsaved attribute that changed no
+            output or update.
+        skipped: What was not checked, and why.
+        checked: What was, such as "state", "forward", "update" and "env".
+        unchanged: The frozen modules or policies that a check during training did not compare
+            again, since an earlier one passed them.
+        seconds: How long it took.
+        kept: The folder with a failed check's checkpoint and `report.json`, or None.
+        needs_trust: Of files, whether `trusted=True` would check more.
+        unproven: Of files, the networks that something else kept from their check, such as a class
+            that does not import. A probe that was never recorded counts as neither.
+        shares_damage: The checkpoints beside this one that link one of its damaged files.
+        checkpoints: Of a folder of checkpoints, a report on each, newest first.
+        newest_good: Of such a folder, the path of each trial's newest good checkpoint.
     """
 
     subject: str
@@ -36,17 +51,12 @@ class Report:
     skipped: list[str] = dataclasses.field(default_factory=list)
     checked: list[str] = dataclasses.field(default_factory=list)
     seconds: float = 0.0
-    # Where a failed check left its checkpoint and this report.
     kept: str | None = None
-    # For a folder of checkpoints: a report on each, newest first, and each trial's newest good one.
     checkpoints: list["Report"] = dataclasses.field(default_factory=list)
     newest_good: list[str] = dataclasses.field(default_factory=list)
     complete: bool = True
     unchanged: tuple[str, ...] = ()
-    # The checkpoints beside this one that have a hard link to one of its damaged files.
     shares_damage: list[str] = dataclasses.field(default_factory=list)
-    # Of files: whether `trusted` would check more, and the networks that something else kept from
-    # their check. A probe that was never recorded is neither.
     needs_trust: bool = False
     unproven: list[str] = dataclasses.field(default_factory=list)
 
@@ -67,6 +77,7 @@ class Report:
         self.complete &= other.complete
 
     def to_dict(self) -> dict[str, Any]:
+        """Returns the attributes as plain data, with a dict for each difference and report."""
         lists = {
             name: [item.to_dict() for item in getattr(self, name)]
             for name in ("differences", "notes", "checkpoints")
@@ -74,6 +85,7 @@ class Report:
         return {"ok": self.ok, **vars(self), **lists}
 
     def to_json(self) -> str:
+        """Returns `to_dict()` as strict JSON, in which NaN and Inf are strings."""
         return json.dumps(self.to_dict(), indent=2)
 
     def __str__(self) -> str:

@@ -3,6 +3,10 @@
 A **fingerprint** tells that. It reads the attributes and bytes of the live objects, and asks none
 for its state. Nothing is hidden on a live object: the snapshot is taken of a **view**, another
 object with the same attributes, but for those that are left out or that a save would change.
+
+A member is compared all the same if the check's episode, a loss or an attribute of the user's needs
+it, or if its class has its own code for saving or restoring. All are compared if the Algorithm, the
+Learner or the runner has such code, or if the last check found so much as a note on what it runs.
 """
 
 import contextlib

@@ -141,7 +141,11 @@ def open_up(env: Env, pickled: schema.Pickled, outside: Links) -> Opened:
 
 
 def put(opened: Opened, states: States) -> None:
-    """Fills the envs, and raises `Inexact` if one is then not as it was saved."""
+    """Fills the envs, and raises `Inexact` if one is then not as it was saved.
+
+    That shows if its `get_state` does not return what `set_state` was given, or if a simulator in
+    the table gives another observation. For any other env, the check's trial is the only test.
+    """
     pickles = fields.pickling_with(opened.envs)
     for path, env in opened.envs.items():
         state = states[path]
@@ -195,7 +199,10 @@ def _refuse_own_secret(env: Env, values: schema.Attributes) -> None:
 
 
 def _merges(env: Env, outline: schema.EnvOutline) -> dict[int, ThreeWay]:
-    """Returns each env's merge. Refuses an edited env, which may need what only a `reset` makes."""
+    """Returns each env's merge. Refuses an edited env, which may need what only a `reset` makes.
+
+    Under the same script, another port or the like is no edit: the env gets it, and plays on.
+    """
     found, saved = {}, pickler.loads(outline["builds"]) if "builds" in outline else {}
     for path, each in nesting.nested(env).items():
         if path in saved and (build := vars(each).get(BUILD)):
@@ -262,7 +269,11 @@ def _require_same(env: Env, differences: list[Difference]) -> None:
 
 
 class Recorder:
-    """Takes the place of one env's `step` and `reset`, as attributes of that env."""
+    """Takes the place of one env's `step` and `reset`, as attributes of that env.
+
+    The env may draw from the global generators of numpy and `random`, and a wrapper from the env's
+    own. An env that reads a clock cannot be replayed.
+    """
 
     def __init__(self, env: Env) -> None:
         self.env = env
