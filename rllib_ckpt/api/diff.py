@@ -25,8 +25,17 @@ def diff(a: object, b: object) -> list[Difference]:
     """Returns the differences between `a` and `b`, each with its path and size, or an empty list.
 
     Each is a path or URI of a checkpoint, an Algorithm, anything else with `get_state()` or
-    `state_dict()`, or nested state. `expected` is the value in `a` and `found` that in `b`.
-    Configs are compared too, and timers are not. No code in a checkpoint is run.
+    `state_dict()`, or nested state. No code in a checkpoint is run. To be compared with a
+    checkpoint or another Algorithm, an Algorithm is saved to a temporary folder.
+
+    It compares types, dtypes, shapes and bits, also of configs, and embedded code by its name and
+    instructions. Damage is a difference too. It ignores timers, the time and path of the save, ids
+    that each process draws, the values that objects were built with, and the probe. Before Ray 2.53
+    it also ignores a metric's history and the last update's losses, and takes a counter's total.
+
+    Returns:
+        For each difference its `path`, the value `expected` in `a` and that `found` in `b`, as
+        `size` the largest absolute difference if there is one, and a `detail`.
     """
     # A state dict has no config, and other keys than a checkpoint.
     whole = all(_is_path(each) or _is_algorithm(each) for each in (a, b))

@@ -28,12 +28,31 @@ def export(
     """Writes `out` once it is checked, and returns some lines about what it holds.
 
     Args:
-        format: "onnx", "pt2", "safetensors" or "rllib". By default it is the ending of `out`, and
-            "rllib" if there is none.
+        path: A checkpoint, a run's folder or, for any format but "rllib", a live Algorithm.
+        out: A local file, or for "rllib" a new or an empty folder.
+        format: One of those below. By default it is the ending of `out`, or "rllib" without one.
         details: Whether "onnx" and "pt2" also give the details of `act`, as their last outputs.
         names: The user's name for some of their inputs and outputs, by ours.
-        observations: Those to trace and prove them on. By default they come from the env, or else
-            the checkpoint. The other arguments are those of `load_policy`.
+        observations: Those on which "onnx" and "pt2" are compared with `load_policy`: single ones
+            in the order of an episode, or a batch. The first 4,096 are used. By default 128 come
+            from random moves in the env, or else up to four from the checkpoint. 256 more are
+            invented from the space, unless a network of yours fails on them or is given some. In
+            those cases the file's test vectors are of the real ones, and the result says so.
+        policy_id, agent_id, trusted, wrappers, config: As in `load_policy`.
+
+    Formats:
+        onnx, pt2: All from raw observation to deterministic action, for a batch of any size. It
+            must agree with `load_policy` within 1e-4, relative for values above 1. The inputs are
+            `obs`, the states, `reward` and `noise`, and the outputs `actions`, the states and the
+            details, each if it is used. pt2 has them in that order, a Dict or Tuple as one nested
+            value, and `actions` bare if it is the only output. `reward` is 0 at an episode's start.
+            `noise` is standard Gumbel noise: `-log(-log(u))` for uniform `u`.
+        safetensors: The weights as saved.
+        rllib: A checkpoint for stock `Algorithm.from_checkpoint`, without checksums, the replay
+            buffer, and what stock does not save. It needs the optimizer's file. Classes of yours
+            that it names must be importable where it is opened, and this package too if they derive
+            from it. One that the installed RLlib cannot open, as from before Ray 2.49, is converted
+            by `load_algorithm`, which needs `trusted` and may start Ray.
     """
     if is_uri(os.fspath(out)):
         raise UsageError(f"Export to a local path, and not to {out}.")

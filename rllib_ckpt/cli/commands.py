@@ -81,7 +81,11 @@ def diff_command(a: str, b: str, as_json: bool) -> None:
     """Say whether two checkpoints have the same weights, and show all that differs.
 
     Configs are compared too, and timers are not. No code in either is run. Exits with 1 if they
-    differ.
+    differ. The weights of one policy can also be compared with a module's folder or a safetensors
+    file.
+
+    The JSON has equal, differences, and weights_identical, which is null if one side has no
+    weights that can be read.
     """
     from rllib_ckpt.api.diff import compared
 
@@ -127,11 +131,16 @@ def diff_command(a: str, b: str, as_json: bool) -> None:
     "settings",
     metavar="KEY=VALUE",
     multiple=True,
-    help="A setting that the checkpoint lacks, as in model.fcnet_activation=relu. Can be repeated.",
+    help="A setting that the checkpoint lacks, as in model.fcnet_activation=relu. Can be repeated. "
+    "help(rllib_ckpt.load_policy) has the keys.",
 )
 @click.option("--details", is_flag=True, help="Add probabilities, values or Q-values as outputs.")
 @click.option(
-    "--name", "names", metavar="OURS=THEIRS", multiple=True, help="Rename an input or an output."
+    "--name",
+    "names",
+    metavar="OURS=THEIRS",
+    multiple=True,
+    help="Rename an input or an output, as in obs=obs_0. Can be repeated.",
 )
 def export_command(path: str, out: str, settings: tuple[str, ...], **options: Any) -> None:
     """Export a policy, or write a plain RLlib checkpoint.
@@ -139,6 +148,7 @@ def export_command(path: str, out: str, settings: tuple[str, ...], **options: An
     onnx and pt2 go from raw observation to env action, run without Ray, and are compared with
     load_policy before they are written. safetensors holds the weights. rllib, which an OUT with
     no ending means, is a checkpoint folder that needs only stock RLlib.
+    help(rllib_ckpt.export) has the details of each.
     """
     from rllib_ckpt.cli import parsing
 
@@ -174,7 +184,8 @@ def migrate_command(
     """Move a checkpoint from RLlib's old API stack to the new one.
 
     The new policy is compared with the old one before the new folder OUT is written. PATH stays as
-    it is.
+    it is. The command builds the Algorithm, so the config that it saves is lowered to the resources
+    that are free here.
     """
     from rllib_ckpt.cli import parsing
 
@@ -197,6 +208,10 @@ def list_command(path: str, as_json: bool) -> None:
 
     It hashes the newest, the best and a few more, and only those are "ok". Of the others it
     compares the files' sizes; `verify` checks them all. Exits with 1 if a checkpoint is damaged.
+
+    The JSON has path, best_by, mode and checkpoints. Each of those has name, path, iteration,
+    steps, return, score, size in bytes, age in seconds, health (ok, unchecked, non-finite or
+    damaged), problem, newest, best and abandoned.
     """
     from rllib_ckpt.reading.catalog.listing import overview
 
@@ -251,6 +266,10 @@ def inspect_command(path: str, as_json: bool) -> None:
 
     PATH is a checkpoint of RLlib or another library, a file in one, or a run, trial or experiment
     folder. Exits with 1 if it is damaged or incomplete.
+
+    Long sections are shortened, and names from Ray, torch, numpy, Gymnasium and this package are
+    only counted, unless they lead to other code. The JSON has everything, under the keys that
+    help(rllib_ckpt.inspect) explains.
     """
     from rllib_ckpt.api.inspect import inspect
 
@@ -347,20 +366,49 @@ def _join(parts: Iterable[Any], separator: str = ", ") -> str:
 @click.command("evaluate")
 @click.argument("path")
 @click.option("--env", metavar="ID", help="A Gymnasium id, a PettingZoo game, or module:function.")
-@click.option("--set", "env_config", metavar="KEY=VALUE", multiple=True, help="Change env_config.")
+@click.option(
+    "--set",
+    "env_config",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Change env_config. Dots in KEY lead into dicts. Can be repeated.",
+)
 @click.option("--fresh-env", is_flag=True, help="Leave the env and its wrappers as they are built.")
-@click.option("--config", metavar="KEY=VALUE", multiple=True, help="Replace a saved setting.")
-@click.option("--episodes", metavar="N", type=_COUNT, default=10, show_default=True)
-@click.option("--seed", metavar="S", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option(
+    "--config",
+    metavar="KEY=VALUE",
+    multiple=True,
+    help="Replace a saved setting, as in evaluation_config=null. Can be repeated.",
+)
+@click.option(
+    "--episodes", metavar="N", type=_COUNT, default=10, show_default=True, help="How many to play."
+)
+@click.option(
+    "--seed",
+    metavar="S",
+    type=click.IntRange(min=0),
+    default=0,
+    show_default=True,
+    help="Episode i has the seed S + i.",
+)
 @click.option("--explore", is_flag=True, help="Sample actions as in training.")
 @click.option("--video", metavar="OUT", help="Write the first episode as .gif or .mp4.")
 @click.option("--all", "ranks", is_flag=True, help="Rank all checkpoints on the same seeds.")
-@click.option("--plot", metavar="OUT", help="Draw return against steps. Implies --all.")
+@click.option(
+    "--plot",
+    metavar="OUT",
+    help="Draw return against steps as png, svg, pdf or jpg. Implies --all.",
+)
 @click.option("--policy", "policy_id", metavar="ID", help="The one policy that plays.")
 @click.option(
     "--opponent", metavar="WHO", help="Who plays the other side: random, ID, PATH or PATH:ID."
 )
-@click.option("--side", metavar="AGENT", multiple=True, help="An agent that faces the opponent.")
+@click.option(
+    "--side",
+    metavar="AGENT",
+    multiple=True,
+    help="An agent that faces the opponent. Repeat it for a team.",
+)
 @click.option("--max-steps", metavar="N", type=_COUNT, help="Cut longer episodes short.")
 @click.option("--trusted", is_flag=True, help="Run the code that the checkpoint names.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -369,8 +417,13 @@ def evaluate_command(
 ) -> None:
     """Play episodes with a checkpoint, and show its mean return.
 
-    PATH is a checkpoint, a run's folder for its newest good one, or an exported file. With --all,
-    the video is of the winner, and the exit code is 1 if a checkpoint is damaged.
+    PATH is a checkpoint, a run's folder for its newest good one, or an exported file.
+    help(rllib_ckpt.evaluate) tells how the task is made. The JSON has the attributes of its result.
+
+    With --all, each checkpoint of a run, trial or experiment plays the task of the one with the
+    highest iteration, so that an early one does not win on an easy stage of a curriculum. The video
+    is of the winner. One that is damaged or holds NaN is skipped, and the exit code is then 1. The
+    JSON has task, skipped, and checkpoints with the best first.
     """
     noise.silence_ray()
     from rllib_ckpt.cli import parsing

@@ -1,4 +1,7 @@
-"""Atari, as the old API stack wraps it and scores a game."""
+"""Atari, as the old API stack wraps it and scores a game.
+
+An env that comes with `EpisodicLifeEnv`, as on the new stack, is played as it is: a life at a time.
+"""
 
 from typing import Any
 

@@ -52,6 +52,8 @@ class Evaluation:
     """The episodes that one checkpoint has played.
 
     Attributes:
+        checkpoint: Its path.
+        iteration, steps: How far it was trained, in iterations and env steps, if that is known.
         returns: Of each episode. With several agents it is their sum, as in RLlib's results.
             Against an opponent, only the policy's own agents count.
         lengths: Of each episode, in steps of the env.
@@ -157,27 +159,61 @@ def evaluate(
 ) -> Evaluation:
     """Plays the task that a run was evaluated on with a checkpoint's policies. It needs no cluster.
 
+    The task is made in these steps, of which a later one overrides an earlier one:
+
+    1. The run's `env` and `env_config`.
+    2. Those of its `evaluation_config`. The two `env_config`s are merged at every depth.
+    3. What a curriculum has changed in the first evaluation runner's `env_config` and env. Without
+       such runners, those of training count, unless step 2 gives another env or value.
+    4. The arguments `env` and `env_config`.
+
+    The evaluation's mapping function, connectors, action scaling, exploration and model settings
+    apply too. A setting that only an Algorithm can apply, such as its own `rl_module_spec`, is an
+    error. Neither callbacks nor a custom evaluation function run. With several agents, the run's
+    mapping function assigns the policies if it is `trusted`, and else the record of who played whom
+    does. Of an exported file's `evaluation_config`, only `env` and `env_config` count.
+
     Args:
         path: A checkpoint, a run's folder for its newest good one, a live Algorithm, or an onnx
             or pt2 file of `export`.
         env: A Gymnasium id, an import path, an env, a PettingZoo game, or a class or function that
             makes one. By default it is the checkpoint's, which must be a plain Gymnasium id unless
-            `trusted`.
-        seed: Episode `i` is played with the seed `seed + i`.
-        explore: Whether to sample actions as in training.
-        video: A .gif or .mp4 file to write the first episode to.
-        env_config: Changes to the one that the run's evaluation had.
+            `trusted`. It may also be `module:Id` for an id that a module registers, or a name that
+            this process has given to `register_env`, which wins over Gymnasium's id. An env that
+            you have built does not get the run's state. One with several agents must be a
+            `MultiAgentEnv` or PettingZoo's.
+        episodes: How many to play. Up to 32 of Gymnasium's classic control or toy text envs run as
+            one batch, which can change a network's last digits. With 1 the bits are those of `act`.
+        seed: Episode `i` is played with the seed `seed + i`, for the env and the policy. The global
+            random generators are put back afterwards.
+        explore: Whether to sample actions as in training. The run's own `explore` is not read.
+        video: A .gif or .mp4 file to write the first episode to. It needs the `video` extra, and
+            the packages with which the env draws, such as pygame.
+        env_config: Changes to the one that the run's evaluation had. An attribute of the env that
+            they change, or that is named after one of their keys, keeps the new value.
         fresh_env: Whether to play the env and the user's wrappers as they are built, without the
-            attributes that they had in the run.
+            attributes that they had in the run. Otherwise a wrapper of observations or actions
+            starts each episode with those, and the env and other wrappers start the first one so.
         config: Settings that take the place of the saved ones, as in `load_policy`.
+            `{"evaluation_config": None}` plays the task of training, and `{"env_config": None}`
+            leaves out the saved `env_config`.
         policy_id: The one policy that plays, for every agent that the opponent does not play.
+            Against an opponent it is by default the only one that the run trains.
         opponent: Who plays the other side: "random", one of the checkpoint's policies, another
             checkpoint as `PATH` or `PATH:ID`, an exported file, a loaded policy, or a function from
             an observation to an action. The policy takes its sides in turn, and only its returns
-            count.
+            count. Random moves are legal ones if the observation is a dict with a mask.
         side: The agents that the policy plays against the opponent, if not those that it had.
-        max_steps: Where to cut an episode short.
+        max_steps: Where to cut an episode short. An env without a time limit needs it.
+        device: Where the networks run.
         trusted: Whether to import and run the code that the checkpoint names.
+
+    Returns:
+        The `mean`, its `standard_error`, the `returns` and more, which `help(result)` explains.
+
+    Warns:
+        UserWarning: The returns are right but tell little, as the agents' cancel out, or as the
+            same game was played each time.
     """
     episodes = whole_number("episodes", episodes, least=1)
     seed = whole_number("seed", seed, least=0)

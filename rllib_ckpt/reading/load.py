@@ -18,6 +18,13 @@ if TYPE_CHECKING:
 def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) -> Any:
     """Opens a checkpoint, whatever wrote it and on whichever device.
 
+    It reads pickles from protocol 0 and Python 2 on, both formats of `torch.save`, joblib with any
+    compression, Stable-Baselines3's zip as a dict of its members, RLlib's msgpack, safetensors,
+    npy, npz and JSON. Bytes that hold a pickle or a torch file are opened too. Tensors that shared
+    memory still do. Checksums are verified if there are any, so a damaged file opens only as a
+    copy. A file of very many small objects, such as a stock replay buffer, loads much more slowly
+    than with `pickle.load`.
+
     Args:
         path: A file gives its contents; the format is told by content, not by name. A folder
             gives a dict of its files and subfolders by name. A run, trial or experiment folder
@@ -25,8 +32,9 @@ def load(path: CheckpointPath, device: "Device" = "cpu", trusted: bool = False) 
         device: Where all tensors land. numpy arrays stay numpy arrays.
         trusted: By default nothing that the file names is imported and none of its code runs.
             Arrays, tensors and plain data are rebuilt, and any other object becomes an inert
-            record with its `.name`, `.args` and `.fields`. With True, the real objects are
-            rebuilt, which runs the file's code, and passed through `to_device`.
+            record with its `.name`, `.args`, `.fields` and `.items`, which `help(record)` explains.
+            So does a sparse or quantized tensor. With True, the real objects are rebuilt, which
+            runs the file's code, and passed through `to_device`.
 
     Raises:
         CheckpointError: The file is damaged or over a limit, the device is not there, or, with

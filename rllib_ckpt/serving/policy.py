@@ -36,10 +36,16 @@ class _Pickler(cloudpickle.Pickler):
 class Policy:
     """A trained policy with all that lies between it and the env. `load_policy` makes one.
 
+    Its filters do not update their statistics. It keeps the state of its episodes, so each thread
+    needs its own, as by `copy.deepcopy`. It pickles with its weights and episodes, which is for
+    sending it between like installations, and not for storing it.
+
     Attributes:
         observation_space: The env's, before any filter or flattening.
         action_space: The env's.
-        source: Where it came from: the `path`, and what the checkpoint records of its run.
+        source: Where it came from: `path`, `policy_id`, `algorithm`, `env`, `iteration`, `steps`,
+            `versions`, `saved_at`, `git`, `resumed_from`, `warm_started_from` and `metadata`.
+            What is unknown is None.
     """
 
     def __init__(self, actor: "Stepper", source: dict[str, Any] | None = None) -> None:
@@ -61,13 +67,29 @@ class Policy:
         """Returns the action to send to the env, for an observation just as the env gave it.
 
         Args:
-            explore: Whether to sample as in training. By default the action is deterministic.
+            obs: One with NaN is an error, and leaves the episode as it was. So is one with an
+                infinity, unless the policy has code of yours, which may handle that.
+            explore: Whether to sample as in training. By default the action is deterministic, and
+                the old stack's noisy layers add no noise, unlike in RLlib's own evaluation.
             reward: The reward that came with `obs`. Only a policy that looks at previous rewards
                 needs it, and not for the first observation of an episode.
             info: The info that came with `obs`. Only a policy whose connectors read it needs it.
-            details: Whether to return `(action, details)`. That is a dict of numpy values, with
-                those that the network has of `probabilities`, `distribution_inputs`, `value` and
-                `q_values`.
+            details: Whether to return `(action, details)`, at any step. That is a dict of numpy
+                values, with those below that the network has, alike on both API stacks. It is empty
+                for DreamerV3, and for a random or scripted policy.
+
+        Details:
+            probabilities: One for each discrete action. The parts of a MultiDiscrete, Dict or
+                Tuple lie side by side like their logits, and each sums to 1.
+            distribution_inputs: The logits, or the means and then the log standard deviations,
+                before actions are unsquashed or clipped. DQN's are its Q-values, divided by any
+                temperature.
+            value: The critic's, for PPO, APPO, IMPALA, MARWIL, IQL and a module of yours with
+                `ValueFunctionAPI`. It is absent if no loss trains it: in BC, with `beta=0`,
+                `use_critic=False` or `vf_loss_coeff=0`, or beside a `central_value_function`.
+            q_values: One for each discrete action, or that of the returned continuous one. SAC, CQL
+                and IQL give the smaller of their two critics' values, a distributional DQN the
+                expected value of its atoms, and TQC the mean of its quantiles.
         """
         rewards, infos = ([each] if each is not None else None for each in (reward, info))
         [action], found = self._step([obs], rewards, infos, explore, details)
@@ -96,7 +118,11 @@ class Policy:
         return (stacked(actions), found) if details else stacked(actions)
 
     def reset(self, rows: Iterable[int] | Iterable[bool] | None = None) -> None:
-        """Starts a new episode: in every row, or in those given by index or by a mask."""
+        """Starts a new episode: in every row, or in those given by index or by a mask.
+
+        A row is to be reset just before its first observation. With Gymnasium's default autoreset
+        mode, that comes one step after the previous episode has ended.
+        """
         if rows is None:
             for row in range(len(self._under_way)):
                 self._actor.reset(row)
@@ -114,7 +140,12 @@ class Policy:
             self._under_way[row] = False
 
     def get_state(self) -> dict[str, Any]:
-        """Returns all that it remembers of the episodes under way, as `json.dumps` takes it."""
+        """Returns all that it remembers of the episodes under way, as `json.dumps` takes it.
+
+        That is recurrent state, and earlier frames, actions and rewards. It does not grow with the
+        episode, unless connectors of yours on the new stack may read any step: then it holds up to
+        the last 1,100. The process's random generators, from which `explore` draws, are not in it.
+        """
         actor = self._actor
         rows = enumerate(self._under_way if actor.remembers else ())
         with explained("The episodes of this policy cannot be given as JSON"):
@@ -122,7 +153,11 @@ class Policy:
             return {"policy": actor.digest, "episodes": encode(episodes, packs=True)}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """Takes in place of its episodes those that `get_state` gave, in any copy of the policy."""
+        """Takes in place of its episodes those that `get_state` gave, in any copy of the policy.
+
+        It runs no code, so the state may come from a client. One of other weights is refused, and
+        so is a checkpoint's state in its exported file.
+        """
         if not isinstance(state, dict) or state.keys() != {"policy", "episodes"}:
             raise UsageError(f"Expected what get_state() returned, found {state!r:.60}.")
         if state["policy"] != self._actor.digest:
@@ -197,22 +232,52 @@ def load_policy(
 ) -> Policy:
     """Returns the policy of a checkpoint or an exported file. It needs no cluster and no env.
 
+    The policy has the connectors of training, and none of the `evaluation_config`. It gets only one
+    agent's data, so a connector that reads the others' is refused. That is tested on random
+    episodes, which can miss one that does so only in rare states. `help(policy)` has its members.
+
     Args:
         path: A checkpoint of Ray 1.4 or later, a file in one, or a run, trial or experiment
-            folder for its newest good checkpoint. Or a live Algorithm, of which the policy is a
-            snapshot. Its code is already running, so it needs no `trusted`. Or an onnx or pt2 file
-            of `export`, which takes only `trusted`. A pt2 file needs that.
-        policy_id: Which policy or module, if there are several.
+            folder for its newest good checkpoint. A module's or policy's folder gives that policy,
+            with the filters of the checkpoint around it.
+            Or a live Algorithm, of which the policy is a snapshot. That leaves a seeded run as it
+            is, and needs no `trusted`. Your classes must pickle, and their changed attributes are
+            copied only after `enable`.
+            Or an onnx or pt2 file of `export`, which takes only `trusted`. A pt2 file needs that.
+        policy_id: Which policy or module, if there are several that are not `learner_only`.
         device: Where the network runs. Observations and actions are numpy on any.
         trusted: Whether to import and run the code that the checkpoint names. RLlib's own models
-            and connectors do not need it.
+            and connectors do not need it. An old-stack `custom_model` or `custom_action_dist` that
+            goes by a name must be registered with `ModelCatalog` first.
         agent_id: Whose filter and spaces to use, in a multi-agent run of the new API stack where
             the checkpoint does not tell.
-        config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones.
-            Those that the checkpoint does not record, and that actions depend on, are required.
+        config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones,
+            as in `{"model": {"fcnet_activation": "relu"}}`, or `model_config` on the new stack.
+            Those that the checkpoint does not record, and that actions depend on, are required,
+            and the error names them. One that RLlib lacks is an error, unless the dict is a whole
+            config, with its `env`. It also takes the keys below.
         wrappers: Required if the run had Gymnasium's normalising wrappers. True applies their saved
             statistics, frozen, so that the policy takes raw observations. With False it takes
-            what the wrapped env gives.
+            what the wrapped env gives. True pools the statistics of all training envs. It covers
+            `NormalizeObservation`, a `TransformObservation` that only clips its result, and
+            `NormalizeReward` if the policy takes rewards. A stock checkpoint has no statistics.
+
+    Keys of `config`:
+        policy_class: For an old-stack policy class that cannot be rebuilt, one that acts like it,
+            or the name of RLlib's, such as "PPOTorchPolicy".
+        key_order: For the old stack, the keys of a Dict observation as the env's OrderedDict had
+            them, or sorted for a plain dict. A nested key follows its parent, as in
+            `["b", "b.y", "b.x", "a"]`. Only a stock checkpoint, or one of format 7 or earlier,
+            needs it, and only if two parts have one size.
+        harmless: The class names of connectors that need nothing of other agents, and of wrappers
+            that leave normalised observations as they are, where that cannot be told.
+        accept_changed_outputs: True loads a network that gives other outputs than when it was
+            saved, which is otherwise an error.
+
+    Raises:
+        CheckpointError: The checkpoint is damaged, or today's RLlib cannot rebuild its policy, as
+            with a `custom_preprocessor` or the new stack's former noisy layers.
+        UsageError: It needs an argument that the message names.
     """
     options = {"policy_id": policy_id, "agent_id": agent_id, "config": config, "wrappers": wrappers}
     if exported.is_export(path):

@@ -2,6 +2,7 @@
 
 All that it holds is put back in place. It is made anew if a part of it cannot be, such as a
 connection or a simulator in C, or if play has changed a class or a global that its code uses.
+Putting back takes a second copy of its arrays in memory.
 """
 
 import contextlib

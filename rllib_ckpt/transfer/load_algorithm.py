@@ -46,20 +46,51 @@ def load_algorithm(
 ) -> Algorithm:
     """Builds the Algorithm of a checkpoint from Ray 1.4 on, applies `enable`, and restores it.
 
-    It asks for no more CPUs, GPUs and custom resources than are free here. The log tells what
-    was changed, what was inferred, and what the checkpoint did not hold.
+    Ray waits for ever for resources that it lacks, so the config is lowered to those that are free.
+    Missing GPUs and custom resources go first, then each actor's CPUs above one, and then actors.
+    Fewer Learners get larger batches. An override is never lowered, and nothing is reserved against
+    a job that starts at the same time. The log tells what was changed, what was inferred, and what
+    the checkpoint did not hold.
 
     Args:
         path: A checkpoint, a file in one, or a run, trial or experiment folder.
         api_stack: "new" moves an old-stack checkpoint to the new API stack, and compares the new
             policy with the old one before it returns. By default a checkpoint stays on its stack.
         trusted: Import and run the code that the checkpoint names. RLlib's own classes, this
-            package's, and whatever you pass as an override need no trust.
+            package's, and whatever you pass as an override need no trust. Without it, every file is
+            read once more, to search it for other code.
         **overrides: Config settings, such as `num_env_runners=0`, `lr=1e-4` or `env=MyEnv`, by
-            today's names or older ones. Dicts are merged into the saved ones. Also `algo_class`,
-            and the options of `enable`. `policies` drops the saved ones that it leaves out, and
-            starts new ones fresh. With `env=None` the saved spaces take the env's place.
-            With `input_=None` an offline run does without its data.
+            today's names or older ones. Dicts are merged into the saved ones. Also the options of
+            `enable`, and those below. An unknown name is an error.
+
+    Overrides:
+        algo_class: A subclass of the saved algorithm, or one with the same settings and networks,
+            such as IMPALA for an old-stack APPO.
+        policies: The ids or specs of those that the run is to have, with at least one saved one. A
+            new one starts untrained, with the network that the others share, or else the config's.
+            `policies_to_train` follows, unless it is passed. Dropping one empties a replay buffer
+            of episodes or in lockstep mode. The mapping function must not name a dropped one, but
+            is tested only with empty episodes.
+        env: With None, the saved spaces take its place, and remote runners and evaluation that
+            need it are turned off. The Algorithm can act, save, export and learn from offline data.
+            Its checkpoints load without an env too, unless one is passed.
+        input_: The new place of an offline run's data. With None it can do all but train, and
+            evaluate on data.
+
+    Earlier releases:
+        Up to Ray 1.10, the config is Tune's `params.json` and `params.pkl`, in the checkpoint's
+        folder or its parent. Without them, what the weights do not tell, such as `gamma`, has
+        today's default. Before Ray 2.49, counters are the only new-stack metrics that are kept.
+        TensorFlow's activations may need torch's spelling, as in
+        `model={"fcnet_activation": "SELU"}`. Its `leaky_relu` has no counterpart, since torch's
+        `LeakyReLU` has another slope.
+
+    Moving to the new API stack:
+        Overrides may have either stack's names. The comparison cannot detect a wrong value for a
+        setting that the checkpoint does not record, since both policies get it. A mapping function
+        gets the old stack's arguments, in which `worker` is None, and only the `episode_id` differs
+        between episodes. BC and MARWIL go on reading their JSON files, unless `input_read_method`
+        is passed.
 
     Raises:
         CheckpointError: A class cannot be imported, the checkpoint is damaged or does not fit the

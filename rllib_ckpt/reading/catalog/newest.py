@@ -1,4 +1,11 @@
-"""What a good checkpoint is, and which of several is the newest good one, also in a live run."""
+"""What a good checkpoint is, and which of several is the newest good one, also in a live run.
+
+A good one has finite weights and no `damage`. It can still fail to restore, if its weights do not
+fit the network or give other outputs. Only `verify`, which builds each network, finds that out.
+
+The newest has the highest iteration, whatever its name and the age of its files. Those that a run
+has abandoned come after all others.
+"""
 
 import contextlib
 import dataclasses

@@ -2,6 +2,7 @@
 
 A network is a few paths of layers, each from the observation to one output. A tensor's role is its
 path, its place on that path, and its name in the layer. A shared layer has a role on each path.
+So a shared encoder goes into both of a target's, and a target's shared one gets the actor's.
 """
 
 import re

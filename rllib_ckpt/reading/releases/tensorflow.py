@@ -2,6 +2,11 @@
 
 Eager mode saves its arrays without names, and graph mode repeats names. So the settings tell which
 layers a policy has, in Keras's order, and each layer takes the first arrays that can be its own.
+
+It converts RLlib's MLP, CNN and LSTM, its network with a model for each part of an observation,
+DQN's heads and SAC's models. It refuses `no_final_linear` outside DQN, where torch's value head
+takes another layer's output, and an LSTM of TensorFlow 1, whose gates are hard sigmoids. Eager
+mode's arrays do not show the latter, so there an LSTM needs `framework="tf2"`.
 """
 
 import re

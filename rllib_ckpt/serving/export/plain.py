@@ -366,7 +366,10 @@ def _path(text: str) -> PurePath:
 
 
 def _is_local(path: PurePath, usual: set[str]) -> bool:
-    """Tells a path from what only looks like one, such as a robot's topic or the end of a URL."""
+    """Tells a path from what only looks like one, such as a robot's topic or the end of a URL.
+
+    A path starts at a usual root, such as /home, or its first two parts exist on this machine.
+    """
     if len(path.parts) < 3 or (path.parts[1] in _EVERYWHERE and path.parts[2] != "shm"):
         return False
     if path.drive or path.parts[1] in usual:

@@ -3,6 +3,10 @@
 This is the second pass over a saved config. The first, `reading/releases/setting_names.py`, has
 given it today's names. Numbers and plain words are carried over. Text that RLlib would import, and
 any object, is carried only by a rule of its own, so that an untrusted checkpoint runs no code.
+
+The run goes on from the same policy, but not with the same updates, as the two stacks' losses and
+batches differ. The new stack's SAC cannot train any discrete policy that gives an action a
+probability of exactly 0.
 """
 
 import fnmatch

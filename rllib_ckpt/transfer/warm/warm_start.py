@@ -62,24 +62,45 @@ def warm_start(
 
     Weights match by name, and those of RLlib's own networks also by role, across algorithms and
     API stacks. Target networks follow, and every Learner and runner has the result. No counter,
-    schedule or optimizer state is taken over. A module that is loaded whole acts as the source's
-    does. If it raises, `target` is as it was.
+    schedule or optimizer state is taken over, and the target's optimizers forget the loaded
+    parameters. SAC's temperature is a weight only on the old stack. If it raises, `target` is as it
+    was.
+
+    With the actor's first layer come the observation filter, Gymnasium's normalising wrappers, and
+    the state of your own connectors and of your wrappers that change observations or actions. The
+    target's episodes then start anew. Of a source without `enable`, your own classes give only a
+    connector's `get_state()`, and a stock checkpoint shows no wrappers at all.
+
+    A module that gets all that its actions depend on must act as the source's does, on random
+    observations. If the source is your code and is not trusted, its probe and settings are compared
+    instead, and of a lone RLModule only the network is. A partial load that includes the first
+    layer of one of RLlib's networks needs the same activation. Bare weights are not compared.
 
     Args:
         target: A built Algorithm, with or without `enable`.
         source: The path of a checkpoint or a file of weights. Or an Algorithm, a module, a policy
-            or a state dict.
-        modules: The source's module for each of the target's, as in `{"opponent": "main"}`. By
-            default they match by id, and a source's only module goes into all if none does.
-        only: Glob patterns for the target's tensors that are to be loaded, such as "encoder.*".
+            or a state dict. A dict of networks, as from `get_weights()`, has a module for each key.
+        modules: The source's module for each of the target's, as in `{"opponent": "main"}`, or a
+            list of the target's ids to load. By default they match by id, and a source's only
+            module goes into all if none does.
+        only: Glob patterns for the target's tensors that are to be loaded, such as "encoder.*" or
+            "p1/pi.*". "pi" means the same as "pi.*". A pattern that matches nothing is an error.
         skip: Glob patterns for what is not, which may also be "observation_filter",
             "wrappers.<class>" or "connectors.<class>".
         rename: From the start of the source's names to that of the target's, as in
-            `{"body": "encoder"}`, or a function from one whole name to the other.
+            `{"body": "encoder"}`, or a function from one whole name to the other. A TensorFlow
+            model of yours needs it for each array. Eager mode's are named "0", "1" and so on.
+            Kernels get torch's order of axes, but Keras flattens an image by pixel, so a target
+            that does so by channel needs its next layer's columns reordered.
         agent_id: The source's agent whose filter is to be loaded, where several could be.
-        config: Settings of the source that its checkpoint does not record.
+        config: Settings of the source that its checkpoint does not record, as in `load_policy`.
         trusted: Whether to import and run the code that a checkpoint names.
         accept_changed_outputs: Whether to load weights with which the target acts otherwise.
+
+    Returns:
+        The lists `loaded` and `untouched` of the target's names, `unused` of the source's, and the
+        dict `sources` from each loaded name to the source's. In a multi-agent run, a name starts
+        with `module/`. Target networks are left out. It prints as a table.
 
     Raises:
         CheckpointError: Something does not fit, the target would not act as the source does,

@@ -1,4 +1,8 @@
-"""Infers the algorithm and the settings of old-stack policies, for want of a saved config."""
+"""Infers the algorithm and the settings of old-stack policies, for want of a saved config.
+
+The weights tell the layers, but not activations, strides, action scaling or DQN's `v_min` and
+`v_max`. Actions depend on those, so the caller has to pass them.
+"""
 
 import string
 from typing import Any
