@@ -1,6 +1,7 @@
 """`rllib-ckpt train` and `verify`."""
 
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -66,9 +67,22 @@ def test_train_verify_and_resume_past_damage(cluster, tmp_path):
     assert run("verify", tmp_path / "nowhere")[0] == 2
 
 
+def test_a_file_resumes_with_the_start_fresh_that_the_error_prints(cluster, tmp_path):
+    arguments = "--output", tmp_path / "run", "--resume", "--iterations"
+    assert train(tmp_path, TINY, *arguments, 1)[0] == 0
+    wider = TINY.replace("[8]", "[8, 8]")
+    code, text = train(tmp_path, wider, *arguments, 2)
+    assert code == 1
+    fresh = re.search(r"start_fresh=(\[.*?'\])", text, re.DOTALL)[1]
+    wider = wider.replace("exact_resume: true", f"start_fresh: {fresh}, renamed: {{Old: New}}")
+    code, text = train(tmp_path, wider, *arguments, 2)
+    assert code == 0 and "Resumed from" in text and "Done at iteration 2" in text
+
+
 @pytest.mark.parametrize(
     "old, new, message",
     [
+        ("exact_resume: true", "start_fresh: [3]", "start_fresh must be a list like"),
         ("algorithm: PPO", "algorithm: PP0", "'PP0' is not valid. Did you mean 'PPO'?"),
         ("algorithm: PPO\n", "", "`algorithm` is missing"),
         ("CartPole-v1", "Cartpole-v1", "Did you mean 'CartPole-v1'?"),
