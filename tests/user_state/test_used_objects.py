@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 from ray.rllib.algorithms.algorithm import Algorithm
 from ray.rllib.callbacks.callbacks import RLlibCallback
+from ray.rllib.connectors.connector_v2 import ConnectorV2
 
 import rllib_ckpt as rc
-from tests.configs import STACKS, brief
+from tests.configs import STACKS, brief, learner_of
 
 
 class Ladder(RLlibCallback):
@@ -75,6 +76,32 @@ def test_the_script_resumes_a_run_that_was_loaded_in_between(
         resumed.restore(str(tmp_path / name))
         assert learned(resumed) == after(iterations)
     assert not [line for line in said() if "which is used" in line]
+
+
+class Counting(ConnectorV2):
+    calls = 0
+
+    def __call__(self, *, batch, **kwargs):
+        self.calls += 1
+        return batch
+
+
+def test_so_it_does_with_a_learners_connector_that_the_config_holds(build, tmp_path):
+    def make():
+        counting = Counting()
+        return brief().training(learner_connector=lambda *_, **__: counting)
+
+    def calls(algorithm):
+        connectors = learner_of(algorithm)._learner_connector.connectors
+        return [each.calls for each in connectors if isinstance(each, Counting)]
+
+    build(make(), 2).save(str(tmp_path))
+    loaded = rc.PPO.from_checkpoint(str(tmp_path))
+    loaded.train()
+    loaded.save(str(tmp_path))
+    loaded.stop()
+    (resumed := build(make())).restore(str(tmp_path))
+    assert calls(resumed) == [3]
 
 
 @pytest.mark.parametrize("stack", STACKS)

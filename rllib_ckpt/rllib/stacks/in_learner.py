@@ -20,7 +20,7 @@ from rllib_ckpt.rllib.pickling import pickler
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.ray_types import Learner, RLModuleSpec, StateDict
 from rllib_ckpt.rllib.stacks import dropping
-from rllib_ckpt.rllib.user_state import scopes
+from rllib_ckpt.rllib.user_state import scopes, used_objects
 from rllib_ckpt.state import attributes, origins, renaming
 from rllib_ckpt.state.convert import (
     copy_of,
@@ -161,6 +161,11 @@ def hold(learner: Learner) -> None:
 def release(learner: Learner) -> None:
     _staged(learner).clear()
     refill.end(learner)
+
+
+def inherit_firsts(learner: Learner, load: Load) -> None:
+    extras = _state_to_load(learner, load).get(KEY) or {}
+    used_objects.inherit_on_learner(learner, extras.get("changes"))
 
 
 def review(

@@ -337,6 +337,8 @@ def review(
     if (given := plan.state.get(NETWORKS, {}).get("learner")) is None:
         return plan, [], {}
     load = _staged(algorithm, plan, given)
+    if checkpointer_of(algorithm).has_used_objects:
+        on_learners(algorithm, partial(in_learner.inherit_firsts, load=load))
     job = partial(in_learner.review, load=load, specs=plan.networks.get("specs", {}))
     findings, moves, refits = on_first_learner(algorithm, job)
     findings = [each for each in findings if not _is_of_later_module(each, plan)]

@@ -15,7 +15,7 @@ from rllib_ckpt import schema
 from rllib_ckpt.rllib import remote, settings
 from rllib_ckpt.rllib.checkpointer import RestorePlan, checkpointer_of
 from rllib_ckpt.rllib.ray_internals import compat
-from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner
+from rllib_ckpt.rllib.ray_types import Algorithm, EnvRunner, Learner
 from rllib_ckpt.rllib.user_state import baseline, scopes
 from rllib_ckpt.rllib.user_state.baseline import Firsts
 from rllib_ckpt.rllib.user_state.scopes import Scope
@@ -45,12 +45,7 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
         return []
     own = plan.extras["declared"][0].get("changes")
     runners = (each for group in plan.extras["runners"].values() for each in group.values())
-    firsts: Firsts = {}
-    for saved in filter(None, [*(each["state"][0].get("changes") for each in runners), own]):
-        for key, entry in saved["objects"].items():
-            if built := entry.get("built"):
-                learned = built["learned"].keys() & built["firsts"].keys()
-                firsts.setdefault(key, {}).update({name: built["firsts"][name] for name in learned})
+    firsts = _firsts_in(*(each["state"][0].get("changes") for each in runners), own)
     scope = scopes.of_algorithm(algorithm)
     # A run that rolls itself back keeps the attributes of the Algorithm's callbacks.
     takes_own = not compat.is_inside(algorithm, "train")
@@ -59,6 +54,22 @@ def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
     for group in remote.runner_groups(algorithm).values():
         remote.on_runners(group, functools.partial(_inherit_on_runner, firsts))
     return refused
+
+
+def inherit_on_learner(learner: Learner, saved: schema.Changes | None) -> None:
+    """Gives a Learner's such objects the first values of the saved run, which only it has read."""
+    _inherit(scopes.of_learner(learner), learner.config, _firsts_in(saved))
+
+
+def _firsts_in(*saved: schema.Changes | None) -> Firsts:
+    """Returns the first values of the attributes that the saved run had changed."""
+    firsts: Firsts = {}
+    for each in filter(None, saved):
+        for key, entry in each["objects"].items():
+            if built := entry.get("built"):
+                learned = built["learned"].keys() & built["firsts"].keys()
+                firsts.setdefault(key, {}).update({name: built["firsts"][name] for name in learned})
+    return firsts
 
 
 def _without_first(scope: Scope, saved: schema.Changes) -> Iterator[Finding]:
