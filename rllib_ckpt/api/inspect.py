@@ -24,7 +24,9 @@ def inspect(path: CheckpointPath) -> dict[str, Any]:
             and the names in its `state`.
         attributes: By object, the attributes of your classes that were saved as they had changed.
         attributes_left_out: Those that were not saved, each with the reason.
-        git, resumed_from, warm_started_from, metadata: Where it comes from.
+        git, resumed_from, warm_started_from, metadata: Where it comes from. `git` has the `commit`
+            around the script, and is `clean` if no tracked file had changed and no Python, notebook
+            or YAML file was untracked.
         devices: Those from which its tensors were saved.
         damage: Each file that is missing, has changed or does not open.
         non_finite: By path, the number of NaN and Inf values, except in metrics, configs and the

@@ -37,7 +37,8 @@ def fitted(base: type) -> Any:
 
 def combined(name: str, *bases: type) -> Any:
     if bases not in _made:
-        _made[bases] = type(name, bases, {"__module__": __name__, "__doc__": bases[-1].__doc__})
+        text = bases[-1].__doc__ or bases[0].__doc__
+        _made[bases] = type(name, bases, {"__module__": __name__, "__doc__": text})
     return _made[bases]
 
 
