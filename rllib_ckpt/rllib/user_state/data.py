@@ -274,7 +274,7 @@ def _fill_gaps(loaded: object, live: object, seen: set[int], depth: int) -> None
         is_lacking |= part is GAP and there is None
         if part is GAP and token not in lives and live is not None:
             remove_part(loaded, key)
-        elif part is GAP or (type(part) in (list, tuple) and there and any(x is GAP for x in part)):
+        elif part is GAP or (type(part) in (list, tuple) and any(x is GAP for x in part) and there):
             set_part(loaded, key, there)
         elif type(part) not in PLAIN:
             _fill_gaps(part, there, seen, depth + 1)
