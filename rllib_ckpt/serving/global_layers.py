@@ -24,32 +24,43 @@ T = TypeVar("T")
 
 _LAYERS = (torch.nn.Module, torch.Tensor, np.ndarray)
 _MOST_ITEMS = 10_000  # of a global list or dict that is copied
+_CALLS = (types.FunctionType, types.MethodType)
 _CONSTRUCTORS = {"__init__", "setup"}
 
 
 def made_own(made: T, weights: Mapping[str, Any]) -> T:
-    """Replaces the global layers in a policy or module that is about to be given `weights`."""
-    held = reach.reachable(made)
+    """Replaces the globals that another network holds too, before `made` is given `weights`."""
+    # A hook on a global is a method of each network that has it.
+    held = reach.reachable(made, lambda each: type(each) is types.MethodType)
     classes = [cls for cls in {type(each) for _, each in held} if _own_classes(cls)]
     if not classes:
         return made
     network: Any = made if isinstance(made, torch.nn.Module) else getattr(made, "model", None)
     ends, ids = {id(made), id(network)}, {id(each) for _, each in held}
     named = _layers_named_by(classes, ends, _members)
-    shared = {key: each for key, (_, each) in named.items() if key in ids}
-    if not shared:
+    shared = {key: each for key, (_, each) in named.items() if key in ids and _is_writable(each)}
+    if not shared or not _is_held_elsewhere(list(shared.values()), ids | {*named}):
         return made
     # A copy would get the weights, and code that goes to the global itself would not see them.
-    kept = _layers_named_by(classes, ends, _acting_members)
-    if isinstance(network, torch.nn.Module):
-        _refuse_to_overwrite(network, weights, kept, ids)
-    memo: dict[int, Any] = {key: each for key, (_, each) in kept.items()}
+    stored = gc.get_referents(*(each for _, each in held))
+    code = [getattr(each, "__func__", each) for each in stored if type(each) in _CALLS]
+    kept = _layers_named_by(classes, ends, lambda cls: _acting_members(cls, code), code)
+    holders = reach.reachable(made, lambda each: id(each) in shared)
+    memo: dict[int, Any] = {id(each): each for _, each in (*holders, *kept.values())}
     for key, (_, each) in named.items():
         if isinstance(each, torch.Tensor) and not each.is_leaf:  # which torch refuses to copy
             memo.setdefault(key, each.detach().clone())
-    copies = {key: copy.deepcopy(each, memo) for key, each in shared.items()}
-    holders = reach.reachable(made, lambda each: id(each) in shared)
+    try:
+        copies = {key: copy.deepcopy(each, memo) for key, each in shared.items()}
+    except (TypeError, RuntimeError):  # as for a lock
+        copies, kept = {}, named
+    if isinstance(network, torch.nn.Module):
+        _refuse_to_overwrite(network, weights, kept, ids)
     return reach.replace(made, holders, lambda _, each: copies.get(id(each), each))
+
+
+def _is_writable(value: object) -> bool:
+    return not isinstance(value, np.ndarray) or value.flags.writeable
 
 
 def _own_classes(cls: type) -> list[type]:
@@ -60,10 +71,11 @@ def _members(cls: type) -> Iterator[reach.Named]:
     return (item for base in _own_classes(cls) for item in vars(base).items())
 
 
-def _acting_members(cls: type) -> list[reach.Named]:
-    """Returns what RLlib or torch may call on a built object, and the members that those name."""
+def _acting_members(cls: type, stored: list[Any]) -> list[reach.Named]:
+    """Returns the members that RLlib, torch or `stored` code may call, and those that they name."""
     members, own = list(_members(cls)), _own_classes(cls)
     names = {name for base in cls.__mro__ if base not in own for name in vars(base)}
+    names |= bytecode.names_in(*stored)
     found: list[reach.Named] = []
     while new := [each for each in members if each[0] in names - _CONSTRUCTORS]:
         members = [each for each in members if each[0] not in names - _CONSTRUCTORS]
@@ -84,14 +96,15 @@ def _layers_named_by(
     classes: list[type],
     ends: set[int],
     members: Callable[[type], Iterable[reach.Named]],
+    code: Iterable[Any] = (),
 ) -> dict[int, reach.Named]:
-    """Returns the layers and data that the `members` lead to, by id, with a variable's name."""
+    """Returns the layers and data that `members` and `code` lead to, by id, with their names."""
     packages = {package_of(base) for cls in classes for base in _own_classes(cls)} - {"ray"}
 
     def is_own(module: str) -> bool:
         return origin(module) in ("user", "example") or package_of(module) in packages
 
-    pending: list[reach.Named] = [("", cls) for cls in classes]
+    pending: list[reach.Named] = [("", each) for each in (*classes, *code)]
     seen, found = set[int](), dict[int, reach.Named]()
     for name, given in pending:
         if id(value := _function(given)) in seen:
@@ -150,6 +163,8 @@ def _is_held_elsewhere(layers: list[Any], own: set[int]) -> bool:
     gc.collect()  # a policy that was dropped is held by its own cycles
     parts = [each for each in gc.get_referrers(*layers) if isinstance(each, dict)]
     ids = set(map(id, parts)) - own
+    if any("_modules" in each for each in parts if id(each) in ids):  # it is a plain attribute
+        return True
     for holder in gc.get_referrers(*parts):
         fields = vars(holder) if issubclass(type(holder), torch.nn.Module) else holder
         if type(fields) is dict and ids & {id(fields.get(k)) for k in ("_modules", "_parameters")}:

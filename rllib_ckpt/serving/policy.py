@@ -247,8 +247,9 @@ def load_policy(
         policy_id: Which policy or module, if there are several that are not `learner_only`.
         device: Where the network runs. Observations and actions are numpy on any.
         trusted: Whether to import and run the code that the checkpoint names. RLlib's own models
-            and connectors do not need it. An old-stack `custom_model` or `custom_action_dist` that
-            goes by a name must be registered with `ModelCatalog` first.
+            and connectors do not need it. An old-stack `custom_model` that goes by a name is
+            imported if the checkpoint records its module. Otherwise it must be registered with
+            `ModelCatalog` first, as a `custom_action_dist` must.
         agent_id: Whose filter and spaces to use, in a multi-agent run of the new API stack where
             the checkpoint does not tell.
         config: Settings, as a dict or an `AlgorithmConfig`, that take the place of the saved ones,
@@ -276,8 +277,8 @@ def load_policy(
 
     Raises:
         CheckpointError: The checkpoint is damaged, or today's RLlib cannot rebuild its policy, as
-            with a `custom_preprocessor` or the new stack's former noisy layers.
-        UsageError: It needs an argument that the message names.
+            with a `custom_preprocessor` or the new stack's former noisy layers. Or it needs an
+            argument that the message names.
     """
     options = {"policy_id": policy_id, "agent_id": agent_id, "config": config, "wrappers": wrappers}
     if exported.is_export(path):

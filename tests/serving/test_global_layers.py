@@ -1,5 +1,7 @@
 """Networks that share a layer through a global, in a process that holds several of them."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -95,6 +97,63 @@ def test_a_loaded_policy_shares_no_layer_with_a_run_or_another(build, tmp_path, 
     rc.evaluate(tmp_path / "early", episodes=1, trusted=True)
     assert same(weights_of(algo), trained)
     assert (logits(late) == later).all()
+
+
+class Stored(Module):
+    def setup(self):
+        super().setup()
+        self.encode = lambda x: TRUNK(x)
+
+    def _forward(self, batch, **kwargs):
+        return {Columns.ACTION_DIST_INPUTS: self.head(self.encode(batch[Columns.OBS]))[:, :2]}
+
+
+class Picked(Stored):
+    def setup(self):
+        super().setup()
+        self.encode = self.shared
+
+    def shared(self, x):
+        return TRUNK(x)
+
+
+class Hooked(Module):
+    def setup(self):
+        super().setup()
+        self.trunk.register_forward_hook(self.keep)
+
+    def keep(self, layer, inputs, outputs):
+        self.features = outputs.detach()
+
+    def _forward(self, batch, **kwargs):
+        self.trunk(batch[Columns.OBS])
+        return {Columns.ACTION_DIST_INPUTS: self.head(vars(self).pop("features"))[:, :2]}
+
+
+class Locked(Module):
+    def setup(self):
+        super().setup()
+        self.trunk.lock = threading.Lock()
+
+
+@pytest.mark.parametrize("network", [Stored, Picked, Hooked, Locked])
+def test_other_ways_to_a_global_are_right_or_refused(build, tmp_path, monkeypatch, network):
+    monkeypatch.setitem(globals(), "TRUNK", nn.Linear(4, 4))
+    algo = build(brief().rl_module(rl_module_spec=RLModuleSpec(network)), 1, stock=True)
+    algo.save(str(tmp_path))
+    outputs = algo.get_module().forward_inference({Columns.OBS: torch.tensor(OBS)})
+    expected = outputs[Columns.ACTION_DIST_INPUTS].detach().numpy()
+    algo.train()
+    trained = weights_of(algo)
+    if network is Hooked:
+        assert np.allclose(logits(rc.load_policy(tmp_path, trusted=True)), expected)
+    else:
+        with pytest.raises(rc.CheckpointError, match="the global `TRUNK`"):
+            rc.load_policy(tmp_path, trusted=True)
+    assert same(weights_of(algo), trained)
+
+    monkeypatch.setitem(globals(), "TRUNK", nn.Linear(4, 4))  # as in a new process
+    assert np.allclose(logits(rc.load_policy(tmp_path, trusted=True)), expected)
 
 
 SCALE, SHIFT = np.ones(4, "f"), {"by": 0.0}
