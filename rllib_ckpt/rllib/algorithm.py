@@ -36,7 +36,6 @@ from rllib_ckpt.rllib.ray_types import (
 )
 from rllib_ckpt.rllib.runners import own_state
 from rllib_ckpt.rllib.stacks import stack_of, stack_that_wrote
-from rllib_ckpt.rllib.user_state import used_objects
 from rllib_ckpt.state import origins
 from rllib_ckpt.state.convert import copy_of
 from rllib_ckpt.storage import reader
@@ -114,7 +113,6 @@ class AlgorithmMixin(compat.AbstractMixin):
 
     def step(self) -> ResultDict:
         self._ckpt.begin_iteration()
-        used_objects.note_training(self)
         with buffer_restoring.postponing_learning(self):
             return super().step()
 
@@ -340,6 +338,9 @@ def _load(
     # The folder is let go of before `on_checkpoint_loaded`, which may save to it.
     with restore.transaction(algorithm, request), reading or contextlib.nullcontext():
         stack.load(algorithm, restore.from_path, folder, arguments)
+    if has_saved_config and (restored := algorithm._ckpt.outcome.since):
+        envs = preparing.envs_of(algorithm.config).values()
+        preparing.require_replaced_envs(restored.facts, envs)
 
 
 def _make_room_for(algorithm: Algorithm, member_id: str) -> None:

@@ -8,10 +8,10 @@ import functools
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
-from rllib_ckpt.errors import UsageError
+from rllib_ckpt.errors import CheckpointError, UsageError
 from rllib_ckpt.rllib import as_built, mapping, ordering, remote, settings
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import Checkpointer
@@ -44,9 +44,24 @@ def begin(algorithm: Algorithm) -> None:
 
 def _replaced_envs(config: AlgorithmConfig) -> list[str]:
     """Returns its env names for which a reader would take Gymnasium's env, and not the user's."""
-    envs = config.env, (config.evaluation_config or {}).get("env")
-    names = {each for each in envs if isinstance(each, str) and nesting.is_gym_id(each)}
-    return sorted(filter(compat.is_registered_env, names))
+    names = {each for each in envs_of(config).values() if isinstance(each, str)}
+    return sorted(filter(compat.is_registered_env, filter(nesting.is_gym_id, names)))
+
+
+def envs_of(config: AlgorithmConfig) -> dict[str, object]:
+    """Returns its envs, by the setting that holds each."""
+    return {"env": config.env, "evaluation_config": (config.evaluation_config or {}).get("env")}
+
+
+def require_replaced_envs(facts: Facts, envs: Collection[object]) -> None:
+    """Raises if one of a saved config's `envs` would be Gymnasium's, and was the user's."""
+    for name in facts.get("replaced_envs", ()):
+        if name in envs and not compat.is_registered_env(name):
+            raise CheckpointError(
+                f"The run made its env {name!r} by `register_env`, and Gymnasium's of that name "
+                "may be another task. Call `ray.tune.register_env` first, or give `load_algorithm` "
+                "the `env`."
+            )
 
 
 def git_facts() -> Facts:

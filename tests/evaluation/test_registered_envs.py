@@ -33,6 +33,15 @@ def test_gymnasiums_env_of_that_name_is_not_taken_for_it(build, forget, tmp_path
             rc.evaluate(each, episodes=1)
         assert rc.evaluate(each, short, episodes=1).lengths == [3]
         assert rc.evaluate(each, NAME, episodes=1).lengths > [3]
-    with pytest.raises(rc.CheckpointError, match="by `register_env`"):
-        rc.load_algorithm(path)
+    for load in (rc.load_algorithm, rc.PPO.from_checkpoint):
+        with pytest.raises(rc.CheckpointError, match="by `register_env`"):
+            load(path)
     rc.load_algorithm(path, env=NAME, verify_every=0).stop()
+
+
+def test_nor_is_it_for_the_env_of_evaluation(build, forget, tmp_path):
+    tune.register_env(NAME, short)
+    build(brief().evaluation(evaluation_config={"env": NAME})).save(str(tmp_path))
+    forget()
+    with pytest.raises(rc.CheckpointError, match="by `register_env`"):
+        rc.load_algorithm(tmp_path)

@@ -28,6 +28,7 @@ from rllib_ckpt.reading.releases.stacks.old_layouts import spec_fields
 from rllib_ckpt.rllib import configs, remote
 from rllib_ckpt.rllib.buffers import buffer_saving
 from rllib_ckpt.rllib.checkpointer import PolicyChange
+from rllib_ckpt.rllib.preparing import envs_of, require_replaced_envs
 from rllib_ckpt.rllib.ray_internals import versions
 from rllib_ckpt.rllib.stacks import dropping
 from rllib_ckpt.serving.opening import agents_mapped_by
@@ -197,18 +198,13 @@ def _check_env(job: Job, config: AlgorithmConfig) -> None:
     has_spaces = stack_for(config).has_spaces(job, config)
     if env is None and config.input_ == "sampler" and not (has_spaces or job.is_without_env):
         raise UsageError("The checkpoint does not name its environment. Pass `env=...`.")
+    saved = [each for setting, each in envs_of(config).items() if setting not in job.overrides]
+    require_replaced_envs(job.checkpoint.folder.source.facts, saved)
     if not isinstance(env, str) or "." in env or ":" in env:  # these name their own module
         return
-    if _global_registry.contains(ENV_CREATOR, env):
-        return
-    replaced = job.checkpoint.folder.source.facts.get("replaced_envs", ())
-    if env in replaced and "env" not in job.overrides:
-        raise CheckpointError(
-            f"The run made its env {env!r} by `register_env`, and Gymnasium's env of that name may "
-            "be another task. Call `ray.tune.register_env` first, or pass `env=...`."
-        )
     try:
-        gymnasium.spec(env)
+        if not _global_registry.contains(ENV_CREATOR, env):
+            gymnasium.spec(env)
     except gymnasium.error.Error as error:
         raise CheckpointError(
             f"The environment {env!r} is not registered here: {error} "
