@@ -252,7 +252,7 @@ class Checkpointer:
     # The churn, as it was before the last save.
     before_save: dict[tuple[str, ...], object] = dataclasses.field(default_factory=dict)
     has_tried_envs: bool = False  # a check has, for `exact_resume`
-    has_used_objects: bool = False  # its config may hold some that have trained before
+    has_used_objects: bool = False  # its config is a saved one, until that run's restore
     why_inexact: set[str] = dataclasses.field(default_factory=set)  # as its warnings have said
     spaces: dict[str, dict[str, str]] | None = None
     outcome: Outcome = dataclasses.field(default_factory=Outcome)

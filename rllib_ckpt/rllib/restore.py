@@ -348,6 +348,7 @@ def _conclude(
 ) -> None:
     """Notes whose run this now is, and says in what it differs from the saved one."""
     checkpointer, extras = checkpointer_of(algorithm), plan.extras
+    checkpointer.has_used_objects = False
     checkpointer.note_restore(Restored(algorithm.iteration), algorithm._time_total)
     checkpointer.replaceable = None
     if extras:  # a run built from a checkpoint's config is the run that began with the first one

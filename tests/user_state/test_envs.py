@@ -245,7 +245,7 @@ def test_the_state_of_an_episode_is_not_named_after_an_edit(build, tmp_path, sai
 
     build(config(2023), 1).save(tmp_path)
     preview = rc.preview(restored := build(config(2024)), tmp_path)
-    assert "Episodic.equal" in preview.restored and "start_fresh" not in repr(preview)
+    assert "Episodic.equal" in preview.restored and "If it stems from" in repr(preview)
     assert not hasattr(runner_envs.sub_envs(restored.env_runner)[0].unwrapped, "t")
     for _ in range(2):  # the second finds envs that have been reset
         restored.restore(tmp_path)
@@ -358,6 +358,18 @@ class Drift(MultiAgentEnv):
 def test_an_env_that_reuses_its_observation_resumes_exactly(cluster, stack, said):
     config = tiny("PPO", stack).environment(Drift)
     config.multi_agent(policies={"p"}, policy_mapping_fn=lambda *a, **k: "p")
+    assert_resumes_exactly(rc.enable(config, exact_resume=True), before=1, after=1)
+    assert said() == []
+
+
+def normalised_car(config):
+    """Its state is an array after a reset, and a tuple after a step."""
+    return gym.wrappers.NormalizeObservation(gym.make("MountainCar-v0"))
+
+
+def test_an_array_that_steps_turn_into_a_tuple_resumes_exactly(cluster, said):
+    tune.register_env("normalised-car", normalised_car)
+    config = tiny().environment("normalised-car")
     assert_resumes_exactly(rc.enable(config, exact_resume=True), before=1, after=1)
     assert said() == []
 

@@ -114,6 +114,21 @@ def test_a_second_build_with_the_same_callback_goes_back_to_the_checkpoint(build
     assert learned(second) == after(1)
 
 
+def test_a_second_build_is_refused_the_start_and_is_not_changed_by_a_preview(build, tmp_path):
+    first = build(config := with_instance("new"))
+    first.save(str(tmp_path / "start"))
+    first.train()
+    first.save(str(tmp_path / "trained"))
+    second = build(config)
+    second.save(str(tmp_path / "own"))
+    rc.preview(second, tmp_path / "trained")
+    second.train()
+    second.restore(str(tmp_path / "own"))
+    assert learned(second) == after(1)
+    with pytest.raises(rc.CheckpointError, match="had already trained"):
+        second.restore(str(tmp_path / "start"))
+
+
 def test_an_edit_of_the_script_still_counts(build, tmp_path):
     build(with_instance("new"), 2).save(str(tmp_path))
     resumed = build(with_instance("new", rung=10))

@@ -37,8 +37,8 @@ _BULKY = 1 << 20  # in bytes
 
 # By their digests: the copies that are kept for a rollback, each once for all that hold it.
 _copies: weakref.WeakValueDictionary[object, Any] = weakref.WeakValueDictionary()
-# A class outlives a run, so a later build finds in it what an earlier run has learned.
-firsts_of_classes: weakref.WeakKeyDictionary[type, dict[str, str]] = weakref.WeakKeyDictionary()
+# By id. A class or a callback object may outlive a run, and come into a build as it has learned.
+_earlier_firsts: dict[int, dict[str, str]] = {}
 
 
 @dataclasses.dataclass
@@ -133,6 +133,13 @@ def large_values(home: object) -> list[data.Values]:
     return [each for some in starts for start in some.values() for each in start.large]
 
 
+def keep_for_later_builds(owner: object, firsts: dict[str, str]) -> None:
+    """Notes the first values of attributes that have changed, for as long as the owner lives."""
+    if id(owner) not in _earlier_firsts:
+        weakref.finalize(owner, _earlier_firsts.pop, id(owner), None)
+    _earlier_firsts.setdefault(id(owner), {}).update(firsts)
+
+
 @sharing.together()
 def record(scope: Scope, earlier: Firsts | None = None) -> None:
     """Notes how the objects are built. A later call moves the baseline, but not past a restore.
@@ -150,7 +157,7 @@ def record(scope: Scope, earlier: Firsts | None = None) -> None:
             elif name in baseline.starts.get(key, ()):
                 starts[key][name] = baseline.starts[key][name]
                 builds[key].marks[name] = baseline.builds[key].marks[name]
-        known = firsts_of_classes.get(owner) if isinstance(owner, type) else None
+        known = _earlier_firsts.get(id(owner))
         differing = builds[key].inherit(known or (earlier or {}).get(key, {}))
         baseline.inherited |= {(key, name) for name in differing}
     baseline.owners, baseline.starts, baseline.builds = scope.owners, starts, builds

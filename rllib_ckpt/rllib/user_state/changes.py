@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from rllib_ckpt import schema
-from rllib_ckpt.rllib.ray_types import Algorithm
+from rllib_ckpt.rllib.ray_types import Algorithm, RLlibCallback
 from rllib_ckpt.rllib.user_state import baseline, data, scopes, sharing, three_way
 from rllib_ckpt.rllib.user_state.baseline import Baseline, Lookup, Start
 from rllib_ckpt.rllib.user_state.data import Dump, NotData, Obstacle
@@ -184,9 +184,9 @@ class _Taking:
             saved = {n: v for n, v in values.items() if n in changed or n in self.listed}
             foreign = {*self.lookup.names, *map(id, self.handles.values())} if saved else ()
             entry["built"] = three_way.record(self.build, saved, removed, foreign)
-        if self.build and isinstance(self.owner, type) and changed:
+        if self.build and isinstance(self.owner, type | RLlibCallback) and changed:
             firsts = {name: entry["built"]["firsts"][name] for name in changed if name in starts}
-            baseline.firsts_of_classes.setdefault(self.owner, {}).update(firsts)
+            baseline.keep_for_later_builds(self.owner, firsts)
         return entry
 
     def _sort(self, name: str, value: Any, start: Start | None) -> None:

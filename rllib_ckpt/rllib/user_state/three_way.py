@@ -195,7 +195,11 @@ class ThreeWay:
         self._parts(Mark(kind=kind, parts=firsts), root := Mark(kind=kind, parts=now), (), ())
         self._start_fresh(root)
         if build.is_env and saved["settings"] != build.settings and not self._is_partial:
-            self.doubts.update(self._made_later())
+            for name, detail in self._made_later():
+                if any(edit.path == (name,) for edit in self.edits):
+                    continue
+                self.doubts[name] = f"{self._name((name,))}: {detail}"
+                self.findings.append(Finding("restored", self._name((name,)), detail))  # to preview
 
     def _new_name(self, name: str) -> str:
         return self._renaming.new_name(name, *self._kinds)
@@ -343,8 +347,7 @@ class ThreeWay:
         advice = "If it stems from the old settings, name it in `start_fresh`"
         for (old, *inside), (first, last) in self._learned.items():
             if not inside and first in ("None", _NOTHING) and last.startswith(_OBJECT):
-                name = self._new_name(old)
-                yield name, f"{self._name((name,))}: {last}. {advice}"
+                yield self._new_name(old), f"{last}. {advice}"
 
     def _dropped(self, path: Path, last: str, heirs: list[Path]) -> Finding:
         name, dotted = self._name(path), ".".join(path)

@@ -7,7 +7,6 @@ what it had learned for the script's first values, and the script's own for an e
 
 import functools
 import types
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,37 +22,29 @@ from rllib_ckpt.state import bytecode, reach
 from rllib_ckpt.state.findings import Finding
 
 _CODE = (types.FunctionType, types.MethodType, functools.partial, type)
-# By id: the callbacks that have trained in this process. They need not be hashable.
-_trained: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-
-
-def note_training(algorithm: Algorithm) -> None:
-    _trained.update({id(each): each for each in scopes.callbacks_of(algorithm)})
 
 
 def note_build(algorithm: Algorithm) -> None:
-    """Notes if stock is building it from a saved config, or a callback has served another."""
+    """Notes if stock is building it from a saved config."""
     call = compat.calling_from_checkpoint()
     is_saved = call is not None and "config" not in call.get("kwargs", ())
-    has_served = any(id(each) in _trained for each in scopes.callbacks_of(algorithm))
-    checkpointer_of(algorithm).has_used_objects |= is_saved or has_served
+    checkpointer_of(algorithm).has_used_objects |= is_saved
 
 
 def review(algorithm: Algorithm, plan: RestorePlan) -> list[Finding]:
     """Gives such objects the first values of the saved run. Returns what cannot be restored."""
-    if plan.extras is None or not checkpointer_of(algorithm).has_used_objects:
+    if plan.extras is None:
         return []
     own = plan.extras["declared"][0].get("changes")
-    runners = (each for group in plan.extras["runners"].values() for each in group.values())
-    firsts = _firsts_in(*(each["state"][0].get("changes") for each in runners), own)
-    scope = scopes.of_algorithm(algorithm)
+    if checkpointer_of(algorithm).has_used_objects:
+        runners = (each for group in plan.extras["runners"].values() for each in group.values())
+        firsts = _firsts_in(*(each["state"][0].get("changes") for each in runners), own)
+        _inherit(scopes.of_algorithm(algorithm), algorithm.config, firsts)
+        for group in remote.runner_groups(algorithm).values():
+            remote.on_runners(group, functools.partial(_inherit_on_runner, firsts))
     # A run that rolls itself back keeps the attributes of the Algorithm's callbacks.
     takes_own = not compat.is_inside(algorithm, "train")
-    refused = list(_without_first(scope, own)) if own and takes_own else []
-    _inherit(scope, algorithm.config, firsts)
-    for group in remote.runner_groups(algorithm).values():
-        remote.on_runners(group, functools.partial(_inherit_on_runner, firsts))
-    return refused
+    return list(_without_first(algorithm, own)) if own and takes_own else []
 
 
 def inherit_on_learner(learner: Learner, saved: schema.Changes | None) -> None:
@@ -72,9 +63,9 @@ def _firsts_in(*saved: schema.Changes | None) -> Firsts:
     return firsts
 
 
-def _without_first(scope: Scope, saved: schema.Changes) -> Iterator[Finding]:
+def _without_first(algorithm: Algorithm, saved: schema.Changes) -> Iterator[Finding]:
     """Refuses what is to get its first value back, since this run has never seen that value."""
-    for key, name in sorted(baseline.of(scope.home).inherited):
+    for key, name in sorted(baseline.of(algorithm).inherited):
         entry = saved["objects"].get(key)
         if entry and name in entry["unchanged"] and key.startswith("callbacks/"):
             refusal = (
