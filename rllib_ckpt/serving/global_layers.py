@@ -28,8 +28,12 @@ _CALLS = (types.FunctionType, types.MethodType)
 _CONSTRUCTORS = {"__init__", "setup"}
 
 
-def made_own(made: T, weights: Mapping[str, Any]) -> T:
-    """Replaces the globals that another network holds too, before `made` is given `weights`."""
+def made_own(made: T, loading: Mapping[str, Any] | None = None) -> T:
+    """Replaces the globals in a policy or module with copies.
+
+    Before it is given the weights in `loading`, that is done only if another network holds them.
+    Otherwise the globals are filled first, for any code that goes to them in a way not seen here.
+    """
     # A hook on a global is a method of each network that has it.
     held = reach.reachable(made, lambda each: type(each) is types.MethodType)
     classes = [cls for cls in {type(each) for _, each in held} if _own_classes(cls)]
@@ -39,24 +43,29 @@ def made_own(made: T, weights: Mapping[str, Any]) -> T:
     ends, ids = {id(made), id(network)}, {id(each) for _, each in held}
     named = _layers_named_by(classes, ends, _members)
     shared = {key: each for key, (_, each) in named.items() if key in ids and _is_writable(each)}
-    if not shared or not _is_held_elsewhere(list(shared.values()), ids | {*named}):
+    if not shared:
+        return made
+    if loading is not None and not _is_held_elsewhere(list(shared.values()), ids | {*named}):
         return made
     # A copy would get the weights, and code that goes to the global itself would not see them.
     stored = gc.get_referents(*(each for _, each in held))
     code = [getattr(each, "__func__", each) for each in stored if type(each) in _CALLS]
     kept = _layers_named_by(classes, ends, lambda cls: _acting_members(cls, code), code)
-    holders = reach.reachable(made, lambda each: id(each) in shared)
+    # Others may hold a layer's inner dicts too, as the record of a build does.
+    parts = reach.reachable(shared, lambda each: id(each) in ends or type(each) in _CALLS)
+    inside = {id(each) for _, each in parts}
+    holders = reach.reachable(made, lambda each: id(each) in inside)
     memo: dict[int, Any] = {id(each): each for _, each in (*holders, *kept.values())}
     for key, (_, each) in named.items():
         if isinstance(each, torch.Tensor) and not each.is_leaf:  # which torch refuses to copy
             memo.setdefault(key, each.detach().clone())
     try:
-        copies = {key: copy.deepcopy(each, memo) for key, each in shared.items()}
-    except (TypeError, RuntimeError):  # as for a lock
-        copies, kept = {}, named
-    if isinstance(network, torch.nn.Module):
-        _refuse_to_overwrite(network, weights, kept, ids)
-    return reach.replace(made, holders, lambda _, each: copies.get(id(each), each))
+        copy.deepcopy(shared, memo)
+    except Exception:  # as for a lock, or a pointer
+        memo, kept = {}, named
+    if loading and isinstance(network, torch.nn.Module):
+        _refuse_to_overwrite(network, loading, kept, ids)
+    return reach.replace(made, holders, lambda _, each: memo.get(id(each), each))
 
 
 def _is_writable(value: object) -> bool:

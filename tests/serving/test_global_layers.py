@@ -51,6 +51,15 @@ class MadeOnce(Global):
         return MadeOnce.first
 
 
+class Aliased(Global):
+    def __init__(self, *args):
+        super().__init__(*args)
+        self.by_name = self.trunk._modules
+
+    def outputs(self, x):
+        return self.head(self.by_name["0"](x))
+
+
 class Direct(Global):
     def make_trunk(self):
         return DIRECT
@@ -81,7 +90,7 @@ def logits(policy):
 
 
 @pytest.mark.parametrize("stock", [True, False], ids=["stock", "enabled"])
-@pytest.mark.parametrize("network", [Global, MadeOnce, Module])
+@pytest.mark.parametrize("network", [Global, MadeOnce, Aliased, Module])
 def test_a_loaded_policy_shares_no_layer_with_a_run_or_another(build, tmp_path, network, stock):
     algo = build(config_of(network), 1, stock)
     algo.save(str(tmp_path / "early"))
@@ -96,7 +105,22 @@ def test_a_loaded_policy_shares_no_layer_with_a_run_or_another(build, tmp_path, 
     assert (logits(rc.load_policy(tmp_path / "early", trusted=True)) == expected).all()
     rc.evaluate(tmp_path / "early", episodes=1, trusted=True)
     assert same(weights_of(algo), trained)
+    algo.train()
     assert (logits(late) == later).all()
+    assert not any(each.equal(trained[key]) for key, each in weights_of(algo).items())
+
+
+@pytest.mark.parametrize("network", [Global, MadeOnce, Aliased, Module])
+def test_a_run_that_is_built_later_does_not_train_a_loaded_policy(
+    build, tmp_path, monkeypatch, network
+):
+    build(config_of(network), 1).save(str(tmp_path))
+    monkeypatch.setitem(globals(), "TRUNK", nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    monkeypatch.setattr(MadeOnce, "first", None)  # as in a new process
+    opponent = rc.load_policy(tmp_path, trusted=True)
+    expected = logits(opponent)
+    build(config_of(network), 1)
+    assert (logits(opponent) == expected).all()
 
 
 class Stored(Module):

@@ -77,7 +77,7 @@ def rebuild(checkpoint: Checkpoint, module_id: str, to_act: bool = False) -> RLM
         kwargs = {"observation_space": observations, "action_space": actions, **kwargs}
         module = made_once((cls, kwargs), lambda _: made_own(cls(**kwargs), saved.weights))
         _restore(checkpoint, module_id, module, to_act)
-    return module
+    return made_own(module)
 
 
 def torch_network(module: RLModule) -> RLModule:
@@ -122,6 +122,7 @@ def own_multi_module(checkpoint: Checkpoint) -> MultiRLModule | None:
     network = made_own(cls(*args, **kwargs), {})
     for key in checkpoint.modules:
         _restore(checkpoint, key, network[key], to_act=True)
+    made_own(network)
     for key in checkpoint.modules:
         prove(checkpoint, key, network[key])
     return network

@@ -157,7 +157,7 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
         policy.set_weights(weights)
     _restore_attributes(checkpoint, saved, policy)
     policy.global_timestep = int(saved.state.get("global_timestep", 0))
-    return policy
+    return made_own(policy)
 
 
 @functools.cache
