@@ -45,6 +45,7 @@ def test_load_algorithm_says_what_to_register(saved, tmp_path):
 @pytest.mark.parametrize("case", ["PPO", "PPO lstm", "DQN"])
 def test_a_trusted_reader_imports_it(saved, tmp_path, case):
     expected = saved(*case.split())
+    assert f"{__name__}.Doubled" in rc.inspect(tmp_path)["imports"]
     with pytest.raises(rc.CheckpointError, match=f"{__name__}:Doubled.*trusted=True"):
         rc.load_policy(tmp_path)
     assert (rc.load_policy(tmp_path, trusted=True).act_batch(OBS) == expected).all()

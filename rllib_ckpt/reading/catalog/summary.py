@@ -60,6 +60,7 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
             facts |= {key: value for key, value in source.facts.items() if key in _RECORDED}
         saved, left_out = _changed_attributes(checkpoint) if checkpoint else ({}, {})
         non_finite = dict(_non_finite(root))
+        registered = set(_registered_models(checkpoint)) if checkpoint else set()
     findings, episode_return = folder.findings, source.facts.get("episode_return")
     if "episode_return" not in source.facts and not source.is_one_file:  # Tune's results may tell
         episode_return = listing.entries([source.origin])[0].score(None)
@@ -81,7 +82,7 @@ def summarise(path: CheckpointPath) -> dict[str, Any]:
         "damage": list(map(str, damage)),
         "non_finite": non_finite,
         "embedded_code": sorted({record.name for record in findings.code}),
-        "imports": sorted(findings.imports),
+        "imports": sorted(findings.imports | registered),
     }
 
 
@@ -136,6 +137,13 @@ def _rllib(checkpoint: Checkpoint) -> dict[str, Any]:
             for name, state in module.optimizers.items()
         },
     }
+
+
+def _registered_models(checkpoint: Checkpoint) -> Iterator[str]:
+    """Yields the classes that a trusted reader imports for the names in `custom_model`."""
+    for module in checkpoint.modules.values():
+        for path in module.state.get(KEY, {}).get("registered", {}).values():
+            yield path.replace(":", ".")
 
 
 def _changed_attributes(checkpoint: Checkpoint) -> tuple[dict[str, list[str]], dict[str, str]]:
