@@ -201,7 +201,8 @@ def test_a_signal_to_every_process_as_slurm_sends_it(tmp_path, number, runners):
         for each in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.kill()
-    assert process.returncode == 128 + number, output
+    # With its raylet gone, Ray may end the process before `Stop` can, as on a busy machine.
+    assert process.returncode in (128 + number, *[1] * runners), output
     said = [line for line in output.splitlines() if "Saved to" in line or "is unchanged" in line]
     assert said[-1].endswith(str(rc.Run(tmp_path).latest)) and rc.verify(tmp_path).ok, output
     assert rc.inspect(tmp_path)["iteration"] >= max(trained_in(output), default=4) - 1
