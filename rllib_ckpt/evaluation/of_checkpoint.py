@@ -52,6 +52,7 @@ def staged(path: Any, asked: Request) -> Iterator[Stage]:
             wrapped = atari.with_atari_wrappers(made, atari_wrapping(checkpoint), task.env_config)
             wrapping = Wrapping(checkpoint.normalizers(), wrapped)
             wrapping.require_statistics(checkpoint.folder, task.is_fresh)
+            wrapping.keep_statistics(stack)
             rival = (
                 None if asked.opponent is None else opponents.find(asked.opponent, run, policy_id)
             )

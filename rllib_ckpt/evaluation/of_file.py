@@ -50,6 +50,7 @@ def staged(path: Any, asked: Request) -> Iterator[Stage]:
         wrapped = atari.with_atari_wrappers(made, task["atari"], settings)
         wrapping = Wrapping(decode(task["normalizers"]), wrapped)
         wrapping.require_statistics(path, asked.fresh_env)
+        wrapping.keep_statistics(stack)
         _normalize_once(actor, wrapping, stack)
         values = [] if asked.fresh_env else _attributes(actor, wrapping, asked)
         with explained(f"The env cannot take its state from {path}", f"To go on, {OR_FRESH}."):

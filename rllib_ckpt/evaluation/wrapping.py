@@ -57,6 +57,11 @@ class Wrapping:
         self._scaling = scaling[-1] if scaling else None
         self.tap = _RewardTap(scaling[-1].env) if scaling else None
 
+    def keep_statistics(self, stack: contextlib.ExitStack) -> None:
+        """Has the stack undo what the env's own statistics learn from resets between episodes."""
+        for wrapper, saved in self._pairs:
+            stack.enter_context(normalizers.kept(wrapper, saved["of"]))
+
     @contextlib.contextmanager
     def episode(self) -> Iterator[None]:
         """Starts an episode from the saved state, so that it depends on none before it."""

@@ -62,14 +62,15 @@ def fill(wrapper: Env, saved: schema.Normalizer) -> None:
     running.count, wrapper.epsilon = saved["count"], saved["epsilon"]
 
 
+def kept(wrapper: Env, of: str) -> contextlib.AbstractContextManager[None]:
+    """Gives a wrapper its present statistics back after the block."""
+    return preserved(getattr(wrapper, _KINDS[of][1]), "mean", "var", "count")
+
+
 @contextlib.contextmanager
 def frozen(wrapper: Env, saved: schema.Normalizer) -> Iterator[None]:
     """Gives a wrapper the saved statistics for the block, in which it learns nothing."""
-    running = getattr(wrapper, _KINDS[saved["of"]][1])
-    with (
-        preserved(running, "mean", "var", "count"),
-        preserved(wrapper, "epsilon", update_running_mean=False),
-    ):
+    with kept(wrapper, saved["of"]), preserved(wrapper, "epsilon", update_running_mean=False):
         fill(wrapper, saved)
         yield
 
