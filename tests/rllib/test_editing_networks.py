@@ -368,7 +368,7 @@ def test_the_renaming_holds_in_remote_runners(build, stack, tmp_path):
 
         def noting(*args):
             changes.seen = renaming.current().renamed
-            put(*args)
+            return put(*args)
 
         changes.put = noting
 

@@ -163,11 +163,11 @@ def try_out(env: Env, saved: schema.Packed, saves_unlisted: bool = True) -> bool
     """
     scope = _scope(env, saves_unlisted)
     before, values = changes.fingerprints(scope), _values(scope)
-    _put(scope, saved, [])
+    doubts = _put(scope, saved, [])
     changed = [at for at, now in changes.fingerprints(scope).items() if before.get(at, at) != now]
     now = _values(scope)
     flags = [at for at in changed if type(now[at]) in (bool, np.bool_)]
-    doubts = {at: text for at, text in changes.doubts(scope, saved[0]).items() if at in now}
+    doubts = {at: text for at, text in doubts.items() if at in now}
     errors, lasting = [""], set(doubts)
     trials: tuple[list[Place], ...] = [], *([each] for each in flags), flags, changed
     for staying in trials if changed or doubts else ():
@@ -240,13 +240,14 @@ def follow_copies(env: Env) -> None:
     baseline.follow_copies(_scope(env, saves_unlisted=True))
 
 
-def _put(scope: Scope, saved: schema.Packed, staying: list[Place]) -> None:
+def _put(scope: Scope, saved: schema.Packed, staying: list[Place]) -> dict[Place, str]:
     values, unpacked = _values(scope), changes.parsed(unpack_placed(*saved))
     for entry in unpacked["objects"].values():
         entry["left_out"], entry["lost"] = {}, {}  # the runner says that, once for all its envs
-    changes.put(scope, unpacked, has_moved(saved[1]))
+    doubts = changes.put(scope, unpacked, has_moved(saved[1]))
     changes.mend(scope, unpacked)
     _set(scope, staying, values)
+    return doubts
 
 
 def _values(scope: Scope) -> dict[Place, Any]:

@@ -52,18 +52,24 @@ def take(scope: Scope) -> schema.Changes:
     return saved
 
 
-def put(scope: Scope, saved: schema.Changes | None, moved: bool = False) -> None:
-    """Restores what `take` gave, which format 1 lacks. Call `mend` after the listed attributes."""
+def put(
+    scope: Scope, saved: schema.Changes | None, moved: bool = False
+) -> dict[tuple[str, str], str]:
+    """Restores what `take` gave, which format 1 lacks. Call `mend` after the listed attributes.
+
+    It returns, by owner and attribute, what to say of an env's value if that outlasts a reset.
+    """
     if saved is None:
-        return
+        return {}
     saved, built = parsed(saved), baseline.of(scope.home)
     built.has_been_restored = True
     with (sharing.together if saved["place"] else sharing.apart)(Session(is_restore=True)):
-        for restore in _restores(scope, saved):
+        for restore in (restores := _restores(scope, saved)):
             restore.run(moved)
     if scope.saves_unlisted and saved["unlisted"]:
         built.put_flags(scope.networks(), saved.get("requires_grad", {}))
         note_left_out(scope.home, saved)
+    return {(each.key, name): text for each in restores for name, text in each.doubts().items()}
 
 
 def mend(scope: Scope, saved: schema.Changes | None) -> None:
@@ -80,12 +86,6 @@ def review(scope: Scope, saved: schema.Changes | None) -> list[Finding]:
     saved = parsed(saved)
     found = [each for restore in _restores(scope, saved) for each in restore.review()]
     return [*pairs(scope, saved)[1], *found]
-
-
-def doubts(scope: Scope, saved: schema.Changes) -> dict[tuple[str, str], str]:
-    """Returns, by owner and attribute, what to say of an env's value if it outlasts a reset."""
-    restores = _restores(scope, parsed(saved))
-    return {(each.key, name): text for each in restores for name, text in each.doubts().items()}
 
 
 def parsed(saved: object) -> schema.Changes:
