@@ -34,11 +34,11 @@ def made_own(made: T, loading: Mapping[str, Any] | None = None) -> T:
     Before it is given the weights in `loading`, that is done only if another network holds them.
     Otherwise the globals are filled first, for any code that goes to them in a way not seen here.
     """
+    if not any(map(_own_classes, set().union(*(level.kinds for level in reach.levels(made))))):
+        return made
     # A hook on a global is a method of each network that has it.
     held = reach.reachable(made, lambda each: type(each) is types.MethodType)
     classes = [cls for cls in {type(each) for _, each in held} if _own_classes(cls)]
-    if not classes:
-        return made
     network: Any = made if isinstance(made, torch.nn.Module) else getattr(made, "model", None)
     ends, ids = {id(made), id(network)}, {id(each) for _, each in held}
     named = _layers_named_by(classes, ends, _members)

@@ -163,7 +163,7 @@ def _build(checkpoint: Checkpoint, saved: Module, to_act: bool) -> Policy:
 @functools.cache
 def _without_optimizer(cls: type) -> type:
     """Spares the seconds that a process's first optimizer takes to import its parts."""
-    return type(cls.__name__, (cls,), {"optimizer": lambda self: []})
+    return type(cls.__name__, (cls,), {"__module__": __name__, "optimizer": lambda self: []})
 
 
 def _restore_attributes(checkpoint: Checkpoint, saved: Module, policy: Policy) -> None:
