@@ -175,6 +175,22 @@ def test_observations_are_normalised_once(build, tmp_path, wrappers):
             rc.evaluate(file, "Pendulum-v1", **PLAY)
 
 
+class Counted(gym.Wrapper):
+    def __init__(self, config=None):
+        super().__init__(normalized(config))
+        self.resets = 0
+
+    def reset(self, **kwargs):
+        self.resets += 1
+        return super().reset(**kwargs)
+
+
+def test_it_leaves_the_statistics_of_the_callers_env(build, tmp_path):
+    _, file = shipped(build, tiny().environment(Counted), tmp_path, wrappers=False)
+    rc.evaluate(file, mine := Counted(), **PLAY)
+    assert mine.get_wrapper_attr("obs_rms").count < 1
+
+
 def test_it_plays_all_agents_or_a_side_or_the_opponent(build, tmp_path):
     config = tiny("PPO", "new", "multi", "lstm")
     policy_id = min(config.policies)
